@@ -1,0 +1,1 @@
+"""File formats and storage. Bytes and NumPy only: nothing here imports torch."""

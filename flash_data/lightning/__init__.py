@@ -1,0 +1,1 @@
+"""The DataModule, and everything that knows about Lightning."""

@@ -1,0 +1,1 @@
+"""The Loader: who gets which sample when."""

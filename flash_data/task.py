@@ -1,0 +1,132 @@
+"""The Task: what a batch looks like."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+from torch.utils.data import default_collate
+
+from flash_data.columns import Columns
+from flash_data.counters import timed
+from flash_data.image import EncodedImage
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
+
+STEPS = ("prepare", "augment", "finish", "collate")
+_LEAVES = frozenset({int, float, bool, str, bytes, np.ndarray, torch.Tensor})
+
+
+class Task:
+    """Turns samples into the batch a model wants. Override the steps you need.
+
+    They run in this order: `prepare`, the cache if there is one, `augment`, `finish`, `collate`, the copy
+    to the device, `on_device`. Each loader works on its own copy and sets `training` and `stage` on it.
+    """
+
+    training: bool = False
+    stage: str = "val"
+    _pin_memory: bool = False  # set by the loader when batches may be allocated pinned
+
+    def prepare(self, sample: Any) -> Any:
+        """Deterministic work, which a cache may keep. By default images become uint8 CHW tensors."""
+        return decode_images(sample)
+
+    def augment(self, sample: Any, rng: np.random.Generator) -> Any:
+        """Random work, in training only. `rng` depends on the seed, the epoch and the sample alone."""
+        return sample
+
+    def finish(self, sample: Any) -> Any:
+        """Work on each sample after augmentation, at every stage."""
+        return sample
+
+    def collate(self, samples: list[Any]) -> Any:
+        """Join samples into a batch. By default as torch's DataLoader does."""
+        return default_collate(samples)
+
+    def on_device(self, batch: Any) -> Any:
+        """Work on the batch once it is on the device, such as conversion to float."""
+        return batch
+
+    def _fused(self, samples: Sequence[Any], seeds: np.ndarray, prepared: bool) -> Any:
+        """All of `STEPS` at once, less `prepare` if the samples are `prepared`.
+
+        `seeds` has a uint64 per sample. It runs on several threads at once and must not change `samples`.
+        After a DataError the loader calls it with one sample at a time, to find the bad ones.
+        """
+        with timed("collate"):
+            return _collate_fields(samples)
+
+    def _can_fuse(self) -> bool:
+        """Whether `_fused` still stands for the steps: no subclass or instance has replaced one."""
+        owner = next(base for base in type(self).__mro__ if "_fused" in vars(base))
+        return all(
+            getattr(type(self), step) is getattr(owner, step) and step not in vars(self) for step in STEPS
+        )
+
+    def _runs_user_code(self) -> bool:
+        """Whether the steps call Python that is not ours, for which `executor="auto"` picks processes."""
+        return not all(is_ours(getattr(self, step)) for step in STEPS)
+
+    def _with_key(self, sample: Any, key: str | int) -> Any:
+        """Called on each sample when predicting, for tasks whose batches carry their samples' keys."""
+        return sample
+
+    def _cache_key(self) -> Any:
+        """Whatever decides the result of `prepare`: plain values, callables and objects."""
+        return self
+
+    def _draw(self, batch: Any, classes: Sequence[str] | None) -> Image | None:
+        """A picture of a batch as `on_device` returns it; None leaves it to the generic drawing."""
+        return None
+
+
+def is_ours(code: Callable[..., Any] | object) -> bool:
+    """Whether a function, method or object is defined in this package."""
+    return str(getattr(code, "__module__", "")).startswith("flash_data.")
+
+
+def decode_images(value: Any) -> Any:
+    """Replace each EncodedImage in nested dicts, lists and tuples. Containers without one are kept."""
+    if type(value) in _LEAVES:
+        return value
+    if isinstance(value, EncodedImage):
+        return value.decode()
+    if not isinstance(value, Mapping | list | tuple):
+        return value
+    old = list(value.values()) if isinstance(value, Mapping) else value
+    if _LEAVES.issuperset(map(type, old)):
+        return value
+    new = [decode_images(item) for item in old]
+    if all(a is b for a, b in zip(old, new, strict=True)):
+        return value
+    if isinstance(value, Mapping):
+        return dict(zip(value, new, strict=True))
+    return value._make(new) if hasattr(value, "_make") else type(value)(new)
+
+
+def _collate_fields(samples: Sequence[Any]) -> Any:
+    """The default steps, a field at a time, which spares most of the work per sample."""
+    if isinstance(samples, Columns):
+        return {name: _collate_column(column) for name, column in samples.columns.items()}
+    if set(map(type, samples)) == {dict} and len(set(map(len, samples))) == 1:
+        try:
+            fields = {name: [sample[name] for sample in samples] for name in samples[0]}
+        except KeyError:
+            pass  # torch's collate reports it
+        else:
+            return {name: _collate_column(column) for name, column in fields.items()}
+    return default_collate([decode_images(sample) for sample in samples])
+
+
+def _collate_column(column: Any) -> Any:
+    if isinstance(column, torch.Tensor):
+        return column
+    if isinstance(column, np.ndarray) and column.dtype.kind in "biufc":
+        return torch.from_numpy(column)
+    if not _LEAVES.issuperset(map(type, column)):
+        column = [decode_images(value) for value in column]
+    return default_collate(list(column))

@@ -1,0 +1,21 @@
+"""Builds the C extensions. They are optional: without a compiler the package uses slower Python."""
+
+from pathlib import Path
+
+from setuptools import Extension, setup
+
+NATIVE = Path("flash_data/formats/native")
+
+setup(
+    ext_modules=[
+        Extension(
+            f"flash_data.formats._{folder.name}",
+            sources=sorted(map(str, folder.glob("*.c"))),
+            depends=sorted(map(str, folder.glob("*.h"))),
+            extra_compile_args=["-O3"],
+            optional=True,
+        )
+        for folder in sorted(NATIVE.glob("*"))
+        if any(folder.glob("*.c"))
+    ]
+)
