@@ -29,7 +29,9 @@ class Task:
 
     training: bool = False
     stage: str = "val"
-    _pin_memory: bool = False  # set by the loader when batches may be allocated pinned
+    _device: str | None = None  # where the loader will send batches
+    _pin_memory: bool = False  # batches may be allocated pinned
+    _shares_samples: bool = False  # only `_fused` sees the samples, so a cache need not copy them
 
     def prepare(self, sample: Any) -> Any:
         """Deterministic work, which a cache may keep. By default images become uint8 CHW tensors."""

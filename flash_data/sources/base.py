@@ -125,6 +125,9 @@ class Source:
             key: Names the data and transforms where that cannot be worked out. Change it when they change.
             max_bytes: The size budget. Samples beyond it are loaded afresh each time.
         """
+        inside = self._cache_inside(path, key=key, max_bytes=max_bytes)
+        if inside is not None:
+            return inside
         return _derive("cache:cached", self, path, key=key, max_bytes=max_bytes)
 
     def split(self, *fractions: float, seed: int = 0) -> tuple[Source, ...]:
@@ -162,7 +165,16 @@ class Source:
         self, task: Task, path: str | Path | None, *, key: str | None, max_bytes: int | None
     ) -> tuple[Source, bool]:
         """The source that `DataModule(cache=...)` reads, and whether its samples are already prepared."""
+        inside = self._cache_inside(path, key=key, max_bytes=max_bytes)
+        if inside is not None:
+            return inside, False
         return _derive("cache:cached", self, path, key=key, max_bytes=max_bytes, task=task), True
+
+    def _cache_inside(
+        self, path: str | Path | None, *, key: str | None, max_bytes: int | None
+    ) -> Source | None:
+        """A copy that caches something smaller than its samples, such as the frames that windows share."""
+        return None
 
     def _close(self) -> None:
         """Release files and threads. The source opens them again if it is used again."""
@@ -280,6 +292,10 @@ class ShardedSource(Source):
     def _count(self) -> int | None:
         """The number of records on all ranks together, where known."""
         return self.length
+
+    def _group_key(self, record: Any) -> str | None:
+        """Names the recording or episode that a record is part of, which `split` keeps whole."""
+        return None
 
     def _digest(self, record: Any) -> str | None:
         """Tells records apart, the same on every rank. Used to check how a stream is split."""

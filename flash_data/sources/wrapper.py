@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
@@ -47,6 +48,17 @@ class Wrapper(Source):
     def _adapt_task(self, task: Task) -> Task:
         return self._inner._adapt_task(task)
 
+    def _cache_inside(
+        self, path: str | Path | None, *, key: str | None, max_bytes: int | None
+    ) -> Source | None:
+        inside = self._inner._cache_inside(path, key=key, max_bytes=max_bytes)
+        return None if inside is None else self._around(inside)
+
+    def _around(self, inner: Source) -> Self:
+        other = copy.copy(self)
+        other._inner = inner
+        return other
+
     def _close(self) -> None:
         self._inner._close()
 
@@ -83,9 +95,7 @@ class ShardedWrapper(Wrapper, ShardedSource):
         return self._count()
 
     def _for_epoch(self, epoch: Epoch) -> ShardedSource:
-        view = copy.copy(self)
-        view._inner = self._inner._for_epoch(epoch)
-        return view
+        return self._around(self._inner._for_epoch(epoch))
 
     def _shards(self) -> Sequence[Shard]:
         return self._inner._shards()
@@ -95,6 +105,9 @@ class ShardedWrapper(Wrapper, ShardedSource):
 
     def _count(self) -> int | None:
         return self._inner._count()
+
+    def _group_key(self, record: Any) -> str | None:
+        return self._inner._group_key(record)
 
     def _digest(self, record: Any) -> str | None:
         return self._inner._digest(record)
