@@ -1,0 +1,71 @@
+"""Tells recordings by name and by their first bytes. It imports nothing heavy."""
+
+from __future__ import annotations
+
+import re
+
+OWN_SUFFIXES = (".aedat", ".aedat4", ".es")
+SUFFIXES = (*OWN_SUFFIXES, ".bin", ".dat", ".raw", ".h5", ".hdf5", ".npy", ".npz")
+TAR_SUFFIXES = (".tar", ".tgz", ".tar.gz")
+HDF5_MAGIC = b"\x89HDF\r\n\x1a\n"
+NPY_MAGIC = b"\x93NUMPY"
+_SIDECARS = ("_bbox.npy",)
+_PROPHESEE = re.compile(rb"% ?(evt \d|format EVT|Data file containing)", re.IGNORECASE)
+
+
+def plain_name(url: str) -> str:
+    """The URL without the query that a signed address ends in."""
+    return url.partition("?")[0] if url.startswith(("http://", "https://")) else url
+
+
+def is_recording_name(url: str) -> bool:
+    name = plain_name(url).rpartition("/")[2].lower()
+    return name.endswith(SUFFIXES) and not name.startswith(".") and not name.endswith(_SIDECARS)
+
+
+def is_tar_name(url: str) -> bool:
+    return plain_name(url).lower().endswith(TAR_SUFFIXES)
+
+
+def format_of(url: str, head: bytes) -> str | None:
+    """The format's name. Only N-MNIST's has no header, and goes by its suffix."""
+    name = plain_name(url).lower()
+    if head.startswith(b"#!AER-DAT"):
+        return "aedat4" if head.startswith(b"#!AER-DAT4") else "aedat"
+    for magic, found in (
+        (b"Event Stream", "es"),
+        (HDF5_MAGIC, "hdf5"),
+        (NPY_MAGIC, "npy"),
+        (b"PK\x03\x04", "npz"),
+    ):
+        if head.startswith(magic):
+            return found
+    if name.endswith(".bin"):
+        return "bin"
+    if head.startswith(b"%") and (name.endswith((".dat", ".raw")) or _PROPHESEE.search(head)):
+        return "prophesee"
+    return None
+
+
+def surely_events(url: str, head: bytes) -> bool:
+    """Whether a file is a recording and could be nothing else, going by its first few kilobytes."""
+    found = format_of(url, head)
+    if found == "bin":
+        return _rises_like_nmnist(head)
+    if found == "npy":
+        return all(f"('{field}',".encode() in head for field in "xyp")
+    if found == "npz":
+        return re.match(rb"(events|[xytp])\.npy", head[30:]) is not None and _names_events(url)
+    if found == "hdf5":
+        return b"events\0" in head or b"spikes\0" in head or b"CD\0" in head
+    return found is not None
+
+
+def _names_events(url: str) -> bool:
+    return "event" in url.lower() or "dvs" in url.lower()
+
+
+def _rises_like_nmnist(head: bytes) -> bool:
+    records = [head[start : start + 5] for start in range(0, len(head) - 4, 5)]
+    times = [int.from_bytes(record[2:], "big") & 0x7FFFFF for record in records if record[1] != 240]
+    return len(set(times)) > 1 and times == sorted(times)
