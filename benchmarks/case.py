@@ -22,12 +22,17 @@ class Contender:
             yields each batch's number of samples. The harness starts epochs until a run's time is up.
         env: The environment it runs in: "main", or a peer's from `benchmarks.environments`.
         warm: Run one whole epoch before timing, to fill a cache.
+        prepare: Converts the data to the contender's own format. It runs once per data folder, in the
+            contender's environment and in a process of its own, so it is not timed.
+        cores: Pins it to this many cores, instead of the number that all the others get.
     """
 
     name: str
     build: Callable[[Path, int], Callable[[], Iterable[int]]]
     env: str = "main"
     warm: bool = False
+    prepare: Callable[[Path], None] | None = None
+    cores: int | None = None
 
 
 @dataclass(frozen=True)
@@ -46,6 +51,8 @@ class Case:
     Attributes:
         data: Names the data folder; cases may share one.
         make_data: Fills that empty folder, once, in the main environment.
+        note: Markdown that goes under the title in the docs: what exactly the work is.
+        gpu: It needs CUDA, and is shown as not run without it.
     """
 
     name: str
@@ -55,3 +62,5 @@ class Case:
     contenders: list[Contender]
     targets: list[Target] = field(default_factory=list)
     unit: str = "samples"
+    note: str = ""
+    gpu: bool = False
