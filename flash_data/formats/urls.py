@@ -1,0 +1,93 @@
+"""Paths and URLs as text: telling them apart, joining them, and keeping their secrets."""
+
+from __future__ import annotations
+
+import os
+import re
+from urllib.parse import quote, unquote
+
+_SCHEME = re.compile(r"([A-Za-z][\w+.-]*::)*[A-Za-z][\w+.-]+://")
+_USER = re.compile(r"(?<=://)[^/?#\s]*@")
+_USER_WITH_SLASH = re.compile(r"(?<=://)[^/:?@\s\[]+:(?!\d+/)[^@\s]*@")  # secret keys often hold a "/"
+_URL_IN_TEXT = re.compile(r"[A-Za-z][\w+.-]+://[^\s'\"<>]+")
+_SHARD_IN_COMMAND = re.compile(r"(?<![^\s/'\"])[\w.+-]+\.(?:tar|tgz)(?:\.\w+)?(?![^\s?'\";|)])")
+
+
+def is_pipe(url: str) -> bool:
+    return url.startswith("pipe:")
+
+
+def is_http(url: str) -> bool:
+    return url[:8].lower().startswith(("http://", "https://"))
+
+
+def is_local(url: str | os.PathLike[str]) -> bool:
+    url = os.fspath(url)
+    return url.startswith("file://") or not (is_pipe(url) or _SCHEME.match(url))
+
+
+def local_path(url: str | os.PathLike[str]) -> str:
+    """The absolute path of a local file. Being absolute, it can never be taken for a command or a URL."""
+    return os.path.abspath(os.path.expanduser(os.fspath(url).removeprefix("file://")))
+
+
+def redact(url: str | os.PathLike[str]) -> str:
+    """A name that is safe to log: no user, password or query, and of a command only program and shard."""
+    url = os.fspath(url)
+    if is_pipe(url):
+        program = re.match(r"\s*([\w./+-]+)(?:\s|$)", url[5:])
+        shards = _SHARD_IN_COMMAND.findall(url[5:])
+        return f"pipe:{os.path.basename(program[1]) if program else 'sh'} ... {''.join(shards[-1:])}".rstrip()
+    if is_local(url):
+        return url
+    return without_user(url).partition("?")[0]
+
+
+def without_user(url: str) -> str:
+    return _USER_WITH_SLASH.sub("", _USER.sub("", url)) if "@" in url else url
+
+
+def credentials(url: str) -> tuple[str, str] | None:
+    """The user and password written into a URL."""
+    found = _USER.search(url) or _USER_WITH_SLASH.search(url)
+    if found is None:
+        return None
+    user, _, password = found[0][:-1].partition(":")
+    return unquote(user), unquote(password)
+
+
+def scrub(text: str, url: str) -> str:
+    """Another library's message about `url`, less whatever could be a secret."""
+    text = _URL_IN_TEXT.sub(lambda found: redact(found[0]), text)
+    query = url.partition("?")[2]
+    values = [pair.partition("=")[2] for pair in query.split("&")]
+    for secret in (query, *(value for value in values if len(value) > 5), *(credentials(url) or ())):
+        if len(secret) > 2:
+            text = text.replace(secret, "***").replace(unquote(secret), "***")
+    return text
+
+
+def split_tail(url: str) -> tuple[str, str]:
+    """The part that ends with the file's name, and what follows: a query, or the rest of an fsspec chain."""
+    if is_local(url):
+        return url, ""
+    found = re.search(r"\?" if is_http(url) else r"::(?=[A-Za-z][\w+.-]+://)", url)
+    if found is None or "://" not in url[: found.start()]:
+        return url, ""
+    return url[: found.start()], url[found.start() :]
+
+
+def join(folder: str, relative: str) -> str:
+    """The URL of a file inside a folder. A query, which may be what grants access, is kept."""
+    head, tail = split_tail(folder)
+    return f"{head.removesuffix('/')}/{quote(relative) if is_http(folder) else relative}{tail}"
+
+
+def parent(url: str) -> str:
+    head, tail = split_tail(url)
+    return f"{head.rpartition('/')[0]}/{tail}"
+
+
+def basename(url: str) -> str:
+    name = split_tail(url)[0].rpartition("/")[2]
+    return unquote(name) if is_http(url) else name

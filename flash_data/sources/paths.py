@@ -1,0 +1,85 @@
+"""From paths and URLs to a Source, with the format told by content."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import cached_property
+
+from flash_data.errors import DataError
+from flash_data.formats import patterns, remote
+from flash_data.formats.transfer import Unavailable
+from flash_data.formats.urls import is_pipe
+from flash_data.optional import load_attribute
+from flash_data.sources.base import Source
+from flash_data.sources.registry import OPENERS
+
+_HEAD_BYTES = 4096
+_BUILT_IN = ("flash_data.sources.table:open_probe", "flash_data.sources.webdataset:open_probe")
+
+
+class Probe:
+    """What an opener may ask about the user's paths. Each answer is fetched once, when first needed.
+
+    Attributes:
+        urls: As the user gave them.
+    """
+
+    def __init__(self, urls: Sequence[str]) -> None:
+        self.urls = list(urls)
+        self._present: dict[str, bool] = {}
+
+    @cached_property
+    def folder(self) -> str | None:
+        """The URL, when exactly one folder was given."""
+        if len(self.urls) != 1 or not patterns.is_folder(self.urls[0]):
+            return None
+        return remote.local_path(self.urls[0]) if remote.is_local(self.urls[0]) else self.urls[0]
+
+    def has(self, relative: str) -> bool:
+        """Whether `folder` holds this file or folder."""
+        if relative not in self._present:
+            self._present[relative] = bool(self.folder and remote.exists(remote.join(self.folder, relative)))
+        return self._present[relative]
+
+    @cached_property
+    def files(self) -> list[str]:
+        """The files that the paths stand for. Of a folder, its direct files, which may be none."""
+        if self.folder is None:
+            return patterns.expand(self.urls)
+        return [file.url for file in patterns.list_folder(self.folder)[0]]
+
+    @cached_property
+    def head(self) -> bytes:
+        """The first 4 KB of the first file."""
+        return remote.read_bytes(self.files[0], _HEAD_BYTES) if self.files else b""
+
+    @cached_property
+    def sample_names(self) -> list[str]:
+        """Some names from all depths of `folder`, relative to it."""
+        if self.folder is None:
+            return []
+        try:
+            return list(patterns.walk(self.folder, folders=64 if remote.is_local(self.folder) else 8))
+        except Unavailable:  # not every server lists its folders
+            return []
+
+
+def open_paths(urls: Sequence[str]) -> Source:
+    """Offer the paths to each format in turn."""
+    probe = Probe(patterns.as_list(urls))
+    if any(map(is_pipe, probe.urls)):  # looking would run the command a second time
+        return load_attribute("flash_data.sources.webdataset:WebDataset")(probe.urls)
+    for opener in (*OPENERS, *_BUILT_IN):
+        if (source := load_attribute(opener)(probe)) is not None:
+            return source
+    if probe.folder is None:
+        name, found = probe.files[0], f"it begins with {probe.head[:16]!r}" if probe.head else "it is empty"
+    else:
+        name = probe.folder
+        found = f"it holds {', '.join(probe.sample_names[:3])}" if probe.sample_names else "it has no files"
+    raise DataError(
+        f"not in a format that can be told by its content ({found})",
+        file=remote.redact(name),
+        fix="give tar shards, Parquet or Arrow files, a pack, or a folder of images, recordings or episodes; "
+        "for anything else pass a source, such as fd.vision.Coco(images, annotations), or a torch Dataset",
+    )
