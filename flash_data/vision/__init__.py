@@ -1,0 +1,22 @@
+"""Sources and tasks for image classification and object detection."""
+
+from typing import TYPE_CHECKING
+
+from flash_data.optional import lazy_exports as _lazy_exports
+
+_HOMES = {
+    "Classification": "classification",
+    "Coco": "coco",
+    "Detection": "detection",
+    "ImageFolder": "folder",
+    "ReadBoxes": "read_boxes",
+}
+__all__ = sorted(_HOMES)
+__getattr__, __dir__ = _lazy_exports(__name__, _HOMES)
+
+if TYPE_CHECKING:
+    from flash_data.vision.classification import Classification as Classification
+    from flash_data.vision.coco import Coco as Coco
+    from flash_data.vision.detection import Detection as Detection
+    from flash_data.vision.folder import ImageFolder as ImageFolder
+    from flash_data.vision.read_boxes import ReadBoxes as ReadBoxes

@@ -1,0 +1,146 @@
+"""Where each image is cut and placed, and how it is recoloured: pure functions of sizes and seeds.
+
+Everything works on a whole batch, and each sample's result depends on its own row alone. Sizes are
+(width, height). Plans are those of `formats.images`.
+"""
+
+from __future__ import annotations
+
+import numpy as np
+
+from flash_data.formats.images import BOTTOM, FLIP, HEIGHT, LEFT, RIGHT, TOP, WIDTH, X, Y
+from flash_data.randomness import uniforms
+
+RESIZED_CROP_TRIALS = 10
+IOU_TRIALS = 24
+IOU_THRESHOLDS = np.array([0.0, 0.1, 0.3, 0.5, 0.7, 0.9])
+IOU_MIN_SIDE = 0.3
+IOU_MAX_ASPECT = 2.0
+# Brightness, contrast and saturation are factors within 1 +- these; hue turns by up to this much of a circle.
+DEFAULT_JITTER = (0.125, 0.5, 0.5, 0.05)
+
+_RGB_TO_YIQ = np.array([[0.299, 0.587, 0.114], [0.596, -0.274, -0.322], [0.211, -0.523, 0.312]])
+_YIQ_TO_RGB = np.linalg.inv(_RGB_TO_YIQ)
+_GREY, _CHROMA, _QUARTER_TURN = (
+    _YIQ_TO_RGB @ np.array(part) @ _RGB_TO_YIQ
+    for part in (np.diag([1, 0, 0]), np.diag([0, 1, 1]), [[0, 0, 0], [0, 0, 1], [0, -1, 0]])
+)
+# Each choice has its own columns of a sample's draws, so switching one off leaves the others as they were.
+_FLIP_DRAW, _COLOR_DRAWS, _FIRST_CROP_DRAW = 0, slice(1, 5), 5
+
+
+def flips(seeds: np.ndarray) -> np.ndarray:
+    """True for the half of the samples that are mirrored."""
+    return uniforms(seeds, 1)[:, _FLIP_DRAW] < 0.5
+
+
+def color_factors(seeds: np.ndarray, jitter: tuple[float, ...]) -> np.ndarray:
+    """[B, 4]: the factors of brightness, contrast and saturation, and the hue's turn in circles."""
+    draws = uniforms(seeds, _FIRST_CROP_DRAW)[:, _COLOR_DRAWS]
+    return (2 * draws - 1) * jitter + (1, 1, 1, 0)
+
+
+def color_matrices(factors: np.ndarray) -> np.ndarray:
+    """float32 [B, 3, 4]: all four changes as one affine map. Contrast pivots on level 128; hue turns in YIQ."""
+    brightness, contrast, saturation, hue = factors.T[:, :, None, None]
+    angle = 2 * np.pi * hue
+    matrices = np.empty((len(factors), 3, 4), np.float32)
+    chroma = saturation * (np.cos(angle) * _CHROMA + np.sin(angle) * _QUARTER_TURN)
+    matrices[:, :, :3] = brightness * contrast * (_GREY + chroma)
+    matrices[:, :, 3:] = brightness * (1 - contrast) * 128
+    return matrices
+
+
+def resized_crops(
+    sizes: np.ndarray, seeds: np.ndarray, scale: tuple[float, float], ratio: tuple[float, float]
+) -> np.ndarray:
+    """xyxy crops, distributed as those of torchvision's RandomResizedCrop."""
+    draws = uniforms(seeds, _FIRST_CROP_DRAW + 2 + 2 * RESIZED_CROP_TRIALS)[:, _FIRST_CROP_DRAW:]
+    width, height = sizes[:, :1], sizes[:, 1:]
+    area = width * height * (scale[0] + draws[:, 2::2] * (scale[1] - scale[0]))
+    aspect = ratio[0] * (ratio[1] / ratio[0]) ** draws[:, 3::2]
+    widths, heights = np.rint(np.sqrt(area * aspect)), np.rint(np.sqrt(area / aspect))
+    fits = (widths >= 1) & (widths <= width) & (heights >= 1) & (heights <= height)
+    first = np.arange(len(sizes)), fits.argmax(1)
+    found = fits[first][:, None]
+    central = np.minimum(sizes, np.rint(sizes[:, ::-1] * (ratio[1], 1 / ratio[0])).clip(1))
+    extent = np.where(found, np.stack([widths[first], heights[first]], 1), central)
+    corner = np.floor(np.where(found, draws[:, :2] * (sizes - extent + 1), (sizes - extent) / 2))
+    return np.concatenate([corner, corner + extent], 1)
+
+
+def center_crops(sizes: np.ndarray, out: tuple[int, int], fraction: float) -> np.ndarray:
+    """xyxy crops that equal torchvision's `Resize(out / fraction)` followed by `CenterCrop(out)`."""
+    target = np.array(out)
+    covering = (np.rint(target / fraction) / sizes).max(1, keepdims=True)
+    resized = np.maximum(np.floor(sizes * covering + 1e-6), target)
+    corner = np.rint((resized - target) / 2)
+    return np.concatenate([corner * sizes / resized, (corner + target) * sizes / resized], 1)
+
+
+def iou_crops(sizes: np.ndarray, seeds: np.ndarray, boxes: np.ndarray, counts: np.ndarray) -> np.ndarray:
+    """SSD's xyxy crops. `boxes` holds the batch's boxes end to end, `counts` of them for each image.
+
+    A crop holds the centre of a box whose IoU with it reaches a threshold. The threshold is drawn from
+    those that some trial reaches, with "no crop" as one more choice.
+    """
+    crops = np.concatenate([np.zeros_like(sizes), sizes], 1).astype(np.float64)
+    rows = np.flatnonzero(counts)
+    if not len(rows):
+        return crops
+    draws = uniforms(seeds[rows], _FIRST_CROP_DRAW + 1 + 4 * IOU_TRIALS)[:, _FIRST_CROP_DRAW:]
+    trials = draws[:, 1:].reshape(len(rows), IOU_TRIALS, 4).transpose(2, 0, 1)
+    size = sizes[rows].T[:, :, None]
+    extent = np.ceil(size * (IOU_MIN_SIDE + trials[:2] * (1 - IOU_MIN_SIDE)))
+    low = np.floor(trials[2:] * (size - extent + 1))
+    windows = np.concatenate([low, low + extent])  # [4, images, trials]
+
+    window, box = windows.repeat(counts[rows], 1), boxes.T[:, :, None].astype(np.float64)
+    centre = (box[:2] + box[2:]) / 2
+    holds = ((window[:2] < centre) & (centre < window[2:])).all(0)
+    shared = (np.minimum(window[2:], box[2:]) - np.maximum(window[:2], box[:2])).prod(0) * holds
+    union = (window[2:] - window[:2]).prod(0) + (box[2:] - box[:2]).prod(0) - shared
+    best = np.maximum.reduceat(np.where(holds, shared / union, -1), (np.cumsum(counts) - counts)[rows])
+    best[extent.max(0) > IOU_MAX_ASPECT * extent.min(0)] = -1
+
+    reached = np.searchsorted(IOU_THRESHOLDS, best.max(1), side="right")
+    choice = (draws[:, 0] * (reached + 1)).astype(np.int64)
+    first = (best >= IOU_THRESHOLDS.take(choice, mode="clip")[:, None]).argmax(1)
+    cropped = np.flatnonzero(choice < reached)
+    crops[rows[cropped]] = windows[:, cropped, first[cropped]].T
+    return crops
+
+
+def letterbox(plans: np.ndarray, out: tuple[int, int], centred: bool) -> None:
+    """Change `plans` so that each crop keeps its shape, as large as fits in `out`."""
+    extent = plans[:, RIGHT : BOTTOM + 1] - plans[:, LEFT : TOP + 1]
+    placed = np.rint(extent * (out / extent).min(1, keepdims=True)).clip(1)
+    plans[:, WIDTH : HEIGHT + 1] = placed
+    if centred:
+        plans[:, X : Y + 1] = (out - placed) // 2
+
+
+def to_source(plans: np.ndarray) -> np.ndarray:
+    """[B, 4] of (x scale, y scale, x offset, y offset) that take output pixels back to the source's."""
+    scale = (plans[:, RIGHT : BOTTOM + 1] - plans[:, LEFT : TOP + 1]) / plans[:, WIDTH : HEIGHT + 1]
+    flipped = plans[:, FLIP] != 0
+    scale[:, 0] *= np.where(flipped, -1, 1)
+    start = np.stack([np.where(flipped, plans[:, RIGHT], plans[:, LEFT]), plans[:, TOP]], 1)
+    return np.concatenate([scale, start - plans[:, X : Y + 1] * scale], 1)
+
+
+def move_boxes(boxes: np.ndarray, counts: np.ndarray, plans: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The boxes in output pixels, clipped, and which to keep: those with their centre in the crop, and area."""
+    plan = plans.repeat(counts, 0)
+    low, high = plan[:, None, LEFT : TOP + 1], plan[:, None, RIGHT : BOTTOM + 1]
+    corners = (boxes.reshape(-1, 2, 2) - low) / (high - low)
+    keep = (np.abs(corners.sum(1) - 1) < 1).all(1)
+    corners = corners.clip(0, 1)
+    corners[:, :, 0] = np.where(plan[:, FLIP:] != 0, 1 - corners[:, ::-1, 0], corners[:, :, 0])
+    moved = (corners * plan[:, None, WIDTH : HEIGHT + 1] + plan[:, None, X : Y + 1]).astype(np.float32)
+    return moved.reshape(-1, 4), keep & (moved[:, 1] > moved[:, 0]).all(1)
+
+
+def clip_boxes(boxes: np.ndarray, counts: np.ndarray, sizes: np.ndarray) -> np.ndarray:
+    """The boxes cut at their images' edges."""
+    return np.minimum(boxes.clip(0), np.tile(sizes, 2).repeat(counts, 0).astype(np.float32))
