@@ -1,0 +1,68 @@
+"""Moves batches to the device. With CUDA: from pinned memory, on a side stream."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+import functools
+from collections.abc import Callable, MutableMapping
+from typing import Any
+
+import torch
+
+
+def pinned(batch: Any, device: torch.device) -> Any:
+    def pin(value: Any) -> Any:
+        ordinary = isinstance(value, torch.Tensor) and value.is_cpu and value.layout == torch.strided
+        return value.pin_memory() if ordinary else value
+
+    with torch.cuda.device(device):  # or this thread would open a context on GPU 0
+        return _walk(batch, pin)
+
+
+def to_device(batch: Any, device: torch.device) -> Any:
+    if device.type != "cuda":
+        return _walk(batch, lambda value: value.to(device))
+    # The host runs ahead of the GPU, so this copy overlaps the step before.
+    side, compute = _side_stream(device), torch.cuda.current_stream(device)
+
+    def move(value: Any) -> Any:
+        if not isinstance(value, torch.Tensor) or not value.is_cpu or value.layout != torch.strided:
+            return value.to(device)
+        with torch.cuda.stream(side):
+            value = value.to(device, non_blocking=True)
+        value.record_stream(compute)
+        return value
+
+    batch = _walk(batch, move)
+    compute.wait_stream(side)
+    return batch
+
+
+@functools.cache
+def _side_stream(device: torch.device) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device)
+
+
+def _walk(value: Any, change: Callable[[Any], Any]) -> Any:
+    """Apply `change` to everything with a `to` method, inside dicts, lists, tuples and dataclasses."""
+    if isinstance(value, torch.Tensor):
+        return change(value)
+    if isinstance(value, MutableMapping):
+        result = copy.copy(value)
+        for key, item in value.items():
+            result[key] = _walk(item, change)
+        return result
+    if isinstance(value, list | tuple):
+        if not value or (isinstance(value[0], str | bytes) and len(set(map(type, value))) == 1):
+            return value
+        items = [_walk(item, change) for item in value]
+        return value._make(items) if hasattr(value, "_make") else type(value)(items)
+    if callable(getattr(value, "to", None)):
+        return change(value)
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        result = copy.copy(value)
+        for field in dataclasses.fields(value):
+            object.__setattr__(result, field.name, _walk(getattr(value, field.name), change))
+        return result
+    return value

@@ -1,0 +1,104 @@
+"""Where batches are made: on the calling thread, on threads, or in processes."""
+
+from __future__ import annotations
+
+import math
+import os
+import statistics
+from collections import deque
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, Protocol
+
+from flash_data.loading.steps import Job
+from flash_data.loading.threads import Threads, join_all
+from flash_data.loading.work import BatchMaker, Made
+
+_MOST_WORKERS = 16
+_SPARE_A_CORE_ABOVE = 4
+_QUICK_SECONDS = 0.0005
+_TIMINGS_KEPT = 9
+
+
+class Pending(Protocol):
+    def exception(self, timeout: float | None = None) -> BaseException | None: ...
+    def result(self) -> Made: ...
+
+
+class Executor(Protocol):
+    def submit(self, job: Job) -> Pending: ...
+    def abandon(self, pending: Any) -> None: ...
+    def close(self, at_once: bool = False) -> None: ...
+
+
+class _Deferred:
+    """A job that runs when its result is asked for."""
+
+    def __init__(self, make: Callable[[Job], Made], job: Job) -> None:
+        self._make, self._job = make, job
+
+    def exception(self, timeout: float | None = None) -> None:
+        return None
+
+    def result(self) -> Made:
+        return self._make(self._job)
+
+    def cancel(self) -> None:
+        pass
+
+
+class InProcess:
+    """Makes batches on `count` threads, or with none on the caller's.
+
+    If `adaptive`, batches that cost less than handing them to a thread are made on the caller's as well.
+    """
+
+    def __init__(self, maker: BatchMaker, count: int, finish: Callable[[Made], Made], adaptive: bool) -> None:
+        self._maker, self._finish, self._adaptive = maker, finish, adaptive
+        self._threads = Threads(count, "worker")
+        self._inline = count == 0
+        self._timings: deque[float] = deque(maxlen=_TIMINGS_KEPT)
+
+    def submit(self, job: Job) -> Pending:
+        if self._adaptive and len(self._timings) == _TIMINGS_KEPT:
+            timings, self._timings = self._timings, deque(maxlen=_TIMINGS_KEPT)
+            self._inline = statistics.median(timings.copy()) < _QUICK_SECONDS * (2 if self._inline else 1)
+        return _Deferred(self._make, job) if self._inline else self._threads.submit(self._make, job)
+
+    def abandon(self, pending: Any) -> None:
+        pending.cancel()
+
+    def close(self, at_once: bool = False) -> None:
+        join_all([self._threads])
+
+    def _make(self, job: Job) -> Made:
+        made = self._maker.make(job)
+        self._timings.append(made.seconds)
+        return self._finish(made)
+
+
+def default_workers() -> int:
+    """This rank's share of the cores that the process may really use."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    share = min(cores, _cgroup_cores() or cores) // _ranks_sharing(cores)
+    return max(1, min(_MOST_WORKERS, share - (share > _SPARE_A_CORE_ABOVE)))
+
+
+def _ranks_sharing(cores: int) -> int:
+    if os.environ.get("SLURM_CPUS_PER_TASK") == str(cores) and "LOCAL_WORLD_SIZE" not in os.environ:
+        return 1  # SLURM has already given this rank cores of its own
+    for name in ("LOCAL_WORLD_SIZE", "SLURM_NTASKS_PER_NODE", "OMPI_COMM_WORLD_LOCAL_SIZE", "WORLD_SIZE"):
+        if os.environ.get(name, "").isdigit():
+            return max(1, int(os.environ[name]))
+    return 1
+
+
+def _cgroup_cores(root: Path = Path("/sys/fs/cgroup")) -> int | None:
+    for names in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
+        try:
+            quota, period = map(int, " ".join((root / name).read_text() for name in names).split())
+        except (OSError, ValueError):  # absent, or "max"
+            continue
+        if quota > 0:
+            return math.ceil(quota / period)
+    return None

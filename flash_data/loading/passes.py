@@ -1,0 +1,127 @@
+"""One pass over a source: keeps the workers fed, and gives their batches back in order."""
+
+from __future__ import annotations
+
+import logging
+from collections import deque
+from collections.abc import Generator
+from typing import Any, NamedTuple
+
+from flash_data.counters import count
+from flash_data.errors import DataError
+from flash_data.loading.context import Context
+from flash_data.loading.executors import Executor, Pending
+from flash_data.loading.position import Position
+from flash_data.loading.steps import Job, Step
+from flash_data.loading.work import BatchMaker, Made
+
+log = logging.getLogger("flash_data")
+
+
+class Delivery(NamedTuple):
+    """A batch, the samples in it, and the position after it."""
+
+    batch: Any
+    job: Job
+    position: Position
+
+
+class Pass:
+    """
+    Args:
+        ahead: How many steps to plan beyond the one in hand. Planning makes collectives, so this must be
+            the same on every rank.
+    """
+
+    def __init__(
+        self,
+        steps: Generator[Step, None, None],
+        maker: BatchMaker,
+        executor: Executor,
+        context: Context,
+        ahead: int,
+    ) -> None:
+        self._steps, self._maker, self._executor, self._context = steps, maker, executor, context
+        self._ahead = ahead
+        self._queue: deque[tuple[Step, Pending | None]] = deque()
+        self._taken = 0
+        self._last_good: Job | None = None
+
+    def next(self) -> Delivery | None:
+        """The next batch, or None when the epoch is over."""
+        while True:
+            self._plan()
+            if not self._queue:
+                return None
+            step, pending = self._queue.popleft()
+            self._taken += 1
+            made, job = self._finished(step.job, pending)
+            if not len(job.seeds) and self._context.epoch.train:
+                made, job = self._stand_in(step)
+            if made is not None and len(job.seeds):
+                self._last_good = job.part(0, 1)
+                batch = made.batch if self._maker.collates else self._maker.collate_here(made.batch, job)
+                return Delivery(batch, job, step.position)
+            if self._context.equal_steps:
+                raise DataError(
+                    "every sample of an evaluation batch was skipped, and this strategy hangs on uneven steps",
+                    fix="repair or remove the samples named in the log.",
+                )
+
+    def close(self) -> None:
+        while self._queue:
+            pending = self._queue.pop()[1]
+            if pending is not None:
+                self._executor.abandon(pending)
+        self._steps.close()
+
+    def _plan(self) -> None:
+        while len(self._queue) <= self._ahead:
+            if self._queue and not self._taken and self._queue[-1][0].ends_round:
+                return  # the first batch waits for one window only
+            step = next(self._steps, None)
+            if step is None:
+                return
+            self._queue.append((step, self._executor.submit(step.job) if len(step.job.seeds) else None))
+
+    def _finished(self, job: Job, pending: Pending | None) -> tuple[Made | None, Job]:
+        """A job's result, and those of its samples that are in it."""
+        if pending is None:
+            return None, job
+        made = self._wait(job, pending)
+        for name, amount in made.figures.items():
+            count(name, amount)
+        if self._context.skips is not None:
+            self._context.skips.add_batch(len(job.seeds), list(made.skipped.values()))
+        if made.skipped:
+            job = job.pick([place for place in range(len(job.seeds)) if place not in made.skipped])
+        return made, job
+
+    def _wait(self, job: Job, pending: Pending) -> Made:
+        try:
+            pending.exception(self._context.timeout)
+        except TimeoutError:
+            file, key = self._maker.source._locate(job.refs[0])
+            raise TimeoutError(
+                f"The batch that starts with sample {key!r}{f' of {file}' if file else ''} was not ready after "
+                f"{self._context.timeout:g} s. Look for a stalled read or a deadlock in the data set, or raise "
+                "timeout= if it is only slow."
+            ) from None
+        return pending.result()
+
+    def _stand_in(self, step: Step) -> tuple[Made, Job]:
+        """A batch of one good sample, so that this rank still takes the step."""
+        candidates = [step.spares.part(place, place + 1) for place in range(len(step.spares.seeds))]
+        turn = step.position.step % max(1, len(candidates))
+        for job in [*candidates[turn:], *candidates[:turn], *filter(None, [self._last_good])]:
+            made = self._wait(job, self._executor.submit(job))
+            if not made.skipped:
+                log.warning(
+                    "Step %d has no good sample on this rank, so it repeats sample %r.",
+                    *(step.position.step, self._maker.key_of(job.refs[0])),
+                )
+                return made, job
+        raise DataError(
+            "a training batch has no good sample, and none was found to stand in",
+            fix="list the bad samples with `flash-data check`.",
+        )

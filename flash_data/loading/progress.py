@@ -1,0 +1,192 @@
+"""What is left of a sharded epoch, in a form that can be saved, replayed, or dealt to other ranks."""
+
+from __future__ import annotations
+
+import base64
+import zlib
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from flash_data.loading.deal import deal
+from flash_data.loading.rounds import apportion, plan_round, served
+from flash_data.loading.steps import Geometry
+from flash_data.sources.base import Epoch
+
+
+class Mark(NamedTuple):
+    """A place in a shard: the next record's number, and the source's cursor at or before it."""
+
+    ordinal: int = 0
+    cursor: Any = None
+    cursor_ordinal: int = 0
+
+
+class Piece(NamedTuple):
+    """The rest of a shard: all from `mark` on, less the records numbered in `done`."""
+
+    mark: Mark = Mark()
+    done: np.ndarray = np.empty(0, np.int64)  # noqa: RUF012
+
+    def ordinals(self, count: int) -> np.ndarray:
+        """The numbers of its first `count` records."""
+        span = self.mark.ordinal + np.arange(count + len(self.done))
+        return span[~np.isin(span, self.done)][:count]
+
+
+class Window(NamedTuple):
+    """What a lane holds for a round.
+
+    Attributes:
+        place: The current shard's place in the lane's queue.
+        mark: Where in that shard the window starts; None at the start of its piece.
+        runs: The number of records from that shard and from each one after it.
+        exhausted: Nothing follows the window.
+    """
+
+    place: int = 0
+    mark: Mark | None = None
+    runs: Sequence[int] = ()
+    exhausted: bool = False
+
+
+@dataclass(frozen=True)
+class Layout:
+    """All that decides how the remaining records fall into rounds.
+
+    Attributes:
+        hands: The ranks that shards are dealt to.
+        only: The one hand that is followed, where ranks cannot talk; else None.
+        pinned: Shard i is rank i's own stream.
+        step: Batch size, world size and drop_last of the steps that are planned.
+        batch_size: The loader's, which for a batched source shapes the records themselves.
+    """
+
+    hands: int
+    only: int | None
+    pinned: bool
+    lanes: int
+    step: tuple[int, int, bool]
+    batch_size: int
+    records: int
+    bytes: int
+
+    @property
+    def geometry(self) -> Geometry:
+        return Geometry(*self.step)
+
+
+@dataclass
+class Progress:
+    """The shards left when they were last dealt, and the windows of the current round, by reader."""
+
+    layout: Layout
+    finished: set[int] = field(default_factory=set)
+    pieces: dict[int, Piece] = field(default_factory=dict)
+    deals: int = 0
+    round: int = 0
+    windows: list[list[Window]] | None = None
+
+    def queues(self, sizes: Sequence[int | None], epoch: Epoch) -> list[list[list[int]]]:
+        layout = self.layout
+        if layout.pinned:
+            hands = [[[] if rank in self.finished else [rank]] for rank in range(layout.hands)]
+        else:
+            wanted = [shard for shard in range(len(sizes)) if shard not in self.finished]
+            hands = deal(sizes, wanted, layout.hands, layout.lanes, self._key(epoch, "deal"))
+        return hands if layout.only is None else [hands[layout.only]]
+
+    def round_key(self, epoch: Epoch) -> int | None:
+        return self._key(epoch, f"round {self.round} of hand {self.layout.only}")
+
+    def _key(self, epoch: Epoch, purpose: str) -> int | None:
+        return epoch.key(purpose, self.deals) if epoch.shuffle else None
+
+    def dealt_again(self, layout: Layout, steps: int, sizes: Sequence[int | None], epoch: Epoch) -> Progress:
+        """What is left after `steps` of the current round, for another layout."""
+        assert self.windows is not None
+        plan = plan_round(*tally(self.windows), self.layout.geometry)
+        flags = served(self.round_key(epoch), plan, steps)
+        left = Progress(layout, set(self.finished), dict(self.pieces), self.deals + 1)
+        for queues, windows, done in zip(self.queues(sizes, epoch), self.windows, flags, strict=True):
+            by_lane = np.split(done, np.cumsum(lane_shares(len(done), windows))[:-1])
+            for queue, window, lane_done in zip(queues, windows, by_lane, strict=True):
+                left._strike(queue, window, lane_done)
+        left.pieces = {shard: piece for shard, piece in left.pieces.items() if shard not in left.finished}
+        return left
+
+    def _strike(self, queue: list[int], window: Window, done: np.ndarray) -> None:
+        """Note what one lane has served: all before its window, and the flagged records in it."""
+        self.finished.update(queue[: window.place])
+        for offset, count in enumerate(window.runs):
+            shard = queue[window.place + offset]
+            piece = self.pieces.get(shard, Piece())
+            if offset == 0 and window.mark is not None:
+                piece = Piece(window.mark, piece.done[piece.done >= window.mark.ordinal])
+            flags, done = done[:count], done[count:]
+            self.pieces[shard] = Piece(piece.mark, np.union1d(piece.done, piece.ordinals(len(flags))[flags]))
+
+    def dealt_state(self) -> dict[str, Any]:
+        """The part of the saved form that stays the same from round to round."""
+        return {
+            "layout": {**vars(self.layout), "step": list(self.layout.step)},
+            "finished": _pack(self.finished),
+            "pieces": [
+                [shard, list(mark), _pack((done - mark.ordinal).tolist())]
+                for shard, (mark, done) in self.pieces.items()
+            ],
+            "deals": self.deals,
+        }
+
+    def round_state(self) -> dict[str, Any]:
+        return {
+            "round": self.round,
+            "windows": [
+                [
+                    [place, mark and list(mark), list(runs), exhausted]
+                    for place, mark, runs, exhausted in lanes
+                ]
+                for lanes in self.windows or []
+            ],
+        }
+
+    @classmethod
+    def from_state(cls, state: dict[str, Any]) -> Progress:
+        return cls(
+            Layout(**{**state["layout"], "step": tuple(state["layout"]["step"])}),
+            set(_unpack(state["finished"]).tolist()),
+            {shard: Piece(Mark(*mark), _unpack(done) + mark[0]) for shard, mark, done in state["pieces"]},
+            state["deals"],
+            state["round"],
+            [
+                [Window(place, Mark(*mark) if mark else None, runs, end) for place, mark, runs, end in lanes]
+                for lanes in state["windows"]
+            ],
+        )
+
+
+def tally(windows: Sequence[Sequence[Window]]) -> tuple[list[int], list[bool]]:
+    """Each reader's number of records, and whether it is exhausted."""
+    counts = [sum(sum(window.runs) for window in lanes) for lanes in windows]
+    return counts, [all(window.exhausted for window in lanes) for lanes in windows]
+
+
+def lane_shares(given: int, windows: Sequence[Window]) -> list[int]:
+    """How many of a reader's `given` records come from each of its lanes."""
+    return apportion(given, np.array([sum(window.runs) for window in windows], np.int64)).tolist()
+
+
+def _pack(numbers: Iterable[int]) -> str:
+    members = np.fromiter(numbers, np.int64)
+    if not len(members):
+        return ""
+    flags = np.zeros(members.max() + 1, bool)
+    flags[members] = True
+    return base64.b64encode(zlib.compress(np.packbits(flags).tobytes())).decode()
+
+
+def _unpack(text: str) -> np.ndarray:
+    packed = zlib.decompress(base64.b64decode(text)) if text else b""
+    return np.flatnonzero(np.unpackbits(np.frombuffer(packed, np.uint8)))
