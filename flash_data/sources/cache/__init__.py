@@ -1,0 +1,38 @@
+"""`Source.cache` and `DataModule(cache=...)`."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from flash_data.sources.base import IndexedSource, Source
+from flash_data.sources.cache.sharded import CachedByContent, CachedSharded, has_stable_shards
+from flash_data.sources.cache.source import CachedIndexed
+
+if TYPE_CHECKING:
+    from flash_data.task import Task
+
+
+def cached(
+    source: Source,
+    path: str | Path | None,
+    *,
+    key: str | None,
+    max_bytes: int | None,
+    task: Task | None = None,
+) -> Source:
+    """`source`, with its samples kept as they are first loaded: after `task.prepare`, if there is a task."""
+    if max_bytes is not None and max_bytes < 0:
+        raise ValueError(f"A cache's size budget is a number of bytes, not {max_bytes}.")
+    if path is not None and "://" in str(path):
+        raise ValueError("A cache needs a local folder, not a URL. To keep data remotely, write a pack.")
+    if source._traits().batched:
+        raise TypeError(
+            f"{type(source).__name__} makes finished batches, which cannot be cached: their order and "
+            "augmentation would be frozen. Remove the cache, or read the data with a source of samples."
+        )
+    folder = None if path is None or path == "memory" else Path(path).expanduser().absolute()
+    if isinstance(source, IndexedSource):
+        return CachedIndexed(source, folder, key, max_bytes, task)
+    kind = CachedSharded if has_stable_shards(source) else CachedByContent
+    return kind(source, folder, key, max_bytes, task)

@@ -1,0 +1,374 @@
+"""A digest of whatever decides some samples' values: data, files, code and arguments.
+
+It is the same in every process. When in doubt it covers more, because a needless miss only costs time.
+Installed libraries count by version; users' own code counts by its bytecode and by all that it refers to.
+"""
+
+from __future__ import annotations
+
+import copyreg
+import dis
+import enum
+import functools
+import hashlib
+import importlib.util
+import io
+import logging
+import mmap
+import os
+import stat
+import sys
+import sysconfig
+import threading
+import types
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from pathlib import Path, PurePath
+from typing import Any
+
+import numpy as np
+import torch
+
+from flash_data.sources.base import Source
+from flash_data.sources.cache.folder import is_cache
+from flash_data.task import Task
+
+MOST_FILES = 250_000
+MOST_VALUES = 5_000_000
+_DEEPEST = 120
+_LONGEST_PATH = 1024
+_LIBRARIES = tuple({sysconfig.get_path(name) + os.sep for name in ("stdlib", "platstdlib", "purelib")})
+_ATOMS = frozenset({type(None), bool, int, float, complex, range, type(Ellipsis), torch.dtype, torch.device})
+_STATELESS = (type(threading.Lock()), type(threading.RLock()), logging.Logger, os._Environ)
+_STATELESS_NAMES = frozenset({"Trainer", "Synchronized", "Lock", "RLock", "tqdm"})
+_AFTER_THE_CACHE = frozenset({"augment", "finish", "collate", "on_device"})
+_SET_BY_THE_LOADER = frozenset({"_device", "_pin_memory", "_shares_samples"})
+
+
+class Unkeyable(ValueError):
+    """Something that may decide the samples, and that cannot be looked into."""
+
+
+def cache_key(*parts: Source | Task | None, given: str | None = None) -> str:
+    """With a `given` key, files are not looked at, and what cannot be digested counts by its type."""
+    walker = _Walker(lenient=given is not None)
+    walker.put("key", given, sys.version_info[:2])
+    for part in parts:
+        walker.add(part)
+    return walker.state.hexdigest()[:32]
+
+
+def value_digest(value: Any) -> bytes:
+    """Tells plain values and objects apart by their content."""
+    walker = _Walker(lenient=False, files=False)
+    walker.add(value)
+    return walker.state.digest()[:8]
+
+
+class _Walker:
+    def __init__(self, lenient: bool, files: bool = True) -> None:
+        self.state = hashlib.sha256()
+        self._lenient = lenient
+        self._files = files and not lenient
+        self._seen: dict[int, tuple[int, Any]] = {}  # holds the object too, so that its id is not reused
+        self._paths: set[str] = set()
+        self._values = 0
+        self._file_count = 0
+        self._depth = 0
+
+    def put(self, *plain: Any) -> None:
+        self.state.update(ascii(plain).encode())
+
+    def add(self, value: Any) -> None:
+        kind = type(value)
+        self._values += 1
+        if kind in _ATOMS:
+            self.put(value)
+        elif kind is str or isinstance(value, PurePath):
+            self.put(kind is str, str(value))
+            self._path(str(value))
+        elif kind in (bytes, bytearray, memoryview):
+            self.put("bytes", len(value))
+            self.state.update(bytes(value))
+        elif id(value) in self._seen:
+            self.put("again", self._seen[id(value)][0])
+        else:
+            if kind is not tuple and kind is not frozenset:  # whether equal ones are shared is an accident
+                self._seen[id(value)] = len(self._seen), value
+            self._depth += 1
+            try:
+                if self._depth > _DEEPEST or self._values > MOST_VALUES:
+                    raise Unkeyable(
+                        f"more than {MOST_VALUES:,} values, or more than {_DEEPEST} levels of them"
+                    )
+                self._compound(value)
+            except Unkeyable:
+                if not self._lenient:
+                    raise
+                self.put("opaque", kind.__name__)
+            finally:
+                self._depth -= 1
+
+    def _compound(self, value: Any) -> None:
+        kind = type(value)
+        if kind is list or kind is tuple:
+            self.put(kind.__name__, len(value))
+            if _ATOMS.issuperset(map(type, value)):
+                self.put(value)
+            else:
+                for item in value:
+                    self.add(item)
+        elif kind is dict or kind is types.MappingProxyType:
+            self.put("dict", len(value))
+            for name, item in list(value.items()):
+                self.put(name) if type(name) is str else self.add(name)
+                self.add(item)
+        elif kind is set or kind is frozenset:
+            self.add(("set", *sorted(value, key=value_digest)))
+        elif isinstance(value, np.ndarray | np.generic):
+            self._array(value)
+        elif isinstance(value, torch.Tensor) and value.layout == torch.strided and not value.is_meta:
+            self.put(kind.__name__, value.dtype, tuple(value.shape))
+            flat = value.detach().as_subclass(torch.Tensor).cpu().resolve_conj().contiguous().reshape(-1)
+            self._array(flat.view(torch.uint8).numpy() if flat.numel() else np.empty(0))
+            self.add(vars(value))
+        elif isinstance(value, types.FunctionType):
+            self._function(value)
+        elif isinstance(value, types.MethodType):
+            self.add((value.__func__, value.__self__))
+        elif isinstance(value, type):
+            self._class(value)
+        elif isinstance(value, types.ModuleType):
+            self._module(value.__name__)
+        elif isinstance(value, Source | Task):
+            self._keyed(value)
+        else:
+            self._object(value)
+
+    def _keyed(self, value: Source | Task) -> None:
+        key = value._cache_key()
+        self.add(type(value))
+        if key is not value:
+            self._declared(key)
+            return
+        lazy = {
+            n for c in type(value).__mro__ for n, v in vars(c).items() if type(v) is functools.cached_property
+        }
+        state = value.__getstate__() or {}
+        if isinstance(state, dict):
+            state = {name: item for name, item in state.items() if name not in lazy | _SET_BY_THE_LOADER}
+        self.add(state)
+        if not isinstance(value, Task) and hasattr(value, "_listed") and _is_users(type(value).__module__):
+            self.add(value._listed)
+
+    def _declared(self, key: Any) -> None:
+        """A `_cache_key` accounts for the files that it names, so they are not looked at again."""
+        if type(key) is tuple:
+            self.put("declared", len(key))
+            for item in key:
+                self._declared(item)
+        elif type(key) is str:
+            self.put(key)
+        else:
+            self.add(key)
+
+    def _object(self, value: Any) -> None:
+        kind = type(value)
+        if isinstance(value, _STATELESS) or (
+            kind.__name__ in _STATELESS_NAMES and not _is_users(kind.__module__)
+        ):
+            self.put(kind.__name__)
+        elif isinstance(value, enum.Enum):
+            self.add((kind, value.name, value.value))
+        elif isinstance(value, property):
+            self.add(value.fget)
+        elif isinstance(value, functools.cached_property):
+            self.add(value.func)
+        elif isinstance(value, staticmethod | classmethod):
+            self.add(value.__func__)
+        elif kind.__module__.startswith("numba.") and hasattr(value, "py_func"):
+            self.add(value.py_func)
+        elif kind.__name__ == "_lru_cache_wrapper":
+            self.add(value.__wrapped__)
+        elif kind.__module__.startswith("datasets.") and isinstance(getattr(value, "_fingerprint", 0), str):
+            self.add((value._fingerprint, value.format))
+        elif isinstance(value, io.IOBase) and isinstance(getattr(value, "name", None), str):
+            self.add(("file", value.name))  # type: ignore[attr-defined]
+        elif kind.__module__.startswith("h5py.") and hasattr(value, "file"):
+            self.add(("hdf5", value.file.filename, value.name))
+        elif isinstance(value, types.MemberDescriptorType | types.GetSetDescriptorType):
+            self.put(value.__name__)
+        else:
+            self._reduced(value)
+
+    def _reduced(self, value: Any) -> None:
+        """By what pickle would save. Nothing is ever loaded from it."""
+        kind = type(value)
+        try:
+            reducer: Any = copyreg.dispatch_table.get(kind)
+            reduced = reducer(value) if reducer else value.__reduce_ex__(2)
+        except Exception as error:
+            raise Unkeyable(f"a {kind.__module__}.{kind.__qualname__}") from error
+        if isinstance(reduced, str):
+            self.put(reduced)
+            self._module(getattr(value, "__module__", None) or kind.__module__)
+        else:
+            self.add((kind, *(list(part) if isinstance(part, Iterator) else part for part in reduced)))
+
+    def _array(self, array: Any) -> None:
+        self.put(type(array).__name__, array.dtype.descr, array.shape)
+        mapping = getattr(array, "_mmap", None)
+        if isinstance(mapping, mmap.mmap) and array.filename and array.mode != "c":
+            start = array.ctypes.data - np.frombuffer(mapping, np.uint8).ctypes.data
+            self.add((os.fspath(array.filename), array.offset, start, array.strides))
+        elif array.dtype.hasobject:
+            self.add(array.tolist())
+        elif array.nbytes:
+            self.state.update(np.ascontiguousarray(array).reshape(-1).view(np.uint8))  # type: ignore[arg-type]
+            if array.dtype.kind == "U":
+                self.add(array.tolist())
+            if isinstance(array, np.ma.MaskedArray):
+                self.add(np.ma.getmaskarray(array))
+
+    def _function(self, function: types.FunctionType) -> None:
+        module = function.__globals__.get("__name__", "")  # `__module__` is the wrapped function's
+        cells = []
+        for cell in function.__closure__ or ():
+            with suppress(ValueError):  # not yet assigned
+                cells.append(cell.cell_contents)
+        if _is_users(module):
+            names = self._code(function.__code__, module)
+            self._globals(function.__globals__, names, {module})
+            self.add((function.__defaults__, function.__kwdefaults__, vars(function), *cells))
+            return
+        self.put(function.__qualname__, function.__code__.co_code)
+        self._module(module)
+        if "<locals>" in function.__qualname__ or _is_users(function.__module__):
+            self.add((function.__defaults__, function.__kwdefaults__, *cells))
+
+    def _code(self, code: types.CodeType, module: str) -> dict[str, bool]:
+        """Digests all but the file name and line numbers. Returns the names used: is each a global?"""
+        self.put(code.co_code, code.co_names, code.co_varnames, code.co_argcount, code.co_exceptiontable)
+        names = dict.fromkeys(code.co_names, False)
+        instructions = list(dis.get_instructions(code))
+        for at, instruction in enumerate(instructions):
+            if instruction.opname in ("LOAD_GLOBAL", "LOAD_NAME"):
+                names[instruction.argval] = True
+            elif instruction.opname == "IMPORT_NAME":
+                level, members = (earlier.argval for earlier in instructions[at - 2 : at])
+                self._imported(instruction.argval, level, members, module)
+        for constant in code.co_consts:
+            if isinstance(constant, types.CodeType):
+                for name, is_global in self._code(constant, module).items():
+                    names[name] = names.get(name, False) or is_global
+            elif isinstance(constant, str) and not any(mark in constant for mark in "./"):
+                self.put(constant)  # a field's name, even if a folder has it too
+            else:
+                self.add(constant)
+        return names
+
+    def _globals(self, scope: Mapping[str, Any], names: dict[str, bool], modules: set[str]) -> None:
+        for name, is_global in names.items():
+            if not is_global or name not in scope or name in ("__file__", "__name__"):
+                continue
+            value = scope[name]
+            self.put(name)
+            if not isinstance(value, types.ModuleType) or not _is_users(value.__name__):
+                self.add(value)
+            elif value.__name__ not in modules:  # any name may be one of its attributes
+                self._globals(vars(value), dict.fromkeys(names, True), {*modules, value.__name__})
+
+    def _imported(self, name: str, level: Any, members: Any, module: str) -> None:
+        with suppress(ImportError, ValueError, TypeError):
+            package = getattr(sys.modules.get(module), "__package__", None)
+            name = importlib.util.resolve_name("." * level + name, package)
+            top = importlib.util.find_spec(name.partition(".")[0])
+            if top is not None and _is_users_file(
+                top.origin or next(iter(top.submodule_search_locations or [""]))
+            ):
+                for each in (name, *(f"{name}.{member}" for member in members or ())):
+                    self._source_file(each)
+
+    def _source_file(self, module: str) -> None:
+        with suppress(ImportError, ValueError, OSError):
+            spec = importlib.util.find_spec(module)
+            if spec is not None and spec.origin and not _is_ours(module):
+                self.state.update(Path(spec.origin).read_bytes())
+
+    def _class(self, kind: type) -> None:
+        self.put("class", kind.__name__)
+        if not _is_users(kind.__module__):
+            self._module(kind.__module__)
+            return
+        members = {
+            name: member
+            for name, member in vars(kind).items()
+            if not name.startswith(("__", "_abc_")) or isinstance(member, types.FunctionType)
+        }
+        if issubclass(kind, enum.Enum):
+            members = {member.name: member.value for member in kind}
+        elif issubclass(kind, Task):
+            early = [
+                getattr(member, "__code__", None)
+                for n, member in members.items()
+                if n not in _AFTER_THE_CACHE
+            ]
+            unused = _AFTER_THE_CACHE.difference(*(code.co_names for code in early if code))
+            members = {name: member for name, member in members.items() if name not in unused}
+        self.add((kind.__bases__, members))
+
+    def _module(self, name: str) -> None:
+        if _is_users(name):
+            self._source_file(name)
+        else:
+            self.put(name, str(vars(sys.modules.get(name.partition(".")[0], sys)).get("__version__")))
+
+    def _path(self, text: str) -> None:
+        """Any text may name a file or folder that samples are read from."""
+        if not self._files or len(text) > _LONGEST_PATH or not text.strip("./\\~") or text in self._paths:
+            return
+        try:
+            path = os.path.expanduser(text)
+            mode = os.stat(path).st_mode
+        except (OSError, ValueError):
+            return
+        self._paths.add(text)
+        if stat.S_ISREG(mode):
+            self._file(os.path.abspath(path))
+        elif stat.S_ISDIR(mode):
+            self._folder(os.path.abspath(path), set())
+
+    def _folder(self, path: str, visited: set[str]) -> None:
+        if os.path.realpath(path) in visited or is_cache(Path(path)):
+            return
+        visited.add(os.path.realpath(path))
+        with suppress(OSError):
+            for entry in sorted(os.scandir(path), key=lambda entry: entry.name):
+                if not entry.name.startswith((".", "__pycache__")):
+                    self._folder(entry.path, visited) if entry.is_dir() else self._file(entry.path)
+
+    def _file(self, path: str) -> None:
+        self._file_count += 1
+        if self._file_count > MOST_FILES:
+            raise Unkeyable(f"more than {MOST_FILES:,} files, such as {path}")
+        with suppress(OSError):
+            status = os.stat(path)
+            self.put(path, status.st_size, status.st_mtime_ns)
+
+
+def _is_ours(module: str) -> bool:
+    return module.partition(".")[0] == "flash_data"
+
+
+def _is_users(module: str | None) -> bool:
+    """Whether a module can change without a new version number."""
+    if module in ("__main__", "__mp_main__") or module not in sys.modules:
+        return True
+    found = vars(sys.modules[module])
+    return not _is_ours(module) and _is_users_file(
+        found.get("__file__") or next(iter(found.get("__path__", ())), "")
+    )
+
+
+def _is_users_file(path: str) -> bool:
+    return os.path.isabs(path) and not path.startswith(_LIBRARIES) and "-packages" + os.sep not in path

@@ -1,0 +1,142 @@
+"""Stores in anonymous memory, which the kernel frees when the last process using them ends, however it ends.
+
+The first process to want one listens on an abstract socket, which has no file either, and hands the
+descriptors to the same user's other processes. Both are Linux's; elsewhere only forks share a store.
+"""
+
+from __future__ import annotations
+
+import errno
+import os
+import socket
+import struct
+import sys
+import tempfile
+import threading
+import time
+import weakref
+from contextlib import suppress
+from pathlib import Path
+
+from flash_data.sources.cache.store import Store, shared
+
+_WAIT_SECONDS = 10.0
+_ATTEMPTS = 20
+_CGROUPS = (
+    ("/sys/fs/cgroup", "memory.max", ("anon", "shmem")),
+    ("/sys/fs/cgroup/memory", "memory.limit_in_bytes", ("total_rss", "total_shmem")),
+)
+_listeners: weakref.WeakSet[socket.socket] = weakref.WeakSet()
+
+
+def open_memory(name: str) -> Store:
+    return shared(name, lambda: _join(f"\0flash_data-cache-{os.getuid()}-{name}"))
+
+
+def private_memory() -> Store:
+    return _store(_new_files())
+
+
+def _join(address: str) -> Store:
+    for _ in range(_ATTEMPTS if sys.platform == "linux" else 0):
+        try:
+            return _host(address)
+        except OSError as error:
+            if error.errno != errno.EADDRINUSE:
+                break
+        try:
+            return _store(_receive(address))
+        except (TimeoutError, PermissionError):
+            break
+        except OSError:  # the host has only just started, or ended
+            time.sleep(0.01)
+    return private_memory()
+
+
+def _host(address: str) -> Store:
+    listener = socket.socket(socket.AF_UNIX)
+    try:
+        listener.bind(address)
+        listener.listen(256)
+    except OSError:
+        listener.close()
+        raise
+    _listeners.add(listener)
+    files = _new_files()
+    store = _store(files)
+    weakref.finalize(store, _stop, listener).atexit = False
+    arguments = (listener, weakref.ref(store), files)
+    threading.Thread(target=_serve, args=arguments, name="flash_data-cache", daemon=True).start()
+    return store
+
+
+def _serve(listener: socket.socket, store: weakref.ref[Store], files: list[int]) -> None:
+    with listener, suppress(OSError):
+        while True:
+            connection, _ = listener.accept()
+            with connection, suppress(OSError):
+                alive = store()  # keeps the descriptors open while they are sent
+                if alive is not None and _is_this_user(connection):
+                    socket.send_fds(connection, [b"1"], files)
+            alive = None
+
+
+def _stop(listener: socket.socket) -> None:
+    with suppress(OSError):
+        listener.shutdown(socket.SHUT_RDWR)
+
+
+def _receive(address: str) -> list[int]:
+    with socket.socket(socket.AF_UNIX) as connection:
+        connection.settimeout(_WAIT_SECONDS)
+        connection.connect(address)
+        if not _is_this_user(connection):
+            raise PermissionError
+        files = socket.recv_fds(connection, 1, 2, socket.MSG_CMSG_CLOEXEC)[1]
+    if len(files) != 2:
+        raise ConnectionResetError
+    for file in files:
+        os.set_inheritable(file, False)
+    return files
+
+
+def _is_this_user(connection: socket.socket) -> bool:
+    _, user, _ = struct.unpack("3I", connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
+    return user == os.geteuid()
+
+
+def _new_files() -> list[int]:
+    if hasattr(os, "memfd_create"):
+        return [os.memfd_create(f"flash_data-cache-{part}") for part in ("entries", "index")]
+    with tempfile.TemporaryFile() as data, tempfile.TemporaryFile() as index:
+        return [os.dup(data.fileno()), os.dup(index.fileno())]
+
+
+def _store(files: list[int]) -> Store:
+    return Store("memory", files[0], files[1], lambda size: size <= available_memory(), durable=False)
+
+
+def available_memory() -> int:
+    """The bytes that this host, or this container, can still give out."""
+    try:
+        available = _figures(Path("/proc/meminfo"))["MemAvailable:"] * 1024
+    except (OSError, KeyError):
+        return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 4
+    for folder, limit, used in _CGROUPS:
+        with suppress(OSError, ValueError, KeyError):
+            most = int(Path(folder, limit).read_text())
+            figures = _figures(Path(folder, "memory.stat"))
+            available = min(available, most - sum(figures[name] for name in used))
+    return available
+
+
+def _figures(path: Path) -> dict[str, int]:
+    return {line.split()[0]: int(line.split()[1]) for line in path.read_text().splitlines()}
+
+
+def _after_fork() -> None:
+    for listener in list(_listeners):  # no thread serves them here
+        listener.close()
+
+
+os.register_at_fork(after_in_child=_after_fork)

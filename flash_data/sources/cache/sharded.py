@@ -1,0 +1,215 @@
+"""Caching for sharded sources, whose records have no index.
+
+Where shards are the same in every epoch, a record is known by its shard and its place there, and a shard
+that is wholly stored is not read again. Otherwise (streams, mixes) it is known by its content.
+"""
+
+from __future__ import annotations
+
+import json
+import zlib
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from itertools import islice
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from flash_data.errors import DataError
+from flash_data.randomness import hashed, key_of
+from flash_data.sources.base import Chunk, ShardedSource
+from flash_data.sources.cache.encoding import Uncacheable, encode
+from flash_data.sources.cache.index import NOT_A_SAMPLE
+from flash_data.sources.cache.key import Unkeyable, value_digest
+from flash_data.sources.cache.source import PROBED_SAMPLES, Cached, frozen_randomness
+from flash_data.sources.wrapper import ShardedWrapper
+
+
+class Read(NamedTuple):
+    """A record that was read. It has no id where reading began in the middle of an unknown shard."""
+
+    id: int | None
+    record: Any
+
+
+class Stored(NamedTuple):
+    """Stands for a record that was not read. It can be, `skip` records after `cursor` in its shard."""
+
+    id: int
+    shard: int
+    cursor: Any
+    skip: int
+    names: list[Any]  # file, key, group
+
+
+def has_stable_shards(source: Any) -> bool:
+    if source._traits().split != "shards":
+        return False
+    while type(source)._for_epoch is ShardedWrapper._for_epoch:
+        source = source._inner
+    return type(source)._for_epoch is ShardedSource._for_epoch
+
+
+class CachedByContent(Cached, ShardedWrapper):
+    """Saves the work of loading and preparing. The records themselves are read in every epoch."""
+
+    def _load(self, refs: Any) -> Sequence[Any]:
+        try:
+            ids = np.frombuffer(b"".join(map(_content, refs)), np.uint64) & ~NOT_A_SAMPLE
+        except Unkeyable as error:
+            raise TypeError(
+                f"Cannot cache {type(self._inner).__name__}: it has no fixed order, and its records cannot "
+                f"be told apart, because they hold {error}. Cache the sources that it is made from."
+            ) from error
+        return self._fetch(ids, lambda missing: self._inner._load([refs[at] for at in missing.tolist()]))
+
+
+class CachedSharded(Cached, ShardedWrapper):
+    """Cursors are the inner source's own, so a checkpoint holds with or without the cache."""
+
+    def _chunks(self, index: int, cursor: Any) -> Iterator[Chunk]:
+        self._place.meet_ranks()
+        chunks = self._contents(index)
+        start = 0 if cursor is None else next((a for a, c in enumerate(chunks) if _same(c[0], cursor)), None)
+        if start is None:
+            return self._nameless(index, cursor)
+        first = sum(len(chunk[1]) for chunk in chunks[:start])
+        ids = _ids(_salt(index), first, sum(len(chunk[1]) for chunk in chunks[start:]))
+        if chunks and self._place.store.has(ids).all():
+            return _stand_ins(index, chunks[start:], iter(ids.tolist()))
+        return self._reading(index, cursor, first)
+
+    def _nameless(self, index: int, cursor: Any) -> Iterator[Chunk]:
+        for chunk in self._inner._chunks(index, cursor):
+            yield chunk._replace(
+                records=[r if isinstance(r, Exception) else Read(None, r) for r in chunk.records]
+            )
+
+    def _reading(self, index: int, cursor: Any, first: int) -> Iterator[Chunk]:
+        if not self._place.reading_probed and not len(self._place.store) and self._inner._traits().user_code:
+            self._check_reading_repeats(index)
+            self._place.reading_probed = True
+        salt, listing = _salt(index), [] if cursor is None and not self._place.full else None
+        for chunk in self._inner._chunks(index, cursor):
+            ids = _ids(salt, first, len(chunk.records)).tolist()
+            records: list[Any] = []
+            for at, record in enumerate(chunk.records):
+                if isinstance(record, Exception):
+                    # It may be a passing fault that shifts the records after it, so they get other ids.
+                    salt, listing = key_of(salt, first + at), None
+                    ids = _ids(salt, first, len(ids)).tolist()
+                records.append(record if isinstance(record, Exception) else Read(ids[at], record))
+            first += len(records)
+            if listing is not None:
+                names = [[*self._inner._locate(r), self._inner._group_key(r)] for r in chunk.records]
+                listing.append([chunk.cursor, np.asarray(chunk.sizes).tolist(), names])
+            yield chunk._replace(records=records)
+        if listing is not None:
+            self._keep_contents(index, listing)
+
+    def _check_reading_repeats(self, index: int) -> None:
+        with suppress(Unkeyable, DataError):
+            once, twice = (
+                [_content(record) for record in islice(self._records(index, None), PROBED_SAMPLES)]
+                for _ in "12"
+            )
+            if once != twice:
+                raise frozen_randomness(self._inner, None)
+
+    def _keep_contents(self, index: int, chunks: list[Any]) -> None:
+        with suppress(TypeError, ValueError):  # keys that are not plain: the shard is then always read
+            names = zlib.compress(json.dumps([chunk[1:] for chunk in chunks]).encode(), 1)
+            entry = encode(([chunk[0] for chunk in chunks], names))
+            self._place.store.put(_contents_ids([index]), [entry], self._max_bytes)
+
+    def _contents(self, index: int) -> list[Any]:
+        """Each chunk's cursor, record sizes and record names, if the shard has been read to its end."""
+        found = self._decoded(self._place.store.find(_contents_ids([index])))
+        if found is None:
+            return []
+        cursors, names = found[0]
+        rest = json.loads(zlib.decompress(names))
+        return [[cursor, *chunk] for cursor, chunk in zip(cursors, rest, strict=True)]
+
+    def _is_warm(self) -> bool:
+        place, shards = self._place, range(len(self._shards()))
+        if place.records is None and place.store.has(_contents_ids(shards)).all():
+            place.records = sum(len(chunk[1]) for index in shards for chunk in self._contents(index))
+        return place.records is not None and len(place.store) >= place.records
+
+    def _load(self, refs: Any) -> Sequence[Any]:
+        def load(positions: np.ndarray) -> Sequence[Any]:
+            return self._inner._load(self._real([refs[at] for at in positions.tolist()]))
+
+        ids = [ref.id for ref in refs]
+        if None not in ids:
+            return self._fetch(np.array(ids, np.uint64), load)
+        named = np.flatnonzero([value is not None for value in ids])
+        kept = iter(self._load([refs[at] for at in named.tolist()]))
+        fresh = iter(self._prepared(load, np.setdiff1d(np.arange(len(ids)), named)))
+        return [next(fresh if value is None else kept) for value in ids]
+
+    def _real(self, refs: list[Any]) -> list[Any]:
+        """Reads the records behind stand-ins whose entries are damaged, or are on another host."""
+        records = [ref.record if isinstance(ref, Read) else None for ref in refs]
+        runs = defaultdict(list)
+        for at, ref in enumerate(refs):
+            if isinstance(ref, Stored):
+                runs[ref.shard, repr(ref.cursor)].append(at)
+        for positions in runs.values():
+            skips, ref = {refs[at].skip for at in positions}, refs[positions[0]]
+            read = enumerate(islice(self._records(ref.shard, ref.cursor), max(skips) + 1))
+            found = {skip: record for skip, record in read if skip in skips}
+            for at in positions:
+                records[at] = found.get(refs[at].skip, DataError("the shard has changed since it was cached"))
+                if isinstance(records[at], Exception):
+                    raise records[at]
+        return records
+
+    def _records(self, index: int, cursor: Any) -> Iterator[Any]:
+        return (record for chunk in self._inner._chunks(index, cursor) for record in chunk.records)
+
+    def _locate(self, ref: Any) -> tuple[str | None, str | int | None]:
+        return (ref.names[0], ref.names[1]) if isinstance(ref, Stored) else self._inner._locate(ref.record)
+
+    def _group_key(self, record: Any) -> str | None:
+        return record.names[2] if isinstance(record, Stored) else self._inner._group_key(record.record)
+
+    def _digest(self, record: Any) -> str | None:
+        return None  # only streams need one
+
+
+def _stand_ins(index: int, chunks: list[Any], ids: Iterator[int]) -> Iterator[Chunk]:
+    start, skip = None, 0
+    for cursor, sizes, names in chunks:
+        if cursor is not None:
+            start, skip = cursor, 0
+        yield Chunk(
+            [Stored(next(ids), index, start, skip + at, n) for at, n in enumerate(names)], sizes, cursor
+        )
+        skip += len(names)
+
+
+def _salt(index: int) -> int:
+    return key_of("records", index)
+
+
+def _ids(salt: int, first: int, count: int) -> np.ndarray:
+    return hashed(salt, np.arange(first, first + count)) & ~NOT_A_SAMPLE
+
+
+def _contents_ids(shards: Sequence[int]) -> np.ndarray:
+    return hashed(key_of("contents"), np.asarray(shards, np.int64)) | NOT_A_SAMPLE
+
+
+def _same(cursor: Any, other: Any) -> bool:
+    """A checkpoint may have turned a cursor's tuples into lists."""
+    return json.dumps(cursor, default=repr) == json.dumps(other, default=repr)
+
+
+def _content(record: Any) -> bytes:
+    try:
+        return encode(record).digest()
+    except Uncacheable:
+        return value_digest(record)

@@ -1,0 +1,264 @@
+"""Sources that look in a store before they load."""
+
+from __future__ import annotations
+
+import copy
+import logging
+import os
+import random
+import threading
+import uuid
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+
+from flash_data.counters import count, timed
+from flash_data.randomness import key_of, seeding_with
+from flash_data.sources.base import Source, Traits
+from flash_data.sources.cache.decoding import Decoder
+from flash_data.sources.cache.encoding import Entry, encode
+from flash_data.sources.cache.folder import open_folder
+from flash_data.sources.cache.key import Unkeyable, cache_key
+from flash_data.sources.cache.memory import open_memory
+from flash_data.sources.cache.store import Found, Store
+from flash_data.sources.wrapper import IndexedWrapper, Wrapper
+from flash_data.task import is_ours
+
+if TYPE_CHECKING:
+    from flash_data.task import Task
+
+logger = logging.getLogger("flash_data")
+
+PROBED_SAMPLES = 8
+_MORE_PROBES = 24
+
+
+class Place:
+    """Which store a cached source uses. Its copies share one, and it reopens the store after pickling."""
+
+    def __init__(self, source: Source, task: Task | None, folder: Path | None, key: str | None) -> None:
+        self.full = False
+        self.reading_probed = False
+        self.records: int | None = None  # of a sharded source, once every shard has been read
+        self._keyed = source, task, key
+        self._description = _describe(source, task)
+        self._folder = folder and folder / self._disk_key()
+        self._name = uuid.uuid4().hex  # nothing outside this source and its workers can know it
+        self._settled = folder is not None
+        self.store = self._open()
+        self.meet_ranks()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "store": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self.store = self._open()
+
+    def meet_ranks(self) -> None:
+        """Move an empty memory cache to a name that the job's other ranks work out too."""
+        if self._settled:
+            return
+        distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
+        if not distributed and os.environ.get("WORLD_SIZE", "1") == "1":
+            return  # Lightning may yet start ranks
+        self._settled = True
+        if len(self.store) or torch.utils.data.get_worker_info() is not None:
+            return
+        source, task, key = self._keyed
+        try:
+            name = cache_key(source, task, given=key)
+        except Unkeyable as error:
+            logger.warning(
+                "Each rank keeps its own memory cache, because the data or a transform holds %s. "
+                "To share one, name it with cache_key= (in Source.cache: key=).",
+                error,
+            )
+            return
+        self._name = (
+            f"{key_of(os.environ.get('MASTER_ADDR', ''), os.environ.get('MASTER_PORT', '')):x}-{name}"
+        )
+        self.store = self._open()
+
+    def _disk_key(self) -> str:
+        source, task, key = self._keyed
+        try:
+            return cache_key(source, task, given=key if key is None else f"{key} {source._fingerprint()}")
+        except Unkeyable as error:
+            raise ValueError(
+                f"Cannot tell when the cache of {self._description} goes stale, because the data or a "
+                f'transform holds {error}. Pass a name, such as cache_key="v1" (in Source.cache: key="v1"), '
+                "and change it whenever the data changes."
+            ) from error
+
+    def _open(self) -> Store:
+        return (
+            open_memory(self._name) if self._folder is None else open_folder(self._folder, self._description)
+        )
+
+
+class Cached(Wrapper):
+    """What the shapes share. They differ in how a sample gets its id."""
+
+    def __init__(
+        self, inner: Source, folder: Path | None, key: str | None, max_bytes: int | None, task: Task | None
+    ) -> None:
+        super().__init__(inner)
+        self._task, self._key, self._max_bytes = task, key, max_bytes
+        self._decoder = Decoder(share=task is not None and task._shares_samples)
+        self._place = Place(inner, task, folder, key)
+        self._left_the_workers: list[bool] = []  # a list, so that each epoch's copy shares it
+
+    def _is_warm(self) -> bool:
+        """Whether everything seems to be stored. A wrong answer only costs time."""
+        return False
+
+    def _traits(self) -> Traits:
+        self._place.meet_ranks()
+        traits = self._inner._traits()
+        user_code = traits.user_code or (self._task is not None and self._prepares_with_user_code(self._task))
+        if user_code and self._is_warm():
+            self._left_the_workers[:] = [True]
+            user_code = False
+        return replace(traits, user_code=user_code)
+
+    @staticmethod
+    def _prepares_with_user_code(task: Task) -> bool:
+        return not is_ours(task.prepare) or task._runs_user_code()
+
+    def _cache_key(self) -> Any:
+        return self._inner._cache_key(), self._key, self._task
+
+    def _cache_inside(self, path: str | Path | None, *, key: str | None, max_bytes: int | None) -> None:
+        return None
+
+    def _fetch(self, ids: np.ndarray, load: Callable[[np.ndarray], Sequence[Any]]) -> Sequence[Any]:
+        """The samples with these ids. `load` takes the positions of those that are missing."""
+        store = self._place.store
+        with timed("read"):
+            found = store.find(ids)
+            if found.present.all() and (samples := self._decoded(found)) is not None:
+                count("cache_hits", len(ids))
+                return samples
+        missing = np.flatnonzero(~found.present) if not found.present.all() else np.arange(len(ids))
+        wanted, first, repeats = np.unique(ids[missing], return_index=True, return_inverse=True)
+        order = np.argsort(first)  # each once, in the order asked for
+        fresh = self._fill(wanted[order], lambda some: load(missing[first[order[some]]]))
+        count("cache_hits", len(ids) - len(missing))
+        count("cache_misses", len(missing))
+        # Reading back what was just stored makes a miss and a hit alike, down to the memory layout.
+        found = self._place.store.find(ids)
+        if found.present.all() and (samples := self._decoded(found)) is not None:
+            return samples
+        merged = dict(zip(missing[first[order]].tolist(), fresh, strict=True))
+        for at, original in zip(missing.tolist(), missing[first[repeats]].tolist(), strict=True):
+            if at != original:
+                merged[at] = copy.deepcopy(merged[original])
+        for at in range(len(ids)):
+            if at not in merged:
+                one = self._decoded(Found(found.data, *(column[at : at + 1] for column in found[1:])))
+                merged[at] = (one or self._prepared(load, np.array([at])))[0]
+        return [merged[at] for at in range(len(ids))]
+
+    def _decoded(self, found: Found) -> Sequence[Any] | None:
+        try:
+            return (
+                self._decoder.batch(found.data, found.offsets, found.layouts) if found.present.all() else None
+            )
+        except (ValueError, TypeError, LookupError, AttributeError) as error:
+            self._place.store.warn(
+                f"has entries that cannot be read here ({error!r}), which are loaded afresh"
+            )
+            return None
+
+    def _fill(self, ids: np.ndarray, load: Callable[[np.ndarray], Sequence[Any]]) -> list[Any]:
+        place = self._place
+        if not len(place.store):
+            place.meet_ranks()
+        probed = 0 if place.full else min(len(ids), PROBED_SAMPLES - len(place.store))
+        before = _global_states() if probed > 0 else None
+        samples = self._prepared(load, np.arange(len(ids)))
+        if not place.full:
+            entries = [encode(sample) for sample in samples]
+            if probed > 0:
+                # Another thread may have drawn the numbers, so that alone is only a reason to look harder.
+                self._check_repeats(load, entries[:probed], _MORE_PROBES if _global_states() != before else 1)
+            place.full = not place.store.put(ids, entries, self._max_bytes)
+        return samples
+
+    def _check_repeats(
+        self, load: Callable[[np.ndarray], Sequence[Any]], entries: list[Entry], times: int
+    ) -> None:
+        first = [entry.digest() for entry in entries]
+        for _ in range(times):
+            if first != [encode(again).digest() for again in self._prepared(load, np.arange(len(first)))]:
+                raise frozen_randomness(self._inner, self._task)
+
+    def _prepared(self, load: Callable[[np.ndarray], Sequence[Any]], positions: np.ndarray) -> list[Any]:
+        # Unseeded, so that randomness shows, and so that later draws do not depend on what was a hit.
+        with self._one_at_a_time(), seeding_with(None):
+            samples = list(load(positions))
+            if self._task is None:
+                return samples
+            with timed("decode"):
+                return [self._task.prepare(s.copy() if type(s) is dict else s) for s in samples]
+
+    def _one_at_a_time(self) -> AbstractContextManager[Any]:
+        """A warm cache runs on threads, where users' code for a stray miss may not be safe."""
+        return _stray_misses if self._left_the_workers else nullcontext()
+
+
+class CachedIndexed(Cached, IndexedWrapper):
+    def get_batch(self, indices: Sequence[int] | np.ndarray) -> Sequence[Any]:
+        return self._load(np.asarray(indices, np.int64))
+
+    def _load(self, refs: Any) -> Sequence[Any]:
+        refs = np.asarray(refs, np.int64)
+        if len(refs) and refs.min() < 0:
+            refs = np.where(refs < 0, refs + len(self), refs)
+            if refs.min() < 0:
+                raise IndexError(f"An index is outside a source of {len(self)} samples.")
+        return self._fetch(refs.view(np.uint64), lambda missing: self._inner._load(refs[missing]))
+
+    def _is_warm(self) -> bool:
+        return len(self._place.store) >= len(self)
+
+
+def frozen_randomness(source: Source, task: Task | None) -> ValueError:
+    return ValueError(
+        f"{_describe(source, task)} gave two different values for one sample, so a cache would freeze one "
+        "random draw for every epoch. Keep the dataset, `transform` and `Task.prepare` deterministic, and "
+        "move the random steps to augment= or `Task.augment`, which run after the cache."
+    )
+
+
+def _describe(source: Any, task: Task | None) -> str:
+    steps = []
+    while isinstance(source, Wrapper):
+        if (fn := vars(source).get("_fn")) is not None:
+            steps.append(getattr(fn, "__name__", type(fn).__name__))
+        source = source._inner
+    steps.append(type(vars(source).get("dataset", source)).__name__)
+    return " > ".join(
+        [*reversed(steps), *([f"{type(task).__name__}.prepare ({task.stage})"] if task else [])]
+    )
+
+
+def _global_states() -> tuple[Any, ...]:
+    numpy_state: Any = np.random.get_state(legacy=False)["state"]
+    words = [np.asarray(value).tobytes() for value in numpy_state.values()]
+    return random.getstate(), words, torch.default_generator.get_state().numpy().tobytes()
+
+
+def _after_fork() -> None:
+    global _stray_misses
+    _stray_misses = threading.RLock()
+
+
+_stray_misses = threading.RLock()
+os.register_at_fork(after_in_child=_after_fork)
