@@ -38,7 +38,7 @@ def make_large_photos(folder: Path) -> None:
 
 
 def make_detection_photos(folder: Path) -> None:
-    """Photos of COCO's sizes with 1 to 13 boxes: `images/` with `instances.json`, and `shards/` (jpg, json)."""
+    """Photos of COCO's sizes, with boxes: `images/` and `instances.json`, and `shards/` (jpg, json)."""
     import numpy as np
 
     photos = []
@@ -71,6 +71,16 @@ def labelled_files(folder: Path) -> list[tuple[Path, int]]:
 
 def shard_files(folder: Path, layout: str = "shards") -> list[str]:
     return sorted(map(str, (folder / layout).glob("*.tar")))
+
+
+def tenfold_shards(folder: Path) -> str:
+    """Links to each shard ten times, for ten times the data on the same disk space. Returns the layout."""
+    links = folder / "tenfold-shards"
+    links.mkdir(exist_ok=True)
+    for number, shard in enumerate(10 * shard_files(folder)):
+        if not (link := links / f"shard-{number:03}.tar").exists():
+            link.hardlink_to(shard)
+    return links.name
 
 
 def photo(seed: int, size: tuple[int, int], grain: float) -> tuple[Image, list[list[int]]]:

@@ -200,7 +200,7 @@ CASES = [
                 lambda folder, cores: _synchronized(peers.dali_classification(folder, cores, gpu=True)),
             ),
         ],
-        note="The classification case, ending on the GPU. Ours also convert to float there; bare DALI does not.",
+        note="The classification case, ending on the GPU. Only ours also convert to float there.",
         gpu=True,
     ),
 ]

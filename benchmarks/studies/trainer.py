@@ -1,0 +1,48 @@
+"""Whether a real Trainer has to wait, for each executor and number of workers."""
+
+from __future__ import annotations
+
+from benchmarks.photos import tenfold_shards
+from benchmarks.report import number
+from benchmarks.runner import Runner
+from benchmarks.studies.study import Check, Findings, Study, photos_of
+
+_LIMIT = 0.03
+
+
+def _measure(runner: Runner) -> Findings:
+    folder = photos_of(runner, "classification")
+    cores = len(runner.cpus)
+    counts = sorted({max(1, cores // 2), max(1, cores - 1), cores, 2 * cores})
+    settings = [("auto", None), *((executor, n) for executor in ("thread", "process") for n in counts)]
+    fits = [(step, *setting) for step in ("sleeps", "launches") for setting in settings]
+    arguments = {"shards": str(folder / tenfold_shards(folder)), "fits": fits, "seconds": runner.seconds}
+    with runner.job("trainer", "benchmarks.studies.trainer_fit:fit_each", **arguments) as job:
+        turns = [job.turn(runner.timeout) for _ in fits]
+
+    rows = [
+        [
+            f"{step}, {number(1000 * turn.value['step'])} ms",
+            executor,
+            str(workers or "default"),
+            number(turn.value["rate"]),
+            f"{turn.value['of_ideal']:.0%}",
+            f"{turn.value['waiting']:.1%}",
+        ]
+        for (step, executor, workers), turn in zip(fits, turns, strict=True)
+    ]
+    waiting = turns[0].value["waiting"]
+    check = Check("waiting for data, by default", f"{waiting:.1%}", f"under {_LIMIT:.0%}", waiting < _LIMIT)
+    columns = ["step", "executor", "workers", "samples/s", "of the step's own rate", "waiting for data"]
+    return Findings(columns, rows, turns, [check])
+
+
+STUDY = Study(
+    "trainer",
+    "Inside Trainer.fit",
+    "The classification case through `fd.DataModule`, with batches left as uint8. One step sleeps, as if "
+    "waiting for a GPU, 25% longer than the loader needs for a batch. The other launches thousands of tiny "
+    "torch operations, each of which takes the GIL again; it fills a core, so it lasts 25% longer than the "
+    "loader needs on the other cores. Waiting is all the time between steps, Lightning's own work included.",
+    _measure,
+)
