@@ -1,0 +1,259 @@
+"""The user's own DALI pipeline as a batched source."""
+
+from __future__ import annotations
+
+import base64
+import copy
+import itertools
+import re
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from flash_data.dali.factory import Factory, shard_id
+from flash_data.dali.interop import Column, stacked_if_even, to_column
+from flash_data.errors import DataError
+from flash_data.sources.base import Chunk, Epoch, Shard, ShardedSource, Traits
+from flash_data.sources.sizes import approximate_size
+
+_DATA_OPERATOR = re.compile(
+    r"operator `nvidia\.dali\.(?:fn|ops)\.((?:experimental\.)?(?:readers|decoders)\.\w+)`"
+)
+_Batch = list[Column] | DataError
+
+
+class Pipeline(ShardedSource):
+    """Your own DALI pipeline as a source of finished batches: dicts of tensors by output name.
+
+    Batch size, threads, seed and device come from the loader. The function is also given those of these
+    arguments that it names: `shard_id` and `num_shards` (pass them to the reader), `train`, `shuffle`,
+    `epoch`, `use_gpu`, and `shuffle_seed`, which changes with the epoch and is the same on every rank.
+
+    Args:
+        factory: A `@pipeline_def` function, uncalled.
+        outputs: A name for each of its outputs.
+        kwargs: Its other arguments, and pipeline options such as `prefetch_queue_depth`.
+        reader_name: The reader whose size is the epoch's. Needed only where readers differ in size.
+        collate: Split batches into samples for the model's `collate` and `on_device`.
+        ragged: Outputs that are always a list of tensors. Others are a list only in a batch whose
+            samples differ in shape.
+        classes: Class names by label.
+    """
+
+    def __init__(
+        self,
+        factory: Callable[..., Any],
+        *,
+        outputs: Sequence[str],
+        kwargs: dict[str, Any] | None = None,
+        reader_name: str | None = None,
+        collate: bool = False,
+        ragged: Sequence[str] = (),
+        classes: Sequence[str] | None = None,
+    ) -> None:
+        if isinstance(outputs, str) or not outputs or len(set(outputs)) != len(outputs):
+            raise ValueError(f"outputs= needs a list of different names, one per output, not {outputs!r}.")
+        if isinstance(ragged, str) or not set(ragged) <= set(outputs):
+            raise ValueError(f"ragged= needs a list of names from {list(outputs)}, not {ragged!r}.")
+        self.classes = classes
+        self._outputs, self._ragged, self._collate = list(outputs), set(ragged), collate
+        self._builder = _Builder(Factory(factory, kwargs or {}), reader_name)
+        self._epoch = Epoch()
+
+    def _traits(self) -> Traits:
+        return Traits(batched=True, split="own", threads_only=True, collate=self._collate)
+
+    def _fingerprint(self) -> str:
+        # The size is in each cursor instead: learning it takes a built pipeline.
+        return f"DALI {self._builder.factory.name} {' '.join(self._outputs)}"
+
+    def _for_epoch(self, epoch: Epoch) -> Pipeline:
+        view = copy.copy(self)
+        view._epoch = epoch
+        return view
+
+    def _shards(self) -> Sequence[Shard]:
+        return [Shard(f"DALI pipeline {self._builder.factory.name}")]
+
+    def _count(self) -> int | None:
+        size = self._builder.size(self._epoch)
+        if size is None:
+            return None
+        return sum(_plan(size, shard, self._epoch)[1] for shard in range(self._epoch.world_size))
+
+    def _load(self, refs: Any) -> Sequence[Any]:
+        return refs
+
+    def _close(self) -> None:
+        self._builder.release()
+
+    def _chunks(self, index: int, cursor: Any) -> Iterator[Chunk]:
+        pipeline, size = self._builder.take(self._epoch)
+        run = [size, self._epoch.batch_size, self._epoch.world_size]
+        first = 0
+        if cursor is not None:
+            if list(cursor["run"]) != run:
+                raise ValueError(
+                    f"The checkpoint is from a DALI epoch of (samples, batch size, ranks) = {cursor['run']}, "
+                    f"but now they are {run}. Keep them, or resume from the end of an epoch."
+                )
+            first = cursor["batch"]
+            pipeline = self._builder.factory.build(self._epoch, base64.b64decode(cursor["state"]))
+        batches = self._until_exhausted(pipeline) if size is None else self._planned(pipeline, size, first)
+        for number, (columns, state) in enumerate(batches, first):
+            at = None if state is None else {"run": run, "batch": number, "state": state}
+            yield Chunk([self._record(columns)], [approximate_size(columns)], at)
+
+    def _until_exhausted(self, pipeline: Any) -> Iterator[tuple[_Batch, str | None]]:
+        """Without a reader, the epoch ends when an external source does."""
+        for number in itertools.count():
+            try:
+                columns = self._next(pipeline, schedule=True)
+            except StopIteration:
+                if number == 0 and self._epoch.world_size == 1:
+                    raise ValueError(
+                        f"{self._shards()[0].name} gave no batch in epoch {self._epoch.number}. If its "
+                        "external source is a one-shot iterator, create that inside the function."
+                    ) from None
+                return
+            least = self._epoch.batch_size if self._epoch.drop_last else 1
+            if isinstance(columns, DataError) or len(columns[0]) >= least:
+                yield columns, None
+
+    def _planned(self, pipeline: Any, size: int, first: int) -> Iterator[tuple[_Batch, str | None]]:
+        """A reader never ends: after its shard it pads or reads on. So count, and cut the surplus off."""
+        batch_size = self._epoch.batch_size
+        samples, steps = _plan(size, shard_id(self._epoch), self._epoch)
+        reads = -(-samples // batch_size)
+        depth = pipeline.cpu_queue_size if pipeline.exec_dynamic else 0
+
+        def read(number: int) -> _Batch:
+            try:  # DALI works `depth` batches ahead; past the epoch's end that would be wasted
+                return self._next(pipeline, schedule=number == first or number + depth <= reads)
+            except StopIteration:
+                raise ValueError(
+                    f"An external source of {self._shards()[0].name} ended after {number} batches, "
+                    f"but its reader has {reads}."
+                ) from None
+
+        whole = steps if samples == steps * batch_size else max(0, steps - 2)
+        for number in range(first, whole):
+            state = self._state(pipeline, number)
+            yield read(number), state
+        if whole == steps:
+            return
+        state = self._state(pipeline, whole)
+        tail: list[Any] = [read(number) for number in range(whole, reads)]
+        if errors := [batch for batch in tail if isinstance(batch, DataError)]:
+            yield from [(errors[0], state), (errors[-1], None)][: steps - whole]
+            return
+        rows = [[sample for part in parts for sample in part] for parts in zip(*tail, strict=True)]
+        rest = samples - whole * batch_size
+        middle = -(-rest // (steps - whole))
+        yield [stacked_if_even(column[:middle]) for column in rows], state
+        if middle < rest:
+            yield [stacked_if_even(column[middle:rest]) for column in rows], None
+
+    def _state(self, pipeline: Any, number: int) -> str | None:
+        if number == 0 or not self._builder.factory.checkpoints:
+            return None
+        return base64.b64encode(pipeline.checkpoint()).decode("ascii")
+
+    def _next(self, pipeline: Any, *, schedule: bool) -> _Batch:
+        try:
+            if schedule:
+                pipeline.schedule_run()
+            outputs = pipeline.outputs()
+        except RuntimeError as error:
+            return _as_data_error(error, self._shards()[0].name)
+        if len(outputs) != len(self._outputs):
+            raise ValueError(
+                f"{self._shards()[0].name} has {len(outputs)} outputs, but outputs= names "
+                f"{len(self._outputs)}: {self._outputs}."
+            )
+        return [to_column(output, copy=not pipeline.exec_dynamic) for output in outputs]
+
+    def _record(self, columns: _Batch) -> Any:
+        if isinstance(columns, DataError):
+            return columns
+        if self._collate:
+            return [dict(zip(self._outputs, row, strict=True)) for row in zip(*columns, strict=True)]
+        return {
+            name: list(column) if name in self._ragged else column
+            for name, column in zip(self._outputs, columns, strict=True)
+        }
+
+
+class _Builder:
+    """Builds a pipeline per epoch, so that no epoch depends on how far an earlier one was read."""
+
+    def __init__(self, factory: Factory, reader_name: str | None) -> None:
+        self.factory, self._reader_name = factory, reader_name
+        self._lock = threading.Lock()
+        self._sizes: dict[bool, int | None] = {}  # by `train`, on which the function may pick its data
+        self._unused: tuple[Epoch, Any] | None = None  # built to learn the size, and kept for its epoch
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Builder, (self.factory, self._reader_name)
+
+    def size(self, epoch: Epoch) -> int | None:
+        with self._lock:
+            if epoch.train not in self._sizes:
+                self._unused = epoch, self._build(epoch)
+            return self._sizes[epoch.train]
+
+    def take(self, epoch: Epoch) -> tuple[Any, int | None]:
+        with self._lock:
+            unused, self._unused = self._unused, None
+            pipeline = unused[1] if unused and unused[0] == epoch else self._build(epoch)
+            return pipeline, self._sizes[epoch.train]
+
+    def release(self) -> None:
+        self._unused = None
+
+    def _build(self, epoch: Epoch) -> Any:
+        pipeline = self.factory.build(epoch)
+        readers = pipeline.reader_meta()
+        name = self.factory.name
+        if self._reader_name is not None:
+            if self._reader_name not in readers:
+                raise ValueError(f"{name} has no reader named {self._reader_name!r}, only {list(readers)}.")
+            readers = {self._reader_name: readers[self._reader_name]}
+        sizes = {meta["epoch_size"] for meta in readers.values()}
+        if len(sizes) > 1:
+            raise ValueError(
+                f"{name} has readers of {sorted(sizes)} samples. Say which makes an epoch: give it a name= "
+                "and pass that as reader_name=."
+            )
+        wanted = shard_id(epoch), epoch.world_size
+        if any((meta["shard_id"], meta["number_of_shards"]) != wanted for meta in readers.values()) or (
+            not readers and epoch.world_size > 1 and not self.factory.takes_shards
+        ):
+            raise ValueError(
+                f"{name} does not read shard {wanted[0]} of {wanted[1]}, so samples would be repeated or "
+                "lost. Give it the arguments `shard_id` and `num_shards`, and pass them to its reader."
+            )
+        self._sizes[epoch.train] = sizes.pop() if sizes else None
+        return pipeline
+
+
+def _plan(size: int, shard: int, epoch: Epoch) -> tuple[int, int]:
+    """How many samples of a reader's shard are used, and in how many steps."""
+    if epoch.drop_last:
+        steps = size // epoch.world_size // epoch.batch_size
+        return steps * epoch.batch_size, steps
+    samples = size * (shard + 1) // epoch.world_size - size * shard // epoch.world_size
+    return samples, min(samples, -(-size // (epoch.world_size * epoch.batch_size)))
+
+
+def _as_data_error(error: RuntimeError, name: str) -> DataError:
+    """A reader's or decoder's failure is the data's. Any other is a bug in the pipeline, and is raised."""
+    operator = _DATA_OPERATOR.search(str(error))
+    if operator is None:
+        raise error
+    cause = str(error).rpartition("encountered:")[2].strip().partition("\n")[0]
+    return DataError(
+        f"{operator[1]} failed, and its whole batch is lost: {cause}",
+        file=name,
+        fix="find the bad samples with `flash-data check`, or use fd.dali.Images, which skips them singly",
+    )

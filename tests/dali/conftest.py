@@ -1,0 +1,3 @@
+import pytest
+
+pytest.importorskip("nvidia.dali", reason="needs the dali extra")
