@@ -23,6 +23,7 @@ from benchmarks.catalogue import find_case
 from benchmarks.figures import consume, rounds
 
 _SETTLE_SECONDS = 0.4
+_SETTLE_ROUNDS = 4
 
 
 def make_data(module: str, case: str, folder: str) -> Iterator[None]:
@@ -51,7 +52,10 @@ def contend(module: str, case: str, contender: str, folder: str, seconds: float)
     else:
         epoch = _starting_with(itertools.chain(first, batches), epoch)
     counts = rounds(epoch, cores)
-    consume(counts, min(seconds, _SETTLE_SECONDS))  # uses up what was prefetched during the start
+    # Use up what was prefetched during the start, and let the workers' memory grow to its working size.
+    consume(itertools.islice(counts, _SETTLE_ROUNDS), seconds)
+    if (left := start + first_batch + _SETTLE_SECONDS - time.perf_counter()) > 0:
+        consume(counts, left)
     yield first_batch
     while True:
         yield consume(counts, seconds)

@@ -61,7 +61,7 @@ def summarize(runs: Sequence[Run], machine_cores: int) -> dict[str, Any]:
     return {
         "rate": statistics.median(rates),
         "rates": rates,
-        "cpu_per_sample": sum(run.cpu for run in runs) / sum(run.samples for run in runs),
+        "cpu_per_sample": statistics.median(run.cpu / run.samples for run in runs),
         "busy": sum(run.other_cpu for run in runs) / capacity > BUSY,
     }
 

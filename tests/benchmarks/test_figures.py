@@ -25,8 +25,8 @@ def test_consecutive_runs_count_each_batch_once():
     assert [consume(counts, 2.5, clock), consume(counts, 1.5, clock)] == [7, 24]
 
 
-def test_the_rate_is_the_median_and_cpu_time_is_pooled():
-    runs = [Run(100, 1, cpu=2), Run(600, 2, cpu=3), Run(300, 2, cpu=5, other_cpu=0.9)]
+def test_rate_and_cpu_time_are_medians():
+    runs = [Run(100, 1, cpu=2), Run(600, 2, cpu=3), Run(300, 2, cpu=3, other_cpu=0.9)]
     assert summarize(runs, machine_cores=2) == {
         "rate": 150,
         "rates": [100, 300, 150],
