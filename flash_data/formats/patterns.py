@@ -42,15 +42,15 @@ class File(NamedTuple):
 
 def expand(urls: Urls, *, options: Options = None) -> list[str]:
     """The files, in the order given; matches and a folder's direct files are sorted. Paths are absolute."""
-    return [file.url for file in find(urls, options=options)]
+    return [file.url for files, _ in find_each(urls, options=options) for file in files]
 
 
-def find(urls: Urls, *, options: Options = None) -> list[File]:
-    """As `expand`, with sizes where they cost no request. Whatever matches nothing is a DataError."""
+def find_each(urls: Urls, *, options: Options = None) -> Iterator[tuple[list[File], str]]:
+    """The files of each name that is left once braces are expanded. Matching nothing is a DataError."""
     names = [name for url in as_list(urls) for name in _alternatives(url)]
     if not names:
         raise DataError("the list of files is empty", fix="check the pattern that made the list")
-    return [file for name in names for file in _matches(name, options, ask=len(names) <= _FEW)]
+    return ((_matches(name, options, ask=len(names) <= _FEW), name) for name in names)
 
 
 def as_list(urls: Urls) -> list[str]:
@@ -163,7 +163,7 @@ def _matches(url: str, options: Options, ask: bool) -> list[File]:
         url = local_path(url)
     if _has_magic(url) and not (is_local(url) and os.path.lexists(url)):
         files, problem = _glob(url, options), "no file matches this pattern"
-    elif is_folder(url, options) if _may_be_folder(url, ask) else False:
+    elif _may_be_folder(url, ask) and is_folder(url, options):
         files, problem = list_folder(url, options)[0], "this folder has no files directly in it"
     else:
         files, problem = [File(url)], ""

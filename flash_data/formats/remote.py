@@ -11,13 +11,14 @@ import io
 import os
 import stat as modes
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any, BinaryIO, cast
 
 from flash_data.errors import DataError
 from flash_data.formats import transports
 from flash_data.formats.transfer import Download, RandomAccess, ReadAhead, Retries, Unavailable
 from flash_data.formats.transports import Info, Options, Request, request_for
-from flash_data.formats.urls import is_local, is_pipe, join, local_path, redact
+from flash_data.formats.urls import is_http, is_local, is_pipe, join, local_path, redact
 
 __all__ = [
     "exists",
@@ -30,6 +31,7 @@ __all__ = [
     "read_bytes",
     "redact",
     "stat",
+    "write_bytes",
 ]
 
 Url = str | os.PathLike[str]
@@ -67,6 +69,27 @@ def read_bytes(url: Url, limit: int | None = None, *, options: Options = None) -
         with local_errors(url), open(local_path(url), "rb") as file:
             return file.read(limit)
     return Download(_remote(url), options, 0, limit).read_all()
+
+
+def write_bytes(url: Url, data: bytes, *, options: Options = None) -> None:
+    """Replace a small file in one step, so that nobody reads half of it."""
+    if not is_local(url):
+        if is_http(_remote(url)):
+            raise DataError(
+                "cannot be written over HTTP", file=redact(url), fix="write it elsewhere and upload it"
+            )
+        system, path = filesystem(url, options=options)
+        Retries(_remote(url), options).run(lambda: system.pipe_file(path, data))
+        return
+    draft = Path(f"{local_path(url)}.{os.getpid()}.tmp")
+    try:
+        draft.write_bytes(data)
+        draft.replace(local_path(url))
+    except OSError as error:
+        with contextlib.suppress(OSError):
+            draft.unlink()
+        cause = f"cannot be written: {error.strerror}"
+        raise DataError(cause, file=os.fspath(url), fix="write it elsewhere") from None
 
 
 def stat(url: Url, *, options: Options = None) -> Info:

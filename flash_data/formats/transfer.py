@@ -94,7 +94,7 @@ class Download:
         self, url: str, options: Options, start: int = 0, end: int | None = None, info: Info | None = None
     ) -> None:
         self.url, self.options, self.info = url, options, info
-        self._position, self._end = start, end
+        self.position, self._end = start, end
         self._retries = Retries(url, options)
         self._request: Request | None = None
         self._unwanted = 0
@@ -105,8 +105,18 @@ class Download:
         if self._retries.stop.is_set():  # a shut socket can look like the end of the file
             raise Interrupted
         self._retries.failures = 0
-        self._position += len(piece)
+        self.position += len(piece)
         return piece
+
+    def stat(self) -> Info:
+        """The file's present state, without its data."""
+
+        def attempt() -> Info:
+            self._request = request_for(self.url, self.options)
+            with contextlib.closing(self):
+                return self._request.stat()
+
+        return self._retries.run(attempt)
 
     def read_all(self) -> bytes:
         with contextlib.closing(self):
@@ -124,14 +134,14 @@ class Download:
                 request.close()
 
     def _attempt(self) -> bytes:
-        if self._position == self._end or (self.info and self._position == self.info.size):
+        if self.position == self._end or (self.info and self.position == self.info.size):
             return b""
         try:
             request = self._request or self._connect()
             while self._unwanted and (piece := request.read(min(self._unwanted, _PIECE))):
                 self._unwanted -= len(piece)
-            piece = request.read(_PIECE if self._end is None else min(_PIECE, self._end - self._position))
-            if not piece and self._position < (request.info.size or 0):
+            piece = request.read(_PIECE if self._end is None else min(_PIECE, self._end - self.position))
+            if not piece and self.position < (request.info.size or 0):
                 raise ConnectionError("the connection closed early")
         except Exception:
             self.close()
@@ -142,10 +152,10 @@ class Download:
         self._request = request = request_for(self.url, self.options)
         if self._retries.stop.is_set():
             raise Interrupted
-        request.get(self._position, self._end)
-        if request.start > self._position:
+        request.get(self.position, self._end)
+        if request.start > self.position:
             raise Refused("the server sent another range than was asked for")
-        self._unwanted = self._position - request.start
+        self._unwanted = self.position - request.start
         self.info = self.info or request.info
         if any(None not in pair and pair[0] != pair[1] for pair in zip(self.info, request.info, strict=True)):
             raise DataError(

@@ -11,6 +11,11 @@ _USER = re.compile(r"(?<=://)[^/?#\s]*@")
 _USER_WITH_SLASH = re.compile(r"(?<=://)[^/:?@\s\[]+:(?!\d+/)[^@\s]*@")  # secret keys often hold a "/"
 _URL_IN_TEXT = re.compile(r"[A-Za-z][\w+.-]+://[^\s'\"<>]+")
 _SHARD_IN_COMMAND = re.compile(r"(?<![^\s/'\"])[\w.+-]+\.(?:tar|tgz)(?:\.\w+)?(?![^\s?'\";|)])")
+_SIGNATURE = re.compile(
+    r"x-amz-.*|x-goog-.*|sig|signature|expires|policy|key-pair-id|awsaccesskeyid|googleaccessid|.*token"
+    r"|s[eptv]|sk(oid|tid|[tesv])",
+    re.IGNORECASE,
+)
 
 
 def is_pipe(url: str) -> bool:
@@ -41,6 +46,15 @@ def redact(url: str | os.PathLike[str]) -> str:
     if is_local(url):
         return url
     return without_user(url).partition("?")[0]
+
+
+def identity(url: str) -> str:
+    """The URL less what is known to only grant access. Other secrets may remain: hash it, never show it."""
+    if not is_http(url):
+        return url if is_pipe(url) else without_user(url)
+    address, _, query = without_user(url).partition("?")
+    kept = (pair for pair in query.split("&") if not _SIGNATURE.fullmatch(pair.partition("=")[0]))
+    return f"{address}?{'&'.join(kept)}"
 
 
 def without_user(url: str) -> str:

@@ -1,0 +1,84 @@
+"""Finds members that lie apart before their halves are handed out, and not only once both were read.
+
+Half samples show as samples with different fields, or with just one. Shards without either cost nothing.
+"""
+
+from __future__ import annotations
+
+import functools
+import os
+from collections.abc import Iterator
+
+from flash_data.errors import DataError
+from flash_data.formats.tar import headers
+from flash_data.formats.tar.blocks import Blocks
+from flash_data.formats.tar.names import Dots, Misgrouped, decoded, split_name
+from flash_data.formats.tar.samples import Parser, Run
+
+HELD_BYTES = 16 << 20
+SURVEYED_SAMPLES = 250_000
+_TAIL_BYTES = 64 << 10
+_LONG_TAIL_BYTES = 2 << 20
+
+
+def whole_samples(parser: Parser, path: str | None, dots: Dots) -> Iterator[Run]:
+    """The parser's runs. `path` is the shard's, if it is a local file that is not compressed."""
+    kinds = parser.grouping.kinds
+    held: list[Run] = []
+    known = hold_until = 0
+    tail_checked = False
+    try:
+        for run in parser:
+            if len(kinds) > known:
+                known = len(kinds)
+                if not held and (known > 1 or any(len(kind) == 1 for kind in kinds)):
+                    hold_until = run.offset + HELD_BYTES
+                if path and (known > 1 or not (tail_checked or _ends_alike(path, dots, next(iter(kinds))))):
+                    found = os.stat(path)
+                    _survey(path, dots, found.st_size, found.st_mtime_ns)
+                    hold_until = 0
+                tail_checked = True
+            held.append(run)
+            if run.offset >= hold_until:
+                yield from held
+                held = []
+    except DataError as error:
+        if not isinstance(error, Misgrouped):
+            yield from held
+        raise
+    yield from held
+
+
+def _ends_alike(path: str, dots: Dots, fields: frozenset[str]) -> bool:
+    """Whether the shard's last member has one of these fields. Files that were appended later do not."""
+    with open(path, "rb") as file:
+        size = file.seek(0, os.SEEK_END)
+        for length in (_TAIL_BYTES, _LONG_TAIL_BYTES):
+            file.seek(headers.padded(max(0, size - length)))
+            tail = file.read(length)
+            at = len(tail)
+            while (at := tail.rfind(b"ustar", 0, at)) >= 0:
+                header = tail[at - 257 : at + 255] if at % headers.BLOCK == 257 else b""
+                if not headers.is_header(header) or header[156] != ord("0"):
+                    continue
+                if header[99]:  # the name is cut; the whole one is in a header further up
+                    return False
+                if parts := split_name(headers.header_name(header), dots == "key"):
+                    return decoded(parts[1]).lower() in fields
+    return False  # members this big have few headers to read
+
+
+@functools.lru_cache(maxsize=16_384)
+def _survey(path: str, dots: Dots, size: int, changed: int) -> None:
+    """Read a shard's headers, once for each state of the file."""
+    count = 0
+    with open(path, "rb") as file:
+        try:
+            for run in Parser(Blocks(file, 0, size), path, dots, keep_data=False):
+                count += len(run.records)
+                if count > SURVEYED_SAMPLES:
+                    return
+        except Misgrouped:
+            raise
+        except DataError:
+            return  # reading reports it, after the samples that come before it
