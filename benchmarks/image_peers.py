@@ -111,8 +111,8 @@ def dali_classification(folder: Path, cores: int, batch_size: int = BATCH, gpu: 
             random_area=[0.08, 1.0],
             random_aspect_ratio=[3 / 4, 4 / 3],
         )
-        images = fn.resize(images, size=[SIZE, SIZE], antialias=True)
-        return fn.flip(images, horizontal=fn.random.coin_flip()), labels
+        flip = fn.random.coin_flip()
+        return fn.resize_crop_mirror(images, size=[SIZE, SIZE], mirror=flip, antialias=True), labels
 
     loader = DALIGenericIterator(pipeline(), ["images", "labels"], reader_name="reader", auto_reset=True)
     return lambda: (len(batch[0]["images"]) for batch in loader)
