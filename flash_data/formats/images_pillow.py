@@ -1,4 +1,4 @@
-"""Images through Pillow: every format but baseline JPEG, and all the work where the C extension is missing."""
+"""Images through Pillow: every format but baseline JPEG, and all the work without the C extension."""
 
 from __future__ import annotations
 

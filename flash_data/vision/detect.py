@@ -50,12 +50,13 @@ def open_probe(probe: Probe) -> Source | None:
         from flash_data.vision.coco import Coco
 
         return Coco(*coco)
+    shown = remote.redact(folder)
     splits = sorted(split for split in _SPLITS if probe.has(split))
     if splits and {name.partition("/")[0] for name in images if "/" in name} <= _SPLITS:
         raise DataError(
             f"its subfolders ({', '.join(splits)}) look like splits, not classes",
-            file=remote.redact(folder),
-            fix=f"give one of them, such as {remote.redact(folder)}/{splits[0]}, or use fd.vision.ImageFolder",
+            file=shown,
+            fix=f"give one of them, such as {shown}/{splits[0]}, or use fd.vision.ImageFolder",
         )
     from flash_data.vision.folder import ImageFolder
 
@@ -67,18 +68,19 @@ def _all_images(files: list[str]) -> bool:
 
 
 def _coco_parts(probe: Probe, folder: str, images: list[str]) -> tuple[str, str] | None:
-    for annotations, inside in _COCO_EXPORTS:
+    for file, inside in _COCO_EXPORTS:
         fits = not inside or any(name.startswith(f"{inside}/") for name in images)
-        if fits and probe.has(annotations) and _is_coco(f"{folder}/{annotations}"):
-            return posixpath.join(folder, inside), f"{folder}/{annotations}"
+        if fits and probe.has(file) and _is_coco(f"{folder}/{file}"):
+            return posixpath.join(folder, inside), f"{folder}/{file}"
+    shown = remote.redact(folder)
     splits = [name for name in _COCO_SPLITS if probe.has(f"annotations/instances_{name}.json")]
     if len(splits) == 1 and probe.has(splits[0]):
         return f"{folder}/{splits[0]}", f"{folder}/annotations/instances_{splits[0]}.json"
     if splits:
         raise DataError(
             f"this COCO folder has annotations for {', '.join(splits)}",
-            file=remote.redact(folder),
-            fix=f"give one split's images, such as {remote.redact(folder)}/{splits[0]}, or use fd.vision.Coco",
+            file=shown,
+            fix=f"give one split's images, such as {shown}/{splits[0]}, or use fd.vision.Coco",
         )
     parent, name = posixpath.split(folder)
     for root in (parent, posixpath.dirname(parent)) if posixpath.basename(parent) == "images" else (parent,):

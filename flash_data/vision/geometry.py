@@ -41,7 +41,7 @@ def color_factors(seeds: np.ndarray, jitter: tuple[float, ...]) -> np.ndarray:
 
 
 def color_matrices(factors: np.ndarray) -> np.ndarray:
-    """float32 [B, 3, 4]: all four changes as one affine map. Contrast pivots on level 128; hue turns in YIQ."""
+    """float32 [B, 3, 4]: all four as one affine map. Contrast pivots on level 128; hue turns in YIQ."""
     brightness, contrast, saturation, hue = factors.T[:, :, None, None]
     angle = 2 * np.pi * hue
     matrices = np.empty((len(factors), 3, 4), np.float32)
@@ -130,7 +130,7 @@ def to_source(plans: np.ndarray) -> np.ndarray:
 
 
 def move_boxes(boxes: np.ndarray, counts: np.ndarray, plans: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The boxes in output pixels, clipped, and which to keep: those with their centre in the crop, and area."""
+    """The clipped boxes in output pixels, and which to keep: those with area and a centre in the crop."""
     plan = plans.repeat(counts, 0)
     low, high = plan[:, None, LEFT : TOP + 1], plan[:, None, RIGHT : BOTTOM + 1]
     corners = (boxes.reshape(-1, 2, 2) - low) / (high - low)

@@ -257,5 +257,5 @@ def check_boxes(boxes: np.ndarray) -> None:
     if not good.all():
         raise DataError(
             f"the box {boxes[good.argmin()].tolist()} is not (left, top, right, bottom)",
-            fix='correct it; for (x, y, width, height) use fd.vision.ReadBoxes("boxes", "labels", format="xywh")',
+            fix='correct it; for (x, y, w, h) use fd.vision.ReadBoxes("boxes", "labels", format="xywh")',
         )
