@@ -1,0 +1,155 @@
+"""Arrow columns as NumPy arrays, and what kind of values each holds."""
+
+from __future__ import annotations
+
+import json
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+
+from flash_data.errors import DataError
+from flash_data.optional import require
+
+pa: Any = require("pyarrow", "episodes")
+pc: Any = require("pyarrow.compute", "episodes")
+
+
+class Field(NamedTuple):
+    """A column. Only "numbers" have a dtype and a shape; the other kinds are stored as bytes."""
+
+    kind: Literal["numbers", "text", "bytes", "image", "object"]
+    dtype: np.dtype = np.dtype(object)
+    shape: tuple[int, ...] = ()
+
+
+def flattened(table: Any) -> dict[str, Any]:
+    """The table's columns by name, with the fields of structs named as "observation.state"."""
+    columns: dict[str, Any] = {}
+
+    def add(name: str, column: Any) -> None:
+        if pa.types.is_struct(column.type) and not _is_image(column.type):
+            for field, child in zip(column.type, column.flatten(), strict=True):
+                add(f"{name}.{field.name}", child)
+        elif not name.startswith("__index_level_"):  # left behind by pandas
+            columns[name] = column
+
+    for name, column in zip(table.schema.names, table.columns, strict=True):
+        add(name, column)
+    return columns
+
+
+def misfit(name: str, field: Field) -> DataError:
+    return DataError(
+        f"column {name!r} is null here, or lacks the shape {list(field.shape)} that it has in the first rows",
+        fix="repair the row, or leave the column out with columns=[...]",
+    )
+
+
+def describe(column: Any) -> Field:
+    """What a column holds, judged by these rows. Floats become float32."""
+    column = plain(column)
+    kind = column.type
+    if _is_image(kind):
+        return Field("image")
+    if pa.types.is_string(kind) or pa.types.is_large_string(kind):
+        return Field("text")
+    if pa.types.is_binary(kind) or pa.types.is_large_binary(kind):
+        return Field("bytes")
+    shape = []
+    while _is_list(column.type):
+        lengths = pc.min_max(pc.list_value_length(column)).as_py()
+        if lengths["min"] != lengths["max"] or not lengths["max"]:
+            return Field("object")
+        shape.append(lengths["max"])
+        column = plain(column.flatten())
+    if pa.types.is_floating(column.type):
+        return Field("numbers", np.dtype(np.float32), tuple(shape))
+    if pa.types.is_integer(column.type) or pa.types.is_boolean(column.type):
+        return Field("numbers", column.slice(0, 0).to_numpy(zero_copy_only=False).dtype, tuple(shape))
+    return Field("object")
+
+
+def numbers(column: Any, field: Field) -> tuple[np.ndarray, np.ndarray | None]:
+    """The values, and which rows are null or of another shape (those hold zeros), if any."""
+    size = len(column)
+    values, bad = _leaves(plain(column), field.shape)
+    if not np.can_cast(values.dtype, field.dtype, "same_kind"):
+        raise ValueError(f"it holds {values.dtype} here, but {field.dtype} elsewhere")
+    converted = values.astype(field.dtype, copy=False)
+    if field.dtype.kind in "iu" and converted is not values and not np.array_equal(converted, values):
+        raise ValueError(f"it holds {values.dtype} here, which does not fit the {field.dtype} elsewhere")
+    return converted.reshape(size, *field.shape), bad
+
+
+def _leaves(column: Any, shape: tuple[int, ...]) -> tuple[np.ndarray, np.ndarray | None]:
+    if not _is_list(column.type):
+        if any(length != 1 for length in shape):
+            raise ValueError("it has fewer axes here than elsewhere")
+        if not column.null_count or pa.types.is_floating(column.type):  # pandas stores NaN as null
+            return column.to_numpy(zero_copy_only=False), None
+        values = column.fill_null(pa.scalar(0).cast(column.type)).to_numpy(zero_copy_only=False)
+        return values, column.is_null().to_numpy(zero_copy_only=False)
+    length = shape[0] if shape else 1
+    good = pc.list_value_length(column).to_numpy(zero_copy_only=False) == length
+    if good.all():
+        values, bad = _leaves(plain(column.flatten()), shape[1:])
+        return values, None if bad is None else bad.reshape(-1, length).any(1)
+    kept, kept_bad = _leaves(plain(column.filter(pa.array(good)).flatten()), shape[1:])
+    values = np.zeros((len(column), int(np.prod(shape))), kept.dtype)
+    values[good] = kept.reshape(-1, values.shape[1])
+    bad = ~good
+    if kept_bad is not None:
+        bad[good] = kept_bad.reshape(-1, length).any(1)
+    return values.reshape(-1), bad
+
+
+def blobs(column: Any, field: Field) -> list[bytes]:
+    """Each row as bytes, which `from_blob` reads. A null is empty; other values start with a tag."""
+    if field.kind == "image":
+        data, paths = (pc.struct_field(column, name).to_pylist() for name in ("bytes", "path"))
+        return [
+            b"b" + blob if blob else b"s" + path.encode() if path else b""
+            for blob, path in zip(data, paths, strict=True)
+        ]
+    return [_tagged(value) for value in column.to_pylist()]
+
+
+def _tagged(value: Any) -> bytes:
+    if isinstance(value, bytes):
+        return b"b" + value
+    if isinstance(value, str):
+        return b"s" + value.encode()
+    return b"" if value is None else b"j" + json.dumps(value, default=str).encode()
+
+
+def from_blob(blob: bytes) -> Any:
+    tag, body = blob[:1], blob[1:]
+    return body if tag == b"b" else body.decode() if tag == b"s" else json.loads(body) if tag else None
+
+
+def plain(column: Any) -> Any:
+    """Without dictionary encoding and extension types, such as Hugging Face's Array2D."""
+    if isinstance(column, pa.ChunkedArray):
+        column = column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
+    if isinstance(column, pa.FixedShapeTensorArray) and not column.type.permutation:
+        shape, column = column.type.shape, column.storage
+        if not column.null_count:
+            column = column.flatten()
+            for length in reversed(shape):
+                column = pa.FixedSizeListArray.from_arrays(column, length)
+    elif isinstance(column, pa.ExtensionArray):
+        column = column.storage
+    return column.dictionary_decode() if pa.types.is_dictionary(column.type) else column
+
+
+def _is_list(kind: Any) -> bool:
+    return pa.types.is_list(kind) or pa.types.is_large_list(kind) or pa.types.is_fixed_size_list(kind)
+
+
+def _is_image(kind: Any) -> bool:
+    return pa.types.is_struct(kind) and {field.name for field in kind} == {"bytes", "path"}
+
+
+def has_shape(kind: Any) -> bool:
+    """Whether `describe` needs to see some rows of a column of this type."""
+    return _is_list(kind) or isinstance(kind, pa.BaseExtensionType)

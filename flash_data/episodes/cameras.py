@@ -1,0 +1,316 @@
+"""Cameras: indexed sources that give each row's frame, so that a cache can hold each frame once."""
+
+from __future__ import annotations
+
+import io
+import os
+from collections.abc import Sequence
+from itertools import pairwise
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+
+import numpy as np
+from PIL import Image
+
+from flash_data import counters
+from flash_data.columns import Columns
+from flash_data.errors import DataError
+from flash_data.formats import images, remote, urls, video
+from flash_data.formats.transports import Options
+from flash_data.formats.video import Video
+from flash_data.formats.video_pools import Recent
+from flash_data.sources.base import IndexedSource
+
+if TYPE_CHECKING:
+    from flash_data.episodes.windowed import Rows
+
+FRAME = "frame"
+Size = tuple[int, int]
+FrameMatch = Literal["auto", "row", "timestamp"]
+TOLERANCE = 1e-4  # seconds, as in LeRobot
+
+_GROUP_BYTES = 512 << 20
+_SHORT_GROUP = 16  # frames; decoding up to so many again costs less than keeping them
+_groups = Recent[np.ndarray](_GROUP_BYTES, lambda frames: frames.nbytes)
+
+
+def release() -> None:
+    _groups.clear()
+    video.release()
+
+
+class Camera(IndexedSource):
+    """Samples are {"frame": uint8 [3, H, W]}, by row of the whole data set.
+
+    Attributes:
+        identity: What decides the frames, other than their size.
+        key_spacing: How many rows are best decoded together.
+    """
+
+    size: Size
+    key_spacing = 1
+
+    def __init__(self, name: str, length: int, resize: Size | None, identity: Any) -> None:
+        self.name, self.identity = name, identity
+        self._length, self._resize = length, resize
+
+    def __len__(self) -> int:
+        return self._length
+
+    def get_batch(self, indices: Sequence[int] | np.ndarray) -> Columns:
+        rows, firsts, inverse = np.unique(
+            np.asarray(indices, np.int64), return_index=True, return_inverse=True
+        )
+        counters.count("frames_decoded", len(rows))
+        if 2 * len(rows) <= len(inverse):
+            distinct = np.empty((len(rows), 3, *self.size), np.uint8)
+            self._decode(rows, list(distinct))
+            return Columns({FRAME: distinct.take(inverse, axis=0)}, len(inverse))
+        frames = np.empty((len(inverse), 3, *self.size), np.uint8)
+        self._decode(rows, [frames[first] for first in firsts.tolist()])
+        origins = firsts[inverse]
+        for repeat in np.flatnonzero(origins != np.arange(len(origins))).tolist():
+            frames[repeat] = frames[origins[repeat]]
+        return Columns({FRAME: frames}, len(frames))
+
+    def _decode(self, rows: np.ndarray, out: list[np.ndarray]) -> None:
+        """Write the frames of these distinct, ascending rows."""
+        raise NotImplementedError
+
+    def _cache_key(self) -> Any:
+        return "episode frames", self.name, self.size, self.identity
+
+    def _other_size(self, found: Sequence[int], file: str | None) -> DataError:
+        return DataError(
+            f"camera {self.name!r} has frames of {tuple(found[:2])} pixels here, but {self.size} at first",
+            file=file and remote.redact(file),
+            fix="pass image_size=(height, width)",
+        )
+
+
+class ImageCamera(Camera):
+    """Image files in a column. Those stored as a path are looked for under `root`, or beside their table."""
+
+    def __init__(
+        self,
+        name: str,
+        rows: Rows,
+        length: int,
+        first: int,
+        resize: Size | None,
+        identity: Any,
+        root: str | None = None,
+        options: Options = None,
+    ) -> None:
+        super().__init__(name, length, resize, identity)
+        self._rows, self._root, self._options = rows, root, options
+        try:
+            data = self._files(np.array([first]))[0]
+            width, height = images.image_size(data)
+            with Image.open(io.BytesIO(data)) as image:
+                if image.mode[0] in "IF":
+                    cause = f"camera {name!r} holds depth (mode {image.mode}), which is not supported"
+                    raise DataError(cause, fix="leave it out with cameras=[...]")
+        except DataError as error:
+            error.file = error.file or self._file_name(first)
+            raise
+        self.size = resize or (height, width)
+
+    def _decode(self, rows: np.ndarray, out: list[np.ndarray]) -> None:
+        files = self._files(rows)
+        sizes = images.sizes(files)
+        wrong = np.flatnonzero((sizes != self.size[::-1]).any(1))
+        if self._resize is None and len(wrong):
+            raise self._other_size(sizes[wrong[0], ::-1].tolist(), self._rows.file_of(rows[wrong[0]]))
+        images.render(files, images.whole(sizes, self.size[::-1]), out)
+
+    def _files(self, rows: np.ndarray) -> list[Any]:
+        stored = self._rows.take({self.name: rows})[self.name].tolist()
+        return [
+            value if isinstance(value, bytes) else self._referred(value, row)
+            for value, row in zip(stored, rows.tolist(), strict=True)
+        ]
+
+    def _referred(self, path: str | None, row: int) -> bytes:
+        if path is None:
+            cause = f"row {row} has no image for camera {self.name!r}"
+            raise DataError(cause, file=self._file_name(row), fix='repair the row, or pass on_error="skip"')
+        root = self._root or urls.parent(self._rows.file_of(row) or "./")
+        absolute = remote.is_local(root) and os.path.isabs(path)
+        return remote.read_bytes(path if absolute else remote.join(root, path), options=self._options)
+
+    def _file_name(self, row: int) -> str | None:
+        file = self._rows.file_of(row)
+        return file and remote.redact(file)
+
+
+class Clips(NamedTuple):
+    """Where each episode is in a camera's videos.
+
+    Attributes:
+        starts: Each episode's first row, and the end of the last.
+        numbers: Each episode's video.
+        times: Each episode's first and last second in its video, the last excluded. None where episodes
+            simply follow each other.
+    """
+
+    ids: np.ndarray
+    starts: np.ndarray
+    videos: list[Video]
+    numbers: np.ndarray
+    times: np.ndarray | None
+
+
+class VideoCamera(Camera):
+    """Frames in video files. `clock` holds the column "timestamp", if there is one."""
+
+    def __init__(
+        self,
+        name: str,
+        clips: Clips,
+        first: int,
+        resize: Size | None,
+        identity: Any,
+        *,
+        fps: float,
+        match: FrameMatch,
+        clock: Rows | None,
+        in_blocks: bool,
+    ) -> None:
+        super().__init__(name, int(clips.starts[-1]), resize, (identity, match))
+        self._clips, self._fps, self._match, self._clock, self._in_blocks = (
+            clips,
+            fps,
+            match,
+            clock,
+            in_blocks,
+        )
+        self._spans = np.full((len(clips.ids), 3), -1)  # first frame, end, and whether rows are frames
+        lengths = np.diff(clips.starts)
+        order = np.argsort(clips.numbers, kind="stable")
+        before = np.cumsum(lengths[order]) - lengths[order]
+        self._rows_before = np.empty_like(before)  # in the same video
+        self._rows_before[order] = before - before[clips.numbers[order].searchsorted(clips.numbers[order])]
+        self._video_rows = np.bincount(clips.numbers, lengths).astype(np.int64)
+        episode = int(clips.starts.searchsorted(first, "right")) - 1
+        sample = clips.videos[clips.numbers[episode]]
+        [(_, pixels)] = sample.frames(np.zeros(1, np.int64))
+        self.size = resize or pixels.shape[:2]
+        self.key_spacing = sample.index().key_spacing
+        self.stored_codec, self.stored_size = sample.index().codec.name, pixels.shape[:2]
+        self._find_span(episode)
+
+    def _decode(self, rows: np.ndarray, out: list[np.ndarray]) -> None:
+        clips = self._clips
+        episodes = clips.starts.searchsorted(rows, "right") - 1
+        steps, files = rows - clips.starts[episodes], clips.numbers[episodes]
+        # In order, batches share long groups of pictures; shuffled, they seldom do.
+        in_runs = self._in_blocks or len(rows) >= _SHORT_GROUP * (1 + np.count_nonzero(np.diff(rows) > 1))
+        by_file = np.argsort(files, kind="stable")
+        for places in np.split(by_file, np.flatnonzero(np.diff(files[by_file])) + 1) if len(rows) else ():
+            numbers = self._frame_numbers(episodes[places], steps[places])
+            file, targets = clips.videos[files[places[0]]], [out[place] for place in places.tolist()]
+            distinct, firsts, inverse = np.unique(numbers, return_index=True, return_inverse=True)
+            read = self._read_groups if in_runs and self.key_spacing > _SHORT_GROUP else self._read
+            read(file, distinct, [targets[first] for first in firsts.tolist()])
+            for place in range(len(numbers)) if len(distinct) < len(numbers) else ():
+                targets[place][...] = targets[firsts[inverse[place]]]
+
+    def _read(self, file: Video, numbers: np.ndarray, out: Sequence[np.ndarray]) -> None:
+        for place, pixels in file.frames(numbers):
+            if pixels.shape[:2] == self.size:
+                out[place][...] = pixels.transpose(2, 0, 1)
+            elif self._resize is None:
+                raise self._other_size(pixels.shape, file.url)
+            else:
+                images.render([pixels], images.whole(images.sizes([pixels]), self.size[::-1]), [out[place]])
+
+    def _read_groups(self, file: Video, numbers: np.ndarray, out: Sequence[np.ndarray]) -> None:
+        """Decode whole groups of pictures and keep the last few, for the batches that follow."""
+        starts = file.index().starts
+        for first, end in pairwise(
+            [0, *(np.flatnonzero(np.diff(starts[numbers])) + 1).tolist(), len(numbers)]
+        ):
+            low, high = (int(starts.searchsorted(starts[numbers[first]], side)) for side in ("left", "right"))
+            key = file, low, self.size
+            group = _groups.find(key)
+            fits = 2 * (high - low) * out[0].nbytes <= _groups.budget
+            if group is None and fits and numbers[end - 1] - low >= _SHORT_GROUP:
+                try:
+                    group = _groups.get(key, lambda: self._whole_group(file, low, high))  # noqa: B023
+                except DataError:
+                    group = None  # the damage may lie beyond the frames that are wanted
+            if group is None:
+                self._read(file, numbers[first:end], out[first:end])
+                continue
+            for place in range(first, end):
+                out[place][...] = group[numbers[place] - low]
+
+    def _whole_group(self, file: Video, low: int, high: int) -> np.ndarray:
+        frames = np.empty((high - low, 3, *self.size), np.uint8)
+        self._read(file, np.arange(low, high), list(frames))
+        return frames
+
+    def _frame_numbers(self, episodes: np.ndarray, steps: np.ndarray) -> np.ndarray:
+        """The frame of each of these steps of episodes that share a video."""
+        spans = self._spans[episodes]
+        if spans.min() < 0:
+            for episode in set(episodes[spans.min(1) < 0].tolist()):
+                self._find_span(episode)
+            spans = self._spans[episodes]
+        numbers, by_row = spans[:, 0] + steps, spans[:, 2] == 1
+        for episode in () if by_row.all() else set(episodes[~by_row].tolist()):
+            numbers[episodes == episode] = self._by_time(episode, steps[episodes == episode])
+        return numbers
+
+    def _find_span(self, episode: int) -> None:
+        clips = self._clips
+        file, length = clips.videos[clips.numbers[episode]], clips.starts[episode + 1] - clips.starts[episode]
+        times, rows = file.index().times, self._video_rows[clips.numbers[episode]]
+        if clips.times is not None:
+            half = 0.5 * np.median(np.diff(times[:64])) if len(times) > 1 else 0.5 / self._fps
+            first, end = times.searchsorted(clips.times[episode] - half)
+        elif rows == length:
+            first, end = 0, len(times)
+        elif rows == len(times):
+            first, end = self._rows_before[episode], self._rows_before[episode] + length
+        else:
+            raise DataError(
+                f"it has {len(times)} frames for the {rows} rows of its episodes",
+                file=remote.redact(file.url),
+                fix=f"add videos/{self.name}/from_timestamp and to_timestamp to the episode table",
+            )
+        if end <= first or (self._match == "row" and end - first < length):
+            raise self._mismatch(episode, end - first, "")
+        self._spans[episode] = (
+            first,
+            end,
+            self._match == "row" or (self._match == "auto" and end - first == length),
+        )
+
+    def _by_time(self, episode: int, steps: np.ndarray) -> np.ndarray:
+        clips, (first, end, _) = self._clips, self._spans[episode]
+        index = clips.videos[clips.numbers[episode]].index()
+        times = index.times[first:end]
+        seconds = steps / self._fps
+        if self._clock is not None:
+            seconds = self._clock.take({"timestamp": clips.starts[episode] + steps})["timestamp"].ravel()
+        # Timestamps are float32, whose steps outgrow the tolerance in long episodes.
+        slack = TOLERANCE + index.tick + np.abs(seconds) * np.finfo(np.float32).eps
+        wanted = seconds.astype(np.float64) + (times[0] if clips.times is None else clips.times[episode, 0])
+        nearest = ((times[1:] + times[:-1]) / 2).searchsorted(wanted)
+        errors = np.abs(times[nearest] - wanted)
+        bad = ~(errors <= slack + (self._match == "timestamp") / self._fps)
+        if bad.any():
+            detail = f", and none is at {seconds[bad][0]:.4f} s, the timestamp of step {steps[bad][0]}"
+            raise self._mismatch(episode, end - first, detail)
+        return first + nearest
+
+    def _mismatch(self, episode: int, frames: int, detail: str) -> DataError:
+        clips = self._clips
+        rows = clips.starts[episode + 1] - clips.starts[episode]
+        return DataError(
+            f"episode {clips.ids[episode]} has {frames} frames for its {rows} rows{detail}",
+            file=remote.redact(clips.videos[clips.numbers[episode]].url),
+            fix='leave the episode out, or choose frame_match="timestamp" (the nearest frame, at most one '
+            'step away) or "row" (the n-th frame for the n-th row)',
+        )

@@ -1,0 +1,192 @@
+"""A data set's files by relative name, on a disk, behind a URL or on the Hugging Face Hub."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from flash_data.errors import DataError
+from flash_data.formats import remote, transports
+from flash_data.formats.transfer import Retries
+from flash_data.formats.transports import Info, Options
+from flash_data.formats.urls import is_http
+from flash_data.optional import require
+
+_POINTER = b"version https://git-lfs"
+_POINTER_BYTES = 1024  # the most that Git LFS allows a pointer
+_HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
+_DOWNLOADS = 8
+
+
+@dataclass(frozen=True)
+class File:
+    url: str
+    size: int | None = None
+    version: str | None = None
+    exists: bool = True
+    options: Options = field(default=None, compare=False, repr=False)
+
+
+def refuse_pointer(file: File) -> None:
+    if file.size is None or file.size < _POINTER_BYTES:
+        _refuse_pointer_bytes(remote.read_bytes(file.url, len(_POINTER), options=file.options), file.url)
+
+
+def _refuse_pointer_bytes(data: bytes, url: str) -> None:
+    if data.startswith(_POINTER):
+        raise DataError(
+            "it is a Git LFS pointer, not the file itself",
+            file=remote.redact(url),
+            fix="run `git lfs pull` in the data set's folder",
+        )
+
+
+def open_folder(root: str | Path, revision: str | None, options: Options) -> Folder:
+    text = os.fspath(root)
+    if isinstance(root, str) and _HUB_ID.fullmatch(text) and not os.path.isdir(text):
+        return _from_hub(text, revision)
+    if revision is not None:
+        raise ValueError(f"revision= is for Hub ids such as 'lerobot/pusht', not for {remote.redact(text)}.")
+    return Folder(remote.local_path(text) if remote.is_local(text) else text, options)
+
+
+def _from_hub(repo: str, revision: str | None) -> Folder:
+    hub_home = os.environ.get("HF_HOME", "~/.cache/huggingface")
+    recorded = remote.local_path(f"{os.environ.get('HF_LEROBOT_HOME', f'{hub_home}/lerobot')}/{repo}")
+    if revision is None and os.path.isfile(f"{recorded}/meta/info.json"):
+        return Folder(recorded, None)  # where LeRobot records data sets
+    if os.path.isdir(repo.partition("/")[0]):
+        return Folder(remote.local_path(repo), None)  # a mistyped path, which is no reason to go online
+    return HubFolder(repo, revision)
+
+
+class Folder:
+    """Each top-level subfolder is listed once, when first asked about. Web servers are not listed."""
+
+    def __init__(self, root: str, options: Options) -> None:
+        self.root, self.options = root, options
+        self.name = remote.redact(root)
+        self.listable = not is_http(root)
+        self._listings: dict[str, dict[str, Info]] = {}
+
+    def has(self, name: str) -> bool:
+        if self.listable and "/" in name:
+            return name in self._listing(name)
+        return remote.exists(self.url(name), options=self.options)
+
+    def url(self, name: str) -> str:
+        if name.startswith("/") or ".." in name.split("/"):
+            raise DataError(f"the path {name!r} leads out of the data set", file=self.name, fix="correct it")
+        return remote.join(self.root, name)
+
+    def file(self, name: str) -> File:
+        info = self._listing(name).get(name) if self.listable and "/" in name else Info()
+        return File(self.url(name), *(info or Info()), exists=info is not None, options=self.options)
+
+    def under(self, prefix: str, suffix: str) -> list[str]:
+        """The names that start and end so, with their numbers in ascending order."""
+        names = self._listing(prefix) if self.listable else ()
+        return sorted(
+            (name for name in names if name.startswith(prefix) and name.endswith(suffix)), key=_natural
+        )
+
+    def read(self, name: str) -> bytes:
+        self.fetch([name])
+        data = remote.read_bytes(self.url(name), options=self.options)
+        _refuse_pointer_bytes(data, self.url(name))
+        return data
+
+    def fetch(self, names: Sequence[str]) -> None:
+        """Make these files readable at their URLs."""
+
+    def _listing(self, name: str) -> dict[str, Info]:
+        top = name.partition("/")[0]
+        if top not in self._listings:
+            self._listings[top] = {
+                name: info for name, info in self._list(top) if not name.rpartition("/")[2].startswith(".")
+            }
+        return self._listings[top]
+
+    def _list(self, top: str) -> Iterable[tuple[str, Info]]:
+        url = self.url(top)
+        if remote.is_local(url):
+            return _walk(url, top, frozenset())
+
+        def attempt() -> list[tuple[str, Info]]:
+            system, path = transports.filesystem(url, self.options)
+            system.invalidate_cache()
+            try:
+                found = system.find(path, detail=True)
+            except FileNotFoundError:
+                return []
+            skip = len(path.strip("/"))
+            return [(top + name.lstrip("/")[skip:], transports.info_of(found[name])) for name in found]
+
+        return Retries(url, self.options).run(attempt)
+
+
+def _walk(path: str, name: str, above: frozenset[str]) -> Iterable[tuple[str, Info]]:
+    real = os.path.realpath(path)
+    if real in above or not os.path.isdir(path):
+        return
+    with remote.local_errors(path), os.scandir(path) as entries:
+        for entry in list(entries):
+            if entry.is_dir():
+                yield from _walk(entry.path, f"{name}/{entry.name}", above | {real})
+            elif entry.is_file():
+                found = entry.stat()
+                yield f"{name}/{entry.name}", Info(found.st_size, str(found.st_mtime_ns))
+
+
+def _natural(name: str) -> list[Any]:
+    return [int(part) if place % 2 else part for place, part in enumerate(re.split(r"(\d{1,18})", name))]
+
+
+class HubFolder(Folder):
+    """A snapshot in huggingface_hub's cache, into which only the files asked for are downloaded."""
+
+    def __init__(self, repo: str, revision: str | None) -> None:
+        self._repo = repo
+        info = Path(self._download("meta/info.json", revision))
+        super().__init__(str(info.parents[1]), None)
+        self._commit = info.parents[1].name
+        self._online = self._tree()
+
+    def _tree(self) -> dict[str, Info] | None:
+        hub = require("huggingface_hub", "episodes")
+        if hub.constants.HF_HUB_OFFLINE:
+            return None
+        try:
+            entries = hub.list_repo_tree(
+                self._repo, recursive=True, revision=self._commit, repo_type="dataset"
+            )
+            return {entry.path: Info(entry.size, self._commit) for entry in entries if hasattr(entry, "size")}
+        except Exception:  # whichever its HTTP client raises: without a connection, the cache must do
+            return None
+
+    def _list(self, top: str) -> Iterable[tuple[str, Info]]:
+        if self._online is None:
+            return ((name, Info(info.size, self._commit)) for name, info in super()._list(top))
+        return ((name, info) for name, info in self._online.items() if name.startswith(f"{top}/"))
+
+    def fetch(self, names: Sequence[str]) -> None:
+        absent = [name for name in names if not os.path.exists(self.url(name))]
+        with ThreadPoolExecutor(_DOWNLOADS) as pool:
+            list(pool.map(lambda name: self._download(name, self._commit), absent))
+
+    def _download(self, name: str, revision: str | None) -> str:
+        hub = require("huggingface_hub", "episodes")
+        try:
+            return hub.hf_hub_download(self._repo, name, repo_type="dataset", revision=revision)
+        except Exception as error:  # as above
+            reason = str(error).strip().partition("\n")[0]
+            raise DataError(
+                f"it is no local folder, and {name} cannot be had from the Hugging Face Hub ({reason})",
+                file=self._repo,
+                fix="check the path or id and the revision; for a private data set, run `hf auth login`",
+            ) from error

@@ -1,0 +1,283 @@
+"""Rows of Parquet files by number."""
+
+from __future__ import annotations
+
+import os
+import threading
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from flash_data.episodes import arrays
+from flash_data.episodes.arrays import Field, pa
+from flash_data.episodes.folder import File, refuse_pointer
+from flash_data.episodes.scratch import ABSENT, KEPT, Scratch
+from flash_data.errors import DataError
+from flash_data.formats import remote
+from flash_data.formats.video_pools import Recent
+from flash_data.optional import require
+
+pq: Any = require("pyarrow.parquet", "episodes")
+
+PART_BYTES = 256 << 10  # small row groups are decoded together, up to this much
+_PIECE_BYTES = 16 << 20  # and large ones in pieces
+_DESCRIBED_ROWS = 256
+_FOOTER_BYTES = 128 << 20
+
+
+class _Footer(NamedTuple):
+    metadata: Any
+    starts: np.ndarray  # of the row groups, and the end of the last
+
+
+# Parsed, a footer takes several times its size in the file.
+_footers = Recent[_Footer](_FOOTER_BYTES, lambda footer: 8 * footer.metadata.serialized_size)
+_part_locks: list[threading.Lock] = []
+
+
+def _unlock() -> None:
+    _part_locks[:] = [threading.Lock() for _ in range(61)]
+
+
+_unlock()
+os.register_at_fork(after_in_child=_unlock)
+
+
+@contextmanager
+def opened(file: File, metadata: Any = None) -> Iterator[Any]:
+    """The ParquetFile. Faults inside the block get this file's name."""
+    name = remote.redact(file.url)
+    try:
+        local = os.path.isabs(file.url)
+        with pa.OSFile(file.url) if local else remote.open_seekable(file.url, options=file.options) as stream:
+            yield pq.ParquetFile(stream, metadata=metadata, buffer_size=1 << 20, pre_buffer=False)
+    except DataError as error:
+        error.file = error.file or name
+        raise
+    except FileNotFoundError as error:
+        raise DataError("the file is missing", file=name, fix="restore it") from error
+    except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
+        if isinstance(error, MemoryError):
+            raise
+        refuse_pointer(file)
+        raise DataError(f"it cannot be read as Parquet ({error})", file=name, fix="fetch it again") from error
+
+
+def _footer(file: File) -> _Footer:
+    def read() -> _Footer:
+        with opened(file) as parquet:
+            metadata = parquet.metadata
+        sizes = [metadata.row_group(number).num_rows for number in range(metadata.num_row_groups)]
+        return _Footer(metadata, np.cumsum([0, *sizes]))
+
+    return _footers.get(file, read)
+
+
+def count_rows(file: File) -> int:
+    return int(_footer(file).starts[-1])
+
+
+def read_column(file: File, name: str, stored: str) -> Iterator[Any]:
+    """One column, piece by piece. `stored` is its name, or that of the struct it is in."""
+    with opened(file, _footer(file).metadata) as parquet:
+        for batch in parquet.iter_batches(1 << 18, columns=[stored], use_threads=False):
+            yield _column(arrays.flattened(batch), name)
+
+
+def describe(file: File) -> tuple[dict[str, Field], dict[str, str]]:
+    """What each column holds, and the stored column that it is or is part of."""
+    fields, homes = {}, {}
+    with opened(file, _footer(file).metadata) as parquet:
+        for stored in parquet.schema_arrow:
+            batch = pa.table([pa.array([], stored.type)], [stored.name])
+            if any(arrays.has_shape(column.type) for column in arrays.flattened(batch).values()):
+                batches = parquet.iter_batches(_DESCRIBED_ROWS, columns=[stored.name], use_threads=False)
+                batch = next(batches, batch).select([stored.name])
+            for name, column in arrays.flattened(batch).items():
+                fields[name], homes[name] = arrays.describe(column), stored.name
+    return fields, homes
+
+
+def _column(columns: Mapping[str, Any], name: str) -> Any:
+    if name not in columns:
+        raise DataError(
+            f"it lacks the column {name!r}, which other files have",
+            fix="repair the file, or leave the column out with columns=[...]",
+        )
+    return columns[name]
+
+
+class ParquetRows:
+    """Some columns of files that are numbered through as one table.
+
+    Args:
+        starts: Each file's first row, and the end of the last.
+        homes: The stored column that each field is or is part of.
+        episodes: The episodes' first rows, to hold against the column `episode_index`.
+    """
+
+    def __init__(
+        self,
+        files: Sequence[File],
+        starts: np.ndarray,
+        fields: Mapping[str, Field],
+        homes: Mapping[str, str],
+        episodes: np.ndarray | None = None,
+    ) -> None:
+        self.fields = dict(fields)
+        self._files, self._starts, self._episodes = files, starts, episodes
+        self._stored = list(dict.fromkeys(homes[name] for name in fields))
+        if episodes is not None and "episode_index" not in self._stored:
+            self._stored.append("episode_index")
+        self._scratch = Scratch(self.fields, int(starts[-1]))
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_scratch": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _scratch=Scratch(state["fields"], int(state["_starts"][-1])))
+
+    def file_of(self, row: int) -> str:
+        return self._files[int(self._starts.searchsorted(row, "right")) - 1].url
+
+    def take(self, wanted: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+        """For each column, a fresh array of its values at these rows, which may have any shape."""
+        if not wanted:
+            return {}
+        scratch = self._scratch
+        needed = np.concatenate(
+            [rows.ravel() for rows in {id(rows): rows for rows in wanted.values()}.values()]
+        )
+        kept = scratch.state.take(needed) == KEPT
+        if kept.all():
+            return {name: scratch.take(name, rows) for name, rows in wanted.items()}
+        taken = {
+            name: np.empty(rows.shape + self.fields[name].shape, self.fields[name].dtype)
+            for name, rows in wanted.items()
+        }
+        done = {name: np.zeros(rows.shape, bool) for name, rows in wanted.items()}
+        missing = np.unique(needed[~kept])
+        while len(missing):
+            end = self._load_part(missing, wanted, taken, done)
+            missing = missing[missing.searchsorted(end) :]
+        for name, rows in wanted.items():
+            taken[name][~done[name]] = scratch.take(name, rows[~done[name]])
+        return taken
+
+    def scan(self) -> Iterator[dict[str, np.ndarray]]:
+        """The numeric columns of all the files that exist, piece by piece, without their faulty rows."""
+        for number, file in enumerate(self._files):
+            if file.exists:
+                for _, columns, faults in self._pieces(number, range(len(_footer(file).starts) - 1)):
+                    yield {
+                        name: values[~faults[name]] if name in faults else values
+                        for name, values in columns.items()
+                        if self.fields[name].kind == "numbers"
+                    }
+
+    def _load_part(
+        self,
+        missing: np.ndarray,
+        wanted: Mapping[str, np.ndarray],
+        taken: dict[str, np.ndarray],
+        done: dict[str, np.ndarray],
+    ) -> int:
+        """Decode the part that holds `missing[0]` and return its end. What cannot be kept goes to `taken`."""
+        state = self._scratch.state
+        number = int(self._starts.searchsorted(missing[0], "right")) - 1
+        groups, first, end = self._part(number, int(missing[0]))
+        with _part_locks[first % len(_part_locks)]:
+            if (state[missing[: missing.searchsorted(end)]] == KEPT).all():
+                return end  # another worker was quicker
+            for start, columns, faults in self._pieces(number, groups):
+                size = len(next(iter(columns.values())))
+                if (state[start : start + size] == ABSENT).any():
+                    self._scratch.keep(start, columns, np.any([np.zeros(size, bool), *faults.values()], 0))
+                if (state[start : start + size] == KEPT).all():
+                    continue
+                for name, rows in wanted.items():
+                    inside = (rows >= start) & (rows < start + size)
+                    taken[name][inside] = self._pick(
+                        name, columns[name], faults.get(name), rows[inside], start
+                    )
+                    done[name] |= inside
+        return end
+
+    def _pick(self, name: str, values: Any, faults: np.ndarray | None, rows: np.ndarray, start: int) -> Any:
+        places = rows - start
+        if faults is not None and faults[places].any():
+            error = arrays.misfit(name, self.fields[name])
+            error.file = remote.redact(self.file_of(start))
+            raise error
+        if self.fields[name].kind == "numbers":
+            return values[places]
+        return np.fromiter(
+            (arrays.from_blob(values[place]) for place in places.tolist()), object, len(places)
+        )
+
+    def _part(self, number: int, row: int) -> tuple[range, int, int]:
+        """The row groups that are decoded together with this row's, and their range of rows."""
+        footer, origin = self._checked_footer(number), int(self._starts[number])
+        parts = footer.starts[:-1] // max(1, PART_BYTES // self._row_bytes(footer))
+        part = parts[footer.starts.searchsorted(row - origin, "right") - 1]
+        groups = range(parts.searchsorted(part), parts.searchsorted(part, "right"))
+        return groups, origin + int(footer.starts[groups.start]), origin + int(footer.starts[groups.stop])
+
+    def _checked_footer(self, number: int) -> _Footer:
+        file = self._files[number]
+        footer, expected = _footer(file), self._starts[number + 1] - self._starts[number]
+        if footer.starts[-1] != expected:
+            raise DataError(
+                f"it has {footer.starts[-1]} rows, but its episodes' lengths add up to {expected}",
+                file=remote.redact(file.url),
+                fix="correct the lengths in meta/, or leave these episodes out with episodes=[...]",
+            )
+        return footer
+
+    def _row_bytes(self, footer: _Footer) -> int:
+        group = footer.metadata.row_group(int(footer.starts.searchsorted(0, "right")) - 1)
+        total = sum(field.dtype.itemsize * int(np.prod(field.shape)) for field in self.fields.values())
+        if any(field.kind != "numbers" for field in self.fields.values()):
+            chunks = (group.column(number) for number in range(group.num_columns))
+            ours = (chunk for chunk in chunks if chunk.path_in_schema.startswith(tuple(self._stored)))
+            total += sum(chunk.total_uncompressed_size for chunk in ours) // group.num_rows
+        return total
+
+    def _pieces(
+        self, number: int, groups: range
+    ) -> Iterator[tuple[int, dict[str, Any], dict[str, np.ndarray]]]:
+        """Each piece's first row, its columns, and the faulty rows of those that have any."""
+        footer = self._checked_footer(number)
+        start = int(self._starts[number] + footer.starts[groups.start])
+        with opened(self._files[number], footer.metadata) as parquet:
+            size = max(1, _PIECE_BYTES // self._row_bytes(footer))
+            for batch in parquet.iter_batches(size, list(groups), self._stored, use_threads=False):
+                stored, columns, faults = arrays.flattened(batch), dict[str, Any](), {}
+                for name, field in self.fields.items():
+                    try:
+                        if field.kind != "numbers":
+                            columns[name] = arrays.blobs(_column(stored, name), field)
+                            continue
+                        columns[name], bad = arrays.numbers(_column(stored, name), field)
+                    except (ValueError, TypeError) as error:
+                        raise DataError(f"column {name!r}: {error}", fix="give it one type") from error
+                    if bad is not None:
+                        faults[name] = bad
+                if self._episodes is not None:
+                    _check_boundaries(_column(stored, "episode_index"), self._episodes, start)
+                yield start, columns, faults
+                start += batch.num_rows
+            if start != self._starts[number] + footer.starts[groups.stop]:
+                raise DataError("it holds fewer rows than its footer says", fix="fetch it again")
+
+
+def _check_boundaries(column: Any, episodes: np.ndarray, start: int) -> None:
+    ids = arrays.numbers(column, Field("numbers", np.dtype(np.float64)))[0]
+    listed = episodes[episodes.searchsorted(start, "right") : episodes.searchsorted(start + len(ids))]
+    if not np.array_equal(np.flatnonzero(ids[1:] != ids[:-1]) + 1 + start, listed):
+        raise DataError(
+            "its column 'episode_index' does not change where the lengths in meta/ say that episodes end",
+            fix="correct the lengths, or put the rows in the order of the episodes",
+        )
