@@ -77,6 +77,10 @@ class Task:
         """Called on each sample when predicting, for tasks whose batches carry their samples' keys."""
         return sample
 
+    def _adapt_transform(self, transform: Callable[..., Any]) -> Callable[..., Any]:
+        """Sees the user's `transform=` and `augment=`, to wrap those that expect another form of sample."""
+        return transform
+
     def _cache_key(self) -> Any:
         """Whatever decides the result of `prepare`: plain values, callables and objects."""
         return self
@@ -113,22 +117,34 @@ def decode_images(value: Any) -> Any:
 def _collate_fields(samples: Sequence[Any]) -> Any:
     """The default steps, a field at a time, which spares most of the work per sample."""
     if isinstance(samples, Columns):
-        return {name: _collate_column(column) for name, column in samples.columns.items()}
+        return {name: _collate_column(name, column) for name, column in samples.columns.items()}
     if set(map(type, samples)) == {dict} and len(set(map(len, samples))) == 1:
         try:
             fields = {name: [sample[name] for sample in samples] for name in samples[0]}
         except KeyError:
             pass  # torch's collate reports it
         else:
-            return {name: _collate_column(column) for name, column in fields.items()}
+            return {name: _collate_column(name, column) for name, column in fields.items()}
     return default_collate([decode_images(sample) for sample in samples])
 
 
-def _collate_column(column: Any) -> Any:
+def _collate_column(name: str, column: Any) -> Any:
     if isinstance(column, torch.Tensor):
         return column
     if isinstance(column, np.ndarray) and column.dtype.kind in "biufc":
         return torch.from_numpy(column)
+    if isinstance(column, np.ndarray) and column.dtype == object:  # Python values, to be kept as they are
+        return column.tolist()
     if not _LEAVES.issuperset(map(type, column)):
         column = [decode_images(value) for value in column]
-    return default_collate(list(column))
+    try:
+        return default_collate(list(column))
+    except (RuntimeError, TypeError, ValueError, KeyError) as error:
+        kinds = sorted(
+            {f"{type(value).__name__}{list(getattr(value, 'shape', ())) or ''}" for value in column}
+        )
+        error.add_note(
+            f"Field {name!r} holds {', '.join(kinds[:4])} in this batch, which cannot be stacked. Give the "
+            "model a Task or collate function that resizes or pads it, or leave the field out."
+        )
+        raise

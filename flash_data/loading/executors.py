@@ -77,16 +77,18 @@ class InProcess:
         return self._finish(made)
 
 
-def default_workers() -> int:
+def default_workers(ranks_on_host: int | None = None) -> int:
     """This rank's share of the cores that the process may really use."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    share = min(cores, _cgroup_cores() or cores) // _ranks_sharing(cores)
+    share = min(cores, _cgroup_cores() or cores) // _ranks_sharing(cores, ranks_on_host)
     return max(1, min(_MOST_WORKERS, share - (share > _SPARE_A_CORE_ABOVE)))
 
 
-def _ranks_sharing(cores: int) -> int:
+def _ranks_sharing(cores: int, ranks_on_host: int | None) -> int:
     if os.environ.get("SLURM_CPUS_PER_TASK") == str(cores) and "LOCAL_WORLD_SIZE" not in os.environ:
         return 1  # SLURM has already given this rank cores of its own
+    if ranks_on_host is not None:
+        return ranks_on_host
     for name in ("LOCAL_WORLD_SIZE", "SLURM_NTASKS_PER_NODE", "OMPI_COMM_WORLD_LOCAL_SIZE", "WORLD_SIZE"):
         if os.environ.get(name, "").isdigit():
             return max(1, int(os.environ[name]))

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import time
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import CancelledError
+from contextlib import closing, suppress
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -50,11 +52,14 @@ class Lane:
         read: Callable[[int, Any], Iterator[Chunk]],
         name_of: Callable[[int], str],
         skip: Callable[[DataError], None] | None,
+        opens_ahead: int,
     ) -> None:
         self._queue, self._pieces, self._read, self._name_of, self._skip = queue, pieces, read, name_of, skip
         self._place, self._mark = start.place, start.mark
         self._buffer: deque[_Segment | None] = deque()  # None ends a shard
         self._reader = self._segments(start.place, start.mark)
+        self._opens_ahead = opens_ahead
+        self._opened: dict[int, Iterator[Chunk]] = {}
         self.reading = ""
         self.last_progress = time.monotonic()
         self.stopped = False
@@ -121,13 +126,18 @@ class Lane:
     def close(self) -> None:
         self._reader.close()
         self._buffer.clear()
+        while self._opened:
+            _close(self._opened.popitem()[1])
 
-    def _segments(self, place: int, mark: Mark | None) -> Any:
-        for shard in self._queue[place:]:
+    def _segments(self, place: int, mark: Mark | None) -> Generator[_Segment | None, None, None]:
+        for after, shard in enumerate(self._queue[place:], place + 1):
             piece = self._pieces.get(shard, Piece())
             self.reading = self._name_of(shard)
             try:
-                yield from self._shard_segments(shard, mark or piece.mark, piece.done)
+                with closing(self._shard_segments(shard, mark or piece.mark, piece.done)) as segments:
+                    yield from islice(segments, 1)
+                    self._open_early(self._queue[after : after + self._opens_ahead])
+                    yield from segments
             except DataError as error:
                 error.file = error.file or self.reading
                 if self._skip is None:
@@ -136,10 +146,17 @@ class Lane:
             mark = None
             yield None
 
-    def _shard_segments(self, shard: int, mark: Mark, done: np.ndarray) -> Iterator[_Segment]:
+    def _open_early(self, shards: list[int]) -> None:
+        """Hides the latency of remote storage. A failure will come again in the shard's own turn."""
+        for shard in shards:
+            if shard not in self._opened:
+                with suppress(DataError):
+                    self._opened[shard] = self._read(shard, self._pieces.get(shard, Piece()).mark.cursor)
+
+    def _shard_segments(self, shard: int, mark: Mark, done: np.ndarray) -> Generator[_Segment, None, None]:
         first, cursor, cursor_ordinal = mark
         ordinal = cursor_ordinal
-        chunks = self._read(shard, cursor)
+        chunks = self._opened.pop(shard) if shard in self._opened else self._read(shard, cursor)
         try:
             for chunk in chunks:
                 self.last_progress = time.monotonic()
@@ -157,5 +174,9 @@ class Lane:
                 if records:
                     yield _Segment(records, sizes, ordinals, cursor, cursor_ordinal)
         finally:
-            if hasattr(chunks, "close"):
-                chunks.close()
+            _close(chunks)
+
+
+def _close(chunks: Iterator[Chunk]) -> None:
+    if hasattr(chunks, "close"):
+        chunks.close()

@@ -61,7 +61,7 @@ class Loader:
         cache_bytes: The cache's size budget.
         shuffle_window: The most samples of a sharded source that a rank shuffles at once.
         window_bytes: The most source bytes in such a window. A rank holds about two windows.
-        max_skipped: Faults allowed per rank and epoch: a count, or a share of the samples seen (at least 100).
+        max_skipped: Faults allowed per rank and epoch: a count, or a share of the samples (at least 100).
         on_data_change: "new_epoch" starts a fresh epoch where a loaded state does not fit the data or seed.
         timeout: Seconds after which a stalled read or worker ends the run. Ranks wait twice that for others.
 
@@ -113,7 +113,7 @@ class Loader:
         self._traits = self.source._traits()
 
         self.task = self._task = self._own_task(task)
-        augment = augment if train else None
+        augment = self._task._adapt_transform(augment) if train and augment is not None else None
         if self._traits.batched and (augment is not None or cache is not None):
             raise ValueError(
                 "A batched source skips the Task, so it takes no augment= or cache=. Use .map()."
@@ -124,7 +124,7 @@ class Loader:
             folder = None if cache == "memory" else cache
             fed, prepared = self.source._with_cache(self._task, folder, key=cache_key, max_bytes=cache_bytes)
         self._fed: Any = fed
-        self._workers = default_workers() if num_workers is None else int(num_workers)
+        self._workers = self._default_workers() if num_workers is None else int(num_workers)
         self._adaptive = num_workers is None and executor == "auto"
         self._maker = self._make_maker(executor, augment, prepared, on_error == "skip")
 
@@ -157,11 +157,11 @@ class Loader:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Go on from a saved position with the next pass, on this or another world size or batch size."""
         self._resources.end_pass()
-        self._position, self._loaded = self._resumed(state), True
+        self._position, self._loaded = self._resumed(*from_state(state)), True
         self._start = self._position.restarted() if self._position.ended else self._position
 
     def close(self) -> None:
-        """End the workers and release files. Dropping the loader does so too; another pass starts them again."""
+        """End the workers and release files. Dropping the loader does so too. It can be used again."""
         self._resources.close()
 
     def __enter__(self) -> Loader:
@@ -219,6 +219,9 @@ class Loader:
 
     def _find_ranks(self, rank: int | None, world_size: int | None, group: Any) -> Ranks:
         return find_ranks(rank, world_size, group)
+
+    def _default_workers(self) -> int:
+        return default_workers()
 
     def _stage(self) -> str:
         return "train" if self._train else "val"
@@ -300,9 +303,8 @@ class Loader:
             return None
         return self._fed._for_epoch(self._context(self._position.epoch).epoch)._count()
 
-    def _resumed(self, state: dict[str, Any], *, same_data: bool = True) -> Position:
-        position, identity = from_state(state)
-        changes = self._identity.differences(identity) if same_data else []
+    def _resumed(self, position: Position, identity: Identity) -> Position:
+        changes = self._identity.differences(identity)
         if position.shards is not None and not changes:
             layout = layout_for(self._traits, self._context(position.epoch), self._ranks.members is not None)
             changes = obstacles(Progress.from_state(position.shards).layout, layout, self._traits)

@@ -28,7 +28,7 @@ class Piece(NamedTuple):
     """The rest of a shard: all from `mark` on, less the records numbered in `done`."""
 
     mark: Mark = Mark()
-    done: np.ndarray = np.empty(0, np.int64)  # noqa: RUF012
+    done: np.ndarray = np.empty(0, np.int64)
 
     def ordinals(self, count: int) -> np.ndarray:
         """The numbers of its first `count` records."""

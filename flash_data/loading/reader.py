@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import time
+from collections.abc import Callable
 from concurrent.futures import Future, wait
 from typing import Any
 
@@ -15,6 +16,7 @@ from flash_data.loading.threads import Threads, join_all
 
 _FIRST_SHARE_OF_BYTES = 8
 _DOUBLINGS = 20
+_PATIENCE_AT_CLOSE = 0.5
 
 
 class Reader:
@@ -60,10 +62,12 @@ class Reader:
         size = sum(windows[0].runs)
         return [self._lanes[0].peek(0), self._lanes[0].peek(size - 1)] if size else []
 
-    def close(self) -> None:
-        for lane, threads in self._threads.items():
+    def close(self, interrupt: Callable[[], None]) -> None:
+        for lane in self._lanes:
             lane.stopped = True
-            threads.submit(lane.close)
+        closing = [threads.submit(lane.close) for lane, threads in self._threads.items()]
+        if wait(closing, _PATIENCE_AT_CLOSE).not_done:
+            interrupt()
         join_all(self._threads.values())
 
     def _start_filling(self) -> None:

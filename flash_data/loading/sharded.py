@@ -101,7 +101,7 @@ class ShardedEpoch:
                 if plan.final:
                     return
         finally:
-            reader.close()
+            reader.close(interrupt=self._view._close)
 
     def _starting_progress(self) -> tuple[Progress, int]:
         """The progress to go on from, and how many steps of its round are done."""
@@ -125,6 +125,7 @@ class ShardedEpoch:
                 lambda shard, cursor: view._chunks(0 if pinned else shard, cursor),
                 lambda shard: shards[0 if pinned else shard].name,
                 skips.add_shard if skips else None,
+                opens_ahead=2 if len(queues) == 1 else 1,
             )
             for queue, start in zip(queues, starts, strict=True)
         ]

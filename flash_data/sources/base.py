@@ -286,8 +286,11 @@ class ShardedSource(Source):
         ]
 
     def _chunks(self, index: int, cursor: Any) -> Iterator[Chunk]:
-        """Read shard `index` from a chunk's cursor, or from its start. A DataError ends the shard."""
-        return chunked(self.read(self._listed[index]))
+        """Read shard `index` from a chunk's cursor, or from its start. A DataError ends the shard.
+
+        The loader calls this a shard or two before it iterates, so that a download can begin.
+        """
+        yield from chunked(self.read(self._listed[index]))
 
     def _count(self) -> int | None:
         """The number of records on all ranks together, where known."""

@@ -1,0 +1,310 @@
+"""The DataModule: introduces sources, the model's Task and the Loader to each other and to Lightning."""
+
+import logging
+import warnings
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal
+
+import torch
+from torch.utils.data import Dataset
+
+from flash_data.lightning import hooks, internals
+from flash_data.lightning.bookmark import Bookmark
+from flash_data.lightning.keeper import NO_LENGTH, Keeper, saved_state
+from flash_data.lightning.packages import AnyDataModule, UnlessAbsent
+from flash_data.lightning.run import Run, StageLoader, TrainerLoader, global_seed
+from flash_data.loading import options
+from flash_data.loading.loader import Loader
+from flash_data.loading.position import to_state
+from flash_data.sources.base import Source
+from flash_data.sources.convert import as_source
+from flash_data.task import Task
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
+
+log = logging.getLogger("flash_data")
+STAGES = ("train", "val", "test", "predict")
+
+# jsonargparse tries these in order, and without Path it would open a shard as a config file.
+TrainSource = str | Path | Source | Dataset | list[str | Source] | None
+EvalSource = str | Path | Source | Dataset | list[str | Source] | dict[str, str | Source] | None
+
+
+class DataModule(AnyDataModule):
+    """Feeds a Trainer from any source, in the layout the model asks for. Pass sources, or override `*_source`.
+
+    Args:
+        train: Anything that `as_source` takes.
+        val: The same, or a dict of named sources.
+        test: As `val`.
+        predict: As `val`.
+        batch_size: Samples per batch on each rank.
+        eval_batch_size: For validation, test and prediction; by default `batch_size`.
+        task: A Task or collate function, in place of the model's.
+        transform: A deterministic function of a sample, mapped over every source.
+        augment: A random function of `(sample)` or `(sample, rng)`, run in training before the Task's.
+        cache: "memory" or a folder, to keep samples after the Task's `prepare`.
+        shuffle: Whether to shuffle the training data.
+        seed: By default that of `seed_everything` on rank 0, else 0.
+        num_workers: By default this rank's share of the usable cores. 0 works on the training thread.
+        executor: "auto" takes threads for built-in sources and tasks, and processes for your own code.
+        drop_last: Give full training batches only. Evaluation never drops a sample.
+        on_error: "skip" leaves out samples and shards that raise DataError, up to `max_skipped`.
+        cache_key: Names the data and transforms for the cache, where that cannot be worked out.
+        cache_bytes: Each source's cache budget.
+        shuffle_window: The most samples of a sharded source that a rank shuffles at once.
+        window_bytes: The most source bytes in such a window. A rank holds about two windows.
+        max_skipped: Faults allowed per rank and epoch: a count, or a share of the samples (at least 100).
+        on_data_change: "new_epoch" starts a fresh epoch where a checkpoint does not fit the data or seed.
+        timeout: Seconds after which a stalled read or worker ends the run.
+    """
+
+    def __init__(
+        self,
+        train: TrainSource = None,
+        val: EvalSource = None,
+        test: EvalSource = None,
+        predict: EvalSource = None,
+        *,
+        batch_size: int = 32,
+        eval_batch_size: int | None = None,
+        task: Task | Callable | None = None,
+        transform: Callable | None = None,
+        augment: Callable | None = None,
+        cache: str | Path | None = None,
+        shuffle: bool = True,
+        seed: int | None = None,
+        num_workers: int | None = None,
+        executor: Literal["auto", "thread", "process"] = "auto",
+        drop_last: bool = False,
+        on_error: Literal["raise", "skip"] = "raise",
+        cache_key: str | None = None,
+        cache_bytes: int | None = None,
+        shuffle_window: int = options.SHUFFLE_WINDOW,
+        window_bytes: int = options.WINDOW_BYTES,
+        max_skipped: int | float = options.MAX_SKIPPED,
+        on_data_change: Literal["raise", "new_epoch"] = "raise",
+        timeout: float = options.TIMEOUT,
+    ) -> None:
+        arguments = {name: value for name, value in locals().items() if name not in ("self", "__class__")}
+        options.check_options(**arguments)
+        super().__init__()
+        self.batch_size, self.eval_batch_size = arguments.pop("batch_size"), arguments.pop("eval_batch_size")
+        self._given = {stage: _checked(arguments.pop(stage), stage) for stage in STAGES}
+        self._options = arguments
+        self._sources: dict[str, dict[str | None, Source]] = {}
+        self._loaded: Bookmark | None = None
+        self._said_task_wins = False
+
+    def train_source(self) -> Any:
+        """Override to give the training data: anything that `as_source` takes."""
+        return self._given["train"]
+
+    def val_source(self) -> Any:
+        """Override to give the validation data, or a dict of named sets."""
+        return self._given["val"]
+
+    def test_source(self) -> Any:
+        """Override to give the test data, or a dict of named sets."""
+        return self._given["test"]
+
+    def predict_source(self) -> Any:
+        """Override to give the data to predict on, or a dict of named sets."""
+        return self._given["predict"]
+
+    def source(self, stage: str) -> Any:
+        """The Source for "train", "val", "test" or "predict", with `transform`; or a dict of them; or None."""
+        transform = self._options["transform"]
+        sources = self._open(stage)
+        if transform is not None:
+            sources = {name: source.map(transform) for name, source in sources.items()}
+        return _unnamed(sources) if sources else None
+
+    def show_batch(
+        self, stage: str = "train", *, model: Any = None, path: str | Path | None = None
+    ) -> "Image":
+        """A picture of the first batch as the model receives it. Notebooks show it inline.
+
+        Args:
+            model: Whose Task to use; by default the Trainer's model.
+            path: Also save the picture there, as a PNG.
+        """
+        from flash_data.lightning.preview import picture
+
+        with next(iter(self._loaders_for(stage, model).values())) as loader:
+            batch = loader._on_device(next(iter(loader)))
+            image = picture(loader.task, batch, loader.source.classes)
+        if path is not None:
+            image.save(path, format="PNG")
+        return image
+
+    @property
+    def batch_keys(self) -> list[str | int | None]:
+        """Inside a step or batch hook: the keys, or else indices, of the samples in the current batch."""
+        if self._run is None or self._run.in_hand is None:
+            raise RuntimeError("batch_keys is only known while a Trainer runs a step on one of our batches.")
+        loader, delivery = self._run.in_hand
+        return [loader._maker.key_of(ref) for ref in delivery.job.refs]
+
+    # Lightning's hooks.
+
+    @property  # type: ignore[override]
+    def trainer(self) -> Any:
+        return vars(self).get("_trainer")
+
+    @trainer.setter
+    def trainer(self, trainer: Any) -> None:
+        # Each call of a Trainer passes here, even where a subclass's `setup` does not call ours.
+        self._trainer = trainer
+        self._run = None if trainer is None else Run(trainer)
+        if trainer is not None:
+            others = [callback for callback in trainer.callbacks if not isinstance(callback, Keeper)]
+            trainer.callbacks = [Keeper(), *others]
+            warnings.filterwarnings("ignore", "You have overridden `transfer_batch_to_device` in both")
+
+    def train_dataloader(self) -> Any:
+        return self._dataloaders("train")
+
+    def _val_dataloader(self) -> Any:
+        fitting = self._running and self.trainer.state.fn == "fit"
+        return [] if fitting and not self._open("val") else self._dataloaders("val")
+
+    def _may_validate(self) -> bool:
+        overridden = getattr(self.val_source, "__func__", None) is not DataModule.val_source
+        return overridden or self._given["val"] is not None or self.trainer.state.fn != "fit"
+
+    val_dataloader = UnlessAbsent(_val_dataloader, _may_validate)  # type: ignore[assignment]
+    on_before_batch_transfer = UnlessAbsent(None, bool)  # type: ignore[assignment]
+    on_after_batch_transfer = UnlessAbsent(None, bool)  # type: ignore[assignment]
+
+    def test_dataloader(self) -> Any:
+        return self._dataloaders("test")
+
+    def predict_dataloader(self) -> Any:
+        return self._dataloaders("predict")
+
+    def transfer_batch_to_device(self, batch: Any, device: torch.device, dataloader_idx: int) -> Any:
+        """Moves the batch, by the model's own hook if it has one, and runs the Task's `on_device`."""
+        if self._run is None:
+            return super().transfer_batch_to_device(batch, device, dataloader_idx)
+        trainer, model = self.trainer, self.trainer.lightning_module
+        stage = trainer.state.stage.dataloader_prefix if trainer.state.stage else "predict"
+        loader = self._run.loader(stage, dataloader_idx)
+        if loader is None or not loader.unclaimed:
+            return model.transfer_batch_to_device(batch, device, dataloader_idx)
+        if hooks.moves_own_batches(model):
+            batch = model.transfer_batch_to_device(batch, device, dataloader_idx)
+        else:
+            batch = loader._copy(batch, device)
+        return trainer.precision_plugin.convert_input(loader._on_device(batch))
+
+    def state_dict(self) -> dict[str, Any]:
+        """The position after the last batch that was trained on."""
+        if self._run is not None:
+            return saved_state(self._run)
+        return self._loaded.to_state() if self._loaded else {}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Outside a Trainer, makes the next `train_dataloader()` go on from there. A Trainer needs no help."""
+        if not self._running:
+            self._loaded = Bookmark.from_state(state_dict) if "version" in state_dict else None
+
+    def __str__(self) -> str:
+        return f"{type(self).__name__}(batch_size={self.batch_size})"  # Lightning's would read every source
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_run": None, "_sources": {}}
+
+    # Building loaders.
+
+    @property
+    def _running(self) -> bool:
+        return self._run is not None and self.trainer.state.status == "running"
+
+    def _open(self, stage: str, afresh: bool = False) -> dict[str | None, Source]:
+        """A stage's sources by name; a lone one has the name None."""
+        if stage not in STAGES:
+            raise ValueError(f"stage must be one of {', '.join(map(repr, STAGES))}, not {stage!r}.")
+        if afresh or not self._sources.get(stage):
+            given = _checked(getattr(self, f"{stage}_source")(), stage)
+            named = given if isinstance(given, Mapping) else {} if given is None else {None: given}
+            self._sources[stage] = {name: as_source(source) for name, source in named.items()}
+        return self._sources[stage]
+
+    def _dataloaders(self, stage: str) -> Any:
+        model = self.trainer and self.trainer.lightning_module
+        run = self._run if self._running else None
+        if run is not None and self.trainer.reload_dataloaders_every_n_epochs:
+            self._open(stage, afresh=True)
+        loaders = self._build(stage, model, run)
+        if stage == "train" and run is None and self._loaded is not None:
+            loaders[None].load_state_dict(to_state(self._loaded.position, self._loaded.identity))
+            self._loaded = None
+        if stage == "train" and run is not None:
+            self._warn_if_length_is_needed(run, loaders[None])
+        return _unnamed({name: hooks.configured(model, loader, stage) for name, loader in loaders.items()})
+
+    def _loaders_for(self, stage: str, model: Any = None) -> dict[str, Loader]:
+        """Loaders for this process alone, outside any run."""
+        model = self.trainer.lightning_module if model is None and self.trainer else model
+        loaders = self._build(stage, model, None, rank=0, world_size=1)
+        return {name or stage: loader for name, loader in loaders.items()}
+
+    def _build(self, stage: str, model: Any, run: Run | None, **ranks: int) -> dict[str | None, Loader]:
+        sources = self._open(stage)
+        if not sources:
+            raise ValueError(
+                f"There is no {stage} data. Pass {stage}= to the DataModule, or define {stage}_source()."
+            )
+        training = stage == "train"
+        settings = {**self._options, **ranks, "task": self._task_for(stage, model)}
+        settings["shuffle"] = training and settings["shuffle"] and not (run and run.trainer.overfit_batches)
+        settings["drop_last"] = training and settings["drop_last"]
+        if settings["seed"] is None:
+            settings["seed"] = run.ranks_and_seed[1] if run else global_seed()
+        transform = settings.pop("transform")
+        if transform is not None and isinstance(settings["task"], Task):
+            transform = settings["task"]._adapt_transform(transform)
+        size = self.batch_size if training else self.eval_batch_size or self.batch_size
+        loaders: dict[str | None, Loader] = {}
+        for index, (name, source) in enumerate(sources.items()):
+            source = source if transform is None else source.map(transform)
+            if settings["cache_key"] is not None:  # one key from the user must not stand for several sources
+                settings["cache_key"] = f"{self._options['cache_key']}/{stage}/{name or ''}"
+            if run is None:
+                loaders[name] = StageLoader(stage, source, size, **settings)
+            else:
+                loaders[name] = TrainerLoader(run, index, stage, source, size, **settings)
+        return loaders
+
+    def _task_for(self, stage: str, model: Any) -> Any:
+        task = self._options["task"]
+        if task is None:
+            return hooks.task_of(model, stage)
+        if hooks.has_task(model) and not self._said_task_wins:
+            self._said_task_wins = True
+            log.warning("Using the DataModule's task=, not the one that %s supplies.", type(model).__name__)
+        return task
+
+    def _warn_if_length_is_needed(self, run: Run, loader: Loader) -> None:
+        open_ended = run.trainer.max_steps == -1 and not isinstance(run.trainer.limit_train_batches, int)
+        if open_ended and internals.asked_by_step_estimate() and loader._count() is None:
+            run.length_was_needed = True
+            log.warning(NO_LENGTH)
+
+
+def _checked(given: Any, stage: str) -> Any:
+    if isinstance(given, Mapping) and ("class_path" in given or "init_args" in given):
+        raise ValueError(
+            f"{stage}: {given.get('class_path')!r} could not be built as a source. "
+            "Check the spelling of class_path and of its init_args."
+        )
+    if isinstance(given, Mapping) and stage == "train":
+        raise TypeError("Training takes one source, not a dict. Join several with fd.Mix([...]).")
+    return given
+
+
+def _unnamed(named: dict[str | None, Any]) -> Any:
+    return named.get(None, named)

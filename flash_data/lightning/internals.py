@@ -1,0 +1,106 @@
+"""Every use of Lightning's private state. tests/lightning runs it on the oldest and newest versions.
+
+Lightning guesses from its counters where a checkpoint was made, and guesses wrongly for several kinds. So a
+checkpoint is first made to look like the start of an epoch, and the loop is then moved into that epoch.
+"""
+
+from __future__ import annotations
+
+import inspect
+from typing import Any, NamedTuple
+
+
+class Counters(NamedTuple):
+    """The fit loop's counters just after a training batch.
+
+    Attributes:
+        batch: Batches done in this epoch.
+        batches: Batches done in all epochs.
+        logged: The step number that loggers are given.
+    """
+
+    epoch: int
+    batch: int
+    batches: int
+    logged: int
+
+
+def counters(trainer: Any) -> Counters:
+    loop = trainer.fit_loop.epoch_loop
+    progress = loop.batch_progress
+    return Counters(
+        trainer.current_epoch, progress.current.ready, progress.total.ready, loop._batches_that_stepped
+    )
+
+
+def at_last_batch(trainer: Any) -> bool:
+    return trainer.fit_loop.epoch_loop._num_ready_batches_reached()
+
+
+def step_takes_iterator(trainer: Any) -> bool:
+    """Whether `training_step` draws its own batches, so that there may be several to a step."""
+    return hasattr(trainer.fit_loop._data_fetcher, "iterator_wrapper")
+
+
+def asked_by_step_estimate() -> bool:
+    frame = inspect.currentframe()
+    while frame is not None and frame.f_code.co_name != "estimated_stepping_batches":
+        frame = frame.f_back
+    return frame is not None
+
+
+def rewind_to_epoch_start(trainer: Any, checkpoint: dict[str, Any], saved: Counters) -> None:
+    """Rewrite a checkpoint that Lightning is about to restore its loops from."""
+    if "loops" not in checkpoint:
+        return
+    loop = dict(checkpoint["loops"]["fit_loop"])
+    checkpoint["loops"] = {**checkpoint["loops"], "fit_loop": loop}
+    loop["epoch_progress"] = {"total": _all(saved.epoch), "current": _all(saved.epoch)}
+    loop["epoch_loop.batch_progress"] = {
+        "total": _all(saved.batches),
+        "current": _all(0),
+        "is_last_batch": False,
+    }
+    loop["epoch_loop.val_loop.batch_progress"] = {
+        "total": _all(0),
+        "current": _all(0),
+        "is_last_batch": False,
+    }
+    loop["epoch_loop.state_dict"] = {**loop["epoch_loop.state_dict"], "_batches_that_stepped": saved.logged}
+    # `estimated_stepping_batches` builds the loader before the loops are restored, and it may ask the epoch.
+    trainer.fit_loop.epoch_progress.load_state_dict(loop["epoch_progress"])
+
+
+def start_epoch_afresh(trainer: Any) -> None:
+    """Call in `on_train_start`. Under `max_steps` Lightning would otherwise run an empty step first."""
+    for loop in _loops(trainer):
+        loop._restarting = False
+        loop.reset_restart_stage()
+
+
+def continue_epoch(trainer: Any, batch: int, last: bool, validation_may_be_due: bool) -> None:
+    """Call in `on_train_start`, to go on after `batch` batches of the current epoch."""
+    fit_loop, epoch_loop, val_loop = _loops(trainer)
+    fit_loop.epoch_progress.increment_ready()
+    fit_loop.epoch_progress.increment_started()
+    epoch_loop.batch_progress.current.load_state_dict(_all(batch))
+    epoch_loop.batch_progress.is_last_batch = last
+    for loop in (fit_loop, epoch_loop, val_loop):
+        loop._restarting = True
+    fit_loop.update_restart_stage()
+    if validation_may_be_due and epoch_loop._should_check_val_fx(fit_loop._data_fetcher):
+        val_loop._restart_stage = "restarted_mid_evaluation"  # from its first batch: its counters are zero
+    else:
+        epoch_loop.reset_restart_stage()
+
+
+def restart_iterator(trainer: Any) -> None:
+    iter(trainer.fit_loop._data_fetcher)
+
+
+def _loops(trainer: Any) -> tuple[Any, Any, Any]:
+    return trainer.fit_loop, trainer.fit_loop.epoch_loop, trainer.fit_loop.epoch_loop.val_loop
+
+
+def _all(number: int) -> dict[str, int]:
+    return dict.fromkeys(("ready", "started", "processed", "completed"), number)
