@@ -66,7 +66,7 @@ def read_info(folder: Folder) -> Info:
     if version not in VERSIONS:
         cause = f"its codebase_version is {info.get('codebase_version')!r}; {', '.join(VERSIONS)} can be read"
         raise fault(folder, INFO, cause, "convert the data set with LeRobot, or upgrade flash-data")
-    if info.get("storage_format") not in (None, "parquet", "lerobot"):
+    if info.get("storage_format") not in (None, "lerobot"):
         cause = f"its storage_format {info['storage_format']!r} is not supported"
         raise fault(folder, INFO, cause, "export the data set as Parquet and MP4")
     features = info.get("features")
