@@ -1,0 +1,175 @@
+"""`Mix`: several sources as one."""
+
+from __future__ import annotations
+
+import copy
+import logging
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal
+
+import numpy as np
+import torch
+from torch.utils.data import Dataset
+
+from flash_data.columns import Columns
+from flash_data.optional import load_attribute
+from flash_data.randomness import key_of
+from flash_data.sources.base import Epoch, IndexedSource, Source, Traits
+from flash_data.sources.convert import as_source
+from flash_data.sources.sampled import checked_weights
+
+if TYPE_CHECKING:
+    from flash_data.task import Task
+
+logger = logging.getLogger("flash_data")
+
+
+class Mix(Source):
+    """Several sources of any shapes as one. It is indexed if they all are.
+
+    Without weights, an epoch has each sample of each source once.
+
+    Args:
+        sources: Sources, or anything that `as_source` takes.
+        weights: Each source's share of the samples, whatever its size. They need not add up to 1.
+        until: When a weighted epoch ends. "all": once every source has been seen whole; those that run
+            out start again, so no sample is missed. "first": as soon as one runs out, so no sample
+            is repeated.
+    """
+
+    def __init__(
+        self,
+        sources: Sequence[str | Path | Source | Dataset],
+        weights: Sequence[float] | None = None,
+        *,
+        until: Literal["all", "first"] = "all",
+    ) -> None:
+        if not isinstance(sources, list | tuple) or not sources:
+            raise TypeError(f"Mix needs a list of at least one source, not {sources!r:.80}.")
+        if until not in ("all", "first"):
+            raise ValueError(f'until must be "all" or "first", not {until!r}.')
+        self._weights, self._until = None, until
+        if weights is not None:
+            values = checked_weights(weights, len(sources), "source")
+            sources = [source for source, weight in zip(sources, values, strict=True) if weight]
+            self._weights = values[values > 0] / values.sum()
+        self._sources: list[Any] = [as_source(source) for source in sources]
+        if len({(traits.batched, traits.collate) for traits in self._each_traits()}) > 1:
+            raise TypeError(
+                "Mix cannot join finished batches with samples. Mix the datasets, not their loaders."
+            )
+        self.classes = _shared_classes(self._sources)
+        indexed = all(isinstance(source, IndexedSource) for source in self._sources)
+        shape = "mix_indexed:IndexedMix" if indexed else "mix_sharded:ShardedMix"
+        self.__class__ = load_attribute(f"flash_data.sources.{shape}")
+        self._lay_out()
+
+    def __init_subclass__(cls) -> None:
+        if not cls.__module__.startswith("flash_data."):
+            raise TypeError("Mix takes its shape from its sources and cannot be subclassed. Use .map on it.")
+
+    def _lay_out(self) -> None:
+        raise NotImplementedError
+
+    def _with_sources(self, sources: list[Source]) -> Mix:
+        other = copy.copy(self)
+        other._sources = sources
+        other._lay_out()
+        return other
+
+    def _each_traits(self) -> list[Traits]:
+        return [source._traits() for source in self._sources]
+
+    def _traits(self) -> Traits:
+        each = self._each_traits()
+        return replace(
+            each[0],
+            user_code=any(traits.user_code for traits in each),
+            threads_only=any(traits.threads_only for traits in each),
+        )
+
+    def split(self, *fractions: float, seed: int = 0) -> tuple[Source, ...]:
+        """Split each source, and mix the parts as the whole is mixed."""
+        each = [source.split(*fractions, seed=seed) for source in self._sources]
+        return tuple(self._with_sources(list(parts)) for parts in zip(*each, strict=True))
+
+    def cache(
+        self, path: str | Path | None = None, *, key: str | None = None, max_bytes: int | None = None
+    ) -> Source:
+        """Cache each source, with an equal share of `max_bytes`."""
+        return self._with_sources(
+            [source.cache(path, **options) for source, options in self._shares(key, max_bytes)]
+        )
+
+    def _with_cache(
+        self, task: Task, path: str | Path | None, *, key: str | None, max_bytes: int | None
+    ) -> tuple[Source, bool]:
+        each = [source._with_cache(task, path, **options) for source, options in self._shares(key, max_bytes)]
+        if len({prepared for _, prepared in each}) > 1:
+            return self.cache(path, key=key, max_bytes=max_bytes), False
+        return self._with_sources([source for source, _ in each]), each[0][1]
+
+    def _shares(self, key: str | None, max_bytes: int | None) -> list[tuple[Any, dict[str, Any]]]:
+        share = None if max_bytes is None else max_bytes // len(self._sources)
+        return [
+            (source, {"key": None if key is None else f"{key} {number}", "max_bytes": share})
+            for number, source in enumerate(self._sources)
+        ]
+
+    def _adapt_task(self, task: Task) -> Task:
+        for source in reversed(self._sources):  # where they disagree, the first has the last word
+            task = source._adapt_task(task)
+        return task
+
+    def _fingerprint(self) -> str:
+        rule = (
+            "" if self._weights is None else f" by {np.round(self._weights, 6).tolist()} until {self._until}"
+        )
+        return f"a mix of ({'; '.join(source._fingerprint() for source in self._sources)}){rule}"
+
+    def _cache_key(self) -> Any:
+        return [source._cache_key() for source in self._sources]
+
+    def _close(self) -> None:
+        for source in self._sources:
+            source._close()
+
+
+def epoch_of(epoch: Epoch, source: int, round: int) -> Epoch:
+    """The epoch as one source sees it. Each source has its own order, and another when it starts again."""
+    return replace(epoch, seed=key_of(epoch.seed, "mix", source, round) >> 1)
+
+
+def gathered(owners: np.ndarray, load: Callable[[int, np.ndarray], Sequence[Any]]) -> Sequence[Any]:
+    """Load each source's rows of a batch with `load(source, rows)`, and put them back in order."""
+    numbers = np.unique(owners).tolist()
+    rows = [np.flatnonzero(owners == number) for number in numbers]
+    parts: list[Any] = [load(number, mine) for number, mine in zip(numbers, rows, strict=True)]
+    if len(parts) < 2:
+        return parts[0] if parts else []
+    back = np.concatenate(rows).argsort()
+    if all(isinstance(part, Columns) and part.columns.keys() == parts[0].columns.keys() for part in parts):
+        columns = {name: _joined([part.columns[name] for part in parts], back) for name in parts[0].columns}
+        return Columns(columns, len(owners))
+    return _joined(parts, back)
+
+
+def _joined(parts: list[Any], back: np.ndarray) -> Any:
+    first = parts[0]
+    if isinstance(first, np.ndarray | torch.Tensor) and all(
+        type(part) is type(first) and part.shape[1:] == first.shape[1:] for part in parts
+    ):
+        return (np.concatenate(parts) if isinstance(first, np.ndarray) else torch.cat(parts))[back]
+    items = [item for part in parts for item in part]
+    return [items[row] for row in back.tolist()]
+
+
+def _shared_classes(sources: list[Source]) -> Sequence[str] | None:
+    known = [list(source.classes) for source in sources if source.classes is not None]
+    longest = max(known, key=len, default=None)
+    if longest is not None and any(names != longest[: len(names)] for names in known):
+        logger.warning("The sources of a Mix number their classes differently. Map their labels to one list.")
+        return None
+    return longest

@@ -1,0 +1,213 @@
+"""Finds and opens Parquet and Arrow files."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+from urllib.parse import unquote
+
+from flash_data.errors import DataError
+from flash_data.formats import patterns, remote
+from flash_data.formats.text import parse_json
+from flash_data.formats.urls import basename
+from flash_data.optional import require
+from flash_data.sources.table import SUFFIXES
+
+pa: Any = require("pyarrow", "arrow")
+pq: Any = require("pyarrow.parquet", "arrow")
+
+_READ_BUFFER = 1 << 20
+_SPLIT_NAME = re.compile(r"(?:^|/)(train|test|val|valid|validation|dev)(?=[-_./])")
+_DEEPEST = 16
+
+
+class TableFile(NamedTuple):
+    """`partition` holds the columns that folders such as `year=2020` stand for."""
+
+    url: str
+    partition: tuple[tuple[str, Any], ...] = ()
+
+    @property
+    def name(self) -> str:
+        return remote.redact(self.url)
+
+
+def find_files(urls: Sequence[str]) -> list[TableFile]:
+    if len(urls) > 1 or not patterns.is_folder(urls[0]):
+        return [TableFile(url) for url in patterns.expand(urls)]
+    folder = remote.local_path(urls[0]) if remote.is_local(urls[0]) else urls[0]
+    if remote.exists(remote.join(folder, "dataset_dict.json")):
+        raise DataError(
+            "this folder holds several splits of a dataset",
+            file=remote.redact(folder),
+            fix="give one of its subfolders, such as train.",
+        )
+    found = _saved_dataset(folder) or list(_tree(folder, "", 0))
+    if not found:
+        raise DataError(
+            "there are no Parquet or Arrow files here", file=remote.redact(folder), fix="check the path."
+        )
+    splits = sorted({match[1] for _, name in found if (match := _SPLIT_NAME.search(name))})
+    if len(splits) > 1:
+        raise DataError(
+            f"this folder holds several splits ({', '.join(splits)}), which would be read as one",
+            file=remote.redact(folder),
+            fix="pick the files with a pattern, such as train-*.parquet.",
+        )
+    return _partitioned(found)
+
+
+def _saved_dataset(folder: str) -> list[tuple[str, str]]:
+    """The files that `save_to_disk` lists. Caches of mapped copies may lie beside them."""
+    url = remote.join(folder, "state.json")
+    if not remote.exists(url):
+        return []
+    state = parse_json(remote.read_bytes(url), file=remote.redact(url))
+    try:
+        names = [os.path.basename(entry["filename"]) for entry in state["_data_files"]]
+    except (KeyError, TypeError):
+        return []
+    return [(remote.join(folder, name), name) for name in names]
+
+
+def _tree(folder: str, prefix: str, depth: int) -> Iterator[tuple[str, str]]:
+    if depth > _DEEPEST:
+        raise DataError(f"folders are nested more than {_DEEPEST} deep", file=remote.redact(folder))
+    files, folders = patterns.list_folder(folder)
+    for file in files:
+        name = basename(file.url)
+        if name.lower().endswith(SUFFIXES) and not name.startswith("_"):
+            yield file.url, prefix + name
+    for inner in folders:
+        if not basename(inner).startswith("_"):  # Spark's unfinished work
+            yield from _tree(inner, f"{prefix}{basename(inner)}/", depth + 1)
+
+
+def _partitioned(found: list[tuple[str, str]]) -> list[TableFile]:
+    each = [
+        {
+            key: unquote(value)
+            for key, is_pair, value in (part.partition("=") for part in name.split("/")[:-1])
+            if is_pair
+        }
+        for _, name in found
+    ]
+    texts = {
+        key for values in each for key, value in values.items() if not re.fullmatch(r"-?\d{1,18}", value)
+    }
+    return [
+        TableFile(url, tuple((key, value if key in texts else int(value)) for key, value in values.items()))
+        for (url, _), values in zip(found, each, strict=True)
+    ]
+
+
+@contextlib.contextmanager
+def reading(file: TableFile) -> Iterator[None]:
+    """Turns Arrow's complaints into a DataError."""
+    try:
+        yield
+    except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
+        raise DataError(
+            f"not a whole Parquet or Arrow file ({str(error).strip()[:200]})",
+            file=file.name,
+            fix='copy or write it again; stream=True with on_error="skip" reads around the damage.',
+        ) from error
+
+
+def is_parquet(file: TableFile) -> bool:
+    return remote.read_bytes(file.url, 4) == b"PAR1"
+
+
+@contextlib.contextmanager
+def open_parquet(file: TableFile, metadata: Any = None, *, whole_groups: bool = False) -> Iterator[Any]:
+    """With `whole_groups`, a row group is fetched in a few large requests, and not a page at a time."""
+    with reading(file), contextlib.ExitStack() as stack:
+        if remote.is_local(file.url):
+            remote.stat(file.url)
+            stream = stack.enter_context(pa.OSFile(remote.local_path(file.url)))
+        else:
+            stream = stack.enter_context(remote.open_seekable(file.url))
+        yield pq.ParquetFile(
+            stream,
+            metadata=metadata,
+            buffer_size=_READ_BUFFER,
+            pre_buffer=whole_groups,
+            page_checksum_verification=True,
+        )
+
+
+def group_bytes(group: Any, columns: Sequence[str] | None) -> int:
+    """About how much memory a row group's columns take once read."""
+    chunks = (group.column(number) for number in range(group.num_columns))
+    return sum(
+        max(chunk.total_uncompressed_size, 8 * chunk.num_values)
+        for chunk in chunks
+        if columns is None or any(f"{chunk.path_in_schema}.".startswith(f"{name}.") for name in columns)
+    )
+
+
+def mapped(file: TableFile) -> Any:
+    with remote.local_errors(file.url), pa.memory_map(remote.local_path(file.url)) as stream:
+        return stream.read_buffer()
+
+
+@contextlib.contextmanager
+def open_arrow(file: TableFile) -> Iterator[Any]:
+    """A reader of either of Arrow's two formats. Local files are mapped, not read."""
+    has_footer = remote.read_bytes(file.url, 6) == b"ARROW1"
+    with reading(file), contextlib.ExitStack() as stack:
+        if remote.is_local(file.url):
+            data = mapped(file)
+        else:
+            data = stack.enter_context((remote.open_seekable if has_footer else remote.open_stream)(file.url))
+        yield (pa.ipc.open_file if has_footer else pa.ipc.open_stream)(data)
+
+
+def arrow_batches(reader: Any, first: int = 0) -> Iterator[tuple[int, Any]]:
+    if isinstance(reader, pa.ipc.RecordBatchFileReader):
+        return ((number, reader.get_batch(number)) for number in range(first, reader.num_record_batches))
+    return ((number, batch) for number, batch in enumerate(reader) if number >= first)
+
+
+def is_compressed(file: TableFile) -> bool:
+    """Whether a local Arrow file's columns have to be unpacked into memory."""
+    with reading(file):
+        data = mapped(file)
+        reader = (pa.ipc.open_file if data[:6].to_pybytes() == b"ARROW1" else pa.ipc.open_stream)(data)
+        _, batch = next(arrow_batches(reader), (0, None))
+    buffers = [buffer for column in batch.columns for buffer in column.buffers() if buffer] if batch else []
+    return any(not 0 <= buffer.address - data.address < data.size for buffer in buffers)
+
+
+def chosen(names: Sequence[str], columns: Sequence[str] | None, file: str | None) -> list[str]:
+    missing = [name for name in columns or () if name not in names]
+    if missing:
+        raise DataError(
+            f"there is no column {missing[0]!r}", file=file, fix=f"choose from {', '.join(names[:50])}."
+        )
+    return list(names if columns is None else columns)
+
+
+def stored_columns(file: TableFile, schema: Any, names: Sequence[str], only_these: bool) -> list[str]:
+    """Which of the table's columns to read from this file, after checking that it has the same ones."""
+    has = [*schema.names, *(key for key, _ in file.partition)]
+    chosen(has, names, file.name)
+    extra = [name for name in has if name not in names]
+    if extra and only_these:
+        raise DataError(
+            f"it has a column {extra[0]!r} that the first file lacks",
+            file=file.name,
+            fix="name the columns that all files share, with columns=.",
+        )
+    return [name for name in names if name in schema.names]
+
+
+def completed(table: Any, file: TableFile, names: Sequence[str]) -> Any:
+    """The table with its folders' columns, in the order of `names`."""
+    for key, value in file.partition:
+        if key in names and key not in table.schema.names:
+            table = table.append_column(key, pa.repeat(value, table.num_rows))
+    return table if table.schema.names == list(names) else table.select(names)
