@@ -23,26 +23,30 @@ _GROUPED = re.compile(r"[0-9]{1,3}((?P<mark>[,.])[0-9]{3}((?P=mark)[0-9]{3})+|([
 
 
 def parse_boxes(data: bytes, file: str) -> dict[str, np.ndarray]:
-    """`boxes` (xyxy), `labels` and `box_times`, in order of time."""
     try:
         with blaming("a NumPy array"):
-            table = NpyArray(io.BytesIO(data))[:]
-            names = table.dtype.names or ()
-            time = "ts" if "ts" in names else "t"
-            if table.ndim != 1 or not {time, "x", "y", "w", "h", "class_id"} <= set(names):
-                raise DataError(
-                    f"Boxes need the fields t, x, y, w, h and class_id, but these have {list(names)}",
-                    fix="Save them as Prophesee's data sets do.",
-                )
-            table = table[np.argsort(table[time], kind="stable")]
-            boxes = np.stack([table[field].astype(np.float32) for field in "xywh"], 1).reshape(len(table), 4)
-            labels, times = table["class_id"].astype(np.int64), table[time].astype(np.int64)
-        if not np.isfinite(boxes).all() or (boxes[:, 2:] < 0).any():
-            raise DataError("A box has a negative or undefined size or position", fix="Remove it.")
+            return boxes_of(NpyArray(io.BytesIO(data))[:], file)
     except DataError as error:
         error.file = file
         raise
+
+
+def boxes_of(table: np.ndarray, file: str) -> dict[str, np.ndarray]:
+    """`boxes` (xyxy), `labels` and `box_times`, in order of time."""
+    names = table.dtype.names or ()
+    time = "ts" if "ts" in names else "t"
+    if table.ndim != 1 or not {time, "x", "y", "w", "h", "class_id"} <= set(names):
+        raise DataError(
+            f"Boxes need the fields t, x, y, w, h and class_id, but these have {list(names)}",
+            file=file,
+            fix="Save them as Prophesee's data sets do.",
+        )
+    table = table[np.argsort(table[time], kind="stable")]
+    boxes = np.stack([table[field].astype(np.float32) for field in "xywh"], 1).reshape(len(table), 4)
+    if not np.isfinite(boxes).all() or (boxes[:, 2:] < 0).any():
+        raise DataError("A box has a negative size or an undefined corner", file=file, fix="Remove it.")
     boxes[:, 2:] += boxes[:, :2]
+    labels, times = table["class_id"].astype(np.int64), table[time].astype(np.int64)
     return {"boxes": boxes, "labels": labels, "box_times": times}
 
 
@@ -52,7 +56,7 @@ def parse_intervals(data: bytes, file: str) -> dict[str, np.ndarray]:
     columns, first = _find_header(rows, file)
     intervals = []
     for row in rows[first:]:
-        if row[0].startswith("#") or row == rows[first - 1] and first:
+        if row[0].startswith("#") or (first and row == rows[first - 1]):
             continue
         label, start, end = (_number(row, column, file) for column in columns)
         if end <= start:

@@ -1,0 +1,284 @@
+"""Random transforms of events. Each sample's result depends on its own seed alone."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from flash_data.events import kernels
+from flash_data.events.batch import EventBatch, offsets_of
+from flash_data.events.kernels import P_FLIP, T_OFFSET, T_SCALE, X_OFFSET, X_SCALE
+from flash_data.events.step import SensorSize, between, interval, number, sensor_setting, sides
+from flash_data.events.transforms import EVERYWHERE, Crop, EventStep, moved, unmoved
+from flash_data.formats.events.layout import EVENT, MAX_SIDE, MAX_TIME, join
+from flash_data.randomness import hashed, uniforms
+
+
+class RandomStep(EventStep):
+    _random = True
+
+
+def _chosen(seeds: np.ndarray, probability: float) -> np.ndarray:
+    return uniforms(seeds, 1)[:, 0] < probability
+
+
+class RandomCrop(Crop):
+    """Keeps a random part of the sensor.
+
+    Args:
+        sensor_size: (width, height, polarities), or None for the source's.
+        target_size: (width, height), or one number for both.
+    """
+
+    _random = True
+
+    def __init__(
+        self, sensor_size: SensorSize | None = None, target_size: int | tuple[int, int] | None = None
+    ) -> None:
+        self.sensor_size = sensor_setting(sensor_size)
+        self.target_size = self._size = sides("target_size", target_size)
+
+    def _corners(self, room: np.ndarray, seeds: Any) -> np.ndarray:
+        return np.floor(uniforms(seeds, 2) * (room + 1))
+
+
+class _Flip(RandomStep):
+    _axis: int
+
+    def __init__(self, sensor_size: SensorSize | None = None, p: float = 0.5) -> None:
+        self.sensor_size = sensor_setting(sensor_size)
+        self.p = number("p", p, 0, 1)
+
+    def _apply(self, batch: EventBatch, seeds: Any) -> EventBatch:
+        sensor, moves, flipped = self._checked_sensor(batch), unmoved(batch), _chosen(seeds, self.p)
+        moves[flipped, X_SCALE + self._axis] = -1
+        moves[flipped, X_OFFSET + self._axis] = sensor[self._axis] - 1
+        return moved(batch, moves, sensor)
+
+
+class RandomFlipLR(_Flip):
+    """Mirrors left and right.
+
+    Args:
+        sensor_size: (width, height, polarities), or None for the source's.
+        p: The probability.
+    """
+
+    _axis = 0
+
+
+class RandomFlipUD(_Flip):
+    """Mirrors top and bottom.
+
+    Args:
+        sensor_size: (width, height, polarities), or None for the source's.
+        p: The probability.
+    """
+
+    _axis = 1
+
+
+class RandomFlipPolarity(RandomStep):
+    """Swaps ON and OFF with probability `p`."""
+
+    def __init__(self, p: float = 0.5) -> None:
+        self.p = number("p", p, 0, 1)
+
+    def _apply(self, batch: EventBatch, seeds: Any) -> EventBatch:
+        moves = unmoved(batch)
+        moves[:, P_FLIP] = _chosen(seeds, self.p)
+        return moved(batch, moves, batch.sensor)
+
+
+class RandomTimeReversal(RandomStep):
+    """Plays a sample backwards. Its times then start at 0.
+
+    Args:
+        p: The probability.
+        flip_polarities: Also swap ON and OFF, as reversed motion would.
+    """
+
+    def __init__(self, p: float = 0.5, flip_polarities: bool = True) -> None:
+        self.p = number("p", p, 0, 1)
+        self.flip_polarities = flip_polarities
+
+    def _apply(self, batch: EventBatch, seeds: Any) -> EventBatch:
+        batch.check()
+        moves, backwards = unmoved(batch), _chosen(seeds, self.p)
+        moves[backwards, T_SCALE] = -1
+        moves[backwards, T_OFFSET] = batch.span()[1][backwards]
+        moves[backwards, P_FLIP] = self.flip_polarities
+        return moved(batch, moves, batch.sensor)
+
+
+class TimeSkew(EventStep):
+    """Multiplies times and adds an offset. A pair is a range to draw from, which makes it random.
+
+    Args:
+        coefficient: The factor.
+        offset: Microseconds.
+    """
+
+    def __init__(
+        self, coefficient: float | tuple[float, float], offset: float | tuple[float, float] = 0
+    ) -> None:
+        self.coefficient = interval("coefficient", coefficient, 0)
+        self.offset = interval("offset", offset, -MAX_TIME, MAX_TIME)
+        self._random = self.coefficient[0] != self.coefficient[1] or self.offset[0] != self.offset[1]
+
+    def _apply(self, batch: EventBatch, seeds: Any) -> EventBatch:
+        moves, draws = unmoved(batch), uniforms(seeds, 2) if self._random else np.zeros((len(batch), 2))
+        moves[:, T_SCALE] = between(self.coefficient, draws[:, 0])
+        moves[:, T_OFFSET] = between(self.offset, draws[:, 1])
+        return moved(batch, moves, batch.sensor)
+
+
+class SpatialJitter(RandomStep):
+    """Moves each event by its own normal draw, rounded to a pixel.
+
+    Args:
+        sensor_size: (width, height, polarities), or None for the source's.
+        var_x: The variance along x.
+        var_y: The variance along y.
+        sigma_xy: The covariance.
+        clip_outliers: Drop events that leave the sensor. If they stay, making frames is an error.
+    """
+
+    def __init__(
+        self,
+        sensor_size: SensorSize | None = None,
+        var_x: float = 1,
+        var_y: float = 1,
+        sigma_xy: float = 0,
+        clip_outliers: bool = True,
+    ) -> None:
+        self.sensor_size = sensor_setting(sensor_size)
+        self.var_x, self.var_y = number("var_x", var_x, 0, MAX_SIDE), number("var_y", var_y, 0, MAX_SIDE)
+        largest = math.sqrt(var_x * var_y)
+        self.sigma_xy = number("sigma_xy", sigma_xy, -largest, largest)
+        self.clip_outliers = clip_outliers
+
+    def _apply(self, batch: EventBatch, seeds: Any) -> EventBatch:
+        limits = np.array(EVERYWHERE)
+        if self.clip_outliers:
+            sensor = self._checked_sensor(batch)
+            limits[:4] = 0, sensor.width, 0, sensor.height
+        along_x = math.sqrt(self.var_x)
+        shared = self.sigma_xy / along_x if along_x else 0.0
+        mix = np.array([[along_x, 0], [shared, math.sqrt(max(self.var_y - shared**2, 0))], [0, 0]])
+        result = batch.rewritten(kernels.jitter, seeds, mix, limits)
+        return replace(result, sensor=self._known_sensor(batch.sensor))
+
+
+class TimeJitter(RandomStep):
+    """Moves each event in time by its own normal draw.
+
+    Args:
+        std: The standard deviation, in microseconds.
+        clip_negative: Drop events that land before t = 0.
+        sort_timestamps: Sort afterwards. If not, steps that need sorted times raise an error.
+    """
+
+    def __init__(self, std: float, clip_negative: bool = True, sort_timestamps: bool = True) -> None:
+        self.std = number("std", std, 0, MAX_TIME)
+        self.clip_negative = clip_negative
+        self.sort_timestamps = sort_timestamps
+
+    def _apply(self, batch: EventBatch, seeds: Any) -> EventBatch:
+        limits = np.array(EVERYWHERE)
+        if self.clip_negative:
+            limits[4] = 0
+        result = batch.rewritten(kernels.jitter, seeds, np.array([[0.0, 0], [0, 0], [self.std, 0]]), limits)
+        return result.sorted() if self.sort_timestamps else result
+
+
+class UniformNoise(RandomStep):
+    """Adds events all over the sensor, between the first event and the last. An empty sample stays empty.
+
+    Args:
+        sensor_size: (width, height, polarities), or None for the source's.
+        n: How many, or a range to draw that from.
+    """
+
+    def __init__(self, sensor_size: SensorSize | None = None, n: int | tuple[int, int] | None = None) -> None:
+        self.sensor_size = sensor_setting(sensor_size)
+        self.n = interval("n", n, 0)
+
+    def _apply(self, batch: EventBatch, seeds: Any) -> EventBatch:
+        sensor = self._checked_sensor(batch, ordered=True)
+        counts = between((self.n[0], self.n[1] + 1), uniforms(seeds, 1)[:, 0]).astype(np.int64)
+        counts *= batch.counts() > 0
+        offsets, owners = offsets_of(counts), np.arange(len(batch)).repeat(counts)
+        draws = uniforms(hashed(seeds[owners], np.arange(len(owners)) - offsets[owners] + 1), 4)
+        first, last = (times[owners] for times in batch.span())
+        noise = np.empty(len(owners), EVENT)
+        for column, (field, size) in enumerate(zip("xyp", sensor, strict=True)):
+            noise[field] = draws[:, column] * size
+        noise["t"] = first + (draws[:, 3] * (last - first + 1)).astype(np.int64)
+        added = EventBatch(noise, offsets)
+        events = join([part for i in range(len(batch)) for part in (batch.part(i), added.part(i))])
+        return replace(
+            batch, events=events, offsets=batch.offsets + offsets, sensor=sensor, surveyed=None
+        ).sorted()
+
+
+class DropEvent(RandomStep):
+    """Drops the fraction `p` of the events, chosen at random. A pair is a range to draw it from."""
+
+    def __init__(self, p: float | tuple[float, float]) -> None:
+        self.p = interval("p", p, 0, 1)
+
+    def _apply(self, batch: EventBatch, seeds: Any) -> EventBatch:
+        counts = batch.counts()
+        dropped = (between(self.p, uniforms(seeds, 1)[:, 0]) * counts + 0.5).astype(np.int64)
+        return batch.rewritten(kernels.thin, seeds, counts - dropped, subset=True)
+
+
+class DropEventByTime(RandomStep):
+    """Drops the events of one random interval.
+
+    Args:
+        duration_ratio: Its share of the sample's duration, or a range to draw that from.
+    """
+
+    def __init__(self, duration_ratio: float | tuple[float, float] = 0.2) -> None:
+        self.duration_ratio = interval("duration_ratio", duration_ratio, 0, 1)
+
+    def _apply(self, batch: EventBatch, seeds: Any) -> EventBatch:
+        batch.check()
+        draws, (first, last) = uniforms(seeds, 2), batch.span()
+        regions = np.tile(EVERYWHERE, (len(batch), 1))
+        _place(regions[:, 4:], last - first + 1, between(self.duration_ratio, draws[:, 0]), draws[:, 1])
+        regions[:, 4:] += first[:, None]
+        return batch.rewritten(kernels.select, regions, False, subset=True)
+
+
+class DropEventByArea(RandomStep):
+    """Drops the events of one random rectangle. Boxes stay, as they do behind any occlusion.
+
+    Args:
+        sensor_size: (width, height, polarities), or None for the source's.
+        area_ratio: The share of the sensor's width and of its height, or a range to draw that from.
+    """
+
+    def __init__(
+        self, sensor_size: SensorSize | None = None, area_ratio: float | tuple[float, float] = 0.2
+    ) -> None:
+        self.sensor_size = sensor_setting(sensor_size)
+        self.area_ratio = interval("area_ratio", area_ratio, 0, 1)
+
+    def _apply(self, batch: EventBatch, seeds: Any) -> EventBatch:
+        sensor, draws = self._checked_sensor(batch), uniforms(seeds, 3)
+        regions, ratio = np.tile(EVERYWHERE, (len(batch), 1)), between(self.area_ratio, draws[:, 0])
+        _place(regions[:, 0:2], sensor.width, ratio, draws[:, 1])
+        _place(regions[:, 2:4], sensor.height, ratio, draws[:, 2])
+        return replace(batch.rewritten(kernels.select, regions, False, subset=True), sensor=sensor)
+
+
+def _place(ranges: np.ndarray, total: Any, ratio: np.ndarray, draws: np.ndarray) -> None:
+    length = np.floor(total * ratio)
+    ranges[:, 0] = draws * (total - length + 1)
+    ranges[:, 1] = ranges[:, 0] + length

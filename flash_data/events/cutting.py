@@ -1,0 +1,203 @@
+"""Cuts a recording into slices while it is read, holding only the pieces that slices to come will need."""
+
+from __future__ import annotations
+
+import bisect
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from flash_data.errors import DataError
+from flash_data.events import kernels
+from flash_data.events.slicers import Extent, Slicer
+from flash_data.formats.events.layout import EVENT
+from flash_data.formats.events.reader import Cursor, Piece
+
+Pieces = Callable[[Cursor | None], Iterator[Piece]]
+_HELD_EVENTS = (64 << 20) // EVENT.itemsize
+_SLICES_AT_ONCE = 4096
+_BOX_FIELDS = ("boxes", "labels", "box_times")
+
+
+class Cut(NamedTuple):
+    """A slice.
+
+    Attributes:
+        number: Its place among the recording's slices.
+        data: Its events' bytes.
+        start: Its window, in microseconds, up to `end`.
+        first: Its first event's index in the recording.
+        piece: The index of the first event of the piece that holds that event, then that piece's cursor.
+        resume: With this, `cut` starts again at this slice.
+    """
+
+    number: int
+    data: bytes
+    start: int
+    end: int
+    first: int
+    piece: tuple[int, ...]
+    resume: tuple[int, ...]
+
+
+class _Held:
+    """Consecutive pieces. `bases` has each one's first index in the recording, and the index after all."""
+
+    def __init__(self, base: int) -> None:
+        self.bases = [base]
+        self.events: list[np.ndarray] = []
+        self.cursors: list[Cursor] = []
+
+    def add(self, events: np.ndarray, cursor: Cursor) -> None:
+        self.bases.append(self.bases[-1] + len(events))
+        self.events.append(events)
+        self.cursors.append(cursor)
+
+    def drop_before(self, bound: int, by_time: bool) -> None:
+        while len(self.events) > 1 and (self.events[0]["t"][-1] if by_time else self.bases[1] - 1) < bound:
+            del self.bases[0], self.events[0], self.cursors[0]
+
+    def indices(self, times: np.ndarray) -> np.ndarray:
+        indices, inside = np.full(len(times), self.bases[0]), np.empty(len(times), np.int64)
+        owners = np.zeros(len(times), np.int64)
+        for events in self.events:
+            kernels.locate(events, np.array([0, len(events)]), owners, times, inside)
+            indices += inside
+        return indices
+
+    def holder(self, index: int) -> int:
+        return min(bisect.bisect_right(self.bases, index), len(self.events)) - 1
+
+    def place(self, piece: int) -> tuple[int, ...]:
+        return (self.bases[piece], *self.cursors[piece]) if self.events else (0,)
+
+    def time(self, index: int) -> int:
+        """An event's time; past the last event, the microsecond after it."""
+        if index >= self.bases[-1]:
+            return int(self.events[-1]["t"][-1]) + 1 if self.events else 0
+        piece = self.holder(index)
+        return int(self.events[piece]["t"][index - self.bases[piece]])
+
+    def data(self, first: int, end: int) -> bytes:
+        pieces = range(self.holder(first), self.holder(end - 1) + 1) if end > first else ()
+        return b"".join(
+            self.events[i][max(first - self.bases[i], 0) : end - self.bases[i]].view(np.uint8) for i in pieces
+        )
+
+
+def cut(pieces: Pieces, slicer: Slicer, resume: tuple[int, ...] | None = None) -> Iterator[Cut]:
+    """The slices in order. Each comes as soon as an event beyond it has been read."""
+    if resume is not None:
+        number, first, last, count, base, *cursor = resume
+        stream, whole = pieces(tuple(cursor) or None), Extent(first, last, count)
+    else:
+        number, first, base = 0, None, 0
+        stream, whole = _measured(pieces) if slicer._needs_extent else (pieces(None), Extent(0, 0, 0))
+    held, seen = _Held(base), Extent(0, 0, 0)
+    while True:
+        piece = next(stream, None)
+        if piece is not None:
+            held.add(*piece)
+            first = int(piece[0]["t"][0]) if first is None else first
+            seen = Extent(first, int(piece[0]["t"][-1]), held.bases[-1])
+        extent = whole if slicer._needs_extent else seen
+        count = int(slicer._counts(extent))
+        while number < count:
+            starts, ends = slicer._bounds(np.arange(number, min(count, number + _SLICES_AT_ONCE)), extent)
+            ready = len(ends)
+            if piece is not None:
+                waiting = ends > seen.last if slicer._by_time else ends >= seen.events
+                ready = int(np.append(waiting, True).argmax())
+            if not ready:
+                break
+            yield from _slices(held, slicer._by_time, number, starts[:ready], ends[:ready], extent)
+            number += ready
+        if piece is None or (number >= count and slicer._count_is_fixed() and not slicer._needs_extent):
+            return
+        if number < count or not slicer._count_is_fixed():
+            held.drop_before(slicer._needed_from(number, extent), slicer._by_time)
+        else:
+            held.drop_before(held.bases[-1], by_time=False)
+
+
+def _slices(
+    held: _Held, by_time: bool, number: int, starts: np.ndarray, ends: np.ndarray, extent: Extent
+) -> Iterator[Cut]:
+    if by_time:
+        firsts, lasts = held.indices(np.concatenate([starts, ends])).reshape(2, -1).tolist()
+    else:
+        firsts, lasts = np.minimum([starts, ends], held.bases[-1]).tolist()
+    state = (*extent, *held.place(0))
+    for first, last, start, end in zip(firsts, lasts, starts.tolist(), ends.tolist(), strict=True):
+        window = (start, end) if by_time else (held.time(first), held.time(last))
+        yield Cut(
+            number, held.data(first, last), *window, first, held.place(held.holder(first)), (number, *state)
+        )
+        number += 1
+
+
+def _measured(pieces: Pieces) -> tuple[Iterator[Piece], Extent]:
+    """Bins depend on the recording's end. A short one is kept in memory, a long one read twice."""
+    kept: list[Piece] = []
+    first = last = count = 0
+    for events, cursor in pieces(None):
+        first, last = first if count else int(events["t"][0]), int(events["t"][-1])
+        count += len(events)
+        if count <= _HELD_EVENTS or len(events) == count:
+            kept.append((events, cursor))
+        else:
+            kept.clear()
+    return iter(kept) if kept or not count else pieces(None), Extent(first, last, count)
+
+
+def read_range(pieces: Pieces, piece: tuple[int, ...], first: int, count: int) -> bytes:
+    """A slice's events again, from its `Cut.piece`."""
+    held = _Held(piece[0])
+    for events, cursor in pieces(piece[1:] or None):
+        held.add(events, cursor)
+        if held.bases[-1] >= first + count:
+            break
+    return held.data(first, min(first + count, held.bases[-1]))
+
+
+def checked_annotations(fields: Mapping[str, Any]) -> dict[str, Any]:
+    """A recording's fields, with boxes and intervals as arrays in order of time."""
+    fields = dict(fields)
+    if "intervals" in fields:
+        intervals = np.asarray(fields["intervals"], np.int64)
+        if intervals.size and intervals.shape[1:] != (3,):
+            raise DataError(
+                f"intervals has the shape {intervals.shape}", fix="Give rows of label, start, end."
+            )
+        fields["intervals"] = intervals.reshape(-1, 3)
+    if "box_times" in fields:
+        columns = {name: np.asarray(fields[name]) for name in _BOX_FIELDS if name in fields}
+        if len({len(column) for column in columns.values()}) > 1:
+            raise DataError("boxes, labels and box_times differ in length", fix="Give one of each per box.")
+        order = np.argsort(columns["box_times"], kind="stable")
+        fields |= {name: column[order] for name, column in columns.items()}
+    return fields
+
+
+def follow(
+    label: Any, fields: dict[str, Any], start: int, end: int, reset: bool
+) -> tuple[Any, dict[str, Any]]:
+    """The label and fields of the slice from `start` to `end`.
+
+    Its label is that of the interval that covers most of it, if that is at least half.
+    """
+    fields, origin = dict(fields), start if reset else 0
+    if "box_times" in fields:
+        inside = slice(*np.searchsorted(fields["box_times"], (start, end)))
+        fields |= {name: fields[name][inside].copy() for name in _BOX_FIELDS if name in fields}
+        fields["box_times"] -= origin
+    if "intervals" in fields:
+        whole = fields["intervals"]
+        clipped = np.hstack([whole[:, :1], whole[:, 1:].clip(start, end) - origin])
+        shared = clipped[:, 2] - clipped[:, 1]
+        if shared.any():
+            best = np.lexsort((whole[:, 2] - whole[:, 1], -shared))[0]  # at a tie, the one that fits closest
+            label = int(whole[best, 0]) if 2 * shared[best] >= end - start else label
+        fields["intervals"] = clipped[shared > 0]
+    return label, fields

@@ -1,0 +1,285 @@
+"""The recordings that some paths stand for. Files are listed, and at most a few are opened."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import os
+import re
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from flash_data.errors import DataError
+from flash_data.events.batch import EventBatch, offsets_of
+from flash_data.events.samples import EventSamples, Take
+from flash_data.formats import patterns, remote
+from flash_data.formats.events import arrays
+from flash_data.formats.events.annotations import BOXES_SUFFIX, INTERVALS_SUFFIX, parse_boxes, parse_intervals
+from flash_data.formats.events.layout import Sensor
+from flash_data.formats.events.names import SUFFIXES, is_recording_name
+from flash_data.formats.events.reader import ReadOptions
+from flash_data.formats.events.recording import NO_LABEL, Recording
+from flash_data.formats.events.small_files import read_bin_files
+from flash_data.formats.urls import basename, identity, split_tail
+from flash_data.randomness import key_of
+
+MAX_FOLDER_DEPTH = 16
+_SMALL_FILE = 1 << 20
+_LARGEST_NUMBERED_CLASS = 99_999
+_LOOKED_AT = 8
+_STEM = re.compile(r"(_td|_cd)?\.\w+$", re.IGNORECASE)
+
+
+class Listing:
+    """One recording per file.
+
+    Attributes:
+        labels: Each recording's class, or -1.
+    """
+
+    labels: np.ndarray
+    classes: Sequence[str] | None
+
+    def __init__(self, urls: list[str], options: ReadOptions, listed: set[str] | None) -> None:
+        self.urls, self.options = urls, options
+        self._listed = listed  # all files beside the recordings, where folders were listed
+
+    def __len__(self) -> int:
+        return len(self.urls)
+
+    def place(self, index: int) -> tuple[str, str]:
+        """The file, and a name that stays the same when the data is moved."""
+        return self._names[index], self._names[index][self._root :]
+
+    def takes(self, indices: Sequence[int]) -> list[Take]:
+        return [
+            Take(
+                Recording(self.urls[i], self.options), int(self.labels[i]), self._annotations(i), self.options
+            )
+            for i in indices
+        ]
+
+    def samples(self, indices: Sequence[int]) -> EventSamples:
+        batch = self.small_batch(indices)
+        if batch is not None:
+            return EventSamples(batch, {"label": self.labels[indices].tolist()})
+        samples = EventSamples.of(self.takes(indices))
+        samples.batch.names = [self.place(i)[0] for i in indices]
+        return samples
+
+    def small_batch(self, indices: Sequence[int]) -> EventBatch | None:
+        """Small local `.bin` files at once; None for other files, and where one of them is faulty."""
+        if not self._all_small_bins:
+            return None
+        paths = [self.urls[index] for index in indices]
+        found = read_bin_files(paths, self.usual_bytes)
+        if found is None:
+            return None
+        batch = EventBatch(*found, names=paths)
+        batch = batch.sorted() if self.options.sort else batch
+        fits = self.options.sensor is None or batch.survey().fits(self.options.sensor)
+        return batch if fits and batch.survey().ordered else None
+
+    @cached_property
+    def sensor(self) -> Sensor | None:
+        """That of the first file that can be opened. The others report their faults when they are read."""
+        for url in self.urls[:_LOOKED_AT]:
+            with contextlib.suppress(DataError):
+                return Recording(url, self.options).sensor()
+        return None
+
+    @cached_property
+    def usual_bytes(self) -> int:
+        some = range(0, len(self.urls), -(-len(self.urls) // _LOOKED_AT))
+        return sum(self.size(index) or 0 for index in some) // len(some) + 1
+
+    def size(self, index: int) -> int | None:
+        with contextlib.suppress(DataError):
+            return remote.stat(self.urls[index]).size
+        return None
+
+    def fingerprint(self) -> str:
+        return f"{len(self)} recordings {key_of(*(name[self._root :] for name in self._names)):016x}"
+
+    def state(self) -> str:
+        """Changes when any file does."""
+        files = self.urls + [url for i in range(len(self.urls)) for url in self.sidecars(i).values()]
+        versions = (f"{identity(url)} {_version(url)}" for url in files)
+        return f"{key_of(repr(self.options), self.labels.tobytes().hex(), *versions):016x}"
+
+    def sidecars(self, index: int) -> dict[str, str]:
+        head, tail = split_tail(self.urls[index])
+        if head.lower().endswith(".bin"):
+            return {}
+        stem = _STEM.sub("", head)
+        exists = remote.exists if self._listed is None else self._listed.__contains__
+        urls = {suffix: stem + suffix + tail for suffix in (BOXES_SUFFIX, INTERVALS_SUFFIX)}
+        return {suffix: url for suffix, url in urls.items() if exists(url)}
+
+    def _annotations(self, index: int) -> dict[str, Any]:
+        fields: dict[str, Any] = {}
+        for suffix, url in self.sidecars(index).items():
+            parse = parse_boxes if suffix == BOXES_SUFFIX else parse_intervals
+            fields |= parse(remote.read_bytes(url), remote.redact(url))
+        return fields
+
+    @cached_property
+    def _names(self) -> list[str]:
+        return [url if url.startswith("/") else remote.redact(url) for url in self.urls]
+
+    @cached_property
+    def _root(self) -> int:
+        return os.path.commonprefix(self._names).rfind("/") + 1  # noqa: RUF071 (these may be URLs)
+
+    @cached_property
+    def _all_small_bins(self) -> bool:
+        local = all(url.startswith("/") and url.endswith(".bin") for url in self.urls)
+        return local and self.usual_bytes <= _SMALL_FILE
+
+
+def _version(url: str) -> Any:
+    try:
+        return tuple(remote.stat(url))
+    except DataError:
+        return "missing"
+
+
+class SpikeListing(Listing):
+    """HDF5 files in the SHD layout, each with many recordings."""
+
+    def __init__(self, urls: list[str], options: ReadOptions) -> None:
+        super().__init__(urls, options, set())
+        labels = []
+        for url in urls:
+            with _hdf5(url) as file:
+                count = arrays.spike_count(file)
+                if count is None:
+                    raise DataError("The file has no group `spikes`, as the first has", fix="Leave it out.")
+                own, self.classes = arrays.spike_labels(file)
+                labels.append(np.full(count, NO_LABEL) if own is None else own)
+        self.labels, self._starts = np.concatenate(labels), offsets_of([len(own) for own in labels])
+        self.sensor = options.sensor or arrays.SPIKE_SENSOR
+        self.usual_bytes = 1 << 16
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    def place(self, index: int) -> tuple[str, str]:
+        file = int(np.searchsorted(self._starts, index, "right")) - 1
+        name, key = super().place(file)
+        return name, f"{key}:{index - self._starts[file]}"
+
+    def takes(self, indices: Sequence[int]) -> list[Take]:
+        files, takes = np.searchsorted(self._starts, indices, "right") - 1, {}
+        for file in np.unique(files).tolist():
+            wanted = np.asarray(indices)[files == file]
+            with _hdf5(self.urls[file]) as opened:
+                parts = arrays.read_spikes(opened, (wanted - self._starts[file]).tolist(), self.options)
+            for index, events in zip(wanted.tolist(), parts, strict=True):
+                takes[index] = Take(events, int(self.labels[index]), {}, self.options)
+        return [takes[index] for index in indices]
+
+    def samples(self, indices: Sequence[int]) -> EventSamples:
+        samples = super().samples(indices)
+        samples.batch.check(self.sensor)
+        return samples
+
+    def size(self, index: int) -> int | None:
+        return None
+
+
+@contextlib.contextmanager
+def _hdf5(url: str) -> Iterator[Any]:
+    try:
+        with contextlib.ExitStack() as closing:
+            file = url if url.startswith("/") else closing.enter_context(remote.open_seekable(url))
+            yield closing.enter_context(arrays.open_hdf5_file(file))
+    except DataError as error:
+        error.file = error.file or remote.redact(url)
+        raise
+
+
+def list_recordings(paths: list[str], options: ReadOptions, classes: Sequence[str] | None) -> Listing:
+    urls, listed, nested = _find(paths)
+    if basename(urls[0]).lower().endswith((".h5", ".hdf5")) and _holds_spikes(urls[0]):
+        spikes = SpikeListing(urls, options)
+        spikes.classes = classes or spikes.classes
+        return spikes
+    listing = Listing(urls, options, listed)
+    listing.labels, listing.classes = np.full(len(urls), NO_LABEL), classes
+    folders = [split_tail(url)[0].rsplit("/", 2)[-2] for url in urls]
+    by_folder = nested or len(set(folders)) > 1 or (classes is not None and folders[0] in classes)
+    if by_folder and not listing.sidecars(0):
+        listing.classes = _class_names(folders) if classes is None else classes
+        labels = {name: label for label, name in enumerate(listing.classes)}
+        if classes is None and _are_numbers(set(folders)):
+            labels = {name: int(name) for name in set(folders)}
+        if unknown := sorted(set(folders) - set(labels)):
+            raise DataError(
+                f"The folders {unknown[:5]} are not among the classes", fix="Add them to classes=."
+            )
+        listing.labels = np.array([labels[folder] for folder in folders], np.int64)
+    return listing
+
+
+def _holds_spikes(url: str) -> bool:
+    with contextlib.suppress(DataError), _hdf5(url) as file:
+        return arrays.spike_count(file) is not None
+    return False  # a damaged file is reported when it is read, where it can be skipped
+
+
+def _are_numbers(names: set[str]) -> bool:
+    return all(name.isascii() and name.isdigit() and int(name) <= _LARGEST_NUMBERED_CLASS for name in names)
+
+
+def _class_names(folders: list[str]) -> list[str]:
+    names = set(folders)
+    return list(map(str, range(max(map(int, names)) + 1))) if _are_numbers(names) else sorted(names)
+
+
+def _find(paths: list[str]) -> tuple[list[str], set[str] | None, bool]:
+    """The recordings, all listed files if only folders were given, and whether there were subfolders."""
+    urls: list[str] = []
+    listed: set[str] | None = set()
+    nested = False
+    for path in itertools.chain.from_iterable(map(_alternatives, paths)):
+        if not is_recording_name(path) and patterns.is_folder(path):
+            found = list(_walk(path, 0))
+            own = [url for url, _ in found if is_recording_name(url)]
+            nested = nested or any(depth and is_recording_name(url) for url, depth in found)
+            if listed is not None:
+                listed.update(url for url, _ in found)
+        else:
+            files = (file for files, _ in patterns.find_each(path) for file in files)
+            own = [file.url for file in files if file.found_by == "name" or is_recording_name(file.url)]
+            listed = None
+        if not own:
+            raise DataError(
+                "There are no event recordings here",
+                file=remote.redact(path),
+                fix=f"Check the path. Their names end in {', '.join(SUFFIXES)}.",
+            )
+        urls += own
+    if not urls:
+        raise DataError("The list of recordings is empty", fix="Check the pattern that made it.")
+    return urls, listed, nested
+
+
+def _alternatives(path: str) -> list[str]:
+    return [path] if "{" not in path or os.path.lexists(path) else patterns.expand_braces(path)
+
+
+def _walk(folder: str, depth: int) -> Iterator[tuple[str, int]]:
+    if depth > MAX_FOLDER_DEPTH:
+        raise DataError(
+            f"Folders are nested more than {MAX_FOLDER_DEPTH} deep",
+            file=remote.redact(folder),
+            fix="Remove any link that leads back up.",
+        )
+    files, folders = patterns.list_folder(folder)
+    yield from ((file.url, depth) for file in files)
+    for inner in folders:
+        yield from _walk(inner, depth + 1)

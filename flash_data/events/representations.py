@@ -1,0 +1,269 @@
+"""From events to frames."""
+
+from __future__ import annotations
+
+import functools
+import logging
+import math
+from typing import Any, Literal, get_args
+
+import numpy as np
+
+from flash_data.errors import DataError
+from flash_data.events import frame_kernels
+from flash_data.events.batch import EventBatch, FrameBatch
+from flash_data.events.slicers import (
+    Cuts,
+    Extent,
+    SliceByEventBins,
+    SliceByEventCount,
+    SliceByTime,
+    SliceByTimeBins,
+    Slicer,
+)
+from flash_data.events.step import SensorSize, Step, number, sensor_setting, whole
+from flash_data.formats.events.layout import Sensor
+
+CountType = Literal["uint8", "int16", "int32", "float32"]
+MAX_SAMPLE_BYTES = 4 << 30
+_LARGEST_COUNT = {"uint8": 255, "int16": 32767, "int32": 2**31 - 1, "float32": 2**24}
+
+
+class Representation(Step):
+    _has_time_axis = True
+
+
+def _picture(sensor: Sensor) -> tuple[int, ...]:
+    """A sensor of one row, such as a cochlea, has no axis for y."""
+    return (sensor.width,) if sensor.height == 1 else (sensor.height, sensor.width)
+
+
+def _zeros(batch: EventBatch, shape: tuple[int, ...], dtype: str, largest: int = 0) -> np.ndarray:
+    if math.prod(shape) * np.dtype(dtype).itemsize > MAX_SAMPLE_BYTES:
+        raise DataError(
+            f"Frames of shape {shape} would take more than {MAX_SAMPLE_BYTES >> 30} GiB for one sample",
+            file=batch.name(largest),
+            fix="Use longer windows, or cut the recording with fd.events.Sliced.",
+        )
+    return np.zeros((len(batch), *shape), dtype)
+
+
+def _lengths(slicer: Slicer, cuts: Cuts, batch: EventBatch) -> np.ndarray:
+    """An empty slice gets as many frames as it would have had if events had filled it."""
+    empty = batch.counts() == 0
+    if batch.durations is None or not isinstance(slicer, SliceByTime) or not empty.any():
+        return cuts.counts
+    start = np.full(len(batch), slicer.start_time or 0)
+    filled = slicer._counts(Extent(start, start + batch.durations * empty - 1, 1))
+    return np.where(empty, filled, cuts.counts)
+
+
+def _count_type(dtype: str) -> str:
+    if dtype not in _LARGEST_COUNT:
+        raise ValueError(f"dtype must be one of {get_args(CountType)}, not {dtype!r}.")
+    return dtype
+
+
+def _count(batch: EventBatch, ranges: Any, places: np.ndarray, frames: np.ndarray, row: int, on: int) -> None:
+    dtype = frames.dtype.name
+    if frame_kernels.count(batch.events, *ranges, places, frames.reshape(-1), row, on, _LARGEST_COUNT[dtype]):
+        _say_saturated(dtype)
+
+
+@functools.cache
+def _say_saturated(dtype: str) -> None:
+    logging.getLogger("flash_data").warning(
+        'A pixel has more than %d events in one frame, where its count stops. Pass dtype="int32".',
+        _LARGEST_COUNT[dtype],
+    )
+
+
+class ToFrame(Representation):
+    """Counts events into frames [T, P, H, W]. Give one of the four ways to cut.
+
+    Args:
+        sensor_size: (width, height, polarities), or None for the source's. With one polarity, all events
+            are counted together. With a height of 1 the frames are [T, P, W].
+        time_window: Microseconds per frame.
+        event_count: Events per frame.
+        n_time_bins: This many frames of equal duration.
+        n_event_bins: This many frames with equally many events.
+        overlap: Microseconds, events, or for bins a fraction, as in the slicers.
+        include_incomplete: As in `SliceByTime` and `SliceByEventCount`.
+        start_time: With the two ways by time: the origin. By default the first event.
+        end_time: With the two ways by time: where the frames stop.
+        keep_tail: Lose no event. False gives Tonic's results.
+        dtype: Counts stop at its largest value, with a warning.
+    """
+
+    def __init__(
+        self,
+        sensor_size: SensorSize | None = None,
+        time_window: float | None = None,
+        event_count: int | None = None,
+        n_time_bins: int | None = None,
+        n_event_bins: int | None = None,
+        overlap: float = 0,
+        include_incomplete: bool | None = None,
+        start_time: float | None = None,
+        end_time: float | None = None,
+        *,
+        keep_tail: bool = True,
+        dtype: CountType = "int16",
+    ) -> None:
+        self.sensor_size = sensor_setting(sensor_size)
+        self.dtype = _count_type(dtype)
+        if [time_window, event_count, n_time_bins, n_event_bins].count(None) != 3:
+            raise ValueError("Give ToFrame one of time_window, event_count, n_time_bins and n_event_bins.")
+        if time_window is None and n_time_bins is None and (start_time, end_time) != (None, None):
+            raise ValueError("start_time and end_time go with time_window or n_time_bins.")
+        limits: dict[str, Any] = {"start_time": start_time, "end_time": end_time, "keep_tail": keep_tail}
+        self.slicer: Slicer
+        if time_window is not None:
+            self.slicer = SliceByTime(time_window, overlap, include_incomplete, **limits)
+        elif n_time_bins is not None:
+            self.slicer = SliceByTimeBins(n_time_bins, overlap, **limits)
+        elif event_count is not None:
+            shared = whole("overlap", overlap)
+            self.slicer = SliceByEventCount(event_count, shared, include_incomplete, keep_tail=keep_tail)
+        else:
+            self.slicer = SliceByEventBins(
+                whole("n_event_bins", n_event_bins, 1), overlap, keep_tail=keep_tail
+            )
+
+    def _apply(self, batch: EventBatch, seeds: Any) -> FrameBatch:
+        sensor, cuts = self._checked_sensor(batch), self.slicer._cut(batch)
+        lengths, pixels = _lengths(self.slicer, cuts, batch), sensor.width * sensor.height
+        longest = int(lengths.max())
+        frames = _zeros(
+            batch, (longest, sensor.polarities, *_picture(sensor)), self.dtype, int(lengths.argmax())
+        )
+        places = (cuts.owners * longest + cuts.numbers) * (sensor.polarities * pixels)
+        _count(
+            batch, (cuts.firsts, cuts.ends), places, frames, sensor.width, (sensor.polarities - 1) * pixels
+        )
+        return FrameBatch(frames, lengths, batch.boxes)
+
+
+class ToImage(Representation):
+    """Counts all events into one image [P, H, W].
+
+    Args:
+        sensor_size: (width, height, polarities), or None for the source's.
+        dtype: Counts stop at its largest value, with a warning.
+    """
+
+    _has_time_axis = False
+
+    def __init__(self, sensor_size: SensorSize | None = None, *, dtype: CountType = "int16") -> None:
+        self.sensor_size = sensor_setting(sensor_size)
+        self.dtype = _count_type(dtype)
+
+    def _apply(self, batch: EventBatch, seeds: Any) -> FrameBatch:
+        sensor = self._checked_sensor(batch)
+        pixels, ranges = sensor.width * sensor.height, (batch.offsets[:-1], batch.offsets[1:])
+        frames = _zeros(batch, (sensor.polarities, *_picture(sensor)), self.dtype)
+        places = np.arange(len(batch)) * (sensor.polarities * pixels)
+        _count(batch, ranges, places, frames, sensor.width, (sensor.polarities - 1) * pixels)
+        return FrameBatch(frames, None, batch.boxes)
+
+
+class ToStackedHistogram(Representation):
+    """Counts events into uint8 [P * n_time_bins, H, W]: the OFF bins in order of time, then the ON bins.
+
+    Args:
+        sensor_size: (width, height, polarities), or None for the source's.
+        n_time_bins: How many bins of equal duration.
+        count_cutoff: Counts stop here.
+        start_time: Where the first bin begins. By default at the first event.
+        end_time: Where the last ends. By default after the last event.
+    """
+
+    _has_time_axis = False
+
+    def __init__(
+        self,
+        sensor_size: SensorSize | None = None,
+        n_time_bins: int = 10,
+        *,
+        count_cutoff: int = 255,
+        start_time: float | None = None,
+        end_time: float | None = None,
+    ) -> None:
+        self.sensor_size = sensor_setting(sensor_size)
+        self.slicer = SliceByTimeBins(n_time_bins, start_time=start_time, end_time=end_time)
+        self.count_cutoff = whole("count_cutoff", number("count_cutoff", count_cutoff, 1, 255))
+
+    def _apply(self, batch: EventBatch, seeds: Any) -> FrameBatch:
+        sensor, cuts, bins = self._checked_sensor(batch), self.slicer._cut(batch), self.slicer.bin_count
+        pixels = sensor.width * sensor.height
+        frames = _zeros(batch, (sensor.polarities * bins, *_picture(sensor)), "uint8")
+        places = (cuts.owners * (sensor.polarities * bins) + cuts.numbers) * pixels
+        layout = sensor.width, (sensor.polarities - 1) * bins * pixels
+        frame_kernels.count(
+            batch.events, cuts.firsts, cuts.ends, places, frames.reshape(-1), *layout, self.count_cutoff
+        )
+        return FrameBatch(frames, None, batch.boxes)
+
+
+class ToVoxelGrid(Representation):
+    """float32 [n_time_bins, 1, H, W]: each event's sign, shared between the two bins nearest in time.
+
+    Args:
+        sensor_size: (width, height, polarities), or None for the source's.
+        n_time_bins: How many bins.
+        keep_tail: The last event falls on the last bin, so every event counts in full. False gives Tonic's
+            grid, where it falls one bin further and the weight beyond the last bin is lost.
+    """
+
+    def __init__(
+        self, sensor_size: SensorSize | None = None, n_time_bins: int = 5, *, keep_tail: bool = True
+    ) -> None:
+        self.sensor_size = sensor_setting(sensor_size)
+        self.n_time_bins = whole("n_time_bins", n_time_bins, 1)
+        self.keep_tail = keep_tail
+
+    def _apply(self, batch: EventBatch, seeds: Any) -> FrameBatch:
+        sensor, bins = self._checked_sensor(batch, ordered=True), self.n_time_bins
+        frames = _zeros(batch, (bins, 1, *_picture(sensor)), "float32")
+        layout = sensor.width, sensor.width * sensor.height, bins, bins - self.keep_tail
+        frame_kernels.voxels(batch.events, batch.offsets, frames.reshape(-1), *layout)
+        return FrameBatch(frames, None, batch.boxes)
+
+
+class ToTimesurface(Representation):
+    """float32 [T, P, H, W]: every `dt`, `exp(-age / tau)` of each pixel's latest event, or 0 without one.
+
+    Args:
+        sensor_size: (width, height, polarities), or None for the source's.
+        dt: Microseconds between surfaces, counted from the first event.
+        tau: The time constant, in microseconds.
+        keep_tail: Add a surface for the last, incomplete window. False gives Tonic's results.
+    """
+
+    def __init__(
+        self,
+        sensor_size: SensorSize | None = None,
+        dt: float | None = None,
+        tau: float | None = None,
+        *,
+        keep_tail: bool = True,
+    ) -> None:
+        self.sensor_size = sensor_setting(sensor_size)
+        self.slicer = SliceByTime(number("dt", dt, 1), keep_tail=keep_tail)
+        self.tau = float(number("tau", tau, 1e-9))
+
+    def _apply(self, batch: EventBatch, seeds: Any) -> FrameBatch:
+        sensor, cuts, dt = self._checked_sensor(batch), self.slicer._cut(batch), self.slicer.time_window
+        lengths, pixels = _lengths(self.slicer, cuts, batch), sensor.width * sensor.height
+        longest, size = int(lengths.max()), sensor.polarities * pixels
+        frames = _zeros(
+            batch, (longest, sensor.polarities, *_picture(sensor)), "float32", int(lengths.argmax())
+        )
+        places = (cuts.owners * longest + cuts.numbers) * size
+        moments = batch.span()[0][cuts.owners] + (cuts.numbers + 1.0) * dt
+        frame_kernels.surfaces(
+            *(batch.events, cuts.firsts, cuts.ends, places, cuts.numbers, moments, frames.reshape(-1)),
+            *(sensor.width, size - pixels, size, math.exp(-dt / self.tau), self.tau),
+        )
+        return FrameBatch(frames, lengths, batch.boxes)

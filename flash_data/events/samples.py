@@ -1,0 +1,137 @@
+"""How events and their labels are found in a sample, and how sources hand over a batch of them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from flash_data.errors import DataError
+from flash_data.events.batch import EventBatch
+from flash_data.formats.events.annotations import boxes_of, parse_boxes, parse_intervals
+from flash_data.formats.events.layout import as_events, sorted_by_time
+from flash_data.formats.events.names import is_recording_name
+from flash_data.formats.events.reader import Cursor, Piece, ReadOptions
+from flash_data.formats.events.recording import NO_LABEL, Recording
+
+_LABEL_FIELDS = ("label", "cls", "target")
+_DEEPEST = 3
+_PLAIN = ReadOptions()
+
+
+@dataclass
+class Take:
+    """A recording that may not have been read yet, with its label and its other fields."""
+
+    content: Recording | Any
+    given_label: Any = NO_LABEL
+    fields: dict[str, Any] = field(default_factory=dict)
+    options: ReadOptions = _PLAIN
+
+    @property
+    def label(self) -> Any:
+        """Known once reading has begun, as a file may hold its own."""
+        own = self.content.label if isinstance(self.content, Recording) else NO_LABEL
+        return self.given_label if own == NO_LABEL else own
+
+    def events(self) -> np.ndarray:
+        if isinstance(self.content, Recording):
+            return self.content.read()
+        events = as_events(self.content)
+        return sorted_by_time(events) if self.options.sort else events
+
+    def pieces(self, cursor: Cursor | None) -> Iterator[Piece]:
+        if isinstance(self.content, Recording):
+            yield from self.content.pieces(cursor)
+        elif len(events := self.events()):
+            EventBatch.of([events]).check(self.options.sensor)
+            yield events, (0,)
+
+
+class EventSamples(Sequence[dict[str, Any]]):
+    """A batch of samples whose events lie end to end. Dicts are only made if someone asks for them."""
+
+    def __init__(
+        self,
+        batch: EventBatch,
+        columns: dict[str, Sequence[Any]],
+        fields: Sequence[Mapping[str, Any] | None] | None = None,
+    ) -> None:
+        self.batch, self.columns, self.fields = batch, columns, fields
+
+    @classmethod
+    def of(cls, takes: Sequence[Take]) -> EventSamples:
+        batch = EventBatch.of([take.events() for take in takes])
+        return cls(batch, {"label": [take.label for take in takes]}, [take.fields for take in takes])
+
+    def __len__(self) -> int:
+        return len(self.batch)
+
+    def __getitem__(self, row: int) -> dict[str, Any]:  # type: ignore[override]
+        row = range(len(self))[row]
+        sample = {"events": self.batch.part(row)} | {
+            name: column[row] for name, column in self.columns.items()
+        }
+        others = self.fields[row] if self.fields else None
+        return sample | {name: value for name, value in (others or {}).items() if name not in sample}
+
+
+def take_of(sample: Any, options: ReadOptions = _PLAIN) -> Take:
+    """Reads our own samples, tar samples, Tonic's `(data, target)` pairs and bare arrays."""
+    if isinstance(sample, tuple | list) and len(sample) == 2:
+        data, target = sample
+        if isinstance(target, Mapping) and "boxes" in target:
+            return Take(_events_inside(data), NO_LABEL, dict(target), options)
+        return Take(_events_inside(data), NO_LABEL if target is None else target, {}, options)
+    if not isinstance(sample, Mapping) or ("x" in sample and "t" in sample):
+        label = sample.get("label", NO_LABEL) if isinstance(sample, Mapping) else NO_LABEL
+        return Take(_events_inside(sample), label, {}, options)
+    fields = dict(sample)
+    labels = [fields.pop(name) for name in _LABEL_FIELDS if name in fields]
+    label = next((value for value in labels if value is not None), NO_LABEL)
+    if "events" in fields:
+        return Take(fields.pop("events"), label, fields, options)
+    name = (
+        f"{fields.pop('__url__', '')}/{fields.pop('__key__', '')}".strip()
+        if "__url__" in fields
+        else "sample"
+    )
+    if (boxes := fields.pop("bbox.npy", None)) is not None:
+        file = f"{name}.bbox.npy"
+        fields |= parse_boxes(boxes, file) if isinstance(boxes, bytes) else boxes_of(boxes, file)
+    if (intervals := fields.pop("labels.csv", None)) is not None:
+        fields |= parse_intervals(intervals, f"{name}.labels.csv")
+    found = [key for key, value in fields.items() if _is_events(value) or _is_file(key, value)]
+    if len(found) != 1:
+        raise DataError(
+            f"The sample has {'several' if found else 'no'} recordings among its fields {list(sample)}",
+            fix='Put the one to use in a field "events", with source.map.',
+        )
+    content = fields.pop(found[0])
+    if isinstance(content, bytes):
+        content = Recording(f"{name}.{found[0]}", options, content)
+    return Take(content, label, fields, options)
+
+
+def _is_file(field: Any, value: Any) -> bool:
+    return isinstance(value, bytes) and is_recording_name(f"sample.{field}")
+
+
+def _is_events(value: Any) -> bool:
+    return isinstance(value, np.ndarray) and {"x", "t"} <= set(value.dtype.names or ())
+
+
+def _events_inside(data: Any) -> Any:
+    """Data sets with several sensors nest their events. The first array of them counts."""
+    level = [data]
+    for _ in range(_DEEPEST + 1):
+        for value in level:
+            if _is_events(value):
+                return value
+        nested = (value for value in level if isinstance(value, Mapping | tuple | list))
+        level = [
+            item for value in nested for item in (value.values() if isinstance(value, Mapping) else value)
+        ]
+    return data  # `as_events` reads it or says what is wrong with it

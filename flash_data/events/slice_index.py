@@ -1,0 +1,67 @@
+"""The stored index of slices: one NumPy archive of plain numbers, named after all that decides it."""
+
+from __future__ import annotations
+
+import json
+import os
+import tempfile
+import zlib
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from flash_data.errors import DataError
+from flash_data.formats.events.arrays import blaming
+from flash_data.formats.events.reader import CURSOR_LENGTH
+
+FORMAT_VERSION = 1
+# A row's columns. From PIECE on it holds PIECE_LENGTH numbers of `Cut.piece`, then zeros.
+RECORDING, NUMBER, START, END, FIRST, COUNT, LABEL, CHECK, PIECE_LENGTH, PIECE = range(10)
+WIDTH = PIECE + 1 + CURSOR_LENGTH
+_CHECKED_BYTES = 512
+
+
+class SliceIndex(NamedTuple):
+    """`rows` has one for each slice. `places` finds the recordings of a source that has no indices."""
+
+    rows: np.ndarray
+    places: list[Any]
+
+
+def index_path(folder: str | Path, key: str) -> Path:
+    return Path(folder).expanduser() / f"slices-{key}.npz"
+
+
+def check_of(data: bytes) -> int:
+    """Notices, at little cost, a recording that changed in a way that no file's size or time showed."""
+    return zlib.crc32(data[-_CHECKED_BYTES:], zlib.crc32(data[:_CHECKED_BYTES], len(data) & 0xFFFFFFFF))
+
+
+def load_index(path: Path) -> SliceIndex | None:
+    """None where it is missing or damaged, and so has to be built."""
+    try:
+        with blaming("an index"), np.load(path, allow_pickle=False) as stored:
+            version = int(stored["version"])
+            if version == FORMAT_VERSION:
+                index = SliceIndex(stored["rows"], json.loads(stored["places"].tobytes()))
+    except DataError:
+        return None
+    if version > FORMAT_VERSION:
+        raise DataError(
+            f"The slice index has format version {version}, and this flash_data reads {FORMAT_VERSION}",
+            file=str(path),
+            fix="Upgrade flash_data, or use another metadata_path.",
+        )
+    usable = version == FORMAT_VERSION and index.rows.dtype == np.int64 and index.rows.shape[1:] == (WIDTH,)
+    return index if usable else None
+
+
+def save_index(path: Path, index: SliceIndex) -> None:
+    """Ranks may do this at once: each writes the same, and the file appears whole."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    places = np.frombuffer(json.dumps(index.places).encode(), np.uint8)
+    with tempfile.TemporaryDirectory(prefix=".slices-", dir=path.parent) as folder:
+        draft = Path(folder) / path.name
+        np.savez_compressed(draft, version=FORMAT_VERSION, rows=index.rows, places=places)
+        os.replace(draft, path)

@@ -1,0 +1,165 @@
+"""`Sliced` with an index, as an indexed source."""
+
+from __future__ import annotations
+
+import array
+import contextlib
+import copy
+import logging
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from flash_data.errors import DataError
+from flash_data.events import slice_index as stored
+from flash_data.events.cutting import read_range
+from flash_data.events.samples import Take
+from flash_data.events.slice_index import (
+    COUNT,
+    END,
+    FIRST,
+    LABEL,
+    NUMBER,
+    PIECE,
+    RECORDING,
+    START,
+    SliceIndex,
+)
+from flash_data.events.sliced import Origin, Record, Sliced
+from flash_data.events.sliced_stream import walk_shard
+from flash_data.formats.events.layout import EVENT
+from flash_data.formats.events.recording import NO_LABEL
+from flash_data.sources.base import Epoch, IndexedSource, Traits
+from flash_data.sources.cache.key import Unkeyable, cache_key
+
+_FAULTY = -1  # the number of a row that stands for the unreadable rest of a recording
+_log = logging.getLogger("flash_data")
+
+
+class IndexedSlices(Sliced, IndexedSource):
+    _faults: dict[int, DataError]
+
+    def __len__(self) -> int:
+        return len(self._index.rows)
+
+    def get_batch(self, indices: Sequence[int] | np.ndarray) -> Sequence[Any]:
+        rows = self._index.rows[np.asarray(indices, np.int64)].tolist()
+        opened = {row[RECORDING]: row for row in rows}
+        for row in rows:
+            if row[NUMBER] == _FAULTY:
+                raise copy.copy(self._faults[row[RECORDING]])
+        takes = {recording: self._open(recording) for recording in opened}
+        return self._samples([self._read(row, *takes[row[RECORDING]]) for row in rows]) if rows else []
+
+    def _traits(self) -> Traits:
+        traits = self._inner._traits()
+        return Traits(user_code=traits.user_code, threads_only=traits.threads_only)
+
+    def _locate(self, ref: Any) -> tuple[str | None, str | int | None]:
+        row = self._index.rows[ref]
+        places = self._index.places
+        file, name, _ = places[row[RECORDING]][2] if places else self._origin(int(row[RECORDING]))
+        return file, f"{name}#{row[NUMBER]}"
+
+    def _groups(self) -> np.ndarray | None:
+        recordings = self._index.rows[:, RECORDING]
+        if self._index.places:
+            recordings = np.unique([place[2][2] for place in self._index.places], return_inverse=True)[1][
+                recordings
+            ]
+        elif self._inner_groups is not None:
+            recordings = np.searchsorted(self._inner_groups, recordings, "right")
+        return np.flatnonzero(np.diff(recordings, prepend=-1))
+
+    def _labels(self) -> np.ndarray | None:
+        labels = self._index.rows[:, LABEL]
+        return None if (labels == NO_LABEL).any() else labels.copy()
+
+    def _close(self) -> None:
+        self._inner._close()
+
+    def _open(self, recording: int) -> tuple[Take, Origin]:
+        if not self._index.places:
+            return self._take(recording), self._origin(recording)
+        shard, place, origin = self._index.places[recording]
+        with contextlib.closing(walk_shard(self._inner._for_epoch(Epoch()), shard, place)) as records:  # type: ignore[type-var]
+            ref = next(records, (None,))[0]
+        if ref is None or isinstance(ref, DataError):
+            raise ref or self._changed(origin)
+        return self._take(ref), tuple(origin)
+
+    def _read(self, row: list[int], take: Take, origin: Origin) -> Record:
+        piece = tuple(row[PIECE : PIECE + row[stored.PIECE_LENGTH]])
+        data = read_range(take.pieces, piece, row[FIRST], row[COUNT])
+        if stored.check_of(data) != row[stored.CHECK]:
+            raise self._changed(origin)
+        return self._record(take, data, row[START], row[END], row[NUMBER], origin)
+
+    def _changed(self, origin: Origin) -> DataError:
+        with contextlib.suppress(OSError):
+            self._path.unlink()
+        return DataError(
+            "The recording has changed since its slices were indexed",
+            file=origin[0],
+            fix="Run again, which builds a new index. A random transform belongs after the slicing.",
+        )
+
+    @cached_property
+    def _path(self) -> Path:
+        assert self._metadata_path is not None
+        try:
+            key = cache_key(self)
+        except Unkeyable:  # each slice's check still notices a change
+            key = cache_key(self, given=self._fingerprint())
+        return stored.index_path(self._metadata_path, key)
+
+    @cached_property
+    def _index(self) -> SliceIndex:
+        self._faults = {}
+        index = stored.load_index(self._path)
+        if index is None:
+            _log.info("Indexing the slices of %r in %s.", self._inner, self._path)
+            index = self._build()
+            if not self._faults:  # they may pass, so such an index is not kept
+                stored.save_index(self._path, index)
+        return index
+
+    def _build(self) -> SliceIndex:
+        rows, places = array.array("q"), list[Any]()
+        for recording, (ref, origin) in enumerate(self._recordings(places)):
+            try:
+                if isinstance(ref, DataError):
+                    raise ref
+                for record, one in self._records(ref, origin):
+                    label = record[1] if isinstance(record[1], int | np.integer) else NO_LABEL
+                    row = [
+                        recording,
+                        one.number,
+                        one.start,
+                        one.end,
+                        one.first,
+                        len(one.data) // EVENT.itemsize,
+                    ]
+                    row += [label, stored.check_of(one.data), len(one.piece), *one.piece]
+                    rows.extend(row + [0] * (stored.WIDTH - len(row)))
+            except DataError as error:
+                self._faults[recording] = error.with_traceback(None)
+                rows.extend([recording, _FAULTY] + [0] * (stored.WIDTH - 2))
+        return SliceIndex(np.array(rows, np.int64).reshape(-1, stored.WIDTH), places)
+
+    def _recordings(self, places: list[Any]) -> Iterator[tuple[Any, Origin]]:
+        """Each recording's index or record. Where records are found again is added to `places`."""
+        if isinstance(self._inner, IndexedSource):
+            yield from ((index, self._origin(index)) for index in range(len(self._inner)))
+            return
+        view = self._inner._for_epoch(Epoch())
+        for shard in range(len(view._shards())):
+            for ref, place, unnamed in walk_shard(view, shard, None):
+                origin = (
+                    (ref.file, unnamed, unnamed) if isinstance(ref, DataError) else self._origin(ref, unnamed)
+                )
+                places.append([shard, place, origin])
+                yield ref, origin

@@ -1,0 +1,248 @@
+"""`Sliced` as a sharded source: shards are recordings, or groups of small ones, and records are slices."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from flash_data.errors import DataError
+from flash_data.events.batch import EventBatch
+from flash_data.events.sliced import Origin, Record, Sliced
+from flash_data.events.slicers import Cuts, SliceAtLabels, extent_of
+from flash_data.formats.events.layout import EVENT
+from flash_data.randomness import permutation
+from flash_data.sources.base import Chunk, Epoch, Shard, ShardedSource, Source, Traits
+from flash_data.sources.wrapper import ShardedWrapper
+
+if TYPE_CHECKING:
+    from flash_data.task import Task
+
+Entry = tuple[Record | DataError, Any]  # with the cursor that starts again at it, or None
+_CHUNK_BYTES = 1 << 20
+_CHUNK_RECORDS = 1024
+_RECORD_BYTES = 128  # beside the events
+_GROUP_BYTES = 1 << 20
+_LARGEST_GROUP = 64
+_GROUP_OF_UNKNOWN_SIZE = 4
+_FEWEST_SHARDS = 16
+_SIZED_UP_TO = 1024
+_LANES = 8
+_LANES_OF_GROUPS = 2  # a group is a mix already, and more threads would only queue for the GIL
+_MOST_BYTES_AT_ONCE = 16 << 20
+_MOST_SLICES_AT_ONCE = 1 << 16
+
+
+class StreamedSlices(Sliced, ShardedSource):
+    def _load(self, refs: Any) -> Sequence[Any]:
+        return self._samples(refs)
+
+    def _locate(self, ref: Any) -> tuple[str | None, str | int | None]:
+        return ref[5][0], f"{ref[5][1]}#{ref[4]}"
+
+    def _group_key(self, record: Any) -> str | None:
+        return record[5][2]
+
+    def _entries(self, ref: Any, origin: Origin, place: Any, resume: Any) -> Iterator[Entry]:
+        """One bad recording must not end a shard that holds others."""
+        try:
+            for record, one in self._records(ref, origin, resume):
+                yield record, None if place is None else [place, list(one.resume)]
+        except DataError as error:
+            yield error, None
+
+
+def _chunked(entries: Iterable[Entry]) -> Iterator[Chunk]:
+    chunk, total = Chunk([], []), 0
+    for record, cursor in entries:
+        if not chunk.records:
+            chunk = Chunk([], [], cursor)
+        size = _RECORD_BYTES + (0 if isinstance(record, DataError) else len(record[0]))
+        chunk.records.append(record)
+        chunk.sizes.append(size)  # type: ignore[union-attr]
+        total += size
+        if total >= _CHUNK_BYTES or len(chunk.records) >= _CHUNK_RECORDS:
+            yield chunk
+            chunk, total = Chunk([], []), 0
+    yield chunk
+
+
+class SlicedRecordings(StreamedSlices):
+    """The slices of an indexed source."""
+
+    _shuffle_key: int | None = None
+
+    @cached_property
+    def _group_size(self) -> int:
+        size = _GROUP_OF_UNKNOWN_SIZE if self._files is None else _GROUP_BYTES // self._files[0].usual_bytes
+        return max(1, min(size, _LARGEST_GROUP, len(self._inner) // _FEWEST_SHARDS))
+
+    @cached_property
+    def _described(self) -> list[Shard]:
+        count, size = len(self._inner), self._group_size
+        if size > 1:
+            return [
+                Shard(f"group {i // size} of recordings", min(size, count - i)) for i in range(0, count, size)
+            ]
+        if self._files is None:
+            return [Shard(f"recording {index}") for index in range(count)]
+        listing, indices = self._files
+        sized = count <= _SIZED_UP_TO and listing.urls[0].startswith("/")
+        return [Shard(listing.place(i)[0], listing.size(i) if sized else None) for i in indices.tolist()]
+
+    @cached_property
+    def _order(self) -> np.ndarray:
+        count = len(self._inner)
+        return np.arange(count) if self._shuffle_key is None else permutation(self._shuffle_key, count)
+
+    def _shards(self) -> Sequence[Shard]:
+        return self._described
+
+    def _traits(self) -> Traits:
+        return Traits(lanes=_LANES if self._group_size == 1 else _LANES_OF_GROUPS)
+
+    def _chunks(self, index: int, cursor: Any) -> Iterator[Chunk]:
+        members = self._order[index * self._group_size : (index + 1) * self._group_size].tolist()
+        first, resume = cursor or (0, None)
+        whole = self._cut_together(members) if cursor is None or cursor == [0, None] else None
+        if whole is not None:
+            return iter(whole)
+        return _chunked(
+            entry
+            for place in range(first, len(members))
+            for entry in self._entries(
+                members[place], self._origin(members[place]), place, resume if place == first else None
+            )
+        )
+
+    def _cut_together(self, members: list[int]) -> list[Chunk] | None:
+        """A group of small files in a few calls. None leaves them to be cut one by one, to the same end."""
+        if self._files is None or self._drop_unlabelled or isinstance(self._slicer, SliceAtLabels):
+            return None
+        listing, indices = self._files[0], self._files[1][members].tolist()
+        batch = listing.small_batch(indices)
+        cuts = None if batch is None else self._modest_cuts(batch)
+        if batch is None or cuts is None:
+            return None
+        starts, ends = cuts.bounds if self._slicer._by_time else _times(batch, cuts)
+        origins = [(file, name, name) for file, name in map(listing.place, indices)]
+        owners, raw = cuts.owners.tolist(), memoryview(batch.events.view(np.uint8))
+        spans = zip(
+            (cuts.firsts * EVENT.itemsize).tolist(), (cuts.ends * EVENT.itemsize).tolist(), strict=True
+        )
+        columns = (
+            [raw[first:end].tobytes() for first, end in spans],
+            *(
+                column.tolist()
+                for column in (listing.labels[indices][cuts.owners], starts, ends, cuts.numbers)
+            ),
+            [origins[owner] for owner in owners],
+            [None] * len(owners),
+        )
+        sizes = (cuts.ends - cuts.firsts) * EVENT.itemsize + _RECORD_BYTES
+        return [Chunk(list(zip(*columns, strict=True)), sizes, [0, None])]
+
+    def _modest_cuts(self, batch: EventBatch) -> Cuts | None:
+        try:
+            if np.sum(self._slicer._counts(extent_of(batch))) > _MOST_SLICES_AT_ONCE:
+                return None
+        except DataError:
+            return None
+        cuts = self._slicer._cut(batch)
+        return cuts if (cuts.ends - cuts.firsts).sum() * EVENT.itemsize <= _MOST_BYTES_AT_ONCE else None
+
+
+def _times(batch: EventBatch, cuts: Cuts) -> tuple[np.ndarray, ...]:
+    """The windows of slices that were cut by index: up to the next event, or just past the last."""
+    limits, after = batch.offsets[cuts.owners + 1], (batch.span()[1] + (batch.counts() > 0))[cuts.owners]
+    times = np.append(batch.events["t"], 0)
+    return tuple(np.where(index < limits, times[index], after) for index in (cuts.firsts, cuts.ends))
+
+
+class SlicedGroups(SlicedRecordings):
+    """Groups are drawn anew for each shuffled epoch, as files are often stored class by class."""
+
+    def _for_epoch(self, epoch: Epoch) -> ShardedSource:
+        if not epoch.shuffle or len(self._shards()) == len(self._inner):
+            return self
+        view = copy.copy(self)
+        view._shuffle_key = epoch.key("groups")
+        vars(view).pop("_order", None)
+        return view
+
+    def _with_cache(
+        self, task: Task, path: str | Path | None, *, key: str | None, max_bytes: int | None
+    ) -> tuple[Source, bool]:
+        return Source._with_cache(self._steady(), task, path, key=key, max_bytes=max_bytes)
+
+    def _steady(self) -> Source:
+        """Without groups every epoch has the same shards, and a warm cache need not read them at all."""
+        if self._group_size > 1:
+            return self
+        steady: Any = copy.copy(self)
+        steady.__class__ = SlicedRecordings
+        return steady
+
+
+class SlicedShards(StreamedSlices):
+    """The slices of a sharded source, shard by shard."""
+
+    _for_epoch = ShardedWrapper._for_epoch
+
+    def _around(self, inner: Source) -> SlicedShards:
+        other = copy.copy(self)
+        other._inner = inner
+        return other
+
+    def _shards(self) -> Sequence[Shard]:
+        return self._inner._shards()
+
+    def _traits(self) -> Traits:
+        return replace(self._inner._traits(), user_code=False, threads_only=False)
+
+    def _digest(self, record: Any) -> str | None:
+        return f"{record[2:5]} {len(record[0])} {record[0][:64].hex()}"
+
+    def _chunks(self, index: int, cursor: Any) -> Iterator[Chunk]:
+        return _chunked(self._shard_entries(index, cursor))
+
+    def _shard_entries(self, index: int, cursor: Any) -> Iterator[Entry]:
+        place, resume = cursor or (None, None)
+        try:
+            for ref, here, unnamed in walk_shard(self._inner, index, place):
+                if isinstance(ref, DataError):
+                    yield ref, None
+                else:
+                    yield from self._entries(ref, self._origin(ref, unnamed), here, resume)
+                resume = None
+        except DataError as error:  # as a record, so that the slices before it are not lost with it
+            error.file = error.file or self._shards()[index].name
+            yield error, None
+
+    def _close(self) -> None:
+        self._inner._close()
+
+
+def walk_shard(source: ShardedSource, index: int, place: Any) -> Iterator[tuple[Any, Any, str]]:
+    """A shard's records from `place` on, each with its own place and a name in case it has none.
+
+    A place is a cursor, the number of the record at that cursor, and the number of the record wanted.
+    """
+    cursor, base, wanted = place or (None, 0, 0)
+    number, shard = base, source._shards()[index].name.rpartition("/")[2]
+    chunks = source._chunks(index, cursor)
+    try:
+        for chunk in chunks:
+            if chunk.cursor is not None:
+                cursor, base = chunk.cursor, number
+            for record in chunk.records:
+                if number >= wanted:
+                    yield record, [cursor, base, number], f"{shard}:{number}"
+                number += 1
+    finally:
+        getattr(chunks, "close", bool)()

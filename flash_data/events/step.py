@@ -1,0 +1,110 @@
+"""The bases of transforms and representations."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from flash_data.events.batch import EventBatch
+from flash_data.formats.events.layout import Sensor, as_sensor
+from flash_data.randomness import seed_from
+
+SensorSize = tuple[int, int, int] | tuple[int, int]
+
+
+class Settings:
+    """An object that is no more than its public attributes."""
+
+    def __repr__(self) -> str:
+        shown = (f"{name}={value!r}" for name, value in vars(self).items() if not name.startswith("_"))
+        return f"{type(self).__name__}({', '.join(shown)})"
+
+
+class Step(Settings):
+    """Works on a whole batch in `_apply`. Called on one sample, it makes a batch of one."""
+
+    sensor_size: tuple[int, int, int] | None = None
+    _random = False
+    _resizes = False
+
+    def __call__(self, events: Any, rng: np.random.Generator | None = None) -> Any:
+        """The result for one event array, which is left as it is.
+
+        Random steps draw from `rng`, or else from NumPy's global generator.
+        """
+        return self._apply(EventBatch.of([events]), self._seeds(rng)).part(0)
+
+    def _apply(self, batch: Any, seeds: Any) -> Any:
+        """`seeds` has a uint64 for each sample, if the step is random."""
+        raise NotImplementedError
+
+    def _seeds(self, rng: np.random.Generator | None) -> np.ndarray | None:
+        if not self._random:
+            return None
+        return np.random.randint(1 << 64, size=1, dtype=np.uint64) if rng is None else seed_from(rng)
+
+    def _sensor_after(self, sensor: Sensor | None) -> Sensor | None:
+        return self._known_sensor(sensor)
+
+    def _known_sensor(self, inherited: Sensor | None) -> Sensor | None:
+        return inherited if self.sensor_size is None else Sensor(*self.sensor_size)
+
+    def _checked_sensor(self, batch: EventBatch, ordered: bool = False) -> Sensor:
+        """The sensor, once every event is known to be inside it."""
+        sensor = self._known_sensor(batch.sensor)
+        if sensor is None:
+            raise ValueError(
+                f"{type(self).__name__} needs the sensor's size, and no file header gave it. Pass "
+                "sensor_size=(width, height, polarities) to it or to the source: (34, 34, 2) for N-MNIST."
+            )
+        batch.check(sensor, ordered)
+        return sensor
+
+
+def sensor_setting(size: Sequence[int] | None) -> tuple[int, int, int] | None:
+    sensor = as_sensor(size)
+    return None if sensor is None else (sensor.width, sensor.height, sensor.polarities)
+
+
+def number(name: str, value: Any, low: float = -math.inf, high: float = math.inf) -> Any:
+    """A finite number from `low` to `high`."""
+    if not isinstance(value, int | float | np.integer | np.floating) or not math.isfinite(value):
+        raise ValueError(f"{name} must be a number, not {value!r}.")
+    if not low <= value <= high:
+        wanted = f"at least {low}" if high == math.inf else f"from {low} to {high}"
+        raise ValueError(f"{name} must be {wanted}, not {value!r}.")
+    return value.item() if isinstance(value, np.generic) else value
+
+
+def whole(name: str, value: Any, low: float = -math.inf) -> int:
+    if number(name, value, low) != int(value):
+        raise ValueError(f"{name} must be a whole number, not {value!r}.")
+    return int(value)
+
+
+def pair(name: str, value: Any, low: float = -math.inf, high: float = math.inf) -> tuple[Any, Any]:
+    """Two numbers, or one for both."""
+    values = list(value) if isinstance(value, list | tuple) else [value, value]
+    if len(values) != 2:
+        raise ValueError(f"{name} must be a number or a pair, not {value!r}.")
+    return number(name, values[0], low, high), number(name, values[1], low, high)
+
+
+def interval(name: str, value: Any, low: float = -math.inf, high: float = math.inf) -> tuple[Any, Any]:
+    """A range to draw from, or one number."""
+    first, last = pair(name, value, low, high)
+    if first > last:
+        raise ValueError(f"{name} must be (low, high), not {value!r}.")
+    return first, last
+
+
+def sides(name: str, value: Any) -> tuple[int, int]:
+    width, height = pair(name, value)
+    return whole(name, width, 1), whole(name, height, 1)
+
+
+def between(bounds: tuple[float, float], draws: np.ndarray) -> np.ndarray:
+    return bounds[0] + draws * (bounds[1] - bounds[0])

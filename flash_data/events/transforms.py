@@ -1,0 +1,219 @@
+"""Deterministic transforms of events, and what the random ones share with them."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from flash_data.events import kernels
+from flash_data.events.batch import EventBatch
+from flash_data.events.kernels import P_MASK, T_OFFSET, T_SCALE, X_OFFSET, X_SCALE, Y_OFFSET, Y_SCALE
+from flash_data.events.step import SensorSize, Step, between, interval, number, pair, sensor_setting, sides
+from flash_data.formats.events.layout import MAX_SIDE, MAX_TIME, Sensor
+from flash_data.randomness import uniforms
+
+EVERYWHERE = (-(1 << 15), 1 << 15, -(1 << 15), 1 << 15, -(1 << 62), 1 << 62)
+SCALES, OFFSETS = slice(X_SCALE, Y_SCALE + 1), slice(X_OFFSET, Y_OFFSET + 1)
+
+
+class EventStep(Step):
+    """From events to events."""
+
+
+def unmoved(batch: EventBatch) -> np.ndarray:
+    return np.tile(kernels.UNMOVED, (len(batch), 1))
+
+
+def moved(batch: EventBatch, moves: np.ndarray, sensor: Sensor | None, crop: bool = False) -> EventBatch:
+    """Apply a row of `moves` to each sample's events and boxes. `sensor` is the size afterwards."""
+    size = (MAX_SIDE, MAX_SIDE) if sensor is None else sensor[:2]
+    result = batch.rewritten(kernels.move, moves, *(size if crop else (0, 0)))
+    result.sensor = sensor
+    if batch.durations is not None:
+        result.durations = np.ceil(batch.durations * np.abs(moves[:, T_SCALE])).astype(np.int64)
+    if (boxes := batch.boxes) is not None:
+        times = (boxes.times * moves[boxes.owners, T_SCALE] + moves[boxes.owners, T_OFFSET]).astype(np.int64)
+        offsets = moves[:, OFFSETS] + (moves[:, SCALES] < 0)  # a pixel's far edge becomes its near one
+        result.boxes = replace(boxes, times=times).moved(moves[:, SCALES], offsets, size)
+    return result
+
+
+class Denoise(EventStep):
+    """Keeps an event if one of its four neighbours fired, with either polarity, shortly before.
+
+    As in Tonic, every pixel counts as having fired at t = 0.
+
+    Args:
+        filter_time: The neighbour must have fired less than this many microseconds before.
+    """
+
+    def __init__(self, filter_time: float) -> None:
+        self.filter_time = number("filter_time", filter_time, 0, MAX_TIME)
+
+    def _apply(self, batch: EventBatch, seeds: Any) -> EventBatch:
+        width, height, _ = batch.extent()
+        fired = np.zeros((width + 2) * (height + 2), np.int64)
+        return batch.rewritten(kernels.denoise, fired, width + 2, math.ceil(self.filter_time), subset=True)
+
+
+class RefractoryPeriod(EventStep):
+    """Drops an event if its pixel fired shortly before. Dropped events count as firing too.
+
+    As in Tonic, events at t = 0 are dropped.
+
+    Args:
+        delta: The pixel must have been quiet for more than this many microseconds. A pair is a range to
+            draw from for each sample, which makes this a random transform.
+    """
+
+    def __init__(self, delta: float | tuple[float, float]) -> None:
+        self.delta = interval("delta", delta, 0, MAX_TIME)
+        self._random = self.delta[0] != self.delta[1]
+
+    def _apply(self, batch: EventBatch, seeds: Any) -> EventBatch:
+        width, height, _ = batch.extent()
+        draws = uniforms(seeds, 1)[:, 0] if self._random else np.zeros(len(batch))
+        rests = between(self.delta, draws).astype(np.int64)
+        return batch.rewritten(
+            kernels.refractory, np.zeros(width * height, np.int64), width, rests, subset=True
+        )
+
+
+class CropTime(EventStep):
+    """Keeps the events and boxes from `min` to `max`, both included, in microseconds."""
+
+    def __init__(self, min: float = 0, max: float | None = None) -> None:
+        self.min = number("min", min, -MAX_TIME, MAX_TIME)
+        self.max = None if max is None else number("max", max, min, MAX_TIME)
+
+    def _apply(self, batch: EventBatch, seeds: Any) -> EventBatch:
+        start, end = math.ceil(self.min), EVERYWHERE[5] if self.max is None else math.floor(self.max) + 1
+        regions = np.tile((*EVERYWHERE[:4], start, end), (len(batch), 1))
+        result = batch.rewritten(kernels.select, regions, True, subset=True)
+        if batch.boxes is not None:
+            result.boxes = batch.boxes.kept((batch.boxes.times >= start) & (batch.boxes.times < end))
+        if batch.durations is not None:
+            result.durations = np.minimum(batch.durations, end - start)
+        return result
+
+
+class Crop(EventStep):
+    _resizes = True
+    _size: tuple[int, int]
+
+    def _corners(self, room: np.ndarray, seeds: Any) -> np.ndarray:
+        raise NotImplementedError
+
+    def _apply(self, batch: EventBatch, seeds: Any) -> EventBatch:
+        sensor = self._checked_sensor(batch)
+        room = np.subtract(sensor[:2], self._size)
+        if room.min() < 0:
+            raise ValueError(
+                f"{self!r} is larger than the sensor, which is {sensor.width} x {sensor.height}."
+            )
+        moves = unmoved(batch)
+        moves[:, OFFSETS] = -self._corners(room, seeds)
+        return moved(batch, moves, self._sensor_after(sensor), crop=True)
+
+    def _sensor_after(self, sensor: Sensor | None) -> Sensor | None:
+        known = self._known_sensor(sensor)
+        return Sensor(*self._size, 2 if known is None else known.polarities)
+
+
+class CenterCrop(Crop):
+    """Keeps the middle of the sensor.
+
+    Args:
+        sensor_size: (width, height, polarities), or None for the source's.
+        size: (width, height), or one number for both.
+    """
+
+    def __init__(
+        self, sensor_size: SensorSize | None = None, size: int | tuple[int, int] | None = None
+    ) -> None:
+        self.sensor_size = sensor_setting(sensor_size)
+        self.size = self._size = sides("size", size)
+
+    def _corners(self, room: np.ndarray, seeds: Any) -> np.ndarray:
+        return room // 2
+
+
+class Downsample(EventStep):
+    """Scales times and coordinates, rounding down. No event is dropped.
+
+    Args:
+        time_factor: Multiplies times.
+        spatial_factor: Multiplies coordinates; a pair gives x and y.
+        sensor_size: (width, height, polarities), or None for the source's.
+        target_size: (width, height) to scale the sensor to, instead of `spatial_factor`.
+    """
+
+    def __init__(
+        self,
+        time_factor: float = 1,
+        spatial_factor: float | tuple[float, float] = 1,
+        sensor_size: SensorSize | None = None,
+        target_size: tuple[int, int] | None = None,
+    ) -> None:
+        self.time_factor = number("time_factor", time_factor, 0)
+        self.spatial_factor = pair("spatial_factor", spatial_factor, 1 / MAX_SIDE, MAX_SIDE)
+        self.sensor_size = sensor_setting(sensor_size)
+        self.target_size = None if target_size is None else sides("target_size", target_size)
+        if target_size is not None and self.spatial_factor != (1, 1):
+            raise ValueError("Give Downsample spatial_factor or target_size, not both.")
+        self._resizes = target_size is not None or self.spatial_factor != (1, 1)
+
+    def _apply(self, batch: EventBatch, seeds: Any) -> EventBatch:
+        moves = unmoved(batch)
+        moves[:, T_SCALE], moves[:, SCALES] = self.time_factor, self.spatial_factor
+        if self.target_size is not None:
+            moves[:, SCALES] = np.divide(self.target_size, self._checked_sensor(batch)[:2])
+        else:  # scaling down would hide a small negative coordinate
+            batch.check(self._known_sensor(batch.sensor) or Sensor(MAX_SIDE, MAX_SIDE), ordered=False)
+        return moved(batch, moves, self._sensor_after(batch.sensor))
+
+    def _sensor_after(self, sensor: Sensor | None) -> Sensor | None:
+        known = self._known_sensor(sensor)
+        if self.target_size is not None:
+            return Sensor(*self.target_size, 2 if known is None else known.polarities)
+        if known is None:
+            return None
+        width, height = (
+            max(int((side - 1) * factor) + 1, int(side * factor))
+            for side, factor in zip(known[:2], self.spatial_factor, strict=True)
+        )
+        return Sensor(width, height, known.polarities)
+
+
+class MergePolarities(EventStep):
+    """Sets every polarity to 0. Frames then have one channel, unless their `sensor_size` says two."""
+
+    _resizes = True
+
+    def _apply(self, batch: EventBatch, seeds: Any) -> EventBatch:
+        moves = unmoved(batch)
+        moves[:, P_MASK] = 0
+        return moved(batch, moves, self._sensor_after(batch.sensor))
+
+    def _sensor_after(self, sensor: Sensor | None) -> Sensor | None:
+        return None if sensor is None else sensor._replace(polarities=1)
+
+
+class TimeAlignment(EventStep):
+    """Shifts times so that the first event is at 0."""
+
+    def _apply(self, batch: EventBatch, seeds: Any) -> EventBatch:
+        batch.check()
+        moves = unmoved(batch)
+        moves[:, T_OFFSET] = -batch.span()[0]
+        return moved(batch, moves, batch.sensor)
+
+
+class SortByTime(EventStep):
+    """Sorts events by time; those of one time keep their order."""
+
+    def _apply(self, batch: EventBatch, seeds: Any) -> EventBatch:
+        return batch.sorted()
