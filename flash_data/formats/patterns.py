@@ -6,6 +6,7 @@ import fnmatch
 import glob
 import html
 import itertools
+import math
 import os
 import re
 from collections import deque
@@ -59,6 +60,9 @@ def as_list(urls: Urls) -> list[str]:
 
 def expand_braces(pattern: str) -> list[str]:
     """`{000..015}`, `{0..8..2}` and `{a,b}`, also nested. Other braces, such as `${HOME}`, stay."""
+    sizes = (len(_choices(inside, pattern, MAX_FILES)) or 1 for inside in _BRACES.findall(pattern))
+    if math.prod(sizes) > MAX_FILES:
+        raise _too_many(pattern)
     done: list[str] = []
     waiting = [pattern]
     while waiting:
@@ -134,17 +138,18 @@ def _choices(inside: str, pattern: str, room: int) -> list[str]:
         (int(found[1]), int(found[2]), int(found[3] or 1)) if found else (0, inside.count(","), 1)
     )
     if abs(last - first) // step >= room:
-        raise DataError(
-            f"the pattern stands for more than {MAX_FILES:,} files",
-            file=redact(pattern),
-            fix="check its ranges",
-        )
+        raise _too_many(pattern)
     if found is None:
         return inside.split(",")
     ends = found[1], found[2]
     width = max(map(len, ends)) if any(end != "0" and end[0] == "0" for end in ends) else 0
     numbers = range(first, last + 1, step) if first <= last else range(first, last - 1, -step)
     return [str(number).zfill(width) for number in numbers]
+
+
+def _too_many(pattern: str) -> DataError:
+    cause = f"the pattern stands for more than {MAX_FILES:,} files"
+    return DataError(cause, file=redact(pattern), fix="check its ranges")
 
 
 def _has_magic(url: str) -> bool:

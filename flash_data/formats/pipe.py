@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import fcntl
 import io
 import os
 import select
@@ -39,6 +40,8 @@ class Pipe(io.RawIOBase):
         )
         self._children.append(self._command)
         self._output: Any = self._command.stdout
+        with contextlib.suppress(OSError, AttributeError):  # Linux can let the command run further ahead
+            fcntl.fcntl(self._output, fcntl.F_SETPIPE_SZ, 1 << 20)
         self._ready = select.poll()
         self._ready.register(self._output, select.POLLIN)
 

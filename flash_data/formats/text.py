@@ -74,16 +74,23 @@ def read_csv_rows(data: bytes, *, file: str | None = None) -> list[list[str]]:
     text = decode_text(data, file=file).rstrip("\x1a")
     if "\0" in text:
         raise DataError("not a text file", file=file, fix="save it as CSV, in UTF-8")
-    if stated := re.match(r'"?sep=(.)"?[^\S\r\n]*(?:\r\n|\r|\n)', text):  # Excel's own hint
+    if stated := re.match(r'"?sep=([^"\r\n ])"?[^\S\r\n]*(?:\r\n|\r|\n)', text):  # Excel's own hint
         text, separator = text[stated.end() :], stated[1]
     else:
         separator = max(_SEPARATORS, key=lambda candidate: _fit(text[: 1 << 16], candidate))
+    try:
+        return _rows(text, separator, file)
+    except DataError:  # perhaps only spaces after a closing quote
+        return _rows(re.sub(rf'" +(?=[{re.escape(separator)}\r\n]|\Z)', '"', text), separator, file)
+
+
+def _rows(text: str, separator: str, file: str | None) -> list[list[str]]:
     reader = csv.reader(
         io.StringIO(text, newline=""), delimiter=separator, skipinitialspace=True, strict=True
     )
     try:
         rows = [[cell.strip() for cell in row] for row in reader]
-    except csv.Error as error:
+    except (csv.Error, ValueError) as error:
         raise DataError(
             f"not valid CSV near line {reader.line_num}: {error}", file=file, fix="check the quotes there"
         ) from None

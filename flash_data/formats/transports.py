@@ -118,6 +118,7 @@ def filesystem(url: str, options: Options = None) -> tuple[Any, str]:
         client = require("s3fs", "s3").S3FileSystem(
             **{"skip_instance_cache": True, "use_listings_cache": False, **settings}
         )
+        client.retries = 1
         client.connect()
         _s3_clients.setdefault(key, client)
     return _s3_clients[key], without_user(url).partition("://")[2].rstrip("/")
@@ -316,7 +317,12 @@ class _Fsspec(Request):
             self.start = start
 
     def read(self, most: int) -> bytes:
-        return self._file.read(most)
+        data = self._file.read(most)
+        # Each block is a request of its own, so a new upload could otherwise slip in unseen.
+        at_end = self.info.size and self._file.seekable() and self._file.tell() >= self.info.size
+        if at_end and self.stat() != self.info:
+            raise OSError("the file changed")
+        return data
 
     def close(self) -> None:
         if self._file is not None:

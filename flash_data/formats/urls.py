@@ -8,7 +8,7 @@ from urllib.parse import quote, unquote
 
 _SCHEME = re.compile(r"([A-Za-z][\w+.-]*::)*[A-Za-z][\w+.-]+://")
 _USER = re.compile(r"(?<=://)[^/?#\s]*@")
-_USER_WITH_SLASH = re.compile(r"(?<=://)[^/:?@\s\[]+:(?!\d+/)[^@\s]*@")  # secret keys often hold a "/"
+_USER_WITH_SLASH = re.compile(r"(?<=://)[^/:?@\s\[]+:(?!\d+[/?])[^@\s]*@")  # secret keys often hold a "/"
 _URL_IN_TEXT = re.compile(r"[A-Za-z][\w+.-]+://[^\s'\"<>]+")
 _SHARD_IN_COMMAND = re.compile(r"(?<![^\s/'\"])[\w.+-]+\.(?:tar|tgz)(?:\.\w+)?(?![^\s?'\";|)])")
 _SIGNATURE = re.compile(

@@ -77,7 +77,11 @@ def index_shards(
         )
         for folder, inside in (folders if write else {}).items()
     ]
-    return Indexed({redact(file.url): entries[file.url]["samples"] for file in files}, written)
+    counts: dict[str, int] = {}
+    for number, file in enumerate(files):
+        name = redact(file.url)  # without their secrets, two URLs may look the same
+        counts[f"{name} ({number})" if name in counts else name] = entries[file.url]["samples"]
+    return Indexed(counts, written)
 
 
 def _count_all(

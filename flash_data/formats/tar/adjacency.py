@@ -5,7 +5,9 @@ Half samples show as samples with different fields, or with just one. Shards wit
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import io
 import os
 from collections.abc import Iterator
 
@@ -17,6 +19,7 @@ from flash_data.formats.tar.samples import Parser, Run
 
 HELD_BYTES = 16 << 20
 SURVEYED_SAMPLES = 250_000
+_MAGIC_AT = 257
 _TAIL_BYTES = 64 << 10
 _LONG_TAIL_BYTES = 2 << 20
 
@@ -55,17 +58,26 @@ def _ends_alike(path: str, dots: Dots, fields: frozenset[str]) -> bool:
         size = file.seek(0, os.SEEK_END)
         for length in (_TAIL_BYTES, _LONG_TAIL_BYTES):
             file.seek(headers.padded(max(0, size - length)))
-            tail = file.read(length)
-            at = len(tail)
-            while (at := tail.rfind(b"ustar", 0, at)) >= 0:
-                header = tail[at - 257 : at + 255] if at % headers.BLOCK == 257 else b""
-                if not headers.is_header(header) or header[156] != ord("0"):
-                    continue
-                if header[99]:  # the name is cut; the whole one is in a header further up
-                    return False
-                if parts := split_name(headers.header_name(header), dots == "key"):
+            for name in _names_backwards(file.read(length)):
+                if parts := split_name(name, dots == "key"):
                     return decoded(parts[1]).lower() in fields
     return False  # members this big have few headers to read
+
+
+def _names_backwards(tail: bytes) -> Iterator[bytes]:
+    at, cut = len(tail), False
+    while (at := tail.rfind(b"ustar", 0, at)) >= 0:
+        start = at - _MAGIC_AT
+        header = tail[start : start + headers.BLOCK]
+        if start % headers.BLOCK or not headers.is_header(header):
+            continue
+        if cut and header[156] in b"Lx":  # it has the whole of the name that filled the next header
+            with contextlib.suppress(DataError):
+                if entry := headers.peek_entry(Blocks(io.BytesIO(tail[start:]))):
+                    yield entry.name
+        cut = header[99] != 0
+        if header[156] == ord("0") and not cut:
+            yield headers.header_name(header)
 
 
 @functools.lru_cache(maxsize=16_384)

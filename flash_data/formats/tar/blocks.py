@@ -86,7 +86,7 @@ class Blocks:
         goal = min(count + self._read_size, len(self._buffer))
         self._read_size = min(2 * self._read_size, BUFFER_BYTES)
         try:
-            while self._error is None and self._end < goal:
+            while self._error is None and self._end < count:
                 read = self._stream.readinto(self._buffer[self._end : goal])
                 if not read:
                     break

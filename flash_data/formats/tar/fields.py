@@ -22,10 +22,13 @@ from flash_data.formats.text import MAX_JSON_DEPTH, decode_text, parse_json
 Column = Callable[[Sequence[bytes]], list[Any]]
 
 MAX_UNPACKED_BYTES = 1 << 30
-IMAGES = frozenset(["jpg", "jpeg", "jpe", "jfif", "png", "webp", "avif", "bmp", "gif", "tif", "tiff", "ppm", "pgm", "pbm", "pnm", "jp2", "img", "image"])
-_INTEGERS = frozenset({"cls", "cls2", "class", "count", "index", "inx", "id"})
+IMAGES = frozenset({
+    "jpg", "jpeg", "jpe", "jfif", "png", "webp", "avif", "bmp", "gif", "tif", "tiff", "jp2",
+    "ppm", "pgm", "pbm", "pnm", "img", "image",
+})  # fmt: skip
+_INTEGERS = frozenset({"cls", "cls2", "index", "inx", "id"})
 _TEXTS = frozenset({"txt", "text", "transcript"})
-_WHOLE_NUMBER = re.compile(r"([+-]?[0-9]{1,19})(?:[.,]0*)?")
+_WHOLE_NUMBER = re.compile(r"([+-]?[0-9]{1,19})(?:[.,]0{0,2})?")  # "1.000" may be a thousand
 _LABEL_BYTES = b"0123456789 \r\n"
 _scan_json = json.JSONDecoder().raw_decode
 

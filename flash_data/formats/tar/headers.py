@@ -157,7 +157,7 @@ def _bad_header(blocks: Blocks, header: bytes, at: int) -> DataError:
     if blocks.offset + at == 0:
         if not header:
             return DataError(
-                "the shard has 0 bytes, as a failed download or write leaves it (a tar without members has 1024)",
+                "the shard has 0 bytes, as after a failed download; even an empty tar has an end marker",
                 fix=f"{_AGAIN}, or delete it",
             )
         for magic, (what, fix) in _NOT_TAR.items():

@@ -84,7 +84,7 @@ class Parser:
             size += member.entry.size
             if size > MAX_SAMPLE_BYTES or len(spelt) > MAX_MEMBERS:
                 raise DataError(
-                    f"the sample is over the limit of {MAX_SAMPLE_BYTES // 10**9} GB or {MAX_MEMBERS:,} members",
+                    f"the sample is over {MAX_SAMPLE_BYTES // 10**9} GB or {MAX_MEMBERS:,} members",
                     fix=DOTS_FIX if b"." in member.field else "cut it into several samples",
                 )
             data.append(self._use(member.entry, self._keep_data))

@@ -1,0 +1,156 @@
+import gzip
+import io
+import pickle
+
+import numpy as np
+import pytest
+
+import flash_data as fd
+from flash_data.formats.tar import fields
+from flash_data.formats.text import decode_text, parse_json, read_csv_rows
+from tests.support.shards import encoded, write_samples
+
+
+@pytest.fixture
+def decode(tmp_path):
+    """A member's value, which must be the same alone and in a batch."""
+
+    def decode(field, data, **options):
+        source = fd.WebDataset(write_samples(tmp_path / "a.tar", [{field: data}] * 2), **options)
+        records = [record for chunk in source._chunks(0, None) for record in chunk.records]
+        together = source._load(records)[1][field]
+        np.testing.assert_equal(source.decode(records[0])[field], together)
+        return together
+
+    return decode
+
+
+@pytest.mark.parametrize(
+    ("field", "data", "value"),
+    [
+        ("cls", b"7\r\n", 7),
+        ("cls", b"\xef\xbb\xbf7", 7),
+        ("cls", "-1\r\n".encode("utf-16"), -1),
+        ("cls", b"3.0", 3),
+        ("txt", "é\n".encode(), "é\n"),
+        ("txt", "é".encode("utf-8-sig"), "é"),
+        ("txt", "café".encode("cp1252"), "café"),
+        ("json", b' {"a": [1]}\n', {"a": [1]}),
+        ("json", '{"a": "é"}'.encode("utf-16"), {"a": "é"}),
+        ("meta.json", b"[]", []),
+        ("json.gz", gzip.compress(b"[1]", mtime=0), [1]),
+        ("bboxes", b"\0\1", b"\0\1"),
+        ("pkl", pickle.dumps(print), pickle.dumps(print)),
+    ],
+)
+def test_values(decode, field, data, value):
+    assert decode(field, data) == value
+
+
+@pytest.mark.parametrize(
+    "array",
+    [np.arange(6).reshape(2, 3), np.arange(6.0).reshape(2, 3).T, np.arange(3, dtype=">i4"), np.zeros((0, 4))],
+)
+def test_arrays_are_writable_and_native(decode, array):
+    found = decode("npy", array)
+    np.testing.assert_array_equal(found, array)
+    assert found.flags.writeable and found.flags.c_contiguous and found.dtype == array.dtype.newbyteorder("=")
+
+
+def npz(**arrays):
+    np.savez_compressed(buffer := io.BytesIO(), **arrays)
+    return buffer.getvalue()
+
+
+def test_npz(decode):
+    assert decode("npz", npz(a=np.arange(3)))["a"].tolist() == [0, 1, 2]
+
+
+def test_options(decode):
+    assert decode("cls", b"dog\n", classes=["cat", "dog"]) == 1
+    assert decode("id", b"8f-3c", raw=["id"]) == b"8f-3c"
+    assert decode("jpg", b"x") == fd.EncodedImage(b"x")
+    assert decode("seg.png", b"x", exif=True) == fd.EncodedImage(b"x", exif=True)
+
+
+@pytest.mark.parametrize(
+    ("field", "data", "cause"),
+    [
+        ("cls", b"dog", "whole number"),
+        ("cls", b"", "whole number"),
+        ("cls", b"1_0", "whole number"),
+        ("cls", b"1.000", "whole number"),
+        ("cls", b"9" * 19, "whole number"),
+        ("json", b'{"a": 1,}', "line 1, column"),
+        ("json", b"{}\n{}", "one value"),
+        ("json", b"[" * 500 + b"]" * 500, "nested"),
+        ("npy", encoded(np.array([print], object)), "pickled"),
+        ("npy", encoded(np.arange(4))[:-1], "cannot have 31 bytes"),
+        ("npy", b"words", "not an npy"),
+        ("npz", npz(a=np.array([print], object)), "pickled"),
+        ("npz", npz(a=np.zeros(1000)), "unpacks to more"),
+        ("txt.gz", gzip.compress(bytes(5000)), "unpacks to more"),
+        ("txt.gz", gzip.compress(b"x")[:-2], "cut short"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_bad_values_name_shard_sample_and_field(decode, monkeypatch, field, data, cause):
+    monkeypatch.setattr(fields, "MAX_UNPACKED_BYTES", 4000)
+    with pytest.raises(fd.DataError, match=rf"a\.tar, sample '000000': field '{field}': .*{cause}"):
+        decode(field, data)
+
+
+def test_a_batch_with_different_fields(tmp_path):
+    source = fd.WebDataset(
+        write_samples(tmp_path / "a.tar", [{"cls": 1}, {"cls": 2, "txt": "x"}, {"txt": "y"}])
+    )
+    records = pickle.loads(pickle.dumps(list(source.read(source.shards()[0]))))
+    assert list(source._load(records)) == list(source) == list(pickle.loads(pickle.dumps(source)))
+    assert source._locate(records[1]) == (str(tmp_path / "a.tar"), "000001")
+
+
+def test_shards_that_webdataset_wrote(real_data):
+    import webdataset
+
+    for name, count in (("sample.tgz", 90), ("compressed.tar", 3), ("mpdata.tar", 100)):
+        path = str(real_data / "webdataset" / name)
+        theirs = list(webdataset.WebDataset(path, shardshuffle=False))
+        source = fd.WebDataset(path, raw=["png", "cls", "txt.gz"])
+        assert source._count() == len(theirs) == count
+        assert list(source) == [{k: v for k, v in one.items() if k != "__local_path__"} for one in theirs]
+    assert next(iter(fd.as_source(real_data / "webdataset" / "compressed.tar")))["txt.gz"] == "hello\n"
+
+
+@pytest.mark.parametrize(
+    "encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]
+)
+def test_text_as_people_save_it(encoding):
+    assert parse_json('{"name": "Größe é"}\r\n'.encode(encoding)) == {"name": "Größe é"}
+    for separator in ",;\t|":
+        text = f'file{separator} label\r\n\r\n"a, b; c.jpg"{separator}café\r\n{separator}\r\n'
+        assert read_csv_rows(text.encode(encoding)) == [["file", "label"], ["a, b; c.jpg", "café"]]
+
+
+def test_csv_separators_and_quotes():
+    assert read_csv_rows(b"a.jpg;1,5\rb.jpg;2,5") == [["a.jpg", "1,5"], ["b.jpg", "2,5"]]
+    assert read_csv_rows(b"sep=;\r\na,b,c;d") == [["a,b,c", "d"]]
+    assert read_csv_rows(b"file,tags\na,x|y\nb,x|z") == [["file", "tags"], ["a", "x|y"], ["b", "x|z"]]
+    assert read_csv_rows(b'a,"x"  \nb,y') == [["a", "x"], ["b", "y"]]
+    with pytest.raises(fd.DataError, match=r"labels\.csv: not valid CSV"):
+        read_csv_rows(b'a,"b\nc,d\n', file="labels.csv")
+
+
+@pytest.mark.parametrize(
+    "data", ["привет".encode("cp1251"), "é".encode() + b"\xe9 ", b"\x89PNG\r\n\x1a\n\0\0"]
+)
+def test_other_encodings_are_not_guessed(data):
+    with pytest.raises(fd.DataError, match="save the file as UTF-8"):
+        decode_text(data)
+
+
+def test_only_real_nesting_counts():
+    value = [{"text": '\\"' + "[" * 200 + "\\"}] * 200
+    assert parse_json(encoded(value)) == value
+    assert parse_json(b"[" * 100 + b"]" * 100)
+    with pytest.raises(fd.DataError, match="nested more than 100"):
+        parse_json(b"[" * 101 + b"]" * 101)
