@@ -113,6 +113,13 @@ def whole(image_sizes: np.ndarray, out_sizes: np.ndarray | Sequence[int]) -> np.
     return plans
 
 
+def shrunk(size: np.ndarray, max_side: int | None) -> tuple[int, int]:
+    """A (width, height), scaled down if a side is longer than `max_side`."""
+    width, height = size.tolist()
+    scale = 1 if max_side is None else min(1, max_side / max(width, height))
+    return max(1, round(width * scale)), max(1, round(height * scale))
+
+
 def decode(
     image: Any, *, exif: bool = False, max_side: int | None = None, channels_first: bool = False
 ) -> np.ndarray:
@@ -120,9 +127,7 @@ def decode(
     if exif:
         image = upright(image)
     size = sizes([image])
-    width, height = size[0].tolist()
-    if max_side is not None and (longest := max(width, height)) > max_side:
-        width, height = (max(1, round(side * max_side / longest)) for side in (width, height))
+    width, height = shrunk(size[0], max_side)
     return _stretched(image, size, height, width, channels_first)
 
 
@@ -184,9 +189,9 @@ def render(
 
 def _through_pillow(data: Any, plan: np.ndarray) -> tuple[Image.Image, np.ndarray]:
     ratio = min((plan[RIGHT] - plan[LEFT]) / plan[WIDTH], (plan[BOTTOM] - plan[TOP]) / plan[HEIGHT])
-    image, shrunk = pillow.load(data, shrink=int(ratio / 2))  # the real filter still gets a factor of two
+    image, factor = pillow.load(data, shrink=int(ratio / 2))  # the real filter still gets a factor of two
     plan = plan.copy()
-    plan[:X] /= shrunk
+    plan[:X] /= factor
     if plan[RIGHT] > image.width + 1 or plan[BOTTOM] > image.height + 1:
         raise DataError("the image's headers disagree about its size", fix=pillow.REPLACE)
     return image, plan

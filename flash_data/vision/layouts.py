@@ -131,6 +131,15 @@ def _yolo(images: Any, per_box: dict, per_image: dict, targets: Targets) -> Any:
 _ARRANGERS = {"torchvision": _torchvision, "padded": _padded, "detr": _detr, "yolo": _yolo}
 
 
+def is_arranged(batch: Any) -> bool:
+    """Whether this has the outline of a layout. A subclass's own `collate` may give anything."""
+    if isinstance(batch, Mapping):
+        return ("pixel_values" in batch and "pixel_mask" in batch) or ("img" in batch and "bboxes" in batch)
+    return (
+        isinstance(batch, tuple | list) and len(batch) == 2 and isinstance(batch[1], Mapping | list | tuple)
+    )
+
+
 def layout_of(batch: Any) -> str:
     if isinstance(batch, Mapping):
         return "detr" if "pixel_values" in batch else "yolo"

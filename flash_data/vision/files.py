@@ -1,0 +1,106 @@
+"""The base of sources whose samples are image files below one folder."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import posixpath
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from flash_data.formats import images, patterns, remote
+from flash_data.image import EncodedImage
+from flash_data.sources.base import IndexedSource
+
+_PARALLEL_DOWNLOADS = 8
+
+
+class Names:
+    """Strings in two flat buffers. Millions of objects would be copied, page by page, into forked workers."""
+
+    def __init__(self, names: Iterable[str]) -> None:
+        encoded = [name.encode("utf-8", "surrogatepass") for name in names]
+        self.text = b"".join(encoded)
+        self._bounds = np.cumsum([0, *map(len, encoded)])
+
+    def __len__(self) -> int:
+        return len(self._bounds) - 1
+
+    def take(self, indices: np.ndarray) -> list[str]:
+        spans = zip(self._bounds[indices].tolist(), self._bounds[indices + 1].tolist(), strict=True)
+        return [self.text[start:end].decode("utf-8", "surrogatepass") for start, end in spans]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.take(np.arange(len(self))))
+
+
+class FileSource(IndexedSource):
+    """Subclasses give `_names`, relative to `root`, on first use: the files may not exist before then."""
+
+    def __init__(self, root: str | Path, exif: bool) -> None:
+        url = os.fspath(root)
+        self.root = (remote.local_path(url) if url and remote.is_local(url) else url).rstrip("/") or url
+        self.exif = exif
+
+    @property
+    def _names(self) -> Names:
+        raise NotImplementedError
+
+    def __len__(self) -> int:
+        return len(self._names)
+
+    @cached_property
+    def _is_local(self) -> bool:
+        return remote.is_local(self.root)
+
+    def _url(self, name: str) -> str:
+        if not self.root or (self._is_local and name.startswith("/")):
+            return name
+        return f"{self.root}/{name}" if self._is_local else remote.join(self.root, name)
+
+    def _read(self, indices: np.ndarray) -> tuple[list[str], list[EncodedImage]]:
+        names = self._names.take(indices)
+        urls = [self._url(name) for name in names]
+        if self._is_local:
+            contents = images.read_files(urls)
+        else:
+            with ThreadPoolExecutor(_PARALLEL_DOWNLOADS) as pool:
+                contents = list(pool.map(remote.read_bytes, urls))
+        return names, [EncodedImage(data, exif=self.exif) for data in contents]
+
+    def _positions(self, indices: Sequence[int] | np.ndarray) -> np.ndarray:
+        positions = np.asarray(indices, np.int64)
+        return np.where(positions < 0, positions + len(self), positions)
+
+    def _locate(self, ref: Any) -> tuple[str | None, str | int | None]:
+        name = self._names.take(np.array([ref]))[0]
+        return remote.redact(self._url(name)), name if self.root else remote.redact(name)
+
+    def _fingerprint(self) -> str:
+        return f"{len(self)} images {hashlib.blake2b(self._names.text, digest_size=8).hexdigest()}"
+
+    def _cache_key(self) -> Any:
+        """Changes when any file's name, size or time does."""
+        digest = hashlib.blake2b(self._names.text, digest_size=16)
+        urls = map(self._url, self._names)
+        if self._is_local:
+            versions: Iterable[Any] = map(_local_version, urls)
+        else:
+            folders = sorted({posixpath.dirname(url) for url in urls})
+            versions = (file.info for folder in folders for file in patterns.list_folder(folder)[0])
+        for version in versions:
+            digest.update(repr(version).encode())
+        return type(self), remote.redact(self.root), self.exif, digest.hexdigest()
+
+
+def _local_version(path: str) -> tuple[int, int] | None:
+    try:
+        status = os.stat(path)
+    except (OSError, ValueError):
+        return None  # reading it will say what is wrong
+    return status.st_size, status.st_mtime_ns

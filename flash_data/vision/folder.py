@@ -1,0 +1,145 @@
+"""Images in a folder for each class."""
+
+from __future__ import annotations
+
+import logging
+import os
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from flash_data.errors import DataError
+from flash_data.formats import patterns, remote
+from flash_data.formats.images import IMAGE_EXTENSIONS
+from flash_data.formats.urls import basename
+from flash_data.vision.detect import is_image_name
+from flash_data.vision.files import FileSource, Names
+from flash_data.vision.inputs import KEY
+
+_MAX_DEPTH = 32
+_UNREADABLE = (".heic", ".heif", ".jxl", ".dng")
+logger = logging.getLogger("flash_data")
+
+
+class ImageFolder(FileSource):
+    """Images at any depth below a folder for each class, labelled in the sorted order of those folders.
+
+    Samples are dicts of "image" (an `EncodedImage`), "label" and "__key__" (the path below `root`). In a
+    folder without subfolders they have no label. Hidden files and files of other kinds are left out.
+
+    Args:
+        root: A folder's path or URL.
+        classes: The class names in label order, for a split that lacks the folders of some.
+        exif: Turn images as their EXIF orientation says.
+    """
+
+    def __init__(self, root: str | Path, *, classes: Sequence[str] | None = None, exif: bool = False) -> None:
+        super().__init__(root, exif)
+        if classes is not None and (isinstance(classes, str) or len(set(classes)) != len(classes)):
+            raise ValueError("classes must be a list of different names.")
+        self._given_classes = None if classes is None else list(classes)
+
+    @cached_property
+    def classes(self) -> Sequence[str] | None:  # type: ignore[override]
+        return self._given_classes or self._top[1] or None
+
+    @cached_property
+    def _top(self) -> tuple[list[str], list[str]]:
+        return self._entries(self.root)
+
+    def _entries(self, url: str) -> tuple[list[str], list[str]]:
+        """The sorted names of a folder's files and subfolders."""
+        if not self._is_local:
+            files, folders = patterns.list_folder(url)
+            return [basename(file.url) for file in files], [basename(folder) for folder in folders]
+        with remote.local_errors(url), os.scandir(url) as found:
+            entries = sorted((entry.name, entry.is_dir()) for entry in found if entry.name[0] != ".")
+        folders = [name for name, is_folder in entries if is_folder and name != "__MACOSX"]
+        return [name for name, is_folder in entries if not is_folder], folders
+
+    def _walk(self, relative: str, above: tuple[str, ...] = ()) -> Iterator[str]:
+        url = self._url(relative)
+        real = os.path.realpath(url) if self._is_local else url
+        if real in above or len(above) > _MAX_DEPTH:
+            cause = f"the folder links to one above it, or lies more than {_MAX_DEPTH} deep"
+            raise DataError(cause, file=remote.redact(url), fix="remove the link, or flatten the folders")
+        files, folders = self._entries(url)
+        yield from (f"{relative}/{name}" for name in files)
+        for folder in folders:
+            yield from self._walk(f"{relative}/{folder}", (*above, real))
+
+    def _images_among(self, names: Sequence[str]) -> list[str]:
+        unreadable = [name for name in names if name.lower().endswith(_UNREADABLE)]
+        if unreadable:
+            logger.warning(
+                "%d images such as %s cannot be decoded and are left out.", len(unreadable), unreadable[0]
+            )
+        return [name for name in names if is_image_name(name)]
+
+    @cached_property
+    def _index(self) -> tuple[Names, np.ndarray | None]:
+        loose, folders = self._images_among(self._top[0]), self._top[1]
+        by_folder = [self._images_among(list(self._walk(folder))) for folder in folders]
+        shown = remote.redact(self.root)
+        if not any(by_folder):
+            if not loose:
+                fix = f"check the path; names must end in one of {', '.join(sorted(IMAGE_EXTENSIONS))}"
+                raise DataError("the folder holds no images", file=shown, fix=fix)
+            return Names(loose), None
+        if loose:
+            logger.warning(
+                "%s: %d images such as %s are in no class folder and are left out.",
+                shown,
+                len(loose),
+                loose[0],
+            )
+        numbers = {name: number for number, name in enumerate(self.classes or ())}
+        unknown = [
+            folder
+            for folder, names in zip(folders, by_folder, strict=True)
+            if names and folder not in numbers
+        ]
+        if unknown:
+            raise DataError(
+                f"the folder {unknown[0]!r} is not among the classes", file=shown, fix="add it to classes="
+            )
+        labels = np.repeat([numbers.get(folder, -1) for folder in folders], list(map(len, by_folder)))
+        return Names(name for names in by_folder for name in names), labels
+
+    @property
+    def _names(self) -> Names:
+        return self._index[0]
+
+    def _labels(self) -> np.ndarray | None:
+        return self._index[1]
+
+    def get_batch(self, indices: Sequence[int] | np.ndarray) -> list[dict[str, Any]]:
+        positions, labels = self._positions(indices), self._labels()
+        names, found = self._read(positions)
+        if labels is None:
+            return [{"image": image, KEY: name} for image, name in zip(found, names, strict=True)]
+        rows = zip(found, labels[positions].tolist(), names, strict=True)
+        return [{"image": image, "label": label, KEY: name} for image, label, name in rows]
+
+    def _cache_key(self) -> Any:
+        return super()._cache_key(), self.classes
+
+
+class ImageFiles(FileSource):
+    """Images that were named one by one or by a pattern. They have no labels."""
+
+    def __init__(self, urls: Sequence[str]) -> None:
+        super().__init__("", exif=False)
+        self._urls = Names(urls)
+        self._is_local = all(map(remote.is_local, urls))
+
+    @property
+    def _names(self) -> Names:
+        return self._urls
+
+    def get_batch(self, indices: Sequence[int] | np.ndarray) -> list[dict[str, Any]]:
+        urls, found = self._read(self._positions(indices))
+        return [{"image": image, KEY: remote.redact(url)} for image, url in zip(found, urls, strict=True)]

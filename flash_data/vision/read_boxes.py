@@ -1,0 +1,102 @@
+"""Adapts other ways of storing boxes to the one that `Detection` reads."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any, Literal, get_args
+
+import numpy as np
+
+from flash_data.errors import DataError
+from flash_data.formats import images
+from flash_data.vision import inputs
+
+BoxFormat = Literal["xyxy", "xywh", "cxcywh", "yxyx"]
+# Normalised boxes may hang over the edge, but values this large are pixels.
+_MOST_NORMALIZED = 4
+
+
+class ReadBoxes:
+    """A transform that gives a sample `boxes` in xyxy pixels and `labels`, and drops zero-area padding rows.
+
+    A name is that of a field or of an entry of `json`, or a dotted path such as "objects.bbox", which also
+    goes through lists of objects. Values may be lists, arrays, tensors or raw little-endian bytes.
+
+    Args:
+        boxes: Where the boxes are. Raw bytes are read as float32.
+        labels: Where their labels are. Raw bytes are read as int32.
+        format: "xyxy", "xywh" (COCO), "cxcywh" (YOLO) or "yxyx" (TensorFlow).
+        normalized: The numbers are shares of the image's width and height.
+    """
+
+    def __init__(self, boxes: str, labels: str, format: BoxFormat = "xyxy", normalized: bool = False) -> None:
+        if format not in get_args(BoxFormat):
+            raise ValueError(f"format must be one of {', '.join(get_args(BoxFormat))}, not {format!r}.")
+        self.boxes, self.labels, self.format, self.normalized = boxes, labels, format, normalized
+
+    def __call__(self, sample: Any) -> dict[str, Any]:
+        fields = inputs.as_fields(sample)
+        stored = _from_bytes(_follow(fields, self.boxes), self.boxes, "<f4", 4)
+        boxes = inputs.to_xyxy(inputs.as_boxes(stored), self.format)
+        inputs.check_boxes(boxes)
+        stored = _from_bytes(_follow(fields, self.labels), self.labels, "<i4", 1)
+        labels = inputs.as_integers(stored, self.labels, len(boxes))
+        keep = (boxes[:, 2:] > boxes[:, :2]).all(1)
+        boxes = boxes[keep]
+        if self.normalized and len(boxes):
+            if boxes.max() > _MOST_NORMALIZED:
+                cause = f"'{self.boxes}' holds {boxes.max():g}, which is no share of the image"
+                raise DataError(cause, fix="pass normalized=False")
+            size = images.sizes([inputs.as_pixels(inputs.find_image(fields))])[0]
+            boxes = boxes * np.tile(size, 2).astype(np.float32)
+        result = {**fields, "boxes": boxes, "labels": labels[keep]}
+        iscrowd = self._crowd_flags(fields)
+        if iscrowd is not None:
+            result["iscrowd"] = inputs.as_integers(iscrowd, "iscrowd", len(keep))[keep]
+        return result
+
+    def _crowd_flags(self, fields: Mapping[str, Any]) -> Any:
+        beside = f"{self.boxes.rpartition('.')[0]}.iscrowd"
+        found = _at(fields, beside)
+        return _from_bytes(inputs.lookup(fields, "iscrowd") if found is None else found, "iscrowd", "<i4", 1)
+
+    def __repr__(self) -> str:
+        return f"ReadBoxes({self.boxes!r}, {self.labels!r}, {self.format!r}, normalized={self.normalized})"
+
+
+def _follow(fields: Mapping[str, Any], path: str) -> Any:
+    value = _at(fields, path)
+    if value is None:
+        inner = fields.get("json")
+        names = [*fields, *(f"json.{name}" for name in (inner if isinstance(inner, Mapping) else ()))]
+        cause = f"the sample has no '{path}' among its fields ({', '.join(map(str, names))})"
+        raise DataError(cause, fix="give ReadBoxes the right name")
+    return value
+
+
+def _at(fields: Mapping[str, Any], path: str) -> Any:
+    value = _inside(fields, path)
+    return _inside(fields.get("json"), path) if value is None else value
+
+
+def _inside(value: Any, path: str) -> Any:
+    if isinstance(value, list):
+        items = [_inside(item, path) if isinstance(item, Mapping) else None for item in value]
+        return None if any(item is None for item in items) else items
+    if not isinstance(value, Mapping):
+        return None
+    if path in value:  # a tar member's field name may itself have dots
+        return value[path]
+    for name in value:
+        if isinstance(name, str) and path.startswith(f"{name}."):
+            return _inside(value[name], path[len(name) + 1 :])
+    return None
+
+
+def _from_bytes(value: Any, name: str, dtype: str, columns: int) -> Any:
+    if not isinstance(value, bytes | bytearray | memoryview):
+        return value
+    if len(value) % (4 * columns):
+        cause = f"'{name}' has {len(value)} bytes, which is not rows of {columns} {np.dtype(dtype).name}"
+        raise DataError(cause, fix="decode it in your own transform first")
+    return np.frombuffer(value, dtype).reshape(-1, columns)
