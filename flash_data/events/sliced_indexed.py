@@ -31,7 +31,7 @@ from flash_data.events.slice_index import (
 from flash_data.events.sliced import Origin, Record, Sliced
 from flash_data.events.sliced_stream import walk_shard
 from flash_data.formats.events.layout import EVENT
-from flash_data.formats.events.recording import NO_LABEL
+from flash_data.formats.events.recording import NO_LABEL, Recording
 from flash_data.sources.base import Epoch, IndexedSource, Traits
 from flash_data.sources.cache.key import Unkeyable, cache_key
 
@@ -47,12 +47,11 @@ class IndexedSlices(Sliced, IndexedSource):
 
     def get_batch(self, indices: Sequence[int] | np.ndarray) -> Sequence[Any]:
         rows = self._index.rows[np.asarray(indices, np.int64)].tolist()
-        opened = {row[RECORDING]: row for row in rows}
         for row in rows:
             if row[NUMBER] == _FAULTY:
                 raise copy.copy(self._faults[row[RECORDING]])
-        takes = {recording: self._open(recording) for recording in opened}
-        return self._samples([self._read(row, *takes[row[RECORDING]]) for row in rows]) if rows else []
+        opened = self._open_all(list(dict.fromkeys(row[RECORDING] for row in rows)))
+        return self._samples([self._read(row, *opened[row[RECORDING]]) for row in rows]) if rows else []
 
     def _traits(self) -> Traits:
         traits = self._inner._traits()
@@ -81,6 +80,17 @@ class IndexedSlices(Sliced, IndexedSource):
     def _close(self) -> None:
         self._inner._close()
 
+    def _open_all(self, recordings: list[int]) -> dict[int, tuple[Take, Origin]]:
+        if self._files is not None:
+            listing, indices = self._files[0], self._files[1][recordings].tolist()
+            if (batch := listing.small_batch(indices)) is not None:
+                labels, places = listing.labels[indices].tolist(), map(listing.place, indices)
+                return {
+                    recording: (Take(batch.part(i), labels[i]), (file, name, name))
+                    for i, (recording, (file, name)) in enumerate(zip(recordings, places, strict=True))
+                }
+        return {recording: self._open(recording) for recording in recordings}
+
     def _open(self, recording: int) -> tuple[Take, Origin]:
         if not self._index.places:
             return self._take(recording), self._origin(recording)
@@ -92,8 +102,11 @@ class IndexedSlices(Sliced, IndexedSource):
         return self._take(ref), tuple(origin)
 
     def _read(self, row: list[int], take: Take, origin: Origin) -> Record:
-        piece = tuple(row[PIECE : PIECE + row[stored.PIECE_LENGTH]])
-        data = read_range(take.pieces, piece, row[FIRST], row[COUNT])
+        if isinstance(take.content, Recording):
+            piece = tuple(row[PIECE : PIECE + row[stored.PIECE_LENGTH]])
+            data = read_range(take.pieces, piece, row[FIRST], row[COUNT])
+        else:
+            data = take.events()[row[FIRST] : row[FIRST] + row[COUNT]].view(np.uint8).tobytes()
         if stored.check_of(data) != row[stored.CHECK]:
             raise self._changed(origin)
         return self._record(take, data, row[START], row[END], row[NUMBER], origin)
