@@ -131,12 +131,11 @@ def plain(column: Any) -> Any:
     """Without dictionary encoding and extension types, such as Hugging Face's Array2D."""
     if isinstance(column, pa.ChunkedArray):
         column = column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
-    if isinstance(column, pa.FixedShapeTensorArray) and not column.type.permutation:
-        shape, column = column.type.shape, column.storage
-        if not column.null_count:
-            column = column.flatten()
-            for length in reversed(shape):
-                column = pa.FixedSizeListArray.from_arrays(column, length)
+    if isinstance(column, pa.FixedShapeTensorArray) and len(column) and not column.null_count:
+        values = column.to_numpy_ndarray()
+        column = pa.array(values.ravel())
+        for length in values.shape[:0:-1]:
+            column = pa.FixedSizeListArray.from_arrays(column, length)
     elif isinstance(column, pa.ExtensionArray):
         column = column.storage
     return column.dictionary_decode() if pa.types.is_dictionary(column.type) else column

@@ -11,6 +11,7 @@ from PIL import Image, ImageDraw
 
 _SAMPLES, _STEPS, _PLOTS, _CURVES = 4, 6, 2, 64
 _SIDE, _PLOT_WIDTH, _CAPTION, _GAP = 112, 240, 16, 6
+_SMALLEST_FRAME = 8  # below this, three steps of a matrix are the likelier reading
 _INK, _PAD = (30, 30, 30), (255, 214, 214)
 
 
@@ -18,7 +19,7 @@ def draw_windows(batch: Mapping[str, Any]) -> Image.Image | None:
     """Frames are floats from 0 to 1. Steps that are padding have a red frame or background."""
     arrays = {name: value for name, value in batch.items() if isinstance(value, np.ndarray)}
     floats = {name: value for name, value in arrays.items() if value.dtype.kind == "f"}
-    cameras = [name for name, value in floats.items() if value.ndim in (4, 5) and value.shape[-3] == 3]
+    cameras = [name for name, value in floats.items() if _are_frames(value)]
     plotted = [name for name in floats if name not in cameras and f"{name}_is_pad" in arrays]
     plotted = sorted(plotted or {"action"} & floats.keys(), key=lambda name: "action" not in name)[:_PLOTS]
     if not cameras and not plotted:
@@ -43,6 +44,10 @@ def draw_windows(batch: Mapping[str, Any]) -> Image.Image | None:
         ImageDraw.Draw(caption).text((0, 3), " ".join("   ".join(words).splitlines())[:200], _INK)
         rows += [caption, row]
     return _joined(rows, across=False)
+
+
+def _are_frames(value: np.ndarray) -> bool:
+    return value.ndim in (4, 5) and value.shape[-3] == 3 and min(value.shape[-2:]) >= _SMALLEST_FRAME
 
 
 def _joined(parts: list[Image.Image], across: bool) -> Image.Image:

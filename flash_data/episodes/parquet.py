@@ -91,7 +91,7 @@ def describe(file: File) -> tuple[dict[str, Field], dict[str, str]]:
     fields, homes = {}, {}
     with opened(file, _footer(file).metadata) as parquet:
         for stored in parquet.schema_arrow:
-            batch = pa.table([pa.array([], stored.type)], [stored.name])
+            batch = pa.table([pa.nulls(0, stored.type)], [stored.name])
             if any(arrays.has_shape(column.type) for column in arrays.flattened(batch).values()):
                 batches = parquet.iter_batches(_DESCRIBED_ROWS, columns=[stored.name], use_threads=False)
                 batch = next(batches, batch).select([stored.name])

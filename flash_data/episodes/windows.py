@@ -13,16 +13,17 @@ import numpy as np
 from flash_data.episodes import arrays, parquet
 from flash_data.episodes.arrays import Field, pa, pc
 from flash_data.episodes.cameras import ImageCamera
-from flash_data.episodes.folder import File, Folder, refuse_pointer
+from flash_data.episodes.folder import File, refuse_pointer
 from flash_data.episodes.mapped import MappedRows
 from flash_data.episodes.parquet import ParquetRows
 from flash_data.episodes.windowed import Rows, Windowed, choose, known, offsets_of, size_of
 from flash_data.errors import DataError
 from flash_data.formats import images, patterns, remote
-from flash_data.formats.transports import Options
+from flash_data.sources import table_files
 from flash_data.sources.base import Source
+from flash_data.sources.table import Table
+from flash_data.sources.table_files import TableFile
 
-_SUFFIXES = (".parquet", ".pq", ".arrow", ".feather", ".ipc")
 _DESCRIBED_ROWS = 256
 
 
@@ -35,7 +36,7 @@ class Windows(Windowed):
 
     Args:
         table: Parquet or Arrow files (a path, folder, glob, URL or a list of them), an `fd.Table`, a
-            `pyarrow.Table` or a Hugging Face `Dataset`.
+            `pyarrow.Table`, a data frame or a Hugging Face `Dataset`.
         delta_timestamps: For some keys, the offsets from the anchor in seconds: multiples of 1 / fps.
         fps: Rows per second.
         episode_column: Changes where one episode ends and the next begins. It is read whole at the start.
@@ -45,7 +46,6 @@ class Windows(Windowed):
         image_size: Resize frames to this side or (height, width), before they are cached.
         drop_last_frames: So many last rows of each episode are not anchors. Windows still reach them.
         block_shuffle: Shuffle blocks of so many consecutive anchors, not single ones.
-        storage_options: For a URL: what its fsspec file system takes.
     """
 
     def __init__(
@@ -61,12 +61,11 @@ class Windows(Windowed):
         image_size: int | tuple[int, int] | None = None,
         drop_last_frames: int = 0,
         block_shuffle: int | None = None,
-        storage_options: dict[str, Any] | None = None,
     ) -> None:
         if not 0 < fps < math.inf:
             raise ValueError(f"fps must be a positive number of rows per second, not {fps!r}.")
         self.fps = float(fps)
-        stored = _open(table, storage_options)
+        stored = _open(table)
         name, fields, self._state = stored.name, stored.fields, stored.state
         known("episode_column", [episode_column], fields, name)
         ids, starts = _episodes_in(stored.pieces(episode_column), episode_column, name)
@@ -87,8 +86,6 @@ class Windows(Windowed):
                 first,
                 size_of(image_size),
                 self._state,
-                None,
-                storage_options,
             )
             for key in pictures
             if key in asked
@@ -100,12 +97,13 @@ class Windows(Windowed):
 
 
 class _ParquetFiles:
-    def __init__(self, files: list[File]) -> None:
+    def __init__(self, files: list[File], columns: list[str] | None) -> None:
         self.name, self.state = remote.redact(files[0].url), _states(files)
         counts = [parquet.count_rows(file) for file in files]
         self._files = [file for file, count in zip(files, counts, strict=True) if count] or files[:1]
         self._starts = np.cumsum([0, *filter(None, counts)])
-        self.fields, self._homes = parquet.describe(self._files[0])
+        fields, self._homes = parquet.describe(self._files[0])
+        self.fields = {key: fields[key] for key in fields if columns is None or self._homes[key] in columns}
 
     def pieces(self, name: str) -> Iterable[Any]:
         return (piece for file in self._files for piece in parquet.read_column(file, name, self._homes[name]))
@@ -137,57 +135,33 @@ def _holds_images(stored: _ParquetFiles | _ArrowTable, name: str, field: Field) 
     return isinstance(value, bytes) and images.looks_like_image(value)
 
 
-def _open(table: Any, options: Options) -> _ParquetFiles | _ArrowTable:
-    if isinstance(table, Source) and hasattr(table, "_given"):
-        table = table._given
-    if isinstance(table, pa.RecordBatch):
-        table = pa.Table.from_batches([table])
-    if isinstance(table, pa.Table):
-        return _ArrowTable(table, None, table)
-    if isinstance(getattr(getattr(table, "data", None), "table", None), pa.Table):  # Hugging Face
-        order = None if table._indices is None else table._indices.column(0).to_numpy().astype(np.int64)
-        return _ArrowTable(table.data.table, None, table._fingerprint, order)
-    if not isinstance(table, str | os.PathLike | list | tuple):
+def _open(table: Any) -> _ParquetFiles | _ArrowTable:
+    if isinstance(table, str | os.PathLike | list | tuple):
+        return _from_files(table_files.find_files(patterns.as_list(table)), None)
+    if isinstance(table, Source) and not isinstance(table, Table):
         raise TypeError(
-            f"Windows needs Parquet or Arrow files, or a table with random access, not {type(table).__name__}."
+            f"Windows reads columns, which a {type(table).__name__} does not have. Give it the files or "
+            "the fd.Table, and call .map or .split on the Windows."
         )
-    files = [file for url in patterns.as_list(table) for file in _files(url, options)]
-    if remote.read_bytes(files[0].url, 4, options=options) == b"PAR1":
-        return _ParquetFiles(files)
-    try:
-        joined = pa.concat_tables([_mapped(file) for file in files])
-    except pa.ArrowInvalid as error:
-        raise DataError("the Arrow files have different columns", file=remote.redact(files[0].url)) from error
-    return _ArrowTable(joined, remote.redact(files[0].url), _states(files))
+    given: Any = table if isinstance(table, Table) else Table(table)
+    if hasattr(given, "_files"):
+        return _from_files(given._files, given._wanted)
+    if hasattr(given, "_dataset"):
+        if given._format == "custom":
+            raise TypeError("Windows cannot run a Hugging Face dataset's transform. Use .map on the Windows.")
+        dataset = given._dataset
+        return _ArrowTable(dataset.data.table.select(given._names), None, dataset._fingerprint, given._rows)
+    return _ArrowTable(given._table, None, given._table)
 
 
-def _files(url: str, options: Options) -> list[File]:
-    if patterns.is_folder(url, options):
-        head, _, top = (remote.local_path(url) if remote.is_local(url) else url).rstrip("/").rpartition("/")
-        folder = Folder(head or "/", options)
-        if found := [name for name in folder.under(f"{top}/", "") if name.lower().endswith(_SUFFIXES)]:
-            # Hugging Face keeps the results of map() beside a saved data set.
-            return [folder.file(name) for name in found if not name.rpartition("/")[2].startswith("cache-")]
-    return [File(file.url, *file.info, options=options) for file in patterns.find(url, options=options)]
-
-
-def _mapped(file: File) -> Any:
-    refuse_pointer(file)
-    local = remote.is_local(file.url)
-    data = (
-        pa.memory_map(file.url).read_buffer()
-        if local
-        else pa.py_buffer(remote.read_bytes(file.url, options=file.options))
-    )
-    try:
-        return (pa.ipc.open_file if data[:6].to_pybytes() == b"ARROW1" else pa.ipc.open_stream)(
-            data
-        ).read_all()
-    except (pa.ArrowException, OSError) as error:
-        cause = f"it cannot be read as Parquet or Arrow ({error})"
-        raise DataError(
-            cause, file=remote.redact(file.url), fix="give files of one of these formats"
-        ) from error
+def _from_files(found: list[TableFile], columns: list[str] | None) -> _ParquetFiles | _ArrowTable:
+    files = [File(file.url, *remote.stat(file.url)) for file in found]
+    for file in files:
+        refuse_pointer(file)
+    if table_files.is_parquet(found[0]):
+        return _ParquetFiles(files, columns)
+    whole: Any = Table([file.url for file in files], columns=columns, stream=False)
+    return _ArrowTable(whole._columns._table, found[0].name, _states(files))
 
 
 def _states(files: list[File]) -> tuple[str, ...]:
