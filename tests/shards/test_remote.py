@@ -41,6 +41,11 @@ def in_turn(*faults):
     return lambda request: next(waiting, None)
 
 
+def rest_of(source):
+    """The keys of the first shard, from a cursor at its 19th sample."""
+    return [record[1] for chunk in source._chunks(0, [18 * 61_952, 18, True]) for record in chunk.records]
+
+
 def downloads():
     return [thread for thread in threading.enumerate() if thread.name == "flash_data-download"]
 
@@ -76,8 +81,7 @@ def test_shards_on_every_kind_of_storage(base):
     for urls in (base, f"{base}/", f"{base}/shard-*.tar", f"{base}/{BRACES}"):
         assert labels(fd.as_source(urls)) == list(range(60)), urls
     source = fd.WebDataset(base)
-    last = [chunk for chunk in source._chunks(0, None) if chunk.records][-1]
-    assert last.cursor[0] and [r for c in source._chunks(0, last.cursor) for r in c.records] == last.records
+    assert rest_of(source) == ["000018", "000019"]
     assert base.startswith("http") or all(shard.size for shard in source._shards())
     with pytest.raises(fd.DataError, match="no file matches"):
         fd.WebDataset(f"{base}/train-*.tar")
@@ -247,8 +251,7 @@ def test_the_shard_cache_spares_downloads_but_never_serves_old_data(folder, tmp_
         assert labels(source) == list(range(60)) and len(copies(tmp_path / "cache")) == 3
         server.requests.clear()
         source = fd.WebDataset(f"{server.url}/{BRACES}?token=b", shard_cache=tmp_path / "cache")
-        last = [chunk for chunk in source._chunks(0, None) if chunk.records][-1]
-        assert next(source._chunks(0, last.cursor)).records == last.records
+        assert rest_of(source) == ["000018", "000019"]
         assert labels(source) == list(range(60)) and fetched(server) == 0
         write_shards(folder, [20], lambda n: padded(n + 100))
         assert labels(source) == [*range(100, 120), *range(20, 60)] and fetched(server) == 1

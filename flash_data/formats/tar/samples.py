@@ -22,6 +22,7 @@ native_scan: Callable[..., int] | None = _compiled
 
 MAX_SAMPLE_BYTES = 2_000_000_000
 MAX_MEMBERS = 65_536
+_RUN_BYTES = BUFFER_BYTES * 7 // 8
 _SKIP_STEP = 16 << 20
 
 Record = tuple[Any, ...]
@@ -55,7 +56,7 @@ class Parser:
         while more:
             run = Run([], [], self._blocks.offset)
             try:
-                while more and self._blocks.offset - run.offset < BUFFER_BYTES - BUFFER_BYTES // 8:
+                while more and not self._is_full(run):
                     more = self._step(run)
             except DataError as error:
                 if run.records and not isinstance(error, Misgrouped):
@@ -67,12 +68,17 @@ class Parser:
             self.grouping.forget_some()
             yield run
 
+    def _is_full(self, run: Run) -> bool:
+        return self._blocks.offset - run.offset >= _RUN_BYTES
+
     def _step(self, run: Run) -> bool:
-        """Add what the C extension can take from the buffer, and one sample more. False at the end."""
+        """Add what the C extension can take from the buffer, then one sample more. False at the end."""
         blocks, grouping = self._blocks, self.grouping
         if native_scan is not None:
             state = grouping.layouts, grouping.seen, run.records, run.sizes
             blocks.advance(native_scan(blocks.held(), self._name, self._last_dot, self._keep_data, *state))
+            if self._is_full(run):
+                return True
         member = self._next_member()
         if member is None:
             grouping.seen.clear()  # archives that were joined may use the same keys

@@ -1,0 +1,121 @@
+"""Tar shards: the cost of each sample when samples are tiny, and reading from a distant server."""
+
+from __future__ import annotations
+
+import atexit
+import random
+import subprocess
+import sys
+from collections.abc import Callable, Iterable
+from pathlib import Path
+
+from benchmarks.case import OURS, Case, Contender, Target
+from benchmarks.photos import SHARDS, make_photos, shard_files, write_tar
+
+Epochs = Callable[[], Iterable[int]]
+
+BATCH = 256
+SAMPLES_PER_SHARD = 8192
+DELAY = 0.05
+WEBDATASET = "webdataset"
+WITHOUT_C = f"{OURS}, without its C extension"
+LOCAL = f"{OURS}, local files"
+
+# Ends when its input closes, and so with the benchmark's process.
+_SERVER = """
+import sys
+from tests.support.servers import FileServer
+with FileServer(sys.argv[1], delay=float(sys.argv[2])) as server:
+    print(server.url, flush=True)
+    sys.stdin.read()
+"""
+
+
+def make_small_samples(folder: Path) -> None:
+    noise = random.Random(0)
+    (folder / "shards").mkdir()
+    for shard in range(SHARDS):
+        numbers = range(shard * SAMPLES_PER_SHARD, (shard + 1) * SAMPLES_PER_SHARD)
+        samples = ((f"{n:07}", {"bin": noise.randbytes(1024), "cls": b"%d" % (n % 1000)}) for n in numbers)
+        write_tar(folder / "shards" / f"shard-{shard:03}.tar", samples)
+
+
+def _small(folder: Path, cores: int) -> Epochs:
+    import flash_data as fd
+
+    loader = fd.Loader(fd.WebDataset(shard_files(folder)), BATCH)
+    return lambda: (len(batch["cls"]) for batch in loader)
+
+
+def _small_without_c(folder: Path, cores: int) -> Epochs:
+    from flash_data.formats.tar import samples
+
+    samples.native_scan = None
+    return _small(folder, cores)
+
+
+def _small_webdataset(folder: Path, cores: int) -> Epochs:
+    import numpy as np
+    import webdataset
+    from torch.utils.data import DataLoader
+
+    def collate(samples: list[dict]) -> dict:
+        # By hand, which is cheaper than .decode(); and no tensor, which would cost a piece of shared memory.
+        labels = np.array([int(sample["cls"]) for sample in samples])
+        return {"cls": labels, "bin": [sample["bin"] for sample in samples]}
+
+    shards = shard_files(folder)
+    samples = webdataset.WebDataset(shards, shardshuffle=len(shards), empty_check=False).shuffle(1000)
+    loader = DataLoader(samples, BATCH, collate_fn=collate, num_workers=cores, persistent_workers=True)
+    return lambda: (len(batch["cls"]) for batch in loader)
+
+
+def _photos(urls: str | list[str], cores: int) -> Epochs:
+    import flash_data as fd
+
+    loader = fd.Loader(fd.WebDataset(urls), 64, task=fd.vision.Classification(224), num_workers=cores)
+    return lambda: (len(images) for images, _ in loader)
+
+
+def _local_photos(folder: Path, cores: int) -> Epochs:
+    return _photos(shard_files(folder), cores)
+
+
+def _distant_photos(folder: Path, cores: int) -> Epochs:
+    server = subprocess.Popen(
+        [sys.executable, "-c", _SERVER, folder / "shards", str(DELAY)],
+        cwd=Path(__file__).parents[2],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        text=True,
+    )
+    atexit.register(server.communicate)
+    return _photos(f"{server.stdout.readline().strip()}/shard-{{000..{SHARDS - 1:03}}}.tar", cores)
+
+
+CASES = [
+    Case(
+        "small-samples",
+        "1 KB samples from tar shards",
+        "small-samples",
+        make_small_samples,
+        [
+            Contender(OURS, _small),
+            Contender(WITHOUT_C, _small_without_c),
+            Contender(WEBDATASET, _small_webdataset),
+        ],
+        [Target(WEBDATASET, 10)],
+        note=f"1,024 bytes and a label a sample, shuffled, in batches of {BATCH}. The shards are ustar, which "
+        "webdataset reads fastest; it has a worker process for each core and collates there.",
+    ),
+    Case(
+        "remote",
+        "Shards behind 50 ms of latency",
+        "photos",
+        make_photos,
+        [Contender(OURS, _distant_photos), Contender(LOCAL, _local_photos)],
+        [Target(LOCAL, 0.8)],
+        note="The classification case over HTTP. The server runs on the same cores and waits 50 ms before it "
+        "answers each request; its bandwidth is not limited. Every epoch downloads all shards again.",
+    ),
+]
