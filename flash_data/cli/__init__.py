@@ -1,0 +1,1 @@
+"""The command `flash-data`. Each subcommand is a module with `run(args) -> Report`."""

@@ -1,0 +1,5 @@
+import sys
+
+from flash_data.cli.main import main
+
+sys.exit(main())

@@ -1,0 +1,123 @@
+"""Builds the DataModule and the model of a LightningCLI config, without a Trainer."""
+
+from __future__ import annotations
+
+import os
+import re
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import yaml
+
+from flash_data.cli.arguments import STAGES
+from flash_data.formats.text import decode_text
+from flash_data.optional import require
+
+if TYPE_CHECKING:
+    from flash_data.lightning.datamodule import DataModule
+
+_ALTERNATIVES = re.compile(
+    r"^(Does not validate against|Subtypes:|Errors:|Given value|Expected a <class '(str|list|dict|NoneType)'>$"
+    r"|Not of type Path|Problem with given class_path 'flash_data\.DataModule'|Parser key \"(data|model)\":$)"
+    r"|does not correspond to a subclass of Dataset"
+)
+_SUBCOMMANDS = ("fit", "validate", "test", "predict")
+
+
+@dataclass
+class Config:
+    """`notes` says what was assumed; `accelerator` is the Trainer's."""
+
+    data: DataModule
+    model: Any
+    accelerator: str
+    notes: list[str]
+
+    def stages(self, wanted: str | None) -> list[str]:
+        """The stage that was asked for, or else all that have data."""
+        stages = [stage for stage in ([wanted] if wanted else STAGES) if self.data._open(stage)]
+        if not stages:
+            raise ValueError(f"The config has no {wanted or 'train, val, test or predict'} data.")
+        return stages
+
+    def task(self, stage: str) -> Any:
+        return self.data._task_for(stage, self.model)
+
+
+def is_config(paths: list[str]) -> bool:
+    return len(paths) == 1 and paths[0].lower().endswith((".yaml", ".yml"))
+
+
+def load_config(path: Path, model_class: str | None = None, *, with_model: bool = True) -> Config:
+    sections = _read(path)
+    from flash_data.lightning.datamodule import DataModule
+
+    if os.getcwd() not in sys.path:  # as for `python -m`, so that class paths find the user's own files
+        sys.path.insert(0, os.getcwd())
+    seed = sections.get("seed_everything")
+    if type(seed) is int:
+        from pytorch_lightning import seed_everything
+
+        seed_everything(seed, verbose=False)
+    data = _build(path, "data", _with_class(sections["data"], "flash_data.DataModule"))
+    if not isinstance(data, DataModule):
+        raise ValueError(f"{path}: `data:` is a {type(data).__name__}, which is not an fd.DataModule.")
+    data.prepare_data()
+    data.setup("fit")
+
+    model, notes, section = None, [], sections.get("model")
+    if with_model and (model_class or isinstance(section, str) or "class_path" in (section or {})):
+        model = _build(path, "model", _with_class(section, model_class))
+    elif with_model and section and data._options["task"] is None:
+        notes.append("`model:` has no class_path, so its Task is unknown. Name the class with --model.")
+    return Config(data, model, str((sections.get("trainer") or {}).get("accelerator", "auto")), notes)
+
+
+def _read(path: Path) -> dict[str, Any]:
+    if not path.is_file():
+        raise FileNotFoundError(
+            f"There is no config file {path}. `flash-data inspect` prints one for your data."
+        )
+    try:
+        sections = yaml.safe_load(decode_text(path.read_bytes(), file=str(path)))
+    except (yaml.YAMLError, RecursionError) as error:
+        raise ValueError(f"{path} is not valid YAML: {error}") from error
+    if isinstance(sections, dict) and "data" not in sections:
+        sections = next((sections[name] for name in _SUBCOMMANDS if name in sections), None)
+    if not isinstance(sections, dict) or not isinstance(sections.get("data"), dict | str):
+        raise ValueError(f"{path} has no `data:` section. `flash-data inspect` prints one for your data.")
+    for name, kinds in (("model", dict | str), ("trainer", dict)):
+        if not isinstance(sections.get(name) or {}, kinds):
+            raise ValueError(f"{path}: `{name}:` must hold names and values, not {sections[name]!r:.80}.")
+    return sections
+
+
+def _with_class(section: Any, default: str | None) -> dict[str, Any]:
+    """A section as class_path and init_args, whichever way it was written."""
+    if isinstance(section, str):
+        return {"class_path": section}
+    section = section or {}
+    return section if "class_path" in section else {"class_path": default, "init_args": section}
+
+
+def _build(path: Path, name: str, section: dict[str, Any]) -> Any:
+    jsonargparse = require("jsonargparse", "cli")
+    from pytorch_lightning import LightningDataModule
+    from torch.nn import Module
+
+    parser = jsonargparse.ArgumentParser(exit_on_error=False)
+    parser.add_subclass_arguments(Module if name == "model" else LightningDataModule, name)
+    instantiate = getattr(parser, "instantiate", None) or parser.instantiate_classes
+    try:
+        return instantiate(parser.parse_object({name: section}))[name]
+    except (jsonargparse.ArgumentError, ValueError) as error:
+        raise ValueError(f"{path}, in `{name}:`: {_gist(str(error))}") from error
+
+
+def _gist(message: str) -> str:
+    """jsonargparse says why a value is none of the types it might have been. One of those is the reason."""
+    lines = [line.strip().removeprefix("- ") for line in message.splitlines()]
+    reasons = list(dict.fromkeys(line for line in lines if line and not _ALTERNATIVES.search(line)))
+    return " ".join(reasons) or message

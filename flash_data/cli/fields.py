@@ -1,0 +1,106 @@
+"""What samples hold: their fields, types and shapes, and the built-in Task that fits them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from flash_data.image import EncodedImage
+from flash_data.sources.sizes import approximate_size
+
+_DEEPEST = 3
+_WIDEST = 32  # a mapping with more keys is data, not structure
+
+
+@dataclass
+class Field:
+    """One field, over all the samples that have it."""
+
+    types: set[str] = field(default_factory=set)
+    shapes: set[tuple[int, ...]] = field(default_factory=set)
+    numbers: list[float] = field(default_factory=list)
+    sizes: list[int] = field(default_factory=list)
+    example: str | None = None
+
+    def add(self, value: Any) -> None:
+        kind, shape, numbers = _look(value)
+        self.types.add(kind)
+        self.sizes.append(approximate_size(value))
+        if shape is not None:
+            self.shapes.add(shape)
+        if numbers is not None and (finite := numbers[np.isfinite(numbers)]).size:
+            self.numbers += [finite.min().item(), finite.max().item()]
+        if self.example is None and isinstance(value, str):
+            self.example = value[:200]
+
+    def summary(self) -> dict[str, Any]:
+        """In plain values. An axis is a length, or its least and greatest."""
+        ranks = {len(shape) for shape in self.shapes} or {0}
+        axes = zip(*(shape for shape in self.shapes if len(shape) == max(ranks)), strict=True)
+        return {
+            "type": " or ".join(sorted(self.types)),
+            "shape": [axis[0] if len(set(axis)) == 1 else [min(axis), max(axis)] for axis in axes],
+            "range": [min(self.numbers), max(self.numbers)] if self.numbers else None,
+            "example": self.example,
+            "mean_bytes": round(sum(self.sizes) / len(self.sizes)),
+            "present": len(self.sizes),
+        }
+
+
+def leaves(value: Any, name: str = "", depth: int = 0) -> Iterator[tuple[str, Any]]:
+    if isinstance(value, tuple) and depth == 0:
+        value = dict(enumerate(value))
+    if isinstance(value, Mapping) and value and depth < _DEEPEST and (depth == 0 or len(value) <= _WIDEST):
+        for key, item in value.items():
+            yield from leaves(item, f"{name}.{key}" if name else str(key), depth + 1)
+    else:
+        yield name or "sample", value
+
+
+def _look(value: Any) -> tuple[str, tuple[int, ...] | None, np.ndarray | None]:
+    """A value's type, shape and numbers."""
+    if isinstance(value, EncodedImage | Image.Image):
+        kind = "encoded image" if isinstance(value, EncodedImage) else "PIL image"
+        return kind, (value.height, value.width), None
+    if isinstance(value, bytes | bytearray | memoryview):
+        return "bytes", (len(value),), None
+    if hasattr(value, "detach"):
+        numbers = value.detach().cpu()
+        numbers = numbers.double() if numbers.is_floating_point() else numbers
+        return f"{str(value.dtype).removeprefix('torch.')} tensor", tuple(value.shape), numbers.numpy()
+    kind = type(value).__name__
+    if not isinstance(value, int | float | list | tuple | np.ndarray | np.generic):
+        return kind, None, None
+    try:
+        array = np.asarray(value)
+    except (ValueError, TypeError, RuntimeError):  # ragged
+        return kind, (len(value),), None  # type: ignore[arg-type]
+    if array.dtype.names:
+        kind = f"records ({', '.join(array.dtype.names)})"
+    elif isinstance(value, np.ndarray):
+        kind = f"{array.dtype} array"
+    return kind, array.shape, array if array.dtype.kind in "biuf" else None
+
+
+def fitting_task(fields: dict[str, dict[str, Any]]) -> str | None:
+    """The class path of a built-in Task that reads samples with these fields and needs no arguments."""
+    last = {name.rpartition(".")[2] for name in fields}
+    if {"episode_index", "timestamp"} <= last:
+        return "flash_data.episodes.Policy"
+    if sum(found["type"].endswith(" image") for found in fields.values()) != 1:
+        return None
+    if "boxes" in last:
+        return "flash_data.vision.Detection"
+    return "flash_data.vision.Classification" if last & {"label", "cls", "1"} else None
+
+
+def describe(samples: Sequence[Any]) -> dict[str, dict[str, Any]]:
+    fields: dict[str, Field] = {}
+    for sample in samples:
+        for name, value in leaves(sample):
+            fields.setdefault(name, Field()).add(value)
+    return {name: found.summary() for name, found in fields.items()}

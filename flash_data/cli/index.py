@@ -1,0 +1,51 @@
+"""`flash-data index`: counts the samples in tar shards, and writes that down beside them."""
+
+from __future__ import annotations
+
+import argparse
+from typing import Any
+
+from flash_data.cli.opening import Opened, innermost, kind_of, open_sources
+from flash_data.cli.report import Report, counted, printable, progress
+from flash_data.formats.remote import redact
+from flash_data.sources.base import IndexedSource
+from flash_data.sources.webdataset import WebDataset
+
+
+def run(args: argparse.Namespace) -> Report:
+    sources = open_sources(args, every_stage=True)
+    if args.output and len(sources) > 1:
+        raise ValueError("--output holds one source's index. Pick one with --stage.")
+    results, lines = [], []
+    for opened in sources:
+        result, text = _index(opened, args)
+        results.append({"name": opened.name or None, **result})
+        lines.append(printable(f"{opened.name}: {text}" if opened.name else text))
+    return Report({"sources": results}, lines)
+
+
+def _index(opened: Opened, args: argparse.Namespace) -> tuple[dict[str, Any], str]:
+    source: Any = innermost(opened.source)
+    if not isinstance(source, WebDataset):
+        count = len(source) if isinstance(source, IndexedSource) else source._count()
+        if count is None:
+            raise ValueError(
+                f"Only tar shards can be indexed, and this is a {kind_of(source)}. "
+                "`flash-data check` counts any source; a stream then takes that count as length=."
+            )
+        text = f"{counted(count, 'sample')}. This source knows its length and needs no index."
+        return {"samples": count, "shards": {}, "written": []}, text
+    with progress(args, "Counting", len(source._shards()), "shards") as bar:
+        done = source._index(
+            workers=args.workers,
+            progress=lambda *_: bar.update(),
+            write=not args.count_only,
+            output=args.output,
+        )
+    total, written = (
+        sum(done.counts[shard.name] for shard in source._shards()),
+        list(map(redact, done.written)),
+    )
+    text = f"{counted(total, 'sample')} in {counted(len(done.counts), 'shard')}."
+    text += f" Wrote {', '.join(written)}" if written else ""
+    return {"samples": total, "shards": done.counts, "written": written}, text

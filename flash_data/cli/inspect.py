@@ -1,0 +1,162 @@
+"""`flash-data inspect`: what a source holds, from a quick sample."""
+
+from __future__ import annotations
+
+import argparse
+import statistics
+import sys
+from typing import Any
+
+import yaml
+
+from flash_data.cli.config import is_config
+from flash_data.cli.fields import describe, fitting_task, leaves
+from flash_data.cli.opening import innermost, kind_of, open_sources, plain_view, quick_samples
+from flash_data.cli.report import Report, counted, fault, in_bytes, printable, progress, table
+from flash_data.errors import DataError
+from flash_data.formats.remote import redact
+from flash_data.image import EncodedImage
+from flash_data.sources.base import IndexedSource, Source
+from flash_data.sources.sizes import approximate_size
+from flash_data.sources.webdataset import WebDataset
+
+_CLASSES_SHOWN = 8
+_UNBALANCED = 4  # the largest shard against the median
+
+
+def run(args: argparse.Namespace) -> Report:
+    source = open_sources(args, every_stage=False)[0].source
+    samples, bad = [], []
+    try:
+        with progress(args, "Sampling", args.samples, "samples") as bar:
+            for sample in quick_samples(source, args.samples):
+                error = sample if isinstance(sample, DataError) else _bad_header(sample)
+                if error is None:
+                    samples.append(sample)
+                else:
+                    bad.append(error)
+                bar.update()
+        count = len(source) if isinstance(source, IndexedSource) else plain_view(source)._count()
+        shards = None if isinstance(source, IndexedSource) else _shards(source)
+    finally:
+        source._close()
+    fields = describe(samples)
+    task = fitting_task(fields)
+    data = {
+        "format": kind_of(source),
+        "unit": "batches" if source._traits().batched else "samples",
+        "samples": count,
+        "sampled": len(samples),
+        "mean_sample_bytes": round(statistics.mean(map(approximate_size, samples))) if samples else None,
+        "shards": shards,
+        "classes": None if source.classes is None else list(source.classes),
+        "fields": fields,
+        "task": task,
+        "yaml": None if is_config(args.source) else _yaml(args, task),
+        "bad": [fault(error) for error in bad],
+    }
+    data["notes"] = _notes(args, source, data)
+    return Report(data, _lines(data, bad), status=1 if bad else 0)
+
+
+def _bad_header(sample: Any) -> DataError | None:
+    values = dict(leaves(sample))
+    try:
+        for value in values.values():
+            if isinstance(value, EncodedImage):
+                _ = value.width
+    except DataError as error:
+        return DataError(error.cause, file=values.get("__url__"), sample=values.get("__key__"), fix=error.fix)
+    return None
+
+
+def _shards(source: Source) -> dict[str, Any]:
+    sizes = [shard.size for shard in plain_view(source)._shards()]
+    if not sizes or None in sizes:
+        return {"count": len(sizes), "sizes": None}
+    return {
+        "count": len(sizes),
+        "sizes": {
+            "unit": "bytes" if isinstance(innermost(source), WebDataset) else "relative",
+            "total": sum(sizes),
+            "least": min(sizes),
+            "median": statistics.median(sizes),
+            "greatest": max(sizes),
+        },
+    }
+
+
+def _yaml(args: argparse.Namespace, task: str | None) -> str:
+    paths = [redact(path) for path in args.source]
+    train: Any = paths[0] if len(paths) == 1 else paths
+    if args.dots != "auto":
+        train = {"class_path": "flash_data.WebDataset", "init_args": {"urls": train, "dots": args.dots}}
+    section = {"data": {"train": train, "batch_size": 32}}
+    encoding = getattr(sys.__stdout__, "encoding", None) or ""
+    readable = encoding.lower().startswith("utf") and all(path.isprintable() for path in paths)
+    text = yaml.safe_dump(section, sort_keys=False, width=sys.maxsize, allow_unicode=readable)
+    if task is not None:
+        text += f"  # For a model without configure_task:\n  # task: {{class_path: {task}}}\n"
+    return text
+
+
+def _notes(args: argparse.Namespace, source: Source, data: dict[str, Any]) -> list[str]:
+    notes = []
+    if data["samples"] is None and isinstance(source, WebDataset):
+        notes.append("Loaders have no len() until `flash-data index` has counted the shards.")
+    sizes = (data["shards"] or {}).get("sizes")
+    if sizes and sizes["greatest"] > _UNBALANCED * sizes["median"]:
+        notes.append("The shards are uneven. That loses no sample, but ranks must pass more between them.")
+    if any("box" in name and field["type"] == "bytes" for name, field in data["fields"].items()):
+        notes.append("Boxes in raw bytes need a transform that says how to read them: fd.vision.ReadBoxes.")
+    if any(redact(path) != path for path in args.source):
+        notes.append("Credentials in the URL are hidden in the YAML; put them back before using it.")
+    return notes
+
+
+def _lines(data: dict[str, Any], bad: list[DataError]) -> list[str]:
+    count = data["samples"]
+    facts = [("format", data["format"]), (data["unit"], "unknown" if count is None else f"{count:,}")]
+    if data["shards"]:
+        facts.append(("shards", _shards_text(data["shards"])))
+    if classes := data["classes"]:
+        more = ", ..." if len(classes) > _CLASSES_SHOWN else ""
+        facts.append(("classes", f"{len(classes):,}: {', '.join(map(str, classes[:_CLASSES_SHOWN]))}{more}"))
+    lines = table(facts)
+    if data["fields"]:
+        rows = [_field_row(name, field, data["sampled"]) for name, field in data["fields"].items()]
+        size = in_bytes(data["mean_sample_bytes"])
+        lines += ["", f"Fields of {counted(data['sampled'], 'sample')}, of about {size} each:"]
+        lines += table([("field", "type", "shape", "size", "values"), *rows], "  ")
+    if bad:
+        lines += ["", "Bad data in the sample (`flash-data check` finds all of it):"]
+        lines += [f"  {printable(error)}" for error in bad]
+    if data["notes"]:
+        lines += ["", *data["notes"]]
+    if data["yaml"]:
+        lines += ["", "# To load it with LightningCLI:", data["yaml"].rstrip("\n")]
+    return lines
+
+
+def _shards_text(shards: dict[str, Any]) -> str:
+    sizes, text = shards["sizes"], f"{shards['count']:,}"
+    if sizes is None:
+        return text
+    if sizes["unit"] == "bytes":
+        text += f", {in_bytes(sizes['total'])} in all"
+    if sizes["unit"] == "bytes" and shards["count"] > 1:
+        text += f", from {in_bytes(sizes['least'])} to {in_bytes(sizes['greatest'])}"
+    if shards["count"] > 1 and sizes["median"]:
+        text += f"; the largest is {sizes['greatest'] / sizes['median']:.1f} times the median"
+    return text
+
+
+def _field_row(name: str, field: dict[str, Any], sampled: int) -> tuple[str, ...]:
+    axes = [f"{axis[0]}..{axis[1]}" if isinstance(axis, list) else str(axis) for axis in field["shape"]]
+    values = "" if field["example"] is None else f"such as {field['example'][:60]!r}"
+    if field["range"]:
+        ends = dict.fromkeys(f"{end:.4g}" if isinstance(end, float) else str(end) for end in field["range"])
+        values = " to ".join(ends)
+    if field["present"] < sampled:
+        values = f"{values} (only in {field['present']})".lstrip()
+    return name, field["type"], " x ".join(axes), in_bytes(field["mean_bytes"]), values

@@ -1,0 +1,57 @@
+"""Output and exit status. It imports nothing heavy, so that `--help` is instant."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib
+import json
+import os
+import sys
+from collections.abc import Sequence
+
+from flash_data.cli.arguments import make_parser
+from flash_data.cli.report import Report, printable
+from flash_data.errors import DataError
+
+_CANNOT_RUN, _INTERRUPTED = 2, 130
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run the command. The status is 0, or 1 if it found bad data, or 2 if it could not run."""
+    parser = make_parser()
+    args = parser.parse_args(argv)
+    if args.command is None:
+        parser.print_help()
+        return _CANNOT_RUN
+    try:
+        with contextlib.redirect_stdout(sys.stderr):  # what users' code prints must not spoil the report
+            report: Report = importlib.import_module(f"flash_data.cli.{args.command}").run(args)
+    except KeyboardInterrupt:
+        print("flash-data: interrupted", file=sys.stderr)
+        return _INTERRUPTED
+    except Exception as error:
+        if args.traceback:
+            raise
+        message = _describe(error)
+        _write(f"flash-data {args.command}: {message}", error=True)
+        if args.json:
+            _write(json.dumps({"error": message}, indent=2))
+        return _CANNOT_RUN
+    _write(json.dumps(report.data, indent=2, default=str) if args.json else "\n".join(report.lines))
+    return report.status
+
+
+def _describe(error: Exception) -> str:
+    if isinstance(error, DataError | OSError | ValueError | ImportError):
+        return str(error)
+    return f"{type(error).__name__}: {error}\n(--traceback shows where it was raised)"
+
+
+def _write(text: str, *, error: bool = False) -> None:
+    stream = sys.stderr if error else sys.stdout
+    encoding = stream.encoding or "utf-8"
+    text = "\n".join(map(printable, text.split("\n"))).encode(encoding, "backslashreplace").decode(encoding)
+    try:
+        print(text, file=stream, flush=True)
+    except BrokenPipeError:  # `| head`; Python would complain again as it exits
+        os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())

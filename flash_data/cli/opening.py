@@ -1,0 +1,151 @@
+"""The sources that a command's SOURCE argument stands for, and a quick look into them."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+import flash_data
+from flash_data.cli.config import Config, is_config, load_config
+from flash_data.cli.fields import describe, fitting_task
+from flash_data.errors import DataError
+from flash_data.optional import load_attribute
+from flash_data.sources.base import Chunk, Epoch, IndexedSource, Source
+from flash_data.sources.convert import as_source
+from flash_data.sources.wrapper import Wrapper
+from flash_data.task import is_ours
+
+_SAMPLED_SHARDS = 8
+_PLAIN_PASS = Epoch(batch_size=32)
+
+
+class Opened(NamedTuple):
+    """`name` is the stage in a config, and empty for plain paths. `task` is the config's, if asked for."""
+
+    name: str
+    source: Source
+    task: Any = None
+
+
+def open_sources(args: argparse.Namespace, *, every_stage: bool, with_task: bool = False) -> list[Opened]:
+    if not is_config(args.source):
+        if args.stage:
+            raise ValueError("--stage picks among a config's data, but SOURCE is not a .yaml file.")
+        if args.dots == "auto":
+            return [Opened("", as_source(args.source))]
+        from flash_data.sources.webdataset import WebDataset
+
+        return [Opened("", WebDataset(args.source, dots=args.dots))]
+    from flash_data.loading.tasks import own_task
+
+    config = load_config(Path(args.source[0]), args.model if with_task else None, with_model=with_task)
+    opened = []
+    for stage in config.stages(args.stage)[: None if every_stage else 1]:
+        task = config.task(stage) if with_task else None
+        task = None if task is None else own_task(task, stage)
+        opened += [Opened(name, source, task) for name, source in _named(config, stage).items()]
+    return opened if every_stage else opened[:1]
+
+
+def assume_task(config: Config, stage: str) -> None:
+    """Where neither the model nor `data:` names a Task, take the built-in one that fits, and say so."""
+    source = next(iter(_named(config, stage).values()))
+    if config.model is not None or config.task(stage) is not None or source._traits().batched:
+        return
+    samples = [sample for sample in quick_samples(source, 4) if not isinstance(sample, DataError)]
+    with contextlib.suppress(DataError):  # the loader will name the sample
+        if path := fitting_task(describe(samples)):
+            config.data._options["task"] = load_attribute(":".join(path.rsplit(".", 1)))()
+            config.notes.append(f"The config names no Task, so this uses {path}().")
+
+
+def _named(config: Config, stage: str) -> dict[str, Source]:
+    sources = config.data.source(stage)
+    if isinstance(sources, Mapping):
+        return {f"{stage}/{name}": source for name, source in sources.items()}
+    return {stage: sources}
+
+
+def innermost(source: Source) -> Source:
+    while isinstance(source, Wrapper):
+        source = source._inner
+    return source
+
+
+def kind_of(source: Source) -> str:
+    """The name that users know a source by: some of ours are private subclasses of a public class."""
+    kind = type(innermost(source))
+    if not is_ours(kind):
+        return kind.__name__
+    domain = sys.modules[".".join(kind.__module__.split(".")[:2])]
+    public = {*flash_data.__all__, *getattr(domain, "__all__", ())}
+    names = [base.__name__ for base in kind.__mro__ if not base.__name__.endswith("Source")]
+    return next((name for name in names if name in public), kind.__name__)
+
+
+def plain_view(source: Any) -> Any:
+    """A sharded source as one unshuffled rank reads it."""
+    return source._for_epoch(_PLAIN_PASS)
+
+
+@contextlib.contextmanager
+def chunks_of(view: Any, shard: int) -> Iterator[Iterator[Chunk]]:
+    chunks = view._chunks(shard, None)
+    try:
+        yield chunks
+    finally:
+        if hasattr(chunks, "close"):
+            chunks.close()
+
+
+def load_each(source: Source, refs: Any) -> Sequence[Any]:
+    """A sample for each index or record, with the DataError in place of a bad one."""
+    if not any(isinstance(ref, DataError) for ref in refs):
+        try:
+            return source._load(refs)
+        except DataError as error:
+            if len(refs) == 1:
+                return [located(error, source, refs[0])]
+    return [
+        ref if isinstance(ref, DataError) else load_each(source, refs[place : place + 1])[0]
+        for place, ref in enumerate(refs)
+    ]
+
+
+def located(error: DataError, source: Source, ref: Any) -> DataError:
+    """A copy that names file and sample, and holds no traceback, which would keep the data alive."""
+    file, key = source._locate(ref)
+    sample = key if error.sample is None else error.sample
+    return DataError(error.cause, file=error.file or file, sample=sample, fix=error.fix)
+
+
+def quick_samples(source: Source, most: int) -> Iterator[Any]:
+    """Up to `most` samples or DataErrors from all over the source, after a bounded read."""
+    if isinstance(source, IndexedSource):
+        size = len(source)
+        for index in np.unique(np.linspace(0, size - 1, min(most, size)).astype(np.int64)):
+            yield from load_each(source, np.array([index]))
+        return
+    view = plain_view(source)
+    shards = len(view._shards())
+    picked = np.unique(np.linspace(0, shards - 1, min(shards, most, _SAMPLED_SHARDS)).astype(int)).tolist()
+    for done, shard in enumerate(picked):
+        wanted = -(-most // (len(picked) - done))
+        records: list[Any] = []
+        try:
+            with chunks_of(view, shard) as chunks:
+                for chunk in chunks:
+                    records += chunk.records[: wanted - len(records)]
+                    if len(records) == wanted:
+                        break
+        except DataError as error:
+            error.file = error.file or view._shards()[shard].name
+            records.append(error)
+        most -= len(records)
+        yield from load_each(source, records) if records else ()
