@@ -33,7 +33,7 @@ EvalSource = str | Path | Source | Dataset | list[str | Source] | dict[str, str 
 
 
 class DataModule(AnyDataModule):
-    """Feeds a Trainer from any source, in the layout the model asks for. Pass sources, or override `*_source`.
+    """Feeds a Trainer in the layout its model asks for. Pass sources, or override the `*_source` methods.
 
     Args:
         train: Anything that `as_source` takes.
@@ -115,7 +115,7 @@ class DataModule(AnyDataModule):
         return self._given["predict"]
 
     def source(self, stage: str) -> Any:
-        """The Source for "train", "val", "test" or "predict", with `transform`; or a dict of them; or None."""
+        """The Source for "train", "val", "test" or "predict", with `transform`; a dict of them; or None."""
         transform = self._options["transform"]
         sources = self._open(stage)
         if transform is not None:
@@ -157,8 +157,11 @@ class DataModule(AnyDataModule):
     @trainer.setter
     def trainer(self, trainer: Any) -> None:
         # Each call of a Trainer passes here, even where a subclass's `setup` does not call ours.
+        earlier = vars(self).get("_run")
         self._trainer = trainer
         self._run = None if trainer is None else Run(trainer)
+        if self._run is not None and earlier is not None and earlier.trainer is trainer:
+            self._run.bookmark = earlier.bookmark  # for a checkpoint saved after `fit` and then `test`
         if trainer is not None:
             others = [callback for callback in trainer.callbacks if not isinstance(callback, Keeper)]
             trainer.callbacks = [Keeper(), *others]
@@ -207,7 +210,7 @@ class DataModule(AnyDataModule):
         return self._loaded.to_state() if self._loaded else {}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Outside a Trainer, makes the next `train_dataloader()` go on from there. A Trainer needs no help."""
+        """Outside a Trainer, makes the next `train_dataloader()` go on from there."""
         if not self._running:
             self._loaded = Bookmark.from_state(state_dict) if "version" in state_dict else None
 

@@ -98,6 +98,16 @@ def restart_iterator(trainer: Any) -> None:
     iter(trainer.fit_loop._data_fetcher)
 
 
+def keep_means_exact(trainer: Any) -> None:
+    """Lightning averages the ranks' sample counts as integers, and so skews `self.log(sync_dist=True)`
+    wherever the total is no multiple of the world size. Padded samplers hide that; exact ones do not."""
+    if trainer.world_size > 1:
+        for metric in (trainer._results or {}).values():
+            samples = getattr(metric, "cumulated_batch_size", None)
+            if samples is not None and not samples.is_floating_point():
+                metric.cumulated_batch_size = samples.to(metric.value.dtype)
+
+
 def _loops(trainer: Any) -> tuple[Any, Any, Any]:
     return trainer.fit_loop, trainer.fit_loop.epoch_loop, trainer.fit_loop.epoch_loop.val_loop
 

@@ -75,10 +75,16 @@ class Keeper(AnyCallback):
     ) -> None:
         if (run := _run_of(trainer)) is None:
             return
+        internals.keep_means_exact(trainer)
         run.bookmark, run.resume, run.step_began_at = _after_batch(run), None, None
         if loader := run.loader("train"):
             for _ in range(_claimed(run, loader)):
                 loader.unclaimed.popleft()
+
+    def on_validation_batch_end(self, trainer: Any, *_: Any, **__: Any) -> None:
+        internals.keep_means_exact(trainer)
+
+    on_test_batch_end = on_validation_batch_end
 
     def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
         if trainer.state.fn == "fit" and not trainer.sanity_checking and (run := _run_of(trainer)):

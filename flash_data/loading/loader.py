@@ -177,7 +177,7 @@ class Loader:
         samples = self._count()
         if samples is None:
             raise TypeError(
-                "This loader has no len(), because the number of samples is not known. For shards, pass "
+                "This loader has no len(): its number of samples is not known. For shards, pass "
                 "length= to the source or run `flash-data index`; filter and split remove the count."
             )
         geometry = self._geometry
@@ -186,7 +186,7 @@ class Loader:
         )
 
     def __iter__(self) -> Iterator[Any]:
-        # A generator, so that nothing happens before the first `next`: Lightning makes iterators it never uses.
+        # A generator, so nothing happens before the first `next`: Lightning makes iterators it never uses.
         resources, running = self._resources, None
         try:
             start = self._starting_position()

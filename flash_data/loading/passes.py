@@ -64,7 +64,7 @@ class Pass:
                 return Delivery(batch, job, step.position)
             if self._context.equal_steps:
                 raise DataError(
-                    "every sample of an evaluation batch was skipped, and this strategy hangs on uneven steps",
+                    "a whole evaluation batch was skipped, and this strategy hangs on uneven steps",
                     fix="repair or remove the samples named in the log.",
                 )
 
@@ -103,9 +103,9 @@ class Pass:
         except TimeoutError:
             file, key = self._maker.source._locate(job.refs[0])
             raise TimeoutError(
-                f"The batch that starts with sample {key!r}{f' of {file}' if file else ''} was not ready after "
-                f"{self._context.timeout:g} s. Look for a stalled read or a deadlock in the data set, or raise "
-                "timeout= if it is only slow."
+                f"The batch that starts with sample {key!r}{f' of {file}' if file else ''} was not ready "
+                f"after {self._context.timeout:g} s. Look for a stalled read or a deadlock in the data set, "
+                "or raise timeout= if it is only slow."
             ) from None
         return pending.result()
 

@@ -72,7 +72,7 @@ def _without_rng(augment: Callable[[Any], Any], sample: Any, rng: np.random.Gene
 
 
 def _holds_model(function: Any) -> bool:
-    """Whether it is a model's method, or a closure or partial over a model: a worker's copy would go stale."""
+    """Whether it is a method, closure or partial of a model, whose copy in a worker would go stale."""
     if isinstance(function, functools.partial):
         held = [*function.args, *function.keywords.values()]
         return _holds_model(function.func) or any(map(_is_model, held))

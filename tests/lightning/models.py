@@ -10,11 +10,13 @@ def quiet_trainer(package=pl, **options):
     defaults = {
         "accelerator": "cpu",
         "logger": False,
-        "enable_checkpointing": False,
         "enable_progress_bar": False,
         "enable_model_summary": False,
         "num_sanity_val_steps": 0,
     }
+    defaults["enable_checkpointing"] = any(
+        "Checkpoint" in type(c).__name__ for c in options.get("callbacks", ())
+    )
     return package.Trainer(**defaults | options)
 
 
@@ -47,7 +49,9 @@ class Recording:
 
     def validation_step(self, batch, batch_idx, dataloader_idx=0):
         if not self.trainer.sanity_checking:
-            self._record("val", self.current_epoch, batch_idx, self.global_step, dataloader_idx, batch.tolist())
+            self._record(
+                "val", self.current_epoch, batch_idx, self.global_step, dataloader_idx, batch.tolist()
+            )
 
     def test_step(self, batch, batch_idx):
         self._record("test", batch.tolist())

@@ -1,6 +1,5 @@
 """A resumed run does what the unbroken one did after that point, from every kind of checkpoint."""
 
-import logging
 from pathlib import Path
 
 import pytest
@@ -31,11 +30,6 @@ SETTINGS = {
     "reload": {"max_epochs": 2, "reload_dataloaders_every_n_epochs": 1},
     "no validation": {"max_epochs": 2, "limit_val_batches": 0},
 }
-
-
-@pytest.fixture(autouse=True)
-def silence_lightning(caplog):
-    caplog.set_level(logging.WARNING, "pytorch_lightning")
 
 
 class SaveEverywhere(pl.Callback):
@@ -115,17 +109,18 @@ def test_exception_checkpoints(source, tmp_path):
     whole = fit(source, settings)
     for at, event in enumerate(whole.events):
         with pytest.raises(ZeroDivisionError):
-            fit(source, settings, callbacks=[OnExceptionCheckpoint(tmp_path, f"{at}")], model=Model(fail_at=at))
+            fit(
+                source,
+                settings,
+                callbacks=[OnExceptionCheckpoint(tmp_path, f"{at}")],
+                model=Model(fail_at=at),
+            )
         done = at - event[2] if event[0] == "val" else at  # a broken validation runs again, whole
         assert_continues(fit(source, settings, tmp_path / f"{at}.ckpt"), whole, done, settings)
 
 
 def test_an_error_after_the_optimizer_step_does_not_repeat_the_batch(tmp_path):
     class Late(Model):
-        def optimizer_step(self, *args):
-            super().optimizer_step(*args)
-            self.stepped = self.global_step
-
         def lr_scheduler_step(self, scheduler, metric):
             raise ZeroDivisionError
 
@@ -143,7 +138,7 @@ def test_after_max_steps_stopped_in_mid_epoch(source, then, tmp_path):
             pass
 
     checkpoint = ModelCheckpoint(tmp_path)
-    first = fit(source, {"max_steps": 2, "enable_checkpointing": True}, callbacks=[checkpoint])
+    first = fit(source, {"max_steps": 2}, callbacks=[checkpoint])
     resumed = fit(source, then, checkpoint.best_model_path, data=Renamed)
     whole = fit(source, then)
     assert first.events + resumed.events == whole.events

@@ -1,0 +1,146 @@
+"""Checks that you can run on your own sources."""
+
+from __future__ import annotations
+
+import io
+import itertools
+import pickle
+from collections import Counter
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+
+from flash_data.loading.loader import Loader
+from flash_data.loading.transport import dumps
+from flash_data.sources.base import Epoch, IndexedSource, ShardedSource, Source
+from flash_data.sources.convert import as_source
+from flash_data.sources.stream_state import digest
+from flash_data.task import Task
+
+__all__ = ["check_source"]
+
+_STEPS = 8
+
+
+def check_source(source: Any, *, batch_size: int | None = None, max_samples: int = 10_000) -> None:
+    """Run a small source through the Loader, and raise AssertionError at the first promise it breaks.
+
+    It must give the same samples each time, each once an epoch, with any workers, and resume from every step.
+    Samples are told apart by `__key__`, or else by content.
+
+    Args:
+        source: Anything that `as_source` takes.
+        batch_size: By default one that gives about eight steps.
+        max_samples: A larger source is refused: it is read about once for each step.
+    """
+    source = as_source(source)
+    batched = source._traits().batched
+    stored = _digests(itertools.islice(source, max_samples + 1))
+    if len(stored) > max_samples:
+        raise ValueError(
+            f"The source has over {max_samples} samples. Check a part of it, or raise max_samples."
+        )
+    _expect(bool(stored), "The source has no samples.")
+    size = batch_size or max(2, -(-len(stored) // _STEPS))
+    exact = not batched and not _draws_by_weight(source)
+    if exact:
+        _expect_same(_digests(source), stored, "A second reading")
+
+    def loader(batch_size: int = size, **options: Any) -> Loader:
+        defaults = {"task": _Digests(), "num_workers": 0, "shuffle_window": 3 * size}
+        return Loader(source, batch_size, rank=0, world_size=1, **defaults | options)
+
+    with loader() as plain:
+        epochs = [_batches(plain), _batches(plain)]
+        count = plain._count()
+        _expect(
+            count is None or len(plain) == len(epochs[1]), f"The length {count} does not fit the samples."
+        )
+    if exact:
+        for number, epoch in enumerate(epochs):
+            _expect_same(_joined(epoch), stored, f"Epoch {number}")
+    for executor in ("thread", "process")[: 1 if source._traits().threads_only else 2]:
+        with loader(num_workers=2, executor=executor) as other:
+            _expect(_batches(other) == epochs[0], f'The batches differ with executor="{executor}".')
+    _check_records_travel(source)
+
+    with loader() as stopped:
+        states = [_saved(stopped), *(_saved(stopped) for _ in stopped)]
+    for step, state in enumerate(states):
+        rest = epochs[0][step:] or epochs[1]
+        with loader() as resumed:
+            resumed.load_state_dict(state)
+            _expect(_batches(resumed) == rest, f"Resuming after step {step} gives other batches.")
+        if not batched:
+            with loader(size + 1) as resized:
+                resized.load_state_dict(state)
+                found = _joined(_batches(resized))
+            _expect_same(found, _joined(rest), f"Resuming after step {step} at another batch size")
+
+
+class _Digests(Task):
+    def prepare(self, sample: Any) -> Any:
+        return sample
+
+    def collate(self, samples: list[Any]) -> Any:
+        return _digests(samples)
+
+
+def _digests(samples: Iterable[Any]) -> list[str]:
+    return [digest(sample) for sample in samples]
+
+
+def _batches(loader: Loader) -> list[Any]:
+    traits = loader.source._traits()
+    return _digests(loader) if traits.batched and not traits.collate else list(loader)
+
+
+def _joined(batches: list[list[str]]) -> list[str]:
+    return [sample for batch in batches for sample in batch]
+
+
+def _draws_by_weight(source: Any) -> bool:
+    if isinstance(source, IndexedSource):
+        return source._may_repeat() or source._epoch_size() != len(source)
+    if getattr(source, "_weights", None) is not None:
+        return True
+    inner = getattr(source, "_sources", None) or [getattr(source, "_inner", None)]
+    return any(isinstance(part, Source) and _draws_by_weight(part) for part in inner)
+
+
+def _saved(loader: Loader) -> dict[str, Any]:
+    """The loader's state, after a trip through a checkpoint file."""
+    file = io.BytesIO()
+    torch.save(loader.state_dict(), file)
+    file.seek(0)
+    try:
+        return torch.load(file, weights_only=True)
+    except pickle.UnpicklingError as error:
+        raise AssertionError("The saved position holds more than plain values.") from error
+
+
+def _check_records_travel(source: Source) -> None:
+    if not isinstance(source, ShardedSource):
+        return
+    view = source._for_epoch(Epoch())
+    chunks = (chunk for index in range(len(view._shards())) for chunk in view._chunks(index, None))
+    records = next(chunk.records for chunk in chunks if chunk.records)
+    try:
+        pickle.loads(dumps(records))
+    except Exception as error:
+        raise AssertionError(f"Records must pickle, to be handed to other ranks: {error}") from error
+
+
+def _expect_same(found: list[str], wanted: list[str], what: str) -> None:
+    lost, extra = (Counter(wanted) - Counter(found)).total(), (Counter(found) - Counter(wanted)).total()
+    _expect(
+        not lost and not extra,
+        f"{what} lacks {lost} of {len(wanted)} samples and has {extra} others. A source must give the same "
+        "samples in the same order each time; random changes belong in augment=.",
+    )
+
+
+def _expect(holds: bool, complaint: str) -> None:
+    if not holds:
+        raise AssertionError(complaint)
