@@ -14,6 +14,9 @@ if TYPE_CHECKING:
     from flash_data.sources.paths import Probe
 
 
+_KINDS = (*range(7), 255)
+
+
 def open_probe(probe: Probe) -> Source | None:
     if probe.folder is not None:
         # A half-written pack is claimed too: it must be refused, not read as a folder of Arrow files.
@@ -47,6 +50,3 @@ def _is_beton(head: bytes) -> bool:
     return (
         version == 2 and fields > 0 and page_size >= 1 << 21 and page_size.bit_count() == 1 and kind in _KINDS
     )
-
-
-_KINDS = (*range(7), 255)

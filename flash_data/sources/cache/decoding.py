@@ -17,6 +17,7 @@ import torch
 from PIL import Image
 
 from flash_data.columns import Columns
+from flash_data.formats.stored import dtype_from_json
 from flash_data.image import EncodedImage
 from flash_data.sources.cache.encoding import ALIGNMENT, CLASSES, CONTAINERS, HEAD, MAPPINGS, SCALARS, SPAN
 
@@ -132,9 +133,7 @@ def _text(at: int, convert: Callable[[memoryview], Any]) -> Plan:
 def _array(
     tensor: bool, share: bool, at: int, descr: Any, shape: list[int], axes: Any, bits_of: str | None = None
 ) -> Plan:
-    dtype = np.lib.format.descr_to_dtype(_with_tuples(descr))
-    if dtype.hasobject:
-        raise ValueError("an entry holds Python objects")
+    dtype = dtype_from_json(descr)
     size = math.prod(shape) * dtype.itemsize
     shared = share and dtype == np.uint8 and len(shape) == 3 and size >= _SHARED_FROM
     batch_axes = axes and [0, *(axis + 1 for axis in axes)]
@@ -156,15 +155,6 @@ def _array(
         return finished(np.ndarray((len(starts), *shape), dtype, gather(data, starts + at, size)), batch_axes)
 
     return Plan(one, many)
-
-
-def _with_tuples(descr: Any) -> Any:
-    if isinstance(descr, str):
-        return descr
-    return [
-        (name if isinstance(name, str) else tuple(name), _with_tuples(kind), *map(tuple, shape))
-        for name, kind, *shape in descr
-    ]
 
 
 _TEXTS: dict[str, Callable[[memoryview], Any]] = {

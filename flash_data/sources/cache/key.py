@@ -194,6 +194,8 @@ class _Walker:
             self.add((value._fingerprint, value.format))
         elif isinstance(value, io.IOBase) and isinstance(getattr(value, "name", None), str):
             self.add(("file", value.name))  # type: ignore[attr-defined]
+        elif kind.__module__.startswith("PIL.") and getattr(value, "tile", None) and value.filename:
+            self.add(("image", os.fspath(value.filename), value.size, value.tell()))  # without decoding it
         elif kind.__module__.startswith("h5py.") and hasattr(value, "file"):
             self.add(("hdf5", value.file.filename, value.name))
         elif isinstance(value, types.MemberDescriptorType | types.GetSetDescriptorType):

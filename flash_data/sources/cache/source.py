@@ -7,6 +7,7 @@ import logging
 import os
 import random
 import threading
+import time
 import uuid
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -17,7 +18,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import torch
 
-from flash_data.counters import count, timed
+from flash_data.counters import count
 from flash_data.randomness import key_of, seeding_with
 from flash_data.sources.base import Source, Traits
 from flash_data.sources.cache.decoding import Decoder
@@ -140,11 +141,10 @@ class Cached(Wrapper):
     def _fetch(self, ids: np.ndarray, load: Callable[[np.ndarray], Sequence[Any]]) -> Sequence[Any]:
         """The samples with these ids. `load` takes the positions of those that are missing."""
         store = self._place.store
-        with timed("read"):
-            found = store.find(ids)
-            if found.present.all() and (samples := self._decoded(found)) is not None:
-                count("cache_hits", len(ids))
-                return samples
+        found = store.find(ids)
+        if (samples := self._decoded(found)) is not None:
+            count("cache_hits", len(ids))
+            return samples
         missing = np.flatnonzero(~found.present) if not found.present.all() else np.arange(len(ids))
         wanted, first, repeats = np.unique(ids[missing], return_index=True, return_inverse=True)
         order = np.argsort(first)  # each once, in the order asked for
@@ -153,7 +153,7 @@ class Cached(Wrapper):
         count("cache_misses", len(missing))
         # Reading back what was just stored makes a miss and a hit alike, down to the memory layout.
         found = self._place.store.find(ids)
-        if found.present.all() and (samples := self._decoded(found)) is not None:
+        if (samples := self._decoded(found)) is not None:
             return samples
         merged = dict(zip(missing[first[order]].tolist(), fresh, strict=True))
         for at, original in zip(missing.tolist(), missing[first[repeats]].tolist(), strict=True):
@@ -205,8 +205,12 @@ class Cached(Wrapper):
             samples = list(load(positions))
             if self._task is None:
                 return samples
-            with timed("decode"):
-                return [self._task.prepare(s.copy() if type(s) is dict else s) for s in samples]
+            start = time.perf_counter()
+            samples = [self._task.prepare(s.copy() if type(s) is dict else s) for s in samples]
+            seconds = time.perf_counter() - start
+        count("decode", seconds)
+        count("read", -seconds)  # the loader counts all of `_load` as reading
+        return samples
 
     def _one_at_a_time(self) -> AbstractContextManager[Any]:
         """A warm cache runs on threads, where users' code for a stray miss may not be safe."""

@@ -1,0 +1,132 @@
+"""The folder where a write is in progress: its plan, its finished parts, and the locks of its writers.
+
+Locks end with their process, so a kill leaves nothing to clean up, and ranks need no process group.
+"""
+
+from __future__ import annotations
+
+import errno
+import fcntl
+import json
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from flash_data.formats.arrow_store import PLAN
+
+_CONTROL, _PRESENCE, _SHARES = range(3)  # bytes of the lock file
+_NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)
+
+
+class Draft:
+    def __init__(self, folder: Path, needs_locks: bool = False) -> None:
+        self.folder = folder
+        self._needs_locks = needs_locks
+        self._lock: int | None = None
+
+    def close(self) -> None:
+        if self._lock is not None:
+            os.close(self._lock)
+            self._lock = None
+
+    @contextmanager
+    def entering(self) -> Iterator[bool]:
+        """Keeps other writers from starting or finishing meanwhile. Gives whether this one is alone."""
+        while self._lock is None or self.is_gone():
+            self.close()
+            self.folder.mkdir(parents=True, exist_ok=True)
+            with suppress(FileNotFoundError):
+                self._lock = os.open(self.folder / "lock", os.O_RDWR | os.O_CREAT, 0o666)
+                self._take(_CONTROL, fcntl.LOCK_EX)
+        try:
+            alone = self._take(_PRESENCE, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            self._take(_PRESENCE, fcntl.LOCK_SH)
+            yield alone
+        finally:
+            self._take(_CONTROL, fcntl.LOCK_UN)
+
+    def take_control(self) -> None:
+        self._take(_CONTROL, fcntl.LOCK_EX)
+
+    def claim(self, share: int) -> bool:
+        """Make one rank's share of the units this process's, unless another is at work on it."""
+        return self._take(_SHARES + share, fcntl.LOCK_EX | fcntl.LOCK_NB)
+
+    def is_gone(self) -> bool:
+        """Whether another writer has finished the work and removed the folder."""
+        try:
+            return self._lock is None or not os.path.samestat(
+                os.fstat(self._lock), os.stat(self.folder / "lock")
+            )
+        except OSError:
+            return True
+
+    def _take(self, byte: int, how: int) -> bool:
+        assert self._lock is not None
+        try:
+            fcntl.lockf(self._lock, how, 1, byte)
+        except (BlockingIOError, PermissionError):
+            return False
+        except OSError as error:
+            if error.errno not in _NO_LOCKS:
+                raise
+            if self._needs_locks:
+                raise OSError(
+                    f"Ranks need file locks, which {self.folder} lacks. Write from one process."
+                ) from error
+        return True
+
+    def plan(self) -> dict[str, Any] | None:
+        return _read(self.folder / PLAN)
+
+    def save_plan(self, plan: dict[str, Any]) -> None:
+        write_whole(self.folder / PLAN, json.dumps(plan).encode())
+
+    def part_path(self, unit: int, number: int) -> Path:
+        return self.folder / f"part-{unit:06}-{number:06}.arrow"
+
+    def save_receipt(self, unit: int, number: int, receipt: dict[str, Any]) -> None:
+        write_whole(self.part_path(unit, number).with_suffix(".json"), json.dumps(receipt).encode())
+
+    def receipts(self, unit: int) -> list[dict[str, Any]]:
+        """Those of a unit's first parts that are whole. `last` is set in the receipt that ends the unit."""
+        found: list[dict[str, Any]] = []
+        while not (found and found[-1]["last"]):
+            path = self.part_path(unit, len(found))
+            receipt = _read(path.with_suffix(".json"))
+            if receipt is None or (receipt["part"] and _size(path) != receipt["part"]["bytes"]):
+                break
+            found.append(receipt)
+        return found
+
+    def is_done(self, unit: int) -> bool:
+        return any(receipt["last"] for receipt in self.receipts(unit))
+
+    def empty(self) -> None:
+        for path in self.folder.iterdir():
+            if path.name != "lock":
+                path.unlink(missing_ok=True)
+
+    def remove(self) -> None:
+        shutil.rmtree(self.folder, ignore_errors=True)
+
+
+def write_whole(path: Path, data: bytes) -> None:
+    draft = path.with_name(f".{path.name}.{os.getpid()}")
+    draft.write_bytes(data)
+    draft.replace(path)
+
+
+def _read(path: Path) -> dict[str, Any] | None:
+    with suppress(OSError, ValueError):
+        return json.loads(path.read_bytes())
+    return None
+
+
+def _size(path: Path) -> int | None:
+    with suppress(OSError):
+        return path.stat().st_size
+    return None

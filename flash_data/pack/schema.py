@@ -1,0 +1,220 @@
+"""Which field each part of a sample goes to, and which fields some samples need."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+
+from flash_data.errors import DataError
+from flash_data.formats import beton
+from flash_data.formats.arrow_store import CHECKSUMS
+from flash_data.formats.stored import Spec
+from flash_data.image import EncodedImage
+from flash_data.pack.array_fields import NDArrayField, TorchTensorField
+from flash_data.pack.fields import BytesField, Field, FloatField, IntField, JSONField, Value
+from flash_data.pack.image_field import RGBImageField
+
+_PLAIN = {"int": IntField, "float": FloatField, "bytes": BytesField, "json": JSONField}
+_ONE_FOR_EACH_OBJECT = ("boxes", "labels", "iscrowd", "area")
+_LEFT_OUT = "__url__"  # says where the sample was, which is no longer so
+_IMAGES = (EncodedImage, Image.Image)
+
+
+class TooNarrow(Exception):
+    """An inferred field turned out not to fit a later sample. `args` are its name, a wider Spec, the error."""
+
+
+@dataclass
+class Schema:
+    """`inferred` fields must cover all of a sample, since the user did not choose among its parts."""
+
+    fields: dict[str, Field]
+    inferred: bool
+    for_ffcv: bool
+
+    def __post_init__(self) -> None:
+        for name, field in self.fields.items():
+            if not isinstance(field, Field):
+                raise TypeError(
+                    f"Field {name!r} must be an instance such as fd.pack.IntField(), not {field!r}."
+                )
+            if not isinstance(name, str) or not name or name == CHECKSUMS:
+                raise ValueError(f"{name!r} cannot be a field's name.")
+            if self.for_ffcv and (obstacle := beton.obstacle(name, field._spec())):
+                raise ValueError(
+                    f"A .beton file cannot hold field {name!r}: {obstacle}. Change it, or write a pack."
+                )
+        self._images = [name for name, field in self.fields.items() if isinstance(field, RGBImageField)]
+
+    @property
+    def specs(self) -> dict[str, Spec]:
+        return {name: field._spec() for name, field in self.fields.items()}
+
+    def encode(self, sample: Any, seed: int) -> list[Value]:
+        values, done, name = self._values(sample), {}, ""
+        try:
+            for name in self._images:
+                image: Any = self.fields[name]
+                done[name], scale = image._encode_scaled(values[name], seed, self.for_ffcv)
+                if scale != (1, 1) and len(self._images) == 1:
+                    values = _with_boxes_scaled(values, scale)
+            for name, field in self.fields.items():
+                if name not in done:
+                    done[name] = field._encode(values[name], seed)
+        except DataError as error:
+            cause = f"field {name!r}, {self.fields[name]!r:.80}: {error.cause}"
+            named = DataError(cause, file=error.file, fix=error.fix)
+            if self.inferred and (wider := self._wider(name, values[name])) is not None:
+                raise TooNarrow(name, wider, named) from None
+            raise named from None
+        return [done[name] for name in self.fields]
+
+    def _values(self, sample: Any) -> Mapping[str, Any]:
+        if self.inferred:
+            sample = named(sample, list(self.fields))
+        elif not isinstance(sample, Mapping):
+            parts = sample if isinstance(sample, tuple | list) else (sample,)
+            if isinstance(sample, list) and len(self.fields) == 1 != len(sample):
+                parts = (sample,)
+            if len(parts) != len(self.fields):
+                cause = f"it has {len(parts)} values for the {len(self.fields)} fields {list(self.fields)}"
+                raise DataError(cause, fix="give one field for each value, in the same order")
+            return dict(zip(self.fields, parts, strict=True))
+        if not self.fields.keys() <= sample.keys() or (self.inferred and len(sample) > len(self.fields)):
+            raise DataError(
+                f"it has the fields {list(sample)}, where {list(self.fields)} are written",
+                fix="give every sample the same fields with a map, or name those to keep in `fields`",
+            )
+        return sample
+
+    def _wider(self, name: str, value: Any) -> Spec | None:
+        old = self.fields[name]._spec()
+        try:
+            new = _spec_for(name, value)
+        except DataError:
+            return None
+        wider = _joined(old, new)
+        wider = _for_ffcv(wider) if wider and self.for_ffcv else wider
+        return None if wider == old else wider
+
+
+def field_for(spec: Spec, image: RGBImageField | None = None) -> Field:
+    if spec.kind == "ndarray":
+        return NDArrayField(spec.dtype, spec.shape)
+    if spec.kind == "tensor":
+        field = TorchTensorField(spec.bits_of or torch.from_numpy(np.empty(0, spec.dtype)).dtype, spec.shape)
+        if field._spec() != spec:
+            raise ValueError(f"{spec.bits_of} is not stored as {spec.dtype}")
+        return field
+    return (image or RGBImageField()) if spec.kind == "image" else _PLAIN[spec.kind]()
+
+
+def infer(samples: Sequence[Any], for_ffcv: bool) -> dict[str, Spec]:
+    """The narrowest fields that hold all these samples. Where there are none, writing names the sample."""
+    specs: dict[str, Spec] = {}
+    for number, sample in enumerate(samples):
+        for name, value in named(sample, list(specs)).items():
+            if not number:
+                specs[name] = _spec_for(name, value)
+            elif name in specs:
+                specs[name] = _joined(specs[name], _spec_for(name, value)) or specs[name]
+    return {name: _for_ffcv(spec) if for_ffcv else spec for name, spec in specs.items()}
+
+
+def named(sample: Any, known: list[str]) -> dict[str, Any]:
+    """A sample's parts by the names that they get when no fields are given."""
+    if isinstance(sample, Mapping) or hasattr(sample, "_asdict"):
+        values = dict(sample) if isinstance(sample, Mapping) else sample._asdict()
+        values.pop(_LEFT_OUT, None)
+        if known and len(extra := values.keys() - known) == 1 == len(missing := known - values.keys()):
+            (old,), (new,) = extra, missing
+            if isinstance(values[old], EncodedImage) and isinstance(old, str):  # a png among jpgs
+                values[new] = values.pop(old)
+        return values
+    parts = sample if isinstance(sample, tuple | list) else (sample,)
+    if len(parts) == 2 and _is_image(parts[0], or_tensor=True):
+        target = parts[1]
+        return {"image": parts[0], **(target if isinstance(target, Mapping) else {"label": target})}
+    if len(parts) == 1 and _is_image(parts[0]):
+        return {"image": parts[0]}
+    return {f"field_{number}": part for number, part in enumerate(parts)}
+
+
+def _is_image(value: Any, or_tensor: bool = False) -> bool:
+    if isinstance(value, np.ndarray):
+        return value.dtype == np.uint8 and value.ndim == 3 and value.shape[2] == 3 and value.size > 0
+    if or_tensor and isinstance(value, torch.Tensor):
+        return value.ndim == 3 and len(value) in (1, 3)
+    return isinstance(value, _IMAGES)
+
+
+def _spec_for(name: str, value: Any) -> Spec:
+    if _is_image(value):
+        return Spec("image")
+    if isinstance(value, bytes | bytearray | memoryview):
+        return Spec("bytes")
+    if isinstance(value, int | np.integer) and not isinstance(value, bool) and -(2**63) <= value < 2**63:
+        return Spec("int")
+    if isinstance(value, float):
+        return Spec("float")
+    is_array = isinstance(value, np.ndarray | np.floating | np.complexfloating) and not value.dtype.hasobject
+    if not is_array and not isinstance(value, torch.Tensor):
+        return Spec("json")
+    shape: list[int | None] = list(value.shape)
+    if shape and (name in _ONE_FOR_EACH_OBJECT or 0 in shape or (is_array and value.dtype.names)):
+        shape[0] = None
+    return (NDArrayField if is_array else TorchTensorField)(value.dtype, shape)._spec()
+
+
+def _joined(old: Spec, new: Spec) -> Spec | None:
+    if old == new:
+        return old
+    if {old.kind, new.kind} == {"int", "float"}:
+        return Spec("float")
+    if {old.kind, new.kind} <= {"int", "float", "json"}:
+        return Spec("json")
+    if old.dtype is None or old.kind != new.kind or old.bits_of != new.bits_of:
+        return None
+    old_shape, new_shape = old.shape, new.shape
+    if len(old_shape) != len(new_shape):
+        return None
+    shape = tuple(a if a == b else None for a, b in zip(old_shape, new_shape, strict=True))
+    alike = old.dtype.kind == new.dtype.kind and not old.dtype.names and not old.bits_of
+    return Spec(old.kind, np.promote_types(old.dtype, new.dtype) if alike else old.dtype, shape, old.bits_of)
+
+
+def _for_ffcv(spec: Spec) -> Spec:
+    """FFCV has no arrays without dimensions, and none that vary."""
+    if spec.dtype is None or spec.dtype.kind not in "biuf" or spec.bits_of:
+        return spec
+    if not spec.shape:
+        return Spec("float" if spec.dtype.kind == "f" else "int")
+    return Spec("json") if None in spec.shape else spec
+
+
+def _with_boxes_scaled(values: Mapping[str, Any], scale: tuple[float, float]) -> Mapping[str, Any]:
+    """`boxes` are in pixels, as the vision tasks take them, so they shrink with their image."""
+    values = dict(values)
+    for holder in ("json", "target"):
+        if isinstance(values.get(holder), Mapping):
+            values[holder] = _with_boxes_scaled(values[holder], scale)
+    if (boxes := values.get("boxes")) is None:
+        return values
+    try:
+        array = boxes.numpy(force=True) if isinstance(boxes, torch.Tensor) else np.asarray(boxes)
+        scaled = (array.reshape(-1, 4) * [*scale, *scale]).reshape(array.shape)
+    except (TypeError, ValueError):
+        cause = "the image is shrunk, but its 'boxes' are not rows of four numbers that can follow"
+        raise DataError(
+            cause, fix="adapt them with fd.vision.ReadBoxes, or leave out max_resolution"
+        ) from None
+    if isinstance(boxes, list | tuple):
+        values["boxes"] = scaled.tolist()
+    else:
+        values["boxes"] = (scaled if array.dtype.kind == "f" else scaled.round()).astype(array.dtype)
+    return values

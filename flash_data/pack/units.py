@@ -1,0 +1,138 @@
+"""A source cut into units, which are written independently: ranges of indices, or shards."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+
+from flash_data.errors import DataError
+from flash_data.formats.tar.samples import Record
+from flash_data.optional import require
+from flash_data.sources.base import Chunk, Epoch, IndexedSource, ShardedSource, Source, Traits, chunked
+from flash_data.sources.sizes import approximate_size
+from flash_data.sources.webdataset import WebDataset
+from flash_data.sources.wrapper import ShardedWrapper
+
+_INSPECTED, _INSPECTED_BYTES = 16, 64 << 20
+
+
+class Units:
+    """Refs are indices or records, as the source's `_load` takes them."""
+
+    def __init__(self, source: Source) -> None:
+        self.traits = source._traits()
+        if self.traits.batched:
+            raise TypeError(f"{type(source).__name__} makes finished batches. Write the data that it reads.")
+        self.source = source
+        self.indexed = isinstance(source, IndexedSource)
+        self.repeatable = self.indexed or self.traits.split == "shards"
+        self.rows = 1  # in each unit of an indexed source
+        self._view: Any = source._for_epoch(Epoch()) if isinstance(source, ShardedSource) else source
+        self._begun: Iterator[Any] | None = None
+
+    def __len__(self) -> int:
+        return -(-len(self._view) // self.rows) if self.indexed else len(self._view._shards())
+
+    def samples(self) -> int | None:
+        return len(self._view) if self.indexed else self._view.length if self.repeatable else None
+
+    def refs(self, unit: int, skip: int = 0) -> Iterator[Any]:
+        if self.indexed:
+            return iter(range(unit * self.rows + skip, min(len(self._view), (unit + 1) * self.rows)))
+        begun, self._begun = self._begun, None
+        records = begun or (record for chunk in self._view._chunks(unit, None) for record in chunk.records)
+        return itertools.islice(records, skip, None)
+
+    def load(self, refs: list[Any]) -> list[Any]:
+        for ref in () if self.indexed else refs:
+            if isinstance(ref, Exception):
+                raise ref
+        try:
+            return list(self.source._load(np.array(refs, np.int64) if self.indexed else refs))
+        except Exception:
+            if len(refs) == 1:
+                with self.naming(refs[0]):
+                    raise
+            for ref in refs:
+                self.load([ref])
+            raise
+
+    @contextmanager
+    def naming(self, ref: Any, number: int | None = None) -> Iterator[None]:
+        """Adds the file and the sample to an error. `number` is the sample's place in its unit."""
+        try:
+            yield
+        except Exception as error:
+            file, key = self.source._locate(ref)
+            key = number if key is None else key
+            fault = next((part for part in (error, *error.args) if isinstance(part, DataError)), None)
+            if fault is None:
+                error.add_note(f"While writing sample {key!r}" + (f" of {file}." if file else "."))
+            else:
+                fault.file, fault.sample = fault.file or file, key if fault.sample is None else fault.sample
+            raise
+
+    def inspect(self) -> list[Any]:
+        """A few samples: from all over an indexed source, and from the start of any other."""
+        refs: Iterable[Any]
+        if self.indexed:
+            count = len(self._view)
+            refs = sorted({number * count // _INSPECTED for number in range(_INSPECTED)} if count else ())
+        elif self.repeatable:
+            refs = itertools.chain.from_iterable(map(self.refs, range(len(self))))
+        else:  # it may not start a second time
+            refs, self._begun = itertools.tee(self.refs(0))
+        samples, size = [], 0
+        for ref in itertools.islice(refs, _INSPECTED):
+            samples += self.load([ref])
+            if (size := size + approximate_size(samples[-1])) > _INSPECTED_BYTES:
+                break
+        return samples
+
+
+class Piped(ShardedWrapper):
+    """Each shard through a function written for webdataset. Our reader feeds it, so damage is noticed."""
+
+    def __init__(self, inner: WebDataset, pipeline: Callable[[Any], Iterable[Any]]) -> None:
+        super().__init__(inner)
+        self._pipeline = pipeline
+
+    def _chunks(self, index: int, cursor: Any) -> Iterator[Chunk]:
+        def samples() -> Iterator[dict[str, Any]]:
+            for chunk in self._inner._chunks(index, None):
+                yield from map(_undecoded, chunk.records)
+
+        output = self._pipeline(require("webdataset", "webdataset").FluidWrapper(samples))
+        if not isinstance(output, Iterable):
+            raise TypeError(
+                "pipeline must take a webdataset and return one, as in lambda d: d.decode('rgb8')."
+            )
+        name = self._shards()[index].name
+        return chunked((name, number, sample) for number, sample in enumerate(output))
+
+    def _load(self, refs: Any) -> Sequence[Any]:
+        return [sample for _, _, sample in refs]
+
+    def _locate(self, ref: Any) -> tuple[str | None, str | int | None]:
+        name, number, sample = ref
+        return name, sample.get("__key__", number) if isinstance(sample, dict) else number
+
+    def _count(self) -> int | None:
+        return None  # the pipeline may filter
+
+    def _traits(self) -> Traits:
+        return Traits(user_code=True)
+
+    def _cache_key(self) -> Any:
+        return self._inner._cache_key(), self._pipeline
+
+
+def _undecoded(record: Record | Exception) -> dict[str, Any]:
+    if isinstance(record, Exception):
+        raise record
+    shard, key, names, *members = record
+    return {"__key__": key, "__url__": shard, **dict(zip(names, map(bytes, members), strict=True))}

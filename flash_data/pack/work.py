@@ -1,0 +1,203 @@
+"""Writes units into parts, on several processes or threads. Each writes its own files."""
+
+from __future__ import annotations
+
+import itertools
+import multiprocessing
+import os
+import random
+import signal
+import sys
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import (
+    FIRST_EXCEPTION,
+    Executor,
+    Future,
+    ProcessPoolExecutor,
+    ThreadPoolExecutor,
+    wait,
+)
+from concurrent.futures.process import BrokenProcessPool
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+
+from flash_data.formats.arrow_store_writer import Value, checksum, write_part
+from flash_data.pack.draft import Draft
+from flash_data.pack.schema import Schema
+from flash_data.pack.units import Units
+from flash_data.randomness import key_of
+
+PART_BYTES = 128 << 20
+VALUE_OVERHEAD = 120  # what Python adds to each value that waits in memory
+_context: Any = multiprocessing.get_context("fork" if sys.platform == "linux" else "spawn")
+_job: Job | None = None
+
+Row = list[Value]
+
+
+@dataclass
+class Job:
+    units: Units
+    schema: Schema
+    draft: Draft
+    batch: int
+    threads: int = 1
+    seed: int = field(default_factory=torch.initial_seed)
+    written: Any = field(default_factory=lambda: _context.Value("q", 0))
+    stopped: Any = field(default_factory=lambda: _context.RawValue("b", 0))
+
+    def write_unit(self, unit: int) -> None:
+        receipts = self.draft.receipts(unit)
+        number, done = len(receipts), sum(receipt["rows"] for receipt in receipts)
+        rows: list[Row] = []
+        size = 0
+        for batch in self._encoded(unit, done):
+            if self.stopped.value:
+                return
+            for row in batch:
+                if size >= PART_BYTES:
+                    self._keep(unit, number, rows, last=False)
+                    number, rows, size = number + 1, [], 0
+                rows.append(row)
+                size += row_bytes(row)
+            with self.written.get_lock():
+                self.written.value += len(batch)
+        self._keep(unit, number, rows, last=True)
+
+    def still_matches(self, unit: int) -> bool:
+        """Whether the source gives what was written: a unit's first sample, and its last if that is cheap."""
+        receipts = [receipt for receipt in self.draft.receipts(unit) if receipt["rows"]]
+        spots = {0: receipts[0]["ends"][0]} if receipts else {}
+        if receipts and self.units.indexed:
+            spots[sum(receipt["rows"] for receipt in receipts) - 1] = receipts[-1]["ends"][1]
+        for spot, expected in spots.items():
+            refs = list(itertools.islice(self.units.refs(unit, spot), 1))
+            if [_checksums(row) for row in self._encode(unit, spot, refs, None)] != [expected]:
+                return False
+        return True
+
+    def _keep(self, unit: int, number: int, rows: list[Row], last: bool) -> None:
+        receipt = {
+            "part": write_part(self.draft.part_path(unit, number), self.schema.specs, rows) if rows else None,
+            "rows": len(rows),
+            "largest": max((sum(len(data) for _, data in row) for row in rows), default=0),
+            "ends": [_checksums(row) for row in rows[:1] + rows[-1:]],
+            "last": last,
+        }
+        self.draft.save_receipt(unit, number, receipt)
+
+    def _encoded(self, unit: int, first: int) -> Iterator[list[Row]]:
+        """With fewer units than workers, threads share a unit's encoding. Users' code stays on this one."""
+        refs = self.units.refs(unit, first)
+        pending: deque[Future[list[Row]]] = deque()
+        with ThreadPoolExecutor(self.threads) as pool:
+            while batch := list(itertools.islice(refs, self.batch)):
+                if self.threads == 1:
+                    yield self._encode(unit, first, batch, None)
+                else:
+                    samples = self.units.load(batch) if self.units.traits.user_code else None
+                    pending.append(pool.submit(self._encode, unit, first, batch, samples))
+                    if len(pending) > self.threads:
+                        yield pending.popleft().result()
+                first += len(batch)
+            while pending:
+                yield pending.popleft().result()
+
+    def _encode(self, unit: int, first: int, refs: list[Any], samples: list[Any] | None) -> list[Row]:
+        rows: list[Row] = []
+        samples = self.units.load(refs) if samples is None else samples
+        try:
+            for seed, sample in enumerate(samples, (unit << 32) + first):
+                rows.append(self.schema.encode(sample, seed))
+        except Exception:
+            with self.units.naming(refs[len(rows)], first + len(rows)):
+                raise
+        return rows
+
+
+def row_bytes(row: Row) -> int:
+    return sum([len(data) for _, data in row]) + VALUE_OVERHEAD * len(row)
+
+
+def _checksums(row: Row) -> list[int]:
+    return list(map(checksum, row))
+
+
+def run(job: Job, units: Sequence[int], workers: int, report: Callable[[], None]) -> None:
+    """Write these units, calling `report` now and then. The first error stops them all."""
+    at_once = max(1, min(workers, len(units)))
+    job.threads = max(1, workers // at_once)
+    forks = at_once > 1 and not job.units.traits.threads_only and not multiprocessing.current_process().daemon
+    pool: Executor
+    if forks:
+        pool = ProcessPoolExecutor(at_once, _context, _start_worker, (job, os.getpid()))
+    elif at_once > 1 and (job.units.traits.threads_only or not job.units.traits.user_code):
+        pool = ThreadPoolExecutor(at_once)
+    else:  # on the caller's thread, where its connections and handles were made
+        return _run_here(job, units, report)
+    with pool:
+        try:
+            futures = [pool.submit(_write_unit if forks else job.write_unit, unit) for unit in units]
+            waiting = set(futures)
+            while waiting:
+                done, waiting = wait(waiting, 0.2, FIRST_EXCEPTION)
+                report()
+                for future in done:
+                    future.result()
+        except BaseException as error:
+            job.stopped.value = 1
+            pool.shutdown(cancel_futures=True)
+            if isinstance(error, BrokenProcessPool):
+                raise RuntimeError(
+                    "A worker died, perhaps for lack of memory. Run the same call again to continue, with "
+                    "fewer workers; with num_workers=0 a crash in the dataset shows where it happens."
+                ) from error
+            raise
+
+
+def _run_here(job: Job, units: Sequence[int], report: Callable[[], None]) -> None:
+    ended = threading.Event()
+
+    def keep_reporting() -> None:
+        while not ended.wait(0.2):
+            report()
+
+    reporter = threading.Thread(target=keep_reporting, daemon=True)
+    reporter.start()
+    try:
+        for unit in units:
+            job.write_unit(unit)
+    finally:
+        ended.set()
+        reporter.join()
+    report()
+
+
+def _start_worker(job: Job, parent: int) -> None:
+    global _job
+    _job = job
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent stops its workers
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    torch.set_num_threads(1)
+    threading.Thread(target=_end_with, args=(parent,), daemon=True).start()
+
+
+def _end_with(parent: int) -> None:
+    while os.getppid() == parent:
+        time.sleep(0.1)
+    os._exit(1)
+
+
+def _write_unit(unit: int) -> None:
+    assert _job is not None
+    seed = key_of(_job.seed, unit)  # forks would otherwise all draw the same numbers
+    random.seed(seed)
+    np.random.seed(seed % 2**32)
+    torch.default_generator.manual_seed(seed)
+    _job.write_unit(unit)

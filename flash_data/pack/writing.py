@@ -1,0 +1,226 @@
+"""One run of a DatasetWriter: plan, write this rank's share, wait for the others, finish."""
+
+from __future__ import annotations
+
+import logging
+import os
+import time
+from contextlib import closing, suppress
+from pathlib import Path
+from typing import Any
+
+import torch
+from tqdm.auto import tqdm
+
+from flash_data.errors import DataError
+from flash_data.formats.arrow_store import VERSION
+from flash_data.formats.stored import Spec
+from flash_data.pack import work
+from flash_data.pack.draft import Draft
+from flash_data.pack.fields import Field
+from flash_data.pack.image_field import RGBImageField
+from flash_data.pack.outputs import Output
+from flash_data.pack.schema import Schema, TooNarrow, field_for, infer
+from flash_data.pack.units import Units
+from flash_data.sources.cache.key import Unkeyable, cache_key
+from flash_data.sources.sizes import approximate_size
+
+logger = logging.getLogger("flash_data")
+
+GRACE_SECONDS = 20.0  # after which the shares of ranks that have not come are taken over
+_FEWEST_UNITS, _FEWEST_ROWS = 16, 16
+_USUAL_UNITS, _SMALL_UNIT = 1024, 8 << 20
+_BATCH_ROWS, _BATCH_BYTES = 256, 4 << 20
+_IMPORTED = time.time()
+_known_results: set[tuple[Path, int]] = set()
+
+
+class Writing:
+    def __init__(
+        self,
+        output: Output,
+        units: Units,
+        fields: dict[str, Field] | None,
+        image: RGBImageField,
+        workers: int,
+        overwrite: bool,
+        progress: bool,
+    ) -> None:
+        self._output, self._units, self._fields, self._image = output, units, fields, image
+        self._workers, self._overwrite, self._progress = workers, overwrite, progress
+        self._rank, self._world = _ranks()
+        self._draft = Draft(output.draft, needs_locks=self._world > 1)
+        self._began = time.monotonic()
+        self._count: int | None = None
+
+    def run(self) -> int:
+        """Returns the number of samples."""
+        if self._is_needed():
+            with closing(self._draft):
+                try:
+                    self._write()
+                finally:
+                    self._units.source._close()
+        if (result := self._output.finished_file()) is not None:
+            _known_results.add((result, result.stat().st_mtime_ns))
+        return self._output.count() if self._count is None else self._count
+
+    def _is_needed(self) -> bool:
+        """False for a rank that comes after the others have finished."""
+        result = self._output.finished_file()
+        if result is not None and self._world > 1:
+            status = result.stat()
+            if status.st_mtime > _process_start() and (result, status.st_mtime_ns) not in _known_results:
+                return False
+        if self._output.is_taken() and not self._overwrite:
+            raise FileExistsError(f"{self._output.path} exists. Pass overwrite=True to replace it.")
+        return True
+
+    def _write(self) -> None:
+        with self._draft.entering() as alone:
+            try:
+                plan = self._plan(alone) if self._is_needed() else None
+            finally:
+                if alone and self._draft.plan() is None:
+                    self._draft.remove()
+        while plan is not None:
+            try:
+                return self._carry_out(plan)
+            except TooNarrow as narrow:
+                name, wider, error = narrow.args
+                if self._world > 1 or not self._units.repeatable:
+                    error.fix = (
+                        f"it was inferred from a few samples; pass `fields`, with {field_for(wider)!r}"
+                    )
+                    raise error from None
+                logger.warning("Writing starts again with %r, because of %s", field_for(wider), error.cause)
+                plan["specs"][name] = wider.to_json()
+                self._draft.empty()
+                self._draft.save_plan(plan)
+
+    def _plan(self, alone: bool) -> dict[str, Any]:
+        source, old = self._units.source, self._draft.plan()
+        request = [VERSION, source._fingerprint(), repr(self._fields), repr(self._image)]
+        if not alone:
+            if self._world == 1 or old is None or old["request"] != request:
+                raise FileExistsError(f"Another process is writing {self._output.path}.")
+            return old
+        key = None
+        with suppress(Unkeyable):
+            key = cache_key(source) if self._units.repeatable else None
+        if old is not None and self._units.repeatable and old["request"] == request:
+            if key is not None and old["key"] == key:
+                return old
+            if not self._overwrite and self._passes_spot_checks(old):
+                return old
+        if old is not None:
+            logger.warning(
+                "Writing %s from the start: the unfinished write cannot be continued.", self._output.path
+            )
+        self._draft.empty()
+        plan = {"request": request, "key": key, **self._measure()}
+        self._draft.save_plan(plan)
+        return plan
+
+    def _passes_spot_checks(self, plan: dict[str, Any]) -> bool:
+        job = self._job(plan)
+        with suppress(TooNarrow):
+            if all(map(job.still_matches, range(len(self._units)))):
+                logger.warning(
+                    "Continuing %s. The data or its code may have changed since that write began, but spot checks "
+                    "of what was written agree. To write everything again, pass overwrite=True.",
+                    self._output.path,
+                )
+                return True
+        return False
+
+    def _measure(self) -> dict[str, Any]:
+        """The fields, and the size of a unit. Neither depends on the number of workers or ranks."""
+        samples = self._units.inspect()
+        if self._fields is None and not samples:
+            raise DataError(
+                "there are no samples to infer fields from", fix="check the source, or pass `fields`"
+            )
+        specs = infer(samples, self._output.for_ffcv) if self._fields is None else {}
+        if self._fields is None and not specs:
+            raise DataError("the first sample has no values", fix="check the source")
+        plan: dict[str, Any] = {"specs": {name: spec.to_json() for name, spec in specs.items()}}
+        schema, loaded, stored = self._schema(plan), [1], [1]
+        for sample in samples[:: max(1, len(samples) // 4)]:
+            loaded.append(approximate_size(sample))
+            with suppress(DataError, TooNarrow):  # writing will name the sample
+                stored.append(work.row_bytes(schema.encode(sample, 0)))
+        size, count = max(stored), (self._units.samples() or 0) if self._units.indexed else 0
+        unit_bytes = min(work.PART_BYTES // 2, max(_SMALL_UNIT, size * count // _USUAL_UNITS))
+        plan["rows"] = max(1, min(unit_bytes // size, max(_FEWEST_ROWS, -(-count // _FEWEST_UNITS))))
+        plan["batch"] = max(1, min(_BATCH_ROWS, _BATCH_BYTES // max(size, *loaded)))
+        return plan
+
+    def _schema(self, plan: dict[str, Any]) -> Schema:
+        inferred = {
+            name: field_for(Spec.from_json(spec), self._image) for name, spec in plan["specs"].items()
+        }
+        return Schema(self._fields or inferred, self._fields is None, self._output.for_ffcv)
+
+    def _job(self, plan: dict[str, Any]) -> work.Job:
+        self._units.rows = plan["rows"]
+        return work.Job(self._units, self._schema(plan), self._draft, plan["batch"])
+
+    def _carry_out(self, plan: dict[str, Any]) -> None:
+        job, draft = self._job(plan), self._draft
+        shares = {rank: range(rank, len(self._units), self._world) for rank in range(self._world)}
+        total = self._units.samples()
+        with tqdm(
+            desc=f"Writing {self._output.path.name}"
+            + (f" (rank 0 of {self._world})" if self._world > 1 else ""),
+            total=None if self._world > 1 else total,
+            initial=sum(r["rows"] for unit in shares[self._rank] for r in draft.receipts(unit)),
+            unit=" samples",
+            disable=not self._progress or self._rank > 0,
+        ) as bar:
+            first = bar.n
+            while shares and not draft.is_gone():
+                overdue = time.monotonic() - self._began > GRACE_SECONDS
+                for rank in sorted(shares, key=lambda rank: (rank - self._rank) % self._world):
+                    mine = (rank == self._rank or overdue) and draft.claim(rank)
+                    left = [unit for unit in shares.pop(rank) if not draft.is_done(unit)]
+                    if left and not mine:
+                        shares[rank] = left  # type: ignore[assignment]
+                    elif left and not draft.is_gone():
+                        work.run(
+                            job, left, self._workers, lambda: bar.update(first + job.written.value - bar.n)
+                        )
+                if shares:
+                    time.sleep(0.2)
+        draft.take_control()
+        if not draft.is_gone():
+            self._finish(job.schema)
+
+    def _finish(self, schema: Schema) -> None:
+        by_unit = [self._draft.receipts(unit) for unit in range(len(self._units))]
+        if not all(receipts and receipts[-1]["last"] for receipts in by_unit):
+            raise OSError(
+                f"Parts have gone from {self._draft.folder}. Run the same call again to write them."
+            )
+        classes = self._units.source.classes
+        classes = None if classes is None else [None if name is None else str(name) for name in classes]
+        filled = [receipt for receipts in by_unit for receipt in receipts if receipt["rows"]]
+        self._output.finish(schema.specs, filled, classes)
+        self._count = sum(receipt["rows"] for receipt in filled)
+        self._draft.remove()
+
+
+def _ranks() -> tuple[int, int]:
+    if torch.distributed.is_available() and torch.distributed.is_initialized():
+        return torch.distributed.get_rank(), torch.distributed.get_world_size()
+    if "RANK" in os.environ and "WORLD_SIZE" in os.environ:
+        return int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+    return 0, 1
+
+
+def _process_start() -> float:
+    """A result that is newer than this, and that this process has not seen, is its own job's work."""
+    with suppress(OSError, ValueError, IndexError, AttributeError):
+        ticks = int(Path("/proc/self/stat").read_text().rpartition(")")[2].split()[19])
+        return time.time() - time.clock_gettime(time.CLOCK_BOOTTIME) + ticks / os.sysconf("SC_CLK_TCK")
+    return _IMPORTED
