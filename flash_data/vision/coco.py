@@ -40,7 +40,7 @@ class Coco(FileSource):
     """Every image that a COCO file lists, also those without boxes, in the file's order.
 
     Samples are dicts of "image" (an `EncodedImage`), "boxes" (float32 [n, 4], xyxy pixels), "labels",
-    "iscrowd", "image_id" and "__key__" (the file name). Where ids are not integers, "image_id" is the position.
+    "iscrowd", "image_id" and "__key__" (the file name). Ids that are not integers become positions.
 
     Args:
         images: The folder that the file names are relative to, as a path or URL.

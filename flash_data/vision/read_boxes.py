@@ -37,7 +37,9 @@ class ReadBoxes:
     def __call__(self, sample: Any) -> dict[str, Any]:
         fields = inputs.as_fields(sample)
         stored = _from_bytes(_follow(fields, self.boxes), self.boxes, "<f4", 4)
-        boxes = inputs.to_xyxy(inputs.as_boxes(stored), self.format)
+        boxes = inputs.as_boxes(stored)
+        padding = (boxes == -1).all(1) | np.isnan(boxes).all(1)
+        boxes = inputs.to_xyxy(np.where(padding[:, None], np.float32(0), boxes), self.format)
         inputs.check_boxes(boxes)
         stored = _from_bytes(_follow(fields, self.labels), self.labels, "<i4", 1)
         labels = inputs.as_integers(stored, self.labels, len(boxes))

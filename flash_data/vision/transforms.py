@@ -43,6 +43,8 @@ class Adapted:
         if not callable(transform):
             raise TypeError(f"transforms must be callable, not {transform!r}. Put a list into a Compose.")
         self.transform, self.has_boxes, self.library = transform, has_boxes, library_of(transform)
+        # What runs is the user's code, for which `executor="auto"` picks processes.
+        self.__module__ = type(transform).__module__
         if has_boxes and self.library == "v1":
             raise TypeError(
                 "torchvision's first transforms cannot move boxes. Use torchvision.transforms.v2."
