@@ -20,7 +20,8 @@ if TYPE_CHECKING:
 
 _ALTERNATIVES = re.compile(
     r"^(Does not validate against|Subtypes:|Errors:|Given value|Expected a <class '(str|list|dict|NoneType)'>$"
-    r"|Not of type Path|Problem with given class_path 'flash_data\.DataModule'|Parser key \"(data|model)\":$)"
+    r"|Not of type Path|Problem with given class_path 'flash_data\.DataModule'"
+    r"|Parser key \"(data|model)\":$)"
     r"|does not correspond to a subclass of Dataset"
 )
 _SUBCOMMANDS = ("fit", "validate", "test", "predict")

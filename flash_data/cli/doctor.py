@@ -25,6 +25,7 @@ from flash_data.loading.executors import default_workers
 from flash_data.loading.loader import Loader
 from flash_data.sources.base import ShardedSource
 from flash_data.task import STEPS, is_ours
+from flash_data.vision.base import ImageTask
 
 _BAR = 30
 _LOOKED_AT = 8
@@ -92,13 +93,13 @@ def _examine(loader: Loader, config: Config, device: str, stages: dict[str, floa
     batched = loader._traits.batched
     sides = [] if batched else _image_sides(loader)
     replaced = [] if batched else [step for step in STEPS if not is_ours(getattr(task, step))]
-    through_dali = type(task).__module__.startswith("flash_data.dali.")
+    through_dali = "_render" in vars(task)  # which fd.dali.Images puts there
     slow_because = None
     if replaced:
         slow_because = f"your code replaces the Task's {', '.join(replaced)}, so samples go step by step"
     elif sides and not through_dali and images.fast_path() is not None:
         slow_because = images.fast_path()
-    elif sides and not hasattr(task, "_plan"):
+    elif sides and not isinstance(task, ImageTask):
         slow_because = "the Task is not one of fd.vision's, so every image is decoded whole"
     shards = plain_view(source)._shards() if isinstance(source, ShardedSource) else []
     size = getattr(task, "size", None)

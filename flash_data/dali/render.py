@@ -1,0 +1,153 @@
+"""The ready-made pipeline: what `formats.images.render` does, done by DALI from the same plans."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from flash_data.dali.interop import Column, to_column
+from flash_data.formats import images
+from flash_data.formats.images import BOTTOM, FLIP, HEIGHT, LEFT, RIGHT, TOP, WIDTH, X, Y
+from flash_data.optional import require
+from flash_data.vision import floats
+
+_GPU_PIPELINES = 2  # one works while the other is fed; each more would only cost GPU memory
+_GPU_THREADS = 4
+_TRAILING_BYTES = 64
+
+
+class _Graph(NamedTuple):
+    """Which operators a pipeline has."""
+
+    color: bool
+    padded: bool
+    fill: int
+
+
+class Renderer:
+    """Stands in for `ImageTask._render`. Lends each calling thread a pipeline, built when first needed."""
+
+    def __init__(self, device_id: int | None, fill: int) -> None:
+        self._device_id, self._fill = device_id, fill
+        self._idle: dict[_Graph, list[Any]] = {}
+        self._turns = nullcontext() if device_id is None else threading.Semaphore(_GPU_PIPELINES)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Renderer, (self._device_id, self._fill)
+
+    def __call__(
+        self,
+        pictures: Sequence[Any],
+        plans: np.ndarray,
+        colors: np.ndarray | None,
+        canvas: tuple[int, int] | None,
+    ) -> Column:
+        """A uint8 tensor [B, 3, *canvas], or without a canvas a list of tensors."""
+        if any(type(picture) is np.ndarray and picture.dtype != np.uint8 for picture in pictures):
+            return floats.render(pictures, plans, colors, canvas, self._fill)  # no file format holds these
+        padded = canvas is not None and bool((plans[:, [HEIGHT, WIDTH]] != canvas).any())
+        graph = _Graph(colors is not None, padded, self._fill)
+        inputs = _geometry(images.sizes(pictures), plans)
+        if padded:
+            inputs["canvas_start"] = -plans[:, [Y, X]].astype(np.int32)
+            inputs["canvas_shape"] = np.tile(np.array(canvas, np.int32), (len(plans), 1))
+        if colors is not None:
+            inputs["color"] = colors.astype(np.float32)
+        try:
+            batch = self._run(graph, [_as_file(picture) for picture in pictures], inputs)
+        except RuntimeError:
+            # Our decoder either names the fault as a DataError, or reads what DALI's could not.
+            batch = self._run(graph, [_as_ppm(picture) for picture in pictures], inputs)
+        return list(batch) if canvas is None else batch
+
+    def release(self) -> None:
+        self._idle.clear()
+
+    def _run(self, graph: _Graph, files: list[np.ndarray], inputs: dict[str, np.ndarray]) -> Column:
+        inputs = {name: np.ascontiguousarray(value) for name, value in inputs.items()}
+        with self._borrowed(graph, len(files)) as pipeline:
+            return to_column(pipeline.run(files=files, **inputs)[0], copy=False)
+
+    @contextmanager
+    def _borrowed(self, graph: _Graph, batch_size: int) -> Iterator[Any]:
+        with self._turns:
+            idle = self._idle.setdefault(graph, [])
+            try:
+                pipeline = idle.pop()
+            except IndexError:
+                pipeline = None
+            if pipeline is None or pipeline.max_batch_size < batch_size:
+                pipeline = _build(graph, batch_size, self._device_id)
+            yield pipeline
+            idle.append(pipeline)  # not after an error, which spoils it
+
+
+def _build(graph: _Graph, batch_size: int, device_id: int | None) -> Any:
+    dali = require("nvidia.dali", "dali")
+    fn, uint8, on_gpu = dali.fn, dali.types.UINT8, device_id is not None
+    # On the CPU the loader's own threads are the parallelism: each runs a pipeline.
+    pipeline = dali.Pipeline(batch_size, _GPU_THREADS if on_gpu else 1, device_id, prefetch_queue_depth=1)
+
+    def fed(name: str) -> Any:
+        return fn.external_source(name=name)
+
+    with pipeline:
+        image = fn.decoders.image_slice(
+            fed("files"),
+            start=fed("start"),
+            end=fed("end"),
+            axes=[0, 1],
+            device="mixed" if on_gpu else "cpu",
+            adjust_orientation=False,
+            jpeg_fancy_upsampling=True,
+        )
+        image = fn.resize(image, size=fed("size"), roi_start=fed("roi_start"), roi_end=fed("roi_end"))
+        if graph.color:
+            image = fn.coord_transform(image, MT=fed("color"), dtype=uint8)
+        if graph.padded:
+            image = fn.slice(
+                image,
+                start=fed("canvas_start"),
+                shape=fed("canvas_shape"),
+                axes=[0, 1],
+                out_of_bounds_policy="pad",
+                fill_values=graph.fill,
+            )
+        pipeline.set_outputs(fn.transpose(image, perm=[2, 0, 1]))
+    pipeline.build()
+    return pipeline
+
+
+def _geometry(sizes: np.ndarray, plans: np.ndarray) -> dict[str, np.ndarray]:
+    """The slice to decode, with the margin that the filter reads, and the crop inside it. All are (y, x)."""
+    low, high, size = plans[:, [TOP, LEFT]], plans[:, [BOTTOM, RIGHT]], plans[:, [HEIGHT, WIDTH]]
+    margin = np.maximum((high - low) / size, 1)
+    start = np.floor(low - margin).clip(0)
+    end = np.minimum(np.ceil(high + margin), sizes[:, ::-1])
+    mirrored = (plans[:, FLIP, None] != 0) & (False, True)  # DALI flips a region whose ends are swapped
+    return {
+        "start": start.astype(np.int32),
+        "end": end.astype(np.int32),
+        "size": size.astype(np.float32),
+        "roi_start": (np.where(mirrored, high, low) - start).astype(np.float32),
+        "roi_end": (np.where(mirrored, low, high) - start).astype(np.float32),
+    }
+
+
+def _as_file(picture: Any) -> np.ndarray:
+    """Only whole JPEGs go to DALI as they are: it would not notice a cut below the crop."""
+    is_jpeg = isinstance(picture, bytes | bytearray | memoryview) and picture[:3] == b"\xff\xd8\xff"
+    if is_jpeg and b"\xff\xd9" in bytes(picture[-_TRAILING_BYTES:]):
+        return np.frombuffer(picture, np.uint8)
+    return _as_ppm(picture)
+
+
+def _as_ppm(picture: Any) -> np.ndarray:
+    """Decoded by us and wrapped as a file, so that one batch can mix all kinds of image."""
+    pixels = images.decode(picture)
+    header = b"P6\n%d %d\n255\n" % pixels.shape[1::-1]
+    return np.concatenate([np.frombuffer(header, np.uint8), pixels.reshape(-1)])
