@@ -27,9 +27,10 @@ if TYPE_CHECKING:
 log = logging.getLogger("flash_data")
 STAGES = ("train", "val", "test", "predict")
 
-# jsonargparse tries these in order, and without Path it would open a shard as a config file.
-TrainSource = str | Path | Source | Dataset | list[str | Source] | None
-EvalSource = str | Path | Source | Dataset | list[str | Source] | dict[str, str | Source] | None
+# Without Path, jsonargparse would open a shard as a config file. Path comes last because jsonargparse saves
+# a config with the first member that accepts the value, and Path turns anything into a string.
+TrainSource = str | Source | Dataset | list[str | Source] | Path | None
+EvalSource = str | Source | Dataset | list[str | Source] | dict[str, str | Source] | Path | None
 
 
 class DataModule(AnyDataModule):

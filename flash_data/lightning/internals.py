@@ -88,10 +88,11 @@ def continue_epoch(trainer: Any, batch: int, last: bool, validation_may_be_due: 
     for loop in (fit_loop, epoch_loop, val_loop):
         loop._restarting = True
     fit_loop.update_restart_stage()
-    if validation_may_be_due and epoch_loop._should_check_val_fx(fit_loop._data_fetcher):
-        val_loop._restart_stage = "restarted_mid_evaluation"  # from its first batch: its counters are zero
-    else:
+    # At a validation point, the loop now takes one turn without a batch, and counts the logged step there.
+    if not epoch_loop._should_check_val_fx(fit_loop._data_fetcher):
         epoch_loop.reset_restart_stage()
+    elif validation_may_be_due:
+        val_loop._restart_stage = "restarted_mid_evaluation"  # from its first batch: its counters are zero
 
 
 def restart_iterator(trainer: Any) -> None:

@@ -160,7 +160,8 @@ def test_nothing_outlives_the_loader(executor, ending, monkeypatch):
 def test_workers_end_with_the_program(how):
     program = (
         "import time, flash_data as fd\n"
-        "for batch in fd.Loader(fd.as_source(range(999)).map(lambda n: time.sleep(0.1) or n), 1, num_workers=2):\n"
+        "source = fd.as_source(range(999)).map(lambda n: time.sleep(0.1) or n)\n"
+        "for batch in fd.Loader(source, 1, num_workers=2):\n"
         "    print(flush=True)"
     )
     with subprocess.Popen(

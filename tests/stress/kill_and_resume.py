@@ -22,7 +22,7 @@ COUNTS = (131, 25, 222, 17, 8, 99)
 
 
 class Journal(pl.Callback):
-    """Appends each step to a file, then checkpoints now and then. A checkpoint appears whole or not at all."""
+    """Appends each step to a file, and saves checkpoints, each of which appears whole or not at all."""
 
     def __init__(self, folder):
         self.folder = folder
