@@ -11,7 +11,7 @@ data:
   train:
     class_path: flash_data.episodes.LeRobot
     init_args:
-      root: data/toy-reaching
+      root: ./data/toy-reaching
       episodes: ":80%"
       delta_timestamps: &window
         observation.image: [-0.1, 0.0]
@@ -20,7 +20,7 @@ data:
   val:
     class_path: flash_data.episodes.LeRobot
     init_args:
-      root: data/toy-reaching
+      root: ./data/toy-reaching
       episodes: "80%:"
       delta_timestamps: *window
   batch_size: 32

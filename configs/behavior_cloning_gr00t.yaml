@@ -8,12 +8,18 @@ trainer:
   log_every_n_steps: 10
 model:
   class_path: examples.behavior_cloning.Cloner
-  init_args: {camera: observation.images.ego_view, state_size: 44, action_size: 44, history: 2, horizon: 4}
+  init_args:
+    camera: observation.images.ego_view
+    state_size: 44
+    action_size: 44
+    history: 2
+    horizon: 4
+    lr: 0.0002  # faster, it learns the four training episodes by heart
 data:
   train:
     class_path: flash_data.episodes.LeRobot
     init_args:
-      root: data/gr00t
+      root: ./data/gr00t
       episodes: [0, 1, 2, 3]
       image_size: 64
       delta_timestamps: &window
@@ -23,7 +29,7 @@ data:
   val:
     class_path: flash_data.episodes.LeRobot
     init_args:
-      root: data/gr00t
+      root: ./data/gr00t
       episodes: [4]
       image_size: 64
       delta_timestamps: *window

@@ -93,6 +93,7 @@ def _pair(cameras: int, batch: int, **ours) -> list[Contender]:
     ]
 
 
+_AV1 = "AV1 with a key frame every 2"
 _WORK = "Shuffled windows of 6 steps on every key; state and action have 14 numbers each."
 _PEER = "LeRobot has a persistent worker per core, torchcodec and `return_uint8=True`."
 
@@ -119,7 +120,7 @@ CASES = [
             ),
         ],
         [Target(LEROBOT, 1.4), Target(LEROBOT, 5, BLOCKS), Target(LEROBOT, 50, CACHED)],
-        note=f"30,000 rows, AV1 with a key frame every 2, batch 256, `block_shuffle={BLOCK}`. {_WORK} {_PEER}",
+        note=f"30,000 rows, {_AV1}, batch 256, `block_shuffle={BLOCK}`. {_WORK} {_PEER}",
     ),
     Case(
         "episodes-640",
@@ -128,6 +129,6 @@ CASES = [
         partial(_make, episodes=40, per_file=1, cameras=2, size=(480, 640)),
         _pair(2, 16),
         [Target(LEROBOT, 1.5)],
-        note=f"6,000 rows, AV1 with a key frame every 2. Batch 16, as one of 256 takes 2.8 GB. {_WORK} {_PEER}",
+        note=f"6,000 rows, {_AV1}. Batch 16, as one of 256 takes 2.8 GB. {_WORK} {_PEER}",
     ),
 ]

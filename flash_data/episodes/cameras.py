@@ -13,6 +13,7 @@ from PIL import Image
 
 from flash_data import counters
 from flash_data.columns import Columns
+from flash_data.episodes import buffers
 from flash_data.errors import DataError
 from flash_data.formats import images, remote, urls, video
 from flash_data.formats.transports import Options
@@ -29,12 +30,14 @@ FrameMatch = Literal["auto", "row", "timestamp"]
 TOLERANCE = 1e-4  # seconds, as in LeRobot
 
 _GROUP_BYTES = 512 << 20
+_COPIED_BYTES = 512 << 10  # at a time, so that the copy in between stays in the processor's cache
 _SHORT_GROUP = 16  # frames; decoding up to so many again costs less than keeping them
 _groups = Recent[np.ndarray](_GROUP_BYTES, lambda frames: frames.nbytes)
 
 
 def release() -> None:
     _groups.clear()
+    buffers.release()
     video.release()
 
 
@@ -61,15 +64,14 @@ class Camera(IndexedSource):
             np.asarray(indices, np.int64), return_index=True, return_inverse=True
         )
         counters.count("frames_decoded", len(rows))
-        if 2 * len(rows) <= len(inverse):
-            distinct = np.empty((len(rows), 3, *self.size), np.uint8)
-            self._decode(rows, list(distinct))
-            return Columns({FRAME: distinct.take(inverse, axis=0)}, len(inverse))
-        frames = np.empty((len(inverse), 3, *self.size), np.uint8)
+        frames = buffers.empty((len(inverse), 3, *self.size))
         self._decode(rows, [frames[first] for first in firsts.tolist()])
         origins = firsts[inverse]
-        for repeat in np.flatnonzero(origins != np.arange(len(origins))).tolist():
-            frames[repeat] = frames[origins[repeat]]
+        repeats = np.flatnonzero(origins != np.arange(len(origins)))
+        step = 1 + _COPIED_BYTES // (3 * self.size[0] * self.size[1])
+        for start in range(0, len(repeats), step):
+            some = repeats[start : start + step]
+            frames[some] = frames[origins[some]]
         return Columns({FRAME: frames}, len(frames))
 
     def _decode(self, rows: np.ndarray, out: list[np.ndarray]) -> None:

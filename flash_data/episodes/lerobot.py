@@ -311,18 +311,12 @@ class LeRobot(Windowed):
 
     def _read_stats(self) -> stats.Stats:
         folder, found = self._folder, stats.Stats()
-        if folder.has(name := "meta/episodes_stats.jsonl"):
-            file, lengths = (
-                remote.redact(folder.url(name)),
-                dict(zip(self._ids.tolist(), np.diff(self._starts).tolist(), strict=True)),
-            )
-            lines = list(meta.read_lines(folder, name))
-            parts = [stats.parsed(line.get("stats"), file, np.float64) for line in lines]
-            found = (
-                stats.pooled(parts, [lengths.get(line.get("episode_index"), 1) for line in lines])
-                if parts
-                else {}
-            )
+        if folder.has(name := "meta/episodes_stats.jsonl") and (lines := list(meta.read_lines(folder, name))):
+            lengths = dict(zip(map(str, self._ids), np.diff(self._starts).tolist(), strict=True))
+            parts = [
+                stats.parsed(line.get("stats"), remote.redact(folder.url(name)), np.float64) for line in lines
+            ]
+            found = stats.pooled(parts, [lengths.get(str(line.get("episode_index")), 1) for line in lines])
         if folder.has(name := "meta/stats.json"):
             stored = stats.parsed(meta.read_json(folder, name), remote.redact(folder.url(name)))
             found = stored | found if self._info.version == "v2.1" else found | stored

@@ -182,7 +182,7 @@ def read_tasks(folder: Folder) -> dict[int, str] | None:
     for position, row in enumerate(rows):
         text = row.get("task", row.get("__index_level_0__"))
         number = _numbers([row.get("task_index", position)])
-        if not isinstance(text, str) or number is None or number[0] % 1:
+        if not isinstance(text, str) or number is None or number[0] % 1 or abs(number[0]) > MAX_ROWS:
             raise fault(folder, name, f"entry {position + 1} lacks its 'task' text or a whole 'task_index'")
         if tasks.setdefault(int(number[0]), text) != text:
             raise fault(folder, name, f"task_index {number[0]:.0f} has two texts")

@@ -32,8 +32,11 @@ class _Footer(NamedTuple):
     starts: np.ndarray  # of the row groups, and the end of the last
 
 
-# Parsed, a footer takes several times its size in the file.
-_footers = Recent[_Footer](_FOOTER_BYTES, lambda footer: 8 * footer.metadata.serialized_size)
+def _weight(footer: _Footer) -> int:
+    return 8 * footer.metadata.serialized_size  # parsed, it takes several times its size in the file
+
+
+_footers = Recent[_Footer](_FOOTER_BYTES, _weight)
 _part_locks: list[threading.Lock] = []
 
 
@@ -220,7 +223,10 @@ class ParquetRows:
     def _part(self, number: int, row: int) -> tuple[range, int, int]:
         """The row groups that are decoded together with this row's, and their range of rows."""
         footer, origin = self._checked_footer(number), int(self._starts[number])
-        parts = footer.starts[:-1] // max(1, PART_BYTES // self._row_bytes(footer))
+        size = PART_BYTES
+        if len(self._files) * _weight(footer) > _FOOTER_BYTES:  # it may be parsed again for every part
+            size = max(size, 2 * footer.metadata.serialized_size)
+        parts = footer.starts[:-1] // max(1, size // self._row_bytes(footer))
         part = parts[footer.starts.searchsorted(row - origin, "right") - 1]
         groups = range(parts.searchsorted(part), parts.searchsorted(part, "right"))
         return groups, origin + int(footer.starts[groups.start]), origin + int(footer.starts[groups.stop])

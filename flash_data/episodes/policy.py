@@ -13,6 +13,7 @@ from torch.utils.data import default_collate
 
 from flash_data.columns import Columns
 from flash_data.counters import timed
+from flash_data.episodes import buffers
 from flash_data.episodes.stats import Stats, parsed, pooled
 from flash_data.errors import DataError
 from flash_data.formats import images
@@ -162,7 +163,7 @@ class Policy(Task):
         }
         if len(shapes) > 1:
             raise _uneven(name, shapes)
-        result = np.empty((len(windows), *shapes.pop()), np.uint8)
+        result = buffers.empty((len(windows), *shapes.pop()))
         cut = [
             window.reshape(-1, *window.shape[-3:])[..., top : top + height, left : left + width]
             for window, (left, top), (width, height) in zip(

@@ -42,7 +42,9 @@ def pooled(parts: Sequence[Stats], rows: Sequence[float]) -> Stats:
     result: Stats = {}
     for feature in parts[0]:
         entries = [part.get(feature, {}) for part in parts]
-        counted = all("count" in entry for entry in entries)
+        counted = all(
+            "count" in entry and entry["count"].size and entry["count"].flat[0] > 0 for entry in entries
+        )
         weights = np.array([entry["count"].flat[0] for entry in entries] if counted else rows, np.float64)
         values = {
             name: np.stack([entry[name] for entry in entries]).astype(np.float64)

@@ -50,7 +50,7 @@ class Windows(Windowed):
 
     def __init__(
         self,
-        table: str | Path | Source | list[str] | Any,
+        table: str | Source | list[str] | Path | Any,
         *,
         delta_timestamps: dict[str, list[float]],
         fps: float,

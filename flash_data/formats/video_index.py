@@ -244,6 +244,8 @@ def _assemble(
     groups = np.searchsorted(keys, packets, side="right") - 1
     groups -= ticks[packets] < ticks[keys[groups]]
     starts = keys[np.maximum(groups, 0)]
+    if (starts > packets).any() or (np.diff(starts) < 0).any():
+        raise DataError("the video has frames that no key frame leads to", fix="encode it again")
     times = ticks[packets] * tick + delay
     return VideoIndex(
         codec,

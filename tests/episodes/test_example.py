@@ -41,7 +41,7 @@ def test_it_learns_from_gr00t_and_resumes(real_data, tmp_path, fit, ranks):
     config, devices = "behavior_cloning_gr00t.yaml", f"--trainer.devices={ranks}"
     losses, whole = fit(config, "whole", devices)
     print(f"validation loss on {ranks} ranks:", losses)
-    assert losses[-1] < 0.8 * losses[0]
+    assert losses == sorted(losses, reverse=True) and losses[-1] < 0.9 * losses[0]
     _, halfway = fit(config, "first", devices, "--trainer.max_epochs=3")
     later, resumed = fit(config, "second", devices, f"--ckpt_path={halfway}")
     assert later == pytest.approx(losses[3:])

@@ -9,7 +9,7 @@ import torch
 
 import flash_data as fd
 from flash_data import counters
-from flash_data.episodes import LeRobot, Policy
+from flash_data.episodes import LeRobot, Policy, buffers
 from flash_data.formats.video import Video
 from tests.episodes.support import (
     CAMERA,
@@ -136,3 +136,14 @@ def test_two_ranks_share_the_windows(clean):
 
     first, second = run_ranks(rank, 2, clean.root)
     assert sorted(first + second) == list(range(sum(LENGTHS)))
+
+
+def test_memory_is_used_again_only_once_nothing_refers_to_it(clean, monkeypatch):
+    monkeypatch.setattr(buffers, "_SMALLEST_BYTES", 1)
+    buffers.release()
+    source = LeRobot(clean.root)
+    held = torch.from_numpy(source.get_batch([0, 1]).columns[CAMERA][1:])[0]
+    address = source.get_batch([2, 3]).columns[CAMERA].ctypes.data
+    assert [block.ctypes.data for block in buffers._free] == [address]
+    assert source.get_batch([4, 5]).columns[CAMERA].ctypes.data == address
+    np.testing.assert_array_equal(held, clean.episodes[0][CAMERA][1])

@@ -1,6 +1,6 @@
 """Damages the files of small LeRobot data sets. Each must then be read or refused with a DataError, quickly.
 
-python -m tests.stress.fuzz_episodes [--seconds 20] [--seed 0]
+python tests/stress/fuzz_episodes.py [--seconds 20] [--seed 0]
 """
 
 import argparse
@@ -14,6 +14,7 @@ import traceback
 from collections import Counter
 from pathlib import Path
 
+sys.path.insert(0, str(Path(__file__).parents[2]))
 import flash_data as fd
 from tests.episodes.support import CAMERA, make_episodes, write, write_v2
 

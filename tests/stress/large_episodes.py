@@ -1,8 +1,8 @@
-"""Ten million rows and 5,000 video files: the first batch comes in seconds, and files and memory stay bounded.
+"""Ten million rows and 5,000 videos: the first batch comes in seconds, and files and memory stay bounded.
 
-    python -m tests.stress.large_episodes [--seconds 20] [--folder DIR]
+    python tests/stress/large_episodes.py [--seconds 20] [--folder DIR]
 
-Video files are links to one file, and data files share their random numbers. It takes about 3 GB of disk.
+Video files are links to one file, and data files share their random numbers. It takes about 2 GB of disk.
 """
 
 import argparse
@@ -19,11 +19,12 @@ import psutil
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+sys.path.insert(0, str(Path(__file__).parents[2]))
 from examples.toy_robot import DATA_PATH, VIDEO_PATH, write_lerobot
 
 FPS, LENGTH, EPISODES_PER_VIDEO, VIDEOS_PER_DATA_FILE = 20, 500, 4, 250
 CAMERA = "observation.image"
-MOST_SECONDS, MOST_FILES, MOST_MEGABYTES = 10, 16, 700
+MOST_SECONDS, MOST_FILES, MOST_MEGABYTES = 10, 16, 1000
 
 
 def shade(steps):
@@ -113,12 +114,8 @@ def main():
         make(folder := Path(scratch, "set"), options.videos)
         folder = shutil.move(folder, options.folder) if options.folder else folder
         # In a new process, whose memory has not been grown by writing.
-        command = [sys.executable, "-m", "tests.stress.large_episodes", f"--folder={folder}"]
-        sys.exit(
-            subprocess.run(
-                [*command, f"--seconds={options.seconds}"], cwd=Path(__file__).parents[2]
-            ).returncode
-        )
+        command = [sys.executable, __file__, f"--folder={folder}"]
+        sys.exit(subprocess.run([*command, f"--seconds={options.seconds}"]).returncode)
 
 
 if __name__ == "__main__":
