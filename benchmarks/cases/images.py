@@ -173,7 +173,8 @@ CASES = [
         "Detection, crop and colour",
         full=True,
         ratio=2,
-        note="The same, with an IoU-constrained crop and jitter of brightness, contrast, saturation and hue.",
+        note="The same, with an IoU-constrained crop and jitter of brightness, contrast, saturation and hue. "
+        "flash_data and DALI jitter with one colour matrix; torchvision takes four passes, one through HSV.",
     ),
     Case(
         "threads",

@@ -16,7 +16,7 @@ from benchmarks.figures import consume, rounds
 from benchmarks.image_peers import BATCH, SIZE
 
 _SLOWER = 1.25
-_WARM_UP_STEPS = 6
+_WARM_UP_STEPS = 10
 
 
 class _Uint8Classification(fd.vision.Classification):
