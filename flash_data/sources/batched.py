@@ -258,7 +258,8 @@ def _plan(loader: Any, epoch: Epoch, whole: bool) -> Iterator[Any]:
 def _seeded(sampler: Any, epoch: Epoch, whole: bool) -> Any:
     """Torch's random samplers draw on the global generator, which the ranks do not share."""
     if whole and type(sampler) is DistributedSampler:  # its own split pads, and so repeats samples
-        sampler = (RandomSampler if sampler.shuffle else SequentialSampler)(sampler.dataset)
+        dataset: Any = sampler.dataset
+        sampler = RandomSampler(dataset) if sampler.shuffle else SequentialSampler(dataset)
     if hasattr(sampler, "generator") and (isinstance(sampler, _SEEDABLE) or _is_torchdata(sampler)):
         sampler = copy.copy(sampler)
         sampler.generator = torch.Generator().manual_seed(epoch.key("sampler"))

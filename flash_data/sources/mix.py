@@ -41,7 +41,7 @@ class Mix(Source):
 
     def __init__(
         self,
-        sources: Sequence[str | Path | Source | Dataset],
+        sources: Sequence[str | Source | Dataset | Path],
         weights: Sequence[float] | None = None,
         *,
         until: Literal["all", "first"] = "all",
@@ -110,6 +110,12 @@ class Mix(Source):
         if len({prepared for _, prepared in each}) > 1:
             return self.cache(path, key=key, max_bytes=max_bytes), False
         return self._with_sources([source for source, _ in each]), each[0][1]
+
+    def _cache_inside(
+        self, path: str | Path | None, *, key: str | None, max_bytes: int | None
+    ) -> Source | None:
+        each = [source._cache_inside(path, **options) for source, options in self._shares(key, max_bytes)]
+        return None if any(source is None for source in each) else self._with_sources(each)
 
     def _shares(self, key: str | None, max_bytes: int | None) -> list[tuple[Any, dict[str, Any]]]:
         share = None if max_bytes is None else max_bytes // len(self._sources)

@@ -37,7 +37,11 @@ class PartReader:
         self._source, self._number, self._epoch = source, number, epoch
         self._part, self._parts = (0, 1) if traits.split == "own" else (part, parts)
         self._shuffles = shuffles and epoch.shuffle and traits.split == "shards"
-        self.round, self._start, self._taken, self.is_empty = place or (0, [0, None, 0, 0], 0, False)
+        saved: list[Any] = place or [0, [0, None, 0, 0], 0, False]
+        self.round: int = saved[0]
+        self._start: Any = saved[1]
+        self._taken: int = saved[2]
+        self.is_empty: bool = saved[3]
         self.at_end = self._start is None
         self._block: list[tuple[Any, int]] = []
         self._records = self._read(self._start)

@@ -116,7 +116,8 @@ class ShardedMix(Mix, ShardedSource):
                     yield from reader.fill()
                 start = {"draws": draws, "places": [reader.place() for reader in readers]}
                 tag = self._tag(readers)
-                records, sizes, total = [], [], 0
+                records: list[Any] = []
+                sizes, total = [], 0
                 odds = self._odds(readers)
                 if not odds[-1]:
                     return

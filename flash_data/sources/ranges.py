@@ -9,12 +9,13 @@ from typing import Any
 import numpy as np
 
 from flash_data.sources.base import Chunk, Epoch, IndexedSource, Shard, ShardedSource, Source
+from flash_data.sources.order import Order
 from flash_data.sources.wrapper import Wrapper
 
 _SMALLEST_SHARD = 16
 _MOST_SHARDS = 256
 _CHUNK_RECORDS = 64
-_ORDERED_AT_ONCE = 16384  # working out an order has a fixed cost
+_ORDERED_AT_ONCE = 1 << 16
 
 
 def as_sharded(source: Source) -> Any:
@@ -25,11 +26,19 @@ class IndexRanges(Wrapper, ShardedSource):
     """Its shards are ranges of the epoch's order."""
 
     _epoch = Epoch()
+    _order: Order | None = None
 
     def _for_epoch(self, epoch: Epoch) -> IndexRanges:
         view = copy.copy(self)
-        view._epoch = epoch
+        view._epoch, view._order = epoch, None
         return view
+
+    def _indices(self, start: int, stop: int) -> list[int]:
+        if self._order is None:
+            order, size = self._inner._order(self._epoch), self._inner._epoch_size()
+            # A short order is worked out whole at every call, so once is enough.
+            self._order = order(np.arange(size)).__getitem__ if size <= _ORDERED_AT_ONCE else order
+        return self._order(np.arange(start, stop)).tolist()
 
     def _bounds(self) -> list[int]:
         size = self._inner._epoch_size()
@@ -41,9 +50,8 @@ class IndexRanges(Wrapper, ShardedSource):
 
     def _chunks(self, index: int, cursor: Any) -> Iterator[Chunk]:
         first, end = self._bounds()[index : index + 2]
-        order = self._inner._order(self._epoch)
         for start in range(first if cursor is None else cursor, end, _ORDERED_AT_ONCE):
-            indices = order(np.arange(start, min(end, start + _ORDERED_AT_ONCE))).tolist()
+            indices = self._indices(start, min(end, start + _ORDERED_AT_ONCE))
             for offset in range(0, len(indices), _CHUNK_RECORDS):
                 records = indices[offset : offset + _CHUNK_RECORDS]
                 yield Chunk(records, [8] * len(records), start + offset)

@@ -29,7 +29,7 @@ class Sampled(IndexedWrapper):
 
     def __init__(
         self,
-        source: str | Path | Source | Dataset,
+        source: str | Source | Dataset | list[str] | Path,
         weights: Literal["balanced"] | Sequence[float] = "balanced",
         *,
         num_samples: int | None = None,

@@ -53,7 +53,8 @@ class Stream(ShardedSource):
             )
         if length is not None and length < 0:
             raise ValueError(f"length must be a number of samples, not {length}.")
-        self._feed = _Factory(obj, sharded, batched) if is_function(obj) else feed_for(obj, sharded)
+        is_factory = callable(obj) and not _is_iterable(obj)
+        self._feed = _Factory(obj, sharded, batched) if is_factory else feed_for(obj, sharded)
         self._batched = self._feed.batched if batched is None else batched
         self._checked = sharded is not False
         self._history = _History()
@@ -195,10 +196,6 @@ def _is_iterable(obj: Any) -> bool:
     return isinstance(obj, Iterable) and not isinstance(obj, type)
 
 
-def is_function(obj: Any) -> bool:
-    return callable(obj) and not _is_iterable(obj)
-
-
 def arguments_of(function: Callable[..., Any]) -> list[str]:
     """Which of the loader's values a function asks for."""
     try:
@@ -225,7 +222,7 @@ def arguments_of(function: Callable[..., Any]) -> list[str]:
 class _Factory(Feed):
     """A function that makes the iterable anew for each pass."""
 
-    def __init__(self, function: Callable[..., Any], sharded: bool | None, batched: bool | None) -> None:
+    def __init__(self, function: Any, sharded: bool | None, batched: bool | None) -> None:
         super().__init__(function, sharded)
         self.exclusive, self._told_batched = False, batched is not None
         self._arguments = arguments_of(function)

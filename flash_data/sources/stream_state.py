@@ -42,11 +42,9 @@ def _pieces(value: Any, depth: int) -> Iterator[bytes]:
             yield (some.float() if some.is_floating_point() else some).numpy().tobytes()
     elif isinstance(value, np.ndarray) and not value.dtype.hasobject:
         yield repr(value.shape).encode()
-        some = value.flat[:: _step(value.size)]
-        for name in some.dtype.names or ():  # field by field, as the padding between them is arbitrary
-            yield some[name].tobytes()
-        if not some.dtype.names:
-            yield some.tobytes()
+        items: Any = value.flat[:: _step(value.size)]
+        # Field by field, as the padding between fields is arbitrary.
+        yield b"".join(items[name].tobytes() for name in items.dtype.names or [...])
     elif value is None or isinstance(value, int | float | np.generic):
         yield str(value).encode()
     elif depth < _DEEPEST:

@@ -32,14 +32,16 @@ class Table(Source):
             dataset or the folder it was saved to; an Arrow table; a pandas or Polars data frame.
         columns: The columns to read. By default all.
         stream: True reads files in sequence whatever their size; False reads them whole, for a full shuffle.
+        storage_options: For remote files, as `WebDataset` takes them.
     """
 
     def __init__(
         self,
-        data: str | Path | list[str] | Any,
+        data: str | list[str] | Path | Any,
         *,
         columns: Sequence[str] | None = None,
         stream: bool | None = None,
+        storage_options: dict[str, Any] | None = None,
     ) -> None:
         if columns is not None and (isinstance(columns, str) or not columns):
             raise TypeError(f"columns must be a list of at least one name, not {columns!r}.")
@@ -48,7 +50,8 @@ class Table(Source):
         if isinstance(paths, list | tuple) and all(isinstance(path, str | os.PathLike) for path in paths):
             if not paths:
                 raise ValueError("The list of files is empty.")
-            data = load_attribute("flash_data.sources.table_files:find_files")(list(map(os.fspath, paths)))
+            urls = [os.fspath(path) for path in paths]
+            data = load_attribute("flash_data.sources.table_files:find_files")(urls, storage_options)
             if stream is None:
                 stream = not load_attribute("flash_data.sources.table_indexed:fits")(data, self._wanted)
             shape = "table_streamed:StreamedTable" if stream else "table_indexed:FileTable"

@@ -40,18 +40,21 @@ class ArrowColumns:
 
     def __init__(self, table: Any, *, images: Collection[str] = (), file: str | None = None) -> None:
         self._table, self._images, self._file = table, images, file
+        self._readers: dict[str, _Reader] = {}
+        try:
+            self._lay_out(table, images, file)
+        except (pa.ArrowException, UnicodeDecodeError) as error:
+            raise DataError(f"The table is damaged ({error})", file=file, fix="write it again.") from error
+
+    def _lay_out(self, table: Any, images: Collection[str], file: str | None) -> None:
         self.names: list[str] = table.schema.names
         if len(set(self.names)) < len(self.names):
             twice = next(name for name in self.names if self.names.count(name) > 1)
             raise DataError(f"Two columns are called {twice!r}", file=file, fix="rename one of them.")
-        try:
-            table.validate()  # buffer sizes, on which the gathers below rely
-        except pa.ArrowException as error:
-            raise DataError(f"The table is damaged ({error})", file=file, fix="write it again.") from error
+        table.validate()  # buffer sizes, on which the gathers rely
         batches = [batch for batch in table.to_batches() if batch.num_rows]
         self._starts = np.cumsum([0] + [batch.num_rows for batch in batches])
         features = features_of(table.schema)
-        self._readers: dict[str, _Reader] = {}
         for number, name in enumerate(self.names if batches else ()):
             feature = {"_type": "Image"} if name in images else features.get(name)
             self._readers[name] = _reader([batch.column(number) for batch in batches], feature, file, 0)
@@ -95,7 +98,7 @@ def stored_image(data: bytes | None, path: str | None, file: str | None = None) 
     if data is None and path is not None:
         beside = os.path.join(os.path.dirname(file or ""), path)
         found = next((place for place in (beside, path) if os.path.isfile(place)), None)
-        if found is None:
+        if found is None or "://" in (file or ""):  # a remote table has no say over local files
             raise DataError(
                 f"its image {path!r} is not a local file", fix="put it there, or store the images' bytes."
             )
@@ -123,6 +126,7 @@ def _reader(arrays: list[Any], feature: Any, file: str | None, depth: int) -> _R
         reader = _reader([array.storage for array in arrays], feature, file, depth + 1)
         return _Tensors(reader, kind) if isinstance(kind, pa.FixedShapeTensorType) else reader
     if plainer := _plainer_type(kind):
+        _check_fully(arrays)
         return _reader([array.cast(plainer) for array in arrays], feature, file, depth + 1)
     if types.is_boolean(kind):
         reader = _Bits(arrays, 1)
@@ -153,8 +157,15 @@ def _reader(arrays: list[Any], feature: Any, file: str | None, depth: int) -> _R
         words = [array.dictionary for array in arrays]
         reader = _Dictionary(codes, _reader(words, None, file, depth + 1), _lengths(words))
     else:
+        _check_fully(arrays)
         return _Objects(arrays)
     return _Nullable(arrays, reader) if any(array.null_count for array in arrays) else reader
+
+
+def _check_fully(arrays: list[Any]) -> None:
+    """Arrow's own routines trust a column's offsets, where ours check them as they go."""
+    for array in arrays:
+        array.validate(full=True)
 
 
 def _plainer_type(kind: Any) -> Any:
@@ -172,8 +183,9 @@ def _holds_images(arrays: list[Any], feature: dict[str, Any]) -> bool:
         return feature["_type"] == "Image" and feature.get("decode", True)
     for array in arrays:
         if array.null_count < len(array):
-            first = next(value for value in array if value.is_valid).as_py()
-            return isinstance(first, bytes) and bool(_IMAGE_START.match(first))
+            first = array.slice(array.is_valid().index(True).as_py(), 1)
+            first.validate(full=True)
+            return isinstance(data := first[0].as_py(), bytes) and bool(_IMAGE_START.match(data))
     return False
 
 

@@ -12,6 +12,7 @@ from urllib.parse import unquote
 from flash_data.errors import DataError
 from flash_data.formats import patterns, remote
 from flash_data.formats.text import parse_json
+from flash_data.formats.transports import Options
 from flash_data.formats.urls import basename
 from flash_data.optional import require
 from flash_data.sources.table import SUFFIXES
@@ -22,30 +23,36 @@ pq: Any = require("pyarrow.parquet", "arrow")
 _READ_BUFFER = 1 << 20
 _SPLIT_NAME = re.compile(r"(?:^|/)(train|test|val|valid|validation|dev)(?=[-_./])")
 _DEEPEST = 16
+_LIST_GROWTH = 2  # their items are stored as codes into a dictionary
 
 
 class TableFile(NamedTuple):
     """`partition` holds the columns that folders such as `year=2020` stand for."""
 
     url: str
+    options: Options = None
     partition: tuple[tuple[str, Any], ...] = ()
 
     @property
     def name(self) -> str:
         return remote.redact(self.url)
 
+    def state(self) -> tuple[Any, ...]:
+        """Changes when the file does."""
+        return self.name, *remote.stat(self.url, options=self.options)
 
-def find_files(urls: Sequence[str]) -> list[TableFile]:
-    if len(urls) > 1 or not patterns.is_folder(urls[0]):
-        return [TableFile(url) for url in patterns.expand(urls)]
+
+def find_files(urls: Sequence[str], options: Options) -> list[TableFile]:
+    if len(urls) > 1 or not patterns.is_folder(urls[0], options):
+        return [TableFile(url, options) for url in patterns.expand(urls, options=options)]
     folder = remote.local_path(urls[0]) if remote.is_local(urls[0]) else urls[0]
-    if remote.exists(remote.join(folder, "dataset_dict.json")):
+    if remote.exists(remote.join(folder, "dataset_dict.json"), options=options):
         raise DataError(
             "this folder holds several splits of a dataset",
             file=remote.redact(folder),
             fix="give one of its subfolders, such as train.",
         )
-    found = _saved_dataset(folder) or list(_tree(folder, "", 0))
+    found = _saved_dataset(folder, options) or list(_tree(folder, options, "", 0))
     if not found:
         raise DataError(
             "there are no Parquet or Arrow files here", file=remote.redact(folder), fix="check the path."
@@ -57,15 +64,15 @@ def find_files(urls: Sequence[str]) -> list[TableFile]:
             file=remote.redact(folder),
             fix="pick the files with a pattern, such as train-*.parquet.",
         )
-    return _partitioned(found)
+    return _partitioned(found, options)
 
 
-def _saved_dataset(folder: str) -> list[tuple[str, str]]:
+def _saved_dataset(folder: str, options: Options) -> list[tuple[str, str]]:
     """The files that `save_to_disk` lists. Caches of mapped copies may lie beside them."""
     url = remote.join(folder, "state.json")
-    if not remote.exists(url):
+    if not remote.exists(url, options=options):
         return []
-    state = parse_json(remote.read_bytes(url), file=remote.redact(url))
+    state = parse_json(remote.read_bytes(url, options=options), file=remote.redact(url))
     try:
         names = [os.path.basename(entry["filename"]) for entry in state["_data_files"]]
     except (KeyError, TypeError):
@@ -73,20 +80,20 @@ def _saved_dataset(folder: str) -> list[tuple[str, str]]:
     return [(remote.join(folder, name), name) for name in names]
 
 
-def _tree(folder: str, prefix: str, depth: int) -> Iterator[tuple[str, str]]:
+def _tree(folder: str, options: Options, prefix: str, depth: int) -> Iterator[tuple[str, str]]:
     if depth > _DEEPEST:
         raise DataError(f"folders are nested more than {_DEEPEST} deep", file=remote.redact(folder))
-    files, folders = patterns.list_folder(folder)
+    files, folders = patterns.list_folder(folder, options)
     for file in files:
         name = basename(file.url)
         if name.lower().endswith(SUFFIXES) and not name.startswith("_"):
             yield file.url, prefix + name
     for inner in folders:
         if not basename(inner).startswith("_"):  # Spark's unfinished work
-            yield from _tree(inner, f"{prefix}{basename(inner)}/", depth + 1)
+            yield from _tree(inner, options, f"{prefix}{basename(inner)}/", depth + 1)
 
 
-def _partitioned(found: list[tuple[str, str]]) -> list[TableFile]:
+def _partitioned(found: list[tuple[str, str]], options: Options) -> list[TableFile]:
     each = [
         {
             key: unquote(value)
@@ -99,7 +106,9 @@ def _partitioned(found: list[tuple[str, str]]) -> list[TableFile]:
         key for values in each for key, value in values.items() if not re.fullmatch(r"-?\d{1,18}", value)
     }
     return [
-        TableFile(url, tuple((key, value if key in texts else int(value)) for key, value in values.items()))
+        TableFile(
+            url, options, tuple((key, value if key in texts else int(value)) for key, value in values.items())
+        )
         for (url, _), values in zip(found, each, strict=True)
     ]
 
@@ -118,7 +127,7 @@ def reading(file: TableFile) -> Iterator[None]:
 
 
 def is_parquet(file: TableFile) -> bool:
-    return remote.read_bytes(file.url, 4) == b"PAR1"
+    return remote.read_bytes(file.url, 4, options=file.options) == b"PAR1"
 
 
 @contextlib.contextmanager
@@ -129,7 +138,7 @@ def open_parquet(file: TableFile, metadata: Any = None, *, whole_groups: bool = 
             remote.stat(file.url)
             stream = stack.enter_context(pa.OSFile(remote.local_path(file.url)))
         else:
-            stream = stack.enter_context(remote.open_seekable(file.url))
+            stream = stack.enter_context(remote.open_seekable(file.url, options=file.options))
         yield pq.ParquetFile(
             stream,
             metadata=metadata,
@@ -139,14 +148,21 @@ def open_parquet(file: TableFile, metadata: Any = None, *, whole_groups: bool = 
         )
 
 
-def group_bytes(group: Any, columns: Sequence[str] | None) -> int:
-    """About how much memory a row group's columns take once read."""
-    chunks = (group.column(number) for number in range(group.num_columns))
-    return sum(
-        max(chunk.total_uncompressed_size, 8 * chunk.num_values)
-        for chunk in chunks
-        if columns is None or any(f"{chunk.path_in_schema}.".startswith(f"{name}.") for name in columns)
-    )
+def group_bytes(footer: Any, columns: Sequence[str] | None) -> list[int]:
+    """About how much memory these columns of each row group take once read.
+
+    The columns' own sizes are not asked for, because pyarrow aborts the process where those are damaged.
+    """
+    leaves = [
+        leaf
+        for leaf in footer.schema
+        if columns is None or any(f"{leaf.path}.".startswith(f"{name}.") for name in columns)
+    ]
+    has_lists = any(leaf.max_repetition_level for leaf in leaves)
+    has_bytes = any("BYTE_ARRAY" in leaf.physical_type for leaf in leaves)
+    growth = _LIST_GROWTH if has_lists else int(has_bytes)
+    groups = map(footer.row_group, range(footer.num_row_groups))
+    return [max(group.total_byte_size * growth, 8 * len(leaves) * group.num_rows) for group in groups]
 
 
 def mapped(file: TableFile) -> Any:
@@ -157,12 +173,13 @@ def mapped(file: TableFile) -> Any:
 @contextlib.contextmanager
 def open_arrow(file: TableFile) -> Iterator[Any]:
     """A reader of either of Arrow's two formats. Local files are mapped, not read."""
-    has_footer = remote.read_bytes(file.url, 6) == b"ARROW1"
+    has_footer = remote.read_bytes(file.url, 6, options=file.options) == b"ARROW1"
     with reading(file), contextlib.ExitStack() as stack:
         if remote.is_local(file.url):
             data = mapped(file)
         else:
-            data = stack.enter_context((remote.open_seekable if has_footer else remote.open_stream)(file.url))
+            opener = remote.open_seekable if has_footer else remote.open_stream
+            data = stack.enter_context(opener(file.url, options=file.options))
         yield (pa.ipc.open_file if has_footer else pa.ipc.open_stream)(data)
 
 
@@ -191,10 +208,19 @@ def chosen(names: Sequence[str], columns: Sequence[str] | None, file: str | None
     return list(names if columns is None else columns)
 
 
+def table_columns(first: TableFile, schema: Any, columns: Sequence[str] | None) -> list[str]:
+    """The columns of the whole table, which its first file decides."""
+    names = list(dict.fromkeys([*schema.names, *(key for key, _ in first.partition)]))
+    return chosen(names, columns, first.name)
+
+
 def stored_columns(file: TableFile, schema: Any, names: Sequence[str], only_these: bool) -> list[str]:
     """Which of the table's columns to read from this file, after checking that it has the same ones."""
     has = [*schema.names, *(key for key, _ in file.partition)]
     chosen(has, names, file.name)
+    for name in names:
+        if schema.names.count(name) > 1:
+            raise DataError(f"two columns are called {name!r}", file=file.name, fix="rename one of them.")
     extra = [name for name in has if name not in names]
     if extra and only_these:
         raise DataError(

@@ -34,11 +34,9 @@ def fits(found: list[TableFile], columns: list[str] | None) -> bool:
     total = 0
     for file in found[:_MOST_FILES]:
         with files.open_parquet(file) as parquet:
-            metadata = parquet.metadata
-        for number in range(metadata.num_row_groups):
-            total += files.group_bytes(metadata.row_group(number), columns)
-            if total > MEMORY_LIMIT:
-                return False
+            total += sum(files.group_bytes(parquet.metadata, columns))
+        if total > MEMORY_LIMIT:
+            return False
     return len(found) <= _MOST_FILES
 
 
@@ -127,8 +125,7 @@ class FileTable(IndexedTable):
         with (files.open_parquet if is_parquet else files.open_arrow)(file) as reader:
             schema = reader.schema_arrow if is_parquet else reader.schema
             if file is self._files[0]:
-                names = list(dict.fromkeys([*schema.names, *(key for key, _ in file.partition)]))
-                self._describe(files.chosen(names, self._wanted, file.name), features_of(schema))
+                self._describe(files.table_columns(file, schema, self._wanted), features_of(schema))
             stored = files.stored_columns(file, schema, self._names, self._wanted is None)
             # Arrow's thread pool is left unstarted, as workers may be forked later.
             table = reader.read(stored, use_threads=False) if is_parquet else reader.read_all()
@@ -149,4 +146,4 @@ class FileTable(IndexedTable):
         return f"{len(self)} rows {key_of(*self._starts.tolist()):016x}"
 
     def _cache_key(self) -> Any:
-        return [(file.name, *remote.stat(file.url)) for file in self._files], self._names
+        return [file.state() for file in self._files], self._names

@@ -44,8 +44,7 @@ class StreamedTable(Table, ShardedSource):
         self._is_parquet = files.is_parquet(first)
         with (files.open_parquet if self._is_parquet else files.open_arrow)(first) as reader:
             schema = reader.schema_arrow if self._is_parquet else reader.schema
-        names = list(dict.fromkeys([*schema.names, *(key for key, _ in first.partition)]))
-        self._describe(files.chosen(names, self._wanted, first.name), features_of(schema))
+            self._describe(files.table_columns(first, schema, self._wanted), features_of(schema))
 
     @cached_property
     def _footers(self) -> list[Any]:
@@ -90,8 +89,9 @@ class StreamedTable(Table, ShardedSource):
             if row < wanted:
                 yield Chunk([], [])
             elif block.num_rows:
-                table = files.completed(pa.Table.from_batches([block]), file, self._names)
-                size = block.nbytes // block.num_rows + _RECORD_OVERHEAD
+                with files.reading(file):
+                    table = files.completed(pa.Table.from_batches([block]), file, self._names)
+                    size = block.nbytes // block.num_rows + _RECORD_OVERHEAD
                 records = _records(ArrowColumns(table, file=file.name), file.name, part.file, row)
                 yield Chunk(records, np.full(len(records), size), [group, group_row, row])
 
@@ -101,7 +101,8 @@ class StreamedTable(Table, ShardedSource):
         groups = part.groups or range(footer.num_row_groups)
         groups = range(groups.start if first is None else first, groups.stop)
         row = sum(footer.row_group(number).num_rows for number in range(groups.start))
-        sizes = [files.group_bytes(footer.row_group(number), self._wanted) for number in groups]
+        with files.reading(file):
+            sizes = files.group_bytes(footer, self._wanted)[groups.start : groups.stop]
         whole = not remote.is_local(file.url) and max(sizes, default=0) <= _WHOLE_GROUP_BYTES
         with files.open_parquet(file, footer, whole_groups=whole) as parquet:
             stored = files.stored_columns(file, parquet.schema_arrow, self._names, self._wanted is None)
@@ -147,7 +148,7 @@ class StreamedTable(Table, ShardedSource):
         return f"{file} {row}"  # partitions' files often share one name
 
     def _cache_key(self) -> Any:
-        return [(file.name, *remote.stat(file.url)) for file in self._files], self._names
+        return [file.state() for file in self._files], self._names
 
 
 def _footer(file: TableFile, quietly: bool = True) -> Any:

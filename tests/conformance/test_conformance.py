@@ -14,6 +14,7 @@ from tests.support.ranks import run_ranks
 
 PAGE = Path(__file__).parents[2] / "docs" / "sources.md"
 STOP = 3
+pytestmark = pytest.mark.timeout(700)  # the first test waits for all kinds on two ranks
 
 
 def installed(name):
@@ -81,7 +82,7 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def on_two_ranks(folder):
-    return run_ranks(observe_all, 2, folder, timeout=200)
+    return run_ranks(observe_all, 2, folder, timeout=600)
 
 
 def samples(*ranks):
@@ -150,3 +151,11 @@ def test_a_source_keeps_the_promises_that_the_docs_say_and_no_others(name, folde
 
 def test_every_row_of_the_table_is_run():
     assert set(documented()) == {kind.row for kind in KINDS.values()}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", KINDS)
+def test_a_source_resumes_from_every_step_and_runs_in_processes(name, folder):
+    if not installed(name):
+        pytest.skip(f"needs {KINDS[name].needs}")
+    fd.testing.check_source(KINDS[name].make(folder))

@@ -93,6 +93,14 @@ def test_remote_files_stream(tmp_path, kind):
         assert sorted(values(loader(source), "n")) == list(range(100))
 
 
+def test_storage_options_reach_the_requests(tmp_path):
+    write(tmp_path)
+    with FileServer(tmp_path) as server:
+        source = fd.Table(f"{server.url}/a.parquet", storage_options={"headers": {"X-Reader": "tests"}})
+        assert len(list(source)) == 50
+        assert {seen.headers.get("X-Reader") for seen in server.requests} == {"tests"}
+
+
 @pytest.mark.parametrize(("kind", "footers"), [("parquet", 64), ("parquet", 1), ("arrow", 0), ("arrows", 0)])
 def test_streamed_files_resume_inside_a_row_group(tmp_path, monkeypatch, kind, footers):
     write(tmp_path, kind)

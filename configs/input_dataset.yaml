@@ -1,0 +1,15 @@
+# A map-style dataset.
+# python examples/any_input.py fit --config configs/input_dataset.yaml
+seed_everything: 0
+trainer:
+  max_epochs: 3
+  default_root_dir: runs/input_dataset
+  log_every_n_steps: 10
+model:
+  class_path: examples.any_input.Classifier
+data:
+  train:
+    class_path: examples.any_input.Points
+    init_args: {count: 600}
+  val: data/points/val.parquet
+  batch_size: 32

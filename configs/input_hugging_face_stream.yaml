@@ -1,0 +1,15 @@
+# A Hugging Face iterable dataset.
+# python examples/any_input.py fit --config configs/input_hugging_face_stream.yaml
+seed_everything: 0
+trainer:
+  max_epochs: 3
+  default_root_dir: runs/input_hugging_face_stream
+  log_every_n_steps: 10
+model:
+  class_path: examples.any_input.Classifier
+data:
+  train:
+    class_path: examples.any_input.hugging_face
+    init_args: {streaming: true}
+  val: data/points/val.parquet
+  batch_size: 32
