@@ -81,12 +81,20 @@ typedef struct {
 
 /* The source pixels, of `size` on this axis, that resizing [low, high) to `count` pixels reads. */
 Span filter_span(double low, double high, int count, int size);
-Status resize(Workspace *workspace, const Pixels *source, const Plan *plan, const Pixels *out);
+/* No output pixel reads more source pixels than this. */
+INLINE int filter_reach(double low, double high, int count) { return (int)(2 * MAX((high - low) / count, 1)) + 2; }
+
+/* Makes a source hold the `filter_reach` rows before `end`, moving its `top` as it goes. Decoding a few rows
+ * at a time keeps them in the CPU's cache. */
+typedef Status Supply(void *supplier, int end);
+
+/* `supply` is NULL for a source that is all there. */
+Status resize(Workspace *workspace, const Pixels *source, Supply *supply, void *supplier, const Plan *plan,
+              const Pixels *out);
 
 /* Whether the header of a JPEG gave its size. */
 int jpeg_size(const uint8_t *data, size_t size, int *width, int *height);
-/* Decodes what `plan` reads, perhaps at a smaller scale, for which it then changes `plan`. */
-Status jpeg_decode(Workspace *workspace, const uint8_t *data, size_t size, Plan *plan, Pixels *decoded);
+Status jpeg_resize(Workspace *workspace, const uint8_t *data, size_t size, Plan plan, const Pixels *out);
 
 #pragma GCC visibility pop
 #endif

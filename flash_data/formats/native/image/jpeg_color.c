@@ -7,9 +7,9 @@
 INLINE void average_across(const uint16_t *restrict sums, uint8_t *restrict out, int width, int across, int down) {
     int shift = __builtin_ctz((unsigned)(across * down));
     uint16_t half = (uint16_t)(across * down / 2), scale = (uint16_t)(1 << (16 - shift));
-    for (int x = 0; x < width; x++) {
+    for (ptrdiff_t x = 0; x < width; x++) {
         uint16_t sum = half;
-        for (int part = 0; part < across; part++) sum += sums[x * across + part];
+        for (ptrdiff_t part = 0; part < across; part++) sum += sums[x * across + part];
         out[x] = (uint8_t)((uint32_t)sum * scale >> 16);
     }
 }
@@ -18,10 +18,10 @@ INLINE void shrink_body(const uint8_t *restrict in, ptrdiff_t in_stride, int acr
                         ptrdiff_t out_stride, int width, int rows, uint16_t *restrict sums) {
     int count = WHOLE_VECTORS(width * across);
     for (; rows; rows--, out += out_stride) {
-        for (int x = 0; x < count; x++) sums[x] = in[x];
+        for (ptrdiff_t x = 0; x < count; x++) sums[x] = in[x];
         in += in_stride;
         for (int part = 1; part < down; part++, in += in_stride)
-            for (int x = 0; x < count; x++) sums[x] += in[x];
+            for (ptrdiff_t x = 0; x < count; x++) sums[x] += in[x];
         if (across == 1) average_across(sums, out, width, 1, down);
         else if (across == 2) average_across(sums, out, width, 2, down);
         else if (across == 4) average_across(sums, out, width, 4, down);
@@ -42,14 +42,14 @@ INLINE const uint8_t *upsampled(const Pixels *plane, int across, int down, Span 
     const uint8_t *restrict near = pixel_at(plane, first, near_y), *restrict far = pixel_at(plane, first, far_y);
     if (across == 1) {
         uint16_t bias = (uint16_t)(1 + y % 2);
-        for (int x = 0; x < WHOLE_VECTORS(count); x++) out[x] = (uint8_t)((uint16_t)(3 * near[x] + far[x] + bias) >> 2);
+        for (ptrdiff_t x = 0; x < WHOLE_VECTORS(count); x++) out[x] = (uint8_t)((uint16_t)(3 * near[x] + far[x] + bias) >> 2);
         return out;
     }
-    for (int x = 0; x < WHOLE_VECTORS(count + 1); x++) blend[x + 1] = (uint16_t)(3 * near[x] + far[x]);
+    for (ptrdiff_t x = 0; x < WHOLE_VECTORS(count + 1); x++) blend[x + 1] = (uint16_t)(3 * near[x] + far[x]);
     blend[0] = first ? (uint16_t)(3 * near[-1] + far[-1]) : blend[1];
     if (first + count == plane->width) blend[count + 1] = blend[count];
     uint16_t even_bias = down == 2 ? 8 : 4, odd_bias = down == 2 ? 7 : 8;
-    for (int x = 0; x < WHOLE_VECTORS(count); x++) {
+    for (ptrdiff_t x = 0; x < WHOLE_VECTORS(count); x++) {
         out[2 * x] = (uint8_t)((uint16_t)(3 * blend[x + 1] + blend[x] + even_bias) >> 4);
         out[2 * x + 1] = (uint8_t)((uint16_t)(3 * blend[x + 1] + blend[x + 2] + odd_bias) >> 4);
     }
@@ -58,7 +58,7 @@ INLINE const uint8_t *upsampled(const Pixels *plane, int across, int down, Span 
 
 static void portable_convert(const uint8_t *restrict luma, const uint8_t *restrict cb, const uint8_t *restrict cr,
                              uint8_t *restrict red, uint8_t *restrict green, uint8_t *restrict blue, int count) {
-    for (int x = 0; x < count; x++) {
+    for (ptrdiff_t x = 0; x < count; x++) {
         int b = cb[x] - 128, r = cr[x] - 128;
         red[x] = clamp_level(luma[x] + ((91881 * r + 32768) >> 16));
         green[x] = clamp_level(luma[x] + ((-22554 * b - 46802 * r + 32768) >> 16));
@@ -90,7 +90,7 @@ AVX2 INLINE void convert_words(__m256i y, __m256i b, __m256i r, __m256i rgb[3]) 
 AVX2 static void vector_convert(const uint8_t *luma, const uint8_t *cb, const uint8_t *cr, uint8_t *out,
                                 ptrdiff_t channel, int count) {
     __m256i zero = _mm256_setzero_si256(), low[3], high[3];
-    for (int x = 0; x < count; x += 32) {
+    for (ptrdiff_t x = 0; x < count; x += 32) {
         __m256i y = _mm256_loadu_si256((const __m256i *)(luma + x));
         __m256i b = _mm256_loadu_si256((const __m256i *)(cb + x)), r = _mm256_loadu_si256((const __m256i *)(cr + x));
         convert_words(_mm256_unpacklo_epi8(y, zero), _mm256_unpacklo_epi8(b, zero), _mm256_unpacklo_epi8(r, zero), low);
@@ -109,7 +109,7 @@ INLINE void convert_body(const Pixels planes[3], int across, int down, Span colu
         const uint8_t *luma = pixel_at(&planes[0], columns.first, y);
         const uint8_t *cb = upsampled(&planes[1], across, down, columns, y, blend, scratch);
         const uint8_t *cr = upsampled(&planes[2], across, down, columns, y, blend, scratch + room);
-        uint8_t *red = out->data + (y - rows.first) * out->row;
+        uint8_t *red = out->data + (y - out->top) * out->row;
         if (!vector) portable_convert(luma, cb, cr, red, red + out->channel, red + 2 * out->channel, count);
 #if HAS_AVX2
         else vector_convert(luma, cb, cr, red, out->channel, count);

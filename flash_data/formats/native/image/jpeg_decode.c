@@ -3,6 +3,8 @@
 
 #define MCU_BLOCKS 6
 #define QUEUE 16
+/* More than one row of MCUs can finish at once. */
+#define SPARE_ROWS 24
 /* A JPEG is shrunk while decoding only so far that the antialiasing filter still has this factor to go. */
 #define FILTERED_FACTOR 2
 
@@ -11,11 +13,11 @@ typedef struct {
     const Huffman *dc, *ac;
     const int16_t *quant;
     uint8_t *out;
-    ptrdiff_t stride, step, row_step;
+    ptrdiff_t stride, step;
     int component, dc_only;
 } Slot;
 
-/* A component is transformed straight into its plane, or into a strip of one MCU row that is then shrunk. */
+/* A component is transformed straight into its plane, or into a strip that is then shrunk. */
 typedef struct {
     uint8_t *strip;
     ptrdiff_t strip_stride;
@@ -26,26 +28,24 @@ typedef struct {
     Jpeg jpeg;
     Stream stream;
     Slot slots[MCU_BLOCKS];
-    Pixels planes[3];
-    Shrink shrinks[3];
-    Span columns, rows; /* of MCUs */
     int slot_count, mcus_across, interval;
-    uint16_t *sums;
+    Span columns, rows; /* the MCUs still wanted */
+
+    Reader reader;
+    const uint8_t *data_end;
+    unsigned predictions[3];
+    int position, interval_end; /* in MCUs */
     int16_t blocks[QUEUE + MCU_BLOCKS][BLOCK_SLOTS] __attribute__((aligned(32)));
     BlockJob jobs[QUEUE + MCU_BLOCKS];
-} Decoder;
 
-static void finish_row(const Decoder *decoder, int row) {
-    for (int index = 0; index < decoder->jpeg.component_count; index++) {
-        const Shrink *shrink = &decoder->shrinks[index];
-        const Pixels *plane = &decoder->planes[index];
-        if (!shrink->strip) continue;
-        shrink_rows(shrink->strip, shrink->strip_stride, shrink->across, shrink->down,
-                    plane->data + row * shrink->mcu_height * plane->row, plane->row,
-                    (decoder->columns.end - decoder->columns.first) * shrink->mcu_width, shrink->mcu_height,
-                    decoder->sums);
-    }
-}
+    Shrink shrinks[3];
+    Pixels planes[3]; /* one row of MCUs, below the last row of pixels of the one before */
+    uint8_t *scratch;
+    int upsample_x, upsample_y;
+    Pixels window;                  /* the latest finished rows */
+    Span pixel_columns, pixel_rows; /* those still wanted */
+    int window_rows, kept_rows;
+} Decoder;
 
 INLINE int read_dc(Reader *reader, const Slot *slot, unsigned *predictions) {
     int difference = 0;
@@ -75,8 +75,7 @@ INLINE int skip_body(const Decoder *decoder, Reader *state, const uint8_t *limit
     return 1;
 }
 
-INLINE int decode_body(Decoder *decoder, Reader *state, const uint8_t *limit, unsigned *predictions, int row,
-                       Span columns) {
+INLINE int decode_body(Decoder *decoder, Reader *state, const uint8_t *limit, unsigned *predictions, Span columns) {
     Reader reader = *state;
     const Slot *end = decoder->slots + decoder->slot_count;
     int queued = 0;
@@ -85,7 +84,7 @@ INLINE int decode_body(Decoder *decoder, Reader *state, const uint8_t *limit, un
         for (const Slot *slot = decoder->slots; slot < end; slot++) {
             if (UNLIKELY(!read_dc(&reader, slot, predictions))) return 0;
             int16_t dc = (int16_t)predictions[slot->component];
-            uint8_t *out = slot->out + row * slot->row_step + column * slot->step;
+            uint8_t *out = slot->out + column * slot->step;
             if (slot->dc_only) {
                 *out = clamp_level(((dc * slot->quant[0] + 4) >> 3) + 128);
                 if (UNLIKELY(!skip_ac(&reader, slot->ac))) return 0;
@@ -105,7 +104,7 @@ INLINE int decode_body(Decoder *decoder, Reader *state, const uint8_t *limit, un
 }
 
 typedef int Skip(const Decoder *, Reader *, const uint8_t *, unsigned *, int);
-typedef int Decode(Decoder *, Reader *, const uint8_t *, unsigned *, int, Span);
+typedef int Decode(Decoder *, Reader *, const uint8_t *, unsigned *, Span);
 
 #define DEFINE_LOOPS(prefix, target)                                                                        \
     target static int prefix##_skip(const Decoder *decoder, Reader *reader, const uint8_t *limit,           \
@@ -113,8 +112,8 @@ typedef int Decode(Decoder *, Reader *, const uint8_t *, unsigned *, int, Span);
         return skip_body(decoder, reader, limit, predictions, count);                                       \
     }                                                                                                       \
     target static int prefix##_decode(Decoder *decoder, Reader *reader, const uint8_t *limit,               \
-                                      unsigned *predictions, int row, Span columns) {                       \
-        return decode_body(decoder, reader, limit, predictions, row, columns);                              \
+                                      unsigned *predictions, Span columns) {                                \
+        return decode_body(decoder, reader, limit, predictions, columns);                                   \
     }
 
 DEFINE_LOOPS(portable, )
@@ -122,36 +121,75 @@ DEFINE_LOOPS(portable, )
 DEFINE_LOOPS(vector, AVX2)
 #endif
 
-/* Walks the wanted MCUs. Where the next lies in a later restart interval, reading jumps there. */
-static Status decode_mcus(Decoder *decoder) {
+/* Reads the wanted MCUs of the next row. Where one lies in a later restart interval, reading jumps there. */
+static Status decode_row(Decoder *decoder) {
     Skip *skip = portable_skip;
     Decode *decode = portable_decode;
 #if HAS_AVX2
     if (use_avx2) skip = vector_skip, decode = vector_decode;
 #endif
-    Reader reader = {0};
-    const uint8_t *data_end = NULL;
-    unsigned predictions[3];
-    int position = 0, interval_end = 0, width = decoder->columns.end - decoder->columns.first;
-    for (int row = decoder->rows.first; row < decoder->rows.end; row++) {
-        int row_start = row * decoder->mcus_across + decoder->columns.first;
-        for (int wanted = row_start; wanted < row_start + width; wanted = position) {
-            if (wanted >= interval_end) {
-                int interval = wanted / decoder->interval;
-                position = interval * decoder->interval;
-                interval_end = position + decoder->interval;
-                reader = (Reader){.next = decoder->stream.data + decoder->stream.starts[interval]};
-                data_end = decoder->stream.data + decoder->stream.starts[interval + 1];
-                memset(predictions, 0, sizeof predictions);
-            }
-            const uint8_t *limit = data_end + sizeof reader.bits;
-            if (!skip(decoder, &reader, limit, predictions, wanted - position)) return DAMAGED;
-            position = MIN(interval_end, row_start + width);
-            Span columns = {wanted - row_start, position - row_start};
-            if (!decode(decoder, &reader, limit, predictions, row - decoder->rows.first, columns)) return DAMAGED;
-            if (reader.next - reader.count / 8 > data_end) return DAMAGED;
+    Reader *reader = &decoder->reader;
+    int start = decoder->rows.first++ * decoder->mcus_across + decoder->columns.first;
+    int end = start + decoder->columns.end - decoder->columns.first;
+    for (int wanted = start; wanted < end; wanted = decoder->position) {
+        if (wanted >= decoder->interval_end) {
+            int interval = wanted / decoder->interval;
+            decoder->position = interval * decoder->interval;
+            decoder->interval_end = decoder->position + decoder->interval;
+            *reader = (Reader){.next = decoder->stream.data + decoder->stream.starts[interval]};
+            decoder->data_end = decoder->stream.data + decoder->stream.starts[interval + 1];
+            memset(decoder->predictions, 0, sizeof decoder->predictions);
         }
-        finish_row(decoder, row - decoder->rows.first);
+        const uint8_t *limit = decoder->data_end + sizeof reader->bits;
+        if (!skip(decoder, reader, limit, decoder->predictions, wanted - decoder->position)) return DAMAGED;
+        decoder->position = MIN(decoder->interval_end, end);
+        Span columns = {wanted - start, decoder->position - start};
+        if (!decode(decoder, reader, limit, decoder->predictions, columns)) return DAMAGED;
+        if (reader->next - reader->count / 8 > decoder->data_end) return DAMAGED;
+    }
+    return OK;
+}
+
+/* Turns the row of MCUs that was just read into rows of the window. */
+static void finish_row(Decoder *decoder) {
+    int count = decoder->jpeg.component_count;
+    for (int index = 0; index < count; index++) {
+        const Shrink *shrink = &decoder->shrinks[index];
+        Pixels *plane = &decoder->planes[index];
+        plane->top = (decoder->rows.first - 1) * shrink->mcu_height - 1;
+        if (!shrink->strip) continue;
+        shrink_rows(shrink->strip, shrink->strip_stride, shrink->across, shrink->down, plane->data + plane->row,
+                    plane->row, (decoder->columns.end - decoder->columns.first) * shrink->mcu_width,
+                    shrink->mcu_height, (uint16_t *)decoder->scratch);
+    }
+    /* The last row's chroma is blended with that of the next MCUs, so it waits for them. */
+    int waiting = decoder->upsample_y > 1 && decoder->rows.first < decoder->rows.end;
+    Span columns = decoder->pixel_columns, rows = decoder->pixel_rows;
+    rows.end = MAX(rows.first, MIN(rows.end, decoder->rows.first * decoder->shrinks[0].mcu_height - waiting));
+    decoder->pixel_rows.first = rows.end;
+    Pixels *window = &decoder->window, *luma = decoder->planes;
+    if (rows.end - window->top > decoder->window_rows) {
+        int top = rows.first - decoder->kept_rows;
+        memmove(window->data, window->data + (top - window->top) * window->row, (size_t)(decoder->kept_rows * window->row));
+        window->top = top;
+    }
+    if (count == 3)
+        ycc_to_rgb(decoder->planes, decoder->upsample_x, decoder->upsample_y, columns, rows, window, decoder->scratch);
+    for (int y = rows.first; count == 1 && y < rows.end; y++)
+        memcpy(window->data + (y - window->top) * window->row,
+               luma->data + (y - luma->top) * luma->row + columns.first - luma->left, (size_t)(columns.end - columns.first));
+    for (int index = 0; decoder->upsample_y > 1 && index < count; index++) {
+        Pixels *plane = &decoder->planes[index];
+        memcpy(plane->data, plane->data + decoder->shrinks[index].mcu_height * plane->row, (size_t)plane->row);
+    }
+}
+
+static Status supply(void *supplier, int end) {
+    Decoder *decoder = supplier;
+    while (decoder->pixel_rows.first < end) {
+        Status status = decoder->rows.first < decoder->rows.end ? decode_row(decoder) : BAD_PLAN;
+        if (status) return status;
+        finish_row(decoder);
     }
     return OK;
 }
@@ -160,9 +198,9 @@ static Status decode_mcus(Decoder *decoder) {
 static Status lay_out(Workspace *workspace, Decoder *decoder, int scale) {
     const Jpeg *jpeg = &decoder->jpeg;
     const Component *luma = jpeg->components;
-    int columns = decoder->columns.end - decoder->columns.first, rows = decoder->rows.end - decoder->rows.first;
+    int columns = decoder->columns.end - decoder->columns.first;
     size_t strip_stride = ROUND_UP((size_t)columns * 16, 64) + 64, strip_size = 16 * strip_stride;
-    size_t total = 2 * strip_stride + 3 * strip_size, starts[3];
+    size_t scratch_size = 4 * (strip_stride + SLACK), total = scratch_size + 3 * strip_size, starts[3];
     for (int index = 0; index < jpeg->component_count; index++) {
         const Component *component = &jpeg->components[index];
         int coarser_x = luma->across / component->across, coarser_y = luma->down / component->down;
@@ -172,26 +210,25 @@ static Status lay_out(Workspace *workspace, Decoder *decoder, int scale) {
         decoder->planes[index] = (Pixels){
             .row = ROUND_UP(columns * mcu_width, 32) + 32, .pixel = 1, .channels = 1,
             .width = CEIL_DIV(jpeg->width, coarser_x * across), .height = CEIL_DIV(jpeg->height, coarser_y * down),
-            .left = decoder->columns.first * mcu_width, .top = decoder->rows.first * mcu_height,
+            .left = decoder->columns.first * mcu_width,
         };
         starts[index] = total;
-        total += (size_t)decoder->planes[index].row * (size_t)(rows * mcu_height);
+        total += (size_t)decoder->planes[index].row * (size_t)(1 + mcu_height);
     }
     uint8_t *memory = reserve(&workspace->buffers[PLANES], total);
     if (!memory) return NO_MEMORY;
-    decoder->sums = (uint16_t *)memory;
-    decoder->slot_count = 0;
+    decoder->scratch = memory;
     for (int index = 0; index < jpeg->component_count; index++) {
         const Component *component = &jpeg->components[index];
         Shrink *shrink = &decoder->shrinks[index];
         Pixels *plane = &decoder->planes[index];
         plane->data = memory + starts[index];
-        Slot slot = {.quant = component->quant, .out = plane->data, .stride = plane->row, .step = shrink->mcu_width,
-                     .row_step = shrink->mcu_height * plane->row, .component = index,
+        Slot slot = {.quant = component->quant, .out = plane->data + plane->row, .stride = plane->row,
+                     .step = shrink->mcu_width, .component = index,
                      .dc_only = shrink->across == 8 && shrink->down == 8};
         if (!slot.dc_only && shrink->across * shrink->down > 1) {
-            slot.out = shrink->strip = memory + 2 * strip_stride + (size_t)index * strip_size;
-            slot.stride = shrink->strip_stride, slot.step = 8 * component->across, slot.row_step = 0;
+            slot.out = shrink->strip = memory + scratch_size + (size_t)index * strip_size;
+            slot.stride = shrink->strip_stride, slot.step = 8 * component->across;
         }
         Status status = huffman_tables(workspace, component->dc_spec, 0, &slot.dc);
         if (status || (status = huffman_tables(workspace, component->ac_spec, 1, &slot.ac))) return status;
@@ -211,12 +248,12 @@ static Span mcus_for(Span pixels, int mcu_size, int upsampled, int mcu_count) {
     return (Span){MAX(0, pixels.first - margin) / mcu_size, MIN(mcu_count, CEIL_DIV(pixels.end + margin, mcu_size))};
 }
 
-Status jpeg_decode(Workspace *workspace, const uint8_t *data, size_t size, Plan *plan, Pixels *decoded) {
-    Decoder decoder;
+Status jpeg_resize(Workspace *workspace, const uint8_t *data, size_t size, Plan plan, const Pixels *out) {
+    Decoder decoder = {0};
     Jpeg *jpeg = &decoder.jpeg;
     Status status = jpeg_parse(data, size, jpeg);
     if (status) return status;
-    if (plan->right > jpeg->width || plan->bottom > jpeg->height) return BAD_PLAN;
+    if (plan.right > jpeg->width || plan.bottom > jpeg->height) return BAD_PLAN;
     int across = jpeg->components[0].across, down = jpeg->components[0].down;
     int mcus_down = CEIL_DIV(jpeg->height, 8 * down);
     decoder.mcus_across = CEIL_DIV(jpeg->width, 8 * across);
@@ -227,31 +264,27 @@ Status jpeg_decode(Workspace *workspace, const uint8_t *data, size_t size, Plan 
     /* A block takes at least two bits, so a small file cannot make us allocate a large image. */
     if ((size_t)mcus * (size_t)(across * down) > 4 * size) return DAMAGED;
 
-    double ratio = MIN((plan->right - plan->left) / plan->width, (plan->bottom - plan->top) / plan->height);
+    double ratio = MIN((plan.right - plan.left) / plan.width, (plan.bottom - plan.top) / plan.height);
     int scale = 1;
     while (scale < 8 && ratio >= 2 * scale * FILTERED_FACTOR) scale *= 2;
-    plan->left /= scale, plan->top /= scale, plan->right /= scale, plan->bottom /= scale;
+    plan.left /= scale, plan.top /= scale, plan.right /= scale, plan.bottom /= scale;
     int width = CEIL_DIV(jpeg->width, scale), height = CEIL_DIV(jpeg->height, scale);
-    Span columns = filter_span(plan->left, plan->right, plan->width, width);
-    Span rows = filter_span(plan->top, plan->bottom, plan->height, height);
+    Span columns = filter_span(plan.left, plan.right, plan.width, width);
+    Span rows = filter_span(plan.top, plan.bottom, plan.height, height);
     columns.first &= ~1;
-    int upsample_x = scale == 1 ? across : 1, upsample_y = scale == 1 ? down : 1;
-    decoder.columns = mcus_for(columns, 8 * across / scale, upsample_x > 1, decoder.mcus_across);
-    decoder.rows = mcus_for(rows, 8 * down / scale, upsample_y > 1, mcus_down);
-    memset(decoder.blocks, 0, sizeof decoder.blocks);
-    if ((status = lay_out(workspace, &decoder, scale)) || (status = decode_mcus(&decoder))) return status;
-    if (jpeg->component_count == 1) {
-        *decoded = decoder.planes[0];
-        return OK;
-    }
-    size_t count = (size_t)(columns.end - columns.first), stride = ROUND_UP(count, 32);
-    *decoded = (Pixels){
-        .data = reserve(&workspace->buffers[RGB], 3 * stride * (size_t)(rows.end - rows.first)),
-        .row = 3 * (ptrdiff_t)stride, .pixel = 1, .channel = (ptrdiff_t)stride,
-        .width = width, .height = height, .channels = 3, .left = columns.first, .top = rows.first,
+    decoder.pixel_columns = columns, decoder.pixel_rows = rows;
+    decoder.upsample_x = scale == 1 ? across : 1, decoder.upsample_y = scale == 1 ? down : 1;
+    decoder.columns = mcus_for(columns, 8 * across / scale, decoder.upsample_x > 1, decoder.mcus_across);
+    decoder.rows = mcus_for(rows, 8 * down / scale, decoder.upsample_y > 1, mcus_down);
+    if ((status = lay_out(workspace, &decoder, scale))) return status;
+
+    ptrdiff_t stride = ROUND_UP(columns.end - columns.first, 32), row = jpeg->component_count * stride;
+    decoder.kept_rows = filter_reach(plan.top, plan.bottom, plan.height);
+    decoder.window_rows = 2 * decoder.kept_rows + SPARE_ROWS;
+    decoder.window = (Pixels){
+        .data = reserve(&workspace->buffers[RGB], (size_t)row * (size_t)decoder.window_rows),
+        .row = row, .pixel = 1, .channel = stride, .width = width, .height = height,
+        .channels = jpeg->component_count, .left = columns.first, .top = rows.first,
     };
-    uint8_t *scratch = reserve(&workspace->buffers[ROWS], 4 * (count + SLACK));
-    if (!decoded->data || !scratch) return NO_MEMORY;
-    ycc_to_rgb(decoder.planes, upsample_x, upsample_y, columns, rows, decoded, scratch);
-    return OK;
+    return decoder.window.data ? resize(workspace, &decoder.window, supply, &decoder, &plan, out) : NO_MEMORY;
 }

@@ -137,12 +137,9 @@ static void fill_around(const Pixels *out, const Plan *plan, int level) {
 }
 
 static Status render_one(Workspace *workspace, Item *item, int fill) {
-    Status status = OK;
-    if (!item->source.data)
-        status = jpeg_decode(workspace, item->source_view.buf, (size_t)item->source_view.len, &item->plan, &item->source);
-    if (status) return status;
     fill_around(&item->out, &item->plan, fill);
-    return resize(workspace, &item->source, &item->plan, &item->out);
+    if (item->source.data) return resize(workspace, &item->source, NULL, NULL, &item->plan, &item->out);
+    return jpeg_resize(workspace, item->source_view.buf, (size_t)item->source_view.len, item->plan, &item->out);
 }
 
 static PyObject *failures_of(const Item *items, Py_ssize_t count) {

@@ -25,7 +25,9 @@ typedef struct {
 
 typedef struct {
     Filter across, down;
-    Span columns;
+    Span columns, rows;
+    Supply *supply;
+    void *supplier;
     uint8_t *groups, *packed, *planar, *finished;
     size_t group_size;
     ptrdiff_t planar_stride;
@@ -46,7 +48,7 @@ Span filter_span(double low, double high, int count, int size) {
 /* Positions are counted from the start of `within`, and never leave it. */
 static int build_filter(Buffer *buffer, double low, double high, int count, Span within, int flip, Filter *filter) {
     double scale = (high - low) / count, support = MAX(scale, 1);
-    int stride = ROUND_UP((int)(2 * support) + 2, 8);
+    int stride = ROUND_UP(filter_reach(low, high, count), 8);
     size_t weights_size = (size_t)count * (size_t)stride * sizeof(int16_t);
     int *memory = reserve(buffer, 2 * (size_t)count * sizeof(int) + weights_size);
     if (!memory) return 0;
@@ -84,12 +86,12 @@ static void portable_down(const uint8_t *restrict in, ptrdiff_t stride, const in
     for (; count > 0; count -= PIECE, in += PIECE, out += PIECE) {
         uint16_t sums[PIECE];
         int piece = (int)MIN(count, PIECE);
-        for (int x = 0; x < piece; x++) sums[x] = column_start(taps);
+        for (ptrdiff_t x = 0; x < piece; x++) sums[x] = column_start(taps);
         for (int tap = 0; tap < taps; tap++) {
             uint32_t weight = column_weight(weights[tap]);
-            for (int x = 0; x < piece; x++) sums[x] += (uint16_t)(in[tap * stride + x] * weight >> 8);
+            for (ptrdiff_t x = 0; x < piece; x++) sums[x] += (uint16_t)(in[tap * stride + x] * weight >> 8);
         }
-        for (int x = 0; x < piece; x++) out[x] = (uint8_t)(sums[x] >> 8);
+        for (ptrdiff_t x = 0; x < piece; x++) out[x] = (uint8_t)(sums[x] >> 8);
     }
 }
 
@@ -153,16 +155,16 @@ INLINE void across(const Job *job, ptrdiff_t in_channel, uint8_t *out, ptrdiff_t
     else portable_across(filter, job->planar, in_channel, out, out_channel, width);
 }
 
-INLINE void resize_rows(const Job *job, const Pixels *source, int top, const Plan *plan, const Pixels *out,
-                        int vector) {
+INLINE Status resize_rows(const Job *job, const Pixels *source, const Plan *plan, const Pixels *out, int vector) {
     int count = job->columns.end - job->columns.first, planes = source->channels == 1 ? 1 : 3;
     ptrdiff_t stride = job->planar_stride;
-    const uint8_t *corner =
-        source->data + (top - source->top) * source->row + (job->columns.first - source->left) * source->pixel;
     for (int y = 0; y < plan->height; y++) {
-        const uint8_t *in = corner + job->down.firsts[y] * source->row;
+        int first = job->rows.first + job->down.firsts[y], taps = job->down.counts[y];
+        Status status = job->supply ? job->supply(job->supplier, first + taps) : OK;
+        if (status) return status;
+        const uint8_t *in =
+            source->data + (first - source->top) * source->row + (job->columns.first - source->left) * source->pixel;
         const int16_t *weights = job->down.weights + (size_t)y * (size_t)job->down.stride;
-        int taps = job->down.counts[y];
         uint8_t *planar = job->planar;
         if (source->pixel == 1) {
             for (int c = 0; c < planes; c++)
@@ -187,21 +189,24 @@ INLINE void resize_rows(const Job *job, const Pixels *source, int top, const Pla
         if (out->pixel == 3 && out->channel == 1) pack(row, plan->width, place, 3, 1);
         else if (out->pixel != 1) pack(row, plan->width, place, out->pixel, out->channel);
     }
+    return OK;
 }
 
 #if HAS_AVX2
-AVX2 static void vector_rows(const Job *job, const Pixels *source, int top, const Plan *plan, const Pixels *out) {
-    resize_rows(job, source, top, plan, out, 1);
+AVX2 static Status vector_rows(const Job *job, const Pixels *source, const Plan *plan, const Pixels *out) {
+    return resize_rows(job, source, plan, out, 1);
 }
 #endif
 
-Status resize(Workspace *workspace, const Pixels *source, const Plan *plan, const Pixels *out) {
+Status resize(Workspace *workspace, const Pixels *source, Supply *supply, void *supplier, const Plan *plan,
+              const Pixels *out) {
     if (plan->right > source->width || plan->bottom > source->height) return BAD_PLAN;
     Buffer *buffers = workspace->buffers;
-    Job job = {.columns = filter_span(plan->left, plan->right, plan->width, source->width)};
-    Span rows = filter_span(plan->top, plan->bottom, plan->height, source->height);
+    Job job = {.supply = supply, .supplier = supplier};
+    job.columns = filter_span(plan->left, plan->right, plan->width, source->width);
+    job.rows = filter_span(plan->top, plan->bottom, plan->height, source->height);
     if (!build_filter(&buffers[FILTER_X], plan->left, plan->right, plan->width, job.columns, plan->flip, &job.across) ||
-        !build_filter(&buffers[FILTER_Y], plan->top, plan->bottom, plan->height, rows, 0, &job.down))
+        !build_filter(&buffers[FILTER_Y], plan->top, plan->bottom, plan->height, job.rows, 0, &job.down))
         return NO_MEMORY;
     job.planar_stride = ROUND_UP((ptrdiff_t)job.columns.end - job.columns.first + job.across.stride + SLACK, 64);
     uint8_t *memory = reserve(&buffers[ROWS], 7 * (size_t)job.planar_stride + 3 * (size_t)plan->width + 64);
@@ -217,10 +222,8 @@ Status resize(Workspace *workspace, const Pixels *source, const Plan *plan, cons
 #if HAS_AVX2
     if (use_avx2) {
         if (!build_groups(&buffers[GROUPS], &job, plan->width)) return NO_MEMORY;
-        vector_rows(&job, source, rows.first, plan, out);
-        return OK;
+        return vector_rows(&job, source, plan, out);
     }
 #endif
-    resize_rows(&job, source, rows.first, plan, out, 0);
-    return OK;
+    return resize_rows(&job, source, plan, out, 0);
 }
