@@ -1,7 +1,7 @@
 # python examples/classification.py fit --config configs/classification.yaml
 seed_everything: 0
 trainer:
-  max_epochs: 8
+  max_epochs: 4
   log_every_n_steps: 10
   default_root_dir: runs/classification
 model:

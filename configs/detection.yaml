@@ -1,7 +1,7 @@
 # python examples/detection.py fit --config configs/detection.yaml
 seed_everything: 0
 trainer:
-  max_epochs: 6
+  max_epochs: 4
   num_sanity_val_steps: 0
   log_every_n_steps: 10
   default_root_dir: runs/detection

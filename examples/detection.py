@@ -27,13 +27,15 @@ def tiny_fcos(num_classes: int, size: int) -> detection.FCOS:
     layers = [(3, 16, 2), (16, 32, 2), (32, 64, 2), (64, 64, 1), (64, 64, 1)]
     backbone = nn.Sequential(*(Conv2dNormActivation(a, b, stride=stride) for a, b, stride in layers))
     backbone.out_channels = 64
+    head = detection.fcos.FCOSHead(64, 1, num_classes, num_convs=1)
+    nn.init.constant_(head.regression_head.bbox_reg.bias, 2.0)  # start from boxes of a likely size
     return detection.FCOS(
         backbone,
         num_classes,
         min_size=size,
         max_size=size,
         anchor_generator=detection.anchor_utils.AnchorGenerator(((8,),), ((1.0,),)),
-        head=detection.fcos.FCOSHead(64, 1, num_classes, num_convs=1),
+        head=head,
         detections_per_img=20,
     )
 

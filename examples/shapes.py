@@ -10,12 +10,12 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageDraw
 
-CLASSES = ("circle", "square", "triangle")
+CLASSES = ("circle", "square", "triangle")  # they tend to be red, green and blue
 WIDTH, HEIGHT = 160, 128
 
 
 def draw_scene(rng: np.random.Generator, count: int, sides: tuple[int, int]) -> tuple[bytes, list, list]:
-    """A JPEG of up to `count` shapes in any bright colour on a dark, blotchy ground, their boxes and labels."""
+    """A JPEG of up to `count` shapes on a dark, blotchy ground, with their boxes and labels."""
     blotches = Image.fromarray(rng.integers(0, 100, (4, 5, 3), np.uint8))
     image = blotches.resize((WIDTH, HEIGHT), Image.Resampling.BICUBIC)
     pen, boxes, labels = ImageDraw.Draw(image), [], []
@@ -25,7 +25,7 @@ def draw_scene(rng: np.random.Generator, count: int, sides: tuple[int, int]) -> 
         right, bottom = left + side - 1, top + side - 1
         if any(left < box[2] and box[0] <= right and top < box[3] and box[1] <= bottom for box in boxes):
             continue
-        color = tuple(rng.integers(130, 256, 3).tolist())
+        color = tuple((rng.integers(60, 176, 3) + 80 * (np.arange(3) == label)).tolist())
         if CLASSES[label] == "triangle":
             pen.polygon([(left, bottom), (right, bottom), ((left + right) / 2, top)], color)
         else:
