@@ -19,7 +19,8 @@ if TYPE_CHECKING:
     from flash_data.lightning.datamodule import DataModule
 
 _ALTERNATIVES = re.compile(
-    r"^(Does not validate against|Subtypes:|Errors:|Given value|Expected a <class '(str|list|dict|NoneType)'>$"
+    r"^(Does not validate against|Subtypes:|Errors:|Given value"
+    r"|Expected a <class '(str|list|dict|NoneType)'>$"
     r"|Not of type Path|Problem with given class_path 'flash_data\.DataModule'"
     r"|Parser key \"(data|model)\":$)"
     r"|does not correspond to a subclass of Dataset"
@@ -53,6 +54,7 @@ def is_config(paths: list[str]) -> bool:
 
 def load_config(path: Path, model_class: str | None = None, *, with_model: bool = True) -> Config:
     sections = _read(path)
+    require("jsonargparse", "cli")
     from flash_data.lightning.datamodule import DataModule
 
     if os.getcwd() not in sys.path:  # as for `python -m`, so that class paths find the user's own files
@@ -104,7 +106,7 @@ def _with_class(section: Any, default: str | None) -> dict[str, Any]:
 
 
 def _build(path: Path, name: str, section: dict[str, Any]) -> Any:
-    jsonargparse = require("jsonargparse", "cli")
+    import jsonargparse
     from pytorch_lightning import LightningDataModule
     from torch.nn import Module
 

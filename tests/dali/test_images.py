@@ -193,3 +193,12 @@ def test_nvjpeg_and_gpu_operators_give_the_native_batches(name):
     loader = fd.Loader(fd.dali.Images(SAMPLES), 4, task=task, device="cuda")
     made = loader.task._fused(SAMPLES[:2], np.arange(2, dtype=np.uint64), False)
     assert layouts.images_of(made)[0].is_cuda
+
+
+def test_a_checkpoint_of_the_native_path_resumes_through_dali():
+    native = fd.Loader(SAMPLES, 4, task=fd.vision.Detection(32))
+    batches = iter(native)
+    next(batches)
+    ours = fd.Loader(fd.dali.Images(SAMPLES), 4, task=fd.vision.Detection(32))
+    ours.load_state_dict(native.state_dict())
+    assert_alike(list(ours), list(batches))
