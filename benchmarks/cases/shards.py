@@ -105,8 +105,8 @@ CASES = [
             Contender(WEBDATASET, _small_webdataset),
         ],
         [Target(WEBDATASET, 10)],
-        note=f"1,024 bytes and a label a sample, shuffled, in batches of {BATCH}. The shards are ustar, which "
-        "webdataset reads fastest; it has a worker process for each core and collates there.",
+        note=f"1,024 bytes and a label a sample, shuffled, in batches of {BATCH}. The shards are ustar, "
+        "which webdataset reads fastest; it has a worker process for each core and collates there.",
     ),
     Case(
         "remote",

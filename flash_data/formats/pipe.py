@@ -9,7 +9,7 @@ import os
 import select
 import signal
 import subprocess
-from typing import Any
+from typing import Any, cast
 
 from flash_data.errors import DataError
 from flash_data.formats.transfer import Interrupted
@@ -39,7 +39,7 @@ class Pipe(io.RawIOBase):
             process_group=guard.pid,
         )
         self._children.append(self._command)
-        self._output: Any = self._command.stdout
+        self._output = cast(io.FileIO, self._command.stdout)
         with contextlib.suppress(OSError, AttributeError):  # Linux can let the command run further ahead
             fcntl.fcntl(self._output, fcntl.F_SETPIPE_SZ, 1 << 20)
         self._ready = select.poll()

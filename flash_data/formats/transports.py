@@ -138,21 +138,37 @@ def as_refusal(error: Exception) -> Refused | None:
         return Refused("not found (404)", 404)
     if isinstance(error, PermissionError):
         return Refused(f"access denied (403): {error}", 403)
-    answer = getattr(error.__cause__, "response", None)
-    if isinstance(answer, dict):  # s3fs raises OSError from botocore's error
-        status = answer.get("ResponseMetadata", {}).get("HTTPStatusCode", 500)
-        return (
-            None if status in _PASSING_STATUSES else Refused(f"the server answered {status}: {error}", status)
-        )
+    status = _status_of(error) or _status_of(error.__cause__)
+    if status is not None:
+        passing = status in _PASSING_STATUSES or "RequestTimeout" in str(
+            error.__cause__
+        )  # S3 sends it as 400
+        return None if passing else Refused(f"the server answered {status}: {error}", status)
     reason = getattr(error, "reason", error)
     lasting = (
         ssl.SSLCertVerificationError | http.client.InvalidURL | ValueError | TypeError | NotImplementedError
     )
-    if isinstance(reason, lasting) or isinstance(error, lasting):
+    if (
+        isinstance(reason, lasting)
+        or isinstance(error, lasting)
+        or type(error).__name__ == "ParamValidationError"
+    ):
         return Refused(f"{type(error).__name__}: {error}")
-    if type(error).__name__ in ("NoCredentialsError", "PartialCredentialsError", "ParamValidationError"):
-        return Refused(str(error), 403 if "Credentials" in type(error).__name__ else 0)
+    if type(error).__name__ in ("NoCredentialsError", "PartialCredentialsError"):
+        return Refused(f'{error} (a public bucket needs storage_options={{"anon": True}})', 403)
     return None
+
+
+def _status_of(error: BaseException | None) -> int | None:
+    """The HTTP status behind an error, wherever the usual clients keep it."""
+    answer = getattr(error, "response", None)
+    if isinstance(answer, dict):
+        places = [answer.get("ResponseMetadata", {}).get("HTTPStatusCode")]
+    else:
+        places = [
+            getattr(holder, name, None) for holder in (error, answer) for name in ("status", "status_code")
+        ]
+    return next((status for status in places if isinstance(status, int) and 300 <= status < 600), None)
 
 
 def _is_s3(url: str) -> bool:

@@ -61,7 +61,7 @@ class WebDataset(ShardedSource):
 
     def __init__(
         self,
-        urls: str | Path | Sequence[str | Path],
+        urls: str | Sequence[str | Path] | Path,
         *,
         length: int | None = None,
         classes: Sequence[str] | None = None,

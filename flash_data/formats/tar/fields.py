@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import io
 import json
@@ -56,11 +57,10 @@ def _too_big() -> DataError:
 
 
 def _integers(column: Sequence[bytes], labels: Mapping[str, int]) -> list[int]:
-    if max(map(len, column)) < 19 and not b"".join(column).translate(None, _LABEL_BYTES):
-        try:
-            return list(map(int, column))
-        except ValueError:
-            pass
+    if not b"".join(column).translate(None, _LABEL_BYTES):
+        with contextlib.suppress(ValueError):
+            if max(numbers := list(map(int, column))) < 1 << 63:
+                return numbers
     return [_integer(data, labels) for data in column]
 
 

@@ -13,12 +13,13 @@ from flash_data.formats.tar import headers
 from flash_data.formats.tar.blocks import BUFFER_BYTES, Blocks
 from flash_data.formats.tar.names import DOTS_FIX, Dots, Grouping, Misgrouped, decoded, split_name
 
+native_scan: Callable[..., int] | None
 try:
-    from flash_data.formats._tar import scan as _compiled
-except ImportError:
-    _compiled = None  # type: ignore[assignment]
+    from flash_data.formats import _tar
 
-native_scan: Callable[..., int] | None = _compiled
+    native_scan = _tar.scan
+except ImportError:
+    native_scan = None
 
 MAX_SAMPLE_BYTES = 2_000_000_000
 MAX_MEMBERS = 65_536
