@@ -120,7 +120,8 @@ def _is_file(field: Any, value: Any) -> bool:
 
 
 def _is_events(value: Any) -> bool:
-    return isinstance(value, np.ndarray) and {"x", "t"} <= set(value.dtype.names or ())
+    names = value.dtype.names if isinstance(value, np.ndarray) else isinstance(value, Mapping) and value
+    return bool(names) and "x" in names and "t" in names  # type: ignore[operator]
 
 
 def _events_inside(data: Any) -> Any:

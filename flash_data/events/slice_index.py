@@ -30,7 +30,8 @@ class SliceIndex(NamedTuple):
 
 
 def index_path(folder: str | Path, key: str) -> Path:
-    return Path(folder).expanduser() / f"slices-{key}.npz"
+    # Not ".npz": beside the recordings, it would be taken for one.
+    return Path(folder).expanduser() / f"slices-{key}.index"
 
 
 def check_of(data: bytes) -> int:
@@ -62,6 +63,6 @@ def save_index(path: Path, index: SliceIndex) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     places = np.frombuffer(json.dumps(index.places).encode(), np.uint8)
     with tempfile.TemporaryDirectory(prefix=".slices-", dir=path.parent) as folder:
-        draft = Path(folder) / path.name
+        draft = Path(folder) / "draft.npz"
         np.savez_compressed(draft, version=FORMAT_VERSION, rows=index.rows, places=places)
         os.replace(draft, path)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import threading
 from collections.abc import Iterator, Sequence
@@ -143,7 +144,8 @@ class Sliced(Source):
         else:
             refs = np.array([ref]) if isinstance(self._inner, IndexedSource) else [ref]
             # Recordings are read on several threads, which users' data sets do not expect.
-            with _user_locks.setdefault(os.getpid(), threading.RLock()):
+            lock = _user_locks.setdefault(os.getpid(), threading.RLock())
+            with lock if self._inner._traits().user_code else contextlib.nullcontext():
                 take = take_of(self._inner._load(refs)[0], self._options)
         take.fields = checked_annotations(take.fields)
         return take
