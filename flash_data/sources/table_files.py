@@ -42,7 +42,7 @@ class TableFile(NamedTuple):
         return self.name, *remote.stat(self.url, options=self.options)
 
 
-def find_files(urls: Sequence[str], options: Options) -> list[TableFile]:
+def find_files(urls: Sequence[str], options: Options = None) -> list[TableFile]:
     if len(urls) > 1 or not patterns.is_folder(urls[0], options):
         return [TableFile(url, options) for url in patterns.expand(urls, options=options)]
     folder = remote.local_path(urls[0]) if remote.is_local(urls[0]) else urls[0]
