@@ -87,9 +87,7 @@ class ImageTask(Task):
         """Sets the plans' flips, and gives the colour maps."""
         if self.flip:
             plans[:, images.FLIP] = geometry.flips(seeds)
-        return (
-            None if self.color is None else geometry.color_matrices(geometry.color_factors(seeds, self.color))
-        )
+        return None if self.color is None else geometry.colors(seeds, self.color)
 
     def _render(
         self,

@@ -101,12 +101,23 @@ class Detection(ImageTask):
 
     def collate(self, samples: list[Any]) -> Any:
         targets = _joined([inputs.find_annotations(sample, self._needs_targets) for sample in samples])
+        pictures: Any = [torch.as_tensor(sample["image"]) for sample in samples]
+        if pictures[0].ndim != 3 or (pictures[0].shape[0] > 4 and pictures[0].shape[2] <= 4):
+            raise ValueError(f"Images must have channels first here, not shape {tuple(pictures[0].shape)}.")
+        # Samples from a source that did its own resizing have not been through `finish`.
+        targets.size = shapes = np.array([image.shape[-2:] for image in pictures])
         for name in _PER_IMAGE:
-            setattr(targets, name, np.stack([np.asarray(sample[name]) for sample in samples]))
+            if all(name in sample for sample in samples):
+                setattr(
+                    targets, name, np.stack([torch.as_tensor(s[name]).numpy(force=True) for s in samples])
+                )
         targets.keys = self._keys(samples)
-        pictures: Any = [sample["image"] for sample in samples]
-        canvas = self._canvas(np.array([image.shape[-2:] for image in pictures]))
-        if canvas is not None:
+        canvas = self._canvas(shapes)
+        if self.size is not None and (shapes > self.size).any():
+            raise ValueError(f"An image of {shapes.max(0).tolist()} does not fit in size={self.size}.")
+        if canvas is not None and (shapes == canvas).all():
+            pictures = torch.stack(pictures)
+        elif canvas is not None:
             fill = self._fill / 255 if pictures[0].is_floating_point() else self._fill
             batch = pictures[0].new_full((len(pictures), len(pictures[0]), *canvas), fill)
             for out, image in zip(batch, pictures, strict=True):
@@ -141,9 +152,11 @@ class Detection(ImageTask):
     ) -> tuple[np.ndarray, np.ndarray | None, Targets]:
         """The plans, colour maps and finished targets for images of these (width, height)."""
         targets = _joined(annotations)
-        inputs.check_boxes(targets.boxes)
-        targets.boxes = geometry.clip_boxes(targets.boxes, targets.counts, sizes)
-        keep = (targets.boxes[:, 2:] > targets.boxes[:, :2]).all(1)
+        boxes = targets.boxes
+        targets.boxes, states = geometry.clip_boxes(boxes, targets.counts, sizes)
+        if states.min(initial=0) < 0:
+            inputs.check_boxes(boxes)
+        keep = states.view(bool)
         _keep(targets, keep & (targets.iscrowd == 0) if self.training and self.drop_crowd else keep)
         plans, colors = images.whole(sizes, sizes if self.size is None else self.size[::-1]), None
         if self.training and seeds is not None:
@@ -160,7 +173,7 @@ class Detection(ImageTask):
         _keep(targets, keep)
         targets.size = plans[:, [images.HEIGHT, images.WIDTH]].astype(np.int64, order="C")
         targets.orig_size = sizes[:, ::-1].astype(np.int64, order="C")
-        targets.to_original = geometry.to_source(plans).astype(np.float32)
+        targets.to_original = geometry.to_source(plans)
         return plans, colors, targets
 
     def _canvas(self, shapes: np.ndarray) -> tuple[int, int] | None:
@@ -236,8 +249,11 @@ def _through_earlier_steps(targets: Targets, fields: Sequence[Mapping[str, Any]]
     """Makes the way back lead to the original, where an earlier step has resized the image."""
     assert targets.to_original is not None and targets.orig_size is not None
     rows = [index for index, sample in enumerate(fields) if "to_original" in sample and "orig_size" in sample]
-    if rows:
-        earlier = np.array([fields[row]["to_original"].tolist() for row in rows], np.float32)
-        targets.to_original[rows] *= np.tile(earlier[:, :2], 2)
+    if not rows:
+        return
+    targets.orig_size[rows] = [fields[row]["orig_size"].tolist() for row in rows]
+    mappings = [fields[row]["to_original"].tolist() for row in rows]
+    if mappings.count([1, 1, 0, 0]) < len(rows):
+        earlier = np.array(mappings, np.float32)
+        targets.to_original[rows] *= earlier[:, [0, 1, 0, 1]]
         targets.to_original[rows, 2:] += earlier[:, 2:]
-        targets.orig_size[rows] = [fields[row]["orig_size"].tolist() for row in rows]

@@ -1,10 +1,14 @@
 """Where each image is cut and placed, and how it is recoloured: pure functions of sizes and seeds.
 
 Everything works on a whole batch, and each sample's result depends on its own row alone. Sizes are
-(width, height). Plans are those of `formats.images`.
+(width, height). Plans are those of `formats.images`. The NumPy code is the definition; native/geometry
+gives the same values with far less time under the GIL.
 """
 
 from __future__ import annotations
+
+import importlib
+from typing import Any
 
 import numpy as np
 
@@ -27,11 +31,30 @@ _GREY, _CHROMA, _QUARTER_TURN = (
 )
 # Each choice has its own columns of a sample's draws, so switching one off leaves the others as they were.
 _FLIP_DRAW, _COLOR_DRAWS, _FIRST_CROP_DRAW = 0, slice(1, 5), 5
+_COLOR_PARTS = np.stack([_GREY, _CHROMA, _QUARTER_TURN])
+
+try:
+    _native: Any = importlib.import_module("flash_data.formats._geometry")
+except ImportError:
+    _native = None
+_array = np.ascontiguousarray
 
 
 def flips(seeds: np.ndarray) -> np.ndarray:
     """True for the half of the samples that are mirrored."""
+    if _native is not None:
+        _native.flips(_array(seeds, np.uint64), flipped := np.empty(len(seeds), bool))
+        return flipped
     return uniforms(seeds, 1)[:, _FLIP_DRAW] < 0.5
+
+
+def colors(seeds: np.ndarray, jitter: tuple[float, ...]) -> np.ndarray:
+    """Each sample's colour jitter, as `formats.images.render` takes it."""
+    if _native is None:
+        return color_matrices(color_factors(seeds, jitter))
+    matrices = np.empty((len(seeds), 3, 4), np.float32)
+    _native.colors(_array(seeds, np.uint64), _array(jitter, float), _COLOR_PARTS, matrices)
+    return matrices
 
 
 def color_factors(seeds: np.ndarray, jitter: tuple[float, ...]) -> np.ndarray:
@@ -55,6 +78,10 @@ def resized_crops(
     sizes: np.ndarray, seeds: np.ndarray, scale: tuple[float, float], ratio: tuple[float, float]
 ) -> np.ndarray:
     """xyxy crops, distributed as those of torchvision's RandomResizedCrop."""
+    if _native is not None:
+        crops, limits = np.empty((len(sizes), 4)), _array((*scale, *ratio), float)
+        _native.resized_crops(_array(sizes, np.int64), _array(seeds, np.uint64), limits, crops)
+        return crops
     draws = uniforms(seeds, _FIRST_CROP_DRAW + 2 + 2 * RESIZED_CROP_TRIALS)[:, _FIRST_CROP_DRAW:]
     width, height = sizes[:, :1], sizes[:, 1:]
     area = width * height * (scale[0] + draws[:, 2::2] * (scale[1] - scale[0]))
@@ -84,6 +111,10 @@ def iou_crops(sizes: np.ndarray, seeds: np.ndarray, boxes: np.ndarray, counts: n
     A crop holds the centre of a box whose IoU with it reaches a threshold. The threshold is drawn from
     those that some trial reaches, with "no crop" as one more choice.
     """
+    if _native is not None:
+        crops, ragged = np.empty((len(sizes), 4)), (_array(boxes, np.float32), _array(counts, np.int64))
+        _native.iou_crops(_array(sizes, np.int64), _array(seeds, np.uint64), *ragged, crops)
+        return crops
     crops = np.concatenate([np.zeros_like(sizes), sizes], 1).astype(np.float64)
     rows = np.flatnonzero(counts)
     if not len(rows):
@@ -122,15 +153,24 @@ def letterbox(plans: np.ndarray, out: tuple[int, int], centred: bool) -> None:
 
 def to_source(plans: np.ndarray) -> np.ndarray:
     """[B, 4] of (x scale, y scale, x offset, y offset) that take output pixels back to the source's."""
+    if _native is not None:
+        _native.to_source(_array(plans, float), mappings := np.empty((len(plans), 4), np.float32))
+        return mappings
     scale = (plans[:, RIGHT : BOTTOM + 1] - plans[:, LEFT : TOP + 1]) / plans[:, WIDTH : HEIGHT + 1]
     flipped = plans[:, FLIP] != 0
     scale[:, 0] *= np.where(flipped, -1, 1)
     start = np.stack([np.where(flipped, plans[:, RIGHT], plans[:, LEFT]), plans[:, TOP]], 1)
-    return np.concatenate([scale, start - plans[:, X : Y + 1] * scale], 1)
+    return np.concatenate([scale, start - plans[:, X : Y + 1] * scale], 1).astype(np.float32)
 
 
 def move_boxes(boxes: np.ndarray, counts: np.ndarray, plans: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The clipped boxes in output pixels, and which to keep: those with area and a centre in the crop."""
+    if _native is not None:
+        results = np.empty(boxes.shape, np.float32), np.empty(len(boxes), bool)
+        _native.move_boxes(
+            _array(boxes, np.float32), _array(counts, np.int64), _array(plans, float), *results
+        )
+        return results
     plan = plans.repeat(counts, 0)
     low, high = plan[:, None, LEFT : TOP + 1], plan[:, None, RIGHT : BOTTOM + 1]
     corners = (boxes.reshape(-1, 2, 2) - low) / (high - low)
@@ -141,6 +181,14 @@ def move_boxes(boxes: np.ndarray, counts: np.ndarray, plans: np.ndarray) -> tupl
     return moved.reshape(-1, 4), keep & (moved[:, 1] > moved[:, 0]).all(1)
 
 
-def clip_boxes(boxes: np.ndarray, counts: np.ndarray, sizes: np.ndarray) -> np.ndarray:
-    """The boxes cut at their images' edges."""
-    return np.minimum(boxes.clip(0), np.tile(sizes, 2).repeat(counts, 0).astype(np.float32))
+def clip_boxes(boxes: np.ndarray, counts: np.ndarray, sizes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The boxes cut at their images' edges, and for each 1 if it has area, 0 if not, -1 if it is not xyxy."""
+    if _native is not None:
+        results = np.empty(boxes.shape, np.float32), np.empty(len(boxes), np.int8)
+        _native.clip_boxes(
+            _array(boxes, np.float32), _array(counts, np.int64), _array(sizes, np.int64), *results
+        )
+        return results
+    clipped = np.minimum(boxes.clip(0), np.tile(sizes, 2).repeat(counts, 0).astype(np.float32))
+    valid = np.isfinite(boxes).all(1) & (boxes[:, 2:] >= boxes[:, :2]).all(1)
+    return clipped, np.where(valid, (clipped[:, 2:] > clipped[:, :2]).all(1), -1).astype(np.int8)

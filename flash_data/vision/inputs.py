@@ -16,6 +16,7 @@ from flash_data.image import EncodedImage
 KEY = "__key__"
 _IMAGE_FIELDS = ("image", "img", "pixel_values", "jpg", "jpeg", "png", "webp")
 _BYTES = (bytes, bytearray, memoryview)
+_PLAIN = frozenset({list, np.ndarray})  # asking whether something is a tensor is slow
 _NO_BOXES = np.zeros((0, 4), np.float32)
 _NO_LABELS = np.zeros(0, np.int64)
 _ADAPT = "adapt the samples with fd.vision.ReadBoxes or your own transform"
@@ -91,11 +92,11 @@ def as_pixels(image: Any) -> Any:
     """What `formats.images` reads, without a copy where possible. Float images give float32 [H, W, C]."""
     if isinstance(image, EncodedImage):
         return images.upright(image.data) if image.exif else image.data
+    if isinstance(image, np.ndarray):
+        return _channels_last(image, likely_first=False)
     if isinstance(image, torch.Tensor):
         tensor = image.float() if image.is_floating_point() else image
         return _channels_last(tensor.numpy(force=True), likely_first=True)
-    if isinstance(image, np.ndarray):
-        return _channels_last(image, likely_first=False)
     if isinstance(image, Image.Image):
         return images_pillow.loaded(image)
     if isinstance(image, _BYTES):
@@ -198,7 +199,7 @@ def _image_id(fields: Mapping[str, Any]) -> int:
     value = lookup(fields, "image_id")
     if value is None:
         value = str(fields.get(KEY, "")).rpartition("/")[2]
-    elif isinstance(value, np.ndarray | np.generic | torch.Tensor):
+    elif type(value) is not int and isinstance(value, np.ndarray | np.generic | torch.Tensor):
         value = value.item() if np.prod(value.shape) == 1 else -1
     if isinstance(value, str) and value.isascii() and value.isdigit() and len(value) < 19:
         return int(value)
@@ -208,7 +209,7 @@ def _image_id(fields: Mapping[str, Any]) -> int:
 def as_boxes(value: Any) -> np.ndarray:
     """float32 [n, 4]. torchvision's BoundingBoxes are converted from their own format to xyxy."""
     box_format = "xyxy"
-    if isinstance(value, torch.Tensor):
+    if type(value) not in _PLAIN and isinstance(value, torch.Tensor):
         box_format = value.format.value.lower() if hasattr(value, "canvas_size") else box_format  # type: ignore[attr-defined]
         value = value.numpy(force=True)
     try:
@@ -234,7 +235,8 @@ def to_xyxy(boxes: np.ndarray, box_format: str) -> np.ndarray:
 def as_integers(value: Any, name: str, count: int) -> np.ndarray:
     """int64 [count]: one value for each box."""
     try:
-        array = value.numpy(force=True) if isinstance(value, torch.Tensor) else np.asarray(value)
+        is_tensor = type(value) not in _PLAIN and isinstance(value, torch.Tensor)
+        array = value.numpy(force=True) if is_tensor else np.asarray(value)
     except ValueError:
         array = np.array(None)
     if array.dtype != np.int64:

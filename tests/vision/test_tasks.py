@@ -368,3 +368,15 @@ def test_read_boxes_keeps_crowd_flags_in_step_and_names_mistakes():
     ]:
         with pytest.raises(fd.DataError, match=cause):
             read(sample)
+
+
+def test_collate_alone_takes_samples_that_are_already_sized():
+    sample = {"image": torch.ones(3, 8, 6, dtype=torch.uint8), "boxes": [[0, 0, 3, 4]], "labels": [1]}
+    batch = Detection(8, layout="detr").collate([sample])
+    assert batch["pixel_mask"].sum() == 48 and batch["labels"][0]["boxes"].tolist() == [
+        [0.25, 0.25, 0.5, 0.5]
+    ]
+    with pytest.raises(ValueError, match="channels first"):
+        Detection(8).collate([{**sample, "image": torch.ones(8, 8, 3)}])
+    with pytest.raises(ValueError, match="does not fit"):
+        Detection(4).collate([sample])
