@@ -11,7 +11,16 @@ from typing import Any
 
 import numpy as np
 
-from flash_data.cli.opening import Opened, chunks_of, load_each, located, open_sources, plain_view
+from flash_data.cli.opening import (
+    Opened,
+    chunks_of,
+    innermost,
+    kind_of,
+    load_each,
+    located,
+    open_sources,
+    plain_view,
+)
 from flash_data.cli.report import Report, counted, fault, printable, progress
 from flash_data.errors import DataError
 from flash_data.loading.executors import default_workers
@@ -69,12 +78,23 @@ class _Check:
                     bad = [error for errors in found for error in errors]
             finally:
                 self._stopping = True
+        bad += self._checksums()
         if not bad and not self._samples:
             bad.append(DataError("the source has no samples", fix="check its path"))
         elif not bad and stated not in (None, self._samples):
             cause = f"the length is given as {stated}, but there are {self._samples} samples"
             bad.append(DataError(cause, fix="correct length=, or run `flash-data index` again"))
         return self._samples, bad
+
+    def _checksums(self) -> list[DataError]:
+        """A pack's checksums also cover values whose damage no decoder would notice."""
+        source: Any = innermost(self._source)
+        try:
+            if kind_of(source) == "Packed":
+                source._reader.verify()
+        except DataError as error:
+            return [error]
+        return []
 
     def _shard(self, view: Any, index: int, ahead: int) -> list[DataError]:
         ended: list[DataError] = []
@@ -111,7 +131,9 @@ class _Check:
             try:
                 decode_images(sample)  # whole, since a Task may decode only a crop
                 self._run_task(sample)
-            except DataError as error:
+            except ImportError:
+                raise
+            except Exception as error:
                 bad.append(located(error, self._source, ref))
         with self._lock:
             self._samples += len(refs)

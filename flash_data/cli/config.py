@@ -32,6 +32,7 @@ _SUBCOMMANDS = ("fit", "validate", "test", "predict")
 class Config:
     """`notes` says what was assumed; `accelerator` is the Trainer's."""
 
+    path: Path
     data: DataModule
     model: Any
     accelerator: str
@@ -46,6 +47,10 @@ class Config:
 
     def task(self, stage: str) -> Any:
         return self.data._task_for(stage, self.model)
+
+    def assume_task(self, section: dict[str, Any]) -> None:
+        self.data._options["task"] = _build(self.path, "task", section)
+        self.notes.append(f"The config names no Task, so this uses {section['class_path']}.")
 
 
 def is_config(paths: list[str]) -> bool:
@@ -75,7 +80,7 @@ def load_config(path: Path, model_class: str | None = None, *, with_model: bool 
         model = _build(path, "model", _with_class(section, model_class))
     elif with_model and section and data._options["task"] is None:
         notes.append("`model:` has no class_path, so its Task is unknown. Name the class with --model.")
-    return Config(data, model, str((sections.get("trainer") or {}).get("accelerator", "auto")), notes)
+    return Config(path, data, model, str((sections.get("trainer") or {}).get("accelerator", "auto")), notes)
 
 
 def _read(path: Path) -> dict[str, Any]:
@@ -110,8 +115,10 @@ def _build(path: Path, name: str, section: dict[str, Any]) -> Any:
     from pytorch_lightning import LightningDataModule
     from torch.nn import Module
 
+    from flash_data.task import Task
+
     parser = jsonargparse.ArgumentParser(exit_on_error=False)
-    parser.add_subclass_arguments(Module if name == "model" else LightningDataModule, name)
+    parser.add_subclass_arguments({"data": LightningDataModule, "model": Module, "task": Task}[name], name)
     instantiate = getattr(parser, "instantiate", None) or parser.instantiate_classes
     try:
         return instantiate(parser.parse_object({name: section}))[name]

@@ -36,7 +36,8 @@ def run(args: argparse.Namespace) -> Report:
     stage = config.stages(args.stage)[0]
     assume_task(config, stage)
     device = _device(args.device, config)
-    loaders = config.data._build(stage, config.model, None, rank=0, world_size=1, device=device)
+    alone: dict[str, Any] = {"rank": 0, "world_size": 1, "device": device}
+    loaders = config.data._build(stage, config.model, None, **alone)
     with next(iter(loaders.values())) as loader:
         timing = _measure(loader, args)
         findings = _examine(loader, config, device, timing.pop("stages"))

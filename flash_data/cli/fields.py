@@ -86,16 +86,20 @@ def _look(value: Any) -> tuple[str, tuple[int, ...] | None, np.ndarray | None]:
     return kind, array.shape, array if array.dtype.kind in "biuf" else None
 
 
-def fitting_task(fields: dict[str, dict[str, Any]]) -> str | None:
-    """The class path of a built-in Task that reads samples with these fields and needs no arguments."""
+def fitting_task(fields: dict[str, dict[str, Any]]) -> dict[str, Any] | None:
+    """A built-in Task that reads samples with these fields, as a config would name it."""
     last = {name.rpartition(".")[2] for name in fields}
     if {"episode_index", "timestamp"} <= last:
-        return "flash_data.episodes.Policy"
+        return {"class_path": "flash_data.episodes.Policy"}
+    if "events" in fields:
+        frames = {"class_path": "flash_data.events.ToFrame", "init_args": {"n_time_bins": 3}}
+        kind = "Detection" if "boxes" in fields else "Classification"
+        return {"class_path": f"flash_data.events.{kind}", "init_args": {"representation": frames}}
     if sum(found["type"].endswith(" image") for found in fields.values()) != 1:
         return None
     if "boxes" in last:
-        return "flash_data.vision.Detection"
-    return "flash_data.vision.Classification" if last & {"label", "cls", "1"} else None
+        return {"class_path": "flash_data.vision.Detection"}
+    return {"class_path": "flash_data.vision.Classification"} if last & {"label", "cls", "1"} else None
 
 
 def describe(samples: Sequence[Any]) -> dict[str, dict[str, Any]]:

@@ -86,7 +86,7 @@ def _shards(source: Source) -> dict[str, Any]:
     }
 
 
-def _yaml(args: argparse.Namespace, task: str | None) -> str:
+def _yaml(args: argparse.Namespace, task: dict[str, Any] | None) -> str:
     paths = [redact(path) for path in args.source]
     train: Any = paths[0] if len(paths) == 1 else paths
     if args.dots != "auto":
@@ -96,7 +96,8 @@ def _yaml(args: argparse.Namespace, task: str | None) -> str:
     readable = encoding.lower().startswith("utf") and all(path.isprintable() for path in paths)
     text = yaml.safe_dump(section, sort_keys=False, width=sys.maxsize, allow_unicode=readable)
     if task is not None:
-        text += f"  # For a model without configure_task:\n  # task: {{class_path: {task}}}\n"
+        line = yaml.safe_dump(task, default_flow_style=True, sort_keys=False, width=sys.maxsize)
+        text += f"  # For a model without configure_task:\n  # task: {line}"
     return text
 
 

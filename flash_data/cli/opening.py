@@ -15,7 +15,6 @@ import flash_data
 from flash_data.cli.config import Config, is_config, load_config
 from flash_data.cli.fields import describe, fitting_task
 from flash_data.errors import DataError
-from flash_data.optional import load_attribute
 from flash_data.sources.base import Chunk, Epoch, IndexedSource, Source
 from flash_data.sources.convert import as_source
 from flash_data.sources.wrapper import Wrapper
@@ -60,9 +59,8 @@ def assume_task(config: Config, stage: str) -> None:
         return
     samples = [sample for sample in quick_samples(source, 4) if not isinstance(sample, DataError)]
     with contextlib.suppress(DataError):  # the loader will name the sample
-        if path := fitting_task(describe(samples)):
-            config.data._options["task"] = load_attribute(":".join(path.rsplit(".", 1)))()
-            config.notes.append(f"The config names no Task, so this uses {path}().")
+        if section := fitting_task(describe(samples)):
+            config.assume_task(section)
 
 
 def _named(config: Config, stage: str) -> dict[str, Source]:
@@ -109,7 +107,9 @@ def load_each(source: Source, refs: Any) -> Sequence[Any]:
     if not any(isinstance(ref, DataError) for ref in refs):
         try:
             return source._load(refs)
-        except DataError as error:
+        except ImportError:
+            raise
+        except Exception as error:  # users' datasets meet bad files with errors of every kind
             if len(refs) == 1:
                 return [located(error, source, refs[0])]
     return [
@@ -118,9 +118,11 @@ def load_each(source: Source, refs: Any) -> Sequence[Any]:
     ]
 
 
-def located(error: DataError, source: Source, ref: Any) -> DataError:
+def located(error: Exception, source: Source, ref: Any) -> DataError:
     """A copy that names file and sample, and holds no traceback, which would keep the data alive."""
     file, key = source._locate(ref)
+    if not isinstance(error, DataError):
+        return DataError(f"{type(error).__name__}: {error}", file=file, sample=key)
     sample = key if error.sample is None else error.sample
     return DataError(error.cause, file=error.file or file, sample=sample, fix=error.fix)
 

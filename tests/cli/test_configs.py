@@ -71,7 +71,7 @@ def test_preview_with_a_subclass_and_a_model_named_on_the_command_line(cli, shar
     data = {"class_path": f"{HERE}.Data", "init_args": {"root": shards, "batch_size": 4}}
     path = config(fit={"model": {"level": 50}, "data": data})
     status, text = cli("preview", path)
-    assert status == 0 and "--model" in text and "flash_data.vision.Classification()" in text
+    assert status == 0 and "--model" in text and "flash_data.vision.Classification" in text
     assert cli("preview", path, "--model", f"{HERE}.Model")[0] == 0
     assert commonest_level("preview.png") == 51
 

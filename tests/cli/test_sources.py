@@ -23,7 +23,7 @@ def test_inspect_describes_fields_and_shards(cli, shards):
     assert found["shards"]["sizes"]["greatest"] == os.path.getsize("shards/part-2.tar")
     assert found["fields"]["jpg"]["shape"] == [32, [48, 52]]
     assert found["fields"]["cls"]["range"] == [0, 2]
-    assert found["task"] == "flash_data.vision.Classification"
+    assert found["task"] == {"class_path": "flash_data.vision.Classification"}
     text = cli("inspect", shards, "--samples", 6)[1]
     assert "32 x 48.." in text and "Fields of 6 samples" in text
 
@@ -101,6 +101,27 @@ def test_check_of_a_config_covers_its_stages_task_and_lengths(cli, shards, tmp_p
     assert (val["name"], [fault["sample"] for fault in val["bad"]]) == ("val/photos", ["unlabelled"])
     assert "given as 44" in test["bad"][0]["cause"]
     assert cli("check", "config.yaml", "--stage", "train")[0] == 0
+
+
+def picky(sample):
+    if sample["__key__"] in ("s7", "s20"):
+        raise OSError("cannot identify image file")
+    return sample
+
+
+def test_check_lists_what_the_users_code_raises(cli, shards):
+    Path("config.yaml").write_text(json.dumps({"data": {"train": shards, "transform": f"{__name__}.picky"}}))
+    status, text = cli("check", "config.yaml")
+    assert status == 1 and "part-1.tar, sample 's7': OSError: cannot identify" in text and "2 faults" in text
+
+
+def test_check_verifies_a_packs_checksums(cli):
+    fd.pack.DatasetWriter("numbers", num_workers=0).from_indexed_dataset([{"n": 0x1122334455}] * 4)
+    assert cli("check", "numbers")[0] == 0
+    file = next(Path("numbers").glob("*.arrow"))
+    file.write_bytes(file.read_bytes().replace(b"\x55\x44\x33\x22\x11", b"\x56\x44\x33\x22\x11", 1))
+    status, text = cli("check", "numbers")
+    assert status == 1 and "checksum" in text
 
 
 def test_index_gives_loaders_a_length(cli, shards, monkeypatch):
