@@ -239,10 +239,12 @@ class DataModule(AnyDataModule):
 
     def _dataloaders(self, stage: str) -> Any:
         model = self.trainer and self.trainer.lightning_module
-        run = self._run if self._running else None
+        run = self._run if self._running and internals.asked_by_a_loop() else None
         if run is not None and self.trainer.reload_dataloaders_every_n_epochs:
             self._open(stage, afresh=True)
-        loaders = self._build(stage, model, run)
+        # A callback's own loader, often made on one rank alone, must not wait for the others.
+        alone = {"rank": 0, "world_size": 1} if self._running and run is None else {}
+        loaders = self._build(stage, model, run, **alone)
         if stage == "train" and run is None and self._loaded is not None:
             loaders[None].load_state_dict(to_state(self._loaded.position, self._loaded.identity))
             self._loaded = None

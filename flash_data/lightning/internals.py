@@ -42,9 +42,18 @@ def step_takes_iterator(trainer: Any) -> bool:
     return hasattr(trainer.fit_loop._data_fetcher, "iterator_wrapper")
 
 
+def asked_by_a_loop() -> bool:
+    """Whether a dataloader hook was called by the Trainer, which does so on every rank, or by the user."""
+    return _called_from("_request_dataloader")
+
+
 def asked_by_step_estimate() -> bool:
+    return _called_from("estimated_stepping_batches")
+
+
+def _called_from(function: str) -> bool:
     frame = inspect.currentframe()
-    while frame is not None and frame.f_code.co_name != "estimated_stepping_batches":
+    while frame is not None and frame.f_code.co_name != function:
         frame = frame.f_back
     return frame is not None
 

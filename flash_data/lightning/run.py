@@ -129,7 +129,8 @@ class TrainerLoader(StageLoader):
     def epoch_start(self, epoch: int) -> Position:
         return Position(0 if self._run.trainer.overfit_batches else epoch)
 
-    def _find_ranks(self, rank: int | None, world_size: int | None, group: Any) -> Ranks:
+    @property
+    def _ranks(self) -> Ranks:
         return self._run.ranks_and_seed[0]
 
     def _default_workers(self) -> int:

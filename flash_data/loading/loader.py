@@ -28,7 +28,6 @@ from flash_data.loading.progress import Progress
 from flash_data.loading.ranks import Ranks, find_ranks
 from flash_data.loading.resources import Resources
 from flash_data.loading.sharded import ShardedEpoch, layout_for, obstacles
-from flash_data.loading.skips import Skips
 from flash_data.loading.steps import Geometry
 from flash_data.loading.tasks import CollateTask, own_task, with_rng
 from flash_data.loading.work import BatchMaker, Made
@@ -107,7 +106,8 @@ class Loader:
         self._shuffle = train if shuffle is None else bool(shuffle)
         self._shuffle_window, self._window_bytes = int(shuffle_window), int(window_bytes)
         self._timeout, self._on_data_change = timeout, on_data_change
-        self._ranks = self._find_ranks(rank, world_size, group)
+        self._given_ranks = rank, world_size, group
+        find_ranks(*self._given_ranks)  # refuses bad ones now
         self._device = None if device is None else _indexed(torch.device(device))
         self._equal_steps = False
         self._traits = self.source._traits()
@@ -131,7 +131,7 @@ class Loader:
         self._position = self._start = Position()
         self._loaded = False
         self._figures: defaultdict[str, float] = defaultdict(float)
-        self._resources = Resources(fed, Skips(max_skipped) if on_error == "skip" else None)
+        self._resources = Resources(fed, max_skipped if on_error == "skip" else None)
         weakref.finalize(self, self._resources.close)
 
     @property
@@ -169,6 +169,10 @@ class Loader:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        weakref.finalize(self, self._resources.close)
 
     def __bool__(self) -> bool:
         return True
@@ -217,8 +221,10 @@ class Loader:
 
     # What a Trainer's loaders do differently.
 
-    def _find_ranks(self, rank: int | None, world_size: int | None, group: Any) -> Ranks:
-        return find_ranks(rank, world_size, group)
+    @property
+    def _ranks(self) -> Ranks:
+        # Looked up late: a loader is often made before its process group, and must still be split.
+        return find_ranks(*self._given_ranks)
 
     def _default_workers(self) -> int:
         return default_workers()
@@ -324,6 +330,7 @@ class Loader:
 
     def _begin(self, start: Position) -> Pass:
         resources = self._resources
+        resources.claim()
         resources.end_pass()
         identity = self._identity  # lists the data, so that workers inherit the list
         if resources.executor is None:

@@ -102,7 +102,8 @@ class _Worker:
 
 def _work(maker: BatchMaker, connection: Connection, parent: int) -> None:
     gc.freeze()  # the parent's garbage is not ours to finalise, and scanning it would copy its pages
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to handle
+    for name in ("SIGINT", "SIGUSR1", "SIGUSR2"):  # Ctrl-C and SLURM's warnings are the parent's to handle
+        signal.signal(getattr(signal, name, signal.SIGINT), signal.SIG_IGN)
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     threading.Thread(target=_end_with_parent, args=(parent,), daemon=True).start()
     torch.set_num_threads(1)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from dataclasses import dataclass, field
+from typing import Any
 
 from flash_data.loading.executors import Executor
 from flash_data.loading.passes import Pass
@@ -12,14 +12,26 @@ from flash_data.loading.skips import Skips
 from flash_data.sources.base import Source
 
 
-@dataclass
 class Resources:
-    source: Source
-    skips: Skips | None
-    running: Pass | None = None
-    executor: Executor | None = None
-    peers: Peers | None = None
-    _owner: int = field(default_factory=os.getpid)
+    def __init__(self, source: Source, max_skipped: int | float | None) -> None:
+        self.source, self._max_skipped = source, max_skipped
+        self._start_empty()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Resources, (self.source, self._max_skipped)
+
+    def _start_empty(self) -> None:
+        self.skips = None if self._max_skipped is None else Skips(self._max_skipped)
+        self.running: Pass | None = None
+        self.executor: Executor | None = None
+        self.peers: Peers | None = None
+        self._owner = os.getpid()
+
+    def claim(self) -> None:
+        """A forked copy starts its own workers: the original's threads did not come along."""
+        if os.getpid() != self._owner:
+            self._inherited = self.running, self.executor, self.peers  # kept, so that nothing finalises them
+            self._start_empty()
 
     def end_pass(self) -> None:
         running, self.running = self.running, None

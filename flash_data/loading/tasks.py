@@ -31,6 +31,9 @@ class CollateTask(Task):
     def _cache_key(self) -> Any:
         return Task()
 
+    def __copy__(self) -> CollateTask:
+        return CollateTask(self._function)
+
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_function": None} if self.needs_main_process else vars(self)
 

@@ -20,6 +20,10 @@ ROOT = Path(__file__).parents[2]
 
 
 class Averaging(Model):
+    def on_validation_epoch_end(self):
+        if self.trainer.is_global_zero:  # as callbacks that log a few pictures do
+            assert next(iter(self.trainer.datamodule.val_dataloader()))[0, 0] == 0
+
     def validation_step(self, batch, batch_idx):
         super().validation_step(batch, batch_idx)
         self.log("mean", batch[:, 0].mean(), sync_dist=True, batch_size=len(batch))

@@ -147,6 +147,11 @@ def test_groups_share_a_source_each():
     assert sorted(flat(found[0], found[2])) == list(range(103))
 
 
+def test_a_loader_made_before_its_process_group_is_still_split():
+    loader = fd.Loader(Shards(), 4, on_error="skip")
+    assert sorted(flat(*run_ranks(lambda: batches(loader), 2))) == list(range(103))
+
+
 def test_a_fabric_loop_saves_and_resumes(tmp_path):
     def rank():
         from lightning.fabric import Fabric
