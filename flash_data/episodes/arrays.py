@@ -93,7 +93,7 @@ def _leaves(column: Any, shape: tuple[int, ...]) -> tuple[np.ndarray, np.ndarray
     good = pc.list_value_length(column).to_numpy(zero_copy_only=False) == length
     if good.all():
         values, bad = _leaves(plain(column.flatten()), shape[1:])
-        return values, None if bad is None else bad.reshape(-1, length).any(1)
+        return values, None if bad is None else np.asarray(bad.reshape(-1, length).any(1))
     kept, kept_bad = _leaves(plain(column.filter(pa.array(good)).flatten()), shape[1:])
     values = np.zeros((len(column), int(np.prod(shape))), kept.dtype)
     values[good] = kept.reshape(-1, values.shape[1])

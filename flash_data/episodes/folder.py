@@ -156,6 +156,7 @@ class HubFolder(Folder):
         super().__init__(str(info.parents[1]), None)
         self._commit = info.parents[1].name
         self._online = self._tree()
+        self.fetch(self.under("meta/", ""))  # all of it, so that it reads the same when offline
 
     def _tree(self) -> dict[str, Info] | None:
         hub = require("huggingface_hub", "episodes")

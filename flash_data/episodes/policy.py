@@ -70,7 +70,7 @@ class Policy(Task):
         for key, mode in self._modes.items():
             if mode not in _NEEDS:
                 raise ValueError(f"normalize[{key!r}] must be one of {', '.join(_NEEDS)}, not {mode!r}.")
-        self._parts: dict[str, tuple[Stats, int]] = {}
+        self._parts: list[tuple[Stats, int]] = []
         self._maps: dict[str, tuple[torch.Tensor, torch.Tensor]] = {}  # key -> centre and spread
         self._placed: dict[tuple[str, torch.device], tuple[torch.Tensor, torch.Tensor]] = {}
         self._has_own_stats = stats is not None
@@ -185,10 +185,11 @@ class Policy(Task):
 
     def _learn(self, source: Any, name: str, rows: int) -> None:
         """Take a source's statistics. Each data set of a Mix calls this in turn."""
-        if not self._modes or self._has_own_stats or name in self._parts:
+        if not self._modes or self._has_own_stats:
             return
+        before = len(self._parts)
         self._add(name, source.stats, rows)
-        if len(self._parts) == 2:
+        if (before, len(self._parts)) == (1, 2):
             logging.getLogger("flash_data").warning(
                 "Policy normalises the %s data with the pooled statistics of its data sets. Unless every "
                 "stage reads the same ones, name them with Policy(stats=[...]).",
@@ -205,10 +206,12 @@ class Policy(Task):
                     file=name,
                     fix="check the key, choose another mode, or pass Policy(stats=...)",
                 )
-        # Copies of a Task share their attributes, so these are replaced and not changed.
         needed = {key: {stat: stats[key][stat] for stat in _NEEDS[mode]} for key, mode in self._modes.items()}
-        self._parts = {**self._parts, name: (needed, rows)}
-        merged = pooled(*zip(*self._parts.values(), strict=True))
+        if any(_same(needed, part) for part, _ in self._parts):
+            return  # other episodes of the same data set
+        # Copies of a Task share their attributes, so these are replaced and not changed.
+        self._parts = [*self._parts, (needed, rows)]
+        merged = pooled(*zip(*self._parts, strict=True))
         self._maps, self._placed = {}, {}
         for key, mode in self._modes.items():
             if key not in merged:
@@ -249,6 +252,10 @@ class Policy(Task):
         )
 
 
+def _same(first: Stats, second: Stats) -> bool:
+    return all(np.array_equal(first[key][stat], second[key][stat]) for key in first for stat in first[key])
+
+
 def _open_without_cameras(root: Any) -> Source:
     return load_attribute("flash_data.episodes.lerobot:LeRobot")(root, cameras=[])
 
@@ -262,7 +269,7 @@ def _rows_in(source: Any) -> int:
 def _pixels(name: str, value: Any) -> tuple[int, int] | None:
     if value is None:
         return None
-    sides = [value] * 2 if isinstance(value, Real) else list(value)
+    sides: list[Any] = [value] * 2 if isinstance(value, Real) else list(value)
     if len(sides) != 2 or not all(isinstance(side, Integral) and int(side) > 0 for side in sides):
         raise ValueError(f"{name} must be a number of pixels or (height, width), not {value!r}.")
     return int(sides[0]), int(sides[1])

@@ -23,7 +23,7 @@ from flash_data.episodes.stats import Stats, measured
 from flash_data.errors import DataError
 from flash_data.formats import remote
 from flash_data.randomness import key_of
-from flash_data.sources.base import IndexedSource, Source
+from flash_data.sources.base import IndexedSource, Source, Traits
 from flash_data.task import Task
 
 _RANGE = re.compile(r"\s*(\d+(?:\.\d+)?%|\d*)\s*:\s*(\d+(?:\.\d+)?%|\d*)\s*")
@@ -184,6 +184,11 @@ class Windowed(IndexedSource):
             for name, camera in self._cameras.items()
         }
         return cached
+
+    def _traits(self) -> Traits:
+        for frames in self._frames.values():
+            frames._traits()  # at which a memory cache finds the other ranks'
+        return super()._traits()
 
     def _close(self) -> None:
         for frames in self._frames.values():

@@ -19,6 +19,7 @@ from flash_data.episodes.parquet import ParquetRows
 from flash_data.episodes.windowed import Rows, Windowed, choose, known, offsets_of, size_of
 from flash_data.errors import DataError
 from flash_data.formats import images, patterns, remote
+from flash_data.formats.transports import Options
 from flash_data.sources import table_files
 from flash_data.sources.base import Source
 from flash_data.sources.table import Table
@@ -46,6 +47,7 @@ class Windows(Windowed):
         image_size: Resize frames to this side or (height, width), before they are cached.
         drop_last_frames: So many last rows of each episode are not anchors. Windows still reach them.
         block_shuffle: Shuffle blocks of so many consecutive anchors, not single ones.
+        storage_options: For URLs: what their fsspec file system takes.
     """
 
     def __init__(
@@ -61,11 +63,12 @@ class Windows(Windowed):
         image_size: int | tuple[int, int] | None = None,
         drop_last_frames: int = 0,
         block_shuffle: int | None = None,
+        storage_options: dict[str, Any] | None = None,
     ) -> None:
         if not 0 < fps < math.inf:
             raise ValueError(f"fps must be a positive number of rows per second, not {fps!r}.")
         self.fps = float(fps)
-        stored = _open(table)
+        stored = _open(table, storage_options)
         name, fields, self._state = stored.name, stored.fields, stored.state
         known("episode_column", [episode_column], fields, name)
         ids, starts = _episodes_in(stored.pieces(episode_column), episode_column, name)
@@ -86,6 +89,7 @@ class Windows(Windowed):
                 first,
                 size_of(image_size),
                 self._state,
+                options=storage_options,
             )
             for key in pictures
             if key in asked
@@ -135,14 +139,14 @@ def _holds_images(stored: _ParquetFiles | _ArrowTable, name: str, field: Field) 
     return isinstance(value, bytes) and images.looks_like_image(value)
 
 
-def _open(table: Any) -> _ParquetFiles | _ArrowTable:
-    if isinstance(table, str | os.PathLike | list | tuple):
-        return _from_files(table_files.find_files(patterns.as_list(table)), None)
+def _open(table: Any, options: Options) -> _ParquetFiles | _ArrowTable:
     if isinstance(table, Source) and not isinstance(table, Table):
         raise TypeError(
             f"Windows reads columns, which a {type(table).__name__} does not have. Give it the files or "
             "the fd.Table, and call .map or .split on the Windows."
         )
+    if isinstance(table, str | os.PathLike | list | tuple):
+        return _from_files(table_files.find_files(patterns.as_list(table), options), None)
     given: Any = table if isinstance(table, Table) else Table(table)
     if hasattr(given, "_files"):
         return _from_files(given._files, given._wanted)
@@ -155,12 +159,13 @@ def _open(table: Any) -> _ParquetFiles | _ArrowTable:
 
 
 def _from_files(found: list[TableFile], columns: list[str] | None) -> _ParquetFiles | _ArrowTable:
-    files = [File(file.url, *remote.stat(file.url)) for file in found]
+    options = found[0].options
+    files = [File(file.url, *remote.stat(file.url, options=options), options=options) for file in found]
     for file in files:
         refuse_pointer(file)
     if table_files.is_parquet(found[0]):
         return _ParquetFiles(files, columns)
-    whole: Any = Table([file.url for file in files], columns=columns, stream=False)
+    whole: Any = Table([file.url for file in files], columns=columns, stream=False, storage_options=options)
     return _ArrowTable(whole._columns._table, found[0].name, _states(files))
 
 

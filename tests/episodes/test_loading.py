@@ -147,3 +147,12 @@ def test_memory_is_used_again_only_once_nothing_refers_to_it(clean, monkeypatch)
     assert [block.ctypes.data for block in buffers._free] == [address]
     assert source.get_batch([4, 5]).columns[CAMERA].ctypes.data == address
     np.testing.assert_array_equal(held, clean.episodes[0][CAMERA][1])
+
+
+def test_one_cache_folder_serves_every_subset(clean, tmp_path, decoded):
+    list(LeRobot(clean.root).cache(tmp_path))
+    subset = LeRobot(clean.root, episodes=[3], delta_timestamps=OFFSETS)
+    expected = list(subset)
+    decoded.clear()
+    assert_same(subset.cache(tmp_path), expected)
+    assert not decoded
