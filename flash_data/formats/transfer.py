@@ -21,7 +21,8 @@ T = TypeVar("T")
 RETRIES = 10
 FIRST_WAIT = 0.05
 LONGEST_WAIT = 8.0
-READ_AHEAD_BYTES = 8 << 20
+READ_AHEAD_BYTES = 4 << 20
+_GATHER_SECONDS = 0.02
 _LONGEST_ASKED_WAIT = 30
 _PIECE = 1 << 20
 _FIXES = {
@@ -187,7 +188,10 @@ class ReadAhead(io.RawIOBase):
         if os.getpid() != self._process:
             raise RuntimeError("A remote stream cannot be read after a fork. Open it again in this process.")
         with self._changed:
-            self._changed.wait_for(lambda: self._pieces or self._ended)
+            # Waking the reader for every packet would cost more than parsing it.
+            while not self._ended and self._held < min(len(buffer), READ_AHEAD_BYTES // 4):
+                if not self._changed.wait(_GATHER_SECONDS) and self._pieces:
+                    break
             if not self._pieces and self._error is not None:
                 raise self._error
             filled = 0
@@ -230,7 +234,8 @@ class ReadAhead(io.RawIOBase):
                             return
                         self._pieces.append(memoryview(piece))
                         self._held += len(piece)
-                        self._changed.notify_all()
+                        if self._held >= READ_AHEAD_BYTES // 4:
+                            self._changed.notify_all()
                         self._changed.wait_for(lambda: self._held < READ_AHEAD_BYTES or self._ended)
         except BaseException as error:
             self._end(error)

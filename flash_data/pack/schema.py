@@ -26,7 +26,7 @@ _IMAGES = (EncodedImage, Image.Image)
 
 
 class TooNarrow(Exception):
-    """An inferred field turned out not to fit a later sample. `args` are its name, a wider Spec, the error."""
+    """An inferred field does not fit a later sample. `args` are its name, a wider Spec and the error."""
 
 
 @dataclass

@@ -127,8 +127,8 @@ class Writing:
         with suppress(TooNarrow):
             if all(map(job.still_matches, range(len(self._units)))):
                 logger.warning(
-                    "Continuing %s. The data or its code may have changed since that write began, but spot checks "
-                    "of what was written agree. To write everything again, pass overwrite=True.",
+                    "Continuing %s. The data or its code may have changed since that write began, but "
+                    "spot checks of what was written agree. To write everything again, pass overwrite=True.",
                     self._output.path,
                 )
                 return True

@@ -23,19 +23,20 @@ EDGES = list(itertools.pairwise([0, *itertools.accumulate(UNEVEN)]))
 
 
 class Kind(NamedTuple):
-    """`make(folder)` gives a source of numbers, or of batches of them."""
+    """`make(folder)` gives a source of numbers or of batches of them; with `images`, of labelled images."""
 
     row: str
     make: Callable
-    needs: str = "flash_data"
+    needs: str
+    images: bool
 
 
 KINDS = {}
 
 
-def kind(row, needs="flash_data"):
+def kind(row, needs="flash_data", images=False):
     def add(make):
-        KINDS[make.__name__] = Kind(row, make, needs)
+        KINDS[make.__name__] = Kind(row, make, needs, images)
         return make
 
     return add
@@ -65,6 +66,8 @@ def write_files(folder):
     for number in NUMBERS:
         Image.new("RGB", (number + 1, 2)).save(folder / "images/only" / f"{number:03d}.png")
         np.save(folder / "recordings" / f"{number:03d}.npy", events[number : number + 1])
+    pictures = sorted(folder.glob("images/only/*.png"))
+    write_shards(folder / "pictures", UNEVEN, lambda n: {"png": pictures[n].read_bytes(), "cls": n})
     images = [{"id": n, "file_name": f"{n:03d}.png", "width": n + 1, "height": 2} for n in NUMBERS]
     (folder / "coco.json").write_text(json.dumps({"images": images, "annotations": [], "categories": []}))
     fd.pack.DatasetWriter(folder / "pack", num_workers=0, progress=False).from_source(
@@ -304,3 +307,8 @@ def dali_pipeline(folder):
     files = sorted(map(str, folder.glob("images/only/*.png")))
     source = fd.dali.Pipeline(reader_pipeline(), outputs=["n"], kwargs={"files": files})
     return source.map(lambda batch: batch["n"].flatten())
+
+
+@kind("`dali.Images` of shards, count known", needs="nvidia.dali", images=True)
+def dali_images(folder):
+    return fd.dali.Images(fd.WebDataset(folder / "pictures", length=SIZE))

@@ -32,11 +32,13 @@ def loader(name, folder, **options):
         "shuffle_window": 32,
         "timeout": 40,
     }
+    if KINDS[name].images:
+        defaults["task"] = fd.vision.Classification(size=8)
     return fd.Loader(KINDS[name].make(folder), **defaults | options)
 
 
 def batches(loader, most=None):
-    return [batch.tolist() for batch in islice(loader, most)]
+    return [(batch[1] if isinstance(batch, tuple | list) else batch).tolist() for batch in islice(loader, most)]
 
 
 def observe(name, folder, ranks):
@@ -154,7 +156,7 @@ def test_every_row_of_the_table_is_run():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", KINDS)
+@pytest.mark.parametrize("name", [name for name, kind in KINDS.items() if not kind.images])
 def test_a_source_resumes_from_every_step_and_runs_in_processes(name, folder):
     if not installed(name):
         pytest.skip(f"needs {KINDS[name].needs}")

@@ -14,6 +14,7 @@ import hashlib
 import importlib.util
 import io
 import logging
+import math
 import mmap
 import os
 import stat
@@ -36,6 +37,7 @@ from flash_data.task import Task
 MOST_FILES = 250_000
 MOST_VALUES = 5_000_000
 _DEEPEST = 120
+_BRIEF_LENGTH = 1024
 _LONGEST_PATH = 1024
 _LIBRARIES = tuple({sysconfig.get_path(name) + os.sep for name in ("stdlib", "platstdlib", "purelib")})
 _ATOMS = frozenset({type(None), bool, int, float, complex, range, type(Ellipsis), torch.dtype, torch.device})
@@ -58,6 +60,13 @@ def cache_key(*parts: Source | Task | None, given: str | None = None) -> str:
     return walker.state.hexdigest()[:32]
 
 
+def brief_key(*parts: Any) -> bytes:
+    """Tells whether objects in this process have been reconfigured. Large data counts by its size only."""
+    walker = _Walker(lenient=True, longest=_BRIEF_LENGTH)
+    walker.add(parts)
+    return walker.state.digest()
+
+
 def value_digest(value: Any) -> bytes:
     """Tells plain values and objects apart by their content."""
     walker = _Walker(lenient=False, files=False)
@@ -66,9 +75,9 @@ def value_digest(value: Any) -> bytes:
 
 
 class _Walker:
-    def __init__(self, lenient: bool, files: bool = True) -> None:
+    def __init__(self, lenient: bool, files: bool = True, longest: float = math.inf) -> None:
         self.state = hashlib.sha256()
-        self._lenient = lenient
+        self._lenient, self._longest = lenient, longest
         self._files = files and not lenient
         self._seen: dict[int, tuple[int, Any]] = {}  # holds the object too, so that its id is not reused
         self._paths: set[str] = set()
@@ -111,7 +120,9 @@ class _Walker:
 
     def _compound(self, value: Any) -> None:
         kind = type(value)
-        if kind is list or kind is tuple:
+        if (length := _length(value)) > self._longest:
+            self.put("large", length)
+        elif kind is list or kind is tuple:
             self.put(kind.__name__, len(value))
             if _ATOMS.issuperset(map(type, value)):
                 self.put(value)
@@ -356,6 +367,12 @@ class _Walker:
         with suppress(OSError):
             status = os.stat(path)
             self.put(path, status.st_size, status.st_mtime_ns)
+
+
+def _length(value: Any) -> int:
+    if isinstance(value, np.ndarray | torch.Tensor):
+        return math.prod(value.shape) // 256  # elements are that much quicker to digest than objects
+    return len(value) if type(value) in (list, tuple, dict, set) else 0
 
 
 def _is_ours(module: str) -> bool:

@@ -7,6 +7,7 @@ that is wholly stored is not read again. Otherwise (streams, mixes) it is known 
 from __future__ import annotations
 
 import json
+import sys
 import zlib
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -23,7 +24,11 @@ from flash_data.sources.cache.encoding import Uncacheable, encode
 from flash_data.sources.cache.index import NOT_A_SAMPLE
 from flash_data.sources.cache.key import Unkeyable, value_digest
 from flash_data.sources.cache.source import PROBED_SAMPLES, Cached, frozen_randomness
+from flash_data.sources.filtered import Filtered
+from flash_data.sources.split import ShardedPart
 from flash_data.sources.wrapper import ShardedWrapper
+
+_ONLY_PASS_THE_EPOCH_ON = (ShardedWrapper._for_epoch, Filtered._for_epoch, ShardedPart._for_epoch)
 
 
 class Read(NamedTuple):
@@ -46,9 +51,15 @@ class Stored(NamedTuple):
 def has_stable_shards(source: Any) -> bool:
     if source._traits().split != "shards":
         return False
-    while type(source)._for_epoch is ShardedWrapper._for_epoch:
+    while type(source)._for_epoch in _ONLY_PASS_THE_EPOCH_ON:
         source = source._inner
     return type(source)._for_epoch is ShardedSource._for_epoch
+
+
+def _reads_with_user_code(source: Any) -> bool:
+    while isinstance(source, ShardedWrapper) and not isinstance(source, Filtered):
+        source = source._inner
+    return isinstance(source, Filtered) or source._traits().user_code
 
 
 class CachedByContent(Cached, ShardedWrapper):
@@ -87,7 +98,11 @@ class CachedSharded(Cached, ShardedWrapper):
             )
 
     def _reading(self, index: int, cursor: Any, first: int) -> Iterator[Chunk]:
-        if not self._place.reading_probed and not len(self._place.store) and self._inner._traits().user_code:
+        if (
+            not self._place.reading_probed
+            and not len(self._place.store)
+            and _reads_with_user_code(self._inner)
+        ):
             self._check_reading_repeats(index)
             self._place.reading_probed = True
         salt, listing = _salt(index), [] if cursor is None and not self._place.full else None
@@ -209,6 +224,8 @@ def _same(cursor: Any, other: Any) -> bool:
 
 
 def _content(record: Any) -> bytes:
+    if type(record) is int and 0 <= record < 1 << 62:  # an index, as of a filtered indexed source
+        return record.to_bytes(8, sys.byteorder)
     try:
         return encode(record).digest()
     except Uncacheable:

@@ -3,12 +3,10 @@
 from __future__ import annotations
 
 import copy
-import logging
 import os
 import random
 import threading
 import time
-import uuid
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
@@ -19,88 +17,20 @@ import numpy as np
 import torch
 
 from flash_data.counters import count
-from flash_data.randomness import key_of, seeding_with
+from flash_data.randomness import seeding_with
 from flash_data.sources.base import Source, Traits
 from flash_data.sources.cache.decoding import Decoder
 from flash_data.sources.cache.encoding import Entry, encode
-from flash_data.sources.cache.folder import open_folder
-from flash_data.sources.cache.key import Unkeyable, cache_key
-from flash_data.sources.cache.memory import open_memory
-from flash_data.sources.cache.store import Found, Store
+from flash_data.sources.cache.place import Place, describe
+from flash_data.sources.cache.store import Found
 from flash_data.sources.wrapper import IndexedWrapper, Wrapper
 from flash_data.task import is_ours
 
 if TYPE_CHECKING:
     from flash_data.task import Task
 
-logger = logging.getLogger("flash_data")
-
 PROBED_SAMPLES = 8
 _MORE_PROBES = 24
-
-
-class Place:
-    """Which store a cached source uses. Its copies share one, and it reopens the store after pickling."""
-
-    def __init__(self, source: Source, task: Task | None, folder: Path | None, key: str | None) -> None:
-        self.full = False
-        self.reading_probed = False
-        self.records: int | None = None  # of a sharded source, once every shard has been read
-        self._keyed = source, task, key
-        self._description = _describe(source, task)
-        self._folder = folder and folder / self._disk_key()
-        self._name = uuid.uuid4().hex  # nothing outside this source and its workers can know it
-        self._settled = folder is not None
-        self.store = self._open()
-        self.meet_ranks()
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "store": None}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
-        self.store = self._open()
-
-    def meet_ranks(self) -> None:
-        """Move an empty memory cache to a name that the job's other ranks work out too."""
-        if self._settled:
-            return
-        distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
-        if not distributed and os.environ.get("WORLD_SIZE", "1") == "1":
-            return  # Lightning may yet start ranks
-        self._settled = True
-        if len(self.store) or torch.utils.data.get_worker_info() is not None:
-            return
-        source, task, key = self._keyed
-        try:
-            name = cache_key(source, task, given=key)
-        except Unkeyable as error:
-            logger.warning(
-                "Each rank keeps its own memory cache, because the data or a transform holds %s. "
-                "To share one, name it with cache_key= (in Source.cache: key=).",
-                error,
-            )
-            return
-        self._name = (
-            f"{key_of(os.environ.get('MASTER_ADDR', ''), os.environ.get('MASTER_PORT', '')):x}-{name}"
-        )
-        self.store = self._open()
-
-    def _disk_key(self) -> str:
-        source, task, key = self._keyed
-        try:
-            return cache_key(source, task, given=key if key is None else f"{key} {source._fingerprint()}")
-        except Unkeyable as error:
-            raise ValueError(
-                f"Cannot tell when the cache of {self._description} goes stale, because the data or a "
-                f'transform holds {error}. Pass a name, such as cache_key="v1" (in Source.cache: key="v1"), '
-                "and change it whenever the data changes."
-            ) from error
-
-    def _open(self) -> Store:
-        return (
-            open_memory(self._name) if self._folder is None else open_folder(self._folder, self._description)
-        )
 
 
 class Cached(Wrapper):
@@ -235,21 +165,9 @@ class CachedIndexed(Cached, IndexedWrapper):
 
 def frozen_randomness(source: Source, task: Task | None) -> ValueError:
     return ValueError(
-        f"{_describe(source, task)} gave two different values for one sample, so a cache would freeze one "
+        f"{describe(source, task)} gave two different values for one sample, so a cache would freeze one "
         "random draw for every epoch. Keep the dataset, `transform` and `Task.prepare` deterministic, and "
         "move the random steps to augment= or `Task.augment`, which run after the cache."
-    )
-
-
-def _describe(source: Any, task: Task | None) -> str:
-    steps = []
-    while isinstance(source, Wrapper):
-        if (fn := vars(source).get("_fn")) is not None:
-            steps.append(getattr(fn, "__name__", type(fn).__name__))
-        source = source._inner
-    steps.append(type(vars(source).get("dataset", source)).__name__)
-    return " > ".join(
-        [*reversed(steps), *([f"{type(task).__name__}.prepare ({task.stage})"] if task else [])]
     )
 
 

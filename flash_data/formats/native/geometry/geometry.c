@@ -34,7 +34,7 @@ static int counts_add_up(const int64_t *counts, Py_ssize_t images, Py_ssize_t bo
 
 static PyObject *call(Function *function, const Argument *arguments, PyObject *const *given, Py_ssize_t given_count) {
     Py_buffer views[MOST_ARRAYS];
-    void *arrays[MOST_ARRAYS];
+    void *arrays[MOST_ARRAYS] = {0};
     Py_ssize_t taken = 0, rows[] = {[IMAGES] = -1, [BOXES] = -1, [ONCE] = 1};
     const int64_t *counts = NULL;
     int fits = 1;

@@ -1,0 +1,122 @@
+"""Which store a cached source uses."""
+
+from __future__ import annotations
+
+import logging
+import os
+import uuid
+import weakref
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from flash_data.randomness import key_of
+from flash_data.sources.base import Source
+from flash_data.sources.cache.folder import open_folder
+from flash_data.sources.cache.key import Unkeyable, brief_key, cache_key
+from flash_data.sources.cache.memory import open_memory
+from flash_data.sources.cache.store import Store
+from flash_data.sources.mapped import Mapped
+from flash_data.sources.wrapper import Wrapper
+
+if TYPE_CHECKING:
+    from flash_data.task import Task
+
+logger = logging.getLogger("flash_data")
+
+# By a living source's id, then by stage. Sources need not be hashable.
+_last_stores: dict[int, dict[str, tuple[str, str, Store]]] = {}
+
+
+class Place:
+    """A cached source's copies share one. It opens its store again after pickling."""
+
+    def __init__(self, source: Source, task: Task | None, folder: Path | None, key: str | None) -> None:
+        self.full = False
+        self.reading_probed = False
+        self.records: int | None = None  # of a sharded source, once every shard has been read
+        self._keyed = source, task, key
+        self._description = describe(source, task)
+        self._folder = folder and folder / self._disk_key()
+        self._name = uuid.uuid4().hex  # nothing outside this source and its workers can know it
+        self._settled = folder is not None
+        self.store = self._open()
+        self.meet_ranks()
+        if folder is None and task is not None:
+            self._take_over(source, task, key)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "store": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self.store = self._open()
+
+    def meet_ranks(self) -> None:
+        """Move an empty memory cache to a name that the job's other ranks work out too."""
+        if self._settled:
+            return
+        distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
+        if not distributed and os.environ.get("WORLD_SIZE", "1") == "1":
+            return  # Lightning may yet start ranks
+        self._settled = True
+        if len(self.store) or torch.utils.data.get_worker_info() is not None:
+            return
+        source, task, key = self._keyed
+        try:
+            name = cache_key(source, task, given=key)
+        except Unkeyable as error:
+            logger.warning(
+                "Each rank keeps its own memory cache, because the data or a transform holds %s. "
+                "To share one, name it with cache_key= (in Source.cache: key=).",
+                error,
+            )
+            return
+        self._name = (
+            f"{key_of(os.environ.get('MASTER_ADDR', ''), os.environ.get('MASTER_PORT', '')):x}-{name}"
+        )
+        self.store = self._open()
+
+    def _take_over(self, source: Any, task: Task, key: str | None) -> None:
+        """A DataModule makes new loaders for each call. They carry on with the last ones' memory."""
+        steps = []
+        while isinstance(source, Mapped):
+            steps.append(source._fn)
+            source = source._inner
+        users = source if source._traits().user_code else None
+        state = brief_key(key, task, steps, users, source._fingerprint())
+        if id(source) not in _last_stores:
+            weakref.finalize(source, _last_stores.pop, id(source), None)
+        stores = _last_stores.setdefault(id(source), {})
+        if task.stage in stores and stores[task.stage][0] == state:
+            _, self._name, self.store = stores[task.stage]
+        stores[task.stage] = state, self._name, self.store
+
+    def _disk_key(self) -> str:
+        source, task, key = self._keyed
+        try:
+            return cache_key(source, task, given=key if key is None else f"{key} {source._fingerprint()}")
+        except Unkeyable as error:
+            raise ValueError(
+                f"Cannot tell when the cache of {self._description} goes stale, because the data or a "
+                f'transform holds {error}. Pass a name, such as cache_key="v1" (in Source.cache: key="v1"), '
+                "and change it whenever the data changes."
+            ) from error
+
+    def _open(self) -> Store:
+        return (
+            open_memory(self._name) if self._folder is None else open_folder(self._folder, self._description)
+        )
+
+
+def describe(source: Any, task: Task | None) -> str:
+    steps = []
+    while isinstance(source, Wrapper):
+        if (fn := vars(source).get("_fn")) is not None:
+            steps.append(getattr(fn, "__name__", type(fn).__name__))
+        source = source._inner
+    steps.append(type(vars(source).get("dataset", source)).__name__)
+    return " > ".join(
+        [*reversed(steps), *([f"{type(task).__name__}.prepare ({task.stage})"] if task else [])]
+    )
