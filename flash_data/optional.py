@@ -8,15 +8,30 @@ from collections.abc import Callable, Mapping
 from types import ModuleType
 from typing import Any
 
+# Messages name these, not "flash-data[extra]": the project is not on PyPI, where that name may be anyone's.
+EXTRAS = {
+    "http": ["aiohttp>=3.9"],
+    "s3": ["s3fs>=2024.6"],
+    "zstd": ["backports.zstd>=1"],
+    "arrow": ["pyarrow>=16"],
+    "webdataset": ["pyarrow>=16", "webdataset>=0.2.100"],
+    "events": ["numba>=0.60", "h5py>=3.10", "hdf5plugin>=4"],
+    "aedat4": ["numba>=0.60", "dv-processing>=2"],
+    "es": ["numba>=0.60", "faery>=0.3"],
+    "episodes": ["pyarrow>=16", "av>=14", "huggingface-hub>=0.25"],
+    "dali": ["nvidia-dali-cuda130>=2.0"],
+    "examples": ["pyarrow>=16", "torchvision>=0.20", "torchmetrics>=1.4", "pycocotools>=2.0.8"],
+}
+
 
 def require(module: str, extra: str) -> ModuleType:
     """Import an optional dependency, or say how to install it."""
     try:
         return importlib.import_module(module)
     except ModuleNotFoundError as error:
+        packages = " ".join(f'"{package}"' for package in EXTRAS[extra])
         raise ModuleNotFoundError(
-            f'This needs {error.name or module}. Install it with: pip install "flash-data[{extra}]" '
-            f'(in a checkout: pip install ".[{extra}]")',
+            f"This needs {module}, from the `{extra}` extra. Install that with: pip install {packages}",
             name=error.name,
         ) from error
 

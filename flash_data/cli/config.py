@@ -13,7 +13,6 @@ import yaml
 
 from flash_data.cli.arguments import STAGES
 from flash_data.formats.text import decode_text
-from flash_data.optional import require
 
 if TYPE_CHECKING:
     from flash_data.lightning.datamodule import DataModule
@@ -59,7 +58,6 @@ def is_config(paths: list[str]) -> bool:
 
 def load_config(path: Path, model_class: str | None = None, *, with_model: bool = True) -> Config:
     sections = _read(path)
-    require("jsonargparse", "cli")
     from flash_data.lightning.datamodule import DataModule
 
     if os.getcwd() not in sys.path:  # as for `python -m`, so that class paths find the user's own files
