@@ -40,10 +40,11 @@ docs: $(VENV)/.has-dev
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --quiet --upgrade "pip>=25.3"
 
 $(VENV)/.has-%: pyproject.toml setup.py constraints.txt $(NATIVE) | $(BIN)/python
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[$*]"
+	$(BIN)/pip install --quiet --no-compile --constraint constraints.txt --editable ".[$*]"
 	touch $@
 
 $(VENV)/oldest: | $(BIN)/python
-	$(BIN)/pip install --quiet --no-deps --target $@ pytorch-lightning==$(OLDEST_LIGHTNING) lightning==$(OLDEST_LIGHTNING)
+	$(BIN)/pip install --quiet --no-compile --no-deps --target $@ pytorch-lightning==$(OLDEST_LIGHTNING) lightning==$(OLDEST_LIGHTNING)
