@@ -1,6 +1,6 @@
 """Trains the classifier from shards in an S3 bucket.
 
-    pip install "flash-data[examples,s3]" "moto[server]"
+    pip install ".[examples,s3]" "moto[server]"
     python examples/object_store.py fit --config configs/object_store.yaml
 
 So that it needs no account, it first serves the config's example bucket itself, on this host.

@@ -11,6 +11,7 @@ from torch.utils.data import default_collate
 
 from flash_data.columns import Columns
 from flash_data.counters import timed
+from flash_data.errors import DataError
 from flash_data.image import EncodedImage
 
 if TYPE_CHECKING:
@@ -18,6 +19,10 @@ if TYPE_CHECKING:
 
 STEPS = ("prepare", "augment", "finish", "collate")
 _LEAVES = frozenset({int, float, bool, str, bytes, np.ndarray, torch.Tensor})
+_USE_A_TASK = (
+    "Pass task=, or return one from the model's configure_task: a Task such as fd.vision.Classification(), "
+    "or a collate function that resizes or pads."
+)
 
 
 class Task:
@@ -47,7 +52,7 @@ class Task:
 
     def collate(self, samples: list[Any]) -> Any:
         """Join samples into a batch. By default as torch's DataLoader does."""
-        return default_collate(samples)
+        return _collate(samples)
 
     def on_device(self, batch: Any) -> Any:
         """Work on the batch once it is on the device, such as conversion to float."""
@@ -122,10 +127,29 @@ def _collate_fields(samples: Sequence[Any]) -> Any:
         try:
             fields = {name: [sample[name] for sample in samples] for name in samples[0]}
         except KeyError:
-            pass  # torch's collate reports it
+            pass  # reported below
         else:
             return {name: _collate_column(name, column) for name, column in fields.items()}
-    return default_collate([decode_images(sample) for sample in samples])
+    return _collate([decode_images(sample) for sample in samples])
+
+
+def _collate(samples: list[Any]) -> Any:
+    try:
+        return default_collate(samples)
+    except KeyError as error:
+        field = error.args[0]
+        odd = next((s for s in samples if isinstance(s, Mapping) and field not in s), None)
+        if odd is None or field not in samples[0]:
+            raise
+        raise DataError(
+            f"it has no field {field!r}, which others in its batch have",
+            file=odd.get("__url__"),
+            sample=odd.get("__key__"),
+            fix="leave such samples out with .filter(), or give the model a Task or collate function.",
+        ) from None
+    except (RuntimeError, TypeError) as error:
+        error.add_note(f"These samples cannot be stacked as they are. {_USE_A_TASK}")
+        raise
 
 
 def _collate_column(name: str, column: Any) -> Any:
@@ -144,7 +168,7 @@ def _collate_column(name: str, column: Any) -> Any:
             {f"{type(value).__name__}{list(getattr(value, 'shape', ())) or ''}" for value in column}
         )
         error.add_note(
-            f"Field {name!r} holds {', '.join(kinds[:4])} in this batch, which cannot be stacked. Give the "
-            "model a Task or collate function that resizes or pads it, or leave the field out."
+            f"Field {name!r} holds {', '.join(kinds[:4])} in this batch, which cannot be stacked. "
+            f"{_USE_A_TASK}"
         )
         raise

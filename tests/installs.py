@@ -191,7 +191,10 @@ def main():
                 except AssertionError as error:
                     failed.append(case)
                     print(error)
-            print(f"{case}: {'FAILED' if case in failed else 'ok'} ({time.monotonic() - started:.0f} s)", flush=True)
+            print(
+                f"{case}: {'FAILED' if case in failed else 'ok'} ({time.monotonic() - started:.0f} s)",
+                flush=True,
+            )
     sys.exit(f"Failed: {', '.join(failed)}" if failed else 0)
 
 

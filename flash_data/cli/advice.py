@@ -7,6 +7,8 @@ from dataclasses import dataclass
 STAGES = ("read", "decode", "augment", "collate", "copy")
 _OVERSIZED = 3  # stored images this many times the model's size are worth shrinking
 _CHEAP_BATCH_MS = 0.5  # below this, the cost per batch outweighs the cost per sample
+_CACHE = "set cache= (a folder, or memory)"
+_PACK = "flash-data pack SOURCE -o NAME.pack"
 
 
 @dataclass
@@ -31,6 +33,9 @@ class Findings:
     through_dali: bool
     remote: bool
     cached: bool
+    cache_filling: bool
+    image_task: bool
+    max_side: int | None
     image_side: int | None
     output_side: int | None
 
@@ -54,41 +59,55 @@ def advise(found: Findings) -> str:
 
 
 def _read(found: Findings) -> str:
+    if found.cache_filling:
+        return "none yet. The cache is still filling: try more --seconds, and then a larger cache_bytes."
     if found.remote:
         return "keep local copies of the remote data: shard_cache= on fd.WebDataset, or `flash-data pack`."
-    if found.user_loading and not found.cached:
-        return "set cache= (a folder, or memory): your dataset or transform then runs once per sample."
-    if found.source == "LeRobot" and not found.cached:
-        return (
-            "set cache= (a folder, or memory): reading episodes means decoding their frames, again and again."
-        )
     if found.cached:
-        return "nothing, if the cache is still filling: run again with more --seconds to see it warm."
+        return "make the cached samples smaller, or keep the cache in memory or on a faster disk."
+    if found.user_loading:
+        return f"{_CACHE}: your dataset or transform then runs once per sample. Random steps go in augment=."
+    if found.source in ("LeRobot", "Sliced"):
+        return f"{_CACHE}: reading this source means decoding it, again in every epoch."
     if found.source in ("ImageFolder", "Coco", "Recordings"):
-        return "join the many small files into a pack, with `flash-data pack`."
-    return "reading is the limit: use faster storage, and store shards without compression."
+        return f"join the many small files into a pack: `{_PACK}`."
+    if found.source == "WebDataset":
+        return "reading is the limit: use faster storage, and store shards without compression."
+    return "read only the fields that the model needs, and raise batch_size if it can take more."
 
 
 def _decode(found: Findings) -> str:
-    if found.slow_because and found.image_side and not found.replaced_steps:
-        return f"get the fast path, which is off because {found.slow_because}."
-    if found.replaced_steps and found.image_side:
+    if found.image_task and found.slow_because is None:
+        return _decode_images(found)
+    if found.image_side and found.replaced_steps:
         return (
             f"leave {', '.join(found.replaced_steps)} to one of fd.vision's tasks, which decode only the "
             "crop, and do your own work in on_device."
         )
-    if found.image_side and found.output_side and found.image_side >= _OVERSIZED * found.output_side:
-        return (
-            f"store smaller images. They are about {found.image_side} pixels and the model takes "
-            f"{found.output_side}: `flash-data pack --max-resolution {2 * found.output_side}`."
-        )
-    if found.image_side and found.device != "cpu" and not found.through_dali:
+    if found.image_side:
+        return f"get the fast path, which is off because {found.slow_because}."
+    if found.cached:
+        return "more CPU cores: what is left runs after the cache."
+    return f"{_CACHE}, so that each sample is decoded and prepared only once."
+
+
+def _decode_images(found: Findings) -> str:
+    """On the fast path, where this stage is both decoding and resizing."""
+    stored, wanted = found.image_side, found.output_side
+    if found.through_dali and found.device == "cpu":
+        return "take flash_data.dali.Images off the source. Without a GPU, the native path is the faster."
+    if stored and wanted and min(stored, found.max_side or stored) >= _OVERSIZED * wanted:
+        why = f"Images are about {stored} pixels and the model takes {wanted}"
+        if found.cached:
+            return f"cache smaller images. {why}: give the Task max_side={2 * wanted}."
+        return f"store smaller images. {why}: `{_PACK} --max-resolution {2 * wanted}`."
+    if stored and wanted and wanted >= _OVERSIZED * stored:
+        return f"lower the Task's size: images of about {stored} pixels are being enlarged to {wanted}."
+    if not stored or found.cached or found.through_dali:
+        return "more CPU cores, or a smaller size for the Task."
+    if found.device != "cpu":
         return "decode on the GPU: wrap the source in flash_data.dali.Images."
-    if found.image_side and not found.replaced_steps:
-        return "if the data fits on a fast disk decoded, store it so: `flash-data pack --images raw`."
-    if not found.cached:
-        return "set cache= (a folder, or memory), so that each sample is decoded and prepared only once."
-    return "more CPU cores, or a larger cache_bytes if the cache is still missing after an epoch."
+    return f"if the data fits on a fast disk decoded, store it so: `{_PACK} --images raw`."
 
 
 def _augment(found: Findings) -> str:

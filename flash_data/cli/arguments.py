@@ -68,7 +68,7 @@ def _preview(commands: Any) -> argparse.ArgumentParser:
     command = _command(commands, "preview config.yaml -o batch.png", summary, details)
     _add_config(command)
     command.add_argument(
-        "-o", "--output", type=Path, default=Path("preview.png"), metavar="PNG", help="default: %(default)s"
+        "-o", "--output", type=_png, default="preview.png", metavar="PNG", help="default: %(default)s"
     )
     return command
 
@@ -145,7 +145,8 @@ def _add_source(command: argparse.ArgumentParser, *, every_stage: bool) -> None:
 
 
 def _add_config(command: argparse.ArgumentParser) -> None:
-    command.add_argument("config", metavar="CONFIG", type=Path, help="a LightningCLI config, in YAML")
+    text = "a LightningCLI config ending in .yaml, or the data's own path or URL"
+    command.add_argument("source", metavar="CONFIG", nargs="+", help=text)
     _add_stage(command, "the first it has")
     _add_model(command)
 
@@ -155,7 +156,7 @@ def _add_stage(command: argparse.ArgumentParser, default: str) -> None:
 
 
 def _add_model(command: argparse.ArgumentParser) -> None:
-    text = "the model's class path, where the config's `model:` has none"
+    text = "the model's class path, such as train.Classifier (default: the config's)"
     command.add_argument("--model", metavar="CLASS", help=text)
 
 
@@ -168,6 +169,12 @@ def _count(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"{text!r} is not a whole number above 0")
     return int(text)
+
+
+def _png(text: str) -> Path:
+    if not text.lower().endswith(".png"):
+        raise argparse.ArgumentTypeError(f"{text!r} does not end in .png")
+    return Path(text)
 
 
 def _duration(text: str) -> float:

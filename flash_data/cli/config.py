@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import argparse
 import os
 import re
 import sys
@@ -24,14 +25,23 @@ _ALTERNATIVES = re.compile(
     r"|Parser key \"(data|model)\":$)"
     r"|does not correspond to a subclass of Dataset"
 )
+_LATER_TRIES = re.compile(
+    r" (Type <class '[\w.]*Callable'> expects|Problem with given class_path 'flash_data\.Source').*"
+)
+_JARGON = (
+    (r'Parser key "([\w.]+)"', r"\1"),
+    (r"Problem with given class_path '([\w.]+)'", r"\1"),
+    (r"Type <class '[\w.]*Callable'> expects a function or a callable class: ", ""),
+    (r"a typing\.Literal", "one of "),
+)
 _SUBCOMMANDS = ("fit", "validate", "test", "predict")
 
 
 @dataclass
 class Config:
-    """`notes` says what was assumed; `accelerator` is the Trainer's."""
+    """`origin` names it in errors. `notes` says what was assumed; `accelerator` is the Trainer's."""
 
-    path: Path
+    origin: str
     data: DataModule
     model: Any
     accelerator: str
@@ -48,16 +58,31 @@ class Config:
         return self.data._task_for(stage, self.model)
 
     def assume_task(self, section: dict[str, Any]) -> None:
-        self.data._options["task"] = _build(self.path, "task", section)
-        self.notes.append(f"The config names no Task, so this uses {section['class_path']}.")
+        self.data._options["task"] = _build(self.origin, "task", section)
+        self.notes.append(f"No Task was named, so this uses {section['class_path']}.")
 
 
 def is_config(paths: list[str]) -> bool:
-    return len(paths) == 1 and paths[0].lower().endswith((".yaml", ".yml"))
+    found = any(path.lower().endswith((".yaml", ".yml")) for path in paths)
+    if found and len(paths) > 1:
+        raise ValueError("Give one config, or the paths of data, not several configs or both kinds.")
+    return found
 
 
-def load_config(path: Path, model_class: str | None = None, *, with_model: bool = True) -> Config:
-    sections = _read(path)
+def source_section(args: argparse.Namespace) -> Any:
+    """The paths on the command line, as a config would name them."""
+    paths = args.source[0] if len(args.source) == 1 else args.source
+    if getattr(args, "dots", "auto") == "auto":
+        return paths
+    return {"class_path": "flash_data.WebDataset", "init_args": {"urls": paths, "dots": args.dots}}
+
+
+def load_config(args: argparse.Namespace, *, with_model: bool = True) -> Config:
+    """The config that was named. Paths of data stand for one that has only them."""
+    if is_config(args.source):
+        origin, sections = args.source[0], _read(Path(args.source[0]))
+    else:
+        origin, sections = "the command line", {"data": {args.stage or "train": source_section(args)}}
     from flash_data.lightning.datamodule import DataModule
 
     if os.getcwd() not in sys.path:  # as for `python -m`, so that class paths find the user's own files
@@ -67,34 +92,42 @@ def load_config(path: Path, model_class: str | None = None, *, with_model: bool 
         from pytorch_lightning import seed_everything
 
         seed_everything(seed, verbose=False)
-    data = _build(path, "data", _with_class(sections["data"], "flash_data.DataModule"))
+    data = _build(origin, "data", _with_class(sections["data"], "flash_data.DataModule"))
     if not isinstance(data, DataModule):
-        raise ValueError(f"{path}: `data:` is a {type(data).__name__}, which is not an fd.DataModule.")
+        raise ValueError(f"{origin}: `data:` is a {type(data).__name__}, which is not an fd.DataModule.")
     data.prepare_data()
     data.setup("fit")
 
     model, notes, section = None, [], sections.get("model")
-    if with_model and (model_class or isinstance(section, str) or "class_path" in (section or {})):
-        model = _build(path, "model", _with_class(section, model_class))
+    if with_model and (args.model or isinstance(section, str) or "class_path" in (section or {})):
+        section = _with_class(section, None)
+        model = _build(origin, "model", {**section, "class_path": args.model or section["class_path"]})
     elif with_model and section and data._options["task"] is None:
         notes.append("`model:` has no class_path, so its Task is unknown. Name the class with --model.")
-    return Config(path, data, model, str((sections.get("trainer") or {}).get("accelerator", "auto")), notes)
+    return Config(origin, data, model, str((sections.get("trainer") or {}).get("accelerator", "auto")), notes)
 
 
-def _read(path: Path) -> dict[str, Any]:
+def _parse(path: Path) -> Any:
     if not path.is_file():
         raise FileNotFoundError(
             f"There is no config file {path}. `flash-data inspect` prints one for your data."
         )
     try:
-        sections = yaml.safe_load(decode_text(path.read_bytes(), file=str(path)))
+        return yaml.safe_load(decode_text(path.read_bytes(), file=str(path)))
     except (yaml.YAMLError, RecursionError) as error:
-        raise ValueError(f"{path} is not valid YAML: {error}") from error
+        where = str(error).replace('"<unicode string>", ', "")
+        raise ValueError(f"{path} is not valid YAML: {where}") from error
+
+
+def _read(path: Path) -> dict[str, Any]:
+    sections = _parse(path)
     if isinstance(sections, dict) and "data" not in sections:
         sections = next((sections[name] for name in _SUBCOMMANDS if name in sections), None)
     if not isinstance(sections, dict) or not isinstance(sections.get("data"), dict | str):
         raise ValueError(f"{path} has no `data:` section. `flash-data inspect` prints one for your data.")
-    for name, kinds in (("model", dict | str), ("trainer", dict)):
+    for name, kinds in (("model", dict | str), ("trainer", dict), ("data", dict | str)):
+        if isinstance(sections.get(name), str) and is_config([sections[name]]):  # a file of its own
+            sections[name] = _parse(path.parent / sections[name]) or {}
         if not isinstance(sections.get(name) or {}, kinds):
             raise ValueError(f"{path}: `{name}:` must hold names and values, not {sections[name]!r:.80}.")
     return sections
@@ -108,7 +141,7 @@ def _with_class(section: Any, default: str | None) -> dict[str, Any]:
     return section if "class_path" in section else {"class_path": default, "init_args": section}
 
 
-def _build(path: Path, name: str, section: dict[str, Any]) -> Any:
+def _build(origin: str, name: str, section: dict[str, Any]) -> Any:
     import jsonargparse
     from pytorch_lightning import LightningDataModule
     from torch.nn import Module
@@ -121,11 +154,16 @@ def _build(path: Path, name: str, section: dict[str, Any]) -> Any:
     try:
         return instantiate(parser.parse_object({name: section}))[name]
     except (jsonargparse.ArgumentError, ValueError) as error:
-        raise ValueError(f"{path}, in `{name}:`: {_gist(str(error))}") from error
+        raise ValueError(f"{origin}, in `{name}:`: {_gist(str(error))}") from error
 
 
 def _gist(message: str) -> str:
     """jsonargparse says why a value is none of the types it might have been. One of those is the reason."""
     lines = [line.strip().removeprefix("- ") for line in message.splitlines()]
     reasons = list(dict.fromkeys(line for line in lines if line and not _ALTERNATIVES.search(line)))
-    return " ".join(reasons) or message
+    # Once a class_path has given its reason, the rest is about types that the user did not mean.
+    before, problem, after = (" ".join(reasons) or message).partition("Problem with given class_path")
+    gist = before + problem + _LATER_TRIES.sub("", after)
+    for jargon, plain in _JARGON:
+        gist = re.sub(jargon, plain, gist)
+    return gist

@@ -32,15 +32,20 @@ _LOOKED_AT = 8
 
 
 def run(args: argparse.Namespace) -> Report:
-    config = load_config(args.config, args.model)
+    config = load_config(args)
     stage = config.stages(args.stage)[0]
-    assume_task(config, stage)
+    if not assume_task(config, stage):
+        raise ValueError(
+            "The samples differ in shape, and no built-in Task fits them. "
+            "Name one in a config: as `task:` under `data:`, or by the model's configure_task."
+        )
     device = _device(args.device, config)
     alone: dict[str, Any] = {"rank": 0, "world_size": 1, "device": device}
     loaders = config.data._build(stage, config.model, None, **alone)
     with next(iter(loaders.values())) as loader:
         timing = _measure(loader, args)
-        findings = _examine(loader, config, device, timing.pop("stages"))
+        filling = timing["cache_misses"] > timing["cache_hits"]
+        findings = _examine(loader, config, device, timing.pop("stages"), filling)
     data = {"stage": stage, **timing, **dataclasses.asdict(findings), "advice": advise(findings)}
     data |= {"fast_path": findings.slow_because is None, "notes": config.notes}
     return Report(data, _lines(data))
@@ -89,12 +94,15 @@ def _measure(loader: Loader, args: argparse.Namespace) -> dict[str, Any]:
     }
 
 
-def _examine(loader: Loader, config: Config, device: str, stages: dict[str, float]) -> Findings:
+def _examine(
+    loader: Loader, config: Config, device: str, stages: dict[str, float], filling: bool
+) -> Findings:
     source, task, options = loader.source, loader.task, config.data._options
     batched = loader._traits.batched
     sides = [] if batched else _image_sides(loader)
     replaced = [] if batched else [step for step in STEPS if not is_ours(getattr(task, step))]
     through_dali = "_render" in vars(task)  # which fd.dali.Images puts there
+    user_augment = loader._train and options["augment"] is not None
     slow_because = None
     if replaced:
         slow_because = f"your code replaces the Task's {', '.join(replaced)}, so samples go step by step"
@@ -102,6 +110,8 @@ def _examine(loader: Loader, config: Config, device: str, stages: dict[str, floa
         slow_because = images.fast_path()
     elif sides and not isinstance(task, ImageTask):
         slow_because = "the Task is not one of fd.vision's, so every image is decoded whole"
+    elif sides and user_augment and options["cache"] is None:
+        slow_because = "augment= needs whole images, so more than the crop is decoded"
     shards = plain_view(source)._shards() if isinstance(source, ShardedSource) else []
     size = getattr(task, "size", None)
     return Findings(
@@ -116,13 +126,16 @@ def _examine(loader: Loader, config: Config, device: str, stages: dict[str, floa
         slow_because=slow_because,
         replaced_steps=replaced,
         user_loading=loader._traits.user_code,
-        user_augment=loader._train and options["augment"] is not None,
+        user_augment=user_augment,
         user_task=not batched and task._runs_user_code(),
         threads_only=loader._traits.threads_only,
         batched=batched,
         through_dali=through_dali,
         remote=bool(shards) and not remote.is_local(shards[0].name),
         cached=options["cache"] is not None,
+        cache_filling=filling,
+        image_task=isinstance(task, ImageTask),
+        max_side=getattr(task, "max_side", None),
         image_side=round(statistics.median(sides)) if sides else None,
         output_side=max(size) if isinstance(size, tuple) else None,
     )

@@ -54,6 +54,8 @@ class Field:
 def leaves(value: Any, name: str = "", depth: int = 0) -> Iterator[tuple[str, Any]]:
     if isinstance(value, tuple) and depth == 0:
         value = dict(enumerate(value))
+    if isinstance(value, np.ndarray) and value.dtype.names and name:
+        value = {column: value[column] for column in value.dtype.names}
     if isinstance(value, Mapping) and value and depth < _DEEPEST and (depth == 0 or len(value) <= _WIDEST):
         for key, item in value.items():
             yield from leaves(item, f"{name}.{key}" if name else str(key), depth + 1)
@@ -79,27 +81,34 @@ def _look(value: Any) -> tuple[str, tuple[int, ...] | None, np.ndarray | None]:
         array = np.asarray(value)
     except (ValueError, TypeError, RuntimeError):  # ragged
         return kind, (len(value),), None  # type: ignore[arg-type]
-    if array.dtype.names:
-        kind = f"records ({', '.join(array.dtype.names)})"
-    elif isinstance(value, np.ndarray):
+    if isinstance(value, np.ndarray):
         kind = f"{array.dtype} array"
     return kind, array.shape, array if array.dtype.kind in "biuf" else None
 
 
-def fitting_task(fields: dict[str, dict[str, Any]]) -> dict[str, Any] | None:
+def fitting_task(fields: dict[str, dict[str, Any]], source: Any) -> dict[str, Any] | None:
     """A built-in Task that reads samples with these fields, as a config would name it."""
     last = {name.rpartition(".")[2] for name in fields}
     if {"episode_index", "timestamp"} <= last:
         return {"class_path": "flash_data.episodes.Policy"}
-    if "events" in fields:
-        frames = {"class_path": "flash_data.events.ToFrame", "init_args": {"n_time_bins": 3}}
+    if {"events.x", "events.y"} <= fields.keys():
+        options: dict[str, Any] = {"n_time_bins": 3}
+        if getattr(source, "sensor_size", None) is None:
+            seen = [(fields[name]["range"] or [0, 0])[1] + 1 for name in ("events.x", "events.y")]
+            options["sensor_size"] = [*seen, 2]
+        frames = {"class_path": "flash_data.events.ToFrame", "init_args": options}
         kind = "Detection" if "boxes" in fields else "Classification"
         return {"class_path": f"flash_data.events.{kind}", "init_args": {"representation": frames}}
-    if sum(found["type"].endswith(" image") for found in fields.values()) != 1:
+    if sum(map(_is_image, fields.values())) != 1:
         return None
-    if "boxes" in last:
+    if {"boxes", "labels"} <= last:
         return {"class_path": "flash_data.vision.Detection"}
     return {"class_path": "flash_data.vision.Classification"} if last & {"label", "cls", "1"} else None
+
+
+def _is_image(found: dict[str, Any]) -> bool:
+    pixels = found["type"] == "uint8 array" and len(found["shape"]) == 3 and found["shape"][2] == 3
+    return pixels or " image" in found["type"]
 
 
 def describe(samples: Sequence[Any]) -> dict[str, dict[str, Any]]:

@@ -9,7 +9,7 @@ from typing import Any
 
 import yaml
 
-from flash_data.cli.config import is_config
+from flash_data.cli.config import is_config, source_section
 from flash_data.cli.fields import describe, fitting_task, leaves
 from flash_data.cli.opening import innermost, kind_of, open_sources, plain_view, quick_samples
 from flash_data.cli.report import Report, counted, fault, in_bytes, printable, progress, table
@@ -21,6 +21,7 @@ from flash_data.sources.sizes import approximate_size
 from flash_data.sources.webdataset import WebDataset
 
 _CLASSES_SHOWN = 8
+_TRAITS = ("sensor_size", "fps")
 _UNBALANCED = 4  # the largest shard against the median
 
 
@@ -41,7 +42,7 @@ def run(args: argparse.Namespace) -> Report:
     finally:
         source._close()
     fields = describe(samples)
-    task = fitting_task(fields)
+    task = fitting_task(fields, innermost(source))
     data = {
         "format": kind_of(source),
         "unit": "batches" if source._traits().batched else "samples",
@@ -50,6 +51,7 @@ def run(args: argparse.Namespace) -> Report:
         "mean_sample_bytes": round(statistics.mean(map(approximate_size, samples))) if samples else None,
         "shards": shards,
         "classes": None if source.classes is None else list(source.classes),
+        **{name: getattr(innermost(source), name, None) for name in _TRAITS},
         "fields": fields,
         "task": task,
         "yaml": None if is_config(args.source) else _yaml(args, task),
@@ -88,9 +90,7 @@ def _shards(source: Source) -> dict[str, Any]:
 
 def _yaml(args: argparse.Namespace, task: dict[str, Any] | None) -> str:
     paths = [redact(path) for path in args.source]
-    train: Any = paths[0] if len(paths) == 1 else paths
-    if args.dots != "auto":
-        train = {"class_path": "flash_data.WebDataset", "init_args": {"urls": train, "dots": args.dots}}
+    train = source_section(argparse.Namespace(source=paths, dots=args.dots))
     section = {"data": {"train": train, "batch_size": 32}}
     encoding = getattr(sys.__stdout__, "encoding", None) or ""
     readable = encoding.lower().startswith("utf") and all(path.isprintable() for path in paths)
@@ -103,8 +103,14 @@ def _yaml(args: argparse.Namespace, task: dict[str, Any] | None) -> str:
 
 def _notes(args: argparse.Namespace, source: Source, data: dict[str, Any]) -> list[str]:
     notes = []
-    if data["samples"] is None and isinstance(source, WebDataset):
+    if data["samples"] is None and isinstance(source, WebDataset) and data["sampled"]:
         notes.append("Loaders have no len() until `flash-data index` has counted the shards.")
+    if "events.x" in data["fields"] and data["sensor_size"] is None:
+        notes.append(
+            "No header gives the sensor's size. The Task's is a guess from the events that were read."
+        )
+    if data["yaml"] and data["format"] == "LeRobot":
+        notes.append("For windows of steps, name flash_data.episodes.LeRobot with its delta_timestamps.")
     sizes = (data["shards"] or {}).get("sizes")
     if sizes and sizes["greatest"] > _UNBALANCED * sizes["median"]:
         notes.append("The shards are uneven. That loses no sample, but ranks must pass more between them.")
@@ -123,6 +129,7 @@ def _lines(data: dict[str, Any], bad: list[DataError]) -> list[str]:
     if classes := data["classes"]:
         more = ", ..." if len(classes) > _CLASSES_SHOWN else ""
         facts.append(("classes", f"{len(classes):,}: {', '.join(map(str, classes[:_CLASSES_SHOWN]))}{more}"))
+    facts += [(name.replace("_", " "), str(data[name])) for name in _TRAITS if data[name] is not None]
     lines = table(facts)
     if data["fields"]:
         rows = [_field_row(name, field, data["sampled"]) for name, field in data["fields"].items()]

@@ -42,9 +42,11 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _describe(error: Exception) -> str:
+    # A note of one line names the sample; a longer one is a worker's traceback.
+    text = "\n".join([str(error), *(note for note in getattr(error, "__notes__", ()) if "\n" not in note)])
     if isinstance(error, DataError | OSError | ValueError | ImportError):
-        return str(error)
-    return f"{type(error).__name__}: {error}\n(--traceback shows where it was raised)"
+        return text
+    return f"{type(error).__name__}: {text}\n(--traceback shows where it was raised)"
 
 
 def _write(text: str, *, error: bool = False) -> None:

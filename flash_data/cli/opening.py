@@ -6,7 +6,6 @@ import argparse
 import contextlib
 import sys
 from collections.abc import Iterator, Mapping, Sequence
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,10 +16,12 @@ from flash_data.cli.fields import describe, fitting_task
 from flash_data.errors import DataError
 from flash_data.sources.base import Chunk, Epoch, IndexedSource, Source
 from flash_data.sources.convert import as_source
+from flash_data.sources.sizes import approximate_size
 from flash_data.sources.wrapper import Wrapper
 from flash_data.task import is_ours
 
 _SAMPLED_SHARDS = 8
+_SAMPLED_BYTES = 256 << 20  # a sample may be a whole recording
 _PLAIN_PASS = Epoch(batch_size=32)
 
 
@@ -33,7 +34,7 @@ class Opened(NamedTuple):
 
 
 def open_sources(args: argparse.Namespace, *, every_stage: bool, with_task: bool = False) -> list[Opened]:
-    if not is_config(args.source):
+    if not is_config(args.source) and not (with_task and args.model):
         if args.stage:
             raise ValueError("--stage picks among a config's data, but SOURCE is not a .yaml file.")
         if args.dots == "auto":
@@ -43,7 +44,7 @@ def open_sources(args: argparse.Namespace, *, every_stage: bool, with_task: bool
         return [Opened("", WebDataset(args.source, dots=args.dots))]
     from flash_data.loading.tasks import own_task
 
-    config = load_config(Path(args.source[0]), args.model if with_task else None, with_model=with_task)
+    config = load_config(args, with_model=with_task)
     opened = []
     for stage in config.stages(args.stage)[: None if every_stage else 1]:
         task = config.task(stage) if with_task else None
@@ -52,15 +53,22 @@ def open_sources(args: argparse.Namespace, *, every_stage: bool, with_task: bool
     return opened if every_stage else opened[:1]
 
 
-def assume_task(config: Config, stage: str) -> None:
-    """Where neither the model nor `data:` names a Task, take the built-in one that fits, and say so."""
+def assume_task(config: Config, stage: str) -> bool:
+    """Where neither the model nor `data:` names a Task, take the built-in one that fits, and say so.
+
+    False if none fits, and the samples differ too much for the default one to stack them.
+    """
     source = next(iter(_named(config, stage).values()))
     if config.model is not None or config.task(stage) is not None or source._traits().batched:
-        return
-    samples = [sample for sample in quick_samples(source, 4) if not isinstance(sample, DataError)]
+        return True
+    samples = [sample for sample in quick_samples(source, 16) if not isinstance(sample, DataError)]
     with contextlib.suppress(DataError):  # the loader will name the sample
-        if section := fitting_task(describe(samples)):
-            config.assume_task(section)
+        fields = describe(samples)
+        if not (section := fitting_task(fields, innermost(source))):
+            shapes = [found["shape"] for found in fields.values() if found["type"] != "bytes"]
+            return all(isinstance(axis, int) for shape in shapes for axis in shape)
+        config.assume_task(section)
+    return True
 
 
 def _named(config: Config, stage: str) -> dict[str, Source]:
@@ -129,6 +137,15 @@ def located(error: Exception, source: Source, ref: Any) -> DataError:
 
 def quick_samples(source: Source, most: int) -> Iterator[Any]:
     """Up to `most` samples or DataErrors from all over the source, after a bounded read."""
+    room = _SAMPLED_BYTES
+    for sample in _spread(source, most):
+        yield sample
+        room -= approximate_size(sample)
+        if room <= 0:
+            return
+
+
+def _spread(source: Source, most: int) -> Iterator[Any]:
     if isinstance(source, IndexedSource):
         size = len(source)
         for index in np.unique(np.linspace(0, size - 1, min(most, size)).astype(np.int64)):

@@ -11,9 +11,11 @@ from flash_data.cli.report import Report, progress
 
 def run(args: argparse.Namespace) -> Report:
     with progress(args, "Loading the config", 2, "steps") as bar:
-        config = load_config(args.config, args.model)
+        config = load_config(args)
         stage = config.stages(args.stage)[0]
-        assume_task(config, stage)
+        if not assume_task(config, stage):
+            config.data._options["task"] = list
+            config.notes.append("No Task was named and the samples differ in shape, so they are not stacked.")
         bar.set_description("Drawing a batch")
         bar.update()
         args.output.parent.mkdir(parents=True, exist_ok=True)

@@ -1,5 +1,6 @@
 """The DataModule: introduces sources, the model's Task and the Loader to each other and to Lightning."""
 
+import itertools
 import logging
 import warnings
 from collections.abc import Callable, Mapping
@@ -164,6 +165,7 @@ class DataModule(AnyDataModule):
         if self._run is not None and earlier is not None and earlier.trainer is trainer:
             self._run.bookmark = earlier.bookmark  # for a checkpoint saved after `fit` and then `test`
         if trainer is not None:
+            self._forget_own_sources()
             others = [callback for callback in trainer.callbacks if not isinstance(callback, Keeper)]
             trainer.callbacks = [Keeper(), *others]
             warnings.filterwarnings("ignore", "You have overridden `transfer_batch_to_device` in both")
@@ -176,8 +178,7 @@ class DataModule(AnyDataModule):
         return [] if fitting and not self._open("val") else self._dataloaders("val")
 
     def _may_validate(self) -> bool:
-        overridden = getattr(self.val_source, "__func__", None) is not DataModule.val_source
-        return overridden or self._given["val"] is not None or self.trainer.state.fn != "fit"
+        return self._overrides("val") or self._given["val"] is not None or self.trainer.state.fn != "fit"
 
     val_dataloader = UnlessAbsent(_val_dataloader, _may_validate)  # type: ignore[assignment]
     on_before_batch_transfer = UnlessAbsent(None, bool)  # type: ignore[assignment]
@@ -227,6 +228,14 @@ class DataModule(AnyDataModule):
     def _running(self) -> bool:
         return self._run is not None and self.trainer.state.status == "running"
 
+    def _overrides(self, stage: str) -> bool:
+        name = f"{stage}_source"
+        return getattr(getattr(self, name), "__func__", None) is not getattr(DataModule, name)
+
+    def _forget_own_sources(self) -> None:
+        """`setup` is about to run again, or the next fold to begin, and `*_source` may answer otherwise."""
+        self._sources = {stage: found for stage, found in self._sources.items() if not self._overrides(stage)}
+
     def _open(self, stage: str, afresh: bool = False) -> dict[str | None, Source]:
         """A stage's sources by name; a lone one has the name None."""
         if stage not in STAGES:
@@ -235,6 +244,9 @@ class DataModule(AnyDataModule):
             given = _checked(getattr(self, f"{stage}_source")(), stage)
             named = given if isinstance(given, Mapping) else {} if given is None else {None: given}
             self._sources[stage] = {name: as_source(source) for name, source in named.items()}
+            for other in ("val", "test"):
+                if stage in ("train", other):
+                    _warn_if_labels_differ(self._sources, other)
         return self._sources[stage]
 
     def _dataloaders(self, stage: str) -> Any:
@@ -310,6 +322,20 @@ def _checked(given: Any, stage: str) -> Any:
     if isinstance(given, Mapping) and stage == "train":
         raise TypeError("Training takes one source, not a dict. Join several with fd.Mix([...]).")
     return given
+
+
+def _warn_if_labels_differ(opened: dict[str, dict[str | None, Source]], stage: str) -> None:
+    for train, other in itertools.product(opened.get("train", {}).values(), opened.get(stage, {}).values()):
+        ours, theirs = (list(() if source.classes is None else source.classes) for source in (train, other))
+        known = set(ours)
+        for label, name in enumerate(theirs):
+            if name in known and name != "N/A" and ours[label : label + 1] != [name]:
+                log.warning(
+                    "The %s data gives %r the label %d, and the training data %d, so metrics will be wrong. "
+                    "Pass the training source's classes= to its ImageFolder, or map its labels.",
+                    *(stage, name, label, ours.index(name)),
+                )
+                break
 
 
 def _unnamed(named: dict[str | None, Any]) -> Any:

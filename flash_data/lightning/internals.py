@@ -9,6 +9,8 @@ from __future__ import annotations
 import inspect
 from typing import Any, NamedTuple
 
+import torch
+
 
 class Counters(NamedTuple):
     """The fit loop's counters just after a training batch.
@@ -35,6 +37,33 @@ def counters(trainer: Any) -> Counters:
 
 def at_last_batch(trainer: Any) -> bool:
     return trainer.fit_loop.epoch_loop._num_ready_batches_reached()
+
+
+def end_epoch_here(trainer: Any) -> None:
+    """Lightning takes `limit_train_batches` for an unsized loader's length. Where the data ends sooner, it
+    would leave out the epoch's last optimizer step, its schedulers and its validation."""
+    trainer.fit_loop.epoch_loop.batch_progress.is_last_batch = True
+    if isinstance(trainer.val_check_interval, float) and trainer.val_check_interval == 1.0:
+        trainer.val_check_batch = float("inf")  # which means: at the last batch, whatever its number
+
+
+def latest_metrics(trainer: Any) -> dict[str, float]:
+    # Not `trainer.callback_metrics`, which may make a collective.
+    metrics = trainer._logger_connector._callback_metrics
+    return {name: float(v) for name, v in metrics.items() if isinstance(v, torch.Tensor) and v.numel() == 1}
+
+
+def restore_metrics(trainer: Any, metrics: dict[str, float]) -> None:
+    """A resumed epoch may end without another batch, and EarlyStopping raises if its metric is missing."""
+    for name, value in metrics.items():
+        tensor = torch.tensor(value, device=trainer.strategy.root_device)
+        trainer._logger_connector._callback_metrics.setdefault(name, tensor)
+
+
+def keep_reload_schedule(trainer: Any) -> None:
+    """Reload in the epochs in which the unbroken run did, rather than counting from this one."""
+    if every := trainer.reload_dataloaders_every_n_epochs:
+        trainer.fit_loop._last_train_dl_reload_epoch = trainer.current_epoch // every * every
 
 
 def step_takes_iterator(trainer: Any) -> bool:
@@ -93,7 +122,8 @@ def continue_epoch(trainer: Any, batch: int, last: bool, validation_may_be_due: 
     fit_loop.epoch_progress.increment_ready()
     fit_loop.epoch_progress.increment_started()
     epoch_loop.batch_progress.current.load_state_dict(_all(batch))
-    epoch_loop.batch_progress.is_last_batch = last
+    if last:
+        end_epoch_here(trainer)
     for loop in (fit_loop, epoch_loop, val_loop):
         loop._restarting = True
     fit_loop.update_restart_stage()

@@ -39,7 +39,7 @@ class Keeper(AnyCallback):
 
     def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
         if "loops" in checkpoint and (run := _run_of(trainer)) and (state := saved_state(run)):
-            checkpoint[CHECKPOINT_KEY] = state
+            checkpoint[CHECKPOINT_KEY] = {**state, "metrics": internals.latest_metrics(trainer)}
 
     def on_load_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
         if (run := _run_of(trainer)) is None:
@@ -47,6 +47,7 @@ class Keeper(AnyCallback):
         state = checkpoint.get(CHECKPOINT_KEY)
         run.resume = run.bookmark = Bookmark.from_state(state) if state else None
         if run.resume is not None:
+            run.resumed_metrics = checkpoint[CHECKPOINT_KEY].get("metrics", {})
             internals.rewind_to_epoch_start(trainer, checkpoint, run.resume.counters)
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
@@ -69,6 +70,8 @@ class Keeper(AnyCallback):
             _settle(run)
             run.step_began_at = trainer.global_step
             _take_in_hand(run, "train", 0, claim=False)
+            if run.in_hand and run.in_hand[0] is trainer.train_dataloader and run.in_hand[1].position.ended:
+                internals.end_epoch_here(trainer)
 
     def on_train_batch_end(
         self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int
@@ -133,6 +136,7 @@ def _run_of(trainer: Any) -> Run | None:
 def _resume(run: Run, loader: TrainerLoader, bookmark: Bookmark) -> None:
     trainer = run.trainer
     position = loader.position_at(bookmark)
+    internals.keep_reload_schedule(trainer)
     if loader.has_begun and loader.began_from is not bookmark:
         internals.restart_iterator(trainer)
     if bookmark.phase == "between" or not (position.mid_epoch or position.ended):
@@ -140,6 +144,7 @@ def _resume(run: Run, loader: TrainerLoader, bookmark: Bookmark) -> None:
         run.bookmark = _between_epochs(loader, bookmark.counters)
         return
     batch = bookmark.counters.batch
+    internals.restore_metrics(trainer, run.resumed_metrics)
     if not position.ended:
         if loader._count() is not None and trainer.num_training_batches == len(loader):
             batch = position.step  # another number, if the batches are now of another size

@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+import logging
 import time
 from collections import Counter
 from typing import Any
 
+from flash_data.lightning import internals
 from flash_data.lightning.packages import AnyCallback
+
+log = logging.getLogger("flash_data")
 
 
 class DataMonitor(AnyCallback):
@@ -24,17 +28,22 @@ class DataMonitor(AnyCallback):
             raise ValueError(f"every_n_steps must be at least 1, not {every_n_steps}.")
         self._every = every_n_steps
         self._before: Counter[str] = Counter()
-        self._loader_id: int | None = None
-        self._steps = 0
+        self._figures: object = None
+        self._steps = self._logged_step = 0
         self._since = self._paused = 0.0
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
-        self._mark(self._loader(trainer))
+        loader = self._loader(trainer)
+        if trainer.is_global_zero and (loader is None or not trainer.loggers):
+            missing = "batches from flash_data" if loader is None else "logger"
+            log.warning("DataMonitor logs nothing, because the Trainer has no %s.", missing)
+        self._mark(loader)
 
     def on_train_batch_end(
         self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
         self._steps += 1
+        self._logged_step = internals.counters(trainer).logged  # the one that `self.log` writes to
         if self._steps >= (self._every or trainer.log_every_n_steps or float("inf")):
             self._log(trainer)
 
@@ -55,15 +64,16 @@ class DataMonitor(AnyCallback):
         return loader if hasattr(loader, "_figures") else None
 
     def _mark(self, loader: Any) -> None:
+        self._figures = loader and loader._figures
         self._before = Counter(loader._figures if loader else {})
-        self._loader_id, self._steps, self._since = id(loader), 0, time.perf_counter()
+        self._steps, self._since = 0, time.perf_counter()
 
     def _log(self, trainer: Any) -> None:
         loader, seconds = self._loader(trainer), time.perf_counter() - self._since
         if loader is None:
             return
         new = Counter(loader._figures)
-        if id(loader) == self._loader_id:  # a reloaded one counts from zero
+        if loader._figures is self._figures:  # a reloaded one counts from zero
             new.subtract(self._before)
         metrics = {
             "data/samples_per_second": new["samples"] / seconds,
@@ -73,5 +83,5 @@ class DataMonitor(AnyCallback):
         if lookups := new["cache_hits"] + new["cache_misses"]:
             metrics["data/cache_hit_share"] = new["cache_hits"] / lookups
         for logger in trainer.loggers:
-            logger.log_metrics(metrics, step=trainer.global_step)
+            logger.log_metrics(metrics, step=self._logged_step)
         self._mark(loader)

@@ -133,9 +133,9 @@ def _image_tiles(
         if index < len(boxes):
             scale = np.tile(frames[0].size, 2) / (1 if normalised else np.tile(clip.shape[2:0:-1], 2))
             _draw_boxes(frames[0], boxes[index] * scale, names, xyxy)
-            caption += f"  boxes read as {'xyxy' if xyxy else 'xywh'}"
+            caption += f": boxes read as {'xyxy' if xyxy else 'xywh'}"
         elif len(names) == 1:
-            caption += f"  {names[0]}"
+            caption += f": {names[0]}"
         strip = _flow(frames, gap=2)
         tiles.append(_stack([strip, _text(caption, strip.width)], gap=0))
     return tiles
@@ -192,7 +192,7 @@ def _plot(series: np.ndarray, caption: str) -> Image.Image:
     for number, column in enumerate(series.T.astype(np.float64)):
         ys = 4 + (image.height - 9) * (high - column) / ((high - low) or 1)
         draw.line(list(zip(xs.tolist(), ys.tolist(), strict=True)), fill=_COLOURS[number % len(_COLOURS)])
-    return _stack([image, _text(f"{caption}  {low:.3g} to {high:.3g}", _TILE)], gap=0)
+    return _stack([image, _text(f"{caption}: {low:.3g} to {high:.3g}", _TILE)], gap=0)
 
 
 def _table(fields: dict[str, Any]) -> Image.Image:
@@ -234,7 +234,10 @@ def _font(size: int) -> ImageFont.FreeTypeFont | ImageFont.ImageFont:
 
 def _text(text: str, width: int = _WIDTH - 2 * _GAP) -> Image.Image:
     image = Image.new("RGB", (width, _LINE), _PAPER)
-    ImageDraw.Draw(image).text((0, 1), " ".join(text[:300].split()), fill=_INK, font=_font(13))
+    text, font = " ".join(text[:200].split()), _font(13)
+    while len(text) > 3 and font.getlength(text) > width:
+        text = f"{text[: min(len(text) - 4, int(len(text) * width / font.getlength(text)))]}..."
+    ImageDraw.Draw(image).text((0, 1), text, fill=_INK, font=font)
     return image
 
 

@@ -43,6 +43,7 @@ class Run:
     def __init__(self, trainer: Any) -> None:
         self.trainer = trainer
         self.resume: Bookmark | None = None
+        self.resumed_metrics: dict[str, float] = {}
         self.bookmark: Bookmark | None = None
         self.step_began_at: int | None = None
         self.length_was_needed = False
@@ -124,7 +125,9 @@ class TrainerLoader(StageLoader):
     def position_at(self, bookmark: Bookmark) -> Position:
         # A reloading Trainer may well be given other data in each epoch.
         may_differ = bookmark.phase == "between" and self._run.trainer.reload_dataloaders_every_n_epochs
-        return bookmark.position if may_differ else self._resumed(bookmark.position, bookmark.identity)
+        if may_differ:
+            return bookmark.position
+        return self._renumbered(self._resumed(bookmark.position, bookmark.identity))
 
     def epoch_start(self, epoch: int) -> Position:
         return Position(0 if self._run.trainer.overfit_batches else epoch)

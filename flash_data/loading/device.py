@@ -11,10 +11,16 @@ from typing import Any
 import torch
 
 
+def with_index(device: torch.device) -> torch.device:
+    # The current CUDA device is a setting of this thread, which the workers do not share.
+    bare = device.type == "cuda" and device.index is None
+    return torch.device("cuda", torch.cuda.current_device()) if bare else device
+
+
 def pinned(batch: Any, device: torch.device) -> Any:
     def pin(value: Any) -> Any:
         ordinary = isinstance(value, torch.Tensor) and value.is_cpu and value.layout == torch.strided
-        return value.pin_memory() if ordinary else value
+        return value.pin_memory() if ordinary and 0 not in value.stride() else value  # an expanded one raises
 
     with torch.cuda.device(device):  # or this thread would open a context on GPU 0
         return _walk(batch, pin)
@@ -53,13 +59,13 @@ def _walk(value: Any, change: Callable[[Any], Any]) -> Any:
         for key, item in value.items():
             result[key] = _walk(item, change)
         return result
+    if callable(getattr(value, "to", None)):  # before tuples: a PackedSequence keeps a part on the CPU
+        return change(value)
     if isinstance(value, list | tuple):
         if not value or (isinstance(value[0], str | bytes) and len(set(map(type, value))) == 1):
             return value
         items = [_walk(item, change) for item in value]
         return value._make(items) if hasattr(value, "_make") else type(value)(items)
-    if callable(getattr(value, "to", None)):
-        return change(value)
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         result = copy.copy(value)
         for field in dataclasses.fields(value):

@@ -143,6 +143,9 @@ class Lane:
                 if self._skip is None:
                     raise
                 self._skip(error)
+            except Exception as error:
+                error.add_note(f"While reading {self.reading}.")
+                raise
             mark = None
             yield None
 

@@ -17,14 +17,14 @@ from flash_data.counters import collecting
 from flash_data.errors import DataError
 from flash_data.loading import options
 from flash_data.loading.context import Context
-from flash_data.loading.device import pinned, to_device
+from flash_data.loading.device import pinned, to_device, with_index
 from flash_data.loading.executors import Executor, InProcess, default_workers
 from flash_data.loading.indexed import indexed_steps
 from flash_data.loading.passes import Delivery, Pass
 from flash_data.loading.peers import Peers
 from flash_data.loading.position import Identity, Position, from_state, settle, to_state
 from flash_data.loading.processes import Processes
-from flash_data.loading.progress import Progress
+from flash_data.loading.progress import Layout, Progress
 from flash_data.loading.ranks import Ranks, find_ranks
 from flash_data.loading.resources import Resources
 from flash_data.loading.sharded import ShardedEpoch, layout_for, obstacles
@@ -108,7 +108,7 @@ class Loader:
         self._timeout, self._on_data_change = timeout, on_data_change
         self._given_ranks = rank, world_size, group
         find_ranks(*self._given_ranks)  # refuses bad ones now
-        self._device = None if device is None else _indexed(torch.device(device))
+        self._device = None if device is None else with_index(torch.device(device))
         self._equal_steps = False
         self._traits = self.source._traits()
 
@@ -233,14 +233,11 @@ class Loader:
         return "train" if self._train else "val"
 
     def _starting_position(self) -> Position:
-        return self._start
+        return self._renumbered(self._start)
 
     def _hand_out(self, delivery: Delivery) -> Any:
-        return (
-            delivery.batch
-            if self._device is None
-            else self._on_device(self._copy(delivery.batch, self._device))
-        )
+        batch = delivery.batch
+        return batch if self._device is None else self._on_device(self._copy(batch, self._device))
 
     # Setting up.
 
@@ -267,7 +264,8 @@ class Loader:
             seeding = "own" if self._workers else "borrowed"
         collates = not (uses_task and isinstance(task, CollateTask) and task.needs_main_process)
         task._pin_memory = self._is_cuda and (executor == "thread" or self._workers == 0)
-        return BatchMaker(self._fed, task, augment and with_rng(augment), prepared, collates, skip, seeding)
+        augment = None if augment is None else with_rng(augment)
+        return BatchMaker(self._fed, task, augment, prepared, collates, skip, seeding)
 
     def _make_executor(self) -> Executor:
         finish = functools.partial(_finish, self._device if self._is_cuda and self._maker.collates else None)
@@ -309,20 +307,23 @@ class Loader:
             return None
         return self._fed._for_epoch(self._context(self._position.epoch).epoch)._count()
 
+    def _layout(self) -> Layout:
+        return layout_for(self._traits, self._context(0), self._ranks.members is not None)
+
     def _resumed(self, position: Position, identity: Identity) -> Position:
         changes = self._identity.differences(identity)
         if position.shards is not None and not changes:
-            layout = layout_for(self._traits, self._context(position.epoch), self._ranks.members is not None)
-            changes = obstacles(Progress.from_state(position.shards).layout, layout, self._traits)
-        position = settle(position, changes, self._on_data_change)
-        samples = self._count()
-        if samples is None or not position.mid_epoch:
+            changes = obstacles(Progress.from_state(position.shards).layout, self._layout(), self._traits)
+        return settle(position, changes, self._on_data_change)
+
+    def _renumbered(self, position: Position) -> Position:
+        """Number the steps so that the last is still the loader's len(), whatever the batches were before."""
+        if not position.mid_epoch or (samples := self._count()) is None:
             return position
-        # Number the steps so that the last one is still the loader's len(), whatever the batches were before.
         left = self._geometry.count_steps(samples - position.samples)
         if not left:
             return position.finished()
-        if position.shards is not None and Progress.from_state(position.shards).layout == layout:
+        if position.shards is not None and Progress.from_state(position.shards).layout == self._layout():
             return position
         return replace(position, step=self._geometry.count_steps(samples) - left)
 
@@ -386,9 +387,3 @@ def _finish(pin_for: torch.device | None, made: Made) -> Made:
     if pin_for is not None:
         made.batch = pinned(made.batch, pin_for)
     return made
-
-
-def _indexed(device: torch.device) -> torch.device:
-    # The current CUDA device is a setting of this thread, which the workers do not share.
-    bare = device.type == "cuda" and device.index is None
-    return torch.device("cuda", torch.cuda.current_device()) if bare else device

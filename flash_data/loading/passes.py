@@ -44,7 +44,7 @@ class Pass:
         self._steps, self._maker, self._executor, self._context = steps, maker, executor, context
         self._ahead = ahead
         self._queue: deque[tuple[Step, Pending | None]] = deque()
-        self._taken = 0
+        self._taken, self._emptied = 0, False
         self._last_good: Job | None = None
 
     def next(self) -> Delivery | None:
@@ -52,6 +52,7 @@ class Pass:
         while True:
             self._plan()
             if not self._queue:
+                self._check_some_were_good()
                 return None
             step, pending = self._queue.popleft()
             self._taken += 1
@@ -62,6 +63,7 @@ class Pass:
                 self._last_good = job.part(0, 1)
                 batch = made.batch if self._maker.collates else self._maker.collate_here(made.batch, job)
                 return Delivery(batch, job, step.position)
+            self._emptied |= made is not None
             if self._context.equal_steps:
                 raise DataError(
                     "a whole evaluation batch was skipped, and this strategy hangs on uneven steps",
@@ -74,6 +76,14 @@ class Pass:
             if pending is not None:
                 self._executor.abandon(pending)
         self._steps.close()
+
+    def _check_some_were_good(self) -> None:
+        """A rank without one evaluation batch would leave the others waiting for its metrics."""
+        if self._emptied and self._last_good is None and self._context.peers is not None:
+            raise DataError(
+                "every evaluation sample on this rank was skipped",
+                fix="repair or remove the samples named in the log.",
+            )
 
     def _plan(self) -> None:
         while len(self._queue) <= self._ahead:

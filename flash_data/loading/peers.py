@@ -80,12 +80,12 @@ class Peers:
             sends = []
             for rank, value in outgoing.items():
                 payload = torch.frombuffer(bytearray(dumps(value)), dtype=torch.uint8)
-                size = torch.tensor([len(payload)])
+                size = torch.tensor([len(payload)], device="cpu")
                 sends += [self._group.send([size], rank, 0), self._group.send([payload], rank, 1)]
             for rank in senders:
-                size = torch.zeros(1, dtype=torch.int64)
+                size = torch.zeros(1, dtype=torch.int64, device="cpu")
                 self._group.recv([size], rank, 0).wait()
-                payload = torch.empty(int(size), dtype=torch.uint8)
+                payload = torch.empty(int(size), dtype=torch.uint8, device="cpu")
                 self._group.recv([payload], rank, 1).wait()
                 received.append(payload)
             for send in sends:
@@ -105,7 +105,7 @@ class Peers:
     def _gather_bytes(self, message: bytes, size: int) -> list[bytes]:
         own = torch.from_numpy(np.frombuffer(message[:size].ljust(size), np.uint8).copy())
         with torch.inference_mode(False):  # gloo writes to these from its own thread
-            rows = torch.empty(self._size, size, dtype=torch.uint8)
+            rows = torch.empty(self._size, size, dtype=torch.uint8, device="cpu")
             with self._explaining():
                 self._group.allgather([list(rows.unbind())], [own]).wait()
         return [row.tobytes() for row in rows.numpy()]

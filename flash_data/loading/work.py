@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -22,6 +22,7 @@ Augment = Callable[[Any, np.random.Generator], Any]
 _USER_AUGMENT, _STEPS, _BATCH = key_of("augment"), key_of("steps"), key_of("batch")
 _SALT = 0x9E3779B97F4A7C15
 _UINT64 = (1 << 64) - 1
+_TRIES = 3
 
 
 @dataclass
@@ -62,9 +63,7 @@ class BatchMaker:
             try:
                 batch, skipped = self._seeded(job), {}
             except DataError as error:
-                skipped = self._find_bad(job, error)
-                good = [place for place in range(len(job.seeds)) if place not in skipped]
-                batch = self._seeded(job.pick(good)) if good else None
+                batch, skipped = self._without_bad(job, error)
         return Made(batch, skipped, dict(figures), time.perf_counter() - start)
 
     def collate_here(self, samples: list[Any], job: Job) -> Any:
@@ -77,9 +76,25 @@ class BatchMaker:
     def key_of(self, ref: Any) -> str | int | None:
         return self.source._locate(ref)[1]
 
-    def _find_bad(self, job: Job, whole: DataError) -> dict[int, DataError]:
+    def _without_bad(self, job: Job, error: DataError) -> tuple[Any, dict[int, DataError]]:
+        """The batch of the good samples, if any, and the others' errors."""
+        bad: dict[int, DataError] = {}
+        good = list(range(len(job.seeds)))
+        for _ in range(_TRIES):  # a fault of the storage may come and go
+            bad |= self._find_bad(job, good)
+            if not self.skip:
+                break
+            good = [place for place in good if place not in bad]
+            try:
+                return self._seeded(job.pick(good)) if good else None, bad
+            except DataError as again:
+                error = again
+        raise error  # the samples are sound one by one, and do not fit together
+
+    def _find_bad(self, job: Job, places: list[int]) -> dict[int, DataError]:
         bad = {}
-        for place, ref in enumerate(job.refs):
+        for place in places:
+            ref = job.refs[place]
             try:
                 with collecting():
                     self._seeded(job.part(place, place + 1))
@@ -91,8 +106,6 @@ class BatchMaker:
                 if not self.skip:
                     raise error from error.__cause__
                 bad[place] = error
-        if not bad:  # the samples are sound one by one, and do not fit together
-            raise whole
         return bad
 
     def _seeded(self, job: Job) -> Any:
@@ -124,6 +137,11 @@ class BatchMaker:
             samples = self.source._load(job.refs)
         if self._traits.batched:
             return task.collate(samples[0]) if self._traits.collate and self.collates else samples[0]
+        if isinstance(samples, Mapping) or len(samples) != len(job.seeds):
+            raise TypeError(
+                f"The source gave a {type(samples).__name__} of {len(samples)} for {len(job.seeds)} samples. "
+                "get_batch and __getitems__ must return a list with one sample for each index."
+            )
         if task.stage == "predict":
             samples = self._with_keys(samples, job)
         each.salt = _STEPS  # the same whether or not a cache spared the load some calls

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
+import os
 import struct
 from typing import TYPE_CHECKING
 
-from flash_data.errors import DataError
-from flash_data.formats import remote
 from flash_data.optional import load_attribute
 
 if TYPE_CHECKING:
@@ -18,28 +17,27 @@ _KINDS = (*range(7), 255)
 
 
 def open_probe(probe: Probe) -> Source | None:
+    """Several packs or .beton files are read end to end."""
+    paths = _paths(probe)
+    if not paths:
+        return None
+    packs = list(map(load_attribute("flash_data.pack.packed:Packed"), paths))
+    return packs[0] if len(packs) == 1 else load_attribute("flash_data.sources.mix:Mix")(packs)
+
+
+def _paths(probe: Probe) -> list[str]:
     if probe.folder is not None:
         # A half-written pack is claimed too: it must be refused, not read as a folder of Arrow files.
-        path = (
-            probe.folder if probe.has("pack.json") or (probe.has("unfinished") and _is_draft(probe)) else None
-        )
-    elif len(probe.urls) == 1 and probe.urls[0].endswith("/pack.json"):
-        path = probe.urls[0].removesuffix("/pack.json")
-    elif probe.files and (probe.files[0].endswith(".beton") or _is_beton(probe.head)):
-        if len(probe.files) > 1:
-            raise DataError(
-                "several .beton files were given as one source",
-                file=remote.redact(probe.files[0]),
-                fix="join them with fd.Mix([fd.pack.Packed(path) for path in paths])",
-            )
-        path = probe.files[0]
-    else:
-        path = None
-    return None if path is None else load_attribute("flash_data.pack.packed:Packed")(path)
-
-
-def _is_draft(probe: Probe) -> bool:
-    return probe.has("unfinished/pack-plan.json")
+        is_pack = probe.has("pack.json") or (probe.has("unfinished") and probe.has("unfinished/pack-plan.json"))
+        return [probe.folder] if is_pack else []
+    if not probe.files:
+        return []
+    if probe.files[0].endswith(".beton") or _is_beton(probe.head):
+        return probe.files
+    packs = [file.removesuffix("/pack.json") for file in probe.files if file.endswith("/pack.json")]
+    # A path among them that is not a pack has to be refused, not left out.
+    others = [file for file in probe.files if os.path.dirname(file) not in packs] if packs else []
+    return packs + others
 
 
 def _is_beton(head: bytes) -> bool:

@@ -17,6 +17,7 @@ from flash_data.formats.stored import Spec, Stored
 from flash_data.pack.draft import write_whole
 from flash_data.pack.packed import Packed
 from flash_data.pack.tar_shards import write_shards
+from flash_data.sources.table import SUFFIXES
 from flash_data.sources.webdataset import WebDataset
 
 _BATCH_BYTES = 16 << 20
@@ -24,6 +25,14 @@ _NUMBER = re.compile(r"%0?\d*d")
 
 
 def output_for(path: Path, shard_bytes: int) -> Output:
+    if re.search(r"[*?]|\{.*(,|\.\.).*\}", path.name):
+        raise ValueError(
+            f'{path.name} would be read as a pattern. For numbered shards, write it like "train-%06d.tar".'
+        )
+    if path.name.lower().endswith(SUFFIXES):
+        raise ValueError(
+            f"Cannot write {path.name}. Give a pack's folder, or a name that ends in .beton or .tar."
+        )
     if path.suffix.lower() == ".beton":
         return BetonOutput(path)
     if path.suffix.lower() == ".tar":

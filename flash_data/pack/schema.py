@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -14,10 +15,13 @@ from flash_data.errors import DataError
 from flash_data.formats import beton
 from flash_data.formats.arrow_store import CHECKSUMS
 from flash_data.formats.stored import Spec
+from flash_data.formats.text import MAX_JSON_DEPTH
 from flash_data.image import EncodedImage
 from flash_data.pack.array_fields import NDArrayField, TorchTensorField
 from flash_data.pack.fields import BytesField, Field, FloatField, IntField, JSONField, Value
 from flash_data.pack.image_field import RGBImageField
+
+logger = logging.getLogger("flash_data")
 
 _PLAIN = {"int": IntField, "float": FloatField, "bytes": BytesField, "json": JSONField}
 _ONE_FOR_EACH_OBJECT = ("boxes", "labels", "iscrowd", "area")
@@ -121,6 +125,12 @@ def infer(samples: Sequence[Any], for_ffcv: bool) -> dict[str, Spec]:
         for name, value in named(sample, list(specs)).items():
             if not number:
                 specs[name] = _spec_for(name, value)
+                if specs[name].kind == "json" and _holds_arrays(value):
+                    logger.warning(
+                        "Field %r holds arrays inside a %s. They are stored as JSON, and read as lists. To keep "
+                        "them as arrays, map each to a field of its own.",
+                        *(name, type(value).__name__),
+                    )
             elif name in specs:
                 specs[name] = _joined(specs[name], _spec_for(name, value)) or specs[name]
     return {name: _for_ffcv(spec) if for_ffcv else spec for name, spec in specs.items()}
@@ -151,6 +161,13 @@ def _is_image(value: Any, or_tensor: bool = False) -> bool:
     if or_tensor and isinstance(value, torch.Tensor):
         return value.ndim == 3 and len(value) in (1, 3)
     return isinstance(value, _IMAGES)
+
+
+def _holds_arrays(value: Any, depth: int = 0) -> bool:
+    if isinstance(value, Mapping | list | tuple) and depth < MAX_JSON_DEPTH:
+        items = value.values() if isinstance(value, Mapping) else value
+        return any(_holds_arrays(item, depth + 1) for item in items)
+    return isinstance(value, np.ndarray | torch.Tensor) and value.ndim > 0
 
 
 def _spec_for(name: str, value: Any) -> Spec:

@@ -252,7 +252,7 @@ def _plan(loader: Any, epoch: Epoch, whole: bool) -> Iterator[Any]:
     if order is not inner[0]:
         outer = copy.copy(outer)
         outer.sampler = order
-    return iter(outer)
+    return (indices for indices in outer)  # a sampler's own iterator may start again in `__iter__`
 
 
 def _seeded(sampler: Any, epoch: Epoch, whole: bool) -> Any:

@@ -15,6 +15,7 @@ from flash_data.sources.dataset import MapDataset
 from flash_data.sources.stream import Stream, arguments_of
 from flash_data.sources.stream_feed import is_instance, is_known_stream
 
+_MOST_COLUMNS = 4
 _TABLES = [
     ("datasets", "Dataset"),
     ("pyarrow", "Table"),
@@ -41,6 +42,11 @@ def as_source(obj: Any) -> Source:
         return _from_list(obj)
     if is_table(obj):
         return load_attribute("flash_data.sources.table:Table")(obj)
+    if _is_dali(obj):
+        raise TypeError(
+            "DALI makes whole batches, and has to be told the rank and the epoch. Pass its @pipeline_def "
+            "function, uncalled, to fd.dali.Pipeline(function, outputs=[...])."
+        )
     if is_known_stream(obj):
         return Stream(obj)
     if isinstance(obj, dict):
@@ -64,6 +70,14 @@ def is_table(obj: Any) -> bool:
     return any(is_instance(obj, module, name) for module, name in _TABLES)
 
 
+def _is_dali(obj: Any) -> bool:
+    return (
+        is_instance(obj, "nvidia.dali", "Pipeline")
+        or is_instance(obj, "nvidia.dali.plugin.base_iterator", "_DaliBaseIterator")
+        or (inspect.isfunction(obj) and hasattr(obj, "_is_pipeline_def"))
+    )
+
+
 def _is_path(obj: Any) -> bool:
     return isinstance(obj, str | os.PathLike)
 
@@ -82,7 +96,16 @@ def _from_list(items: list[Any] | tuple[Any, ...]) -> Source:
         return load_attribute("flash_data.sources.mix:Mix")(items)
     if isinstance(first, Mapping) and "class_path" in first:
         raise TypeError(_not_one_source(first))
+    if type(items) is tuple and _are_columns(items):
+        raise TypeError(
+            f"This tuple would be read as {len(items)} samples. If it holds columns, such as (x, y), wrap "
+            "them in a torch TensorDataset; if it does hold samples, make it a list."
+        )
     return MapDataset(items)
+
+
+def _are_columns(items: tuple[Any, ...]) -> bool:
+    return len(items) <= _MOST_COLUMNS and all(getattr(item, "shape", ()) for item in items)
 
 
 def _from_function(function: Any) -> Source:

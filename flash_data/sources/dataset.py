@@ -15,14 +15,14 @@ from flash_data.sources.base import IndexedSource, Traits
 class MapDataset(IndexedSource):
     def __init__(self, dataset: Any) -> None:
         self.dataset = dataset
-        self.classes = getattr(dataset, "classes", None)
+        self.classes = getattr(dataset, "classes", getattr(_whole(dataset), "classes", None))
 
     def __len__(self) -> int:
         return len(self.dataset)
 
     def get_batch(self, indices: Sequence[int] | np.ndarray) -> Sequence[Any]:
         dataset, wanted = self.dataset, np.asarray(indices).tolist()
-        if _gathers_batches(dataset):
+        if callable(getattr(_whole(dataset), "__getitems__", None)):  # a Subset's own may be only a loop
             return dataset.__getitems__(wanted)
         return [dataset[index] for index in each_seeded(wanted)]
 
@@ -34,10 +34,13 @@ class MapDataset(IndexedSource):
 
     def _labels(self) -> np.ndarray | None:
         targets = getattr(self.dataset, "targets", None)
+        if targets is None and isinstance(self.dataset, Subset):
+            inner = MapDataset(self.dataset.dataset)._labels()
+            return None if inner is None else inner[np.asarray(self.dataset.indices, np.int64)]
         return None if targets is None else np.asarray(targets)
 
 
-def _gathers_batches(dataset: Any) -> bool:
-    while isinstance(dataset, Subset):  # it offers __getitems__ even where that is only a loop
+def _whole(dataset: Any) -> Any:
+    while isinstance(dataset, Subset):
         dataset = dataset.dataset
-    return callable(getattr(dataset, "__getitems__", None))
+    return dataset

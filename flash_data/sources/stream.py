@@ -21,6 +21,7 @@ from flash_data.sources.stream_state import digest, from_plain, to_plain
 FACTORY_ARGUMENTS = ("rank", "world_size", "epoch", "seed")
 _CHUNK_RECORDS = 64
 _CHUNK_BYTES = 1 << 20
+_END = object()
 
 
 class Stream(ShardedSource):
@@ -89,17 +90,35 @@ class Stream(ShardedSource):
         turn = history.begin(feed.exclusive)
         with turn():
             current = feed.open(self._epoch, from_plain(cursor.get("state")))
+        records = self._drawn(current.records)
         try:
             left = 0 if "state" in cursor else cursor["records"]
             while left:
                 with turn():
-                    skipped = sum(1 for _ in islice(current.records, min(left, _CHUNK_RECORDS)))
+                    skipped = sum(1 for _ in islice(records, min(left, _CHUNK_RECORDS)))
                 left = left - skipped if skipped else 0
                 yield Chunk([], [])
-            yield from self._read(current, cursor, turn)
+            yield from self._read(Pass(records, current.state), cursor, turn)
         finally:
             if inspect.isgenerator(current.records) and current.records is not feed.obj:
                 current.records.close()
+
+    def _drawn(self, iterator: Iterator[Any]) -> Iterator[Any]:
+        """Calls only `next`: many iterators start again in `__iter__`, which `islice` would call."""
+        if (first := next(iterator, _END)) is _END:
+            return
+        yield first
+        before, record = digest(first), next(iterator, _END)
+        if digest(first) != before:
+            logger.warning(
+                "The stream %s changed a sample that it had already yielded. Streams are read ahead, so "
+                "batches will hold the wrong values. Yield a new dict or a copy of the buffer each time.",
+                self._name(),
+            )
+        del first
+        while record is not _END:
+            yield record
+            record = next(iterator, _END)
 
     def _read(self, current: Pass, start: dict[str, Any], turn: Callable[[], Any]) -> Iterator[Chunk]:
         done, most = start["records"], 1 if self._batched else _CHUNK_RECORDS

@@ -160,6 +160,26 @@ def test_the_user_is_asked_for_a_key_that_cannot_be_worked_out(tmp_path):
     assert list(make().cache()) == [1]
 
 
+def test_with_a_given_key_code_counts_however_large_the_data(monkeypatch):
+    monkeypatch.setattr(keys, "MOST_VALUES", 100)
+    data = [(str(number), number) for number in range(10_000)]
+    sources = [MapDataset(data).map(lambda _: 1), MapDataset(data).map(lambda _: 2)]
+    sources += [MapDataset(data[::-1]).map(lambda _: 1)]
+    sources += [MapDataset(fill((2000, 1000))) for fill in (torch.zeros, torch.ones, np.zeros, np.ones)]
+    assert len({keys.cache_key(source, given="v1") for source in sources}) == len(sources)
+
+
+def test_an_object_that_cannot_be_looked_into_needs_a_key_and_can_be_packed(tmp_path):
+    class Shy(Rows):
+        def __getstate__(self):
+            raise RuntimeError("open handles")
+
+    with pytest.raises(ValueError, match="Shy.*cache_key="):
+        Shy().cache(tmp_path / "cache")
+    assert read(Shy().cache(tmp_path / "cache", key="v1"))[1] == (0, 40)
+    assert fd.pack.DatasetWriter(tmp_path / "pack", num_workers=0).from_source(Shy()) == 40
+
+
 def test_too_many_files_need_a_key(tmp_path, monkeypatch):
     monkeypatch.setattr(keys, "MOST_FILES", 2)
     for name in "abc":

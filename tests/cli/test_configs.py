@@ -1,6 +1,7 @@
 """preview and doctor."""
 
 import time
+from dataclasses import fields
 from pathlib import Path
 
 import numpy as np
@@ -11,6 +12,7 @@ import yaml
 from PIL import Image
 
 import flash_data as fd
+from flash_data.cli.advice import Findings, advise
 from flash_data.formats import images
 from tests.cli.conftest import jpeg, write_shard
 
@@ -76,18 +78,47 @@ def test_preview_with_a_subclass_and_a_model_named_on_the_command_line(cli, shar
     assert commonest_level("preview.png") == 51
 
 
+def test_preview_takes_a_path_and_sections_in_files_of_their_own(cli, shards, tmp_path):
+    assert "flash_data.vision.Classification" in cli("preview", shards)[1]
+    assert cli("preview", shards, "--model", f"{HERE}.Model", "--stage", "val")[0] == 0
+    assert commonest_level("preview.png") == 1
+    Path("data.yaml").write_bytes(f"\ufefftrain: {shards}\r\n".encode())
+    path = config(data="data.yaml", model={"class_path": "no.Such", "init_args": {"level": 9}})
+    assert cli("preview", path, "--model", f"{HERE}.Model")[0] == 0
+    assert commonest_level("preview.png") == 9
+
+
+def test_samples_that_no_task_fits_are_drawn_but_not_timed(cli, tmp_path):
+    write_shard(tmp_path / "a.tar", {f"s{n}": {"jpg": jpeg(n, (48 + n, 32))} for n in range(2)})
+    status, text = cli("preview", "a.tar")
+    assert status == 0 and "not stacked" in text
+    status, text = cli("doctor", "a.tar")
+    assert status == 2 and "no built-in Task fits" in text
+
+
+def faulty(sample):
+    return sample["nothing"]
+
+
+def test_a_bug_in_the_users_code_names_the_sample_without_a_traceback(cli, shards):
+    status, text = cli("preview", config(data={"train": shards, "transform": f"{HERE}.faulty"}))
+    assert status == 2 and "KeyError: 'nothing'" in text and "sample 's" in text and "File " not in text
+
+
 @pytest.mark.parametrize(
     ("data", "message"),
     [
         ({"batch_sise": 3}, "batch_sise"),
         ({"batch_size": "many"}, "many"),
+        ({"task": {"class_path": "flash_data.vision.Detection", "init_args": {"sise": 3}}}, "'sise'"),
+        ({"transform": f"{HERE}.nothing"}, "no attribute 'nothing'"),
         ({"train": {"class_path": "flash_data.WebDatast"}}, "no attribute 'WebDatast'"),
         ({"train": {"class_path": "flash_data.WebDataset", "init_args": {"urls": "x.tar"}}}, "no such file"),
     ],
 )
 def test_a_wrong_config_gets_a_short_reason(cli, data, message):
     status, text = cli("preview", config(data=data))
-    assert status == 2 and message in text and len(text) < 400
+    assert status == 2 and message in text and len(text) < 250 and "<class" not in text
 
 
 def dawdle(sample):
@@ -101,6 +132,11 @@ def doctor(cli, source, **data):
     status, found = cli("doctor", path, "--seconds", "0.2", "--json")
     assert status == 0, found
     return found
+
+
+def doctor_advice(found, **changes):
+    """What doctor would have said, had it found these instead."""
+    return advise(Findings(**{field.name: found[field.name] for field in fields(Findings)} | changes))
 
 
 @pytest.fixture(autouse=True)
@@ -131,6 +167,12 @@ def test_doctor_on_large_photos_with_and_without_the_fast_path(cli, tmp_path, mo
     monkeypatch.setattr(images, "_why_not", None)
     found = doctor(cli, "big.tar", num_workers=0)
     assert found["fast_path"] and "--max-resolution 32" in found["advice"]
+    assert "max_side=32" in doctor_advice(found, cached=True)
+    assert "more CPU cores" in doctor_advice(found, cached=True, max_side=32)
+    assert "more CPU cores" in doctor_advice(found, image_side=None)  # stored raw
+    assert "--images raw" in doctor_advice(found, image_side=20)
+    assert "enlarged" in doctor_advice(found, image_side=4)
+    assert "take flash_data.dali.Images off" in doctor_advice(found, through_dali=True)
     monkeypatch.setattr(images, "_why_not", "the C extension was not built")
     status, text = cli("doctor", "config.yaml", "--seconds", "0.1")
     assert status == 0 and "off: the C extension was not built" in text and "get the fast path" in text

@@ -27,14 +27,18 @@ def test_messages_name_the_packages_of_each_extra(monkeypatch):
     used = re.findall(r'\brequire\(.*?, "(\w+)"\)', "".join(texts("flash_data/**/*.py").values()))
     assert set(used) == set(EXTRAS)
     monkeypatch.setitem(sys.modules, "faery", None)
-    with pytest.raises(ModuleNotFoundError, match=r'`es` extra.*: pip install "numba>=[\d.]+" "faery>=[\d.]+"$'):
+    with pytest.raises(
+        ModuleNotFoundError, match=r'`es` extra.*: pip install "numba>=[\d.]+" "faery>=[\d.]+"$'
+    ):
         require("faery", "es")
 
 
 def test_no_command_installs_the_project_by_its_bare_name():
     """It is not on PyPI, so that would fetch whatever someone else has put there."""
     bare = re.compile(r"(pip install|uv add)[^`#\n]*[ \"']flash[-_]data(?!\S* @)")
-    assert bare.search('pip install -U "flash-data[s3]"') and not bare.search('pip install "flash-data @ git+x"')
+    assert bare.search('pip install -U "flash-data[s3]"') and not bare.search(
+        'pip install "flash-data @ git+x"'
+    )
     pages = texts("*.md", "docs/*.md", "configs/*", "examples/*.py", "flash_data/**/*.py")
     assert [path.name for path, text in pages.items() if bare.search(text)] == []
 

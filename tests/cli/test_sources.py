@@ -1,5 +1,6 @@
 """inspect, check, index, pack and cache."""
 
+import argparse
 import contextlib
 import json
 import os
@@ -9,12 +10,17 @@ import sys
 import termios
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import flash_data as fd
 from flash_data.cli.config import load_config
 from flash_data.sources import shard_counts
 from tests.cli.conftest import jpeg, labelled, write_shard
+
+
+def data_of(path):
+    return load_config(argparse.Namespace(source=[path]), with_model=False).data
 
 
 def test_inspect_describes_fields_and_shards(cli, shards):
@@ -38,12 +44,25 @@ def test_inspect_reads_few_of_many_shards(cli, tmp_path, monkeypatch):
     assert "flash-data index" in found["notes"][0]
 
 
+def test_inspect_stops_early_on_large_samples(cli, shards, monkeypatch):
+    monkeypatch.setattr("flash_data.cli.opening._SAMPLED_BYTES", 3 * len(jpeg(0)))
+    assert cli("inspect", shards, "--json")[1]["sampled"] in (3, 4)
+
+
+def test_inspect_guesses_a_sensor_that_no_header_gives(cli):
+    events = np.array([(3, 9, 0, 1), (20, 1, 50, 0)], [(name, "i8") for name in "xytp"])
+    np.save("events.npy", events)
+    found = cli("inspect", "events.npy", "--json")[1]
+    assert found["fields"]["events.t"]["range"] == [0, 50] and "guess" in found["notes"][0]
+    assert found["task"]["init_args"]["representation"]["init_args"]["sensor_size"] == [21, 10, 2]
+
+
 @pytest.mark.parametrize("name", ["a: b #c", "123", "no", "é 'q' \"r\"", "- x", "&x!", "two\nlines"])
 def test_the_printed_yaml_loads(cli, tmp_path, name):
     write_shard(tmp_path / name / "a.tar", labelled(range(3)))
     text = cli("inspect", f"./{name}" if name.startswith("-") else name)[1]
     Path("config.yaml").write_text(text[text.index("# To load") :].replace("# task:", "task:"), "utf-8")
-    images, labels = next(iter(load_config(Path("config.yaml")).data.train_dataloader()))
+    images, labels = next(iter(data_of("config.yaml").train_dataloader()))
     assert images.shape == (3, 3, 224, 224) and sorted(labels.tolist()) == [0, 1, 2]
 
 
@@ -56,7 +75,7 @@ def test_the_printed_yaml_keeps_patterns_lists_and_dots(cli, shards, tmp_path):
     }
     for arguments, count in cases.items():
         Path("config.yaml").write_text(cli("inspect", *arguments, "--json")[1]["yaml"])
-        assert len(list(load_config(Path("config.yaml")).data.source("train"))) == count
+        assert len(list(data_of("config.yaml").source("train"))) == count
 
 
 @pytest.mark.parametrize("workers", [1, 3])
@@ -145,7 +164,23 @@ def test_pack_writes_what_loads_again(cli, shards, output):
     assert [int(sample["cls"]) for sample in samples] == [n % 3 for n in range(45)]
     assert {sample["jpg"].width for sample in samples} == {24}
     assert cli("check", written)[0] == 0
-    assert cli("pack", shards, "-o", output)[0] == 2
+    status, text = cli("pack", shards, "-o", output)
+    assert status == 2 and "--overwrite" in text
+
+
+@pytest.mark.parametrize("output", ["out.pack", "out.beton", "out.tar"])
+def test_pack_a_coco_folder(cli, tmp_path, output):
+    (tmp_path / "coco").mkdir()
+    Path("coco/a.jpg").write_bytes(jpeg(0))
+    coco = {
+        "images": [{"id": 7, "file_name": "a.jpg", "width": 48, "height": 32}],
+        "annotations": [{"id": 1, "image_id": 7, "category_id": 2, "bbox": [8, 4, 16, 12]}],
+        "categories": [{"id": 2, "name": "cat"}],
+    }
+    Path("coco/_annotations.coco.json").write_text(json.dumps(coco))
+    assert cli("pack", "coco", "-o", output, "--workers", 1, "--max-resolution", 24)[0] == 0
+    _, (target,) = next(iter(fd.Loader(output, train=False, task=fd.vision.Detection(None))))
+    assert (target["boxes"].tolist(), target["labels"].tolist()) == ([[4, 2, 12, 8]], [2])
 
 
 def test_cache_lists_and_clears(cli, shards):
@@ -166,12 +201,16 @@ def test_cache_lists_and_clears(cli, shards):
         (["check", "notes.txt"], "not in a format"),
         (["index", "notes.txt", "--stage", "val"], "not a .yaml file"),
         (["preview", "missing.yaml"], "no config file"),
-        (["doctor", "notes.txt"], "no `data:` section"),
+        (["doctor", "notes.yaml"], "no `data:` section"),
+        (["check", "notes.yaml", "notes.txt"], "one config"),
+        (["pack", "notes.txt", "-o", "out-{0..3}.tar"], "place for their number"),
+        (["pack", "notes.txt", "-o", "out.tar", "--shard-mb", "1"], "place for their number"),
         (["cache", "list", "missing"], "no folder"),
     ],
 )
 def test_mistakes_get_one_line(cli, arguments, message):
-    Path("notes.txt").write_text("hello")
+    for name in ("notes.txt", "notes.yaml"):
+        Path(name).write_text("hello")
     status, text = cli(*arguments)
     assert status == 2 and message in text and text.count("\n") == 1
     assert message in cli(*arguments, "--json")[1]["error"]
@@ -196,14 +235,13 @@ assert not {"torch", "numpy", "pytorch_lightning"} & set(sys.modules)
 
 
 def test_works_without_extras_and_shows_progress_on_a_terminal(cli, shards):
-    extras = "jsonargparse pyarrow torchvision numba av nvidia.dali aiohttp s3fs h5py lightning matplotlib"
+    extras = "pyarrow torchvision numba av nvidia.dali aiohttp s3fs h5py lightning matplotlib"
     code = f"""
 import sys
 sys.modules.update(dict.fromkeys({extras.split()}))
 from flash_data.cli.main import main
 assert [main([command, {shards!r}]) for command in ("inspect", "check", "index")] == [0, 0, 0]
-open("config.yaml", "w").write("data: {{train: shards}}")
-assert main(["preview", "config.yaml"]) == 2
+assert main(["pack", {shards!r}, "-o", "out.pack"]) == 2
 """
     screen, terminal = pty.openpty()
     termios.tcsetwinsize(terminal, (24, 80))
@@ -214,4 +252,4 @@ assert main(["preview", "config.yaml"]) == 2
         while data := file.read(4096):
             shown += data.decode(errors="replace")
     assert status == 0, shown
-    assert all(text in shown for text in ("Sampling", "Checking", "Counting", "flash-data[cli]")), shown
+    assert all(text in shown for text in ("Sampling", "Checking", "Counting", 'pip install "pyarrow')), shown

@@ -233,6 +233,15 @@ def test_mistakes_are_named(files):
         run(lambda files: None)
 
 
+def test_dalis_own_objects_are_not_taken_for_samples(files):
+    from nvidia.dali.plugin.pytorch import DALIGenericIterator
+
+    built = unsharded(files, batch_size=4, num_threads=1, device_id=None)
+    for given in (unsharded, built, DALIGenericIterator(built, ["id"], reader_name="all")):
+        with pytest.raises(TypeError, match=r"fd\.dali\.Pipeline"):
+            fd.as_source(given)
+
+
 def test_a_fixed_seed_is_warned_about_once(files, caplog):
     source = fd.dali.Pipeline(unsharded, outputs=["id"], kwargs={"files": files, "seed_of_reader": 7})
     with caplog.at_level(logging.WARNING, "flash_data"):

@@ -50,6 +50,19 @@ def test_ranks_load_only_their_own_batches_and_nothing_is_padded(make, train, ra
     assert sorted(seen) == ALL and len(steps) == 1
 
 
+@pytest.mark.timeout(30)
+def test_a_batch_sampler_that_rewinds_in_iter_is_started_once():
+    class Pairs:
+        def __iter__(self):
+            self.left = iter([[n, n + 1] for n in range(0, 12, 2)])
+            return self
+
+        def __next__(self):
+            return next(self.left)
+
+    assert values(loader(DataLoader(range(12), batch_sampler=Pairs()))) == list(range(12))
+
+
 def test_drop_last_gives_full_batches():
     parts = by_rank(lambda: DataLoader(ALL, 10, drop_last=True), ranks=3)
     assert [len(part) for part in parts] == [30] * 3

@@ -74,6 +74,7 @@ def test_as_source_takes(make, indexed):
         ({"train": [1]}, "Pick one"),
         ({"class_path": "flash_data.Tabel"}, "spelling"),
         ([], "empty"),
+        ((np.ones((9, 2)), torch.ones(9)), "TensorDataset"),
         (lambda root: [1], "needs root"),
         (lambda: None, "returned None"),
         (torch.utils.data.Dataset(), "no __len__"),
@@ -82,6 +83,36 @@ def test_as_source_takes(make, indexed):
 def test_as_source_refuses(obj, message):
     with pytest.raises((TypeError, ValueError), match=message):
         fd.as_source(obj)
+
+
+class Rewinding(IterableDataset):
+    def __iter__(self):
+        self.done = 0
+        return self
+
+    def __next__(self):
+        if self.done == 200:
+            raise StopIteration
+        self.done += 1
+        return self.done - 1
+
+
+@pytest.mark.timeout(30)
+@pytest.mark.parametrize("make", [Rewinding, lambda: fd.Stream(Rewinding)])
+def test_an_iterator_that_rewinds_in_iter_is_started_once(make):
+    assert interrupted(make, 20) == (list(range(200)),) * 2
+
+
+@pytest.mark.parametrize("copies", [False, True])
+def test_a_stream_that_overwrites_its_samples_is_reported(copies, caplog):
+    def filled():
+        buffer = np.zeros(2)
+        for number in range(4):
+            buffer[:] = number
+            yield {"x": buffer.copy() if copies else buffer}
+
+    list(loader(filled))
+    assert ("already yielded" in caplog.text) != copies
 
 
 class Wrapped(IterableDataset):

@@ -153,6 +153,12 @@ def test_inference(tmp_path):
     assert list(write(tmp_path / "c", [(1, 2.0)])) == [{"field_0": 1, "field_1": 2.0}]
 
 
+def test_arrays_that_become_json_are_reported(tmp_path, caplog):
+    source = write(tmp_path, [{"plain": {"x": [1.0]}, "nested": {"x": np.ones(1)}}] * 2)
+    assert source[0] == {"plain": {"x": [1.0]}, "nested": {"x": [1.0]}}
+    assert [message.split()[1] for message in caplog.messages] == ["'nested'"]
+
+
 def test_a_late_surprise_widens_an_inferred_field(tmp_path):
     samples = [{"y": 1, "v": np.ones(2)} for _ in range(100)]
     samples[97], samples[98] = {"y": 0.5, "v": np.ones(2)}, {"y": 1, "v": np.ones(5)}

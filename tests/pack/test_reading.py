@@ -182,6 +182,18 @@ def test_formats_are_told_by_content(tmp_path):
         assert isinstance(fd.as_source(path), Packed)
 
 
+@pytest.mark.parametrize("suffix", ["", ".beton"])
+def test_several_paths_are_read_end_to_end(tmp_path, suffix):
+    paths = [tmp_path / f"{name}{suffix}" for name in "ab"]
+    write(paths[0], rows(3))
+    write(paths[1], rows(2))
+    for given in (paths, f"{tmp_path}/{{a,b}}{suffix}"):
+        assert [sample["label"] for sample in fd.as_source(given)] == [0, 1, 2, 0, 1]
+    (tmp_path / "other").write_bytes(bytes(100))
+    with pytest.raises(fd.DataError, match="other"):
+        fd.as_source([*paths, tmp_path / "other"])
+
+
 @BOTH
 def test_block_shuffle_gives_each_sample_once_from_few_blocks_at_a_time(tmp_path, name):
     write(tmp_path / name, rows(4096, 1024))

@@ -1,6 +1,7 @@
 """Kills training with SIGKILL at random moments and resumes it. Nothing may be lost or repeated."""
 
 import argparse
+import gc
 import json
 import multiprocessing
 import os
@@ -13,8 +14,9 @@ from pathlib import Path
 
 import pytorch_lightning as pl
 import torch
+import torch._dynamo  # the first optimizer would import it, in every run
 
-import flash_data as fd
+from flash_data import DataModule
 from tests.lightning.models import Model, quiet_trainer
 from tests.support.shards import uncounted, write_shards
 
@@ -51,6 +53,7 @@ def train(paths, folder, rank, ranks, port, epochs):
     os.setsid()
     os.dup2(os.open(folder / f"log-{rank}", os.O_WRONLY | os.O_CREAT), 2)
     os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port), LOCAL_RANK=str(rank), NODE_RANK="0")
+    os.environ.update(GLOO_SOCKET_IFNAME="lo")
     torch.set_num_threads(1)
     options = {
         "transform": lambda sample: sample["cls"],
@@ -58,7 +61,7 @@ def train(paths, folder, rank, ranks, port, epochs):
         "shuffle_window": 64,
         "num_workers": 1,
     }
-    data = fd.DataModule(uncounted(paths), uncounted(paths[3:5]), **options)
+    data = DataModule(uncounted(paths), uncounted(paths[3:5]), **options)
     last = folder.parent / "last.ckpt"
     strategy = "ddp" if ranks > 1 else "auto"
     trainer = quiet_trainer(devices=ranks, strategy=strategy, max_epochs=epochs, callbacks=[Journal(folder)])
@@ -101,15 +104,15 @@ def main():
     with tempfile.TemporaryDirectory() as name:
         root = Path(name)
         paths, history = write_shards(root / "shards", COUNTS), []
+        quiet_trainer()  # loads what every run needs, before they fork
+        gc.freeze()
         for number in range(kills + 1):
             ranks, more = rng.choice([1, 2, 2, 3]), number < kills
             epochs = 10_000 if more else history[-1][2] + 2
             entries = run(
                 paths, root / "runs" / str(number), ranks, epochs, rng.uniform(0, 0.4) if more else None
             )
-            first = min(
-                entry[1] for entry in entries
-            )  # what came after the checkpoint was undone by the kill
+            first = min(entry[1] for entry in entries)  # the kill undid what came after the checkpoint
             history = [entry for entry in history if entry[1] < first] + sorted(entries)
     draws = {}
     for _, _, epoch, _, batch in history:

@@ -1,6 +1,5 @@
 """200 short epochs in a Trainer, with validation: memory, handles, threads and processes must not grow."""
 
-import gc
 import tempfile
 
 import psutil
@@ -21,7 +20,6 @@ class Watch(pl.Callback):
     def on_train_epoch_end(self, trainer, model):
         model.events.clear()
         if trainer.current_epoch in (SETTLED, EPOCHS - 1):
-            gc.collect()
             main = psutil.Process()
             family = [main, *main.children(recursive=True)]
             self.readings[trainer.current_epoch] = {

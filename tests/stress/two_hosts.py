@@ -11,7 +11,6 @@ import shutil
 import subprocess
 import sys
 import tempfile
-import time
 from pathlib import Path
 
 from tests.support.numbers import UNEVEN
@@ -30,7 +29,10 @@ ENVIRONMENT = {
     "GLOO_SOCKET_IFNAME": "eth0",
 }
 UPLOAD = """
-import boto3, os, sys
+import boto3, os, socket, sys, time, urllib.parse
+store = urllib.parse.urlsplit(os.environ["AWS_ENDPOINT_URL"])
+while socket.socket().connect_ex((store.hostname, store.port)):
+    time.sleep(0.2)
 client = boto3.client("s3")
 client.create_bucket(Bucket="data")
 for path in sys.argv[1:]:
@@ -75,12 +77,8 @@ def started(host, *command, **options):
 def fill_store():
     with tempfile.TemporaryDirectory() as folder:
         paths = write_shards(folder, UNEVEN)
-        for _ in range(10):
-            with started(STORE, "-c", UPLOAD, *paths, stderr=subprocess.DEVNULL) as upload:
-                if upload.wait(120) == 0:
-                    return
-            time.sleep(1)
-    raise SystemExit("The object store did not start.")
+        with started(STORE, "-c", UPLOAD, *paths) as upload:
+            assert upload.wait(120) == 0, "the shards were not uploaded"
 
 
 def main():

@@ -29,7 +29,7 @@ class Outcome:
 
 def simulate(counts, progress, stop_after=None, sizes=None):
     """Run to the epoch's end, or for `stop_after` steps. Shard i holds `counts[i]` consecutive numbers."""
-    starts = np.cumsum([0, *counts])
+    starts = np.cumsum([0, *counts]).tolist()
 
     def read(shard, cursor):
         for first in range(cursor or 0, counts[shard], 100):
@@ -50,7 +50,7 @@ def simulate(counts, progress, stop_after=None, sizes=None):
         hands = _hands(ranks, progress.windows, plan, key)
         outcome.handed_over += sum(stop - start for _, _, start, stop in plan.transfers)
         steps = plan.sizes if stop_after is None else plan.sizes[: stop_after - len(outcome.sizes)]
-        sizes_now = [[np.diff(share(size, r, len(ranks)))[0] for r in range(len(ranks))] for size in steps]
+        sizes_now = [_batch_sizes(size, len(ranks)) for size in steps]
         outcome.sizes += sizes_now
         for hand, taken in zip(hands, np.sum([*sizes_now, [0] * len(ranks)], axis=0), strict=True):
             assert taken <= len(hand)
@@ -66,6 +66,10 @@ def resized(outcome, new_layout, sizes):
     return Progress.from_state(json.loads(outcome.state)).dealt_again(
         new_layout, outcome.round_step, sizes, EPOCH
     )
+
+
+def _batch_sizes(size, ranks):
+    return [stop - start for start, stop in (share(size, rank, ranks) for rank in range(ranks))]
 
 
 def _fill(lanes, least, window):

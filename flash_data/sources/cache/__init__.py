@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -24,6 +25,8 @@ def cached(
     """`source`, with its samples kept as they are first loaded: after `task.prepare`, if there is a task."""
     if max_bytes is not None and max_bytes < 0:
         raise ValueError(f"A cache's size budget is a number of bytes, not {max_bytes}.")
+    if path is not None and not isinstance(path, str | os.PathLike):
+        raise TypeError(f'A cache is "memory" or a folder, not {path!r}.')
     if path is not None and "://" in str(path):
         raise ValueError("A cache needs a local folder, not a URL. To keep data remotely, write a pack.")
     if source._traits().batched:

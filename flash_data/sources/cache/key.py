@@ -13,6 +13,7 @@ import functools
 import hashlib
 import importlib.util
 import io
+import itertools
 import logging
 import math
 import mmap
@@ -37,7 +38,7 @@ from flash_data.task import Task
 MOST_FILES = 250_000
 MOST_VALUES = 5_000_000
 _DEEPEST = 120
-_BRIEF_LENGTH = 1024
+_LARGE, _SAMPLED = 4096, 64  # items that make data large, and how many then stand for it
 _LONGEST_PATH = 1024
 _LIBRARIES = tuple({sysconfig.get_path(name) + os.sep for name in ("stdlib", "platstdlib", "purelib")})
 _ATOMS = frozenset({type(None), bool, int, float, complex, range, type(Ellipsis), torch.dtype, torch.device})
@@ -51,20 +52,13 @@ class Unkeyable(ValueError):
     """Something that may decide the samples, and that cannot be looked into."""
 
 
-def cache_key(*parts: Source | Task | None, given: str | None = None) -> str:
-    """With a `given` key, files are not looked at, and what cannot be digested counts by its type."""
+def cache_key(*parts: Any, given: str | None = None) -> str:
+    """With a `given` key, files are not looked at, large data is sampled, and the opaque counts by type."""
     walker = _Walker(lenient=given is not None)
     walker.put("key", given, sys.version_info[:2])
     for part in parts:
         walker.add(part)
     return walker.state.hexdigest()[:32]
-
-
-def brief_key(*parts: Any) -> bytes:
-    """Tells whether objects in this process have been reconfigured. Large data counts by its size only."""
-    walker = _Walker(lenient=True, longest=_BRIEF_LENGTH)
-    walker.add(parts)
-    return walker.state.digest()
 
 
 def value_digest(value: Any) -> bytes:
@@ -75,9 +69,9 @@ def value_digest(value: Any) -> bytes:
 
 
 class _Walker:
-    def __init__(self, lenient: bool, files: bool = True, longest: float = math.inf) -> None:
+    def __init__(self, lenient: bool, files: bool = True) -> None:
         self.state = hashlib.sha256()
-        self._lenient, self._longest = lenient, longest
+        self._lenient = lenient
         self._files = files and not lenient
         self._seen: dict[int, tuple[int, Any]] = {}  # holds the object too, so that its id is not reused
         self._paths: set[str] = set()
@@ -106,22 +100,23 @@ class _Walker:
                 self._seen[id(value)] = len(self._seen), value
             self._depth += 1
             try:
-                if self._depth > _DEEPEST or self._values > MOST_VALUES:
-                    raise Unkeyable(
-                        f"more than {MOST_VALUES:,} values, or more than {_DEEPEST} levels of them"
-                    )
+                if self._depth > _DEEPEST or (self._values > MOST_VALUES and not self._lenient):
+                    raise Unkeyable(f"more than {MOST_VALUES:,} values, or {_DEEPEST} levels of them")
                 self._compound(value)
-            except Unkeyable:
-                if not self._lenient:
+            except Exception as error:  # looking into an object runs its code, which may raise anything
+                if self._lenient:
+                    self.put("opaque", kind.__name__)
+                elif isinstance(error, Unkeyable):
                     raise
-                self.put("opaque", kind.__name__)
+                else:
+                    raise Unkeyable(f"a {kind.__module__}.{kind.__qualname__}") from error
             finally:
                 self._depth -= 1
 
     def _compound(self, value: Any) -> None:
         kind = type(value)
-        if (length := _length(value)) > self._longest:
-            self.put("large", length)
+        if self._lenient and (sampled := _sampled(value)) is not None:
+            self.add(sampled)
         elif kind is list or kind is tuple:
             self.put(kind.__name__, len(value))
             if _ATOMS.issuperset(map(type, value)):
@@ -217,11 +212,8 @@ class _Walker:
     def _reduced(self, value: Any) -> None:
         """By what pickle would save. Nothing is ever loaded from it."""
         kind = type(value)
-        try:
-            reducer: Any = copyreg.dispatch_table.get(kind)
-            reduced = reducer(value) if reducer else value.__reduce_ex__(2)
-        except Exception as error:
-            raise Unkeyable(f"a {kind.__module__}.{kind.__qualname__}") from error
+        reducer: Any = copyreg.dispatch_table.get(kind)
+        reduced = reducer(value) if reducer else value.__reduce_ex__(2)
         if isinstance(reduced, str):
             self.put(reduced)
             self._module(getattr(value, "__module__", None) or kind.__module__)
@@ -369,10 +361,15 @@ class _Walker:
             self.put(path, status.st_size, status.st_mtime_ns)
 
 
-def _length(value: Any) -> int:
-    if isinstance(value, np.ndarray | torch.Tensor):
-        return math.prod(value.shape) // 256  # elements are that much quicker to digest than objects
-    return len(value) if type(value) in (list, tuple, dict, set) else 0
+def _sampled(value: Any) -> tuple[Any, ...] | None:
+    """The size of large data, and some evenly spaced items. None for anything else."""
+    if isinstance(value, np.ndarray | torch.Tensor) and (size := math.prod(value.shape)) > 256 * _LARGE:
+        places = np.unravel_index(np.arange(0, size, size // _SAMPLED | 1), tuple(value.shape))
+        return tuple(value.shape), value[places]
+    if type(value) in (list, tuple, dict) and len(value) > _LARGE:
+        items = value.items() if type(value) is dict else value
+        return len(value), *itertools.islice(items, 0, None, len(value) // _SAMPLED)
+    return None
 
 
 def _is_ours(module: str) -> bool:

@@ -14,7 +14,7 @@ import torch
 from flash_data.randomness import key_of
 from flash_data.sources.base import Source
 from flash_data.sources.cache.folder import open_folder
-from flash_data.sources.cache.key import Unkeyable, brief_key, cache_key
+from flash_data.sources.cache.key import Unkeyable, cache_key
 from flash_data.sources.cache.memory import open_memory
 from flash_data.sources.cache.store import Store
 from flash_data.sources.mapped import Mapped
@@ -63,9 +63,8 @@ class Place:
         self._settled = True
         if len(self.store) or torch.utils.data.get_worker_info() is not None:
             return
-        source, task, key = self._keyed
         try:
-            name = cache_key(source, task, given=key)
+            name = self._key()
         except Unkeyable as error:
             logger.warning(
                 "Each rank keeps its own memory cache, because the data or a transform holds %s. "
@@ -85,7 +84,7 @@ class Place:
             steps.append(source._fn)
             source = source._inner
         users = source if source._traits().user_code else None
-        state = brief_key(key, task, steps, users, source._fingerprint())
+        state = cache_key(task, steps, users, given=f"{key} {source._fingerprint()}")
         if id(source) not in _last_stores:
             weakref.finalize(source, _last_stores.pop, id(source), None)
         stores = _last_stores.setdefault(id(source), {})
@@ -93,10 +92,13 @@ class Place:
             _, self._name, self.store = stores[task.stage]
         stores[task.stage] = state, self._name, self.store
 
-    def _disk_key(self) -> str:
+    def _key(self) -> str:
         source, task, key = self._keyed
+        return cache_key(source, task, given=key if key is None else f"{key} {source._fingerprint()}")
+
+    def _disk_key(self) -> str:
         try:
-            return cache_key(source, task, given=key if key is None else f"{key} {source._fingerprint()}")
+            return self._key()
         except Unkeyable as error:
             raise ValueError(
                 f"Cannot tell when the cache of {self._description} goes stale, because the data or a "
