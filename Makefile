@@ -6,6 +6,9 @@ OLDEST_LIGHTNING := 2.5.0.post0
 NATIVE := $(wildcard flash_data/formats/native/*/*.[ch])
 STRESS := $(filter-out tests/stress/_%,$(wildcard tests/stress/*.py))
 
+# Packages are installed without bytecode, to save minutes. Python must then keep what it compiles.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo test test-slow test-oldest test-install lint bench stress docs
 
 demo: $(VENV)/.has-examples

@@ -109,7 +109,8 @@ class Environment:
 
     def process_variables(self) -> dict[str, str]:
         """All the variables for a process that imports `benchmarks` in this environment."""
-        return {**os.environ, **OFFLINE, "PYTHONPATH": str(ROOT), **self.variables}
+        own = {"PYTHONPATH": str(ROOT), "PYTHONDONTWRITEBYTECODE": ""}  # peers are installed without bytecode
+        return {**os.environ, **OFFLINE, **own, **self.variables}
 
 
 class _CannotInstall(Exception):

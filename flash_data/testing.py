@@ -48,7 +48,7 @@ def check_source(source: Any, *, batch_size: int | None = None, max_samples: int
         _expect_same(_digests(source), stored, "A second reading")
 
     def loader(batch_size: int = size, **options: Any) -> Loader:
-        defaults = {"task": _Digests(), "num_workers": 0, "shuffle_window": 3 * size}
+        defaults: dict[str, Any] = {"task": _Digests(), "num_workers": 0, "shuffle_window": 3 * size}
         return Loader(source, batch_size, rank=0, world_size=1, **defaults | options)
 
     with loader() as plain:

@@ -154,8 +154,8 @@ CASES = [
             Contender("FFCV", partial(_writing, _ffcv_write, "ffcv.beton"), "ffcv"),
         ],
         [Target("FFCV", 1)],
-        note=f"A whole write of {WRITTEN_PHOTOS} photos to a .beton file: one dataset decodes them with Pillow, "
-        "and each writer encodes them at quality 90. Only ours waits for the disk.",
+        note=f"A whole write of {WRITTEN_PHOTOS} photos to a .beton file: one dataset decodes them with "
+        "Pillow, and each writer encodes them at quality 90. Only ours waits for the disk.",
     ),
     Case(
         "warm-cache",
@@ -168,8 +168,8 @@ CASES = [
             Contender(DALI, peers.dali_classification),
         ],
         [Target(DALI, 4)],
-        note=f"The classification case after a first epoch with `max_side={MAX_SIDE}`, so that our crops come "
-        "from smaller, decoded photos. DALI decodes the JPEGs in every epoch.",
+        note=f"The classification case after a first epoch with `max_side={MAX_SIDE}`, so that our crops "
+        "come from smaller, decoded photos. DALI decodes the JPEGs in every epoch.",
     ),
     Case(
         "vector-rows",
@@ -182,7 +182,7 @@ CASES = [
             Contender(LOADER_WITH_WORKERS, partial(_torch_rows, True)),
         ],
         [Target(LOADER, 3), Target(LOADER_WITH_WORKERS, 3)],
-        note=f"{ROWS:,} rows of {FEATURES} floats and a target, in batches of {ROW_BATCH}. Ours reads a pack, "
-        "with checksums on; the DataLoader has the rows in memory.",
+        note=f"{ROWS:,} rows of {FEATURES} floats and a target, in batches of {ROW_BATCH}. Ours reads a "
+        "pack, with checksums on; the DataLoader has the rows in memory.",
     ),
 ]

@@ -165,7 +165,8 @@ def _from_files(found: list[TableFile], columns: list[str] | None) -> _ParquetFi
         refuse_pointer(file)
     if table_files.is_parquet(found[0]):
         return _ParquetFiles(files, columns)
-    whole: Any = Table([file.url for file in files], columns=columns, stream=False, storage_options=options)
+    urls = [file.url for file in files]
+    whole: Any = Table(urls, columns=columns, stream=False, storage_options=dict(options or {}))
     return _ArrowTable(whole._columns._table, found[0].name, _states(files))
 
 

@@ -82,7 +82,8 @@ class _Held:
     def data(self, first: int, end: int) -> bytes:
         pieces = range(self.holder(first), self.holder(end - 1) + 1) if end > first else ()
         return b"".join(
-            self.events[i][max(first - self.bases[i], 0) : end - self.bases[i]].view(np.uint8) for i in pieces
+            self.events[i][max(first - self.bases[i], 0) : end - self.bases[i]].view(np.uint8).data
+            for i in pieces
         )
 
 
@@ -130,10 +131,10 @@ def _slices(
         firsts, lasts = np.minimum([starts, ends], held.bases[-1]).tolist()
     state = (*extent, *held.place(0))
     for first, last, start, end in zip(firsts, lasts, starts.tolist(), ends.tolist(), strict=True):
-        window = (start, end) if by_time else (held.time(first), held.time(last))
-        yield Cut(
-            number, held.data(first, last), *window, first, held.place(held.holder(first)), (number, *state)
-        )
+        if not by_time:
+            start, end = held.time(first), held.time(last)
+        piece = held.place(held.holder(first))
+        yield Cut(number, held.data(first, last), start, end, first, piece, (number, *state))
         number += 1
 
 

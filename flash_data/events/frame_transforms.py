@@ -33,7 +33,7 @@ def _warped(frames: np.ndarray, maps: np.ndarray, size: tuple[int, int]) -> np.n
     height, width = frames.shape[-2:]
     out = np.empty((*frames.shape[:-2], size[1], size[0]), frames.dtype)
     bits, pixels = f"u{frames.itemsize}", size[0] * size[1]
-    old = np.require(frames, requirements="CW").view(bits).reshape(len(frames), -1, height * width)
+    old = np.require(frames, requirements=["C", "W"]).view(bits).reshape(len(frames), -1, height * width)
     new = out.view(bits).reshape(len(frames), -1, pixels)
     frame_kernels.warp(old, height, width, maps.reshape(-1, 6), new, size[0], np.empty(pixels, np.int32))
     return out

@@ -147,15 +147,9 @@ class IndexedSlices(Sliced, IndexedSource):
                 if isinstance(ref, DataError):
                     raise ref
                 for record, one in self._records(ref, origin):
-                    label = record[1] if isinstance(record[1], int | np.integer) else NO_LABEL
-                    row = [
-                        recording,
-                        one.number,
-                        one.start,
-                        one.end,
-                        one.first,
-                        len(one.data) // EVENT.itemsize,
-                    ]
+                    label = int(record[1]) if isinstance(record[1], int | np.integer) else NO_LABEL
+                    events = len(one.data) // EVENT.itemsize
+                    row = [recording, one.number, one.start, one.end, one.first, events]
                     row += [label, stored.check_of(one.data), len(one.piece), *one.piece]
                     rows.extend(row + [0] * (stored.WIDTH - len(row)))
             except DataError as error:

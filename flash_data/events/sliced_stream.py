@@ -131,7 +131,7 @@ class SlicedRecordings(StreamedSlices):
             return None
         starts, ends = cuts.bounds if self._slicer._by_time else _times(batch, cuts)
         origins = [(file, name, name) for file, name in map(listing.place, indices)]
-        owners, raw = cuts.owners.tolist(), memoryview(batch.events.view(np.uint8))
+        owners, raw = cuts.owners.tolist(), batch.events.view(np.uint8).data
         spans = zip(
             (cuts.firsts * EVENT.itemsize).tolist(), (cuts.ends * EVENT.itemsize).tolist(), strict=True
         )

@@ -143,8 +143,8 @@ class BetonReader:
             raise self._damaged(f"field {name!r} points to no data", int(indices[bad.argmax()]))
         if spec.size is not None:
             return Stored(None, self._flat.rows(pointers.astype(np.int64), spec.size))
-        sizes = sizes.astype(np.int64) - (spec.kind == "json") * (sizes > 0)  # less its closing NUL
-        return Stored(integers, self._flat.views(pointers.astype(np.int64), sizes))
+        counts = sizes.astype(np.int64) - (spec.kind == "json") * (sizes > 0)  # less its closing NUL
+        return Stored(integers, self._flat.views(pointers.astype(np.int64), counts))
 
     def _damaged(self, cause: str, index: int | None = None) -> DataError:
         return DataError(

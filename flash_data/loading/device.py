@@ -67,8 +67,8 @@ def _walk(value: Any, change: Callable[[Any], Any]) -> Any:
         items = [_walk(item, change) for item in value]
         return value._make(items) if hasattr(value, "_make") else type(value)(items)
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        result = copy.copy(value)
+        changed = copy.copy(value)
         for field in dataclasses.fields(value):
-            object.__setattr__(result, field.name, _walk(getattr(value, field.name), change))
-        return result
+            object.__setattr__(changed, field.name, _walk(getattr(value, field.name), change))
+        return changed
     return value

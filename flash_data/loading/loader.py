@@ -119,7 +119,8 @@ class Loader:
                 "A batched source skips the Task, so it takes no augment= or cache=. Use .map()."
             )
         self._task._shares_samples = augment is None and self._task._can_fuse()
-        fed, prepared = self.source, False
+        fed: Source = self.source
+        prepared = False
         if cache is not None:
             folder = None if cache == "memory" else cache
             fed, prepared = self.source._with_cache(self._task, folder, key=cache_key, max_bytes=cache_bytes)

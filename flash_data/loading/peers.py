@@ -96,7 +96,7 @@ class Peers:
         """Leave the cause for the others, and hang up so that they stop waiting."""
         cause = error if type(error) is DataError else RuntimeError(f"{type(error).__name__}: {error}")
         with contextlib.suppress(RuntimeError):
-            self._store.compare_set("failure", "", pickle.dumps((self._rank, cause)))
+            self._store.compare_set("failure", "", pickle.dumps((self._rank, cause)))  # type: ignore[arg-type]
         self.close()
 
     def close(self) -> None:

@@ -94,7 +94,7 @@ class _Pickler(pickle.Pickler):
             return _subclass_tensor, (value.as_subclass(torch.Tensor), type(value), vars(value))
         order = None
         if not value.is_contiguous():  # keep a layout such as channels-last
-            order = sorted(range(value.ndim), key=lambda axis: -value.stride(axis))
+            order = sorted(range(value.ndim), key=value.stride().__getitem__, reverse=True)
             value = value.permute(order).contiguous()
         try:
             array = value.numpy()

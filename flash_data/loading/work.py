@@ -59,9 +59,10 @@ class BatchMaker:
 
     def make(self, job: Job) -> Made:
         start = time.perf_counter()
+        skipped: dict[int, DataError] = {}
         with collecting() as figures:
             try:
-                batch, skipped = self._seeded(job), {}
+                batch = self._seeded(job)
             except DataError as error:
                 batch, skipped = self._without_bad(job, error)
         return Made(batch, skipped, dict(figures), time.perf_counter() - start)

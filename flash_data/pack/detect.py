@@ -28,7 +28,9 @@ def open_probe(probe: Probe) -> Source | None:
 def _paths(probe: Probe) -> list[str]:
     if probe.folder is not None:
         # A half-written pack is claimed too: it must be refused, not read as a folder of Arrow files.
-        is_pack = probe.has("pack.json") or (probe.has("unfinished") and probe.has("unfinished/pack-plan.json"))
+        is_pack = probe.has("pack.json") or (
+            probe.has("unfinished") and probe.has("unfinished/pack-plan.json")
+        )
         return [probe.folder] if is_pack else []
     if not probe.files:
         return []

@@ -127,8 +127,8 @@ def infer(samples: Sequence[Any], for_ffcv: bool) -> dict[str, Spec]:
                 specs[name] = _spec_for(name, value)
                 if specs[name].kind == "json" and _holds_arrays(value):
                     logger.warning(
-                        "Field %r holds arrays inside a %s. They are stored as JSON, and read as lists. To keep "
-                        "them as arrays, map each to a field of its own.",
+                        "Field %r holds arrays inside a %s. They are stored as JSON, and read as lists. "
+                        "To keep them as arrays, map each to a field of its own.",
                         *(name, type(value).__name__),
                     )
             elif name in specs:

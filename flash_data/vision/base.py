@@ -168,7 +168,7 @@ def _normalizing(
 
 
 def _is_count(value: Any) -> bool:
-    return isinstance(value, int | np.integer) and not isinstance(value, bool) and value > 0
+    return isinstance(value, int | np.integer) and not isinstance(value, bool) and int(value) > 0
 
 
 def _height_and_width(size: Any) -> tuple[int, int] | None:

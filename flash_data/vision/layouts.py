@@ -58,7 +58,7 @@ def arrange(layout: str, images: Any, targets: Targets) -> Any:
         "image_id": _given(targets.image_id, lambda: np.full(count, -1)),
         "size": size,
         "orig_size": _given(targets.orig_size, size.copy),
-        "to_original": _given(targets.to_original, lambda: np.tile(np.float32([1, 1, 0, 0]), (count, 1))),
+        "to_original": _given(targets.to_original, lambda: np.full((count, 4), [1, 1, 0, 0], np.float32)),
     }
     return _ARRANGERS[layout](images, per_box, per_image, targets)
 

@@ -43,7 +43,7 @@ class ReadBoxes:
         inputs.check_boxes(boxes)
         stored = _from_bytes(_follow(fields, self.labels), self.labels, "<i4", 1)
         labels = inputs.as_integers(stored, self.labels, len(boxes))
-        keep = (boxes[:, 2:] > boxes[:, :2]).all(1)
+        keep = np.asarray((boxes[:, 2:] > boxes[:, :2]).all(1))
         boxes = boxes[keep]
         if self.normalized and len(boxes):
             if boxes.max() > _MOST_NORMALIZED:

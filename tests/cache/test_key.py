@@ -174,7 +174,7 @@ def test_an_object_that_cannot_be_looked_into_needs_a_key_and_can_be_packed(tmp_
         def __getstate__(self):
             raise RuntimeError("open handles")
 
-    with pytest.raises(ValueError, match="Shy.*cache_key="):
+    with pytest.raises(ValueError, match=r"Shy.*cache_key="):
         Shy().cache(tmp_path / "cache")
     assert read(Shy().cache(tmp_path / "cache", key="v1"))[1] == (0, 40)
     assert fd.pack.DatasetWriter(tmp_path / "pack", num_workers=0).from_source(Shy()) == 40

@@ -38,7 +38,9 @@ def loader(name, folder, **options):
 
 
 def batches(loader, most=None):
-    return [(batch[1] if isinstance(batch, tuple | list) else batch).tolist() for batch in islice(loader, most)]
+    return [
+        (batch[1] if isinstance(batch, tuple | list) else batch).tolist() for batch in islice(loader, most)
+    ]
 
 
 def observe(name, folder, ranks):

@@ -6,7 +6,8 @@ import flash_data as fd
 from tests.episodes.support import CAMERA
 
 SOURCES = {
-    "LeRobot": "{{root: {root}, episodes: '40%:', image_size: [16, 24], delta_timestamps: {{action: [0, 0.1]}}}}",
+    "LeRobot": "{{root: {root}, episodes: '40%:', image_size: [16, 24], "
+    "delta_timestamps: {{action: [0, 0.1]}}}}",
     "Windows": "{{table: {root}/data, fps: 10, episodes: [2, 3, 4], delta_timestamps: {{action: [0, 0.1]}}}}",
 }
 

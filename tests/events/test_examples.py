@@ -51,8 +51,12 @@ def test_steps_and_sources_are_filled_in_from_yaml(tmp_path):
       train:
         class_path: flash_data.events.Sliced
         init_args:
-          source: {class_path: flash_data.events.Recordings, init_args: {path: digits, sensor_size: [40, 30, 2]}}
-          slicer: {class_path: flash_data.events.SliceAtTimePoints, init_args: {start_tw: [0], end_tw: [90000]}}
+          source:
+            class_path: flash_data.events.Recordings
+            init_args: {path: digits, sensor_size: [40, 30, 2]}
+          slicer:
+            class_path: flash_data.events.SliceAtTimePoints
+            init_args: {start_tw: [0], end_tw: [90000]}
           metadata_path: index
       task:
         class_path: flash_data.events.Classification

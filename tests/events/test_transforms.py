@@ -188,8 +188,12 @@ def test_counts_never_wrap(caplog):
 def test_voxel_grids():
     tonic = E.ToVoxelGrid(SMALL, 3, keep_tail=False)(FEW)[:, 0]
     assert {tuple(at): tonic[tuple(at)] for at in np.argwhere(tonic).tolist()} == {
-        **{(0, 0, 0): 1, (0, 0, 1): -0.5, (1, 0, 1): 0.5},
-        **{(1, 1, 2): 0.25, (2, 1, 2): 0.75, (2, 2, 3): -1},
+        (0, 0, 0): 1,
+        (0, 0, 1): -0.5,
+        (1, 0, 1): 0.5,
+        (1, 1, 2): 0.25,
+        (2, 1, 2): 0.75,
+        (2, 2, 3): -1,
     }
     grid, counts = E.ToVoxelGrid(SENSOR, 4)(EVENTS), E.ToImage(SENSOR)(EVENTS)
     assert np.allclose(grid.sum((0, 1)), counts[1] - counts[0], atol=1e-5)

@@ -272,7 +272,12 @@ def test_a_coco_pack_gives_the_same_batches(tmp_path, real_data):
 
 @pytest.mark.parametrize(
     ("name", "message"),
-    [("t-{000..003}.tar", "%06d"), ("t-*.tar", "%06d"), ("t.parquet", "folder"), ("t.tar.gz", "uncompressed")],
+    [
+        ("t-{000..003}.tar", "%06d"),
+        ("t-*.tar", "%06d"),
+        ("t.parquet", "folder"),
+        ("t.tar.gz", "uncompressed"),
+    ],
 )
 def test_a_name_that_would_mislead_is_refused(tmp_path, name, message):
     with pytest.raises(ValueError, match=message):

@@ -71,9 +71,8 @@ def main() -> int:
             events += int(frames.numpy().sum())
         megabytes = (figure("status", "VmHWM") - base) * 1024 / 1e6
     print(f"{events:,} events in {time.monotonic() - start:.1f} s ({time.process_time() - cpu:.1f} s of CPU)")
-    print(
-        f"first batch after {first[0]:.2f} s and {first[1] / 1e6:.0f} MB; peak {megabytes:.0f} MB above the base"
-    )
+    print(f"first batch after {first[0]:.2f} s and {first[1] / 1e6:.0f} MB")
+    print(f"peak memory {megabytes:.0f} MB above the base")
     checks = {
         "events were lost or repeated": events == blocks * BLOCK_EVENTS,
         f"more than {MOST_MEGABYTES} MB": megabytes < MOST_MEGABYTES,

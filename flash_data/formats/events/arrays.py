@@ -123,7 +123,7 @@ def _evident_columns(rows: np.ndarray) -> str:
     """Time is the one column that rises, polarity the one of -1, 0 and 1; x comes before y."""
     if not len(rows):
         return "xytp"
-    signs = np.isin(rows, (-1, 0, 1)).all(0)
+    signs = np.asarray(np.isin(rows, (-1, 0, 1)).all(0))
     rising = (rows[1:] >= rows[:-1]).all(0) & (rows[-1] > rows[0]) & ~signs
     if signs.sum() != 1 or rising.sum() != 1:
         raise DataError("It is not evident which column is which", fix='Pass columns=, such as "xytp".')

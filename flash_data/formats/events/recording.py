@@ -58,7 +58,7 @@ class Recording:
         """All the events, checked."""
         data = bytearray()  # grows in place, where joining the pieces would need twice the memory
         for events, _ in self._checked(None):
-            data += memoryview(events.view(np.uint8))
+            data += events.view(np.uint8).data
         events = np.frombuffer(data, EVENT)
         return sorted_by_time(events) if self.options.sort else events
 

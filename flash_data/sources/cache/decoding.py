@@ -186,7 +186,7 @@ def _converter(kind: str, argument: Any) -> Callable[[Any], Any]:
         return lambda parts: _filled(parts[0].as_subclass(found), parts[1])
     if kind == "object" and found is types.SimpleNamespace:
         return lambda fields: _filled(found(), fields)
-    if kind == "object" and dataclasses.is_dataclass(found):
+    if kind == "object" and isinstance(found, type) and dataclasses.is_dataclass(found):
         return lambda fields: _filled(object.__new__(found), fields)
     raise ValueError(f"{argument} is no {kind}")
 

@@ -32,7 +32,7 @@ CONTAINERS = {"list": list, "tuple": tuple, "set": set, "frozenset": frozenset, 
 MAPPINGS = {"dict": dict, "ordered": OrderedDict}
 # Classes met while writing, for those that cannot be found by name, such as local ones.
 CLASSES: weakref.WeakValueDictionary[str, type] = weakref.WeakValueDictionary()
-_NAMES = {kind: name for name, kind in (CONTAINERS | MAPPINGS).items()}
+_NAMES: dict[type, str] = {kind: name for name, kind in (CONTAINERS | MAPPINGS).items()}
 _PLAIN = frozenset({str, int, float, bool, type(None)})
 _DEEPEST = 64
 

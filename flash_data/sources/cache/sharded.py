@@ -105,7 +105,8 @@ class CachedSharded(Cached, ShardedWrapper):
         ):
             self._check_reading_repeats(index)
             self._place.reading_probed = True
-        salt, listing = _salt(index), [] if cursor is None and not self._place.full else None
+        salt = _salt(index)
+        listing: list[Any] | None = [] if cursor is None and not self._place.full else None
         for chunk in self._inner._chunks(index, cursor):
             ids = _ids(salt, first, len(chunk.records)).tolist()
             records: list[Any] = []
@@ -177,9 +178,10 @@ class CachedSharded(Cached, ShardedWrapper):
             read = enumerate(islice(self._records(ref.shard, ref.cursor), max(skips) + 1))
             found = {skip: record for skip, record in read if skip in skips}
             for at in positions:
-                records[at] = found.get(refs[at].skip, DataError("the shard has changed since it was cached"))
-                if isinstance(records[at], Exception):
-                    raise records[at]
+                record = found.get(refs[at].skip, DataError("the shard has changed since it was cached"))
+                if isinstance(record, Exception):
+                    raise record
+                records[at] = record
         return records
 
     def _records(self, index: int, cursor: Any) -> Iterator[Any]:
