@@ -32,6 +32,7 @@ _JARGON = (
     (r'Parser key "([\w.]+)"', r"\1"),
     (r"Problem with given class_path '([\w.]+)'", r"\1"),
     (r"Type <class '[\w.]*Callable'> expects a function or a callable class: ", ""),
+    (r"a <class '([\w.]+)'>", r"\1"),
     (r"a typing\.Literal", "one of "),
 )
 _SUBCOMMANDS = ("fit", "validate", "test", "predict")

@@ -32,7 +32,7 @@ class Painted(fd.Task):
 
 
 class Model(pl.LightningModule):
-    def __init__(self, level: int = 0):
+    def __init__(self, level: int = 20):
         super().__init__()
         self.level = level
 
@@ -81,7 +81,7 @@ def test_preview_with_a_subclass_and_a_model_named_on_the_command_line(cli, shar
 def test_preview_takes_a_path_and_sections_in_files_of_their_own(cli, shards, tmp_path):
     assert "flash_data.vision.Classification" in cli("preview", shards)[1]
     assert cli("preview", shards, "--model", f"{HERE}.Model", "--stage", "val")[0] == 0
-    assert commonest_level("preview.png") == 1
+    assert commonest_level("preview.png") == 21
     Path("data.yaml").write_bytes(f"\ufefftrain: {shards}\r\n".encode())
     path = config(data="data.yaml", model={"class_path": "no.Such", "init_args": {"level": 9}})
     assert cli("preview", path, "--model", f"{HERE}.Model")[0] == 0

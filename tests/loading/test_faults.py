@@ -159,7 +159,8 @@ def test_nothing_outlives_the_loader(executor, ending, monkeypatch):
 @pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGKILL])
 def test_workers_end_with_the_program(how):
     program = (
-        "import time, flash_data as fd\n"
+        "import signal, time, flash_data as fd\n"
+        "signal.signal(signal.SIGINT, signal.default_int_handler)\n"  # a background job inherits SIG_IGN
         "source = fd.as_source(range(999)).map(lambda n: time.sleep(0.1) or n)\n"
         "for batch in fd.Loader(source, 1, num_workers=2):\n"
         "    print(flush=True)"
