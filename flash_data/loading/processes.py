@@ -21,7 +21,7 @@ from typing import Any
 import torch
 
 from flash_data.loading.steps import Job
-from flash_data.loading.threads import JOIN_SECONDS, Threads, join_all
+from flash_data.loading.threads import JOIN_SECONDS, Threads, join_all, wake_without_preempting
 from flash_data.loading.transport import Channel
 from flash_data.loading.work import BatchMaker, Made
 
@@ -106,6 +106,7 @@ def _work(maker: BatchMaker, connection: Connection, parent: int) -> None:
         signal.signal(getattr(signal, name, signal.SIGINT), signal.SIG_IGN)
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     threading.Thread(target=_end_with_parent, args=(parent,), daemon=True).start()
+    wake_without_preempting()
     torch.set_num_threads(1)
     channel = Channel(connection)
     with contextlib.suppress(EOFError, ConnectionError):

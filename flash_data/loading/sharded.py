@@ -177,8 +177,6 @@ class ShardedEpoch:
         position, sizes = self._position, plan.sizes[served:]
         padding = self._check_count(sizes, plan.final, sum(tally(progress.windows)[0]))
         records, ids = reader.take(plan.given[me], progress.windows[me])
-        if not plan.final:
-            reader.start_round(progress.round + 1)
         given = Job(records, hashed(context.epoch.key("samples"), ids)).pick(giving_order(key, plan, me))
         hand = self._hand_over(given, plan, key)
         spares = hand.spread(SPARES)
@@ -194,6 +192,8 @@ class ShardedEpoch:
         if plan.final and steps:
             steps[-1] = steps[-1]._replace(position=position.finished())
         self._position = position
+        if not plan.final:  # last, or this thread would have to share the GIL with the readers
+            reader.start_round(progress.round + 1)
         return steps
 
     def _hand_over(self, given: Job, plan: Round, key: int | None) -> Job:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import os
 import queue
 import threading
 import time
@@ -45,7 +46,18 @@ def join_all(pools: Iterable[Threads]) -> None:
             thread.join(max(0, deadline - time.monotonic()))
 
 
+def wake_without_preempting() -> None:
+    """Linux hands a thread that is woken the waker's core, and the waker is often the training thread.
+
+    The batch policy turns that off for the calling thread, and leaves its share of the CPU as it is.
+    """
+    with contextlib.suppress(AttributeError, OSError):
+        if os.sched_getscheduler(0) == os.SCHED_OTHER:
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+
+
 def _serve(calls: queue.SimpleQueue[Any]) -> None:
+    wake_without_preempting()
     _keep_torch_on_this_thread()
     while (call := calls.get()) is not None:
         _run(*call)

@@ -83,9 +83,9 @@ def test_preview_takes_a_path_and_sections_in_files_of_their_own(cli, shards, tm
     assert cli("preview", shards, "--model", f"{HERE}.Model", "--stage", "val")[0] == 0
     assert commonest_level("preview.png") == 21
     Path("data.yaml").write_bytes(f"\ufefftrain: {shards}\r\n".encode())
-    path = config(data="data.yaml", model={"class_path": "no.Such", "init_args": {"level": 9}})
+    path = config(data="data.yaml", model={"class_path": "no.Such", "init_args": {"level": 90}})
     assert cli("preview", path, "--model", f"{HERE}.Model")[0] == 0
-    assert commonest_level("preview.png") == 9
+    assert commonest_level("preview.png") == 90
 
 
 def test_samples_that_no_task_fits_are_drawn_but_not_timed(cli, tmp_path):
