@@ -18,6 +18,7 @@ from benchmarks.runner import Runner
 from benchmarks.studies import STUDIES, Study
 
 _PAGE = ROOT / "docs" / "benchmarks.md"
+_CHARTED = ("classification", "detection", "small-samples", "event-frames", "episodes-state", "episodes-84")
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -61,7 +62,9 @@ def _write_docs(cases: list[tuple[str, Case]]) -> dict[str, Any]:
     order = {"cases": [case.name for _, case in cases], "studies": [study.name for study in STUDIES]}
     shown = {kind: {n: saved[kind][n] for n in names if n in saved[kind]} for kind, names in order.items()}
     _PAGE.write_text(report.rewrite(_PAGE.read_text(encoding="utf-8"), shown), encoding="utf-8")
-    chart.draw(list(shown["cases"].values()), _PAGE.with_suffix(".png"))
+    chart.draw(
+        [shown["cases"][name] for name in _CHARTED if name in shown["cases"]], _PAGE.with_suffix(".png")
+    )
     return shown
 
 

@@ -38,14 +38,14 @@ def make_large_photos(folder: Path) -> None:
 
 
 def make_detection_photos(folder: Path) -> None:
-    """Photos of COCO's sizes, with boxes: `images/` and `instances.json`, and `shards/` (jpg, json)."""
+    """4:4:4 JPEGs of about 155 KB, like COCO's: `images/`, `instances.json` and `shards/` (jpg, json)."""
     import numpy as np
 
     photos = []
     for number in range(128):
-        image, boxes = photo(number, _COCO_SIZES[number % len(_COCO_SIZES)], 0.85)
+        image, boxes = photo(number, _COCO_SIZES[number % len(_COCO_SIZES)], 0.5)
         labels = np.random.default_rng(number).integers(1, CLASSES + 1, len(boxes)).tolist()
-        photos.append((encode(image), image.size, boxes, labels))
+        photos.append((encode(image, subsampling="4:4:4"), image.size, boxes, labels))
 
     (folder / "images").mkdir()
     samples, images, annotations = [], [], []
@@ -108,10 +108,11 @@ def photo(seed: int, size: tuple[int, int], grain: float) -> tuple[Image, list[l
     return Image.fromarray((np.asarray(image) + texture).clip(0, 255).astype(np.uint8)), boxes
 
 
-def encode(image: Image, *, restart_markers: bool = False) -> bytes:
-    """A baseline 4:2:0 JPEG. Restart markers, one for each row of blocks, leave the pixels as they are."""
+def encode(image: Image, *, restart_markers: bool = False, subsampling: str = "4:2:0") -> bytes:
+    """A baseline JPEG. Restart markers, one for each row of blocks, leave the pixels as they are."""
     buffer = io.BytesIO()
-    image.save(buffer, "JPEG", quality=95, optimize=True, restart_marker_rows=int(restart_markers))
+    rows = int(restart_markers)
+    image.save(buffer, "JPEG", quality=95, optimize=True, subsampling=subsampling, restart_marker_rows=rows)
     return buffer.getvalue()
 
 

@@ -79,7 +79,7 @@ def rewrite(page: str, results: dict[str, Any]) -> str:
     blocks = {
         "conditions": _conditions(results),
         "targets": targets_table(results),
-        "chart": "![Each loader's rate in each case](benchmarks.png)" if results["cases"] else "",
+        "chart": "![Each loader's rate in the main cases](benchmarks.png)" if results["cases"] else "",
         "cases": "\n\n".join(map(case_section, results["cases"].values())),
         "studies": "\n\n".join(map(study_section, results["studies"].values())),
     }

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -159,7 +160,13 @@ def _collate_column(name: str, column: Any) -> Any:
         return torch.from_numpy(column)
     if isinstance(column, np.ndarray) and column.dtype == object:  # Python values, to be kept as they are
         return column.tolist()
-    if not _LEAVES.issuperset(map(type, column)):
+    types = set(map(type, column))
+    if types == {str} or types == {bytes}:
+        return list(column)
+    if types == {int}:
+        with contextlib.suppress(OverflowError):  # several times as fast as torch.tensor
+            return torch.from_numpy(np.fromiter(column, np.int64, len(column)))
+    if not types <= _LEAVES:
         column = [decode_images(value) for value in column]
     try:
         return default_collate(list(column))

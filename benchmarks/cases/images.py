@@ -145,7 +145,7 @@ CASES = [
             Target(DALI, 1.7),
             Target("FFCV", 1.7),
         ],
-        note="500x375 JPEGs of about 90 KB; random resized crop to 224 and flip; batches of 64.",
+        note="500x375 JPEGs (4:2:0) of about 90 KB; random resized crop to 224 and flip; batches of 64.",
     ),
     Case(
         "large-photos",
@@ -166,7 +166,8 @@ CASES = [
         "Detection, resize and flip",
         full=False,
         ratio=2.2,
-        note="Photos of COCO's sizes with 7 boxes on average; resize to 416 and flip; batches of 16.",
+        note="JPEGs like COCO's (about 640x480, 4:4:4, 155 KB) with 7 boxes on average; resize to 416 and "
+        "flip; batches of 16.",
     ),
     _detection(
         "detection-augmented",

@@ -13,6 +13,7 @@ from benchmarks.studies.study import Check, Findings, Study
 
 _LIMIT = 0.3
 _LIGHTNING = "import pytorch_lightning"
+_OTHER_LIGHTNING = "import lightning.pytorch"
 _BARE = "import flash_data"
 # Names are imported on first use, so the bare import alone would say little.
 _IN_USE = "import flash_data as fd; fd.DataModule; fd.WebDataset; fd.vision.Detection"
@@ -25,7 +26,7 @@ def _seconds_to_run(code: str) -> float:
 
 
 def time_imports(runs: int) -> Iterator[dict[str, float]]:
-    seconds = {_LIGHTNING: _seconds_to_run(_LIGHTNING)}
+    seconds = {code: _seconds_to_run(code) for code in (_LIGHTNING, _OTHER_LIGHTNING)}
     with multiprocessing.get_context("fork").Pool(1, maxtasksperchild=1) as fresh_processes:
         for code in (_BARE, _IN_USE):
             seconds[code] = statistics.median(
@@ -44,5 +45,9 @@ def _measure(runner: Runner) -> Findings:
 
 
 STUDY = Study(
-    "imports", "Import time", "Each of ours runs in a fresh process that has imported Lightning.", _measure
+    "imports",
+    "Import time",
+    "Each of ours runs in a fresh process that has imported both Lightning packages. Where both are "
+    "installed, `fd.DataModule` imports both, so a program that uses only one pays for the other too.",
+    _measure,
 )

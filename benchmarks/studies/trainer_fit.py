@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 import time
 from collections.abc import Callable, Iterator
@@ -52,17 +53,38 @@ class _Model(pl.LightningModule):
             self.trainer.should_stop = True
 
 
-def fit_each(shards: str, fits: list[tuple[str, str, int | None]], seconds: float) -> Iterator[dict]:
+class _Waits(pl.profilers.Profiler):
+    """The time that Lightning itself counts as spent on getting each training batch."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.seconds: list[float] = []
+        self._began = 0.0
+
+    def start(self, action_name: str) -> None:
+        if action_name.endswith("train_dataloader_next"):
+            self._began = time.perf_counter()
+
+    def stop(self, action_name: str) -> None:
+        if action_name.endswith("train_dataloader_next"):
+            self.seconds.append(time.perf_counter() - self._began)
+
+
+def fit_each(shards: str, fits: list[tuple[str, str | None, int | None]], seconds: float) -> Iterator[dict]:
     cores = len(os.sched_getaffinity(0))
     sleep = _SLOWER * _seconds_per_batch(shards, cores, seconds)
     busy = sleep * cores / max(1, cores - 1)
     steps = {"sleeps": (partial(time.sleep, sleep), sleep), "launches": (_launches_for(busy), busy)}
     for name, executor, workers in fits:
         step, step_seconds = steps[name]
-        model = _Model(step, seconds)
-        data = fd.DataModule(fd.WebDataset(shards), batch_size=BATCH, executor=executor, num_workers=workers)
+        model, waits = _Model(step, seconds), _Waits()
+        data: Any = itertools.repeat((torch.zeros(1), torch.zeros(1)))
+        if executor is not None:
+            data = fd.DataModule(shards, batch_size=BATCH, executor=executor, num_workers=workers)
         quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
-        pl.Trainer(accelerator="cpu", max_epochs=-1, enable_checkpointing=False, **quiet).fit(model, data)
+        pl.Trainer(accelerator="cpu", max_epochs=-1, enable_checkpointing=False, profiler=waits, **quiet).fit(
+            model, data
+        )
 
         starts, ends = model.starts[_WARM_UP_STEPS:], model.ends[_WARM_UP_STEPS - 1 :]
         elapsed = ends[-1] - ends[0]
@@ -70,7 +92,8 @@ def fit_each(shards: str, fits: list[tuple[str, str, int | None]], seconds: floa
             "step": step_seconds,
             "rate": BATCH * len(starts) / elapsed,
             "of_ideal": step_seconds * len(starts) / elapsed,
-            "waiting": sum(start - end for start, end in zip(starts, ends, strict=False)) / elapsed,
+            "waiting": sum(waits.seconds[_WARM_UP_STEPS:]) / elapsed,
+            "between": sum(start - end for start, end in zip(starts, ends, strict=False)) / elapsed,
         }
 
 

@@ -25,7 +25,7 @@ class Job(NamedTuple):
         places = np.asarray(places, np.int64)
         if isinstance(self.refs, np.ndarray):
             return Job(self.refs[places], self.seeds[places])
-        return Job([self.refs[place] for place in places.tolist()], self.seeds[places])
+        return Job(list(map(self.refs.__getitem__, places.tolist())), self.seeds[places])
 
     def spread(self, most: int) -> Job:
         """A few samples from all over this job."""

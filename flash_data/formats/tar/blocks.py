@@ -33,6 +33,12 @@ class Blocks:
         self._start += count
         self.offset += count
 
+    def top_up(self) -> None:
+        """Refill a nearly used buffer, unless reading may wait or members are large enough to bypass it."""
+        held = self._end - self._start
+        if self._file_size is not None and self._read_size == BUFFER_BYTES and held < _DIRECT_FROM:
+            self._fill(held + 1)
+
     def peek(self, count: int, ahead: int = 0) -> bytes:
         """Bytes from so far ahead, without using any. Fewer only at the end of the stream."""
         if self._end - self._start < ahead + count:
@@ -78,7 +84,7 @@ class Blocks:
         self._read_size = _SMALLEST_READ  # the next member is probably big too
 
     def _fill(self, count: int) -> bool:
-        left = bytes(self.held())
+        left = self.held()
         if count > len(self._buffer):
             self._buffer = memoryview(bytearray(2 * count))
         self._buffer[: len(left)] = left

@@ -76,6 +76,7 @@ class Parser:
         """Add what the C extension can take from the buffer, then one sample more. False at the end."""
         blocks, grouping = self._blocks, self.grouping
         if native_scan is not None:
+            blocks.top_up()  # or the sample that the buffer's end cuts would be left to Python
             state = grouping.layouts, grouping.seen, run.records, run.sizes
             blocks.advance(native_scan(blocks.held(), self._name, self._last_dot, self._keep_data, *state))
             if self._is_full(run):
