@@ -17,7 +17,7 @@ from tests.support.numbers import UNEVEN
 from tests.support.shards import write_shards
 
 STORE, FIRST, SECOND = (f"flash-data-{os.getpid()}-{name}" for name in ("store", "first", "second"))
-ADDRESSES = {STORE: "192.0.2.1", FIRST: "192.0.2.2", SECOND: "192.0.2.3"}
+ADDRESSES = {STORE: "203.0.113.1", FIRST: "203.0.113.2", SECOND: "203.0.113.3"}
 EXAMPLE = Path(__file__).parents[2] / "examples" / "plain_torch.py"
 ENVIRONMENT = {
     **{name: value for name, value in os.environ.items() if not name.lower().endswith("_proxy")},
@@ -26,7 +26,7 @@ ENVIRONMENT = {
     "AWS_SECRET_ACCESS_KEY": "testing",
     "AWS_DEFAULT_REGION": "us-east-1",
     "AWS_EC2_METADATA_DISABLED": "true",
-    "GLOO_SOCKET_IFNAME": "eth0",
+    "GLOO_SOCKET_IFNAME": "cluster",
 }
 UPLOAD = """
 import boto3, os, socket, sys, time, urllib.parse
@@ -51,13 +51,26 @@ def network():
             ip("netns", "add", host)
             undo.callback(ip, "netns", "delete", host)
             ip("-n", host, "link", "set", "lo", "up")
-        ip("-n", STORE, "link", "add", "eth0", "type", "bridge")
+        ip("-n", STORE, "link", "add", "cluster", "type", "bridge")
         for number, host in enumerate((FIRST, SECOND)):
-            ip("-n", STORE, "link", "add", f"port{number}", "type", "veth", "peer", "eth0", "netns", host)
-            ip("-n", STORE, "link", "set", f"port{number}", "master", "eth0", "up")
+            ip(
+                "-n",
+                STORE,
+                "link",
+                "add",
+                f"port{number}",
+                "type",
+                "veth",
+                "peer",
+                "name",
+                "cluster",
+                "netns",
+                host,
+            )
+            ip("-n", STORE, "link", "set", f"port{number}", "master", "cluster", "up")
         for host, address in ADDRESSES.items():
-            ip("-n", host, "address", "add", f"{address}/24", "dev", "eth0")
-            ip("-n", host, "link", "set", "eth0", "up")
+            ip("-n", host, "address", "add", f"{address}/24", "dev", "cluster")
+            ip("-n", host, "link", "set", "cluster", "up")
         yield
 
 
