@@ -94,7 +94,7 @@ class LeRobot(Windowed):
 
         self._place_rows(layout.data_files())
         fields = self._describe_rows(notes)
-        videos = [name for name, feature in info.features.items() if feature.get("dtype") == "video"]
+        videos = [name for name, feature in info.features.items() if meta.is_video(feature, name in fields)]
         pictures = [name for name in fields if fields[name].kind == "image" and name not in videos]
         others = [name for name in fields if name not in (*videos, *pictures)]
         keys = list(dict.fromkeys([*others, *_BOOKKEEPING[:-1], *videos, *pictures]))
@@ -151,7 +151,7 @@ class LeRobot(Windowed):
         absent = [
             name
             for name, feature in self.features.items()
-            if name not in (*types, *fields, *_BOOKKEEPING) and feature.get("dtype") != "video"
+            if name not in (*types, *fields, *_BOOKKEEPING) and not meta.is_video(feature, False)
         ]
         if absent:
             notes.append(f"{', '.join(absent)} is declared but not stored, and is left out")
@@ -209,12 +209,7 @@ class LeRobot(Windowed):
             in_blocks=self._block is not None,
         )
         feature = self.features[name]
-        details = feature.get("info") or feature.get("video_info")
-        declared = (
-            str(details.get("video.codec"))
-            if isinstance(details, dict) and "video.codec" in details
-            else None
-        )
+        declared = meta.declared_codec(feature)
         stored = _CODEC_NAMES.get(camera.stored_codec, camera.stored_codec)
         if declared is not None and _CODEC_NAMES.get(declared, declared) != stored:
             notes.append(f"{name!r} is {stored}, not {declared} as declared")

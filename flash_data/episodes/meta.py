@@ -89,6 +89,17 @@ def read_info(folder: Folder) -> Info:
     return Info(version, fps, features, chunk_size, info.get("data_path"), info.get("video_path"))
 
 
+def declared_codec(feature: dict[str, Any]) -> str | None:
+    details = feature.get("info") or feature.get("video_info")
+    return str(details["video.codec"]) if isinstance(details, dict) and "video.codec" in details else None
+
+
+def is_video(feature: dict[str, Any], is_column: bool) -> bool:
+    """What has a codec and no column is one, whatever its declared dtype."""
+    declared = str(feature.get("dtype")).strip().lower() == "video"
+    return declared or (not is_column and declared_codec(feature) is not None)
+
+
 def is_depth(feature: dict[str, Any]) -> bool:
     details = (feature.get("info"), feature.get("video_info"), feature)
     return any(

@@ -165,6 +165,11 @@ def _column(
     return column
 
 
+def _id_text(value: Any) -> str:
+    """7, 7.0 and "7" are one id: data frames and spreadsheets turn each into the others."""
+    return str(int(value) if isinstance(value, float) and value.is_integer() else value)
+
+
 def _read_index(document: Any) -> _Index:
     if not isinstance(document, dict) or not (pictures := _entries(document, "images")):
         raise _fault("not a COCO file: it lists no 'images'")
@@ -173,12 +178,12 @@ def _read_index(document: Any) -> _Index:
         name = picture.get("file_name")
         if not isinstance(name, str) or not name or "\0" in name or picture.get("id") is None:
             raise _fault(f"entry {at} of 'images' needs an 'id' and a 'file_name'")
-        if positions.setdefault(str(picture["id"]), at) != at:
+        if positions.setdefault(_id_text(picture["id"]), at) != at:
             raise _fault(f"two images have the id {picture['id']!r:.80}")
     numeric = all(text.isascii() and text.isdigit() and len(text) < 19 for text in positions)
 
     objects = _entries(document, "annotations")
-    owners = np.array([positions.get(str(entry.get("image_id")), -1) for entry in objects], np.int64)
+    owners = np.array([positions.get(_id_text(entry.get("image_id")), -1) for entry in objects], np.int64)
     if (owners < 0).any():
         at = int(owners.argmin())
         raise _fault(
@@ -190,7 +195,7 @@ def _read_index(document: Any) -> _Index:
     listed = _entries(document, "categories")
     listed_ids = _column(listed, "categories", "id", np.int64).tolist()
     categories = {
-        number: str(entry.get("name", number)) for number, entry in zip(listed_ids, listed, strict=True)
+        number: str(entry.get("name") or number) for number, entry in zip(listed_ids, listed, strict=True)
     }
     used = np.unique(category_ids).tolist()
     if categories and (unknown := set(used) - set(categories)):

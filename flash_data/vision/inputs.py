@@ -203,6 +203,8 @@ def _image_id(fields: Mapping[str, Any]) -> int:
         value = value.item() if np.prod(value.shape) == 1 else -1
     if isinstance(value, str) and value.isascii() and value.isdigit() and len(value) < 19:
         return int(value)
+    if isinstance(value, float) and value.is_integer():
+        value = int(value)
     return value if isinstance(value, int) and abs(value) < 1 << 63 else -1
 
 

@@ -72,6 +72,10 @@ UNTIDY = {
         lambda root: edit_info(root, features={CAMERA: {"dtype": "video", "info": {"video.codec": "av1"}}}),
         "h264, not av1",
     ),
+    "video called an image": (
+        lambda root: edit_info(root, features={CAMERA: {"dtype": "image", "info": {"video.codec": "h264"}}}),
+        None,
+    ),
     "camera without files": (
         lambda root: edit_info(root, features={"wrist": {"dtype": "video"}}),
         "'wrist' has no",

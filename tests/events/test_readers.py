@@ -186,6 +186,7 @@ def test_urls(name, small_pieces):
     [
         "class,startTime_usec,endTime_usec\n1,80048239,85092709\n11,89431170,95231007\n",
         "\ufeffGestures;;\r\nEnd;Start;Label\r\n95231007;89431170;11\r\n\r\n85.092.709;80.048.239;1\r\n",
+        "class,start,end\n# by hand\n#2,5,9\n1,80048239,85092709\n11,89431170,95231007",
         "1\t80048239.0\t85092709\n11\t89431170\t95231007",
     ],
 )
@@ -197,7 +198,8 @@ def test_label_intervals_as_people_save_them(text):
 @pytest.mark.parametrize(
     "text",
     ["", "a,b,c\n1,2,3", "class,start_ms,end_ms\n1,2,3"]
-    + [f"class;start;end\n{row}" for row in ("1;2", "1;3;2", "1;1.000;2.000", "1;8E+07;9E+07", "x;1;2")],
+    + [f"class;start;end\n{row}" for row in ("1;2", "1;3;2", "1;1.000;2.000", "1;8E+07;9E+07", "x;1;2")]
+    + [f"class;start;end\n{error};1;2" for error in ("#N/A", "#NV", "#DIV/0!", "#NAME?", "#¡REF!", "####")],
 )
 def test_unclear_label_intervals_are_refused(text):
     with pytest.raises(fd.DataError, match=r"a\.csv"):

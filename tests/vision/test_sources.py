@@ -122,6 +122,14 @@ def test_coco(tmp_path, encoding):
     assert source.classes == ["N/A", "N/A", "café", "N/A", "N/A", "dog"]
 
 
+def test_ids_written_as_floats(tmp_path):
+    images = [{"id": 7.0, "file_name": "a.jpg"}, {"id": 3.0, "file_name": "b.jpg"}]
+    source = coco(tmp_path, coco_document(images=images))
+    assert [(sample["image_id"], len(sample["boxes"])) for sample in source] == [(7, 2), (3, 0)]
+    loader = fd.Loader([{**source[0], "image_id": 7.0}], task=fd.vision.Detection(8))
+    assert next(iter(loader))[1][0]["image_id"] == 7
+
+
 def test_contiguous_labels(tmp_path):
     source = coco(tmp_path, coco_document(), contiguous=True)
     assert (source[0]["labels"].tolist(), source.classes, source.category_ids) == (

@@ -18,6 +18,7 @@ INTERVALS_SUFFIX = "_labels.csv"
 _ROLES = (r"class|label", r"start|begin", r"end|stop")
 _HEADER = "class,startTime_usec,endTime_usec"
 _OTHER_UNIT = re.compile(r"(?<![a-zµμ])(s|secs?|seconds?|ms|msecs?|milliseconds?|ns|nsecs?)(?![a-z])")
+_COMMENT = re.compile(r"#(?!#+$|[A-ZÀ-Ý][A-ZÀ-Ý/0_]+[!?]?$|[¡¿])")  # not a spreadsheet's #N/A, #REF! or ####
 _WHOLE = re.compile(r"\+?[0-9]{1,18}([.,]0{1,2})?")
 _GROUPED = re.compile(r"[0-9]{1,3}((?P<mark>[,.])[0-9]{3}((?P=mark)[0-9]{3})+|([ '’_\xa0\u202f][0-9]{3})+)")  # noqa: RUF001
 
@@ -56,7 +57,7 @@ def parse_intervals(data: bytes, file: str) -> dict[str, np.ndarray]:
     columns, first = _find_header(rows, file)
     intervals = []
     for row in rows[first:]:
-        if row[0].startswith("#") or (first and row == rows[first - 1]):
+        if _COMMENT.match(row[0]) or (first and row == rows[first - 1]):
             continue
         label, start, end = (_number(row, column, file) for column in columns)
         if end <= start:
