@@ -4,19 +4,17 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import default_collate
+from PIL.Image import Image
+from torch.utils.data._utils.collate import collate, default_collate_fn_map
 
 from flash_data.columns import Columns
 from flash_data.counters import timed
 from flash_data.errors import DataError
 from flash_data.image import EncodedImage
-
-if TYPE_CHECKING:
-    from PIL.Image import Image
 
 STEPS = ("prepare", "augment", "finish", "collate")
 _LEAVES = frozenset({int, float, bool, str, bytes, np.ndarray, torch.Tensor})
@@ -134,9 +132,19 @@ def _collate_fields(samples: Sequence[Any]) -> Any:
     return _collate([decode_images(sample) for sample in samples])
 
 
+def _stack(values: list[Any]) -> Any:
+    """torch's default collate, which then also takes PIL images."""
+    return collate(values, collate_fn_map={**default_collate_fn_map, Image: _stack_pil})
+
+
+def _stack_pil(pictures: list[Image], **_: Any) -> torch.Tensor:
+    """As torchvision's PILToTensor: each keeps its channels, and a palette its indices."""
+    return torch.stack([torch.from_numpy(np.atleast_3d(np.array(p))).permute(2, 0, 1) for p in pictures])
+
+
 def _collate(samples: list[Any]) -> Any:
     try:
-        return default_collate(samples)
+        return _stack(samples)
     except KeyError as error:
         field = error.args[0]
         odd = next((s for s in samples if isinstance(s, Mapping) and field not in s), None)
@@ -169,7 +177,7 @@ def _collate_column(name: str, column: Any) -> Any:
     if not types <= _LEAVES:
         column = [decode_images(value) for value in column]
     try:
-        return default_collate(list(column))
+        return _stack(list(column))
     except (RuntimeError, TypeError, ValueError, KeyError) as error:
         kinds = sorted(
             {f"{type(value).__name__}{list(getattr(value, 'shape', ())) or ''}" for value in column}

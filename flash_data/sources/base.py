@@ -6,6 +6,7 @@ in terms of the public methods, which are all that a user's subclass needs.
 
 from __future__ import annotations
 
+import operator
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -189,7 +190,7 @@ class IndexedSource(Source):
     def __getitem__(self, index: int) -> Any:
         if type(self).get_batch is IndexedSource.get_batch:
             raise NotImplementedError(f"{type(self).__name__} must define __getitem__ or get_batch.")
-        size = len(self)
+        size, index = len(self), operator.index(index)
         if not -size <= index < size:
             raise IndexError(f"Index {index} is outside a source of {size} samples.")
         return self.get_batch(np.array([index % size], np.int64))[0]

@@ -8,15 +8,20 @@ from typing import Any
 
 import numpy as np
 
+from flash_data.optional import load_attribute
 from flash_data.randomness import each_seeded
 from flash_data.sources.base import IndexedSource, Source, Traits
 from flash_data.sources.wrapper import IndexedWrapper, ShardedWrapper, Wrapper
 from flash_data.task import is_ours
 
+_IMAGE_LIBRARIES = ("albumentations", "torchvision.transforms")
+
 
 def mapped(source: Source, fn: Callable[[Any], Any]) -> Source:
     if not callable(fn):
         raise TypeError(f"map needs a function of one sample, not {fn!r}.")
+    if any(base.__module__.startswith(_IMAGE_LIBRARIES) for base in type(fn).__mro__):
+        fn = load_attribute("flash_data.vision.transforms:WhereEncoded")(fn)
     return (MappedIndexed if isinstance(source, IndexedSource) else MappedSharded)(source, fn)
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -12,6 +12,7 @@ import torch
 from PIL import Image
 
 from flash_data.formats import images
+from flash_data.image import EncodedImage
 from flash_data.optional import require
 from flash_data.vision import inputs
 
@@ -134,6 +135,34 @@ class Adapted:
                 copies.clear()
             copies[id(self.transform)] = self.transform, copy.deepcopy(self.transform)
         return copies[id(self.transform)][1]
+
+
+class WhereEncoded:
+    """For `Source.map`. Neither library knows an EncodedImage, and torchvision passes one by in silence."""
+
+    def __init__(self, transform: Any) -> None:
+        self.transform = transform
+        self.__module__ = type(transform).__module__
+
+    def __call__(self, sample: Any) -> Any:
+        if isinstance(sample, Mapping):
+            names = [name for name, value in sample.items() if type(value) is EncodedImage]
+            if not names:
+                return self.transform(sample)
+            changed = self._adapted(sample)
+            if "image" not in sample:
+                changed[names[0]] = changed.pop("image")
+            return changed
+        if type(sample) is EncodedImage:
+            return self._adapted(sample)["image"]
+        if isinstance(sample, tuple | list) and sample and type(sample[0]) is EncodedImage:
+            changed = self._adapted(sample)
+            image = changed.pop("image")
+            return (image, changed) if "boxes" in changed else (image, *sample[1:])
+        return self.transform(sample)
+
+    def _adapted(self, sample: Any) -> dict[str, Any]:
+        return Adapted(self.transform, inputs.lookup(inputs.as_fields(sample), "boxes") is not None)(sample)
 
 
 def _inside(found: inputs.Annotations, size: np.ndarray) -> inputs.Annotations:

@@ -6,6 +6,7 @@ from torchvision.transforms import v2
 
 import flash_data as fd
 from flash_data.vision import Classification, Detection
+from tests.vision.pictures import encode, photo
 from tests.vision.test_tasks import SCENES, assert_boxes_cover_shapes, fused, step_by_step
 
 PLAIN = {"size": None, "crop": False, "flip": False, "color": False}
@@ -87,3 +88,25 @@ def test_transforms_that_would_leave_boxes_behind_are_refused():
         with pytest.raises(TypeError, match="boxes"):
             Detection(transforms=transform)
     assert_boxes_cover_shapes(fused(Detection(64, transforms=A.Compose([A.RandomGamma(p=1)])), SCENES))
+
+
+def test_map_does_not_pass_an_encoded_image_by():
+    image, resize = fd.EncodedImage(encode(photo(40, 20))), v2.Resize((10, 10))
+    objects = {"boxes": [[4, 4, 20, 10]], "labels": [1]}
+    samples = [image, (image, 3), {"jpg": image, "cls": 3}, {"jpg": image, "json": objects}, (image, objects)]
+    bare, pair, labelled, boxed, boxed_pair = fd.as_source(samples).map(resize)
+    assert {i.shape for i in (bare, pair[0], labelled["jpg"], boxed["jpg"], boxed_pair[0])} == {(3, 10, 10)}
+    assert pair[1] == 3 and set(labelled) == {"jpg", "cls"}
+    assert boxed["boxes"].tolist() == boxed_pair[1]["boxes"].tolist() == [[1, 2, 5, 5]]
+    _, targets = next(iter(fd.Loader([boxed], task=Detection(10), train=False)))
+    assert targets[0]["boxes"].tolist() == [[1, 2, 5, 5]]
+    data = fd.DataModule(samples[2:3], transform=resize, num_workers=0)
+    assert next(iter(data.train_dataloader()))["jpg"].shape == (1, 3, 10, 10)
+
+
+@pytest.mark.parametrize("mode", ["RGB", "L", "P"])
+def test_the_default_task_stacks_pil_images(mode):
+    picture = photo(40, 20).convert(mode)
+    expected = v2.PILToTensor()(picture).expand(2, -1, -1, -1)
+    assert next(iter(fd.Loader([(picture, 0)] * 2, num_workers=0)))[0].equal(expected)
+    assert next(iter(fd.Loader([{"x": picture}] * 2, num_workers=0)))["x"].equal(expected)
