@@ -71,6 +71,10 @@ class Mapped(Flat):
         super().__init__(urls, sizes)
         self._page, self._most_pages = page, budget // max(page, 1)
         self._recent: dict[int, None] = {}
+        for number, url in enumerate(urls):  # first, or a wrong size would decide how much is reserved
+            with remote.local_errors(url):
+                if (found := os.stat(remote.local_path(url)).st_size) != sizes[number]:
+                    raise self._wrong_size(number, found)
         # Python's own mmap cannot choose an address, but it can own the range and unmap it in the end.
         self._range = mmap.mmap(-1, self._length or 1, mmap.MAP_PRIVATE, mmap.PROT_READ)
         self._bytes = np.frombuffer(self._range, np.uint8)
@@ -81,8 +85,6 @@ class Mapped(Flat):
         for number, (url, size) in enumerate(zip(urls, sizes, strict=True)):
             address = self._bytes.ctypes.data + int(self.bases[number])
             with remote.local_errors(url), open(remote.local_path(url), "rb", buffering=0) as file:
-                if (found := os.fstat(file.fileno()).st_size) != size:
-                    raise self._wrong_size(number, found)
                 flags = mmap.MAP_SHARED | _MAP_FIXED
                 if size and map_at(address, size, mmap.PROT_READ, flags, file.fileno(), 0) != address:
                     raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))

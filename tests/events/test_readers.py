@@ -214,3 +214,24 @@ def test_memory_is_used_again_only_when_no_view_is_left():
     assert second.ctypes.data != address
     del view
     assert scratch(100_000, files.EVENT).ctypes.data == address
+
+
+@pytest.mark.timeout(60, method="thread")  # a library that spins never sees a signal
+def test_damage_to_an_aedat4_table_is_refused_or_harmless(tmp_path):
+    data, refused = WRITERS["dv.aedat4"](EVENTS), 0
+    for at in range(len(data) - 150, len(data)):
+        damaged = data[:at] + bytes([data[at] ^ 4]) + data[at + 1 :]
+        try:
+            assert same(fd.events.read(write(tmp_path / f"{at}.aedat4", damaged)), EVENTS)
+        except fd.DataError:
+            refused += 1
+    assert refused > 50
+
+
+def test_an_aedat4_recording_that_was_never_closed(tmp_path):
+    data = WRITERS["dv.aedat4"](EVENTS)
+    table = int.from_bytes(data[54:62], "little")
+    unclosed = data[:54] + b"\xff" * 8 + data[62:table]
+    assert same(fd.events.read(write(tmp_path / "whole.aedat4", unclosed)), EVENTS)
+    with pytest.raises(fd.DataError, match="cut short"):
+        fd.events.read(write(tmp_path / "cut.aedat4", unclosed[:-9]))

@@ -19,7 +19,7 @@ from pathlib import Path
 
 import numpy as np
 
-SLOWEST_SECONDS = 120  # the first calls compile
+SLOWEST_SECONDS = 60  # the first calls compile
 EXTREMES = [b"\0", b"\xff", b"\x7f", b"\x80", b"\n", b"%", b"#", b"9"]
 
 

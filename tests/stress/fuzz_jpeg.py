@@ -19,7 +19,7 @@ import warnings
 from pathlib import Path
 
 import numpy as np
-from PIL import Image
+from PIL import Image, ImageFile
 
 from flash_data.errors import DataError
 from flash_data.formats import images
@@ -42,6 +42,7 @@ def make_jpeg(rng):
     options |= rng.choice([{}, {"restart_marker_rows": 1}, {"restart_marker_blocks": rng.randint(1, 30)}])
     if rng.random() < 0.3 and options["quality"] < 90:
         options[rng.choice(["optimize", "optimize", "progressive"])] = True
+    ImageFile.MAXBLOCK = 1 << 20  # Pillow's own guess is too small for optimised noise
     return encode(image.convert(rng.choice(["RGB", "RGB", "RGB", "L"])), **options)
 
 

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
 
 from flash_data.errors import DataError
+from flash_data.formats.events.aedat4_check import packet_check
 from flash_data.formats.events.decoders import walk_event_stream
 from flash_data.formats.events.layout import from_columns, join, stated_sensor
 from flash_data.formats.events.reader import PIECE_EVENTS, Cursor, Piece, Reader, truncated
@@ -52,6 +54,7 @@ class Aedat4Reader(Reader):
 
     def __init__(self, path: str) -> None:
         library = require("dv_processing", "aedat4")
+        self._packets = packet_check(path)
         with _blaming("dv-processing"):
             self._file = library.io.MonoCameraRecording(path)
             if not self._file.isEventStreamAvailable():
@@ -71,7 +74,8 @@ class Aedat4Reader(Reader):
                 time, before = last, int((events["t"] == last).sum()) + (before if last == time else 0)
 
     def _from_start(self) -> Iterator[Any]:
-        while True:
+        for number in itertools.count():
+            self._packets.check_next(number)
             with _blaming("dv-processing"):
                 store = self._file.getNextEventBatch()
             if store is None:
@@ -81,6 +85,7 @@ class Aedat4Reader(Reader):
     def _from_time(self, time: int) -> Iterator[Any]:
         with _blaming("dv-processing"):
             for start in range(time, self._file.getTimeRange()[1] + 1, _SEEK_STEP):
+                self._packets.check_between(start, start + _SEEK_STEP)
                 store = self._file.getEventsTimeRange(start, start + _SEEK_STEP)
                 if store is not None and len(store):
                     yield store
