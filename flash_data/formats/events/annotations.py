@@ -44,9 +44,11 @@ def boxes_of(table: np.ndarray, file: str) -> dict[str, np.ndarray]:
         )
     table = table[np.argsort(table[time], kind="stable")]
     boxes = np.stack([table[field].astype(np.float32) for field in "xywh"], 1).reshape(len(table), 4)
-    if not np.isfinite(boxes).all() or (boxes[:, 2:] < 0).any():
+    negative = (boxes[:, 2:] < 0).any()
+    with np.errstate(all="ignore"):
+        boxes[:, 2:] += boxes[:, :2]
+    if negative or not np.isfinite(boxes).all():
         raise DataError("A box has a negative size or an undefined corner", file=file, fix="Remove it.")
-    boxes[:, 2:] += boxes[:, :2]
     labels, times = table["class_id"].astype(np.int64), table[time].astype(np.int64)
     return {"boxes": boxes, "labels": labels, "box_times": times}
 
