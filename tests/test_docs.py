@@ -24,6 +24,7 @@ def test_the_code_runs(page, tmp_path, monkeypatch):
         padding = "\n" * (text.count("\n", 0, block.start()) + 1)  # tracebacks show the page's own lines
         exec(compile(padding + (block[1] or block[2]), str(page), "exec"), vars(module))
     assert any(not name.startswith("__") for name in vars(module))
+    vars(module).clear()  # ends the page's loaders
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

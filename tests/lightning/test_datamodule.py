@@ -46,6 +46,7 @@ def test_every_entry_point_and_the_models_own_transfer_hooks(package):
             self.calls += ("after",)
             return batch
 
+    before = set(threading.enumerate())
     model, data = Hooked(), numbers_module(eval_batch_size=4, num_workers=None)
     trainer = quiet_trainer(package, max_epochs=2, num_sanity_val_steps=2)
     trainer.fit(model, datamodule=data)
@@ -58,7 +59,9 @@ def test_every_entry_point_and_the_models_own_transfer_hooks(package):
     assert model.numbers("test") == [[0, 1, 2], [3, 4]]
     assert [values for _, values in trainer.predict(model, datamodule=data)] == [[0, 1, 2, 3], [4, 5, 6]]
     assert model.calls[:6] == ("before", "transfer", "after") * 2
-    assert not [thread for thread in threading.enumerate() if thread.name.startswith("flash_data")]
+    assert not [
+        thread for thread in set(threading.enumerate()) - before if thread.name.startswith("flash_data")
+    ]
 
 
 @PACKAGES

@@ -153,7 +153,7 @@ def test_nothing_outlives_the_loader(executor, ending, monkeypatch):
             iterator.throw(KeyboardInterrupt)
     else:
         del iterator, loader
-    assert holdings() == before
+    assert all(now <= then for now, then in zip(holdings(), before, strict=True))  # older ones may have ended
 
 
 @pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGKILL])
