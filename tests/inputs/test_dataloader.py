@@ -1,3 +1,4 @@
+import av
 import pytest
 import torch
 from torch.utils.data import DataLoader, Dataset, DistributedSampler, WeightedRandomSampler
@@ -109,3 +110,9 @@ def test_a_dataset_that_ignores_its_workers_is_reported(caplog):
     assert values(loader(DataLoader(Counting(4), 2))) == [0, 1, 2, 3] and not caplog.text
     list(loader(DataLoader(Counting(4), 2, num_workers=2)))
     assert "not to split itself by worker" in caplog.text
+
+
+@pytest.mark.timeout(60)
+def test_its_workers_start_after_pyav_was_used_on_the_main_thread():
+    av.VideoFrame(640, 480, "yuv420p").to_ndarray(format="rgb24")
+    assert values(loader(DataLoader(range(4), 2, num_workers=1, timeout=20))) == [0, 1, 2, 3]
