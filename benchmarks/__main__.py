@@ -9,15 +9,17 @@ import signal
 import sys
 import time
 import traceback
+from pathlib import Path
 from typing import Any
 
 from benchmarks import catalogue, chart, report, results
-from benchmarks.case import Case
-from benchmarks.environments import ROOT
+from benchmarks.case import OURS, TWIN, Case, Target
+from benchmarks.environments import BESIDE, MAIN, ROOT, beside
 from benchmarks.runner import Runner
 from benchmarks.studies import STUDIES, Study
 
 _PAGE = ROOT / "docs" / "benchmarks.md"
+_AS_FAST = 0.95
 _CHARTED = ("classification", "detection", "small-samples", "event-frames", "episodes-state", "episodes-84")
 
 
@@ -26,6 +28,7 @@ def _parser() -> argparse.ArgumentParser:
     add = parser.add_argument
     add("--only", nargs="+", metavar="NAME", help="cases, studies or groups, as --list shows them")
     add("--contenders", nargs="+", metavar="TEXT", help="only those with this in their names; saves nothing")
+    add("--beside", type=Path, metavar="CHECKOUT", help="race against this built checkout; saves nothing")
     add("--quick", action="store_true", help="one short run each, to see that it works; saves nothing")
     add("--no-save", action="store_true", help="only print the figures")
     add("--no-install", action="store_true", help="show absent peers as missing instead of installing them")
@@ -54,6 +57,13 @@ def _all_cases(problems: list[str]) -> list[tuple[str, Case]]:
 def _with_contenders(case: Case, texts: list[str]) -> Case:
     kept = [c for c in case.contenders if any(text.lower() in c.name.lower() for text in texts)]
     return dataclasses.replace(case, contenders=kept)
+
+
+def _beside_itself(case: Case) -> Case:
+    ours = [c for c in case.contenders if c.name.startswith(OURS) and c.env == MAIN]
+    twins = [dataclasses.replace(c, name=c.name + TWIN, env=BESIDE) for c in ours]
+    targets = [Target(twin.name, _AS_FAST, c.name) for c, twin in zip(ours, twins, strict=True)]
+    return dataclasses.replace(case, contenders=[*ours, *twins], targets=targets)
 
 
 def _write_docs(cases: list[tuple[str, Case]]) -> dict[str, Any]:
@@ -124,7 +134,10 @@ def main() -> int:
 
     runs, seconds = (1, 0.5) if options.quick else (options.runs, options.seconds)
     runner = Runner(cpus[: options.cores], runs, seconds, options.timeout, install=not options.no_install)
-    save = not (options.quick or options.no_save or options.contenders or options.prepare)
+    if options.beside:
+        runner.environments[BESIDE] = beside(options.beside)
+        cases, studies = [(module, _beside_itself(case)) for module, case in cases if not case.gpu], []
+    save = not (options.beside or options.quick or options.no_save or options.contenders or options.prepare)
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))  # so that stopped contenders are ended too
     if options.fresh_data:
         for _, case in cases:

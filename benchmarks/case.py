@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 OURS = "flash_data"
+TWIN = " (other checkout)"
 
 
 @dataclass(frozen=True)

@@ -18,7 +18,7 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from benchmarks.case import Contender
+from benchmarks.case import TWIN, Contender
 from benchmarks.catalogue import find_case
 from benchmarks.figures import consume, rounds
 
@@ -67,7 +67,9 @@ def _starting_with(begun: Iterable[int], epoch: Callable[[], Iterable[int]]) -> 
 
 
 def _find_contender(module: str, case: str, name: str) -> Contender:
-    return next(entry for entry in find_case(module, case).contenders if entry.name == name)
+    return next(
+        entry for entry in find_case(module, case).contenders if entry.name == name.removesuffix(TWIN)
+    )
 
 
 def main() -> None:

@@ -20,7 +20,7 @@ from typing import IO
 
 ROOT = Path(__file__).resolve().parent.parent
 WORK = ROOT / ".bench"
-MAIN = "main"
+MAIN, BESIDE = "main", "beside"
 
 # Peers would otherwise look for updates, report usage or ask a cloud for credentials.
 OFFLINE = {
@@ -126,6 +126,16 @@ def find(name: str) -> Environment:
     stamp = _folder(name) / "installed.json"
     ready = stamp.exists() and stamp.read_text() == _stamp(name)
     return _environment(name, None if ready else "not installed")
+
+
+def beside(checkout: Path) -> Environment:
+    """The main environment and these benchmarks, with another checkout's package."""
+    link = WORK / BESIDE / "flash_data"
+    link.parent.mkdir(parents=True, exist_ok=True)
+    link.unlink(missing_ok=True)
+    link.symlink_to(checkout.resolve() / "flash_data")
+    variables = {"PYTHONPATH": f"{link.parent}{os.pathsep}{ROOT}", "PYTHONSAFEPATH": "1"}
+    return Environment(BESIDE, Path(sys.executable), variables)
 
 
 def ensure(name: str) -> Environment:

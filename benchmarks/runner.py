@@ -13,9 +13,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from benchmarks import environments
 from benchmarks.case import Case, Contender
-from benchmarks.environments import MAIN, ROOT, WORK, Environment
+from benchmarks.environments import MAIN, ROOT, WORK, Environment, ensure, find
 from benchmarks.figures import Run, judge, summarize
 from benchmarks.process import Job, JobFailed
 
@@ -37,12 +36,12 @@ class Runner:
     timeout: float = 120
     install: bool = True
     work: Path = WORK
-    _environments: dict[str, Environment] = field(default_factory=dict)
+    environments: dict[str, Environment] = field(default_factory=dict)
 
     def environment(self, name: str) -> Environment:
-        if name not in self._environments:
-            self._environments[name] = (environments.ensure if self.install else environments.find)(name)
-        return self._environments[name]
+        if name not in self.environments:
+            self.environments[name] = (ensure if self.install else find)(name)
+        return self.environments[name]
 
     def job(
         self, label: str, job: str, *, env: str = MAIN, cores: int | None = None, **arguments: Any

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from typing import Any
+
 
 class DataError(Exception):
     """A fault in the data, naming the file, the sample, the cause and the fix.
@@ -9,6 +12,12 @@ class DataError(Exception):
     Raise it from your own dataset or Task for a sample that `on_error="skip"` may leave out.
     The loader fills in `file` and `sample` where you leave them out.
     """
+
+    # For subclasses whose own `__init__` does not call this one.
+    cause = "bad data"
+    file: str | None = None
+    sample: str | int | None = None
+    fix: str | None = None
 
     def __init__(
         self, cause: str, *, file: str | None = None, sample: str | int | None = None, fix: str | None = None
@@ -25,3 +34,37 @@ class DataError(Exception):
             place.append(f"sample {self.sample!r}")
         text = f"{', '.join(place)}: {self.cause}" if place else self.cause
         return f"{text.rstrip('.')}. Fix: {self.fix}" if self.fix else text
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # Errors travel between workers and ranks, and a subclass may be local or take other arguments.
+        kind = next(kind for kind in type(self).__mro__ if "<locals>" not in kind.__qualname__)
+        return _restored, (kind, self.args), vars(self)
+
+
+class LostShard(DataError):
+    """Stands among a source's records for the rest of a shard, which held `share` of the epoch."""
+
+    share = 0.0
+
+    @classmethod
+    def of(cls, error: DataError, share: float) -> DataError:
+        if isinstance(error, Throttled):
+            return error
+        lost = cls(error.cause, file=error.file, sample=error.sample, fix=error.fix)
+        lost.share = share
+        return lost
+
+
+class Misfits(DataError):
+    """Sound samples whose fields differ from their batch's. `places` are theirs among its `size`."""
+
+    places: Sequence[int] = ()
+    size = 0
+
+
+class Throttled(DataError):
+    """The storage keeps asking us to slow down. The data is sound, so this is never skipped."""
+
+
+def _restored(kind: type[DataError], args: tuple[Any, ...]) -> DataError:
+    return kind.__new__(kind, *args)

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 class EncodedImage:
     """An image file's bytes, so that a Task can decode only what it needs.
 
-    The format is told by content: JPEG, PNG, WebP, AVIF, BMP, GIF, TIFF, PNM or JPEG 2000.
+    The format is told by content: JPEG, PNG, WebP, AVIF, TIFF and the others that Pillow decodes itself.
 
     Args:
         data: The file's bytes. A memoryview is kept without a copy.

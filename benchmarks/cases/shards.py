@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import atexit
+import os
 import random
 import subprocess
 import sys
@@ -81,6 +82,18 @@ def _local_photos(folder: Path, cores: int) -> Epochs:
     return _photos(shard_files(folder), cores)
 
 
+def _cold_photos(folder: Path, cores: int) -> Epochs:
+    epoch = _local_photos(folder, cores)
+
+    def cold() -> Iterable[int]:
+        for path in shard_files(folder):
+            with open(path, "rb") as file:
+                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+        return epoch()
+
+    return cold
+
+
 def _distant_photos(folder: Path, cores: int) -> Epochs:
     server = subprocess.Popen(
         [sys.executable, "-c", _SERVER, folder / "shards", str(DELAY)],
@@ -117,5 +130,14 @@ CASES = [
         [Target(LOCAL, 0.8)],
         note="The classification case over HTTP. The server runs on the same cores and waits 50 ms before it "
         "answers each request; its bandwidth is not limited. Every epoch downloads all shards again.",
+    ),
+    Case(
+        "cold",
+        "Shards that are not in the page cache",
+        "photos",
+        make_photos,
+        [Contender(OURS, _cold_photos)],
+        note="The classification case, with the shards dropped from the page cache before every epoch. "
+        "The disk is a virtual machine's, whose host may have a cache of its own.",
     ),
 ]

@@ -44,9 +44,11 @@ def run(args: argparse.Namespace) -> Report:
     loaders = config.data._build(stage, config.model, None, **alone)
     with next(iter(loaders.values())) as loader:
         timing = _measure(loader, args)
+        mixture = loader._mixing.mixture()
         filling = timing["cache_misses"] > timing["cache_hits"]
         findings = _examine(loader, config, device, timing.pop("stages"), filling)
     data = {"stage": stage, **timing, **dataclasses.asdict(findings), "advice": advise(findings)}
+    data["mixing"] = mixture and mixture._asdict()
     data |= {"fast_path": findings.slow_because is None, "notes": config.notes}
     return Report(data, _lines(data))
 
@@ -162,6 +164,14 @@ def _lines(data: dict[str, Any]) -> list[str]:
         ("first batch", f"after {data['first_batch_seconds']:.2f} s"),
         ("fast path", "active" if data["fast_path"] else f"off: {data['slow_because']}"),
     ]
+    if mixing := data["mixing"]:
+        facts.append(
+            (
+                "mixing",
+                f"{mixing['found']:.1f} classes a batch; a true shuffle of the {mixing['classes']:,} seen "
+                f"gives {mixing['shuffled']:.1f}",
+            )
+        )
     if data["cached"]:
         facts.append(("cache", f"{data['cache_hits']:,} hits, {data['cache_misses']:,} misses"))
     if data["skipped"]:

@@ -96,6 +96,8 @@ class Factory:
         arguments = {name: value for name, value in offered.items() if name in self._names}
         if self._takes_options:
             arguments.update(options)
+            if options["device_id"] is not None:  # DALI refuses to fork its Python workers once CUDA is up
+                arguments["py_start_method"] = "spawn"
         if self.checkpoints:
             arguments.update(enable_checkpointing=True, checkpoint=checkpoint)
         pipeline = self._function(**{**arguments, **self._kwargs})

@@ -4,7 +4,10 @@ from __future__ import annotations
 
 from typing import Any
 
+import numpy as np
 import torch
+
+_PINNED_HOST = 3  # kDLCUDAHost
 
 # One output of one batch: a tensor where all samples have one shape, else a tensor per sample.
 Column = torch.Tensor | list[torch.Tensor]
@@ -25,12 +28,18 @@ def to_column(output: Any, *, copy: bool) -> Column:
     """
 
     def convert(tensor: Any) -> torch.Tensor:
-        shared = torch.from_dlpack(tensor)
+        # torch refuses DLPack's device type for pinned memory, which NumPy takes.
+        pinned = tensor.__dlpack_device__()[0] == _PINNED_HOST
+        shared = torch.from_numpy(np.from_dlpack(tensor)) if pinned else torch.from_dlpack(tensor)
         return shared.clone() if copy else shared
 
     if output.is_dense_tensor():
-        return convert(output.as_tensor())
-    return stacked_if_even([convert(output[index]) for index in range(len(output))])
+        column: Column = convert(output.as_tensor())
+    else:
+        column = stacked_if_even([convert(output[index]) for index in range(len(output))])
+    if copy and len(column) and column[0].is_cuda:  # the copy is only queued, and DALI would not wait for it
+        torch.cuda.current_stream(column[0].device).synchronize()
+    return column
 
 
 def stacked_if_even(samples: list[torch.Tensor]) -> Column:

@@ -61,7 +61,7 @@ class Pipeline(ShardedSource):
         self._epoch = Epoch()
 
     def _traits(self) -> Traits:
-        return Traits(batched=True, split="own", threads_only=True, collate=self._collate)
+        return Traits(batched=True, split="own", threads_only=True, collate=self._collate, one_reader=True)
 
     def _fingerprint(self) -> str:
         # The size is in each cursor instead: learning it takes a built pipeline.

@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from flash_data.errors import DataError
-from flash_data.formats import remote, transports
-from flash_data.formats.transfer import Retries
+from flash_data.formats import remote, stores
+from flash_data.formats.transfer import Retries, Unavailable
 from flash_data.formats.transports import Info, Options
 from flash_data.formats.urls import is_http
 from flash_data.optional import require
@@ -21,6 +22,8 @@ _POINTER = b"version https://git-lfs"
 _POINTER_BYTES = 1024  # the most that Git LFS allows a pointer
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 _DOWNLOADS = 8
+_VERSION_TAGS = ("v3.0", "v2.1", "v2.0")
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -118,14 +121,14 @@ class Folder:
             return _walk(url, top, frozenset())
 
         def attempt() -> list[tuple[str, Info]]:
-            system, path = transports.filesystem(url, self.options)
+            system, path = stores.filesystem(url, self.options)
             system.invalidate_cache()
             try:
                 found = system.find(path, detail=True)
             except FileNotFoundError:
                 return []
             skip = len(path.strip("/"))
-            return [(top + name.lstrip("/")[skip:], transports.info_of(found[name])) for name in found]
+            return [(top + name.lstrip("/")[skip:], stores.info_of(found[name])) for name in found]
 
         return Retries(url, self.options).run(attempt)
 
@@ -152,7 +155,7 @@ class HubFolder(Folder):
 
     def __init__(self, repo: str, revision: str | None) -> None:
         self._repo = repo
-        info = Path(self._download("meta/info.json", revision))
+        info = Path(self._download("meta/info.json", revision or self._version_tag()))
         super().__init__(str(info.parents[1]), None)
         self._commit = info.parents[1].name
         self._online = self._tree()
@@ -162,13 +165,43 @@ class HubFolder(Folder):
         hub = require("huggingface_hub", "episodes")
         if hub.constants.HF_HUB_OFFLINE:
             return None
-        try:
+
+        def listing() -> dict[str, Info]:
             entries = hub.list_repo_tree(
                 self._repo, recursive=True, revision=self._commit, repo_type="dataset"
             )
             return {entry.path: Info(entry.size, self._commit) for entry in entries if hasattr(entry, "size")}
-        except Exception:  # whichever its HTTP client raises: without a connection, the cache must do
-            return None
+
+        return self._ask(listing)
+
+    def _version_tag(self) -> str | None:
+        """As LeRobot does, prefer the tag of the newest format that can be read to the main branch."""
+        hub = require("huggingface_hub", "episodes")
+        tags = None
+        if not hub.constants.HF_HUB_OFFLINE:
+            with suppress(Unavailable):  # the download will say what is wrong
+                refs = self._ask(lambda: hub.list_repo_refs(self._repo, repo_type="dataset"))
+                tags = refs and [ref.name for ref in (*refs.tags, *refs.branches)]
+        for tag in _VERSION_TAGS:
+            cached = hub.try_to_load_from_cache(
+                self._repo, "meta/info.json", revision=tag, repo_type="dataset"
+            )
+            if isinstance(cached, str) if tags is None else tag in tags:
+                return tag
+        return None
+
+    def _ask(self, question: Callable[[], T]) -> T | None:
+        """The Hub's answer, or None without a connection. A 429 or 503 is tried again."""
+
+        def attempt() -> T | None:
+            try:
+                return question()
+            except Exception as error:  # whichever its HTTP client raises
+                if getattr(error, "response", None) is None:
+                    return None
+                raise
+
+        return Retries(f"hf://datasets/{self._repo}", None).run(attempt)
 
     def _list(self, top: str) -> Iterable[tuple[str, Info]]:
         if self._online is None:

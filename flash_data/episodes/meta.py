@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -148,6 +149,11 @@ def read_episodes(folder: Folder, info: Info) -> dict[str, np.ndarray]:
         raise fault(folder, name, f"it lists episode {ids[counts.argmax()]:.0f} twice")
     firsts = table.get("dataset_from_index", table["episode_index"])
     order = np.lexsort((table["episode_index"], firsts))
+    if empty := table["episode_index"][table["length"] == 0].astype(np.int64).tolist():
+        logging.getLogger("flash_data").warning(
+            "%s gives %d episode(s), such as episode %d, the length 0, so any rows of theirs are left out.",
+            *(remote.redact(folder.url(name)), len(empty), empty[0]),
+        )
     order = order[table["length"][order] > 0]
     return {
         key: column[order] if key.endswith("timestamp") else column[order].astype(np.int64)

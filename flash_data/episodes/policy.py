@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch.utils.data import default_collate
 
+from flash_data.collate import decode_images
 from flash_data.columns import Columns
 from flash_data.counters import timed
 from flash_data.episodes import buffers
@@ -20,7 +21,7 @@ from flash_data.formats import images
 from flash_data.optional import load_attribute
 from flash_data.randomness import hashed, key_of, seed_from, uniforms
 from flash_data.sources.base import Source
-from flash_data.task import Task, decode_images
+from flash_data.task import Task
 from flash_data.vision.geometry import color_factors, color_matrices
 
 if TYPE_CHECKING:

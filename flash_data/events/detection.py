@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
@@ -20,6 +20,7 @@ from flash_data.vision.layouts import (
     arrange,
     check_layout,
     images_of,
+    in_precision,
     map_images,
     targets_of,
 )
@@ -72,6 +73,9 @@ class Detection(EventTask):
     def on_device(self, batch: Any) -> Any:
         """Counts become float32."""
         return map_images(batch, as_float)
+
+    def _in_precision(self, batch: Any, convert: Callable[[Any], Any]) -> Any:
+        return in_precision(batch, convert)
 
     def _boxes(self, fields: Sequence[Mapping[str, Any] | None] | None, count: int) -> Boxes:
         samples = [own or {} for own in fields or [None] * count]

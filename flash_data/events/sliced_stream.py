@@ -11,13 +11,13 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from flash_data.errors import DataError
+from flash_data.errors import DataError, LostShard
 from flash_data.events.batch import EventBatch
 from flash_data.events.sliced import Origin, Record, Sliced
 from flash_data.events.slicers import Cuts, SliceAtLabels, extent_of
 from flash_data.formats.events.layout import EVENT
 from flash_data.randomness import permutation
-from flash_data.sources.base import Chunk, Epoch, Shard, ShardedSource, Source, Traits
+from flash_data.sources.base import Chunk, Epoch, Shard, ShardedSource, Source, Spread, Traits
 from flash_data.sources.wrapper import ShardedWrapper
 
 if TYPE_CHECKING:
@@ -104,7 +104,10 @@ class SlicedRecordings(StreamedSlices):
         return self._described
 
     def _traits(self) -> Traits:
-        return Traits(lanes=_LANES if self._group_size == 1 else _LANES_OF_GROUPS)
+        return Traits()
+
+    def _spread(self) -> Spread:
+        return Spread(_LANES if self._group_size == 1 else _LANES_OF_GROUPS)
 
     def _chunks(self, index: int, cursor: Any) -> Iterator[Chunk]:
         members = self._order[index * self._group_size : (index + 1) * self._group_size].tolist()
@@ -205,6 +208,12 @@ class SlicedShards(StreamedSlices):
     def _traits(self) -> Traits:
         return replace(self._inner._traits(), user_code=False, threads_only=False)
 
+    def _has_steady_shards(self) -> bool:
+        return self._inner._has_steady_shards()
+
+    def _toggle_sizes(self) -> None:
+        self._inner._toggle_sizes()
+
     def _digest(self, record: Any) -> str | None:
         return f"{record[2:5]} {len(record[0])} {record[0][:64].hex()}"
 
@@ -213,16 +222,17 @@ class SlicedShards(StreamedSlices):
 
     def _shard_entries(self, index: int, cursor: Any) -> Iterator[Entry]:
         place, resume = cursor or (None, None)
+        begun = cursor is not None
         try:
             for ref, here, unnamed in walk_shard(self._inner, index, place):
                 if isinstance(ref, DataError):
                     yield ref, None
                 else:
                     yield from self._entries(ref, self._origin(ref, unnamed), here, resume)
-                resume = None
+                resume, begun = None, True
         except DataError as error:  # as a record, so that the slices before it are not lost with it
             error.file = error.file or self._shards()[index].name
-            yield error, None
+            yield LostShard.of(error, (not begun) / len(self._shards())), None
 
     def _close(self) -> None:
         self._inner._close()

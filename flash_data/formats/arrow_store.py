@@ -128,6 +128,7 @@ class PackReader:
             raise ValueError("the parts do not add up")
 
     def take(self, indices: np.ndarray, names: tuple[str, ...]) -> dict[str, Stored]:
+        self._flat.check()
         parts = self._starts.searchsorted(indices, "right") - 1
         rows = indices - self._starts[parts]
         stored = {name: self._column(name, indices, parts, rows) for name in names}

@@ -116,6 +116,7 @@ class BetonReader:
         return np.concatenate([nothing, table[order, 1]]), np.concatenate([nothing, table[order, 2]])
 
     def take(self, indices: np.ndarray, names: tuple[str, ...]) -> dict[str, Stored]:
+        self._flat.check()
         size = self._row.itemsize
         rows = self._flat.rows(self._rows + indices * size, size).view(self._row)[:, 0]
         return {name: self._column(name, rows[f"f{self._numbers[name]}"], indices) for name in names}

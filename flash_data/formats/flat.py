@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
 import mmap
 import os
 import threading
@@ -16,15 +15,15 @@ import numpy as np
 
 from flash_data.errors import DataError
 from flash_data.formats import remote
+from flash_data.formats.mapping import AddressRange, Watch
 from flash_data.formats.transfer import Download
 from flash_data.formats.transports import Options
 
 _FILE_ALIGNMENT = 1 << 22  # no page lies in two files
-_SMALL_PAGE = 1 << 14
+_SMALL_PAGE = max(1 << 14, mmap.PAGESIZE)  # madvise takes whole pages
 _SMALL_BUDGET = 256 << 20
 _LEAST_BUDGET = 8 << 20
 _REQUESTS_AT_ONCE = 16
-_MAP_FIXED = 0x10
 _MOST_MAPPINGS = 40_000  # Linux allows a process 65,530
 
 
@@ -56,6 +55,9 @@ class Flat:
         joined = bytearray().join(self.views(starts, np.full(len(starts), size)))
         return np.frombuffer(joined, np.uint8).reshape(len(starts), size)
 
+    def check(self) -> None:
+        """Call once a batch. Raises if a file has changed in a way that reading would not show."""
+
     def _wrong_size(self, number: int, found: int | None) -> DataError:
         return DataError(
             f"the file has {found} bytes, where {self.sizes[number]} were written",
@@ -75,19 +77,12 @@ class Mapped(Flat):
             with remote.local_errors(url):
                 if (found := os.stat(remote.local_path(url)).st_size) != sizes[number]:
                     raise self._wrong_size(number, found)
-        # Python's own mmap cannot choose an address, but it can own the range and unmap it in the end.
-        self._range = mmap.mmap(-1, self._length or 1, mmap.MAP_PRIVATE, mmap.PROT_READ)
-        self._bytes = np.frombuffer(self._range, np.uint8)
-        self._view = self._bytes.data
-        map_at = ctypes.CDLL(None, use_errno=True).mmap
-        map_at.restype = ctypes.c_void_p
-        map_at.argtypes = (ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_int64)
-        for number, (url, size) in enumerate(zip(urls, sizes, strict=True)):
-            address = self._bytes.ctypes.data + int(self.bases[number])
+        self._watch = Watch([remote.local_path(url) for url in urls])
+        room = AddressRange(self._length)
+        self._range, self._bytes, self._view = room.memory, room.bytes, room.bytes.data
+        for url, size, base in zip(urls, sizes, self.bases.tolist(), strict=True):
             with remote.local_errors(url), open(remote.local_path(url), "rb", buffering=0) as file:
-                flags = mmap.MAP_SHARED | _MAP_FIXED
-                if size and map_at(address, size, mmap.PROT_READ, flags, file.fileno(), 0) != address:
-                    raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+                room.place(file.fileno(), size, base)
 
     def views(self, starts: np.ndarray, sizes: np.ndarray) -> list[memoryview]:
         self._read_ahead(starts)
@@ -97,6 +92,9 @@ class Mapped(Flat):
     def rows(self, starts: np.ndarray, size: int) -> np.ndarray:
         self._read_ahead(starts)
         return np.ndarray((len(self._bytes) - size + 1, size), np.uint8, self._bytes, 0, (1, 1))[starts]
+
+    def check(self) -> None:
+        self._watch.check()
 
     def _read_ahead(self, starts: np.ndarray) -> None:
         """Has the kernel read a whole page of a block at its first use, in place of many small pieces."""

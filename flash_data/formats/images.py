@@ -50,6 +50,8 @@ _SIGNATURE = re.compile(
     rb"|....ftypavi[fs]|\0\0\0\x0cjP  ",
     re.DOTALL,
 )
+_EXIF, _PNG_EXIF, _EXIF_WITHIN = re.compile(b"Exif\0"), re.compile(b"eXIf"), 4096
+_TURN_ENTRY = re.compile(rb"\x01\x12\0\x03\0\0\0\x01\0[\x02-\x08]|\x12\x01\x03\0\x01\0\0\0[\x02-\x08]")
 _ENCODED = (bytes, memoryview, bytearray)
 _UNSUPPORTED, _TRUNCATED, _DAMAGED = 1, 2, 3  # as in native/image/image.h
 _local = threading.local()
@@ -84,6 +86,17 @@ def image_size(data: bytes | memoryview, *, exif: bool = False) -> tuple[int, in
         return width, height
     width, height, orientation = pillow.header(data, exif)
     return (height, width) if orientation > 4 else (width, height)
+
+
+def is_turned(data: bytes | memoryview) -> bool:
+    """Whether its EXIF asks for a turn. Quick for a JPEG that has no EXIF, or no orientation but 1."""
+    if data[:2] == b"\xff\xd8":
+        found = _EXIF.search(data, 0, _EXIF_WITHIN)
+        if found is None or not _TURN_ENTRY.search(data, found.end(), found.end() + (1 << 16)):
+            return False
+    elif data[:2] == b"\x89P" and not _PNG_EXIF.search(data, 0, 1 << 16):  # Pillow would decode it to look on
+        return False
+    return pillow.header(data, True)[2] != 1
 
 
 def upright(data: bytes | memoryview) -> Any:

@@ -5,21 +5,23 @@ from __future__ import annotations
 import io
 import re
 import struct
+import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import numpy as np
-from PIL import Image, UnidentifiedImageError
+from PIL import Image, TiffImagePlugin, UnidentifiedImageError
 
 from flash_data.errors import DataError
 
 MAX_PIXELS = 170_000_000
 REPLACE = 'replace or remove the image, or pass on_error="skip"'
 TRUNCATED = "the JPEG is truncated: it has no end marker"
-# Only these are tried: some of Pillow's other readers start programs.
-_FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM", "JPEG2000", "AVIF")
+# Readers that start programs, or only pretend to read.
+_NEVER_TRIED = frozenset({"EPS", "WMF", "BUFR", "GRIB", "HDF5", "MPEG", "IPTC"})
 _FAULTS = (OSError, SyntaxError, ValueError, EOFError, IndexError, TypeError, RuntimeError, struct.error)
+_ROUNDING = 1e-3
 _ORIENTATION_TAG = 0x0112
 _TURNS = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
@@ -30,7 +32,21 @@ _TURNS = {
     7: Image.Transpose.TRANSVERSE,
     8: Image.Transpose.ROTATE_90,
 }
+_BITS_TAG, _SAMPLE_FORMAT_TAG = 258, 339
+_PNG_METADATA = frozenset({b"iCCP", b"zTXt", b"iTXt", b"tEXt"})
+_UNSUPPORTED = 'convert it to an 8-bit or 16-bit PNG, or to JPEG, or pass on_error="skip"'
+_OTHER_FORMATS = {
+    "HEIF": rb"....ftyp(hei|hev|mif1|msf1)",
+    "JPEG XL": rb"\xff\x0a|\0\0\0\x0cJXL ",
+    "OpenEXR": rb"v/1\x01",
+    "Radiance HDR": rb"#\?(RADIANCE|RGBE)",
+    "PostScript or PDF": rb"%!PS|\xc5\xd0\xd3\xc6|%PDF",
+    "Windows metafile": rb"\xd7\xcd\xc6\x9a",
+    "PFM or PAM": rb"P[F7]\s",
+    "DICOM": rb".{128}DICM",
+}
 _END_MARKER = re.compile(b"\xff\xd9")
+_SEGMENT = re.compile(rb"\xff[\xc0-\xcf\xda-\xfe]")
 
 
 def too_large(size: str) -> DataError:
@@ -47,18 +63,58 @@ def _as_data_errors(data: Any) -> Iterator[None]:
     except Image.DecompressionBombError as error:
         raise too_large("too many") from error
     except UnidentifiedImageError as error:
+        if kind := _sound_but_unsupported(data):
+            raise DataError(f"the image is {kind}, which is not supported", fix=_UNSUPPORTED) from error
         found = f"it starts with {bytes(data[:16])!r}" if len(data) else "it is empty"
         raise DataError(f"not an image, or its header is damaged: {found}", fix=REPLACE) from error
     except _FAULTS as error:
+        if isinstance(error, NotImplementedError) or re.search(
+            "(?i)unsupported|not supported|not available|unknown raw mode", str(error)
+        ):
+            raise DataError(
+                f"the image is of a kind that is not supported ({error})", fix=_UNSUPPORTED
+            ) from error
         raise DataError(f"the image is damaged or truncated ({error})", fix=REPLACE) from error
 
 
+def _sound_but_unsupported(data: Any) -> str | None:
+    head = bytes(data[:132])
+    if head.startswith(tuple(TiffImagePlugin.PREFIXES)):
+        with suppress(*_FAULTS), warnings.catch_warnings(action="ignore"):
+            stream = io.BytesIO(data)
+            tags = TiffImagePlugin.ImageFileDirectory_v2(head[: 16 if b"+" in head[2:4] else 8])
+            stream.seek(tags.next)
+            tags.load(stream)
+            if TiffImagePlugin.STRIPOFFSETS in tags or TiffImagePlugin.TILEOFFSETS in tags:
+                numbers = {(2,): "signed", (3,): "float"}.get(
+                    tuple(tags.get(_SAMPLE_FORMAT_TAG, ())[:1]), "whole"
+                )
+                return f"a TIFF whose channels are {numbers} numbers of {tags.get(_BITS_TAG)} bits"
+    if head.startswith(b"\xff\xd8") and (
+        frame := re.search(rb"\xff[\xc1-\xc3]\0.([\x0c\x10])", data[: _first_scan(data)], re.DOTALL)
+    ):
+        return f"a JPEG of {frame[1][0]} bits"
+    return next((name for name, start in _OTHER_FORMATS.items() if re.match(start, head, re.DOTALL)), None)
+
+
+def _without_metadata(png: Any) -> bytes:
+    """Pillow refuses a PNG whose colour profile or text unpacks to over 1 MiB. We need neither."""
+    kept, at = [png[:8]], 8
+    while at + 8 <= len(png):
+        end = at + 12 + int.from_bytes(png[at : at + 4], "big")
+        if bytes(png[at + 4 : at + 8]) not in _PNG_METADATA:
+            kept.append(png[at:end])
+        at = end
+    return b"".join(kept)
+
+
 def _open(data: Any) -> Image.Image:
-    stream = io.BytesIO(data)
+    if data[:2] == b"\x89P":
+        data = _without_metadata(data)
     Image.preinit()
     if bytes(data[:2]) not in (b"\xff\xd8", b"\x89P"):
         Image.init()
-    image = Image.open(stream, formats=[name for name in _FORMATS if name in Image.OPEN])
+    image = Image.open(io.BytesIO(data), formats=[name for name in Image.ID if name not in _NEVER_TRIED])
     if image.width * image.height > MAX_PIXELS:
         raise too_large(f"{image.width} x {image.height}")
     return image
@@ -100,8 +156,8 @@ def load(data: Any, *, exif: bool = False, shrink: int = 1) -> tuple[Image.Image
 def _first_scan(data: Any) -> int:
     """Where the header's segments end. A thumbnail inside them has an end marker of its own."""
     at = 2
-    while at + 4 <= len(data) and data[at] == 0xFF and data[at + 1] != 0xDA:
-        at += 1 if data[at + 1] == 0xFF else 2 + int.from_bytes(data[at + 2 : at + 4], "big")
+    while (marker := _SEGMENT.search(data, at)) and marker[0] != b"\xff\xda":  # decoders pass stray bytes
+        at = marker.end() + int.from_bytes(data[marker.end() : marker.end() + 2], "big")
     return at
 
 
@@ -115,11 +171,31 @@ def eight_bit(image: Image.Image) -> Image.Image:
     image.load()
     if image.mode in ("RGB", "L"):
         return image
-    if image.mode.startswith("I"):  # Pillow's own conversion clips 16-bit grey to white
-        return Image.fromarray((np.asarray(image).clip(0, 0xFFFF) >> 8).astype(np.uint8))
-    if image.mode == "P" and "transparency" in image.info:
-        image = image.convert("RGBA")
+    if image.mode == "F" or image.mode.startswith("I"):  # Pillow's own conversion clips them at 255
+        return Image.fromarray(_levels(np.asarray(image), getattr(image, "tag_v2", {})))
+    if image.mode in ("La", "RGBa", "PA") or (image.mode == "P" and "transparency" in image.info):
+        image = image.convert("LA" if image.mode == "La" else "RGBA")
     return image.convert("RGB")
+
+
+def _levels(values: np.ndarray, tags: Any) -> np.ndarray:
+    """Grey of more than 8 bits as uint8, where the range that its numbers may have is clear."""
+    bits = tags.get(_BITS_TAG, (16,))[0]
+    low, high = values.min(), values.max()
+    if values.dtype.kind == "f":
+        if low >= -_ROUNDING and high <= 1 + _ROUNDING:
+            return np.rint(values.clip(0, 1) * 255).astype(np.uint8)
+        if low >= 0 and high < 256:
+            return values.astype(np.uint8)
+    elif low >= 0 and high <= 0xFFFF:
+        signed = tags.get(_SAMPLE_FORMAT_TAG, (1,))[0] == 2
+        if high <= 255 and (signed or bits > 16 or (values.itemsize > 2 and not tags and low < high)):
+            return values.astype(np.uint8)
+        return (values >> (min(bits, 16) - 8)).astype(np.uint8)
+    raise DataError(
+        f"grey values from {low:g} to {high:g} are not supported: it is unclear which is white",
+        fix="scale them to floats from 0 to 1, or to unsigned 8 or 16 bits",
+    )
 
 
 def render(image: Any, plan: np.ndarray, color: np.ndarray | None, fill: int, out: np.ndarray) -> None:

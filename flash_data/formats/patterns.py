@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 from urllib.parse import unquote, urljoin
 
 from flash_data.errors import DataError
-from flash_data.formats import remote, transports
+from flash_data.formats import remote, stores
 from flash_data.formats.transfer import Retries, Unavailable
 from flash_data.formats.transports import Info, Options
 from flash_data.formats.urls import basename, is_http, is_local, is_pipe, join, local_path, redact, split_tail
@@ -199,11 +199,11 @@ def _glob(url: str, options: Options) -> list[File]:
         return _glob_pages(folder, wanted, options)
 
     def attempt() -> list[File]:
-        system, root = transports.filesystem(folder, options)
+        system, root = stores.filesystem(folder, options)
         system.invalidate_cache()
         prefix = root.rstrip("/") + "/" if root else ""
         return [
-            File(join(folder, path.removeprefix(prefix)), transports.info_of(details), "glob")
+            File(join(folder, path.removeprefix(prefix)), stores.info_of(details), "glob")
             for path, details in sorted(system.glob(prefix + "/".join(wanted), detail=True).items())
             if details.get("type") != "directory" and not _hidden(path.rpartition("/")[2])
         ]
@@ -223,14 +223,14 @@ def _glob_pages(folder: str, wanted: list[str], options: Options) -> list[File]:
 
 
 def _listing(url: str, options: Options) -> list[tuple[str, bool, Info]]:
-    system, path = transports.filesystem(url, options)
+    system, path = stores.filesystem(url, options)
     system.invalidate_cache(path)
     entries: list[dict[str, Any]] = system.ls(path, detail=True)
     return [
         (
             entry["name"].rstrip("/").rpartition("/")[2],
             entry["type"] == "directory",
-            transports.info_of(entry),
+            stores.info_of(entry),
         )
         for entry in entries
         if entry["name"].strip("/") != path.strip("/")

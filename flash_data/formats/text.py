@@ -27,6 +27,7 @@ _DEPTH_STEP = np.zeros(256, np.int8)
 _DEPTH_STEP[list(b"[{")], _DEPTH_STEP[list(b"]}")] = 1, -1
 _UTF8_LETTER = re.compile(rb"[\xc2-\xdf][\x80-\xbf]|[\xe0-\xef][\x80-\xbf]{2}")
 _OTHER_SCRIPT = re.compile(rb"[\x80-\xff]{4}")
+_PRINTABLE = re.compile(rb"[^\x00-\x08\x0e-\x1f\xff]+")
 _SAVE_AS_UTF8 = "save the file as UTF-8"
 
 
@@ -45,6 +46,13 @@ def decode_text(data: bytes, *, file: str | None = None) -> str:
         except UnicodeDecodeError:
             pass
     raise DataError(f"not {encoding.upper()} text (at byte {place})", file=file, fix=_SAVE_AS_UTF8)
+
+
+def is_text(head: bytes) -> bool:
+    """Whether a file's first bytes are those of text, and not of a binary format or of its remains."""
+    if head.startswith(tuple(mark for mark, _ in _MARKS)) and not head.startswith(b"\xff\xff"):
+        return True
+    return not head.startswith((b"PAR1", b"ARROW1")) and _PRINTABLE.fullmatch(head) is not None
 
 
 def parse_json(data: bytes, *, file: str | None = None) -> Any:

@@ -12,9 +12,11 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from flash_data.errors import DataError
-from flash_data.formats.transports import Info, Options, Refused, Request, as_refusal, request_for
-from flash_data.formats.urls import redact, scrub
+from flash_data.errors import DataError, Throttled
+from flash_data.formats.http import HttpRequest
+from flash_data.formats.stores import FsspecRequest, S3Request, is_s3
+from flash_data.formats.transports import Info, Options, Refused, Request, as_refusal, asked_wait
+from flash_data.formats.urls import is_http, redact, scrub
 
 T = TypeVar("T")
 
@@ -23,7 +25,8 @@ FIRST_WAIT = 0.05
 LONGEST_WAIT = 8.0
 READ_AHEAD_BYTES = 4 << 20
 _GATHER_SECONDS = 0.02
-_LONGEST_ASKED_WAIT = 30
+RATE_LIMIT_SECONDS = 540.0  # longer than the usual windows, and shorter than the loader's timeout
+_SHORTEST_COUNTED_WAIT = 5.0
 _PIECE = 1 << 20
 _FIXES = {
     401: "check the credentials, in the URL or in storage_options",
@@ -40,17 +43,35 @@ class Unavailable(DataError):
     status = 0
 
 
+class Outage(DataError):
+    """The storage has failed more often than is allowed, though it may well come back."""
+
+
+class Changed(DataError):
+    """A file is no longer the one whose reading was begun."""
+
+
+def changed(url: str) -> Changed:
+    fix = "write new data under new names, or start again once it is in place"
+    return Changed("the file changed while it was being read", file=redact(url), fix=fix)
+
+
 class Interrupted(Exception):
     """Another thread has asked this read to stop."""
 
 
+def request_for(url: str, options: Options) -> Request:
+    return (HttpRequest if is_http(url) else S3Request if is_s3(url) else FsspecRequest)(url, options)
+
+
 class Retries:
-    """Allows so many failures in a row, with growing waits between them."""
+    """Allows so many failures in a row, with growing waits between them. A rate limit is waited out."""
 
     def __init__(self, url: str, options: Options) -> None:
         self._url = url
         self._allowed = int((options or {}).get("retries", RETRIES))
-        self.failures = 0
+        self._patient = "retries" not in (options or {})
+        self.failures, self.held_back = 0, 0.0
         self.stop = threading.Event()
 
     def run(self, attempt: Callable[[], T]) -> T:
@@ -75,26 +96,50 @@ class Retries:
             raise final
         cause = scrub(f"{type(error).__name__}: {error}", self._url)
         self.failures += 1
-        if self.failures > self._allowed:
-            raise DataError(
+        wait = min(FIRST_WAIT * 2 ** min(self.failures - 1, 20), LONGEST_WAIT) * _jitter.uniform(0.7, 1)
+        asked, used_up = asked_wait(error), self.failures > self._allowed
+        if asked is not None:
+            wait = max(wait, asked)
+            self.held_back += max(wait, _SHORTEST_COUNTED_WAIT * used_up)
+            if self.held_back > RATE_LIMIT_SECONDS or (used_up and not self._patient):
+                raise Throttled(
+                    f"gave up after {self.failures} tries in a row, at a rate limit: {cause}",
+                    file=name,
+                    fix="log in or raise your quota, or keep local copies, as with shard_cache=",
+                )
+        elif used_up:
+            raise Outage(
                 f"gave up after {self.failures} tries in a row; the last ended with {cause}",
                 file=name,
                 fix='check the server, or raise "retries" or "timeout" in storage_options',
             )
-        wait = min(FIRST_WAIT * 2 ** min(self.failures - 1, 20), LONGEST_WAIT) * _jitter.uniform(0.7, 1)
-        wait = max(wait, min(getattr(error, "wait", 0), _LONGEST_ASKED_WAIT))
-        level = logging.INFO if self.failures < 3 else logging.WARNING
-        _log.log(level, "%s: %s. Retry %d of %d in %.1f s.", name, cause, self.failures, self._allowed, wait)
+        level = logging.INFO if self.failures < 3 and wait < LONGEST_WAIT else logging.WARNING
+        _log.log(level, "%s: %s. Retry %d in %.1f s.", name, cause, self.failures, wait)
         self.stop.wait(wait)
 
 
 class Download:
-    """A range of a remote file, piece by piece. It reconnects where it stopped."""
+    """A range of a remote file, piece by piece. It reconnects where it stopped.
+
+    Args:
+        step: Make a request for each so many bytes, and so hold no connection between reads.
+
+    Attributes:
+        seeks: The storage has answered a range with that range.
+    """
 
     def __init__(
-        self, url: str, options: Options, start: int = 0, end: int | None = None, info: Info | None = None
+        self,
+        url: str,
+        options: Options,
+        start: int = 0,
+        end: int | None = None,
+        info: Info | None = None,
+        *,
+        step: int | None = None,
     ) -> None:
         self.url, self.options, self.info = url, options, info
+        self.seeks, self._step = False, step
         self.position, self._end = start, end
         self._retries = Retries(url, options)
         self._request: Request | None = None
@@ -102,10 +147,10 @@ class Download:
 
     def read(self) -> bytes:
         """The next piece; empty at the end."""
-        piece = self._retries.run(self._attempt)
+        piece = self._retries.run(self._attempt if self._step is None else self._whole_step)
         if self._retries.stop.is_set():  # a shut socket can look like the end of the file
             raise Interrupted
-        self._retries.failures = 0
+        self._retries.failures, self._retries.held_back = 0, 0.0
         self.position += len(piece)
         return piece
 
@@ -134,6 +179,21 @@ class Download:
             with contextlib.suppress(Exception):
                 request.close()
 
+    def _whole_step(self) -> bytes:
+        assert self._step is not None
+        start, end, pieces = self.position, self._end, []
+        self._end = start + self._step if end is None else min(end, start + self._step)
+        try:
+            while piece := self._attempt():
+                pieces.append(piece)
+                self.position += len(piece)
+        finally:
+            self.position, self._end = start, end
+            self.close()
+        if not self.seeks:  # each request would download all that lies before it
+            self._step = None
+        return b"".join(pieces)
+
     def _attempt(self) -> bytes:
         if self.position == self._end or (self.info and self.position == self.info.size):
             return b""
@@ -157,21 +217,17 @@ class Download:
         if request.start > self.position:
             raise Refused("the server sent another range than was asked for")
         self._unwanted = self.position - request.start
-        self.info = self.info or request.info
+        self.info, self.seeks = self.info or request.info, request.seeks
         if any(None not in pair and pair[0] != pair[1] for pair in zip(self.info, request.info, strict=True)):
-            raise DataError(
-                "the file changed while it was being read",
-                file=redact(self.url),
-                fix="write new data under new names, or start again once the upload is done",
-            )
+            raise changed(self.url)
         return request
 
 
 class ReadAhead(io.RawIOBase):
     """Reads a download on a thread of its own, from the moment it is made, a bounded way ahead."""
 
-    def __init__(self, download: Any) -> None:
-        self._download = download
+    def __init__(self, download: Any, most_bytes: int = READ_AHEAD_BYTES) -> None:
+        self._download, self._most = download, min(most_bytes, READ_AHEAD_BYTES)
         self._pieces: deque[memoryview] = deque()
         self._held = 0
         self._ended = False
@@ -189,7 +245,7 @@ class ReadAhead(io.RawIOBase):
             raise RuntimeError("A remote stream cannot be read after a fork. Open it again in this process.")
         with self._changed:
             # Waking the reader for every packet would cost more than parsing it.
-            while not self._ended and self._held < min(len(buffer), READ_AHEAD_BYTES // 4):
+            while not self._ended and self._held < min(len(buffer), self._most // 2):
                 if not self._changed.wait(_GATHER_SECONDS) and self._pieces:
                     break
             if not self._pieces and self._error is not None:
@@ -234,9 +290,9 @@ class ReadAhead(io.RawIOBase):
                             return
                         self._pieces.append(memoryview(piece))
                         self._held += len(piece)
-                        if self._held >= READ_AHEAD_BYTES // 4:
+                        if self._held >= self._most // 2:
                             self._changed.notify_all()
-                        self._changed.wait_for(lambda: self._held < READ_AHEAD_BYTES or self._ended)
+                        self._changed.wait_for(lambda: self._held < self._most or self._ended)
         except BaseException as error:
             self._end(error)
         else:

@@ -1,9 +1,10 @@
 """The DataModule: introduces sources, the model's Task and the Loader to each other and to Lightning."""
 
-import itertools
+import contextlib
+import inspect
 import logging
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -12,14 +13,15 @@ from torch.utils.data import Dataset
 
 from flash_data.lightning import hooks, internals
 from flash_data.lightning.bookmark import Bookmark
-from flash_data.lightning.keeper import NO_LENGTH, Keeper, saved_state
-from flash_data.lightning.packages import AnyDataModule, UnlessAbsent
-from flash_data.lightning.run import Run, StageLoader, TrainerLoader, global_seed
+from flash_data.lightning.keeper import NO_LENGTH, Keeper, run_of, saved_state
+from flash_data.lightning.packages import AnyDataModule, UnlessAbsent, unsupported_version
+from flash_data.lightning.run import Run, StageLoader, TrainerLoader, Unrounded, global_seed
 from flash_data.loading import options
 from flash_data.loading.loader import Loader
 from flash_data.loading.position import to_state
 from flash_data.sources.base import Source
 from flash_data.sources.convert import as_source
+from flash_data.sources.relabelled import following
 from flash_data.task import Task
 
 if TYPE_CHECKING:
@@ -58,7 +60,7 @@ class DataModule(AnyDataModule):
         cache_bytes: Each source's cache budget.
         shuffle_window: The most samples of a sharded source that a rank shuffles at once.
         window_bytes: The most source bytes in such a window. A rank holds about two windows.
-        max_skipped: Faults allowed per rank and epoch: a count, or a share of the samples (at least 100).
+        max_skipped: Samples that an epoch may lose: a count for each rank, or a share (at least 100).
         on_data_change: "new_epoch" starts a fresh epoch where a checkpoint does not fit the data or seed.
         timeout: Seconds after which a stalled read or worker ends the run.
     """
@@ -98,7 +100,7 @@ class DataModule(AnyDataModule):
         self._options = arguments
         self._sources: dict[str, dict[str | None, Source]] = {}
         self._loaded: Bookmark | None = None
-        self._said_task_wins = False
+        self._said: set[str] = set()
 
     def train_source(self) -> Any:
         """Override to give the training data: anything that `as_source` takes."""
@@ -136,6 +138,7 @@ class DataModule(AnyDataModule):
         from flash_data.lightning.preview import picture
 
         with next(iter(self._loaders_for(stage, model).values())) as loader:
+            loader._said_no_device = True
             batch = loader._on_device(next(iter(loader)))
             image = picture(loader.task, batch, loader.source.classes)
         if path is not None:
@@ -159,16 +162,25 @@ class DataModule(AnyDataModule):
     @trainer.setter
     def trainer(self, trainer: Any) -> None:
         # Each call of a Trainer passes here, even where a subclass's `setup` does not call ours.
-        earlier = vars(self).get("_run")
-        self._trainer = trainer
-        self._run = None if trainer is None else Run(trainer)
-        if self._run is not None and earlier is not None and earlier.trainer is trainer:
-            self._run.bookmark = earlier.bookmark  # for a checkpoint saved after `fit` and then `test`
-        if trainer is not None:
-            self._forget_own_sources()
-            others = [callback for callback in trainer.callbacks if not isinstance(callback, Keeper)]
-            trainer.callbacks = [Keeper(), *others]
-            warnings.filterwarnings("ignore", "You have overridden `transfer_batch_to_device` in both")
+        outer = vars(self).get("_run")
+        self._trainer, self._run = trainer, None
+        if trainer is None:
+            return
+        self._run = run = Run(trainer, self)
+        if (earlier := run_of(trainer)) is not None and earlier.datamodule is self:
+            run.bookmark = earlier.bookmark  # for a checkpoint saved after `fit` and then `test`
+        if outer is not None and outer.trainer is not trainer and outer.trainer.state.status == "running":
+            run.on_close = lambda: vars(self).update(_trainer=outer.trainer, _run=outer)  # from a callback
+        self._forget_own_sources()
+        trainer.callbacks = [
+            Keeper(run),
+            *(other for other in trainer.callbacks if not isinstance(other, Keeper)),
+        ]
+        warnings.filterwarnings("ignore", "You have overridden `transfer_batch_to_device` in both")
+        if run.rounds_inputs and self._uncovers_batches():
+            warnings.filterwarnings("ignore", "You have overridden `on_before_batch_transfer` in both")
+        if problem := unsupported_version(trainer):
+            log.warning("Resuming may fail. %s", problem)
 
     def train_dataloader(self) -> Any:
         return self._dataloaders("train")
@@ -180,8 +192,20 @@ class DataModule(AnyDataModule):
     def _may_validate(self) -> bool:
         return self._overrides("val") or self._given["val"] is not None or self.trainer.state.fn != "fit"
 
+    def _uncovered(self, batch: Any, dataloader_idx: int) -> Any:
+        batch = batch.batch if isinstance(batch, Unrounded) else batch
+        model = self.trainer and self.trainer.lightning_module
+        return model.on_before_batch_transfer(batch, dataloader_idx) if model else batch
+
+    def _rounds_inputs(self) -> bool:
+        return self._run is not None and self._run.rounds_inputs and self._uncovers_batches()
+
+    def _uncovers_batches(self) -> bool:
+        name = "on_before_batch_transfer"
+        return inspect.getattr_static(self, name) is vars(DataModule)[name]
+
     val_dataloader = UnlessAbsent(_val_dataloader, _may_validate)  # type: ignore[assignment]
-    on_before_batch_transfer = UnlessAbsent(None, bool)  # type: ignore[assignment]
+    on_before_batch_transfer = UnlessAbsent(_uncovered, _rounds_inputs)  # type: ignore[assignment]
     on_after_batch_transfer = UnlessAbsent(None, bool)  # type: ignore[assignment]
 
     def test_dataloader(self) -> Any:
@@ -203,7 +227,11 @@ class DataModule(AnyDataModule):
             batch = model.transfer_batch_to_device(batch, device, dataloader_idx)
         else:
             batch = loader._copy(batch, device)
-        return trainer.precision_plugin.convert_input(loader._on_device(batch))
+        if run_of(trainer) is None:  # Tuner has put the callbacks aside
+            self._run.in_hand = loader, loader.unclaimed.popleft()
+        batch, convert = loader._on_device(batch), trainer.precision_plugin.convert_input
+        loader.ran_on_device = True
+        return loader.task._in_precision(batch, convert) if self._run.rounds_inputs else convert(batch)
 
     def state_dict(self) -> dict[str, Any]:
         """The position after the last batch that was trained on."""
@@ -244,10 +272,19 @@ class DataModule(AnyDataModule):
             given = _checked(getattr(self, f"{stage}_source")(), stage)
             named = given if isinstance(given, Mapping) else {} if given is None else {None: given}
             self._sources[stage] = {name: as_source(source) for name, source in named.items()}
-            for other in ("val", "test"):
-                if stage in ("train", other):
-                    _warn_if_labels_differ(self._sources, other)
+            if stage != "train" and any(s.classes is not None for s in self._sources[stage].values()):
+                classes = self._training_classes()
+                self._sources[stage] = {
+                    name: following(s, classes) for name, s in self._sources[stage].items()
+                }
         return self._sources[stage]
+
+    def _training_classes(self) -> Sequence[str] | None:
+        """Outside `fit` the training data may not be there, and `train_source` may rest on `setup("fit")`."""
+        fitting = self._running and self.trainer.state.fn == "fit"
+        with contextlib.suppress(*(() if fitting else (Exception,))):
+            return next((source.classes for source in self._open("train").values()), None)
+        return None
 
     def _dataloaders(self, stage: str) -> Any:
         model = self.trainer and self.trainer.lightning_module
@@ -300,9 +337,9 @@ class DataModule(AnyDataModule):
     def _task_for(self, stage: str, model: Any) -> Any:
         task = self._options["task"]
         if task is None:
-            return hooks.task_of(model, stage)
-        if hooks.has_task(model) and not self._said_task_wins:
-            self._said_task_wins = True
+            return hooks.task_of(model, stage, self._said)
+        if hooks.has_task(model) and "task" not in self._said:
+            self._said.add("task")
             log.warning("Using the DataModule's task=, not the one that %s supplies.", type(model).__name__)
         return task
 
@@ -322,20 +359,6 @@ def _checked(given: Any, stage: str) -> Any:
     if isinstance(given, Mapping) and stage == "train":
         raise TypeError("Training takes one source, not a dict. Join several with fd.Mix([...]).")
     return given
-
-
-def _warn_if_labels_differ(opened: dict[str, dict[str | None, Source]], stage: str) -> None:
-    for train, other in itertools.product(opened.get("train", {}).values(), opened.get(stage, {}).values()):
-        ours, theirs = (list(() if source.classes is None else source.classes) for source in (train, other))
-        known = set(ours)
-        for label, name in enumerate(theirs):
-            if name in known and name != "N/A" and ours[label : label + 1] != [name]:
-                log.warning(
-                    "The %s data gives %r the label %d, and the training data %d, so metrics will be wrong. "
-                    "Pass the training source's classes= to its ImageFolder, or map its labels.",
-                    *(stage, name, label, ours.index(name)),
-                )
-                break
 
 
 def _unnamed(named: dict[str | None, Any]) -> Any:

@@ -2,16 +2,23 @@
 
 from __future__ import annotations
 
+import logging
 from typing import Any
 
 from flash_data.loading.loader import Loader
 
+log = logging.getLogger("flash_data")
 
-def task_of(model: Any, stage: str) -> Any:
+
+def task_of(model: Any, stage: str, said: set[str]) -> Any:
     """The Task or collate function that a model asks for, or None."""
     configure = getattr(model, "configure_task", None)
     task = configure(stage) if configure is not None else None
-    return getattr(model, "collate_fn", None) if task is None else task
+    collate = getattr(model, "collate_fn", None)
+    if task is not None and collate is not None and task != collate and "collate" not in said:
+        said.add("collate")
+        log.warning("Using %s.configure_task, not its collate_fn.", type(model).__name__)
+    return collate if task is None else task
 
 
 def has_task(model: Any) -> bool:

@@ -80,6 +80,26 @@ def asked_by_step_estimate() -> bool:
     return _called_from("estimated_stepping_batches")
 
 
+def asked_by_tuner() -> bool:
+    return _called_from("_dataset_length")
+
+
+def asked_by_deepspeed() -> bool:
+    return _called_from("_auto_select_batch_size")
+
+
+def fetched_by_a_loop() -> bool:
+    """Whether a loader was asked for this batch by the Trainer, and not by a callback or a model."""
+    frame = inspect.currentframe()
+    while frame is not None and frame.f_globals["__name__"].startswith("flash_data."):
+        frame = frame.f_back
+    return frame is not None and frame.f_globals["__name__"].endswith(".combined_loader")
+
+
+def takes_iterator(trainer: Any) -> bool:
+    return hasattr(getattr(trainer._active_loop, "_data_fetcher", None), "iterator_wrapper")
+
+
 def _called_from(function: str) -> bool:
     frame = inspect.currentframe()
     while frame is not None and frame.f_code.co_name != function:

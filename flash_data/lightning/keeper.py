@@ -8,7 +8,7 @@ from typing import Any
 
 from flash_data.lightning import internals
 from flash_data.lightning.bookmark import Bookmark
-from flash_data.lightning.packages import AnyCallback
+from flash_data.lightning.packages import AnyCallback, check_can_resume
 from flash_data.lightning.run import Run, TrainerLoader
 
 log = logging.getLogger("flash_data")
@@ -23,35 +23,46 @@ NO_LENGTH = (
 class Keeper(AnyCallback):
     """A DataModule puts it first among the callbacks, so that it has run before any checkpoint is made."""
 
+    def __init__(self, run: Run | None = None) -> None:
+        self.run = run
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Keeper, ()
+
+    def _run_of(self, trainer: Any) -> Run | None:
+        return self.run if self.run is not None and self.run.datamodule is trainer.datamodule else None
+
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
-        if run := _run_of(trainer):
+        if run := self._run_of(trainer):
             run.ranks_and_seed  # noqa: B018 - a collective, made here where every rank passes
 
     def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
-        if run := _run_of(trainer):
+        if run := self._run_of(trainer):
             run.close()
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
-        if run := _run_of(trainer):
+        if run := self._run_of(trainer):
             if run.length_was_needed and run.bookmark is None:
                 exception.add_note(NO_LENGTH)
             run.close(exception)
 
     def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
-        if "loops" in checkpoint and (run := _run_of(trainer)) and (state := saved_state(run)):
+        if "loops" in checkpoint and (run := self._run_of(trainer)) and (state := saved_state(run)):
             checkpoint[CHECKPOINT_KEY] = {**state, "metrics": internals.latest_metrics(trainer)}
 
     def on_load_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
-        if (run := _run_of(trainer)) is None:
+        if (run := self._run_of(trainer)) is None:
             return
         state = checkpoint.get(CHECKPOINT_KEY)
+        if state and trainer.state.fn == "fit":
+            check_can_resume(trainer)
         run.resume = run.bookmark = Bookmark.from_state(state) if state else None
         if run.resume is not None:
             run.resumed_metrics = checkpoint[CHECKPOINT_KEY].get("metrics", {})
             internals.rewind_to_epoch_start(trainer, checkpoint, run.resume.counters)
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
-        run = _run_of(trainer)
+        run = self._run_of(trainer)
         loader = run.loader("train") if run else None
         if run is None or loader is None:
             return
@@ -66,17 +77,17 @@ class Keeper(AnyCallback):
         run.bookmark = _between_epochs(loader, internals.counters(trainer))
 
     def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int) -> None:
-        if run := _run_of(trainer):
+        if run := self._run_of(trainer):
             _settle(run)
             run.step_began_at = trainer.global_step
-            _take_in_hand(run, "train", 0, claim=False)
+            take_in_hand(run, "train", 0, claim=False)
             if run.in_hand and run.in_hand[0] is trainer.train_dataloader and run.in_hand[1].position.ended:
                 internals.end_epoch_here(trainer)
 
     def on_train_batch_end(
         self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
-        if (run := _run_of(trainer)) is None:
+        if (run := self._run_of(trainer)) is None:
             return
         internals.keep_means_exact(trainer)
         run.bookmark, run.resume, run.step_began_at = _after_batch(run), None, None
@@ -90,11 +101,11 @@ class Keeper(AnyCallback):
     on_test_batch_end = on_validation_batch_end
 
     def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
-        if trainer.state.fn == "fit" and not trainer.sanity_checking and (run := _run_of(trainer)):
+        if trainer.state.fn == "fit" and not trainer.sanity_checking and (run := self._run_of(trainer)):
             _settle(run)
 
     def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
-        run = _run_of(trainer)
+        run = self._run_of(trainer)
         if run is None or run.bookmark is None or (loader := run.loader("train")) is None:
             return
         run.resume = run.step_began_at = None
@@ -108,17 +119,17 @@ class Keeper(AnyCallback):
     def on_validation_batch_start(
         self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
     ) -> None:
-        _take_in_hand(_run_of(trainer), "val", dataloader_idx)
+        take_in_hand(self._run_of(trainer), "val", dataloader_idx)
 
     def on_test_batch_start(
         self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
     ) -> None:
-        _take_in_hand(_run_of(trainer), "test", dataloader_idx)
+        take_in_hand(self._run_of(trainer), "test", dataloader_idx)
 
     def on_predict_batch_start(
         self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
     ) -> None:
-        _take_in_hand(_run_of(trainer), "predict", dataloader_idx)
+        take_in_hand(self._run_of(trainer), "predict", dataloader_idx)
 
 
 def saved_state(run: Run) -> dict[str, Any]:
@@ -128,9 +139,9 @@ def saved_state(run: Run) -> dict[str, Any]:
     return bookmark.to_state() if bookmark else {}
 
 
-def _run_of(trainer: Any) -> Run | None:
-    run = getattr(trainer.datamodule, "_run", None)
-    return run if isinstance(run, Run) and run.trainer is trainer else None
+def run_of(trainer: Any) -> Run | None:
+    """The Trainer's latest call with a DataModule of ours, unless Tuner has put its callbacks aside."""
+    return next((callback.run for callback in trainer.callbacks if isinstance(callback, Keeper)), None)
 
 
 def _resume(run: Run, loader: TrainerLoader, bookmark: Bookmark) -> None:
@@ -183,9 +194,10 @@ def _settle(run: Run) -> None:
         run.bookmark = replace(run.bookmark, phase="settled")
 
 
-def _take_in_hand(run: Run | None, stage: str, index: int, claim: bool = True) -> None:
+def take_in_hand(run: Run | None, stage: str, index: int, claim: bool = True) -> None:
     if run is None:
         return
     loader, run.in_hand = run.loader(stage, index), None
     if loader is not None and loader.unclaimed:
         run.in_hand = loader, loader.unclaimed.popleft() if claim else loader.unclaimed[0]
+        loader.check_on_device_ran()

@@ -8,6 +8,7 @@ from collections import Counter
 from typing import Any
 
 from flash_data.lightning import internals
+from flash_data.lightning.keeper import run_of
 from flash_data.lightning.packages import AnyCallback
 
 log = logging.getLogger("flash_data")
@@ -59,8 +60,10 @@ class DataMonitor(AnyCallback):
 
     @staticmethod
     def _loader(trainer: Any) -> Any:
-        run = getattr(trainer.datamodule, "_run", None)
-        loader = run.loader("train") if run else trainer.train_dataloader
+        run = run_of(trainer)
+        loader = (
+            run.loader("train") if run and run.datamodule is trainer.datamodule else trainer.train_dataloader
+        )
         return loader if hasattr(loader, "_figures") else None
 
     def _mark(self, loader: Any) -> None:

@@ -18,6 +18,7 @@ def _installed() -> list[ModuleType]:
 
 
 PACKAGES = _installed()
+OLDEST, NEWEST = (2, 5), (2, 6)
 
 if TYPE_CHECKING:
     from pytorch_lightning import Callback as AnyCallback
@@ -31,6 +32,20 @@ else:
 
     class AnyCallback(*(package.Callback for package in PACKAGES)):
         pass
+
+
+def unsupported_version(trainer: Any) -> str | None:
+    """pip bounds only `pytorch-lightning`. The `lightning` package may be of any version."""
+    package = next((package for package in PACKAGES if isinstance(trainer, package.Trainer)), PACKAGES[0])
+    version = importlib.import_module(package.__name__.partition(".")[0]).__version__
+    if OLDEST <= tuple(map(int, version.split(".")[:2])) <= NEWEST:
+        return None
+    return f'Lightning {version} is not supported. Install one that is: pip install "lightning>=2.5,<2.7"'
+
+
+def check_can_resume(trainer: Any) -> None:
+    if not hasattr(trainer.fit_loop, "update_restart_stage"):
+        raise RuntimeError(f"Cannot resume. {unsupported_version(trainer)}")
 
 
 class UnlessAbsent:
@@ -53,4 +68,4 @@ class UnlessAbsent:
         return getattr(package.LightningDataModule, self._name).__get__(datamodule, owner)
 
 
-__all__ = ["AnyCallback", "AnyDataModule", "UnlessAbsent"]
+__all__ = ["AnyCallback", "AnyDataModule", "UnlessAbsent", "check_can_resume", "unsupported_version"]

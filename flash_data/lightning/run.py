@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 import functools
+import logging
 import os
 import weakref
 from collections import deque
+from collections.abc import Callable
 from typing import Any
 
+import torch
 import torch.distributed as dist
 
+from flash_data.lightning import internals
 from flash_data.lightning.bookmark import Bookmark
 from flash_data.loading.executors import default_workers
 from flash_data.loading.loader import Loader
@@ -18,6 +22,7 @@ from flash_data.loading.peers import distributed
 from flash_data.loading.position import Position
 from flash_data.loading.ranks import Ranks
 
+log = logging.getLogger("flash_data")
 _COLLECTIVES_IN_FORWARD = {"FSDPStrategy", "ModelParallelStrategy", "DeepSpeedStrategy", "XLAFSDPStrategy"}
 _MOST_UNCLAIMED = 64
 _LOADERS = {
@@ -40,8 +45,9 @@ class Run:
         in_hand: The batch that the model is working on, and its loader.
     """
 
-    def __init__(self, trainer: Any) -> None:
-        self.trainer = trainer
+    def __init__(self, trainer: Any, datamodule: Any) -> None:
+        self.trainer, self.datamodule = trainer, datamodule
+        self.on_close: Callable[[], None] | None = None
         self.resume: Bookmark | None = None
         self.resumed_metrics: dict[str, float] = {}
         self.bookmark: Bookmark | None = None
@@ -70,18 +76,46 @@ class Run:
 
     def loader(self, stage: str, index: int = 0) -> TrainerLoader | None:
         """Our loader behind the Trainer's, which the model or a subclass may have wrapped or replaced."""
-        held = getattr(self.trainer, _LOADERS[stage])
-        loaders = (
-            list(held.values()) if isinstance(held, dict) else held if isinstance(held, list) else [held]
-        )
+        loaders = self.held(stage)
         if index < len(loaders) and isinstance(loaders[index], TrainerLoader):
             return loaders[index]
         return self.latest.get((stage, index))
+
+    def held(self, stage: str) -> list[Any]:
+        """The Trainer's loaders."""
+        held = getattr(self.trainer, _LOADERS[stage])
+        return list(held.values()) if isinstance(held, dict) else held if isinstance(held, list) else [held]
+
+    @functools.cached_property
+    def rounds_inputs(self) -> bool:
+        """Whether the Trainer casts batches to half precision, which it does before any hook sees them."""
+        return self.trainer.precision_plugin.convert_input(torch.zeros(1)).element_size() < 4
 
     def close(self, error: BaseException | None = None) -> None:
         self.in_hand = None
         for loader in list(self.loaders):
             loader._resources.close(error)
+        if self.on_close is not None:
+            self.on_close()
+
+
+class Unrounded:
+    """Hides a batch from the Trainer's cast to half precision, which must wait for `on_device`."""
+
+    def __init__(self, batch: Any) -> None:
+        self.batch = batch
+
+
+class _Sizes:
+    """Stands for a DataLoader's dataset and batch sampler, where Lightning asks those for their sizes."""
+
+    def __init__(self, samples: int | None, batch_size: int) -> None:
+        self._samples, self.batch_size = samples, batch_size
+
+    def __len__(self) -> int:
+        if self._samples is None:
+            raise TypeError("The number of samples is not known.")
+        return self._samples
 
 
 class StageLoader(Loader):
@@ -93,6 +127,13 @@ class StageLoader(Loader):
 
     def _stage(self) -> str:
         return self._stage_name
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "dataset" and internals.asked_by_tuner():
+            return _Sizes(None if self._traits.batched else self._count(), self.batch_size)
+        if name == "batch_sampler" and internals.asked_by_deepspeed():
+            return _Sizes(None, self.batch_size)
+        raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
 
 
 class TrainerLoader(StageLoader):
@@ -111,7 +152,8 @@ class TrainerLoader(StageLoader):
         )
         self.unclaimed: deque[Delivery] = deque(maxlen=_MOST_UNCLAIMED)
         self.began_from: Bookmark | None = None
-        self.has_begun = False
+        self.has_begun = self.ran_on_device = False
+        self._said: set[str] = set()
         run.loaders.add(self)
         run.latest.setdefault((stage, index), self)
 
@@ -151,4 +193,26 @@ class TrainerLoader(StageLoader):
     def _hand_out(self, delivery: Delivery) -> Any:
         self.unclaimed.append(delivery._replace(batch=None))
         self._run.latest[self._stage_name, self._index] = self
+        if not self._run.rounds_inputs or internals.takes_iterator(self._run.trainer):
+            return delivery.batch
+        unwrapped = any(loader is self for loader in self._run.held(self._stage_name))
+        if not unwrapped or not self._run.datamodule._uncovers_batches():
+            self._say_of_on_device(
+                "sees batches that Lightning has already rounded to half precision, because the loader is "
+                "wrapped or the DataModule has its own on_before_batch_transfer. Use a mixed precision."
+            )
+        elif internals.fetched_by_a_loop():
+            return Unrounded(delivery.batch)
         return delivery.batch
+
+    def check_on_device_ran(self) -> None:
+        if not self.ran_on_device:
+            self._say_of_on_device(
+                "is not run, because the step takes an iterator or the DataModule has its own "
+                "transfer_batch_to_device. Call super() there, or call the loader's task.on_device yourself."
+            )
+
+    def _say_of_on_device(self, problem: str) -> None:
+        if self._has_on_device and problem not in self._said:
+            self._said.add(problem)
+            log.warning("%s.on_device %s", type(self.task).__name__, problem)

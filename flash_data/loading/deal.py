@@ -14,9 +14,7 @@ def deal(
     sizes: Sequence[int | None], wanted: Sequence[int], ranks: int, lanes: int, key: int | None
 ) -> list[list[list[int]]]:
     """The `wanted` shards, as a queue for each lane of each rank. Without a key they keep stored order."""
-    known = [size for size in sizes if size is not None]
-    usual = sum(known) // len(known) if known else 1
-    weights = [max(1, usual if size is None else size) for size in sizes]
+    weights = weights_of(sizes)
     order = list(wanted) if key is None else [wanted[i] for i in permutation(key, len(wanted)).tolist()]
 
     # Dealing the last few largest first leaves the ranks nearly level, and so little to hand over.
@@ -26,6 +24,13 @@ def deal(
         hands = [hands[i] for i in permutation(key_of(key, "ranks"), ranks).tolist()]
     place = {shard: i for i, shard in enumerate(order)}
     return [_level(sorted(hand, key=place.__getitem__), weights, lanes) for hand in hands]
+
+
+def weights_of(sizes: Sequence[int | None]) -> list[int]:
+    """Positive sizes, with the mean for those that are not known."""
+    known = [size for size in sizes if size is not None]
+    usual = sum(known) // len(known) if known else 1
+    return [max(1, usual if size is None else size) for size in sizes]
 
 
 def _level(shards: list[int], weights: list[int], count: int) -> list[list[int]]:

@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import math
-import os
 import statistics
 from collections import deque
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any, Protocol
 
+from flash_data import host
 from flash_data.loading.steps import Job
 from flash_data.loading.threads import Threads, join_all
 from flash_data.loading.work import BatchMaker, Made
@@ -79,28 +77,5 @@ class InProcess:
 
 def default_workers(ranks_on_host: int | None = None) -> int:
     """This rank's share of the cores that the process may really use."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    share = min(cores, _cgroup_cores() or cores) // _ranks_sharing(cores, ranks_on_host)
-    return max(1, min(_MOST_WORKERS, share - (share > _SPARE_A_CORE_ABOVE)))
-
-
-def _ranks_sharing(cores: int, ranks_on_host: int | None) -> int:
-    if os.environ.get("SLURM_CPUS_PER_TASK") == str(cores) and "LOCAL_WORLD_SIZE" not in os.environ:
-        return 1  # SLURM has already given this rank cores of its own
-    if ranks_on_host is not None:
-        return ranks_on_host
-    for name in ("LOCAL_WORLD_SIZE", "SLURM_NTASKS_PER_NODE", "OMPI_COMM_WORLD_LOCAL_SIZE", "WORLD_SIZE"):
-        if os.environ.get(name, "").isdigit():
-            return max(1, int(os.environ[name]))
-    return 1
-
-
-def _cgroup_cores(root: Path = Path("/sys/fs/cgroup")) -> int | None:
-    for names in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
-        try:
-            quota, period = map(int, " ".join((root / name).read_text() for name in names).split())
-        except (OSError, ValueError):  # absent, or "max"
-            continue
-        if quota > 0:
-            return math.ceil(quota / period)
-    return None
+    share = host.cores_of_rank(ranks_on_host)
+    return min(_MOST_WORKERS, share - (share > _SPARE_A_CORE_ABOVE))

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Generator
+from collections.abc import Generator, Iterator
+from itertools import chain
 
 import numpy as np
 
@@ -19,13 +20,18 @@ def indexed_steps(source: IndexedSource, context: Context, start: Position) -> G
     epoch, geometry = context.epoch, context.geometry
     total = source._epoch_size()
     context.check_enough(total)
+    if context.skips is not None:
+        context.skips.start_epoch(total // geometry.world_size)
     order, key, may_repeat = source._order(epoch), epoch.key("samples"), source._may_repeat()
 
     def job_at(positions: np.ndarray) -> Job:
         indices = np.asarray(order(positions), np.int64)
         return Job(indices, hashed(key, positions if may_repeat else indices))
 
-    spares = job_at(np.arange(SPARES) * total // SPARES)
+    def spares() -> Iterator[Job]:
+        for position in chain(np.arange(SPARES) * total // SPARES, range(total)):
+            yield job_at(np.array([position]))
+
     done, step = start.samples, start.step
     while geometry.step_size(total - done):
         spans: list[tuple[int, int, int]] = []

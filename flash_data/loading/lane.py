@@ -3,21 +3,24 @@
 from __future__ import annotations
 
 import time
+from bisect import bisect_left
 from collections import deque
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import CancelledError
 from contextlib import closing, suppress
-from dataclasses import dataclass
-from itertools import islice
+from dataclasses import dataclass, field
+from itertools import accumulate, islice
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from flash_data.errors import DataError
-from flash_data.loading.progress import Mark, Piece, Window
+from flash_data.loading.progress import Check, Mark, Piece, Window
+from flash_data.loading.skips import Skips
 from flash_data.sources.base import Chunk
 
 _ORDINAL_BITS = 40
+_WHOLE = Piece()
 
 
 class Quota(NamedTuple):
@@ -29,157 +32,231 @@ class Quota(NamedTuple):
     shards: int
 
 
+@dataclass(frozen=True)
+class Shelf:
+    """The shards, as all of a rank's lanes see them.
+
+    Attributes:
+        pieces: What is left of shards that were begun before the last deal.
+        tag_of: A number that tells a record from others, or None. Given only for filtered sources.
+        checks: By shard, what a checkpoint knew of its records' tags.
+        on_change: Called with the name of a shard that fails its checks.
+    """
+
+    read: Callable[[int, Any], Iterator[Chunk]]
+    name_of: Callable[[int], str]
+    pieces: dict[int, Piece] = field(default_factory=dict)
+    skips: Skips | None = None
+    opens_ahead: int = 0
+    tag_of: Callable[[Any], int | None] | None = None
+    checks: dict[int, list[Check]] = field(default_factory=dict)
+    on_change: Callable[[str], None] | None = None
+
+
 @dataclass(slots=True)
 class _Segment:
+    """Records with consecutive ordinals. Those before `start` are taken; `ends` sums their sizes from 0."""
+
     records: list[Any]
-    sizes: np.ndarray
-    ordinals: np.ndarray
+    ends: list[int]
+    ordinal: int
     cursor: Any
     cursor_ordinal: int
+    tags: list[int | None] | None
+    start: int = 0
 
 
 class Lane:
     """A window depends only on where the lane stands and on the quota: never on chunks or timing.
 
-    `fill` runs on the lane's thread and `take` on the caller's, in turns.
+    `fill` runs on a reading thread and `take` on the caller's, in turns.
     """
 
-    def __init__(
-        self,
-        queue: list[int],
-        start: Window,
-        pieces: dict[int, Piece],
-        read: Callable[[int, Any], Iterator[Chunk]],
-        name_of: Callable[[int], str],
-        skip: Callable[[DataError], None] | None,
-        opens_ahead: int,
-    ) -> None:
-        self._queue, self._pieces, self._read, self._name_of, self._skip = queue, pieces, read, name_of, skip
+    def __init__(self, queue: list[int], start: Window, shelf: Shelf) -> None:
+        self._queue, self._shelf = queue, shelf
         self._place, self._mark = start.place, start.mark
         self._buffer: deque[_Segment | None] = deque()  # None ends a shard
         self._reader = self._segments(start.place, start.mark)
-        self._opens_ahead = opens_ahead
         self._opened: dict[int, Iterator[Chunk]] = {}
+        self._ordinal = 0
+        self.active = start.place < len(queue)
         self.reading = ""
         self.last_progress = time.monotonic()
         self.stopped = False
-
-    @property
-    def active(self) -> bool:
-        return self._place < len(self._queue)
 
     def fill(self, quota: Quota) -> Window:
         if not self.active:
             return Window(self._place, None, [], True)
         self.last_progress = time.monotonic()
+        least, most, most_bytes, most_shards = quota
+        buffer, checks = self._buffer, list[Check]()
         count = size = seen = 0
         runs, exhausted = [0], False
-        while count < quota.least or (count < quota.records and size < quota.bytes):
-            if seen == len(self._buffer):
-                self._buffer.append(next(self._reader))
-            segment = self._buffer[seen]
+        while count < least or (count < most and size < most_bytes):
+            if seen == len(buffer):
+                buffer.append(next(self._reader))
+            segment = buffer[seen]
             seen += 1
             if segment is None:
                 exhausted = self._place + len(runs) == len(self._queue)
-                if exhausted or (count >= quota.least and len(runs) >= quota.shards):
+                if exhausted or (count >= least and len(runs) >= most_shards):
                     break
                 runs.append(0)
                 continue
-            totals = segment.sizes.cumsum()
-            fitting = int(totals.searchsorted(quota.bytes - size)) + 1
-            taken = min(len(totals), max(quota.least - count, min(quota.records - count, fitting)))
-            count, size = count + taken, size + int(totals[taken - 1])
+            ends, start = segment.ends, segment.start
+            fitting = bisect_left(ends, ends[start] + most_bytes - size, start + 1) - start
+            taken = min(len(ends) - 1 - start, max(least - count, min(most - count, fitting)))
+            count, size = count + taken, size + ends[start + taken] - ends[start]
             runs[-1] += taken
-        return Window(self._place, self._mark, runs, exhausted)
+            if segment.tags is not None:
+                shard = self._queue[self._place + len(runs) - 1]
+                _add_check(checks, shard, segment.ordinal + start, segment.tags[start : start + taken])
+        return Window(self._place, self._mark, runs, exhausted, checks)
 
-    def take(self, count: int, window: Window) -> tuple[list[Any], list[np.ndarray]]:
-        """Remove the window's first `count` records. Also gives numbers that identify them."""
-        records: list[Any] = []
-        ids = []
-        while len(records) < count:
+    def take(self, count: int, window: Window, records: list[Any], runs: list[tuple[int, int]]) -> None:
+        """Move the window's first `count` records to `records`, and their (first id, number) to `runs`."""
+        ends_here = window.exhausted and count == sum(window.runs)
+        while count:
             segment = self._buffer[0]
             if segment is None:
                 self._buffer.popleft()
                 self._place, self._mark = self._place + 1, None
                 continue
-            cut = min(count - len(records), len(segment.records))
-            records += segment.records[:cut]
-            ids.append(segment.ordinals[:cut] + (self._queue[self._place] << _ORDINAL_BITS))
-            self._mark = Mark(int(segment.ordinals[cut - 1]) + 1, segment.cursor, segment.cursor_ordinal)
-            if cut == len(segment.records):
+            start = segment.start
+            segment.start = stop = min(start + count, len(segment.records))
+            records += segment.records[start:stop]
+            runs.append(((self._queue[self._place] << _ORDINAL_BITS) + segment.ordinal + start, stop - start))
+            self._mark = Mark(segment.ordinal + stop, segment.cursor, segment.cursor_ordinal)
+            count -= stop - start
+            if stop == len(segment.records):
                 self._buffer.popleft()
-            else:
-                segment.records = segment.records[cut:]
-                segment.sizes, segment.ordinals = segment.sizes[cut:], segment.ordinals[cut:]
-        if window.exhausted and count == sum(window.runs):
-            self._place, self._mark = len(self._queue), None
-        return records, ids
+        if ends_here:
+            self._place, self._mark, self.active = len(self._queue), None, False
 
     def peek(self, number: int) -> Any:
         """The record at this place in the window."""
-        for segment in filter(None, self._buffer):
-            if number < len(segment.records):
-                return segment.records[number]
-            number -= len(segment.records)
-        raise IndexError(number)
+        waiting = (islice(segment.records, segment.start, None) for segment in filter(None, self._buffer))
+        return next(islice((record for records in waiting for record in records), number, None))
 
     def close(self) -> None:
         self._reader.close()
         self._buffer.clear()
         while self._opened:
-            _close(self._opened.popitem()[1])
+            close_chunks(self._opened.popitem()[1])
 
     def _segments(self, place: int, mark: Mark | None) -> Generator[_Segment | None, None, None]:
+        shelf = self._shelf
         for after, shard in enumerate(self._queue[place:], place + 1):
-            piece = self._pieces.get(shard, Piece())
-            self.reading = self._name_of(shard)
+            piece = shelf.pieces.get(shard, _WHOLE)
+            self.reading = shelf.name_of(shard)
             try:
                 with closing(self._shard_segments(shard, mark or piece.mark, piece.done)) as segments:
                     yield from islice(segments, 1)
-                    self._open_early(self._queue[after : after + self._opens_ahead])
+                    self._open_early(self._queue[after : after + shelf.opens_ahead])
                     yield from segments
             except DataError as error:
                 error.file = error.file or self.reading
-                if self._skip is None:
+                if shelf.skips is None or isinstance(error, ShardsChanged):
                     raise
-                self._skip(error)
+                shelf.skips.add_shard(error, shard, self.reading, self._ordinal)
             except Exception as error:
                 error.add_note(f"While reading {self.reading}.")
                 raise
+            else:
+                if shelf.skips is not None:
+                    shelf.skips.add_whole_shard(self._ordinal)
             mark = None
             yield None
+
+    def _checked(self, chunks: Iterator[Chunk], checks: list[Check]) -> Iterator[Chunk]:
+        """Hold records back until it is clear that they are numbered as they were at the checkpoint."""
+        shelf, first = self._shelf, self._ordinal
+        assert shelf.tag_of is not None and shelf.on_change is not None
+        held: list[Chunk] = []
+        tags: list[Any] = []
+        try:
+            for chunk in chunks:
+                held.append(chunk)
+                tags += map(shelf.tag_of, chunk.records)
+                self.last_progress = time.monotonic()
+                if self.stopped or first + len(tags) >= max(check.stop for check in checks):
+                    break
+        except DataError:
+            yield from held
+            raise
+        found = (
+            sum(tags[start - first : stop - first]) == total
+            for _, start, stop, total in checks
+            if start >= first
+        )
+        if None not in tags and not self.stopped and not all(found):
+            shelf.on_change(self.reading)
+        yield from held
+        yield from chunks
 
     def _open_early(self, shards: list[int]) -> None:
         """Hides the latency of remote storage. A failure will come again in the shard's own turn."""
         for shard in shards:
             if shard not in self._opened:
                 with suppress(DataError):
-                    self._opened[shard] = self._read(shard, self._pieces.get(shard, Piece()).mark.cursor)
+                    cursor = self._shelf.pieces.get(shard, _WHOLE).mark.cursor
+                    self._opened[shard] = self._shelf.read(shard, cursor)
 
     def _shard_segments(self, shard: int, mark: Mark, done: np.ndarray) -> Generator[_Segment, None, None]:
         first, cursor, cursor_ordinal = mark
-        ordinal = cursor_ordinal
-        chunks = self._opened.pop(shard) if shard in self._opened else self._read(shard, cursor)
+        self._ordinal, tag_of = cursor_ordinal, self._shelf.tag_of
+        chunks = self._opened.pop(shard) if shard in self._opened else self._shelf.read(shard, cursor)
         try:
-            for chunk in chunks:
+            checks = self._shelf.checks.get(shard)
+            for records, sizes, chunk_cursor in self._checked(chunks, checks) if checks else chunks:
                 self.last_progress = time.monotonic()
                 if self.stopped:
                     raise CancelledError
-                if chunk.cursor is not None:
-                    cursor, cursor_ordinal = chunk.cursor, ordinal
-                records, sizes = chunk.records, np.asarray(chunk.sizes, np.int64)
-                ordinals = np.arange(ordinal, ordinal + len(records))
-                if ordinal < first or len(done):
-                    wanted = np.flatnonzero((ordinals >= first) & ~np.isin(ordinals, done))
-                    records, sizes = [records[i] for i in wanted.tolist()], sizes[wanted]
-                    ordinals = ordinals[wanted]
-                ordinal += len(chunk.records)
-                if records:
-                    yield _Segment(records, sizes, ordinals, cursor, cursor_ordinal)
+                ordinal, self._ordinal = self._ordinal, self._ordinal + len(records)
+                if chunk_cursor is not None:
+                    cursor, cursor_ordinal = chunk_cursor, ordinal
+                sizes = sizes.tolist() if isinstance(sizes, np.ndarray) else sizes
+                for start, stop in _wanted(ordinal, len(records), first, done):
+                    some = records if stop - start == len(records) else records[start:stop]
+                    ends = list(accumulate(sizes[start:stop], initial=0))
+                    tags = tag_of and list(map(tag_of, some))
+                    yield _Segment(some, ends, ordinal + start, cursor, cursor_ordinal, tags)
         finally:
-            _close(chunks)
+            close_chunks(chunks)
 
 
-def _close(chunks: Iterator[Chunk]) -> None:
+class ShardsChanged(DataError):
+    """A saved position no longer means the same samples. Skipping would not help."""
+
+
+def _wanted(ordinal: int, count: int, first: int, done: np.ndarray) -> Iterator[tuple[int, int]]:
+    """The runs in a chunk that lie from the ordinal `first` on and are not `done`."""
+    start = max(0, first - ordinal)
+    inside = (
+        (done[slice(*done.searchsorted([ordinal, ordinal + count]))] - ordinal).tolist() if len(done) else []
+    )
+    for stop in (*inside, count):
+        if start < stop:
+            yield start, stop
+        start = max(start, stop + 1)
+
+
+def _add_check(checks: list[Check], shard: int, start: int, tags: Sequence[Any]) -> None:
+    if None in tags:
+        return
+    check = Check(shard, start, start + len(tags), sum(tags))
+    if checks and (checks[-1].shard, checks[-1].stop) == (shard, start):
+        last = checks.pop()
+        check = check._replace(start=last.start, total=last.total + check.total)
+    checks.append(check)
+
+
+def ids_of(runs: list[tuple[int, int]]) -> np.ndarray:
+    """A number for each record that was taken, which identifies it in the epoch."""
+    firsts, counts = np.array(runs, np.int64).reshape(-1, 2).T
+    return np.arange(counts.sum()) + (firsts - (counts.cumsum() - counts)).repeat(counts)
+
+
+def close_chunks(chunks: Iterator[Chunk]) -> None:
     if hasattr(chunks, "close"):
         chunks.close()

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import functools
+import logging
 import time
+import traceback
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterator
@@ -20,6 +22,8 @@ from flash_data.loading.context import Context
 from flash_data.loading.device import pinned, to_device, with_index
 from flash_data.loading.executors import Executor, InProcess, default_workers
 from flash_data.loading.indexed import indexed_steps
+from flash_data.loading.layouts import layout_for, obstacles
+from flash_data.loading.mixing import Mixing
 from flash_data.loading.passes import Delivery, Pass
 from flash_data.loading.peers import Peers
 from flash_data.loading.position import Identity, Position, from_state, settle, to_state
@@ -27,13 +31,15 @@ from flash_data.loading.processes import Processes
 from flash_data.loading.progress import Layout, Progress
 from flash_data.loading.ranks import Ranks, find_ranks
 from flash_data.loading.resources import Resources
-from flash_data.loading.sharded import ShardedEpoch, layout_for, obstacles
+from flash_data.loading.sharded import ShardedEpoch
 from flash_data.loading.steps import Geometry
 from flash_data.loading.tasks import CollateTask, own_task, with_rng
 from flash_data.loading.work import BatchMaker, Made
 from flash_data.sources.base import Epoch, IndexedSource, ShardedSource, Source
 from flash_data.sources.convert import as_source
 from flash_data.task import Task, is_ours
+
+log = logging.getLogger("flash_data")
 
 
 class Loader:
@@ -60,7 +66,7 @@ class Loader:
         cache_bytes: The cache's size budget.
         shuffle_window: The most samples of a sharded source that a rank shuffles at once.
         window_bytes: The most source bytes in such a window. A rank holds about two windows.
-        max_skipped: Faults allowed per rank and epoch: a count, or a share of the samples (at least 100).
+        max_skipped: Samples that an epoch may lose: a count for each rank, or a share (at least 100).
         on_data_change: "new_epoch" starts a fresh epoch where a loaded state does not fit the data or seed.
         timeout: Seconds after which a stalled read or worker ends the run. Ranks wait twice that for others.
 
@@ -118,6 +124,17 @@ class Loader:
             raise ValueError(
                 "A batched source skips the Task, so it takes no augment= or cache=. Use .map()."
             )
+        skips_task = self._traits.batched and not self._traits.collate
+        if skips_task and task is not None:
+            log.warning(
+                "The source makes finished batches, so the collate or Task that was given (%s) is not used. "
+                "Give a source of samples; fd.dali.Pipeline takes collate=True.",
+                getattr(task, "__qualname__", type(task).__name__),
+            )
+        self._has_on_device = (
+            not skips_task and getattr(self._task.on_device, "__func__", None) is not Task.on_device
+        )
+        self._said_no_device = self._said_inexact = False
         self._task._shares_samples = augment is None and self._task._can_fuse()
         fed: Source = self.source
         prepared = False
@@ -131,6 +148,7 @@ class Loader:
 
         self._position = self._start = Position()
         self._loaded = False
+        self._mixing = Mixing(self._advice_on_mixing())
         self._figures: defaultdict[str, float] = defaultdict(float)
         self._resources = Resources(fed, max_skipped if on_error == "skip" else None)
         weakref.finalize(self, self._resources.close)
@@ -153,10 +171,12 @@ class Loader:
 
     def state_dict(self) -> dict[str, Any]:
         """The position after the last batch handed out, in plain values. Any one rank's will do for all."""
+        self._warn_if_a_trainer_asks()
         return to_state(self._position, self._identity)
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Go on from a saved position with the next pass, on this or another world size or batch size."""
+        self._warn_if_a_trainer_asks()
         self._resources.end_pass()
         self._position, self._loaded = self._resumed(*from_state(state)), True
         self._start = self._position.restarted() if self._position.ended else self._position
@@ -237,8 +257,16 @@ class Loader:
         return self._renumbered(self._start)
 
     def _hand_out(self, delivery: Delivery) -> Any:
-        batch = delivery.batch
-        return batch if self._device is None else self._on_device(self._copy(batch, self._device))
+        if self._device is not None:
+            return self._on_device(self._copy(delivery.batch, self._device))
+        if self._has_on_device and not self._said_no_device:
+            self._said_no_device = True
+            log.warning(
+                "%s.on_device, which converts and normalises, is not run because the Loader has no device. "
+                'Pass device="cpu" or your own, or call loader.task.on_device(batch) yourself.',
+                type(self._task).__name__,
+            )
+        return delivery.batch
 
     # Setting up.
 
@@ -267,6 +295,25 @@ class Loader:
         task._pin_memory = self._is_cuda and (executor == "thread" or self._workers == 0)
         augment = None if augment is None else with_rng(augment)
         return BatchMaker(self._fed, task, augment, prepared, collates, skip, seeding)
+
+    def _warn_if_a_trainer_asks(self) -> None:
+        callers = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(None))
+        if not self._said_inexact and any(name.endswith(".utilities.combined_loader") for name in callers):
+            self._said_inexact = True
+            log.warning(
+                "A Trainer does not resume a bare Loader exactly: samples may be repeated or left out. Give "
+                "the Trainer an fd.DataModule."
+            )
+
+    def _advice_on_mixing(self) -> str | None:
+        if not self._shuffle or isinstance(self._fed, IndexedSource):
+            return None
+        if self._traits.split != "shards":
+            return "a stream is read in its own order, so shuffle it yourself, or give its files as a source."
+        return (
+            "store tar shards uncompressed, so that they can be read at many places; or write more shards, "
+            "or write them in random order; or raise shuffle_window and window_bytes."
+        )
 
     def _make_executor(self) -> Executor:
         finish = functools.partial(_finish, self._device if self._is_cuda and self._maker.collates else None)
@@ -312,6 +359,10 @@ class Loader:
         return layout_for(self._traits, self._context(0), self._ranks.members is not None)
 
     def _resumed(self, position: Position, identity: Identity) -> Position:
+        for _ in range(2):  # the second turn undoes the first, if that did not help
+            if identity.data != self._identity.data:
+                self.source._toggle_sizes()
+                del self._identity
         changes = self._identity.differences(identity)
         if position.shards is not None and not changes:
             changes = obstacles(Progress.from_state(position.shards).layout, self._layout(), self._traits)
@@ -324,7 +375,9 @@ class Loader:
         left = self._geometry.count_steps(samples - position.samples)
         if not left:
             return position.finished()
-        if position.shards is not None and Progress.from_state(position.shards).layout == self._layout():
+        if position.shards is not None and self._layout().continues(
+            Progress.from_state(position.shards).layout
+        ):
             return position
         return replace(position, step=self._geometry.count_steps(samples) - left)
 
@@ -337,8 +390,6 @@ class Loader:
         identity = self._identity  # lists the data, so that workers inherit the list
         if resources.executor is None:
             resources.executor = self._make_executor()
-        if resources.skips is not None:
-            resources.skips.start_epoch()
         ahead = 2 * self._workers if self._executor_kind == "process" else self._workers + 2
         if self._ranks.members is not None:
             resources.peers = resources.peers or Peers(self._ranks.members, 2 * self._timeout)
@@ -358,7 +409,7 @@ class Loader:
             steps = indexed_steps(self._fed, context, start)
         else:
             steps = ShardedEpoch(self._fed, context, start).steps()
-        resources.running = Pass(steps, self._maker, resources.executor, context, ahead)
+        resources.running = Pass(steps, self._maker, resources.executor, context, ahead, self._mixing)
         return resources.running
 
     def _take(self, running: Pass) -> Delivery | None:

@@ -5,17 +5,22 @@ from __future__ import annotations
 import logging
 from collections import deque
 from collections.abc import Generator
+from itertools import chain, islice
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from flash_data.counters import count
 from flash_data.errors import DataError
 from flash_data.loading.context import Context
 from flash_data.loading.executors import Executor, Pending
+from flash_data.loading.mixing import Mixing
 from flash_data.loading.position import Position
-from flash_data.loading.steps import Job, Step
+from flash_data.loading.steps import SPARES, Job, Step, joined
 from flash_data.loading.work import BatchMaker, Made
 
 log = logging.getLogger("flash_data")
+_LOGGED_REPEATS = 10
 
 
 class Delivery(NamedTuple):
@@ -40,12 +45,15 @@ class Pass:
         executor: Executor,
         context: Context,
         ahead: int,
+        mixing: Mixing,
     ) -> None:
         self._steps, self._maker, self._executor, self._context = steps, maker, executor, context
         self._ahead = ahead
+        self._least = context.geometry.batch_size if context.geometry.drop_last else 1
         self._queue: deque[tuple[Step, Pending | None]] = deque()
-        self._taken, self._emptied = 0, False
+        self._taken, self._emptied, self._mixing = 0, False, mixing
         self._last_good: Job | None = None
+        self._repeats = 0
 
     def next(self) -> Delivery | None:
         """The next batch, or None when the epoch is over."""
@@ -57,10 +65,11 @@ class Pass:
             step, pending = self._queue.popleft()
             self._taken += 1
             made, job = self._finished(step.job, pending)
-            if not len(job.seeds) and self._context.epoch.train:
-                made, job = self._stand_in(step)
+            if self._context.epoch.train and len(job.seeds) < self._least:
+                made, job = self._filled_up(step, job)
             if made is not None and len(job.seeds):
-                self._last_good = job.part(0, 1)
+                self._last_good = job
+                self._mixing.add(made.labels)
                 batch = made.batch if self._maker.collates else self._maker.collate_here(made.batch, job)
                 return Delivery(batch, job, step.position)
             self._emptied |= made is not None
@@ -76,6 +85,7 @@ class Pass:
             if pending is not None:
                 self._executor.abandon(pending)
         self._steps.close()
+        self._mixing.end_pass()
 
     def _check_some_were_good(self) -> None:
         """A rank without one evaluation batch would leave the others waiting for its metrics."""
@@ -119,19 +129,38 @@ class Pass:
             ) from None
         return pending.result()
 
-    def _stand_in(self, step: Step) -> tuple[Made, Job]:
-        """A batch of one good sample, so that this rank still takes the step."""
-        candidates = [step.spares.part(place, place + 1) for place in range(len(step.spares.seeds))]
-        turn = step.position.step % max(1, len(candidates))
-        for job in [*candidates[turn:], *candidates[:turn], *filter(None, [self._last_good])]:
+    def _filled_up(self, step: Step, good: Job) -> tuple[Made, Job]:
+        """A training batch in which good samples repeat, so that this rank still takes the step."""
+        assert self._context.skips is not None
+        parts, missing = [good] * bool(len(good.seeds)), self._least - len(good.seeds)
+        search = islice(step.spares(), SPARES + self._context.skips.allowed())
+        near = list(islice(search, SPARES))
+        turn = step.position.step % max(1, len(near))
+        near = [*near[turn:], *near[:turn]]
+        # The last batch has the variety to fill a whole one.
+        earlier = [self._last_good, *near] if self._least > 1 else [*near, self._last_good]
+        for job in chain(earlier, search):
+            if job is not None and not self._wait(job, self._executor.submit(job)).skipped:
+                parts.append(job.pick((np.arange(missing) + step.position.step) % len(job.seeds)))
+                break
+        if not parts:
+            raise DataError(
+                "a training batch has no good sample, and none was found to stand in",
+                fix="list the bad samples with `flash-data check`.",
+            )
+        job = joined(parts)
+        job = job.pick(np.arange(self._least) % len(job.seeds))
+        made = self._wait(job, self._executor.submit(job))
+        if made.skipped:  # the storage has failed meanwhile, or the spare does not fit the others
+            job = job.pick([place for place in range(self._least) if place not in made.skipped])
+            if not len(job.seeds):
+                raise next(iter(made.skipped.values()))
+            job = job.pick(np.arange(self._least) % len(job.seeds))
             made = self._wait(job, self._executor.submit(job))
-            if not made.skipped:
-                log.warning(
-                    "Step %d has no good sample on this rank, so it repeats sample %r.",
-                    *(step.position.step, self._maker.key_of(job.refs[0])),
-                )
-                return made, job
-        raise DataError(
-            "a training batch has no good sample, and none was found to stand in",
-            fix="list the bad samples with `flash-data check`.",
-        )
+        self._repeats += 1
+        if self._repeats <= _LOGGED_REPEATS:
+            log.warning(
+                "Step %d is %d sample(s) short on this rank, so it repeats samples such as %r.",
+                *(step.position.step, missing, self._maker.key_of(job.refs[-1])),
+            )
+        return made, job

@@ -13,6 +13,7 @@ import torch
 import torch.distributed as dist
 
 from flash_data.errors import DataError
+from flash_data.loading.network import gloo_group
 from flash_data.loading.transport import dumps
 from flash_data.randomness import key_of
 
@@ -38,9 +39,7 @@ class Peers:
         name = f"flash_data/{key_of(*members):x}"
         self._store = dist.PrefixStore(f"{name}/{store.add(f'{name}/opened/{self._rank}', 1)}", store)
         with self._explaining():
-            self._group: Any = dist.ProcessGroupGloo(
-                self._store, self._rank, self._size, timedelta(seconds=timeout)
-            )
+            self._group: Any = gloo_group(self._store, self._rank, self._size, timedelta(seconds=timeout))
 
     def gather(self, occasion: Any, value: Any) -> list[Any]:
         """Every rank's value. All must have come for the same `occasion`."""
@@ -94,7 +93,7 @@ class Peers:
 
     def fail(self, error: BaseException) -> None:
         """Leave the cause for the others, and hang up so that they stop waiting."""
-        cause = error if type(error) is DataError else RuntimeError(f"{type(error).__name__}: {error}")
+        cause = error if isinstance(error, DataError) else RuntimeError(f"{type(error).__name__}: {error}")
         with contextlib.suppress(RuntimeError):
             self._store.compare_set("failure", "", pickle.dumps((self._rank, cause)))  # type: ignore[arg-type]
         self.close()
@@ -124,5 +123,6 @@ class Peers:
                 raise cause from None
             raise RuntimeError(
                 f"Another rank has ended, or did not reach this loader within {self._timeout:g} s. Look at "
-                "its log. Every rank must iterate the loader; for one rank alone, pass rank=0, world_size=1."
+                "its log. Every rank must iterate the loader; for one rank alone, pass rank=0, world_size=1. "
+                f"If hosts cannot connect, name their interface in GLOO_SOCKET_IFNAME. Gloo said: {error}"
             ) from error

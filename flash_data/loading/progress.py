@@ -5,13 +5,13 @@ from __future__ import annotations
 import base64
 import zlib
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from flash_data.loading.deal import deal
-from flash_data.loading.rounds import apportion, plan_round, served
+from flash_data.loading.rounds import Round, apportion, plan_round, served
 from flash_data.loading.steps import Geometry
 from flash_data.sources.base import Epoch
 
@@ -36,6 +36,15 @@ class Piece(NamedTuple):
         return span[~np.isin(span, self.done)][:count]
 
 
+class Check(NamedTuple):
+    """The sum of the tags of a shard's records from `start` to `stop`. It shows that a filter has changed."""
+
+    shard: int
+    start: int
+    stop: int
+    total: int
+
+
 class Window(NamedTuple):
     """What a lane holds for a round.
 
@@ -44,12 +53,14 @@ class Window(NamedTuple):
         mark: Where in that shard the window starts; None at the start of its piece.
         runs: The number of records from that shard and from each one after it.
         exhausted: Nothing follows the window.
+        checks: Of its records, where the source is filtered.
     """
 
     place: int = 0
     mark: Mark | None = None
     runs: Sequence[int] = ()
     exhausted: bool = False
+    checks: Sequence[Check] = ()
 
 
 @dataclass(frozen=True)
@@ -62,6 +73,8 @@ class Layout:
         pinned: Shard i is rank i's own stream.
         step: Batch size, world size and drop_last of the steps that are planned.
         batch_size: The loader's, which for a batched source shapes the records themselves.
+        cut: How the source cuts its shards into parts, which are then dealt as shards; see `Spread`.
+        stratified: Lanes end together, and each batch draws on all of them. False in version 1.
     """
 
     hands: int
@@ -72,6 +85,12 @@ class Layout:
     batch_size: int
     records: int
     bytes: int
+    cut: Any = None
+    stratified: bool = False
+
+    def continues(self, saved: Layout) -> bool:
+        """Whether the saved layout can be kept: it differs at most in what the storage decided."""
+        return replace(self, lanes=saved.lanes, cut=saved.cut, stratified=saved.stratified) == saved
 
     @property
     def geometry(self) -> Geometry:
@@ -80,7 +99,12 @@ class Layout:
 
 @dataclass
 class Progress:
-    """The shards left when they were last dealt, and the windows of the current round, by reader."""
+    """The shards left when they were last dealt, and the windows of the current round, by reader.
+
+    Attributes:
+        checks: Those of the windows that were broken off by a deal.
+        faults: What the source must meet again to give the same records; see `Epoch.faults`.
+    """
 
     layout: Layout
     finished: set[int] = field(default_factory=set)
@@ -88,6 +112,8 @@ class Progress:
     deals: int = 0
     round: int = 0
     windows: list[list[Window]] | None = None
+    checks: list[Check] = field(default_factory=list)
+    faults: list[Any] = field(default_factory=list)
 
     def queues(self, sizes: Sequence[int | None], epoch: Epoch) -> list[list[list[int]]]:
         layout = self.layout
@@ -108,14 +134,25 @@ class Progress:
         """What is left after `steps` of the current round, for another layout."""
         assert self.windows is not None
         plan = plan_round(*tally(self.windows), self.layout.geometry)
-        flags = served(self.round_key(epoch), plan, steps)
-        left = Progress(layout, set(self.finished), dict(self.pieces), self.deals + 1)
+        flags = served(self.round_key(epoch), plan, steps, self.stratifies(plan))
+        left = Progress(layout, set(self.finished), dict(self.pieces), self.deals + 1, faults=self.faults)
         for queues, windows, done in zip(self.queues(sizes, epoch), self.windows, flags, strict=True):
             by_lane = np.split(done, np.cumsum(lane_shares(len(done), windows))[:-1])
             for queue, window, lane_done in zip(queues, windows, by_lane, strict=True):
                 left._strike(queue, window, lane_done)
         left.pieces = {shard: piece for shard, piece in left.pieces.items() if shard not in left.finished}
+        left.checks = [check for check in self.open_checks() if check.shard not in left.finished]
         return left
+
+    def stratifies(self, plan: Round) -> bool:
+        """An epoch that fits in one round gets a plain shuffle."""
+        return self.layout.stratified and not (plan.final and self.round == 0)
+
+    def open_checks(self) -> list[Check]:
+        """The checks of the current windows, and the earlier ones of shards that are not in them."""
+        latest = [check for lanes in self.windows or [] for window in lanes for check in window.checks]
+        begun = {check.shard for check in latest}
+        return [check for check in self.checks if check.shard not in begun] + latest
 
     def _strike(self, queue: list[int], window: Window, done: np.ndarray) -> None:
         """Note what one lane has served: all before its window, and the flagged records in it."""
@@ -138,15 +175,17 @@ class Progress:
                 for shard, (mark, done) in self.pieces.items()
             ],
             "deals": self.deals,
+            "checks": list(map(list, self.checks)),
         }
 
     def round_state(self) -> dict[str, Any]:
         return {
             "round": self.round,
+            "faults": self.faults,
             "windows": [
                 [
-                    [place, mark and list(mark), list(runs), exhausted]
-                    for place, mark, runs, exhausted in lanes
+                    [place, mark and list(mark), runs, exhausted, list(map(list, checks))]
+                    for place, mark, runs, exhausted, checks in lanes
                 ]
                 for lanes in self.windows or []
             ],
@@ -160,11 +199,14 @@ class Progress:
             {shard: Piece(Mark(*mark), _unpack(done) + mark[0]) for shard, mark, done in state["pieces"]},
             state["deals"],
             state["round"],
-            [
-                [Window(place, Mark(*mark) if mark else None, runs, end) for place, mark, runs, end in lanes]
-                for lanes in state["windows"]
-            ],
+            [[_window(*window) for window in lanes] for lanes in state["windows"]],
+            [Check(*check) for check in state.get("checks", ())],
+            state.get("faults", []),
         )
+
+
+def _window(place: int, mark: Any, runs: list[int], exhausted: bool, checks: Sequence[Any] = ()) -> Window:
+    return Window(place, Mark(*mark) if mark else None, runs, exhausted, [Check(*check) for check in checks])
 
 
 def tally(windows: Sequence[Sequence[Window]]) -> tuple[list[int], list[bool]]:

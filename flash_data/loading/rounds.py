@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 from flash_data.loading.steps import Geometry
-from flash_data.randomness import key_of, permutation
+from flash_data.randomness import hashed, key_of, permutation
 
 
 class Transfer(NamedTuple):
@@ -84,10 +84,24 @@ def apportion(total: int, weights: np.ndarray) -> np.ndarray:
     return np.diff(np.cumsum(weights) * total // weights.sum(), prepend=0)
 
 
-def giving_order(key: int | None, plan: Round, reader: int) -> np.ndarray:
-    """How a reader shuffles the records it gives to the round."""
+def giving_order(key: int | None, plan: Round, reader: int, stratified: bool) -> np.ndarray:
+    """How a reader shuffles the records it gives to the round.
+
+    Neighbours in storage are often alike. If `stratified`, the records are cut into as many runs as a batch
+    has samples, and each batch gets one record of each run, picked at random.
+    """
     size = plan.given[reader]
-    return np.arange(size) if key is None else permutation(key_of(key, "give", reader), size)
+    if key is None:
+        return np.arange(size)
+    key = key_of(key, "give", reader)
+    if not stratified or not size:
+        return permutation(key, size)
+    batches = -(-size * len(plan.given) // plan.sizes[0])
+    runs = -(-size // batches)
+    picks = hashed(key, np.arange(runs * batches)).reshape(runs, batches).argsort(1)
+    places = (picks + np.arange(runs)[:, None] * batches).T
+    places = np.take_along_axis(places, hashed(key ^ 1, places).argsort(1), 1).ravel()
+    return places[places < size]
 
 
 def serving_order(key: int | None, size: int, reader: int) -> np.ndarray:
@@ -95,11 +109,11 @@ def serving_order(key: int | None, size: int, reader: int) -> np.ndarray:
     return np.arange(size) if key is None else permutation(key_of(key, "serve", reader), size)
 
 
-def served(key: int | None, plan: Round, steps: int) -> list[np.ndarray]:
+def served(key: int | None, plan: Round, steps: int, stratified: bool) -> list[np.ndarray]:
     """For each reader, which of the records it gave have been served after the round's first `steps`."""
     readers = len(plan.given)
     starts = np.cumsum([0, *plan.given])
-    given = [starts[reader] + giving_order(key, plan, reader) for reader in range(readers)]
+    given = [starts[reader] + giving_order(key, plan, reader, stratified) for reader in range(readers)]
     hands = [[given[reader][: plan.kept[reader]]] for reader in range(readers)]
     for donor, receiver, start, stop in plan.transfers:
         hands[receiver].append(given[donor][start:stop])

@@ -5,143 +5,191 @@ Every collective is made here, on the thread that calls `next()`, at steps that 
 
 from __future__ import annotations
 
+import functools
 import logging
-from collections import deque
-from collections.abc import Generator
+from collections import defaultdict, deque
+from collections.abc import Generator, Iterator
+from contextlib import closing, suppress
 from dataclasses import replace
+from itertools import islice
 from typing import Any
 
 import numpy as np
 
 from flash_data.errors import DataError
 from flash_data.loading.context import Context
-from flash_data.loading.lane import Lane
+from flash_data.loading.deal import weights_of
+from flash_data.loading.lane import Lane, ShardsChanged, Shelf, close_chunks
+from flash_data.loading.layouts import FEWEST_LANES, layout_for, spread_out
 from flash_data.loading.position import Position
-from flash_data.loading.progress import Layout, Progress, Window, tally
+from flash_data.loading.progress import Check, Layout, Progress, Window, tally
 from flash_data.loading.reader import Reader
 from flash_data.loading.rounds import Round, giving_order, plan_round, serving_order, shortfall
-from flash_data.loading.steps import SPARES, Job, Step, share
-from flash_data.randomness import hashed
-from flash_data.sources.base import ShardedSource, Traits
+from flash_data.loading.steps import SPARES, Job, Step, joined, share
+from flash_data.randomness import hashed, key_of
+from flash_data.sources.base import ShardedSource, Spread
 
 log = logging.getLogger("flash_data")
-_STREAM_WINDOW_BATCHES = 8
-_STREAM_WINDOW_RECORDS = 256
-_BATCHED_WINDOW_BATCHES = 4
-
-
-def layout_for(traits: Traits, context: Context, connected: bool) -> Layout:
-    epoch, geometry = context.epoch, context.geometry
-    hands = 1 if traits.split == "replicated" else epoch.world_size
-    only = epoch.rank if hands > 1 and not connected else None
-    ranks = epoch.world_size if only is None else 1
-    batch = geometry.batch_size * (ranks if hands == 1 else 1)
-    if traits.batched:
-        records = batch * _BATCHED_WINDOW_BATCHES
-    elif traits.split != "shards":
-        records = max(batch * _STREAM_WINDOW_BATCHES, _STREAM_WINDOW_RECORDS)
-    else:
-        records = context.shuffle_window
-    return Layout(
-        hands=hands,
-        only=only,
-        pinned=traits.split == "own",
-        lanes=traits.lanes if epoch.shuffle and traits.split == "shards" else 1,
-        step=(geometry.batch_size, ranks, geometry.drop_last),
-        batch_size=epoch.batch_size,
-        records=records,
-        bytes=context.window_bytes,
-    )
-
-
-def obstacles(saved: Layout, layout: Layout, traits: Traits) -> list[str]:
-    """Why the rest of an epoch cannot be dealt from one layout to the other."""
-    found = []
-    if (saved.only, saved.pinned) != (layout.only, layout.pinned):
-        found.append("the state was saved with another split between ranks, or by another unconnected rank")
-    elif saved.hands != layout.hands and (saved.pinned or saved.only is not None):
-        found.append(f"this source is split for {saved.hands} ranks, and there are now {layout.hands}")
-    if traits.batched and saved.batch_size != layout.batch_size:
-        found.append(f"this source made batches of {saved.batch_size}, and now of {layout.batch_size}")
-    return found
 
 
 class ShardedEpoch:
     def __init__(self, source: ShardedSource, context: Context, start: Position) -> None:
-        traits = source._traits()
-        self._layout = layout = layout_for(traits, context, context.peers is not None)
-        self._view = source._for_epoch(context.epoch)
-        self._shards = self._view._shards()
+        self._traits = traits = source._traits()
+        layout = layout_for(traits, context, context.peers is not None)
         self._replicated, self._is_stream = traits.split == "replicated", traits.split != "shards"
         self._context = replace(context, geometry=layout.geometry)
         self._order = replace(context.epoch, shuffle=context.epoch.shuffle and not self._is_stream)
         self._rank = context.epoch.rank if layout.only is None else 0
         self._reader_number = 0 if self._replicated else self._rank
-        self._count = self._view._count() if layout.only is None else None
         self._position = start
+        self._saved = saved = None if start.shards is None else Progress.from_state(start.shards)
+        self._spread = self._agreed_spread(source, layout) if self._order.shuffle else Spread(1)
+
+        # A begun epoch keeps the parts it was cut into, and if it can its lanes, wherever the data is now.
+        layout = replace(layout, cut=self._spread.cut if saved is None else saved.layout.cut)
+        self._epoch = replace(context.epoch, cut=layout.cut, faults=list(saved.faults if saved else ()))
+        self._shards = source._for_epoch(self._epoch)._shards()
+        if saved is not None and layout.continues(saved.layout):
+            layout = saved.layout
+        elif self._order.shuffle:
+            layout = spread_out(layout, self._spread, len(self._shards))
+        buffer_bytes = layout.bytes // layout.lanes
+        self._view = source._for_epoch(replace(self._epoch, streams=layout.lanes, buffer_bytes=buffer_bytes))
+        self._layout, self._sizes = layout, [shard.size for shard in self._shards]
+        self._count = self._view._count() if layout.only is None else None
+        self._may_outgrow = False
 
     def steps(self) -> Generator[Step, None, None]:
-        progress, served = self._starting_progress()
+        skips, saved, served = self._context.skips, self._saved, self._position.round_step
+        if skips is not None:
+            alone = self._context.peers is None
+            count = self._count and self._count // (self._layout.geometry.world_size if alone else 1)
+            skips.start_epoch(count, len(self._shards))
+        if saved is None:
+            yield from self._rounds(Progress(self._layout), 0)
+        elif saved.layout != self._layout or not (yield from self._rounds(saved, served)):
+            self._may_outgrow = saved.layout == self._layout
+            yield from self._rounds(saved.dealt_again(self._layout, served, self._sizes, self._order), 0)
+
+    def _rounds(self, progress: Progress, served: int) -> Generator[Step, None, bool]:
+        """The steps after the first `served` of the current round. False if that round cannot be replayed."""
         dealt, saved = progress.dealt_state(), progress.windows
         reader = self._open(progress)
         try:
             reader.start_round(progress.round)
             while True:
-                progress.windows = self._agree(reader, progress.round)
-                if saved is not None and tally(saved) != tally(progress.windows):
-                    raise DataError(
-                        "the shards no longer hold what they held when the checkpoint was saved",
-                        fix="restore them, or start from the checkpoint's weights without resuming.",
-                    )
-                plan = plan_round(*tally(progress.windows), self._layout.geometry)
+                windows = self._agree(reader, progress.round)
+                if saved is not None and _outline(saved) != _outline(windows):
+                    if self._context.skips is None:
+                        raise _changed()
+                    return False  # a shard that was skipped is back, or another has failed
+                progress.windows, progress.faults = windows, list(self._epoch.faults)
+                plan = plan_round(*tally(windows), self._layout.geometry)
                 steps = self._serve(reader, progress, plan, {**dealt, **progress.round_state()}, served)
                 progress.round, served, saved = progress.round + 1, 0, None
                 while steps:  # popped, so that served records are freed
                     yield steps.popleft()
                 if plan.final:
-                    return
+                    return True
         finally:
             reader.close(interrupt=self._view._close)
 
-    def _starting_progress(self) -> tuple[Progress, int]:
-        """The progress to go on from, and how many steps of its round are done."""
-        if self._position.shards is None:
-            return Progress(self._layout), 0
-        saved, steps = Progress.from_state(self._position.shards), self._position.round_step
-        if saved.layout == self._layout:
-            return saved, steps
-        return saved.dealt_again(self._layout, steps, [shard.size for shard in self._shards], self._order), 0
+    def _agreed_spread(self, source: ShardedSource, layout: Layout) -> Spread:
+        spread, peers = source._spread(), self._context.peers
+        if peers is not None:
+            spreads = peers.gather(("spread", self._order.number), spread)
+            return max(spreads, key=lambda other: other.sure)
+        if layout.only is not None and not spread.sure:
+            raise DataError(
+                "the first shard cannot be reached, and ranks without a process group need it to cut alike",
+                file=source._shards()[0].name,
+                fix="check the storage, or start a process group.",
+            )
+        return spread
 
     def _open(self, progress: Progress) -> Reader:
-        view, shards, pinned, skips = self._view, self._shards, self._layout.pinned, self._context.skips
-        hands = progress.queues([shard.size for shard in shards], self._order)
+        view, shards, layout = self._view, self._shards, self._layout
+        hands = progress.queues(self._sizes, self._order)
         queues = hands[self._reader_number]
         starts = progress.windows[self._reader_number] if progress.windows else [Window()] * len(queues)
-        lanes = [
-            Lane(
-                queue,
-                start,
-                progress.pieces,
-                lambda shard, cursor: view._chunks(0 if pinned else shard, cursor),
-                lambda shard: shards[0 if pinned else shard].name,
-                skips.add_shard if skips else None,
-                opens_ahead=2 if len(queues) == 1 else 1,
-            )
-            for queue, start in zip(queues, starts, strict=True)
-        ]
-        batch = self._layout.geometry.global_batch // len(hands)
-        return Reader(lanes, self._layout, batch, self._order.shuffle, self._context.timeout)
+        checks = defaultdict[int, list[Check]](list)
+        for check in progress.open_checks():
+            checks[check.shard].append(check)
+        shelf = Shelf(
+            read=lambda shard, cursor: view._chunks(0 if layout.pinned else shard, cursor),
+            name_of=lambda shard: shards[0 if layout.pinned else shard].name,
+            pieces=progress.pieces,
+            skips=self._context.skips,
+            opens_ahead={1: 2}.get(len(queues), int(len(queues) <= FEWEST_LANES)),
+            tag_of=self._tag_of if self._traits.filtered else None,
+            checks=dict(checks),
+            on_change=self._filter_changed,
+        )
+        weights = [1] * len(queues)
+        if layout.stratified:
+            sizes = weights_of(self._sizes)
+            weights = [max(1, sum(sizes[shard] for shard in queue)) for queue in queues]
+        return Reader(
+            [Lane(queue, start, shelf) for queue, start in zip(queues, starts, strict=True)],
+            weights,
+            layout,
+            batch=layout.geometry.global_batch // len(hands),
+            shuffled=self._order.shuffle,
+            threads=self._spread.threads,
+            timeout=self._context.timeout,
+        )
+
+    def _tag_of(self, record: Any) -> int | None:
+        tag = None if isinstance(record, DataError) else self._view._tag(record)
+        return None if tag is None else key_of(tag) >> 32
+
+    def _filter_changed(self, shard: str) -> None:
+        if not self._is_stream:
+            raise _changed(shard)
+        # A stream's samples may have no keys and be augmented at random, so this proves less.
+        log.warning(
+            "After its filter, %s gives other samples than at the checkpoint. If the filter has changed, the "
+            "rest of this epoch will repeat some samples and miss others.",
+            shard,
+        )
+
+    def _spares(self, hand: Job) -> Iterator[Job]:
+        """Single samples: from this round, then from the start of other shards, then from all of them."""
+        yield from (hand.part(place, place + 1) for place in range(len(hand.seeds)))
+        if self._traits.one_reader:
+            return
+        spaced = range(0, len(self._shards), -(-len(self._shards) // SPARES))
+        for most, shards in ((1, spaced), (None, range(len(self._shards)))):
+            for shard in shards:
+                with suppress(DataError), closing(self._records(shard)) as records:
+                    for record in islice(records, most):
+                        yield Job([record], hashed(self._order.key("spare"), np.array([shard])))
+
+    def _records(self, shard: int) -> Generator[Any, None, None]:
+        chunks = self._view._chunks(shard, None)
+        try:
+            yield from (record for chunk in chunks for record in chunk.records)
+        finally:
+            close_chunks(chunks)
 
     def _agree(self, reader: Reader, number: int) -> list[list[Window]]:
         """Every reader's windows, once there is enough in them for a round."""
-        peers, least = self._context.peers, 0
+        peers, skips, faults, least = self._context.peers, self._context.skips, self._epoch.faults, 0
         while True:
             own = reader.windows(least)
             if peers is None:
+                if skips is not None:
+                    skips.judge()
                 return [own]
             digests = [self._view._digest(record) for record in reader.ends(own)] if self._is_stream else []
-            reports = peers.gather(("round", self._order.number, number), (own, digests))
+            report = own, digests, faults, skips and skips.own
+            reports = peers.gather(("round", self._order.number, number), report)
             windows = [report[0] for report in reports]
+            known = sorted({tuple(fault) for report in reports for fault in report[2]})
+            faults[:] = map(list, known)
+            if skips is not None:
+                skips.others = [r[3] for rank, r in enumerate(reports) if r[3] and rank != self._rank]
+                skips.judge()
             if self._is_stream:
                 self._check_split(windows, [report[1] for report in reports], number)
             if self._replicated:
@@ -176,10 +224,11 @@ class ShardedEpoch:
         context, me, key = self._context, self._reader_number, progress.round_key(self._order)
         position, sizes = self._position, plan.sizes[served:]
         padding = self._check_count(sizes, plan.final, sum(tally(progress.windows)[0]))
+        order = giving_order(key, plan, me, progress.stratifies(plan))
         records, ids = reader.take(plan.given[me], progress.windows[me])
-        given = Job(records, hashed(context.epoch.key("samples"), ids)).pick(giving_order(key, plan, me))
+        given = Job(records, hashed(context.epoch.key("samples"), ids)).pick(order)
         hand = self._hand_over(given, plan, key)
-        spares = hand.spread(SPARES)
+        spares = functools.partial(self._spares, hand.spread(SPARES))
 
         steps: deque[Step] = deque()
         for number, job in enumerate(self._cut(hand, plan.sizes)[served:], served):
@@ -206,9 +255,7 @@ class ShardedEpoch:
             parts += self._context.peers.exchange(outgoing, donors)
         if not donors:
             return parts[0]
-        hand = Job(
-            [ref for part in parts for ref in part.refs], np.concatenate([part.seeds for part in parts])
-        )
+        hand = joined(parts)
         return hand.pick(serving_order(key, len(hand.refs), me))
 
     def _cut(self, hand: Job, sizes: list[int]) -> list[Job]:
@@ -244,10 +291,12 @@ class ShardedEpoch:
                         context.epoch.rank)  # fmt: skip
         elif final and context.equal_steps:
             context.check_enough(position.samples + sum(sizes))
+        if final and context.skips is not None:
+            context.skips.end_of_reading(position.samples + sum(sizes))
         if self._count is None:
             return 0
         missing = context.geometry.count_steps(self._count) - position.step - len(sizes)
-        if missing == 0 if final else missing > 0:
+        if (missing == 0 if final else missing > 0) or (missing <= 0 and self._may_outgrow):
             return 0
         if missing > 0 and context.skips is not None:
             log.warning("Epoch %d is %d step(s) short of its length.", position.epoch, missing)
@@ -259,3 +308,15 @@ class ShardedEpoch:
             file=self._shards[0].name if self._shards else None,
             fix="correct length= or the index file, or leave the length out.",
         )
+
+
+def _outline(windows: list[list[Window]]) -> list[Any]:
+    return [(window.place, list(window.runs), window.exhausted) for lanes in windows for window in lanes]
+
+
+def _changed(shard: str | None = None) -> ShardsChanged:
+    return ShardsChanged(
+        "the shards no longer give what they gave when the checkpoint was saved",
+        file=shard,
+        fix="restore them and their filter, or start from the checkpoint's weights without resuming.",
+    )

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -25,20 +25,27 @@ class Job(NamedTuple):
         places = np.asarray(places, np.int64)
         if isinstance(self.refs, np.ndarray):
             return Job(self.refs[places], self.seeds[places])
-        return Job(list(map(self.refs.__getitem__, places.tolist())), self.seeds[places])
+        return Job(np.fromiter(self.refs, object, len(self.refs))[places].tolist(), self.seeds[places])
 
     def spread(self, most: int) -> Job:
         """A few samples from all over this job."""
         size = len(self.seeds)
-        return self.pick(np.arange(min(most, size)) * size // max(1, min(most, size)))
+        step = max(1, size // most)
+        return Job(self.refs[::step][:most], self.seeds[::step][:most])
+
+
+def joined(jobs: Sequence[Job]) -> Job:
+    refs = [job.refs for job in jobs]
+    together = np.concatenate(refs) if isinstance(refs[0], np.ndarray) else [r for some in refs for r in some]
+    return Job(together, np.concatenate([job.seeds for job in jobs]))
 
 
 class Step(NamedTuple):
-    """One rank's part of a step. `spares` stand in if every sample of `job` is skipped."""
+    """One rank's part of a step. `spares` gives single samples that can stand in for skipped ones."""
 
     job: Job
     position: Position
-    spares: Job
+    spares: Callable[[], Iterator[Job]]
     ends_round: bool = False
 
 

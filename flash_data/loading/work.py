@@ -3,15 +3,19 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+import traceback
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
 import numpy as np
 
 from flash_data.counters import collecting, count, timed
-from flash_data.errors import DataError
+from flash_data.errors import DataError, Misfits, Throttled
+from flash_data.formats.mapping import whole_mappings
+from flash_data.loading.mixing import labels_of
 from flash_data.loading.seeding import GlobalGenerators, restoring_generators
 from flash_data.loading.steps import Job
 from flash_data.randomness import generators, hashed, key_of, seeding_with
@@ -33,6 +37,7 @@ class Made:
     skipped: dict[int, DataError]
     figures: dict[str, float]
     seconds: float
+    labels: list[Hashable] | None = None
 
 
 @dataclass
@@ -60,12 +65,13 @@ class BatchMaker:
     def make(self, job: Job) -> Made:
         start = time.perf_counter()
         skipped: dict[int, DataError] = {}
+        labels = None
         with collecting() as figures:
             try:
-                batch = self._seeded(job)
+                batch, labels = self._seeded(job)
             except DataError as error:
-                batch, skipped = self._without_bad(job, error)
-        return Made(batch, skipped, dict(figures), time.perf_counter() - start)
+                batch, skipped = self._without_bad(job, _light(error))
+        return Made(batch, skipped, dict(figures), time.perf_counter() - start, labels)
 
     def collate_here(self, samples: list[Any], job: Job) -> Any:
         """The step that `collates=False` left out."""
@@ -80,16 +86,21 @@ class BatchMaker:
     def _without_bad(self, job: Job, error: DataError) -> tuple[Any, dict[int, DataError]]:
         """The batch of the good samples, if any, and the others' errors."""
         bad: dict[int, DataError] = {}
-        good = list(range(len(job.seeds)))
-        for _ in range(_TRIES):  # a fault of the storage may come and go
-            bad |= self._find_bad(job, good)
-            if not self.skip:
+        good, tries = list(range(len(job.seeds))), _TRIES + 1
+        for _ in range(_TRIES + len(good)):  # a fault of the storage may come and go
+            if isinstance(error, Throttled):
                 break
+            if isinstance(error, Misfits) and error.size == len(good):  # else a Task collated something else
+                bad |= {good[at]: self._located(copy.copy(error), job.refs[good[at]]) for at in error.places}
+            elif tries := tries - 1:
+                bad |= self._find_bad(job, good)
+            if not self.skip or not tries:
+                raise next(iter(bad.values()), error) if not self.skip else error
             good = [place for place in good if place not in bad]
             try:
-                return self._seeded(job.pick(good)) if good else None, bad
+                return self._seeded(job.pick(good))[0] if good else None, bad
             except DataError as again:
-                error = again
+                error = _light(again)
         raise error  # the samples are sound one by one, and do not fit together
 
     def _find_bad(self, job: Job, places: list[int]) -> dict[int, DataError]:
@@ -100,16 +111,19 @@ class BatchMaker:
                 with collecting():
                     self._seeded(job.part(place, place + 1))
             except DataError as error:
-                if error is not ref:
-                    file, key = self.source._locate(ref)
-                    error.file = error.file or file
-                    error.sample = key if error.sample is None else error.sample
-                if not self.skip:
+                bad[place] = error if error is ref else self._located(_light(error), ref)
+                if not self.skip or isinstance(error, Throttled):
                     raise error from error.__cause__
-                bad[place] = error
         return bad
 
-    def _seeded(self, job: Job) -> Any:
+    def _located(self, error: DataError, ref: Any) -> DataError:
+        file, key = self.source._locate(ref)
+        error.file = error.file or file
+        error.sample = key if error.sample is None else error.sample
+        return error
+
+    def _seeded(self, job: Job) -> tuple[Any, list[Hashable] | None]:
+        """The batch, and its labels where those tell how well it is mixed."""
         if self.seeding == "none":
             return self._traced(job, None)
         with restoring_generators() if self.seeding == "borrowed" else contextlib.nullcontext():
@@ -119,8 +133,10 @@ class BatchMaker:
         """Names the sample in an error from users' code."""
         each = _Each(job.seeds, seed)
         try:
-            with seeding_with(each):
-                return self._batch(job, each)
+            with seeding_with(each), whole_mappings():
+                samples = self._samples(job, each)
+                labels = labels_of(samples) if self.task.training and not self._traits.batched else None
+                return self._batch(samples, job, each), labels
         except DataError:
             raise
         except Exception as error:
@@ -129,13 +145,15 @@ class BatchMaker:
                 error.add_note(f"While loading sample {key!r}" + (f" of {file}." if file else "."))
             raise
 
-    def _batch(self, job: Job, each: _Each) -> Any:
-        if isinstance(job.refs, list) and DataError in set(map(type, job.refs)):
+    def _samples(self, job: Job, each: _Each) -> Sequence[Any]:
+        if isinstance(job.refs, list) and any(issubclass(k, DataError) for k in set(map(type, job.refs))):
             raise next(ref for ref in job.refs if isinstance(ref, DataError))
-        task = self.task
         each.seed_batch()
         with timed("read"):
-            samples = self.source._load(job.refs)
+            return self.source._load(job.refs)
+
+    def _batch(self, samples: Sequence[Any], job: Job, each: _Each) -> Any:
+        task = self.task
         if self._traits.batched:
             return task.collate(samples[0]) if self._traits.collate and self.collates else samples[0]
         if isinstance(samples, Mapping) or len(samples) != len(job.seeds):
@@ -187,6 +205,12 @@ class BatchMaker:
         count("decode", preparing)
         count("augment", clock() - begun - preparing)
         return done
+
+
+def _light(error: DataError) -> DataError:
+    """The error without what its frames held, which would stay in memory while the job is tried again."""
+    traceback.clear_frames(error.__traceback__)
+    return error
 
 
 class _Each:

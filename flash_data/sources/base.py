@@ -9,7 +9,7 @@ from __future__ import annotations
 import operator
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
@@ -20,6 +20,7 @@ from flash_data.optional import load_attribute
 from flash_data.randomness import each_seeded, key_of
 from flash_data.sources.order import Order, block_order, shuffled_order
 from flash_data.sources.sizes import approximate_size
+from flash_data.sources.stream_state import digest
 
 if TYPE_CHECKING:
     from flash_data.task import Task
@@ -31,7 +32,15 @@ _ITERATION_BATCH = 32
 
 @dataclass(frozen=True)
 class Epoch:
-    """One pass, as one rank sees it. The defaults describe plain iteration."""
+    """One pass, as one rank sees it. The defaults describe plain iteration.
+
+    Attributes:
+        cut: How to cut shards into parts: the `cut` of a Spread, perhaps from a checkpoint. None keeps them.
+        streams: How many shards are being read side by side.
+        buffer_bytes: About how much each of them may hold. Neither of the two may change the records.
+        faults: For a source in which a lost shard moves other records. It adds each loss as a list of plain
+            values, and repeats the losses that it finds here, so that a resumed epoch has the same order.
+    """
 
     seed: int = 0
     number: int = 0
@@ -43,6 +52,10 @@ class Epoch:
     drop_last: bool = False
     num_workers: int = 1
     device: str | None = None
+    cut: Any = None
+    streams: int = 1
+    buffer_bytes: int = 64 << 20
+    faults: list[Any] = field(default_factory=list, compare=False)
 
     def key(self, *purpose: int | str) -> int:
         """A random key for this epoch that is the same on every rank."""
@@ -59,24 +72,48 @@ class Traits:
         split: Who cuts a sharded source by rank. "shards": the loader deals and shuffles shards.
             "replicated": there is one shard, which every rank reads whole, keeping its share.
             "own": there is one shard, which holds this rank's share already. Only "shards" is shuffled.
-        lanes: How many shards a rank reads side by side when shuffling, each on its own thread.
         batched: Records are finished batches, which skip the Task.
         collate: With `batched`: a record is a list of samples, for the Task's `collate` and `on_device`.
+        filtered: Users' code decides which records there are.
+        one_reader: Starting to read it again would spoil the reading that is under way.
     """
 
     user_code: bool = False
     threads_only: bool = False
     split: Literal["shards", "replicated", "own"] = "shards"
-    lanes: int = 4
     batched: bool = False
     collate: bool = False
+    filtered: bool = False
+    one_reader: bool = False
+
+
+class Spread(NamedTuple):
+    """From how many places at once a sharded source can be read, to mix data that is stored in order.
+
+    Attributes:
+        lanes: The most shards that a rank should read side by side.
+        threads: How many threads those need; None for one each.
+        cut: Plain values that make `_for_epoch` offer parts of shards as its shards, or None.
+        record_bytes: About the size of a record, if that may be large.
+        sure: False if a passing fault has left it to a guess, which another rank may make otherwise.
+    """
+
+    lanes: int = 4
+    threads: int | None = None
+    cut: Any = None
+    record_bytes: int = 0
+    sure: bool = True
 
 
 class Shard(NamedTuple):
-    """A part of a sharded source. `name` is safe to log; `size` is in any unit that all shards share."""
+    """A part of a sharded source. `name` is safe to log; `size` is in any unit that all shards share.
+
+    Where shards are cut, `part` is the whole shard's index, and which of how many parts this is.
+    """
 
     name: str
     size: int | None = None
+    part: tuple[int, int, int] | None = None
 
 
 class Chunk(NamedTuple):
@@ -153,6 +190,9 @@ class Source:
     def _fingerprint(self) -> str:
         """Changes when a saved position would mean other samples, but not when the data is only moved."""
         raise NotImplementedError
+
+    def _toggle_sizes(self) -> None:
+        """Learn or forget the shards' sizes, which a checkpoint made on other storage may or may not know."""
 
     def _cache_key(self) -> Any:
         """Whatever decides the samples' values: plain values (paths, sizes, times), callables, objects."""
@@ -280,6 +320,14 @@ class ShardedSource(Source):
         """The object whose `_shards`, `_chunks` and `_count` describe this epoch. Cheap, without effects."""
         return self
 
+    def _spread(self) -> Spread:
+        """Asked when a shuffled epoch starts. It may take a bounded look at the data."""
+        return Spread()
+
+    def _has_steady_shards(self) -> bool:
+        """Whether a shard, or a part of one, has the same records in every epoch."""
+        return type(self)._for_epoch is ShardedSource._for_epoch
+
     def _shards(self) -> Sequence[Shard]:
         return [
             Shard(os.fspath(shard) if isinstance(shard, str | os.PathLike) else f"shard {index}")
@@ -300,6 +348,11 @@ class ShardedSource(Source):
     def _group_key(self, record: Any) -> str | None:
         """Names the recording or episode that a record is part of, which `split` keeps whole."""
         return None
+
+    def _tag(self, record: Any) -> str | None:
+        """Tells a record from the others in its shard, in any process."""
+        key = self._locate(record)[1]
+        return digest(record) if key is None else str(key)
 
     def _digest(self, record: Any) -> str | None:
         """Tells records apart, the same on every rank. Used to check how a stream is split."""

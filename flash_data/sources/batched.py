@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import copy
-import gc
 import math
-import sys
 import threading
 from collections.abc import Generator, Iterable, Iterator, Sequence
 from contextlib import closing
@@ -76,19 +74,7 @@ def loader_like(loader: Any, epoch: Epoch, **changes: Any) -> DataLoader[Any]:
     if "batch_sampler" not in changes and "sampler" not in changes:
         options.update(batch_size=loader.batch_size, drop_last=loader.drop_last)
     options["generator"] = torch.Generator().manual_seed(epoch.key("workers", epoch.rank))
-    made: Any = DataLoader(**options | changes)
-    if made.num_workers and "av" in sys.modules:
-        made._kept_through_fork = _thread_locals()
-    return made
-
-
-def _thread_locals() -> list[Any]:
-    """Every thread's local values. Workers fork from a reading thread, and would free the main thread's.
-
-    PyAV keeps a converter there, whose end waits for threads that a forked process does not have.
-    """
-    holders = gc.get_referents(*(found for found in gc.get_objects() if type(found) is threading.local))
-    return [list(holder.values()) for holder in holders if type(holder) is dict]
+    return DataLoader(**options | changes)
 
 
 def _batches(loader: Any, epoch: Epoch, plan: Iterable[Any]) -> Generator[Any, None, None]:

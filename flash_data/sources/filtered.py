@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 from flash_data.errors import DataError
-from flash_data.sources.base import Chunk, Source
+from flash_data.sources.base import Chunk, Source, Traits
 from flash_data.sources.ranges import as_sharded
 from flash_data.sources.wrapper import ShardedWrapper
 
@@ -62,6 +63,9 @@ class Filtered(ShardedWrapper):
                     error.sample = key if error.sample is None else error.sample
                     return [error]
         return [self._verdicts([record])[0] for record in records]
+
+    def _traits(self) -> Traits:
+        return replace(self._inner._traits(), filtered=True)
 
     def _count(self) -> int | None:
         return None

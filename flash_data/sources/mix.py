@@ -4,19 +4,18 @@ from __future__ import annotations
 
 import copy
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
-import torch
 from torch.utils.data import Dataset
 
-from flash_data.columns import Columns
 from flash_data.optional import load_attribute
 from flash_data.randomness import key_of
 from flash_data.sources.base import Epoch, IndexedSource, Source, Traits
+from flash_data.sources.cache.place import SharedMemory
 from flash_data.sources.convert import as_source
 from flash_data.sources.sampled import checked_weights
 
@@ -88,6 +87,8 @@ class Mix(Source):
             each[0],
             user_code=any(traits.user_code for traits in each),
             threads_only=any(traits.threads_only for traits in each),
+            filtered=any(traits.filtered for traits in each),
+            one_reader=any(traits.one_reader for traits in each),
         )
 
     def split(self, *fractions: float, seed: int = 0) -> tuple[Source, ...]:
@@ -98,7 +99,8 @@ class Mix(Source):
     def cache(
         self, path: str | Path | None = None, *, key: str | None = None, max_bytes: int | None = None
     ) -> Source:
-        """Cache each source, with an equal share of `max_bytes`."""
+        """Cache each source. On a disk, each has an equal share of `max_bytes`."""
+        path = self._one_store(path, None, key, max_bytes)
         return self._with_sources(
             [source.cache(path, **options) for source, options in self._shares(key, max_bytes)]
         )
@@ -106,7 +108,10 @@ class Mix(Source):
     def _with_cache(
         self, task: Task, path: str | Path | None, *, key: str | None, max_bytes: int | None
     ) -> tuple[Source, bool]:
-        each = [source._with_cache(task, path, **options) for source, options in self._shares(key, max_bytes)]
+        place = self._one_store(path, task, key, max_bytes)
+        each = [
+            source._with_cache(task, place, **options) for source, options in self._shares(key, max_bytes)
+        ]
         if len({prepared for _, prepared in each}) > 1:
             return self.cache(path, key=key, max_bytes=max_bytes), False
         return self._with_sources([source for source, _ in each]), each[0][1]
@@ -114,8 +119,16 @@ class Mix(Source):
     def _cache_inside(
         self, path: str | Path | None, *, key: str | None, max_bytes: int | None
     ) -> Source | None:
+        path = self._one_store(path, None, key, max_bytes)
         each = [source._cache_inside(path, **options) for source, options in self._shares(key, max_bytes)]
         return None if any(source is None for source in each) else self._with_sources(each)
+
+    def _one_store(
+        self, path: str | Path | None, task: Task | None, key: str | None, max_bytes: int | None
+    ) -> str | Path:
+        if path is None or (type(path) is str and path == "memory"):
+            return SharedMemory(self, task, key, max_bytes)
+        return path
 
     def _shares(self, key: str | None, max_bytes: int | None) -> list[tuple[Any, dict[str, Any]]]:
         share = None if max_bytes is None else max_bytes // len(self._sources)
@@ -135,6 +148,10 @@ class Mix(Source):
         )
         return f"a mix of ({'; '.join(source._fingerprint() for source in self._sources)}){rule}"
 
+    def _toggle_sizes(self) -> None:
+        for source in self._sources:
+            source._toggle_sizes()
+
     def _cache_key(self) -> Any:
         return [source._cache_key() for source in self._sources]
 
@@ -145,31 +162,8 @@ class Mix(Source):
 
 def epoch_of(epoch: Epoch, source: int, round: int) -> Epoch:
     """The epoch as one source sees it. Each source has its own order, and another when it starts again."""
-    return replace(epoch, seed=key_of(epoch.seed, "mix", source, round) >> 1)
-
-
-def gathered(owners: np.ndarray, load: Callable[[int, np.ndarray], Sequence[Any]]) -> Sequence[Any]:
-    """Load each source's rows of a batch with `load(source, rows)`, and put them back in order."""
-    numbers = np.unique(owners).tolist()
-    rows = [np.flatnonzero(owners == number) for number in numbers]
-    parts: list[Any] = [load(number, mine) for number, mine in zip(numbers, rows, strict=True)]
-    if len(parts) < 2:
-        return parts[0] if parts else []
-    back = np.concatenate(rows).argsort()
-    if all(isinstance(part, Columns) and part.columns.keys() == parts[0].columns.keys() for part in parts):
-        columns = {name: _joined([part.columns[name] for part in parts], back) for name in parts[0].columns}
-        return Columns(columns, len(owners))
-    return _joined(parts, back)
-
-
-def _joined(parts: list[Any], back: np.ndarray) -> Any:
-    first = parts[0]
-    if isinstance(first, np.ndarray | torch.Tensor) and all(
-        type(part) is type(first) and part.shape[1:] == first.shape[1:] for part in parts
-    ):
-        return (np.concatenate(parts) if isinstance(first, np.ndarray) else torch.cat(parts))[back]
-    items = [item for part in parts for item in part]
-    return [items[row] for row in back.tolist()]
+    seed = key_of(epoch.seed, "mix", source, round) >> 1
+    return replace(epoch, seed=seed, cut=epoch.cut and epoch.cut[source])
 
 
 def _shared_classes(sources: list[Source]) -> Sequence[str] | None:

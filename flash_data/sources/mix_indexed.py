@@ -8,8 +8,9 @@ from typing import Any
 
 import numpy as np
 
+from flash_data.columns import gathered
 from flash_data.sources.base import Epoch, IndexedSource
-from flash_data.sources.mix import Mix, epoch_of, gathered
+from flash_data.sources.mix import Mix, epoch_of
 from flash_data.sources.order import Order, block_order, shuffled_order
 
 _BLOCK_WINDOW = 64

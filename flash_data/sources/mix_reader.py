@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Generator, Iterator
 from typing import Any
 
-from flash_data.errors import DataError
+from flash_data.errors import DataError, LostShard
 from flash_data.randomness import permutation
 from flash_data.sources.base import Chunk, Epoch
 from flash_data.sources.mix import epoch_of
@@ -22,6 +22,7 @@ class PartReader:
 
     Args:
         shuffles: Shuffle shards' records in blocks, because the loader leaves a Mix with a stream as it is.
+        share: The source's share of the epoch.
 
     Attributes:
         round: How often it has started again.
@@ -30,12 +31,20 @@ class PartReader:
     """
 
     def __init__(
-        self, source: Any, number: int, epoch: Epoch, part: int, parts: int, place: Any, shuffles: bool
+        self,
+        source: Any,
+        number: int,
+        epoch: Epoch,
+        part: tuple[int, int],
+        place: Any,
+        *,
+        shuffles: bool,
+        share: float,
     ) -> None:
         traits = source._traits()
         self.split, self.batched = traits.split, traits.batched
-        self._source, self._number, self._epoch = source, number, epoch
-        self._part, self._parts = (0, 1) if traits.split == "own" else (part, parts)
+        self._source, self._number, self._epoch, self._share = source, number, epoch, float(share)
+        self._part, self._parts = (0, 1) if traits.split == "own" else part
         self._shuffles = shuffles and epoch.shuffle and traits.split == "shards"
         saved: list[Any] = place or [0, [0, None, 0, 0], 0, False]
         self.round: int = saved[0]
@@ -64,7 +73,9 @@ class PartReader:
     def fill(self) -> Iterator[Chunk]:
         """Have the next record ready, or reach the end. Yields empty chunks while that takes long."""
         most, most_bytes = (
-            (_WINDOW_RECORDS, _WINDOW_BYTES) if self._shuffles else (_BLOCK_RECORDS, _BLOCK_BYTES)
+            (_WINDOW_RECORDS, _WINDOW_BYTES)
+            if self._shuffles
+            else (_BLOCK_RECORDS, min(_BLOCK_BYTES, self._epoch.buffer_bytes))
         )
         while self.needs_filling and not self.at_end:
             self._taken -= len(self._block)
@@ -115,7 +126,7 @@ class PartReader:
         done, cursor, seen, wanted = position
         for number in range(done, len(shards)):
             anchor = seen
-            for chunk in _with_last_error(view._chunks(shards[number], cursor)):
+            for chunk in self._chunks(view, shards[number], cursor, seen):
                 if chunk.cursor is not None:
                     cursor, anchor = chunk.cursor, seen
                 for record, size in zip(chunk.records, chunk.sizes, strict=True):
@@ -125,10 +136,26 @@ class PartReader:
                 yield None
             cursor, seen, wanted = None, 0, 0
 
+    def _chunks(self, view: Any, shard: int, cursor: Any, seen: int) -> Iterator[Chunk]:
+        """A fault ends one source's shard, not the whole strand, and is passed on as its last record.
 
-def _with_last_error(chunks: Iterator[Chunk]) -> Iterator[Chunk]:
-    """A fault ends one source's shard, not the whole strand, and is passed on as its last record."""
-    try:
-        yield from chunks
-    except DataError as error:
-        yield Chunk([error], [0])
+        That moves the strand's later records, so the fault is noted, and comes again after a resume.
+        """
+        place, faults = [self._number, self._part, self.round, shard], self._epoch.faults
+        limit = next((fault[-1] for fault in faults if fault[:-1] == place), None)
+        described = view._shards()[shard]
+        try:
+            for chunk in view._chunks(shard, cursor) if limit is None or limit > seen else ():
+                most = len(chunk.records) if limit is None else limit - seen
+                yield Chunk(chunk.records[:most], chunk.sizes[:most], chunk.cursor)
+                seen += min(most, len(chunk.records))
+                if seen == limit:
+                    break
+            if limit is not None:
+                raise DataError("it could not be read before the checkpoint was made")
+        except DataError as error:
+            if limit is None:
+                faults.append([*place, seen])
+            error.file = error.file or described.name
+            files = len(view._shards()) // (described.part[2] if described.part else 1)
+            yield Chunk([LostShard.of(error, self._share / files / (2 if seen else 1))], [0])

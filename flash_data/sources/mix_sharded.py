@@ -5,21 +5,24 @@ from __future__ import annotations
 import copy
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from itertools import accumulate
 from typing import Any
 
 import numpy as np
 
+from flash_data.columns import gathered
 from flash_data.errors import DataError
-from flash_data.sources.base import Chunk, Epoch, Shard, ShardedSource, Traits
-from flash_data.sources.mix import Mix, epoch_of, gathered
+from flash_data.sources.base import Chunk, Epoch, Shard, ShardedSource, Spread, Traits
+from flash_data.sources.mix import Mix, epoch_of
 from flash_data.sources.mix_reader import PartReader
 from flash_data.sources.ranges import as_sharded
 
 _MOST_STRANDS = 64
 _MOST_REREADS = 8
-_MOST_LANES = 16
+_UNION_LANES = 16
+_MOST_STREAMS = 128
 _CHUNK_RECORDS = 64
 _CHUNK_BYTES = 1 << 20
 _GOLDEN = 0x9E3779B97F4A7C15
@@ -34,6 +37,7 @@ class ShardedMix(Mix, ShardedSource):
     """
 
     _epoch = Epoch()
+    _strand_count: int | None = None
 
     def _lay_out(self) -> None:
         self._sharded = [as_sharded(source) for source in self._sources]
@@ -41,14 +45,33 @@ class ShardedMix(Mix, ShardedSource):
         self._split: Any = next(split for split in ("own", "replicated", "shards") if split in splits)
         self._is_union = self._split == "shards" and self._weights is None
         self._union: list[tuple[int, Any, int, Shard]] | None = None
+        self._strand_count = None
 
     def _traits(self) -> Traits:
-        lanes = sum(traits.lanes for traits in self._each_traits()) if self._is_union else 2
-        return replace(super()._traits(), split=self._split, lanes=min(lanes, _MOST_LANES))
+        return replace(super()._traits(), split=self._split)
+
+    def _spread(self) -> Spread:
+        with ThreadPoolExecutor(16) as pool:  # each may ask a server
+            each = list(pool.map(lambda source: source._spread(), self._sharded))
+        lanes = [spread.lanes for spread in each]
+        # A strand reads every source. Shards of a union may all be of the source that can afford fewest.
+        most = (
+            min(sum(lanes), max(_UNION_LANES, min(lanes)))
+            if self._is_union
+            else min(_MOST_STREAMS // len(each), *lanes)
+        )
+        cuts = [spread.cut for spread in each]
+        return Spread(
+            lanes=max(1, most),
+            threads=None if any(spread.threads is None for spread in each) else each[0].threads,
+            cut=cuts if any(cuts) else None,
+            record_bytes=max(spread.record_bytes for spread in each),
+            sure=all(spread.sure for spread in each),
+        )
 
     def _for_epoch(self, epoch: Epoch) -> ShardedMix:
         view = copy.copy(self)
-        view._epoch, view._union = epoch, None
+        view._epoch, view._union, view._strand_count = epoch, None, None
         return view
 
     def _views(self) -> list[Any]:
@@ -61,10 +84,11 @@ class ShardedMix(Mix, ShardedSource):
                 shards = view._shards()
                 # Sources measure shards in different units, so each is sized against its own source's mean.
                 sized = all(shard.size for shard in shards) and len(shards) > 0
-                scale = _SIZE_UNITS * len(shards) / sum(shard.size for shard in shards) if sized else 0
+                files = len(shards) // (shards[0].part[2] if shards and shards[0].part else 1)
+                scale = _SIZE_UNITS * files / sum(shard.size for shard in shards) if sized else 0
                 for index, shard in enumerate(shards):
-                    size = round(shard.size * scale) if sized else _SIZE_UNITS
-                    union.append((owner, view, index, Shard(shard.name, size)))
+                    size = round(shard.size * scale) if sized else _SIZE_UNITS * files // len(shards)
+                    union.append((owner, view, index, shard._replace(size=size)))
             self._union = union
         return self._union
 
@@ -76,6 +100,11 @@ class ShardedMix(Mix, ShardedSource):
     def _strands(self) -> int:
         if self._split != "shards":
             return 1
+        if self._strand_count is None:
+            self._strand_count = self._count_strands()
+        return self._strand_count
+
+    def _count_strands(self) -> int:
         counts = [len(view._shards()) for view in self._views()]
         # Strands that share a shard each read it. They get unequal parts, which would end "first" early.
         most = min(counts) * (_MOST_REREADS if self._until == "all" else 1)
@@ -104,9 +133,12 @@ class ShardedMix(Mix, ShardedSource):
         epoch = self._epoch
         part = (epoch.rank, epoch.world_size) if self._split == "own" else (index, self._strands())
         places = cursor["places"] if cursor else [None] * len(self._sharded)
-        shuffles = self._split != "shards"
+        count = len(self._sharded)
+        each = replace(epoch, streams=epoch.streams * count, buffer_bytes=epoch.buffer_bytes // count)
+        shares = np.full(count, 1 / count) if self._weights is None else self._weights
         readers = [
-            PartReader(source, n, epoch, *part, places[n], shuffles) for n, source in enumerate(self._sharded)
+            PartReader(source, n, each, part, places[n], shuffles=self._split != "shards", share=shares[n])
+            for n, source in enumerate(self._sharded)
         ]
         draws = cursor["draws"] if cursor else 0
         offset = epoch.key("mix", part[0])
@@ -115,7 +147,7 @@ class ShardedMix(Mix, ShardedSource):
                 for reader in readers:
                     yield from reader.fill()
                 start = {"draws": draws, "places": [reader.place() for reader in readers]}
-                tag = self._tag(readers)
+                tag = self._next_digests(readers)
                 records: list[Any] = []
                 sizes, total = [], 0
                 odds = self._odds(readers)
@@ -156,7 +188,7 @@ class ShardedMix(Mix, ShardedSource):
             )
         )
 
-    def _tag(self, readers: list[PartReader]) -> str | None:
+    def _next_digests(self, readers: list[PartReader]) -> str | None:
         """The digests of the streams' next records, so that the loader checks them whatever it samples."""
         if self._split == "shards":
             return None
@@ -181,6 +213,10 @@ class ShardedMix(Mix, ShardedSource):
 
     def _group_key(self, record: Any) -> str | None:
         return self._sharded[record[0]]._group_key(record[1])
+
+    def _tag(self, record: Any) -> str | None:
+        tag = self._sharded[record[0]]._tag(record[1])
+        return tag and f"{record[0]} {tag}"
 
     def _digest(self, record: Any) -> str | None:
         return record[2]

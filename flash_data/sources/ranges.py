@@ -45,6 +45,9 @@ class IndexRanges(Wrapper, ShardedSource):
         shards = max(1, min(_MOST_SHARDS, size // _SMALLEST_SHARD))
         return [size * number // shards for number in range(shards + 1)]
 
+    def _tag(self, record: Any) -> str | None:
+        return str(record)
+
     def _shards(self) -> Sequence[Shard]:
         return [Shard(f"range {number}", int(size)) for number, size in enumerate(np.diff(self._bounds()))]
 

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import copy
+import gc
 import inspect
+import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -65,7 +67,9 @@ class Stream(ShardedSource):
 
     def _traits(self) -> Traits:
         split: Any = "own" if self._feed.splits else "replicated"
-        return Traits(split=split, lanes=1, batched=self._batched)
+        return Traits(
+            split=split, batched=self._batched, one_reader=self._feed.exclusive or self._feed.one_shot
+        )
 
     def _for_epoch(self, epoch: Epoch) -> Stream:
         view = copy.copy(self)
@@ -88,6 +92,7 @@ class Stream(ShardedSource):
             raise RuntimeError(self._used_up())
         cursor = cursor or {"records": 0}
         turn = history.begin(feed.exclusive)
+        kept_through_forks = thread_locals()
         with turn():
             current = feed.open(self._epoch, from_plain(cursor.get("state")))
         records = self._drawn(current.records)
@@ -102,6 +107,7 @@ class Stream(ShardedSource):
         finally:
             if inspect.isgenerator(current.records) and current.records is not feed.obj:
                 current.records.close()
+            del kept_through_forks
 
     def _drawn(self, iterator: Iterator[Any]) -> Iterator[Any]:
         """Calls only `next`: many iterators start again in `__iter__`, which `islice` would call."""
@@ -197,6 +203,17 @@ class Stream(ShardedSource):
 
     def _cache_key(self) -> Any:
         return self._feed.obj
+
+
+def thread_locals() -> list[Any]:
+    """Every thread's local values. A stream forks from a reading thread, and would free the main thread's.
+
+    PyAV keeps a converter there, whose end waits for threads that a forked process does not have.
+    """
+    if "av" not in sys.modules:
+        return []
+    holders = gc.get_referents(*(found for found in gc.get_objects() if type(found) is threading.local))
+    return [list(holder.values()) for holder in holders if type(holder) is dict]
 
 
 def _fill(records: list[Any], sizes: list[int], stream: Iterator[Any], most: int) -> bool:

@@ -11,8 +11,10 @@ from urllib.parse import unquote
 
 from flash_data.errors import DataError
 from flash_data.formats import patterns, remote
-from flash_data.formats.text import parse_json
-from flash_data.formats.transports import Options
+from flash_data.formats.local import LocalFile
+from flash_data.formats.mapping import map_file
+from flash_data.formats.text import is_text, parse_json
+from flash_data.formats.transports import Info, Options
 from flash_data.formats.urls import basename
 from flash_data.optional import require
 from flash_data.sources.table import SUFFIXES
@@ -119,6 +121,13 @@ def reading(file: TableFile) -> Iterator[None]:
     try:
         yield
     except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
+        head = remote.read_bytes(file.url, 512, options=file.options)
+        if is_text(head):
+            raise DataError(
+                f"it is text that begins with {head[:24]!r}, and only Parquet and Arrow files are read",
+                file=file.name,
+                fix="for CSV or JSON Lines, pass pyarrow.csv.read_csv(path) or pyarrow.json.read_json(path).",
+            ) from None
         raise DataError(
             f"not a whole Parquet or Arrow file ({str(error).strip()[:200]})",
             file=file.name,
@@ -131,12 +140,21 @@ def is_parquet(file: TableFile) -> bool:
 
 
 @contextlib.contextmanager
-def open_parquet(file: TableFile, metadata: Any = None, *, whole_groups: bool = False) -> Iterator[Any]:
-    """With `whole_groups`, a row group is fetched in a few large requests, and not a page at a time."""
+def open_parquet(
+    file: TableFile,
+    metadata: Any = None,
+    *,
+    info: Info | None = None,
+    whole_groups: bool = False,
+) -> Iterator[Any]:
+    """
+    Args:
+        info: The state of the local file when its `metadata` was read.
+        whole_groups: Fetch a row group in a few large requests, and not a page at a time.
+    """
     with reading(file), contextlib.ExitStack() as stack:
         if remote.is_local(file.url):
-            remote.stat(file.url)
-            stream = stack.enter_context(pa.OSFile(remote.local_path(file.url)))
+            stream: Any = LocalFile(remote.local_path(file.url), 0, info or remote.stat(file.url))
         else:
             stream = stack.enter_context(remote.open_seekable(file.url, options=file.options))
         yield pq.ParquetFile(
@@ -166,8 +184,8 @@ def group_bytes(footer: Any, columns: Sequence[str] | None) -> list[int]:
 
 
 def mapped(file: TableFile) -> Any:
-    with remote.local_errors(file.url), pa.memory_map(remote.local_path(file.url)) as stream:
-        return stream.read_buffer()
+    with remote.local_errors(file.url), open(remote.local_path(file.url), "rb") as stream:
+        return pa.py_buffer(map_file(stream.fileno(), os.fstat(stream.fileno()).st_size))
 
 
 @contextlib.contextmanager

@@ -11,6 +11,7 @@ import numpy as np
 from flash_data.columns import Columns
 from flash_data.errors import DataError
 from flash_data.formats import remote
+from flash_data.formats.mapping import Watch
 from flash_data.randomness import key_of
 from flash_data.sources import table_files as files
 from flash_data.sources.base import IndexedSource
@@ -101,6 +102,8 @@ class FileTable(IndexedTable):
         self._columns = self._read()  # now, so that worker processes share it
 
     def _read(self) -> ArrowColumns:
+        mapped = [file for file in self._files if remote.is_local(file.url) and not files.is_parquet(file)]
+        self._watch = Watch([remote.local_path(file.url) for file in mapped])
         tables = [self._read_file(file) for file in self._files]
         self._starts = np.cumsum([0] + [table.num_rows for table in tables])
         try:
@@ -132,6 +135,8 @@ class FileTable(IndexedTable):
             return files.completed(table, file, self._names)
 
     def get_batch(self, indices: Sequence[int] | np.ndarray) -> Sequence[Any]:
+        self._columns  # noqa: B018 - maps the files again after pickling
+        self._watch.check()
         try:
             return super().get_batch(indices)
         except DataError as error:

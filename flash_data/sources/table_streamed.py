@@ -17,8 +17,10 @@ import numpy as np
 from flash_data.columns import Columns
 from flash_data.errors import DataError
 from flash_data.formats import remote
+from flash_data.formats.mapping import Watch, whole_mappings
+from flash_data.formats.transports import Info
 from flash_data.sources import table_files as files
-from flash_data.sources.base import Chunk, Shard, ShardedSource
+from flash_data.sources.base import Chunk, Shard, ShardedSource, Spread
 from flash_data.sources.table import Table
 from flash_data.sources.table_columns import ArrowColumns, features_of, pa
 from flash_data.sources.table_files import TableFile
@@ -28,6 +30,7 @@ _SHARD_BYTES = 4 << 20
 _WHOLE_GROUP_BYTES = 128 << 20
 _BLOCK_BYTES, _BLOCK_ROWS = 1 << 20, 4096
 _RECORD_OVERHEAD = 100
+_MOST_LANES, _ALL_LANES_BYTES = 32, 256 << 20
 
 
 class _Part(NamedTuple):
@@ -42,6 +45,7 @@ class StreamedTable(Table, ShardedSource):
     def _open(self, data: list[TableFile]) -> None:
         self._files, first = data, data[0]
         self._is_parquet = files.is_parquet(first)
+        self._states: dict[int, Info] = {}  # of local files, as their footers were read
         with (files.open_parquet if self._is_parquet else files.open_arrow)(first) as reader:
             schema = reader.schema_arrow if self._is_parquet else reader.schema
             self._describe(files.table_columns(first, schema, self._wanted), features_of(schema))
@@ -50,6 +54,9 @@ class StreamedTable(Table, ShardedSource):
     def _footers(self) -> list[Any]:
         if not self._is_parquet or len(self._files) > _MOST_FOOTERS:
             return [None] * len(self._files)
+        for number, file in enumerate(self._files):
+            if remote.is_local(file.url) and remote.exists(file.url):
+                self._states[number] = remote.stat(file.url)
         with ThreadPoolExecutor(16) as pool:
             return list(pool.map(_footer, self._files))
 
@@ -68,6 +75,13 @@ class StreamedTable(Table, ShardedSource):
                     parts.append(_Part(number, range(first, group + 1), rows))
                     first, rows, size = group + 1, 0, 0
         return parts
+
+    def _spread(self) -> Spread:
+        if None in self._footers:
+            return Spread()
+        # Each lane may hold a row group.
+        largest = max(max(files.group_bytes(footer, self._wanted), default=0) for footer in self._footers)
+        return Spread(lanes=max(4, min(_MOST_LANES, _ALL_LANES_BYTES // max(1, largest))))
 
     def _shards(self) -> Sequence[Shard]:
         return [Shard(self._files[part.file].name, part.rows) for part in self._parts]
@@ -92,11 +106,13 @@ class StreamedTable(Table, ShardedSource):
                 with files.reading(file):
                     table = files.completed(pa.Table.from_batches([block]), file, self._names)
                     size = block.nbytes // block.num_rows + _RECORD_OVERHEAD
-                records = _records(ArrowColumns(table, file=file.name), file.name, part.file, row)
+                with whole_mappings():
+                    records = _records(ArrowColumns(table, file=file.name), file.name, part.file, row)
                 yield Chunk(records, np.full(len(records), size), [group, group_row, row])
 
     def _parquet_blocks(self, part: _Part, first: int | None) -> Iterator[tuple[int, int, int, Any]]:
         file = self._files[part.file]
+        info = self._footers[part.file] and self._states.get(part.file)
         footer = self._footers[part.file] or _footer(file, quietly=False)
         groups = part.groups or range(footer.num_row_groups)
         groups = range(groups.start if first is None else first, groups.stop)
@@ -104,7 +120,7 @@ class StreamedTable(Table, ShardedSource):
         with files.reading(file):
             sizes = files.group_bytes(footer, self._wanted)[groups.start : groups.stop]
         whole = not remote.is_local(file.url) and max(sizes, default=0) <= _WHOLE_GROUP_BYTES
-        with files.open_parquet(file, footer, whole_groups=whole) as parquet:
+        with files.open_parquet(file, footer, info=info, whole_groups=whole) as parquet:
             stored = files.stored_columns(file, parquet.schema_arrow, self._names, self._wanted is None)
             for group, size in zip(groups, sizes, strict=True):
                 group_row, rows = row, _block_rows(footer.row_group(group).num_rows, size)
@@ -115,6 +131,7 @@ class StreamedTable(Table, ShardedSource):
     def _arrow_blocks(
         self, file: TableFile, first: int | None, row: int
     ) -> Iterator[tuple[int, int, int, Any]]:
+        watch = Watch([remote.local_path(file.url)] if remote.is_local(file.url) else [])
         with files.open_arrow(file) as reader:
             stored = files.stored_columns(file, reader.schema, self._names, self._wanted is None)
             for number, whole in files.arrow_batches(reader, first or 0):
@@ -123,6 +140,7 @@ class StreamedTable(Table, ShardedSource):
                 rows = _block_rows(batch.num_rows, batch.nbytes)
                 for offset in range(0, batch.num_rows, rows):
                     yield number, row, row + offset, batch.slice(offset, rows)
+                    watch.check()
                 row += batch.num_rows
 
     def _load(self, refs: Any) -> Sequence[Any]:

@@ -5,8 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import re
-import weakref
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
@@ -20,13 +19,14 @@ from flash_data.formats.tar import fields
 from flash_data.formats.tar.index import Stated
 from flash_data.formats.tar.names import field_parts
 from flash_data.formats.tar.samples import Record
-from flash_data.formats.tar.shard import Cursor, Settings, ShardReader, looks_like_tar
-from flash_data.formats.transfer import Interrupted
+from flash_data.formats.tar.shard import Settings, ShardReader, looks_like_tar
 from flash_data.formats.urls import basename, identity, is_local, is_pipe, redact
 from flash_data.image import EncodedImage
 from flash_data.randomness import key_of
-from flash_data.sources.base import Chunk, Shard, ShardedSource
+from flash_data.sources.base import Chunk, Epoch, Shard, ShardedSource, Spread
 from flash_data.sources.shard_counts import Indexed, index_shards, known_counts
+from flash_data.sources.tar_shards import TarPass, TarShards
+from flash_data.sources.wrapper import ShardedWrapper
 
 if TYPE_CHECKING:
     from flash_data.sources.paths import Probe
@@ -34,7 +34,6 @@ if TYPE_CHECKING:
 _SHARD_NAME = re.compile(r"\.(tar(\.(gz|bz2|xz|zst|zstd|lz4))?|tgz|tbz2?|txz|tzst)$", re.IGNORECASE)
 _COMPANION_NAME = re.compile(r"\.(idx|json|jsonl|parquet|txt|csv|md|ya?ml|md5|sha\d*|lock)$", re.IGNORECASE)
 _SNIFFED_FILES = 16
-_open_chunks: weakref.WeakValueDictionary[int, _ShardChunks] = weakref.WeakValueDictionary()
 
 
 class WebDataset(ShardedSource):
@@ -91,6 +90,7 @@ class WebDataset(ShardedSource):
         self._settings = Settings(dots, dict(storage_options or {}), cache, run_pipes=True)
         self._files = _shard_files(self._urls, self._settings)
         self._decoders: dict[str, fields.Column] = {}
+        self._tars = TarShards(self._files, self._settings)
 
     def __repr__(self) -> str:
         more = f" and {len(self._files) - 1} more" if len(self._files) > 1 else ""
@@ -151,21 +151,26 @@ class WebDataset(ShardedSource):
         return (lambda column: decode(list(map(fields.gunzip, column)))) if field.endswith(".gz") else decode
 
     @functools.cached_property
-    def _described(self) -> list[Shard]:
-        sized = all(file.info.size is not None for file in self._files)
-        return [Shard(redact(file.url), file.info.size if sized else None) for file in self._files]
-
-    @functools.cached_property
     def _counts(self) -> dict[str, Stated] | None:
         return known_counts(self._files, self._settings)
 
+    def _spread(self) -> Spread:
+        return self._tars.spread()
+
+    def _for_epoch(self, epoch: Epoch) -> ShardedSource:
+        return _InEpoch(self, epoch)
+
+    def _has_steady_shards(self) -> bool:
+        return True
+
     def _shards(self) -> Sequence[Shard]:
-        return self._described
+        return self._tars.shards(None)
 
     def _chunks(self, index: int, cursor: Any) -> Iterator[Chunk]:
-        url = self._files[index].url
-        stated = (vars(self).get("_counts") or {}).get(url)  # only counts that somebody has relied on
-        return _ShardChunks(self, url, Cursor(*cursor or ()), stated)
+        return self._for_epoch(Epoch())._chunks(index, cursor)
+
+    def _toggle_sizes(self) -> None:
+        self._tars.toggle_sizes()
 
     def _count(self) -> int | None:
         if self.length is not None or self._counts is None:
@@ -197,61 +202,24 @@ class WebDataset(ShardedSource):
         return "WebDataset", states, self._settings.dots == "key", self._exif, self._raw, self.classes, own
 
     def _close(self) -> None:
-        for chunks in [ref() for ref in _open_chunks.valuerefs()]:
-            if chunks is not None and chunks.files is self._files:
-                chunks.interrupt()
+        self._tars.interrupt()
 
 
-class _ShardChunks(Iterator[Chunk]):
-    """A shard's chunks. Its download starts when it is made, so that a loader can open shards ahead."""
+class _InEpoch(ShardedWrapper):
+    def __init__(self, source: WebDataset, epoch: Epoch) -> None:
+        super().__init__(source)
+        self._pass = TarPass(source._tars, epoch)
 
-    def __init__(self, source: WebDataset, url: str, cursor: Cursor, stated: Stated | None) -> None:
-        self.files = source._files
-        # The generator must not refer to this object, or dropping it would not close the shard.
-        self._reader = [ShardReader(url, source._settings, cursor)]
-        self._chunks = _read_chunks(self._reader, url, source._settings, cursor, stated)
-        _open_chunks[id(self)] = self
+    def _for_epoch(self, epoch: Epoch) -> ShardedSource:
+        return self._inner._for_epoch(epoch)
 
-    def __next__(self) -> Chunk:
-        return next(self._chunks)
+    def _shards(self) -> Sequence[Shard]:
+        return self._pass.shards
 
-    def interrupt(self) -> None:
-        self._reader[0].interrupt()
-
-    def close(self) -> None:
-        self._chunks.close()
-        self._reader[0].close()
-
-    def __del__(self) -> None:
-        if hasattr(self, "_chunks"):
-            self.close()
-
-
-def _read_chunks(
-    reader: list[ShardReader], url: str, settings: Settings, cursor: Cursor, stated: Stated | None
-) -> Generator[Chunk, None, None]:
-    given = cursor.samples
-    while True:
-        try:
-            for records, sizes, start in reader[0]:
-                repeated = given - start.samples if start else 0
-                if start is None or repeated:
-                    yield Chunk(records[repeated:], sizes[repeated:])
-                else:
-                    cursor = start
-                    yield Chunk(records, sizes, list(start))
-                given += max(0, len(records) - repeated)
-            break
-        except Interrupted:
-            # Some loader of this source is closing. If it is another one, ours asks for more.
-            yield Chunk([], [])
-            reader[0] = ShardReader(url, settings, cursor)
-    if stated is not None and given != stated.samples:
-        raise DataError(
-            f"the shard has {given} samples, but {stated.origin} says {stated.samples}, so len() was wrong",
-            file=redact(url),
-            fix="run `flash-data index` on the shards",
-        )
+    def _chunks(self, index: int, cursor: Any) -> Iterator[Chunk]:
+        return self._pass.chunks(
+            index, cursor, vars(self._inner).get("_counts") or {}
+        )  # only those relied on
 
 
 def open_probe(probe: Probe) -> WebDataset | None:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
-from flash_data.sources.base import Chunk, Epoch, IndexedSource, Shard, ShardedSource, Source, Traits
+from flash_data.sources.base import Chunk, Epoch, IndexedSource, Shard, ShardedSource, Source, Spread, Traits
 from flash_data.sources.order import Order
 
 if TYPE_CHECKING:
@@ -41,6 +41,9 @@ class Wrapper(Source):
 
     def _fingerprint(self) -> str:
         return self._inner._fingerprint()
+
+    def _toggle_sizes(self) -> None:
+        self._inner._toggle_sizes()
 
     def _cache_key(self) -> Any:
         return self._inner._cache_key()
@@ -96,6 +99,15 @@ class ShardedWrapper(Wrapper, ShardedSource):
 
     def _for_epoch(self, epoch: Epoch) -> ShardedSource:
         return self._around(self._inner._for_epoch(epoch))
+
+    def _spread(self) -> Spread:
+        return self._inner._spread()
+
+    def _has_steady_shards(self) -> bool:
+        return self._inner._has_steady_shards()
+
+    def _tag(self, record: Any) -> str | None:
+        return self._inner._tag(record)
 
     def _shards(self) -> Sequence[Shard]:
         return self._inner._shards()

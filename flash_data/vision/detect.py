@@ -6,25 +6,19 @@ import posixpath
 from typing import TYPE_CHECKING
 
 from flash_data.errors import DataError
-from flash_data.formats import remote
+from flash_data.formats import patterns, remote
 from flash_data.formats.images import IMAGE_EXTENSIONS, looks_like_image
 
 if TYPE_CHECKING:
     from flash_data.sources.base import Source
     from flash_data.sources.paths import Probe
 
-# Annotation file and image folder, as Roboflow, FiftyOne, CVAT, Label Studio and labelme export them.
-_COCO_EXPORTS = (
-    ("_annotations.coco.json", ""),
-    ("labels.json", "data"),
-    ("annotations/instances_default.json", "images/default"),
-    ("annotations/instances_default.json", "images"),
-    ("result.json", ""),
-    ("annotations.json", "images"),
-    ("annotations.json", ""),
-)
-_COCO_KEYS = (b'"images"', b'"annotations"', b'"categories"', b'"licenses"', b'"info"')
-_COCO_SPLITS = ("train2017", "val2017", "train2014", "val2014", "train", "val", "test")
+_COCO_KEYS = (b'"images"', b'"annotations"', b'"categories"', b'"licenses"')
+# As Roboflow, FiftyOne, Label Studio and labelme name them. VIA's names vary, and CVAT's are COCO's own.
+_EXPORT_NAMES = ("_annotations.coco.json", "labels.json", "result.json", "annotations.json")
+_INSTANCES = "instances_"
+_HEAD_BYTES = 256 << 10
+_MOST_JSON_FILES = 8  # more are one for each image
 _SPLITS = frozenset({"train", "training", "val", "valid", "validation", "test", "testing"})
 _OTHER_DATA = (".tar", ".tgz", ".tar.gz", ".tar.bz2", ".tar.xz", ".tar.zst", ".parquet", ".arrow")
 
@@ -68,29 +62,46 @@ def _all_images(files: list[str]) -> bool:
 
 
 def _coco_parts(probe: Probe, folder: str, images: list[str]) -> tuple[str, str] | None:
-    for file, inside in _COCO_EXPORTS:
-        fits = not inside or any(name.startswith(f"{inside}/") for name in images)
-        if fits and probe.has(file) and _is_coco(f"{folder}/{file}"):
-            return posixpath.join(folder, inside), f"{folder}/{file}"
+    """The images' folder and the annotation file of an export, or of one split's folder in an export."""
+    found = [url for name in _EXPORT_NAMES if probe.has(name) and _is_coco(url := f"{folder}/{name}")][:1]
+    beside = [url for url in probe.files if url.lower().endswith(".json")]
+    found = found or [url for url in beside if len(beside) <= _MOST_JSON_FILES and _is_coco(url)]
+    if not found and probe.has("annotations"):
+        listed = [
+            file.url
+            for file in patterns.list_folder(f"{folder}/annotations")[0]
+            if file.url.endswith(".json")
+        ]
+        found = [url for url in listed if _INSTANCES in url]
+        found = found or [url for url in listed if len(listed) <= _MOST_JSON_FILES and _is_coco(url)]
+    splits = [posixpath.basename(url).removeprefix(_INSTANCES).removesuffix(".json") for url in found]
     shown = remote.redact(folder)
-    splits = [name for name in _COCO_SPLITS if probe.has(f"annotations/instances_{name}.json")]
-    if len(splits) == 1 and probe.has(splits[0]):
-        return f"{folder}/{splits[0]}", f"{folder}/annotations/instances_{splits[0]}.json"
-    if splits:
+    if len(found) > 1:
+        example = f"{shown}/{'images/' * probe.has('images')}{splits[0]}"
         raise DataError(
             f"this COCO folder has annotations for {', '.join(splits)}",
             file=shown,
-            fix=f"give one split's images, such as {shown}/{splits[0]}, or use fd.vision.Coco",
+            fix=f"give one split's images, such as {example}, or use fd.vision.Coco",
         )
+    if found:
+        places = [f"images/{splits[0]}", splits[0], "images", "data"]
+        if posixpath.basename(found[0]) in (
+            "result.json",
+            "_annotations.coco.json",
+        ):  # names start at the top
+            places = []
+        holding = (place for place in places if any(name.startswith(f"{place}/") for name in images))
+        return posixpath.join(folder, next(holding, "")), found[0]
     parent, name = posixpath.split(folder)
     for root in (parent, posixpath.dirname(parent)) if posixpath.basename(parent) == "images" else (parent,):
-        beside = posixpath.join(root, f"annotations/instances_{name}.json")
-        if remote.exists(beside):
-            return folder, beside
+        if remote.exists(url := posixpath.join(root, f"annotations/{_INSTANCES}{name}.json")):
+            return folder, url
     return None
 
 
 def _is_coco(url: str) -> bool:
-    with remote.open_stream(url) as stream:
-        head = stream.read(4096).replace(b"\0", b"")  # UTF-16 too
-    return any(key in head for key in _COCO_KEYS)
+    """By the start of the file. Under any but the usual names, it must also name an image or a box."""
+    head = remote.read_bytes(url, _HEAD_BYTES).replace(b"\0", b"")  # UTF-16 too
+    if posixpath.basename(url) in _EXPORT_NAMES:
+        return any(key in head for key in (*_COCO_KEYS, b'"info"'))
+    return any(key in head for key in _COCO_KEYS) and (b'"file_name"' in head or b'"bbox"' in head)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -10,6 +10,7 @@ import torch
 
 from flash_data.counters import timed
 from flash_data.formats import images
+from flash_data.image import EncodedImage
 from flash_data.randomness import seed_from
 from flash_data.vision import drawing, geometry, inputs, layouts
 from flash_data.vision.base import ImageTask
@@ -128,10 +129,14 @@ class Detection(ImageTask):
     def on_device(self, batch: Any) -> Any:
         return layouts.map_images(batch, self._to_float) if layouts.is_arranged(batch) else batch
 
+    def _in_precision(self, batch: Any, convert: Callable[[Any], Any]) -> Any:
+        return layouts.in_precision(batch, convert)
+
     def _fused(self, samples: Sequence[Any], seeds: np.ndarray, prepared: bool) -> Any:
         with timed("decode"):
             fields, pixels, prepared = self._gather(samples, seeds, prepared)
             sizes = images.sizes(pixels)
+            self._warn_if_turned(fields)
         with timed("augment"):
             required = self._needs_targets
             plans, colors, targets = self._plan(
@@ -176,6 +181,12 @@ class Detection(ImageTask):
         targets.to_original = geometry.to_source(plans)
         return plans, colors, targets
 
+    def _warn_if_turned(self, samples: Sequence[Mapping[str, Any]]) -> None:
+        for fields in samples if self._needs_targets else ():
+            image = inputs.find_image(fields)
+            if type(image) is EncodedImage:
+                inputs.warn_if_turned(image, fields.get("__url__"), fields.get(inputs.KEY))
+
     def _canvas(self, shapes: np.ndarray) -> tuple[int, int] | None:
         if self.size is not None or self.layout == "torchvision":
             return self.size
@@ -197,6 +208,7 @@ class Detection(ImageTask):
     def _prepared_fields(
         self, fields: Mapping[str, Any], size: np.ndarray, shrunk: np.ndarray
     ) -> dict[str, Any]:
+        self._warn_if_turned([fields])
         found = inputs.find_annotations(fields, self._needs_targets)
         inputs.check_boxes(found.boxes)
         arrays = {

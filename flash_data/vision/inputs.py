@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import logging
+import posixpath
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -19,6 +21,7 @@ _BYTES = (bytes, bytearray, memoryview)
 _PLAIN = frozenset({list, np.ndarray})  # asking whether something is a tensor is slow
 _NO_BOXES = np.zeros((0, 4), np.float32)
 _NO_LABELS = np.zeros(0, np.int64)
+_warned_folders: set[str] = set()
 _ADAPT = "adapt the samples with fd.vision.ReadBoxes or your own transform"
 
 
@@ -74,6 +77,21 @@ def find_image(fields: Mapping[str, Any]) -> Any:
     raise DataError(
         f"the sample has {found}", fix="put the image to use in the field 'image', with a transform"
     )
+
+
+def warn_if_turned(image: EncodedImage, file: str | None, key: Any) -> None:
+    """Boxes do not say whether they were drawn on the stored pixels or on the upright photo."""
+    if (
+        not image.exif
+        and (folder := posixpath.dirname(file or "")) not in _warned_folders
+        and images.is_turned(image.data)
+    ):
+        _warned_folders.add(folder)
+        logging.getLogger("flash_data").warning(
+            "%s has an EXIF orientation, and its boxes are taken to lie on the stored pixels. CVAT, Label "
+            "Studio, Roboflow and VIA draw on the upright photo: for those, pass exif=True to the source.",
+            " ".join(str(part) for part in (file, key) if part is not None) or "An image",
+        )
 
 
 def _listed(names: Any) -> str:

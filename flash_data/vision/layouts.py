@@ -162,6 +162,11 @@ def map_images(batch: Any, convert: Callable[[torch.Tensor], torch.Tensor]) -> A
     return {**batch, "img": images} if layout == "yolo" else (images, batch[1])
 
 
+def in_precision(batch: Any, convert: Callable[[Any], Any]) -> Any:
+    """Converts the images alone: half precision cannot hold the pixels of a box."""
+    return map_images(batch, convert) if is_arranged(batch) else convert(batch)
+
+
 def targets_of(batch: Any) -> list[dict[str, Any]]:
     """The targets of a batch in any layout, as the "torchvision" layout has them."""
     layout = layout_of(batch)

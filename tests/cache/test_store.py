@@ -16,7 +16,7 @@ import torch
 
 import flash_data as fd
 from flash_data.sources.cache import folder as folders
-from flash_data.sources.cache import store
+from flash_data.sources.cache import segment
 from flash_data.sources.cache.decoding import Decoder
 from tests.cache.support import Parts, Rows, assert_same, read, row
 from tests.support.ranks import run_ranks
@@ -53,8 +53,8 @@ def test_version_1_is_still_read(tmp_path):
 
 
 def test_a_newer_version_is_refused(tmp_path):
-    (filled(tmp_path) / "manifest.json").write_text(json.dumps({"format": "flash_data.cache", "version": 2}))
-    with pytest.raises(fd.DataError, match="format version 2"):
+    (filled(tmp_path) / "manifest.json").write_text(json.dumps({"format": "flash_data.cache", "version": 3}))
+    with pytest.raises(fd.DataError, match="format version 3"):
         Rows().cache(tmp_path)
 
 
@@ -118,7 +118,7 @@ def test_a_full_disk(tmp_path, monkeypatch, caplog):
 def test_a_folder_that_cannot_be_made(tmp_path, caplog):
     (tmp_path / "file").touch()
     assert_same(list(Rows().cache(tmp_path / "file" / "cache")), EXPECTED)
-    assert "running without one" in caplog.text
+    assert "cannot be written" in caplog.text
     with pytest.raises(NotADirectoryError):
         Rows().cache(tmp_path / "file")
     with pytest.raises(ValueError, match="local folder"):
@@ -134,7 +134,7 @@ def test_a_kill_in_the_middle_of_a_write(tmp_path):
             os.pwrite(descriptor, b"".join(parts)[:1001], position)
             os.kill(os.getpid(), signal.SIGKILL)
 
-        store._write = die
+        segment._write = die
         list(source)
 
     child = in_child(job)

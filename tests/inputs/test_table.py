@@ -115,16 +115,16 @@ def test_streamed_files_resume_inside_a_row_group(tmp_path, monkeypatch, kind, f
 
 
 @pytest.mark.parametrize("stream", [False, True])
-def test_nulls_and_ragged_lists_reach_the_samples_and_are_named_by_collate(tmp_path, stream):
+def test_nulls_and_ragged_lists_reach_the_samples_and_the_batch(tmp_path, stream):
     table = pa.table({"count": [1, 2, None, 4], "tokens": [[1], [2], [3, 4], []]})
     pq.write_table(table, tmp_path / "t.parquet", row_group_size=2)
     source = fd.Table(tmp_path, stream=stream)
     (batch,) = loader(source, train=False, task=list)
     assert [row["count"] for row in batch] == [1, 2, None, 4]
     assert [row["tokens"].tolist() for row in batch] == [[1], [2], [3, 4], []]
-    for name in table.schema.names:
-        with pytest.raises(Exception, match=f"'{name}'"):
-            list(loader(fd.Table(tmp_path, columns=[name], stream=stream)))
+    (batch,) = loader(source, train=False)
+    assert batch["count"] == [1, 2, None, 4]
+    assert [tokens.tolist() for tokens in batch["tokens"]] == [[1], [2], [3, 4], []]
 
 
 @pytest.mark.parametrize("stream", [False, True])

@@ -12,7 +12,6 @@ import pytest
 import torch
 
 import flash_data as fd
-from flash_data.loading import executors
 from flash_data.loading.device import to_device
 from tests.support.numbers import Noisy, Shards, batches, flat
 from tests.support.servers import FileServer
@@ -146,17 +145,6 @@ def test_auto_takes_processes_for_users_code_only(tmp_path):
     assert fd.Loader(shards.map(dict))._executor_kind == "process"
 
 
-def test_workers_follow_the_cgroup_quota_and_the_ranks_on_the_host(tmp_path, monkeypatch):
-    (tmp_path / "cpu.max").write_text("max 100000\n")
-    assert executors._cgroup_cores(tmp_path) is None
-    (tmp_path / "cpu.max").write_text("2450000 100000\n")
-    assert executors._cgroup_cores(tmp_path) == 25
-    monkeypatch.setattr(executors, "_cgroup_cores", lambda: 24)
-    monkeypatch.setattr("os.sched_getaffinity", lambda _: range(64), raising=False)
-    monkeypatch.setenv("LOCAL_WORLD_SIZE", "8")
-    assert [executors.default_workers(ranks) for ranks in (None, 2, 1, 48)] == [3, 11, 16, 1]
-
-
 @pytest.mark.parametrize("executor", ["thread", "process"])
 def test_a_batch_is_never_overwritten(executor):
     source = fd.as_source(range(24)).map(lambda number: np.full(100_000, number, np.uint8))
@@ -239,7 +227,7 @@ def test_a_state_of_format_1_resumes_and_a_newer_one_is_refused():
     loader.load_state_dict(saved["state"])
     assert batches(loader) == saved["to come"]
     with pytest.raises(ValueError, match="Upgrade"):
-        loader.load_state_dict({**saved["state"], "version": 2})
+        loader.load_state_dict({**saved["state"], "version": 3})
     with pytest.raises(ValueError, match="not a state"):
         loader.load_state_dict({"epoch": 1})
 
@@ -249,13 +237,13 @@ def test_resuming_opens_no_finished_shard(tmp_path):
     with FileServer(tmp_path) as server:
         urls = f"{server.url}/shard-{{000000..000029}}.tar"
         with fd.Loader(fd.WebDataset(urls), 10, shuffle_window=40) as loader:
-            seen = [batch["cls"].tolist() for _, batch in zip(range(48), loader, strict=False)]
+            seen = [batch["cls"].tolist() for _, batch in zip(range(52), loader, strict=False)]
             state = loader.state_dict()
     with FileServer(tmp_path) as server:
         loader = fd.Loader(fd.WebDataset(f"{server.url}/shard-{{000000..000029}}.tar"), 10, shuffle_window=40)
         loader.load_state_dict(state)
         assert sorted(flat(seen, [batch["cls"].tolist() for batch in loader])) == list(range(600))
-        assert len(set(server.opened())) <= 12
+        assert len(set(server.opened())) <= 16  # 10 lanes, and a look at the first
 
 
 def test_read_ahead_is_bounded_in_bytes():

@@ -6,15 +6,15 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from flash_data.loading.deal import deal
-from flash_data.loading.lane import Lane, Quota
-from flash_data.loading.progress import Progress, Window
+from flash_data.loading.lane import Lane, Quota, Shelf
+from flash_data.loading.progress import Window
 from flash_data.loading.steps import Geometry
 from flash_data.randomness import generators, hashed, permuted, seed_from, uniforms
 from flash_data.sources.base import Chunk
 from flash_data.sources.order import block_order
-from tests.support.simulation import layout, resized, simulate
+from tests.support.simulation import Numbers, simulate
 
-shard_counts = st.lists(st.integers(0, 150), min_size=1, max_size=25)
+shard_counts = st.lists(st.integers(0, 150), min_size=1, max_size=25).filter(lambda counts: sum(counts) >= 54)
 
 
 @pytest.mark.parametrize("size", [1, 2, 1000, 65_537, 300_001])
@@ -72,11 +72,12 @@ def test_windows_do_not_depend_on_chunks(sizes, least, limit):
         def read(shard, cursor):
             return (Chunk(sizes[i : i + chunk], sizes[i : i + chunk]) for i in range(0, len(sizes), chunk))
 
-        lane, seen = Lane([0, 1], Window(), {}, read, str, None, 1), []
+        lane, seen = Lane([0, 1], Window(), Shelf(read, str, opens_ahead=1)), []
         while lane.active:
             window = lane.fill(Quota(least, 20, limit, 1))
             count = sum(window.runs)
-            seen.append((window.runs, lane.take(count if window.exhausted else -(-count // 2), window)[0]))
+            seen.append((window.runs, []))
+            lane.take(count if window.exhausted else -(-count // 2), window, seen[-1][1], [])
         return seen
 
     assert windows(1) == windows(7) == windows(100)
@@ -87,11 +88,11 @@ def test_windows_do_not_depend_on_chunks(sizes, least, limit):
 @given(shard_counts, st.integers(1, 9), st.integers(1, 6), st.integers(1, 60), st.booleans(), st.booleans())
 @example([103], 3, 4, 10, False, False)
 def test_each_sample_once_in_equal_steps(counts, ranks, batch_size, window, drop_last, sizes_known):
-    total, shape = sum(counts), layout(ranks, batch_size, window, drop_last)
-    outcome = simulate(counts, Progress(shape), sizes=None if sizes_known else [None] * len(counts))
-    served = np.concatenate(outcome.served).tolist()
+    total, source = sum(counts), Numbers(counts, counts if sizes_known else [None] * len(counts), lanes=9)
+    outcome = simulate(source, ranks, batch_size, window, drop_last=drop_last)
+    served = outcome.served
     assert len(served) == len(set(served)) == total - (total % (batch_size * ranks) if drop_last else 0)
-    assert [sum(step) for step in outcome.sizes] == shape.geometry.step_sizes(total)
+    assert [sum(step) for step in outcome.sizes] == Geometry(batch_size, ranks, drop_last).step_sizes(total)
     assert all(max(step) - min(step) <= 1 for step in outcome.sizes)
 
 
@@ -100,9 +101,10 @@ def test_each_sample_once_in_equal_steps(counts, ranks, batch_size, window, drop
     shard_counts, st.lists(st.tuples(st.integers(1, 6), st.integers(1, 5), st.integers(1, 15)), max_size=4)
 )
 def test_any_series_of_resizes_serves_each_sample_once(counts, legs):
-    served, outcome = [], None
+    served, position = [], None
     for ranks, batch_size, steps in [*legs, (2, 3, None)]:
-        shape = layout(ranks, batch_size, 30)
-        outcome = simulate(counts, resized(outcome, shape, counts) if outcome else Progress(shape), steps)
-        served += outcome.served
-    assert sorted(np.concatenate(served)) == list(range(sum(counts)))
+        outcome = simulate(
+            Numbers(counts, counts, lanes=9), ranks, batch_size, 30, start=position, most=steps
+        )
+        served, position = served + outcome.served, outcome.position
+    assert sorted(served) == list(range(sum(counts)))

@@ -1,16 +1,31 @@
-"""The ordering and hand-over logic on 1,024 simulated ranks and 100,000 uneven shards, with a resize."""
+"""The loader's epoch on 1,024 ranks in one process, with 100,000 uneven shards and two resizes."""
+
+import threading
+from unittest import mock
 
 import numpy as np
 
-from flash_data.loading.progress import Progress
-from tests.support.simulation import layout, resized, simulate
+from flash_data.loading import progress
+from tests.support.simulation import Numbers, simulate
 
 RANKS, SHARDS, BATCH, WINDOW = 1024, 100_000, 32, 2048
 
 
+def once_for_all_ranks(function, key):
+    """Every rank works out the same from the same arguments, which here would take 1,024 times as long."""
+    results, lock = {}, threading.Lock()
+
+    def shared(*arguments):
+        with lock:
+            if key(*arguments) not in results:
+                results[key(*arguments)] = function(*arguments)
+            return results[key(*arguments)]
+
+    return shared
+
+
 def check(outcomes, total):
-    served = np.concatenate([part for outcome in outcomes for part in outcome.served])
-    assert len(served) == total, "samples were lost or repeated"
+    served = np.concatenate([batch for outcome in outcomes for rank in outcome.steps for batch in rank])
     assert np.array_equal(np.sort(served), np.arange(total)), "samples were lost or repeated"
     for outcome in outcomes:
         sizes = np.array(outcome.sizes)
@@ -23,17 +38,26 @@ def main():
     total = sum(counts)
     in_bytes = [int(count * 100_000 * rng.uniform(0.9, 1.1)) for count in counts]
     print(f"{total:,} samples in {SHARDS:,} shards of {min(counts)} to {max(counts)}")
+
+    def run(sizes, ranks, **options):
+        deal = once_for_all_ranks(progress.deal, lambda sizes, wanted, ranks, lanes, key: (ranks, key))
+        again = once_for_all_ranks(progress.Progress.dealt_again, lambda *_: None)
+        with (
+            mock.patch.object(progress, "deal", deal),
+            mock.patch.object(progress.Progress, "dealt_again", lambda *a: progress.replace(again(*a))),
+        ):
+            return simulate(Numbers(counts, sizes, lanes=64), ranks, BATCH, WINDOW, keep=np.array, **options)
+
     for name, sizes in [("known", in_bytes), ("unknown", [None] * SHARDS)]:
-        whole = simulate(counts, Progress(layout(RANKS, BATCH, WINDOW)), sizes=sizes)
+        whole = run(sizes, RANKS)
         check([whole], total)
         assert len(whole.sizes) == -(-total // (RANKS * BATCH))
-        print(f"byte sizes {name}: {whole.handed_over / total:.2%} of records handed over")
-    first = simulate(counts, Progress(layout(RANKS, BATCH, WINDOW)), 150, in_bytes)
-    second = simulate(counts, resized(first, layout(768, BATCH, WINDOW), in_bytes), 50, in_bytes)
-    third = simulate(counts, resized(second, layout(RANKS, BATCH, WINDOW), in_bytes), None, in_bytes)
-    check([first, second, third], total)
+        print(f"byte sizes {name}: {whole.handed_over / total:.2%} of records handed over", flush=True)
+    first = run(in_bytes, RANKS, most=150)
+    second = run(in_bytes, 768, start=first.position, most=50)
+    check([first, second, run(in_bytes, RANKS, start=second.position)], total)
     print(
-        f"state as JSON: {len(first.state) / 1000:.0f} kB; after a resize {len(second.state) / 1000:.0f} kB"
+        f"state as JSON: {first.state_bytes / 1000:.0f} kB; after a resize {second.state_bytes / 1000:.0f} kB"
     )
 
 

@@ -20,7 +20,7 @@ class Seen(NamedTuple):
 class FileServer(ThreadingHTTPServer):
     """Serves a folder at `url`, with ranges, ETags and listings. Use it in a `with` block.
 
-    `fault(request)` may return a status to answer with, ("redirect", url), or ("drop", n) or ("stall", n)
+    `fault(request)` may return a status, (status, headers), ("redirect", url), or ("drop", n) or ("stall", n)
     to stop after n bytes of the body; ("stall", None) sends not even headers. `requests` lists what came.
     """
 
@@ -31,7 +31,7 @@ class FileServer(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), lambda *args: _Handler(*args, directory=str(folder)))
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.delay, self.ranges, self.fault = delay, ranges, fault
-        self.requests = []
+        self.requests, self.connections = [], 0
         self.stopping = threading.Event()
 
     def __enter__(self):
@@ -44,6 +44,10 @@ class FileServer(ThreadingHTTPServer):
         self.shutdown()
         self._thread.join()
         self.server_close()
+
+    def process_request(self, request, client_address):
+        self.connections += 1
+        super().process_request(request, client_address)
 
     def opened(self, suffix=".tar"):
         """The paths of the files that were asked for."""
@@ -73,6 +77,8 @@ class _Handler(SimpleHTTPRequestHandler):
         path = self.translate_path(self.path)
         if isinstance(fault, int):
             self._answer(fault)
+        elif isinstance(kind, int):
+            self._answer(kind, **value)
         elif kind == "redirect":
             self._answer(302, Location=value)
         elif fault == ("stall", None):

@@ -1,93 +1,133 @@
-"""A sharded epoch on any number of ranks, from the loader's pure functions and real lanes, in one process."""
+"""The loader's own sharded epoch on any number of ranks, each a thread of this process."""
 
 import json
-from dataclasses import dataclass, field
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from itertools import islice
+from queue import SimpleQueue
 
 import numpy as np
 
-from flash_data.loading.lane import Lane, Quota
-from flash_data.loading.progress import Layout, Progress, Window, lane_shares, tally
-from flash_data.loading.rounds import giving_order, plan_round, serving_order, shortfall
-from flash_data.loading.steps import share
-from flash_data.sources.base import Chunk, Epoch
+import flash_data as fd
+from flash_data.loading.context import Context
+from flash_data.loading.position import Position
+from flash_data.loading.sharded import ShardedEpoch
+from flash_data.loading.steps import Geometry
+from flash_data.sources.base import Chunk, Epoch, Shard, Spread
 
-EPOCH = Epoch(seed=3, shuffle=True, train=True)
+TIMEOUT = 600
 
 
-def layout(ranks, batch_size, window, drop_last=False):
-    return Layout(ranks, None, False, 4, (batch_size, ranks, drop_last), batch_size, window, 1 << 60)
+class Wire:
+    """What the ranks share in place of a network."""
+
+    def __init__(self, ranks):
+        self.values, self.gathered, self.records_sent = [None] * ranks, None, []
+        self.barrier = threading.Barrier(ranks, self._publish, TIMEOUT)
+        self.boxes = {}
+
+    def _publish(self):
+        self.gathered = list(self.values)
+
+    def box(self, sender, receiver):
+        return self.boxes.setdefault((sender, receiver), SimpleQueue())
+
+
+class ThreadPeers:
+    def __init__(self, wire, rank):
+        self._wire, self._rank = wire, rank
+
+    def gather(self, occasion, value):
+        self._wire.values[self._rank] = occasion, value
+        self._wire.barrier.wait()
+        assert all(other == occasion for other, _ in self._wire.gathered)
+        return [value for _, value in self._wire.gathered]
+
+    def exchange(self, outgoing, senders):
+        for rank, job in outgoing.items():
+            self._wire.records_sent.append(len(job.seeds))
+            self._wire.box(self._rank, rank).put(job)
+        return [self._wire.box(rank, self._rank).get(timeout=TIMEOUT) for rank in senders]
+
+
+class Numbers(fd.ShardedSource):
+    """Shard i holds `counts[i]` consecutive numbers."""
+
+    def __init__(self, counts, sizes, lanes=4):
+        self._starts, self._lanes = np.cumsum([0, *counts]).tolist(), lanes
+        self._described = [Shard(str(number), size) for number, size in enumerate(sizes)]
+
+    def _spread(self):
+        return Spread(self._lanes, threads=1)
+
+    def _shards(self):
+        return self._described
+
+    def _chunks(self, index, cursor):
+        start, end = self._starts[index : index + 2]
+        for first in range(cursor or start, end, 100):
+            records = list(range(first, min(first + 100, end)))
+            yield Chunk(records, [1] * len(records), first)
 
 
 @dataclass
 class Outcome:
-    served: list = field(default_factory=list)  # arrays of sample numbers
-    sizes: list = field(default_factory=list)  # for each step, each rank's batch size
-    handed_over: int = 0
-    state: str = ""
-    round_step: int = 0
+    """`steps[rank]` is that rank's batches of records, and `position` has been through JSON."""
+
+    steps: list
+    position: Position
+    handed_over: int
+    state_bytes: int
+
+    @property
+    def served(self):
+        return [record for rank in self.steps for batch in rank for record in batch]
+
+    @property
+    def sizes(self):
+        """For each step, each rank's batch size."""
+        return [list(map(len, batches)) for batches in zip(*self.steps, strict=True)]
 
 
-def simulate(counts, progress, stop_after=None, sizes=None):
-    """Run to the epoch's end, or for `stop_after` steps. Shard i holds `counts[i]` consecutive numbers."""
-    starts = np.cumsum([0, *counts]).tolist()
+def simulate(
+    source, ranks, batch_size, window=8192, *, drop_last=False, start=None, most=None, keep=list, seed=3
+):
+    """Run from `start` to the epoch's end, or for `most` steps. `keep` says what to keep of a batch."""
+    wire, start = Wire(ranks), start or Position()
 
-    def read(shard, cursor):
-        for first in range(cursor or 0, counts[shard], 100):
-            records = list(range(starts[shard] + first, starts[shard] + min(first + 100, counts[shard])))
-            yield Chunk(records, np.ones(len(records), np.int64), first)
+    def rank(number):
+        context = Context(
+            epoch=Epoch(seed, shuffle=True, rank=number, world_size=ranks, batch_size=batch_size),
+            geometry=Geometry(batch_size, ranks, drop_last),
+            peers=ThreadPeers(wire, number) if ranks > 1 else None,
+            skips=None,
+            shuffle_window=window,
+            window_bytes=64 << 20,
+            timeout=TIMEOUT,
+            equal_steps=False,
+        )
+        batches, position, steps = [], start, None
+        try:
+            steps = ShardedEpoch(source, context, start).steps()
+            for step in islice(steps, most):
+                batches.append(keep(step.job.refs))
+                position = step.position
+        except BaseException:
+            wire.barrier.abort()
+            raise
+        finally:
+            if steps is not None:
+                steps.close()
+        return batches, position if number == 0 else None
 
-    geometry, outcome = progress.layout.geometry, Outcome()
-    ranks = [
-        [Lane(queue, Window(), progress.pieces, read, str, None, 0) for queue in hand]
-        for hand in progress.queues(sizes or counts, EPOCH)
-    ]
-    while True:
-        least = 2 * geometry.batch_size
-        while least:
-            progress.windows = [_fill(lanes, least, progress.layout.records) for lanes in ranks]
-            least = shortfall(*tally(progress.windows), geometry)
-        plan, key = plan_round(*tally(progress.windows), geometry), progress.round_key(EPOCH)
-        hands = _hands(ranks, progress.windows, plan, key)
-        outcome.handed_over += sum(stop - start for _, _, start, stop in plan.transfers)
-        steps = plan.sizes if stop_after is None else plan.sizes[: stop_after - len(outcome.sizes)]
-        sizes_now = [_batch_sizes(size, len(ranks)) for size in steps]
-        outcome.sizes += sizes_now
-        for hand, taken in zip(hands, np.sum([*sizes_now, [0] * len(ranks)], axis=0), strict=True):
-            assert taken <= len(hand)
-            outcome.served.append(hand[:taken])
-        if plan.final or len(outcome.sizes) == stop_after:
-            outcome.state = json.dumps(progress.dealt_state() | progress.round_state())
-            outcome.round_step = len(steps)
-            return outcome
-        progress.round += 1
-
-
-def resized(outcome, new_layout, sizes):
-    return Progress.from_state(json.loads(outcome.state)).dealt_again(
-        new_layout, outcome.round_step, sizes, EPOCH
-    )
-
-
-def _batch_sizes(size, ranks):
-    return [stop - start for start, stop in (share(size, rank, ranks) for rank in range(ranks))]
-
-
-def _fill(lanes, least, window):
-    active = max(1, sum(lane.active for lane in lanes))
-    return [lane.fill(Quota(least, -(-window // active), 1 << 60, 1 << 20)) for lane in lanes]
-
-
-def _hands(ranks, windows, plan, key):
-    given = []
-    for rank, (lanes, own) in enumerate(zip(ranks, windows, strict=True)):
-        parts = zip(lanes, lane_shares(plan.given[rank], own), own, strict=True)
-        records = [record for lane, count, window in parts for record in lane.take(count, window)[0]]
-        given.append(np.array(records, np.int64)[giving_order(key, plan, rank)])
-    hands = [[records[:kept]] for records, kept in zip(given, plan.kept, strict=True)]
-    for donor, receiver, start, stop in plan.transfers:
-        hands[receiver].append(given[donor][start:stop])
-    joined = [np.concatenate(parts) for parts in hands]
-    return [
-        hand[serving_order(key, len(hand), rank)] if len(parts) > 1 else hand
-        for rank, (hand, parts) in enumerate(zip(joined, hands, strict=True))
-    ]
+    if start.ended:
+        return Outcome([[]] * ranks, start, 0, 0)
+    with ThreadPoolExecutor(ranks) as pool:
+        futures = [pool.submit(rank, number) for number in range(ranks)]
+    errors = [future.exception() for future in futures if future.exception()]
+    if errors:
+        raise min(errors, key=lambda error: isinstance(error, threading.BrokenBarrierError))
+    results = [future.result() for future in futures]
+    state = json.dumps(vars(results[0][1]))
+    return Outcome([r[0] for r in results], Position(**json.loads(state)), sum(wire.records_sent), len(state))

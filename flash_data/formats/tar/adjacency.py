@@ -8,14 +8,17 @@ from __future__ import annotations
 import contextlib
 import functools
 import io
+import itertools
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from flash_data.errors import DataError
+from flash_data.formats.local import LocalFile
 from flash_data.formats.tar import headers
 from flash_data.formats.tar.blocks import Blocks
 from flash_data.formats.tar.names import Dots, Misgrouped, decoded, split_name
 from flash_data.formats.tar.samples import Parser, Run
+from flash_data.formats.transports import Info
 
 HELD_BYTES = 16 << 20
 SURVEYED_SAMPLES = 250_000
@@ -24,8 +27,15 @@ _TAIL_BYTES = 64 << 10
 _LONG_TAIL_BYTES = 2 << 20
 
 
-def whole_samples(parser: Parser, path: str | None, dots: Dots) -> Iterator[Run]:
-    """The parser's runs. `path` is the shard's, if it is a local file that is not compressed."""
+def whole_samples(
+    parser: Parser, file: LocalFile | None, dots: Dots, held_bytes: int, part: bool
+) -> Iterator[Run]:
+    """The parser's runs.
+
+    Args:
+        file: The shard, if it is a local file that is not compressed.
+        part: The parser reads one of many parts, so a survey must have a strong reason.
+    """
     kinds = parser.grouping.kinds
     held: list[Run] = []
     known = hold_until = 0
@@ -35,10 +45,13 @@ def whole_samples(parser: Parser, path: str | None, dots: Dots) -> Iterator[Run]
             if len(kinds) > known:
                 known = len(kinds)
                 if not held and (known > 1 or any(len(kind) == 1 for kind in kinds)):
-                    hold_until = run.offset + HELD_BYTES
-                if path and (known > 1 or not (tail_checked or _ends_alike(path, dots, next(iter(kinds))))):
-                    found = os.stat(path)
-                    _survey(path, dots, found.st_size, found.st_mtime_ns)
+                    hold_until = run.offset + min(HELD_BYTES, held_bytes)
+                differ = known > 1 and (not part or any_apart(kinds))
+                if file and (
+                    differ
+                    or not (tail_checked or _ends_alike(file.path, file.info, dots, max(kinds, key=len)))
+                ):
+                    _survey(file.path, file.info, dots)
                     hold_until = 0
                 tail_checked = True
             held.append(run)
@@ -52,7 +65,13 @@ def whole_samples(parser: Parser, path: str | None, dots: Dots) -> Iterator[Run]
     yield from held
 
 
-def _ends_alike(path: str, dots: Dots, fields: frozenset[str]) -> bool:
+def any_apart(kinds: Iterable[frozenset[str]]) -> bool:
+    """Whether two kinds of sample share no field, as the halves of one do."""
+    return any(first.isdisjoint(second) for first, second in itertools.combinations(kinds, 2))
+
+
+@functools.lru_cache(maxsize=16_384)
+def _ends_alike(path: str, info: Info, dots: Dots, fields: frozenset[str]) -> bool:
     """Whether the shard's last member has one of these fields. Files that were appended later do not."""
     with open(path, "rb") as file:
         size = file.seek(0, os.SEEK_END)
@@ -81,12 +100,12 @@ def _names_backwards(tail: bytes) -> Iterator[bytes]:
 
 
 @functools.lru_cache(maxsize=16_384)
-def _survey(path: str, dots: Dots, size: int, changed: int) -> None:
+def _survey(path: str, info: Info, dots: Dots) -> None:
     """Read a shard's headers, once for each state of the file."""
     count = 0
     with open(path, "rb") as file:
         try:
-            for run in Parser(Blocks(file, 0, size), path, dots, keep_data=False):
+            for run in Parser(Blocks(file, 0, info.size), path, dots, keep_data=False):
                 count += len(run.records)
                 if count > SURVEYED_SAMPLES:
                     return

@@ -5,11 +5,14 @@ from __future__ import annotations
 import io
 from typing import Any
 
+import numpy as np
+
 from flash_data.errors import DataError
 
 BUFFER_BYTES = 1 << 20
 _SMALLEST_READ = 16 << 10
 _DIRECT_FROM = 256 << 10
+_NO_BUFFER = memoryview(bytearray())
 
 
 class Blocks:
@@ -20,9 +23,10 @@ class Blocks:
     ) -> None:
         self.offset = offset
         self._stream, self._file_size = stream, file_size
-        self._buffer = memoryview(bytearray(min(BUFFER_BYTES, buffer_bytes or file_size or BUFFER_BYTES)))
+        self.capacity = min(BUFFER_BYTES, buffer_bytes or BUFFER_BYTES)
+        self._buffer = _NO_BUFFER
         self._start = self._end = 0
-        self._read_size = BUFFER_BYTES
+        self._read_size = self.capacity
         self._error: DataError | None = None
 
     def held(self) -> memoryview:
@@ -36,8 +40,15 @@ class Blocks:
     def top_up(self) -> None:
         """Refill a nearly used buffer, unless reading may wait or members are large enough to bypass it."""
         held = self._end - self._start
-        if self._file_size is not None and self._read_size == BUFFER_BYTES and held < _DIRECT_FROM:
+        more = self._file_size is not None and self.offset + held < self._file_size
+        if more and self._read_size >= self.capacity and held < self.capacity // 2:
             self._fill(held + 1)
+
+    def rest(self) -> None:
+        """Give up a local file's buffer. Many are read in turn, and can then share one that is warm."""
+        if self._file_size is not None:
+            self._stream.seek(self.offset)
+            self._buffer, self._start, self._end = _NO_BUFFER, 0, 0
 
     def peek(self, count: int, ahead: int = 0) -> bytes:
         """Bytes from so far ahead, without using any. Fewer only at the end of the stream."""
@@ -85,12 +96,12 @@ class Blocks:
 
     def _fill(self, count: int) -> bool:
         left = self.held()
-        if count > len(self._buffer):
-            self._buffer = memoryview(bytearray(2 * count))
+        if max(count, self.capacity) > len(self._buffer):
+            self._buffer = np.empty(max(2 * count, self.capacity), np.uint8).data
         self._buffer[: len(left)] = left
         self._start, self._end = 0, len(left)
         goal = min(count + self._read_size, len(self._buffer))
-        self._read_size = min(2 * self._read_size, BUFFER_BYTES)
+        self._read_size = min(2 * self._read_size, self.capacity)
         try:
             while self._error is None and self._end < count:
                 read = self._stream.readinto(self._buffer[self._end : goal])

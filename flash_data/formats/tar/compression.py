@@ -51,8 +51,8 @@ class Rejoined:
 class Decompressed:
     """Unpacks in large steps. The standard file objects take 8 KB, and the GIL, at a time."""
 
-    def __init__(self, stream: Any, kind: str) -> None:
-        self._stream, self._kind = stream, kind
+    def __init__(self, stream: Any, kind: str, input_bytes: int = _INPUT_BYTES) -> None:
+        self._stream, self._kind, self._input_bytes = stream, kind, min(input_bytes, _INPUT_BYTES)
         self._new, self._failure = _codec(kind)
         self._codec: Any = None
         self._pending = b""
@@ -85,7 +85,7 @@ class Decompressed:
         return True
 
     def _read(self) -> bool:
-        self._pending = self._stream.read(_INPUT_BYTES)
+        self._pending = self._stream.read(self._input_bytes)
         return bool(self._pending)
 
     def _damaged(self, how: str) -> DataError:

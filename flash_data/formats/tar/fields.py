@@ -23,6 +23,7 @@ from flash_data.formats.text import MAX_JSON_DEPTH, decode_text, parse_json
 Column = Callable[[Sequence[bytes]], list[Any]]
 
 MAX_UNPACKED_BYTES = 1 << 30
+_UNPACKED_UNCOUNTED = 64 << 20
 IMAGES = frozenset({
     "jpg", "jpeg", "jpe", "jfif", "png", "webp", "avif", "bmp", "gif", "tif", "tiff", "jp2",
     "ppm", "pgm", "pbm", "pnm", "img", "image",
@@ -45,11 +46,17 @@ def column_decoder(extension: str, labels: Mapping[str, int]) -> Column:
 
 
 def gunzip(data: bytes) -> bytes:
-    unpacked = Blocks(Decompressed(io.BytesIO(data), "gzip"), buffer_bytes=4 * len(data) + 64)
-    result = unpacked.take(MAX_UNPACKED_BYTES + 1)
-    if len(result) > MAX_UNPACKED_BYTES:
+    def unpacked() -> Blocks:
+        return Blocks(Decompressed(io.BytesIO(data), "gzip"), buffer_bytes=4 * len(data) + 64)
+
+    result = unpacked().take(_UNPACKED_UNCOUNTED)
+    if len(result) < _UNPACKED_UNCOUNTED and len(result) <= MAX_UNPACKED_BYTES:
+        return result
+    del result
+    size = unpacked().skip(MAX_UNPACKED_BYTES + 1)  # counted first, so that refusing takes no memory
+    if size > MAX_UNPACKED_BYTES:
         raise _too_big()
-    return result
+    return unpacked().take(size)
 
 
 def _too_big() -> DataError:

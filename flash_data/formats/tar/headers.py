@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from flash_data.errors import DataError
 from flash_data.formats.tar.blocks import Blocks
+from flash_data.formats.text import is_text
 
 BLOCK = 512
 ZEROS = bytes(BLOCK)
@@ -34,6 +35,10 @@ _NOT_TAR = {
 _AGAIN = "copy or write the shard again"
 
 
+class CutShort(DataError):
+    """The bytes end where the archive does not."""
+
+
 class Entry(NamedTuple):
     """`headers` is the number of bytes before its data."""
 
@@ -57,7 +62,7 @@ def is_header(block: bytes) -> bool:
 
 
 def cut_short(blocks: Blocks, where: str) -> DataError:
-    return DataError(
+    return CutShort(
         f"the shard is cut short {where}, at byte {blocks.offset + len(blocks.held())}", fix=_AGAIN
     )
 
@@ -163,6 +168,11 @@ def _bad_header(blocks: Blocks, header: bytes, at: int) -> DataError:
         for magic, (what, fix) in _NOT_TAR.items():
             if header.startswith(magic):
                 return DataError(f"not a tar archive but {what}", fix=fix)
+        if is_text(header) and (b"\n" in header or len(header) > 100):  # a cut header is only a name
+            return DataError(
+                f"not a tar archive but text, which begins with {header[:24]!r}",
+                fix="if it lists shards, pass its lines as a list: Path(...).read_text().splitlines()",
+            )
         if len(header) == BLOCK and header[257:262] != b"ustar":
             return DataError(f"not a tar archive: it begins with {header[:16]!r}", fix="check the path")
     if len(header) < BLOCK:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from flash_data.errors import DataError
 from flash_data.formats.tar import headers
-from flash_data.formats.tar.blocks import BUFFER_BYTES, Blocks
+from flash_data.formats.tar.blocks import Blocks
 from flash_data.formats.tar.names import DOTS_FIX, Dots, Grouping, Misgrouped, decoded, split_name
 
 native_scan: Callable[..., int] | None
@@ -23,7 +23,6 @@ except ImportError:
 
 MAX_SAMPLE_BYTES = 2_000_000_000
 MAX_MEMBERS = 65_536
-_RUN_BYTES = BUFFER_BYTES * 7 // 8
 _SKIP_STEP = 16 << 20
 
 Record = tuple[Any, ...]
@@ -67,19 +66,20 @@ class Parser:
                     error.sample = decoded(self._key)
                 raise
             self.grouping.forget_some()
+            self._blocks.rest()
             yield run
 
     def _is_full(self, run: Run) -> bool:
-        return self._blocks.offset - run.offset >= _RUN_BYTES
+        return self._blocks.offset - run.offset >= self._blocks.capacity // 2
 
     def _step(self, run: Run) -> bool:
-        """Add what the C extension can take from the buffer, then one sample more. False at the end."""
+        """Add what the C extension can take from the buffer, or else one sample. False at the end."""
         blocks, grouping = self._blocks, self.grouping
         if native_scan is not None:
             blocks.top_up()  # or the sample that the buffer's end cuts would be left to Python
             state = grouping.layouts, grouping.seen, run.records, run.sizes
-            blocks.advance(native_scan(blocks.held(), self._name, self._last_dot, self._keep_data, *state))
-            if self._is_full(run):
+            if used := native_scan(blocks.held(), self._name, self._last_dot, self._keep_data, *state):
+                blocks.advance(used)
                 return True
         member = self._next_member()
         if member is None:

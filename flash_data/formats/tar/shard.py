@@ -5,24 +5,29 @@ from __future__ import annotations
 import contextlib
 import io
 import os
-import stat
 from collections.abc import Generator, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from flash_data.errors import DataError
 from flash_data.formats import remote
+from flash_data.formats.local import LocalFile
 from flash_data.formats.pipe import SILENCE_SECONDS, Pipe
 from flash_data.formats.shard_cache import ShardCache
 from flash_data.formats.tar import headers
 from flash_data.formats.tar.adjacency import whole_samples
 from flash_data.formats.tar.blocks import Blocks
 from flash_data.formats.tar.compression import Decompressed, Rejoined, compression_of
+from flash_data.formats.tar.headers import CutShort
 from flash_data.formats.tar.names import Dots
+from flash_data.formats.tar.parts import Ended
 from flash_data.formats.tar.samples import Parser, Record, skip_to
 from flash_data.formats.transfer import Download, ReadAhead
-from flash_data.formats.transports import Options
+from flash_data.formats.transports import Info, Options
 from flash_data.formats.urls import is_local, is_pipe, redact
+
+_SMALLEST_BUFFER = 16 << 10
+_SMALLEST_STEP = 128 << 10
 
 
 @dataclass(frozen=True)
@@ -52,6 +57,21 @@ def looks_like_tar(head: bytes) -> bool:
     return kind is not None or headers.is_header(head[: headers.BLOCK]) or head.startswith(2 * headers.ZEROS)
 
 
+class Reading(NamedTuple):
+    """Which part of a shard to read, and with how much memory.
+
+    Attributes:
+        span: Where the part starts and ends, in a shard that is not compressed.
+        info: The state that the file must be in, where an earlier look has found one.
+        in_steps: Hold no connection between reads, because very many shards are being read at once.
+    """
+
+    span: tuple[int, int | None] = (0, None)
+    info: Info | None = None
+    buffer_bytes: int = 64 << 20
+    in_steps: bool = False
+
+
 class ShardReader:
     """Gives (records, sizes, cursor of the first record). A download or command starts at once.
 
@@ -59,11 +79,20 @@ class ShardReader:
     """
 
     def __init__(
-        self, url: str, settings: Settings, cursor: Cursor | None = None, *, keep_data: bool = True
+        self,
+        url: str,
+        settings: Settings,
+        cursor: Cursor | None = None,
+        reading: Reading | None = None,
+        *,
+        keep_data: bool = True,
     ) -> None:
-        self._url, self._settings, self._keep_data = url, settings, keep_data
-        self._cursor = cursor or Cursor()
+        self._url = remote.local_path(url) if is_local(url) else url
+        self._settings, self._keep_data = settings, keep_data
+        self._reading = reading = reading or Reading()
+        self._cursor = cursor or Cursor(reading.span[0], 0, reading.span[0] > 0)
         self._name = redact(url)
+        self._buffer_bytes = max(_SMALLEST_BUFFER, reading.buffer_bytes // 2)
         self._start = self._cursor.offset if self._cursor.plain and not is_pipe(url) else 0
         self._stream: Any = None if is_local(url) else self._open_remote()
 
@@ -91,30 +120,50 @@ class ShardReader:
             if not self._settings.run_pipes:
                 raise DataError("a pipe: command is only run when the user gives it", file=self._name)
             return Pipe(url, (options or {}).get("timeout", SILENCE_SECONDS))
-        download = Download(url, options, self._start)
-        return ReadAhead(self._settings.cache.around(download) if self._settings.cache else download)
+        (_, end), info, buffer_bytes, in_steps = self._reading
+        ahead = max(_SMALLEST_STEP, buffer_bytes)
+        download = Download(url, options, self._start, end, info, step=ahead if in_steps else None)
+        cache = None if end is not None else self._settings.cache
+        return ReadAhead(cache.around(download) if cache else download, ahead)
 
     def _read(self) -> Iterator[tuple[list[Record], list[int], Cursor | None]]:
-        file_size = None
-        if self._stream is None:
+        (start, end), info, held_bytes, _ = self._reading
+        if self._stream is None and (info is not None or os.path.isfile(self._url)):
+            self._stream = LocalFile(self._url, self._start, info)
+        elif self._stream is None:  # a named pipe, or nothing at all
             self._stream = remote.open_stream(self._url, self._start)
-            found = os.fstat(self._stream.fileno())
-            file_size = found.st_size if stat.S_ISREG(found.st_mode) else None
-        head = b"" if self._start else self._head()
-        kind = compression_of(head)
-        if kind is None and file_size is not None:
-            self._stream.seek(self._start)
-            blocks, path = Blocks(self._stream, self._start, file_size), remote.local_path(self._url)
-        else:
-            stream = Rejoined(head, self._stream)
-            blocks, path = Blocks(Decompressed(stream, kind) if kind else stream, self._start), None
+        is_part = start > 0 or end is not None
+        head = b"" if self._start or is_part else self._head()
+        kind, stream = compression_of(head), self._stream
+        file = stream if kind is None and isinstance(stream, LocalFile) else None
+        if file is not None:
+            file.seek(self._start)
+        elif head:
+            stream = Rejoined(head, stream)
+        if kind is not None:
+            stream = Decompressed(stream, kind, self._buffer_bytes // 2)
+        elif end is not None:
+            stream = Ended(stream, self._start, end)
+        size = file and (file.info.size if end is None else end + Ended.MARKER)
+        blocks = Blocks(stream, self._start, size, buffer_bytes=self._buffer_bytes)
         for _ in skip_to(blocks, self._cursor.offset):
             yield [], [], None
         count, dots = self._cursor.samples, self._settings.dots
-        for run in whole_samples(Parser(blocks, self._name, dots, keep_data=self._keep_data), path, dots):
-            cursor = Cursor(run.offset, count, kind is None) if run.records else None
-            count += len(run.records)
-            yield run.records, run.sizes, cursor
+        parser = Parser(blocks, self._name, dots, keep_data=self._keep_data)
+        try:
+            for run in whole_samples(parser, file, dots, max(_SMALLEST_STEP, held_bytes), is_part):
+                cursor = Cursor(run.offset, count, kind is None) if run.records else None
+                count += len(run.records)
+                yield run.records, run.sizes, cursor
+        except CutShort as error:
+            if end is None:
+                raise
+            raise DataError(
+                f"a member that holds byte {end} is damaged, or is itself an archive of samples like the "
+                "shard's own, which are then read as if they were",
+                sample=error.sample,
+                fix="write the shard again, with any archive inside it compressed",
+            ) from None
 
     def _head(self) -> bytes:
         head = b""

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from flash_data.sources.base import IndexedSource, Source
+from flash_data.sources.cache.place import Place, Section, SharedMemory
 from flash_data.sources.cache.sharded import CachedByContent, CachedSharded, has_stable_shards
 from flash_data.sources.cache.source import CachedIndexed
 
@@ -35,7 +36,11 @@ def cached(
             "augmentation would be frozen. Remove the cache, or read the data with a source of samples."
         )
     folder = None if path is None or path == "memory" else Path(path).expanduser().absolute()
+    section = (
+        path.section()
+        if isinstance(path, SharedMemory)
+        else Section(Place(source, task, folder, key), max_bytes)
+    )
     if isinstance(source, IndexedSource):
-        return CachedIndexed(source, folder, key, max_bytes, task)
-    kind = CachedSharded if has_stable_shards(source) else CachedByContent
-    return kind(source, folder, key, max_bytes, task)
+        return CachedIndexed(source, section, key, task)
+    return (CachedSharded if has_stable_shards(source) else CachedByContent)(source, section, key, task)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import logging
 import os
 import re
 import shutil
@@ -15,16 +14,18 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from flash_data import host
 from flash_data.errors import DataError
+from flash_data.randomness import key_of
 from flash_data.sources.cache.index import NOT_A_SAMPLE, ROW_BYTES
-from flash_data.sources.cache.memory import private_memory
+from flash_data.sources.cache.segment import DiskSegment
 from flash_data.sources.cache.store import Store, shared
 
-logger = logging.getLogger("flash_data")
-
 FORMAT = "flash_data.cache"
-VERSION = 1
-MANIFEST, ENTRIES, INDEX = "manifest.json", "entries.arrows", "index.bin"
+VERSION = 2
+MANIFEST = "manifest.json"
+_INDEX = re.compile(r"index(|-[0-9a-f]{16})\.bin")
+_FIRST_WRITER = ".first"  # whose files have no suffix
 KEY = re.compile(r"[0-9a-f]{32}")
 _TIMES_FREE = 4  # without a budget, a cache stops at four fifths of the free space
 _LONGEST_MANIFEST = 1 << 16
@@ -42,7 +43,7 @@ class CacheInfo(NamedTuple):
 
 
 def open_folder(folder: Path, description: str) -> Store:
-    """The store in `folder`. Where none can be made, one that stays empty."""
+    """The store in `folder`. If that cannot be written, the store says so when it is first tried."""
     manifest = _read_manifest(folder)
     if manifest is not None and manifest["version"] > VERSION:
         raise DataError(
@@ -54,19 +55,13 @@ def open_folder(folder: Path, description: str) -> Store:
         raise NotADirectoryError(f"A cache needs a folder, but {folder.parent} is a file.")
     with suppress(OSError):
         folder.mkdir(parents=True, exist_ok=True)
-        for name in (ENTRIES, INDEX):
-            os.close(os.open(folder / name, os.O_CREAT | os.O_RDONLY, 0o666))
         if manifest is None:
             _write_manifest(folder, description)
         os.utime(folder / MANIFEST)
-    try:
-        files = [os.stat(folder / name) for name in (ENTRIES, INDEX)]
-        return shared(tuple((file.st_dev, file.st_ino) for file in files), lambda: _open(folder))
-    except OSError as error:
-        logger.warning("Cannot keep a cache in %s (%s): running without one.", folder.parent, error.strerror)
-        store = private_memory()
-        store.read_only = True
-        return store
+    # A cache that was cleared and made again has another id.
+    return shared(
+        (folder.resolve(), host.name(), (_read_manifest(folder) or {}).get("id")), lambda: _open(folder)
+    )
 
 
 def list_caches(path: str | Path) -> list[CacheInfo]:
@@ -75,8 +70,13 @@ def list_caches(path: str | Path) -> list[CacheInfo]:
     for folder in Path(path).expanduser().iterdir():
         if is_cache(folder):
             with suppress(FileNotFoundError):  # being cleared
-                files = {file.name: file.stat() for file in folder.iterdir()}
-                ids = np.fromfile(folder / INDEX, "<u8", files[INDEX].st_size // ROW_BYTES * 6)[::6]
+                files = {file.name: file.lstat() for file in folder.iterdir()}
+                rows = [
+                    np.fromfile(folder / name, "<u8", file.st_size // ROW_BYTES * 6)[::6]
+                    for name, file in files.items()
+                    if _INDEX.fullmatch(name)
+                ]
+                ids = np.concatenate([np.empty(0, "<u8"), *rows])
                 found.append(
                     CacheInfo(
                         folder,
@@ -99,22 +99,40 @@ def clear_caches(path: str | Path, key: str = "") -> list[CacheInfo]:
 
 
 def is_cache(folder: Path) -> bool:
-    return bool(KEY.fullmatch(folder.name)) and (folder / INDEX).is_file() and (folder / ENTRIES).is_file()
+    if not KEY.fullmatch(folder.name) or not folder.is_dir():
+        return False
+    return bool(_hosts(folder)) or _read_manifest(folder) is not None
+
+
+def _hosts(folder: Path) -> list[str]:
+    """What follows "index" and "entries" in the names of each segment's files."""
+    with suppress(OSError):
+        return sorted(found[1] for name in os.listdir(folder) if (found := _INDEX.fullmatch(name)))
+    return []
 
 
 def _open(folder: Path) -> Store:
-    writable = all(os.access(folder / name, os.W_OK) for name in (ENTRIES, INDEX))
-    data, index = (
-        os.open(folder / name, os.O_RDWR if writable else os.O_RDONLY) for name in (ENTRIES, INDEX)
+    # Users of one host may not be allowed to write to each other's files.
+    own = f"-{key_of(host.name(), os.getuid()):016x}"
+    with suppress(OSError):
+        (folder / _FIRST_WRITER).symlink_to(own)  # atomic on any file system, unlike a lock
+    with suppress(OSError):
+        own = "" if os.readlink(folder / _FIRST_WRITER) == own else own
+    known = {own}
+
+    def segment(name: str) -> DiskSegment:
+        return DiskSegment(
+            [folder / f"entries{name}.arrows", folder / f"index{name}.bin", folder / f".lock{name}"]
+        )
+
+    def others() -> list[DiskSegment]:
+        new = [name for name in _hosts(folder) if name not in known]
+        known.update(new)
+        return list(map(segment, new))
+
+    return Store(
+        str(folder), segment(own), lambda size: size <= _TIMES_FREE * shutil.disk_usage(folder).free, others
     )
-
-    def has_room(size: int) -> bool:
-        disk = os.fstatvfs(data)
-        return size <= _TIMES_FREE * disk.f_bavail * disk.f_frsize
-
-    store = Store(str(folder), data, index, has_room, durable=True)
-    store.read_only = not writable
-    return store
 
 
 def _read_manifest(folder: Path) -> dict[str, Any] | None:
@@ -128,7 +146,8 @@ def _read_manifest(folder: Path) -> dict[str, Any] | None:
 def _write_manifest(folder: Path, description: str) -> None:
     created = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime())
     manifest = {"format": FORMAT, "version": VERSION, "description": description, "created": created}
-    draft = folder / f".{uuid.uuid4().hex}"
+    manifest["id"] = uuid.uuid4().hex
+    draft = folder / f".{manifest['id']}"
     try:
         draft.write_text(json.dumps(manifest, indent=1) + "\n")
         draft.replace(folder / MANIFEST)

@@ -16,16 +16,13 @@ import threading
 import time
 import weakref
 from contextlib import suppress
-from pathlib import Path
 
+from flash_data import host
+from flash_data.sources.cache.segment import MemorySegment
 from flash_data.sources.cache.store import Store, shared
 
 _WAIT_SECONDS = 10.0
 _ATTEMPTS = 20
-_CGROUPS = (
-    ("/sys/fs/cgroup", "memory.max", ("anon", "shmem")),
-    ("/sys/fs/cgroup/memory", "memory.limit_in_bytes", ("total_rss", "total_shmem")),
-)
 _listeners: weakref.WeakSet[socket.socket] = weakref.WeakSet()
 
 
@@ -113,25 +110,7 @@ def _new_files() -> list[int]:
 
 
 def _store(files: list[int]) -> Store:
-    return Store("memory", files[0], files[1], lambda size: size <= available_memory(), durable=False)
-
-
-def available_memory() -> int:
-    """The bytes that this host, or this container, can still give out."""
-    try:
-        available = _figures(Path("/proc/meminfo"))["MemAvailable:"] * 1024
-    except (OSError, KeyError):
-        return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 4
-    for folder, limit, used in _CGROUPS:
-        with suppress(OSError, ValueError, KeyError):
-            most = int(Path(folder, limit).read_text())
-            figures = _figures(Path(folder, "memory.stat"))
-            available = min(available, most - sum(figures[name] for name in used))
-    return available
-
-
-def _figures(path: Path) -> dict[str, int]:
-    return {line.split()[0]: int(line.split()[1]) for line in path.read_text().splitlines()}
+    return Store("memory", MemorySegment(*files), lambda size: size <= host.available_memory())
 
 
 def _after_fork() -> None:

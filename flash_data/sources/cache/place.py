@@ -2,21 +2,27 @@
 
 from __future__ import annotations
 
+import functools
+import itertools
 import logging
 import os
 import uuid
 import weakref
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import torch
 
 from flash_data.randomness import key_of
 from flash_data.sources.base import Source
+from flash_data.sources.cache.encoding import Entry
 from flash_data.sources.cache.folder import open_folder
+from flash_data.sources.cache.index import NOT_A_SAMPLE
 from flash_data.sources.cache.key import Unkeyable, cache_key
 from flash_data.sources.cache.memory import open_memory
-from flash_data.sources.cache.store import Store
+from flash_data.sources.cache.store import Found, Store
 from flash_data.sources.mapped import Mapped
 from flash_data.sources.wrapper import Wrapper
 
@@ -29,13 +35,53 @@ logger = logging.getLogger("flash_data")
 _last_stores: dict[int, dict[str, tuple[str, str, Store]]] = {}
 
 
+class Section:
+    """The ids of one cached source, whose copies share this object, in a store that may hold others' too.
+
+    Attributes:
+        full: There is no point in storing more.
+        reading_probed: Its records have been seen to repeat.
+    """
+
+    def __init__(self, place: Place, max_bytes: int | None, number: int | None = None) -> None:
+        self.place, self._max_bytes, self._alone = place, max_bytes, number is None
+        self.full = self.reading_probed = False
+        self._salt = np.uint64(0 if number is None else key_of("section", number)) & ~NOT_A_SAMPLE
+        self._stored = 0
+
+    def stored(self) -> int:
+        """How many samples it is known to hold."""
+        return len(self.place.store) if self._alone else self._stored
+
+    def find(self, ids: np.ndarray) -> Found:
+        return self.place.store.find(ids ^ self._salt)
+
+    def has(self, ids: np.ndarray) -> np.ndarray:
+        return self.place.store.has(ids ^ self._salt)
+
+    def put(self, ids: np.ndarray, entries: Sequence[Entry]) -> bool:
+        self._stored += int((ids < NOT_A_SAMPLE).sum())
+        return self.place.store.put(ids ^ self._salt, entries, self._max_bytes)
+
+
+class SharedMemory(str):
+    """Stands for "memory" where the sources of a Mix are cached, to give them one store."""
+
+    def __new__(cls, *_: Any) -> SharedMemory:
+        return super().__new__(cls, "memory")
+
+    def __init__(self, mix: Source, task: Task | None, key: str | None, max_bytes: int | None) -> None:
+        self._place = functools.cache(lambda: Place(mix, task, None, key))
+        self._max_bytes, self._numbers = max_bytes, itertools.count()
+
+    def section(self) -> Section:
+        return Section(self._place(), self._max_bytes, next(self._numbers))
+
+
 class Place:
-    """A cached source's copies share one. It opens its store again after pickling."""
+    """Finds a source's store, and opens it again after pickling."""
 
     def __init__(self, source: Source, task: Task | None, folder: Path | None, key: str | None) -> None:
-        self.full = False
-        self.reading_probed = False
-        self.records: int | None = None  # of a sharded source, once every shard has been read
         self._keyed = source, task, key
         self._description = describe(source, task)
         self._folder = folder and folder / self._disk_key()

@@ -19,16 +19,17 @@ import numpy as np
 
 from flash_data.errors import DataError
 from flash_data.randomness import hashed, key_of
-from flash_data.sources.base import Chunk, ShardedSource
+from flash_data.sources.base import Chunk, Epoch, ShardedSource, Source
 from flash_data.sources.cache.encoding import Uncacheable, encode
 from flash_data.sources.cache.index import NOT_A_SAMPLE
 from flash_data.sources.cache.key import Unkeyable, value_digest
+from flash_data.sources.cache.place import Section
 from flash_data.sources.cache.source import PROBED_SAMPLES, Cached, frozen_randomness
 from flash_data.sources.filtered import Filtered
-from flash_data.sources.split import ShardedPart
 from flash_data.sources.wrapper import ShardedWrapper
+from flash_data.task import Task
 
-_ONLY_PASS_THE_EPOCH_ON = (ShardedWrapper._for_epoch, Filtered._for_epoch, ShardedPart._for_epoch)
+_LOOKED_AT = 16
 
 
 class Read(NamedTuple):
@@ -45,15 +46,12 @@ class Stored(NamedTuple):
     shard: int
     cursor: Any
     skip: int
+    cut: Any
     names: list[Any]  # file, key, group
 
 
 def has_stable_shards(source: Any) -> bool:
-    if source._traits().split != "shards":
-        return False
-    while type(source)._for_epoch in _ONLY_PASS_THE_EPOCH_ON:
-        source = source._inner
-    return type(source)._for_epoch is ShardedSource._for_epoch
+    return source._traits().split == "shards" and source._has_steady_shards()
 
 
 def _reads_with_user_code(source: Any) -> bool:
@@ -79,17 +77,47 @@ class CachedByContent(Cached, ShardedWrapper):
 class CachedSharded(Cached, ShardedWrapper):
     """Cursors are the inner source's own, so a checkpoint holds with or without the cache."""
 
+    _cut: Any = None
+
+    def __init__(self, inner: Source, section: Section, key: str | None, task: Task | None) -> None:
+        super().__init__(inner, section, key, task)
+        self._hashed_names: dict[int, np.ndarray] = {}  # of whole shards, which each epoch's copy shares
+
+    def _for_epoch(self, epoch: Epoch) -> ShardedSource:
+        view = self._around(self._inner._for_epoch(epoch))
+        view._cut = epoch.cut
+        return view
+
     def _chunks(self, index: int, cursor: Any) -> Iterator[Chunk]:
         self._place.meet_ranks()
-        chunks = self._contents(index)
+        chunks, numbering = self._contents(self._name(index))
         start = 0 if cursor is None else next((a for a, c in enumerate(chunks) if _same(c[0], cursor)), None)
         if start is None:
             return self._nameless(index, cursor)
-        first = sum(len(chunk[1]) for chunk in chunks[:start])
-        ids = _ids(_salt(index), first, sum(len(chunk[1]) for chunk in chunks[start:]))
-        if chunks and self._place.store.has(ids).all():
-            return _stand_ins(index, chunks[start:], iter(ids.tolist()))
-        return self._reading(index, cursor, first)
+        if not chunks:
+            return self._reading(index, cursor, None)
+        salt, first = numbering[0], numbering[1] + sum(len(chunk[1]) for chunk in chunks[:start])
+        ids = _ids(salt, first, sum(len(chunk[1]) for chunk in chunks[start:]))
+        if self._section.has(ids).all():
+            return _stand_ins(index, self._cut, chunks[start:], iter(ids.tolist()))
+        return self._reading(index, cursor, (salt, first))
+
+    def _name(self, index: int) -> tuple[int, ...]:
+        """What a shard, or a part of one, is filed under."""
+        return self._shards()[index].part or (index,)
+
+    def _numbering(self, index: int, first_record: Any) -> tuple[int, int]:
+        """The salt of a shard's ids, and its first number. A part keeps those of a whole stored shard."""
+        name = self._name(index)
+        if len(name) > 1 and not isinstance(first_record, Exception):
+            if name[0] not in self._hashed_names:
+                keys = (names[1] for chunk in self._contents(name[:1])[0] for names in chunk[2])
+                self._hashed_names[name[0]] = np.fromiter(map(key_of, keys), np.uint64)
+            key = key_of(str(self._inner._locate(first_record)[1]))
+            places = np.flatnonzero(self._hashed_names[name[0]] == np.uint64(key))
+            if len(places) == 1:
+                return _salt(name[:1]), int(places[0])
+        return _salt(name), 0
 
     def _nameless(self, index: int, cursor: Any) -> Iterator[Chunk]:
         for chunk in self._inner._chunks(index, cursor):
@@ -97,17 +125,19 @@ class CachedSharded(Cached, ShardedWrapper):
                 records=[r if isinstance(r, Exception) else Read(None, r) for r in chunk.records]
             )
 
-    def _reading(self, index: int, cursor: Any, first: int) -> Iterator[Chunk]:
+    def _reading(self, index: int, cursor: Any, numbering: tuple[int, int] | None) -> Iterator[Chunk]:
         if (
-            not self._place.reading_probed
-            and not len(self._place.store)
+            not self._section.reading_probed
+            and not self._section.stored()
             and _reads_with_user_code(self._inner)
         ):
             self._check_reading_repeats(index)
-            self._place.reading_probed = True
-        salt = _salt(index)
-        listing: list[Any] | None = [] if cursor is None and not self._place.full else None
+            self._section.reading_probed = True
+        salt, first = numbering or (0, 0)
+        listing: list[Any] | None = [] if cursor is None and not self._section.full else None
         for chunk in self._inner._chunks(index, cursor):
+            if numbering is None and chunk.records:
+                salt, first = numbering = self._numbering(index, chunk.records[0])
             ids = _ids(salt, first, len(chunk.records)).tolist()
             records: list[Any] = []
             for at, record in enumerate(chunk.records):
@@ -122,7 +152,7 @@ class CachedSharded(Cached, ShardedWrapper):
                 listing.append([chunk.cursor, np.asarray(chunk.sizes).tolist(), names])
             yield chunk._replace(records=records)
         if listing is not None:
-            self._keep_contents(index, listing)
+            self._keep_contents(self._name(index), listing, numbering or (0, 0))
 
     def _check_reading_repeats(self, index: int) -> None:
         with suppress(Unkeyable, DataError):
@@ -133,26 +163,37 @@ class CachedSharded(Cached, ShardedWrapper):
             if once != twice:
                 raise frozen_randomness(self._inner, None)
 
-    def _keep_contents(self, index: int, chunks: list[Any]) -> None:
+    def _keep_contents(self, name: tuple[int, ...], chunks: list[Any], numbering: tuple[int, int]) -> None:
         with suppress(TypeError, ValueError):  # keys that are not plain: the shard is then always read
             names = zlib.compress(json.dumps([chunk[1:] for chunk in chunks]).encode(), 1)
-            entry = encode(([chunk[0] for chunk in chunks], names))
-            self._place.store.put(_contents_ids([index]), [entry], self._max_bytes)
+            self._section.put(
+                _contents_id(name), [encode(([chunk[0] for chunk in chunks], names, list(numbering)))]
+            )
 
-    def _contents(self, index: int) -> list[Any]:
-        """Each chunk's cursor, record sizes and record names, if the shard has been read to its end."""
-        found = self._decoded(self._place.store.find(_contents_ids([index])))
+    def _contents(self, name: tuple[int, ...]) -> tuple[list[Any], Sequence[int]]:
+        """Each chunk's cursor, record sizes and names, and the numbering, if it has been read to its end."""
+        found = self._decoded(self._section.find(_contents_id(name)))
         if found is None:
-            return []
-        cursors, names = found[0]
+            return [], (0, 0)
+        cursors, names, numbering = (*found[0], (_salt(name), 0))[:3]  # version 1 has no numbering
         rest = json.loads(zlib.decompress(names))
-        return [[cursor, *chunk] for cursor, chunk in zip(cursors, rest, strict=True)]
+        return [[cursor, *chunk] for cursor, chunk in zip(cursors, rest, strict=True)], numbering
 
     def _is_warm(self) -> bool:
-        place, shards = self._place, range(len(self._shards()))
-        if place.records is None and place.store.has(_contents_ids(shards)).all():
-            place.records = sum(len(chunk[1]) for index in shards for chunk in self._contents(index))
-        return place.records is not None and len(place.store) >= place.records
+        if not len(self._place.store):
+            return False
+        return (
+            self._holds_some_shards() or self._for_epoch(Epoch(cut=self._spread().cut))._holds_some_shards()
+        )  # type: ignore[attr-defined]
+
+    def _holds_some_shards(self) -> bool:
+        count = len(self._shards())
+        for index in range(0, count, count // _LOOKED_AT + 1):
+            chunks, (salt, first) = self._contents(self._name(index))
+            held = self._section.has(_ids(salt, first, sum(len(chunk[1]) for chunk in chunks))).all()
+            if not held or not self._section.has(_contents_id(self._name(index)))[0]:
+                return False
+        return True
 
     def _load(self, refs: Any) -> Sequence[Any]:
         def load(positions: np.ndarray) -> Sequence[Any]:
@@ -175,7 +216,8 @@ class CachedSharded(Cached, ShardedWrapper):
                 runs[ref.shard, repr(ref.cursor)].append(at)
         for positions in runs.values():
             skips, ref = {refs[at].skip for at in positions}, refs[positions[0]]
-            read = enumerate(islice(self._records(ref.shard, ref.cursor), max(skips) + 1))
+            view: Any = self._for_epoch(Epoch(cut=ref.cut))
+            read = enumerate(islice(view._records(ref.shard, ref.cursor), max(skips) + 1))
             found = {skip: record for skip, record in read if skip in skips}
             for at in positions:
                 record = found.get(refs[at].skip, DataError("the shard has changed since it was cached"))
@@ -193,31 +235,35 @@ class CachedSharded(Cached, ShardedWrapper):
     def _group_key(self, record: Any) -> str | None:
         return record.names[2] if isinstance(record, Stored) else self._inner._group_key(record.record)
 
+    def _tag(self, record: Any) -> str | None:
+        key = self._locate(record)[1]
+        return None if key is None else str(key)
+
     def _digest(self, record: Any) -> str | None:
         return None  # only streams need one
 
 
-def _stand_ins(index: int, chunks: list[Any], ids: Iterator[int]) -> Iterator[Chunk]:
+def _stand_ins(index: int, cut: Any, chunks: list[Any], ids: Iterator[int]) -> Iterator[Chunk]:
     start, skip = None, 0
     for cursor, sizes, names in chunks:
         if cursor is not None:
             start, skip = cursor, 0
         yield Chunk(
-            [Stored(next(ids), index, start, skip + at, n) for at, n in enumerate(names)], sizes, cursor
+            [Stored(next(ids), index, start, skip + at, cut, n) for at, n in enumerate(names)], sizes, cursor
         )
         skip += len(names)
 
 
-def _salt(index: int) -> int:
-    return key_of("records", index)
+def _salt(name: tuple[int, ...]) -> int:
+    return key_of("records", *name)
 
 
 def _ids(salt: int, first: int, count: int) -> np.ndarray:
     return hashed(salt, np.arange(first, first + count)) & ~NOT_A_SAMPLE
 
 
-def _contents_ids(shards: Sequence[int]) -> np.ndarray:
-    return hashed(key_of("contents"), np.asarray(shards, np.int64)) | NOT_A_SAMPLE
+def _contents_id(name: tuple[int, ...]) -> np.ndarray:
+    return hashed(key_of("contents", *name[1:]), np.array(name[:1])) | NOT_A_SAMPLE
 
 
 def _same(cursor: Any, other: Any) -> bool:
@@ -226,6 +272,8 @@ def _same(cursor: Any, other: Any) -> bool:
 
 
 def _content(record: Any) -> bytes:
+    if isinstance(record, Read | Stored) and record.id is not None:  # of a cache below, warm or not
+        return record.id.to_bytes(8, sys.byteorder)
     if type(record) is int and 0 <= record < 1 << 62:  # an index, as of a filtered indexed source
         return record.to_bytes(8, sys.byteorder)
     try:

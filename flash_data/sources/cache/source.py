@@ -16,12 +16,13 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import torch
 
+from flash_data.columns import gathered
 from flash_data.counters import count
 from flash_data.randomness import seeding_with
 from flash_data.sources.base import Source, Traits
 from flash_data.sources.cache.decoding import Decoder
 from flash_data.sources.cache.encoding import Entry, encode
-from flash_data.sources.cache.place import Place, describe
+from flash_data.sources.cache.place import Section, describe
 from flash_data.sources.cache.store import Found
 from flash_data.sources.wrapper import IndexedWrapper, Wrapper
 from flash_data.task import is_ours
@@ -31,18 +32,16 @@ if TYPE_CHECKING:
 
 PROBED_SAMPLES = 8
 _MORE_PROBES = 24
+_LOOKED_FOR = 1024
 
 
 class Cached(Wrapper):
     """What the shapes share. They differ in how a sample gets its id."""
 
-    def __init__(
-        self, inner: Source, folder: Path | None, key: str | None, max_bytes: int | None, task: Task | None
-    ) -> None:
+    def __init__(self, inner: Source, section: Section, key: str | None, task: Task | None) -> None:
         super().__init__(inner)
-        self._task, self._key, self._max_bytes = task, key, max_bytes
+        self._section, self._place, self._task, self._key = section, section.place, task, key
         self._decoder = Decoder(share=task is not None and task._shares_samples)
-        self._place = Place(inner, task, folder, key)
         self._left_the_workers: list[bool] = []  # a list, so that each epoch's copy shares it
 
     def _is_warm(self) -> bool:
@@ -70,8 +69,7 @@ class Cached(Wrapper):
 
     def _fetch(self, ids: np.ndarray, load: Callable[[np.ndarray], Sequence[Any]]) -> Sequence[Any]:
         """The samples with these ids. `load` takes the positions of those that are missing."""
-        store = self._place.store
-        found = store.find(ids)
+        found = self._section.find(ids)
         if (samples := self._decoded(found)) is not None:
             count("cache_hits", len(ids))
             return samples
@@ -82,7 +80,7 @@ class Cached(Wrapper):
         count("cache_hits", len(ids) - len(missing))
         count("cache_misses", len(missing))
         # Reading back what was just stored makes a miss and a hit alike, down to the memory layout.
-        found = self._place.store.find(ids)
+        found = self._section.find(ids)
         if (samples := self._decoded(found)) is not None:
             return samples
         merged = dict(zip(missing[first[order]].tolist(), fresh, strict=True))
@@ -97,8 +95,13 @@ class Cached(Wrapper):
 
     def _decoded(self, found: Found) -> Sequence[Any] | None:
         try:
-            return (
-                self._decoder.batch(found.data, found.offsets, found.layouts) if found.present.all() else None
+            if not found.present.all():
+                return None
+            data, segments, offsets, layouts, _ = found
+            if len(data) == 1:
+                return self._decoder.batch(data[0], offsets, layouts)
+            return gathered(
+                segments, lambda n, rows: self._decoder.batch(data[n], offsets[rows], layouts[rows])
             )
         except (ValueError, TypeError, LookupError, AttributeError) as error:
             self._place.store.warn(
@@ -107,18 +110,18 @@ class Cached(Wrapper):
             return None
 
     def _fill(self, ids: np.ndarray, load: Callable[[np.ndarray], Sequence[Any]]) -> list[Any]:
-        place = self._place
-        if not len(place.store):
-            place.meet_ranks()
-        probed = 0 if place.full else min(len(ids), PROBED_SAMPLES - len(place.store))
+        section = self._section
+        if not section.stored():
+            self._place.meet_ranks()
+        probed = 0 if section.full else min(len(ids), PROBED_SAMPLES - section.stored())
         before = _global_states() if probed > 0 else None
         samples = self._prepared(load, np.arange(len(ids)))
-        if not place.full:
+        if not section.full:
             entries = [encode(sample) for sample in samples]
             if probed > 0:
                 # Another thread may have drawn the numbers, so that alone is only a reason to look harder.
                 self._check_repeats(load, entries[:probed], _MORE_PROBES if _global_states() != before else 1)
-            place.full = not place.store.put(ids, entries, self._max_bytes)
+            section.full = not section.put(ids, entries)
         return samples
 
     def _check_repeats(
@@ -160,7 +163,8 @@ class CachedIndexed(Cached, IndexedWrapper):
         return self._fetch(refs.view(np.uint64), lambda missing: self._inner._load(refs[missing]))
 
     def _is_warm(self) -> bool:
-        return len(self._place.store) >= len(self)
+        some = np.arange(0, len(self), len(self) // _LOOKED_FOR + 1, np.uint64)
+        return len(self._place.store) >= len(self) and bool(self._section.has(some).all())
 
 
 def frozen_randomness(source: Source, task: Task | None) -> ValueError:

@@ -1,0 +1,185 @@
+"""A COCO annotation file as flat arrays, read without building its polygons or a dict for each entry."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple, TypeVar
+
+import msgspec
+import numpy as np
+
+from flash_data.errors import DataError
+from flash_data.formats.text import parse_json
+from flash_data.vision.files import Names
+from flash_data.vision.inputs import to_xyxy
+
+T = TypeVar("T")
+_AT_ONCE = 4096
+
+
+class CocoIndex(NamedTuple):
+    """Image i has the boxes from bounds[i] to bounds[i + 1]."""
+
+    names: Names
+    image_ids: np.ndarray
+    sizes: np.ndarray  # 0 where the file gives none
+    bounds: np.ndarray | None  # None in a file without annotations
+    boxes: np.ndarray
+    category_ids: np.ndarray
+    iscrowd: np.ndarray
+    categories: dict[int, str]
+
+
+class _Document(msgspec.Struct):
+    """Each section stays text until it is read, a few entries at a time."""
+
+    images: msgspec.Raw = msgspec.Raw()
+    annotations: msgspec.Raw = msgspec.Raw()
+    categories: msgspec.Raw = msgspec.Raw()
+
+
+class _Image(msgspec.Struct, gc=False):
+    id: Any = None
+    file_name: Any = None
+    width: Any = None
+    height: Any = None
+
+
+class _Annotation(msgspec.Struct, gc=False):
+    image_id: Any = None
+    category_id: Any = None
+    bbox: Any = None
+    iscrowd: Any = None
+
+
+class _Category(msgspec.Struct, gc=False):
+    id: Any = None
+    name: Any = None
+
+
+def read_coco(data: bytes) -> CocoIndex:
+    try:
+        return _index(data)
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+        # Not strict UTF-8 JSON. Python also writes NaN, and our parser says where a real fault lies.
+        document = parse_json(data)
+    try:
+        return _index(msgspec.json.encode(document))
+    except (msgspec.DecodeError, UnicodeEncodeError) as error:
+        raise _fault(f"not a COCO file ({error})") from None
+
+
+def _index(data: bytes) -> CocoIndex:
+    try:
+        document = msgspec.json.decode(
+            memoryview(data)[3 * data.startswith(b"\xef\xbb\xbf") :], type=_Document
+        )
+    except msgspec.ValidationError:
+        document = _Document()
+    positions: dict[str, int] = {}
+    names, sizes = [], []
+    for first, pictures in _entries(document.images, "images", _Image):
+        for at, picture in enumerate(pictures, first):
+            name = picture.file_name
+            if not isinstance(name, str) or not name or "\0" in name or picture.id is None:
+                raise _fault(f"entry {at} of 'images' needs an 'id' and a 'file_name'")
+            if positions.setdefault(_id_text(picture.id), at) != at:
+                raise _fault(f"two images have the id {picture.id!r:.80}")
+            names.append(name.replace("\\", "/"))
+        sides = [_column(pictures, first, "images", side, np.int64, 0) for side in ("width", "height")]
+        sizes.append(np.stack(sides, 1))
+    if not names:
+        raise _fault("not a COCO file: it lists no 'images'")
+    numeric = all(text.isascii() and text.isdigit() and len(text) < 19 for text in positions)
+    owners, category_ids, boxes, iscrowd = _annotations(document.annotations, positions)
+    order = np.argsort(owners, kind="stable")
+
+    categories = {
+        number: str(entry.name or number)
+        for first, listed in _entries(document.categories, "categories", _Category)
+        for number, entry in zip(
+            _column(listed, first, "categories", "id", np.int64).tolist(), listed, strict=True
+        )
+    }
+    used = np.unique(category_ids).tolist()
+    if categories and (unknown := set(used) - set(categories)):
+        raise _fault(f"the category id {min(unknown)} is used but not listed in 'categories'")
+    return CocoIndex(
+        names=Names(names),
+        image_ids=np.array(list(map(int, positions))) if numeric else np.arange(len(names)),
+        sizes=np.concatenate(sizes),
+        bounds=np.searchsorted(owners[order], np.arange(len(names) + 1)) if document.annotations else None,
+        boxes=boxes[order],
+        category_ids=category_ids[order],
+        iscrowd=iscrowd[order],
+        categories=dict(sorted(categories.items())) or {number: str(number) for number in used},
+    )
+
+
+def _annotations(section: msgspec.Raw, positions: dict[str, int]) -> list[np.ndarray]:
+    """Each one's image, category, box and crowd flag."""
+    none = np.zeros(0, np.int64)
+    parts = [(none, none, np.zeros((0, 4), np.float32), none)]
+    for first, objects in _entries(section, "annotations", _Annotation):
+        owners = np.array([positions.get(_id_text(entry.image_id), -1) for entry in objects], np.int64)
+        if (owners < 0).any():
+            at = int(owners.argmin())
+            raise _fault(
+                f"entry {first + at} of 'annotations' is for the unlisted image {objects[at].image_id!r:.80}"
+            )
+        category_ids = _column(objects, first, "annotations", "category_id", np.int64)
+        boxes = to_xyxy(_column(objects, first, "annotations", "bbox", np.float32, shape=(4,)), "xywh")
+        parts.append(
+            (owners, category_ids, boxes, _column(objects, first, "annotations", "iscrowd", np.int64, 0))
+        )
+    return [np.concatenate(column) for column in zip(*parts, strict=True)]
+
+
+def _entries(section: msgspec.Raw, name: str, kind: type[T]) -> Iterator[tuple[int, list[T]]]:
+    """Some entries at a time, with the number of the first."""
+    try:
+        texts = (msgspec.json.decode(section, type=list[msgspec.Raw] | None) if section else None) or []
+        decode = msgspec.json.Decoder(kind).decode
+        for first in range(0, len(texts), _AT_ONCE):
+            entries = list(map(decode, texts[first : first + _AT_ONCE]))
+            texts[first : first + _AT_ONCE] = [msgspec.Raw()] * len(entries)  # frees them for what follows
+            yield first, entries
+    except msgspec.ValidationError:
+        raise _fault(f"'{name}' is not a list of objects") from None
+
+
+def _column(
+    entries: list[Any],
+    first: int,
+    section: str,
+    name: str,
+    dtype: Any,
+    default: Any = None,
+    shape: tuple[int, ...] = (),
+) -> np.ndarray:
+    """One value of every entry, as an array. Only a failure takes the slow way, to name the entry."""
+
+    def convert(values: list[Any]) -> np.ndarray | None:
+        try:
+            array = np.array(values, np.float64)
+            good = array.shape == (len(values), *shape) and np.isfinite(array).all()
+            whole = dtype is not np.int64 or ((array == np.rint(array)) & (np.abs(array) < 2**53)).all()
+        except (TypeError, ValueError, OverflowError):
+            return None
+        return array.astype(dtype) if good and whole else None
+
+    values = [default if (value := getattr(entry, name)) is None else value for entry in entries]
+    column = convert(values)
+    if column is None:
+        at = next(at for at, value in enumerate(values) if convert([value]) is None)
+        raise _fault(f"entry {first + at} of '{section}' has no usable '{name}': {values[at]!r:.80}")
+    return column
+
+
+def _id_text(value: Any) -> str:
+    """7, 7.0 and "7" are one id: data frames and spreadsheets turn each into the others."""
+    return str(int(value) if isinstance(value, float) and value.is_integer() else value)
+
+
+def _fault(cause: str) -> DataError:
+    return DataError(cause, fix="correct the file, or export it again in COCO's detection format")
