@@ -93,10 +93,10 @@ def _joined(values: Any, nested: bool = False) -> Any:
         return torch.from_numpy(values)
     if isinstance(values, np.ndarray) and values.dtype == object:  # Python values, to be kept as they are
         return values.tolist()
-    values = list(values)
     types = set(map(type, values))
     if types == {str} or types == {bytes}:
-        return values
+        return values if isinstance(values, tuple) else list(values)
+    values = list(values)
     if types == {int}:
         with contextlib.suppress(OverflowError):  # several times as fast as torch.tensor
             return torch.from_numpy(np.fromiter(values, np.int64, len(values)))

@@ -148,8 +148,9 @@ class TarPass:
         if number in self._lost:  # each of its parts would otherwise wait through all the retries
             raise DataError(self._lost[number].cause, file=redact(url), fix=self._lost[number].fix)
         lose = functools.partial(self._lose, number)
+        span: tuple[int, int | None] | None = (0, None)
         try:
-            info, span = self._state(number), (0, None)
+            info = self._state(number)
             if parts > 1:
                 found = self._tars.map_of(number)
                 if info not in (None, found.info):

@@ -43,25 +43,32 @@ def test_a_web_server_that_lists_no_folders(clean, root, pointers):
 
 @pytest.fixture
 def hub(clean, tmp_path):
-    """A stand-in Hub with one data set: the environment that points at it, and the files it has sent."""
+    """A Hub with one tagged data set and a rate limit: the environment to reach it, and the files sent."""
 
     files = {
         str(path.relative_to(clean.root)): path.read_bytes()
         for path in clean.root.rglob("*.*")
         if path.is_file()
     }
-    sent = []
+    sent, limits = [], [429]
 
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
             path, body = unquote(self.path.partition("?")[0]), None
             revision, _, name = path.removeprefix("/datasets/lab/robot/resolve/").partition("/")
-            if path.startswith(f"/api/datasets/lab/robot/tree/{COMMIT}"):
+            if path.startswith(f"/api/datasets/lab/robot/tree/{COMMIT}") and limits:
+                self.send_response(limits.pop())
+                self.send_header("Content-Length", "0")
+                return self.end_headers()
+            if path == "/api/datasets/lab/robot/refs":
+                tag = {"name": "v3.0", "ref": "refs/tags/v3.0", "targetCommit": COMMIT}
+                body = json.dumps({"branches": [], "converts": [], "tags": [tag]}).encode()
+            elif path.startswith(f"/api/datasets/lab/robot/tree/{COMMIT}"):
                 entries = [
                     {"type": "file", "path": key, "size": len(files[key]), "oid": "0"} for key in files
                 ]
                 body = json.dumps(entries).encode()
-            elif revision in ("main", "v3.0", COMMIT) and name in files:
+            elif revision in ("v3.0", COMMIT) and name in files:
                 body = files[name]
                 sent.extend([name] * (self.command == "GET"))
             self.send_response(404 if body is None else 200)

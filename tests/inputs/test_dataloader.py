@@ -116,3 +116,12 @@ def test_a_dataset_that_ignores_its_workers_is_reported(caplog):
 def test_its_workers_start_after_pyav_was_used_on_the_main_thread():
     av.VideoFrame(640, 480, "yuv420p").to_ndarray(format="rgb24")
     assert values(loader(DataLoader(range(4), 2, num_workers=1, timeout=20))) == [0, 1, 2, 3]
+
+
+@pytest.mark.timeout(60)
+def test_a_stream_forks_after_pyav_was_used_on_the_main_thread():
+    def forking():
+        yield from DataLoader(range(4), None, num_workers=1, timeout=20)
+
+    av.VideoFrame(640, 480, "yuv420p").to_ndarray(format="rgb24")
+    assert sorted(values(loader(fd.Stream(forking)))) == [0, 1, 2, 3]

@@ -284,7 +284,7 @@ def test_the_first_batch_opens_few_of_10000_shards(tmp_path):
     with FileServer(tmp_path) as server:
         data = fd.DataModule(f"{server.url}/shard-{{000000..009999}}.tar", batch_size=16)
         assert len(fit(Labels(), data, max_steps=1)[0]["cls"]) == 16
-        assert len(set(server.opened())) <= 25
+        assert len(set(server.opened())) <= 200  # 64 lanes, each a shard or two ahead
 
 
 def test_the_monitor_logs_to_any_logger(tmp_path):

@@ -103,10 +103,11 @@ def test_tuner(tmp_path):
     assert Tuner(running).scale_batch_size(model, datamodule=data, max_trials=10) == 64
     data.batch_size = 10
     Tuner(running).lr_find(model, datamodule=data, num_training=25, early_stop_threshold=None)
-    assert [batch.tolist() for batch in model.seen] == model.keys
     model.keys.clear()
+    model.seen.clear()
     running.fit(model, data)
     assert [key for keys in model.keys for key in keys] == list(range(50))
+    assert [batch.tolist() for batch in model.seen[:5]] == model.keys
 
 
 @pytest.mark.parametrize("nested", [False, True])

@@ -220,7 +220,7 @@ def test_bytes_after_the_end_marker_are_harmless(path):
     [
         (b"", "empty"),
         (b"<html>404", "<html>"),
-        (b"%!PS-Adobe-3.0 EPSF-3.0", "not an image"),
+        (b"%!PS-Adobe-3.0 EPSF-3.0", "PostScript.*not supported"),
         (encode(PHOTO, "PNG")[:999], "truncated"),
     ],
     ids=["empty", "html", "postscript", "png"],

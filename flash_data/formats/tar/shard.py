@@ -144,7 +144,7 @@ class ShardReader:
             stream = Decompressed(stream, kind, self._buffer_bytes // 2)
         elif end is not None:
             stream = Ended(stream, self._start, end)
-        size = file and (file.info.size if end is None else end + Ended.MARKER)
+        size = None if file is None else file.info.size if end is None else end + Ended.MARKER
         blocks = Blocks(stream, self._start, size, buffer_bytes=self._buffer_bytes)
         for _ in skip_to(blocks, self._cursor.offset):
             yield [], [], None

@@ -70,7 +70,7 @@ def list_caches(path: str | Path) -> list[CacheInfo]:
     for folder in Path(path).expanduser().iterdir():
         if is_cache(folder):
             with suppress(FileNotFoundError):  # being cleared
-                files = {file.name: file.lstat() for file in folder.iterdir()}
+                files = {file.name: file.stat() for file in folder.iterdir()}
                 rows = [
                     np.fromfile(folder / name, "<u8", file.st_size // ROW_BYTES * 6)[::6]
                     for name, file in files.items()
@@ -114,10 +114,13 @@ def _hosts(folder: Path) -> list[str]:
 def _open(folder: Path) -> Store:
     # Users of one host may not be allowed to write to each other's files.
     own = f"-{key_of(host.name(), os.getuid()):016x}"
+    with (
+        suppress(OSError),
+        open(folder / _FIRST_WRITER, "xb") as claim,
+    ):  # atomic between hosts, unlike a lock
+        claim.write(own.encode())
     with suppress(OSError):
-        (folder / _FIRST_WRITER).symlink_to(own)  # atomic on any file system, unlike a lock
-    with suppress(OSError):
-        own = "" if os.readlink(folder / _FIRST_WRITER) == own else own
+        own = "" if (folder / _FIRST_WRITER).read_bytes() == own.encode() else own
     known = {own}
 
     def segment(name: str) -> DiskSegment:

@@ -86,6 +86,7 @@ class Segment:
     def append_rows(self, rows: np.ndarray) -> None:
         with self.opened(INDEX, write=True) as file:
             _write(file, [rows.tobytes()], self.index_bytes)
+        self.index_bytes += rows.nbytes
 
     @contextmanager
     def locked(self) -> Iterator[None]:
@@ -135,7 +136,7 @@ class DiskSegment(Segment):
     def opened(self, which: int, write: bool = False) -> Iterator[int]:
         descriptor = os.open(self._paths[which], os.O_RDWR | os.O_CREAT if write else os.O_RDONLY, 0o666)
         try:
-            if which != LOCK and (which == INDEX or self._inode is not None):
+            if which != LOCK and self._inode is not None:
                 self.status(ENTRIES)
             yield descriptor
         finally:

@@ -175,16 +175,18 @@ class CachedSharded(Cached, ShardedWrapper):
         found = self._decoded(self._section.find(_contents_id(name)))
         if found is None:
             return [], (0, 0)
-        cursors, names, numbering = (*found[0], (_salt(name), 0))[:3]  # version 1 has no numbering
+        cursors, names, *numberings = found[0]
+        numbering = numberings[0] if numberings else (_salt(name), 0)  # version 1 has none
         rest = json.loads(zlib.decompress(names))
         return [[cursor, *chunk] for cursor, chunk in zip(cursors, rest, strict=True)], numbering
 
     def _is_warm(self) -> bool:
         if not len(self._place.store):
             return False
-        return (
-            self._holds_some_shards() or self._for_epoch(Epoch(cut=self._spread().cut))._holds_some_shards()
-        )  # type: ignore[attr-defined]
+        if self._holds_some_shards():
+            return True
+        in_parts = self._for_epoch(Epoch(cut=self._spread().cut))
+        return isinstance(in_parts, type(self)) and in_parts._holds_some_shards()
 
     def _holds_some_shards(self) -> bool:
         count = len(self._shards())

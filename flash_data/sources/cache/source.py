@@ -163,7 +163,7 @@ class CachedIndexed(Cached, IndexedWrapper):
         return self._fetch(refs.view(np.uint64), lambda missing: self._inner._load(refs[missing]))
 
     def _is_warm(self) -> bool:
-        some = np.arange(0, len(self), len(self) // _LOOKED_FOR + 1, np.uint64)
+        some = np.arange(0, len(self), len(self) // _LOOKED_FOR + 1, dtype=np.uint64)
         return len(self._place.store) >= len(self) and bool(self._section.has(some).all())
 
 

@@ -37,6 +37,7 @@ logger = logging.getLogger("flash_data")
 
 _OFFSET_BITS = np.uint64(48)  # in memory, the bits above hold the segment's number
 _OTHERS_SECONDS = 1.0
+_MOST_UNASKED_BYTES = 64 << 20
 _stores: weakref.WeakValueDictionary[Any, Store] = weakref.WeakValueDictionary()
 _opening = threading.RLock()
 _reading = threading.RLock()  # guards every Index, so that a fork never copies one half-changed
@@ -71,7 +72,7 @@ class Store:
         self.name = name
         self._segments, self._has_room, self._others = [own], has_room, others
         self._durable = others is not None
-        self._others_due = 0.0
+        self._others_due, self._allowed = 0.0, 0
         self._writing = threading.Lock()
         self._index = Index()
         self._said: set[str] = set()
@@ -128,19 +129,26 @@ class Store:
                 if max_bytes is not None:
                     fitting = new[needed <= max_bytes]
                 else:
-                    fitting = new if new.size and self._has_room(int(needed[-1])) else new[:0]
+                    fitting = new if new.size and self._fits(int(needed[-1])) else new[:0]
                 if fitting.size:
                     rows = rows[fitting]
                     own.append_entries(rows, [entries[at] for at in fitting.tolist()])
                     with _reading:
                         own.append_rows(rows)
-                        self._take_in(0, GOOD)
+                        self._remap(own)
+                        self._index.add(rows, GOOD)
         except OSError as error:
             self.warn(f"cannot be written ({error.strerror}): samples not in it are loaded afresh each time")
             return False
         if len(fitting) < len(new):
             self.warn("has used its size budget: samples not in it are loaded afresh each time")
         return len(fitting) == len(new)
+
+    def _fits(self, size: int) -> bool:
+        """Asking the system takes milliseconds, so an answer holds until the cache has grown a little."""
+        if size > self._allowed and self._has_room(size):
+            self._allowed = size + min(size // 8, _MOST_UNASKED_BYTES)
+        return size <= self._allowed
 
     def warn(self, problem: str) -> None:
         if problem not in self._said:

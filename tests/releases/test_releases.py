@@ -1,0 +1,48 @@
+"""What each format version has stored still resumes, hits and parses."""
+
+import json
+import shutil
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.releases import store
+
+pytestmark = pytest.mark.filterwarnings("ignore")
+
+
+@pytest.fixture(params=["version-1", "version-2"])
+def stored(request):
+    folder = Path(__file__).parents[1] / "fixtures" / request.param
+    return folder, json.loads((folder / "expected.json").read_text())
+
+
+def test_the_state_of_every_kind_of_source_resumes_exactly(stored, tmp_path):
+    store.write_data(tmp_path)
+    sources, found = store.sources(tmp_path), {}
+    for name, saved in stored[1]["states"].items():
+        loader = store.loader(sources[name])
+        loader.load_state_dict(saved["state"])
+        found[name] = list(loader)
+    assert found == {name: saved["to come"] for name, saved in stored[1]["states"].items()}
+
+
+def test_a_saved_config_resumes_its_checkpoint(stored, tmp_path, monkeypatch):
+    store.write_data(tmp_path)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("sys.argv", ["train"])
+    folder, expected = stored
+    cli = store.fit(
+        f"--config={folder}/config.yaml", "--trainer.max_steps=-1", checkpoint=folder / "mid-epoch.ckpt"
+    )
+    assert cli.model.seen == expected["fit"][store.STOPPED_AFTER :]
+
+
+def test_warm_caches_hit(stored, tmp_path):
+    folder, expected = stored
+    if tuple(expected["python"]) != sys.version_info[:2]:
+        pytest.skip("a cache's key covers the version of Python")
+    for loader in store.cached_loaders(shutil.copytree(folder / "caches", tmp_path / "caches")):
+        list(loader)
+        assert loader._figures["cache_hits"] and not loader._figures["cache_misses"]
