@@ -2,8 +2,8 @@
 
 from typing import TYPE_CHECKING
 
+from flash_data.domains import register_domains as _register_domains
 from flash_data.optional import lazy_exports as _lazy_exports
-from flash_data.sources.registry import register as _register
 
 __version__ = "0.1.0"
 
@@ -27,10 +27,7 @@ _HOMES = {
 }
 __all__ = sorted(_HOMES)
 __getattr__, __dir__ = _lazy_exports(__name__, _HOMES)
-
-# The most specific format first: a LeRobot folder also holds Parquet files and images.
-for _domain in ("pack", "episodes", "events", "vision"):
-    _register(f"flash_data.{_domain}.detect:open_probe")
+_register_domains()
 
 if TYPE_CHECKING:
     from flash_data import dali as dali

@@ -50,9 +50,3 @@ def lazy_exports(
         return value
 
     return get, lambda: sorted(homes)
-
-
-def load_attribute(path: str) -> Any:
-    """The object that "package.module:name" stands for."""
-    module, _, name = path.partition(":")
-    return getattr(importlib.import_module(module), name)

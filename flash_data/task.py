@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from PIL.Image import Image
 
 from flash_data.collate import collate, decode_images
 from flash_data.counters import timed
+from flash_data.formats import images
 
 STEPS = ("prepare", "augment", "finish", "collate")
+Place = Literal["native", "device", "python"]
+Operations = dict[str, list[tuple[str, Place]]]
 
 
 class Task:
@@ -47,6 +50,25 @@ class Task:
         """Work on the batch once it is on the device, such as conversion to float."""
         return batch
 
+    def explain(self) -> list[tuple[str, Place]]:
+        """What is done to a training batch, in order.
+
+        Returns:
+            A `(step, place)` for each step. The place is "native" for built-in work in the workers, "python"
+            for your own code or where the C extension is missing, and "device" after the copy.
+        """
+        replaced, built_in = self._replaced_steps(), self._operations()
+        chain: list[tuple[str, Place]] = []
+        for step in STEPS:
+            chain += [(step, "python")] if step in replaced else built_in.get(step, [])
+        if getattr(self.on_device, "__func__", None) is not Task.on_device:
+            chain.append(("on_device", "device"))
+        return chain
+
+    def _operations(self) -> Operations:
+        """What the built-in `STEPS` do in training."""
+        return {"prepare": [("decode", image_place())], "collate": [("collate", "native")]}
+
     def _fused(self, samples: Sequence[Any], seeds: np.ndarray, prepared: bool) -> Any:
         """All of `STEPS` at once, less `prepare` if the samples are `prepared`.
 
@@ -56,16 +78,25 @@ class Task:
         with timed("collate"):
             return collate(samples)
 
-    def _can_fuse(self) -> bool:
-        """Whether `_fused` still stands for the steps: no subclass or instance has replaced one."""
+    def _replaced_steps(self) -> list[str]:
+        """Those of `STEPS` that a subclass or the instance has put its own code in place of."""
         owner = next(base for base in type(self).__mro__ if "_fused" in vars(base))
-        return all(
-            getattr(type(self), step) is getattr(owner, step) and step not in vars(self) for step in STEPS
-        )
+        return [s for s in STEPS if getattr(type(self), s) is not getattr(owner, s) or s in vars(self)]
+
+    def _can_fuse(self) -> bool:
+        """Whether `_fused` still stands for the steps."""
+        return not self._replaced_steps()
+
+    def _fused_samples(self, samples: Sequence[Any], seeds: np.ndarray, prepared: bool) -> list[Any] | None:
+        """As `_fused`, but only up to a replaced `finish` or `collate`. None leaves it to the steps.
+
+        The samples are as `augment` gives them in training, and otherwise as `finish` does.
+        """
+        return None
 
     def _runs_user_code(self) -> bool:
         """Whether the steps call Python that is not ours, for which `executor="auto"` picks processes."""
-        return not all(is_ours(getattr(self, step)) for step in STEPS)
+        return bool(self._replaced_steps())
 
     def _in_precision(self, batch: Any, convert: Callable[[Any], Any]) -> Any:
         """The batch after `on_device`, with the Trainer's half precision applied by `convert`."""
@@ -88,6 +119,5 @@ class Task:
         return None
 
 
-def is_ours(code: Callable[..., Any] | object) -> bool:
-    """Whether a function, method or object is defined in this package."""
-    return str(getattr(code, "__module__", "")).startswith("flash_data.")
+def image_place() -> Place:
+    return "native" if images.fast_path() is None else "python"

@@ -40,6 +40,23 @@ def detection_loader(folder: Path, cores: int, full: bool = False) -> Any:
     return fd.Loader(fd.WebDataset(shard_files(folder)), SMALL_BATCH, task=task, num_workers=cores)
 
 
+def _with_own_collate(folder: Path, cores: int) -> Any:
+    import flash_data as fd
+
+    class Own(fd.vision.Classification):
+        def collate(self, samples: list[Any]) -> Any:
+            return super().collate(samples)
+
+    return fd.Loader(fd.WebDataset(shard_files(folder)), BATCH, task=Own(SIZE), num_workers=cores)
+
+
+def _with_map(folder: Path, cores: int) -> Any:
+    import flash_data as fd
+
+    source = fd.WebDataset(shard_files(folder)).map(lambda s: {**s, "cls": s["cls"] + 1})
+    return fd.Loader(source, BATCH, task=fd.vision.Classification(SIZE), num_workers=cores)
+
+
 def _ours(make_loader: Callable[..., Any], **options: Any) -> Callable[[Path, int], Epochs]:
     def build(folder: Path, cores: int) -> Epochs:
         loader = make_loader(folder, cores, **options)
@@ -188,6 +205,20 @@ CASES = [
         ],
         [Target(f"{OURS}, one thread", 1.8)],
         note="The classification case on two threads and two cores, and on one of each.",
+    ),
+    Case(
+        "own-steps",
+        "A step of your own",
+        "photos",
+        make_photos,
+        [
+            Contender(OURS, _ours(classification_loader)),
+            Contender(f"{OURS}, own collate", _ours(_with_own_collate)),
+            Contender(f"{OURS}, own map", _ours(_with_map)),
+        ],
+        [Target(OURS, 0.85, f"{OURS}, own collate"), Target(OURS, 0.85, f"{OURS}, own map")],
+        note="The classification case with a `collate` that only calls `super()`, and with a `.map` that "
+        "adds 1 to the class. Both run in worker processes.",
     ),
     Case(
         "gpu",

@@ -24,7 +24,6 @@ from flash_data.image import EncodedImage
 from flash_data.loading.executors import default_workers
 from flash_data.loading.loader import Loader
 from flash_data.sources.base import ShardedSource
-from flash_data.task import STEPS, is_ours
 from flash_data.vision.base import ImageTask
 
 _BAR = 30
@@ -45,11 +44,12 @@ def run(args: argparse.Namespace) -> Report:
     with next(iter(loaders.values())) as loader:
         timing = _measure(loader, args)
         mixture = loader._mixing.mixture()
+        steps = [] if loader._traits.batched else loader.task.explain()
         filling = timing["cache_misses"] > timing["cache_hits"]
         findings = _examine(loader, config, device, timing.pop("stages"), filling)
     data = {"stage": stage, **timing, **dataclasses.asdict(findings), "advice": advise(findings)}
     data["mixing"] = mixture and mixture._asdict()
-    data |= {"fast_path": findings.slow_because is None, "notes": config.notes}
+    data |= {"fast_path": findings.slow_because is None, "steps": steps, "notes": config.notes}
     return Report(data, _lines(data))
 
 
@@ -102,11 +102,11 @@ def _examine(
     source, task, options = loader.source, loader.task, config.data._options
     batched = loader._traits.batched
     sides = [] if batched else _image_sides(loader)
-    replaced = [] if batched else [step for step in STEPS if not is_ours(getattr(task, step))]
-    through_dali = "_render" in vars(task)  # which fd.dali.Images puts there
+    replaced = [] if batched else task._replaced_steps()
+    through_dali = isinstance(task, ImageTask) and task._renderer is not None
     user_augment = loader._train and options["augment"] is not None
     slow_because = None
-    if replaced:
+    if replaced and not (isinstance(task, ImageTask) and task._decodes_by_the_batch()):
         slow_because = f"your code replaces the Task's {', '.join(replaced)}, so samples go step by step"
     elif sides and not through_dali and images.fast_path() is not None:
         slow_because = images.fast_path()
@@ -164,6 +164,8 @@ def _lines(data: dict[str, Any]) -> list[str]:
         ("first batch", f"after {data['first_batch_seconds']:.2f} s"),
         ("fast path", "active" if data["fast_path"] else f"off: {data['slow_because']}"),
     ]
+    if data["steps"]:
+        facts.append(("training steps", ", ".join(f"{step} ({place})" for step, place in data["steps"])))
     if mixing := data["mixing"]:
         facts.append(
             (

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import argparse
 import contextlib
-import sys
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 import flash_data
+from flash_data import dali, episodes, events, pack, vision
+from flash_data.built_in import is_built_in
 from flash_data.cli.config import Config, is_config, load_config
 from flash_data.cli.fields import describe, fitting_task
 from flash_data.errors import DataError
@@ -18,7 +19,6 @@ from flash_data.sources.base import Chunk, Epoch, IndexedSource, Source
 from flash_data.sources.convert import as_source
 from flash_data.sources.sizes import approximate_size
 from flash_data.sources.wrapper import Wrapper
-from flash_data.task import is_ours
 
 _SAMPLED_SHARDS = 8
 _SAMPLED_BYTES = 256 << 20  # a sample may be a whole recording
@@ -87,10 +87,9 @@ def innermost(source: Source) -> Source:
 def kind_of(source: Source) -> str:
     """The name that users know a source by: some of ours are private subclasses of a public class."""
     kind = type(innermost(source))
-    if not is_ours(kind):
+    if not is_built_in(innermost(source)):
         return kind.__name__
-    domain = sys.modules[".".join(kind.__module__.split(".")[:2])]
-    public = {*flash_data.__all__, *getattr(domain, "__all__", ())}
+    public = {name for home in (flash_data, dali, episodes, events, pack, vision) for name in home.__all__}
     names = [base.__name__ for base in kind.__mro__ if not base.__name__.endswith("Source")]
     return next((name for name in names if name in public), kind.__name__)
 

@@ -13,11 +13,12 @@ from torch.utils.data import Dataset
 
 from flash_data.dali.interop import device_id
 from flash_data.dali.render import Renderer
+from flash_data.loading.tasks import CollateTask
 from flash_data.optional import require
 from flash_data.sources.base import IndexedSource, Source, Traits
 from flash_data.sources.convert import as_source
 from flash_data.sources.wrapper import IndexedWrapper, ShardedWrapper, Wrapper
-from flash_data.task import STEPS, Task, is_ours
+from flash_data.task import Task
 from flash_data.vision.base import ImageTask
 
 log = logging.getLogger("flash_data")
@@ -66,7 +67,7 @@ class Images(Wrapper):
                 f"{_named(task)}. Return one from configure_task, or write your own fd.dali.Pipeline."
             )
         if not task._can_fuse():
-            replaced = ", ".join(step for step in STEPS if not is_ours(getattr(task, step)))
+            replaced = ", ".join(task._replaced_steps())
             raise TypeError(
                 f"{type(task).__name__} has its own {replaced}, which DALI cannot run. Move that work to "
                 "on_device or to a transform, or leave out fd.dali.Images."
@@ -77,8 +78,8 @@ class Images(Wrapper):
             )
         renderer = Renderer(device_id(task._device), task._fill)
         self._renderers.add(renderer)
-        adapted: Any = copy.copy(task)
-        adapted._render = renderer  # all else stays the Task's own, so the two paths cannot drift apart
+        adapted = copy.copy(task)
+        adapted._renderer = renderer  # all else stays the Task's own, so the two paths cannot drift apart
         return adapted
 
     def _close(self) -> None:
@@ -98,8 +99,4 @@ class _Sharded(Images, ShardedWrapper):
 def _named(task: Task) -> str:
     if type(task) is Task:
         return "the default one"
-    return (
-        "a collate function"
-        if type(task).__module__.startswith("flash_data.loading")
-        else type(task).__name__
-    )
+    return "a collate function" if isinstance(task, CollateTask) else type(task).__name__

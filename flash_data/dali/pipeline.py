@@ -10,6 +10,7 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+from flash_data.built_in import built_in
 from flash_data.dali.factory import Factory, shard_id
 from flash_data.dali.interop import Column, stacked_if_even, to_column
 from flash_data.errors import DataError
@@ -22,6 +23,7 @@ _DATA_OPERATOR = re.compile(
 _Batch = list[Column] | DataError
 
 
+@built_in
 class Pipeline(ShardedSource):
     """Your own DALI pipeline as a source of finished batches: dicts of tensors by output name.
 

@@ -13,6 +13,7 @@ from flash_data.dali.interop import Column, to_column
 from flash_data.formats import images
 from flash_data.formats.images import BOTTOM, FLIP, HEIGHT, LEFT, RIGHT, TOP, WIDTH, X, Y
 from flash_data.optional import require
+from flash_data.task import Place
 from flash_data.vision import floats
 
 _GPU_PIPELINES = 2  # one works while the other is fed; each more would only cost GPU memory
@@ -29,10 +30,11 @@ class _Graph(NamedTuple):
 
 
 class Renderer:
-    """Stands in for `ImageTask._render`. Lends each calling thread a pipeline, built when first needed."""
+    """Does an ImageTask's pixel work. Lends each calling thread a pipeline, built when first needed."""
 
     def __init__(self, device_id: int | None, fill: int) -> None:
         self._device_id, self._fill = device_id, fill
+        self.place: Place = "native" if device_id is None else "device"
         self._idle: dict[_Graph, list[Any]] = {}
         self._turns = nullcontext() if device_id is None else threading.Semaphore(_GPU_PIPELINES)
 

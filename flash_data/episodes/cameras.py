@@ -11,9 +11,9 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 import numpy as np
 from PIL import Image
 
-from flash_data import counters
+from flash_data import buffers, counters
+from flash_data.built_in import built_in
 from flash_data.columns import Columns
-from flash_data.episodes import buffers
 from flash_data.errors import DataError
 from flash_data.formats import images, remote, urls, video
 from flash_data.formats.transports import Options
@@ -38,7 +38,6 @@ _groups = Recent[np.ndarray](_GROUP_BYTES, lambda frames: frames.nbytes)
 
 def release() -> None:
     _groups.clear()
-    buffers.release()
     video.release()
 
 
@@ -90,6 +89,7 @@ class Camera(IndexedSource):
         )
 
 
+@built_in
 class ImageCamera(Camera):
     """Image files in a column. Those stored as a path are looked for under `root`, or beside their table."""
 
@@ -163,6 +163,7 @@ class Clips(NamedTuple):
     times: np.ndarray | None
 
 
+@built_in
 class VideoCamera(Camera):
     """Frames in video files. `clock` holds the column "timestamp", if there is one."""
 

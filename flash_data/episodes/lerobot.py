@@ -9,6 +9,7 @@ from typing import Any, Literal
 
 import numpy as np
 
+from flash_data.built_in import built_in
 from flash_data.episodes import meta, parquet, stats
 from flash_data.episodes.arrays import Field
 from flash_data.episodes.cameras import TOLERANCE, Camera, Clips, FrameMatch, ImageCamera, Size, VideoCamera
@@ -36,6 +37,7 @@ _BY_ROW = (
 _warned: set[tuple[str, str]] = set()
 
 
+@built_in
 class LeRobot(Windowed):
     """Windows of past and future steps from a LeRobot data set (v2.0, v2.1 or v3.0), read in place.
 

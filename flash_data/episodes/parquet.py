@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import os
-import threading
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from flash_data import locks
 from flash_data.episodes import arrays
 from flash_data.episodes.arrays import Field, pa
 from flash_data.episodes.folder import File, refuse_pointer
@@ -37,15 +37,7 @@ def _weight(footer: _Footer) -> int:
 
 
 _footers = Recent[_Footer](_FOOTER_BYTES, _weight)
-_part_locks: list[threading.Lock] = []
-
-
-def _unlock() -> None:
-    _part_locks[:] = [threading.Lock() for _ in range(61)]
-
-
-_unlock()
-os.register_at_fork(after_in_child=_unlock)
+_part_locks = [locks.Lock() for _ in range(61)]
 
 
 @contextmanager

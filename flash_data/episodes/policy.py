@@ -11,17 +11,16 @@ import numpy as np
 import torch
 from torch.utils.data import default_collate
 
+from flash_data import buffers
 from flash_data.collate import decode_images
 from flash_data.columns import Columns
 from flash_data.counters import timed
-from flash_data.episodes import buffers
 from flash_data.episodes.stats import Stats, parsed, pooled
 from flash_data.errors import DataError
 from flash_data.formats import images
-from flash_data.optional import load_attribute
 from flash_data.randomness import hashed, key_of, seed_from, uniforms
 from flash_data.sources.base import Source
-from flash_data.task import Task
+from flash_data.task import Operations, Task, image_place
 from flash_data.vision.geometry import color_factors, color_matrices
 
 if TYPE_CHECKING:
@@ -129,6 +128,11 @@ class Policy(Task):
             with timed("collate"):
                 batch[name] = _joined(name, column)
         return batch
+
+    def _operations(self) -> Operations:
+        wanted = {"crop": self._crop, "resize": self._size, "color": any(self._jitter)}
+        augment = [(name, image_place()) for name, setting in wanted.items() if setting]
+        return super()._operations() | {"augment": augment}
 
     def _changes_frames(self, random: bool) -> bool:
         return self._crop is not None or self._size is not None or (random and any(self._jitter))
@@ -258,7 +262,9 @@ def _same(first: Stats, second: Stats) -> bool:
 
 
 def _open_without_cameras(root: Any) -> Source:
-    return load_attribute("flash_data.episodes.lerobot:LeRobot")(root, cameras=[])
+    from flash_data.episodes.lerobot import LeRobot
+
+    return LeRobot(root, cameras=[])
 
 
 def _rows_in(source: Any) -> int:

@@ -12,13 +12,13 @@ import mmap
 import os
 import shutil
 import tempfile
-import threading
 import weakref
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
+from flash_data import locks
 from flash_data.episodes.arrays import Field, from_blob
 
 ABSENT, KEPT, FAULTY = 0, 1, 2
@@ -26,15 +26,7 @@ MEMORY_BYTES = 256 << 20
 RESERVED_DISK_BYTES = 2 << 30
 _SPAN = Field("numbers", np.dtype(np.int64), (2,))  # where a blob starts, and its length
 
-_append_lock = threading.Lock()
-
-
-def _unlock() -> None:
-    global _append_lock
-    _append_lock = threading.Lock()
-
-
-os.register_at_fork(after_in_child=_unlock)
+_append_lock = locks.Lock()
 
 
 class Scratch:
@@ -105,13 +97,9 @@ class Scratch:
 
     def _append(self, blobs: list[bytes]) -> np.ndarray:
         sizes = np.fromiter(map(len, blobs), np.int64, len(blobs))
-        with _append_lock:
-            os.lockf(self._file, os.F_LOCK, 0)
-            try:
-                start = os.fstat(self._file).st_size
-                os.ftruncate(self._file, start + int(sizes.sum()))
-            finally:
-                os.lockf(self._file, os.F_ULOCK, 0)
+        with _append_lock, locks.locked_file(self._file):
+            start = os.fstat(self._file).st_size
+            os.ftruncate(self._file, start + int(sizes.sum()))
         _write_all(self._file, memoryview(b"".join(blobs)), start)
         return np.stack([start + np.cumsum(sizes) - sizes, sizes], 1)
 

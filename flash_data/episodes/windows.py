@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from flash_data.built_in import built_in
 from flash_data.episodes import arrays, parquet
 from flash_data.episodes.arrays import Field, pa, pc
 from flash_data.episodes.cameras import ImageCamera
@@ -28,6 +29,7 @@ from flash_data.sources.table_files import TableFile
 _DESCRIBED_ROWS = 256
 
 
+@built_in
 class Windows(Windowed):
     """Windows of past and future steps over a table in which each episode is a run of consecutive rows.
 

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from flash_data.built_in import built_in
 from flash_data.events import kernels
 from flash_data.events.batch import EventBatch, offsets_of
 from flash_data.events.kernels import P_FLIP, T_OFFSET, T_SCALE, X_OFFSET, X_SCALE
@@ -25,6 +26,7 @@ def _chosen(seeds: np.ndarray, probability: float) -> np.ndarray:
     return uniforms(seeds, 1)[:, 0] < probability
 
 
+@built_in
 class RandomCrop(Crop):
     """Keeps a random part of the sensor.
 
@@ -59,6 +61,7 @@ class _Flip(RandomStep):
         return moved(batch, moves, sensor)
 
 
+@built_in
 class RandomFlipLR(_Flip):
     """Mirrors left and right.
 
@@ -70,6 +73,7 @@ class RandomFlipLR(_Flip):
     _axis = 0
 
 
+@built_in
 class RandomFlipUD(_Flip):
     """Mirrors top and bottom.
 
@@ -81,6 +85,7 @@ class RandomFlipUD(_Flip):
     _axis = 1
 
 
+@built_in
 class RandomFlipPolarity(RandomStep):
     """Swaps ON and OFF with probability `p`."""
 
@@ -93,6 +98,7 @@ class RandomFlipPolarity(RandomStep):
         return moved(batch, moves, batch.sensor)
 
 
+@built_in
 class RandomTimeReversal(RandomStep):
     """Plays a sample backwards. Its times then start at 0.
 
@@ -114,6 +120,7 @@ class RandomTimeReversal(RandomStep):
         return moved(batch, moves, batch.sensor)
 
 
+@built_in
 class TimeSkew(EventStep):
     """Multiplies times and adds an offset. A pair is a range to draw from, which makes it random.
 
@@ -136,6 +143,7 @@ class TimeSkew(EventStep):
         return moved(batch, moves, batch.sensor)
 
 
+@built_in
 class SpatialJitter(RandomStep):
     """Moves each event by its own normal draw, rounded to a pixel.
 
@@ -173,6 +181,7 @@ class SpatialJitter(RandomStep):
         return replace(result, sensor=self._known_sensor(batch.sensor))
 
 
+@built_in
 class TimeJitter(RandomStep):
     """Moves each event in time by its own normal draw.
 
@@ -195,6 +204,7 @@ class TimeJitter(RandomStep):
         return result.sorted() if self.sort_timestamps else result
 
 
+@built_in
 class UniformNoise(RandomStep):
     """Adds events all over the sensor, between the first event and the last. An empty sample stays empty.
 
@@ -225,6 +235,7 @@ class UniformNoise(RandomStep):
         ).sorted()
 
 
+@built_in
 class DropEvent(RandomStep):
     """Drops the fraction `p` of the events, chosen at random. A pair is a range to draw it from."""
 
@@ -237,6 +248,7 @@ class DropEvent(RandomStep):
         return batch.rewritten(kernels.thin, seeds, counts - dropped, subset=True)
 
 
+@built_in
 class DropEventByTime(RandomStep):
     """Drops the events of one random interval.
 
@@ -256,6 +268,7 @@ class DropEventByTime(RandomStep):
         return batch.rewritten(kernels.select, regions, False, subset=True)
 
 
+@built_in
 class DropEventByArea(RandomStep):
     """Drops the events of one random rectangle. Boxes stay, as they do behind any occlusion.
 

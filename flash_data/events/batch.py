@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
+from flash_data import buffers
 from flash_data.errors import DataError
 from flash_data.formats.events import layout
 from flash_data.formats.events.layout import EVENT, Sensor, Survey
-from flash_data.formats.events.scratch import scratch
 
 
 def offsets_of(counts: Sequence[int] | np.ndarray) -> np.ndarray:
@@ -100,7 +100,7 @@ class EventBatch:
 
     def rewritten(self, kernel: Callable[..., None], *arguments: Any, subset: bool = False) -> EventBatch:
         """Run a kernel that writes at most as many events as it reads. A `subset` needs no new checks."""
-        out, offsets = scratch(len(self.events), EVENT), np.zeros(len(self.offsets), np.int64)
+        out, offsets = buffers.empty(len(self.events), EVENT), np.zeros(len(self.offsets), np.int64)
         kernel(self.events, self.offsets, out, offsets, *arguments)
         surveyed = self.surveyed if subset else None
         return EventBatch(

@@ -5,7 +5,6 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from flash_data.formats.events.names import is_recording_name, surely_events
-from flash_data.optional import load_attribute
 
 if TYPE_CHECKING:
     from flash_data.sources.base import Source
@@ -19,7 +18,9 @@ def open_probe(probe: Probe) -> Source | None:
         found = bool(probe.files) and surely_events(probe.files[0], probe.head)
     else:
         found = _folder_holds_events(probe.folder, probe.sample_names)
-    return load_attribute("flash_data.events:Recordings")(list(probe.urls)) if found else None
+    from flash_data.events.recordings import Recordings
+
+    return Recordings(list(probe.urls)) if found else None
 
 
 def _folder_holds_events(folder: str, names: list[str]) -> bool:

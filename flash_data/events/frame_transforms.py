@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from flash_data.built_in import built_in
 from flash_data.events import frame_kernels
 from flash_data.events.batch import FrameBatch
 from flash_data.events.step import Step, between, interval, number, sides, whole
@@ -39,6 +40,7 @@ def _warped(frames: np.ndarray, maps: np.ndarray, size: tuple[int, int]) -> np.n
     return out
 
 
+@built_in
 class RandomRotation(FrameStep):
     """Turns frames about their centre, anticlockwise, by nearest neighbour. Corners are filled with 0.
 
@@ -67,6 +69,7 @@ class RandomRotation(FrameStep):
         return replace(batch, frames=_warped(batch.frames, maps, width_height), boxes=boxes)
 
 
+@built_in
 class RandomFrameCrop(FrameStep):
     """Cuts a random part out of frames. With their own size and some padding, it shifts them.
 

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
+from flash_data.built_in import built_in
 from flash_data.errors import DataError
 from flash_data.events.listing import Listing, list_recordings
 from flash_data.events.samples import EventSamples, Take, take_of
@@ -21,7 +22,7 @@ from flash_data.formats.events.names import SUFFIXES, is_tar_name
 from flash_data.formats.events.reader import ReadOptions
 from flash_data.formats.events.recording import NO_LABEL, Recording
 from flash_data.formats.urls import redact
-from flash_data.sources.base import IndexedSource, Source
+from flash_data.sources.base import IndexedSource, Source, take_shape
 from flash_data.sources.webdataset import WebDataset
 from flash_data.sources.wrapper import ShardedWrapper
 
@@ -94,13 +95,6 @@ class Recordings(Source):
         return tell_sensor(task, self.sensor_size)
 
 
-def take_shape(source: Source, public: type, shape: type) -> None:
-    """Arguments decide whether a source is indexed or sharded; its public class keeps one signature."""
-    if type(source) not in (public, shape):
-        raise TypeError(f"{public.__name__} cannot be subclassed. Use its .map() and .filter() instead.")
-    source.__class__ = shape
-
-
 def tell_sensor(task: Task, sensor_size: Sequence[int] | None) -> Task:
     if sensor_size is not None and hasattr(task, "_source_sensors"):
         task._source_sensors = task._source_sensors | {as_sensor(sensor_size)}
@@ -116,6 +110,7 @@ def _are_shards(paths: list[str]) -> bool:
     return bool(paths) and (is_tar_name(paths[0]) or paths[0].startswith("pipe:"))
 
 
+@built_in
 class FileRecordings(Recordings, IndexedSource):
     @cached_property
     def _listing(self) -> Listing:
@@ -148,6 +143,7 @@ class FileRecordings(Recordings, IndexedSource):
         return "Recordings", self._listing.state()
 
 
+@built_in
 class TarRecordings(Recordings, ShardedWrapper):
     @cached_property
     def _inner(self) -> WebDataset:  # type: ignore[override]

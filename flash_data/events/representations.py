@@ -9,6 +9,7 @@ from typing import Any, Literal, get_args
 
 import numpy as np
 
+from flash_data.built_in import built_in
 from flash_data.errors import DataError
 from flash_data.events import frame_kernels
 from flash_data.events.batch import EventBatch, FrameBatch
@@ -78,6 +79,7 @@ def _say_saturated(dtype: str) -> None:
     )
 
 
+@built_in
 class ToFrame(Representation):
     """Counts events into frames [T, P, H, W]. Give one of the four ways to cut.
 
@@ -145,6 +147,7 @@ class ToFrame(Representation):
         return FrameBatch(frames, lengths, batch.boxes)
 
 
+@built_in
 class ToImage(Representation):
     """Counts all events into one image [P, H, W].
 
@@ -168,6 +171,7 @@ class ToImage(Representation):
         return FrameBatch(frames, None, batch.boxes)
 
 
+@built_in
 class ToStackedHistogram(Representation):
     """Counts events into uint8 [P * n_time_bins, H, W]: the OFF bins in order of time, then the ON bins.
 
@@ -206,6 +210,7 @@ class ToStackedHistogram(Representation):
         return FrameBatch(frames, None, batch.boxes)
 
 
+@built_in
 class ToVoxelGrid(Representation):
     """float32 [n_time_bins, 1, H, W]: each event's sign, shared between the two bins nearest in time.
 
@@ -231,6 +236,7 @@ class ToVoxelGrid(Representation):
         return FrameBatch(frames, None, batch.boxes)
 
 
+@built_in
 class ToTimesurface(Representation):
     """float32 [T, P, H, W]: every `dt`, `exp(-age / tau)` of each pixel's latest event, or 0 without one.
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import os
-import threading
 from collections.abc import Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
@@ -13,20 +12,20 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from torch.utils.data import Dataset
 
+from flash_data import locks
 from flash_data.errors import DataError
 from flash_data.events.batch import EventBatch, offsets_of
 from flash_data.events.cutting import Cut, checked_annotations, cut, follow
 from flash_data.events.listing import Listing
-from flash_data.events.recordings import FileRecordings, Recordings, TarRecordings, take_shape, tell_sensor
+from flash_data.events.recordings import FileRecordings, Recordings, TarRecordings, tell_sensor
 from flash_data.events.samples import EventSamples, Take, take_of
 from flash_data.events.slicers import Slicer
 from flash_data.events.step import sensor_setting
 from flash_data.formats.events.layout import EVENT, join
 from flash_data.formats.events.reader import ReadOptions
 from flash_data.formats.events.recording import NO_LABEL
-from flash_data.optional import load_attribute
 from flash_data.randomness import key_of
-from flash_data.sources.base import IndexedSource, Source
+from flash_data.sources.base import IndexedSource, Source, take_shape
 from flash_data.sources.convert import as_source
 from flash_data.sources.split import IndexedPart
 
@@ -36,7 +35,7 @@ if TYPE_CHECKING:
 Origin = tuple[str | None, str, str]  # a recording's file and name, and the name of what `split` keeps whole
 # A slice's events, label, start, end, number, origin and other fields.
 Record = tuple[bytes, Any, int, int, int, Origin, dict[str, Any] | None]
-_user_locks: dict[int, threading.RLock] = {}
+_user_lock = locks.Lock()
 
 
 class Sliced(Source):
@@ -80,13 +79,11 @@ class Sliced(Source):
         traits = self._inner._traits()
         if traits.batched or (metadata_path is not None and traits.split != "shards"):
             raise ValueError("Finished batches cannot be sliced, and a stream's slices cannot be indexed.")
-        if metadata_path is not None:
-            shape = "sliced_indexed:IndexedSlices"
-        elif isinstance(self._inner, IndexedSource):
-            shape = "sliced_stream:SlicedGroups"
-        else:
-            shape = "sliced_stream:SlicedShards"
-        take_shape(self, Sliced, load_attribute(f"flash_data.events.{shape}"))
+        from flash_data.events.sliced_indexed import IndexedSlices
+        from flash_data.events.sliced_stream import SlicedGroups, SlicedShards
+
+        streamed = SlicedGroups if isinstance(self._inner, IndexedSource) else SlicedShards
+        take_shape(self, Sliced, streamed if metadata_path is None else IndexedSlices)
 
     def __repr__(self) -> str:
         return f"Sliced({self._inner!r}, {self._slicer!r})"
@@ -144,8 +141,7 @@ class Sliced(Source):
         else:
             refs = np.array([ref]) if isinstance(self._inner, IndexedSource) else [ref]
             # Recordings are read on several threads, which users' data sets do not expect.
-            lock = _user_locks.setdefault(os.getpid(), threading.RLock())
-            with lock if self._inner._traits().user_code else contextlib.nullcontext():
+            with _user_lock if self._inner._traits().user_code else contextlib.nullcontext():
                 take = take_of(self._inner._load(refs)[0], self._options)
         take.fields = checked_annotations(take.fields)
         return take

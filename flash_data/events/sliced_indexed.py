@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 
+from flash_data.built_in import built_in
 from flash_data.errors import DataError
 from flash_data.events import slice_index as stored
 from flash_data.events.cutting import read_range
@@ -39,6 +40,7 @@ _FAULTY = -1  # the number of a row that stands for the unreadable rest of a rec
 _log = logging.getLogger("flash_data")
 
 
+@built_in
 class IndexedSlices(Sliced, IndexedSource):
     _faults: dict[int, DataError]
 

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from flash_data.built_in import built_in
 from flash_data.errors import DataError, LostShard
 from flash_data.events.batch import EventBatch
 from flash_data.events.sliced import Origin, Record, Sliced
@@ -72,6 +73,7 @@ def _chunked(entries: Iterable[Entry]) -> Iterator[Chunk]:
     yield chunk
 
 
+@built_in
 class SlicedRecordings(StreamedSlices):
     """The slices of an indexed source."""
 
@@ -167,6 +169,7 @@ def _times(batch: EventBatch, cuts: Cuts) -> tuple[np.ndarray, ...]:
     return tuple(np.where(index < limits, times[index], after) for index in (cuts.firsts, cuts.ends))
 
 
+@built_in
 class SlicedGroups(SlicedRecordings):
     """Groups are drawn anew for each shuffled epoch, as files are often stored class by class."""
 
@@ -187,11 +190,12 @@ class SlicedGroups(SlicedRecordings):
         """Without groups every epoch has the same shards, and a warm cache need not read them at all."""
         if self._group_size > 1:
             return self
-        steady: Any = copy.copy(self)
-        steady.__class__ = SlicedRecordings
+        steady = object.__new__(SlicedRecordings)
+        vars(steady).update(vars(self))
         return steady
 
 
+@built_in
 class SlicedShards(StreamedSlices):
     """The slices of a sharded source, shard by shard."""
 

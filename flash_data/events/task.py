@@ -21,7 +21,7 @@ from flash_data.events.step import Step
 from flash_data.formats.events.layout import Sensor
 from flash_data.formats.events.recording import NO_LABEL
 from flash_data.randomness import seed_from
-from flash_data.task import Task
+from flash_data.task import Operations, Place, Task
 
 
 @dataclass
@@ -98,12 +98,28 @@ class EventTask(Task):
         with timed("collate"):
             return self._arranged(work)
 
+    def _operations(self) -> Operations:
+        def described(steps: list[Step]) -> list[tuple[str, Place]]:
+            return [
+                (getattr(step.function, "__name__", type(step.function).__name__), "python")
+                if isinstance(step, UsersStep)
+                else (type(step).__name__, "native")
+                for step in steps
+            ]
+
+        steps, early = self._all_steps(), self._steps_before_the_cache()
+        collate: list[tuple[str, Place]] = [("collate", "native")]
+        return {"prepare": described(steps[:early]), "augment": described(steps[early:]), "collate": collate}
+
+    def _steps_before_the_cache(self) -> int:
+        """In training."""
+        return len(self._transform) + (0 if self._augment_events else len(self._representation))
+
     def _stages(self) -> tuple[list[tuple[int, Step]], list[tuple[int, Step]]]:
         """The numbered steps before the cache and after it."""
         if not self.training:
             return list(enumerate(self._transform + self._representation)), []
-        steps = list(enumerate(self._all_steps()))
-        early = len(self._transform) + (0 if self._augment_events else len(self._representation))
+        steps, early = list(enumerate(self._all_steps())), self._steps_before_the_cache()
         return steps[:early], steps[early:]
 
     def _remaining(self, work: Work) -> list[tuple[int, Step]]:

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from flash_data.built_in import built_in
 from flash_data.events import kernels
 from flash_data.events.batch import EventBatch
 from flash_data.events.kernels import P_MASK, T_OFFSET, T_SCALE, X_OFFSET, X_SCALE, Y_OFFSET, Y_SCALE
@@ -41,6 +42,7 @@ def moved(batch: EventBatch, moves: np.ndarray, sensor: Sensor | None, crop: boo
     return result
 
 
+@built_in
 class Denoise(EventStep):
     """Keeps an event if one of its four neighbours fired, with either polarity, shortly before.
 
@@ -59,6 +61,7 @@ class Denoise(EventStep):
         return batch.rewritten(kernels.denoise, fired, width + 2, math.ceil(self.filter_time), subset=True)
 
 
+@built_in
 class RefractoryPeriod(EventStep):
     """Drops an event if its pixel fired shortly before. Dropped events count as firing too.
 
@@ -82,6 +85,7 @@ class RefractoryPeriod(EventStep):
         )
 
 
+@built_in
 class CropTime(EventStep):
     """Keeps the events and boxes from `min` to `max`, both included, in microseconds."""
 
@@ -123,6 +127,7 @@ class Crop(EventStep):
         return Sensor(*self._size, 2 if known is None else known.polarities)
 
 
+@built_in
 class CenterCrop(Crop):
     """Keeps the middle of the sensor.
 
@@ -141,6 +146,7 @@ class CenterCrop(Crop):
         return room // 2
 
 
+@built_in
 class Downsample(EventStep):
     """Scales times and coordinates, rounding down. No event is dropped.
 
@@ -188,6 +194,7 @@ class Downsample(EventStep):
         return Sensor(width, height, known.polarities)
 
 
+@built_in
 class MergePolarities(EventStep):
     """Sets every polarity to 0. Frames then have one channel, unless their `sensor_size` says two."""
 
@@ -202,6 +209,7 @@ class MergePolarities(EventStep):
         return None if sensor is None else sensor._replace(polarities=1)
 
 
+@built_in
 class TimeAlignment(EventStep):
     """Shifts times so that the first event is at 0."""
 
@@ -212,6 +220,7 @@ class TimeAlignment(EventStep):
         return moved(batch, moves, batch.sensor)
 
 
+@built_in
 class SortByTime(EventStep):
     """Sorts events by time; those of one time keep their order."""
 

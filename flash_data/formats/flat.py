@@ -5,7 +5,6 @@ from __future__ import annotations
 import mmap
 import os
 import threading
-import weakref
 from collections import OrderedDict
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -13,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from flash_data import locks
 from flash_data.errors import DataError
 from flash_data.formats import remote
 from flash_data.formats.mapping import AddressRange, Watch
@@ -115,7 +115,7 @@ class Paged(Flat):
         super().__init__(urls, sizes)
         self._page, self._most_pages, self._options = page, budget // page, options
         self._start_afresh()
-        _paged.add(self)
+        locks.after_fork(self, Paged._start_afresh)  # its threads do not come along
 
     def _start_afresh(self) -> None:
         self._lock = threading.Lock()
@@ -186,12 +186,3 @@ class Paged(Flat):
         if len(data) != end - start or found not in (None, self.sizes[number]):
             raise self._wrong_size(number, found)
         return data
-
-
-def _after_fork() -> None:
-    for paged in _paged:  # their threads are gone
-        paged._start_afresh()
-
-
-_paged: weakref.WeakSet[Paged] = weakref.WeakSet()
-os.register_at_fork(after_in_child=_after_fork)

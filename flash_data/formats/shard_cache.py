@@ -7,7 +7,6 @@ written beside the download, under a lock and another name, and only renamed onc
 from __future__ import annotations
 
 import contextlib
-import fcntl
 import hashlib
 import logging
 import os
@@ -17,6 +16,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
 
+from flash_data import locks
 from flash_data.formats.transfer import Download
 from flash_data.formats.transports import Info
 from flash_data.formats.urls import identity
@@ -61,7 +61,7 @@ class ShardCache:
             if path.exists() or part.exists() or not self._make_room(info.size):
                 return None
             file = part.open("xb")
-            fcntl.flock(file, fcntl.LOCK_EX)
+            locks.claim_file(file.fileno())
             file.truncate(info.size)
             return file
 
@@ -92,12 +92,8 @@ class ShardCache:
     @contextlib.contextmanager
     def _locked(self) -> Iterator[None]:
         self.folder.mkdir(parents=True, exist_ok=True)
-        with (self.folder / "flash-data.lock").open("ab") as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX)
-            try:
-                yield
-            finally:
-                fcntl.flock(lock, fcntl.LOCK_UN)  # closing is not enough if a fork shares the descriptor
+        with (self.folder / "flash-data.lock").open("ab") as lock, locks.claimed_file(lock.fileno()):
+            yield
 
     def _files(self) -> Iterator[tuple[Path, os.stat_result]]:
         for name in filter(_OURS.fullmatch, os.listdir(self.folder)):
@@ -109,7 +105,7 @@ class ShardCache:
         for path, found in self._files():
             if path.suffix == ".part":
                 with contextlib.suppress(OSError), path.open("r+b") as file:
-                    fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                    locks.claim_file(file.fileno(), wait=False)
                     path.unlink()
             elif path.name.startswith(wanted.name.rpartition("-")[0]) and (path, found.st_size) != (
                 wanted,

@@ -2,27 +2,25 @@
 
 from __future__ import annotations
 
-import os
 import threading
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
 from typing import Any, Generic, TypeVar
 
+from flash_data import locks
+
 T = TypeVar("T")
 
 
 class Recent(Generic[T]):
-    """The values used last, within a budget. Threads that miss the same key make its value once.
-
-    Make these at module level: each is registered with `os.fork` for good.
-    """
+    """The values used last, within a budget. Threads that miss the same key make its value once."""
 
     def __init__(self, budget: int, weigh: Callable[[T], int]) -> None:
         self.budget = budget
         self._weigh = weigh
         self._values: OrderedDict[Hashable, tuple[T, int]] = OrderedDict()
         self._unlock()
-        os.register_at_fork(after_in_child=self._unlock)
+        locks.after_fork(self, Recent._unlock)
 
     def _unlock(self) -> None:
         self._lock = threading.Lock()
@@ -72,7 +70,7 @@ class Idle:
     def __init__(self, limit: int) -> None:
         self._limit = limit
         self._restart()
-        os.register_at_fork(after_in_child=self._restart)
+        locks.after_fork(self, Idle._restart)
 
     def _restart(self) -> None:
         self._lock = threading.Lock()

@@ -15,6 +15,7 @@ from typing import Any, Literal
 
 import torch
 
+from flash_data.built_in import is_built_in
 from flash_data.counters import collecting
 from flash_data.errors import DataError
 from flash_data.loading import options
@@ -37,7 +38,7 @@ from flash_data.loading.tasks import CollateTask, own_task, with_rng
 from flash_data.loading.work import BatchMaker, Made
 from flash_data.sources.base import Epoch, IndexedSource, ShardedSource, Source
 from flash_data.sources.convert import as_source
-from flash_data.task import Task, is_ours
+from flash_data.task import Task
 
 log = logging.getLogger("flash_data")
 
@@ -281,7 +282,7 @@ class Loader:
         traits, task = self._fed._traits(), self._task
         uses_task = not traits.batched or traits.collate
         user_code = traits.user_code or (uses_task and task._runs_user_code())
-        user_code = user_code or (augment is not None and not is_ours(augment))
+        user_code = user_code or (augment is not None and not is_built_in(augment))
         if executor == "process" and traits.threads_only:
             raise ValueError('This source cannot run in worker processes. Use executor="auto" or "thread".')
         if executor == "auto":

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from typing import Any
 
+from flash_data import buffers
 from flash_data.loading.executors import Executor
 from flash_data.loading.passes import Pass
 from flash_data.loading.peers import Peers
@@ -50,5 +51,6 @@ class Resources:
         if executor is not None:
             executor.close(at_once=error is not None)
             self.source._close()
+            buffers.release()
         if self.skips is not None:
             self.skips.report()

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from flash_data.loading.work import Augment
-from flash_data.task import Task, is_ours
+from flash_data.task import Task
 
 
 class CollateTask(Task):
@@ -26,7 +26,7 @@ class CollateTask(Task):
         return self._function(samples)
 
     def _runs_user_code(self) -> bool:
-        return not self.needs_main_process and not is_ours(self._function)
+        return not self.needs_main_process
 
     def _cache_key(self) -> Any:
         return Task()

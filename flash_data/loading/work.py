@@ -167,7 +167,12 @@ class BatchMaker:
         if self._fuses and self.augment is None:
             each.seed_batch()
             return task._fused(samples, job.seeds, self.prepared)
-        samples = self._step_by_step(samples, job.seeds, each)
+        fused = task._fused_samples(samples, job.seeds, self.prepared) if self.augment is None else None
+        if fused is None:
+            samples = self._step_by_step(samples, job.seeds, each)
+        else:
+            with timed("augment"):
+                samples = [task.finish(sample) for sample in each(fused)] if task.training else fused
         each.seed_batch()
         if self._fuses:
             return task._fused(samples, job.seeds, True)

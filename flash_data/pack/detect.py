@@ -6,8 +6,6 @@ import os
 import struct
 from typing import TYPE_CHECKING
 
-from flash_data.optional import load_attribute
-
 if TYPE_CHECKING:
     from flash_data.sources.base import Source
     from flash_data.sources.paths import Probe
@@ -21,8 +19,12 @@ def open_probe(probe: Probe) -> Source | None:
     paths = _paths(probe)
     if not paths:
         return None
-    packs = list(map(load_attribute("flash_data.pack.packed:Packed"), paths))
-    return packs[0] if len(packs) == 1 else load_attribute("flash_data.sources.mix:Mix")(packs)
+    from flash_data.pack.packed import Packed
+
+    packs = list(map(Packed, paths))
+    from flash_data.sources.mix import Mix
+
+    return packs[0] if len(packs) == 1 else Mix(packs)
 
 
 def _paths(probe: Probe) -> list[str]:

@@ -6,7 +6,6 @@ Locks end with their process, so a kill leaves nothing to clean up, and ranks ne
 from __future__ import annotations
 
 import errno
-import fcntl
 import json
 import os
 import shutil
@@ -15,6 +14,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+from flash_data import locks
 from flash_data.formats.arrow_store import PLAN
 
 _CONTROL, _PRESENCE, _SHARES = range(3)  # bytes of the lock file
@@ -40,20 +40,20 @@ class Draft:
             self.folder.mkdir(parents=True, exist_ok=True)
             with suppress(FileNotFoundError):
                 self._lock = os.open(self.folder / "lock", os.O_RDWR | os.O_CREAT, 0o666)
-                self._take(_CONTROL, fcntl.LOCK_EX)
+                self._take(_CONTROL, "exclusive")
         try:
-            alone = self._take(_PRESENCE, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            self._take(_PRESENCE, fcntl.LOCK_SH)
+            alone = self._take(_PRESENCE, "exclusive", wait=False)
+            self._take(_PRESENCE, "shared")
             yield alone
         finally:
-            self._take(_CONTROL, fcntl.LOCK_UN)
+            self._take(_CONTROL, "none")
 
     def take_control(self) -> None:
-        self._take(_CONTROL, fcntl.LOCK_EX)
+        self._take(_CONTROL, "exclusive")
 
     def claim(self, share: int) -> bool:
         """Make one rank's share of the units this process's, unless another is at work on it."""
-        return self._take(_SHARES + share, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        return self._take(_SHARES + share, "exclusive", wait=False)
 
     def is_gone(self) -> bool:
         """Whether another writer has finished the work and removed the folder."""
@@ -64,12 +64,10 @@ class Draft:
         except OSError:
             return True
 
-    def _take(self, byte: int, how: int) -> bool:
+    def _take(self, byte: int, mode: locks.Mode, *, wait: bool = True) -> bool:
         assert self._lock is not None
         try:
-            fcntl.lockf(self._lock, how, 1, byte)
-        except (BlockingIOError, PermissionError):
-            return False
+            return locks.lock_byte(self._lock, byte, mode, wait=wait)
         except OSError as error:
             if error.errno not in _NO_LOCKS:
                 raise

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from flash_data.built_in import built_in
 from flash_data.columns import Columns
 from flash_data.errors import DataError
 from flash_data.formats import arrow_store, images, patterns, remote
@@ -24,6 +25,7 @@ _LABELS_AT_ONCE = 1 << 16
 _VERIFIED_AT_ONCE = 32
 
 
+@built_in
 class Packed(IndexedSource):
     """A pack, or FFCV's .beton file. Samples are dicts by field name.
 

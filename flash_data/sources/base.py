@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import numpy as np
 
-from flash_data.optional import load_attribute
+from flash_data.built_in import is_built_in
 from flash_data.randomness import each_seeded, key_of
 from flash_data.sources.order import Order, block_order, shuffled_order
 from flash_data.sources.sizes import approximate_size
@@ -148,11 +148,15 @@ class Source:
 
     def map(self, fn: Callable[[Any], Any]) -> Source:
         """Apply a deterministic function to every sample, in the workers."""
-        return _derive("mapped:mapped", self, fn)
+        from flash_data.sources.mapped import mapped
+
+        return mapped(self, fn)
 
     def filter(self, fn: Callable[[Any], bool]) -> Source:
         """Keep the samples for which `fn` is true. The result has no `len()`."""
-        return _derive("filtered:filtered", self, fn)
+        from flash_data.sources.filtered import filtered
+
+        return filtered(self, fn)
 
     def cache(
         self, path: str | Path | None = None, *, key: str | None = None, max_bytes: int | None = None
@@ -163,14 +167,16 @@ class Source:
             key: Names the data and transforms where that cannot be worked out. Change it when they change.
             max_bytes: The size budget. Samples beyond it are loaded afresh each time.
         """
+        from flash_data.sources.cache import cached
+
         inside = self._cache_inside(path, key=key, max_bytes=max_bytes)
-        if inside is not None:
-            return inside
-        return _derive("cache:cached", self, path, key=key, max_bytes=max_bytes)
+        return cached(self, path, key=key, max_bytes=max_bytes) if inside is None else inside
 
     def split(self, *fractions: float, seed: int = 0) -> tuple[Source, ...]:
         """Disjoint, stable parts of about these fractions. Episodes and recordings stay whole."""
-        return _derive("split:split", self, fractions, seed)
+        from flash_data.sources.split import split
+
+        return split(self, fractions, seed)
 
     def _load(self, refs: Any) -> Sequence[Any]:
         """The samples for an int64 array of indices, or for a list of records.
@@ -185,7 +191,7 @@ class Source:
         return None, None
 
     def _traits(self) -> Traits:
-        return Traits(user_code=not type(self).__module__.startswith("flash_data."))
+        return Traits(user_code=not is_built_in(self))
 
     def _fingerprint(self) -> str:
         """Changes when a saved position would mean other samples, but not when the data is only moved."""
@@ -206,10 +212,12 @@ class Source:
         self, task: Task, path: str | Path | None, *, key: str | None, max_bytes: int | None
     ) -> tuple[Source, bool]:
         """The source that `DataModule(cache=...)` reads, and whether its samples are already prepared."""
+        from flash_data.sources.cache import cached
+
         inside = self._cache_inside(path, key=key, max_bytes=max_bytes)
         if inside is not None:
             return inside, False
-        return _derive("cache:cached", self, path, key=key, max_bytes=max_bytes, task=task), True
+        return cached(self, path, key=key, max_bytes=max_bytes, task=task), True
 
     def _cache_inside(
         self, path: str | Path | None, *, key: str | None, max_bytes: int | None
@@ -386,6 +394,8 @@ def chunked(records: Iterable[Any], most: int = _CHUNK_RECORDS) -> Iterator[Chun
     yield Chunk(held, sizes)
 
 
-def _derive(maker: str, *args: Any, **kwargs: Any) -> Any:
-    # Derived sources subclass the classes above, so they are looked up when called.
-    return load_attribute(f"flash_data.sources.{maker}")(*args, **kwargs)
+def take_shape(source: Source, public: type[Source], shape: type[Source]) -> None:
+    """Arguments decide whether a source is indexed or sharded; its public class keeps one signature."""
+    if type(source) not in (public, shape):
+        raise TypeError(f"{public.__name__} cannot be subclassed. Use its .map() and .filter() instead.")
+    source.__class__ = shape

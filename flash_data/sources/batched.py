@@ -22,7 +22,6 @@ from torch.utils.data import (
     WeightedRandomSampler,
 )
 
-from flash_data.optional import load_attribute
 from flash_data.sources.base import Epoch
 from flash_data.sources.stream_feed import (
     Feed,
@@ -56,7 +55,9 @@ def loader_feed(loader: Any, sharded: bool | None) -> Feed:
         is_instance(loader.dataset, "webdataset", name)
         for name in ("DataPipeline", "RandomMix", "RoundRobin")
     ):
-        feed = load_attribute("flash_data.sources.stream_webdataset:WebDatasetFeed")(loader, sharded)
+        from flash_data.sources.stream_webdataset import WebDatasetFeed
+
+        feed = WebDatasetFeed(loader, sharded)
         feed.batched = True
         return feed
     if isinstance(loader.dataset, IterableDataset):

@@ -9,7 +9,6 @@ from typing import Any
 
 from torch.utils.data import Dataset
 
-from flash_data.optional import load_attribute
 from flash_data.sources.base import Source
 from flash_data.sources.dataset import MapDataset
 from flash_data.sources.stream import Stream, arguments_of
@@ -41,7 +40,9 @@ def as_source(obj: Any) -> Source:
     if type(obj) in (list, tuple):
         return _from_list(obj)
     if is_table(obj):
-        return load_attribute("flash_data.sources.table:Table")(obj)
+        from flash_data.sources.table import Table
+
+        return Table(obj)
     if _is_dali(obj):
         raise TypeError(
             "DALI makes whole batches, and has to be told the rank and the epoch. Pass its @pipeline_def "
@@ -83,7 +84,9 @@ def _is_path(obj: Any) -> bool:
 
 
 def _open(paths: Iterable[Any]) -> Source:
-    return load_attribute("flash_data.sources.paths:open_paths")([os.fspath(path) for path in paths])
+    from flash_data.sources.paths import open_paths
+
+    return open_paths([os.fspath(path) for path in paths])
 
 
 def _from_list(items: list[Any] | tuple[Any, ...]) -> Source:
@@ -93,7 +96,9 @@ def _from_list(items: list[Any] | tuple[Any, ...]) -> Source:
         return _open(items)
     first = next(item for item in items if not _is_path(item))
     if isinstance(first, Source | Dataset) or is_table(first) or is_known_stream(first):
-        return load_attribute("flash_data.sources.mix:Mix")(items)
+        from flash_data.sources.mix import Mix
+
+        return Mix(items)
     if isinstance(first, Mapping) and "class_path" in first:
         raise TypeError(_not_one_source(first))
     if type(items) is tuple and _are_columns(items):

@@ -8,20 +8,18 @@ from typing import Any
 
 import numpy as np
 
-from flash_data.optional import load_attribute
+from flash_data.built_in import is_built_in
 from flash_data.randomness import each_seeded
 from flash_data.sources.base import IndexedSource, Source, Traits
+from flash_data.sources.registry import MAP_ADAPTERS
 from flash_data.sources.wrapper import IndexedWrapper, ShardedWrapper, Wrapper
-from flash_data.task import is_ours
-
-_IMAGE_LIBRARIES = ("albumentations", "torchvision.transforms")
 
 
 def mapped(source: Source, fn: Callable[[Any], Any]) -> Source:
     if not callable(fn):
         raise TypeError(f"map needs a function of one sample, not {fn!r}.")
-    if any(base.__module__.startswith(_IMAGE_LIBRARIES) for base in type(fn).__mro__):
-        fn = load_attribute("flash_data.vision.transforms:WhereEncoded")(fn)
+    for adapt in MAP_ADAPTERS:
+        fn = adapt(fn)
     return (MappedIndexed if isinstance(source, IndexedSource) else MappedSharded)(source, fn)
 
 
@@ -39,7 +37,7 @@ class Mapped(Wrapper):
 
     def _traits(self) -> Traits:
         traits = self._inner._traits()
-        return replace(traits, user_code=traits.user_code or not is_ours(self._fn))
+        return replace(traits, user_code=traits.user_code or not is_built_in(self._fn))
 
     def _cache_key(self) -> Any:
         return self._inner._cache_key(), self._fn

@@ -12,9 +12,8 @@ from typing import TYPE_CHECKING, Any, Literal
 import numpy as np
 from torch.utils.data import Dataset
 
-from flash_data.optional import load_attribute
 from flash_data.randomness import key_of
-from flash_data.sources.base import Epoch, IndexedSource, Source, Traits
+from flash_data.sources.base import Epoch, IndexedSource, Source, Traits, take_shape
 from flash_data.sources.cache.place import SharedMemory
 from flash_data.sources.convert import as_source
 from flash_data.sources.sampled import checked_weights
@@ -45,6 +44,9 @@ class Mix(Source):
         *,
         until: Literal["all", "first"] = "all",
     ) -> None:
+        from flash_data.sources.mix_indexed import IndexedMix
+        from flash_data.sources.mix_sharded import ShardedMix
+
         if not isinstance(sources, list | tuple) or not sources:
             raise TypeError(f"Mix needs a list of at least one source, not {sources!r:.80}.")
         if until not in ("all", "first"):
@@ -61,13 +63,8 @@ class Mix(Source):
             )
         self.classes = _shared_classes(self._sources)
         indexed = all(isinstance(source, IndexedSource) for source in self._sources)
-        shape = "mix_indexed:IndexedMix" if indexed else "mix_sharded:ShardedMix"
-        self.__class__ = load_attribute(f"flash_data.sources.{shape}")
+        take_shape(self, Mix, IndexedMix if indexed else ShardedMix)
         self._lay_out()
-
-    def __init_subclass__(cls) -> None:
-        if not cls.__module__.startswith("flash_data."):
-            raise TypeError("Mix takes its shape from its sources and cannot be subclassed. Use .map on it.")
 
     def _lay_out(self) -> None:
         raise NotImplementedError

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from flash_data.built_in import built_in
 from flash_data.columns import gathered
 from flash_data.sources.base import Epoch, IndexedSource
 from flash_data.sources.mix import Mix, epoch_of
@@ -16,6 +17,7 @@ from flash_data.sources.order import Order, block_order, shuffled_order
 _BLOCK_WINDOW = 64
 
 
+@built_in
 class IndexedMix(Mix, IndexedSource):
     def _lay_out(self) -> None:
         self._starts = np.cumsum([0] + [len(source) for source in self._sources])

@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from flash_data.built_in import built_in
 from flash_data.columns import gathered
 from flash_data.errors import DataError
 from flash_data.sources.base import Chunk, Epoch, Shard, ShardedSource, Spread, Traits
@@ -29,6 +30,7 @@ _GOLDEN = 0x9E3779B97F4A7C15
 _SIZE_UNITS = 1 << 20
 
 
+@built_in
 class ShardedMix(Mix, ShardedSource):
     """Without weights or streams, its shards are all its sources' shards.
 

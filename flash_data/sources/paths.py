@@ -9,12 +9,11 @@ from flash_data.errors import DataError
 from flash_data.formats import patterns, remote
 from flash_data.formats.transfer import Unavailable
 from flash_data.formats.urls import is_pipe
-from flash_data.optional import load_attribute
+from flash_data.sources import table, webdataset
 from flash_data.sources.base import Source
 from flash_data.sources.registry import OPENERS
 
 _HEAD_BYTES = 4096
-_BUILT_IN = ("flash_data.sources.table:open_probe", "flash_data.sources.webdataset:open_probe")
 
 
 class Probe:
@@ -68,9 +67,9 @@ def open_paths(urls: Sequence[str]) -> Source:
     """Offer the paths to each format in turn."""
     probe = Probe(patterns.as_list(urls))
     if any(map(is_pipe, probe.urls)):  # looking would run the command a second time
-        return load_attribute("flash_data.sources.webdataset:WebDataset")(probe.urls)
-    for opener in (*OPENERS, *_BUILT_IN):
-        if (source := load_attribute(opener)(probe)) is not None:
+        return webdataset.WebDataset(probe.urls)
+    for opener in (*OPENERS, table.open_probe, webdataset.open_probe):
+        if (source := opener(probe)) is not None:
             return source
     if probe.folder is None:
         name, found = probe.files[0], f"it begins with {probe.head[:16]!r}" if probe.head else "it is empty"

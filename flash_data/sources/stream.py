@@ -14,6 +14,7 @@ from typing import Any
 
 from torch.utils.data import IterableDataset
 
+from flash_data.built_in import built_in
 from flash_data.formats.remote import redact
 from flash_data.sources.base import Chunk, Epoch, Shard, ShardedSource, Source, Traits
 from flash_data.sources.sizes import approximate_size
@@ -26,6 +27,7 @@ _CHUNK_BYTES = 1 << 20
 _END = object()
 
 
+@built_in
 class Stream(ShardedSource):
     """An IterableDataset, generator function, datapipe, node, webdataset pipeline or DataLoader.
 

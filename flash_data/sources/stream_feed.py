@@ -9,20 +9,19 @@ from typing import Any, NamedTuple
 
 from torch.utils.data import IterableDataset
 
-from flash_data.optional import load_attribute
 from flash_data.sources.base import Epoch
 
 logger = logging.getLogger("flash_data")
 
-_FEEDS = [
-    ("torch.utils.data", "DataLoader", "batched:loader_feed"),
-    ("torch.utils.data", "IterDataPipe", "stream_torch:DataPipeFeed"),
-    ("torchdata.nodes", "BaseNode", "stream_torch:NodeFeed"),
-    ("torchdata.nodes", "Loader", "stream_torch:NodeFeed"),
-    ("datasets", "IterableDataset", "stream_huggingface:HuggingFaceFeed"),
-    ("webdataset", "DataPipeline", "stream_webdataset:WebDatasetFeed"),
-    ("webdataset", "RandomMix", "stream_webdataset:WebDatasetFeed"),
-    ("webdataset", "RoundRobin", "stream_webdataset:WebDatasetFeed"),
+_KINDS = [
+    ("torch.utils.data", "DataLoader", "loader"),
+    ("torch.utils.data", "IterDataPipe", "datapipe"),
+    ("torchdata.nodes", "BaseNode", "node"),
+    ("torchdata.nodes", "Loader", "node"),
+    ("datasets", "IterableDataset", "huggingface"),
+    ("webdataset", "DataPipeline", "webdataset"),
+    ("webdataset", "RandomMix", "webdataset"),
+    ("webdataset", "RoundRobin", "webdataset"),
 ]
 
 
@@ -82,14 +81,20 @@ class Feed:
 
 
 def feed_for(obj: Any, sharded: bool | None) -> Feed:
-    maker = _maker_for(obj)
-    return (
-        Feed(obj, sharded) if maker is None else load_attribute(f"flash_data.sources.{maker}")(obj, sharded)
-    )
+    from flash_data.sources import batched, stream_huggingface, stream_torch, stream_webdataset
+
+    makers: dict[str | None, Callable[[Any, bool | None], Feed]] = {
+        "loader": batched.loader_feed,
+        "datapipe": stream_torch.DataPipeFeed,
+        "node": stream_torch.NodeFeed,
+        "huggingface": stream_huggingface.HuggingFaceFeed,
+        "webdataset": stream_webdataset.WebDatasetFeed,
+    }
+    return makers.get(_kind_of(obj), Feed)(obj, sharded)
 
 
 def is_known_stream(obj: Any) -> bool:
-    return isinstance(obj, IterableDataset | Iterator) or _maker_for(obj) is not None
+    return isinstance(obj, IterableDataset | Iterator) or _kind_of(obj) is not None
 
 
 def is_instance(obj: Any, module: str, name: str) -> bool:
@@ -98,8 +103,8 @@ def is_instance(obj: Any, module: str, name: str) -> bool:
     return isinstance(kind, type) and isinstance(obj, kind)
 
 
-def _maker_for(obj: Any) -> str | None:
-    return next((maker for module, name, maker in _FEEDS if is_instance(obj, module, name)), None)
+def _kind_of(obj: Any) -> str | None:
+    return next((kind for module, name, kind in _KINDS if is_instance(obj, module, name)), None)
 
 
 def _is_stateful(obj: Any) -> bool:

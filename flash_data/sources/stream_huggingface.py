@@ -9,7 +9,6 @@ from typing import Any
 import datasets
 from datasets.distributed import split_dataset_by_node
 
-from flash_data.optional import load_attribute
 from flash_data.sources.base import Epoch
 from flash_data.sources.stream_feed import Feed, Pass, check_own_split, check_world_size, stages_of
 
@@ -74,11 +73,12 @@ class HuggingFaceFeed(Feed):
     def load(self, records: Sequence[Any]) -> Sequence[Any]:
         if not self._images:
             return records
-        image = load_attribute("flash_data.sources.table_columns:stored_image")
+        from flash_data.sources.table_columns import stored_image
+
         return [
             record
             | {
-                name: image(record[name]["bytes"], record[name]["path"])
+                name: stored_image(record[name]["bytes"], record[name]["path"])
                 for name in self._images
                 if record[name]
             }

@@ -7,8 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from flash_data.optional import load_attribute
-from flash_data.sources.base import Source
+from flash_data.sources.base import Source, take_shape
 from flash_data.sources.stream_feed import is_instance
 
 if TYPE_CHECKING:
@@ -43,6 +42,11 @@ class Table(Source):
         stream: bool | None = None,
         storage_options: dict[str, Any] | None = None,
     ) -> None:
+        from flash_data.sources.table_files import find_files
+        from flash_data.sources.table_huggingface import HuggingFaceTable
+        from flash_data.sources.table_indexed import FileTable, MemoryTable, fits
+        from flash_data.sources.table_streamed import StreamedTable
+
         if columns is not None and (isinstance(columns, str) or not columns):
             raise TypeError(f"columns must be a list of at least one name, not {columns!r}.")
         self._wanted = None if columns is None else list(dict.fromkeys(columns))
@@ -51,22 +55,17 @@ class Table(Source):
             if not paths:
                 raise ValueError("The list of files is empty.")
             urls = [os.fspath(path) for path in paths]
-            data = load_attribute("flash_data.sources.table_files:find_files")(urls, storage_options)
-            if stream is None:
-                stream = not load_attribute("flash_data.sources.table_indexed:fits")(data, self._wanted)
-            shape = "table_streamed:StreamedTable" if stream else "table_indexed:FileTable"
+            data = find_files(urls, storage_options)
+            streams = not fits(data, self._wanted) if stream is None else stream
+            shape: type[Table] = StreamedTable if streams else FileTable
         elif stream:
             raise ValueError("stream=True is for files. This table is already in memory or mapped.")
         elif is_instance(data, "datasets", "Dataset"):
-            shape = "table_huggingface:HuggingFaceTable"
+            shape = HuggingFaceTable
         else:
-            shape = "table_indexed:MemoryTable"
-        self.__class__ = load_attribute(f"flash_data.sources.{shape}")
+            shape = MemoryTable
+        take_shape(self, Table, shape)
         self._open(data)
-
-    def __init_subclass__(cls) -> None:
-        if not cls.__module__.startswith("flash_data."):
-            raise TypeError("Table takes its shape from its data and cannot be subclassed. Use .map on it.")
 
     def _open(self, data: Any) -> None:
         raise NotImplementedError

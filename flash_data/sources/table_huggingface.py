@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from flash_data.built_in import built_in
 from flash_data.columns import Columns
 from flash_data.sources.base import Traits
 from flash_data.sources.table_columns import ArrowColumns
@@ -18,6 +19,7 @@ from flash_data.sources.table_indexed import IndexedTable
 _GATHERED = {"Value", "ClassLabel", "List", "LargeList", "Sequence", "Image", "Translation"}
 
 
+@built_in
 class HuggingFaceTable(IndexedTable):
     """Reads the dataset's Arrow columns itself, unless a transform or a feature needs the library."""
 

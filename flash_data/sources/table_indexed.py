@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from flash_data.built_in import built_in
 from flash_data.columns import Columns
 from flash_data.errors import DataError
 from flash_data.formats import remote
@@ -70,6 +71,7 @@ class IndexedTable(Table, IndexedSource):
         return f"{len(self)} rows"
 
 
+@built_in
 class MemoryTable(IndexedTable):
     def _open(self, data: Any) -> None:
         if is_instance(data, "pandas", "DataFrame"):
@@ -95,6 +97,7 @@ class MemoryTable(IndexedTable):
         return self._table
 
 
+@built_in
 class FileTable(IndexedTable):
     def _open(self, data: list[TableFile]) -> None:
         self._files = data

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from flash_data.built_in import built_in
 from flash_data.columns import Columns
 from flash_data.errors import DataError
 from flash_data.formats import remote
@@ -41,6 +42,7 @@ class _Part(NamedTuple):
     rows: int | None = None
 
 
+@built_in
 class StreamedTable(Table, ShardedSource):
     def _open(self, data: list[TableFile]) -> None:
         self._files, first = data, data[0]

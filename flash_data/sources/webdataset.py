@@ -10,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
+from flash_data.built_in import built_in
 from flash_data.columns import Columns
 from flash_data.errors import DataError
 from flash_data.formats import patterns, remote
@@ -36,6 +37,7 @@ _COMPANION_NAME = re.compile(r"\.(idx|json|jsonl|parquet|txt|csv|md|ya?ml|md5|sh
 _SNIFFED_FILES = 16
 
 
+@built_in
 class WebDataset(ShardedSource):
     """Samples from tar shards, in which adjacent files with the same name before the dot form one sample.
 

@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 import torch
 
+from flash_data.counters import timed
 from flash_data.formats import images
 from flash_data.randomness import each_seeded, generators, hashed, key_of
-from flash_data.task import Task
+from flash_data.task import Operations, Place, Task, image_place
 from flash_data.vision import floats, geometry, inputs
 from flash_data.vision.transforms import Adapted, library_of
 
@@ -19,11 +20,25 @@ _TRANSFORMS = key_of("transforms")
 _MOST_JITTER = (1.0, 1.0, 1.0, 0.5)
 
 
+class PixelWork(Protocol):
+    place: Place
+
+    def __call__(
+        self,
+        pixels: Sequence[Any],
+        plans: np.ndarray,
+        colors: np.ndarray | None,
+        canvas: tuple[int, int] | None,
+        /,
+    ) -> Any: ...
+
+
 class ImageTask(Task):
-    """Subclasses say how images are cut (`_plan`) and what travels with them (`_prepared_fields`)."""
+    """Subclasses say how images are cut (`_placed_together`) and what goes with them (`_prepared_fields`)."""
 
     _has_boxes = False
     _fill = 0
+    _renderer: PixelWork | None = None  # does the pixel work after `prepare`, in place of our own code
 
     def __init__(
         self,
@@ -54,11 +69,56 @@ class ImageTask(Task):
         pixels = inputs.as_pixels(inputs.find_image(fields))
         size = images.sizes([pixels])
         width, height = images.shrunk(size[0], self.max_side)
-        image = ImageTask._render(self, [pixels], images.whole(size, (width, height)), None, None)[0]
-        prepared = {"image": image, **self._prepared_fields(fields, size[0], np.array([width, height]))}
+        image = self._render_here([pixels], images.whole(size, (width, height)), None, None)[0]
+        return self._prepared(image, fields, size[0], np.array([width, height]))
+
+    def _prepared(
+        self, image: Any, fields: Mapping[str, Any], size: np.ndarray, shrunk: np.ndarray
+    ) -> dict[str, Any]:
+        prepared = {"image": image, **self._prepared_fields(fields, size, shrunk)}
         if inputs.KEY in fields:
             prepared[inputs.KEY] = fields[inputs.KEY]
         return prepared
+
+    def _decodes_by_the_batch(self) -> bool:
+        """Whether no replaced step asks for the whole image."""
+        return {"prepare", "augment" if self.training else "finish"}.isdisjoint(self._replaced_steps())
+
+    def _fused_samples(self, samples: Sequence[Any], seeds: np.ndarray, prepared: bool) -> list[Any] | None:
+        if not self._decodes_by_the_batch():
+            return None
+        with timed("decode"):
+            fields, pixels, prepared = self._gather(samples, seeds, prepared)
+            sizes = images.sizes(pixels)
+            if not prepared:
+                fields = [self._prepared(None, f, size, size) for f, size in zip(fields, sizes, strict=True)]
+            return self._placed_together(fields, pixels, sizes, seeds if self.training else None)
+
+    def _placed(self, sample: Any, seeds: np.ndarray | None) -> dict[str, Any]:
+        fields = inputs.as_fields(sample)
+        pixels = [inputs.as_pixels(inputs.find_image(fields))]
+        return self._placed_together([fields], pixels, images.sizes(pixels), seeds)[0]
+
+    def _placed_together(
+        self,
+        fields: Sequence[Mapping[str, Any]],
+        pixels: list[Any],
+        sizes: np.ndarray,
+        seeds: np.ndarray | None,
+    ) -> list[dict[str, Any]]:
+        """The samples, cut and brought to `size`. Without seeds, as in evaluation."""
+        raise NotImplementedError
+
+    def _operations(self) -> Operations:
+        place = image_place() if self._renderer is None else self._renderer.place
+        decodes_first = self.transforms is not None or self.max_side is not None
+        wanted = {"crop": self.crop, "resize": self.size, "flip": self.flip, "color": self.color}
+        augment = [(name, place) for name, setting in wanted.items() if setting]
+        return {
+            "prepare": [("decode", image_place() if decodes_first else place)],
+            "augment": augment if self.transforms is None else [("transforms", "python"), *augment],
+            "collate": [("collate", "native")],
+        }
 
     def _prepared_fields(
         self, fields: Mapping[str, Any], size: np.ndarray, shrunk: np.ndarray
@@ -97,6 +157,15 @@ class ImageTask(Task):
         canvas: tuple[int, int] | None,
     ) -> Any:
         """All the pixel work: a tensor [B, 3, *canvas], or without a canvas a list of tensors."""
+        return (self._renderer or self._render_here)(pixels, plans, colors, canvas)
+
+    def _render_here(
+        self,
+        pixels: Sequence[Any],
+        plans: np.ndarray,
+        colors: np.ndarray | None,
+        canvas: tuple[int, int] | None,
+    ) -> Any:
         if any(type(image) is np.ndarray and image.dtype != np.uint8 for image in pixels):
             return floats.render(pixels, plans, colors, canvas, self._fill)
         if canvas is None:

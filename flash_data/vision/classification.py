@@ -106,11 +106,15 @@ class Classification(ImageTask):
             plans[:, : images.X] = geometry.resized_crops(sizes, seeds, self.scale, self.ratio)
         return plans, self._flips_and_colors(plans, seeds)
 
-    def _placed(self, sample: Any, seeds: np.ndarray | None) -> dict[str, Any]:
-        fields = inputs.as_fields(sample)
-        pixels = [inputs.as_pixels(inputs.find_image(fields))]
-        plans, colors = self._plan(images.sizes(pixels), seeds)
-        return {**fields, "image": self._render(pixels, plans, colors, None)[0]}
+    def _placed_together(
+        self,
+        fields: Sequence[Mapping[str, Any]],
+        pixels: list[Any],
+        sizes: np.ndarray,
+        seeds: np.ndarray | None,
+    ) -> list[dict[str, Any]]:
+        pictures = self._render(pixels, *self._plan(sizes, seeds), None)
+        return [{**sample, "image": picture} for sample, picture in zip(fields, pictures, strict=True)]
 
     def _prepared_fields(
         self, fields: Mapping[str, Any], size: np.ndarray, shrunk: np.ndarray

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from flash_data.built_in import built_in
 from flash_data.errors import DataError
 from flash_data.formats import images as codec
 from flash_data.formats import remote
@@ -23,6 +24,7 @@ _MOST_CLASS_SLOTS = 1 << 20
 _UNUSED_ID = "N/A"
 
 
+@built_in
 class Coco(FileSource):
     """Every image that a COCO file lists, also those without boxes, in the file's order.
 

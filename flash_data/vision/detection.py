@@ -192,18 +192,24 @@ class Detection(ImageTask):
             return self.size
         return int(shapes[:, 0].max()), int(shapes[:, 1].max())
 
-    def _placed(self, sample: Any, seeds: np.ndarray | None) -> dict[str, Any]:
-        fields = inputs.as_fields(sample)
-        pixels = [inputs.as_pixels(inputs.find_image(fields))]
-        found = inputs.find_annotations(fields, self._needs_targets)
-        plans, colors, targets = self._plan(images.sizes(pixels), seeds, [found])
-        _through_earlier_steps(targets, [fields])
-        return {
-            **fields,
-            "image": self._render(pixels, plans, colors, self.size)[0],
-            **{name: torch.from_numpy(getattr(targets, name)) for name in _PER_BOX},
-            **{name: torch.from_numpy(getattr(targets, name)[0]) for name in _PER_IMAGE},
-        }
+    def _placed_together(
+        self,
+        fields: Sequence[Mapping[str, Any]],
+        pixels: list[Any],
+        sizes: np.ndarray,
+        seeds: np.ndarray | None,
+    ) -> list[dict[str, Any]]:
+        found = [inputs.find_annotations(sample, self._needs_targets) for sample in fields]
+        plans, colors, targets = self._plan(sizes, seeds, found)
+        _through_earlier_steps(targets, fields)
+        columns = {name: np.split(getattr(targets, name), targets.counts.cumsum()[:-1]) for name in _PER_BOX}
+        columns |= {name: getattr(targets, name) for name in _PER_IMAGE}
+        return [
+            {**sample, "image": picture, **{name: torch.from_numpy(v[row]) for name, v in columns.items()}}
+            for row, (sample, picture) in enumerate(
+                zip(fields, self._render(pixels, plans, colors, self.size), strict=True)
+            )
+        ]
 
     def _prepared_fields(
         self, fields: Mapping[str, Any], size: np.ndarray, shrunk: np.ndarray

@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from flash_data.built_in import built_in
 from flash_data.errors import DataError
 from flash_data.formats import patterns, remote
 from flash_data.formats.images import IMAGE_EXTENSIONS
@@ -24,6 +25,7 @@ _UNREADABLE = (".heic", ".heif", ".jxl", ".dng")
 logger = logging.getLogger("flash_data")
 
 
+@built_in
 class ImageFolder(FileSource):
     """Images at any depth below a folder for each class, labelled in the sorted order of those folders.
 
@@ -128,6 +130,7 @@ class ImageFolder(FileSource):
         return super()._cache_key(), self.classes
 
 
+@built_in
 class ImageFiles(FileSource):
     """Images that were named one by one or by a pattern. They have no labels."""
 

@@ -7,6 +7,7 @@ from typing import Any, Literal, get_args
 
 import numpy as np
 
+from flash_data.built_in import built_in
 from flash_data.errors import DataError
 from flash_data.formats import images
 from flash_data.vision import inputs
@@ -16,6 +17,7 @@ BoxFormat = Literal["xyxy", "xywh", "cxcywh", "yxyx"]
 _MOST_NORMALIZED = 4
 
 
+@built_in
 class ReadBoxes:
     """A transform that gives a sample `boxes` in xyxy pixels and `labels`, and drops zero-area padding rows.
 

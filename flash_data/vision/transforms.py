@@ -44,8 +44,6 @@ class Adapted:
         if not callable(transform):
             raise TypeError(f"transforms must be callable, not {transform!r}. Put a list into a Compose.")
         self.transform, self.has_boxes, self.library = transform, has_boxes, library_of(transform)
-        # What runs is the user's code, for which `executor="auto"` picks processes.
-        self.__module__ = type(transform).__module__
         if has_boxes and self.library == "v1":
             raise TypeError(
                 "torchvision's first transforms cannot move boxes. Use torchvision.transforms.v2."
@@ -57,6 +55,9 @@ class Adapted:
                     f"{type(moving[0]).__name__} would move the image but not its boxes. Put it in "
                     'A.Compose([...], bbox_params=A.BboxParams("pascal_voc")).'
                 )
+
+    def __getstate__(self) -> dict[str, Any]:
+        return _keyed_state(self)
 
     def _box_params(self) -> Any:
         processor = getattr(self.transform, "processors", {}).get("bboxes")
@@ -142,7 +143,6 @@ class WhereEncoded:
 
     def __init__(self, transform: Any) -> None:
         self.transform = transform
-        self.__module__ = type(transform).__module__
 
     def __call__(self, sample: Any) -> Any:
         if isinstance(sample, Mapping):
@@ -161,8 +161,16 @@ class WhereEncoded:
             return (image, changed) if "boxes" in changed else (image, *sample[1:])
         return self.transform(sample)
 
+    def __getstate__(self) -> dict[str, Any]:
+        return _keyed_state(self)
+
     def _adapted(self, sample: Any) -> dict[str, Any]:
         return Adapted(self.transform, inputs.lookup(inputs.as_fields(sample), "boxes") is not None)(sample)
+
+
+def _keyed_state(adapter: Adapted | WhereEncoded) -> dict[str, Any]:
+    """The keys of stored caches cover this entry too."""
+    return {**vars(adapter), "__module__": type(adapter.transform).__module__}
 
 
 def _inside(found: inputs.Annotations, size: np.ndarray) -> inputs.Annotations:

@@ -8,8 +8,8 @@ import pytest
 import torch
 
 import flash_data as fd
-from flash_data import counters
-from flash_data.episodes import LeRobot, Policy, buffers
+from flash_data import buffers, counters
+from flash_data.episodes import LeRobot, Policy
 from flash_data.formats.video import Video
 from tests.episodes.support import (
     CAMERA,
@@ -144,7 +144,7 @@ def test_memory_is_used_again_only_once_nothing_refers_to_it(clean, monkeypatch)
     source = LeRobot(clean.root)
     held = torch.from_numpy(source.get_batch([0, 1]).columns[CAMERA][1:])[0]
     address = source.get_batch([2, 3]).columns[CAMERA].ctypes.data
-    assert [block.ctypes.data for block in buffers._free] == [address]
+    assert [block.ctypes.data for block in buffers._free.values()] == [address]
     assert source.get_batch([4, 5]).columns[CAMERA].ctypes.data == address
     np.testing.assert_array_equal(held, clean.episodes[0][CAMERA][1])
 

@@ -5,10 +5,10 @@ import numpy as np
 import pytest
 
 import flash_data as fd
+from flash_data import buffers
 from flash_data.formats.events.annotations import parse_intervals
 from flash_data.formats.events.layout import join
 from flash_data.formats.events.recording import Recording
-from flash_data.formats.events.scratch import scratch
 from tests.events import files
 from tests.events.files import WRITERS, events_of, random_events, same, write
 
@@ -207,13 +207,13 @@ def test_unclear_label_intervals_are_refused(text):
 
 
 def test_memory_is_used_again_only_when_no_view_is_left():
-    first = scratch(100_000, files.EVENT)
+    first = buffers.empty(100_000, files.EVENT)
     address, view = first.ctypes.data, first[5:10].view(np.uint8)[3:]
     del first
-    second = scratch(100_000, files.EVENT)
+    second = buffers.empty(100_000, files.EVENT)
     assert second.ctypes.data != address
     del view
-    assert scratch(100_000, files.EVENT).ctypes.data == address
+    assert buffers.empty(100_000, files.EVENT).ctypes.data == address
 
 
 @pytest.mark.timeout(60, method="thread")  # a library that spins never sees a signal

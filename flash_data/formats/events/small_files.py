@@ -7,10 +7,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from flash_data import buffers
 from flash_data.formats.events.compiled import kernel, numba
 from flash_data.formats.events.decoders import STATE_LENGTH, decode_bins
 from flash_data.formats.events.layout import EVENT
-from flash_data.formats.events.scratch import scratch
 
 _types = numba.types
 _open = _types.ExternalFunction("open", _types.intc(_types.uintp, _types.intc))
@@ -27,12 +27,12 @@ def read_bin_files(paths: Sequence[str], usual_bytes: int) -> tuple[np.ndarray, 
     if os.name != "posix":
         return None
     names = np.frombuffer(os.fsencode("\0".join(paths) + "\0"), np.uint8)
-    data = scratch(usual_bytes * (2 * len(paths) + 4), np.uint8)
+    data = buffers.empty(usual_bytes * (2 * len(paths) + 4), np.uint8)
     offsets = np.zeros(len(paths) + 1, np.int64)
     if not _read_files(names, data, offsets):
         return None
     data.flags.writeable = False  # as the ordinary reader's is, so that one compiled decoder serves both
-    events = scratch(offsets[-1] // 5, EVENT)
+    events = buffers.empty(offsets[-1] // 5, EVENT)
     decode_bins(data, offsets, np.zeros(STATE_LENGTH, np.int64), events)
     return events[: offsets[-1]], offsets
 

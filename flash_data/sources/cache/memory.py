@@ -17,13 +17,12 @@ import time
 import weakref
 from contextlib import suppress
 
-from flash_data import host
+from flash_data import host, locks
 from flash_data.sources.cache.segment import MemorySegment
 from flash_data.sources.cache.store import Store, shared
 
 _WAIT_SECONDS = 10.0
 _ATTEMPTS = 20
-_listeners: weakref.WeakSet[socket.socket] = weakref.WeakSet()
 
 
 def open_memory(name: str) -> Store:
@@ -58,7 +57,7 @@ def _host(address: str) -> Store:
     except OSError:
         listener.close()
         raise
-    _listeners.add(listener)
+    locks.after_fork(listener, socket.socket.close)  # no thread serves it there
     files = _new_files()
     store = _store(files)
     weakref.finalize(store, _stop, listener).atexit = False
@@ -111,11 +110,3 @@ def _new_files() -> list[int]:
 
 def _store(files: list[int]) -> Store:
     return Store("memory", MemorySegment(*files), lambda size: size <= host.available_memory())
-
-
-def _after_fork() -> None:
-    for listener in list(_listeners):  # no thread serves them here
-        listener.close()
-
-
-os.register_at_fork(after_in_child=_after_fork)

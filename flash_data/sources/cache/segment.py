@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import errno
-import fcntl
 import os
-import time
 import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -14,13 +12,14 @@ from typing import Any
 
 import numpy as np
 
+from flash_data import locks
 from flash_data.formats.arrow_stream import SCHEMA, batch_head
 from flash_data.formats.mapping import map_file
 from flash_data.sources.cache.encoding import Entry
 from flash_data.sources.cache.index import CHECK, OFFSET, ROW_BYTES, SIZE, row_checks
 
 ENTRIES, INDEX, LOCK = range(3)
-_LOCK_SECONDS = 10.0
+_LOCK_SECONDS = 10.0  # a stopped job must not stop this one
 _MOST_PARTS = 1024  # IOV_MAX
 
 
@@ -91,20 +90,8 @@ class Segment:
     @contextmanager
     def locked(self) -> Iterator[None]:
         """Keeps out this host's other processes. POSIX locks do not keep out other threads."""
-        with self.opened(LOCK, write=True) as file:
-            deadline = time.monotonic() + _LOCK_SECONDS  # a stopped job must not stop this one
-            while True:
-                try:
-                    fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                    break
-                except (BlockingIOError, PermissionError):
-                    if time.monotonic() > deadline:
-                        raise OSError(errno.EBUSY, "another process keeps it locked") from None
-                    time.sleep(0.001)
-            try:
-                yield
-            finally:
-                fcntl.lockf(file, fcntl.LOCK_UN)
+        with self.opened(LOCK, write=True) as file, locks.locked_file(file, _LOCK_SECONDS):
+            yield
 
 
 class MemorySegment(Segment):

@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import copy
-import os
 import random
-import threading
 import time
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -16,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import torch
 
+from flash_data import locks
 from flash_data.columns import gathered
 from flash_data.counters import count
 from flash_data.randomness import seeding_with
@@ -25,7 +24,6 @@ from flash_data.sources.cache.encoding import Entry, encode
 from flash_data.sources.cache.place import Section, describe
 from flash_data.sources.cache.store import Found
 from flash_data.sources.wrapper import IndexedWrapper, Wrapper
-from flash_data.task import is_ours
 
 if TYPE_CHECKING:
     from flash_data.task import Task
@@ -33,6 +31,7 @@ if TYPE_CHECKING:
 PROBED_SAMPLES = 8
 _MORE_PROBES = 24
 _LOOKED_FOR = 1024
+_stray_misses = locks.Lock()
 
 
 class Cached(Wrapper):
@@ -51,15 +50,11 @@ class Cached(Wrapper):
     def _traits(self) -> Traits:
         self._place.meet_ranks()
         traits = self._inner._traits()
-        user_code = traits.user_code or (self._task is not None and self._prepares_with_user_code(self._task))
+        user_code = traits.user_code or (self._task is not None and self._task._runs_user_code())
         if user_code and self._is_warm():
             self._left_the_workers[:] = [True]
             user_code = False
         return replace(traits, user_code=user_code)
-
-    @staticmethod
-    def _prepares_with_user_code(task: Task) -> bool:
-        return not is_ours(task.prepare) or task._runs_user_code()
 
     def _cache_key(self) -> Any:
         return self._inner._cache_key(), self._key, self._task
@@ -179,12 +174,3 @@ def _global_states() -> tuple[Any, ...]:
     numpy_state: Any = np.random.get_state(legacy=False)["state"]
     words = [np.asarray(value).tobytes() for value in numpy_state.values()]
     return random.getstate(), words, torch.default_generator.get_state().numpy().tobytes()
-
-
-def _after_fork() -> None:
-    global _stray_misses
-    _stray_misses = threading.RLock()
-
-
-_stray_misses = threading.RLock()
-os.register_at_fork(after_in_child=_after_fork)

@@ -8,8 +8,6 @@ a writer or to the files, a reader gets either the right bytes or a miss.
 from __future__ import annotations
 
 import logging
-import os
-import threading
 import time
 import weakref
 import zlib
@@ -18,6 +16,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from flash_data import locks
 from flash_data.sources.cache.encoding import Entry
 from flash_data.sources.cache.index import (
     CHECK,
@@ -39,8 +38,8 @@ _OFFSET_BITS = np.uint64(48)  # in memory, the bits above hold the segment's num
 _OTHERS_SECONDS = 1.0
 _MOST_UNASKED_BYTES = 64 << 20
 _stores: weakref.WeakValueDictionary[Any, Store] = weakref.WeakValueDictionary()
-_opening = threading.RLock()
-_reading = threading.RLock()  # guards every Index, so that a fork never copies one half-changed
+_opening = locks.Lock()
+_reading = locks.Lock(during_forks=True)  # guards every Index
 
 
 class Found(NamedTuple):
@@ -73,7 +72,7 @@ class Store:
         self._segments, self._has_room, self._others = [own], has_room, others
         self._durable = others is not None
         self._others_due, self._allowed = 0.0, 0
-        self._writing = threading.Lock()
+        self._writing = locks.Lock()
         self._index = Index()
         self._said: set[str] = set()
 
@@ -190,15 +189,3 @@ def shared(key: Any, open_store: Callable[[], Store]) -> Store:
         if store is None:
             store = _stores[key] = open_store()
         return store
-
-
-def _after_fork() -> None:
-    global _opening, _reading
-    _opening, _reading = threading.RLock(), threading.RLock()
-    for store in _stores.values():
-        store._writing = threading.Lock()
-
-
-os.register_at_fork(
-    before=lambda: _reading.acquire(), after_in_parent=lambda: _reading.release(), after_in_child=_after_fork
-)

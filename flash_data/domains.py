@@ -1,0 +1,34 @@
+"""Introduces the domains to the core, which lies below them. Each is imported when it is first needed."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from flash_data.sources import registry
+
+if TYPE_CHECKING:
+    from flash_data.sources.base import Source
+    from flash_data.sources.paths import Probe
+
+
+def register_domains() -> None:
+    registry.OPENERS.append(_open)
+    registry.MAP_ADAPTERS.append(_adapt)
+
+
+def _open(probe: Probe) -> Source | None:
+    from flash_data.episodes import detect as episodes
+    from flash_data.events import detect as events
+    from flash_data.pack import detect as pack
+    from flash_data.vision import detect as vision
+
+    # The most specific format first: a LeRobot folder also holds Parquet files and images.
+    found = (domain.open_probe(probe) for domain in (pack, episodes, events, vision))
+    return next((source for source in found if source is not None), None)
+
+
+def _adapt(function: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    from flash_data.vision.transforms import WhereEncoded, library_of
+
+    return WhereEncoded(function) if library_of(function) else function
