@@ -3,7 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 OLDEST_LIGHTNING := 2.5.0.post0
-NATIVE := $(wildcard flash_data/formats/native/*/*.[ch])
+NATIVE := $(wildcard flash_data/codecs/native/*/*.[ch])
 STRESS := $(filter-out tests/stress/_%,$(wildcard tests/stress/*.py))
 
 # Packages are installed without bytecode, to save minutes. Python must then keep what it compiles.

@@ -4,12 +4,12 @@ from pathlib import Path
 
 from setuptools import Extension, setup
 
-NATIVE = Path("flash_data/formats/native")
+NATIVE = Path("flash_data/codecs/native")
 
 setup(
     ext_modules=[
         Extension(
-            f"flash_data.formats._{folder.name}",
+            f"flash_data.codecs._{folder.name}",
             sources=sorted(map(str, folder.glob("*.c"))),
             depends=sorted(map(str, folder.glob("*.h"))),
             extra_compile_args=["-O3"],

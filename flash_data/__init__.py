@@ -1,33 +1,40 @@
 """A fast, exact PyTorch Lightning DataModule. Each name is imported when it is first used."""
 
+import sys as _sys
 from typing import TYPE_CHECKING
 
 from flash_data.domains import register_domains as _register_domains
-from flash_data.optional import lazy_exports as _lazy_exports
+from flash_data.support.optional import lazy_exports as _lazy_exports
+from flash_data.support.released import ReleasedNames as _ReleasedNames
 
 __version__ = "0.1.0"
 
 _HOMES = {
+    "Cursor": "sources.protocol",
     "DataError": "errors",
     "DataModule": "lightning.datamodule",
     "DataMonitor": "lightning.monitor",
-    "EncodedImage": "image",
+    "EncodedImage": "core.image",
     "IndexedSource": "sources.base",
     "Loader": "loading.loader",
-    "Mix": "sources.mix",
-    "Sampled": "sources.sampled",
+    "Mix": "sources.derived.mix",
+    "Probe": "sources.paths",
+    "Sampled": "sources.derived.sampled",
+    "Shard": "sources.protocol",
     "ShardedSource": "sources.base",
     "Source": "sources.base",
-    "Stream": "sources.stream",
-    "Table": "sources.table",
-    "Task": "task",
-    "WebDataset": "sources.webdataset",
+    "Stream": "sources.streams.stream",
+    "Table": "sources.tables.table",
+    "Task": "core.task",
+    "WebDataset": "sources.shards.webdataset",
     "as_source": "sources.convert",
+    "register_format": "sources.registry",
     **{module: module for module in ("dali", "episodes", "events", "pack", "testing", "vision")},
 }
 __all__ = sorted(_HOMES)
 __getattr__, __dir__ = _lazy_exports(__name__, _HOMES)
 _register_domains()
+_sys.meta_path.insert(0, _ReleasedNames())
 
 if TYPE_CHECKING:
     from flash_data import dali as dali
@@ -36,8 +43,9 @@ if TYPE_CHECKING:
     from flash_data import pack as pack
     from flash_data import testing as testing
     from flash_data import vision as vision
+    from flash_data.core.image import EncodedImage as EncodedImage
+    from flash_data.core.task import Task as Task
     from flash_data.errors import DataError as DataError
-    from flash_data.image import EncodedImage as EncodedImage
     from flash_data.lightning.datamodule import DataModule as DataModule
     from flash_data.lightning.monitor import DataMonitor as DataMonitor
     from flash_data.loading.loader import Loader as Loader
@@ -45,9 +53,12 @@ if TYPE_CHECKING:
     from flash_data.sources.base import ShardedSource as ShardedSource
     from flash_data.sources.base import Source as Source
     from flash_data.sources.convert import as_source as as_source
-    from flash_data.sources.mix import Mix as Mix
-    from flash_data.sources.sampled import Sampled as Sampled
-    from flash_data.sources.stream import Stream as Stream
-    from flash_data.sources.table import Table as Table
-    from flash_data.sources.webdataset import WebDataset as WebDataset
-    from flash_data.task import Task as Task
+    from flash_data.sources.derived.mix import Mix as Mix
+    from flash_data.sources.derived.sampled import Sampled as Sampled
+    from flash_data.sources.paths import Probe as Probe
+    from flash_data.sources.protocol import Cursor as Cursor
+    from flash_data.sources.protocol import Shard as Shard
+    from flash_data.sources.registry import register_format as register_format
+    from flash_data.sources.shards.webdataset import WebDataset as WebDataset
+    from flash_data.sources.streams.stream import Stream as Stream
+    from flash_data.sources.tables.table import Table as Table

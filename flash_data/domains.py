@@ -18,10 +18,10 @@ def register_domains() -> None:
 
 
 def _open(probe: Probe) -> Source | None:
-    from flash_data.episodes import detect as episodes
-    from flash_data.events import detect as events
-    from flash_data.pack import detect as pack
-    from flash_data.vision import detect as vision
+    from flash_data.episodes import opener as episodes
+    from flash_data.events import opener as events
+    from flash_data.pack import opener as pack
+    from flash_data.vision import opener as vision
 
     # The most specific format first: a LeRobot folder also holds Parquet files and images.
     found = (domain.open_probe(probe) for domain in (pack, episodes, events, vision))

@@ -11,12 +11,13 @@ from typing import Any
 
 import torch
 
+from flash_data.core.task import Task
 from flash_data.loading.loader import Loader
-from flash_data.loading.transport import dumps
-from flash_data.sources.base import Epoch, IndexedSource, ShardedSource, Source
+from flash_data.loading.run.transport import dumps
+from flash_data.sources.base import IndexedSource, ShardedSource, Source
 from flash_data.sources.convert import as_source
-from flash_data.sources.stream_state import digest
-from flash_data.task import Task
+from flash_data.sources.protocol import Epoch
+from flash_data.sources.streams.state import digest
 
 __all__ = ["check_source"]
 

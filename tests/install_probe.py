@@ -47,7 +47,7 @@ def train(source="shards/*.tar"):
 def extensions():
     """Prints the C extensions that training has loaded."""
     train()
-    print(json.dumps(sorted(name for name in sys.modules if name.startswith("flash_data.formats._"))))
+    print(json.dumps(sorted(name for name in sys.modules if name.startswith("flash_data.codecs._"))))
 
 
 def base():

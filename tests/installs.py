@@ -26,8 +26,8 @@ PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
 EXTRAS = [name for name in PROJECT["optional-dependencies"] if name != "dev"]
 CASES = ["wheel", "git", "no-compiler", "readme", "missing-extras", *EXTRAS]
 GIT_URL = f"git+{ROOT.as_uri()}".replace("://", "://localhost")  # older pips want a host before extras
-NATIVE = ROOT / "flash_data" / "formats" / "native"
-EXTENSIONS = sorted({f"flash_data.formats._{file.parent.name}" for file in NATIVE.glob("*/*.c")})
+NATIVE = ROOT / "flash_data" / "codecs" / "native"
+EXTENSIONS = sorted({f"flash_data.codecs._{file.parent.name}" for file in NATIVE.glob("*/*.c")})
 SAMPLES, EVENTS = 24, 500  # as the probe expects
 
 

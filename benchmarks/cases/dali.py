@@ -62,7 +62,7 @@ def _copying(how: str, folder: Path, cores: int) -> Epochs:
     """Pinned batches that are ready in memory, so that only the copy and the step take time."""
     import torch
 
-    from flash_data.loading.device import to_device
+    from flash_data.loading.run.device import to_device
 
     device = torch.device("cuda", 0)
     batches = torch.zeros((_PINNED_BATCHES, 4 * BATCH, 3, SIZE, SIZE), dtype=torch.uint8).pin_memory()

@@ -49,7 +49,7 @@ def _small(folder: Path, cores: int) -> Epochs:
 
 
 def _small_without_c(folder: Path, cores: int) -> Epochs:
-    from flash_data.formats.tar import samples
+    from flash_data.codecs.tar import samples
 
     samples.native_scan = None
     return _small(folder, cores)

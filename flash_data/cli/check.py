@@ -22,11 +22,11 @@ from flash_data.cli.opening import (
     plain_view,
 )
 from flash_data.cli.report import Report, counted, fault, printable, progress
-from flash_data.collate import decode_images
+from flash_data.core.collate import decode_images
 from flash_data.errors import DataError
-from flash_data.loading.executors import default_workers
-from flash_data.randomness import key_of
+from flash_data.loading.run.executors import default_workers
 from flash_data.sources.base import IndexedSource
+from flash_data.support.randomness import key_of
 
 _PIECE = 32
 

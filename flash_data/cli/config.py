@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 import yaml
 
 from flash_data.cli.arguments import STAGES
-from flash_data.formats.text import decode_text
+from flash_data.codecs.text import decode_text
 
 if TYPE_CHECKING:
     from flash_data.lightning.datamodule import DataModule
@@ -147,7 +147,7 @@ def _build(origin: str, name: str, section: dict[str, Any]) -> Any:
     from pytorch_lightning import LightningDataModule
     from torch.nn import Module
 
-    from flash_data.task import Task
+    from flash_data.core.task import Task
 
     parser = jsonargparse.ArgumentParser(exit_on_error=False)
     parser.add_subclass_arguments({"data": LightningDataModule, "model": Module, "task": Task}[name], name)

@@ -18,11 +18,12 @@ from flash_data.cli.config import Config, load_config
 from flash_data.cli.fields import leaves
 from flash_data.cli.opening import assume_task, kind_of, plain_view, quick_samples
 from flash_data.cli.report import Report, counted, progress, table
+from flash_data.codecs import images
+from flash_data.core.image import EncodedImage
 from flash_data.errors import DataError
-from flash_data.formats import images, remote
-from flash_data.image import EncodedImage
-from flash_data.loading.executors import default_workers
+from flash_data.io import remote
 from flash_data.loading.loader import Loader
+from flash_data.loading.run.executors import default_workers
 from flash_data.sources.base import ShardedSource
 from flash_data.vision.base import ImageTask
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from flash_data.image import EncodedImage
+from flash_data.core.image import EncodedImage
 from flash_data.sources.sizes import approximate_size
 
 _DEEPEST = 3
@@ -17,7 +17,7 @@ _WIDEST = 32  # a mapping with more keys is data, not structure
 
 
 @dataclass
-class Field:
+class FieldSummary:
     """One field, over all the samples that have it."""
 
     types: set[str] = field(default_factory=set)
@@ -112,8 +112,8 @@ def _is_image(found: dict[str, Any]) -> bool:
 
 
 def describe(samples: Sequence[Any]) -> dict[str, dict[str, Any]]:
-    fields: dict[str, Field] = {}
+    fields: dict[str, FieldSummary] = {}
     for sample in samples:
         for name, value in leaves(sample):
-            fields.setdefault(name, Field()).add(value)
+            fields.setdefault(name, FieldSummary()).add(value)
     return {name: found.summary() for name, found in fields.items()}

@@ -7,9 +7,9 @@ from typing import Any
 
 from flash_data.cli.opening import Opened, innermost, kind_of, open_sources
 from flash_data.cli.report import Report, counted, printable, progress
-from flash_data.formats.remote import redact
+from flash_data.io.remote import redact
 from flash_data.sources.base import IndexedSource
-from flash_data.sources.webdataset import WebDataset
+from flash_data.sources.shards.webdataset import WebDataset
 
 
 def run(args: argparse.Namespace) -> Report:

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+import argparse
 import contextlib
-import importlib
 import json
 import os
 import sys
@@ -25,7 +25,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         return _CANNOT_RUN
     try:
         with contextlib.redirect_stdout(sys.stderr):  # what users' code prints must not spoil the report
-            report: Report = importlib.import_module(f"flash_data.cli.{args.command}").run(args)
+            report: Report = _run(args)
     except KeyboardInterrupt:
         print("flash-data: interrupted", file=sys.stderr)
         return _INTERRUPTED
@@ -39,6 +39,13 @@ def main(argv: Sequence[str] | None = None) -> int:
         return _CANNOT_RUN
     _write(json.dumps(report.data, indent=2, default=str) if args.json else "\n".join(report.lines))
     return report.status
+
+
+def _run(args: argparse.Namespace) -> Report:
+    from flash_data.cli import cache, check, doctor, index, inspect, pack, preview  # not needed for --help
+
+    modules = {"cache": cache, "check": check, "doctor": doctor, "index": index, "inspect": inspect}
+    return (modules | {"pack": pack, "preview": preview})[args.command].run(args)
 
 
 def _describe(error: Exception) -> str:

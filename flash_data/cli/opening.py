@@ -11,14 +11,15 @@ import numpy as np
 
 import flash_data
 from flash_data import dali, episodes, events, pack, vision
-from flash_data.built_in import is_built_in
 from flash_data.cli.config import Config, is_config, load_config
 from flash_data.cli.fields import describe, fitting_task
 from flash_data.errors import DataError
-from flash_data.sources.base import Chunk, Epoch, IndexedSource, Source
+from flash_data.sources.base import IndexedSource, Source
 from flash_data.sources.convert import as_source
+from flash_data.sources.derived.wrapper import Wrapper
+from flash_data.sources.protocol import Chunk, Epoch
 from flash_data.sources.sizes import approximate_size
-from flash_data.sources.wrapper import Wrapper
+from flash_data.support.built_in import is_built_in
 
 _SAMPLED_SHARDS = 8
 _SAMPLED_BYTES = 256 << 20  # a sample may be a whole recording
@@ -39,7 +40,7 @@ def open_sources(args: argparse.Namespace, *, every_stage: bool, with_task: bool
             raise ValueError("--stage picks among a config's data, but SOURCE is not a .yaml file.")
         if args.dots == "auto":
             return [Opened("", as_source(args.source))]
-        from flash_data.sources.webdataset import WebDataset
+        from flash_data.sources.shards.webdataset import WebDataset
 
         return [Opened("", WebDataset(args.source, dots=args.dots))]
     from flash_data.loading.tasks import own_task

@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from flash_data.optional import lazy_exports as _lazy_exports
+from flash_data.support.optional import lazy_exports as _lazy_exports
 
 _HOMES = {"Images": "images", "Pipeline": "pipeline"}
 __all__ = sorted(_HOMES)

@@ -9,8 +9,8 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from flash_data.dali.interop import device_id
-from flash_data.optional import require
-from flash_data.sources.base import Epoch
+from flash_data.sources.protocol import Epoch
+from flash_data.support.optional import require
 
 log = logging.getLogger("flash_data")
 

@@ -11,14 +11,15 @@ from typing import Any
 
 from torch.utils.data import Dataset
 
+from flash_data.core.task import Task
 from flash_data.dali.interop import device_id
 from flash_data.dali.render import Renderer
 from flash_data.loading.tasks import CollateTask
-from flash_data.optional import require
-from flash_data.sources.base import IndexedSource, Source, Traits
+from flash_data.sources.base import IndexedSource, Source
 from flash_data.sources.convert import as_source
-from flash_data.sources.wrapper import IndexedWrapper, ShardedWrapper, Wrapper
-from flash_data.task import Task
+from flash_data.sources.derived.wrapper import IndexedWrapper, ShardedWrapper, Wrapper
+from flash_data.sources.protocol import Traits
+from flash_data.support.optional import require
 from flash_data.vision.base import ImageTask
 
 log = logging.getLogger("flash_data")
@@ -40,7 +41,7 @@ class Images(Wrapper):
         if source is None:  # a copy, whose state follows
             return super().__new__(cls)
         inner = as_source(source)
-        self: Images = super().__new__(_Indexed if isinstance(inner, IndexedSource) else _Sharded)
+        self: Images = super().__new__(IndexedImages if isinstance(inner, IndexedSource) else ShardedImages)
         self._inner = inner
         return self
 
@@ -88,11 +89,11 @@ class Images(Wrapper):
         super()._close()
 
 
-class _Indexed(Images, IndexedWrapper):
+class IndexedImages(Images, IndexedWrapper):
     pass
 
 
-class _Sharded(Images, ShardedWrapper):
+class ShardedImages(Images, ShardedWrapper):
     pass
 
 

@@ -1,4 +1,4 @@
-"""The ready-made pipeline: what `formats.images.render` does, done by DALI from the same plans."""
+"""The ready-made pipeline: what `codecs.images.render` does, done by DALI from the same plans."""
 
 from __future__ import annotations
 
@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from flash_data.codecs import images
+from flash_data.codecs.images import BOTTOM, FLIP, HEIGHT, LEFT, RIGHT, TOP, WIDTH, X, Y
+from flash_data.core.task import Place
 from flash_data.dali.interop import Column, to_column
-from flash_data.formats import images
-from flash_data.formats.images import BOTTOM, FLIP, HEIGHT, LEFT, RIGHT, TOP, WIDTH, X, Y
-from flash_data.optional import require
-from flash_data.task import Place
+from flash_data.support.optional import require
 from flash_data.vision import floats
 
 _GPU_PIPELINES = 2  # one works while the other is fed; each more would only cost GPU memory

@@ -8,13 +8,13 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from flash_data.errors import DataError
-from flash_data.optional import require
+from flash_data.support.optional import require
 
 pa: Any = require("pyarrow", "episodes")
 pc: Any = require("pyarrow.compute", "episodes")
 
 
-class Field(NamedTuple):
+class ColumnType(NamedTuple):
     """A column. Only "numbers" have a dtype and a shape; the other kinds are stored as bytes."""
 
     kind: Literal["numbers", "text", "bytes", "image", "object"]
@@ -38,38 +38,38 @@ def flattened(table: Any) -> dict[str, Any]:
     return columns
 
 
-def misfit(name: str, field: Field) -> DataError:
+def misfit(name: str, field: ColumnType) -> DataError:
     return DataError(
         f"column {name!r} is null here, or lacks the shape {list(field.shape)} that it has in the first rows",
         fix="repair the row, or leave the column out with columns=[...]",
     )
 
 
-def describe(column: Any) -> Field:
+def describe(column: Any) -> ColumnType:
     """What a column holds, judged by these rows. Floats become float32."""
     column = plain(column)
     kind = column.type
     if _is_image(kind):
-        return Field("image")
+        return ColumnType("image")
     if pa.types.is_string(kind) or pa.types.is_large_string(kind):
-        return Field("text")
+        return ColumnType("text")
     if pa.types.is_binary(kind) or pa.types.is_large_binary(kind):
-        return Field("bytes")
+        return ColumnType("bytes")
     shape = []
     while _is_list(column.type):
         lengths = pc.min_max(pc.list_value_length(column)).as_py()
         if lengths["min"] != lengths["max"] or not lengths["max"]:
-            return Field("object")
+            return ColumnType("object")
         shape.append(lengths["max"])
         column = plain(column.flatten())
     if pa.types.is_floating(column.type):
-        return Field("numbers", np.dtype(np.float32), tuple(shape))
+        return ColumnType("numbers", np.dtype(np.float32), tuple(shape))
     if pa.types.is_integer(column.type) or pa.types.is_boolean(column.type):
-        return Field("numbers", column.slice(0, 0).to_numpy(zero_copy_only=False).dtype, tuple(shape))
-    return Field("object")
+        return ColumnType("numbers", column.slice(0, 0).to_numpy(zero_copy_only=False).dtype, tuple(shape))
+    return ColumnType("object")
 
 
-def numbers(column: Any, field: Field) -> tuple[np.ndarray, np.ndarray | None]:
+def numbers(column: Any, field: ColumnType) -> tuple[np.ndarray, np.ndarray | None]:
     """The values, and which rows are null or of another shape (those hold zeros), if any."""
     size = len(column)
     values, bad = _leaves(plain(column), field.shape)
@@ -103,7 +103,7 @@ def _leaves(column: Any, shape: tuple[int, ...]) -> tuple[np.ndarray, np.ndarray
     return values.reshape(-1), bad
 
 
-def blobs(column: Any, field: Field) -> list[bytes]:
+def blobs(column: Any, field: ColumnType) -> list[bytes]:
     """Each row as bytes, which `from_blob` reads. A null is empty; other values start with a tag."""
     if field.kind == "image":
         data, paths = (pc.struct_field(column, name).to_pylist() for name in ("bytes", "path"))

@@ -11,15 +11,16 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 import numpy as np
 from PIL import Image
 
-from flash_data import buffers, counters
-from flash_data.built_in import built_in
-from flash_data.columns import Columns
+from flash_data.codecs import images, video
+from flash_data.codecs.video import Video
+from flash_data.core.columns import Columns
 from flash_data.errors import DataError
-from flash_data.formats import images, remote, urls, video
-from flash_data.formats.transports import Options
-from flash_data.formats.video import Video
-from flash_data.formats.video_pools import Recent
+from flash_data.io import remote, urls
+from flash_data.io.transports import Options
 from flash_data.sources.base import IndexedSource
+from flash_data.support import buffers, counters
+from flash_data.support.built_in import built_in
+from flash_data.support.pools import Recent
 
 if TYPE_CHECKING:
     from flash_data.episodes.windowed import Rows

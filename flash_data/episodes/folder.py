@@ -12,11 +12,11 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from flash_data.errors import DataError
-from flash_data.formats import remote, stores
-from flash_data.formats.transfer import Retries, Unavailable
-from flash_data.formats.transports import Info, Options
-from flash_data.formats.urls import is_http
-from flash_data.optional import require
+from flash_data.io import remote, stores
+from flash_data.io.transfer import Retries, Unavailable
+from flash_data.io.transports import Info, Options
+from flash_data.io.urls import is_http
+from flash_data.support.optional import require
 
 _POINTER = b"version https://git-lfs"
 _POINTER_BYTES = 1024  # the most that Git LFS allows a pointer
@@ -27,7 +27,7 @@ T = TypeVar("T")
 
 
 @dataclass(frozen=True)
-class File:
+class DatasetFile:
     url: str
     size: int | None = None
     version: str | None = None
@@ -35,7 +35,7 @@ class File:
     options: Options = field(default=None, compare=False, repr=False)
 
 
-def refuse_pointer(file: File) -> None:
+def refuse_pointer(file: DatasetFile) -> None:
     if file.size is None or file.size < _POINTER_BYTES:
         _refuse_pointer_bytes(remote.read_bytes(file.url, len(_POINTER), options=file.options), file.url)
 
@@ -87,9 +87,9 @@ class Folder:
             raise DataError(f"the path {name!r} leads out of the data set", file=self.name, fix="correct it")
         return remote.join(self.root, name)
 
-    def file(self, name: str) -> File:
+    def file(self, name: str) -> DatasetFile:
         info = self._listing(name).get(name) if self.listable and "/" in name else Info()
-        return File(self.url(name), *(info or Info()), exists=info is not None, options=self.options)
+        return DatasetFile(self.url(name), *(info or Info()), exists=info is not None, options=self.options)
 
     def under(self, prefix: str, suffix: str) -> list[str]:
         """The names that start and end so, with their numbers in ascending order."""

@@ -13,12 +13,12 @@ from typing import NamedTuple
 
 import numpy as np
 
+from flash_data.codecs.video import Video
 from flash_data.episodes import parquet
-from flash_data.episodes.folder import File, Folder, refuse_pointer
-from flash_data.episodes.meta import INFO, Info, fault
+from flash_data.episodes.folder import DatasetFile, Folder, refuse_pointer
+from flash_data.episodes.meta import INFO, DatasetInfo, fault
 from flash_data.errors import DataError
-from flash_data.formats import remote
-from flash_data.formats.video import Video
+from flash_data.io import remote
 
 _USUAL = {  # by (a file per episode, video)
     (True, False): "data/chunk-{episode_chunk:03d}/episode_{episode_index:06d}.parquet",
@@ -36,7 +36,7 @@ class Placed(NamedTuple):
     numbers: np.ndarray
 
 
-def video_of(file: File) -> Video:
+def video_of(file: DatasetFile) -> Video:
     return Video(file.url, file.size, file.version, file.options)
 
 
@@ -44,7 +44,12 @@ class Layout:
     """`table` is the episode table, and `chosen` says which of its episodes are wanted."""
 
     def __init__(
-        self, folder: Folder, info: Info, table: dict[str, np.ndarray], chosen: np.ndarray, notes: list[str]
+        self,
+        folder: Folder,
+        info: DatasetInfo,
+        table: dict[str, np.ndarray],
+        chosen: np.ndarray,
+        notes: list[str],
     ) -> None:
         self._folder, self._info, self._table, self._chosen, self._notes = folder, info, table, chosen, notes
 
@@ -173,7 +178,7 @@ class Layout:
                 break
         return names
 
-    def _counted(self, camera: str | None, count: Callable[[File], int]) -> Placed | None:
+    def _counted(self, camera: str | None, count: Callable[[DatasetFile], int]) -> Placed | None:
         """Deal the episodes to the files in order, if each file ends where an episode does."""
         names, ends = self._series(camera), np.cumsum(self._table["length"])
         if len(names) == 1 and camera is not None:

@@ -9,17 +9,17 @@ from typing import Any, Literal
 
 import numpy as np
 
-from flash_data.built_in import built_in
 from flash_data.episodes import meta, parquet, stats
-from flash_data.episodes.arrays import Field
+from flash_data.episodes.arrays import ColumnType
 from flash_data.episodes.cameras import TOLERANCE, Camera, Clips, FrameMatch, ImageCamera, Size, VideoCamera
-from flash_data.episodes.folder import File, open_folder
+from flash_data.episodes.folder import DatasetFile, open_folder
 from flash_data.episodes.layout import Layout, Placed, video_of
 from flash_data.episodes.parquet import ParquetRows
 from flash_data.episodes.windowed import Windowed, choose, known, offsets_of, size_of
 from flash_data.errors import DataError
-from flash_data.formats import remote
-from flash_data.randomness import key_of
+from flash_data.io import remote
+from flash_data.support.built_in import built_in
+from flash_data.support.randomness import key_of
 
 _BOOKKEEPING = ("timestamp", "frame_index", "episode_index", "index", "task_index")
 _CODEC_NAMES = {
@@ -131,7 +131,7 @@ class LeRobot(Windowed):
         self._file_starts = self._starts[placed.numbers.searchsorted(np.arange(len(self._files) + 1))]
         self._first_file = self._files[placed.numbers[self._used[0]]]
 
-    def _describe_rows(self, notes: list[str]) -> dict[str, Field]:
+    def _describe_rows(self, notes: list[str]) -> dict[str, ColumnType]:
         """The columns as they are stored, whatever info.json declares."""
         fields, self._homes = parquet.describe(self._first_file)
         with parquet.opened(self._first_file) as file:
@@ -160,7 +160,7 @@ class LeRobot(Windowed):
         self._made = made
         return fields
 
-    def _select(self, fields: dict[str, Field]) -> ParquetRows:
+    def _select(self, fields: dict[str, ColumnType]) -> ParquetRows:
         checkable = not self._info.file_per_episode and "episode_index" in fields
         episodes = self._starts if checkable else None
         return ParquetRows(self._files, self._file_starts, fields, self._homes, episodes)
@@ -171,7 +171,7 @@ class LeRobot(Windowed):
             raise meta.fault(self._folder, meta.INFO, cause, "leave it out with cameras=[...]")
 
     def _image_camera(self, name: str, size: Size | None) -> Camera:
-        rows, folder = self._select({name: Field("image")}), self._folder
+        rows, folder = self._select({name: ColumnType("image")}), self._folder
         length, first = int(self._starts[-1]), int(self._firsts[0])
         return ImageCamera(name, rows, length, first, size, self._identity(), folder.root, folder.options)
 
@@ -325,5 +325,5 @@ class LeRobot(Windowed):
         return found
 
 
-def _state_of(files: Sequence[File]) -> int:
+def _state_of(files: Sequence[DatasetFile]) -> int:
     return key_of(*(f"{remote.redact(file.url)}:{file.size}:{file.version}" for file in files))

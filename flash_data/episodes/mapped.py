@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
+from flash_data.core.image import EncodedImage
 from flash_data.episodes import arrays
-from flash_data.episodes.arrays import Field, pa
+from flash_data.episodes.arrays import ColumnType, pa
 from flash_data.errors import DataError
-from flash_data.image import EncodedImage
-from flash_data.sources.table_columns import ArrowColumns
+from flash_data.sources.tables.columns import ArrowColumns
 
 _SCANNED_BYTES = 16 << 20
 
@@ -22,7 +22,7 @@ class MappedRows:
     def __init__(
         self,
         columns: Mapping[str, Any],
-        fields: Mapping[str, Field],
+        fields: Mapping[str, ColumnType],
         order: np.ndarray | None,
         file: str | None,
     ) -> None:

@@ -10,11 +10,11 @@ from typing import Any
 
 import numpy as np
 
+from flash_data.codecs.text import decode_text, parse_json
 from flash_data.episodes import parquet
 from flash_data.episodes.folder import Folder
 from flash_data.errors import DataError
-from flash_data.formats import remote
-from flash_data.formats.text import decode_text, parse_json
+from flash_data.io import remote
 
 VERSIONS = ("v2.0", "v2.1", "v3.0")
 INFO = "meta/info.json"
@@ -22,7 +22,7 @@ MAX_ROWS = 1 << 36
 
 
 @dataclass(frozen=True)
-class Info:
+class DatasetInfo:
     version: str
     fps: float
     features: dict[str, dict[str, Any]]
@@ -57,7 +57,7 @@ def read_lines(folder: Folder, name: str) -> Iterator[dict[str, Any]]:
             yield value
 
 
-def read_info(folder: Folder) -> Info:
+def read_info(folder: Folder) -> DatasetInfo:
     if not folder.has(INFO):
         raise DataError(
             f"there is no {INFO} here", file=folder.name, fix="give the folder that holds meta/ and data/"
@@ -87,7 +87,7 @@ def read_info(folder: Folder) -> Info:
 
     fps = positive("fps", info.get("fps"))
     chunk_size = math.ceil(positive("chunks_size", info.get("chunks_size") or 1000))
-    return Info(version, fps, features, chunk_size, info.get("data_path"), info.get("video_path"))
+    return DatasetInfo(version, fps, features, chunk_size, info.get("data_path"), info.get("video_path"))
 
 
 def declared_codec(feature: dict[str, Any]) -> str | None:
@@ -127,7 +127,7 @@ def episode_files(folder: Folder) -> list[str]:
             return names
 
 
-def read_episodes(folder: Folder, info: Info) -> dict[str, np.ndarray]:
+def read_episodes(folder: Folder, info: DatasetInfo) -> dict[str, np.ndarray]:
     """The numeric columns of the episode table that every episode has, in the order of the rows."""
     name = "meta/episodes.jsonl"
     if info.file_per_episode:
@@ -206,7 +206,7 @@ def read_tasks(folder: Folder) -> dict[int, str] | None:
     return tasks
 
 
-def read_episode_tasks(folder: Folder, info: Info, ids: np.ndarray) -> list[str] | None:
+def read_episode_tasks(folder: Folder, info: DatasetInfo, ids: np.ndarray) -> list[str] | None:
     """The first task that each of these episodes lists, if each lists one."""
     rows = list(read_lines(folder, "meta/episodes.jsonl")) if info.file_per_episode else []
     for name in () if info.file_per_episode else episode_files(folder):

@@ -2,24 +2,21 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from flash_data import locks
+from flash_data.codecs.parquet import open_parquet
 from flash_data.episodes import arrays
-from flash_data.episodes.arrays import Field, pa
-from flash_data.episodes.folder import File, refuse_pointer
+from flash_data.episodes.arrays import ColumnType, pa
+from flash_data.episodes.folder import DatasetFile, refuse_pointer
 from flash_data.episodes.scratch import ABSENT, KEPT, Scratch
 from flash_data.errors import DataError
-from flash_data.formats import remote
-from flash_data.formats.video_pools import Recent
-from flash_data.optional import require
-
-pq: Any = require("pyarrow.parquet", "episodes")
+from flash_data.io import remote
+from flash_data.support import locks
+from flash_data.support.pools import Recent
 
 PART_BYTES = 256 << 10  # small row groups are decoded together, up to this much
 _PIECE_BYTES = 16 << 20  # and large ones in pieces
@@ -41,13 +38,12 @@ _part_locks = [locks.Lock() for _ in range(61)]
 
 
 @contextmanager
-def opened(file: File, metadata: Any = None) -> Iterator[Any]:
+def opened(file: DatasetFile, metadata: Any = None) -> Iterator[Any]:
     """The ParquetFile. Faults inside the block get this file's name."""
     name = remote.redact(file.url)
     try:
-        local = os.path.isabs(file.url)
-        with pa.OSFile(file.url) if local else remote.open_seekable(file.url, options=file.options) as stream:
-            yield pq.ParquetFile(stream, metadata=metadata, buffer_size=1 << 20, pre_buffer=False)
+        with open_parquet(file.url, file.options, metadata) as parquet:
+            yield parquet
     except DataError as error:
         error.file = error.file or name
         raise
@@ -60,7 +56,7 @@ def opened(file: File, metadata: Any = None) -> Iterator[Any]:
         raise DataError(f"it cannot be read as Parquet ({error})", file=name, fix="fetch it again") from error
 
 
-def _footer(file: File) -> _Footer:
+def _footer(file: DatasetFile) -> _Footer:
     def read() -> _Footer:
         with opened(file) as parquet:
             metadata = parquet.metadata
@@ -70,18 +66,18 @@ def _footer(file: File) -> _Footer:
     return _footers.get(file, read)
 
 
-def count_rows(file: File) -> int:
+def count_rows(file: DatasetFile) -> int:
     return int(_footer(file).starts[-1])
 
 
-def read_column(file: File, name: str, stored: str) -> Iterator[Any]:
+def read_column(file: DatasetFile, name: str, stored: str) -> Iterator[Any]:
     """One column, piece by piece. `stored` is its name, or that of the struct it is in."""
     with opened(file, _footer(file).metadata) as parquet:
         for batch in parquet.iter_batches(1 << 18, columns=[stored], use_threads=False):
             yield _column(arrays.flattened(batch), name)
 
 
-def describe(file: File) -> tuple[dict[str, Field], dict[str, str]]:
+def describe(file: DatasetFile) -> tuple[dict[str, ColumnType], dict[str, str]]:
     """What each column holds, and the stored column that it is or is part of."""
     fields, homes = {}, {}
     with opened(file, _footer(file).metadata) as parquet:
@@ -115,9 +111,9 @@ class ParquetRows:
 
     def __init__(
         self,
-        files: Sequence[File],
+        files: Sequence[DatasetFile],
         starts: np.ndarray,
-        fields: Mapping[str, Field],
+        fields: Mapping[str, ColumnType],
         homes: Mapping[str, str],
         episodes: np.ndarray | None = None,
     ) -> None:
@@ -272,7 +268,7 @@ class ParquetRows:
 
 
 def _check_boundaries(column: Any, episodes: np.ndarray, start: int) -> None:
-    ids = arrays.numbers(column, Field("numbers", np.dtype(np.float64)))[0]
+    ids = arrays.numbers(column, ColumnType("numbers", np.dtype(np.float64)))[0]
     listed = episodes[episodes.searchsorted(start, "right") : episodes.searchsorted(start + len(ids))]
     if not np.array_equal(np.flatnonzero(ids[1:] != ids[:-1]) + 1 + start, listed):
         raise DataError(

@@ -11,16 +11,16 @@ import numpy as np
 import torch
 from torch.utils.data import default_collate
 
-from flash_data import buffers
-from flash_data.collate import decode_images
-from flash_data.columns import Columns
-from flash_data.counters import timed
+from flash_data.codecs import images
+from flash_data.core.collate import decode_images
+from flash_data.core.columns import Columns
+from flash_data.core.task import Operations, Task, image_place
 from flash_data.episodes.stats import Stats, parsed, pooled
 from flash_data.errors import DataError
-from flash_data.formats import images
-from flash_data.randomness import hashed, key_of, seed_from, uniforms
 from flash_data.sources.base import Source
-from flash_data.task import Operations, Task, image_place
+from flash_data.support import buffers
+from flash_data.support.counters import timed
+from flash_data.support.randomness import hashed, key_of, seed_from, uniforms
 from flash_data.vision.geometry import color_factors, color_matrices
 
 if TYPE_CHECKING:

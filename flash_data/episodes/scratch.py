@@ -18,13 +18,13 @@ from typing import Any
 
 import numpy as np
 
-from flash_data import locks
-from flash_data.episodes.arrays import Field, from_blob
+from flash_data.episodes.arrays import ColumnType, from_blob
+from flash_data.support import locks
 
 ABSENT, KEPT, FAULTY = 0, 1, 2
 MEMORY_BYTES = 256 << 20
 RESERVED_DISK_BYTES = 2 << 30
-_SPAN = Field("numbers", np.dtype(np.int64), (2,))  # where a blob starts, and its length
+_SPAN = ColumnType("numbers", np.dtype(np.int64), (2,))  # where a blob starts, and its length
 
 _append_lock = locks.Lock()
 
@@ -32,7 +32,7 @@ _append_lock = locks.Lock()
 class Scratch:
     """Room for `size` rows. `state` says of each row whether it is here."""
 
-    def __init__(self, fields: Mapping[str, Field], size: int) -> None:
+    def __init__(self, fields: Mapping[str, ColumnType], size: int) -> None:
         self._blobs = {name for name, field in fields.items() if field.kind != "numbers"}
         layouts = {name: _SPAN if name in self._blobs else field for name, field in fields.items()}
         self._starts, total = {}, 0

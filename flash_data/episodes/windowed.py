@@ -14,17 +14,18 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from flash_data.columns import Columns
+from flash_data.core.columns import Columns
+from flash_data.core.task import Task
 from flash_data.episodes import cameras as camera_module
-from flash_data.episodes.arrays import Field
+from flash_data.episodes.arrays import ColumnType
 from flash_data.episodes.cameras import FRAME, TOLERANCE, Camera, Size
 from flash_data.episodes.policy import Policy
 from flash_data.episodes.stats import Stats, measured
 from flash_data.errors import DataError
-from flash_data.formats import remote
-from flash_data.randomness import key_of
-from flash_data.sources.base import IndexedSource, Source, Traits
-from flash_data.task import Task
+from flash_data.io import remote
+from flash_data.sources.base import IndexedSource, Source
+from flash_data.sources.protocol import Traits
+from flash_data.support.randomness import key_of
 
 _RANGE = re.compile(r"\s*(\d+(?:\.\d+)?%|\d*)\s*:\s*(\d+(?:\.\d+)?%|\d*)\s*")
 _MAX_STEPS = 1 << 40
@@ -33,7 +34,7 @@ _MAX_STEPS = 1 << 40
 class Rows(Protocol):
     """Columns that are gathered by row number."""
 
-    fields: dict[str, Field]
+    fields: dict[str, ColumnType]
 
     def take(self, wanted: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]: ...
 

@@ -10,21 +10,22 @@ from typing import Any
 
 import numpy as np
 
-from flash_data.built_in import built_in
+from flash_data.codecs import images
 from flash_data.episodes import arrays, parquet
-from flash_data.episodes.arrays import Field, pa, pc
+from flash_data.episodes.arrays import ColumnType, pa, pc
 from flash_data.episodes.cameras import ImageCamera
-from flash_data.episodes.folder import File, refuse_pointer
+from flash_data.episodes.folder import DatasetFile, refuse_pointer
 from flash_data.episodes.mapped import MappedRows
 from flash_data.episodes.parquet import ParquetRows
 from flash_data.episodes.windowed import Rows, Windowed, choose, known, offsets_of, size_of
 from flash_data.errors import DataError
-from flash_data.formats import images, patterns, remote
-from flash_data.formats.transports import Options
-from flash_data.sources import table_files
+from flash_data.io import patterns, remote
+from flash_data.io.transports import Options
 from flash_data.sources.base import Source
-from flash_data.sources.table import Table
-from flash_data.sources.table_files import TableFile
+from flash_data.sources.tables import files as table_files
+from flash_data.sources.tables.files import TableFile
+from flash_data.sources.tables.table import Table
+from flash_data.support.built_in import built_in
 
 _DESCRIBED_ROWS = 256
 
@@ -103,7 +104,7 @@ class Windows(Windowed):
 
 
 class _ParquetFiles:
-    def __init__(self, files: list[File], columns: list[str] | None) -> None:
+    def __init__(self, files: list[DatasetFile], columns: list[str] | None) -> None:
         self.name, self.state = remote.redact(files[0].url), _states(files)
         counts = [parquet.count_rows(file) for file in files]
         self._files = [file for file, count in zip(files, counts, strict=True) if count] or files[:1]
@@ -114,7 +115,7 @@ class _ParquetFiles:
     def pieces(self, name: str) -> Iterable[Any]:
         return (piece for file in self._files for piece in parquet.read_column(file, name, self._homes[name]))
 
-    def select(self, fields: dict[str, Field]) -> Rows:
+    def select(self, fields: dict[str, ColumnType]) -> Rows:
         return ParquetRows(self._files, self._starts, fields, self._homes)
 
 
@@ -130,11 +131,11 @@ class _ArrowTable:
         column = self._columns[name]
         return (column if self._order is None else column.take(self._order)).chunks
 
-    def select(self, fields: dict[str, Field]) -> Rows:
+    def select(self, fields: dict[str, ColumnType]) -> Rows:
         return MappedRows(self._columns, fields, self._order, self._file)
 
 
-def _holds_images(stored: _ParquetFiles | _ArrowTable, name: str, field: Field) -> bool:
+def _holds_images(stored: _ParquetFiles | _ArrowTable, name: str, field: ColumnType) -> bool:
     if field.kind != "bytes":
         return field.kind == "image"
     value = stored.select({name: field}).take({name: np.zeros(1, np.int64)})[name][0]
@@ -162,7 +163,9 @@ def _open(table: Any, options: Options) -> _ParquetFiles | _ArrowTable:
 
 def _from_files(found: list[TableFile], columns: list[str] | None) -> _ParquetFiles | _ArrowTable:
     options = found[0].options
-    files = [File(file.url, *remote.stat(file.url, options=options), options=options) for file in found]
+    files = [
+        DatasetFile(file.url, *remote.stat(file.url, options=options), options=options) for file in found
+    ]
     for file in files:
         refuse_pointer(file)
     if table_files.is_parquet(found[0]):
@@ -172,7 +175,7 @@ def _from_files(found: list[TableFile], columns: list[str] | None) -> _ParquetFi
     return _ArrowTable(whole._columns._table, found[0].name, _states(files))
 
 
-def _states(files: list[File]) -> tuple[str, ...]:
+def _states(files: list[DatasetFile]) -> tuple[str, ...]:
     return tuple(f"{remote.redact(file.url)}:{file.size}:{file.version}" for file in files)
 
 

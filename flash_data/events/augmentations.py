@@ -8,14 +8,14 @@ from typing import Any
 
 import numpy as np
 
-from flash_data.built_in import built_in
 from flash_data.events import kernels
 from flash_data.events.batch import EventBatch, offsets_of
+from flash_data.events.formats.layout import EVENT, MAX_SIDE, MAX_TIME, join
 from flash_data.events.kernels import P_FLIP, T_OFFSET, T_SCALE, X_OFFSET, X_SCALE
 from flash_data.events.step import SensorSize, between, interval, number, sensor_setting, sides
 from flash_data.events.transforms import EVERYWHERE, Crop, EventStep, moved, unmoved
-from flash_data.formats.events.layout import EVENT, MAX_SIDE, MAX_TIME, join
-from flash_data.randomness import hashed, uniforms
+from flash_data.support.built_in import built_in
+from flash_data.support.randomness import hashed, uniforms
 
 
 class RandomStep(EventStep):

@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from flash_data import buffers
 from flash_data.errors import DataError
-from flash_data.formats.events import layout
-from flash_data.formats.events.layout import EVENT, Sensor, Survey
+from flash_data.events.formats import layout
+from flash_data.events.formats.layout import EVENT, Sensor, Survey
+from flash_data.support import buffers
 
 
 def offsets_of(counts: Sequence[int] | np.ndarray) -> np.ndarray:

@@ -10,9 +10,9 @@ import numpy as np
 
 from flash_data.errors import DataError
 from flash_data.events import kernels
+from flash_data.events.formats.layout import EVENT
+from flash_data.events.formats.reader import Cursor, Piece
 from flash_data.events.slicers import Extent, Slicer
-from flash_data.formats.events.layout import EVENT
-from flash_data.formats.events.reader import Cursor, Piece
 
 Pieces = Callable[[Cursor | None], Iterator[Piece]]
 _HELD_EVENTS = (64 << 20) // EVENT.itemsize

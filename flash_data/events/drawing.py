@@ -5,9 +5,9 @@ from __future__ import annotations
 import numpy as np
 import torch
 
+from flash_data.events.formats.layout import Sensor
 from flash_data.events.representations import Representation, ToStackedHistogram, ToVoxelGrid
 from flash_data.events.step import Step
-from flash_data.formats.events.layout import Sensor
 
 _BRIGHT_PERCENTILE = 95  # so that a hot pixel does not make the rest pale
 

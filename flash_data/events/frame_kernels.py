@@ -6,7 +6,7 @@ import math
 
 import numpy as np
 
-from flash_data.formats.events.compiled import kernel
+from flash_data.events.formats.compiled import kernel
 
 Array = np.ndarray
 _U = np.uint64

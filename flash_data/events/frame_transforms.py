@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from flash_data.built_in import built_in
 from flash_data.events import frame_kernels
 from flash_data.events.batch import FrameBatch
 from flash_data.events.step import Step, between, interval, number, sides, whole
-from flash_data.randomness import uniforms
+from flash_data.support.built_in import built_in
+from flash_data.support.randomness import uniforms
 
 
 class FrameStep(Step):

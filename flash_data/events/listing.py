@@ -14,17 +14,17 @@ import numpy as np
 
 from flash_data.errors import DataError
 from flash_data.events.batch import EventBatch, offsets_of
-from flash_data.events.samples import EventSamples, Take
-from flash_data.formats import patterns, remote
-from flash_data.formats.events import arrays
-from flash_data.formats.events.annotations import BOXES_SUFFIX, INTERVALS_SUFFIX, parse_boxes, parse_intervals
-from flash_data.formats.events.layout import Sensor
-from flash_data.formats.events.names import SUFFIXES, is_recording_name
-from flash_data.formats.events.reader import ReadOptions
-from flash_data.formats.events.recording import NO_LABEL, Recording
-from flash_data.formats.events.small_files import read_bin_files
-from flash_data.formats.urls import basename, identity, split_tail
-from flash_data.randomness import key_of
+from flash_data.events.formats import arrays
+from flash_data.events.formats.annotations import BOXES_SUFFIX, INTERVALS_SUFFIX, parse_boxes, parse_intervals
+from flash_data.events.formats.layout import Sensor
+from flash_data.events.formats.names import SUFFIXES, is_recording_name
+from flash_data.events.formats.reader import ReadOptions
+from flash_data.events.formats.recording import NO_LABEL, Recording
+from flash_data.events.formats.small_files import read_bin_files
+from flash_data.events.samples import EventSamples, RecordingPart
+from flash_data.io import patterns, remote
+from flash_data.io.urls import basename, identity, split_tail
+from flash_data.support.randomness import key_of
 
 MAX_FOLDER_DEPTH = 16
 _SMALL_FILE = 1 << 20
@@ -54,9 +54,9 @@ class Listing:
         """The file, and a name that stays the same when the data is moved."""
         return self._names[index], self._names[index][self._root :]
 
-    def takes(self, indices: Sequence[int]) -> list[Take]:
+    def takes(self, indices: Sequence[int]) -> list[RecordingPart]:
         return [
-            Take(
+            RecordingPart(
                 Recording(self.urls[i], self.options), int(self.labels[i]), self._annotations(i), self.options
             )
             for i in indices
@@ -172,14 +172,14 @@ class SpikeListing(Listing):
         name, key = super().place(file)
         return name, f"{key}:{index - self._starts[file]}"
 
-    def takes(self, indices: Sequence[int]) -> list[Take]:
+    def takes(self, indices: Sequence[int]) -> list[RecordingPart]:
         files, takes = np.searchsorted(self._starts, indices, "right") - 1, {}
         for file in np.unique(files).tolist():
             wanted = np.asarray(indices)[files == file]
             with _hdf5(self.urls[file]) as opened:
                 parts = arrays.read_spikes(opened, (wanted - self._starts[file]).tolist(), self.options)
             for index, events in zip(wanted.tolist(), parts, strict=True):
-                takes[index] = Take(events, int(self.labels[index]), {}, self.options)
+                takes[index] = RecordingPart(events, int(self.labels[index]), {}, self.options)
         return [takes[index] for index in indices]
 
     def samples(self, indices: Sequence[int]) -> EventSamples:

@@ -10,17 +10,17 @@ import numpy as np
 import torch
 
 from flash_data.events.batch import Boxes, EventBatch, FrameBatch
+from flash_data.events.formats.layout import Sensor, join
 from flash_data.events.frame_transforms import FrameStep
-from flash_data.events.step import Settings, Step
-from flash_data.formats.events.layout import Sensor, join
-from flash_data.optional import require
-from flash_data.randomness import hashed
+from flash_data.events.step import ShownBySettings, Step
+from flash_data.support.optional import require
+from flash_data.support.randomness import hashed
 
 Steps = Callable[..., Any] | Sequence[Callable[..., Any]] | None
 Batch = EventBatch | FrameBatch
 
 
-class Compose(Settings):
+class Compose(ShownBySettings):
     """Calls `transforms` one after the other. A task runs them as if they had been given as a list."""
 
     def __init__(self, transforms: Sequence[Callable[..., Any]]) -> None:

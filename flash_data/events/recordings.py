@@ -11,23 +11,23 @@ from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
-from flash_data.built_in import built_in
 from flash_data.errors import DataError
+from flash_data.events.formats.layout import as_sensor
+from flash_data.events.formats.names import SUFFIXES, is_tar_name
+from flash_data.events.formats.reader import ReadOptions
+from flash_data.events.formats.recording import NO_LABEL, Recording
 from flash_data.events.listing import Listing, list_recordings
-from flash_data.events.samples import EventSamples, Take, take_of
+from flash_data.events.samples import EventSamples, RecordingPart, take_of
 from flash_data.events.step import SensorSize, sensor_setting
-from flash_data.formats import patterns
-from flash_data.formats.events.layout import as_sensor
-from flash_data.formats.events.names import SUFFIXES, is_tar_name
-from flash_data.formats.events.reader import ReadOptions
-from flash_data.formats.events.recording import NO_LABEL, Recording
-from flash_data.formats.urls import redact
+from flash_data.io import patterns
+from flash_data.io.urls import redact
 from flash_data.sources.base import IndexedSource, Source, take_shape
-from flash_data.sources.webdataset import WebDataset
-from flash_data.sources.wrapper import ShardedWrapper
+from flash_data.sources.derived.wrapper import ShardedWrapper
+from flash_data.sources.shards.webdataset import WebDataset
+from flash_data.support.built_in import built_in
 
 if TYPE_CHECKING:
-    from flash_data.task import Task
+    from flash_data.core.task import Task
 
 TimeUnit = Literal["s", "ms", "us", "ns"]
 
@@ -161,7 +161,7 @@ class TarRecordings(Recordings, ShardedWrapper):
                     return sensor_setting(content.sensor())
         return None
 
-    def _takes(self, refs: Any) -> list[Take]:
+    def _takes(self, refs: Any) -> list[RecordingPart]:
         takes = []
         for sample in self._inner._load(refs):
             takes.append(take := take_of(sample, self._options))

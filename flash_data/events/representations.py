@@ -9,10 +9,10 @@ from typing import Any, Literal, get_args
 
 import numpy as np
 
-from flash_data.built_in import built_in
 from flash_data.errors import DataError
 from flash_data.events import frame_kernels
 from flash_data.events.batch import EventBatch, FrameBatch
+from flash_data.events.formats.layout import Sensor
 from flash_data.events.slicers import (
     Cuts,
     Extent,
@@ -23,7 +23,7 @@ from flash_data.events.slicers import (
     Slicer,
 )
 from flash_data.events.step import SensorSize, Step, number, sensor_setting, whole
-from flash_data.formats.events.layout import Sensor
+from flash_data.support.built_in import built_in
 
 CountType = Literal["uint8", "int16", "int32", "float32"]
 MAX_SAMPLE_BYTES = 4 << 30

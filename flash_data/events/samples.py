@@ -10,11 +10,11 @@ import numpy as np
 
 from flash_data.errors import DataError
 from flash_data.events.batch import EventBatch
-from flash_data.formats.events.annotations import boxes_of, parse_boxes, parse_intervals
-from flash_data.formats.events.layout import as_events, sorted_by_time
-from flash_data.formats.events.names import is_recording_name
-from flash_data.formats.events.reader import Cursor, Piece, ReadOptions
-from flash_data.formats.events.recording import NO_LABEL, Recording
+from flash_data.events.formats.annotations import boxes_of, parse_boxes, parse_intervals
+from flash_data.events.formats.layout import as_events, sorted_by_time
+from flash_data.events.formats.names import is_recording_name
+from flash_data.events.formats.reader import Cursor, Piece, ReadOptions
+from flash_data.events.formats.recording import NO_LABEL, Recording
 
 _LABEL_FIELDS = ("label", "cls", "target")
 _DEEPEST = 3
@@ -22,7 +22,7 @@ _PLAIN = ReadOptions()
 
 
 @dataclass
-class Take:
+class RecordingPart:
     """A recording that may not have been read yet, with its label and its other fields."""
 
     content: Recording | Any
@@ -62,7 +62,7 @@ class EventSamples(Sequence[dict[str, Any]]):
         self.batch, self.columns, self.fields = batch, columns, fields
 
     @classmethod
-    def of(cls, takes: Sequence[Take]) -> EventSamples:
+    def of(cls, takes: Sequence[RecordingPart]) -> EventSamples:
         batch = EventBatch.of([take.events() for take in takes])
         return cls(batch, {"label": [take.label for take in takes]}, [take.fields for take in takes])
 
@@ -78,21 +78,21 @@ class EventSamples(Sequence[dict[str, Any]]):
         return sample | {name: value for name, value in (others or {}).items() if name not in sample}
 
 
-def take_of(sample: Any, options: ReadOptions = _PLAIN) -> Take:
+def take_of(sample: Any, options: ReadOptions = _PLAIN) -> RecordingPart:
     """Reads our own samples, tar samples, Tonic's `(data, target)` pairs and bare arrays."""
     if isinstance(sample, tuple | list) and len(sample) == 2:
         data, target = sample
         if isinstance(target, Mapping) and "boxes" in target:
-            return Take(_events_inside(data), NO_LABEL, dict(target), options)
-        return Take(_events_inside(data), NO_LABEL if target is None else target, {}, options)
+            return RecordingPart(_events_inside(data), NO_LABEL, dict(target), options)
+        return RecordingPart(_events_inside(data), NO_LABEL if target is None else target, {}, options)
     if not isinstance(sample, Mapping) or ("x" in sample and "t" in sample):
         label = sample.get("label", NO_LABEL) if isinstance(sample, Mapping) else NO_LABEL
-        return Take(_events_inside(sample), label, {}, options)
+        return RecordingPart(_events_inside(sample), label, {}, options)
     fields = dict(sample)
     labels = [fields.pop(name) for name in _LABEL_FIELDS if name in fields]
     label = next((value for value in labels if value is not None), NO_LABEL)
     if "events" in fields:
-        return Take(fields.pop("events"), label, fields, options)
+        return RecordingPart(fields.pop("events"), label, fields, options)
     name = (
         f"{fields.pop('__url__', '')}/{fields.pop('__key__', '')}".strip()
         if "__url__" in fields
@@ -112,7 +112,7 @@ def take_of(sample: Any, options: ReadOptions = _PLAIN) -> Take:
     content = fields.pop(found[0])
     if isinstance(content, bytes):
         content = Recording(f"{name}.{found[0]}", options, content)
-    return Take(content, label, fields, options)
+    return RecordingPart(content, label, fields, options)
 
 
 def _is_file(field: Any, value: Any) -> bool:

@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from flash_data.errors import DataError
-from flash_data.formats.events.arrays import blaming
-from flash_data.formats.events.reader import CURSOR_LENGTH
+from flash_data.events.formats.arrays import blaming
+from flash_data.events.formats.reader import CURSOR_LENGTH
 
 FORMAT_VERSION = 1
 # A row's columns. From PIECE on it holds PIECE_LENGTH numbers of `Cut.piece`, then zeros.

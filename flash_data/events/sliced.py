@@ -12,25 +12,25 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from torch.utils.data import Dataset
 
-from flash_data import locks
 from flash_data.errors import DataError
 from flash_data.events.batch import EventBatch, offsets_of
 from flash_data.events.cutting import Cut, checked_annotations, cut, follow
+from flash_data.events.formats.layout import EVENT, join
+from flash_data.events.formats.reader import ReadOptions
+from flash_data.events.formats.recording import NO_LABEL
 from flash_data.events.listing import Listing
 from flash_data.events.recordings import FileRecordings, Recordings, TarRecordings, tell_sensor
-from flash_data.events.samples import EventSamples, Take, take_of
+from flash_data.events.samples import EventSamples, RecordingPart, take_of
 from flash_data.events.slicers import Slicer
 from flash_data.events.step import sensor_setting
-from flash_data.formats.events.layout import EVENT, join
-from flash_data.formats.events.reader import ReadOptions
-from flash_data.formats.events.recording import NO_LABEL
-from flash_data.randomness import key_of
 from flash_data.sources.base import IndexedSource, Source, take_shape
 from flash_data.sources.convert import as_source
-from flash_data.sources.split import IndexedPart
+from flash_data.sources.derived.split import IndexedPart
+from flash_data.support import locks
+from flash_data.support.randomness import key_of
 
 if TYPE_CHECKING:
-    from flash_data.task import Task
+    from flash_data.core.task import Task
 
 Origin = tuple[str | None, str, str]  # a recording's file and name, and the name of what `split` keeps whole
 # A slice's events, label, start, end, number, origin and other fields.
@@ -132,7 +132,7 @@ class Sliced(Source):
     def _inner_groups(self) -> np.ndarray | None:
         return self._inner._groups() if isinstance(self._inner, IndexedSource) else None
 
-    def _take(self, ref: Any) -> Take:
+    def _take(self, ref: Any) -> RecordingPart:
         """The recording at an index or in a record of the source."""
         if self._files is not None:
             take = self._files[0].takes([int(self._files[1][ref])])[0]
@@ -167,7 +167,9 @@ class Sliced(Source):
             error.sample = origin[1] if error.sample is None else error.sample
             raise
 
-    def _record(self, take: Take, data: bytes, start: int, end: int, number: int, origin: Origin) -> Record:
+    def _record(
+        self, take: RecordingPart, data: bytes, start: int, end: int, number: int, origin: Origin
+    ) -> Record:
         if not take.fields:
             return data, take.label, start, end, number, origin, None
         label, fields = follow(take.label, take.fields, start, end, self._slicer.reset_time)

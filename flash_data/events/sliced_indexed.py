@@ -13,11 +13,12 @@ from typing import Any
 
 import numpy as np
 
-from flash_data.built_in import built_in
 from flash_data.errors import DataError
 from flash_data.events import slice_index as stored
 from flash_data.events.cutting import read_range
-from flash_data.events.samples import Take
+from flash_data.events.formats.layout import EVENT
+from flash_data.events.formats.recording import NO_LABEL, Recording
+from flash_data.events.samples import RecordingPart
 from flash_data.events.slice_index import (
     COUNT,
     END,
@@ -31,10 +32,10 @@ from flash_data.events.slice_index import (
 )
 from flash_data.events.sliced import Origin, Record, Sliced
 from flash_data.events.sliced_stream import walk_shard
-from flash_data.formats.events.layout import EVENT
-from flash_data.formats.events.recording import NO_LABEL, Recording
-from flash_data.sources.base import Epoch, IndexedSource, Traits
+from flash_data.sources.base import IndexedSource
 from flash_data.sources.cache.key import Unkeyable, cache_key
+from flash_data.sources.protocol import Epoch, Traits
+from flash_data.support.built_in import built_in
 
 _FAULTY = -1  # the number of a row that stands for the unreadable rest of a recording
 _log = logging.getLogger("flash_data")
@@ -82,18 +83,18 @@ class IndexedSlices(Sliced, IndexedSource):
     def _close(self) -> None:
         self._inner._close()
 
-    def _open_all(self, recordings: list[int]) -> dict[int, tuple[Take, Origin]]:
+    def _open_all(self, recordings: list[int]) -> dict[int, tuple[RecordingPart, Origin]]:
         if self._files is not None:
             listing, indices = self._files[0], self._files[1][recordings].tolist()
             if (batch := listing.small_batch(indices)) is not None:
                 labels, places = listing.labels[indices].tolist(), map(listing.place, indices)
                 return {
-                    recording: (Take(batch.part(i), labels[i]), (file, name, name))
+                    recording: (RecordingPart(batch.part(i), labels[i]), (file, name, name))
                     for i, (recording, (file, name)) in enumerate(zip(recordings, places, strict=True))
                 }
         return {recording: self._open(recording) for recording in recordings}
 
-    def _open(self, recording: int) -> tuple[Take, Origin]:
+    def _open(self, recording: int) -> tuple[RecordingPart, Origin]:
         if not self._index.places:
             return self._take(recording), self._origin(recording)
         shard, place, origin = self._index.places[recording]
@@ -103,7 +104,7 @@ class IndexedSlices(Sliced, IndexedSource):
             raise ref or self._changed(origin)
         return self._take(ref), tuple(origin)
 
-    def _read(self, row: list[int], take: Take, origin: Origin) -> Record:
+    def _read(self, row: list[int], take: RecordingPart, origin: Origin) -> Record:
         if isinstance(take.content, Recording):
             piece = tuple(row[PIECE : PIECE + row[stored.PIECE_LENGTH]])
             data = read_range(take.pieces, piece, row[FIRST], row[COUNT])

@@ -11,18 +11,19 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from flash_data.built_in import built_in
 from flash_data.errors import DataError, LostShard
 from flash_data.events.batch import EventBatch
+from flash_data.events.formats.layout import EVENT
 from flash_data.events.sliced import Origin, Record, Sliced
 from flash_data.events.slicers import Cuts, SliceAtLabels, extent_of
-from flash_data.formats.events.layout import EVENT
-from flash_data.randomness import permutation
-from flash_data.sources.base import Chunk, Epoch, Shard, ShardedSource, Source, Spread, Traits
-from flash_data.sources.wrapper import ShardedWrapper
+from flash_data.sources.base import ShardedSource, Source
+from flash_data.sources.derived.wrapper import ShardedWrapper
+from flash_data.sources.protocol import Chunk, Epoch, Shard, Spread, Traits
+from flash_data.support.built_in import built_in
+from flash_data.support.randomness import permutation
 
 if TYPE_CHECKING:
-    from flash_data.task import Task
+    from flash_data.core.task import Task
 
 Entry = tuple[Record | DataError, Any]  # with the cursor that starts again at it, or None
 _CHUNK_BYTES = 1 << 20

@@ -10,8 +10,8 @@ import numpy as np
 from flash_data.errors import DataError
 from flash_data.events import kernels
 from flash_data.events.batch import EventBatch, offsets_of
-from flash_data.events.step import Settings, number, whole
-from flash_data.formats.events.layout import MAX_TIME, join
+from flash_data.events.formats.layout import MAX_TIME, join
+from flash_data.events.step import ShownBySettings, number, whole
 
 MAX_TIME_WINDOWS = 10_000_000
 Array = np.ndarray
@@ -48,7 +48,7 @@ class Cuts(NamedTuple):
     bounds: tuple[Array, Array]
 
 
-class Slicer(Settings):
+class Slicer(ShownBySettings):
     """The base of the slicers. Calling one on an event array gives the list of its slices, as copies."""
 
     reset_time = False

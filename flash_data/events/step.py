@@ -9,13 +9,13 @@ from typing import Any
 import numpy as np
 
 from flash_data.events.batch import EventBatch
-from flash_data.formats.events.layout import Sensor, as_sensor
-from flash_data.randomness import seed_from
+from flash_data.events.formats.layout import Sensor, as_sensor
+from flash_data.support.randomness import seed_from
 
 SensorSize = tuple[int, int, int] | tuple[int, int]
 
 
-class Settings:
+class ShownBySettings:
     """An object that is no more than its public attributes."""
 
     def __repr__(self) -> str:
@@ -23,7 +23,7 @@ class Settings:
         return f"{type(self).__name__}({', '.join(shown)})"
 
 
-class Step(Settings):
+class Step(ShownBySettings):
     """Works on a whole batch in `_apply`. Called on one sample, it makes a batch of one."""
 
     sensor_size: tuple[int, int, int] | None = None

@@ -10,18 +10,18 @@ from typing import Any
 import numpy as np
 import torch
 
-from flash_data.columns import Columns
-from flash_data.counters import timed
+from flash_data.core.columns import Columns
+from flash_data.core.task import Operations, Place, Task
 from flash_data.events.batch import Boxes, EventBatch, FrameBatch
+from flash_data.events.formats.layout import Sensor
+from flash_data.events.formats.recording import NO_LABEL
 from flash_data.events.frame_transforms import FrameStep
 from flash_data.events.pipeline import Batch, Steps, UsersStep, first_sensor, run, steps_of
 from flash_data.events.representations import Representation
 from flash_data.events.samples import EventSamples, take_of
 from flash_data.events.step import Step
-from flash_data.formats.events.layout import Sensor
-from flash_data.formats.events.recording import NO_LABEL
-from flash_data.randomness import seed_from
-from flash_data.task import Operations, Place, Task
+from flash_data.support.counters import timed
+from flash_data.support.randomness import seed_from
 
 
 @dataclass

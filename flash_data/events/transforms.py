@@ -8,13 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from flash_data.built_in import built_in
 from flash_data.events import kernels
 from flash_data.events.batch import EventBatch
+from flash_data.events.formats.layout import MAX_SIDE, MAX_TIME, Sensor
 from flash_data.events.kernels import P_MASK, T_OFFSET, T_SCALE, X_OFFSET, X_SCALE, Y_OFFSET, Y_SCALE
 from flash_data.events.step import SensorSize, Step, between, interval, number, pair, sensor_setting, sides
-from flash_data.formats.events.layout import MAX_SIDE, MAX_TIME, Sensor
-from flash_data.randomness import uniforms
+from flash_data.support.built_in import built_in
+from flash_data.support.randomness import uniforms
 
 EVERYWHERE = (-(1 << 15), 1 << 15, -(1 << 15), 1 << 15, -(1 << 62), 1 << 62)
 SCALES, OFFSETS = slice(X_SCALE, Y_SCALE + 1), slice(X_OFFSET, Y_OFFSET + 1)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from flash_data.lightning.internals import Counters
-from flash_data.loading.position import Identity, Position, from_state, to_state
+from flash_data.loading.plan.position import Identity, Position, from_state, to_state
 
 
 @dataclass(frozen=True)

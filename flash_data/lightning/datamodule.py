@@ -11,18 +11,18 @@ from typing import TYPE_CHECKING, Any, Literal
 import torch
 from torch.utils.data import Dataset
 
+from flash_data.core.task import Task
 from flash_data.lightning import hooks, internals
 from flash_data.lightning.bookmark import Bookmark
-from flash_data.lightning.keeper import NO_LENGTH, Keeper, run_of, saved_state
+from flash_data.lightning.checkpointing import NO_LENGTH, PositionKeeper, run_of, saved_state
 from flash_data.lightning.packages import AnyDataModule, UnlessAbsent, unsupported_version
 from flash_data.lightning.run import Run, StageLoader, TrainerLoader, Unrounded, global_seed
 from flash_data.loading import options
 from flash_data.loading.loader import Loader
-from flash_data.loading.position import to_state
+from flash_data.loading.plan.position import to_state
 from flash_data.sources.base import Source
 from flash_data.sources.convert import as_source
-from flash_data.sources.relabelled import following
-from flash_data.task import Task
+from flash_data.sources.derived.relabelled import following
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -173,8 +173,8 @@ class DataModule(AnyDataModule):
             run.on_close = lambda: vars(self).update(_trainer=outer.trainer, _run=outer)  # from a callback
         self._forget_own_sources()
         trainer.callbacks = [
-            Keeper(run),
-            *(other for other in trainer.callbacks if not isinstance(other, Keeper)),
+            PositionKeeper(run),
+            *(other for other in trainer.callbacks if not isinstance(other, PositionKeeper)),
         ]
         warnings.filterwarnings("ignore", "You have overridden `transfer_batch_to_device` in both")
         if run.rounds_inputs and self._uncovers_batches():

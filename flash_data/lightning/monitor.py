@@ -8,7 +8,7 @@ from collections import Counter
 from typing import Any
 
 from flash_data.lightning import internals
-from flash_data.lightning.keeper import run_of
+from flash_data.lightning.checkpointing import run_of
 from flash_data.lightning.packages import AnyCallback
 
 log = logging.getLogger("flash_data")

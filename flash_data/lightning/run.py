@@ -15,12 +15,12 @@ import torch.distributed as dist
 
 from flash_data.lightning import internals
 from flash_data.lightning.bookmark import Bookmark
-from flash_data.loading.executors import default_workers
 from flash_data.loading.loader import Loader
-from flash_data.loading.passes import Delivery
-from flash_data.loading.peers import distributed
-from flash_data.loading.position import Position
-from flash_data.loading.ranks import Ranks
+from flash_data.loading.plan.position import Position
+from flash_data.loading.run.executors import default_workers
+from flash_data.loading.run.passes import Delivery
+from flash_data.loading.run.peers import distributed
+from flash_data.loading.run.ranks import Ranks
 
 log = logging.getLogger("flash_data")
 _COLLECTIVES_IN_FORWARD = {"FSDPStrategy", "ModelParallelStrategy", "DeepSpeedStrategy", "XLAFSDPStrategy"}

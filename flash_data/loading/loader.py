@@ -15,30 +15,31 @@ from typing import Any, Literal
 
 import torch
 
-from flash_data.built_in import is_built_in
-from flash_data.counters import collecting
+from flash_data.core.task import Task
 from flash_data.errors import DataError
 from flash_data.loading import options
-from flash_data.loading.context import Context
-from flash_data.loading.device import pinned, to_device, with_index
-from flash_data.loading.executors import Executor, InProcess, default_workers
-from flash_data.loading.indexed import indexed_steps
-from flash_data.loading.layouts import layout_for, obstacles
-from flash_data.loading.mixing import Mixing
-from flash_data.loading.passes import Delivery, Pass
-from flash_data.loading.peers import Peers
-from flash_data.loading.position import Identity, Position, from_state, settle, to_state
-from flash_data.loading.processes import Processes
-from flash_data.loading.progress import Layout, Progress
-from flash_data.loading.ranks import Ranks, find_ranks
-from flash_data.loading.resources import Resources
-from flash_data.loading.sharded import ShardedEpoch
-from flash_data.loading.steps import Geometry
+from flash_data.loading.plan.position import Identity, Position, from_state, settle, to_state
+from flash_data.loading.plan.progress import Progress, ShardAssignment
+from flash_data.loading.plan.steps import Geometry
+from flash_data.loading.run.context import Context
+from flash_data.loading.run.device import pinned, to_device, with_index
+from flash_data.loading.run.executors import Executor, InProcess, default_workers
+from flash_data.loading.run.indexed import indexed_steps
+from flash_data.loading.run.layouts import layout_for, obstacles
+from flash_data.loading.run.mixing import Mixing
+from flash_data.loading.run.passes import Delivery, Pass
+from flash_data.loading.run.peers import Peers
+from flash_data.loading.run.processes import Processes
+from flash_data.loading.run.ranks import Ranks, find_ranks
+from flash_data.loading.run.resources import Resources
+from flash_data.loading.run.sharded import ShardedEpoch
+from flash_data.loading.run.work import BatchMaker, BatchResult
 from flash_data.loading.tasks import CollateTask, own_task, with_rng
-from flash_data.loading.work import BatchMaker, Made
-from flash_data.sources.base import Epoch, IndexedSource, ShardedSource, Source
+from flash_data.sources.base import IndexedSource, ShardedSource, Source
 from flash_data.sources.convert import as_source
-from flash_data.task import Task
+from flash_data.sources.protocol import Epoch
+from flash_data.support.built_in import is_built_in
+from flash_data.support.counters import collecting
 
 log = logging.getLogger("flash_data")
 
@@ -340,12 +341,26 @@ class Loader:
         rank, world_size, _ = self._ranks
         device = None if self._device is None else str(self._device)
         epoch = Epoch(
-            *(self._seed, number, self._shuffle, self._train, rank, world_size),
-            *(self.batch_size, self._drop_last, self._workers, device),
+            seed=self._seed,
+            number=number,
+            shuffle=self._shuffle,
+            train=self._train,
+            rank=rank,
+            world_size=world_size,
+            batch_size=self.batch_size,
+            drop_last=self._drop_last,
+            num_workers=self._workers,
+            device=device,
         )
         return Context(
-            *(epoch, self._geometry, self._resources.peers, self._resources.skips),
-            *(self._shuffle_window, self._window_bytes, self._timeout, self._equal_steps and not self._train),
+            epoch=epoch,
+            geometry=self._geometry,
+            peers=self._resources.peers,
+            skips=self._resources.skips,
+            shuffle_window=self._shuffle_window,
+            window_bytes=self._window_bytes,
+            timeout=self._timeout,
+            equal_steps=self._equal_steps and not self._train,
         )
 
     def _count(self) -> int | None:
@@ -356,7 +371,7 @@ class Loader:
             return None
         return self._fed._for_epoch(self._context(self._position.epoch).epoch)._count()
 
-    def _layout(self) -> Layout:
+    def _layout(self) -> ShardAssignment:
         return layout_for(self._traits, self._context(0), self._ranks.members is not None)
 
     def _resumed(self, position: Position, identity: Identity) -> Position:
@@ -436,7 +451,7 @@ class Loader:
         return batch if self._traits.batched and not self._traits.collate else self._task.on_device(batch)
 
 
-def _finish(pin_for: torch.device | None, made: Made) -> Made:
+def _finish(pin_for: torch.device | None, made: BatchResult) -> BatchResult:
     if pin_for is not None:
         made.batch = pinned(made.batch, pin_for)
     return made

@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from flash_data.loading.work import Augment
-from flash_data.task import Task
+from flash_data.core.task import Task
+from flash_data.loading.run.work import Augment
 
 
 class CollateTask(Task):

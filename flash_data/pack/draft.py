@@ -14,8 +14,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from flash_data import locks
-from flash_data.formats.arrow_store import PLAN
+from flash_data.pack.formats.arrow_store import PLAN
+from flash_data.support import locks
 
 _CONTROL, _PRESENCE, _SHARES = range(3)  # bytes of the lock file
 _NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)

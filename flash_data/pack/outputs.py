@@ -11,14 +11,14 @@ from typing import Any
 
 import numpy as np
 
-from flash_data.formats import beton
-from flash_data.formats.arrow_store import DRAFT, MANIFEST, PART_NAME, PackReader, manifest_bytes
-from flash_data.formats.stored import Spec, Stored
 from flash_data.pack.draft import write_whole
+from flash_data.pack.formats import beton
+from flash_data.pack.formats.arrow_store import DRAFT, MANIFEST, PART_NAME, PackReader, manifest_bytes
+from flash_data.pack.formats.stored import Spec, Stored
 from flash_data.pack.packed import Packed
 from flash_data.pack.tar_shards import write_shards
-from flash_data.sources.table import SUFFIXES
-from flash_data.sources.webdataset import WebDataset
+from flash_data.sources.shards.webdataset import WebDataset
+from flash_data.sources.tables.table import SUFFIXES
 
 _BATCH_BYTES = 16 << 20
 _NUMBER = re.compile(r"%0?\d*d")

@@ -11,14 +11,14 @@ import numpy as np
 import torch
 from PIL import Image
 
+from flash_data.codecs.text import MAX_JSON_DEPTH
+from flash_data.core.image import EncodedImage
 from flash_data.errors import DataError
-from flash_data.formats import beton
-from flash_data.formats.arrow_store import CHECKSUMS
-from flash_data.formats.stored import Spec
-from flash_data.formats.text import MAX_JSON_DEPTH
-from flash_data.image import EncodedImage
 from flash_data.pack.array_fields import NDArrayField, TorchTensorField
 from flash_data.pack.fields import BytesField, Field, FloatField, IntField, JSONField, Value
+from flash_data.pack.formats import beton
+from flash_data.pack.formats.arrow_store import CHECKSUMS
+from flash_data.pack.formats.stored import Spec
 from flash_data.pack.image_field import RGBImageField
 
 logger = logging.getLogger("flash_data")

@@ -9,13 +9,14 @@ from typing import Any
 
 import numpy as np
 
+from flash_data.codecs.tar.samples import Record
 from flash_data.errors import DataError
-from flash_data.formats.tar.samples import Record
-from flash_data.optional import require
-from flash_data.sources.base import Chunk, Epoch, IndexedSource, ShardedSource, Source, Traits, chunked
+from flash_data.sources.base import IndexedSource, ShardedSource, Source
+from flash_data.sources.derived.wrapper import ShardedWrapper
+from flash_data.sources.protocol import Chunk, Epoch, Traits, chunked
+from flash_data.sources.shards.webdataset import WebDataset
 from flash_data.sources.sizes import approximate_size
-from flash_data.sources.webdataset import WebDataset
-from flash_data.sources.wrapper import ShardedWrapper
+from flash_data.support.optional import require
 
 _INSPECTED, _INSPECTED_BYTES = 16, 64 << 20
 

@@ -27,22 +27,22 @@ from typing import Any
 import numpy as np
 import torch
 
-from flash_data.formats.arrow_store_writer import Value, checksum, write_part
 from flash_data.pack.draft import Draft
+from flash_data.pack.formats.arrow_store_writer import Value, checksum, write_part
 from flash_data.pack.schema import Schema
 from flash_data.pack.units import Units
-from flash_data.randomness import key_of
+from flash_data.support.randomness import key_of
 
 PART_BYTES = 128 << 20
 VALUE_OVERHEAD = 120  # what Python adds to each value that waits in memory
 _context: Any = multiprocessing.get_context("fork" if sys.platform == "linux" else "spawn")
-_job: Job | None = None
+_job: PackJob | None = None
 
 Row = list[Value]
 
 
 @dataclass
-class Job:
+class PackJob:
     units: Units
     schema: Schema
     draft: Draft
@@ -129,7 +129,7 @@ def _checksums(row: Row) -> list[int]:
     return list(map(checksum, row))
 
 
-def run(job: Job, units: Sequence[int], workers: int, report: Callable[[], None]) -> None:
+def run(job: PackJob, units: Sequence[int], workers: int, report: Callable[[], None]) -> None:
     """Write these units, calling `report` now and then. The first error stops them all."""
     at_once = max(1, min(workers, len(units)))
     job.threads = max(1, workers // at_once)
@@ -161,7 +161,7 @@ def run(job: Job, units: Sequence[int], workers: int, report: Callable[[], None]
             raise
 
 
-def _run_here(job: Job, units: Sequence[int], report: Callable[[], None]) -> None:
+def _run_here(job: PackJob, units: Sequence[int], report: Callable[[], None]) -> None:
     ended = threading.Event()
 
     def keep_reporting() -> None:
@@ -179,7 +179,7 @@ def _run_here(job: Job, units: Sequence[int], report: Callable[[], None]) -> Non
     report()
 
 
-def _start_worker(job: Job, parent: int) -> None:
+def _start_worker(job: PackJob, parent: int) -> None:
     global _job
     _job = job
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent stops its workers

@@ -9,8 +9,8 @@ from typing import Any
 
 from torch.utils.data import Subset
 
-from flash_data.formats import remote
-from flash_data.loading.executors import default_workers
+from flash_data.io import remote
+from flash_data.loading.run.executors import default_workers
 from flash_data.pack.fields import Field
 from flash_data.pack.image_field import RGBImageField
 from flash_data.pack.outputs import output_for
@@ -20,7 +20,7 @@ from flash_data.pack.writing import Writing
 from flash_data.sources.base import IndexedSource
 from flash_data.sources.convert import as_source
 from flash_data.sources.dataset import MapDataset
-from flash_data.sources.webdataset import WebDataset
+from flash_data.sources.shards.webdataset import WebDataset
 
 
 class DatasetWriter:

@@ -13,11 +13,11 @@ import torch
 from tqdm.auto import tqdm
 
 from flash_data.errors import DataError
-from flash_data.formats.arrow_store import VERSION
-from flash_data.formats.stored import Spec
 from flash_data.pack import work
 from flash_data.pack.draft import Draft
 from flash_data.pack.fields import Field
+from flash_data.pack.formats.arrow_store import VERSION
+from flash_data.pack.formats.stored import Spec
 from flash_data.pack.image_field import RGBImageField
 from flash_data.pack.outputs import Output
 from flash_data.pack.schema import Schema, TooNarrow, field_for, infer
@@ -162,9 +162,9 @@ class Writing:
         }
         return Schema(self._fields or inferred, self._fields is None, self._output.for_ffcv)
 
-    def _job(self, plan: dict[str, Any]) -> work.Job:
+    def _job(self, plan: dict[str, Any]) -> work.PackJob:
         self._units.rows = plan["rows"]
-        return work.Job(self._units, self._schema(plan), self._draft, plan["batch"])
+        return work.PackJob(self._units, self._schema(plan), self._draft, plan["batch"])
 
     def _carry_out(self, plan: dict[str, Any]) -> None:
         job, draft = self._job(plan), self._draft

@@ -9,127 +9,32 @@ from __future__ import annotations
 import operator
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from flash_data.built_in import is_built_in
-from flash_data.randomness import each_seeded, key_of
+from flash_data.io.urls import redact
 from flash_data.sources.order import Order, block_order, shuffled_order
-from flash_data.sources.sizes import approximate_size
-from flash_data.sources.stream_state import digest
+from flash_data.sources.protocol import (
+    Chunk,
+    Cursor,
+    Epoch,
+    Shard,
+    Spread,
+    Traits,
+    chunked,
+)
+from flash_data.sources.streams.state import digest
+from flash_data.support.built_in import is_built_in
+from flash_data.support.randomness import each_seeded, key_of
 
 if TYPE_CHECKING:
-    from flash_data.task import Task
+    from flash_data.core.task import Task
 
-_CHUNK_RECORDS = 64
-_CHUNK_BYTES = 1 << 20
 _ITERATION_BATCH = 32
-
-
-@dataclass(frozen=True)
-class Epoch:
-    """One pass, as one rank sees it. The defaults describe plain iteration.
-
-    Attributes:
-        cut: How to cut shards into parts: the `cut` of a Spread, perhaps from a checkpoint. None keeps them.
-        streams: How many shards are being read side by side.
-        buffer_bytes: About how much each of them may hold. Neither of the two may change the records.
-        faults: For a source in which a lost shard moves other records. It adds each loss as a list of plain
-            values, and repeats the losses that it finds here, so that a resumed epoch has the same order.
-    """
-
-    seed: int = 0
-    number: int = 0
-    shuffle: bool = False
-    train: bool = False
-    rank: int = 0
-    world_size: int = 1
-    batch_size: int = 1
-    drop_last: bool = False
-    num_workers: int = 1
-    device: str | None = None
-    cut: Any = None
-    streams: int = 1
-    buffer_bytes: int = 64 << 20
-    faults: list[Any] = field(default_factory=list, compare=False)
-
-    def key(self, *purpose: int | str) -> int:
-        """A random key for this epoch that is the same on every rank."""
-        return key_of(self.seed, self.number, *purpose)
-
-
-@dataclass(frozen=True)
-class Traits:
-    """How a source wants to be run.
-
-    Attributes:
-        user_code: `_load` calls users' Python, for which `executor="auto"` picks processes.
-        threads_only: `_load` or its records cannot go to a worker process.
-        split: Who cuts a sharded source by rank. "shards": the loader deals and shuffles shards.
-            "replicated": there is one shard, which every rank reads whole, keeping its share.
-            "own": there is one shard, which holds this rank's share already. Only "shards" is shuffled.
-        batched: Records are finished batches, which skip the Task.
-        collate: With `batched`: a record is a list of samples, for the Task's `collate` and `on_device`.
-        filtered: Users' code decides which records there are.
-        one_reader: Starting to read it again would spoil the reading that is under way.
-    """
-
-    user_code: bool = False
-    threads_only: bool = False
-    split: Literal["shards", "replicated", "own"] = "shards"
-    batched: bool = False
-    collate: bool = False
-    filtered: bool = False
-    one_reader: bool = False
-
-
-class Spread(NamedTuple):
-    """From how many places at once a sharded source can be read, to mix data that is stored in order.
-
-    Attributes:
-        lanes: The most shards that a rank should read side by side.
-        threads: How many threads those need; None for one each.
-        cut: Plain values that make `_for_epoch` offer parts of shards as its shards, or None.
-        record_bytes: About the size of a record, if that may be large.
-        sure: False if a passing fault has left it to a guess, which another rank may make otherwise.
-    """
-
-    lanes: int = 4
-    threads: int | None = None
-    cut: Any = None
-    record_bytes: int = 0
-    sure: bool = True
-
-
-class Shard(NamedTuple):
-    """A part of a sharded source. `name` is safe to log; `size` is in any unit that all shards share.
-
-    Where shards are cut, `part` is the whole shard's index, and which of how many parts this is.
-    """
-
-    name: str
-    size: int | None = None
-    part: tuple[int, int, int] | None = None
-
-
-class Chunk(NamedTuple):
-    """Consecutive raw records of a shard, about a megabyte at most. Where chunks end never affects order.
-
-    Attributes:
-        records: Anything that pickles, or a DataError in place of a bad record. May be empty, to show
-            that a long skip is making progress.
-        sizes: Each record's size in bytes. It bounds memory and so decides order: keep it deterministic.
-        cursor: Plain values with which `_chunks` starts again at `records[0]`. None where it cannot; the
-            loader then goes back to the last cursor it saw, or to the shard's start, and skips.
-    """
-
-    records: list[Any]
-    sizes: Sequence[int] | np.ndarray
-    cursor: Any = None
 
 
 class Source:
@@ -148,13 +53,13 @@ class Source:
 
     def map(self, fn: Callable[[Any], Any]) -> Source:
         """Apply a deterministic function to every sample, in the workers."""
-        from flash_data.sources.mapped import mapped
+        from flash_data.sources.derived.mapped import mapped
 
         return mapped(self, fn)
 
     def filter(self, fn: Callable[[Any], bool]) -> Source:
         """Keep the samples for which `fn` is true. The result has no `len()`."""
-        from flash_data.sources.filtered import filtered
+        from flash_data.sources.derived.filtered import filtered
 
         return filtered(self, fn)
 
@@ -174,7 +79,7 @@ class Source:
 
     def split(self, *fractions: float, seed: int = 0) -> tuple[Source, ...]:
         """Disjoint, stable parts of about these fractions. Episodes and recordings stay whole."""
-        from flash_data.sources.split import split
+        from flash_data.sources.derived.split import split
 
         return split(self, fractions, seed)
 
@@ -300,11 +205,25 @@ class ShardedSource(Source):
     length: int | None = None
 
     def shards(self) -> Sequence[Any]:
-        """The parts, such as paths, in the same order on every rank."""
+        """The parts, such as paths, in the same order on every rank.
+
+        Returns:
+            Any objects that `read` takes. A `Shard` can also state its size, and lets `read` seek.
+        """
         raise NotImplementedError(f"{type(self).__name__} must define shards().")
 
     def read(self, shard: Any) -> Iterable[Any]:
-        """One part's records, in the same order every time. Several parts are read at once, on threads."""
+        """One part's records, in the same order every time. Several parts are read at once, on threads.
+
+        Args:
+            shard: One of `shards`. Of a `Shard`, give the records from its `cursor` on.
+
+        Returns:
+            Records that pickle. For a `Shard`, a `Cursor` may come before any of them.
+
+        Raises:
+            DataError: The rest of the part cannot be read.
+        """
         raise NotImplementedError(f"{type(self).__name__} must define read(shard).")
 
     def decode(self, record: Any) -> Any:
@@ -337,21 +256,25 @@ class ShardedSource(Source):
         return type(self)._for_epoch is ShardedSource._for_epoch
 
     def _shards(self) -> Sequence[Shard]:
-        return [
-            Shard(os.fspath(shard) if isinstance(shard, str | os.PathLike) else f"shard {index}")
-            for index, shard in enumerate(self._listed)
-        ]
+        return [_described(shard, index) for index, shard in enumerate(self._listed)]
 
     def _chunks(self, index: int, cursor: Any) -> Iterator[Chunk]:
         """Read shard `index` from a chunk's cursor, or from its start. A DataError ends the shard.
 
         The loader calls this a shard or two before it iterates, so that a download can begin.
         """
-        yield from chunked(self.read(self._listed[index]))
+        shard = self._listed[index]
+        if isinstance(shard, Shard):
+            yield from chunked(self.read(shard if cursor is None else replace(shard, cursor=cursor)))
+        else:
+            yield from chunked(map(_no_cursor, self.read(shard)))
 
     def _count(self) -> int | None:
         """The number of records on all ranks together, where known."""
-        return self.length
+        if self.length is not None or type(self)._shards is not ShardedSource._shards:
+            return self.length
+        counts = [shard.samples for shard in self._shards()]
+        return sum(filter(None, counts)) if counts and None not in counts else None
 
     def _group_key(self, record: Any) -> str | None:
         """Names the recording or episode that a record is part of, which `split` keeps whole."""
@@ -375,23 +298,18 @@ class ShardedSource(Source):
         return f"{len(shards)} shards {key_of(*parts):016x}"
 
 
-def chunked(records: Iterable[Any], most: int = _CHUNK_RECORDS) -> Iterator[Chunk]:
-    """Group records into chunks without cursors. Those read before an error are still given."""
-    held: list[Any] = []
-    sizes: list[int] = []
-    total = 0
-    try:
-        for record in records:
-            held.append(record)
-            sizes.append(approximate_size(record))
-            total += sizes[-1]
-            if len(held) >= most or total >= _CHUNK_BYTES:
-                yield Chunk(held, sizes)
-                held, sizes, total = [], [], 0
-    except Exception:
-        yield Chunk(held, sizes)
-        raise
-    yield Chunk(held, sizes)
+def _described(shard: Any, index: int) -> Shard:
+    if isinstance(shard, Shard):
+        return Shard(redact(shard.name), shard.size, samples=shard.samples)
+    return Shard(os.fspath(shard) if isinstance(shard, str | os.PathLike) else f"shard {index}")
+
+
+def _no_cursor(record: Any) -> Any:
+    if type(record) is Cursor:
+        raise TypeError(
+            "read() yields a Cursor, which it could not be given back. Return fd.Shard from shards()."
+        )
+    return record
 
 
 def take_shape(source: Source, public: type[Source], shape: type[Source]) -> None:

@@ -11,8 +11,8 @@ from torch.utils.data import Dataset
 
 from flash_data.sources.base import Source
 from flash_data.sources.dataset import MapDataset
-from flash_data.sources.stream import Stream, arguments_of
-from flash_data.sources.stream_feed import is_instance, is_known_stream
+from flash_data.sources.streams.feed import is_instance, is_known_stream
+from flash_data.sources.streams.stream import Stream, arguments_of
 
 _MOST_COLUMNS = 4
 _TABLES = [
@@ -40,7 +40,7 @@ def as_source(obj: Any) -> Source:
     if type(obj) in (list, tuple):
         return _from_list(obj)
     if is_table(obj):
-        from flash_data.sources.table import Table
+        from flash_data.sources.tables.table import Table
 
         return Table(obj)
     if _is_dali(obj):
@@ -96,7 +96,7 @@ def _from_list(items: list[Any] | tuple[Any, ...]) -> Source:
         return _open(items)
     first = next(item for item in items if not _is_path(item))
     if isinstance(first, Source | Dataset) or is_table(first) or is_known_stream(first):
-        from flash_data.sources.mix import Mix
+        from flash_data.sources.derived.mix import Mix
 
         return Mix(items)
     if isinstance(first, Mapping) and "class_path" in first:

@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 from torch.utils.data import Subset
 
-from flash_data.randomness import each_seeded
-from flash_data.sources.base import IndexedSource, Traits
+from flash_data.sources.base import IndexedSource
+from flash_data.sources.protocol import Traits
+from flash_data.support.randomness import each_seeded
 
 
 class MapDataset(IndexedSource):

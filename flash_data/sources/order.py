@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from flash_data.randomness import key_of, permutation, permuted
+from flash_data.support.randomness import key_of, permutation, permuted
 
 Order = Callable[[np.ndarray], np.ndarray]
 

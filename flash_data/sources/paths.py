@@ -6,12 +6,13 @@ from collections.abc import Sequence
 from functools import cached_property
 
 from flash_data.errors import DataError
-from flash_data.formats import patterns, remote
-from flash_data.formats.transfer import Unavailable
-from flash_data.formats.urls import is_pipe
-from flash_data.sources import table, webdataset
+from flash_data.io import patterns, remote
+from flash_data.io.transfer import Unavailable
+from flash_data.io.urls import is_pipe
 from flash_data.sources.base import Source
 from flash_data.sources.registry import OPENERS
+from flash_data.sources.shards import webdataset
+from flash_data.sources.tables import table
 
 _HEAD_BYTES = 4096
 

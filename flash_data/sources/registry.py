@@ -13,3 +13,19 @@ if TYPE_CHECKING:
 OPENERS: list[Callable[[Probe], Source | None]] = []
 # Each sees a function that is given to `Source.map`, and may wrap it.
 MAP_ADAPTERS: list[Callable[[Callable[[Any], Any]], Callable[[Any], Any]]] = []
+
+
+def register_format(opener: Callable[[Probe], Source | None]) -> Callable[[Probe], Source | None]:
+    """Let `as_source`, and so a plain path in a DataModule or its YAML, open a format of your own.
+
+    Args:
+        opener: Gets a `Probe` of the paths, before the built-in formats do. It returns a Source, or None if
+            they are not its own.
+
+    Returns:
+        The opener, so that this can be a decorator.
+    """
+    if not callable(opener):
+        raise TypeError(f"register_format needs a function of one fd.Probe, not {opener!r}.")
+    OPENERS.insert(0, opener)
+    return opener

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from flash_data.image import EncodedImage
+from flash_data.core.image import EncodedImage
 
 _SCALAR = 8
 _DEEPEST = 6

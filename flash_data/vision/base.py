@@ -9,10 +9,10 @@ from typing import Any, Protocol
 import numpy as np
 import torch
 
-from flash_data.counters import timed
-from flash_data.formats import images
-from flash_data.randomness import each_seeded, generators, hashed, key_of
-from flash_data.task import Operations, Place, Task, image_place
+from flash_data.codecs import images
+from flash_data.core.task import Operations, Place, Task, image_place
+from flash_data.support.counters import timed
+from flash_data.support.randomness import each_seeded, generators, hashed, key_of
 from flash_data.vision import floats, geometry, inputs
 from flash_data.vision.transforms import Adapted, library_of
 

@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import torch
 
-from flash_data.counters import timed
-from flash_data.formats import images
-from flash_data.randomness import seed_from
+from flash_data.codecs import images
+from flash_data.support.counters import timed
+from flash_data.support.randomness import seed_from
 from flash_data.vision import drawing, geometry, inputs
 from flash_data.vision.base import ImageTask
 

@@ -10,11 +10,11 @@ from typing import Any
 
 import numpy as np
 
-from flash_data.built_in import built_in
+from flash_data.codecs import images as codec
+from flash_data.core.image import EncodedImage
 from flash_data.errors import DataError
-from flash_data.formats import images as codec
-from flash_data.formats import remote
-from flash_data.image import EncodedImage
+from flash_data.io import remote
+from flash_data.support.built_in import built_in
 from flash_data.vision.coco_file import CocoIndex, read_coco
 from flash_data.vision.files import FileSource, Names
 from flash_data.vision.inputs import KEY, warn_if_turned

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple, TypeVar
 import msgspec
 import numpy as np
 
+from flash_data.codecs.text import parse_json
 from flash_data.errors import DataError
-from flash_data.formats.text import parse_json
 from flash_data.vision.files import Names
 from flash_data.vision.inputs import to_xyxy
 

@@ -13,8 +13,9 @@ from typing import Any
 
 import numpy as np
 
-from flash_data.formats import images, patterns, remote
-from flash_data.image import EncodedImage
+from flash_data.codecs import images
+from flash_data.core.image import EncodedImage
+from flash_data.io import patterns, remote
 from flash_data.sources.base import IndexedSource
 
 _PARALLEL_DOWNLOADS = 8

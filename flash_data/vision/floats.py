@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from flash_data.formats import images
+from flash_data.codecs import images
 
 
 def render(
@@ -18,7 +18,7 @@ def render(
     canvas: tuple[int, int] | None,
     fill: int,
 ) -> Any:
-    """As `formats.images.render`, but to float32. Any uint8 images among them are scaled to [0, 1]."""
+    """As `codecs.images.render`, but to float32. Any uint8 images among them are scaled to [0, 1]."""
     placed = [
         _one(image, plan, None if colors is None else colors[index])
         for index, (image, plan) in enumerate(zip(pixels, plans, strict=True))

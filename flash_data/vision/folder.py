@@ -11,14 +11,14 @@ from typing import Any
 
 import numpy as np
 
-from flash_data.built_in import built_in
+from flash_data.codecs.images import IMAGE_EXTENSIONS
 from flash_data.errors import DataError
-from flash_data.formats import patterns, remote
-from flash_data.formats.images import IMAGE_EXTENSIONS
-from flash_data.formats.urls import basename
-from flash_data.vision.detect import is_image_name
+from flash_data.io import patterns, remote
+from flash_data.io.urls import basename
+from flash_data.support.built_in import built_in
 from flash_data.vision.files import FileSource, Names
 from flash_data.vision.inputs import KEY
+from flash_data.vision.opener import is_image_name
 
 _MAX_DEPTH = 32
 _UNREADABLE = (".heic", ".heif", ".jxl", ".dng")

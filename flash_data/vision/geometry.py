@@ -1,7 +1,7 @@
 """Where each image is cut and placed, and how it is recoloured: pure functions of sizes and seeds.
 
 Everything works on a whole batch, and each sample's result depends on its own row alone. Sizes are
-(width, height). Plans are those of `formats.images`. The NumPy code is the definition; native/geometry
+(width, height). Plans are those of `codecs.images`. The NumPy code is the definition; native/geometry
 gives the same values with far less time under the GIL.
 """
 
@@ -12,8 +12,8 @@ from typing import Any
 
 import numpy as np
 
-from flash_data.formats.images import BOTTOM, FLIP, HEIGHT, LEFT, RIGHT, TOP, WIDTH, X, Y
-from flash_data.randomness import uniforms
+from flash_data.codecs.images import BOTTOM, FLIP, HEIGHT, LEFT, RIGHT, TOP, WIDTH, X, Y
+from flash_data.support.randomness import uniforms
 
 RESIZED_CROP_TRIALS = 10
 IOU_TRIALS = 24
@@ -34,7 +34,7 @@ _FLIP_DRAW, _COLOR_DRAWS, _FIRST_CROP_DRAW = 0, slice(1, 5), 5
 _COLOR_PARTS = np.stack([_GREY, _CHROMA, _QUARTER_TURN])
 
 try:
-    _native: Any = importlib.import_module("flash_data.formats._geometry")
+    _native: Any = importlib.import_module("flash_data.codecs._geometry")
 except ImportError:
     _native = None
 _array = np.ascontiguousarray
@@ -49,7 +49,7 @@ def flips(seeds: np.ndarray) -> np.ndarray:
 
 
 def colors(seeds: np.ndarray, jitter: tuple[float, ...]) -> np.ndarray:
-    """Each sample's colour jitter, as `formats.images.render` takes it."""
+    """Each sample's colour jitter, as `codecs.images.render` takes it."""
     if _native is None:
         return color_matrices(color_factors(seeds, jitter))
     matrices = np.empty((len(seeds), 3, 4), np.float32)

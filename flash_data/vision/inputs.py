@@ -11,9 +11,9 @@ import numpy as np
 import torch
 from PIL import Image
 
+from flash_data.codecs import images, images_pillow
+from flash_data.core.image import EncodedImage
 from flash_data.errors import DataError
-from flash_data.formats import images, images_pillow
-from flash_data.image import EncodedImage
 
 KEY = "__key__"
 _IMAGE_FIELDS = ("image", "img", "pixel_values", "jpg", "jpeg", "png", "webp")
@@ -107,7 +107,7 @@ def _may_be_image(name: str, value: Any) -> bool:
 
 
 def as_pixels(image: Any) -> Any:
-    """What `formats.images` reads, without a copy where possible. Float images give float32 [H, W, C]."""
+    """What `codecs.images` reads, without a copy where possible. Float images give float32 [H, W, C]."""
     if isinstance(image, EncodedImage):
         return images.upright(image.data) if image.exif else image.data
     if isinstance(image, np.ndarray):

@@ -7,9 +7,9 @@ from typing import Any, Literal, get_args
 
 import numpy as np
 
-from flash_data.built_in import built_in
+from flash_data.codecs import images
 from flash_data.errors import DataError
-from flash_data.formats import images
+from flash_data.support.built_in import built_in
 from flash_data.vision import inputs
 
 BoxFormat = Literal["xyxy", "xywh", "cxcywh", "yxyx"]

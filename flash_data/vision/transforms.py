@@ -11,9 +11,9 @@ import numpy as np
 import torch
 from PIL import Image
 
-from flash_data.formats import images
-from flash_data.image import EncodedImage
-from flash_data.optional import require
+from flash_data.codecs import images
+from flash_data.core.image import EncodedImage
+from flash_data.support.optional import require
 from flash_data.vision import inputs
 
 # torchvision's box filters drop only boxes and labels, so a crowd flag travels inside its label.

@@ -6,8 +6,8 @@ import torch
 from PIL import Image
 
 import flash_data as fd
-from flash_data import counters
-from flash_data.sources.base import Chunk
+from flash_data.sources.protocol import Chunk
+from flash_data.support import counters
 
 
 def assert_same(got, expected):

@@ -3,7 +3,7 @@ import random
 import pytest
 
 import flash_data as fd
-from flash_data.sources.base import Chunk, Epoch, Traits
+from flash_data.sources.protocol import Chunk, Epoch, Traits
 from tests.cache.support import Parts, assert_same, read, row
 
 

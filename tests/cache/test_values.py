@@ -14,7 +14,7 @@ from PIL import Image
 from torchvision import tv_tensors
 
 import flash_data as fd
-from flash_data.columns import Columns
+from flash_data.core.columns import Columns
 from flash_data.sources.dataset import MapDataset
 from tests.cache.support import Rows, assert_same, read
 

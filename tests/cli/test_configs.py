@@ -13,7 +13,7 @@ from PIL import Image
 
 import flash_data as fd
 from flash_data.cli.advice import Findings, advise
-from flash_data.formats import images
+from flash_data.codecs import images
 from tests.cli.conftest import jpeg, write_shard
 
 HERE = __name__

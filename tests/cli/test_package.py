@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 import flash_data as fd
-from flash_data.optional import EXTRAS, require
+from flash_data.support.optional import EXTRAS, require
 
 ROOT = Path(__file__).parents[2]
 

@@ -15,7 +15,7 @@ import pytest
 
 import flash_data as fd
 from flash_data.cli.config import load_config
-from flash_data.sources import shard_counts
+from flash_data.sources.shards import counts as shard_counts
 from tests.cli.conftest import jpeg, labelled, write_shard
 
 

@@ -75,7 +75,7 @@ def test_batches_are_the_native_ones(name, train):
 
 
 def test_dali_does_the_pixel_work(monkeypatch):
-    monkeypatch.setattr("flash_data.formats.images.render", None)
+    monkeypatch.setattr("flash_data.codecs.images.render", None)
     task = fd.vision.Classification(16, mean=[0.5], std=[0.5])
     images, _ = next(iter(fd.Loader(fd.dali.Images(SAMPLES), 4, task=task, device="cpu")))
     assert images.dtype == torch.float32 and -1 <= images.min() < 0 < images.max() <= 1

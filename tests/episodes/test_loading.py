@@ -8,9 +8,9 @@ import pytest
 import torch
 
 import flash_data as fd
-from flash_data import buffers, counters
+from flash_data.codecs.video import Video
 from flash_data.episodes import LeRobot, Policy
-from flash_data.formats.video import Video
+from flash_data.support import buffers, counters
 from tests.episodes.support import (
     CAMERA,
     LENGTHS,

@@ -10,9 +10,9 @@ import pytest
 
 import flash_data as fd
 from examples.toy_robot import write_video
-from flash_data import counters
-from flash_data.formats import video
-from flash_data.formats.video import Video
+from flash_data.codecs import video
+from flash_data.codecs.video import Video
+from flash_data.support import counters
 from tests.episodes.support import decode_all, frames_of
 
 

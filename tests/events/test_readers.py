@@ -5,10 +5,10 @@ import numpy as np
 import pytest
 
 import flash_data as fd
-from flash_data import buffers
-from flash_data.formats.events.annotations import parse_intervals
-from flash_data.formats.events.layout import join
-from flash_data.formats.events.recording import Recording
+from flash_data.events.formats.annotations import parse_intervals
+from flash_data.events.formats.layout import join
+from flash_data.events.formats.recording import Recording
+from flash_data.support import buffers
 from tests.events import files
 from tests.events.files import WRITERS, events_of, random_events, same, write
 

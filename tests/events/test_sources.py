@@ -9,7 +9,7 @@ import pytest
 
 import flash_data as fd
 from flash_data.events import slice_index
-from flash_data.formats.events.recording import Recording
+from flash_data.events.formats.recording import Recording
 from tests.events import files
 from tests.events.files import SENSOR, events_of, random_events, same, write, write_classes
 

@@ -95,7 +95,7 @@ def test_a_disk_cache_is_used_and_follows_arguments_and_files(tmp_path, monkeypa
 
     assert (total(9), total(99), total(99, sliced=True)) == (10, 50, 50)
     with monkeypatch.context() as patch:
-        patch.setattr("flash_data.formats.events.recording.Recording._checked", None)
+        patch.setattr("flash_data.events.formats.recording.Recording._checked", None)
         assert (total(9), total(99, sliced=True)) == (10, 50)
     write(path, files.dat_bytes(events_of(np.arange(60))))
     assert (total(99), total(99, sliced=True)) == (60, 60)

@@ -7,7 +7,7 @@ import torch
 import flash_data as fd
 from flash_data.events import representations
 from flash_data.events.batch import EventBatch
-from flash_data.randomness import generators
+from flash_data.support.randomness import generators
 from tests.events.files import SENSOR, events_of, random_events, same
 
 E = fd.events

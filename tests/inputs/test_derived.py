@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from torch.utils.data import DataLoader
 
 import flash_data as fd
-from flash_data.columns import Columns
+from flash_data.core.columns import Columns
 from tests.inputs.support import Counting, by_rank, interrupted, loader, values
 from tests.support.numbers import Shards
 from tests.support.shards import write_shards

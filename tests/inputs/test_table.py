@@ -12,8 +12,9 @@ from PIL import Image
 from pyarrow import feather
 
 import flash_data as fd
-from flash_data.columns import Columns
-from flash_data.sources import table_indexed, table_streamed
+from flash_data.core.columns import Columns
+from flash_data.sources.tables import indexed as table_indexed
+from flash_data.sources.tables import streamed as table_streamed
 from tests.inputs.support import interrupted, loader, values
 from tests.support.servers import FileServer
 

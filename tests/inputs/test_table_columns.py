@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from PIL import Image
 
 import flash_data as fd
-from flash_data.sources.table_columns import ArrowColumns
+from flash_data.sources.tables.columns import ArrowColumns
 
 
 def plain(value):

@@ -7,9 +7,9 @@ from datetime import timedelta
 import pytest
 import torch.distributed as dist
 
-from flash_data import host
-from flash_data.loading import network
-from flash_data.loading.executors import default_workers
+from flash_data.loading.run import network
+from flash_data.loading.run.executors import default_workers
+from flash_data.support import host
 
 
 @pytest.fixture

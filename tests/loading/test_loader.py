@@ -12,7 +12,7 @@ import pytest
 import torch
 
 import flash_data as fd
-from flash_data.loading.device import to_device
+from flash_data.loading.run.device import to_device
 from tests.support.numbers import Noisy, Shards, batches, flat
 from tests.support.servers import FileServer
 from tests.support.shards import write_shards

@@ -5,13 +5,13 @@ import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from flash_data.loading.deal import deal
-from flash_data.loading.lane import Lane, Quota, Shelf
-from flash_data.loading.progress import Window
-from flash_data.loading.steps import Geometry
-from flash_data.randomness import generators, hashed, permuted, seed_from, uniforms
-from flash_data.sources.base import Chunk
+from flash_data.loading.plan.deal import deal
+from flash_data.loading.plan.progress import Window
+from flash_data.loading.plan.steps import Geometry
+from flash_data.loading.run.lane import Lane, Quota, ShardAccess
 from flash_data.sources.order import block_order
+from flash_data.sources.protocol import Chunk
+from flash_data.support.randomness import generators, hashed, permuted, seed_from, uniforms
 from tests.support.simulation import Numbers, simulate
 
 shard_counts = st.lists(st.integers(0, 150), min_size=1, max_size=25).filter(lambda counts: sum(counts) >= 54)
@@ -72,7 +72,7 @@ def test_windows_do_not_depend_on_chunks(sizes, least, limit):
         def read(shard, cursor):
             return (Chunk(sizes[i : i + chunk], sizes[i : i + chunk]) for i in range(0, len(sizes), chunk))
 
-        lane, seen = Lane([0, 1], Window(), Shelf(read, str, opens_ahead=1)), []
+        lane, seen = Lane([0, 1], Window(), ShardAccess(read, str, opens_ahead=1)), []
         while lane.active:
             window = lane.fill(Quota(least, 20, limit, 1))
             count = sum(window.runs)

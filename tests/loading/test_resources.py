@@ -13,7 +13,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import flash_data as fd
-from flash_data.formats import mapping
+from flash_data.io import mapping
 from tests.support.servers import FileServer
 from tests.support.shards import write_shards
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from flash_data.loading import transport
+from flash_data.loading.run import transport
 
 pytestmark = pytest.mark.skipif(not transport._CAN_SHARE, reason="needs Linux")
 

@@ -1,20 +1,24 @@
 """What each format version has stored still resumes, hits and parses."""
 
 import json
+import pickle
 import shutil
 import sys
 from pathlib import Path
 
 import pytest
 
+import flash_data as fd
+from tests import api_reference
 from tests.releases import store
 
+FIXTURES = Path(__file__).parents[1] / "fixtures"
 pytestmark = pytest.mark.filterwarnings("ignore")
 
 
 @pytest.fixture(params=["version-1", "version-2"])
 def stored(request):
-    folder = Path(__file__).parents[1] / "fixtures" / request.param
+    folder = FIXTURES / request.param
     return folder, json.loads((folder / "expected.json").read_text())
 
 
@@ -46,3 +50,17 @@ def test_warm_caches_hit(stored, tmp_path):
     for loader in store.cached_loaders(shutil.copytree(folder / "caches", tmp_path / "caches")):
         list(loader)
         assert loader._figures["cache_hits"] and not loader._figures["cache_misses"]
+
+
+def test_hyperparameters_that_the_first_release_pickled_still_load():
+    stream = pickle.loads(b"cflash_data.sources.stream\nStream\n.")
+    info = pickle.loads(b"cflash_data.formats.transports\nInfo\n(I7\ntR.")
+    assert (stream, info.size) == (fd.Stream, 7)
+    assert pickle.loads(b"cflash_data.task\nTask\n.") is fd.Task
+
+
+def test_the_first_releases_signatures_still_stand():
+    """Each is still there, or has only gained keyword arguments at its end."""
+    now = {line.partition("(")[0]: line for line in api_reference.signatures().splitlines()}
+    for line in (FIXTURES / "version-1" / "public_api.txt").read_text().splitlines():
+        assert now[line.partition("(")[0]].startswith(line.removesuffix(")")), line

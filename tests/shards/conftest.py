@@ -1,7 +1,7 @@
 import pytest
 
-from flash_data.formats import transfer
-from flash_data.formats.tar import samples
+from flash_data.codecs.tar import samples
+from flash_data.io import transfer
 from tests.support.servers import s3_server
 
 

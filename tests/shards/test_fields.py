@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 import flash_data as fd
-from flash_data.formats.tar import fields
-from flash_data.formats.text import decode_text, parse_json, read_csv_rows
+from flash_data.codecs.tar import fields
+from flash_data.codecs.text import decode_text, parse_json, read_csv_rows
 from tests.support.shards import encoded, write_samples
 
 

@@ -9,7 +9,7 @@ import pytest
 from fsspec.implementations.memory import MemoryFileSystem
 
 import flash_data as fd
-from flash_data.formats import remote, transfer
+from flash_data.io import remote, transfer
 from tests.support.servers import FileServer
 from tests.support.shards import write_shards
 

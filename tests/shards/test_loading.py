@@ -11,7 +11,7 @@ import sys
 import pytest
 
 import flash_data as fd
-from flash_data.formats import http, remote
+from flash_data.io import http, remote
 from tests.support.ranks import run_ranks
 from tests.support.servers import FileServer
 from tests.support.shards import uncounted, write_shards

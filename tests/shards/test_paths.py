@@ -8,7 +8,7 @@ import psutil
 import pytest
 
 import flash_data as fd
-from flash_data.formats import patterns, remote
+from flash_data.io import patterns, remote
 from flash_data.sources.paths import Probe
 from tests.support.servers import FileServer
 from tests.support.shards import tar_bytes, write_shards
@@ -139,7 +139,7 @@ def test_a_command_never_outlives_its_reader(tmp_path, end):
     note = tmp_path / "pid"
     command = f"pipe:sleep 300 & echo $! > {note}; wait"
     if end == "killed":
-        script = f"from flash_data.formats.pipe import Pipe; Pipe({command!r}).read(1)"
+        script = f"from flash_data.io.pipe import Pipe; Pipe({command!r}).read(1)"
         reader = subprocess.Popen([sys.executable, "-c", script])
     else:
         reader = fd.WebDataset(command)._chunks(0, None)

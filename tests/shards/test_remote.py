@@ -15,7 +15,7 @@ import fsspec
 import pytest
 
 import flash_data as fd
-from flash_data.formats import remote, transfer
+from flash_data.io import remote, transfer
 from tests.shards.test_paths import labels, wait_until
 from tests.support.servers import FileServer
 from tests.support.shards import write_shards

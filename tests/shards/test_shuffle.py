@@ -15,7 +15,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import flash_data as fd
-from flash_data.sources.base import Epoch
+from flash_data.sources.protocol import Epoch
 from tests.support.servers import FileServer
 from tests.support.shards import tar_bytes, write_shards
 from tests.support.simulation import simulate

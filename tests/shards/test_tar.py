@@ -10,7 +10,7 @@ import tracemalloc
 import pytest
 
 import flash_data as fd
-from flash_data.formats.tar import adjacency, names, samples
+from flash_data.codecs.tar import adjacency, names, samples
 from tests.stress import fuzz_tar
 from tests.support.shards import tar_bytes, write_shards
 

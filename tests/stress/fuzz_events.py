@@ -47,8 +47,8 @@ def damaged(data: bytes, rng: random.Random) -> bytes:
 def exercise(path: Path, rng: random.Random) -> None:
     import flash_data as fd
     from flash_data.events.cutting import cut
-    from flash_data.formats.events.reader import ReadOptions
-    from flash_data.formats.events.recording import Recording
+    from flash_data.events.formats.reader import ReadOptions
+    from flash_data.events.formats.recording import Recording
 
     steps, sort = fd.events, rng.random() < 0.7
     events = steps.Recordings(path, sort=sort)[0]["events"]
@@ -79,7 +79,7 @@ def exercise(path: Path, rng: random.Random) -> None:
 
 def fuzz(folder: Path, seconds: float, seed: int, only: list[str]) -> collections.Counter:
     from flash_data.errors import DataError
-    from flash_data.formats.events.annotations import parse_boxes, parse_intervals
+    from flash_data.events.formats.annotations import parse_boxes, parse_intervals
     from tests.events import files
 
     seeds = {name: write(files.random_events(300, duration=9000)) for name, write in files.WRITERS.items()}

@@ -21,8 +21,8 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageFile
 
+from flash_data.codecs import images
 from flash_data.errors import DataError
-from flash_data.formats import images
 
 ROOT = Path(__file__).parents[2]
 sys.path.insert(0, str(ROOT))
@@ -125,7 +125,7 @@ def run_sanitized():
     """Build the extension with the address and undefined-behaviour sanitizers, and run again on that."""
     with tempfile.TemporaryDirectory() as folder:
         built = f"{folder}/_image.so"
-        sources = sorted((ROOT / "flash_data/formats/native/image").glob("*.c"))
+        sources = sorted((ROOT / "flash_data/codecs/native/image").glob("*.c"))
         flags = ["-O1", "-g", "-shared", "-fPIC", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
         subprocess.run(
             ["gcc", *flags, f"-I{sysconfig.get_path('include')}", *sources, "-o", built], check=True

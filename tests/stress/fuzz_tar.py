@@ -19,9 +19,9 @@ from pathlib import Path
 
 import numpy as np
 
+from flash_data.codecs.tar import adjacency, blocks, samples
 from flash_data.errors import DataError
-from flash_data.formats.tar import adjacency, blocks, samples
-from flash_data.sources.webdataset import WebDataset
+from flash_data.sources.shards.webdataset import WebDataset
 
 SLOWEST_SECONDS = 10
 NUMBERS = [

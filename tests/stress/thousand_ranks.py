@@ -5,7 +5,7 @@ from unittest import mock
 
 import numpy as np
 
-from flash_data.loading import progress
+from flash_data.loading.plan import progress
 from tests.support.simulation import Numbers, simulate
 
 RANKS, SHARDS, BATCH, WINDOW = 1024, 100_000, 32, 2048

@@ -66,7 +66,7 @@ def write_shards(folder, counts, fields=None, **options):
 
 def uncounted(urls, **options):
     """A WebDataset whose length is unknown, as that of a large one is."""
-    from flash_data.sources.webdataset import WebDataset
+    from flash_data.sources.shards.webdataset import WebDataset
 
     source = WebDataset(urls, **options)
     source._counts = None

@@ -10,7 +10,7 @@ import pytest
 from PIL import Image, ImageFile, ImageOps
 
 import flash_data as fd
-from flash_data.formats import images
+from flash_data.codecs import images
 from tests.vision.pictures import by_pillow, difference, encode, photo, turned
 
 PHOTO = photo(163, 121)

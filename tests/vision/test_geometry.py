@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from flash_data.formats import images
+from flash_data.codecs import images
 from flash_data.vision import geometry
 
 pytestmark = pytest.mark.skipif(images.fast_path() is not None, reason=str(images.fast_path()))

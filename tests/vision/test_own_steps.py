@@ -5,7 +5,7 @@ import torch
 from torchvision.transforms import v2
 
 import flash_data as fd
-from flash_data.formats import images
+from flash_data.codecs import images
 from tests.vision.pictures import encode, scene
 
 SAMPLES = [

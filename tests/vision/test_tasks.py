@@ -8,7 +8,7 @@ import torch
 from PIL import Image
 
 import flash_data as fd
-from flash_data.randomness import generators
+from flash_data.support.randomness import generators
 from flash_data.vision import Classification, Detection, ReadBoxes, geometry, layouts
 from tests.vision.pictures import COLORS, by_pillow, difference, encode, photo, scene
 

@@ -12,7 +12,7 @@ from flash_data.sources.cache.sharded import CachedByContent, CachedSharded, has
 from flash_data.sources.cache.source import CachedIndexed
 
 if TYPE_CHECKING:
-    from flash_data.task import Task
+    from flash_data.core.task import Task
 
 
 def cached(

@@ -22,7 +22,7 @@ import numpy as np
 import torch
 from PIL import Image
 
-from flash_data.image import EncodedImage
+from flash_data.core.image import EncodedImage
 
 ALIGNMENT = 16
 SPAN = struct.Struct("<QQ")  # where a text is in the entry's tail, and its length

@@ -14,12 +14,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from flash_data import host
 from flash_data.errors import DataError
-from flash_data.randomness import key_of
 from flash_data.sources.cache.index import NOT_A_SAMPLE, ROW_BYTES
 from flash_data.sources.cache.segment import DiskSegment
 from flash_data.sources.cache.store import Store, shared
+from flash_data.support import host
+from flash_data.support.randomness import key_of
 
 FORMAT = "flash_data.cache"
 VERSION = 2

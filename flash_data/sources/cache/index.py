@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from flash_data.randomness import hashed
+from flash_data.support.randomness import hashed
 
 ID, OFFSET, SIZE, LAYOUT, CRC, CHECK = range(6)
 ROW_BYTES = 48

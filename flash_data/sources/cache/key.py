@@ -31,9 +31,10 @@ from typing import Any
 import numpy as np
 import torch
 
+from flash_data.core.task import Task
 from flash_data.sources.base import Source
 from flash_data.sources.cache.folder import is_cache
-from flash_data.task import Task
+from flash_data.support.released import VERSION_IN_KEYS, released_name
 
 MOST_FILES = 250_000
 MOST_VALUES = 5_000_000
@@ -325,6 +326,8 @@ class _Walker:
     def _module(self, name: str) -> None:
         if _is_users(name):
             self._source_file(name)
+        elif _is_ours(name):
+            self.put(released_name(name), VERSION_IN_KEYS)
         else:
             self.put(name, str(vars(sys.modules.get(name.partition(".")[0], sys)).get("__version__")))
 

@@ -17,9 +17,9 @@ import time
 import weakref
 from contextlib import suppress
 
-from flash_data import host, locks
 from flash_data.sources.cache.segment import MemorySegment
 from flash_data.sources.cache.store import Store, shared
+from flash_data.support import host, locks
 
 _WAIT_SECONDS = 10.0
 _ATTEMPTS = 20

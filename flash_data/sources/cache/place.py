@@ -15,7 +15,6 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import torch
 
-from flash_data.randomness import key_of
 from flash_data.sources.base import Source
 from flash_data.sources.cache.encoding import Entry
 from flash_data.sources.cache.folder import open_folder
@@ -23,11 +22,12 @@ from flash_data.sources.cache.index import NOT_A_SAMPLE
 from flash_data.sources.cache.key import Unkeyable, cache_key
 from flash_data.sources.cache.memory import open_memory
 from flash_data.sources.cache.store import Found, Store
-from flash_data.sources.mapped import Mapped
-from flash_data.sources.wrapper import Wrapper
+from flash_data.sources.derived.mapped import Mapped
+from flash_data.sources.derived.wrapper import Wrapper
+from flash_data.support.randomness import key_of
 
 if TYPE_CHECKING:
-    from flash_data.task import Task
+    from flash_data.core.task import Task
 
 logger = logging.getLogger("flash_data")
 

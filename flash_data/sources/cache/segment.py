@@ -12,11 +12,11 @@ from typing import Any
 
 import numpy as np
 
-from flash_data import locks
-from flash_data.formats.arrow_stream import SCHEMA, batch_head
-from flash_data.formats.mapping import map_file
+from flash_data.codecs.arrow_stream import SCHEMA, batch_head
+from flash_data.io.mapping import map_file
 from flash_data.sources.cache.encoding import Entry
 from flash_data.sources.cache.index import CHECK, OFFSET, ROW_BYTES, SIZE, row_checks
+from flash_data.support import locks
 
 ENTRIES, INDEX, LOCK = range(3)
 _LOCK_SECONDS = 10.0  # a stopped job must not stop this one

@@ -17,17 +17,18 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from flash_data.core.task import Task
 from flash_data.errors import DataError
-from flash_data.randomness import hashed, key_of
-from flash_data.sources.base import Chunk, Epoch, ShardedSource, Source
+from flash_data.sources.base import ShardedSource, Source
 from flash_data.sources.cache.encoding import Uncacheable, encode
 from flash_data.sources.cache.index import NOT_A_SAMPLE
 from flash_data.sources.cache.key import Unkeyable, value_digest
 from flash_data.sources.cache.place import Section
 from flash_data.sources.cache.source import PROBED_SAMPLES, Cached, frozen_randomness
-from flash_data.sources.filtered import Filtered
-from flash_data.sources.wrapper import ShardedWrapper
-from flash_data.task import Task
+from flash_data.sources.derived.filtered import Filtered
+from flash_data.sources.derived.wrapper import ShardedWrapper
+from flash_data.sources.protocol import Chunk, Epoch, part_of
+from flash_data.support.randomness import hashed, key_of
 
 _LOOKED_AT = 16
 
@@ -39,7 +40,7 @@ class Read(NamedTuple):
     record: Any
 
 
-class Stored(NamedTuple):
+class StoredRecord(NamedTuple):
     """Stands for a record that was not read. It can be, `skip` records after `cursor` in its shard."""
 
     id: int
@@ -104,7 +105,7 @@ class CachedSharded(Cached, ShardedWrapper):
 
     def _name(self, index: int) -> tuple[int, ...]:
         """What a shard, or a part of one, is filed under."""
-        return self._shards()[index].part or (index,)
+        return part_of(self._shards()[index]) or (index,)
 
     def _numbering(self, index: int, first_record: Any) -> tuple[int, int]:
         """The salt of a shard's ids, and its first number. A part keeps those of a whole stored shard."""
@@ -214,7 +215,7 @@ class CachedSharded(Cached, ShardedWrapper):
         records = [ref.record if isinstance(ref, Read) else None for ref in refs]
         runs = defaultdict(list)
         for at, ref in enumerate(refs):
-            if isinstance(ref, Stored):
+            if isinstance(ref, StoredRecord):
                 runs[ref.shard, repr(ref.cursor)].append(at)
         for positions in runs.values():
             skips, ref = {refs[at].skip for at in positions}, refs[positions[0]]
@@ -232,10 +233,12 @@ class CachedSharded(Cached, ShardedWrapper):
         return (record for chunk in self._inner._chunks(index, cursor) for record in chunk.records)
 
     def _locate(self, ref: Any) -> tuple[str | None, str | int | None]:
-        return (ref.names[0], ref.names[1]) if isinstance(ref, Stored) else self._inner._locate(ref.record)
+        return (
+            (ref.names[0], ref.names[1]) if isinstance(ref, StoredRecord) else self._inner._locate(ref.record)
+        )
 
     def _group_key(self, record: Any) -> str | None:
-        return record.names[2] if isinstance(record, Stored) else self._inner._group_key(record.record)
+        return record.names[2] if isinstance(record, StoredRecord) else self._inner._group_key(record.record)
 
     def _tag(self, record: Any) -> str | None:
         key = self._locate(record)[1]
@@ -251,7 +254,9 @@ def _stand_ins(index: int, cut: Any, chunks: list[Any], ids: Iterator[int]) -> I
         if cursor is not None:
             start, skip = cursor, 0
         yield Chunk(
-            [Stored(next(ids), index, start, skip + at, cut, n) for at, n in enumerate(names)], sizes, cursor
+            [StoredRecord(next(ids), index, start, skip + at, cut, n) for at, n in enumerate(names)],
+            sizes,
+            cursor,
         )
         skip += len(names)
 
@@ -274,7 +279,7 @@ def _same(cursor: Any, other: Any) -> bool:
 
 
 def _content(record: Any) -> bytes:
-    if isinstance(record, Read | Stored) and record.id is not None:  # of a cache below, warm or not
+    if isinstance(record, Read | StoredRecord) and record.id is not None:  # of a cache below, warm or not
         return record.id.to_bytes(8, sys.byteorder)
     if type(record) is int and 0 <= record < 1 << 62:  # an index, as of a filtered indexed source
         return record.to_bytes(8, sys.byteorder)

@@ -14,19 +14,20 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import torch
 
-from flash_data import locks
-from flash_data.columns import gathered
-from flash_data.counters import count
-from flash_data.randomness import seeding_with
-from flash_data.sources.base import Source, Traits
+from flash_data.core.columns import gathered
+from flash_data.sources.base import Source
 from flash_data.sources.cache.decoding import Decoder
 from flash_data.sources.cache.encoding import Entry, encode
 from flash_data.sources.cache.place import Section, describe
 from flash_data.sources.cache.store import Found
-from flash_data.sources.wrapper import IndexedWrapper, Wrapper
+from flash_data.sources.derived.wrapper import IndexedWrapper, Wrapper
+from flash_data.sources.protocol import Traits
+from flash_data.support import locks
+from flash_data.support.counters import count
+from flash_data.support.randomness import seeding_with
 
 if TYPE_CHECKING:
-    from flash_data.task import Task
+    from flash_data.core.task import Task
 
 PROBED_SAMPLES = 8
 _MORE_PROBES = 24

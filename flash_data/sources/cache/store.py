@@ -16,7 +16,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from flash_data import locks
 from flash_data.sources.cache.encoding import Entry
 from flash_data.sources.cache.index import (
     CHECK,
@@ -31,6 +30,7 @@ from flash_data.sources.cache.index import (
     Index,
 )
 from flash_data.sources.cache.segment import Segment
+from flash_data.support import locks
 
 logger = logging.getLogger("flash_data")
 

@@ -1,0 +1,246 @@
+"""Decoding, cropping and resizing into NumPy buffers, a batch at a time.
+
+An image here is a file's bytes (`bytes` or `memoryview`), a PIL image in mode RGB or L, or a uint8 array
+of shape [H, W, 1, 3 or 4] with any strides, so a CHW array is passed as its `transpose(1, 2, 0)`.
+"""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import logging
+import os
+import re
+import threading
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from flash_data.codecs import images_pillow as pillow
+from flash_data.codecs.images_pillow import MAX_PIXELS
+from flash_data.errors import DataError
+
+IMAGE_EXTENSIONS = frozenset(
+    {
+        "jpg",
+        "jpeg",
+        "jpe",
+        "jfif",
+        "png",
+        "webp",
+        "avif",
+        "bmp",
+        "gif",
+        "tif",
+        "tiff",
+        "ppm",
+        "pgm",
+        "pbm",
+        "jp2",
+    }
+)
+# A plan is a float64 row: the box to read, in pixels that may be fractional; the place to write; a flag.
+LEFT, TOP, RIGHT, BOTTOM, X, Y, WIDTH, HEIGHT, FLIP = range(9)
+PLAN_COLUMNS = 9
+
+_SIGNATURE = re.compile(
+    rb"\xff\xd8\xff|\x89PNG\r\n|RIFF....WEBP|GIF8[79]a|BM....\0\0\0\0|II\*\0|MM\0\*|P[1-6]\s+[#\d]"
+    rb"|....ftypavi[fs]|\0\0\0\x0cjP  ",
+    re.DOTALL,
+)
+_EXIF, _PNG_EXIF, _EXIF_WITHIN = re.compile(b"Exif\0"), re.compile(b"eXIf"), 4096
+_TURN_ENTRY = re.compile(rb"\x01\x12\0\x03\0\0\0\x01\0[\x02-\x08]|\x12\x01\x03\0\x01\0\0\0[\x02-\x08]")
+_ENCODED = (bytes, memoryview, bytearray)
+_UNSUPPORTED, _TRUNCATED, _DAMAGED = 1, 2, 3  # as in native/image/image.h
+_local = threading.local()
+
+try:
+    _native: Any = importlib.import_module("flash_data.codecs._image")
+    _why_not = None
+except ImportError as _error:
+    _native = None
+    _why_not = f"the C extension was not built ({_error}); install a C compiler and reinstall flash-data"
+
+
+def fast_path() -> str | None:
+    """Why the tuned image path is off, or None when it is on."""
+    return _why_not
+
+
+@functools.cache
+def _say_slower() -> None:
+    logging.getLogger("flash_data").warning("Images go through Pillow, which is slower: %s.", _why_not)
+
+
+def looks_like_image(data: bytes | memoryview) -> bool:
+    """Whether these bytes start as an image file does."""
+    return _SIGNATURE.match(data) is not None
+
+
+def image_size(data: bytes | memoryview, *, exif: bool = False) -> tuple[int, int]:
+    """Width and height, from the header alone."""
+    if not exif:
+        width, height = sizes([data])[0].tolist()
+        return width, height
+    width, height, orientation = pillow.header(data, exif)
+    return (height, width) if orientation > 4 else (width, height)
+
+
+def is_turned(data: bytes | memoryview) -> bool:
+    """Whether its EXIF asks for a turn. Quick for a JPEG that has no EXIF, or no orientation but 1."""
+    if data[:2] == b"\xff\xd8":
+        found = _EXIF.search(data, 0, _EXIF_WITHIN)
+        if found is None or not _TURN_ENTRY.search(data, found.end(), found.end() + (1 << 16)):
+            return False
+    elif data[:2] == b"\x89P" and not _PNG_EXIF.search(data, 0, 1 << 16):  # Pillow would decode it to look on
+        return False
+    return pillow.header(data, True)[2] != 1
+
+
+def upright(data: bytes | memoryview) -> Any:
+    """An image that shows `data` turned as its EXIF orientation says: the same bytes if there is no turn."""
+    return data if pillow.header(data, True)[2] == 1 else pillow.load(data, exif=True)[0]
+
+
+def sizes(images: Sequence[Any]) -> np.ndarray:
+    """Each image's stored width and height, as int64 [B, 2]."""
+    found = np.zeros((len(images), 2), np.int64)
+    for index in range(len(images)) if _native is None else _native.sizes(images, found, MAX_PIXELS):
+        image = images[index]
+        if isinstance(image, _ENCODED):
+            found[index] = pillow.header(image, False)[:2]
+        else:
+            found[index] = image.shape[1::-1] if isinstance(image, np.ndarray) else image.size
+        if not found[index].all():
+            raise DataError("the image has no pixels", fix=pillow.REPLACE)
+    return found
+
+
+def whole(image_sizes: np.ndarray, out_sizes: np.ndarray | Sequence[int]) -> np.ndarray:
+    """Plans that stretch whole images to `out_sizes`. Both are (width, height)."""
+    plans = np.zeros((len(image_sizes), PLAN_COLUMNS))
+    plans[:, RIGHT : BOTTOM + 1] = image_sizes
+    plans[:, WIDTH : HEIGHT + 1] = out_sizes
+    return plans
+
+
+def shrunk(size: np.ndarray, max_side: int | None) -> tuple[int, int]:
+    """A (width, height), scaled down if a side is longer than `max_side`."""
+    width, height = size.tolist()
+    scale = 1 if max_side is None else min(1, max_side / max(width, height))
+    return max(1, round(width * scale)), max(1, round(height * scale))
+
+
+def decode(
+    image: Any, *, exif: bool = False, max_side: int | None = None, channels_first: bool = False
+) -> np.ndarray:
+    """A fresh RGB uint8 array, [H, W, 3] or [3, H, W], shrunk if a side is longer than `max_side`."""
+    if exif:
+        image = upright(image)
+    size = sizes([image])
+    width, height = shrunk(size[0], max_side)
+    return _stretched(image, size, height, width, channels_first)
+
+
+def resize(image: Any, height: int, width: int, *, channels_first: bool = False) -> np.ndarray:
+    """A fresh RGB uint8 array of this size, antialiased."""
+    return _stretched(image, sizes([image]), height, width, channels_first)
+
+
+def _stretched(image: Any, size: np.ndarray, height: int, width: int, channels_first: bool) -> np.ndarray:
+    out = np.empty((3, height, width) if channels_first else (height, width, 3), np.uint8)
+    render([image], whole(size, (width, height)), [out if channels_first else out.transpose(2, 0, 1)])
+    return out
+
+
+def render(
+    images: Sequence[Any],
+    plans: np.ndarray,
+    out: np.ndarray | Sequence[np.ndarray],
+    *,
+    colors: np.ndarray | None = None,
+    fill: int = 0,
+) -> None:
+    """Decode, crop, resize, flip and recolour each image into its [3, H, W] uint8 array of `out`.
+
+    The filter is PIL's antialiased bilinear one. The whole batch takes one call without the GIL.
+
+    Args:
+        plans: float64 [B, PLAN_COLUMNS].
+        out: [B, 3, H, W] or a list of [3, H, W]. For channels last, pass a transposed view.
+        colors: float32 [B, 3, 4]: an affine map of RGB levels for each image.
+        fill: The level of the pixels that a plan does not write.
+    """
+    if _native is None:
+        _say_slower()
+        for index, (image, plan) in enumerate(zip(images, plans, strict=True)):
+            if isinstance(image, _ENCODED):
+                image, plan = _through_pillow(image, plan)
+            pillow.render(image, plan, None if colors is None else colors[index], fill, out[index])
+        return
+    if not hasattr(_local, "workspace"):
+        _local.workspace = _native.workspace()
+    plans = np.ascontiguousarray(plans, np.float64)
+    colors = None if colors is None else np.ascontiguousarray(colors, np.float32)
+    sources = [image if type(image) is bytes else _readable(image) for image in images]
+    for index, status in _native.render(_local.workspace, sources, plans, list(out), colors, fill):
+        if status == _TRUNCATED:
+            raise DataError(pillow.TRUNCATED, fix=pillow.REPLACE)
+        if status == _DAMAGED:
+            raise DataError("the JPEG's compressed data is damaged or cut short", fix=pillow.REPLACE)
+        image, plan = _through_pillow(images[index], plans[index])
+        render(
+            [image],
+            plan[None],
+            [out[index]],
+            colors=None if colors is None else colors[index, None],
+            fill=fill,
+        )
+
+
+def _through_pillow(data: Any, plan: np.ndarray) -> tuple[Image.Image, np.ndarray]:
+    ratio = min((plan[RIGHT] - plan[LEFT]) / plan[WIDTH], (plan[BOTTOM] - plan[TOP]) / plan[HEIGHT])
+    image, factor = pillow.load(data, shrink=int(ratio / 2))  # the real filter still gets a factor of two
+    plan = plan.copy()
+    plan[:X] /= factor
+    if plan[RIGHT] > image.width + 1 or plan[BOTTOM] > image.height + 1:
+        raise DataError("the image's headers disagree about its size", fix=pillow.REPLACE)
+    return image, plan
+
+
+def _readable(image: Any) -> Any:
+    """The image in a form that the extension reads, which seldom takes a copy."""
+    if isinstance(image, np.ndarray):
+        _, pixel, channel = image.strides
+        packed = pixel == 1 or (channel == 1 and pixel in (3, 4))
+        return image if packed else np.ascontiguousarray(image)
+    if isinstance(image, _ENCODED):
+        return image
+    if image.mode == "RGB" and not image.readonly and _PILLOW_LENDS and Image.core.get_alignment() == 1:
+        try:
+            return image.__arrow_c_array__()[1], image.width, image.height
+        except ValueError:
+            pass  # a large image lies in several blocks
+    return np.atleast_3d(np.asarray(image))
+
+
+_PILLOW_LENDS = hasattr(Image.Image, "__arrow_c_array__")
+
+
+def read_files(paths: Sequence[str]) -> list[bytes]:
+    """The bytes of local files. With the extension the GIL is released twice in all, not thrice a file."""
+    found = (
+        [None] * len(paths) if _native is None else _native.read_files([os.fsencode(path) for path in paths])
+    )
+    return [_read_file(path) if data is None else data for path, data in zip(paths, found, strict=True)]
+
+
+def _read_file(path: str) -> bytes:
+    try:
+        with open(path, "rb") as file:
+            return file.read()
+    except OSError as error:
+        fix = "restore the file, or check the folder's path"
+        raise DataError(f"the image cannot be read ({error.strerror})", file=path, fix=fix) from error

@@ -1,0 +1,237 @@
+/* flash_data.codecs._geometry: the functions of vision/geometry.py, which defines what they give.
+ *
+ * They run with the GIL held. In NumPy they take hundreds of small calls a batch, and each larger call hands
+ * the GIL to a training thread that may keep it for milliseconds. */
+#define PY_SSIZE_T_CLEAN
+#include <Python.h>
+#include <math.h>
+#include <stdint.h>
+
+enum { LEFT, TOP, RIGHT, BOTTOM, X, Y, WIDTH, HEIGHT, FLIP, PLAN_COLUMNS };
+enum { FLIP_DRAW = 0, FIRST_COLOR_DRAW = 1, FIRST_CROP_DRAW = 5 };
+enum { RESIZED_CROP_TRIALS = 10, IOU_TRIALS = 24, IOU_CHOICES = 6 };
+static const double IOU_THRESHOLDS[IOU_CHOICES] = {0.0, 0.1, 0.3, 0.5, 0.7, 0.9};
+static const double IOU_MIN_SIDE = 0.3, IOU_MAX_ASPECT = 2.0;
+
+#define MOST_ARRAYS 5
+#define LESSER(a, b) ((a) < (b) ? (a) : (b))
+#define GREATER(a, b) ((a) > (b) ? (a) : (b))
+
+/* An argument: a contiguous array with `row_bytes` for each image, or for each box, or in all. */
+typedef struct {
+    enum { END, IMAGES, COUNTS, BOXES, ONCE } rows;
+    Py_ssize_t row_bytes;
+    int written;
+} Argument;
+
+typedef void Function(Py_ssize_t images, void *const *arrays);
+
+static int counts_add_up(const int64_t *counts, Py_ssize_t images, Py_ssize_t boxes) {
+    for (Py_ssize_t image = 0; image < images; boxes -= counts[image++])
+        if (counts[image] < 0 || counts[image] > boxes) return 0;
+    return boxes == 0;
+}
+
+static PyObject *call(Function *function, const Argument *arguments, PyObject *const *given, Py_ssize_t given_count) {
+    Py_buffer views[MOST_ARRAYS];
+    void *arrays[MOST_ARRAYS] = {0};
+    Py_ssize_t taken = 0, rows[] = {[IMAGES] = -1, [BOXES] = -1, [ONCE] = 1};
+    const int64_t *counts = NULL;
+    int fits = 1;
+    for (; arguments[taken].rows != END && taken < given_count; taken++) {
+        Argument argument = arguments[taken];
+        if (PyObject_GetBuffer(given[taken], &views[taken], argument.written ? PyBUF_WRITABLE : PyBUF_SIMPLE)) break;
+        arrays[taken] = views[taken].buf;
+        if (argument.rows == COUNTS) counts = arrays[taken], argument.rows = IMAGES;
+        if (rows[argument.rows] < 0) rows[argument.rows] = views[taken].len / argument.row_bytes;
+        fits &= views[taken].len == rows[argument.rows] * argument.row_bytes;
+    }
+    fits = fits && arguments[taken].rows == END && (!counts || counts_add_up(counts, rows[IMAGES], rows[BOXES]));
+    if (fits) function(rows[IMAGES], arrays);
+    while (taken) PyBuffer_Release(&views[--taken]);
+    if (!fits && !PyErr_Occurred()) PyErr_SetString(PyExc_ValueError, "The arrays' sizes do not match.");
+    return fits ? Py_NewRef(Py_None) : NULL;
+}
+
+/* randomness.uniforms */
+static double uniform(uint64_t seed, int draw) {
+    uint64_t mixed = seed + (uint64_t)(draw + 1) * 0x9E3779B97F4A7C15u;
+    mixed = (mixed ^ (mixed >> 30)) * 0xBF58476D1CE4E5B9u;
+    mixed = (mixed ^ (mixed >> 27)) * 0x94D049BB133111EBu;
+    return (double)((mixed ^ (mixed >> 31)) >> 11) * 0x1p-53;
+}
+
+static void flips(Py_ssize_t images, void *const *arrays) {
+    const uint64_t *seeds = arrays[0];
+    uint8_t *flipped = arrays[1];
+    for (Py_ssize_t image = 0; image < images; image++) flipped[image] = uniform(seeds[image], FLIP_DRAW) < 0.5;
+}
+
+static void colors(Py_ssize_t images, void *const *arrays) {
+    const uint64_t *seeds = arrays[0];
+    const double *jitter = arrays[1], *grey = arrays[2], *chroma = grey + 9, *quarter_turn = grey + 18;
+    float *matrix = arrays[3];
+    for (Py_ssize_t image = 0; image < images; image++, matrix += 12) {
+        double factors[4];
+        for (int at = 0; at < 4; at++)
+            factors[at] = (2 * uniform(seeds[image], FIRST_COLOR_DRAW + at) - 1) * jitter[at] + (at < 3);
+        double brightness = factors[0], contrast = factors[1], angle = 2 * Py_MATH_PI * factors[3];
+        double cosine = cos(angle), sine = sin(angle);
+        for (int at = 0; at < 9; at++) {
+            double turned = factors[2] * (cosine * chroma[at] + sine * quarter_turn[at]);
+            matrix[at / 3 * 4 + at % 3] = (float)(brightness * contrast * (grey[at] + turned));
+        }
+        matrix[3] = matrix[7] = matrix[11] = (float)(brightness * (1 - contrast) * 128);
+    }
+}
+
+static void resized_crops(Py_ssize_t images, void *const *arrays) {
+    const int64_t *size = arrays[0];
+    const uint64_t *seeds = arrays[1];
+    const double *scale = arrays[2], *ratio = scale + 2;
+    double *crop = arrays[3];
+    for (Py_ssize_t image = 0; image < images; image++, size += 2, crop += 4) {
+        double extent[2];
+        int found = 0;
+        for (int trial = 0; trial < RESIZED_CROP_TRIALS && !found; trial++) {
+            int draw = FIRST_CROP_DRAW + 2 + 2 * trial;
+            double share = scale[0] + uniform(seeds[image], draw) * (scale[1] - scale[0]);
+            double area = (double)(size[0] * size[1]) * share;
+            double aspect = ratio[0] * pow(ratio[1] / ratio[0], uniform(seeds[image], draw + 1));
+            extent[0] = rint(sqrt(area * aspect)), extent[1] = rint(sqrt(area / aspect));
+            found = extent[0] >= 1 && extent[0] <= size[0] && extent[1] >= 1 && extent[1] <= size[1];
+        }
+        for (int axis = 0; axis < 2; axis++) {
+            if (!found) extent[axis] = fmin(size[axis], fmax(1, rint(size[1 - axis] * (axis ? 1 / ratio[0] : ratio[1]))));
+            double room = size[axis] - extent[axis];
+            crop[axis] = floor(found ? uniform(seeds[image], FIRST_CROP_DRAW + axis) * (room + 1) : room / 2);
+            crop[axis + 2] = crop[axis] + extent[axis];
+        }
+    }
+}
+
+/* The best IoU among the boxes whose centre the window holds, or -1. */
+static double best_iou(const double *window, const float *box, int64_t count) {
+    double best = -1, area = (window[2] - window[0]) * (window[3] - window[1]);
+    for (; count; count--, box += 4) {
+        double shared = 1, own = 1;
+        int holds = 1;
+        for (int axis = 0; axis < 2; axis++) {
+            double low = box[axis], high = box[axis + 2], centre = (low + high) / 2;
+            holds &= (window[axis] < centre) & (centre < window[axis + 2]);
+            shared *= LESSER(window[axis + 2], high) - GREATER(window[axis], low);
+            own *= high - low;
+        }
+        double iou = holds ? shared / (area + own - shared) : -1;
+        best = GREATER(best, iou);
+    }
+    return best;
+}
+
+static void iou_crops(Py_ssize_t images, void *const *arrays) {
+    const int64_t *size = arrays[0], *counts = arrays[3];
+    const uint64_t *seeds = arrays[1];
+    const float *boxes = arrays[2];
+    double *crop = arrays[4];
+    for (Py_ssize_t image = 0; image < images; boxes += 4 * counts[image++], size += 2, crop += 4) {
+        double windows[IOU_TRIALS][4], scores[IOU_TRIALS], best = -1;
+        for (int trial = 0; trial < IOU_TRIALS; trial++) {
+            double *window = windows[trial], extent[2];
+            for (int axis = 0, draw = FIRST_CROP_DRAW + 1 + 4 * trial; axis < 2; axis++, draw++) {
+                extent[axis] = ceil(size[axis] * (IOU_MIN_SIDE + uniform(seeds[image], draw) * (1 - IOU_MIN_SIDE)));
+                window[axis] = floor(uniform(seeds[image], draw + 2) * (size[axis] - extent[axis] + 1));
+                window[axis + 2] = window[axis] + extent[axis];
+            }
+            int too_long = GREATER(extent[0], extent[1]) > IOU_MAX_ASPECT * LESSER(extent[0], extent[1]);
+            scores[trial] = too_long ? -1 : best_iou(window, boxes, counts[image]);
+            best = GREATER(best, scores[trial]);
+        }
+        int reached = 0, trial = 0;
+        while (reached < IOU_CHOICES && best >= IOU_THRESHOLDS[reached]) reached++;
+        int choice = (int)(uniform(seeds[image], FIRST_CROP_DRAW) * (reached + 1));
+        while (choice < reached && !(scores[trial] >= IOU_THRESHOLDS[choice])) trial++;
+        double whole[4] = {0, 0, (double)size[0], (double)size[1]};
+        memcpy(crop, choice < reached ? windows[trial] : whole, sizeof whole);
+    }
+}
+
+static void to_source(Py_ssize_t images, void *const *arrays) {
+    const double *plan = arrays[0];
+    float *mapping = arrays[1];
+    for (; images; images--, plan += PLAN_COLUMNS, mapping += 4) {
+        for (int axis = 0; axis < 2; axis++) {
+            int flipped = !axis && plan[FLIP];
+            double scale = (plan[RIGHT + axis] - plan[LEFT + axis]) / plan[WIDTH + axis] * (flipped ? -1 : 1);
+            mapping[axis] = (float)scale;
+            mapping[axis + 2] = (float)(plan[flipped ? RIGHT : LEFT + axis] - plan[X + axis] * scale);
+        }
+    }
+}
+
+static double clip(double value, double most) { return value < 0 ? 0 : LESSER(value, most); }
+
+static void move_boxes(Py_ssize_t images, void *const *arrays) {
+    const float *box = arrays[0];
+    const int64_t *counts = arrays[1];
+    const double *plan = arrays[2];
+    float *moved = arrays[3];
+    uint8_t *keep = arrays[4];
+    for (Py_ssize_t image = 0; image < images; image++, plan += PLAN_COLUMNS) {
+        for (int64_t count = counts[image]; count; count--, box += 4, moved += 4, keep++) {
+            *keep = 1;
+            for (int axis = 0; axis < 2; axis++) {
+                double start = plan[LEFT + axis], extent = plan[RIGHT + axis] - start;
+                double low = (box[axis] - start) / extent, high = (box[axis + 2] - start) / extent;
+                int flipped = !axis && plan[FLIP];
+                double first = flipped ? 1 - clip(high, 1) : clip(low, 1), last = flipped ? 1 - clip(low, 1) : clip(high, 1);
+                moved[axis] = (float)(first * plan[WIDTH + axis] + plan[X + axis]);
+                moved[axis + 2] = (float)(last * plan[WIDTH + axis] + plan[X + axis]);
+                *keep &= fabs(low + high - 1) < 1 && moved[axis + 2] > moved[axis];
+            }
+        }
+    }
+}
+
+static void clip_boxes(Py_ssize_t images, void *const *arrays) {
+    const float *box = arrays[0];
+    const int64_t *counts = arrays[1], *size = arrays[2];
+    float *clipped = arrays[3];
+    int8_t *state = arrays[4];
+    for (Py_ssize_t image = 0; image < images; image++, size += 2) {
+        for (int64_t count = counts[image]; count; count--, box += 4, clipped += 4, state++) {
+            int valid = box[2] >= box[0] && box[3] >= box[1];
+            for (int at = 0; at < 4; at++) valid &= !!isfinite(box[at]), clipped[at] = (float)clip(box[at], size[at % 2]);
+            *state = valid ? clipped[2] > clipped[0] && clipped[3] > clipped[1] : -1;
+        }
+    }
+}
+
+#define EXPORT(name, ...)                                                                      \
+    static PyObject *call_##name(PyObject *module, PyObject *const *given, Py_ssize_t count) { \
+        static const Argument arguments[] = {__VA_ARGS__, {END}};                              \
+        return call(name, arguments, given, count);                                            \
+    }
+#define SEEDS {IMAGES, sizeof(uint64_t)}
+#define SIZES {IMAGES, 2 * sizeof(int64_t)}
+#define PLANS {IMAGES, PLAN_COLUMNS * sizeof(double)}
+#define BOXES_AND_COUNTS {BOXES, 4 * sizeof(float)}, {COUNTS, sizeof(int64_t)}
+#define CROPS_OUT {IMAGES, 4 * sizeof(double), 1}
+#define BOXES_AND_FLAGS_OUT {BOXES, 4 * sizeof(float), 1}, {BOXES, 1, 1}
+
+EXPORT(flips, SEEDS, {IMAGES, 1, 1})
+EXPORT(colors, SEEDS, {ONCE, 4 * sizeof(double)}, {ONCE, 27 * sizeof(double)}, {IMAGES, 12 * sizeof(float), 1})
+EXPORT(resized_crops, SIZES, SEEDS, {ONCE, 4 * sizeof(double)}, CROPS_OUT)
+EXPORT(iou_crops, SIZES, SEEDS, BOXES_AND_COUNTS, CROPS_OUT)
+EXPORT(to_source, PLANS, {IMAGES, 4 * sizeof(float), 1})
+EXPORT(move_boxes, BOXES_AND_COUNTS, PLANS, BOXES_AND_FLAGS_OUT)
+EXPORT(clip_boxes, BOXES_AND_COUNTS, SIZES, BOXES_AND_FLAGS_OUT)
+
+#define METHOD(name) {#name, (PyCFunction)(void (*)(void))call_##name, METH_FASTCALL, NULL}
+static PyMethodDef METHODS[] = {
+    METHOD(flips),     METHOD(colors),     METHOD(resized_crops), METHOD(iou_crops),
+    METHOD(to_source), METHOD(move_boxes), METHOD(clip_boxes),    {NULL, NULL, 0, NULL},
+};
+
+static struct PyModuleDef MODULE = {PyModuleDef_HEAD_INIT, .m_name = "_geometry", .m_size = -1, .m_methods = METHODS};
+
+PyMODINIT_FUNC PyInit__geometry(void) { return PyModule_Create(&MODULE); }

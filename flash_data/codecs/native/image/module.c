@@ -1,0 +1,305 @@
+/* flash_data.codecs._image: unpacks a batch's arguments, then does all of its work without the GIL.
+ * formats/images.py is its only caller and documents the arguments. */
+#define PY_SSIZE_T_CLEAN
+#include <Python.h>
+#include <errno.h>
+#include <fcntl.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include "image.h"
+
+#define PLAN_COLUMNS 9
+#define MAX_SIDE (1 << 28)
+/* A thread keeps scratch buffers up to this size between batches. */
+#define KEPT_BYTES (16 << 20)
+
+int use_avx2;
+
+/* The start of the Arrow C data interface's array, through which Pillow lends its pixels. */
+struct ArrowArray {
+    int64_t length, null_count, offset, n_buffers, n_children;
+    const void **buffers;
+    struct ArrowArray **children;
+};
+
+typedef struct {
+    Py_buffer source_view, out_view;
+    Pixels source, out; /* source.data is NULL for an encoded image */
+    Plan plan;
+    Status status;
+} Item;
+
+static int fail(const char *message) {
+    PyErr_SetString(PyExc_ValueError, message);
+    return 0;
+}
+
+static int cpu_has_avx2(void) {
+#if HAS_AVX2
+    return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("bmi") && __builtin_cpu_supports("bmi2");
+#else
+    return 0;
+#endif
+}
+
+static void trim(Workspace *workspace, size_t kept) {
+    for (Buffer *buffer = workspace->buffers; buffer < workspace->buffers + BUFFER_COUNT; buffer++) {
+        if (buffer->size <= kept) continue;
+        free(buffer->data);
+        *buffer = (Buffer){0};
+    }
+}
+
+static void free_workspace(PyObject *capsule) {
+    Workspace *workspace = PyCapsule_GetPointer(capsule, "workspace");
+    trim(workspace, 0);
+    free(workspace->huffman);
+    free(workspace);
+}
+
+static PyObject *new_workspace(PyObject *module, PyObject *unused) {
+    Workspace *workspace = calloc(1, sizeof *workspace);
+    return workspace ? PyCapsule_New(workspace, "workspace", free_workspace) : PyErr_NoMemory();
+}
+
+static int is_image_array(const Py_buffer *view) {
+    if (view->ndim != 3 || view->itemsize != 1) return 0;
+    return view->shape[0] <= MAX_SIDE && view->shape[1] <= MAX_SIDE && view->shape[2] <= MAX_SIDE;
+}
+
+static int borrow_from_pillow(PyObject *lent, Pixels *source) {
+    PyObject *capsule;
+    int width, height;
+    if (!PyArg_ParseTuple(lent, "Oii", &capsule, &width, &height)) return 0;
+    struct ArrowArray *array = PyCapsule_GetPointer(capsule, "arrow_array");
+    if (!array) return 0;
+    struct ArrowArray *bytes = array->n_children == 1 ? array->children[0] : NULL;
+    if (!bytes || bytes->n_buffers != 2 || !bytes->buffers[1] || bytes->length != 4 * (int64_t)width * height)
+        return fail("Pillow's pixels are not laid out as expected.");
+    *source = (Pixels){(uint8_t *)bytes->buffers[1], 4 * (ptrdiff_t)width, 4, 1, width, height, 3, 0, 0};
+    return 1;
+}
+
+static int read_source(PyObject *object, Item *item) {
+    if (PyTuple_Check(object)) return borrow_from_pillow(object, &item->source);
+    Py_buffer *view = &item->source_view;
+    if (PyObject_GetBuffer(object, view, PyBUF_STRIDES)) return 0;
+    if (view->ndim == 1) return PyBuffer_IsContiguous(view, 'C') || fail("An image's bytes must be contiguous.");
+    if (!is_image_array(view) || view->shape[2] < 1 || view->shape[2] == 2 || view->shape[2] > 4)
+        return fail("An image must be a uint8 array of shape [H, W, 1, 3 or 4].");
+    int width = (int)view->shape[1], channels = (int)view->shape[2];
+    ptrdiff_t pixel = width == 1 ? 1 : view->strides[1], channel = channels == 1 ? 1 : view->strides[2];
+    if (pixel != 1 && !(channel == 1 && (pixel == 3 || pixel == 4)))
+        return fail("An image's rows must be planar or packed.");
+    item->source = (Pixels){view->buf, view->strides[0], pixel, channel, width, (int)view->shape[0], channels, 0, 0};
+    return 1;
+}
+
+static int read_out(PyObject *object, Item *item) {
+    Py_buffer *view = &item->out_view;
+    if (PyObject_GetBuffer(object, view, PyBUF_STRIDES | PyBUF_WRITABLE)) return 0;
+    if (!is_image_array(view) || view->shape[0] != 3) return fail("An output must be a uint8 array of shape [3, H, W].");
+    item->out = (Pixels){view->buf, view->strides[1], view->strides[2], view->strides[0],
+                         (int)view->shape[2], (int)view->shape[1], 3, 0, 0};
+    return 1;
+}
+
+/* The comparisons are written so that NaN fails them. */
+static int read_plan(const double *row, const float *color, Item *item) {
+    for (int axis = 0; axis < 2; axis++) {
+        double room = axis ? item->out.height : item->out.width;
+        if (!(row[axis] >= 0 && row[axis + 2] > row[axis] && row[axis + 2] <= MAX_SIDE))
+            return fail("A plan's box is empty or outside the image.");
+        if (!(row[axis + 4] >= 0 && row[axis + 6] >= 1 && row[axis + 4] + row[axis + 6] <= room))
+            return fail("A plan's place is empty or outside the output.");
+    }
+    item->plan = (Plan){row[0], row[1], row[2], row[3], (int)row[4], (int)row[5], (int)row[6], (int)row[7],
+                        row[8] != 0, color};
+    return 1;
+}
+
+static void fill_run(const Pixels *out, uint8_t *row, int first, int end, int level) {
+    if (out->pixel == 1) memset(row + first, level, (size_t)(end - first));
+    else for (int x = first; x < end; x++) row[x * out->pixel] = (uint8_t)level;
+}
+
+static void fill_around(const Pixels *out, const Plan *plan, int level) {
+    if (plan->width == out->width && plan->height == out->height) return;
+    for (int c = 0; c < 3; c++) {
+        for (int y = 0; y < out->height; y++) {
+            uint8_t *row = out->data + c * out->channel + y * out->row;
+            int inside = y >= plan->y && y < plan->y + plan->height;
+            fill_run(out, row, 0, inside ? plan->x : out->width, level);
+            if (inside) fill_run(out, row, plan->x + plan->width, out->width, level);
+        }
+    }
+}
+
+static Status render_one(Workspace *workspace, Item *item, int fill) {
+    fill_around(&item->out, &item->plan, fill);
+    if (item->source.data) return resize(workspace, &item->source, NULL, NULL, &item->plan, &item->out);
+    return jpeg_resize(workspace, item->source_view.buf, (size_t)item->source_view.len, item->plan, &item->out);
+}
+
+static PyObject *failures_of(const Item *items, Py_ssize_t count) {
+    PyObject *failures = PyList_New(0);
+    for (Py_ssize_t index = 0; failures && index < count; index++) {
+        Status status = items[index].status;
+        if (status == OK) continue;
+        PyObject *failure = NULL;
+        if (status == NO_MEMORY) PyErr_NoMemory();
+        else if (status == BAD_PLAN) fail("A plan's box is outside the image.");
+        else failure = Py_BuildValue("ni", index, (int)status);
+        if (!failure || PyList_Append(failures, failure)) Py_CLEAR(failures);
+        Py_XDECREF(failure);
+    }
+    return failures;
+}
+
+static PyObject *render(PyObject *module, PyObject *args) {
+    PyObject *capsule, *sources, *outs, *result = NULL;
+    Py_buffer plans, colors;
+    int fill;
+    if (!PyArg_ParseTuple(args, "OO!y*O!z*i", &capsule, &PyList_Type, &sources, &plans, &PyList_Type, &outs, &colors, &fill))
+        return NULL;
+    Py_ssize_t count = PyList_GET_SIZE(sources);
+    Workspace *workspace = PyCapsule_GetPointer(capsule, "workspace");
+    Item *items = calloc((size_t)count + 1, sizeof *items);
+    if (!items) PyErr_NoMemory();
+    int good = workspace && items;
+    if (good && (PyList_GET_SIZE(outs) != count || plans.len != count * PLAN_COLUMNS * (Py_ssize_t)sizeof(double) ||
+                 (colors.buf && colors.len != count * 12 * (Py_ssize_t)sizeof(float))))
+        good = fail("There must be one plan, output and colour map for each image.");
+    for (Py_ssize_t index = 0; good && index < count; index++) {
+        const float *color = colors.buf ? (const float *)colors.buf + 12 * index : NULL;
+        good = read_source(PyList_GET_ITEM(sources, index), &items[index]) &&
+               read_out(PyList_GET_ITEM(outs, index), &items[index]) &&
+               read_plan((const double *)plans.buf + PLAN_COLUMNS * index, color, &items[index]);
+    }
+    if (good) {
+        Py_BEGIN_ALLOW_THREADS
+        for (Py_ssize_t index = 0; index < count; index++) items[index].status = render_one(workspace, &items[index], fill);
+        trim(workspace, KEPT_BYTES);
+        Py_END_ALLOW_THREADS
+        result = failures_of(items, count);
+    }
+    for (Py_ssize_t index = 0; items && index < count; index++) {
+        PyBuffer_Release(&items[index].source_view);
+        PyBuffer_Release(&items[index].out_view);
+    }
+    free(items);
+    PyBuffer_Release(&plans);
+    PyBuffer_Release(&colors);
+    return result;
+}
+
+static int size_of(PyObject *image, long long most_pixels, int64_t size[2]) {
+    Py_buffer view;
+    if (!PyObject_CheckBuffer(image)) return 0;
+    if (PyObject_GetBuffer(image, &view, PyBUF_STRIDES)) {
+        PyErr_Clear();
+        return 0;
+    }
+    int width = 0, height = 0;
+    if (is_image_array(&view)) width = (int)view.shape[1], height = (int)view.shape[0];
+    else if (view.ndim == 1 && PyBuffer_IsContiguous(&view, 'C')) jpeg_size(view.buf, (size_t)view.len, &width, &height);
+    PyBuffer_Release(&view);
+    size[0] = width, size[1] = height;
+    return width && height && size[0] * size[1] <= most_pixels;
+}
+
+static PyObject *sizes(PyObject *module, PyObject *args) {
+    PyObject *sequence, *unknown = NULL;
+    Py_buffer out;
+    long long most_pixels;
+    if (!PyArg_ParseTuple(args, "Ow*L", &sequence, &out, &most_pixels)) return NULL;
+    PyObject *images = PySequence_Tuple(sequence);
+    Py_ssize_t count = images ? PyTuple_GET_SIZE(images) : 0;
+    if (images && (out.len == count * 2 * (Py_ssize_t)sizeof(int64_t) || fail("There must be one size for each image.")))
+        unknown = PyList_New(0);
+    for (Py_ssize_t index = 0; unknown && index < count; index++) {
+        if (size_of(PyTuple_GET_ITEM(images, index), most_pixels, (int64_t *)out.buf + 2 * index)) continue;
+        PyObject *number = PyLong_FromSsize_t(index);
+        if (!number || PyList_Append(unknown, number)) Py_CLEAR(unknown);
+        Py_XDECREF(number);
+    }
+    Py_XDECREF(images);
+    PyBuffer_Release(&out);
+    return unknown;
+}
+
+typedef struct {
+    const char *path;
+    char *data;
+    off_t size; /* -1 after a failure */
+} File;
+
+static int read_whole(const File *file) {
+    int descriptor = open(file->path, O_RDONLY | O_CLOEXEC);
+    off_t done = 0;
+    if (descriptor < 0) return 0;
+    while (done < file->size) {
+        ssize_t got = read(descriptor, file->data + done, (size_t)(file->size - done));
+        if (got > 0) done += got;
+        else if (!got || errno != EINTR) break;
+    }
+    close(descriptor);
+    return done == file->size;
+}
+
+/* Gives None for each file with a problem, which Python then reads to learn what it is. */
+static PyObject *read_files(PyObject *module, PyObject *list) {
+    PyObject *paths = PySequence_Tuple(list);
+    if (!paths) return NULL;
+    Py_ssize_t count = PyTuple_GET_SIZE(paths);
+    File *files = calloc((size_t)count + 1, sizeof *files);
+    PyObject *contents = files ? PyList_New(count) : PyErr_NoMemory();
+    for (Py_ssize_t index = 0; contents && index < count; index++)
+        if (PyBytes_AsStringAndSize(PyTuple_GET_ITEM(paths, index), (char **)&files[index].path, NULL)) Py_CLEAR(contents);
+    if (contents) {
+        Py_BEGIN_ALLOW_THREADS
+        for (File *file = files; file < files + count; file++) {
+            struct stat status;
+            file->size = stat(file->path, &status) || !S_ISREG(status.st_mode) ? -1 : status.st_size;
+        }
+        Py_END_ALLOW_THREADS
+    }
+    for (Py_ssize_t index = 0; contents && index < count; index++) {
+        PyObject *bytes = PyBytes_FromStringAndSize(NULL, MAX(0, files[index].size));
+        if (!bytes) Py_CLEAR(contents);
+        else PyList_SET_ITEM(contents, index, bytes), files[index].data = PyBytes_AS_STRING(bytes);
+    }
+    if (contents) {
+        Py_BEGIN_ALLOW_THREADS
+        for (File *file = files; file < files + count; file++)
+            if (file->size > 0 && !read_whole(file)) file->size = -1;
+        Py_END_ALLOW_THREADS
+        for (Py_ssize_t index = 0; index < count; index++)
+            if (files[index].size <= 0) PyList_SetItem(contents, index, Py_NewRef(Py_None));
+    }
+    free(files);
+    Py_DECREF(paths);
+    return contents;
+}
+
+static PyObject *allow_simd(PyObject *module, PyObject *allowed) {
+    use_avx2 = allowed == Py_True && cpu_has_avx2();
+    return PyBool_FromLong(use_avx2);
+}
+
+static PyMethodDef METHODS[] = {
+    {"workspace", new_workspace, METH_NOARGS, "Scratch memory for one thread."},
+    {"render", render, METH_VARARGS, "render(workspace, images, plans, outs, colors, fill) -> [(index, status)]"},
+    {"sizes", sizes, METH_VARARGS, "sizes(images, out, most_pixels) -> the indices it could not size"},
+    {"read_files", read_files, METH_O, "read_files(paths as bytes) -> [bytes or None]"},
+    {"allow_simd", allow_simd, METH_O, "Lets tests reach the portable loops. Gives whether AVX2 is now in use."},
+    {NULL, NULL, 0, NULL},
+};
+
+static struct PyModuleDef MODULE = {PyModuleDef_HEAD_INIT, .m_name = "_image", .m_size = -1, .m_methods = METHODS};
+
+PyMODINIT_FUNC PyInit__image(void) {
+    use_avx2 = cpu_has_avx2();
+    return PyModule_Create(&MODULE);
+}

@@ -1,0 +1,148 @@
+"""The samples of a tar stream. This is the whole parser; the C extension only speeds up ordinary stretches.
+
+A record is the flat tuple (shard's name, key, fields, data of the first field, data of the second, ...).
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+from flash_data.codecs.tar import headers
+from flash_data.codecs.tar.blocks import Blocks
+from flash_data.codecs.tar.names import DOTS_FIX, Dots, Grouping, Misgrouped, decoded, split_name
+from flash_data.errors import DataError
+
+native_scan: Callable[..., int] | None
+try:
+    from flash_data.codecs import _tar
+
+    native_scan = _tar.scan
+except ImportError:
+    native_scan = None
+
+MAX_SAMPLE_BYTES = 2_000_000_000
+MAX_MEMBERS = 65_536
+_SKIP_STEP = 16 << 20
+
+Record = tuple[Any, ...]
+
+
+class RecordRun(NamedTuple):
+    """Consecutive records. Reading from `offset` in the uncompressed shard gives the first of them again."""
+
+    records: list[Record]
+    sizes: list[int]
+    offset: int
+
+
+class _Member(NamedTuple):
+    key: bytes
+    field: bytes
+    entry: headers.TarEntry
+
+
+class Parser:
+    """Iterate it once. With `keep_data=False` records end after their fields, and data is skipped."""
+
+    def __init__(self, blocks: Blocks, name: str, dots: Dots = "auto", *, keep_data: bool = True) -> None:
+        self.grouping = Grouping(dots, resumed=blocks.offset > 0)
+        self._blocks, self._name = blocks, name
+        self._last_dot, self._keep_data = dots == "key", keep_data
+        self._key: bytes | None = None
+
+    def __iter__(self) -> Iterator[RecordRun]:
+        more = True
+        while more:
+            run = RecordRun([], [], self._blocks.offset)
+            try:
+                while more and not self._is_full(run):
+                    more = self._step(run)
+            except DataError as error:
+                if run.records and not isinstance(error, Misgrouped):
+                    yield run
+                error.file = self._name
+                if error.sample is None and self._key is not None:
+                    error.sample = decoded(self._key)
+                raise
+            self.grouping.forget_some()
+            self._blocks.rest()
+            yield run
+
+    def _is_full(self, run: RecordRun) -> bool:
+        return self._blocks.offset - run.offset >= self._blocks.capacity // 2
+
+    def _step(self, run: RecordRun) -> bool:
+        """Add what the C extension can take from the buffer, or else one sample. False at the end."""
+        blocks, grouping = self._blocks, self.grouping
+        if native_scan is not None:
+            blocks.top_up()  # or the sample that the buffer's end cuts would be left to Python
+            state = grouping.layouts, grouping.seen, run.records, run.sizes
+            if used := native_scan(blocks.held(), self._name, self._last_dot, self._keep_data, *state):
+                blocks.advance(used)
+                return True
+        member = self._next_member()
+        if member is None:
+            grouping.seen.clear()  # archives that were joined may use the same keys
+            return self._skip_zeros()
+        self._key = key = member.key
+        spelt, data, size = [], [], len(key)
+        while member is not None and member.key == key:
+            spelt.append(member.field)
+            size += member.entry.size
+            if size > MAX_SAMPLE_BYTES or len(spelt) > MAX_MEMBERS:
+                raise DataError(
+                    f"the sample is over {MAX_SAMPLE_BYTES // 10**9} GB or {MAX_MEMBERS:,} members",
+                    fix=DOTS_FIX if b"." in member.field else "cut it into several samples",
+                )
+            data.append(self._use(member.entry, self._keep_data))
+            member = self._next_member()
+        name = decoded(key)
+        fields = grouping.fields(name, spelt, member.field if member else None)
+        run.records.append((self._name, name, fields, *(data if self._keep_data else ())))
+        run.sizes.append(size)
+        self._key = None
+        return True
+
+    def _next_member(self) -> _Member | None:
+        """Pass over whatever is not data. None at an end marker."""
+        while entry := headers.peek_entry(self._blocks):
+            parts = None if entry.kind == headers.OTHER else split_name(entry.name, self._last_dot)
+            if parts is None:
+                self._use(entry, keep=False)
+            elif entry.kind == headers.LINK:
+                raise DataError(
+                    "a member is a link, and holds no data",
+                    sample=headers.shown(entry.name),
+                    fix="write the shard with tar --dereference --hard-dereference",
+                )
+            else:
+                return _Member(*parts, entry)
+        return None
+
+    def _use(self, entry: headers.TarEntry, keep: bool) -> bytes:
+        blocks = self._blocks
+        blocks.advance(entry.headers)
+        data = blocks.take(entry.size) if keep else b""
+        rest = headers.padded(entry.size) - len(data)
+        if blocks.skip(rest) < rest:
+            raise headers.cut_short(blocks, f"inside {headers.shown(entry.name)!r}")
+        return data
+
+    def _skip_zeros(self) -> bool:
+        """Pass an end marker and its padding. True if another archive follows."""
+        blocks = self._blocks
+        while blocks.peek(headers.BLOCK).strip(b"\0") == b"":
+            held = bytes(blocks.held()[: 64 << 10])
+            if len(held) < headers.BLOCK:
+                return False
+            blocks.advance((len(held) - len(held.lstrip(b"\0"))) // headers.BLOCK * headers.BLOCK)
+        return True
+
+
+def skip_to(blocks: Blocks, offset: int) -> Iterator[None]:
+    """Reach `offset` in a stream that cannot seek, in steps."""
+    while step := min(offset - blocks.offset, _SKIP_STEP):
+        if blocks.skip(step) < step:
+            raise headers.cut_short(blocks, "before the saved position")
+        yield

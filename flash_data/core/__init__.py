@@ -1,0 +1,1 @@
+"""What a batch is made from: the Task, columns, encoded images and the default collate."""

@@ -1,0 +1,146 @@
+"""The default way to join samples: as torch's DataLoader does, but a field at a time, and losing none."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+from collections import Counter
+from collections.abc import Mapping, MutableMapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from PIL.Image import Image
+from torch.utils.data._utils import collate as torch_collate
+
+from flash_data.core.columns import Columns
+from flash_data.core.image import EncodedImage
+from flash_data.errors import Misfits
+
+_LEAVES = frozenset({int, float, bool, str, bytes, np.ndarray, torch.Tensor})
+_USE_A_TASK = (
+    "Pass task=, or return one from the model's configure_task: a Task such as fd.vision.Classification(), "
+    "or a collate function that resizes or pads."
+)
+
+
+def decode_images(value: Any) -> Any:
+    """Replace each EncodedImage in nested dicts, lists and tuples. Containers without one are kept."""
+    if type(value) in _LEAVES:
+        return value
+    if isinstance(value, EncodedImage):
+        return value.decode()
+    if not isinstance(value, Mapping | list | tuple):
+        return value
+    old = list(value.values()) if isinstance(value, Mapping) else value
+    if _LEAVES.issuperset(map(type, old)):
+        return value
+    new = [decode_images(item) for item in old]
+    if all(a is b for a, b in zip(old, new, strict=True)):
+        return value
+    if isinstance(value, Mapping):
+        return dict(zip(value, new, strict=True))
+    return value._make(new) if hasattr(value, "_make") else type(value)(new)
+
+
+def collate(samples: Sequence[Any]) -> Any:
+    """The batch, with its images decoded."""
+    if isinstance(samples, Columns):
+        return {name: _field(name, column) for name, column in samples.columns.items()}
+    if len(samples) and all(type(sample) is dict or isinstance(sample, Mapping) for sample in samples):
+        _check_fields(samples)
+        return _like(samples[0], {name: _field(name, [s[name] for s in samples]) for name in samples[0]})
+    return _field(None, list(samples))
+
+
+def _check_fields(samples: Sequence[Mapping[Any, Any]]) -> None:
+    first = samples[0].keys()
+    if all(sample.keys() == first for sample in samples):
+        return
+    kinds = [frozenset(sample) for sample in samples]
+    usual = max(Counter(kinds).items(), key=lambda item: (item[1], len(item[0])))[0]
+    odd = next(kind for kind in kinds if kind != usual)
+    field = min(usual - odd or odd - usual, key=str)
+    error = Misfits(
+        f"it has no field {field!r}, which others in its batch have"
+        if field in usual
+        else f"it has a field {field!r}, which others in its batch lack",
+        fix="fill the field in with .map(), leave such samples out with .filter(), or give the model "
+        "a Task or collate function.",
+    )
+    error.places = [place for place, kind in enumerate(kinds) if kind == odd]
+    error.size = len(samples)
+    raise error
+
+
+def _field(name: Any, column: Any) -> Any:
+    try:
+        return _joined(column)
+    except (RuntimeError, TypeError, ValueError) as error:
+        kinds = sorted({f"{type(v).__name__}{list(getattr(v, 'shape', ())) or ''}" for v in column})
+        what = f"Field {name!r} holds {', '.join(kinds[:4])} in this batch, which cannot be stacked."
+        error.add_note(
+            f"{'These samples cannot be stacked as they are.' if name is None else what} {_USE_A_TASK}"
+        )
+        raise
+
+
+def _joined(values: Any, nested: bool = False) -> Any:
+    """`nested` values are inside a field's dict, as JSON's are, and stay a list if they cannot be stacked."""
+    if isinstance(values, torch.Tensor):
+        return values
+    if isinstance(values, np.ndarray) and values.dtype.kind in "biufc":
+        return torch.from_numpy(values)
+    if isinstance(values, np.ndarray) and values.dtype == object:  # Python values, to be kept as they are
+        return values.tolist()
+    types = set(map(type, values))
+    if types == {str} or types == {bytes}:
+        return values if isinstance(values, tuple) else list(values)
+    values = list(values)
+    if types == {int}:
+        with contextlib.suppress(OverflowError):  # several times as fast as torch.tensor
+            return torch.from_numpy(np.fromiter(values, np.int64, len(values)))
+        return values
+    if types == {int, float}:  # JSON writes 1.0 as 1
+        return torch.tensor(values, dtype=torch.float64)
+    if len(types) == 1 and isinstance(values[0], np.number | np.bool_):
+        return torch.from_numpy(np.array(values))
+    if not types <= _LEAVES:
+        values = [decode_images(value) if isinstance(value, EncodedImage) else value for value in values]
+    if type(None) in types:
+        return [_plain(value) for value in values]
+    if all(issubclass(kind, Mapping) for kind in types):
+        names = dict.fromkeys(name for value in values for name in value)
+        return _like(values[0], {name: _joined([v.get(name) for v in values], True) for name in names})
+    if types == {np.ndarray} and all(v.ndim == 1 for v in values) and len(set(map(len, values))) > 1:
+        return [_plain(value) for value in values]
+    if all(issubclass(kind, list | tuple) for kind in types):
+        if len(set(map(len, values))) > 1:
+            return [_plain(value) for value in values]
+        parts = [_joined(part, nested) for part in zip(*values, strict=True)]
+        return values[0]._make(parts) if hasattr(values[0], "_make") else parts
+    if nested and len(types) > 1 and types <= {int, float, bool, str, list, dict}:
+        return values
+    return torch_collate.collate(
+        values, collate_fn_map={**torch_collate.default_collate_fn_map, Image: _stack_pil}
+    )
+
+
+def _plain(value: Any) -> Any:
+    """One sample's value where a batch's cannot be stacked."""
+    if isinstance(value, np.ndarray) and value.dtype.kind in "biufc":
+        return torch.tensor(value)
+    return value.item() if isinstance(value, np.generic) else decode_images(value)
+
+
+def _like(sample: Mapping[Any, Any], fields: dict[Any, Any]) -> Any:
+    if type(sample) is dict or not isinstance(sample, MutableMapping):
+        return fields
+    mapping = copy.copy(sample)
+    mapping.update(fields)
+    return mapping
+
+
+def _stack_pil(pictures: list[Image], **_: Any) -> torch.Tensor:
+    """As torchvision's PILToTensor: each keeps its channels, and a palette its indices."""
+    return torch.stack([torch.from_numpy(np.atleast_3d(np.array(p))).permute(2, 0, 1) for p in pictures])

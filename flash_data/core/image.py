@@ -1,0 +1,58 @@
+"""An image that has not been decoded yet."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+from flash_data.codecs import images
+
+if TYPE_CHECKING:
+    import torch
+
+
+class EncodedImage:
+    """An image file's bytes, so that a Task can decode only what it needs.
+
+    The format is told by content: JPEG, PNG, WebP, AVIF, TIFF and the others that Pillow decodes itself.
+
+    Args:
+        data: The file's bytes. A memoryview is kept without a copy.
+        exif: Turn the image as its EXIF orientation says. By default the stored pixels are used, which
+            is what COCO's boxes refer to.
+    """
+
+    __slots__ = ("data", "exif")
+
+    def __init__(self, data: bytes | memoryview, *, exif: bool = False) -> None:
+        self.data = data
+        self.exif = exif
+
+    @property
+    def width(self) -> int:
+        """The width of what `decode` gives, from the header alone."""
+        return images.image_size(self.data, exif=self.exif)[0]
+
+    @property
+    def height(self) -> int:
+        """The height of what `decode` gives, from the header alone."""
+        return images.image_size(self.data, exif=self.exif)[1]
+
+    def decode(self) -> torch.Tensor:
+        """The pixels, as a uint8 RGB tensor of shape [3, height, width]. Damage raises `DataError`."""
+        import torch
+
+        return torch.from_numpy(images.decode(self.data, exif=self.exif, channels_first=True))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return EncodedImage, (bytes(self.data),), (None, {"exif": self.exif})
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, EncodedImage):
+            return NotImplemented
+        return self.exif == other.exif and bytes(self.data) == bytes(other.data)
+
+    def __hash__(self) -> int:
+        return hash((bytes(self.data), self.exif))
+
+    def __repr__(self) -> str:
+        return f"EncodedImage({len(self.data)} bytes{', exif=True' if self.exif else ''})"

@@ -1,0 +1,141 @@
+"""One recording, wherever it is and whatever its format."""
+
+from __future__ import annotations
+
+import contextlib
+import io
+import shutil
+import tempfile
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import BinaryIO
+
+import numpy as np
+
+from flash_data.errors import DataError
+from flash_data.events.formats import arrays, binary, vendor
+from flash_data.events.formats.layout import (
+    EVENT,
+    Sensor,
+    join,
+    outside_error,
+    sorted_by_time,
+    survey,
+    unsorted_error,
+)
+from flash_data.events.formats.names import format_of
+from flash_data.events.formats.reader import PIECE_EVENTS, Cursor, Piece, Reader, ReadOptions, truncated
+from flash_data.io import remote
+
+NO_LABEL = -1
+_BINARY = {"bin": binary.open_bin, "prophesee": binary.open_prophesee, "aedat": binary.open_aedat}
+
+
+@dataclass
+class Recording:
+    """A file at `url`, or with `data` a member of an archive that `url` only names.
+
+    Attributes:
+        label: A file that stores its own class sets this once it is opened.
+    """
+
+    url: str
+    options: ReadOptions = field(default_factory=ReadOptions)
+    data: bytes | None = None
+    label: int = NO_LABEL
+
+    @property
+    def name(self) -> str:
+        return remote.redact(self.url)
+
+    def sensor(self) -> Sensor | None:
+        if self.options.sensor is not None:
+            return self.options.sensor
+        with self._opened() as reader:
+            return reader.sensor
+
+    def read(self) -> np.ndarray:
+        """All the events, checked."""
+        data = bytearray()  # grows in place, where joining the pieces would need twice the memory
+        for events, _ in self._checked(None):
+            data += events.view(np.uint8).data
+        events = np.frombuffer(data, EVENT)
+        return sorted_by_time(events) if self.options.sort else events
+
+    def pieces(self, cursor: Cursor | None = None) -> Iterator[Piece]:
+        """The events in bounded runs, checked. Only sorting needs the whole recording in memory."""
+        if not self.options.sort:
+            yield from self._checked(cursor)
+            return
+        events = self.read()
+        for first in range(cursor[0] if cursor else 0, len(events), PIECE_EVENTS):
+            yield join([events[first : first + PIECE_EVENTS]]), (first,)
+
+    def _checked(self, cursor: Cursor | None) -> Iterator[Piece]:
+        with self._opened() as reader:
+            sensor, last = self.options.sensor or reader.sensor, None
+            for events, here in reader.pieces(cursor):
+                found, times = survey(events, np.array([0, len(events)])), events["t"]
+                if sensor is not None and not found.fits(sensor):
+                    raise outside_error(events, sensor, None)  # type: ignore[misc]
+                if not self.options.sort and not (found.ordered and (last is None or last <= times[0])):
+                    raise unsorted_error(times if last is None else np.append(last, times), None)  # type: ignore[misc]
+                last = times[-1]
+                yield events, here
+
+    @contextlib.contextmanager
+    def _opened(self) -> Iterator[Reader]:
+        try:
+            with contextlib.ExitStack() as closing:
+                reader = self._reader(closing)
+                self.label = self.label if reader.label is None else reader.label
+                yield reader
+        except DataError as error:
+            error.file = error.file or self.name
+            raise
+
+    def _reader(self, closing: contextlib.ExitStack) -> Reader:
+        size = binary.HEAD_BYTES
+        head = remote.read_bytes(self.url, size) if self.data is None else self.data[:size]
+        if not head:
+            raise truncated("it is empty")
+        kind = format_of(self.url, head)
+        if kind in _BINARY:
+            return _BINARY[kind](self._stream, head, self.options)
+        if kind == "npy":
+            return arrays.open_npy(closing.enter_context(self._seekable()), self.options)
+        if kind == "npz":
+            return arrays.open_npz(closing.enter_context(self._seekable()), self.options, closing)
+        if kind == "hdf5":
+            file = self._own_path() or closing.enter_context(self._seekable())
+            return arrays.open_hdf5(closing.enter_context(arrays.open_hdf5_file(file)), self.options)
+        if kind == "aedat4":
+            return vendor.Aedat4Reader(self._local_path(".aedat4", closing))
+        if kind == "es":
+            return vendor.EventStreamReader(self._local_path(".es", closing), closing)
+        raise DataError(
+            f"Not an event recording: it begins with {head[:24]!r}",
+            fix="Give a .bin, DAT, EVT2, EVT3, AEDAT, Event Stream, HDF5 or NumPy file, with its header.",
+        )
+
+    def _stream(self, offset: int) -> BinaryIO:
+        if self.data is None:
+            return remote.open_stream(self.url, offset)
+        stream = io.BytesIO(self.data)
+        stream.seek(offset)
+        return stream
+
+    def _seekable(self) -> BinaryIO:
+        return remote.open_seekable(self.url) if self.data is None else io.BytesIO(self.data)
+
+    def _own_path(self) -> str | None:
+        return remote.local_path(self.url) if self.data is None and remote.is_local(self.url) else None
+
+    def _local_path(self, suffix: str, closing: contextlib.ExitStack) -> str:
+        path = self._own_path()
+        if path is not None and path.endswith(suffix):
+            return path
+        path = f"{closing.enter_context(tempfile.TemporaryDirectory(prefix='flash_data-'))}/copy{suffix}"
+        with self._stream(0) as stream, open(path, "wb") as copy:
+            shutil.copyfileobj(stream, copy)
+        return path

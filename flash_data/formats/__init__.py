@@ -1,1 +1,0 @@
-"""File formats and storage. Bytes and NumPy only: nothing here imports torch."""

@@ -1,0 +1,1 @@
+"""Bytes from any storage: paths, retries, commands, decompression and the download cache."""

@@ -1,0 +1,112 @@
+"""Memory-mapped files that hold no descriptor, and that may be cut or rewritten without harm."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import importlib
+import mmap
+import os
+import sys
+import time
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from flash_data.errors import DataError
+from flash_data.io.local import info_of
+from flash_data.io.transfer import changed
+from flash_data.io.transports import Info
+
+_MAP_FIXED = 0x10
+_NO_RESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000 if sys.platform == "linux" else 0)
+_SECONDS_A_FILE = 0.0005  # a look at a file takes about a hundredth of this
+
+try:
+    _guard: Any = importlib.import_module("flash_data.codecs._guard")
+except ImportError:
+    _guard = None
+
+
+class AddressRange:
+    """Room for files side by side. Views of `bytes` keep them mapped.
+
+    Args:
+        private: The pages look writable, as torch needs, yet no write can reach a file.
+    """
+
+    def __init__(self, length: int, private: bool = False) -> None:
+        self._protection = mmap.PROT_READ | mmap.PROT_WRITE * private
+        self._flags = (mmap.MAP_PRIVATE | _NO_RESERVE if private else mmap.MAP_SHARED) | _MAP_FIXED
+        # Python's own mmap keeps a descriptor and cannot choose an address, but it can own the range.
+        self.memory = mmap.mmap(-1, length or 1, mmap.MAP_PRIVATE | _NO_RESERVE, self._protection)
+        self.bytes = np.frombuffer(self.memory, np.uint8, length)
+        if _guard is not None:
+            weakref.finalize(
+                self.memory, _guard.forget, _guard.watch(self.bytes.ctypes.data, length)
+            ).atexit = False
+
+    def place(self, descriptor: int, size: int, offset: int = 0) -> None:
+        address = self.bytes.ctypes.data + offset
+        if size and _map_at()(address, size, self._protection, self._flags, descriptor, 0) != address:
+            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+
+
+def map_file(descriptor: int, size: int, private: bool = False) -> np.ndarray:
+    room = AddressRange(size, private)
+    room.place(descriptor, size)
+    return room.bytes
+
+
+class Watch:
+    """Notices that one of some mapped files is no longer the one that was mapped."""
+
+    def __init__(self, paths: Sequence[str]) -> None:
+        self._states = {path: _state(path) for path in paths}
+        self._due, self._faults = 0.0, faults()
+
+    def check(self) -> None:
+        """Call before each read. Of many files it looks less often, so that looking costs a hundredth."""
+        now = time.monotonic()
+        if now < self._due and self._faults == faults():
+            return
+        for path, (inode, info) in self._states.items():
+            found = _state(path)
+            if found[0] == inode and found[1] != info:  # one that was renamed or removed stays mapped
+                self._due = 0.0
+                raise changed(path)
+        self._due, self._faults = now + _SECONDS_A_FILE * (len(self._states) - 1), faults()
+
+
+def faults() -> int:
+    """How often this process has read zeros in place of a mapped file that was cut."""
+    return 0 if _guard is None else _guard.faults()
+
+
+class whole_mappings:
+    """Refuses the work inside it if a mapped file was cut meanwhile. Trying again will name the file."""
+
+    def __enter__(self) -> None:
+        self._before = faults()
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if faults() != self._before and isinstance(error, Exception | None):
+            raise DataError("a file was cut while it was being read", fix="write new data under new names")
+
+
+def _state(path: str) -> tuple[int, Info]:
+    try:
+        status = os.stat(path)
+    except OSError:
+        return -1, Info()
+    return status.st_ino, info_of(status)
+
+
+@functools.cache
+def _map_at() -> Callable[..., int]:
+    function = ctypes.CDLL(None, use_errno=True).mmap
+    function.restype = ctypes.c_void_p
+    function.argtypes = (ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_int64)
+    return function

@@ -1,0 +1,250 @@
+"""From what the user wrote (paths, URLs, globs, brace patterns, folders) to a list of files."""
+
+from __future__ import annotations
+
+import fnmatch
+import glob
+import html
+import itertools
+import math
+import os
+import re
+from collections import deque
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
+from urllib.parse import unquote, urljoin
+
+from flash_data.errors import DataError
+from flash_data.io import remote, stores
+from flash_data.io.transfer import Retries, Unavailable
+from flash_data.io.transports import Info, Options
+from flash_data.io.urls import basename, is_http, is_local, is_pipe, join, local_path, redact, split_tail
+
+Urls = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
+
+MAX_FILES = 5_000_000
+_BRACES = re.compile(r"(?<!\$)\{([^{}]*)\}")
+_RANGE = re.compile(r"(\d+)\.\.(\d+)(?:\.\.([1-9]\d*))?")
+_MAGIC = re.compile(r"[*?\[]")
+_FILE_SUFFIX = re.compile(r"\.[A-Za-z]\w{0,7}$")
+_LINK = re.compile(r"""href\s*=\s*["']([^"'?#]+)["']""", re.IGNORECASE)
+_JUNK = frozenset({"thumbs.db", "desktop.ini", "__macosx"})
+_LISTING_BYTES = 64 << 20
+_FEW = 8
+
+
+class File(NamedTuple):
+    """`info` holds what came for free. `found_by` is "name", "glob" or "folder"."""
+
+    url: str
+    info: Info = Info()
+    found_by: str = "name"
+
+
+def expand(urls: Urls, *, options: Options = None) -> list[str]:
+    """The files, in the order given; matches and a folder's direct files are sorted. Paths are absolute."""
+    return [file.url for files, _ in find_each(urls, options=options) for file in files]
+
+
+def find_each(urls: Urls, *, options: Options = None) -> Iterator[tuple[list[File], str]]:
+    """The files of each name that is left once braces are expanded. Matching nothing is a DataError."""
+    names = [name for url in as_list(urls) for name in _alternatives(url)]
+    if not names:
+        raise DataError("the list of files is empty", fix="check the pattern that made the list")
+    return ((_matches(name, options, ask=len(names) <= _FEW), name) for name in names)
+
+
+def as_list(urls: Urls) -> list[str]:
+    return [os.fspath(url) for url in ([urls] if isinstance(urls, str | os.PathLike) else urls)]
+
+
+def expand_braces(pattern: str) -> list[str]:
+    """`{000..015}`, `{0..8..2}` and `{a,b}`, also nested. Other braces, such as `${HOME}`, stay."""
+    sizes = (len(_choices(inside, pattern, MAX_FILES)) or 1 for inside in _BRACES.findall(pattern))
+    if math.prod(sizes) > MAX_FILES:
+        raise _too_many(pattern)
+    done: list[str] = []
+    waiting = [pattern]
+    while waiting:
+        text = waiting.pop()
+        for found in _BRACES.finditer(text):
+            if choices := _choices(found[1], pattern, MAX_FILES - len(done) - len(waiting)):
+                waiting += [text[: found.start()] + choice + text[found.end() :] for choice in choices[::-1]]
+                break
+        else:
+            done.append(text)
+    # Inner braces go first, which repeats the outer one's other choices.
+    return list(dict.fromkeys(done)) if re.search(r"\{[^}]*\{", pattern) else done
+
+
+def is_folder(url: str, options: Options = None) -> bool:
+    if is_local(url):
+        return os.path.isdir(local_path(url))
+    if is_pipe(url) or _has_magic(url) or len(expand_braces(url)) > 1:
+        return False
+    if split_tail(url)[0].endswith("/"):
+        return True
+    if is_http(url) and _FILE_SUFFIX.search(basename(url)):
+        return False
+    try:
+        return remote.described(url, options).is_folder
+    except Unavailable as error:
+        return is_http(url) and error.status == 404  # a web server need not have a page for a folder
+
+
+def list_folder(url: str, options: Options = None) -> tuple[list[File], list[str]]:
+    """A folder's files and the URLs of its subfolders, both sorted, without hidden ones."""
+    if is_local(url):
+        url = local_path(url)
+        with remote.local_errors(url), os.scandir(url) as found:
+            entries = [(entry.name, entry.is_dir(), Info()) for entry in found]
+    elif is_http(url):
+        entries = _links(url, options)
+    else:
+        entries = Retries(url, options).run(lambda: _listing(url, options))
+    entries = sorted((entry for entry in entries if not _hidden(entry[0])), key=lambda entry: entry[0])
+    return (
+        [File(join(url, name), info, "folder") for name, folder, info in entries if not folder],
+        [join(url, name) for name, folder, _ in entries if folder],
+    )
+
+
+def walk(url: str, options: Options = None, *, folders: int = 64, each: int = 64) -> Iterator[str]:
+    """Some relative names from a tree: the first `each` files of at most `folders` folders, at all depths."""
+    waiting = deque([(url, "")])
+    for visit in range(folders):
+        if not waiting:
+            return
+        # Alternate between the widest and the deepest, so that many class folders cannot hide the files.
+        folder, prefix = waiting.pop() if visit % 2 else waiting.popleft()
+        files, inner = list_folder(folder, options)
+        yield from (prefix + basename(file.url) for file in files[:each])
+        waiting += [(child, f"{prefix}{basename(child)}/") for child in inner[:folders]]
+
+
+def _alternatives(url: str) -> list[str]:
+    if not url:
+        raise DataError("a path is empty", fix="check the variable or setting that it came from")
+    if "{" not in url or (is_local(url) and os.path.lexists(local_path(url))):
+        return [url]
+    return expand_braces(url)
+
+
+def _choices(inside: str, pattern: str, room: int) -> list[str]:
+    found = _RANGE.fullmatch(inside)
+    if found is None and "," not in inside:
+        return []
+    first, last, step = (
+        (int(found[1]), int(found[2]), int(found[3] or 1)) if found else (0, inside.count(","), 1)
+    )
+    if abs(last - first) // step >= room:
+        raise _too_many(pattern)
+    if found is None:
+        return inside.split(",")
+    ends = found[1], found[2]
+    width = max(map(len, ends)) if any(end != "0" and end[0] == "0" for end in ends) else 0
+    numbers = range(first, last + 1, step) if first <= last else range(first, last - 1, -step)
+    return [str(number).zfill(width) for number in numbers]
+
+
+def _too_many(pattern: str) -> DataError:
+    cause = f"the pattern stands for more than {MAX_FILES:,} files"
+    return DataError(cause, file=redact(pattern), fix="check its ranges")
+
+
+def _has_magic(url: str) -> bool:
+    path = url if is_local(url) else split_tail(url)[0].partition("://")[2]
+    return bool(_MAGIC.search(path.partition("/")[2] if is_http(url) else path.partition("?versionId=")[0]))
+
+
+def _hidden(name: str) -> bool:
+    return not name or name.startswith(".") or name.lower() in _JUNK
+
+
+def _matches(url: str, options: Options, ask: bool) -> list[File]:
+    if is_pipe(url):
+        return [File(url)]
+    if is_local(url):
+        url = local_path(url)
+    if _has_magic(url) and not (is_local(url) and os.path.lexists(url)):
+        files, problem = _glob(url, options), "no file matches this pattern"
+    elif _may_be_folder(url, ask) and is_folder(url, options):
+        files, problem = list_folder(url, options)[0], "this folder has no files directly in it"
+    else:
+        files, problem = [File(url)], ""
+    if not files:
+        raise DataError(problem, file=redact(url), fix="check the path; use ** to look into subfolders")
+    return [file._replace(info=remote.stat(file.url)) for file in files] if is_local(url) else files
+
+
+def _may_be_folder(url: str, ask: bool) -> bool:
+    """Spares a request for each name of a long list."""
+    return is_local(url) or not basename(url) or (ask and not _FILE_SUFFIX.search(basename(url)))
+
+
+def _glob(url: str, options: Options) -> list[File]:
+    if is_local(url):
+        root = url
+        while not os.path.isdir(root):  # the folders that exist are meant as written, brackets and all
+            root = os.path.dirname(root)
+        paths = glob.glob(os.path.join(glob.escape(root), os.path.relpath(url, root)), recursive=True)
+        kept = (path for path in sorted(paths) if not os.path.isdir(path) and not _hidden(basename(path)))
+        return [File(path, found_by="glob") for path in kept]
+    head, tail = split_tail(url)
+    parts = head.split("/")
+    fixed = 3 if is_http(url) else 2
+    fixed += len(list(itertools.takewhile(lambda part: not _MAGIC.search(part), parts[fixed:])))
+    folder, wanted = "/".join(parts[:fixed]) + "/" + tail, parts[fixed:]
+    if is_http(url):
+        return _glob_pages(folder, wanted, options)
+
+    def attempt() -> list[File]:
+        system, root = stores.filesystem(folder, options)
+        system.invalidate_cache()
+        prefix = root.rstrip("/") + "/" if root else ""
+        return [
+            File(join(folder, path.removeprefix(prefix)), stores.info_of(details), "glob")
+            for path, details in sorted(system.glob(prefix + "/".join(wanted), detail=True).items())
+            if details.get("type") != "directory" and not _hidden(path.rpartition("/")[2])
+        ]
+
+    return Retries(url, options).run(attempt)
+
+
+def _glob_pages(folder: str, wanted: list[str], options: Options) -> list[File]:
+    if "**" in wanted:
+        raise DataError("** does not work over HTTP", file=redact(folder), fix="use * for each level")
+    files, folders = list_folder(folder, options)
+    if len(wanted) == 1:
+        matching = (file for file in files if fnmatch.fnmatchcase(basename(file.url), wanted[0]))
+        return [file._replace(found_by="glob") for file in matching]
+    inner = (child for child in folders if fnmatch.fnmatchcase(basename(child), wanted[0]))
+    return [file for child in inner for file in _glob_pages(child, wanted[1:], options)]
+
+
+def _listing(url: str, options: Options) -> list[tuple[str, bool, Info]]:
+    system, path = stores.filesystem(url, options)
+    system.invalidate_cache(path)
+    entries: list[dict[str, Any]] = system.ls(path, detail=True)
+    return [
+        (
+            entry["name"].rstrip("/").rpartition("/")[2],
+            entry["type"] == "directory",
+            stores.info_of(entry),
+        )
+        for entry in entries
+        if entry["name"].strip("/") != path.strip("/")
+    ]
+
+
+def _links(url: str, options: Options) -> list[tuple[str, bool, Info]]:
+    """The entries of a web server's page for a folder. Links that lead elsewhere are left out."""
+    try:
+        page = remote.read_bytes(join(url, ""), _LISTING_BYTES, options=options).decode(errors="replace")
+    except Unavailable as error:
+        error.fix = "check the address; where the server lists no folders, name the files: a-{000..015}.tar"
+        raise
+    base = unquote(redact(join(url, "")))
+    targets = {unquote(urljoin(redact(join(url, "")), html.unescape(link))) for link in _LINK.findall(page)}
+    names = (target.removeprefix(base) for target in targets if target.startswith(base))
+    return [(name.rstrip("/"), name.endswith("/"), Info()) for name in names if "/" not in name.rstrip("/")]

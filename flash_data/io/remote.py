@@ -1,0 +1,157 @@
+"""Files by path or URL. Every failure is a DataError that names the file and shows no credentials.
+
+`options` are the user's `storage_options`: "timeout" and "retries", "headers" for HTTP, and for other
+protocols whatever their fsspec file system takes.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import io
+import os
+import stat as modes
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, BinaryIO, cast
+
+from flash_data.errors import DataError
+from flash_data.io import stores
+from flash_data.io.transfer import Download, RandomAccess, ReadAhead, Retries, Unavailable, request_for
+from flash_data.io.transports import Info, Options, Request
+from flash_data.io.urls import is_http, is_local, is_pipe, join, local_path, redact
+
+__all__ = [
+    "exists",
+    "filesystem",
+    "is_local",
+    "join",
+    "local_path",
+    "open_seekable",
+    "open_stream",
+    "read_bytes",
+    "redact",
+    "stat",
+    "write_bytes",
+]
+
+Url = str | os.PathLike[str]
+_SEEKABLE_BUFFER = 256 << 10
+
+
+def open_stream(url: Url, offset: int = 0, *, options: Options = None) -> BinaryIO:
+    """A sequential reader from `offset`. Remote files are read ahead, and broken transfers continued."""
+    if is_local(url):
+        file = open_seekable(url)
+        if offset:
+            file.seek(offset)
+        return file
+    return cast(BinaryIO, io.BufferedReader(ReadAhead(Download(_remote(url), options, offset))))
+
+
+def open_seekable(url: Url, *, options: Options = None) -> BinaryIO:
+    """A file with random access. For a remote one, each read outside a small buffer is a request."""
+    if is_local(url):
+        with local_errors(url):
+            return open(local_path(url), "rb")
+    info = stat(url, options=options)
+    if info.size is None:
+        raise DataError(
+            "the server does not tell the file's size, which random access needs",
+            file=redact(url),
+            fix="download the file first",
+        )
+    return cast(BinaryIO, io.BufferedReader(RandomAccess(_remote(url), options, info), _SEEKABLE_BUFFER))
+
+
+def read_bytes(url: Url, limit: int | None = None, *, options: Options = None) -> bytes:
+    """A whole file, or its first `limit` bytes."""
+    if is_local(url):
+        with local_errors(url), open(local_path(url), "rb") as file:
+            return file.read(limit)
+    return Download(_remote(url), options, 0, limit).read_all()
+
+
+def write_bytes(url: Url, data: bytes, *, options: Options = None) -> None:
+    """Replace a small file in one step, so that nobody reads half of it."""
+    if not is_local(url):
+        if is_http(_remote(url)):
+            raise DataError(
+                "cannot be written over HTTP", file=redact(url), fix="write it elsewhere and upload it"
+            )
+        system, path = filesystem(url, options=options)
+        Retries(_remote(url), options).run(lambda: system.pipe_file(path, data))
+        return
+    draft = Path(f"{local_path(url)}.{os.getpid()}.tmp")
+    try:
+        draft.write_bytes(data)
+        draft.replace(local_path(url))
+    except OSError as error:
+        with contextlib.suppress(OSError):
+            draft.unlink()
+        cause = f"cannot be written: {error.strerror}"
+        raise DataError(cause, file=os.fspath(url), fix="write it elsewhere") from None
+
+
+def stat(url: Url, *, options: Options = None) -> Info:
+    """A file's `size`, and its `version`: the ETag or the time of the last change."""
+    if is_local(url):
+        with local_errors(url):
+            found = os.stat(local_path(url))
+        return Info(found.st_size if modes.S_ISREG(found.st_mode) else None, str(found.st_mtime_ns))
+    return described(_remote(url), options).info
+
+
+def exists(url: Url, *, options: Options = None) -> bool:
+    """Whether a file or folder is there. Stores answer 403 for missing files too, so that counts as no."""
+    if is_local(url):
+        return os.path.exists(local_path(url))
+    try:
+        stat(url, options=options)
+    except Unavailable as error:
+        if error.status not in (403, 404, 410):
+            raise
+        return False
+    return True
+
+
+def filesystem(url: Url, *, options: Options = None) -> tuple[Any, str]:
+    """The fsspec file system of `url`, and the path in it. Ask again after a fork."""
+    address = local_path(url) if is_local(url) else _remote(url)
+    return Retries(address, options).run(lambda: stores.filesystem(address, options))
+
+
+def described(url: str, options: Options) -> Request:
+    """A finished request, whose `info` and `is_folder` describe a remote file."""
+
+    def attempt() -> Request:
+        with contextlib.closing(request_for(url, options)) as request:
+            request.info = request.stat()
+            return request
+
+    return Retries(url, options).run(attempt)
+
+
+@contextlib.contextmanager
+def local_errors(url: Url) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        missing = isinstance(error, FileNotFoundError)
+        failure = Unavailable(
+            "no such file" if missing else f"cannot be read: {error.strerror or error}",
+            file=os.fspath(url),
+            fix="check the path" if missing else None,
+        )
+        failure.status = 404 if missing else 0
+        raise failure from None
+
+
+def _remote(url: Url) -> str:
+    url = os.fspath(url)
+    if is_pipe(url):  # names reach this module from listings and manifests too
+        raise DataError(
+            "a pipe: command is only run when it is given to fd.WebDataset",
+            file=redact(url),
+            fix="use a path or a URL",
+        )
+    return url

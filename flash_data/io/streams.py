@@ -1,0 +1,89 @@
+"""A file's bytes in sequence, from any storage, for any format."""
+
+from __future__ import annotations
+
+import io
+from typing import Any, BinaryIO, cast
+
+from flash_data.errors import DataError
+from flash_data.io import remote
+from flash_data.io.compression import Decompressed, Rejoined, compression_of
+from flash_data.io.pipe import SILENCE_SECONDS, Pipe
+from flash_data.io.shard_cache import ShardCache
+from flash_data.io.transfer import Download, ReadAhead
+from flash_data.io.transports import Info, Options
+from flash_data.io.urls import is_pipe, redact
+
+_SMALLEST_STEP = 128 << 10
+_HEAD_BYTES = 16
+
+
+def start_transfer(
+    url: str,
+    options: Options,
+    start: int = 0,
+    end: int | None = None,
+    *,
+    info: Info | None = None,
+    buffer_bytes: int,
+    in_steps: bool = False,
+    cache: ShardCache | None = None,
+    run_pipes: bool = False,
+) -> Pipe | ReadAhead:
+    """Start a download, or a command, which runs from its start.
+
+    Args:
+        info: The state that the file must be in.
+        in_steps: Hold no connection between reads.
+        cache: Keeps a copy, if the file is read to its end.
+        run_pipes: May only be set for URLs that the user wrote.
+    """
+    if is_pipe(url):
+        if not run_pipes:
+            raise DataError("a pipe: command is only run when the user gives it", file=redact(url))
+        return Pipe(url, (options or {}).get("timeout", SILENCE_SECONDS))
+    ahead = max(_SMALLEST_STEP, buffer_bytes)
+    download = Download(url, options, start, end, info, step=ahead if in_steps else None)
+    return ReadAhead(cache.around(download) if cache and end is None else download, ahead)
+
+
+def open_unpacked(url: str, offset: int = 0, options: Options = None) -> BinaryIO:
+    """The file, unpacked if it is compressed, from `offset` in the unpacked bytes. `tell` counts those."""
+    stream = remote.open_stream(url, options=options) if not offset else None
+    head = (
+        remote.read_bytes(url, _HEAD_BYTES, options=options) if stream is None else stream.read(_HEAD_BYTES)
+    )
+    kind = compression_of(head)
+    if stream is None:
+        head, stream = b"", remote.open_stream(url, 0 if kind else offset, options=options)
+    raw = _Unpacked(url, stream, head, kind, 0 if kind else offset)
+    while raw.tell() < offset:
+        if not raw.read(min(offset - raw.tell(), _SMALLEST_STEP)):
+            raw.close()
+            raise DataError(f"the file ends before byte {offset}", file=redact(url), fix="restore it")
+    return cast(BinaryIO, io.BufferedReader(raw, _SMALLEST_STEP))
+
+
+class _Unpacked(io.RawIOBase):
+    def __init__(self, url: str, stream: BinaryIO, head: bytes, kind: str | None, position: int) -> None:
+        self._url, self._stream, self._position = url, stream, position
+        self._bytes = Decompressed(Rejoined(head, stream), kind) if kind else Rejoined(head, stream)
+
+    def readable(self) -> bool:
+        return True
+
+    def tell(self) -> int:
+        return self._position
+
+    def readinto(self, buffer: Any) -> int:
+        try:
+            count = self._bytes.readinto(memoryview(buffer))
+        except DataError as error:
+            error.file = error.file or redact(self._url)
+            raise
+        self._position += count
+        return count
+
+    def close(self) -> None:
+        self._stream.close()
+        super().close()

@@ -1,0 +1,337 @@
+"""Transfers that outlast faults: bounded retries that go on at the offset, read-ahead, random access."""
+
+from __future__ import annotations
+
+import contextlib
+import io
+import logging
+import os
+import random
+import threading
+from collections import deque
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from flash_data.errors import DataError, Throttled
+from flash_data.io.http import HttpRequest
+from flash_data.io.stores import FsspecRequest, S3Request, is_s3
+from flash_data.io.transports import Info, Options, Refused, Request, as_refusal, asked_wait
+from flash_data.io.urls import is_http, redact, scrub
+
+T = TypeVar("T")
+
+RETRIES = 10
+FIRST_WAIT = 0.05
+LONGEST_WAIT = 8.0
+READ_AHEAD_BYTES = 4 << 20
+_GATHER_SECONDS = 0.02
+RATE_LIMIT_SECONDS = 540.0  # longer than the usual windows, and shorter than the loader's timeout
+_SHORTEST_COUNTED_WAIT = 5.0
+_PIECE = 1 << 20
+_FIXES = {
+    401: "check the credentials, in the URL or in storage_options",
+    403: "check the credentials and, for a signed URL, that it has not expired",
+    404: "check the address and, in a brace pattern, the range and its number of digits",
+}
+_log = logging.getLogger("flash_data")
+_jitter = random.SystemRandom()  # the global generator belongs to the user's run
+
+
+class Unavailable(DataError):
+    """The storage says that a file is not there, or not for us. `status` is HTTP's number for it."""
+
+    status = 0
+
+
+class Outage(DataError):
+    """The storage has failed more often than is allowed, though it may well come back."""
+
+
+class Changed(DataError):
+    """A file is no longer the one whose reading was begun."""
+
+
+def changed(url: str) -> Changed:
+    fix = "write new data under new names, or start again once it is in place"
+    return Changed("the file changed while it was being read", file=redact(url), fix=fix)
+
+
+class Interrupted(Exception):
+    """Another thread has asked this read to stop."""
+
+
+def request_for(url: str, options: Options) -> Request:
+    return (HttpRequest if is_http(url) else S3Request if is_s3(url) else FsspecRequest)(url, options)
+
+
+class Retries:
+    """Allows so many failures in a row, with growing waits between them. A rate limit is waited out."""
+
+    def __init__(self, url: str, options: Options) -> None:
+        self._url = url
+        self._allowed = int((options or {}).get("retries", RETRIES))
+        self._patient = "retries" not in (options or {})
+        self.failures, self.held_back = 0, 0.0
+        self.stop = threading.Event()
+
+    def run(self, attempt: Callable[[], T]) -> T:
+        while not self.stop.is_set():
+            try:
+                return attempt()
+            except (DataError, ImportError, MemoryError):
+                raise
+            except Exception as error:
+                failure = error
+            # Outside the handler, so that the original, which may quote a secret, is not chained.
+            self._wait_or_raise(failure)
+        raise Interrupted
+
+    def _wait_or_raise(self, error: Exception) -> None:
+        if self.stop.is_set():
+            return
+        name = redact(self._url)
+        if refusal := as_refusal(error):
+            final = Unavailable(scrub(str(refusal), self._url), file=name, fix=_FIXES.get(refusal.status))
+            final.status = refusal.status
+            raise final
+        cause = scrub(f"{type(error).__name__}: {error}", self._url)
+        self.failures += 1
+        wait = min(FIRST_WAIT * 2 ** min(self.failures - 1, 20), LONGEST_WAIT) * _jitter.uniform(0.7, 1)
+        asked, used_up = asked_wait(error), self.failures > self._allowed
+        if asked is not None:
+            wait = max(wait, asked)
+            self.held_back += max(wait, _SHORTEST_COUNTED_WAIT * used_up)
+            if self.held_back > RATE_LIMIT_SECONDS or (used_up and not self._patient):
+                raise Throttled(
+                    f"gave up after {self.failures} tries in a row, at a rate limit: {cause}",
+                    file=name,
+                    fix="log in or raise your quota, or keep local copies, as with shard_cache=",
+                )
+        elif used_up:
+            raise Outage(
+                f"gave up after {self.failures} tries in a row; the last ended with {cause}",
+                file=name,
+                fix='check the server, or raise "retries" or "timeout" in storage_options',
+            )
+        level = logging.INFO if self.failures < 3 and wait < LONGEST_WAIT else logging.WARNING
+        _log.log(level, "%s: %s. Retry %d in %.1f s.", name, cause, self.failures, wait)
+        self.stop.wait(wait)
+
+
+class Download:
+    """A range of a remote file, piece by piece. It reconnects where it stopped.
+
+    Args:
+        step: Make a request for each so many bytes, and so hold no connection between reads.
+
+    Attributes:
+        seeks: The storage has answered a range with that range.
+    """
+
+    def __init__(
+        self,
+        url: str,
+        options: Options,
+        start: int = 0,
+        end: int | None = None,
+        info: Info | None = None,
+        *,
+        step: int | None = None,
+    ) -> None:
+        self.url, self.options, self.info = url, options, info
+        self.seeks, self._step = False, step
+        self.position, self._end = start, end
+        self._retries = Retries(url, options)
+        self._request: Request | None = None
+        self._unwanted = 0
+
+    def read(self) -> bytes:
+        """The next piece; empty at the end."""
+        piece = self._retries.run(self._attempt if self._step is None else self._whole_step)
+        if self._retries.stop.is_set():  # a shut socket can look like the end of the file
+            raise Interrupted
+        self._retries.failures, self._retries.held_back = 0, 0.0
+        self.position += len(piece)
+        return piece
+
+    def stat(self) -> Info:
+        """The file's present state, without its data."""
+
+        def attempt() -> Info:
+            self._request = request_for(self.url, self.options)
+            with contextlib.closing(self):
+                return self._request.stat()
+
+        return self._retries.run(attempt)
+
+    def read_all(self) -> bytes:
+        with contextlib.closing(self):
+            return b"".join(iter(self.read, b""))
+
+    def interrupt(self) -> None:
+        self._retries.stop.set()
+        if request := self._request:
+            request.interrupt()
+
+    def close(self) -> None:
+        request, self._request = self._request, None
+        if request is not None:
+            with contextlib.suppress(Exception):
+                request.close()
+
+    def _whole_step(self) -> bytes:
+        assert self._step is not None
+        start, end, pieces = self.position, self._end, []
+        self._end = start + self._step if end is None else min(end, start + self._step)
+        try:
+            while piece := self._attempt():
+                pieces.append(piece)
+                self.position += len(piece)
+        finally:
+            self.position, self._end = start, end
+            self.close()
+        if not self.seeks:  # each request would download all that lies before it
+            self._step = None
+        return b"".join(pieces)
+
+    def _attempt(self) -> bytes:
+        if self.position == self._end or (self.info and self.position == self.info.size):
+            return b""
+        try:
+            request = self._request or self._connect()
+            while self._unwanted and (piece := request.read(min(self._unwanted, _PIECE))):
+                self._unwanted -= len(piece)
+            piece = request.read(_PIECE if self._end is None else min(_PIECE, self._end - self.position))
+            if not piece and self.position < (request.info.size or 0):
+                raise ConnectionError("the connection closed early")
+        except Exception:
+            self.close()
+            raise
+        return piece
+
+    def _connect(self) -> Request:
+        self._request = request = request_for(self.url, self.options)
+        if self._retries.stop.is_set():
+            raise Interrupted
+        request.get(self.position, self._end)
+        if request.start > self.position:
+            raise Refused("the server sent another range than was asked for")
+        self._unwanted = self.position - request.start
+        self.info, self.seeks = self.info or request.info, request.seeks
+        if any(None not in pair and pair[0] != pair[1] for pair in zip(self.info, request.info, strict=True)):
+            raise changed(self.url)
+        return request
+
+
+class ReadAhead(io.RawIOBase):
+    """Reads a download on a thread of its own, from the moment it is made, a bounded way ahead."""
+
+    def __init__(self, download: Any, most_bytes: int = READ_AHEAD_BYTES) -> None:
+        self._download, self._most = download, min(most_bytes, READ_AHEAD_BYTES)
+        self._pieces: deque[memoryview] = deque()
+        self._held = 0
+        self._ended = False
+        self._error: BaseException | None = None
+        self._changed = threading.Condition()
+        self._process = os.getpid()
+        self._thread = threading.Thread(target=self._fill, name="flash_data-download", daemon=True)
+        self._thread.start()
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        if os.getpid() != self._process:
+            raise RuntimeError("A remote stream cannot be read after a fork. Open it again in this process.")
+        with self._changed:
+            # Waking the reader for every packet would cost more than parsing it.
+            while not self._ended and self._held < min(len(buffer), self._most // 2):
+                if not self._changed.wait(_GATHER_SECONDS) and self._pieces:
+                    break
+            if not self._pieces and self._error is not None:
+                raise self._error
+            filled = 0
+            while self._pieces and filled < len(buffer):
+                piece = self._pieces.popleft()
+                taken = min(len(piece), len(buffer) - filled)
+                buffer[filled : filled + taken] = piece[:taken]
+                filled += taken
+                if taken < len(piece):
+                    self._pieces.appendleft(piece[taken:])
+            self._held -= filled
+            self._changed.notify_all()
+            return filled
+
+    def interrupt(self) -> None:
+        if os.getpid() == self._process:
+            self._end(Interrupted())
+            self._download.interrupt()
+
+    def close(self) -> None:
+        if not self.closed and os.getpid() == self._process:
+            self.interrupt()
+            if self._thread is not threading.current_thread():
+                self._thread.join(2)  # a request that cannot be interrupted ends at its own timeout
+            self._pieces.clear()
+        super().close()
+
+    def _end(self, error: BaseException | None) -> None:
+        with self._changed:
+            if not self._ended:
+                self._ended, self._error = True, error
+            self._changed.notify_all()
+
+    def _fill(self) -> None:
+        try:
+            with contextlib.closing(self._download):
+                while piece := self._download.read():
+                    with self._changed:
+                        if self._ended:
+                            return
+                        self._pieces.append(memoryview(piece))
+                        self._held += len(piece)
+                        if self._held >= self._most // 2:
+                            self._changed.notify_all()
+                        self._changed.wait_for(lambda: self._held < self._most or self._ended)
+        except BaseException as error:
+            self._end(error)
+        else:
+            self._end(None)
+
+
+class RandomAccess(io.RawIOBase):
+    """A remote file that makes a request for each read. It holds no connection, so it survives a fork."""
+
+    def __init__(self, url: str, options: Options, info: Info) -> None:
+        assert info.size is not None
+        self._url, self._options, self._info, self._size = url, options, info, info.size
+        self._position = 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        position = offset + (0, self._position, self._size)[whence]
+        if position < 0:
+            raise OSError(f"Cannot seek to {position}.")
+        self._position = position
+        return position
+
+    def readinto(self, buffer: Any) -> int:
+        data = self._take(len(buffer))
+        buffer[: len(data)] = data
+        return len(data)
+
+    def readall(self) -> bytes:
+        return self._take(self._size)
+
+    def _take(self, most: int) -> bytes:
+        end = min(self._position + most, self._size)
+        if end <= self._position:
+            return b""
+        data = Download(self._url, self._options, self._position, end, self._info).read_all()
+        self._position += len(data)
+        return data

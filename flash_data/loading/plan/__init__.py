@@ -1,0 +1,1 @@
+"""Who gets which sample when, as pure functions and plain values."""

@@ -1,0 +1,1 @@
+"""What carries a plan out: threads, processes, ranks and the device."""

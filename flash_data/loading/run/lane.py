@@ -1,0 +1,262 @@
+"""A lane reads a queue of shards, one after the other, a window ahead."""
+
+from __future__ import annotations
+
+import time
+from bisect import bisect_left
+from collections import deque
+from collections.abc import Callable, Generator, Iterator, Sequence
+from concurrent.futures import CancelledError
+from contextlib import closing, suppress
+from dataclasses import dataclass, field
+from itertools import accumulate, islice
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from flash_data.errors import DataError
+from flash_data.loading.plan.progress import Check, Mark, Piece, Window
+from flash_data.loading.run.skips import Skips
+from flash_data.sources.protocol import Chunk
+
+_ORDINAL_BITS = 40
+_WHOLE = Piece()
+
+
+class Quota(NamedTuple):
+    """A window ends at the first of three limits, but never below `least` records."""
+
+    least: int
+    records: int
+    bytes: int
+    shards: int
+
+
+@dataclass(frozen=True)
+class ShardAccess:
+    """The shards, as all of a rank's lanes see them.
+
+    Attributes:
+        pieces: What is left of shards that were begun before the last deal.
+        tag_of: A number that tells a record from others, or None. Given only for filtered sources.
+        checks: By shard, what a checkpoint knew of its records' tags.
+        on_change: Called with the name of a shard that fails its checks.
+    """
+
+    read: Callable[[int, Any], Iterator[Chunk]]
+    name_of: Callable[[int], str]
+    pieces: dict[int, Piece] = field(default_factory=dict)
+    skips: Skips | None = None
+    opens_ahead: int = 0
+    tag_of: Callable[[Any], int | None] | None = None
+    checks: dict[int, list[Check]] = field(default_factory=dict)
+    on_change: Callable[[str], None] | None = None
+
+
+@dataclass(slots=True)
+class _Segment:
+    """Records with consecutive ordinals. Those before `start` are taken; `ends` sums their sizes from 0."""
+
+    records: list[Any]
+    ends: list[int]
+    ordinal: int
+    cursor: Any
+    cursor_ordinal: int
+    tags: list[int | None] | None
+    start: int = 0
+
+
+class Lane:
+    """A window depends only on where the lane stands and on the quota: never on chunks or timing.
+
+    `fill` runs on a reading thread and `take` on the caller's, in turns.
+    """
+
+    def __init__(self, queue: list[int], start: Window, access: ShardAccess) -> None:
+        self._queue, self._access = queue, access
+        self._place, self._mark = start.place, start.mark
+        self._buffer: deque[_Segment | None] = deque()  # None ends a shard
+        self._reader = self._segments(start.place, start.mark)
+        self._opened: dict[int, Iterator[Chunk]] = {}
+        self._ordinal = 0
+        self.active = start.place < len(queue)
+        self.reading = ""
+        self.last_progress = time.monotonic()
+        self.stopped = False
+
+    def fill(self, quota: Quota) -> Window:
+        if not self.active:
+            return Window(self._place, None, [], True)
+        self.last_progress = time.monotonic()
+        least, most, most_bytes, most_shards = quota
+        buffer, checks = self._buffer, list[Check]()
+        count = size = seen = 0
+        runs, exhausted = [0], False
+        while count < least or (count < most and size < most_bytes):
+            if seen == len(buffer):
+                buffer.append(next(self._reader))
+            segment = buffer[seen]
+            seen += 1
+            if segment is None:
+                exhausted = self._place + len(runs) == len(self._queue)
+                if exhausted or (count >= least and len(runs) >= most_shards):
+                    break
+                runs.append(0)
+                continue
+            ends, start = segment.ends, segment.start
+            fitting = bisect_left(ends, ends[start] + most_bytes - size, start + 1) - start
+            taken = min(len(ends) - 1 - start, max(least - count, min(most - count, fitting)))
+            count, size = count + taken, size + ends[start + taken] - ends[start]
+            runs[-1] += taken
+            if segment.tags is not None:
+                shard = self._queue[self._place + len(runs) - 1]
+                _add_check(checks, shard, segment.ordinal + start, segment.tags[start : start + taken])
+        return Window(self._place, self._mark, runs, exhausted, checks)
+
+    def take(self, count: int, window: Window, records: list[Any], runs: list[tuple[int, int]]) -> None:
+        """Move the window's first `count` records to `records`, and their (first id, number) to `runs`."""
+        ends_here = window.exhausted and count == sum(window.runs)
+        while count:
+            segment = self._buffer[0]
+            if segment is None:
+                self._buffer.popleft()
+                self._place, self._mark = self._place + 1, None
+                continue
+            start = segment.start
+            segment.start = stop = min(start + count, len(segment.records))
+            records += segment.records[start:stop]
+            runs.append(((self._queue[self._place] << _ORDINAL_BITS) + segment.ordinal + start, stop - start))
+            self._mark = Mark(segment.ordinal + stop, segment.cursor, segment.cursor_ordinal)
+            count -= stop - start
+            if stop == len(segment.records):
+                self._buffer.popleft()
+        if ends_here:
+            self._place, self._mark, self.active = len(self._queue), None, False
+
+    def peek(self, number: int) -> Any:
+        """The record at this place in the window."""
+        waiting = (islice(segment.records, segment.start, None) for segment in filter(None, self._buffer))
+        return next(islice((record for records in waiting for record in records), number, None))
+
+    def close(self) -> None:
+        self._reader.close()
+        self._buffer.clear()
+        while self._opened:
+            close_chunks(self._opened.popitem()[1])
+
+    def _segments(self, place: int, mark: Mark | None) -> Generator[_Segment | None, None, None]:
+        access = self._access
+        for after, shard in enumerate(self._queue[place:], place + 1):
+            piece = access.pieces.get(shard, _WHOLE)
+            self.reading = access.name_of(shard)
+            try:
+                with closing(self._shard_segments(shard, mark or piece.mark, piece.done)) as segments:
+                    yield from islice(segments, 1)
+                    self._open_early(self._queue[after : after + access.opens_ahead])
+                    yield from segments
+            except DataError as error:
+                error.file = error.file or self.reading
+                if access.skips is None or isinstance(error, ShardsChanged):
+                    raise
+                access.skips.add_shard(error, shard, self.reading, self._ordinal)
+            except Exception as error:
+                error.add_note(f"While reading {self.reading}.")
+                raise
+            else:
+                if access.skips is not None:
+                    access.skips.add_whole_shard(self._ordinal)
+            mark = None
+            yield None
+
+    def _checked(self, chunks: Iterator[Chunk], checks: list[Check]) -> Iterator[Chunk]:
+        """Hold records back until it is clear that they are numbered as they were at the checkpoint."""
+        access, first = self._access, self._ordinal
+        assert access.tag_of is not None and access.on_change is not None
+        held: list[Chunk] = []
+        tags: list[Any] = []
+        try:
+            for chunk in chunks:
+                held.append(chunk)
+                tags += map(access.tag_of, chunk.records)
+                self.last_progress = time.monotonic()
+                if self.stopped or first + len(tags) >= max(check.stop for check in checks):
+                    break
+        except DataError:
+            yield from held
+            raise
+        found = (
+            sum(tags[start - first : stop - first]) == total
+            for _, start, stop, total in checks
+            if start >= first
+        )
+        if None not in tags and not self.stopped and not all(found):
+            access.on_change(self.reading)
+        yield from held
+        yield from chunks
+
+    def _open_early(self, shards: list[int]) -> None:
+        """Hides the latency of remote storage. A failure will come again in the shard's own turn."""
+        for shard in shards:
+            if shard not in self._opened:
+                with suppress(DataError):
+                    cursor = self._access.pieces.get(shard, _WHOLE).mark.cursor
+                    self._opened[shard] = self._access.read(shard, cursor)
+
+    def _shard_segments(self, shard: int, mark: Mark, done: np.ndarray) -> Generator[_Segment, None, None]:
+        first, cursor, cursor_ordinal = mark
+        self._ordinal, tag_of = cursor_ordinal, self._access.tag_of
+        chunks = self._opened.pop(shard) if shard in self._opened else self._access.read(shard, cursor)
+        try:
+            checks = self._access.checks.get(shard)
+            for records, sizes, chunk_cursor in self._checked(chunks, checks) if checks else chunks:
+                self.last_progress = time.monotonic()
+                if self.stopped:
+                    raise CancelledError
+                ordinal, self._ordinal = self._ordinal, self._ordinal + len(records)
+                if chunk_cursor is not None:
+                    cursor, cursor_ordinal = chunk_cursor, ordinal
+                sizes = sizes.tolist() if isinstance(sizes, np.ndarray) else sizes
+                for start, stop in _wanted(ordinal, len(records), first, done):
+                    some = records if stop - start == len(records) else records[start:stop]
+                    ends = list(accumulate(sizes[start:stop], initial=0))
+                    tags = tag_of and list(map(tag_of, some))
+                    yield _Segment(some, ends, ordinal + start, cursor, cursor_ordinal, tags)
+        finally:
+            close_chunks(chunks)
+
+
+class ShardsChanged(DataError):
+    """A saved position no longer means the same samples. Skipping would not help."""
+
+
+def _wanted(ordinal: int, count: int, first: int, done: np.ndarray) -> Iterator[tuple[int, int]]:
+    """The runs in a chunk that lie from the ordinal `first` on and are not `done`."""
+    start = max(0, first - ordinal)
+    inside = (
+        (done[slice(*done.searchsorted([ordinal, ordinal + count]))] - ordinal).tolist() if len(done) else []
+    )
+    for stop in (*inside, count):
+        if start < stop:
+            yield start, stop
+        start = max(start, stop + 1)
+
+
+def _add_check(checks: list[Check], shard: int, start: int, tags: Sequence[Any]) -> None:
+    if None in tags:
+        return
+    check = Check(shard, start, start + len(tags), sum(tags))
+    if checks and (checks[-1].shard, checks[-1].stop) == (shard, start):
+        last = checks.pop()
+        check = check._replace(start=last.start, total=last.total + check.total)
+    checks.append(check)
+
+
+def ids_of(runs: list[tuple[int, int]]) -> np.ndarray:
+    """A number for each record that was taken, which identifies it in the epoch."""
+    firsts, counts = np.array(runs, np.int64).reshape(-1, 2).T
+    return np.arange(counts.sum()) + (firsts - (counts.cumsum() - counts)).repeat(counts)
+
+
+def close_chunks(chunks: Iterator[Chunk]) -> None:
+    if hasattr(chunks, "close"):
+        chunks.close()

@@ -1,0 +1,166 @@
+"""One pass over a source: keeps the workers fed, and gives their batches back in order."""
+
+from __future__ import annotations
+
+import logging
+from collections import deque
+from collections.abc import Generator
+from itertools import chain, islice
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from flash_data.errors import DataError
+from flash_data.loading.plan.position import Position
+from flash_data.loading.plan.steps import SPARES, Job, PlannedStep, joined
+from flash_data.loading.run.context import Context
+from flash_data.loading.run.executors import Executor, Pending
+from flash_data.loading.run.mixing import Mixing
+from flash_data.loading.run.work import BatchMaker, BatchResult
+from flash_data.support.counters import count
+
+log = logging.getLogger("flash_data")
+_LOGGED_REPEATS = 10
+
+
+class Delivery(NamedTuple):
+    """A batch, the samples in it, and the position after it."""
+
+    batch: Any
+    job: Job
+    position: Position
+
+
+class Pass:
+    """
+    Args:
+        ahead: How many steps to plan beyond the one in hand. Planning makes collectives, so this must be
+            the same on every rank.
+    """
+
+    def __init__(
+        self,
+        steps: Generator[PlannedStep, None, None],
+        maker: BatchMaker,
+        executor: Executor,
+        context: Context,
+        ahead: int,
+        mixing: Mixing,
+    ) -> None:
+        self._steps, self._maker, self._executor, self._context = steps, maker, executor, context
+        self._ahead = ahead
+        self._least = context.geometry.batch_size if context.geometry.drop_last else 1
+        self._queue: deque[tuple[PlannedStep, Pending | None]] = deque()
+        self._taken, self._emptied, self._mixing = 0, False, mixing
+        self._last_good: Job | None = None
+        self._repeats = 0
+
+    def next(self) -> Delivery | None:
+        """The next batch, or None when the epoch is over."""
+        while True:
+            self._plan()
+            if not self._queue:
+                self._check_some_were_good()
+                return None
+            step, pending = self._queue.popleft()
+            self._taken += 1
+            made, job = self._finished(step.job, pending)
+            if self._context.epoch.train and len(job.seeds) < self._least:
+                made, job = self._filled_up(step, job)
+            if made is not None and len(job.seeds):
+                self._last_good = job
+                self._mixing.add(made.labels)
+                batch = made.batch if self._maker.collates else self._maker.collate_here(made.batch, job)
+                return Delivery(batch, job, step.position)
+            self._emptied |= made is not None
+            if self._context.equal_steps:
+                raise DataError(
+                    "a whole evaluation batch was skipped, and this strategy hangs on uneven steps",
+                    fix="repair or remove the samples named in the log.",
+                )
+
+    def close(self) -> None:
+        while self._queue:
+            pending = self._queue.pop()[1]
+            if pending is not None:
+                self._executor.abandon(pending)
+        self._steps.close()
+        self._mixing.end_pass()
+
+    def _check_some_were_good(self) -> None:
+        """A rank without one evaluation batch would leave the others waiting for its metrics."""
+        if self._emptied and self._last_good is None and self._context.peers is not None:
+            raise DataError(
+                "every evaluation sample on this rank was skipped",
+                fix="repair or remove the samples named in the log.",
+            )
+
+    def _plan(self) -> None:
+        while len(self._queue) <= self._ahead:
+            if self._queue and not self._taken and self._queue[-1][0].ends_round:
+                return  # the first batch waits for one window only
+            step = next(self._steps, None)
+            if step is None:
+                return
+            self._queue.append((step, self._executor.submit(step.job) if len(step.job.seeds) else None))
+
+    def _finished(self, job: Job, pending: Pending | None) -> tuple[BatchResult | None, Job]:
+        """A job's result, and those of its samples that are in it."""
+        if pending is None:
+            return None, job
+        made = self._wait(job, pending)
+        for name, amount in made.figures.items():
+            count(name, amount)
+        if self._context.skips is not None:
+            self._context.skips.add_batch(len(job.seeds), list(made.skipped.values()))
+        if made.skipped:
+            job = job.pick([place for place in range(len(job.seeds)) if place not in made.skipped])
+        return made, job
+
+    def _wait(self, job: Job, pending: Pending) -> BatchResult:
+        try:
+            pending.exception(self._context.timeout)
+        except TimeoutError:
+            file, key = self._maker.source._locate(job.refs[0])
+            raise TimeoutError(
+                f"The batch that starts with sample {key!r}{f' of {file}' if file else ''} was not ready "
+                f"after {self._context.timeout:g} s. Look for a stalled read or a deadlock in the data set, "
+                "or raise timeout= if it is only slow."
+            ) from None
+        return pending.result()
+
+    def _filled_up(self, step: PlannedStep, good: Job) -> tuple[BatchResult, Job]:
+        """A training batch in which good samples repeat, so that this rank still takes the step."""
+        assert self._context.skips is not None
+        parts, missing = [good] * bool(len(good.seeds)), self._least - len(good.seeds)
+        search = islice(step.spares(), SPARES + self._context.skips.allowed())
+        near = list(islice(search, SPARES))
+        turn = step.position.step % max(1, len(near))
+        near = [*near[turn:], *near[:turn]]
+        # The last batch has the variety to fill a whole one.
+        earlier = [self._last_good, *near] if self._least > 1 else [*near, self._last_good]
+        for job in chain(earlier, search):
+            if job is not None and not self._wait(job, self._executor.submit(job)).skipped:
+                parts.append(job.pick((np.arange(missing) + step.position.step) % len(job.seeds)))
+                break
+        if not parts:
+            raise DataError(
+                "a training batch has no good sample, and none was found to stand in",
+                fix="list the bad samples with `flash-data check`.",
+            )
+        job = joined(parts)
+        job = job.pick(np.arange(self._least) % len(job.seeds))
+        made = self._wait(job, self._executor.submit(job))
+        if made.skipped:  # the storage has failed meanwhile, or the spare does not fit the others
+            job = job.pick([place for place in range(self._least) if place not in made.skipped])
+            if not len(job.seeds):
+                raise next(iter(made.skipped.values()))
+            job = job.pick(np.arange(self._least) % len(job.seeds))
+            made = self._wait(job, self._executor.submit(job))
+        self._repeats += 1
+        if self._repeats <= _LOGGED_REPEATS:
+            log.warning(
+                "Step %d is %d sample(s) short on this rank, so it repeats samples such as %r.",
+                *(step.position.step, missing, self._maker.key_of(job.refs[-1])),
+            )
+        return made, job

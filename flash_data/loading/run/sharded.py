@@ -1,0 +1,323 @@
+"""The steps of a sharded source, a round at a time: read, compare counts, hand over, serve.
+
+Every collective is made here, on the thread that calls `next()`, at steps that all ranks agree on.
+"""
+
+from __future__ import annotations
+
+import functools
+import logging
+from collections import defaultdict, deque
+from collections.abc import Generator, Iterator
+from contextlib import closing, suppress
+from dataclasses import replace
+from itertools import islice
+from typing import Any
+
+import numpy as np
+
+from flash_data.errors import DataError
+from flash_data.loading.plan.deal import weights_of
+from flash_data.loading.plan.position import Position
+from flash_data.loading.plan.progress import Check, Progress, ShardAssignment, Window, tally
+from flash_data.loading.plan.rounds import Round, giving_order, plan_round, serving_order, shortfall
+from flash_data.loading.plan.steps import SPARES, Job, PlannedStep, joined, share
+from flash_data.loading.run.context import Context
+from flash_data.loading.run.lane import Lane, ShardAccess, ShardsChanged, close_chunks
+from flash_data.loading.run.layouts import FEWEST_LANES, layout_for, spread_out
+from flash_data.loading.run.reader import LaneReader
+from flash_data.sources.base import ShardedSource
+from flash_data.sources.protocol import Spread
+from flash_data.support.randomness import hashed, key_of
+
+log = logging.getLogger("flash_data")
+
+
+class ShardedEpoch:
+    def __init__(self, source: ShardedSource, context: Context, start: Position) -> None:
+        self._traits = traits = source._traits()
+        layout = layout_for(traits, context, context.peers is not None)
+        self._replicated, self._is_stream = traits.split == "replicated", traits.split != "shards"
+        self._context = replace(context, geometry=layout.geometry)
+        self._order = replace(context.epoch, shuffle=context.epoch.shuffle and not self._is_stream)
+        self._rank = context.epoch.rank if layout.solo_rank is None else 0
+        self._reader_number = 0 if self._replicated else self._rank
+        self._position = start
+        self._saved = saved = None if start.shards is None else Progress.from_state(start.shards)
+        self._spread = self._agreed_spread(source, layout) if self._order.shuffle else Spread(1)
+
+        # A begun epoch keeps the parts it was cut into, and if it can its lanes, wherever the data is now.
+        layout = replace(layout, cut=self._spread.cut if saved is None else saved.layout.cut)
+        self._epoch = replace(context.epoch, cut=layout.cut, faults=list(saved.faults if saved else ()))
+        self._shards = source._for_epoch(self._epoch)._shards()
+        if saved is not None and layout.continues(saved.layout):
+            layout = saved.layout
+        elif self._order.shuffle:
+            layout = spread_out(layout, self._spread, len(self._shards))
+        buffer_bytes = layout.bytes // layout.lanes
+        self._view = source._for_epoch(replace(self._epoch, streams=layout.lanes, buffer_bytes=buffer_bytes))
+        self._layout, self._sizes = layout, [shard.size for shard in self._shards]
+        self._count = self._view._count() if layout.solo_rank is None else None
+        self._may_outgrow = False
+
+    def steps(self) -> Generator[PlannedStep, None, None]:
+        skips, saved, served = self._context.skips, self._saved, self._position.round_step
+        if skips is not None:
+            alone = self._context.peers is None
+            count = self._count and self._count // (self._layout.geometry.world_size if alone else 1)
+            skips.start_epoch(count, len(self._shards))
+        if saved is None:
+            yield from self._rounds(Progress(self._layout), 0)
+        elif saved.layout != self._layout or not (yield from self._rounds(saved, served)):
+            self._may_outgrow = saved.layout == self._layout
+            yield from self._rounds(saved.dealt_again(self._layout, served, self._sizes, self._order), 0)
+
+    def _rounds(self, progress: Progress, served: int) -> Generator[PlannedStep, None, bool]:
+        """The steps after the first `served` of the current round. False if that round cannot be replayed."""
+        dealt, saved = progress.dealt_state(), progress.windows
+        reader = self._open(progress)
+        try:
+            reader.start_round(progress.round)
+            while True:
+                windows = self._agree(reader, progress.round)
+                if saved is not None and _outline(saved) != _outline(windows):
+                    if self._context.skips is None:
+                        raise _changed()
+                    return False  # a shard that was skipped is back, or another has failed
+                progress.windows, progress.faults = windows, list(self._epoch.faults)
+                plan = plan_round(*tally(windows), self._layout.geometry)
+                steps = self._serve(reader, progress, plan, {**dealt, **progress.round_state()}, served)
+                progress.round, served, saved = progress.round + 1, 0, None
+                while steps:  # popped, so that served records are freed
+                    yield steps.popleft()
+                if plan.final:
+                    return True
+        finally:
+            reader.close(interrupt=self._view._close)
+
+    def _agreed_spread(self, source: ShardedSource, layout: ShardAssignment) -> Spread:
+        spread, peers = source._spread(), self._context.peers
+        if peers is not None:
+            spreads = peers.gather(("spread", self._order.number), spread)
+            return max(spreads, key=lambda other: other.sure)
+        if layout.solo_rank is not None and not spread.sure:
+            raise DataError(
+                "the first shard cannot be reached, and ranks without a process group need it to cut alike",
+                file=source._shards()[0].name,
+                fix="check the storage, or start a process group.",
+            )
+        return spread
+
+    def _open(self, progress: Progress) -> LaneReader:
+        view, shards, layout = self._view, self._shards, self._layout
+        hands = progress.queues(self._sizes, self._order)
+        queues = hands[self._reader_number]
+        starts = progress.windows[self._reader_number] if progress.windows else [Window()] * len(queues)
+        checks = defaultdict[int, list[Check]](list)
+        for check in progress.open_checks():
+            checks[check.shard].append(check)
+        access = ShardAccess(
+            read=lambda shard, cursor: view._chunks(0 if layout.shard_per_rank else shard, cursor),
+            name_of=lambda shard: shards[0 if layout.shard_per_rank else shard].name,
+            pieces=progress.pieces,
+            skips=self._context.skips,
+            opens_ahead={1: 2}.get(len(queues), int(len(queues) <= FEWEST_LANES)),
+            tag_of=self._tag_of if self._traits.filtered else None,
+            checks=dict(checks),
+            on_change=self._filter_changed,
+        )
+        weights = [1] * len(queues)
+        if layout.stratified:
+            sizes = weights_of(self._sizes)
+            weights = [max(1, sum(sizes[shard] for shard in queue)) for queue in queues]
+        return LaneReader(
+            [Lane(queue, start, access) for queue, start in zip(queues, starts, strict=True)],
+            weights,
+            layout,
+            batch=layout.geometry.global_batch // len(hands),
+            shuffled=self._order.shuffle,
+            threads=self._spread.threads,
+            timeout=self._context.timeout,
+        )
+
+    def _tag_of(self, record: Any) -> int | None:
+        tag = None if isinstance(record, DataError) else self._view._tag(record)
+        return None if tag is None else key_of(tag) >> 32
+
+    def _filter_changed(self, shard: str) -> None:
+        if not self._is_stream:
+            raise _changed(shard)
+        # A stream's samples may have no keys and be augmented at random, so this proves less.
+        log.warning(
+            "After its filter, %s gives other samples than at the checkpoint. If the filter has changed, the "
+            "rest of this epoch will repeat some samples and miss others.",
+            shard,
+        )
+
+    def _spares(self, hand: Job) -> Iterator[Job]:
+        """Single samples: from this round, then from the start of other shards, then from all of them."""
+        yield from (hand.part(place, place + 1) for place in range(len(hand.seeds)))
+        if self._traits.one_reader:
+            return
+        spaced = range(0, len(self._shards), -(-len(self._shards) // SPARES))
+        for most, shards in ((1, spaced), (None, range(len(self._shards)))):
+            for shard in shards:
+                with suppress(DataError), closing(self._records(shard)) as records:
+                    for record in islice(records, most):
+                        yield Job([record], hashed(self._order.key("spare"), np.array([shard])))
+
+    def _records(self, shard: int) -> Generator[Any, None, None]:
+        chunks = self._view._chunks(shard, None)
+        try:
+            yield from (record for chunk in chunks for record in chunk.records)
+        finally:
+            close_chunks(chunks)
+
+    def _agree(self, reader: LaneReader, number: int) -> list[list[Window]]:
+        """Every reader's windows, once there is enough in them for a round."""
+        peers, skips, faults, least = self._context.peers, self._context.skips, self._epoch.faults, 0
+        while True:
+            own = reader.windows(least)
+            if peers is None:
+                if skips is not None:
+                    skips.judge()
+                return [own]
+            digests = [self._view._digest(record) for record in reader.ends(own)] if self._is_stream else []
+            report = own, digests, faults, skips and skips.own
+            reports = peers.gather(("round", self._order.number, number), report)
+            windows = [report[0] for report in reports]
+            known = sorted({tuple(fault) for report in reports for fault in report[2]})
+            faults[:] = map(list, known)
+            if skips is not None:
+                skips.others = [r[3] for rank, r in enumerate(reports) if r[3] and rank != self._rank]
+                skips.judge()
+            if self._is_stream:
+                self._check_split(windows, [report[1] for report in reports], number)
+            if self._replicated:
+                return [own]
+            least = shortfall(*tally(windows), self._layout.geometry)
+            if not least:
+                return windows
+
+    def _check_split(self, windows: list[list[Window]], digests: list[list[str | None]], number: int) -> None:
+        seen = list(zip(*tally(windows), digests, strict=True))
+        alike = all(other == seen[0] for other in seen)
+        if self._replicated and not alike:
+            raise DataError(
+                "the stream gives different samples on different ranks, so keeping a share of it on each "
+                "would lose some",
+                file=self._shards[0].name,
+                fix="if it splits itself by rank, say so with fd.Stream(..., sharded=True); if it shuffles, "
+                "give it a seed of its own that is the same on every rank.",
+            )
+        if not self._replicated and alike and number == 0 and any(digests[0]) and self._rank == 0:
+            log.warning(
+                "%s should split itself by rank, but starts with the same samples on every rank. If it does "
+                "not split itself, pass it as fd.Stream(..., sharded=False).",
+                self._shards[0].name,
+            )
+
+    def _serve(
+        self, reader: LaneReader, progress: Progress, plan: Round, state: dict[str, Any], served: int
+    ) -> deque[PlannedStep]:
+        """This rank's steps in a round, less the first `served`."""
+        assert progress.windows is not None
+        context, me, key = self._context, self._reader_number, progress.round_key(self._order)
+        position, sizes = self._position, plan.sizes[served:]
+        padding = self._check_count(sizes, plan.final, sum(tally(progress.windows)[0]))
+        order = giving_order(key, plan, me, progress.stratifies(plan))
+        records, ids = reader.take(plan.given[me], progress.windows[me])
+        given = Job(records, hashed(context.epoch.key("samples"), ids)).pick(order)
+        hand = self._hand_over(given, plan, key)
+        spares = functools.partial(self._spares, hand.spread(SPARES))
+
+        steps: deque[PlannedStep] = deque()
+        for number, job in enumerate(self._cut(hand, plan.sizes)[served:], served):
+            samples = position.samples + plan.sizes[number]
+            position = Position(position.epoch, position.step + 1, samples, False, state, number + 1)
+            steps.append(PlannedStep(job, position, spares, number + 1 == len(plan.sizes)))
+        for _ in range(padding):
+            position = replace(position, step=position.step + 1)
+            steps.append(PlannedStep(hand.part(0, 0), position, spares))
+        if plan.final and steps:
+            steps[-1] = steps[-1]._replace(position=position.finished())
+        self._position = position
+        if not plan.final:  # last, or this thread would have to share the GIL with the readers
+            reader.start_round(progress.round + 1)
+        return steps
+
+    def _hand_over(self, given: Job, plan: Round, key: int | None) -> Job:
+        me = self._reader_number
+        outgoing = {to: given.part(start, stop) for donor, to, start, stop in plan.transfers if donor == me}
+        donors = [transfer.donor for transfer in plan.transfers if transfer.receiver == me]
+        parts = [given.part(0, plan.kept[me])]
+        if outgoing or donors:
+            assert self._context.peers is not None
+            parts += self._context.peers.exchange(outgoing, donors)
+        if not donors:
+            return parts[0]
+        hand = joined(parts)
+        return hand.pick(serving_order(key, len(hand.refs), me))
+
+    def _cut(self, hand: Job, sizes: list[int]) -> list[Job]:
+        """This rank's job in each step. A replicated stream's hand holds every rank's samples."""
+        context, rank, ranks = self._context, self._rank, self._layout.geometry.world_size
+        jobs, offset = [], 0
+        for size in sizes:
+            start, stop = share(size, rank, ranks)
+            if self._replicated:
+                jobs.append(hand.part(offset + start, offset + stop))
+                offset += size
+            else:
+                jobs.append(hand.part(offset, offset + stop - start))
+                offset += stop - start
+        if sizes and sizes[-1] < ranks and context.epoch.train:
+            size = sizes[-1]
+            context.log_repeats(size)
+            if self._replicated:
+                jobs[-1] = hand.pick([offset - size + rank % size])
+            elif context.peers is not None and rank < size:
+                context.peers.exchange(dict.fromkeys(range(rank + size, ranks, size), jobs[-1]), [])
+            elif context.peers is not None:
+                jobs[-1] = context.peers.exchange({}, [rank % size])[0]
+        return jobs
+
+    def _check_count(self, sizes: list[int], final: bool, buffered: int) -> int:
+        """Hold the data to the length it claimed. Returns how many steps must be added to reach it."""
+        context, position = self._context, self._position
+        if final and position.samples == 0 and (buffered or self._layout.solo_rank is None):
+            context.check_enough(buffered)
+        elif final and position.samples == 0:
+            log.warning("Rank %d was dealt no samples: without a process group none can be handed to it.",
+                        context.epoch.rank)  # fmt: skip
+        elif final and context.equal_steps:
+            context.check_enough(position.samples + sum(sizes))
+        if final and context.skips is not None:
+            context.skips.end_of_reading(position.samples + sum(sizes))
+        if self._count is None:
+            return 0
+        missing = context.geometry.count_steps(self._count) - position.step - len(sizes)
+        if (missing == 0 if final else missing > 0) or (missing <= 0 and self._may_outgrow):
+            return 0
+        if missing > 0 and context.skips is not None:
+            log.warning("Epoch %d is %d step(s) short of its length.", position.epoch, missing)
+            return missing if context.epoch.train else 0
+        found = position.samples + sum(sizes)
+        raise DataError(
+            f"the source's length is given as {self._count}, but it holds "
+            f"{found if final else f'more than {found}'}",
+            file=self._shards[0].name if self._shards else None,
+            fix="correct length= or the index file, or leave the length out.",
+        )
+
+
+def _outline(windows: list[list[Window]]) -> list[Any]:
+    return [(window.place, list(window.runs), window.exhausted) for lanes in windows for window in lanes]
+
+
+def _changed(shard: str | None = None) -> ShardsChanged:
+    return ShardsChanged(
+        "the shards no longer give what they gave when the checkpoint was saved",
+        file=shard,
+        fix="restore them and their filter, or start from the checkpoint's weights without resuming.",
+    )

@@ -1,0 +1,242 @@
+"""Makes one batch from a job: load, prepare, augment, finish, collate. This is what workers run."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import time
+import traceback
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+import numpy as np
+
+from flash_data.core.task import Task
+from flash_data.errors import DataError, Misfits, Throttled
+from flash_data.io.mapping import whole_mappings
+from flash_data.loading.plan.steps import Job
+from flash_data.loading.run.mixing import labels_of
+from flash_data.loading.run.seeding import GlobalGenerators, restoring_generators
+from flash_data.sources.base import Source
+from flash_data.support.counters import collecting, count, timed
+from flash_data.support.randomness import generators, hashed, key_of, seeding_with
+
+Augment = Callable[[Any, np.random.Generator], Any]
+_USER_AUGMENT, _STEPS, _BATCH = key_of("augment"), key_of("steps"), key_of("batch")
+_SALT = 0x9E3779B97F4A7C15
+_UINT64 = (1 << 64) - 1
+_TRIES = 3
+
+
+@dataclass
+class BatchResult:
+    """A job's result. `skipped` maps places in the job to their errors."""
+
+    batch: Any
+    skipped: dict[int, DataError]
+    figures: dict[str, float]
+    seconds: float
+    labels: list[Hashable] | None = None
+
+
+@dataclass
+class BatchMaker:
+    """
+    Attributes:
+        prepared: The source's samples have been through `task.prepare`, by way of a cache.
+        collates: False leaves a list of samples, for a collate that must run in the main process.
+        seeding: "own" in a worker process, "borrowed" on the caller's thread, "none" on other threads.
+    """
+
+    source: Source
+    task: Task
+    augment: Augment | None
+    prepared: bool
+    collates: bool
+    skip: bool
+    seeding: Literal["own", "borrowed", "none"]
+    _generators: GlobalGenerators = field(default_factory=GlobalGenerators)
+
+    def __post_init__(self) -> None:
+        self._traits = self.source._traits()
+        self._fuses = self.task._can_fuse() and self.collates
+
+    def make(self, job: Job) -> BatchResult:
+        start = time.perf_counter()
+        skipped: dict[int, DataError] = {}
+        labels = None
+        with collecting() as figures:
+            try:
+                batch, labels = self._seeded(job)
+            except DataError as error:
+                batch, skipped = self._without_bad(job, _light(error))
+        return BatchResult(batch, skipped, dict(figures), time.perf_counter() - start, labels)
+
+    def collate_here(self, samples: list[Any], job: Job) -> Any:
+        """Collate in the main process, for functions that are bound to the model."""
+        seeder = GlobalGenerators()
+        with restoring_generators(), timed("collate"):
+            seeder.seed(int(job.seeds[0]) ^ _BATCH)
+            return self.task.collate(samples)
+
+    def key_of(self, ref: Any) -> str | int | None:
+        return self.source._locate(ref)[1]
+
+    def _without_bad(self, job: Job, error: DataError) -> tuple[Any, dict[int, DataError]]:
+        """The batch of the good samples, if any, and the others' errors."""
+        bad: dict[int, DataError] = {}
+        good, tries = list(range(len(job.seeds))), _TRIES + 1
+        for _ in range(_TRIES + len(good)):  # a fault of the storage may come and go
+            if isinstance(error, Throttled):
+                break
+            if isinstance(error, Misfits) and error.size == len(good):  # else a Task collated something else
+                bad |= {good[at]: self._located(copy.copy(error), job.refs[good[at]]) for at in error.places}
+            elif tries := tries - 1:
+                bad |= self._find_bad(job, good)
+            if not self.skip or not tries:
+                raise next(iter(bad.values()), error) if not self.skip else error
+            good = [place for place in good if place not in bad]
+            try:
+                return self._seeded(job.pick(good))[0] if good else None, bad
+            except DataError as again:
+                error = _light(again)
+        raise error  # the samples are sound one by one, and do not fit together
+
+    def _find_bad(self, job: Job, places: list[int]) -> dict[int, DataError]:
+        bad = {}
+        for place in places:
+            ref = job.refs[place]
+            try:
+                with collecting():
+                    self._seeded(job.part(place, place + 1))
+            except DataError as error:
+                bad[place] = error if error is ref else self._located(_light(error), ref)
+                if not self.skip or isinstance(error, Throttled):
+                    raise error from error.__cause__
+        return bad
+
+    def _located(self, error: DataError, ref: Any) -> DataError:
+        file, key = self.source._locate(ref)
+        error.file = error.file or file
+        error.sample = key if error.sample is None else error.sample
+        return error
+
+    def _seeded(self, job: Job) -> tuple[Any, list[Hashable] | None]:
+        """The batch, and its labels where those tell how well it is mixed."""
+        if self.seeding == "none":
+            return self._traced(job, None)
+        with restoring_generators() if self.seeding == "borrowed" else contextlib.nullcontext():
+            return self._generators.run(lambda: self._traced(job, self._generators.seed))
+
+    def _traced(self, job: Job, seed: Callable[[int], None] | None) -> Any:
+        """Names the sample in an error from users' code."""
+        each = _Each(job.seeds, seed)
+        try:
+            with seeding_with(each), whole_mappings():
+                samples = self._samples(job, each)
+                labels = labels_of(samples) if self.task.training and not self._traits.batched else None
+                return self._batch(samples, job, each), labels
+        except DataError:
+            raise
+        except Exception as error:
+            if each.current is not None:
+                file, key = self.source._locate(job.refs[each.current])
+                error.add_note(f"While loading sample {key!r}" + (f" of {file}." if file else "."))
+            raise
+
+    def _samples(self, job: Job, each: _Each) -> Sequence[Any]:
+        if isinstance(job.refs, list) and any(issubclass(k, DataError) for k in set(map(type, job.refs))):
+            raise next(ref for ref in job.refs if isinstance(ref, DataError))
+        each.seed_batch()
+        with timed("read"):
+            return self.source._load(job.refs)
+
+    def _batch(self, samples: Sequence[Any], job: Job, each: _Each) -> Any:
+        task = self.task
+        if self._traits.batched:
+            return task.collate(samples[0]) if self._traits.collate and self.collates else samples[0]
+        if isinstance(samples, Mapping) or len(samples) != len(job.seeds):
+            raise TypeError(
+                f"The source gave a {type(samples).__name__} of {len(samples)} for {len(job.seeds)} samples. "
+                "get_batch and __getitems__ must return a list with one sample for each index."
+            )
+        if task.stage == "predict":
+            samples = self._with_keys(samples, job)
+        each.salt = _STEPS  # the same whether or not a cache spared the load some calls
+        if self._fuses and self.augment is None:
+            each.seed_batch()
+            return task._fused(samples, job.seeds, self.prepared)
+        fused = task._fused_samples(samples, job.seeds, self.prepared) if self.augment is None else None
+        if fused is None:
+            samples = self._step_by_step(samples, job.seeds, each)
+        else:
+            with timed("augment"):
+                samples = [task.finish(sample) for sample in each(fused)] if task.training else fused
+        each.seed_batch()
+        if self._fuses:
+            return task._fused(samples, job.seeds, True)
+        with timed("collate"):
+            return task.collate(samples) if self.collates else samples
+
+    def _with_keys(self, samples: Sequence[Any], job: Job) -> Sequence[Any]:
+        if type(self.task)._with_key is Task._with_key:
+            return samples
+        keys = map(self.key_of, job.refs)
+        return [
+            s if key is None else self.task._with_key(s, key) for s, key in zip(samples, keys, strict=True)
+        ]
+
+    def _step_by_step(self, samples: Sequence[Any], seeds: np.ndarray, each: _Each) -> list[Any]:
+        """The steps for each sample, up to where `_fused` takes over, or else up to `collate`."""
+        task, done, preparing, clock = self.task, [], 0.0, time.perf_counter
+        augments = (
+            task.training and not self._fuses and getattr(task.augment, "__func__", 0) is not Task.augment
+        )
+        task_rngs, user_rngs = generators(seeds), generators(hashed(_USER_AUGMENT, seeds))
+        begun = clock()
+        for sample in each(samples):
+            start = clock()
+            if type(sample) is dict:  # steps often assign to it, and it may be the data set's own
+                sample = sample.copy()
+            if not self.prepared:
+                sample = task.prepare(sample)
+            preparing += clock() - start
+            if self.augment is not None:
+                sample = self.augment(sample, next(user_rngs))
+            if augments:
+                sample = task.augment(sample, next(task_rngs))
+            done.append(sample if self._fuses else task.finish(sample))
+        count("decode", preparing)
+        count("augment", clock() - begun - preparing)
+        return done
+
+
+def _light(error: DataError) -> DataError:
+    """The error without what its frames held, which would stay in memory while the job is tried again."""
+    traceback.clear_frames(error.__traceback__)
+    return error
+
+
+class _Each:
+    """Walks a batch's samples, seeding the global generators for each and noting which one is in hand."""
+
+    def __init__(self, seeds: np.ndarray, seed: Callable[[int], None] | None) -> None:
+        self._seeds, self._seed = seeds, seed
+        self.salt = 0
+        self.current: int | None = None
+
+    def seed_batch(self) -> None:
+        if self._seed is not None:
+            self._seed(int(self._seeds[0]) ^ _BATCH ^ self.salt)
+
+    def __call__(self, samples: Iterable[Any]) -> Iterator[Any]:
+        seeds = self._seeds.tolist()
+        whole = isinstance(samples, Sequence) and len(samples) == len(seeds)
+        self.salt = salt = (self.salt + _SALT) & _UINT64  # so that two maps do not draw the same numbers
+        for place, sample in enumerate(samples):
+            self.current = place if whole else None
+            if self._seed is not None:
+                self._seed(seeds[place % len(seeds)] ^ salt)
+            yield sample
+        self.current = None

@@ -1,0 +1,1 @@
+"""Packs and .beton files as bytes."""

@@ -1,0 +1,78 @@
+"""`Source.filter`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+from flash_data.errors import DataError
+from flash_data.sources.base import Source
+from flash_data.sources.derived.ranges import as_sharded
+from flash_data.sources.derived.wrapper import ShardedWrapper
+from flash_data.sources.protocol import Chunk, Traits
+
+_LOADED_AT_ONCE = 32
+
+
+def filtered(source: Source, fn: Callable[[Any], bool]) -> Source:
+    if not callable(fn):
+        raise TypeError(f"filter needs a function of one sample, not {fn!r}.")
+    return Filtered(as_sharded(source), fn)
+
+
+class Filtered(ShardedWrapper):
+    """Decides as records are read, so that ranks even out what is left. Those kept stay raw."""
+
+    def __init__(self, inner: Source, fn: Callable[[Any], bool]) -> None:
+        super().__init__(inner)
+        self._fn = fn
+        self._loader: Any = inner  # stays the source itself when `_inner` becomes one epoch's view of it
+
+    def _for_epoch(self, epoch: Any) -> Any:
+        view = self._around(self._inner._for_epoch(epoch))
+        view._loader = self._inner
+        return view
+
+    def _chunks(self, index: int, cursor: Any) -> Iterator[Chunk]:
+        chunks = self._inner._chunks(index, cursor)
+        try:
+            for chunk in chunks:
+                records, sizes = [], []
+                for start in range(0, len(chunk.records), _LOADED_AT_ONCE):
+                    some = chunk.records[start : start + _LOADED_AT_ONCE]
+                    for offset, verdict in enumerate(self._verdicts(some), start):
+                        if verdict is not False:
+                            records.append(chunk.records[offset] if verdict is True else verdict)
+                            sizes.append(chunk.sizes[offset])
+                yield Chunk(records, sizes, chunk.cursor)
+        finally:
+            getattr(chunks, "close", bool)()
+
+    def _verdicts(self, records: Sequence[Any]) -> list[bool | DataError]:
+        """For each record, whether to keep it, or the error that takes its place."""
+        if len(records) == 1 and isinstance(records[0], DataError):
+            return [records[0]]
+        if not any(isinstance(record, DataError) for record in records):
+            try:
+                samples = self._loader._load(records)
+                return [bool(self._fn(each.copy() if type(each) is dict else each)) for each in samples]
+            except DataError as error:
+                if len(records) == 1:
+                    file, key = self._loader._locate(records[0])
+                    error.file = file if error.file is None else error.file
+                    error.sample = key if error.sample is None else error.sample
+                    return [error]
+        return [self._verdicts([record])[0] for record in records]
+
+    def _traits(self) -> Traits:
+        return replace(self._inner._traits(), filtered=True)
+
+    def _count(self) -> int | None:
+        return None
+
+    def _fingerprint(self) -> str:
+        return f"{self._inner._fingerprint()}, filtered"
+
+    def _cache_key(self) -> Any:
+        return self._inner._cache_key(), "filter", self._fn

@@ -1,0 +1,225 @@
+"""A Mix with shards or streams in it. A record is (source's number, its record, a digest or None)."""
+
+from __future__ import annotations
+
+import copy
+from bisect import bisect_right
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from itertools import accumulate
+from typing import Any
+
+import numpy as np
+
+from flash_data.core.columns import gathered
+from flash_data.errors import DataError
+from flash_data.sources.base import ShardedSource
+from flash_data.sources.derived.mix import Mix, epoch_of
+from flash_data.sources.derived.mix_reader import PartReader
+from flash_data.sources.derived.ranges import as_sharded
+from flash_data.sources.protocol import Chunk, Epoch, Shard, Spread, Traits, parts_in_file
+from flash_data.support.built_in import built_in
+
+_MOST_STRANDS = 64
+_MOST_REREADS = 8
+_UNION_LANES = 16
+_MOST_STREAMS = 128
+_CHUNK_RECORDS = 64
+_CHUNK_BYTES = 1 << 20
+_GOLDEN = 0x9E3779B97F4A7C15
+_SIZE_UNITS = 1 << 20
+
+
+@built_in
+class ShardedMix(Mix, ShardedSource):
+    """Without weights or streams, its shards are all its sources' shards.
+
+    Otherwise they are strands, each of which interleaves a part of every source. With a stream there is one
+    strand on each rank; without, their number depends on the sources alone.
+    """
+
+    _epoch = Epoch()
+    _strand_count: int | None = None
+
+    def _lay_out(self) -> None:
+        self._sharded = [as_sharded(source) for source in self._sources]
+        splits = {traits.split for traits in self._each_traits()}
+        self._split: Any = next(split for split in ("own", "replicated", "shards") if split in splits)
+        self._is_union = self._split == "shards" and self._weights is None
+        self._union: list[tuple[int, Any, int, Shard]] | None = None
+        self._strand_count = None
+
+    def _traits(self) -> Traits:
+        return replace(super()._traits(), split=self._split)
+
+    def _spread(self) -> Spread:
+        with ThreadPoolExecutor(16) as pool:  # each may ask a server
+            each = list(pool.map(lambda source: source._spread(), self._sharded))
+        lanes = [spread.lanes for spread in each]
+        # A strand reads every source. Shards of a union may all be of the source that can afford fewest.
+        most = (
+            min(sum(lanes), max(_UNION_LANES, min(lanes)))
+            if self._is_union
+            else min(_MOST_STREAMS // len(each), *lanes)
+        )
+        cuts = [spread.cut for spread in each]
+        return Spread(
+            lanes=max(1, most),
+            threads=None if any(spread.threads is None for spread in each) else each[0].threads,
+            cut=cuts if any(cuts) else None,
+            record_bytes=max(spread.record_bytes for spread in each),
+            sure=all(spread.sure for spread in each),
+        )
+
+    def _for_epoch(self, epoch: Epoch) -> ShardedMix:
+        view = copy.copy(self)
+        view._epoch, view._union, view._strand_count = epoch, None, None
+        return view
+
+    def _views(self) -> list[Any]:
+        return [source._for_epoch(epoch_of(self._epoch, n, 0)) for n, source in enumerate(self._sharded)]
+
+    def _all_shards(self) -> list[tuple[int, Any, int, Shard]]:
+        if self._union is None:
+            union = []
+            for owner, view in enumerate(self._views()):
+                shards = view._shards()
+                # Sources measure shards in different units, so each is sized against its own source's mean.
+                sized = all(shard.size for shard in shards) and len(shards) > 0
+                files = len(shards) // (parts_in_file(shards[0]) if shards else 1)
+                scale = _SIZE_UNITS * files / sum(shard.size for shard in shards) if sized else 0
+                for index, shard in enumerate(shards):
+                    size = round(shard.size * scale) if sized else _SIZE_UNITS * files // len(shards)
+                    union.append((owner, view, index, replace(shard, size=size)))
+            self._union = union
+        return self._union
+
+    def _shards(self) -> Sequence[Shard]:
+        if self._is_union:
+            return [shard for *_, shard in self._all_shards()]
+        return [Shard(f"strand {number} of a mix") for number in range(self._strands())]
+
+    def _strands(self) -> int:
+        if self._split != "shards":
+            return 1
+        if self._strand_count is None:
+            self._strand_count = self._count_strands()
+        return self._strand_count
+
+    def _count_strands(self) -> int:
+        counts = [len(view._shards()) for view in self._views()]
+        # Strands that share a shard each read it. They get unequal parts, which would end "first" early.
+        most = min(counts) * (_MOST_REREADS if self._until == "all" else 1)
+        return max(1, min(_MOST_STRANDS, max(counts), most))
+
+    def _count(self) -> int | None:
+        counts = [view._count() for view in self._views()]
+        return None if self._weights is not None or None in counts else sum(counts)
+
+    def _chunks(self, index: int, cursor: Any) -> Iterator[Chunk]:
+        return self._shard_chunks(index, cursor) if self._is_union else self._strand_chunks(index, cursor)
+
+    def _shard_chunks(self, index: int, cursor: Any) -> Iterator[Chunk]:
+        owner, view, inner_index, _ = self._all_shards()[index]
+        chunks = view._chunks(inner_index, cursor)
+        try:
+            for chunk in chunks:
+                records = [
+                    item if isinstance(item, DataError) else (owner, item, None) for item in chunk.records
+                ]
+                yield chunk._replace(records=records)
+        finally:
+            getattr(chunks, "close", bool)()
+
+    def _strand_chunks(self, index: int, cursor: Any) -> Iterator[Chunk]:
+        epoch = self._epoch
+        part = (epoch.rank, epoch.world_size) if self._split == "own" else (index, self._strands())
+        places = cursor["places"] if cursor else [None] * len(self._sharded)
+        count = len(self._sharded)
+        each = replace(epoch, streams=epoch.streams * count, buffer_bytes=epoch.buffer_bytes // count)
+        shares = np.full(count, 1 / count) if self._weights is None else self._weights
+        readers = [
+            PartReader(source, n, each, part, places[n], shuffles=self._split != "shards", share=shares[n])
+            for n, source in enumerate(self._sharded)
+        ]
+        draws = cursor["draws"] if cursor else 0
+        offset = epoch.key("mix", part[0])
+        try:
+            while True:
+                for reader in readers:
+                    yield from reader.fill()
+                start = {"draws": draws, "places": [reader.place() for reader in readers]}
+                tag = self._next_digests(readers)
+                records: list[Any] = []
+                sizes, total = [], 0
+                odds = self._odds(readers)
+                if not odds[-1]:
+                    return
+                while len(records) < (1 if readers[0].batched else _CHUNK_RECORDS) and total < _CHUNK_BYTES:
+                    # Steps of the golden ratio keep the shares close to the weights, with no period.
+                    point = ((offset + draws * _GOLDEN) % 2**64 >> 12) * 2.0**-52
+                    owner = bisect_right(odds, point * odds[-1])
+                    reader = readers[owner]
+                    if reader.at_end:
+                        yield from reader.start_again()
+                        if reader.is_empty:
+                            break
+                    record, size = reader.take()
+                    records.append(record if isinstance(record, DataError) else (owner, record, tag))
+                    sizes.append(size)
+                    draws, total = draws + 1, total + size
+                    if reader.needs_filling:
+                        break
+                yield Chunk(records, sizes, start)
+        finally:
+            for reader in readers:
+                reader.close()
+
+    def _odds(self, readers: list[PartReader]) -> list[float]:
+        """The running sums of the sources' chances, which are all 0 once the strand has ended."""
+        if self._weights is None:
+            left = [float(not reader.at_end) for reader in readers]
+            if not self._epoch.shuffle and any(left):
+                left = [float(number == left.index(1)) for number in range(len(left))]
+            return list(accumulate(left))
+        if (all if self._until == "all" else any)(reader.at_end or reader.round for reader in readers):
+            return [0.0]
+        return list(
+            accumulate(
+                0 if each.is_empty else weight for each, weight in zip(readers, self._weights, strict=True)
+            )
+        )
+
+    def _next_digests(self, readers: list[PartReader]) -> str | None:
+        """The digests of the streams' next records, so that the loader checks them whatever it samples."""
+        if self._split == "shards":
+            return None
+        digests = {reader.split: "" for reader in readers}
+        for reader in readers:
+            digests[reader.split] += reader.digest() or ""
+        if self._split == "own" and self._epoch.world_size > 1 and digests.get("replicated"):
+            raise ValueError(
+                "A Mix has one stream that splits itself by rank and one that may not. Say which it is, with "
+                "fd.Stream(..., sharded=True) or fd.Stream(..., sharded=False)."
+            )
+        return digests[self._split] or None
+
+    def _load(self, refs: Any) -> Sequence[Any]:
+        return gathered(
+            np.array([record[0] for record in refs]),
+            lambda owner, rows: self._sharded[owner]._load([refs[row][1] for row in rows.tolist()]),
+        )
+
+    def _locate(self, ref: Any) -> tuple[str | None, str | int | None]:
+        return self._sharded[ref[0]]._locate(ref[1])
+
+    def _group_key(self, record: Any) -> str | None:
+        return self._sharded[record[0]]._group_key(record[1])
+
+    def _tag(self, record: Any) -> str | None:
+        tag = self._sharded[record[0]]._tag(record[1])
+        return tag and f"{record[0]} {tag}"
+
+    def _digest(self, record: Any) -> str | None:
+        return record[2]

@@ -1,0 +1,119 @@
+"""Evaluation data whose labels follow the training data's class names."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from flash_data.core.columns import Columns
+from flash_data.errors import DataError
+from flash_data.sources.base import IndexedSource, Source
+from flash_data.sources.derived.mapped import Mapped
+from flash_data.sources.derived.wrapper import IndexedWrapper, ShardedWrapper, Wrapper
+
+log = logging.getLogger("flash_data")
+_FIELDS = ("label", "cls", "labels", "category_id")
+_HOLDERS = ("json", "target")
+_UNUSED = "N/A"
+
+
+def following(source: Source, classes: Sequence[str] | None) -> Source:
+    """`source`, with each label that of its name in `classes`. Names that those lack come after them."""
+    own, names = (
+        list(() if source.classes is None else source.classes),
+        list(() if classes is None else classes),
+    )
+    known = {name: label for label, name in reversed(list(enumerate(names))) if name != _UNUSED}
+    if all(names[label : label + 1] == [name] for label, name in enumerate(own) if name in known):
+        return source
+    new = [name for name in own if name not in known and name != _UNUSED]
+    if new:
+        log.warning("The training data has no class %r. It gets the label %d.", new[0], len(names))
+    known |= {name: label for label, name in enumerate(new, len(names))}
+    if source._traits().batched or _is_mapped(source):
+        name = next(name for label, name in enumerate(own) if known.get(name, label) != label)
+        log.warning(
+            "The evaluation data gives %r the label %d, and the training data %d. Unless your own .map() or "
+            "collate mends that, metrics will be wrong.",
+            *(name, own.index(name), known[name]),
+        )
+        return source
+    table = [known.get(name, label) for label, name in enumerate(own)]
+    return (RelabelledIndexed if isinstance(source, IndexedSource) else RelabelledSharded)(
+        source, table, names + new
+    )
+
+
+def _is_mapped(source: Source) -> bool:
+    """A function of the user's may have changed the labels already."""
+    return isinstance(source, Mapped) or (isinstance(source, Wrapper) and _is_mapped(source._inner))
+
+
+class Relabelled(Wrapper):
+    def __init__(self, inner: Source, table: list[int], classes: list[str]) -> None:
+        super().__init__(inner)
+        self._table, self._classes = np.array(table, np.int64), classes
+
+    @property
+    def classes(self) -> Sequence[str] | None:  # type: ignore[override]
+        return self._classes
+
+    def _cache_key(self) -> Any:
+        return self._inner._cache_key(), self._table
+
+    def _load(self, refs: Any) -> Sequence[Any]:
+        samples = self._inner._load(refs)
+        if isinstance(samples, Columns) and any(name in samples.columns for name in _FIELDS):
+            return Columns(self._sample(samples.columns), len(samples))
+        return list(map(self._sample, samples))
+
+    def _sample(self, sample: Any) -> Any:
+        if isinstance(sample, tuple | list) and len(sample) == 2:
+            return sample[0], self._sample(sample[1]) if isinstance(sample[1], Mapping) else self._label(
+                sample[1]
+            )
+        if isinstance(sample, Mapping):
+            if names := [name for name in _FIELDS if name in sample]:
+                return {**sample, **{name: self._label(sample[name]) for name in names}}
+            for holder in _HOLDERS:
+                if isinstance(inner := sample.get(holder), Mapping) and any(
+                    name in inner for name in _FIELDS
+                ):
+                    return {**sample, holder: self._sample(inner)}
+        raise self._cannot("has no label in a usual place")
+
+    def _label(self, value: Any) -> Any:
+        if value is None or isinstance(value, str):
+            return value
+        if isinstance(value, list):
+            return [self._sample(item) if isinstance(item, Mapping) else self._label(item) for item in value]
+        labels = np.asarray(value)
+        if labels.size and (labels.dtype.kind not in "iu" or labels.max() >= len(self._table)):
+            raise self._cannot(f"has the label {value!r:.40}, which is no class number")
+        moved = np.where(labels < 0, labels, self._table[labels.clip(0).astype(np.int64)])
+        if isinstance(value, torch.Tensor):
+            return torch.from_numpy(moved)
+        return moved if isinstance(value, np.ndarray) else moved.item()
+
+    def _cannot(self, problem: str) -> DataError:
+        return DataError(
+            f"the source numbers its classes otherwise than the training data, and this sample {problem}",
+            fix="give the source the training data's classes, or map its labels yourself.",
+        )
+
+
+class RelabelledIndexed(Relabelled, IndexedWrapper):
+    def get_batch(self, indices: Sequence[int] | np.ndarray) -> Sequence[Any]:
+        return self._load(np.asarray(indices, np.int64))
+
+    def _labels(self) -> np.ndarray | None:
+        labels = self._inner._labels()
+        return None if labels is None else self._label(labels)
+
+
+class RelabelledSharded(Relabelled, ShardedWrapper):
+    pass

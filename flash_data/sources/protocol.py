@@ -1,0 +1,192 @@
+"""The values that pass between the Loader and a source."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import KW_ONLY, dataclass, field
+from typing import Any, BinaryIO, Literal, NamedTuple
+
+import numpy as np
+
+from flash_data.io.streams import open_unpacked
+from flash_data.sources.sizes import approximate_size
+from flash_data.support.randomness import key_of
+
+_CHUNK_RECORDS = 64
+_CHUNK_BYTES = 1 << 20
+
+
+@dataclass(frozen=True)
+class Epoch:
+    """One pass, as one rank sees it. The defaults describe plain iteration.
+
+    Attributes:
+        cut: How to cut shards into parts: the `cut` of a Spread, perhaps from a checkpoint. None keeps them.
+        streams: How many shards are being read side by side.
+        buffer_bytes: About how much each of them may hold. Neither of the two may change the records.
+        faults: For a source in which a lost shard moves other records. It adds each loss as a list of plain
+            values, and repeats the losses that it finds here, so that a resumed epoch has the same order.
+    """
+
+    seed: int = 0
+    number: int = 0
+    shuffle: bool = False
+    train: bool = False
+    rank: int = 0
+    world_size: int = 1
+    batch_size: int = 1
+    drop_last: bool = False
+    num_workers: int = 1
+    device: str | None = None
+    cut: Any = None
+    streams: int = 1
+    buffer_bytes: int = 64 << 20
+    faults: list[Any] = field(default_factory=list, compare=False)
+
+    def key(self, *purpose: int | str) -> int:
+        """A random key for this epoch that is the same on every rank."""
+        return key_of(self.seed, self.number, *purpose)
+
+
+@dataclass(frozen=True)
+class Traits:
+    """How a source wants to be run.
+
+    Attributes:
+        user_code: `_load` calls users' Python, for which `executor="auto"` picks processes.
+        threads_only: `_load` or its records cannot go to a worker process.
+        split: Who cuts a sharded source by rank. "shards": the loader deals and shuffles shards.
+            "replicated": there is one shard, which every rank reads whole, keeping its share.
+            "own": there is one shard, which holds this rank's share already. Only "shards" is shuffled.
+        batched: Records are finished batches, which skip the Task.
+        collate: With `batched`: a record is a list of samples, for the Task's `collate` and `on_device`.
+        filtered: Users' code decides which records there are.
+        one_reader: Starting to read it again would spoil the reading that is under way.
+    """
+
+    user_code: bool = False
+    threads_only: bool = False
+    split: Literal["shards", "replicated", "own"] = "shards"
+    batched: bool = False
+    collate: bool = False
+    filtered: bool = False
+    one_reader: bool = False
+
+
+class Spread(NamedTuple):
+    """From how many places at once a sharded source can be read, to mix data that is stored in order.
+
+    Attributes:
+        lanes: The most shards that a rank should read side by side.
+        threads: How many threads those need; None for one each.
+        cut: Plain values that make `_for_epoch` offer parts of shards as its shards, or None.
+        record_bytes: About the size of a record, if that may be large.
+        sure: False if a passing fault has left it to a guess, which another rank may make otherwise.
+    """
+
+    lanes: int = 4
+    threads: int | None = None
+    cut: Any = None
+    record_bytes: int = 0
+    sure: bool = True
+
+
+@dataclass(frozen=True, slots=True)
+class Shard:
+    """One part of a `ShardedSource`, with what is known of it. `shards` may return these.
+
+    Args:
+        name: Usually a path or URL. Errors name it, and checkpoints know the data by its last part.
+        size: In bytes, or any unit that all shards share. Ranks are dealt equal amounts of it.
+        samples: The number of records. If every shard has one, loaders have a `len()`.
+        cursor: Set by the loader when `read` is to resume: the value of a `Cursor` that it once yielded.
+    """
+
+    name: str
+    size: int | None = None
+    _: KW_ONLY
+    samples: int | None = None
+    cursor: Any = None
+
+    def open(self, offset: int = 0, *, storage_options: dict[str, Any] | None = None) -> BinaryIO:
+        """Open the file for reading in sequence. Broken downloads go on, and compressed files are unpacked.
+
+        Args:
+            offset: Where to start in the unpacked bytes, as the result's `tell` counts them.
+            storage_options: As `WebDataset` takes them.
+
+        Returns:
+            A binary file, to be closed.
+
+        Raises:
+            DataError: The file cannot be had or unpacked.
+        """
+        return open_unpacked(os.fspath(self.name), offset, storage_options)
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class ShardPart(Shard):
+    """Where shards are cut, `part` is the whole shard's index, and which of how many parts this is."""
+
+    part: tuple[int, int, int]
+
+
+def parts_in_file(shard: Shard) -> int:
+    return shard.part[2] if isinstance(shard, ShardPart) else 1
+
+
+def part_of(shard: Shard) -> tuple[int, int, int] | None:
+    return shard.part if isinstance(shard, ShardPart) else None
+
+
+@dataclass(frozen=True, slots=True)
+class Cursor:
+    """Yielded by `ShardedSource.read` before a record at which it could start again, given this value.
+
+    Args:
+        value: Such as a byte offset. It goes into checkpoints, so it must survive JSON, and not be None.
+    """
+
+    value: Any
+
+
+class Chunk(NamedTuple):
+    """Consecutive raw records of a shard, about a megabyte at most. Where chunks end never affects order.
+
+    Attributes:
+        records: Anything that pickles, or a DataError in place of a bad record. May be empty, to show
+            that a long skip is making progress.
+        sizes: Each record's size in bytes. It bounds memory and so decides order: keep it deterministic.
+        cursor: Plain values with which `_chunks` starts again at `records[0]`. None where it cannot; the
+            loader then goes back to the last cursor it saw, or to the shard's start, and skips.
+    """
+
+    records: list[Any]
+    sizes: Sequence[int] | np.ndarray
+    cursor: Any = None
+
+
+def chunked(records: Iterable[Any], most: int = _CHUNK_RECORDS) -> Iterator[Chunk]:
+    """Group records into chunks that start at cursors if they can. Those before an error are still given."""
+    held: list[Any] = []
+    sizes: list[int] = []
+    total, cursor = 0, None
+    try:
+        for record in records:
+            if type(record) is Cursor:
+                if held and (cursor is None or 2 * len(held) >= most or 2 * total >= _CHUNK_BYTES):
+                    yield Chunk(held, sizes, cursor)
+                    held, sizes, total = [], [], 0
+                cursor = cursor if held else record.value
+                continue
+            held.append(record)
+            sizes.append(approximate_size(record))
+            total += sizes[-1]
+            if len(held) >= most or total >= _CHUNK_BYTES:
+                yield Chunk(held, sizes, cursor)
+                held, sizes, total, cursor = [], [], 0, None
+    except Exception:
+        yield Chunk(held, sizes, cursor)
+        raise
+    yield Chunk(held, sizes, cursor)

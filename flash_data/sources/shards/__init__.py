@@ -1,0 +1,1 @@
+"""Tar shards as a source."""

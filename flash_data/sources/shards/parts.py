@@ -1,0 +1,257 @@
+"""How a WebDataset's files are cut into parts, and read in one epoch."""
+
+from __future__ import annotations
+
+import functools
+import time
+import weakref
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+from flash_data.codecs.tar.index import Stated
+from flash_data.codecs.tar.parts import ShardMap
+from flash_data.codecs.tar.shard import Cursor, Reading, Settings, ShardReader
+from flash_data.errors import DataError, Throttled
+from flash_data.io import remote
+from flash_data.io.patterns import File
+from flash_data.io.transfer import Changed, Interrupted, Outage, changed
+from flash_data.io.transports import Info
+from flash_data.io.urls import is_local, is_pipe, redact
+from flash_data.sources.protocol import Chunk, Epoch, Shard, ShardPart, Spread, part_of
+
+
+class _Parts(NamedTuple):
+    """Parts have `usual` bytes, or fewer down to `least` if there would otherwise not be `wanted` in all."""
+
+    usual: int
+    least: int
+    wanted: int
+    lanes: int
+
+
+# A part costs a seek on a disk, but a request on a server; and a remote lane holds a connection.
+_LOCAL = _Parts(usual=2 << 20, least=128 << 10, wanted=384, lanes=256)
+_REMOTE = _Parts(usual=16 << 20, least=1 << 20, wanted=64, lanes=64)
+_MOST_PARTS = 1 << 16
+_PARTS_OF_A_SMALL_SHARD = 8
+_SAMPLES_A_PART = 2
+_LANES_BY_COMPRESSION = {None: 64, "gzip": 64, "zstd": 32, "xz": 16, "bzip2": 16}  # by a decoder's memory
+_LANES_OF_COMMANDS = 16
+_LOCAL_THREADS = 4
+_SMALL_RECORD_BYTES = 8 << 10
+_PROBED_SHARDS = 3
+_open_chunks: weakref.WeakValueDictionary[int, _ShardChunks] = weakref.WeakValueDictionary()
+
+
+class TarShards:
+    """The files, and what looks at them have shown. It lasts from epoch to epoch."""
+
+    def __init__(self, files: Sequence[File], settings: Settings) -> None:
+        self.files, self.settings = files, settings
+        self.states = {number: file.info for number, file in enumerate(files) if is_local(file.url)}
+        self.maps: dict[int, ShardMap] = {}
+        sizes = [file.info.size for file in files]
+        self._sizes = sizes if None not in sizes else None
+        self._shards: dict[int | None, list[Shard]] = {}
+        self._spread: Spread | None = None
+
+    def shards(self, parts: int | None) -> list[Shard]:
+        """Each file, or each of its `parts`."""
+        if parts not in self._shards:
+            names = [redact(file.url) for file in self.files]
+            pairs = list(zip(names, self._sizes or [None] * len(names), strict=True))
+            self._shards[parts] = [
+                ShardPart(name, size and size // parts, part=(number, part, parts))
+                if parts
+                else Shard(name, size)
+                for number, (name, size) in enumerate(pairs)
+                for part in range(parts or 1)
+            ]
+        return self._shards[parts]
+
+    def toggle_sizes(self) -> None:
+        sizes = None
+        if self._sizes is None and not any(is_pipe(file.url) for file in self.files):
+            stat = functools.partial(remote.stat, options=self.settings.options)
+            with suppress(DataError), ThreadPoolExecutor(16) as pool:
+                sizes = [info.size for info in pool.map(stat, [file.url for file in self.files])]
+        self._sizes, self._shards = sizes if sizes and None not in sizes else None, {}
+
+    def map_of(self, number: int) -> ShardMap:
+        if number not in self.maps:
+            url, settings = self.files[number].url, self.settings
+            self.maps.setdefault(number, ShardMap(url, settings.options, settings.dots == "key"))
+        return self.maps[number]
+
+    def spread(self) -> Spread:
+        if self._spread is None or not self._spread.sure:
+            self._spread = self._look()
+        return self._spread
+
+    def interrupt(self) -> None:
+        for chunks in [ref() for ref in _open_chunks.valuerefs()]:
+            if chunks is not None and chunks.owner is self:
+                chunks.interrupt()
+
+    def _look(self) -> Spread:
+        """The first shard that can be read stands for all."""
+        local = [is_local(file.url) for file in self.files]
+        if any(
+            is_pipe(f.url) or (near and f.info.size is None)
+            for f, near in zip(self.files, local, strict=True)
+        ):
+            return Spread(_LANES_OF_COMMANDS)
+        threads, sure = _LOCAL_THREADS if all(local) else None, True
+        for number in range(min(_PROBED_SHARDS, len(self.files))):
+            try:
+                found = self.map_of(number)
+            except Throttled:
+                raise
+            except DataError as error:  # reported when its turn comes
+                sure = sure and not isinstance(error, Outage)
+                continue
+            spread = Spread(_LANES_BY_COMPRESSION[found.compression], threads, None, found.record_bytes, sure)
+            if self.settings.cache is not None and not all(local):  # a copy is made from a whole download
+                return spread._replace(lanes=min(spread.lanes, _REMOTE.lanes // 2))
+            if found.compression is not None or not found.seeks or not found.info.size:
+                return spread
+            sizing = _LOCAL if all(local) else _REMOTE
+            sizes = [size or 0 for size in self._sizes or [found.info.size]]
+            parts = _count_parts(sum(sizes) // len(sizes), len(self.files), found.record_bytes, sizing)
+            return spread._replace(
+                lanes=min(sizing.lanes, max(spread.lanes, len(self.files), parts * len(self.files) * 2 // 5)),
+                # With small records the time goes into parsing, and more threads only queue for the GIL.
+                threads=threads and (2 if found.record_bytes < _SMALL_RECORD_BYTES else threads),
+                cut=parts if parts > 1 else None,
+            )
+        return Spread(threads=threads, sure=sure)
+
+
+def _count_parts(size: int, shards: int, record_bytes: int, sizing: _Parts) -> int:
+    wanted = max(size // sizing.usual, min(_PARTS_OF_A_SMALL_SHARD, -(-sizing.wanted // shards)))
+    return min(wanted, size // max(sizing.least, _SAMPLES_A_PART * record_bytes), _MOST_PARTS // shards)
+
+
+class TarPass:
+    """One epoch's reading. Each file must stay in the state that it had when the epoch began."""
+
+    def __init__(self, tars: TarShards, epoch: Epoch) -> None:
+        self._tars, self._epoch = tars, epoch
+        self.shards = tars.shards(epoch.cut)
+        self._began = time.time_ns()
+        self._states: dict[int, Info] = {}
+        self._lost: dict[int, DataError] = {}
+
+    def chunks(self, index: int, cursor: Any, counts: Mapping[str, Stated]) -> Iterator[Chunk]:
+        number, part, parts = part_of(self.shards[index]) or (index, 0, 1)
+        url = self._tars.files[number].url
+        if number in self._lost:  # each of its parts would otherwise wait through all the retries
+            raise DataError(self._lost[number].cause, file=redact(url), fix=self._lost[number].fix)
+        lose = functools.partial(self._lose, number)
+        span: tuple[int, int | None] | None = (0, None)
+        try:
+            info = self._state(number)
+            if parts > 1:
+                found = self._tars.map_of(number)
+                if info not in (None, found.info):
+                    raise changed(url)
+                info, span = found.info, found.span(part, parts)
+        except DataError as error:
+            lose(error)
+            raise
+        if span is None:
+            return iter(())
+        reading = Reading(span, info, self._epoch.buffer_bytes, self._epoch.streams > _REMOTE.lanes)
+        open_at = functools.partial(ShardReader, url, self._tars.settings, reading=reading)
+        start = Cursor(*cursor) if cursor else Cursor(span[0], 0, span[0] > 0)
+        return _ShardChunks(self._tars, open_at, start, counts.get(url) if parts == 1 else None, url, lose)
+
+    def _state(self, number: int) -> Info | None:
+        """A local file's state. It may have been replaced since the last epoch, but not in this one."""
+        tars = self._tars
+        if number not in self._states and tars.states.get(number, Info()).size is not None:
+            info = remote.stat(tars.files[number].url)
+            if info != tars.states[number]:
+                if self._began <= int(info.version or 0) <= time.time_ns():
+                    raise changed(tars.files[number].url)
+                tars.states[number] = info
+            if number in tars.maps and tars.maps[number].info != info:
+                tars.maps.pop(number, None)
+            self._states[number] = info
+        return self._states.get(number)
+
+    def _lose(self, number: int, error: DataError) -> None:
+        if isinstance(error, Outage | Changed):
+            self._lost[number] = DataError(error.cause, fix=error.fix)
+        if isinstance(error, Changed):  # the next epoch reads the new file
+            self._tars.maps.pop(number, None)
+
+
+class _ShardChunks(Iterator[Chunk]):
+    """A shard's chunks. Its download starts when it is made, so that a loader can open shards ahead."""
+
+    def __init__(
+        self,
+        owner: TarShards,
+        open_at: Callable[[Cursor], ShardReader],
+        cursor: Cursor,
+        stated: Stated | None,
+        url: str,
+        on_fault: Callable[[DataError], None],
+    ) -> None:
+        self.owner, self._on_fault = owner, on_fault
+        # The generator must not refer to this object, or dropping it would not close the shard.
+        self._reader = [open_at(cursor)]
+        self._chunks = _read_chunks(self._reader, open_at, cursor, stated, url)
+        _open_chunks[id(self)] = self
+
+    def __next__(self) -> Chunk:
+        try:
+            return next(self._chunks)
+        except DataError as error:
+            self._on_fault(error)
+            raise
+
+    def interrupt(self) -> None:
+        self._reader[0].interrupt()
+
+    def close(self) -> None:
+        self._chunks.close()
+        self._reader[0].close()
+
+    def __del__(self) -> None:
+        if hasattr(self, "_chunks"):
+            self.close()
+
+
+def _read_chunks(
+    reader: list[ShardReader],
+    open_at: Callable[[Cursor], ShardReader],
+    cursor: Cursor,
+    stated: Stated | None,
+    url: str,
+) -> Generator[Chunk, None, None]:
+    given = cursor.samples
+    while True:
+        try:
+            for records, sizes, start in reader[0]:
+                repeated = given - start.samples if start else 0
+                if start is None or repeated:
+                    yield Chunk(records[repeated:], sizes[repeated:])
+                else:
+                    cursor = start
+                    yield Chunk(records, sizes, list(start))
+                given += max(0, len(records) - repeated)
+            break
+        except Interrupted:
+            # Some loader of this source is closing. If it is another one, ours asks for more.
+            yield Chunk([], [])
+            reader[0] = open_at(cursor)
+    if stated is not None and given != stated.samples:
+        raise DataError(
+            f"the shard has {given} samples, but {stated.origin} says {stated.samples}, so len() was wrong",
+            file=redact(url),
+            fix="run `flash-data index` on the shards",
+        )

@@ -1,0 +1,266 @@
+"""`WebDataset`: samples from tar shards."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import re
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal
+
+from flash_data.codecs.tar import fields
+from flash_data.codecs.tar.index import Stated
+from flash_data.codecs.tar.names import field_parts
+from flash_data.codecs.tar.samples import Record
+from flash_data.codecs.tar.shard import Settings, ShardReader, looks_like_tar
+from flash_data.core.columns import Columns
+from flash_data.core.image import EncodedImage
+from flash_data.errors import DataError
+from flash_data.io import patterns, remote
+from flash_data.io.patterns import File
+from flash_data.io.shard_cache import ShardCache
+from flash_data.io.urls import basename, identity, is_local, is_pipe, redact
+from flash_data.sources.base import ShardedSource
+from flash_data.sources.derived.wrapper import ShardedWrapper
+from flash_data.sources.protocol import Chunk, Epoch, Shard, Spread
+from flash_data.sources.shards.counts import Indexed, index_shards, known_counts
+from flash_data.sources.shards.parts import TarPass, TarShards
+from flash_data.support.built_in import built_in
+from flash_data.support.randomness import key_of
+
+if TYPE_CHECKING:
+    from flash_data.sources.paths import Probe
+
+_SHARD_NAME = re.compile(r"\.(tar(\.(gz|bz2|xz|zst|zstd|lz4))?|tgz|tbz2?|txz|tzst)$", re.IGNORECASE)
+_COMPANION_NAME = re.compile(r"\.(idx|json|jsonl|parquet|txt|csv|md|ya?ml|md5|sha\d*|lock)$", re.IGNORECASE)
+_SNIFFED_FILES = 16
+
+
+@built_in
+class WebDataset(ShardedSource):
+    """Samples from tar shards, in which adjacent files with the same name before the dot form one sample.
+
+    A sample is a dict of `__key__`, `__url__` and one field for each lower-cased extension. `cls` is an int,
+    `json` an object, `txt` a str, `npy` an array and an image an `EncodedImage`. Unknown kinds stay bytes.
+
+    Args:
+        urls: A path or URL, a folder, a glob, a brace pattern such as `train-{000..127}.tar`, a command such
+            as `pipe:curl -sf https://host/train-{000..127}.tar`, or a list of those.
+        length: The number of samples. By default it comes from an index file, or stays unknown.
+        classes: Class names by label. A `cls` member may then hold a name instead of a number.
+        exif: Turn images as their EXIF orientation says. By default the stored pixels are used.
+        dots: Where a name with several dots is cut. "field": at the first, so `a.seg.png` is the field
+            `seg.png` of `a`. "key": at the last, so `a.1.jpg` is the field `jpg` of `a.1`.
+            "auto": at the first, but names that could be meant either way are refused.
+        raw: Fields to leave as bytes.
+        storage_options: `timeout` and `retries`; for HTTP `headers`; otherwise what the URL's fsspec file
+            system takes, such as `endpoint_url` or `anon`.
+        shard_cache: A folder that keeps copies of remote shards. The ranks of a host can share it.
+        shard_cache_bytes: Its size limit. By default half of the free space.
+    """
+
+    def __init__(
+        self,
+        urls: str | Sequence[str | Path] | Path,
+        *,
+        length: int | None = None,
+        classes: Sequence[str] | None = None,
+        exif: bool = False,
+        dots: Literal["auto", "field", "key"] = "auto",
+        raw: Sequence[str] = (),
+        storage_options: dict[str, Any] | None = None,
+        shard_cache: str | Path | None = None,
+        shard_cache_bytes: int | None = None,
+    ) -> None:
+        if dots not in ("auto", "field", "key"):
+            raise ValueError(f'dots must be "auto", "field" or "key", not {dots!r}.')
+        for name, number in (("length", length), ("shard_cache_bytes", shard_cache_bytes)):
+            if number is not None and (isinstance(number, str) or number < 0 or number != int(number)):
+                raise ValueError(f"{name} must be a whole number that is not negative, not {number!r}.")
+        if shard_cache is None and shard_cache_bytes is not None:
+            raise ValueError("shard_cache_bytes needs shard_cache, the folder for the copies.")
+        if isinstance(classes, str):
+            raise TypeError("classes must be a list of names, not one string.")
+        self.length = None if length is None else int(length)
+        self.classes = None if classes is None else list(classes)
+        self._urls = patterns.as_list(urls)
+        self._exif = exif
+        self._raw = sorted(field.lower().lstrip(".") for field in ([raw] if isinstance(raw, str) else raw))
+        cache = None if shard_cache is None else ShardCache(remote.local_path(shard_cache), shard_cache_bytes)
+        # Listings give absolute paths and URLs, so only what the user wrote can begin with "pipe:".
+        self._settings = Settings(dots, dict(storage_options or {}), cache, run_pipes=True)
+        self._files = _shard_files(self._urls, self._settings)
+        self._decoders: dict[str, fields.Column] = {}
+        self._tars = TarShards(self._files, self._settings)
+
+    def __repr__(self) -> str:
+        more = f" and {len(self._files) - 1} more" if len(self._files) > 1 else ""
+        return f"WebDataset({redact(self._files[0].url)!r}{more})"
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_decoders": {}}
+
+    def shards(self) -> Sequence[str]:
+        """The shards' paths or URLs."""
+        return [file.url for file in self._files]
+
+    def read(self, shard: str) -> Iterator[Record]:
+        """The records of one of `shards()`."""
+        for records, _, _ in ShardReader(self._listed[self._listed.index(shard)], self._settings):
+            yield from records
+
+    def decode(self, record: Record) -> dict[str, Any]:
+        """The sample for a record."""
+        name, key, names, *members = record
+        sample = {"__key__": key, "__url__": name}
+        for field, data in zip(names, members, strict=True):
+            try:
+                sample[field] = self._decoder(field)((data,))[0]
+            except DataError as error:
+                raise DataError(
+                    f"field {field!r}: {error.cause}", file=name, sample=key, fix=error.fix
+                ) from None
+        return sample
+
+    def _load(self, refs: Any) -> Sequence[Any]:
+        if type(self).decode is not WebDataset.decode or len(refs) < 2:
+            return super()._load(refs)
+        names, keys, layouts, *members = zip(*refs, strict=False)
+        if layouts.count(layouts[0]) == len(refs):
+            with contextlib.suppress(DataError):  # one at a time, below, names the sample
+                columns = {"__key__": list(keys), "__url__": list(names)}
+                for field, column in zip(layouts[0], members, strict=True):
+                    columns[field] = self._decoder(field)(column)
+                return Columns(columns, len(refs))
+        return super()._load(refs)
+
+    def _decoder(self, field: str) -> fields.Column:
+        if field not in self._decoders:
+            self._decoders[field] = self._new_decoder(field)
+        return self._decoders[field]
+
+    def _new_decoder(self, field: str) -> fields.Column:
+        extension = field_parts(field)[1]
+        if field in self._raw:
+            return list
+        if extension in fields.IMAGES:
+            image = functools.partial(EncodedImage, exif=True) if self._exif else EncodedImage
+            decode: fields.Column = lambda column: list(map(image, column))  # noqa: E731
+        else:
+            labels = {name: label for label, name in enumerate(self.classes or ())}
+            decode = fields.column_decoder(extension, labels)
+        return (lambda column: decode(list(map(fields.gunzip, column)))) if field.endswith(".gz") else decode
+
+    @functools.cached_property
+    def _counts(self) -> dict[str, Stated] | None:
+        return known_counts(self._files, self._settings)
+
+    def _spread(self) -> Spread:
+        return self._tars.spread()
+
+    def _for_epoch(self, epoch: Epoch) -> ShardedSource:
+        return _InEpoch(self, epoch)
+
+    def _has_steady_shards(self) -> bool:
+        return True
+
+    def _shards(self) -> Sequence[Shard]:
+        return self._tars.shards(None)
+
+    def _chunks(self, index: int, cursor: Any) -> Iterator[Chunk]:
+        return self._for_epoch(Epoch())._chunks(index, cursor)
+
+    def _toggle_sizes(self) -> None:
+        self._tars.toggle_sizes()
+
+    def _count(self) -> int | None:
+        if self.length is not None or self._counts is None:
+            return self.length
+        return sum(self._counts[file.url].samples for file in self._files)
+
+    def _index(self, **how: Any) -> Indexed:
+        """Count the shards and write their index. Takes the options of `index_shards`."""
+        vars(self).pop("_counts", None)
+        return index_shards(self._files, self._settings, **how)
+
+    def _locate(self, ref: Any) -> tuple[str | None, str | int | None]:
+        return ref[0], ref[1]
+
+    def _fingerprint(self) -> str:
+        return super()._fingerprint() + (" dots in keys" if self._settings.dots == "key" else "")
+
+    def _cache_key(self) -> Any:
+        def state(file: File) -> tuple[Any, ...]:
+            known = is_pipe(file.url) or (file.info.version and not is_local(file.url))
+            info = file.info if known else remote.stat(file.url, options=self._settings.options)
+            return f"{key_of(identity(file.url)):016x}", *info
+
+        with ThreadPoolExecutor(16) as pool:
+            local = all(is_local(file.url) for file in self._files)
+            mapper: Callable[..., Iterator[Any]] = map if local else pool.map
+            states = list(mapper(state, self._files))
+        own = None if type(self).decode is WebDataset.decode else type(self).decode
+        return "WebDataset", states, self._settings.dots == "key", self._exif, self._raw, self.classes, own
+
+    def _close(self) -> None:
+        self._tars.interrupt()
+
+
+class _InEpoch(ShardedWrapper):
+    def __init__(self, source: WebDataset, epoch: Epoch) -> None:
+        super().__init__(source)
+        self._pass = TarPass(source._tars, epoch)
+
+    def _for_epoch(self, epoch: Epoch) -> ShardedSource:
+        return self._inner._for_epoch(epoch)
+
+    def _shards(self) -> Sequence[Shard]:
+        return self._pass.shards
+
+    def _chunks(self, index: int, cursor: Any) -> Iterator[Chunk]:
+        return self._pass.chunks(
+            index, cursor, vars(self._inner).get("_counts") or {}
+        )  # only those relied on
+
+
+def open_probe(probe: Probe) -> WebDataset | None:
+    files = probe.files
+    if probe.folder is None:
+        found = any(_SHARD_NAME.search(basename(url)) for url in files[:2]) or looks_like_tar(probe.head)
+    else:
+        found = bool(_shards_among([File(url, found_by="folder") for url in files], Settings()))
+    return WebDataset(probe.urls) if found else None
+
+
+def _shard_files(urls: list[str], settings: Settings) -> list[File]:
+    files = []
+    for found, url in patterns.find_each(urls, options=settings.options):
+        shards = _shards_among(found, settings)
+        if not shards:
+            raise DataError(
+                f"no tar shards here, only files such as {basename(found[0].url)!r}",
+                file=redact(url),
+                fix="check the path; use ** to look into subfolders",
+            )
+        files += shards
+    return files
+
+
+def _shards_among(files: list[File], settings: Settings) -> list[File]:
+    """Leaves out the other files that a glob or a folder brings along, such as indexes."""
+    if not files or files[0].found_by == "name":
+        return files
+    others = [file for file in files if not _COMPANION_NAME.search(basename(file.url))]
+    if files[0].found_by == "glob":
+        return others
+    if named := [file for file in others if _SHARD_NAME.search(basename(file.url))]:
+        return named
+
+    def is_tar(file: File) -> bool:
+        return looks_like_tar(remote.read_bytes(file.url, 4096, options=settings.options))
+
+    if not any(map(is_tar, others[:_SNIFFED_FILES])):
+        return []
+    return list(filter(is_tar, others)) if is_local(files[0].url) else others

@@ -1,0 +1,1 @@
+"""Iterables, and other libraries' loaders, as sources."""

@@ -1,0 +1,293 @@
+"""A torch DataLoader as a source of finished batches."""
+
+from __future__ import annotations
+
+import copy
+import math
+import threading
+from collections.abc import Generator, Iterable, Iterator, Sequence
+from contextlib import closing
+from itertools import islice, tee
+from typing import Any
+
+import torch
+from torch.utils.data import (
+    BatchSampler,
+    DataLoader,
+    DistributedSampler,
+    IterableDataset,
+    RandomSampler,
+    SequentialSampler,
+    SubsetRandomSampler,
+    WeightedRandomSampler,
+)
+
+from flash_data.sources.protocol import Epoch
+from flash_data.sources.streams.feed import (
+    Feed,
+    StreamPass,
+    check_own_split,
+    check_world_size,
+    feed_for,
+    is_instance,
+    length_of,
+    logger,
+    tell_epoch,
+)
+from flash_data.sources.streams.state import digest
+
+_SEEDABLE = (RandomSampler, SubsetRandomSampler, WeightedRandomSampler)
+_fetching = threading.Lock()  # a dataset need not be safe on several threads
+_KEPT = (
+    "num_workers",
+    "collate_fn",
+    "timeout",
+    "worker_init_fn",
+    "multiprocessing_context",
+    "prefetch_factor",
+)
+
+
+def loader_feed(loader: Any, sharded: bool | None) -> Feed:
+    if not _is_plain(loader):
+        return _OpaqueFeed(loader, sharded)
+    if any(
+        is_instance(loader.dataset, "webdataset", name)
+        for name in ("DataPipeline", "RandomMix", "RoundRobin")
+    ):
+        from flash_data.sources.streams.webdataset import WebDatasetFeed
+
+        feed = WebDatasetFeed(loader, sharded)
+        feed.batched = True
+        return feed
+    if isinstance(loader.dataset, IterableDataset):
+        return _IterableFeed(loader, sharded)
+    replaceable = sharded is None and type(_samplers(loader)[-1]) is DistributedSampler
+    if sharded or (_replicas(loader) > 1 and not replaceable):
+        check_own_split(sharded, "its distributed sampler")
+        return _SplitFeed(loader, True)
+    return _DealtFeed(loader, sharded)
+
+
+def loader_like(loader: Any, epoch: Epoch, **changes: Any) -> DataLoader[Any]:
+    """A DataLoader for one pass. Its workers are seeded from the epoch, and pinning is left to our loader."""
+    options = {name: getattr(loader, name) for name in ("dataset", *_KEPT)}
+    if "batch_sampler" not in changes and "sampler" not in changes:
+        options.update(batch_size=loader.batch_size, drop_last=loader.drop_last)
+    options["generator"] = torch.Generator().manual_seed(epoch.key("workers", epoch.rank))
+    return DataLoader(**options | changes)
+
+
+def _batches(loader: Any, epoch: Epoch, plan: Iterable[Any]) -> Generator[Any, None, None]:
+    """The batches with these indices, loaded by the DataLoader's own workers."""
+    tell_epoch(loader.dataset, epoch)
+    changes = (
+        {"sampler": plan, "batch_size": None} if loader.batch_sampler is None else {"batch_sampler": plan}
+    )
+    yield from loader_like(loader, epoch, **changes)
+
+
+def _counted(records: Iterator[Any], done: int) -> StreamPass:
+    """A pass whose state is its position, from which the plan goes on without loading what lies before."""
+
+    def counting() -> Iterator[Any]:
+        nonlocal done
+        for record in records:
+            done += 1
+            yield record
+
+    return StreamPass(counting(), lambda: done)
+
+
+class _Planned:
+    """A batch's indices, and on the rank whose turn it is, the batch. All ranks size and digest it alike."""
+
+    __slots__ = ("indices", "loaded")
+    nbytes = 8
+
+    def __init__(self, indices: Any, loaded: list[Any]) -> None:
+        self.indices, self.loaded = indices, loaded
+
+    def __repr__(self) -> str:
+        return digest(self.indices)
+
+
+class _DealtFeed(Feed):
+    """Map-style. Every rank walks the whole sampler, so that the loader can check that they agree."""
+
+    batched = True
+
+    def open(self, epoch: Epoch, state: Any) -> StreamPass:
+        return _counted(self._planned(epoch, state or 0), state or 0)
+
+    def _planned(self, epoch: Epoch, done: int) -> Iterator[_Planned]:
+        plan = _plan(self.obj, epoch, whole=True)
+        if self.obj.batch_sampler is not None:
+            plan = _evened(plan, epoch.world_size, getattr(self.obj.batch_sampler, "drop_last", False))
+        every, ahead = tee(islice(enumerate(plan), done, None))
+        mine = (indices for number, indices in ahead if number % epoch.world_size == epoch.rank)
+        with closing(_batches(self.obj, epoch, mine)) as batches:
+            for number, indices in every:
+                yield _Planned(indices, [next(batches)] if number % epoch.world_size == epoch.rank else [])
+
+    def load(self, records: Sequence[Any]) -> Sequence[Any]:
+        return [record.loaded[0] if record.loaded else self._fetch(record.indices) for record in records]
+
+    def _fetch(self, indices: Any) -> Any:
+        """Another rank's batch falls to this one: in a Mix, or after resuming on another world size."""
+        dataset = self.obj.dataset
+        with _fetching:
+            if self.obj.batch_sampler is None:
+                return self.obj.collate_fn(dataset[indices])
+            if callable(getattr(dataset, "__getitems__", None)):
+                return self.obj.collate_fn(dataset.__getitems__(indices))
+            return self.obj.collate_fn([dataset[index] for index in indices])
+
+    def count(self, epoch: Epoch) -> int | None:
+        outer, *inner = _samplers(self.obj)
+        size = length_of(_seeded(inner[0] if _is_regular(outer) and inner else outer, epoch, True))
+        if size is None or not inner:
+            return size
+        ranks = epoch.world_size
+        if not _is_regular(outer):
+            return None if size % ranks else size
+        steps = size / (outer.batch_size * ranks)
+        return math.floor(steps) * ranks if outer.drop_last else min(size, math.ceil(steps) * ranks)
+
+
+class _SplitFeed(Feed):
+    """Map-style, with a sampler or dataset that holds this rank's share already."""
+
+    batched = True
+
+    def open(self, epoch: Epoch, state: Any) -> StreamPass:
+        if _replicas(self.obj) > 1:
+            check_world_size(_replicas(self.obj), epoch, "A DataLoader's sampler")
+        plan = islice(_plan(self.obj, epoch, whole=False), state or 0, None)
+        return _counted(_batches(self.obj, epoch, plan), state or 0)
+
+    def count(self, epoch: Epoch) -> int | None:
+        return length_of(self.obj) if epoch.world_size == 1 else None
+
+
+class _OpaqueFeed(Feed):
+    """A DataLoader that can only be iterated as it is."""
+
+    batched = True
+
+    def __init__(self, loader: Any, sharded: bool | None) -> None:
+        super().__init__(loader, sharded)
+        self.exclusive = True
+        if _replicas(loader) > 1:
+            check_own_split(sharded, "its distributed sampler")
+            self.splits = True
+
+    def open(self, epoch: Epoch, state: Any) -> StreamPass:
+        for part in (*_samplers(self.obj), self.obj.dataset):
+            tell_epoch(part, epoch)
+        return super().open(epoch, state)
+
+
+class _IterableFeed(Feed):
+    """Iterable-style: the DataLoader runs as it is, and its dataset decides how it is split."""
+
+    batched = True
+
+    def __init__(self, loader: Any, sharded: bool | None) -> None:
+        super().__init__(loader, sharded)
+        self._dataset = feed_for(loader.dataset, sharded)
+        self.splits, self.exclusive = self._dataset.splits, self._dataset.exclusive
+
+    def open(self, epoch: Epoch, state: Any) -> StreamPass:
+        loader = self.obj
+        # Ranks that read the same stream need the same seeds.
+        seed = torch.Generator().manual_seed(epoch.key("workers", epoch.rank if self.splits else 0))
+        batches = iter(loader_like(loader, epoch, dataset=self._dataset.for_pass(epoch), generator=seed))
+        return StreamPass(_checked_across_workers(batches, loader.num_workers))
+
+    def count(self, epoch: Epoch) -> int | None:
+        return None if self.splits or self.obj.num_workers > 1 else length_of(self.obj)
+
+
+def _checked_across_workers(batches: Iterator[Any], workers: int) -> Iterator[Any]:
+    digests = []
+    for batch in islice(batches, workers if workers > 1 else 0):
+        digests.append(digest(batch))
+        yield batch
+    if len(digests) > 1 and len(set(digests)) == 1:
+        logger.warning(
+            "The %d workers of a DataLoader began with the same batch: its dataset seems not to split itself "
+            "by worker, so each sample comes that often. Pass the dataset itself, without the DataLoader.",
+            workers,
+        )
+    yield from batches
+
+
+def _is_plain(loader: Any) -> bool:
+    """Whether a DataLoader made from its arguments gives the same batches."""
+    kind = type(loader)
+    if _is_torchdata(loader) and not isinstance(loader.dataset, IterableDataset):
+        return True
+    return all(getattr(kind, name) is getattr(DataLoader, name) for name in ("__iter__", "_get_iterator"))
+
+
+def _samplers(loader: Any) -> list[Any]:
+    """The batch sampler, if there is one, and the sampler that it reads."""
+    if loader.batch_sampler is None:
+        return [loader.sampler]
+    return [loader.batch_sampler, getattr(loader.batch_sampler, "sampler", None)]
+
+
+def _replicas(loader: Any) -> int:
+    return max(getattr(sampler, "num_replicas", 1) for sampler in _samplers(loader))
+
+
+def _plan(loader: Any, epoch: Epoch, whole: bool) -> Iterator[Any]:
+    """Each batch's indices. With `whole`, those of all ranks."""
+    outer, *inner = samplers = _samplers(loader)
+    for sampler in samplers:
+        tell_epoch(sampler, epoch)
+    if not inner:
+        return iter(_seeded(outer, epoch, whole))
+    order = _seeded(inner[0], epoch, whole)
+    if order is not inner[0]:
+        outer = copy.copy(outer)
+        outer.sampler = order
+    return (indices for indices in outer)  # a sampler's own iterator may start again in `__iter__`
+
+
+def _seeded(sampler: Any, epoch: Epoch, whole: bool) -> Any:
+    """Torch's random samplers draw on the global generator, which the ranks do not share."""
+    if whole and type(sampler) is DistributedSampler:  # its own split pads, and so repeats samples
+        dataset: Any = sampler.dataset
+        sampler = RandomSampler(dataset) if sampler.shuffle else SequentialSampler(dataset)
+    if hasattr(sampler, "generator") and (isinstance(sampler, _SEEDABLE) or _is_torchdata(sampler)):
+        sampler = copy.copy(sampler)
+        sampler.generator = torch.Generator().manual_seed(epoch.key("sampler"))
+    return sampler
+
+
+def _is_regular(sampler: Any) -> bool:
+    return isinstance(sampler, BatchSampler) and (type(sampler) is BatchSampler or _is_torchdata(sampler))
+
+
+def _is_torchdata(obj: Any) -> bool:
+    return type(obj).__module__.startswith("torchdata.")
+
+
+def _evened(batches: Iterator[Any], ranks: int, drop_last: bool) -> Iterator[Any]:
+    """The batches, with the last ones halved or dropped until every rank has equally many."""
+    tail = list(islice(batches, ranks))
+    while len(ahead := list(islice(batches, ranks))) == ranks:
+        yield from tail
+        tail = ahead
+    tail += ahead
+    if drop_last:
+        del tail[len(tail) // ranks * ranks :]
+    while len(tail) % ranks:
+        place = max(range(len(tail)), key=lambda number: len(tail[number]))
+        largest = list(tail[place])
+        if len(largest) < 2:
+            break
+        tail[place : place + 1] = largest[: len(largest) // 2], largest[len(largest) // 2 :]
+    yield from tail

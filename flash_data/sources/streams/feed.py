@@ -1,0 +1,177 @@
+"""How to start one pass over an iterable. Each library's objects have a subclass of Feed."""
+
+from __future__ import annotations
+
+import logging
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from torch.utils.data import IterableDataset
+
+from flash_data.sources.protocol import Epoch
+
+logger = logging.getLogger("flash_data")
+
+_KINDS = [
+    ("torch.utils.data", "DataLoader", "loader"),
+    ("torch.utils.data", "IterDataPipe", "datapipe"),
+    ("torchdata.nodes", "BaseNode", "node"),
+    ("torchdata.nodes", "Loader", "node"),
+    ("datasets", "IterableDataset", "huggingface"),
+    ("webdataset", "DataPipeline", "webdataset"),
+    ("webdataset", "RandomMix", "webdataset"),
+    ("webdataset", "RoundRobin", "webdataset"),
+]
+
+
+class StreamPass(NamedTuple):
+    """An iteration. `state`, called between two records, gives what starts another one at the second."""
+
+    records: Iterator[Any]
+    state: Callable[[], Any] | None = None
+
+
+class Feed:
+    """Any iterable, with `set_epoch`, `state_dict` and `load_state_dict` where it has them.
+
+    Attributes:
+        splits: A pass holds one rank's share only.
+        batched: Its records are batches.
+        exclusive: Passes share state, so that starting one spoils the one before.
+        one_shot: There can be no second pass.
+    """
+
+    batched = False
+
+    def __init__(self, obj: Any, sharded: bool | None) -> None:
+        self.obj = obj
+        self.splits = bool(sharded)
+        self.classes: Sequence[str] | None = getattr(obj, "classes", None)
+        self.exclusive = isinstance(obj, Iterator) or _is_stateful(obj)
+        self.one_shot = (
+            isinstance(obj, Iterator) and not isinstance(obj, IterableDataset) and _is_builtin(obj)
+        )
+
+    def for_pass(self, epoch: Epoch) -> Any:
+        """The iterable for this epoch and rank."""
+        tell_epoch(self.obj, epoch)
+        return self.obj
+
+    def open(self, epoch: Epoch, state: Any) -> StreamPass:
+        """Start a pass from its beginning, or from what an earlier pass's `state` gave."""
+        self.for_pass(epoch)
+        if _is_stateful(self.obj):
+            if state is not None:
+                self.obj.load_state_dict(state)
+            return StreamPass(iter(self.obj), self.obj.state_dict)
+        records: Any = iter(self.obj)
+        if not _is_stateful(records):
+            return StreamPass(records)
+        if state is not None:
+            records.load_state_dict(state)
+        return StreamPass(records, records.state_dict)
+
+    def count(self, epoch: Epoch) -> int | None:
+        """The number of records on all ranks together, where the object says so beyond doubt."""
+        return None if self.splits else length_of(self.obj)
+
+    def load(self, records: Sequence[Any]) -> Sequence[Any]:
+        return records
+
+
+def feed_for(obj: Any, sharded: bool | None) -> Feed:
+    from flash_data.sources.streams import dataloader as batched
+    from flash_data.sources.streams import huggingface as stream_huggingface
+    from flash_data.sources.streams import torchdata as stream_torch
+    from flash_data.sources.streams import webdataset as stream_webdataset
+
+    makers: dict[str | None, Callable[[Any, bool | None], Feed]] = {
+        "loader": batched.loader_feed,
+        "datapipe": stream_torch.DataPipeFeed,
+        "node": stream_torch.NodeFeed,
+        "huggingface": stream_huggingface.HuggingFaceFeed,
+        "webdataset": stream_webdataset.WebDatasetFeed,
+    }
+    return makers.get(_kind_of(obj), Feed)(obj, sharded)
+
+
+def is_known_stream(obj: Any) -> bool:
+    return isinstance(obj, IterableDataset | Iterator) or _kind_of(obj) is not None
+
+
+def is_instance(obj: Any, module: str, name: str) -> bool:
+    """`isinstance` for a library that may not be installed. If it is not imported, `obj` is not its own."""
+    kind = getattr(sys.modules.get(module), name, None)
+    return isinstance(kind, type) and isinstance(obj, kind)
+
+
+def _kind_of(obj: Any) -> str | None:
+    return next((kind for module, name, kind in _KINDS if is_instance(obj, module, name)), None)
+
+
+def _is_stateful(obj: Any) -> bool:
+    return all(callable(getattr(type(obj), name, None)) for name in ("state_dict", "load_state_dict"))
+
+
+def _is_builtin(obj: Any) -> bool:
+    # A class of the user's own may well start again in `__iter__`.
+    return type(obj).__module__.partition(".")[0] in ("builtins", "itertools", "torch")
+
+
+def tell_epoch(obj: Any, epoch: Epoch) -> None:
+    if callable(getattr(type(obj), "set_epoch", None)):
+        obj.set_epoch(epoch.number)
+
+
+def length_of(obj: Any) -> int | None:
+    try:
+        return len(obj)
+    except (TypeError, NotImplementedError):
+        return None
+
+
+def inputs_of(stage: Any, kind: type) -> list[Any]:
+    """The objects of `kind` that a stage of a pipeline holds, directly or in a list or dict."""
+    found = []
+    for value in vars(stage).values():
+        items = (
+            value.values()
+            if isinstance(value, Mapping)
+            else value
+            if type(value) in (list, tuple)
+            else [value]
+        )
+        if isinstance(next(iter(items), None), kind):  # a long list of data is not searched
+            found += [item for item in items if isinstance(item, kind)]
+    return found
+
+
+def stages_of(last: Any, kind: type) -> list[Any]:
+    """Every stage of a pipeline, from its last one back, in an order that is the same in every process."""
+    stages, seen = [last], {id(last)}
+    for stage in stages:
+        for earlier in inputs_of(stage, kind):
+            if id(earlier) not in seen:
+                seen.add(id(earlier))
+                stages.append(earlier)
+    return stages
+
+
+def check_own_split(sharded: bool | None, how: str) -> None:
+    if sharded is False:
+        raise ValueError(
+            f"sharded=False would split this stream twice, because {how} already splits it by rank. "
+            "Leave out one of the two."
+        )
+
+
+def check_world_size(theirs: int, epoch: Epoch, how: str) -> None:
+    if epoch.world_size > 1 and theirs != epoch.world_size:
+        logger.warning(
+            "%s splits the data %d ways, but there are %d ranks, so samples will be repeated or missed. "
+            "Leave it out, and the loader splits the data itself.",
+            how,
+            theirs,
+            epoch.world_size,
+        )

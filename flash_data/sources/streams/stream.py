@@ -1,0 +1,328 @@
+"""`Stream`: anything that can only be iterated."""
+
+from __future__ import annotations
+
+import copy
+import gc
+import inspect
+import sys
+import threading
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from itertools import islice
+from typing import Any
+
+from torch.utils.data import IterableDataset
+
+from flash_data.io.remote import redact
+from flash_data.sources.base import ShardedSource, Source
+from flash_data.sources.protocol import Chunk, Epoch, Shard, Traits
+from flash_data.sources.sizes import approximate_size
+from flash_data.sources.streams.feed import Feed, StreamPass, feed_for, logger
+from flash_data.sources.streams.state import digest, from_plain, to_plain
+from flash_data.support.built_in import built_in
+
+FACTORY_ARGUMENTS = ("rank", "world_size", "epoch", "seed")
+_CHUNK_RECORDS = 64
+_CHUNK_BYTES = 1 << 20
+_END = object()
+
+
+@built_in
+class Stream(ShardedSource):
+    """An IterableDataset, generator function, datapipe, node, webdataset pipeline or DataLoader.
+
+    It is read in its own order on one thread of each rank, never in workers, so put costly work in `.map`.
+
+    Args:
+        obj: The iterable, or a function that returns a fresh one for each epoch. The function is given
+            those of `rank`, `world_size`, `epoch` and `seed` that it names.
+        sharded: True if the stream splits itself by rank. False if it is the same on every rank, each of
+            which then keeps its share. None: it is split by its own means where it has them, and otherwise
+            as with False, after a check that the ranks do see the same samples.
+        length: The number of samples on all ranks together, which gives loaders a `len()`.
+        batched: Whether it yields finished batches, which skip the Task. None tells by its last stage.
+    """
+
+    def __init__(
+        self,
+        obj: IterableDataset | Callable[..., Any] | Any,
+        *,
+        sharded: bool | None = None,
+        length: int | None = None,
+        batched: bool | None = None,
+    ) -> None:
+        if isinstance(obj, str | bytes | Mapping | Source) or not (_is_iterable(obj) or callable(obj)):
+            raise TypeError(
+                f"Stream needs an iterable of samples or a function that returns one, not {obj!r:.80}. "
+                "Paths, map-style datasets and sources are used as they are."
+            )
+        if length is not None and length < 0:
+            raise ValueError(f"length must be a number of samples, not {length}.")
+        is_factory = callable(obj) and not _is_iterable(obj)
+        self._feed = _Factory(obj, sharded, batched) if is_factory else feed_for(obj, sharded)
+        self._batched = self._feed.batched if batched is None else batched
+        self._checked = sharded is not False
+        self._history = _History()
+        self._epoch = Epoch()
+        self.length = length
+        self.classes = self._feed.classes
+
+    def _traits(self) -> Traits:
+        split: Any = "own" if self._feed.splits else "replicated"
+        return Traits(
+            split=split, batched=self._batched, one_reader=self._feed.exclusive or self._feed.one_shot
+        )
+
+    def _for_epoch(self, epoch: Epoch) -> Stream:
+        view = copy.copy(self)
+        view._epoch = epoch
+        return view
+
+    def _shards(self) -> Sequence[Shard]:
+        return [Shard(f"the stream {self._name()}")]
+
+    def _name(self) -> str:
+        obj = self._feed.obj
+        return getattr(obj, "__qualname__", type(obj).__name__)
+
+    def _count(self) -> int | None:
+        return self._feed.count(self._epoch) if self.length is None else self.length
+
+    def _chunks(self, index: int, cursor: Any) -> Iterator[Chunk]:
+        feed, history = self._feed, self._history
+        if feed.one_shot and history.passes:
+            raise RuntimeError(self._used_up())
+        cursor = cursor or {"records": 0}
+        turn = history.begin(feed.exclusive)
+        kept_through_forks = thread_locals()
+        with turn():
+            current = feed.open(self._epoch, from_plain(cursor.get("state")))
+        records = self._drawn(current.records)
+        try:
+            left = 0 if "state" in cursor else cursor["records"]
+            while left:
+                with turn():
+                    skipped = sum(1 for _ in islice(records, min(left, _CHUNK_RECORDS)))
+                left = left - skipped if skipped else 0
+                yield Chunk([], [])
+            yield from self._read(StreamPass(records, current.state), cursor, turn)
+        finally:
+            if inspect.isgenerator(current.records) and current.records is not feed.obj:
+                current.records.close()
+            del kept_through_forks
+
+    def _drawn(self, iterator: Iterator[Any]) -> Iterator[Any]:
+        """Calls only `next`: many iterators start again in `__iter__`, which `islice` would call."""
+        if (first := next(iterator, _END)) is _END:
+            return
+        yield first
+        before, record = digest(first), next(iterator, _END)
+        if digest(first) != before:
+            logger.warning(
+                "The stream %s changed a sample that it had already yielded. Streams are read ahead, so "
+                "batches will hold the wrong values. Yield a new dict or a copy of the buffer each time.",
+                self._name(),
+            )
+        del first
+        while record is not _END:
+            yield record
+            record = next(iterator, _END)
+
+    def _read(self, current: StreamPass, start: dict[str, Any], turn: Callable[[], Any]) -> Iterator[Chunk]:
+        done, most = start["records"], 1 if self._batched else _CHUNK_RECORDS
+        state = start.get("state")  # before its first record, an object's state may be the last epoch's
+        while True:
+            records: list[Any] = []
+            sizes: list[int] = []
+            cursor = {"records": done} if state is None else {"records": done, "state": state}
+            try:
+                with turn():
+                    ended = _fill(records, sizes, current.records, most)
+                    state = None if ended else self._state_of(current)
+            except Exception:
+                yield Chunk(records, sizes)
+                raise
+            if records:
+                cursor["digest"] = digest(records[0])
+            if done == start["records"]:
+                self._check_start(start, cursor.get("digest"))
+            done += len(records)
+            yield Chunk(records, sizes, cursor if records else None)
+            if ended:
+                return
+
+    def _check_start(self, start: dict[str, Any], first: str | None) -> None:
+        if "digest" in start and start["digest"] != first:
+            logger.warning(
+                "The stream %s did not come back with the sample that it had at position %d. Unless it only "
+                "augments at random, the rest of this epoch will repeat some samples and miss others. "
+                "Make its order depend on the epoch alone.",
+                self._name(),
+                start["records"],
+            )
+        whole = not self._feed.splits or self._epoch.world_size == 1  # one rank's share may well be empty
+        if first is None and whole and self._history.has_yielded and "digest" not in start:
+            raise RuntimeError(self._used_up())
+        self._history.has_yielded |= first is not None
+
+    def _used_up(self) -> str:
+        return (
+            f"The stream {self._name()} is used up: a generator or iterator can be read only once, and a "
+            "sanity check counts as a reading. Pass the function that makes it, as in fd.Stream(samples) "
+            "for fd.Stream(samples())."
+        )
+
+    def _state_of(self, current: StreamPass) -> Any:
+        if current.state is None or self._history.has_no_state:
+            return None
+        try:
+            return to_plain(current.state())
+        except (TypeError, NotImplementedError) as error:
+            self._history.has_no_state = True
+            logger.info(
+                "The stream %s resumes by skipping: its state is not saved (%s).", self._name(), error
+            )
+            return None
+
+    def _load(self, refs: Any) -> Sequence[Any]:
+        return self._feed.load(refs)
+
+    def _digest(self, record: Any) -> str | None:
+        return digest(record) if self._checked else None
+
+    def _group_key(self, record: Any) -> str | None:
+        key = self._locate(record)[1]
+        return digest(record) if key is None else str(key)
+
+    def _locate(self, ref: Any) -> tuple[str | None, str | int | None]:
+        if not isinstance(ref, Mapping):
+            return None, None
+        url, key = ref.get("__url__"), ref.get("__key__")
+        return redact(url) if isinstance(url, str) else None, key if isinstance(key, str) else None
+
+    def _fingerprint(self) -> str:
+        return "a stream"  # each cursor carries a digest, which tells more than could be said here
+
+    def _cache_key(self) -> Any:
+        return self._feed.obj
+
+
+def thread_locals() -> list[Any]:
+    """Every thread's local values. A stream forks from a reading thread, and would free the main thread's.
+
+    PyAV keeps a converter there, whose end waits for threads that a forked process does not have.
+    """
+    if "av" not in sys.modules:
+        return []
+    holders = gc.get_referents(*(found for found in gc.get_objects() if type(found) is threading.local))
+    return [list(holder.values()) for holder in holders if type(holder) is dict]
+
+
+def _fill(records: list[Any], sizes: list[int], stream: Iterator[Any], most: int) -> bool:
+    """Read one chunk's worth into the lists, and say whether the stream has ended."""
+    total = 0
+    for record in islice(stream, most):
+        records.append(record)
+        sizes.append(approximate_size(record))
+        total += sizes[-1]
+        if total >= _CHUNK_BYTES:
+            return False
+    return len(records) < most
+
+
+def _is_iterable(obj: Any) -> bool:
+    return isinstance(obj, Iterable) and not isinstance(obj, type)
+
+
+def arguments_of(function: Callable[..., Any]) -> list[str]:
+    """Which of the loader's values a function asks for."""
+    try:
+        parameters = inspect.signature(function).parameters
+    except ValueError:
+        return []
+    bound = getattr(function, "keywords", None) or {}  # what a partial has fixed stays fixed
+    wanted = [name for name in FACTORY_ARGUMENTS if name in parameters and name not in bound]
+    missing = [
+        name
+        for name, parameter in parameters.items()
+        if name not in wanted
+        and parameter.default is parameter.empty
+        and parameter.kind not in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
+    ]
+    if missing:
+        raise TypeError(
+            f"{getattr(function, '__qualname__', function)} needs {', '.join(missing)}, but is given only "
+            f"{', '.join(FACTORY_ARGUMENTS)}. Fix the others with functools.partial."
+        )
+    return wanted
+
+
+class _Factory(Feed):
+    """A function that makes the iterable anew for each pass."""
+
+    def __init__(self, function: Any, sharded: bool | None, batched: bool | None) -> None:
+        super().__init__(function, sharded)
+        self.exclusive, self._told_batched = False, batched is not None
+        self._arguments = arguments_of(function)
+        knows_its_rank = {"rank", "world_size"} <= set(self._arguments)
+        if sharded is None:
+            self.splits = knows_its_rank
+
+    def open(self, epoch: Epoch, state: Any) -> StreamPass:
+        rank, world_size = (epoch.rank, epoch.world_size) if self.splits else (0, 1)
+        values = {
+            "rank": rank,
+            "world_size": world_size,
+            "epoch": epoch.number,
+            "seed": epoch.key("stream") >> 33,
+        }
+        made = self.obj(**{name: values[name] for name in self._arguments})
+        if hasattr(made, "__getitem__") and not isinstance(made, Iterable) and hasattr(made, "__len__"):
+            made = map(made.__getitem__, range(len(made)))
+        if not _is_iterable(made) or isinstance(made, str | bytes | Mapping):
+            raise TypeError(f"{self.obj!r} must return an iterable of samples, not {made!r:.80}.")
+        feed = feed_for(made, self.splits)
+        if feed.batched and not self._told_batched:
+            raise ValueError(f"{self.obj!r} makes a stream of batches. Say so: fd.Stream(..., batched=True).")
+        if type(feed).load is Feed.load:
+            return feed.open(epoch, state)
+        raw = feed.open(epoch, state)  # workers never see this feed, so its records are loaded here
+        return StreamPass((feed.load([record])[0] for record in raw.records), raw.state)
+
+    def count(self, epoch: Epoch) -> int | None:
+        return None
+
+
+class _History:
+    """What all passes over one stream share."""
+
+    def __init__(self) -> None:
+        self.passes = 0
+        self.has_yielded = False
+        self.has_no_state = False
+        self._lock = threading.Lock()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _History, ()
+
+    def begin(self, exclusive: bool) -> Callable[[], Any]:
+        """Count a pass. It touches the stream only inside the context that the result makes."""
+        with self._lock:
+            self.passes += 1
+            mine = self.passes
+
+        @contextmanager
+        def turn() -> Iterator[None]:
+            if not exclusive:
+                yield
+                return
+            with self._lock:
+                if self.passes != mine:
+                    raise RuntimeError(
+                        "A stream that keeps its own position was started again while it was being read. "
+                        "Give each stage its own, or pass a function that makes one."
+                    )
+                yield
+
+        return turn

@@ -1,0 +1,1 @@
+"""Parquet, Arrow and Hugging Face tables as sources."""

@@ -1,0 +1,244 @@
+"""Finds and opens Parquet and Arrow files."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+from urllib.parse import unquote
+
+from flash_data.codecs import parquet
+from flash_data.codecs.text import is_text, parse_json
+from flash_data.errors import DataError
+from flash_data.io import patterns, remote
+from flash_data.io.mapping import map_file
+from flash_data.io.transports import Info, Options
+from flash_data.io.urls import basename
+from flash_data.sources.tables.table import SUFFIXES
+from flash_data.support.optional import require
+
+pa: Any = require("pyarrow", "arrow")
+pq: Any = require("pyarrow.parquet", "arrow")
+
+_SPLIT_NAME = re.compile(r"(?:^|/)(train|test|val|valid|validation|dev)(?=[-_./])")
+_DEEPEST = 16
+_LIST_GROWTH = 2  # their items are stored as codes into a dictionary
+
+
+class TableFile(NamedTuple):
+    """`partition` holds the columns that folders such as `year=2020` stand for."""
+
+    url: str
+    options: Options = None
+    partition: tuple[tuple[str, Any], ...] = ()
+
+    @property
+    def name(self) -> str:
+        return remote.redact(self.url)
+
+    def state(self) -> tuple[Any, ...]:
+        """Changes when the file does."""
+        return self.name, *remote.stat(self.url, options=self.options)
+
+
+def find_files(urls: Sequence[str], options: Options = None) -> list[TableFile]:
+    if len(urls) > 1 or not patterns.is_folder(urls[0], options):
+        return [TableFile(url, options) for url in patterns.expand(urls, options=options)]
+    folder = remote.local_path(urls[0]) if remote.is_local(urls[0]) else urls[0]
+    if remote.exists(remote.join(folder, "dataset_dict.json"), options=options):
+        raise DataError(
+            "this folder holds several splits of a dataset",
+            file=remote.redact(folder),
+            fix="give one of its subfolders, such as train.",
+        )
+    found = _saved_dataset(folder, options) or list(_tree(folder, options, "", 0))
+    if not found:
+        raise DataError(
+            "there are no Parquet or Arrow files here", file=remote.redact(folder), fix="check the path."
+        )
+    splits = sorted({match[1] for _, name in found if (match := _SPLIT_NAME.search(name))})
+    if len(splits) > 1:
+        raise DataError(
+            f"this folder holds several splits ({', '.join(splits)}), which would be read as one",
+            file=remote.redact(folder),
+            fix="pick the files with a pattern, such as train-*.parquet.",
+        )
+    return _partitioned(found, options)
+
+
+def _saved_dataset(folder: str, options: Options) -> list[tuple[str, str]]:
+    """The files that `save_to_disk` lists. Caches of mapped copies may lie beside them."""
+    url = remote.join(folder, "state.json")
+    if not remote.exists(url, options=options):
+        return []
+    state = parse_json(remote.read_bytes(url, options=options), file=remote.redact(url))
+    try:
+        names = [os.path.basename(entry["filename"]) for entry in state["_data_files"]]
+    except (KeyError, TypeError):
+        return []
+    return [(remote.join(folder, name), name) for name in names]
+
+
+def _tree(folder: str, options: Options, prefix: str, depth: int) -> Iterator[tuple[str, str]]:
+    if depth > _DEEPEST:
+        raise DataError(f"folders are nested more than {_DEEPEST} deep", file=remote.redact(folder))
+    files, folders = patterns.list_folder(folder, options)
+    for file in files:
+        name = basename(file.url)
+        if name.lower().endswith(SUFFIXES) and not name.startswith("_"):
+            yield file.url, prefix + name
+    for inner in folders:
+        if not basename(inner).startswith("_"):  # Spark's unfinished work
+            yield from _tree(inner, options, f"{prefix}{basename(inner)}/", depth + 1)
+
+
+def _partitioned(found: list[tuple[str, str]], options: Options) -> list[TableFile]:
+    each = [
+        {
+            key: unquote(value)
+            for key, is_pair, value in (part.partition("=") for part in name.split("/")[:-1])
+            if is_pair
+        }
+        for _, name in found
+    ]
+    texts = {
+        key for values in each for key, value in values.items() if not re.fullmatch(r"-?\d{1,18}", value)
+    }
+    return [
+        TableFile(
+            url, options, tuple((key, value if key in texts else int(value)) for key, value in values.items())
+        )
+        for (url, _), values in zip(found, each, strict=True)
+    ]
+
+
+@contextlib.contextmanager
+def reading(file: TableFile) -> Iterator[None]:
+    """Turns Arrow's complaints into a DataError."""
+    try:
+        yield
+    except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
+        head = remote.read_bytes(file.url, 512, options=file.options)
+        if is_text(head):
+            raise DataError(
+                f"it is text that begins with {head[:24]!r}, and only Parquet and Arrow files are read",
+                file=file.name,
+                fix="for CSV or JSON Lines, pass pyarrow.csv.read_csv(path) or pyarrow.json.read_json(path).",
+            ) from None
+        raise DataError(
+            f"not a whole Parquet or Arrow file ({str(error).strip()[:200]})",
+            file=file.name,
+            fix='copy or write it again; stream=True with on_error="skip" reads around the damage.',
+        ) from error
+
+
+def is_parquet(file: TableFile) -> bool:
+    return remote.read_bytes(file.url, 4, options=file.options) == b"PAR1"
+
+
+@contextlib.contextmanager
+def open_parquet(
+    file: TableFile, metadata: Any = None, *, info: Info | None = None, whole_groups: bool = False
+) -> Iterator[Any]:
+    """`info` is the state of a local file when its `metadata` was read."""
+    info = (info or remote.stat(file.url)) if remote.is_local(file.url) else None
+    with (
+        reading(file),
+        parquet.open_parquet(
+            file.url, file.options, metadata, info=info, whole_groups=whole_groups
+        ) as opened,
+    ):
+        yield opened
+
+
+def group_bytes(footer: Any, columns: Sequence[str] | None) -> list[int]:
+    """About how much memory these columns of each row group take once read.
+
+    The columns' own sizes are not asked for, because pyarrow aborts the process where those are damaged.
+    """
+    leaves = [
+        leaf
+        for leaf in footer.schema
+        if columns is None or any(f"{leaf.path}.".startswith(f"{name}.") for name in columns)
+    ]
+    has_lists = any(leaf.max_repetition_level for leaf in leaves)
+    has_bytes = any("BYTE_ARRAY" in leaf.physical_type for leaf in leaves)
+    growth = _LIST_GROWTH if has_lists else int(has_bytes)
+    groups = map(footer.row_group, range(footer.num_row_groups))
+    return [max(group.total_byte_size * growth, 8 * len(leaves) * group.num_rows) for group in groups]
+
+
+def mapped(file: TableFile) -> Any:
+    with remote.local_errors(file.url), open(remote.local_path(file.url), "rb") as stream:
+        return pa.py_buffer(map_file(stream.fileno(), os.fstat(stream.fileno()).st_size))
+
+
+@contextlib.contextmanager
+def open_arrow(file: TableFile) -> Iterator[Any]:
+    """A reader of either of Arrow's two formats. Local files are mapped, not read."""
+    has_footer = remote.read_bytes(file.url, 6, options=file.options) == b"ARROW1"
+    with reading(file), contextlib.ExitStack() as stack:
+        if remote.is_local(file.url):
+            data = mapped(file)
+        else:
+            opener = remote.open_seekable if has_footer else remote.open_stream
+            data = stack.enter_context(opener(file.url, options=file.options))
+        yield (pa.ipc.open_file if has_footer else pa.ipc.open_stream)(data)
+
+
+def arrow_batches(reader: Any, first: int = 0) -> Iterator[tuple[int, Any]]:
+    if isinstance(reader, pa.ipc.RecordBatchFileReader):
+        return ((number, reader.get_batch(number)) for number in range(first, reader.num_record_batches))
+    return ((number, batch) for number, batch in enumerate(reader) if number >= first)
+
+
+def is_compressed(file: TableFile) -> bool:
+    """Whether a local Arrow file's columns have to be unpacked into memory."""
+    with reading(file):
+        data = mapped(file)
+        reader = (pa.ipc.open_file if data[:6].to_pybytes() == b"ARROW1" else pa.ipc.open_stream)(data)
+        _, batch = next(arrow_batches(reader), (0, None))
+    buffers = [buffer for column in batch.columns for buffer in column.buffers() if buffer] if batch else []
+    return any(not 0 <= buffer.address - data.address < data.size for buffer in buffers)
+
+
+def chosen(names: Sequence[str], columns: Sequence[str] | None, file: str | None) -> list[str]:
+    missing = [name for name in columns or () if name not in names]
+    if missing:
+        raise DataError(
+            f"there is no column {missing[0]!r}", file=file, fix=f"choose from {', '.join(names[:50])}."
+        )
+    return list(names if columns is None else columns)
+
+
+def table_columns(first: TableFile, schema: Any, columns: Sequence[str] | None) -> list[str]:
+    """The columns of the whole table, which its first file decides."""
+    names = list(dict.fromkeys([*schema.names, *(key for key, _ in first.partition)]))
+    return chosen(names, columns, first.name)
+
+
+def stored_columns(file: TableFile, schema: Any, names: Sequence[str], only_these: bool) -> list[str]:
+    """Which of the table's columns to read from this file, after checking that it has the same ones."""
+    has = [*schema.names, *(key for key, _ in file.partition)]
+    chosen(has, names, file.name)
+    for name in names:
+        if schema.names.count(name) > 1:
+            raise DataError(f"two columns are called {name!r}", file=file.name, fix="rename one of them.")
+    extra = [name for name in has if name not in names]
+    if extra and only_these:
+        raise DataError(
+            f"it has a column {extra[0]!r} that the first file lacks",
+            file=file.name,
+            fix="name the columns that all files share, with columns=.",
+        )
+    return [name for name in names if name in schema.names]
+
+
+def completed(table: Any, file: TableFile, names: Sequence[str]) -> Any:
+    """The table with its folders' columns, in the order of `names`."""
+    for key, value in file.partition:
+        if key in names and key not in table.schema.names:
+            table = table.append_column(key, pa.repeat(value, table.num_rows))
+    return table if table.schema.names == list(names) else table.select(names)

@@ -1,0 +1,236 @@
+"""Tables that are read in sequence, a row group at a time.
+
+A record is (layout, its numbers packed as bytes, its other values...). That is cheap to make, to shuffle and
+to send to another rank, and a batch of them turns back into columns with one join.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import cached_property, lru_cache
+from itertools import repeat
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from flash_data.core.columns import Columns
+from flash_data.errors import DataError
+from flash_data.io import remote
+from flash_data.io.mapping import Watch, whole_mappings
+from flash_data.io.transports import Info
+from flash_data.sources.base import ShardedSource
+from flash_data.sources.protocol import Chunk, Shard, Spread
+from flash_data.sources.tables import files
+from flash_data.sources.tables.columns import ArrowColumns, features_of, pa
+from flash_data.sources.tables.files import TableFile
+from flash_data.sources.tables.table import Table
+from flash_data.support.built_in import built_in
+
+_MOST_FOOTERS = 64  # with more files than this, each is one shard, and nothing is read up front
+_SHARD_BYTES = 4 << 20
+_WHOLE_GROUP_BYTES = 128 << 20
+_BLOCK_BYTES, _BLOCK_ROWS = 1 << 20, 4096
+_RECORD_OVERHEAD = 100
+_MOST_LANES, _ALL_LANES_BYTES = 32, 256 << 20
+
+
+class _Part(NamedTuple):
+    """Some row groups of a file, or with `groups` None the whole of it."""
+
+    file: int
+    groups: range | None = None
+    rows: int | None = None
+
+
+@built_in
+class StreamedTable(Table, ShardedSource):
+    def _open(self, data: list[TableFile]) -> None:
+        self._files, first = data, data[0]
+        self._is_parquet = files.is_parquet(first)
+        self._states: dict[int, Info] = {}  # of local files, as their footers were read
+        with (files.open_parquet if self._is_parquet else files.open_arrow)(first) as reader:
+            schema = reader.schema_arrow if self._is_parquet else reader.schema
+            self._describe(files.table_columns(first, schema, self._wanted), features_of(schema))
+
+    @cached_property
+    def _footers(self) -> list[Any]:
+        if not self._is_parquet or len(self._files) > _MOST_FOOTERS:
+            return [None] * len(self._files)
+        for number, file in enumerate(self._files):
+            if remote.is_local(file.url) and remote.exists(file.url):
+                self._states[number] = remote.stat(file.url)
+        with ThreadPoolExecutor(16) as pool:
+            return list(pool.map(_footer, self._files))
+
+    @cached_property
+    def _parts(self) -> list[_Part]:
+        parts = []
+        for number, footer in enumerate(self._footers):
+            if footer is None:
+                parts.append(_Part(number))
+                continue
+            first = rows = size = 0
+            for group in range(footer.num_row_groups):
+                rows += footer.row_group(group).num_rows
+                size += footer.row_group(group).total_byte_size
+                if size >= _SHARD_BYTES or group + 1 == footer.num_row_groups:
+                    parts.append(_Part(number, range(first, group + 1), rows))
+                    first, rows, size = group + 1, 0, 0
+        return parts
+
+    def _spread(self) -> Spread:
+        if None in self._footers:
+            return Spread()
+        # Each lane may hold a row group.
+        largest = max(max(files.group_bytes(footer, self._wanted), default=0) for footer in self._footers)
+        return Spread(lanes=max(4, min(_MOST_LANES, _ALL_LANES_BYTES // max(1, largest))))
+
+    def _shards(self) -> Sequence[Shard]:
+        return [Shard(self._files[part.file].name, part.rows) for part in self._parts]
+
+    @property
+    def length(self) -> int | None:  # type: ignore[override]
+        rows: list[Any] = [part.rows for part in self._parts]
+        return None if None in rows else sum(rows)
+
+    def _chunks(self, index: int, cursor: Any) -> Iterator[Chunk]:
+        part = self._parts[index]
+        file = self._files[part.file]
+        # A cursor is [row group or record batch, the row at which that starts, the row to start at].
+        group, row, wanted = cursor or (None, 0, 0)
+        blocks = (
+            self._parquet_blocks(part, group) if self._is_parquet else self._arrow_blocks(file, group, row)
+        )
+        for group, group_row, row, block in blocks:
+            if row < wanted:
+                yield Chunk([], [])
+            elif block.num_rows:
+                with files.reading(file):
+                    table = files.completed(pa.Table.from_batches([block]), file, self._names)
+                    size = block.nbytes // block.num_rows + _RECORD_OVERHEAD
+                with whole_mappings():
+                    records = _records(ArrowColumns(table, file=file.name), file.name, part.file, row)
+                yield Chunk(records, np.full(len(records), size), [group, group_row, row])
+
+    def _parquet_blocks(self, part: _Part, first: int | None) -> Iterator[tuple[int, int, int, Any]]:
+        file = self._files[part.file]
+        info = self._footers[part.file] and self._states.get(part.file)
+        footer = self._footers[part.file] or _footer(file, quietly=False)
+        groups = part.groups or range(footer.num_row_groups)
+        groups = range(groups.start if first is None else first, groups.stop)
+        row = sum(footer.row_group(number).num_rows for number in range(groups.start))
+        with files.reading(file):
+            sizes = files.group_bytes(footer, self._wanted)[groups.start : groups.stop]
+        whole = not remote.is_local(file.url) and max(sizes, default=0) <= _WHOLE_GROUP_BYTES
+        with files.open_parquet(file, footer, info=info, whole_groups=whole) as parquet:
+            stored = files.stored_columns(file, parquet.schema_arrow, self._names, self._wanted is None)
+            for group, size in zip(groups, sizes, strict=True):
+                group_row, rows = row, _block_rows(footer.row_group(group).num_rows, size)
+                for block in parquet.iter_batches(rows, [group], stored, use_threads=False):
+                    yield group, group_row, row, block
+                    row += block.num_rows
+
+    def _arrow_blocks(
+        self, file: TableFile, first: int | None, row: int
+    ) -> Iterator[tuple[int, int, int, Any]]:
+        watch = Watch([remote.local_path(file.url)] if remote.is_local(file.url) else [])
+        with files.open_arrow(file) as reader:
+            stored = files.stored_columns(file, reader.schema, self._names, self._wanted is None)
+            for number, whole in files.arrow_batches(reader, first or 0):
+                whole.validate()
+                batch = whole.select(stored)
+                rows = _block_rows(batch.num_rows, batch.nbytes)
+                for offset in range(0, batch.num_rows, rows):
+                    yield number, row, row + offset, batch.slice(offset, rows)
+                    watch.check()
+                row += batch.num_rows
+
+    def _load(self, refs: Any) -> Sequence[Any]:
+        if not refs:
+            return []
+        layouts, packed, *others = zip(*refs, strict=False)
+        if layouts.count(layouts[0]) < len(refs):  # nulls or ragged lists in some blocks only
+            return [self._load([record])[0] for record in refs]
+        rows = np.frombuffer(b"".join(packed), _dtype(layouts[0]))
+        objects = iter(others)
+        columns = {
+            name: _column(next(objects)) if kind is None else rows[str(number)].copy()
+            for number, (name, kind) in enumerate(zip(self._names, layouts[0], strict=True))
+        }
+        return Columns(columns, len(refs))
+
+    def _locate(self, ref: Any) -> tuple[str | None, str | int | None]:
+        file, row = np.frombuffer(ref[1], np.int64, 2).tolist()
+        return self._files[file].name, row
+
+    def _group_key(self, record: Any) -> str | None:
+        file, row = np.frombuffer(record[1], np.int64, 2).tolist()
+        return f"{file} {row}"  # partitions' files often share one name
+
+    def _cache_key(self) -> Any:
+        return [file.state() for file in self._files], self._names
+
+
+def _footer(file: TableFile, quietly: bool = True) -> Any:
+    """Quietly, a bad file is left to be reported when its turn comes, where it can be skipped."""
+    try:
+        with files.open_parquet(file) as parquet:
+            return parquet.metadata
+    except DataError:
+        if quietly:
+            return None
+        raise
+
+
+def _block_rows(rows: int, size: int) -> int:
+    return max(1, min(_BLOCK_ROWS, _BLOCK_BYTES * rows // max(1, size)))
+
+
+def _records(table: ArrowColumns, name: str, file: int, first: int) -> list[Any]:
+    try:
+        return _packed(table.take(np.arange(len(table))), file, first, len(table))
+    except DataError:
+        records: list[Any] = []
+    for row in range(len(table)):
+        try:
+            records += _packed(table.take([row]), file, first + row, 1)
+        except DataError as error:
+            error.file, error.sample = name, first + row
+            records.append(error)
+    return records
+
+
+def _packed(columns: dict[str, Any], file: int, first: int, count: int) -> list[Any]:
+    layout = _shared(
+        tuple(
+            (column.dtype.str, column.shape[1:]) if isinstance(column, np.ndarray) else None
+            for column in columns.values()
+        )
+    )
+    rows = np.empty(count, _dtype(layout))
+    rows["file"], rows["row"] = file, np.arange(first, first + count)
+    for number, column in enumerate(columns.values()):
+        if isinstance(column, np.ndarray):
+            rows[str(number)] = column
+    others = [column for column in columns.values() if not isinstance(column, np.ndarray)]
+    return list(zip(repeat(layout), rows.view(f"V{rows.itemsize}").tolist(), *others))
+
+
+@lru_cache(64)
+def _shared(layout: tuple[Any, ...]) -> tuple[Any, ...]:
+    """One object for equal layouts, which makes comparing and pickling them quick."""
+    return layout
+
+
+@lru_cache(64)
+def _dtype(layout: tuple[Any, ...]) -> np.dtype:
+    fields = [(str(number), *kind) for number, kind in enumerate(layout) if kind is not None]
+    return np.dtype([("file", np.int64), ("row", np.int64), *fields])
+
+
+def _column(values: tuple[Any, ...]) -> list[Any]:
+    # Ragged rows are views of their whole block, and a sample may be changed in place.
+    if isinstance(values[0], str | bytes):
+        return list(values)
+    return [value.copy() if isinstance(value, np.ndarray) else value for value in values]

@@ -1,0 +1,91 @@
+"""`Table`: Parquet, Arrow and Hugging Face data, gathered by the batch and by column."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from flash_data.sources.base import Source, take_shape
+from flash_data.sources.streams.feed import is_instance
+
+if TYPE_CHECKING:
+    from flash_data.sources.paths import Probe
+
+_STARTS = (b"PAR1", b"ARROW1", b"\xff\xff\xff\xff")
+SUFFIXES = (".parquet", ".parq", ".pq", ".arrow", ".arrows", ".feather", ".ipc")
+
+
+class Table(Source):
+    """Rows as dicts by column name.
+
+    Numbers and equally long lists of them come as NumPy values, times as integers in the column's unit,
+    images as EncodedImage. A null is NaN in a float column and None in any other.
+
+    Local Arrow files are memory-mapped and small local Parquet is read into memory; both are indexed.
+    Parquet that is remote or takes over 256 MB is a sharded source, read by row group.
+
+    Args:
+        data: Paths, patterns or URLs of Parquet or Arrow files, or a folder of them; a Hugging Face
+            dataset or the folder it was saved to; an Arrow table; a pandas or Polars data frame.
+        columns: The columns to read. By default all.
+        stream: True reads files in sequence whatever their size; False reads them whole, for a full shuffle.
+        storage_options: For remote files, as `WebDataset` takes them.
+    """
+
+    def __init__(
+        self,
+        data: str | list[str] | Path | Any,
+        *,
+        columns: Sequence[str] | None = None,
+        stream: bool | None = None,
+        storage_options: dict[str, Any] | None = None,
+    ) -> None:
+        from flash_data.sources.tables.files import find_files
+        from flash_data.sources.tables.huggingface import HuggingFaceTable
+        from flash_data.sources.tables.indexed import FileTable, MemoryTable, fits
+        from flash_data.sources.tables.streamed import StreamedTable
+
+        if columns is not None and (isinstance(columns, str) or not columns):
+            raise TypeError(f"columns must be a list of at least one name, not {columns!r}.")
+        self._wanted = None if columns is None else list(dict.fromkeys(columns))
+        paths = [data] if isinstance(data, str | os.PathLike) else data
+        if isinstance(paths, list | tuple) and all(isinstance(path, str | os.PathLike) for path in paths):
+            if not paths:
+                raise ValueError("The list of files is empty.")
+            urls = [os.fspath(path) for path in paths]
+            data = find_files(urls, storage_options)
+            streams = not fits(data, self._wanted) if stream is None else stream
+            shape: type[Table] = StreamedTable if streams else FileTable
+        elif stream:
+            raise ValueError("stream=True is for files. This table is already in memory or mapped.")
+        elif is_instance(data, "datasets", "Dataset"):
+            shape = HuggingFaceTable
+        else:
+            shape = MemoryTable
+        take_shape(self, Table, shape)
+        self._open(data)
+
+    def _open(self, data: Any) -> None:
+        raise NotImplementedError
+
+    def _describe(self, names: Sequence[str], features: dict[str, Any]) -> None:
+        """Note the columns, and which of them holds the class."""
+        self._names = list(names)
+        kinds = {name: features[name] for name in names if isinstance(features.get(name), dict)}
+        named = {name: kind.get("names") for name, kind in kinds.items() if kind.get("_type") == "ClassLabel"}
+        sole = list(named) if len(named) == 1 else []
+        self._label = next((name for name in ("label", "cls", *sole) if name in names), None)
+        self.classes = named.get(self._label or "")
+
+
+def open_probe(probe: Probe) -> Source | None:
+    if probe.folder is None:
+        # By name too, so that a damaged file is reported as a damaged table.
+        found = probe.head.startswith(_STARTS) or probe.files[0].lower().endswith(SUFFIXES)
+    else:
+        names = [name.lower() for name in probe.sample_names]
+        has_shards = any(".tar" in name or name.endswith(".tgz") for name in names)  # tables describe these
+        found = any(name.endswith(SUFFIXES) for name in names) and not has_shards
+    return Table(probe.urls) if found else None

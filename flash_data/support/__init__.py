@@ -1,0 +1,1 @@
+"""What any part may need: randomness, locks, buffers, the host's limits. It knows nothing of data."""

@@ -1,0 +1,64 @@
+"""The names that modules had in the first release, which stored data still uses.
+
+Cache keys cover the modules of classes, and a checkpoint's hyperparameters may hold a pickled Task or source.
+"""
+
+from __future__ import annotations
+
+import importlib
+import sys
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+from typing import Any
+
+VERSION_IN_KEYS = "0.1.0"  # a new release must not turn every cache into a miss
+_PACKAGE = "flash_data."
+_NOW = {
+    **{name: f"core.{name}" for name in ("task", "columns", "image")},
+    "formats": "io",
+    "formats.tar": "codecs.tar",
+    "formats.events": "events.formats",
+    **{f"formats.{name}": f"codecs.{name}" for name in ("images", "video", "video_index")},
+    **{f"formats.{name}": f"pack.formats.{name}" for name in ("arrow_store", "beton", "stored")},
+    "sources.webdataset": "sources.shards.webdataset",
+    "sources.table": "sources.tables.table",
+    **{f"sources.table_{name}": f"sources.tables.{name}" for name in ("columns", "files", "huggingface")},
+    **{f"sources.table_{name}": f"sources.tables.{name}" for name in ("indexed", "streamed")},
+    "sources.stream": "sources.streams.stream",
+    **{f"sources.stream_{name}": f"sources.streams.{name}" for name in ("feed", "huggingface", "webdataset")},
+    "sources.stream_torch": "sources.streams.torchdata",
+    "sources.batched": "sources.streams.dataloader",
+    **{f"sources.{name}": f"sources.derived.{name}" for name in ("mapped", "filtered", "split", "ranges")},
+    **{
+        f"sources.{name}": f"sources.derived.{name}"
+        for name in ("sampled", "mix", "mix_indexed", "mix_sharded")
+    },
+}
+_THEN = {now: then for then, now in _NOW.items()}
+
+
+def released_name(module: str) -> str:
+    return _translated(module, _THEN)
+
+
+def _translated(module: str, names: dict[str, str]) -> str:
+    if not module.startswith(_PACKAGE):
+        return module
+    parts = module.removeprefix(_PACKAGE).split(".")
+    for length in range(len(parts), 0, -1):
+        if (start := ".".join(parts[:length])) in names:
+            return _PACKAGE + ".".join([names[start], *parts[length:]])
+    return module
+
+
+class ReleasedNames:
+    """An entry of `sys.meta_path`, with which pickle finds a module by its released name."""
+
+    def find_spec(self, name: str, *_: Any) -> ModuleSpec | None:
+        return None if _translated(name, _NOW) == name else ModuleSpec(name, self)  # type: ignore[arg-type]
+
+    def create_module(self, spec: ModuleSpec) -> None:
+        return None
+
+    def exec_module(self, module: ModuleType) -> None:
+        sys.modules[module.__name__] = importlib.import_module(_translated(module.__name__, _NOW))

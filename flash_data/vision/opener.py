@@ -1,0 +1,107 @@
+"""Tells image folders and COCO folders from their contents."""
+
+from __future__ import annotations
+
+import posixpath
+from typing import TYPE_CHECKING
+
+from flash_data.codecs.images import IMAGE_EXTENSIONS, looks_like_image
+from flash_data.errors import DataError
+from flash_data.io import patterns, remote
+
+if TYPE_CHECKING:
+    from flash_data.sources.base import Source
+    from flash_data.sources.paths import Probe
+
+_COCO_KEYS = (b'"images"', b'"annotations"', b'"categories"', b'"licenses"')
+# As Roboflow, FiftyOne, Label Studio and labelme name them. VIA's names vary, and CVAT's are COCO's own.
+_EXPORT_NAMES = ("_annotations.coco.json", "labels.json", "result.json", "annotations.json")
+_INSTANCES = "instances_"
+_HEAD_BYTES = 256 << 10
+_MOST_JSON_FILES = 8  # more are one for each image
+_SPLITS = frozenset({"train", "training", "val", "valid", "validation", "test", "testing"})
+_OTHER_DATA = (".tar", ".tgz", ".tar.gz", ".tar.bz2", ".tar.xz", ".tar.zst", ".parquet", ".arrow")
+
+
+def is_image_name(relative: str) -> bool:
+    """Whether a path inside a folder names an image. Hidden files and folders never do."""
+    hidden = relative.startswith((".", "__MACOSX/")) or "/." in relative or "/__MACOSX/" in relative
+    return not hidden and relative.rpartition(".")[2].lower() in IMAGE_EXTENSIONS
+
+
+def open_probe(probe: Probe) -> Source | None:
+    if probe.folder is None:
+        if not probe.files or not looks_like_image(probe.head) or not _all_images(probe.files):
+            return None
+        from flash_data.vision.folder import ImageFiles
+
+        return ImageFiles(probe.files)
+    folder, names = probe.folder.rstrip("/"), probe.sample_names
+    images = [name for name in names if is_image_name(name)]
+    if not images or any(name.lower().endswith(_OTHER_DATA) for name in names if "/" not in name):
+        return None
+    if coco := _coco_parts(probe, folder, images):
+        from flash_data.vision.coco import Coco
+
+        return Coco(*coco)
+    shown = remote.redact(folder)
+    splits = sorted(split for split in _SPLITS if probe.has(split))
+    if splits and {name.partition("/")[0] for name in images if "/" in name} <= _SPLITS:
+        raise DataError(
+            f"its subfolders ({', '.join(splits)}) look like splits, not classes",
+            file=shown,
+            fix=f"give one of them, such as {shown}/{splits[0]}, or use fd.vision.ImageFolder",
+        )
+    from flash_data.vision.folder import ImageFolder
+
+    return ImageFolder(folder)
+
+
+def _all_images(files: list[str]) -> bool:
+    return all(is_image_name(posixpath.basename(file)) for file in files)
+
+
+def _coco_parts(probe: Probe, folder: str, images: list[str]) -> tuple[str, str] | None:
+    """The images' folder and the annotation file of an export, or of one split's folder in an export."""
+    found = [url for name in _EXPORT_NAMES if probe.has(name) and _is_coco(url := f"{folder}/{name}")][:1]
+    beside = [url for url in probe.files if url.lower().endswith(".json")]
+    found = found or [url for url in beside if len(beside) <= _MOST_JSON_FILES and _is_coco(url)]
+    if not found and probe.has("annotations"):
+        listed = [
+            file.url
+            for file in patterns.list_folder(f"{folder}/annotations")[0]
+            if file.url.endswith(".json")
+        ]
+        found = [url for url in listed if _INSTANCES in url]
+        found = found or [url for url in listed if len(listed) <= _MOST_JSON_FILES and _is_coco(url)]
+    splits = [posixpath.basename(url).removeprefix(_INSTANCES).removesuffix(".json") for url in found]
+    shown = remote.redact(folder)
+    if len(found) > 1:
+        example = f"{shown}/{'images/' * probe.has('images')}{splits[0]}"
+        raise DataError(
+            f"this COCO folder has annotations for {', '.join(splits)}",
+            file=shown,
+            fix=f"give one split's images, such as {example}, or use fd.vision.Coco",
+        )
+    if found:
+        places = [f"images/{splits[0]}", splits[0], "images", "data"]
+        if posixpath.basename(found[0]) in (
+            "result.json",
+            "_annotations.coco.json",
+        ):  # names start at the top
+            places = []
+        holding = (place for place in places if any(name.startswith(f"{place}/") for name in images))
+        return posixpath.join(folder, next(holding, "")), found[0]
+    parent, name = posixpath.split(folder)
+    for root in (parent, posixpath.dirname(parent)) if posixpath.basename(parent) == "images" else (parent,):
+        if remote.exists(url := posixpath.join(root, f"annotations/{_INSTANCES}{name}.json")):
+            return folder, url
+    return None
+
+
+def _is_coco(url: str) -> bool:
+    """By the start of the file. Under any but the usual names, it must also name an image or a box."""
+    head = remote.read_bytes(url, _HEAD_BYTES).replace(b"\0", b"")  # UTF-16 too
+    if posixpath.basename(url) in _EXPORT_NAMES:
+        return any(key in head for key in (*_COCO_KEYS, b'"info"'))
+    return any(key in head for key in _COCO_KEYS) and (b'"file_name"' in head or b'"bbox"' in head)
