@@ -1,9 +1,10 @@
 """Feeds whole and damaged JPEGs, with random crops, to the C decoder and resizer.
 
 Whole files must give Pillow's pixels, cut ones a DataError, and mutated ones pixels or a DataError. The AVX2
-and portable loops must agree, and nothing around the output may change.
+and portable loops must agree, and nothing around the output may change. It runs under the address and
+undefined-behaviour sanitizers.
 
-python tests/stress/fuzz_jpeg.py --seconds 600 --sanitize
+python tests/stress/fuzz_jpeg.py --seconds 600 --seed 1000000
 """
 
 import argparse
@@ -132,18 +133,19 @@ def run_sanitized():
         )
         runtime = subprocess.check_output(["gcc", "-print-file-name=libasan.so"], text=True).strip()
         environment = os.environ | {"LD_PRELOAD": runtime, "ASAN_OPTIONS": "detect_leaks=0"}
-        arguments = [argument for argument in sys.argv if argument != "--sanitize"]
-        return subprocess.run([sys.executable, *arguments, "--extension", built], env=environment).returncode
+        return subprocess.run([sys.executable, *sys.argv, "--extension", built], env=environment).returncode
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seconds", type=float, default=30)
-    parser.add_argument("--seed", type=int, default=random.getrandbits(32))
-    parser.add_argument("--sanitize", action="store_true", help="needs gcc with libasan")
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument(
+        "--sanitize", action=argparse.BooleanOptionalAction, default=True, help="needs libasan"
+    )
     parser.add_argument("--extension", help="another build of the extension")
     arguments = parser.parse_args()
-    if arguments.sanitize:
+    if arguments.sanitize and not arguments.extension:
         return run_sanitized()
     if arguments.extension:
         images._native = importlib.util.module_from_spec(
