@@ -1,3 +1,4 @@
+import gc
 import os
 from pathlib import Path
 
@@ -34,6 +35,13 @@ def real_data():
     if not folder.is_dir():
         pytest.skip("needs files written by other tools: set FLASH_DATA_TEST_DATA to their folder")
     return folder
+
+
+@pytest.fixture(autouse=True, scope="module")
+def no_loaders_left():
+    """A loader that is collected later would report its skipped samples in another test's log."""
+    yield
+    gc.collect()
 
 
 def pytest_runtest_setup(item):

@@ -6,6 +6,7 @@ The system clears fresh memory page by page, which can cost more than the work t
 from __future__ import annotations
 
 import math
+import threading
 import weakref
 from collections.abc import Callable
 
@@ -16,6 +17,7 @@ _SMALLEST_BYTES = 1 << 18  # the allocator keeps smaller blocks by itself
 _MOST_KEPT_BYTES = 256 << 20
 _ALWAYS_KEPT = 4  # blocks, however large
 _MOST_KEPT = 64
+_local = threading.local()
 _free: dict[int, np.ndarray] = {}  # each use is atomic, so a finalizer may add to it at any moment
 
 
@@ -26,6 +28,17 @@ def empty(shape: int | tuple[int, ...], dtype: DTypeLike = np.uint8) -> np.ndarr
     if size < _SMALLEST_BYTES:
         return np.empty(shape, dtype)
     return lent(_take(size), _give_back, dtype, count).reshape(shape)
+
+
+def for_batch(shape: tuple[int, ...]) -> np.ndarray:
+    """uint8 for a batch's largest array. In a worker process, it is memory that the main one shares."""
+    allocate = getattr(_local, "allocate", None)
+    return np.empty(shape, np.uint8) if allocate is None else allocate(math.prod(shape)).reshape(shape)
+
+
+def make_batches_in(allocate: Callable[[int], np.ndarray]) -> None:
+    """Set where `for_batch` gets its bytes on this thread."""
+    _local.allocate = allocate
 
 
 def lent(

@@ -11,6 +11,7 @@ import torch
 
 from flash_data.codecs import images
 from flash_data.core.task import Operations, Place, Task, image_place
+from flash_data.support import buffers
 from flash_data.support.counters import timed
 from flash_data.support.randomness import each_seeded, generators, hashed, key_of
 from flash_data.vision import floats, geometry, inputs
@@ -179,7 +180,7 @@ class ImageTask(Task):
                 batch = torch.empty(shape, dtype=torch.uint8, pin_memory=True)
             images.render(pixels, plans, batch.numpy(), colors=colors, fill=self._fill)
             return batch
-        out = np.empty(shape, np.uint8)
+        out = buffers.for_batch(shape) if len(pixels) > 1 else np.empty(shape, np.uint8)
         images.render(pixels, plans, out, colors=colors, fill=self._fill)
         return torch.from_numpy(out)
 
@@ -223,6 +224,16 @@ class ImageTask(Task):
         if type(self).prepare is not ImageTask.prepare or "prepare" in vars(self):
             return self
         return "flash_data.vision", self._has_boxes, self.max_side, self._needs_targets
+
+
+def stacked(pictures: list[torch.Tensor]) -> torch.Tensor:
+    """As `torch.stack`, but where a worker process can hand the result over without a copy."""
+    if not all(
+        type(p) is torch.Tensor and p.dtype == torch.uint8 and p.is_cpu and p.is_contiguous()
+        for p in pictures
+    ):
+        return torch.stack(pictures)
+    return torch.stack(pictures, out=torch.from_numpy(buffers.for_batch((len(pictures), *pictures[0].shape))))
 
 
 @functools.lru_cache(maxsize=32)

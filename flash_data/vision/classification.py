@@ -12,7 +12,7 @@ from flash_data.codecs import images
 from flash_data.support.counters import timed
 from flash_data.support.randomness import seed_from
 from flash_data.vision import drawing, geometry, inputs
-from flash_data.vision.base import ImageTask
+from flash_data.vision.base import ImageTask, stacked
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -77,7 +77,7 @@ class Classification(ImageTask):
 
     def collate(self, samples: list[Any]) -> tuple[Any, ...]:
         self._common_shape(np.array([sample["image"].shape[-2:] for sample in samples]))
-        return self._batch(torch.stack([sample["image"] for sample in samples]), samples)
+        return self._batch(stacked([sample["image"] for sample in samples]), samples)
 
     def on_device(self, batch: Any) -> Any:
         if isinstance(batch, tuple | list) and isinstance(batch[0], torch.Tensor):

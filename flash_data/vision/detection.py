@@ -13,7 +13,7 @@ from flash_data.core.image import EncodedImage
 from flash_data.support.counters import timed
 from flash_data.support.randomness import seed_from
 from flash_data.vision import drawing, geometry, inputs, layouts
-from flash_data.vision.base import ImageTask
+from flash_data.vision.base import ImageTask, stacked
 from flash_data.vision.layouts import Layout, Targets
 
 if TYPE_CHECKING:
@@ -117,7 +117,7 @@ class Detection(ImageTask):
         if self.size is not None and (shapes > self.size).any():
             raise ValueError(f"An image of {shapes.max(0).tolist()} does not fit in size={self.size}.")
         if canvas is not None and (shapes == canvas).all():
-            pictures = torch.stack(pictures)
+            pictures = stacked(pictures)
         elif canvas is not None:
             fill = self._fill / 255 if pictures[0].is_floating_point() else self._fill
             batch = pictures[0].new_full((len(pictures), len(pictures[0]), *canvas), fill)

@@ -166,7 +166,8 @@ def test_doctor_on_large_photos_with_and_without_the_fast_path(cli, tmp_path, mo
     write_shard(tmp_path / "big.tar", {f"s{n}": {"jpg": jpeg(0, (800, 600)), "cls": b"0"} for n in range(8)})
     monkeypatch.setattr(images, "_why_not", None)
     found = doctor(cli, "big.tar", num_workers=0)
-    assert found["fast_path"] and "--max-resolution 32" in found["advice"]
+    found["milliseconds_per_sample"]["decode"] = 1000  # whatever a busy machine has measured
+    assert found["fast_path"] and "--max-resolution 32" in doctor_advice(found)
     assert "max_side=32" in doctor_advice(found, cached=True)
     assert "more CPU cores" in doctor_advice(found, cached=True, max_side=32)
     assert "more CPU cores" in doctor_advice(found, image_side=None)  # stored raw
@@ -175,5 +176,6 @@ def test_doctor_on_large_photos_with_and_without_the_fast_path(cli, tmp_path, mo
     assert "take flash_data.dali.Images off" in doctor_advice(found, through_dali=True)
     monkeypatch.setattr(images, "_why_not", "the C extension was not built")
     status, text = cli("doctor", "config.yaml", "--seconds", "0.1")
-    assert status == 0 and "off: the C extension was not built" in text and "get the fast path" in text
+    assert status == 0 and "off: the C extension was not built" in text and "decode (python)" in text
+    assert "get the fast path" in doctor_advice(found, slow_because="the C extension was not built")
     assert "--device nowhere cannot be used" in cli("doctor", "config.yaml", "--device", "nowhere")[1]

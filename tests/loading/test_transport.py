@@ -12,11 +12,16 @@ pytestmark = pytest.mark.skipif(not transport._CAN_SHARE, reason="needs Linux")
 
 
 @pytest.fixture
-def passed():
-    sender, receiver = map(transport.Channel, multiprocessing.Pipe())
-    yield lambda value: sender.send(value) or receiver.receive()()
-    sender.close()
-    receiver.close()
+def ends():
+    ends = list(map(transport.Channel, multiprocessing.Pipe()))
+    yield ends
+    for end in ends:
+        end.close()
+
+
+@pytest.fixture
+def passed(ends):
+    return lambda value: ends[0].send(value) or ends[1].receive()()
 
 
 def large(value, size=200_000):
@@ -37,6 +42,32 @@ def test_a_block_is_used_again_only_once_its_last_view_is_gone(passed):
     assert passed(large(2)).ctypes.data != address and (view == 1).all()
     del view
     assert passed(large(3)).ctypes.data == address
+
+
+def filled(sender, value):
+    batch = sender.empty(300_000)
+    batch[:] = value
+    return batch
+
+
+def test_a_batch_that_was_made_in_a_block_is_not_copied(ends):
+    sender, receiver = ends
+    sender.send({"images": torch.from_numpy(filled(sender, 4)), "labels": [1]})
+    assert (receiver.receive()()["images"] == 4).all() and len(sender._outgoing) == 1
+
+
+def test_it_is_copied_if_the_sender_keeps_it(ends, passed):
+    kept = filled(ends[0], 4)
+    received = passed(kept)
+    kept[:] = 5
+    assert (received == 4).all()
+
+
+def test_one_value_may_lie_in_more_blocks_than_are_kept(ends):
+    sender, receiver = ends
+    for _ in range(3):
+        sender.send([*(filled(sender, n) for n in range(12)), large(12), bytes(200_000)])
+        assert [set(part) for part in receiver.receive()()] == [{n % 13} for n in range(14)]
 
 
 def test_batches_that_are_kept_stay_as_they_were(passed):

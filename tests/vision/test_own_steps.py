@@ -68,3 +68,14 @@ def test_explain_names_each_step_and_its_place():
     frames = fd.events.ToFrame((34, 34, 2), n_time_bins=3)
     events = fd.events.Classification(frames, transform=fd.events.Denoise(10), augment_frames=abs)
     assert events.explain()[:3] == [("Denoise", "native"), ("ToFrame", "native"), ("abs", "python")]
+
+
+@pytest.mark.timeout(120)
+@pytest.mark.parametrize("steps", [[], ["collate"]])
+@pytest.mark.parametrize("kind", [fd.vision.Classification, fd.vision.Detection])
+def test_worker_processes_give_the_same_batches(kind, steps):
+    task, samples = passing_on(kind, *steps)(200), SAMPLES * 8
+    with fd.Loader(samples, 4, task=task, num_workers=2) as loader:
+        found = [images.clone() if step % 3 else images for step, (images, _) in enumerate(loader)]
+    expected = [images for images, _ in fd.Loader(samples, 4, task=task, num_workers=0)]
+    torch.testing.assert_close(found, expected, atol=0, rtol=0)

@@ -24,6 +24,7 @@ from flash_data.loading.plan.steps import Job
 from flash_data.loading.run.threads import JOIN_SECONDS, Threads, join_all, wake_without_preempting
 from flash_data.loading.run.transport import Channel
 from flash_data.loading.run.work import BatchMaker, BatchResult
+from flash_data.support import buffers
 
 _ORPHAN_CHECK_SECONDS = 1.0
 
@@ -109,6 +110,7 @@ def _work(maker: BatchMaker, connection: Connection, parent: int) -> None:
     wake_without_preempting()
     torch.set_num_threads(1)
     channel = Channel(connection)
+    buffers.make_batches_in(channel.empty)
     with contextlib.suppress(EOFError, ConnectionError):
         while True:
             unpickle = channel.receive()

@@ -2,22 +2,20 @@
 
 That memory has no name and does not count against /dev/shm, so nothing is left behind after a kill. Fresh
 pages cost several times as much as the copy into them, so both ends keep the latest blocks mapped. A block's
-first byte says whether the receiver is still using it.
+first two bytes say whether the receiver, and whether the sender, is still using it.
 """
 
 from __future__ import annotations
 
-import contextlib
-import functools
 import io
 import itertools
 import mmap
 import os
 import pickle
 import socket
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Sequence
 from multiprocessing.connection import Connection
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -25,9 +23,8 @@ import torch
 from flash_data.support import buffers, locks
 
 _SHARED_FROM_BYTES = 1 << 17
-_KEPT_BLOCKS = 4
-_IN_USE = 1
-_INLINE, _SHARED = b"i", b"s"
+_KEPT_BLOCKS = 5
+_RECEIVER, _SENDER = 0, 1
 _CAN_SHARE = hasattr(os, "memfd_create") and os.path.isdir("/proc/self/fd")
 
 
@@ -44,6 +41,12 @@ class _Pieces(list[memoryview]):
         self.append(pickle.PickleBuffer(data).raw())
 
 
+class _Span(NamedTuple):
+    block: int
+    start: int
+    size: int
+
+
 class Channel:
     """One end of a two-way pipe. One thread may send while another receives."""
 
@@ -53,7 +56,15 @@ class Channel:
         self._socket.setblocking(True)  # whatever socket.setdefaulttimeout says
         self._numbers = itertools.count()
         self._outgoing: dict[int, np.ndarray] = {}  # the one that was used longest ago comes first
+        self._unsent: dict[int, int] = {}  # the descriptors of blocks that the other end does not have
         self._incoming: dict[int, np.ndarray] = {}
+
+    def empty(self, size: int) -> np.ndarray:
+        """Bytes that `send` hands over without a copy, if nothing here refers to them any more."""
+        if not _CAN_SHARE or size < _SHARED_FROM_BYTES:
+            return np.empty(size, np.uint8)
+        block = self._outgoing[self._free_block(mmap.PAGESIZE + size)]
+        return _borrowed(block, _SENDER)[mmap.PAGESIZE :][:size]
 
     def send(self, value: Any) -> None:
         message, arrays = _Pieces(), _Pieces()
@@ -66,73 +77,106 @@ class Channel:
             return False
 
         _Pickler(message, protocol=5, buffer_callback=stays_inline).dump(value)
-        parts = [message, *([array] for array in arrays)]
-        sizes = [sum(map(len, part)) for part in parts]
-        if not _CAN_SHARE or sum(sizes) < _SHARED_FROM_BYTES:
-            self._connection.send_bytes(b"".join([_INLINE, *message]))
-            return
-        *starts, end = _starts(sizes)
-        with contextlib.ExitStack() as stack:
-            number, descriptor = self._free_block(end, stack)
-            block = self._outgoing[number]
-            block[0] = _IN_USE
-            for start, part in zip(starts, parts, strict=True):
-                np.concatenate(part, out=block[start : start + sum(map(len, part))])
-            self._connection.send_bytes(_SHARED + pickle.dumps((number, sizes, list(self._outgoing))))
-            if descriptor is not None:
-                socket.send_fds(self._socket, [b"m"], [descriptor])
+        del value
+        is_large = _CAN_SHARE and sum(map(len, message)) >= _SHARED_FROM_BYTES
+        inline = None if is_large else b"".join(message)
+        spans = self._placed(arrays, message if is_large else None)
+        new = [number for number in self._unsent if any(span.block == number for span in spans)]
+        self._connection.send_bytes(
+            pickle.dumps((inline, list(map(tuple, spans)), new, list(self._outgoing)))
+        )
+        for number in new:
+            with open(self._unsent.pop(number), "rb") as memory:
+                socket.send_fds(self._socket, [b"m"], [memory.fileno()])
 
     def receive(self) -> Callable[[], Any]:
         """The next message, as a function that unpickles it. Raises EOFError if the other end is gone."""
-        received = memoryview(self._connection.recv_bytes())
-        if received[:1] == _INLINE:
-            return lambda: pickle.loads(received[1:])
-        number, sizes, kept = pickle.loads(received[1:])
-        if number not in self._incoming:
+        inline, spans, new, kept = pickle.loads(self._connection.recv_bytes())
+        for number in new:
             descriptors = socket.recv_fds(self._socket, 1, 1)[1]
             if not descriptors:
                 raise EOFError
             with open(descriptors[0], "rb") as memory:
                 self._incoming[number] = _mapped(memory.fileno())
-        self._incoming = {each: self._incoming[each] for each in kept}
-        block = buffers.lent(self._incoming[number], functools.partial(_give_back, locks.forks()))
-        parts = [block[start : start + size] for start, size in zip(_starts(sizes), sizes, strict=False)]
-        return lambda: pickle.loads(parts.pop(0).data, buffers=[parts.pop(0) for _ in sizes[1:]])
+        self._incoming = {number: block for number, block in self._incoming.items() if number in kept}
+        blocks = {n: _borrowed(self._incoming[n], _RECEIVER) for n in {span[0] for span in spans}}
+        parts = [blocks[number][start : start + size] for number, start, size in spans]
+
+        def unpickle() -> Any:
+            arrays = [parts.pop(0) for _ in spans]  # or the blocks would be in use as long as this function
+            return pickle.loads(arrays.pop().data if inline is None else inline, buffers=arrays)
+
+        return unpickle
 
     def close(self) -> None:
         self._connection.close()
         self._socket.close()
-        self._outgoing, self._incoming = {}, {}
+        while self._outgoing:
+            self._forget_oldest()
+        self._incoming = {}
 
-    def _free_block(self, size: int, stack: contextlib.ExitStack) -> tuple[int, int | None]:
-        """A block's number, and if it is new its descriptor, which lasts as long as the stack."""
+    def _placed(self, arrays: _Pieces, message: _Pieces | None) -> list[_Span]:
+        """Where the receiver finds each array, and then the message. What is in no block is copied to one."""
+        spans = [*map(self._span_of, arrays), *([None] if message else [])]
+        parts: list[Sequence[Any]] = [
+            [array if span is None else self._outgoing[span.block][span.start :][: span.size]]
+            for array, span in zip(arrays, spans, strict=False)
+        ]
+        parts += [message] if message else []
+        arrays.clear()  # they were the last to refer to the blocks, unless users' code has kept the batch
+        placed = {at: s for at, s in enumerate(spans) if s and not self._outgoing[s.block][_SENDER]}
+        for span in placed.values():
+            self._outgoing[span.block][_RECEIVER] = True
+        if sizes := {at: sum(map(len, part)) for at, part in enumerate(parts) if at not in placed}:
+            *starts, end = itertools.accumulate(map(_aligned, sizes.values()), initial=mmap.PAGESIZE)
+            number = self._free_block(end, keep={span.block for span in spans if span})
+            self._outgoing[number][_RECEIVER] = True
+            for (at, size), start in zip(sizes.items(), starts, strict=True):
+                np.concatenate(parts[at], out=self._outgoing[number][start : start + size])
+                placed[at] = _Span(number, start, size)
+        return [placed[at] for at in range(len(parts))]
+
+    def _span_of(self, array: memoryview) -> _Span | None:
+        address = np.asarray(array).ctypes.data
         for number, block in self._outgoing.items():
-            if block[0] != _IN_USE and size <= len(block) <= 4 * size:
+            if not array.readonly and 0 <= (start := address - block.ctypes.data) < len(block):
+                return _Span(number, start, len(array))
+        return None
+
+    def _free_block(self, size: int, keep: Collection[int] = ()) -> int:
+        for number, block in self._outgoing.items():
+            in_use = block[_RECEIVER] or block[_SENDER] or number in keep
+            if not in_use and size <= len(block) <= 4 * size:
                 self._outgoing[number] = self._outgoing.pop(number)
-                return number, None
-        if len(self._outgoing) == _KEPT_BLOCKS:
-            del self._outgoing[next(iter(self._outgoing))]
-        number, descriptor = next(self._numbers), os.memfd_create("flash_data batch")
-        stack.callback(os.close, descriptor)
+                return number
+        while len(self._outgoing) >= _KEPT_BLOCKS and next(iter(self._outgoing)) not in keep:
+            self._forget_oldest()
+        number = next(self._numbers)
+        self._unsent[number] = descriptor = os.memfd_create("flash_data batch")
         os.ftruncate(descriptor, size + size // 4)  # pages that are never written take no memory
         self._outgoing[number] = _mapped(descriptor)
-        return number, descriptor
+        return number
+
+    def _forget_oldest(self) -> None:
+        number = next(iter(self._outgoing))
+        del self._outgoing[number]
+        if number in self._unsent:
+            os.close(self._unsent.pop(number))
 
 
-def _give_back(forks: int, block: np.ndarray) -> None:
-    if locks.forks() == forks:  # else another process may still be looking at it
-        block[0] = 0
+def _borrowed(block: np.ndarray, user: int) -> np.ndarray:
+    block[user], forks = True, locks.forks()
+
+    def give_back(block: np.ndarray) -> None:
+        block[user] = locks.forks() != forks  # a forked process may still be looking at it
+
+    return buffers.lent(block, give_back)
 
 
 def _mapped(descriptor: int) -> np.ndarray:
     """Unlike mmap, from_file keeps no descriptor open."""
     path, size = f"/proc/self/fd/{descriptor}", os.fstat(descriptor).st_size
     return torch.from_file(path, shared=True, size=size, dtype=torch.uint8).numpy()
-
-
-def _starts(sizes: list[int]) -> list[int]:
-    """Where each part lies in a block, and where the last one ends."""
-    return list(itertools.accumulate(map(_aligned, sizes), initial=mmap.PAGESIZE))
 
 
 def _aligned(offset: int) -> int:
