@@ -68,7 +68,7 @@ def as_refusal(error: Exception) -> Refused | None:
         return error
     if isinstance(error, FileNotFoundError | IsADirectoryError | NotADirectoryError):
         return Refused("not found (404)", 404)
-    if isinstance(error, PermissionError):
+    if isinstance(error, PermissionError) or (type(error) is OSError and str(error).startswith("Forbidden")):
         return Refused(f"access denied (403): {error}", 403)
     status = _status_of(error) or _status_of(error.__cause__)
     if status is not None:
@@ -125,7 +125,9 @@ def _status_of(error: BaseException | None) -> int | None:
         places = [answer.get("ResponseMetadata", {}).get("HTTPStatusCode")]
     else:
         places = [
-            getattr(holder, name, None) for holder in (error, answer) for name in ("status", "status_code")
+            getattr(holder, name, None)
+            for holder in (error, answer)
+            for name in ("status", "status_code", "code")  # the last is gcsfs's
         ]
     return next((status for status in places if isinstance(status, int) and 300 <= status < 600), None)
 

@@ -1,5 +1,8 @@
 """Precision, Tuner, second Trainers and labels, with a real Trainer."""
 
+import os
+import signal
+
 import pytest
 import pytorch_lightning as pl
 import torch
@@ -179,3 +182,35 @@ def test_labels_of_boxes_and_of_pairs_follow_too():
     )
     with pytest.raises(fd.DataError, match="no label in a usual place"):
         list(fd.DataModule(train, Named([{"y": 0}])).source("val"))
+
+
+@pytest.mark.parametrize("during", ["loading", "the step", "the batch's end"])
+def test_a_job_that_slurm_requeues_goes_on_where_the_signal_came(tmp_path, monkeypatch, during):
+    (tmp_path / "scontrol").write_text("#!/bin/sh\n")
+    (tmp_path / "scontrol").chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path), prepend=os.pathsep)
+    for name, value in {"JOB_ID": 1, "NTASKS": 1, "PROCID": 0, "LOCALID": 0, "NODEID": 0}.items():
+        monkeypatch.setenv(f"SLURM_{name}", str(value))
+    waiting = [during]
+
+    def reached(place, number):
+        if number == 12 and waiting == [place]:
+            waiting.clear()
+            signal.raise_signal(signal.SIGUSR1)
+
+    class Signalled(Model):
+        def training_step(self, batch):
+            reached("the step", batch[0])
+            return super().training_step(batch)
+
+        def on_train_batch_end(self, outputs, batch, batch_idx):
+            reached("the batch's end", batch[0])
+
+    models = Signalled(), Signalled()
+    for model in models:
+        source = fd.as_source(range(40)).map(lambda number: reached("loading", number) or number)
+        data = fd.DataModule(source, batch_size=4, shuffle=False, num_workers=0)
+        trainer(max_epochs=1, default_root_dir=tmp_path, limit_val_batches=0).fit(model, data)
+    first = 12 if during in ("loading", "the step") else 16
+    assert torch.cat(models[1].seen).tolist() == list(range(first, 40))
+    assert models[1].weight == models[0].weight

@@ -10,6 +10,7 @@ from fsspec.implementations.memory import MemoryFileSystem
 
 import flash_data as fd
 from flash_data.io import remote, transfer
+from flash_data.io.transports import as_refusal, asked_wait
 from tests.support.servers import FileServer
 from tests.support.shards import write_shards
 
@@ -113,3 +114,13 @@ def test_a_bucket_is_listed_beyond_its_first_page(s3):
     assert [len(fd.WebDataset(url).shards()) for url in ("s3://paged/data", "s3://paged/data/*.tar")] == [
         1005
     ] * 2
+
+
+def test_faults_as_gcsfs_raises_them():
+    class HttpError(Exception):
+        def __init__(self, code):
+            self.code = code
+
+    assert as_refusal(OSError("Forbidden: bucket/a.tar\nno access")).status == 403
+    assert as_refusal(HttpError(401)).status == 401
+    assert as_refusal(HttpError(429)) is None and asked_wait(HttpError(429)) == 0

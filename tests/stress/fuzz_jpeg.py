@@ -1,8 +1,8 @@
 """Feeds whole and damaged JPEGs, with random crops, to the C decoder and resizer.
 
-Whole files must give Pillow's pixels, cut ones a DataError, and mutated ones pixels or a DataError. The AVX2
-and portable loops must agree, and nothing around the output may change. It runs under the address and
-undefined-behaviour sanitizers.
+Whole files must give Pillow's pixels, cut ones a DataError, and mutated ones a DataError or an image of the
+size that Pillow reads. The AVX2 and portable loops must agree, and nothing around the output may change. It
+runs under the address and undefined-behaviour sanitizers.
 
 python tests/stress/fuzz_jpeg.py --seconds 600 --seed 1000000
 """
@@ -118,6 +118,9 @@ def one_round(seed):
             if width * height <= MOST_PIXELS:
                 exact = np.frombuffer(damaged, np.uint8).copy()  # no terminator to hide a read past the end
                 render(memoryview(exact), make_plan(width, height, rng, resize=True))
+                assert images.decode(damaged).shape == by_pillow(damaged).shape, (
+                    "read otherwise than by Pillow"
+                )
         except DataError:
             pass
 
