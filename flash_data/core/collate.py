@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import functools
+import logging
 from collections import Counter
 from collections.abc import Mapping, MutableMapping, Sequence
 from typing import Any
@@ -112,10 +114,13 @@ def _joined(values: Any, nested: bool = False) -> Any:
     if all(issubclass(kind, Mapping) for kind in types):
         names = dict.fromkeys(name for value in values for name in value)
         return _like(values[0], {name: _joined([v.get(name) for v in values], True) for name in names})
-    if types == {np.ndarray} and all(v.ndim == 1 for v in values) and len(set(map(len, values))) > 1:
+    if np.ndarray in types and types <= {np.ndarray, list} and _are_ragged(values, nested):
         return [_plain(value) for value in values]
     if all(issubclass(kind, list | tuple) for kind in types):
-        if len(set(map(len, values))) > 1:
+        lengths = set(map(len, values))
+        if len(lengths) > 1:
+            _warn_of_two_forms()
+        if len(lengths) > 1 or lengths == {0}:
             return [_plain(value) for value in values]
         parts = [_joined(part, nested) for part in zip(*values, strict=True)]
         return values[0]._make(parts) if hasattr(values[0], "_make") else parts
@@ -123,6 +128,25 @@ def _joined(values: Any, nested: bool = False) -> Any:
         return values
     return torch_collate.collate(
         values, collate_fn_map={**torch_collate.default_collate_fn_map, Image: _stack_pil}
+    )
+
+
+def _are_ragged(values: list[Any], nested: bool) -> bool:
+    """Lists of numbers or of rows that differ in length. Images of several sizes are a mistake instead."""
+    if any(type(value) is list for value in values):
+        return True
+    if len({value.shape for value in values}) == 1:
+        return False
+    rows = {value.shape[1:] for value in values if value.ndim != 1 or len(value)}
+    return nested or (len(rows) == 1 and all(value.ndim in (1, 2) for value in values))
+
+
+@functools.cache
+def _warn_of_two_forms() -> None:
+    logging.getLogger("flash_data").warning(
+        "A field holds lists of different lengths, and is batched as one list for each sample. A batch whose "
+        "lists happen to be equally long is transposed instead, as by torch. If the model reads that field, "
+        "make it an array with .map(), or give the model a collate function."
     )
 
 

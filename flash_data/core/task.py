@@ -31,23 +31,62 @@ class Task:
     _shares_samples: bool = False  # only `_fused` sees the samples, so a cache need not copy them
 
     def prepare(self, sample: Any) -> Any:
-        """Deterministic work, which a cache may keep. By default images become uint8 CHW tensors."""
+        """Deterministic work, which a cache may keep. By default images become uint8 CHW tensors.
+
+        Args:
+            sample: From the source, after `transform`. Do not change its arrays in place.
+
+        Returns:
+            The sample for `augment`, or in evaluation for `finish`.
+
+        Raises:
+            DataError: The sample is unusable, so that `on_error="skip"` may leave it out.
+        """
         return decode_images(sample)
 
     def augment(self, sample: Any, rng: np.random.Generator) -> Any:
-        """Random work, in training only. `rng` depends on the seed, the epoch and the sample alone."""
+        """Random work, in training only. `rng` depends on the seed, the epoch and the sample alone.
+
+        Args:
+            sample: From `prepare` or the cache, after the loader's `augment=`.
+            rng: Valid during this call only.
+
+        Returns:
+            The sample for `finish`.
+        """
         return sample
 
     def finish(self, sample: Any) -> Any:
-        """Work on each sample after augmentation, at every stage."""
+        """Work on each sample after augmentation, at every stage.
+
+        Args:
+            sample: From `augment`, or in evaluation from `prepare`.
+
+        Returns:
+            The sample for `collate`.
+        """
         return sample
 
     def collate(self, samples: list[Any]) -> Any:
-        """Join samples into a batch. By default as torch's DataLoader does, and None is kept in a list."""
+        """Join samples into a batch. By default as torch's DataLoader does, and None is kept in a list.
+
+        Args:
+            samples: One rank's samples of a step, from `finish`.
+
+        Returns:
+            The batch, whose tensors are copied to the device.
+        """
         return collate(samples)
 
     def on_device(self, batch: Any) -> Any:
-        """Work on the batch once it is on the device, such as conversion to float."""
+        """Work on the batch once it is on the device, such as conversion to float.
+
+        Args:
+            batch: From `collate`.
+
+        Returns:
+            What the model receives.
+        """
         return batch
 
     def explain(self) -> list[tuple[str, Place]]:

@@ -15,7 +15,7 @@ from flash_data.support.optional import require
 _INPUT_BYTES = 256 << 10
 _XZ_MEMORY = 512 << 20
 _MAGIC = {
-    b"\x1f\x8b": "gzip",
+    b"\x1f\x8b\x08": "gzip",
     **{b"BZh%d%s" % (level, block): "bzip2" for level in range(1, 10) for block in (b"1AY&SY", b"\x17rE8P")},
     b"\xfd7zXZ\0": "xz",
     b"\x28\xb5\x2f\xfd": "zstd",

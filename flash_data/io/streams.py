@@ -7,12 +7,13 @@ from typing import Any, BinaryIO, cast
 
 from flash_data.errors import DataError
 from flash_data.io import remote
-from flash_data.io.compression import Decompressed, Rejoined, compression_of
+from flash_data.io.compression import Decompressed, compression_of
+from flash_data.io.local import LocalFile
 from flash_data.io.pipe import SILENCE_SECONDS, Pipe
 from flash_data.io.shard_cache import ShardCache
 from flash_data.io.transfer import Download, ReadAhead
 from flash_data.io.transports import Info, Options
-from flash_data.io.urls import is_pipe, redact
+from flash_data.io.urls import is_local, is_pipe, redact
 
 _SMALLEST_STEP = 128 << 10
 _HEAD_BYTES = 16
@@ -47,16 +48,16 @@ def start_transfer(
     return ReadAhead(cache.around(download) if cache and end is None else download, ahead)
 
 
-def open_unpacked(url: str, offset: int = 0, options: Options = None) -> BinaryIO:
-    """The file, unpacked if it is compressed, from `offset` in the unpacked bytes. `tell` counts those."""
-    stream = remote.open_stream(url, options=options) if not offset else None
-    head = (
-        remote.read_bytes(url, _HEAD_BYTES, options=options) if stream is None else stream.read(_HEAD_BYTES)
-    )
-    kind = compression_of(head)
-    if stream is None:
-        head, stream = b"", remote.open_stream(url, 0 if kind else offset, options=options)
-    raw = _Unpacked(url, stream, head, kind, 0 if kind else offset)
+def open_sequential(url: str, offset: int, options: Options, unpack: bool) -> BinaryIO:
+    """The file from `offset`, unpacked if it is compressed. `offset` and `tell` count the unpacked bytes."""
+    kind = compression_of(remote.read_bytes(url, _HEAD_BYTES, options=options)) if unpack else None
+    info = remote.stat(url, options=options) if offset or is_local(url) else Info()
+    start = 0 if kind else offset if info.size is None else min(offset, info.size)
+    if is_local(url) and info.size is not None:
+        stream: Any = LocalFile(remote.local_path(url), start, info)
+    else:
+        stream = remote.open_stream(url, start, options=options)
+    raw = _Unpacked(url, stream, kind, start)
     while raw.tell() < offset:
         if not raw.read(min(offset - raw.tell(), _SMALLEST_STEP)):
             raw.close()
@@ -65,9 +66,9 @@ def open_unpacked(url: str, offset: int = 0, options: Options = None) -> BinaryI
 
 
 class _Unpacked(io.RawIOBase):
-    def __init__(self, url: str, stream: BinaryIO, head: bytes, kind: str | None, position: int) -> None:
+    def __init__(self, url: str, stream: Any, kind: str | None, position: int) -> None:
         self._url, self._stream, self._position = url, stream, position
-        self._bytes = Decompressed(Rejoined(head, stream), kind) if kind else Rejoined(head, stream)
+        self._bytes = Decompressed(stream, kind) if kind else stream
 
     def readable(self) -> bool:
         return True
@@ -77,7 +78,8 @@ class _Unpacked(io.RawIOBase):
 
     def readinto(self, buffer: Any) -> int:
         try:
-            count = self._bytes.readinto(memoryview(buffer))
+            with remote.local_errors(redact(self._url)):
+                count = self._bytes.readinto(memoryview(buffer))
         except DataError as error:
             error.file = error.file or redact(self._url)
             raise

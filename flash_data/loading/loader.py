@@ -177,7 +177,14 @@ class Loader:
         return to_state(self._position, self._identity)
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Go on from a saved position with the next pass, on this or another world size or batch size."""
+        """Go on from a saved position with the next pass, on this or another world size or batch size.
+
+        Args:
+            state: From `state_dict`, of this or an earlier release.
+
+        Raises:
+            ValueError: It is not a state, or is from a newer release.
+        """
         self._warn_if_a_trainer_asks()
         self._resources.end_pass()
         self._position, self._loaded = self._resumed(*from_state(state)), True

@@ -26,6 +26,7 @@ from flash_data.sources.protocol import (
     Spread,
     Traits,
     chunked,
+    plain_copy,
 )
 from flash_data.sources.streams.state import digest
 from flash_data.support.built_in import is_built_in
@@ -52,13 +53,27 @@ class Source:
         raise NotImplementedError("Subclass fd.IndexedSource or fd.ShardedSource, not fd.Source itself.")
 
     def map(self, fn: Callable[[Any], Any]) -> Source:
-        """Apply a deterministic function to every sample, in the workers."""
+        """Apply a deterministic function to every sample, in the workers.
+
+        Args:
+            fn: From a sample to a sample. It gets its own copy of a dict, and sees images still encoded.
+
+        Returns:
+            A source of the same shape and length.
+        """
         from flash_data.sources.derived.mapped import mapped
 
         return mapped(self, fn)
 
     def filter(self, fn: Callable[[Any], bool]) -> Source:
-        """Keep the samples for which `fn` is true. The result has no `len()`."""
+        """Keep the samples for which `fn` is true. The result has no `len()`.
+
+        Args:
+            fn: A deterministic test of a sample. It runs on the reading threads, so keep it cheap.
+
+        Returns:
+            A sharded source.
+        """
         from flash_data.sources.derived.filtered import filtered
 
         return filtered(self, fn)
@@ -78,7 +93,15 @@ class Source:
         return cached(self, path, key=key, max_bytes=max_bytes) if inside is None else inside
 
     def split(self, *fractions: float, seed: int = 0) -> tuple[Source, ...]:
-        """Disjoint, stable parts of about these fractions. Episodes and recordings stay whole."""
+        """Disjoint, stable parts of about these fractions. Episodes and recordings stay whole.
+
+        Args:
+            *fractions: Each part's share of the samples.
+            seed: Decides which samples go to which part.
+
+        Returns:
+            A source for each fraction.
+        """
         from flash_data.sources.derived.split import split
 
         return split(self, fractions, seed)
@@ -149,7 +172,17 @@ class IndexedSource(Source):
         return self.get_batch(np.array([index % size], np.int64))[0]
 
     def get_batch(self, indices: Sequence[int] | np.ndarray) -> Sequence[Any]:
-        """The samples at these indices. Override it where a batch is cheaper than its samples."""
+        """The samples at these indices. Override it where a batch is cheaper than its samples.
+
+        Args:
+            indices: In any order, and perhaps with repeats.
+
+        Returns:
+            One sample for each index, in that order.
+
+        Raises:
+            DataError: A sample is damaged. The loader then asks for each alone, to find out which.
+        """
         return [self[index] for index in each_seeded(np.asarray(indices).tolist())]
 
     def __iter__(self) -> Iterator[Any]:
@@ -227,7 +260,17 @@ class ShardedSource(Source):
         raise NotImplementedError(f"{type(self).__name__} must define read(shard).")
 
     def decode(self, record: Any) -> Any:
-        """Turn a record into a sample. It runs in the workers, so put the costly work here."""
+        """Turn a record into a sample. It runs in the workers, so put the costly work here.
+
+        Args:
+            record: As `read` gave it, perhaps on another rank.
+
+        Returns:
+            The sample.
+
+        Raises:
+            DataError: The record is damaged, so that `on_error="skip"` may leave it out.
+        """
         return record
 
     def __iter__(self) -> Iterator[Any]:
@@ -265,7 +308,9 @@ class ShardedSource(Source):
         """
         shard = self._listed[index]
         if isinstance(shard, Shard):
-            yield from chunked(self.read(shard if cursor is None else replace(shard, cursor=cursor)))
+            yield from chunked(
+                self.read(shard if cursor is None else replace(shard, cursor=plain_copy(cursor)))
+            )
         else:
             yield from chunked(map(_no_cursor, self.read(shard)))
 

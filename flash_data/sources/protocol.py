@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import KW_ONLY, dataclass, field
@@ -9,7 +10,7 @@ from typing import Any, BinaryIO, Literal, NamedTuple
 
 import numpy as np
 
-from flash_data.io.streams import open_unpacked
+from flash_data.io.streams import open_sequential
 from flash_data.sources.sizes import approximate_size
 from flash_data.support.randomness import key_of
 
@@ -109,20 +110,23 @@ class Shard:
     samples: int | None = None
     cursor: Any = None
 
-    def open(self, offset: int = 0, *, storage_options: dict[str, Any] | None = None) -> BinaryIO:
+    def open(
+        self, offset: int = 0, *, unpack: bool = True, storage_options: dict[str, Any] | None = None
+    ) -> BinaryIO:
         """Open the file for reading in sequence. Broken downloads go on, and compressed files are unpacked.
 
         Args:
             offset: Where to start in the unpacked bytes, as the result's `tell` counts them.
+            unpack: Unpack a file that begins as gzip, bzip2, xz or Zstandard do. Pass False for raw numbers.
             storage_options: As `WebDataset` takes them.
 
         Returns:
             A binary file, to be closed.
 
         Raises:
-            DataError: The file cannot be had or unpacked.
+            DataError: The file cannot be had or unpacked, or changes while it is read.
         """
-        return open_unpacked(os.fspath(self.name), offset, storage_options)
+        return open_sequential(os.fspath(self.name), offset, storage_options, unpack)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -167,6 +171,17 @@ class Chunk(NamedTuple):
     cursor: Any = None
 
 
+def plain_copy(cursor: Any) -> Any:
+    """As a checkpoint gives it back. The source may go on changing its own."""
+
+    def as_number(value: Any) -> Any:
+        if isinstance(value, np.generic | np.ndarray):
+            return value.tolist()
+        raise TypeError(f"A Cursor holds numbers, text, lists and dicts, not a {type(value).__name__}.")
+
+    return json.loads(json.dumps(cursor, default=as_number))
+
+
 def chunked(records: Iterable[Any], most: int = _CHUNK_RECORDS) -> Iterator[Chunk]:
     """Group records into chunks that start at cursors if they can. Those before an error are still given."""
     held: list[Any] = []
@@ -178,7 +193,7 @@ def chunked(records: Iterable[Any], most: int = _CHUNK_RECORDS) -> Iterator[Chun
                 if held and (cursor is None or 2 * len(held) >= most or 2 * total >= _CHUNK_BYTES):
                     yield Chunk(held, sizes, cursor)
                     held, sizes, total = [], [], 0
-                cursor = cursor if held else record.value
+                cursor = cursor if held else plain_copy(record.value)
                 continue
             held.append(record)
             sizes.append(approximate_size(record))

@@ -20,6 +20,7 @@ from flash_data.vision.files import FileSource, Names
 from flash_data.vision.inputs import KEY, warn_if_turned
 
 # `classes` has an entry for every number up to the largest category id, unless that is beyond this.
+_SERVED = ("/", "../")  # how paths on a server begin
 _MOST_CLASS_SLOTS = 1 << 20
 _UNUSED_ID = "N/A"
 
@@ -74,11 +75,13 @@ class Coco(FileSource):
     def _as_found(self, names: Names) -> Names:
         """Label Studio writes paths on its own server, and files the images under the last part of each."""
         first = names.take(np.zeros(1, np.int64))[0]
-        if remote.exists(self._url(first)):
+        all_moved = not remote.exists(self._url(first))
+        example = first if all_moved else next((name for name in names if name.startswith(_SERVED)), None)
+        if example is None or remote.exists(self._url(example)):
             return names
         for folder in ("images/", ""):
-            if remote.exists(self._url(folder + _last_part(first))):
-                moved = [folder + _last_part(name) for name in names]
+            if remote.exists(self._url(folder + _last_part(example))):
+                moved = [folder + _last_part(n) if all_moved or n.startswith(_SERVED) else n for n in names]
                 return Names(moved) if len(set(moved)) == len(set(names)) else names
         return names
 
@@ -131,4 +134,4 @@ class Coco(FileSource):
 
 
 def _last_part(name: str) -> str:
-    return name.rpartition("/")[2]
+    return name.rpartition("/")[2].removeprefix("?d=")

@@ -91,9 +91,6 @@ def _index(data: bytes) -> CocoIndex:
     if not names:
         raise _fault("not a COCO file: it lists no 'images'")
     numeric = all(text.isascii() and text.isdigit() and len(text) < 19 for text in positions)
-    owners, category_ids, boxes, iscrowd = _annotations(document.annotations, positions)
-    order = np.argsort(owners, kind="stable")
-
     categories = {
         number: str(entry.name or number)
         for first, listed in _entries(document.categories, "categories", _Category)
@@ -101,6 +98,11 @@ def _index(data: bytes) -> CocoIndex:
             _column(listed, first, "categories", "id", np.int64).tolist(), listed, strict=True
         )
     }
+    # VIA writes no category for regions that were given none.
+    owners, category_ids, boxes, iscrowd = _annotations(
+        document.annotations, positions, None if categories else 0
+    )
+    order = np.argsort(owners, kind="stable")
     used = np.unique(category_ids).tolist()
     if categories and (unknown := set(used) - set(categories)):
         raise _fault(f"the category id {min(unknown)} is used but not listed in 'categories'")
@@ -116,7 +118,7 @@ def _index(data: bytes) -> CocoIndex:
     )
 
 
-def _annotations(section: msgspec.Raw, positions: dict[str, int]) -> list[np.ndarray]:
+def _annotations(section: msgspec.Raw, positions: dict[str, int], category: int | None) -> list[np.ndarray]:
     """Each one's image, category, box and crowd flag."""
     none = np.zeros(0, np.int64)
     parts = [(none, none, np.zeros((0, 4), np.float32), none)]
@@ -127,7 +129,7 @@ def _annotations(section: msgspec.Raw, positions: dict[str, int]) -> list[np.nda
             raise _fault(
                 f"entry {first + at} of 'annotations' is for the unlisted image {objects[at].image_id!r:.80}"
             )
-        category_ids = _column(objects, first, "annotations", "category_id", np.int64)
+        category_ids = _column(objects, first, "annotations", "category_id", np.int64, category)
         boxes = to_xyxy(_column(objects, first, "annotations", "bbox", np.float32, shape=(4,)), "xywh")
         parts.append(
             (owners, category_ids, boxes, _column(objects, first, "annotations", "iscrowd", np.int64, 0))

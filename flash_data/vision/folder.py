@@ -11,14 +11,13 @@ from typing import Any
 
 import numpy as np
 
-from flash_data.codecs.images import IMAGE_EXTENSIONS
 from flash_data.errors import DataError
 from flash_data.io import patterns, remote
 from flash_data.io.urls import basename
 from flash_data.support.built_in import built_in
 from flash_data.vision.files import FileSource, Names
 from flash_data.vision.inputs import KEY
-from flash_data.vision.opener import is_image_name
+from flash_data.vision.opener import FILE_EXTENSIONS, is_image_name
 
 _MAX_DEPTH = 32
 _UNREADABLE = (".heic", ".heif", ".jxl", ".dng")
@@ -88,7 +87,7 @@ class ImageFolder(FileSource):
         shown = remote.redact(self.root)
         if not any(by_folder):
             if not loose:
-                fix = f"check the path; names must end in one of {', '.join(sorted(IMAGE_EXTENSIONS))}"
+                fix = f"check the path; names must end in one of {', '.join(sorted(FILE_EXTENSIONS))}"
                 raise DataError("the folder holds no images", file=shown, fix=fix)
             return Names(loose), None
         if loose:

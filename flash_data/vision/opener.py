@@ -17,7 +17,22 @@ _COCO_KEYS = (b'"images"', b'"annotations"', b'"categories"', b'"licenses"')
 # As Roboflow, FiftyOne, Label Studio and labelme name them. VIA's names vary, and CVAT's are COCO's own.
 _EXPORT_NAMES = ("_annotations.coco.json", "labels.json", "result.json", "annotations.json")
 _INSTANCES = "instances_"
+_KEYPOINTS = "person_keypoints_"
 _HEAD_BYTES = 256 << 10
+# In a shard the rarer ones stay bytes, which users' own code may be decoding.
+FILE_EXTENSIONS = IMAGE_EXTENSIONS | {
+    "dib",
+    "j2c",
+    "j2k",
+    "jpf",
+    "jpx",
+    "mpo",
+    "pcx",
+    "pnm",
+    "qoi",
+    "sgi",
+    "tga",
+}
 _MOST_JSON_FILES = 8  # more are one for each image
 _SPLITS = frozenset({"train", "training", "val", "valid", "validation", "test", "testing"})
 _OTHER_DATA = (".tar", ".tgz", ".tar.gz", ".tar.bz2", ".tar.xz", ".tar.zst", ".parquet", ".arrow")
@@ -26,7 +41,7 @@ _OTHER_DATA = (".tar", ".tgz", ".tar.gz", ".tar.bz2", ".tar.xz", ".tar.zst", ".p
 def is_image_name(relative: str) -> bool:
     """Whether a path inside a folder names an image. Hidden files and folders never do."""
     hidden = relative.startswith((".", "__MACOSX/")) or "/." in relative or "/__MACOSX/" in relative
-    return not hidden and relative.rpartition(".")[2].lower() in IMAGE_EXTENSIONS
+    return not hidden and relative.rpartition(".")[2].lower() in FILE_EXTENSIONS
 
 
 def open_probe(probe: Probe) -> Source | None:
@@ -74,7 +89,8 @@ def _coco_parts(probe: Probe, folder: str, images: list[str]) -> tuple[str, str]
         ]
         found = [url for url in listed if _INSTANCES in url]
         found = found or [url for url in listed if len(listed) <= _MOST_JSON_FILES and _is_coco(url)]
-    splits = [posixpath.basename(url).removeprefix(_INSTANCES).removesuffix(".json") for url in found]
+    stems = [posixpath.basename(url).removesuffix(".json") for url in found]
+    splits = [stem.removeprefix(_INSTANCES).removeprefix(_KEYPOINTS) for stem in stems]
     shown = remote.redact(folder)
     if len(found) > 1:
         example = f"{shown}/{'images/' * probe.has('images')}{splits[0]}"
@@ -85,17 +101,15 @@ def _coco_parts(probe: Probe, folder: str, images: list[str]) -> tuple[str, str]
         )
     if found:
         places = [f"images/{splits[0]}", splits[0], "images", "data"]
-        if posixpath.basename(found[0]) in (
-            "result.json",
-            "_annotations.coco.json",
-        ):  # names start at the top
+        if stems[0] in ("result", "_annotations.coco"):  # their names start at the top
             places = []
         holding = (place for place in places if any(name.startswith(f"{place}/") for name in images))
         return posixpath.join(folder, next(holding, "")), found[0]
     parent, name = posixpath.split(folder)
     for root in (parent, posixpath.dirname(parent)) if posixpath.basename(parent) == "images" else (parent,):
-        if remote.exists(url := posixpath.join(root, f"annotations/{_INSTANCES}{name}.json")):
-            return folder, url
+        for kind in (_INSTANCES, _KEYPOINTS):
+            if remote.exists(url := posixpath.join(root, f"annotations/{kind}{name}.json")):
+                return folder, url
     return None
 
 

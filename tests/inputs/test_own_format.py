@@ -3,7 +3,9 @@
 import bz2
 import gzip
 import json
+import os
 
+import numpy as np
 import pytest
 
 import flash_data as fd
@@ -101,3 +103,36 @@ def test_a_registered_format_opens_by_its_path(tmp_path, request):
     request.addfinalizer(lambda: registry.OPENERS.remove(opener))
     write(tmp_path)
     assert list(fd.DataModule(str(tmp_path)).source("train")) == list(range(2000))
+
+
+def test_a_file_that_changes_or_is_too_short_is_named(tmp_path):
+    (tmp_path / "a").write_bytes(bytes(1 << 20))
+    with fd.Shard(tmp_path / "a").open() as file, pytest.raises(fd.DataError, match="a: the file changed"):
+        file.read(10)
+        os.truncate(tmp_path / "a", 1 << 19)
+        file.read()
+    with pytest.raises(fd.DataError, match="ends before byte"):
+        fd.Shard(tmp_path / "a").open(1 << 20)
+
+
+def test_raw_numbers_need_not_be_unpacked(tmp_path):
+    (tmp_path / "a").write_bytes(data := b"\x1f\x8b\x08\0" * 9)
+    with fd.Shard(tmp_path / "a").open(unpack=False) as file:
+        assert file.read() == data
+
+
+def test_a_cursor_is_copied_and_may_hold_numpy_numbers():
+    class Counting(fd.ShardedSource):
+        def shards(self):
+            return [fd.Shard("a")]
+
+        def read(self, shard):
+            state = shard.cursor or {"at": 0}
+            for number in np.arange(state["at"], 500):
+                state["at"] = number
+                yield from (fd.Cursor(state), int(number))
+
+    first, second = (fd.Loader(Counting(), 10, shuffle_window=40, num_workers=0) for _ in range(2))
+    seen = [batch.tolist() for _, batch in zip(range(30), first, strict=False)]
+    second.load_state_dict(json.loads(json.dumps(first.state_dict())))
+    assert sorted(flat(seen, batches(second))) == list(range(500))

@@ -214,3 +214,20 @@ def test_a_job_that_slurm_requeues_goes_on_where_the_signal_came(tmp_path, monke
     first = 12 if during in ("loading", "the step") else 16
     assert torch.cat(models[1].seen).tolist() == list(range(first, 40))
     assert models[1].weight == models[0].weight
+
+
+@pytest.mark.parametrize(
+    ("trained", "evaluated", "labels", "warning"),
+    [
+        ("ant bee cat", "ant bee dog", [0, 1, 3], "no class 'dog'"),
+        ("ant bee", "ant bee dog", [0, 1, 2], ""),
+        ("n01 n02", "ant bee", [0, 1], "'ant' counts as 'n01'"),
+        ("car bus car", "N/A car", [0, 2], ""),
+        ("crane bus crane", "crane bus crane", [0, 1, 2], ""),
+    ],
+)
+def test_no_class_silently_takes_anothers_label(caplog, trained, evaluated, labels, warning):
+    train, val = (fd.as_source([{"cls": n} for n in range(len(labels))]) for _ in range(2))
+    train.classes, val.classes = trained.split(), evaluated.split()
+    assert [sample["cls"] for sample in fd.DataModule(train, val).source("val")] == labels
+    assert warning in caplog.text and bool(warning) == bool(caplog.text)

@@ -10,6 +10,7 @@ import torch
 from torch.utils.data import DataLoader, default_collate
 
 import flash_data as fd
+from flash_data.core import collate
 
 
 def batch_of(samples, **options):
@@ -90,3 +91,31 @@ def test_a_collate_or_on_device_that_is_not_run_is_mentioned(caplog):
     )
     list(fd.Loader(range(4), 1, task=Doubling(), num_workers=0))
     assert caplog.text.count("Doubling.on_device") == 1
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize(
+    "column",
+    [
+        [[[1.0, 2.0]], [[1.0, 2.0], [3.0, 4.0]], []],
+        [[1, None], [2, 3]],
+        [[2, 3], [1, None]],
+        [[[1, 2], [3, 4]], [[1], [2, 3]]],
+        [[], []],
+    ],
+)
+def test_nested_lists_keep_an_entry_for_each_sample(tmp_path, column, stream):
+    def listed(value):
+        return (
+            list(map(listed, value)) if isinstance(value, list) else getattr(value, "tolist", lambda: value)()
+        )
+
+    pq.write_table(pa.table({"x": column, "objects": [{"x": x} for x in column]}), tmp_path / "t.parquet")
+    (batch,) = fd.Loader(fd.Table(tmp_path, stream=stream), 3, train=False)
+    assert listed(batch["x"]) == listed(batch["objects"]["x"]) == column
+
+
+def test_lists_that_come_in_two_forms_are_mentioned(caplog):
+    collate._warn_of_two_forms.cache_clear()
+    assert batch_of([{"tags": ["a"]}, {"tags": ["b", "c"]}])["tags"] == [["a"], ["b", "c"]]
+    assert "transposed" in caplog.text

@@ -90,3 +90,7 @@ def test_a_forked_process_keeps_the_batch_that_it_was_given(passed):
     overwritten.set()
     child.join()
     assert child.exitcode == 0
+
+
+def test_a_strided_tensor_of_a_type_that_numpy_lacks(passed):
+    assert passed(torch.arange(6).bfloat16().view(2, 3)[1:, 1]).tolist() == [4]

@@ -156,6 +156,8 @@ def export(root, images, annotations, file_name="a.jpg", orientation=1, **extra)
         ("images", "result.json", "..\\..\\media\\upload\\5\\a.jpg"),
         ("images", "result.json", "/data/upload/5/a.jpg"),
         ("images", "result.json", "images/a.jpg"),
+        ("images", "result.json", "/data/local-files/?d=a.jpg"),
+        ("images/default", "annotations/person_keypoints_default.json", "a.jpg"),
         ("", "_annotations.coco.json", "a.jpg"),
         ("", "via_project_1Jan2026_coco.json", "a.jpg"),
         ("images", "via_export_coco.json", "a.jpg"),
@@ -201,3 +203,19 @@ def test_text_is_not_called_damaged(tmp_path, source, text, encoding):
     (tmp_path / "file").write_text(text, encoding)
     with pytest.raises(fd.DataError, match=r"^(?!.*copy or write).* text"):
         list(source(tmp_path / "file"))
+
+
+def test_server_paths_among_plain_ones_and_regions_without_a_class(tmp_path):
+    root = export(tmp_path, "images", "result.json", "images/a.jpg", category_id=None)
+    document = json.loads((root / "result.json").read_text())
+    document["images"].append({"id": 2, "file_name": "/data/upload/1/b.png"})
+    (root / "result.json").write_text(json.dumps(document))
+    Image.new("RGB", (5, 5)).save(root / "images/b.png")
+    assert [(s["image"].width, s["labels"].tolist()) for s in fd.as_source(root)] == [(32, [0]), (5, [])]
+
+
+def test_a_folder_of_rarer_formats_is_read_whole(tmp_path):
+    (tmp_path / "a").mkdir()
+    for suffix in ("png", "tga", "pnm", "pcx", "j2k", "dib", "sgi"):
+        Image.new("RGB", (8, 8), (9, 9, 9)).save(tmp_path / "a" / f"0.{suffix}")
+    assert [sample["image"].decode().unique().tolist() for sample in fd.as_source(tmp_path)] == [[9]] * 7

@@ -200,7 +200,7 @@ class _Pickler(pickle.Pickler):
         try:
             array = value.numpy()
         except TypeError:  # a dtype that NumPy lacks
-            array = value.reshape(-1).view(torch.uint8).numpy()
+            array = value.as_strided((value.numel(),), (1,)).view(torch.uint8).numpy()
         return _tensor, (array, value.dtype, tuple(value.shape), order)
 
 

@@ -27,22 +27,36 @@ def following(source: Source, classes: Sequence[str] | None) -> Source:
         list(() if source.classes is None else source.classes),
         list(() if classes is None else classes),
     )
-    known = {name: label for label, name in reversed(list(enumerate(names))) if name != _UNUSED}
-    if all(names[label : label + 1] == [name] for label, name in enumerate(own) if name in known):
+    # Of a name that repeats, the last counts: Roboflow's first category is a heading without boxes.
+    known = {name: label for label, name in enumerate(names) if name != _UNUSED}
+    moved = [
+        name
+        for label, name in enumerate(own)
+        if name != _UNUSED and (in_training := names[label] if label < len(names) else _UNUSED) != name
+        if name in known or in_training != _UNUSED
+    ]
+    if not moved:
         return source
-    new = [name for name in own if name not in known and name != _UNUSED]
+    if known.keys().isdisjoint(own):  # probably the same classes in other words
+        log.warning(
+            "The evaluation data shares no class name with the training data, so its labels are kept: "
+            "%r counts as %r.",
+            *(moved[0], names[own.index(moved[0])]),
+        )
+        return source
+    new = list(dict.fromkeys(name for name in own if name not in known and name != _UNUSED))
     if new:
         log.warning("The training data has no class %r. It gets the label %d.", new[0], len(names))
     known |= {name: label for label, name in enumerate(new, len(names))}
     if source._traits().batched or _is_mapped(source):
-        name = next(name for label, name in enumerate(own) if known.get(name, label) != label)
+        name = moved[0]
         log.warning(
             "The evaluation data gives %r the label %d, and the training data %d. Unless your own .map() or "
             "collate mends that, metrics will be wrong.",
             *(name, own.index(name), known[name]),
         )
         return source
-    table = [known.get(name, label) for label, name in enumerate(own)]
+    table = [at if names[at : at + 1] == [name] else known.get(name, at) for at, name in enumerate(own)]
     return (RelabelledIndexed if isinstance(source, IndexedSource) else RelabelledSharded)(
         source, table, names + new
     )
