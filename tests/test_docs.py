@@ -7,6 +7,8 @@ from pathlib import Path
 
 import pytest
 
+from flash_data.sources.registry import OPENERS
+
 ROOT = Path(__file__).parents[1]
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
 CODE = re.compile(r"^```python\n(.*?)^```|^<!-- setup\n(.*?)^-->", re.MULTILINE | re.DOTALL)
@@ -15,7 +17,9 @@ CODE = re.compile(r"^```python\n(.*?)^```|^<!-- setup\n(.*?)^-->", re.MULTILINE 
 @pytest.mark.parametrize(
     "page", [page for page in PAGES if CODE.search(page.read_text())], ids=lambda p: p.name
 )
-def test_the_code_runs(page, tmp_path, monkeypatch):
+def test_the_code_runs(page, tmp_path, monkeypatch, request):
+    openers = list(OPENERS)
+    request.addfinalizer(lambda: OPENERS.__setitem__(slice(None), openers))  # a page may register a format
     monkeypatch.chdir(tmp_path)
     module = types.ModuleType("page")
     monkeypatch.setitem(sys.modules, "page", module)  # so that the page's classes pickle

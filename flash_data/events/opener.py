@@ -18,9 +18,11 @@ def open_probe(probe: Probe) -> Source | None:
         found = bool(probe.files) and surely_events(probe.files[0], probe.head)
     else:
         found = _folder_holds_events(probe.folder, probe.sample_names)
+    if not found:
+        return None
     from flash_data.events.recordings import Recordings
 
-    return Recordings(list(probe.urls)) if found else None
+    return Recordings(list(probe.urls))
 
 
 def _folder_holds_events(folder: str, names: list[str]) -> bool:

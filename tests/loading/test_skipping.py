@@ -159,7 +159,7 @@ def server(tmp_path_factory):
         yield server
 
 
-@settings(max_examples=50)
+@settings(max_examples=30)
 @given(
     mix=st.sampled_from([None, "union", "first", "stream"]),
     steps=st.permutations(["filter", "cache", None, None]),

@@ -127,7 +127,7 @@ def test_retries_are_bounded_unless_there_is_progress(folder):
         server.fault, server.requests = lambda seen: 503, []
         with pytest.raises(fd.DataError, match=r"noise\.bin: gave up after 11 tries.*503"):
             remote.read_bytes(f"{server.url}/noise.bin")
-        assert len(server.requests) == 11
+        assert len(server.requests) in (10, 11)  # one may go to a pooled connection that is just closing
 
 
 @pytest.mark.parametrize("status", [403, 404])
