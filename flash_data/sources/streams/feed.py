@@ -81,19 +81,25 @@ class Feed:
 
 
 def feed_for(obj: Any, sharded: bool | None) -> Feed:
-    from flash_data.sources.streams import dataloader as batched
-    from flash_data.sources.streams import huggingface as stream_huggingface
-    from flash_data.sources.streams import torchdata as stream_torch
-    from flash_data.sources.streams import webdataset as stream_webdataset
+    """Each of these modules imports its library, which may not be installed."""
+    match _kind_of(obj):
+        case "loader":
+            from flash_data.sources.streams.dataloader import loader_feed
 
-    makers: dict[str | None, Callable[[Any, bool | None], Feed]] = {
-        "loader": batched.loader_feed,
-        "datapipe": stream_torch.DataPipeFeed,
-        "node": stream_torch.NodeFeed,
-        "huggingface": stream_huggingface.HuggingFaceFeed,
-        "webdataset": stream_webdataset.WebDatasetFeed,
-    }
-    return makers.get(_kind_of(obj), Feed)(obj, sharded)
+            return loader_feed(obj, sharded)
+        case "datapipe" | "node" as kind:
+            from flash_data.sources.streams.torchdata import DataPipeFeed, NodeFeed
+
+            return (NodeFeed if kind == "node" else DataPipeFeed)(obj, sharded)
+        case "huggingface":
+            from flash_data.sources.streams.huggingface import HuggingFaceFeed
+
+            return HuggingFaceFeed(obj, sharded)
+        case "webdataset":
+            from flash_data.sources.streams.webdataset import WebDatasetFeed
+
+            return WebDatasetFeed(obj, sharded)
+    return Feed(obj, sharded)
 
 
 def is_known_stream(obj: Any) -> bool:
