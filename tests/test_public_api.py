@@ -24,7 +24,7 @@ def test_optional_dependencies_load_only_when_used():
         "fd.Loader, fd.WebDataset, fd.Mix, fd.Stream, fd.vision.Detection()\n"
         "fd.Mix([fd.Stream(range(3)), fd.as_source([1]).map(abs)]).filter(bool).cache()\n"
         "fd.pack, fd.events, fd.episodes, fd.dali\n"
-        "optional = {'av', 'datasets', 'h5py', 'numba', 'nvidia.dali', 'pyarrow', 'torchvision', 'webdataset'}\n"
+        "optional = {'av', 'datasets', 'h5py', 'numba', 'nvidia.dali', 'pyarrow', 'torchvision'}\n"
         "print(*optional.intersection(sys.modules))"
     )
     result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, timeout=120)

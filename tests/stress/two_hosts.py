@@ -26,6 +26,7 @@ ENVIRONMENT = {
     "AWS_SECRET_ACCESS_KEY": "testing",
     "AWS_DEFAULT_REGION": "us-east-1",
     "AWS_EC2_METADATA_DISABLED": "true",
+    "GLOO_SOCKET_IFNAME": "cluster",
 }
 UPLOAD = """
 import boto3, os, socket, sys, time, urllib.parse
