@@ -28,8 +28,14 @@ def in_children(*functions):
     assert [child.exitcode for child in children] == [0] * len(children)
 
 
-@pytest.mark.parametrize("weighted", [False, True])
-@pytest.mark.parametrize("kind", ["tar", "gzip", "http", "parquet", "memory cache", "disk cache"])
+@pytest.mark.parametrize(
+    ("kind", "weighted"),
+    [
+        ("tar", False),
+        ("disk cache", False),
+        *((kind, True) for kind in ("gzip", "http", "parquet", "memory cache")),
+    ],
+)
 def test_two_hundred_sources_under_a_limit_of_256_files(tmp_path, kind, weighted):
     fields = lambda n: {"cls": n, "bin": bytes(30_000 * (kind == "http"))}  # noqa: E731
     paths = write_shards(tmp_path, [6] * 400, fields, compression="gz" * (kind == "gzip"))

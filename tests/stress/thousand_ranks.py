@@ -6,6 +6,7 @@ from unittest import mock
 import numpy as np
 
 from flash_data.loading.plan import progress
+from flash_data.loading.run import sharded
 from tests.support.simulation import Numbers, simulate
 
 RANKS, SHARDS, BATCH, WINDOW = 1024, 100_000, 32, 2048
@@ -17,9 +18,9 @@ def once_for_all_ranks(function, key):
 
     def shared(*arguments):
         with lock:
-            if key(*arguments) not in results:
-                results[key(*arguments)] = function(*arguments)
-            return results[key(*arguments)]
+            if (name := key(*arguments)) not in results:
+                results[name] = function(*arguments), arguments  # kept, so that their ids stay theirs
+            return results[name][0]
 
     return shared
 
@@ -42,7 +43,12 @@ def main():
     def run(sizes, ranks, **options):
         deal = once_for_all_ranks(progress.deal, lambda sizes, wanted, ranks, lanes, key: (ranks, key))
         again = once_for_all_ranks(progress.Progress.dealt_again, lambda *_: None)
+        tally = once_for_all_ranks(progress.tally, lambda windows: id(windows[0]))
+        state = once_for_all_ranks(progress.Progress.round_state, lambda self: self.round)
+        plan = once_for_all_ranks(sharded.plan_round, lambda counts, *_: id(counts))
         with (
+            mock.patch.multiple(sharded, tally=tally, plan_round=plan),
+            mock.patch.object(progress.Progress, "round_state", state),
             mock.patch.object(progress, "deal", deal),
             mock.patch.object(progress.Progress, "dealt_again", lambda *a: progress.replace(again(*a))),
         ):
