@@ -1,6 +1,6 @@
 /* Keeps a mapped file that is cut short from killing the process.
  *
- * Reading past a mapped file's end raises SIGBUS. For addresses that formats/mapping.py has registered, the
+ * Reading past a mapped file's end raises SIGBUS. For addresses that io/mapping.py has registered, the
  * handler puts a page of zeros there and counts the fault, and Python then refuses whatever was read.
  */
 #define PY_SSIZE_T_CLEAN

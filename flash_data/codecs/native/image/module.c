@@ -1,5 +1,5 @@
 /* flash_data.codecs._image: unpacks a batch's arguments, then does all of its work without the GIL.
- * formats/images.py is its only caller and documents the arguments. */
+ * codecs/images.py is its only caller and documents the arguments. */
 #define PY_SSIZE_T_CLEAN
 #include <Python.h>
 #include <errno.h>

@@ -1,7 +1,7 @@
 /* The hot loop of the tar reader: turns whole, ordinary samples in a buffer into records.
  *
  * It never judges. At anything unusual, damaged or incomplete it stops at the start of that sample, which
- * formats/tar/samples.py then reads. So whatever it accepts, it must read exactly as that file does.
+ * codecs/tar/samples.py then reads. So whatever it accepts, it must read exactly as that file does.
  */
 #define PY_SSIZE_T_CLEAN
 #include <Python.h>
