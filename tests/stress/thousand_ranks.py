@@ -1,5 +1,7 @@
 """The loader's epoch on 1,024 ranks in one process, with 100,000 uneven shards and two resizes."""
 
+import gc
+import sys
 import threading
 from unittest import mock
 
@@ -34,6 +36,8 @@ def check(outcomes, total):
 
 
 def main():
+    gc.disable()  # each pass would scan every rank's records
+    sys.setswitchinterval(1)  # or 2,000 threads would spend their time asking for the GIL
     rng = np.random.default_rng(0)
     counts = rng.lognormal(4.5, 0.8, SHARDS).astype(int).tolist()
     total = sum(counts)
@@ -41,6 +45,7 @@ def main():
     print(f"{total:,} samples in {SHARDS:,} shards of {min(counts)} to {max(counts)}")
 
     def run(sizes, ranks, **options):
+        gc.collect()
         deal = once_for_all_ranks(progress.deal, lambda sizes, wanted, ranks, lanes, key: (ranks, key))
         again = once_for_all_ranks(progress.Progress.dealt_again, lambda *_: None)
         tally = once_for_all_ranks(progress.tally, lambda windows: id(windows[0]))
