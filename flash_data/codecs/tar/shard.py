@@ -41,7 +41,7 @@ class Settings:
     run_pipes: bool = False
 
 
-class Cursor(NamedTuple):
+class TarCursor(NamedTuple):
     """`offset` counts uncompressed bytes; `plain` says that it is an offset in the file itself."""
 
     offset: int = 0
@@ -83,7 +83,7 @@ class ShardReader:
         self,
         url: str,
         settings: Settings,
-        cursor: Cursor | None = None,
+        cursor: TarCursor | None = None,
         reading: Reading | None = None,
         *,
         keep_data: bool = True,
@@ -91,13 +91,13 @@ class ShardReader:
         self._url = remote.local_path(url) if is_local(url) else url
         self._settings, self._keep_data = settings, keep_data
         self._reading = reading = reading or Reading()
-        self._cursor = cursor or Cursor(reading.span[0], 0, reading.span[0] > 0)
+        self._cursor = cursor or TarCursor(reading.span[0], 0, reading.span[0] > 0)
         self._name = redact(url)
         self._buffer_bytes = max(_SMALLEST_BUFFER, reading.buffer_bytes // 2)
         self._start = self._cursor.offset if self._cursor.plain and not is_pipe(url) else 0
         self._stream: Any = None if is_local(url) else self._open_remote()
 
-    def __iter__(self) -> Generator[tuple[list[Record], list[int], Cursor | None], None, None]:
+    def __iter__(self) -> Generator[tuple[list[Record], list[int], TarCursor | None], None, None]:
         try:
             with remote.local_errors(self._name):
                 yield from self._read()
@@ -129,7 +129,7 @@ class ShardReader:
             run_pipes=settings.run_pipes,
         )
 
-    def _read(self) -> Iterator[tuple[list[Record], list[int], Cursor | None]]:
+    def _read(self) -> Iterator[tuple[list[Record], list[int], TarCursor | None]]:
         (start, end), info, held_bytes, _ = self._reading
         if self._stream is None and (info is not None or os.path.isfile(self._url)):
             self._stream = LocalFile(self._url, self._start, info)
@@ -155,7 +155,7 @@ class ShardReader:
         parser = Parser(blocks, self._name, dots, keep_data=self._keep_data)
         try:
             for run in whole_samples(parser, file, dots, max(_LEAST_HELD, held_bytes), is_part):
-                cursor = Cursor(run.offset, count, kind is None) if run.records else None
+                cursor = TarCursor(run.offset, count, kind is None) if run.records else None
                 count += len(run.records)
                 yield run.records, run.sizes, cursor
         except CutShort as error:

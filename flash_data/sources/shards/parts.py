@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from flash_data.codecs.tar.index import Stated
 from flash_data.codecs.tar.parts import ShardMap
-from flash_data.codecs.tar.shard import Cursor, Reading, Settings, ShardReader
+from flash_data.codecs.tar.shard import Reading, Settings, ShardReader, TarCursor
 from flash_data.errors import DataError, Throttled
 from flash_data.io import remote
 from flash_data.io.patterns import File
@@ -165,7 +165,7 @@ class TarPass:
             return iter(())
         reading = Reading(span, info, self._epoch.buffer_bytes, self._epoch.streams > _REMOTE.lanes)
         open_at = functools.partial(ShardReader, url, self._tars.settings, reading=reading)
-        start = Cursor(*cursor) if cursor else Cursor(span[0], 0, span[0] > 0)
+        start = TarCursor(*cursor) if cursor else TarCursor(span[0], 0, span[0] > 0)
         return _ShardChunks(self._tars, open_at, start, counts.get(url) if parts == 1 else None, url, lose)
 
     def _state(self, number: int) -> Info | None:
@@ -195,8 +195,8 @@ class _ShardChunks(Iterator[Chunk]):
     def __init__(
         self,
         owner: TarShards,
-        open_at: Callable[[Cursor], ShardReader],
-        cursor: Cursor,
+        open_at: Callable[[TarCursor], ShardReader],
+        cursor: TarCursor,
         stated: Stated | None,
         url: str,
         on_fault: Callable[[DataError], None],
@@ -228,8 +228,8 @@ class _ShardChunks(Iterator[Chunk]):
 
 def _read_chunks(
     reader: list[ShardReader],
-    open_at: Callable[[Cursor], ShardReader],
-    cursor: Cursor,
+    open_at: Callable[[TarCursor], ShardReader],
+    cursor: TarCursor,
     stated: Stated | None,
     url: str,
 ) -> Generator[Chunk, None, None]:
