@@ -123,11 +123,11 @@ def _status_of(error: BaseException | None) -> int | None:
     answer = getattr(error, "response", None)
     if isinstance(answer, dict):
         places = [answer.get("ResponseMetadata", {}).get("HTTPStatusCode")]
+    elif type(error).__name__ == "HttpError":  # gcsfs's; the `code` of aiohttp's errors is no server's answer
+        places = [getattr(error, "code", None)]
     else:
         places = [
-            getattr(holder, name, None)
-            for holder in (error, answer)
-            for name in ("status", "status_code", "code")  # the last is gcsfs's
+            getattr(holder, name, None) for holder in (error, answer) for name in ("status", "status_code")
         ]
     return next((status for status in places if isinstance(status, int) and 300 <= status < 600), None)
 
