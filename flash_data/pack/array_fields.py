@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 import torch
 
+from flash_data.codecs.stored import MOST_DIMENSIONS, Spec, Stored
 from flash_data.errors import DataError
 from flash_data.pack.fields import Field, Value, misfit
-from flash_data.pack.formats.stored import MOST_DIMENSIONS, Spec, Stored
 
 Shape = int | Sequence[int | None] | None
 

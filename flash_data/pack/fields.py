@@ -12,10 +12,10 @@ from typing import Any
 import numpy as np
 import torch
 
+from flash_data.codecs.stored import Spec, Stored
 from flash_data.codecs.text import MAX_JSON_DEPTH, parse_json
 from flash_data.core.image import EncodedImage
 from flash_data.errors import DataError
-from flash_data.pack.formats.stored import Spec, Stored
 
 Value = tuple[tuple[int, ...], bytes]
 _INT, _FLOAT = struct.Struct("<q"), struct.Struct("<d")

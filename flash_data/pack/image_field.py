@@ -12,12 +12,12 @@ import torch
 from PIL import Image
 
 from flash_data.codecs import images, images_pillow
+from flash_data.codecs.stored import ENCODED, ENCODED_WITH_EXIF, RAW, Spec, Stored
 from flash_data.core.image import EncodedImage
 from flash_data.errors import DataError
 from flash_data.io import remote
 from flash_data.pack.fields import Field, Value, misfit
 from flash_data.pack.formats.beton import LONGEST_SIDE
-from flash_data.pack.formats.stored import ENCODED, ENCODED_WITH_EXIF, RAW, Spec, Stored
 from flash_data.support.randomness import key_of
 
 _MODES = ("original", "jpg", "raw", "smart", "proportion")

@@ -11,10 +11,10 @@ from typing import Any
 
 import numpy as np
 
+from flash_data.codecs.stored import Spec, Stored
 from flash_data.pack.draft import write_whole
 from flash_data.pack.formats import beton
 from flash_data.pack.formats.arrow_store import DRAFT, MANIFEST, PART_NAME, PackReader, manifest_bytes
-from flash_data.pack.formats.stored import Spec, Stored
 from flash_data.pack.packed import Packed
 from flash_data.pack.tar_shards import write_shards
 from flash_data.sources.shards.webdataset import WebDataset

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from flash_data.codecs import images
+from flash_data.codecs.stored import ENCODED, Stored
 from flash_data.core.columns import Columns
 from flash_data.errors import DataError
 from flash_data.io import patterns, remote
@@ -17,7 +18,6 @@ from flash_data.pack.fields import Field
 from flash_data.pack.formats import arrow_store
 from flash_data.pack.formats.arrow_store import PackReader
 from flash_data.pack.formats.beton import BetonReader
-from flash_data.pack.formats.stored import ENCODED, Stored
 from flash_data.pack.schema import field_for
 from flash_data.sources.base import IndexedSource
 from flash_data.support.built_in import built_in

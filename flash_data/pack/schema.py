@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from PIL import Image
 
+from flash_data.codecs.stored import Spec
 from flash_data.codecs.text import MAX_JSON_DEPTH
 from flash_data.core.image import EncodedImage
 from flash_data.errors import DataError
@@ -18,7 +19,6 @@ from flash_data.pack.array_fields import NDArrayField, TorchTensorField
 from flash_data.pack.fields import BytesField, Field, FloatField, IntField, JSONField, Value
 from flash_data.pack.formats import beton
 from flash_data.pack.formats.arrow_store import CHECKSUMS
-from flash_data.pack.formats.stored import Spec
 from flash_data.pack.image_field import RGBImageField
 
 logger = logging.getLogger("flash_data")

@@ -14,12 +14,12 @@ import torch
 from PIL import Image
 
 from flash_data.codecs import images
+from flash_data.codecs.stored import Spec, Stored
 from flash_data.core.columns import Columns
 from flash_data.core.image import EncodedImage
 from flash_data.errors import DataError
 from flash_data.pack.array_fields import has_numpy_type
 from flash_data.pack.fields import JSONField
-from flash_data.pack.formats.stored import Spec, Stored
 from flash_data.pack.image_field import RGBImageField, png
 from flash_data.pack.schema import field_for
 

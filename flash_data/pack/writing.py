@@ -12,12 +12,12 @@ from typing import Any
 import torch
 from tqdm.auto import tqdm
 
+from flash_data.codecs.stored import Spec
 from flash_data.errors import DataError
 from flash_data.pack import work
 from flash_data.pack.draft import Draft
 from flash_data.pack.fields import Field
 from flash_data.pack.formats.arrow_store import VERSION
-from flash_data.pack.formats.stored import Spec
 from flash_data.pack.image_field import RGBImageField
 from flash_data.pack.outputs import Output
 from flash_data.pack.schema import Schema, TooNarrow, field_for, infer

@@ -13,12 +13,12 @@ from typing import Any
 
 import numpy as np
 
+from flash_data.codecs.stored import Spec, Stored
 from flash_data.codecs.text import parse_json
 from flash_data.errors import DataError
 from flash_data.io import remote
 from flash_data.io.flat import open_flat
 from flash_data.io.transports import Options
-from flash_data.pack.formats.stored import Spec, Stored
 
 FORMAT = "flash_data.pack"
 VERSION = 1

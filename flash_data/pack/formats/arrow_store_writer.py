@@ -11,8 +11,8 @@ from typing import Any
 
 import numpy as np
 
+from flash_data.codecs.stored import Spec
 from flash_data.pack.formats.arrow_store import CHECKSUMS
-from flash_data.pack.formats.stored import Spec
 from flash_data.support.optional import require
 
 pa: Any = require("pyarrow", "arrow")

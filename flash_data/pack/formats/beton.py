@@ -11,11 +11,11 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
+from flash_data.codecs.stored import MOST_DIMENSIONS, RAW, Spec, Stored, dtype_from_json
 from flash_data.errors import DataError
 from flash_data.io import remote
 from flash_data.io.flat import open_flat
 from flash_data.io.transports import Options
-from flash_data.pack.formats.stored import MOST_DIMENSIONS, RAW, Spec, Stored, dtype_from_json
 from flash_data.support.randomness import key_of
 
 VERSION = 2

@@ -16,9 +16,9 @@ import numpy as np
 import torch
 from PIL import Image
 
+from flash_data.codecs.stored import dtype_from_json
 from flash_data.core.columns import Columns
 from flash_data.core.image import EncodedImage
-from flash_data.pack.formats.stored import dtype_from_json
 from flash_data.sources.cache.encoding import ALIGNMENT, CLASSES, CONTAINERS, HEAD, MAPPINGS, SCALARS, SPAN
 
 _SHARED_FROM = 1 << 14
