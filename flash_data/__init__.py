@@ -10,14 +10,17 @@ from flash_data.support.released import ReleasedNames as _ReleasedNames
 __version__ = "0.1.0"
 
 _HOMES = {
+    "Batch": "core.batch",
     "Cursor": "sources.protocol",
     "DataError": "errors",
     "DataModule": "lightning.datamodule",
     "DataMonitor": "lightning.monitor",
     "EncodedImage": "core.image",
     "IndexedSource": "sources.base",
+    "Info": "core.info",
     "Loader": "loading.loader",
     "Mix": "sources.derived.mix",
+    "Op": "core.op",
     "Probe": "sources.paths",
     "Sampled": "sources.derived.sampled",
     "Shard": "sources.protocol",
@@ -29,7 +32,7 @@ _HOMES = {
     "WebDataset": "sources.shards.webdataset",
     "as_source": "sources.convert",
     "register_format": "sources.registry",
-    **{module: module for module in ("dali", "episodes", "events", "pack", "testing", "vision")},
+    **{module: module for module in ("dali", "episodes", "events", "pack", "protocol", "testing", "vision")},
 }
 __all__ = sorted(_HOMES)
 __getattr__, __dir__ = _lazy_exports(__name__, _HOMES)
@@ -41,9 +44,13 @@ if TYPE_CHECKING:
     from flash_data import episodes as episodes
     from flash_data import events as events
     from flash_data import pack as pack
+    from flash_data import protocol as protocol
     from flash_data import testing as testing
     from flash_data import vision as vision
+    from flash_data.core.batch import Batch as Batch
     from flash_data.core.image import EncodedImage as EncodedImage
+    from flash_data.core.info import Info as Info
+    from flash_data.core.op import Op as Op
     from flash_data.core.task import Task as Task
     from flash_data.errors import DataError as DataError
     from flash_data.lightning.datamodule import DataModule as DataModule

@@ -12,11 +12,12 @@ from typing import Any
 import torch
 
 from flash_data.core.task import Task
-from flash_data.loading.loader import Loader
+from flash_data.loading.loader import Loader, engine_of
 from flash_data.loading.run.transport import dumps
-from flash_data.sources.base import IndexedSource, ShardedSource, Source
 from flash_data.sources.convert import as_source
+from flash_data.sources.derived.mix_reader import MixReader
 from flash_data.sources.protocol import Epoch
+from flash_data.sources.reader import IndexedReader, Reader, ShardedReader
 from flash_data.sources.streams.state import digest
 
 __all__ = ["check_source"]
@@ -36,7 +37,8 @@ def check_source(source: Any, *, batch_size: int | None = None, max_samples: int
         max_samples: A larger source is refused: it is read about once for each step.
     """
     source = as_source(source)
-    batched = source._traits().batched
+    reader = source.make_reader()
+    batched = reader.traits().batched
     stored = _digests(itertools.islice(source, max_samples + 1))
     if len(stored) > max_samples:
         raise ValueError(
@@ -44,7 +46,7 @@ def check_source(source: Any, *, batch_size: int | None = None, max_samples: int
         )
     _expect(bool(stored), "The source has no samples.")
     size = batch_size or max(2, -(-len(stored) // _STEPS))
-    exact = not batched and not _draws_by_weight(source)
+    exact = not batched and not _draws_by_weight(reader)
     if exact:
         _expect_same(_digests(source), stored, "A second reading")
 
@@ -54,17 +56,17 @@ def check_source(source: Any, *, batch_size: int | None = None, max_samples: int
 
     with loader() as plain:
         epochs = [_batches(plain), _batches(plain)]
-        count = plain._count()
+        count = engine_of(plain).count()
         _expect(
             count is None or len(plain) == len(epochs[1]), f"The length {count} does not fit the samples."
         )
     if exact:
         for number, epoch in enumerate(epochs):
             _expect_same(_joined(epoch), stored, f"Epoch {number}")
-    for executor in ("thread", "process")[: 1 if source._traits().threads_only else 2]:
+    for executor in ("thread", "process")[: 1 if reader.traits().threads_only else 2]:
         with loader(num_workers=2, executor=executor) as other:
             _expect(_batches(other) == epochs[0], f'The batches differ with executor="{executor}".')
-    _check_records_travel(source)
+    _check_records_travel(reader)
 
     with loader() as stopped:
         states = [_saved(stopped), *(_saved(stopped) for _ in stopped)]
@@ -93,21 +95,21 @@ def _digests(samples: Iterable[Any]) -> list[str]:
 
 
 def _batches(loader: Loader) -> list[Any]:
-    traits = loader.source._traits()
-    return _digests(loader) if traits.batched and not traits.collate else list(loader)
+    traits = engine_of(loader).traits
+    return list(loader) if traits.uses_task else _digests(loader)
 
 
 def _joined(batches: list[list[str]]) -> list[str]:
     return [sample for batch in batches for sample in batch]
 
 
-def _draws_by_weight(source: Any) -> bool:
-    if isinstance(source, IndexedSource):
-        return source._may_repeat() or source._epoch_size() != len(source)
-    if getattr(source, "_weights", None) is not None:
-        return True
-    inner = getattr(source, "_sources", None) or [getattr(source, "_inner", None)]
-    return any(isinstance(part, Source) and _draws_by_weight(part) for part in inner)
+def _draws_by_weight(reader: Reader) -> bool:
+    if isinstance(reader, IndexedReader):
+        return reader.may_repeat() or reader.epoch_size() != len(reader)
+    if isinstance(reader, MixReader):
+        return reader.weights is not None or any(map(_draws_by_weight, reader.parts))
+    inner = getattr(reader, "inner", None)
+    return inner is not None and _draws_by_weight(inner)
 
 
 def _saved(loader: Loader) -> dict[str, Any]:
@@ -121,11 +123,11 @@ def _saved(loader: Loader) -> dict[str, Any]:
         raise AssertionError("The saved position holds more than plain values.") from error
 
 
-def _check_records_travel(source: Source) -> None:
-    if not isinstance(source, ShardedSource):
+def _check_records_travel(reader: Reader) -> None:
+    if not isinstance(reader, ShardedReader):
         return
-    view = source._for_epoch(Epoch())
-    chunks = (chunk for index in range(len(view._shards())) for chunk in view._chunks(index, None))
+    view = reader.for_epoch(Epoch())
+    chunks = (chunk for index in range(len(view.shards())) for chunk in view.chunks(index, None))
     records = next(chunk.records for chunk in chunks if chunk.records)
     try:
         pickle.loads(dumps(records))

@@ -5,9 +5,13 @@ import re
 from pathlib import Path
 
 import flash_data as fd
+from flash_data.sources.backed import EitherShape
 
 ROOT = Path(__file__).parents[1]
 REFERENCE, PINNED = ROOT / "docs" / "api.md", ROOT / "tests" / "public_api.txt"
+# How slicers and fields are called from the package's other modules, and Lightning's own property.
+INTERNAL = {"count_slices", "bounds", "count_is_fixed", "needed_from", "for_recording", "cut", "trainer"}
+INTERNAL |= {"stored_spec", "to_value", "to_scaled_value", "from_stored"}
 SECTION = re.compile(r"^(Args|Attributes|Returns|Raises):$", re.MULTILINE)
 
 
@@ -29,20 +33,22 @@ def members(owner):
     for name in dir(owner):
         value = inspect.getattr_static(owner, name)
         own = not name.startswith("_") and not any(hasattr(base, name) for base in others)
-        if own and name != "trainer" and (inspect.isroutine(value) or isinstance(value, property)):
+        if own and name not in INTERNAL and (inspect.isroutine(value) or isinstance(value, property)):
             yield name, getattr(owner, name)
 
 
 def signature(value):
     if not callable(value):
         return ""
-    function = value.__init__ if inspect.isclass(value) else value
+    function = value
+    if inspect.isclass(value):
+        function = value.__new__ if issubclass(value, EitherShape) else value.__init__
     if function is object.__init__:
         return "()"
     parameters = [
         parameter.replace(annotation=parameter.empty)
         for parameter in inspect.signature(function).parameters.values()
-        if parameter.name != "self"
+        if parameter.name not in ("self", "cls")
     ]
     return str(inspect.Signature(parameters))
 

@@ -85,9 +85,9 @@ def thousand_classes() -> Iterator[dict[str, list[float]]]:
 
     labels, found = np.arange(128 * 500) // 64, {}
     with tempfile.TemporaryDirectory() as folder:
-        source = _write_shards(folder, 128, 500)
+        source = _write_shards(folder, 128, 500).make_reader()
         for ranks, size in [(1, _BATCH), (1, 256), (8, _BATCH)]:
-            outcome = simulate(source, ranks, size, keep=lambda records: _numbers(source._load(records)))
+            outcome = simulate(source, ranks, size, keep=lambda records: _numbers(source.load(records)))
             ours = [np.concatenate(step) for step in zip(*outcome.steps, strict=True)]
             true = _true_shuffle(len(labels), ranks * size, 0)
             found[f"{ranks} x {size}"] = [_classes_a_batch(batches, labels) for batches in (ours, true)]

@@ -13,9 +13,6 @@ import numpy as np
 
 from flash_data.cli.opening import (
     Opened,
-    chunks_of,
-    innermost,
-    kind_of,
     load_each,
     located,
     open_sources,
@@ -25,7 +22,11 @@ from flash_data.cli.report import Report, counted, fault, printable, progress
 from flash_data.core.collate import decode_images
 from flash_data.errors import DataError
 from flash_data.loading.run.executors import default_workers
+from flash_data.pack.packed import PackedReader
 from flash_data.sources.base import IndexedSource
+from flash_data.sources.derived.wrapper import layers
+from flash_data.sources.protocol import closing_chunks
+from flash_data.sources.reader import ShardedReader
 from flash_data.support.randomness import key_of
 
 _PIECE = 32
@@ -37,9 +38,9 @@ def run(args: argparse.Namespace) -> Report:
         try:
             samples, bad = _Check(opened, args).run()
         finally:
-            opened.source._close()
+            opened.source.make_reader().close()
         results.append({"name": opened.name or None, "samples": samples, "bad": list(map(fault, bad))})
-        checked = counted(samples, "batch" if opened.source._traits().batched else "sample")
+        checked = counted(samples, "batch" if opened.source.make_reader().traits().batched else "sample")
         verdict = counted(len(bad), "fault") if bad else "all good"
         lines += [*map(printable, bad), f"{opened.name and f'{opened.name}: '}Checked {checked}: {verdict}."]
     ok = not any(result["bad"] for result in results)
@@ -51,7 +52,9 @@ class _Check:
 
     def __init__(self, opened: Opened, args: argparse.Namespace) -> None:
         self._source, self._args = opened.source, args
-        self._task = None if opened.source._traits().batched else opened.task
+        self._task = None if opened.source.make_reader().traits().batched else opened.task
+        if self._task is not None:
+            self._task.receive_info(opened.source.make_info())
         self._workers = args.workers or default_workers()
         self._lock = threading.Lock()
         self._stopping = False
@@ -61,7 +64,7 @@ class _Check:
         """The number of samples, and the faults in stored order."""
         source = self._source
         view = None if isinstance(source, IndexedSource) else plain_view(source)
-        stated = len(source) if isinstance(source, IndexedSource) else plain_view(source)._count()
+        stated = len(source) if isinstance(source, IndexedSource) else plain_view(source).count()
         with (
             progress(self._args, "Checking", stated, "samples") as self._bar,
             ThreadPoolExecutor(self._workers) as self._decoders,
@@ -69,10 +72,11 @@ class _Check:
         ):
             try:
                 if view is None:
-                    pieces = (np.arange(at, min(at + _PIECE, stated)) for at in range(0, stated, _PIECE))
+                    size = stated or 0
+                    pieces = (np.arange(at, min(at + _PIECE, size)) for at in range(0, size, _PIECE))
                     bad = self._decode_all(pieces, ahead=2 * self._workers)
                 else:
-                    shards = view._shards()
+                    shards = view.shards()
                     ahead = 1 + self._workers // max(1, len(shards))
                     found = readers.map(lambda i: self._shard(view, i, ahead), range(len(shards)))
                     bad = [error for errors in found for error in errors]
@@ -88,25 +92,25 @@ class _Check:
 
     def _checksums(self) -> list[DataError]:
         """A pack's checksums also cover values whose damage no decoder would notice."""
-        source: Any = innermost(self._source)
+        reader = layers(self._source.make_reader())[-1]
         try:
-            if kind_of(source) == "Packed":
-                source._reader.verify()
+            if isinstance(reader, PackedReader):
+                reader.verify_files()
         except DataError as error:
             return [error]
         return []
 
-    def _shard(self, view: Any, index: int, ahead: int) -> list[DataError]:
+    def _shard(self, view: ShardedReader, index: int, ahead: int) -> list[DataError]:
         ended: list[DataError] = []
 
         def pieces() -> Iterator[list[Any]]:
             try:
-                with chunks_of(view, index) as chunks:
+                with closing_chunks(view.chunks(index, None)) as chunks:
                     for chunk in chunks:
                         for at in range(0, len(chunk.records), _PIECE):
                             yield chunk.records[at : at + _PIECE]
             except DataError as error:
-                file = error.file or view._shards()[index].name
+                file = error.file or view.shards()[index].name
                 ended.append(DataError(error.cause, file=file, sample=error.sample, fix=error.fix))
 
         return [] if self._stopping else self._decode_all(pieces(), ahead) + ended
@@ -142,7 +146,7 @@ class _Check:
 
     def _run_task(self, sample: Any) -> None:
         task = self._task
-        if task is not None and task._can_fuse():
-            task._fused([sample], np.array([key_of("check")], np.uint64), False)
+        if task is not None and not (chain := task.make_chain()).replaced_steps():
+            chain.run([sample], np.array([key_of("check")], np.uint64), False)
         elif task is not None:
             task.prepare(sample.copy() if type(sample) is dict else sample)

@@ -17,6 +17,7 @@ from flash_data.codecs.text import decode_text
 
 if TYPE_CHECKING:
     from flash_data.lightning.datamodule import DataModule
+    from flash_data.lightning.stages import Stages
 
 _ALTERNATIVES = re.compile(
     r"^(Does not validate against|Subtypes:|Errors:|Given value"
@@ -44,22 +45,23 @@ class Config:
 
     origin: str
     data: DataModule
+    view: Stages
     model: Any
     accelerator: str
     notes: list[str]
 
     def stages(self, wanted: str | None) -> list[str]:
         """The stage that was asked for, or else all that have data."""
-        stages = [stage for stage in ([wanted] if wanted else STAGES) if self.data._open(stage)]
+        stages = [stage for stage in ([wanted] if wanted else STAGES) if self.view.sources(stage)]
         if not stages:
             raise ValueError(f"The config has no {wanted or 'train, val, test or predict'} data.")
         return stages
 
     def task(self, stage: str) -> Any:
-        return self.data._task_for(stage, self.model)
+        return self.view.task(stage, self.model)
 
     def assume_task(self, section: dict[str, Any]) -> None:
-        self.data._options["task"] = _build(self.origin, "task", section)
+        self.view.options["task"] = _build(self.origin, "task", section)
         self.notes.append(f"No Task was named, so this uses {section['class_path']}.")
 
 
@@ -84,7 +86,7 @@ def load_config(args: argparse.Namespace, *, with_model: bool = True) -> Config:
         origin, sections = args.source[0], _read(Path(args.source[0]))
     else:
         origin, sections = "the command line", {"data": {args.stage or "train": source_section(args)}}
-    from flash_data.lightning.datamodule import DataModule
+    from flash_data.lightning.datamodule import DataModule, stages_of
 
     if os.getcwd() not in sys.path:  # as for `python -m`, so that class paths find the user's own files
         sys.path.insert(0, os.getcwd())
@@ -103,9 +105,16 @@ def load_config(args: argparse.Namespace, *, with_model: bool = True) -> Config:
     if with_model and (args.model or isinstance(section, str) or "class_path" in (section or {})):
         section = _with_class(section, None)
         model = _build(origin, "model", {**section, "class_path": args.model or section["class_path"]})
-    elif with_model and section and data._options["task"] is None:
+    elif with_model and section and stages_of(data).options["task"] is None:
         notes.append("`model:` has no class_path, so its Task is unknown. Name the class with --model.")
-    return Config(origin, data, model, str((sections.get("trainer") or {}).get("accelerator", "auto")), notes)
+    return Config(
+        origin,
+        data,
+        stages_of(data),
+        model,
+        str((sections.get("trainer") or {}).get("accelerator", "auto")),
+        notes,
+    )
 
 
 def _parse(path: Path) -> Any:

@@ -20,12 +20,13 @@ from flash_data.cli.opening import assume_task, kind_of, plain_view, quick_sampl
 from flash_data.cli.report import Report, counted, progress, table
 from flash_data.codecs import images
 from flash_data.core.image import EncodedImage
+from flash_data.core.task import explained
 from flash_data.errors import DataError
 from flash_data.io import remote
-from flash_data.loading.loader import Loader
+from flash_data.loading.loader import Loader, engine_of
 from flash_data.loading.run.executors import default_workers
 from flash_data.sources.base import ShardedSource
-from flash_data.vision.base import ImageTask
+from flash_data.vision.base import ImageChain, ImageTask
 
 _BAR = 30
 _LOOKED_AT = 8
@@ -41,11 +42,12 @@ def run(args: argparse.Namespace) -> Report:
         )
     device = _device(args.device, config)
     alone: dict[str, Any] = {"rank": 0, "world_size": 1, "device": device}
-    loaders = config.data._build(stage, config.model, None, **alone)
+    loaders = config.view.loaders(stage, config.model, None, **alone)
     with next(iter(loaders.values())) as loader:
+        engine = engine_of(loader)
         timing = _measure(loader, args)
-        mixture = loader._mixing.mixture()
-        steps = [] if loader._traits.batched else loader.task.explain()
+        mixture = engine.mixing.mixture()
+        steps = [] if engine.traits.batched else explained(engine.chain)
         filling = timing["cache_misses"] > timing["cache_hits"]
         findings = _examine(loader, config, device, timing.pop("stages"), filling)
     data = {"stage": stage, **timing, **dataclasses.asdict(findings), "advice": advise(findings)}
@@ -73,18 +75,18 @@ def _endless(loader: Loader) -> Iterator[Any]:
 
 def _measure(loader: Loader, args: argparse.Namespace) -> dict[str, Any]:
     """Rates leave out the first batch, which pays for start-up and compiling."""
-    batches = _endless(loader)
+    batches, figures = _endless(loader), engine_of(loader).figures
     with progress(args, "Loading", 100, "%", bar_format="{l_bar}{bar}|") as bar:
         begun = time.perf_counter()
         next(batches)
-        before, start, elapsed = dict(loader._figures), time.perf_counter(), 0.0
+        before, start, elapsed = dict(figures), time.perf_counter(), 0.0
         while elapsed < args.seconds:
             next(batches)
             elapsed = time.perf_counter() - start
             bar.update(min(100, int(100 * elapsed / args.seconds)) - bar.n)
 
     def since(name: str) -> float:
-        return loader._figures[name] - before.get(name, 0)
+        return figures[name] - before.get(name, 0)
 
     samples = since("samples")
     return {
@@ -93,21 +95,23 @@ def _measure(loader: Loader, args: argparse.Namespace) -> dict[str, Any]:
         "samples_per_second": samples / elapsed,
         "first_batch_seconds": start - begun,
         "stages": {name: 1000 * since(name) / samples for name in STAGES},
-        **{name: int(loader._figures[name]) for name in ("cache_hits", "cache_misses", "skipped")},
+        **{name: int(figures[name]) for name in ("cache_hits", "cache_misses", "skipped")},
     }
 
 
 def _examine(
     loader: Loader, config: Config, device: str, stages: dict[str, float], filling: bool
 ) -> Findings:
-    source, task, options = loader.source, loader.task, config.data._options
-    batched = loader._traits.batched
+    source, task, options = loader.source, loader.task, config.view.options
+    engine = engine_of(loader)
+    chain = engine.chain
+    batched = engine.traits.batched
     sides = [] if batched else _image_sides(loader)
-    replaced = [] if batched else task._replaced_steps()
-    through_dali = isinstance(task, ImageTask) and task._renderer is not None
-    user_augment = loader._train and options["augment"] is not None
+    replaced = [] if batched else chain.replaced_steps()
+    through_dali = isinstance(chain, ImageChain) and chain.painter is not None
+    user_augment = engine.options.train and options["augment"] is not None
     slow_because = None
-    if replaced and not (isinstance(task, ImageTask) and task._decodes_by_the_batch()):
+    if replaced and not (isinstance(chain, ImageChain) and chain.decodes_by_the_batch()):
         slow_because = f"your code replaces the Task's {', '.join(replaced)}, so samples go step by step"
     elif sides and not through_dali and images.fast_path() is not None:
         slow_because = images.fast_path()
@@ -115,23 +119,23 @@ def _examine(
         slow_because = "the Task is not one of fd.vision's, so every image is decoded whole"
     elif sides and user_augment and options["cache"] is None:
         slow_because = "augment= needs whole images, so more than the crop is decoded"
-    shards = plain_view(source)._shards() if isinstance(source, ShardedSource) else []
+    shards = plain_view(source).shards() if isinstance(source, ShardedSource) else []
     size = getattr(task, "size", None)
     return Findings(
         milliseconds_per_sample=stages,
         source=kind_of(source),
         task=type(task).__name__,
         device=device,
-        executor=loader._executor_kind,
-        workers=loader._workers,
+        executor=engine.workforce.kind,
+        workers=engine.workforce.workers,
         usable_workers=default_workers(),
         batch_size=loader.batch_size,
         slow_because=slow_because,
         replaced_steps=replaced,
-        user_loading=loader._traits.user_code,
+        user_loading=engine.traits.user_code,
         user_augment=user_augment,
-        user_task=not batched and task._runs_user_code(),
-        threads_only=loader._traits.threads_only,
+        user_task=not batched and chain.runs_user_code(),
+        threads_only=engine.traits.threads_only,
         batched=batched,
         through_dali=through_dali,
         remote=bool(shards) and not remote.is_local(shards[0].name),

@@ -5,11 +5,12 @@ from __future__ import annotations
 import argparse
 from typing import Any
 
-from flash_data.cli.opening import Opened, innermost, kind_of, open_sources
+from flash_data.cli.opening import Opened, kind_of, open_sources
 from flash_data.cli.report import Report, counted, printable, progress
 from flash_data.io.remote import redact
-from flash_data.sources.base import IndexedSource
-from flash_data.sources.shards.webdataset import WebDataset
+from flash_data.sources.derived.wrapper import layers
+from flash_data.sources.reader import IndexedReader
+from flash_data.sources.shards.webdataset import TarReader
 
 
 def run(args: argparse.Namespace) -> Report:
@@ -25,25 +26,25 @@ def run(args: argparse.Namespace) -> Report:
 
 
 def _index(opened: Opened, args: argparse.Namespace) -> tuple[dict[str, Any], str]:
-    source: Any = innermost(opened.source)
-    if not isinstance(source, WebDataset):
-        count = len(source) if isinstance(source, IndexedSource) else source._count()
+    reader: Any = layers(opened.source.make_reader())[-1]
+    if not isinstance(reader, TarReader):
+        count = len(reader) if isinstance(reader, IndexedReader) else reader.count()
         if count is None:
             raise ValueError(
-                f"Only tar shards can be indexed, and this is a {kind_of(source)}. "
+                f"Only tar shards can be indexed, and this is a {kind_of(opened.source)}. "
                 "`flash-data check` counts any source; a stream then takes that count as length=."
             )
         text = f"{counted(count, 'sample')}. This source knows its length and needs no index."
         return {"samples": count, "shards": {}, "written": []}, text
-    with progress(args, "Counting", len(source._shards()), "shards") as bar:
-        done = source._index(
+    with progress(args, "Counting", len(reader.shards()), "shards") as bar:
+        done = reader.index(
             workers=args.workers,
             progress=lambda *_: bar.update(),
             write=not args.count_only,
             output=args.output,
         )
     total, written = (
-        sum(done.counts[shard.name] for shard in source._shards()),
+        sum(done.counts[shard.name] for shard in reader.shards()),
         list(map(redact, done.written)),
     )
     text = f"{counted(total, 'sample')} in {counted(len(done.counts), 'shard')}."

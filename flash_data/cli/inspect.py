@@ -11,11 +11,12 @@ import yaml
 
 from flash_data.cli.config import is_config, source_section
 from flash_data.cli.fields import describe, fitting_task, leaves
-from flash_data.cli.opening import innermost, kind_of, open_sources, plain_view, quick_samples
+from flash_data.cli.opening import kind_of, open_sources, plain_view, quick_samples
 from flash_data.cli.report import Report, counted, fault, in_bytes, printable, progress, table
 from flash_data.core.image import EncodedImage
 from flash_data.errors import DataError
 from flash_data.io.remote import redact
+from flash_data.sources.backed import innermost
 from flash_data.sources.base import IndexedSource, Source
 from flash_data.sources.shards.webdataset import WebDataset
 from flash_data.sources.sizes import approximate_size
@@ -37,15 +38,15 @@ def run(args: argparse.Namespace) -> Report:
                 else:
                     bad.append(error)
                 bar.update()
-        count = len(source) if isinstance(source, IndexedSource) else plain_view(source)._count()
+        count = len(source) if isinstance(source, IndexedSource) else plain_view(source).count()
         shards = None if isinstance(source, IndexedSource) else _shards(source)
     finally:
-        source._close()
+        source.make_reader().close()
     fields = describe(samples)
     task = fitting_task(fields, innermost(source))
     data = {
         "format": kind_of(source),
-        "unit": "batches" if source._traits().batched else "samples",
+        "unit": "batches" if source.make_reader().traits().batched else "samples",
         "samples": count,
         "sampled": len(samples),
         "mean_sample_bytes": round(statistics.mean(map(approximate_size, samples))) if samples else None,
@@ -73,7 +74,7 @@ def _bad_header(sample: Any) -> DataError | None:
 
 
 def _shards(source: Source) -> dict[str, Any]:
-    sizes = [shard.size for shard in plain_view(source)._shards()]
+    sizes: list[Any] = [shard.size for shard in plain_view(source).shards()]
     if not sizes or None in sizes:
         return {"count": len(sizes), "sizes": None}
     return {

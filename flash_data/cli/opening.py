@@ -9,17 +9,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-import flash_data
-from flash_data import dali, episodes, events, pack, vision
 from flash_data.cli.config import Config, is_config, load_config
 from flash_data.cli.fields import describe, fitting_task
 from flash_data.errors import DataError
+from flash_data.sources.backed import innermost
 from flash_data.sources.base import IndexedSource, Source
 from flash_data.sources.convert import as_source
-from flash_data.sources.derived.wrapper import Wrapper
-from flash_data.sources.protocol import Chunk, Epoch
+from flash_data.sources.protocol import Epoch, closing_chunks
+from flash_data.sources.reader import ShardedReader
 from flash_data.sources.sizes import approximate_size
-from flash_data.support.built_in import is_built_in
 
 _SAMPLED_SHARDS = 8
 _SAMPLED_BYTES = 256 << 20  # a sample may be a whole recording
@@ -60,7 +58,7 @@ def assume_task(config: Config, stage: str) -> bool:
     False if none fits, and the samples differ too much for the default one to stack them.
     """
     source = next(iter(_named(config, stage).values()))
-    if config.model is not None or config.task(stage) is not None or source._traits().batched:
+    if config.model is not None or config.task(stage) is not None or source.make_reader().traits().batched:
         return True
     samples = [sample for sample in quick_samples(source, 16) if not isinstance(sample, DataError)]
     with contextlib.suppress(DataError):  # the loader will name the sample
@@ -79,42 +77,21 @@ def _named(config: Config, stage: str) -> dict[str, Source]:
     return {stage: sources}
 
 
-def innermost(source: Source) -> Source:
-    while isinstance(source, Wrapper):
-        source = source._inner
-    return source
-
-
 def kind_of(source: Source) -> str:
-    """The name that users know a source by: some of ours are private subclasses of a public class."""
-    kind = type(innermost(source))
-    if not is_built_in(innermost(source)):
-        return kind.__name__
-    public = {name for home in (flash_data, dali, episodes, events, pack, vision) for name in home.__all__}
-    names = [base.__name__ for base in kind.__mro__ if not base.__name__.endswith("Source")]
-    return next((name for name in names if name in public), kind.__name__)
+    """The name that users know a source by."""
+    return type(innermost(source)).__name__
 
 
-def plain_view(source: Any) -> Any:
+def plain_view(source: Any) -> ShardedReader:
     """A sharded source as one unshuffled rank reads it."""
-    return source._for_epoch(_PLAIN_PASS)
-
-
-@contextlib.contextmanager
-def chunks_of(view: Any, shard: int) -> Iterator[Iterator[Chunk]]:
-    chunks = view._chunks(shard, None)
-    try:
-        yield chunks
-    finally:
-        if hasattr(chunks, "close"):
-            chunks.close()
+    return source.make_reader().for_epoch(_PLAIN_PASS)
 
 
 def load_each(source: Source, refs: Any) -> Sequence[Any]:
     """A sample for each index or record, with the DataError in place of a bad one."""
     if not any(isinstance(ref, DataError) for ref in refs):
         try:
-            return source._load(refs)
+            return source.make_reader().load(refs)
         except ImportError:
             raise
         except Exception as error:  # users' datasets meet bad files with errors of every kind
@@ -128,7 +105,7 @@ def load_each(source: Source, refs: Any) -> Sequence[Any]:
 
 def located(error: Exception, source: Source, ref: Any) -> DataError:
     """A copy that names file and sample, and holds no traceback, which would keep the data alive."""
-    file, key = source._locate(ref)
+    file, key = source.make_reader().locate(ref)
     if not isinstance(error, DataError):
         return DataError(f"{type(error).__name__}: {error}", file=file, sample=key)
     sample = key if error.sample is None else error.sample
@@ -152,19 +129,19 @@ def _spread(source: Source, most: int) -> Iterator[Any]:
             yield from load_each(source, np.array([index]))
         return
     view = plain_view(source)
-    shards = len(view._shards())
+    shards = len(view.shards())
     picked = np.unique(np.linspace(0, shards - 1, min(shards, most, _SAMPLED_SHARDS)).astype(int)).tolist()
     for done, shard in enumerate(picked):
         wanted = -(-most // (len(picked) - done))
         records: list[Any] = []
         try:
-            with chunks_of(view, shard) as chunks:
+            with closing_chunks(view.chunks(shard, None)) as chunks:
                 for chunk in chunks:
                     records += chunk.records[: wanted - len(records)]
                     if len(records) == wanted:
                         break
         except DataError as error:
-            error.file = error.file or view._shards()[shard].name
+            error.file = error.file or view.shards()[shard].name
             records.append(error)
         most -= len(records)
         yield from load_each(source, records) if records else ()

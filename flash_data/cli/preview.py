@@ -14,7 +14,7 @@ def run(args: argparse.Namespace) -> Report:
         config = load_config(args)
         stage = config.stages(args.stage)[0]
         if not assume_task(config, stage):
-            config.data._options["task"] = list
+            config.view.options["task"] = list
             config.notes.append("No Task was named and the samples differ in shape, so they are not stacked.")
         bar.set_description("Drawing a batch")
         bar.update()

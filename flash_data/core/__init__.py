@@ -1,1 +1,1 @@
-"""What a batch is made from: the Task, columns, encoded images and the default collate."""
+"""What lies between a source and the model: Batch, Info, Op and Task. It does no I/O."""

@@ -15,7 +15,7 @@ import torch
 from PIL.Image import Image
 from torch.utils.data._utils import collate as torch_collate
 
-from flash_data.core.columns import Columns
+from flash_data.core.batch import Batch
 from flash_data.core.image import EncodedImage
 from flash_data.errors import Misfits
 
@@ -47,7 +47,7 @@ def decode_images(value: Any) -> Any:
 
 def collate(samples: Sequence[Any]) -> Any:
     """The batch, with its images decoded."""
-    if isinstance(samples, Columns):
+    if isinstance(samples, Batch):
         return {name: _field(name, column) for name, column in samples.columns.items()}
     if len(samples) and all(type(sample) is dict or isinstance(sample, Mapping) for sample in samples):
         _check_fields(samples)

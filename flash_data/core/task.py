@@ -2,19 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
-from PIL.Image import Image
 
-from flash_data.codecs import images
+from flash_data.core.chain import STEPS, Chain
 from flash_data.core.collate import collate, decode_images
-from flash_data.support.counters import timed
-
-STEPS = ("prepare", "augment", "finish", "collate")
-Place = Literal["native", "device", "python"]
-Operations = dict[str, list[tuple[str, Place]]]
+from flash_data.core.info import Info
+from flash_data.core.op import Place
 
 
 class Task:
@@ -26,9 +21,6 @@ class Task:
 
     training: bool = False
     stage: str = "val"
-    _device: str | None = None  # where the loader will send batches
-    _pin_memory: bool = False  # batches may be allocated pinned
-    _shares_samples: bool = False  # only `_fused` sees the samples, so a cache need not copy them
 
     def prepare(self, sample: Any) -> Any:
         """Deterministic work, which a cache may keep. By default images become uint8 CHW tensors.
@@ -96,67 +88,31 @@ class Task:
             A `(step, place)` for each step. The place is "native" for built-in work in the workers, "python"
             for your own code or where the C extension is missing, and "device" after the copy.
         """
-        replaced, built_in = self._replaced_steps(), self._operations()
-        chain: list[tuple[str, Place]] = []
-        for step in STEPS:
-            chain += [(step, "python")] if step in replaced else built_in.get(step, [])
-        if getattr(self.on_device, "__func__", None) is not Task.on_device:
-            chain.append(("on_device", "device"))
-        return chain
+        return explained(self.make_chain())
 
-    def _operations(self) -> Operations:
-        """What the built-in `STEPS` do in training."""
-        return {"prepare": [("decode", image_place())], "collate": [("collate", "native")]}
+    def receive_info(self, info: Info) -> None:
+        """Learn what the source knows. A loader calls this once on its own copy, before the first batch.
 
-    def _fused(self, samples: Sequence[Any], seeds: np.ndarray, prepared: bool) -> Any:
-        """All of `STEPS` at once, less `prepare` if the samples are `prepared`.
-
-        `seeds` has a uint64 per sample. It runs on several threads at once and must not change `samples`.
-        After a DataError the loader calls it with one sample at a time, to find the bad ones.
+        Args:
+            info: The source's. Copies of a Task share their attributes, so replace them, not their contents.
         """
-        with timed("collate"):
-            return collate(samples)
 
-    def _replaced_steps(self) -> list[str]:
-        """Those of `STEPS` that a subclass or the instance has put its own code in place of."""
-        owner = next(base for base in type(self).__mro__ if "_fused" in vars(base))
-        return [s for s in STEPS if getattr(type(self), s) is not getattr(owner, s) or s in vars(self)]
+    def make_chain(self) -> Chain[Any]:
+        """What a loader runs for this Task. Override it to do the steps for a whole batch at once.
 
-    def _can_fuse(self) -> bool:
-        """Whether `_fused` still stands for the steps."""
-        return not self._replaced_steps()
-
-    def _fused_samples(self, samples: Sequence[Any], seeds: np.ndarray, prepared: bool) -> list[Any] | None:
-        """As `_fused`, but only up to a replaced `finish` or `collate`. None leaves it to the steps.
-
-        The samples are as `augment` gives them in training, and otherwise as `finish` does.
+        Returns:
+            A `fd.protocol.Chain` that gives the same batches as this class's steps.
         """
-        return None
-
-    def _runs_user_code(self) -> bool:
-        """Whether the steps call Python that is not ours, for which `executor="auto"` picks processes."""
-        return bool(self._replaced_steps())
-
-    def _in_precision(self, batch: Any, convert: Callable[[Any], Any]) -> Any:
-        """The batch after `on_device`, with the Trainer's half precision applied by `convert`."""
-        return convert(batch)
-
-    def _with_key(self, sample: Any, key: str | int) -> Any:
-        """Called on each sample when predicting, for tasks whose batches carry their samples' keys."""
-        return sample
-
-    def _adapt_transform(self, transform: Callable[..., Any]) -> Callable[..., Any]:
-        """Sees the user's `transform=` and `augment=`, to wrap those that expect another form of sample."""
-        return transform
-
-    def _cache_key(self) -> Any:
-        """Whatever decides the result of `prepare`: plain values, callables and objects."""
-        return self
-
-    def _draw(self, batch: Any, classes: Sequence[str] | None) -> Image | None:
-        """A picture of a batch as `on_device` returns it; None leaves it to the generic drawing."""
-        return None
+        return Chain(self)
 
 
-def image_place() -> Place:
-    return "native" if images.fast_path() is None else "python"
+def explained(chain: Chain[Any]) -> list[tuple[str, Place]]:
+    replaced, built_in = chain.replaced_steps(), chain.explain()
+    steps: list[tuple[str, Place]] = []
+    for step in STEPS:
+        steps += [(step, "python")] if step in replaced else built_in.get(step, [])
+    return [*steps, ("on_device", "device")] if has_on_device(chain.task) else steps
+
+
+def has_on_device(task: Task) -> bool:
+    return getattr(task.on_device, "__func__", None) is not Task.on_device

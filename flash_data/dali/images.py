@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import logging
 import weakref
 from dataclasses import replace
@@ -11,22 +10,25 @@ from typing import Any
 
 from torch.utils.data import Dataset
 
+from flash_data.core.chain import Chain
 from flash_data.core.task import Task
 from flash_data.dali.interop import device_id
-from flash_data.dali.render import Renderer
+from flash_data.dali.render import DaliPainter
 from flash_data.loading.tasks import CollateTask
-from flash_data.sources.base import IndexedSource, Source
+from flash_data.sources.backed import EitherShape, source_of
+from flash_data.sources.base import Source
 from flash_data.sources.convert import as_source
 from flash_data.sources.derived.wrapper import IndexedWrapper, ShardedWrapper, Wrapper
 from flash_data.sources.protocol import Traits
+from flash_data.sources.reader import IndexedReader, Reader
 from flash_data.support.optional import require
-from flash_data.vision.base import ImageTask
+from flash_data.vision.base import ImageChain
 
 log = logging.getLogger("flash_data")
 _Given = str | Source | Dataset | list[str | Source] | Path
 
 
-class Images(Wrapper):
+class Images(EitherShape):
     """The same samples and batches as `source` gives, but decoded, cropped, resized and recoloured by DALI.
 
     It follows the model's `fd.vision.Classification` or `fd.vision.Detection`. Order, crops, boxes and layout
@@ -37,63 +39,63 @@ class Images(Wrapper):
         source: Anything that `as_source` takes, except a source of finished batches.
     """
 
-    def __new__(cls, source: _Given | None = None) -> Images:
-        if source is None:  # a copy, whose state follows
-            return super().__new__(cls)
-        inner = as_source(source)
-        self: Images = super().__new__(IndexedImages if isinstance(inner, IndexedSource) else ShardedImages)
-        self._inner = inner
-        return self
-
-    def __init__(self, source: _Given) -> None:
+    def __new__(cls, source: _Given) -> Images:
         require("nvidia.dali", "dali")
-        if source is None or self._inner._traits().batched:
+        origin = as_source(source)
+        inner = origin.make_reader()
+        if inner.traits().batched:
             raise TypeError("fd.dali.Images needs a source of single samples, such as shards or a folder.")
-        self._renderers: weakref.WeakSet[Renderer] = weakref.WeakSet()
+        return source_of(
+            (IndexedImages if isinstance(inner, IndexedReader) else ShardedImages)(inner), origin, cls
+        )
+
+
+class _ThroughDali(Wrapper):
+    def __init__(self, inner: Reader) -> None:
+        super().__init__(inner)
+        self._painters: weakref.WeakSet[DaliPainter] = weakref.WeakSet()
 
     def __getstate__(self) -> dict[str, Any]:
-        return {"_inner": self._inner}
+        return {"inner": self.inner}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        self._inner, self._renderers = state["_inner"], weakref.WeakSet()
+        vars(self).update(state, _painters=weakref.WeakSet())
 
-    def _traits(self) -> Traits:
-        return replace(self._inner._traits(), threads_only=True)  # neither DALI nor CUDA survives a fork
+    def traits(self) -> Traits:
+        # Neither DALI nor CUDA survives a fork.
+        return replace(self.inner.traits(), threads_only=True, adapt_chain=self._take_over_painting)
 
-    def _adapt_task(self, task: Task) -> Task:
-        task = self._inner._adapt_task(task)
-        if not isinstance(task, ImageTask):
+    def _take_over_painting(self, chain: Chain[Any]) -> None:
+        """All else stays the Task's own, so the two paths cannot drift apart."""
+        task = chain.task
+        if not isinstance(chain, ImageChain):
             raise TypeError(
                 "fd.dali.Images follows an fd.vision.Classification or fd.vision.Detection, but the task is "
                 f"{_named(task)}. Return one from configure_task, or write your own fd.dali.Pipeline."
             )
-        if not task._can_fuse():
-            replaced = ", ".join(task._replaced_steps())
+        if replaced := ", ".join(chain.replaced_steps()):
             raise TypeError(
                 f"{type(task).__name__} has its own {replaced}, which DALI cannot run. Move that work to "
                 "on_device or to a transform, or leave out fd.dali.Images."
             )
-        if task.max_side is not None or (task.training and task.transforms is not None):
+        if chain.decodes_first():
             log.warning(
                 "With transforms= or max_side= on the Task, images are decoded before they reach DALI."
             )
-        renderer = Renderer(device_id(task._device), task._fill)
-        self._renderers.add(renderer)
-        adapted = copy.copy(task)
-        adapted._renderer = renderer  # all else stays the Task's own, so the two paths cannot drift apart
-        return adapted
+        chain.painter = painter = DaliPainter(device_id(chain.device))
+        self._painters.add(painter)
 
-    def _close(self) -> None:
-        for renderer in list(self._renderers):
-            renderer.release()
-        super()._close()
+    def close(self) -> None:
+        for painter in list(self._painters):
+            painter.release()
+        super().close()
 
 
-class IndexedImages(Images, IndexedWrapper):
+class IndexedImages(_ThroughDali, IndexedWrapper):
     pass
 
 
-class ShardedImages(Images, ShardedWrapper):
+class ShardedImages(_ThroughDali, ShardedWrapper):
     pass
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import base64
-import copy
 import itertools
 import re
 import threading
@@ -13,8 +12,9 @@ from typing import Any
 from flash_data.dali.factory import Factory, shard_id
 from flash_data.dali.interop import Column, stacked_if_even, to_column
 from flash_data.errors import DataError
-from flash_data.sources.base import ShardedSource
+from flash_data.sources.base import ShardedSource, ShardedSourceReader
 from flash_data.sources.protocol import Chunk, Epoch, Shard, Traits
+from flash_data.sources.reader import ShardedReader
 from flash_data.sources.sizes import approximate_size
 from flash_data.support.built_in import built_in
 
@@ -61,36 +61,43 @@ class Pipeline(ShardedSource):
         self.classes = classes
         self._outputs, self._ragged, self._collate = list(outputs), set(ragged), collate
         self._builder = _Builder(Factory(factory, kwargs or {}), reader_name)
-        self._epoch = Epoch()
 
-    def _traits(self) -> Traits:
+    def make_reader(self) -> ShardedReader:
+        return _PipelineReader(self, Epoch())
+
+
+class _PipelineReader(ShardedSourceReader[Pipeline]):
+    def __init__(self, source: Pipeline, epoch: Epoch) -> None:
+        super().__init__(source)
+        self._epoch, self._builder = epoch, source._builder
+        self._outputs, self._ragged, self._collate = source._outputs, source._ragged, source._collate
+
+    def traits(self) -> Traits:
         return Traits(batched=True, split="own", threads_only=True, collate=self._collate, one_reader=True)
 
-    def _fingerprint(self) -> str:
+    def fingerprint(self) -> str:
         # The size is in each cursor instead: learning it takes a built pipeline.
         return f"DALI {self._builder.factory.name} {' '.join(self._outputs)}"
 
-    def _for_epoch(self, epoch: Epoch) -> Pipeline:
-        view = copy.copy(self)
-        view._epoch = epoch
-        return view
+    def for_epoch(self, epoch: Epoch) -> ShardedReader:
+        return _PipelineReader(self.source, epoch)
 
-    def _shards(self) -> Sequence[Shard]:
+    def shards(self) -> Sequence[Shard]:
         return [Shard(f"DALI pipeline {self._builder.factory.name}")]
 
-    def _count(self) -> int | None:
+    def count(self) -> int | None:
         size = self._builder.size(self._epoch)
         if size is None:
             return None
         return sum(_plan(size, shard, self._epoch)[1] for shard in range(self._epoch.world_size))
 
-    def _load(self, refs: Any) -> Sequence[Any]:
+    def load(self, refs: Any) -> Sequence[Any]:
         return refs
 
-    def _close(self) -> None:
+    def close(self) -> None:
         self._builder.release()
 
-    def _chunks(self, index: int, cursor: Any) -> Iterator[Chunk]:
+    def chunks(self, index: int, cursor: Any) -> Iterator[Chunk]:
         pipeline, size = self._builder.take(self._epoch)
         run = [size, self._epoch.batch_size, self._epoch.world_size]
         first = 0
@@ -115,7 +122,7 @@ class Pipeline(ShardedSource):
             except StopIteration:
                 if number == 0 and self._epoch.world_size == 1:
                     raise ValueError(
-                        f"{self._shards()[0].name} gave no batch in epoch {self._epoch.number}. If its "
+                        f"{self.shards()[0].name} gave no batch in epoch {self._epoch.number}. If its "
                         "external source is a one-shot iterator, create that inside the function."
                     ) from None
                 return
@@ -135,7 +142,7 @@ class Pipeline(ShardedSource):
                 return self._next(pipeline, schedule=number == first or number + depth <= reads)
             except StopIteration:
                 raise ValueError(
-                    f"An external source of {self._shards()[0].name} ended after {number} batches, "
+                    f"An external source of {self.shards()[0].name} ended after {number} batches, "
                     f"but its reader has {reads}."
                 ) from None
 
@@ -168,10 +175,10 @@ class Pipeline(ShardedSource):
                 pipeline.schedule_run()
             outputs = pipeline.outputs()
         except RuntimeError as error:
-            return _as_data_error(error, self._shards()[0].name)
+            return _as_data_error(error, self.shards()[0].name)
         if len(outputs) != len(self._outputs):
             raise ValueError(
-                f"{self._shards()[0].name} has {len(outputs)} outputs, but outputs= names "
+                f"{self.shards()[0].name} has {len(outputs)} outputs, but outputs= names "
                 f"{len(self._outputs)}: {self._outputs}."
             )
         return [to_column(output, copy=not pipeline.exec_dynamic) for output in outputs]

@@ -11,10 +11,10 @@ import numpy as np
 
 from flash_data.codecs import images
 from flash_data.codecs.images import BOTTOM, FLIP, HEIGHT, LEFT, RIGHT, TOP, WIDTH, X, Y
-from flash_data.core.task import Place
+from flash_data.core.pictures import Painted, Painter
+from flash_data.core.placement import Placement
 from flash_data.dali.interop import Column, to_column
 from flash_data.support.optional import require
-from flash_data.vision import floats
 
 _GPU_PIPELINES = 2  # one works while the other is fed; each more would only cost GPU memory
 _GPU_THREADS = 4
@@ -29,42 +29,35 @@ class _Graph(NamedTuple):
     fill: int
 
 
-class Renderer:
-    """Does an ImageTask's pixel work. Lends each calling thread a pipeline, built when first needed."""
+class DaliPainter(Painter):
+    """Lends each calling thread a pipeline, built when first needed."""
 
-    def __init__(self, device_id: int | None, fill: int) -> None:
-        self._device_id, self._fill = device_id, fill
-        self.place: Place = "native" if device_id is None else "device"
+    def __init__(self, device_id: int | None) -> None:
+        super().__init__(stacks=True, place="native" if device_id is None else "device")
+        self._device_id = device_id
         self._idle: dict[_Graph, list[Any]] = {}
         self._turns = nullcontext() if device_id is None else threading.Semaphore(_GPU_PIPELINES)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Renderer, (self._device_id, self._fill)
+        return DaliPainter, (self._device_id,)
 
-    def __call__(
-        self,
-        pictures: Sequence[Any],
-        plans: np.ndarray,
-        colors: np.ndarray | None,
-        canvas: tuple[int, int] | None,
-    ) -> Column:
-        """A uint8 tensor [B, 3, *canvas], or without a canvas a list of tensors."""
+    def __call__(self, pictures: Sequence[Any], placement: Placement) -> Painted:
         if any(type(picture) is np.ndarray and picture.dtype != np.uint8 for picture in pictures):
-            return floats.render(pictures, plans, colors, canvas, self._fill)  # no file format holds these
-        padded = canvas is not None and bool((plans[:, [HEIGHT, WIDTH]] != canvas).any())
-        graph = _Graph(colors is not None, padded, self._fill)
+            return super().__call__(pictures, placement)  # no file format holds these
+        plans, colors, canvases = placement.plans(), placement.colors, placement.canvases()[:, ::-1]
+        padded = bool((plans[:, [HEIGHT, WIDTH]] != canvases).any())
+        graph = _Graph(colors is not None, padded, placement.fill)
         inputs = _geometry(images.sizes(pictures), plans)
         if padded:
             inputs["canvas_start"] = -plans[:, [Y, X]].astype(np.int32)
-            inputs["canvas_shape"] = np.tile(np.array(canvas, np.int32), (len(plans), 1))
+            inputs["canvas_shape"] = canvases.astype(np.int32)
         if colors is not None:
             inputs["color"] = colors.astype(np.float32)
         try:
-            batch = self._run(graph, [_as_file(picture) for picture in pictures], inputs)
+            return self._run(graph, [_as_file(picture) for picture in pictures], inputs)
         except RuntimeError:
             # Our decoder either names the fault as a DataError, or reads what DALI's could not.
-            batch = self._run(graph, [_as_ppm(picture) for picture in pictures], inputs)
-        return list(batch) if canvas is None else batch
+            return self._run(graph, [_as_ppm(picture) for picture in pictures], inputs)
 
     def release(self) -> None:
         self._idle.clear()

@@ -13,11 +13,12 @@ from PIL import Image
 
 from flash_data.codecs import images, video
 from flash_data.codecs.video import Video
-from flash_data.core.columns import Columns
+from flash_data.core.batch import Batch
 from flash_data.errors import DataError
 from flash_data.io import remote, urls
 from flash_data.io.transports import Options
-from flash_data.sources.base import IndexedSource
+from flash_data.sources.base import IndexedSource, IndexedSourceReader
+from flash_data.sources.reader import IndexedReader
 from flash_data.support import buffers, counters
 from flash_data.support.built_in import built_in
 from flash_data.support.pools import Recent
@@ -60,7 +61,7 @@ class Camera(IndexedSource):
     def __len__(self) -> int:
         return self._length
 
-    def get_batch(self, indices: Sequence[int] | np.ndarray) -> Columns:
+    def get_batch(self, indices: Sequence[int] | np.ndarray) -> Batch:
         rows, firsts, inverse = np.unique(
             np.asarray(indices, np.int64), return_index=True, return_inverse=True
         )
@@ -73,14 +74,14 @@ class Camera(IndexedSource):
         for start in range(0, len(repeats), step):
             some = repeats[start : start + step]
             frames[some] = frames[origins[some]]
-        return Columns({FRAME: frames}, len(frames))
+        return Batch({FRAME: frames}, len(frames))
 
     def _decode(self, rows: np.ndarray, out: list[np.ndarray]) -> None:
         """Write the frames of these distinct, ascending rows."""
         raise NotImplementedError
 
-    def _cache_key(self) -> Any:
-        return "episode frames", self.name, self.size, self.identity
+    def make_reader(self) -> IndexedReader:
+        return _CameraReader(self)
 
     def _other_size(self, found: Sequence[int], file: str | None) -> DataError:
         return DataError(
@@ -88,6 +89,11 @@ class Camera(IndexedSource):
             file=file and remote.redact(file),
             fix="pass image_size=(height, width)",
         )
+
+
+class _CameraReader(IndexedSourceReader[Camera]):
+    def cache_key(self) -> object:
+        return "episode frames", self.source.name, self.source.size, self.source.identity
 
 
 @built_in

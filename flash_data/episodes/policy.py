@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import logging
 from collections.abc import Mapping, Sequence
 from numbers import Integral, Real
@@ -11,17 +12,19 @@ import numpy as np
 import torch
 from torch.utils.data import default_collate
 
-from flash_data.codecs import images
+from flash_data.core.batch import Batch
+from flash_data.core.chain import Explained, OpChain
 from flash_data.core.collate import decode_images
-from flash_data.core.columns import Columns
-from flash_data.core.task import Operations, Task, image_place
-from flash_data.episodes.stats import Stats, parsed, pooled
+from flash_data.core.info import Info, Role, Statistics, Stats
+from flash_data.core.op import Op, Reseeded, run_ops
+from flash_data.core.pictures import image_place
+from flash_data.core.task import Task
+from flash_data.episodes.frames import EachCamera, is_frames, uneven
+from flash_data.episodes.stats import parsed, pooled
 from flash_data.errors import DataError
+from flash_data.ops.geometric import Crop, Recolor, Resize
 from flash_data.sources.base import Source
-from flash_data.support import buffers
-from flash_data.support.counters import timed
-from flash_data.support.randomness import hashed, key_of, seed_from, uniforms
-from flash_data.vision.geometry import color_factors, color_matrices
+from flash_data.support.randomness import hashed, key_of, seed_from
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -82,10 +85,10 @@ class Policy(Task):
                 self._add(f"data set {len(self._parts) + 1} of stats=", source.stats, _rows_in(source))
 
     def augment(self, sample: Any, rng: np.random.Generator) -> Any:
-        return self._render_sample(sample, seed_from(rng))
+        return self.make_chain().placed(sample, seed_from(rng))
 
     def finish(self, sample: Any) -> Any:
-        return sample if self.training else self._render_sample(sample, None)
+        return sample if self.training else self.make_chain().placed(sample, None)
 
     def collate(self, samples: list[Any]) -> Any:
         if not all(isinstance(sample, Mapping) for sample in samples):
@@ -96,7 +99,7 @@ class Policy(Task):
         if not isinstance(batch, Mapping):
             return batch
         result = {
-            name: value.to(torch.float32).div_(255) if _is_frames(value, 1) else value
+            name: value.to(torch.float32).div_(255) if is_frames(value, 1) else value
             for name, value in batch.items()
         }
         for key in self._modes:
@@ -113,87 +116,17 @@ class Policy(Task):
         centre, spread = self._map_on(key, values.device)
         return values * spread + centre
 
-    def _fused(self, samples: Sequence[Any], seeds: np.ndarray, prepared: bool) -> Any:
-        if not isinstance(samples, Columns):
-            samples = samples if prepared else [decode_images(sample) for sample in samples]
-            if not all(isinstance(sample, Mapping) for sample in samples):
-                return default_collate(list(samples))
-        batch = {}
-        for name, column in _by_column(samples).items():
-            if not prepared and isinstance(samples, Columns) and isinstance(column, list) and name != "task":
-                column = decode_images(column)
-            if self._changes_frames(self.training) and _is_frames(column[0], 0):
-                with timed("augment"):
-                    column = self._render(name, column, seeds if self.training else None)
-            with timed("collate"):
-                batch[name] = _joined(name, column)
-        return batch
+    def receive_info(self, info: Info) -> None:
+        if self._modes and not self._has_own_stats:
+            for known in filter(None, (each.statistics for each in reversed(info.each()))):
+                self._learn(known)
 
-    def _operations(self) -> Operations:
-        wanted = {"crop": self._crop, "resize": self._size, "color": any(self._jitter)}
-        augment = [(name, image_place()) for name, setting in wanted.items() if setting]
-        return super()._operations() | {"augment": augment}
+    def make_chain(self) -> _PolicyChain:
+        return _PolicyChain(self)
 
-    def _changes_frames(self, random: bool) -> bool:
-        return self._crop is not None or self._size is not None or (random and any(self._jitter))
-
-    def _render_sample(self, sample: Any, seeds: np.ndarray | None) -> Any:
-        if not isinstance(sample, Mapping) or not self._changes_frames(seeds is not None):
-            return sample
-        return {
-            name: self._render(name, [value], seeds)[0] if _is_frames(value, 0) else value
-            for name, value in sample.items()
-        }
-
-    def _render(self, name: str, column: Any, seeds: np.ndarray | None) -> np.ndarray:
-        """Crop, resize and recolour one camera's windows; without seeds, only centrally."""
-        windows = [np.asarray(window) for window in column]
-        sizes = np.array([window.shape[:-3:-1] for window in windows])
-        extents = sizes
-        if isinstance(self._crop, float):
-            extents = np.maximum(1, np.rint(sizes * self._crop)).astype(np.int64)
-        elif self._crop is not None:
-            extents = np.broadcast_to(self._crop[::-1], sizes.shape)
-            if (extents > sizes).any():
-                smallest = tuple(sizes.min(0)[::-1].tolist())
-                raise ValueError(f"crop={self._crop} is larger than the frames of {name!r}, {smallest}.")
-        corners, colors = (sizes - extents) // 2, None
-        if seeds is not None:
-            seeds = hashed(key_of(name), seeds)
-            corners = (uniforms(hashed(_CROP, seeds), 2) * (sizes - extents + 1)).astype(np.int64)
-            colors = color_matrices(color_factors(seeds, self._jitter)) if any(self._jitter) else None
-        outs = extents if self._size is None else np.broadcast_to(self._size[::-1], sizes.shape)
-        shapes = {
-            (*window.shape[:-2], *out[::-1]) for window, out in zip(windows, outs.tolist(), strict=True)
-        }
-        if len(shapes) > 1:
-            raise _uneven(name, shapes)
-        result = buffers.empty((len(windows), *shapes.pop()))
-        cut = [
-            window.reshape(-1, *window.shape[-3:])[..., top : top + height, left : left + width]
-            for window, (left, top), (width, height) in zip(
-                windows, corners.tolist(), extents.tolist(), strict=True
-            )
-        ]
-        targets = result.reshape(len(cut), *cut[0].shape[:2], *result.shape[-2:])
-        if colors is None and np.array_equal(outs, extents):
-            np.stack(cut, out=targets)
-            return result
-        steps = len(cut[0])
-        images.render(
-            [frame for window in cut for frame in window.transpose(0, 2, 3, 1)],
-            images.whole(extents, outs).repeat(steps, 0),
-            targets.reshape(-1, *result.shape[-3:]),
-            colors=None if colors is None else colors.repeat(steps, 0),
-        )
-        return result
-
-    def _learn(self, source: Any, name: str, rows: int) -> None:
-        """Take a source's statistics. Each data set of a Mix calls this in turn."""
-        if not self._modes or self._has_own_stats:
-            return
+    def _learn(self, known: Statistics) -> None:
         before = len(self._parts)
-        self._add(name, source.stats, rows)
+        self._add(known.name, known.read(), known.rows)
         if (before, len(self._parts)) == (1, 2):
             logging.getLogger("flash_data").warning(
                 "Policy normalises the %s data with the pooled statistics of its data sets. Unless every "
@@ -209,7 +142,8 @@ class Policy(Task):
                     f"normalising {key!r} by {mode} needs its {' and '.join(_NEEDS[mode])}, "
                     f"but there are only {there}",
                     file=name,
-                    fix="check the key, choose another mode, or pass Policy(stats=...)",
+                    fix="check the key, choose another mode, or pass Policy(stats=...); "
+                    "a .map() that changes a key voids its statistics",
                 )
         needed = {key: {stat: stats[key][stat] for stat in _NEEDS[mode]} for key, mode in self._modes.items()}
         if any(_same(needed, part) for part, _ in self._parts):
@@ -242,14 +176,63 @@ class Policy(Task):
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_placed": {}}
 
-    def _draw(self, batch: Any, classes: Sequence[str] | None) -> Image | None:
+
+class _PolicyChain(OpChain[Policy]):
+    def run(self, samples: Sequence[Any], seeds: np.ndarray, prepared: bool) -> Any:
+        if not isinstance(samples, Batch):
+            samples = samples if prepared else [decode_images(sample) for sample in samples]
+            if not all(isinstance(sample, Mapping) for sample in samples):
+                return default_collate(list(samples))
+            prepared = True
+        return super().run(samples, seeds, prepared)
+
+    def gather(self, samples: Sequence[Any], prepared: bool) -> Batch:
+        columns = {
+            name: column
+            if prepared or not isinstance(column, list) or name == "task"
+            else decode_images(column)
+            for name, column in _by_column(samples).items()
+        }
+        roles: dict[str, Role] = {
+            name: "image" for name, column in columns.items() if is_frames(column[0], 0)
+        }
+        return Batch(columns, len(samples), roles=roles)
+
+    def late_ops(self, training: bool) -> list[Op]:
+        task, ops = self.task, list[Op]()
+        if task._crop is not None:
+            size = task._crop if isinstance(task._crop, float) else task._crop[::-1]
+            ops.append(Reseeded(Crop(size, is_random=training), functools.partial(hashed, _CROP)))
+        if task._size is not None:
+            ops.append(Resize(task._size[::-1]))
+        if training and any(task._jitter):
+            ops.append(Recolor(task._jitter))
+        return [EachCamera(ops)] if ops else []
+
+    def layout(self, batch: Batch) -> dict[str, Any]:
+        return {name: _joined(name, column) for name, column in batch.columns.items()}
+
+    def placed(self, sample: Any, seeds: np.ndarray | None) -> Any:
+        ops = self.late_ops(seeds is not None)
+        return (
+            run_ops(ops, self.gather([sample], True), seeds)[0]
+            if ops and isinstance(sample, Mapping)
+            else sample
+        )
+
+    def explain(self) -> Explained:
+        return super().explain() | {"prepare": [("decode", image_place())]}
+
+    def draw(self, batch: Any, classes: Sequence[str] | None) -> Image | None:
         from flash_data.episodes.drawing import draw_windows
 
         if not isinstance(batch, Mapping):
             return None
         return draw_windows(
             {
-                name: (self.unnormalize(name, value) if value.is_floating_point() else value).cpu().numpy()
+                name: (self.task.unnormalize(name, value) if value.is_floating_point() else value)
+                .cpu()
+                .numpy()
                 if isinstance(value, torch.Tensor)
                 else value
                 for name, value in batch.items()
@@ -268,9 +251,8 @@ def _open_without_cameras(root: Any) -> Source:
 
 
 def _rows_in(source: Any) -> int:
-    while "_inner" in vars(source):
-        source = source._inner
-    return int(source._starts[-1]) if "_anchor_starts" in vars(source) else len(source)
+    known = source.make_info().statistics
+    return len(source) if known is None else known.rows
 
 
 def _pixels(name: str, value: Any) -> tuple[int, int] | None:
@@ -282,17 +264,8 @@ def _pixels(name: str, value: Any) -> tuple[int, int] | None:
     return int(sides[0]), int(sides[1])
 
 
-def _is_frames(value: Any, batch_axes: int) -> bool:
-    return (
-        isinstance(value, np.ndarray | torch.Tensor)
-        and value.dtype == (torch.uint8 if isinstance(value, torch.Tensor) else np.uint8)
-        and value.ndim - batch_axes in (3, 4)
-        and value.shape[-3] == 3
-    )
-
-
 def _by_column(samples: Sequence[Any]) -> Mapping[str, Any]:
-    if isinstance(samples, Columns):
+    if isinstance(samples, Batch):
         return samples.columns
     for sample in samples:
         if sample.keys() != samples[0].keys():
@@ -316,13 +289,5 @@ def _joined(name: str, column: Any) -> Any:
         try:
             column = np.array([np.asarray(value) for value in column])
         except ValueError:
-            raise _uneven(name, {tuple(np.shape(value)) for value in column}) from None
+            raise uneven(name, {tuple(np.shape(value)) for value in column}) from None
     return torch.from_numpy(column) if column.dtype.kind in "biufc" else column.tolist()
-
-
-def _uneven(name: str, shapes: set[tuple[int, ...]]) -> DataError:
-    first, second, *_ = sorted(shapes)
-    return DataError(
-        f"{name!r} has the shapes {list(first)} and {list(second)} in one batch",
-        fix="give mixed data sets the same windows and image_size=, or pad with .map()",
-    )

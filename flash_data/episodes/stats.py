@@ -8,9 +8,8 @@ from typing import Any
 
 import numpy as np
 
+from flash_data.core.info import Stats
 from flash_data.errors import DataError
-
-Stats = dict[str, dict[str, np.ndarray]]
 
 QUANTILES = {"q01": 0.01, "q10": 0.1, "q50": 0.5, "q90": 0.9, "q99": 0.99}
 _QUANTILE_ROWS = 100_000

@@ -7,24 +7,23 @@ import difflib
 import math
 import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from numbers import Integral, Real
-from pathlib import Path
 from typing import Any, Protocol
 
 import numpy as np
 
-from flash_data.core.columns import Columns
-from flash_data.core.task import Task
+from flash_data.core.batch import Batch
+from flash_data.core.info import Info, Statistics, Stats
 from flash_data.episodes import cameras as camera_module
 from flash_data.episodes.arrays import ColumnType
 from flash_data.episodes.cameras import FRAME, TOLERANCE, Camera, Size
-from flash_data.episodes.policy import Policy
-from flash_data.episodes.stats import Stats, measured
+from flash_data.episodes.stats import measured
 from flash_data.errors import DataError
 from flash_data.io import remote
-from flash_data.sources.base import IndexedSource, Source
-from flash_data.sources.protocol import Traits
+from flash_data.sources.base import IndexedSource, IndexedSourceReader
+from flash_data.sources.protocol import CacheSettings, Location, Traits
+from flash_data.sources.reader import IndexedReader, Reader, Ref
 from flash_data.support.randomness import key_of
 
 _RANGE = re.compile(r"\s*(\d+(?:\.\d+)?%|\d*)\s*:\s*(\d+(?:\.\d+)?%|\d*)\s*")
@@ -32,7 +31,7 @@ _MAX_STEPS = 1 << 40
 
 
 class Rows(Protocol):
-    """Columns that are gathered by row number."""
+    """Batch that are gathered by row number."""
 
     fields: dict[str, ColumnType]
 
@@ -55,7 +54,7 @@ class Windowed(IndexedSource):
     fps: float
     _rows: Rows
     _cameras: dict[str, Camera]
-    _frames: dict[str, Any]  # the cameras, or caches of them
+    _frames: dict[str, IndexedSource]  # the cameras, or caches of them
     _offsets: dict[str, tuple[int, ...]]
 
     def __init__(
@@ -103,7 +102,7 @@ class Windowed(IndexedSource):
     def __len__(self) -> int:
         return int(self._anchor_starts[-1])
 
-    def get_batch(self, indices: Sequence[int] | np.ndarray) -> Columns:
+    def get_batch(self, indices: Sequence[int] | np.ndarray) -> Batch:
         indices = np.asarray(indices, np.int64)
         if len(indices) and indices.view(np.uint64).max() >= len(self):  # negative ones too
             raise IndexError(f"Indices {indices.min()} to {indices.max()} are not all below {len(self)}.")
@@ -125,7 +124,7 @@ class Windowed(IndexedSource):
             )
         for name, offsets in self._offsets.items():
             columns[f"{name}_is_pad"] = pads[offsets].copy()
-        return Columns(columns, len(indices))
+        return Batch(columns, len(indices))
 
     def _gather(
         self, rows: Mapping[str, np.ndarray], anchors: np.ndarray, steps: np.ndarray, episodes: np.ndarray
@@ -136,69 +135,78 @@ class Windowed(IndexedSource):
     def _leading_shape(self, camera: str, rows: np.ndarray) -> tuple[int, ...]:
         return rows.shape
 
-    def _groups(self) -> np.ndarray:
-        return self._anchor_starts[:-1]
-
-    def _blocks(self) -> tuple[np.ndarray, int] | None:
-        if self._block is None:
-            return None
-        # Blocks are not mixed further: every rank and worker would then decode every block.
-        spacing = max((camera.key_spacing for camera in self._cameras.values()), default=1)
-        length = math.ceil(self._block / spacing) * spacing
-        counts = -(-np.diff(self._anchor_starts) // length)
-        within = np.arange(counts.sum()) - np.repeat(np.cumsum(counts) - counts, counts)
-        return np.repeat(self._anchor_starts[:-1], counts) + within * length, 1
-
-    def _locate(self, ref: Any) -> tuple[str | None, str]:
-        place = int(self._anchor_starts.searchsorted(ref, "right")) - 1
-        step = int(ref - self._anchor_starts[place])
-        file = self._rows.file_of(int(self._firsts[place]) + step)
-        return file and remote.redact(file), f"episode {self._ids[self._used[place]]}, step {step}"
-
-    def _fingerprint(self) -> str:
-        layout = key_of(*map(str, self.episodes), *self._anchor_starts.tolist(), str(self._block))
-        return f"{len(self)} windows {layout:016x}"
-
-    def _cache_key(self) -> Any:
-        cameras = [camera._cache_key() for camera in self._cameras.values()]
-        return self._identity(), self._fingerprint(), self._offsets, list(self._rows.fields), cameras
-
     def _identity(self) -> Any:
         """Names the stored rows and their state."""
         raise NotImplementedError
 
-    def _adapt_task(self, task: Task) -> Task:
-        if isinstance(task, Policy):
-            task._learn(self, self._name, int(self._starts[-1]))
-        return task
+    def make_info(self) -> Info:
+        known = Statistics(partial(getattr, self, "stats"), self._name, int(self._starts[-1]))
+        return Info(classes=self.classes, statistics=known)
 
-    def _cache_inside(self, path: str | Path | None, *, key: str | None, max_bytes: int | None) -> Source:
+    def make_reader(self) -> IndexedReader:
+        return _WindowReader(self)
+
+
+class _WindowReader(IndexedSourceReader[Windowed]):
+    def groups(self) -> np.ndarray:
+        return self.source._anchor_starts[:-1]
+
+    def blocks(self) -> tuple[np.ndarray, int] | None:
+        source, starts = self.source, self.source._anchor_starts
+        if source._block is None:
+            return None
+        # Blocks are not mixed further: every rank and worker would then decode every block.
+        spacing = max((camera.key_spacing for camera in source._cameras.values()), default=1)
+        length = math.ceil(source._block / spacing) * spacing
+        counts = -(-np.diff(starts) // length)
+        within = np.arange(counts.sum()) - np.repeat(np.cumsum(counts) - counts, counts)
+        return np.repeat(starts[:-1], counts) + within * length, 1
+
+    def locate(self, ref: Ref) -> Location:
+        source = self.source
+        place = int(source._anchor_starts.searchsorted(ref, "right")) - 1
+        step = int(ref - source._anchor_starts[place])
+        file = source._rows.file_of(int(source._firsts[place]) + step)
+        return file and remote.redact(file), f"episode {source._ids[source._used[place]]}, step {step}"
+
+    def fingerprint(self) -> str:
+        source = self.source
+        layout = key_of(*map(str, source.episodes), *source._anchor_starts.tolist(), str(source._block))
+        return f"{len(self)} windows {layout:016x}"
+
+    def cache_key(self) -> object:
+        source = self.source
+        cameras = [camera.make_reader().cache_key() for camera in source._cameras.values()]
+        return source._identity(), self.fingerprint(), source._offsets, list(source._rows.fields), cameras
+
+    def cache_inside(self, settings: CacheSettings) -> Reader:
         """Only frames are worth keeping: the other columns are gathered from decoded rows anyway."""
-        cached = copy.copy(self)
-        pixels = {name: math.prod(camera.size) for name, camera in self._cameras.items()}
+        path, key, max_bytes = settings
+        cached: Any = copy.copy(self.source)
+        pixels = {name: math.prod(camera.size) for name, camera in cached._cameras.items()}
         cached._frames = {
             name: camera.cache(
                 path,
-                key=None if key is None else f"{key}/{self._name}/{name}/{camera.size}",
+                key=None if key is None else f"{key}/{cached._name}/{name}/{camera.size}",
                 max_bytes=None if max_bytes is None else max_bytes * pixels[name] // sum(pixels.values()),
             )
-            for name, camera in self._cameras.items()
+            for name, camera in cached._cameras.items()
         }
-        return cached
+        return cached.make_reader()
 
-    def _traits(self) -> Traits:
-        for frames in self._frames.values():
-            frames._traits()  # at which a memory cache finds the other ranks'
-        return super()._traits()
+    def traits(self) -> Traits:
+        for frames in self.source._frames.values():
+            frames.make_reader().traits()  # at which a memory cache finds the other ranks'
+        return super().traits()
 
-    def _close(self) -> None:
-        for frames in self._frames.values():
-            frames._close()
+    def close(self) -> None:
+        for frames in self.source._frames.values():
+            frames.make_reader().close()
         camera_module.release()
 
 
 def _stacked(samples: Sequence[Any]) -> np.ndarray:
-    column = samples.columns[FRAME] if isinstance(samples, Columns) else [sample[FRAME] for sample in samples]
+    column = samples.columns[FRAME] if isinstance(samples, Batch) else [sample[FRAME] for sample in samples]
     return np.asarray(column, np.uint8)
 
 

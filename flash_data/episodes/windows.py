@@ -24,6 +24,9 @@ from flash_data.io.transports import Options
 from flash_data.sources.base import Source
 from flash_data.sources.tables import files as table_files
 from flash_data.sources.tables.files import TableFile
+from flash_data.sources.tables.huggingface import HuggingFaceTable
+from flash_data.sources.tables.indexed import FileTable
+from flash_data.sources.tables.streamed import StreamedTable
 from flash_data.sources.tables.table import Table
 from flash_data.support.built_in import built_in
 
@@ -150,15 +153,15 @@ def _open(table: Any, options: Options) -> _ParquetFiles | _ArrowTable:
         )
     if isinstance(table, str | os.PathLike | list | tuple):
         return _from_files(table_files.find_files(patterns.as_list(table), options), None)
-    given: Any = table if isinstance(table, Table) else Table(table)
-    if hasattr(given, "_files"):
-        return _from_files(given._files, given._wanted)
-    if hasattr(given, "_dataset"):
-        if given._format == "custom":
+    given = (table if isinstance(table, Table) else Table(table)).make_reader()
+    if isinstance(given, FileTable | StreamedTable):
+        return _from_files(given.files, given.wanted)
+    if isinstance(given, HuggingFaceTable):
+        if given.format == "custom":
             raise TypeError("Windows cannot run a Hugging Face dataset's transform. Use .map on the Windows.")
-        dataset = given._dataset
-        return _ArrowTable(dataset.data.table.select(given._names), None, dataset._fingerprint, given._rows)
-    return _ArrowTable(given._table, None, given._table)
+        dataset = given.dataset
+        return _ArrowTable(dataset.data.table.select(given.names), None, dataset._fingerprint, given.rows)
+    return _ArrowTable(given.table, None, given.table)
 
 
 def _from_files(found: list[TableFile], columns: list[str] | None) -> _ParquetFiles | _ArrowTable:
@@ -171,8 +174,8 @@ def _from_files(found: list[TableFile], columns: list[str] | None) -> _ParquetFi
     if table_files.is_parquet(found[0]):
         return _ParquetFiles(files, columns)
     urls = [file.url for file in files]
-    whole: Any = Table(urls, columns=columns, stream=False, storage_options=dict(options or {}))
-    return _ArrowTable(whole._columns._table, found[0].name, _states(files))
+    whole = Table(urls, columns=columns, stream=False, storage_options=dict(options or {}))
+    return _ArrowTable(whole.make_reader().columns.table, found[0].name, _states(files))
 
 
 def _states(files: list[DatasetFile]) -> tuple[str, ...]:

@@ -8,12 +8,16 @@ from typing import Any
 
 import numpy as np
 
+from flash_data.core.columns import offsets_of
+from flash_data.core.op import Op
 from flash_data.events import kernels
-from flash_data.events.batch import EventBatch, offsets_of
+from flash_data.events.columns import Events
 from flash_data.events.formats.layout import EVENT, MAX_SIDE, MAX_TIME, join
-from flash_data.events.kernels import P_FLIP, T_OFFSET, T_SCALE, X_OFFSET, X_SCALE
+from flash_data.events.kernels import P_FLIP, T_OFFSET, T_SCALE
 from flash_data.events.step import SensorSize, between, interval, number, sensor_setting, sides
-from flash_data.events.transforms import EVERYWHERE, Crop, EventStep, moved, unmoved
+from flash_data.events.transforms import EVERYWHERE, EventStep, RewritingStep, SensorCrop, SpatialStep
+from flash_data.ops.draws import flips
+from flash_data.ops.geometric import Flip
 from flash_data.support.built_in import built_in
 from flash_data.support.randomness import hashed, uniforms
 
@@ -22,12 +26,8 @@ class RandomStep(EventStep):
     _random = True
 
 
-def _chosen(seeds: np.ndarray, probability: float) -> np.ndarray:
-    return uniforms(seeds, 1)[:, 0] < probability
-
-
 @built_in
-class RandomCrop(Crop):
+class RandomCrop(SensorCrop):
     """Keeps a random part of the sensor.
 
     Args:
@@ -43,22 +43,17 @@ class RandomCrop(Crop):
         self.sensor_size = sensor_setting(sensor_size)
         self.target_size = self._size = sides("target_size", target_size)
 
-    def _corners(self, room: np.ndarray, seeds: Any) -> np.ndarray:
-        return np.floor(uniforms(seeds, 2) * (room + 1))
 
-
-class _Flip(RandomStep):
+class _Flip(SpatialStep):
+    _random = True
     _axis: int
 
     def __init__(self, sensor_size: SensorSize | None = None, p: float = 0.5) -> None:
         self.sensor_size = sensor_setting(sensor_size)
         self.p = number("p", p, 0, 1)
 
-    def _apply(self, batch: EventBatch, seeds: Any) -> EventBatch:
-        sensor, moves, flipped = self._checked_sensor(batch), unmoved(batch), _chosen(seeds, self.p)
-        moves[flipped, X_SCALE + self._axis] = -1
-        moves[flipped, X_OFFSET + self._axis] = sensor[self._axis] - 1
-        return moved(batch, moves, sensor)
+    def _op(self) -> Op:
+        return Flip(self._axis, self.p)
 
 
 @built_in
@@ -86,20 +81,18 @@ class RandomFlipUD(_Flip):
 
 
 @built_in
-class RandomFlipPolarity(RandomStep):
+class RandomFlipPolarity(RandomStep, RewritingStep):
     """Swaps ON and OFF with probability `p`."""
 
     def __init__(self, p: float = 0.5) -> None:
         self.p = number("p", p, 0, 1)
 
-    def _apply(self, batch: EventBatch, seeds: Any) -> EventBatch:
-        moves = unmoved(batch)
-        moves[:, P_FLIP] = _chosen(seeds, self.p)
-        return moved(batch, moves, batch.sensor)
+    def _moves(self, batch: Events, moves: np.ndarray, seeds: np.ndarray) -> None:
+        moves[:, P_FLIP] = flips(seeds, self.p)
 
 
 @built_in
-class RandomTimeReversal(RandomStep):
+class RandomTimeReversal(RandomStep, RewritingStep):
     """Plays a sample backwards. Its times then start at 0.
 
     Args:
@@ -111,17 +104,16 @@ class RandomTimeReversal(RandomStep):
         self.p = number("p", p, 0, 1)
         self.flip_polarities = flip_polarities
 
-    def _apply(self, batch: EventBatch, seeds: Any) -> EventBatch:
+    def _moves(self, batch: Events, moves: np.ndarray, seeds: np.ndarray) -> None:
         batch.check()
-        moves, backwards = unmoved(batch), _chosen(seeds, self.p)
+        backwards = flips(seeds, self.p)
         moves[backwards, T_SCALE] = -1
         moves[backwards, T_OFFSET] = batch.span()[1][backwards]
         moves[backwards, P_FLIP] = self.flip_polarities
-        return moved(batch, moves, batch.sensor)
 
 
 @built_in
-class TimeSkew(EventStep):
+class TimeSkew(RewritingStep):
     """Multiplies times and adds an offset. A pair is a range to draw from, which makes it random.
 
     Args:
@@ -136,11 +128,10 @@ class TimeSkew(EventStep):
         self.offset = interval("offset", offset, -MAX_TIME, MAX_TIME)
         self._random = self.coefficient[0] != self.coefficient[1] or self.offset[0] != self.offset[1]
 
-    def _apply(self, batch: EventBatch, seeds: Any) -> EventBatch:
-        moves, draws = unmoved(batch), uniforms(seeds, 2) if self._random else np.zeros((len(batch), 2))
+    def _moves(self, batch: Events, moves: np.ndarray, seeds: np.ndarray) -> None:
+        draws = uniforms(seeds, 2) if self._random else np.zeros((len(batch), 2))
         moves[:, T_SCALE] = between(self.coefficient, draws[:, 0])
         moves[:, T_OFFSET] = between(self.offset, draws[:, 1])
-        return moved(batch, moves, batch.sensor)
 
 
 @built_in
@@ -169,7 +160,7 @@ class SpatialJitter(RandomStep):
         self.sigma_xy = number("sigma_xy", sigma_xy, -largest, largest)
         self.clip_outliers = clip_outliers
 
-    def _apply(self, batch: EventBatch, seeds: Any) -> EventBatch:
+    def _apply(self, batch: Events, seeds: np.ndarray) -> Events:
         limits = np.array(EVERYWHERE)
         if self.clip_outliers:
             sensor = self._checked_sensor(batch)
@@ -196,7 +187,7 @@ class TimeJitter(RandomStep):
         self.clip_negative = clip_negative
         self.sort_timestamps = sort_timestamps
 
-    def _apply(self, batch: EventBatch, seeds: Any) -> EventBatch:
+    def _apply(self, batch: Events, seeds: np.ndarray) -> Events:
         limits = np.array(EVERYWHERE)
         if self.clip_negative:
             limits[4] = 0
@@ -217,7 +208,7 @@ class UniformNoise(RandomStep):
         self.sensor_size = sensor_setting(sensor_size)
         self.n = interval("n", n, 0)
 
-    def _apply(self, batch: EventBatch, seeds: Any) -> EventBatch:
+    def _apply(self, batch: Events, seeds: np.ndarray) -> Events:
         sensor = self._checked_sensor(batch, ordered=True)
         counts = between((self.n[0], self.n[1] + 1), uniforms(seeds, 1)[:, 0]).astype(np.int64)
         counts *= batch.counts() > 0
@@ -228,10 +219,10 @@ class UniformNoise(RandomStep):
         for column, (field, size) in enumerate(zip("xyp", sensor, strict=True)):
             noise[field] = draws[:, column] * size
         noise["t"] = first + (draws[:, 3] * (last - first + 1)).astype(np.int64)
-        added = EventBatch(noise, offsets)
-        events = join([part for i in range(len(batch)) for part in (batch.part(i), added.part(i))])
+        added = Events(noise, offsets)
+        events = join([part for i in range(len(batch)) for part in (batch[i], added[i])])
         return replace(
-            batch, events=events, offsets=batch.offsets + offsets, sensor=sensor, surveyed=None
+            batch, values=events, offsets=batch.offsets + offsets, sensor=sensor, surveyed=None
         ).sorted()
 
 
@@ -242,7 +233,7 @@ class DropEvent(RandomStep):
     def __init__(self, p: float | tuple[float, float]) -> None:
         self.p = interval("p", p, 0, 1)
 
-    def _apply(self, batch: EventBatch, seeds: Any) -> EventBatch:
+    def _apply(self, batch: Events, seeds: np.ndarray) -> Events:
         counts = batch.counts()
         dropped = (between(self.p, uniforms(seeds, 1)[:, 0]) * counts + 0.5).astype(np.int64)
         return batch.rewritten(kernels.thin, seeds, counts - dropped, subset=True)
@@ -259,7 +250,7 @@ class DropEventByTime(RandomStep):
     def __init__(self, duration_ratio: float | tuple[float, float] = 0.2) -> None:
         self.duration_ratio = interval("duration_ratio", duration_ratio, 0, 1)
 
-    def _apply(self, batch: EventBatch, seeds: Any) -> EventBatch:
+    def _apply(self, batch: Events, seeds: np.ndarray) -> Events:
         batch.check()
         draws, (first, last) = uniforms(seeds, 2), batch.span()
         regions = np.tile(EVERYWHERE, (len(batch), 1))
@@ -283,7 +274,7 @@ class DropEventByArea(RandomStep):
         self.sensor_size = sensor_setting(sensor_size)
         self.area_ratio = interval("area_ratio", area_ratio, 0, 1)
 
-    def _apply(self, batch: EventBatch, seeds: Any) -> EventBatch:
+    def _apply(self, batch: Events, seeds: np.ndarray) -> Events:
         sensor, draws = self._checked_sensor(batch), uniforms(seeds, 3)
         regions, ratio = np.tile(EVERYWHERE, (len(batch), 1)), between(self.area_ratio, draws[:, 0])
         _place(regions[:, 0:2], sensor.width, ratio, draws[:, 1])

@@ -9,10 +9,11 @@ import numpy as np
 import torch
 from torch.utils.data import default_collate
 
-from flash_data.events.drawing import picture_of
+from flash_data.core.batch import Batch
+from flash_data.events.columns import Frames
 from flash_data.events.pipeline import Steps
-from flash_data.events.representations import Representation
-from flash_data.events.task import EventTask, Work, as_float
+from flash_data.events.representations import ToImage, ToStackedHistogram
+from flash_data.events.task import EventChain, EventTask, as_float
 from flash_data.vision.drawing import MOST_TILES, class_name, draw_grid, draw_tile
 
 if TYPE_CHECKING:
@@ -48,7 +49,7 @@ class Classification(EventTask):
         super().__init__(representation, transform, augment_events, augment_frames)
         self.lengths, self.batch_first = lengths, batch_first
         last = self._representation[-1]
-        self._is_histogram = isinstance(last, Representation) and not last._has_time_axis
+        self._is_histogram = isinstance(last, ToImage | ToStackedHistogram)
         if self._is_histogram and (lengths or not batch_first):
             raise ValueError(
                 f"{type(last).__name__} has no time axis, which lengths and batch_first are about."
@@ -58,31 +59,29 @@ class Classification(EventTask):
         """Counts become float32."""
         return as_float(batch[0]), *batch[1:]
 
-    def _arranged(self, work: Work) -> Any:
-        data = self._frames(work)
-        frames = torch.from_numpy(data.frames)
-        batch: list[Any] = [
-            frames if self.batch_first else frames.transpose(0, 1).contiguous(),
-            _labels(work.labels),
-        ]
-        if self.lengths:
-            batch.append(
-                torch.from_numpy(
-                    np.full(len(data), frames.shape[1]) if data.lengths is None else data.lengths
-                )
-            )
-        keys = self._keys(work)
-        return tuple(batch) if keys is None else (*batch, keys)
+    def make_chain(self) -> _LabelChain:
+        return _LabelChain(self)
 
-    def _draw(self, batch: Any, classes: Sequence[str] | None) -> Image | None:
-        frames = batch[0] if self.batch_first else batch[0].transpose(0, 1)
-        labels = batch[1].tolist() if isinstance(batch[1], torch.Tensor) else [""] * len(frames)
-        last, sensor = self._representation[-1], self._sensor(prepared=True)
-        tiles = [
-            draw_tile(picture_of(own, last, sensor), caption=class_name(label, classes))
-            for own, label in zip(frames[:MOST_TILES], labels, strict=False)
+
+class _LabelChain(EventChain[Classification]):
+    def arranged(self, batch: Batch, frames: Frames, keys: list[Any] | None) -> tuple[Any, ...]:
+        values = torch.from_numpy(frames.values)
+        parts = [
+            values if self.task.batch_first else values.transpose(0, 1).contiguous(),
+            _labels(batch.columns["label"]),
         ]
-        return draw_grid(tiles)
+        if self.task.lengths:
+            lengths = np.full(len(batch), values.shape[1]) if frames.lengths is None else frames.lengths
+            parts.append(torch.from_numpy(lengths))
+        return tuple(parts) if keys is None else (*parts, keys)
+
+    def draw(self, batch: Any, classes: Sequence[str] | None) -> Image | None:
+        frames = batch[0] if self.task.batch_first else batch[0].transpose(0, 1)
+        labels = batch[1].tolist() if isinstance(batch[1], torch.Tensor) else [""] * len(frames)
+        pairs = zip(frames[:MOST_TILES], labels, strict=False)
+        return draw_grid(
+            [draw_tile(self.picture_of(own), caption=class_name(label, classes)) for own, label in pairs]
+        )
 
 
 def _labels(labels: Sequence[Any]) -> Any:

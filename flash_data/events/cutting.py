@@ -94,7 +94,7 @@ def cut(pieces: Pieces, slicer: Slicer, resume: tuple[int, ...] | None = None) -
         stream, whole = pieces(tuple(cursor) or None), Extent(first, last, count)
     else:
         number, first, base = 0, None, 0
-        stream, whole = _measured(pieces) if slicer._needs_extent else (pieces(None), Extent(0, 0, 0))
+        stream, whole = _measured(pieces) if slicer.needs_extent else (pieces(None), Extent(0, 0, 0))
     held, seen = _Held(base), Extent(0, 0, 0)
     while True:
         piece = next(stream, None)
@@ -102,22 +102,22 @@ def cut(pieces: Pieces, slicer: Slicer, resume: tuple[int, ...] | None = None) -
             held.add(*piece)
             first = int(piece[0]["t"][0]) if first is None else first
             seen = Extent(first, int(piece[0]["t"][-1]), held.bases[-1])
-        extent = whole if slicer._needs_extent else seen
-        count = int(slicer._counts(extent))
+        extent = whole if slicer.needs_extent else seen
+        count = int(slicer.count_slices(extent))
         while number < count:
-            starts, ends = slicer._bounds(np.arange(number, min(count, number + _SLICES_AT_ONCE)), extent)
+            starts, ends = slicer.bounds(np.arange(number, min(count, number + _SLICES_AT_ONCE)), extent)
             ready = len(ends)
             if piece is not None:
-                waiting = ends > seen.last if slicer._by_time else ends >= seen.events
+                waiting = ends > seen.last if slicer.by_time else ends >= seen.events
                 ready = int(np.append(waiting, True).argmax())
             if not ready:
                 break
-            yield from _slices(held, slicer._by_time, number, starts[:ready], ends[:ready], extent)
+            yield from _slices(held, slicer.by_time, number, starts[:ready], ends[:ready], extent)
             number += ready
-        if piece is None or (number >= count and slicer._count_is_fixed() and not slicer._needs_extent):
+        if piece is None or (number >= count and slicer.count_is_fixed() and not slicer.needs_extent):
             return
-        if number < count or not slicer._count_is_fixed():
-            held.drop_before(slicer._needed_from(number, extent), slicer._by_time)
+        if number < count or not slicer.count_is_fixed():
+            held.drop_before(slicer.needed_from(number, extent), slicer.by_time)
         else:
             held.drop_before(held.bases[-1], by_time=False)
 

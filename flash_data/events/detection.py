@@ -8,15 +8,16 @@ from typing import TYPE_CHECKING, Any, Literal
 import numpy as np
 import torch
 
+from flash_data.core.batch import Batch
+from flash_data.core.columns import Boxes, Origin, Ragged, offsets_of
 from flash_data.errors import DataError
-from flash_data.events.batch import Boxes
-from flash_data.events.drawing import picture_of
-from flash_data.events.pipeline import Steps, UsersStep
-from flash_data.events.task import EventTask, Work, as_float
+from flash_data.events.columns import Frames
+from flash_data.events.pipeline import Steps, UsersStep, within_picture
+from flash_data.events.task import EventChain, EventTask, as_float, turned_round
+from flash_data.support.optional import comes_from
 from flash_data.vision.drawing import MOST_TILES, draw_grid, draw_tile
 from flash_data.vision.layouts import (
     Layout,
-    Targets,
     arrange,
     check_layout,
     images_of,
@@ -24,6 +25,7 @@ from flash_data.vision.layouts import (
     map_images,
     targets_of,
 )
+from flash_data.vision.transforms import library_of
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -74,20 +76,28 @@ class Detection(EventTask):
         """Counts become float32."""
         return map_images(batch, as_float)
 
-    def _in_precision(self, batch: Any, convert: Callable[[Any], Any]) -> Any:
+    def make_chain(self) -> _BoxChain:
+        return _BoxChain(self)
+
+
+class _BoxChain(EventChain[Detection]):
+    def in_precision(self, batch: Any, convert: Callable[[Any], Any]) -> Any:
         return in_precision(batch, convert)
 
-    def _boxes(self, fields: Sequence[Mapping[str, Any] | None] | None, count: int) -> Boxes:
-        samples = [own or {} for own in fields or [None] * count]
-        corners, labels, times = zip(*(self._own_boxes(sample) for sample in samples), strict=True)
-        owners = np.arange(count).repeat([len(own) for own in labels])
-        placement = np.array([sample.get("placement", _UNPLACED) for sample in samples], np.float64)
-        return Boxes(
-            np.concatenate(corners), np.concatenate(labels), np.concatenate(times), owners, placement
-        )
+    def targets(self, samples: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
+        samples, sensor = list(samples), self.sensor()
+        corners, labels, times = zip(*map(self._own_boxes, samples), strict=True)
+        offsets = offsets_of(list(map(len, labels)))
+        placements = np.array([sample.get("placement", _UNPLACED) for sample in samples], np.float64)
+        return {
+            "boxes": Boxes(np.concatenate(corners), offsets),
+            "labels": Ragged(np.concatenate(labels), offsets),
+            "box_times": Ragged(np.concatenate(times), offsets),
+            "origin": Origin(turned_round(placements), sensor and np.full((len(samples), 2), sensor[:2])),
+        }
 
     def _own_boxes(self, sample: Mapping[str, Any]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        if ("boxes" not in sample or "labels" not in sample) and self.stage != "predict":
+        if ("boxes" not in sample or "labels" not in sample) and self.task.stage != "predict":
             raise DataError(
                 "The sample has no boxes and labels",
                 fix="Put NAME_bbox.npy beside each recording, or give samples the fields boxes and labels.",
@@ -103,43 +113,27 @@ class Detection(EventTask):
             )
         return corners.reshape(-1, 4), labels, times
 
-    def _arranged(self, work: Work) -> Any:
-        data = self._frames(work)
-        assert data.boxes is not None
-        count, (height, width) = len(data), data.frames.shape[-2:]
-        boxes = data.boxes
-        if self.boxes == "latest":
-            latest = np.full(count, np.iinfo(np.int64).min)
-            np.maximum.at(latest, boxes.owners, boxes.times)
-            boxes = boxes.kept(boxes.times == latest[boxes.owners])
-        boxes = boxes.enclosing(boxes.corners.reshape(-1, 2, 2), (width, height))
-        scale, offset = boxes.placement[:, :2], boxes.placement[:, 2:]
-        sensor = self._sensor()
-        targets = Targets(
-            boxes.corners,
-            boxes.labels,
-            np.bincount(boxes.owners, minlength=count),
-            size=np.tile((height, width), (count, 1)),
-            orig_size=None if sensor is None else np.tile((sensor.height, sensor.width), (count, 1)),
-            to_original=np.hstack([1 / scale, -offset / scale]).astype(np.float32),
-            keys=self._keys(work),
+    def arranged(self, batch: Batch, frames: Frames, keys: list[Any] | None) -> Any:
+        if self.task.boxes == "latest":
+            times, latest = batch.columns["box_times"], np.full(len(batch), np.iinfo(np.int64).min)
+            np.maximum.at(latest, times.owners(), times.values)
+            batch = batch.keeping_boxes(times.values == latest[times.owners()])
+        count, (height, width) = len(batch), frames.values.shape[-2:]
+        batch = within_picture(batch).changed(size=np.tile((height, width), (count, 1)))
+        return arrange(
+            self.task.layout, torch.from_numpy(frames.values.reshape(count, -1, height, width)), batch, keys
         )
-        return arrange(self.layout, torch.from_numpy(data.frames.reshape(count, -1, height, width)), targets)
 
-    def _draw(self, batch: Any, classes: Sequence[str] | None) -> Image | None:
-        last, sensor = self._representation[-1], self._sensor(prepared=True)
+    def draw(self, batch: Any, classes: Sequence[str] | None) -> Image | None:
         pairs = zip(images_of(batch)[:MOST_TILES], targets_of(batch), strict=False)
         return draw_grid(
-            [
-                draw_tile(picture_of(image, last, sensor), own["boxes"], own["labels"], classes)
-                for image, own in pairs
-            ]
+            [draw_tile(self.picture_of(image), own["boxes"], own["labels"], classes) for image, own in pairs]
         )
 
 
 def _leaves_boxes_behind(step: UsersStep) -> bool:
-    if step.library.startswith("tonic"):
+    if comes_from(step.function, "tonic.transforms"):
         return any(
             word in repr(step.function) for word in ("FlipLR", "FlipUD", "rCrop", "mCrop", "Downsampl")
         )
-    return step.library == "torchvision.transforms.transforms"
+    return library_of(step.function) == "v1"

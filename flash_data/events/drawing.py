@@ -5,17 +5,18 @@ from __future__ import annotations
 import numpy as np
 import torch
 
+from flash_data.core.op import Op
 from flash_data.events.formats.layout import Sensor
 from flash_data.events.representations import Representation, ToStackedHistogram, ToVoxelGrid
-from flash_data.events.step import Step
+from flash_data.events.step import sensor_after
 
 _BRIGHT_PERCENTILE = 95  # so that a hot pixel does not make the rest pale
 
 
-def picture_of(frames: torch.Tensor, made_by: Step, sensor: Sensor | None) -> np.ndarray:
+def picture_of(frames: torch.Tensor, made_by: Op, sensor: Sensor | None) -> np.ndarray:
     """uint8 [H, W, 3]. The frames of a sensor with one row are drawn as channel against time."""
     values = np.atleast_2d(frames.detach().float().cpu().numpy())
-    sensor = made_by._known_sensor(sensor)
+    sensor = sensor_after([made_by], sensor)
     if sensor is not None and sensor.height == 1:
         values = values.reshape(-1, values.shape[-1]).T[::-1]
     planes = values.reshape(-1, *values.shape[-2:])

@@ -77,7 +77,14 @@ def surfaces(
 
 @kernel
 def warp(
-    frames: Array, height: int, width: int, maps: Array, out: Array, columns: int, sources: Array
+    frames: Array,
+    height: int,
+    width: int,
+    maps: Array,
+    views: Array,
+    out: Array,
+    columns: int,
+    sources: Array,
 ) -> None:
     """[B, planes, pixels] to the same, by nearest neighbour. `maps` [B, 6] lead from `out` back.
 
@@ -85,11 +92,13 @@ def warp(
     """
     for sample in range(len(frames)):
         own = maps[sample]
+        left, top, right, bottom = views[sample, 0], views[sample, 1], views[sample, 2], views[sample, 3]
         for y in range(len(sources) // columns):
             x_step, y_step, x_start, y_start = own[0], own[3], own[1] * y + own[2], own[4] * y + own[5]
             for x in range(columns):
                 from_x, from_y = x_step * x + x_start, y_step * x + y_start
                 inside = (from_x >= 0) & (from_x < width) & (from_y >= 0) & (from_y < height)
+                inside &= (x >= left) & (x < right) & (y >= top) & (y < bottom)
                 sources[_U(y * columns + x)] = np.int32(from_y) * width + np.int32(from_x) if inside else -1
         for plane in range(frames.shape[1]):
             old, new = frames[sample, plane], out[sample, plane]

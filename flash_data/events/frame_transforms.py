@@ -2,42 +2,38 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
 
-from flash_data.events import frame_kernels
-from flash_data.events.batch import FrameBatch
-from flash_data.events.step import Step, between, interval, number, sides, whole
+from flash_data.core.batch import Batch
+from flash_data.core.op import Op, run_ops
+from flash_data.events.columns import Frames
+from flash_data.events.step import Step, interval, number, sides, whole
+from flash_data.ops.geometric import Crop, Rotate
 from flash_data.support.built_in import built_in
-from flash_data.support.randomness import uniforms
 
 
 class FrameStep(Step):
+    """One of the ops that photos take too."""
+
+    defers = True
+    _takes = "frames"
     _random = True
 
     def __call__(self, frames: Any, rng: np.random.Generator | None = None) -> Any:
         """The result for one array or CPU tensor [..., H, W], of the same kind and type."""
-        result = self._apply(FrameBatch(np.asarray(frames)[None]), self._seeds(rng)).frames[0]
+        result = self._alone(Frames(np.asarray(frames)[None]), rng)
         return torch.from_numpy(result) if isinstance(frames, torch.Tensor) else result
 
-    def _size_of(self, batch: FrameBatch) -> np.ndarray:
-        if batch.frames.ndim < 3 or batch.frames.dtype.kind not in "biuf":
-            raise ValueError(f"{type(self).__name__} takes frames [..., H, W]: put it in augment_frames.")
-        return np.array(batch.frames.shape[:-3:-1])
+    def _op(self) -> Op:
+        raise NotImplementedError
 
-
-def _warped(frames: np.ndarray, maps: np.ndarray, size: tuple[int, int]) -> np.ndarray:
-    """`maps` [B, 2, 3] take an output pixel's index to a place in the input, in pixel edges."""
-    height, width = frames.shape[-2:]
-    out = np.empty((*frames.shape[:-2], size[1], size[0]), frames.dtype)
-    bits, pixels = f"u{frames.itemsize}", size[0] * size[1]
-    old = np.require(frames, requirements=["C", "W"]).view(bits).reshape(len(frames), -1, height * width)
-    new = out.view(bits).reshape(len(frames), -1, pixels)
-    frame_kernels.warp(old, height, width, maps.reshape(-1, 6), new, size[0], np.empty(pixels, np.int32))
-    return out
+    def apply(self, batch: Batch, seeds: np.ndarray) -> Batch:
+        if "events" in batch.columns:
+            self._input(batch)  # refuses them
+        return run_ops([self._op()], batch, seeds)
 
 
 @built_in
@@ -54,19 +50,8 @@ class RandomRotation(FrameStep):
         both = degrees if isinstance(degrees, list | tuple) else (-number("degrees", degrees, 0), degrees)
         self.degrees = interval("degrees", both)
 
-    def _apply(self, batch: FrameBatch, seeds: Any) -> FrameBatch:
-        size = self._size_of(batch)
-        angles = np.radians(between(self.degrees, uniforms(seeds, 1)[:, 0]))
-        maps = np.empty((len(batch), 2, 3))
-        maps[:, 0, 0] = maps[:, 1, 1] = np.cos(angles)
-        maps[:, 1, 0] = np.sin(angles)
-        maps[:, 0, 1] = -maps[:, 1, 0]
-        maps[:, :, 2] = size / 2 + (maps[:, :, :2] * (0.5 - size / 2)).sum(2)
-        boxes, width_height = batch.boxes, (int(size[0]), int(size[1]))
-        if boxes is not None:
-            points = boxes.corners[:, [[0, 1], [2, 1], [0, 3], [2, 3]]] - size / 2
-            boxes = boxes.enclosing(points @ maps[boxes.owners, :, :2] + size / 2, width_height)
-        return replace(batch, frames=_warped(batch.frames, maps, width_height), boxes=boxes)
+    def _op(self) -> Op:
+        return Rotate(self.degrees)
 
 
 @built_in
@@ -82,14 +67,5 @@ class RandomFrameCrop(FrameStep):
         self.size = None if size is None else sides("size", size)
         self.padding = whole("padding", padding, 0)
 
-    def _apply(self, batch: FrameBatch, seeds: Any) -> FrameBatch:
-        own = self._size_of(batch)
-        size = self.size or (int(own[0]), int(own[1]))
-        room = own + 2 * self.padding - size
-        if room.min() < 0:
-            raise ValueError(f"{self!r} is larger than the frames, which are {own[0]} x {own[1]}.")
-        corners = np.floor(uniforms(seeds, 2) * (room + 1)) - self.padding
-        maps = np.tile(np.eye(2, 3), (len(batch), 1, 1))
-        maps[:, :, 2] = corners + 0.5
-        boxes = None if batch.boxes is None else batch.boxes.moved(np.ones_like(corners), -corners, size)
-        return replace(batch, frames=_warped(batch.frames, maps, size), boxes=boxes)
+    def _op(self) -> Op:
+        return Crop(self.size, padding=self.padding)

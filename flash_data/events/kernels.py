@@ -14,6 +14,7 @@ from flash_data.events.formats.compiled import kernel
 
 Array = np.ndarray
 X_SCALE, Y_SCALE, X_OFFSET, Y_OFFSET, T_SCALE, T_OFFSET, P_FLIP, P_MASK = range(8)
+SCALES, OFFSETS = slice(X_SCALE, Y_SCALE + 1), slice(X_OFFSET, Y_OFFSET + 1)
 UNMOVED = (1.0, 1.0, 0.0, 0.0, 1.0, 0.0, 0.0, 1.0)
 _U = np.uint64
 
@@ -76,21 +77,20 @@ def refractory(
 
 
 @kernel
-def move(
-    events: Array, offsets: Array, out: Array, ends: Array, moves: Array, width: int, height: int
-) -> None:
-    """Scale and shift. With a `width`, drop what lands outside. A negative time scale reverses the order."""
+def move(events: Array, offsets: Array, out: Array, ends: Array, moves: Array, views: Array) -> None:
+    """Scale and shift. Drop what lands outside its xyxy view. A negative time scale reverses the order."""
     count = 0
     for sample in range(len(offsets) - 1):
         part, own = events[offsets[sample] : offsets[sample + 1]], moves[sample]
         x_scale, y_scale, x_offset, y_offset = own[X_SCALE], own[Y_SCALE], own[X_OFFSET], own[Y_OFFSET]
+        left, top, right, bottom = views[sample, 0], views[sample, 1], views[sample, 2], views[sample, 3]
         t_scale, t_offset, flip, mask = own[T_SCALE], own[T_OFFSET], int(own[P_FLIP]), int(own[P_MASK])
         for i in range(len(part)):
             event, moved = part[_U(len(part) - 1 - i if t_scale < 0 else i)], out[_U(count)]
             x, y = int(event.x * x_scale + x_offset), int(event.y * y_scale + y_offset)
             moved.x, moved.y, moved.t = min(x, 0x7FFF), min(y, 0x7FFF), int(event.t * t_scale + t_offset)
             moved.p = (int(event.p > 0) ^ flip) & mask
-            count += (width == 0) | ((x >= 0) & (x < width) & (y >= 0) & (y < height))
+            count += (x >= left) & (x < right) & (y >= top) & (y < bottom)
         ends[sample + 1] = count
 
 

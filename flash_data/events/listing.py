@@ -12,8 +12,9 @@ from typing import Any
 
 import numpy as np
 
+from flash_data.core.columns import offsets_of
 from flash_data.errors import DataError
-from flash_data.events.batch import EventBatch, offsets_of
+from flash_data.events.columns import Events
 from flash_data.events.formats import arrays
 from flash_data.events.formats.annotations import BOXES_SUFFIX, INTERVALS_SUFFIX, parse_boxes, parse_intervals
 from flash_data.events.formats.layout import Sensor
@@ -21,7 +22,7 @@ from flash_data.events.formats.names import SUFFIXES, is_recording_name
 from flash_data.events.formats.reader import ReadOptions
 from flash_data.events.formats.recording import NO_LABEL, Recording
 from flash_data.events.formats.small_files import read_bin_files
-from flash_data.events.samples import EventSamples, RecordingPart
+from flash_data.events.samples import RecordingPart, read_samples, samples_of
 from flash_data.io import patterns, remote
 from flash_data.io.urls import basename, identity, split_tail
 from flash_data.support.randomness import key_of
@@ -62,15 +63,12 @@ class Listing:
             for i in indices
         ]
 
-    def samples(self, indices: Sequence[int]) -> EventSamples:
-        batch = self.small_batch(indices)
-        if batch is not None:
-            return EventSamples(batch, {"label": self.labels[indices].tolist()})
-        samples = EventSamples.of(self.takes(indices))
-        samples.batch.names = [self.place(i)[0] for i in indices]
-        return samples
+    def samples(self, indices: Sequence[int]) -> Sequence[dict[str, Any]]:
+        if (events := self.small_batch(indices)) is not None:
+            return samples_of(events, {"label": self.labels[indices].tolist()})
+        return read_samples(self.takes(indices), [self.place(i)[0] for i in indices])
 
-    def small_batch(self, indices: Sequence[int]) -> EventBatch | None:
+    def small_batch(self, indices: Sequence[int]) -> Events | None:
         """Small local `.bin` files at once; None for other files, and where one of them is faulty."""
         if not self._all_small_bins:
             return None
@@ -78,7 +76,7 @@ class Listing:
         found = read_bin_files(paths, self.usual_bytes)
         if found is None:
             return None
-        batch = EventBatch(*found, names=paths)
+        batch = Events(*found, names=paths)
         batch = batch.sorted() if self.options.sort else batch
         fits = self.options.sensor is None or batch.survey().fits(self.options.sensor)
         return batch if fits and batch.survey().ordered else None
@@ -182,9 +180,9 @@ class SpikeListing(Listing):
                 takes[index] = RecordingPart(events, int(self.labels[index]), {}, self.options)
         return [takes[index] for index in indices]
 
-    def samples(self, indices: Sequence[int]) -> EventSamples:
-        samples = super().samples(indices)
-        samples.batch.check(self.sensor)
+    def samples(self, indices: Sequence[int]) -> Sequence[dict[str, Any]]:
+        samples: Any = super().samples(indices)
+        samples.columns["events"].check(self.sensor)
         return samples
 
     def size(self, index: int) -> int | None:

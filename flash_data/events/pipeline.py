@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -9,15 +10,24 @@ from typing import Any
 import numpy as np
 import torch
 
-from flash_data.events.batch import Boxes, EventBatch, FrameBatch
-from flash_data.events.formats.layout import Sensor, join
+from flash_data.core.batch import Batch
+from flash_data.core.op import Op, Place, Reseeded
+from flash_data.events.columns import Events, Frames
+from flash_data.events.formats.layout import join
 from flash_data.events.frame_transforms import FrameStep
 from flash_data.events.step import ShownBySettings, Step
-from flash_data.support.optional import require
-from flash_data.support.randomness import hashed
+from flash_data.support.optional import comes_from, require
+from flash_data.support.randomness import each_seeded, hashed
+from flash_data.vision.transforms import library_of
 
 Steps = Callable[..., Any] | Sequence[Callable[..., Any]] | None
-Batch = EventBatch | FrameBatch
+_TORCH = (
+    "torch",
+    "torch.nn.functional",
+    "torchvision.transforms",
+    "torchvision.transforms.functional",
+    "torchvision.transforms.v2.functional",
+)
 
 
 class Compose(ShownBySettings):
@@ -32,59 +42,64 @@ class Compose(ShownBySettings):
         return events
 
 
-class UsersStep(Step):
+class UsersStep(Op):
     """Any callable, called on one sample at a time. It gets its own copy of the events or frames."""
-
-    _resizes = True  # for all we know
 
     def __init__(self, function: Callable[..., Any], tensors: bool) -> None:
         self.function = function
-        self.tensors = tensors or isinstance(function, torch.nn.Module) or self.library.startswith("torch")
+        self.tensors = tensors or isinstance(function, torch.nn.Module) or comes_from(function, *_TORCH)
 
-    @property
-    def library(self) -> str:
-        return str(getattr(self.function, "__module__", ""))
+    def explain(self) -> list[tuple[str, Place]]:
+        return [(getattr(self.function, "__name__", type(self.function).__name__), "python")]
 
-    def _apply(self, batch: Batch, seeds: Any) -> Batch:
-        if isinstance(batch, EventBatch):
-            results = [self.function(join([batch.part(sample)])) for sample in range(len(batch))]
+    def apply(self, batch: Batch, seeds: np.ndarray) -> Batch:
+        samples = each_seeded(range(len(batch)), seeds)
+        if (events := batch.columns.get("events")) is not None:
+            results = [self.function(join([events[sample]])) for sample in samples]
             if isinstance(results[0], dict) or getattr(getattr(results[0], "dtype", None), "names", None):
-                kept = {"sensor": batch.sensor, "names": batch.names, "durations": batch.durations}
-                return EventBatch.of(results, boxes=batch.boxes, **kept)
+                kept = {"sensor": events.sensor, "names": events.names, "durations": events.durations}
+                return batch.changed(events=Events.of(results, **kept))
+        elif "boxes" in batch.columns and library_of(self.function) == "v2":
+            return self._with_boxes(batch, samples)
         else:
-            parts = [batch.part(sample).copy() for sample in range(len(batch))]
-            if batch.boxes is not None and self.library.startswith("torchvision.transforms.v2"):
-                return self._with_boxes(parts, batch.boxes)
+            parts = (batch.columns["frames"][sample].copy() for sample in samples)
             results = [self.function(torch.from_numpy(part) if self.tensors else part) for part in parts]
         if not isinstance(results[0], np.ndarray | torch.Tensor):
             raise TypeError(
                 f"{self.function!r} must return events or frames, not {type(results[0]).__name__}."
             )
-        return FrameBatch.of(results, batch.boxes)
+        return batch.changed(events=None, frames=Frames.of(results))
 
-    def _with_boxes(self, parts: list[np.ndarray], boxes: Boxes) -> FrameBatch:
+    def _with_boxes(self, batch: Batch, samples: Iterable[int]) -> Batch:
         """torchvision moves boxes along with a picture. Their numbers go as labels, in case it drops some."""
-        tv_tensors = require("torchvision.tv_tensors", "examples")
-        results = []
-        for sample, part in enumerate(parts):
-            own = np.flatnonzero(boxes.owners == sample)
-            corners = tv_tensors.BoundingBoxes(boxes.corners[own], format="XYXY", canvas_size=part.shape[-2:])
-            inputs = {"image": tv_tensors.Image(part), "boxes": corners, "labels": torch.from_numpy(own)}
-            results.append(self.function(inputs))
-        frames = FrameBatch.of([result["image"].numpy() for result in results])
-        kept = boxes.kept(np.concatenate([result["labels"].numpy() for result in results]))
-        points = np.concatenate([result["boxes"].numpy() for result in results]).reshape(-1, 2, 2)
-        return replace(
-            frames, boxes=kept.enclosing(points, (frames.frames.shape[-1], frames.frames.shape[-2]))
-        )
+        tv_tensors, boxes = require("torchvision.tv_tensors", "examples"), batch.columns["boxes"]
+        moved, frames = np.zeros_like(boxes.values), []
+        for sample in samples:
+            image = tv_tensors.Image(batch.columns["frames"][sample].copy())
+            corners = tv_tensors.BoundingBoxes(
+                boxes[sample].copy(), format="XYXY", canvas_size=image.shape[-2:]
+            )
+            numbers = torch.arange(*boxes.offsets[sample : sample + 2].tolist())
+            result = self.function({"image": image, "boxes": corners, "labels": numbers})
+            moved[result["labels"].numpy()] = result["boxes"].numpy()
+            frames.append(result["image"].numpy())
+        return within_picture(batch.changed(frames=Frames.of(frames), boxes=replace(boxes, values=moved)))
 
 
-def steps_of(name: str, given: Steps, tensors: bool = False) -> list[Step]:
+def within_picture(batch: Batch) -> Batch:
+    """The boxes clipped to the frames, and without those whose centre lies outside."""
+    boxes = batch.columns["boxes"].moved(batch.placement())
+    return batch.changed(boxes=boxes).keeping_boxes(boxes.have_area())
+
+
+def steps_of(name: str, given: Steps, tensors: bool = False) -> list[Op]:
     if given is None:
         return []
     if isinstance(given, Compose | list | tuple):
         items = given.transforms if isinstance(given, Compose) else given
         return [step for item in items for step in steps_of(name, item, tensors)]
+    if isinstance(given, Op) and not isinstance(given, Step):
+        return [given]
     if isinstance(given, type) or not callable(given):
         raise TypeError(
             f"{name} takes a transform or a list of them, such as [Denoise(10000)], not {given!r}."
@@ -93,22 +108,12 @@ def steps_of(name: str, given: Steps, tensors: bool = False) -> list[Step]:
     return [given if is_plain else UsersStep(given, tensors)]  # type: ignore[list-item]
 
 
-def run(steps: Iterable[tuple[int, Step]], batch: Batch, seeds: np.ndarray | None) -> Batch:
-    """Each step comes with its number, from which its randomness derives."""
-    for number, step in steps:
-        if not isinstance(step, UsersStep) and isinstance(step, FrameStep) != isinstance(batch, FrameBatch):
-            wanted, got = ("frames", "events") if isinstance(step, FrameStep) else ("events", "frames")
-            raise TypeError(f"{type(step).__name__} takes {wanted}, but the step before it gives {got}.")
-        own = hashed(seeds, np.full(len(seeds), number)) if step._random and seeds is not None else None
-        batch = step._apply(batch, own)
-    return batch
+def numbered(steps: Sequence[Op], first: int = 0) -> list[Op]:
+    """The steps, each with seeds that derive from its place among all of the task's."""
+    return [
+        Reseeded(step, functools.partial(_seeds_of_step, number)) for number, step in enumerate(steps, first)
+    ]
 
 
-def first_sensor(steps: Iterable[Step]) -> Sensor | None:
-    """A size that is given to one step also holds for the steps before it, back to one that resizes."""
-    for step in steps:
-        if step.sensor_size is not None:
-            return Sensor(*step.sensor_size)
-        if step._resizes:
-            break
-    return None
+def _seeds_of_step(number: int, seeds: np.ndarray) -> np.ndarray:
+    return hashed(seeds, np.full(len(seeds), number))

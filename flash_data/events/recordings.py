@@ -7,27 +7,26 @@ import os
 from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
 import numpy as np
 
+from flash_data.core.info import Info
 from flash_data.errors import DataError
 from flash_data.events.formats.layout import as_sensor
 from flash_data.events.formats.names import SUFFIXES, is_tar_name
 from flash_data.events.formats.reader import ReadOptions
 from flash_data.events.formats.recording import NO_LABEL, Recording
 from flash_data.events.listing import Listing, list_recordings
-from flash_data.events.samples import EventSamples, RecordingPart, take_of
+from flash_data.events.samples import RecordingPart, read_samples, take_of
 from flash_data.events.step import SensorSize, sensor_setting
 from flash_data.io import patterns
 from flash_data.io.urls import redact
-from flash_data.sources.base import IndexedSource, Source, take_shape
+from flash_data.sources.backed import EitherShape, source_of
 from flash_data.sources.derived.wrapper import ShardedWrapper
+from flash_data.sources.protocol import Location, closing_chunks
+from flash_data.sources.reader import IndexedReader, Reader, ShardedReader
 from flash_data.sources.shards.webdataset import WebDataset
-from flash_data.support.built_in import built_in
-
-if TYPE_CHECKING:
-    from flash_data.core.task import Task
 
 TimeUnit = Literal["s", "ms", "us", "ns"]
 
@@ -49,7 +48,7 @@ def read(
     return Recording(os.fspath(path), ReadOptions(as_sensor(sensor_size), sort, columns, time_unit)).read()
 
 
-class Recordings(Source):
+class Recordings(EitherShape):
     """Whole recordings, as dicts of `events` and `label`. Files have `len()` and `[i]`; tar shards stream.
 
     The label is the class of the folder that a file is in, or else -1. `NAME_bbox.npy` beside a recording
@@ -64,14 +63,10 @@ class Recordings(Source):
         columns: The order of a plain [n, 4] array's columns, such as "xytp", where it is not evident.
         time_unit: The unit of times in NumPy and HDF5 files, where it is not whole microseconds.
 
-    Attributes:
-        sensor_size: As given or read; None where no header states it.
     """
 
-    sensor_size: tuple[int, int, int] | None
-
-    def __init__(
-        self,
+    def __new__(
+        cls,
         path: str | Path | Sequence[str | Path],
         *,
         sensor_size: SensorSize | None = None,
@@ -79,26 +74,27 @@ class Recordings(Source):
         classes: Sequence[str] | None = None,
         columns: str | None = None,
         time_unit: TimeUnit | None = None,
-    ) -> None:
+    ) -> Recordings:
         if isinstance(classes, str):
             raise TypeError("classes must be a list of names, not one string.")
-        self._paths = patterns.as_list(path)
-        self._options = ReadOptions(as_sensor(sensor_size), sort, columns, time_unit)
-        self._classes = None if classes is None else list(classes)
-        take_shape(self, Recordings, TarRecordings if _are_shards(self._paths) else FileRecordings)
+        paths, options = patterns.as_list(path), ReadOptions(as_sensor(sensor_size), sort, columns, time_unit)
+        kind = TarRecordings if _are_shards(paths) else FileRecordings
+        return source_of(kind(paths, options, None if classes is None else list(classes)), public=cls)
 
     def __repr__(self) -> str:
-        more = f" and {len(self._paths) - 1} more" if len(self._paths) > 1 else ""
-        return f"Recordings({''.join(repr(redact(path)) for path in self._paths[:1])}{more})"
+        paths = self._reader.paths
+        more = f" and {len(paths) - 1} more" if len(paths) > 1 else ""
+        return f"Recordings({''.join(repr(redact(path)) for path in paths[:1])}{more})"
 
-    def _adapt_task(self, task: Task) -> Task:
-        return tell_sensor(task, self.sensor_size)
+    @property
+    def sensor_size(self) -> tuple[int, int, int] | None:
+        """As given or read; None where no header states it."""
+        return self.make_info().sensor_size
 
 
-def tell_sensor(task: Task, sensor_size: Sequence[int] | None) -> Task:
-    if sensor_size is not None and hasattr(task, "_source_sensors"):
-        task._source_sensors = task._source_sensors | {as_sensor(sensor_size)}
-    return task
+class RecordingsReader(Reader):
+    def __init__(self, paths: list[str], options: ReadOptions, classes: list[str] | None) -> None:
+        self.paths, self.options, self._classes = paths, options, classes
 
 
 def _are_shards(paths: list[str]) -> bool:
@@ -110,61 +106,61 @@ def _are_shards(paths: list[str]) -> bool:
     return bool(paths) and (is_tar_name(paths[0]) or paths[0].startswith("pipe:"))
 
 
-@built_in
-class FileRecordings(Recordings, IndexedSource):
+class FileRecordings(RecordingsReader, IndexedReader):
     @cached_property
-    def _listing(self) -> Listing:
-        return list_recordings(self._paths, self._options, self._classes)
+    def listing(self) -> Listing:
+        return list_recordings(self.paths, self.options, self._classes)
 
     @property
-    def classes(self) -> Sequence[str] | None:  # type: ignore[override]
-        return self._listing.classes
-
-    @property
-    def sensor_size(self) -> tuple[int, int, int] | None:  # type: ignore[override]
-        return sensor_setting(self._listing.sensor)
+    def info(self) -> Info:  # type: ignore[override]
+        return Info(classes=self.listing.classes, sensor_size=sensor_setting(self.listing.sensor))
 
     def __len__(self) -> int:
-        return len(self._listing)
+        return len(self.listing)
 
-    def get_batch(self, indices: Sequence[int] | np.ndarray) -> Sequence[Any]:
-        return self._listing.samples(np.asarray(indices).tolist()) if len(indices) else []
+    def load(self, indices: np.ndarray) -> Sequence[Any]:
+        return self.listing.samples(indices.tolist()) if len(indices) else []
 
-    def _locate(self, ref: Any) -> tuple[str | None, str | int | None]:
-        return self._listing.place(int(ref))
+    def locate(self, ref: Any) -> Location:
+        return self.listing.place(int(ref))
 
-    def _labels(self) -> np.ndarray | None:
-        return None if (self._listing.labels == NO_LABEL).any() else self._listing.labels
+    def labels(self) -> np.ndarray | None:
+        return None if (self.listing.labels == NO_LABEL).any() else self.listing.labels
 
-    def _fingerprint(self) -> str:
-        return self._listing.fingerprint()
+    def fingerprint(self) -> str:
+        return self.listing.fingerprint()
 
-    def _cache_key(self) -> Any:
-        return "Recordings", self._listing.state()
+    def cache_key(self) -> Any:
+        return "Recordings", self.listing.state()
 
 
-@built_in
-class TarRecordings(Recordings, ShardedWrapper):
+class TarRecordings(RecordingsReader, ShardedWrapper):
     @cached_property
-    def _inner(self) -> WebDataset:  # type: ignore[override]
+    def inner(self) -> ShardedReader:  # type: ignore[override]
         raw = [f"{prefix}{suffix[1:]}" for prefix in ("", "events.") for suffix in SUFFIXES]
-        return WebDataset(self._paths, classes=self._classes, raw=[*raw, "bbox.npy", "labels.csv"])
+        return WebDataset(
+            self.paths, classes=self._classes, raw=[*raw, "bbox.npy", "labels.csv"]
+        ).make_reader()
+
+    @property
+    def info(self) -> Info:  # type: ignore[override]
+        return Info(classes=self._classes, sensor_size=self._sensor_size)
 
     @cached_property
-    def sensor_size(self) -> tuple[int, int, int] | None:  # type: ignore[override]
-        if self._options.sensor is not None:
-            return sensor_setting(self._options.sensor)
-        with contextlib.suppress(DataError), contextlib.closing(self._chunks(0, None)) as chunks:  # type: ignore[type-var]
+    def _sensor_size(self) -> tuple[int, int, int] | None:
+        if self.options.sensor is not None:
+            return sensor_setting(self.options.sensor)
+        with contextlib.suppress(DataError), closing_chunks(self.chunks(0, None)) as chunks:
             for record in (record for chunk in chunks for record in chunk.records):
-                content = None if isinstance(record, DataError) else self._takes([record])[0].content
+                content = None if isinstance(record, DataError) else self.takes([record])[0].content
                 if isinstance(content, Recording):
                     return sensor_setting(content.sensor())
         return None
 
-    def _takes(self, refs: Any) -> list[RecordingPart]:
+    def takes(self, refs: Any) -> list[RecordingPart]:
         takes = []
-        for sample in self._inner._load(refs):
-            takes.append(take := take_of(sample, self._options))
+        for sample in self.inner.load(refs):
+            takes.append(take := take_of(sample, self.options))
             folder = sample["__key__"].rpartition("/")[0].rpartition("/")[2]
             if "cls" not in sample and not take.fields.keys() & {"boxes", "intervals"}:
                 if self._classes is not None and folder in self._classes:
@@ -173,8 +169,8 @@ class TarRecordings(Recordings, ShardedWrapper):
                     take.given_label = int(folder)
         return takes
 
-    def _load(self, refs: Any) -> Sequence[Any]:
-        return EventSamples.of(self._takes(refs))
+    def load(self, refs: Any) -> Sequence[Any]:
+        return read_samples(self.takes(refs))
 
-    def _cache_key(self) -> Any:
-        return "Recordings", self._inner._cache_key(), repr(self._options)
+    def cache_key(self) -> Any:
+        return "Recordings", self.inner.cache_key(), repr(self.options)

@@ -11,7 +11,7 @@ import numpy as np
 
 from flash_data.errors import DataError
 from flash_data.events import frame_kernels
-from flash_data.events.batch import EventBatch, FrameBatch
+from flash_data.events.columns import Events, Frames
 from flash_data.events.formats.layout import Sensor
 from flash_data.events.slicers import (
     Cuts,
@@ -31,7 +31,7 @@ _LARGEST_COUNT = {"uint8": 255, "int16": 32767, "int32": 2**31 - 1, "float32": 2
 
 
 class Representation(Step):
-    _has_time_axis = True
+    """From events to frames."""
 
 
 def _picture(sensor: Sensor) -> tuple[int, ...]:
@@ -39,7 +39,7 @@ def _picture(sensor: Sensor) -> tuple[int, ...]:
     return (sensor.width,) if sensor.height == 1 else (sensor.height, sensor.width)
 
 
-def _zeros(batch: EventBatch, shape: tuple[int, ...], dtype: str, largest: int = 0) -> np.ndarray:
+def _zeros(batch: Events, shape: tuple[int, ...], dtype: str, largest: int = 0) -> np.ndarray:
     if math.prod(shape) * np.dtype(dtype).itemsize > MAX_SAMPLE_BYTES:
         raise DataError(
             f"Frames of shape {shape} would take more than {MAX_SAMPLE_BYTES >> 30} GiB for one sample",
@@ -49,13 +49,13 @@ def _zeros(batch: EventBatch, shape: tuple[int, ...], dtype: str, largest: int =
     return np.zeros((len(batch), *shape), dtype)
 
 
-def _lengths(slicer: Slicer, cuts: Cuts, batch: EventBatch) -> np.ndarray:
+def _lengths(slicer: Slicer, cuts: Cuts, batch: Events) -> np.ndarray:
     """An empty slice gets as many frames as it would have had if events had filled it."""
     empty = batch.counts() == 0
     if batch.durations is None or not isinstance(slicer, SliceByTime) or not empty.any():
         return cuts.counts
     start = np.full(len(batch), slicer.start_time or 0)
-    filled = slicer._counts(Extent(start, start + batch.durations * empty - 1, 1))
+    filled = slicer.count_slices(Extent(start, start + batch.durations * empty - 1, 1))
     return np.where(empty, filled, cuts.counts)
 
 
@@ -65,9 +65,9 @@ def _count_type(dtype: str) -> str:
     return dtype
 
 
-def _count(batch: EventBatch, ranges: Any, places: np.ndarray, frames: np.ndarray, row: int, on: int) -> None:
+def _count(batch: Events, ranges: Any, places: np.ndarray, frames: np.ndarray, row: int, on: int) -> None:
     dtype = frames.dtype.name
-    if frame_kernels.count(batch.events, *ranges, places, frames.reshape(-1), row, on, _LARGEST_COUNT[dtype]):
+    if frame_kernels.count(batch.values, *ranges, places, frames.reshape(-1), row, on, _LARGEST_COUNT[dtype]):
         _say_saturated(dtype)
 
 
@@ -133,8 +133,8 @@ class ToFrame(Representation):
                 whole("n_event_bins", n_event_bins, 1), overlap, keep_tail=keep_tail
             )
 
-    def _apply(self, batch: EventBatch, seeds: Any) -> FrameBatch:
-        sensor, cuts = self._checked_sensor(batch), self.slicer._cut(batch)
+    def _apply(self, batch: Events, seeds: np.ndarray) -> Frames:
+        sensor, cuts = self._checked_sensor(batch), self.slicer.cut(batch)
         lengths, pixels = _lengths(self.slicer, cuts, batch), sensor.width * sensor.height
         longest = int(lengths.max())
         frames = _zeros(
@@ -144,7 +144,7 @@ class ToFrame(Representation):
         _count(
             batch, (cuts.firsts, cuts.ends), places, frames, sensor.width, (sensor.polarities - 1) * pixels
         )
-        return FrameBatch(frames, lengths, batch.boxes)
+        return Frames(frames, lengths)
 
 
 @built_in
@@ -156,19 +156,17 @@ class ToImage(Representation):
         dtype: Counts stop at its largest value, with a warning.
     """
 
-    _has_time_axis = False
-
     def __init__(self, sensor_size: SensorSize | None = None, *, dtype: CountType = "int16") -> None:
         self.sensor_size = sensor_setting(sensor_size)
         self.dtype = _count_type(dtype)
 
-    def _apply(self, batch: EventBatch, seeds: Any) -> FrameBatch:
+    def _apply(self, batch: Events, seeds: np.ndarray) -> Frames:
         sensor = self._checked_sensor(batch)
         pixels, ranges = sensor.width * sensor.height, (batch.offsets[:-1], batch.offsets[1:])
         frames = _zeros(batch, (sensor.polarities, *_picture(sensor)), self.dtype)
         places = np.arange(len(batch)) * (sensor.polarities * pixels)
         _count(batch, ranges, places, frames, sensor.width, (sensor.polarities - 1) * pixels)
-        return FrameBatch(frames, None, batch.boxes)
+        return Frames(frames)
 
 
 @built_in
@@ -183,8 +181,6 @@ class ToStackedHistogram(Representation):
         end_time: Where the last ends. By default after the last event.
     """
 
-    _has_time_axis = False
-
     def __init__(
         self,
         sensor_size: SensorSize | None = None,
@@ -198,16 +194,16 @@ class ToStackedHistogram(Representation):
         self.slicer = SliceByTimeBins(n_time_bins, start_time=start_time, end_time=end_time)
         self.count_cutoff = whole("count_cutoff", number("count_cutoff", count_cutoff, 1, 255))
 
-    def _apply(self, batch: EventBatch, seeds: Any) -> FrameBatch:
-        sensor, cuts, bins = self._checked_sensor(batch), self.slicer._cut(batch), self.slicer.bin_count
+    def _apply(self, batch: Events, seeds: np.ndarray) -> Frames:
+        sensor, cuts, bins = self._checked_sensor(batch), self.slicer.cut(batch), self.slicer.bin_count
         pixels = sensor.width * sensor.height
         frames = _zeros(batch, (sensor.polarities * bins, *_picture(sensor)), "uint8")
         places = (cuts.owners * (sensor.polarities * bins) + cuts.numbers) * pixels
         layout = sensor.width, (sensor.polarities - 1) * bins * pixels
         frame_kernels.count(
-            batch.events, cuts.firsts, cuts.ends, places, frames.reshape(-1), *layout, self.count_cutoff
+            batch.values, cuts.firsts, cuts.ends, places, frames.reshape(-1), *layout, self.count_cutoff
         )
-        return FrameBatch(frames, None, batch.boxes)
+        return Frames(frames)
 
 
 @built_in
@@ -228,12 +224,12 @@ class ToVoxelGrid(Representation):
         self.n_time_bins = whole("n_time_bins", n_time_bins, 1)
         self.keep_tail = keep_tail
 
-    def _apply(self, batch: EventBatch, seeds: Any) -> FrameBatch:
+    def _apply(self, batch: Events, seeds: np.ndarray) -> Frames:
         sensor, bins = self._checked_sensor(batch, ordered=True), self.n_time_bins
         frames = _zeros(batch, (bins, 1, *_picture(sensor)), "float32")
         layout = sensor.width, sensor.width * sensor.height, bins, bins - self.keep_tail
-        frame_kernels.voxels(batch.events, batch.offsets, frames.reshape(-1), *layout)
-        return FrameBatch(frames, None, batch.boxes)
+        frame_kernels.voxels(batch.values, batch.offsets, frames.reshape(-1), *layout)
+        return Frames(frames)
 
 
 @built_in
@@ -259,8 +255,8 @@ class ToTimesurface(Representation):
         self.slicer = SliceByTime(number("dt", dt, 1), keep_tail=keep_tail)
         self.tau = float(number("tau", tau, 1e-9))
 
-    def _apply(self, batch: EventBatch, seeds: Any) -> FrameBatch:
-        sensor, cuts, dt = self._checked_sensor(batch), self.slicer._cut(batch), self.slicer.time_window
+    def _apply(self, batch: Events, seeds: np.ndarray) -> Frames:
+        sensor, cuts, dt = self._checked_sensor(batch), self.slicer.cut(batch), self.slicer.time_window
         lengths, pixels = _lengths(self.slicer, cuts, batch), sensor.width * sensor.height
         longest, size = int(lengths.max()), sensor.polarities * pixels
         frames = _zeros(
@@ -269,7 +265,7 @@ class ToTimesurface(Representation):
         places = (cuts.owners * longest + cuts.numbers) * size
         moments = batch.span()[0][cuts.owners] + (cuts.numbers + 1.0) * dt
         frame_kernels.surfaces(
-            *(batch.events, cuts.firsts, cuts.ends, places, cuts.numbers, moments, frames.reshape(-1)),
+            *(batch.values, cuts.firsts, cuts.ends, places, cuts.numbers, moments, frames.reshape(-1)),
             *(sensor.width, size - pixels, size, math.exp(-dt / self.tau), self.tau),
         )
-        return FrameBatch(frames, lengths, batch.boxes)
+        return Frames(frames, lengths)

@@ -8,8 +8,9 @@ from typing import Any
 
 import numpy as np
 
+from flash_data.core.batch import Batch
 from flash_data.errors import DataError
-from flash_data.events.batch import EventBatch
+from flash_data.events.columns import Events
 from flash_data.events.formats.annotations import boxes_of, parse_boxes, parse_intervals
 from flash_data.events.formats.layout import as_events, sorted_by_time
 from flash_data.events.formats.names import is_recording_name
@@ -46,36 +47,30 @@ class RecordingPart:
         if isinstance(self.content, Recording):
             yield from self.content.pieces(cursor)
         elif len(events := self.events()):
-            EventBatch.of([events]).check(self.options.sensor)
+            Events.of([events]).check(self.options.sensor)
             yield events, (0,)
 
 
-class EventSamples(Sequence[dict[str, Any]]):
-    """A batch of samples whose events lie end to end. Dicts are only made if someone asks for them."""
+def samples_of(
+    events: Events, columns: Mapping[str, Sequence[Any]], others: Sequence[Mapping[str, Any] | None] = ()
+) -> Sequence[dict[str, Any]]:
+    """A Batch, unless the samples differ in which `others` they have."""
+    batch = Batch({"events": events, **{name: list(column) for name, column in columns.items()}}, len(events))
+    if not any(others):
+        return batch
+    extras = [
+        {name: value for name, value in (own or {}).items() if name not in batch.columns} for own in others
+    ]
+    if any(own.keys() != extras[0].keys() for own in extras):
+        return [sample | own for sample, own in zip(batch, extras, strict=True)]
+    return Batch(batch.columns | {name: [own[name] for own in extras] for name in extras[0]}, len(events))
 
-    def __init__(
-        self,
-        batch: EventBatch,
-        columns: dict[str, Sequence[Any]],
-        fields: Sequence[Mapping[str, Any] | None] | None = None,
-    ) -> None:
-        self.batch, self.columns, self.fields = batch, columns, fields
 
-    @classmethod
-    def of(cls, takes: Sequence[RecordingPart]) -> EventSamples:
-        batch = EventBatch.of([take.events() for take in takes])
-        return cls(batch, {"label": [take.label for take in takes]}, [take.fields for take in takes])
-
-    def __len__(self) -> int:
-        return len(self.batch)
-
-    def __getitem__(self, row: int) -> dict[str, Any]:  # type: ignore[override]
-        row = range(len(self))[row]
-        sample = {"events": self.batch.part(row)} | {
-            name: column[row] for name, column in self.columns.items()
-        }
-        others = self.fields[row] if self.fields else None
-        return sample | {name: value for name, value in (others or {}).items() if name not in sample}
+def read_samples(
+    takes: Sequence[RecordingPart], names: Sequence[str | None] | None = None
+) -> Sequence[dict[str, Any]]:
+    events = Events.of([take.events() for take in takes], names=names)
+    return samples_of(events, {"label": [take.label for take in takes]}, [take.fields for take in takes])
 
 
 def take_of(sample: Any, options: ReadOptions = _PLAIN) -> RecordingPart:

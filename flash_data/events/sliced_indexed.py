@@ -30,25 +30,23 @@ from flash_data.events.slice_index import (
     START,
     SliceIndex,
 )
-from flash_data.events.sliced import Origin, Record, Sliced
+from flash_data.events.sliced_reader import Provenance, SliceReader, SliceRecord
 from flash_data.events.sliced_stream import walk_shard
-from flash_data.sources.base import IndexedSource
 from flash_data.sources.cache.key import Unkeyable, cache_key
-from flash_data.sources.protocol import Epoch, Traits
-from flash_data.support.built_in import built_in
+from flash_data.sources.protocol import Epoch, Location, Traits
+from flash_data.sources.reader import IndexedReader
 
 _FAULTY = -1  # the number of a row that stands for the unreadable rest of a recording
 _log = logging.getLogger("flash_data")
 
 
-@built_in
-class IndexedSlices(Sliced, IndexedSource):
+class IndexedSlices(SliceReader, IndexedReader):
     _faults: dict[int, DataError]
 
     def __len__(self) -> int:
         return len(self._index.rows)
 
-    def get_batch(self, indices: Sequence[int] | np.ndarray) -> Sequence[Any]:
+    def load(self, indices: np.ndarray) -> Sequence[Any]:
         rows = self._index.rows[np.asarray(indices, np.int64)].tolist()
         for row in rows:
             if row[NUMBER] == _FAULTY:
@@ -56,17 +54,17 @@ class IndexedSlices(Sliced, IndexedSource):
         opened = self._open_all(list(dict.fromkeys(row[RECORDING] for row in rows)))
         return self._samples([self._read(row, *opened[row[RECORDING]]) for row in rows]) if rows else []
 
-    def _traits(self) -> Traits:
-        traits = self._inner._traits()
+    def traits(self) -> Traits:
+        traits = self.inner.traits()
         return Traits(user_code=traits.user_code, threads_only=traits.threads_only)
 
-    def _locate(self, ref: Any) -> tuple[str | None, str | int | None]:
+    def locate(self, ref: Any) -> Location:
         row = self._index.rows[ref]
         places = self._index.places
         file, name, _ = places[row[RECORDING]][2] if places else self._origin(int(row[RECORDING]))
         return file, f"{name}#{row[NUMBER]}"
 
-    def _groups(self) -> np.ndarray | None:
+    def groups(self) -> np.ndarray | None:
         recordings = self._index.rows[:, RECORDING]
         if self._index.places:
             recordings = np.unique([place[2][2] for place in self._index.places], return_inverse=True)[1][
@@ -76,35 +74,32 @@ class IndexedSlices(Sliced, IndexedSource):
             recordings = np.searchsorted(self._inner_groups, recordings, "right")
         return np.flatnonzero(np.diff(recordings, prepend=-1))
 
-    def _labels(self) -> np.ndarray | None:
+    def labels(self) -> np.ndarray | None:
         labels = self._index.rows[:, LABEL]
         return None if (labels == NO_LABEL).any() else labels.copy()
 
-    def _close(self) -> None:
-        self._inner._close()
-
-    def _open_all(self, recordings: list[int]) -> dict[int, tuple[RecordingPart, Origin]]:
+    def _open_all(self, recordings: list[int]) -> dict[int, tuple[RecordingPart, Provenance]]:
         if self._files is not None:
             listing, indices = self._files[0], self._files[1][recordings].tolist()
             if (batch := listing.small_batch(indices)) is not None:
                 labels, places = listing.labels[indices].tolist(), map(listing.place, indices)
                 return {
-                    recording: (RecordingPart(batch.part(i), labels[i]), (file, name, name))
+                    recording: (RecordingPart(batch[i], labels[i]), (file, name, name))
                     for i, (recording, (file, name)) in enumerate(zip(recordings, places, strict=True))
                 }
         return {recording: self._open(recording) for recording in recordings}
 
-    def _open(self, recording: int) -> tuple[RecordingPart, Origin]:
+    def _open(self, recording: int) -> tuple[RecordingPart, Provenance]:
         if not self._index.places:
             return self._take(recording), self._origin(recording)
         shard, place, origin = self._index.places[recording]
-        with contextlib.closing(walk_shard(self._inner._for_epoch(Epoch()), shard, place)) as records:  # type: ignore[type-var]
+        with contextlib.closing(walk_shard(self.inner.for_epoch(Epoch()), shard, place)) as records:  # type: ignore[type-var]
             ref = next(records, (None,))[0]
         if ref is None or isinstance(ref, DataError):
             raise ref or self._changed(origin)
         return self._take(ref), tuple(origin)
 
-    def _read(self, row: list[int], take: RecordingPart, origin: Origin) -> Record:
+    def _read(self, row: list[int], take: RecordingPart, origin: Provenance) -> SliceRecord:
         if isinstance(take.content, Recording):
             piece = tuple(row[PIECE : PIECE + row[stored.PIECE_LENGTH]])
             data = read_range(take.pieces, piece, row[FIRST], row[COUNT])
@@ -114,7 +109,7 @@ class IndexedSlices(Sliced, IndexedSource):
             raise self._changed(origin)
         return self._record(take, data, row[START], row[END], row[NUMBER], origin)
 
-    def _changed(self, origin: Origin) -> DataError:
+    def _changed(self, origin: Provenance) -> DataError:
         with contextlib.suppress(OSError):
             self._path.unlink()
         return DataError(
@@ -129,7 +124,7 @@ class IndexedSlices(Sliced, IndexedSource):
         try:
             key = cache_key(self)
         except Unkeyable:  # each slice's check still notices a change
-            key = cache_key(self, given=self._fingerprint())
+            key = cache_key(self, given=self.fingerprint())
         return stored.index_path(self._metadata_path, key)
 
     @cached_property
@@ -137,7 +132,7 @@ class IndexedSlices(Sliced, IndexedSource):
         self._faults = {}
         index = stored.load_index(self._path)
         if index is None:
-            _log.info("Indexing the slices of %r in %s.", self._inner, self._path)
+            _log.info("Indexing the slices of %r in %s.", self.recordings, self._path)
             index = self._build()
             if not self._faults:  # they may pass, so such an index is not kept
                 stored.save_index(self._path, index)
@@ -160,13 +155,13 @@ class IndexedSlices(Sliced, IndexedSource):
                 rows.extend([recording, _FAULTY] + [0] * (stored.WIDTH - 2))
         return SliceIndex(np.array(rows, np.int64).reshape(-1, stored.WIDTH), places)
 
-    def _recordings(self, places: list[Any]) -> Iterator[tuple[Any, Origin]]:
+    def _recordings(self, places: list[Any]) -> Iterator[tuple[Any, Provenance]]:
         """Each recording's index or record. Where records are found again is added to `places`."""
-        if isinstance(self._inner, IndexedSource):
-            yield from ((index, self._origin(index)) for index in range(len(self._inner)))
+        if isinstance(self.inner, IndexedReader):
+            yield from ((index, self._origin(index)) for index in range(len(self.inner)))
             return
-        view = self._inner._for_epoch(Epoch())
-        for shard in range(len(view._shards())):
+        view = self.inner.for_epoch(Epoch())
+        for shard in range(len(view.shards())):
             for ref, place, unnamed in walk_shard(view, shard, None):
                 origin = (
                     (ref.file, unnamed, unnamed) if isinstance(ref, DataError) else self._origin(ref, unnamed)

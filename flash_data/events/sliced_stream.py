@@ -6,26 +6,32 @@ import copy
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from flash_data.errors import DataError, LostShard
-from flash_data.events.batch import EventBatch
+from flash_data.events.columns import Events
 from flash_data.events.formats.layout import EVENT
-from flash_data.events.sliced import Origin, Record, Sliced
+from flash_data.events.sliced_reader import Provenance, SliceReader, SliceRecord
 from flash_data.events.slicers import Cuts, SliceAtLabels, extent_of
-from flash_data.sources.base import ShardedSource, Source
-from flash_data.sources.derived.wrapper import ShardedWrapper
-from flash_data.sources.protocol import Chunk, Epoch, Shard, Spread, Traits
-from flash_data.support.built_in import built_in
+from flash_data.sources.protocol import (
+    CacheSettings,
+    Chunk,
+    Epoch,
+    Location,
+    Shard,
+    Spread,
+    Traits,
+    closing_chunks,
+)
+from flash_data.sources.reader import Reader, ShardedReader
 from flash_data.support.randomness import permutation
 
 if TYPE_CHECKING:
-    from flash_data.core.task import Task
+    from flash_data.core.chain import Chain
 
-Entry = tuple[Record | DataError, Any]  # with the cursor that starts again at it, or None
+Entry = tuple[SliceRecord | DataError, Any]  # with the cursor that starts again at it, or None
 _CHUNK_BYTES = 1 << 20
 _CHUNK_RECORDS = 1024
 _RECORD_BYTES = 128  # beside the events
@@ -40,17 +46,20 @@ _MOST_BYTES_AT_ONCE = 16 << 20
 _MOST_SLICES_AT_ONCE = 1 << 16
 
 
-class StreamedSlices(Sliced, ShardedSource):
-    def _load(self, refs: Any) -> Sequence[Any]:
+class StreamedSlices(SliceReader, ShardedReader):
+    def load(self, refs: Any) -> Sequence[Any]:
         return self._samples(refs)
 
-    def _locate(self, ref: Any) -> tuple[str | None, str | int | None]:
+    def locate(self, ref: Any) -> Location:
         return ref[5][0], f"{ref[5][1]}#{ref[4]}"
 
-    def _group_key(self, record: Any) -> str | None:
+    def group_key(self, record: Any) -> str | None:
         return record[5][2]
 
-    def _entries(self, ref: Any, origin: Origin, place: Any, resume: Any) -> Iterator[Entry]:
+    def count(self) -> int | None:
+        return None
+
+    def _entries(self, ref: Any, origin: Provenance, place: Any, resume: Any) -> Iterator[Entry]:
         """One bad recording must not end a shard that holds others."""
         try:
             for record, one in self._records(ref, origin, resume):
@@ -74,7 +83,6 @@ def _chunked(entries: Iterable[Entry]) -> Iterator[Chunk]:
     yield chunk
 
 
-@built_in
 class SlicedRecordings(StreamedSlices):
     """The slices of an indexed source."""
 
@@ -83,11 +91,11 @@ class SlicedRecordings(StreamedSlices):
     @cached_property
     def _group_size(self) -> int:
         size = _GROUP_OF_UNKNOWN_SIZE if self._files is None else _GROUP_BYTES // self._files[0].usual_bytes
-        return max(1, min(size, _LARGEST_GROUP, len(self._inner) // _FEWEST_SHARDS))
+        return max(1, min(size, _LARGEST_GROUP, len(self.inner) // _FEWEST_SHARDS))
 
     @cached_property
     def _described(self) -> list[Shard]:
-        count, size = len(self._inner), self._group_size
+        count, size = len(self.inner), self._group_size
         if size > 1:
             return [
                 Shard(f"group {i // size} of recordings", min(size, count - i)) for i in range(0, count, size)
@@ -100,19 +108,19 @@ class SlicedRecordings(StreamedSlices):
 
     @cached_property
     def _order(self) -> np.ndarray:
-        count = len(self._inner)
+        count = len(self.inner)
         return np.arange(count) if self._shuffle_key is None else permutation(self._shuffle_key, count)
 
-    def _shards(self) -> Sequence[Shard]:
+    def shards(self) -> Sequence[Shard]:
         return self._described
 
-    def _traits(self) -> Traits:
+    def traits(self) -> Traits:
         return Traits()
 
-    def _spread(self) -> Spread:
+    def spread(self) -> Spread:
         return Spread(_LANES if self._group_size == 1 else _LANES_OF_GROUPS)
 
-    def _chunks(self, index: int, cursor: Any) -> Iterator[Chunk]:
+    def chunks(self, index: int, cursor: Any) -> Iterator[Chunk]:
         members = self._order[index * self._group_size : (index + 1) * self._group_size].tolist()
         first, resume = cursor or (0, None)
         whole = self._cut_together(members) if cursor is None or cursor == [0, None] else None
@@ -128,16 +136,16 @@ class SlicedRecordings(StreamedSlices):
 
     def _cut_together(self, members: list[int]) -> list[Chunk] | None:
         """A group of small files in a few calls. None leaves them to be cut one by one, to the same end."""
-        if self._files is None or self._drop_unlabelled or isinstance(self._slicer, SliceAtLabels):
+        if self._files is None or self._drop_unlabelled or isinstance(self.slicer, SliceAtLabels):
             return None
         listing, indices = self._files[0], self._files[1][members].tolist()
         batch = listing.small_batch(indices)
         cuts = None if batch is None else self._modest_cuts(batch)
         if batch is None or cuts is None:
             return None
-        starts, ends = cuts.bounds if self._slicer._by_time else _times(batch, cuts)
+        starts, ends = cuts.bounds if self.slicer.by_time else _times(batch, cuts)
         origins = [(file, name, name) for file, name in map(listing.place, indices)]
-        owners, raw = cuts.owners.tolist(), batch.events.view(np.uint8).data
+        owners, raw = cuts.owners.tolist(), batch.values.view(np.uint8).data
         spans = zip(
             (cuts.firsts * EVENT.itemsize).tolist(), (cuts.ends * EVENT.itemsize).tolist(), strict=True
         )
@@ -153,41 +161,38 @@ class SlicedRecordings(StreamedSlices):
         sizes = (cuts.ends - cuts.firsts) * EVENT.itemsize + _RECORD_BYTES
         return [Chunk(list(zip(*columns, strict=True)), sizes, [0, None])]
 
-    def _modest_cuts(self, batch: EventBatch) -> Cuts | None:
+    def _modest_cuts(self, batch: Events) -> Cuts | None:
         try:
-            if np.sum(self._slicer._counts(extent_of(batch))) > _MOST_SLICES_AT_ONCE:
+            if np.sum(self.slicer.count_slices(extent_of(batch))) > _MOST_SLICES_AT_ONCE:
                 return None
         except DataError:
             return None
-        cuts = self._slicer._cut(batch)
+        cuts = self.slicer.cut(batch)
         return cuts if (cuts.ends - cuts.firsts).sum() * EVENT.itemsize <= _MOST_BYTES_AT_ONCE else None
 
 
-def _times(batch: EventBatch, cuts: Cuts) -> tuple[np.ndarray, ...]:
+def _times(batch: Events, cuts: Cuts) -> tuple[np.ndarray, ...]:
     """The windows of slices that were cut by index: up to the next event, or just past the last."""
     limits, after = batch.offsets[cuts.owners + 1], (batch.span()[1] + (batch.counts() > 0))[cuts.owners]
-    times = np.append(batch.events["t"], 0)
+    times = np.append(batch.values["t"], 0)
     return tuple(np.where(index < limits, times[index], after) for index in (cuts.firsts, cuts.ends))
 
 
-@built_in
 class SlicedGroups(SlicedRecordings):
     """Groups are drawn anew for each shuffled epoch, as files are often stored class by class."""
 
-    def _for_epoch(self, epoch: Epoch) -> ShardedSource:
-        if not epoch.shuffle or len(self._shards()) == len(self._inner):
+    def for_epoch(self, epoch: Epoch) -> ShardedReader:
+        if not epoch.shuffle or len(self.shards()) == len(self.inner):
             return self
         view = copy.copy(self)
         view._shuffle_key = epoch.key("groups")
         vars(view).pop("_order", None)
         return view
 
-    def _with_cache(
-        self, task: Task, path: str | Path | None, *, key: str | None, max_bytes: int | None
-    ) -> tuple[Source, bool]:
-        return Source._with_cache(self._steady(), task, path, key=key, max_bytes=max_bytes)
+    def cached(self, settings: CacheSettings, chain: Chain[Any] | None) -> tuple[Reader, bool]:
+        return Reader.cached(self if chain is None else self._steady(), settings, chain)
 
-    def _steady(self) -> Source:
+    def _steady(self) -> Reader:
         """Without groups every epoch has the same shards, and a warm cache need not read them at all."""
         if self._group_size > 1:
             return self
@@ -196,62 +201,55 @@ class SlicedGroups(SlicedRecordings):
         return steady
 
 
-@built_in
 class SlicedShards(StreamedSlices):
     """The slices of a sharded source, shard by shard."""
 
-    _for_epoch = ShardedWrapper._for_epoch
+    def for_epoch(self, epoch: Epoch) -> SlicedShards:
+        view = copy.copy(self)
+        view.inner = self.inner.for_epoch(epoch)
+        return view
 
-    def _around(self, inner: Source) -> SlicedShards:
-        other = copy.copy(self)
-        other._inner = inner
-        return other
+    def shards(self) -> Sequence[Shard]:
+        return self.inner.shards()
 
-    def _shards(self) -> Sequence[Shard]:
-        return self._inner._shards()
+    def traits(self) -> Traits:
+        return replace(self.inner.traits(), user_code=False, threads_only=False)
 
-    def _traits(self) -> Traits:
-        return replace(self._inner._traits(), user_code=False, threads_only=False)
+    def has_steady_shards(self) -> bool:
+        return self.inner.has_steady_shards()
 
-    def _has_steady_shards(self) -> bool:
-        return self._inner._has_steady_shards()
+    def toggle_sizes(self) -> None:
+        self.inner.toggle_sizes()
 
-    def _toggle_sizes(self) -> None:
-        self._inner._toggle_sizes()
-
-    def _digest(self, record: Any) -> str | None:
+    def digest(self, record: Any) -> str | None:
         return f"{record[2:5]} {len(record[0])} {record[0][:64].hex()}"
 
-    def _chunks(self, index: int, cursor: Any) -> Iterator[Chunk]:
+    def chunks(self, index: int, cursor: Any) -> Iterator[Chunk]:
         return _chunked(self._shard_entries(index, cursor))
 
     def _shard_entries(self, index: int, cursor: Any) -> Iterator[Entry]:
         place, resume = cursor or (None, None)
         begun = cursor is not None
         try:
-            for ref, here, unnamed in walk_shard(self._inner, index, place):
+            for ref, here, unnamed in walk_shard(self.inner, index, place):
                 if isinstance(ref, DataError):
                     yield ref, None
                 else:
                     yield from self._entries(ref, self._origin(ref, unnamed), here, resume)
                 resume, begun = None, True
         except DataError as error:  # as a record, so that the slices before it are not lost with it
-            error.file = error.file or self._shards()[index].name
-            yield LostShard.of(error, (not begun) / len(self._shards())), None
-
-    def _close(self) -> None:
-        self._inner._close()
+            error.file = error.file or self.shards()[index].name
+            yield LostShard.of(error, (not begun) / len(self.shards())), None
 
 
-def walk_shard(source: ShardedSource, index: int, place: Any) -> Iterator[tuple[Any, Any, str]]:
+def walk_shard(source: ShardedReader, index: int, place: Any) -> Iterator[tuple[Any, Any, str]]:
     """A shard's records from `place` on, each with its own place and a name in case it has none.
 
     A place is a cursor, the number of the record at that cursor, and the number of the record wanted.
     """
     cursor, base, wanted = place or (None, 0, 0)
-    number, shard = base, source._shards()[index].name.rpartition("/")[2]
-    chunks = source._chunks(index, cursor)
-    try:
+    number, shard = base, source.shards()[index].name.rpartition("/")[2]
+    with closing_chunks(source.chunks(index, cursor)) as chunks:
         for chunk in chunks:
             if chunk.cursor is not None:
                 cursor, base = chunk.cursor, number
@@ -259,5 +257,3 @@ def walk_shard(source: ShardedSource, index: int, place: Any) -> Iterator[tuple[
                 if number >= wanted:
                     yield record, [cursor, base, number], f"{shard}:{number}"
                 number += 1
-    finally:
-        getattr(chunks, "close", bool)()

@@ -7,9 +7,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from flash_data.core.columns import offsets_of
 from flash_data.errors import DataError
 from flash_data.events import kernels
-from flash_data.events.batch import EventBatch, offsets_of
+from flash_data.events.columns import Events
 from flash_data.events.formats.layout import MAX_TIME, join
 from flash_data.events.step import ShownBySettings, number, whole
 
@@ -25,7 +26,7 @@ class Extent(NamedTuple):
     events: Any
 
 
-def extent_of(batch: EventBatch) -> Extent:
+def extent_of(batch: Events) -> Extent:
     return Extent(*batch.span(), batch.counts())
 
 
@@ -52,13 +53,13 @@ class Slicer(ShownBySettings):
     """The base of the slicers. Calling one on an event array gives the list of its slices, as copies."""
 
     reset_time = False
-    _by_time = True  # else bounds count events
-    _needs_extent = False  # bounds depend on how the recording ends
+    by_time = True  # else bounds count events
+    needs_extent = False  # bounds depend on how the recording ends
 
     def __call__(self, events: Any) -> list[np.ndarray]:
-        batch = EventBatch.of([events])
-        cuts = self._cut(batch)
-        slices = [join([batch.events[first:end]]) for first, end in zip(cuts.firsts, cuts.ends, strict=True)]
+        batch = Events.of([events])
+        cuts = self.cut(batch)
+        slices = [join([batch.values[first:end]]) for first, end in zip(cuts.firsts, cuts.ends, strict=True)]
         if self.reset_time:
             for part, start in zip(slices, cuts.bounds[0], strict=True):
                 part["t"] -= start
@@ -68,36 +69,36 @@ class Slicer(ShownBySettings):
         """The slices, and `targets` as they are, as Tonic's slicers give them."""
         return self(data), targets
 
-    def _counts(self, extent: Extent) -> Any:
-        """How many slices there are. Unless `_needs_extent`, more events never mean fewer slices."""
+    def count_slices(self, extent: Extent) -> Any:
+        """How many slices there are. Unless `needs_extent`, more events never mean fewer slices."""
         raise NotImplementedError
 
-    def _bounds(self, numbers: Array, extent: Extent) -> tuple[Array, Array]:
+    def bounds(self, numbers: Array, extent: Extent) -> tuple[Array, Array]:
         """The int64 starts and ends of these slices."""
         raise NotImplementedError
 
-    def _count_is_fixed(self) -> bool:
-        """Whether `_counts` stays the same as more of the recording is read."""
-        return self._needs_extent
+    def count_is_fixed(self) -> bool:
+        """Whether `count_slices` stays the same as more of the recording is read."""
+        return self.needs_extent
 
-    def _needed_from(self, number: int, extent: Extent) -> int:
+    def needed_from(self, number: int, extent: Extent) -> int:
         """Nothing before this belongs to slice `number` or a later one."""
-        return int(self._bounds(np.array([number]), extent)[0][0])
+        return int(self.bounds(np.array([number]), extent)[0][0])
 
-    def _for_recording(self, annotations: Mapping[str, Any]) -> Slicer:
+    def for_recording(self, annotations: Mapping[str, Any]) -> Slicer:
         return self
 
-    def _cut(self, batch: EventBatch) -> Cuts:
+    def cut(self, batch: Events) -> Cuts:
         batch.check()
         extent = extent_of(batch)
-        counts = self._counts(extent) + np.zeros(len(batch), np.int64)
+        counts = self.count_slices(extent) + np.zeros(len(batch), np.int64)
         owners = np.arange(len(batch)).repeat(counts)
         numbers = np.arange(len(owners)) - offsets_of(counts)[owners]
-        bounds = self._bounds(numbers, Extent(*(values[owners] for values in extent)))
-        if self._by_time:
+        bounds = self.bounds(numbers, Extent(*(values[owners] for values in extent)))
+        if self.by_time:
             firsts, ends = np.empty((2, len(owners)), np.int64)
-            kernels.locate(batch.events, batch.offsets, owners, bounds[0], firsts)
-            kernels.locate(batch.events, batch.offsets, owners, bounds[1], ends)
+            kernels.locate(batch.values, batch.offsets, owners, bounds[0], firsts)
+            kernels.locate(batch.values, batch.offsets, owners, bounds[1], ends)
         else:
             firsts, ends = (batch.offsets[owners] + np.minimum(b, extent.events[owners]) for b in bounds)
         return Cuts(counts, owners, numbers, firsts, ends, bounds)
@@ -157,7 +158,7 @@ class SliceByTime(Slicer):
     def _origin(self, extent: Extent) -> Any:
         return extent.first if self.start_time is None else self.start_time
 
-    def _counts(self, extent: Extent) -> Any:
+    def count_slices(self, extent: Extent) -> Any:
         stride = self.time_window - self.overlap
         duration = (extent.last if self.end_time is None else self.end_time) - self._origin(extent)
         steps = (duration - self.time_window) / stride
@@ -177,7 +178,7 @@ class SliceByTime(Slicer):
             )
         return np.maximum(counts, 1).astype(np.int64)
 
-    def _bounds(self, numbers: Array, extent: Extent) -> tuple[Array, Array]:
+    def bounds(self, numbers: Array, extent: Extent) -> tuple[Array, Array]:
         starts = numbers * float(self.time_window - self.overlap) + self._origin(extent)
         ends = starts + self.time_window
         if self.keep_tail and not self.overlap:  # leave rounding no gap between fractional windows
@@ -186,7 +187,7 @@ class SliceByTime(Slicer):
             ends = np.maximum(starts, np.minimum(ends, self.end_time))
         return _ceil(starts), _ceil(ends)
 
-    def _count_is_fixed(self) -> bool:
+    def count_is_fixed(self) -> bool:
         return self.end_time is not None
 
 
@@ -209,7 +210,7 @@ class SliceByTimeBins(Slicer):
         keep_tail: Cover the whole recording. False gives Tonic's bins of `duration // bin_count`.
     """
 
-    _needs_extent = True
+    needs_extent = True
 
     def __init__(
         self,
@@ -225,10 +226,10 @@ class SliceByTimeBins(Slicer):
         self.start_time, self.end_time = time_limits(start_time, end_time)
         self.keep_tail = keep_tail
 
-    def _counts(self, extent: Extent) -> Any:
+    def count_slices(self, extent: Extent) -> Any:
         return self.bin_count
 
-    def _bounds(self, numbers: Array, extent: Extent) -> tuple[Array, Array]:
+    def bounds(self, numbers: Array, extent: Extent) -> tuple[Array, Array]:
         origin = extent.first if self.start_time is None else _ceil(self.start_time)
         end = extent.last + self.keep_tail if self.end_time is None else _ceil(self.end_time)
         duration = np.maximum(end - origin, 0)
@@ -250,7 +251,7 @@ class SliceByEventCount(Slicer):
         keep_tail: Add the last, shorter slice, so that no event is lost. False gives Tonic's results.
     """
 
-    _by_time = False
+    by_time = False
 
     def __init__(
         self,
@@ -266,13 +267,13 @@ class SliceByEventCount(Slicer):
             raise ValueError(f"overlap must be less than event_count, {event_count}, not {overlap!r}.")
         self.keep_tail = keep_tail if include_incomplete is None else include_incomplete
 
-    def _counts(self, extent: Extent) -> Any:
+    def count_slices(self, extent: Extent) -> Any:
         stride, beyond = self.event_count - self.overlap, np.maximum(extent.events - self.event_count, 0)
         if not self.keep_tail:
             return beyond // stride + 1
         return np.minimum(-(-beyond // stride), np.maximum(extent.events - 1, 0) // stride) + 1
 
-    def _bounds(self, numbers: Array, extent: Extent) -> tuple[Array, Array]:
+    def bounds(self, numbers: Array, extent: Extent) -> tuple[Array, Array]:
         starts = numbers * (self.event_count - self.overlap)
         return starts, starts + self.event_count
 
@@ -286,18 +287,18 @@ class SliceByEventBins(Slicer):
         keep_tail: Cover the whole recording. False gives Tonic's bins of `events // bin_count`.
     """
 
-    _by_time = False
-    _needs_extent = True
+    by_time = False
+    needs_extent = True
 
     def __init__(self, bin_count: int, overlap: float = 0, *, keep_tail: bool = True) -> None:
         self.bin_count = whole("bin_count", bin_count, 1)
         self.overlap = _fraction(overlap)
         self.keep_tail = keep_tail
 
-    def _counts(self, extent: Extent) -> Any:
+    def count_slices(self, extent: Extent) -> Any:
         return self.bin_count
 
-    def _bounds(self, numbers: Array, extent: Extent) -> tuple[Array, Array]:
+    def bounds(self, numbers: Array, extent: Extent) -> tuple[Array, Array]:
         if self.keep_tail:
             return _even_bins(numbers, extent.events, self.bin_count, self.overlap)
         width = np.floor(extent.events // self.bin_count * (1 + self.overlap))
@@ -318,16 +319,16 @@ class _Listed(Slicer):
         self._earliest = np.minimum.accumulate(self._starts[::-1])[::-1].copy()
         return self._starts.tolist(), self._ends.tolist()
 
-    def _counts(self, extent: Extent) -> Any:
+    def count_slices(self, extent: Extent) -> Any:
         return len(self._starts)
 
-    def _bounds(self, numbers: Array, extent: Extent) -> tuple[Array, Array]:
+    def bounds(self, numbers: Array, extent: Extent) -> tuple[Array, Array]:
         return self._starts[numbers], self._ends[numbers]
 
-    def _count_is_fixed(self) -> bool:
+    def count_is_fixed(self) -> bool:
         return True
 
-    def _needed_from(self, number: int, extent: Extent) -> int:
+    def needed_from(self, number: int, extent: Extent) -> int:
         return int(self._earliest[number])
 
 
@@ -339,7 +340,7 @@ class SliceAtIndices(_Listed):
         end_indices: The event after each slice's last.
     """
 
-    _by_time = False
+    by_time = False
 
     def __init__(self, start_indices: Sequence[int], end_indices: Sequence[int]) -> None:
         self.start_indices, self.end_indices = self._set_windows(start_indices, end_indices, 0)
@@ -374,10 +375,10 @@ class SliceAtLabels(Slicer):
         self.time_window = None if time_window is None else whole("time_window", time_window, 1)
         self.reset_time = reset_time
 
-    def _counts(self, extent: Extent) -> Any:
+    def count_slices(self, extent: Extent) -> Any:
         raise TypeError("SliceAtLabels needs a recording's labels: use it in fd.events.Sliced.")
 
-    def _for_recording(self, annotations: Mapping[str, Any]) -> Slicer:
+    def for_recording(self, annotations: Mapping[str, Any]) -> Slicer:
         if self.time_window is None and "intervals" in annotations:
             _, starts, ends = annotations["intervals"].T
         elif self.time_window is not None and "box_times" in annotations:

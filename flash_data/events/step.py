@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
 
-from flash_data.events.batch import EventBatch
+from flash_data.core.batch import Batch
+from flash_data.core.op import Op, run_ops
+from flash_data.events.columns import Events, Frames
 from flash_data.events.formats.layout import Sensor, as_sensor
 from flash_data.support.randomness import seed_from
 
@@ -23,28 +25,50 @@ class ShownBySettings:
         return f"{type(self).__name__}({', '.join(shown)})"
 
 
-class Step(ShownBySettings):
-    """Works on a whole batch in `_apply`. Called on one sample, it makes a batch of one."""
+class Step(ShownBySettings, Op):
+    """An op that can also be called on one sample."""
 
     sensor_size: tuple[int, int, int] | None = None
+    place = "native"
+    _takes = "events"
     _random = False
     _resizes = False
+
+    @property
+    def is_random(self) -> bool:  # type: ignore[override]
+        return self._random
 
     def __call__(self, events: Any, rng: np.random.Generator | None = None) -> Any:
         """The result for one event array, which is left as it is.
 
         Random steps draw from `rng`, or else from NumPy's global generator.
         """
-        return self._apply(EventBatch.of([events]), self._seeds(rng)).part(0)
+        return self._alone(Events.of([events]), rng)
 
-    def _apply(self, batch: Any, seeds: Any) -> Any:
-        """`seeds` has a uint64 for each sample, if the step is random."""
+    def _alone(self, column: Events | Frames, rng: np.random.Generator | None) -> np.ndarray:
+        seeds = None
+        if self._random:
+            seeds = np.random.randint(1 << 64, size=1, dtype=np.uint64) if rng is None else seed_from(rng)
+        (result,) = run_ops([self], Batch({self._takes: column}, 1), seeds).settled().columns.values()
+        return result[0]
+
+    def apply(self, batch: Batch, seeds: np.ndarray) -> Batch:
+        result = self._apply(self._input(batch), seeds)
+        return (
+            batch.changed(events=result)
+            if isinstance(result, Events)
+            else batch.changed(events=None, frames=result)
+        )
+
+    def _apply(self, batch: Events, seeds: np.ndarray) -> Events | Frames:
+        """For steps that change nothing but the events."""
         raise NotImplementedError
 
-    def _seeds(self, rng: np.random.Generator | None) -> np.ndarray | None:
-        if not self._random:
-            return None
-        return np.random.randint(1 << 64, size=1, dtype=np.uint64) if rng is None else seed_from(rng)
+    def _input(self, batch: Batch) -> Any:
+        if self._takes not in batch.columns:
+            got = "frames" if self._takes == "events" else "events"
+            raise TypeError(f"{type(self).__name__} takes {self._takes}, but the step before it gives {got}.")
+        return batch.columns[self._takes]
 
     def _sensor_after(self, sensor: Sensor | None) -> Sensor | None:
         return self._known_sensor(sensor)
@@ -52,7 +76,7 @@ class Step(ShownBySettings):
     def _known_sensor(self, inherited: Sensor | None) -> Sensor | None:
         return inherited if self.sensor_size is None else Sensor(*self.sensor_size)
 
-    def _checked_sensor(self, batch: EventBatch, ordered: bool = False) -> Sensor:
+    def _checked_sensor(self, batch: Events, ordered: bool = False) -> Sensor:
         """The sensor, once every event is known to be inside it."""
         sensor = self._known_sensor(batch.sensor)
         if sensor is None:
@@ -62,6 +86,22 @@ class Step(ShownBySettings):
             )
         batch.check(sensor, ordered)
         return sensor
+
+
+def first_sensor(steps: Iterable[Op]) -> Sensor | None:
+    """A size that is given to one step also holds for the steps before it, back to one that may resize."""
+    for step in steps:
+        if isinstance(step, Step) and step.sensor_size is not None:
+            return Sensor(*step.sensor_size)
+        if not isinstance(step, Step) or step._resizes:
+            break
+    return None
+
+
+def sensor_after(steps: Iterable[Op], sensor: Sensor | None) -> Sensor | None:
+    for step in steps:
+        sensor = step._sensor_after(sensor) if isinstance(step, Step) else sensor
+    return sensor
 
 
 def sensor_setting(size: Sequence[int] | None) -> tuple[int, int, int] | None:

@@ -4,42 +4,70 @@ from __future__ import annotations
 
 import math
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
+from flash_data.core.batch import Batch
+from flash_data.core.op import Op
+from flash_data.core.placement import Placement
 from flash_data.events import kernels
-from flash_data.events.batch import EventBatch
+from flash_data.events.columns import Events
 from flash_data.events.formats.layout import MAX_SIDE, MAX_TIME, Sensor
-from flash_data.events.kernels import P_MASK, T_OFFSET, T_SCALE, X_OFFSET, X_SCALE, Y_OFFSET, Y_SCALE
+from flash_data.events.kernels import P_MASK, SCALES, T_OFFSET, T_SCALE
 from flash_data.events.step import SensorSize, Step, between, interval, number, pair, sensor_setting, sides
+from flash_data.ops.geometric import Crop
 from flash_data.support.built_in import built_in
 from flash_data.support.randomness import uniforms
 
 EVERYWHERE = (-(1 << 15), 1 << 15, -(1 << 15), 1 << 15, -(1 << 62), 1 << 62)
-SCALES, OFFSETS = slice(X_SCALE, Y_SCALE + 1), slice(X_OFFSET, Y_OFFSET + 1)
+
+
+_ANYWHERE = (-(1 << 62), -(1 << 62), 1 << 62, 1 << 62)
 
 
 class EventStep(Step):
     """From events to events."""
 
 
-def unmoved(batch: EventBatch) -> np.ndarray:
-    return np.tile(kernels.UNMOVED, (len(batch), 1))
+class RewritingStep(EventStep):
+    """Changes each sample's times, polarities or scale, by its own row for `kernels.move`."""
+
+    def _moves(self, batch: Events, moves: np.ndarray, seeds: np.ndarray) -> None:
+        """Change `moves`, which leave everything as it is."""
+        raise NotImplementedError
+
+    def apply(self, batch: Batch, seeds: np.ndarray) -> Batch:
+        events, moves = self._input(batch), np.tile(kernels.UNMOVED, (len(batch), 1))
+        self._moves(events, moves, seeds)
+        result = events.rewritten(kernels.move, moves, np.tile(_ANYWHERE, (len(batch), 1)))
+        result.sensor = self._sensor_after(events.sensor)
+        if events.durations is not None:
+            result.durations = np.ceil(events.durations * np.abs(moves[:, T_SCALE])).astype(np.int64)
+        if (times := batch.columns.get("box_times")) is not None:
+            own = moves[times.owners()]
+            values = (times.values * own[:, T_SCALE] + own[:, T_OFFSET]).astype(np.int64)
+            scaled = replace(Placement.whole(result.sizes()), scale=1 / moves[:, SCALES])
+            batch = (
+                batch.changed(events=None, box_times=replace(times, values=values)).placed(scaled).settled()
+            )
+        return batch.changed(events=result)
 
 
-def moved(batch: EventBatch, moves: np.ndarray, sensor: Sensor | None, crop: bool = False) -> EventBatch:
-    """Apply a row of `moves` to each sample's events and boxes. `sensor` is the size afterwards."""
-    size = (MAX_SIDE, MAX_SIDE) if sensor is None else sensor[:2]
-    result = batch.rewritten(kernels.move, moves, *(size if crop else (0, 0)))
-    result.sensor = sensor
-    if batch.durations is not None:
-        result.durations = np.ceil(batch.durations * np.abs(moves[:, T_SCALE])).astype(np.int64)
-    if (boxes := batch.boxes) is not None:
-        times = (boxes.times * moves[boxes.owners, T_SCALE] + moves[boxes.owners, T_OFFSET]).astype(np.int64)
-        offsets = moves[:, OFFSETS] + (moves[:, SCALES] < 0)  # a pixel's far edge becomes its near one
-        result.boxes = replace(boxes, times=times).moved(moves[:, SCALES], offsets, size)
-    return result
+class SpatialStep(EventStep):
+    """One of the ops that pictures take too, on the sensor's area."""
+
+    defers = True
+
+    def _op(self) -> Op:
+        raise NotImplementedError
+
+    def apply(self, batch: Batch, seeds: np.ndarray) -> Batch:
+        if batch.pending is None or self.sensor_size is not None:
+            batch = batch.settled()
+            events = self._input(batch)
+            sensor = self._checked_sensor(events)
+            batch = batch.changed(events=replace(events, sensor=sensor))
+        return self._op().apply(batch, seeds)
 
 
 @built_in
@@ -55,7 +83,7 @@ class Denoise(EventStep):
     def __init__(self, filter_time: float) -> None:
         self.filter_time = number("filter_time", filter_time, 0, MAX_TIME)
 
-    def _apply(self, batch: EventBatch, seeds: Any) -> EventBatch:
+    def _apply(self, batch: Events, seeds: np.ndarray) -> Events:
         width, height, _ = batch.extent()
         fired = np.zeros((width + 2) * (height + 2), np.int64)
         return batch.rewritten(kernels.denoise, fired, width + 2, math.ceil(self.filter_time), subset=True)
@@ -76,7 +104,7 @@ class RefractoryPeriod(EventStep):
         self.delta = interval("delta", delta, 0, MAX_TIME)
         self._random = self.delta[0] != self.delta[1]
 
-    def _apply(self, batch: EventBatch, seeds: Any) -> EventBatch:
+    def _apply(self, batch: Events, seeds: np.ndarray) -> Events:
         width, height, _ = batch.extent()
         draws = uniforms(seeds, 1)[:, 0] if self._random else np.zeros(len(batch))
         rests = between(self.delta, draws).astype(np.int64)
@@ -93,34 +121,24 @@ class CropTime(EventStep):
         self.min = number("min", min, -MAX_TIME, MAX_TIME)
         self.max = None if max is None else number("max", max, min, MAX_TIME)
 
-    def _apply(self, batch: EventBatch, seeds: Any) -> EventBatch:
+    def apply(self, batch: Batch, seeds: np.ndarray) -> Batch:
+        events = self._input(batch)
         start, end = math.ceil(self.min), EVERYWHERE[5] if self.max is None else math.floor(self.max) + 1
         regions = np.tile((*EVERYWHERE[:4], start, end), (len(batch), 1))
-        result = batch.rewritten(kernels.select, regions, True, subset=True)
-        if batch.boxes is not None:
-            result.boxes = batch.boxes.kept((batch.boxes.times >= start) & (batch.boxes.times < end))
-        if batch.durations is not None:
-            result.durations = np.minimum(batch.durations, end - start)
-        return result
+        result = events.rewritten(kernels.select, regions, True, subset=True)
+        if events.durations is not None:
+            result.durations = np.minimum(events.durations, end - start)
+        if (times := batch.columns.get("box_times")) is not None:
+            batch = batch.keeping_boxes((times.values >= start) & (times.values < end))
+        return batch.changed(events=result)
 
 
-class Crop(EventStep):
+class SensorCrop(SpatialStep):
     _resizes = True
     _size: tuple[int, int]
 
-    def _corners(self, room: np.ndarray, seeds: Any) -> np.ndarray:
-        raise NotImplementedError
-
-    def _apply(self, batch: EventBatch, seeds: Any) -> EventBatch:
-        sensor = self._checked_sensor(batch)
-        room = np.subtract(sensor[:2], self._size)
-        if room.min() < 0:
-            raise ValueError(
-                f"{self!r} is larger than the sensor, which is {sensor.width} x {sensor.height}."
-            )
-        moves = unmoved(batch)
-        moves[:, OFFSETS] = -self._corners(room, seeds)
-        return moved(batch, moves, self._sensor_after(sensor), crop=True)
+    def _op(self) -> Op:
+        return Crop(self._size, is_random=self._random)
 
     def _sensor_after(self, sensor: Sensor | None) -> Sensor | None:
         known = self._known_sensor(sensor)
@@ -128,7 +146,7 @@ class Crop(EventStep):
 
 
 @built_in
-class CenterCrop(Crop):
+class CenterCrop(SensorCrop):
     """Keeps the middle of the sensor.
 
     Args:
@@ -142,12 +160,9 @@ class CenterCrop(Crop):
         self.sensor_size = sensor_setting(sensor_size)
         self.size = self._size = sides("size", size)
 
-    def _corners(self, room: np.ndarray, seeds: Any) -> np.ndarray:
-        return room // 2
-
 
 @built_in
-class Downsample(EventStep):
+class Downsample(RewritingStep):
     """Scales times and coordinates, rounding down. No event is dropped.
 
     Args:
@@ -172,14 +187,12 @@ class Downsample(EventStep):
             raise ValueError("Give Downsample spatial_factor or target_size, not both.")
         self._resizes = target_size is not None or self.spatial_factor != (1, 1)
 
-    def _apply(self, batch: EventBatch, seeds: Any) -> EventBatch:
-        moves = unmoved(batch)
+    def _moves(self, batch: Events, moves: np.ndarray, seeds: np.ndarray) -> None:
         moves[:, T_SCALE], moves[:, SCALES] = self.time_factor, self.spatial_factor
         if self.target_size is not None:
             moves[:, SCALES] = np.divide(self.target_size, self._checked_sensor(batch)[:2])
         else:  # scaling down would hide a small negative coordinate
             batch.check(self._known_sensor(batch.sensor) or Sensor(MAX_SIDE, MAX_SIDE), ordered=False)
-        return moved(batch, moves, self._sensor_after(batch.sensor))
 
     def _sensor_after(self, sensor: Sensor | None) -> Sensor | None:
         known = self._known_sensor(sensor)
@@ -195,34 +208,30 @@ class Downsample(EventStep):
 
 
 @built_in
-class MergePolarities(EventStep):
+class MergePolarities(RewritingStep):
     """Sets every polarity to 0. Frames then have one channel, unless their `sensor_size` says two."""
 
     _resizes = True
 
-    def _apply(self, batch: EventBatch, seeds: Any) -> EventBatch:
-        moves = unmoved(batch)
+    def _moves(self, batch: Events, moves: np.ndarray, seeds: np.ndarray) -> None:
         moves[:, P_MASK] = 0
-        return moved(batch, moves, self._sensor_after(batch.sensor))
 
     def _sensor_after(self, sensor: Sensor | None) -> Sensor | None:
         return None if sensor is None else sensor._replace(polarities=1)
 
 
 @built_in
-class TimeAlignment(EventStep):
+class TimeAlignment(RewritingStep):
     """Shifts times so that the first event is at 0."""
 
-    def _apply(self, batch: EventBatch, seeds: Any) -> EventBatch:
+    def _moves(self, batch: Events, moves: np.ndarray, seeds: np.ndarray) -> None:
         batch.check()
-        moves = unmoved(batch)
         moves[:, T_OFFSET] = -batch.span()[0]
-        return moved(batch, moves, batch.sensor)
 
 
 @built_in
 class SortByTime(EventStep):
     """Sorts events by time; those of one time keep their order."""
 
-    def _apply(self, batch: EventBatch, seeds: Any) -> EventBatch:
+    def _apply(self, batch: Events, seeds: np.ndarray) -> Events:
         return batch.sorted()

@@ -10,6 +10,7 @@ from flash_data.lightning import internals
 from flash_data.lightning.bookmark import Bookmark
 from flash_data.lightning.packages import AnyCallback, check_can_resume
 from flash_data.lightning.run import Run, TrainerLoader
+from flash_data.loading.loader import engine_of
 
 log = logging.getLogger("flash_data")
 CHECKPOINT_KEY = "flash_data"  # Lightning files a DataModule's state under its class name, which may change
@@ -159,7 +160,7 @@ def _resume(run: Run, loader: TrainerLoader, bookmark: Bookmark) -> None:
     batch = bookmark.counters.batch
     internals.restore_metrics(trainer, run.resumed_metrics)
     if not position.ended:
-        if loader._count() is not None and trainer.num_training_batches == len(loader):
+        if engine_of(loader).count() is not None and trainer.num_training_batches == len(loader):
             batch = position.step  # another number, if the batches are now of another size
         batch = int(min(batch, trainer.num_training_batches - 1))
         if bookmark.counters.batch % trainer.accumulate_grad_batches:
@@ -171,7 +172,7 @@ def _resume(run: Run, loader: TrainerLoader, bookmark: Bookmark) -> None:
 
 def _between_epochs(loader: TrainerLoader, counters: internals.Counters) -> Bookmark:
     return Bookmark(
-        loader.epoch_start(counters.epoch), loader._identity, counters._replace(batch=0), "between"
+        loader.epoch_start(counters.epoch), engine_of(loader).identity, counters._replace(batch=0), "between"
     )
 
 
@@ -188,7 +189,7 @@ def _after_batch(run: Run) -> Bookmark | None:
     position = loader.unclaimed[claimed - 1].position
     if internals.at_last_batch(run.trainer):
         position = position.finished()
-    return Bookmark(position, loader._identity, internals.counters(run.trainer), "trained")
+    return Bookmark(position, engine_of(loader).identity, internals.counters(run.trainer), "trained")
 
 
 def _settle(run: Run) -> None:

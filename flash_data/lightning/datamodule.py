@@ -1,10 +1,8 @@
 """The DataModule: introduces sources, the model's Task and the Loader to each other and to Lightning."""
 
-import contextlib
-import inspect
 import logging
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -16,19 +14,17 @@ from flash_data.lightning import hooks, internals
 from flash_data.lightning.bookmark import Bookmark
 from flash_data.lightning.checkpointing import NO_LENGTH, PositionKeeper, run_of, saved_state
 from flash_data.lightning.packages import AnyDataModule, UnlessAbsent, unsupported_version
-from flash_data.lightning.run import Run, StageLoader, TrainerLoader, Unrounded, global_seed
+from flash_data.lightning.run import Run, Unrounded
+from flash_data.lightning.stages import STAGES, Stages, checked
 from flash_data.loading import options
-from flash_data.loading.loader import Loader
+from flash_data.loading.loader import Loader, engine_of
 from flash_data.loading.plan.position import to_state
 from flash_data.sources.base import Source
-from flash_data.sources.convert import as_source
-from flash_data.sources.derived.relabelled import following
 
 if TYPE_CHECKING:
     from PIL.Image import Image
 
 log = logging.getLogger("flash_data")
-STAGES = ("train", "val", "test", "predict")
 
 # Without Path, jsonargparse would open a shard as a config file. Path comes last because jsonargparse saves
 # a config with the first member that accepts the value, and Path turns anything into a string.
@@ -96,7 +92,7 @@ class DataModule(AnyDataModule):
         options.check_options(**arguments)
         super().__init__()
         self.batch_size, self.eval_batch_size = arguments.pop("batch_size"), arguments.pop("eval_batch_size")
-        self._given = {stage: _checked(arguments.pop(stage), stage) for stage in STAGES}
+        self._given = {stage: checked(arguments.pop(stage), stage) for stage in STAGES}
         self._options = arguments
         self._sources: dict[str, dict[str | None, Source]] = {}
         self._loaded: Bookmark | None = None
@@ -121,7 +117,7 @@ class DataModule(AnyDataModule):
     def source(self, stage: str) -> Any:
         """The Source for "train", "val", "test" or "predict", with `transform`; a dict of them; or None."""
         transform = self._options["transform"]
-        sources = self._open(stage)
+        sources = stages_of(self).sources(stage)
         if transform is not None:
             sources = {name: source.map(transform) for name, source in sources.items()}
         return _unnamed(sources) if sources else None
@@ -137,10 +133,10 @@ class DataModule(AnyDataModule):
         """
         from flash_data.lightning.preview import picture
 
-        with next(iter(self._loaders_for(stage, model).values())) as loader:
-            loader._said_no_device = True
-            batch = loader._on_device(next(iter(loader)))
-            image = picture(loader.task, batch, loader.source.classes)
+        model = self.trainer.lightning_module if model is None and self.trainer else model
+        loaders = stages_of(self).loaders(stage, model, None, rank=0, world_size=1, device="cpu")
+        with next(iter(loaders.values())) as loader:
+            image = picture(engine_of(loader).chain, next(iter(loader)), loader.source.classes)
         if path is not None:
             image.save(path, format="PNG")
         return image
@@ -151,7 +147,7 @@ class DataModule(AnyDataModule):
         if self._run is None or self._run.in_hand is None:
             raise RuntimeError("batch_keys is only known while a Trainer runs a step on one of our batches.")
         loader, delivery = self._run.in_hand
-        return [loader._maker.key_of(ref) for ref in delivery.job.refs]
+        return [engine_of(loader).maker.key_of(ref) for ref in delivery.job.refs]
 
     # Lightning's hooks.
 
@@ -177,7 +173,7 @@ class DataModule(AnyDataModule):
             *(other for other in trainer.callbacks if not isinstance(other, PositionKeeper)),
         ]
         warnings.filterwarnings("ignore", "You have overridden `transfer_batch_to_device` in both")
-        if run.rounds_inputs and self._uncovers_batches():
+        if run.rounds_inputs and hooks.uncovers_batches(self):
             warnings.filterwarnings("ignore", "You have overridden `on_before_batch_transfer` in both")
         if problem := unsupported_version(trainer):
             log.warning("Resuming may fail. %s", problem)
@@ -187,7 +183,7 @@ class DataModule(AnyDataModule):
 
     def _val_dataloader(self) -> Any:
         fitting = self._running and self.trainer.state.fn == "fit"
-        return [] if fitting and not self._open("val") else self._dataloaders("val")
+        return [] if fitting and not stages_of(self).sources("val") else self._dataloaders("val")
 
     def _may_validate(self) -> bool:
         return self._overrides("val") or self._given["val"] is not None or self.trainer.state.fn != "fit"
@@ -198,11 +194,7 @@ class DataModule(AnyDataModule):
         return model.on_before_batch_transfer(batch, dataloader_idx) if model else batch
 
     def _rounds_inputs(self) -> bool:
-        return self._run is not None and self._run.rounds_inputs and self._uncovers_batches()
-
-    def _uncovers_batches(self) -> bool:
-        name = "on_before_batch_transfer"
-        return inspect.getattr_static(self, name) is vars(DataModule)[name]
+        return self._run is not None and self._run.rounds_inputs and hooks.uncovers_batches(self)
 
     val_dataloader = UnlessAbsent(_val_dataloader, _may_validate)  # type: ignore[assignment]
     on_before_batch_transfer = UnlessAbsent(_uncovered, _rounds_inputs)  # type: ignore[assignment]
@@ -223,15 +215,16 @@ class DataModule(AnyDataModule):
         loader = self._run.loader(stage, dataloader_idx)
         if loader is None or not loader.unclaimed:
             return model.transfer_batch_to_device(batch, device, dataloader_idx)
+        engine = engine_of(loader)
         if hooks.moves_own_batches(model):
             batch = model.transfer_batch_to_device(batch, device, dataloader_idx)
         else:
-            batch = loader._copy(batch, device)
+            batch = engine.copy(batch, device)
         if run_of(trainer) is None:  # Tuner has put the callbacks aside
             self._run.in_hand = loader, loader.unclaimed.popleft()
-        batch, convert = loader._on_device(batch), trainer.precision_plugin.convert_input
+        batch, convert = engine.on_device(batch), trainer.precision_plugin.convert_input
         loader.ran_on_device = True
-        return loader.task._in_precision(batch, convert) if self._run.rounds_inputs else convert(batch)
+        return engine.chain.in_precision(batch, convert) if self._run.rounds_inputs else convert(batch)
 
     def state_dict(self) -> dict[str, Any]:
         """The position after the last batch that was trained on."""
@@ -264,36 +257,14 @@ class DataModule(AnyDataModule):
         """`setup` is about to run again, or the next fold to begin, and `*_source` may answer otherwise."""
         self._sources = {stage: found for stage, found in self._sources.items() if not self._overrides(stage)}
 
-    def _open(self, stage: str, afresh: bool = False) -> dict[str | None, Source]:
-        """A stage's sources by name; a lone one has the name None."""
-        if stage not in STAGES:
-            raise ValueError(f"stage must be one of {', '.join(map(repr, STAGES))}, not {stage!r}.")
-        if afresh or not self._sources.get(stage):
-            given = _checked(getattr(self, f"{stage}_source")(), stage)
-            named = given if isinstance(given, Mapping) else {} if given is None else {None: given}
-            self._sources[stage] = {name: as_source(source) for name, source in named.items()}
-            if stage != "train" and any(s.classes is not None for s in self._sources[stage].values()):
-                classes = self._training_classes()
-                self._sources[stage] = {
-                    name: following(s, classes) for name, s in self._sources[stage].items()
-                }
-        return self._sources[stage]
-
-    def _training_classes(self) -> Sequence[str] | None:
-        """Outside `fit` the training data may not be there, and `train_source` may rest on `setup("fit")`."""
-        fitting = self._running and self.trainer.state.fn == "fit"
-        with contextlib.suppress(*(() if fitting else (Exception,))):
-            return next((source.classes for source in self._open("train").values()), None)
-        return None
-
     def _dataloaders(self, stage: str) -> Any:
         model = self.trainer and self.trainer.lightning_module
         run = self._run if self._running and internals.asked_by_a_loop() else None
         if run is not None and self.trainer.reload_dataloaders_every_n_epochs:
-            self._open(stage, afresh=True)
+            stages_of(self).sources(stage, afresh=True)
         # A callback's own loader, often made on one rank alone, must not wait for the others.
         alone = {"rank": 0, "world_size": 1} if self._running and run is None else {}
-        loaders = self._build(stage, model, run, **alone)
+        loaders = stages_of(self).loaders(stage, model, run, **alone)
         if stage == "train" and run is None and self._loaded is not None:
             loaders[None].load_state_dict(to_state(self._loaded.position, self._loaded.identity))
             self._loaded = None
@@ -301,64 +272,15 @@ class DataModule(AnyDataModule):
             self._warn_if_length_is_needed(run, loaders[None])
         return _unnamed({name: hooks.configured(model, loader, stage) for name, loader in loaders.items()})
 
-    def _loaders_for(self, stage: str, model: Any = None) -> dict[str, Loader]:
-        """Loaders for this process alone, outside any run."""
-        model = self.trainer.lightning_module if model is None and self.trainer else model
-        loaders = self._build(stage, model, None, rank=0, world_size=1)
-        return {name or stage: loader for name, loader in loaders.items()}
-
-    def _build(self, stage: str, model: Any, run: Run | None, **ranks: int) -> dict[str | None, Loader]:
-        sources = self._open(stage)
-        if not sources:
-            raise ValueError(
-                f"There is no {stage} data. Pass {stage}= to the DataModule, or define {stage}_source()."
-            )
-        training = stage == "train"
-        settings = {**self._options, **ranks, "task": self._task_for(stage, model)}
-        settings["shuffle"] = training and settings["shuffle"] and not (run and run.trainer.overfit_batches)
-        settings["drop_last"] = training and settings["drop_last"]
-        if settings["seed"] is None:
-            settings["seed"] = run.ranks_and_seed[1] if run else global_seed()
-        transform = settings.pop("transform")
-        if transform is not None and isinstance(settings["task"], Task):
-            transform = settings["task"]._adapt_transform(transform)
-        size = self.batch_size if training else self.eval_batch_size or self.batch_size
-        loaders: dict[str | None, Loader] = {}
-        for index, (name, source) in enumerate(sources.items()):
-            source = source if transform is None else source.map(transform)
-            if settings["cache_key"] is not None:  # one key from the user must not stand for several sources
-                settings["cache_key"] = f"{self._options['cache_key']}/{stage}/{name or ''}"
-            if run is None:
-                loaders[name] = StageLoader(stage, source, size, **settings)
-            else:
-                loaders[name] = TrainerLoader(run, index, stage, source, size, **settings)
-        return loaders
-
-    def _task_for(self, stage: str, model: Any) -> Any:
-        task = self._options["task"]
-        if task is None:
-            return hooks.task_of(model, stage, self._said)
-        if hooks.has_task(model) and "task" not in self._said:
-            self._said.add("task")
-            log.warning("Using the DataModule's task=, not the one that %s supplies.", type(model).__name__)
-        return task
-
     def _warn_if_length_is_needed(self, run: Run, loader: Loader) -> None:
         open_ended = run.trainer.max_steps == -1 and not isinstance(run.trainer.limit_train_batches, int)
-        if open_ended and internals.asked_by_step_estimate() and loader._count() is None:
+        if open_ended and internals.asked_by_step_estimate() and engine_of(loader).count() is None:
             run.length_was_needed = True
             log.warning(NO_LENGTH)
 
 
-def _checked(given: Any, stage: str) -> Any:
-    if isinstance(given, Mapping) and ("class_path" in given or "init_args" in given):
-        raise ValueError(
-            f"{stage}: {given.get('class_path')!r} could not be built as a source. "
-            "Check the spelling of class_path and of its init_args."
-        )
-    if isinstance(given, Mapping) and stage == "train":
-        raise TypeError("Training takes one source, not a dict. Join several with fd.Mix([...]).")
-    return given
+def stages_of(datamodule: DataModule) -> Stages:
+    return Stages(datamodule, datamodule._options, datamodule._sources, datamodule._said)
 
 
 def _unnamed(named: dict[str | None, Any]) -> Any:

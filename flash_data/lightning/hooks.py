@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import inspect
 import logging
 from typing import Any
 
+from flash_data.lightning.packages import UnlessAbsent
 from flash_data.loading.loader import Loader
 
 log = logging.getLogger("flash_data")
@@ -34,3 +36,8 @@ def configured(model: Any, loader: Loader, stage: str) -> Any:
 def moves_own_batches(model: Any) -> bool:
     module = getattr(model.transfer_batch_to_device, "__module__", "")
     return not module.startswith(("pytorch_lightning.", "lightning."))
+
+
+def uncovers_batches(datamodule: Any) -> bool:
+    """Whether its `on_before_batch_transfer` is still ours, which takes a batch out of its wrapper."""
+    return isinstance(inspect.getattr_static(datamodule, "on_before_batch_transfer"), UnlessAbsent)

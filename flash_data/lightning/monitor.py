@@ -10,6 +10,7 @@ from typing import Any
 from flash_data.lightning import internals
 from flash_data.lightning.checkpointing import run_of
 from flash_data.lightning.packages import AnyCallback
+from flash_data.loading.loader import engine_of
 
 log = logging.getLogger("flash_data")
 
@@ -67,21 +68,21 @@ class DataMonitor(AnyCallback):
         return loader if hasattr(loader, "_figures") else None
 
     def _mark(self, loader: Any) -> None:
-        self._figures = loader and loader._figures
-        self._before = Counter(loader._figures if loader else {})
+        self._figures = loader and engine_of(loader).figures
+        self._before = Counter(engine_of(loader).figures if loader else {})
         self._steps, self._since = 0, time.perf_counter()
 
     def _log(self, trainer: Any) -> None:
         loader, seconds = self._loader(trainer), time.perf_counter() - self._since
         if loader is None:
             return
-        new = Counter(loader._figures)
-        if loader._figures is self._figures:  # a reloaded one counts from zero
+        new = Counter(engine_of(loader).figures)
+        if engine_of(loader).figures is self._figures:  # a reloaded one counts from zero
             new.subtract(self._before)
         metrics = {
             "data/samples_per_second": new["samples"] / seconds,
             "data/wait_share": min(1.0, new["wait"] / seconds),
-            "data/skipped": loader._figures["skipped"],
+            "data/skipped": engine_of(loader).figures["skipped"],
         }
         if lookups := new["cache_hits"] + new["cache_misses"]:
             metrics["data/cache_hit_share"] = new["cache_hits"] / lookups

@@ -12,7 +12,7 @@ import torch
 from PIL import Image, ImageDraw, ImageFont
 
 if TYPE_CHECKING:
-    from flash_data.core.task import Task
+    from flash_data.core.chain import Chain
 
 _SAMPLES = 16
 _SEQUENCES = 4
@@ -30,9 +30,9 @@ _COLOURS = ("#e6194b", "#1e9c3a", "#4363d8", "#e8710a", "#911eb4", "#00919c", "#
 _LABEL_NAME = re.compile(r"(^|[._])(labels?|cls|class(es)?|targets?|y|1)$")
 
 
-def picture(task: Task, batch: Any, classes: Sequence[str] | None) -> Image.Image:
-    """Draw a batch as `task.on_device` returned it."""
-    drawn = task._draw(batch, classes)
+def picture(chain: Chain[Any], batch: Any, classes: Sequence[str] | None) -> Image.Image:
+    """Draw a batch as the Task's `on_device` returned it."""
+    drawn = chain.draw(batch, classes)
     if drawn is not None:
         return drawn
     fields = dict(_fields(batch, "", 0))

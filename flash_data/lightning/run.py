@@ -13,9 +13,9 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from flash_data.lightning import internals
+from flash_data.lightning import hooks, internals
 from flash_data.lightning.bookmark import Bookmark
-from flash_data.loading.loader import Loader
+from flash_data.loading.loader import Loader, engine_of
 from flash_data.loading.plan.position import Position
 from flash_data.loading.run.executors import default_workers
 from flash_data.loading.run.passes import Delivery
@@ -74,6 +74,9 @@ class Run:
         members = tuple(group[place] for group in groups)
         return Ranks(rank, size, members if size > 1 else None), reports[0][1]
 
+    def ranks(self) -> Ranks:
+        return self.ranks_and_seed[0]
+
     def loader(self, stage: str, index: int = 0) -> TrainerLoader | None:
         """Our loader behind the Trainer's, which the model or a subclass may have wrapped or replaced."""
         loaders = self.held(stage)
@@ -94,7 +97,7 @@ class Run:
     def close(self, error: BaseException | None = None) -> None:
         self.in_hand = None
         for loader in list(self.loaders):
-            loader._resources.close(error)
+            engine_of(loader).resources.close(error)
         if self.on_close is not None:
             self.on_close()
 
@@ -125,12 +128,12 @@ class StageLoader(Loader):
         self._stage_name = stage
         super().__init__(*args, train=stage == "train", **kwargs)
 
-    def _stage(self) -> str:
+    def _stage(self, train: bool) -> str:
         return self._stage_name
 
     def __getattr__(self, name: str) -> Any:
         if name == "dataset" and internals.asked_by_tuner():
-            return _Sizes(None if self._traits.batched else self._count(), self.batch_size)
+            return _Sizes(None if self._engine.traits.batched else self._engine.count(), self.batch_size)
         if name == "batch_sampler" and internals.asked_by_deepspeed():
             return _Sizes(None, self.batch_size)
         raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
@@ -147,7 +150,8 @@ class TrainerLoader(StageLoader):
     def __init__(self, run: Run, index: int, stage: str, *args: Any, **kwargs: Any) -> None:
         self._run, self._index = run, index
         super().__init__(stage, *args, device=run.trainer.strategy.root_device, **kwargs)
-        self._equal_steps = any(
+        self._engine.find_ranks = run.ranks
+        self._engine.equal_steps = any(
             k.__name__ in _COLLECTIVES_IN_FORWARD for k in type(run.trainer.strategy).__mro__
         )
         self.unclaimed: deque[Delivery] = deque(maxlen=_MOST_UNCLAIMED)
@@ -169,14 +173,10 @@ class TrainerLoader(StageLoader):
         may_differ = bookmark.phase == "between" and self._run.trainer.reload_dataloaders_every_n_epochs
         if may_differ:
             return bookmark.position
-        return self._renumbered(self._resumed(bookmark.position, bookmark.identity))
+        return self._engine.renumbered(self._engine.resumed(bookmark.position, bookmark.identity))
 
     def epoch_start(self, epoch: int) -> Position:
         return Position(0 if self._run.trainer.overfit_batches else epoch)
-
-    @property
-    def _ranks(self) -> Ranks:
-        return self._run.ranks_and_seed[0]
 
     def _default_workers(self) -> int:
         return default_workers(self._run.trainer.num_devices)
@@ -184,7 +184,7 @@ class TrainerLoader(StageLoader):
     def _starting_position(self) -> Position:
         self.unclaimed.clear()
         self.began_from, self.has_begun = self._run.resume, True
-        if not self._train:
+        if not self._engine.options.train:
             return Position()  # every evaluation sees the same samples
         if self.began_from is not None:
             return self.position_at(self.began_from)
@@ -196,7 +196,7 @@ class TrainerLoader(StageLoader):
         if not self._run.rounds_inputs or internals.takes_iterator(self._run.trainer):
             return delivery.batch
         unwrapped = any(loader is self for loader in self._run.held(self._stage_name))
-        if not unwrapped or not self._run.datamodule._uncovers_batches():
+        if not unwrapped or not hooks.uncovers_batches(self._run.datamodule):
             self._say_of_on_device(
                 "sees batches that Lightning has already rounded to half precision, because the loader is "
                 "wrapped or the DataModule has its own on_before_batch_transfer. Use a mixed precision."
@@ -213,6 +213,6 @@ class TrainerLoader(StageLoader):
             )
 
     def _say_of_on_device(self, problem: str) -> None:
-        if self._has_on_device and problem not in self._said:
+        if self._engine.has_on_device and problem not in self._said:
             self._said.add(problem)
             log.warning("%s.on_device %s", type(self.task).__name__, problem)

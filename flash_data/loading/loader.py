@@ -4,12 +4,10 @@ from __future__ import annotations
 
 import functools
 import logging
-import time
 import traceback
 import weakref
-from collections import defaultdict
 from collections.abc import Callable, Iterator
-from dataclasses import replace
+from dataclasses import fields
 from pathlib import Path
 from typing import Any, Literal
 
@@ -18,28 +16,16 @@ import torch
 from flash_data.core.task import Task
 from flash_data.errors import DataError
 from flash_data.loading import options
-from flash_data.loading.plan.position import Identity, Position, from_state, settle, to_state
-from flash_data.loading.plan.progress import Progress, ShardAssignment
-from flash_data.loading.plan.steps import Geometry
-from flash_data.loading.run.context import Context
-from flash_data.loading.run.device import pinned, to_device, with_index
-from flash_data.loading.run.executors import Executor, InProcess, default_workers
-from flash_data.loading.run.indexed import indexed_steps
-from flash_data.loading.run.layouts import layout_for, obstacles
-from flash_data.loading.run.mixing import Mixing
-from flash_data.loading.run.passes import Delivery, Pass
-from flash_data.loading.run.peers import Peers
-from flash_data.loading.run.processes import Processes
-from flash_data.loading.run.ranks import Ranks, find_ranks
-from flash_data.loading.run.resources import Resources
-from flash_data.loading.run.sharded import ShardedEpoch
-from flash_data.loading.run.work import BatchMaker, BatchResult
-from flash_data.loading.tasks import CollateTask, own_task, with_rng
-from flash_data.sources.base import IndexedSource, ShardedSource, Source
+from flash_data.loading.engine import Engine
+from flash_data.loading.options import LoaderOptions
+from flash_data.loading.plan.position import Position, from_state, to_state
+from flash_data.loading.run.device import with_index
+from flash_data.loading.run.executors import default_workers
+from flash_data.loading.run.passes import Delivery
+from flash_data.loading.run.ranks import find_ranks
+from flash_data.loading.setup import set_up
+from flash_data.sources.base import Source
 from flash_data.sources.convert import as_source
-from flash_data.sources.protocol import Epoch
-from flash_data.support.built_in import is_built_in
-from flash_data.support.counters import collecting
 
 log = logging.getLogger("flash_data")
 
@@ -75,7 +61,6 @@ class Loader:
     Attributes:
         source: The Source.
         task: This loader's copy of the Task.
-        batch_size: As given.
     """
 
     def __init__(
@@ -105,55 +90,38 @@ class Loader:
         on_data_change: Literal["raise", "new_epoch"] = "raise",
         timeout: float = options.TIMEOUT,
     ) -> None:
-        options.check_options(**{name: value for name, value in locals().items() if name != "self"})
+        arguments = {name: value for name, value in locals().items() if name != "self"}
+        options.check_options(**arguments)
+        arguments |= {name: int(arguments[name]) for name in ("seed", "shuffle_window", "window_bytes")}
+        arguments["shuffle"] = train if shuffle is None else bool(shuffle)
+        settings = LoaderOptions(**{field.name: arguments[field.name] for field in fields(LoaderOptions)})
         self.source: Source = as_source(source)
-        if not isinstance(self.source, IndexedSource | ShardedSource):
-            raise TypeError("Subclass fd.IndexedSource or fd.ShardedSource, not fd.Source itself.")
-        self.batch_size = int(batch_size)
-        self._train, self._seed, self._drop_last = train, int(seed), drop_last
-        self._shuffle = train if shuffle is None else bool(shuffle)
-        self._shuffle_window, self._window_bytes = int(shuffle_window), int(window_bytes)
-        self._timeout, self._on_data_change = timeout, on_data_change
-        self._given_ranks = rank, world_size, group
-        find_ranks(*self._given_ranks)  # refuses bad ones now
-        self._device = None if device is None else with_index(torch.device(device))
-        self._equal_steps = False
-        self._traits = self.source._traits()
-
-        self.task = self._task = self._own_task(task)
-        augment = self._task._adapt_transform(augment) if train and augment is not None else None
-        if self._traits.batched and (augment is not None or cache is not None):
-            raise ValueError(
-                "A batched source skips the Task, so it takes no augment= or cache=. Use .map()."
-            )
-        skips_task = self._traits.batched and not self._traits.collate
-        if skips_task and task is not None:
-            log.warning(
-                "The source makes finished batches, so the collate or Task that was given (%s) is not used. "
-                "Give a source of samples; fd.dali.Pipeline takes collate=True.",
-                getattr(task, "__qualname__", type(task).__name__),
-            )
-        self._has_on_device = (
-            not skips_task and getattr(self._task.on_device, "__func__", None) is not Task.on_device
+        find_ranks(rank, world_size, group)  # refuses bad ones now
+        target = None if device is None else with_index(torch.device(device))
+        reader = self.source.make_reader()
+        maker, workforce = set_up(reader, task, self._stage(train), settings, target, self._default_workers())
+        self._engine = Engine(
+            reader,
+            maker,
+            workforce,
+            settings,
+            batch_size=int(batch_size),
+            device=target,
+            find_ranks=functools.partial(find_ranks, rank, world_size, group),
         )
-        self._said_no_device = self._said_inexact = False
-        self._task._shares_samples = augment is None and self._task._can_fuse()
-        fed: Source = self.source
-        prepared = False
-        if cache is not None:
-            folder = None if cache == "memory" else cache
-            fed, prepared = self.source._with_cache(self._task, folder, key=cache_key, max_bytes=cache_bytes)
-        self._fed: Any = fed
-        self._workers = self._default_workers() if num_workers is None else int(num_workers)
-        self._adaptive = num_workers is None and executor == "auto"
-        self._maker = self._make_maker(executor, augment, prepared, on_error == "skip")
-
+        self.task: Task = maker.chain.task
         self._position = self._start = Position()
-        self._loaded = False
-        self._mixing = Mixing(self._advice_on_mixing())
-        self._figures: defaultdict[str, float] = defaultdict(float)
-        self._resources = Resources(fed, max_skipped if on_error == "skip" else None)
-        weakref.finalize(self, self._resources.close)
+        self._loaded = self._said_no_device = self._said_inexact = False
+        weakref.finalize(self, self._engine.resources.close)
+
+    @property
+    def batch_size(self) -> int:
+        """Samples per batch on each rank."""
+        return self._engine.batch_size
+
+    @batch_size.setter
+    def batch_size(self, size: int) -> None:
+        self._engine.batch_size = size
 
     @property
     def epoch(self) -> int:
@@ -163,7 +131,7 @@ class Loader:
     @property
     def skipped(self) -> list[DataError]:
         """What `on_error="skip"` has left out on this rank: the first 1,000 different faults."""
-        skips = self._resources.skips
+        skips = self._engine.resources.skips
         return list(skips.errors.values()) if skips else []
 
     def set_epoch(self, epoch: int) -> None:
@@ -174,7 +142,7 @@ class Loader:
     def state_dict(self) -> dict[str, Any]:
         """The position after the last batch handed out, in plain values. Any one rank's will do for all."""
         self._warn_if_a_trainer_asks()
-        return to_state(self._position, self._identity)
+        return to_state(self._position, self._engine.identity)
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Go on from a saved position with the next pass, on this or another world size or batch size.
@@ -186,13 +154,13 @@ class Loader:
             ValueError: It is not a state, or is from a newer release.
         """
         self._warn_if_a_trainer_asks()
-        self._resources.end_pass()
-        self._position, self._loaded = self._resumed(*from_state(state)), True
+        self._engine.resources.end_pass()
+        self._position, self._loaded = self._engine.resumed(*from_state(state)), True
         self._start = self._position.restarted() if self._position.ended else self._position
 
     def close(self) -> None:
         """End the workers and release files. Dropping the loader does so too. It can be used again."""
-        self._resources.close()
+        self._engine.resources.close()
 
     def __enter__(self) -> Loader:
         return self
@@ -202,33 +170,33 @@ class Loader:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
-        weakref.finalize(self, self._resources.close)
+        weakref.finalize(self, self._engine.resources.close)
 
     def __bool__(self) -> bool:
         return True
 
     def __len__(self) -> int:
-        samples = self._count()
+        samples = self._engine.count(self._position.epoch)
         if samples is None:
             raise TypeError(
                 "This loader has no len(): its number of samples is not known. For shards, pass "
                 "length= to the source or run `flash-data index`; filter and split remove the count."
             )
-        geometry = self._geometry
+        geometry = self._engine.geometry
         return geometry.count_steps(samples) - (
-            not self._train and geometry.idles_last(samples, self._ranks.rank)
+            not self._engine.options.train and geometry.idles_last(samples, self._engine.find_ranks().rank)
         )
 
     def __iter__(self) -> Iterator[Any]:
         # A generator, so nothing happens before the first `next`: Lightning makes iterators it never uses.
-        resources, running = self._resources, None
+        resources, running = self._engine.resources, None
         try:
             start = self._starting_position()
             self._position, self._start, self._loaded = start, Position(start.epoch + 1), False
             if start.ended:
                 return
-            running = self._begin(start)
-            while resources.running is running and (delivery := self._take(running)) is not None:
+            running = self._engine.begin(start)
+            while resources.running is running and (delivery := self._engine.take(running)) is not None:
                 self._position = delivery.position
                 if delivery.position.ended:  # callers that know the length never ask again
                     resources.end_pass()
@@ -251,59 +219,27 @@ class Loader:
 
     # What a Trainer's loaders do differently.
 
-    @property
-    def _ranks(self) -> Ranks:
-        # Looked up late: a loader is often made before its process group, and must still be split.
-        return find_ranks(*self._given_ranks)
-
     def _default_workers(self) -> int:
         return default_workers()
 
-    def _stage(self) -> str:
-        return "train" if self._train else "val"
+    def _stage(self, train: bool) -> str:
+        return "train" if train else "val"
 
     def _starting_position(self) -> Position:
-        return self._renumbered(self._start)
+        return self._engine.renumbered(self._start)
 
     def _hand_out(self, delivery: Delivery) -> Any:
-        if self._device is not None:
-            return self._on_device(self._copy(delivery.batch, self._device))
-        if self._has_on_device and not self._said_no_device:
+        engine = self._engine
+        if engine.device is not None:
+            return engine.on_device(engine.copy(delivery.batch, engine.device))
+        if engine.has_on_device and not self._said_no_device:
             self._said_no_device = True
             log.warning(
                 "%s.on_device, which converts and normalises, is not run because the Loader has no device. "
                 'Pass device="cpu" or your own, or call loader.task.on_device(batch) yourself.',
-                type(self._task).__name__,
+                type(self.task).__name__,
             )
         return delivery.batch
-
-    # Setting up.
-
-    def _own_task(self, given: Task | Callable[[list[Any]], Any] | None) -> Task:
-        task = own_task(given, self._stage())
-        task._device = None if self._device is None else str(self._device)
-        adapted = self.source._adapt_task(task)
-        adapted.training, adapted.stage = task.training, task.stage
-        return adapted
-
-    def _make_maker(self, executor: str, augment: Any, prepared: bool, skip: bool) -> BatchMaker:
-        traits, task = self._fed._traits(), self._task
-        uses_task = not traits.batched or traits.collate
-        user_code = traits.user_code or (uses_task and task._runs_user_code())
-        user_code = user_code or (augment is not None and not is_built_in(augment))
-        if executor == "process" and traits.threads_only:
-            raise ValueError('This source cannot run in worker processes. Use executor="auto" or "thread".')
-        if executor == "auto":
-            executor = "process" if user_code and not traits.threads_only and not traits.batched else "thread"
-        self._executor_kind = executor
-        self._adaptive = self._adaptive and executor == "thread"
-        seeding: Literal["own", "borrowed", "none"] = "none"
-        if user_code and (self._workers == 0 or executor == "process"):
-            seeding = "own" if self._workers else "borrowed"
-        collates = not (uses_task and isinstance(task, CollateTask) and task.needs_main_process)
-        task._pin_memory = self._is_cuda and (executor == "thread" or self._workers == 0)
-        augment = None if augment is None else with_rng(augment)
-        return BatchMaker(self._fed, task, augment, prepared, collates, skip, seeding)
 
     def _warn_if_a_trainer_asks(self) -> None:
         callers = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(None))
@@ -314,151 +250,6 @@ class Loader:
                 "the Trainer an fd.DataModule."
             )
 
-    def _advice_on_mixing(self) -> str | None:
-        if not self._shuffle or isinstance(self._fed, IndexedSource):
-            return None
-        if self._traits.split != "shards":
-            return "a stream is read in its own order, so shuffle it yourself, or give its files as a source."
-        return (
-            "store tar shards uncompressed, so that they can be read at many places; or write more shards, "
-            "or write them in random order; or raise shuffle_window and window_bytes."
-        )
 
-    def _make_executor(self) -> Executor:
-        finish = functools.partial(_finish, self._device if self._is_cuda and self._maker.collates else None)
-        if self._executor_kind == "process" and self._workers:
-            return Processes(self._maker, self._workers, finish)
-        return InProcess(self._maker, self._workers, finish, self._adaptive and self._maker.seeding == "none")
-
-    @property
-    def _is_cuda(self) -> bool:
-        return self._device is not None and self._device.type == "cuda"
-
-    @property
-    def _geometry(self) -> Geometry:
-        if self._traits.batched:
-            return Geometry(1, self._ranks.world_size, False)
-        return Geometry(self.batch_size, self._ranks.world_size, self._drop_last)
-
-    @functools.cached_property
-    def _identity(self) -> Identity:
-        return Identity(self.source._fingerprint(), self._seed, self._shuffle)
-
-    def _context(self, number: int) -> Context:
-        rank, world_size, _ = self._ranks
-        device = None if self._device is None else str(self._device)
-        epoch = Epoch(
-            seed=self._seed,
-            number=number,
-            shuffle=self._shuffle,
-            train=self._train,
-            rank=rank,
-            world_size=world_size,
-            batch_size=self.batch_size,
-            drop_last=self._drop_last,
-            num_workers=self._workers,
-            device=device,
-        )
-        return Context(
-            epoch=epoch,
-            geometry=self._geometry,
-            peers=self._resources.peers,
-            skips=self._resources.skips,
-            shuffle_window=self._shuffle_window,
-            window_bytes=self._window_bytes,
-            timeout=self._timeout,
-            equal_steps=self._equal_steps and not self._train,
-        )
-
-    def _count(self) -> int | None:
-        """The samples in an epoch, where they decide this rank's number of steps."""
-        if isinstance(self._fed, IndexedSource):
-            return self._fed._epoch_size()
-        if self._ranks.world_size > 1 and self._ranks.members is None and self._traits.split != "replicated":
-            return None
-        return self._fed._for_epoch(self._context(self._position.epoch).epoch)._count()
-
-    def _layout(self) -> ShardAssignment:
-        return layout_for(self._traits, self._context(0), self._ranks.members is not None)
-
-    def _resumed(self, position: Position, identity: Identity) -> Position:
-        for _ in range(2):  # the second turn undoes the first, if that did not help
-            if identity.data != self._identity.data:
-                self.source._toggle_sizes()
-                del self._identity
-        changes = self._identity.differences(identity)
-        if position.shards is not None and not changes:
-            changes = obstacles(Progress.from_state(position.shards).layout, self._layout(), self._traits)
-        return settle(position, changes, self._on_data_change)
-
-    def _renumbered(self, position: Position) -> Position:
-        """Number the steps so that the last is still the loader's len(), whatever the batches were before."""
-        if not position.mid_epoch or (samples := self._count()) is None:
-            return position
-        left = self._geometry.count_steps(samples - position.samples)
-        if not left:
-            return position.finished()
-        if position.shards is not None and self._layout().continues(
-            Progress.from_state(position.shards).layout
-        ):
-            return position
-        return replace(position, step=self._geometry.count_steps(samples) - left)
-
-    # Running.
-
-    def _begin(self, start: Position) -> Pass:
-        resources = self._resources
-        resources.claim()
-        resources.end_pass()
-        identity = self._identity  # lists the data, so that workers inherit the list
-        if resources.executor is None:
-            resources.executor = self._make_executor()
-        ahead = 2 * self._workers if self._executor_kind == "process" else self._workers + 2
-        if self._ranks.members is not None:
-            resources.peers = resources.peers or Peers(self._ranks.members, 2 * self._timeout)
-            settings = {
-                **vars(identity),
-                "position": (start.epoch, start.step),
-                "batch_size": self.batch_size,
-                "drop_last": self._drop_last,
-                "window": (self._shuffle_window, self._window_bytes),
-                "length": self._count(),
-            }
-            if self._traits.split == "own":  # each rank has its own data
-                del settings["data"]
-            ahead = resources.peers.agree_to_start(settings, ahead)
-        context = self._context(start.epoch)
-        if isinstance(self._fed, IndexedSource):
-            steps = indexed_steps(self._fed, context, start)
-        else:
-            steps = ShardedEpoch(self._fed, context, start).steps()
-        resources.running = Pass(steps, self._maker, resources.executor, context, ahead, self._mixing)
-        return resources.running
-
-    def _take(self, running: Pass) -> Delivery | None:
-        start, totals = time.perf_counter(), self._figures
-        with collecting() as figures:
-            delivery = running.next()
-        for name, amount in figures.items():
-            totals[name] += amount
-        totals["wait"] += time.perf_counter() - start
-        totals["skipped"] = self._resources.skips.total if self._resources.skips else 0
-        if delivery is not None:
-            totals["batches"] += 1
-            totals["samples"] += self.batch_size if self._traits.batched else len(delivery.job.seeds)
-        return delivery
-
-    def _copy(self, batch: Any, device: torch.device) -> Any:
-        start = time.perf_counter()
-        batch = to_device(batch, device)
-        self._figures["copy"] += time.perf_counter() - start
-        return batch
-
-    def _on_device(self, batch: Any) -> Any:
-        return batch if self._traits.batched and not self._traits.collate else self._task.on_device(batch)
-
-
-def _finish(pin_for: torch.device | None, made: BatchResult) -> BatchResult:
-    if pin_for is not None:
-        made.batch = pinned(made.batch, pin_for)
-    return made
+def engine_of(loader: Loader) -> Engine:
+    return loader._engine

@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import numbers
-from typing import Any
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
 
 SHUFFLE_WINDOW = 8192
 WINDOW_BYTES = 64 << 20
@@ -33,3 +36,25 @@ def check_options(**options: Any) -> None:
             raise ValueError(f"max_skipped must be a count, or a share from 0.0 to 1.0, not {value!r}.")
         if name in ("transform", "augment") and value is not None and not callable(value):
             raise TypeError(f"{name} must be a function of one sample, not {value!r}.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class LoaderOptions:
+    """The Loader's arguments of the same names."""
+
+    train: bool
+    shuffle: bool
+    seed: int
+    num_workers: int | None
+    executor: Literal["auto", "thread", "process"]
+    drop_last: bool
+    on_error: Literal["raise", "skip"]
+    augment: Callable[..., Any] | None
+    cache: str | Path | None
+    cache_key: str | None
+    cache_bytes: int | None
+    shuffle_window: int
+    window_bytes: int
+    max_skipped: int | float
+    on_data_change: Literal["raise", "new_epoch"]
+    timeout: float

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from flash_data.core.chain import Chain
 from flash_data.core.task import Task
 from flash_data.loading.run.work import Augment
 
@@ -25,17 +26,25 @@ class CollateTask(Task):
     def collate(self, samples: list[Any]) -> Any:
         return self._function(samples)
 
-    def _runs_user_code(self) -> bool:
-        return not self.needs_main_process
-
-    def _cache_key(self) -> Any:
-        return Task()
+    def make_chain(self) -> Chain[Any]:
+        return _CollateChain(self)
 
     def __copy__(self) -> CollateTask:
         return CollateTask(self._function)
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_function": None} if self.needs_main_process else vars(self)
+
+
+class _CollateChain(Chain[CollateTask]):
+    def replaced_steps(self) -> list[str]:
+        return ["collate"]
+
+    def runs_user_code(self) -> bool:
+        return not self.task.needs_main_process
+
+    def cache_key(self) -> object:
+        return Task()
 
 
 def own_task(task: Task | Callable[[list[Any]], Any] | None, stage: str) -> Task:

@@ -54,10 +54,10 @@ class NDArrayField(Field):
     def __hash__(self) -> int:
         return hash(self._stored)
 
-    def _spec(self) -> Spec:
+    def stored_spec(self) -> Spec:
         return self._stored
 
-    def _encode(self, value: Any, seed: int) -> Value:
+    def to_value(self, value: Any, seed: int) -> Value:
         array = self._as_array(value)
         if array.shape != self.shape:
             if array.shape == (0,) and self._varies:  # [], for no boxes
@@ -93,7 +93,7 @@ class NDArrayField(Field):
                 raise misfit(array, f"values that fit {self.dtype} exactly", "convert it, with astype or .to")
         return result
 
-    def _decode(self, stored: Stored) -> Any:
+    def from_stored(self, stored: Stored) -> Any:
         dtype = self._stored.dtype
         if stored.integers is None:
             return self._finished(np.ndarray((len(stored.data), *self.shape), dtype, stored.data))  # type: ignore[arg-type]

@@ -24,14 +24,14 @@ _INT, _FLOAT = struct.Struct("<q"), struct.Struct("<d")
 class Field:
     """A kind of value, and how it is stored."""
 
-    def _spec(self) -> Spec:
+    def stored_spec(self) -> Spec:
         raise NotImplementedError
 
-    def _encode(self, value: Any, seed: int) -> Value:
+    def to_value(self, value: Any, seed: int) -> Value:
         """Raises DataError if the value does not fit. `seed` tells samples apart."""
         raise NotImplementedError
 
-    def _decode(self, stored: Stored) -> Any:
+    def from_stored(self, stored: Stored) -> Any:
         """A column for `Columns`."""
         raise NotImplementedError
 
@@ -40,10 +40,10 @@ class Field:
 class IntField(Field):
     """A signed 64-bit integer. It is read as an `int`."""
 
-    def _spec(self) -> Spec:
+    def stored_spec(self) -> Spec:
         return Spec("int")
 
-    def _encode(self, value: Any, seed: int) -> Value:
+    def to_value(self, value: Any, seed: int) -> Value:
         number = value if type(value) is int else _scalar(value)
         if isinstance(number, float) and number.is_integer():
             number = int(number)
@@ -51,7 +51,7 @@ class IntField(Field):
             raise misfit(value, "a whole number of 64 bits")
         return (), _INT.pack(number)
 
-    def _decode(self, stored: Stored) -> Any:
+    def from_stored(self, stored: Stored) -> Any:
         return stored.data.view("<i8")[:, 0].tolist()
 
 
@@ -59,16 +59,16 @@ class IntField(Field):
 class FloatField(Field):
     """A 64-bit floating-point number. It is read as a `float`."""
 
-    def _spec(self) -> Spec:
+    def stored_spec(self) -> Spec:
         return Spec("float")
 
-    def _encode(self, value: Any, seed: int) -> Value:
+    def to_value(self, value: Any, seed: int) -> Value:
         number = value if type(value) is float else _scalar(value)
         if not isinstance(number, float) and not (isinstance(number, int) and abs(number) <= 2**53):
             raise misfit(value, "a number that a 64-bit float holds")
         return (), _FLOAT.pack(number)
 
-    def _decode(self, stored: Stored) -> Any:
+    def from_stored(self, stored: Stored) -> Any:
         return stored.data.view("<f8")[:, 0].tolist()
 
 
@@ -76,10 +76,10 @@ class FloatField(Field):
 class BytesField(Field):
     """Any number of bytes, given as `bytes` or a flat uint8 array. They are read as `bytes`."""
 
-    def _spec(self) -> Spec:
+    def stored_spec(self) -> Spec:
         return Spec("bytes")
 
-    def _encode(self, value: Any, seed: int) -> Value:
+    def to_value(self, value: Any, seed: int) -> Value:
         if isinstance(value, EncodedImage):
             value = value.data
         elif isinstance(value, torch.Tensor) and value.dtype == torch.uint8:
@@ -90,7 +90,7 @@ class BytesField(Field):
             raise misfit(value, "bytes or a flat uint8 array")
         return (), bytes(value)
 
-    def _decode(self, stored: Stored) -> Any:
+    def from_stored(self, stored: Stored) -> Any:
         return list(map(bytes, stored.data))
 
 
@@ -98,10 +98,10 @@ class BytesField(Field):
 class JSONField(Field):
     """Text, or anything else that JSON holds. Tuples, arrays and tensors are read as lists, keys as text."""
 
-    def _spec(self) -> Spec:
+    def stored_spec(self) -> Spec:
         return Spec("json")
 
-    def _encode(self, value: Any, seed: int) -> Value:
+    def to_value(self, value: Any, seed: int) -> Value:
         try:
             text = _JSON.encode(value).encode()
         except (TypeError, ValueError, RecursionError) as error:
@@ -112,7 +112,7 @@ class JSONField(Field):
             parse_json(text)  # refuses what could not be read again
         return (), text
 
-    def _decode(self, stored: Stored) -> Any:
+    def from_stored(self, stored: Stored) -> Any:
         return [parse_json(text) for text in stored.data]
 
 

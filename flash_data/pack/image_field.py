@@ -58,13 +58,13 @@ class RGBImageField(Field):
         if not 0 <= self.compress_probability <= 1:
             raise ValueError(f"compress_probability must be from 0 to 1, not {self.compress_probability}.")
 
-    def _spec(self) -> Spec:
+    def stored_spec(self) -> Spec:
         return Spec("image")
 
-    def _encode(self, value: Any, seed: int) -> Value:
-        return self._encode_scaled(value, seed, for_ffcv=False)[0]
+    def to_value(self, value: Any, seed: int) -> Value:
+        return self.to_scaled_value(value, seed, for_ffcv=False)[0]
 
-    def _encode_scaled(self, value: Any, seed: int, for_ffcv: bool) -> tuple[Value, tuple[float, float]]:
+    def to_scaled_value(self, value: Any, seed: int, for_ffcv: bool) -> tuple[Value, tuple[float, float]]:
         """Also gives the factors by which the width and the height were shrunk."""
         image, exif = _readable(value)
         is_file, keeps = isinstance(image, bytes), self.write_mode == "original"
@@ -108,7 +108,7 @@ class RGBImageField(Field):
         Image.fromarray(pixels).save(buffer, "JPEG", quality=int(self.jpeg_quality), restart_marker_rows=1)
         return buffer.getvalue()
 
-    def _decode(self, stored: Stored) -> Any:
+    def from_stored(self, stored: Stored) -> Any:
         assert stored.integers is not None
         integers, column = stored.integers, list[Any]()
         for (mode, height, width), data in zip(integers.tolist(), stored.data, strict=True):

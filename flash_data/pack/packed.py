@@ -11,7 +11,7 @@ import numpy as np
 
 from flash_data.codecs import images
 from flash_data.codecs.stored import ENCODED, Stored
-from flash_data.core.columns import Columns
+from flash_data.core.batch import Batch
 from flash_data.errors import DataError
 from flash_data.io import patterns, remote
 from flash_data.pack.fields import Field
@@ -19,7 +19,9 @@ from flash_data.pack.formats import arrow_store
 from flash_data.pack.formats.arrow_store import PackReader
 from flash_data.pack.formats.beton import BetonReader
 from flash_data.pack.schema import field_for
-from flash_data.sources.base import IndexedSource
+from flash_data.sources.base import IndexedSource, IndexedSourceReader
+from flash_data.sources.protocol import Location
+from flash_data.sources.reader import Ref
 from flash_data.support.built_in import built_in
 
 _BLOCKS_IN_A_WINDOW = 128
@@ -90,19 +92,17 @@ class Packed(IndexedSource):
                 "it was written again while in use", file=remote.redact(self._path), fix="start again"
             )
 
-    def get_batch(self, indices: Sequence[int] | np.ndarray) -> Columns:
+    def get_batch(self, indices: Sequence[int] | np.ndarray) -> Batch:
         """The samples at these indices, gathered a field at a time."""
         rows, count = np.asarray(indices, np.int64), len(self)
         if not len(rows):
-            return Columns({name: [] for name in self.fields}, 0)
+            return Batch({name: [] for name in self.fields}, 0)
         if rows.view(np.uint64).max() >= count:  # negative ones too
             if rows.min() < -count or rows.max() >= count:
                 raise IndexError(f"Indices {rows.min()} to {rows.max()} are not all among {count} samples.")
             rows = rows % count
         stored = self._reader.take(rows, tuple(self.fields))
-        return Columns(
-            {name: self._decoded(name, column, rows) for name, column in stored.items()}, len(rows)
-        )
+        return Batch({name: self._decoded(name, column, rows) for name, column in stored.items()}, len(rows))
 
     def verify(self) -> None:
         """Read all the files and every sample. Raises `DataError` at the first damage."""
@@ -140,44 +140,54 @@ class Packed(IndexedSource):
         try:
             if stored.integers is not None and isinstance(self._reader, BetonReader):
                 _check_sizes(stored.integers, stored.data)
-            return self.fields[name]._decode(stored)
+            return self.fields[name].from_stored(stored)
         except DataError as error:
             if len(rows) > 1:
                 for row in rows[:, None]:  # to name the sample
                     self._decoded(name, self._reader.take(row, (name,))[name], row)
-            file, sample = self._locate(rows[0])
+            file, sample = self.make_reader().locate(rows[0])
             cause = f"field {name!r} is damaged: {error.cause}"
             raise DataError(cause, file=file, sample=sample, fix="copy or write the data again") from None
 
-    def _locate(self, ref: Any) -> tuple[str | None, str | int | None]:
-        return self._reader.file_of(int(ref)), int(ref)
+    def make_reader(self) -> PackedReader:
+        return PackedReader(self)
 
-    def _fingerprint(self) -> str:
-        blocks = "" if self._window is None else f", block shuffled in {self._window} bytes"
-        return f"{len(self)} samples {self._identity}{blocks}"
 
-    def _cache_key(self) -> Any:
+class PackedReader(IndexedSourceReader[Packed]):
+    def verify_files(self) -> None:
+        self.source._reader.verify()
+
+    def locate(self, ref: Ref) -> Location:
+        return self.source._reader.file_of(int(ref)), int(ref)
+
+    def fingerprint(self) -> str:
+        window = self.source._window
+        blocks = "" if window is None else f", block shuffled in {window} bytes"
+        return f"{len(self)} samples {self.source._identity}{blocks}"
+
+    def cache_key(self) -> object:
+        pack = self.source
         # A pack's identity covers all its bytes. A .beton file's does not.
-        is_beton = isinstance(self._reader, BetonReader)
-        state = tuple(remote.stat(self._path, options=self._options)) if is_beton else None
-        own = None if type(self) is Packed else {k: v for k, v in vars(self).items() if k != "_reader"}
-        return type(self), self._identity, len(self), state, tuple(self.fields), own
+        is_beton = isinstance(pack._reader, BetonReader)
+        state = tuple(remote.stat(pack._path, options=pack._options)) if is_beton else None
+        own = None if type(pack) is Packed else {k: v for k, v in vars(pack).items() if k != "_reader"}
+        return type(pack), pack._identity, len(self), state, tuple(pack.fields), own
 
-    def _blocks(self) -> tuple[np.ndarray, int] | None:
-        if self._window is None or not len(self):
+    def blocks(self) -> tuple[np.ndarray, int] | None:
+        window, files = self.source._window, self.source._reader
+        if window is None or not len(self):
             return None
-        samples = max(1, len(self) * self._window // self._reader.data_bytes)
-        return self._reader.block_starts(self._window // _BLOCKS_IN_A_WINDOW), samples
+        return files.block_starts(window // _BLOCKS_IN_A_WINDOW), max(
+            1, len(self) * window // files.data_bytes
+        )
 
-    def _labels(self) -> np.ndarray | None:
-        specs = self._reader.specs
-        name = next((name for name in ("label", "cls") if name in specs and specs[name].kind == "int"), None)
+    def labels(self) -> np.ndarray | None:
+        files = self.source._reader
+        name = next((n for n in ("label", "cls") if n in files.specs and files.specs[n].kind == "int"), None)
         if name is None or not len(self):
             return None
         pieces = np.array_split(np.arange(len(self)), -(-len(self) // _LABELS_AT_ONCE))
-        return np.concatenate(
-            [self._reader.take(rows, (name,))[name].data.view("<i8")[:, 0] for rows in pieces]
-        )
+        return np.concatenate([files.take(rows, (name,))[name].data.view("<i8")[:, 0] for rows in pieces])
 
 
 def _check_sizes(integers: np.ndarray, data: list[memoryview]) -> None:

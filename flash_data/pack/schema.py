@@ -49,7 +49,7 @@ class Schema:
                 )
             if not isinstance(name, str) or not name or name == CHECKSUMS:
                 raise ValueError(f"{name!r} cannot be a field's name.")
-            if self.for_ffcv and (obstacle := beton.obstacle(name, field._spec())):
+            if self.for_ffcv and (obstacle := beton.obstacle(name, field.stored_spec())):
                 raise ValueError(
                     f"A .beton file cannot hold field {name!r}: {obstacle}. Change it, or write a pack."
                 )
@@ -57,19 +57,19 @@ class Schema:
 
     @property
     def specs(self) -> dict[str, Spec]:
-        return {name: field._spec() for name, field in self.fields.items()}
+        return {name: field.stored_spec() for name, field in self.fields.items()}
 
     def encode(self, sample: Any, seed: int) -> list[Value]:
         values, done, name = self._values(sample), {}, ""
         try:
             for name in self._images:
                 image: Any = self.fields[name]
-                done[name], scale = image._encode_scaled(values[name], seed, self.for_ffcv)
+                done[name], scale = image.to_scaled_value(values[name], seed, self.for_ffcv)
                 if scale != (1, 1) and len(self._images) == 1:
                     values = _with_boxes_scaled(values, scale)
             for name, field in self.fields.items():
                 if name not in done:
-                    done[name] = field._encode(values[name], seed)
+                    done[name] = field.to_value(values[name], seed)
         except DataError as error:
             cause = f"field {name!r}, {self.fields[name]!r:.80}: {error.cause}"
             named = DataError(cause, file=error.file, fix=error.fix)
@@ -97,7 +97,7 @@ class Schema:
         return sample
 
     def _wider(self, name: str, value: Any) -> Spec | None:
-        old = self.fields[name]._spec()
+        old = self.fields[name].stored_spec()
         try:
             new = _spec_for(name, value)
         except DataError:
@@ -112,7 +112,7 @@ def field_for(spec: Spec, image: RGBImageField | None = None) -> Field:
         return NDArrayField(spec.dtype, spec.shape)
     if spec.kind == "tensor":
         field = TorchTensorField(spec.bits_of or torch.from_numpy(np.empty(0, spec.dtype)).dtype, spec.shape)
-        if field._spec() != spec:
+        if field.stored_spec() != spec:
             raise ValueError(f"{spec.bits_of} is not stored as {spec.dtype}")
         return field
     return (image or RGBImageField()) if spec.kind == "image" else _PLAIN[spec.kind]()
@@ -185,7 +185,7 @@ def _spec_for(name: str, value: Any) -> Spec:
     shape: list[int | None] = list(value.shape)
     if shape and (name in _ONE_FOR_EACH_OBJECT or 0 in shape or (is_array and value.dtype.names)):
         shape[0] = None
-    return (NDArrayField if is_array else TorchTensorField)(value.dtype, shape)._spec()
+    return (NDArrayField if is_array else TorchTensorField)(value.dtype, shape).stored_spec()
 
 
 def _joined(old: Spec, new: Spec) -> Spec | None:

@@ -15,7 +15,7 @@ from PIL import Image
 
 from flash_data.codecs import images
 from flash_data.codecs.stored import Spec, Stored
-from flash_data.core.columns import Columns
+from flash_data.core.batch import Batch
 from flash_data.core.image import EncodedImage
 from flash_data.errors import DataError
 from flash_data.pack.array_fields import has_numpy_type
@@ -53,8 +53,8 @@ def _members(specs: Mapping[str, Spec], batches: Iterable[dict[str, Stored]]) ->
     fields = {name: field_for(spec) for name, spec in specs.items()}
     number, previous = 0, None
     for batch in batches:
-        columns = {name: fields[name]._decode(stored) for name, stored in batch.items()}
-        for sample in Columns(columns, len(next(iter(columns.values())))):
+        columns = {name: fields[name].from_stored(stored) for name, stored in batch.items()}
+        for sample in Batch(columns, len(next(iter(columns.values())))):
             key = sample.pop("__key__", None)
             if not isinstance(key, str) or not _KEY.fullmatch(key) or key == previous:
                 key = f"{number:09}" if f"{number:09}" != previous else f"{number:09}_"
@@ -86,14 +86,14 @@ def _files(specs: Mapping[str, Spec], sample: dict[str, Any]) -> dict[str, bytes
         elif _ends_in(name, "txt") and isinstance(value, str):
             files.append((name, value.encode(errors="surrogateescape")))
         elif name.endswith(".json"):
-            files.append((name, JSONField()._encode(value, 0)[1]))
+            files.append((name, JSONField().to_value(value, 0)[1]))
         else:
             shared[name] = value
     if shared:
         inner = shared.get("json")
         if len(shared) > 1 and isinstance(inner, dict) and not inner.keys() & shared.keys():
             shared = {**shared.pop("json"), **shared}
-        files.append(("json", JSONField()._encode(inner if list(shared) == ["json"] else shared, 0)[1]))
+        files.append(("json", JSONField().to_value(inner if list(shared) == ["json"] else shared, 0)[1]))
     names = [name.lower() for name, _ in files]
     if len(set(names)) < len(names) or not all(map(_NAME.fullmatch, names)):
         raise DataError(f"its fields would be the files {names}", fix="give them plain, distinct names")
@@ -109,7 +109,7 @@ def _image_file(image: Any) -> tuple[str, bytes]:
         return "png", png(Image.fromarray(image))
     data = bytes(image.data)
     if image.exif and images.upright(data) is not data:  # shards are read without turning
-        return "jpg", RGBImageField("jpg", jpeg_quality=95)._encode(image, 0)[1]
+        return "jpg", RGBImageField("jpg", jpeg_quality=95).to_value(image, 0)[1]
     kind = "JPEG" if data.startswith(b"\xff\xd8") else str(Image.open(io.BytesIO(data)).format)
     return _EXTENSIONS.get(kind, kind.lower()), data
 

@@ -11,10 +11,10 @@ import numpy as np
 
 from flash_data.codecs.tar.samples import Record
 from flash_data.errors import DataError
-from flash_data.sources.base import IndexedSource, ShardedSource, Source
+from flash_data.sources.base import IndexedSource, Source
 from flash_data.sources.derived.wrapper import ShardedWrapper
-from flash_data.sources.protocol import Chunk, Epoch, Traits, chunked
-from flash_data.sources.shards.webdataset import WebDataset
+from flash_data.sources.protocol import Chunk, Epoch, Location, Traits, chunked
+from flash_data.sources.reader import Reader, ShardedReader
 from flash_data.sources.sizes import approximate_size
 from flash_data.support.optional import require
 
@@ -22,30 +22,32 @@ _INSPECTED, _INSPECTED_BYTES = 16, 64 << 20
 
 
 class Units:
-    """Refs are indices or records, as the source's `_load` takes them."""
+    """Refs are indices or records, as the reader's `load` takes them."""
 
     def __init__(self, source: Source) -> None:
-        self.traits = source._traits()
+        self.source, self.reader = source, source.make_reader()
+        self.traits = self.reader.traits()
         if self.traits.batched:
             raise TypeError(f"{type(source).__name__} makes finished batches. Write the data that it reads.")
-        self.source = source
         self.indexed = isinstance(source, IndexedSource)
         self.repeatable = self.indexed or self.traits.split == "shards"
         self.rows = 1  # in each unit of an indexed source
-        self._view: Any = source._for_epoch(Epoch()) if isinstance(source, ShardedSource) else source
+        self._view: Any = (
+            self.reader.for_epoch(Epoch()) if isinstance(self.reader, ShardedReader) else self.reader
+        )
         self._begun: Iterator[Any] | None = None
 
     def __len__(self) -> int:
-        return -(-len(self._view) // self.rows) if self.indexed else len(self._view._shards())
+        return -(-len(self._view) // self.rows) if self.indexed else len(self._view.shards())
 
     def samples(self) -> int | None:
-        return len(self._view) if self.indexed else self._view.length if self.repeatable else None
+        return len(self._view) if self.indexed else self._view.count() if self.repeatable else None
 
     def refs(self, unit: int, skip: int = 0) -> Iterator[Any]:
         if self.indexed:
             return iter(range(unit * self.rows + skip, min(len(self._view), (unit + 1) * self.rows)))
         begun, self._begun = self._begun, None
-        records = begun or (record for chunk in self._view._chunks(unit, None) for record in chunk.records)
+        records = begun or (record for chunk in self._view.chunks(unit, None) for record in chunk.records)
         return itertools.islice(records, skip, None)
 
     def load(self, refs: list[Any]) -> list[Any]:
@@ -53,7 +55,7 @@ class Units:
             if isinstance(ref, Exception):
                 raise ref
         try:
-            return list(self.source._load(np.array(refs, np.int64) if self.indexed else refs))
+            return list(self.reader.load(np.array(refs, np.int64) if self.indexed else refs))
         except Exception:
             if len(refs) == 1:
                 with self.naming(refs[0]):
@@ -68,7 +70,7 @@ class Units:
         try:
             yield
         except Exception as error:
-            file, key = self.source._locate(ref)
+            file, key = self.reader.locate(ref)
             key = number if key is None else key
             fault = next((part for part in (error, *error.args) if isinstance(part, DataError)), None)
             if fault is None:
@@ -98,13 +100,13 @@ class Units:
 class Piped(ShardedWrapper):
     """Each shard through a function written for webdataset. Our reader feeds it, so damage is noticed."""
 
-    def __init__(self, inner: WebDataset, pipeline: Callable[[Any], Iterable[Any]]) -> None:
+    def __init__(self, inner: Reader, pipeline: Callable[[Any], Iterable[Any]]) -> None:
         super().__init__(inner)
         self._pipeline = pipeline
 
-    def _chunks(self, index: int, cursor: Any) -> Iterator[Chunk]:
+    def chunks(self, index: int, cursor: Any) -> Iterator[Chunk]:
         def samples() -> Iterator[dict[str, Any]]:
-            for chunk in self._inner._chunks(index, None):
+            for chunk in self.inner.chunks(index, None):
                 yield from map(_undecoded, chunk.records)
 
         output = self._pipeline(require("webdataset", "webdataset").FluidWrapper(samples))
@@ -112,24 +114,24 @@ class Piped(ShardedWrapper):
             raise TypeError(
                 "pipeline must take a webdataset and return one, as in lambda d: d.decode('rgb8')."
             )
-        name = self._shards()[index].name
+        name = self.shards()[index].name
         return chunked((name, number, sample) for number, sample in enumerate(output))
 
-    def _load(self, refs: Any) -> Sequence[Any]:
+    def load(self, refs: Any) -> Sequence[Any]:
         return [sample for _, _, sample in refs]
 
-    def _locate(self, ref: Any) -> tuple[str | None, str | int | None]:
+    def locate(self, ref: Any) -> Location:
         name, number, sample = ref
         return name, sample.get("__key__", number) if isinstance(sample, dict) else number
 
-    def _count(self) -> int | None:
+    def count(self) -> int | None:
         return None  # the pipeline may filter
 
-    def _traits(self) -> Traits:
+    def traits(self) -> Traits:
         return Traits(user_code=True)
 
-    def _cache_key(self) -> Any:
-        return self._inner._cache_key(), self._pipeline
+    def cache_key(self) -> Any:
+        return self.inner.cache_key(), self._pipeline
 
 
 def _undecoded(record: Record | Exception) -> dict[str, Any]:

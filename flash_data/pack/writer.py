@@ -17,6 +17,7 @@ from flash_data.pack.outputs import output_for
 from flash_data.pack.schema import Schema
 from flash_data.pack.units import Piped, Units
 from flash_data.pack.writing import Writing
+from flash_data.sources.backed import source_of
 from flash_data.sources.base import IndexedSource
 from flash_data.sources.convert import as_source
 from flash_data.sources.dataset import MapDataset
@@ -89,7 +90,9 @@ class DatasetWriter:
                 `lambda shard: shard.decode("rgb8").to_tuple("jpg", "cls")`. It needs the webdataset package.
         """
         source = WebDataset(shards)
-        return self.from_source(source if pipeline is None else Piped(source, pipeline))
+        return self.from_source(
+            source if pipeline is None else source_of(Piped(source.make_reader(), pipeline), source)
+        )
 
     def from_source(self, source: Any) -> int:
         """Write anything that `fd.as_source` takes, in its stored order. Returns the number of samples."""

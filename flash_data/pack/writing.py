@@ -60,7 +60,7 @@ class Writing:
                 try:
                     self._write()
                 finally:
-                    self._units.source._close()
+                    self._units.reader.close()
         if (result := self._output.finished_file()) is not None:
             _known_results.add((result, result.stat().st_mtime_ns))
         return self._output.count() if self._count is None else self._count
@@ -100,7 +100,7 @@ class Writing:
 
     def _plan(self, alone: bool) -> dict[str, Any]:
         source, old = self._units.source, self._draft.plan()
-        request = [VERSION, source._fingerprint(), repr(self._fields), repr(self._image)]
+        request = [VERSION, self._units.reader.fingerprint(), repr(self._fields), repr(self._image)]
         if not alone:
             if self._world == 1 or old is None or old["request"] != request:
                 raise FileExistsError(f"Another process is writing {self._output.path}.")

@@ -1,8 +1,4 @@
-"""The shapes of source that the Loader knows.
-
-Underscored methods are the protocol between the Loader and built-in sources. Their defaults are written
-in terms of the public methods, which are all that a user's subclass needs.
-"""
+"""The classes that users subclass, and the readers that are made of their few methods."""
 
 from __future__ import annotations
 
@@ -12,30 +8,16 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any, Generic, TypeVar
 
 import numpy as np
 
+from flash_data.core.info import Info
 from flash_data.io.urls import redact
-from flash_data.sources.order import Order, block_order, shuffled_order
-from flash_data.sources.protocol import (
-    Chunk,
-    Cursor,
-    Epoch,
-    Shard,
-    Spread,
-    Traits,
-    chunked,
-    plain_copy,
-)
-from flash_data.sources.streams.state import digest
+from flash_data.sources.protocol import CacheSettings, Chunk, Cursor, Shard, Traits, chunked, plain_copy
+from flash_data.sources.reader import IndexedReader, Reader, ShardedReader
 from flash_data.support.built_in import is_built_in
-from flash_data.support.randomness import each_seeded, key_of
-
-if TYPE_CHECKING:
-    from flash_data.core.task import Task
-
-_ITERATION_BATCH = 32
+from flash_data.support.randomness import each_seeded
 
 
 class Source:
@@ -50,7 +32,19 @@ class Source:
     classes: Sequence[str] | None = None
 
     def __iter__(self) -> Iterator[Any]:
-        raise NotImplementedError("Subclass fd.IndexedSource or fd.ShardedSource, not fd.Source itself.")
+        return iter(self.make_reader())
+
+    def make_info(self) -> Info:
+        """What is known of the samples without a pass, for the Task. By default only `classes`."""
+        return Info(classes=self.classes)
+
+    def make_reader(self) -> Reader:
+        """What a loader reads the source through. Override it only where the other methods are not enough.
+
+        Returns:
+            One of the readers of `fd.protocol`. It is asked for often, so keep costly state in the source.
+        """
+        raise TypeError("Subclass fd.IndexedSource or fd.ShardedSource, not fd.Source itself.")
 
     def map(self, fn: Callable[[Any], Any]) -> Source:
         """Apply a deterministic function to every sample, in the workers.
@@ -63,7 +57,7 @@ class Source:
         """
         from flash_data.sources.derived.mapped import mapped
 
-        return mapped(self, fn)
+        return self._derived(mapped(self.make_reader(), fn))
 
     def filter(self, fn: Callable[[Any], bool]) -> Source:
         """Keep the samples for which `fn` is true. The result has no `len()`.
@@ -76,7 +70,7 @@ class Source:
         """
         from flash_data.sources.derived.filtered import filtered
 
-        return filtered(self, fn)
+        return self._derived(filtered(self.make_reader(), fn))
 
     def cache(
         self, path: str | Path | None = None, *, key: str | None = None, max_bytes: int | None = None
@@ -86,11 +80,11 @@ class Source:
         Args:
             key: Names the data and transforms where that cannot be worked out. Change it when they change.
             max_bytes: The size budget. Samples beyond it are loaded afresh each time.
-        """
-        from flash_data.sources.cache import cached
 
-        inside = self._cache_inside(path, key=key, max_bytes=max_bytes)
-        return cached(self, path, key=key, max_bytes=max_bytes) if inside is None else inside
+        Returns:
+            A source of the same shape, with the same samples.
+        """
+        return self._derived(self.make_reader().cached(CacheSettings(path, key, max_bytes), None)[0])
 
     def split(self, *fractions: float, seed: int = 0) -> tuple[Source, ...]:
         """Disjoint, stable parts of about these fractions. Episodes and recordings stay whole.
@@ -104,57 +98,12 @@ class Source:
         """
         from flash_data.sources.derived.split import split
 
-        return split(self, fractions, seed)
+        return tuple(map(self._derived, split(self.make_reader(), fractions, seed)))
 
-    def _load(self, refs: Any) -> Sequence[Any]:
-        """The samples for an int64 array of indices, or for a list of records.
+    def _derived(self, reader: Reader) -> Source:
+        from flash_data.sources.backed import source_of
 
-        Runs in the workers, on several threads at once or after a fork, and must not change `refs`.
-        After a DataError the loader calls it with one ref at a time, to find the bad ones.
-        """
-        raise NotImplementedError
-
-    def _locate(self, ref: Any) -> tuple[str | None, str | int | None]:
-        """The file and the key of one index or record, where known. For errors and predictions."""
-        return None, None
-
-    def _traits(self) -> Traits:
-        return Traits(user_code=not is_built_in(self))
-
-    def _fingerprint(self) -> str:
-        """Changes when a saved position would mean other samples, but not when the data is only moved."""
-        raise NotImplementedError
-
-    def _toggle_sizes(self) -> None:
-        """Learn or forget the shards' sizes, which a checkpoint made on other storage may or may not know."""
-
-    def _cache_key(self) -> Any:
-        """Whatever decides the samples' values: plain values (paths, sizes, times), callables, objects."""
-        return self
-
-    def _adapt_task(self, task: Task) -> Task:
-        """Sees the loader's own copy of the Task first, and may inform or replace it."""
-        return task
-
-    def _with_cache(
-        self, task: Task, path: str | Path | None, *, key: str | None, max_bytes: int | None
-    ) -> tuple[Source, bool]:
-        """The source that `DataModule(cache=...)` reads, and whether its samples are already prepared."""
-        from flash_data.sources.cache import cached
-
-        inside = self._cache_inside(path, key=key, max_bytes=max_bytes)
-        if inside is not None:
-            return inside, False
-        return cached(self, path, key=key, max_bytes=max_bytes, task=task), True
-
-    def _cache_inside(
-        self, path: str | Path | None, *, key: str | None, max_bytes: int | None
-    ) -> Source | None:
-        """A copy that caches something smaller than its samples, such as the frames that windows share."""
-        return None
-
-    def _close(self) -> None:
-        """Release files and threads. The source opens them again if it is used again."""
+        return reader.source if isinstance(reader, SourceReader) else source_of(reader, origin=self)
 
 
 class IndexedSource(Source):
@@ -185,47 +134,8 @@ class IndexedSource(Source):
         """
         return [self[index] for index in each_seeded(np.asarray(indices).tolist())]
 
-    def __iter__(self) -> Iterator[Any]:
-        size = len(self)
-        for start in range(0, size, _ITERATION_BATCH):
-            yield from self.get_batch(np.arange(start, min(size, start + _ITERATION_BATCH)))
-
-    def _load(self, refs: Any) -> Sequence[Any]:
-        return self.get_batch(refs)
-
-    def _locate(self, ref: Any) -> tuple[str | None, str | int | None]:
-        return None, int(ref)
-
-    def _fingerprint(self) -> str:
-        return f"{len(self)} samples"
-
-    def _groups(self) -> np.ndarray | None:
-        """The ascending first indices of the runs that `split` keeps whole: episodes, recordings."""
-        return None
-
-    def _blocks(self) -> tuple[np.ndarray, int] | None:
-        """For block shuffling: each block's first index, and in windows of how many samples to mix."""
-        return None
-
-    def _labels(self) -> np.ndarray | None:
-        """Every sample's class, where that is known without loading the samples."""
-        return None
-
-    def _epoch_size(self) -> int:
-        return len(self)
-
-    def _order(self, epoch: Epoch) -> Order:
-        """Maps positions in the epoch, from 0 to `_epoch_size()`, to indices."""
-        if not epoch.shuffle:
-            return lambda positions: positions
-        blocks = self._blocks()
-        if blocks is None:
-            return shuffled_order(epoch.key("order"), len(self))
-        return block_order(epoch.key("order"), len(self), *blocks)
-
-    def _may_repeat(self) -> bool:
-        """Whether `_order` can give an index twice. Each draw then gets its own augmentation."""
-        return False
+    def make_reader(self) -> IndexedReader:
+        return IndexedSourceReader(self)
 
 
 class ShardedSource(Source):
@@ -273,74 +183,68 @@ class ShardedSource(Source):
         """
         return record
 
-    def __iter__(self) -> Iterator[Any]:
-        view = self._for_epoch(Epoch())
-        for index in range(len(view._shards())):
-            for chunk in view._chunks(index, None):
-                for record in chunk.records:
-                    if isinstance(record, Exception):
-                        raise record
-                    yield self._load([record])[0]
+    def make_reader(self) -> ShardedReader:
+        return ShardedSourceReader(self)
 
     @cached_property
     def _listed(self) -> list[Any]:
         return list(self.shards())
 
-    def _for_epoch(self, epoch: Epoch) -> ShardedSource:
-        """The object whose `_shards`, `_chunks` and `_count` describe this epoch. Cheap, without effects."""
-        return self
 
-    def _spread(self) -> Spread:
-        """Asked when a shuffled epoch starts. It may take a bounded look at the data."""
-        return Spread()
+AnySource = TypeVar("AnySource", bound=Source)
+AnyIndexed = TypeVar("AnyIndexed", bound=IndexedSource)
+AnySharded = TypeVar("AnySharded", bound=ShardedSource)
 
-    def _has_steady_shards(self) -> bool:
-        """Whether a shard, or a part of one, has the same records in every epoch."""
-        return type(self)._for_epoch is ShardedSource._for_epoch
 
-    def _shards(self) -> Sequence[Shard]:
-        return [_described(shard, index) for index, shard in enumerate(self._listed)]
+class SourceReader(Reader, Generic[AnySource]):
+    """Reads through a source's own methods. It is an object apart, so a subclass may use any names."""
 
-    def _chunks(self, index: int, cursor: Any) -> Iterator[Chunk]:
-        """Read shard `index` from a chunk's cursor, or from its start. A DataError ends the shard.
+    def __init__(self, source: AnySource) -> None:
+        self.source = source
 
-        The loader calls this a shard or two before it iterates, so that a download can begin.
-        """
-        shard = self._listed[index]
+    @property
+    def info(self) -> Info:  # type: ignore[override]
+        return self.source.make_info()
+
+    def traits(self) -> Traits:
+        return Traits(user_code=not is_built_in(self.source))
+
+    def owner(self) -> object:
+        return self.source
+
+
+class IndexedSourceReader(SourceReader[AnyIndexed], IndexedReader):
+    """The reader of an `IndexedSource`, which it holds as `source`. Subclass it to say more."""
+
+    def __len__(self) -> int:
+        return len(self.source)
+
+    def load(self, refs: Any) -> Sequence[Any]:
+        return self.source.get_batch(refs)
+
+
+class ShardedSourceReader(SourceReader[AnySharded], ShardedReader):
+    """The reader of a `ShardedSource`, which it holds as `source`. Subclass it to say more."""
+
+    def listed(self) -> list[Any]:
+        """What the source's `shards` gave when it was first asked."""
+        return self.source._listed
+
+    def shards(self) -> Sequence[Shard]:
+        return [_described(shard, index) for index, shard in enumerate(self.listed())]
+
+    def chunks(self, index: int, cursor: Any) -> Iterator[Chunk]:
+        shard, read = self.listed()[index], self.source.read
         if isinstance(shard, Shard):
-            yield from chunked(
-                self.read(shard if cursor is None else replace(shard, cursor=plain_copy(cursor)))
-            )
+            yield from chunked(read(shard if cursor is None else replace(shard, cursor=plain_copy(cursor))))
         else:
-            yield from chunked(map(_no_cursor, self.read(shard)))
+            yield from chunked(map(_no_cursor, read(shard)))
 
-    def _count(self) -> int | None:
-        """The number of records on all ranks together, where known."""
-        if self.length is not None or type(self)._shards is not ShardedSource._shards:
-            return self.length
-        counts = [shard.samples for shard in self._shards()]
-        return sum(filter(None, counts)) if counts and None not in counts else None
+    def count(self) -> int | None:
+        return super().count() if self.source.length is None else self.source.length
 
-    def _group_key(self, record: Any) -> str | None:
-        """Names the recording or episode that a record is part of, which `split` keeps whole."""
-        return None
-
-    def _tag(self, record: Any) -> str | None:
-        """Tells a record from the others in its shard, in any process."""
-        key = self._locate(record)[1]
-        return digest(record) if key is None else str(key)
-
-    def _digest(self, record: Any) -> str | None:
-        """Tells records apart, the same on every rank. Used to check how a stream is split."""
-        return None
-
-    def _load(self, refs: Any) -> Sequence[Any]:
-        return [self.decode(record) for record in each_seeded(refs)]
-
-    def _fingerprint(self) -> str:
-        shards = self._shards()
-        parts = (f"{shard.name.rsplit('/', 1)[-1]}:{shard.size}" for shard in shards)
-        return f"{len(shards)} shards {key_of(*parts):016x}"
+    def load(self, refs: Any) -> Sequence[Any]:
+        return [self.source.decode(record) for record in each_seeded(refs)]
 
 
 def _described(shard: Any, index: int) -> Shard:
@@ -355,10 +259,3 @@ def _no_cursor(record: Any) -> Any:
             "read() yields a Cursor, which it could not be given back. Return fd.Shard from shards()."
         )
     return record
-
-
-def take_shape(source: Source, public: type[Source], shape: type[Source]) -> None:
-    """Arguments decide whether a source is indexed or sharded; its public class keeps one signature."""
-    if type(source) not in (public, shape):
-        raise TypeError(f"{public.__name__} cannot be subclassed. Use its .map() and .filter() instead.")
-    source.__class__ = shape

@@ -11,8 +11,9 @@ from torch.utils.data import Dataset
 
 from flash_data.sources.base import Source
 from flash_data.sources.dataset import MapDataset
-from flash_data.sources.streams.feed import is_instance, is_known_stream
+from flash_data.sources.streams.feed import is_known_stream
 from flash_data.sources.streams.stream import Stream, arguments_of
+from flash_data.support.optional import is_instance
 
 _MOST_COLUMNS = 4
 _TABLES = [

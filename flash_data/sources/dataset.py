@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 from torch.utils.data import Subset
 
-from flash_data.sources.base import IndexedSource
-from flash_data.sources.protocol import Traits
+from flash_data.sources.base import IndexedSource, IndexedSourceReader
+from flash_data.sources.reader import IndexedReader
 from flash_data.support.randomness import each_seeded
 
 
@@ -27,18 +27,24 @@ class MapDataset(IndexedSource):
             return dataset.__getitems__(wanted)
         return [dataset[index] for index in each_seeded(wanted)]
 
-    def _traits(self) -> Traits:
-        return Traits(user_code=True)
+    def make_reader(self) -> IndexedReader:
+        return _DatasetReader(self)
 
-    def _cache_key(self) -> Any:
-        return self.dataset
 
-    def _labels(self) -> np.ndarray | None:
-        targets = getattr(self.dataset, "targets", None)
-        if targets is None and isinstance(self.dataset, Subset):
-            inner = MapDataset(self.dataset.dataset)._labels()
-            return None if inner is None else inner[np.asarray(self.dataset.indices, np.int64)]
-        return None if targets is None else np.asarray(targets)
+class _DatasetReader(IndexedSourceReader[MapDataset]):
+    def cache_key(self) -> object:
+        return self.source.dataset
+
+    def labels(self) -> np.ndarray | None:
+        return _targets(self.source.dataset)
+
+
+def _targets(dataset: Any) -> np.ndarray | None:
+    targets = getattr(dataset, "targets", None)
+    if targets is None and isinstance(dataset, Subset):
+        whole = _targets(dataset.dataset)
+        return None if whole is None else whole[np.asarray(dataset.indices, np.int64)]
+    return None if targets is None else np.asarray(targets)
 
 
 def _whole(dataset: Any) -> Any:

@@ -1,12 +1,14 @@
-"""The values that pass between the Loader and a source."""
+"""The values that pass between the Loader and a Reader."""
 
 from __future__ import annotations
 
 import json
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import KW_ONLY, dataclass, field
-from typing import Any, BinaryIO, Literal, NamedTuple
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, BinaryIO, Literal, NamedTuple
 
 import numpy as np
 
@@ -14,6 +16,10 @@ from flash_data.io.streams import open_sequential
 from flash_data.sources.sizes import approximate_size
 from flash_data.support.randomness import key_of
 
+if TYPE_CHECKING:
+    from flash_data.core.chain import Chain
+
+Location = tuple[str | None, str | int | None]  # a file, and a key or number in it
 _CHUNK_RECORDS = 64
 _CHUNK_BYTES = 1 << 20
 
@@ -55,8 +61,8 @@ class Traits:
     """How a source wants to be run.
 
     Attributes:
-        user_code: `_load` calls users' Python, for which `executor="auto"` picks processes.
-        threads_only: `_load` or its records cannot go to a worker process.
+        user_code: `load` calls users' Python, for which `executor="auto"` picks processes.
+        threads_only: `load` or its records cannot go to a worker process.
         split: Who cuts a sharded source by rank. "shards": the loader deals and shuffles shards.
             "replicated": there is one shard, which every rank reads whole, keeping its share.
             "own": there is one shard, which holds this rank's share already. Only "shards" is shuffled.
@@ -64,6 +70,7 @@ class Traits:
         collate: With `batched`: a record is a list of samples, for the Task's `collate` and `on_device`.
         filtered: Users' code decides which records there are.
         one_reader: Starting to read it again would spoil the reading that is under way.
+        adapt_chain: Sees the loader's Chain first, to take over a part of its work.
     """
 
     user_code: bool = False
@@ -73,6 +80,20 @@ class Traits:
     collate: bool = False
     filtered: bool = False
     one_reader: bool = False
+    adapt_chain: Callable[[Chain[Any]], None] | None = None
+
+    @property
+    def uses_task(self) -> bool:
+        """Whether the Task has any part in the batches."""
+        return not self.batched or self.collate
+
+
+class CacheSettings(NamedTuple):
+    """The arguments of `Source.cache`."""
+
+    path: str | Path | None
+    key: str | None
+    max_bytes: int | None
 
 
 class Spread(NamedTuple):
@@ -81,7 +102,7 @@ class Spread(NamedTuple):
     Attributes:
         lanes: The most shards that a rank should read side by side.
         threads: How many threads those need; None for one each.
-        cut: Plain values that make `_for_epoch` offer parts of shards as its shards, or None.
+        cut: Plain values that make `for_epoch` offer parts of shards as its shards, or None.
         record_bytes: About the size of a record, if that may be large.
         sure: False if a passing fault has left it to a guess, which another rank may make otherwise.
     """
@@ -162,13 +183,22 @@ class Chunk(NamedTuple):
         records: Anything that pickles, or a DataError in place of a bad record. May be empty, to show
             that a long skip is making progress.
         sizes: Each record's size in bytes. It bounds memory and so decides order: keep it deterministic.
-        cursor: Plain values with which `_chunks` starts again at `records[0]`. None where it cannot; the
+        cursor: Plain values with which `chunks` starts again at `records[0]`. None where it cannot; the
             loader then goes back to the last cursor it saw, or to the shard's start, and skips.
     """
 
     records: list[Any]
     sizes: Sequence[int] | np.ndarray
     cursor: Any = None
+
+
+@contextmanager
+def closing_chunks(chunks: Iterator[Chunk]) -> Iterator[Iterator[Chunk]]:
+    """Ends a shard's download or command as soon as it is left."""
+    try:
+        yield chunks
+    finally:
+        getattr(chunks, "close", bool)()
 
 
 def plain_copy(cursor: Any) -> Any:

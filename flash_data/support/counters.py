@@ -19,18 +19,25 @@ def count(name: str, amount: float = 1) -> None:
 
 
 class timed:
-    """Counts the seconds spent in a stage: "read", "decode", "augment", "collate" or "copy"."""
+    """Counts the seconds spent in a stage: "read", "decode", "augment", "collate" or "copy".
 
-    __slots__ = ("_stage", "_start")
+    The time of a stage inside another counts for the inner one alone.
+    """
+
+    __slots__ = ("_outer", "_stage", "_start")
 
     def __init__(self, stage: str) -> None:
         self._stage = stage
 
     def __enter__(self) -> None:
+        self._outer, _local.stage = getattr(_local, "stage", None), self._stage
         self._start = time.perf_counter()
 
     def __exit__(self, *_: object) -> None:
-        count(self._stage, time.perf_counter() - self._start)
+        seconds, _local.stage = time.perf_counter() - self._start, self._outer
+        count(self._stage, seconds)
+        if self._outer is not None:
+            count(self._outer, -seconds)
 
 
 @contextmanager

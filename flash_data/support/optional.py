@@ -50,3 +50,22 @@ def lazy_exports(
         return value
 
     return get, lambda: sorted(homes)
+
+
+def is_instance(value: object, module: str, name: str) -> bool:
+    """`isinstance` for a library that may not be installed. If it is not imported, `value` is not its own."""
+    kind = getattr(sys.modules.get(module), name, None)
+    return isinstance(kind, type) and isinstance(value, kind)
+
+
+def comes_from(value: object, *modules: str, exactly: bool = False) -> bool:
+    """Whether it is a function that one of these modules offers, or an instance of one of their classes.
+
+    With `exactly`, a subclass of such a class does not count.
+    """
+    return any(
+        vars(sys.modules[module]).get(getattr(offered, "__name__", "")) is offered
+        for module in modules
+        if module in sys.modules
+        for offered in (value, *type(value).__mro__[: 1 if exactly else -1])
+    )

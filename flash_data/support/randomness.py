@@ -76,17 +76,20 @@ def seed_from(rng: np.random.Generator) -> np.ndarray:
     return np.array([rng.bit_generator.random_raw()], _U)
 
 
-def each_seeded(samples: Iterable[T]) -> Iterable[T]:
+def each_seeded(samples: Iterable[T], seeds: np.ndarray | None = None) -> Iterable[T]:
     """Wrap a batch's samples in this wherever users' code is called on each.
 
-    Where the loader owns the global generators, it then seeds them before every sample.
+    Where the loader owns the global generators, it then seeds them before every sample: from `seeds`, or
+    else from the job's.
     """
     seeding = getattr(_local, "seeding", None)
-    return samples if seeding is None else seeding(samples)
+    return samples if seeding is None or (seeds is not None and not len(seeds)) else seeding(samples, seeds)
 
 
 @contextmanager
-def seeding_with(seeding: Callable[[Iterable[Any]], Iterable[Any]] | None) -> Iterator[None]:
+def seeding_with(
+    seeding: Callable[[Iterable[Any], np.ndarray | None], Iterable[Any]] | None,
+) -> Iterator[None]:
     """Set what `each_seeded` does on this thread."""
     outer = getattr(_local, "seeding", None)
     _local.seeding = seeding

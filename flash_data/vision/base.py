@@ -1,45 +1,37 @@
-"""What the image tasks share: their options, the pixel work, and conversion to float."""
+"""What the image tasks share: their options, their chain, and conversion to float."""
 
 from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Protocol
+from dataclasses import replace
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
 
-from flash_data.codecs import images
-from flash_data.core.task import Operations, Place, Task, image_place
+from flash_data.core.batch import Batch
+from flash_data.core.chain import Explained, OpChain
+from flash_data.core.info import Info, Role
+from flash_data.core.op import Op, run_ops
+from flash_data.core.pictures import Painter, Pictures, image_place
+from flash_data.core.task import Task
+from flash_data.ops import draws
+from flash_data.ops.geometric import Flip, Recolor, Resize
 from flash_data.support import buffers
-from flash_data.support.counters import timed
-from flash_data.support.randomness import each_seeded, generators, hashed, key_of
-from flash_data.vision import floats, geometry, inputs
-from flash_data.vision.transforms import Adapted, library_of
+from flash_data.support.randomness import seed_from
+from flash_data.vision import inputs
+from flash_data.vision.transforms import Adapted, UsersTransform, library_of
 
-_TRANSFORMS = key_of("transforms")
 _MOST_JITTER = (1.0, 1.0, 1.0, 0.5)
-
-
-class PixelWork(Protocol):
-    place: Place
-
-    def __call__(
-        self,
-        pixels: Sequence[Any],
-        plans: np.ndarray,
-        colors: np.ndarray | None,
-        canvas: tuple[int, int] | None,
-        /,
-    ) -> Any: ...
+ROLES: dict[str, Role] = {"image": "image", "label": "label", "origin": "origin", **inputs.BOX_ROLES}
 
 
 class ImageTask(Task):
-    """Subclasses say how images are cut (`_placed_together`) and what goes with them (`_prepared_fields`)."""
+    """Each step is a part of the chain, run on a batch of one."""
 
     _has_boxes = False
-    _fill = 0
-    _renderer: PixelWork | None = None  # does the pixel work after `prepare`, in place of our own code
+    _roles: Mapping[str, Role] = {}
 
     def __init__(
         self,
@@ -61,128 +53,26 @@ class ImageTask(Task):
             raise ValueError(f"max_side must be a positive integer or None, not {max_side!r}.")
         self.max_side = max_side
         self.transforms = transforms
-        if transforms is not None:
+        if transforms is not None and not isinstance(transforms, Op):
             Adapted(transforms, self._has_boxes)  # refuses a wrong one now, not in a worker
 
     def prepare(self, sample: Any) -> dict[str, Any]:
         """A dict with the decoded "image", a uint8 CHW tensor no larger than `max_side`, and its targets."""
-        fields = inputs.as_fields(sample)
-        pixels = inputs.as_pixels(inputs.find_image(fields))
-        size = images.sizes([pixels])
-        width, height = images.shrunk(size[0], self.max_side)
-        image = self._render_here([pixels], images.whole(size, (width, height)), None, None)[0]
-        return self._prepared(image, fields, size[0], np.array([width, height]))
+        return self.make_chain().prepared([sample])[0]
 
-    def _prepared(
-        self, image: Any, fields: Mapping[str, Any], size: np.ndarray, shrunk: np.ndarray
-    ) -> dict[str, Any]:
-        prepared = {"image": image, **self._prepared_fields(fields, size, shrunk)}
-        if inputs.KEY in fields:
-            prepared[inputs.KEY] = fields[inputs.KEY]
-        return prepared
+    def augment(self, sample: Any, rng: np.random.Generator) -> dict[str, Any]:
+        """Runs `transforms`, then crops, resizes, flips and recolours the "image", and moves any "boxes"."""
+        return self.make_chain().placed(sample, seed_from(rng) if self.training else None)
 
-    def _decodes_by_the_batch(self) -> bool:
-        """Whether no replaced step asks for the whole image."""
-        return {"prepare", "augment" if self.training else "finish"}.isdisjoint(self._replaced_steps())
+    def receive_info(self, info: Info) -> None:
+        self._roles = info.roles
 
-    def _fused_samples(self, samples: Sequence[Any], seeds: np.ndarray, prepared: bool) -> list[Any] | None:
-        if not self._decodes_by_the_batch():
-            return None
-        with timed("decode"):
-            fields, pixels, prepared = self._gather(samples, seeds, prepared)
-            sizes = images.sizes(pixels)
-            if not prepared:
-                fields = [self._prepared(None, f, size, size) for f, size in zip(fields, sizes, strict=True)]
-            return self._placed_together(fields, pixels, sizes, seeds if self.training else None)
-
-    def _placed(self, sample: Any, seeds: np.ndarray | None) -> dict[str, Any]:
-        fields = inputs.as_fields(sample)
-        pixels = [inputs.as_pixels(inputs.find_image(fields))]
-        return self._placed_together([fields], pixels, images.sizes(pixels), seeds)[0]
-
-    def _placed_together(
-        self,
-        fields: Sequence[Mapping[str, Any]],
-        pixels: list[Any],
-        sizes: np.ndarray,
-        seeds: np.ndarray | None,
-    ) -> list[dict[str, Any]]:
-        """The samples, cut and brought to `size`. Without seeds, as in evaluation."""
+    def make_chain(self) -> ImageChain[Any]:
         raise NotImplementedError
 
-    def _operations(self) -> Operations:
-        place = image_place() if self._renderer is None else self._renderer.place
-        decodes_first = self.transforms is not None or self.max_side is not None
-        wanted = {"crop": self.crop, "resize": self.size, "flip": self.flip, "color": self.color}
-        augment = [(name, place) for name, setting in wanted.items() if setting]
-        return {
-            "prepare": [("decode", image_place() if decodes_first else place)],
-            "augment": augment if self.transforms is None else [("transforms", "python"), *augment],
-            "collate": [("collate", "native")],
-        }
-
-    def _prepared_fields(
-        self, fields: Mapping[str, Any], size: np.ndarray, shrunk: np.ndarray
-    ) -> dict[str, Any]:
-        raise NotImplementedError
-
-    def _gather(
-        self, samples: Sequence[Any], seeds: np.ndarray, prepared: bool
-    ) -> tuple[list[Mapping[str, Any]], list[Any], bool]:
-        """For `_fused`: each sample's fields and pixels, decoded only if something needs that done first."""
-        transforms = self.training and self.transforms is not None
-        if not prepared and (transforms or self.max_side is not None):
-            samples, prepared = [self.prepare(sample) for sample in samples], True
-        if transforms:
-            samples = self._transformed(each_seeded(samples), seeds)
-        fields = [inputs.as_fields(sample) for sample in samples]
-        return fields, [inputs.as_pixels(inputs.find_image(sample)) for sample in fields], prepared
-
-    def _transformed(self, samples: Any, seeds: np.ndarray) -> list[Any]:
-        if self.transforms is None:
-            return list(samples)
-        adapted, rngs = Adapted(self.transforms, self._has_boxes), generators(hashed(_TRANSFORMS, seeds))
-        return [adapted(sample, next(rngs)) for sample in samples]
-
-    def _flips_and_colors(self, plans: np.ndarray, seeds: np.ndarray) -> np.ndarray | None:
-        """Sets the plans' flips, and gives the colour maps."""
-        if self.flip:
-            plans[:, images.FLIP] = geometry.flips(seeds)
-        return None if self.color is None else geometry.colors(seeds, self.color)
-
-    def _render(
-        self,
-        pixels: Sequence[Any],
-        plans: np.ndarray,
-        colors: np.ndarray | None,
-        canvas: tuple[int, int] | None,
-    ) -> Any:
-        """All the pixel work: a tensor [B, 3, *canvas], or without a canvas a list of tensors."""
-        return (self._renderer or self._render_here)(pixels, plans, colors, canvas)
-
-    def _render_here(
-        self,
-        pixels: Sequence[Any],
-        plans: np.ndarray,
-        colors: np.ndarray | None,
-        canvas: tuple[int, int] | None,
-    ) -> Any:
-        if any(type(image) is np.ndarray and image.dtype != np.uint8 for image in pixels):
-            return floats.render(pixels, plans, colors, canvas, self._fill)
-        if canvas is None:
-            shapes = plans[:, [images.HEIGHT, images.WIDTH]].astype(np.int64).tolist()
-            arrays = [np.empty((3, *shape), np.uint8) for shape in shapes]
-            images.render(pixels, plans, arrays, colors=colors)
-            return [torch.from_numpy(array) for array in arrays]
-        shape = len(pixels), 3, *canvas
-        if self._pin_memory:
-            with torch.cuda.device(self._device):  # or this thread would open a context on GPU 0
-                batch = torch.empty(shape, dtype=torch.uint8, pin_memory=True)
-            images.render(pixels, plans, batch.numpy(), colors=colors, fill=self._fill)
-            return batch
-        out = buffers.for_batch(shape) if len(pixels) > 1 else np.empty(shape, np.uint8)
-        images.render(pixels, plans, out, colors=colors, fill=self._fill)
-        return torch.from_numpy(out)
+    def _is_sized(self, fields: Mapping[str, Any]) -> bool:
+        image = fields.get("image")
+        return self.size is not None and isinstance(image, torch.Tensor) and image.shape == (3, *self.size)
 
     def _to_float(self, batch: torch.Tensor) -> torch.Tensor:
         if batch.dtype != torch.uint8:
@@ -192,38 +82,138 @@ class ImageTask(Task):
         scale, shift = _normalizing(self.mean, self.std, batch.device)
         return batch.float().mul_(scale).add_(shift)
 
-    def _to_levels(self, image: torch.Tensor) -> np.ndarray:
+
+AnyImageTask = TypeVar("AnyImageTask", bound=ImageTask)
+
+
+class ImageChain(OpChain[AnyImageTask]):
+    """Subclasses say what goes with the images (`targets`, `rows`) and how they are cut (`placing_ops`).
+
+    Attributes:
+        painter: Does the last pixel work, in place of our own code.
+    """
+
+    painter: Painter | None = None
+
+    def targets(
+        self, samples: Sequence[Mapping[str, Any]], sizes: np.ndarray, prepared: bool
+    ) -> dict[str, Any]:
+        """The columns beside the images, which have these widths and heights."""
+        raise NotImplementedError
+
+    def rows(self, batch: Batch, placed: bool) -> list[dict[str, Any]]:
+        """A settled batch as the samples that `prepare` gives, or once it is `placed`, `augment`."""
+        raise NotImplementedError
+
+    def placing_ops(self, training: bool) -> list[Op]:
+        raise NotImplementedError
+
+    @property
+    def needs_targets(self) -> bool:
+        return self.task.stage != "predict"
+
+    def fields(self, samples: Sequence[Any]) -> Sequence[Mapping[str, Any]]:
+        return inputs.by_usual_names(samples, self.task._roles)
+
+    def gather(self, samples: Sequence[Any], prepared: bool) -> Batch:
+        fields = self.fields(samples)
+        pictures = Pictures.of(list(map(inputs.as_pixels, inputs.find_images(fields))))
+        columns = {"image": pictures, **self.targets(fields, pictures.sizes(), prepared)}
+        return Batch(
+            {**columns, inputs.KEY: inputs.column(fields, inputs.KEY, nested=False)}, len(fields), roles=ROLES
+        )
+
+    def early_ops(self) -> list[Op]:
+        side = self.task.max_side
+        return [] if side is None else [Resize((side, side), keeps_ratio=True, shrinks_only=True)]
+
+    def late_ops(self, training: bool) -> list[Op]:
+        given = self.task.transforms if training else None
+        own = (
+            []
+            if given is None
+            else [given if isinstance(given, Op) else UsersTransform(given, self.task._has_boxes)]
+        )
+        return [*own, *self.placing_ops(training)]
+
+    def flip_and_color(self, training: bool) -> list[Op]:
+        flip: list[Op] = [Flip()] if training and self.task.flip else []
+        return [*flip, Recolor(self.task.color)] if training and self.task.color is not None else flip
+
+    def painted(self, batch: Batch) -> Batch:
+        """The batch settled, with its images in one tensor where they have one size."""
+        painter = self.painter or Painter(stacks=True, pinned_for=self.device if self.pins_memory else None)
+        batch = batch.changed(image=replace(batch.columns["image"], painter=painter))
+        return batch.placed(batch.placement()).settled()
+
+    def prepared(self, samples: Sequence[Any]) -> list[dict[str, Any]]:
+        batch = run_ops(self.early_ops(), self.gather(samples, False), None).settled()
+        return self._keyed(self.rows(batch, False), batch)
+
+    def placed(self, sample: Any, seeds: np.ndarray | None) -> dict[str, Any]:
+        """A prepared sample, cut and brought to `size`. Without seeds, as in evaluation."""
+        batch = run_ops(self.late_ops(seeds is not None), self.gather([sample], True), seeds)
+        return {**inputs.as_fields(sample), **self.rows(batch.settled(), True)[0]}
+
+    def prepare_all(self, samples: Sequence[Any]) -> list[Any]:
+        return super().prepare_all(samples) if "prepare" in self.replaced_steps() else self.prepared(samples)
+
+    def decodes_by_the_batch(self) -> bool:
+        """Whether no replaced step asks for the whole image."""
+        return {"prepare", "augment" if self.task.training else "finish"}.isdisjoint(self.replaced_steps())
+
+    def decodes_first(self) -> bool:
+        """Whether whole images are decoded before they are cut."""
+        return self.task.max_side is not None or not all(
+            op.defers for op in self.late_ops(self.task.training)
+        )
+
+    def run_to_samples(self, samples: Sequence[Any], seeds: np.ndarray, prepared: bool) -> list[Any] | None:
+        if not self.decodes_by_the_batch():
+            return None
+        batch = self._through_ops(samples, seeds, prepared).settled()
+        return self._keyed(self.rows(batch, True), batch)
+
+    @staticmethod
+    def _keyed(rows: list[dict[str, Any]], batch: Batch) -> list[dict[str, Any]]:
+        keys = batch.columns[inputs.KEY]
+        return [row if key is None else {**row, inputs.KEY: key} for row, key in zip(rows, keys, strict=True)]
+
+    def explain(self) -> Explained:
+        place = image_place() if self.painter is None else self.painter.place
+        steps = [(n, place if op.defers else p) for op in self.late_ops(True) for n, p in op.explain()]
+        decode = image_place() if self.decodes_first() else place
+        return super().explain() | {"prepare": [("decode", decode)], "augment": steps}
+
+    def with_keys(self, samples: Sequence[Any], keys: Sequence[str | int | None]) -> Sequence[Any]:
+        if isinstance(samples, Batch):
+            return samples if inputs.KEY in samples.columns else samples.changed(**{inputs.KEY: list(keys)})
+        as_it_was = "prepare" in self.replaced_steps()  # which may expect a tuple
+        return [
+            sample
+            if key is None or (as_it_was and not isinstance(sample, Mapping))
+            else {inputs.KEY: key, **inputs.as_fields(sample)}
+            for sample, key in zip(samples, keys, strict=True)
+        ]
+
+    def adapted(self, transform: Callable[..., Any]) -> Callable[..., Any]:
+        return Adapted(transform, self.task._has_boxes) if library_of(transform) else transform
+
+    def cache_key(self) -> object:
+        task = self.task
+        if "prepare" in self.replaced_steps():
+            return task
+        return "flash_data.vision", task._has_boxes, task.max_side, self.needs_targets
+
+    def levels(self, image: torch.Tensor) -> np.ndarray:
         """uint8 [H, W, 3], from an image as `on_device` gives it."""
         image = image.detach().cpu()
         if image.is_floating_point():
-            scale, shift = _normalizing(self.mean, self.std, image.device)
+            scale, shift = _normalizing(self.task.mean, self.task.std, image.device)
             image = (image.float() - shift) / scale
             low, high = min(0.0, float(image.min())), max(255.0, float(image.max()))  # the user's own scaling
             image = ((image - low) * (255 / (high - low))).round().to(torch.uint8)
         return image.permute(1, 2, 0).contiguous().numpy()
-
-    @property
-    def _needs_targets(self) -> bool:
-        return self.stage != "predict"
-
-    def _keys(self, fields: Sequence[Mapping[str, Any]]) -> list[Any] | None:
-        return None if self._needs_targets else [sample.get(inputs.KEY) for sample in fields]
-
-    def _with_key(self, sample: Any, key: str | int) -> Any:
-        if not isinstance(sample, Mapping) and type(self).prepare is not ImageTask.prepare:
-            return sample  # a subclass's own `prepare` expects the sample as it was
-        return {inputs.KEY: key, **inputs.as_fields(sample)}
-
-    def _adapt_transform(self, transform: Callable[..., Any]) -> Callable[..., Any]:
-        return Adapted(transform, self._has_boxes) if library_of(transform) else transform
-
-    def _runs_user_code(self) -> bool:
-        return super()._runs_user_code() or (self.training and self.transforms is not None)
-
-    def _cache_key(self) -> Any:
-        if type(self).prepare is not ImageTask.prepare or "prepare" in vars(self):
-            return self
-        return "flash_data.vision", self._has_boxes, self.max_side, self._needs_targets
 
 
 def stacked(pictures: list[torch.Tensor]) -> torch.Tensor:
@@ -262,7 +252,7 @@ def _height_and_width(size: Any) -> tuple[int, int] | None:
 
 def _jitter(color: Any) -> tuple[float, ...] | None:
     if color is None or isinstance(color, bool):
-        return geometry.DEFAULT_JITTER if color else None
+        return draws.DEFAULT_JITTER if color else None
     amounts = tuple(map(float, color)) if isinstance(color, list | tuple) else ()
     if len(amounts) != 4 or not all(
         0 <= amount <= most for amount, most in zip(amounts, _MOST_JITTER, strict=True)

@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import torch
 
-from flash_data.codecs import images
-from flash_data.support.counters import timed
-from flash_data.support.randomness import seed_from
-from flash_data.vision import drawing, geometry, inputs
-from flash_data.vision.base import ImageTask, stacked
+from flash_data.core.batch import Batch
+from flash_data.core.op import Op
+from flash_data.ops.geometric import AreaCrop, CoveringCrop, Resize, Stretched
+from flash_data.vision import drawing, inputs
+from flash_data.vision.base import ImageChain, ImageTask, stacked
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -62,82 +62,79 @@ class Classification(ImageTask):
             raise ValueError(f"center_crop must be above 0 and up to 1, not {center_crop!r}.")
         self.scale, self.ratio, self.center_crop = (scale[0], scale[1]), (ratio[0], ratio[1]), center_crop
 
-    def augment(self, sample: Any, rng: np.random.Generator) -> dict[str, Any]:
-        """Runs `transforms`, then crops, resizes, flips and recolours the "image"."""
-        seeds = seed_from(rng)
-        return self._placed(self._transformed([sample], seeds)[0], seeds)
-
     def finish(self, sample: Any) -> dict[str, Any]:
         """Brings the "image" to `size`, unless `augment` has."""
         fields = inputs.as_fields(sample)
-        image = fields.get("image")
-        if self.training and self.size and isinstance(image, torch.Tensor) and image.shape == (3, *self.size):
-            return dict(fields)
-        return self._placed(fields, None)
+        return (
+            dict(fields)
+            if self.training and self._is_sized(fields)
+            else self.make_chain().placed(fields, None)
+        )
 
     def collate(self, samples: list[Any]) -> tuple[Any, ...]:
-        self._common_shape(np.array([sample["image"].shape[-2:] for sample in samples]))
-        return self._batch(stacked([sample["image"] for sample in samples]), samples)
+        pictures = [sample["image"] for sample in samples]
+        _check_one_shape(pictures)
+        labels, keys = (
+            inputs.find_labels(samples, self.stage != "predict"),
+            inputs.column(samples, inputs.KEY, nested=False),
+        )
+        return self.make_chain().arranged(stacked(pictures), labels, keys)
 
     def on_device(self, batch: Any) -> Any:
         if isinstance(batch, tuple | list) and isinstance(batch[0], torch.Tensor):
             return self._to_float(batch[0]), *batch[1:]
         return batch  # a subclass's own `collate` made it
 
-    def _fused(self, samples: Sequence[Any], seeds: np.ndarray, prepared: bool) -> tuple[Any, ...]:
-        with timed("decode"):
-            fields, pixels, _ = self._gather(samples, seeds, prepared)
-            sizes = images.sizes(pixels)
-        with timed("augment"):
-            plans, colors = self._plan(sizes, seeds)
-        with timed("decode"):
-            batch = self._render(pixels, plans, colors, self.size or self._common_shape(sizes[:, ::-1]))
-        with timed("collate"):
-            return self._batch(batch, fields)
+    def make_chain(self) -> _ClassificationChain:
+        return _ClassificationChain(self)
 
-    def _plan(self, sizes: np.ndarray, seeds: np.ndarray | None) -> tuple[np.ndarray, np.ndarray | None]:
-        """The plans and colour maps for images of these (width, height)."""
-        plans = images.whole(sizes, sizes if self.size is None else self.size[::-1])
-        if seeds is None or not self.training:
-            if self.crop and self.size is not None:
-                plans[:, : images.X] = geometry.center_crops(sizes, self.size[::-1], self.center_crop)
-            return plans, None
-        if self.crop:
-            plans[:, : images.X] = geometry.resized_crops(sizes, seeds, self.scale, self.ratio)
-        return plans, self._flips_and_colors(plans, seeds)
 
-    def _placed_together(
-        self,
-        fields: Sequence[Mapping[str, Any]],
-        pixels: list[Any],
-        sizes: np.ndarray,
-        seeds: np.ndarray | None,
-    ) -> list[dict[str, Any]]:
-        pictures = self._render(pixels, *self._plan(sizes, seeds), None)
-        return [{**sample, "image": picture} for sample, picture in zip(fields, pictures, strict=True)]
-
-    def _prepared_fields(
-        self, fields: Mapping[str, Any], size: np.ndarray, shrunk: np.ndarray
+class _ClassificationChain(ImageChain[Classification]):
+    def targets(
+        self, samples: Sequence[Mapping[str, Any]], sizes: np.ndarray, prepared: bool
     ) -> dict[str, Any]:
-        label = inputs.find_label(fields, self._needs_targets)
-        return {"label": label if isinstance(label, int) else torch.from_numpy(label)}
+        return {"label": inputs.find_labels(samples, self.needs_targets)}
 
-    def _batch(self, pictures: torch.Tensor, fields: Sequence[Mapping[str, Any]]) -> tuple[Any, ...]:
-        required = self._needs_targets
-        labels = inputs.stack_labels([inputs.find_label(sample, required) for sample in fields])
-        return (pictures, labels) if required else (pictures, labels, self._keys(fields))
+    def placed(self, sample: Any, seeds: np.ndarray | None) -> dict[str, Any]:
+        """The label is left alone: a subclass may keep it in a form of its own."""
+        fields = inputs.as_fields(sample)
+        return {
+            **fields,
+            "image": super().placed({"image": inputs.find_image(fields), "label": 0}, seeds)["image"],
+        }
 
-    @staticmethod
-    def _common_shape(shapes: np.ndarray) -> tuple[int, int]:
-        if (shapes != shapes[0]).any():
-            other = shapes[(shapes != shapes[0]).any(1)][0]
-            raise ValueError(
-                f"Images of {shapes[0].tolist()} and {other.tolist()} cannot be stacked. Pass size=."
-            )
-        return int(shapes[0, 0]), int(shapes[0, 1])
+    def rows(self, batch: Batch, placed: bool) -> list[dict[str, Any]]:
+        labels = [
+            torch.from_numpy(label) if isinstance(label, np.ndarray) else label
+            for label in batch.columns["label"]
+        ]
+        return [
+            {"image": image, "label": label}
+            for image, label in zip(batch.columns["image"].painted, labels, strict=True)
+        ]
 
-    def _draw(self, batch: Any, classes: Sequence[str] | None) -> Image | None:
-        if type(self).collate is not Classification.collate:
+    def placing_ops(self, training: bool) -> list[Op]:
+        task, crop = self.task, AreaCrop(self.task.scale, self.task.ratio)
+        if task.size is None:
+            ops: list[Op] = [Stretched(crop)] if task.crop and training else []
+        else:
+            size = task.size[::-1]
+            ops = [crop if training else CoveringCrop(size, task.center_crop)] if task.crop else []
+            ops.append(Resize(size))
+        return ops + self.flip_and_color(training)
+
+    def layout(self, batch: Batch) -> tuple[Any, ...]:
+        pictures = self.painted(batch).columns["image"].painted
+        if isinstance(pictures, list):
+            _check_one_shape(pictures)
+        return self.arranged(pictures, batch.columns["label"], batch.columns[inputs.KEY])
+
+    def arranged(self, pictures: torch.Tensor, labels: list[Any], keys: Sequence[Any]) -> tuple[Any, ...]:
+        stacked_labels = inputs.stack_labels(labels)
+        return (pictures, stacked_labels) if self.needs_targets else (pictures, stacked_labels, list(keys))
+
+    def draw(self, batch: Any, classes: Sequence[str] | None) -> Image | None:
+        if "collate" in self.replaced_steps():
             return None
         tiles = []
         for index, image in enumerate(batch[0][: drawing.MOST_TILES]):
@@ -146,5 +143,14 @@ class Classification(ImageTask):
             caption = ", ".join(drawing.class_name(number, classes) for number in numbers)
             if len(batch) > 2 and numbers == [-1]:
                 caption = str(batch[2][index])
-            tiles.append(drawing.draw_tile(self._to_levels(image), caption=caption))
+            tiles.append(drawing.draw_tile(self.levels(image), caption=caption))
         return drawing.draw_grid(tiles)
+
+
+def _check_one_shape(pictures: Sequence[torch.Tensor]) -> None:
+    first = pictures[0].shape[-2:]
+    for picture in pictures:
+        if picture.shape[-2:] != first:
+            raise ValueError(
+                f"Images of {list(first)} and {list(picture.shape[-2:])} cannot be stacked. Pass size=."
+            )

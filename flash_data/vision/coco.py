@@ -129,8 +129,8 @@ class Coco(FileSource):
                 else "use the original images, or correct the annotations",
             )
 
-    def _cache_key(self) -> Any:
-        return super()._cache_key(), repr(remote.stat(self.annotations)), self.annotations, self.contiguous
+    def _settings(self) -> tuple[Any, ...]:
+        return repr(remote.stat(self.annotations)), self.annotations, self.contiguous
 
 
 def _last_part(name: str) -> str:

@@ -8,13 +8,13 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import torch
 
-from flash_data.codecs import images
-from flash_data.core.image import EncodedImage
-from flash_data.support.counters import timed
-from flash_data.support.randomness import seed_from
-from flash_data.vision import drawing, geometry, inputs, layouts
-from flash_data.vision.base import ImageTask, stacked
-from flash_data.vision.layouts import Layout, Targets
+from flash_data.core.batch import Batch
+from flash_data.core.columns import Origin
+from flash_data.core.op import Op, Place, run_ops
+from flash_data.ops.geometric import OverlapCrop, Pad, Resize
+from flash_data.vision import drawing, inputs, layouts
+from flash_data.vision.base import ImageChain, ImageTask, stacked
+from flash_data.vision.layouts import Layout
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -22,7 +22,6 @@ if TYPE_CHECKING:
 IMAGENET_MEAN = (0.485, 0.456, 0.406)
 IMAGENET_STD = (0.229, 0.224, 0.225)
 _YOLO_GREY = 114
-_PER_BOX = ("boxes", "labels", "iscrowd")
 _PER_IMAGE = ("size", "orig_size", "to_original")
 
 
@@ -86,34 +85,23 @@ class Detection(ImageTask):
         """
         return layouts.to_original(batch, predictions)
 
-    def augment(self, sample: Any, rng: np.random.Generator) -> dict[str, Any]:
-        """Runs `transforms`, then crops, resizes, flips and recolours the "image" and moves its "boxes"."""
-        seeds = seed_from(rng)
-        return self._placed(self._transformed([sample], seeds)[0], seeds)
-
     def finish(self, sample: Any) -> dict[str, Any]:
         """Brings the "image" and its "boxes" to `size`, unless `augment` has."""
         fields = inputs.as_fields(sample)
-        image = fields.get("image")
-        sized = self.size and isinstance(image, torch.Tensor) and image.shape == (3, *self.size)
-        if sized and all(name in fields for name in _PER_IMAGE):
-            return dict(fields)
-        return self._placed(fields, None)
+        is_placed = self._is_sized(fields) and all(name in fields for name in _PER_IMAGE)
+        return dict(fields) if is_placed else self.make_chain().placed(fields, None)
 
     def collate(self, samples: list[Any]) -> Any:
-        targets = _joined([inputs.find_annotations(sample, self._needs_targets) for sample in samples])
         pictures: Any = [torch.as_tensor(sample["image"]) for sample in samples]
         if pictures[0].ndim != 3 or (pictures[0].shape[0] > 4 and pictures[0].shape[2] <= 4):
             raise ValueError(f"Images must have channels first here, not shape {tuple(pictures[0].shape)}.")
+        shapes = np.array([image.shape[-2:] for image in pictures])
+        columns = inputs.find_objects(samples, self.stage != "predict")
         # Samples from a source that did its own resizing have not been through `finish`.
-        targets.size = shapes = np.array([image.shape[-2:] for image in pictures])
-        for name in _PER_IMAGE:
-            if all(name in sample for sample in samples):
-                setattr(
-                    targets, name, np.stack([torch.as_tensor(s[name]).numpy(force=True) for s in samples])
-                )
-        targets.keys = self._keys(samples)
-        canvas = self._canvas(shapes)
+        if all("size" in sample for sample in samples):
+            columns["size"] = np.array([_listed(sample["size"]) for sample in samples])
+        columns = {"size": shapes, **columns, "origin": _origin(samples, shapes[:, ::-1])}
+        canvas = self.size or (None if self.layout == "torchvision" else tuple(shapes.max(0).tolist()))
         if self.size is not None and (shapes > self.size).any():
             raise ValueError(f"An image of {shapes.max(0).tolist()} does not fit in size={self.size}.")
         if canvas is not None and (shapes == canvas).all():
@@ -124,154 +112,100 @@ class Detection(ImageTask):
             for out, image in zip(batch, pictures, strict=True):
                 out[:, : image.shape[1], : image.shape[2]] = image
             pictures = batch
-        return layouts.arrange(self.layout, pictures, targets)
+        keys = inputs.column(samples, inputs.KEY, nested=False) if self.stage == "predict" else None
+        return layouts.arrange(self.layout, pictures, Batch(columns, len(samples)), keys)
 
     def on_device(self, batch: Any) -> Any:
         return layouts.map_images(batch, self._to_float) if layouts.is_arranged(batch) else batch
 
-    def _in_precision(self, batch: Any, convert: Callable[[Any], Any]) -> Any:
+    def make_chain(self) -> _DetectionChain:
+        return _DetectionChain(self)
+
+
+class _WithoutCrowds(Op):
+    place, is_random, defers = "native", False, True
+
+    def apply(self, batch: Batch, seeds: np.ndarray) -> Batch:
+        return batch.keeping_boxes(batch.columns["iscrowd"].values == 0)
+
+    def explain(self) -> list[tuple[str, Place]]:
+        return []
+
+
+class _DetectionChain(ImageChain[Detection]):
+    def targets(
+        self, samples: Sequence[Mapping[str, Any]], sizes: np.ndarray, prepared: bool
+    ) -> dict[str, Any]:
+        if self.needs_targets:
+            inputs.warn_of_turns(samples)
+        origin = _origin(samples, sizes) if prepared else Origin.unmoved(len(sizes), sizes)
+        return {**inputs.find_objects(samples, self.needs_targets), "origin": origin}
+
+    def gather(self, samples: Sequence[Any], prepared: bool) -> Batch:
+        return inputs.boxes_inside(super().gather(samples, prepared))
+
+    def rows(self, batch: Batch, placed: bool) -> list[dict[str, Any]]:
+        origin, rows = batch.columns["origin"], []
+        arrays = {name: batch.columns[name] for name in (*inputs.BOX_ROLES, *["size"] * placed)}
+        arrays |= {"orig_size": origin.size[:, ::-1], "to_original": origin.mapping.astype(np.float32)}
+        for row, image_id in enumerate(batch.columns["image_id"].tolist()):
+            tensors = {name: torch.from_numpy(column[row].copy()) for name, column in arrays.items()}
+            rows.append({"image": batch.columns["image"][row], **tensors, "image_id": image_id})
+        return rows
+
+    def placing_ops(self, training: bool) -> list[Op]:
+        task, ops = self.task, list[Op]()
+        if training:
+            ops += [_WithoutCrowds()] * task.drop_crowd + [OverlapCrop()] * task.crop
+        if task.size is not None:
+            ops.append(Resize(task.size[::-1], keeps_ratio=task.keep_ratio))
+        ops += self.flip_and_color(training)
+        if task.size is not None and task.keep_ratio:
+            ops.append(Pad(task.size[::-1], task._fill, centred=task.layout == "yolo"))
+        return [*ops, layouts.NoteSize()]
+
+    def layout(self, batch: Batch) -> Any:
+        task = self.task
+        if task.size is None and task.layout != "torchvision":
+            batch = run_ops([Pad(None, task._fill)], batch, None)
+        batch = self.painted(batch)
+        pictures = batch.columns["image"].painted
+        as_list = task.size is None and task.layout == "torchvision"
+        keys = None if self.needs_targets else batch.columns[inputs.KEY]
+        return layouts.arrange(task.layout, list(pictures) if as_list else pictures, batch, keys)
+
+    def in_precision(self, batch: Any, convert: Callable[[Any], Any]) -> Any:
         return layouts.in_precision(batch, convert)
 
-    def _fused(self, samples: Sequence[Any], seeds: np.ndarray, prepared: bool) -> Any:
-        with timed("decode"):
-            fields, pixels, prepared = self._gather(samples, seeds, prepared)
-            sizes = images.sizes(pixels)
-            self._warn_if_turned(fields)
-        with timed("augment"):
-            required = self._needs_targets
-            plans, colors, targets = self._plan(
-                sizes, seeds, [inputs.find_annotations(f, required) for f in fields]
-            )
-        with timed("decode"):
-            pictures = self._render(
-                pixels, plans, colors, self._canvas(plans[:, [images.HEIGHT, images.WIDTH]])
-            )
-        with timed("collate"):
-            if prepared:
-                _through_earlier_steps(targets, fields)
-            targets.keys = self._keys(fields)
-            return layouts.arrange(self.layout, pictures, targets)
-
-    def _plan(
-        self, sizes: np.ndarray, seeds: np.ndarray | None, annotations: Sequence[inputs.Annotations]
-    ) -> tuple[np.ndarray, np.ndarray | None, Targets]:
-        """The plans, colour maps and finished targets for images of these (width, height)."""
-        targets = _joined(annotations)
-        boxes = targets.boxes
-        targets.boxes, states = geometry.clip_boxes(boxes, targets.counts, sizes)
-        if states.min(initial=0) < 0:
-            inputs.check_boxes(boxes)
-        keep = states.view(bool)
-        _keep(targets, keep & (targets.iscrowd == 0) if self.training and self.drop_crowd else keep)
-        plans, colors = images.whole(sizes, sizes if self.size is None else self.size[::-1]), None
-        if self.training and seeds is not None:
-            if self.crop:
-                plans[:, : images.X] = geometry.iou_crops(sizes, seeds, targets.boxes, targets.counts)
-            colors = self._flips_and_colors(plans, seeds)
-        if self.size is None:
-            plans[:, images.WIDTH : images.FLIP] = (
-                plans[:, images.RIGHT : images.X] - plans[:, : images.RIGHT]
-            )
-        elif self.keep_ratio:
-            geometry.letterbox(plans, self.size[::-1], centred=self.layout == "yolo")
-        targets.boxes, keep = geometry.move_boxes(targets.boxes, targets.counts, plans)
-        _keep(targets, keep)
-        targets.size = plans[:, [images.HEIGHT, images.WIDTH]].astype(np.int64, order="C")
-        targets.orig_size = sizes[:, ::-1].astype(np.int64, order="C")
-        targets.to_original = geometry.to_source(plans)
-        return plans, colors, targets
-
-    def _warn_if_turned(self, samples: Sequence[Mapping[str, Any]]) -> None:
-        for fields in samples if self._needs_targets else ():
-            image = inputs.find_image(fields)
-            if type(image) is EncodedImage:
-                inputs.warn_if_turned(image, fields.get("__url__"), fields.get(inputs.KEY))
-
-    def _canvas(self, shapes: np.ndarray) -> tuple[int, int] | None:
-        if self.size is not None or self.layout == "torchvision":
-            return self.size
-        return int(shapes[:, 0].max()), int(shapes[:, 1].max())
-
-    def _placed_together(
-        self,
-        fields: Sequence[Mapping[str, Any]],
-        pixels: list[Any],
-        sizes: np.ndarray,
-        seeds: np.ndarray | None,
-    ) -> list[dict[str, Any]]:
-        found = [inputs.find_annotations(sample, self._needs_targets) for sample in fields]
-        plans, colors, targets = self._plan(sizes, seeds, found)
-        _through_earlier_steps(targets, fields)
-        columns = {name: np.split(getattr(targets, name), targets.counts.cumsum()[:-1]) for name in _PER_BOX}
-        columns |= {name: getattr(targets, name) for name in _PER_IMAGE}
-        return [
-            {**sample, "image": picture, **{name: torch.from_numpy(v[row]) for name, v in columns.items()}}
-            for row, (sample, picture) in enumerate(
-                zip(fields, self._render(pixels, plans, colors, self.size), strict=True)
-            )
-        ]
-
-    def _prepared_fields(
-        self, fields: Mapping[str, Any], size: np.ndarray, shrunk: np.ndarray
-    ) -> dict[str, Any]:
-        self._warn_if_turned([fields])
-        found = inputs.find_annotations(fields, self._needs_targets)
-        inputs.check_boxes(found.boxes)
-        arrays = {
-            "boxes": found.boxes * np.tile(shrunk / size, 2).astype(np.float32),
-            "labels": found.labels.copy(),
-            "iscrowd": np.zeros_like(found.labels) if found.iscrowd is None else found.iscrowd.copy(),
-            "orig_size": size[::-1].copy(),
-            "to_original": np.array([*(size / shrunk), 0, 0], np.float32),
-        }
-        return {name: torch.from_numpy(array) for name, array in arrays.items()} | {
-            "image_id": found.image_id
-        }
-
-    def _draw(self, batch: Any, classes: Sequence[str] | None) -> Image | None:
+    def draw(self, batch: Any, classes: Sequence[str] | None) -> Image | None:
         if not layouts.is_arranged(batch):
             return None
         pairs = list(zip(layouts.images_of(batch), layouts.targets_of(batch), strict=True))
         tiles = [
             drawing.draw_tile(
-                self._to_levels(image), target["boxes"].tolist(), target["labels"].tolist(), classes
+                self.levels(image), target["boxes"].tolist(), target["labels"].tolist(), classes
             )
             for image, target in pairs[: drawing.MOST_TILES]
         ]
         return drawing.draw_grid(tiles)
 
 
-def _joined(annotations: Sequence[inputs.Annotations]) -> Targets:
-    boxes, labels, flags, image_ids = zip(*annotations, strict=True)
-    counts = list(map(len, labels))
-    if all(iscrowd is None for iscrowd in flags):
-        iscrowd = np.zeros(sum(counts), np.int64)
-    else:
-        iscrowd = np.concatenate(
-            [np.zeros(n, np.int64) if f is None else f for f, n in zip(flags, counts, strict=True)]
-        )
-    return Targets(
-        np.concatenate(boxes), np.concatenate(labels), np.array(counts), iscrowd, np.array(image_ids)
+def _origin(samples: Sequence[Mapping[str, Any]], sizes: np.ndarray) -> Origin:
+    """The way back as earlier steps have noted it. Otherwise these widths and heights are the originals'."""
+    origin = Origin.unmoved(len(sizes), sizes.copy())
+    assert origin.size is not None
+    mappings, originals = (
+        inputs.column(samples, name, nested=False) for name in ("to_original", "orig_size")
     )
+    if isinstance(mappings, torch.Tensor):
+        return Origin(mappings.double().numpy(), np.asarray(originals)[:, ::-1])
+    for row, (mapping, size) in enumerate(zip(mappings, originals, strict=True)):
+        if mapping is not None:
+            origin.mapping[row] = _listed(mapping)
+        if size is not None:
+            origin.size[row] = _listed(size)[::-1]
+    return origin
 
 
-def _keep(targets: Targets, keep: np.ndarray) -> None:
-    if not keep.all():
-        owners = np.arange(len(targets.counts)).repeat(targets.counts)
-        targets.counts = np.bincount(owners[keep], minlength=len(targets.counts))
-        for name in _PER_BOX:
-            setattr(targets, name, getattr(targets, name)[keep])
-
-
-def _through_earlier_steps(targets: Targets, fields: Sequence[Mapping[str, Any]]) -> None:
-    """Makes the way back lead to the original, where an earlier step has resized the image."""
-    assert targets.to_original is not None and targets.orig_size is not None
-    rows = [index for index, sample in enumerate(fields) if "to_original" in sample and "orig_size" in sample]
-    if not rows:
-        return
-    targets.orig_size[rows] = [fields[row]["orig_size"].tolist() for row in rows]
-    mappings = [fields[row]["to_original"].tolist() for row in rows]
-    if mappings.count([1, 1, 0, 0]) < len(rows):
-        earlier = np.array(mappings, np.float32)
-        targets.to_original[rows] *= earlier[:, [0, 1, 0, 1]]
-        targets.to_original[rows, 2:] += earlier[:, 2:]
+def _listed(values: Any) -> list[Any]:
+    return values.tolist() if hasattr(values, "tolist") else list(values)

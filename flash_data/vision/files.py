@@ -16,7 +16,9 @@ import numpy as np
 from flash_data.codecs import images
 from flash_data.core.image import EncodedImage
 from flash_data.io import patterns, remote
-from flash_data.sources.base import IndexedSource
+from flash_data.sources.base import IndexedSource, IndexedSourceReader
+from flash_data.sources.protocol import Location
+from flash_data.sources.reader import IndexedReader, Ref
 
 _PARALLEL_DOWNLOADS = 8
 
@@ -78,25 +80,42 @@ class FileSource(IndexedSource):
         positions = np.asarray(indices, np.int64)
         return np.where(positions < 0, positions + len(self), positions)
 
-    def _locate(self, ref: Any) -> tuple[str | None, str | int | None]:
-        name = self._names.take(np.array([ref]))[0]
-        return remote.redact(self._url(name)), name if self.root else remote.redact(name)
+    def _labels(self) -> np.ndarray | None:
+        return None
 
-    def _fingerprint(self) -> str:
-        return f"{len(self)} images {hashlib.blake2b(self._names.text, digest_size=8).hexdigest()}"
+    def _settings(self) -> tuple[Any, ...]:
+        """What else decides the samples' values, beside the image files."""
+        return ()
 
-    def _cache_key(self) -> Any:
+    def make_reader(self) -> IndexedReader:
+        return _FileReader(self)
+
+
+class _FileReader(IndexedSourceReader[FileSource]):
+    def locate(self, ref: Ref) -> Location:
+        name = self.source._names.take(np.array([ref]))[0]
+        return remote.redact(self.source._url(name)), name if self.source.root else remote.redact(name)
+
+    def labels(self) -> np.ndarray | None:
+        return self.source._labels()
+
+    def fingerprint(self) -> str:
+        return f"{len(self)} images {hashlib.blake2b(self.source._names.text, digest_size=8).hexdigest()}"
+
+    def cache_key(self) -> object:
         """Changes when any file's name, size or time does."""
-        digest = hashlib.blake2b(self._names.text, digest_size=16)
-        urls = map(self._url, self._names)
-        if self._is_local:
+        source = self.source
+        digest = hashlib.blake2b(source._names.text, digest_size=16)
+        urls = map(source._url, source._names)
+        if source._is_local:
             versions: Iterable[Any] = map(_local_version, urls)
         else:
             folders = sorted({posixpath.dirname(url) for url in urls})
             versions = (file.info for folder in folders for file in patterns.list_folder(folder)[0])
         for version in versions:
             digest.update(repr(version).encode())
-        return type(self), remote.redact(self.root), self.exif, digest.hexdigest()
+        files = type(source), remote.redact(source.root), source.exif, digest.hexdigest()
+        return (files, *settings) if (settings := source._settings()) else files
 
 
 def _local_version(path: str) -> tuple[int, int] | None:

@@ -125,8 +125,8 @@ class ImageFolder(FileSource):
         rows = zip(found, labels[positions].tolist(), names, strict=True)
         return [{"image": image, "label": label, KEY: name} for image, label, name in rows]
 
-    def _cache_key(self) -> Any:
-        return super()._cache_key(), self.classes
+    def _settings(self) -> tuple[Any, ...]:
+        return (self.classes,)
 
 
 @built_in

@@ -5,17 +5,22 @@ from __future__ import annotations
 import logging
 import posixpath
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
 from PIL import Image
 
 from flash_data.codecs import images, images_pillow
+from flash_data.core.batch import Batch
+from flash_data.core.columns import Boxes, Ragged, offsets_of
 from flash_data.core.image import EncodedImage
+from flash_data.core.info import Role
 from flash_data.errors import DataError
 
 KEY = "__key__"
+BOX_ROLES: dict[str, Role] = {"boxes": "boxes", "labels": "per_box", "iscrowd": "per_box"}
+_HOLDERS = ("json", "target")
 _IMAGE_FIELDS = ("image", "img", "pixel_values", "jpg", "jpeg", "png", "webp")
 _BYTES = (bytes, bytearray, memoryview)
 _PLAIN = frozenset({list, np.ndarray})  # asking whether something is a tensor is slow
@@ -23,15 +28,6 @@ _NO_BOXES = np.zeros((0, 4), np.float32)
 _NO_LABELS = np.zeros(0, np.int64)
 _warned_folders: set[str] = set()
 _ADAPT = "adapt the samples with fd.vision.ReadBoxes or your own transform"
-
-
-class Annotations(NamedTuple):
-    """One image's float32 [n, 4] xyxy boxes, int64 [n] labels and crowd flags, and its id or -1."""
-
-    boxes: np.ndarray
-    labels: np.ndarray
-    iscrowd: np.ndarray | None
-    image_id: int
 
 
 def as_fields(sample: Any) -> Mapping[str, Any]:
@@ -53,6 +49,37 @@ def as_fields(sample: Any) -> Mapping[str, Any]:
     return {"image": image, "label": target}
 
 
+def by_usual_names(samples: Sequence[Any], roles: Mapping[str, Role]) -> Sequence[Mapping[str, Any]]:
+    """The samples as mappings. A field with a role also goes by that role's name, unless another has it."""
+
+    def aliases(fields: Mapping[str, Any]) -> dict[str, Any]:
+        return {
+            role: fields[name]
+            for name, role in roles.items()
+            if name in fields and role not in fields and not (role == "label" and "cls" in fields)
+        }
+
+    if isinstance(samples, Batch):
+        return samples.changed(**aliases(samples.columns)) if roles else samples
+    rows = list(map(as_fields, samples))
+    return [{**fields, **aliases(fields)} for fields in rows] if roles else rows
+
+
+def column(samples: Sequence[Mapping[str, Any]], *names: str, nested: bool = True) -> Sequence[Any]:
+    """Each sample's `lookup` of these names. Of a Batch, only the columns that may hold them are read."""
+    if isinstance(samples, Batch):
+        present = [samples.columns[name] for name in names if name in samples.columns]
+        if present and not (isinstance(present[0], list) and any(value is None for value in present[0])):
+            return present[0]
+        wanted = [name for name in (*names, *_HOLDERS * nested) if name in samples.columns]
+        if not wanted:
+            return [None] * len(samples)
+        samples = [
+            dict(zip(wanted, row, strict=True)) for row in zip(*map(samples.columns.get, wanted), strict=True)
+        ]  # type: ignore[arg-type]
+    return [lookup(fields, *names) if nested else fields.get(names[0]) for fields in samples]
+
+
 def _from_coco_objects(objects: list[Mapping[str, Any]]) -> dict[str, Any]:
     boxes = as_boxes([item["bbox"] for item in objects])
     return {
@@ -63,20 +90,39 @@ def _from_coco_objects(objects: list[Mapping[str, Any]]) -> dict[str, Any]:
     }
 
 
+def find_images(samples: Sequence[Mapping[str, Any]]) -> Sequence[Any]:
+    if isinstance(samples, Batch) and len(samples):
+        found = samples.columns[_image_name(samples[0])]
+        if not isinstance(found, list) or len(set(map(type, found))) == 1:
+            return found
+    return list(map(find_image, samples))
+
+
 def find_image(fields: Mapping[str, Any]) -> Any:
     """The field "image" or else the sample's one image: encoded, PIL, an array or a tensor."""
-    if (image := fields.get("image")) is not None:
-        return image
+    return fields[_image_name(fields)]
+
+
+def _image_name(fields: Mapping[str, Any]) -> str:
+    if fields.get("image") is not None:
+        return "image"
     names = [name for name, value in fields.items() if type(value) is EncodedImage]
     names = names or [name for name, value in fields.items() if _may_be_image(name, value)]
     if len(names) == 1:
-        return fields[names[0]]
+        return names[0]
     found = (
         f"several images ({_listed(names)})" if names else f"no image among its fields ({_listed(fields)})"
     )
     raise DataError(
         f"the sample has {found}", fix="put the image to use in the field 'image', with a transform"
     )
+
+
+def warn_of_turns(samples: Sequence[Mapping[str, Any]]) -> None:
+    files, keys = (column(samples, name, nested=False) for name in ("__url__", KEY))
+    for image, file, key in zip(find_images(samples), files, keys, strict=True):
+        if type(image) is EncodedImage:
+            warn_if_turned(image, file, key)
 
 
 def warn_if_turned(image: EncodedImage, file: str | None, key: Any) -> None:
@@ -150,7 +196,7 @@ def lookup(fields: Mapping[str, Any], *names: str) -> Any:
     for name in names:
         if (value := fields.get(name)) is not None:
             return value
-    for holder in ("json", "target"):
+    for holder in _HOLDERS:
         inner = fields.get(holder)
         if type(inner) is dict:
             for name in names:
@@ -159,14 +205,21 @@ def lookup(fields: Mapping[str, Any], *names: str) -> Any:
     return None
 
 
-def find_label(fields: Mapping[str, Any], required: bool = True) -> Any:
-    """The class as an int, or an array for soft and multiple labels. -1 where there is none to require."""
-    label = lookup(fields, "label", "cls")
-    if type(label) is int:
-        return label
+def find_labels(samples: Sequence[Mapping[str, Any]], required: bool) -> list[Any]:
+    """Each class as an int, or an array for soft and multiple labels. -1 where there is none to require."""
+    labels = column(samples, "label", "cls")
+    if isinstance(labels, np.ndarray) and labels.ndim == 1 and labels.dtype.kind in "iu":
+        return labels.tolist()
+    return [
+        label if type(label) is int else _as_label(label, samples, row, required)
+        for row, label in enumerate(labels)
+    ]
+
+
+def _as_label(label: Any, samples: Sequence[Mapping[str, Any]], row: int, required: bool) -> Any:
     if label is None:
         if required:
-            cause = f"the sample has no 'label' or 'cls' among its fields ({_listed(fields)})"
+            cause = f"the sample has no 'label' or 'cls' among its fields ({_listed(samples[row])})"
             raise DataError(cause, fix="add one with a transform; only predicting needs no labels")
         return -1
     try:
@@ -196,27 +249,56 @@ def stack_labels(labels: Sequence[Any]) -> torch.Tensor:
     return torch.from_numpy(stacked)
 
 
-def find_annotations(fields: Mapping[str, Any], required: bool = True) -> Annotations:
-    """A sample's boxes, which may be its own arrays: do not write to them."""
-    boxes, labels, iscrowd = lookup(fields, "boxes"), lookup(fields, "labels"), lookup(fields, "iscrowd")
-    image_id = _image_id(fields)
+def find_objects(samples: Sequence[Mapping[str, Any]], required: bool) -> dict[str, Any]:
+    """The columns of `BOX_ROLES`, and "image_id" with -1 for a sample that has none."""
+    found = []
+    for row, (boxes, labels, flags) in enumerate(
+        zip(*(column(samples, name) for name in BOX_ROLES), strict=True)
+    ):
+        if boxes is None and required:
+            cause = f"the sample has no 'boxes' among its fields ({_listed(samples[row])})"
+            raise DataError(cause, fix=f"{_ADAPT}; an image without objects needs an empty list")
+        found.append(_annotations(boxes, labels, flags, required))
+    boxes, labels, flags = zip(*found, strict=True)
+    offsets = offsets_of(list(map(len, labels)))
+    iscrowd = np.zeros(offsets[-1], np.int64)
+    for start, own in zip(offsets.tolist(), flags, strict=False):
+        if own is not None:
+            iscrowd[start : start + len(own)] = own
+    return {
+        "boxes": Boxes(np.concatenate(boxes), offsets),
+        "labels": Ragged(np.concatenate(labels), offsets),
+        "iscrowd": Ragged(iscrowd, offsets),
+        "image_id": np.array(
+            list(map(_image_id, column(samples, "image_id"), column(samples, KEY, nested=False)))
+        ),
+    }
+
+
+def _annotations(boxes: Any, labels: Any, iscrowd: Any, required: bool) -> tuple[Any, Any, Any]:
     if boxes is None:
-        if required:
-            fix = f"{_ADAPT}; an image without objects needs an empty list"
-            raise DataError(f"the sample has no 'boxes' among its fields ({_listed(fields)})", fix=fix)
-        return Annotations(_NO_BOXES, _NO_LABELS, None, image_id)
+        return _NO_BOXES, _NO_LABELS, None
     boxes = as_boxes(boxes)
     if labels is None and len(boxes) and required:
         raise DataError("the sample has 'boxes' but no 'labels'", fix=_ADAPT)
     labels = np.full(len(boxes), -1) if labels is None else as_integers(labels, "labels", len(boxes))
-    iscrowd = None if iscrowd is None else as_integers(iscrowd, "iscrowd", len(boxes))
-    return Annotations(boxes, labels, iscrowd, image_id)
+    return boxes, labels, None if iscrowd is None else as_integers(iscrowd, "iscrowd", len(boxes))
 
 
-def _image_id(fields: Mapping[str, Any]) -> int:
-    value = lookup(fields, "image_id")
+def boxes_inside(batch: Batch) -> Batch:
+    """The batch with its boxes cut at their images' edges, and without those that then have no area."""
+    boxes = batch.columns["boxes"]
+    check_boxes(boxes.values)
+    limits = batch.columns["image"].sizes().astype(np.float32).repeat(boxes.counts(), 0)[:, None]
+    clipped = Boxes(
+        np.minimum(np.maximum(boxes.values.reshape(-1, 2, 2), 0), limits).reshape(-1, 4), boxes.offsets
+    )
+    return batch.changed(boxes=clipped).keeping_boxes(clipped.have_area())
+
+
+def _image_id(value: Any, key: Any) -> int:
     if value is None:
-        value = str(fields.get(KEY, "")).rpartition("/")[2]
+        value = str(key).rpartition("/")[2]
     elif type(value) is not int and isinstance(value, np.ndarray | np.generic | torch.Tensor):
         value = value.item() if np.prod(value.shape) == 1 else -1
     if isinstance(value, str) and value.isascii() and value.isdigit() and len(value) < 19:

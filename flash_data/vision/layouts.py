@@ -3,41 +3,31 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any, Literal, get_args
+from typing import Any, Literal, NamedTuple, get_args
 
 import numpy as np
 import torch
 
+from flash_data.core.batch import Batch
+from flash_data.core.op import Op, Place
+from flash_data.core.pictures import Painted
+
 Layout = Literal["torchvision", "padded", "detr", "yolo"]
 LAYOUTS = get_args(Layout)
+Arrays = dict[str, np.ndarray]
 
 
-@dataclass
-class Targets:
-    """A batch's annotations: B images, and their N boxes end to end. What is left out gets a default.
+class NoteSize(Op):
+    """Adds the column "size": the height and width that each picture fills on its canvas."""
 
-    Attributes:
-        boxes: float32 [N, 4], xyxy in the batch's pixels.
-        labels: int64 [N].
-        counts: int64 [B], the boxes of each image.
-        iscrowd: int64 [N]; by default 0.
-        image_id: int64 [B]; by default -1.
-        size: int64 [B, 2], the height and width that each picture fills; by default all of the image.
-        orig_size: int64 [B, 2], height and width; by default `size`.
-        to_original: float32 [B, 4], x and y scale then x and y offset; by default no change.
-        keys: The samples' keys, when predicting.
-    """
+    place, is_random, defers = "native", False, True
 
-    boxes: np.ndarray
-    labels: np.ndarray
-    counts: np.ndarray
-    iscrowd: np.ndarray | None = None
-    image_id: np.ndarray | None = None
-    size: np.ndarray | None = None
-    orig_size: np.ndarray | None = None
-    to_original: np.ndarray | None = None
-    keys: Sequence[Any] | None = None
+    def apply(self, batch: Batch, seeds: np.ndarray) -> Batch:
+        view = np.rint(batch.placement().view).astype(np.int64)
+        return batch.changed(size=view[:, 1, ::-1] - view[:, 0, ::-1])
+
+    def explain(self) -> list[tuple[str, Place]]:
+        return []
 
 
 def check_layout(layout: str) -> None:
@@ -45,42 +35,45 @@ def check_layout(layout: str) -> None:
         raise ValueError(f"layout must be one of {', '.join(map(repr, LAYOUTS))}, not {layout!r}.")
 
 
-def arrange(layout: str, images: Any, targets: Targets) -> Any:
-    """The batch. `images` is a tensor [B, ..., H, W]; for "torchvision" it may be a list of tensors."""
-    count = len(targets.counts)
-    size = _given(targets.size, lambda: np.array([image.shape[-2:] for image in images], np.int64))
+def arrange(layout: str, images: Painted, batch: Batch, keys: Sequence[Any] | None) -> Any:
+    """The batch needs "boxes", "labels", "size" and "origin", and may have "iscrowd" and "image_id"."""
+    columns, origin = batch.columns, batch.columns["origin"]
+    labels, size = columns["labels"].values, columns["size"]
     per_box = {
-        "boxes": targets.boxes,
-        "labels": targets.labels,
-        "iscrowd": _given(targets.iscrowd, lambda: np.zeros_like(targets.labels)),
+        "boxes": columns["boxes"].values,
+        "labels": labels,
+        "iscrowd": columns["iscrowd"].values if "iscrowd" in columns else np.zeros_like(labels),
     }
     per_image = {
-        "image_id": _given(targets.image_id, lambda: np.full(count, -1)),
+        "image_id": columns["image_id"] if "image_id" in columns else np.full(len(batch), -1),
         "size": size,
-        "orig_size": _given(targets.orig_size, size.copy),
-        "to_original": _given(targets.to_original, lambda: np.full((count, 4), [1, 1, 0, 0], np.float32)),
+        "orig_size": (size if origin.size is None else origin.size[:, ::-1]).astype(np.int64, order="C"),
+        "to_original": origin.mapping.astype(np.float32),
     }
-    return _ARRANGERS[layout](images, per_box, per_image, targets)
+    return _ARRANGERS[layout](images, per_box, per_image, _Rows(columns["boxes"].counts(), keys))
 
 
-def _given(value: np.ndarray | None, default: Callable[[], np.ndarray]) -> np.ndarray:
-    return default() if value is None else value
+class _Rows(NamedTuple):
+    """Each image's number of boxes, and when predicting its key."""
+
+    counts: np.ndarray
+    keys: Sequence[Any] | None
 
 
-def _dict_per_image(per_box: dict, per_image: dict, targets: Targets) -> list[dict[str, Any]]:
-    counts = targets.counts.tolist()
+def _dict_per_image(per_box: Arrays, per_image: Arrays, rows: _Rows) -> list[dict[str, Any]]:
+    counts = rows.counts.tolist()
     columns: dict[str, Any] = {
         name: torch.from_numpy(value).split_with_sizes(counts) for name, value in per_box.items()
     }
     columns |= {name: torch.from_numpy(value).unbind() for name, value in per_image.items()}
-    if targets.keys is not None:
-        columns["key"] = targets.keys
+    if rows.keys is not None:
+        columns["key"] = rows.keys
     return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
 
 
-def _one_dict(fields: dict, targets: Targets) -> dict[str, Any]:
+def _one_dict(fields: Arrays, rows: _Rows) -> dict[str, Any]:
     tensors = {name: torch.from_numpy(value) for name, value in fields.items()}
-    return tensors if targets.keys is None else {**tensors, "key": list(targets.keys)}
+    return tensors if rows.keys is None else {**tensors, "key": list(rows.keys)}
 
 
 def _normalized_centres(boxes: np.ndarray, width_height: np.ndarray) -> np.ndarray:
@@ -88,24 +81,24 @@ def _normalized_centres(boxes: np.ndarray, width_height: np.ndarray) -> np.ndarr
     return np.concatenate([(low + high) / 2, high - low], 1).astype(np.float32)
 
 
-def _torchvision(images: Any, per_box: dict, per_image: dict, targets: Targets) -> Any:
-    return images, _dict_per_image(per_box, per_image, targets)
+def _torchvision(images: Any, per_box: Arrays, per_image: Arrays, rows: _Rows) -> Any:
+    return images, _dict_per_image(per_box, per_image, rows)
 
 
-def _padded(images: Any, per_box: dict, per_image: dict, targets: Targets) -> Any:
-    mask = np.arange(targets.counts.max(initial=0)) < targets.counts[:, None]
+def _padded(images: Any, per_box: Arrays, per_image: Arrays, rows: _Rows) -> Any:
+    mask = np.arange(rows.counts.max(initial=0)) < rows.counts[:, None]
     fields = {}
     for name, value in per_box.items():
         fields[name] = np.full(mask.shape + value.shape[1:], -1 if name == "labels" else 0, value.dtype)
         fields[name][mask] = value
-    return images, _one_dict({**fields, "mask": mask, **per_image}, targets)
+    return images, _one_dict({**fields, "mask": mask, **per_image}, rows)
 
 
-def _detr(images: Any, per_box: dict, per_image: dict, targets: Targets) -> Any:
+def _detr(images: Any, per_box: Arrays, per_image: Arrays, rows: _Rows) -> Any:
     boxes, size = per_box["boxes"], per_image["size"]
     fields = {
         "class_labels": per_box["labels"],
-        "boxes": _normalized_centres(boxes, size[:, ::-1].repeat(targets.counts, 0)),
+        "boxes": _normalized_centres(boxes, size[:, ::-1].repeat(rows.counts, 0)),
         "area": (boxes[:, 2:] - boxes[:, :2]).prod(1),
         "iscrowd": per_box["iscrowd"],
     }
@@ -114,18 +107,18 @@ def _detr(images: Any, per_box: dict, per_image: dict, targets: Targets) -> Any:
         mask = np.ones((len(size), height, width), bool)
     else:
         mask = (np.arange(height)[:, None] < size[:, :1, None]) & (np.arange(width) < size[:, 1:, None])
-    labels = _dict_per_image(fields, per_image, targets)
+    labels = _dict_per_image(fields, per_image, rows)
     return {"pixel_values": images, "pixel_mask": torch.from_numpy(mask), "labels": labels}
 
 
-def _yolo(images: Any, per_box: dict, per_image: dict, targets: Targets) -> Any:
+def _yolo(images: Any, per_box: Arrays, per_image: Arrays, rows: _Rows) -> Any:
     fields = {
         "cls": per_box["labels"].astype(np.float32)[:, None],
         "bboxes": _normalized_centres(per_box["boxes"], np.array([images.shape[-1], images.shape[-2]])),
-        "batch_idx": np.arange(len(targets.counts), dtype=np.float32).repeat(targets.counts),
+        "batch_idx": np.arange(len(rows.counts), dtype=np.float32).repeat(rows.counts),
         "iscrowd": per_box["iscrowd"],
     }
-    return {"img": images, **_one_dict(fields | per_image, targets)}
+    return {"img": images, **_one_dict(fields | per_image, rows)}
 
 
 _ARRANGERS = {"torchvision": _torchvision, "padded": _padded, "detr": _detr, "yolo": _yolo}

@@ -4,31 +4,42 @@ from __future__ import annotations
 
 import copy
 import threading
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from PIL import Image
 
 from flash_data.codecs import images
+from flash_data.core.batch import Batch
 from flash_data.core.image import EncodedImage
-from flash_data.support.optional import require
+from flash_data.core.op import Op, Place
+from flash_data.core.pictures import Pictures
+from flash_data.support.optional import comes_from, require
+from flash_data.support.randomness import each_seeded, generators, hashed, key_of
 from flash_data.vision import inputs
 
 # torchvision's box filters drop only boxes and labels, so a crowd flag travels inside its label.
 _CROWD_OFFSET = 1 << 40
+_LIBRARIES = {
+    "albumentations": ("albumentations",),
+    "v2": ("torchvision.transforms.v2",),
+    "v1": ("torchvision.transforms",),
+}
+_TRANSFORMS, _GLOBAL = key_of("transforms"), key_of("global generators")
 _local = threading.local()
+
+
+class _Objects(NamedTuple):
+    boxes: np.ndarray
+    labels: np.ndarray
+    iscrowd: np.ndarray
 
 
 def library_of(transform: Any) -> str | None:
     """One of "albumentations", "v2" and "v1" (torchvision's), or None for any other callable."""
-    for base in type(transform).__mro__:
-        if base.__module__.startswith("albumentations"):
-            return "albumentations"
-        if base.__module__.startswith("torchvision.transforms"):
-            return "v2" if ".v2" in base.__module__ else "v1"
-    return None
+    return next((name for name, modules in _LIBRARIES.items() if comes_from(transform, *modules)), None)
 
 
 def _parts(transform: Any) -> Iterator[Any]:
@@ -68,7 +79,10 @@ class Adapted:
         pixels = inputs.as_pixels(inputs.find_image(fields))
         found = None
         if self.has_boxes and inputs.lookup(fields, "boxes") is not None:
-            found = _inside(inputs.find_annotations(fields), images.sizes([pixels])[0])
+            columns = {"image": Pictures.of([pixels]), **inputs.find_objects([fields], True)}
+            # Both libraries refuse boxes past the edge and boxes without area.
+            inside = inputs.boxes_inside(Batch(columns, 1, roles=inputs.BOX_ROLES))
+            found = _Objects(*(inside.columns[name].values for name in _Objects._fields))
         if self.library == "albumentations":
             image, found = self._albumentations(_array(pixels, False), found, rng)
         else:
@@ -138,6 +152,25 @@ class Adapted:
         return copies[id(self.transform)][1]
 
 
+class UsersTransform(Op):
+    """A Task's `transforms=`, called on one sample at a time."""
+
+    def __init__(self, transform: Callable[..., Any], has_boxes: bool) -> None:
+        self._adapted = Adapted(transform, has_boxes)
+
+    def apply(self, batch: Batch, seeds: np.ndarray) -> Batch:
+        rngs = generators(hashed(_TRANSFORMS, seeds))
+        samples = [self._adapted(sample, next(rngs)) for sample in each_seeded(batch, hashed(_GLOBAL, seeds))]
+        batch = batch.changed(image=Pictures.of([inputs.as_pixels(sample["image"]) for sample in samples]))
+        if not self._adapted.has_boxes:
+            return batch
+        objects = inputs.find_objects(samples, True)
+        return inputs.boxes_inside(batch.changed(**{name: objects[name] for name in inputs.BOX_ROLES}))
+
+    def explain(self) -> list[tuple[str, Place]]:
+        return [("transforms", "python")]
+
+
 class WhereEncoded:
     """For `Source.map`. Neither library knows an EncodedImage, and torchvision passes one by in silence."""
 
@@ -171,15 +204,6 @@ class WhereEncoded:
 def _keyed_state(adapter: Adapted | WhereEncoded) -> dict[str, Any]:
     """The keys of stored caches cover this entry too."""
     return {**vars(adapter), "__module__": type(adapter.transform).__module__}
-
-
-def _inside(found: inputs.Annotations, size: np.ndarray) -> inputs.Annotations:
-    """Fresh arrays, without what both libraries refuse: boxes past the edge and boxes without area."""
-    inputs.check_boxes(found.boxes)
-    boxes = found.boxes.clip(0, np.tile(size, 2).astype(np.float32))
-    keep = (boxes[:, 2:] > boxes[:, :2]).all(1)
-    iscrowd = np.zeros_like(found.labels) if found.iscrowd is None else found.iscrowd
-    return found._replace(boxes=boxes[keep], labels=found.labels[keep], iscrowd=iscrowd[keep])
 
 
 def _array(pixels: Any, channels_first: bool) -> np.ndarray:

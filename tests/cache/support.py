@@ -66,7 +66,10 @@ class Parts(fd.ShardedSource):
     def shards(self):
         return list(range(len(self.sizes)))
 
-    def _chunks(self, index, cursor):
+    def make_reader(self):
+        return PartsReader(self)
+
+    def chunks(self, index, cursor):
         if "SHARD_LOG" in os.environ:
             with open(os.environ["SHARD_LOG"], "a") as log:
                 log.write(f"{index}\n")
@@ -78,8 +81,13 @@ class Parts(fd.ShardedSource):
     def decode(self, record):
         return row(record)
 
-    def _locate(self, ref):
+
+class PartsReader(fd.protocol.ShardedSourceReader):
+    def chunks(self, index, cursor):
+        return self.source.chunks(index, cursor)
+
+    def locate(self, ref):
         return "parts", f"s{ref}"
 
-    def _group_key(self, record):
+    def group_key(self, record):
         return str(record // 4)

@@ -138,15 +138,13 @@ def test_weights_and_data_in_memory_count():
 
 
 def test_a_task_counts_by_what_runs_before_the_cache():
-    def key(prepare="1", augment="1", device=None):
+    def key(prepare="1", augment="1"):
         scope = {"__name__": "__main__", "fd": fd}
         steps = f" def prepare(self, s): return {prepare}\n def augment(self, s, rng): return {augment}"
         exec(f"class Mine(fd.Task):\n{steps}", scope)
-        task = scope["Mine"]()
-        task._device = device
-        return keys.cache_key(Rows(), task)
+        return keys.cache_key(Rows(), scope["Mine"]())
 
-    assert key() == key(augment="2") == key(device="cuda:1") != key(prepare="2")
+    assert key() == key(augment="2") != key(prepare="2")
 
 
 def test_the_user_is_asked_for_a_key_that_cannot_be_worked_out(tmp_path):
@@ -202,4 +200,4 @@ def test_a_random_dataset_is_refused_before_anything_is_stored(noise):
     source = Rows().map(lambda sample: (sample, noise())).cache()
     with pytest.raises(ValueError, match=r"Rows > <lambda> gave two different values.*augment="):
         list(source)
-    assert not len(source._place.store)
+    assert not len(source.make_reader()._place.store)

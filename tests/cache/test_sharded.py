@@ -3,8 +3,9 @@ import random
 import pytest
 
 import flash_data as fd
+from flash_data.sources.backed import source_of
 from flash_data.sources.protocol import Chunk, Epoch, Traits
-from tests.cache.support import Parts, assert_same, read, row
+from tests.cache.support import Parts, PartsReader, assert_same, read, row
 
 
 @pytest.fixture
@@ -24,8 +25,12 @@ def opened(tmp_path, monkeypatch):
 
 def described(source, shard, cursor=None):
     return [
-        (chunk.cursor, list(chunk.sizes), [(source._locate(r), source._group_key(r)) for r in chunk.records])
-        for chunk in source._chunks(shard, cursor)
+        (
+            chunk.cursor,
+            list(chunk.sizes),
+            [(source.make_reader().locate(r), source.make_reader().group_key(r)) for r in chunk.records],
+        )
+        for chunk in source.make_reader().chunks(shard, cursor)
     ]
 
 
@@ -43,17 +48,24 @@ def test_cursors_sizes_and_names_are_the_same_cold_and_warm(cursor):
     plain, source = Parts(), Parts().cache()
     for _ in ("cold", "warm"):
         assert described(source, 3, cursor) == described(plain, 3, cursor)
-        assert source._fingerprint() == plain._fingerprint()
-        records = [record for chunk in source._chunks(3, cursor) for record in chunk.records]
-        assert [sample["i"] for sample in source._load(records)] == list(range(40 - len(records), 40))
+        assert source.make_reader().fingerprint() == plain.make_reader().fingerprint()
+        records = [record for chunk in source.make_reader().chunks(3, cursor) for record in chunk.records]
+        assert [sample["i"] for sample in source.make_reader().load(records)] == list(
+            range(40 - len(records), 40)
+        )
         list(source)
 
 
 def test_records_can_be_loaded_on_a_host_without_the_entries():
     warm = Parts().cache()
     list(warm)
-    records = [record for shard in (3, 0) for chunk in warm._chunks(shard, None) for record in chunk.records]
-    loaded = Parts().cache()._load(records[::-3])
+    records = [
+        record
+        for shard in (3, 0)
+        for chunk in warm.make_reader().chunks(shard, None)
+        for record in chunk.records
+    ]
+    loaded = Parts().cache().make_reader().load(records[::-3])
     assert [sample["i"] for sample in loaded] == [*range(20, 40), *range(13)][::-3]
 
 
@@ -61,33 +73,35 @@ def test_a_passing_fault_that_shifts_records_gives_no_wrong_sample():
     class Flaky(Parts):
         fails = True
 
-        def _chunks(self, index, cursor):
+        def chunks(self, index, cursor):
             records = [0, fd.DataError("timed out"), 1, 2] if self.fails else [0, 1, 2]
             yield Chunk(records, [1] * len(records))
 
     inner = Flaky([3])
     source = inner.cache()
     for inner.fails in (True, False, True):
-        records = [r for r in next(source._chunks(0, None)).records if not isinstance(r, Exception)]
-        assert [sample["i"] for sample in source._load(records)] == [0, 1, 2]
+        records = [
+            r for r in next(source.make_reader().chunks(0, None)).records if not isinstance(r, Exception)
+        ]
+        assert [sample["i"] for sample in source.make_reader().load(records)] == [0, 1, 2]
 
 
 def test_a_source_whose_order_changes_is_cached_by_content():
-    class Reshuffled(Parts):
+    class Reshuffled(PartsReader):
         number = 0
 
-        def _for_epoch(self, epoch):
-            view = Reshuffled()
+        def for_epoch(self, epoch):
+            view = Reshuffled(self.source)
             view.number = epoch.number
             return view
 
-        def _chunks(self, index, cursor):
+        def chunks(self, index, cursor):
             yield Chunk(random.Random(self.number).sample(range(30), 30), [1] * 30)
 
-    source = Reshuffled().cache()
+    source = source_of(Reshuffled(Parts())).cache()
     for number in range(3):
-        records = next(source._for_epoch(Epoch(number=number))._chunks(0, None)).records
-        assert [sample["i"] for sample in source._load(records)] == random.Random(number).sample(
+        records = next(source.make_reader().for_epoch(Epoch(number=number)).chunks(0, None)).records
+        assert [sample["i"] for sample in source.make_reader().load(records)] == random.Random(number).sample(
             range(30), 30
         )
     assert read(source)[1] == (120, 0)
@@ -107,8 +121,10 @@ def test_a_random_read_is_refused():
 
 def test_finished_batches_are_refused_by_name():
     class Batches(Parts):
-        def _traits(self):
-            return Traits(batched=True)
+        def make_reader(self):
+            reader = PartsReader(self)
+            reader.traits = lambda: Traits(batched=True)
+            return reader
 
     with pytest.raises(TypeError, match="Batches makes finished batches"):
         Batches().cache()
@@ -116,6 +132,6 @@ def test_finished_batches_are_refused_by_name():
 
 def test_a_warm_cache_needs_no_worker_processes():
     source = Parts([13, 7]).cache()
-    assert source._traits().user_code
+    assert source.make_reader().traits().user_code
     list(source)
-    assert not source._traits().user_code
+    assert not source.make_reader().traits().user_code

@@ -14,8 +14,10 @@ from PIL import Image
 from torchvision import tv_tensors
 
 import flash_data as fd
-from flash_data.core.columns import Columns
+from flash_data.core.batch import Batch
+from flash_data.sources.backed import source_of
 from flash_data.sources.dataset import MapDataset
+from flash_data.sources.protocol import CacheSettings
 from tests.cache.support import Rows, assert_same, read
 
 Pair = collections.namedtuple("Pair", "a b")
@@ -115,7 +117,7 @@ def test_a_batch_of_dicts_comes_by_column_and_repeats_are_loaded_once():
     asked.clear()
     batch = source.get_batch([3, 1, 3, 21])
     assert asked == [[3, 1]]
-    assert isinstance(batch, Columns)
+    assert isinstance(batch, Batch)
     assert batch.columns["x"][:, 0].tolist() == batch.columns["i"] == [3, 1, 3, 21]
 
 
@@ -126,10 +128,11 @@ def test_memory_order_is_kept():
 
 @pytest.mark.parametrize("shares", [False, True])
 def test_only_a_task_that_never_writes_gets_views(shares):
-    task = fd.Task()
-    task._shares_samples = shares
+    chain = fd.Task().make_chain()
+    chain.shares_samples = shares
     images = MapDataset([torch.full((3, 90, 90), i, dtype=torch.uint8) for i in range(3)])
-    source, prepared = images._with_cache(task, None, key=None, max_bytes=None)
+    reader, prepared = images.make_reader().cached(CacheSettings(None, None, None), chain)
+    source = source_of(reader)
     assert prepared
     list(source)
     first, second = source[1], source[1]

@@ -10,6 +10,7 @@ from PIL import Image
 
 import flash_data as fd
 from flash_data.dali import render
+from flash_data.loading.loader import engine_of
 from flash_data.vision import layouts
 from tests.cli.conftest import write_shard
 from tests.support.ranks import run_ranks
@@ -191,7 +192,7 @@ def test_nvjpeg_and_gpu_operators_give_the_native_batches(name):
     ours, native = both(SAMPLES, task, device="cuda")
     assert_alike(ours, native, levels=2)
     loader = fd.Loader(fd.dali.Images(SAMPLES), 4, task=task, device="cuda")
-    made = loader.task._fused(SAMPLES[:2], np.arange(2, dtype=np.uint64), False)
+    made = engine_of(loader).chain.run(SAMPLES[:2], np.arange(2, dtype=np.uint64), False)
     assert layouts.images_of(made)[0].is_cuda
 
 

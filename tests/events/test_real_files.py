@@ -37,7 +37,11 @@ def test_every_nmnist_recording(real_data):
         expected = {name: tuple(map(int, numbers)) for name, *numbers in list(csv.reader(file))[1:]}
     source = fd.as_source(real_data / "events" / "nmnist")
     found = {
-        source._locate(index)[1]: (sample["label"], len(sample["events"]), *sample["events"]["t"][[0, -1]])
+        source.make_reader().locate(index)[1]: (
+            sample["label"],
+            len(sample["events"]),
+            *sample["events"]["t"][[0, -1]],
+        )
         for index, sample in enumerate(source)
     }
     assert found == expected

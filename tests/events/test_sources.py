@@ -258,10 +258,10 @@ def test_the_index_is_used_again_and_never_stale(tmp_path, monkeypatch):
 def test_the_stored_format(tmp_path):
     write(tmp_path / "a.raw", files.evt2_bytes(events_of(np.arange(25))))
     source = E.Sliced(tmp_path / "a.raw", E.SliceByTime(10), metadata_path=tmp_path)
-    shutil.copy(FIXTURE, source._path)
-    assert slice_index.load_index(source._path) is not None
+    shutil.copy(FIXTURE, source.make_reader()._path)
+    assert slice_index.load_index(source.make_reader()._path) is not None
     assert [sample["events"]["t"][-1] for sample in source] == [9, 19, 24]
-    with source._path.open("wb") as file:
+    with source.make_reader()._path.open("wb") as file:
         np.savez(file, version=2)
     with pytest.raises(fd.DataError, match="format version 2"):
         len(E.Sliced(tmp_path / "a.raw", E.SliceByTime(10), metadata_path=tmp_path))

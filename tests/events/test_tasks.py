@@ -136,7 +136,7 @@ def test_users_callables_get_copies_tensors_and_seeded_generators(digits):
     frames = expected[0][0][0]
     assert (frames.shape, frames[:, :, 0].any(), 0 < frames.max() < 1) == ((4, 2, 2, 8, 8), False, True)
     assert equal(epochs(digits, task, num_workers=1, executor="auto"), expected)
-    assert task._runs_user_code()
+    assert task.make_chain().runs_user_code()
 
 
 def test_a_bad_sample_is_named_by_its_recording(tmp_path):
@@ -152,7 +152,7 @@ def test_a_bad_sample_is_named_by_its_recording(tmp_path):
 
 def test_a_size_given_once_holds_for_earlier_steps(digits):
     task = E.Classification(E.ToImage(SENSOR), augment_events=E.RandomFlipLR(p=1))
-    unsized = E.Recordings(digits._paths)
+    unsized = E.Recordings(digits.make_reader().paths)
     assert torch.equal(first(unsized, task, train=True, shuffle=False)[0], first(unsized, task)[0].flip(-1))
 
 
@@ -212,7 +212,7 @@ def test_layouts_and_the_way_back(scene, layout):
     assert (images_of(batch).shape, images_of(batch).dtype) == ((8, 6, 15, 20), torch.float32)
     assert [target["labels"].tolist() for target in targets_of(batch)] == [[n] for n in range(8)]
     assert torch.allclose(to_original(batch)[0]["boxes"], torch.tensor([[12.0, 10, 22, 18]]), atol=1e-4)
-    assert task._draw(batch, None).getcolors(1 << 16)
+    assert task.make_chain().draw(batch, None).getcolors(1 << 16)
 
 
 def test_which_boxes_of_a_slice_count(scene, digits):
@@ -256,7 +256,7 @@ def test_predictions_carry_their_keys(digits, cache):
 def test_pictures_show_on_in_red_and_off_in_blue(representation):
     task = E.Classification(representation)
     source = E.Sliced(TonicLike([events_of([1, 2], x=[20, 30], y=20, p=[1, 0])]), E.SliceByTime(99))
-    picture = task._draw(first(source, task, device="cpu"), ["a"])
+    picture = task.make_chain().draw(first(source, task, device="cpu"), ["a"])
     assert [picture.getpixel((4 + int(6.4 * (x + 0.5)), 135)) for x in (20, 25, 30)] == [
         (255, 0, 0),
         (255, 255, 255),

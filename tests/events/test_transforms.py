@@ -6,7 +6,7 @@ import torch
 
 import flash_data as fd
 from flash_data.events import representations
-from flash_data.events.batch import EventBatch
+from flash_data.events.columns import Events
 from flash_data.support.randomness import generators
 from tests.events.files import SENSOR, events_of, random_events, same
 
@@ -82,14 +82,14 @@ def test_filters_against_plain_loops(count):
 @pytest.mark.parametrize("step", TRANSFORMS + REPRESENTATIONS, ids=name)
 def test_a_batch_equals_its_samples_one_by_one_and_the_input_is_untouched(step):
     parts = [random_events(count, seed) for seed, count in enumerate([0, 3000, 1, 0, 50, 900, 0])]
-    seeds, batch = np.arange(7, dtype=np.uint64) * np.uint64(10**17), EventBatch.of(parts)
-    result = step._apply(batch, seeds)
+    seeds, batch = np.arange(7, dtype=np.uint64) * np.uint64(10**17), Events.of(parts)
+    (result,) = step.apply(fd.Batch({"events": batch}, 7), seeds).settled().columns.values()
     for sample, own in enumerate(generators(seeds)):
-        assert same(step(parts[sample], own), result.part(sample))
-    assert batch.events.tobytes() == b"".join(part.tobytes() for part in parts)
+        assert same(step(parts[sample], own), result[sample])
+    assert batch.values.tobytes() == b"".join(part.tobytes() for part in parts)
 
 
-@pytest.mark.parametrize("step", [step for step in TRANSFORMS if step._random], ids=name)
+@pytest.mark.parametrize("step", [step for step in TRANSFORMS if step.is_random], ids=name)
 def test_random_steps_follow_their_generator(step):
     assert len({step(EVENTS, rng(seed)).tobytes() for seed in range(8)}) > 1
     results = []

@@ -5,6 +5,7 @@ from torch.utils.data import DataLoader, Dataset, DistributedSampler, WeightedRa
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 import flash_data as fd
+from flash_data.loading.loader import engine_of
 from tests.inputs.support import Counting, by_rank, interrupted, loader, values
 
 ALL = list(range(103))
@@ -45,7 +46,7 @@ def test_ranks_load_only_their_own_batches_and_nothing_is_padded(make, train, ra
         ours = loader(make(data, rank, ranks), rank=rank, world_size=ranks, train=train)
         batches = list(ours)
         assert sorted(data.read) == sorted(values(batches))
-        assert ours._count() is None or len(ours) == len(batches)
+        assert engine_of(ours).count() is None or len(ours) == len(batches)
         steps.add(len(batches))
         seen += values(batches)
     assert sorted(seen) == ALL and len(steps) == 1

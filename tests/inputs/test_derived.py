@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from torch.utils.data import DataLoader
 
 import flash_data as fd
-from flash_data.core.columns import Columns
+from flash_data.core.batch import Batch
 from tests.inputs.support import Counting, by_rank, interrupted, loader, values
 from tests.support.numbers import Shards
 from tests.support.shards import write_shards
@@ -35,13 +35,18 @@ class Episodes(fd.IndexedSource):
     def __getitem__(self, index):
         return index
 
-    def _groups(self):
+    def make_reader(self):
+        return GroupedReader(self)
+
+
+class GroupedReader(fd.protocol.IndexedSourceReader):
+    def groups(self):
         return np.arange(0, 100, 10)
 
-    def _blocks(self):
+    def blocks(self):
         return np.arange(0, 100, 5), 1
 
-    def _labels(self):
+    def labels(self):
         return np.arange(100) % 2
 
 
@@ -107,7 +112,9 @@ def test_split_keeps_episodes_blocks_labels_and_attributes():
     train, val = Episodes().map(plus(0)).split(0.8, 0.2)
     assert (len(train), len(val)) == (80, 20)
     assert set(Counter(n // 10 for n in val).values()) == {10}
-    assert val._groups().tolist() == [0, 10] and val._labels().tolist() == [n % 2 for n in val]
+    assert val.make_reader().groups().tolist() == [0, 10] and val.make_reader().labels().tolist() == [
+        n % 2 for n in val
+    ]
     assert (val.classes, val.fps) == (("even", "odd"), 30)
     assert all(len({n // 5 for n in batch.tolist()}) == 1 for batch in loader(train, 5))
     assert [len(part) for part in Episodes().split(0.99, 0.01)] == [90, 10]
@@ -247,7 +254,7 @@ def test_a_fault_in_one_source_costs_only_its_shard():
 def test_tables_stay_columns_and_loaders_stay_batches():
     mix = fd.Mix([pa.table({"n": [0, 1], "s": ["a", "b"]}), pa.table({"n": [2], "s": ["c"]})])
     batch = mix.get_batch([2, 0, 1])
-    assert isinstance(batch, Columns)
+    assert isinstance(batch, Batch)
     assert batch.columns["n"].tolist() == [2, 0, 1] and batch.columns["s"] == ["c", "a", "b"]
     loaders = [DataLoader(range(12), 3), DataLoader(range(12, 20), 2)]
     assert sorted(n for part in by_rank(lambda: fd.Mix(loaders)) for n in part) == list(range(20))

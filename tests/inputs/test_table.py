@@ -12,7 +12,7 @@ from PIL import Image
 from pyarrow import feather
 
 import flash_data as fd
-from flash_data.core.columns import Columns
+from flash_data.core.batch import Batch
 from flash_data.sources.tables import indexed as table_indexed
 from flash_data.sources.tables import streamed as table_streamed
 from tests.inputs.support import interrupted, loader, values
@@ -73,7 +73,7 @@ def test_arrow_files_are_mapped_not_read(tmp_path):
     write(tmp_path, "arrow", 2000)
     before = pa.total_allocated_bytes()
     source = fd.Table(tmp_path)
-    assert isinstance(source.get_batch([3999, 0]), Columns)
+    assert isinstance(source.get_batch([3999, 0]), Batch)
     assert pa.total_allocated_bytes() - before < 4000
 
 
@@ -168,7 +168,7 @@ def test_a_folder_of_splits_is_not_read_as_one(tmp_path):
 def test_tables_in_memory():
     frame = pd.DataFrame({"n": [1, 2], "label": pd.Categorical(["b", "a"])}, index=[7, 3])
     assert list(fd.as_source(frame)) == [{"n": 1, "label": "b"}, {"n": 2, "label": "a"}]
-    assert fd.as_source(frame)._labels().tolist() == ["b", "a"]
+    assert fd.as_source(frame).make_reader().labels().tolist() == ["b", "a"]
     assert fd.as_source(rows(0, 5).to_batches()[0])[-1]["text"] == "row 4"
 
 
@@ -215,7 +215,7 @@ def test_hugging_face_selections_and_formats_are_kept(pictures):
     source = pickle.loads(pickle.dumps(fd.as_source(chosen)))
     for ours, theirs in zip(source, chosen, strict=True):
         torch.testing.assert_close(ours, theirs)
-    assert source._labels().tolist() == [row["label"] for row in chosen]
+    assert source.make_reader().labels().tolist() == [row["label"] for row in chosen]
     assert list(fd.Table(chosen, columns=["x"])[0]) == ["x"]
     assert fd.as_source(pictures.with_format("pandas"))[3]["x"] == 1.5
 

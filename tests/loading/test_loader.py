@@ -12,6 +12,7 @@ import pytest
 import torch
 
 import flash_data as fd
+from flash_data.loading.loader import engine_of
 from flash_data.loading.run.device import to_device
 from tests.support.numbers import Noisy, Shards, batches, flat
 from tests.support.servers import FileServer
@@ -139,10 +140,10 @@ def test_steps_run_in_order_and_on_a_copy_of_the_task():
 
 def test_auto_takes_processes_for_users_code_only(tmp_path):
     shards = fd.WebDataset(write_shards(tmp_path, [3]))
-    assert fd.Loader(shards)._executor_kind == "thread"
+    assert engine_of(fd.Loader(shards)).workforce.kind == "thread"
     for options in ({"task": Noisy()}, {"task": len}, {"augment": lambda sample: sample}):
-        assert fd.Loader(shards, **options)._executor_kind == "process"
-    assert fd.Loader(shards.map(dict))._executor_kind == "process"
+        assert engine_of(fd.Loader(shards, **options)).workforce.kind == "process"
+    assert engine_of(fd.Loader(shards.map(dict))).workforce.kind == "process"
 
 
 @pytest.mark.parametrize("executor", ["thread", "process"])

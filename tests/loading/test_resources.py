@@ -14,6 +14,7 @@ import pytest
 
 import flash_data as fd
 from flash_data.io import mapping
+from flash_data.loading.loader import engine_of
 from tests.support.servers import FileServer
 from tests.support.shards import write_shards
 
@@ -51,9 +52,9 @@ def test_two_hundred_sources_under_a_limit_of_256_files(tmp_path, kind, weighted
         cache = {"memory cache": "memory", "disk cache": tmp_path / "cache"}.get(kind)
         loader = fd.Loader(mix, 64, num_workers=0, cache=cache, window_bytes=8 << 20)
         for _ in range(1 + bool(cache)):
-            misses = loader._figures["cache_misses"]
+            misses = engine_of(loader).figures["cache_misses"]
             assert {n for batch in loader for n in batch["cls"].tolist()} == set(range(2400))
-        assert loader._figures["cache_misses"] == misses
+        assert engine_of(loader).figures["cache_misses"] == misses
 
     with FileServer(tmp_path) if kind == "http" else contextlib.nullcontext() as server:
         in_children(run)
@@ -80,7 +81,7 @@ def test_hosts_whose_locks_do_not_reach_each_other_share_a_cache(tmp_path):
             if ranks:
                 together.wait()
             assert all((batch["x"] == x).all() for batch, x in zip(loader, expected, strict=True))
-        assert ranks or not loader._figures["cache_misses"]
+        assert ranks or not engine_of(loader).figures["cache_misses"]
 
     in_children(*(lambda rank=rank: epochs(f"host {rank}", 3, rank=rank, world_size=2) for rank in (0, 1)))
     in_children(lambda: epochs("a third host", 1))

@@ -147,7 +147,7 @@ def test_fields_indices_and_pickling(tmp_path, name):
     source = pickle.loads(pickle.dumps(Packed(tmp_path / name, fields=["label"])))
     assert list(source.get_batch([49, 0, -2, 0])) == [{"label": i} for i in (49, 0, 48, 0)]
     assert len(source.get_batch([])) == 0
-    assert source._labels().tolist() == list(range(50))
+    assert source.make_reader().labels().tolist() == list(range(50))
     with pytest.raises(IndexError):
         source.get_batch([50])
     with pytest.raises(ValueError, match=r"has the fields \['x', 'label'\]"):
@@ -202,7 +202,7 @@ def test_block_shuffle_gives_each_sample_once_from_few_blocks_at_a_time(tmp_path
     first, second = ([i for batch in loader for i in batch["label"].tolist()] for _ in range(2))
     assert first != second
     assert sorted(first) == sorted(second) == list(range(4096))
-    window = loader.source._blocks()[1]
+    window = loader.source.make_reader().blocks()[1]
     assert (np.diff(np.sort(first[:window])) == 1).mean() > 0.8  # a full shuffle gives 0.25
     assert (np.diff(first) == 1).mean() < 0.01
 

@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 import flash_data as fd
+from flash_data.loading.loader import engine_of
 from tests import api_reference
 from tests.releases import store
 
@@ -49,7 +50,7 @@ def test_warm_caches_hit(stored, tmp_path):
         pytest.skip("a cache's key covers the version of Python")
     for loader in store.cached_loaders(shutil.copytree(folder / "caches", tmp_path / "caches")):
         list(loader)
-        assert loader._figures["cache_hits"] and not loader._figures["cache_misses"]
+        assert engine_of(loader).figures["cache_hits"] and not engine_of(loader).figures["cache_misses"]
 
 
 def test_hyperparameters_that_the_first_release_pickled_still_load():

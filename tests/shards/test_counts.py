@@ -26,7 +26,7 @@ def large(tmp_path, monkeypatch):
 
 
 def count(urls, **options):
-    return fd.WebDataset(urls, **options)._count()
+    return fd.WebDataset(urls, **options).make_reader().count()
 
 
 def test_small_local_sets_are_counted_whatever_an_index_says(tmp_path):
@@ -41,8 +41,12 @@ def test_small_local_sets_are_counted_whatever_an_index_says(tmp_path):
 def test_an_index_gives_large_sets_a_length(large):
     assert count(large) is None
     told = []
-    fd.WebDataset(large / "shard-000002.tar")._index()
-    done = fd.WebDataset(large / "shard-00000[01].tar")._index(workers=2, progress=lambda *a: told.append(a))
+    fd.WebDataset(large / "shard-000002.tar").make_reader().index()
+    done = (
+        fd.WebDataset(large / "shard-00000[01].tar")
+        .make_reader()
+        .index(workers=2, progress=lambda *a: told.append(a))
+    )
     assert dict(told) == done.counts == {str(large / name): SIZES[name] for name in list(SIZES)[:2]}
     assert done.written == [str(large / INDEX_NAME)]
     assert count(large) == 12 and count(large / "shard-000002.tar") == 9
@@ -60,7 +64,7 @@ def test_the_stored_format_stays_readable(large):
 
 @pytest.mark.parametrize("counts", [[4, 0, 9], [3, 0, 30], [3, 0, 9, 1]], ids=["same size", "grown", "added"])
 def test_a_stale_index_is_not_believed(large, caplog, counts):
-    fd.WebDataset(large)._index()
+    fd.WebDataset(large).make_reader().index()
     write_shards(large, counts)
     assert count(large) is None and "flash-data index" in caplog.text
 
@@ -71,13 +75,13 @@ def test_an_index_over_http_costs_no_request_per_shard(large):
         url = f"{server.url}/shard-{{000000..000019}}.tar"
         assert count(url) is None and not server.opened()
         with pytest.raises(fd.DataError, match="cannot be written here"):
-            fd.WebDataset(url)._index()
-        fd.WebDataset(url)._index(output=str(large / INDEX_NAME))
+            fd.WebDataset(url).make_reader().index()
+        fd.WebDataset(url).make_reader().index(output=str(large / INDEX_NAME))
         server.requests.clear()
         assert count(url) == 20 and len(server.opened()) == 2
         write_shards(large, [1, 1, 2, *[1] * 17])
         source = fd.WebDataset(url)
-        assert source._count() == 20
+        assert source.make_reader().count() == 20
         with pytest.raises(
             fd.DataError, match=r"shard-000002\.tar: the shard has 2 samples, but .*json says 1"
         ):
@@ -89,7 +93,9 @@ def test_an_index_over_http_costs_no_request_per_shard(large):
 
 def test_an_index_on_s3(large, s3):
     s3.upload(large.iterdir(), "s3://counted/data")
-    assert fd.WebDataset("s3://counted/data")._index().written == [f"s3://counted/data/{INDEX_NAME}"]
+    assert fd.WebDataset("s3://counted/data").make_reader().index().written == [
+        f"s3://counted/data/{INDEX_NAME}"
+    ]
     assert (
         count(f"s3://counted/data/{BRACES}", storage_options=s3.options) == count("s3://counted/data") == 12
     )
@@ -97,14 +103,14 @@ def test_an_index_on_s3(large, s3):
 
 def test_commands_can_be_counted_but_not_indexed(large):
     source = fd.WebDataset(f"pipe:cat {large}/{BRACES}")
-    assert list(source._index(write=False).counts.values()) == COUNTS
+    assert list(source.make_reader().index(write=False).counts.values()) == COUNTS
     with pytest.raises(fd.DataError, match="length="):
-        source._index()
+        source.make_reader().index()
 
 
 def test_commands_that_look_alike_are_all_counted(large):
     source = fd.WebDataset([f"pipe:cat {large}/shard-00000{n}.t?r" for n in range(3)])
-    assert sum(source._index(write=False).counts.values()) == 12
+    assert sum(source.make_reader().index(write=False).counts.values()) == 12
 
 
 @pytest.mark.parametrize(

@@ -17,8 +17,8 @@ def decode(tmp_path):
 
     def decode(field, data, **options):
         source = fd.WebDataset(write_samples(tmp_path / "a.tar", [{field: data}] * 2), **options)
-        records = [record for chunk in source._chunks(0, None) for record in chunk.records]
-        together = source._load(records)[1][field]
+        records = [record for chunk in source.make_reader().chunks(0, None) for record in chunk.records]
+        together = source.make_reader().load(records)[1][field]
         np.testing.assert_equal(source.decode(records[0])[field], together)
         return together
 
@@ -105,8 +105,10 @@ def test_a_batch_with_different_fields(tmp_path):
         write_samples(tmp_path / "a.tar", [{"cls": 1}, {"cls": 2, "txt": "x"}, {"txt": "y"}])
     )
     records = pickle.loads(pickle.dumps(list(source.read(source.shards()[0]))))
-    assert list(source._load(records)) == list(source) == list(pickle.loads(pickle.dumps(source)))
-    assert source._locate(records[1]) == (str(tmp_path / "a.tar"), "000001")
+    assert (
+        list(source.make_reader().load(records)) == list(source) == list(pickle.loads(pickle.dumps(source)))
+    )
+    assert source.make_reader().locate(records[1]) == (str(tmp_path / "a.tar"), "000001")
 
 
 def test_shards_that_webdataset_wrote(real_data):
@@ -116,7 +118,7 @@ def test_shards_that_webdataset_wrote(real_data):
         path = str(real_data / "webdataset" / name)
         theirs = list(webdataset.WebDataset(path, shardshuffle=False))
         source = fd.WebDataset(path, raw=["png", "cls", "txt.gz"])
-        assert source._count() == len(theirs) == count
+        assert source.make_reader().count() == len(theirs) == count
         assert list(source) == [{k: v for k, v in one.items() if k != "__local_path__"} for one in theirs]
     assert next(iter(fd.as_source(real_data / "webdataset" / "compressed.tar")))["txt.gz"] == "hello\n"
 

@@ -52,7 +52,7 @@ def test_ways_to_name_shards(tmp_path, monkeypatch):
         f"pipe:cat '{folder}/shard-{{000000..000002}}.tar'",
     ):
         assert labels(fd.WebDataset(urls)) == labels(fd.as_source(urls)) == [0, 1, 2, 3, 4], urls
-    assert [shard.size for shard in fd.WebDataset(folder)._shards()] == [10240] * 3
+    assert [shard.size for shard in fd.WebDataset(folder).make_reader().shards()] == [10240] * 3
 
 
 def test_shards_are_told_by_content(tmp_path):
@@ -142,7 +142,7 @@ def test_a_command_never_outlives_its_reader(tmp_path, end):
         script = f"from flash_data.io.pipe import Pipe; Pipe({command!r}).read(1)"
         reader = subprocess.Popen([sys.executable, "-c", script])
     else:
-        reader = fd.WebDataset(command)._chunks(0, None)
+        reader = fd.WebDataset(command).make_reader().chunks(0, None)
     wait_until(lambda: note.exists() and note.read_text())
     assert not is_gone(int(note.read_text()))
     if end == "killed":
@@ -157,13 +157,16 @@ def test_a_command_never_outlives_its_reader(tmp_path, end):
 
 def test_fingerprint_follows_the_data_and_cache_key_the_files(tmp_path):
     here, moved = fd.WebDataset(write_shards(tmp_path / "a", [2, 2])), write_shards(tmp_path / "b", [2, 2])
-    assert here._fingerprint() == fd.WebDataset(moved)._fingerprint()
-    assert here._fingerprint() != fd.WebDataset(write_shards(tmp_path / "c", [2, 20]))._fingerprint()
-    key = here._cache_key()
+    assert here.make_reader().fingerprint() == fd.WebDataset(moved).make_reader().fingerprint()
+    assert (
+        here.make_reader().fingerprint()
+        != fd.WebDataset(write_shards(tmp_path / "c", [2, 20])).make_reader().fingerprint()
+    )
+    key = here.make_reader().cache_key()
     assert (
         key
-        == fd.WebDataset(tmp_path / "a")._cache_key()
-        != fd.WebDataset(tmp_path / "a", exif=True)._cache_key()
+        == fd.WebDataset(tmp_path / "a").make_reader().cache_key()
+        != fd.WebDataset(tmp_path / "a", exif=True).make_reader().cache_key()
     )
     os.utime(here.shards()[1], (1, 1))
-    assert here._cache_key() != key
+    assert here.make_reader().cache_key() != key

@@ -43,7 +43,11 @@ def in_turn(*faults):
 
 def rest_of(source):
     """The keys of the first shard, from a cursor at its 19th sample."""
-    return [record[1] for chunk in source._chunks(0, [18 * 61_952, 18, True]) for record in chunk.records]
+    return [
+        record[1]
+        for chunk in source.make_reader().chunks(0, [18 * 61_952, 18, True])
+        for record in chunk.records
+    ]
 
 
 def downloads():
@@ -82,7 +86,7 @@ def test_shards_on_every_kind_of_storage(base):
         assert labels(fd.as_source(urls)) == list(range(60)), urls
     source = fd.WebDataset(base)
     assert rest_of(source) == ["000018", "000019"]
-    assert base.startswith("http") or all(shard.size for shard in source._shards())
+    assert base.startswith("http") or all(shard.size for shard in source.make_reader().shards())
     with pytest.raises(fd.DataError, match="no file matches"):
         fd.WebDataset(f"{base}/train-*.tar")
     with pytest.raises(fd.DataError, match=rf"{base}/gone\.tar: .*404"):
@@ -158,14 +162,20 @@ def test_credentials_are_sent_but_never_shown(folder, caplog, fault):
     with FileServer(folder) as server:
         url = server.url.replace("//", "//me:hunter2@") + "/shard-000000.tar?X-Amz-Signature=" + "hunter3"
         source = fd.WebDataset(url)
-        shown = [repr(source), source._shards(), source._fingerprint(), source._cache_key(), list(source)[:1]]
+        shown = [
+            repr(source),
+            source.make_reader().shards(),
+            source.make_reader().fingerprint(),
+            source.make_reader().cache_key(),
+            list(source)[:1],
+        ]
         assert (
             server.requests[-1].headers["Authorization"]
             == "Basic " + base64.b64encode(b"me:hunter2").decode()
         )
         assert server.requests[-1].path.endswith("hunter3")
         renewed = fd.WebDataset(url.replace("hunter3", "other"))
-        assert (renewed._fingerprint(), renewed._cache_key()) == tuple(shown[2:4])
+        assert (renewed.make_reader().fingerprint(), renewed.make_reader().cache_key()) == tuple(shown[2:4])
         server.fault = lambda seen: fault
         with pytest.raises(fd.DataError, match=r"shard-000000\.tar") as raised:
             list(source)
@@ -214,11 +224,11 @@ def test_a_download_starts_at_once_and_keeps_within_its_bound(tmp_path, monkeypa
 def test_closing_frees_a_stalled_read_and_other_readers_go_on(folder, stall):
     with FileServer(folder, fault=in_turn(("stall", stall))) as server, ThreadPoolExecutor(1) as pool:
         source = fd.WebDataset(f"{server.url}/shard-000000.tar", storage_options={"timeout": 200})
-        chunks = source._chunks(0, None)
+        chunks = source.make_reader().chunks(0, None)
         records = next(chunks).records if stall else []
         blocked = pool.submit(next, chunks)
         wait_until(lambda: server.requests)
-        source._close()
+        source.make_reader().close()
         assert blocked.result(30).records == [] and not downloads()
         records += [record for chunk in chunks for record in chunk.records]
     assert [record[1] for record in records] == [f"{n:06d}" for n in range(20)]
@@ -290,7 +300,7 @@ def test_the_shard_cache_gives_way(folder, tmp_path, caplog):
         assert len(labels(fd.WebDataset(url, shard_cache=tmp_path / "small", shard_cache_bytes=1000))) == 60
         assert len(labels(fd.WebDataset(url, shard_cache=folder / "noise.bin" / "cache"))) == 60
         server.fault = lambda seen: ("stall", 1_150_000)
-        chunks = fd.WebDataset(url, shard_cache=tmp_path / "left")._chunks(0, None)
+        chunks = fd.WebDataset(url, shard_cache=tmp_path / "left").make_reader().chunks(0, None)
         assert next(chunks).records and copies(tmp_path / "left")
         chunks.close()
     assert not copies(tmp_path / "small") and not copies(tmp_path / "left")

@@ -15,6 +15,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import flash_data as fd
+from flash_data.loading.loader import engine_of
 from flash_data.sources.protocol import Epoch
 from tests.support.servers import FileServer
 from tests.support.shards import tar_bytes, write_shards
@@ -78,8 +79,8 @@ def test_what_cannot_be_mixed_is_said_once(tmp_path, caplog):
 
 
 def in_parts(path, parts, **options):
-    view = fd.WebDataset(path, **options)._for_epoch(Epoch(cut=parts, buffer_bytes=40_000))
-    return [[r[1:] for chunk in view._chunks(part, None) for r in chunk.records] for part in range(parts)]
+    view = fd.WebDataset(path, **options).make_reader().for_epoch(Epoch(cut=parts, buffer_bytes=40_000))
+    return [[r[1:] for chunk in view.chunks(part, None) for r in chunk.records] for part in range(parts)]
 
 
 @given(
@@ -150,7 +151,7 @@ def test_resuming_is_exact_after_the_data_has_moved(photos, tmp_path, before, af
 def test_a_cache_changes_no_order_and_serves_parts_from_whole_shards(photos, tmp_path):
     def epoch(**options):
         loader = fd.Loader(photos, 16, task=keys, num_workers=0, window_bytes=2 << 20, **options)
-        return list(loader), loader._figures["cache_misses"]
+        return list(loader), engine_of(loader).figures["cache_misses"]
 
     plain = epoch()[0]
     assert [epoch(cache=tmp_path / "cold") for _ in range(2)] == [(plain, 600), (plain, 0)]

@@ -293,15 +293,19 @@ def test_every_cursor_gives_the_rest(tmp_path, form):
     path = tmp_path / "shard.tar"
     path.write_bytes(gzip.compress(archive, 1) if form == "gz" else archive)
     source = fd.WebDataset(f"pipe:cat {path}" if form == "pipe" else path)
-    chunks = [chunk for chunk in source._chunks(0, None) if chunk.records]
+    chunks = [chunk for chunk in source.make_reader().chunks(0, None) if chunk.records]
     assert len(chunks) > 3
     for number, chunk in enumerate(chunks):
-        rest = [(r, s) for later in source._chunks(0, chunk.cursor) for r, s in zip(*later[:2], strict=True)]
+        rest = [
+            (r, s)
+            for later in source.make_reader().chunks(0, chunk.cursor)
+            for r, s in zip(*later[:2], strict=True)
+        ]
         assert rest == [(r, s) for later in chunks[number:] for r, s in zip(*later[:2], strict=True)]
     if form == "plain":  # it seeks: what lies before the cursor is not even looked at
         with path.open("r+b") as file:
             file.write(b"\xff" * chunks[2].cursor[0])
-        assert next(source._chunks(0, chunks[2].cursor)).records[0] == chunks[2].records[0]
+        assert next(source.make_reader().chunks(0, chunks[2].cursor)).records[0] == chunks[2].records[0]
 
 
 @pytest.mark.parametrize("parser", ["native"], indirect=True)

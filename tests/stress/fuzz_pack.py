@@ -78,7 +78,7 @@ def forged(data, rng):
 def read(path, **options):
     source = fd.pack.Packed(path, **options)
     samples = list(source)
-    source._blocks()
+    source.make_reader().blocks()
     for sample in samples:
         for value in sample.values():
             if isinstance(value, fd.EncodedImage):

@@ -157,7 +157,7 @@ def outcome(source, scan):
     adjacency._survey.cache_clear()
     found = []
     try:
-        for chunk in source._chunks(0, None):
+        for chunk in source.make_reader().chunks(0, None):
             found += zip(chunk.records, chunk.sizes, strict=True)
     except DataError as error:
         assert error.file, "the error names no file"
@@ -179,13 +179,13 @@ def check(seed):
         try:
             records, error = outcome(source, None)
             assert outcome(source, samples.native_scan) == (records, error), "the parsers disagree"
-            count = source._count()
+            count = source.make_reader().count()
             assert count == (None if error else len(records)), f"counted {count}, read {len(records)}"
         finally:
             blocks.BUFFER_BYTES = usual
         for refs in ([record for record, _ in records], *([record] for record, _ in records)):
             try:
-                assert len(source._load(refs)) == len(refs)
+                assert len(source.make_reader().load(refs)) == len(refs)
             except DataError as fault:
                 assert fault.file and fault.sample is not None, "the error names no sample"
     return error is None

@@ -51,20 +51,20 @@ class ThreadPeers:
         return [self._wire.box(rank, self._rank).get(timeout=TIMEOUT) for rank in senders]
 
 
-class Numbers(fd.ShardedSource):
+class Numbers(fd.protocol.ShardedReader):
     """Shard i holds `counts[i]` consecutive numbers."""
 
     def __init__(self, counts, sizes, lanes=4):
         self._starts, self._lanes = np.cumsum([0, *counts]).tolist(), lanes
         self._described = [Shard(str(number), size) for number, size in enumerate(sizes)]
 
-    def _spread(self):
+    def spread(self):
         return Spread(self._lanes, threads=1)
 
-    def _shards(self):
+    def shards(self):
         return self._described
 
-    def _chunks(self, index, cursor):
+    def chunks(self, index, cursor):
         start, end = self._starts[index : index + 2]
         for first in range(cursor or start, end, 100):
             records = list(range(first, min(first + 100, end)))

@@ -74,7 +74,7 @@ def test_a_remote_folder():
         fsspec.filesystem("memory").pipe(f"/vision-test/{name}", JPEG)
     source = fd.as_source("memory://vision-test")
     assert [(sample["label"], sample["image"].data) for sample in source] == [(0, JPEG), (1, JPEG)]
-    assert source._cache_key() == ImageFolder("memory://vision-test")._cache_key()
+    assert source.make_reader().cache_key() == ImageFolder("memory://vision-test").make_reader().cache_key()
 
 
 def test_flat_folders_and_patterns_have_no_labels(tmp_path):
@@ -106,10 +106,14 @@ def test_a_bad_file_is_named_or_skipped(tmp_path):
 
 def test_the_cache_key_follows_the_files(tmp_path):
     write(tmp_path, {"a/a.jpg": JPEG})
-    before = ImageFolder(tmp_path)._cache_key()
-    assert before == ImageFolder(tmp_path)._cache_key() != ImageFolder(tmp_path, exif=True)._cache_key()
+    before = ImageFolder(tmp_path).make_reader().cache_key()
+    assert (
+        before
+        == ImageFolder(tmp_path).make_reader().cache_key()
+        != ImageFolder(tmp_path, exif=True).make_reader().cache_key()
+    )
     os.utime(tmp_path / "a/a.jpg", (1, 1))
-    assert before != ImageFolder(tmp_path)._cache_key()
+    assert before != ImageFolder(tmp_path).make_reader().cache_key()
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])

@@ -8,8 +8,9 @@ import torch
 from PIL import Image
 
 import flash_data as fd
+from flash_data.ops import draws
 from flash_data.support.randomness import generators
-from flash_data.vision import Classification, Detection, ReadBoxes, geometry, layouts
+from flash_data.vision import Classification, Detection, ReadBoxes, layouts
 from tests.vision.pictures import COLORS, by_pillow, difference, encode, photo, scene
 
 SEEDS = np.arange(24, dtype=np.uint64) * np.uint64(7919)
@@ -36,7 +37,7 @@ def staged(task, stage):
 
 
 def fused(task, samples, stage="train"):
-    return staged(task, stage)._fused(samples, SEEDS[: len(samples)], False)
+    return staged(task, stage).make_chain().run(samples, SEEDS[: len(samples)], False)
 
 
 def step_by_step(task, samples, stage):
@@ -75,7 +76,9 @@ def test_boxes_cover_their_shapes_and_the_steps_equal_the_fused_path(stage, layo
     assert_boxes_cover_shapes(batch)
     torch.testing.assert_close(step_by_step(task, SCENES, stage), batch, atol=1e-3, rtol=0)
     prepared = [staged(task, stage).prepare(sample) for sample in SCENES]
-    torch.testing.assert_close(staged(task, stage)._fused(prepared, SEEDS, True), batch, atol=1e-3, rtol=0)
+    torch.testing.assert_close(
+        staged(task, stage).make_chain().run(prepared, SEEDS, True), batch, atol=1e-3, rtol=0
+    )
 
 
 @pytest.mark.parametrize("stage", ["train", "val"])
@@ -92,9 +95,9 @@ def test_classification_steps_equal_the_fused_path(stage, options):
 
 def test_a_samples_augmentation_does_not_depend_on_its_batch():
     task = staged(Detection(64), "train")
-    images, targets = task._fused(SCENES, SEEDS, False)
+    images, targets = task.make_chain().run(SCENES, SEEDS, False)
     for index in (0, 3, 7):
-        alone = task._fused(SCENES[index : index + 1], SEEDS[index : index + 1], False)
+        alone = task.make_chain().run(SCENES[index : index + 1], SEEDS[index : index + 1], False)
         torch.testing.assert_close(
             alone, (images[index : index + 1], targets[index : index + 1]), atol=0, rtol=0
         )
@@ -160,7 +163,7 @@ def test_boxes_past_the_edge_are_clipped_and_crowds_dropped_on_request():
 def test_iou_crops_hold_a_box_and_vary():
     count, box = 2000, np.float32([40, 30, 130, 100])
     seeds = np.arange(count, dtype=np.uint64) * np.uint64(1 << 40)
-    crops = geometry.iou_crops(
+    crops = draws.iou_crops(
         np.tile([200, 150], (count, 1)), seeds, np.tile(box, (count, 1)), np.ones(count, int)
     )
     sides = crops[:, 2:] - crops[:, :2]
@@ -180,7 +183,7 @@ def test_resized_crops_are_distributed_as_torchvisions(size):
     theirs = np.array(
         [RandomResizedCrop.get_params(Image.new("L", size), (0.08, 1), (3 / 4, 4 / 3)) for _ in range(600)]
     )
-    ours = geometry.resized_crops(
+    ours = draws.resized_crops(
         np.tile(size, (4000, 1)), np.arange(4000, dtype=np.uint64) << np.uint64(32), (0.08, 1), (3 / 4, 4 / 3)
     )
     ours = np.concatenate([ours[:, :2], ours[:, 2:] - ours[:, :2]], 1)[:, [1, 0, 3, 2]]
@@ -190,7 +193,7 @@ def test_resized_crops_are_distributed_as_torchvisions(size):
 
 def test_each_colour_factor_does_its_own_job():
     def changed(*factors):
-        return geometry.color_matrices(np.array([factors]))[0] @ [200, 100, 50, 1]
+        return draws.color_matrices(np.array([factors]))[0] @ [200, 100, 50, 1]
 
     assert changed(1, 1, 1, 0) == pytest.approx([200, 100, 50], abs=1e-3)
     assert changed(0.5, 1, 1, 0) == pytest.approx([100, 50, 25], abs=1e-3)
@@ -308,15 +311,15 @@ def test_the_cache_key_covers_only_prepare():
         def prepare(self, sample):
             return sample
 
-    key = Detection(max_side=100)._cache_key()
-    assert key == Detection(64, crop=False, layout="yolo", max_side=100)._cache_key()
+    key = Detection(max_side=100).make_chain().cache_key()
+    assert key == Detection(64, crop=False, layout="yolo", max_side=100).make_chain().cache_key()
     others = (
         Detection(max_side=101),
         Classification(max_side=100),
         Own(max_side=100),
         staged(Detection(max_side=100), "predict"),
     )
-    assert all(key != other._cache_key() for other in others)
+    assert all(key != other.make_chain().cache_key() for other in others)
     assert Classification(max_side=50).prepare((photo(200, 100), 0))["image"].shape == (3, 25, 50)
     assert pickle.loads(pickle.dumps(Detection(64))).size == (64, 64)
 
@@ -325,7 +328,9 @@ def test_the_cache_key_covers_only_prepare():
 def test_drawing_shows_boxes_and_names(layout):
     task = Detection(64, layout=layout)
     batch = task.on_device(fused(task, SCENES[:4], "val"))
-    named, numbered = (np.asarray(task._draw(batch, classes)) for classes in (["red", "green", "blue"], None))
+    named, numbered = (
+        np.asarray(task.make_chain().draw(batch, classes)) for classes in (["red", "green", "blue"], None)
+    )
     assert named.shape == (524, 524, 3) and not np.array_equal(named, numbered)
     assert (difference(named, COLORS[0]).max(2) < 8).sum() > 500  # normalising was undone
 

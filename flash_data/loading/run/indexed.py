@@ -10,21 +10,21 @@ import numpy as np
 from flash_data.loading.plan.position import Position
 from flash_data.loading.plan.steps import SPARES, Job, PlannedStep, share
 from flash_data.loading.run.context import Context
-from flash_data.sources.base import IndexedSource
+from flash_data.sources.reader import IndexedReader
 from flash_data.support.randomness import hashed
 
 _POSITIONS_AT_ONCE = 1 << 15
 
 
 def indexed_steps(
-    source: IndexedSource, context: Context, start: Position
+    reader: IndexedReader, context: Context, start: Position
 ) -> Generator[PlannedStep, None, None]:
     epoch, geometry = context.epoch, context.geometry
-    total = source._epoch_size()
+    total = reader.epoch_size()
     context.check_enough(total)
     if context.skips is not None:
         context.skips.start_epoch(total // geometry.world_size)
-    order, key, may_repeat = source._order(epoch), epoch.key("samples"), source._may_repeat()
+    order, key, may_repeat = reader.order(epoch), epoch.key("samples"), reader.may_repeat()
 
     def job_at(positions: np.ndarray) -> Job:
         indices = np.asarray(order(positions), np.int64)

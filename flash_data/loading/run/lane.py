@@ -258,5 +258,4 @@ def ids_of(runs: list[tuple[int, int]]) -> np.ndarray:
 
 
 def close_chunks(chunks: Iterator[Chunk]) -> None:
-    if hasattr(chunks, "close"):
-        chunks.close()
+    getattr(chunks, "close", bool)()

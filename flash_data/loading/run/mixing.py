@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from flash_data.core.columns import Columns
+from flash_data.core.batch import Batch
 
 log = logging.getLogger("flash_data")
 _FIELDS = ("label", "cls")
@@ -71,9 +71,9 @@ class Mixing:
 def labels_of(samples: Sequence[Any]) -> list[Hashable] | None:
     """Each sample's class, if it is a number or a name in one of the usual places."""
     labels: Any = None
-    if isinstance(samples, Columns) and (name := next(filter(samples.columns.__contains__, _FIELDS), None)):
+    if isinstance(samples, Batch) and (name := next(filter(samples.columns.__contains__, _FIELDS), None)):
         labels = samples.columns[name]
-    elif isinstance(samples, Columns | list) and len(samples) and _label_of(samples[0]) is not None:
+    elif isinstance(samples, Batch | list) and len(samples) and _label_of(samples[0]) is not None:
         labels = list(map(_label_of, samples))
     labels = labels.tolist() if hasattr(labels, "tolist") else labels
     return labels if labels and set(map(type, labels)) <= {int, str, np.int64} else None

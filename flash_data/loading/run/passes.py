@@ -121,7 +121,7 @@ class Pass:
         try:
             pending.exception(self._context.timeout)
         except TimeoutError:
-            file, key = self._maker.source._locate(job.refs[0])
+            file, key = self._maker.reader.locate(job.refs[0])
             raise TimeoutError(
                 f"The batch that starts with sample {key!r}{f' of {file}' if file else ''} was not ready "
                 f"after {self._context.timeout:g} s. Look for a stalled read or a deadlock in the data set, "

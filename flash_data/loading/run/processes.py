@@ -121,7 +121,7 @@ def _work(maker: BatchMaker, connection: Connection, parent: int) -> None:
                 channel.send(maker.make(job))
             except Exception as error:
                 channel.send(_portable(error))
-    maker.source._close()
+    maker.reader.close()
 
 
 def _end_with_parent(parent: int) -> None:

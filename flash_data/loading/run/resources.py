@@ -9,17 +9,17 @@ from flash_data.loading.run.executors import Executor
 from flash_data.loading.run.passes import Pass
 from flash_data.loading.run.peers import Peers
 from flash_data.loading.run.skips import Skips
-from flash_data.sources.base import Source
+from flash_data.sources.reader import Reader
 from flash_data.support import buffers
 
 
 class Resources:
-    def __init__(self, source: Source, max_skipped: int | float | None) -> None:
-        self.source, self._max_skipped = source, max_skipped
+    def __init__(self, reader: Reader, max_skipped: int | float | None) -> None:
+        self.reader, self._max_skipped = reader, max_skipped
         self._start_empty()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Resources, (self.source, self._max_skipped)
+        return Resources, (self.reader, self._max_skipped)
 
     def _start_empty(self) -> None:
         self.skips = None if self._max_skipped is None else Skips(self._max_skipped)
@@ -50,7 +50,7 @@ class Resources:
         self.end_pass()
         if executor is not None:
             executor.close(at_once=error is not None)
-            self.source._close()
+            self.reader.close()
             buffers.release()
         if self.skips is not None:
             self.skips.report()

@@ -26,16 +26,16 @@ from flash_data.loading.run.context import Context
 from flash_data.loading.run.lane import Lane, ShardAccess, ShardsChanged, close_chunks
 from flash_data.loading.run.layouts import FEWEST_LANES, layout_for, spread_out
 from flash_data.loading.run.reader import LaneReader
-from flash_data.sources.base import ShardedSource
 from flash_data.sources.protocol import Spread
+from flash_data.sources.reader import ShardedReader
 from flash_data.support.randomness import hashed, key_of
 
 log = logging.getLogger("flash_data")
 
 
 class ShardedEpoch:
-    def __init__(self, source: ShardedSource, context: Context, start: Position) -> None:
-        self._traits = traits = source._traits()
+    def __init__(self, source: ShardedReader, context: Context, start: Position) -> None:
+        self._traits = traits = source.traits()
         layout = layout_for(traits, context, context.peers is not None)
         self._replicated, self._is_stream = traits.split == "replicated", traits.split != "shards"
         self._context = replace(context, geometry=layout.geometry)
@@ -49,15 +49,15 @@ class ShardedEpoch:
         # A begun epoch keeps the parts it was cut into, and if it can its lanes, wherever the data is now.
         layout = replace(layout, cut=self._spread.cut if saved is None else saved.layout.cut)
         self._epoch = replace(context.epoch, cut=layout.cut, faults=list(saved.faults if saved else ()))
-        self._shards = source._for_epoch(self._epoch)._shards()
+        self._shards = source.for_epoch(self._epoch).shards()
         if saved is not None and layout.continues(saved.layout):
             layout = saved.layout
         elif self._order.shuffle:
             layout = spread_out(layout, self._spread, len(self._shards))
         buffer_bytes = layout.bytes // layout.lanes
-        self._view = source._for_epoch(replace(self._epoch, streams=layout.lanes, buffer_bytes=buffer_bytes))
+        self._view = source.for_epoch(replace(self._epoch, streams=layout.lanes, buffer_bytes=buffer_bytes))
         self._layout, self._sizes = layout, [shard.size for shard in self._shards]
-        self._count = self._view._count() if layout.solo_rank is None else None
+        self._count = self._view.count() if layout.solo_rank is None else None
         self._may_outgrow = False
 
     def steps(self) -> Generator[PlannedStep, None, None]:
@@ -93,17 +93,17 @@ class ShardedEpoch:
                 if plan.final:
                     return True
         finally:
-            reader.close(interrupt=self._view._close)
+            reader.close(interrupt=self._view.close)
 
-    def _agreed_spread(self, source: ShardedSource, layout: ShardAssignment) -> Spread:
-        spread, peers = source._spread(), self._context.peers
+    def _agreed_spread(self, source: ShardedReader, layout: ShardAssignment) -> Spread:
+        spread, peers = source.spread(), self._context.peers
         if peers is not None:
             spreads = peers.gather(("spread", self._order.number), spread)
             return max(spreads, key=lambda other: other.sure)
         if layout.solo_rank is not None and not spread.sure:
             raise DataError(
                 "the first shard cannot be reached, and ranks without a process group need it to cut alike",
-                file=source._shards()[0].name,
+                file=source.shards()[0].name,
                 fix="check the storage, or start a process group.",
             )
         return spread
@@ -117,7 +117,7 @@ class ShardedEpoch:
         for check in progress.open_checks():
             checks[check.shard].append(check)
         access = ShardAccess(
-            read=lambda shard, cursor: view._chunks(0 if layout.shard_per_rank else shard, cursor),
+            read=lambda shard, cursor: view.chunks(0 if layout.shard_per_rank else shard, cursor),
             name_of=lambda shard: shards[0 if layout.shard_per_rank else shard].name,
             pieces=progress.pieces,
             skips=self._context.skips,
@@ -141,7 +141,7 @@ class ShardedEpoch:
         )
 
     def _tag_of(self, record: Any) -> int | None:
-        tag = None if isinstance(record, DataError) else self._view._tag(record)
+        tag = None if isinstance(record, DataError) else self._view.tag(record)
         return None if tag is None else key_of(tag) >> 32
 
     def _filter_changed(self, shard: str) -> None:
@@ -167,7 +167,7 @@ class ShardedEpoch:
                         yield Job([record], hashed(self._order.key("spare"), np.array([shard])))
 
     def _records(self, shard: int) -> Generator[Any, None, None]:
-        chunks = self._view._chunks(shard, None)
+        chunks = self._view.chunks(shard, None)
         try:
             yield from (record for chunk in chunks for record in chunk.records)
         finally:
@@ -182,7 +182,7 @@ class ShardedEpoch:
                 if skips is not None:
                     skips.judge()
                 return [own]
-            digests = [self._view._digest(record) for record in reader.ends(own)] if self._is_stream else []
+            digests = [self._view.digest(record) for record in reader.ends(own)] if self._is_stream else []
             report = own, digests, faults, skips and skips.own
             reports = peers.gather(("round", self._order.number, number), report)
             windows = [report[0] for report in reports]

@@ -12,13 +12,14 @@ from typing import Any, Literal
 
 import numpy as np
 
+from flash_data.core.chain import Chain
 from flash_data.core.task import Task
 from flash_data.errors import DataError, Misfits, Throttled
 from flash_data.io.mapping import whole_mappings
 from flash_data.loading.plan.steps import Job
 from flash_data.loading.run.mixing import labels_of
 from flash_data.loading.run.seeding import GlobalGenerators, restoring_generators
-from flash_data.sources.base import Source
+from flash_data.sources.reader import Reader, Ref
 from flash_data.support.counters import collecting, count, timed
 from flash_data.support.randomness import generators, hashed, key_of, seeding_with
 
@@ -49,8 +50,8 @@ class BatchMaker:
         seeding: "own" in a worker process, "borrowed" on the caller's thread, "none" on other threads.
     """
 
-    source: Source
-    task: Task
+    reader: Reader
+    chain: Chain[Any]
     augment: Augment | None
     prepared: bool
     collates: bool
@@ -59,8 +60,8 @@ class BatchMaker:
     _generators: GlobalGenerators = field(default_factory=GlobalGenerators)
 
     def __post_init__(self) -> None:
-        self._traits = self.source._traits()
-        self._fuses = self.task._can_fuse() and self.collates
+        self._traits, self._task = self.reader.traits(), self.chain.task
+        self._fuses = not self.chain.replaced_steps() and self.collates
 
     def make(self, job: Job) -> BatchResult:
         start = time.perf_counter()
@@ -78,10 +79,10 @@ class BatchMaker:
         seeder = GlobalGenerators()
         with restoring_generators(), timed("collate"):
             seeder.seed(int(job.seeds[0]) ^ _BATCH)
-            return self.task.collate(samples)
+            return self._task.collate(samples)
 
-    def key_of(self, ref: Any) -> str | int | None:
-        return self.source._locate(ref)[1]
+    def key_of(self, ref: Ref) -> str | int | None:
+        return self.reader.locate(ref)[1]
 
     def _without_bad(self, job: Job, error: DataError) -> tuple[Any, dict[int, DataError]]:
         """The batch of the good samples, if any, and the others' errors."""
@@ -116,8 +117,8 @@ class BatchMaker:
                     raise error from error.__cause__
         return bad
 
-    def _located(self, error: DataError, ref: Any) -> DataError:
-        file, key = self.source._locate(ref)
+    def _located(self, error: DataError, ref: Ref) -> DataError:
+        file, key = self.reader.locate(ref)
         error.file = error.file or file
         error.sample = key if error.sample is None else error.sample
         return error
@@ -135,13 +136,13 @@ class BatchMaker:
         try:
             with seeding_with(each), whole_mappings():
                 samples = self._samples(job, each)
-                labels = labels_of(samples) if self.task.training and not self._traits.batched else None
+                labels = labels_of(samples) if self._task.training and not self._traits.batched else None
                 return self._batch(samples, job, each), labels
         except DataError:
             raise
         except Exception as error:
             if each.current is not None:
-                file, key = self.source._locate(job.refs[each.current])
+                file, key = self.reader.locate(job.refs[each.current])
                 error.add_note(f"While loading sample {key!r}" + (f" of {file}." if file else "."))
             raise
 
@@ -150,10 +151,10 @@ class BatchMaker:
             raise next(ref for ref in job.refs if isinstance(ref, DataError))
         each.seed_batch()
         with timed("read"):
-            return self.source._load(job.refs)
+            return self.reader.load(job.refs)
 
     def _batch(self, samples: Sequence[Any], job: Job, each: _Each) -> Any:
-        task = self.task
+        task = self._task
         if self._traits.batched:
             return task.collate(samples[0]) if self._traits.collate and self.collates else samples[0]
         if isinstance(samples, Mapping) or len(samples) != len(job.seeds):
@@ -162,12 +163,12 @@ class BatchMaker:
                 "get_batch and __getitems__ must return a list with one sample for each index."
             )
         if task.stage == "predict":
-            samples = self._with_keys(samples, job)
+            samples = self.chain.with_keys(samples, list(map(self.key_of, job.refs)))
         each.salt = _STEPS  # the same whether or not a cache spared the load some calls
         if self._fuses and self.augment is None:
             each.seed_batch()
-            return task._fused(samples, job.seeds, self.prepared)
-        fused = task._fused_samples(samples, job.seeds, self.prepared) if self.augment is None else None
+            return self.chain.run(samples, job.seeds, self.prepared)
+        fused = self.chain.run_to_samples(samples, job.seeds, self.prepared) if self.augment is None else None
         if fused is None:
             samples = self._step_by_step(samples, job.seeds, each)
         else:
@@ -175,21 +176,13 @@ class BatchMaker:
                 samples = [task.finish(sample) for sample in each(fused)] if task.training else fused
         each.seed_batch()
         if self._fuses:
-            return task._fused(samples, job.seeds, True)
+            return self.chain.run(samples, job.seeds, True)
         with timed("collate"):
             return task.collate(samples) if self.collates else samples
 
-    def _with_keys(self, samples: Sequence[Any], job: Job) -> Sequence[Any]:
-        if type(self.task)._with_key is Task._with_key:
-            return samples
-        keys = map(self.key_of, job.refs)
-        return [
-            s if key is None else self.task._with_key(s, key) for s, key in zip(samples, keys, strict=True)
-        ]
-
     def _step_by_step(self, samples: Sequence[Any], seeds: np.ndarray, each: _Each) -> list[Any]:
-        """The steps for each sample, up to where `_fused` takes over, or else up to `collate`."""
-        task, done, preparing, clock = self.task, [], 0.0, time.perf_counter
+        """The steps for each sample, up to where the chain takes over, or else up to `collate`."""
+        task, done, preparing, clock = self._task, [], 0.0, time.perf_counter
         augments = (
             task.training and not self._fuses and getattr(task.augment, "__func__", 0) is not Task.augment
         )
@@ -230,13 +223,14 @@ class _Each:
         if self._seed is not None:
             self._seed(int(self._seeds[0]) ^ _BATCH ^ self.salt)
 
-    def __call__(self, samples: Iterable[Any]) -> Iterator[Any]:
-        seeds = self._seeds.tolist()
-        whole = isinstance(samples, Sequence) and len(samples) == len(seeds)
-        self.salt = salt = (self.salt + _SALT) & _UINT64  # so that two maps do not draw the same numbers
+    def __call__(self, samples: Iterable[Any], own_seeds: np.ndarray | None = None) -> Iterator[Any]:
+        seeds, salt, outer = (self._seeds if own_seeds is None else own_seeds).tolist(), 0, self.current
+        whole = isinstance(samples, Sequence) and len(samples) == len(self._seeds)
+        if own_seeds is None:
+            self.salt = salt = (self.salt + _SALT) & _UINT64  # so that two maps do not draw the same numbers
         for place, sample in enumerate(samples):
-            self.current = place if whole else None
+            self.current = place if whole else outer
             if self._seed is not None:
                 self._seed(seeds[place % len(seeds)] ^ salt)
             yield sample
-        self.current = None
+        self.current = outer

@@ -17,7 +17,7 @@ import torch
 from PIL import Image
 
 from flash_data.codecs.stored import dtype_from_json
-from flash_data.core.columns import Columns
+from flash_data.core.batch import Batch
 from flash_data.core.image import EncodedImage
 from flash_data.sources.cache.encoding import ALIGNMENT, CLASSES, CONTAINERS, HEAD, MAPPINGS, SCALARS, SPAN
 
@@ -47,7 +47,7 @@ class Decoder:
             return [self.one(data, *row) for row in zip(offsets.tolist(), layouts.tolist(), strict=True)]
         plan, skip, length = self._plan(data, int(offsets[0]), int(layouts[0]))
         samples = plan.many(data, offsets + skip, length)
-        return samples if isinstance(samples, Columns | list) else list(samples)
+        return samples if isinstance(samples, Batch | list) else list(samples)
 
     def one(self, data: np.ndarray, offset: int, layout: int) -> Any:
         plan, skip, length = self._plan(data, offset, layout)
@@ -94,7 +94,7 @@ def _compile(node: list[Any], share: bool, top: bool = False) -> Plan:
             return joined
         return Plan(
             joined.one,
-            lambda data, starts, length: Columns(
+            lambda data, starts, length: Batch(
                 {name: plan.many(data, starts, length) for name, plan in zip(names, plans, strict=True)},
                 len(starts),
             ),

@@ -32,8 +32,9 @@ import numpy as np
 import torch
 
 from flash_data.core.task import Task
-from flash_data.sources.base import Source
+from flash_data.sources.base import ShardedSourceReader, Source
 from flash_data.sources.cache.folder import is_cache
+from flash_data.sources.reader import Reader
 from flash_data.support.released import VERSION_IN_KEYS, released_name
 
 MOST_FILES = 250_000
@@ -46,7 +47,7 @@ _ATOMS = frozenset({type(None), bool, int, float, complex, range, type(Ellipsis)
 _STATELESS = (type(threading.Lock()), type(threading.RLock()), logging.Logger, os._Environ)
 _STATELESS_NAMES = frozenset({"Trainer", "Synchronized", "Lock", "RLock", "tqdm"})
 _AFTER_THE_CACHE = frozenset({"augment", "finish", "collate", "on_device"})
-_SET_BY_THE_LOADER = frozenset({"_device", "_pin_memory", "_shares_samples"})
+_FROM_THE_SOURCE = frozenset({"_roles"})
 
 
 class Unkeyable(ValueError):
@@ -75,6 +76,7 @@ class _Walker:
         self._lenient = lenient
         self._files = files and not lenient
         self._seen: dict[int, tuple[int, Any]] = {}  # holds the object too, so that its id is not reused
+        self._readers: dict[int, Reader] = {}
         self._paths: set[str] = set()
         self._values = 0
         self._file_count = 0
@@ -84,6 +86,9 @@ class _Walker:
         self.state.update(ascii(plain).encode())
 
     def add(self, value: Any) -> None:
+        if isinstance(value, Source | Reader):  # a source and its reader count as one
+            reader = value.make_reader() if isinstance(value, Source) else value
+            self._readers[id(value := reader.owner())] = reader
         kind = type(value)
         self._values += 1
         if kind in _ATOMS:
@@ -147,13 +152,14 @@ class _Walker:
             self._class(value)
         elif isinstance(value, types.ModuleType):
             self._module(value.__name__)
-        elif isinstance(value, Source | Task):
+        elif isinstance(value, Source | Reader | Task):
             self._keyed(value)
         else:
             self._object(value)
 
-    def _keyed(self, value: Source | Task) -> None:
-        key = value._cache_key()
+    def _keyed(self, value: Source | Reader | Task) -> None:
+        keyed = value.make_chain() if isinstance(value, Task) else self._readers[id(value)]
+        key = keyed.cache_key()
         self.add(type(value))
         if key is not value:
             self._declared(key)
@@ -163,13 +169,13 @@ class _Walker:
         }
         state = value.__getstate__() or {}
         if isinstance(state, dict):
-            state = {name: item for name, item in state.items() if name not in lazy | _SET_BY_THE_LOADER}
+            state = {name: item for name, item in state.items() if name not in lazy | _FROM_THE_SOURCE}
         self.add(state)
-        if not isinstance(value, Task) and hasattr(value, "_listed") and _is_users(type(value).__module__):
-            self.add(value._listed)
+        if isinstance(keyed, ShardedSourceReader) and _is_users(type(value).__module__):
+            self.add(keyed.listed())
 
     def _declared(self, key: Any) -> None:
-        """A `_cache_key` accounts for the files that it names, so they are not looked at again."""
+        """A `cache_key` accounts for the files that it names, so they are not looked at again."""
         if type(key) is tuple:
             self.put("declared", len(key))
             for item in key:

@@ -15,18 +15,20 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import torch
 
-from flash_data.sources.base import Source
 from flash_data.sources.cache.encoding import Entry
 from flash_data.sources.cache.folder import open_folder
 from flash_data.sources.cache.index import NOT_A_SAMPLE
 from flash_data.sources.cache.key import Unkeyable, cache_key
 from flash_data.sources.cache.memory import open_memory
 from flash_data.sources.cache.store import Found, Store
+from flash_data.sources.derived.filtered import Filtered
 from flash_data.sources.derived.mapped import Mapped
-from flash_data.sources.derived.wrapper import Wrapper
+from flash_data.sources.derived.wrapper import layers
+from flash_data.sources.reader import Reader
 from flash_data.support.randomness import key_of
 
 if TYPE_CHECKING:
+    from flash_data.core.chain import Chain
     from flash_data.core.task import Task
 
 logger = logging.getLogger("flash_data")
@@ -70,8 +72,8 @@ class SharedMemory(str):
     def __new__(cls, *_: Any) -> SharedMemory:
         return super().__new__(cls, "memory")
 
-    def __init__(self, mix: Source, task: Task | None, key: str | None, max_bytes: int | None) -> None:
-        self._place = functools.cache(lambda: Place(mix, task, None, key))
+    def __init__(self, mix: Reader, chain: Chain[Any] | None, key: str | None, max_bytes: int | None) -> None:
+        self._place = functools.cache(lambda: Place(mix, chain, None, key))
         self._max_bytes, self._numbers = max_bytes, itertools.count()
 
     def section(self) -> Section:
@@ -81,7 +83,10 @@ class SharedMemory(str):
 class Place:
     """Finds a source's store, and opens it again after pickling."""
 
-    def __init__(self, source: Source, task: Task | None, folder: Path | None, key: str | None) -> None:
+    def __init__(
+        self, source: Reader, chain: Chain[Any] | None, folder: Path | None, key: str | None
+    ) -> None:
+        task = None if chain is None else chain.task
         self._keyed = source, task, key
         self._description = describe(source, task)
         self._folder = folder and folder / self._disk_key()
@@ -123,24 +128,25 @@ class Place:
         )
         self.store = self._open()
 
-    def _take_over(self, source: Any, task: Task, key: str | None) -> None:
+    def _take_over(self, source: Reader, task: Task, key: str | None) -> None:
         """A DataModule makes new loaders for each call. They carry on with the last ones' memory."""
         steps = []
         while isinstance(source, Mapped):
-            steps.append(source._fn)
-            source = source._inner
-        users = source if source._traits().user_code else None
-        state = cache_key(task, steps, users, given=f"{key} {source._fingerprint()}")
-        if id(source) not in _last_stores:
-            weakref.finalize(source, _last_stores.pop, id(source), None)
-        stores = _last_stores.setdefault(id(source), {})
+            steps.append(source.function)
+            source = source.inner
+        users = source if source.traits().user_code else None
+        state = cache_key(task, steps, users, given=f"{key} {source.fingerprint()}")
+        owner = source.owner()
+        if id(owner) not in _last_stores:
+            weakref.finalize(owner, _last_stores.pop, id(owner), None)
+        stores = _last_stores.setdefault(id(owner), {})
         if task.stage in stores and stores[task.stage][0] == state:
             _, self._name, self.store = stores[task.stage]
         stores[task.stage] = state, self._name, self.store
 
     def _key(self) -> str:
         source, task, key = self._keyed
-        return cache_key(source, task, given=key if key is None else f"{key} {source._fingerprint()}")
+        return cache_key(source, task, given=key if key is None else f"{key} {source.fingerprint()}")
 
     def _disk_key(self) -> str:
         try:
@@ -158,13 +164,11 @@ class Place:
         )
 
 
-def describe(source: Any, task: Task | None) -> str:
-    steps = []
-    while isinstance(source, Wrapper):
-        if (fn := vars(source).get("_fn")) is not None:
-            steps.append(getattr(fn, "__name__", type(fn).__name__))
-        source = source._inner
-    steps.append(type(vars(source).get("dataset", source)).__name__)
+def describe(reader: Reader, task: Task | None) -> str:
+    functions = [layer.function for layer in layers(reader) if isinstance(layer, Mapped | Filtered)]
+    steps = [getattr(function, "__name__", type(function).__name__) for function in functions]
+    owner = layers(reader)[-1].owner()
+    steps.append(type(vars(owner).get("dataset", owner)).__name__)
     return " > ".join(
         [*reversed(steps), *([f"{type(task).__name__}.prepare ({task.stage})"] if task else [])]
     )

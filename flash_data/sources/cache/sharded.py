@@ -17,9 +17,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from flash_data.core.task import Task
+from flash_data.core.chain import Chain
 from flash_data.errors import DataError
-from flash_data.sources.base import ShardedSource, Source
 from flash_data.sources.cache.encoding import Uncacheable, encode
 from flash_data.sources.cache.index import NOT_A_SAMPLE
 from flash_data.sources.cache.key import Unkeyable, value_digest
@@ -27,7 +26,8 @@ from flash_data.sources.cache.place import Section
 from flash_data.sources.cache.source import PROBED_SAMPLES, Cached, frozen_randomness
 from flash_data.sources.derived.filtered import Filtered
 from flash_data.sources.derived.wrapper import ShardedWrapper
-from flash_data.sources.protocol import Chunk, Epoch, part_of
+from flash_data.sources.protocol import Chunk, Epoch, Location, part_of
+from flash_data.sources.reader import Reader, ShardedReader
 from flash_data.support.randomness import hashed, key_of
 
 _LOOKED_AT = 16
@@ -51,28 +51,30 @@ class StoredRecord(NamedTuple):
     names: list[Any]  # file, key, group
 
 
-def has_stable_shards(source: Any) -> bool:
-    return source._traits().split == "shards" and source._has_steady_shards()
+def has_stable_shards(source: Reader) -> bool:
+    return (
+        isinstance(source, ShardedReader) and source.traits().split == "shards" and source.has_steady_shards()
+    )
 
 
-def _reads_with_user_code(source: Any) -> bool:
+def _reads_with_user_code(source: Reader) -> bool:
     while isinstance(source, ShardedWrapper) and not isinstance(source, Filtered):
-        source = source._inner
-    return isinstance(source, Filtered) or source._traits().user_code
+        source = source.inner
+    return isinstance(source, Filtered) or source.traits().user_code
 
 
 class CachedByContent(Cached, ShardedWrapper):
     """Saves the work of loading and preparing. The records themselves are read in every epoch."""
 
-    def _load(self, refs: Any) -> Sequence[Any]:
+    def load(self, refs: Any) -> Sequence[Any]:
         try:
             ids = np.frombuffer(b"".join(map(_content, refs)), np.uint64) & ~NOT_A_SAMPLE
         except Unkeyable as error:
             raise TypeError(
-                f"Cannot cache {type(self._inner).__name__}: it has no fixed order, and its records cannot "
-                f"be told apart, because they hold {error}. Cache the sources that it is made from."
+                f"Cannot cache {type(self.inner.owner()).__name__}: it has no fixed order, and its "
+                f"records cannot be told apart, because they hold {error}. Cache the sources it is made from."
             ) from error
-        return self._fetch(ids, lambda missing: self._inner._load([refs[at] for at in missing.tolist()]))
+        return self._fetch(ids, lambda missing: self.inner.load([refs[at] for at in missing.tolist()]))
 
 
 class CachedSharded(Cached, ShardedWrapper):
@@ -80,16 +82,16 @@ class CachedSharded(Cached, ShardedWrapper):
 
     _cut: Any = None
 
-    def __init__(self, inner: Source, section: Section, key: str | None, task: Task | None) -> None:
-        super().__init__(inner, section, key, task)
+    def __init__(self, inner: Reader, section: Section, key: str | None, chain: Chain[Any] | None) -> None:
+        super().__init__(inner, section, key, chain)
         self._hashed_names: dict[int, np.ndarray] = {}  # of whole shards, which each epoch's copy shares
 
-    def _for_epoch(self, epoch: Epoch) -> ShardedSource:
-        view = self._around(self._inner._for_epoch(epoch))
+    def for_epoch(self, epoch: Epoch) -> ShardedReader:
+        view = self.around(self.inner.for_epoch(epoch))
         view._cut = epoch.cut
         return view
 
-    def _chunks(self, index: int, cursor: Any) -> Iterator[Chunk]:
+    def chunks(self, index: int, cursor: Any) -> Iterator[Chunk]:
         self._place.meet_ranks()
         chunks, numbering = self._contents(self._name(index))
         start = 0 if cursor is None else next((a for a, c in enumerate(chunks) if _same(c[0], cursor)), None)
@@ -105,7 +107,7 @@ class CachedSharded(Cached, ShardedWrapper):
 
     def _name(self, index: int) -> tuple[int, ...]:
         """What a shard, or a part of one, is filed under."""
-        return part_of(self._shards()[index]) or (index,)
+        return part_of(self.shards()[index]) or (index,)
 
     def _numbering(self, index: int, first_record: Any) -> tuple[int, int]:
         """The salt of a shard's ids, and its first number. A part keeps those of a whole stored shard."""
@@ -114,14 +116,14 @@ class CachedSharded(Cached, ShardedWrapper):
             if name[0] not in self._hashed_names:
                 keys = (names[1] for chunk in self._contents(name[:1])[0] for names in chunk[2])
                 self._hashed_names[name[0]] = np.fromiter(map(key_of, keys), np.uint64)
-            key = key_of(str(self._inner._locate(first_record)[1]))
+            key = key_of(str(self.inner.locate(first_record)[1]))
             places = np.flatnonzero(self._hashed_names[name[0]] == np.uint64(key))
             if len(places) == 1:
                 return _salt(name[:1]), int(places[0])
         return _salt(name), 0
 
     def _nameless(self, index: int, cursor: Any) -> Iterator[Chunk]:
-        for chunk in self._inner._chunks(index, cursor):
+        for chunk in self.inner.chunks(index, cursor):
             yield chunk._replace(
                 records=[r if isinstance(r, Exception) else Read(None, r) for r in chunk.records]
             )
@@ -130,13 +132,13 @@ class CachedSharded(Cached, ShardedWrapper):
         if (
             not self._section.reading_probed
             and not self._section.stored()
-            and _reads_with_user_code(self._inner)
+            and _reads_with_user_code(self.inner)
         ):
             self._check_reading_repeats(index)
             self._section.reading_probed = True
         salt, first = numbering or (0, 0)
         listing: list[Any] | None = [] if cursor is None and not self._section.full else None
-        for chunk in self._inner._chunks(index, cursor):
+        for chunk in self.inner.chunks(index, cursor):
             if numbering is None and chunk.records:
                 salt, first = numbering = self._numbering(index, chunk.records[0])
             ids = _ids(salt, first, len(chunk.records)).tolist()
@@ -149,7 +151,7 @@ class CachedSharded(Cached, ShardedWrapper):
                 records.append(record if isinstance(record, Exception) else Read(ids[at], record))
             first += len(records)
             if listing is not None:
-                names = [[*self._inner._locate(r), self._inner._group_key(r)] for r in chunk.records]
+                names = [[*self.inner.locate(r), self.inner.group_key(r)] for r in chunk.records]
                 listing.append([chunk.cursor, np.asarray(chunk.sizes).tolist(), names])
             yield chunk._replace(records=records)
         if listing is not None:
@@ -162,7 +164,7 @@ class CachedSharded(Cached, ShardedWrapper):
                 for _ in "12"
             )
             if once != twice:
-                raise frozen_randomness(self._inner, None)
+                raise frozen_randomness(self.inner, None)
 
     def _keep_contents(self, name: tuple[int, ...], chunks: list[Any], numbering: tuple[int, int]) -> None:
         with suppress(TypeError, ValueError):  # keys that are not plain: the shard is then always read
@@ -186,11 +188,11 @@ class CachedSharded(Cached, ShardedWrapper):
             return False
         if self._holds_some_shards():
             return True
-        in_parts = self._for_epoch(Epoch(cut=self._spread().cut))
+        in_parts = self.for_epoch(Epoch(cut=self.spread().cut))
         return isinstance(in_parts, type(self)) and in_parts._holds_some_shards()
 
     def _holds_some_shards(self) -> bool:
-        count = len(self._shards())
+        count = len(self.shards())
         for index in range(0, count, count // _LOOKED_AT + 1):
             chunks, (salt, first) = self._contents(self._name(index))
             held = self._section.has(_ids(salt, first, sum(len(chunk[1]) for chunk in chunks))).all()
@@ -198,15 +200,15 @@ class CachedSharded(Cached, ShardedWrapper):
                 return False
         return True
 
-    def _load(self, refs: Any) -> Sequence[Any]:
+    def load(self, refs: Any) -> Sequence[Any]:
         def load(positions: np.ndarray) -> Sequence[Any]:
-            return self._inner._load(self._real([refs[at] for at in positions.tolist()]))
+            return self.inner.load(self._real([refs[at] for at in positions.tolist()]))
 
         ids = [ref.id for ref in refs]
         if None not in ids:
             return self._fetch(np.array(ids, np.uint64), load)
         named = np.flatnonzero([value is not None for value in ids])
-        kept = iter(self._load([refs[at] for at in named.tolist()]))
+        kept = iter(self.load([refs[at] for at in named.tolist()]))
         fresh = iter(self._prepared(load, np.setdiff1d(np.arange(len(ids)), named)))
         return [next(fresh if value is None else kept) for value in ids]
 
@@ -219,7 +221,7 @@ class CachedSharded(Cached, ShardedWrapper):
                 runs[ref.shard, repr(ref.cursor)].append(at)
         for positions in runs.values():
             skips, ref = {refs[at].skip for at in positions}, refs[positions[0]]
-            view: Any = self._for_epoch(Epoch(cut=ref.cut))
+            view: Any = self.for_epoch(Epoch(cut=ref.cut))
             read = enumerate(islice(view._records(ref.shard, ref.cursor), max(skips) + 1))
             found = {skip: record for skip, record in read if skip in skips}
             for at in positions:
@@ -230,21 +232,21 @@ class CachedSharded(Cached, ShardedWrapper):
         return records
 
     def _records(self, index: int, cursor: Any) -> Iterator[Any]:
-        return (record for chunk in self._inner._chunks(index, cursor) for record in chunk.records)
+        return (record for chunk in self.inner.chunks(index, cursor) for record in chunk.records)
 
-    def _locate(self, ref: Any) -> tuple[str | None, str | int | None]:
+    def locate(self, ref: Any) -> Location:
         return (
-            (ref.names[0], ref.names[1]) if isinstance(ref, StoredRecord) else self._inner._locate(ref.record)
+            (ref.names[0], ref.names[1]) if isinstance(ref, StoredRecord) else self.inner.locate(ref.record)
         )
 
-    def _group_key(self, record: Any) -> str | None:
-        return record.names[2] if isinstance(record, StoredRecord) else self._inner._group_key(record.record)
+    def group_key(self, record: Any) -> str | None:
+        return record.names[2] if isinstance(record, StoredRecord) else self.inner.group_key(record.record)
 
-    def _tag(self, record: Any) -> str | None:
-        key = self._locate(record)[1]
+    def tag(self, record: Any) -> str | None:
+        key = self.locate(record)[1]
         return None if key is None else str(key)
 
-    def _digest(self, record: Any) -> str | None:
+    def digest(self, record: Any) -> str | None:
         return None  # only streams need one
 
 

@@ -4,29 +4,28 @@ from __future__ import annotations
 
 import copy
 import random
-import time
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 
-from flash_data.core.columns import gathered
-from flash_data.sources.base import Source
+from flash_data.core.batch import gathered
 from flash_data.sources.cache.decoding import Decoder
 from flash_data.sources.cache.encoding import Entry, encode
 from flash_data.sources.cache.place import Section, describe
 from flash_data.sources.cache.store import Found
 from flash_data.sources.derived.wrapper import IndexedWrapper, Wrapper
-from flash_data.sources.protocol import Traits
+from flash_data.sources.protocol import CacheSettings, Traits
+from flash_data.sources.reader import Reader
 from flash_data.support import locks
-from flash_data.support.counters import count
+from flash_data.support.counters import count, timed
 from flash_data.support.randomness import seeding_with
 
 if TYPE_CHECKING:
+    from flash_data.core.chain import Chain
     from flash_data.core.task import Task
 
 PROBED_SAMPLES = 8
@@ -38,29 +37,30 @@ _stray_misses = locks.Lock()
 class Cached(Wrapper):
     """What the shapes share. They differ in how a sample gets its id."""
 
-    def __init__(self, inner: Source, section: Section, key: str | None, task: Task | None) -> None:
+    def __init__(self, inner: Reader, section: Section, key: str | None, chain: Chain[Any] | None) -> None:
         super().__init__(inner)
-        self._section, self._place, self._task, self._key = section, section.place, task, key
-        self._decoder = Decoder(share=task is not None and task._shares_samples)
+        self._section, self._place, self._chain, self._key = section, section.place, chain, key
+        self._task = None if chain is None else chain.task
+        self._decoder = Decoder(share=chain is not None and chain.shares_samples)
         self._left_the_workers: list[bool] = []  # a list, so that each epoch's copy shares it
 
     def _is_warm(self) -> bool:
         """Whether everything seems to be stored. A wrong answer only costs time."""
         return False
 
-    def _traits(self) -> Traits:
+    def traits(self) -> Traits:
         self._place.meet_ranks()
-        traits = self._inner._traits()
-        user_code = traits.user_code or (self._task is not None and self._task._runs_user_code())
+        traits = self.inner.traits()
+        user_code = traits.user_code or (self._chain is not None and self._chain.runs_user_code())
         if user_code and self._is_warm():
             self._left_the_workers[:] = [True]
             user_code = False
         return replace(traits, user_code=user_code)
 
-    def _cache_key(self) -> Any:
-        return self._inner._cache_key(), self._key, self._task
+    def cache_key(self) -> Any:
+        return self.inner.cache_key(), self._key, self._task
 
-    def _cache_inside(self, path: str | Path | None, *, key: str | None, max_bytes: int | None) -> None:
+    def cache_inside(self, settings: CacheSettings) -> None:
         return None
 
     def _fetch(self, ids: np.ndarray, load: Callable[[np.ndarray], Sequence[Any]]) -> Sequence[Any]:
@@ -126,20 +126,14 @@ class Cached(Wrapper):
         first = [entry.digest() for entry in entries]
         for _ in range(times):
             if first != [encode(again).digest() for again in self._prepared(load, np.arange(len(first)))]:
-                raise frozen_randomness(self._inner, self._task)
+                raise frozen_randomness(self.inner, self._task)
 
     def _prepared(self, load: Callable[[np.ndarray], Sequence[Any]], positions: np.ndarray) -> list[Any]:
         # Unseeded, so that randomness shows, and so that later draws do not depend on what was a hit.
         with self._one_at_a_time(), seeding_with(None):
-            samples = list(load(positions))
-            if self._task is None:
-                return samples
-            start = time.perf_counter()
-            samples = [self._task.prepare(s.copy() if type(s) is dict else s) for s in samples]
-            seconds = time.perf_counter() - start
-        count("decode", seconds)
-        count("read", -seconds)  # the loader counts all of `_load` as reading
-        return samples
+            samples = load(positions)
+            with timed("decode"):
+                return list(samples) if self._chain is None else self._chain.prepare_all(samples)
 
     def _one_at_a_time(self) -> AbstractContextManager[Any]:
         """A warm cache runs on threads, where users' code for a stray miss may not be safe."""
@@ -147,23 +141,20 @@ class Cached(Wrapper):
 
 
 class CachedIndexed(Cached, IndexedWrapper):
-    def get_batch(self, indices: Sequence[int] | np.ndarray) -> Sequence[Any]:
-        return self._load(np.asarray(indices, np.int64))
-
-    def _load(self, refs: Any) -> Sequence[Any]:
+    def load(self, refs: Any) -> Sequence[Any]:
         refs = np.asarray(refs, np.int64)
         if len(refs) and refs.min() < 0:
             refs = np.where(refs < 0, refs + len(self), refs)
             if refs.min() < 0:
                 raise IndexError(f"An index is outside a source of {len(self)} samples.")
-        return self._fetch(refs.view(np.uint64), lambda missing: self._inner._load(refs[missing]))
+        return self._fetch(refs.view(np.uint64), lambda missing: self.inner.load(refs[missing]))
 
     def _is_warm(self) -> bool:
         some = np.arange(0, len(self), len(self) // _LOOKED_FOR + 1, dtype=np.uint64)
         return len(self._place.store) >= len(self) and bool(self._section.has(some).all())
 
 
-def frozen_randomness(source: Source, task: Task | None) -> ValueError:
+def frozen_randomness(source: Reader, task: Task | None) -> ValueError:
     return ValueError(
         f"{describe(source, task)} gave two different values for one sample, so a cache would freeze one "
         "random draw for every epoch. Keep the dataset, `transform` and `Task.prepare` deterministic, and "

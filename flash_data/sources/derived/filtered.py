@@ -7,15 +7,15 @@ from dataclasses import replace
 from typing import Any
 
 from flash_data.errors import DataError
-from flash_data.sources.base import Source
 from flash_data.sources.derived.ranges import as_sharded
 from flash_data.sources.derived.wrapper import ShardedWrapper
-from flash_data.sources.protocol import Chunk, Traits
+from flash_data.sources.protocol import Chunk, Epoch, Traits, closing_chunks
+from flash_data.sources.reader import Reader, ShardedReader
 
 _LOADED_AT_ONCE = 32
 
 
-def filtered(source: Source, fn: Callable[[Any], bool]) -> Source:
+def filtered(source: Reader, fn: Callable[[Any], bool]) -> Reader:
     if not callable(fn):
         raise TypeError(f"filter needs a function of one sample, not {fn!r}.")
     return Filtered(as_sharded(source), fn)
@@ -24,19 +24,18 @@ def filtered(source: Source, fn: Callable[[Any], bool]) -> Source:
 class Filtered(ShardedWrapper):
     """Decides as records are read, so that ranks even out what is left. Those kept stay raw."""
 
-    def __init__(self, inner: Source, fn: Callable[[Any], bool]) -> None:
+    def __init__(self, inner: Reader, fn: Callable[[Any], bool]) -> None:
         super().__init__(inner)
-        self._fn = fn
-        self._loader: Any = inner  # stays the source itself when `_inner` becomes one epoch's view of it
+        self.function = fn
+        self._loader = inner  # stays the whole reader when `inner` becomes one epoch's view of it
 
-    def _for_epoch(self, epoch: Any) -> Any:
-        view = self._around(self._inner._for_epoch(epoch))
-        view._loader = self._inner
+    def for_epoch(self, epoch: Epoch) -> ShardedReader:
+        view = self.around(self.inner.for_epoch(epoch))
+        view._loader = self.inner
         return view
 
-    def _chunks(self, index: int, cursor: Any) -> Iterator[Chunk]:
-        chunks = self._inner._chunks(index, cursor)
-        try:
+    def chunks(self, index: int, cursor: Any) -> Iterator[Chunk]:
+        with closing_chunks(self.inner.chunks(index, cursor)) as chunks:
             for chunk in chunks:
                 records, sizes = [], []
                 for start in range(0, len(chunk.records), _LOADED_AT_ONCE):
@@ -46,8 +45,6 @@ class Filtered(ShardedWrapper):
                             records.append(chunk.records[offset] if verdict is True else verdict)
                             sizes.append(chunk.sizes[offset])
                 yield Chunk(records, sizes, chunk.cursor)
-        finally:
-            getattr(chunks, "close", bool)()
 
     def _verdicts(self, records: Sequence[Any]) -> list[bool | DataError]:
         """For each record, whether to keep it, or the error that takes its place."""
@@ -55,24 +52,24 @@ class Filtered(ShardedWrapper):
             return [records[0]]
         if not any(isinstance(record, DataError) for record in records):
             try:
-                samples = self._loader._load(records)
-                return [bool(self._fn(each.copy() if type(each) is dict else each)) for each in samples]
+                samples = self._loader.load(records)
+                return [bool(self.function(each.copy() if type(each) is dict else each)) for each in samples]
             except DataError as error:
                 if len(records) == 1:
-                    file, key = self._loader._locate(records[0])
+                    file, key = self._loader.locate(records[0])
                     error.file = file if error.file is None else error.file
                     error.sample = key if error.sample is None else error.sample
                     return [error]
         return [self._verdicts([record])[0] for record in records]
 
-    def _traits(self) -> Traits:
-        return replace(self._inner._traits(), filtered=True)
+    def traits(self) -> Traits:
+        return replace(self.inner.traits(), filtered=True)
 
-    def _count(self) -> int | None:
+    def count(self) -> int | None:
         return None
 
-    def _fingerprint(self) -> str:
-        return f"{self._inner._fingerprint()}, filtered"
+    def fingerprint(self) -> str:
+        return f"{self.inner.fingerprint()}, filtered"
 
-    def _cache_key(self) -> Any:
-        return self._inner._cache_key(), "filter", self._fn
+    def cache_key(self) -> Any:
+        return self.inner.cache_key(), "filter", self.function

@@ -8,79 +8,71 @@ from typing import Any
 
 import numpy as np
 
-from flash_data.core.columns import gathered
-from flash_data.sources.base import IndexedSource
-from flash_data.sources.derived.mix import Mix, epoch_of
+from flash_data.core.batch import gathered
+from flash_data.sources.derived.mix_reader import MixReader, epoch_of
 from flash_data.sources.order import Order, block_order, shuffled_order
-from flash_data.sources.protocol import Epoch
-from flash_data.support.built_in import built_in
+from flash_data.sources.protocol import Epoch, Location
+from flash_data.sources.reader import IndexedReader
 
 _BLOCK_WINDOW = 64
 
 
-@built_in
-class IndexedMix(Mix, IndexedSource):
+class IndexedMix(MixReader, IndexedReader):
     def _lay_out(self) -> None:
-        self._starts = np.cumsum([0] + [len(source) for source in self._sources])
-        self._sizes = sizes = np.array([source._epoch_size() for source in self._sources], np.int64)
+        self._starts = np.cumsum([0] + [len(source) for source in self.parts])
+        self._sizes = sizes = np.array([source.epoch_size() for source in self.parts], np.int64)
         self._quotas = sizes
-        if self._weights is not None:
+        if self.weights is not None:
             if not sizes.all():
-                raise ValueError(f"Source {int(sizes.argmin())} of the Mix has a weight but no samples.")
-            total = (np.max if self._until == "all" else np.min)(sizes / self._weights)
-            self._quotas = np.round(total * self._weights).astype(np.int64)
+                raise ValueError(f"Reader {int(sizes.argmin())} of the Mix has a weight but no samples.")
+            total = (np.max if self._until == "all" else np.min)(sizes / self.weights)
+            self._quotas = np.round(total * self.weights).astype(np.int64)
 
     def __len__(self) -> int:
         return int(self._starts[-1])
 
-    def get_batch(self, indices: Sequence[int] | np.ndarray) -> Sequence[Any]:
-        return self._gather(np.asarray(indices, np.int64), "get_batch")
-
-    def _load(self, refs: Any) -> Sequence[Any]:
-        return self._gather(refs, "_load")
-
-    def _gather(self, indices: np.ndarray, method: str) -> Sequence[Any]:
+    def load(self, indices: np.ndarray) -> Sequence[Any]:
         if len(indices) and not 0 <= indices.min() <= indices.max() < len(self):
             raise IndexError(f"Some indices are outside a source of {len(self)} samples.")
         return gathered(
             self._starts.searchsorted(indices, "right") - 1,
-            lambda owner, rows: getattr(self._sources[owner], method)(indices[rows] - self._starts[owner]),
+            lambda owner, rows: self.parts[owner].load(indices[rows] - self._starts[owner]),
         )
 
-    def _locate(self, ref: Any) -> tuple[str | None, str | int | None]:
+    def locate(self, ref: Any) -> Location:
         owner = int(self._starts.searchsorted(ref, "right")) - 1
-        file, key = self._sources[owner]._locate(ref - self._starts[owner])
+        file, key = self.parts[owner].locate(ref - self._starts[owner])
         return (file, key) if file is not None or isinstance(key, str) else (None, int(ref))
 
-    def _groups(self) -> np.ndarray | None:
-        each = [source._groups() for source in self._sources]
+    def groups(self) -> np.ndarray | None:
+        each = [source.groups() for source in self.parts]
         if all(groups is None for groups in each):
             return None
         return np.concatenate(
             [
                 start + (np.arange(len(source)) if groups is None else groups)
-                for start, source, groups in zip(self._starts, self._sources, each, strict=False)
+                for start, source, groups in zip(self._starts, self.parts, each, strict=False)
             ]
         )
 
-    def _labels(self) -> np.ndarray | None:
-        each = [source._labels() for source in self._sources]
+    def labels(self) -> np.ndarray | None:
+        each = [source.labels() for source in self.parts]
         return None if any(labels is None for labels in each) else np.concatenate(each)
 
-    def _epoch_size(self) -> int:
+    def epoch_size(self) -> int:
         return int(self._quotas.sum())
 
-    def _may_repeat(self) -> bool:
-        return bool((self._quotas > self._sizes).any()) or any(each._may_repeat() for each in self._sources)
+    def may_repeat(self) -> bool:
+        return bool((self._quotas > self._sizes).any()) or any(each.may_repeat() for each in self.parts)
 
-    def _order(self, epoch: Epoch) -> Order:
-        total = self._epoch_size()
-        in_turn = self._weights is None and not epoch.shuffle
+    def order(self, epoch: Epoch) -> Order:
+        total = self.epoch_size()
+        in_turn = self.weights is None and not epoch.shuffle
         mixed = self._mixed(epoch, total)
 
         @cache
         def order_of(owner: int, round: int) -> Order:
-            return self._sources[owner]._order(epoch_of(epoch, owner, round))
+            return self.parts[owner].order(epoch_of(epoch, owner, round))
 
         def order(positions: np.ndarray) -> np.ndarray:
             indices = np.empty(len(positions), np.int64)
@@ -104,7 +96,7 @@ class IndexedMix(Mix, IndexedSource):
         if not epoch.shuffle or not total:
             return lambda positions: positions
         starts_again = bool((self._quotas > self._sizes).any())
-        if starts_again or any(source._blocks() is not None for source in self._sources):
+        if starts_again or any(source.blocks() is not None for source in self.parts):
             # Only nearby places change over: rounds stay in sequence, and blocks stay together.
             return block_order(epoch.key("mix"), total, np.zeros(1, np.int64), _BLOCK_WINDOW)
         return shuffled_order(epoch.key("mix"), total)

@@ -1,161 +1,112 @@
-"""Reads one strand's part of one source of a Mix."""
+"""What the two shapes of Mix share."""
 
 from __future__ import annotations
 
-from collections.abc import Generator, Iterator
-from typing import Any
+import copy
+import logging
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, Literal, Self
 
-from flash_data.errors import DataError, LostShard
-from flash_data.sources.derived.mix import epoch_of
-from flash_data.sources.protocol import Chunk, Epoch, parts_in_file
-from flash_data.support.randomness import permutation
+import numpy as np
 
-_BLOCK_RECORDS, _BLOCK_BYTES = 64, 1 << 20
-_WINDOW_RECORDS, _WINDOW_BYTES = 2048, 64 << 20
-_ALIVE = Chunk([], [])
+from flash_data.core.info import Info
+from flash_data.sources.cache.place import SharedMemory
+from flash_data.sources.protocol import CacheSettings, Epoch, Traits
+from flash_data.sources.reader import Reader
+from flash_data.support.randomness import key_of
+
+if TYPE_CHECKING:
+    from flash_data.core.chain import Chain
 
 
-class PartReader:
-    """Reads a block of records ahead, so that it knows a round's end as soon as the last one is taken.
+class MixReader(Reader):
+    """`weights` add up to 1, or are None."""
 
-    A position is [shards done, the last cursor, records before that cursor, records before the position].
+    def __init__(self, parts: list[Any], weights: np.ndarray | None, until: Literal["all", "first"]) -> None:
+        self.parts, self.weights, self._until = parts, weights, until
+        if len({(traits.batched, traits.collate) for traits in self._each_traits()}) > 1:
+            raise TypeError(
+                "Mix cannot join finished batches with samples. Mix the datasets, not their loaders."
+            )
+        each = tuple(part.info for part in parts)
+        roles = {name: role for info in each for name, role in info.roles.items()}
+        self.info = Info(classes=_shared_classes(each), roles=roles, parts=each)
+        self._lay_out()
 
-    Args:
-        shuffles: Shuffle shards' records in blocks, because the loader leaves a Mix with a stream as it is.
-        share: The source's share of the epoch.
+    def _lay_out(self) -> None:
+        raise NotImplementedError
 
-    Attributes:
-        round: How often it has started again.
-        at_end: This round has no more records.
-        is_empty: Starting again brought none either.
-    """
+    def with_parts(self, parts: list[Any]) -> Self:
+        other = copy.copy(self)
+        other.parts = parts
+        other._lay_out()
+        return other
 
-    def __init__(
-        self,
-        source: Any,
-        number: int,
-        epoch: Epoch,
-        part: tuple[int, int],
-        place: Any,
-        *,
-        shuffles: bool,
-        share: float,
-    ) -> None:
-        traits = source._traits()
-        self.split, self.batched = traits.split, traits.batched
-        self._source, self._number, self._epoch, self._share = source, number, epoch, float(share)
-        self._part, self._parts = (0, 1) if traits.split == "own" else part
-        self._shuffles = shuffles and epoch.shuffle and traits.split == "shards"
-        saved: list[Any] = place or [0, [0, None, 0, 0], 0, False]
-        self.round: int = saved[0]
-        self._start: Any = saved[1]
-        self._taken: int = saved[2]
-        self.is_empty: bool = saved[3]
-        self.at_end = self._start is None
-        self._block: list[tuple[Any, int]] = []
-        self._records = self._read(self._start)
+    def _each_traits(self) -> list[Traits]:
+        return [part.traits() for part in self.parts]
 
-    def place(self) -> list[Any]:
-        return [self.round, self._start, self._taken, self.is_empty]
-
-    @property
-    def needs_filling(self) -> bool:
-        return self._taken >= len(self._block)
-
-    def take(self) -> tuple[Any, int]:
-        self._taken += 1
-        return self._block[self._taken - 1]
-
-    def digest(self) -> str | None:
-        record = None if self.at_end else self._block[self._taken][0]
-        return None if record is None or isinstance(record, DataError) else self._source._digest(record)
-
-    def fill(self) -> Iterator[Chunk]:
-        """Have the next record ready, or reach the end. Yields empty chunks while that takes long."""
-        most, most_bytes = (
-            (_WINDOW_RECORDS, _WINDOW_BYTES)
-            if self._shuffles
-            else (_BLOCK_RECORDS, min(_BLOCK_BYTES, self._epoch.buffer_bytes))
+    def traits(self) -> Traits:
+        each = self._each_traits()
+        return replace(
+            each[0],
+            user_code=any(traits.user_code for traits in each),
+            threads_only=any(traits.threads_only for traits in each),
+            filtered=any(traits.filtered for traits in each),
+            one_reader=any(traits.one_reader for traits in each),
+            adapt_chain=next((traits.adapt_chain for traits in each if traits.adapt_chain), None),
         )
-        while self.needs_filling and not self.at_end:
-            self._taken -= len(self._block)
-            self._block, self._start, total = [], None, 0
-            for item in self._records:
-                if item is None:
-                    yield _ALIVE
-                    continue
-                self._start = self._start or list(item[2])
-                self._block.append(item[:2])
-                total += item[1]
-                if len(self._block) >= (1 if self.batched else most) or total >= most_bytes:
-                    break
-            self.at_end = not self._block
-            if self._shuffles and self._block:
-                key = self._round_epoch().key("block", self._part, self._start[0], self._start[3])
-                self._block = [self._block[row] for row in permutation(key, len(self._block)).tolist()]
 
-    def start_again(self) -> Iterator[Chunk]:
-        """Go on with the next part, so that over the rounds each sample is repeated about equally often."""
-        for _ in range(self._parts):
-            self.round, self._taken, self.at_end = self.round + 1, 0, False
-            self._records = self._read([0, None, 0, 0])
-            yield from self.fill()
-            if not self.at_end:
-                return
-        self.is_empty = True
+    def cached(self, settings: CacheSettings, chain: Chain[Any] | None) -> tuple[Reader, bool]:
+        each = [part.cached(share, chain) for part, share in self._shares(settings, chain)]
+        if len({prepared for _, prepared in each}) > 1:
+            return self.cached(settings, None)
+        return self.with_parts([part for part, _ in each]), each[0][1]
+
+    def cache_inside(self, settings: CacheSettings) -> Reader | None:
+        each = [part.cache_inside(share) for part, share in self._shares(settings, None)]
+        return None if any(part is None for part in each) else self.with_parts(each)
+
+    def _shares(
+        self, settings: CacheSettings, chain: Chain[Any] | None
+    ) -> list[tuple[Reader, CacheSettings]]:
+        path, key, max_bytes = settings
+        if path is None or (type(path) is str and path == "memory"):
+            path = SharedMemory(self, chain, key, max_bytes)
+        share = None if max_bytes is None else max_bytes // len(self.parts)
+        return [
+            (part, CacheSettings(path, None if key is None else f"{key} {number}", share))
+            for number, part in enumerate(self.parts)
+        ]
+
+    def fingerprint(self) -> str:
+        rule = "" if self.weights is None else f" by {np.round(self.weights, 6).tolist()} until {self._until}"
+        return f"a mix of ({'; '.join(part.fingerprint() for part in self.parts)}){rule}"
+
+    def toggle_sizes(self) -> None:
+        for part in self.parts:
+            part.toggle_sizes()
+
+    def cache_key(self) -> object:
+        return [part.cache_key() for part in self.parts]
 
     def close(self) -> None:
-        self._records.close()
+        for part in self.parts:
+            part.close()
 
-    def _round_epoch(self) -> Epoch:
-        return epoch_of(self._epoch, self._number, self.round // self._parts)
 
-    def _read(self, position: Any) -> Generator[Any, None, None]:
-        """Each record from `position` on, with its size and position; None shows progress without one."""
-        epoch = self._round_epoch()
-        view = self._source._for_epoch(epoch)
-        count, part = len(view._shards()), (self._part + self.round) % self._parts
-        order = permutation(epoch.key("shards"), count).tolist() if epoch.shuffle else list(range(count))
-        shards, first, step = order[part :: self._parts], 0, 1
-        if 0 < count < self._parts:  # several parts share each shard, by taking turns at its records
-            shards, first, step = (
-                [order[part % count]],
-                part // count,
-                len(range(part % count, self._parts, count)),
-            )
-        done, cursor, seen, wanted = position
-        for number in range(done, len(shards)):
-            anchor = seen
-            for chunk in self._chunks(view, shards[number], cursor, seen):
-                if chunk.cursor is not None:
-                    cursor, anchor = chunk.cursor, seen
-                for record, size in zip(chunk.records, chunk.sizes, strict=True):
-                    if seen >= wanted and seen % step == first:
-                        yield record, int(size), (number, cursor, anchor, seen)
-                    seen += 1
-                yield None
-            cursor, seen, wanted = None, 0, 0
+def epoch_of(epoch: Epoch, source: int, round: int) -> Epoch:
+    """The epoch as one source sees it. Each source has its own order, and another when it starts again."""
+    seed = key_of(epoch.seed, "mix", source, round) >> 1
+    return replace(epoch, seed=seed, cut=epoch.cut and epoch.cut[source])
 
-    def _chunks(self, view: Any, shard: int, cursor: Any, seen: int) -> Iterator[Chunk]:
-        """A fault ends one source's shard, not the whole strand, and is passed on as its last record.
 
-        That moves the strand's later records, so the fault is noted, and comes again after a resume.
-        """
-        place, faults = [self._number, self._part, self.round, shard], self._epoch.faults
-        limit = next((fault[-1] for fault in faults if fault[:-1] == place), None)
-        described = view._shards()[shard]
-        try:
-            for chunk in view._chunks(shard, cursor) if limit is None or limit > seen else ():
-                most = len(chunk.records) if limit is None else limit - seen
-                yield Chunk(chunk.records[:most], chunk.sizes[:most], chunk.cursor)
-                seen += min(most, len(chunk.records))
-                if seen == limit:
-                    break
-            if limit is not None:
-                raise DataError("it could not be read before the checkpoint was made")
-        except DataError as error:
-            if limit is None:
-                faults.append([*place, seen])
-            error.file = error.file or described.name
-            files = len(view._shards()) // parts_in_file(described)
-            yield Chunk([LostShard.of(error, self._share / files / (2 if seen else 1))], [0])
+def _shared_classes(each: Sequence[Info]) -> Sequence[str] | None:
+    known = [list(info.classes) for info in each if info.classes is not None]
+    longest = max(known, key=len, default=None)
+    if longest is not None and any(names != longest[: len(names)] for names in known):
+        logging.getLogger("flash_data").warning(
+            "The sources of a Mix number their classes differently. Map their labels to one list."
+        )
+        return None
+    return longest

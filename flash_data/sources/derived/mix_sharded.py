@@ -12,14 +12,22 @@ from typing import Any
 
 import numpy as np
 
-from flash_data.core.columns import gathered
+from flash_data.core.batch import gathered
 from flash_data.errors import DataError
-from flash_data.sources.base import ShardedSource
-from flash_data.sources.derived.mix import Mix, epoch_of
-from flash_data.sources.derived.mix_reader import PartReader
+from flash_data.sources.derived.mix_reader import MixReader, epoch_of
+from flash_data.sources.derived.mix_strand import PartReader
 from flash_data.sources.derived.ranges import as_sharded
-from flash_data.sources.protocol import Chunk, Epoch, Shard, Spread, Traits, parts_in_file
-from flash_data.support.built_in import built_in
+from flash_data.sources.protocol import (
+    Chunk,
+    Epoch,
+    Location,
+    Shard,
+    Spread,
+    Traits,
+    closing_chunks,
+    parts_in_file,
+)
+from flash_data.sources.reader import ShardedReader
 
 _MOST_STRANDS = 64
 _MOST_REREADS = 8
@@ -31,8 +39,7 @@ _GOLDEN = 0x9E3779B97F4A7C15
 _SIZE_UNITS = 1 << 20
 
 
-@built_in
-class ShardedMix(Mix, ShardedSource):
+class ShardedMix(MixReader, ShardedReader):
     """Without weights or streams, its shards are all its sources' shards.
 
     Otherwise they are strands, each of which interleaves a part of every source. With a stream there is one
@@ -43,19 +50,19 @@ class ShardedMix(Mix, ShardedSource):
     _strand_count: int | None = None
 
     def _lay_out(self) -> None:
-        self._sharded = [as_sharded(source) for source in self._sources]
+        self._sharded = [as_sharded(source) for source in self.parts]
         splits = {traits.split for traits in self._each_traits()}
         self._split: Any = next(split for split in ("own", "replicated", "shards") if split in splits)
-        self._is_union = self._split == "shards" and self._weights is None
-        self._union: list[tuple[int, Any, int, Shard]] | None = None
+        self._is_union = self._split == "shards" and self.weights is None
+        self._union: list[tuple[int, ShardedReader, int, Shard]] | None = None
         self._strand_count = None
 
-    def _traits(self) -> Traits:
-        return replace(super()._traits(), split=self._split)
+    def traits(self) -> Traits:
+        return replace(super().traits(), split=self._split)
 
-    def _spread(self) -> Spread:
+    def spread(self) -> Spread:
         with ThreadPoolExecutor(16) as pool:  # each may ask a server
-            each = list(pool.map(lambda source: source._spread(), self._sharded))
+            each = list(pool.map(lambda source: source.spread(), self._sharded))
         lanes = [spread.lanes for spread in each]
         # A strand reads every source. Shards of a union may all be of the source that can afford fewest.
         most = (
@@ -72,30 +79,30 @@ class ShardedMix(Mix, ShardedSource):
             sure=all(spread.sure for spread in each),
         )
 
-    def _for_epoch(self, epoch: Epoch) -> ShardedMix:
+    def for_epoch(self, epoch: Epoch) -> ShardedMix:
         view = copy.copy(self)
         view._epoch, view._union, view._strand_count = epoch, None, None
         return view
 
-    def _views(self) -> list[Any]:
-        return [source._for_epoch(epoch_of(self._epoch, n, 0)) for n, source in enumerate(self._sharded)]
+    def _views(self) -> list[ShardedReader]:
+        return [source.for_epoch(epoch_of(self._epoch, n, 0)) for n, source in enumerate(self._sharded)]
 
-    def _all_shards(self) -> list[tuple[int, Any, int, Shard]]:
+    def _all_shards(self) -> list[tuple[int, ShardedReader, int, Shard]]:
         if self._union is None:
             union = []
             for owner, view in enumerate(self._views()):
-                shards = view._shards()
+                shards = view.shards()
                 # Sources measure shards in different units, so each is sized against its own source's mean.
                 sized = all(shard.size for shard in shards) and len(shards) > 0
                 files = len(shards) // (parts_in_file(shards[0]) if shards else 1)
-                scale = _SIZE_UNITS * files / sum(shard.size for shard in shards) if sized else 0
+                scale = _SIZE_UNITS * files / sum(shard.size or 0 for shard in shards) if sized else 0
                 for index, shard in enumerate(shards):
-                    size = round(shard.size * scale) if sized else _SIZE_UNITS * files // len(shards)
+                    size = round((shard.size or 0) * scale) if sized else _SIZE_UNITS * files // len(shards)
                     union.append((owner, view, index, replace(shard, size=size)))
             self._union = union
         return self._union
 
-    def _shards(self) -> Sequence[Shard]:
+    def shards(self) -> Sequence[Shard]:
         if self._is_union:
             return [shard for *_, shard in self._all_shards()]
         return [Shard(f"strand {number} of a mix") for number in range(self._strands())]
@@ -108,29 +115,26 @@ class ShardedMix(Mix, ShardedSource):
         return self._strand_count
 
     def _count_strands(self) -> int:
-        counts = [len(view._shards()) for view in self._views()]
+        counts = [len(view.shards()) for view in self._views()]
         # Strands that share a shard each read it. They get unequal parts, which would end "first" early.
         most = min(counts) * (_MOST_REREADS if self._until == "all" else 1)
         return max(1, min(_MOST_STRANDS, max(counts), most))
 
-    def _count(self) -> int | None:
-        counts = [view._count() for view in self._views()]
-        return None if self._weights is not None or None in counts else sum(counts)
+    def count(self) -> int | None:
+        counts = [view.count() for view in self._views()]
+        return None if self.weights is not None or None in counts else sum(filter(None, counts))
 
-    def _chunks(self, index: int, cursor: Any) -> Iterator[Chunk]:
+    def chunks(self, index: int, cursor: Any) -> Iterator[Chunk]:
         return self._shard_chunks(index, cursor) if self._is_union else self._strand_chunks(index, cursor)
 
     def _shard_chunks(self, index: int, cursor: Any) -> Iterator[Chunk]:
         owner, view, inner_index, _ = self._all_shards()[index]
-        chunks = view._chunks(inner_index, cursor)
-        try:
+        with closing_chunks(view.chunks(inner_index, cursor)) as chunks:
             for chunk in chunks:
                 records = [
                     item if isinstance(item, DataError) else (owner, item, None) for item in chunk.records
                 ]
                 yield chunk._replace(records=records)
-        finally:
-            getattr(chunks, "close", bool)()
 
     def _strand_chunks(self, index: int, cursor: Any) -> Iterator[Chunk]:
         epoch = self._epoch
@@ -138,7 +142,7 @@ class ShardedMix(Mix, ShardedSource):
         places = cursor["places"] if cursor else [None] * len(self._sharded)
         count = len(self._sharded)
         each = replace(epoch, streams=epoch.streams * count, buffer_bytes=epoch.buffer_bytes // count)
-        shares = np.full(count, 1 / count) if self._weights is None else self._weights
+        shares = np.full(count, 1 / count) if self.weights is None else self.weights
         readers = [
             PartReader(source, n, each, part, places[n], shuffles=self._split != "shards", share=shares[n])
             for n, source in enumerate(self._sharded)
@@ -178,7 +182,7 @@ class ShardedMix(Mix, ShardedSource):
 
     def _odds(self, readers: list[PartReader]) -> list[float]:
         """The running sums of the sources' chances, which are all 0 once the strand has ended."""
-        if self._weights is None:
+        if self.weights is None:
             left = [float(not reader.at_end) for reader in readers]
             if not self._epoch.shuffle and any(left):
                 left = [float(number == left.index(1)) for number in range(len(left))]
@@ -187,7 +191,7 @@ class ShardedMix(Mix, ShardedSource):
             return [0.0]
         return list(
             accumulate(
-                0 if each.is_empty else weight for each, weight in zip(readers, self._weights, strict=True)
+                0 if each.is_empty else weight for each, weight in zip(readers, self.weights, strict=True)
             )
         )
 
@@ -205,21 +209,21 @@ class ShardedMix(Mix, ShardedSource):
             )
         return digests[self._split] or None
 
-    def _load(self, refs: Any) -> Sequence[Any]:
+    def load(self, refs: Any) -> Sequence[Any]:
         return gathered(
             np.array([record[0] for record in refs]),
-            lambda owner, rows: self._sharded[owner]._load([refs[row][1] for row in rows.tolist()]),
+            lambda owner, rows: self._sharded[owner].load([refs[row][1] for row in rows.tolist()]),
         )
 
-    def _locate(self, ref: Any) -> tuple[str | None, str | int | None]:
-        return self._sharded[ref[0]]._locate(ref[1])
+    def locate(self, ref: Any) -> Location:
+        return self._sharded[ref[0]].locate(ref[1])
 
-    def _group_key(self, record: Any) -> str | None:
-        return self._sharded[record[0]]._group_key(record[1])
+    def group_key(self, record: Any) -> str | None:
+        return self._sharded[record[0]].group_key(record[1])
 
-    def _tag(self, record: Any) -> str | None:
-        tag = self._sharded[record[0]]._tag(record[1])
+    def tag(self, record: Any) -> str | None:
+        tag = self._sharded[record[0]].tag(record[1])
         return tag and f"{record[0]} {tag}"
 
-    def _digest(self, record: Any) -> str | None:
+    def digest(self, record: Any) -> str | None:
         return record[2]

@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from flash_data.sources.base import IndexedSource, ShardedSource, Source
 from flash_data.sources.derived.wrapper import Wrapper
 from flash_data.sources.order import Order
 from flash_data.sources.protocol import Chunk, Epoch, Shard
+from flash_data.sources.reader import IndexedReader, Reader, ShardedReader
 
 _SMALLEST_SHARD = 16
 _MOST_SHARDS = 256
@@ -19,40 +19,41 @@ _CHUNK_RECORDS = 64
 _ORDERED_AT_ONCE = 1 << 16
 
 
-def as_sharded(source: Source) -> Any:
-    return IndexRanges(source) if isinstance(source, IndexedSource) else source
+def as_sharded(reader: Reader) -> ShardedReader:
+    return reader if isinstance(reader, ShardedReader) else IndexRanges(reader)
 
 
-class IndexRanges(Wrapper, ShardedSource):
+class IndexRanges(Wrapper, ShardedReader):
     """Its shards are ranges of the epoch's order."""
 
+    inner: IndexedReader
     _epoch = Epoch()
     _order: Order | None = None
 
-    def _for_epoch(self, epoch: Epoch) -> IndexRanges:
+    def for_epoch(self, epoch: Epoch) -> IndexRanges:
         view = copy.copy(self)
         view._epoch, view._order = epoch, None
         return view
 
     def _indices(self, start: int, stop: int) -> list[int]:
         if self._order is None:
-            order, size = self._inner._order(self._epoch), self._inner._epoch_size()
+            order, size = self.inner.order(self._epoch), self.inner.epoch_size()
             # A short order is worked out whole at every call, so once is enough.
             self._order = order(np.arange(size)).__getitem__ if size <= _ORDERED_AT_ONCE else order
         return self._order(np.arange(start, stop)).tolist()
 
     def _bounds(self) -> list[int]:
-        size = self._inner._epoch_size()
+        size = self.inner.epoch_size()
         shards = max(1, min(_MOST_SHARDS, size // _SMALLEST_SHARD))
         return [size * number // shards for number in range(shards + 1)]
 
-    def _tag(self, record: Any) -> str | None:
+    def tag(self, record: Any) -> str | None:
         return str(record)
 
-    def _shards(self) -> Sequence[Shard]:
+    def shards(self) -> Sequence[Shard]:
         return [Shard(f"range {number}", int(size)) for number, size in enumerate(np.diff(self._bounds()))]
 
-    def _chunks(self, index: int, cursor: Any) -> Iterator[Chunk]:
+    def chunks(self, index: int, cursor: Any) -> Iterator[Chunk]:
         first, end = self._bounds()[index : index + 2]
         for start in range(first if cursor is None else cursor, end, _ORDERED_AT_ONCE):
             indices = self._indices(start, min(end, start + _ORDERED_AT_ONCE))
@@ -60,12 +61,12 @@ class IndexRanges(Wrapper, ShardedSource):
                 records = indices[offset : offset + _CHUNK_RECORDS]
                 yield Chunk(records, [8] * len(records), start + offset)
 
-    def _count(self) -> int | None:
-        return self._inner._epoch_size()
+    def count(self) -> int | None:
+        return self.inner.epoch_size()
 
-    def _load(self, refs: Any) -> Sequence[Any]:
-        return self._inner._load(np.array(refs, np.int64))
+    def load(self, refs: Any) -> Sequence[Any]:
+        return self.inner.load(np.array(refs, np.int64))
 
-    def _group_key(self, record: Any) -> str | None:
-        groups = self._inner._groups()
+    def group_key(self, record: Any) -> str | None:
+        groups = self.inner.groups()
         return str(record if groups is None else int(np.searchsorted(groups, record, "right")))

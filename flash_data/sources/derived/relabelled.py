@@ -4,16 +4,20 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
 
-from flash_data.core.columns import Columns
+from flash_data.core.batch import Batch
+from flash_data.core.info import Info
 from flash_data.errors import DataError
-from flash_data.sources.base import IndexedSource, Source
+from flash_data.sources.backed import source_of
+from flash_data.sources.base import Source
 from flash_data.sources.derived.mapped import Mapped
-from flash_data.sources.derived.wrapper import IndexedWrapper, ShardedWrapper, Wrapper
+from flash_data.sources.derived.wrapper import IndexedWrapper, ShardedWrapper, Wrapper, layers
+from flash_data.sources.reader import IndexedReader, Reader
 
 log = logging.getLogger("flash_data")
 _FIELDS = ("label", "cls", "labels", "category_id")
@@ -48,7 +52,9 @@ def following(source: Source, classes: Sequence[str] | None) -> Source:
     if new:
         log.warning("The training data has no class %r. It gets the label %d.", new[0], len(names))
     known |= {name: label for label, name in enumerate(new, len(names))}
-    if source._traits().batched or _is_mapped(source):
+    reader = source.make_reader()
+    # A function of the user's may have changed the labels already.
+    if reader.traits().batched or any(isinstance(layer, Mapped) for layer in layers(reader)):
         name = moved[0]
         log.warning(
             "The evaluation data gives %r the label %d, and the training data %d. Unless your own .map() or "
@@ -57,32 +63,26 @@ def following(source: Source, classes: Sequence[str] | None) -> Source:
         )
         return source
     table = [at if names[at : at + 1] == [name] else known.get(name, at) for at, name in enumerate(own)]
-    return (RelabelledIndexed if isinstance(source, IndexedSource) else RelabelledSharded)(
-        source, table, names + new
-    )
-
-
-def _is_mapped(source: Source) -> bool:
-    """A function of the user's may have changed the labels already."""
-    return isinstance(source, Mapped) or (isinstance(source, Wrapper) and _is_mapped(source._inner))
+    kind = RelabelledIndexed if isinstance(reader, IndexedReader) else RelabelledSharded
+    return source_of(kind(reader, table, names + new), origin=source)
 
 
 class Relabelled(Wrapper):
-    def __init__(self, inner: Source, table: list[int], classes: list[str]) -> None:
+    def __init__(self, inner: Reader, table: list[int], classes: list[str]) -> None:
         super().__init__(inner)
         self._table, self._classes = np.array(table, np.int64), classes
 
     @property
-    def classes(self) -> Sequence[str] | None:  # type: ignore[override]
-        return self._classes
+    def info(self) -> Info:  # type: ignore[override]
+        return replace(self.inner.info, classes=self._classes)
 
-    def _cache_key(self) -> Any:
-        return self._inner._cache_key(), self._table
+    def cache_key(self) -> Any:
+        return self.inner.cache_key(), self._table
 
-    def _load(self, refs: Any) -> Sequence[Any]:
-        samples = self._inner._load(refs)
-        if isinstance(samples, Columns) and any(name in samples.columns for name in _FIELDS):
-            return Columns(self._sample(samples.columns), len(samples))
+    def load(self, refs: Any) -> Sequence[Any]:
+        samples = self.inner.load(refs)
+        if isinstance(samples, Batch) and any(name in samples.columns for name in _FIELDS):
+            return Batch(self._sample(samples.columns), len(samples))
         return list(map(self._sample, samples))
 
     def _sample(self, sample: Any) -> Any:
@@ -121,11 +121,8 @@ class Relabelled(Wrapper):
 
 
 class RelabelledIndexed(Relabelled, IndexedWrapper):
-    def get_batch(self, indices: Sequence[int] | np.ndarray) -> Sequence[Any]:
-        return self._load(np.asarray(indices, np.int64))
-
-    def _labels(self) -> np.ndarray | None:
-        labels = self._inner._labels()
+    def labels(self) -> np.ndarray | None:
+        labels = self.inner.labels()
         return None if labels is None else self._label(labels)
 
 

@@ -9,15 +9,17 @@ from typing import Any, Literal
 import numpy as np
 from torch.utils.data import Dataset
 
+from flash_data.sources.backed import BackedIndexed
 from flash_data.sources.base import IndexedSource, Source
 from flash_data.sources.convert import as_source
 from flash_data.sources.derived.wrapper import IndexedWrapper
 from flash_data.sources.order import Order
 from flash_data.sources.protocol import Epoch
+from flash_data.sources.reader import IndexedReader
 from flash_data.support.randomness import hashed, key_of
 
 
-class Sampled(IndexedWrapper):
+class Sampled(BackedIndexed):
     """Each epoch draws samples by weight, with replacement. Indexing and iterating are unchanged.
 
     Args:
@@ -27,6 +29,8 @@ class Sampled(IndexedWrapper):
             Otherwise one weight for each sample.
         num_samples: The draws in an epoch, on all ranks together. By default the source's length.
     """
+
+    _origin: IndexedSource
 
     def __init__(
         self,
@@ -43,7 +47,7 @@ class Sampled(IndexedWrapper):
             )
         if num_samples is not None and num_samples < 1:
             raise ValueError(f"num_samples must be at least 1, not {num_samples}.")
-        super().__init__(inner)
+        self._origin = inner
         if isinstance(weights, str):
             values = _balanced(inner, weights)
         else:
@@ -51,16 +55,25 @@ class Sampled(IndexedWrapper):
         self._edges = np.cumsum(values / values.max())
         self._size = num_samples or len(inner)
 
-    def _load(self, refs: Any) -> Sequence[Any]:
-        return self._inner._load(refs)
+    def make_reader(self) -> IndexedReader:
+        return _WeightedDraws(self)
 
-    def _epoch_size(self) -> int:
+
+class _WeightedDraws(IndexedWrapper):
+    def __init__(self, source: Sampled) -> None:
+        super().__init__(source._origin.make_reader())
+        self._source, self._edges, self._size = source, source._edges, source._size
+
+    def owner(self) -> object:
+        return self._source
+
+    def epoch_size(self) -> int:
         return self._size
 
-    def _may_repeat(self) -> bool:
+    def may_repeat(self) -> bool:
         return True
 
-    def _order(self, epoch: Epoch) -> Order:
+    def order(self, epoch: Epoch) -> Order:
         # Evaluation draws the same samples every time, so that its metrics can be compared.
         key = epoch.key("draws") if epoch.shuffle or epoch.train else key_of(epoch.seed, "draws")
 
@@ -70,9 +83,9 @@ class Sampled(IndexedWrapper):
 
         return order
 
-    def _fingerprint(self) -> str:
+    def fingerprint(self) -> str:
         some = self._edges[:: len(self._edges) // 1024 + 1].astype(np.float32)
-        return f"{self._inner._fingerprint()}, {self._size} draws {key_of(*some.tolist()):016x}"
+        return f"{self.inner.fingerprint()}, {self._size} draws {key_of(*some.tolist()):016x}"
 
 
 def checked_weights(weights: Any, count: int, item: str) -> np.ndarray:
@@ -89,7 +102,7 @@ def checked_weights(weights: Any, count: int, item: str) -> np.ndarray:
 def _balanced(source: IndexedSource, name: str) -> np.ndarray:
     if name != "balanced":
         raise ValueError(f'weights must be "balanced" or one number for each sample, not {name!r}.')
-    labels = source._labels()
+    labels = source.make_reader().labels()
     if labels is None or labels.shape != (len(source),) or not len(labels):
         raise ValueError(
             'weights="balanced" needs one label for each sample, known without loading it. Give the dataset '

@@ -1,129 +1,116 @@
-"""Bases for sources that change one thing about another source and pass on the rest."""
+"""Bases for readers that change one thing about another reader and pass on the rest."""
 
 from __future__ import annotations
 
 import copy
 from collections.abc import Iterator, Sequence
-from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
 import numpy as np
 
-from flash_data.sources.base import IndexedSource, ShardedSource, Source
+from flash_data.core.info import Info
 from flash_data.sources.order import Order
-from flash_data.sources.protocol import Chunk, Epoch, Shard, Spread, Traits
-
-if TYPE_CHECKING:
-    from flash_data.core.task import Task
+from flash_data.sources.protocol import CacheSettings, Chunk, Epoch, Location, Shard, Spread, Traits
+from flash_data.sources.reader import IndexedReader, Reader, Record, Ref, ShardedReader
 
 
-class Wrapper(Source):
-    """Passes on what all shapes share. Other public attributes, such as `stats`, are the inner source's."""
+class Wrapper(Reader):
+    inner: Reader
 
-    _inner: Any
+    def __init__(self, inner: Reader) -> None:
+        self.inner = inner
 
-    def __init__(self, inner: Source) -> None:
-        self._inner = inner
-
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("_"):
-            raise AttributeError(name)
-        return getattr(self._inner, name)
-
-    @property
-    def classes(self) -> Sequence[str] | None:  # type: ignore[override]
-        return self._inner.classes
-
-    def _locate(self, ref: Any) -> tuple[str | None, str | int | None]:
-        return self._inner._locate(ref)
-
-    def _traits(self) -> Traits:
-        return self._inner._traits()
-
-    def _fingerprint(self) -> str:
-        return self._inner._fingerprint()
-
-    def _toggle_sizes(self) -> None:
-        self._inner._toggle_sizes()
-
-    def _cache_key(self) -> Any:
-        return self._inner._cache_key()
-
-    def _adapt_task(self, task: Task) -> Task:
-        return self._inner._adapt_task(task)
-
-    def _cache_inside(
-        self, path: str | Path | None, *, key: str | None, max_bytes: int | None
-    ) -> Source | None:
-        inside = self._inner._cache_inside(path, key=key, max_bytes=max_bytes)
-        return None if inside is None else self._around(inside)
-
-    def _around(self, inner: Source) -> Self:
+    def around(self, inner: Reader) -> Self:
         other = copy.copy(self)
-        other._inner = inner
+        other.inner = inner
         return other
 
-    def _close(self) -> None:
-        self._inner._close()
-
-
-class IndexedWrapper(Wrapper, IndexedSource):
-    def __len__(self) -> int:
-        return len(self._inner)
-
-    def get_batch(self, indices: Sequence[int] | np.ndarray) -> Sequence[Any]:
-        return self._inner.get_batch(indices)
-
-    def _groups(self) -> np.ndarray | None:
-        return self._inner._groups()
-
-    def _blocks(self) -> tuple[np.ndarray, int] | None:
-        return self._inner._blocks()
-
-    def _labels(self) -> np.ndarray | None:
-        return self._inner._labels()
-
-    def _epoch_size(self) -> int:
-        return self._inner._epoch_size()
-
-    def _order(self, epoch: Epoch) -> Order:
-        return self._inner._order(epoch)
-
-    def _may_repeat(self) -> bool:
-        return self._inner._may_repeat()
-
-
-class ShardedWrapper(Wrapper, ShardedSource):
     @property
-    def length(self) -> int | None:  # type: ignore[override]
-        return self._count()
+    def info(self) -> Info:  # type: ignore[override]
+        return self.inner.info
 
-    def _for_epoch(self, epoch: Epoch) -> ShardedSource:
-        return self._around(self._inner._for_epoch(epoch))
+    def load(self, refs: Any) -> Sequence[Any]:
+        return self.inner.load(refs)
 
-    def _spread(self) -> Spread:
-        return self._inner._spread()
+    def locate(self, ref: Ref) -> Location:
+        return self.inner.locate(ref)
 
-    def _has_steady_shards(self) -> bool:
-        return self._inner._has_steady_shards()
+    def traits(self) -> Traits:
+        return self.inner.traits()
 
-    def _tag(self, record: Any) -> str | None:
-        return self._inner._tag(record)
+    def fingerprint(self) -> str:
+        return self.inner.fingerprint()
 
-    def _shards(self) -> Sequence[Shard]:
-        return self._inner._shards()
+    def toggle_sizes(self) -> None:
+        self.inner.toggle_sizes()
 
-    def _chunks(self, index: int, cursor: Any) -> Iterator[Chunk]:
-        return self._inner._chunks(index, cursor)
+    def cache_key(self) -> object:
+        return self.inner.cache_key()
 
-    def _count(self) -> int | None:
-        return self._inner._count()
+    def cache_inside(self, settings: CacheSettings) -> Reader | None:
+        inside = self.inner.cache_inside(settings)
+        return None if inside is None else self.around(inside)
 
-    def _group_key(self, record: Any) -> str | None:
-        return self._inner._group_key(record)
+    def close(self) -> None:
+        self.inner.close()
 
-    def _digest(self, record: Any) -> str | None:
-        return self._inner._digest(record)
 
-    def _load(self, refs: Any) -> Sequence[Any]:
-        return self._inner._load(refs)
+class IndexedWrapper(Wrapper, IndexedReader):
+    inner: IndexedReader
+
+    def __len__(self) -> int:
+        return len(self.inner)
+
+    def groups(self) -> np.ndarray | None:
+        return self.inner.groups()
+
+    def blocks(self) -> tuple[np.ndarray, int] | None:
+        return self.inner.blocks()
+
+    def labels(self) -> np.ndarray | None:
+        return self.inner.labels()
+
+    def epoch_size(self) -> int:
+        return self.inner.epoch_size()
+
+    def order(self, epoch: Epoch) -> Order:
+        return self.inner.order(epoch)
+
+    def may_repeat(self) -> bool:
+        return self.inner.may_repeat()
+
+
+class ShardedWrapper(Wrapper, ShardedReader):
+    inner: ShardedReader
+
+    def for_epoch(self, epoch: Epoch) -> ShardedReader:
+        return self.around(self.inner.for_epoch(epoch))
+
+    def spread(self) -> Spread:
+        return self.inner.spread()
+
+    def has_steady_shards(self) -> bool:
+        return self.inner.has_steady_shards()
+
+    def tag(self, record: Record) -> str | None:
+        return self.inner.tag(record)
+
+    def shards(self) -> Sequence[Shard]:
+        return self.inner.shards()
+
+    def chunks(self, index: int, cursor: Any) -> Iterator[Chunk]:
+        return self.inner.chunks(index, cursor)
+
+    def count(self) -> int | None:
+        return self.inner.count()
+
+    def group_key(self, record: Record) -> str | None:
+        return self.inner.group_key(record)
+
+    def digest(self, record: Record) -> str | None:
+        return self.inner.digest(record)
+
+
+def layers(reader: Reader) -> list[Reader]:
+    """The reader and those that it wraps, from the outside in."""
+    return [reader, *layers(reader.inner)] if isinstance(reader, Wrapper) else [reader]

@@ -15,16 +15,15 @@ from flash_data.codecs.tar.index import Stated
 from flash_data.codecs.tar.names import field_parts
 from flash_data.codecs.tar.samples import Record
 from flash_data.codecs.tar.shard import Settings, ShardReader, looks_like_tar
-from flash_data.core.columns import Columns
+from flash_data.core.batch import Batch
 from flash_data.core.image import EncodedImage
 from flash_data.errors import DataError
 from flash_data.io import patterns, remote
 from flash_data.io.patterns import File
 from flash_data.io.shard_cache import ShardCache
 from flash_data.io.urls import basename, identity, is_local, is_pipe, redact
-from flash_data.sources.base import ShardedSource
-from flash_data.sources.derived.wrapper import ShardedWrapper
-from flash_data.sources.protocol import Chunk, Epoch, Shard, Spread
+from flash_data.sources.base import ShardedSource, ShardedSourceReader
+from flash_data.sources.protocol import Chunk, Epoch, Location, Shard, Spread
 from flash_data.sources.shards.counts import Indexed, index_shards, known_counts
 from flash_data.sources.shards.parts import TarPass, TarShards
 from flash_data.support.built_in import built_in
@@ -124,17 +123,8 @@ class WebDataset(ShardedSource):
                 ) from None
         return sample
 
-    def _load(self, refs: Any) -> Sequence[Any]:
-        if type(self).decode is not WebDataset.decode or len(refs) < 2:
-            return super()._load(refs)
-        names, keys, layouts, *members = zip(*refs, strict=False)
-        if layouts.count(layouts[0]) == len(refs):
-            with contextlib.suppress(DataError):  # one at a time, below, names the sample
-                columns = {"__key__": list(keys), "__url__": list(names)}
-                for field, column in zip(layouts[0], members, strict=True):
-                    columns[field] = self._decoder(field)(column)
-                return Columns(columns, len(refs))
-        return super()._load(refs)
+    def make_reader(self) -> TarReader:
+        return TarReader(self)
 
     def _decoder(self, field: str) -> fields.Column:
         if field not in self._decoders:
@@ -157,72 +147,77 @@ class WebDataset(ShardedSource):
     def _counts(self) -> dict[str, Stated] | None:
         return known_counts(self._files, self._settings)
 
-    def _spread(self) -> Spread:
+
+class TarReader(ShardedSourceReader[WebDataset]):
+    def __init__(self, source: WebDataset, epoch: Epoch | None = None) -> None:
+        super().__init__(source)
+        self._tars = source._tars
+        self._pass = None if epoch is None else TarPass(source._tars, epoch)
+
+    def load(self, refs: Any) -> Sequence[Any]:
+        if type(self.source).decode is not WebDataset.decode or len(refs) < 2:
+            return super().load(refs)
+        names, keys, layouts, *members = zip(*refs, strict=False)
+        if layouts.count(layouts[0]) == len(refs):
+            with contextlib.suppress(DataError):  # one at a time, below, names the sample
+                columns = {"__key__": list(keys), "__url__": list(names)}
+                for field, column in zip(layouts[0], members, strict=True):
+                    columns[field] = self.source._decoder(field)(column)
+                return Batch(columns, len(refs))
+        return super().load(refs)
+
+    def spread(self) -> Spread:
         return self._tars.spread()
 
-    def _for_epoch(self, epoch: Epoch) -> ShardedSource:
-        return _InEpoch(self, epoch)
+    def for_epoch(self, epoch: Epoch) -> TarReader:
+        return TarReader(self.source, epoch)
 
-    def _has_steady_shards(self) -> bool:
+    def has_steady_shards(self) -> bool:
         return True
 
-    def _shards(self) -> Sequence[Shard]:
-        return self._tars.shards(None)
+    def shards(self) -> Sequence[Shard]:
+        return self._tars.shards(None) if self._pass is None else self._pass.shards
 
-    def _chunks(self, index: int, cursor: Any) -> Iterator[Chunk]:
-        return self._for_epoch(Epoch())._chunks(index, cursor)
+    def chunks(self, index: int, cursor: Any) -> Iterator[Chunk]:
+        counts = vars(self.source).get("_counts") or {}  # only those that have been relied on
+        return (self._pass or TarPass(self._tars, Epoch())).chunks(index, cursor, counts)
 
-    def _toggle_sizes(self) -> None:
+    def toggle_sizes(self) -> None:
         self._tars.toggle_sizes()
 
-    def _count(self) -> int | None:
-        if self.length is not None or self._counts is None:
-            return self.length
-        return sum(self._counts[file.url].samples for file in self._files)
+    def count(self) -> int | None:
+        source = self.source
+        if source.length is not None or source._counts is None:
+            return source.length
+        return sum(source._counts[file.url].samples for file in self._tars.files)
 
-    def _index(self, **how: Any) -> Indexed:
+    def index(self, **how: Any) -> Indexed:
         """Count the shards and write their index. Takes the options of `index_shards`."""
-        vars(self).pop("_counts", None)
-        return index_shards(self._files, self._settings, **how)
+        vars(self.source).pop("_counts", None)
+        return index_shards(self._tars.files, self._tars.settings, **how)
 
-    def _locate(self, ref: Any) -> tuple[str | None, str | int | None]:
+    def locate(self, ref: Record) -> Location:
         return ref[0], ref[1]
 
-    def _fingerprint(self) -> str:
-        return super()._fingerprint() + (" dots in keys" if self._settings.dots == "key" else "")
+    def fingerprint(self) -> str:
+        return super().fingerprint() + (" dots in keys" if self._tars.settings.dots == "key" else "")
 
-    def _cache_key(self) -> Any:
+    def cache_key(self) -> object:
+        source, files, settings = self.source, self._tars.files, self._tars.settings
+
         def state(file: File) -> tuple[Any, ...]:
             known = is_pipe(file.url) or (file.info.version and not is_local(file.url))
-            info = file.info if known else remote.stat(file.url, options=self._settings.options)
+            info = file.info if known else remote.stat(file.url, options=settings.options)
             return f"{key_of(identity(file.url)):016x}", *info
 
         with ThreadPoolExecutor(16) as pool:
-            local = all(is_local(file.url) for file in self._files)
-            mapper: Callable[..., Iterator[Any]] = map if local else pool.map
-            states = list(mapper(state, self._files))
-        own = None if type(self).decode is WebDataset.decode else type(self).decode
-        return "WebDataset", states, self._settings.dots == "key", self._exif, self._raw, self.classes, own
+            mapper: Callable[..., Iterator[Any]] = map if all(is_local(f.url) for f in files) else pool.map
+            states = list(mapper(state, files))
+        own = None if type(source).decode is WebDataset.decode else type(source).decode
+        return "WebDataset", states, settings.dots == "key", source._exif, source._raw, source.classes, own
 
-    def _close(self) -> None:
+    def close(self) -> None:
         self._tars.interrupt()
-
-
-class _InEpoch(ShardedWrapper):
-    def __init__(self, source: WebDataset, epoch: Epoch) -> None:
-        super().__init__(source)
-        self._pass = TarPass(source._tars, epoch)
-
-    def _for_epoch(self, epoch: Epoch) -> ShardedSource:
-        return self._inner._for_epoch(epoch)
-
-    def _shards(self) -> Sequence[Shard]:
-        return self._pass.shards
-
-    def _chunks(self, index: int, cursor: Any) -> Iterator[Chunk]:
-        return self._pass.chunks(
-            index, cursor, vars(self._inner).get("_counts") or {}
-        )  # only those relied on
 
 
 def open_probe(probe: Probe) -> WebDataset | None:

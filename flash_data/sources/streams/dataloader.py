@@ -29,13 +29,14 @@ from flash_data.sources.streams.feed import (
     check_own_split,
     check_world_size,
     feed_for,
-    is_instance,
     length_of,
     logger,
     tell_epoch,
 )
 from flash_data.sources.streams.state import digest
+from flash_data.support.optional import comes_from, is_instance
 
+_TORCHDATA = ("torchdata.stateful_dataloader", "torchdata.stateful_dataloader.sampler")
 _SEEDABLE = (RandomSampler, SubsetRandomSampler, WeightedRandomSampler)
 _fetching = threading.Lock()  # a dataset need not be safe on several threads
 _KEPT = (
@@ -272,7 +273,7 @@ def _is_regular(sampler: Any) -> bool:
 
 
 def _is_torchdata(obj: Any) -> bool:
-    return type(obj).__module__.startswith("torchdata.")
+    return comes_from(obj, *_TORCHDATA, exactly=True)
 
 
 def _evened(batches: Iterator[Any], ranks: int, drop_last: bool) -> Iterator[Any]:

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import logging
-import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from torch.utils.data import IterableDataset
 
 from flash_data.sources.protocol import Epoch
+from flash_data.support.optional import is_instance
 
 logger = logging.getLogger("flash_data")
 
@@ -106,12 +106,6 @@ def is_known_stream(obj: Any) -> bool:
     return isinstance(obj, IterableDataset | Iterator) or _kind_of(obj) is not None
 
 
-def is_instance(obj: Any, module: str, name: str) -> bool:
-    """`isinstance` for a library that may not be installed. If it is not imported, `obj` is not its own."""
-    kind = getattr(sys.modules.get(module), name, None)
-    return isinstance(kind, type) and isinstance(obj, kind)
-
-
 def _kind_of(obj: Any) -> str | None:
     return next((kind for module, name, kind in _KINDS if is_instance(obj, module, name)), None)
 
@@ -122,7 +116,8 @@ def _is_stateful(obj: Any) -> bool:
 
 def _is_builtin(obj: Any) -> bool:
     # A class of the user's own may well start again in `__iter__`.
-    return type(obj).__module__.partition(".")[0] in ("builtins", "itertools", "torch")
+    is_from_a_loader = is_instance(obj, "torch.utils.data.dataloader", "_BaseDataLoaderIter")
+    return is_from_a_loader or not hasattr(type(obj).__iter__, "__code__")
 
 
 def tell_epoch(obj: Any, epoch: Epoch) -> None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import gc
 import inspect
 import sys
@@ -15,8 +14,9 @@ from typing import Any
 from torch.utils.data import IterableDataset
 
 from flash_data.io.remote import redact
-from flash_data.sources.base import ShardedSource, Source
-from flash_data.sources.protocol import Chunk, Epoch, Shard, Traits
+from flash_data.sources.base import ShardedSource, ShardedSourceReader, Source
+from flash_data.sources.protocol import Chunk, Epoch, Location, Shard, Traits
+from flash_data.sources.reader import ShardedReader
 from flash_data.sources.sizes import approximate_size
 from flash_data.sources.streams.feed import Feed, StreamPass, feed_for, logger
 from flash_data.sources.streams.state import digest, from_plain, to_plain
@@ -64,32 +64,39 @@ class Stream(ShardedSource):
         self._batched = self._feed.batched if batched is None else batched
         self._checked = sharded is not False
         self._history = _History()
-        self._epoch = Epoch()
         self.length = length
         self.classes = self._feed.classes
 
-    def _traits(self) -> Traits:
+    def make_reader(self) -> ShardedReader:
+        return _StreamReader(self, Epoch())
+
+
+class _StreamReader(ShardedSourceReader[Stream]):
+    def __init__(self, source: Stream, epoch: Epoch) -> None:
+        super().__init__(source)
+        self._epoch, self._feed, self._history = epoch, source._feed, source._history
+        self._batched, self._checked = source._batched, source._checked
+
+    def traits(self) -> Traits:
         split: Any = "own" if self._feed.splits else "replicated"
         return Traits(
             split=split, batched=self._batched, one_reader=self._feed.exclusive or self._feed.one_shot
         )
 
-    def _for_epoch(self, epoch: Epoch) -> Stream:
-        view = copy.copy(self)
-        view._epoch = epoch
-        return view
+    def for_epoch(self, epoch: Epoch) -> ShardedReader:
+        return _StreamReader(self.source, epoch)
 
-    def _shards(self) -> Sequence[Shard]:
+    def shards(self) -> Sequence[Shard]:
         return [Shard(f"the stream {self._name()}")]
 
     def _name(self) -> str:
         obj = self._feed.obj
         return getattr(obj, "__qualname__", type(obj).__name__)
 
-    def _count(self) -> int | None:
-        return self._feed.count(self._epoch) if self.length is None else self.length
+    def count(self) -> int | None:
+        return self._feed.count(self._epoch) if self.source.length is None else self.source.length
 
-    def _chunks(self, index: int, cursor: Any) -> Iterator[Chunk]:
+    def chunks(self, index: int, cursor: Any) -> Iterator[Chunk]:
         feed, history = self._feed, self._history
         if feed.one_shot and history.passes:
             raise RuntimeError(self._used_up())
@@ -185,26 +192,26 @@ class Stream(ShardedSource):
             )
             return None
 
-    def _load(self, refs: Any) -> Sequence[Any]:
+    def load(self, refs: Any) -> Sequence[Any]:
         return self._feed.load(refs)
 
-    def _digest(self, record: Any) -> str | None:
+    def digest(self, record: Any) -> str | None:
         return digest(record) if self._checked else None
 
-    def _group_key(self, record: Any) -> str | None:
-        key = self._locate(record)[1]
+    def group_key(self, record: Any) -> str | None:
+        key = self.locate(record)[1]
         return digest(record) if key is None else str(key)
 
-    def _locate(self, ref: Any) -> tuple[str | None, str | int | None]:
+    def locate(self, ref: Any) -> Location:
         if not isinstance(ref, Mapping):
             return None, None
         url, key = ref.get("__url__"), ref.get("__key__")
         return redact(url) if isinstance(url, str) else None, key if isinstance(key, str) else None
 
-    def _fingerprint(self) -> str:
+    def fingerprint(self) -> str:
         return "a stream"  # each cursor carries a digest, which tells more than could be said here
 
-    def _cache_key(self) -> Any:
+    def cache_key(self) -> Any:
         return self._feed.obj
 
 

@@ -24,7 +24,15 @@ from flash_data.errors import DataError
 from flash_data.sources.protocol import Epoch
 from flash_data.sources.streams.dataloader import loader_like
 from flash_data.sources.streams.feed import Feed, StreamPass, logger
+from flash_data.support.optional import comes_from
 
+_OWN_MODULES = (
+    "webdataset",
+    "webdataset.cache",
+    "webdataset.compat",
+    "webdataset.shardlists",
+    "webdataset.tariterators",
+)
 _MIXES = (wds.RandomMix, wds.RoundRobin)
 _SPLITTERS = (wds.split_by_node, wds.single_node_only)
 _LEAVE_MEMBERS = {
@@ -145,7 +153,7 @@ def _can_split(stage: Any, fills_in: bool) -> bool:
 def _leaves_members(stage: Any) -> bool:
     if _inputs(stage) or _name(stage) in _LEAVE_MEMBERS:
         return True
-    return not _name(stage) and str(getattr(stage, "__module__", "")).startswith("webdataset.")
+    return not _name(stage) and comes_from(stage, *_OWN_MODULES, exactly=True)
 
 
 def _decoded(sample: Any) -> Any:

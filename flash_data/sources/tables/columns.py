@@ -39,7 +39,7 @@ class ArrowColumns:
     """
 
     def __init__(self, table: Any, *, images: Collection[str] = (), file: str | None = None) -> None:
-        self._table, self._images, self._file = table, images, file
+        self.table, self._images, self._file = table, images, file
         self._readers: dict[str, _Reader] = {}
         try:
             self._lay_out(table, images, file)
@@ -63,10 +63,10 @@ class ArrowColumns:
         return int(self._starts[-1])
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _rebuilt, (self._table, self._images, self._file)  # addresses mean nothing elsewhere
+        return _rebuilt, (self.table, self._images, self._file)  # addresses mean nothing elsewhere
 
     def take(self, indices: Sequence[int] | np.ndarray, names: Sequence[str] | None = None) -> dict[str, Any]:
-        """These rows of the columns `names`, or of all: what `Columns` is made from."""
+        """These rows of the columns `names`, or of all: what a Batch is made from."""
         rows = np.asarray(indices, np.int64)
         names = self.names if names is None else names
         if not len(rows):

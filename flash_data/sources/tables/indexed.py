@@ -8,17 +8,17 @@ from typing import Any
 
 import numpy as np
 
-from flash_data.core.columns import Columns
+from flash_data.core.batch import Batch
 from flash_data.errors import DataError
 from flash_data.io import remote
 from flash_data.io.mapping import Watch
-from flash_data.sources.base import IndexedSource
-from flash_data.sources.streams.feed import is_instance
+from flash_data.sources.protocol import Location
+from flash_data.sources.reader import IndexedReader
 from flash_data.sources.tables import files
 from flash_data.sources.tables.columns import ArrowColumns, features_of, pa
 from flash_data.sources.tables.files import TableFile
-from flash_data.sources.tables.table import Table
-from flash_data.support.built_in import built_in
+from flash_data.sources.tables.table import TableReader
+from flash_data.support.optional import is_instance
 from flash_data.support.randomness import key_of
 
 MEMORY_LIMIT = 256 << 20
@@ -42,40 +42,39 @@ def fits(found: list[TableFile], columns: list[str] | None) -> bool:
     return len(found) <= _MOST_FILES
 
 
-class IndexedTable(Table, IndexedSource):
+class IndexedTable(TableReader, IndexedReader):
     @cached_property
-    def _columns(self) -> ArrowColumns:
+    def columns(self) -> ArrowColumns:
         return self._read()
 
     def _read(self) -> ArrowColumns:
         raise NotImplementedError
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "_columns"}
+        return {name: value for name, value in vars(self).items() if name != "columns"}
 
     def __len__(self) -> int:
-        return len(self._columns)
+        return len(self.columns)
 
-    def get_batch(self, indices: Sequence[int] | np.ndarray) -> Sequence[Any]:
-        return Columns(self._columns.take(indices), len(indices))
+    def load(self, indices: np.ndarray) -> Sequence[Any]:
+        return Batch(self.columns.take(indices), len(indices))
 
-    def _labels(self) -> np.ndarray | None:
+    def labels(self) -> np.ndarray | None:
         if self._label is None:
             return None
-        labels = self._columns.take(np.arange(len(self._columns)), [self._label])[self._label]
+        labels = self.columns.take(np.arange(len(self.columns)), [self._label])[self._label]
         if isinstance(labels, list) and not all(isinstance(label, str) for label in labels):
             return None
         return np.asarray(labels)
 
-    def _fingerprint(self) -> str:
+    def fingerprint(self) -> str:
         return f"{len(self)} rows"
 
 
-@built_in
 class MemoryTable(IndexedTable):
     def _open(self, data: Any) -> None:
         if is_instance(data, "pandas", "DataFrame"):
-            data = pa.Table.from_pandas(data, columns=self._wanted, preserve_index=False)
+            data = pa.Table.from_pandas(data, columns=self.wanted, preserve_index=False)
         elif is_instance(data, "polars", "DataFrame"):
             data = data.to_arrow()
         elif isinstance(data, pa.RecordBatch):
@@ -85,36 +84,33 @@ class MemoryTable(IndexedTable):
                 f"Table needs paths, an Arrow table, a data frame or a Hugging Face Dataset, not a "
                 f"{type(data).__name__}. Of a dict of splits, pick one; pass an iterable dataset as it is."
             )
-        self._table = (
-            data.select(files.chosen(data.schema.names, self._wanted, None)) if self._wanted else data
-        )
-        self._describe(self._columns.names, features_of(data.schema))
+        self.table = data.select(files.chosen(data.schema.names, self.wanted, None)) if self.wanted else data
+        self._describe(self.columns.names, features_of(data.schema))
 
     def _read(self) -> ArrowColumns:
-        return ArrowColumns(self._table)
+        return ArrowColumns(self.table)
 
-    def _cache_key(self) -> Any:
-        return self._table
+    def cache_key(self) -> Any:
+        return self.table
 
 
-@built_in
 class FileTable(IndexedTable):
     def _open(self, data: list[TableFile]) -> None:
-        self._files = data
+        self.files = data
         self._starts = np.zeros(1, np.int64)
-        self._columns = self._read()  # now, so that worker processes share it
+        self.columns = self._read()  # now, so that worker processes share it
 
     def _read(self) -> ArrowColumns:
-        mapped = [file for file in self._files if remote.is_local(file.url) and not files.is_parquet(file)]
+        mapped = [file for file in self.files if remote.is_local(file.url) and not files.is_parquet(file)]
         self._watch = Watch([remote.local_path(file.url) for file in mapped])
-        tables = [self._read_file(file) for file in self._files]
+        tables = [self._read_file(file) for file in self.files]
         self._starts = np.cumsum([0] + [table.num_rows for table in tables])
         try:
             whole = pa.concat_tables(tables, promote_options="permissive")
         except pa.ArrowException as error:
             odd = next(
                 file
-                for file, table in zip(self._files, tables, strict=True)
+                for file, table in zip(self.files, tables, strict=True)
                 if table.schema != tables[0].schema
             )
             raise DataError(
@@ -122,36 +118,34 @@ class FileTable(IndexedTable):
                 file=odd.name,
                 fix="write all files with one schema, or leave the column out with columns=.",
             ) from error
-        return ArrowColumns(
-            whole.replace_schema_metadata(tables[0].schema.metadata), file=self._files[0].name
-        )
+        return ArrowColumns(whole.replace_schema_metadata(tables[0].schema.metadata), file=self.files[0].name)
 
     def _read_file(self, file: TableFile) -> Any:
         is_parquet = files.is_parquet(file)
         with (files.open_parquet if is_parquet else files.open_arrow)(file) as reader:
             schema = reader.schema_arrow if is_parquet else reader.schema
-            if file is self._files[0]:
-                self._describe(files.table_columns(file, schema, self._wanted), features_of(schema))
-            stored = files.stored_columns(file, schema, self._names, self._wanted is None)
+            if file is self.files[0]:
+                self._describe(files.table_columns(file, schema, self.wanted), features_of(schema))
+            stored = files.stored_columns(file, schema, self.names, self.wanted is None)
             # Arrow's thread pool is left unstarted, as workers may be forked later.
             table = reader.read(stored, use_threads=False) if is_parquet else reader.read_all()
-            return files.completed(table, file, self._names)
+            return files.completed(table, file, self.names)
 
-    def get_batch(self, indices: Sequence[int] | np.ndarray) -> Sequence[Any]:
-        self._columns  # noqa: B018 - maps the files again after pickling
+    def load(self, indices: np.ndarray) -> Sequence[Any]:
+        self.columns  # noqa: B018 - maps the files again after pickling
         self._watch.check()
         try:
-            return super().get_batch(indices)
+            return super().load(indices)
         except DataError as error:
-            error.file, error.sample = self._locate(indices[0]) if len(indices) == 1 else (None, None)
+            error.file, error.sample = self.locate(indices[0]) if len(indices) == 1 else (None, None)
             raise
 
-    def _locate(self, ref: Any) -> tuple[str | None, str | int | None]:
+    def locate(self, ref: Any) -> Location:
         number = int(self._starts.searchsorted(ref, "right")) - 1
-        return self._files[number].name, int(ref - self._starts[number])
+        return self.files[number].name, int(ref - self._starts[number])
 
-    def _fingerprint(self) -> str:
+    def fingerprint(self) -> str:
         return f"{len(self)} rows {key_of(*self._starts.tolist()):016x}"
 
-    def _cache_key(self) -> Any:
-        return [file.state() for file in self._files], self._names
+    def cache_key(self) -> Any:
+        return [file.state() for file in self.files], self.names

@@ -14,18 +14,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from flash_data.core.columns import Columns
+from flash_data.core.batch import Batch
 from flash_data.errors import DataError
 from flash_data.io import remote
 from flash_data.io.mapping import Watch, whole_mappings
 from flash_data.io.transports import Info
-from flash_data.sources.base import ShardedSource
-from flash_data.sources.protocol import Chunk, Shard, Spread
+from flash_data.sources.protocol import Chunk, Location, Shard, Spread
+from flash_data.sources.reader import ShardedReader
 from flash_data.sources.tables import files
 from flash_data.sources.tables.columns import ArrowColumns, features_of, pa
 from flash_data.sources.tables.files import TableFile
-from flash_data.sources.tables.table import Table
-from flash_data.support.built_in import built_in
+from flash_data.sources.tables.table import TableReader
 
 _MOST_FOOTERS = 64  # with more files than this, each is one shard, and nothing is read up front
 _SHARD_BYTES = 4 << 20
@@ -43,25 +42,24 @@ class _Part(NamedTuple):
     rows: int | None = None
 
 
-@built_in
-class StreamedTable(Table, ShardedSource):
+class StreamedTable(TableReader, ShardedReader):
     def _open(self, data: list[TableFile]) -> None:
-        self._files, first = data, data[0]
+        self.files, first = data, data[0]
         self._is_parquet = files.is_parquet(first)
         self._states: dict[int, Info] = {}  # of local files, as their footers were read
         with (files.open_parquet if self._is_parquet else files.open_arrow)(first) as reader:
             schema = reader.schema_arrow if self._is_parquet else reader.schema
-            self._describe(files.table_columns(first, schema, self._wanted), features_of(schema))
+            self._describe(files.table_columns(first, schema, self.wanted), features_of(schema))
 
     @cached_property
     def _footers(self) -> list[Any]:
-        if not self._is_parquet or len(self._files) > _MOST_FOOTERS:
-            return [None] * len(self._files)
-        for number, file in enumerate(self._files):
+        if not self._is_parquet or len(self.files) > _MOST_FOOTERS:
+            return [None] * len(self.files)
+        for number, file in enumerate(self.files):
             if remote.is_local(file.url) and remote.exists(file.url):
                 self._states[number] = remote.stat(file.url)
         with ThreadPoolExecutor(16) as pool:
-            return list(pool.map(_footer, self._files))
+            return list(pool.map(_footer, self.files))
 
     @cached_property
     def _parts(self) -> list[_Part]:
@@ -79,24 +77,23 @@ class StreamedTable(Table, ShardedSource):
                     first, rows, size = group + 1, 0, 0
         return parts
 
-    def _spread(self) -> Spread:
+    def spread(self) -> Spread:
         if None in self._footers:
             return Spread()
         # Each lane may hold a row group.
-        largest = max(max(files.group_bytes(footer, self._wanted), default=0) for footer in self._footers)
+        largest = max(max(files.group_bytes(footer, self.wanted), default=0) for footer in self._footers)
         return Spread(lanes=max(4, min(_MOST_LANES, _ALL_LANES_BYTES // max(1, largest))))
 
-    def _shards(self) -> Sequence[Shard]:
-        return [Shard(self._files[part.file].name, part.rows) for part in self._parts]
+    def shards(self) -> Sequence[Shard]:
+        return [Shard(self.files[part.file].name, part.rows) for part in self._parts]
 
-    @property
-    def length(self) -> int | None:  # type: ignore[override]
+    def count(self) -> int | None:
         rows: list[Any] = [part.rows for part in self._parts]
         return None if None in rows else sum(rows)
 
-    def _chunks(self, index: int, cursor: Any) -> Iterator[Chunk]:
+    def chunks(self, index: int, cursor: Any) -> Iterator[Chunk]:
         part = self._parts[index]
-        file = self._files[part.file]
+        file = self.files[part.file]
         # A cursor is [row group or record batch, the row at which that starts, the row to start at].
         group, row, wanted = cursor or (None, 0, 0)
         blocks = (
@@ -107,24 +104,24 @@ class StreamedTable(Table, ShardedSource):
                 yield Chunk([], [])
             elif block.num_rows:
                 with files.reading(file):
-                    table = files.completed(pa.Table.from_batches([block]), file, self._names)
+                    table = files.completed(pa.Table.from_batches([block]), file, self.names)
                     size = block.nbytes // block.num_rows + _RECORD_OVERHEAD
                 with whole_mappings():
                     records = _records(ArrowColumns(table, file=file.name), file.name, part.file, row)
                 yield Chunk(records, np.full(len(records), size), [group, group_row, row])
 
     def _parquet_blocks(self, part: _Part, first: int | None) -> Iterator[tuple[int, int, int, Any]]:
-        file = self._files[part.file]
+        file = self.files[part.file]
         info = self._footers[part.file] and self._states.get(part.file)
         footer = self._footers[part.file] or _footer(file, quietly=False)
         groups = part.groups or range(footer.num_row_groups)
         groups = range(groups.start if first is None else first, groups.stop)
         row = sum(footer.row_group(number).num_rows for number in range(groups.start))
         with files.reading(file):
-            sizes = files.group_bytes(footer, self._wanted)[groups.start : groups.stop]
+            sizes = files.group_bytes(footer, self.wanted)[groups.start : groups.stop]
         whole = not remote.is_local(file.url) and max(sizes, default=0) <= _WHOLE_GROUP_BYTES
         with files.open_parquet(file, footer, info=info, whole_groups=whole) as parquet:
-            stored = files.stored_columns(file, parquet.schema_arrow, self._names, self._wanted is None)
+            stored = files.stored_columns(file, parquet.schema_arrow, self.names, self.wanted is None)
             for group, size in zip(groups, sizes, strict=True):
                 group_row, rows = row, _block_rows(footer.row_group(group).num_rows, size)
                 for block in parquet.iter_batches(rows, [group], stored, use_threads=False):
@@ -136,7 +133,7 @@ class StreamedTable(Table, ShardedSource):
     ) -> Iterator[tuple[int, int, int, Any]]:
         watch = Watch([remote.local_path(file.url)] if remote.is_local(file.url) else [])
         with files.open_arrow(file) as reader:
-            stored = files.stored_columns(file, reader.schema, self._names, self._wanted is None)
+            stored = files.stored_columns(file, reader.schema, self.names, self.wanted is None)
             for number, whole in files.arrow_batches(reader, first or 0):
                 whole.validate()
                 batch = whole.select(stored)
@@ -146,30 +143,30 @@ class StreamedTable(Table, ShardedSource):
                     watch.check()
                 row += batch.num_rows
 
-    def _load(self, refs: Any) -> Sequence[Any]:
+    def load(self, refs: Any) -> Sequence[Any]:
         if not refs:
             return []
         layouts, packed, *others = zip(*refs, strict=False)
         if layouts.count(layouts[0]) < len(refs):  # nulls or ragged lists in some blocks only
-            return [self._load([record])[0] for record in refs]
+            return [self.load([record])[0] for record in refs]
         rows = np.frombuffer(b"".join(packed), _dtype(layouts[0]))
         objects = iter(others)
         columns = {
             name: _column(next(objects)) if kind is None else rows[str(number)].copy()
-            for number, (name, kind) in enumerate(zip(self._names, layouts[0], strict=True))
+            for number, (name, kind) in enumerate(zip(self.names, layouts[0], strict=True))
         }
-        return Columns(columns, len(refs))
+        return Batch(columns, len(refs))
 
-    def _locate(self, ref: Any) -> tuple[str | None, str | int | None]:
+    def locate(self, ref: Any) -> Location:
         file, row = np.frombuffer(ref[1], np.int64, 2).tolist()
-        return self._files[file].name, row
+        return self.files[file].name, row
 
-    def _group_key(self, record: Any) -> str | None:
+    def group_key(self, record: Any) -> str | None:
         file, row = np.frombuffer(record[1], np.int64, 2).tolist()
         return f"{file} {row}"  # partitions' files often share one name
 
-    def _cache_key(self) -> Any:
-        return [file.state() for file in self._files], self._names
+    def cache_key(self) -> Any:
+        return [file.state() for file in self.files], self.names
 
 
 def _footer(file: TableFile, quietly: bool = True) -> Any:

@@ -7,8 +7,11 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from flash_data.sources.base import Source, take_shape
-from flash_data.sources.streams.feed import is_instance
+from flash_data.core.info import Info, Role
+from flash_data.sources.backed import EitherShape, source_of
+from flash_data.sources.base import Source
+from flash_data.sources.reader import Reader
+from flash_data.support.optional import is_instance
 
 if TYPE_CHECKING:
     from flash_data.sources.paths import Probe
@@ -17,7 +20,7 @@ _STARTS = (b"PAR1", b"ARROW1", b"\xff\xff\xff\xff")
 SUFFIXES = (".parquet", ".parq", ".pq", ".arrow", ".arrows", ".feather", ".ipc")
 
 
-class Table(Source):
+class Table(EitherShape):
     """Rows as dicts by column name.
 
     Numbers and equally long lists of them come as NumPy values, times as integers in the column's unit,
@@ -34,14 +37,14 @@ class Table(Source):
         storage_options: For remote files, as `WebDataset` takes them.
     """
 
-    def __init__(
-        self,
+    def __new__(
+        cls,
         data: str | list[str] | Path | Any,
         *,
         columns: Sequence[str] | None = None,
         stream: bool | None = None,
         storage_options: dict[str, Any] | None = None,
-    ) -> None:
+    ) -> Table:
         from flash_data.sources.tables.files import find_files
         from flash_data.sources.tables.huggingface import HuggingFaceTable
         from flash_data.sources.tables.indexed import FileTable, MemoryTable, fits
@@ -49,22 +52,33 @@ class Table(Source):
 
         if columns is not None and (isinstance(columns, str) or not columns):
             raise TypeError(f"columns must be a list of at least one name, not {columns!r}.")
-        self._wanted = None if columns is None else list(dict.fromkeys(columns))
+        wanted = None if columns is None else list(dict.fromkeys(columns))
         paths = [data] if isinstance(data, str | os.PathLike) else data
         if isinstance(paths, list | tuple) and all(isinstance(path, str | os.PathLike) for path in paths):
             if not paths:
                 raise ValueError("The list of files is empty.")
             urls = [os.fspath(path) for path in paths]
             data = find_files(urls, storage_options)
-            streams = not fits(data, self._wanted) if stream is None else stream
-            shape: type[Table] = StreamedTable if streams else FileTable
+            streams = not fits(data, wanted) if stream is None else stream
+            shape: type[TableReader] = StreamedTable if streams else FileTable
         elif stream:
             raise ValueError("stream=True is for files. This table is already in memory or mapped.")
         elif is_instance(data, "datasets", "Dataset"):
             shape = HuggingFaceTable
         else:
             shape = MemoryTable
-        take_shape(self, Table, shape)
+        return source_of(shape(data, wanted), public=cls)
+
+
+class TableReader(Reader):
+    """
+    Attributes:
+        wanted: The columns that the user asked for, or None for all.
+        names: Those that are read.
+    """
+
+    def __init__(self, data: Any, wanted: list[str] | None) -> None:
+        self.wanted = wanted
         self._open(data)
 
     def _open(self, data: Any) -> None:
@@ -72,12 +86,13 @@ class Table(Source):
 
     def _describe(self, names: Sequence[str], features: dict[str, Any]) -> None:
         """Note the columns, and which of them holds the class."""
-        self._names = list(names)
+        self.names = list(names)
         kinds = {name: features[name] for name in names if isinstance(features.get(name), dict)}
         named = {name: kind.get("names") for name, kind in kinds.items() if kind.get("_type") == "ClassLabel"}
         sole = list(named) if len(named) == 1 else []
         self._label = next((name for name in ("label", "cls", *sole) if name in names), None)
-        self.classes = named.get(self._label or "")
+        roles: dict[str, Role] = {self._label: "label"} if self._label else {}
+        self.info = Info(classes=named.get(self._label or ""), roles=roles)
 
 
 def open_probe(probe: Probe) -> Source | None:

@@ -1,4 +1,4 @@
-/* flash_data.codecs._geometry: the functions of vision/geometry.py, which defines what they give.
+/* flash_data.codecs._geometry: the functions of ops/draws.py, which defines what they give.
  *
  * They run with the GIL held. In NumPy they take hundreds of small calls a batch, and each larger call hands
  * the GIL to a training thread that may keep it for milliseconds. */
@@ -7,8 +7,7 @@
 #include <math.h>
 #include <stdint.h>
 
-enum { LEFT, TOP, RIGHT, BOTTOM, X, Y, WIDTH, HEIGHT, FLIP, PLAN_COLUMNS };
-enum { FLIP_DRAW = 0, FIRST_COLOR_DRAW = 1, FIRST_CROP_DRAW = 5 };
+enum { FIRST_COLOR_DRAW = 1, FIRST_CROP_DRAW = 5 };
 enum { RESIZED_CROP_TRIALS = 10, IOU_TRIALS = 24, IOU_CHOICES = 6 };
 static const double IOU_THRESHOLDS[IOU_CHOICES] = {0.0, 0.1, 0.3, 0.5, 0.7, 0.9};
 static const double IOU_MIN_SIDE = 0.3, IOU_MAX_ASPECT = 2.0;
@@ -59,12 +58,6 @@ static double uniform(uint64_t seed, int draw) {
     mixed = (mixed ^ (mixed >> 30)) * 0xBF58476D1CE4E5B9u;
     mixed = (mixed ^ (mixed >> 27)) * 0x94D049BB133111EBu;
     return (double)((mixed ^ (mixed >> 31)) >> 11) * 0x1p-53;
-}
-
-static void flips(Py_ssize_t images, void *const *arrays) {
-    const uint64_t *seeds = arrays[0];
-    uint8_t *flipped = arrays[1];
-    for (Py_ssize_t image = 0; image < images; image++) flipped[image] = uniform(seeds[image], FLIP_DRAW) < 0.5;
 }
 
 static void colors(Py_ssize_t images, void *const *arrays) {
@@ -155,57 +148,6 @@ static void iou_crops(Py_ssize_t images, void *const *arrays) {
     }
 }
 
-static void to_source(Py_ssize_t images, void *const *arrays) {
-    const double *plan = arrays[0];
-    float *mapping = arrays[1];
-    for (; images; images--, plan += PLAN_COLUMNS, mapping += 4) {
-        for (int axis = 0; axis < 2; axis++) {
-            int flipped = !axis && plan[FLIP];
-            double scale = (plan[RIGHT + axis] - plan[LEFT + axis]) / plan[WIDTH + axis] * (flipped ? -1 : 1);
-            mapping[axis] = (float)scale;
-            mapping[axis + 2] = (float)(plan[flipped ? RIGHT : LEFT + axis] - plan[X + axis] * scale);
-        }
-    }
-}
-
-static double clip(double value, double most) { return value < 0 ? 0 : LESSER(value, most); }
-
-static void move_boxes(Py_ssize_t images, void *const *arrays) {
-    const float *box = arrays[0];
-    const int64_t *counts = arrays[1];
-    const double *plan = arrays[2];
-    float *moved = arrays[3];
-    uint8_t *keep = arrays[4];
-    for (Py_ssize_t image = 0; image < images; image++, plan += PLAN_COLUMNS) {
-        for (int64_t count = counts[image]; count; count--, box += 4, moved += 4, keep++) {
-            *keep = 1;
-            for (int axis = 0; axis < 2; axis++) {
-                double start = plan[LEFT + axis], extent = plan[RIGHT + axis] - start;
-                double low = (box[axis] - start) / extent, high = (box[axis + 2] - start) / extent;
-                int flipped = !axis && plan[FLIP];
-                double first = flipped ? 1 - clip(high, 1) : clip(low, 1), last = flipped ? 1 - clip(low, 1) : clip(high, 1);
-                moved[axis] = (float)(first * plan[WIDTH + axis] + plan[X + axis]);
-                moved[axis + 2] = (float)(last * plan[WIDTH + axis] + plan[X + axis]);
-                *keep &= fabs(low + high - 1) < 1 && moved[axis + 2] > moved[axis];
-            }
-        }
-    }
-}
-
-static void clip_boxes(Py_ssize_t images, void *const *arrays) {
-    const float *box = arrays[0];
-    const int64_t *counts = arrays[1], *size = arrays[2];
-    float *clipped = arrays[3];
-    int8_t *state = arrays[4];
-    for (Py_ssize_t image = 0; image < images; image++, size += 2) {
-        for (int64_t count = counts[image]; count; count--, box += 4, clipped += 4, state++) {
-            int valid = box[2] >= box[0] && box[3] >= box[1];
-            for (int at = 0; at < 4; at++) valid &= !!isfinite(box[at]), clipped[at] = (float)clip(box[at], size[at % 2]);
-            *state = valid ? clipped[2] > clipped[0] && clipped[3] > clipped[1] : -1;
-        }
-    }
-}
-
 #define EXPORT(name, ...)                                                                      \
     static PyObject *call_##name(PyObject *module, PyObject *const *given, Py_ssize_t count) { \
         static const Argument arguments[] = {__VA_ARGS__, {END}};                              \
@@ -213,24 +155,15 @@ static void clip_boxes(Py_ssize_t images, void *const *arrays) {
     }
 #define SEEDS {IMAGES, sizeof(uint64_t)}
 #define SIZES {IMAGES, 2 * sizeof(int64_t)}
-#define PLANS {IMAGES, PLAN_COLUMNS * sizeof(double)}
 #define BOXES_AND_COUNTS {BOXES, 4 * sizeof(float)}, {COUNTS, sizeof(int64_t)}
 #define CROPS_OUT {IMAGES, 4 * sizeof(double), 1}
-#define BOXES_AND_FLAGS_OUT {BOXES, 4 * sizeof(float), 1}, {BOXES, 1, 1}
 
-EXPORT(flips, SEEDS, {IMAGES, 1, 1})
 EXPORT(colors, SEEDS, {ONCE, 4 * sizeof(double)}, {ONCE, 27 * sizeof(double)}, {IMAGES, 12 * sizeof(float), 1})
 EXPORT(resized_crops, SIZES, SEEDS, {ONCE, 4 * sizeof(double)}, CROPS_OUT)
 EXPORT(iou_crops, SIZES, SEEDS, BOXES_AND_COUNTS, CROPS_OUT)
-EXPORT(to_source, PLANS, {IMAGES, 4 * sizeof(float), 1})
-EXPORT(move_boxes, BOXES_AND_COUNTS, PLANS, BOXES_AND_FLAGS_OUT)
-EXPORT(clip_boxes, BOXES_AND_COUNTS, SIZES, BOXES_AND_FLAGS_OUT)
 
 #define METHOD(name) {#name, (PyCFunction)(void (*)(void))call_##name, METH_FASTCALL, NULL}
-static PyMethodDef METHODS[] = {
-    METHOD(flips),     METHOD(colors),     METHOD(resized_crops), METHOD(iou_crops),
-    METHOD(to_source), METHOD(move_boxes), METHOD(clip_boxes),    {NULL, NULL, 0, NULL},
-};
+static PyMethodDef METHODS[] = {METHOD(colors), METHOD(resized_crops), METHOD(iou_crops), {NULL, NULL, 0, NULL}};
 
 static struct PyModuleDef MODULE = {PyModuleDef_HEAD_INIT, .m_name = "_geometry", .m_size = -1, .m_methods = METHODS};
 

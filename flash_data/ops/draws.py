@@ -1,8 +1,8 @@
-"""Where each image is cut and placed, and how it is recoloured: pure functions of sizes and seeds.
+"""Where each picture is cut, and how it is recoloured: pure functions of sizes and seeds.
 
 Everything works on a whole batch, and each sample's result depends on its own row alone. Sizes are
-(width, height). Plans are those of `codecs.images`. The NumPy code is the definition; native/geometry
-gives the same values with far less time under the GIL.
+(width, height). The NumPy code is the definition; native/geometry gives the same values with far less time
+under the GIL.
 """
 
 from __future__ import annotations
@@ -12,7 +12,6 @@ from typing import Any
 
 import numpy as np
 
-from flash_data.codecs.images import BOTTOM, FLIP, HEIGHT, LEFT, RIGHT, TOP, WIDTH, X, Y
 from flash_data.support.randomness import uniforms
 
 RESIZED_CROP_TRIALS = 10
@@ -40,12 +39,9 @@ except ImportError:
 _array = np.ascontiguousarray
 
 
-def flips(seeds: np.ndarray) -> np.ndarray:
-    """True for the half of the samples that are mirrored."""
-    if _native is not None:
-        _native.flips(_array(seeds, np.uint64), flipped := np.empty(len(seeds), bool))
-        return flipped
-    return uniforms(seeds, 1)[:, _FLIP_DRAW] < 0.5
+def flips(seeds: np.ndarray, probability: float = 0.5) -> np.ndarray:
+    """True for the samples that are mirrored."""
+    return uniforms(seeds, 1)[:, _FLIP_DRAW] < probability
 
 
 def colors(seeds: np.ndarray, jitter: tuple[float, ...]) -> np.ndarray:
@@ -140,55 +136,3 @@ def iou_crops(sizes: np.ndarray, seeds: np.ndarray, boxes: np.ndarray, counts: n
     cropped = np.flatnonzero(choice < reached)
     crops[rows[cropped]] = windows[:, cropped, first[cropped]].T
     return crops
-
-
-def letterbox(plans: np.ndarray, out: tuple[int, int], centred: bool) -> None:
-    """Change `plans` so that each crop keeps its shape, as large as fits in `out`."""
-    extent = plans[:, RIGHT : BOTTOM + 1] - plans[:, LEFT : TOP + 1]
-    placed = np.rint(extent * (out / extent).min(1, keepdims=True)).clip(1)
-    plans[:, WIDTH : HEIGHT + 1] = placed
-    if centred:
-        plans[:, X : Y + 1] = (out - placed) // 2
-
-
-def to_source(plans: np.ndarray) -> np.ndarray:
-    """[B, 4] of (x scale, y scale, x offset, y offset) that take output pixels back to the source's."""
-    if _native is not None:
-        _native.to_source(_array(plans, float), mappings := np.empty((len(plans), 4), np.float32))
-        return mappings
-    scale = (plans[:, RIGHT : BOTTOM + 1] - plans[:, LEFT : TOP + 1]) / plans[:, WIDTH : HEIGHT + 1]
-    flipped = plans[:, FLIP] != 0
-    scale[:, 0] *= np.where(flipped, -1, 1)
-    start = np.stack([np.where(flipped, plans[:, RIGHT], plans[:, LEFT]), plans[:, TOP]], 1)
-    return np.concatenate([scale, start - plans[:, X : Y + 1] * scale], 1).astype(np.float32)
-
-
-def move_boxes(boxes: np.ndarray, counts: np.ndarray, plans: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The clipped boxes in output pixels, and which to keep: those with area and a centre in the crop."""
-    if _native is not None:
-        results = np.empty(boxes.shape, np.float32), np.empty(len(boxes), bool)
-        _native.move_boxes(
-            _array(boxes, np.float32), _array(counts, np.int64), _array(plans, float), *results
-        )
-        return results
-    plan = plans.repeat(counts, 0)
-    low, high = plan[:, None, LEFT : TOP + 1], plan[:, None, RIGHT : BOTTOM + 1]
-    corners = (boxes.reshape(-1, 2, 2) - low) / (high - low)
-    keep = (np.abs(corners.sum(1) - 1) < 1).all(1)
-    corners = corners.clip(0, 1)
-    corners[:, :, 0] = np.where(plan[:, FLIP:] != 0, 1 - corners[:, ::-1, 0], corners[:, :, 0])
-    moved = (corners * plan[:, None, WIDTH : HEIGHT + 1] + plan[:, None, X : Y + 1]).astype(np.float32)
-    return moved.reshape(-1, 4), keep & (moved[:, 1] > moved[:, 0]).all(1)
-
-
-def clip_boxes(boxes: np.ndarray, counts: np.ndarray, sizes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The boxes cut at their images' edges, and for each 1 if it has area, 0 if not, -1 if it is not xyxy."""
-    if _native is not None:
-        results = np.empty(boxes.shape, np.float32), np.empty(len(boxes), np.int8)
-        _native.clip_boxes(
-            _array(boxes, np.float32), _array(counts, np.int64), _array(sizes, np.int64), *results
-        )
-        return results
-    clipped = np.minimum(boxes.clip(0), np.tile(sizes, 2).repeat(counts, 0).astype(np.float32))
-    valid = np.isfinite(boxes).all(1) & (boxes[:, 2:] >= boxes[:, :2]).all(1)
-    return clipped, np.where(valid, (clipped[:, 2:] > clipped[:, :2]).all(1), -1).astype(np.int8)

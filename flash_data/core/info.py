@@ -1,0 +1,52 @@
+"""Info: what a source knows of its samples without a pass over them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple, get_args
+
+import numpy as np
+
+Role = Literal["image", "frames", "events", "boxes", "per_box", "label", "origin"]
+Stats = dict[str, dict[str, np.ndarray]]
+
+
+class Statistics(NamedTuple):
+    """A data set's statistics for normalising. Reading them may take a pass, so it is left until needed."""
+
+    read: Callable[[], Stats]
+    name: str
+    rows: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class Info:
+    """What a source knows without a pass. It travels through `map`, `filter`, `cache`, `split` and `Mix`.
+
+    Args:
+        classes: Class names by label.
+        roles: What some fields are, where their names do not say so, as in `{"photo": "image"}`. The
+            vision tasks look for the roles "image", "label" and "boxes".
+        sensor_size: An event camera's (width, height, polarities).
+        statistics: For normalising. After a `map` they hold only the fields that it leaves alone.
+        parts: In a Mix, each source's own Info.
+
+    Raises:
+        ValueError: A role is unknown.
+    """
+
+    classes: Sequence[str] | None = None
+    roles: Mapping[str, Role] = field(default_factory=dict)
+    sensor_size: tuple[int, int, int] | None = None
+    statistics: Statistics | None = None
+    parts: tuple[Info, ...] = ()
+
+    def __post_init__(self) -> None:
+        for name, role in self.roles.items():
+            if role not in get_args(Role):
+                raise ValueError(f"The role of {name!r} must be one of {get_args(Role)}, not {role!r}.")
+
+    def each(self) -> list[Info]:
+        """This Info, followed by those of all the sources that are mixed in it."""
+        return [self, *(inner for part in self.parts for inner in part.each())]

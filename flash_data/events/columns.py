@@ -1,0 +1,168 @@
+"""The columns that the steps work on: many samples' events end to end, or their frames in one array."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+import numpy as np
+
+from flash_data.core.columns import Picture, Ragged, offsets_of
+from flash_data.core.placement import Placement
+from flash_data.errors import DataError
+from flash_data.events import frame_kernels, kernels
+from flash_data.events.formats import layout
+from flash_data.events.formats.layout import EVENT, Sensor, Survey
+from flash_data.support import buffers
+
+_ANY_SENSOR = Sensor(layout.MAX_SIDE, layout.MAX_SIDE)
+
+
+@dataclass
+class Events(Ragged, Picture):
+    """Steps never write to the values: each makes a new column.
+
+    Attributes:
+        names: The recordings, for errors.
+        durations: int64 [B], the length in microseconds of samples that are slices.
+    """
+
+    sensor: Sensor | None = None
+    names: Sequence[str | None] | None = None
+    durations: np.ndarray | None = None
+    surveyed: Survey | None = None
+
+    @classmethod
+    def of(cls, parts: Sequence[Any], **fields: Any) -> Events:
+        if len(parts) == 1:
+            events = layout.as_events(parts[0])
+            return cls(events, np.array([0, len(events)]), **fields)
+        arrays = [part if _joinable(part) else layout.as_events(part) for part in parts]
+        return cls(layout.join(arrays), offsets_of([len(array) for array in arrays]), **fields)
+
+    def sizes(self) -> np.ndarray:
+        return np.full((len(self), 2), (self.sensor or _ANY_SENSOR)[:2])
+
+    def moved(self, placement: Placement) -> Self:
+        """Only by whole pixels and mirrors. Events that leave the view are dropped."""
+        if placement.turn is not None or (np.abs(placement.scale) != 1).any():
+            raise ValueError(
+                "Events can be cropped and mirrored. Resize them with Downsample, and turn their frames."
+            )
+        moves = np.tile(kernels.UNMOVED, (len(self), 1))
+        moves[:, kernels.SCALES] = placement.scale
+        # A pixel's far edge becomes its near one in a mirror.
+        moves[:, kernels.OFFSETS] = -placement.shift * placement.scale - (placement.scale < 0)
+        result = self.rewritten(kernels.move, moves, placement.view.reshape(-1, 4).astype(np.int64))
+        width, height = placement.canvases()[0].tolist()
+        return replace(result, sensor=(self.sensor or _ANY_SENSOR)._replace(width=width, height=height))
+
+    def span(self) -> tuple[np.ndarray, np.ndarray]:
+        """Each sample's first and last time; 0 for an empty one."""
+        if not len(self.values):
+            return np.zeros(len(self), np.int64), np.zeros(len(self), np.int64)
+        times, filled = self.values["t"], self.counts() > 0
+        return times[self.offsets[:-1] * filled] * filled, times[self.offsets[1:] - 1] * filled
+
+    def rewritten(self, kernel: Callable[..., None], *arguments: Any, subset: bool = False) -> Self:
+        """Run a kernel that writes at most as many events as it reads. A `subset` needs no new checks."""
+        out, offsets = buffers.empty(len(self.values), EVENT), np.zeros(len(self.offsets), np.int64)
+        kernel(self.values, self.offsets, out, offsets, *arguments)
+        return replace(
+            self, values=out[: offsets[-1]], offsets=offsets, surveyed=self.surveyed if subset else None
+        )
+
+    def sorted(self) -> Events:
+        if self.survey().ordered:
+            return self
+        events = layout.join([layout.sorted_by_time(self[sample]) for sample in range(len(self))])
+        return replace(self, values=events, surveyed=self.survey()._replace(ordered=True))
+
+    def survey(self) -> Survey:
+        """Bounds on the coordinates, which a subset may have inherited, and whether times are sorted."""
+        if self.surveyed is None:
+            self.surveyed = layout.survey(self.values, self.offsets)
+        return self.surveyed
+
+    def check(self, sensor: Sensor | None = None, ordered: bool = True) -> None:
+        """Kernels index by coordinate and search by time unchecked, so this comes before each."""
+        if sensor is not None and not self.survey().fits(sensor):
+            self._raise(lambda events, name: layout.outside_error(events, sensor, name))
+        if ordered and not self.survey().ordered:
+            self._raise(lambda events, name: layout.unsorted_error(events["t"], name))
+
+    def extent(self) -> Sensor:
+        """A size that holds every event, for steps that need no `sensor_size`."""
+        self.check(_ANY_SENSOR)
+        width, height, _ = self.survey()
+        if width * height > layout.MAX_PIXELS:
+            self.check(self.sensor or Sensor(layout.MAX_SIDE // 2, layout.MAX_SIDE // 2))
+            width, height, _ = self.survey()
+        return Sensor(width, height)
+
+    def _raise(self, find: Callable[[np.ndarray, str | None], DataError | None]) -> None:
+        for sample in range(len(self)):
+            if error := find(self[sample], self.name(sample)):
+                raise error
+        self.surveyed = layout.survey(self.values, self.offsets)  # the culprits have been dropped since
+
+    def name(self, sample: int) -> str | None:
+        return None if self.names is None else self.names[sample]
+
+
+def _joinable(part: Any) -> bool:
+    return type(part) is np.ndarray and part.dtype == EVENT and part.ndim == 1 and part.flags.c_contiguous
+
+
+@dataclass
+class Frames(Picture):
+    """`values` is [B, ...]. With `lengths`, its next axis is time, padded with zeros."""
+
+    values: np.ndarray
+    lengths: np.ndarray | None = None
+
+    @classmethod
+    def of(cls, parts: Sequence[Any]) -> Frames:
+        arrays = [np.asarray(part) for part in parts]
+        first = arrays[0]
+        if all(array.shape == first.shape for array in arrays):
+            return cls(np.stack(arrays))
+        if any(array.ndim < 2 or array.shape[1:] != first.shape[1:] for array in arrays):
+            raise ValueError(
+                f"Frames may differ in their first axis only, but these have the shapes "
+                f"{sorted({array.shape for array in arrays})}. Give the representation one sensor_size."
+            )
+        lengths = np.array([len(array) for array in arrays])
+        dtype = np.result_type(*{array.dtype for array in arrays})
+        frames = np.zeros((len(arrays), lengths.max(), *first.shape[1:]), dtype)
+        for row, array in zip(frames, arrays, strict=True):
+            row[: len(array)] = array
+        return cls(frames, lengths)
+
+    def __len__(self) -> int:
+        return len(self.values)
+
+    def __getitem__(self, sample: int) -> np.ndarray:
+        return self.values[sample] if self.lengths is None else self.values[sample, : self.lengths[sample]]
+
+    def sizes(self) -> np.ndarray:
+        if self.values.ndim < 3 or self.values.dtype.kind not in "biuf":
+            raise ValueError("This step takes frames [..., H, W]: put it in augment_frames.")
+        return np.full((len(self), 2), self.values.shape[:-3:-1])
+
+    def moved(self, placement: Placement) -> Self:
+        """By nearest neighbour, which keeps counts whole."""
+        frames, (columns, rows) = self.values, placement.canvases()[0].tolist()
+        height, width = frames.shape[-2:]
+        out = np.empty((*frames.shape[:-2], rows, columns), frames.dtype)
+        bits = f"u{frames.itemsize}"
+        old = np.require(frames, requirements=["C", "W"]).view(bits).reshape(len(frames), -1, height * width)
+        maps, views = placement.matrices(), np.rint(placement.view).reshape(-1, 4).astype(np.int64)
+        maps[:, :, 2] += maps[:, :, :2].sum(2) / 2  # from a pixel's index, by way of its centre
+        new, sources = (
+            out.view(bits).reshape(len(frames), -1, rows * columns),
+            np.empty(rows * columns, np.int32),
+        )
+        frame_kernels.warp(old, height, width, maps.reshape(-1, 6), views, new, columns, sources)
+        return replace(self, values=out)

@@ -1,0 +1,152 @@
+"""What the shapes of `Sliced` share: reading a recording, and cutting it into records."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from flash_data.core.columns import offsets_of
+from flash_data.core.info import Info
+from flash_data.errors import DataError
+from flash_data.events.columns import Events
+from flash_data.events.cutting import Cut, checked_annotations, cut, follow
+from flash_data.events.formats.layout import EVENT, join
+from flash_data.events.formats.reader import ReadOptions
+from flash_data.events.formats.recording import NO_LABEL
+from flash_data.events.listing import Listing
+from flash_data.events.recordings import FileRecordings, TarRecordings
+from flash_data.events.samples import RecordingPart, samples_of, take_of
+from flash_data.events.slicers import Slicer
+from flash_data.events.step import sensor_setting
+from flash_data.sources.base import Source
+from flash_data.sources.derived.split import IndexedPart
+from flash_data.sources.reader import IndexedReader, Reader
+from flash_data.support import locks
+from flash_data.support.randomness import key_of
+
+Provenance = tuple[
+    str | None, str, str
+]  # a recording's file and name, and the name of what `split` keeps whole
+# A slice's events, label, start, end, number, origin and other fields.
+SliceRecord = tuple[bytes, Any, int, int, int, Provenance, dict[str, Any] | None]
+_user_lock = locks.Lock()
+
+
+class SliceReader(Reader):
+    def __init__(
+        self,
+        recordings: Source,
+        slicer: Slicer,
+        metadata_path: str | Path | None,
+        drop_unlabelled: bool,
+        sort: bool,
+    ) -> None:
+        self.recordings, self.slicer, self._metadata_path = recordings, slicer, metadata_path
+        self.inner: Any = recordings.make_reader()
+        self._drop_unlabelled, self._options = drop_unlabelled, ReadOptions(sort=sort)
+
+    @property
+    def info(self) -> Info:  # type: ignore[override]
+        source = self.recordings
+        while (
+            source is not None and getattr(source, "sensor_size", None) is None
+        ):  # as Tonic's data sets have it
+            source = getattr(source, "dataset", None)  # type: ignore[assignment]
+        info: Info = self.inner.info
+        return replace(info, sensor_size=sensor_setting(getattr(source, "sensor_size", info.sensor_size)))
+
+    def close(self) -> None:
+        self.inner.close()
+
+    def _settings(self) -> str:
+        return f"{self.slicer!r} {self._drop_unlabelled} {self._options.sort}"
+
+    def fingerprint(self) -> str:
+        shape = "indexed" if self._metadata_path is not None else "streamed"
+        return f"{self.inner.fingerprint()}, {shape} slices {key_of(self._settings()):016x}"
+
+    def cache_key(self) -> Any:
+        return "Sliced", self.inner.cache_key(), self._settings(), self._metadata_path is None
+
+    @cached_property
+    def _files(self) -> tuple[Listing, np.ndarray] | None:
+        """Where the recordings are files, or a part of some: their listing, and their indices in it."""
+        source, chain = self.inner, []
+        while isinstance(source, IndexedPart):
+            chain.append(source.indices)
+            source = source.inner
+        if not isinstance(source, FileRecordings) or self._options.sort > source.options.sort:
+            return None
+        indices = np.arange(len(source))
+        for part in reversed(chain):
+            indices = indices[part]
+        return source.listing, indices
+
+    @cached_property
+    def _inner_groups(self) -> np.ndarray | None:
+        return self.inner.groups() if isinstance(self.inner, IndexedReader) else None
+
+    def _take(self, ref: Any) -> RecordingPart:
+        """The recording at an index or in a record of the source."""
+        if self._files is not None:
+            take = self._files[0].takes([int(self._files[1][ref])])[0]
+        elif isinstance(self.inner, TarRecordings):
+            take = self.inner.takes([ref])[0]
+        else:
+            refs = np.array([ref]) if isinstance(self.inner, IndexedReader) else [ref]
+            # Recordings are read on several threads, which users' data sets do not expect.
+            with _user_lock if self.inner.traits().user_code else contextlib.nullcontext():
+                take = take_of(self.inner.load(refs)[0], self._options)
+        take.fields = checked_annotations(take.fields)
+        return take
+
+    def _origin(self, ref: Any, unnamed: str = "") -> Provenance:
+        file, key = self.inner.locate(ref)
+        name = unnamed if key is None else str(key)
+        if not isinstance(self.inner, IndexedReader):
+            return file, name, self.inner.group_key(ref) or name
+        groups = self._inner_groups
+        return file, name, name if groups is None else f"group {np.searchsorted(groups, ref, 'right')}"
+
+    def _records(self, ref: Any, origin: Provenance, resume: Any = None) -> Iterator[tuple[SliceRecord, Cut]]:
+        """A recording's slices. A fault in it ends them."""
+        try:
+            take = self._take(ref)
+            for one in cut(take.pieces, self.slicer.for_recording(take.fields), resume):
+                record = self._record(take, one.data, one.start, one.end, one.number, origin)
+                if not self._drop_unlabelled or _is_labelled(record):
+                    yield record, one
+        except DataError as error:
+            error.file = error.file or origin[0]
+            error.sample = origin[1] if error.sample is None else error.sample
+            raise
+
+    def _record(
+        self, take: RecordingPart, data: bytes, start: int, end: int, number: int, origin: Provenance
+    ) -> SliceRecord:
+        if not take.fields:
+            return data, take.label, start, end, number, origin, None
+        label, fields = follow(take.label, take.fields, start, end, self.slicer.reset_time)
+        return data, label, start, end, number, origin, fields
+
+    def _samples(self, records: Sequence[SliceRecord]) -> Sequence[dict[str, Any]]:
+        data, labels, starts, ends, _, origins, fields = zip(*records, strict=True)
+        files, names, _ = zip(*origins, strict=True)
+        offsets = offsets_of(list(map(len, data))) // EVENT.itemsize
+        batch = Events(join(data), offsets, names=files, durations=np.subtract(ends, starts))
+        if self.slicer.reset_time:
+            batch.values["t"] -= np.repeat(starts, batch.counts())
+        return samples_of(batch, {"label": labels, "start": starts, "end": ends, "recording": names}, fields)
+
+
+def _is_labelled(record: SliceRecord) -> bool:
+    label, fields = record[1], record[6]
+    if fields is not None and "boxes" in fields:
+        return len(fields["boxes"]) > 0
+    return not (isinstance(label, int | np.integer) and label == NO_LABEL)

@@ -1,0 +1,216 @@
+"""The Engine behind a Loader: it counts the steps, fits a saved position to them, and runs the passes."""
+
+from __future__ import annotations
+
+import functools
+import time
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from flash_data.core.task import has_on_device
+from flash_data.loading.options import LoaderOptions
+from flash_data.loading.plan.position import Identity, Position, settle
+from flash_data.loading.plan.progress import Progress, ShardAssignment
+from flash_data.loading.plan.steps import Geometry
+from flash_data.loading.run.context import Context
+from flash_data.loading.run.device import pinned, to_device
+from flash_data.loading.run.executors import Executor, InProcess
+from flash_data.loading.run.indexed import indexed_steps
+from flash_data.loading.run.layouts import layout_for, obstacles
+from flash_data.loading.run.mixing import Mixing
+from flash_data.loading.run.passes import Delivery, Pass
+from flash_data.loading.run.peers import Peers
+from flash_data.loading.run.processes import Processes
+from flash_data.loading.run.ranks import Ranks
+from flash_data.loading.run.resources import Resources
+from flash_data.loading.run.sharded import ShardedEpoch
+from flash_data.loading.run.work import BatchMaker, BatchResult
+from flash_data.loading.setup import Workforce
+from flash_data.sources.protocol import Epoch
+from flash_data.sources.reader import IndexedReader, Reader
+from flash_data.support.counters import collecting
+
+
+class Engine:
+    """
+    Args:
+        reader: The source's own. The maker's may have a cache around it.
+        find_ranks: Called late: a loader is often made before its process group, and must still be split.
+
+    Attributes:
+        figures: Seconds and counts since the start, for the monitor and `doctor`.
+        equal_steps: Evaluation would hang on uneven steps.
+    """
+
+    def __init__(
+        self,
+        reader: Reader,
+        maker: BatchMaker,
+        workforce: Workforce,
+        options: LoaderOptions,
+        *,
+        batch_size: int,
+        device: torch.device | None,
+        find_ranks: Callable[[], Ranks],
+    ) -> None:
+        self._reader, self.maker, self.workforce, self.options = reader, maker, workforce, options
+        self.batch_size, self.device, self.find_ranks = batch_size, device, find_ranks
+        self.traits, self.chain = reader.traits(), maker.chain
+        self.has_on_device = self.traits.uses_task and has_on_device(self.chain.task)
+        self.equal_steps = False
+        self.mixing = Mixing(self._advice_on_mixing())
+        self.figures: defaultdict[str, float] = defaultdict(float)
+        self.resources = Resources(maker.reader, options.max_skipped if maker.skip else None)
+
+    @property
+    def geometry(self) -> Geometry:
+        if self.traits.batched:
+            return Geometry(1, self.find_ranks().world_size, False)
+        return Geometry(self.batch_size, self.find_ranks().world_size, self.options.drop_last)
+
+    @functools.cached_property
+    def identity(self) -> Identity:
+        return Identity(self._reader.fingerprint(), self.options.seed, self.options.shuffle)
+
+    def count(self, epoch: int = 0) -> int | None:
+        """The samples in an epoch, where they decide this rank's number of steps."""
+        reader: Any = self.maker.reader
+        if isinstance(reader, IndexedReader):
+            return reader.epoch_size()
+        _, world_size, members = self.find_ranks()
+        if world_size > 1 and members is None and self.traits.split != "replicated":
+            return None
+        return reader.for_epoch(self._context(epoch).epoch).count()
+
+    def resumed(self, position: Position, identity: Identity) -> Position:
+        """A saved position, once it is known to fit the data; or else a new epoch, if that is allowed."""
+        for _ in range(2):  # the second turn undoes the first, if that did not help
+            if identity.data != self.identity.data:
+                self._reader.toggle_sizes()
+                del self.identity
+        changes = self.identity.differences(identity)
+        if position.shards is not None and not changes:
+            changes = obstacles(Progress.from_state(position.shards).layout, self._layout(), self.traits)
+        return settle(position, changes, self.options.on_data_change)
+
+    def renumbered(self, position: Position) -> Position:
+        """Number the steps so that the last is still the loader's len(), whatever the batches were before."""
+        if not position.mid_epoch or (samples := self.count(position.epoch)) is None:
+            return position
+        left = self.geometry.count_steps(samples - position.samples)
+        if not left:
+            return position.finished()
+        if position.shards is not None and self._layout().continues(
+            Progress.from_state(position.shards).layout
+        ):
+            return position
+        return replace(position, step=self.geometry.count_steps(samples) - left)
+
+    def begin(self, start: Position) -> Pass:
+        resources, options, members = self.resources, self.options, self.find_ranks().members
+        resources.claim()
+        resources.end_pass()
+        identity = self.identity  # lists the data, so that workers inherit the list
+        if resources.executor is None:
+            resources.executor = self._make_executor()
+        kind, workers, _ = self.workforce
+        ahead = 2 * workers if kind == "process" else workers + 2
+        if members is not None:
+            resources.peers = resources.peers or Peers(members, 2 * options.timeout)
+            settings = {
+                **vars(identity),
+                "position": (start.epoch, start.step),
+                "batch_size": self.batch_size,
+                "drop_last": options.drop_last,
+                "window": (options.shuffle_window, options.window_bytes),
+                "length": self.count(start.epoch),
+            }
+            if self.traits.split == "own":  # each rank has its own data
+                del settings["data"]
+            ahead = resources.peers.agree_to_start(settings, ahead)
+        reader: Any = self.maker.reader
+        context = self._context(start.epoch)
+        if isinstance(reader, IndexedReader):
+            steps = indexed_steps(reader, context, start)
+        else:
+            steps = ShardedEpoch(reader, context, start).steps()
+        resources.running = Pass(steps, self.maker, resources.executor, context, ahead, self.mixing)
+        return resources.running
+
+    def take(self, running: Pass) -> Delivery | None:
+        start, totals = time.perf_counter(), self.figures
+        with collecting() as figures:
+            delivery = running.next()
+        for name, amount in figures.items():
+            totals[name] += amount
+        totals["wait"] += time.perf_counter() - start
+        totals["skipped"] = self.resources.skips.total if self.resources.skips else 0
+        if delivery is not None:
+            totals["batches"] += 1
+            totals["samples"] += self.batch_size if self.traits.batched else len(delivery.job.seeds)
+        return delivery
+
+    def copy(self, batch: Any, device: torch.device) -> Any:
+        start = time.perf_counter()
+        batch = to_device(batch, device)
+        self.figures["copy"] += time.perf_counter() - start
+        return batch
+
+    def on_device(self, batch: Any) -> Any:
+        return self.chain.task.on_device(batch) if self.traits.uses_task else batch
+
+    def _advice_on_mixing(self) -> str | None:
+        if not self.options.shuffle or isinstance(self._reader, IndexedReader):
+            return None
+        if self.traits.split != "shards":
+            return "a stream is read in its own order, so shuffle it yourself, or give its files as a source."
+        return (
+            "store tar shards uncompressed, so that they can be read at many places; or write more shards, "
+            "or write them in random order; or raise shuffle_window and window_bytes."
+        )
+
+    def _make_executor(self) -> Executor:
+        pins = self.device is not None and self.device.type == "cuda" and self.maker.collates
+        finish = functools.partial(_finish, self.device if pins else None)
+        kind, workers, adapts = self.workforce
+        if kind == "process" and workers:
+            return Processes(self.maker, workers, finish)
+        return InProcess(self.maker, workers, finish, adapts)
+
+    def _context(self, number: int) -> Context:
+        options, (rank, world_size, _) = self.options, self.find_ranks()
+        epoch = Epoch(
+            seed=options.seed,
+            number=number,
+            shuffle=options.shuffle,
+            train=options.train,
+            rank=rank,
+            world_size=world_size,
+            batch_size=self.batch_size,
+            drop_last=options.drop_last,
+            num_workers=self.workforce.workers,
+            device=self.chain.device,
+        )
+        return Context(
+            epoch=epoch,
+            geometry=self.geometry,
+            peers=self.resources.peers,
+            skips=self.resources.skips,
+            shuffle_window=options.shuffle_window,
+            window_bytes=options.window_bytes,
+            timeout=options.timeout,
+            equal_steps=self.equal_steps and not options.train,
+        )
+
+    def _layout(self) -> ShardAssignment:
+        return layout_for(self.traits, self._context(0), self.find_ranks().members is not None)
+
+
+def _finish(pin_for: torch.device | None, made: BatchResult) -> BatchResult:
+    if pin_for is not None:
+        made.batch = pinned(made.batch, pin_for)
+    return made

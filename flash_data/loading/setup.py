@@ -1,0 +1,83 @@
+"""Introduces a source and a Task to each other, and settles where their work will run."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Callable
+from typing import Any, Literal, NamedTuple
+
+import torch
+
+from flash_data.core.task import Task
+from flash_data.loading.options import LoaderOptions
+from flash_data.loading.run.work import BatchMaker
+from flash_data.loading.tasks import CollateTask, own_task, with_rng
+from flash_data.sources.protocol import CacheSettings
+from flash_data.sources.reader import Reader
+from flash_data.support.built_in import is_built_in
+
+
+class Workforce(NamedTuple):
+    """`adapts` lets the threads' number follow what helps."""
+
+    kind: Literal["thread", "process"]
+    workers: int
+    adapts: bool
+
+
+def set_up(
+    reader: Reader,
+    given: Task | Callable[[list[Any]], Any] | None,
+    stage: str,
+    options: LoaderOptions,
+    device: torch.device | None,
+    default_workers: int,
+) -> tuple[BatchMaker, Workforce]:
+    traits, task = reader.traits(), own_task(given, stage)
+    task.receive_info(reader.info)
+    chain = task.make_chain()
+    chain.device = None if device is None else str(device)
+    if traits.adapt_chain is not None:
+        traits.adapt_chain(chain)
+    augment = chain.adapted(options.augment) if options.train and options.augment is not None else None
+    if traits.batched and (augment is not None or options.cache is not None):
+        raise ValueError("A batched source skips the Task, so it takes no augment= or cache=. Use .map().")
+    if not traits.uses_task and given is not None:
+        logging.getLogger("flash_data").warning(
+            "The source makes finished batches, so the collate or Task that was given (%s) is not used. "
+            "Give a source of samples; fd.dali.Pipeline takes collate=True.",
+            getattr(given, "__qualname__", type(given).__name__),
+        )
+    chain.shares_samples, prepared = augment is None and not chain.replaced_steps(), False
+    if options.cache is not None:
+        folder = None if options.cache == "memory" else options.cache
+        reader, prepared = reader.cached(CacheSettings(folder, options.cache_key, options.cache_bytes), chain)
+        traits = reader.traits()
+
+    user_code = traits.user_code or (traits.uses_task and chain.runs_user_code())
+    user_code = user_code or (augment is not None and not is_built_in(augment))
+    kind, workers = (
+        options.executor,
+        default_workers if options.num_workers is None else int(options.num_workers),
+    )
+    if kind == "process" and traits.threads_only:
+        raise ValueError('This source cannot run in worker processes. Use executor="auto" or "thread".')
+    if kind == "auto":
+        kind = "process" if user_code and not traits.threads_only and not traits.batched else "thread"
+    seeding: Literal["own", "borrowed", "none"] = "none"
+    if user_code and (workers == 0 or kind == "process"):
+        seeding = "own" if workers else "borrowed"
+    chain.pins_memory = device is not None and device.type == "cuda" and (kind == "thread" or workers == 0)
+    maker = BatchMaker(
+        reader=reader,
+        chain=chain,
+        augment=None if augment is None else with_rng(augment),
+        prepared=prepared,
+        collates=not (traits.uses_task and isinstance(task, CollateTask) and task.needs_main_process),
+        skip=options.on_error == "skip",
+        seeding=seeding,
+    )
+    adapts = (
+        options.num_workers is None and options.executor == "auto" and kind == "thread" and seeding == "none"
+    )
+    return maker, Workforce(kind, workers, adapts)

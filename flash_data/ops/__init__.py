@@ -1,0 +1,1 @@
+"""The ops that photos, camera windows and event frames share."""

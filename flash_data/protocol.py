@@ -1,0 +1,23 @@
+"""What the built-in sources and tasks are written against, for those who need more than a subclass gives."""
+
+from flash_data.core.chain import Chain
+from flash_data.core.placement import Placement
+from flash_data.sources.base import IndexedSourceReader, ShardedSourceReader
+from flash_data.sources.protocol import Chunk, Epoch, Spread, Traits
+from flash_data.sources.reader import IndexedReader, Reader, ShardedReader
+from flash_data.support.randomness import uniforms
+
+__all__ = [
+    "Chain",
+    "Chunk",
+    "Epoch",
+    "IndexedReader",
+    "IndexedSourceReader",
+    "Placement",
+    "Reader",
+    "ShardedReader",
+    "ShardedSourceReader",
+    "Spread",
+    "Traits",
+    "uniforms",
+]
