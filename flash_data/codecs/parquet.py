@@ -8,7 +8,7 @@ from typing import Any
 
 from flash_data.io import remote
 from flash_data.io.local import LocalFile
-from flash_data.io.transports import Info, Options
+from flash_data.io.transports import FileInfo, Options
 from flash_data.support.optional import require
 
 _READ_BUFFER = 1 << 20
@@ -16,7 +16,12 @@ _READ_BUFFER = 1 << 20
 
 @contextlib.contextmanager
 def open_parquet(
-    url: str, options: Options, metadata: Any = None, *, info: Info | None = None, whole_groups: bool = False
+    url: str,
+    options: Options,
+    metadata: Any = None,
+    *,
+    info: FileInfo | None = None,
+    whole_groups: bool = False,
 ) -> Iterator[Any]:
     """A ParquetFile that checks its pages' checksums.
 

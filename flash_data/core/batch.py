@@ -11,6 +11,7 @@ import torch
 
 from flash_data.core.columns import Movable, Picture, offsets_of
 from flash_data.core.info import Role
+from flash_data.core.pictures import Pictures
 from flash_data.core.placement import Placement
 
 
@@ -53,7 +54,9 @@ class Batch(Sequence[dict[str, Any]]):
         return ({name: column[row] for name, column in columns} for row in range(self._length))
 
     def changed(self, **columns: Any) -> Batch:
-        """A Batch with these columns added or replaced. None removes one."""
+        """A Batch with these columns added or replaced. None removes one. Images are [3, H, W] tensors."""
+        if isinstance(self.columns.get("image"), Pictures) and isinstance(columns.get("image"), list):
+            columns["image"] = Pictures.of([image.numpy().transpose(1, 2, 0) for image in columns["image"]])
         merged = {name: column for name, column in (self.columns | columns).items() if column is not None}
         return Batch(merged, self._length, roles=self.roles, pending=self.pending)
 

@@ -103,6 +103,7 @@ class Origin(Movable):
         return self.mapping[sample]
 
     def moved(self, placement: Placement) -> Self:
-        scale, shift = self.mapping[:, :2], self.mapping[:, 2:]
+        known = self.mapping.astype(np.float32)  # as a cache holds it, so that a cache changes no batch
+        scale, shift = known[:, :2], known[:, 2:]
         mapping = np.concatenate([scale * placement.scale, scale * placement.shift + shift], 1)
         return replace(self, mapping=mapping)

@@ -9,6 +9,7 @@ from typing import Literal, NamedTuple, get_args
 import numpy as np
 
 Role = Literal["image", "frames", "events", "boxes", "per_box", "label", "origin"]
+Place = Literal["native", "device", "python"]
 Stats = dict[str, dict[str, np.ndarray]]
 
 

@@ -3,13 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
-from typing import Literal
 
 import numpy as np
 
 from flash_data.core.batch import Batch
-
-Place = Literal["native", "device", "python"]
+from flash_data.core.info import Place as Place
 
 
 class Op:

@@ -11,7 +11,7 @@ import torch
 
 from flash_data.codecs import images
 from flash_data.core.columns import Picture
-from flash_data.core.op import Place
+from flash_data.core.info import Place
 from flash_data.core.placement import Placement
 from flash_data.support import buffers
 from flash_data.support.counters import timed

@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 from flash_data.errors import DataError
 from flash_data.io import remote, stores
 from flash_data.io.transfer import Retries, Unavailable
-from flash_data.io.transports import Info, Options
+from flash_data.io.transports import FileInfo, Options
 from flash_data.io.urls import is_http
 from flash_data.support.optional import require
 
@@ -75,7 +75,7 @@ class Folder:
         self.root, self.options = root, options
         self.name = remote.redact(root)
         self.listable = not is_http(root)
-        self._listings: dict[str, dict[str, Info]] = {}
+        self._listings: dict[str, dict[str, FileInfo]] = {}
 
     def has(self, name: str) -> bool:
         if self.listable and "/" in name:
@@ -88,8 +88,10 @@ class Folder:
         return remote.join(self.root, name)
 
     def file(self, name: str) -> DatasetFile:
-        info = self._listing(name).get(name) if self.listable and "/" in name else Info()
-        return DatasetFile(self.url(name), *(info or Info()), exists=info is not None, options=self.options)
+        info = self._listing(name).get(name) if self.listable and "/" in name else FileInfo()
+        return DatasetFile(
+            self.url(name), *(info or FileInfo()), exists=info is not None, options=self.options
+        )
 
     def under(self, prefix: str, suffix: str) -> list[str]:
         """The names that start and end so, with their numbers in ascending order."""
@@ -107,7 +109,7 @@ class Folder:
     def fetch(self, names: Sequence[str]) -> None:
         """Make these files readable at their URLs."""
 
-    def _listing(self, name: str) -> dict[str, Info]:
+    def _listing(self, name: str) -> dict[str, FileInfo]:
         top = name.partition("/")[0]
         if top not in self._listings:
             self._listings[top] = {
@@ -115,12 +117,12 @@ class Folder:
             }
         return self._listings[top]
 
-    def _list(self, top: str) -> Iterable[tuple[str, Info]]:
+    def _list(self, top: str) -> Iterable[tuple[str, FileInfo]]:
         url = self.url(top)
         if remote.is_local(url):
             return _walk(url, top, frozenset())
 
-        def attempt() -> list[tuple[str, Info]]:
+        def attempt() -> list[tuple[str, FileInfo]]:
             system, path = stores.filesystem(url, self.options)
             system.invalidate_cache()
             try:
@@ -133,7 +135,7 @@ class Folder:
         return Retries(url, self.options).run(attempt)
 
 
-def _walk(path: str, name: str, above: frozenset[str]) -> Iterable[tuple[str, Info]]:
+def _walk(path: str, name: str, above: frozenset[str]) -> Iterable[tuple[str, FileInfo]]:
     real = os.path.realpath(path)
     if real in above or not os.path.isdir(path):
         return
@@ -143,7 +145,7 @@ def _walk(path: str, name: str, above: frozenset[str]) -> Iterable[tuple[str, In
                 yield from _walk(entry.path, f"{name}/{entry.name}", above | {real})
             elif entry.is_file():
                 found = entry.stat()
-                yield f"{name}/{entry.name}", Info(found.st_size, str(found.st_mtime_ns))
+                yield f"{name}/{entry.name}", FileInfo(found.st_size, str(found.st_mtime_ns))
 
 
 def _natural(name: str) -> list[Any]:
@@ -161,16 +163,18 @@ class HubFolder(Folder):
         self._online = self._tree()
         self.fetch(self.under("meta/", ""))  # all of it, so that it reads the same when offline
 
-    def _tree(self) -> dict[str, Info] | None:
+    def _tree(self) -> dict[str, FileInfo] | None:
         hub = require("huggingface_hub", "episodes")
         if hub.constants.HF_HUB_OFFLINE:
             return None
 
-        def listing() -> dict[str, Info]:
+        def listing() -> dict[str, FileInfo]:
             entries = hub.list_repo_tree(
                 self._repo, recursive=True, revision=self._commit, repo_type="dataset"
             )
-            return {entry.path: Info(entry.size, self._commit) for entry in entries if hasattr(entry, "size")}
+            return {
+                entry.path: FileInfo(entry.size, self._commit) for entry in entries if hasattr(entry, "size")
+            }
 
         return self._ask(listing)
 
@@ -203,9 +207,9 @@ class HubFolder(Folder):
 
         return Retries(f"hf://datasets/{self._repo}", None).run(attempt)
 
-    def _list(self, top: str) -> Iterable[tuple[str, Info]]:
+    def _list(self, top: str) -> Iterable[tuple[str, FileInfo]]:
         if self._online is None:
-            return ((name, Info(info.size, self._commit)) for name, info in super()._list(top))
+            return ((name, FileInfo(info.size, self._commit)) for name, info in super()._list(top))
         return ((name, info) for name, info in self._online.items() if name.startswith(f"{top}/"))
 
     def fetch(self, names: Sequence[str]) -> None:

@@ -51,7 +51,7 @@ def read_lines(folder: Folder, name: str) -> Iterator[dict[str, Any]]:
     # Bytes are split, because text would also be split at separators that JSON strings may hold.
     for number, line in enumerate(decode_text(folder.read(name), file=file).encode().splitlines(), 1):
         if line.strip(b" \t\x1a"):
-            value = parse_json(line, file=f"{file}:{number}")
+            value = parse_json(line.decode(), file=f"{file}:{number}")
             if not isinstance(value, dict):
                 raise fault(folder, name, f"line {number} is not a JSON object")
             yield value

@@ -22,7 +22,7 @@ from flash_data.io.transports import (
     OWN_OPTIONS,
     PASSING_STATUSES,
     TIMEOUT,
-    Info,
+    FileInfo,
     Options,
     Refused,
     Request,
@@ -56,7 +56,7 @@ class HttpRequest(Request):
         self._socket: socket.socket | None = None
         self._interrupted = False
 
-    def stat(self) -> Info:
+    def stat(self) -> FileInfo:
         try:
             self._follow("HEAD", self.url, {})
         except Refused as refusal:
@@ -128,7 +128,7 @@ class HttpRequest(Request):
         self.start, size = body_place(
             response.headers.get("Content-Range"), int(length) if length.isdigit() else None
         )
-        self.info = Info(size, response.headers.get("ETag") or response.headers.get("Last-Modified"))
+        self.info = FileInfo(size, response.headers.get("ETag") or response.headers.get("Last-Modified"))
         self.seeks, self.is_folder = response.status == 206, urlsplit(url).path.endswith("/")
         return url
 
@@ -169,7 +169,7 @@ class HttpRequest(Request):
         size = re.fullmatch(r"bytes \*/(\d+)", headers.get("Content-Range", ""))
         if status == 416 and size:  # the range starts at or past the end
             self.start = int(size[1])
-            self.info = Info(self.start)
+            self.info = FileInfo(self.start)
             return
         cause = f"the server answered {status} {http.client.responses.get(status, '')}".rstrip()
         raise Busy(cause, status, headers) if status in PASSING_STATUSES else Refused(cause, status)

@@ -7,11 +7,11 @@ import os
 from typing import Any
 
 from flash_data.io.transfer import changed
-from flash_data.io.transports import Info
+from flash_data.io.transports import FileInfo
 
 
-def info_of(status: os.stat_result) -> Info:
-    return Info(status.st_size, str(status.st_mtime_ns))
+def info_of(status: os.stat_result) -> FileInfo:
+    return FileInfo(status.st_size, str(status.st_mtime_ns))
 
 
 class LocalFile(io.RawIOBase):
@@ -21,7 +21,7 @@ class LocalFile(io.RawIOBase):
         info: The state in which the file is expected; by default its present one.
     """
 
-    def __init__(self, path: str, position: int = 0, info: Info | None = None) -> None:
+    def __init__(self, path: str, position: int = 0, info: FileInfo | None = None) -> None:
         self.path, self._position = path, position
         self.info = info or info_of(os.stat(path))
 

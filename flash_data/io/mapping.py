@@ -18,7 +18,7 @@ import numpy as np
 from flash_data.errors import DataError
 from flash_data.io.local import info_of
 from flash_data.io.transfer import changed
-from flash_data.io.transports import Info
+from flash_data.io.transports import FileInfo
 
 _MAP_FIXED = 0x10
 _NO_RESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000 if sys.platform == "linux" else 0)
@@ -96,11 +96,11 @@ class whole_mappings:
             raise DataError("a file was cut while it was being read", fix="write new data under new names")
 
 
-def _state(path: str) -> tuple[int, Info]:
+def _state(path: str) -> tuple[int, FileInfo]:
     try:
         status = os.stat(path)
     except OSError:
-        return -1, Info()
+        return -1, FileInfo()
     return status.st_ino, info_of(status)
 
 

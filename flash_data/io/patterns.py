@@ -17,7 +17,7 @@ from urllib.parse import unquote, urljoin
 from flash_data.errors import DataError
 from flash_data.io import remote, stores
 from flash_data.io.transfer import Retries, Unavailable
-from flash_data.io.transports import Info, Options
+from flash_data.io.transports import FileInfo, Options
 from flash_data.io.urls import basename, is_http, is_local, is_pipe, join, local_path, redact, split_tail
 
 Urls = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
@@ -37,7 +37,7 @@ class File(NamedTuple):
     """`info` holds what came for free. `found_by` is "name", "glob" or "folder"."""
 
     url: str
-    info: Info = Info()
+    info: FileInfo = FileInfo()
     found_by: str = "name"
 
 
@@ -97,7 +97,7 @@ def list_folder(url: str, options: Options = None) -> tuple[list[File], list[str
     if is_local(url):
         url = local_path(url)
         with remote.local_errors(url), os.scandir(url) as found:
-            entries = [(entry.name, entry.is_dir(), Info()) for entry in found]
+            entries = [(entry.name, entry.is_dir(), FileInfo()) for entry in found]
     elif is_http(url):
         entries = _links(url, options)
     else:
@@ -222,7 +222,7 @@ def _glob_pages(folder: str, wanted: list[str], options: Options) -> list[File]:
     return [file for child in inner for file in _glob_pages(child, wanted[1:], options)]
 
 
-def _listing(url: str, options: Options) -> list[tuple[str, bool, Info]]:
+def _listing(url: str, options: Options) -> list[tuple[str, bool, FileInfo]]:
     system, path = stores.filesystem(url, options)
     system.invalidate_cache(path)
     entries: list[dict[str, Any]] = system.ls(path, detail=True)
@@ -237,7 +237,7 @@ def _listing(url: str, options: Options) -> list[tuple[str, bool, Info]]:
     ]
 
 
-def _links(url: str, options: Options) -> list[tuple[str, bool, Info]]:
+def _links(url: str, options: Options) -> list[tuple[str, bool, FileInfo]]:
     """The entries of a web server's page for a folder. Links that lead elsewhere are left out."""
     try:
         page = remote.read_bytes(join(url, ""), _LISTING_BYTES, options=options).decode(errors="replace")
@@ -247,4 +247,6 @@ def _links(url: str, options: Options) -> list[tuple[str, bool, Info]]:
     base = unquote(redact(join(url, "")))
     targets = {unquote(urljoin(redact(join(url, "")), html.unescape(link))) for link in _LINK.findall(page)}
     names = (target.removeprefix(base) for target in targets if target.startswith(base))
-    return [(name.rstrip("/"), name.endswith("/"), Info()) for name in names if "/" not in name.rstrip("/")]
+    return [
+        (name.rstrip("/"), name.endswith("/"), FileInfo()) for name in names if "/" not in name.rstrip("/")
+    ]

@@ -17,7 +17,7 @@ from typing import Any, BinaryIO, cast
 from flash_data.errors import DataError
 from flash_data.io import stores
 from flash_data.io.transfer import Download, RandomAccess, ReadAhead, Retries, Unavailable, request_for
-from flash_data.io.transports import Info, Options, Request
+from flash_data.io.transports import FileInfo, Options, Request
 from flash_data.io.urls import is_http, is_local, is_pipe, join, local_path, redact
 
 __all__ = [
@@ -92,12 +92,12 @@ def write_bytes(url: Url, data: bytes, *, options: Options = None) -> None:
         raise DataError(cause, file=os.fspath(url), fix="write it elsewhere") from None
 
 
-def stat(url: Url, *, options: Options = None) -> Info:
+def stat(url: Url, *, options: Options = None) -> FileInfo:
     """A file's `size`, and its `version`: the ETag or the time of the last change."""
     if is_local(url):
         with local_errors(url):
             found = os.stat(local_path(url))
-        return Info(found.st_size if modes.S_ISREG(found.st_mode) else None, str(found.st_mtime_ns))
+        return FileInfo(found.st_size if modes.S_ISREG(found.st_mode) else None, str(found.st_mtime_ns))
     return described(_remote(url), options).info
 
 

@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from flash_data.io.transfer import Download
-from flash_data.io.transports import Info
+from flash_data.io.transports import FileInfo
 from flash_data.io.urls import identity
 from flash_data.support import locks
 
@@ -86,7 +86,7 @@ class ShardCache:
                 "Cannot write to the shard cache %s (%s). Reading goes on without.", self.folder, error
             )
 
-    def _path(self, download: Download, info: Info) -> Path:
+    def _path(self, download: Download, info: FileInfo) -> Path:
         return self.folder / f"{_url_name(download)}-{_digest(repr(tuple(info)))[:16]}.shard"
 
     @contextlib.contextmanager

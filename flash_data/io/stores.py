@@ -10,7 +10,7 @@ from typing import Any
 from flash_data.io.transports import (
     OWN_OPTIONS,
     TIMEOUT,
-    Info,
+    FileInfo,
     Options,
     Request,
     as_refusal,
@@ -70,16 +70,16 @@ def filesystem(url: str, options: Options = None) -> tuple[Any, str]:
     return _s3_clients[key], without_user(url).partition("://")[2].rstrip("/")
 
 
-def info_of(details: Mapping[str, Any]) -> Info:
+def info_of(details: Mapping[str, Any]) -> FileInfo:
     """From an entry of an fsspec listing."""
     version = next((str(details[name]) for name in _VERSION_FIELDS if details.get(name)), None)
-    return Info(details.get("size"), version)
+    return FileInfo(details.get("size"), version)
 
 
 class FsspecRequest(Request):
     _file: Any = None
 
-    def stat(self) -> Info:
+    def stat(self) -> FileInfo:
         system, path = filesystem(self.url, self.options)
         # Some file systems list the whole folder to describe one file, and count that against a quota.
         folder = type(system).__name__, path.rpartition("/")[0]
@@ -135,7 +135,7 @@ class S3Request(FsspecRequest):
             return
         self._body = answer["Body"]
         self.start, size = body_place(answer.get("ContentRange"), answer.get("ContentLength"))
-        self.info, self.seeks = Info(size, answer.get("ETag")), "ContentRange" in answer
+        self.info, self.seeks = FileInfo(size, answer.get("ETag")), "ContentRange" in answer
 
     def read(self, most: int) -> bytes:
         from fsspec.asyn import sync

@@ -12,7 +12,7 @@ from flash_data.io.local import LocalFile
 from flash_data.io.pipe import SILENCE_SECONDS, Pipe
 from flash_data.io.shard_cache import ShardCache
 from flash_data.io.transfer import Download, ReadAhead
-from flash_data.io.transports import Info, Options
+from flash_data.io.transports import FileInfo, Options
 from flash_data.io.urls import is_local, is_pipe, redact
 
 _SMALLEST_STEP = 128 << 10
@@ -25,7 +25,7 @@ def start_transfer(
     start: int = 0,
     end: int | None = None,
     *,
-    info: Info | None = None,
+    info: FileInfo | None = None,
     buffer_bytes: int,
     in_steps: bool = False,
     cache: ShardCache | None = None,
@@ -51,7 +51,7 @@ def start_transfer(
 def open_sequential(url: str, offset: int, options: Options, unpack: bool) -> BinaryIO:
     """The file from `offset`, unpacked if it is compressed. `offset` and `tell` count the unpacked bytes."""
     kind = compression_of(remote.read_bytes(url, _HEAD_BYTES, options=options)) if unpack else None
-    info = remote.stat(url, options=options) if offset or is_local(url) else Info()
+    info = remote.stat(url, options=options) if offset or is_local(url) else FileInfo()
     start = 0 if kind else offset if info.size is None else min(offset, info.size)
     if is_local(url) and info.size is not None:
         stream: Any = LocalFile(remote.local_path(url), start, info)

@@ -15,7 +15,7 @@ from typing import Any, TypeVar
 from flash_data.errors import DataError, Throttled
 from flash_data.io.http import HttpRequest
 from flash_data.io.stores import FsspecRequest, S3Request, is_s3
-from flash_data.io.transports import Info, Options, Refused, Request, as_refusal, asked_wait
+from flash_data.io.transports import FileInfo, Options, Refused, Request, as_refusal, asked_wait
 from flash_data.io.urls import is_http, redact, scrub
 
 T = TypeVar("T")
@@ -134,7 +134,7 @@ class Download:
         options: Options,
         start: int = 0,
         end: int | None = None,
-        info: Info | None = None,
+        info: FileInfo | None = None,
         *,
         step: int | None = None,
     ) -> None:
@@ -154,10 +154,10 @@ class Download:
         self.position += len(piece)
         return piece
 
-    def stat(self) -> Info:
+    def stat(self) -> FileInfo:
         """The file's present state, without its data."""
 
-        def attempt() -> Info:
+        def attempt() -> FileInfo:
             self._request = request_for(self.url, self.options)
             with contextlib.closing(self):
                 return self._request.stat()
@@ -302,7 +302,7 @@ class ReadAhead(io.RawIOBase):
 class RandomAccess(io.RawIOBase):
     """A remote file that makes a request for each read. It holds no connection, so it survives a fork."""
 
-    def __init__(self, url: str, options: Options, info: Info) -> None:
+    def __init__(self, url: str, options: Options, info: FileInfo) -> None:
         assert info.size is not None
         self._url, self._options, self._info, self._size = url, options, info, info.size
         self._position = 0

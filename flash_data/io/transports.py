@@ -19,11 +19,17 @@ OWN_OPTIONS = ("timeout", "retries")
 PASSING_STATUSES = frozenset({408, 425, 429, 500, 502, 503, 504, 509, *range(520, 525)})
 
 
-class Info(NamedTuple):
+class FileInfo(NamedTuple):
     """What tells one state of a file from another. Either part may be unknown."""
 
     size: int | None = None
     version: str | None = None
+
+    def __repr__(self) -> str:
+        return f"Info(size={self.size!r}, version={self.version!r})"  # stored cache keys cover this text
+
+
+Info = FileInfo  # as sources that were pickled into checkpoints name it
 
 
 class Refused(Exception):
@@ -37,7 +43,7 @@ class Refused(Exception):
 class Request:
     """One request. After `get`, `start` is where the body really begins: some servers ignore ranges."""
 
-    info = Info()
+    info = FileInfo()
     start = 0
     seeks = False
     is_folder = False
@@ -46,7 +52,7 @@ class Request:
         self.url = url
         self.options = options or {}
 
-    def stat(self) -> Info:
+    def stat(self) -> FileInfo:
         raise NotImplementedError
 
     def get(self, start: int, end: int | None) -> None:

@@ -10,7 +10,7 @@ from typing import Any
 from flash_data.lightning import internals
 from flash_data.lightning.checkpointing import run_of
 from flash_data.lightning.packages import AnyCallback
-from flash_data.loading.loader import engine_of
+from flash_data.loading.loader import Loader, engine_of
 
 log = logging.getLogger("flash_data")
 
@@ -65,7 +65,7 @@ class DataMonitor(AnyCallback):
         loader = (
             run.loader("train") if run and run.datamodule is trainer.datamodule else trainer.train_dataloader
         )
-        return loader if hasattr(loader, "_figures") else None
+        return loader if isinstance(loader, Loader) else None
 
     def _mark(self, loader: Any) -> None:
         self._figures = loader and engine_of(loader).figures

@@ -109,11 +109,14 @@ class JSONField(Field):
                 f"it cannot be written as JSON: {error}", fix="give each part its own field"
             ) from None
         if text.count(b"[") + text.count(b"{") > MAX_JSON_DEPTH:
-            parse_json(text)  # refuses what could not be read again
+            parse_json(text.decode())  # refuses what could not be read again
         return (), text
 
     def from_stored(self, stored: Stored) -> Any:
-        return [parse_json(text) for text in stored.data]
+        try:
+            return [parse_json(str(text, "utf-8")) for text in stored.data]
+        except UnicodeDecodeError:
+            raise DataError("its JSON is not UTF-8") from None
 
 
 def misfit(

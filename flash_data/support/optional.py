@@ -15,7 +15,7 @@ EXTRAS = {
     "zstd": ["backports.zstd>=1"],
     "arrow": ["pyarrow>=16"],
     "webdataset": ["pyarrow>=16", "webdataset>=0.2.100"],
-    "events": ["numba>=0.60", "h5py>=3.10", "hdf5plugin>=4"],
+    "events": ["numba>=0.60", "h5py>=3.10", "hdf5plugin>=4", "clevercsv>=0.8"],
     "aedat4": ["numba>=0.60", "dv-processing>=2", "lz4>=4"],
     "es": ["numba>=0.60", "faery>=0.3"],
     "episodes": ["pyarrow>=16", "av>=14", "huggingface-hub>=0.25"],

@@ -31,7 +31,7 @@ _TRANSFORMS, _GLOBAL = key_of("transforms"), key_of("global generators")
 _local = threading.local()
 
 
-class _Objects(NamedTuple):
+class _Annotated(NamedTuple):
     boxes: np.ndarray
     labels: np.ndarray
     iscrowd: np.ndarray
@@ -82,7 +82,7 @@ class Adapted:
             columns = {"image": Pictures.of([pixels]), **inputs.find_objects([fields], True)}
             # Both libraries refuse boxes past the edge and boxes without area.
             inside = inputs.boxes_inside(Batch(columns, 1, roles=inputs.BOX_ROLES))
-            found = _Objects(*(inside.columns[name].values for name in _Objects._fields))
+            found = _Annotated(*(inside.columns[name].values for name in _Annotated._fields))
         if self.library == "albumentations":
             image, found = self._albumentations(_array(pixels, False), found, rng)
         else:

@@ -8,6 +8,7 @@ import torch
 
 import flash_data as fd
 from flash_data.sources.cache.sharded import CachedSharded
+from flash_data.sources.shards.webdataset import TarReader
 from tests.cache.support import Parts, Rows, assert_same, row
 from tests.pack.support import encoded, picture
 from tests.support.ranks import run_ranks
@@ -76,7 +77,7 @@ def test_batches_are_the_same_without_a_cache_cold_and_warm(tmp_path, loads, nam
 
 
 def test_filtered_and_split_shards_need_not_be_read_again():
-    assert isinstance(SOURCES["part"]().filter(bool).map(dict).cache(), CachedSharded)
+    assert isinstance(SOURCES["part"]().filter(bool).map(dict).cache().make_reader(), CachedSharded)
 
 
 @pytest.mark.parametrize(("saved", "resumed"), [(False, True), (True, False), (True, True)])
@@ -109,8 +110,8 @@ def test_later_epochs_decode_nothing(tmp_path, monkeypatch):
     run = functools.partial(epochs, tmp_path / "a.tar", task=fd.vision.Classification(32, max_side=128))
     expected = run()
     assert_same(run(cache=tmp_path / "cache"), expected)
-    monkeypatch.setattr(fd.WebDataset, "_chunks", None)
-    monkeypatch.setattr(fd.WebDataset, "_load", None)
+    monkeypatch.setattr(TarReader, "chunks", None)
+    monkeypatch.setattr(TarReader, "load", None)
     assert_same(run(cache=tmp_path / "cache"), expected)
 
 

@@ -14,7 +14,7 @@ GREEN = (0, 200, 0)
 
 
 def draw(batch, classes=None):
-    return np.asarray(picture(fd.Task(), batch, classes))
+    return np.asarray(picture(fd.Task().make_chain(), batch, classes))
 
 
 def green(*shape):
@@ -80,8 +80,8 @@ def test_anything_else_gets_a_table(batch):
 def test_the_tasks_own_drawing_wins():
     own = Image.new("RGB", (3, 3))
 
-    class Drawn(fd.Task):
-        def _draw(self, batch, classes):
+    class Drawn(fd.protocol.Chain):
+        def draw(self, batch, classes):
             return own
 
-    assert picture(Drawn(), torch.zeros(2), None) is own
+    assert picture(Drawn(fd.Task()), torch.zeros(2), None) is own

@@ -64,7 +64,9 @@ def test_ten_sorted_classes_are_mixed(tmp_path, storage, caplog):
 def test_a_thousand_sorted_classes_are_mixed_on_one_rank_and_on_eight(tmp_path):
     source = fd.WebDataset(sorted_shards(tmp_path, 128, 250, 1000, 500))
     for ranks, batch_size, window in [(1, 64, 128), (1, 256, 8192), (8, 64, 1024)]:
-        outcome = simulate(source, ranks, batch_size, window, keep=lambda refs: [int(r[3]) for r in refs])
+        outcome = simulate(
+            source.make_reader(), ranks, batch_size, window, keep=lambda refs: [int(r[3]) for r in refs]
+        )
         batches = [list(itertools.chain(*step)) for step in zip(*outcome.steps, strict=True)]
         assert share_of_a_true_shuffle(batches, 1000) > 0.9, (ranks, batch_size)
 

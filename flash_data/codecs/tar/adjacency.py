@@ -18,7 +18,7 @@ from flash_data.codecs.tar.names import Dots, Misgrouped, decoded, split_name
 from flash_data.codecs.tar.samples import Parser, RecordRun
 from flash_data.errors import DataError
 from flash_data.io.local import LocalFile
-from flash_data.io.transports import Info
+from flash_data.io.transports import FileInfo
 
 HELD_BYTES = 16 << 20
 SURVEYED_SAMPLES = 250_000
@@ -71,7 +71,7 @@ def any_apart(kinds: Iterable[frozenset[str]]) -> bool:
 
 
 @functools.lru_cache(maxsize=16_384)
-def _ends_alike(path: str, info: Info, dots: Dots, fields: frozenset[str]) -> bool:
+def _ends_alike(path: str, info: FileInfo, dots: Dots, fields: frozenset[str]) -> bool:
     """Whether the shard's last member has one of these fields. Files that were appended later do not."""
     with open(path, "rb") as file:
         size = file.seek(0, os.SEEK_END)
@@ -100,7 +100,7 @@ def _names_backwards(tail: bytes) -> Iterator[bytes]:
 
 
 @functools.lru_cache(maxsize=16_384)
-def _survey(path: str, info: Info, dots: Dots) -> None:
+def _survey(path: str, info: FileInfo, dots: Dots) -> None:
     """Read a shard's headers, once for each state of the file."""
     count = 0
     with open(path, "rb") as file:

@@ -24,7 +24,7 @@ from flash_data.io.pipe import Pipe
 from flash_data.io.shard_cache import ShardCache
 from flash_data.io.streams import start_transfer
 from flash_data.io.transfer import ReadAhead
-from flash_data.io.transports import Info, Options
+from flash_data.io.transports import FileInfo, Options
 from flash_data.io.urls import is_local, is_pipe, redact
 
 _SMALLEST_BUFFER = 16 << 10
@@ -68,7 +68,7 @@ class Reading(NamedTuple):
     """
 
     span: tuple[int, int | None] = (0, None)
-    info: Info | None = None
+    info: FileInfo | None = None
     buffer_bytes: int = 64 << 20
     in_steps: bool = False
 

@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+import csv
 import io
 import re
 from decimal import Decimal
 
 import numpy as np
 
-from flash_data.codecs.text import read_csv_rows
+from flash_data.codecs.text import decode_text
 from flash_data.errors import DataError
 from flash_data.events.formats.arrays import NpyArray, blaming
 from flash_data.events.formats.layout import MAX_TIME
+from flash_data.support.optional import require
 
 BOXES_SUFFIX = "_bbox.npy"
 INTERVALS_SUFFIX = "_labels.csv"
@@ -67,6 +69,21 @@ def parse_intervals(data: bytes, file: str) -> dict[str, np.ndarray]:
         intervals.append((label, start, end))
     table = np.array(intervals, np.int64).reshape(-1, 3)
     return {"intervals": table[np.argsort(table[:, 1], kind="stable")]}
+
+
+def read_csv_rows(data: bytes, *, file: str | None = None) -> list[list[str]]:
+    """The rows that are not blank, cells stripped. The separator is a comma, semicolon, tab or bar."""
+    text = decode_text(data, file=file).rstrip("\x1a")
+    dialect = require("clevercsv", "events").Detector().detect(text, delimiters=list(",;\t|"))
+    try:
+        rows = csv.reader(
+            io.StringIO(text, newline=""),
+            delimiter=(dialect and dialect.delimiter) or ",",
+            skipinitialspace=True,
+        )
+        return [cells for row in rows if any(cells := [cell.strip() for cell in row])]
+    except csv.Error as error:
+        raise DataError(f"Not valid CSV: {error}", file=file, fix="Check its quotes.") from None
 
 
 def _find_header(rows: list[list[str]], file: str) -> tuple[list[int], int]:

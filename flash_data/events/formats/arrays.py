@@ -16,7 +16,7 @@ from numpy.lib import format as npy
 
 from flash_data.errors import DataError
 from flash_data.events.formats.layout import Sensor, field_names, from_columns, stated_sensor
-from flash_data.events.formats.reader import PIECE_EVENTS, Cursor, Piece, Reader, ReadOptions, truncated
+from flash_data.events.formats.reader import PIECE_EVENTS, Cursor, FormatReader, Piece, ReadOptions, truncated
 from flash_data.support.optional import require
 
 SPIKE_SENSOR = Sensor(700, 1, 1)  # the Heidelberg data sets' cochlea
@@ -76,7 +76,7 @@ class NpyArray:
         return np.frombuffer(data, self.dtype)
 
 
-class ArrayReader(Reader):
+class ArrayReader(FormatReader):
     """Reads one table, or one array per field, a range of rows at a time."""
 
     def __init__(self, kind: str, arrays: Any, options: ReadOptions, time_offset: int = 0) -> None:
@@ -133,12 +133,12 @@ def _evident_columns(rows: np.ndarray) -> str:
     )
 
 
-def open_npy(stream: IO[bytes], options: ReadOptions) -> Reader:
+def open_npy(stream: IO[bytes], options: ReadOptions) -> FormatReader:
     with blaming("a NumPy array"):
         return ArrayReader("a NumPy array", NpyArray(stream), options)
 
 
-def open_npz(stream: IO[bytes], options: ReadOptions, closing: contextlib.ExitStack) -> Reader:
+def open_npz(stream: IO[bytes], options: ReadOptions, closing: contextlib.ExitStack) -> FormatReader:
     kind = "a NumPy archive"
     with blaming(kind):
         archive = closing.enter_context(zipfile.ZipFile(stream))
@@ -196,7 +196,7 @@ def read_spikes(file: Any, parts: Sequence[int], options: ReadOptions) -> list[n
     return [from_columns(one, options.time_unit or "s") for one in columns]
 
 
-def open_hdf5(file: Any, options: ReadOptions) -> Reader:
+def open_hdf5(file: Any, options: ReadOptions) -> FormatReader:
     with blaming("HDF5"):
         if "spikes" in file:
             raise DataError("The file holds many recordings", fix="Open it with fd.events.Recordings.")

@@ -11,7 +11,7 @@ import numpy as np
 from flash_data.errors import DataError
 from flash_data.events.formats import decoders
 from flash_data.events.formats.layout import EVENT, Sensor, stated_sensor
-from flash_data.events.formats.reader import PIECE_EVENTS, Cursor, Piece, Reader, ReadOptions, truncated
+from flash_data.events.formats.reader import PIECE_EVENTS, Cursor, FormatReader, Piece, ReadOptions, truncated
 
 Opener = Callable[[int], BinaryIO]  # opens the file at a byte offset
 MAX_HEADER_BYTES = 16 << 20  # jAER writes all its preferences there
@@ -40,7 +40,7 @@ _DVS128_BITS = (1, 0x8000, 0, 1, 0x7F, 8, 0x7F)
 _DAVIS_BITS = (1, 0x80000400, 11, 12, 0x3FF, 22, 0x1FF)
 
 
-class BinaryReader(Reader):
+class BinaryReader(FormatReader):
     """A header of `start` bytes, then records for `decode`."""
 
     def __init__(
@@ -93,11 +93,11 @@ def _bad_packet(code: int, offset: int) -> DataError:
     return DataError(f"A packet header after byte {offset} is damaged", fix="Replace the file.")
 
 
-def open_bin(open_at: Opener, head: bytes, options: ReadOptions) -> Reader:
+def open_bin(open_at: Opener, head: bytes, options: ReadOptions) -> FormatReader:
     return BinaryReader(open_at, head, 0, decoders.decode_bin)
 
 
-def open_prophesee(open_at: Opener, head: bytes, options: ReadOptions) -> Reader:
+def open_prophesee(open_at: Opener, head: bytes, options: ReadOptions) -> FormatReader:
     lines, start, head = _header(open_at, head, _COMMENT, "% end")
     fields = {key.lower(): value.strip() for key, _, value in (s[1:].strip().partition(" ") for s in lines)}
     encoding, *settings = fields.get("format", "").lower().split(";")
@@ -135,7 +135,7 @@ def _named_sensor(sizes: dict[str, tuple[int, int]], text: str) -> Sensor | None
     return next((Sensor(*size) for name, size in sizes.items() if re.search(name, text.lower())), None)
 
 
-def open_aedat(open_at: Opener, head: bytes, options: ReadOptions) -> Reader:
+def open_aedat(open_at: Opener, head: bytes, options: ReadOptions) -> FormatReader:
     version = head[9:12].decode("latin-1")
     if version not in ("2.0", "3.1"):
         raise DataError(f"AEDAT {version!r} is not supported", fix="Convert it to AEDAT 2.0, 3.1 or 4.")

@@ -32,7 +32,7 @@ class ReadOptions:
             raise ValueError(f"time_unit must be one of {list(TIME_UNITS)}, not {self.time_unit!r}.")
 
 
-class Reader:
+class FormatReader:
     """One open recording.
 
     Attributes:

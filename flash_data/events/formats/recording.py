@@ -24,7 +24,7 @@ from flash_data.events.formats.layout import (
     unsorted_error,
 )
 from flash_data.events.formats.names import format_of
-from flash_data.events.formats.reader import PIECE_EVENTS, Cursor, Piece, Reader, ReadOptions, truncated
+from flash_data.events.formats.reader import PIECE_EVENTS, Cursor, FormatReader, Piece, ReadOptions, truncated
 from flash_data.io import remote
 
 NO_LABEL = -1
@@ -84,7 +84,7 @@ class Recording:
                 yield events, here
 
     @contextlib.contextmanager
-    def _opened(self) -> Iterator[Reader]:
+    def _opened(self) -> Iterator[FormatReader]:
         try:
             with contextlib.ExitStack() as closing:
                 reader = self._reader(closing)
@@ -94,7 +94,7 @@ class Recording:
             error.file = error.file or self.name
             raise
 
-    def _reader(self, closing: contextlib.ExitStack) -> Reader:
+    def _reader(self, closing: contextlib.ExitStack) -> FormatReader:
         size = binary.HEAD_BYTES
         head = remote.read_bytes(self.url, size) if self.data is None else self.data[:size]
         if not head:

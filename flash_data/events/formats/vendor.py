@@ -13,7 +13,7 @@ from flash_data.errors import DataError
 from flash_data.events.formats.aedat4_check import packet_check
 from flash_data.events.formats.decoders import walk_event_stream
 from flash_data.events.formats.layout import from_columns, join, stated_sensor
-from flash_data.events.formats.reader import PIECE_EVENTS, Cursor, Piece, Reader, truncated
+from flash_data.events.formats.reader import PIECE_EVENTS, Cursor, FormatReader, Piece, truncated
 from flash_data.support.optional import require
 
 _SEEK_STEP = 50_000  # microseconds
@@ -49,7 +49,7 @@ def _gathered(packets: Iterable[np.ndarray]) -> Iterator[np.ndarray]:
         yield join(held)
 
 
-class Aedat4Reader(Reader):
+class Aedat4Reader(FormatReader):
     """A cursor is a time, and how many events of that time come before it."""
 
     def __init__(self, path: str) -> None:
@@ -98,7 +98,7 @@ class Aedat4Reader(Reader):
         )
 
 
-class EventStreamReader(Reader):
+class EventStreamReader(FormatReader):
     """The format cannot seek, so a cursor is the number of events to pass over."""
 
     def __init__(self, path: str, closing: contextlib.ExitStack) -> None:

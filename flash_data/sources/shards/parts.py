@@ -17,7 +17,7 @@ from flash_data.errors import DataError, Throttled
 from flash_data.io import remote
 from flash_data.io.patterns import File
 from flash_data.io.transfer import Changed, Interrupted, Outage, changed
-from flash_data.io.transports import Info
+from flash_data.io.transports import FileInfo
 from flash_data.io.urls import is_local, is_pipe, redact
 from flash_data.sources.protocol import Chunk, Epoch, Shard, ShardPart, Spread, part_of
 
@@ -141,7 +141,7 @@ class TarPass:
         self._tars, self._epoch = tars, epoch
         self.shards = tars.shards(epoch.cut)
         self._began = time.time_ns()
-        self._states: dict[int, Info] = {}
+        self._states: dict[int, FileInfo] = {}
         self._lost: dict[int, DataError] = {}
 
     def chunks(self, index: int, cursor: Any, counts: Mapping[str, Stated]) -> Iterator[Chunk]:
@@ -168,10 +168,10 @@ class TarPass:
         start = TarCursor(*cursor) if cursor else TarCursor(span[0], 0, span[0] > 0)
         return _ShardChunks(self._tars, open_at, start, counts.get(url) if parts == 1 else None, url, lose)
 
-    def _state(self, number: int) -> Info | None:
+    def _state(self, number: int) -> FileInfo | None:
         """A local file's state. It may have been replaced since the last epoch, but not in this one."""
         tars = self._tars
-        if number not in self._states and tars.states.get(number, Info()).size is not None:
+        if number not in self._states and tars.states.get(number, FileInfo()).size is not None:
             info = remote.stat(tars.files[number].url)
             if info != tars.states[number]:
                 if self._began <= int(info.version or 0) <= time.time_ns():

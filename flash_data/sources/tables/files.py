@@ -14,7 +14,7 @@ from flash_data.codecs.text import is_text, parse_json
 from flash_data.errors import DataError
 from flash_data.io import patterns, remote
 from flash_data.io.mapping import map_file
-from flash_data.io.transports import Info, Options
+from flash_data.io.transports import FileInfo, Options
 from flash_data.io.urls import basename
 from flash_data.sources.tables.table import SUFFIXES
 from flash_data.support.optional import require
@@ -140,7 +140,7 @@ def is_parquet(file: TableFile) -> bool:
 
 @contextlib.contextmanager
 def open_parquet(
-    file: TableFile, metadata: Any = None, *, info: Info | None = None, whole_groups: bool = False
+    file: TableFile, metadata: Any = None, *, info: FileInfo | None = None, whole_groups: bool = False
 ) -> Iterator[Any]:
     """`info` is the state of a local file when its `metadata` was read."""
     info = (info or remote.stat(file.url)) if remote.is_local(file.url) else None

@@ -124,7 +124,7 @@ class FileTable(IndexedTable):
         is_parquet = files.is_parquet(file)
         with (files.open_parquet if is_parquet else files.open_arrow)(file) as reader:
             schema = reader.schema_arrow if is_parquet else reader.schema
-            if file is self.files[0]:
+            if not hasattr(self, "names"):
                 self._describe(files.table_columns(file, schema, self.wanted), features_of(schema))
             stored = files.stored_columns(file, schema, self.names, self.wanted is None)
             # Arrow's thread pool is left unstarted, as workers may be forked later.

@@ -18,7 +18,7 @@ from flash_data.core.batch import Batch
 from flash_data.errors import DataError
 from flash_data.io import remote
 from flash_data.io.mapping import Watch, whole_mappings
-from flash_data.io.transports import Info
+from flash_data.io.transports import FileInfo
 from flash_data.sources.protocol import Chunk, Location, Shard, Spread
 from flash_data.sources.reader import ShardedReader
 from flash_data.sources.tables import files
@@ -46,7 +46,7 @@ class StreamedTable(TableReader, ShardedReader):
     def _open(self, data: list[TableFile]) -> None:
         self.files, first = data, data[0]
         self._is_parquet = files.is_parquet(first)
-        self._states: dict[int, Info] = {}  # of local files, as their footers were read
+        self._states: dict[int, FileInfo] = {}  # of local files, as their footers were read
         with (files.open_parquet if self._is_parquet else files.open_arrow)(first) as reader:
             schema = reader.schema_arrow if self._is_parquet else reader.schema
             self._describe(files.table_columns(first, schema, self.wanted), features_of(schema))

@@ -1,0 +1,60 @@
+"""Modules talk to each other through names without an underscore, and classes stay what they are."""
+
+import ast
+from collections import Counter
+from pathlib import Path
+
+import flash_data as fd
+
+TREES = {path: ast.parse(path.read_text()) for path in Path(fd.__file__).parent.rglob("*.py")}
+# Other libraries' private names that happen to be spelled like ours.
+FOREIGN = {
+    ("threads.py", "_threads"),
+    ("network.py", "_timeout"),
+    ("factory.py", "_op"),
+    ("huggingface.py", "_indices"),
+}
+
+
+def defined(tree):
+    for node in ast.walk(tree):
+        if isinstance(node, ast.FunctionDef | ast.ClassDef):
+            yield node.name
+        elif isinstance(node, ast.Name | ast.Attribute) and isinstance(node.ctx, ast.Store):
+            if isinstance(node, ast.Name):
+                yield node.id
+            elif ast.unparse(node.value) == "self":
+                yield node.attr
+
+
+def reached_for(tree):
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Attribute) and ast.unparse(node.value) not in ("self", "cls", "super()"):
+            yield node.attr
+        elif isinstance(node, ast.ImportFrom) and node.module.startswith("flash_data"):
+            yield from (alias.name for alias in node.names)
+
+
+def test_no_module_reaches_for_anothers_underscored_names():
+    own = {path: set(defined(tree)) for path, tree in TREES.items()}
+    private = {name for names in own.values() for name in names if name[0] == "_" and name[:2] != "__"}
+    found = {
+        (path.name, name)
+        for path, tree in TREES.items()
+        for name in private & set(reached_for(tree)) - own[path]
+    }
+    assert {
+        entry for entry in found - FOREIGN if entry[1] not in ("_fields", "_make")
+    } == set()  # namedtuple's
+
+
+def test_no_object_changes_its_class():
+    stores = (node for tree in TREES.values() for node in ast.walk(tree) if isinstance(node, ast.Attribute))
+    assert not any(node.attr == "__class__" and isinstance(node.ctx, ast.Store) for node in stores)
+
+
+def test_each_class_name_is_used_once():
+    names = Counter(
+        node.name for tree in TREES.values() for node in tree.body if isinstance(node, ast.ClassDef)
+    )
+    assert {name for name, count in names.items() if count > 1} == {"Classification", "Detection"}  # public
