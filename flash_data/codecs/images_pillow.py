@@ -153,6 +153,18 @@ def load(data: Any, *, exif: bool = False, shrink: int = 1) -> tuple[Image.Image
         return (image if turn is None else image.transpose(turn)), shrunk
 
 
+def stored_values(image: Any, *, exif: bool = False) -> np.ndarray:
+    """[H, W] or [H, W, C] of a file's bytes or a PIL image, unconverted: uint8, int32 or float32."""
+    is_open = isinstance(image, Image.Image)
+    with _as_data_errors(b"" if is_open else image):
+        opened = image if is_open else _open(image)
+        turn = _TURNS.get(_orientation(opened)) if exif else None
+        values = np.asarray(opened if turn is None else opened.transpose(turn))
+    if values.dtype == bool:
+        return (values.view(np.uint8) > 0).view(np.uint8)  # Pillow's true is 255
+    return values if values.dtype in (np.uint8, np.float32) else values.astype(np.int32)
+
+
 def _first_scan(data: Any) -> int:
     """Where the header's segments end. A thumbnail inside them has an end marker of its own."""
     at = 2

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Self
@@ -9,6 +11,8 @@ from typing import Self
 import numpy as np
 
 from flash_data.core.placement import Placement
+
+_ROUNDING = 1e-3
 
 
 class Movable:
@@ -58,12 +62,26 @@ class Ragged:
         """Each value's sample."""
         return np.arange(len(self)).repeat(self.counts())
 
+    def picked(self, samples: np.ndarray) -> Self:
+        """The values of these samples, which may repeat."""
+        counts = self.counts()[samples]
+        offsets = offsets_of(counts)
+        rows = np.arange(offsets[-1]) + (self.offsets[samples] - offsets[:-1]).repeat(counts)
+        return replace(self, values=self.values[rows], offsets=offsets)
 
+
+@dataclass
 class Boxes(Ragged, Movable):
-    """float32 [N, 4], xyxy."""
+    """float32 [N, 4], xyxy.
+
+    Attributes:
+        need_centres: A box whose centre has left the view gets no area.
+    """
+
+    need_centres: bool = True
 
     def moved(self, placement: Placement) -> Self:
-        """The boxes around the moved corners, clipped. One whose centre has left the view gets no area."""
+        """The boxes around the moved corners, clipped."""
         owners = self.owners()
         turned = placement.turn is not None
         corners = (
@@ -72,13 +90,53 @@ class Boxes(Ragged, Movable):
         points, view = placement.to_canvas(corners, owners), placement.view[owners]
         points.sort(1)
         ends = points[:, :: points.shape[1] - 1]
-        centres = (ends[:, 0] + ends[:, 1]) / 2
-        inside = (centres > view[:, 0]) & (centres < view[:, 1])
-        clipped = np.minimum(np.maximum(ends, view[:, :1]), view[:, 1:]) * inside[:, None]
+        clipped = np.minimum(np.maximum(ends, view[:, :1]), view[:, 1:])
+        if self.need_centres:
+            centres = (ends[:, 0] + ends[:, 1]) / 2
+            clipped *= ((centres > view[:, 0]) & (centres < view[:, 1]))[:, None]
         return replace(self, values=clipped.astype(np.float32).reshape(-1, 4))
 
     def have_area(self) -> np.ndarray:
         return (self.values[:, 2] > self.values[:, 0]) & (self.values[:, 3] > self.values[:, 1])
+
+
+@dataclass
+class Keypoints(Ragged, Movable):
+    """float32 [N, K, 3]: x, y and visibility, as in COCO. A point that is not in the picture is all 0.
+
+    Attributes:
+        pairs: The points that change places in a mirror. None if that is not known.
+    """
+
+    pairs: Sequence[Sequence[int]] | None = None
+
+    def moved(self, placement: Placement) -> Self:
+        values, owners = self.values.copy(), self.owners()
+        values[:, :, :2] = placement.to_canvas(values[:, :, :2], owners)
+        mirrored = np.linalg.det(placement.matrices()[:, :, :2]) < 0
+        return replace(self, values=values).seen(placement.view, mirrored[owners])
+
+    def seen(self, views: np.ndarray, mirrored: np.ndarray | None = None) -> Self:
+        """Only the points in each sample's view, with left and right swapped in the `mirrored` objects."""
+        view, places = views[self.owners(), None], self.values[:, :, :2]
+        inside = ((places >= view[:, :, 0] - _ROUNDING) & (places <= view[:, :, 1] + _ROUNDING)).all(2)
+        values = np.where((inside & (self.values[:, :, 2] > 0))[:, :, None], self.values, np.float32(0))
+        if mirrored is not None and mirrored.any() and values.shape[1] > 1:
+            if self.pairs is None:
+                _warn_of_no_pairs()
+            order = np.arange(values.shape[1])
+            for left, right in self.pairs or ():
+                order[left], order[right] = right, left
+            values[mirrored] = values[mirrored][:, order]
+        return replace(self, values=values)
+
+
+@functools.cache
+def _warn_of_no_pairs() -> None:
+    logging.getLogger("flash_data").warning(
+        "Images with keypoints are mirrored, but it is not known which points are left and right, so none "
+        "change places. Pass Detection(flip_pairs=[(1, 2), ...]), or flip_pairs=[] if there are none."
+    )
 
 
 @dataclass
@@ -103,7 +161,10 @@ class Origin(Movable):
         return self.mapping[sample]
 
     def moved(self, placement: Placement) -> Self:
+        return self.followed_by(placement.scale, placement.shift)
+
+    def followed_by(self, scale: np.ndarray, shift: np.ndarray) -> Self:
+        """After one more step, whose own way back is this [B, 2] scale and shift."""
         known = self.mapping.astype(np.float32)  # as a cache holds it, so that a cache changes no batch
-        scale, shift = known[:, :2], known[:, 2:]
-        mapping = np.concatenate([scale * placement.scale, scale * placement.shift + shift], 1)
+        mapping = np.concatenate([known[:, :2] * scale, known[:, :2] * shift + known[:, 2:]], 1)
         return replace(self, mapping=mapping)

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
-from flash_data.codecs import images
+import numpy as np
+
+from flash_data.codecs import images, images_pillow
 
 if TYPE_CHECKING:
     import torch
@@ -37,10 +39,23 @@ class EncodedImage:
         """The height of what `decode` gives, from the header alone."""
         return images.image_size(self.data, exif=self.exif)[1]
 
-    def decode(self) -> torch.Tensor:
-        """The pixels, as a uint8 RGB tensor of shape [3, height, width]. Damage raises `DataError`."""
+    def decode(self, mode: Literal["rgb", "raw"] = "rgb") -> torch.Tensor:
+        """The pixels, as a tensor of shape [channels, height, width].
+
+        Args:
+            mode: "rgb" gives three uint8 channels. "raw" gives the stored values, as label maps and depth
+                images need: a palette's indices, the file's own channels, and int32 or float32 above 8 bits.
+
+        Raises:
+            DataError: The file is damaged.
+        """
         import torch
 
+        if mode == "raw":
+            values = np.atleast_3d(images_pillow.stored_values(self.data, exif=self.exif))
+            return torch.from_numpy(values.transpose(2, 0, 1).copy())
+        if mode != "rgb":
+            raise ValueError(f'mode must be "rgb" or "raw", not {mode!r}.')
         return torch.from_numpy(images.decode(self.data, exif=self.exif, channels_first=True))
 
     def __reduce__(self) -> tuple[Any, ...]:

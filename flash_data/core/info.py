@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple, get_args
 
 import numpy as np
 
-Role = Literal["image", "frames", "events", "boxes", "per_box", "label", "origin"]
+Role = Literal["image", "frames", "events", "boxes", "per_box", "label", "mask", "origin"]
 Place = Literal["native", "device", "python"]
 Stats = dict[str, dict[str, np.ndarray]]
 
@@ -28,7 +28,7 @@ class Info:
     Args:
         classes: Class names by label.
         roles: What some fields are, where their names do not say so, as in `{"photo": "image"}`. The
-            vision tasks look for the roles "image", "label" and "boxes".
+            vision tasks look for the roles "image", "label", "boxes" and "mask", a label map.
         sensor_size: An event camera's (width, height, polarities).
         statistics: For normalising. After a `map` they hold only the fields that it leaves alone.
         parts: In a Mix, each source's own Info.

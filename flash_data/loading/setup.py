@@ -8,12 +8,14 @@ from typing import Any, Literal, NamedTuple
 
 import torch
 
+from flash_data.core.chain import Chain
 from flash_data.core.task import Task
 from flash_data.loading.options import LoaderOptions
 from flash_data.loading.run.work import BatchMaker
 from flash_data.loading.tasks import CollateTask, own_task, with_rng
 from flash_data.sources.protocol import CacheSettings
 from flash_data.sources.reader import Reader
+from flash_data.sources.registry import MAP_ADAPTERS
 from flash_data.support.built_in import is_built_in
 
 
@@ -39,7 +41,7 @@ def set_up(
     chain.device = None if device is None else str(device)
     if traits.adapt_chain is not None:
         traits.adapt_chain(chain)
-    augment = chain.adapted(options.augment) if options.train and options.augment is not None else None
+    augment = _adapted(options.augment, chain) if options.train and options.augment is not None else None
     if traits.batched and (augment is not None or options.cache is not None):
         raise ValueError("A batched source skips the Task, so it takes no augment= or cache=. Use .map().")
     if not traits.uses_task and given is not None:
@@ -81,3 +83,11 @@ def set_up(
         options.num_workers is None and options.executor == "auto" and kind == "thread" and seeding == "none"
     )
     return maker, Workforce(kind, workers, adapts)
+
+
+def _adapted(augment: Callable[..., Any], chain: Chain[Any]) -> Callable[..., Any]:
+    """As the Task adapts it, or else as `Source.map` would."""
+    augment = chain.adapted(augment)
+    for adapt in MAP_ADAPTERS:
+        augment = adapt(augment)
+    return augment

@@ -8,17 +8,18 @@ under the GIL.
 from __future__ import annotations
 
 import importlib
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from flash_data.support.randomness import uniforms
+from flash_data.support.randomness import hashed, uniforms
 
 RESIZED_CROP_TRIALS = 10
 IOU_TRIALS = 24
 IOU_THRESHOLDS = np.array([0.0, 0.1, 0.3, 0.5, 0.7, 0.9])
 IOU_MIN_SIDE = 0.3
 IOU_MAX_ASPECT = 2.0
+_MOST_IOU_ROUNDS = 64  # torchvision would go on for ever where no crop fits
 # Brightness, contrast and saturation are factors within 1 +- these; hue turns by up to this much of a circle.
 DEFAULT_JITTER = (0.125, 0.5, 0.5, 0.05)
 
@@ -37,6 +38,15 @@ try:
 except ImportError:
     _native = None
 _array = np.ascontiguousarray
+
+
+class IoURule(NamedTuple):
+    """The ranges of each side's share and of width over height. A threshold of 1 means no crop."""
+
+    scale: tuple[float, float]
+    aspect: tuple[float, float]
+    thresholds: tuple[float, ...]
+    trials: int
 
 
 def flips(seeds: np.ndarray, probability: float = 0.5) -> np.ndarray:
@@ -101,6 +111,47 @@ def center_crops(sizes: np.ndarray, out: tuple[int, int], fraction: float) -> np
     return np.concatenate([corner * sizes / resized, (corner + target) * sizes / resized], 1)
 
 
+def stated_iou_crops(
+    sizes: np.ndarray,
+    seeds: np.ndarray,
+    boxes: np.ndarray,
+    counts: np.ndarray,
+    rule: IoURule,
+) -> np.ndarray:
+    """xyxy crops, distributed as those of torchvision's RandomIoUCrop. An image without boxes stays whole.
+
+    Like it, each round draws a least IoU and makes its trials, and only images that failed go on.
+    """
+    crops = np.concatenate([np.zeros_like(sizes), sizes], 1).astype(np.float64)
+    owners, going_on = np.arange(len(sizes)).repeat(counts), counts > 0
+    for attempt in range(_MOST_IOU_ROUNDS):
+        rows = np.flatnonzero(going_on)
+        if not len(rows):
+            break
+        draws = uniforms(hashed(attempt, seeds[rows]), 1 + 4 * rule.trials)
+        least = np.array(rule.thresholds)[(draws[:, 0] * len(rule.thresholds)).astype(np.int64)]
+        trials, size = draws[:, 1:].reshape(len(rows), -1, 4).transpose(2, 0, 1), sizes[rows].T[:, :, None]
+        extent = np.floor(size * (rule.scale[0] + trials[:2] * (rule.scale[1] - rule.scale[0])))
+        low = np.floor(trials[2:] * (size - extent))
+        windows = np.concatenate([low, low + extent])
+        fits = _best_overlaps(windows, boxes[going_on[owners]], counts[rows]) >= least[:, None].clip(0)
+        fits &= (extent[0] >= rule.aspect[0] * extent[1]) & (extent[0] <= rule.aspect[1] * extent[1])
+        found = np.flatnonzero(fits.any(1) & (least < 1))
+        crops[rows[found]] = windows[:, found, fits[found].argmax(1)].T
+        going_on[rows] = ~fits.any(1) & (least < 1)
+    return crops
+
+
+def _best_overlaps(windows: np.ndarray, boxes: np.ndarray, counts: np.ndarray) -> np.ndarray:
+    """For [4, images, trials] windows, the best IoU with a box whose centre they hold, or else -1."""
+    window, box = windows.repeat(counts, 1), boxes.T[:, :, None].astype(np.float64)
+    centre = (box[:2] + box[2:]) / 2
+    holds = ((window[:2] < centre) & (centre < window[2:])).all(0)
+    shared = (np.minimum(window[2:], box[2:]) - np.maximum(window[:2], box[:2])).prod(0) * holds
+    union = (window[2:] - window[:2]).prod(0) + (box[2:] - box[:2]).prod(0) - shared
+    return np.maximum.reduceat(np.where(holds, shared / union.clip(1e-12), -1), np.cumsum(counts) - counts)
+
+
 def iou_crops(sizes: np.ndarray, seeds: np.ndarray, boxes: np.ndarray, counts: np.ndarray) -> np.ndarray:
     """SSD's xyxy crops. `boxes` holds the batch's boxes end to end, `counts` of them for each image.
 
@@ -122,12 +173,7 @@ def iou_crops(sizes: np.ndarray, seeds: np.ndarray, boxes: np.ndarray, counts: n
     low = np.floor(trials[2:] * (size - extent + 1))
     windows = np.concatenate([low, low + extent])  # [4, images, trials]
 
-    window, box = windows.repeat(counts[rows], 1), boxes.T[:, :, None].astype(np.float64)
-    centre = (box[:2] + box[2:]) / 2
-    holds = ((window[:2] < centre) & (centre < window[2:])).all(0)
-    shared = (np.minimum(window[2:], box[2:]) - np.maximum(window[:2], box[:2])).prod(0) * holds
-    union = (window[2:] - window[:2]).prod(0) + (box[2:] - box[:2]).prod(0) - shared
-    best = np.maximum.reduceat(np.where(holds, shared / union, -1), (np.cumsum(counts) - counts)[rows])
+    best = _best_overlaps(windows, boxes, counts[rows])
     best[extent.max(0) > IOU_MAX_ASPECT * extent.min(0)] = -1
 
     reached = np.searchsorted(IOU_THRESHOLDS, best.max(1), side="right")

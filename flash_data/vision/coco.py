@@ -8,10 +8,9 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import msgspec
 import numpy as np
 
-from flash_data.codecs import images as codec
-from flash_data.core.image import EncodedImage
 from flash_data.errors import DataError
 from flash_data.io import remote
 from flash_data.support.built_in import built_in
@@ -37,15 +36,28 @@ class Coco(FileSource):
         annotations: The JSON file.
         contiguous: Number the categories from 0, in order of id, instead of using the file's ids.
         exif: Turn images as their EXIF orientation says. COCO's own boxes refer to the stored pixels.
+        masks: Add "masks", a list of each object's polygons or run-length code as the file has them.
+        keypoints: Add "keypoints" (float32 [n, K, 3]), and "flip_pairs" if their names tell left from right.
     """
 
+    masks = keypoints = False
+
     def __init__(
-        self, images: str | Path, annotations: str | Path, contiguous: bool = False, *, exif: bool = False
+        self,
+        images: str | Path,
+        annotations: str | Path,
+        contiguous: bool = False,
+        *,
+        exif: bool = False,
+        masks: bool = False,
+        keypoints: bool = False,
     ) -> None:
         super().__init__(images, exif)
         url = os.fspath(annotations)
         self.annotations = remote.local_path(url) if remote.is_local(url) else url
         self.contiguous = contiguous
+        if masks or keypoints:
+            self.masks, self.keypoints = masks, keypoints
 
     @cached_property
     def classes(self) -> Sequence[str] | None:  # type: ignore[override]
@@ -66,7 +78,7 @@ class Coco(FileSource):
     def _index(self) -> CocoIndex:
         shown = remote.redact(self.annotations)
         try:
-            index = read_coco(remote.read_bytes(self.annotations))
+            index = read_coco(remote.read_bytes(self.annotations), self.masks, self.keypoints)
             return index._replace(names=self._as_found(index.names))
         except DataError as error:
             error.file = error.file or shown
@@ -108,29 +120,19 @@ class Coco(FileSource):
                 sample["boxes"] = index.boxes[own].copy()
                 sample["labels"] = self._box_labels[own].copy()
                 sample["iscrowd"] = index.iscrowd[own].copy()
+                if index.masks is not None:
+                    texts = index.masks.take(np.arange(own.start, own.stop))
+                    sample["masks"] = [msgspec.json.decode(text) or [] for text in texts]
+                if index.keypoints is not None:
+                    sample["keypoints"] = index.keypoints[own].copy()
+                if index.flip_pairs is not None:
+                    sample["flip_pairs"] = index.flip_pairs
             samples.append(sample)
         return samples
 
-    def _check_sizes(self, names: list[str], found: list[EncodedImage], stated: np.ndarray) -> None:
-        """Boxes drawn on a turned or resized copy would otherwise be silently wrong."""
-        if self.exif:
-            sizes = np.array([codec.image_size(image.data, exif=True) for image in found]).reshape(-1, 2)
-        else:
-            sizes = codec.sizes([image.data for image in found])
-        for row in np.flatnonzero((sizes != stated).any(1) & stated.all(1)):
-            turned = (sizes[row] == stated[row, ::-1]).all()
-            raise DataError(
-                "the image is {} x {}, but its boxes were drawn on one of {} x {}".format(
-                    *sizes[row], *stated[row]
-                ),
-                file=remote.redact(self._url(names[row])),
-                fix=f"pass exif={not self.exif}"
-                if turned
-                else "use the original images, or correct the annotations",
-            )
-
     def _settings(self) -> tuple[Any, ...]:
-        return repr(remote.stat(self.annotations)), self.annotations, self.contiguous
+        shapes = (self.masks, self.keypoints) if self.masks or self.keypoints else ()
+        return repr(remote.stat(self.annotations)), self.annotations, self.contiguous, *shapes
 
 
 def _last_part(name: str) -> str:

@@ -1,4 +1,4 @@
-"""A COCO annotation file as flat arrays, read without building its polygons or a dict for each entry."""
+"""A COCO annotation file as flat arrays, read without building a dict for each entry, or its polygons."""
 
 from __future__ import annotations
 
@@ -12,9 +12,11 @@ from flash_data.codecs.text import parse_json
 from flash_data.errors import DataError
 from flash_data.vision.files import Names
 from flash_data.vision.inputs import to_xyxy
+from flash_data.vision.shapes import pairs_by_name
 
 T = TypeVar("T")
 _AT_ONCE = 4096
+_SHORTEST_MASK = len("[0,0,1,0,1,1]")
 
 
 class CocoIndex(NamedTuple):
@@ -28,6 +30,9 @@ class CocoIndex(NamedTuple):
     category_ids: np.ndarray
     iscrowd: np.ndarray
     categories: dict[int, str]
+    masks: Names | None = None  # each as its JSON text
+    keypoints: np.ndarray | None = None
+    flip_pairs: list[list[int]] | None = None
 
 
 class _Document(msgspec.Struct):
@@ -50,26 +55,29 @@ class _Annotation(msgspec.Struct, gc=False):
     category_id: Any = None
     bbox: Any = None
     iscrowd: Any = None
+    segmentation: msgspec.Raw = msgspec.Raw()
+    keypoints: msgspec.Raw = msgspec.Raw()
 
 
 class _Category(msgspec.Struct, gc=False):
     id: Any = None
     name: Any = None
+    keypoints: Any = None
 
 
-def read_coco(data: bytes) -> CocoIndex:
+def read_coco(data: bytes, masks: bool = False, keypoints: bool = False) -> CocoIndex:
     try:
-        return _index(data)
+        return _index(data, masks, keypoints)
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
         # Not strict UTF-8 JSON. Python also writes NaN, and our parser says where a real fault lies.
         document = parse_json(data)
     try:
-        return _index(msgspec.json.encode(document))
+        return _index(msgspec.json.encode(document), masks, keypoints)
     except (msgspec.DecodeError, UnicodeEncodeError) as error:
         raise _fault(f"not a COCO file ({error})") from None
 
 
-def _index(data: bytes) -> CocoIndex:
+def _index(data: bytes, masks: bool, keypoints: bool) -> CocoIndex:
     try:
         document = msgspec.json.decode(
             memoryview(data)[3 * data.startswith(b"\xef\xbb\xbf") :], type=_Document
@@ -106,7 +114,12 @@ def _index(data: bytes) -> CocoIndex:
     used = np.unique(category_ids).tolist()
     if categories and (unknown := set(used) - set(categories)):
         raise _fault(f"the category id {min(unknown)} is used but not listed in 'categories'")
+    points, pairs = _keypoints(document) if keypoints and document.annotations else (None, None)
+    outlines = _masks(document.annotations) if masks and document.annotations else None
     return CocoIndex(
+        masks=None if outlines is None else Names(outlines[at] for at in order.tolist()),
+        keypoints=None if points is None else points[order],
+        flip_pairs=pairs,
         names=Names(names),
         image_ids=np.array(list(map(int, positions))) if numeric else np.arange(len(names)),
         sizes=np.concatenate(sizes),
@@ -135,6 +148,47 @@ def _annotations(section: msgspec.Raw, positions: dict[str, int], category: int 
             (owners, category_ids, boxes, _column(objects, first, "annotations", "iscrowd", np.int64, 0))
         )
     return [np.concatenate(column) for column in zip(*parts, strict=True)]
+
+
+def _masks(section: msgspec.Raw) -> list[str]:
+    texts = [
+        str(entry.segmentation, "utf-8") or "null"
+        for _, objects in _entries(section, "annotations", _Annotation)
+        for entry in objects
+    ]
+    if texts and all(len(text) < _SHORTEST_MASK for text in texts):
+        raise DataError("no annotation has a 'segmentation'", fix="leave out masks=True, or export them too")
+    return texts
+
+
+def _keypoints(document: _Document) -> tuple[np.ndarray, list[list[int]] | None]:
+    """float32 [N, K, 3], with zeros for points that an object lacks, and the pairs of left and right."""
+    rows = []
+    for first, objects in _entries(document.annotations, "annotations", _Annotation):
+        for at, entry in enumerate(objects, first):
+            try:
+                numbers = msgspec.json.decode(entry.keypoints) if entry.keypoints else None
+                rows.append(np.array(numbers or (), np.float32).reshape(-1, 3))
+            except (TypeError, ValueError):
+                raise _fault(
+                    f"the 'keypoints' of entry {at} of 'annotations' are not x, y, v triples"
+                ) from None
+    count = max(map(len, rows), default=0)
+    if rows and not count:
+        fix = (
+            "leave out keypoints=True, or give the file that has them, such as person_keypoints_val2017.json"
+        )
+        raise DataError("no annotation has 'keypoints'", fix=fix)
+    points = np.zeros((len(rows), count, 3), np.float32)
+    for out, row in zip(points, rows, strict=True):
+        out[: len(row)] = row
+    pairs = [
+        pairs_by_name(list(map(str, entry.keypoints[:count])))
+        for _, listed in _entries(document.categories, "categories", _Category)
+        for entry in listed
+        if isinstance(entry.keypoints, list) and entry.keypoints
+    ]
+    return points, pairs[0] if pairs and pairs.count(pairs[0]) == len(pairs) else None
 
 
 def _entries(section: msgspec.Raw, name: str, kind: type[T]) -> Iterator[tuple[int, list[T]]]:

@@ -9,12 +9,13 @@ import numpy as np
 import torch
 
 from flash_data.core.batch import Batch
-from flash_data.core.columns import Origin
-from flash_data.core.op import Op, Place, run_ops
-from flash_data.ops.geometric import OverlapCrop, Pad, Resize
-from flash_data.vision import drawing, inputs, layouts
+from flash_data.core.op import Op, run_ops
+from flash_data.ops.geometric import Pad, Resize
+from flash_data.ops.objects import IoUCrop, WithoutCrowds
+from flash_data.vision import drawing, inputs, layouts, origins, results, shapes
 from flash_data.vision.base import ImageChain, ImageTask, stacked
 from flash_data.vision.layouts import Layout
+from flash_data.vision.transforms import Adapted, library_of
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -26,11 +27,12 @@ _PER_IMAGE = ("size", "orig_size", "to_original")
 
 
 class Detection(ImageTask):
-    """Gives images and their boxes, in the layout that a detector takes.
+    """Gives images with their boxes, masks and keypoints, in the layout that a detector takes.
 
     Images are uint8 until `on_device`, then float32 from 0 to 1, or normalised by `mean` and `std`. A sample
     needs one image, with `boxes` (xyxy pixels) and `labels` as fields or inside `json`, or is an
-    `(image, target)` pair. Boxes are clipped to the image, and those left without area are dropped.
+    `(image, target)` pair. Boxes are clipped to the image, and those left without area are dropped. It may
+    also have `masks` (COCO's polygons or run-length codes, or an array [n, H, W]) and `keypoints` ([n, K, 3]).
 
     Args:
         size: A side or (height, width). None leaves images at their own size: the "torchvision" layout then
@@ -40,16 +42,20 @@ class Detection(ImageTask):
         color: Colour jitter in training: True, or its (brightness, contrast, saturation, hue) amounts.
         keep_ratio: Letterbox instead of stretching: centred on grey for "yolo", else top left on black.
         layout: "torchvision" is `(images, [{"boxes", "labels", ...}])`. "padded" is `(images, targets)` with
-            tensors of [B, most boxes, ...]. "detr" is for Hugging Face's `model(**batch)`. "yolo" is
-            Ultralytics' dict.
-        drop_crowd: Leave crowd boxes out in training. Otherwise, and in evaluation, `iscrowd` marks them.
+            tensors of [B, most boxes, ...]. "detr" and "rt_detr" are for Hugging Face's `model(**batch)`.
+            "yolo" is Ultralytics' dict.
+        drop_crowd: Leave crowd boxes out in training, as "detr" and "rt_detr" always do. Otherwise, and in
+            evaluation, `iscrowd` marks them.
         mean: Subtracted per channel in `on_device`. For "detr", ImageNet's unless given.
         std: Divides each channel after that. For "detr", ImageNet's unless given.
         max_side: `prepare` shrinks larger images to this longer side, so that a cache holds less.
         transforms: A torchvision v2 or Albumentations transform, run in training before the crop.
+        flip_pairs: The keypoints that change places in a mirror, such as [(1, 2), (3, 4)]. By default those
+            that the samples state, as `Coco` and `Yolo` have them do.
     """
 
     _has_boxes = True
+    flip_pairs: shapes.Pairs | None = None
 
     def __init__(
         self,
@@ -65,6 +71,7 @@ class Detection(ImageTask):
         std: Sequence[float] | None = None,
         max_side: int | None = None,
         transforms: Any = None,
+        flip_pairs: Sequence[Sequence[int]] | None = None,
     ) -> None:
         layouts.check_layout(layout)
         if layout == "detr":
@@ -72,18 +79,46 @@ class Detection(ImageTask):
         super().__init__(size, crop, flip, color, mean, std, max_side, transforms)
         self.keep_ratio, self.layout, self.drop_crowd = keep_ratio, layout, drop_crowd
         self._fill = _YOLO_GREY if layout == "yolo" else 0
+        if flip_pairs is not None:
+            self.flip_pairs = shapes.checked_pairs(flip_pairs)
 
     @staticmethod
     def to_original(batch: Any, predictions: Sequence[Any] | torch.Tensor | None = None) -> list[Any]:
-        """Maps boxes back to the original images' pixels, as mAP and COCO's result files need.
+        """Maps boxes, masks and keypoints back to the original images' pixels, as mAP needs.
 
         Args:
             batch: A batch in any layout.
-            predictions: For each image, xyxy boxes in the batch's pixels, or a dict with such "boxes". Dicts
-                keep their other entries and gain "image_id", and "key" when predicting. None gives the
-                batch's own targets, as dicts with "boxes", "labels" and "iscrowd".
+            predictions: For each image, xyxy boxes in the batch's pixels, or a dict with such "boxes",
+                "masks" ([n, H, W] or [n, 1, H, W]) or "keypoints". Dicts keep their other entries and gain
+                "image_id", and "key" when predicting. None gives the batch's own targets.
+
+        Returns:
+            Boxes or a dict for each image. Masks keep their type.
         """
-        return layouts.to_original(batch, predictions)
+        return results.to_original(batch, predictions)
+
+    @staticmethod
+    def to_coco(
+        batch: Any,
+        predictions: Sequence[Mapping[str, Any]],
+        *,
+        category_ids: Sequence[int] | Mapping[int, int] | None = None,
+    ) -> list[dict[str, Any]]:
+        """Turns predictions into the entries of a COCO result file, for pycocotools or a test server.
+
+        Args:
+            batch: A batch in any layout.
+            predictions: As for `to_original`: dicts with "boxes" and "labels", and perhaps "scores", "masks"
+                and "keypoints". Masks are cut at 0.5.
+            category_ids: The category id of each label, such as `Coco.category_ids`. By default the label.
+
+        Returns:
+            A dict of plain values for each object.
+
+        Raises:
+            ValueError: An image has no id.
+        """
+        return results.to_coco(batch, predictions, category_ids)
 
     def finish(self, sample: Any) -> dict[str, Any]:
         """Brings the "image" and its "boxes" to `size`, unless `augment` has."""
@@ -95,41 +130,43 @@ class Detection(ImageTask):
         pictures: Any = [torch.as_tensor(sample["image"]) for sample in samples]
         if pictures[0].ndim != 3 or (pictures[0].shape[0] > 4 and pictures[0].shape[2] <= 4):
             raise ValueError(f"Images must have channels first here, not shape {tuple(pictures[0].shape)}.")
-        shapes = np.array([image.shape[-2:] for image in pictures])
-        columns = inputs.find_objects(samples, self.stage != "predict")
+        sizes = np.array([image.shape[-2:] for image in pictures])
+        columns = {"size": sizes, **self.make_chain().objects(samples, sizes[:, ::-1])}
         # Samples from a source that did its own resizing have not been through `finish`.
         if all("size" in sample for sample in samples):
-            columns["size"] = np.array([_listed(sample["size"]) for sample in samples])
-        columns = {"size": shapes, **columns, "origin": _origin(samples, shapes[:, ::-1])}
-        canvas = self.size or (None if self.layout == "torchvision" else tuple(shapes.max(0).tolist()))
-        if self.size is not None and (shapes > self.size).any():
-            raise ValueError(f"An image of {shapes.max(0).tolist()} does not fit in size={self.size}.")
-        if canvas is not None and (shapes == canvas).all():
+            columns["size"] = np.array([list(map(int, sample["size"])) for sample in samples])
+        canvas = self.size or (None if self.layout == "torchvision" else tuple(sizes.max(0).tolist()))
+        if self.size is not None and (sizes > self.size).any():
+            raise ValueError(f"An image of {sizes.max(0).tolist()} does not fit in size={self.size}.")
+        if canvas is not None and (sizes == canvas).all():
             pictures = stacked(pictures)
         elif canvas is not None:
             fill = self._fill / 255 if pictures[0].is_floating_point() else self._fill
-            batch = pictures[0].new_full((len(pictures), len(pictures[0]), *canvas), fill)
-            for out, image in zip(batch, pictures, strict=True):
+            padded = pictures[0].new_full((len(pictures), len(pictures[0]), *canvas), fill)
+            for out, image in zip(padded, pictures, strict=True):
                 out[:, : image.shape[1], : image.shape[2]] = image
-            pictures = batch
+            pictures = padded
+        batch = Batch(columns, len(samples), roles=inputs.BOX_ROLES)
+        batch = batch.keeping_boxes(columns["boxes"].have_area())  # a pipeline's padding rows
+        if self.training and self._drops_crowds:
+            batch = WithoutCrowds().apply(batch, np.zeros(0))
         keys = inputs.column(samples, inputs.KEY, nested=False) if self.stage == "predict" else None
-        return layouts.arrange(self.layout, pictures, Batch(columns, len(samples)), keys)
+        return layouts.arrange(self.layout, pictures, batch, keys)
 
     def on_device(self, batch: Any) -> Any:
-        return layouts.map_images(batch, self._to_float) if layouts.is_arranged(batch) else batch
+        if not layouts.is_arranged(batch):
+            return batch
+        batch = layouts.map_images(batch, self._to_float)
+        if self.layout == "detr" and layouts.layout_of(batch) == "detr":  # DETR pads after it normalises
+            batch["pixel_values"] = batch["pixel_values"] * batch["pixel_mask"][:, None]
+        return batch
+
+    @property
+    def _drops_crowds(self) -> bool:
+        return self.drop_crowd or self.layout in ("detr", "rt_detr")
 
     def make_chain(self) -> _DetectionChain:
         return _DetectionChain(self)
-
-
-class _WithoutCrowds(Op):
-    place, is_random, defers = "native", False, True
-
-    def apply(self, batch: Batch, seeds: np.ndarray) -> Batch:
-        return batch.keeping_boxes(batch.columns["iscrowd"].values == 0)
-
-    def explain(self) -> list[tuple[str, Place]]:
-        return []
 
 
 class _DetectionChain(ImageChain[Detection]):
@@ -138,25 +175,41 @@ class _DetectionChain(ImageChain[Detection]):
     ) -> dict[str, Any]:
         if self.needs_targets:
             inputs.warn_of_turns(samples)
-        origin = _origin(samples, sizes) if prepared else Origin.unmoved(len(sizes), sizes)
-        return {**inputs.find_objects(samples, self.needs_targets), "origin": origin}
+        return self.objects(samples, sizes)
+
+    def objects(self, samples: Sequence[Mapping[str, Any]], sizes: np.ndarray) -> dict[str, Any]:
+        found = inputs.find_objects(samples, self.needs_targets)
+        found |= shapes.find_shapes(samples, found["boxes"].offsets, sizes, self.task.flip_pairs)
+        return {**found, "origin": origins.origin_of(samples, sizes)}
+
+    def adapted(self, transform: Callable[..., Any]) -> Callable[..., Any]:
+        return (
+            Adapted(transform, True, flip_pairs=self.task.flip_pairs) if library_of(transform) else transform
+        )
 
     def gather(self, samples: Sequence[Any], prepared: bool) -> Batch:
         return inputs.boxes_inside(super().gather(samples, prepared))
 
     def rows(self, batch: Batch, placed: bool) -> list[dict[str, Any]]:
-        origin, rows = batch.columns["origin"], []
-        arrays = {name: batch.columns[name] for name in (*inputs.BOX_ROLES, *["size"] * placed)}
-        arrays |= {"orig_size": origin.size[:, ::-1], "to_original": origin.mapping.astype(np.float32)}
-        for row, image_id in enumerate(batch.columns["image_id"].tolist()):
+        columns, rows = batch.columns, []
+        names = (*inputs.BOX_FIELDS, "keypoints", *["size"] * placed)
+        arrays = {name: columns[name] for name in names if name in columns}
+        arrays["orig_size"] = columns["origin"].size[:, ::-1]
+        arrays["to_original"] = columns["origin"].mapping.astype(np.float32)
+        for row, image_id in enumerate(columns["image_id"].tolist()):
+            image = columns["image"][row]
             tensors = {name: torch.from_numpy(column[row].copy()) for name, column in arrays.items()}
-            rows.append({"image": batch.columns["image"][row], **tensors, "image_id": image_id})
+            rows.append({"image": image, **tensors, "image_id": image_id})
+            if "masks" in columns:
+                rows[-1]["masks"] = shapes.as_fields(columns["masks"], row, image.shape[:0:-1], placed)
+            if "keypoints" in columns and columns["keypoints"].pairs is not None:
+                rows[-1][shapes.FLIP_PAIRS] = columns["keypoints"].pairs
         return rows
 
     def placing_ops(self, training: bool) -> list[Op]:
         task, ops = self.task, list[Op]()
         if training:
-            ops += [_WithoutCrowds()] * task.drop_crowd + [OverlapCrop()] * task.crop
+            ops += [WithoutCrowds()] * task._drops_crowds + [IoUCrop()] * task.crop
         if task.size is not None:
             ops.append(Resize(task.size[::-1], keeps_ratio=task.keep_ratio))
         ops += self.flip_and_color(training)
@@ -181,31 +234,9 @@ class _DetectionChain(ImageChain[Detection]):
         if not layouts.is_arranged(batch):
             return None
         pairs = list(zip(layouts.images_of(batch), layouts.targets_of(batch), strict=True))
-        tiles = [
-            drawing.draw_tile(
-                self.levels(image), target["boxes"].tolist(), target["labels"].tolist(), classes
-            )
-            for image, target in pairs[: drawing.MOST_TILES]
-        ]
+        tiles = []
+        for image, target in pairs[: drawing.MOST_TILES]:
+            own = {name: target[name].cpu().numpy() for name in ("masks", "keypoints") if name in target}
+            boxes, labels = target["boxes"].tolist(), target["labels"].tolist()
+            tiles.append(drawing.draw_tile(self.levels(image), boxes, labels, classes, **own))
         return drawing.draw_grid(tiles)
-
-
-def _origin(samples: Sequence[Mapping[str, Any]], sizes: np.ndarray) -> Origin:
-    """The way back as earlier steps have noted it. Otherwise these widths and heights are the originals'."""
-    origin = Origin.unmoved(len(sizes), sizes.copy())
-    assert origin.size is not None
-    mappings, originals = (
-        inputs.column(samples, name, nested=False) for name in ("to_original", "orig_size")
-    )
-    if isinstance(mappings, torch.Tensor):
-        return Origin(mappings.double().numpy(), np.asarray(originals)[:, ::-1])
-    for row, (mapping, size) in enumerate(zip(mappings, originals, strict=True)):
-        if mapping is not None:
-            origin.mapping[row] = _listed(mapping)
-        if size is not None:
-            origin.size[row] = _listed(size)[::-1]
-    return origin
-
-
-def _listed(values: Any) -> list[Any]:
-    return values.tolist() if hasattr(values, "tolist") else list(values)

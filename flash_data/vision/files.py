@@ -5,21 +5,24 @@ from __future__ import annotations
 import hashlib
 import os
 import posixpath
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
+from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
 from flash_data.codecs import images
 from flash_data.core.image import EncodedImage
+from flash_data.errors import DataError
 from flash_data.io import patterns, remote
 from flash_data.sources.base import IndexedSource, IndexedSourceReader
 from flash_data.sources.protocol import Location
 from flash_data.sources.reader import IndexedReader, Ref
 
+T = TypeVar("T")
 _PARALLEL_DOWNLOADS = 8
 
 
@@ -68,17 +71,49 @@ class FileSource(IndexedSource):
 
     def _read(self, indices: np.ndarray) -> tuple[list[str], list[EncodedImage]]:
         names = self._names.take(indices)
-        urls = [self._url(name) for name in names]
-        if self._is_local:
-            contents = images.read_files(urls)
-        else:
-            with ThreadPoolExecutor(_PARALLEL_DOWNLOADS) as pool:
-                contents = list(pool.map(remote.read_bytes, urls))
+        contents = self._contents(names)
         return names, [EncodedImage(data, exif=self.exif) for data in contents]
+
+    def _contents(self, names: Sequence[str]) -> list[bytes]:
+        urls = [self._url(name) for name in names]
+        return images.read_files(urls) if self._is_local else self._each(remote.read_bytes, urls)
+
+    def _each(self, read: Callable[[str], T], urls: Iterable[str]) -> list[T]:
+        if self._is_local:
+            return list(map(read, urls))
+        with ThreadPoolExecutor(_PARALLEL_DOWNLOADS) as pool:
+            return list(pool.map(read, urls))
+
+    def _check_sizes(self, names: list[str], found: list[EncodedImage], stated: np.ndarray) -> None:
+        """Boxes drawn on a turned or resized copy would otherwise be silently wrong."""
+        sizes = self._sizes(found)
+        for row in np.flatnonzero((sizes != stated).any(1) & stated.all(1)):
+            turned = (sizes[row] == stated[row, ::-1]).all()
+            raise DataError(
+                "the image is {} x {}, but its boxes were drawn on one of {} x {}".format(
+                    *sizes[row], *stated[row]
+                ),
+                file=remote.redact(self._url(names[row])),
+                fix=f"pass exif={not self.exif}"
+                if turned
+                else "use the original images, or correct the annotations",
+            )
+
+    @staticmethod
+    def _sizes(found: list[EncodedImage]) -> np.ndarray:
+        sizes = images.sizes([image.data for image in found])
+        for row, image in enumerate(found):
+            if image.exif and images.is_turned(image.data):
+                sizes[row] = images.image_size(image.data, exif=True)
+        return sizes
 
     def _positions(self, indices: Sequence[int] | np.ndarray) -> np.ndarray:
         positions = np.asarray(indices, np.int64)
         return np.where(positions < 0, positions + len(self), positions)
+
+    def _other_files(self) -> Iterable[str]:
+        """The URLs of the files beside the images that samples are made of."""
+        return ()
 
     def _labels(self) -> np.ndarray | None:
         return None
@@ -106,7 +141,7 @@ class _FileReader(IndexedSourceReader[FileSource]):
         """Changes when any file's name, size or time does."""
         source = self.source
         digest = hashlib.blake2b(source._names.text, digest_size=16)
-        urls = map(source._url, source._names)
+        urls = chain(map(source._url, source._names), source._other_files())
         if source._is_local:
             versions: Iterable[Any] = map(_local_version, urls)
         else:

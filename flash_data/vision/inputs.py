@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 import posixpath
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -19,7 +20,16 @@ from flash_data.core.info import Role
 from flash_data.errors import DataError
 
 KEY = "__key__"
-BOX_ROLES: dict[str, Role] = {"boxes": "boxes", "labels": "per_box", "iscrowd": "per_box"}
+LABEL_MAP = "mask"
+BOX_FIELDS = ("boxes", "labels", "iscrowd")
+BOX_ROLES: dict[str, Role] = {
+    "boxes": "boxes",
+    **dict.fromkeys(("labels", "iscrowd", "masks", "keypoints"), "per_box"),
+}
+# Also with an extension, as in "seg.png".
+_MAP_NAMES = frozenset(
+    {"mask", "label", "labels", "label_map", "seg", "segmentation", "semantic", "annotation", "target", "gt"}
+)
 _HOLDERS = ("json", "target")
 _IMAGE_FIELDS = ("image", "img", "pixel_values", "jpg", "jpeg", "png", "webp")
 _BYTES = (bytes, bytearray, memoryview)
@@ -92,7 +102,7 @@ def _from_coco_objects(objects: list[Mapping[str, Any]]) -> dict[str, Any]:
 
 def find_images(samples: Sequence[Mapping[str, Any]]) -> Sequence[Any]:
     if isinstance(samples, Batch) and len(samples):
-        found = samples.columns[_image_name(samples[0])]
+        found = samples.columns[image_name(samples[0])]
         if not isinstance(found, list) or len(set(map(type, found))) == 1:
             return found
     return list(map(find_image, samples))
@@ -100,16 +110,21 @@ def find_images(samples: Sequence[Mapping[str, Any]]) -> Sequence[Any]:
 
 def find_image(fields: Mapping[str, Any]) -> Any:
     """The field "image" or else the sample's one image: encoded, PIL, an array or a tensor."""
-    return fields[_image_name(fields)]
+    return fields[image_name(fields)]
 
 
-def _image_name(fields: Mapping[str, Any]) -> str:
+def is_map_name(name: Any) -> bool:
+    """Whether an image under this name is a label map."""
+    return isinstance(name, str) and name.partition(".")[0] in _MAP_NAMES
+
+
+def image_name(fields: Mapping[str, Any]) -> str:
     if fields.get("image") is not None:
         return "image"
     names = [name for name, value in fields.items() if type(value) is EncodedImage]
     names = names or [name for name, value in fields.items() if _may_be_image(name, value)]
-    if len(names) == 1:
-        return names[0]
+    if len(photos := [name for name in names if not is_map_name(name)] or names) == 1:
+        return photos[0]
     found = (
         f"several images ({_listed(names)})" if names else f"no image among its fields ({_listed(fields)})"
     )
@@ -250,10 +265,10 @@ def stack_labels(labels: Sequence[Any]) -> torch.Tensor:
 
 
 def find_objects(samples: Sequence[Mapping[str, Any]], required: bool) -> dict[str, Any]:
-    """The columns of `BOX_ROLES`, and "image_id" with -1 for a sample that has none."""
+    """The columns of `BOX_FIELDS`, and "image_id" with -1 for a sample that has none."""
     found = []
     for row, (boxes, labels, flags) in enumerate(
-        zip(*(column(samples, name) for name in BOX_ROLES), strict=True)
+        zip(*(column(samples, name) for name in BOX_FIELDS), strict=True)
     ):
         if boxes is None and required:
             cause = f"the sample has no 'boxes' among its fields ({_listed(samples[row])})"
@@ -266,7 +281,7 @@ def find_objects(samples: Sequence[Mapping[str, Any]], required: bool) -> dict[s
         if own is not None:
             iscrowd[start : start + len(own)] = own
     return {
-        "boxes": Boxes(np.concatenate(boxes), offsets),
+        "boxes": Boxes(np.concatenate(boxes), offsets, need_centres=False),
         "labels": Ragged(np.concatenate(labels), offsets),
         "iscrowd": Ragged(iscrowd, offsets),
         "image_id": np.array(
@@ -290,9 +305,8 @@ def boxes_inside(batch: Batch) -> Batch:
     boxes = batch.columns["boxes"]
     check_boxes(boxes.values)
     limits = batch.columns["image"].sizes().astype(np.float32).repeat(boxes.counts(), 0)[:, None]
-    clipped = Boxes(
-        np.minimum(np.maximum(boxes.values.reshape(-1, 2, 2), 0), limits).reshape(-1, 4), boxes.offsets
-    )
+    corners = np.minimum(np.maximum(boxes.values.reshape(-1, 2, 2), 0), limits)
+    clipped = replace(boxes, values=corners.reshape(-1, 4))
     return batch.changed(boxes=clipped).keeping_boxes(clipped.have_area())
 
 

@@ -1,7 +1,8 @@
-"""The batch layouts that detectors take, and the way back from them."""
+"""The batch layouts that detectors take."""
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal, NamedTuple, get_args
 
@@ -9,22 +10,29 @@ import numpy as np
 import torch
 
 from flash_data.core.batch import Batch
+from flash_data.core.masks import Masks, drawn
 from flash_data.core.op import Op, Place
 from flash_data.core.pictures import Painted
 
-Layout = Literal["torchvision", "padded", "detr", "yolo"]
+Layout = Literal["torchvision", "padded", "detr", "yolo", "rt_detr"]
 LAYOUTS = get_args(Layout)
 Arrays = dict[str, np.ndarray]
+_PER_BOX = ("boxes", "labels", "iscrowd", "masks", "keypoints")
 
 
 class NoteSize(Op):
-    """Adds the column "size": the height and width that each picture fills on its canvas."""
+    """Adds the column "size": the height and width that each picture fills, or else those of its canvas."""
 
     place, is_random, defers = "native", False, True
 
+    def __init__(self, with_padding: bool = False) -> None:
+        self._with_padding = with_padding
+
     def apply(self, batch: Batch, seeds: np.ndarray) -> Batch:
-        view = np.rint(batch.placement().view).astype(np.int64)
-        return batch.changed(size=view[:, 1, ::-1] - view[:, 0, ::-1])
+        placement = batch.placement()
+        view = np.rint(placement.view).astype(np.int64)
+        sizes = placement.canvases() if self._with_padding else view[:, 1] - view[:, 0]
+        return batch.changed(size=sizes[:, ::-1].copy())
 
     def explain(self) -> list[tuple[str, Place]]:
         return []
@@ -36,7 +44,7 @@ def check_layout(layout: str) -> None:
 
 
 def arrange(layout: str, images: Painted, batch: Batch, keys: Sequence[Any] | None) -> Any:
-    """The batch needs "boxes", "labels", "size" and "origin", and may have "iscrowd" and "image_id"."""
+    """The batch needs "boxes", "labels", "size" and "origin", and may have the other targets."""
     columns, origin = batch.columns, batch.columns["origin"]
     labels, size = columns["labels"].values, columns["size"]
     per_box = {
@@ -44,28 +52,37 @@ def arrange(layout: str, images: Painted, batch: Batch, keys: Sequence[Any] | No
         "labels": labels,
         "iscrowd": columns["iscrowd"].values if "iscrowd" in columns else np.zeros_like(labels),
     }
+    if "keypoints" in columns:
+        per_box["keypoints"] = columns["keypoints"].values
     per_image = {
         "image_id": columns["image_id"] if "image_id" in columns else np.full(len(batch), -1),
         "size": size,
         "orig_size": (size if origin.size is None else origin.size[:, ::-1]).astype(np.int64, order="C"),
         "to_original": origin.mapping.astype(np.float32),
     }
-    return _ARRANGERS[layout](images, per_box, per_image, _Rows(columns["boxes"].counts(), keys))
+    rows = _Rows(columns["boxes"].counts(), keys, columns.get("masks"))
+    return _ARRANGERS[layout](images, per_box, per_image, rows)
 
 
 class _Rows(NamedTuple):
-    """Each image's number of boxes, and when predicting its key."""
+    """Each image's number of boxes, when predicting its key, and the masks that are yet to be drawn."""
 
     counts: np.ndarray
     keys: Sequence[Any] | None
+    masks: Masks | None
 
 
-def _dict_per_image(per_box: Arrays, per_image: Arrays, rows: _Rows) -> list[dict[str, Any]]:
+def _dict_per_image(images: Any, per_box: Arrays, per_image: Arrays, rows: _Rows) -> list[dict[str, Any]]:
     counts = rows.counts.tolist()
     columns: dict[str, Any] = {
         name: torch.from_numpy(value).split_with_sizes(counts) for name, value in per_box.items()
     }
     columns |= {name: torch.from_numpy(value).unbind() for name, value in per_image.items()}
+    if rows.masks is not None:
+        columns["masks"] = [
+            torch.from_numpy(drawn(rows.masks[row], image.shape[-1], image.shape[-2]))
+            for row, image in enumerate(images)
+        ]
     if rows.keys is not None:
         columns["key"] = rows.keys
     return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
@@ -82,7 +99,7 @@ def _normalized_centres(boxes: np.ndarray, width_height: np.ndarray) -> np.ndarr
 
 
 def _torchvision(images: Any, per_box: Arrays, per_image: Arrays, rows: _Rows) -> Any:
-    return images, _dict_per_image(per_box, per_image, rows)
+    return images, _dict_per_image(images, per_box, per_image, rows)
 
 
 def _padded(images: Any, per_box: Arrays, per_image: Arrays, rows: _Rows) -> Any:
@@ -91,37 +108,54 @@ def _padded(images: Any, per_box: Arrays, per_image: Arrays, rows: _Rows) -> Any
     for name, value in per_box.items():
         fields[name] = np.full(mask.shape + value.shape[1:], -1 if name == "labels" else 0, value.dtype)
         fields[name][mask] = value
+    if rows.masks is not None:
+        height, width = images.shape[-2:]
+        fields["masks"] = np.zeros((*mask.shape, height, width), np.uint8)
+        for row, count in enumerate(rows.counts.tolist()):
+            drawn(rows.masks[row], width, height, fields["masks"][row, :count])
     return images, _one_dict({**fields, "mask": mask, **per_image}, rows)
 
 
-def _detr(images: Any, per_box: Arrays, per_image: Arrays, rows: _Rows) -> Any:
-    boxes, size = per_box["boxes"], per_image["size"]
-    fields = {
-        "class_labels": per_box["labels"],
-        "boxes": _normalized_centres(boxes, size[:, ::-1].repeat(rows.counts, 0)),
-        "area": (boxes[:, 2:] - boxes[:, :2]).prod(1),
-        "iscrowd": per_box["iscrowd"],
-    }
-    height, width = images.shape[-2:]
+def _detr(images: Any, per_box: Arrays, per_image: Arrays, rows: _Rows, uses_mask: bool = True) -> Any:
+    """A model that does not use the mask cannot know where the padding starts, so that counts as picture."""
+    boxes, size, (height, width) = per_box["boxes"], per_image["size"], images.shape[-2:]
     if (size == (height, width)).all():
         mask = np.ones((len(size), height, width), bool)
     else:
         mask = (np.arange(height)[:, None] < size[:, :1, None]) & (np.arange(width) < size[:, 1:, None])
-    labels = _dict_per_image(fields, per_image, rows)
+    size = size if uses_mask else np.tile((height, width), (len(size), 1))
+    fields = {
+        "class_labels": per_box.pop("labels"),
+        **per_box,
+        "boxes": _normalized_centres(boxes, size[:, ::-1].repeat(rows.counts, 0)),
+        "area": (boxes[:, 2:] - boxes[:, :2]).prod(1),
+    }
+    labels = _dict_per_image(images, fields, per_image | {"size": size}, rows)
     return {"pixel_values": images, "pixel_mask": torch.from_numpy(mask), "labels": labels}
 
 
 def _yolo(images: Any, per_box: Arrays, per_image: Arrays, rows: _Rows) -> Any:
+    height, width = images.shape[-2:]
     fields = {
         "cls": per_box["labels"].astype(np.float32)[:, None],
-        "bboxes": _normalized_centres(per_box["boxes"], np.array([images.shape[-1], images.shape[-2]])),
+        "bboxes": _normalized_centres(per_box["boxes"], np.array([width, height])),
         "batch_idx": np.arange(len(rows.counts), dtype=np.float32).repeat(rows.counts),
         "iscrowd": per_box["iscrowd"],
     }
+    if "keypoints" in per_box:
+        fields["keypoints"] = per_box["keypoints"] / np.array([width, height, 1], np.float32)
+    if rows.masks is not None:
+        fields["masks"] = drawn(rows.masks.values, width, height)
     return {"img": images, **_one_dict(fields | per_image, rows)}
 
 
-_ARRANGERS = {"torchvision": _torchvision, "padded": _padded, "detr": _detr, "yolo": _yolo}
+_ARRANGERS: dict[str, Callable[[Any, Arrays, Arrays, _Rows], Any]] = {
+    "torchvision": _torchvision,
+    "padded": _padded,
+    "detr": _detr,
+    "yolo": _yolo,
+    "rt_detr": functools.partial(_detr, uses_mask=False),
+}
 
 
 def is_arranged(batch: Any) -> bool:
@@ -176,18 +210,14 @@ def targets_of(batch: Any) -> list[dict[str, Any]]:
     targets = []
     for index in range(len(fields["size"])):
         if layout == "padded":
-            target = {
-                name: fields[name][index][fields["mask"][index]] for name in ("boxes", "labels", "iscrowd")
-            }
+            target = {name: fields[name][index][fields["mask"][index]] for name in _PER_BOX if name in fields}
         else:
-            own = fields["batch_idx"] == index
-            width_height = fields["bboxes"].new_tensor(fields["img"].shape[-2:][::-1])
-            boxes = _corners(fields["bboxes"][own], width_height)
-            target = {
-                "boxes": boxes,
-                "labels": fields["cls"][own, 0].long(),
-                "iscrowd": fields["iscrowd"][own],
-            }
+            own, (height, width) = fields["batch_idx"] == index, fields["img"].shape[-2:]
+            target = {name: fields[name][own] for name in _PER_BOX if name in fields}
+            target["boxes"] = _corners(fields["bboxes"][own], fields["bboxes"].new_tensor([width, height]))
+            target["labels"] = fields["cls"][own, 0].long()
+            if "keypoints" in target:
+                target["keypoints"] *= target["keypoints"].new_tensor([width, height, 1])
         targets.append(target | {name: fields[name][index] for name in shared})
     return targets
 
@@ -195,22 +225,3 @@ def targets_of(batch: Any) -> list[dict[str, Any]]:
 def _corners(centres: torch.Tensor, width_height: torch.Tensor) -> torch.Tensor:
     middle, half = centres[:, :2] * width_height, centres[:, 2:] * width_height / 2
     return torch.cat([middle - half, middle + half], 1)
-
-
-def to_original(batch: Any, predictions: Sequence[Any] | torch.Tensor | None = None) -> list[Any]:
-    """Predictions, or else the batch's own targets, with their xyxy boxes in the original images' pixels."""
-    targets = targets_of(batch)
-    if predictions is not None and len(predictions) != len(targets):
-        raise ValueError(f"There are {len(predictions)} predictions for a batch of {len(targets)} images.")
-    restored: list[Any] = []
-    for item, target in zip(targets if predictions is None else predictions, targets, strict=True):
-        boxes = (item["boxes"] if isinstance(item, Mapping) else item).float()
-        mapping, limit = target["to_original"].to(boxes), target["orig_size"].flip(0).to(boxes)
-        corners = (boxes.reshape(-1, 2, 2) * mapping[:2] + mapping[2:]).clamp(min=0).minimum(limit)
-        boxes = torch.cat([corners.amin(1), corners.amax(1)], 1)  # a flip swaps the corners
-        if isinstance(item, Mapping):
-            identity = {name: target[name] for name in ("image_id", "key") if name in target}
-            restored.append({**identity, **item, "boxes": boxes})
-        else:
-            restored.append(boxes)
-    return restored

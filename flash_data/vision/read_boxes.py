@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from itertools import compress
 from typing import Any, Literal, get_args
 
 import numpy as np
@@ -10,7 +11,7 @@ import numpy as np
 from flash_data.codecs import images
 from flash_data.errors import DataError
 from flash_data.support.built_in import built_in
-from flash_data.vision import inputs
+from flash_data.vision import inputs, shapes
 
 BoxFormat = Literal["xyxy", "xywh", "cxcywh", "yxyx"]
 # Normalised boxes may hang over the edge, but values this large are pixels.
@@ -57,6 +58,10 @@ class ReadBoxes:
         iscrowd = self._crowd_flags(fields)
         if iscrowd is not None:
             result["iscrowd"] = inputs.as_integers(iscrowd, "iscrowd", len(keep))[keep]
+        for names in (shapes.MASKS, shapes.KEYPOINTS):
+            found = inputs.lookup(fields, *names)
+            if found is not None and len(found) == len(keep) and not keep.all():
+                result[names[0]] = list(compress(found, keep)) if isinstance(found, list) else found[keep]
         return result
 
     def _crowd_flags(self, fields: Mapping[str, Any]) -> Any:

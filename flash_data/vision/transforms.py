@@ -1,11 +1,14 @@
-"""Calls the user's torchvision or Albumentations transform on a sample, in the way its library expects."""
+"""Calls the user's torchvision, timm or Albumentations transform on a sample, and moves its targets too."""
 
 from __future__ import annotations
 
 import copy
-import threading
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any, NamedTuple
+import functools
+import logging
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import torch
@@ -13,216 +16,293 @@ from PIL import Image
 
 from flash_data.codecs import images
 from flash_data.core.batch import Batch
+from flash_data.core.columns import Keypoints, offsets_of
 from flash_data.core.image import EncodedImage
+from flash_data.core.masks import drawn
 from flash_data.core.op import Op, Place
 from flash_data.core.pictures import Pictures
-from flash_data.support.optional import comes_from, require
+from flash_data.errors import DataError
+from flash_data.support.optional import is_instance
 from flash_data.support.randomness import each_seeded, generators, hashed, key_of
-from flash_data.vision import inputs
+from flash_data.vision import inputs, label_maps, libraries, origins, shapes
+from flash_data.vision.libraries import Carried
+from flash_data.vision.libraries import library_of as library_of
 
-# torchvision's box filters drop only boxes and labels, so a crowd flag travels inside its label.
-_CROWD_OFFSET = 1 << 40
-_LIBRARIES = {
-    "albumentations": ("albumentations",),
-    "v2": ("torchvision.transforms.v2",),
-    "v1": ("torchvision.transforms",),
-}
 _TRANSFORMS, _GLOBAL = key_of("transforms"), key_of("global generators")
-_local = threading.local()
-
-
-class _Annotated(NamedTuple):
-    boxes: np.ndarray
-    labels: np.ndarray
-    iscrowd: np.ndarray
-
-
-def library_of(transform: Any) -> str | None:
-    """One of "albumentations", "v2" and "v1" (torchvision's), or None for any other callable."""
-    return next((name for name, modules in _LIBRARIES.items() if comes_from(transform, *modules)), None)
-
-
-def _parts(transform: Any) -> Iterator[Any]:
-    yield transform
-    for part in getattr(transform, "transforms", ()):
-        yield from _parts(part)
+# Points that go through the transform, as shares of the image. Where they end up tells what it did.
+_PROBES = np.array([[0.3, 0.3], [0.7, 0.3], [0.3, 0.7], [0.7, 0.7]])
+_COVERED = 173  # fills a plane beside a label map, so that padding shows whatever it is filled with
 
 
 class Adapted:
-    """A function of a sample. It changes the image, and with `has_boxes` moves and drops boxes with it."""
+    """A function of a sample, which changes its image. Any label maps of the image's size move with it.
 
-    def __init__(self, transform: Any, has_boxes: bool) -> None:
+    Args:
+        has_boxes: Move and drop boxes, masks and keypoints too, and note the way back to the original.
+        settings: Any of the attributes.
+
+    Attributes:
+        label_map: Move only the map in this field.
+        ignore_index: The class of the padding that the transform adds to a label map.
+        flip_pairs: In place of the sample's own.
+        pil: Whether torchvision's transforms get a PIL image. By default their steps decide.
+    """
+
+    label_map: str | None = None
+    ignore_index: int | None = None
+    flip_pairs: shapes.Pairs | None = None
+    pil: bool | None = None
+
+    def __init__(self, transform: Any, has_boxes: bool, **settings: Any) -> None:
         if not callable(transform):
             raise TypeError(f"transforms must be callable, not {transform!r}. Put a list into a Compose.")
         self.transform, self.has_boxes, self.library = transform, has_boxes, library_of(transform)
-        if has_boxes and self.library == "v1":
-            raise TypeError(
-                "torchvision's first transforms cannot move boxes. Use torchvision.transforms.v2."
-            )
-        if has_boxes and self.library == "albumentations" and self._box_params() is None:
-            moving = [part for part in _parts(transform) if hasattr(part, "apply_to_bboxes")]
-            if moving:
+        vars(self).update({name: value for name, value in settings.items() if value is not None})
+        if (has_boxes or self.ignore_index is not None) and self.library == "v1":
+            if moving := libraries.moving_step(transform):
                 raise TypeError(
-                    f"{type(moving[0]).__name__} would move the image but not its boxes. Put it in "
+                    f"{moving} cannot move boxes or masks, as it is from timm or from torchvision's first "
+                    "transforms. Use torchvision.transforms.v2."
+                )
+        elif has_boxes and self.library == "albumentations" and libraries.box_params(transform) is None:  # noqa: SIM102
+            if moving := libraries.moving_step(transform):
+                raise TypeError(
+                    f"{moving} would move the image but not its boxes. Put it in "
                     'A.Compose([...], bbox_params=A.BboxParams("pascal_voc")).'
                 )
 
     def __getstate__(self) -> dict[str, Any]:
-        return _keyed_state(self)
-
-    def _box_params(self) -> Any:
-        processor = getattr(self.transform, "processors", {}).get("bboxes")
-        return None if processor is None else processor.params
+        # What was cached of such samples without their way back must not be used.
+        return _keyed_state(self) | ({"notes_origin": True} if self.has_boxes else {})
 
     def __call__(self, sample: Any, rng: np.random.Generator | None = None) -> dict[str, Any]:
         fields = inputs.as_fields(sample)
-        pixels = inputs.as_pixels(inputs.find_image(fields))
-        found = None
-        if self.has_boxes and inputs.lookup(fields, "boxes") is not None:
-            columns = {"image": Pictures.of([pixels]), **inputs.find_objects([fields], True)}
-            # Both libraries refuse boxes past the edge and boxes without area.
-            inside = inputs.boxes_inside(Batch(columns, 1, roles=inputs.BOX_ROLES))
-            found = _Annotated(*(inside.columns[name].values for name in _Annotated._fields))
+        names = self._map_names(fields)
+        pixels = inputs.as_pixels(fields[_photo_name(fields, names)])
+        size = images.sizes([pixels])[0]
+        maps = _maps_of_size(fields, names, size)
+        if self.library == "v1":
+            if maps and libraries.moving_step(self.transform):
+                _warn_of_unmoved(next(iter(maps)))
+            return {**fields, "image": libraries.torchvision(self.transform, pixels, Carried(), self.pil)[0]}
+
+        given, points = self._objects(fields, pixels, size)
+        shows_padding = self.ignore_index is not None and libraries.is_stock(self.transform)
+        given.maps = {name: _sent(planes, shows_padding) for name, planes in maps.items()}
+        if points is not None or (self.has_boxes and libraries.is_stock(self.transform)):
+            given.probes = _PROBES * size
         if self.library == "albumentations":
-            image, found = self._albumentations(_array(pixels, False), found, rng)
+            image, moved = libraries.albumentations(self.transform, pixels, given, rng)
         else:
-            image, found = self._torchvision(_array(pixels, True), found)
+            image, moved = libraries.torchvision(self.transform, pixels, given, self.pil)
+
         changed = {**fields, "image": image}
-        if found is not None:
-            changed |= {name: torch.tensor(getattr(found, name)) for name in ("boxes", "labels", "iscrowd")}
-        return changed
-
-    def _torchvision(self, array: np.ndarray, found: Any) -> tuple[Any, Any]:
-        image: Any = torch.from_numpy(array)
-        names = {type(part).__name__ for part in _parts(self.transform)}
-        if names & {"ToTensor", "PILToTensor"} and "ToPILImage" not in names and array.dtype == np.uint8:
-            image = Image.fromarray(array.transpose(1, 2, 0))
-        if found is None:
-            return _plain(self.transform(image)), None
-        tv_tensors = require("torchvision.tv_tensors", "examples")
-        target = {
-            "boxes": tv_tensors.BoundingBoxes(found.boxes, format="XYXY", canvas_size=array.shape[1:]),
-            "labels": torch.from_numpy(found.labels + _CROWD_OFFSET * (found.iscrowd != 0)),
-        }
-        image, target = self.transform(
-            image if isinstance(image, Image.Image) else tv_tensors.Image(image), target
-        )
-        boxes = inputs.as_boxes(target["boxes"])
-        labels = inputs.as_integers(target["labels"], "labels", len(boxes))
-        iscrowd = (labels >= _CROWD_OFFSET // 2).astype(np.int64)
-        return _plain(image), found._replace(
-            boxes=boxes, labels=labels - _CROWD_OFFSET * iscrowd, iscrowd=iscrowd
+        for name, planes in moved.maps.items():
+            if shows_padding:
+                kind = np.promote_types(planes.dtype, np.min_scalar_type(self.ignore_index or 0))
+                planes = np.where(planes[-1] == _COVERED, planes[:-1], np.array(self.ignore_index, kind))
+                planes = planes[0] if maps[name].ndim == 2 else planes
+            changed[name] = _like(fields[name], planes, size)
+        return (
+            changed | self._moved_objects(fields, size, image, given, moved, points)
+            if self.has_boxes
+            else changed
         )
 
-    def _albumentations(
-        self, array: np.ndarray, found: Any, rng: np.random.Generator | None
-    ) -> tuple[Any, Any]:
-        transform, params = self._own_copy(), self._box_params()
-        if rng is not None and hasattr(transform, "set_random_seed"):
-            transform.set_random_seed(int(rng.integers(1 << 32)))
-        if params is None:
-            return transform(image=array)["image"], found
-        boxes, labels = (np.zeros((0, 4)), np.zeros(0, int)) if found is None else found[:2]
-        box_format = getattr(params, "coord_format", None) or params.format
-        unit = box_format in ("yolo", "albumentations")
-        form = {"coco": "xywh", "yolo": "cxcywh"}.get(box_format, "xyxy")
-        rows = _from_xyxy(boxes / (_extent(array) if unit else 1), form)
-        result = transform(
-            image=array,
-            bboxes=np.column_stack([rows, np.arange(len(rows))]).astype(np.float32),
-            **dict.fromkeys(params.label_fields or (), labels.tolist()),
-        )
-        if found is None:
-            return result["image"], None
-        rows = np.asarray(result["bboxes"], np.float32)
-        rows = rows if len(rows) else np.zeros((0, 5), np.float32)
-        kept = rows[:, 4].astype(np.int64)
-        boxes = inputs.to_xyxy(rows[:, :4], form) * (
-            _extent(inputs.as_pixels(result["image"])) if unit else 1
-        )
-        return result["image"], found._replace(boxes=boxes, labels=labels[kept], iscrowd=found.iscrowd[kept])
+    def _map_names(self, fields: Mapping[str, Any]) -> list[str]:
+        if self.label_map is None:
+            return label_maps.candidates(fields)
+        return list(filter(None, [label_maps.find_name(fields, self.label_map, False)]))
 
-    def _own_copy(self) -> Any:
-        """Albumentations keeps its generator and parameters in the transform, so threads cannot share one."""
-        copies = vars(_local).setdefault("copies", {})
-        if id(self.transform) not in copies:
-            if len(copies) > 16:
-                copies.clear()
-            copies[id(self.transform)] = self.transform, copy.deepcopy(self.transform)
-        return copies[id(self.transform)][1]
+    def _objects(
+        self, fields: Mapping[str, Any], pixels: Any, size: np.ndarray
+    ) -> tuple[Carried, Keypoints | None]:
+        if not self.has_boxes or inputs.lookup(fields, "boxes") is None:
+            return Carried(), None
+        columns = {"image": Pictures.of([pixels]), **inputs.find_objects([fields], True)}
+        columns |= shapes.find_shapes([fields], columns["boxes"].offsets, size[None], self.flip_pairs)
+        # Both libraries refuse boxes past the edge and boxes without area.
+        columns = inputs.boxes_inside(Batch(columns, 1, roles=inputs.BOX_ROLES)).columns
+        given = Carried(*(columns[name].values for name in inputs.BOX_FIELDS))
+        if "masks" in columns:
+            given.masks = drawn(columns["masks"].values, *size.tolist())
+        if "keypoints" in columns and columns["keypoints"].values.size:
+            given.points = columns["keypoints"].values[:, :, :2]
+        return given, columns.get("keypoints")
+
+    @staticmethod
+    def _moved_objects(
+        fields: Mapping[str, Any],
+        size: np.ndarray,
+        image: Any,
+        given: Carried,
+        moved: Carried,
+        points: Keypoints | None,
+    ) -> dict[str, torch.Tensor]:
+        new_size = images.sizes([inputs.as_pixels(image)])[0]
+        forward = None if moved.probes is None else origins.fitted(_PROBES * size, moved.probes)
+        shift = np.zeros(2)
+        if forward is None:
+            forward = origins.inferred(size, new_size, given.boxes, moved.boxes)
+        elif origins.is_straight(forward):
+            # Both libraries mirror a point to `width - 1 - x`, but a box, as we do, to `width - x`.
+            shift += forward.diagonal() < 0
+            forward[:, 2] += shift
+        found = origins.noted(fields, size, forward)
+        if moved.boxes is not None:
+            found |= {name: torch.tensor(getattr(moved, name)) for name in inputs.BOX_FIELDS}
+        if moved.masks is not None:
+            found["masks"] = torch.from_numpy(moved.masks)
+        if points is not None and moved.points is not None:
+            values = points.values[moved.rows]
+            values[:, :, :2] = moved.points + shift
+            mirrored = np.full(len(values), forward is not None and np.linalg.det(forward[:, :2]) < 0)
+            points = replace(points, values=values, offsets=offsets_of([len(values)]))
+            found["keypoints"] = torch.from_numpy(
+                points.seen(np.array([[(0, 0), new_size]]), mirrored).values
+            )
+        elif points is not None and moved.boxes is not None:
+            found["keypoints"] = torch.zeros(len(moved.boxes), *points.values.shape[1:])
+        return found
+
+
+def _photo_name(fields: Mapping[str, Any], maps: list[str]) -> str:
+    return inputs.image_name({name: value for name, value in fields.items() if name not in maps} or fields)
+
+
+def _maps_of_size(fields: Mapping[str, Any], names: list[str], size: np.ndarray) -> dict[str, np.ndarray]:
+    photo = _photo_name(fields, names)
+    found = {name: label_maps.as_planes(fields[name], *size.tolist()) for name in names if name != photo}
+    return {name: planes for name, planes in found.items() if planes is not None}
+
+
+def _sent(planes: np.ndarray, shows_padding: bool) -> np.ndarray:
+    """A copy of a label map, in a type that both libraries resize."""
+    small = planes.dtype in (np.uint8, np.bool_)
+    planes = planes.astype(np.uint8 if small else np.float32 if planes.dtype.kind == "f" else np.int32, "C")
+    if not shows_padding:
+        return planes
+    planes = planes.reshape(-1, *planes.shape[-2:])
+    return np.concatenate([planes, np.full_like(planes[:1], _COVERED)])
+
+
+def _like(given: Any, planes: np.ndarray, size: np.ndarray) -> Any:
+    """The moved label map in the form in which it came. A file or a PIL image becomes a tensor."""
+    if isinstance(given, np.ndarray):
+        planes = planes.transpose(1, 2, 0) if label_maps.is_channels_last(given, *size.tolist()) else planes
+        return planes.astype(given.dtype) if _fits(planes, given.dtype) else planes
+    if not isinstance(given, torch.Tensor):
+        return torch.from_numpy(planes)
+    kind = torch.empty(0, dtype=given.dtype).numpy().dtype
+    return torch.from_numpy(planes.astype(kind) if _fits(planes, kind) else planes).as_subclass(type(given))
+
+
+def _fits(planes: np.ndarray, kind: np.dtype) -> bool:
+    return np.can_cast(planes.dtype, kind) or np.array_equal(planes.astype(kind), planes)
 
 
 class UsersTransform(Op):
-    """A Task's `transforms=`, called on one sample at a time."""
+    """A transform of the user's, called on one sample at a time. Every movable column follows it."""
 
-    def __init__(self, transform: Callable[..., Any], has_boxes: bool) -> None:
-        self._adapted = Adapted(transform, has_boxes)
+    def __init__(self, transform: Callable[..., Any], has_boxes: bool, *, pil: bool | None = None) -> None:
+        self._adapted = Adapted(transform, has_boxes, pil=pil)
 
     def apply(self, batch: Batch, seeds: np.ndarray) -> Batch:
+        columns, adapted = batch.columns, copy.copy(self._adapted)
+        maps, adapted.label_map = columns.get(inputs.LABEL_MAP), inputs.LABEL_MAP
+        if maps is not None:
+            adapted = Adapted(adapted.transform, False, ignore_index=maps.fill, pil=adapted.pil)
+        if "keypoints" in columns:
+            adapted.flip_pairs = columns["keypoints"].pairs
         rngs = generators(hashed(_TRANSFORMS, seeds))
-        samples = [self._adapted(sample, next(rngs)) for sample in each_seeded(batch, hashed(_GLOBAL, seeds))]
-        batch = batch.changed(image=Pictures.of([inputs.as_pixels(sample["image"]) for sample in samples]))
-        if not self._adapted.has_boxes:
+        samples = [adapted(sample, next(rngs, None)) for sample in each_seeded(batch, hashed(_GLOBAL, seeds))]
+        pictures = Pictures.of([inputs.as_pixels(sample["image"]) for sample in samples])
+        batch, sizes = batch.changed(image=pictures), pictures.sizes()
+        if maps is not None:
+            pairs = zip(samples, sizes.tolist(), strict=True)
+            ids = [label_maps.as_ids(sample[inputs.LABEL_MAP], *size, maps.fill) for sample, size in pairs]
+            return batch.changed(**{inputs.LABEL_MAP: replace(maps, maps=ids)})
+        if not adapted.has_boxes:
             return batch
-        objects = inputs.find_objects(samples, True)
-        return inputs.boxes_inside(batch.changed(**{name: objects[name] for name in inputs.BOX_ROLES}))
+        found = inputs.find_objects(samples, True)
+        found |= shapes.find_shapes(samples, found["boxes"].offsets, sizes)
+        moved = {
+            name: replace(columns[name], values=found[name].values, offsets=found[name].offsets)
+            for name in inputs.BOX_ROLES
+            if name in columns
+        }
+        step = origins.origin_of(samples, sizes).mapping
+        origin = columns["origin"].followed_by(step[:, :2], step[:, 2:])
+        return inputs.boxes_inside(batch.changed(**moved, origin=origin))
 
     def explain(self) -> list[tuple[str, Place]]:
         return [("transforms", "python")]
 
 
 class WhereEncoded:
-    """For `Source.map`. Neither library knows an EncodedImage, and torchvision passes one by in silence."""
+    """For `Source.map` and Tasks that know nothing of images. The sample keeps its form.
+
+    No library knows an EncodedImage, and torchvision passes one by in silence, as it does plain boxes and
+    masks. A sample that the transform would do right by is given to it as it is.
+    """
 
     def __init__(self, transform: Any) -> None:
         self.transform = transform
 
-    def __call__(self, sample: Any) -> Any:
+    def __call__(self, sample: Any, rng: np.random.Generator | None = None) -> Any:
+        is_sequence = isinstance(sample, tuple | list)
+        parts = sample.values() if isinstance(sample, Mapping) else sample[:1] if is_sequence else [sample]
+        if not any(type(part) is EncodedImage for part in parts) and not self._needs_help(sample):
+            return self.transform(sample)
+        fields = inputs.as_fields(sample[:1] if is_sequence and len(sample) > 2 else sample)
+        has_boxes = inputs.lookup(fields, "boxes") is not None
+        changed = Adapted(self.transform, has_boxes)(fields, rng)
+        image = changed.pop("image")
         if isinstance(sample, Mapping):
-            names = [name for name, value in sample.items() if type(value) is EncodedImage]
-            if not names:
-                return self.transform(sample)
-            changed = self._adapted(sample)
-            if "image" not in sample:
-                changed[names[0]] = changed.pop("image")
-            return changed
-        if type(sample) is EncodedImage:
-            return self._adapted(sample)["image"]
-        if isinstance(sample, tuple | list) and sample and type(sample[0]) is EncodedImage:
-            changed = self._adapted(sample)
-            image = changed.pop("image")
-            return (image, changed) if "boxes" in changed else (image, *sample[1:])
-        return self.transform(sample)
+            return {**changed, _photo_name(fields, label_maps.candidates(fields)): image}
+        if not is_sequence:
+            return image
+        if len(sample) == 2 and (has_boxes or isinstance(sample[1], Mapping)):
+            return image, changed
+        return (image, changed["label"]) if "label" in changed else (image, *sample[1:])
 
     def __getstate__(self) -> dict[str, Any]:
         return _keyed_state(self)
 
-    def _adapted(self, sample: Any) -> dict[str, Any]:
-        return Adapted(self.transform, inputs.lookup(inputs.as_fields(sample), "boxes") is not None)(sample)
+    def _needs_help(self, sample: Any) -> bool:
+        library = library_of(self.transform)
+        if library != "albumentations" and not libraries.is_stock(self.transform):
+            return False  # the user's own steps may be written for whole samples
+        if not isinstance(sample, Mapping | tuple | list):
+            is_pil = isinstance(sample, Image.Image)
+            needs_pil = library == "v1" and not is_pil and libraries.needs_pil(self.transform, sample)
+            return library == "albumentations" or needs_pil
+        with suppress(DataError):
+            fields = inputs.as_fields(sample)
+            names = label_maps.candidates(fields)
+            image = fields[_photo_name(fields, names)]
+            size = images.sizes([inputs.as_pixels(image)])[0]
+            if library != "v2":
+                return True
+            targets = [
+                inputs.lookup(fields, "boxes"),
+                *(fields[n] for n in _maps_of_size(fields, names, size)),
+            ]
+            return any(
+                t is not None and not is_instance(t, "torchvision.tv_tensors", "TVTensor") for t in targets
+            )
+        return False
+
+
+@functools.cache
+def _warn_of_unmoved(name: str) -> None:
+    logging.getLogger("flash_data").warning(
+        "torchvision's first transforms change only the image, so the field %r stays as it is. If it has to "
+        "move too, use torchvision.transforms.v2.",
+        name,
+    )
 
 
 def _keyed_state(adapter: Adapted | WhereEncoded) -> dict[str, Any]:
     """The keys of stored caches cover this entry too."""
     return {**vars(adapter), "__module__": type(adapter.transform).__module__}
-
-
-def _array(pixels: Any, channels_first: bool) -> np.ndarray:
-    """A copy, because a transform may work in place on what a cache holds."""
-    if isinstance(pixels, np.ndarray) and pixels.dtype != np.uint8:
-        return (pixels.transpose(2, 0, 1) if channels_first else pixels).copy()
-    return images.decode(pixels, channels_first=channels_first)
-
-
-def _plain(image: Any) -> Any:
-    return image.as_subclass(torch.Tensor) if isinstance(image, torch.Tensor) else image
-
-
-def _extent(array: np.ndarray) -> np.ndarray:
-    return np.tile(np.array(array.shape[1::-1], np.float32), 2)
-
-
-def _from_xyxy(boxes: np.ndarray, form: str) -> np.ndarray:
-    if form == "xyxy":
-        return boxes
-    first = boxes[:, :2] if form == "xywh" else (boxes[:, :2] + boxes[:, 2:]) / 2
-    return np.concatenate([first, boxes[:, 2:] - boxes[:, :2]], 1)

@@ -1,0 +1,83 @@
+"""COCO's polygons and run-length codes. pycocotools fills the polygons, so that masks equal its own."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from flash_data.errors import DataError
+from flash_data.support.optional import require
+
+FIX = "give each mask as COCO does: a list of flat x, y rings, or a dict of 'size' and 'counts'"
+_FARTHEST = 4  # image sides beyond the edge. Filling takes memory by the length of the outline.
+
+
+def rings_of(segmentation: Sequence[Any], width: int, height: int) -> list[np.ndarray]:
+    """float64 [k, 2] for each ring that has an inside."""
+    try:
+        rings = [np.asarray(ring, np.float64) for ring in segmentation]
+        if any(ring.ndim == 0 for ring in rings):  # one ring, without its list
+            rings = [np.array(rings)]
+        rings = [ring.reshape(-1, 2) for ring in rings]
+    except (TypeError, ValueError):
+        raise DataError(f"the mask {segmentation!r:.80} is not pairs of numbers", fix=FIX) from None
+    rings = [ring for ring in rings if len(ring) > 2]
+    if not all(np.abs(ring).max() <= _FARTHEST * max(width, height) for ring in rings):
+        raise DataError(
+            f"the mask {segmentation!r:.80} lies far outside its {width} x {height} image", fix=FIX
+        )
+    return rings
+
+
+def filled(rings: Sequence[np.ndarray], width: int, height: int) -> np.ndarray:
+    """uint8 [H, W], stored column by column: 1 inside any of the rings."""
+    if not rings:
+        return np.zeros((height, width), np.uint8)
+    coco = require("pycocotools.mask", "masks")
+    return coco.decode(coco.merge(coco.frPyObjects([ring.ravel().tolist() for ring in rings], height, width)))
+
+
+def runs_of(code: Mapping[str, Any], width: int, height: int) -> np.ndarray:
+    """The lengths of the runs of 0 and of 1 in turn, which go down the columns."""
+    try:
+        counts, size = code["counts"], list(code["size"])
+        runs = _from_text(counts) if isinstance(counts, str | bytes) else np.asarray(counts, np.int64)
+    except (KeyError, IndexError, TypeError, ValueError, OverflowError):
+        raise DataError(f"the mask {code!r:.80} is not a run-length code", fix=FIX) from None
+    if size != [height, width]:
+        raise DataError(
+            f"a mask has the height and width {size}, and its image {[height, width]}",
+            fix="resize the masks together with their image",
+        )
+    if runs.ndim != 1 or (runs < 0).any() or (runs > width * height).any() or runs.sum() != width * height:
+        raise DataError("the runs of a mask do not add up to its size", fix="write the mask again")
+    return runs
+
+
+def _from_text(text: str | bytes) -> np.ndarray:
+    """Five bits a character, low ones first. From the fourth on, a number adds to the last but one."""
+    codes = np.frombuffer(text.encode() if isinstance(text, str) else text, np.uint8).astype(np.int64) - 48
+    ends = codes & 0x20 == 0
+    starts = np.flatnonzero(np.concatenate([[True], ends[:-1]]))
+    places = np.arange(len(codes)) - starts.repeat(np.diff(starts, append=len(codes)))
+    runs = np.add.reduceat(((codes & 0x1F) - 2 * (codes & 0x10) * ends) << 5 * places, starts)
+    runs[1::2], runs[2::2] = runs[1::2].cumsum(), runs[2::2].cumsum()
+    return runs
+
+
+def from_runs(runs: np.ndarray, width: int, height: int) -> np.ndarray:
+    """uint8 [H, W]."""
+    return (np.arange(len(runs)) % 2).astype(np.uint8).repeat(runs).reshape(width, height).T
+
+
+def to_runs(mask: np.ndarray) -> np.ndarray:
+    flat = mask.ravel("F")
+    return np.diff(np.flatnonzero(np.diff(flat, prepend=np.uint8(0))), prepend=0, append=flat.size)
+
+
+def encoded(mask: np.ndarray) -> dict[str, Any]:
+    """An [H, W] mask as a run-length code that JSON holds."""
+    code = require("pycocotools.mask", "masks").encode(np.asfortranarray(mask, np.uint8))
+    return {"size": list(mask.shape), "counts": code["counts"].decode()}

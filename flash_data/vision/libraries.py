@@ -1,0 +1,299 @@
+"""How torchvision and Albumentations each take an image and its targets."""
+
+from __future__ import annotations
+
+import copy
+import math
+import threading
+import warnings
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from itertools import islice
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+
+from flash_data.codecs import images
+from flash_data.errors import DataError
+from flash_data.support.optional import comes_from, require
+from flash_data.vision import inputs
+
+# torchvision's box filters drop only boxes, masks and labels, so the rest travels in a label's high bits.
+_TAG_SHIFT = 40
+_LIBRARIES = {
+    "albumentations": ("albumentations",),
+    "v2": ("torchvision.transforms.v2",),
+    "v1": (
+        "torchvision.transforms",
+        "timm.data.transforms",
+        "timm.data.auto_augment",
+        "timm.data.random_erasing",
+    ),
+}
+_FROM_PIL = frozenset({"ToTensor", "PILToTensor", "MaybeToTensor", "MaybePILToTensor", "ToNumpy"})
+_TENSORS_ONLY = frozenset(
+    {"ToPILImage", "Normalize", "ConvertImageDtype", "RandomErasing", "LinearTransformation"}
+)
+_LEAVE_IN_PLACE = (
+    _FROM_PIL
+    | _TENSORS_ONLY
+    | {
+        *("ColorJitter", "Grayscale", "RandomGrayscale", "GaussianBlur", "RandomInvert", "RandomPosterize"),
+        *("RandomSolarize", "RandomAdjustSharpness", "RandomAutocontrast", "RandomEqualize"),
+    }
+)
+_local = threading.local()
+
+
+@dataclass
+class Carried:
+    """What goes through a transform with the image.
+
+    Attributes:
+        masks: [n, H, W].
+        points: [n, K, 2].
+        maps: [H, W] or [C, H, W], by name.
+        probes: [k, 2]. They come back as None if the transform could not move them.
+        rows: In a result with points, the given boxes that are left.
+    """
+
+    boxes: np.ndarray | None = None
+    labels: np.ndarray | None = None
+    iscrowd: np.ndarray | None = None
+    masks: np.ndarray | None = None
+    points: np.ndarray | None = None
+    maps: dict[str, np.ndarray] = field(default_factory=dict)
+    probes: np.ndarray | None = None
+    rows: np.ndarray | None = None
+
+
+def library_of(transform: Any) -> str | None:
+    """One of "albumentations", "v2" and "v1" (torchvision's, and timm's), or None for any other callable."""
+    return next((name for name, modules in _LIBRARIES.items() if comes_from(transform, *modules)), None)
+
+
+def steps_of(transform: Any) -> Iterator[Any]:
+    """What a Compose, a list or their like hold, at any depth and in order."""
+    inner = transform if isinstance(transform, list | tuple) else getattr(transform, "transforms", None)
+    if not isinstance(inner, list | tuple | torch.nn.ModuleList):
+        yield transform
+    else:
+        for step in inner:
+            yield from steps_of(step)
+
+
+def _is_stock(step: Any) -> bool:
+    kind = type(step)
+    return (
+        kind.__module__.startswith(("torchvision.", "timm.", "albumentations.")) and kind.__name__ != "Lambda"
+    )
+
+
+def is_stock(transform: Any) -> bool:
+    """Whether it runs no code of the user's."""
+    return _is_stock(transform) and all(map(_is_stock, steps_of(transform)))
+
+
+def moving_step(transform: Any) -> str | None:
+    """The name of a step of Albumentations, v1 or timm that may move pixels."""
+    for step in steps_of(transform):
+        name = type(step).__name__
+        if (
+            hasattr(step, "apply_to_bboxes")
+            if library_of(step) == "albumentations"
+            else name not in _LEAVE_IN_PLACE
+        ):
+            return name
+    return None
+
+
+def wants_pil(transform: Any) -> bool:
+    """Whether its first step should get a PIL image and not a tensor."""
+    steps = list(steps_of(transform))
+    names = [type(step).__name__ for step in steps]
+    deciding = next((name for name in names if name in _FROM_PIL | _TENSORS_ONLY), None)
+    if deciding is not None:
+        return deciding in _FROM_PIL
+    return any(map(_from_timm, steps)) or all(library_of(s) == "v1" and _is_stock(s) for s in steps)
+
+
+def needs_pil(transform: Any, image: Any) -> bool:
+    """Whether it would fail on this tensor or array, and would not on a PIL image."""
+    steps = list(steps_of(transform))
+    if image.dtype not in (np.uint8, torch.uint8) if hasattr(image, "dtype") else True:
+        return False
+    if isinstance(image, np.ndarray):
+        return wants_pil(transform) and type(steps[0]).__name__ not in _FROM_PIL
+    return wants_pil(transform) and any(_from_timm(s) or type(s).__name__ in _FROM_PIL for s in steps)
+
+
+def _from_timm(step: Any) -> bool:
+    return type(step).__module__.startswith("timm.")
+
+
+def torchvision(transform: Any, pixels: Any, given: Carried, pil: bool | None) -> tuple[Any, Carried]:
+    """Calls `transform(image)`, `transform(image, label map)` or `transform(image, dict of targets)`."""
+    is_float = isinstance(pixels, np.ndarray) and pixels.dtype != np.uint8
+    as_pil = not is_float and (wants_pil(transform) if pil is None else pil)
+    array = _array(pixels, not as_pil)
+    image: Any = Image.fromarray(array) if as_pil else torch.from_numpy(array)
+    if {type(step).__name__ for step in steps_of(transform)} & {"SanitizeKeyPoints", "ClampKeyPoints"}:
+        if given.points is not None:
+            raise TypeError(
+                "Leave out SanitizeKeyPoints and ClampKeyPoints: points outside become invisible."
+            )
+        given = replace(given, probes=None)
+    if given.boxes is None and not given.maps and given.probes is None:
+        return _plain(transform(image)), Carried()
+    tv = require("torchvision.tv_tensors", "examples")
+    image, canvas = (image, array.shape[:2]) if as_pil else (tv.Image(image), array.shape[1:])
+    target = {name: tv.Mask(torch.from_numpy(planes)) for name, planes in given.maps.items()}
+    if given.boxes is None and len(target) == 1:
+        image, planes = transform(image, *target.values())
+        return _plain(image), Carried(maps=dict.fromkeys(target, np.ascontiguousarray(planes)))
+
+    if given.boxes is not None and given.labels is not None:
+        tags = (given.iscrowd != 0) + 2 * np.arange(len(given.boxes)) * (given.points is not None)
+        target["boxes"] = tv.BoundingBoxes(given.boxes, format="XYXY", canvas_size=canvas)
+        target["labels"] = torch.from_numpy(given.labels + (tags << _TAG_SHIFT))
+    if given.masks is not None:
+        target["masks"] = tv.Mask(torch.from_numpy(given.masks))
+    for name, points in (("keypoints", given.points), ("probes", given.probes)):
+        if points is not None and hasattr(tv, "KeyPoints"):
+            target[name] = tv.KeyPoints(torch.tensor(points, dtype=torch.float32), canvas_size=canvas)
+        elif points is not None and name == "keypoints":
+            raise TypeError("This torchvision cannot move keypoints. Install 0.23 or later.")
+    image, target = transform(image, target)
+
+    moved = Carried(maps={name: np.ascontiguousarray(target[name]) for name in given.maps})
+    canvas = (image.height, image.width) if isinstance(image, Image.Image) else tuple(image.shape[-2:])
+    if tuple(getattr(target.get("probes"), "canvas_size", ())) == canvas:  # or a step has passed them by
+        moved.probes = target["probes"].numpy().astype(np.float64)
+    if given.boxes is not None:
+        moved.boxes = inputs.as_boxes(target["boxes"])
+        labels = inputs.as_integers(target["labels"], "labels", len(moved.boxes))
+        tags = (labels + (1 << _TAG_SHIFT - 1)) >> _TAG_SHIFT
+        moved.labels, moved.iscrowd = labels - (tags << _TAG_SHIFT), tags & 1
+        if given.points is not None:
+            points, moved.rows = np.asarray(target["keypoints"]), tags >> 1
+            moved.points = points[moved.rows] if len(points) == len(given.points) else points
+    if given.masks is not None:
+        moved.masks = np.ascontiguousarray(target["masks"])
+    return _plain(image), moved
+
+
+def box_params(transform: Any) -> Any:
+    processor = getattr(transform, "processors", {}).get("bboxes")
+    return None if processor is None else processor.params
+
+
+def albumentations(
+    transform: Any, pixels: Any, given: Carried, rng: np.random.Generator | None
+) -> tuple[Any, Carried]:
+    array, params = _array(pixels, False), box_params(transform)
+    stacks = {**given.maps, **({} if given.masks is None else {"masks": given.masks})}
+    planes = [plane for stack in stacks.values() for plane in stack.reshape(-1, *array.shape[:2])]
+    arguments: dict[str, Any] = {f"mask{number or ''}": plane for number, plane in enumerate(planes)}
+    planes_at = list(arguments)
+    probes_cheaply = given.probes is not None and _probes_cheaply(transform)
+    moves_points = params is not None and (given.points is not None or probes_cheaply)
+    transform = _own_copy(transform, moves_points)
+    if planes_at[1:]:
+        transform.add_targets(dict.fromkeys(planes_at[1:], "mask"))
+    if rng is not None and hasattr(transform, "set_random_seed"):
+        transform.set_random_seed(int(rng.integers(1 << 32)))
+    if params is not None:
+        boxes, labels = (
+            (np.zeros((0, 4)), []) if given.labels is None else (given.boxes, given.labels.tolist())
+        )
+        box_format = getattr(params, "coord_format", None) or params.format
+        unit = box_format in ("yolo", "albumentations")
+        form = {"coco": "xywh", "yolo": "cxcywh"}.get(box_format, "xyxy")
+        arguments["bboxes"] = _numbered(_from_xyxy(boxes / (_extent(array) if unit else 1), form))
+        arguments |= dict.fromkeys(params.label_fields or (), labels)
+    if moves_points:
+        points = np.concatenate([p.reshape(-1, 2) for p in (given.probes, given.points) if p is not None])
+        arguments["keypoints"] = _numbered(points)
+    result = transform(image=array, **arguments)
+
+    extent = _extent(inputs.as_pixels(result["image"]))
+    moved_planes = (np.asarray(result[at]) for at in planes_at)
+    for name, stack in stacks.items():
+        found = np.array(list(islice(moved_planes, math.prod(stack.shape[:-2]))), stack.dtype)
+        stacks[name] = found.reshape(*stack.shape[:-2], *extent[1::-1].astype(int))
+    moved = replace(given, maps={name: stacks[name] for name in given.maps}, probes=None)
+    kept = np.arange(0 if given.boxes is None else len(given.boxes))
+    if moves_points:
+        # A reflecting border adds copies of points, after the points themselves.
+        rows = np.asarray(result["keypoints"], np.float64).reshape(-1, 3)[::-1]
+        points = np.full(points.shape, np.nan)
+        points[rows[:, 2].astype(np.int64)] = rows[:, :2]
+        count = 0 if given.probes is None else len(given.probes)
+        moved.probes = points[:count]
+        moved.points = None if given.points is None else points[count:].reshape(given.points.shape)
+    if params is not None and given.labels is not None and given.iscrowd is not None:
+        rows = np.asarray(result["bboxes"], np.float32).reshape(-1, 5)
+        kept = rows[:, 4].astype(np.int64)
+        if len(set(kept.tolist())) < len(kept) and (given.masks is not None or given.points is not None):
+            cause = "the transform has copied objects, and their masks or keypoints cannot be told apart"
+            raise DataError(cause, fix="pad with border_mode=cv2.BORDER_CONSTANT")
+        moved.boxes = inputs.to_xyxy(rows[:, :4], form) * (extent if unit else 1)
+        moved.labels, moved.iscrowd = given.labels[kept], given.iscrowd[kept]
+    moved.masks = None if given.masks is None else stacks["masks"][kept]
+    moved.points, moved.rows = None if moved.points is None else moved.points[kept], kept
+    return result["image"], moved
+
+
+def _probes_cheaply(transform: Any) -> bool:
+    """Distortions have no way back that could be noted, and take long to move a point."""
+    return type(transform).__name__ == "Compose" and all(
+        not hasattr(step, "keypoint_remapping_method") and "keypoints" in step.targets
+        for step in steps_of(transform)
+        if hasattr(step, "apply_to_bboxes")
+    )
+
+
+def _own_copy(transform: Any, moves_points: bool) -> Any:
+    """Albumentations keeps its generator and parameters in the transform, so threads cannot share one."""
+    copies, key = vars(_local).setdefault("copies", {}), (id(transform), moves_points)
+    if key not in copies:
+        if len(copies) > 16:
+            copies.clear()
+        own = copy.deepcopy(transform)
+        if moves_points or "keypoints" in getattr(own, "processors", {}):
+            library = require("albumentations", "examples")
+            points = library.KeypointParams("xy", remove_invisible=False) if moves_points else None
+            with warnings.catch_warnings(action="ignore"):  # that no step moves points
+                own = library.Compose(own.transforms, box_params(own), points, p=own.p, seed=own.seed)
+        copies[key] = transform, own
+    return copies[key][1]
+
+
+def _numbered(rows: np.ndarray) -> np.ndarray:
+    return np.column_stack([rows, np.arange(len(rows))]).astype(np.float32)
+
+
+def _array(pixels: Any, channels_first: bool) -> np.ndarray:
+    """A copy, because a transform may work in place on what a cache holds."""
+    if isinstance(pixels, np.ndarray) and pixels.dtype != np.uint8:
+        return (pixels.transpose(2, 0, 1) if channels_first else pixels).copy()
+    return images.decode(pixels, channels_first=channels_first)
+
+
+def _plain(image: Any) -> Any:
+    if isinstance(image, Image.Image) and image.mode in ("RGB", "L"):
+        return torch.from_numpy(np.atleast_3d(np.array(image))).permute(2, 0, 1)
+    return image.as_subclass(torch.Tensor) if isinstance(image, torch.Tensor) else image
+
+
+def _extent(array: np.ndarray) -> np.ndarray:
+    return np.tile(np.array(array.shape[1::-1], np.float32), 2)
+
+
+def _from_xyxy(boxes: np.ndarray, form: str) -> np.ndarray:
+    if form == "xyxy":
+        return boxes
+    first = boxes[:, :2] if form == "xywh" else (boxes[:, :2] + boxes[:, 2:]) / 2
+    return np.concatenate([first, boxes[:, 2:] - boxes[:, :2]], 1)

@@ -1,0 +1,111 @@
+"""The way back to a sample's original pixels, as its fields "to_original" and "orig_size" note it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+import torch
+
+from flash_data.codecs import images
+from flash_data.core.columns import Origin
+from flash_data.errors import DataError
+from flash_data.vision import inputs
+
+_CORNERS = [[0, 1], [2, 1], [0, 3], [2, 3]]
+
+
+def origin_of(samples: Sequence[Mapping[str, Any]], sizes: np.ndarray) -> Origin:
+    """The way back as earlier steps have noted it. Otherwise these widths and heights are the originals'."""
+    mappings, originals = (
+        inputs.column(samples, name, nested=False) for name in ("to_original", "orig_size")
+    )
+    if isinstance(mappings, torch.Tensor):
+        return Origin(mappings.double().numpy(), np.asarray(originals)[:, ::-1])
+    origin = Origin.unmoved(len(sizes), sizes.copy())
+    assert origin.size is not None
+    for row, (mapping, size) in enumerate(zip(mappings, originals, strict=True)):
+        if mapping is not None:
+            origin.mapping[row] = _listed(mapping)
+        if size is not None:
+            origin.size[row] = _listed(size)[::-1]
+            if mapping is None:
+                origin.mapping[row, :2] = origin.size[row] / sizes[row]
+    return origin
+
+
+def _listed(values: Any) -> list[Any]:
+    return values.tolist() if hasattr(values, "tolist") else list(values)
+
+
+def noted(fields: Mapping[str, Any], size: np.ndarray, forward: np.ndarray | None) -> dict[str, torch.Tensor]:
+    """The two fields, after the [2, 3] map `forward` has moved an image of `size`. A turn is not undone."""
+    if forward is None or not is_straight(forward):
+        return {}
+    scale = 1 / forward.diagonal()[None]
+    origin = origin_of([fields], size[None]).followed_by(scale, -scale * forward[:, 2])
+    assert origin.size is not None
+    return {
+        "to_original": torch.tensor(origin.mapping[0], dtype=torch.float32),
+        "orig_size": torch.tensor(origin.size[0].tolist()[::-1]),
+    }
+
+
+def is_straight(forward: np.ndarray) -> bool:
+    return bool(abs(forward[0, 1]) + abs(forward[1, 0]) < 1e-4)
+
+
+def fitted(before: np.ndarray, after: np.ndarray) -> np.ndarray | None:
+    """The [2, 3] affine map that comes closest to taking these [k, 2] points where they went."""
+    if after.shape != before.shape or not np.isfinite(after).all():
+        return None
+    forward = np.linalg.lstsq(np.column_stack([before, np.ones(len(before))]), after, rcond=None)[0].T
+    return forward if abs(np.linalg.det(forward[:, :2])) > 1e-9 else None
+
+
+def inferred(
+    size: np.ndarray, new_size: np.ndarray, boxes: np.ndarray | None, new_boxes: np.ndarray | None
+) -> np.ndarray | None:
+    """What unknown code has done to an image whose size it changed: a stretch, unless its boxes say more."""
+    if (size == new_size).all():
+        return None
+    stretch = np.column_stack([np.diag(new_size / size), np.zeros(2)])
+    if boxes is None or new_boxes is None or not len(boxes) or boxes.shape != new_boxes.shape:
+        return stretch
+    before, after = (some[:, _CORNERS].reshape(-1, 2).astype(np.float64) for some in (boxes, new_boxes))
+    for forward in (stretch, fitted(before, after)):
+        if forward is not None and np.abs(before @ forward[:, :2].T + forward[:, 2] - after).max() <= 1:
+            return forward
+    return None
+
+
+class NotingOrigin:
+    """Calls the user's function of a sample, and notes the way back if it has resized the image."""
+
+    def __init__(self, function: Callable[[Any], Any]) -> None:
+        self.function = function
+
+    def __call__(self, sample: Any) -> Any:
+        before = _outline(sample)
+        result = self.function(sample)
+        if before is None or (after := _outline(result)) is None:
+            return result
+        fields = inputs.as_fields(result)
+        if fields.get("to_original") is not before[2].get("to_original"):  # the function has noted it
+            return result
+        note = noted(before[2], before[0], inferred(before[0], after[0], before[1], after[1]))
+        return {**fields, **note} if note else result
+
+
+def _outline(sample: Any) -> tuple[np.ndarray, np.ndarray | None, dict[str, Any]] | None:
+    """Its image's size, and copies of its boxes and fields. None if it is not yet a sample for Detection."""
+    with suppress(DataError):
+        fields = dict(inputs.as_fields(sample))
+        size = images.sizes([inputs.as_pixels(inputs.find_image(fields))])[0]
+        with suppress(DataError):
+            boxes = inputs.lookup(fields, "boxes")
+            return size, None if boxes is None else inputs.as_boxes(boxes).copy(), fields
+        return size, None, fields
+    return None
