@@ -16,6 +16,7 @@ from flash_data.support.counters import timed
 
 if TYPE_CHECKING:
     from flash_data.core.task import Task
+    from flash_data.sources.reader import Reader
 
 STEPS = ("prepare", "augment", "finish", "collate")
 AnyTask = TypeVar("AnyTask", bound="Task")
@@ -86,6 +87,10 @@ class Chain(Generic[AnyTask]):
     def with_keys(self, samples: Sequence[Any], keys: Sequence[str | int | None]) -> Sequence[Any]:
         """Called when predicting, for Tasks whose batches carry their samples' keys."""
         return samples
+
+    def adapt_reader(self, reader: Reader) -> Reader:
+        """What the loader reads instead of the source's reader, with the same samples in the same order."""
+        return reader
 
     def adapted(self, transform: Callable[..., Any]) -> Callable[..., Any]:
         """The user's `transform=` or `augment=`, wrapped if it expects another form of sample."""

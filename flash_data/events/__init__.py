@@ -25,6 +25,7 @@ _HOMES = {
     "RandomTimeReversal": "augmentations",
     "Recordings": "recordings",
     "RefractoryPeriod": "transforms",
+    "Sequences": "sequences",
     "SliceAtIndices": "slicers",
     "SliceAtLabels": "slicers",
     "SliceAtTimePoints": "slicers",
@@ -74,6 +75,7 @@ if TYPE_CHECKING:
     from flash_data.events.representations import ToStackedHistogram as ToStackedHistogram
     from flash_data.events.representations import ToTimesurface as ToTimesurface
     from flash_data.events.representations import ToVoxelGrid as ToVoxelGrid
+    from flash_data.events.sequences import Sequences as Sequences
     from flash_data.events.sliced import Sliced as Sliced
     from flash_data.events.slicers import SliceAtIndices as SliceAtIndices
     from flash_data.events.slicers import SliceAtLabels as SliceAtLabels

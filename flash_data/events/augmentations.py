@@ -52,7 +52,7 @@ class _Flip(SpatialStep):
         self.sensor_size = sensor_setting(sensor_size)
         self.p = number("p", p, 0, 1)
 
-    def _op(self) -> Op:
+    def _op(self, one_row: bool) -> Op:
         return Flip(self._axis, self.p)
 
 
@@ -168,8 +168,10 @@ class SpatialJitter(RandomStep):
         along_x = math.sqrt(self.var_x)
         shared = self.sigma_xy / along_x if along_x else 0.0
         mix = np.array([[along_x, 0], [shared, math.sqrt(max(self.var_y - shared**2, 0))], [0, 0]])
-        result = batch.rewritten(kernels.jitter, seeds, mix, limits)
-        return replace(result, sensor=self._known_sensor(batch.sensor))
+        known = self._known_sensor(batch.sensor)
+        if known is not None and known.height == 1:
+            mix[1] = 0
+        return replace(batch.rewritten(kernels.jitter, batch.own_seeds(seeds), mix, limits), sensor=known)
 
 
 @built_in
@@ -191,7 +193,8 @@ class TimeJitter(RandomStep):
         limits = np.array(EVERYWHERE)
         if self.clip_negative:
             limits[4] = 0
-        result = batch.rewritten(kernels.jitter, seeds, np.array([[0.0, 0], [0, 0], [self.std, 0]]), limits)
+        mix = np.array([[0.0, 0], [0, 0], [self.std, 0]])
+        result = batch.rewritten(kernels.jitter, batch.own_seeds(seeds), mix, limits)
         return result.sorted() if self.sort_timestamps else result
 
 
@@ -213,7 +216,9 @@ class UniformNoise(RandomStep):
         counts = between((self.n[0], self.n[1] + 1), uniforms(seeds, 1)[:, 0]).astype(np.int64)
         counts *= batch.counts() > 0
         offsets, owners = offsets_of(counts), np.arange(len(batch)).repeat(counts)
-        draws = uniforms(hashed(seeds[owners], np.arange(len(owners)) - offsets[owners] + 1), 4)
+        draws = uniforms(
+            hashed(batch.own_seeds(seeds)[owners], np.arange(len(owners)) - offsets[owners] + 1), 4
+        )
         first, last = (times[owners] for times in batch.span())
         noise = np.empty(len(owners), EVENT)
         for column, (field, size) in enumerate(zip("xyp", sensor, strict=True)):
@@ -236,7 +241,7 @@ class DropEvent(RandomStep):
     def _apply(self, batch: Events, seeds: np.ndarray) -> Events:
         counts = batch.counts()
         dropped = (between(self.p, uniforms(seeds, 1)[:, 0]) * counts + 0.5).astype(np.int64)
-        return batch.rewritten(kernels.thin, seeds, counts - dropped, subset=True)
+        return batch.rewritten(kernels.thin, batch.own_seeds(seeds), counts - dropped, subset=True)
 
 
 @built_in
@@ -278,7 +283,8 @@ class DropEventByArea(RandomStep):
         sensor, draws = self._checked_sensor(batch), uniforms(seeds, 3)
         regions, ratio = np.tile(EVERYWHERE, (len(batch), 1)), between(self.area_ratio, draws[:, 0])
         _place(regions[:, 0:2], sensor.width, ratio, draws[:, 1])
-        _place(regions[:, 2:4], sensor.height, ratio, draws[:, 2])
+        if sensor.height > 1:
+            _place(regions[:, 2:4], sensor.height, ratio, draws[:, 2])
         return replace(batch.rewritten(kernels.select, regions, False, subset=True), sensor=sensor)
 
 

@@ -11,8 +11,10 @@ from torch.utils.data import default_collate
 
 from flash_data.core.batch import Batch
 from flash_data.events.columns import Frames
+from flash_data.events.formats.recording import NO_LABEL
 from flash_data.events.pipeline import Steps
 from flash_data.events.representations import ToImage, ToStackedHistogram
+from flash_data.events.seating import Seating, is_sequence_batch
 from flash_data.events.task import EventChain, EventTask, as_float
 from flash_data.vision.drawing import MOST_TILES, class_name, draw_grid, draw_tile
 
@@ -24,6 +26,7 @@ class Classification(EventTask):
     """Gives `(frames, labels)`. Frames are [B, T, ...], padded with zeros, and float on the device.
 
     With `lengths` the batch is `(frames, labels, lengths)`. When predicting, the samples' keys come last.
+    With `Sequences` it is the dict that is described there.
     Each of the four steps is one callable or a list. They run in the order `transform`, `augment_events`,
     `representation`, `augment_frames`, and a cache sits before the first that is random.
 
@@ -57,6 +60,8 @@ class Classification(EventTask):
 
     def on_device(self, batch: Any) -> Any:
         """Counts become float32."""
+        if is_sequence_batch(batch):
+            return batch | {"frames": as_float(batch["frames"])}
         return as_float(batch[0]), *batch[1:]
 
     def make_chain(self) -> _LabelChain:
@@ -71,17 +76,41 @@ class _LabelChain(EventChain[Classification]):
             _labels(batch.columns["label"]),
         ]
         if self.task.lengths:
-            lengths = np.full(len(batch), values.shape[1]) if frames.lengths is None else frames.lengths
-            parts.append(torch.from_numpy(lengths))
+            parts.append(torch.from_numpy(_lengths(frames)))
         return tuple(parts) if keys is None else (*parts, keys)
 
+    def expect_sequences(self) -> None:
+        super().expect_sequences()
+        if not self.task.batch_first:
+            raise ValueError("The frames of Sequences are always [B, L, ...]. Leave batch_first=False out.")
+
+    def in_sequences(self, batch: Batch, seating: Seating) -> dict[str, Any]:
+        frames, labels = batch.columns["frames"], _labels(batch.columns["label"])
+        if not isinstance(labels, torch.Tensor):
+            raise TypeError(f"The labels of a sequence must be numbers or arrays, not {labels!r:.60}.")
+        values = labels.numpy() if labels.is_signed() else labels.long().numpy()
+        fields = {
+            "frames": seating.padded(batch).columns["frames"].values,
+            "labels": seating.spread(values, NO_LABEL),
+            "is_labelled": seating.spread((values != NO_LABEL).reshape(len(values), -1).any(1), False),
+        }
+        if self.task.lengths:
+            fields["lengths"] = seating.spread(_lengths(frames), 0)
+        return {name: seating.in_rows(torch.from_numpy(value)) for name, value in fields.items()}
+
     def draw(self, batch: Any, classes: Sequence[str] | None) -> Image | None:
+        if is_sequence_batch(batch):
+            batch = batch["frames"].flatten(0, 1), batch["labels"].flatten(0, 1)
         frames = batch[0] if self.task.batch_first else batch[0].transpose(0, 1)
         labels = batch[1].tolist() if isinstance(batch[1], torch.Tensor) else [""] * len(frames)
         pairs = zip(frames[:MOST_TILES], labels, strict=False)
         return draw_grid(
             [draw_tile(self.picture_of(own), caption=class_name(label, classes)) for own, label in pairs]
         )
+
+
+def _lengths(frames: Frames) -> np.ndarray:
+    return np.full(len(frames), frames.values.shape[1]) if frames.lengths is None else frames.lengths
 
 
 def _labels(labels: Sequence[Any]) -> Any:

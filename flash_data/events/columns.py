@@ -26,12 +26,16 @@ class Events(Ragged, Picture):
     Attributes:
         names: The recordings, for errors.
         durations: int64 [B], the length in microseconds of samples that are slices.
+        starts: int64 [B], where their windows begin, on the clock of their events.
+        salts: uint64 [B], seeds for draws made event by event, where a run of slices shares its seed.
     """
 
     sensor: Sensor | None = None
     names: Sequence[str | None] | None = None
     durations: np.ndarray | None = None
     surveyed: Survey | None = None
+    starts: np.ndarray | None = None
+    salts: np.ndarray | None = None
 
     @classmethod
     def of(cls, parts: Sequence[Any], **fields: Any) -> Events:
@@ -64,6 +68,10 @@ class Events(Ragged, Picture):
             return np.zeros(len(self), np.int64), np.zeros(len(self), np.int64)
         times, filled = self.values["t"], self.counts() > 0
         return times[self.offsets[:-1] * filled] * filled, times[self.offsets[1:] - 1] * filled
+
+    def own_seeds(self, seeds: np.ndarray) -> np.ndarray:
+        """For draws that are made event by event, which must not repeat from one slice to the next."""
+        return seeds if self.salts is None else seeds ^ self.salts
 
     def rewritten(self, kernel: Callable[..., None], *arguments: Any, subset: bool = False) -> Self:
         """Run a kernel that writes at most as many events as it reads. A `subset` needs no new checks."""
@@ -117,10 +125,14 @@ def _joinable(part: Any) -> bool:
 
 @dataclass
 class Frames(Picture):
-    """`values` is [B, ...]. With `lengths`, its next axis is time, padded with zeros."""
+    """`values` is [B, ...]. With `lengths`, its next axis is time, padded with zeros.
+
+    Frames that are `flat` come from a sensor of one row, and have no axis for y.
+    """
 
     values: np.ndarray
     lengths: np.ndarray | None = None
+    flat: bool = False
 
     @classmethod
     def of(cls, parts: Sequence[Any]) -> Frames:
@@ -140,6 +152,10 @@ class Frames(Picture):
             row[: len(array)] = array
         return cls(frames, lengths)
 
+    def from_sensor(self, sensor: Sensor | None) -> Frames:
+        """The same frames, known to be made of this sensor's events."""
+        return replace(self, flat=sensor is not None and sensor[:2] == (self.values.shape[-1], 1))
+
     def __len__(self) -> int:
         return len(self.values)
 
@@ -147,13 +163,16 @@ class Frames(Picture):
         return self.values[sample] if self.lengths is None else self.values[sample, : self.lengths[sample]]
 
     def sizes(self) -> np.ndarray:
+        if self.flat:
+            return np.full((len(self), 2), (self.values.shape[-1], 1))
         if self.values.ndim < 3 or self.values.dtype.kind not in "biuf":
             raise ValueError("This step takes frames [..., H, W]: put it in augment_frames.")
         return np.full((len(self), 2), self.values.shape[:-3:-1])
 
     def moved(self, placement: Placement) -> Self:
         """By nearest neighbour, which keeps counts whole."""
-        frames, (columns, rows) = self.values, placement.canvases()[0].tolist()
+        frames = self.values[..., None, :] if self.flat else self.values
+        columns, rows = placement.canvases()[0].tolist()
         height, width = frames.shape[-2:]
         out = np.empty((*frames.shape[:-2], rows, columns), frames.dtype)
         bits = f"u{frames.itemsize}"
@@ -165,4 +184,4 @@ class Frames(Picture):
             np.empty(rows * columns, np.int32),
         )
         frame_kernels.warp(old, height, width, maps.reshape(-1, 6), views, new, columns, sources)
-        return replace(self, values=out)
+        return replace(self, values=out.squeeze(-2) if self.flat else out)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
@@ -12,7 +13,9 @@ from flash_data.core.batch import Batch
 from flash_data.core.columns import Boxes, Origin, Ragged, offsets_of
 from flash_data.errors import DataError
 from flash_data.events.columns import Frames
-from flash_data.events.pipeline import Steps, UsersStep, within_picture
+from flash_data.events.pipeline import Steps, UsersStep
+from flash_data.events.seating import Seating, is_sequence_batch
+from flash_data.events.step import number
 from flash_data.events.task import EventChain, EventTask, as_float, turned_round
 from flash_data.support.optional import comes_from
 from flash_data.vision.drawing import MOST_TILES, draw_grid, draw_tile
@@ -31,6 +34,7 @@ if TYPE_CHECKING:
     from PIL.Image import Image
 
 _UNPLACED = (1.0, 1.0, 0.0, 0.0)
+_SLACK = 1e-3  # of a pixel: corners are float32, so a side of exactly 10 may come out a little less
 
 
 class Detection(EventTask):
@@ -38,7 +42,11 @@ class Detection(EventTask):
 
     Time and polarity are joined into the channels. Samples need `boxes` (xyxy pixels) and `labels`, and may
     have `box_times`, as `Sliced` gives them. Boxes follow our transforms and torchvision's v2 transforms;
-    other callables must leave pixels where they are. A box whose centre leaves the picture is dropped.
+    other callables must leave pixels where they are. Boxes are clipped to the sensor, and one whose centre
+    a step moves out of the picture is dropped.
+
+    Targets also have `box_times` and `is_labelled`, and those of slices `recording` and `start`. With
+    `Sequences` the batch is the dict that is described there.
 
     Args:
         representation: Makes frames from events, such as `ToStackedHistogram`.
@@ -47,7 +55,12 @@ class Detection(EventTask):
         augment_frames: Random transforms of one sample's frames, in training. They get tensors.
         layout: "torchvision", "padded", "detr" or "yolo".
         boxes: Where a slice was labelled at several times, keep the "latest" boxes or "all" of them.
+        min_side: Drop boxes whose width or height, in the pixels of the final frames, is less than this.
+        min_diagonal: Drop boxes whose diagonal is less than this.
     """
+
+    min_side: float = 0
+    min_diagonal: float = 0
 
     def __init__(
         self,
@@ -58,12 +71,16 @@ class Detection(EventTask):
         augment_frames: Steps = None,
         layout: Layout = "torchvision",
         boxes: Literal["latest", "all"] = "latest",
+        min_side: float = 0,
+        min_diagonal: float = 0,
     ) -> None:
         super().__init__(representation, transform, augment_events, augment_frames)
         check_layout(layout)
         if boxes not in ("latest", "all"):
             raise ValueError(f'boxes must be "latest" or "all", not {boxes!r}.')
         self.layout, self.boxes = layout, boxes
+        if number("min_side", min_side, 0) + number("min_diagonal", min_diagonal, 0):
+            self.min_side, self.min_diagonal = min_side, min_diagonal
         for step in self._transform + self._augment_events + self._augment_frames:
             if isinstance(step, UsersStep) and _leaves_boxes_behind(step):
                 raise ValueError(
@@ -74,6 +91,8 @@ class Detection(EventTask):
 
     def on_device(self, batch: Any) -> Any:
         """Counts become float32."""
+        if is_sequence_batch(batch):
+            return batch | {"frames": as_float(batch["frames"])}
         return map_images(batch, as_float)
 
     def make_chain(self) -> _BoxChain:
@@ -82,18 +101,29 @@ class Detection(EventTask):
 
 class _BoxChain(EventChain[Detection]):
     def in_precision(self, batch: Any, convert: Callable[[Any], Any]) -> Any:
+        if is_sequence_batch(batch):
+            return batch | {"frames": convert(batch["frames"])}
         return in_precision(batch, convert)
 
-    def targets(self, samples: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
-        samples, sensor = list(samples), self.sensor()
+    def targets(self, samples: Sequence[Mapping[str, Any]], prepared: bool) -> dict[str, Any]:
+        samples = list(samples)
+        mixed = "sensor_size" in samples[0]
+        sensors = (
+            [self.sensor(sample=sample) for sample in samples] if mixed else [self.sensor()] * len(samples)
+        )
         corners, labels, times = zip(*map(self._own_boxes, samples), strict=True)
         offsets = offsets_of(list(map(len, labels)))
+        boxes = Boxes(np.concatenate(corners), offsets)
+        if not prepared and (sensor := self.stated_sensor() or sensors[0]) is not None:
+            boxes = _clipped(boxes, sensor.width, sensor.height)
         placements = np.array([sample.get("placement", _UNPLACED) for sample in samples], np.float64)
+        sizes = np.array([sensor[:2] for sensor in sensors if sensor]) if all(sensors) else None
         return {
-            "boxes": Boxes(np.concatenate(corners), offsets),
+            "boxes": boxes,
             "labels": Ragged(np.concatenate(labels), offsets),
             "box_times": Ragged(np.concatenate(times), offsets),
-            "origin": Origin(turned_round(placements), sensor and np.full((len(samples), 2), sensor[:2])),
+            "origin": Origin(turned_round(placements), sizes),
+            "is_labelled": list(map(_is_labelled, samples)),
         }
 
     def _own_boxes(self, sample: Mapping[str, Any]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -114,21 +144,92 @@ class _BoxChain(EventChain[Detection]):
         return corners.reshape(-1, 4), labels, times
 
     def arranged(self, batch: Batch, frames: Frames, keys: list[Any] | None) -> Any:
-        if self.task.boxes == "latest":
+        batch = self._with_final_boxes(batch)
+        per_image: dict[str, Any] = {
+            "is_labelled": torch.from_numpy(np.array(batch.columns["is_labelled"], bool))
+        }
+        if "start" in batch.columns and "recording" in batch.columns:
+            per_image["start"] = torch.from_numpy(np.array(batch.columns["start"], np.int64))
+            per_image["recording"] = list(batch.columns["recording"])
+        return self._in_layout(batch, keys, per_image)
+
+    def in_sequences(self, batch: Batch, seating: Seating) -> dict[str, Any]:
+        labelled = seating.spread(np.array(batch.columns["is_labelled"], bool), False)
+        padded = seating.padded(self._with_final_boxes(batch))
+        arranged = self._in_layout(padded, padded.columns.get("key"), {})
+        targets = _targets_in(arranged)
+        if isinstance(targets, list):
+            targets = seating.lists(targets)
+        elif self.task.layout == "padded":
+            targets = {name: seating.in_rows(value) for name, value in targets.items() if name != "key"}
+        else:
+            targets = {name: value for name, value in targets.items() if name != "img"}
+        return {
+            "frames": seating.in_rows(images_of(arranged)),
+            "targets": targets,
+            "is_labelled": seating.in_rows(torch.from_numpy(labelled)),
+        }
+
+    def _with_final_boxes(self, batch: Batch) -> Batch:
+        task = self.task
+        if task.boxes == "latest":
             times, latest = batch.columns["box_times"], np.full(len(batch), np.iinfo(np.int64).min)
             np.maximum.at(latest, times.owners(), times.values)
             batch = batch.keeping_boxes(times.values == latest[times.owners()])
-        count, (height, width) = len(batch), frames.values.shape[-2:]
-        batch = within_picture(batch).changed(size=np.tile((height, width), (count, 1)))
-        return arrange(
-            self.task.layout, torch.from_numpy(frames.values.reshape(count, -1, height, width)), batch, keys
-        )
+        boxes = _clipped(batch.columns["boxes"], *batch.columns["frames"].sizes()[0].tolist())
+        sides = boxes.values[:, 2:] - boxes.values[:, :2]
+        large = (sides.min(1) >= task.min_side - _SLACK) & (np.hypot(*sides.T) >= task.min_diagonal - _SLACK)
+        return batch.changed(boxes=boxes).keeping_boxes(boxes.have_area() & large)
+
+    def _in_layout(self, batch: Batch, keys: list[Any] | None, per_image: dict[str, Any]) -> Any:
+        frames, times, layout = batch.columns["frames"], batch.columns["box_times"], self.task.layout
+        count, (width, height) = len(batch), frames.sizes()[0].tolist()
+        images = torch.from_numpy(frames.values.reshape(count, -1, height, width))
+        arranged = arrange(layout, images, batch.changed(size=np.tile((height, width), (count, 1))), keys)
+        targets, box_times = _targets_in(arranged), torch.from_numpy(times.values)
+        if isinstance(targets, list):
+            columns = per_image | {"box_times": box_times.split_with_sizes(times.counts().tolist())}
+            for target, *values in zip(targets, *columns.values(), strict=True):
+                target.update(zip(columns, values, strict=True))
+            return arranged
+        if layout == "padded":
+            box_times = torch.full_like(targets["labels"], -1).masked_scatter_(targets["mask"], box_times)
+        targets.update(per_image, box_times=box_times)
+        return arranged
 
     def draw(self, batch: Any, classes: Sequence[str] | None) -> Image | None:
+        if is_sequence_batch(batch):
+            batch = _slice_by_slice(batch, self.task.layout)
         pairs = zip(images_of(batch)[:MOST_TILES], targets_of(batch), strict=False)
         return draw_grid(
             [draw_tile(self.picture_of(image), own["boxes"], own["labels"], classes) for image, own in pairs]
         )
+
+
+def _clipped(boxes: Boxes, width: int, height: int) -> Boxes:
+    return replace(boxes, values=boxes.values.clip(0, np.array([width, height, width, height], np.float32)))
+
+
+def _is_labelled(sample: Mapping[str, Any]) -> bool:
+    """Where boxes have times, a slice without any lies between two labellings, and may not be empty."""
+    found = len(sample["box_times"]) > 0 if "box_times" in sample else "boxes" in sample
+    return bool(sample.get("is_labelled", found))
+
+
+def _targets_in(arranged: Any) -> Any:
+    """The list or dict of a layout that holds the boxes."""
+    return arranged.get("labels", arranged) if isinstance(arranged, Mapping) else arranged[1]
+
+
+def _slice_by_slice(batch: Mapping[str, Any], layout: str) -> Any:
+    """A batch of sequences as a plain one of B * L slices."""
+    images, targets = batch["frames"].flatten(0, 1), batch["targets"]
+    if layout == "padded":
+        return images, {name: value.flatten(0, 1) for name, value in targets.items()}
+    if layout == "yolo":
+        return {"img": images, **targets}
+    targets = [target for row in targets for target in row]
+    return (images, targets) if layout == "torchvision" else {"pixel_values": images, "labels": targets}
 
 
 def _leaves_boxes_behind(step: UsersStep) -> bool:

@@ -35,22 +35,22 @@ def count(
 
 
 @kernel
-def voxels(events: Array, offsets: Array, out: Array, row: int, pixels: int, bins: int, steps: int) -> None:
+def voxels(
+    events: Array, offsets: Array, starts: Array, durations: Array,
+    out: Array, row: int, pixels: int, bins: int, steps: int,
+) -> None:  # fmt: skip
     """Share each event's sign between the two nearest bins. A sample's duration is `steps` bins long."""
     for sample in range(len(offsets) - 1):
         part, grid = events[offsets[sample] : offsets[sample + 1]], sample * bins * pixels
-        if len(part) == 0:
-            continue
-        start = part[0].t
-        duration = max(float(part[len(part) - 1].t) - float(start), 1.0)
+        start, duration = starts[sample], max(durations[sample], 1)
         for i in range(len(part)):
             event = part[i]
-            position = steps * float(event.t - start) / duration
+            position = steps * float(min(max(event.t - start, 0), duration)) / duration
             early = int(position)
             sign = 2.0 * (event.p > 0) - 1.0
             late_share = sign * (position - early)
             at = grid + early * pixels + event.y * row + event.x
-            if 0 <= early < bins:
+            if early < bins:
                 out[_U(at)] += sign - late_share
                 if early + 1 < bins:
                     out[_U(at + pixels)] += late_share

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,7 @@ import torch
 from flash_data.core.batch import Batch
 from flash_data.core.op import Op, run_ops
 from flash_data.events.columns import Frames
-from flash_data.events.step import Step, interval, number, sides, whole
+from flash_data.events.step import Step, has_one_row, interval, number, sides, whole
 from flash_data.ops.geometric import Crop, Rotate
 from flash_data.support.built_in import built_in
 
@@ -27,13 +28,13 @@ class FrameStep(Step):
         result = self._alone(Frames(np.asarray(frames)[None]), rng)
         return torch.from_numpy(result) if isinstance(frames, torch.Tensor) else result
 
-    def _op(self) -> Op:
+    def _op(self, one_row: bool) -> Op:
         raise NotImplementedError
 
     def apply(self, batch: Batch, seeds: np.ndarray) -> Batch:
         if "events" in batch.columns:
             self._input(batch)  # refuses them
-        return run_ops([self._op()], batch, seeds)
+        return run_ops([self._op(has_one_row(batch))], batch, seeds)
 
 
 @built_in
@@ -50,7 +51,9 @@ class RandomRotation(FrameStep):
         both = degrees if isinstance(degrees, list | tuple) else (-number("degrees", degrees, 0), degrees)
         self.degrees = interval("degrees", both)
 
-    def _op(self) -> Op:
+    def _op(self, one_row: bool) -> Op:
+        if one_row:
+            raise ValueError("RandomRotation cannot turn a sensor of height 1. RandomFrameCrop shifts it.")
         return Rotate(self.degrees)
 
 
@@ -60,12 +63,29 @@ class RandomFrameCrop(FrameStep):
 
     Args:
         size: (width, height), or one number for both. By default the frames' own.
-        padding: Pixels of zeros added to each side first.
+        padding: Pixels of zeros added to each side first. A sensor of height 1 gets none above and below.
     """
 
     def __init__(self, size: int | tuple[int, int] | None = None, padding: int = 0) -> None:
         self.size = None if size is None else sides("size", size)
         self.padding = whole("padding", padding, 0)
 
-    def _op(self) -> Op:
+    def _op(self, one_row: bool) -> Op:
+        if one_row:
+            return _AlongRow(Crop(self.size and (self.size[0], 1), padding=self.padding))
         return Crop(self.size, padding=self.padding)
+
+
+class _AlongRow(Op):
+    """A crop that leaves y as it is."""
+
+    place, defers = "native", True
+
+    def __init__(self, crop: Crop) -> None:
+        self._crop = crop
+
+    def apply(self, batch: Batch, seeds: np.ndarray) -> Batch:
+        before = batch.placement()
+        after, is_x = self._crop.move(before, seeds), np.array([True, False])
+        shift, view = np.where(is_x, after.shift, before.shift), np.where(is_x, after.view, before.view)
+        return batch.placed(replace(after, shift=shift, view=view))

@@ -18,10 +18,17 @@ from flash_data.events.columns import Events
 from flash_data.events.formats import arrays
 from flash_data.events.formats.annotations import BOXES_SUFFIX, INTERVALS_SUFFIX, parse_boxes, parse_intervals
 from flash_data.events.formats.layout import Sensor
-from flash_data.events.formats.names import SUFFIXES, is_recording_name
+from flash_data.events.formats.names import (
+    READ_AS,
+    SUFFIXES,
+    TEXT_SUFFIXES,
+    is_recording_name,
+    recordings_among,
+)
 from flash_data.events.formats.reader import ReadOptions
 from flash_data.events.formats.recording import NO_LABEL, Recording
 from flash_data.events.formats.small_files import read_bin_files
+from flash_data.events.labelling import Labelling
 from flash_data.events.samples import RecordingPart, read_samples, samples_of
 from flash_data.io import patterns, remote
 from flash_data.io.urls import basename, identity, split_tail
@@ -43,6 +50,7 @@ class Listing:
 
     labels: np.ndarray
     classes: Sequence[str] | None
+    labelled_by_user = False
 
     def __init__(self, urls: list[str], options: ReadOptions, listed: set[str] | None) -> None:
         self.urls, self.options = urls, options
@@ -58,7 +66,11 @@ class Listing:
     def takes(self, indices: Sequence[int]) -> list[RecordingPart]:
         return [
             RecordingPart(
-                Recording(self.urls[i], self.options), int(self.labels[i]), self._annotations(i), self.options
+                Recording(self.urls[i], self.options),
+                int(self.labels[i]),
+                self._annotations(i),
+                self.options,
+                self.labelled_by_user,
             )
             for i in indices
         ]
@@ -106,11 +118,12 @@ class Listing:
         """Changes when any file does."""
         files = self.urls + [url for i in range(len(self.urls)) for url in self.sidecars(i).values()]
         versions = (f"{identity(url)} {_version(url)}" for url in files)
-        return f"{key_of(repr(self.options), self.labels.tobytes().hex(), *versions):016x}"
+        settings = self.options.key() + "labelled" * self.labelled_by_user
+        return f"{key_of(settings, self.labels.tobytes().hex(), *versions):016x}"
 
     def sidecars(self, index: int) -> dict[str, str]:
         head, tail = split_tail(self.urls[index])
-        if head.lower().endswith(".bin"):
+        if self._is_nmnist or head.lower().endswith(".bin"):
             return {}
         stem = _STEM.sub("", head)
         exists = remote.exists if self._listed is None else self._listed.__contains__
@@ -132,10 +145,15 @@ class Listing:
     def _root(self) -> int:
         return os.path.commonprefix(self._names).rfind("/") + 1  # noqa: RUF071 (these may be URLs)
 
+    @property
+    def _is_nmnist(self) -> bool:
+        return READ_AS.get(self.options.format or "") == "bin"
+
     @cached_property
     def _all_small_bins(self) -> bool:
-        local = all(url.startswith("/") and url.endswith(".bin") for url in self.urls)
-        return local and self.usual_bytes <= _SMALL_FILE
+        local = all(url.startswith("/") for url in self.urls)
+        named = self.options.format is None and all(url.endswith(".bin") for url in self.urls)
+        return local and (named or self._is_nmnist) and self.usual_bytes <= _SMALL_FILE
 
 
 def _version(url: str) -> Any:
@@ -200,13 +218,23 @@ def _hdf5(url: str) -> Iterator[Any]:
         raise
 
 
-def list_recordings(paths: list[str], options: ReadOptions, classes: Sequence[str] | None) -> Listing:
-    urls, listed, nested = _find(paths)
-    if basename(urls[0]).lower().endswith((".h5", ".hdf5")) and _holds_spikes(urls[0]):
-        spikes = SpikeListing(urls, options)
-        spikes.classes = classes or spikes.classes
-        return spikes
-    listing = Listing(urls, options, listed)
+def list_recordings(
+    paths: list[str], options: ReadOptions, classes: Sequence[str] | None, labelling: Labelling | None
+) -> Listing:
+    urls, listed, nested = _find(paths, options.format)
+    is_hdf5 = options.format == "hdf5" or basename(urls[0]).lower().endswith((".h5", ".hdf5"))
+    listing = (
+        SpikeListing(urls, options) if is_hdf5 and _holds_spikes(urls[0]) else Listing(urls, options, listed)
+    )
+    if labelling is not None:
+        places = map(listing.place, range(len(listing)))
+        names = [os.path.join(os.path.dirname(file), os.path.basename(name)) for file, name in places]
+        numbers, listing.classes = labelling.numbered(names, classes)
+        listing.labels, listing.labelled_by_user = np.array(numbers, np.int64), True
+        return listing
+    if isinstance(listing, SpikeListing):
+        listing.classes = classes or listing.classes
+        return listing
     listing.labels, listing.classes = np.full(len(urls), NO_LABEL), classes
     folders = [split_tail(url)[0].rsplit("/", 2)[-2] for url in urls]
     by_folder = nested or len(set(folders)) > 1 or (classes is not None and folders[0] in classes)
@@ -238,27 +266,29 @@ def _class_names(folders: list[str]) -> list[str]:
     return list(map(str, range(max(map(int, names)) + 1))) if _are_numbers(names) else sorted(names)
 
 
-def _find(paths: list[str]) -> tuple[list[str], set[str] | None, bool]:
+def _find(paths: list[str], format: str | None) -> tuple[list[str], set[str] | None, bool]:
     """The recordings, all listed files if only folders were given, and whether there were subfolders."""
     urls: list[str] = []
     listed: set[str] | None = set()
     nested = False
     for path in itertools.chain.from_iterable(map(_alternatives, paths)):
         if not is_recording_name(path) and patterns.is_folder(path):
-            found = list(_walk(path, 0))
-            own = [url for url, _ in found if is_recording_name(url)]
-            nested = nested or any(depth and is_recording_name(url) for url, depth in found)
+            depths = dict(_walk(path, 0))
+            own = recordings_among(list(depths), format)
+            nested = nested or any(depths[url] for url in own)
             if listed is not None:
-                listed.update(url for url, _ in found)
+                listed.update(depths)
         else:
-            files = (file for files, _ in patterns.find_each(path) for file in files)
-            own = [file.url for file in files if file.found_by == "name" or is_recording_name(file.url)]
+            files = [file for files, _ in patterns.find_each(path) for file in files]
+            wanted = set(recordings_among([file.url for file in files], format))
+            own = [file.url for file in files if file.found_by == "name" or file.url in wanted]
             listed = None
         if not own:
             raise DataError(
                 "There are no event recordings here",
                 file=remote.redact(path),
-                fix=f"Check the path. Their names end in {', '.join(SUFFIXES)}.",
+                fix=f"Check the path. Their names end in {', '.join(SUFFIXES + TEXT_SUFFIXES)}, "
+                "unless you pass format=.",
             )
         urls += own
     if not urls:

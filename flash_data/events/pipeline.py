@@ -57,8 +57,10 @@ class UsersStep(Op):
         if (events := batch.columns.get("events")) is not None:
             results = [self.function(join([events[sample]])) for sample in samples]
             if isinstance(results[0], dict) or getattr(getattr(results[0], "dtype", None), "names", None):
-                kept = {"sensor": events.sensor, "names": events.names, "durations": events.durations}
-                return batch.changed(events=Events.of(results, **kept))
+                made = Events.of(results)
+                return batch.changed(
+                    events=replace(events, values=made.values, offsets=made.offsets, surveyed=None)
+                )
         elif "boxes" in batch.columns and library_of(self.function) == "v2":
             return self._with_boxes(batch, samples)
         else:
@@ -68,7 +70,10 @@ class UsersStep(Op):
             raise TypeError(
                 f"{self.function!r} must return events or frames, not {type(results[0]).__name__}."
             )
-        return batch.changed(events=None, frames=Frames.of(results))
+        frames = Frames.of(results)
+        if events is None:
+            return batch.changed(frames=replace(frames, flat=batch.columns["frames"].flat))
+        return batch.changed(events=None, frames=frames.from_sensor(events.sensor))
 
     def _with_boxes(self, batch: Batch, samples: Iterable[int]) -> Batch:
         """torchvision moves boxes along with a picture. Their numbers go as labels, in case it drops some."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal
@@ -17,6 +17,7 @@ from flash_data.events.formats.layout import as_sensor
 from flash_data.events.formats.names import SUFFIXES, is_tar_name
 from flash_data.events.formats.reader import ReadOptions
 from flash_data.events.formats.recording import NO_LABEL, Recording
+from flash_data.events.labelling import Labelling
 from flash_data.events.listing import Listing, list_recordings
 from flash_data.events.samples import RecordingPart, read_samples, take_of
 from flash_data.events.step import SensorSize, sensor_setting
@@ -29,6 +30,22 @@ from flash_data.sources.reader import IndexedReader, Reader, ShardedReader
 from flash_data.sources.shards.webdataset import WebDataset
 
 TimeUnit = Literal["s", "ms", "us", "ns"]
+Format = Literal[
+    "nmnist",
+    "bin",
+    "dat",
+    "evt2",
+    "evt21",
+    "evt3",
+    "aedat",
+    "aedat4",
+    "es",
+    "hdf5",
+    "npy",
+    "npz",
+    "text",
+    "csv",
+]
 
 
 def read(
@@ -38,14 +55,16 @@ def read(
     sort: bool = False,
     columns: str | None = None,
     time_unit: TimeUnit | None = None,
+    format: Format | None = None,
 ) -> np.ndarray:
     """A whole recording as a structured array: `x` and `y` (int16), `t` (int64 microseconds), `p` (0 or 1).
 
     Args:
-        path: A path or URL. The format is told by content; N-MNIST's by the suffix `.bin`.
-        sensor_size: As in `Recordings`, as are `sort`, `columns` and `time_unit`.
+        path: A path or URL. The format is told by content; N-MNIST's and text by the suffix.
+        sensor_size: As in `Recordings`, as are `sort`, `columns`, `time_unit` and `format`.
     """
-    return Recording(os.fspath(path), ReadOptions(as_sensor(sensor_size), sort, columns, time_unit)).read()
+    options = ReadOptions(as_sensor(sensor_size), sort, columns, time_unit, format)
+    return Recording(os.fspath(path), options).read()
 
 
 class Recordings(EitherShape):
@@ -60,9 +79,11 @@ class Recordings(EitherShape):
         sensor_size: (width, height, polarities). By default the first file's header gives it.
         sort: Sort events by time, instead of refusing unsorted ones. Each recording is then read whole.
         classes: Class names by label. By default the folders' names, sorted; a number is its own label.
-        columns: The order of a plain [n, 4] array's columns, such as "xytp", where it is not evident.
-        time_unit: The unit of times in NumPy and HDF5 files, where it is not whole microseconds.
-
+        columns: The order of the columns of text or a plain array, such as "xytp", where it is not evident.
+        time_unit: The unit of times in text, NumPy and HDF5 files, where it is not whole microseconds.
+        format: Read every file as this, whatever its name, but for hidden files, READMEs and label files.
+        labels: Replaces the folders' labels: a function of a recording's path, or a mapping from its name or
+            the end of its path. It gives a number or a class name. In shards, the path is the sample's key.
     """
 
     def __new__(
@@ -74,12 +95,20 @@ class Recordings(EitherShape):
         classes: Sequence[str] | None = None,
         columns: str | None = None,
         time_unit: TimeUnit | None = None,
+        format: Format | None = None,
+        labels: Callable[[str], int | str] | Mapping[str, int | str] | None = None,
     ) -> Recordings:
         if isinstance(classes, str):
             raise TypeError("classes must be a list of names, not one string.")
-        paths, options = patterns.as_list(path), ReadOptions(as_sensor(sensor_size), sort, columns, time_unit)
+        paths, options = (
+            patterns.as_list(path),
+            ReadOptions(as_sensor(sensor_size), sort, columns, time_unit, format),
+        )
+        labelling = None if labels is None else Labelling(labels)
         kind = TarRecordings if _are_shards(paths) else FileRecordings
-        return source_of(kind(paths, options, None if classes is None else list(classes)), public=cls)
+        return source_of(
+            kind(paths, options, None if classes is None else list(classes), labelling), public=cls
+        )
 
     def __repr__(self) -> str:
         paths = self._reader.paths
@@ -93,8 +122,14 @@ class Recordings(EitherShape):
 
 
 class RecordingsReader(Reader):
-    def __init__(self, paths: list[str], options: ReadOptions, classes: list[str] | None) -> None:
+    _labelling: Labelling | None = None
+
+    def __init__(
+        self, paths: list[str], options: ReadOptions, classes: list[str] | None, labelling: Labelling | None
+    ) -> None:
         self.paths, self.options, self._classes = paths, options, classes
+        if labelling is not None:
+            self._labelling = labelling
 
 
 def _are_shards(paths: list[str]) -> bool:
@@ -109,7 +144,7 @@ def _are_shards(paths: list[str]) -> bool:
 class FileRecordings(RecordingsReader, IndexedReader):
     @cached_property
     def listing(self) -> Listing:
-        return list_recordings(self.paths, self.options, self._classes)
+        return list_recordings(self.paths, self.options, self._classes, self._labelling)
 
     @property
     def info(self) -> Info:  # type: ignore[override]
@@ -162,7 +197,11 @@ class TarRecordings(RecordingsReader, ShardedWrapper):
         for sample in self.inner.load(refs):
             takes.append(take := take_of(sample, self.options))
             folder = sample["__key__"].rpartition("/")[0].rpartition("/")[2]
-            if "cls" not in sample and not take.fields.keys() & {"boxes", "intervals"}:
+            if self._labelling is not None:
+                # Without a pass, the names of all classes cannot be found.
+                (take.given_label,), _ = self._labelling.numbered([sample["__key__"]], self._classes or [])
+                take.overrides_label = True
+            elif "cls" not in sample and not take.fields.keys() & {"boxes", "intervals"}:
                 if self._classes is not None and folder in self._classes:
                     take.given_label = self._classes.index(folder)
                 elif self._classes is None and folder.isascii() and folder.isdigit():
@@ -173,4 +212,5 @@ class TarRecordings(RecordingsReader, ShardedWrapper):
         return read_samples(self.takes(refs))
 
     def cache_key(self) -> Any:
-        return "Recordings", self.inner.cache_key(), repr(self.options)
+        key = "Recordings", self.inner.cache_key(), self.options.key()
+        return key if self._labelling is None else (*key, self._labelling.given, self._classes)

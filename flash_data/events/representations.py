@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import functools
-import logging
 import math
 from typing import Any, Literal, get_args
 
@@ -22,16 +20,61 @@ from flash_data.events.slicers import (
     SliceByTimeBins,
     Slicer,
 )
-from flash_data.events.step import SensorSize, Step, number, sensor_setting, whole
+from flash_data.events.step import SensorSize, Step, number, say_once, sensor_setting, whole
 from flash_data.support.built_in import built_in
 
 CountType = Literal["uint8", "int16", "int32", "float32"]
+Span = Literal["events", "slice"]
 MAX_SAMPLE_BYTES = 4 << 30
 _LARGEST_COUNT = {"uint8": 255, "int16": 32767, "int32": 2**31 - 1, "float32": 2**24}
 
 
 class Representation(Step):
     """From events to frames."""
+
+    span: Span = "events"
+
+    def _set_span(self, span: Span, *limits: float | None) -> None:
+        if span not in get_args(Span):
+            raise ValueError(f'span must be "events" or "slice", not {span!r}.')
+        if span == "slice":
+            if any(limit is not None for limit in limits):
+                raise ValueError('Give span="slice", or start_time and end_time, not both.')
+            self.span = span
+
+    def _window(self, batch: Events) -> tuple[np.ndarray, np.ndarray]:
+        """Each slice's start and duration."""
+        if batch.starts is None or batch.durations is None:
+            raise ValueError(
+                'span="slice" needs samples with a window: those of fd.events.Sliced, or dicts with "start" '
+                'and "end". For whole recordings, give start_time and end_time.'
+            )
+        return batch.starts, np.maximum(batch.durations, 1)
+
+    def _cut(self, slicer: Slicer, batch: Events) -> tuple[Cuts, np.ndarray]:
+        """The frames' events, and each sample's number of frames."""
+        if not isinstance(slicer, SliceByTime | SliceByTimeBins) or self.span == "events":
+            _warn_of_fixed_times(self, slicer, batch)
+            cuts = slicer.cut(batch)
+            return cuts, _lengths(slicer, cuts, batch)
+        starts, durations = self._window(batch)
+        cuts = slicer.cut(batch, Extent(starts, starts + durations - slicer.keep_tail, np.ones_like(starts)))
+        # What a jitter has moved out of the window counts in the nearest frame.
+        ends = cuts.counts.cumsum()
+        cuts.firsts[ends - cuts.counts] = batch.offsets[:-1]
+        if slicer.keep_tail:
+            cuts.ends[ends - 1] = batch.offsets[1:]
+        return cuts, cuts.counts
+
+
+def _warn_of_fixed_times(step: Representation, slicer: Slicer, batch: Events) -> None:
+    if isinstance(slicer, SliceByTime | SliceByTimeBins) and batch.starts is not None:
+        limit = slicer.start_time if slicer.end_time is None else slicer.end_time - 1
+        if limit is not None and (batch.starts > limit).any():
+            say_once(
+                f"The start_time and end_time of {type(step).__name__} count from the recording's start, so "
+                'the frames of later slices are blank or uneven. Give it span="slice" instead.'
+            )
 
 
 def _picture(sensor: Sensor) -> tuple[int, ...]:
@@ -68,15 +111,10 @@ def _count_type(dtype: str) -> str:
 def _count(batch: Events, ranges: Any, places: np.ndarray, frames: np.ndarray, row: int, on: int) -> None:
     dtype = frames.dtype.name
     if frame_kernels.count(batch.values, *ranges, places, frames.reshape(-1), row, on, _LARGEST_COUNT[dtype]):
-        _say_saturated(dtype)
-
-
-@functools.cache
-def _say_saturated(dtype: str) -> None:
-    logging.getLogger("flash_data").warning(
-        'A pixel has more than %d events in one frame, where its count stops. Pass dtype="int32".',
-        _LARGEST_COUNT[dtype],
-    )
+        say_once(
+            f"A pixel has more than {_LARGEST_COUNT[dtype]} events in one frame, where its count stops. "
+            'Pass dtype="int32".'
+        )
 
 
 @built_in
@@ -96,6 +134,7 @@ class ToFrame(Representation):
         end_time: With the two ways by time: where the frames stop.
         keep_tail: Lose no event. False gives Tonic's results.
         dtype: Counts stop at its largest value, with a warning.
+        span: The frames cover the time from the first of the "events" to the last, or the "slice"'s window.
     """
 
     def __init__(
@@ -112,13 +151,19 @@ class ToFrame(Representation):
         *,
         keep_tail: bool = True,
         dtype: CountType = "int16",
+        span: Span = "events",
     ) -> None:
         self.sensor_size = sensor_setting(sensor_size)
         self.dtype = _count_type(dtype)
         if [time_window, event_count, n_time_bins, n_event_bins].count(None) != 3:
             raise ValueError("Give ToFrame one of time_window, event_count, n_time_bins and n_event_bins.")
-        if time_window is None and n_time_bins is None and (start_time, end_time) != (None, None):
-            raise ValueError("start_time and end_time go with time_window or n_time_bins.")
+        if (
+            time_window is None
+            and n_time_bins is None
+            and (start_time, end_time, span) != (None, None, "events")
+        ):
+            raise ValueError("start_time and end_time, and span, go with time_window or n_time_bins.")
+        self._set_span(span, start_time, end_time)
         limits: dict[str, Any] = {"start_time": start_time, "end_time": end_time, "keep_tail": keep_tail}
         self.slicer: Slicer
         if time_window is not None:
@@ -134,8 +179,8 @@ class ToFrame(Representation):
             )
 
     def _apply(self, batch: Events, seeds: np.ndarray) -> Frames:
-        sensor, cuts = self._checked_sensor(batch), self.slicer.cut(batch)
-        lengths, pixels = _lengths(self.slicer, cuts, batch), sensor.width * sensor.height
+        sensor, (cuts, lengths) = self._checked_sensor(batch), self._cut(self.slicer, batch)
+        pixels = sensor.width * sensor.height
         longest = int(lengths.max())
         frames = _zeros(
             batch, (longest, sensor.polarities, *_picture(sensor)), self.dtype, int(lengths.argmax())
@@ -179,6 +224,7 @@ class ToStackedHistogram(Representation):
         count_cutoff: Counts stop here.
         start_time: Where the first bin begins. By default at the first event.
         end_time: Where the last ends. By default after the last event.
+        span: The bins cover the time from the first of the "events" to the last, or the "slice"'s window.
     """
 
     def __init__(
@@ -189,14 +235,16 @@ class ToStackedHistogram(Representation):
         count_cutoff: int = 255,
         start_time: float | None = None,
         end_time: float | None = None,
+        span: Span = "events",
     ) -> None:
+        self._set_span(span, start_time, end_time)
         self.sensor_size = sensor_setting(sensor_size)
         self.slicer = SliceByTimeBins(n_time_bins, start_time=start_time, end_time=end_time)
         self.count_cutoff = whole("count_cutoff", number("count_cutoff", count_cutoff, 1, 255))
 
     def _apply(self, batch: Events, seeds: np.ndarray) -> Frames:
-        sensor, cuts, bins = self._checked_sensor(batch), self.slicer.cut(batch), self.slicer.bin_count
-        pixels = sensor.width * sensor.height
+        sensor, (cuts, _) = self._checked_sensor(batch), self._cut(self.slicer, batch)
+        bins, pixels = self.slicer.bin_count, sensor.width * sensor.height
         frames = _zeros(batch, (sensor.polarities * bins, *_picture(sensor)), "uint8")
         places = (cuts.owners * (sensor.polarities * bins) + cuts.numbers) * pixels
         layout = sensor.width, (sensor.polarities - 1) * bins * pixels
@@ -215,11 +263,18 @@ class ToVoxelGrid(Representation):
         n_time_bins: How many bins.
         keep_tail: The last event falls on the last bin, so every event counts in full. False gives Tonic's
             grid, where it falls one bin further and the weight beyond the last bin is lost.
+        span: The bins cover the time from the first of the "events" to the last, or the "slice"'s window.
     """
 
     def __init__(
-        self, sensor_size: SensorSize | None = None, n_time_bins: int = 5, *, keep_tail: bool = True
+        self,
+        sensor_size: SensorSize | None = None,
+        n_time_bins: int = 5,
+        *,
+        keep_tail: bool = True,
+        span: Span = "events",
     ) -> None:
+        self._set_span(span)
         self.sensor_size = sensor_setting(sensor_size)
         self.n_time_bins = whole("n_time_bins", n_time_bins, 1)
         self.keep_tail = keep_tail
@@ -228,7 +283,9 @@ class ToVoxelGrid(Representation):
         sensor, bins = self._checked_sensor(batch, ordered=True), self.n_time_bins
         frames = _zeros(batch, (bins, 1, *_picture(sensor)), "float32")
         layout = sensor.width, sensor.width * sensor.height, bins, bins - self.keep_tail
-        frame_kernels.voxels(batch.values, batch.offsets, frames.reshape(-1), *layout)
+        first, last = batch.span()
+        window = self._window(batch) if self.span == "slice" else (first, last - first)
+        frame_kernels.voxels(batch.values, batch.offsets, *window, frames.reshape(-1), *layout)
         return Frames(frames)
 
 
@@ -238,9 +295,10 @@ class ToTimesurface(Representation):
 
     Args:
         sensor_size: (width, height, polarities), or None for the source's.
-        dt: Microseconds between surfaces, counted from the first event.
+        dt: Microseconds between surfaces.
         tau: The time constant, in microseconds.
         keep_tail: Add a surface for the last, incomplete window. False gives Tonic's results.
+        span: The surfaces cover the time from the first of the "events" to the last, or the "slice"'s window.
     """
 
     def __init__(
@@ -250,20 +308,23 @@ class ToTimesurface(Representation):
         tau: float | None = None,
         *,
         keep_tail: bool = True,
+        span: Span = "events",
     ) -> None:
+        self._set_span(span)
         self.sensor_size = sensor_setting(sensor_size)
         self.slicer = SliceByTime(number("dt", dt, 1), keep_tail=keep_tail)
         self.tau = float(number("tau", tau, 1e-9))
 
     def _apply(self, batch: Events, seeds: np.ndarray) -> Frames:
-        sensor, cuts, dt = self._checked_sensor(batch), self.slicer.cut(batch), self.slicer.time_window
-        lengths, pixels = _lengths(self.slicer, cuts, batch), sensor.width * sensor.height
+        sensor, (cuts, lengths) = self._checked_sensor(batch), self._cut(self.slicer, batch)
+        dt, pixels = self.slicer.time_window, sensor.width * sensor.height
         longest, size = int(lengths.max()), sensor.polarities * pixels
         frames = _zeros(
             batch, (longest, sensor.polarities, *_picture(sensor)), "float32", int(lengths.argmax())
         )
         places = (cuts.owners * longest + cuts.numbers) * size
-        moments = batch.span()[0][cuts.owners] + (cuts.numbers + 1.0) * dt
+        origins, _ = self._window(batch) if self.span == "slice" else batch.span()
+        moments = origins[cuts.owners] + (cuts.numbers + 1.0) * dt
         frame_kernels.surfaces(
             *(batch.values, cuts.firsts, cuts.ends, places, cuts.numbers, moments, frames.reshape(-1)),
             *(sensor.width, size - pixels, size, math.exp(-dt / self.tau), self.tau),

@@ -13,7 +13,7 @@ from flash_data.errors import DataError
 from flash_data.events.columns import Events
 from flash_data.events.formats.annotations import boxes_of, parse_boxes, parse_intervals
 from flash_data.events.formats.layout import as_events, sorted_by_time
-from flash_data.events.formats.names import is_recording_name
+from flash_data.events.formats.names import is_recording_name, recordings_among
 from flash_data.events.formats.reader import Cursor, Piece, ReadOptions
 from flash_data.events.formats.recording import NO_LABEL, Recording
 
@@ -30,12 +30,13 @@ class RecordingPart:
     given_label: Any = NO_LABEL
     fields: dict[str, Any] = field(default_factory=dict)
     options: ReadOptions = _PLAIN
+    overrides_label: bool = False
 
     @property
     def label(self) -> Any:
         """Known once reading has begun, as a file may hold its own."""
         own = self.content.label if isinstance(self.content, Recording) else NO_LABEL
-        return self.given_label if own == NO_LABEL else own
+        return self.given_label if own == NO_LABEL or self.overrides_label else own
 
     def events(self) -> np.ndarray:
         if isinstance(self.content, Recording):
@@ -99,15 +100,31 @@ def take_of(sample: Any, options: ReadOptions = _PLAIN) -> RecordingPart:
     if (intervals := fields.pop("labels.csv", None)) is not None:
         fields |= parse_intervals(intervals, f"{name}.labels.csv")
     found = [key for key, value in fields.items() if _is_events(value) or _is_file(key, value)]
+    if not found:
+        files = [
+            f"sample.{key}"
+            for key, value in fields.items()
+            if isinstance(value, bytes | str) and str(key)[:2] != "__"
+        ]
+        found = [file.removeprefix("sample.") for file in recordings_among(files, options.format)]
     if len(found) != 1:
         raise DataError(
             f"The sample has {'several' if found else 'no'} recordings among its fields {list(sample)}",
             fix='Put the one to use in a field "events", with source.map.',
         )
     content = fields.pop(found[0])
-    if isinstance(content, bytes):
+    if isinstance(content, bytes | str):
+        content = content.encode() if isinstance(content, str) else content
         content = Recording(f"{name}.{found[0]}", options, content)
     return RecordingPart(content, label, fields, options)
+
+
+def with_fields(sample: Any, **fields: Any) -> dict[str, Any]:
+    """A sample of any form as a dict, with these fields added."""
+    if isinstance(sample, Mapping) and ("events" in sample or "frames" in sample):
+        return {**sample, **fields}
+    take = take_of(sample)
+    return {**take.fields, "events": take.events(), "label": take.label, **fields}
 
 
 def _is_file(field: Any, value: Any) -> bool:

@@ -23,10 +23,14 @@ _CHECKED_BYTES = 512
 
 
 class SliceIndex(NamedTuple):
-    """`rows` has one for each slice. `places` finds the recordings of a source that has no indices."""
+    """`rows` has one for each slice. `places` finds the recordings of a source that has no indices.
+
+    `labelled` tells which slices have boxes or a label. An index may lack it.
+    """
 
     rows: np.ndarray
     places: list[Any]
+    labelled: np.ndarray | None
 
 
 def index_path(folder: str | Path, key: str) -> Path:
@@ -45,7 +49,9 @@ def load_index(path: Path) -> SliceIndex | None:
         with blaming("an index"), np.load(path, allow_pickle=False) as stored:
             version = int(stored["version"])
             if version == FORMAT_VERSION:
-                index = SliceIndex(stored["rows"], json.loads(stored["places"].tobytes()))
+                index = SliceIndex(
+                    stored["rows"], json.loads(stored["places"].tobytes()), stored.get("labelled")
+                )
     except DataError:
         return None
     if version > FORMAT_VERSION:
@@ -62,7 +68,8 @@ def save_index(path: Path, index: SliceIndex) -> None:
     """Ranks may do this at once: each writes the same, and the file appears whole."""
     path.parent.mkdir(parents=True, exist_ok=True)
     places = np.frombuffer(json.dumps(index.places).encode(), np.uint8)
+    labelled = np.asarray(index.labelled, bool)
     with tempfile.TemporaryDirectory(prefix=".slices-", dir=path.parent) as folder:
         draft = Path(folder) / "draft.npz"
-        np.savez_compressed(draft, version=FORMAT_VERSION, rows=index.rows, places=places)
+        np.savez_compressed(draft, version=FORMAT_VERSION, rows=index.rows, places=places, labelled=labelled)
         os.replace(draft, path)

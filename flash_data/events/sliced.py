@@ -12,6 +12,7 @@ from flash_data.events.sliced_indexed import IndexedSlices
 from flash_data.events.sliced_reader import SliceReader
 from flash_data.events.sliced_stream import SlicedGroups, SlicedShards
 from flash_data.events.slicers import Slicer
+from flash_data.events.step import whole
 from flash_data.sources.backed import EitherShape, source_of
 from flash_data.sources.base import IndexedSource, Source
 from flash_data.sources.convert import as_source
@@ -31,6 +32,7 @@ class Sliced(EitherShape):
             It is built on first use, and again whenever the recordings or the arguments change.
         drop_unlabelled: Leave out slices that have no boxes, or where there are no boxes at all, no label.
         sort: Sort the events of a source other than `Recordings`, instead of refusing unsorted ones.
+        min_events: Leave out slices with fewer events than this.
     """
 
     def __new__(
@@ -41,6 +43,7 @@ class Sliced(EitherShape):
         metadata_path: str | Path | None = None,
         drop_unlabelled: bool = False,
         sort: bool = False,
+        min_events: int = 0,
     ) -> Sliced:
         if not isinstance(slicer, Slicer):
             raise TypeError(f"slicer must be one of fd.events' slicers, such as SliceByTime, not {slicer!r}.")
@@ -55,7 +58,8 @@ class Sliced(EitherShape):
             raise ValueError("Finished batches cannot be sliced, and a stream's slices cannot be indexed.")
         streamed: type[SliceReader] = SlicedGroups if isinstance(recordings, IndexedSource) else SlicedShards
         kind = streamed if metadata_path is None else IndexedSlices
-        return source_of(kind(recordings, slicer, metadata_path, drop_unlabelled, sort), public=cls)
+        least = whole("min_events", min_events, 0)
+        return source_of(kind(recordings, slicer, metadata_path, drop_unlabelled, sort, least), public=cls)
 
     def __repr__(self) -> str:
         return f"Sliced({self._reader.recordings!r}, {self._reader.slicer!r})"

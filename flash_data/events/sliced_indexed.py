@@ -30,7 +30,7 @@ from flash_data.events.slice_index import (
     START,
     SliceIndex,
 )
-from flash_data.events.sliced_reader import Provenance, SliceReader, SliceRecord
+from flash_data.events.sliced_reader import Provenance, SliceReader, SliceRecord, is_labelled
 from flash_data.events.sliced_stream import walk_shard
 from flash_data.sources.cache.key import Unkeyable, cache_key
 from flash_data.sources.protocol import Epoch, Location, Traits
@@ -60,11 +60,14 @@ class IndexedSlices(SliceReader, IndexedReader):
 
     def locate(self, ref: Any) -> Location:
         row = self._index.rows[ref]
-        places = self._index.places
-        file, name, _ = places[row[RECORDING]][2] if places else self._origin(int(row[RECORDING]))
+        file, name, _ = self._provenance(int(row[RECORDING]))
         return file, f"{name}#{row[NUMBER]}"
 
-    def groups(self) -> np.ndarray | None:
+    def _provenance(self, recording: int) -> Provenance:
+        places = self._index.places
+        return places[recording][2] if places else self._origin(recording)
+
+    def groups(self) -> np.ndarray:
         recordings = self._index.rows[:, RECORDING]
         if self._index.places:
             recordings = np.unique([place[2][2] for place in self._index.places], return_inverse=True)[1][
@@ -73,6 +76,21 @@ class IndexedSlices(SliceReader, IndexedReader):
         elif self._inner_groups is not None:
             recordings = np.searchsorted(self._inner_groups, recordings, "right")
         return np.flatnonzero(np.diff(recordings, prepend=-1))
+
+    def group_keys(self) -> Sequence[str] | None:
+        return [self._provenance(number)[2] for number in self._index.rows[self.groups(), RECORDING].tolist()]
+
+    @property
+    def group_is_recording(self) -> bool:
+        return len(self.groups()) == len(np.unique(self._index.rows[:, RECORDING]))
+
+    def label_history(self) -> tuple[np.ndarray, np.ndarray]:
+        """For each slice: whether it is labelled, and how many slices of its recording come before it."""
+        if self._index.labelled is None:
+            self._index = self._built()
+        assert self._index.labelled is not None
+        recordings = self._index.rows[:, RECORDING]
+        return self._index.labelled, np.arange(len(recordings)) - recordings.searchsorted(recordings)
 
     def labels(self) -> np.ndarray | None:
         labels = self._index.rows[:, LABEL]
@@ -130,16 +148,17 @@ class IndexedSlices(SliceReader, IndexedReader):
     @cached_property
     def _index(self) -> SliceIndex:
         self._faults = {}
-        index = stored.load_index(self._path)
-        if index is None:
-            _log.info("Indexing the slices of %r in %s.", self.recordings, self._path)
-            index = self._build()
-            if not self._faults:  # they may pass, so such an index is not kept
-                stored.save_index(self._path, index)
+        return stored.load_index(self._path) or self._built()
+
+    def _built(self) -> SliceIndex:
+        _log.info("Indexing the slices of %r in %s.", self.recordings, self._path)
+        index = self._build()
+        if not self._faults:  # they may pass, so such an index is not kept
+            stored.save_index(self._path, index)
         return index
 
     def _build(self) -> SliceIndex:
-        rows, places = array.array("q"), list[Any]()
+        rows, places, labelled = array.array("q"), list[Any](), array.array("b")
         for recording, (ref, origin) in enumerate(self._recordings(places)):
             try:
                 if isinstance(ref, DataError):
@@ -150,10 +169,14 @@ class IndexedSlices(SliceReader, IndexedReader):
                     row = [recording, one.number, one.start, one.end, one.first, events]
                     row += [label, stored.check_of(one.data), len(one.piece), *one.piece]
                     rows.extend(row + [0] * (stored.WIDTH - len(row)))
+                    labelled.append(is_labelled(record))
             except DataError as error:
                 self._faults[recording] = error.with_traceback(None)
                 rows.extend([recording, _FAULTY] + [0] * (stored.WIDTH - 2))
-        return SliceIndex(np.array(rows, np.int64).reshape(-1, stored.WIDTH), places)
+                labelled.append(False)
+        return SliceIndex(
+            np.array(rows, np.int64).reshape(-1, stored.WIDTH), places, np.array(labelled, bool)
+        )
 
     def _recordings(self, places: list[Any]) -> Iterator[tuple[Any, Provenance]]:
         """Each recording's index or record. Where records are found again is added to `places`."""

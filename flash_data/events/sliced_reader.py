@@ -20,13 +20,14 @@ from flash_data.events.formats.layout import EVENT, join
 from flash_data.events.formats.reader import ReadOptions
 from flash_data.events.formats.recording import NO_LABEL
 from flash_data.events.listing import Listing
+from flash_data.events.mixed_sensors import with_sensor_sizes
 from flash_data.events.recordings import FileRecordings, TarRecordings
 from flash_data.events.samples import RecordingPart, samples_of, take_of
 from flash_data.events.slicers import Slicer
-from flash_data.events.step import sensor_setting
 from flash_data.sources.base import Source
 from flash_data.sources.derived.split import IndexedPart
 from flash_data.sources.reader import IndexedReader, Reader
+from flash_data.sources.sensors import sensor_size_of
 from flash_data.support import locks
 from flash_data.support.randomness import key_of
 
@@ -39,6 +40,8 @@ _user_lock = locks.Lock()
 
 
 class SliceReader(Reader):
+    _min_events = 0
+
     def __init__(
         self,
         recordings: Source,
@@ -46,26 +49,25 @@ class SliceReader(Reader):
         metadata_path: str | Path | None,
         drop_unlabelled: bool,
         sort: bool,
+        min_events: int,
     ) -> None:
         self.recordings, self.slicer, self._metadata_path = recordings, slicer, metadata_path
         self.inner: Any = recordings.make_reader()
         self._drop_unlabelled, self._options = drop_unlabelled, ReadOptions(sort=sort)
+        if min_events:
+            self._min_events = min_events
 
     @property
     def info(self) -> Info:  # type: ignore[override]
-        source = self.recordings
-        while (
-            source is not None and getattr(source, "sensor_size", None) is None
-        ):  # as Tonic's data sets have it
-            source = getattr(source, "dataset", None)  # type: ignore[assignment]
         info: Info = self.inner.info
-        return replace(info, sensor_size=sensor_setting(getattr(source, "sensor_size", info.sensor_size)))
+        return replace(info, sensor_size=info.sensor_size or sensor_size_of(self.recordings))
 
     def close(self) -> None:
         self.inner.close()
 
     def _settings(self) -> str:
-        return f"{self.slicer!r} {self._drop_unlabelled} {self._options.sort}"
+        least = f" {self._min_events}" if self._min_events else ""
+        return f"{self.slicer!r} {self._drop_unlabelled} {self._options.sort}{least}"
 
     def fingerprint(self) -> str:
         shape = "indexed" if self._metadata_path is not None else "streamed"
@@ -92,6 +94,10 @@ class SliceReader(Reader):
     def _inner_groups(self) -> np.ndarray | None:
         return self.inner.groups() if isinstance(self.inner, IndexedReader) else None
 
+    @cached_property
+    def _sized(self) -> Reader:
+        return with_sensor_sizes(self.inner)
+
     def _take(self, ref: Any) -> RecordingPart:
         """The recording at an index or in a record of the source."""
         if self._files is not None:
@@ -102,7 +108,7 @@ class SliceReader(Reader):
             refs = np.array([ref]) if isinstance(self.inner, IndexedReader) else [ref]
             # Recordings are read on several threads, which users' data sets do not expect.
             with _user_lock if self.inner.traits().user_code else contextlib.nullcontext():
-                take = take_of(self.inner.load(refs)[0], self._options)
+                take = take_of(self._sized.load(refs)[0], self._options)
         take.fields = checked_annotations(take.fields)
         return take
 
@@ -120,7 +126,8 @@ class SliceReader(Reader):
             take = self._take(ref)
             for one in cut(take.pieces, self.slicer.for_recording(take.fields), resume):
                 record = self._record(take, one.data, one.start, one.end, one.number, origin)
-                if not self._drop_unlabelled or _is_labelled(record):
+                enough = len(one.data) >= self._min_events * EVENT.itemsize
+                if enough and (not self._drop_unlabelled or is_labelled(record)):
                     yield record, one
         except DataError as error:
             error.file = error.file or origin[0]
@@ -140,12 +147,15 @@ class SliceReader(Reader):
         files, names, _ = zip(*origins, strict=True)
         offsets = offsets_of(list(map(len, data))) // EVENT.itemsize
         batch = Events(join(data), offsets, names=files, durations=np.subtract(ends, starts))
+        columns = {"label": labels, "start": starts, "end": ends, "recording": names}
+        batch.starts = np.array(starts, np.int64)
         if self.slicer.reset_time:
-            batch.values["t"] -= np.repeat(starts, batch.counts())
-        return samples_of(batch, {"label": labels, "start": starts, "end": ends, "recording": names}, fields)
+            batch.values["t"] -= batch.starts.repeat(batch.counts())
+            batch.starts[:], columns["window_start"] = 0, (0,) * len(starts)
+        return samples_of(batch, columns, fields)
 
 
-def _is_labelled(record: SliceRecord) -> bool:
+def is_labelled(record: SliceRecord) -> bool:
     label, fields = record[1], record[6]
     if fields is not None and "boxes" in fields:
         return len(fields["boxes"]) > 0

@@ -111,6 +111,10 @@ class SlicedRecordings(StreamedSlices):
         count = len(self.inner)
         return np.arange(count) if self._shuffle_key is None else permutation(self._shuffle_key, count)
 
+    @property
+    def shard_is_recording(self) -> bool:
+        return self._group_size == 1
+
     def shards(self) -> Sequence[Shard]:
         return self._described
 
@@ -136,7 +140,8 @@ class SlicedRecordings(StreamedSlices):
 
     def _cut_together(self, members: list[int]) -> list[Chunk] | None:
         """A group of small files in a few calls. None leaves them to be cut one by one, to the same end."""
-        if self._files is None or self._drop_unlabelled or isinstance(self.slicer, SliceAtLabels):
+        drops = self._drop_unlabelled or self._min_events
+        if self._files is None or drops or isinstance(self.slicer, SliceAtLabels):
             return None
         listing, indices = self._files[0], self._files[1][members].tolist()
         batch = listing.small_batch(indices)
@@ -190,9 +195,9 @@ class SlicedGroups(SlicedRecordings):
         return view
 
     def cached(self, settings: CacheSettings, chain: Chain[Any] | None) -> tuple[Reader, bool]:
-        return Reader.cached(self if chain is None else self._steady(), settings, chain)
+        return Reader.cached(self if chain is None else self.steady(), settings, chain)
 
-    def _steady(self) -> Reader:
+    def steady(self) -> Reader:
         """Without groups every epoch has the same shards, and a warm cache need not read them at all."""
         if self._group_size > 1:
             return self

@@ -88,9 +88,10 @@ class Slicer(ShownBySettings):
     def for_recording(self, annotations: Mapping[str, Any]) -> Slicer:
         return self
 
-    def cut(self, batch: Events) -> Cuts:
+    def cut(self, batch: Events, extent: Extent | None = None) -> Cuts:
+        """With an `extent`, that is cut instead of the time from the first event to the last."""
         batch.check()
-        extent = extent_of(batch)
+        extent = extent or extent_of(batch)
         counts = self.count_slices(extent) + np.zeros(len(batch), np.int64)
         owners = np.arange(len(batch)).repeat(counts)
         numbers = np.arange(len(owners)) - offsets_of(counts)[owners]

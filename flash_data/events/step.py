@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import logging
 import math
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -53,12 +55,11 @@ class Step(ShownBySettings, Op):
         return result[0]
 
     def apply(self, batch: Batch, seeds: np.ndarray) -> Batch:
-        result = self._apply(self._input(batch), seeds)
-        return (
-            batch.changed(events=result)
-            if isinstance(result, Events)
-            else batch.changed(events=None, frames=result)
-        )
+        given = self._input(batch)
+        result = self._apply(given, seeds)
+        if isinstance(result, Events):
+            return batch.changed(events=result)
+        return batch.changed(events=None, frames=result.from_sensor(self._known_sensor(given.sensor)))
 
     def _apply(self, batch: Events, seeds: np.ndarray) -> Events | Frames:
         """For steps that change nothing but the events."""
@@ -86,6 +87,16 @@ class Step(ShownBySettings, Op):
             )
         batch.check(sensor, ordered)
         return sensor
+
+
+@functools.cache
+def say_once(warning: str) -> None:
+    logging.getLogger("flash_data").warning(warning)
+
+
+def has_one_row(batch: Batch) -> bool:
+    """Whether the sensor has a height of 1, as a cochlea does. Steps then act along x alone."""
+    return bool(batch.placement().size[0, 1] == 1)
 
 
 def first_sensor(steps: Iterable[Op]) -> Sensor | None:

@@ -14,15 +14,19 @@ from flash_data.core.chain import Explained, OpChain
 from flash_data.core.info import Info, Role
 from flash_data.core.op import Op, run_ops
 from flash_data.core.task import Task
+from flash_data.events.augmentations import RandomTimeReversal
 from flash_data.events.columns import Events, Frames
 from flash_data.events.drawing import picture_of
 from flash_data.events.formats.layout import Sensor
 from flash_data.events.formats.recording import NO_LABEL
 from flash_data.events.frame_transforms import FrameStep
+from flash_data.events.mixed_sensors import sensors_in, with_sensor_sizes
 from flash_data.events.pipeline import Steps, UsersStep, numbered, steps_of
 from flash_data.events.representations import Representation
-from flash_data.events.samples import take_of
+from flash_data.events.samples import take_of, with_fields
+from flash_data.events.seating import Seating
 from flash_data.events.step import Step, first_sensor, sensor_after
+from flash_data.sources.reader import Reader
 from flash_data.support.counters import timed
 from flash_data.support.randomness import seed_from
 
@@ -35,6 +39,7 @@ _ROLES: dict[str, Role] = {
     "box_times": "per_box",
     "origin": "origin",
 }
+_CARRIED = ("start", "recording", "seat")
 
 
 class EventTask(Task):
@@ -90,8 +95,8 @@ class EventTask(Task):
         return chain.layout(chain.gather(samples, True))
 
     def receive_info(self, info: Info) -> None:
-        if sizes := {Sensor(*each.sensor_size) for each in info.each() if each.sensor_size is not None}:
-            self._source_sensors = frozenset(sizes)
+        if sizes := sensors_in(info):
+            self._source_sensors = sizes
 
     def make_chain(self) -> EventChain[Any]:
         raise NotImplementedError
@@ -101,12 +106,28 @@ AnyEventTask = TypeVar("AnyEventTask", bound=EventTask)
 
 
 class EventChain(OpChain[AnyEventTask]):
-    def targets(self, samples: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
+    _expects_seats = False
+
+    def targets(self, samples: Sequence[Mapping[str, Any]], prepared: bool) -> dict[str, Any]:
         """The columns beside the label, from the samples' other fields."""
         return {}
 
     def arranged(self, batch: Batch, frames: Frames, keys: list[Any] | None) -> Any:
         raise NotImplementedError
+
+    def in_sequences(self, batch: Batch, seating: Seating) -> dict[str, Any]:
+        """The frames, what is to be learnt of them, and "is_labelled", from a Batch without padding."""
+        raise NotImplementedError
+
+    def expect_sequences(self) -> None:
+        self._expects_seats = True
+        if any(isinstance(step, RandomTimeReversal) for step in self.task._augment_events):
+            raise ValueError(
+                "RandomTimeReversal turns each slice round, but not their order. Leave it out of Sequences."
+            )
+
+    def adapt_reader(self, reader: Reader) -> Reader:
+        return with_sensor_sizes(reader)
 
     def early_ops(self) -> list[Op]:
         return numbered(self._early_steps(self.task.training))
@@ -123,24 +144,49 @@ class EventChain(OpChain[AnyEventTask]):
         return late if task.training and task._augment_events else [*task._representation, *late]
 
     def run(self, samples: Sequence[Any], seeds: np.ndarray, prepared: bool) -> Any:
-        if not prepared:
-            return super().run(samples, seeds, prepared)
-        batch = self.gather(samples, True)
-        with timed("augment"):
-            batch = run_ops(self.remaining_ops("frames" in batch.columns), batch, seeds).settled()
+        if len(self.task._source_sensors) > 1:
+            return self._run_by_sensor(list(samples), seeds, prepared)
+        batch = self._finished(samples, seeds, prepared)
         with timed("collate"):
             return self.layout(batch)
 
-    def sensor(self, prepared: bool = False) -> Sensor | None:
-        known = self.task._source_sensors
-        sensor = next(iter(known)) if len(known) == 1 else first_sensor(self._all_steps())
+    def _finished(self, samples: Sequence[Any], seeds: np.ndarray, prepared: bool) -> Batch:
+        if not prepared:
+            return self._through_ops(samples, seeds, prepared)
+        batch = self.gather(samples, True)
+        with timed("augment"):
+            return run_ops(self.remaining_ops("frames" in batch.columns), batch, seeds).settled()
+
+    def _run_by_sensor(self, samples: list[Any], seeds: np.ndarray, prepared: bool) -> Any:
+        """A column of events has one sensor, so each camera's samples go through the steps on their own."""
+        sensors, done = [self.sensor(sample=sample) for sample in samples], {}
+        for sensor in dict.fromkeys(sensors):
+            places = [place for place, own in enumerate(sensors) if own == sensor]
+            batch = self._finished([samples[place] for place in places], seeds[places], prepared).settled()
+            done |= {place: self.row(batch, number) for number, place in enumerate(places)}
+        with timed("collate"):
+            return self.layout(self.gather([done[place] for place in range(len(samples))], True))
+
+    def sensor(self, prepared: bool = False, sample: object = None) -> Sensor | None:
+        """The source's, or in a Mix of several the sample's own. A step that states a smaller one wins."""
+        known, stated = self.task._source_sensors, self.stated_sensor()
+        sensor = next(iter(known)) if len(known) == 1 else None
+        if len(known) > 1 and isinstance(sample, Mapping) and "sensor_size" in sample:
+            sensor = Sensor(*map(int, sample["sensor_size"]))
+        if sensor is None or (stated and (stated.width < sensor.width or stated.height < sensor.height)):
+            sensor = stated
         return sensor_after(self.task._transform, sensor) if prepared else sensor
+
+    def stated_sensor(self) -> Sensor | None:
+        return first_sensor(self._all_steps())
 
     def gather(self, samples: Sequence[Any], prepared: bool) -> Batch:
         given = samples.columns if isinstance(samples, Batch) else {}
+        mixed = len(self.task._source_sensors) > 1
+        sensor = self.sensor(prepared, samples[0] if mixed else None)
         fields: Sequence[Mapping[str, Any]]
         if isinstance(given.get("events"), Events):
-            columns = {"events": replace(given["events"], sensor=self.sensor()), "label": given["label"]}
+            columns = {"events": replace(given["events"], sensor=sensor), "label": given["label"]}
             fields = samples.changed(events=None)  # type: ignore[attr-defined]
         elif prepared and isinstance(given.get("frames"), np.ndarray) and "label" in given:
             columns, fields = {"frames": Frames(given["frames"]), "label": given["label"]}, samples
@@ -151,24 +197,28 @@ class EventChain(OpChain[AnyEventTask]):
         else:
             takes = [take_of(sample) for sample in samples]
             fields = [take.fields for take in takes]
-            events = Events.of(
-                [t.content if prepared else t.events() for t in takes], sensor=self.sensor(prepared)
-            )
-            if all("duration" in own or ("start" in own and "end" in own) for own in fields):
-                events.durations = np.array(
-                    [own.get("duration", own.get("end", 0) - own.get("start", 0)) for own in fields]
-                )
+            events = Events.of([t.content if prepared else t.events() for t in takes], sensor=sensor)
+            _note_windows(events, fields)
             columns = {"events": events, "label": [take.label for take in takes]}
+        if "frames" in columns and sensor is not None and sensor.height == 1:
+            columns["frames"] = replace(columns["frames"], flat=True)
+        for name in (*_CARRIED, "sensor_size") if mixed else _CARRIED:
+            if name in given or (not given and all(name in own for own in fields)):
+                columns[name] = given[name] if given else [own[name] for own in fields]
+        if "seat" in columns and "events" in columns:
+            columns["events"].salts = np.array([seat.salt for seat in columns["seat"]], np.uint64)
         if self.task.stage == "predict":
             columns["key"] = [own.get("key") for own in fields]
-        return Batch(columns | self.targets(fields), len(samples), roles=_ROLES)
+        return Batch(columns | self.targets(fields, prepared), len(samples), roles=_ROLES)
 
-    def row(self, batch: Batch) -> dict[str, Any]:
-        """A batch of one as a sample. It holds only what later steps need, as a cache may store it."""
+    def row(self, batch: Batch, number: int = 0) -> dict[str, Any]:
+        """One of a batch's samples. It holds only what later steps need, as a cache may store it."""
         batch = batch.settled()
-        sample, events = batch[0], batch.columns.get("events")
+        sample, events = batch[number], batch.columns.get("events")
         if events is not None and events.durations is not None:
-            sample["duration"] = int(events.durations[0])
+            sample["duration"] = int(events.durations[number])
+        if events is not None and events.starts is not None:
+            sample["window_start"] = int(events.starts[number])
         if (back := sample.pop("origin", None)) is not None:
             sample["placement"] = turned_round(back[None])[0]
         return sample
@@ -178,13 +228,20 @@ class EventChain(OpChain[AnyEventTask]):
             batch = batch.settled()
         if "frames" not in batch.columns:
             raise TypeError("The representation gave events. It must give frames: an array or a tensor.")
+        if "seat" in batch.columns:
+            seating = Seating(batch.columns["seat"])
+            return self.in_sequences(batch, seating) | seating.marks(batch)
+        if self._expects_seats:
+            raise TypeError(
+                'A step has dropped the field "seat", which places a slice in its sequence. Keep it.'
+            )
         return self.arranged(batch, batch.columns["frames"], batch.columns.get("key"))
 
     def with_keys(self, samples: Sequence[Any], keys: Sequence[str | int | None]) -> Sequence[Any]:
         if isinstance(samples, Batch) and not {"events", "frames"}.isdisjoint(samples.columns):
             return samples.changed(key=list(keys))
         return [
-            sample if key is None else _with_key(sample, key)
+            sample if key is None else with_fields(sample, key=key)
             for sample, key in zip(samples, keys, strict=True)
         ]
 
@@ -193,7 +250,9 @@ class EventChain(OpChain[AnyEventTask]):
         if "prepare" in self.replaced_steps():
             return task
         steps = [s.function if isinstance(s, UsersStep) else s for s in self._early_steps(task.training)]
-        return type(task).__name__, steps, None if sensor is None else tuple(sensor), task.stage == "predict"
+        key = type(task).__name__, steps, None if sensor is None else tuple(sensor), task.stage == "predict"
+        needs_windows = any(getattr(step, "span", None) == "slice" for step in task._representation)
+        return (*key, "with windows") if needs_windows else key
 
     def explain(self) -> Explained:
         return super().explain() | {
@@ -212,11 +271,14 @@ class EventChain(OpChain[AnyEventTask]):
         return task._transform + ([] if training and task._augment_events else task._representation)
 
 
-def _with_key(sample: Any, key: str | int) -> dict[str, Any]:
-    if isinstance(sample, Mapping) and ("events" in sample or "frames" in sample):
-        return {**sample, "key": key}
-    take = take_of(sample)
-    return {**take.fields, "events": take.events(), "label": take.label, "key": key}
+def _note_windows(events: Events, fields: Sequence[Mapping[str, Any]]) -> None:
+    """A slice's window begins at its "start", unless its times have been moved since."""
+    if all("duration" in own or ("start" in own and "end" in own) for own in fields):
+        events.durations = np.array(
+            [own.get("duration", own.get("end", 0) - own.get("start", 0)) for own in fields]
+        )
+        if all("window_start" in own or "start" in own for own in fields):
+            events.starts = np.array([own.get("window_start", own.get("start")) for own in fields], np.int64)
 
 
 def turned_round(mappings: np.ndarray) -> np.ndarray:

@@ -14,7 +14,18 @@ from flash_data.events import kernels
 from flash_data.events.columns import Events
 from flash_data.events.formats.layout import MAX_SIDE, MAX_TIME, Sensor
 from flash_data.events.kernels import P_MASK, SCALES, T_OFFSET, T_SCALE
-from flash_data.events.step import SensorSize, Step, between, interval, number, pair, sensor_setting, sides
+from flash_data.events.step import (
+    SensorSize,
+    Step,
+    between,
+    has_one_row,
+    interval,
+    number,
+    pair,
+    say_once,
+    sensor_setting,
+    sides,
+)
 from flash_data.ops.geometric import Crop
 from flash_data.support.built_in import built_in
 from flash_data.support.randomness import uniforms
@@ -41,6 +52,9 @@ class RewritingStep(EventStep):
         self._moves(events, moves, seeds)
         result = events.rewritten(kernels.move, moves, np.tile(_ANYWHERE, (len(batch), 1)))
         result.sensor = self._sensor_after(events.sensor)
+        if events.durations is not None and events.starts is not None:
+            earliest = events.starts + (events.durations - 1) * (moves[:, T_SCALE] < 0)
+            result.starts = (earliest * moves[:, T_SCALE] + moves[:, T_OFFSET]).astype(np.int64)
         if events.durations is not None:
             result.durations = np.ceil(events.durations * np.abs(moves[:, T_SCALE])).astype(np.int64)
         if (times := batch.columns.get("box_times")) is not None:
@@ -58,7 +72,7 @@ class SpatialStep(EventStep):
 
     defers = True
 
-    def _op(self) -> Op:
+    def _op(self, one_row: bool) -> Op:
         raise NotImplementedError
 
     def apply(self, batch: Batch, seeds: np.ndarray) -> Batch:
@@ -67,7 +81,7 @@ class SpatialStep(EventStep):
             events = self._input(batch)
             sensor = self._checked_sensor(events)
             batch = batch.changed(events=replace(events, sensor=sensor))
-        return self._op().apply(batch, seeds)
+        return self._op(has_one_row(batch)).apply(batch, seeds)
 
 
 @built_in
@@ -128,6 +142,15 @@ class CropTime(EventStep):
         result = events.rewritten(kernels.select, regions, True, subset=True)
         if events.durations is not None:
             result.durations = np.minimum(events.durations, end - start)
+        if events.durations is not None and events.starts is not None:
+            if (events.starts >= end).any():
+                say_once(
+                    f"{self!r} empties later slices, as their times count from the recording's start. To "
+                    "crop within each slice, give the slicer reset_time=True."
+                )
+            result.starts = np.maximum(events.starts, start)
+            left = np.minimum(events.starts + events.durations, end) - result.starts
+            result.durations = np.where(left > 0, left, np.minimum(events.durations, end - start))
         if (times := batch.columns.get("box_times")) is not None:
             batch = batch.keeping_boxes((times.values >= start) & (times.values < end))
         return batch.changed(events=result)
@@ -137,12 +160,17 @@ class SensorCrop(SpatialStep):
     _resizes = True
     _size: tuple[int, int]
 
-    def _op(self) -> Op:
-        return Crop(self._size, is_random=self._random)
+    def _op(self, one_row: bool) -> Op:
+        return Crop((self._size[0], 1) if one_row else self._size, is_random=self._random)
 
     def _sensor_after(self, sensor: Sensor | None) -> Sensor | None:
-        known = self._known_sensor(sensor)
-        return Sensor(*self._size, 2 if known is None else known.polarities)
+        return _resized(self._known_sensor(sensor), *self._size)
+
+
+def _resized(sensor: Sensor | None, width: int, height: int) -> Sensor:
+    if sensor is None:
+        return Sensor(width, height)
+    return Sensor(width, 1 if sensor.height == 1 else height, sensor.polarities)
 
 
 @built_in
@@ -197,14 +225,14 @@ class Downsample(RewritingStep):
     def _sensor_after(self, sensor: Sensor | None) -> Sensor | None:
         known = self._known_sensor(sensor)
         if self.target_size is not None:
-            return Sensor(*self.target_size, 2 if known is None else known.polarities)
+            return _resized(known, *self.target_size)
         if known is None:
             return None
         width, height = (
             max(int((side - 1) * factor) + 1, int(side * factor))
             for side, factor in zip(known[:2], self.spatial_factor, strict=True)
         )
-        return Sensor(width, height, known.polarities)
+        return _resized(known, width, height)
 
 
 @built_in

@@ -15,6 +15,7 @@ from flash_data.core.task import has_on_device
 from flash_data.loading.options import LoaderOptions
 from flash_data.loading.plan.position import Identity, Position, settle
 from flash_data.loading.plan.progress import Progress, ShardAssignment
+from flash_data.loading.plan.rows import layout_of
 from flash_data.loading.plan.steps import Geometry
 from flash_data.loading.run.context import Context
 from flash_data.loading.run.device import pinned, to_device
@@ -27,6 +28,7 @@ from flash_data.loading.run.peers import Peers
 from flash_data.loading.run.processes import Processes
 from flash_data.loading.run.ranks import Ranks
 from flash_data.loading.run.resources import Resources
+from flash_data.loading.run.rows import RowEpoch, Seated, row_layout
 from flash_data.loading.run.sharded import ShardedEpoch
 from flash_data.loading.run.work import BatchMaker, BatchResult
 from flash_data.loading.setup import Workforce
@@ -60,6 +62,8 @@ class Engine:
         self._reader, self.maker, self.workforce, self.options = reader, maker, workforce, options
         self.batch_size, self.device, self.find_ranks = batch_size, device, find_ranks
         self.traits, self.chain = reader.traits(), maker.chain
+        if self.traits.rows is not None:
+            maker.reader = Seated(maker.reader)
         self.has_on_device = self.traits.uses_task and has_on_device(self.chain.task)
         self.equal_steps = False
         self.mixing = Mixing(self._advice_on_mixing())
@@ -94,7 +98,7 @@ class Engine:
                 del self.identity
         changes = self.identity.differences(identity)
         if position.shards is not None and not changes:
-            changes = obstacles(Progress.from_state(position.shards).layout, self._layout(), self.traits)
+            changes = self._obstacles(position.shards)
         return settle(position, changes, self.options.on_data_change)
 
     def renumbered(self, position: Position) -> Position:
@@ -128,6 +132,7 @@ class Engine:
                 "drop_last": options.drop_last,
                 "window": (options.shuffle_window, options.window_bytes),
                 "length": self.count(start.epoch),
+                "sequences": self.traits.rows and self.traits.rows[:2],
             }
             if self.traits.split == "own":  # each rank has its own data
                 del settings["data"]
@@ -136,6 +141,11 @@ class Engine:
         context = self._context(start.epoch)
         if isinstance(reader, IndexedReader):
             steps = indexed_steps(reader, context, start)
+        elif self.traits.rows is not None:
+            steps = RowEpoch(reader.inner, self.traits.rows, context, start).steps()
+            # No step may be left out, even in evaluation, and padding fills each.
+            geometry = replace(context.geometry, drop_last=False)
+            context = replace(context, geometry=geometry, epoch=replace(context.epoch, train=True))
         else:
             steps = ShardedEpoch(reader, context, start).steps()
         resources.running = Pass(steps, self.maker, resources.executor, context, ahead, self.mixing)
@@ -163,8 +173,17 @@ class Engine:
     def on_device(self, batch: Any) -> Any:
         return self.chain.task.on_device(batch) if self.traits.uses_task else batch
 
+    def _obstacles(self, saved: dict[str, Any]) -> list[str]:
+        """Why the rest of a sharded epoch cannot be dealt to the ranks as they are now."""
+        if self.traits.rows is None:
+            return obstacles(Progress.from_state(saved).layout, self._layout(), self.traits)
+        now = row_layout(self.traits.rows, self._context(0).epoch, self.find_ranks().members is not None)
+        if layout_of(saved).solo_rank != now.solo_rank:
+            return ["the state was saved with another split between ranks, or by another unconnected rank"]
+        return []
+
     def _advice_on_mixing(self) -> str | None:
-        if not self.options.shuffle or isinstance(self._reader, IndexedReader):
+        if not self.options.shuffle or isinstance(self._reader, IndexedReader) or self.traits.rows:
             return None
         if self.traits.split != "shards":
             return "a stream is read in its own order, so shuffle it yourself, or give its files as a source."

@@ -50,6 +50,7 @@ def set_up(
             "Give a source of samples; fd.dali.Pipeline takes collate=True.",
             getattr(given, "__qualname__", type(given).__name__),
         )
+    reader = chain.adapt_reader(reader)
     chain.shares_samples, prepared = augment is None and not chain.replaced_steps(), False
     if options.cache is not None:
         folder = None if options.cache == "memory" else options.cache

@@ -16,6 +16,7 @@ from flash_data.core.info import Info
 from flash_data.io.urls import redact
 from flash_data.sources.protocol import CacheSettings, Chunk, Cursor, Shard, Traits, chunked, plain_copy
 from flash_data.sources.reader import IndexedReader, Reader, ShardedReader
+from flash_data.sources.sensors import own_sensor_size
 from flash_data.support.built_in import is_built_in
 from flash_data.support.randomness import each_seeded
 
@@ -35,8 +36,8 @@ class Source:
         return iter(self.make_reader())
 
     def make_info(self) -> Info:
-        """What is known of the samples without a pass, for the Task. By default only `classes`."""
-        return Info(classes=self.classes)
+        """What the Task is told of the samples before the first. By default `classes` and `sensor_size`."""
+        return Info(classes=self.classes, sensor_size=own_sensor_size(self))
 
     def make_reader(self) -> Reader:
         """What a loader reads the source through. Override it only where the other methods are not enough.

@@ -114,6 +114,10 @@ class IndexedReader(Reader):
         """The ascending first indices of the runs that `split` keeps whole, such as episodes."""
         return None
 
+    def group_keys(self) -> Sequence[str] | None:
+        """For each of `groups`, the `group_key` of a sharded form of this data, so that both split alike."""
+        return None
+
     def blocks(self) -> tuple[np.ndarray, int] | None:
         """For block shuffling: each block's first index, and in windows of how many samples to mix."""
         return None

@@ -88,7 +88,7 @@ def test_long_headers_windows_line_ends_and_any_suffix(tmp_path):
 @pytest.mark.parametrize(
     ("name", "data", "message"),
     [
-        ("a.raw", b"% format EVT21;height=4;width=4\n" + bytes(8), "'evt21' is not supported"),
+        ("a.raw", b"% format EVT4;height=4;width=4\n" + bytes(8), "'evt4' is not supported"),
         ("a.raw", b"% Date 2020\n" + b"\x80" * 8, "names no encoding"),
         ("a.raw", b"% evt 2.0\n% geometry 999999x5\n" + bytes(8), "999999 x 5"),
         ("a.aedat", b"#!AER-DAT1.0\r\n", "AEDAT '1.0'"),

@@ -3,7 +3,8 @@ import pytest
 import torch
 
 import flash_data as fd
-from flash_data.vision.layouts import LAYOUTS, images_of, targets_of, to_original
+from flash_data.vision.layouts import LAYOUTS, images_of, targets_of
+from flash_data.vision.results import to_original
 from tests.events import files
 from tests.events.files import SENSOR, events_of, write, write_classes
 from tests.events.test_sources import TonicLike
@@ -33,7 +34,7 @@ def equal(a, b):
         return len(a) == len(b) and all(map(equal, a, b))
     if isinstance(a, dict):
         return a.keys() == b.keys() and all(equal(a[name], b[name]) for name in a)
-    return a.dtype == b.dtype and torch.equal(a, b)
+    return a == b if isinstance(a, str) else a.dtype == b.dtype and torch.equal(a, b)
 
 
 def epochs(source, task, count=2, batch_size=4, **options):

@@ -5,8 +5,8 @@ import pytest
 import torch
 
 import flash_data as fd
-from flash_data.events import representations
 from flash_data.events.columns import Events
+from flash_data.events.step import say_once
 from flash_data.support.randomness import generators
 from tests.events.files import SENSOR, events_of, random_events, same
 
@@ -176,7 +176,7 @@ def test_the_frames_that_tonic_gives(way, expected):
 
 
 def test_counts_never_wrap(caplog):
-    representations._say_saturated.cache_clear()
+    say_once.cache_clear()
     events = events_of(np.arange(40_000))
     with caplog.at_level(logging.WARNING, "flash_data"):
         assert E.ToImage(SMALL, dtype="int32")(events).max() == 40_000

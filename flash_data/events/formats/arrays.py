@@ -115,11 +115,11 @@ def _table_keys(table: Any, columns: str | None) -> dict[str, Any]:
             f"An array of {table.dtype} and shape {table.shape} is no table of events",
             fix="Save a structured array with x, y, t and p, or numbers of shape [n, 4].",
         )
-    order = columns or _evident_columns(table[:_SAMPLE_ROWS])
+    order = columns or evident_columns(table[:_SAMPLE_ROWS])
     return {field: (slice(None), order.index(field)) for field in "xytp"}
 
 
-def _evident_columns(rows: np.ndarray) -> str:
+def evident_columns(rows: np.ndarray) -> str:
     """Time is the one column that rises, polarity the one of -1, 0 and 1; x comes before y."""
     if not len(rows):
         return "xytp"

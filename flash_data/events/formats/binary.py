@@ -20,6 +20,7 @@ _LONGEST_LINE = 1 << 15
 HEAD_BYTES = 2 * _LONGEST_LINE
 _COMMENT = re.compile(rb"%[\t -~]{3}[^\0\n]*\n|% ?\r?\n(?=%)")
 _JAER_COMMENT = re.compile(rb"#[^\0-\x08\n]*\n")
+_EVT_VERSIONS = {"2.0": "evt2", "2.1": "evt21", "3.0": "evt3"}
 _PLUGIN_SIZES = {
     r"genx320": (320, 320),
     r"gen4|imx6[34]6": (1280, 720),
@@ -66,7 +67,7 @@ class BinaryReader(FormatReader):
             data = np.frombuffer(data.tobytes() + block, np.uint8)
             while len(data):
                 here = (offset, *state.tolist())
-                out = np.empty(min(PIECE_EVENTS, len(data) + 12), EVENT)
+                out = np.empty(min(PIECE_EVENTS, len(data) + decoders.MOST_PER_WORD), EVENT)
                 used, count = self._decode(data, state, out, *self._arguments)
                 if used < 0:
                     raise _bad_packet(used, offset)
@@ -103,22 +104,30 @@ def open_prophesee(open_at: Opener, head: bytes, options: ReadOptions) -> Format
     encoding, *settings = fields.get("format", "").lower().split(";")
     fields.update(setting.partition("=")[::2] for setting in settings)
     sensor = _prophesee_sensor(fields)
-    encoding = encoding or {"2.0": "evt2", "3.0": "evt3"}.get(fields.get("evt", ""), fields.get("evt", ""))
-    if encoding in ("evt2", "evt3"):
-        if fields.get("endianness", "little") not in ("little", "legacy"):
+    encoding = encoding or _EVT_VERSIONS.get(fields.get("evt", ""), fields.get("evt", ""))
+    if options.format in _EVT_VERSIONS.values():
+        if encoding not in ("", options.format):
+            raise DataError(f"The header says {encoding!r}, not {options.format!r}", fix="Leave format= out.")
+        encoding = options.format
+    if encoding in _EVT_VERSIONS.values():
+        endianness = fields.get("endianness", "little").lower()
+        if endianness not in ("little", "legacy"):
             raise DataError("Big-endian RAW files are not supported", fix="Convert it to DAT or HDF5.")
+        if encoding == "evt21":
+            upper_half = 0 if endianness == "legacy" else 4
+            return BinaryReader(open_at, head, start, decoders.decode_evt21, sensor, (upper_half,))
         decode = decoders.decode_evt2 if encoding == "evt2" else decoders.decode_evt3
         return BinaryReader(open_at, head, start, decode, sensor)
     if encoding:
         raise DataError(
-            f"The encoding {encoding!r} is not supported", fix="Convert it to EVT 2.0, EVT 3.0 or DAT."
+            f"The encoding {encoding!r} is not supported", fix="Convert it to EVT 2.0, 2.1 or 3.0, or to DAT."
         )
     if len(head) < start + 2:
         raise truncated("it ends inside its header")
     if head[start] not in (0, 12) or head[start + 1] != 8:
         raise DataError(
             "The header names no encoding, and no DAT change-detection events follow it",
-            fix='For a RAW file, add the line "% evt 2.0" or "% evt 3.0" to the header.',
+            fix='For a RAW file, pass format="evt2", "evt21" or "evt3".',
         )
     bits = _DAT1_BITS if fields.get("version") in ("0", "1") else _DAT2_BITS
     return BinaryReader(open_at, head, start + 2, decoders.decode_pairs, sensor, bits)

@@ -11,6 +11,7 @@ import numpy as np
 from flash_data.events.formats.compiled import kernel
 
 STATE_LENGTH = 7
+MOST_PER_WORD = 32  # events
 DAMAGED = -1
 SEVERAL_CAMERAS = -2
 _BIN_OVERFLOW_ROW = 240
@@ -99,6 +100,30 @@ def decode_evt2(data: np.ndarray, state: np.ndarray, out: np.ndarray) -> tuple[i
             timed, high = 1, word & 0xFFFFFFF
     state[0], state[1], state[2] = timed, base, high
     return 4 * words, count
+
+
+@kernel
+def decode_evt21(data: np.ndarray, state: np.ndarray, out: np.ndarray, bits: np.ndarray) -> tuple[int, int]:
+    """A word of 64 bits gives up to 32 events of one row. Its upper half lies at the byte `bits[0]`."""
+    timed, base, high = state[0], state[1], state[2]
+    used = count = 0
+    while used + 8 <= len(data) and count + MOST_PER_WORD <= len(out):
+        word, mask = _little32(data, used + bits[0]), _little32(data, used + 4 - bits[0])
+        used += 8
+        kind = word >> 28
+        if kind <= 1:
+            x, time = word >> 11 & 0x7FF, base + (high << 6) + (word >> 22 & 0x3F)
+            while mask:
+                event = out[np.uint64(count)]
+                event.x, event.y, event.t, event.p = x, word & 0x7FF, time, kind
+                count += mask & timed
+                mask, x = mask >> 1, x + 1
+        elif kind == 8:
+            if high - (word & 0xFFFFFFF) > 1 << 27:
+                base += 1 << 34
+            timed, high = 1, word & 0xFFFFFFF
+    state[0], state[1], state[2] = timed, base, high
+    return used, count
 
 
 @kernel

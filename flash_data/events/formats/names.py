@@ -3,13 +3,23 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Sequence
 
 OWN_SUFFIXES = (".aedat", ".aedat4", ".es")
 SUFFIXES = (*OWN_SUFFIXES, ".bin", ".dat", ".raw", ".h5", ".hdf5", ".npy", ".npz")
+TEXT_SUFFIXES = (".csv", ".tsv", ".txt")  # recordings only where there are no others, as notes end so too
+# What `format=` may say, and the reader for it.
+READ_AS = {
+    **dict.fromkeys(("nmnist", "bin"), "bin"),
+    **dict.fromkeys(("dat", "evt2", "evt21", "evt3"), "prophesee"),
+    **dict.fromkeys(("text", "csv"), "text"),
+    **{name: name for name in ("aedat", "aedat4", "es", "hdf5", "npy", "npz")},
+}
 TAR_SUFFIXES = (".tar", ".tgz", ".tar.gz")
 HDF5_MAGIC = b"\x89HDF\r\n\x1a\n"
 NPY_MAGIC = b"\x93NUMPY"
-_SIDECARS = ("_bbox.npy",)
+_SIDECARS = ("_bbox.npy", "_labels.csv")
+_NOTES = (".", "readme", "license", "licence", "thumbs.db", "desktop.ini")
 _PROPHESEE = re.compile(rb"% ?(evt \d|format EVT|Data file containing)", re.IGNORECASE)
 
 
@@ -23,12 +33,26 @@ def is_recording_name(url: str) -> bool:
     return name.endswith(SUFFIXES) and not name.startswith(".") and not name.endswith(_SIDECARS)
 
 
+def recordings_among(urls: Sequence[str], format: str | None) -> list[str]:
+    """With a format, any file is one, but for labels and notes."""
+    if format is None and (found := list(filter(is_recording_name, urls))):
+        return found
+    names = (plain_name(url).rpartition("/")[2].lower() for url in urls)
+    return [
+        url
+        for url, name in zip(urls, names, strict=True)
+        if (format or name.endswith(TEXT_SUFFIXES))
+        and not name.startswith(_NOTES)
+        and not name.endswith(_SIDECARS)
+    ]
+
+
 def is_tar_name(url: str) -> bool:
     return plain_name(url).lower().endswith(TAR_SUFFIXES)
 
 
 def format_of(url: str, head: bytes) -> str | None:
-    """The format's name. Only N-MNIST's has no header, and goes by its suffix."""
+    """The format's name. N-MNIST's and text have no header, and go by their suffixes."""
     name = plain_name(url).lower()
     if head.startswith(b"#!AER-DAT"):
         return "aedat4" if head.startswith(b"#!AER-DAT4") else "aedat"
@@ -42,6 +66,8 @@ def format_of(url: str, head: bytes) -> str | None:
             return found
     if name.endswith(".bin"):
         return "bin"
+    if name.endswith(TEXT_SUFFIXES):
+        return "text"
     if head.startswith(b"%") and (name.endswith((".dat", ".raw")) or _PROPHESEE.search(head)):
         return "prophesee"
     return None
@@ -58,7 +84,7 @@ def surely_events(url: str, head: bytes) -> bool:
         return re.match(rb"(events|[xytp])\.npy", head[30:]) is not None and _names_events(url)
     if found == "hdf5":
         return b"events\0" in head or b"spikes\0" in head or b"CD\0" in head
-    return found is not None
+    return found not in (None, "text")
 
 
 def _names_events(url: str) -> bool:

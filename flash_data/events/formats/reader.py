@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
 from flash_data.errors import DataError
 from flash_data.events.formats.layout import TIME_UNITS, Sensor
+from flash_data.events.formats.names import READ_AS
 
 PIECE_EVENTS = 1 << 16
 CURSOR_LENGTH = 8
@@ -24,12 +25,19 @@ class ReadOptions:
     sort: bool = False
     columns: str | None = None
     time_unit: str | None = None
+    format: str | None = field(default=None, repr=False)
 
     def __post_init__(self) -> None:
         if self.columns is not None and sorted(self.columns) != sorted("xytp"):
             raise ValueError(f'columns must order the letters of "xytp", not {self.columns!r}.')
         if self.time_unit is not None and self.time_unit not in TIME_UNITS:
             raise ValueError(f"time_unit must be one of {list(TIME_UNITS)}, not {self.time_unit!r}.")
+        if self.format is not None and self.format not in READ_AS:
+            raise ValueError(f"format must be one of {list(READ_AS)}, not {self.format!r}.")
+
+    def key(self) -> str:
+        """For cache keys."""
+        return repr(self) + (self.format or "")
 
 
 class FormatReader:

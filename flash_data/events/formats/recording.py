@@ -13,7 +13,7 @@ from typing import BinaryIO
 import numpy as np
 
 from flash_data.errors import DataError
-from flash_data.events.formats import arrays, binary, vendor
+from flash_data.events.formats import arrays, binary, text, vendor
 from flash_data.events.formats.layout import (
     EVENT,
     Sensor,
@@ -23,11 +23,12 @@ from flash_data.events.formats.layout import (
     survey,
     unsorted_error,
 )
-from flash_data.events.formats.names import format_of
+from flash_data.events.formats.names import READ_AS, format_of
 from flash_data.events.formats.reader import PIECE_EVENTS, Cursor, FormatReader, Piece, ReadOptions, truncated
 from flash_data.io import remote
 
 NO_LABEL = -1
+_WITHOUT_SIGNATURE = {None, "bin", "text", "prophesee"}  # an N-MNIST file may begin with "%" too
 _BINARY = {"bin": binary.open_bin, "prophesee": binary.open_prophesee, "aedat": binary.open_aedat}
 
 
@@ -99,7 +100,13 @@ class Recording:
         head = remote.read_bytes(self.url, size) if self.data is None else self.data[:size]
         if not head:
             raise truncated("it is empty")
-        kind = format_of(self.url, head)
+        kind, given = format_of(self.url, head), self.options.format
+        if given is not None:
+            if kind != READ_AS[given] and not {kind, READ_AS[given]} <= _WITHOUT_SIGNATURE:
+                raise DataError(f"The file is not in the format {given!r}", fix="Leave it or format= out.")
+            kind = READ_AS[given]
+        if kind == "text":
+            return text.TextReader(self._stream, head, self.options)
         if kind in _BINARY:
             return _BINARY[kind](self._stream, head, self.options)
         if kind == "npy":
@@ -115,7 +122,8 @@ class Recording:
             return vendor.EventStreamReader(self._local_path(".es", closing), closing)
         raise DataError(
             f"Not an event recording: it begins with {head[:24]!r}",
-            fix="Give a .bin, DAT, EVT2, EVT3, AEDAT, Event Stream, HDF5 or NumPy file, with its header.",
+            fix="Give a .bin, DAT, RAW, AEDAT, Event Stream, HDF5, NumPy or CSV file. For one without a "
+            'header or its usual suffix, pass format=, such as "nmnist" or "text".',
         )
 
     def _stream(self, offset: int) -> BinaryIO:

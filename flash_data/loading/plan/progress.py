@@ -185,9 +185,9 @@ class Progress:
         """The part of the saved form that stays the same from round to round."""
         return {
             "layout": self.layout.state(),
-            "finished": _pack(self.finished),
+            "finished": packed_set(self.finished),
             "pieces": [
-                [shard, list(mark), _pack((done - mark.ordinal).tolist())]
+                [shard, list(mark), packed_set((done - mark.ordinal).tolist())]
                 for shard, (mark, done) in self.pieces.items()
             ],
             "deals": self.deals,
@@ -211,8 +211,11 @@ class Progress:
     def from_state(cls, state: dict[str, Any]) -> Progress:
         return cls(
             ShardAssignment.from_state(state["layout"]),
-            set(_unpack(state["finished"]).tolist()),
-            {shard: Piece(Mark(*mark), _unpack(done) + mark[0]) for shard, mark, done in state["pieces"]},
+            set(unpacked_set(state["finished"]).tolist()),
+            {
+                shard: Piece(Mark(*mark), unpacked_set(done) + mark[0])
+                for shard, mark, done in state["pieces"]
+            },
             state["deals"],
             state["round"],
             [[_window(*window) for window in lanes] for lanes in state["windows"]],
@@ -236,7 +239,7 @@ def lane_shares(given: int, windows: Sequence[Window]) -> list[int]:
     return apportion(given, np.array([sum(window.runs) for window in windows], np.int64)).tolist()
 
 
-def _pack(numbers: Iterable[int]) -> str:
+def packed_set(numbers: Iterable[int]) -> str:
     members = np.fromiter(numbers, np.int64)
     if not len(members):
         return ""
@@ -245,6 +248,6 @@ def _pack(numbers: Iterable[int]) -> str:
     return base64.b64encode(zlib.compress(np.packbits(flags).tobytes())).decode()
 
 
-def _unpack(text: str) -> np.ndarray:
+def unpacked_set(text: str) -> np.ndarray:
     packed = zlib.decompress(base64.b64decode(text)) if text else b""
     return np.flatnonzero(np.unpackbits(np.frombuffer(packed, np.uint8)))

@@ -29,6 +29,8 @@ class MixReader(Reader):
             raise TypeError(
                 "Mix cannot join finished batches with samples. Mix the datasets, not their loaders."
             )
+        if any(traits.rows for traits in self._each_traits()):
+            raise TypeError("Mix cannot join sequences. Mix the slices, as in Sequences(Mix([...]), length).")
         each = tuple(part.info for part in parts)
         roles = {name: role for info in each for name, role in info.roles.items()}
         self.info = Info(classes=_shared_classes(each), roles=roles, parts=each)

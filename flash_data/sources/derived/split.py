@@ -16,7 +16,7 @@ from flash_data.sources.derived.filtered import Filtered
 from flash_data.sources.derived.mapped import Mapped
 from flash_data.sources.derived.mix_reader import MixReader
 from flash_data.sources.derived.ranges import IndexRanges
-from flash_data.sources.derived.wrapper import IndexedWrapper, ShardedWrapper
+from flash_data.sources.derived.wrapper import IndexedWrapper, ShardedWrapper, Wrapper
 from flash_data.sources.order import Order
 from flash_data.sources.protocol import Chunk, Epoch, Location, closing_chunks
 from flash_data.sources.reader import IndexedReader, Reader, ShardedReader
@@ -33,7 +33,9 @@ def split(source: Reader, fractions: Sequence[float], seed: int) -> tuple[Reader
         )
     if source.traits().batched:
         raise TypeError("A source of finished batches cannot be split. Split the samples it is made from.")
-    if isinstance(source, Mapped | Filtered | IndexRanges):
+    if isinstance(source, Mapped | Filtered | IndexRanges) or (
+        isinstance(source, Wrapper) and source.splits_inside
+    ):
         # The same parts whether one maps and filters before the split or after it.
         return tuple(map(source.around, _split_as_its_source(source.inner, fractions, seed)))
     if isinstance(source, MixReader):
@@ -66,6 +68,9 @@ def _split_indexed(source: IndexedReader, edges: list[float], key: int) -> tuple
         raise ValueError("This source is sampled by weight. Split it first, then sample the training part.")
     size, groups, parts = len(source), source.groups(), len(edges) - 1
     lengths = np.ones(size, np.int64) if groups is None else np.diff(groups, append=size)
+    if (names := source.group_keys()) is not None:
+        owners = (np.searchsorted(edges, [_drawn(key, name) for name in names], "right") - 1).repeat(lengths)
+        return tuple(IndexedPart(source, np.flatnonzero(owners == part)) for part in range(parts))
     filled = np.flatnonzero(lengths)
     if len(filled) < parts:
         what = "samples" if groups is None else "episodes or recordings, which are kept whole,"
@@ -80,6 +85,11 @@ def _split_indexed(source: IndexedReader, edges: list[float], key: int) -> tuple
         cut = end
     owners = owners.repeat(lengths)
     return tuple(IndexedPart(source, np.flatnonzero(owners == part)) for part in range(parts))
+
+
+def _drawn(key: int, name: str) -> float:
+    """From 0 to below 1."""
+    return (key_of(key, name) >> 11) * 2.0**-53
 
 
 class IndexedPart(IndexedWrapper):
@@ -104,6 +114,14 @@ class IndexedPart(IndexedWrapper):
         groups = self.inner.groups()
         return None if groups is None else self._starts(groups)
 
+    def group_keys(self) -> Sequence[str] | None:
+        names, groups = self.inner.group_keys(), self.inner.groups()
+        if names is None or groups is None:
+            return None
+        return [
+            names[group] for group in groups.searchsorted(self.indices[self._starts(groups)], "right") - 1
+        ]
+
     def blocks(self) -> tuple[np.ndarray, int] | None:
         blocks = self.inner.blocks()
         return None if blocks is None else (self._starts(blocks[0]), blocks[1])
@@ -119,7 +137,7 @@ class IndexedPart(IndexedWrapper):
         return IndexedReader.order(self, epoch)
 
     def _name(self) -> str:
-        some = self.indices[:: math.ceil(len(self) / 1024)]
+        some = self.indices[:: math.ceil(len(self) / 1024) or 1]
         return f"part of {len(self)}, {key_of(*some.tolist()):016x}"
 
     def fingerprint(self) -> str:
@@ -161,7 +179,7 @@ class ShardedPart(ShardedWrapper):
             # A name goes with its sample from file to file. A number means something only inside one.
             base = (file or shard).partition("?")[0].rsplit("/", 1)[-1]
             name = key if isinstance(key, str) else f"{base} {position if key is None else key}"
-        return self._low <= (key_of(self._key, name) >> 11) * 2.0**-53 < self._high
+        return self._low <= _drawn(self._key, name) < self._high
 
     def count(self) -> int | None:
         return None

@@ -15,7 +15,10 @@ from flash_data.sources.reader import IndexedReader, Reader, Record, Ref, Sharde
 
 
 class Wrapper(Reader):
+    """With `splits_inside`, `split` divides the inner reader and wraps each part."""
+
     inner: Reader
+    splits_inside = False
 
     def __init__(self, inner: Reader) -> None:
         self.inner = inner
@@ -63,6 +66,9 @@ class IndexedWrapper(Wrapper, IndexedReader):
 
     def groups(self) -> np.ndarray | None:
         return self.inner.groups()
+
+    def group_keys(self) -> Sequence[str] | None:
+        return self.inner.group_keys()
 
     def blocks(self) -> tuple[np.ndarray, int] | None:
         return self.inner.blocks()

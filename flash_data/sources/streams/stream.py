@@ -13,10 +13,12 @@ from typing import Any
 
 from torch.utils.data import IterableDataset
 
+from flash_data.core.info import Info
 from flash_data.io.remote import redact
 from flash_data.sources.base import ShardedSource, ShardedSourceReader, Source
 from flash_data.sources.protocol import Chunk, Epoch, Location, Shard, Traits
 from flash_data.sources.reader import ShardedReader
+from flash_data.sources.sensors import sensor_size_of
 from flash_data.sources.sizes import approximate_size
 from flash_data.sources.streams.feed import Feed, StreamPass, feed_for, logger
 from flash_data.sources.streams.state import digest, from_plain, to_plain
@@ -66,6 +68,9 @@ class Stream(ShardedSource):
         self._history = _History()
         self.length = length
         self.classes = self._feed.classes
+
+    def make_info(self) -> Info:
+        return Info(classes=self.classes, sensor_size=sensor_size_of(self._feed.obj))
 
     def make_reader(self) -> ShardedReader:
         return _StreamReader(self, Epoch())

@@ -1,0 +1,150 @@
+"""Events as lines of text, such as CSV, read a block at a time."""
+
+from __future__ import annotations
+
+import codecs
+import io
+import re
+from collections.abc import Iterator
+
+import numpy as np
+
+from flash_data.errors import DataError
+from flash_data.events.formats.arrays import evident_columns
+from flash_data.events.formats.binary import Opener
+from flash_data.events.formats.layout import field_names, from_columns, stated_sensor
+from flash_data.events.formats.reader import Cursor, FormatReader, Piece, ReadOptions
+
+_BLOCK_BYTES = 1 << 19
+_LONGEST_LINE = 1 << 16
+# Events are digits, so any other one-byte encoding reads as Latin-1 does.
+_ENCODINGS = {
+    codecs.BOM_UTF32_LE: "utf-32-le",
+    codecs.BOM_UTF32_BE: "utf-32-be",
+    codecs.BOM_UTF16_LE: "utf-16-le",
+    codecs.BOM_UTF16_BE: "utf-16-be",
+    codecs.BOM_UTF8: "latin-1",
+    b"": "latin-1",
+}
+_NUMERIC = re.compile(r"""[\s"',;|]*[-+]?\.?[0-9]""")
+_SIZE_LINE = re.compile(r"\s*(?:[%#]\s*geometry\W*)?([0-9]{1,5})[ ,x]([0-9]{1,5})\s*")
+_UNIT = re.compile(r"[\W_](s|ms|us|ns|(?:Â?µ|Î¼|μ)s|[mun]?secs?|(?:milli|micro|nano)?seconds)(?![a-z])", re.I)
+_UNITS = {"s": "s", "ms": "ms", "mil": "ms", "n": "ns"}
+_ROUNDED = re.compile(r"(?<![0-9.])[0-9](?:\.([0-9]{1,5}))?E\+([0-9]+)")  # as spreadsheets show long numbers
+_FIX = "Give one event a line, as four numbers with commas, semicolons, tabs or spaces between them."
+
+
+class TextReader(FormatReader):
+    """Lines before the first event may name the columns, or give the sensor's width and height."""
+
+    def __init__(self, open_at: Opener, head: bytes, options: ReadOptions) -> None:
+        mark = next(mark for mark in _ENCODINGS if head.startswith(mark))
+        self._open_at, self._encoding, self._time_unit = open_at, _ENCODINGS[mark], options.time_unit
+        self._start, self._first_line = len(mark), 1
+        lines, before = _lines(head[len(mark) :].decode(self._encoding, "replace")), []
+        while lines and (not _NUMERIC.match(lines[0]) or _SIZE_LINE.fullmatch(lines[0])):
+            before.append(lines.pop(0))
+        self._start += len("".join(before).encode(self._encoding))
+        self._first_line += len(before)
+        if size := next(filter(None, map(_SIZE_LINE.fullmatch, before)), None):
+            self.sensor = stated_sensor(int(size[1]), int(size[2]))
+        first = (lines or before or [""])[0 if lines else -1]
+        self._delimiter = next((sign for sign in ";\t|," if sign in first.strip()), None)
+        self._width = len(self._cells(first))
+        self._columns = self._named_columns(before) or self._unnamed_columns(lines, options.columns)
+
+    def pieces(self, cursor: Cursor | None) -> Iterator[Piece]:
+        offset, line = cursor or (self._start, self._first_line)
+        with self._open_at(offset) as stream:
+            data, more = b"", True
+            while more:
+                more = bool(block := stream.read(_BLOCK_BYTES))
+                data += block
+                lines = _lines(data.decode(self._encoding, "replace"))
+                if more and len(lines.pop()) > _LONGEST_LINE:  # the last may not be whole yet
+                    raise DataError(f"Line {line + len(lines)} has no end", fix=_FIX)
+                if len(table := self._table(lines, line)):
+                    columns = {field: table[:, place] for place, field in enumerate(self._columns)}
+                    yield from_columns(columns, self._time_unit), (offset, line)
+                used = len("".join(lines).encode(self._encoding))
+                offset, line, data = offset + used, line + len(lines), data[used:]
+
+    def _cells(self, line: str) -> list[str]:
+        cells = [cell.strip("\"' \t") for cell in line.strip("\r\n").split(self._delimiter)]
+        while cells and not cells[-1]:
+            cells.pop()
+        return cells
+
+    def _named_columns(self, lines: list[str]) -> dict[str, int] | None:
+        for line in reversed(lines):
+            cells = self._cells(line.lstrip("#%"))
+            cells = cells if len(cells) == self._width else re.findall(r"[^\s,;#%]+(?: [(\[]\S+)?", line)
+            words = [(re.findall("[a-z]+", cell.lower()) or [""])[0] for cell in cells]
+            try:
+                columns = {field: words.index(word) for field, word in field_names(words).items()}
+            except DataError:
+                continue
+            if len(cells) != self._width:
+                continue
+            if any(words.count(words[place]) > 1 for place in columns.values()):
+                raise DataError(f"The header {cells} names a field twice", fix="Rename one of the columns.")
+            if self._time_unit is None and (unit := _UNIT.search(cells[columns["t"]])):
+                spelled = unit[1].lower()
+                self._time_unit = next(
+                    (own for start, own in _UNITS.items() if spelled.startswith(start)), "us"
+                )
+            return columns
+        return None
+
+    def _unnamed_columns(self, lines: list[str], order: str | None) -> dict[str, int]:
+        if not lines or self._width != 4:
+            raise DataError("The text is no table of events", fix=f"{_FIX} Other columns need a header.")
+        self._columns = dict(zip("xytp", range(4), strict=True))
+        order = order or evident_columns(self._table(lines[:-1] or lines, self._first_line))
+        return {field: order.index(field) for field in "xytp"}
+
+    def _table(self, lines: list[str], first: int) -> np.ndarray:
+        """The wanted columns of these lines. A bad one is named."""
+        try:
+            return self._parsed(lines)
+        except ValueError:
+            if len(lines) == 1:
+                raise DataError(f"Line {first} is no event: {lines[0].strip()[:80]!r}", fix=_FIX) from None
+        half = len(lines) // 2
+        return np.concatenate([self._table(lines[:half], first), self._table(lines[half:], first + half)])
+
+    def _parsed(self, lines: list[str]) -> np.ndarray:
+        text = "".join(lines).replace("\r", "\n").replace("\x1a", "").replace('"', "")
+        if self._time_unit in ("s", "ms") and self._delimiter != ",":
+            text = text.replace(",", ".")  # in microseconds, the comma might as well mark thousands
+        if "e" in text or "E" in text:
+            text = re.sub("(?i)false", "0", re.sub("(?i)true", "1", text))
+        for number in _ROUNDED.finditer(text) if "E" in text else ():
+            if int(number[2]) > len(number[1] or ""):
+                raise DataError(
+                    f"{number[0]} may have been rounded", fix="Write times with all their digits."
+                )
+        if not text.strip():
+            return np.empty((0, len(self._columns)), np.int64)
+        if "#" in text or "%" in text or re.search(r"\n[ \t,;|]+\n", f"\n{text}\n"):
+            kept = "\n".join(filter(_holds_values, text.split("\n")))
+            if kept != text:
+                return self._parsed([kept])
+        used = list(self._columns.values())
+        kind = np.float64 if any(sign in text for sign in ".eE") else np.int64
+        table = np.loadtxt(io.StringIO(text), kind, delimiter=self._delimiter, usecols=used, ndmin=2)
+        separators = len(table) * (self._width - 1)
+        if self._delimiter is None and len(text.split()) != separators + len(table):
+            raise ValueError
+        uneven = self._delimiter and text.count(self._delimiter) != separators
+        if uneven and any(len(self._cells(line)) > self._width for line in text.split("\n")):
+            raise ValueError
+        return table
+
+
+def _lines(text: str) -> list[str]:
+    return io.StringIO(text, newline="").readlines()
+
+
+def _holds_values(line: str) -> bool:
+    return bool(line.strip(" \t,;|")) and not line.lstrip().startswith(("#", "%"))
