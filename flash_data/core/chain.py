@@ -84,6 +84,20 @@ class Chain(Generic[AnyTask]):
         """What `run` does in training, by the step that it stands for."""
         return {"prepare": [("decode", image_place())], "collate": [("collate", "native")]}
 
+    def size_of(self, sample: Any) -> float:
+        """What `group_by="size"` sorts by: the less it differs within a batch, the less padding there is.
+
+        Args:
+            sample: From the source, or with a cache from `prepare`.
+
+        Raises:
+            TypeError: This Task has no such measure.
+        """
+        raise TypeError(
+            f'{type(self.task).__name__} does not know the size of a sample, so it takes no group_by="size". '
+            'Pass a function, such as lambda sample: len(sample["tokens"]).'
+        )
+
     def with_keys(self, samples: Sequence[Any], keys: Sequence[str | int | None]) -> Sequence[Any]:
         """Called when predicting, for Tasks whose batches carry their samples' keys."""
         return samples

@@ -237,6 +237,12 @@ class EventChain(OpChain[AnyEventTask]):
             )
         return self.arranged(batch, batch.columns["frames"], batch.columns.get("key"))
 
+    def size_of(self, sample: Any) -> float:
+        if isinstance(sample, Mapping) and "frames" in sample:
+            return len(sample["frames"])
+        times = take_of(sample).events()["t"]
+        return float(times[-1] - times[0]) if len(times) else 0
+
     def with_keys(self, samples: Sequence[Any], keys: Sequence[str | int | None]) -> Sequence[Any]:
         if isinstance(samples, Batch) and not {"events", "frames"}.isdisjoint(samples.columns):
             return samples.changed(key=list(keys))

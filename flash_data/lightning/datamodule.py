@@ -59,6 +59,8 @@ class DataModule(AnyDataModule):
         max_skipped: Samples that an epoch may lose: a count for each rank, or a share (at least 100).
         on_data_change: "new_epoch" starts a fresh epoch where a checkpoint does not fit the data or seed.
         timeout: Seconds after which a stalled read or worker ends the run.
+        group_by: Samples with close keys share a batch, which then needs less padding. A function from a
+            sample to a number, or "size" for the Task's own: an image's aspect ratio, a recording's duration.
     """
 
     def __init__(
@@ -87,6 +89,7 @@ class DataModule(AnyDataModule):
         max_skipped: int | float = options.MAX_SKIPPED,
         on_data_change: Literal["raise", "new_epoch"] = "raise",
         timeout: float = options.TIMEOUT,
+        group_by: Literal["size"] | Callable | None = None,
     ) -> None:
         arguments = {name: value for name, value in locals().items() if name not in ("self", "__class__")}
         options.check_options(**arguments)

@@ -20,6 +20,7 @@ from flash_data.loading.plan.steps import Geometry
 from flash_data.loading.run.context import Context
 from flash_data.loading.run.device import pinned, to_device
 from flash_data.loading.run.executors import Executor, InProcess
+from flash_data.loading.run.grouping import KeyFinder
 from flash_data.loading.run.indexed import indexed_steps
 from flash_data.loading.run.layouts import layout_for, obstacles
 from flash_data.loading.run.mixing import Mixing
@@ -130,6 +131,7 @@ class Engine:
                 "position": (start.epoch, start.step),
                 "batch_size": self.batch_size,
                 "drop_last": options.drop_last,
+                "group_by": options.group_by is not None,
                 "window": (options.shuffle_window, options.window_bytes),
                 "length": self.count(start.epoch),
                 "sequences": self.traits.rows and self.traits.rows[:2],
@@ -139,6 +141,9 @@ class Engine:
             ahead = resources.peers.agree_to_start(settings, ahead)
         reader: Any = self.maker.reader
         context = self._context(start.epoch)
+        if options.group_by is not None:
+            finder = KeyFinder(resources.executor, resources.peers, workers, options.timeout)
+            context = replace(context, key_finder=finder)
         if isinstance(reader, IndexedReader):
             steps = indexed_steps(reader, context, start)
         elif self.traits.rows is not None:

@@ -57,6 +57,8 @@ class Loader:
         max_skipped: Samples that an epoch may lose: a count for each rank, or a share (at least 100).
         on_data_change: "new_epoch" starts a fresh epoch where a loaded state does not fit the data or seed.
         timeout: Seconds after which a stalled read or worker ends the run. Ranks wait twice that for others.
+        group_by: Samples with close keys share a batch, which then needs less padding. A function from a
+            sample to a number, or "size" for the Task's own: an image's aspect ratio, a recording's duration.
 
     Attributes:
         source: The Source.
@@ -89,6 +91,7 @@ class Loader:
         max_skipped: int | float = options.MAX_SKIPPED,
         on_data_change: Literal["raise", "new_epoch"] = "raise",
         timeout: float = options.TIMEOUT,
+        group_by: Literal["size"] | Callable[[Any], float] | None = None,
     ) -> None:
         arguments = {name: value for name, value in locals().items() if name != "self"}
         options.check_options(**arguments)

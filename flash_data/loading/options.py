@@ -34,6 +34,8 @@ def check_options(**options: Any) -> None:
             raise ValueError(f"timeout must be a positive number of seconds, not {value!r}.")
         if name == "max_skipped" and (value < 0 or (isinstance(value, float) and value > 1)):
             raise ValueError(f"max_skipped must be a count, or a share from 0.0 to 1.0, not {value!r}.")
+        if name == "group_by" and not (value is None or value == "size" or callable(value)):
+            raise ValueError(f'group_by must be "size" or a function of one sample, not {value!r}.')
         if name in ("transform", "augment") and value is not None and not callable(value):
             raise TypeError(f"{name} must be a function of one sample, not {value!r}.")
 
@@ -58,3 +60,4 @@ class LoaderOptions:
     max_skipped: int | float
     on_data_change: Literal["raise", "new_epoch"]
     timeout: float
+    group_by: Literal["size"] | Callable[[Any], float] | None

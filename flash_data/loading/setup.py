@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Literal, NamedTuple
 
 import torch
@@ -44,6 +45,9 @@ def set_up(
     augment = _adapted(options.augment, chain) if options.train and options.augment is not None else None
     if traits.batched and (augment is not None or options.cache is not None):
         raise ValueError("A batched source skips the Task, so it takes no augment= or cache=. Use .map().")
+    if traits.batched and options.group_by is not None:
+        raise ValueError("This source makes its own batches, so it takes no group_by=.")
+    size_of = chain.size_of if isinstance(options.group_by, str) else options.group_by
     if not traits.uses_task and given is not None:
         logging.getLogger("flash_data").warning(
             "The source makes finished batches, so the collate or Task that was given (%s) is not used. "
@@ -79,11 +83,21 @@ def set_up(
         collates=not (traits.uses_task and isinstance(task, CollateTask) and task.needs_main_process),
         skip=options.on_error == "skip",
         seeding=seeding,
+        group_by=None if size_of is None else functools.partial(_keys_by, size_of),
     )
     adapts = (
         options.num_workers is None and options.executor == "auto" and kind == "thread" and seeding == "none"
     )
     return maker, Workforce(kind, workers, adapts)
+
+
+def _keys_by(function: Callable[[Any], Any], samples: Iterable[Any]) -> Iterator[float]:
+    for sample in samples:
+        key = function(sample)
+        try:
+            yield float(key)
+        except (TypeError, ValueError):
+            raise TypeError(f"group_by must give one number for a sample, not {key!r:.80}.") from None
 
 
 def _adapted(augment: Callable[..., Any], chain: Chain[Any]) -> Callable[..., Any]:

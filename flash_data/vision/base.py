@@ -185,6 +185,11 @@ class ImageChain(OpChain[AnyImageTask]):
         decode = image_place() if self.decodes_first() else place
         return super().explain() | {"prepare": [("decode", decode)], "augment": steps}
 
+    def size_of(self, sample: Any) -> float:
+        image = inputs.as_pixels(inputs.find_image(self.fields([sample])[0]))
+        width, height = Pictures.of([image]).sizes()[0].tolist()
+        return width / height
+
     def with_keys(self, samples: Sequence[Any], keys: Sequence[str | int | None]) -> Sequence[Any]:
         if isinstance(samples, Batch):
             return samples if inputs.KEY in samples.columns else samples.changed(**{inputs.KEY: list(keys)})

@@ -32,7 +32,7 @@ class Detection(ImageTask):
     Images are uint8 until `on_device`, then float32 from 0 to 1, or normalised by `mean` and `std`. A sample
     needs one image, with `boxes` (xyxy pixels) and `labels` as fields or inside `json`, or is an
     `(image, target)` pair. Boxes are clipped to the image, and those left without area are dropped. It may
-    also have `masks` (COCO's polygons or run-length codes, or an array [n, H, W]) and `keypoints` ([n, K, 3]).
+    also have `masks` (COCO's polygons or run-length codes, or an array [n, H, W]) and `keypoints` [n, K, 3].
 
     Args:
         size: A side or (height, width). None leaves images at their own size: the "torchvision" layout then

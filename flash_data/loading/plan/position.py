@@ -20,6 +20,7 @@ class Position:
         ended: The epoch has no step left.
         shards: For sharded sources, the current round; see `progress.Progress`.
         round_step: Steps done in that round.
+        grouped: For an indexed source under `group_by`, the current window's first position and its order.
     """
 
     epoch: int = 0
@@ -28,13 +29,14 @@ class Position:
     ended: bool = False
     shards: dict[str, Any] | None = None
     round_step: int = 0
+    grouped: list[Any] | None = None
 
     @property
     def mid_epoch(self) -> bool:
         return self.samples > 0 and not self.ended
 
     def finished(self) -> Position:
-        return replace(self, ended=True, shards=None, round_step=0)
+        return replace(self, ended=True, shards=None, round_step=0, grouped=None)
 
     def restarted(self) -> Position:
         """The start of the first epoch that is not finished."""
@@ -58,7 +60,8 @@ class Identity:
 
 def to_state(position: Position, identity: Identity) -> dict[str, Any]:
     """Plain values only, so that it loads with `weights_only=True`."""
-    return {"version": FORMAT_VERSION, "identity": asdict(identity), "position": dict(vars(position))}
+    fields = {name: value for name, value in vars(position).items() if name != "grouped" or value}
+    return {"version": FORMAT_VERSION, "identity": asdict(identity), "position": fields}
 
 
 def from_state(state: dict[str, Any]) -> tuple[Position, Identity]:

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from flash_data.loading.plan.deal import deal
+from flash_data.loading.plan.groups import unpacked
 from flash_data.loading.plan.rounds import Round, apportion, plan_round, served
 from flash_data.loading.plan.steps import Geometry
 from flash_data.sources.protocol import Epoch
@@ -118,6 +119,7 @@ class Progress:
     Attributes:
         checks: Those of the windows that were broken off by a deal.
         faults: What the source must meet again to give the same records; see `Epoch.faults`.
+        orders: Under `group_by`, each reader's packed order of its hand in the current round.
     """
 
     layout: ShardAssignment
@@ -128,6 +130,7 @@ class Progress:
     windows: list[list[Window]] | None = None
     checks: list[Check] = field(default_factory=list)
     faults: list[Any] = field(default_factory=list)
+    orders: list[str] = field(default_factory=list)
 
     def queues(self, sizes: Sequence[int | None], epoch: Epoch) -> list[list[list[int]]]:
         layout = self.layout
@@ -150,7 +153,8 @@ class Progress:
         """What is left after `steps` of the current round, for another layout."""
         assert self.windows is not None
         plan = plan_round(*tally(self.windows), self.layout.geometry)
-        flags = served(self.round_key(epoch), plan, steps, self.stratifies(plan))
+        orders = list(map(unpacked, self.orders))
+        flags = served(self.round_key(epoch), plan, steps, self.stratifies(plan), orders)
         left = Progress(layout, set(self.finished), dict(self.pieces), self.deals + 1, faults=self.faults)
         for queues, windows, done in zip(self.queues(sizes, epoch), self.windows, flags, strict=True):
             by_lane = np.split(done, np.cumsum(lane_shares(len(done), windows))[:-1])
@@ -221,6 +225,7 @@ class Progress:
             [[_window(*window) for window in lanes] for lanes in state["windows"]],
             [Check(*check) for check in state.get("checks", ())],
             state.get("faults", []),
+            state.get("orders", []),
         )
 
 

@@ -109,8 +109,13 @@ def serving_order(key: int | None, size: int, reader: int) -> np.ndarray:
     return np.arange(size) if key is None else permutation(key_of(key, "serve", reader), size)
 
 
-def served(key: int | None, plan: Round, steps: int, stratified: bool) -> list[np.ndarray]:
-    """For each reader, which of the records it gave have been served after the round's first `steps`."""
+def served(
+    key: int | None, plan: Round, steps: int, stratified: bool, orders: Sequence[np.ndarray] = ()
+) -> list[np.ndarray]:
+    """For each reader, which of the records it gave have been served after the round's first `steps`.
+
+    Under `group_by`, `orders` has the order in which each reader serves its hand.
+    """
     readers = len(plan.given)
     starts = np.cumsum([0, *plan.given])
     given = [starts[reader] + giving_order(key, plan, reader, stratified) for reader in range(readers)]
@@ -122,7 +127,7 @@ def served(key: int | None, plan: Round, steps: int, stratified: bool) -> list[n
         hand = np.concatenate(hands[reader])
         if len(hands[reader]) > 1:
             hand = hand[serving_order(key, len(hand), reader)]
-        done[hand[:count]] = True
+        done[hand[orders[reader][:count]] if orders else hand[:count]] = True
     return np.split(done, starts[1:-1])
 
 

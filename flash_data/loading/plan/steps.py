@@ -34,6 +34,10 @@ class Job(NamedTuple):
         return Job(self.refs[::step][:most], self.seeds[::step][:most])
 
 
+class KeyJob(Job):
+    """Its result is each sample's key for `group_by`, and not a batch."""
+
+
 def joined(jobs: Sequence[Job]) -> Job:
     refs = [job.refs for job in jobs]
     together = np.concatenate(refs) if isinstance(refs[0], np.ndarray) else [r for some in refs for r in some]

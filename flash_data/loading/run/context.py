@@ -6,6 +6,7 @@ import logging
 from dataclasses import dataclass
 
 from flash_data.loading.plan.steps import Geometry, check_enough
+from flash_data.loading.run.grouping import KeyFinder
 from flash_data.loading.run.peers import Peers
 from flash_data.loading.run.skips import Skips
 from flash_data.sources.protocol import Epoch
@@ -20,6 +21,7 @@ class Context:
         peers: The other ranks; None on one rank, and where ranks were given without a process group.
         skips: None where errors are raised.
         equal_steps: Evaluation would hang on uneven steps.
+        key_finder: None without `group_by`.
     """
 
     epoch: Epoch
@@ -30,6 +32,7 @@ class Context:
     window_bytes: int
     timeout: float
     equal_steps: bool
+    key_finder: KeyFinder | None = None
 
     def check_enough(self, samples: int) -> None:
         check_enough(samples, self.geometry, self.epoch.train, self.equal_steps)

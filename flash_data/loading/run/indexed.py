@@ -7,6 +7,7 @@ from itertools import chain
 
 import numpy as np
 
+from flash_data.loading.plan.groups import grouped_order, packed, unpacked
 from flash_data.loading.plan.position import Position
 from flash_data.loading.plan.steps import SPARES, Job, PlannedStep, share
 from flash_data.loading.run.context import Context
@@ -14,6 +15,7 @@ from flash_data.sources.reader import IndexedReader
 from flash_data.support.randomness import hashed
 
 _POSITIONS_AT_ONCE = 1 << 15
+_MOST_GROUPED_STEPS = 64  # more would hardly tighten the batches, and would delay the first
 
 
 def indexed_steps(
@@ -35,9 +37,21 @@ def indexed_steps(
             yield job_at(np.array([position]))
 
     done, step = start.samples, start.step
+    window = start.grouped
     while geometry.step_size(total - done):
+        most_steps, within = -(-_POSITIONS_AT_ONCE // geometry.batch_size), np.zeros(0, np.int64)
+        if window is not None and done >= window[0] + len(within := unpacked(window[1])):
+            window = None
+        if window is None and context.key_finder is not None:
+            sizes = _window_sizes(total - done, context)
+            keys = context.key_finder.shared(
+                job_at(np.arange(done, done + sum(sizes))), epoch.rank, geometry.world_size
+            )
+            within = grouped_order(keys, sizes, epoch.key("groups", done) if epoch.shuffle else None)
+            window = [done, packed(within)]
+        end = total if window is None else window[0] + len(within)
         spans: list[tuple[int, int, int]] = []
-        while len(spans) * geometry.batch_size < _POSITIONS_AT_ONCE:
+        while len(spans) < most_steps and done < end:
             size = geometry.step_size(total - done)
             if not size:
                 break
@@ -47,10 +61,26 @@ def indexed_steps(
                 first, stop = epoch.rank % size, epoch.rank % size + 1
             spans.append((done + first, done + stop, done + size))
             done += size
-        job = job_at(np.concatenate([np.arange(first, stop) for first, stop, _ in spans]))
-        offset = 0
+        positions = np.concatenate([np.arange(first, stop) for first, stop, _ in spans])
+        if window is not None:  # after a change of batch size, a step may reach past its end
+            inside = positions < end
+            positions[inside] = window[0] + within[positions[inside] - window[0]]
+        job, offset = job_at(positions), 0
         for first, stop, samples in spans:
             step += 1
-            position = Position(epoch.number, step, samples, ended=not geometry.step_size(total - samples))
+            position = Position(epoch.number, step, samples, grouped=window)
+            position = position if geometry.step_size(total - samples) else position.finished()
             yield PlannedStep(job.part(offset, offset + stop - first), position, spares)
             offset += stop - first
+
+
+def _window_sizes(remaining: int, context: Context) -> list[int]:
+    """The steps whose samples are sorted together.
+
+    The last step is never alone in its window: a rank that idles in it would not come to share its keys.
+    """
+    geometry = context.geometry
+    steps = min(_MOST_GROUPED_STEPS, max(2, context.shuffle_window // geometry.global_batch))
+    if remaining < (steps + 2) * geometry.global_batch:
+        return geometry.step_sizes(remaining)
+    return [geometry.global_batch] * steps

@@ -18,6 +18,7 @@ import numpy as np
 
 from flash_data.errors import DataError
 from flash_data.loading.plan.deal import weights_of
+from flash_data.loading.plan.groups import grouped_order, packed, unpacked
 from flash_data.loading.plan.position import Position
 from flash_data.loading.plan.progress import Check, Progress, ShardAssignment, Window, tally
 from flash_data.loading.plan.rounds import Round, giving_order, plan_round, serving_order, shortfall
@@ -87,7 +88,7 @@ class ShardedEpoch:
                 progress.windows, progress.faults = windows, list(self._epoch.faults)
                 plan = plan_round(*tally(windows), self._layout.geometry)
                 steps = self._serve(reader, progress, plan, {**dealt, **progress.round_state()}, served)
-                progress.round, served, saved = progress.round + 1, 0, None
+                progress.round, progress.orders, served, saved = progress.round + 1, [], 0, None
                 while steps:  # popped, so that served records are freed
                     yield steps.popleft()
                 if plan.final:
@@ -230,6 +231,8 @@ class ShardedEpoch:
         given = Job(records, hashed(context.epoch.key("samples"), ids)).pick(order)
         hand = self._hand_over(given, plan, key)
         spares = functools.partial(self._spares, hand.spread(SPARES))
+        if orders := progress.orders if served else self._grouped(hand, plan.sizes, key):
+            hand, state = hand.pick(unpacked(orders[me])), {**state, "orders": orders}
 
         steps: deque[PlannedStep] = deque()
         for number, job in enumerate(self._cut(hand, plan.sizes)[served:], served):
@@ -245,6 +248,18 @@ class ShardedEpoch:
         if not plan.final:  # last, or this thread would have to share the GIL with the readers
             reader.start_round(progress.round + 1)
         return steps
+
+    def _grouped(self, hand: Job, sizes: list[int], key: int | None) -> list[str]:
+        """Each reader's order of its hand. All shuffle their batches alike, so that none lags in a step."""
+        finder, peers, ranks = self._context.key_finder, self._context.peers, self._layout.geometry.world_size
+        if finder is None:
+            return []
+        key = None if key is None else key_of(key, "groups")
+        if self._replicated:
+            return [packed(grouped_order(finder.shared(hand, self._rank, ranks), sizes, key))]
+        own = [stop - start for start, stop in (share(size, self._rank, ranks) for size in sizes)]
+        order = packed(grouped_order(finder.own(hand), own, key))
+        return [order] if peers is None else peers.gather("the orders of group_by", order)
 
     def _hand_over(self, given: Job, plan: Round, key: int | None) -> Job:
         me = self._reader_number

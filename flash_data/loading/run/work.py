@@ -16,7 +16,7 @@ from flash_data.core.chain import Chain
 from flash_data.core.task import Task
 from flash_data.errors import DataError, Misfits, Throttled
 from flash_data.io.mapping import whole_mappings
-from flash_data.loading.plan.steps import Job
+from flash_data.loading.plan.steps import Job, KeyJob
 from flash_data.loading.run.mixing import labels_of
 from flash_data.loading.run.seeding import GlobalGenerators, restoring_generators
 from flash_data.sources.reader import Reader, Ref
@@ -48,6 +48,7 @@ class BatchMaker:
         prepared: The source's samples have been through `task.prepare`, by way of a cache.
         collates: False leaves a list of samples, for a collate that must run in the main process.
         seeding: "own" in a worker process, "borrowed" on the caller's thread, "none" on other threads.
+        group_by: Gives the keys of a KeyJob's samples.
     """
 
     reader: Reader
@@ -57,6 +58,7 @@ class BatchMaker:
     collates: bool
     skip: bool
     seeding: Literal["own", "borrowed", "none"]
+    group_by: Callable[[Iterable[Any]], Iterable[Any]] | None = None
     _generators: GlobalGenerators = field(default_factory=GlobalGenerators)
 
     def __post_init__(self) -> None:
@@ -65,6 +67,8 @@ class BatchMaker:
 
     def make(self, job: Job) -> BatchResult:
         start = time.perf_counter()
+        if isinstance(job, KeyJob):
+            return BatchResult(self._group_keys(job), {}, {}, time.perf_counter() - start)
         skipped: dict[int, DataError] = {}
         labels = None
         with collecting() as figures:
@@ -83,6 +87,14 @@ class BatchMaker:
 
     def key_of(self, ref: Ref) -> str | int | None:
         return self.reader.locate(ref)[1]
+
+    def _group_keys(self, job: Job) -> list[float]:
+        """NaN for a damaged sample, which its batch will then report."""
+        try:
+            return self._seeded(KeyJob(*job))[0]
+        except DataError:
+            each = (job.part(place, place + 1) for place in range(len(job.seeds)))
+            return [np.nan] if len(job.seeds) == 1 else [self._group_keys(one)[0] for one in each]
 
     def _without_bad(self, job: Job, error: DataError) -> tuple[Any, dict[int, DataError]]:
         """The batch of the good samples, if any, and the others' errors."""
@@ -136,6 +148,8 @@ class BatchMaker:
         try:
             with seeding_with(each), whole_mappings():
                 samples = self._samples(job, each)
+                if self.group_by is not None and isinstance(job, KeyJob):
+                    return list(self.group_by(each(samples))), None
                 labels = labels_of(samples) if self._task.training and not self._traits.batched else None
                 return self._batch(samples, job, each), labels
         except DataError:
