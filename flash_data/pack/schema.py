@@ -20,11 +20,13 @@ from flash_data.pack.fields import BytesField, Field, FloatField, IntField, JSON
 from flash_data.pack.formats import beton
 from flash_data.pack.formats.arrow_store import CHECKSUMS
 from flash_data.pack.image_field import RGBImageField
+from flash_data.pack.targets import class_numbers, label_map_image, shrunk
+from flash_data.vision.inputs import is_map_name
 
 logger = logging.getLogger("flash_data")
 
 _PLAIN = {"int": IntField, "float": FloatField, "bytes": BytesField, "json": JSONField}
-_ONE_FOR_EACH_OBJECT = ("boxes", "labels", "iscrowd", "area")
+_ONE_FOR_EACH_OBJECT = ("boxes", "labels", "iscrowd", "area", "masks", "keypoints")
 _LEFT_OUT = "__url__"  # says where the sample was, which is no longer so
 _IMAGES = (EncodedImage, Image.Image)
 
@@ -54,6 +56,11 @@ class Schema:
                     f"A .beton file cannot hold field {name!r}: {obstacle}. Change it, or write a pack."
                 )
         self._images = [name for name, field in self.fields.items() if isinstance(field, RGBImageField)]
+        maps = list(filter(is_map_name, self._images))
+        self._may_be_maps = maps if len(self._images) == len(maps) + 1 and self._alters_images() else []
+
+    def _alters_images(self) -> bool:
+        return self.for_ffcv or any(self.fields[name] != RGBImageField() for name in self._images)
 
     @property
     def specs(self) -> dict[str, Spec]:
@@ -62,11 +69,18 @@ class Schema:
     def encode(self, sample: Any, seed: int) -> list[Value]:
         values, done, name = self._values(sample), {}, ""
         try:
-            for name in self._images:
+            maps = {name: class_numbers(values[name]) for name in self._may_be_maps}
+            photos = [name for name in self._images if maps.get(name) is None]
+            scale: tuple[float, float] = (1, 1)
+            for name in photos:
                 image: Any = self.fields[name]
                 done[name], scale = image.to_scaled_value(values[name], seed, self.for_ffcv)
-                if scale != (1, 1) and len(self._images) == 1:
-                    values = _with_boxes_scaled(values, scale)
+                if scale != (1, 1) and len(photos) == 1:
+                    values = shrunk(values, done[name][0][:0:-1], scale)
+            for name, ids in maps.items():
+                if ids is not None:  # a JPEG, a palette's colours or a blend would be other classes
+                    stored = label_map_image(ids, scale) if scale != (1, 1) or self.for_ffcv else values[name]
+                    done[name] = RGBImageField().to_scaled_value(stored, seed, self.for_ffcv)[0]
             for name, field in self.fields.items():
                 if name not in done:
                     done[name] = field.to_value(values[name], seed)
@@ -212,26 +226,3 @@ def _for_ffcv(spec: Spec) -> Spec:
     if not spec.shape:
         return Spec("float" if spec.dtype.kind == "f" else "int")
     return Spec("json") if None in spec.shape else spec
-
-
-def _with_boxes_scaled(values: Mapping[str, Any], scale: tuple[float, float]) -> Mapping[str, Any]:
-    """`boxes` are in pixels, as the vision tasks take them, so they shrink with their image."""
-    values = dict(values)
-    for holder in ("json", "target"):
-        if isinstance(values.get(holder), Mapping):
-            values[holder] = _with_boxes_scaled(values[holder], scale)
-    if (boxes := values.get("boxes")) is None:
-        return values
-    try:
-        array = boxes.numpy(force=True) if isinstance(boxes, torch.Tensor) else np.asarray(boxes)
-        scaled = (array.reshape(-1, 4) * [*scale, *scale]).reshape(array.shape)
-    except (TypeError, ValueError):
-        cause = "the image is shrunk, but its 'boxes' are not rows of four numbers that can follow"
-        raise DataError(
-            cause, fix="adapt them with fd.vision.ReadBoxes, or leave out max_resolution"
-        ) from None
-    if isinstance(boxes, list | tuple):
-        values["boxes"] = scaled.tolist()
-    else:
-        values["boxes"] = (scaled if array.dtype.kind == "f" else scaled.round()).astype(array.dtype)
-    return values

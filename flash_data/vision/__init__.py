@@ -1,4 +1,4 @@
-"""Sources and tasks for image classification and object detection."""
+"""Sources and tasks for image classification, object detection and segmentation."""
 
 from typing import TYPE_CHECKING
 
@@ -10,6 +10,8 @@ _HOMES = {
     "Detection": "detection",
     "ImageFolder": "folder",
     "ReadBoxes": "read_boxes",
+    "Voc": "voc",
+    "Yolo": "yolo",
 }
 __all__ = sorted(_HOMES)
 __getattr__, __dir__ = _lazy_exports(__name__, _HOMES)
@@ -20,3 +22,5 @@ if TYPE_CHECKING:
     from flash_data.vision.detection import Detection as Detection
     from flash_data.vision.folder import ImageFolder as ImageFolder
     from flash_data.vision.read_boxes import ReadBoxes as ReadBoxes
+    from flash_data.vision.voc import Voc as Voc
+    from flash_data.vision.yolo import Yolo as Yolo

@@ -18,12 +18,15 @@ from flash_data.codecs import images
 from flash_data.core.image import EncodedImage
 from flash_data.errors import DataError
 from flash_data.io import patterns, remote
+from flash_data.io.urls import basename
 from flash_data.sources.base import IndexedSource, IndexedSourceReader
 from flash_data.sources.protocol import Location
 from flash_data.sources.reader import IndexedReader, Ref
+from flash_data.vision.opener import is_image_name
 
 T = TypeVar("T")
 _PARALLEL_DOWNLOADS = 8
+_MAX_DEPTH = 32
 
 
 class Names:
@@ -43,6 +46,43 @@ class Names:
 
     def __iter__(self) -> Iterator[str]:
         return iter(self.take(np.arange(len(self))))
+
+
+def entries(url: str) -> tuple[list[str], list[str]]:
+    """The sorted names of a folder's files and subfolders."""
+    if not remote.is_local(url):
+        files, folders = patterns.list_folder(url)
+        return [basename(file.url) for file in files], [basename(folder) for folder in folders]
+    with remote.local_errors(url), os.scandir(url) as found:
+        listed = sorted((entry.name, entry.is_dir()) for entry in found if entry.name[0] != ".")
+    folders = [name for name, is_folder in listed if is_folder and name != "__MACOSX"]
+    return [name for name, is_folder in listed if not is_folder], folders
+
+
+def files_below(url: str, above: tuple[str, ...] = ()) -> Iterator[str]:
+    """The paths of the files at any depth, relative to the folder. A folder's own come first."""
+    real = os.path.realpath(url) if remote.is_local(url) else url
+    if real in above or len(above) > _MAX_DEPTH:
+        cause = f"the folder links to one above it, or lies more than {_MAX_DEPTH} deep"
+        raise DataError(cause, file=remote.redact(url), fix="remove the link, or flatten the folders")
+    files, folders = entries(url)
+    yield from files
+    for folder in folders:
+        yield from (f"{folder}/{name}" for name in files_below(remote.join(url, folder), (*above, real)))
+
+
+def images_below(url: str) -> Iterator[str]:
+    return filter(is_image_name, files_below(url))
+
+
+def image_ids(names: Names) -> np.ndarray:
+    """The files' own numbers, if each has another as its name. Otherwise their positions."""
+    stems = [posixpath.splitext(name)[0].rpartition("/")[2] for name in names]
+    if all(stem.isascii() and stem.isdigit() and len(stem) < 19 for stem in stems):
+        numbers = np.array(list(map(int, stems)))
+        if len(np.unique(numbers)) == len(numbers):
+            return numbers
+    return np.arange(len(stems))
 
 
 class FileSource(IndexedSource):

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import logging
-import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -12,14 +11,12 @@ from typing import Any
 import numpy as np
 
 from flash_data.errors import DataError
-from flash_data.io import patterns, remote
-from flash_data.io.urls import basename
+from flash_data.io import remote
 from flash_data.support.built_in import built_in
-from flash_data.vision.files import FileSource, Names
+from flash_data.vision.files import FileSource, Names, entries, files_below
 from flash_data.vision.inputs import KEY
 from flash_data.vision.opener import FILE_EXTENSIONS, is_image_name
 
-_MAX_DEPTH = 32
 _UNREADABLE = (".heic", ".heif", ".jxl", ".dng")
 logger = logging.getLogger("flash_data")
 
@@ -49,28 +46,10 @@ class ImageFolder(FileSource):
 
     @cached_property
     def _top(self) -> tuple[list[str], list[str]]:
-        return self._entries(self.root)
+        return entries(self.root)
 
-    def _entries(self, url: str) -> tuple[list[str], list[str]]:
-        """The sorted names of a folder's files and subfolders."""
-        if not self._is_local:
-            files, folders = patterns.list_folder(url)
-            return [basename(file.url) for file in files], [basename(folder) for folder in folders]
-        with remote.local_errors(url), os.scandir(url) as found:
-            entries = sorted((entry.name, entry.is_dir()) for entry in found if entry.name[0] != ".")
-        folders = [name for name, is_folder in entries if is_folder and name != "__MACOSX"]
-        return [name for name, is_folder in entries if not is_folder], folders
-
-    def _walk(self, relative: str, above: tuple[str, ...] = ()) -> Iterator[str]:
-        url = self._url(relative)
-        real = os.path.realpath(url) if self._is_local else url
-        if real in above or len(above) > _MAX_DEPTH:
-            cause = f"the folder links to one above it, or lies more than {_MAX_DEPTH} deep"
-            raise DataError(cause, file=remote.redact(url), fix="remove the link, or flatten the folders")
-        files, folders = self._entries(url)
-        yield from (f"{relative}/{name}" for name in files)
-        for folder in folders:
-            yield from self._walk(f"{relative}/{folder}", (*above, real))
+    def _walk(self, folder: str) -> list[str]:
+        return [f"{folder}/{name}" for name in files_below(self._url(folder))]
 
     def _images_among(self, names: Sequence[str]) -> list[str]:
         unreadable = [name for name in names if name.lower().endswith(_UNREADABLE)]
@@ -83,7 +62,7 @@ class ImageFolder(FileSource):
     @cached_property
     def _index(self) -> tuple[Names, np.ndarray | None]:
         loose, folders = self._images_among(self._top[0]), self._top[1]
-        by_folder = [self._images_among(list(self._walk(folder))) for folder in folders]
+        by_folder = [self._images_among(self._walk(folder)) for folder in folders]
         shown = remote.redact(self.root)
         if not any(by_folder):
             if not loose:

@@ -1,4 +1,4 @@
-"""Tells image folders and COCO folders from their contents."""
+"""Tells image folders and the folders of COCO, YOLO and VOC from their contents."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 from flash_data.codecs.images import IMAGE_EXTENSIONS, looks_like_image
 from flash_data.errors import DataError
 from flash_data.io import patterns, remote
+from flash_data.vision import yolo_files, yolo_places
 
 if TYPE_CHECKING:
     from flash_data.sources.base import Source
@@ -33,6 +34,7 @@ FILE_EXTENSIONS = IMAGE_EXTENSIONS | {
     "sgi",
     "tga",
 }
+_LOOKED_AT = 16
 _MOST_JSON_FILES = 8  # more are one for each image
 _SPLITS = frozenset({"train", "training", "val", "valid", "validation", "test", "testing"})
 _OTHER_DATA = (".tar", ".tgz", ".tar.gz", ".tar.bz2", ".tar.xz", ".tar.zst", ".parquet", ".arrow")
@@ -46,6 +48,8 @@ def is_image_name(relative: str) -> bool:
 
 def open_probe(probe: Probe) -> Source | None:
     if probe.folder is None:
+        if len(probe.files) == 1 and yolo_places.is_description(probe.files[0]):
+            return _described_yolo(probe.files[0])
         if not probe.files or not looks_like_image(probe.head) or not _all_images(probe.files):
             return None
         from flash_data.vision.folder import ImageFiles
@@ -59,6 +63,10 @@ def open_probe(probe: Probe) -> Source | None:
         from flash_data.vision.coco import Coco
 
         return Coco(*coco)
+    if (yolo := _yolo(probe, folder, images)) is not None:
+        return yolo
+    if (voc := _voc(probe, folder, images)) is not None:
+        return voc
     shown = remote.redact(folder)
     splits = sorted(split for split in _SPLITS if probe.has(split))
     if splits and {name.partition("/")[0] for name in images if "/" in name} <= _SPLITS:
@@ -70,6 +78,64 @@ def open_probe(probe: Probe) -> Source | None:
     from flash_data.vision.folder import ImageFolder
 
     return ImageFolder(folder)
+
+
+def _only_split(splits: list[str], kind: str, url: str, example: str) -> str:
+    """A plain path does not say which split is meant, and training data must not pass for validation data."""
+    if len(splits) > 1:
+        shown = remote.redact(url)
+        raise DataError(
+            f"this {kind.upper()} data set has the splits {', '.join(splits)}",
+            file=shown,
+            fix=f"give {example}, or use fd.vision.{kind}({shown!r}, {splits[0]!r})",
+        )
+    return splits[0] if splits else "train"
+
+
+def _described_yolo(url: str) -> Source:
+    from flash_data.vision.yolo import Yolo
+
+    splits = list(yolo_files.read_description(url).places)
+    return Yolo(url, _only_split(splits, "Yolo", url, "one split's folder of images"))
+
+
+def _yolo(probe: Probe, folder: str, images: list[str]) -> Source | None:
+    from flash_data.vision.yolo import Yolo
+
+    if (description := yolo_places.description_in(folder, probe.files)) is not None:
+        return _described_yolo(description)
+    for image in (f"{folder}/{name}" for name in images[:: -(-len(images) // _LOOKED_AT)]):
+        labels = yolo_places.labels_of(image)
+        # Text beside an image is more often a caption.
+        is_beside = posixpath.dirname(labels) == posixpath.dirname(image)
+        if (not is_beside or probe.has("classes.txt")) and remote.exists(labels):
+            splits = [s for s in sorted(_SPLITS) if probe.has(s) or probe.has(f"images/{s}")]
+            return Yolo(folder, _only_split(splits, "Yolo", folder, "one split's folder of images"))
+    return None
+
+
+def _voc(probe: Probe, folder: str, images: list[str]) -> Source | None:
+    from flash_data.vision.voc import Voc
+
+    example = "a folder with one split"
+    if probe.has("JPEGImages") and (probe.has("Annotations") or probe.has("SegmentationClass")):
+        segmentation = not probe.has("Annotations")
+        lists = f"ImageSets/{'Segmentation' if segmentation else 'Main'}"
+        files = patterns.list_folder(f"{folder}/{lists}")[0] if probe.has(lists) else []
+        names = [posixpath.basename(file.url).removesuffix(".txt") for file in files]
+        splits = [name for name in names if "_" not in name] or names  # less those of single classes
+        return Voc(folder, _only_split(splits, "Voc", folder, example), segmentation=segmentation)
+    if years := sorted({name.partition("/JPEGImages/")[0] for name in images if "/JPEGImages/" in name}):
+        shown = remote.redact(folder)
+        raise DataError(
+            "it holds VOC data sets", file=shown, fix=f"give one of them, such as {shown}/{years[0]}"
+        )
+    stem = posixpath.splitext(images[0])[0]
+    xml = f"annotations/{stem.removeprefix('images/')}.xml" if stem.startswith("images/") else f"{stem}.xml"
+    if stem.count("/") == xml.startswith("annotations/") and probe.has(xml):
+        is_voc = b"<annotation" in remote.read_bytes(f"{folder}/{xml}", _HEAD_BYTES).replace(b"\0", b"")
+        return Voc(folder) if is_voc else None
+    return None
 
 
 def _all_images(files: list[str]) -> bool:

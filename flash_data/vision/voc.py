@@ -1,0 +1,211 @@
+"""Images with a Pascal VOC XML file, or a label map, for each."""
+
+from __future__ import annotations
+
+import posixpath
+from collections.abc import Iterable, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from flash_data.core.columns import offsets_of
+from flash_data.core.image import EncodedImage
+from flash_data.errors import DataError
+from flash_data.io import remote
+from flash_data.support.built_in import built_in
+from flash_data.vision.files import FileSource, Names, image_ids, images_below
+from flash_data.vision.inputs import KEY, LABEL_MAP, warn_if_turned
+from flash_data.vision.voc_file import read_annotation
+from flash_data.vision.yolo_files import SPLITS, lines_of, read_lines
+
+_BACKGROUND = "background"
+_PASCAL_CLASSES = (
+    *(_BACKGROUND, "aeroplane", "bicycle", "bird", "boat", "bottle", "bus", "car", "cat", "chair", "cow"),
+    *(
+        "diningtable",
+        "dog",
+        "horse",
+        "motorbike",
+        "person",
+        "pottedplant",
+        "sheep",
+        "sofa",
+        "train",
+        "tvmonitor",
+    ),
+)
+_IMAGE_FOLDERS = ("JPEGImages", "images")
+_XML_FOLDERS = ("Annotations", "annotations")
+
+
+class _Objects(NamedTuple):
+    """Image i has those from bounds[i] to bounds[i + 1]. `faults` are those of whole files."""
+
+    classes: list[str]
+    sizes: np.ndarray
+    bounds: np.ndarray
+    boxes: np.ndarray
+    labels: np.ndarray
+    difficult: np.ndarray
+    faults: dict[int, tuple[str, str | None]]
+
+
+@built_in
+class Voc(FileSource):
+    """A data set in Pascal VOC's format, or a folder of images with an XML file beside each.
+
+    Samples are dicts of "image" (an `EncodedImage`), "boxes" (float32 [n, 4], xyxy pixels), "labels",
+    "iscrowd" (1 for a difficult object), "image_id" and "__key__". Label 0 is the background.
+
+    Args:
+        root: The folder that holds JPEGImages, such as VOCdevkit/VOC2012, as a path or URL.
+        split: A list in ImageSets, or else a subfolder. It is not used where there are neither.
+        segmentation: Give the label map from SegmentationClass as "mask", in place of the boxes.
+        classes: The names in label order. By default those of labelmap.txt; or else VOC's own, if they cover
+            the split; or else "background" and the split's names, sorted.
+        exif: Turn images as their EXIF orientation says.
+    """
+
+    def __init__(
+        self,
+        root: str | Path,
+        split: str = "train",
+        *,
+        segmentation: bool = False,
+        classes: Sequence[str] | None = None,
+        exif: bool = False,
+    ) -> None:
+        super().__init__(root, exif)
+        if classes is not None and (isinstance(classes, str) or len(set(classes)) != len(classes)):
+            raise ValueError("classes must be a list of different names.")
+        self.split, self.segmentation = split, segmentation
+        self._given_classes = None if classes is None else list(classes)
+
+    @cached_property
+    def classes(self) -> Sequence[str] | None:  # type: ignore[override]
+        return self._stated_classes or (list(_PASCAL_CLASSES) if self.segmentation else self._objects.classes)
+
+    @cached_property
+    def _stated_classes(self) -> list[str] | None:
+        if self._given_classes is None and remote.exists(url := self._url("labelmap.txt")):  # CVAT's
+            names = [line.partition(":")[0] for line in read_lines(url) if not line.startswith("#")]
+            return names if _BACKGROUND in names else [_BACKGROUND, *names]
+        return self._given_classes
+
+    def _first_of(self, names: Iterable[str]) -> str | None:
+        return next((name for name in names if remote.exists(self._url(name))), None)
+
+    @cached_property
+    def _folders(self) -> tuple[str, str, str | None]:
+        """Those of the images and of their annotations, each with its slash, and the split's list."""
+        splits = [self.split, *next((names for names in SPLITS.values() if self.split in names), ())]
+        lists = f"ImageSets/{'Segmentation' if self.segmentation else 'Main'}"
+        listed = self._first_of(f"{lists}/{split}.txt" for split in splits)
+        top = None if listed else self._first_of(splits)
+        if not listed and not top and self._first_of(["ImageSets", *SPLITS]):
+            fix = f"give the name of a list in {lists}, or of a subfolder"
+            raise DataError(f"there is no split {self.split!r}", file=remote.redact(self.root), fix=fix)
+        above = f"{top}/" if top else ""
+        images, beside = (
+            above if found is None else f"{found}/"
+            for names in (_IMAGE_FOLDERS, ["SegmentationClass"] if self.segmentation else _XML_FOLDERS)
+            for found in [self._first_of(above + name for name in names)]
+        )
+        if self.segmentation and beside == above:
+            fix = "leave out segmentation=True"
+            raise DataError("there is no folder SegmentationClass", file=remote.redact(self.root), fix=fix)
+        return images, beside, listed
+
+    @cached_property
+    def _names(self) -> Names:  # type: ignore[override]
+        folder, _, listed = self._folders
+        names = list(images_below(self._url(folder).rstrip("/")))
+        if listed is not None:
+            by_stem, file = (
+                {posixpath.splitext(name)[0]: name for name in names},
+                remote.redact(self._url(listed)),
+            )
+            by_stem |= {name: name for name in names}
+            names = []
+            for number, line in lines_of(remote.read_bytes(self._url(listed)), file):
+                if (name := by_stem.get(line.replace("\\", "/"))) is None:
+                    cause = (
+                        f"line {number} names {line!r:.80}, and {folder or 'the folder'} has no such image"
+                    )
+                    raise DataError(
+                        cause, file=file, fix="list one image's name on each line, or add the image"
+                    )
+                names.append(name)
+        if not names:
+            raise DataError(
+                "there are no images for VOC", file=remote.redact(self.root), fix="check the path"
+            )
+        return Names(folder + name for name in names)
+
+    def _annotation(self, name: str) -> str:
+        images, beside, _ = self._folders
+        return beside + posixpath.splitext(name[len(images) :])[0] + (".png" if self.segmentation else ".xml")
+
+    @cached_property
+    def _objects(self) -> _Objects:
+        """All the XML files are read at once, because the class names are nowhere else."""
+        faults, stated = {}, self._stated_classes
+
+        def read(url: str) -> Any:
+            try:
+                return read_annotation(remote.read_bytes(url), stated)
+            except DataError as error:  # left to its own sample, which may be skipped
+                return error
+
+        files = self._each(read, list(self._other_files()))
+        for at, error in enumerate(files):
+            if isinstance(error, DataError):
+                faults[at], files[at] = (error.cause, error.fix), ((0, 0), [])
+        objects = [found for _, own in files for found in own]
+        names = {found.name for found in objects}
+        own_names = [_BACKGROUND, *sorted(names - {_BACKGROUND})]
+        classes = stated or (list(_PASCAL_CLASSES) if names <= set(_PASCAL_CLASSES) else own_names)
+        labels = {name: label for label, name in enumerate(classes)}
+        return _Objects(
+            classes,
+            np.array([size for size, _ in files], np.int64),
+            offsets_of([len(own) for _, own in files]),
+            np.array([found.box for found in objects], np.float32).reshape(-1, 4),
+            np.array([labels[found.name] for found in objects], np.int64),
+            np.array([found.is_difficult for found in objects], np.int64),
+            faults,
+        )
+
+    @cached_property
+    def _image_ids(self) -> np.ndarray:
+        return image_ids(self._names)
+
+    def get_batch(self, indices: Sequence[int] | np.ndarray) -> list[dict[str, Any]]:
+        positions = self._positions(indices)
+        names, found = self._read(positions)
+        rows = zip(found, self._image_ids[positions].tolist(), names, strict=True)
+        samples = [{"image": image, "image_id": image_id, KEY: name} for image, image_id, name in rows]
+        if self.segmentation:
+            maps = self._contents(list(map(self._annotation, names)))
+            return [
+                {**sample, LABEL_MAP: EncodedImage(data)} for sample, data in zip(samples, maps, strict=True)
+            ]
+        objects = self._objects
+        self._check_sizes(names, found, objects.sizes[positions])
+        for sample, position, name, image in zip(samples, positions.tolist(), names, found, strict=True):
+            file = remote.redact(self._url(self._annotation(name)))
+            if position in objects.faults:
+                raise DataError(objects.faults[position][0], file=file, fix=objects.faults[position][1])
+            warn_if_turned(image, file, name)
+            own = slice(objects.bounds[position], objects.bounds[position + 1])
+            sample["boxes"], sample["labels"] = objects.boxes[own].copy(), objects.labels[own].copy()
+            sample["iscrowd"] = objects.difficult[own].copy()
+        return samples
+
+    def _other_files(self) -> Iterable[str]:
+        return (self._url(self._annotation(name)) for name in self._names)
+
+    def _settings(self) -> tuple[Any, ...]:
+        return self.segmentation, self.classes
