@@ -144,8 +144,7 @@ def _mapped(points: np.ndarray, matrix: np.ndarray) -> np.ndarray:
 
 
 def _filled(rings: Sequence[np.ndarray], left: int, top: int, size: tuple[int, int]) -> np.ndarray:
-    """With x and y swapped, so that the result is stored row by row."""
-    return masks.filled([ring[:, ::-1] - (top, left) for ring in rings], size[1], size[0]).T
+    return masks.filled([ring - (left, top) for ring in rings], *size)
 
 
 def drawn(

@@ -303,7 +303,7 @@ def test_the_command_packs_a_plain_path_and_a_config(tmp_path, monkeypatch):
         ("config.yaml", source),
         (yolo(tmp_path / "yolo") / "images/val", Yolo("yolo", "val")),
     ):
-        assert main(["pack", str(path), "-o", "out-%02d.tar", "--overwrite", "--workers", "0"]) == 0
+        assert main(["pack", str(path), "-o", "out-%02d.tar", "--overwrite", "--workers", "1"]) == 0
         torch.testing.assert_close(targets("out-*.tar"), targets(expected))
 
 
