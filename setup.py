@@ -12,7 +12,8 @@ setup(
             f"flash_data.codecs._{folder.name}",
             sources=sorted(map(str, folder.glob("*.c"))),
             depends=sorted(map(str, folder.glob("*.h"))),
-            extra_compile_args=["-O3"],
+            # Without the last two, float loops are not vectorised, or round differently on other processors.
+            extra_compile_args=["-O3", "-fno-trapping-math", "-ffp-contract=off"],
             optional=True,
         )
         for folder in sorted(NATIVE.glob("*"))

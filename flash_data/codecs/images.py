@@ -19,6 +19,7 @@ import numpy as np
 from PIL import Image
 
 from flash_data.codecs import images_pillow as pillow
+from flash_data.codecs.edits import Kernel
 from flash_data.codecs.images_pillow import MAX_PIXELS
 from flash_data.errors import DataError
 
@@ -41,7 +42,8 @@ IMAGE_EXTENSIONS = frozenset(
         "jp2",
     }
 )
-# A plan is a float64 row: the box to read, in pixels that may be fractional; the place to write; a flag.
+# A plan is a float64 row: the box to read, in pixels that may be fractional; the place to write; and
+# the flips, of which 1 is left to right and 2 is top to bottom.
 LEFT, TOP, RIGHT, BOTTOM, X, Y, WIDTH, HEIGHT, FLIP = range(9)
 PLAN_COLUMNS = 9
 
@@ -161,53 +163,85 @@ def render(
     out: np.ndarray | Sequence[np.ndarray],
     *,
     colors: np.ndarray | None = None,
-    fill: int = 0,
+    fill: int | np.ndarray = 0,
+    sampling: np.ndarray | None = None,
+    edits: np.ndarray | None = None,
 ) -> None:
-    """Decode, crop, resize, flip and recolour each image into its [3, H, W] uint8 array of `out`.
+    """Decode, crop, resize, flip and recolour images into the [3, H, W] uint8 arrays of `out`.
 
-    The filter is PIL's antialiased bilinear one. The whole batch takes one call without the GIL.
+    The whole batch takes one call without the GIL.
 
     Args:
+        images: Output i shows image `i % len(images)`, which is decoded once for all its outputs.
         plans: float64 [B, PLAN_COLUMNS].
         out: [B, 3, H, W] or a list of [3, H, W]. For channels last, pass a transposed view.
-        colors: float32 [B, 3, 4]: an affine map of RGB levels for each image.
-        fill: The level of the pixels that a plan does not write.
+        colors: float32 [B, 3, 4]: an affine map of RGB levels for each output.
+        fill: The level, or the [B, 3] levels, of the pixels that a plan does not write.
+        sampling: [B, 5]: a Kernel, and the box beyond which it reads nothing. By default it is PIL's
+            antialiased bilinear one, within the whole image.
+        edits: [B, n, edits.COLUMNS], done last. They need the C extension, and contiguous outputs.
     """
-    if _native is None:
-        _say_slower()
-        for index, (image, plan) in enumerate(zip(images, plans, strict=True)):
-            if isinstance(image, _ENCODED):
-                image, plan = _through_pillow(image, plan)
-            pillow.render(image, plan, None if colors is None else colors[index], fill, out[index])
-        return
+    fills = np.empty((len(plans), 3), np.uint8)
+    fills[:] = fill
+    extras = [
+        None if rows is None else np.ascontiguousarray(rows, kind)
+        for rows, kind in ((colors, np.float32), (fills, np.uint8), (sampling, np.int32), (edits, np.float64))
+    ]
+    plans, outs, count = np.ascontiguousarray(plans, np.float64), list(out), len(images)
+    for index in range(count) if _native is None else _render_natively(images, plans, outs, extras):
+        own = slice(index, None, count)
+        _render_with_pillow(
+            images[index], plans[own], outs[own], [r if r is None else r[own] for r in extras]
+        )
+
+
+def _render_natively(
+    images: Sequence[Any], plans: np.ndarray, outs: list[np.ndarray], extras: list[np.ndarray | None]
+) -> list[int]:
+    """Gives the images that only Pillow can decode."""
     if not hasattr(_local, "workspace"):
         _local.workspace = _native.workspace()
-    plans = np.ascontiguousarray(plans, np.float64)
-    colors = None if colors is None else np.ascontiguousarray(colors, np.float32)
     sources = [image if type(image) is bytes else _readable(image) for image in images]
-    for index, status in _native.render(_local.workspace, sources, plans, list(out), colors, fill):
+    edit_count = 0 if extras[-1] is None else extras[-1].shape[1]
+    failures = _native.render(_local.workspace, sources, plans, outs, *extras, edit_count)
+    for _, status in failures:
         if status == _TRUNCATED:
             raise DataError(pillow.TRUNCATED, fix=pillow.REPLACE)
         if status == _DAMAGED:
             raise DataError("the JPEG's compressed data is damaged or cut short", fix=pillow.REPLACE)
-        image, plan = _through_pillow(images[index], plans[index])
-        render(
-            [image],
-            plan[None],
-            [out[index]],
-            colors=None if colors is None else colors[index, None],
-            fill=fill,
-        )
+    return sorted({index % len(images) for index, _ in failures})
 
 
-def _through_pillow(data: Any, plan: np.ndarray) -> tuple[Image.Image, np.ndarray]:
-    ratio = min((plan[RIGHT] - plan[LEFT]) / plan[WIDTH], (plan[BOTTOM] - plan[TOP]) / plan[HEIGHT])
-    image, factor = pillow.load(data, shrink=int(ratio / 2))  # the real filter still gets a factor of two
-    plan = plan.copy()
-    plan[:X] /= factor
-    if plan[RIGHT] > image.width + 1 or plan[BOTTOM] > image.height + 1:
+def _render_with_pillow(
+    image: Any, plans: np.ndarray, outs: list[np.ndarray], extras: list[np.ndarray | None]
+) -> None:
+    colors, fills, sampling, edits = (None if rows is None else rows.copy() for rows in extras)
+    if isinstance(image, _ENCODED):
+        image, plans = _decoded_for(image, plans.copy(), sampling)
+    if _native is not None:
+        _render_natively([image], plans, outs, [colors, fills, sampling, edits])
+        return
+    _say_slower()
+    for row, out in enumerate(outs):
+        color, fill, bounded = (None if rows is None else rows[row] for rows in (colors, fills, sampling))
+        pillow.render(image, plans[row], color, fill, bounded, out)
+
+
+def _decoded_for(data: Any, plans: np.ndarray, sampling: np.ndarray | None) -> tuple[Image.Image, np.ndarray]:
+    """The image, shrunk if the plans allow it. They and `sampling` are changed to match."""
+    ratio = ((plans[:, RIGHT:X] - plans[:, :RIGHT]) / plans[:, WIDTH:FLIP].clip(1)).min()
+    may_shrink = sampling is None or sampling[:, 0].max() <= Kernel.BICUBIC
+    image, factor = pillow.load(
+        data, shrink=int(ratio / 2) * may_shrink
+    )  # the filter still gets a factor of two
+    plans[:, :X] /= factor
+    ends = plans[:, RIGHT:X]
+    if sampling is not None:
+        sampling[:, 1:3], sampling[:, 3:] = sampling[:, 1:3] // factor, np.ceil(sampling[:, 3:] / factor)
+        ends = sampling[:, 3:] * (plans[:, WIDTH:FLIP] > 0).all(1, keepdims=True)
+    if (ends - 1 > image.size).any():
         raise DataError("the image's headers disagree about its size", fix=pillow.REPLACE)
-    return image, plan
+    return image, plans
 
 
 def _readable(image: Any) -> Any:

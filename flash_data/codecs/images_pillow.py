@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 from PIL import Image, TiffImagePlugin, UnidentifiedImageError
 
+from flash_data.codecs.edits import Kernel
 from flash_data.errors import DataError
 
 MAX_PIXELS = 170_000_000
@@ -23,6 +24,11 @@ _NEVER_TRIED = frozenset({"EPS", "WMF", "BUFR", "GRIB", "HDF5", "MPEG", "IPTC"})
 _FAULTS = (OSError, SyntaxError, ValueError, EOFError, IndexError, TypeError, RuntimeError, struct.error)
 _ROUNDING = 1e-3
 _ORIENTATION_TAG = 0x0112
+_FILTERS = {
+    Kernel.BILINEAR: Image.Resampling.BILINEAR,
+    Kernel.BICUBIC: Image.Resampling.BICUBIC,
+    Kernel.NEAREST_PIL: Image.Resampling.NEAREST,
+}
 _TURNS = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
@@ -210,16 +216,28 @@ def _levels(values: np.ndarray, tags: Any) -> np.ndarray:
     )
 
 
-def render(image: Any, plan: np.ndarray, color: np.ndarray | None, fill: int, out: np.ndarray) -> None:
-    """What the C extension does for one decoded image. `out` is [3, H, W]."""
+def render(
+    image: Any,
+    plan: np.ndarray,
+    color: np.ndarray | None,
+    fill: Any,
+    sampling: np.ndarray | None,
+    out: np.ndarray,
+) -> None:
+    """What the C extension does for one decoded image, but for edits. `out` is [3, H, W]."""
     if isinstance(image, np.ndarray):
         image = Image.fromarray(image[..., 0] if image.shape[2] == 1 else image[..., :3])
-    left, top, right, bottom = plan[:4].tolist()
-    x, y, width, height, flip = map(int, plan[4:].tolist())
-    box = (left, top, min(right, image.width), min(bottom, image.height))
-    pixels = np.asarray(image.resize((width, height), Image.Resampling.BILINEAR, box).convert("RGB"))
+    x, y, width, height, flips = map(int, plan[4:].tolist())
+    if (height, width) != out.shape[1:]:
+        out[...] = fill[:, None, None]
+    if not width or not height:
+        return
+    kernel, box = Kernel.BILINEAR, plan[:4].reshape(2, 2)
+    if sampling is not None:
+        kernel, box, image = sampling[0], box - sampling[1:3], image.crop(tuple(sampling[1:].tolist()))
+    corners = tuple(box.clip(0, image.size).ravel().tolist())
+    pixels = np.asarray(image.resize((width, height), _FILTERS[kernel], corners).convert("RGB"))
     if color is not None:
         pixels = (pixels @ color[:, :3].T + (color[:, 3] + 0.5)).clip(0, 255).astype(np.uint8)
-    if (height, width) != out.shape[1:]:
-        out[...] = fill
-    out[:, y : y + height, x : x + width] = (pixels[:, ::-1] if flip else pixels).transpose(2, 0, 1)
+    pixels = pixels[:: -1 if flips & 2 else 1, :: -1 if flips & 1 else 1]
+    out[:, y : y + height, x : x + width] = pixels.transpose(2, 0, 1)

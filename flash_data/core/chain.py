@@ -40,12 +40,20 @@ class Chain(Generic[AnyTask]):
         self.device: str | None = None
         self.pins_memory = self.shares_samples = False
 
+    @property
+    def repeats(self) -> int:
+        """How many times each sample is in its batch. Row i then shows sample `i % len(samples)`."""
+        return 1
+
+    def begin(self, augment: Callable[..., Any] | None) -> None:
+        """Called once by a loader of any stage, with the `augment=` that training has."""
+
     def run(self, samples: Sequence[Any], seeds: np.ndarray, prepared: bool) -> Any:
         """All the steps, on several threads at once. It must not change `samples`.
 
         Args:
             samples: A Batch, or a list of any samples.
-            seeds: A uint64 for each.
+            seeds: A uint64 for each row of the batch.
             prepared: They have been through `prepare` already.
 
         Returns:
@@ -138,6 +146,10 @@ class OpChain(Chain[AnyTask]):
         """Those of `augment` in training, and otherwise those of `finish`."""
         return []
 
+    def repeated(self, batch: Batch, times: int) -> Batch:
+        """All its samples so many times over, for a chain that has `repeats`."""
+        raise NotImplementedError
+
     def layout(self, batch: Batch) -> Any:
         """What the model gets, before `on_device`. The batch may have geometry pending."""
         raise NotImplementedError
@@ -162,5 +174,7 @@ class OpChain(Chain[AnyTask]):
             batch = self.gather(samples, prepared)
             if not prepared and (early := self.early_ops()):
                 batch = run_ops(early, batch, seeds).settled()  # as a cache would hold it
+        if len(seeds) > len(batch):
+            batch = self.repeated(batch, len(seeds) // len(batch))
         with timed("augment"):
             return run_ops(self.late_ops(self.task.training), batch, seeds)

@@ -19,11 +19,19 @@ class Op:
         is_random: It draws from its seeds, so it belongs to training and comes after any cache.
         defers: It only adds to the batch's Placement and reads no pixel, so nothing has to be decoded or
             moved for it.
+        keeps_place: It defers, and adds no geometry either, so a recipe's colours may stay pending too.
     """
 
     place: Place = "python"
     is_random: bool = True
     defers: bool = False
+    keeps_place: bool = False
+
+    def needs_settled(self, batch: Batch) -> bool:
+        """Whether what is pending must be applied to the batch's columns before this op can run."""
+        return not self.defers or (
+            batch.pending is not None and batch.pending.is_closed and not self.keeps_place
+        )
 
     def apply(self, batch: Batch, seeds: np.ndarray) -> Batch:
         """Do the work. It runs on several threads at once, and must not write to the batch's columns.
@@ -53,6 +61,9 @@ class Reseeded(Op):
         self.op, self._derive = op, derive
         self.place, self.is_random, self.defers = op.place, op.is_random, op.defers
 
+    def needs_settled(self, batch: Batch) -> bool:
+        return self.op.needs_settled(batch)
+
     def apply(self, batch: Batch, seeds: np.ndarray) -> Batch:
         return self.op.apply(batch, self._derive(seeds) if self.is_random else seeds)
 
@@ -64,5 +75,5 @@ def run_ops(ops: Iterable[Op], batch: Batch, seeds: np.ndarray | None) -> Batch:
     """Apply the ops in turn. Geometry may be left pending. Without seeds, none of them may be random."""
     seeds = np.zeros(0, np.uint64) if seeds is None else seeds
     for op in ops:
-        batch = op.apply(batch if op.defers else batch.settled(), seeds)
+        batch = op.apply(batch.settled() if op.needs_settled(batch) else batch, seeds)
     return batch

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
@@ -10,17 +11,53 @@ import numpy as np
 import torch
 
 from flash_data.codecs import images
+from flash_data.codecs.edits import COLUMNS as EDIT_COLUMNS
+from flash_data.codecs.edits import Kernel
 from flash_data.core.columns import Picture
 from flash_data.core.info import Place
 from flash_data.core.placement import Placement
+from flash_data.core.slow_edits import edited
 from flash_data.support import buffers
 from flash_data.support.counters import timed
 
 Painted = torch.Tensor | list[torch.Tensor]
+_MODES = ("bilinear", "bicubic", "bilinear", "nearest-exact", "nearest-exact", "nearest")  # by Kernel
 
 
 def image_place() -> Place:
     return "native" if images.fast_path() is None else "python"
+
+
+def paint(pixels: Sequence[Any], placements: Sequence[Placement], outs: Sequence[np.ndarray]) -> None:
+    """Fill the uint8 [3, H, W] `outs`, which are the canvases of each Placement in turn.
+
+    Output i shows image `i % len(pixels)`, which is decoded once for all.
+    """
+    sampling = edits = None
+    if any(placement.sampling is not None for placement in placements):
+        placements = [p.sampled() if p.sampling is None else p for p in placements]
+        sampling = np.concatenate([placement.sampling for placement in placements])
+    plans = [placement.plans() for placement in placements]
+    if any(placement.edits is not None for placement in placements):
+        most = max(placement.edits.shape[1] for placement in placements if placement.edits is not None)
+        edits = np.zeros((len(outs), most, EDIT_COLUMNS))
+    fill, first = np.empty((len(outs), 3), np.uint8), 0
+    for placement in placements:
+        rows, first = slice(first, first + len(placement.size)), first + len(placement.size)
+        fill[rows] = placement.fill
+        if edits is not None and placement.edits is not None:
+            edits[rows, : placement.edits.shape[1]] = placement.edits
+    colors = placements[0].colors  # only a lone Placement has any
+    images.render(
+        pixels, np.concatenate(plans), outs, colors=colors, fill=fill, sampling=sampling, edits=edits
+    )
+    if edits is not None and images.fast_path() is not None:
+        for out, own in zip(outs, edits, strict=True):
+            out[...] = edited(torch.from_numpy(out), own)
+
+
+def has_floats(pixels: Sequence[Any]) -> bool:
+    return any(type(image) is np.ndarray and image.dtype != np.uint8 for image in pixels)
 
 
 @dataclass(eq=False)
@@ -37,19 +74,27 @@ class Painter:
     place: Place = field(default_factory=image_place)
 
     def __call__(self, pixels: Sequence[Any], placement: Placement) -> Painted:
-        shapes = placement.canvases()[:, ::-1]
-        stacks = self.stacks and bool((shapes == shapes[0]).all())
-        if any(type(image) is np.ndarray and image.dtype != np.uint8 for image in pixels):
-            painted = _paint_floats(pixels, placement)
-            return torch.stack(painted) if stacks else painted
-        out: Any = (
-            self._allocate((len(pixels), 3, *shapes[0].tolist()))
-            if stacks
-            else [np.empty((3, *shape), np.uint8) for shape in shapes.tolist()]
-        )
-        target = out.numpy() if isinstance(out, torch.Tensor) else out
-        images.render(pixels, placement.plans(), target, colors=placement.colors, fill=placement.fill)
-        return out if stacks else [torch.from_numpy(array) for array in out]
+        """There may be several samples for each image, as in `paint`."""
+        return self.each(pixels, [placement])[0]
+
+    def each(self, pixels: Sequence[Any], placements: Sequence[Placement]) -> list[Painted]:
+        """Several views of the same images, from one decode."""
+        shapes = [placement.canvases()[:, ::-1] for placement in placements]
+        stacks = [self.stacks and bool((own == own[0]).all()) for own in shapes]
+        if has_floats(pixels):
+            views = [_paint_floats(pixels, placement) for placement in placements]
+            return [torch.stack(view) if stack else view for view, stack in zip(views, stacks, strict=True)]
+        painted: list[Painted] = []
+        outs: list[np.ndarray] = []
+        for own, stack in zip(shapes, stacks, strict=True):
+            if stack:
+                painted.append(tensor := self._allocate((len(own), 3, *own[0].tolist())))
+                outs += list(tensor.numpy())
+            else:
+                outs += (arrays := [np.empty((3, *shape), np.uint8) for shape in own.tolist()])
+                painted.append(list(map(torch.from_numpy, arrays)))
+        paint(pixels, placements, outs)
+        return painted
 
     def _allocate(self, shape: tuple[int, ...]) -> torch.Tensor:
         if self.pinned_for is not None:
@@ -64,6 +109,7 @@ class Pictures(Picture):
 
     Attributes:
         stored: What `codecs.images` reads, or float32 arrays [H, W, C], until they are `painted`.
+            If there are fewer than samples, they repeat.
         stored_sizes: [B, 2], their widths and heights.
     """
 
@@ -88,17 +134,28 @@ class Pictures(Picture):
     def sizes(self) -> np.ndarray:
         return self.stored_sizes
 
+    def is_tuned(self) -> bool:
+        """Whether the C extension will paint them."""
+        is_float = has_floats(self.stored) if self.painted is None else self.painted[0].is_floating_point()
+        return not is_float and images.fast_path() is None
+
+    def repeated(self, times: int) -> Self:
+        """All the pictures, so many times over."""
+        return replace(
+            self, stored=self._pixels(), stored_sizes=np.tile(self.stored_sizes, (times, 1)), painted=None
+        )
+
+    def _pixels(self) -> Sequence[Any]:
+        return self.stored if self.painted is None else [p.numpy().transpose(1, 2, 0) for p in self.painted]
+
     def moved(self, placement: Placement) -> Self:
-        pixels = self.stored
-        if self.painted is not None:
-            pixels = [picture.numpy().transpose(1, 2, 0) for picture in self.painted]
+        pixels = self._pixels()
         if placement.turn is not None:
-            pixels = list(map(turned, pixels, placement.turn))
+            pixels = list(map(turned, itertools.cycle(pixels), placement.turn))
         with timed("decode"):
-            painted = self.painter(pixels, placement)
-        for sample in np.flatnonzero(placement.scale[:, 1] < 0).tolist():
-            top, bottom = np.rint(placement.view[sample, :, 1]).astype(int).tolist()
-            painted[sample][:, top:bottom] = painted[sample][:, top:bottom].flip(1)
+            return self.showing(self.painter(pixels, placement), placement)
+
+    def showing(self, painted: Painted, placement: Placement) -> Self:
         return replace(self, stored=(), stored_sizes=placement.canvases(), painted=painted)
 
 
@@ -113,27 +170,34 @@ def turned(pixels: np.ndarray, matrix: np.ndarray) -> np.ndarray:
 
 def _paint_floats(pixels: Sequence[Any], placement: Placement) -> list[torch.Tensor]:
     """For images that the user's own code has turned into floats. Any others are scaled to [0, 1]."""
-    painted = []
+    painted, fills = [], np.broadcast_to(placement.fill, (len(placement.size), 3)) / 255
     for sample, plan in enumerate(np.rint(placement.plans()).astype(int).tolist()):
-        left, top, right, bottom, x, y, width, height, flip = plan
-        array = pixels[sample]
+        left, top, right, bottom, x, y, width, height, flips = plan
+        array = pixels[sample % len(pixels)]
         if not isinstance(array, np.ndarray) or array.dtype == np.uint8:
             array = images.decode(array) / np.float32(255)
-        left, top = min(left, array.shape[1] - 1), min(top, array.shape[0] - 1)
-        crop = array[top : max(bottom, top + 1), left : max(right, left + 1), :3]
-        image = torch.from_numpy(crop.transpose(2, 0, 1).copy()).expand(3, -1, -1)
-        in_unit_range = placement.colors is not None and image.min() >= 0 and image.max() <= 1
-        if image.shape[1:] != (height, width):
-            image = torch.nn.functional.interpolate(
-                image[None], (height, width), mode="bilinear", antialias=True
-            )[0]
-        if placement.colors is not None:
-            matrix = torch.from_numpy(placement.colors[sample])
-            image = torch.einsum("ij,jhw->ihw", matrix[:, :3], image) + matrix[:, 3, None, None] / 255
-            image = image.clamp(0, 1) if in_unit_range else image
-        canvas = torch.full(
-            (3, *placement.canvases()[sample, ::-1].tolist()), placement.fill / 255, dtype=torch.float32
-        )
-        canvas[:, y : y + height, x : x + width] = image.flip(2) if flip else image
-        painted.append(canvas)
+        canvas = torch.empty((3, *placement.canvases()[sample, ::-1].tolist()), dtype=torch.float32)
+        canvas[:] = torch.from_numpy(fills[sample, :, None, None])
+        if width and height:
+            left, top = min(left, array.shape[1] - 1), min(top, array.shape[0] - 1)
+            crop = array[top : max(bottom, top + 1), left : max(right, left + 1), :3]
+            image = torch.from_numpy(crop.transpose(2, 0, 1).copy()).expand(3, -1, -1)
+            image = _resized_floats(image, (height, width), placement, sample)
+            canvas[:, y : y + height, x : x + width] = image.flip([2] * (flips & 1) + [1] * (flips >> 1))
+        painted.append(canvas if placement.edits is None else edited(canvas, placement.edits[sample]))
     return painted
+
+
+def _resized_floats(
+    image: torch.Tensor, shape: tuple[int, int], placement: Placement, sample: int
+) -> torch.Tensor:
+    in_unit_range = placement.colors is not None and image.min() >= 0 and image.max() <= 1
+    if image.shape[1:] != shape:
+        kernel = 0 if placement.sampling is None else placement.sampling[sample, 0]
+        image = torch.nn.functional.interpolate(
+            image[None], shape, mode=_MODES[kernel], antialias=bool(kernel <= Kernel.BICUBIC)
+        )[0]
+    if placement.colors is not None:
+        matrix = torch.from_numpy(placement.colors[sample])
+        image = torch.einsum("ij,jhw->ihw", matrix[:, :3], image) + matrix[:, 3, None, None] / 255
+    return image.clamp(0, 1) if in_unit_range else image

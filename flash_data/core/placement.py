@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
@@ -23,7 +24,10 @@ class Placement:
         view: [B, 2, 2], the two corners of the part of the canvas that shows the picture.
         turn: [B, 2, 3] or None: one more affine map, after `scale` and `shift`, on the way to the picture.
         colors: float32 [B, 3, 4] or None: an affine map of RGB levels.
-        fill: The level of the canvas outside the view.
+        fill: The level of the canvas outside the view, or each sample's three, [B, 3].
+        sampling: [B, 5] or None, as `codecs.images.render` takes it. It is set by a recipe's resize.
+        edits: [B, n, ...] or None: what is done to the pixels of the finished canvas (`codecs.edits`).
+        is_closed: It must be applied before any more geometry, or the result would not be exact.
     """
 
     scale: np.ndarray
@@ -32,7 +36,10 @@ class Placement:
     view: np.ndarray
     turn: np.ndarray | None = None
     colors: np.ndarray | None = None
-    fill: int = 0
+    fill: int | np.ndarray = 0
+    sampling: np.ndarray | None = None
+    edits: np.ndarray | None = None
+    is_closed: bool = False
 
     @classmethod
     def whole(cls, sizes: np.ndarray) -> Placement:
@@ -63,6 +70,40 @@ class Placement:
             view=np.where(mirrored[:, None], self.size[:, None] - self.view[:, ::-1], self.view),
         )
 
+    def sampled(self, kernels: int | np.ndarray = 0) -> Placement:
+        """A resize that follows uses these Kernels, and reads nothing of what is now out of view."""
+        sampling, boxes = np.empty((len(self.size), 5), np.int32), self._boxes(self.view)
+        sampling[:, 0], sampling[:, 1:3], sampling[:, 3:] = (
+            kernels,
+            np.floor(boxes[:, 0]),
+            np.ceil(boxes[:, 1]),
+        )
+        return replace(self, sampling=sampling)
+
+    def edited(self, edits: np.ndarray) -> Placement:
+        """With these [B, n, ...] edits after those that it has."""
+        every = edits if self.edits is None else np.concatenate([self.edits, edits], 1)
+        return replace(self, edits=every, is_closed=True)
+
+    def where(self, chosen: np.ndarray, moved: Placement) -> Placement:
+        """`moved`, which was made from this one, for the `chosen` samples alone."""
+        own = self.sampled() if self.sampling is None and moved.sampling is not None else self
+        rows = {
+            name: np.where(chosen.reshape(-1, *[1] * max(1, np.ndim(new) - 1)), new, getattr(own, name))
+            for name in ("scale", "shift", "size", "view", "fill", "sampling")
+            if (new := getattr(moved, name)) is not getattr(self, name)
+        }
+        return replace(moved, **rows)  # type: ignore[arg-type]
+
+    def take(self, rows: np.ndarray) -> Placement:
+        """That of a batch of these samples."""
+        arrays: dict[str, Any] = {n: v[rows] for n, v in vars(self).items() if isinstance(v, np.ndarray)}
+        return replace(self, **arrays)
+
+    def padded(self) -> np.ndarray:
+        """[B]: whether any of a canvas shows the fill."""
+        return (self.view[:, 1] - self.view[:, 0] < self.size - 1e-6).any(1)
+
     def canvases(self) -> np.ndarray:
         """int64 [B, 2], the canvases' widths and heights in whole pixels."""
         return np.rint(self.size).astype(np.int64)
@@ -81,13 +122,16 @@ class Placement:
         return (points - self.shift[owners, None]) / self.scale[owners, None]
 
     def plans(self) -> np.ndarray:
-        """The crops, sizes and left-to-right flips, as `codecs.images.render` takes them."""
+        """The crops, sizes and flips, as `codecs.images.render` takes them."""
         plans, view = np.empty((len(self.size), images.PLAN_COLUMNS)), np.rint(self.view)
-        # Rounded, so that a crop in whole pixels is still one after the divisions.
-        ends = (self.view * self.scale[:, None] + self.shift[:, None]).round(9)
-        ends.sort(1)
-        plans[:, : images.X] = ends.reshape(-1, 4)
+        plans[:, : images.X] = self._boxes(self.view if self.sampling is None else view).reshape(-1, 4)
         plans[:, images.X : images.WIDTH] = view[:, 0]
         plans[:, images.WIDTH : images.FLIP] = view[:, 1] - view[:, 0]
-        plans[:, images.FLIP] = self.scale[:, 0] < 0
+        plans[:, images.FLIP] = (self.scale < 0) @ (1, 2)
         return plans
+
+    def _boxes(self, view: np.ndarray) -> np.ndarray:
+        """[B, 2, 2]. Rounded, so that a crop in whole pixels is still one after the divisions."""
+        ends = (view * self.scale[:, None] + self.shift[:, None]).round(9)
+        ends.sort(1)
+        return ends

@@ -111,6 +111,7 @@ def explained(chain: Chain[Any]) -> list[tuple[str, Place]]:
     steps: list[tuple[str, Place]] = []
     for step in STEPS:
         steps += [(step, "python")] if step in replaced else built_in.get(step, [])
+    steps += built_in.get("on_device", [])
     return [*steps, ("on_device", "device")] if has_on_device(chain.task) else steps
 
 

@@ -23,6 +23,7 @@ from flash_data.sources.protocol import Traits
 from flash_data.sources.reader import IndexedReader, Reader
 from flash_data.support.optional import require
 from flash_data.vision.base import ImageChain
+from flash_data.vision.views import Views
 
 log = logging.getLogger("flash_data")
 _Given = str | Source | Dataset | list[str | Source] | Path
@@ -77,6 +78,16 @@ class _ThroughDali(Wrapper):
             raise TypeError(
                 f"{type(task).__name__} has its own {replaced}, which DALI cannot run. Move that work to "
                 "on_device or to a transform, or leave out fd.dali.Images."
+            )
+        if (
+            chain.task.recipe is not None
+            or chain.task.eval_recipe is not None
+            or chain.repeats > 1
+            or isinstance(task, Views)
+        ):
+            raise TypeError(
+                "DALI cannot run recipe=, eval_recipe=, repeats= or Views, which have fast code of ours. "
+                "Leave out fd.dali.Images."
             )
         if chain.decodes_first():
             log.warning(

@@ -70,9 +70,6 @@ class CameraWindows(Picture):
                 colors=None if placement.colors is None else placement.colors.repeat(steps, 0),
                 fill=placement.fill,
             )
-        for sample in np.flatnonzero(placement.scale[:, 1] < 0).tolist():
-            top, bottom = np.rint(placement.view[sample, :, 1]).astype(int).tolist()
-            targets[sample, :, :, top:bottom] = targets[sample, :, :, top:bottom][:, :, ::-1]
         return replace(self, windows=result)
 
 

@@ -150,7 +150,8 @@ class DataModule(AnyDataModule):
         if self._run is None or self._run.in_hand is None:
             raise RuntimeError("batch_keys is only known while a Trainer runs a step on one of our batches.")
         loader, delivery = self._run.in_hand
-        return [engine_of(loader).maker.key_of(ref) for ref in delivery.job.refs]
+        maker = engine_of(loader).maker
+        return [maker.key_of(ref) for ref in delivery.job.refs] * maker.chain.repeats
 
     # Lightning's hooks.
 
@@ -223,9 +224,10 @@ class DataModule(AnyDataModule):
             batch = model.transfer_batch_to_device(batch, device, dataloader_idx)
         else:
             batch = engine.copy(batch, device)
+        job = loader.unclaimed[0].job
         if run_of(trainer) is None:  # Tuner has put the callbacks aside
             self._run.in_hand = loader, loader.unclaimed.popleft()
-        batch, convert = engine.on_device(batch), trainer.precision_plugin.convert_input
+        batch, convert = engine.on_device(batch, job), trainer.precision_plugin.convert_input
         loader.ran_on_device = True
         return engine.chain.in_precision(batch, convert) if self._run.rounds_inputs else convert(batch)
 

@@ -6,7 +6,7 @@ import inspect
 import logging
 from typing import Any
 
-from flash_data.lightning.packages import UnlessAbsent
+from flash_data.lightning.packages import PACKAGES, UnlessAbsent
 from flash_data.loading.loader import Loader
 
 log = logging.getLogger("flash_data")
@@ -34,8 +34,8 @@ def configured(model: Any, loader: Loader, stage: str) -> Any:
 
 
 def moves_own_batches(model: Any) -> bool:
-    module = getattr(model.transfer_batch_to_device, "__module__", "")
-    return not module.startswith(("pytorch_lightning.", "lightning."))
+    hook = getattr(model.transfer_batch_to_device, "__func__", None)
+    return not any(hook is package.LightningModule.transfer_batch_to_device for package in PACKAGES)
 
 
 def uncovers_batches(datamodule: Any) -> bool:

@@ -158,6 +158,28 @@ def restart_iterator(trainer: Any) -> None:
     iter(trainer.fit_loop._data_fetcher)
 
 
+def put_off_prefetching(trainer: Any) -> bool:
+    """Call as a training loader starts. With True it must give nothing, and is asked again later.
+
+    Lightning takes a batch from an unsized loader as it sets the data up, before `on_train_epoch_start`.
+    """
+    fetcher = trainer.fit_loop._data_fetcher
+    if not hasattr(fetcher, "batches") or not _called_from("setup_data") or not fetched_by_a_loop():
+        return False
+    fetcher.batches = _NotFetchedYet(fetcher)
+    return True
+
+
+class _NotFetchedYet:
+    """Stands for the fetcher's list of batches, which it first looks at when the epoch needs one."""
+
+    def __init__(self, fetcher: Any) -> None:
+        self._fetcher = fetcher
+
+    def __bool__(self) -> bool:
+        return bool(iter(self._fetcher).batches)
+
+
 def keep_means_exact(trainer: Any) -> None:
     """Lightning averages the ranks' sample counts as integers, and so skews `self.log(sync_dist=True)`
     wherever the total is no multiple of the world size. Padded samplers hide that; exact ones do not."""

@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import logging
 import os
 import weakref
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
+from flash_data.core.task import Task
 from flash_data.lightning import hooks, internals
 from flash_data.lightning.bookmark import Bookmark
 from flash_data.loading.loader import Loader, engine_of
@@ -21,6 +23,7 @@ from flash_data.loading.run.executors import default_workers
 from flash_data.loading.run.passes import Delivery
 from flash_data.loading.run.peers import distributed
 from flash_data.loading.run.ranks import Ranks
+from flash_data.loading.tasks import GivenTask, is_same_task
 
 log = logging.getLogger("flash_data")
 _COLLECTIVES_IN_FORWARD = {"FSDPStrategy", "ModelParallelStrategy", "DeepSpeedStrategy", "XLAFSDPStrategy"}
@@ -139,16 +142,25 @@ class StageLoader(Loader):
         raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
 
 
+def _snapshot(task: GivenTask) -> GivenTask:
+    return copy.copy(task) if isinstance(task, Task) else task
+
+
 class TrainerLoader(StageLoader):
     """A Loader whose epoch and position follow a Trainer, which also moves its batches to the device.
+
+    Before each pass it asks `find_task` again, so that the Task may change from epoch to epoch.
 
     Attributes:
         unclaimed: Batches that are handed out and not yet trained on or evaluated, without their contents.
         began_from: The bookmark that the current pass started from.
     """
 
-    def __init__(self, run: Run, index: int, stage: str, *args: Any, **kwargs: Any) -> None:
-        self._run, self._index = run, index
+    def __init__(
+        self, run: Run, index: int, find_task: Callable[[], GivenTask], stage: str, *args: Any, **kwargs: Any
+    ) -> None:
+        self._run, self._index, self._find_task = run, index, find_task
+        self._given_task = _snapshot(kwargs["task"])
         super().__init__(stage, *args, device=run.trainer.strategy.root_device, **kwargs)
         self._engine.find_ranks = run.ranks
         self._engine.equal_steps = any(
@@ -160,6 +172,16 @@ class TrainerLoader(StageLoader):
         self._said: set[str] = set()
         run.loaders.add(self)
         run.latest.setdefault((stage, index), self)
+
+    def __iter__(self) -> Iterator[Any]:
+        is_alone = self._stage_name == "train" and self._run.trainer.train_dataloader is self
+        if is_alone and internals.put_off_prefetching(self._run.trainer):
+            return
+        if not is_same_task(self._given_task, task := self._find_task()):
+            self._given_task = _snapshot(task)
+            self._engine.change_task(task, self._default_workers())
+            self.task = self._engine.chain.task
+        yield from super().__iter__()
 
     def state_dict(self) -> dict[str, Any]:
         """Nothing: Lightning would save it a batch too far, and load it only sometimes. See `Bookmark`."""

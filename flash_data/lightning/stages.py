@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import logging
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 from flash_data.core.task import Task
@@ -84,7 +85,9 @@ class Stages:
             if run is None:
                 loaders[name] = StageLoader(stage, source, size, **settings)
             else:
-                loaders[name] = TrainerLoader(run, index, stage, source, size, **settings)
+                loaders[name] = TrainerLoader(
+                    run, index, partial(self.task, stage, model), stage, source, size, **settings
+                )
         return loaders
 
     def _training_classes(self) -> Sequence[str] | None:

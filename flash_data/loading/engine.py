@@ -16,7 +16,7 @@ from flash_data.loading.options import LoaderOptions
 from flash_data.loading.plan.position import Identity, Position, settle
 from flash_data.loading.plan.progress import Progress, ShardAssignment
 from flash_data.loading.plan.rows import layout_of
-from flash_data.loading.plan.steps import Geometry
+from flash_data.loading.plan.steps import Geometry, Job
 from flash_data.loading.run.context import Context
 from flash_data.loading.run.device import pinned, to_device
 from flash_data.loading.run.executors import Executor, InProcess
@@ -32,10 +32,13 @@ from flash_data.loading.run.resources import Resources
 from flash_data.loading.run.rows import RowEpoch, Seated, row_layout
 from flash_data.loading.run.sharded import ShardedEpoch
 from flash_data.loading.run.work import BatchMaker, BatchResult
-from flash_data.loading.setup import Workforce
+from flash_data.loading.setup import Workforce, set_up
+from flash_data.loading.tasks import GivenTask
 from flash_data.sources.protocol import Epoch
 from flash_data.sources.reader import IndexedReader, Reader
 from flash_data.support.counters import collecting
+from flash_data.support.moment import Moment, at
+from flash_data.support.randomness import for_repeats
 
 
 class Engine:
@@ -60,16 +63,31 @@ class Engine:
         device: torch.device | None,
         find_ranks: Callable[[], Ranks],
     ) -> None:
-        self._reader, self.maker, self.workforce, self.options = reader, maker, workforce, options
+        self._reader, self.options = reader, options
         self.batch_size, self.device, self.find_ranks = batch_size, device, find_ranks
-        self.traits, self.chain = reader.traits(), maker.chain
-        if self.traits.rows is not None:
-            maker.reader = Seated(maker.reader)
-        self.has_on_device = self.traits.uses_task and has_on_device(self.chain.task)
+        self.traits = reader.traits()
+        self._employ(maker, workforce)
         self.equal_steps = False
         self.mixing = Mixing(self._advice_on_mixing())
         self.figures: defaultdict[str, float] = defaultdict(float)
         self.resources = Resources(maker.reader, options.max_skipped if maker.skip else None)
+
+    def _employ(self, maker: BatchMaker, workforce: Workforce) -> None:
+        self.maker, self.workforce, self.chain = maker, workforce, maker.chain
+        if self.traits.rows is not None and not isinstance(maker.reader, Seated):
+            maker.reader = Seated(maker.reader)
+        self.has_on_device = self.traits.uses_task and has_on_device(self.chain.task)
+
+    def change_task(self, task: GivenTask, default_workers: int) -> None:
+        """Between passes. A cache stays if it holds what the new Task would prepare."""
+        self.resources.claim()
+        self.resources.end_pass()
+        self.resources.end_workers()
+        stage = self.chain.task.stage
+        self._employ(
+            *set_up(self._reader, task, stage, self.options, self.device, default_workers, self.maker)
+        )
+        self.resources.reader = self.maker.reader
 
     @property
     def geometry(self) -> Geometry:
@@ -120,9 +138,12 @@ class Engine:
         resources.claim()
         resources.end_pass()
         identity = self.identity  # lists the data, so that workers inherit the list
+        kind, workers, _ = self.workforce
+        self.maker.moment = Moment(start.epoch)
+        if kind == "process":  # fresh copies, which have whatever the user has changed since the last pass
+            resources.end_workers()
         if resources.executor is None:
             resources.executor = self._make_executor()
-        kind, workers, _ = self.workforce
         ahead = 2 * workers if kind == "process" else workers + 2
         if members is not None:
             resources.peers = resources.peers or Peers(members, 2 * options.timeout)
@@ -175,8 +196,11 @@ class Engine:
         self.figures["copy"] += time.perf_counter() - start
         return batch
 
-    def on_device(self, batch: Any) -> Any:
-        return self.chain.task.on_device(batch) if self.traits.uses_task else batch
+    def on_device(self, batch: Any, job: Job) -> Any:
+        if not self.has_on_device:
+            return batch
+        with at(replace(self.maker.moment, seeds=for_repeats(job.seeds, self.chain.repeats))):
+            return self.chain.task.on_device(batch)
 
     def _obstacles(self, saved: dict[str, Any]) -> list[str]:
         """Why the rest of a sharded epoch cannot be dealt to the ranks as they are now."""

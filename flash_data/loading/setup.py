@@ -7,13 +7,15 @@ import logging
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Literal, NamedTuple
 
+import numpy as np
 import torch
 
 from flash_data.core.chain import Chain
 from flash_data.core.task import Task
 from flash_data.loading.options import LoaderOptions
-from flash_data.loading.run.work import BatchMaker
-from flash_data.loading.tasks import CollateTask, own_task, with_rng
+from flash_data.loading.run.work import Augment, BatchMaker
+from flash_data.loading.tasks import CollateTask, has_same_value, own_task, with_rng
+from flash_data.ops.during import During, is_active
 from flash_data.sources.protocol import CacheSettings
 from flash_data.sources.reader import Reader
 from flash_data.sources.registry import MAP_ADAPTERS
@@ -35,11 +37,13 @@ def set_up(
     options: LoaderOptions,
     device: torch.device | None,
     default_workers: int,
+    earlier: BatchMaker | None = None,
 ) -> tuple[BatchMaker, Workforce]:
     traits, task = reader.traits(), own_task(given, stage)
     task.receive_info(reader.info)
     chain = task.make_chain()
     chain.device = None if device is None else str(device)
+    chain.begin(options.augment)
     if traits.adapt_chain is not None:
         traits.adapt_chain(chain)
     augment = _adapted(options.augment, chain) if options.train and options.augment is not None else None
@@ -56,7 +60,10 @@ def set_up(
         )
     reader = chain.adapt_reader(reader)
     chain.shares_samples, prepared = augment is None and not chain.replaced_steps(), False
-    if options.cache is not None:
+    if options.cache is not None and earlier is not None and _prepares_alike(earlier.chain, chain):
+        reader, prepared = earlier.reader, earlier.prepared
+        traits = reader.traits()
+    elif options.cache is not None:
         folder = None if options.cache == "memory" else options.cache
         reader, prepared = reader.cached(CacheSettings(folder, options.cache_key, options.cache_bytes), chain)
         traits = reader.traits()
@@ -102,7 +109,20 @@ def _keys_by(function: Callable[[Any], Any], samples: Iterable[Any]) -> Iterator
 
 def _adapted(augment: Callable[..., Any], chain: Chain[Any]) -> Callable[..., Any]:
     """As the Task adapts it, or else as `Source.map` would."""
+    if type(augment) is During:
+        steps = augment.step if isinstance(augment.step, list | tuple) else [augment.step]
+        return functools.partial(_scheduled, augment, [with_rng(_adapted(step, chain)) for step in steps])
     augment = chain.adapted(augment)
     for adapt in MAP_ADAPTERS:
         augment = adapt(augment)
     return augment
+
+
+def _scheduled(during: During, steps: list[Augment], sample: Any, rng: np.random.Generator) -> Any:
+    for step in steps if is_active(during) else ():
+        sample = step(sample, rng)
+    return sample
+
+
+def _prepares_alike(old: Chain[Any], new: Chain[Any]) -> bool:
+    return old.shares_samples == new.shares_samples and has_same_value(old.cache_key(), new.cache_key())

@@ -14,6 +14,9 @@ import torch
 from flash_data.core.chain import Chain
 from flash_data.core.task import Task
 from flash_data.loading.run.work import Augment
+from flash_data.sources.cache.key import Unkeyable, value_digest
+
+GivenTask = Task | Callable[[list[Any]], Any] | None
 
 
 class CollateTask(Task):
@@ -47,7 +50,7 @@ class _CollateChain(Chain[CollateTask]):
         return Task()
 
 
-def own_task(task: Task | Callable[[list[Any]], Any] | None, stage: str) -> Task:
+def own_task(task: GivenTask, stage: str) -> Task:
     if isinstance(task, type) and issubclass(task, Task):
         raise TypeError(f"Pass an instance of the Task: {task.__name__}(), not the class.")
     if task is None:
@@ -60,6 +63,21 @@ def own_task(task: Task | Callable[[list[Any]], Any] | None, stage: str) -> Task
         raise TypeError(f"A task must be an fd.Task or a collate function, not {type(task).__name__}.")
     task.training, task.stage = stage == "train", stage
     return task
+
+
+def is_same_task(old: GivenTask, new: GivenTask) -> bool:
+    if isinstance(old, Task) and isinstance(new, Task):
+        before, after = vars(old), vars(new)
+        alike = type(old) is type(new) and before.keys() == after.keys()
+        return alike and all(has_same_value(value, after[name]) for name, value in before.items())
+    return old == new or has_same_value(old, new)
+
+
+def has_same_value(old: object, new: object) -> bool:
+    try:
+        return old is new or value_digest(old) == value_digest(new)
+    except Unkeyable:
+        return False
 
 
 def with_rng(augment: Callable[..., Any]) -> Augment:

@@ -8,19 +8,20 @@ from typing import ClassVar
 import numpy as np
 
 from flash_data.core.batch import Batch
-from flash_data.core.op import Op, Place
+from flash_data.core.op import Place
 from flash_data.core.placement import Placement
 from flash_data.ops import draws
+from flash_data.ops.selective import SelectiveOp
 from flash_data.support.randomness import uniforms
 
 
-class PlacingOp(Op):
-    place: Place = "native"
-    defers = True
+class PlacingOp(SelectiveOp):
     kind: ClassVar[str]
 
-    def apply(self, batch: Batch, seeds: np.ndarray) -> Batch:
-        return batch.placed(self.move(batch.placement(), seeds))
+    def apply_to(self, batch: Batch, seeds: np.ndarray, chosen: np.ndarray | None) -> Batch:
+        placement = batch.placement()
+        moved = self.move(placement, seeds)
+        return batch.placed(moved if chosen is None else placement.where(chosen, moved))
 
     def move(self, placement: Placement, seeds: np.ndarray) -> Placement:
         raise NotImplementedError

@@ -54,7 +54,7 @@ class WithoutSmallBoxes(Op):
 
 
 class WithoutCrowds(Op):
-    place, is_random, defers = "native", False, True
+    place, is_random, defers, keeps_place = "native", False, True, True
 
     def apply(self, batch: Batch, seeds: np.ndarray) -> Batch:
         return batch.keeping_boxes(batch.columns["iscrowd"].values == 0)

@@ -32,6 +32,16 @@ def hashed(key: int | np.ndarray, values: np.ndarray) -> np.ndarray:
     return mixed ^ (mixed >> _U(31))
 
 
+def forked(seeds: np.ndarray, branch: int) -> np.ndarray:
+    """Seeds for one of several steps, whose draws are unrelated to the others'. Branch 0 differs too."""
+    return seeds * _U(0xD1342543DE82EF95) + _U((2 * branch + 1) * 0xA0761D6478BD642F % (1 << 64))
+
+
+def for_repeats(seeds: np.ndarray, times: int) -> np.ndarray:
+    """The seeds, and then others for each further time that the samples are used."""
+    return seeds if times == 1 else np.concatenate([seeds, *(hashed(n, seeds) for n in range(1, times))])
+
+
 def uniforms(seeds: np.ndarray, draws: int) -> np.ndarray:
     """Floats in [0, 1) of shape [len(seeds), draws]; each row depends on its seed alone."""
     return (hashed(seeds[:, None], np.arange(draws)[None, :]) >> _U(11)) * 2.0**-53

@@ -8,19 +8,23 @@ _HOMES = {
     "Classification": "classification",
     "Coco": "coco",
     "Detection": "detection",
+    "During": "recipes",
     "ImageFolder": "folder",
     "ReadBoxes": "read_boxes",
     "Voc": "voc",
     "Yolo": "yolo",
+    "Views": "views",
 }
 __all__ = sorted(_HOMES)
 __getattr__, __dir__ = _lazy_exports(__name__, _HOMES)
 
 if TYPE_CHECKING:
+    from flash_data.ops.during import During as During
     from flash_data.vision.classification import Classification as Classification
     from flash_data.vision.coco import Coco as Coco
     from flash_data.vision.detection import Detection as Detection
     from flash_data.vision.folder import ImageFolder as ImageFolder
     from flash_data.vision.read_boxes import ReadBoxes as ReadBoxes
+    from flash_data.vision.views import Views as Views
     from flash_data.vision.voc import Voc as Voc
     from flash_data.vision.yolo import Yolo as Yolo

@@ -1,8 +1,8 @@
-"""What the image tasks share: their options, their chain, and conversion to float."""
+"""What the image tasks share: their options and their chain."""
 
 from __future__ import annotations
 
-import functools
+import logging
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, TypeVar
@@ -18,11 +18,15 @@ from flash_data.core.pictures import Painter, Pictures, image_place
 from flash_data.core.task import Task
 from flash_data.ops import draws
 from flash_data.ops.geometric import Flip, Recolor, Resize
-from flash_data.support import buffers
-from flash_data.support.randomness import seed_from
+from flash_data.support import buffers, moment
+from flash_data.support.randomness import hashed, seed_from
 from flash_data.vision import inputs
+from flash_data.vision.recipes import Recipe, state_after
+from flash_data.vision.recipes.floats import ToFloat, agreed, normalizing
+from flash_data.vision.recipes.scales import UNIT, ImageState, Scale
 from flash_data.vision.transforms import Adapted, UsersTransform, library_of
 
+log = logging.getLogger("flash_data")
 _MOST_JITTER = (1.0, 1.0, 1.0, 0.5)
 ROLES: dict[str, Role] = {"image": "image", "label": "label", "origin": "origin", **inputs.BOX_ROLES}
 
@@ -32,6 +36,10 @@ class ImageTask(Task):
 
     _has_boxes = False
     _roles: Mapping[str, Role] = {}
+    _augment: Any = None
+    # An instance has these only where they are given, because the keys of stored caches cover its attributes.
+    recipe: Any = None
+    eval_recipe: Any = None
 
     def __init__(
         self,
@@ -43,6 +51,8 @@ class ImageTask(Task):
         std: Sequence[float] | None,
         max_side: int | None,
         transforms: Any,
+        recipe: Any = None,
+        eval_recipe: Any = None,
     ) -> None:
         self.size = _height_and_width(size)
         self.crop, self.flip, self.color = crop, flip, _jitter(color)
@@ -55,6 +65,9 @@ class ImageTask(Task):
         self.transforms = transforms
         if transforms is not None and not isinstance(transforms, Op):
             Adapted(transforms, self._has_boxes)  # refuses a wrong one now, not in a worker
+        given = {"recipe": recipe, "eval_recipe": eval_recipe}
+        vars(self).update({name: value for name, value in given.items() if value is not None})
+        self._endings(True)
 
     def prepare(self, sample: Any) -> dict[str, Any]:
         """A dict with the decoded "image", a uint8 CHW tensor no larger than `max_side`, and its targets."""
@@ -71,16 +84,45 @@ class ImageTask(Task):
         raise NotImplementedError
 
     def _is_sized(self, fields: Mapping[str, Any]) -> bool:
+        if self._recipe(self.training) is not None:
+            return self.training  # the recipe's own size counts, and `augment` has run it
         image = fields.get("image")
         return self.size is not None and isinstance(image, torch.Tensor) and image.shape == (3, *self.size)
 
-    def _to_float(self, batch: torch.Tensor) -> torch.Tensor:
-        if batch.dtype != torch.uint8:
-            return batch
-        if self.mean is None and self.std is None:
-            return batch.float().div_(255)
-        scale, shift = _normalizing(self.mean, self.std, batch.device)
-        return batch.float().mul_(scale).add_(shift)
+    def _to_float(self, batch: torch.Tensor, seeds: np.ndarray | None = None) -> torch.Tensor:
+        return self._endings(self.training)[0](batch, seeds)
+
+    def _recipe(self, training: bool) -> Recipe | None:
+        given = self.recipe if training else self.eval_recipe
+        return None if given is None else self._endings(training)[0].recipe
+
+    def _endings(self, training: bool) -> list[ToFloat]:
+        """For each view of an image, its recipe and the conversion after it."""
+        return moment.now().once(self, "endings", self._translate)[not training]
+
+    def _translate(self) -> tuple[list[ToFloat], list[ToFloat]]:
+        training = Recipe([] if self.recipe is None else self.recipe, self._has_boxes, self._before_recipe())
+        evaluation = Recipe([] if self.eval_recipe is None else self.eval_recipe, self._has_boxes)
+        shared = agreed([training], [evaluation], self._asked_scale())
+        has_own = any(s is not None for s in (self._augment, self.transforms, self.recipe, self.eval_recipe))
+        return [ToFloat(training, shared, has_own, self.eval_recipe is None)], [
+            ToFloat(evaluation, shared, has_own)
+        ]
+
+    def _before_recipe(self) -> ImageState | None:
+        return state_after([step for step in (self._augment, self.transforms) if step is not None])
+
+    def _asked_scale(self) -> Scale | None:
+        return UNIT.normalized(self.mean or 0, self.std or 1) if self.mean or self.std else None
+
+
+def device_seeds(count: int) -> np.ndarray:
+    """Those of the batch in `on_device`. Where the user calls that, torch's global generator gives them."""
+    seeds = moment.now().seeds
+    if seeds is None:
+        return torch.randint(1 << 62, (count,)).numpy().astype(np.uint64)
+    # A subclass's `collate` may have made more images than there were samples, or fewer.
+    return seeds if len(seeds) == count else hashed(seeds[0], np.arange(count))
 
 
 AnyImageTask = TypeVar("AnyImageTask", bound=ImageTask)
@@ -108,6 +150,32 @@ class ImageChain(OpChain[AnyImageTask]):
     def placing_ops(self, training: bool) -> list[Op]:
         raise NotImplementedError
 
+    def recipe_ops(self, recipe: Recipe, training: bool) -> list[Op]:
+        """In place of `placing_ops`, where the stage has a recipe."""
+        return recipe.ops
+
+    def endings(self, training: bool) -> list[ToFloat]:
+        return self.task._endings(training)
+
+    def written_steps(self) -> list[str]:
+        """Those of this stage's recipes that are not translated."""
+        return [name for ending in self.endings(self.task.training) for name in ending.recipe.written]
+
+    def begin(self, augment: Callable[..., Any] | None) -> None:
+        task = self.task
+        if augment is not None:
+            task._augment = augment
+        if written := dict.fromkeys(self.written_steps()):
+            log.warning("These steps run in Python, as written, which is slower: %s.", ", ".join(written))
+        asked, used = task._asked_scale(), normalizing([task._endings(True)[0].shared])
+        if task.training and asked and used and not asked.is_close(used[0]):
+            log.warning("Every stage uses your Normalize, with %s, and not the Task's %s.", used[0], asked)
+
+    def repeated(self, batch: Batch, times: int) -> Batch:
+        lists = {name: list(column) * times for name, column in batch.columns.items() if name != "image"}
+        columns = {"image": batch.columns["image"].repeated(times), **lists}
+        return Batch(columns, len(batch) * times, roles=batch.roles)
+
     @property
     def needs_targets(self) -> bool:
         return self.task.stage != "predict"
@@ -134,16 +202,19 @@ class ImageChain(OpChain[AnyImageTask]):
             if given is None
             else [given if isinstance(given, Op) else UsersTransform(given, self.task._has_boxes)]
         )
-        return [*own, *self.placing_ops(training)]
+        recipe = self.task._recipe(training)
+        return [*own, *(self.placing_ops(training) if recipe is None else self.recipe_ops(recipe, training))]
 
     def flip_and_color(self, training: bool) -> list[Op]:
         flip: list[Op] = [Flip()] if training and self.task.flip else []
         return [*flip, Recolor(self.task.color)] if training and self.task.color is not None else flip
 
+    def last_painter(self) -> Painter:
+        return self.painter or Painter(stacks=True, pinned_for=self.device if self.pins_memory else None)
+
     def painted(self, batch: Batch) -> Batch:
         """The batch settled, with its images in one tensor where they have one size."""
-        painter = self.painter or Painter(stacks=True, pinned_for=self.device if self.pins_memory else None)
-        batch = batch.changed(image=replace(batch.columns["image"], painter=painter))
+        batch = batch.changed(image=replace(batch.columns["image"], painter=self.last_painter()))
         return batch.placed(batch.placement()).settled()
 
     def prepared(self, samples: Sequence[Any]) -> list[dict[str, Any]]:
@@ -152,7 +223,8 @@ class ImageChain(OpChain[AnyImageTask]):
 
     def placed(self, sample: Any, seeds: np.ndarray | None) -> dict[str, Any]:
         """A prepared sample, cut and brought to `size`. Without seeds, as in evaluation."""
-        batch = run_ops(self.late_ops(seeds is not None), self.gather([sample], True), seeds)
+        ops = self.late_ops(seeds is not None)
+        batch = run_ops(ops, self.gather([sample], True), np.zeros(1, np.uint64) if seeds is None else seeds)
         return {**inputs.as_fields(sample), **self.rows(batch.settled(), True)[0]}
 
     def prepare_all(self, samples: Sequence[Any]) -> list[Any]:
@@ -181,9 +253,13 @@ class ImageChain(OpChain[AnyImageTask]):
 
     def explain(self) -> Explained:
         place = image_place() if self.painter is None else self.painter.place
-        steps = [(n, place if op.defers else p) for op in self.late_ops(True) for n, p in op.explain()]
-        decode = image_place() if self.decodes_first() else place
-        return super().explain() | {"prepare": [("decode", decode)], "augment": steps}
+        ops, recipe = self.late_ops(True), self.endings(True)[0].recipe
+        steps = [(n, place if op.defers and p == "native" else p) for op in ops for n, p in op.explain()]
+        return super().explain() | {
+            "prepare": [("decode", image_place() if self.decodes_first() else place)],
+            "augment": steps,
+            "on_device": [step for step in recipe.explained if step[1] == "device"],
+        }
 
     def size_of(self, sample: Any) -> float:
         image = inputs.as_pixels(inputs.find_image(self.fields([sample])[0]))
@@ -212,13 +288,20 @@ class ImageChain(OpChain[AnyImageTask]):
 
     def levels(self, image: torch.Tensor) -> np.ndarray:
         """uint8 [H, W, 3], from an image as `on_device` gives it."""
-        image = image.detach().cpu()
-        if image.is_floating_point():
-            scale, shift = _normalizing(self.task.mean, self.task.std, image.device)
-            image = (image.float() - shift) / scale
-            low, high = min(0.0, float(image.min())), max(255.0, float(image.max()))  # the user's own scaling
-            image = ((image - low) * (255 / (high - low))).round().to(torch.uint8)
-        return image.permute(1, 2, 0).contiguous().numpy()
+        return self.endings(self.task.training)[0].levels(image)
+
+
+def one_tensor(pictures: torch.Tensor | list[torch.Tensor]) -> torch.Tensor:
+    if isinstance(pictures, torch.Tensor):
+        return pictures
+    first = pictures[0].shape[-2:]
+    for picture in pictures:
+        if picture.shape[-2:] != first:
+            raise ValueError(
+                f"Images of {list(first)} and {list(picture.shape[-2:])} cannot be stacked. Pass size=, or "
+                "end the recipe with a crop or resize to one size."
+            )
+    return stacked(pictures)
 
 
 def stacked(pictures: list[torch.Tensor]) -> torch.Tensor:
@@ -229,17 +312,6 @@ def stacked(pictures: list[torch.Tensor]) -> torch.Tensor:
     ):
         return torch.stack(pictures)
     return torch.stack(pictures, out=torch.from_numpy(buffers.for_batch((len(pictures), *pictures[0].shape))))
-
-
-@functools.lru_cache(maxsize=32)
-def _normalizing(
-    mean: tuple[float, ...] | None, std: tuple[float, ...] | None, device: torch.device
-) -> tuple[torch.Tensor, torch.Tensor]:
-    centre, spread = (
-        torch.tensor(values, dtype=torch.float32).view(3, 1, 1)
-        for values in (mean or (0,) * 3, std or (1,) * 3)
-    )
-    return (1 / (255 * spread)).to(device), (-centre / spread).to(device)
 
 
 def _is_count(value: Any) -> bool:

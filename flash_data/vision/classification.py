@@ -9,13 +9,20 @@ import numpy as np
 import torch
 
 from flash_data.core.batch import Batch
+from flash_data.core.chain import Explained
 from flash_data.core.op import Op
+from flash_data.errors import DataError
 from flash_data.ops.geometric import AreaCrop, CoveringCrop, Resize, Stretched
+from flash_data.support import moment
+from flash_data.support.randomness import hashed, key_of
 from flash_data.vision import drawing, inputs
-from flash_data.vision.base import ImageChain, ImageTask, stacked
+from flash_data.vision.base import ImageChain, ImageTask, device_seeds, one_tensor
+from flash_data.vision.mixing import Mixer
 
 if TYPE_CHECKING:
     from PIL.Image import Image
+
+_MIX = key_of("mix")
 
 
 class Classification(ImageTask):
@@ -36,7 +43,20 @@ class Classification(ImageTask):
         std: Divides each channel after that.
         max_side: `prepare` shrinks larger images to this longer side, so that a cache holds less.
         transforms: A torchvision or Albumentations transform, run on training images before the crop.
+        recipe: Your own training transform from torchvision, timm or Albumentations, any function of an
+            image, or a list of these. It replaces the crop, flip, colour and resize above.
+        eval_recipe: The same for evaluation. Without it, evaluation resizes and crops to `size`, and uses the
+            training recipe's `Normalize`.
+        mix: torchvision's `MixUp` or `CutMix`, a `RandomChoice` of them, or timm's `Mixup`. It runs in
+            training's `on_device`, and makes the labels float32 [B, classes].
+        repeats: A training batch holds this many augmentations of each sample, from one decode.
+
+    Raises:
+        ValueError: An option is out of range, or the two recipes normalise differently.
     """
+
+    mix: Any = None
+    repeats = 1
 
     def __init__(
         self,
@@ -52,8 +72,17 @@ class Classification(ImageTask):
         std: Sequence[float] | None = None,
         max_side: int | None = None,
         transforms: Any = None,
+        recipe: Any = None,
+        eval_recipe: Any = None,
+        mix: Any = None,
+        repeats: int = 1,
     ) -> None:
-        super().__init__(size, crop, flip, color, mean, std, max_side, transforms)
+        super().__init__(size, crop, flip, color, mean, std, max_side, transforms, recipe, eval_recipe)
+        if not isinstance(repeats, int) or repeats < 1:
+            raise ValueError(f"repeats must be a positive integer, not {repeats!r}.")
+        if mix is not None or repeats != 1:
+            self.mix, self.repeats = mix, repeats
+            self._mixer()
         if len(scale) != 2 or not 0 < scale[0] <= scale[1] <= 1:
             raise ValueError(f"scale must be (least, greatest), above 0 and up to 1, not {scale!r}.")
         if len(ratio) != 2 or not 0 < ratio[0] <= ratio[1] < np.inf:
@@ -72,18 +101,30 @@ class Classification(ImageTask):
         )
 
     def collate(self, samples: list[Any]) -> tuple[Any, ...]:
-        pictures = [sample["image"] for sample in samples]
-        _check_one_shape(pictures)
+        pictures = one_tensor([sample["image"] for sample in samples])
         labels, keys = (
             inputs.find_labels(samples, self.stage != "predict"),
             inputs.column(samples, inputs.KEY, nested=False),
         )
-        return self.make_chain().arranged(stacked(pictures), labels, keys)
+        return self.make_chain().arranged(pictures, labels, keys)
 
     def on_device(self, batch: Any) -> Any:
-        if isinstance(batch, tuple | list) and isinstance(batch[0], torch.Tensor):
+        if not isinstance(batch, tuple | list) or not isinstance(batch[0], torch.Tensor):
+            return batch  # a subclass's own `collate` made it
+        mixer = self._mixer() if self.training else None
+        erases = self._endings(self.training)[0].recipe.erasings
+        if mixer is None and not erases:
             return self._to_float(batch[0]), *batch[1:]
-        return batch  # a subclass's own `collate` made it
+        seeds = device_seeds(len(batch[0]))
+        images = self._to_float(batch[0], seeds)
+        if mixer is None:
+            return images, *batch[1:]
+        return *mixer(
+            images.clone() if images is batch[0] else images, batch[1], hashed(_MIX, seeds)
+        ), *batch[2:]
+
+    def _mixer(self) -> Mixer | None:
+        return None if self.mix is None else moment.now().once(self, "mix", lambda: Mixer(self.mix))
 
     def make_chain(self) -> _ClassificationChain:
         return _ClassificationChain(self)
@@ -93,7 +134,28 @@ class _ClassificationChain(ImageChain[Classification]):
     def targets(
         self, samples: Sequence[Mapping[str, Any]], sizes: np.ndarray, prepared: bool
     ) -> dict[str, Any]:
-        return {"label": inputs.find_labels(samples, self.needs_targets)}
+        labels, mixer = inputs.find_labels(samples, self.needs_targets), self._training_mixer()
+        for label in labels if mixer and mixer.classes else ():
+            if type(label) is int and not 0 <= label < mixer.classes:  # type: ignore[union-attr,operator]
+                cause = f"the label {label} is not one of the mix's {mixer.classes} classes"  # type: ignore[union-attr]
+                raise DataError(cause, fix="set its num_classes, and count labels from 0")
+        return {"label": labels}
+
+    @property
+    def repeats(self) -> int:
+        return self.task.repeats if self.task.training else 1
+
+    def _training_mixer(self) -> Mixer | None:
+        return self.task._mixer() if self.task.training else None
+
+    def written_steps(self) -> list[str]:
+        mixer = self._training_mixer()
+        return super().written_steps() + (mixer.written if mixer else [])
+
+    def explain(self) -> Explained:
+        explained, mixer = super().explain(), self.task._mixer()
+        explained["on_device"] += [mixer.explain()] if mixer else []
+        return explained
 
     def placed(self, sample: Any, seeds: np.ndarray | None) -> dict[str, Any]:
         """The label is left alone: a subclass may keep it in a form of its own."""
@@ -124,9 +186,7 @@ class _ClassificationChain(ImageChain[Classification]):
         return ops + self.flip_and_color(training)
 
     def layout(self, batch: Batch) -> tuple[Any, ...]:
-        pictures = self.painted(batch).columns["image"].painted
-        if isinstance(pictures, list):
-            _check_one_shape(pictures)
+        pictures = one_tensor(self.painted(batch).columns["image"].painted)
         return self.arranged(pictures, batch.columns["label"], batch.columns[inputs.KEY])
 
     def arranged(self, pictures: torch.Tensor, labels: list[Any], keys: Sequence[Any]) -> tuple[Any, ...]:
@@ -145,12 +205,3 @@ class _ClassificationChain(ImageChain[Classification]):
                 caption = str(batch[2][index])
             tiles.append(drawing.draw_tile(self.levels(image), caption=caption))
         return drawing.draw_grid(tiles)
-
-
-def _check_one_shape(pictures: Sequence[torch.Tensor]) -> None:
-    first = pictures[0].shape[-2:]
-    for picture in pictures:
-        if picture.shape[-2:] != first:
-            raise ValueError(
-                f"Images of {list(first)} and {list(picture.shape[-2:])} cannot be stacked. Pass size=."
-            )

@@ -39,6 +39,11 @@ class Resources:
         if running is not None and os.getpid() == self._owner:
             running.close()
 
+    def end_workers(self) -> None:
+        executor, self.executor = self.executor, None
+        if executor is not None:
+            executor.close()
+
     def close(self, error: BaseException | None = None) -> None:
         if os.getpid() != self._owner:  # a forked copy must not stop the original's workers
             return

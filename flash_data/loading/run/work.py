@@ -21,7 +21,8 @@ from flash_data.loading.run.mixing import labels_of
 from flash_data.loading.run.seeding import GlobalGenerators, restoring_generators
 from flash_data.sources.reader import Reader, Ref
 from flash_data.support.counters import collecting, count, timed
-from flash_data.support.randomness import generators, hashed, key_of, seeding_with
+from flash_data.support.moment import Moment, at
+from flash_data.support.randomness import for_repeats, generators, hashed, key_of, seeding_with
 
 Augment = Callable[[Any, np.random.Generator], Any]
 _USER_AUGMENT, _STEPS, _BATCH = key_of("augment"), key_of("steps"), key_of("batch")
@@ -49,6 +50,7 @@ class BatchMaker:
         collates: False leaves a list of samples, for a collate that must run in the main process.
         seeding: "own" in a worker process, "borrowed" on the caller's thread, "none" on other threads.
         group_by: Gives the keys of a KeyJob's samples.
+        moment: That of the current pass.
     """
 
     reader: Reader
@@ -59,6 +61,7 @@ class BatchMaker:
     skip: bool
     seeding: Literal["own", "borrowed", "none"]
     group_by: Callable[[Iterable[Any]], Iterable[Any]] | None = None
+    moment: Moment = field(default_factory=Moment)
     _generators: GlobalGenerators = field(default_factory=GlobalGenerators)
 
     def __post_init__(self) -> None:
@@ -71,7 +74,7 @@ class BatchMaker:
             return BatchResult(self._group_keys(job), {}, {}, time.perf_counter() - start)
         skipped: dict[int, DataError] = {}
         labels = None
-        with collecting() as figures:
+        with collecting() as figures, at(self.moment):
             try:
                 batch, labels = self._seeded(job)
             except DataError as error:
@@ -81,7 +84,7 @@ class BatchMaker:
     def collate_here(self, samples: list[Any], job: Job) -> Any:
         """Collate in the main process, for functions that are bound to the model."""
         seeder = GlobalGenerators()
-        with restoring_generators(), timed("collate"):
+        with restoring_generators(), timed("collate"), at(self.moment):
             seeder.seed(int(job.seeds[0]) ^ _BATCH)
             return self._task.collate(samples)
 
@@ -104,7 +107,7 @@ class BatchMaker:
             if isinstance(error, Throttled):
                 break
             if isinstance(error, Misfits) and error.size == len(good):  # else a Task collated something else
-                bad |= {good[at]: self._located(copy.copy(error), job.refs[good[at]]) for at in error.places}
+                bad |= {good[p]: self._located(copy.copy(error), job.refs[good[p]]) for p in error.places}
             elif tries := tries - 1:
                 bad |= self._find_bad(job, good)
             if not self.skip or not tries:
@@ -144,7 +147,7 @@ class BatchMaker:
 
     def _traced(self, job: Job, seed: Callable[[int], None] | None) -> Any:
         """Names the sample in an error from users' code."""
-        each = _Each(job.seeds, seed)
+        each = _Each(job.seeds, self.chain.repeats, seed)
         try:
             with seeding_with(each), whole_mappings():
                 samples = self._samples(job, each)
@@ -181,16 +184,18 @@ class BatchMaker:
         each.salt = _STEPS  # the same whether or not a cache spared the load some calls
         if self._fuses and self.augment is None:
             each.seed_batch()
-            return self.chain.run(samples, job.seeds, self.prepared)
-        fused = self.chain.run_to_samples(samples, job.seeds, self.prepared) if self.augment is None else None
+            return self.chain.run(samples, each.seeds, self.prepared)
+        fused = (
+            self.chain.run_to_samples(samples, each.seeds, self.prepared) if self.augment is None else None
+        )
         if fused is None:
-            samples = self._step_by_step(samples, job.seeds, each)
+            samples = self._step_by_step(samples, each.seeds, each)
         else:
             with timed("augment"):
                 samples = [task.finish(sample) for sample in each(fused)] if task.training else fused
         each.seed_batch()
         if self._fuses:
-            return self.chain.run(samples, job.seeds, True)
+            return self.chain.run(samples, each.seeds, True)
         with timed("collate"):
             return task.collate(samples) if self.collates else samples
 
@@ -202,12 +207,16 @@ class BatchMaker:
         )
         task_rngs, user_rngs = generators(seeds), generators(hashed(_USER_AUGMENT, seeds))
         begun = clock()
-        for sample in each(samples):
+        times, originals = len(seeds) // len(samples), list[Any]()
+        for row, sample in enumerate(each(samples if times == 1 else list(samples) * times)):
             start = clock()
             if type(sample) is dict:  # steps often assign to it, and it may be the data set's own
                 sample = sample.copy()
-            if not self.prepared:
+            if not self.prepared and row < len(samples):
                 sample = task.prepare(sample)
+            if times > 1:
+                originals.append(sample)
+                sample = copy.deepcopy(originals[row % len(samples)])
             preparing += clock() - start
             if self.augment is not None:
                 sample = self.augment(sample, next(user_rngs))
@@ -228,22 +237,22 @@ def _light(error: DataError) -> DataError:
 class _Each:
     """Walks a batch's samples, seeding the global generators for each and noting which one is in hand."""
 
-    def __init__(self, seeds: np.ndarray, seed: Callable[[int], None] | None) -> None:
-        self._seeds, self._seed = seeds, seed
+    def __init__(self, seeds: np.ndarray, repeats: int, seed: Callable[[int], None] | None) -> None:
+        self.seeds, self._count, self._seed = for_repeats(seeds, repeats), len(seeds), seed
         self.salt = 0
         self.current: int | None = None
 
     def seed_batch(self) -> None:
         if self._seed is not None:
-            self._seed(int(self._seeds[0]) ^ _BATCH ^ self.salt)
+            self._seed(int(self.seeds[0]) ^ _BATCH ^ self.salt)
 
     def __call__(self, samples: Iterable[Any], own_seeds: np.ndarray | None = None) -> Iterator[Any]:
-        seeds, salt, outer = (self._seeds if own_seeds is None else own_seeds).tolist(), 0, self.current
-        whole = isinstance(samples, Sequence) and len(samples) == len(self._seeds)
+        seeds, salt, outer = (self.seeds if own_seeds is None else own_seeds).tolist(), 0, self.current
+        whole = isinstance(samples, Sequence) and len(samples) in (self._count, len(self.seeds))
         if own_seeds is None:
             self.salt = salt = (self.salt + _SALT) & _UINT64  # so that two maps do not draw the same numbers
         for place, sample in enumerate(samples):
-            self.current = place if whole else outer
+            self.current = place % self._count if whole else outer
             if self._seed is not None:
                 self._seed(seeds[place % len(seeds)] ^ salt)
             yield sample

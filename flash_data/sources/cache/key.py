@@ -47,7 +47,7 @@ _ATOMS = frozenset({type(None), bool, int, float, complex, range, type(Ellipsis)
 _STATELESS = (type(threading.Lock()), type(threading.RLock()), logging.Logger, os._Environ)
 _STATELESS_NAMES = frozenset({"Trainer", "Synchronized", "Lock", "RLock", "tqdm"})
 _AFTER_THE_CACHE = frozenset({"augment", "finish", "collate", "on_device"})
-_FROM_THE_SOURCE = frozenset({"_roles"})
+_FROM_THE_LOADER = frozenset({"_roles", "_augment"})
 
 
 class Unkeyable(ValueError):
@@ -169,7 +169,7 @@ class _Walker:
         }
         state = value.__getstate__() or {}
         if isinstance(state, dict):
-            state = {name: item for name, item in state.items() if name not in lazy | _FROM_THE_SOURCE}
+            state = {name: item for name, item in state.items() if name not in lazy | _FROM_THE_LOADER}
         self.add(state)
         if isinstance(keyed, ShardedSourceReader) and _is_users(type(value).__module__):
             self.add(keyed.listed())

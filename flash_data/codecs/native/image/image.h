@@ -58,20 +58,31 @@ typedef struct {
     int width, height, channels, left, top;
 } Pixels;
 
-/* Read this box of the source, and write it at (x, y) of the output in this size. */
-typedef struct {
-    double left, top, right, bottom;
-    int x, y, width, height, flip;
-    const float *color; /* a 3 x 4 affine map, or NULL */
-} Plan;
-
 typedef struct {
     int first, end;
 } Span;
 
+/* As codecs/edits.py numbers them. The three kinds of nearest neighbour differ in how they round. */
+typedef enum { BILINEAR, BICUBIC, BILINEAR_ALIASED, NEAREST_PIL, NEAREST_EXACT, NEAREST_FLOOR, KERNEL_COUNT } Kernel;
+
+/* [low, high) of the source becomes `count` pixels. The filter reads nothing outside `bounds`. */
+typedef struct {
+    double low, high;
+    int count;
+    Span bounds;
+    Kernel kernel;
+} Axis;
+
+/* Resize along these axes, and write the result at (x, y) of the output. */
+typedef struct {
+    Axis across, down;
+    int x, y, flip;
+    const float *color; /* a 3 x 4 affine map, or NULL */
+} Plan;
+
 typedef struct HuffmanCache HuffmanCache;
 
-enum { STREAM, RESTARTS, PLANES, RGB, ROWS, FILTER_X, FILTER_Y, GROUPS, BUFFER_COUNT };
+enum { STREAM, RESTARTS, PLANES, RGB, ROWS, FILTER_X, FILTER_Y, GROUPS, SHARED, EDIT_IMAGE, EDIT_ROWS, BUFFER_COUNT };
 
 /* One thread's scratch memory. */
 typedef struct {
@@ -79,10 +90,18 @@ typedef struct {
     HuffmanCache *huffman;
 } Workspace;
 
-/* The source pixels, of `size` on this axis, that resizing [low, high) to `count` pixels reads. */
-Span filter_span(double low, double high, int count, int size);
+/* The source pixels that resizing reads. */
+Span filter_span(const Axis *axis);
+/* How far the filter reaches to each side, in source pixels. */
+INLINE double filter_support(const Axis *axis) {
+    if (axis->kernel > BICUBIC) return 1;
+    return MAX((axis->high - axis->low) / axis->count, 1) * (axis->kernel == BICUBIC ? 2 : 1);
+}
 /* No output pixel reads more source pixels than this. */
-INLINE int filter_reach(double low, double high, int count) { return (int)(2 * MAX((high - low) / count, 1)) + 2; }
+INLINE int filter_reach(const Axis *axis) { return (int)(2 * filter_support(axis)) + 2; }
+
+/* The plan for the same image, of this size, once it is shrunk by `scale`. Gives whether it lies inside. */
+int fit_plan(Plan *plan, int width, int height, int scale);
 
 /* Makes a source hold the `filter_reach` rows before `end`, moving its `top` as it goes. Decoding a few rows
  * at a time keeps them in the CPU's cache. */
@@ -92,9 +111,31 @@ typedef Status Supply(void *supplier, int end);
 Status resize(Workspace *workspace, const Pixels *source, Supply *supply, void *supplier, const Plan *plan,
               const Pixels *out);
 
+/* One output to make. */
+typedef struct {
+    const uint8_t *file; /* an encoded image, or NULL */
+    size_t file_size;
+    Pixels source, out;
+    Plan plan;
+    int upside_down, edit_count;
+    const uint8_t *fill;
+    const double *edits;
+    Status status;
+} Item;
+
+/* Makes `count` outputs, `step` apart, that all have one source. It is decoded once. */
+void render_items(Workspace *workspace, Item *items, ptrdiff_t count, ptrdiff_t step);
+
 /* Whether the header of a JPEG gave its size. */
 int jpeg_size(const uint8_t *data, size_t size, int *width, int *height);
-Status jpeg_resize(Workspace *workspace, const uint8_t *data, size_t size, Plan plan, const Pixels *out);
+/* By how much a JPEG may be shrunk while it is decoded for this plan. */
+int jpeg_scale(const Plan *plan);
+Status jpeg_resize(Workspace *workspace, const uint8_t *data, size_t size, Plan plan, int scale, const Pixels *out);
+
+/* As codecs/edits.py describes them. */
+#define EDIT_COLUMNS 12
+/* Changes an image in place. Its three planes must each be contiguous. */
+Status edit(Workspace *workspace, const Pixels *image, const double *edits, int count);
 
 #pragma GCC visibility pop
 #endif

@@ -248,12 +248,20 @@ static Span mcus_for(Span pixels, int mcu_size, int upsampled, int mcu_count) {
     return (Span){MAX(0, pixels.first - margin) / mcu_size, MIN(mcu_count, CEIL_DIV(pixels.end + margin, mcu_size))};
 }
 
-Status jpeg_resize(Workspace *workspace, const uint8_t *data, size_t size, Plan plan, const Pixels *out) {
+int jpeg_scale(const Plan *plan) {
+    const Axis *x = &plan->across, *y = &plan->down;
+    double ratio = MIN((x->high - x->low) / x->count, (y->high - y->low) / y->count);
+    int scale = 1;
+    while (x->kernel <= BICUBIC && scale < 8 && ratio >= 2 * scale * FILTERED_FACTOR) scale *= 2;
+    return scale;
+}
+
+Status jpeg_resize(Workspace *workspace, const uint8_t *data, size_t size, Plan plan, int scale, const Pixels *out) {
     Decoder decoder = {0};
     Jpeg *jpeg = &decoder.jpeg;
     Status status = jpeg_parse(data, size, jpeg);
     if (status) return status;
-    if (plan.right > jpeg->width || plan.bottom > jpeg->height) return BAD_PLAN;
+    if (!fit_plan(&plan, jpeg->width, jpeg->height, scale)) return BAD_PLAN;
     int across = jpeg->components[0].across, down = jpeg->components[0].down;
     int mcus_down = CEIL_DIV(jpeg->height, 8 * down);
     decoder.mcus_across = CEIL_DIV(jpeg->width, 8 * across);
@@ -264,13 +272,8 @@ Status jpeg_resize(Workspace *workspace, const uint8_t *data, size_t size, Plan 
     /* A block takes at least two bits, so a small file cannot make us allocate a large image. */
     if ((size_t)mcus * (size_t)(across * down) > 4 * size) return DAMAGED;
 
-    double ratio = MIN((plan.right - plan.left) / plan.width, (plan.bottom - plan.top) / plan.height);
-    int scale = 1;
-    while (scale < 8 && ratio >= 2 * scale * FILTERED_FACTOR) scale *= 2;
-    plan.left /= scale, plan.top /= scale, plan.right /= scale, plan.bottom /= scale;
     int width = CEIL_DIV(jpeg->width, scale), height = CEIL_DIV(jpeg->height, scale);
-    Span columns = filter_span(plan.left, plan.right, plan.width, width);
-    Span rows = filter_span(plan.top, plan.bottom, plan.height, height);
+    Span columns = filter_span(&plan.across), rows = filter_span(&plan.down);
     columns.first &= ~1;
     decoder.pixel_columns = columns, decoder.pixel_rows = rows;
     decoder.upsample_x = scale == 1 ? across : 1, decoder.upsample_y = scale == 1 ? down : 1;
@@ -279,7 +282,7 @@ Status jpeg_resize(Workspace *workspace, const uint8_t *data, size_t size, Plan 
     if ((status = lay_out(workspace, &decoder, scale))) return status;
 
     ptrdiff_t stride = ROUND_UP(columns.end - columns.first, 32), row = jpeg->component_count * stride;
-    decoder.kept_rows = filter_reach(plan.top, plan.bottom, plan.height);
+    decoder.kept_rows = filter_reach(&plan.down);
     decoder.window_rows = 2 * decoder.kept_rows + SPARE_ROWS;
     decoder.window = (Pixels){
         .data = reserve(&workspace->buffers[RGB], (size_t)row * (size_t)decoder.window_rows),

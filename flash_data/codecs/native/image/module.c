@@ -10,6 +10,7 @@
 #include "image.h"
 
 #define PLAN_COLUMNS 9
+#define SAMPLING_COLUMNS 5
 #define MAX_SIDE (1 << 28)
 /* A thread keeps scratch buffers up to this size between batches. */
 #define KEPT_BYTES (16 << 20)
@@ -22,13 +23,6 @@ struct ArrowArray {
     const void **buffers;
     struct ArrowArray **children;
 };
-
-typedef struct {
-    Py_buffer source_view, out_view;
-    Pixels source, out; /* source.data is NULL for an encoded image */
-    Plan plan;
-    Status status;
-} Item;
 
 static int fail(const char *message) {
     PyErr_SetString(PyExc_ValueError, message);
@@ -81,11 +75,13 @@ static int borrow_from_pillow(PyObject *lent, Pixels *source) {
     return 1;
 }
 
-static int read_source(PyObject *object, Item *item) {
+static int read_source(PyObject *object, Py_buffer *view, Item *item) {
     if (PyTuple_Check(object)) return borrow_from_pillow(object, &item->source);
-    Py_buffer *view = &item->source_view;
     if (PyObject_GetBuffer(object, view, PyBUF_STRIDES)) return 0;
-    if (view->ndim == 1) return PyBuffer_IsContiguous(view, 'C') || fail("An image's bytes must be contiguous.");
+    if (view->ndim == 1) {
+        item->file = view->buf, item->file_size = (size_t)view->len;
+        return PyBuffer_IsContiguous(view, 'C') || fail("An image's bytes must be contiguous.");
+    }
     if (!is_image_array(view) || view->shape[2] < 1 || view->shape[2] == 2 || view->shape[2] > 4)
         return fail("An image must be a uint8 array of shape [H, W, 1, 3 or 4].");
     int width = (int)view->shape[1], channels = (int)view->shape[2];
@@ -96,50 +92,32 @@ static int read_source(PyObject *object, Item *item) {
     return 1;
 }
 
-static int read_out(PyObject *object, Item *item) {
-    Py_buffer *view = &item->out_view;
+static int read_out(PyObject *object, Py_buffer *view, Item *item) {
     if (PyObject_GetBuffer(object, view, PyBUF_STRIDES | PyBUF_WRITABLE)) return 0;
     if (!is_image_array(view) || view->shape[0] != 3) return fail("An output must be a uint8 array of shape [3, H, W].");
+    if (item->edit_count && !PyBuffer_IsContiguous(view, 'C')) return fail("An output to edit must be contiguous.");
     item->out = (Pixels){view->buf, view->strides[1], view->strides[2], view->strides[0],
                          (int)view->shape[2], (int)view->shape[1], 3, 0, 0};
     return 1;
 }
 
 /* The comparisons are written so that NaN fails them. */
-static int read_plan(const double *row, const float *color, Item *item) {
+static int read_plan(const double *row, const int32_t *sampling, Item *item) {
+    Axis axes[2];
+    if (sampling && (sampling[0] < 0 || sampling[0] >= KERNEL_COUNT)) return fail("There is no such filter.");
     for (int axis = 0; axis < 2; axis++) {
         double room = axis ? item->out.height : item->out.width;
-        if (!(row[axis] >= 0 && row[axis + 2] > row[axis] && row[axis + 2] <= MAX_SIDE))
+        if (!(row[axis + 4] >= 0 && row[axis + 6] >= 0 && row[axis + 4] + row[axis + 6] <= room))
+            return fail("A plan's place is outside the output.");
+        Span bounds = sampling ? (Span){sampling[axis + 1], sampling[axis + 3]} : (Span){0, MAX_SIDE};
+        int is_sound = row[axis] >= (sampling ? -MAX_SIDE : 0) && row[axis + 2] > row[axis] && row[axis + 2] <= MAX_SIDE;
+        if (row[6] >= 1 && row[7] >= 1 && !(is_sound && bounds.first >= 0 && bounds.end > bounds.first))
             return fail("A plan's box is empty or outside the image.");
-        if (!(row[axis + 4] >= 0 && row[axis + 6] >= 1 && row[axis + 4] + row[axis + 6] <= room))
-            return fail("A plan's place is empty or outside the output.");
+        axes[axis] = (Axis){row[axis], row[axis + 2], (int)row[axis + 6], bounds, sampling ? (Kernel)sampling[0] : BILINEAR};
     }
-    item->plan = (Plan){row[0], row[1], row[2], row[3], (int)row[4], (int)row[5], (int)row[6], (int)row[7],
-                        row[8] != 0, color};
+    item->plan = (Plan){axes[0], axes[1], (int)row[4], (int)row[5], row[8] == 1 || row[8] == 3, NULL};
+    item->upside_down = row[8] >= 2;
     return 1;
-}
-
-static void fill_run(const Pixels *out, uint8_t *row, int first, int end, int level) {
-    if (out->pixel == 1) memset(row + first, level, (size_t)(end - first));
-    else for (int x = first; x < end; x++) row[x * out->pixel] = (uint8_t)level;
-}
-
-static void fill_around(const Pixels *out, const Plan *plan, int level) {
-    if (plan->width == out->width && plan->height == out->height) return;
-    for (int c = 0; c < 3; c++) {
-        for (int y = 0; y < out->height; y++) {
-            uint8_t *row = out->data + c * out->channel + y * out->row;
-            int inside = y >= plan->y && y < plan->y + plan->height;
-            fill_run(out, row, 0, inside ? plan->x : out->width, level);
-            if (inside) fill_run(out, row, plan->x + plan->width, out->width, level);
-        }
-    }
-}
-
-static Status render_one(Workspace *workspace, Item *item, int fill) {
-    fill_around(&item->out, &item->plan, fill);
-    if (item->source.data) return resize(workspace, &item->source, NULL, NULL, &item->plan, &item->out);
-    return jpeg_resize(workspace, item->source_view.buf, (size_t)item->source_view.len, item->plan, &item->out);
 }
 
 static PyObject *failures_of(const Item *items, Py_ssize_t count) {
@@ -157,40 +135,49 @@ static PyObject *failures_of(const Item *items, Py_ssize_t count) {
     return failures;
 }
 
+INLINE int has_rows(const Py_buffer *view, Py_ssize_t count, size_t row_bytes) {
+    return !view->buf || view->len == count * (Py_ssize_t)row_bytes;
+}
+
 static PyObject *render(PyObject *module, PyObject *args) {
     PyObject *capsule, *sources, *outs, *result = NULL;
-    Py_buffer plans, colors;
-    int fill;
-    if (!PyArg_ParseTuple(args, "OO!y*O!z*i", &capsule, &PyList_Type, &sources, &plans, &PyList_Type, &outs, &colors, &fill))
+    Py_buffer plans, colors, fills, sampling, edits;
+    int edit_count;
+    if (!PyArg_ParseTuple(args, "OO!y*O!z*y*z*z*i", &capsule, &PyList_Type, &sources, &plans, &PyList_Type, &outs, &colors,
+                          &fills, &sampling, &edits, &edit_count))
         return NULL;
-    Py_ssize_t count = PyList_GET_SIZE(sources);
+    Py_ssize_t count = PyList_GET_SIZE(outs), distinct = PyList_GET_SIZE(sources);
     Workspace *workspace = PyCapsule_GetPointer(capsule, "workspace");
     Item *items = calloc((size_t)count + 1, sizeof *items);
-    if (!items) PyErr_NoMemory();
-    int good = workspace && items;
-    if (good && (PyList_GET_SIZE(outs) != count || plans.len != count * PLAN_COLUMNS * (Py_ssize_t)sizeof(double) ||
-                 (colors.buf && colors.len != count * 12 * (Py_ssize_t)sizeof(float))))
-        good = fail("There must be one plan, output and colour map for each image.");
+    Py_buffer *views = calloc(2 * (size_t)count + 1, sizeof *views);
+    if (!items || !views) PyErr_NoMemory();
+    int good = workspace && items && views;
+    if (good && ((distinct ? count % distinct : count) || count < distinct || edit_count < 0 || (edit_count && !edits.buf) ||
+                 !has_rows(&plans, count, PLAN_COLUMNS * sizeof(double)) || !has_rows(&colors, count, 12 * sizeof(float)) ||
+                 !has_rows(&fills, count, 3) || !has_rows(&sampling, count, SAMPLING_COLUMNS * sizeof(int32_t)) ||
+                 !has_rows(&edits, count, (size_t)edit_count * EDIT_COLUMNS * sizeof(double))))
+        good = fail("There must be one plan and colour map for each output, and as many outputs for each image.");
     for (Py_ssize_t index = 0; good && index < count; index++) {
-        const float *color = colors.buf ? (const float *)colors.buf + 12 * index : NULL;
-        good = read_source(PyList_GET_ITEM(sources, index), &items[index]) &&
-               read_out(PyList_GET_ITEM(outs, index), &items[index]) &&
-               read_plan((const double *)plans.buf + PLAN_COLUMNS * index, color, &items[index]);
+        Item *item = &items[index];
+        item->fill = (const uint8_t *)fills.buf + 3 * index, item->edit_count = edit_count;
+        if (edit_count) item->edits = (const double *)edits.buf + index * edit_count * EDIT_COLUMNS;
+        good = read_source(PyList_GET_ITEM(sources, index % distinct), &views[2 * index], item) &&
+               read_out(PyList_GET_ITEM(outs, index), &views[2 * index + 1], item) &&
+               read_plan((const double *)plans.buf + PLAN_COLUMNS * index,
+                         sampling.buf ? (const int32_t *)sampling.buf + SAMPLING_COLUMNS * index : NULL, item);
+        if (colors.buf) item->plan.color = (const float *)colors.buf + 12 * index;
     }
     if (good) {
         Py_BEGIN_ALLOW_THREADS
-        for (Py_ssize_t index = 0; index < count; index++) items[index].status = render_one(workspace, &items[index], fill);
+        for (Py_ssize_t index = 0; index < distinct; index++) render_items(workspace, items + index, count / distinct, distinct);
         trim(workspace, KEPT_BYTES);
         Py_END_ALLOW_THREADS
         result = failures_of(items, count);
     }
-    for (Py_ssize_t index = 0; items && index < count; index++) {
-        PyBuffer_Release(&items[index].source_view);
-        PyBuffer_Release(&items[index].out_view);
-    }
-    free(items);
-    PyBuffer_Release(&plans);
-    PyBuffer_Release(&colors);
+    for (Py_ssize_t index = 0; views && index < 2 * count; index++) PyBuffer_Release(&views[index]);
+    free(items), free(views);
+    Py_buffer *given[] = {&plans, &colors, &fills, &sampling, &edits};
+    for (size_t index = 0; index < sizeof given / sizeof *given; index++) PyBuffer_Release(given[index]);
     return result;
 }
 
@@ -290,7 +277,7 @@ static PyObject *allow_simd(PyObject *module, PyObject *allowed) {
 
 static PyMethodDef METHODS[] = {
     {"workspace", new_workspace, METH_NOARGS, "Scratch memory for one thread."},
-    {"render", render, METH_VARARGS, "render(workspace, images, plans, outs, colors, fill) -> [(index, status)]"},
+    {"render", render, METH_VARARGS, "render(workspace, images, plans, outs, colors, fills, sampling, edits, edit_count) -> [(index, status)]"},
     {"sizes", sizes, METH_VARARGS, "sizes(images, out, most_pixels) -> the indices it could not size"},
     {"read_files", read_files, METH_O, "read_files(paths as bytes) -> [bytes or None]"},
     {"allow_simd", allow_simd, METH_O, "Lets tests reach the portable loops. Gives whether AVX2 is now in use."},

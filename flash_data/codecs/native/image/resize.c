@@ -1,4 +1,4 @@
-/* PIL's antialiased bilinear resize, a row at a time: down the columns, then along the row, then colour.
+/* PIL's and torch's resizing, a row at a time: down the columns, then along the row, then colour.
  * A flip costs nothing, because it only reverses the order of the horizontal filters. */
 #include <math.h>
 
@@ -12,7 +12,7 @@
 typedef struct {
     int *firsts, *counts;
     int16_t *weights;
-    int stride, taps;
+    int stride, taps, is_signed;
 } Filter;
 
 /* For GROUP output pixels: where each half loads its 16 bytes, and how it shuffles them into pairs.
@@ -34,38 +34,74 @@ typedef struct {
     int32_t color[3][4];
 } Job;
 
-INLINE Span taps_around(double centre, double support, int size) {
-    int first = MIN(size - 1, MAX(0, (int)(centre - support + 0.5)));
-    return (Span){first, MAX(first + 1, MIN(size, (int)(centre + support + 0.5)))};
+INLINE Span taps_around(double centre, double support, Span within) {
+    int first = MIN(within.end - 1, MAX(within.first, (int)(centre - support + 0.5)));
+    return (Span){first, MAX(first + 1, MIN(within.end, (int)(centre + support + 0.5)))};
 }
 
-Span filter_span(double low, double high, int count, int size) {
-    double scale = (high - low) / count, support = MAX(scale, 1);
-    return (Span){taps_around(low + 0.5 * scale, support, size).first,
-                  taps_around(low + (count - 0.5) * scale, support, size).end};
+Span filter_span(const Axis *axis) {
+    if (axis->kernel >= NEAREST_PIL) return (Span){taps_around(axis->low, 0.5, axis->bounds).first, taps_around(axis->high, 0.5, axis->bounds).end};
+    double scale = (axis->high - axis->low) / axis->count, support = filter_support(axis);
+    return (Span){taps_around(axis->low + 0.5 * scale, support, axis->bounds).first,
+                  taps_around(axis->low + (axis->count - 0.5) * scale, support, axis->bounds).end};
+}
+
+static int fit_axis(Axis *axis, int size, int scale) {
+    /* Within bounds of its own, the outermost output pixels may lie half outside. */
+    double spare = axis->bounds.end <= size ? 0.501 * (axis->high - axis->low) / axis->count : 0;
+    if (axis->low < -spare || axis->high > MAX(size + spare, ROUND_UP(size, scale)) || axis->bounds.first >= size) return 0;
+    axis->low /= scale, axis->high /= scale;
+    axis->bounds = (Span){axis->bounds.first / scale, CEIL_DIV(MIN(axis->bounds.end, size), scale)};
+    if (axis->kernel == BICUBIC && axis->high - axis->low == axis->count && axis->low == floor(axis->low))
+        axis->kernel = BILINEAR; /* both only copy */
+    return 1;
+}
+
+int fit_plan(Plan *plan, int width, int height, int scale) {
+    return fit_axis(&plan->across, width, scale) && fit_axis(&plan->down, height, scale);
+}
+
+INLINE double tap_weight(int is_cubic, double distance, double support) {
+    if (!is_cubic) return MAX(0, support - distance);
+    double x = 2 * distance / support;
+    return x < 1 ? (1.5 * x - 2.5) * x * x + 1 : x < 2 ? ((2.5 - 0.5 * x) * x - 4) * x + 2 : 0;
+}
+
+/* Each rounds as its original does, because many centres fall exactly between two pixels. */
+static void choose_nearest(const Axis *axis, Span within, int flip, Filter *filter) {
+    double step = (axis->high - axis->low) / axis->count, running = axis->low - within.first + step / 2;
+    for (int index = 0; index < axis->count; index++, running += step) {
+        float position = (float)(index + (axis->kernel == NEAREST_EXACT ? 0.5 : 0)) * (float)step;
+        int place = flip ? axis->count - 1 - index : index;
+        int chosen = axis->kernel == NEAREST_PIL ? (int)running : (int)position;
+        filter->firsts[place] = MAX(0, MIN(within.end - within.first - 1, chosen));
+        filter->counts[place] = 1;
+        filter->weights[(size_t)place * (size_t)filter->stride] = 1 << WEIGHT_BITS;
+    }
 }
 
 /* Positions are counted from the start of `within`, and never leave it. */
-static int build_filter(Buffer *buffer, double low, double high, int count, Span within, int flip, Filter *filter) {
-    double scale = (high - low) / count, support = MAX(scale, 1);
-    int stride = ROUND_UP(filter_reach(low, high, count), 8);
+static int build_filter(Buffer *buffer, const Axis *axis, Span within, int flip, Filter *filter) {
+    int count = axis->count, stride = ROUND_UP(filter_reach(axis), 8), is_cubic = axis->kernel == BICUBIC;
+    double scale = (axis->high - axis->low) / count, support = filter_support(axis);
     size_t weights_size = (size_t)count * (size_t)stride * sizeof(int16_t);
     int *memory = reserve(buffer, 2 * (size_t)count * sizeof(int) + weights_size);
     if (!memory) return 0;
-    *filter = (Filter){memory, memory + count, (int16_t *)(memory + 2 * (size_t)count), stride, 1};
+    *filter = (Filter){memory, memory + count, (int16_t *)(memory + 2 * (size_t)count), stride, 1, is_cubic};
     memset(filter->weights, 0, weights_size);
+    if (axis->kernel >= NEAREST_PIL) return choose_nearest(axis, within, flip, filter), 1;
     for (int index = 0; index < count; index++) {
-        double centre = low - within.first + (index + 0.5) * scale, total = 1e-9, sum = 0;
-        Span taps = taps_around(centre, support, within.end - within.first);
-        for (int x = taps.first; x < taps.end; x++) total += MAX(0, support - fabs(x + 0.5 - centre));
+        double centre = axis->low - within.first + (index + 0.5) * scale, total = 1e-9, sum = 0;
+        Span taps = taps_around(centre, support, (Span){0, within.end - within.first});
+        for (int x = taps.first; x < taps.end; x++) total += tap_weight(is_cubic, fabs(x + 0.5 - centre), support);
         double unit = (1 << WEIGHT_BITS) / total;
         int place = flip ? count - 1 - index : index, given = 0, used = 0;
         int16_t *weights = filter->weights + (size_t)place * (size_t)stride;
-        for (int x = taps.first; x < taps.end && given < 1 << WEIGHT_BITS; x++) {
-            sum += MAX(0, support - fabs(x + 0.5 - centre));
+        for (int x = taps.first; x < taps.end && (is_cubic || given < 1 << WEIGHT_BITS); x++) {
+            sum += tap_weight(is_cubic, fabs(x + 0.5 - centre), support);
             /* Rounding the running sum makes the weights add up to exactly one. */
             int reached = x + 1 == taps.end ? 1 << WEIGHT_BITS : (int)(sum * unit + 0.5);
-            if (reached) weights[used++] = (int16_t)(reached - given);
+            if (reached || is_cubic) weights[used++] = (int16_t)(reached - given);
             else taps.first++;
             given = reached;
         }
@@ -95,6 +131,20 @@ static void portable_down(const uint8_t *restrict in, ptrdiff_t stride, const in
     }
 }
 
+/* For weights that may be negative, which need 32 bits. */
+static void portable_signed_down(const uint8_t *restrict in, ptrdiff_t stride, const int16_t *weights, int taps,
+                                 uint8_t *restrict out, ptrdiff_t count) {
+    enum { PIECE = 256 };
+    for (; count > 0; count -= PIECE, in += PIECE, out += PIECE) {
+        int32_t sums[PIECE];
+        int piece = (int)MIN(count, PIECE);
+        for (ptrdiff_t x = 0; x < piece; x++) sums[x] = 1 << (WEIGHT_BITS - 1);
+        for (int tap = 0; tap < taps; tap++)
+            for (ptrdiff_t x = 0; x < piece; x++) sums[x] += in[tap * stride + x] * weights[tap];
+        for (ptrdiff_t x = 0; x < piece; x++) out[x] = clamp_level(sums[x] >> WEIGHT_BITS);
+    }
+}
+
 static void portable_across(const Filter *filter, const uint8_t *in, ptrdiff_t in_channel, uint8_t *out,
                             ptrdiff_t out_channel, int width) {
     for (int x = 0; x < width; x++) {
@@ -103,7 +153,7 @@ static void portable_across(const Filter *filter, const uint8_t *in, ptrdiff_t i
         int half = 1 << (WEIGHT_BITS - 1), sums[3] = {half, half, half};
         for (int tap = 0; tap < filter->counts[x]; tap++)
             for (int c = 0; c < 3; c++) sums[c] += from[c * in_channel + tap] * weights[tap];
-        for (int c = 0; c < 3; c++) out[c * out_channel + x] = (uint8_t)(sums[c] >> WEIGHT_BITS);
+        for (int c = 0; c < 3; c++) out[c * out_channel + x] = clamp_level(sums[c] >> WEIGHT_BITS);
     }
 }
 
@@ -135,12 +185,12 @@ INLINE void pack(const uint8_t *restrict in, int count, uint8_t *restrict out, p
 }
 
 INLINE void down(const uint8_t *in, ptrdiff_t stride, const int16_t *weights, int taps, uint8_t *out,
-                 ptrdiff_t count, int vector) {
+                 ptrdiff_t count, int is_signed, int vector) {
     if (taps == 1) memcpy(out, in, (size_t)count);
 #if HAS_AVX2
-    else if (vector && count >= 32) vector_down(in, stride, weights, taps, out, count);
+    else if (vector && count >= 32) (is_signed ? vector_signed_down : vector_down)(in, stride, weights, taps, out, count);
 #endif
-    else portable_down(in, stride, weights, taps, out, count);
+    else (is_signed ? portable_signed_down : portable_down)(in, stride, weights, taps, out, count);
 }
 
 INLINE void across(const Job *job, ptrdiff_t in_channel, uint8_t *out, ptrdiff_t out_channel, int width, int vector) {
@@ -157,8 +207,9 @@ INLINE void across(const Job *job, ptrdiff_t in_channel, uint8_t *out, ptrdiff_t
 
 INLINE Status resize_rows(const Job *job, const Pixels *source, const Plan *plan, const Pixels *out, int vector) {
     int count = job->columns.end - job->columns.first, planes = source->channels == 1 ? 1 : 3;
+    int width = plan->across.count, is_signed = job->down.is_signed;
     ptrdiff_t stride = job->planar_stride;
-    for (int y = 0; y < plan->height; y++) {
+    for (int y = 0; y < plan->down.count; y++) {
         int first = job->rows.first + job->down.firsts[y], taps = job->down.counts[y];
         Status status = job->supply ? job->supply(job->supplier, first + taps) : OK;
         if (status) return status;
@@ -168,26 +219,26 @@ INLINE Status resize_rows(const Job *job, const Pixels *source, const Plan *plan
         uint8_t *planar = job->planar;
         if (source->pixel == 1) {
             for (int c = 0; c < planes; c++)
-                down(in + c * source->channel, source->row, weights, taps, planar + c * stride, count, vector);
+                down(in + c * source->channel, source->row, weights, taps, planar + c * stride, count, is_signed, vector);
         } else {
-            down(in, source->row, weights, taps, job->packed, (count - 1) * source->pixel + planes, vector);
+            down(in, source->row, weights, taps, job->packed, (count - 1) * source->pixel + planes, is_signed, vector);
             int whole = (count + 31) & ~31; /* both rows have the slack for it */
             if (source->pixel == 3) unpack(job->packed, 3, planar, planar + stride, planar + 2 * stride, whole);
             else unpack(job->packed, 4, planar, planar + stride, planar + 2 * stride, whole);
         }
         uint8_t *place = out->data + (plan->y + y) * out->row + plan->x * out->pixel;
         uint8_t *row = out->pixel == 1 ? place : job->finished;
-        ptrdiff_t channel = out->pixel == 1 ? out->channel : plan->width;
-        across(job, planes == 1 ? 0 : stride, row, channel, plan->width, vector);
+        ptrdiff_t channel = out->pixel == 1 ? out->channel : width;
+        across(job, planes == 1 ? 0 : stride, row, channel, width, vector);
         if (plan->color) {
             int done = 0;
 #if HAS_AVX2
-            if (vector) done = vector_color(job->color, row, channel, plan->width);
+            if (vector) done = vector_color(job->color, row, channel, width);
 #endif
-            portable_color(job->color, row + done, row + channel + done, row + 2 * channel + done, plan->width - done);
+            portable_color(job->color, row + done, row + channel + done, row + 2 * channel + done, width - done);
         }
-        if (out->pixel == 3 && out->channel == 1) pack(row, plan->width, place, 3, 1);
-        else if (out->pixel != 1) pack(row, plan->width, place, out->pixel, out->channel);
+        if (out->pixel == 3 && out->channel == 1) pack(row, width, place, 3, 1);
+        else if (out->pixel != 1) pack(row, width, place, out->pixel, out->channel);
     }
     return OK;
 }
@@ -200,16 +251,14 @@ AVX2 static Status vector_rows(const Job *job, const Pixels *source, const Plan 
 
 Status resize(Workspace *workspace, const Pixels *source, Supply *supply, void *supplier, const Plan *plan,
               const Pixels *out) {
-    if (plan->right > source->width || plan->bottom > source->height) return BAD_PLAN;
     Buffer *buffers = workspace->buffers;
     Job job = {.supply = supply, .supplier = supplier};
-    job.columns = filter_span(plan->left, plan->right, plan->width, source->width);
-    job.rows = filter_span(plan->top, plan->bottom, plan->height, source->height);
-    if (!build_filter(&buffers[FILTER_X], plan->left, plan->right, plan->width, job.columns, plan->flip, &job.across) ||
-        !build_filter(&buffers[FILTER_Y], plan->top, plan->bottom, plan->height, job.rows, 0, &job.down))
+    job.columns = filter_span(&plan->across), job.rows = filter_span(&plan->down);
+    if (!build_filter(&buffers[FILTER_X], &plan->across, job.columns, plan->flip, &job.across) ||
+        !build_filter(&buffers[FILTER_Y], &plan->down, job.rows, 0, &job.down))
         return NO_MEMORY;
     job.planar_stride = ROUND_UP((ptrdiff_t)job.columns.end - job.columns.first + job.across.stride + SLACK, 64);
-    uint8_t *memory = reserve(&buffers[ROWS], 7 * (size_t)job.planar_stride + 3 * (size_t)plan->width + 64);
+    uint8_t *memory = reserve(&buffers[ROWS], 7 * (size_t)job.planar_stride + 3 * (size_t)plan->across.count + 64);
     if (!memory) return NO_MEMORY;
     job.packed = memory + (-(uintptr_t)memory & 63);
     job.planar = job.packed + 4 * job.planar_stride;
@@ -221,7 +270,7 @@ Status resize(Workspace *workspace, const Pixels *source, Supply *supply, void *
     }
 #if HAS_AVX2
     if (use_avx2) {
-        if (!build_groups(&buffers[GROUPS], &job, plan->width)) return NO_MEMORY;
+        if (!build_groups(&buffers[GROUPS], &job, plan->across.count)) return NO_MEMORY;
         return vector_rows(&job, source, plan, out);
     }
 #endif

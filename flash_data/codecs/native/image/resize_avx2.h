@@ -29,6 +29,35 @@ AVX2 static void vector_down(const uint8_t *in, ptrdiff_t stride, const int16_t 
     }
 }
 
+/* Two rows at a time. An odd last row is paired with itself, under the weight of zero that follows its own. */
+AVX2 INLINE void signed_down_taps(const uint8_t *in, ptrdiff_t stride, const int16_t *weights, int taps,
+                                  uint8_t *restrict out, ptrdiff_t count) {
+    __m256i zero = _mm256_setzero_si256(), half = _mm256_set1_epi32(1 << (WEIGHT_BITS - 1));
+    for (ptrdiff_t next = 0; next < count; next += 32) {
+        ptrdiff_t x = MIN(next, count - 32);
+        __m256i sums[4] = {half, half, half, half};
+        for (int tap = 0; tap < taps; tap += 2) {
+            int32_t both;
+            memcpy(&both, weights + tap, 4);
+            __m256i upper = LOAD(in + tap * stride + x), lower = LOAD(in + MIN(tap + 1, taps - 1) * stride + x);
+            __m256i pairs[2] = {_mm256_unpacklo_epi8(upper, lower), _mm256_unpackhi_epi8(upper, lower)};
+            for (int part = 0; part < 4; part++) {
+                __m256i words = part % 2 ? _mm256_unpackhi_epi8(pairs[part / 2], zero) : _mm256_unpacklo_epi8(pairs[part / 2], zero);
+                sums[part] = _mm256_add_epi32(sums[part], _mm256_madd_epi16(words, _mm256_set1_epi32(both)));
+            }
+        }
+        for (int part = 0; part < 4; part++) sums[part] = _mm256_srai_epi32(sums[part], WEIGHT_BITS);
+        __m256i bytes = _mm256_packus_epi16(_mm256_packs_epi32(sums[0], sums[1]), _mm256_packs_epi32(sums[2], sums[3]));
+        _mm256_storeu_si256((__m256i *)(out + x), bytes);
+    }
+}
+
+AVX2 static void vector_signed_down(const uint8_t *in, ptrdiff_t stride, const int16_t *weights, int taps, uint8_t *out,
+                                    ptrdiff_t count) {
+    if (taps == 4) signed_down_taps(in, stride, weights, 4, out, count);
+    else signed_down_taps(in, stride, weights, taps, out, count);
+}
+
 /* Leaves job->groups NULL where four neighbouring outputs start too far apart for one 16-byte load. */
 static int build_groups(Buffer *buffer, Job *job, int width) {
     const Filter *filter = &job->across;
@@ -108,6 +137,7 @@ AVX2 static void wide_across(const Filter *filter, const uint8_t *in, ptrdiff_t 
         }
         __m128i total = _mm_hadd_epi32(_mm_hadd_epi32(sums[0], sums[1]), _mm_hadd_epi32(sums[2], sums[2]));
         total = _mm_srai_epi32(_mm_add_epi32(total, _mm_set1_epi32(1 << (WEIGHT_BITS - 1))), WEIGHT_BITS);
+        total = _mm_min_epi32(_mm_max_epi32(total, _mm_setzero_si128()), _mm_set1_epi32(255));
         out[x] = (uint8_t)_mm_extract_epi8(total, 0);
         out[out_channel + x] = (uint8_t)_mm_extract_epi8(total, 4);
         out[2 * out_channel + x] = (uint8_t)_mm_extract_epi8(total, 8);

@@ -1,0 +1,77 @@
+/* Runs an image's edits in turn. The loops are plain C that compilers vectorise, built once more for AVX2. */
+#include <math.h>
+
+#include "image.h"
+
+/* As in codecs/edits.py. */
+typedef enum {
+    NOTHING, BRIGHTNESS, CONTRAST, SATURATION, HUE, GREY, SOLARIZE, SOLARIZE_ADD, POSTERIZE, INVERT, AUTOCONTRAST,
+    EQUALIZE, PERMUTE, SHARPNESS, BLUR, BOX_BLUR, WARP, EDIT_COUNT
+} Code;
+typedef enum { PIL, TENSOR, FLOAT } Form;
+enum { CODE, FORM, VALUES, KERNEL = 8, FILL };
+
+INLINE float at_least(float value, float least) { return value > least ? value : least; }
+INLINE float at_most(float value, float most) { return value < most ? value : most; }
+INLINE uint8_t level_of(float value) { return (uint8_t)(int)at_most(at_least(value, 0), 255); }
+/* What is added before a result is cut to a whole level: the libraries truncate, unless they work in floats. */
+INLINE float rounding_of(Form form) { return form == FLOAT ? 0.5f : 0; }
+
+#include "edit_color.h"
+#include "edit_filter.h"
+#include "edit_warp.h"
+
+INLINE Status edit_once(Workspace *workspace, const Pixels *image, const double *row) {
+    const double *values = row + VALUES;
+    uint8_t *red = image->data, *green = red + image->channel, *blue = green + image->channel;
+    ptrdiff_t area = (ptrdiff_t)image->width * image->height;
+    Form form = (Form)row[FORM];
+    float value = (float)values[0];
+    switch ((Code)row[CODE]) {
+    case BRIGHTNESS: blend_with(red, 3 * area, 0, value, form); break;
+    case CONTRAST: blend_with(red, 3 * area, mean_grey(red, green, blue, area, form), value, form); break;
+    case SATURATION: saturate(red, green, blue, area, value, form); break;
+    case HUE: turn_hue(red, green, blue, area, values[0], form); break;
+    case GREY: saturate(red, green, blue, area, 0, form); break;
+    case SOLARIZE: solarize(red, 3 * area, (int)at_most(at_least(ceilf(value), 0), 256)); break;
+    case SOLARIZE_ADD: add_to_dark(red, 3 * area, level_of(value)); break;
+    case POSTERIZE: posterize(red, 3 * area, MIN(level_of(value), 8), form); break;
+    case INVERT: solarize(red, 3 * area, 0); break;
+    case AUTOCONTRAST: for (int c = 0; c < 3; c++) autocontrast(red + c * area, area, form); break;
+    case EQUALIZE: for (int c = 0; c < 3; c++) equalize(red + c * area, area); break;
+    case PERMUTE: return permute(workspace, red, area, values);
+    case SHARPNESS: return sharpen(workspace, image, value, form);
+    case BLUR: return blur(workspace, image, values);
+    case BOX_BLUR: return box_blur(workspace, image, values[0]);
+    case WARP: return warp(workspace, image, values, (Kernel)row[KERNEL], row + FILL, form);
+    default: break;
+    }
+    return OK;
+}
+
+static Status portable_edit(Workspace *workspace, const Pixels *image, const double *row) {
+    return edit_once(workspace, image, row);
+}
+
+#if HAS_AVX2
+AVX2 static Status vector_edit(Workspace *workspace, const Pixels *image, const double *row) {
+    return edit_once(workspace, image, row);
+}
+#endif
+
+Status edit(Workspace *workspace, const Pixels *image, const double *edits, int count) {
+    Status (*once)(Workspace *, const Pixels *, const double *) = portable_edit;
+#if HAS_AVX2
+    if (use_avx2) once = vector_edit;
+#endif
+    Pixels planes = *image; /* NumPy may give any stride to an axis of length 1 */
+    planes.row = image->width, planes.channel = (ptrdiff_t)image->width * image->height;
+    Status status = OK;
+    for (const double *row = edits; !status && planes.channel && count--; row += EDIT_COLUMNS) {
+        if (row[CODE] == NOTHING) continue;
+        for (int column = 0; column < EDIT_COLUMNS; column++)
+            if (!(fabs(row[column]) < 1e9)) return BAD_PLAN;
+        status = once(workspace, &planes, row);
+    }
+    return status;
+}

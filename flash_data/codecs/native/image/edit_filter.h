@@ -1,0 +1,118 @@
+/* The edits that blend a pixel with its neighbours. edit.c includes this file. */
+
+#define MOST_BLUR_RADIUS 1024
+
+/* A blend with the image smoothed by 3 x 3 weights of 1, and 5 in the middle. The border stays. */
+INLINE Status sharpen(Workspace *workspace, const Pixels *image, float factor, Form form) {
+    ptrdiff_t width = image->width;
+    uint8_t *before = reserve(&workspace->buffers[EDIT_IMAGE], (size_t)image->channel);
+    if (!before) return NO_MEMORY;
+    float rounding = rounding_of(form);
+    for (uint8_t *plane = image->data; plane < image->data + 3 * image->channel; plane += image->channel) {
+        memcpy(before, plane, (size_t)image->channel);
+        for (int y = 1; y + 1 < image->height; y++) {
+            const uint8_t *restrict above = before + (y - 1) * width, *restrict here = above + width, *restrict below = here + width;
+            uint8_t *restrict out = plane + y * width;
+            for (ptrdiff_t x = 1; x + 1 < width; x++) {
+                uint16_t sum = (uint16_t)(above[x - 1] + above[x] + above[x + 1] + here[x - 1] + 5 * here[x] + here[x + 1] +
+                                          below[x - 1] + below[x] + below[x + 1] + 6);
+                float smooth = (uint16_t)(sum / 13);
+                out[x] = level_of(smooth + rounding + factor * (here[x] - smooth));
+            }
+        }
+    }
+    return OK;
+}
+
+/* Symmetric. `weights[i]` is for the pixels i away, with 16 bits after the point. */
+typedef struct {
+    int radius, mirrors;
+    uint16_t weights[MOST_BLUR_RADIUS + 2];
+} Blur;
+
+INLINE int source_of(const Blur *blur, int at, int size) {
+    if (blur->mirrors) at = at < 0 ? -at : at >= size ? 2 * size - 2 - at : at;
+    return MAX(0, MIN(at, size - 1));
+}
+
+/* Levels are kept with 7 bits after the point, so that two add up in 16. */
+INLINE uint16_t weighted(uint16_t levels, uint16_t weight) { return (uint16_t)((uint32_t)levels * weight >> 16); }
+
+INLINE Status convolve(Workspace *workspace, const Pixels *image, const Blur *across, const Blur *down) {
+    enum { PIECE = 32 };
+    ptrdiff_t width = image->width, padded = ROUND_UP(width, PIECE);
+    uint16_t *wide = reserve(&workspace->buffers[EDIT_IMAGE], (size_t)padded * (size_t)image->height * sizeof *wide);
+    uint16_t *line = reserve(&workspace->buffers[EDIT_ROWS], (size_t)(padded + 2 * across->radius) * sizeof *line);
+    if (!wide || !line) return NO_MEMORY;
+    memset(line, 0, (size_t)(padded + 2 * across->radius) * sizeof *line);
+    line += across->radius;
+    for (uint8_t *plane = image->data; plane < image->data + 3 * image->channel; plane += image->channel) {
+        for (int y = 0; y < image->height; y++) {
+            const uint8_t *in = plane + y * width;
+            for (ptrdiff_t x = 0; x < width; x++) line[x] = (uint16_t)(in[x] << 7);
+            for (int x = 1; x <= across->radius; x++) {
+                line[-x] = line[source_of(across, -x, (int)width)];
+                line[width - 1 + x] = line[source_of(across, (int)width - 1 + x, (int)width)];
+            }
+            uint16_t *restrict sums = wide + y * padded, middle = across->weights[0];
+            for (ptrdiff_t x = 0; x < padded; x++) sums[x] = weighted(line[x], middle);
+            for (int tap = 1; tap <= across->radius; tap++) {
+                const uint16_t *restrict left = line - tap, *restrict right = line + tap, weight = across->weights[tap];
+                for (ptrdiff_t x = 0; x < padded; x++) sums[x] += weighted((uint16_t)(left[x] + right[x]), weight);
+            }
+        }
+        /* The start rounds, and makes up for cutting each product. */
+        uint16_t start = (uint16_t)MIN(65 + (across->radius + down->radius) / 2, 127), middle = down->weights[0];
+        for (int y = 0; y < image->height; y++) {
+            uint16_t *restrict sums = line;
+            const uint16_t *restrict here = wide + y * padded;
+            for (ptrdiff_t x = 0; x < padded; x++) sums[x] = start + weighted(here[x], middle);
+            for (int tap = 1; tap <= down->radius; tap++) {
+                const uint16_t *restrict above = wide + source_of(down, y - tap, image->height) * padded;
+                const uint16_t *restrict below = wide + source_of(down, y + tap, image->height) * padded, weight = down->weights[tap];
+                for (ptrdiff_t x = 0; x < padded; x++) sums[x] += weighted((uint16_t)(above[x] + below[x]), weight);
+            }
+            uint8_t *restrict out = plane + y * width;
+            for (ptrdiff_t x = 0; x < width; x++) out[x] = (uint8_t)(sums[x] >> 7);
+        }
+    }
+    return OK;
+}
+
+/* Scales the weights to a sum of one, and leaves out the far ones that are too small to change a level. */
+static void settle_weights(Blur *blur, const double *weights, int radius) {
+    double total = weights[0];
+    for (int tap = 1; tap <= radius; tap++) total += 2 * weights[tap];
+    while (radius && weights[radius] < total / 4096) total -= 2 * weights[radius--];
+    int left = 1 << 16;
+    for (int tap = 1; tap <= radius; tap++) left -= 2 * (blur->weights[tap] = (uint16_t)(weights[tap] / total * 65536));
+    blur->weights[0] = (uint16_t)MIN(left, 0xFFFF), blur->radius = radius;
+}
+
+/* torchvision's: `values` are sigma, and the kernel's width and height. */
+INLINE Status blur(Workspace *workspace, const Pixels *image, const double *values) {
+    Blur axes[2];
+    double weights[MOST_BLUR_RADIUS + 1];
+    if (!(values[0] > 1e-3)) return OK;
+    for (int axis = 0; axis < 2; axis++) {
+        int radius = (int)MAX(0, MIN(values[axis + 1] / 2, MOST_BLUR_RADIUS));
+        for (int tap = 0; tap <= radius; tap++) weights[tap] = exp(-0.5 * tap * tap / (values[0] * values[0]));
+        settle_weights(&axes[axis], weights, radius);
+        axes[axis].mirrors = 1;
+    }
+    return axes[0].radius || axes[1].radius ? convolve(workspace, image, &axes[0], &axes[1]) : OK;
+}
+
+/* PIL's Gaussian: three passes of a box whose outermost pixels count in part, to reach the variance. */
+INLINE Status box_blur(Workspace *workspace, const Pixels *image, double sigma) {
+    double variance = sigma * sigma / 3, weights[MOST_BLUR_RADIUS + 2];
+    int whole = (int)MIN((sqrt(12 * variance + 1) - 1) / 2, MOST_BLUR_RADIUS);
+    for (int tap = 0; tap <= whole; tap++) weights[tap] = 1;
+    double part = (2 * whole + 1) * (whole * (whole + 1) - 3 * variance) / (6 * (variance - (whole + 1) * (whole + 1)));
+    weights[whole + 1] = part > 0 ? MIN(part, 1) : 0;
+    Blur box = {.mirrors = 0};
+    settle_weights(&box, weights, whole + 1);
+    Status status = OK;
+    for (int pass = 0; pass < 3 && !status && box.radius; pass++) status = convolve(workspace, image, &box, &box);
+    return status;
+}
