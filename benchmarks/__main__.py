@@ -12,7 +12,7 @@ import traceback
 from pathlib import Path
 from typing import Any
 
-from benchmarks import catalogue, chart, report, results
+from benchmarks import catalogue, chart, photos, report, results
 from benchmarks.case import OURS, TWIN, Case, Target
 from benchmarks.environments import BESIDE, MAIN, ROOT, beside
 from benchmarks.runner import Runner
@@ -27,6 +27,7 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
     add = parser.add_argument
     add("--only", nargs="+", metavar="NAME", help="cases, studies or groups, as --list shows them")
+    add("--photos", type=Path, metavar="FOLDER", help="real JPEGs for the recipes, in COCO's layout")
     add("--contenders", nargs="+", metavar="TEXT", help="only those with this in their names; saves nothing")
     add("--beside", type=Path, metavar="CHECKOUT", help="race against this built checkout; saves nothing")
     add("--quick", action="store_true", help="one short run each, to see that it works; saves nothing")
@@ -111,6 +112,11 @@ def main() -> int:
         parser.error(f"--cores must be from 1 to {len(cpus)}")
     if min(options.runs, options.seconds, options.timeout) <= 0:
         parser.error("--runs, --seconds and --timeout must be positive")
+
+    if options.photos:
+        os.environ[photos.GIVEN] = str(options.photos.resolve())
+        if not photos.given_files():
+            parser.error(f"--photos: there is no JPEG file under {options.photos}")
 
     problems: list[str] = []
     everything = _all_cases(problems)

@@ -54,6 +54,7 @@ class Case:
         make_data: Fills that empty folder, once, in the main environment.
         note: Markdown that goes under the title in the docs: what exactly the work is.
         gpu: It needs CUDA, and is shown as not run without it.
+        takes_photos: `make_data` uses the photos of `--photos`, which `photos.given()` names.
     """
 
     name: str
@@ -65,3 +66,4 @@ class Case:
     unit: str = "samples"
     note: str = ""
     gpu: bool = False
+    takes_photos: bool = False

@@ -92,6 +92,8 @@ MAIN_VERSIONS = [
     "torchvision",
     "pytorch-lightning",
     "pillow",
+    "timm",
+    "albumentations",
     "webdataset",
     "nvidia-dali-cuda130",
     "datasets",

@@ -56,7 +56,7 @@ def webdataset_classification(folder: Path, cores: int, batch_size: int = BATCH)
     def load(sample: dict) -> tuple:
         return transform(decode_jpeg(sample["jpg"])), int(sample["cls"])
 
-    return _webdataset(folder, cores, batch_size, load, default_collate)
+    return through_webdataset(folder, cores, batch_size, load, default_collate)
 
 
 def webdataset_detection(folder: Path, cores: int, full: bool = False) -> Epochs:
@@ -82,10 +82,12 @@ def webdataset_detection(folder: Path, cores: int, full: bool = False) -> Epochs
     def collate(samples: list) -> tuple:
         return torch.utils.data.default_collate([image for image, _ in samples]), [t for _, t in samples]
 
-    return _webdataset(folder, cores, SMALL_BATCH, load, collate)
+    return through_webdataset(folder, cores, SMALL_BATCH, load, collate)
 
 
-def _webdataset(folder: Path, cores: int, batch_size: int, load: Callable, collate: Callable) -> Epochs:
+def through_webdataset(
+    folder: Path, cores: int, batch_size: int, load: Callable, collate: Callable
+) -> Epochs:
     import webdataset
     from torch.utils.data import DataLoader
 

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import io
 import json
+import os
 import tarfile
 from collections.abc import Iterable, Sequence
 from functools import cache
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
     import numpy as np
     from PIL.Image import Image
 
+GIVEN = "FLASH_DATA_BENCH_PHOTOS"  # a variable of the environment, so that it reaches every job
 PHOTO_COUNT = 4096
 DETECTION_COUNT = 2048
 LARGE_COUNT = 512
@@ -30,6 +32,35 @@ _COCO_SIZES = [(640, 480), (640, 427), (480, 640), (640, 480), (427, 640), (640,
 def make_photos(folder: Path) -> None:
     """500x375 JPEGs of about 90 KB: `folder/<class>/`, `shards/` (jpg, cls) and `restart-shards/`."""
     _make_labelled(folder, (500, 375), count=PHOTO_COUNT, distinct=256, grain=0.59)
+
+
+def given() -> Path | None:
+    """The folder of `--photos`."""
+    return Path(os.environ[GIVEN]) if os.environ.get(GIVEN) else None
+
+
+def given_files() -> list[Path]:
+    folder = given()
+    return sorted(p for p in folder.rglob("*") if p.suffix.lower() in (".jpg", ".jpeg")) if folder else []
+
+
+def described() -> str:
+    """A sentence on the photos of the cases that take `--photos`."""
+    if not (files := given_files()):
+        return "The photos are generated ones, like COCO's in size."
+    size = sum(file.stat().st_size for file in files) / len(files)
+    return f"The photos are {len(files)} real ones (`{given().name}`) of {size / 1000:.0f} KB on average."
+
+
+def given_or_generated() -> list[bytes]:
+    real = [file.read_bytes() for file in given_files()[:PHOTO_COUNT]]
+    sizes = enumerate(_COCO_SIZES * 4)
+    return real or [encode(photo(number, size, 0.5)[0], subsampling="4:4:4") for number, size in sizes]
+
+
+def make_recipe_photos(folder: Path) -> None:
+    """The given photos, over and over, in `folder/<class>/` and `shards/` (jpg, cls)."""
+    _write_labelled(folder, given_or_generated(), PHOTO_COUNT)
 
 
 def make_large_photos(folder: Path) -> None:
@@ -145,13 +176,20 @@ def _make_labelled(folder: Path, size: tuple[int, int], *, count: int, distinct:
         image, _ = photo(number, size, grain)
         plain.append(encode(image))
         marked.append(encode(image, restart_markers=True))
+    _write_labelled(folder, plain, count)
+    _write_shards(folder / "restart-shards", labelled(marked, count))
+
+
+def labelled(files: Sequence[bytes], count: int, field: str = "jpg") -> list[dict[str, bytes]]:
+    return [{field: files[i % len(files)], "cls": b"%d" % (i % CLASSES)} for i in range(count)]
+
+
+def _write_labelled(folder: Path, jpegs: Sequence[bytes], count: int) -> None:
     for index in range(count):
         file = folder / "folder" / f"class{index % CLASSES:02}" / f"{index:06}.jpg"
         file.parent.mkdir(parents=True, exist_ok=True)
-        file.write_bytes(plain[index % distinct])
-    for layout, jpegs in (("shards", plain), ("restart-shards", marked)):
-        samples = [{"jpg": jpegs[i % distinct], "cls": b"%d" % (i % CLASSES)} for i in range(count)]
-        _write_shards(folder / layout, samples)
+        file.write_bytes(jpegs[index % len(jpegs)])
+    _write_shards(folder / "shards", labelled(jpegs, count))
 
 
 def _write_shards(folder: Path, samples: Sequence[dict[str, bytes]]) -> None:

@@ -8,11 +8,13 @@ import os
 import re
 import shutil
 import sys
+import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from benchmarks import photos
 from benchmarks.case import Case, Contender
 from benchmarks.environments import MAIN, ROOT, WORK, Environment, ensure, find
 from benchmarks.figures import Run, judge, summarize
@@ -51,7 +53,7 @@ class Runner:
 
     def data(self, module: str, case: Case) -> Path:
         """The case's data folder, made first if it is not complete."""
-        folder = self.work / "data" / case.data
+        folder = self.work / "data" / _data_name(case)
         with self._once(case, "made") as needed:
             if needed:
                 print(f"  making {case.data}", flush=True)
@@ -63,7 +65,7 @@ class Runner:
         return folder
 
     def forget_data(self, case: Case) -> None:
-        shutil.rmtree(self.work / "data" / f"{case.data}.done", ignore_errors=True)
+        shutil.rmtree(self.work / "data" / f"{_data_name(case)}.done", ignore_errors=True)
 
     def prepare(self, module: str, case: Case) -> dict[str, dict[str, str]]:
         """Make and convert the data. Returns why each contender that cannot run cannot."""
@@ -91,13 +93,13 @@ class Runner:
         results: dict[str, dict[str, Any]] = self.prepare(module, case)
         ready = [contender for contender in case.contenders if contender.name not in results]
         if ready:
-            warm_page_cache(self.work / "data" / case.data)
+            warm_page_cache(self.work / "data" / _data_name(case))
             results |= self._compete(module, case, ready)
         contenders = {contender.name: results[contender.name] for contender in case.contenders}
         return {
             "module": module,
             "title": case.title,
-            "note": case.note,
+            "note": f"{case.note} {photos.described()}" if case.takes_photos else case.note,
             "unit": case.unit,
             "contenders": contenders,
             "targets": [judge(target, contenders) for target in case.targets],
@@ -148,7 +150,7 @@ class Runner:
             module=module,
             case=case.name,
             contender=contender.name,
-            folder=str(self.work / "data" / case.data),
+            folder=str(self.work / "data" / _data_name(case)),
             seconds=self.seconds,
         )
 
@@ -172,11 +174,11 @@ class Runner:
     @contextlib.contextmanager
     def _once(self, case: Case, step: str) -> Iterator[bool]:
         """Whether a step on the data is still to do. It counts as done only if the block ends normally."""
-        marker = self.work / "data" / f"{case.data}.done" / step
+        marker = self.work / "data" / f"{_data_name(case)}.done" / step
         marker.parent.mkdir(parents=True, exist_ok=True)
         with (marker.parent / "lock").open("w") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
-            if step == "made" and not (self.work / "data" / case.data).exists():
+            if step == "made" and not (self.work / "data" / _data_name(case)).exists():
                 marker.unlink(missing_ok=True)
             needed = not marker.exists()
             if step == "made" and needed:
@@ -186,6 +188,11 @@ class Runner:
             if needed:
                 os.sync()  # or the writing would go on during the timed runs
                 marker.touch()
+
+
+def _data_name(case: Case) -> str:
+    given = photos.given() if case.takes_photos else None
+    return case.data if given is None else f"{case.data}-{zlib.crc32(bytes(given)):08x}"
 
 
 def warm_page_cache(folder: Path) -> None:
