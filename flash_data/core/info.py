@@ -4,9 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple, get_args
+from typing import TYPE_CHECKING, Literal, NamedTuple, get_args
 
 import numpy as np
+
+if TYPE_CHECKING:
+    from flash_data.sources.reader import Reader
 
 Role = Literal["image", "frames", "events", "boxes", "per_box", "label", "mask", "origin"]
 Place = Literal["native", "device", "python"]
@@ -14,11 +17,15 @@ Stats = dict[str, dict[str, np.ndarray]]
 
 
 class Statistics(NamedTuple):
-    """A data set's statistics for normalising. Reading them may take a pass, so it is left until needed."""
+    """A data set's statistics for normalising. Reading them may take a pass, so it is left until needed.
+
+    `after_map` gives them for a Reader that maps the data set. Without it, a `map` voids them all.
+    """
 
     read: Callable[[], Stats]
     name: str
     rows: int
+    after_map: Callable[[Reader], Stats] | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,7 +37,7 @@ class Info:
         roles: What some fields are, where their names do not say so, as in `{"photo": "image"}`. The
             vision tasks look for the roles "image", "label", "boxes" and "mask", a label map.
         sensor_size: An event camera's (width, height, polarities).
-        statistics: For normalising. After a `map` they hold only the fields that it leaves alone.
+        statistics: For normalising. After a `map` they describe what it gives, or are empty.
         parts: In a Mix, each source's own Info.
 
     Raises:

@@ -83,16 +83,23 @@ class EachCamera(Op):
     def apply(self, batch: Batch, seeds: np.ndarray) -> Batch:
         moved = {}
         for name in [name for name, role in batch.roles.items() if role == "image"]:
-            camera = Batch(
-                {name: CameraWindows(name, batch.columns[name])}, len(batch), roles={name: "image"}
-            )
+            column = batch.columns[name]
+            # In a Mix, samples of a data set without this camera have None.
+            rows = [
+                row for row in range(len(batch)) if not isinstance(column, list) or column[row] is not None
+            ]
+            is_whole = len(rows) == len(batch)
+            windows = CameraWindows(name, column if is_whole else [column[row] for row in rows])
+            camera = Batch({name: windows}, len(rows), roles={name: "image"})
+            own_seeds = hashed(key_of(name), seeds if is_whole or not len(seeds) else seeds[rows])
             try:
-                moved[name] = (
-                    run_ops(self.ops, camera, hashed(key_of(name), seeds)).settled().columns[name].windows
-                )
+                done = run_ops(self.ops, camera, own_seeds).settled().columns[name].windows
             except ValueError as error:
                 error.add_note(f"In the frames of {name!r}.")
                 raise
+            moved[name] = (
+                done if is_whole else list(map(dict(zip(rows, done, strict=True)).get, range(len(batch))))
+            )
         return batch.changed(**moved)
 
     def explain(self) -> list[tuple[str, Place]]:
@@ -112,5 +119,5 @@ def uneven(name: str, shapes: set[tuple[int, ...]]) -> DataError:
     first, second, *_ = sorted(shapes)
     return DataError(
         f"{name!r} has the shapes {list(first)} and {list(second)} in one batch",
-        fix="give mixed data sets the same windows and image_size=, or pad with .map()",
+        fix="give mixed data sets the same windows and image_size=, or use Policy(size=..., pad_to=...)",
     )

@@ -10,12 +10,13 @@ from typing import Any, Literal
 import numpy as np
 
 from flash_data.episodes import meta, parquet, stats
+from flash_data.episodes.arguments import KeyNames, choose, offsets_of, size_of
 from flash_data.episodes.arrays import ColumnType
 from flash_data.episodes.cameras import TOLERANCE, Camera, Clips, FrameMatch, ImageCamera, Size, VideoCamera
 from flash_data.episodes.folder import DatasetFile, open_folder
 from flash_data.episodes.layout import Layout, Placed, video_of
 from flash_data.episodes.parquet import ParquetRows
-from flash_data.episodes.windowed import Windowed, choose, known, offsets_of, size_of
+from flash_data.episodes.windowed import Windowed
 from flash_data.errors import DataError
 from flash_data.io import remote
 from flash_data.support.built_in import built_in
@@ -48,9 +49,12 @@ class LeRobot(Windowed):
     Args:
         root: A folder, an fsspec URL, or a Hugging Face Hub id, of which the needed files are downloaded.
         delta_timestamps: For some keys, the offsets from the anchor in seconds: multiples of 1 / fps.
+        delta_steps: The same in rows, whatever the frame rate.
+        rename: Stored key -> the key that samples, `stats` and `features` get. The other arguments take
+            either name.
         episodes: Episode numbers, or a half-open range as text: "0:40", or in percent ":90%" and "90%:".
         cameras: The cameras to decode. By default, all that have files.
-        columns: The other features to keep. By default all. Those in `delta_timestamps`, the five
+        columns: The other features to keep. By default all. Those that have a window, the five
             bookkeeping columns and `task` are always kept.
         image_size: Resize frames to this side or (height, width), before they are cached.
         drop_last_frames: So many last rows of each episode are not anchors. Windows still reach them.
@@ -67,11 +71,15 @@ class LeRobot(Windowed):
         features: The description of each feature in `meta/info.json`.
     """
 
+    fps: float
+
     def __init__(
         self,
         root: str | Path,
         *,
         delta_timestamps: dict[str, list[float]] | None = None,
+        delta_steps: dict[str, list[int]] | None = None,
+        rename: dict[str, str] | None = None,
         episodes: list[int] | str | None = None,
         cameras: list[str] | None = None,
         columns: list[str] | None = None,
@@ -100,11 +108,12 @@ class LeRobot(Windowed):
         pictures = [name for name in fields if fields[name].kind == "image" and name not in videos]
         others = [name for name in fields if name not in (*videos, *pictures)]
         keys = list(dict.fromkeys([*others, *_BOOKKEEPING[:-1], *videos, *pictures]))
-        self._offsets = offsets_of(delta_timestamps, self.fps, keys, self._name)
-        kept = {*known("columns", columns, keys, self._name), *self._offsets, *_BOOKKEEPING}
+        names = KeyNames(rename, [*keys, "task"], self._name)
+        self._offsets = offsets_of(delta_timestamps, delta_steps, self.fps, keys, names)
+        kept = {*names.stored("columns", columns, keys), *self._offsets, *_BOOKKEEPING}
         self._rows = self._select({name: fields[name] for name in others if name in kept})
 
-        asked = {*self._offsets, *known("cameras", cameras or [], [*videos, *pictures], self._name)}
+        asked = {*self._offsets, *names.stored("cameras", cameras or [], [*videos, *pictures])}
         self._cameras = {}
         for name in (*videos, *pictures):
             if cameras is None or name in asked:
@@ -123,6 +132,8 @@ class LeRobot(Windowed):
         self._watch_clock = frame_match == "auto" and any(name in videos for name in self._cameras)
         self._check_first_episode(notes)
         self._warn(notes)
+        self._rename(names, *self._made, "task")
+        self.features = self._with_new_names(self.features)
 
     def _place_rows(self, placed: Placed) -> None:
         if (np.diff(placed.numbers) < 0).any():

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import replace
 from numbers import Integral, Real
-from typing import TYPE_CHECKING, Any, Literal
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal, Self
 
 import numpy as np
 import torch
@@ -15,22 +18,31 @@ from torch.utils.data import default_collate
 from flash_data.core.batch import Batch
 from flash_data.core.chain import Explained, OpChain
 from flash_data.core.collate import decode_images
-from flash_data.core.info import Info, Role, Statistics, Stats
+from flash_data.core.info import Role
+from flash_data.core.learning import Learned, Learner, learned_in
 from flash_data.core.op import Op, Reseeded, run_ops
 from flash_data.core.pictures import image_place
 from flash_data.core.task import Task
+from flash_data.episodes.aligning import aligned, with_every_camera
+from flash_data.episodes.arguments import check_count
 from flash_data.episodes.frames import EachCamera, is_frames, uneven
-from flash_data.episodes.stats import parsed, pooled
+from flash_data.episodes.normalizer import Normalizer, Rules
+from flash_data.episodes.observing import observe
+from flash_data.episodes.scaling import NEEDS
+from flash_data.episodes.studying import Knowledge, from_argument, studied
 from flash_data.errors import DataError
+from flash_data.io import remote
 from flash_data.ops.geometric import Crop, Recolor, Resize
 from flash_data.sources.base import Source
+from flash_data.sources.derived.mix_reader import DATASET_INDEX
+from flash_data.sources.reader import Reader
 from flash_data.support.randomness import hashed, key_of, seed_from
 
 if TYPE_CHECKING:
     from PIL.Image import Image
 
-_NEEDS = {"mean_std": ("mean", "std"), "min_max": ("min", "max"), "quantiles": ("q01", "q99")}
-_CONSTANT = 1e-8  # a value that varies less is only centred, so that rounding noise is not blown up
+_VERSION = 1  # of what checkpoints hold
+_EVALUATION_STEPS = ("prepare", "finish", "collate", "on_device")
 _CROP = key_of("crop")
 
 
@@ -49,9 +61,16 @@ class Policy(Task):
             factors from 0.8 to 1.2. Four numbers give these three and the hue's turn, in circles.
         normalize: Key -> "mean_std", or "min_max" or "quantiles", which map min to max, or q01 to q99,
             onto -1 to 1.
-        stats: The statistics to normalise with: a dict like `LeRobot.stats`, or data sets (sources, or what
-            `LeRobot` opens), which are pooled. By default, those of the source being loaded. Give them
-            where training and evaluation read different data sets.
+        stats: The statistics to normalise with: a dict like `LeRobot.stats`, data sets (sources, or what
+            `LeRobot` opens), or a list of these. By default they are those of the training data, after its
+            maps; a Loader outside a DataModule takes those of its own source.
+        relative: Key -> the key whose value at the anchor step is subtracted from it, before normalising.
+            The batch keeps that value as `<key>_anchor`.
+        pad_to: Key -> the length to which its last axis is padded with zeros. `<key>_dim_is_pad` marks them.
+        per_source: Normalise each data set of a Mix with its own statistics, and not with pooled ones.
+
+    Raises:
+        DataError: `stats` lacks something that `normalize` needs.
     """
 
     def __init__(
@@ -61,7 +80,10 @@ class Policy(Task):
         size: int | tuple[int, int] | None = None,
         color: float | tuple[float, float, float, float] = 0.0,
         normalize: dict[str, Literal["mean_std", "min_max", "quantiles"]] | None = None,
-        stats: str | Source | list[str | Source] | dict[str, Any] | None = None,
+        stats: str | Source | list[str | Source | dict[str, Any]] | dict[str, Any] | None = None,
+        relative: dict[str, str] | None = None,
+        pad_to: dict[str, int] | None = None,
+        per_source: bool = False,
     ) -> None:
         is_fraction = isinstance(crop, float) and 0 < crop <= 1
         self._crop: Any = crop if is_fraction else _pixels("crop", crop)
@@ -71,18 +93,117 @@ class Policy(Task):
             raise ValueError(f"color must be one number or four, each from 0 to 1, not {color!r}.")
         self._modes = dict(normalize or {})
         for key, mode in self._modes.items():
-            if mode not in _NEEDS:
-                raise ValueError(f"normalize[{key!r}] must be one of {', '.join(_NEEDS)}, not {mode!r}.")
-        self._parts: list[tuple[Stats, int]] = []
-        self._maps: dict[str, tuple[torch.Tensor, torch.Tensor]] = {}  # key -> centre and spread
-        self._placed: dict[tuple[str, torch.device], tuple[torch.Tensor, torch.Tensor]] = {}
-        self._has_own_stats = stats is not None
-        if isinstance(stats, Mapping):
-            self._add("stats=", parsed(stats, None), 1)
-        elif stats is not None:
-            for given in stats if isinstance(stats, list | tuple) else [stats]:
-                source: Any = given if isinstance(given, Source) else _open_without_cameras(given)
-                self._add(f"data set {len(self._parts) + 1} of stats=", source.stats, _rows_in(source))
+            if mode not in NEEDS:
+                raise ValueError(f"normalize[{key!r}] must be one of {', '.join(NEEDS)}, not {mode!r}.")
+        for name, given in (("relative", relative), ("pad_to", pad_to)):
+            if not isinstance(given, Mapping | None):
+                raise TypeError(f'{name} must be a dict with keys such as "action", not {given!r}.')
+        for key, width in (pad_to or {}).items():
+            check_count(f"pad_to[{key!r}]", width, 1, "dimensions")
+        widths = {key: int(width) for key, width in (pad_to or {}).items()}
+        rules = Rules(self._modes, dict(relative or {}), widths, bool(per_source))
+        self._knowledge = Knowledge(rules, None if stats is None else from_argument(stats, rules))
+        vars(self).update(_as_released(self._knowledge.given))
+
+    @classmethod
+    def from_checkpoint(cls, path: str | Path, **arguments: Any) -> Self:
+        """The Policy that a model was evaluated with, and training's statistics. It needs no data.
+
+        Args:
+            path: A checkpoint of a Trainer that was given a DataModule. No code in it is run.
+            **arguments: For the constructor of a subclass.
+
+        Returns:
+            A Policy for rollouts, or for the `task=` of any loader.
+
+        Raises:
+            DataError: The checkpoint holds no Policy, or that of a subclass with steps that this class lacks.
+        """
+        by_stage = learned_in(path)
+        saved = next((by_stage[stage] for stage in ("val", "test", "train") if stage in by_stage), None)
+        file = remote.redact(str(path))
+        if saved is None:
+            fix = "train with an fd.DataModule and a Policy, or make the Policy with stats="
+            raise DataError("the checkpoint holds no Policy", file=file, fix=fix)
+        policy, normalizer = cls(**arguments), _normalizer_in(saved)
+        if lacking := [step for step in saved["own_steps"] if step not in policy._own_steps()]:
+            cause = f"it was trained with {saved['class']}, which has its own {' and '.join(lacking)}"
+            raise DataError(cause, file=file, fix=f"call {saved['class']}.from_checkpoint")
+        policy._crop, policy._size = (
+            tuple(v) if isinstance(v, list) else v for v in (saved["crop"], saved["size"])
+        )
+        policy._jitter, policy._modes = tuple(saved["color"]), normalizer.rules.normalize
+        policy._knowledge = Knowledge(normalizer.rules, trained=normalizer)
+        return policy
+
+    def prepare_observation(
+        self,
+        observation: Mapping[str, Any],
+        *,
+        dataset_index: int | None = None,
+        device: str | torch.device | None = None,
+    ) -> dict[str, Any]:
+        """Do to a live observation what evaluation does to a sample. The source's maps are not repeated.
+
+        Args:
+            observation: Some of a sample's keys, by their stored or new names. Values are arrays or tensors,
+                all with or all without a batch axis. A key with a window takes all of it, or one step. Frames
+                are RGB, channels first or last, as uint8 or floats from 0 to 1.
+            dataset_index: Which robot of a Mix it is, where keys and shapes do not tell.
+            device: Where the batch is to be. By default where the observation's tensors are.
+
+        Returns:
+            A batch as the model gets it, so always with a batch axis.
+
+        Raises:
+            KeyError: A key is not known.
+            ValueError: A shape or type is not training's, or it is not clear which robot this is.
+        """
+        known, task = self._knowledge, copy.copy(self)
+        any_size = self._size is not None and not isinstance(self._crop, tuple)
+        samples, lineup, made_up = observe(observation, known.normalizer, dataset_index, any_size)
+        _warn_of_maps(tuple(key for key in lineup.loaded[0].mapped if key in samples[0].keys() - made_up))
+        task.training, task.stage = False, "predict"
+        task._knowledge = replace(known, trained=known.normalizer, lineup=lineup)
+        batch = task.collate([task.finish(task.prepare(sample)) for sample in samples])
+        if known.normalizer.is_per_source:
+            batch.setdefault(DATASET_INDEX, torch.full((len(samples),), lineup.numbers[0]))
+        if device is None:
+            device = next((v.device for v in observation.values() if isinstance(v, torch.Tensor)), "cpu")
+        batch = task.on_device(
+            {k: v.to(device) if isinstance(v, torch.Tensor) else v for k, v in batch.items()}
+        )
+        return {k: v for k, v in batch.items() if k not in made_up} if isinstance(batch, Mapping) else batch
+
+    def unnormalize(
+        self,
+        key: str,
+        values: Any,
+        *,
+        batch: Mapping[str, Any] | None = None,
+        dataset_index: int | None = None,
+    ) -> Any:
+        """Turn predictions back into the robot's own values: not normalised, relative or padded.
+
+        Args:
+            key: What they are.
+            values: A tensor or a NumPy array.
+            batch: What they were predicted from, which a relative key needs: a loader's batch, or the result
+                of `prepare_observation`. It also tells the robot.
+            dataset_index: Tells the robot of a Mix where there is no batch.
+
+        Returns:
+            The same kind of array. In a batch of several robots it is as wide as the widest of them.
+
+        Raises:
+            KeyError: The key is not known at all.
+            ValueError: `batch` or `dataset_index` is needed, or the Policy has no statistics yet.
+            DataError: The shape does not fit the statistics.
+        """
+        is_tensor = isinstance(values, torch.Tensor)
+        tensor = values if is_tensor else torch.from_numpy(np.array(values))
+        result = self._knowledge.normalizer.restored(key, tensor, batch or {}, dataset_index)
+        return result if is_tensor else result.numpy()
 
     def augment(self, sample: Any, rng: np.random.Generator) -> Any:
         return self.make_chain().placed(sample, seed_from(rng))
@@ -93,7 +214,8 @@ class Policy(Task):
     def collate(self, samples: list[Any]) -> Any:
         if not all(isinstance(sample, Mapping) for sample in samples):
             return default_collate(samples)
-        return {name: _joined(name, column) for name, column in _by_column(samples).items()}
+        columns = _by_column(samples, self._knowledge.lineup.optional_cameras)
+        return self.make_chain().layout(Batch(dict(columns), len(samples)))
 
     def on_device(self, batch: Any) -> Any:
         if not isinstance(batch, Mapping):
@@ -102,82 +224,67 @@ class Policy(Task):
             name: value.to(torch.float32).div_(255) if is_frames(value, 1) else value
             for name, value in batch.items()
         }
-        for key in self._modes:
-            if key not in result:
-                raise KeyError(f"normalize names {key!r}, but the batch has only {', '.join(result)}.")
-            centre, spread = self._map_on(key, result[key].device)
-            result[key] = (result[key] - centre).div_(spread)
+        self._knowledge.normalizer.normalize(result)
+        for key in self._knowledge.lineup.optional_cameras:
+            if key in self._modes and key in result:
+                result[key].masked_fill_(
+                    result[f"{key}_is_missing"].view(-1, *[1] * (result[key].ndim - 1)), 0
+                )
         return result
-
-    def unnormalize(self, key: str, values: torch.Tensor) -> torch.Tensor:
-        """Undo the normalising of `key`, as for predicted actions. It needs `stats` to be given."""
-        if key not in self._modes:
-            return values
-        centre, spread = self._map_on(key, values.device)
-        return values * spread + centre
-
-    def receive_info(self, info: Info) -> None:
-        if self._modes and not self._has_own_stats:
-            for known in filter(None, (each.statistics for each in reversed(info.each()))):
-                self._learn(known)
 
     def make_chain(self) -> _PolicyChain:
         return _PolicyChain(self)
 
-    def _learn(self, known: Statistics) -> None:
-        before = len(self._parts)
-        self._add(known.name, known.read(), known.rows)
-        if (before, len(self._parts)) == (1, 2):
-            logging.getLogger("flash_data").warning(
-                "Policy normalises the %s data with the pooled statistics of its data sets. Unless every "
-                "stage reads the same ones, name them with Policy(stats=[...]).",
-                self.stage,
-            )
+    def _own_steps(self) -> list[str]:
+        """Those of evaluation that a subclass has replaced."""
+        return [step for step in _EVALUATION_STEPS if getattr(type(self), step) is not getattr(Policy, step)]
 
-    def _add(self, name: str, stats: Stats, rows: int) -> None:
-        for key, mode in self._modes.items():
-            if not set(_NEEDS[mode]) <= stats.get(key, {}).keys():
-                there = ", ".join(stats[key]) if key in stats else f"statistics of {', '.join(stats)}"
-                raise DataError(
-                    f"normalising {key!r} by {mode} needs its {' and '.join(_NEEDS[mode])}, "
-                    f"but there are only {there}",
-                    file=name,
-                    fix="check the key, choose another mode, or pass Policy(stats=...); "
-                    "a .map() that changes a key voids its statistics",
-                )
-        needed = {key: {stat: stats[key][stat] for stat in _NEEDS[mode]} for key, mode in self._modes.items()}
-        if any(_same(needed, part) for part, _ in self._parts):
-            return  # other episodes of the same data set
-        # Copies of a Task share their attributes, so these are replaced and not changed.
-        self._parts = [*self._parts, (needed, rows)]
-        merged = pooled(*zip(*self._parts, strict=True))
-        self._maps, self._placed = {}, {}
-        for key, mode in self._modes.items():
-            if key not in merged:
-                raise DataError(f"its {key!r} has another shape than in the data sets before", file=name)
-            first, second = (merged[key][stat] for stat in _NEEDS[mode])
-            centre, spread = (
-                (first, second) if mode == "mean_std" else ((first + second) / 2, (second - first) / 2)
-            )
-            if centre.shape != spread.shape or not np.isfinite([centre, spread]).all():
-                cause = f"the statistics of {key!r} are not finite numbers of one shape"
-                raise DataError(cause, file=name, fix="correct them, or pass Policy(stats=...)")
-            self._maps[key] = torch.tensor(centre), torch.tensor(np.where(spread < _CONSTANT, 1, spread))
-
-    def _map_on(self, key: str, device: torch.device) -> tuple[torch.Tensor, torch.Tensor]:
-        if key not in self._maps:
-            raise ValueError(f"This Policy has no statistics for {key!r}. Pass Policy(stats=source.stats).")
-        if (key, device) not in self._placed:
-            centre, spread = self._maps[key]
-            with torch.inference_mode(False):  # validation often runs first, and training reuses these
-                self._placed[key, device] = centre.to(device), spread.to(device)
-        return self._placed[key, device]
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_placed": {}}
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        if "_knowledge" not in state:  # pickled by the first release
+            stats = [{k: e | {"count": [rows]} for k, e in part.items()} for part, rows in state["_parts"]]
+            rules = Rules(self._modes, {}, {}, False)
+            self._knowledge = Knowledge(rules, from_argument(stats, rules) if stats else None)
 
 
-class _PolicyChain(OpChain[Policy]):
+class _PolicyChain(OpChain[Policy], Learner):
+    def study(self, reader: Reader) -> None:
+        task, replaced, steps = self.task, self.replaced_steps(), None
+        if "prepare" in replaced or ("finish" in replaced and "augment" not in replaced):
+            trainee = copy.copy(task)
+            trainee.training = True
+            steps = functools.partial(_stepped, trainee, "augment" not in replaced)
+        task._knowledge = studied(task._knowledge, reader, task.training, steps)
+
+    def learned(self) -> Learned:
+        task = self.task
+        crop, size = (
+            list(value) if isinstance(value, tuple) else value for value in (task._crop, task._size)
+        )
+        return {
+            "version": _VERSION,
+            "class": type(task).__name__,
+            "own_steps": task._own_steps(),
+            "crop": crop if isinstance(crop, list | None) else float(crop),
+            "size": size,
+            "color": list(map(float, task._jitter)),
+            **task._knowledge.normalizer.to_state(),
+        }
+
+    def taught(self, ask: Callable[[bool], Learned | None]) -> Task:
+        task, known = copy.copy(self.task), self.task._knowledge
+        rules, given = known.rules, known.given or known.trained
+        is_needed = bool(rules.pad_to or rules.per_source or (rules.normalize and known.given is None))
+        if (learned := ask(is_needed and known.trained is None)) is not None:
+            task._knowledge = replace(known, given=given, trained=_normalizer_in(learned))
+        return task
+
+    def in_precision(self, batch: Any, convert: Callable[[Any], Any]) -> Any:
+        anchors = [f"{key}_anchor" for key in self.task._knowledge.rules.relative]
+        if not anchors or not isinstance(batch, dict):
+            return convert(batch)
+        return convert(batch) | {key: batch[key] for key in anchors if key in batch}  # positions stay exact
+
     def run(self, samples: Sequence[Any], seeds: np.ndarray, prepared: bool) -> Any:
         if not isinstance(samples, Batch):
             samples = samples if prepared else [decode_images(sample) for sample in samples]
@@ -187,14 +294,15 @@ class _PolicyChain(OpChain[Policy]):
         return super().run(samples, seeds, prepared)
 
     def gather(self, samples: Sequence[Any], prepared: bool) -> Batch:
+        optional = self.task._knowledge.lineup.optional_cameras
         columns = {
             name: column
             if prepared or not isinstance(column, list) or name == "task"
             else decode_images(column)
-            for name, column in _by_column(samples).items()
+            for name, column in _by_column(samples, optional).items()
         }
         roles: dict[str, Role] = {
-            name: "image" for name, column in columns.items() if is_frames(column[0], 0)
+            name: "image" for name, column in columns.items() if name in optional or is_frames(column[0], 0)
         }
         return Batch(columns, len(samples), roles=roles)
 
@@ -210,7 +318,16 @@ class _PolicyChain(OpChain[Policy]):
         return [EachCamera(ops)] if ops else []
 
     def layout(self, batch: Batch) -> dict[str, Any]:
-        return {name: _joined(name, column) for name, column in batch.columns.items()}
+        known, columns, count = self.task._knowledge, batch.columns, len(batch)
+        rules, lineup = known.rules, known.lineup
+        seeds = np.zeros(1, np.uint64) if self.task.training else None
+        columns = {
+            **columns,
+            **aligned(columns, count, lineup, rules.relative, rules.pad_to),
+            **with_every_camera(columns, count, lineup, functools.partial(self.placed, seeds=seeds)),
+            **lineup.renumbered(columns, count),
+        }
+        return {name: _joined(name, column) for name, column in columns.items()}
 
     def placed(self, sample: Any, seeds: np.ndarray | None) -> Any:
         ops = self.late_ops(seeds is not None)
@@ -228,11 +345,10 @@ class _PolicyChain(OpChain[Policy]):
 
         if not isinstance(batch, Mapping):
             return None
+        normalizer, index = self.task._knowledge.normalizer, batch.get(DATASET_INDEX)
         return draw_windows(
             {
-                name: (self.task.unnormalize(name, value) if value.is_floating_point() else value)
-                .cpu()
-                .numpy()
+                name: normalizer.unscaled(name, value, index).cpu().numpy()
                 if isinstance(value, torch.Tensor)
                 else value
                 for name, value in batch.items()
@@ -240,19 +356,35 @@ class _PolicyChain(OpChain[Policy]):
         )
 
 
-def _same(first: Stats, second: Stats) -> bool:
-    return all(np.array_equal(first[key][stat], second[key][stat]) for key in first for stat in first[key])
+def _stepped(task: Policy, finishes: bool, sample: Any) -> Any:
+    return task.finish(task.prepare(sample)) if finishes else task.prepare(sample)
 
 
-def _open_without_cameras(root: Any) -> Source:
-    from flash_data.episodes.lerobot import LeRobot
+def _normalizer_in(learned: Learned) -> Normalizer:
+    if learned["version"] > _VERSION:
+        cause = f"the checkpoint's Policy has the format version {learned['version']}, which is too new"
+        raise DataError(cause, fix="upgrade flash-data")
+    return Normalizer.from_state(learned)
 
-    return LeRobot(root, cameras=[])
+
+def _as_released(given: Normalizer | None) -> dict[str, Any]:
+    """Attributes of the first release, which its cache keys cover."""
+    parts, maps = [], {}
+    for part in given.stats.values() if given else ():
+        stats = {key: {stat: entry[stat] for stat in entry if stat != "count"} for key, entry in part.items()}
+        parts.append((stats, int(max((entry["count"][0] for entry in part.values()), default=1))))
+    if given is not None and len(parts) == 1:
+        maps = {key: given.scale(key) for key in given.rules.normalize}
+    return {"_parts": parts, "_maps": maps, "_placed": {}, "_has_own_stats": given is not None}
 
 
-def _rows_in(source: Any) -> int:
-    known = source.make_info().statistics
-    return len(source) if known is None else known.rows
+@functools.cache
+def _warn_of_maps(keys: tuple[str, ...]) -> None:
+    if keys:
+        logging.getLogger("flash_data").warning(
+            "In training a map changed %s. Do the same to an observation before prepare_observation.",
+            ", ".join(keys),
+        )
 
 
 def _pixels(name: str, value: Any) -> tuple[int, int] | None:
@@ -264,16 +396,19 @@ def _pixels(name: str, value: Any) -> tuple[int, int] | None:
     return int(sides[0]), int(sides[1])
 
 
-def _by_column(samples: Sequence[Any]) -> Mapping[str, Any]:
+def _by_column(samples: Sequence[Any], optional: Collection[str]) -> Mapping[str, Any]:
+    """Samples that lack one of the `optional` cameras have None there."""
     if isinstance(samples, Batch):
         return samples.columns
+    names = dict.fromkeys(name for sample in samples for name in sample)
+    required = names.keys() - {name for camera in optional for name in (camera, f"{camera}_is_pad")}
     for sample in samples:
-        if sample.keys() != samples[0].keys():
+        if len(sample) < len(names) and (absent := required - sample.keys()):
             raise DataError(
-                f"only some samples of a batch have {', '.join(sorted(sample.keys() ^ samples[0].keys()))}",
-                fix="give mixed data sets the same keys, with columns=, cameras= or .map()",
+                f"only some samples of a batch have {', '.join(sorted(absent))}",
+                fix="give mixed data sets the same keys, with rename=, columns= or .map()",
             )
-    return {name: [sample[name] for sample in samples] for name in samples[0]}
+    return {name: [sample.get(name) for sample in samples] for name in names}
 
 
 def _joined(name: str, column: Any) -> Any:

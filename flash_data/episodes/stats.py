@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -10,6 +9,7 @@ import numpy as np
 
 from flash_data.core.info import Stats
 from flash_data.errors import DataError
+from flash_data.support.randomness import hashed
 
 QUANTILES = {"q01": 0.01, "q10": 0.1, "q50": 0.5, "q90": 0.9, "q99": 0.99}
 _QUANTILE_ROWS = 100_000
@@ -62,27 +62,62 @@ def pooled(parts: Sequence[Stats], rows: Sequence[float]) -> Stats:
     return result
 
 
-def measured(pieces: Iterable[Mapping[str, np.ndarray]], rows: int) -> Stats:
-    """Statistics from one pass over the rows. Quantiles come from evenly spaced rows. NaN is left out."""
+class _Spaced:
+    """At most about `room` of the rows that pass by: evenly spaced ones, if their number is known."""
+
+    def __init__(self, room: int, rows: int | None) -> None:
+        self._room, self._is_even = room, rows is not None
+        self._stride = 1 if rows is None else 1 + rows // room
+        self._ranks: list[np.ndarray] = []
+        self._held = self.seen = 0
+        self.kept: list[np.ndarray] = []
+
+    def add(self, values: np.ndarray) -> None:
+        ranks = np.arange(self.seen, self.seen + len(values))
+        ranks = ranks if self._is_even else hashed(0, ranks)  # a stride could meet one step of every window
+        self.seen += len(values)
+        self._keep(ranks, values)
+        while self._held > self._room and not self._is_even:
+            held = zip(self._ranks, self.kept, strict=True)
+            self._stride, self._ranks, self.kept, self._held = 2 * self._stride, [], [], 0
+            for ranks, values in held:
+                self._keep(ranks, values)
+
+    def _keep(self, ranks: np.ndarray, values: np.ndarray) -> None:
+        chosen = ranks % self._stride == 0
+        self._ranks.append(ranks[chosen])
+        self.kept.append(values[chosen])
+        self._held += len(self.kept[-1])
+
+
+def measured(pieces: Iterable[Mapping[str, np.ndarray]], rows: int | None) -> Stats:
+    """Statistics from one pass over the rows. Quantiles come from some of them. NaN is left out."""
     sums: dict[str, list[np.ndarray]] = {}
-    samples, seen = defaultdict(list), defaultdict[str, int](int)
+    samples: dict[str, _Spaced] = {}
     for piece in pieces:
         for name, column in piece.items():
             if not len(column):
                 continue
             values = column.reshape(len(column), *(column.shape[1:] or (1,))).astype(np.float64)
-            stride = 1 + rows // min(_QUANTILE_ROWS, 1 + _QUANTILE_VALUES // values[0].size)
-            samples[name].append(values[-seen[name] % stride :: stride].copy())
-            seen[name] += len(values)
-            # Sums about the first row keep their precision when the mean is far from zero.
-            origin, count, total, squares, low, high = sums.get(name) or [
-                np.nan_to_num(values[0]), *np.zeros((3, 1)), values[0], values[0]
-            ]  # fmt: skip
+            if name not in sums:
+                samples[name] = _Spaced(min(_QUANTILE_ROWS, 1 + _QUANTILE_VALUES // values[0].size), rows)
+                # Sums about the first row keep their precision when the mean is far from zero.
+                sums[name] = [np.nan_to_num(values[0]), *np.zeros((3, 1)), values[0], values[0]]
+            origin, count, total, squares, low, high = sums[name]
+            if origin.shape != values.shape[1:]:
+                raise DataError(
+                    f"{name!r} has the shape {list(origin.shape)} in one data set and "
+                    f"{list(values.shape[1:])} in another",
+                    fix="measure each data set alone, or leave it out of keys=",
+                )
+            samples[name].add(values)
+            shifted, is_nan = values - origin, np.isnan(values)
+            shifted[is_nan] = 0
             sums[name] = [
                 origin,
-                count + np.count_nonzero(~np.isnan(values), 0),
-                total + np.nansum(values - origin, 0),
-                squares + np.nansum((values - origin) ** 2, 0),
+                count + len(values) - (np.count_nonzero(is_nan, 0) if is_nan.any() else 0),
+                total + shifted.sum(0),
+                squares + np.square(shifted, out=shifted).sum(0),
                 np.fmin(low, np.fmin.reduce(values)),
                 np.fmax(high, np.fmax.reduce(values)),
             ]
@@ -90,9 +125,15 @@ def measured(pieces: Iterable[Mapping[str, np.ndarray]], rows: int) -> Stats:
     for name, (origin, count, total, squares, low, high) in sums.items():
         shift = total / np.maximum(count, 1)
         std = np.sqrt(np.maximum(squares / np.maximum(count, 1) - shift**2, 0))
-        sample = np.concatenate(samples[name])
+        sample = np.concatenate(samples[name].kept)
         sample[:, np.isnan(sample).all(0)] = 0
         quantiles = zip(QUANTILES, np.nanquantile(sample, list(QUANTILES.values()), 0), strict=True)
-        stats[name] = {"mean": origin + shift, "std": std, "min": low, "max": high, "count": seen[name]}
+        stats[name] = {
+            "mean": origin + shift,
+            "std": std,
+            "min": low,
+            "max": high,
+            "count": samples[name].seen,
+        }
         stats[name].update(quantiles)
     return parsed(stats, None)

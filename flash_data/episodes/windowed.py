@@ -3,12 +3,9 @@
 from __future__ import annotations
 
 import copy
-import difflib
 import math
-import re
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cached_property, partial
-from numbers import Integral, Real
 from typing import Any, Protocol
 
 import numpy as np
@@ -16,8 +13,9 @@ import numpy as np
 from flash_data.core.batch import Batch
 from flash_data.core.info import Info, Statistics, Stats
 from flash_data.episodes import cameras as camera_module
+from flash_data.episodes.arguments import KeyNames, check_count
 from flash_data.episodes.arrays import ColumnType
-from flash_data.episodes.cameras import FRAME, TOLERANCE, Camera, Size
+from flash_data.episodes.cameras import FRAME, Camera
 from flash_data.episodes.stats import measured
 from flash_data.errors import DataError
 from flash_data.io import remote
@@ -26,12 +24,11 @@ from flash_data.sources.protocol import CacheSettings, Location, Traits
 from flash_data.sources.reader import IndexedReader, Reader, Ref
 from flash_data.support.randomness import key_of
 
-_RANGE = re.compile(r"\s*(\d+(?:\.\d+)?%|\d*)\s*:\s*(\d+(?:\.\d+)?%|\d*)\s*")
-_MAX_STEPS = 1 << 40
+StandIn = Callable[[tuple[int, ...]], np.ndarray]
 
 
 class Rows(Protocol):
-    """Batch that are gathered by row number."""
+    """Columns that are gathered by row number."""
 
     fields: dict[str, ColumnType]
 
@@ -51,11 +48,12 @@ class Windowed(IndexedSource):
         chosen: Which episodes to use.
     """
 
-    fps: float
     _rows: Rows
     _cameras: dict[str, Camera]
     _frames: dict[str, IndexedSource]  # the cameras, or caches of them
     _offsets: dict[str, tuple[int, ...]]
+    _renamed: Mapping[str, str] = {}  # only samples and public attributes have the new names
+    _stand_in: StandIn | None = None
 
     def __init__(
         self,
@@ -66,9 +64,9 @@ class Windowed(IndexedSource):
         drop_last_frames: int,
         block_shuffle: int | None,
     ) -> None:
-        _check_count("drop_last_frames", drop_last_frames, 0)
+        check_count("drop_last_frames", drop_last_frames, 0)
         if block_shuffle is not None:
-            _check_count("block_shuffle", block_shuffle, 1)
+            check_count("block_shuffle", block_shuffle, 1)
         anchors = np.diff(starts) - drop_last_frames
         self._used = np.flatnonzero(chosen & (anchors > 0))
         if not len(self._used):
@@ -78,6 +76,20 @@ class Windowed(IndexedSource):
         self._anchor_starts = np.concatenate([[0], np.cumsum(anchors[self._used])])
         self._firsts, self._lasts = starts[self._used], starts[self._used + 1] - 1
 
+    def _rename(self, names: KeyNames, *made: str) -> None:
+        """Called last. `made` are the samples' keys that are not stored."""
+        if names.rename:
+            pads = [f"{name}_is_pad" for name in self._offsets]
+            self._renamed = names.of_samples([*self._rows.fields, *self._cameras, *pads, *made])
+
+    def _with_new_names(self, by_key: dict[str, Any]) -> dict[str, Any]:
+        names = self._renamed
+        if not names:
+            return by_key
+        # A key that was left out may have had to give up its name.
+        taken = set(names.values()) - names.keys()
+        return {names.get(key, key): value for key, value in by_key.items() if key not in taken}
+
     @property
     def episodes(self) -> list[Any]:
         """The episodes that give samples, in stored order."""
@@ -86,7 +98,7 @@ class Windowed(IndexedSource):
     @property
     def cameras(self) -> list[str]:
         """The keys that hold frames."""
-        return list(self._cameras)
+        return list(self._with_new_names(self._cameras))
 
     @cached_property
     def stats(self) -> Stats:
@@ -94,7 +106,7 @@ class Windowed(IndexedSource):
 
         They describe the whole data set, whichever episodes were chosen.
         """
-        return self._read_stats()
+        return self._with_new_names(self._read_stats())
 
     def _read_stats(self) -> Stats:
         return measured(self._rows.scan(), int(self._starts[-1]))
@@ -119,12 +131,14 @@ class Windowed(IndexedSource):
         columns = self._gather(rows, anchors, steps, self._used[places])
         for name, frames in self._frames.items():
             wanted = rows.get(name, anchors)
-            columns[name] = _stacked(frames.get_batch(wanted.ravel())).reshape(
-                *self._leading_shape(name, wanted), 3, *self._cameras[name].size
-            )
+            shape = (*self._leading_shape(name, wanted), 3, *self._cameras[name].size)
+            if self._stand_in is None:
+                columns[name] = _stacked(frames.get_batch(wanted.ravel())).reshape(shape)
+            else:
+                columns[name] = self._stand_in(shape)
         for name, offsets in self._offsets.items():
             columns[f"{name}_is_pad"] = pads[offsets].copy()
-        return Batch(columns, len(indices))
+        return Batch(self._with_new_names(columns), len(indices))
 
     def _gather(
         self, rows: Mapping[str, np.ndarray], anchors: np.ndarray, steps: np.ndarray, episodes: np.ndarray
@@ -139,15 +153,51 @@ class Windowed(IndexedSource):
         """Names the stored rows and their state."""
         raise NotImplementedError
 
+    def _origin_name(self) -> str:
+        return self._name
+
     def make_info(self) -> Info:
-        known = Statistics(partial(getattr, self, "stats"), self._name, int(self._starts[-1]))
+        from flash_data.episodes.measuring import stats_after_map
+
+        known = Statistics(
+            partial(getattr, self, "stats"), self._name, int(self._starts[-1]), stats_after_map
+        )
         return Info(classes=self.classes, statistics=known)
 
     def make_reader(self) -> IndexedReader:
-        return _WindowReader(self)
+        return WindowReader(self)
 
 
-class _WindowReader(IndexedSourceReader[Windowed]):
+class WindowReader(IndexedSourceReader[Windowed]):
+    @property
+    def offsets(self) -> dict[str, tuple[int, ...]]:
+        return self.source._with_new_names(self.source._offsets)
+
+    @property
+    def renamed(self) -> dict[str, str]:
+        return dict(self.source._renamed)
+
+    @property
+    def resized(self) -> dict[str, tuple[int, int]]:
+        """The cameras that have an `image_size`, and that size."""
+        cameras = self.source._with_new_names(self.source._cameras)
+        return {name: camera.size for name, camera in cameras.items() if camera.is_resized}
+
+    @property
+    def is_as_stored(self) -> bool:
+        """Whether no subclass has a say in the samples."""
+        return type(self.source).get_batch is Windowed.get_batch
+
+    def origin(self) -> str:
+        """The same for all episodes and windows of one data set."""
+        return self.source._origin_name()
+
+    def with_stand_in(self, stand_in: StandIn) -> WindowReader:
+        """A reader that decodes nothing. Its frames are what `stand_in` makes for their shape."""
+        source = copy.copy(self.source)
+        source._stand_in = stand_in
+        return WindowReader(source)
+
     def groups(self) -> np.ndarray:
         return self.source._anchor_starts[:-1]
 
@@ -177,7 +227,8 @@ class _WindowReader(IndexedSourceReader[Windowed]):
     def cache_key(self) -> object:
         source = self.source
         cameras = [camera.make_reader().cache_key() for camera in source._cameras.values()]
-        return source._identity(), self.fingerprint(), source._offsets, list(source._rows.fields), cameras
+        key = source._identity(), self.fingerprint(), source._offsets, list(source._rows.fields), cameras
+        return (*key, source._renamed) if source._renamed else key
 
     def cache_inside(self, settings: CacheSettings) -> Reader:
         """Only frames are worth keeping: the other columns are gathered from decoded rows anyway."""
@@ -208,100 +259,3 @@ class _WindowReader(IndexedSourceReader[Windowed]):
 def _stacked(samples: Sequence[Any]) -> np.ndarray:
     column = samples.columns[FRAME] if isinstance(samples, Batch) else [sample[FRAME] for sample in samples]
     return np.asarray(column, np.uint8)
-
-
-def _check_count(name: str, value: Any, least: int) -> None:
-    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
-        raise ValueError(f"{name} must be a number of frames, at least {least}, not {value!r}.")
-
-
-def size_of(image_size: int | Sequence[int] | None) -> Size | None:
-    if image_size is None:
-        return None
-    sides = [image_size] * 2 if isinstance(image_size, Real) else list(image_size)  # type: ignore[arg-type]
-    if len(sides) != 2 or not all(isinstance(side, Integral) and int(side) > 0 for side in sides):
-        raise ValueError(f"image_size must be a number of pixels or (height, width), not {image_size!r}.")
-    return int(sides[0]), int(sides[1])  # type: ignore[arg-type]
-
-
-def known(argument: str, names: Collection[str] | None, there: Collection[str], file: str) -> list[str]:
-    """The names that an argument lists, or all that are there. One that is not there is an error."""
-    listed = (
-        list(there) if names is None else [names] if isinstance(names, str) else list(dict.fromkeys(names))
-    )
-    for name in listed:
-        if name not in there:
-            close = difflib.get_close_matches(str(name), list(there), 1)
-            hint = f"did you mean {close[0]!r}? " if close else ""
-            choices = f"choose from {', '.join(there)}" if there else "remove it; there is none to choose"
-            raise DataError(f"{argument} names {name!r}, which is not there", file=file, fix=hint + choices)
-    return listed
-
-
-def offsets_of(
-    delta_timestamps: Mapping[str, Sequence[float]] | None, fps: float, keys: Collection[str], file: str
-) -> dict[str, tuple[int, ...]]:
-    """Each key's offsets in rows."""
-    if not isinstance(delta_timestamps, Mapping | None):
-        raise TypeError(f"delta_timestamps must map keys to lists of seconds, not be {delta_timestamps!r}.")
-    deltas, offsets = delta_timestamps or {}, {}
-    for key in known("delta_timestamps", deltas, keys, file):
-        seconds = np.asarray(deltas[key], np.float64)
-        if seconds.ndim != 1 or not len(seconds) or not (np.abs(seconds * fps) < _MAX_STEPS).all():
-            raise ValueError(f"delta_timestamps[{key!r}] must be a list of seconds, not {deltas[key]!r}.")
-        steps = np.rint(seconds * fps)
-        off_grid = np.flatnonzero(np.abs(seconds * fps - steps) / fps > TOLERANCE)
-        if len(off_grid):
-            raise DataError(
-                f"the offset {seconds[off_grid[0]]:g} s of {key!r} is off the frame grid at {fps:g} fps",
-                file=file,
-                fix=f"use multiples of 1/{fps:g}, such as {steps[off_grid[0]] / fps:.5f}",
-            )
-        offsets[key] = tuple(steps.astype(np.int64).tolist())
-    return offsets
-
-
-def choose(ids: np.ndarray, episodes: Sequence[Any] | str | None, file: str) -> np.ndarray:
-    """Which episodes a list of ids or a range such as "0:40" or "90%:" stands for."""
-    if episodes is None:
-        return np.ones(len(ids), bool)
-    if isinstance(episodes, str):
-        chosen = _in_range(ids, episodes, file)
-    elif isinstance(episodes, Real):
-        raise TypeError(f'episodes must be a list, or a range in quotes such as "10:50", not {episodes!r}.')
-    else:
-        wanted = {episode.item() if hasattr(episode, "item") else episode for episode in episodes}
-        _refuse_unknown(sorted(wanted - set(ids.tolist()), key=str), ids, file)
-        chosen = np.array([episode in wanted for episode in ids.tolist()])
-    if not chosen.any():
-        raise DataError(f"episodes={episodes!r} chooses none of its {len(ids)} episodes", file=file)
-    return chosen
-
-
-def _in_range(ids: np.ndarray, text: str, file: str) -> np.ndarray:
-    found = _RANGE.fullmatch(text)
-    if found is None:
-        raise ValueError(f'episodes must be a list, or a range such as "0:40" or "90%:", not {text!r}.')
-
-    def before(bound: str, is_end: bool) -> np.ndarray:
-        if bound.endswith("%"):
-            return np.arange(len(ids)) < round(float(bound[:-1]) * len(ids) / 100)
-        if ids.dtype.kind not in "iu":
-            raise ValueError(f'These episodes are not numbered, so give {text!r} in percent, as in ":90%".')
-        if int(bound) - is_end > ids.max():
-            _refuse_unknown([int(bound) - is_end], ids, file)
-        return ids < int(bound)
-
-    everything = np.ones(len(ids), bool)
-    return (~before(found[1], False) if found[1] else everything) & (
-        before(found[2], True) if found[2] else everything
-    )
-
-
-def _refuse_unknown(unknown: list[Any], ids: np.ndarray, file: str) -> None:
-    if unknown:
-        raise DataError(
-            f"there is no episode {', '.join(map(repr, unknown[:5]))}",
-            file=file,
-            fix=f"choose among its {len(ids)} episodes, from {min(ids.tolist())!r} to {max(ids.tolist())!r}",
-        )

@@ -12,12 +12,13 @@ import numpy as np
 
 from flash_data.codecs import images
 from flash_data.episodes import arrays, parquet
+from flash_data.episodes.arguments import KeyNames, choose, known, offsets_of, size_of
 from flash_data.episodes.arrays import ColumnType, pa, pc
 from flash_data.episodes.cameras import ImageCamera
 from flash_data.episodes.folder import DatasetFile, refuse_pointer
 from flash_data.episodes.mapped import MappedRows
 from flash_data.episodes.parquet import ParquetRows
-from flash_data.episodes.windowed import Rows, Windowed, choose, known, offsets_of, size_of
+from flash_data.episodes.windowed import Rows, Windowed
 from flash_data.errors import DataError
 from flash_data.io import patterns, remote
 from flash_data.io.transports import Options
@@ -29,6 +30,7 @@ from flash_data.sources.tables.indexed import FileTable
 from flash_data.sources.tables.streamed import StreamedTable
 from flash_data.sources.tables.table import Table
 from flash_data.support.built_in import built_in
+from flash_data.support.randomness import key_of
 
 _DESCRIBED_ROWS = 256
 
@@ -45,11 +47,13 @@ class Windows(Windowed):
         table: Parquet or Arrow files (a path, folder, glob, URL or a list of them), an `fd.Table`, a
             `pyarrow.Table`, a data frame or a Hugging Face `Dataset`.
         delta_timestamps: For some keys, the offsets from the anchor in seconds: multiples of 1 / fps.
-        fps: Rows per second.
+        fps: Rows per second, which `delta_timestamps` needs.
+        delta_steps: Offsets in rows, in place of seconds.
+        rename: Column -> the key that samples and `stats` get. The arguments that list keys take either.
         episode_column: Changes where one episode ends and the next begins. It is read whole at the start.
         episodes: Values of that column, or a half-open range as text: "0:40", ":90%" or "90%:".
         cameras: The image columns to decode. By default all.
-        columns: The other columns to keep. By default all. Those in `delta_timestamps` are always kept.
+        columns: The other columns to keep. By default all. Those that have a window are always kept.
         image_size: Resize frames to this side or (height, width), before they are cached.
         drop_last_frames: So many last rows of each episode are not anchors. Windows still reach them.
         block_shuffle: Shuffle blocks of so many consecutive anchors, not single ones.
@@ -60,8 +64,10 @@ class Windows(Windowed):
         self,
         table: str | Source | list[str] | Path | Any,
         *,
-        delta_timestamps: dict[str, list[float]],
-        fps: float,
+        delta_timestamps: dict[str, list[float]] | None = None,
+        fps: float | None = None,
+        delta_steps: dict[str, list[int]] | None = None,
+        rename: dict[str, str] | None = None,
         episode_column: str = "episode_index",
         episodes: list[int] | list[str] | str | None = None,
         cameras: list[str] | None = None,
@@ -71,22 +77,23 @@ class Windows(Windowed):
         block_shuffle: int | None = None,
         storage_options: dict[str, Any] | None = None,
     ) -> None:
-        if not 0 < fps < math.inf:
+        if fps is not None and not 0 < fps < math.inf:
             raise ValueError(f"fps must be a positive number of rows per second, not {fps!r}.")
-        self.fps = float(fps)
+        self.fps = None if fps is None else float(fps)
         stored = _open(table, storage_options)
         name, fields, self._state = stored.name, stored.fields, stored.state
         known("episode_column", [episode_column], fields, name)
         ids, starts = _episodes_in(stored.pieces(episode_column), episode_column, name)
         super().__init__(name, ids, starts, choose(ids, episodes, name), drop_last_frames, block_shuffle)
-        self._offsets = offsets_of(delta_timestamps, self.fps, fields, name)
-        kept = {*known("columns", columns, fields, name), *self._offsets}
+        names = KeyNames(rename, fields, name)
+        self._offsets = offsets_of(delta_timestamps, delta_steps, self.fps, fields, names)
+        kept = {*names.stored("columns", columns, fields), *self._offsets}
         first = int(self._firsts[0])
         pictures = [key for key, field in fields.items() if _holds_images(stored, key, field)]
         self._rows = stored.select(
             {key: fields[key] for key in fields if key in kept and key not in pictures}
         )
-        asked = {*known("cameras", cameras, pictures, name), *self._offsets}
+        asked = {*names.stored("cameras", cameras, pictures), *self._offsets}
         self._cameras = {
             key: ImageCamera(
                 key,
@@ -101,6 +108,14 @@ class Windows(Windowed):
             if key in asked
         }
         self._frames = dict(self._cameras)
+        self._rename(names)
+
+    def _origin_name(self) -> str:
+        if isinstance(self._state, tuple):
+            return self._name
+        # A table in memory has no name of its own, so its first and last rows stand for it.
+        ends = self._rows.take(dict.fromkeys(self._rows.fields, np.array([0, self._starts[-1] - 1])))
+        return f"{self._name} {key_of(*(str(values.tolist()) for values in ends.values())):016x}"
 
     def _identity(self) -> Any:
         return self._state

@@ -6,7 +6,7 @@ import logging
 from dataclasses import replace
 from typing import Any
 
-from flash_data.lightning import internals
+from flash_data.lightning import internals, learned
 from flash_data.lightning.bookmark import Bookmark
 from flash_data.lightning.packages import AnyCallback, check_can_resume
 from flash_data.lightning.run import Run, TrainerLoader
@@ -49,11 +49,16 @@ class PositionKeeper(AnyCallback):
 
     def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
         if "loops" in checkpoint and (run := self._run_of(trainer)) and (state := saved_state(run)):
-            checkpoint[CHECKPOINT_KEY] = {**state, "metrics": internals.latest_metrics(trainer)}
+            checkpoint[CHECKPOINT_KEY] = {
+                **state,
+                "metrics": internals.latest_metrics(trainer),
+                **learned.saved(run),
+            }
 
     def on_load_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
         if (run := self._run_of(trainer)) is None:
             return
+        learned.restore(pl_module, checkpoint)
         state = checkpoint.get(CHECKPOINT_KEY)
         if state and trainer.state.fn == "fit":
             check_can_resume(trainer)

@@ -10,7 +10,7 @@ import torch
 from torch.utils.data import Dataset
 
 from flash_data.core.task import Task
-from flash_data.lightning import hooks, internals
+from flash_data.lightning import hooks, internals, learned
 from flash_data.lightning.bookmark import Bookmark
 from flash_data.lightning.checkpointing import NO_LENGTH, PositionKeeper, run_of, saved_state
 from flash_data.lightning.packages import AnyDataModule, UnlessAbsent, unsupported_version
@@ -232,15 +232,17 @@ class DataModule(AnyDataModule):
         return engine.chain.in_precision(batch, convert) if self._run.rounds_inputs else convert(batch)
 
     def state_dict(self) -> dict[str, Any]:
-        """The position after the last batch that was trained on."""
+        """The position after the last batch that was trained on, and the statistics of a Policy."""
         if self._run is not None:
-            return saved_state(self._run)
+            return saved_state(self._run) | learned.saved(self._run)
         return self._loaded.to_state() if self._loaded else {}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Outside a Trainer, makes the next `train_dataloader()` go on from there."""
         if not self._running:
             self._loaded = Bookmark.from_state(state_dict) if "version" in state_dict else None
+        else:
+            learned.restore(self.trainer.lightning_module, {"": state_dict})
 
     def __str__(self) -> str:
         return f"{type(self).__name__}(batch_size={self.batch_size})"  # Lightning's would read every source

@@ -10,6 +10,7 @@ from typing import Any
 
 from flash_data.core.task import Task
 from flash_data.lightning import hooks
+from flash_data.lightning.learned import taught
 from flash_data.lightning.run import Run, StageLoader, TrainerLoader, global_seed
 from flash_data.loading.loader import Loader
 from flash_data.sources.base import Source
@@ -68,7 +69,11 @@ class Stages:
             raise ValueError(
                 f"There is no {stage} data. Pass {stage}= to the DataModule, or define {stage}_source()."
             )
-        settings = {**self.options, **overrides, "task": self.task(stage, model)}
+        settings = {
+            **self.options,
+            **overrides,
+            "task": taught(self.task(stage, model), stage, self, model, run),
+        }
         settings["shuffle"] = training and settings["shuffle"] and not (run and run.trainer.overfit_batches)
         settings["drop_last"] = training and settings["drop_last"]
         if settings["seed"] is None:

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 
 from flash_data.core.chain import Chain
+from flash_data.core.learning import Learner
 from flash_data.core.task import Task
 from flash_data.loading.options import LoaderOptions
 from flash_data.loading.run.work import Augment, BatchMaker
@@ -42,6 +43,8 @@ def set_up(
     traits, task = reader.traits(), own_task(given, stage)
     task.receive_info(reader.info)
     chain = task.make_chain()
+    if isinstance(chain, Learner):
+        chain.study(reader)
     chain.device = None if device is None else str(device)
     chain.begin(options.augment)
     if traits.adapt_chain is not None:

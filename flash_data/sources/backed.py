@@ -15,7 +15,7 @@ from flash_data.sources.reader import IndexedReader, Reader
 
 
 class BackedSource(Source):
-    """Other public attributes, such as `stats`, are those of the source that it was made from."""
+    """Other public attributes, such as `fps`, are those of the source that it was made from."""
 
     _reader: Any
     _origin: Source | None = None
@@ -37,6 +37,8 @@ class BackedSource(Source):
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or self._origin is None:
             raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
+        if name == "stats" and (known := self.make_info().statistics) is not None:
+            return vars(self).setdefault(name, known.read())  # the origin's would be from before a map
         return getattr(self._origin, name)
 
 

@@ -93,21 +93,20 @@ def test_quantiles_and_constant_values():
     assert batch["action"].tolist() == [[0.5, 0.5]]
 
 
-def test_a_mix_pools_its_statistics(clean, source, tmp_path, caplog):
+def test_a_mix_pools_its_statistics(clean, source, tmp_path):
     write(tmp_path, [20, 4], seed=1)
     mix = fd.Mix([source, LeRobot(tmp_path, delta_timestamps=OFFSETS)]).map(dict)
     task = Policy(normalize={STATE: "mean_std"})
     batch = batch_of(mix, task, device="cpu")
     np.testing.assert_allclose(batch[STATE].mean(0), 0, atol=1e-5)
     np.testing.assert_allclose(batch[STATE].std(0, correction=0), 1, atol=1e-5)
-    assert "Policy(stats=[...])" in caplog.text
     named = Policy(normalize={STATE: "mean_std"}, stats=[str(clean.root), str(tmp_path)])
     np.testing.assert_allclose(batch_of(source, named, device="cpu")[STATE], batch[STATE][:34], atol=1e-5)
     np.testing.assert_allclose(batch_of(source, task, device="cpu")[STATE].mean(0), 0, atol=1e-5)
 
 
 def test_mixed_sets_must_fit_together(clean, source, tmp_path):
-    with pytest.raises(fd.DataError, match=f"only some samples.*{CAMERA}"):
+    with pytest.raises(fd.DataError, match=r"only some samples.*action_is_pad"):
         batch_of(fd.Mix([source, LeRobot(clean.root, cameras=[])]), Policy())
     write(tmp_path, [3], size=(16, 16))
     mix = fd.Mix([source, LeRobot(tmp_path, delta_timestamps=OFFSETS)])
@@ -120,7 +119,7 @@ def test_missing_statistics_fail_before_the_first_batch(source):
     with pytest.raises(fd.DataError, match="'actoin' by mean_std"):
         fd.Loader(source, task=Policy(normalize={"actoin": "mean_std"}))
     with pytest.raises(fd.DataError, match="q01 and q99"):
-        fd.Loader(source, task=Policy(normalize={"action": "quantiles"}))
+        Policy(normalize={"action": "quantiles"}, stats=source.stats)
 
 
 @pytest.mark.parametrize(

@@ -61,11 +61,11 @@ def test_a_wrapper_shows_the_users_attributes_and_not_the_readers():
     assert Busy().map(dict).load == "mine"
 
 
-def test_a_map_keeps_only_the_statistics_that_still_hold():
+def test_statistics_describe_what_a_map_gives():
     table = pa.table({"episode_index": [0] * 20, "a": np.arange(20.0), "b": np.arange(20.0)})
     windows = fd.episodes.Windows(table, delta_timestamps={}, fps=1)
     known = windows.map(lambda sample: {**sample, "b": sample["b"] * 2}).make_info().statistics.read()
-    assert known["a"]["mean"] == 9.5 and "b" not in known
+    assert known["a"]["mean"] == 9.5 and known["b"]["mean"] == 19
 
 
 @pytest.mark.parametrize("stream", [False, True])

@@ -2,24 +2,18 @@
 
 from __future__ import annotations
 
-import copy
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
-from itertools import islice
 from typing import Any
 
-import numpy as np
-
-from flash_data.core.info import Info, Stats
+from flash_data.core.info import Info
 from flash_data.sources.derived.wrapper import IndexedWrapper, ShardedWrapper, Wrapper
 from flash_data.sources.protocol import Traits
 from flash_data.sources.reader import IndexedReader, Reader
 from flash_data.sources.registry import MAP_ADAPTERS
 from flash_data.support.built_in import is_built_in
 from flash_data.support.randomness import each_seeded
-
-_LOOKED_AT = 16
 
 
 def mapped(source: Reader, fn: Callable[[Any], Any]) -> Reader:
@@ -44,27 +38,10 @@ class Mapped(Wrapper):
 
     @property
     def info(self) -> Info:  # type: ignore[override]
-        return self._still_holding(self.inner.info)
-
-    def _still_holding(self, info: Info) -> Info:
-        known = info.statistics and info.statistics._replace(
-            read=partial(self._unchanged, info.statistics.read)
-        )
-        return replace(info, statistics=known, parts=tuple(map(self._still_holding, info.parts)))
-
-    def _unchanged(self, read: Callable[[], Stats]) -> Stats:
-        """The statistics of those fields that the function leaves alone in some samples."""
-        stats, inner = read(), self.inner
-        some: Iterable[Any] = islice(inner, _LOOKED_AT)
-        if isinstance(inner, IndexedReader):
-            some = inner.load(np.unique(np.arange(_LOOKED_AT) * len(inner) // _LOOKED_AT))
-        for before in some:
-            after = self.function(copy.deepcopy(before))
-            changed = (
-                name for name in before if name not in after or not np.array_equal(before[name], after[name])
-            )
-            stats = {name: stats[name] for name in stats.keys() - set(changed)}
-        return stats
+        known = (info := self.inner.info).statistics
+        if known is None or known.after_map is None:
+            return _voided(info)
+        return replace(info, statistics=known._replace(read=partial(known.after_map, self)))
 
     def traits(self) -> Traits:
         traits = self.inner.traits()
@@ -72,6 +49,11 @@ class Mapped(Wrapper):
 
     def cache_key(self) -> Any:
         return self.inner.cache_key(), self.function
+
+
+def _voided(info: Info) -> Info:
+    known = info.statistics and info.statistics._replace(read=dict)
+    return replace(info, statistics=known, parts=tuple(map(_voided, info.parts)))
 
 
 class MappedIndexed(Mapped, IndexedWrapper):

@@ -12,7 +12,7 @@ from flash_data.sources.backed import EitherShape, source_of
 from flash_data.sources.base import Source
 from flash_data.sources.convert import as_source
 from flash_data.sources.derived.mix_indexed import IndexedMix
-from flash_data.sources.derived.mix_reader import MixReader
+from flash_data.sources.derived.mix_reader import MixReader, mix_in
 from flash_data.sources.derived.mix_sharded import ShardedMix
 from flash_data.sources.derived.sampled import checked_weights
 from flash_data.sources.reader import IndexedReader, Reader
@@ -22,7 +22,8 @@ class Mix(EitherShape):
     """Several sources of any shapes as one. It is indexed if they all are.
 
     Without weights, an epoch has each sample of each source once. `split` and `cache` apply to each source;
-    on a disk, each has an equal share of `max_bytes`.
+    on a disk, each has an equal share of `max_bytes`. Keys, as in `batch_keys`, start with their source's
+    place in the list. Samples of robot episodes get that place as `dataset_index`.
 
     Args:
         sources: Sources, or anything that `as_source` takes.
@@ -43,14 +44,21 @@ class Mix(EitherShape):
             raise TypeError(f"Mix needs a list of at least one source, not {sources!r:.80}.")
         if until not in ("all", "first"):
             raise ValueError(f'until must be "all" or "first", not {until!r}.')
-        shares = None
+        shares, wanted = None, [True] * len(sources)
         if weights is not None:
             values = checked_weights(weights, len(sources), "source")
-            sources = [source for source, weight in zip(sources, values, strict=True) if weight]
-            shares = values[values > 0] / values.sum()
-        parts = [as_source(source).make_reader() for source in sources]
+            shares, wanted = values[values > 0] / values.sum(), (values > 0).tolist()
+        parts, numbers, number = [], [], 0
+        for source, is_wanted in zip(sources, wanted, strict=True):
+            if is_wanted:
+                parts.append(as_source(source).make_reader())
+                numbers.append(number)
+            inner = mix_in(parts[-1]) if is_wanted else None
+            number += 1 if inner is None else inner.numbers[-1]
         indexed = all(isinstance(part, IndexedReader) for part in parts)
-        return source_of((IndexedMix if indexed else ShardedMix)(parts, shares, until), public=cls)
+        return source_of(
+            (IndexedMix if indexed else ShardedMix)(parts, shares, until, [*numbers, number]), public=cls
+        )
 
     def _derived(self, reader: Reader) -> Source:
         return source_of(reader, public=Mix) if isinstance(reader, MixReader) else super()._derived(reader)

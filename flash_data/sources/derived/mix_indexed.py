@@ -36,13 +36,16 @@ class IndexedMix(MixReader, IndexedReader):
             raise IndexError(f"Some indices are outside a source of {len(self)} samples.")
         return gathered(
             self._starts.searchsorted(indices, "right") - 1,
-            lambda owner, rows: self.parts[owner].load(indices[rows] - self._starts[owner]),
+            lambda owner, rows: self.tagged(
+                owner, self.parts[owner].load(indices[rows] - self._starts[owner])
+            ),
         )
 
     def locate(self, ref: Any) -> Location:
         owner = int(self._starts.searchsorted(ref, "right")) - 1
         file, key = self.parts[owner].locate(ref - self._starts[owner])
-        return (file, key) if file is not None or isinstance(key, str) else (None, int(ref))
+        is_index = file is None and not isinstance(key, str)
+        return (None, int(ref)) if is_index else self._located(owner, (file, key))
 
     def groups(self) -> np.ndarray | None:
         each = [source.groups() for source in self.parts]

@@ -10,21 +10,32 @@ from typing import TYPE_CHECKING, Any, Literal, Self
 
 import numpy as np
 
+from flash_data.core.batch import Batch
 from flash_data.core.info import Info
 from flash_data.sources.cache.place import SharedMemory
-from flash_data.sources.protocol import CacheSettings, Epoch, Traits
+from flash_data.sources.derived.wrapper import layers
+from flash_data.sources.protocol import CacheSettings, Epoch, Location, Traits
 from flash_data.sources.reader import Reader
 from flash_data.support.randomness import key_of
 
 if TYPE_CHECKING:
     from flash_data.core.chain import Chain
 
+DATASET_INDEX = "dataset_index"
+
 
 class MixReader(Reader):
-    """`weights` add up to 1, or are None."""
+    """
+    Args:
+        weights: They add up to 1.
+        numbers: Each part's place among the sources, and then their count. A Mix among them takes a place for
+            each of its own.
+    """
 
-    def __init__(self, parts: list[Any], weights: np.ndarray | None, until: Literal["all", "first"]) -> None:
-        self.parts, self.weights, self._until = parts, weights, until
+    def __init__(
+        self, parts: list[Any], weights: np.ndarray | None, until: Literal["all", "first"], numbers: list[int]
+    ) -> None:
+        self.parts, self.weights, self._until, self.numbers = parts, weights, until, numbers
         if len({(traits.batched, traits.collate) for traits in self._each_traits()}) > 1:
             raise TypeError(
                 "Mix cannot join finished batches with samples. Mix the datasets, not their loaders."
@@ -34,10 +45,37 @@ class MixReader(Reader):
         each = tuple(part.info for part in parts)
         roles = {name: role for info in each for name, role in info.roles.items()}
         self.info = Info(classes=_shared_classes(each), roles=roles, parts=each)
+        self._tags = any(info.statistics is not None for info in self.info.each())
         self._lay_out()
 
     def _lay_out(self) -> None:
         raise NotImplementedError
+
+    def tagged(self, owner: int, samples: Sequence[Any]) -> Sequence[Any]:
+        """A part's samples, which for episodes get a `dataset_index`, unless the user gave them one."""
+        if not self._tags:
+            return samples
+        number = self.numbers[owner]
+        shift = 0 if mix_in(self.parts[owner]) is None else number
+        if isinstance(samples, Batch):
+            own = samples.columns.get(DATASET_INDEX)
+            column = (
+                np.full(len(samples), number) if own is None else np.asarray(own) + shift if shift else own
+            )
+            return samples.changed(**{DATASET_INDEX: column})
+        return [
+            {
+                **sample,
+                DATASET_INDEX: sample[DATASET_INDEX] + shift if DATASET_INDEX in sample else np.int64(number),
+            }
+            if isinstance(sample, dict) and (shift or DATASET_INDEX not in sample)
+            else sample
+            for sample in samples
+        ]
+
+    def _located(self, owner: int, location: Location) -> Location:
+        file, key = location
+        return file, None if key is None else f"source {self.numbers[owner]}, {key}"
 
     def with_parts(self, parts: list[Any]) -> Self:
         other = copy.copy(self)
@@ -95,6 +133,12 @@ class MixReader(Reader):
     def close(self) -> None:
         for part in self.parts:
             part.close()
+
+
+def mix_in(reader: Reader) -> MixReader | None:
+    """The Mix that a reader is or wraps."""
+    inner = layers(reader)[-1]
+    return inner if isinstance(inner, MixReader) else None
 
 
 def epoch_of(epoch: Epoch, source: int, round: int) -> Epoch:

@@ -212,14 +212,18 @@ class ShardedMix(MixReader, ShardedReader):
     def load(self, refs: Any) -> Sequence[Any]:
         return gathered(
             np.array([record[0] for record in refs]),
-            lambda owner, rows: self._sharded[owner].load([refs[row][1] for row in rows.tolist()]),
+            lambda owner, rows: self.tagged(
+                owner, self._sharded[owner].load([refs[row][1] for row in rows.tolist()])
+            ),
         )
 
     def locate(self, ref: Any) -> Location:
-        return self._sharded[ref[0]].locate(ref[1])
+        return self._located(ref[0], self._sharded[ref[0]].locate(ref[1]))
 
     def group_key(self, record: Any) -> str | None:
-        return self._sharded[record[0]].group_key(record[1])
+        source = self._sharded[record[0]]
+        key = source.group_key(record[1]) or source.locate(record[1])[1]
+        return key if isinstance(key, str) else None  # a split goes by the key without its source's number
 
     def tag(self, record: Any) -> str | None:
         tag = self._sharded[record[0]].tag(record[1])

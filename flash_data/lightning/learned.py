@@ -1,0 +1,75 @@
+"""Hands what a Task learned of the training data, such as statistics, to other stages and to checkpoints."""
+
+from __future__ import annotations
+
+import contextlib
+import weakref
+from collections.abc import Mapping
+from functools import partial
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from flash_data.core.learning import LEARNED_KEY, Learned, Learner, learned_in
+from flash_data.core.task import Task
+from flash_data.loading.loader import engine_of
+from flash_data.loading.tasks import own_task
+
+if TYPE_CHECKING:
+    from flash_data.lightning.run import Run
+    from flash_data.lightning.stages import Stages
+
+
+class _Memory(NamedTuple):
+    """`origin` has the call of `fit` and the source that it was learned from. A checkpoint's has none."""
+
+    learned: Learned
+    origin: tuple[weakref.ref[Any], ...] = ()
+
+
+# By model, because it belongs with the weights, whichever Trainer or DataModule comes next.
+_memories = weakref.WeakKeyDictionary[Any, _Memory]()
+
+
+def taught(task: Any, stage: str, stages: Stages, model: Any, run: Run | None) -> Any:
+    """A stage's Task, which goes by the training data if it learns from data at all."""
+    chain = task.make_chain() if isinstance(task, Task) else None
+    fit = run if run is not None and run.trainer.state.fn == "fit" else None
+    if not isinstance(chain, Learner) or (stage == "train" and fit is None):
+        return task
+    return chain.taught(partial(_from_training, stages, model, fit))
+
+
+def saved(run: Run) -> dict[str, dict[str, Learned]]:
+    """For the DataModule's state."""
+    loaders = {stage: run.loader(stage) for stage in ("train", "val", "test")}
+    chains = {stage: engine_of(loader).chain for stage, loader in loaders.items() if loader is not None}
+    found = {stage: chain.learned() for stage, chain in chains.items() if isinstance(chain, Learner)}
+    return {LEARNED_KEY: found} if found else {}
+
+
+def restore(model: Any, checkpoint: Mapping[str, Any]) -> None:
+    _memories.pop(model, None)
+    if found := learned_in(checkpoint):
+        _memories[model] = _Memory(next(iter(found.values())))
+
+
+def _from_training(stages: Stages, model: Any, fit: Run | None, is_needed: bool) -> Learned | None:
+    memory = None if model is None else _memories.get(model)
+    if fit is None and (memory is not None or not is_needed):
+        return memory and memory.learned
+    source = None
+    # Outside `fit` the training data may not be there, and `train_source` may rest on `setup("fit")`.
+    with contextlib.suppress(*(() if fit else (Exception,))):
+        source = stages.sources("train").get(None)
+    if source is None:
+        return None
+    if memory is not None and [id(ref()) for ref in memory.origin] == [id(fit), id(source)]:
+        return memory.learned
+    task, transform = own_task(stages.task("train", model), "train"), stages.options["transform"]
+    chain = task.make_chain()
+    if not isinstance(chain, Learner):
+        return None
+    teacher: Learner = chain
+    teacher.study((source if transform is None else source.map(chain.adapted(transform))).make_reader())
+    if fit is not None:
+        _memories[model] = _Memory(teacher.learned(), (weakref.ref(fit), weakref.ref(source)))
+    return teacher.learned()
