@@ -88,7 +88,7 @@ def dino_in_albumentations() -> list[Any]:
 
 
 def dino_in_dali(image: Any) -> list[Any]:
-    """Inside a pipeline, from the decoded image. DALI's colour jitter is one matrix, and it cannot solarize."""
+    """Inside a pipeline, from the decoded image. Its colour jitter is one matrix, and it cannot solarize."""
     from nvidia.dali import fn, types
 
     def drawn(least: float, most: float, chance: Any, neutral: float) -> Any:
@@ -97,7 +97,7 @@ def dino_in_dali(image: Any) -> list[Any]:
     views = []
     for side, scale, blur, _ in DINO_VIEWS:
         view = fn.random_resized_crop(image, size=side, random_area=scale, interp_type=types.INTERP_CUBIC)
-        jitters, has_color = (fn.random.coin_flip(probability=0.8, dtype=types.FLOAT) for _ in range(2))
+        jitters, has_color = (fn.random.coin_flip(probability=0.8) for _ in range(2))
         view = fn.color_twist(
             view,
             brightness=drawn(0.6, 1.4, jitters, 1),

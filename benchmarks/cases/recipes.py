@@ -147,8 +147,8 @@ CASES = [
             Contender(DALI, partial(_dali, partial(_dali_policy, 176, True), BATCH)),
         ],
         3.5,
-        "A random resized crop to 176, flip, TrivialAugmentWide, normalising, erasing, and MixUp or CutMix, in "
-        "batches of 64. webdataset runs the same transform objects. DALI neither erases nor mixes, and "
+        "A random resized crop to 176, flip, TrivialAugmentWide, normalising, erasing, and MixUp or CutMix, "
+        "in batches of 64. webdataset runs the same transform objects. DALI neither erases nor mixes, and "
         "Albumentations has no such policy.",
     ),
     _case(
@@ -160,9 +160,9 @@ CASES = [
             Contender(DALI, partial(_dali, partial(_dali_policy, 224, False), BATCH)),
         ],
         3.5,
-        "A bicubic random resized crop to 224, flip, RandAugment, normalising, erasing with noise and Mixup, in "
-        "batches of 64. webdataset runs the same transform objects. DALI warps bilinearly, and neither erases "
-        "nor mixes.",
+        "A bicubic random resized crop to 224, flip, RandAugment, normalising, erasing with noise and "
+        "Mixup, in batches of 64. webdataset runs the same transform objects. DALI warps bilinearly, and "
+        "neither erases nor mixes.",
     ),
     _case(
         "dino-recipe",
@@ -175,8 +175,8 @@ CASES = [
             Contender(DALI, partial(_dali, _dali_views, SMALL_BATCH)),
         ],
         6,
-        "Two views of 224 and eight of 96, each with a bicubic crop, flip, colour jitter, grey, blur, solarize "
-        "and normalising, in batches of 16. A sample is one photo with its ten views. Albumentations resizes "
-        "without antialiasing. DALI jitters with one matrix and does not solarize.",
+        "Two views of 224 and eight of 96, each with a bicubic crop, flip, colour jitter, grey, blur, "
+        "solarize and normalising, in batches of 16. A sample is one photo with its ten views. "
+        "Albumentations resizes without antialiasing. DALI jitters with one matrix and does not solarize.",
     ),
 ]

@@ -22,6 +22,7 @@ from flash_data.codecs import images_pillow as pillow
 from flash_data.codecs.edits import Kernel
 from flash_data.codecs.images_pillow import MAX_PIXELS
 from flash_data.errors import DataError
+from flash_data.support import buffers
 
 IMAGE_EXTENSIONS = frozenset(
     {
@@ -261,6 +262,15 @@ def _readable(image: Any) -> Any:
 
 
 _PILLOW_LENDS = hasattr(Image.Image, "__arrow_c_array__")
+
+
+def to_floats(levels: np.ndarray, spreads: np.ndarray, offsets: np.ndarray) -> np.ndarray:
+    """float32 `levels / spreads + offsets`, from uint8 [..., C, H, W] and float32 [C, 1, 1]."""
+    if _native is None or not levels.size:
+        return levels / spreads + offsets
+    out = buffers.empty(levels.shape, np.float32)
+    _native.floats(np.ascontiguousarray(levels), spreads, offsets, out, levels.shape[-2] * levels.shape[-1])
+    return out
 
 
 def read_files(paths: Sequence[str]) -> list[bytes]:

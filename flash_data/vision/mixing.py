@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 import torch
 
+from flash_data.core.arrays import array_of, beside
 from flash_data.core.op import Place
 from flash_data.loading.run.seeding import GlobalGenerators, restoring_generators
 from flash_data.ops.during import During, is_active
 from flash_data.support.optional import comes_from
-from flash_data.vision.recipes.floats import empty_floats
 from flash_data.vision.recipes.table import V2, Untranslatable, check_version, is_stock
 from flash_data.vision.recipes.written import name_of
 
@@ -44,7 +44,7 @@ class _Blend:
         """The sample's own share, and any box."""
         share = rng.beta(self.alpha, self.alpha) if self.alpha else 1.0
         if not self.cuts:
-            return share, None
+            return float(share), None
         if self.sides is not None:
             sides = rng.integers(*(np.outer(self.sides, shape).astype(int)))
             first = rng.integers(shape - sides + 1)
@@ -102,9 +102,9 @@ class Mixer:
         settings = self._settings
         if settings is None:
             return self._as_written(images, labels, int(seeds[0])) if self._is_active else (images, labels)
-        labels = _dense(labels, settings)
+        dense = _dense(array_of(labels), settings)
         if not self._is_active:
-            return images, labels
+            return images, torch.as_tensor(dense)
         rng, count, shape = np.random.default_rng(seeds[0]), len(images), np.array(images.shape[-2:])
         weights = np.array([blend.weight for blend in settings.blends])
         number = {"elem": count, "pair": (count + 1) // 2}.get(settings.mode, 1)
@@ -112,17 +112,16 @@ class Mixer:
         draws = [settings.blends[which].draw(shape, rng) for which in chosen]
         draws += draws[: count // 2][::-1] * (settings.mode == "pair")
 
-        rows = torch.arange(count, device=images.device)
-        partners = rows.roll(1) if settings.mode == "roll" else rows.flip(0)
-        if len(draws) > 1:
-            for image, other, draw in zip(images, images[partners], draws, strict=True):
-                _mix_in(image, other[:, *draw[1]] if draw[1] else other, *draw)
+        partners = np.roll(np.arange(count), 1) if settings.mode == "roll" else np.arange(count)[::-1].copy()
+        pixels = array_of(images)
+        if isinstance(pixels, np.ndarray) or len(draws) > 1:
+            _mix_row_by_row(pixels, partners.tolist(), draws * (count // len(draws)))
         elif draws[0][0] < 1:
-            part = images[:, :, *draws[0][1]] if draws[0][1] else images
-            out = empty_floats(part) if part.dtype == torch.float32 else None
-            _mix_in(images, torch.index_select(part, 0, partners, out=out), *draws[0])
-        shares = torch.tensor([[share] for share, _ in draws], dtype=labels.dtype)
-        return images, labels[partners].lerp_(labels, shares.to(labels.device, non_blocking=True))
+            share, box = draws[0]
+            part = images if box is None else images[..., *box]
+            part.lerp_(part[beside(partners, images)], 1 - share if box is None else 1)
+        shares = beside(np.float32([[share] for share, _ in draws]), dense)
+        return images, torch.as_tensor(dense * shares + dense[beside(partners, dense)] * (1 - shares))
 
     def _as_written(self, images: torch.Tensor, labels: torch.Tensor, seed: int) -> Pair:
         count = len(images)
@@ -136,26 +135,41 @@ class Mixer:
         return images, labels
 
 
-def _mix_in(own: torch.Tensor, other: torch.Tensor, share: float, box: Box | None) -> None:
-    if box is None:
-        own.lerp_(other, 1 - share)
-    else:
-        own[..., *box] = other
+def _mix_row_by_row(pixels: Any, partners: list[int], draws: list[tuple[float, Box | None]]) -> None:
+    """Each row is followed by its partner, so that only the first of each ring has to be copied."""
+    waiting = dict.fromkeys(range(len(pixels)))
+    while waiting:
+        row = first = next(iter(waiting))
+        original = pixels[first] * 1
+        while row in waiting:
+            del waiting[row]
+            own, other, (share, box) = (
+                pixels[row],
+                original if partners[row] == first else pixels[partners[row]],
+                draws[row],
+            )
+            if box is not None:
+                own[:, *box] = other[:, *box]
+            elif share < 1:
+                own -= other
+                own *= share
+                own += other
+            row = partners[row]
 
 
-def _dense(labels: torch.Tensor, settings: _Settings) -> torch.Tensor:
-    smoothing = settings.smoothing
+def _dense(labels: Any, settings: _Settings) -> Any:
+    """float32 [B, classes], smoothed."""
+    classes, smoothing = settings.classes, settings.smoothing
     if labels.ndim == 1:
-        if settings.classes is None or settings.multi_label:
+        if classes is None or settings.multi_label:
             raise ValueError(
                 "The labels are class numbers, so the mix needs num_classes=, and no multi_label."
             )
-        labels = torch.nn.functional.one_hot(labels.long(), settings.classes)
-    elif labels.shape[1:] != (settings.classes or labels.shape[1],):
-        raise ValueError(
-            f"The mix has {settings.classes} classes, but a label has shape {list(labels.shape[1:])}."
-        )
-    return labels.float() * (1 - smoothing) + smoothing / (2 if settings.multi_label else labels.shape[1])
+        labels = labels[:, None] == beside(np.arange(classes), labels)
+    elif labels.shape[1:] != (classes or labels.shape[1],):
+        raise ValueError(f"The mix has {classes} classes, but a label has shape {list(labels.shape[1:])}.")
+    floats = labels.astype(np.float32) if isinstance(labels, np.ndarray) else labels.float()
+    return floats * (1 - smoothing) + smoothing / (2 if settings.multi_label else labels.shape[1])
 
 
 def _settings_of(mix: Any) -> _Settings:

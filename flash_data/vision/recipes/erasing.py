@@ -9,6 +9,7 @@ from typing import Any, Literal
 import numpy as np
 import torch
 
+from flash_data.core.arrays import array_of, beside
 from flash_data.support.randomness import uniforms
 from flash_data.vision.recipes.scales import LEVELS, ImageState, Scale, rescaling
 from flash_data.vision.recipes.table import TORCHVISION, is_stock
@@ -55,20 +56,19 @@ class Erasing:
     def apply(self, images: torch.Tensor, scale: Scale, seeds: np.ndarray) -> None:
         """Changes [B, C, H, W] floats, which are on this scale, in place."""
         channels, height, width = images.shape[1:]
-        factor, offset = (part[:channels] for part in rescaling(self.scale, scale, images.device))
+        spread, offset = (part[:channels] for part in rescaling(self.scale, scale, images.device))
+        spread, offset, pixels = map(array_of, (spread, offset, images))
         if not isinstance(self.value, str):
-            patch = (
-                torch.tensor(self.value).view(-1, 1, 1).to(images.device, non_blocking=True) * factor + offset
-            )
+            patch = beside(np.float32(self.value).reshape(-1, 1, 1), pixels) / spread + offset
         generator, previous = torch.Generator(images.device), None
         for sample, top, left, rows, columns in self.boxes(height, width, seeds).tolist():
             if isinstance(self.value, str):
                 if sample != previous:
                     generator.manual_seed(int(seeds[previous := sample]))
                 shape = (channels, rows, columns) if self.value == "pixel" else (channels, 1, 1)
-                patch = torch.randn(shape, generator=generator, device=images.device)
-                patch = patch if self.scale == scale else torch.addcmul(offset, patch, factor)
-            images[sample, :, top : top + rows, left : left + columns] = patch
+                patch = array_of(torch.randn(shape, generator=generator, device=images.device))
+                patch = patch if self.scale == scale else patch / spread + offset
+            pixels[sample, :, top : top + rows, left : left + columns] = patch
 
 
 def erasing_of(step: Any, state: ImageState) -> Erasing | None:

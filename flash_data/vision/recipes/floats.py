@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from flash_data.support import buffers
+from flash_data.codecs.images import to_floats
 from flash_data.support.randomness import forked
 from flash_data.vision.recipes.recipe import Recipe
 from flash_data.vision.recipes.scales import LEVELS, UNIT, ImageState, Scale, rescaling
@@ -67,16 +67,15 @@ class ToFloat:
         old = self._scale_of(images)
         if old is None:
             return images
-        floats = empty_floats(images[..., : self._channels(images), :, :])
-        if floats.shape == images.shape or self.recipe.final.channels == 1:
-            floats.copy_(images[..., : floats.shape[-3], :, :])
+        if self.recipe.final.channels == 1:
+            images = images[..., :1, :, :]
+        elif self.shared.channels == 1 and images.shape[-3] == 3:
+            images = (images * torch.tensor(_LUMA).view(3, 1, 1).to(images.device)).sum(-3, keepdim=True)
+        spread, offset = (part[: images.shape[-3]] for part in rescaling(old, self.scale, images.device))
+        if images.is_cpu and images.dtype == torch.uint8:
+            floats = torch.from_numpy(to_floats(images.numpy(), spread.numpy(), offset.numpy()))
         else:
-            floats[..., 0, :, :] = torch.tensordot(images.float(), floats.new_tensor(_LUMA), ([-3], [0]))
-        if old == LEVELS and self.scale == UNIT:
-            floats.div_(255)  # so that white is exactly 1
-        elif old != self.scale:
-            factor, offset = (part[: floats.shape[-3]] for part in rescaling(old, self.scale, images.device))
-            floats.mul_(factor).add_(offset)
+            floats = torch.addcdiv(offset, images, spread)
         for number, erasing in self.recipe.erasings.items() if seeds is not None else ():
             erasing.apply(floats, self.scale, forked(seeds, number))  # type: ignore[arg-type]
         return floats.to(self.shared.dtype)
@@ -85,16 +84,13 @@ class ToFloat:
         """uint8 [H, W, 3], from an image as this has made it."""
         image = image.detach().cpu().expand(3, -1, -1)
         if image.is_floating_point():
-            factor, offset = rescaling(self.scale, LEVELS, image.device)
-            image = image.float() * factor + offset
+            spread, offset = rescaling(self.scale, LEVELS, image.device)
+            image = image.float() / spread + offset
             if not self.recipe.erasings:  # the user's own scaling
                 low, high = min(0.0, float(image.min())), max(255.0, float(image.max()))
                 image = (image - low) * (255 / (high - low))
             image = image.round().clamp(0, 255).to(torch.uint8)
         return image.permute(1, 2, 0).contiguous().numpy()
-
-    def _channels(self, images: torch.Tensor) -> int:
-        return 1 if 1 in (self.shared.channels, self.recipe.final.channels) else images.shape[-3]
 
     def _scale_of(self, images: torch.Tensor) -> Scale | None:
         """None for values that must be left alone."""
@@ -111,13 +107,6 @@ class ToFloat:
         if self.has_default_evaluation and self.scale == UNIT:
             _warn_of_unknown_scale()
         return self.scale
-
-
-def empty_floats(like: torch.Tensor) -> torch.Tensor:
-    """On the CPU, fresh pages would cost more than the arithmetic."""
-    if like.is_cpu:
-        return torch.from_numpy(buffers.empty(tuple(like.shape), np.float32))
-    return torch.empty(like.shape, dtype=torch.float32, device=like.device)
 
 
 @functools.cache

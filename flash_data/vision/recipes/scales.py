@@ -42,10 +42,10 @@ UNIT, LEVELS = Scale(), Scale(std=(1 / 255,) * 3)
 
 @functools.lru_cache(maxsize=64)
 def rescaling(old: Scale, new: Scale, device: torch.device) -> tuple[torch.Tensor, torch.Tensor]:
-    """The [3, 1, 1] factor and offset that bring numbers from one scale to another."""
-    factor, offset = np.divide(old.std, new.std), np.subtract(old.mean, new.mean) / new.std
+    """The [3, 1, 1] spread and offset with which `x / spread + offset` leads from one scale to another."""
+    spread, offset = np.divide(new.std, old.std), np.subtract(old.mean, new.mean) / new.std
     with torch.inference_mode(False):  # evaluation may be the first to ask
-        both = torch.tensor(np.array([factor, offset]), dtype=torch.float32).view(2, 3, 1, 1).to(device)
+        both = torch.tensor(np.array([spread, offset]), dtype=torch.float32).view(2, 3, 1, 1).to(device)
         return both[0], both[1]
 
 

@@ -60,6 +60,22 @@ def test_odd_batches_are_mixed_and_labels_say_what_they_show(kind, mode):
     assert sum(bool(labels.max(1).values.min() < 0.95) for _, labels in found) > 4
 
 
+@pytest.mark.parametrize("mix", [MIXUP, CUTMIX, Mixup(1, 1, mode="elem", num_classes=CLASSES)])
+def test_the_code_for_a_gpus_tensors_gives_the_same_batches(mix, monkeypatch):
+    task = Classification(
+        recipe=[
+            v2.ToDtype(torch.float32, scale=True),
+            v2.Normalize([0.4], [0.3]),
+            v2.RandomErasing(value="random"),
+        ],
+        mix=mix,
+    )
+    expected = batches(task, PLAIN * 4, 4)
+    for module in ("mixing", "recipes.erasing"):
+        monkeypatch.setattr(f"flash_data.vision.{module}.array_of", lambda tensor: tensor)
+    torch.testing.assert_close(batches(task, PLAIN * 4, 4), expected)
+
+
 def test_several_labels_for_each_sample():
     samples = [(image, np.float32([label % 2, 1, 0, 0])) for image, label in PLAIN]
     labels = batches(mixing(Mixup(1, multi_label=True, num_classes=CLASSES)), samples)[0][1]

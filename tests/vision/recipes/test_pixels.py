@@ -99,10 +99,11 @@ def test_each_step(has_extension, monkeypatch):
     assert {name: round(levels, 2) for name, levels in apart.items() if levels > 1} == {}
 
 
-def test_the_portable_loops_give_the_same_pixels():
+@pytest.mark.parametrize("vector_bits", [0, 256])
+def test_narrower_loops_give_the_same_pixels(vector_bits):
     steps = [steps for name, steps in comparable_steps() if ".v2" in name]
     tuned = [ours(step, DULL) for step in steps]
-    images._native.allow_simd(False)
+    images._native.allow_simd(vector_bits)
     try:
         assert [
             step for step, pixels in zip(steps, tuned, strict=True) if not ours(step, DULL).equal(pixels)

@@ -1,4 +1,4 @@
-/* Runs an image's edits in turn. The loops are plain C that compilers vectorise, built once more for AVX2. */
+/* Runs an image's edits in turn. The loops are plain C that compilers vectorise, built again for AVX2 and AVX-512. */
 #include <math.h>
 
 #include "image.h"
@@ -57,12 +57,16 @@ static Status portable_edit(Workspace *workspace, const Pixels *image, const dou
 AVX2 static Status vector_edit(Workspace *workspace, const Pixels *image, const double *row) {
     return edit_once(workspace, image, row);
 }
+
+AVX512 static Status wide_edit(Workspace *workspace, const Pixels *image, const double *row) {
+    return edit_once(workspace, image, row);
+}
 #endif
 
 Status edit(Workspace *workspace, const Pixels *image, const double *edits, int count) {
     Status (*once)(Workspace *, const Pixels *, const double *) = portable_edit;
 #if HAS_AVX2
-    if (use_avx2) once = vector_edit;
+    if (use_avx2) once = use_avx512 ? wide_edit : vector_edit;
 #endif
     Pixels planes = *image; /* NumPy may give any stride to an axis of length 1 */
     planes.row = image->width, planes.channel = (ptrdiff_t)image->width * image->height;

@@ -13,6 +13,7 @@
 #include <immintrin.h>
 #define HAS_AVX2 1
 #define AVX2 __attribute__((target("avx2,bmi,bmi2")))
+#define AVX512 __attribute__((target("avx512f,avx512bw,avx512vl,avx512dq,avx512vbmi")))
 #else
 #define HAS_AVX2 0
 #endif
@@ -31,7 +32,7 @@
 
 typedef enum { OK, UNSUPPORTED, TRUNCATED, DAMAGED, NO_MEMORY, BAD_PLAN } Status;
 
-extern int use_avx2;
+extern int use_avx2, use_avx512;
 
 typedef struct {
     uint8_t *data;
@@ -136,6 +137,9 @@ Status jpeg_resize(Workspace *workspace, const uint8_t *data, size_t size, Plan 
 #define EDIT_COLUMNS 12
 /* Changes an image in place. Its three planes must each be contiguous. */
 Status edit(Workspace *workspace, const Pixels *image, const double *edits, int count);
+
+/* `level / spread + offset`, for `count` levels. */
+void to_floats(const uint8_t *levels, ptrdiff_t count, float spread, float offset, float *out);
 
 #pragma GCC visibility pop
 #endif

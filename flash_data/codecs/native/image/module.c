@@ -15,7 +15,7 @@
 /* A thread keeps scratch buffers up to this size between batches. */
 #define KEPT_BYTES (16 << 20)
 
-int use_avx2;
+int use_avx2, use_avx512;
 
 /* The start of the Arrow C data interface's array, through which Pillow lends its pixels. */
 struct ArrowArray {
@@ -29,11 +29,13 @@ static int fail(const char *message) {
     return 0;
 }
 
-static int cpu_has_avx2(void) {
+/* `width` is the widest vectors to use, in bits, if the processor has them. */
+static void choose_loops(long width) {
 #if HAS_AVX2
-    return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("bmi") && __builtin_cpu_supports("bmi2");
-#else
-    return 0;
+    use_avx2 = width >= 256 && __builtin_cpu_supports("avx2") && __builtin_cpu_supports("bmi") && __builtin_cpu_supports("bmi2");
+    /* Processors older than VBMI lower their clock for wide vectors. */
+    use_avx512 = width >= 512 && use_avx2 && __builtin_cpu_supports("avx512vbmi") && __builtin_cpu_supports("avx512vl") &&
+                 __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq");
 #endif
 }
 
@@ -181,6 +183,23 @@ static PyObject *render(PyObject *module, PyObject *args) {
     return result;
 }
 
+static PyObject *floats(PyObject *module, PyObject *args) {
+    Py_buffer levels, spreads, offsets, out;
+    Py_ssize_t area;
+    if (!PyArg_ParseTuple(args, "y*y*y*w*n", &levels, &spreads, &offsets, &out, &area)) return NULL;
+    Py_ssize_t channels = spreads.len / (Py_ssize_t)sizeof(float);
+    int good = area > 0 && channels && offsets.len == spreads.len && levels.len % area == 0 && has_rows(&out, levels.len, sizeof(float));
+    if (good || fail("There must be one float for each level, and whole planes.")) {
+        Py_BEGIN_ALLOW_THREADS
+        for (Py_ssize_t plane = 0; plane < levels.len / area; plane++)
+            to_floats((const uint8_t *)levels.buf + plane * area, area, ((const float *)spreads.buf)[plane % channels],
+                      ((const float *)offsets.buf)[plane % channels], (float *)out.buf + plane * area);
+        Py_END_ALLOW_THREADS
+    }
+    PyBuffer_Release(&levels), PyBuffer_Release(&spreads), PyBuffer_Release(&offsets), PyBuffer_Release(&out);
+    return good ? Py_NewRef(Py_None) : NULL;
+}
+
 static int size_of(PyObject *image, long long most_pixels, int64_t size[2]) {
     Py_buffer view;
     if (!PyObject_CheckBuffer(image)) return 0;
@@ -271,22 +290,23 @@ static PyObject *read_files(PyObject *module, PyObject *list) {
 }
 
 static PyObject *allow_simd(PyObject *module, PyObject *allowed) {
-    use_avx2 = allowed == Py_True && cpu_has_avx2();
+    choose_loops(allowed == Py_True ? 512 : PyLong_AsLong(allowed));
     return PyBool_FromLong(use_avx2);
 }
 
 static PyMethodDef METHODS[] = {
     {"workspace", new_workspace, METH_NOARGS, "Scratch memory for one thread."},
     {"render", render, METH_VARARGS, "render(workspace, images, plans, outs, colors, fills, sampling, edits, edit_count) -> [(index, status)]"},
+    {"floats", floats, METH_VARARGS, "floats(levels, spreads, offsets, out, pixels in a plane)"},
     {"sizes", sizes, METH_VARARGS, "sizes(images, out, most_pixels) -> the indices it could not size"},
     {"read_files", read_files, METH_O, "read_files(paths as bytes) -> [bytes or None]"},
-    {"allow_simd", allow_simd, METH_O, "Lets tests reach the portable loops. Gives whether AVX2 is now in use."},
+    {"allow_simd", allow_simd, METH_O, "Lets tests reach the other loops: True, False or a width in bits. Gives whether AVX2 is now in use."},
     {NULL, NULL, 0, NULL},
 };
 
 static struct PyModuleDef MODULE = {PyModuleDef_HEAD_INIT, .m_name = "_image", .m_size = -1, .m_methods = METHODS};
 
 PyMODINIT_FUNC PyInit__image(void) {
-    use_avx2 = cpu_has_avx2();
+    choose_loops(512);
     return PyModule_Create(&MODULE);
 }
