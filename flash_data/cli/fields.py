@@ -11,6 +11,7 @@ from PIL import Image
 
 from flash_data.core.image import EncodedImage
 from flash_data.sources.sizes import approximate_size
+from flash_data.vision.inputs import is_map_name
 
 _DEEPEST = 3
 _WIDEST = 32  # a mapping with more keys is data, not structure
@@ -99,7 +100,10 @@ def fitting_task(fields: dict[str, dict[str, Any]], source: Any) -> dict[str, An
         frames = {"class_path": "flash_data.events.ToFrame", "init_args": options}
         kind = "Detection" if "boxes" in fields else "Classification"
         return {"class_path": f"flash_data.events.{kind}", "init_args": {"representation": frames}}
-    if sum(map(_is_image, fields.values())) != 1:
+    images = [name for name, found in fields.items() if _is_image(found)]
+    if len(images) == 2 and (sum(map(is_map_name, images)) == 1 or set(images) == {"jpg", "png"}):
+        return {"class_path": "flash_data.vision.Segmentation"}
+    if len(images) != 1:
         return None
     if {"boxes", "labels"} <= last:
         return {"class_path": "flash_data.vision.Detection"}

@@ -37,6 +37,13 @@ class Patch(NamedTuple):
         height, width = self.pixels.shape
         return slice(self.top, self.top + height), slice(self.left, self.left + width)
 
+    def tight(self) -> Patch:
+        rows, columns = (np.flatnonzero(self.pixels.any(axis)) for axis in (1, 0))
+        if not len(rows):
+            return Patch(0, 0, self.pixels[:0, :0])
+        pixels = self.pixels[rows[0] : rows[-1] + 1, columns[0] : columns[-1] + 1]
+        return Patch(self.left + int(columns[0]), self.top + int(rows[0]), pixels)
+
 
 @dataclass(slots=True, eq=False)
 class Mask:

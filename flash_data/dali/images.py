@@ -10,11 +10,15 @@ from typing import Any
 
 from torch.utils.data import Dataset
 
+from flash_data.codecs.edits import Kernel
 from flash_data.core.chain import Chain
+from flash_data.core.op import Op
 from flash_data.core.task import Task
 from flash_data.dali.interop import device_id
 from flash_data.dali.render import DaliPainter
 from flash_data.loading.tasks import CollateTask
+from flash_data.ops.photometric import EditOp
+from flash_data.ops.resampling import Resample
 from flash_data.sources.backed import EitherShape, source_of
 from flash_data.sources.base import Source
 from flash_data.sources.convert import as_source
@@ -23,6 +27,8 @@ from flash_data.sources.protocol import Traits
 from flash_data.sources.reader import IndexedReader, Reader
 from flash_data.support.optional import require
 from flash_data.vision.base import ImageChain
+from flash_data.vision.composing import JoiningOp
+from flash_data.vision.recipes import Recipe
 from flash_data.vision.views import Views
 
 log = logging.getLogger("flash_data")
@@ -32,9 +38,10 @@ _Given = str | Source | Dataset | list[str | Source] | Path
 class Images(EitherShape):
     """The same samples and batches as `source` gives, but decoded, cropped, resized and recoloured by DALI.
 
-    It follows the model's `fd.vision.Classification` or `fd.vision.Detection`. Order, crops, boxes and layout
-    are exactly the native ones, and pixels differ only by rounding. When batches go to a CUDA device, JPEGs
-    are decoded by nvJPEG and the rest of the work is done there too.
+    It follows the model's `fd.vision.Classification`, `Detection` or `Segmentation`. Order, crops, targets
+    and layout are exactly the native ones, and pixels differ only by rounding. A recipe may crop, pad, flip
+    and resize; any other native step is refused by name. When batches go to a CUDA device, JPEGs are decoded
+    by nvJPEG and the rest of the work is done there too.
 
     Args:
         source: Anything that `as_source` takes, except a source of finished batches.
@@ -71,27 +78,26 @@ class _ThroughDali(Wrapper):
         task = chain.task
         if not isinstance(chain, ImageChain):
             raise TypeError(
-                "fd.dali.Images follows an fd.vision.Classification or fd.vision.Detection, but the task is "
-                f"{_named(task)}. Return one from configure_task, or write your own fd.dali.Pipeline."
+                "fd.dali.Images follows an fd.vision.Classification, Detection or Segmentation, but the task "
+                f"is {_named(task)}. Return one from configure_task, or write your own fd.dali.Pipeline."
             )
         if replaced := ", ".join(chain.replaced_steps()):
             raise TypeError(
                 f"{type(task).__name__} has its own {replaced}, which DALI cannot run. Move that work to "
                 "on_device or to a transform, or leave out fd.dali.Images."
             )
-        if (
-            chain.task.recipe is not None
-            or chain.task.eval_recipe is not None
-            or chain.repeats > 1
-            or isinstance(task, Views)
-        ):
+        if chain.repeats > 1 or isinstance(task, Views):
+            raise TypeError("DALI cannot share a decode, as repeats= and Views do. Leave out fd.dali.Images.")
+        own = [task.transforms] * (task.training and isinstance(task.transforms, Op))
+        recipe = task.recipe if task.training else task.eval_recipe
+        if names := Recipe([*own, [] if recipe is None else recipe]).steps_with(_is_beyond_dali):
             raise TypeError(
-                "DALI cannot run recipe=, eval_recipe=, repeats= or Views, which have fast code of ours. "
-                "Leave out fd.dali.Images."
+                f"DALI cannot run {', '.join(dict.fromkeys(names))}: it only crops, pads, flips, and resizes "
+                "with the antialiased bilinear filter. Leave out fd.dali.Images."
             )
         if chain.decodes_first():
             log.warning(
-                "With transforms= or max_side= on the Task, images are decoded before they reach DALI."
+                "With transforms=, max_side= or a step in Python, images are decoded before they reach DALI."
             )
         chain.painter = painter = DaliPainter(device_id(chain.device))
         self._painters.add(painter)
@@ -108,6 +114,11 @@ class IndexedImages(_ThroughDali, IndexedWrapper):
 
 class ShardedImages(_ThroughDali, ShardedWrapper):
     pass
+
+
+def _is_beyond_dali(op: Op) -> bool:
+    has_other_filter = isinstance(op, Resample) and op.kernels != (Kernel.BILINEAR,)
+    return has_other_filter or isinstance(op, EditOp | JoiningOp)
 
 
 def _named(task: Task) -> str:

@@ -11,7 +11,7 @@ import numpy as np
 
 from flash_data.codecs import images
 from flash_data.codecs.images import BOTTOM, FLIP, HEIGHT, LEFT, RIGHT, TOP, WIDTH, X, Y
-from flash_data.core.pictures import Painted, Painter
+from flash_data.core.pictures import Painted, Painter, has_floats
 from flash_data.core.placement import Placement
 from flash_data.dali.interop import Column, to_column
 from flash_data.support.optional import require
@@ -26,7 +26,7 @@ class _Graph(NamedTuple):
 
     color: bool
     padded: bool
-    fill: int
+    fill: tuple[int, ...]
 
 
 class DaliPainter(Painter):
@@ -42,12 +42,15 @@ class DaliPainter(Painter):
         return DaliPainter, (self._device_id,)
 
     def __call__(self, pictures: Sequence[Any], placement: Placement) -> Painted:
-        if any(type(picture) is np.ndarray and picture.dtype != np.uint8 for picture in pictures):
-            return super().__call__(pictures, placement)  # no file format holds these
         plans, colors, canvases = placement.plans(), placement.colors, placement.canvases()[:, ::-1]
-        padded = bool((plans[:, [HEIGHT, WIDTH]] != canvases).any())
-        graph = _Graph(colors is not None, padded, placement.fill)
-        inputs = _geometry(images.sizes(pictures), plans)
+        is_padded = (plans[:, [HEIGHT, WIDTH]] != canvases).any(1)
+        fills = np.unique(np.broadcast_to(placement.fill, (len(plans), 3))[is_padded], axis=0)
+        # No file format holds floats. A pipeline has one colour of padding, and paints no empty picture.
+        if has_floats(pictures) or len(fills) > 1 or not plans[:, [HEIGHT, WIDTH]].all():
+            return super().__call__(pictures, placement)
+        padded = bool(len(fills))
+        graph = _Graph(colors is not None, padded, tuple(fills.ravel().tolist()))
+        inputs = _geometry(images.sizes(pictures), plans, placement.sampling)
         if padded:
             inputs["canvas_start"] = -plans[:, [Y, X]].astype(np.int32)
             inputs["canvas_shape"] = canvases.astype(np.int32)
@@ -110,20 +113,22 @@ def _build(graph: _Graph, batch_size: int, device_id: int | None) -> Any:
                 shape=fed("canvas_shape"),
                 axes=[0, 1],
                 out_of_bounds_policy="pad",
-                fill_values=graph.fill,
+                fill_values=list(map(float, graph.fill)),
             )
         pipeline.set_outputs(fn.transpose(image, perm=[2, 0, 1]))
     pipeline.build()
     return pipeline
 
 
-def _geometry(sizes: np.ndarray, plans: np.ndarray) -> dict[str, np.ndarray]:
+def _geometry(sizes: np.ndarray, plans: np.ndarray, sampling: np.ndarray | None) -> dict[str, np.ndarray]:
     """The slice to decode, with the margin that the filter reads, and the crop inside it. All are (y, x)."""
     low, high, size = plans[:, [TOP, LEFT]], plans[:, [BOTTOM, RIGHT]], plans[:, [HEIGHT, WIDTH]]
     margin = np.maximum((high - low) / size, 1)
     start = np.floor(low - margin).clip(0)
     end = np.minimum(np.ceil(high + margin), sizes[:, ::-1])
-    mirrored = (plans[:, FLIP, None] != 0) & (False, True)  # DALI flips a region whose ends are swapped
+    if sampling is not None:  # what a recipe has cropped away before it resizes
+        start, end = np.maximum(start, sampling[:, 2:0:-1]), np.minimum(end, sampling[:, :2:-1])
+    mirrored = plans[:, FLIP, None].astype(int) & (2, 1) > 0  # DALI flips a region whose ends are swapped
     return {
         "start": start.astype(np.int32),
         "end": end.astype(np.int32),

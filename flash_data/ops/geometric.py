@@ -85,18 +85,6 @@ class CoveringCrop(PlacingOp):
         return _cropped(placement, draws.center_crops(placement.size, self.size, self.share))
 
 
-class OverlapCrop(PlacingOp):
-    """SSD's random crop, which overlaps one of the boxes."""
-
-    kind = "crop"
-
-    def apply(self, batch: Batch, seeds: np.ndarray) -> Batch:
-        placement, boxes = batch.placement(), batch.columns["boxes"]
-        boxes = boxes if batch.pending is None else boxes.moved(placement)
-        crops = draws.iou_crops(placement.canvases(), seeds, boxes.values, boxes.counts())
-        return batch.placed(_cropped(placement, crops))
-
-
 @dataclass
 class Resize(PlacingOp):
     """To `size`. With `keeps_ratio` as large as fits in it, and with `shrinks_only` no larger before."""

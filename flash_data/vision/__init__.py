@@ -7,10 +7,14 @@ from flash_data.support.optional import lazy_exports as _lazy_exports
 _HOMES = {
     "Classification": "classification",
     "Coco": "coco",
+    "CopyPaste": "composing",
     "Detection": "detection",
     "During": "recipes",
     "ImageFolder": "folder",
+    "Letterbox": "composing",
+    "Mosaic": "composing",
     "ReadBoxes": "read_boxes",
+    "Segmentation": "segmentation",
     "Voc": "voc",
     "Yolo": "yolo",
     "Views": "views",
@@ -22,9 +26,13 @@ if TYPE_CHECKING:
     from flash_data.ops.during import During as During
     from flash_data.vision.classification import Classification as Classification
     from flash_data.vision.coco import Coco as Coco
+    from flash_data.vision.composing import CopyPaste as CopyPaste
+    from flash_data.vision.composing import Letterbox as Letterbox
+    from flash_data.vision.composing import Mosaic as Mosaic
     from flash_data.vision.detection import Detection as Detection
     from flash_data.vision.folder import ImageFolder as ImageFolder
     from flash_data.vision.read_boxes import ReadBoxes as ReadBoxes
+    from flash_data.vision.segmentation import Segmentation as Segmentation
     from flash_data.vision.views import Views as Views
     from flash_data.vision.voc import Voc as Voc
     from flash_data.vision.yolo import Yolo as Yolo

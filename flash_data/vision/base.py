@@ -54,7 +54,7 @@ class ImageTask(Task):
         recipe: Any = None,
         eval_recipe: Any = None,
     ) -> None:
-        self.size = _height_and_width(size)
+        self.size = height_and_width(size)
         self.crop, self.flip, self.color = crop, flip, _jitter(color)
         self.mean, self.std = _per_channel("mean", mean), _per_channel("std", std)
         if self.std is not None and min(self.std) <= 0:
@@ -318,7 +318,7 @@ def _is_count(value: Any) -> bool:
     return isinstance(value, int | np.integer) and not isinstance(value, bool) and int(value) > 0
 
 
-def _height_and_width(size: Any) -> tuple[int, int] | None:
+def height_and_width(size: Any) -> tuple[int, int] | None:
     if size is None:
         return None
     pair = tuple(size) if isinstance(size, Sequence) else (size, size)

@@ -11,10 +11,13 @@ import torch
 from flash_data.core.batch import Batch
 from flash_data.core.op import Op, run_ops
 from flash_data.ops.geometric import Pad, Resize
-from flash_data.ops.objects import IoUCrop, WithoutCrowds
+from flash_data.ops.objects import IoUCrop, Surround, WithoutCrowds
+from flash_data.support.built_in import is_built_in
 from flash_data.vision import drawing, inputs, layouts, origins, results, shapes
 from flash_data.vision.base import ImageChain, ImageTask, stacked
+from flash_data.vision.composing import GREY, refuse_lone_joins
 from flash_data.vision.layouts import Layout
+from flash_data.vision.recipes import Recipe
 from flash_data.vision.transforms import Adapted, library_of
 
 if TYPE_CHECKING:
@@ -22,7 +25,6 @@ if TYPE_CHECKING:
 
 IMAGENET_MEAN = (0.485, 0.456, 0.406)
 IMAGENET_STD = (0.229, 0.224, 0.225)
-_YOLO_GREY = 114
 _PER_IMAGE = ("size", "orig_size", "to_original")
 
 
@@ -52,6 +54,12 @@ class Detection(ImageTask):
         transforms: A torchvision v2 or Albumentations transform, run in training before the crop.
         flip_pairs: The keypoints that change places in a mirror, such as [(1, 2), (3, 4)]. By default those
             that the samples state, as `Coco` and `Yolo` have them do.
+        recipe: Your own training transform from torchvision or Albumentations, or a list of such steps and of
+            `Mosaic`, `CopyPaste`, `Letterbox` and `During`. It replaces the size, crop, flip and colour.
+        eval_recipe: The same for evaluation. Without it, evaluation resizes to `size`.
+
+    Raises:
+        ValueError: An option is out of range, or the two recipes normalise differently.
     """
 
     _has_boxes = True
@@ -72,13 +80,15 @@ class Detection(ImageTask):
         max_side: int | None = None,
         transforms: Any = None,
         flip_pairs: Sequence[Sequence[int]] | None = None,
+        recipe: Any = None,
+        eval_recipe: Any = None,
     ) -> None:
         layouts.check_layout(layout)
         if layout == "detr":
             mean, std = IMAGENET_MEAN if mean is None else mean, IMAGENET_STD if std is None else std
-        super().__init__(size, crop, flip, color, mean, std, max_side, transforms)
+        super().__init__(size, crop, flip, color, mean, std, max_side, transforms, recipe, eval_recipe)
         self.keep_ratio, self.layout, self.drop_crowd = keep_ratio, layout, drop_crowd
-        self._fill = _YOLO_GREY if layout == "yolo" else 0
+        self._fill = GREY if layout == "yolo" else 0
         if flip_pairs is not None:
             self.flip_pairs = shapes.checked_pairs(flip_pairs)
 
@@ -135,9 +145,10 @@ class Detection(ImageTask):
         # Samples from a source that did its own resizing have not been through `finish`.
         if all("size" in sample for sample in samples):
             columns["size"] = np.array([list(map(int, sample["size"])) for sample in samples])
-        canvas = self.size or (None if self.layout == "torchvision" else tuple(sizes.max(0).tolist()))
-        if self.size is not None and (sizes > self.size).any():
-            raise ValueError(f"An image of {sizes.max(0).tolist()} does not fit in size={self.size}.")
+        size, largest = self._canvas(), tuple(sizes.max(0).tolist())
+        canvas = size or (None if self._gives_list(sizes) else largest)
+        if size is not None and (sizes > size).any():
+            raise ValueError(f"An image of {list(largest)} does not fit in size={size}.")
         if canvas is not None and (sizes == canvas).all():
             pictures = stacked(pictures)
         elif canvas is not None:
@@ -161,6 +172,14 @@ class Detection(ImageTask):
             batch["pixel_values"] = batch["pixel_values"] * batch["pixel_mask"][:, None]
         return batch
 
+    def _canvas(self) -> tuple[int, int] | None:
+        return self.size if self._recipe(self.training) is None else None
+
+    def _gives_list(self, sizes: np.ndarray) -> bool:
+        """torchvision's models pad for themselves."""
+        differ = self._canvas() is None and bool((sizes != sizes[0]).any())
+        return self.layout == "torchvision" and (self.size is None or differ)
+
     @property
     def _drops_crowds(self) -> bool:
         return self.drop_crowd or self.layout in ("detr", "rt_detr")
@@ -183,9 +202,9 @@ class _DetectionChain(ImageChain[Detection]):
         return {**found, "origin": origins.origin_of(samples, sizes)}
 
     def adapted(self, transform: Callable[..., Any]) -> Callable[..., Any]:
-        return (
-            Adapted(transform, True, flip_pairs=self.task.flip_pairs) if library_of(transform) else transform
-        )
+        if library_of(transform):
+            return Adapted(transform, True, flip_pairs=self.task.flip_pairs)
+        return transform if is_built_in(transform) else origins.NotingOrigin(transform)
 
     def gather(self, samples: Sequence[Any], prepared: bool) -> Batch:
         return inputs.boxes_inside(super().gather(samples, prepared))
@@ -217,13 +236,21 @@ class _DetectionChain(ImageChain[Detection]):
             ops.append(Pad(task.size[::-1], task._fill, centred=task.layout == "yolo"))
         return [*ops, layouts.NoteSize()]
 
+    def recipe_ops(self, recipe: Recipe, training: bool) -> list[Op]:
+        crowds = [WithoutCrowds()] * (training and self.task._drops_crowds)
+        return [*crowds, *recipe.ops, layouts.NoteSize(with_padding=True)]
+
+    def begin(self, augment: Callable[..., Any] | None) -> None:
+        super().begin(augment)
+        refuse_lone_joins(self, augment)
+
     def layout(self, batch: Batch) -> Any:
         task = self.task
-        if task.size is None and task.layout != "torchvision":
-            batch = run_ops([Pad(None, task._fill)], batch, None)
+        as_list = task._gives_list(batch.placement().size)
+        if task._canvas() is None and not as_list:
+            batch = run_ops([Surround((task._fill,) * 3, None)], batch, None)
         batch = self.painted(batch)
         pictures = batch.columns["image"].painted
-        as_list = task.size is None and task.layout == "torchvision"
         keys = None if self.needs_targets else batch.columns[inputs.KEY]
         return layouts.arrange(task.layout, list(pictures) if as_list else pictures, batch, keys)
 

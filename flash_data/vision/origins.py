@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
@@ -12,6 +13,7 @@ import torch
 from flash_data.codecs import images
 from flash_data.core.columns import Origin
 from flash_data.errors import DataError
+from flash_data.loading.tasks import with_rng
 from flash_data.vision import inputs
 
 _CORNERS = [[0, 1], [2, 1], [0, 3], [2, 3]]
@@ -87,9 +89,16 @@ class NotingOrigin:
     def __init__(self, function: Callable[[Any], Any]) -> None:
         self.function = function
 
-    def __call__(self, sample: Any) -> Any:
+    def __getstate__(self) -> dict[str, Any]:
+        return {"function": self.function}
+
+    @functools.cached_property
+    def _with_rng(self) -> Callable[[Any, np.random.Generator], Any]:
+        return with_rng(self.function)
+
+    def __call__(self, sample: Any, rng: np.random.Generator | None = None) -> Any:
         before = _outline(sample)
-        result = self.function(sample)
+        result = self.function(sample) if rng is None else self._with_rng(sample, rng)
         if before is None or (after := _outline(result)) is None:
             return result
         fields = inputs.as_fields(result)

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
+from torchvision.transforms import v2
 
 import flash_data as fd
 from flash_data.dali import render
@@ -14,6 +15,7 @@ from flash_data.loading.loader import engine_of
 from flash_data.vision import layouts
 from tests.cli.conftest import write_shard
 from tests.support.ranks import run_ranks
+from tests.vision.objects import MAPPED, OBJECTS, first_batch
 
 COUNT = 11
 
@@ -203,3 +205,28 @@ def test_a_checkpoint_of_the_native_path_resumes_through_dali():
     ours = fd.Loader(fd.dali.Images(SAMPLES), 4, task=fd.vision.Detection(32))
     ours.load_state_dict(native.state_dict())
     assert_alike(list(ours), list(batches))
+
+
+@pytest.mark.parametrize("kind", [fd.vision.Detection, fd.vision.Segmentation])
+def test_recipes_that_only_move_pixels(kind):
+    samples = OBJECTS if kind is fd.vision.Detection else MAPPED
+    flips = [v2.RandomHorizontalFlip(), v2.RandomVerticalFlip()]
+    for recipe in (None, [v2.RandomCrop(120), *flips, fd.vision.Letterbox((90, 140), fill=50)]):
+        native, through_dali = (
+            first_batch(source, kind(96, recipe=recipe)) for source in (samples, fd.dali.Images(samples))
+        )
+        assert (native[0] - through_dali[0]).abs().mean() < 1 / 255
+        torch.testing.assert_close(native[1], through_dali[1])
+
+
+@pytest.mark.parametrize(
+    ("step", "name"),
+    [
+        (fd.vision.During(fd.vision.Mosaic(32), start=5), "Mosaic"),
+        (v2.RandomApply([v2.RandomPhotometricDistort()]), "RandomApply"),
+        (v2.Resize(32, v2.InterpolationMode.BICUBIC), "Resize"),
+    ],
+)
+def test_other_steps_are_refused_by_name(step, name):
+    with pytest.raises(TypeError, match=f"DALI cannot run {name}:"):
+        fd.Loader(fd.dali.Images(OBJECTS), task=fd.vision.Detection(recipe=[v2.RandomHorizontalFlip(), step]))

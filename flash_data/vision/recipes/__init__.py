@@ -3,7 +3,7 @@
 from flash_data.ops.during import During
 
 # Importing these fills the table of translators.
-from flash_data.vision.recipes import timm_steps, torchvision_steps  # noqa: F401
+from flash_data.vision.recipes import detection, timm_steps, torchvision_steps  # noqa: F401
 from flash_data.vision.recipes.recipe import Recipe, state_after
 from flash_data.vision.recipes.table import translates
 

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import functools
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from flash_data.codecs.edits import Form
 from flash_data.core.op import Op, Place, Reseeded
 from flash_data.core.pictures import image_place
 from flash_data.ops.during import During, is_active
+from flash_data.ops.objects import TargetOp
+from flash_data.ops.selective import InTurn
 from flash_data.support.randomness import forked
 from flash_data.vision import libraries
 from flash_data.vision.recipes.erasing import Erasing, erasing_of
@@ -30,8 +32,9 @@ from flash_data.vision.recipes.written import AsWritten, OneAfterAnother, joins_
 class _Step(Reseeded):
     """A recipe's first op explains the whole, by the names that the user knows."""
 
-    def __init__(self, op: Op, number: int) -> None:
+    def __init__(self, op: Op, number: int, name: str = "") -> None:
         super().__init__(op, functools.partial(forked, branch=number))
+        self.name = name
         self.names: list[tuple[str, Place]] = []
 
     def explain(self) -> list[tuple[str, Place]]:
@@ -76,6 +79,14 @@ class Recipe:
         if self.ops:
             self.ops[0].names = [entry for entry in self.explained if entry[1] != "device"]  # type: ignore[attr-defined]
 
+    def steps_with(self, has: Callable[[Op], bool]) -> list[str]:
+        """The names of the native steps that are, or hold, such an op."""
+
+        def holds(op: Op) -> bool:
+            return has(op) or (isinstance(op, InTurn) and any(map(holds, op.parts)))
+
+        return [step.name for step in self.ops if isinstance(step, _Step) and holds(step.op)]
+
     def _add(self, step: Any, number: int) -> None:
         try:
             check_version(step)
@@ -91,7 +102,7 @@ class Recipe:
                     self._run_as_written(None, number)
                 return self._add_op(step, name_of(step), number)
             op = translate(step, self.final.form)
-            if not is_unit:
+            if not is_unit and not isinstance(op, TargetOp):
                 raise Untranslatable("it follows steps that have to run first")
             self._add_op(op, name_of(step), number)
             if is_stock(step, TORCHVISION, "Grayscale"):
@@ -106,7 +117,7 @@ class Recipe:
         self.explained.append((name_of(step), "device"))
 
     def _add_op(self, op: Op, name: str, number: int) -> None:
-        self.ops.append(_Step(op, number))
+        self.ops.append(_Step(op, number, name))
         self.explained.append((name, image_place() if op.defers else op.place))
         self._open = None
 
