@@ -91,7 +91,7 @@ def make_detection_photos(folder: Path) -> None:
     categories = [{"id": label, "name": f"class{label:02}"} for label in range(1, CLASSES + 1)]
     coco = {"images": images, "annotations": annotations, "categories": categories}
     (folder / "instances.json").write_text(json.dumps(coco))
-    _write_shards(folder / "shards", samples)
+    write_shards(folder / "shards", samples)
 
 
 def labelled_files(folder: Path) -> list[tuple[Path, int]]:
@@ -177,7 +177,7 @@ def _make_labelled(folder: Path, size: tuple[int, int], *, count: int, distinct:
         plain.append(encode(image))
         marked.append(encode(image, restart_markers=True))
     _write_labelled(folder, plain, count)
-    _write_shards(folder / "restart-shards", labelled(marked, count))
+    write_shards(folder / "restart-shards", labelled(marked, count))
 
 
 def labelled(files: Sequence[bytes], count: int, field: str = "jpg") -> list[dict[str, bytes]]:
@@ -189,10 +189,10 @@ def _write_labelled(folder: Path, jpegs: Sequence[bytes], count: int) -> None:
         file = folder / "folder" / f"class{index % CLASSES:02}" / f"{index:06}.jpg"
         file.parent.mkdir(parents=True, exist_ok=True)
         file.write_bytes(jpegs[index % len(jpegs)])
-    _write_shards(folder / "shards", labelled(jpegs, count))
+    write_shards(folder / "shards", labelled(jpegs, count))
 
 
-def _write_shards(folder: Path, samples: Sequence[dict[str, bytes]]) -> None:
+def write_shards(folder: Path, samples: Sequence[dict[str, bytes]]) -> None:
     folder.mkdir()
     for shard in range(SHARDS):
         indices = range(shard * len(samples) // SHARDS, (shard + 1) * len(samples) // SHARDS)

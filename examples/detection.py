@@ -6,6 +6,7 @@ That draws a small data set first. configs/detection_coco.yaml is for COCO itsel
 """
 
 import sys
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
@@ -19,14 +20,19 @@ from torchvision.ops import Conv2dNormActivation
 
 import flash_data as fd
 
-SHAPES = Path("data/shapes-detection")
+SHAPES, SHAPES_WITH_MASKS = Path("data/shapes-detection"), Path("data/shapes-masks")
 
 
-def tiny_fcos(num_classes: int, size: int) -> detection.FCOS:
-    """FCOS on one feature map of a five-layer backbone: small enough to train on a CPU."""
+def tiny_backbone() -> nn.Module:
+    """Five layers that give one feature map: small enough to train on a CPU."""
     layers = [(3, 16, 2), (16, 32, 2), (32, 64, 2), (64, 64, 1), (64, 64, 1)]
     backbone = nn.Sequential(*(Conv2dNormActivation(a, b, stride=stride) for a, b, stride in layers))
     backbone.out_channels = 64
+    return backbone
+
+
+def tiny_fcos(num_classes: int, size: int) -> detection.FCOS:
+    backbone = tiny_backbone()
     head = detection.fcos.FCOSHead(64, 1, num_classes, num_convs=1)
     nn.init.constant_(head.regression_head.bbox_reg.bias, 2.0)  # start from boxes of a likely size
     return detection.FCOS(
@@ -50,6 +56,8 @@ class Detector(pl.LightningModule):
         lr: The peak learning rate.
     """
 
+    iou_type = "bbox"
+
     def __init__(
         self,
         num_classes: int = 91,
@@ -59,13 +67,16 @@ class Detector(pl.LightningModule):
     ) -> None:
         super().__init__()
         self.save_hyperparameters()
-        if backbone == "tiny":
-            self.net = tiny_fcos(num_classes, size)
-        else:
-            self.net = detection.fcos_resnet50_fpn(
-                weights_backbone=None, num_classes=num_classes, min_size=size, max_size=size
-            )
+        self.net = self.make_net(num_classes, size, backbone)
         self.results: list[tuple[dict, dict]] = []
+
+    @staticmethod
+    def make_net(num_classes: int, size: int, backbone: str) -> nn.Module:
+        if backbone == "tiny":
+            return tiny_fcos(num_classes, size)
+        return detection.fcos_resnet50_fpn(
+            weights_backbone=None, num_classes=num_classes, min_size=size, max_size=size
+        )
 
     def configure_task(self, stage: str) -> fd.Task:
         return fd.vision.Detection(size=self.hparams.size, drop_crowd=True)
@@ -90,7 +101,7 @@ class Detector(pl.LightningModule):
         if self.trainer.world_size > 1:
             torch.distributed.all_gather_object(by_rank, by_rank[0])
         predictions, truths = zip(*(pair for results in by_rank for pair in results), strict=True)
-        metric = MeanAveragePrecision(sync_on_compute=False)
+        metric = MeanAveragePrecision(iou_type=self.iou_type, sync_on_compute=False)
         metric.update(list(predictions), list(truths))
         scores = metric.compute()
         figures = {"val_map": scores["map"], "val_map_50": scores["map_50"], "val_images": len(truths)}
@@ -108,10 +119,11 @@ class Detector(pl.LightningModule):
 
 class CLI(LightningCLI):
     def before_instantiate_classes(self) -> None:
-        if str(SHAPES) in str(self.config):
-            from examples.shapes import write_detection_shards, write_once
+        from examples.shapes import write_detection_shards, write_once
 
-            write_once(SHAPES, write_detection_shards)
+        for folder in (SHAPES, SHAPES_WITH_MASKS):
+            if str(folder) in str(self.config):
+                write_once(folder, partial(write_detection_shards, masks=folder == SHAPES_WITH_MASKS))
 
     def after_fit(self) -> None:
         if "val_map_50" in self.trainer.callback_metrics:

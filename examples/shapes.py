@@ -37,7 +37,18 @@ def draw_scene(rng: np.random.Generator, count: int, sides: tuple[int, int]) -> 
     return encoded.getvalue(), boxes, labels
 
 
-def write_detection_shards(folder: Path) -> None:
+def outline(box: list[int], label: int) -> list[float]:
+    """The shape's polygon, as x, y, x, y and so on."""
+    angles = np.linspace(0, 2 * np.pi, 24, endpoint=False)
+    shares = {
+        "circle": (1 + np.stack([np.cos(angles), np.sin(angles)], 1)) / 2,
+        "square": np.array([(0, 0), (1, 0), (1, 1), (0, 1)]),
+        "triangle": np.array([(0, 1), (1, 1), (0.5, 0)]),
+    }[CLASSES[label]]
+    return (box[:2] + shares * np.subtract(box[2:], box[:2])).round(1).ravel().tolist()
+
+
+def write_detection_shards(folder: Path, masks: bool = False) -> None:
     """train-*.tar and val-*.tar, in shards of uneven size. Each sample is a .jpg and a .json."""
     rng, image_id = np.random.default_rng(0), 0
     for split, counts in (("train", (400, 350, 300, 150)), ("val", (120, 80))):
@@ -46,7 +57,11 @@ def write_detection_shards(folder: Path) -> None:
                 for _ in range(count):
                     image_id += 1
                     jpeg, boxes, labels = draw_scene(rng, 4, (26, 60))
-                    target = json.dumps({"boxes": boxes, "labels": labels}).encode()
+                    objects = {"boxes": boxes, "labels": labels}
+                    if masks:  # Mask R-CNN keeps label 0 for the background
+                        objects["masks"] = [[outline(*pair)] for pair in zip(boxes, labels, strict=True)]
+                        objects["labels"] = [label + 1 for label in labels]
+                    target = json.dumps(objects).encode()
                     for extension, data in (("jpg", jpeg), ("json", target)):
                         member = tarfile.TarInfo(f"{image_id:06d}.{extension}")
                         member.size = len(data)

@@ -11,6 +11,7 @@ import torch
 
 from flash_data.codecs.edits import Kernel
 from flash_data.core.batch import Batch
+from flash_data.core.info import Info
 from flash_data.core.masks import LabelMaps
 from flash_data.core.op import Op, Reseeded, run_ops
 from flash_data.ops.objects import JitterScale, Surround, ToFit
@@ -56,6 +57,8 @@ class Segmentation(ImageTask):
         ValueError: An option is out of range, or the two recipes normalise differently.
     """
 
+    _stated_mask: str | None = None
+
     def __init__(
         self,
         size: int | tuple[int, int] | None = 512,
@@ -76,6 +79,10 @@ class Segmentation(ImageTask):
         if not isinstance(ignore_index, int) or abs(ignore_index) >= 1 << 31:
             raise ValueError(f"ignore_index must be an integer of 32 bits, not {ignore_index!r}.")
         self.mask, self.ignore_index = mask, ignore_index
+
+    def receive_info(self, info: Info) -> None:
+        super().receive_info(info)
+        self._stated_mask = next((name for name, role in info.roles.items() if role == "mask"), None)
 
     def finish(self, sample: Any) -> dict[str, Any]:
         """Brings the "image" and its label map to `size`, unless `augment` has."""
@@ -107,8 +114,7 @@ class Segmentation(ImageTask):
 class _SegmentationChain(ImageChain[Segmentation]):
     @property
     def field(self) -> str | None:
-        stated = (name for name, role in self.task._roles.items() if role == "mask")
-        return self.task.mask or next(stated, None)
+        return self.task.mask or self.task._stated_mask
 
     def fields(self, samples: Sequence[Any]) -> Sequence[Mapping[str, Any]]:
         """With the label map under one name, which is not taken for the photo's."""

@@ -40,7 +40,7 @@ _IMAGE_FOLDERS = ("JPEGImages", "images")
 _XML_FOLDERS = ("Annotations", "annotations")
 
 
-class _Objects(NamedTuple):
+class _VocIndex(NamedTuple):
     """Image i has those from bounds[i] to bounds[i + 1]. `faults` are those of whole files."""
 
     classes: list[str]
@@ -149,7 +149,7 @@ class Voc(FileSource):
         return beside + posixpath.splitext(name[len(images) :])[0] + (".png" if self.segmentation else ".xml")
 
     @cached_property
-    def _objects(self) -> _Objects:
+    def _objects(self) -> _VocIndex:
         """All the XML files are read at once, because the class names are nowhere else."""
         faults, stated = {}, self._stated_classes
 
@@ -168,7 +168,7 @@ class Voc(FileSource):
         own_names = [_BACKGROUND, *sorted(names - {_BACKGROUND})]
         classes = stated or (list(_PASCAL_CLASSES) if names <= set(_PASCAL_CLASSES) else own_names)
         labels = {name: label for label, name in enumerate(classes)}
-        return _Objects(
+        return _VocIndex(
             classes,
             np.array([size for size, _ in files], np.int64),
             offsets_of([len(own) for _, own in files]),

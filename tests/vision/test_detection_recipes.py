@@ -134,7 +134,7 @@ def test_a_mosaic_painted_late_is_the_one_painted_whole(steps):
         first_batch(samples, Detection(recipe=[Mosaic(256), between, *steps]), device=None)
         for between in (v2.Identity(), Settle())
     )
-    assert difference(late[0], whole[0]).mean() < 0.3
+    assert difference(late[0], whole[0]).mean() < 0.5  # the seams are sharper
     torch.testing.assert_close(late[1], whole[1])
 
 

@@ -140,6 +140,17 @@ def test_the_demo_learns(tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.timeout(1000)
+def test_mask_rcnn_learns_on_two_ranks(tmp_path):
+    arguments = [
+        f"--config={ROOT}/configs/mask_rcnn.yaml",
+        "--trainer.devices=2",
+        "--trainer.accelerator=cpu",
+    ]
+    assert run_example(tmp_path, "detection.py", "fit", *arguments) > 0.3
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(1000)
 def test_the_classifier_learns(tmp_path):
     assert (
         run_example(tmp_path, "classification.py", "fit", f"--config={ROOT}/configs/classification.yaml")
