@@ -1,22 +1,43 @@
 """Builds the C extensions. They are optional: without a compiler the package uses slower Python."""
 
+import sys
+import sysconfig
 from pathlib import Path
 
 from setuptools import Extension, setup
 
-NATIVE = Path("flash_data/codecs/native")
+CODECS = Path("flash_data/codecs")
+WINDOWS = sys.platform == "win32"
+# One build then serves Python 3.11 and all later ones. Free-threaded Pythons have no such interface.
+ABI3 = not sysconfig.get_config_var("Py_GIL_DISABLED")
+
+FLAGS = ["-O3", "-Werror=implicit-function-declaration"]
+# Without these, float loops are not vectorised, or round differently on other processors.
+FLAGS += ["-fno-trapping-math", "-ffp-contract=off"]
+options = {"bdist_wheel": {"py_limited_api": "cp311"}} if ABI3 else {}
+if WINDOWS:
+    # The C needs GCC or Clang. MinGW's GCC does not align the stack for AVX.
+    options["build_ext"] = {"compiler": "mingw32"}
+    FLAGS += ["-Wa,-muse-unaligned-vector-move"]
+
+# Python would import an earlier build for one version in place of the new one.
+for earlier in CODECS.glob("_*.cpython-*.so"):
+    earlier.unlink()
 
 setup(
     ext_modules=[
         Extension(
             f"flash_data.codecs._{folder.name}",
-            sources=sorted(map(str, folder.glob("*.c"))),
-            depends=sorted(map(str, folder.glob("*.h"))),
-            # Without the last two, float loops are not vectorised, or round differently on other processors.
-            extra_compile_args=["-O3", "-fno-trapping-math", "-ffp-contract=off"],
+            sources=sorted(file.as_posix() for file in folder.glob("*.c")),
+            depends=sorted(file.as_posix() for file in folder.glob("*.h")),
+            define_macros=[("Py_LIMITED_API", "0x030B0000")] if ABI3 else [],
+            py_limited_api=ABI3,
+            extra_compile_args=FLAGS,
             optional=True,
         )
-        for folder in sorted(NATIVE.glob("*"))
-        if any(folder.glob("*.c"))
-    ]
+        for folder in sorted(CODECS.glob("native/*"))
+        # Windows lets nobody cut a mapped file short, so there is nothing to guard against.
+        if any(folder.glob("*.c")) and not (WINDOWS and folder.name == "guard")
+    ],
+    options=options,
 )

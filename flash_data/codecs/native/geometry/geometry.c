@@ -6,6 +6,7 @@
 #include <Python.h>
 #include <math.h>
 #include <stdint.h>
+#include <string.h>
 
 enum { FIRST_COLOR_DRAW = 1, FIRST_CROP_DRAW = 5 };
 enum { RESIZED_CROP_TRIALS = 10, IOU_TRIALS = 24, IOU_CHOICES = 6 };

@@ -9,6 +9,12 @@
 
 #include "image.h"
 
+#ifdef _WIN32
+#define READ_ONLY (O_RDONLY | O_NOINHERIT | O_BINARY)
+#else
+#define READ_ONLY (O_RDONLY | O_CLOEXEC)
+#endif
+
 #define PLAN_COLUMNS 9
 #define SAMPLING_COLUMNS 5
 #define MAX_SIDE (1 << 28)
@@ -148,7 +154,7 @@ static PyObject *render(PyObject *module, PyObject *args) {
     if (!PyArg_ParseTuple(args, "OO!y*O!z*y*z*z*i", &capsule, &PyList_Type, &sources, &plans, &PyList_Type, &outs, &colors,
                           &fills, &sampling, &edits, &edit_count))
         return NULL;
-    Py_ssize_t count = PyList_GET_SIZE(outs), distinct = PyList_GET_SIZE(sources);
+    Py_ssize_t count = PyList_Size(outs), distinct = PyList_Size(sources);
     Workspace *workspace = PyCapsule_GetPointer(capsule, "workspace");
     Item *items = calloc((size_t)count + 1, sizeof *items);
     Py_buffer *views = calloc(2 * (size_t)count + 1, sizeof *views);
@@ -163,8 +169,8 @@ static PyObject *render(PyObject *module, PyObject *args) {
         Item *item = &items[index];
         item->fill = (const uint8_t *)fills.buf + 3 * index, item->edit_count = edit_count;
         if (edit_count) item->edits = (const double *)edits.buf + index * edit_count * EDIT_COLUMNS;
-        good = read_source(PyList_GET_ITEM(sources, index % distinct), &views[2 * index], item) &&
-               read_out(PyList_GET_ITEM(outs, index), &views[2 * index + 1], item) &&
+        good = read_source(PyList_GetItem(sources, index % distinct), &views[2 * index], item) &&
+               read_out(PyList_GetItem(outs, index), &views[2 * index + 1], item) &&
                read_plan((const double *)plans.buf + PLAN_COLUMNS * index,
                          sampling.buf ? (const int32_t *)sampling.buf + SAMPLING_COLUMNS * index : NULL, item);
         if (colors.buf) item->plan.color = (const float *)colors.buf + 12 * index;
@@ -221,11 +227,11 @@ static PyObject *sizes(PyObject *module, PyObject *args) {
     long long most_pixels;
     if (!PyArg_ParseTuple(args, "Ow*L", &sequence, &out, &most_pixels)) return NULL;
     PyObject *images = PySequence_Tuple(sequence);
-    Py_ssize_t count = images ? PyTuple_GET_SIZE(images) : 0;
+    Py_ssize_t count = images ? PyTuple_Size(images) : 0;
     if (images && (out.len == count * 2 * (Py_ssize_t)sizeof(int64_t) || fail("There must be one size for each image.")))
         unknown = PyList_New(0);
     for (Py_ssize_t index = 0; unknown && index < count; index++) {
-        if (size_of(PyTuple_GET_ITEM(images, index), most_pixels, (int64_t *)out.buf + 2 * index)) continue;
+        if (size_of(PyTuple_GetItem(images, index), most_pixels, (int64_t *)out.buf + 2 * index)) continue;
         PyObject *number = PyLong_FromSsize_t(index);
         if (!number || PyList_Append(unknown, number)) Py_CLEAR(unknown);
         Py_XDECREF(number);
@@ -242,7 +248,7 @@ typedef struct {
 } File;
 
 static int read_whole(const File *file) {
-    int descriptor = open(file->path, O_RDONLY | O_CLOEXEC);
+    int descriptor = open(file->path, READ_ONLY);
     off_t done = 0;
     if (descriptor < 0) return 0;
     while (done < file->size) {
@@ -258,11 +264,11 @@ static int read_whole(const File *file) {
 static PyObject *read_files(PyObject *module, PyObject *list) {
     PyObject *paths = PySequence_Tuple(list);
     if (!paths) return NULL;
-    Py_ssize_t count = PyTuple_GET_SIZE(paths);
+    Py_ssize_t count = PyTuple_Size(paths);
     File *files = calloc((size_t)count + 1, sizeof *files);
     PyObject *contents = files ? PyList_New(count) : PyErr_NoMemory();
     for (Py_ssize_t index = 0; contents && index < count; index++)
-        if (PyBytes_AsStringAndSize(PyTuple_GET_ITEM(paths, index), (char **)&files[index].path, NULL)) Py_CLEAR(contents);
+        if (PyBytes_AsStringAndSize(PyTuple_GetItem(paths, index), (char **)&files[index].path, NULL)) Py_CLEAR(contents);
     if (contents) {
         Py_BEGIN_ALLOW_THREADS
         for (File *file = files; file < files + count; file++) {
@@ -274,7 +280,7 @@ static PyObject *read_files(PyObject *module, PyObject *list) {
     for (Py_ssize_t index = 0; contents && index < count; index++) {
         PyObject *bytes = PyBytes_FromStringAndSize(NULL, MAX(0, files[index].size));
         if (!bytes) Py_CLEAR(contents);
-        else PyList_SET_ITEM(contents, index, bytes), files[index].data = PyBytes_AS_STRING(bytes);
+        else PyList_SetItem(contents, index, bytes), files[index].data = PyBytes_AsString(bytes);
     }
     if (contents) {
         Py_BEGIN_ALLOW_THREADS

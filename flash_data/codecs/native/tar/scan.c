@@ -81,7 +81,7 @@ static int begins(Span text, const char *prefix) {
 static int is_word(Span text, const char *lower) {
     if (text.size != (Py_ssize_t)strlen(lower)) return 0;
     for (Py_ssize_t i = 0; i < text.size; i++)
-        if (Py_TOLOWER(text.at[i]) != lower[i]) return 0;
+        if (text.at[i] + (text.at[i] >= 'A' && text.at[i] <= 'Z' ? 'a' - 'A' : 0) != lower[i]) return 0;
     return 1;
 }
 
@@ -95,7 +95,8 @@ static const char *last_of(const char *from, const char *to, char wanted) {
 static int read_pax(Span rest, Span *path) {
     while (rest.size) {
         Py_ssize_t length = 0, i = 0;
-        for (; i < rest.size && i < 7 && Py_ISDIGIT(rest.at[i]); i++) length = length * 10 + (rest.at[i] - '0');
+        for (; i < rest.size && i < 7 && rest.at[i] >= '0' && rest.at[i] <= '9'; i++)
+            length = length * 10 + (rest.at[i] - '0');
         if (length > rest.size || length < i + 3 || rest.at[i] != ' ' || rest.at[length - 1] != '\n') return 0;
         Span record = {rest.at + i + 1, length - i - 2};
         if (!memchr(record.at, '=', record.size) || begins(record, "size=") || begins(record, "GNU.sparse."))
@@ -181,15 +182,16 @@ static int find_fields(Scan *scan, const char *layout, Py_ssize_t size) {
 static int add_record(Scan *scan, Span key_bytes, const Span *data, int count) {
     PyObject *key = PyUnicode_DecodeUTF8(key_bytes.at, key_bytes.size, "surrogateescape");
     if (!key) return -1;
-    PyObject *earlier = PyDict_SetDefault(scan->seen, key, scan->fields);
+    PyObject *earlier = PyDict_GetItemWithError(scan->seen, key);
+    if (!earlier && !PyErr_Occurred() && !PyDict_SetItem(scan->seen, key, scan->fields)) earlier = scan->fields;
     PyObject *record = earlier == scan->fields ? PyTuple_New(3 + (scan->keep_data ? count : 0)) : NULL;
     if (!record) {
         Py_DECREF(key);
         return PyErr_Occurred() ? -1 : 0;
     }
-    PyTuple_SET_ITEM(record, 0, Py_NewRef(scan->name));
-    PyTuple_SET_ITEM(record, 1, key);
-    PyTuple_SET_ITEM(record, 2, Py_NewRef(scan->fields));
+    PyTuple_SetItem(record, 0, Py_NewRef(scan->name));
+    PyTuple_SetItem(record, 1, key);
+    PyTuple_SetItem(record, 2, Py_NewRef(scan->fields));
     Py_ssize_t total = key_bytes.size;
     for (int i = 0; i < count; i++) {
         total += data[i].size;
@@ -200,8 +202,8 @@ static int add_record(Scan *scan, Span key_bytes, const Span *data, int count) {
             Py_DECREF(record);
             return -1;
         }
-        if (big) scan->copies[scan->copy_count++] = (Copy){PyBytes_AS_STRING(bytes), data[i]};
-        PyTuple_SET_ITEM(record, 3 + i, bytes);
+        if (big) scan->copies[scan->copy_count++] = (Copy){PyBytes_AsString(bytes), data[i]};
+        PyTuple_SetItem(record, 3 + i, bytes);
     }
     PyObject_GC_UnTrack(record); /* it holds only text and bytes; a window of them would slow the collector */
     PyObject *size = PyLong_FromSsize_t(total);
