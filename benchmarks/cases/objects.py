@@ -179,8 +179,8 @@ CASES = [
         RT_DETR,
         Contender(WEBDATASET, partial(_detection, *RT_DETR)),
         6,
-        "Photometric distortion, zoom-out, IoU crop, flip, a resize to 640 and sanitising, into uint8 batches "
-        "of 16. webdataset runs the same torchvision v2 objects.",
+        "Photometric distortion, zoom-out, IoU crop, flip, a resize to 640 and sanitising, into uint8 "
+        "batches of 16. webdataset runs the same torchvision v2 objects.",
     ),
     _case(
         "large-scale-jitter",
@@ -188,9 +188,9 @@ CASES = [
         JITTER,
         Contender(WEBDATASET, partial(_detection, *JITTER)),
         4,
-        "A resize to 0.1 to 2 times 1024, a crop or pad to 1024, flip and sanitising, into uint8 batches of 4 "
-        "with a full-size mask for each polygon. webdataset fills the polygons with pycocotools and runs the "
-        "same torchvision v2 objects.",
+        "A resize to 0.1 to 2 times 1024, a crop or pad to 1024, flip and sanitising, into uint8 batches of "
+        "4 with a full-size mask for each polygon. webdataset fills the polygons with pycocotools and runs "
+        "the same torchvision v2 objects.",
     ),
     _case(
         "mosaic",
@@ -199,8 +199,8 @@ CASES = [
         Contender(OPENCV, _opencv_mosaics),
         3,
         "A mosaic of four photos, a zoom and shift to 640, flip, and a change of hue, saturation and "
-        "brightness, into uint8 batches of 16. OpenCV decodes four photos for each sample, changes the colours "
-        "by tables in HSV, and leaves the channels last.",
+        "brightness, into uint8 batches of 16. OpenCV decodes four photos for each sample, changes the "
+        "colours by tables in HSV, and leaves the channels last.",
     ),
     _case(
         "segmentation",
@@ -208,7 +208,7 @@ CASES = [
         SEGMENTATION,
         Contender(WEBDATASET, _segmentation),
         2,
-        "A resize of the shorter side to 260 to 1040, flip and a crop to 480, of a photo and its palette PNG, "
-        "into uint8 batches of 16. webdataset runs the same torchvision v2 objects.",
+        "A resize of the shorter side to 260 to 1040, flip and a crop to 480, of a photo and its palette "
+        "PNG, into uint8 batches of 16. webdataset runs the same torchvision v2 objects.",
     ),
 ]
