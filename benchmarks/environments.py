@@ -63,9 +63,9 @@ RECIPES = {
         system=["pkg-config", "libopencv-dev", "libturbojpeg0-dev"],
     ),
     "events": Recipe(
-        check="import tonic.transforms, evlib, hdf5plugin",
-        versions=["tonic", "evlib", "hdf5plugin"],
-        pip=[["tonic==1.7.0", "evlib", "hdf5plugin"]],
+        check="import tonic.transforms, evlib",
+        versions=["tonic", "evlib"],
+        pip=[["tonic==1.7.0", "evlib"]],
     ),
     "lerobot": Recipe(
         check="import lerobot.datasets.lerobot_dataset, torchcodec.decoders",

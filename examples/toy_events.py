@@ -73,6 +73,31 @@ def write_moving_shapes(folder: Path, count: int, seed: int = 0, seconds: int = 
         np.save(folder / f"{number:03}_bbox.npy", np.array(sorted(boxes), BOX))
 
 
+def write_hops(folder: Path, count: int, seed: int = 0) -> None:
+    """RAW files of 2 to 20 s, in which a disc hops between the quarters of a 16 x 16 sensor.
+
+    It rests for up to 2 s, and the camera then sees only noise. The label is the quarter that it is in.
+    """
+    rng, step = np.random.default_rng(seed), 50_000
+    folder.mkdir(parents=True, exist_ok=True)
+    rows, columns = np.mgrid[:16, :16] + 0.5
+    for number in range(count):
+        pictures, lines, quarter = (
+            [np.zeros((16, 16))],
+            ["class,startTime_usec,endTime_usec"],
+            rng.integers(4),
+        )
+        steps = rng.integers(40, 401)
+        while (done := len(pictures) - 1) < steps:
+            quarter, rest = (quarter + rng.integers(1, 4)) % 4, min(rng.integers(10, 41), steps - done)
+            x, y = 4 + 8 * np.array([quarter % 2, quarter // 2]) + rng.uniform(-1, 1, 2)
+            pictures += [(3 - np.hypot(columns - x, rows - y)).clip(0, 1)] * rest
+            lines.append(f"{quarter},{done * step},{(done + rest) * step}")
+        events = sense(np.stack(pictures), step, rng, gain=3, noise=10 * steps)
+        write_evt2(folder / f"{number:03}.raw", [events], (16, 16))
+        (folder / f"{number:03}_labels.csv").write_text("\n".join(lines))
+
+
 def write_evt2(path: Path, blocks: Iterable[np.ndarray], size: tuple[int, int]) -> None:
     with path.open("wb") as file:
         file.write("% evt 2.0\n% format EVT2;height={1};width={0}\n% end\n".format(*size).encode())

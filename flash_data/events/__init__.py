@@ -9,14 +9,20 @@ _HOMES = {
     "Classification": "classification",
     "Compose": "pipeline",
     "CropTime": "transforms",
+    "Decimation": "pixels",
     "Denoise": "transforms",
     "Detection": "detection",
     "Downsample": "transforms",
     "DropEvent": "augmentations",
     "DropEventByArea": "augmentations",
     "DropEventByTime": "augmentations",
+    "DropPixel": "pixels",
+    "EventDownsampling": "integrating",
+    "EventDrop": "augmentations",
     "MergePolarities": "transforms",
+    "NumpyAsType": "other_representations",
     "RandomCrop": "augmentations",
+    "RandomDropPixel": "pixels",
     "RandomFlipLR": "augmentations",
     "RandomFlipPolarity": "augmentations",
     "RandomFlipUD": "augmentations",
@@ -25,6 +31,7 @@ _HOMES = {
     "RandomTimeReversal": "augmentations",
     "Recordings": "recordings",
     "RefractoryPeriod": "transforms",
+    "Repeat": "label_transforms",
     "Sequences": "sequences",
     "SliceAtIndices": "slicers",
     "SliceAtLabels": "slicers",
@@ -39,8 +46,12 @@ _HOMES = {
     "TimeAlignment": "transforms",
     "TimeJitter": "augmentations",
     "TimeSkew": "augmentations",
+    "ToAveragedTimesurface": "other_representations",
+    "ToBinaRep": "other_representations",
     "ToFrame": "representations",
     "ToImage": "representations",
+    "ToOneHotEncoding": "label_transforms",
+    "ToSparseTensor": "other_representations",
     "ToStackedHistogram": "representations",
     "ToTimesurface": "representations",
     "ToVoxelGrid": "representations",
@@ -54,6 +65,7 @@ if TYPE_CHECKING:
     from flash_data.events.augmentations import DropEvent as DropEvent
     from flash_data.events.augmentations import DropEventByArea as DropEventByArea
     from flash_data.events.augmentations import DropEventByTime as DropEventByTime
+    from flash_data.events.augmentations import EventDrop as EventDrop
     from flash_data.events.augmentations import RandomCrop as RandomCrop
     from flash_data.events.augmentations import RandomFlipLR as RandomFlipLR
     from flash_data.events.augmentations import RandomFlipPolarity as RandomFlipPolarity
@@ -67,7 +79,17 @@ if TYPE_CHECKING:
     from flash_data.events.detection import Detection as Detection
     from flash_data.events.frame_transforms import RandomFrameCrop as RandomFrameCrop
     from flash_data.events.frame_transforms import RandomRotation as RandomRotation
+    from flash_data.events.integrating import EventDownsampling as EventDownsampling
+    from flash_data.events.label_transforms import Repeat as Repeat
+    from flash_data.events.label_transforms import ToOneHotEncoding as ToOneHotEncoding
+    from flash_data.events.other_representations import NumpyAsType as NumpyAsType
+    from flash_data.events.other_representations import ToAveragedTimesurface as ToAveragedTimesurface
+    from flash_data.events.other_representations import ToBinaRep as ToBinaRep
+    from flash_data.events.other_representations import ToSparseTensor as ToSparseTensor
     from flash_data.events.pipeline import Compose as Compose
+    from flash_data.events.pixels import Decimation as Decimation
+    from flash_data.events.pixels import DropPixel as DropPixel
+    from flash_data.events.pixels import RandomDropPixel as RandomDropPixel
     from flash_data.events.recordings import Recordings as Recordings
     from flash_data.events.recordings import read as read
     from flash_data.events.representations import ToFrame as ToFrame

@@ -12,7 +12,7 @@ from flash_data.core.columns import offsets_of
 from flash_data.core.op import Op
 from flash_data.events import kernels
 from flash_data.events.columns import Events
-from flash_data.events.formats.layout import EVENT, MAX_SIDE, MAX_TIME, join
+from flash_data.events.formats.layout import EVENT, MAX_SIDE, MAX_TIME, Sensor, join
 from flash_data.events.kernels import P_FLIP, T_OFFSET, T_SCALE
 from flash_data.events.step import SensorSize, between, interval, number, sensor_setting, sides
 from flash_data.events.transforms import EVERYWHERE, EventStep, RewritingStep, SensorCrop, SpatialStep
@@ -239,9 +239,7 @@ class DropEvent(RandomStep):
         self.p = interval("p", p, 0, 1)
 
     def _apply(self, batch: Events, seeds: np.ndarray) -> Events:
-        counts = batch.counts()
-        dropped = (between(self.p, uniforms(seeds, 1)[:, 0]) * counts + 0.5).astype(np.int64)
-        return batch.rewritten(kernels.thin, batch.own_seeds(seeds), counts - dropped, subset=True)
+        return _thinned(batch, between(self.p, uniforms(seeds, 1)[:, 0]), seeds)
 
 
 @built_in
@@ -256,11 +254,8 @@ class DropEventByTime(RandomStep):
         self.duration_ratio = interval("duration_ratio", duration_ratio, 0, 1)
 
     def _apply(self, batch: Events, seeds: np.ndarray) -> Events:
-        batch.check()
-        draws, (first, last) = uniforms(seeds, 2), batch.span()
-        regions = np.tile(EVERYWHERE, (len(batch), 1))
-        _place(regions[:, 4:], last - first + 1, between(self.duration_ratio, draws[:, 0]), draws[:, 1])
-        regions[:, 4:] += first[:, None]
+        draws = uniforms(seeds, 2)
+        regions = _intervals(batch, between(self.duration_ratio, draws[:, 0]), draws[:, 1])
         return batch.rewritten(kernels.select, regions, False, subset=True)
 
 
@@ -281,11 +276,54 @@ class DropEventByArea(RandomStep):
 
     def _apply(self, batch: Events, seeds: np.ndarray) -> Events:
         sensor, draws = self._checked_sensor(batch), uniforms(seeds, 3)
-        regions, ratio = np.tile(EVERYWHERE, (len(batch), 1)), between(self.area_ratio, draws[:, 0])
-        _place(regions[:, 0:2], sensor.width, ratio, draws[:, 1])
-        if sensor.height > 1:
-            _place(regions[:, 2:4], sensor.height, ratio, draws[:, 2])
+        regions = _areas(sensor, between(self.area_ratio, draws[:, 0]), draws[:, 1:])
         return replace(batch.rewritten(kernels.select, regions, False, subset=True), sensor=sensor)
+
+
+@built_in
+class EventDrop(RandomStep):
+    """Gu et al.'s EventDrop, which does one of four things with equal probability.
+
+    It drops nothing; an interval of 10 to 90% of the time; a rectangle with 5 to 25% of each side; or 10 to
+    90% of the events at random.
+
+    Args:
+        sensor_size: (width, height, polarities), or None for the source's.
+    """
+
+    def __init__(self, sensor_size: SensorSize | None = None) -> None:
+        self.sensor_size = sensor_setting(sensor_size)
+
+    def _apply(self, batch: Events, seeds: np.ndarray) -> Events:
+        sensor, draws = self._checked_sensor(batch), uniforms(hashed(seeds, np.ones(len(seeds), np.int64)), 4)
+        way = np.floor(draws[:, 0] * 4)
+        tenths, twentieths = np.floor(draws[:, 1] * 9 + 1) / 10, np.floor(draws[:, 1] * 5 + 1) / 20
+        intervals = _intervals(batch, tenths * (way == 1), draws[:, 2])
+        regions = np.where(way[:, None] == 2, _areas(sensor, twentieths, draws[:, 2:]), intervals)
+        rest = batch.rewritten(kernels.select, regions, False, subset=True)
+        return replace(_thinned(rest, tenths * (way == 3), seeds), sensor=sensor)
+
+
+def _thinned(batch: Events, shares: np.ndarray, seeds: np.ndarray) -> Events:
+    kept = batch.counts() - (shares * batch.counts() + 0.5).astype(np.int64)
+    return batch.rewritten(kernels.thin, batch.own_seeds(seeds), kept, subset=True)
+
+
+def _intervals(batch: Events, ratios: np.ndarray, draws: np.ndarray) -> np.ndarray:
+    """Regions for `kernels.select`."""
+    batch.check()
+    regions, (first, last) = np.tile(EVERYWHERE, (len(batch), 1)), batch.span()
+    _place(regions[:, 4:], last - first + 1, ratios, draws)
+    regions[:, 4:] += first[:, None]
+    return regions
+
+
+def _areas(sensor: Sensor, ratios: np.ndarray, draws: np.ndarray) -> np.ndarray:
+    regions = np.tile(EVERYWHERE, (len(ratios), 1))
+    _place(regions[:, 0:2], sensor.width, ratios, draws[:, 0])
+    if sensor.height > 1:
+        _place(regions[:, 2:4], sensor.height, ratios, draws[:, 1])
+    return regions
 
 
 def _place(ranges: np.ndarray, total: Any, ratio: np.ndarray, draws: np.ndarray) -> None:

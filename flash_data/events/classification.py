@@ -15,7 +15,7 @@ from flash_data.events.formats.recording import NO_LABEL
 from flash_data.events.pipeline import Steps
 from flash_data.events.representations import ToImage, ToStackedHistogram
 from flash_data.events.seating import Seating, is_sequence_batch
-from flash_data.events.task import EventChain, EventTask, as_float
+from flash_data.events.task import EventChain, EventTask
 from flash_data.vision.drawing import MOST_TILES, class_name, draw_grid, draw_tile
 
 if TYPE_CHECKING:
@@ -61,8 +61,8 @@ class Classification(EventTask):
     def on_device(self, batch: Any) -> Any:
         """Counts become float32."""
         if is_sequence_batch(batch):
-            return batch | {"frames": as_float(batch["frames"])}
-        return as_float(batch[0]), *batch[1:]
+            return batch | {"frames": self._for_model(batch["frames"])}
+        return self._for_model(batch[0]), *batch[1:]
 
     def make_chain(self) -> _LabelChain:
         return _LabelChain(self)
@@ -100,8 +100,8 @@ class _LabelChain(EventChain[Classification]):
 
     def draw(self, batch: Any, classes: Sequence[str] | None) -> Image | None:
         if is_sequence_batch(batch):
-            batch = batch["frames"].flatten(0, 1), batch["labels"].flatten(0, 1)
-        frames = batch[0] if self.task.batch_first else batch[0].transpose(0, 1)
+            batch = batch["frames"].to_dense().flatten(0, 1), batch["labels"].flatten(0, 1)
+        frames = batch[0].to_dense().transpose(0, int(not self.task.batch_first))
         labels = batch[1].tolist() if isinstance(batch[1], torch.Tensor) else [""] * len(frames)
         pairs = zip(frames[:MOST_TILES], labels, strict=False)
         return draw_grid(

@@ -13,10 +13,11 @@ from flash_data.core.batch import Batch
 from flash_data.core.columns import Boxes, Origin, Ragged, offsets_of
 from flash_data.errors import DataError
 from flash_data.events.columns import Frames
+from flash_data.events.other_representations import ToAveragedTimesurface, ToSparseTensor
 from flash_data.events.pipeline import Steps, UsersStep
 from flash_data.events.seating import Seating, is_sequence_batch
 from flash_data.events.step import number
-from flash_data.events.task import EventChain, EventTask, as_float, turned_round
+from flash_data.events.task import EventChain, EventTask, turned_round
 from flash_data.support.optional import comes_from
 from flash_data.vision.drawing import MOST_TILES, draw_grid, draw_tile
 from flash_data.vision.layouts import (
@@ -79,6 +80,10 @@ class Detection(EventTask):
         if boxes not in ("latest", "all"):
             raise ValueError(f'boxes must be "latest" or "all", not {boxes!r}.')
         self.layout, self.boxes = layout, boxes
+        if isinstance(self._representation[-1], ToSparseTensor | ToAveragedTimesurface):
+            raise ValueError(
+                f"Detection needs dense pictures, which {self._representation[-1]!r} does not give."
+            )
         if number("min_side", min_side, 0) + number("min_diagonal", min_diagonal, 0):
             self.min_side, self.min_diagonal = min_side, min_diagonal
         for step in self._transform + self._augment_events + self._augment_frames:
@@ -92,14 +97,18 @@ class Detection(EventTask):
     def on_device(self, batch: Any) -> Any:
         """Counts become float32."""
         if is_sequence_batch(batch):
-            return batch | {"frames": as_float(batch["frames"])}
-        return map_images(batch, as_float)
+            return batch | {"frames": self._for_model(batch["frames"])}
+        return map_images(batch, self._for_model)
 
     def make_chain(self) -> _BoxChain:
         return _BoxChain(self)
 
 
 class _BoxChain(EventChain[Detection]):
+    def cache_key(self) -> object:
+        """Caches of the first release lack the slices' names and starts, and their boxes are unclipped."""
+        return super().cache_key(), "clipped, with starts"
+
     def in_precision(self, batch: Any, convert: Callable[[Any], Any]) -> Any:
         if is_sequence_batch(batch):
             return batch | {"frames": convert(batch["frames"])}

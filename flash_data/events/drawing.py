@@ -15,7 +15,7 @@ _BRIGHT_PERCENTILE = 95  # so that a hot pixel does not make the rest pale
 
 def picture_of(frames: torch.Tensor, made_by: Op, sensor: Sensor | None) -> np.ndarray:
     """uint8 [H, W, 3]. The frames of a sensor with one row are drawn as channel against time."""
-    values = np.atleast_2d(frames.detach().float().cpu().numpy())
+    values = np.atleast_2d(frames.detach().to_dense().float().cpu().numpy())
     sensor = sensor_after([made_by], sensor)
     if sensor is not None and sensor.height == 1:
         values = values.reshape(-1, values.shape[-1]).T[::-1]

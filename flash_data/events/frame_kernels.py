@@ -104,3 +104,39 @@ def warp(
             old, new = frames[sample, plane], out[sample, plane]
             for i in range(len(sources)):
                 new[i] = old[_U(max(sources[i], 0))] * (sources[i] >= 0)
+
+
+@kernel
+def integrate_and_fire(counts: Array, charge: Array, threshold: int) -> None:
+    """Turn counts [T, 2, pixels] into spikes. ON events charge a pixel, OFF events drain it."""
+    for frame in range(len(counts)):
+        off, on = counts[frame, 0], counts[frame, 1]
+        for i in range(len(charge)):
+            charge[i] += on[i] - off[i]
+            off[i], on[i] = -charge[i] >= threshold, charge[i] >= threshold
+            if abs(charge[i]) >= threshold:
+                charge[i] = 0
+
+
+@kernel
+def averaged_surfaces(
+    events: Array, out: Array, previous: Array, latest: Array, totals: Array,
+    cell: int, across: int, window: float, tau: float, linear: bool,
+) -> None:  # fmt: skip
+    """One sample into [cells, P, side, side]. `previous` chains the events of each cell and polarity.
+
+    `latest` [cells, P] holds -1, and `totals` zeros.
+    """
+    radius = out.shape[2] // 2
+    for i in range(len(events)):
+        event = events[i]
+        at, p = event.y // cell * across + event.x // cell, int(event.p > 0) * (out.shape[1] - 1)
+        surface, other = out[at, p], latest[at, p]
+        previous[i], latest[at, p] = other, i
+        totals[at, p] += 1
+        surface[radius, radius] += 1
+        while other >= 0 and event.t - events[other].t <= window:
+            x, y, age = events[other].x - event.x, events[other].y - event.y, event.t - events[other].t
+            if abs(x) <= radius and abs(y) <= radius:
+                surface[y + radius, x + radius] += 1 - age / (3 * tau) if linear else math.exp(-age / tau)
+            other = previous[other]

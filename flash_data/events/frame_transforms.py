@@ -6,11 +6,9 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
-import torch
 
 from flash_data.core.batch import Batch
 from flash_data.core.op import Op, run_ops
-from flash_data.events.columns import Frames
 from flash_data.events.step import Step, has_one_row, interval, number, sides, whole
 from flash_data.ops.geometric import Crop, Rotate
 from flash_data.support.built_in import built_in
@@ -25,8 +23,7 @@ class FrameStep(Step):
 
     def __call__(self, frames: Any, rng: np.random.Generator | None = None) -> Any:
         """The result for one array or CPU tensor [..., H, W], of the same kind and type."""
-        result = self._alone(Frames(np.asarray(frames)[None]), rng)
-        return torch.from_numpy(result) if isinstance(frames, torch.Tensor) else result
+        return super().__call__(frames, rng)
 
     def _op(self, one_row: bool) -> Op:
         raise NotImplementedError

@@ -154,3 +154,52 @@ def locate(events: Array, offsets: Array, owners: Array, times: Array, out: Arra
             else:
                 high = middle
         out[i] = low
+
+
+@kernel
+def decimate(events: Array, offsets: Array, out: Array, ends: Array, seen: Array, row: int, n: int) -> None:
+    """Keep every nth event of each pixel. `seen` holds zeros."""
+    count = 0
+    for sample in range(len(offsets) - 1):
+        part = events[offsets[sample] : offsets[sample + 1]]
+        for i in range(len(part)):
+            event = part[i]
+            at = _U(event.y * row + event.x)
+            due = seen[at] + 1 == n
+            seen[at] = 0 if due else seen[at] + 1
+            out[_U(count)] = event
+            count += due
+        ends[sample + 1] = count
+        _forget(seen, part, row, 0, 0)
+
+
+@kernel
+def drop_pixels(
+    events: Array, offsets: Array, out: Array, ends: Array, seen: Array, listed: Array, row: int, most: Array
+) -> None:
+    """Drop the `listed` pixels, and those with more events than their sample's `most`. `seen` holds zeros."""
+    count = 0
+    for sample in range(len(offsets) - 1):
+        part = events[offsets[sample] : offsets[sample + 1]]
+        for i in range(len(part)):
+            seen[_U(part[i].y * row + part[i].x)] += 1
+        for i in range(len(part)):
+            event = part[i]
+            at = _U(event.y * row + event.x)
+            out[_U(count)] = event
+            count += (seen[at] <= most[sample]) & (not listed[at])
+        ends[sample + 1] = count
+        _forget(seen, part, row, 0, 0)
+
+
+@kernel
+def thin_pixels(events: Array, offsets: Array, out: Array, ends: Array, seeds: Array, p: float) -> None:
+    """Drop each pixel with probability `p`."""
+    count = 0
+    for sample in range(len(offsets) - 1):
+        part = events[offsets[sample] : offsets[sample + 1]]
+        for i in range(len(part)):
+            event = part[i]
+            out[_U(count)] = event
+            count += _uniform(seeds[sample], event.y * 0x10000 + event.x) >= p
+        ends[sample + 1] = count

@@ -99,7 +99,9 @@ class SequenceReader(ShardedWrapper):
             raise DataError("No slice has a label for a random clip to end on", fix="Set random_share=0.")
         shards = self.inner.bounds.searchsorted(ends, "right") - 1
         stops = ends + 1 - self.inner.bounds[shards]
-        return np.stack([shards, stops - np.minimum(earlier[ends] + 1, self.length), stops], 1)
+        firsts = stops - np.minimum(earlier[ends] + 1, self.length)
+        chunk_starts = firsts - firsts % _CHUNK_RECORDS
+        return np.stack([shards, firsts, self.inner.bounds[shards] + chunk_starts, chunk_starts, stops], 1)
 
 
 class RecordingRanges(IndexRanges):

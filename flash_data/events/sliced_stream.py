@@ -19,6 +19,7 @@ from flash_data.sources.protocol import (
     CacheSettings,
     Chunk,
     Epoch,
+    GroupShard,
     Location,
     Shard,
     Spread,
@@ -104,7 +105,10 @@ class SlicedRecordings(StreamedSlices):
             return [Shard(f"recording {index}") for index in range(count)]
         listing, indices = self._files
         sized = count <= _SIZED_UP_TO and listing.urls[0].startswith("/")
-        return [Shard(listing.place(i)[0], listing.size(i) if sized else None) for i in indices.tolist()]
+        return [
+            GroupShard(listing.place(i)[0], listing.size(i) if sized else None, group=listing.place(i)[1])
+            for i in indices.tolist()
+        ]
 
     @cached_property
     def _order(self) -> np.ndarray:

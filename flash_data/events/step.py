@@ -5,10 +5,11 @@ from __future__ import annotations
 import functools
 import logging
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
+import torch
 
 from flash_data.core.batch import Batch
 from flash_data.core.op import Op, run_ops
@@ -32,6 +33,7 @@ class Step(ShownBySettings, Op):
 
     sensor_size: tuple[int, int, int] | None = None
     place = "native"
+    takes_frames_too = False
     _takes = "events"
     _random = False
     _resizes = False
@@ -45,13 +47,19 @@ class Step(ShownBySettings, Op):
 
         Random steps draw from `rng`, or else from NumPy's global generator.
         """
-        return self._alone(Events.of([events]), rng)
+        is_plain = not isinstance(events, Mapping) and not getattr(
+            getattr(events, "dtype", None), "names", None
+        )
+        if is_plain and (self.takes_frames_too or self._takes == "frames"):
+            result = self._alone("frames", Frames(np.asarray(events)[None]), rng)
+            return torch.from_numpy(result) if isinstance(events, torch.Tensor) else result
+        return self._alone("events", Events.of([events]), rng)
 
-    def _alone(self, column: Events | Frames, rng: np.random.Generator | None) -> np.ndarray:
+    def _alone(self, name: str, column: Events | Frames, rng: np.random.Generator | None) -> Any:
         seeds = None
         if self._random:
             seeds = np.random.randint(1 << 64, size=1, dtype=np.uint64) if rng is None else seed_from(rng)
-        (result,) = run_ops([self], Batch({self._takes: column}, 1), seeds).settled().columns.values()
+        (result,) = run_ops([self], Batch({name: column}, 1), seeds).settled().columns.values()
         return result[0]
 
     def apply(self, batch: Batch, seeds: np.ndarray) -> Batch:

@@ -21,6 +21,7 @@ from flash_data.events.formats.layout import Sensor
 from flash_data.events.formats.recording import NO_LABEL
 from flash_data.events.frame_transforms import FrameStep
 from flash_data.events.mixed_sensors import sensors_in, with_sensor_sizes
+from flash_data.events.other_representations import ToSparseTensor
 from flash_data.events.pipeline import Steps, UsersStep, numbered, steps_of
 from flash_data.events.representations import Representation
 from flash_data.events.samples import take_of, with_fields
@@ -63,7 +64,7 @@ class EventTask(Task):
                 place = "augment_frames" if isinstance(step, FrameStep) else "representation"
                 raise ValueError(f"{type(step).__name__} belongs in {place}.")
         for step in self._augment_frames:
-            if isinstance(step, Step) and not isinstance(step, FrameStep):
+            if isinstance(step, Step) and not isinstance(step, FrameStep) and not step.takes_frames_too:
                 raise ValueError(f"{type(step).__name__} takes events, so it cannot be in augment_frames.")
         if all(
             isinstance(step, Step) and not isinstance(step, Representation) for step in self._representation
@@ -97,6 +98,10 @@ class EventTask(Task):
     def receive_info(self, info: Info) -> None:
         if sizes := sensors_in(info):
             self._source_sensors = sizes
+
+    def _for_model(self, frames: torch.Tensor) -> torch.Tensor:
+        frames = frames if frames.is_floating_point() else frames.float()
+        return frames.to_sparse() if isinstance(self._representation[-1], ToSparseTensor) else frames
 
     def make_chain(self) -> EventChain[Any]:
         raise NotImplementedError
@@ -290,7 +295,3 @@ def _note_windows(events: Events, fields: Sequence[Mapping[str, Any]]) -> None:
 def turned_round(mappings: np.ndarray) -> np.ndarray:
     """The inverses of [B, 4] scales and offsets. A prepared sample's "placement" is its Origin's."""
     return np.hstack([1 / mappings[:, :2], -mappings[:, 2:] / mappings[:, :2]])
-
-
-def as_float(frames: torch.Tensor) -> torch.Tensor:
-    return frames if frames.is_floating_point() else frames.float()

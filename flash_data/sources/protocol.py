@@ -62,7 +62,7 @@ class RowSettings(NamedTuple):
     Attributes:
         length: The records that a row gives in a step.
         random_share: The share of a training batch's rows that are random clips.
-        list_clips: Gives those to draw from, as rows of shard, first record and stop.
+        list_clips: Gives those to draw from, as rows of a shard, the three numbers of a Mark, and a stop.
         shard_is_recording: No shard holds more than one recording.
     """
 
@@ -190,6 +190,13 @@ class ShardPart(Shard):
     """Where shards are cut, `part` is the whole shard's index, and which of how many parts this is."""
 
     part: tuple[int, int, int]
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class GroupShard(Shard):
+    """All its records have this `group_key`, so the other parts of a split need not read it."""
+
+    group: str
 
 
 def parts_in_file(shard: Shard) -> int:

@@ -47,6 +47,20 @@ def evt2_bytes(events, header=b"% evt 2.0\n% geometry 40x30\n"):
     return header + words.astype("<u4").tobytes()
 
 
+def evt21_bytes(events, header=b"% format EVT21;height=30;width=40\n% end\n"):
+    """Neighbours in a row share a word where their order allows. Words of other kinds lie between."""
+    words, high, open_word = [], None, None
+    for x, y, t, p in events.tolist():
+        if t >> 6 != high:
+            high, open_word = t >> 6, None
+            words += [[0xE << 28, 0xFFFFFFFF], [0xA << 28 | 1, 0], [8 << 28 | high & 0xFFFFFFF, 0]]
+        upper, bit = p << 28 | (t & 63) << 22 | (x & ~31) << 11 | y, 1 << x % 32
+        if open_word is None or open_word[0] != upper or open_word[1] >= bit:
+            words.append(open_word := [upper, 0])
+        open_word[1] |= bit
+    return header + np.array(words, "<u4")[:, :: 1 if b"legacy" in header else -1].tobytes()
+
+
 def evt3_bytes(events, header=b"% format EVT3;height=30;width=40\n% end\n"):
     """Every third event goes as a vector with one bit set. Gaps must be under 8 seconds."""
     words, high = [], None
@@ -141,6 +155,8 @@ WRITERS = {
     "nmnist.bin": bin_bytes,
     "cd.dat": dat_bytes,
     "evt2.raw": evt2_bytes,
+    "evt21.raw": evt21_bytes,
+    "legacy.raw": lambda events: evt21_bytes(events, b"% evt 2.1\n% endianness legacy\n% geometry 40x30\n"),
     "evt3.raw": evt3_bytes,
     "dvs128.aedat": aedat2_bytes,
     "davis.aedat": lambda events: aedat2_bytes(events, "Davis240C"),

@@ -92,3 +92,13 @@ def test_the_classifier_learns_its_simulated_digits():
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_the_detector_finds_the_shapes(ranks):
     assert fit_on(ranks, "event_detection")["val_recall"] > 0.7
+
+
+@pytest.mark.slow
+def test_the_recurrent_model_beats_itself_without_memory():
+    remembering, forgetting = (
+        fit_on(2, "event_sequences", f"--model.remembers={remembers}")["val_accuracy"]
+        for remembers in (True, False)
+    )
+    print(f"Accuracy: {remembering:.3f} with the state carried on, {forgetting:.3f} with it reset.")
+    assert remembering > 0.9 and forgetting < 0.5

@@ -59,11 +59,40 @@ def test_as_source_does_not_take_other_bytes_for_nmnist(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("name", "wrap"), [("cd.dat", 32), ("evt2.raw", 34), ("evt3.raw", 24), ("gesture.aedat", 31)]
+    ("name", "wrap"),
+    [("cd.dat", 32), ("evt2.raw", 34), ("evt21.raw", 34), ("evt3.raw", 24), ("gesture.aedat", 31)],
 )
 def test_times_go_on_after_the_clock_wraps(tmp_path, name, wrap):
     events = random_events(200, start=(1 << wrap) - 100_000)
     assert same(fd.events.read(write(tmp_path / name, WRITERS[name](events))), events)
+
+
+def test_a_word_of_evt21_gives_its_events_from_left_to_right(tmp_path, small_pieces):
+    words = [
+        1 << 60 | 1,
+        8 << 60 | 2 << 32,
+        1 << 60 | 5 << 54 | 32 << 43 | 7 << 32 | 0x80000005,
+        *[0xFFFFFFFF | 6 << 54] * 9,
+    ]
+    events = fd.events.read(write(tmp_path / "a.raw", b"% evt 2.1\n" + np.array(words, "<u8").tobytes()))
+    assert events.tolist() == [(x, 7, 133, 1) for x in (32, 34, 63)] + [(x, 0, 134, 0) for x in range(32)] * 9
+
+
+def test_a_format_reads_files_of_any_name(tmp_path):
+    percent = events_of([1, 2], x=ord("%"), y=ord(" "))
+    for name, events in {"0/a.nmnist": EVENTS, "1/b": percent, "1/c.dat": EVENTS}.items():
+        write(tmp_path / "digits" / name, files.bin_bytes(events))
+    for name in ("README.md", "0/.DS_Store"):
+        write(tmp_path / "digits" / name, b"notes")
+    source = fd.events.Recordings(tmp_path / "digits", format="nmnist")
+    assert [sample["label"] for sample in source] == [0, 1, 1]
+    assert same(source[1]["events"], percent) and same(source[2]["events"], EVENTS)
+    shard = files.write_tar(tmp_path / "a.tar", {"a.nmnist": files.bin_bytes(EVENTS), "a.cls": b"3"})
+    assert same(next(iter(fd.events.Recordings(shard, format="nmnist")))["events"], EVENTS)
+    bare = write(tmp_path / "bare.raw", files.evt2_bytes(EVENTS, b"% Date 2020\n"))
+    assert same(fd.events.read(bare, format="evt2"), EVENTS)
+    with pytest.raises(fd.DataError, match=r"a\.npy.*not in the format 'nmnist'"):
+        fd.events.read(write(tmp_path / "a.npy", files.npy_bytes(EVENTS)), format="nmnist")
 
 
 def test_overflow_marks_in_bin_files_add_to_the_time(tmp_path):

@@ -82,7 +82,7 @@ class RowEpoch:
         self._reading: dict[int, Future[Clip]] = {}
         self._calls: set[Future[Any]] = set()
         self._stand_in: Job | None = None
-        self._random_clips = np.empty((0, 3), np.int64)
+        self._random_clips = np.empty((0, 5), np.int64)
         if layout.streamed < layout.rows:
             if any(isinstance(layer, Filtered | ShardedPart) for layer in layers(source)):
                 raise ValueError("random_share cannot draw from behind a filter, or a split of a cache.")
@@ -204,8 +204,8 @@ class RowEpoch:
         for row in range(layout.streamed, layout.rows):
             draws = layout.rows - layout.streamed
             draw = (self._position.step * epoch.world_size + epoch.rank) * draws + row - layout.streamed
-            shard, first, stop = self._random_clips[draw % len(self._random_clips)].tolist()
-            with closing(ClipReader(self._access, Stretch(shard, Mark(first)))) as reader:
+            shard, *mark, stop = self._random_clips[draw % len(self._random_clips)].tolist()
+            with closing(ClipReader(self._access, Stretch(shard, Mark(*mark)))) as reader:
                 rows[row] = self._checked(reader.read(stop)), f"draw {draw}"
         refs: list[tuple[Seat, Record]] = []
         seeds: list[int] = []

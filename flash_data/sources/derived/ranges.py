@@ -29,6 +29,7 @@ class IndexRanges(Wrapper, ShardedReader):
     inner: IndexedReader
     _epoch = Epoch()
     _order: Order | None = None
+    _groups: tuple[Reader, np.ndarray | None, Sequence[str] | None] | None = None
 
     def for_epoch(self, epoch: Epoch) -> IndexRanges:
         view = copy.copy(self)
@@ -68,5 +69,8 @@ class IndexRanges(Wrapper, ShardedReader):
         return self.inner.load(np.array(refs, np.int64))
 
     def group_key(self, record: Any) -> str | None:
-        groups = self.inner.groups()
-        return str(record if groups is None else int(np.searchsorted(groups, record, "right")))
+        if self._groups is None or self._groups[0] is not self.inner:
+            self._groups = self.inner, self.inner.groups(), self.inner.group_keys()
+        _, groups, names = self._groups
+        number = record if groups is None else int(np.searchsorted(groups, record, "right"))
+        return str(number) if names is None else names[number - 1]

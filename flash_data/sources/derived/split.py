@@ -18,7 +18,7 @@ from flash_data.sources.derived.mix_reader import MixReader
 from flash_data.sources.derived.ranges import IndexRanges
 from flash_data.sources.derived.wrapper import IndexedWrapper, ShardedWrapper, Wrapper
 from flash_data.sources.order import Order
-from flash_data.sources.protocol import Chunk, Epoch, Location, closing_chunks
+from flash_data.sources.protocol import Chunk, Epoch, GroupShard, Location, closing_chunks
 from flash_data.sources.reader import IndexedReader, Reader, ShardedReader
 from flash_data.support.randomness import key_of, permutation
 
@@ -148,7 +148,7 @@ class IndexedPart(IndexedWrapper):
 
 
 class ShardedPart(ShardedWrapper):
-    """The records whose keys hash into a range. Every part reads every shard."""
+    """The records whose keys hash into a range. Every part reads every shard that may hold some."""
 
     def __init__(self, inner: Reader, key: int, low: float, high: float) -> None:
         super().__init__(inner)
@@ -162,7 +162,13 @@ class ShardedPart(ShardedWrapper):
 
     def chunks(self, index: int, cursor: Any) -> Iterator[Chunk]:
         done, inner_cursor = cursor or (0, None)
-        shard = self.inner.shards()[index].name
+        described = self.inner.shards()[index]
+        if (
+            isinstance(described, GroupShard)
+            and not self._low <= _drawn(self._key, described.group) < self._high
+        ):
+            return
+        shard = described.name
         with closing_chunks(self.inner.chunks(index, inner_cursor)) as chunks:
             for chunk in chunks:
                 kept = [n for n, record in enumerate(chunk.records) if self._holds(record, shard, done + n)]
