@@ -1,4 +1,4 @@
-"""Feeds whole and damaged JPEGs, with random crops, to the C decoder and resizer.
+"""Feeds whole and damaged JPEGs, with random crops, to the C decoder, resizer and edits.
 
 Whole files must give Pillow's pixels, cut ones a DataError, and mutated ones a DataError or an image of the
 size that Pillow reads. The AVX2 and portable loops must agree, and nothing around the output may change. It
@@ -22,7 +22,8 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageFile
 
-from flash_data.codecs import images
+from flash_data.codecs import edits, images
+from flash_data.codecs.edits import Edit, Form, Kernel
 from flash_data.errors import DataError
 
 ROOT = Path(__file__).parents[2]
@@ -87,6 +88,37 @@ def render(image, plan, colors=None):
     return results[0][:, ::-1] if plan[images.FLIP] else results[0]
 
 
+def edit_at_random(data, width, height, rng):
+    """Several outputs from one decode, with any filters and edits, are the same from all sets of loops."""
+    count, shape = rng.randint(1, 3), (3, 155, 155)
+    plans = np.array([make_plan(width, height, rng, resize=True) for _ in range(count)])
+    plans[:, images.FLIP] = [rng.randrange(4) for _ in plans]
+    sampling = [[rng.choice(list(Kernel)), *np.floor(plan[:2]), *plan[2:4]] for plan in plans]
+    numbers = np.random.default_rng(rng.getrandbits(32))
+    rows = numbers.normal(0, 10 ** numbers.uniform(-1, 2, (count, 3, 1)), (count, 3, edits.COLUMNS))
+    rows[..., edits.CODE], rows[..., edits.FORM] = (
+        numbers.integers(len(kind), size=(count, 3)) for kind in (Edit, Form)
+    )
+    rows[..., edits.KERNEL] = numbers.integers(len(Kernel), size=(count, 3))
+    shape = rng.choice(
+        [
+            shape,
+            (
+                3,
+                *(plans[:, [images.Y, images.X]] + plans[:, [images.HEIGHT, images.WIDTH]])
+                .max(0)
+                .astype(int),
+            ),
+        ]
+    )
+    results = []
+    for simd in (True, 256, False):
+        images._native.allow_simd(simd)
+        results.append([np.empty(shape, np.uint8) for _ in plans])
+        images.render([data], plans, results[-1], sampling=np.array(sampling), edits=rows)
+    assert np.array_equal(results[0], results[1]) and np.array_equal(results[0], results[2]), "edits differ"
+
+
 def one_round(seed):
     rng = random.Random(seed)
     data = make_jpeg(rng)
@@ -104,6 +136,7 @@ def one_round(seed):
         assert difference(render(source, plan), resized).max() <= 2, "the resize differs from Pillow's"
     colors = np.float32([rng.uniform(-2, 2) for _ in range(12)]).reshape(1, 3, 4)
     render(data, plan, colors)
+    edit_at_random(data, width, height, rng)
     try:
         render(data[: rng.randrange(len(data))], plan)
     except DataError:
@@ -130,7 +163,15 @@ def run_sanitized():
     with tempfile.TemporaryDirectory() as folder:
         built = f"{folder}/_image.so"
         sources = sorted((ROOT / "flash_data/codecs/native/image").glob("*.c"))
-        flags = ["-O1", "-g", "-shared", "-fPIC", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
+        flags = [
+            "-O1",
+            "-g",
+            "-shared",
+            "-fPIC",
+            "-fsanitize=address,undefined",
+            "-fno-sanitize-recover=all",
+            "-ffp-contract=off",
+        ]
         subprocess.run(
             ["gcc", *flags, f"-I{sysconfig.get_path('include')}", *sources, "-o", built], check=True
         )
