@@ -32,8 +32,11 @@ class Chain(Generic[AnyTask]):
     Attributes:
         device: Where the loader will send the batches.
         pins_memory: Batches may be allocated pinned.
+        needs_seeding: It is wrong unless the global generators are seeded, which rules out threads.
         shares_samples: Only `run` sees the samples, so a cache need not copy them.
     """
+
+    needs_seeding = False
 
     def __init__(self, task: AnyTask) -> None:
         self.task = task

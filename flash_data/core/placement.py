@@ -8,6 +8,9 @@ from typing import Any
 import numpy as np
 
 from flash_data.codecs import images
+from flash_data.codecs.edits import CODE, Edit
+
+_FEW_EDITS = 12
 
 
 @dataclass(frozen=True)
@@ -83,6 +86,10 @@ class Placement:
     def edited(self, edits: np.ndarray) -> Placement:
         """With these [B, n, ...] edits after those that it has."""
         every = edits if self.edits is None else np.concatenate([self.edits, edits], 1)
+        if every.shape[1] > _FEW_EDITS:  # after a choice among many steps, most rows do nothing
+            is_idle = every[:, :, CODE] == Edit.NOTHING
+            kept = is_idle.argsort(1, kind="stable")[:, : max(1, (~is_idle).sum(1).max())]
+            every = every[np.arange(len(every))[:, None], kept]
         return replace(self, edits=every, is_closed=True)
 
     def where(self, chosen: np.ndarray, moved: Placement) -> Placement:

@@ -33,7 +33,6 @@ TOLERANCE = 1e-4  # seconds, as in LeRobot
 
 _GROUP_BYTES = 512 << 20
 _COPIED_BYTES = 512 << 10  # at a time, so that the copy in between stays in the processor's cache
-_LARGE_PIXELS = 256 * 256
 _SHORT_GROUP = 16  # frames; decoding up to so many again costs less than keeping them
 _groups = Recent[np.ndarray](_GROUP_BYTES, lambda frames: frames.nbytes)
 
@@ -231,17 +230,16 @@ class VideoCamera(Camera):
                 targets[place][...] = targets[firsts[inverse[place]]]
 
     def _read(self, file: Video, numbers: np.ndarray, out: Sequence[np.ndarray]) -> None:
-        # The image kernels separate the channels faster than NumPy, but each call costs more.
-        by_numpy = self.size[0] * self.size[1] < _LARGE_PIXELS or images.fast_path() is not None
-        for place, pixels in file.frames(numbers):
-            fits = pixels.shape[:2] == self.size
-            if fits and by_numpy:
-                out[place][...] = pixels.transpose(2, 0, 1)
-            elif fits or self._resize is not None:
-                plan = images.whole(np.array([pixels.shape[1::-1]]), self.size[::-1])
-                images.render([pixels], plan, [out[place]])
-            else:
+        waiting: dict[int, np.ndarray] = {}
+        for done, (place, pixels) in enumerate(file.frames(numbers), 1):
+            if self._resize is None and pixels.shape[:2] != self.size:
                 raise self._other_size(pixels.shape, file.url)
+            waiting[place] = pixels
+            if done == len(numbers) or len(waiting) * pixels.size >= _COPIED_BYTES:
+                frames = list(waiting.values())
+                plans = images.whole(images.sizes(frames), self.size[::-1])
+                images.render(frames, plans, [out[place] for place in waiting])
+                waiting.clear()
 
     def _read_groups(self, file: Video, numbers: np.ndarray, out: Sequence[np.ndarray]) -> None:
         """Decode whole groups of pictures and keep the last few, for the batches that follow."""

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from PIL import Image, ImageDraw
 
-_SAMPLES, _STEPS, _PLOTS, _CURVES = 4, 6, 2, 64
+SAMPLES, _STEPS, _PLOTS, _CURVES = 4, 6, 2, 64
 _SIDE, _PLOT_WIDTH, _CAPTION, _GAP = 112, 240, 16, 6
 _SMALLEST_FRAME = 8  # below this, three steps of a matrix are the likelier reading
 _INK, _PAD = (30, 30, 30), (255, 214, 214)
@@ -31,7 +31,7 @@ def draw_windows(batch: Mapping[str, Any]) -> Image.Image | None:
         return values.reshape(len(pads), *(values.shape[-3:] if name in cameras else (-1,))), pads
 
     rows = []
-    for sample in range(min(_SAMPLES, len(floats[(cameras or plotted)[0]]))):
+    for sample in range(min(SAMPLES, len(floats[(cameras or plotted)[0]]))):
         strips = [_strip(*window(name, sample)) for name in cameras]
         parts = [_joined(strips, across=False)] if strips else []
         row = _joined(parts + [_plot(name, *window(name, sample)) for name in plotted], across=True)

@@ -46,7 +46,7 @@ class Normalizer:
     other_keys: list[str] = field(default_factory=list)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "_placed"}
+        return {name: value for name, value in vars(self).items() if name in self.__dataclass_fields__}
 
     def to_state(self) -> dict[str, Any]:
         stats = [

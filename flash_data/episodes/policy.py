@@ -20,11 +20,12 @@ from flash_data.core.chain import Explained, OpChain
 from flash_data.core.collate import decode_images
 from flash_data.core.info import Role
 from flash_data.core.learning import Learned, Learner, learned_in
-from flash_data.core.op import Op, Reseeded, run_ops
+from flash_data.core.op import Op, run_ops
 from flash_data.core.pictures import image_place
 from flash_data.core.task import Task
 from flash_data.episodes.aligning import aligned, with_every_camera
 from flash_data.episodes.arguments import check_count
+from flash_data.episodes.filming import Framing, Recipes
 from flash_data.episodes.frames import EachCamera, is_frames, uneven
 from flash_data.episodes.normalizer import Normalizer, Rules
 from flash_data.episodes.observing import observe
@@ -32,18 +33,18 @@ from flash_data.episodes.scaling import NEEDS
 from flash_data.episodes.studying import Knowledge, from_argument, studied
 from flash_data.errors import DataError
 from flash_data.io import remote
-from flash_data.ops.geometric import Crop, Recolor, Resize
 from flash_data.sources.base import Source
 from flash_data.sources.derived.mix_reader import DATASET_INDEX
 from flash_data.sources.reader import Reader
-from flash_data.support.randomness import hashed, key_of, seed_from
+from flash_data.support.randomness import seed_from
+from flash_data.vision.recipes.floats import normalizing
 
 if TYPE_CHECKING:
     from PIL.Image import Image
 
+log = logging.getLogger("flash_data")
 _VERSION = 1  # of what checkpoints hold
 _EVALUATION_STEPS = ("prepare", "finish", "collate", "on_device")
-_CROP = key_of("crop")
 
 
 class Policy(Task):
@@ -68,6 +69,10 @@ class Policy(Task):
             The batch keeps that value as `<key>_anchor`.
         pad_to: Key -> the length to which its last axis is padded with zeros. `<key>_dim_is_pad` marks them.
         per_source: Normalise each data set of a Mix with its own statistics, and not with pooled ones.
+        recipe: Your own training transform of frames, as the vision tasks take it. It replaces `crop`, `size`
+            and `color` in training.
+        eval_recipe: The same for evaluation. Without it, evaluation goes by `crop` and `size`, and uses the
+            training recipe's `Normalize`.
 
     Raises:
         DataError: `stats` lacks something that `normalize` needs.
@@ -84,6 +89,8 @@ class Policy(Task):
         relative: dict[str, str] | None = None,
         pad_to: dict[str, int] | None = None,
         per_source: bool = False,
+        recipe: Any = None,
+        eval_recipe: Any = None,
     ) -> None:
         is_fraction = isinstance(crop, float) and 0 < crop <= 1
         self._crop: Any = crop if is_fraction else _pixels("crop", crop)
@@ -103,6 +110,8 @@ class Policy(Task):
         widths = {key: int(width) for key, width in (pad_to or {}).items()}
         rules = Rules(self._modes, dict(relative or {}), widths, bool(per_source))
         self._knowledge = Knowledge(rules, None if stats is None else from_argument(stats, rules))
+        self._recipes = Recipes(recipe, eval_recipe)
+        self._recipes.ending(True)  # refuses a wrong one now, not in a worker
         vars(self).update(_as_released(self._knowledge.given))
 
     @classmethod
@@ -111,7 +120,8 @@ class Policy(Task):
 
         Args:
             path: A checkpoint of a Trainer that was given a DataModule. No code in it is run.
-            **arguments: For the constructor of a subclass.
+            **arguments: For the constructor: those of a subclass, a `recipe` for more training, or an
+                `eval_recipe` with other steps than torchvision's resizing, padding and conversions.
 
         Returns:
             A Policy for rollouts, or for the `task=` of any loader.
@@ -129,10 +139,11 @@ class Policy(Task):
         if lacking := [step for step in saved["own_steps"] if step not in policy._own_steps()]:
             cause = f"it was trained with {saved['class']}, which has its own {' and '.join(lacking)}"
             raise DataError(cause, file=file, fix=f"call {saved['class']}.from_checkpoint")
-        policy._crop, policy._size = (
-            tuple(v) if isinstance(v, list) else v for v in (saved["crop"], saved["size"])
+        policy._crop, policy._size, policy._jitter = Framing.from_state(saved["framing"])
+        policy._recipes, policy._modes = (
+            policy._recipes.restored(saved["recipe"], file),
+            normalizer.rules.normalize,
         )
-        policy._jitter, policy._modes = tuple(saved["color"]), normalizer.rules.normalize
         policy._knowledge = Knowledge(normalizer.rules, trained=normalizer)
         return policy
 
@@ -161,6 +172,8 @@ class Policy(Task):
         """
         known, task = self._knowledge, copy.copy(self)
         any_size = self._size is not None and not isinstance(self._crop, tuple)
+        if (recipe := self._recipes.of(False)) is not None:
+            any_size = any(type(step).__name__ == "Resize" for step in recipe.steps[:1])
         samples, lineup, made_up = observe(observation, known.normalizer, dataset_index, any_size)
         _warn_of_maps(tuple(key for key in lineup.loaded[0].mapped if key in samples[0].keys() - made_up))
         task.training, task.stage = False, "predict"
@@ -220,20 +233,32 @@ class Policy(Task):
     def on_device(self, batch: Any) -> Any:
         if not isinstance(batch, Mapping):
             return batch
-        result = {
-            name: value.to(torch.float32).div_(255) if is_frames(value, 1) else value
-            for name, value in batch.items()
-        }
-        self._knowledge.normalizer.normalize(result)
-        for key in self._knowledge.lineup.optional_cameras:
-            if key in self._modes and key in result:
-                result[key].masked_fill_(
-                    result[f"{key}_is_missing"].view(-1, *[1] * (result[key].ndim - 1)), 0
-                )
+        known, recipes, result = self._knowledge, self._recipes, dict(batch)
+        for name in filter(lambda name: self._holds_frames(name, batch[name]), batch):
+            if name in self._modes and normalizing([recipes.ending(self.training).shared]):
+                raise ValueError(f"Both normalize= and the recipe's Normalize apply to {name!r}. Keep one.")
+            result[name] = recipes.as_floats(name, batch[name], self.training)
+        known.normalizer.normalize(result)
+        for key in known.lineup.optional_cameras:
+            if key in result and (key in self._modes or recipes != Recipes()):
+                missing = result[f"{key}_is_missing"].view(-1, *[1] * (result[key].ndim - 1))
+                result[key] = result[key].masked_fill(missing, 0)
         return result
 
     def make_chain(self) -> _PolicyChain:
         return _PolicyChain(self)
+
+    def _holds_frames(self, name: str, value: Any) -> bool:
+        if not isinstance(value, torch.Tensor) or value.ndim not in (4, 5) or value.shape[-3] != 3:
+            return False
+        if value.dtype == torch.uint8:
+            return True
+        # A step that runs as written may have made floats of them.
+        recipe, stored = self._recipes.of(self.training), self._knowledge.lineup.fields.get(name)
+        return recipe is not None and bool(recipe.written) and (stored is None or stored.is_camera)
+
+    def _framing(self) -> Framing:
+        return Framing(self._crop, self._size, self._jitter)
 
     def _own_steps(self) -> list[str]:
         """Those of evaluation that a subclass has replaced."""
@@ -243,7 +268,7 @@ class Policy(Task):
         vars(self).update(state)
         if "_knowledge" not in state:  # pickled by the first release
             stats = [{k: e | {"count": [rows]} for k, e in part.items()} for part, rows in state["_parts"]]
-            rules = Rules(self._modes, {}, {}, False)
+            rules, self._recipes = Rules(self._modes, {}, {}, False), Recipes()
             self._knowledge = Knowledge(rules, from_argument(stats, rules) if stats else None)
 
 
@@ -258,16 +283,12 @@ class _PolicyChain(OpChain[Policy], Learner):
 
     def learned(self) -> Learned:
         task = self.task
-        crop, size = (
-            list(value) if isinstance(value, tuple) else value for value in (task._crop, task._size)
-        )
         return {
             "version": _VERSION,
             "class": type(task).__name__,
             "own_steps": task._own_steps(),
-            "crop": crop if isinstance(crop, list | None) else float(crop),
-            "size": size,
-            "color": list(map(float, task._jitter)),
+            "framing": task._framing().to_state(),
+            "recipe": task._recipes.to_state(),
             **task._knowledge.normalizer.to_state(),
         }
 
@@ -278,6 +299,14 @@ class _PolicyChain(OpChain[Policy], Learner):
         if (learned := ask(is_needed and known.trained is None)) is not None:
             task._knowledge = replace(known, given=given, trained=_normalizer_in(learned))
         return task
+
+    def begin(self, augment: Callable[..., Any] | None) -> None:
+        recipe = self.task._recipes.of(self.task.training)
+        if recipe is not None and recipe.written:
+            self.needs_seeding = self.task.training
+            log.warning(
+                "These steps run in Python, as written, which is slower: %s.", ", ".join(recipe.written)
+            )
 
     def in_precision(self, batch: Any, convert: Callable[[Any], Any]) -> Any:
         anchors = [f"{key}_anchor" for key in self.task._knowledge.rules.relative]
@@ -307,14 +336,8 @@ class _PolicyChain(OpChain[Policy], Learner):
         return Batch(columns, len(samples), roles=roles)
 
     def late_ops(self, training: bool) -> list[Op]:
-        task, ops = self.task, list[Op]()
-        if task._crop is not None:
-            size = task._crop if isinstance(task._crop, float) else task._crop[::-1]
-            ops.append(Reseeded(Crop(size, is_random=training), functools.partial(hashed, _CROP)))
-        if task._size is not None:
-            ops.append(Resize(task._size[::-1]))
-        if training and any(task._jitter):
-            ops.append(Recolor(task._jitter))
+        recipe = self.task._recipes.of(training)
+        ops = self.task._framing().ops(training) if recipe is None else recipe.ops
         return [EachCamera(ops)] if ops else []
 
     def layout(self, batch: Batch) -> dict[str, Any]:
@@ -332,28 +355,32 @@ class _PolicyChain(OpChain[Policy], Learner):
     def placed(self, sample: Any, seeds: np.ndarray | None) -> Any:
         ops = self.late_ops(seeds is not None)
         return (
-            run_ops(ops, self.gather([sample], True), seeds)[0]
+            run_ops(ops, self.gather([sample], True), np.zeros(1, np.uint64) if seeds is None else seeds)[0]
             if ops and isinstance(sample, Mapping)
             else sample
         )
 
     def explain(self) -> Explained:
-        return super().explain() | {"prepare": [("decode", image_place())]}
+        on_device = [step for step in self.task._recipes.ending(True).recipe.explained if step[1] == "device"]
+        return super().explain() | {"prepare": [("decode", image_place())], "on_device": on_device}
 
     def draw(self, batch: Any, classes: Sequence[str] | None) -> Image | None:
-        from flash_data.episodes.drawing import draw_windows
+        from flash_data.episodes.drawing import SAMPLES, draw_windows
 
         if not isinstance(batch, Mapping):
             return None
-        normalizer, index = self.task._knowledge.normalizer, batch.get(DATASET_INDEX)
-        return draw_windows(
-            {
-                name: normalizer.unscaled(name, value, index).cpu().numpy()
-                if isinstance(value, torch.Tensor)
-                else value
-                for name, value in batch.items()
-            }
-        )
+        task, shown = self.task, dict(batch)
+        ending, fields = task._recipes.ending(task.training), task._knowledge.lineup.fields
+        for name, value in batch.items():
+            if isinstance(value, torch.Tensor):
+                value = task._knowledge.normalizer.unscaled(name, value, batch.get(DATASET_INDEX)).cpu()
+                if name in fields and fields[name].is_camera:
+                    levels = np.stack([ending.levels(frame) for frame in value[:SAMPLES].flatten(0, -4)])
+                    value = (
+                        torch.from_numpy(levels / 255).movedim(-1, 1).unflatten(0, value[:SAMPLES].shape[:-3])
+                    )
+                shown[name] = (value.float() if value.is_floating_point() else value).numpy()
+        return draw_windows(shown)
 
 
 def _stepped(task: Policy, finishes: bool, sample: Any) -> Any:
@@ -381,7 +408,7 @@ def _as_released(given: Normalizer | None) -> dict[str, Any]:
 @functools.cache
 def _warn_of_maps(keys: tuple[str, ...]) -> None:
     if keys:
-        logging.getLogger("flash_data").warning(
+        log.warning(
             "In training a map changed %s. Do the same to an observation before prepare_observation.",
             ", ".join(keys),
         )

@@ -41,6 +41,9 @@ class Knowledge:
     lineup: Lineup = field(default_factory=Lineup)
     latest: list[Normalizer] = field(default_factory=list)
 
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "latest": []}  # or two Policies with the same arguments would differ
+
     @property
     def normalizer(self) -> Normalizer:
         return self.trained or (self.latest[0] if self.latest else self.given) or Normalizer(self.rules)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import weakref
 from collections.abc import Mapping
 from functools import partial
@@ -11,7 +12,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from flash_data.core.learning import LEARNED_KEY, Learned, Learner, learned_in
 from flash_data.core.task import Task
 from flash_data.loading.loader import engine_of
-from flash_data.loading.tasks import own_task
+from flash_data.loading.tasks import is_same_task, own_task
 
 if TYPE_CHECKING:
     from flash_data.lightning.run import Run
@@ -19,18 +20,20 @@ if TYPE_CHECKING:
 
 
 class _Memory(NamedTuple):
-    """`origin` has the call of `fit` and the source that it was learned from. A checkpoint's has none."""
+    """`origin` has the call of `fit` and the source that `task` learned it from. A checkpoint's has none."""
 
     learned: Learned
     origin: tuple[weakref.ref[Any], ...] = ()
+    task: Any = None
 
 
 # By model, because it belongs with the weights, whichever Trainer or DataModule comes next.
 _memories = weakref.WeakKeyDictionary[Any, _Memory]()
 
 
-def taught(task: Any, stage: str, stages: Stages, model: Any, run: Run | None) -> Any:
+def taught(stage: str, stages: Stages, model: Any, run: Run | None) -> Any:
     """A stage's Task, which goes by the training data if it learns from data at all."""
+    task = stages.task(stage, model)
     chain = task.make_chain() if isinstance(task, Task) else None
     fit = run if run is not None and run.trainer.state.fn == "fit" else None
     if not isinstance(chain, Learner) or (stage == "train" and fit is None):
@@ -62,14 +65,18 @@ def _from_training(stages: Stages, model: Any, fit: Run | None, is_needed: bool)
         source = stages.sources("train").get(None)
     if source is None:
         return None
-    if memory is not None and [id(ref()) for ref in memory.origin] == [id(fit), id(source)]:
+    given, transform = stages.task("train", model), stages.options["transform"]
+    is_current = memory is not None and [id(ref()) for ref in memory.origin] == [id(fit), id(source)]
+    if memory is not None and is_current and is_same_task(memory.task, given):
         return memory.learned
-    task, transform = own_task(stages.task("train", model), "train"), stages.options["transform"]
+    task = own_task(given, "train")
     chain = task.make_chain()
     if not isinstance(chain, Learner):
         return None
     teacher: Learner = chain
     teacher.study((source if transform is None else source.map(chain.adapted(transform))).make_reader())
     if fit is not None:
-        _memories[model] = _Memory(teacher.learned(), (weakref.ref(fit), weakref.ref(source)))
+        _memories[model] = _Memory(
+            teacher.learned(), (weakref.ref(fit), weakref.ref(source)), copy.copy(given)
+        )
     return teacher.learned()

@@ -69,11 +69,8 @@ class Stages:
             raise ValueError(
                 f"There is no {stage} data. Pass {stage}= to the DataModule, or define {stage}_source()."
             )
-        settings = {
-            **self.options,
-            **overrides,
-            "task": taught(self.task(stage, model), stage, self, model, run),
-        }
+        find_task = partial(taught, stage, self, model, run)
+        settings = {**self.options, **overrides, "task": find_task()}
         settings["shuffle"] = training and settings["shuffle"] and not (run and run.trainer.overfit_batches)
         settings["drop_last"] = training and settings["drop_last"]
         if settings["seed"] is None:
@@ -90,9 +87,7 @@ class Stages:
             if run is None:
                 loaders[name] = StageLoader(stage, source, size, **settings)
             else:
-                loaders[name] = TrainerLoader(
-                    run, index, partial(self.task, stage, model), stage, source, size, **settings
-                )
+                loaders[name] = TrainerLoader(run, index, find_task, stage, source, size, **settings)
         return loaders
 
     def _training_classes(self) -> Sequence[str] | None:

@@ -84,6 +84,11 @@ def set_up(
     seeding: Literal["own", "borrowed", "none"] = "none"
     if user_code and (workers == 0 or kind == "process"):
         seeding = "own" if workers else "borrowed"
+    elif chain.needs_seeding:
+        raise ValueError(
+            "On threads, steps that run as written cannot draw the same for every frame of a window. "
+            'Use executor="auto" or "process", or num_workers=0.'
+        )
     chain.pins_memory = device is not None and device.type == "cuda" and (kind == "thread" or workers == 0)
     maker = BatchMaker(
         reader=reader,

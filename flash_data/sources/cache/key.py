@@ -47,7 +47,7 @@ _ATOMS = frozenset({type(None), bool, int, float, complex, range, type(Ellipsis)
 _STATELESS = (type(threading.Lock()), type(threading.RLock()), logging.Logger, os._Environ)
 _STATELESS_NAMES = frozenset({"Trainer", "Synchronized", "Lock", "RLock", "tqdm"})
 _AFTER_THE_CACHE = frozenset({"augment", "finish", "collate", "on_device"})
-_FROM_THE_LOADER = frozenset({"_roles", "_augment", "_knowledge"})
+_FROM_THE_LOADER = frozenset({"_roles", "_augment", "_knowledge", "_recipes"})
 
 
 class Unkeyable(ValueError):

@@ -50,6 +50,7 @@ class Recipe:
         start: What earlier steps have made of the images, if they are floats.
 
     Attributes:
+        steps: Those of this epoch, as they were given but without their containers.
         ops: For the workers.
         hosted: What the images are after them.
         final: What the recipe makes of them in the end. The difference is for `on_device`.
@@ -63,6 +64,7 @@ class Recipe:
 
     def __init__(self, given: Any, has_boxes: bool = False, start: ImageState | None = None) -> None:
         steps = list(_flattened(given, True))
+        self.steps = [step for step, active in steps if active]
         self.ops: list[Op] = []
         self.erasings: dict[int, Erasing] = {}
         self.explained: list[tuple[str, Place]] = []
