@@ -119,13 +119,13 @@ def tonic_clips(path: Path) -> Iterator[Any]:
 
 
 def evlib_clips(path: Path) -> Iterator[Any]:
-    """With the compiled histogram that evlib's own RVT loader uses."""
+    """With the compiled histogram of evlib's own RVT loader. It has no reader of DAT files."""
     import evlib
     import numpy as np
+    from expelliarmus import Wizard
 
-    table = evlib.load_events(str(path), sort=False).collect()
-    t = table["t"].dt.total_microseconds().to_numpy()
-    others = table["x"].to_numpy(), table["y"].to_numpy(), (table["polarity"] > 0).to_numpy()
+    events = Wizard(encoding="dat").read(path)
+    t, others = np.ascontiguousarray(events["t"]), [events[field] for field in "xyp"]
     ends = np.arange(WINDOW, t[-1] + WINDOW + 1, WINDOW)
     for start in range(0, len(ends), LENGTH):
         own = ends[start : start + LENGTH]
@@ -178,6 +178,7 @@ CASES = [
         f"on {WIDTH} x {HEIGHT} pixels. Each 50 ms slice becomes a histogram of {BINS} time bins, and a "
         f"batch has {ROWS} rows of {LENGTH}, as RVT uses on Gen1. Padding is not counted. The plain slices "
         f"come {ROWS * LENGTH} to a batch. The HDF5 files hold the finished histograms, compressed as RVT "
-        "does it. They, Tonic and evlib are read by DataLoader workers that each make whole batches.",
+        "does it. The three peers run in DataLoader workers that each make whole batches, and Tonic and "
+        "evlib get their events from expelliarmus, which reads each file once an epoch.",
     ),
 ]

@@ -9,12 +9,14 @@ import numpy as np
 
 from flash_data.errors import DataError
 from flash_data.events.formats.compiled import kernel
+from flash_data.support import buffers
 
 EVENT = np.dtype([("x", "<i2"), ("y", "<i2"), ("t", "<i8"), ("p", "i1")])
 MAX_SIDE = 1 << 14
 MAX_PIXELS = 1 << 26
 MAX_TIME = 1 << 53  # up to here a float64 holds every microsecond
 TIME_UNITS = {"s": 1e6, "ms": 1e3, "us": 1.0, "ns": 1e-3}
+_LARGE_PART_BYTES = 1 << 17  # from here on, fresh memory costs more than a call for each part
 _SPELLINGS = {
     "x": ("x", "xs"),
     "y": ("y", "ys"),
@@ -61,7 +63,11 @@ def _is_possible(sensor: Sensor) -> bool:
 def join(parts: Sequence[np.ndarray | bytes]) -> np.ndarray:
     """One fresh array from contiguous ones, or their bytes. NumPy copies records a field at a time."""
     raw = [part if isinstance(part, bytes) else part.view(np.uint8) for part in parts]
-    return np.frombuffer(bytearray().join(raw), EVENT)  # type: ignore[arg-type]
+    if (size := sum(map(len, raw))) <= _LARGE_PART_BYTES * len(raw):
+        return np.frombuffer(bytearray().join(raw), EVENT)  # type: ignore[arg-type]
+    return np.concatenate([np.frombuffer(part, np.uint8) for part in raw], out=buffers.empty(size)).view(
+        EVENT
+    )
 
 
 def take(events: np.ndarray, order: np.ndarray) -> np.ndarray:
