@@ -309,3 +309,13 @@ def test_predictions_carry_the_slices_keys(folder):
     data = fd.DataModule(predict=sequences(folder), batch_size=2, task=TASK, num_workers=0)
     keys = [key for batch in trainer.predict(Recorder(), data) for row in batch for key in row if key]
     assert sorted(keys) == sorted(f"r{r}.dat#{n}" for r, n in ALL)
+
+
+def test_an_index_that_does_not_say_what_is_labelled_is_built_again(folder, tmp_path):
+    expected = list(loader(sequences(folder, 3, 0.5, metadata_path=tmp_path), 4))
+    (path,) = tmp_path.iterdir()
+    with np.load(path) as stored:
+        older = {name: stored[name] for name in ("version", "rows", "places")}
+    with path.open("wb") as file:
+        np.savez(file, **older)
+    assert equal(list(loader(sequences(folder, 3, 0.5, metadata_path=tmp_path), 4)), expected)

@@ -35,6 +35,8 @@ def test_text_as_people_save_it(tmp_path, data, options):
         (PLAIN + "1600,3,4\n", "Line 5 is no event"),
         (PLAIN + "1,600,3,4,1\n", "Line 5 is no event"),
         (PLAIN.replace(",", ";") + "1,600;3;4;1\n", "Line 5 is no event"),
+        *((PLAIN.replace("\n0,", f"\n{cell},"), "Line 2 is no event") for cell in ("n/a", "NaN", "#DIV/0!")),
+        (PLAIN.replace("\n11,", "\n#N/A,"), "Line 3 is no event"),
         (PLAIN + "1.23E+08,3,4,1\n", "may have been rounded"),
         (PLAIN.replace("11,", "0.5,"), "time_unit"),
         ("1,2,3,0\n2,3,4,1\n", "columns="),

@@ -39,11 +39,39 @@ def figure(file: str, name: str) -> int:
     return int(re.search(rf"{name}:\s*(\d+)", Path("/proc/self", file).read_text())[1])
 
 
-def batches(path: Path, batch_size: int, workers: int):
+def batches(path: Path, batch_size: int, workers: int, length: int = 0):
+    """The frames of plain slices, or with a `length` of sequences."""
     source = fd.events.Sliced(path, fd.events.SliceByTime(50_000))
-    yield from fd.Loader(
-        source, batch_size, task=fd.events.Classification(fd.events.ToImage()), num_workers=workers
+    source = fd.events.Sequences(source, length) if length else source
+    task = fd.events.Classification(fd.events.ToImage())
+    for batch in fd.Loader(source, batch_size, task=task, num_workers=workers):
+        yield batch["frames"] if length else batch[0]
+
+
+def check(path: Path, expected: int, *settings: int) -> bool:
+    Path("/proc/self/clear_refs").write_text("5")  # the peak starts again from here
+    base, read, start, cpu = (
+        figure("status", "VmRSS"),
+        figure("io", "rchar"),
+        time.monotonic(),
+        time.process_time(),
     )
+    events, first = 0, None
+    for frames in batches(path, *settings):
+        first = first or (time.monotonic() - start, figure("io", "rchar") - read)
+        events += int(frames.numpy().sum())
+    megabytes = (figure("status", "VmHWM") - base) * 1024 / 1e6
+    print(f"{events:,} events in {time.monotonic() - start:.1f} s ({time.process_time() - cpu:.1f} s of CPU)")
+    print(f"first batch after {first[0]:.2f} s and {first[1] / 1e6:.0f} MB")
+    print(f"peak memory {megabytes:.0f} MB above the base")
+    checks = {
+        "events were lost or repeated": events == expected,
+        f"more than {MOST_MEGABYTES} MB": megabytes < MOST_MEGABYTES,
+        "the first batch came late": first[1] < MOST_READ_BEFORE_FIRST_BATCH,
+    }
+    for failure in (failure for failure, passed in checks.items() if not passed):
+        print("Failed:", failure)
+    return all(checks.values())
 
 
 def main() -> int:
@@ -58,29 +86,10 @@ def main() -> int:
         write(Path(folder, "short.raw"), 1)
         list(batches(Path(folder, "short.raw"), 1, options.workers))  # the base includes the compiled kernels
         write(path := Path(folder, "long.raw"), blocks)
-        Path("/proc/self/clear_refs").write_text("5")  # the peak starts again from here
-        base, read, start, cpu = (
-            figure("status", "VmRSS"),
-            figure("io", "rchar"),
-            time.monotonic(),
-            time.process_time(),
-        )
-        events, first = 0, None
-        for frames, _ in batches(path, options.batch_size, options.workers):
-            first = first or (time.monotonic() - start, figure("io", "rchar") - read)
-            events += int(frames.numpy().sum())
-        megabytes = (figure("status", "VmHWM") - base) * 1024 / 1e6
-    print(f"{events:,} events in {time.monotonic() - start:.1f} s ({time.process_time() - cpu:.1f} s of CPU)")
-    print(f"first batch after {first[0]:.2f} s and {first[1] / 1e6:.0f} MB")
-    print(f"peak memory {megabytes:.0f} MB above the base")
-    checks = {
-        "events were lost or repeated": events == blocks * BLOCK_EVENTS,
-        f"more than {MOST_MEGABYTES} MB": megabytes < MOST_MEGABYTES,
-        "the first batch came late": first[1] < MOST_READ_BEFORE_FIRST_BATCH,
-    }
-    for failure in (failure for failure, passed in checks.items() if not passed):
-        print("Failed:", failure)
-    return int(not all(checks.values()))
+        passed = check(path, blocks * BLOCK_EVENTS, options.batch_size, options.workers)
+        print("As sequences, in 2 rows of 2:")
+        passed &= check(path, blocks * BLOCK_EVENTS, 2, options.workers, 2)
+    return int(not passed)
 
 
 if __name__ == "__main__":

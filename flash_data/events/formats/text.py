@@ -27,6 +27,8 @@ _ENCODINGS = {
     b"": "latin-1",
 }
 _NUMERIC = re.compile(r"""[\s"',;|]*[-+]?\.?[0-9]""")
+_ENDS_IN_NUMBERS = re.compile(r"""([\s"',;|]+[-+.0-9]+){3}[\s"',;|]*$""")
+_COMMENT = re.compile(r"\s*(%|#(?!N/A|[A-Z/0]+[!?]|#+[,;\t]))")  # a spreadsheet's errors are none
 _SIZE_LINE = re.compile(r"\s*(?:[%#]\s*geometry\W*)?([0-9]{1,5})[ ,x]([0-9]{1,5})\s*")
 _UNIT = re.compile(r"[\W_](s|ms|us|ns|(?:Â?µ|Î¼|μ)s|[mun]?secs?|(?:milli|micro|nano)?seconds)(?![a-z])", re.I)
 _UNITS = {"s": "s", "ms": "ms", "mil": "ms", "n": "ns"}
@@ -42,7 +44,7 @@ class TextReader(FormatReader):
         self._open_at, self._encoding, self._time_unit = open_at, _ENCODINGS[mark], options.time_unit
         self._start, self._first_line = len(mark), 1
         lines, before = _lines(head[len(mark) :].decode(self._encoding, "replace")), []
-        while lines and (not _NUMERIC.match(lines[0]) or _SIZE_LINE.fullmatch(lines[0])):
+        while lines and not _is_meant_as_event(lines[0]):
             before.append(lines.pop(0))
         self._start += len("".join(before).encode(self._encoding))
         self._first_line += len(before)
@@ -132,7 +134,9 @@ class TextReader(FormatReader):
                 return self._parsed([kept])
         used = list(self._columns.values())
         kind = np.float64 if any(sign in text for sign in ".eE") else np.int64
-        table = np.loadtxt(io.StringIO(text), kind, delimiter=self._delimiter, usecols=used, ndmin=2)
+        table = np.loadtxt(
+            io.StringIO(text), kind, comments=None, delimiter=self._delimiter, usecols=used, ndmin=2
+        )
         separators = len(table) * (self._width - 1)
         if self._delimiter is None and len(text.split()) != separators + len(table):
             raise ValueError
@@ -146,5 +150,12 @@ def _lines(text: str) -> list[str]:
     return io.StringIO(text, newline="").readlines()
 
 
+def _is_meant_as_event(line: str) -> bool:
+    """A first event that is spoilt must not pass for a title."""
+    if _COMMENT.match(line) or _SIZE_LINE.fullmatch(line):
+        return False
+    return bool(_NUMERIC.match(line) or _ENDS_IN_NUMBERS.search(line[-200:]))
+
+
 def _holds_values(line: str) -> bool:
-    return bool(line.strip(" \t,;|")) and not line.lstrip().startswith(("#", "%"))
+    return bool(line.strip(" \t,;|")) and not _COMMENT.match(line)
