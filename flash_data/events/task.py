@@ -164,7 +164,7 @@ class EventChain(OpChain[AnyEventTask]):
 
     def _run_by_sensor(self, samples: list[Any], seeds: np.ndarray, prepared: bool) -> Any:
         """A column of events has one sensor, so each camera's samples go through the steps on their own."""
-        sensors, done = [self.sensor(sample=sample) for sample in samples], {}
+        sensors, done = [self.sensor(sample=sample) for sample in samples], dict[int, Any]()
         for sensor in dict.fromkeys(sensors):
             places = [place for place, own in enumerate(sensors) if own == sensor]
             batch = self._finished([samples[place] for place in places], seeds[places], prepared).settled()
