@@ -11,13 +11,16 @@ from functools import partial
 from pathlib import Path
 
 from benchmarks.cases.images import classification_loader, detection_loader
+from benchmarks.cases.recipes import recipe_loader
 from benchmarks.figures import consume, rounds
+from benchmarks.recipes import deit_recipe
 from benchmarks.report import duration, number
 from benchmarks.runner import Runner
 from benchmarks.studies.study import Findings, Study, photos_of
 
 _TICK = 0.0005
 _LOADERS = {
+    "deit-recipe": partial(recipe_loader, deit_recipe),
     "classification": classification_loader,
     "detection": detection_loader,
     "detection-augmented": partial(detection_loader, full=True),

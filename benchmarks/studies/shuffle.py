@@ -26,7 +26,7 @@ _LEAST_SHARE = 0.9
 _MOST_POINTS = 1.5
 
 
-def _write_shards(folder: str, shards: int, each: int) -> fd.WebDataset:
+def write_shards(folder: str, shards: int, each: int) -> fd.WebDataset:
     """The members' data are holes in the files, so that gigabytes take no time to write."""
     for shard in range(shards):
         with open(Path(folder, f"{shard:06}.tar"), "wb") as file:
@@ -70,7 +70,7 @@ def _accuracy(batches: list[np.ndarray], labels: np.ndarray, seed: int) -> float
 def ten_classes() -> Iterator[dict[str, list[float]]]:
     labels, runs = np.arange(20 * 560) // 1120, []
     with tempfile.TemporaryDirectory() as folder:
-        source = _write_shards(folder, 20, 560)
+        source = write_shards(folder, 20, 560)
         for seed in range(_SEEDS):
             with fd.Loader(source, _BATCH, task=_numbers, seed=seed, num_workers=0) as loader:
                 ours = [batch for _ in range(_EPOCHS) for batch in loader]
@@ -85,7 +85,7 @@ def thousand_classes() -> Iterator[dict[str, list[float]]]:
 
     labels, found = np.arange(128 * 500) // 64, {}
     with tempfile.TemporaryDirectory() as folder:
-        source = _write_shards(folder, 128, 500).make_reader()
+        source = write_shards(folder, 128, 500).make_reader()
         for ranks, size in [(1, _BATCH), (1, 256), (8, _BATCH)]:
             outcome = simulate(source, ranks, size, keep=lambda records: _numbers(source.load(records)))
             ours = [np.concatenate(step) for step in zip(*outcome.steps, strict=True)]

@@ -58,6 +58,7 @@ class Study:
 
 def photos_of(runner: Runner, case: str) -> Path:
     """The data of one of the image cases, in the page cache."""
-    folder = runner.data("images", find_case("images", case))
+    module = "recipes" if case.endswith("recipe") else "images"
+    folder = runner.data(module, find_case(module, case))
     warm_page_cache(folder)
     return folder

@@ -18,6 +18,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
+from flash_data.codecs import images_partial
 from flash_data.codecs import images_pillow as pillow
 from flash_data.codecs.edits import Kernel
 from flash_data.codecs.images_pillow import MAX_PIXELS
@@ -113,7 +114,9 @@ def sizes(images: Sequence[Any]) -> np.ndarray:
     for index in range(len(images)) if _native is None else _native.sizes(images, found, MAX_PIXELS):
         image = images[index]
         if isinstance(image, _ENCODED):
-            found[index] = pillow.header(image, False)[:2]
+            found[index] = width, height = images_partial.size(image) or pillow.header(image, False)[:2]
+            if width * height > MAX_PIXELS:
+                raise pillow.too_large(f"{width} x {height}")
         else:
             found[index] = image.shape[1::-1] if isinstance(image, np.ndarray) else image.size
         if not found[index].all():
@@ -228,13 +231,16 @@ def _render_with_pillow(
         pillow.render(image, plans[row], color, fill, bounded, out)
 
 
-def _decoded_for(data: Any, plans: np.ndarray, sampling: np.ndarray | None) -> tuple[Image.Image, np.ndarray]:
+def _decoded_for(data: Any, plans: np.ndarray, sampling: np.ndarray | None) -> tuple[Any, np.ndarray]:
     """The image, shrunk if the plans allow it. They and `sampling` are changed to match."""
-    ratio = ((plans[:, RIGHT:X] - plans[:, :RIGHT]) / plans[:, WIDTH:FLIP].clip(1)).min()
+    ratios = (plans[:, RIGHT:X] - plans[:, :RIGHT]) / plans[:, WIDTH:FLIP].clip(1)
+    rows = int((plans[:, BOTTOM] + 2 * ratios[:, 1].clip(1)).max()) + 2  # as far as a bicubic filter reads
+    rows = rows if sampling is None else max(rows, int(sampling[:, 4].max()))
+    if (pixels := images_partial.top_rows(data, rows)) is not None:
+        return pixels, plans
     may_shrink = sampling is None or sampling[:, 0].max() <= Kernel.BICUBIC
-    image, factor = pillow.load(
-        data, shrink=int(ratio / 2) * may_shrink
-    )  # the filter still gets a factor of two
+    shrink = int(ratios.min() / 2) * may_shrink  # the filter still gets a factor of two
+    image, factor = pillow.load(data, shrink=shrink, rows=rows)
     plans[:, :X] /= factor
     ends = plans[:, RIGHT:X]
     if sampling is not None:

@@ -1,4 +1,4 @@
-"""Images through Pillow: every format but baseline JPEG, and all the work without the C extension."""
+"""Images through Pillow: the formats that nothing quicker reads, and all the work without the C extension."""
 
 from __future__ import annotations
 
@@ -14,6 +14,7 @@ import numpy as np
 from PIL import Image, TiffImagePlugin, UnidentifiedImageError
 
 from flash_data.codecs.edits import Kernel
+from flash_data.codecs.images_partial import shorter_jpeg
 from flash_data.errors import DataError
 
 MAX_PIXELS = 170_000_000
@@ -52,6 +53,7 @@ _OTHER_FORMATS = {
     "DICOM": rb".{128}DICM",
 }
 _END_MARKER = re.compile(b"\xff\xd9")
+_FRAMES = (0xC0, 0xC1, 0xC2)
 _SEGMENT = re.compile(rb"\xff[\xc0-\xcf\xda-\xfe]")
 
 
@@ -140,16 +142,24 @@ def header(data: Any, exif: bool) -> tuple[int, int, int]:
         return image.width, image.height, _orientation(image) if exif else 1
 
 
-def load(data: Any, *, exif: bool = False, shrink: int = 1) -> tuple[Image.Image, float]:
-    """The image in mode RGB or L, and by how much it was shrunk: JPEGs by up to `shrink`, others not."""
+def load(
+    data: Any, *, exif: bool = False, shrink: int = 1, rows: int | None = None
+) -> tuple[Image.Image, float]:
+    """The image in mode RGB or L, and by how much it was shrunk: JPEGs by up to `shrink`, others not.
+
+    A JPEG may lack what lies below its first `rows`.
+    """
     with _as_data_errors(data):
+        if rows is not None and data[:2] == b"\xff\xd8":
+            frames = [at for kind, at in _segments(data) if kind in _FRAMES]
+            data = shorter_jpeg(data, frames[0] + 3, rows + 2 * shrink) if len(frames) == 1 else data
         image = _open(data)
         shrunk = 1.0
         if image.format in ("JPEG", "MPO"):
             # Pillow would let this pass once anyone has set its LOAD_TRUNCATED_IMAGES.
             if not _END_MARKER.search(data, _first_scan(data)):
                 raise DataError(TRUNCATED, fix=REPLACE)
-            width, height = image.size
+            width, height, image.decodermaxblock = *image.size, len(data)  # one call without the GIL
             if shrink > 1 and (
                 drafted := image.draft(None, (max(1, width // shrink), max(1, height // shrink)))
             ):
@@ -171,12 +181,17 @@ def stored_values(image: Any, *, exif: bool = False) -> np.ndarray:
     return values if values.dtype in (np.uint8, np.float32) else values.astype(np.int32)
 
 
-def _first_scan(data: Any) -> int:
-    """Where the header's segments end. A thumbnail inside them has an end marker of its own."""
+def _segments(data: Any) -> Iterator[tuple[int, int]]:
+    """The kind of each of a JPEG's segments before its first scan, and where its length stands."""
     at = 2
     while (marker := _SEGMENT.search(data, at)) and marker[0] != b"\xff\xda":  # decoders pass stray bytes
-        at = marker.end() + int.from_bytes(data[marker.end() : marker.end() + 2], "big")
-    return at
+        yield marker[0][1], marker.end()
+        at = marker.end() + int.from_bytes(data[marker.end() : marker.end() + 2])
+
+
+def _first_scan(data: Any) -> int:
+    """Where the header's segments end. A thumbnail inside them has an end marker of its own."""
+    return max((at + int.from_bytes(data[at : at + 2]) for _, at in _segments(data)), default=2)
 
 
 def loaded(image: Image.Image) -> Image.Image:

@@ -223,7 +223,7 @@ class DataModule(AnyDataModule):
         if hooks.moves_own_batches(model):
             batch = model.transfer_batch_to_device(batch, device, dataloader_idx)
         else:
-            batch = engine.copy(batch, device)
+            batch = engine.copy(batch, device, loader.unclaimed[0].shipment)
         job = loader.unclaimed[0].job
         if run_of(trainer) is None:  # Tuner has put the callbacks aside
             self._run.in_hand = loader, loader.unclaimed.popleft()

@@ -34,8 +34,20 @@ def configured(model: Any, loader: Loader, stage: str) -> Any:
 
 
 def moves_own_batches(model: Any) -> bool:
-    hook = getattr(model.transfer_batch_to_device, "__func__", None)
-    return not any(hook is package.LightningModule.transfer_batch_to_device for package in PACKAGES)
+    return _overrides(model, "transfer_batch_to_device")
+
+
+def touches_batches(model: Any, datamodule: Any) -> bool:
+    """Whether code of the user's may change a batch before it is copied to the device."""
+    owners = [kind for kind in type(datamodule).__mro__ if "transfer_batch_to_device" in vars(kind)]
+    is_ours = isinstance(vars(owners[0]).get("on_before_batch_transfer"), UnlessAbsent)
+    own_hooks = moves_own_batches(model) or _overrides(model, "on_before_batch_transfer")
+    return own_hooks or not is_ours or not uncovers_batches(datamodule)
+
+
+def _overrides(model: Any, name: str) -> bool:
+    hook = getattr(getattr(model, name), "__func__", None)
+    return not any(hook is getattr(package.LightningModule, name) for package in PACKAGES)
 
 
 def uncovers_batches(datamodule: Any) -> bool:

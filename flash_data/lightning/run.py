@@ -181,7 +181,18 @@ class TrainerLoader(StageLoader):
             self._given_task = _snapshot(task)
             self._engine.change_task(task, self._default_workers())
             self.task = self._engine.chain.task
+        self._engine.copies_ahead = self._is_moved_untouched()
         yield from super().__iter__()
+
+    def _is_moved_untouched(self) -> bool:
+        trainer = self._run.trainer
+        is_unwrapped = any(loader is self for loader in self._run.held(self._stage_name))
+        is_fetched = internals.fetched_by_a_loop() and not internals.takes_iterator(trainer)
+        return (
+            is_unwrapped
+            and is_fetched
+            and not hooks.touches_batches(trainer.lightning_module, self._run.datamodule)
+        )
 
     def state_dict(self) -> dict[str, Any]:
         """Nothing: Lightning would save it a batch too far, and load it only sometimes. See `Bookmark`."""

@@ -18,7 +18,7 @@ from flash_data.loading.plan.progress import Progress, ShardAssignment
 from flash_data.loading.plan.rows import layout_of
 from flash_data.loading.plan.steps import Geometry, Job
 from flash_data.loading.run.context import Context
-from flash_data.loading.run.device import pinned, to_device
+from flash_data.loading.run.device import Shipment, needs_copy, pinned, to_device
 from flash_data.loading.run.executors import Executor, InProcess
 from flash_data.loading.run.grouping import KeyFinder
 from flash_data.loading.run.indexed import indexed_steps
@@ -50,6 +50,7 @@ class Engine:
     Attributes:
         figures: Seconds and counts since the start, for the monitor and `doctor`.
         equal_steps: Evaluation would hang on uneven steps.
+        copies_ahead: No code of the user's sees a batch before it is copied to the device.
     """
 
     def __init__(
@@ -67,7 +68,7 @@ class Engine:
         self.batch_size, self.device, self.find_ranks = batch_size, device, find_ranks
         self.traits = reader.traits()
         self._employ(maker, workforce)
-        self.equal_steps = False
+        self.equal_steps, self.copies_ahead = False, True
         self.mixing = Mixing(self._advice_on_mixing())
         self.figures: defaultdict[str, float] = defaultdict(float)
         self.resources = Resources(maker.reader, options.max_skipped if maker.skip else None)
@@ -174,7 +175,9 @@ class Engine:
             context = replace(context, geometry=geometry, epoch=replace(context.epoch, train=True))
         else:
             steps = ShardedEpoch(reader, context, start).steps()
-        resources.running = Pass(steps, self.maker, resources.executor, context, ahead, self.mixing)
+        resources.running = Pass(
+            steps, self.maker, resources.executor, context, ahead, self.mixing, self._ships()
+        )
         return resources.running
 
     def take(self, running: Pass) -> Delivery | None:
@@ -190,9 +193,10 @@ class Engine:
             totals["samples"] += self.batch_size if self.traits.batched else len(delivery.job.seeds)
         return delivery
 
-    def copy(self, batch: Any, device: torch.device) -> Any:
+    def copy(self, batch: Any, device: torch.device, shipment: Shipment | None) -> Any:
         start = time.perf_counter()
-        batch = to_device(batch, device)
+        is_prepared = shipment is not None and shipment.holds(batch) and device == self.device
+        batch = shipment.receive() if shipment and is_prepared else to_device(batch, device)
         self.figures["copy"] += time.perf_counter() - start
         return batch
 
@@ -221,9 +225,17 @@ class Engine:
             "or write them in random order; or raise shuffle_window and window_bytes."
         )
 
+    def _ships(self) -> bool:
+        return (
+            self.device is not None and needs_copy(self.device) and self.maker.collates and self.copies_ahead
+        )
+
     def _make_executor(self) -> Executor:
-        pins = self.device is not None and self.device.type == "cuda" and self.maker.collates
-        finish = functools.partial(_finish, self.device if pins else None)
+        ships, pins = (
+            self._ships(),
+            self.device is not None and self.device.type == "cuda" and self.maker.collates,
+        )
+        finish = functools.partial(_finish, self.device if ships or pins else None, ships)
         kind, workers, adapts = self.workforce
         if kind == "process" and workers:
             return Processes(self.maker, workers, finish)
@@ -258,7 +270,9 @@ class Engine:
         return layout_for(self.traits, self._context(0), self.find_ranks().members is not None)
 
 
-def _finish(pin_for: torch.device | None, made: BatchResult) -> BatchResult:
-    if pin_for is not None:
-        made.batch = pinned(made.batch, pin_for)
+def _finish(device: torch.device | None, ships: bool, made: BatchResult) -> BatchResult:
+    if device is not None and ships:
+        made.shipment = Shipment(made.batch, device)
+    elif device is not None:
+        made.batch = pinned(made.batch, device)
     return made

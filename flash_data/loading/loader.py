@@ -234,7 +234,9 @@ class Loader:
     def _hand_out(self, delivery: Delivery) -> Any:
         engine = self._engine
         if engine.device is not None:
-            return engine.on_device(engine.copy(delivery.batch, engine.device), delivery.job)
+            return engine.on_device(
+                engine.copy(delivery.batch, engine.device, delivery.shipment), delivery.job
+            )
         if engine.has_on_device and not self._said_no_device:
             self._said_no_device = True
             log.warning(

@@ -33,7 +33,7 @@ def empty(shape: int | tuple[int, ...], dtype: DTypeLike = np.uint8) -> np.ndarr
 def for_batch(shape: tuple[int, ...]) -> np.ndarray:
     """uint8 for a batch's largest array. In a worker process, it is memory that the main one shares."""
     allocate = getattr(_local, "allocate", None)
-    return np.empty(shape, np.uint8) if allocate is None else allocate(math.prod(shape)).reshape(shape)
+    return empty(shape) if allocate is None else allocate(math.prod(shape)).reshape(shape)
 
 
 def make_batches_in(allocate: Callable[[int], np.ndarray]) -> None:

@@ -19,6 +19,7 @@ EXTRAS = {
     "aedat4": ["numba>=0.60", "dv-processing>=2", "lz4>=4"],
     "es": ["numba>=0.60", "faery>=0.3"],
     "episodes": ["pyarrow>=16", "av>=14", "huggingface-hub>=0.25"],
+    "images": ["imagecodecs>=2024.6"],
     "masks": ["pycocotools>=2.0.8"],
     "dali": ["nvidia-dali-cuda130>=2.0"],
     "examples": ["pyarrow>=16", "torchvision>=0.20", "torchmetrics>=1.4", "pycocotools>=2.0.8"],

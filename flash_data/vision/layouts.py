@@ -24,7 +24,6 @@ class NoteSize(Op):
     """Adds the column "size": the height and width that each picture fills, or else those of its canvas."""
 
     place, is_random, defers, keeps_place = "native", False, True, True
-    keeps_place = True
 
     def __init__(self, with_padding: bool = False) -> None:
         self._with_padding = with_padding

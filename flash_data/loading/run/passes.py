@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 from collections import deque
 from collections.abc import Generator
+from concurrent.futures import Future
 from itertools import chain, islice
 from typing import Any, NamedTuple
 
@@ -14,8 +15,10 @@ from flash_data.errors import DataError
 from flash_data.loading.plan.position import Position
 from flash_data.loading.plan.steps import SPARES, Job, PlannedStep, joined
 from flash_data.loading.run.context import Context
+from flash_data.loading.run.device import Shipment
 from flash_data.loading.run.executors import Executor, Pending
 from flash_data.loading.run.mixing import Mixing
+from flash_data.loading.run.threads import Threads, join_all
 from flash_data.loading.run.work import BatchMaker, BatchResult
 from flash_data.support.counters import count
 
@@ -24,11 +27,12 @@ _LOGGED_REPEATS = 10
 
 
 class Delivery(NamedTuple):
-    """A batch, the samples in it, and the position after it."""
+    """A batch, the samples in it, the position after it, and any prepared copy to the device."""
 
     batch: Any
     job: Job
     position: Position
+    shipment: Shipment | None = None
 
 
 class Pass:
@@ -36,6 +40,7 @@ class Pass:
     Args:
         ahead: How many steps to plan beyond the one in hand. Planning makes collectives, so this must be
             the same on every rank.
+        copies_ahead: The executor's results come with shipments.
     """
 
     def __init__(
@@ -46,6 +51,7 @@ class Pass:
         context: Context,
         ahead: int,
         mixing: Mixing,
+        copies_ahead: bool,
     ) -> None:
         self._steps, self._maker, self._executor, self._context = steps, maker, executor, context
         self._ahead = ahead
@@ -54,6 +60,7 @@ class Pass:
         self._taken, self._emptied, self._mixing = 0, False, mixing
         self._last_good: Job | None = None
         self._repeats = 0
+        self._sender, self._is_closed = Threads(int(copies_ahead), "copy"), False
 
     def next(self) -> Delivery | None:
         """The next batch, or None when the epoch is over."""
@@ -71,7 +78,11 @@ class Pass:
                 self._last_good = job
                 self._mixing.add(made.labels)
                 batch = made.batch if self._maker.collates else self._maker.collate_here(made.batch, job)
-                return Delivery(batch, job, step.position)
+                following = self._queue[0][1] if self._queue else None
+                if made.shipment is not None and isinstance(following, Future):
+                    made.shipment.send()  # first, so that it does not wait behind the next one's copy
+                    following.add_done_callback(self._send_ahead)
+                return Delivery(batch, job, step.position, made.shipment)
             self._emptied |= made is not None
             if self._context.equal_steps:
                 raise DataError(
@@ -84,8 +95,16 @@ class Pass:
             pending = self._queue.pop()[1]
             if pending is not None:
                 self._executor.abandon(pending)
+        self._is_closed = True
+        join_all([self._sender])
         self._steps.close()
         self._mixing.end_pass()
+
+    def _send_ahead(self, done: Future[BatchResult]) -> None:
+        """The next batch is copied during the step on this one. A failure comes again when it is received."""
+        is_good = not self._is_closed and not done.cancelled() and done.exception() is None
+        if is_good and (shipment := done.result().shipment) is not None:
+            self._sender.submit(shipment.send)
 
     def _check_some_were_good(self) -> None:
         """A rank without one evaluation batch would leave the others waiting for its metrics."""

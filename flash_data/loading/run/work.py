@@ -17,6 +17,7 @@ from flash_data.core.task import Task
 from flash_data.errors import DataError, Misfits, Throttled
 from flash_data.io.mapping import whole_mappings
 from flash_data.loading.plan.steps import Job, KeyJob
+from flash_data.loading.run.device import Shipment
 from flash_data.loading.run.mixing import labels_of
 from flash_data.loading.run.seeding import GlobalGenerators, restoring_generators
 from flash_data.sources.reader import Reader, Ref
@@ -40,6 +41,7 @@ class BatchResult:
     figures: dict[str, float]
     seconds: float
     labels: list[Hashable] | None = None
+    shipment: Shipment | None = None
 
 
 @dataclass

@@ -60,8 +60,6 @@ def test_digits_with_deits_recipe():
         np.random.seed(seed), random.seed(seed)
         loader = DataLoader(train, BATCH, True, collate_fn=lambda some: mix(*as_written(recipe, some)))
         theirs.append(accuracy(loader, [as_written(eval_recipe, test)], seed))
-    print(
-        f"translated {np.mean(ours):.2%} ± {np.std(ours):.2%}, original {np.mean(theirs):.2%} ± {np.std(theirs):.2%}"
-    )
+    print(*(f"{np.mean(side):.2%} ± {np.std(side):.2%}" for side in (ours, theirs)), sep=" against ")
     assert min(np.mean(ours), np.mean(theirs)) > 0.85
     assert abs(np.mean(ours) - np.mean(theirs)) < 0.015
