@@ -14,6 +14,7 @@ import yaml
 
 from flash_data.cli.arguments import STAGES
 from flash_data.codecs.text import decode_text
+from flash_data.vision.yolo_places import is_description
 
 if TYPE_CHECKING:
     from flash_data.lightning.datamodule import DataModule
@@ -66,7 +67,10 @@ class Config:
 
 
 def is_config(paths: list[str]) -> bool:
-    found = any(path.lower().endswith((".yaml", ".yml")) for path in paths)
+    found = any(
+        path.lower().endswith((".yaml", ".yml")) and not (os.path.isfile(path) and is_description(path))
+        for path in paths
+    )
     if found and len(paths) > 1:
         raise ValueError("Give one config, or the paths of data, not several configs or both kinds.")
     return found

@@ -254,6 +254,10 @@ class _DetectionChain(ImageChain[Detection]):
         keys = None if self.needs_targets else batch.columns[inputs.KEY]
         return layouts.arrange(task.layout, list(pictures) if as_list else pictures, batch, keys)
 
+    def cache_key(self) -> object:
+        pairs = self.task.flip_pairs  # prepared samples carry them
+        return super().cache_key() if pairs is None else (super().cache_key(), pairs)
+
     def in_precision(self, batch: Any, convert: Callable[[Any], Any]) -> Any:
         return layouts.in_precision(batch, convert)
 

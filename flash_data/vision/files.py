@@ -143,7 +143,7 @@ class FileSource(IndexedSource):
     def _sizes(found: list[EncodedImage]) -> np.ndarray:
         sizes = images.sizes([image.data for image in found])
         for row, image in enumerate(found):
-            if image.exif and images.is_turned(image.data):
+            if image.exif:
                 sizes[row] = images.image_size(image.data, exif=True)
         return sizes
 

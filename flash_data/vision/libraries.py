@@ -17,6 +17,7 @@ from PIL import Image
 
 from flash_data.codecs import images
 from flash_data.errors import DataError
+from flash_data.support import moment
 from flash_data.support.optional import comes_from, require
 from flash_data.vision import inputs
 
@@ -256,8 +257,11 @@ def _probes_cheaply(transform: Any) -> bool:
 
 
 def _own_copy(transform: Any, moves_points: bool) -> Any:
-    """Albumentations keeps its generator and parameters in the transform, so threads cannot share one."""
-    copies, key = vars(_local).setdefault("copies", {}), (id(transform), moves_points)
+    """Albumentations keeps its generator and parameters in the transform, so threads cannot share one.
+
+    Each epoch has its own copies, which show what the user has changed meanwhile.
+    """
+    copies, key = vars(_local).setdefault("copies", {}), (id(transform), moves_points, moment.now().epoch)
     if key not in copies:
         if len(copies) > 16:
             copies.clear()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import posixpath
+import re
 from typing import TYPE_CHECKING
 
 from flash_data.codecs.images import IMAGE_EXTENSIONS, looks_like_image
@@ -34,6 +35,7 @@ FILE_EXTENSIONS = IMAGE_EXTENSIONS | {
     "sgi",
     "tga",
 }
+_VOC_LIST = re.compile(r"(?P<root>.*)/ImageSets/(?P<kind>Main|Segmentation)/(?P<split>[^/]+)\.txt")
 _LOOKED_AT = 16
 _MOST_JSON_FILES = 8  # more are one for each image
 _SPLITS = frozenset({"train", "training", "val", "valid", "validation", "test", "testing"})
@@ -50,6 +52,10 @@ def open_probe(probe: Probe) -> Source | None:
     if probe.folder is None:
         if len(probe.files) == 1 and yolo_places.is_description(probe.files[0]):
             return _described_yolo(probe.files[0])
+        if len(probe.files) == 1 and (listed := _VOC_LIST.fullmatch(probe.files[0])):
+            from flash_data.vision.voc import Voc
+
+            return Voc(listed["root"], listed["split"], segmentation=listed["kind"] == "Segmentation")
         if not probe.files or not looks_like_image(probe.head) or not _all_images(probe.files):
             return None
         from flash_data.vision.folder import ImageFiles
@@ -117,13 +123,13 @@ def _yolo(probe: Probe, folder: str, images: list[str]) -> Source | None:
 def _voc(probe: Probe, folder: str, images: list[str]) -> Source | None:
     from flash_data.vision.voc import Voc
 
-    example = "a folder with one split"
     if probe.has("JPEGImages") and (probe.has("Annotations") or probe.has("SegmentationClass")):
         segmentation = not probe.has("Annotations")
         lists = f"ImageSets/{'Segmentation' if segmentation else 'Main'}"
         files = patterns.list_folder(f"{folder}/{lists}")[0] if probe.has(lists) else []
         names = [posixpath.basename(file.url).removesuffix(".txt") for file in files]
         splits = [name for name in names if "_" not in name] or names  # less those of single classes
+        example = f"one split's list in {lists}"
         return Voc(folder, _only_split(splits, "Voc", folder, example), segmentation=segmentation)
     if years := sorted({name.partition("/JPEGImages/")[0] for name in images if "/JPEGImages/" in name}):
         shown = remote.redact(folder)

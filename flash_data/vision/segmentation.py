@@ -14,7 +14,7 @@ from flash_data.core.batch import Batch
 from flash_data.core.info import Info
 from flash_data.core.masks import LabelMaps
 from flash_data.core.op import Op, Reseeded, run_ops
-from flash_data.ops.objects import JitterScale, Surround, ToFit
+from flash_data.ops.objects import Surround, ToAnySide, ToFit
 from flash_data.ops.resampling import RandomFrame
 from flash_data.support.randomness import forked
 from flash_data.vision import drawing, inputs, label_maps
@@ -27,7 +27,6 @@ if TYPE_CHECKING:
     from PIL.Image import Image
 
 _BLACK, _BILINEAR = (0, 0, 0), (Kernel.BILINEAR,)
-_SCALES = (0.5, 2.0)
 
 
 class Segmentation(ImageTask):
@@ -43,7 +42,8 @@ class Segmentation(ImageTask):
             images at their own size, and pads to the batch's largest.
         mask: The label map's field. By default one with a name such as "mask", or a PNG beside a photo.
         ignore_index: The label of all padding.
-        crop: In training, resize to between half and twice the size that fits, and take a random window.
+        crop: In training, resize the shorter side to between half and twice that of `size`, and take
+            a random window.
         flip: Mirror half of the training images.
         color: Colour jitter in training: True, or its (brightness, contrast, saturation, hue) amounts.
         mean: Subtracted per channel in `on_device`, on the scale from 0 to 1.
@@ -144,7 +144,8 @@ class _SegmentationChain(ImageChain[Segmentation]):
             return recolouring
         if not (training and self.task.crop):
             return [ToFit(_BILINEAR, size), *recolouring, Surround(_BLACK, size)]
-        ops = JitterScale(_BILINEAR, size, _SCALES), RandomFrame(_BLACK, size, (0, 0, 0, 0), True)
+        sides = range(max(1, min(size) // 2), 2 * min(size) + 1)
+        ops = ToAnySide(_BILINEAR, sides, None, is_exact=True), RandomFrame(_BLACK, size, (0, 0, 0, 0), True)
         return [
             *(Reseeded(op, functools.partial(forked, branch=n)) for n, op in enumerate(ops)),
             *recolouring,

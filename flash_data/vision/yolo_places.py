@@ -13,8 +13,10 @@ from flash_data.vision.yolo_files import read_lines
 _CLASS_LISTS = ("classes.txt", "labels/classes.txt", "obj.names")
 _MOST_LEVELS = 3
 _MOST_YAML_FILES = 8
-_HEAD_BYTES = 64 << 10
-_NAMES = re.compile(rb"^\W{0,4}names\W?\s*:", re.MULTILINE)
+_HEAD_BYTES = 1 << 20
+_KEYS = [
+    re.compile(rb"^\W{0,4}%s\W?\s*:" % key, re.MULTILINE) for key in (b"names", b"(train|val|valid|test)")
+]
 
 
 def labels_of(image: str) -> str:
@@ -26,10 +28,8 @@ def labels_of(image: str) -> str:
 def is_description(url: str) -> bool:
     if not url.lower().endswith((".yaml", ".yml")):
         return False
-    return (
-        _NAMES.search(remote.read_bytes(url, _HEAD_BYTES).replace(b"\0", b"").replace(b"\r", b"\n"))
-        is not None
-    )
+    head = remote.read_bytes(url, _HEAD_BYTES).replace(b"\0", b"").replace(b"\r", b"\n")
+    return all(key.search(head) for key in _KEYS)
 
 
 def description_in(folder: str, files: list[str] | None = None) -> str | None:

@@ -154,6 +154,11 @@ def test_plain_paths(tmp_path):
         fd.as_source(tmp_path / "VOCdevkit")
     with pytest.raises(fd.DataError, match="splits train, val"):
         fd.as_source(write(tmp_path / "VOCdevkit/VOC2012", {"ImageSets/Main/val.txt": "2007_2"}))
+    assert len(fd.as_source(tmp_path / "VOCdevkit/VOC2012/ImageSets/Main/train.txt")[0]["boxes"]) == 1
+    assert "mask" in fd.as_source(tmp_path / "VOCdevkit/VOC2012/ImageSets/Segmentation/train.txt")[0]
+    assert fd.as_source(write(tmp_path / "classes", {"cat/a.jpg": None, "data.yaml": NAMES})).classes == [
+        "cat"
+    ]
 
 
 def test_yolo_without_any_labels_is_not_taken_for_background(tmp_path):

@@ -46,8 +46,8 @@ def grid_loss(net, batch):
     cells = net(batch["img"])
     x, y = (batch["bboxes"][:, :2] * cells.shape[-1]).long().T
     found = cells[batch["batch_idx"].long(), :, y, x]
-    classes = nn.functional.cross_entropy(found[:, 2:], batch["cls"][:, 0].long())
-    return classes + nn.functional.l1_loss(found[:, :2].sigmoid(), batch["bboxes"][:, 2:])
+    classes = nn.functional.cross_entropy(found[:, 2:], batch["cls"][:, 0].long(), reduction="sum")
+    return (classes + (found[:, :2].sigmoid() - batch["bboxes"][:, 2:]).abs().sum()) / max(1, len(found))
 
 
 def pixel_loss(net, batch):
@@ -126,4 +126,6 @@ def test_each_model_learns_from_shards_on_two_ranks(tmp_path):
     for name, (losses, keys) in first.items():
         assert sorted(keys + second[name][1]) == [f"{n:06d}" for n in range(75)]
         both = torch.tensor([losses, second[name][0]])
-        assert both.shape == (2, 10) and both[:, -3:].mean() < both[:, :3].mean(), name
+        assert (
+            both.shape == (2, 10) and both.isfinite().all() and both[:, 5:].median() < both[:, :2].median()
+        ), name
