@@ -58,14 +58,18 @@ def _folders_above(folder: str) -> Iterator[str]:
 
 
 def description_near(folder: str) -> str | None:
-    return next(filter(None, map(description_in, _folders_above(folder))), None)
+    """For a folder of images, a data.yaml need not name any split."""
+    for place in (folder, *_folders_above(folder)):
+        if url := f"{place}/data.yaml" if remote.exists(f"{place}/data.yaml") else description_in(place):
+            return url
+    return None
 
 
 def class_list_near(folder: str) -> list[str] | None:
     """As labelImg, Label Studio and Darknet write it."""
     places = (folder, posixpath.dirname(labels_of(f"{folder}/any")), *_folders_above(folder))
     urls = (f"{place}/{name}" for place in places for name in _CLASS_LISTS)
-    return next((read_lines(url) for url in urls if remote.exists(url)), None)
+    return next((read_lines(url) or None for url in urls if remote.exists(url)), None)
 
 
 def resolved(written: str, file: str, root: str) -> str:

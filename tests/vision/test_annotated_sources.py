@@ -166,6 +166,10 @@ def test_yolo_without_any_labels_is_not_taken_for_background(tmp_path):
     assert "boxes" not in Yolo(root, "test")[0]
 
 
+def test_a_description_without_splits_still_names_the_classes(tmp_path):
+    assert Yolo(write(yolo(tmp_path), {"data.yaml": NAMES}), "val").classes == ["cat", "no"]
+
+
 def test_yolo_coordinates_are_those_of_the_upright_photo(tmp_path):
     photo(40, 80).save(yolo(tmp_path) / "images/train/7.jpg", exif=turned(6))
     assert Yolo(tmp_path)[0]["boxes"].tolist() == BOXES and Yolo(tmp_path)[0]["image"].width == 80
