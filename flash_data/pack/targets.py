@@ -9,13 +9,12 @@ import numpy as np
 import torch
 from PIL import Image
 
-from flash_data.codecs import images_pillow
 from flash_data.core.columns import offsets_of
 from flash_data.core.image import EncodedImage
 from flash_data.core.masks import Mask, Masks, sampled
 from flash_data.core.placement import Placement
 from flash_data.errors import DataError
-from flash_data.vision import shapes
+from flash_data.vision import label_maps, shapes
 
 Size = tuple[int, int]
 
@@ -24,12 +23,7 @@ def class_numbers(value: Any) -> np.ndarray | None:
     """[H, W], if this image has one channel of whole numbers, as a label map does."""
     if not isinstance(value, EncodedImage | Image.Image):
         return None
-    is_file = isinstance(value, EncodedImage)
-    ids = (
-        images_pillow.stored_values(value.data, exif=value.exif)
-        if is_file
-        else images_pillow.stored_values(value)
-    )
+    ids = label_maps.stored_values(value)
     return ids if ids.ndim == 2 and ids.dtype.kind != "f" else None
 
 

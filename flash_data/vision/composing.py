@@ -103,7 +103,7 @@ class Mosaic(JoiningOp):
         sizes, joined = batch.placement().size, self.joined(seeds, chosen)[:, None]
         centres = np.floor(size * (0.5 + uniforms(seeds, 2)))
         shifts = [0, *np.resize(1 + permutation(int(seeds[0]), max(1, count - 1)), 3)]
-        layers = []
+        layers: list[tuple[np.ndarray, Placement]] = []
         for shift, quadrant in zip(shifts, _QUADRANTS, strict=True):
             tiles = (np.arange(count) + shift) % count
             alone = 2 * size if layers else size - sizes // 2  # a partner that is not wanted lies outside

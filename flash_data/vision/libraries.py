@@ -206,9 +206,8 @@ def albumentations(
     if rng is not None and hasattr(transform, "set_random_seed"):
         transform.set_random_seed(int(rng.integers(1 << 32)))
     if params is not None:
-        boxes, labels = (
-            (np.zeros((0, 4)), []) if given.labels is None else (given.boxes, given.labels.tolist())
-        )
+        boxes = np.zeros((0, 4)) if given.boxes is None else given.boxes
+        labels = [] if given.labels is None else given.labels.tolist()
         box_format = getattr(params, "coord_format", None) or params.format
         unit = box_format in ("yolo", "albumentations")
         form = {"coco": "xywh", "yolo": "cxcywh"}.get(box_format, "xyxy")
@@ -228,9 +227,9 @@ def albumentations(
     kept = np.arange(0 if given.boxes is None else len(given.boxes))
     if moves_points:
         # A reflecting border adds copies of points, after the points themselves.
-        rows = np.asarray(result["keypoints"], np.float64).reshape(-1, 3)[::-1]
+        numbered = np.asarray(result["keypoints"], np.float64).reshape(-1, 3)[::-1]
         points = np.full(points.shape, np.nan)
-        points[rows[:, 2].astype(np.int64)] = rows[:, :2]
+        points[numbered[:, 2].astype(np.int64)] = numbered[:, :2]
         count = 0 if given.probes is None else len(given.probes)
         moved.probes = points[:count]
         moved.points = None if given.points is None else points[count:].reshape(given.points.shape)

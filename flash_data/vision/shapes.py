@@ -66,7 +66,7 @@ def as_keypoints(value: Any) -> np.ndarray:
     try:
         points = np.asarray(value, np.float32)
     except (TypeError, ValueError):
-        points = np.zeros(1)
+        points = np.zeros(1, np.float32)
     if points.ndim == 3 and points.shape[2] == 2:
         return np.concatenate([points, np.full((*points.shape[:2], 1), _VISIBLE, np.float32)], 2)
     if points.ndim == 2 and points.shape[1] % 3 == 0:
@@ -130,5 +130,5 @@ def as_fields(column: Masks, row: int, size: Sequence[int], placed: bool) -> Any
     """A sample's masks. Outlines and runs are only drawn once the picture is `placed`."""
     masks = column[row]
     if placed or (len(masks) and all(mask.is_dense for mask in masks)):
-        return torch.from_numpy(drawn(masks, *size))
+        return torch.from_numpy(drawn(masks, size[0], size[1]))
     return [mask.stored(*size) for mask in masks]

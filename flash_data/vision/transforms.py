@@ -220,7 +220,10 @@ class UsersTransform(Op):
         batch, sizes = batch.changed(image=pictures), pictures.sizes()
         if maps is not None:
             pairs = zip(samples, sizes.tolist(), strict=True)
-            ids = [label_maps.as_ids(sample[inputs.LABEL_MAP], *size, maps.fill) for sample, size in pairs]
+            ids = [
+                label_maps.as_ids(s[inputs.LABEL_MAP], width, height, maps.fill)
+                for s, (width, height) in pairs
+            ]
             return batch.changed(**{inputs.LABEL_MAP: replace(maps, maps=ids)})
         if not adapted.has_boxes:
             return batch

@@ -80,7 +80,7 @@ class Voc(FileSource):
         super().__init__(root, exif)
         if classes is not None and (isinstance(classes, str) or len(set(classes)) != len(classes)):
             raise ValueError("classes must be a list of different names.")
-        self.split, self.segmentation = split, segmentation
+        self._split, self.segmentation = split, segmentation
         self._given_classes = None if classes is None else list(classes)
 
     @cached_property
@@ -100,13 +100,13 @@ class Voc(FileSource):
     @cached_property
     def _folders(self) -> tuple[str, str, str | None]:
         """Those of the images and of their annotations, each with its slash, and the split's list."""
-        splits = [self.split, *next((names for names in SPLITS.values() if self.split in names), ())]
+        splits = [self._split, *(name for names in SPLITS.values() if self._split in names for name in names)]
         lists = f"ImageSets/{'Segmentation' if self.segmentation else 'Main'}"
         listed = self._first_of(f"{lists}/{split}.txt" for split in splits)
         top = None if listed else self._first_of(splits)
         if not listed and not top and self._first_of(["ImageSets", *SPLITS]):
             fix = f"give the name of a list in {lists}, or of a subfolder"
-            raise DataError(f"there is no split {self.split!r}", file=remote.redact(self.root), fix=fix)
+            raise DataError(f"there is no split {self._split!r}", file=remote.redact(self.root), fix=fix)
         above = f"{top}/" if top else ""
         images, beside = (
             above if found is None else f"{found}/"

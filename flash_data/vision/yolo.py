@@ -60,7 +60,7 @@ class Yolo(FileSource):
         self, path: str | Path, split: str = "train", *, masks: bool | None = None, exif: bool = True
     ) -> None:
         super().__init__(path, exif)
-        self.path, self.split, self.masks = self.root, split, masks
+        self.path, self._split, self.masks = self.root, split, masks
         if self.path.lower().endswith((".yaml", ".yml")):
             self.root = posixpath.dirname(self.path)
 
@@ -98,9 +98,9 @@ class Yolo(FileSource):
         return f"{self.root}/images" if remote.exists(f"{self.root}/images") else self.root
 
     def _among(self, splits: Sequence[str], url: str) -> int:
-        names = next((names for names in SPLITS.values() if self.split in names), ())
+        names = next((names for names in SPLITS.values() if self._split in names), ())
         if (found := next((at for at, split in enumerate(splits) if split in names), None)) is None:
-            cause = f"this YOLO data set has no split {self.split!r}"
+            cause = f"this YOLO data set has no split {self._split!r}"
             raise DataError(cause, file=remote.redact(url), fix=f"give one of {list(splits)}")
         return found
 

@@ -69,7 +69,7 @@ def read_description(url: str) -> Description:
     if not isinstance(document, dict) or "names" not in document:
         fix = "list the classes under `names`, and the images' folders under `train` and `val`"
         raise DataError("not the description of a YOLO data set", file=file, fix=fix)
-    found = {}
+    found: dict[str, Any] = {}
     for name, read, example in (
         ("path", _text, "path: ."),
         ("names", _classes, "names: [cat, dog]"),

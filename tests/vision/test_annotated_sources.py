@@ -285,6 +285,14 @@ SETS = {
 }
 
 
+@pytest.mark.parametrize("name", ["voc", "yolo poses"])
+def test_they_are_whole_sources(tmp_path, name):
+    source = SETS[name](write(tmp_path, {"Annotations/2007_2.xml": XML}))
+    write(tmp_path, {"ImageSets/Main/train.txt": "2007_1\n2007_2"})
+    fd.testing.check_source(source)
+    assert sum(map(len, source.split(0.5, 0.5))) == len(source)
+
+
 @pytest.mark.parametrize("name", SETS)
 @pytest.mark.parametrize("output", ["out.tar", "out.pack"])
 def test_packed_targets_are_the_same(tmp_path, name, output):

@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+import pytest
 import pytorch_lightning as pl
 import torch
 import yaml
@@ -110,6 +111,7 @@ def train_all(shards):
     return results
 
 
+@pytest.mark.slow
 def test_each_model_learns_from_shards_on_two_ranks(tmp_path):
     def objects(number):
         targets = dict(OBJECTS[number % 12], labels=[label + 1 for label in OBJECTS[number % 12]["labels"]])
