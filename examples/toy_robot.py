@@ -206,30 +206,70 @@ def _statistics(episodes: list[np.ndarray]) -> dict:
     return stats | {"count": [sum(map(len, episodes))]}
 
 
-def reaching_episode(rng: np.random.Generator, side: int = 64) -> dict:
-    position, goal = rng.uniform(0.1, 0.9, (2, 2))
-    grid = (np.stack(np.mgrid[:side, :side][::-1], -1) + 0.5) / side
-    states, actions, frames = [], [], []
-    for _ in range(rng.integers(24, 40)):
-        frame = np.full((side, side, 3), 40, np.uint8)
-        frame[np.linalg.norm(grid - goal, axis=-1) < 0.09] = (230, 40, 40)
-        frame[np.linalg.norm(grid - position, axis=-1) < 0.05] = 255
-        action = position + 0.08 * (goal - position)  # where to move next
-        states.append(position)
-        actions.append(action)
-        frames.append(frame)
-        position = action + rng.normal(0, 0.003, 2)
-    return {
-        "observation.state": np.float32(states),
-        "observation.image": np.stack(frames),
-        "action": np.float32(actions),
-        "task": "reach the red dot",
-    }
+class Reacher:
+    """Moves in the unit square, at 10 steps a second, seen by one camera."""
+
+    fps, axes, unit, noise = 10, 2, 1.0, 0.003
+    state_key, action_key = "observation.state", "action"
+
+    def __init__(self, rng: np.random.Generator) -> None:
+        self.rng = rng
+        self.position, self.goal = rng.uniform(0.1, 0.9, (2, self.axes))
+
+    def observe(self) -> dict:
+        return {self.state_key: np.float32(self.position * self.unit), **self.frames()}
+
+    def frames(self) -> dict:
+        return {"observation.image": self.film([0, 1], 64, 64)}
+
+    def film(self, axes: list[int], height: int, width: int) -> np.ndarray:
+        grid = (np.stack(np.mgrid[:height, :width][::-1], -1) + 0.5) / (width, height)
+        frame = np.full((height, width, 3), 40, np.uint8)
+        frame[np.linalg.norm(grid - self.goal[axes], axis=-1) < 0.09] = (230, 40, 40)
+        frame[np.linalg.norm(grid - self.position[axes], axis=-1) < 0.05] = 255
+        return frame
+
+    def expert_action(self) -> np.ndarray:
+        """Where to move next."""
+        return (self.position + 0.08 * (self.goal - self.position)) * self.unit
+
+    def move(self, action: np.ndarray) -> None:
+        self.position = action / self.unit + self.rng.normal(0, self.noise, self.axes)
+
+    def distance(self) -> float:
+        return float(np.linalg.norm(self.goal - self.position))
 
 
-def write_reaching(root: Path, episodes: int = 60) -> None:
+class Gantry(Reacher):
+    """Moves in a cube of 800 millimetres, at 20 steps a second, seen from above and from the side."""
+
+    fps, axes, unit = 20, 3, 800.0
+    state_key, action_key = "position", "target"
+
+    def frames(self) -> dict:
+        return {"camera.top": self.film([0, 1], 64, 96), "camera.side": self.film([0, 2], 64, 96)}
+
+
+ROBOTS = {"reacher": Reacher, "gantry": Gantry}
+
+
+def demonstration(robot: Reacher) -> dict:
+    steps = []
+    for _ in range(robot.rng.integers(24, 40)):
+        action = robot.expert_action()
+        steps.append(robot.observe() | {robot.action_key: np.float32(action)})
+        robot.move(action)
+    return {key: np.stack([step[key] for step in steps]) for key in steps[0]} | {"task": "reach the red dot"}
+
+
+def write_reaching(root: Path, episodes: int = 60, kind: type[Reacher] = Reacher) -> None:
     rng = np.random.default_rng(0)
-    write_lerobot(root, [reaching_episode(rng) for _ in range(episodes)], fps=10)
+    write_lerobot(root, [demonstration(kind(rng)) for _ in range(episodes)], kind.fps)
+
+
+def write_robots(root: Path, episodes: int = 60) -> None:
+    for name, kind in ROBOTS.items():
+        write_reaching(root / name, episodes, kind)
 
 
 if __name__ == "__main__":

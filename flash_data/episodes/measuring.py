@@ -20,6 +20,7 @@ from flash_data.episodes.stats import measured, pooled
 from flash_data.errors import DataError
 from flash_data.sources.base import Source
 from flash_data.sources.convert import as_source
+from flash_data.sources.derived.mix_reader import DATASET_INDEX
 from flash_data.sources.derived.wrapper import layers
 from flash_data.sources.reader import IndexedReader, Reader
 
@@ -145,7 +146,11 @@ def rows_in(reader: Reader) -> int:
 
 
 def _measurable(fields: Mapping[str, Feature]) -> list[str]:
-    return [key for key, field in fields.items() if field.dtype != "object" and not key.endswith("_is_pad")]
+    return [
+        key
+        for key, field in fields.items()
+        if field.dtype != "object" and not key.endswith("_is_pad") and key != DATASET_INDEX
+    ]
 
 
 def _changed_cameras(reader: Reader, cameras: set[str]) -> set[str]:

@@ -18,8 +18,8 @@ from flash_data.loading.run.seeding import GlobalGenerators, restoring_generator
 from flash_data.sources.cache.source import Cached
 from flash_data.sources.derived.filtered import Filtered, filtered
 from flash_data.sources.derived.mapped import Mapped, MappedIndexed, MappedSharded
-from flash_data.sources.derived.mix_reader import DATASET_INDEX, MixReader, mix_in
-from flash_data.sources.derived.wrapper import Wrapper, layers
+from flash_data.sources.derived.mix_reader import mix_in
+from flash_data.sources.derived.wrapper import IndexedWrapper, ShardedWrapper, Wrapper, layers
 from flash_data.sources.protocol import Epoch, closing_chunks
 from flash_data.sources.reader import IndexedReader, Reader
 from flash_data.support.randomness import hashed
@@ -37,18 +37,31 @@ def each_data_set(reader: Reader) -> dict[int, Reader]:
     found = {}
     for owner, part in enumerate(mix.parts):
         for number, alone in each_data_set(part).items():
-            if outer or mix_in(part) is not None:
-                alone = through(alone, partial(_tagged, mix, owner, number))
+            kind = _TaggedIndexed if isinstance(alone, IndexedReader) else _TaggedSharded
+            alone = kind(alone, partial(mix.tagged, owner))
             for layer in outer:
                 alone = (through if isinstance(layer, Mapped) else filtered)(alone, layer.function)
             found[mix.numbers[owner] + number] = alone
     return found
 
 
-def _tagged(mix: MixReader, owner: int, number: int, sample: Any) -> Any:
-    if mix_in(mix.parts[owner]) is not None and isinstance(sample, dict):
-        sample = {DATASET_INDEX: np.int64(number), **sample}
-    return mix.tagged(owner, [sample])[0]
+class _Tagged(Wrapper):
+    """One source of a Mix, with its `dataset_index`."""
+
+    def __init__(self, inner: Reader, tag: Callable[[Sequence[Any]], Sequence[Any]]) -> None:
+        super().__init__(inner)
+        self._tag = tag
+
+    def load(self, refs: Any) -> Sequence[Any]:
+        return self._tag(self.inner.load(refs))
+
+
+class _TaggedIndexed(_Tagged, IndexedWrapper):
+    pass
+
+
+class _TaggedSharded(_Tagged, ShardedWrapper):
+    pass
 
 
 def through(reader: Reader, function: Callable[[Any], Any]) -> Reader:

@@ -1,5 +1,6 @@
 """Small data sets, and a slow reader of them that shares no code with the real one."""
 
+import io
 import json
 from pathlib import Path
 
@@ -7,7 +8,9 @@ import av
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
+from PIL import Image
 
+import flash_data as fd
 from examples.toy_robot import write_lerobot, write_video
 
 FPS = 10
@@ -148,3 +151,34 @@ def edit_table(path, drop=(), **columns):
 def rewrite_video(path, count):
     write_video(path, frames_of(count, 9), FPS, "h264")
     return decode_all(path)
+
+
+def robot(dims, *, seed=0, scale=1.0, rows=120, cameras=(), side=16, **options):
+    """Three episodes in which the action is near a state that wanders far from zero."""
+    rng = np.random.default_rng([seed, dims])
+    state = scale * (100 + rng.normal(size=(rows, dims)).cumsum(0))
+    columns = {"episode_index": np.arange(rows) * 3 // rows, "state": state.tolist()}
+    columns["action"] = (state + scale * rng.normal(size=state.shape)).tolist()
+    for camera in cameras:
+        columns[camera] = [_png(frame) for frame in rng.integers(0, 256, (rows, side, side, 3), np.uint8)]
+    steps = {"state": [-1, 0], "action": [0, 1, 2]} | dict.fromkeys(cameras, (-1, 0))
+    return fd.episodes.Windows(pa.table(columns), **{"delta_steps": steps, **options})
+
+
+def _png(frame):
+    file = io.BytesIO()
+    Image.fromarray(frame).save(file, "PNG", compress_level=0)
+    return file.getvalue()
+
+
+def batch_of(source, task, **options):
+    """All of a source in order."""
+    options = {"num_workers": 0, "shuffle": False, "device": "cpu", **options}
+    return next(iter(fd.Loader(source, len(source), task=task, **options)))
+
+
+def assert_standard(values):
+    """Of [..., dimensions]."""
+    values = values.flatten(0, -2).double()
+    np.testing.assert_allclose(values.mean(0), 0, atol=1e-3)
+    np.testing.assert_allclose(values.std(0, correction=0), 1, atol=1e-3)

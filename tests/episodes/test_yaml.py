@@ -31,3 +31,25 @@ task:
     assert batch["action"].shape == (15, 2, 2, 2)
     assert torch.all(batch["action"].abs() < 1.001)
     assert name == "Windows" or batch[CAMERA].shape[-2:] == size
+
+
+def test_co_training_and_recipes_are_set_from_a_config(clean):
+    parser = jsonargparse.ArgumentParser(exit_on_error=False)
+    parser.add_argument("--source", type=fd.Source)
+    parser.add_argument("--task", type=fd.Task)
+    text = f"""
+source:
+  class_path: flash_data.episodes.LeRobot
+  init_args: {{root: {clean.root}, rename: {{observation.state: s}}, delta_steps: {{s: [0, 1]}}}}
+task:
+  class_path: flash_data.episodes.Policy
+  init_args:
+    relative: {{s: s}}
+    pad_to: {{s: 5}}
+    per_source: true
+    recipe: [{{class_path: torchvision.transforms.v2.RandomCrop, init_args: {{size: 7}}}}]
+"""
+    made = parser.instantiate_classes(parser.parse_string(parser.dump(parser.parse_string(text))))
+    [batch] = fd.Loader(made.source, 64, task=made.task, device="cpu", num_workers=0)
+    assert batch["s"].shape == (34, 2, 5) and not batch["s"][:, 0].any()
+    assert batch[CAMERA].shape == (34, 3, 7, 7)

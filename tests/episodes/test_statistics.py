@@ -1,0 +1,153 @@
+"""Statistics describe what the model gets."""
+
+import numpy as np
+import pyarrow as pa
+import pytest
+import torch
+
+import flash_data as fd
+from flash_data.episodes import LeRobot, Policy, Windows, measure_stats, stats
+from flash_data.support.counters import collecting
+from tests.episodes.support import CAMERA, assert_standard, batch_of, robot
+
+STATE, ACTION = "observation.state", {"action": "mean_std"}
+
+
+def doubled(key):
+    return lambda sample: {**sample, key: sample[key] * 2}
+
+
+def in_place(sample):
+    sample["action"] -= sample["state"][1]
+    return sample
+
+
+def rarely(sample):
+    return {**sample, "action": sample["action"] + 1000} if sample["state"][1, 0] == RARE else sample
+
+
+RARE = robot(2)[77]["state"][1, 0]
+
+
+@pytest.mark.parametrize("function", [doubled("action"), in_place, rarely], ids=["new", "in place", "rarely"])
+@pytest.mark.parametrize("wrap", [lambda s: s, lambda s: s.cache(), lambda s: fd.Mix([s]).map(dict)])
+def test_a_key_that_a_map_changes_is_measured(function, wrap):
+    assert_standard(batch_of(wrap(robot(2).map(function)), Policy(normalize=ACTION))["action"])
+
+
+def test_a_key_that_a_map_leaves_alone_keeps_its_statistics():
+    source = robot(2, episodes=[0])
+    mapped = source.map(doubled("action"))
+    assert np.array_equal(mapped.stats["state"]["mean"], source.stats["state"]["mean"])
+    actions = np.concatenate([sample["action"] for sample in mapped])
+    np.testing.assert_allclose(mapped.stats["action"]["mean"], actions.mean(0), rtol=1e-5)
+
+
+@pytest.mark.parametrize("step", ["prepare", "finish"])
+def test_a_subclass_that_changes_a_key_is_measured_too(step):
+    own = type("Own", (Policy,), {step: lambda self, sample: doubled("action")(sample)})
+    assert_standard(batch_of(robot(2), own(normalize=ACTION))["action"])
+
+
+def test_measured_statistics_are_numpys():
+    source = robot(3)
+    actions = np.concatenate([sample["action"] - sample["state"][1] for sample in source])
+    found = measure_stats(source, relative={"action": "state"})["action"]
+    for name in ("mean", "std", "min", "max"):
+        np.testing.assert_allclose(found[name], getattr(actions, name)(0), atol=1e-5)
+    for name, share in stats.QUANTILES.items():
+        np.testing.assert_allclose(found[name], np.quantile(actions, share, 0), atol=1e-5)
+
+
+def test_quantiles_of_many_values_come_from_a_bounded_sample_of_every_step(monkeypatch):
+    monkeypatch.setattr(stats, "_QUANTILE_ROWS", 2000)
+    table = pa.table({"episode_index": [0] * 20_000, "x": np.arange(20_000) % 2 * 10.0})
+    found = measure_stats(Windows(table, delta_steps={"x": [0, 1]}))["x"]
+    assert (found["q10"], found["q90"], found["count"]) == (0, 10, 40_000)
+    assert measure_stats(Windows(table), max_samples=500)["x"]["mean"] == pytest.approx(5, abs=1)
+
+
+def test_video_is_decoded_only_for_what_needs_it(clean):
+    source = LeRobot(clean.root)
+    with collecting() as figures:
+        found = measure_stats(source.map(doubled(STATE)))
+        fd.Loader(source, task=Policy(normalize={"action": "quantiles", CAMERA: "mean_std"}))
+    assert not figures.get("frames_decoded")
+    assert np.array_equal(found[CAMERA]["mean"], source.stats[CAMERA]["mean"])
+    darker = source.map(lambda s: {**s, CAMERA: s[CAMERA] // 2, "light": s[CAMERA].mean(dtype=np.float32)})
+    found, frames = measure_stats(darker), np.stack([sample[CAMERA] for sample in source])
+    np.testing.assert_allclose(found[CAMERA]["mean"].ravel(), (frames // 2).mean((0, 2, 3)) / 255, atol=1e-5)
+    np.testing.assert_allclose(found["light"]["mean"], frames.mean(), rtol=1e-5)
+
+
+def test_a_map_that_draws_gives_the_same_statistics_anywhere():
+    noisy = robot(2).map(lambda sample: {**sample, "action": sample["action"] + np.random.normal()})
+    found = []
+    for seed in (1, 2):
+        np.random.seed(seed)
+        found.append(measure_stats(noisy)["action"]["mean"])
+        assert np.random.random() == np.random.RandomState(seed).random()
+    assert np.array_equal(*found)
+
+
+def test_any_source_of_dicts_is_measured_but_a_stream_is_not_used_up():
+    samples = [{"action": np.float32([n, -2 * n])} for n in range(9)]
+    assert_standard(batch_of(samples, Policy(normalize=ACTION))["action"])
+    with pytest.raises(fd.DataError, match="measure_stats"):
+        fd.Loader(fd.Stream(lambda: iter(samples)), task=Policy(normalize=ACTION))
+
+
+@pytest.mark.parametrize("shape", [(1,), (2,), (3, 1), (1, 1, 3)])
+def test_statistics_of_another_shape_are_refused(shape):
+    policy = Policy(normalize=ACTION, stats={"action": {"mean": np.zeros(shape), "std": np.ones(shape)}})
+    with pytest.raises(fd.DataError, match=r"'action' has the shape.*statistics"):
+        policy.on_device({"action": torch.zeros(3, 3, 3)})
+    with pytest.raises(fd.DataError, match=r"'action' has the shape \[3\]"):
+        fd.Loader(robot(3), task=policy)
+
+
+def test_predictions_of_another_shape_are_refused():
+    with pytest.raises(fd.DataError, match="shape"):
+        Policy(normalize=ACTION, stats=robot(3).stats).unnormalize("action", torch.zeros(3, 1))
+
+
+@pytest.mark.parametrize("shape", [(3,), (3, 1, 1), (1, 1, 3), (1, 3, 1, 1)])
+@pytest.mark.parametrize("side", [3, 8])
+def test_a_cameras_three_numbers_are_its_channels(shape, side):
+    mean, std = np.float32([0.485, 0.456, 0.406]), np.float32([0.229, 0.224, 0.225])
+    given = {"cam": {"mean": mean.reshape(shape), "std": std.reshape(shape)}}
+    samples = [{"cam": np.full((3, side, side), 255, np.uint8)}]
+    frames = batch_of(samples, Policy(normalize={"cam": "mean_std"}, stats=given))["cam"]
+    np.testing.assert_allclose(frames[0, :, 0, 1], (1 - mean) / std, rtol=1e-5)
+    with pytest.raises(fd.DataError, match="255"):
+        batch_of(
+            samples, Policy(normalize={"cam": "mean_std"}, stats={"cam": {"mean": mean * 255, "std": std}})
+        )
+
+
+def test_absolute_statistics_for_relative_actions_are_noticed(caplog):
+    source, relative = robot(3), {"action": "state"}
+    right = measure_stats(source, relative=relative)
+    assert_standard(batch_of(source, Policy(normalize=ACTION, relative=relative, stats=right))["action"])
+    assert_standard(batch_of(source, Policy(normalize=ACTION, relative=relative, stats=source))["action"])
+    assert not caplog.text
+    batch_of(source, Policy(normalize=ACTION, relative=relative, stats=source.stats))
+    assert "describe it as it is stored" in caplog.text
+
+
+def test_an_evaluation_loader_says_when_its_statistics_may_not_be_trainings(caplog):
+    policy = Policy(normalize=ACTION)
+    train = fd.Loader(robot(2, episodes=[0, 1]), task=policy)
+    fd.Loader(robot(2, episodes=[2]), task=policy, train=False)
+    other = robot(2, seed=1)
+    taught = batch_of(other, train.task, train=False)["action"]
+    assert not caplog.text
+    torch.testing.assert_close(policy.unnormalize("action", taught), batch_of(other, Policy())["action"])
+    fd.Loader(other, task=policy, train=False)
+    assert "its own statistics" in caplog.text
+
+
+@pytest.mark.parametrize("cut", ["1%", "50%", "90%", "99%"])
+def test_a_percent_range_leaves_neither_side_empty(cut):
+    first, second = (robot(1, episodes=text).episodes for text in (f":{cut}", f"{cut}:"))
+    assert first and second and first + second == [0, 1, 2]
