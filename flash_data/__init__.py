@@ -19,6 +19,7 @@ _HOMES = {
     "IndexedSource": "sources.base",
     "Info": "core.info",
     "Loader": "loading.loader",
+    "MDS": "foreign.mds",
     "Mix": "sources.derived.mix",
     "Op": "core.op",
     "Probe": "sources.paths",
@@ -27,6 +28,7 @@ _HOMES = {
     "ShardedSource": "sources.base",
     "Source": "sources.base",
     "Stream": "sources.streams.stream",
+    "TFRecord": "foreign.tfrecord",
     "Table": "sources.tables.table",
     "Task": "core.task",
     "WebDataset": "sources.shards.webdataset",
@@ -53,6 +55,8 @@ if TYPE_CHECKING:
     from flash_data.core.op import Op as Op
     from flash_data.core.task import Task as Task
     from flash_data.errors import DataError as DataError
+    from flash_data.foreign.mds import MDS as MDS
+    from flash_data.foreign.tfrecord import TFRecord as TFRecord
     from flash_data.lightning.datamodule import DataModule as DataModule
     from flash_data.lightning.monitor import DataMonitor as DataMonitor
     from flash_data.loading.loader import Loader as Loader

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import bz2
+import io
 import lzma
 import sys
 import zlib
@@ -25,6 +26,18 @@ _MAGIC = {
 
 def compression_of(head: bytes) -> str | None:
     return next((kind for magic, kind in _MAGIC.items() if head.startswith(magic)), None)
+
+
+def unpacking(stream: Any, kind: str) -> Any:
+    """Has `readinto`. Besides what `compression_of` tells, `kind` may be "zlib", "brotli" or "snappy"."""
+    if kind not in ("brotli", "snappy"):
+        return Decompressed(stream, kind)
+    cramjam = require("cramjam", "mds")
+    unpack = cramjam.brotli.decompress if kind == "brotli" else cramjam.snappy.decompress_raw
+    try:
+        return io.BytesIO(unpack(stream.read()))  # neither is unpacked piece by piece
+    except cramjam.DecompressionError as error:
+        raise DataError(f"the {kind} data is damaged ({error})", fix="copy or write the file again") from None
 
 
 class Rejoined:
@@ -90,8 +103,8 @@ class Decompressed:
 
 
 def _codec(kind: str) -> tuple[Callable[[], Any], type[Exception]]:
-    if kind == "gzip":
-        return lambda: zlib.decompressobj(wbits=31), zlib.error
+    if kind in ("gzip", "zlib"):
+        return lambda: zlib.decompressobj(wbits=31 if kind == "gzip" else 15), zlib.error
     if kind == "bzip2":
         return bz2.BZ2Decompressor, OSError
     if kind == "xz":

@@ -18,7 +18,7 @@ from typing import BinaryIO
 
 from flash_data.io.transfer import Download
 from flash_data.io.transports import FileInfo
-from flash_data.io.urls import identity
+from flash_data.io.urls import identity, local_path
 from flash_data.support import locks
 
 _OURS = re.compile(r"v1-[0-9a-f]{32}-[0-9a-f]{16}\.(shard|part)")
@@ -126,6 +126,15 @@ class ShardCache:
             path.unlink(missing_ok=True)
             used -= length
         return True
+
+
+def cache_for(folder: str | Path | None, limit: int | None) -> ShardCache | None:
+    """For a source's arguments `shard_cache` and `shard_cache_bytes`."""
+    if limit is not None and (isinstance(limit, str) or limit < 0 or limit != int(limit)):
+        raise ValueError(f"shard_cache_bytes must be a whole number that is not negative, not {limit!r}.")
+    if folder is None and limit is not None:
+        raise ValueError("shard_cache_bytes needs shard_cache, the folder for the copies.")
+    return None if folder is None else ShardCache(local_path(folder), limit)
 
 
 class _CachedDownload:

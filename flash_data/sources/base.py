@@ -192,6 +192,18 @@ class ShardedSource(Source):
         return list(self.shards())
 
 
+def checked_length(length: int | None) -> int | None:
+    if length is not None and (isinstance(length, str) or length < 0 or length != int(length)):
+        raise ValueError(f"length must be a whole number that is not negative, not {length!r}.")
+    return None if length is None else int(length)
+
+
+def checked_classes(classes: Sequence[str] | None) -> list[str] | None:
+    if isinstance(classes, str):
+        raise TypeError("classes must be a list of names, not one string.")
+    return None if classes is None else list(classes)
+
+
 AnySource = TypeVar("AnySource", bound=Source)
 AnyIndexed = TypeVar("AnyIndexed", bound=IndexedSource)
 AnySharded = TypeVar("AnySharded", bound=ShardedSource)

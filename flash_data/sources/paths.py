@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
 from functools import cached_property
+from typing import Any
 
 from flash_data.errors import DataError
 from flash_data.io import patterns, remote
 from flash_data.io.transfer import Unavailable
 from flash_data.io.urls import is_pipe
 from flash_data.sources.base import Source
+from flash_data.sources.protocol import Shard
 from flash_data.sources.registry import OPENERS
 from flash_data.sources.shards import webdataset
 from flash_data.sources.tables import table
@@ -20,38 +23,65 @@ _HEAD_BYTES = 4096
 class Probe:
     """What an opener may ask about the user's paths. Each answer is fetched once, when first needed.
 
+    Args:
+        urls: A path, URL, glob or brace pattern, or a list of those.
+        storage_options: As `WebDataset` takes them.
+
     Attributes:
-        urls: As the user gave them.
+        urls: As a list.
     """
 
-    def __init__(self, urls: Sequence[str]) -> None:
-        self.urls = list(urls)
+    def __init__(self, urls: patterns.Urls, *, storage_options: dict[str, Any] | None = None) -> None:
+        self.urls, self._options = patterns.as_list(urls), storage_options
         self._present: dict[str, bool] = {}
 
     @cached_property
     def folder(self) -> str | None:
         """The URL, when exactly one folder was given."""
-        if len(self.urls) != 1 or not patterns.is_folder(self.urls[0]):
+        if len(self.urls) != 1 or not patterns.is_folder(self.urls[0], self._options):
             return None
         return remote.local_path(self.urls[0]) if remote.is_local(self.urls[0]) else self.urls[0]
 
     def has(self, relative: str) -> bool:
         """Whether `folder` holds this file or folder."""
         if relative not in self._present:
-            self._present[relative] = bool(self.folder and remote.exists(remote.join(self.folder, relative)))
+            self._present[relative] = bool(
+                self.folder and remote.exists(self.url_of(relative), options=self._options)
+            )
         return self._present[relative]
+
+    def url_of(self, relative: str) -> str:
+        """The path or URL of a file in `folder`. Raises DataError if the name leads out of it."""
+        assert self.folder is not None, "The paths are not one folder."
+        if {"", ".."} & set(re.split(r"[/\\]", relative)):
+            cause = f"the name {relative!r} leads out of the folder"
+            raise DataError(cause, file=remote.redact(self.folder), fix="move the file inside")
+        return remote.join(self.folder, relative)
+
+    def read(self, url: str, limit: int | None = None) -> bytes:
+        """A small file, or its first `limit` bytes. Raises DataError if it cannot be had."""
+        return remote.read_bytes(url, limit, options=self._options)
+
+    @cached_property
+    def shards(self) -> list[Shard]:
+        """`files`, with their sizes where a listing has told them."""
+        if self.folder is None:
+            found = [
+                file for files, _ in patterns.find_each(self.urls, options=self._options) for file in files
+            ]
+        else:
+            found = patterns.list_folder(self.folder, self._options)[0]
+        return [Shard(file.url, file.info.size) for file in found]
 
     @cached_property
     def files(self) -> list[str]:
         """The files that the paths stand for. Of a folder, its direct files, which may be none."""
-        if self.folder is None:
-            return patterns.expand(self.urls)
-        return [file.url for file in patterns.list_folder(self.folder)[0]]
+        return [shard.name for shard in self.shards]
 
     @cached_property
     def head(self) -> bytes:
         """The first 4 KB of the first file."""
-        return remote.read_bytes(self.files[0], _HEAD_BYTES) if self.files else b""
+        return self.read(self.files[0], _HEAD_BYTES) if self.files else b""
 
     @cached_property
     def sample_names(self) -> list[str]:
@@ -59,14 +89,16 @@ class Probe:
         if self.folder is None:
             return []
         try:
-            return list(patterns.walk(self.folder, folders=64 if remote.is_local(self.folder) else 8))
+            return list(
+                patterns.walk(self.folder, self._options, folders=64 if remote.is_local(self.folder) else 8)
+            )
         except Unavailable:  # not every server lists its folders
             return []
 
 
 def open_paths(urls: Sequence[str]) -> Source:
     """Offer the paths to each format in turn."""
-    probe = Probe(patterns.as_list(urls))
+    probe = Probe(urls)
     if any(map(is_pipe, probe.urls)):  # looking would run the command a second time
         return webdataset.WebDataset(probe.urls)
     for opener in (*OPENERS, table.open_probe, webdataset.open_probe):
@@ -80,6 +112,7 @@ def open_paths(urls: Sequence[str]) -> Source:
     raise DataError(
         f"not in a format that can be told by its content ({found})",
         file=remote.redact(name),
-        fix="give tar shards, Parquet or Arrow files, a pack, or a folder of images, recordings or episodes; "
-        "for anything else pass a source, such as fd.vision.Coco(images, annotations), or a torch Dataset",
+        fix="give tar, MDS or TFRecord shards, Parquet or Arrow files, a pack, or a folder of images, "
+        "recordings or episodes; for anything else pass a source, such as "
+        "fd.vision.Coco(images, annotations), or a torch Dataset",
     )

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any, BinaryIO, Literal, NamedTuple
 import numpy as np
 
 from flash_data.io.streams import open_sequential
+from flash_data.io.urls import redact
 from flash_data.sources.sizes import approximate_size
 from flash_data.support.randomness import key_of
 
@@ -165,6 +166,11 @@ class Shard:
     _: KW_ONLY
     samples: int | None = None
     cursor: Any = None
+
+    @property
+    def shown(self) -> str:
+        """The name without a URL's user, password or query, for messages."""
+        return redact(self.name)
 
     def open(
         self, offset: int = 0, *, unpack: bool = True, storage_options: dict[str, Any] | None = None

@@ -13,6 +13,8 @@ EXTRAS = {
     "http": ["aiohttp>=3.9"],
     "s3": ["s3fs>=2024.6"],
     "zstd": ["backports.zstd>=1"],
+    "mds": ["cramjam>=2.8", "backports.zstd>=1"],
+    "tfrecord": ["protobuf>=4.25", "google-crc32c>=1.6"],
     "arrow": ["pyarrow>=16"],
     "webdataset": ["pyarrow>=16", "webdataset>=0.2.100"],
     "events": ["numba>=0.60", "h5py>=3.10", "hdf5plugin>=4", "clevercsv>=0.8"],

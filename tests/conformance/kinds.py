@@ -13,6 +13,7 @@ from torch.utils.data.datapipes.iter import IterableWrapper
 from torch.utils.data.datapipes.map import SequenceWrapper
 
 import flash_data as fd
+from tests.foreign.support import write_mds, write_tfrecord
 from tests.inputs.support import Counting
 from tests.support.numbers import UNEVEN, Shards
 from tests.support.shards import uncounted, write_shards
@@ -54,6 +55,8 @@ def write_files(folder):
     from examples.toy_robot import write_lerobot
 
     write_shards(folder / "shards", UNEVEN)
+    write_mds(folder / "mds", UNEVEN)
+    write_tfrecord(folder / "tfrecord", UNEVEN)
     for name in ("parquet", "arrow", "images/only", "recordings", "long"):
         (folder / name).mkdir(parents=True)
     events = np.zeros(SIZE, [("x", "i2"), ("y", "i2"), ("t", "i8"), ("p", "i1")])
@@ -157,14 +160,24 @@ def streamed_parquet(folder):
     return field(fd.Table(folder / "parquet", stream=True), "n")
 
 
-@kind("`WebDataset` or your own `ShardedSource`, count known")
+@kind("`WebDataset`, `MDS`, `TFRecord` or your own `ShardedSource`, count known")
 def counted_shards(folder):
     return field(fd.WebDataset(folder / "shards", length=SIZE), "cls")
 
 
-@kind("`WebDataset` or your own `ShardedSource`, count known")
+@kind("`WebDataset`, `MDS`, `TFRecord` or your own `ShardedSource`, count known")
 def own_counted_shards(folder):
     return Shards(length=SIZE)
+
+
+@kind("`WebDataset`, `MDS`, `TFRecord` or your own `ShardedSource`, count known")
+def mds(folder):
+    return field(folder / "mds", "y")
+
+
+@kind("The same, count unknown")
+def tfrecord(folder):
+    return field(folder / "tfrecord", "label")
 
 
 @kind("The same, count unknown")

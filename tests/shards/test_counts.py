@@ -147,3 +147,13 @@ def test_indexes_that_dali_wrote(large, caplog):
     assert count(large) == 14
     write_shards(large, [4])
     assert count(large) is None and "shard-000000.tar has changed" in caplog.text
+
+
+def test_energons_index_does_no_harm(tmp_path, caplog):
+    (shard,) = write_shards(tmp_path, [6])
+    shutil.copy(Path(__file__).parents[1] / "fixtures/foreign/energon/shard-000000.tar.idx", tmp_path)
+    for urls in (tmp_path, tmp_path / "*", tmp_path / "*.tar*", shard):
+        with fd.Loader(urls, 2, train=False, num_workers=0) as loader:
+            assert [batch["cls"].tolist() for batch in loader] == [[0, 1], [2, 3], [4, 5]]
+            assert len(loader) == 3
+    assert not caplog.records

@@ -160,7 +160,7 @@ def _from_dali(folder: str, files: Sequence[File], settings: Settings) -> list[S
     counts = []
     for file in files:
         shard = Path(file.url)
-        path = next((p for p in (shard.with_suffix(".idx"), Path(f"{shard}.idx")) if p.is_file()), None)
+        path = next(filter(_is_text, (shard.with_suffix(".idx"), Path(f"{shard}.idx"))), None)
         if path is None or settings.dots == "key":
             return None
         first = re.match(rb"v1\.[012] (\d{1,18})\s", remote.read_bytes(path, 64))
@@ -170,6 +170,11 @@ def _from_dali(folder: str, files: Sequence[File], settings: Settings) -> list[S
             raise Unusable(f"{path}: {shard.name} has changed since it was counted")
         counts.append(Stated(int(first[1]), str(path)))
     return counts
+
+
+def _is_text(path: Path) -> bool:
+    """Energon gives its own index the same name. It holds 64-bit offsets, and so zero bytes."""
+    return path.is_file() and b"\0" not in remote.read_bytes(path, 8)
 
 
 def _ends_where_stated(index: Path, file: File) -> bool:

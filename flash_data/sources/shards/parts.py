@@ -8,7 +8,7 @@ import weakref
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import Any
 
 from flash_data.codecs.tar.index import Stated
 from flash_data.codecs.tar.parts import ShardMap
@@ -20,27 +20,9 @@ from flash_data.io.transfer import Changed, Interrupted, Outage, changed
 from flash_data.io.transports import FileInfo
 from flash_data.io.urls import is_local, is_pipe, redact
 from flash_data.sources.protocol import Chunk, Epoch, Shard, ShardPart, Spread, part_of
+from flash_data.sources.spreading import LOCAL_THREADS, MOST_CONNECTIONS, spread_over
 
-
-class _Parts(NamedTuple):
-    """Parts have `usual` bytes, or fewer down to `least` if there would otherwise not be `wanted` in all."""
-
-    usual: int
-    least: int
-    wanted: int
-    lanes: int
-
-
-# A part costs a seek on a disk, but a request on a server; and a remote lane holds a connection.
-_LOCAL = _Parts(usual=2 << 20, least=128 << 10, wanted=384, lanes=256)
-_REMOTE = _Parts(usual=16 << 20, least=1 << 20, wanted=64, lanes=64)
-_MOST_PARTS = 1 << 16
-_PARTS_OF_A_SMALL_SHARD = 8
-_SAMPLES_A_PART = 2
-_LANES_BY_COMPRESSION = {None: 64, "gzip": 64, "zstd": 32, "xz": 16, "bzip2": 16}  # by a decoder's memory
 _LANES_OF_COMMANDS = 16
-_LOCAL_THREADS = 4
-_SMALL_RECORD_BYTES = 8 << 10
 _PROBED_SHARDS = 3
 _open_chunks: weakref.WeakValueDictionary[int, _ShardChunks] = weakref.WeakValueDictionary()
 
@@ -103,7 +85,7 @@ class TarShards:
             for f, near in zip(self.files, local, strict=True)
         ):
             return Spread(_LANES_OF_COMMANDS)
-        threads, sure = _LOCAL_THREADS if all(local) else None, True
+        threads, sure = LOCAL_THREADS if all(local) else None, True
         for number in range(min(_PROBED_SHARDS, len(self.files))):
             try:
                 found = self.map_of(number)
@@ -112,26 +94,16 @@ class TarShards:
             except DataError as error:  # reported when its turn comes
                 sure = sure and not isinstance(error, Outage)
                 continue
-            spread = Spread(_LANES_BY_COMPRESSION[found.compression], threads, None, found.record_bytes, sure)
-            if self.settings.cache is not None and not all(local):  # a copy is made from a whole download
-                return spread._replace(lanes=min(spread.lanes, _REMOTE.lanes // 2))
-            if found.compression is not None or not found.seeks or not found.info.size:
-                return spread
-            sizing = _LOCAL if all(local) else _REMOTE
             sizes = [size or 0 for size in self._sizes or [found.info.size]]
-            parts = _count_parts(sum(sizes) // len(sizes), len(self.files), found.record_bytes, sizing)
-            return spread._replace(
-                lanes=min(sizing.lanes, max(spread.lanes, len(self.files), parts * len(self.files) * 2 // 5)),
-                # With small records the time goes into parsing, and more threads only queue for the GIL.
-                threads=threads and (2 if found.record_bytes < _SMALL_RECORD_BYTES else threads),
-                cut=parts if parts > 1 else None,
-            )
+            return spread_over(
+                len(self.files),
+                sizes if found.seeks and found.info.size else None,
+                local=all(local),
+                copied=self.settings.cache is not None,
+                compression=found.compression,
+                record_bytes=found.record_bytes,
+            )._replace(sure=sure)
         return Spread(threads=threads, sure=sure)
-
-
-def _count_parts(size: int, shards: int, record_bytes: int, sizing: _Parts) -> int:
-    wanted = max(size // sizing.usual, min(_PARTS_OF_A_SMALL_SHARD, -(-sizing.wanted // shards)))
-    return min(wanted, size // max(sizing.least, _SAMPLES_A_PART * record_bytes), _MOST_PARTS // shards)
 
 
 class TarPass:
@@ -163,7 +135,7 @@ class TarPass:
             raise
         if span is None:
             return iter(())
-        reading = Reading(span, info, self._epoch.buffer_bytes, self._epoch.streams > _REMOTE.lanes)
+        reading = Reading(span, info, self._epoch.buffer_bytes, self._epoch.streams > MOST_CONNECTIONS)
         open_at = functools.partial(ShardReader, url, self._tars.settings, reading=reading)
         start = TarCursor(*cursor) if cursor else TarCursor(span[0], 0, span[0] > 0)
         return _ShardChunks(self._tars, open_at, start, counts.get(url) if parts == 1 else None, url, lose)

@@ -20,9 +20,9 @@ from flash_data.core.image import EncodedImage
 from flash_data.errors import DataError
 from flash_data.io import patterns, remote
 from flash_data.io.patterns import File
-from flash_data.io.shard_cache import ShardCache
+from flash_data.io.shard_cache import cache_for
 from flash_data.io.urls import basename, identity, is_local, is_pipe, redact
-from flash_data.sources.base import ShardedSource, ShardedSourceReader
+from flash_data.sources.base import ShardedSource, ShardedSourceReader, checked_classes, checked_length
 from flash_data.sources.protocol import Chunk, Epoch, Location, Shard, Spread
 from flash_data.sources.shards.counts import Indexed, index_shards, known_counts
 from flash_data.sources.shards.parts import TarPass, TarShards
@@ -75,19 +75,11 @@ class WebDataset(ShardedSource):
     ) -> None:
         if dots not in ("auto", "field", "key"):
             raise ValueError(f'dots must be "auto", "field" or "key", not {dots!r}.')
-        for name, number in (("length", length), ("shard_cache_bytes", shard_cache_bytes)):
-            if number is not None and (isinstance(number, str) or number < 0 or number != int(number)):
-                raise ValueError(f"{name} must be a whole number that is not negative, not {number!r}.")
-        if shard_cache is None and shard_cache_bytes is not None:
-            raise ValueError("shard_cache_bytes needs shard_cache, the folder for the copies.")
-        if isinstance(classes, str):
-            raise TypeError("classes must be a list of names, not one string.")
-        self.length = None if length is None else int(length)
-        self.classes = None if classes is None else list(classes)
+        self.length, self.classes = checked_length(length), checked_classes(classes)
         self._urls = patterns.as_list(urls)
         self._exif = exif
         self._raw = sorted(field.lower().lstrip(".") for field in ([raw] if isinstance(raw, str) else raw))
-        cache = None if shard_cache is None else ShardCache(remote.local_path(shard_cache), shard_cache_bytes)
+        cache = cache_for(shard_cache, shard_cache_bytes)
         # Listings give absolute paths and URLs, so only what the user wrote can begin with "pipe:".
         self._settings = Settings(dots, dict(storage_options or {}), cache, run_pipes=True)
         self._files = _shard_files(self._urls, self._settings)

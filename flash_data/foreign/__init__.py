@@ -1,0 +1,1 @@
+"""Other tools' shards, read in place. Each format uses the public names alone."""

@@ -1,0 +1,277 @@
+"""`MDS`: the shards of Mosaic Streaming.
+
+A shard holds a count, each sample's offset, and the samples. A sample holds the sizes of its columns of
+variable size, and then all its values. `index.json` lists the shards and their columns.
+"""
+
+from __future__ import annotations
+
+import functools
+import json
+import os
+import re
+import struct
+from collections.abc import Callable, Iterator, Sequence
+from decimal import Decimal
+from itertools import accumulate, pairwise
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import numpy as np
+from PIL import Image
+
+import flash_data as fd
+from flash_data.protocol import FilePart, RecordFiles
+
+Layout = tuple[tuple[str, str, int | None], ...]  # each column's name, encoding and fixed size
+_INDEX = re.compile(r"(^|[/\\])index\.json(?=$|\?)")
+_SHARD = re.compile(r"shard\.\d+\.mds(\.\w+)?($|\?)")
+_COMPRESSIONS = {None: None, "br": "brotli", "bz2": "bzip2", "gz": "gzip", "snappy": "snappy", "zstd": "zstd"}
+# By their codes in an array's header: the number of bits, plus 1 if signed or 2 if float.
+_DTYPES = {
+    bits + code: f"{kind}{bits}"
+    for code, kind in enumerate(("uint", "int", "float"))
+    for bits in (8, 16, 32, 64)[code // 2 :]
+}
+_FILES = ("jpeg", "png")
+_AGAIN = "copy or write the shard again"
+
+
+class MDS(RecordFiles):
+    """Samples from the shards that Mosaic Streaming's `MDSWriter` writes, compressed or not.
+
+    A sample is a dict of its columns, `__url__` and `__key__`, which is its number in the data set. JPEG and
+    PNG columns give an `EncodedImage`.
+
+    Args:
+        path: The path or URL of the folder that holds `index.json`. For several, a list of folders, or a glob
+            or brace pattern for their `index.json` files.
+        columns: The columns to read. By default all.
+        classes: Class names by label.
+        exif: Turn images as their EXIF orientation says. By default the stored pixels are used.
+        storage_options: As `WebDataset` takes them.
+        shard_cache: A folder that keeps copies of remote shards. The ranks of a host can share it.
+        shard_cache_bytes: Its size limit. By default half of the free space.
+
+    Raises:
+        DataError: An index is missing or damaged, or a column to be read is pickled.
+    """
+
+    can_cut = on_threads = True
+
+    def __init__(
+        self,
+        path: str | Sequence[str | Path] | Path,
+        *,
+        columns: Sequence[str] | None = None,
+        classes: Sequence[str] | None = None,
+        exif: bool = False,
+        storage_options: dict[str, Any] | None = None,
+        shard_cache: str | Path | None = None,
+        shard_cache_bytes: int | None = None,
+    ) -> None:
+        self._columns = None if columns is None else [columns] if isinstance(columns, str) else list(columns)
+        self._exif = exif
+        found = [each for folder in _folders(path, storage_options) for each in self._listed_in(folder)]
+        files = [file for file, _, _ in found]
+        self._stored = [(file.size, compression) for file, compression, _ in found]
+        self._layouts = [layout for _, _, layout in found]
+        self._firsts = list(accumulate((file.samples or 0 for file in files), initial=0))
+        super().__init__(
+            files,
+            classes=classes,
+            storage_options=storage_options,
+            shard_cache=shard_cache,
+            shard_cache_bytes=shard_cache_bytes,
+        )
+
+    def make_info(self) -> fd.Info:
+        # Mosaic's own converters call an image "x", and its class or label map "y".
+        kinds = {name: encoding for layout in self._layouts[:1] for name, encoding, _ in layout}
+        roles: dict[str, Any] = {"class": "label"} if "class" in kinds else {}
+        if kinds.get("x") in (*_FILES, "pil", "bytes") and "y" in kinds:
+            roles |= {"x": "image", "y": "mask" if kinds["y"] in ("png", "pil") else "label"}
+        return fd.Info(classes=self.classes, roles=roles)
+
+    def compression(self, number: int, head: bytes) -> str | None:
+        return self._stored[number][1]
+
+    def key(self, number: int, position: int) -> str:
+        return str(self._firsts[number] + position)
+
+    def records(self, file: BinaryIO, part: FilePart) -> Iterator[tuple[int, bytes]]:
+        size, count = self._stored[part.number][0], self._firsts[part.number + 1] - self._firsts[part.number]
+        if part.size not in (None, size):
+            raise fd.DataError(f"it has {part.size} bytes, but index.json says {size}", fix=_AGAIN)
+        first, stop = (count * bound // part.parts for bound in (part.part, part.part + 1))
+        first = first if part.start is None else part.start
+        if not first and (found := int.from_bytes(_take(file, 4), "little")) != count:
+            raise fd.DataError(f"it has {found} samples, but index.json says {count}", fix=_AGAIN)
+        file.seek(4 + 4 * first)
+        offsets = np.frombuffer(_take(file, 4 * (stop - first + 1)), "<u4")
+        beyond = self._stored[part.number][1] is None and offsets[-1] > (size or 0)
+        if beyond or offsets[0] < 4 * (count + 2) or (offsets[1:] < offsets[:-1]).any():
+            raise fd.DataError("its table of offsets is damaged", fix=_AGAIN)
+        file.seek(int(offsets[0]))
+        for position, length in enumerate(map(int, np.diff(offsets)), first):
+            yield position, _take(file, length)
+        if stop == count and file.read(1):  # this also reaches the compression's checksum
+            raise fd.DataError("it goes on after its last sample", fix=_AGAIN)
+
+    def parse(self, data: bytes, number: int) -> dict[str, Any]:
+        layout, sample = self._layouts[number], {}
+        at, end = 0, 4 * sum(size is None for _, _, size in layout)
+        for name, encoding, size in layout:
+            if size is None:
+                size, at = int.from_bytes(data[at : at + 4], "little"), at + 4
+            start, end = end, end + size
+            if end <= len(data) and (self._columns is None or name in self._columns):
+                try:
+                    sample[name] = _decoder(encoding, self._exif)(data[start:end])
+                except (ValueError, ArithmeticError, LookupError, RecursionError, struct.error) as error:
+                    raise fd.DataError(f"column {name!r} is no {encoding} ({error})", fix=_AGAIN) from None
+        if end != len(data):
+            raise fd.DataError(f"it has {len(data)} bytes, but its columns add up to {end}", fix=_AGAIN)
+        return sample
+
+    def _listed_in(self, folder: fd.Probe) -> list[tuple[fd.Shard, str | None, Layout]]:
+        url = folder.url_of("index.json")
+        try:
+            index = json.loads(folder.read(url))
+            if index["version"] != 2:
+                raise fd.DataError(
+                    f"it has version {index['version']!r}, not 2", fix="write it with MDSWriter"
+                )
+            checked = functools.cache(self._checked)  # shards then share one layout
+            return [_described(folder, shard, checked) for shard in index["shards"]]
+        except (ValueError, LookupError, TypeError, AttributeError) as error:
+            cause = f"it is not an index of MDS shards ({type(error).__name__}: {error})"
+            raise fd.DataError(cause, file=fd.Shard(url).shown, fix="copy or write it again") from None
+        except fd.DataError as error:
+            error.file = error.file or fd.Shard(url).shown
+            raise
+
+    def _checked(self, layout: Layout) -> Layout:
+        encodings = {name: encoding for name, encoding, _ in layout}
+        for name in encodings if self._columns is None else self._columns:
+            if name not in encodings:
+                raise fd.DataError(f"there is no column {name!r}", fix=f"choose from {', '.join(encodings)}")
+            fix = f"leave it out with columns={[other for other in encodings if other != name]}"
+            if encodings[name] == "pkl":
+                cause = f"column {name!r} is pickled, and reading a pickle can run any code"
+                raise fd.DataError(cause, fix=f"{fix}, or write it as json, ndarray or bytes")
+            try:
+                _decoder(encodings[name], self._exif)
+            except (KeyError, ValueError):
+                cause = f"column {name!r} has the unknown encoding {encodings[name]!r}"
+                raise fd.DataError(cause, fix=fix) from None
+        return layout
+
+
+def open_probe(probe: fd.Probe) -> MDS | None:
+    if probe.folder is not None:
+        inner = [name for name in probe.sample_names if _SHARD.search(name)]
+        if probe.has("index.json"):
+            return MDS(probe.urls) if _is_index(probe.read(probe.url_of("index.json"), 4096)) else None
+    elif any(map(_INDEX.search, probe.files)):
+        indexes = list(filter(_INDEX.search, probe.files))
+        return MDS(indexes) if _is_index(probe.read(indexes[0], 4096)) else None
+    else:
+        inner = list(filter(_SHARD.search, probe.files[:1]))
+    if inner:
+        raise fd.DataError(
+            "MDS shards are read through their index.json",
+            file=fd.Shard(probe.urls[0]).shown,
+            fix="give the folder that holds it, or a glob such as data/*/index.json for several",
+        )
+    return None
+
+
+def _is_index(head: bytes) -> bool:
+    return b'"shards"' in head and (b'"column_encodings"' in head or b'"raw_data"' in head)
+
+
+def _folders(path: Any, options: dict[str, Any] | None) -> Iterator[fd.Probe]:
+    for url in fd.Probe(path).urls:
+        named = fd.Probe(url, storage_options=options).files if _INDEX.search(url) else [url]
+        for folder in (fd.Probe(_INDEX.sub(r"\1", name), storage_options=options) for name in named):
+            if folder.folder is None:
+                fix = "give the folder that holds index.json, or a glob such as data/*/index.json"
+                raise fd.DataError("no such folder", file=fd.Shard(url).shown, fix=fix)
+            yield folder
+
+
+def _described(
+    folder: fd.Probe, shard: dict[str, Any], checked: Callable[[Layout], Layout]
+) -> tuple[fd.Shard, str | None, Layout]:
+    if shard["format"] != "mds":
+        raise fd.DataError(f"its shards are {shard['format']}, not MDS", fix="write them with MDSWriter")
+    stored, compression = shard["raw_data"], None
+    # In the folder that Mosaic downloads to, it unpacks each shard and deletes the original.
+    if shard["compression"] and not os.path.isfile(folder.url_of(stored["basename"])):
+        stored, compression = shard["zip_data"], _COMPRESSIONS[shard["compression"].partition(":")[0]]
+    numbers = [stored["bytes"], shard["samples"], *filter(None, shard["column_sizes"])]
+    if not all(type(number) is int and 0 <= number < 1 << 32 for number in numbers):
+        raise ValueError(f"the sizes {numbers} cannot be")
+    layout = zip(shard["column_names"], shard["column_encodings"], shard["column_sizes"], strict=True)
+    file = fd.Shard(folder.url_of(stored["basename"]), stored["bytes"], samples=shard["samples"])
+    return file, compression, checked(tuple(layout))
+
+
+def _take(file: BinaryIO, size: int) -> bytes:
+    if len(data := file.read(size)) < size:
+        raise fd.DataError("the shard is cut short", fix=_AGAIN)
+    return data
+
+
+@functools.cache
+def _decoder(encoding: str, exif: bool) -> Callable[[bytes], Any]:
+    kind, *details = encoding.split(":")
+    if kind == "ndarray":
+        dtype = {name: np.dtype(name) for name in _DTYPES.values()}[details[0]] if details else None
+        shape = tuple(map(int, details[1].split(","))) if details[1:] else None
+        return functools.partial(_array, dtype=dtype, shape=shape)
+    if encoding in _DTYPES.values():
+        return lambda data: np.frombuffer(data, encoding).reshape(())[()]
+    image = functools.partial(fd.EncodedImage, exif=exif)
+    decoders: dict[str, Callable[[bytes], Any]] = {
+        "bytes": bytes,
+        "str": bytes.decode,
+        "int": lambda data: struct.unpack("<q", data)[0],
+        "json": json.loads,
+        "str_int": int,
+        "str_float": float,
+        "str_decimal": lambda data: Decimal(data.decode()),
+        "pil": _pixels,
+        "list[pil]": lambda data: list(map(_pixels, _items(data, 4))),
+        **dict.fromkeys(_FILES, image),
+        **dict.fromkeys(("list[jpeg]", "list[png]"), lambda data: list(map(image, _items(data, 4)))),
+        **dict.fromkeys(("jpeg_array", "jpegarray"), lambda data: list(map(image, _items(data, 0)))),
+    }
+    return decoders[encoding]
+
+
+def _array(data: bytes, dtype: Any, shape: Any) -> np.ndarray:
+    """What the encoding does not state comes first: the dtype, then the rank and width of the dimensions."""
+    at = 0
+    if dtype is None:
+        dtype, at = _DTYPES[data[0]], 1
+    if shape is None:
+        shape = np.frombuffer(data, f"<u{1 << data[at] % 4}", data[at] // 4, at + 1)
+        at += 1 + shape.nbytes
+    return np.frombuffer(data, dtype, offset=at).reshape(shape).copy()
+
+
+def _pixels(data: bytes) -> Image.Image:
+    width, height, length = struct.unpack_from("<III", data)
+    if max(width, 1) * max(height, 1) > 8 * len(data):
+        raise ValueError(f"too few bytes for {width}x{height} pixels")
+    return Image.frombytes(data[12 : 12 + length].decode(), (width, height), data[12 + length :])
+
+
+def _items(data: bytes, at: int) -> list[bytes]:
+    (count,) = struct.unpack_from("<I", data, at)
+    ends = list(accumulate(struct.unpack_from(f"<{count}I", data, at + 4), initial=at + 4 + 4 * count))
+    if ends[-1] != len(data):
+        raise ValueError("its items' sizes do not add up")
+    return [data[start:end] for start, end in pairwise(ends)]

@@ -1,0 +1,316 @@
+"""`TFRecord`: files of `tf.train.Example` records.
+
+A record is its length in 8 bytes, their checksum, the Example, and its checksum. A file has nothing else.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import json
+import logging
+import re
+import zlib
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import numpy as np
+
+import flash_data as fd
+from flash_data.protocol import FilePart, RecordFiles
+from flash_data.support.optional import require
+
+_HEADER, _FOOTER = 12, 4
+_SEARCH_BYTES = 16 << 10
+# The upper half of a length, a checksum, and the tag with which an Example starts.
+_LIKELY_HEADER = re.compile(rb"\0(?=\0\0\0....\n)", re.DOTALL)
+_COMPANION = re.compile(r"(\.(idx|index|json|txt|csv|md|pbtxt|ya?ml|lock)|LICENSE|README|_SUCCESS)$")
+_NUMBERED = re.compile(r"(.*)-\d+-of-(\d+)")
+_SPLIT = re.compile(r"(?<![a-z])(train|training|val|valid|validation|eval|test|testing)(?![a-z])")
+_ROLES: dict[str, Any] = {
+    "image/encoded": "image",
+    "image/segmentation/class/encoded": "mask",
+    "segmentation_mask": "mask",
+}
+_IMAGE_STARTS = (b"\xff\xd8\xff", b"\x89PNG\r\n\x1a\n")
+_OBJECTS = ("objects/", "image/object/")
+_OTHER_FIELDS = {
+    **dict.fromkeys(("objects/is_crowd", "image/object/is_crowd"), "iscrowd"),
+    **dict.fromkeys(("image/id", "image/source_id"), "image_id"),
+}
+_MOST_SHARE = 4  # boxes may hang over the edge
+_AGAIN = "copy or write the file again"
+
+
+class TFRecord(RecordFiles):
+    """Samples from TFRecord files of `tf.train.Example`, compressed or not. TensorFlow is not needed.
+
+    A sample is a dict of its features, `__key__` and `__url__`. Numbers are flat int64 or float32 arrays,
+    and bytes are one value or a list. The usual keys of ImageNet, TFDS and the Object Detection API also give
+    an `EncodedImage`, an int `label`, and `boxes` in pixels with their `labels`.
+
+    Args:
+        urls: A path or URL, a folder with one split, a glob, a brace pattern, or a list of those.
+        length: The number of samples. By default it comes from TFDS's `dataset_info.json`, or stays unknown.
+        classes: Class names by label. By default those of TFDS's `label.labels.txt`.
+        first_label: The stored label that is to be class 0. By default 1 for ImageNet's classic files, which
+            have `image/class/synset`, and otherwise 0.
+        exif: Turn images as their EXIF orientation says. By default the stored pixels are used.
+        storage_options: As `WebDataset` takes them.
+        shard_cache: A folder that keeps copies of remote files. The ranks of a host can share it.
+        shard_cache_bytes: Its size limit. By default half of the free space.
+
+    Raises:
+        DataError: There is no such file, or a folder holds several splits.
+    """
+
+    can_cut = on_threads = True
+
+    def __init__(
+        self,
+        urls: str | Sequence[str | Path] | Path,
+        *,
+        length: int | None = None,
+        classes: Sequence[str] | None = None,
+        first_label: int | None = None,
+        exif: bool = False,
+        storage_options: dict[str, Any] | None = None,
+        shard_cache: str | Path | None = None,
+        shard_cache_bytes: int | None = None,
+    ) -> None:
+        _example_class(), _crc32c()
+        self._first_label, self._exif = first_label, exif
+        files, names = _described_by_tfds(_files(urls, storage_options), storage_options)
+        super().__init__(
+            files,
+            length=length,
+            classes=names if classes is None and not first_label else classes,
+            storage_options=storage_options,
+            shard_cache=shard_cache,
+            shard_cache_bytes=shard_cache_bytes,
+        )
+
+    def make_info(self) -> fd.Info:
+        return fd.Info(classes=self.classes, roles=_ROLES)
+
+    def compression(self, number: int, head: bytes) -> str | None:
+        if _is_header(head):  # a length may look like any compression's first bytes
+            return None
+        return "zlib" if _is_zlib(head) else super().compression(number, head)
+
+    def records(self, file: BinaryIO, part: FilePart) -> Iterator[tuple[int, bytes]]:
+        """A part has the records from the first that `_first_record` finds in it, up to the next part's."""
+        low, high = ((part.size or 0) * bound // part.parts for bound in (part.part, part.part + 1))
+        at = part.start if part.start is not None else _first_record(file, low, high) if part.part else 0
+        if at is None:
+            return
+        file.seek(at)
+        while header := file.read(_HEADER):
+            if not _is_header(header):
+                cause = "the file is cut short" if len(header) < _HEADER else "there is no record"
+                fix = f"{_AGAIN}; if its records hold TFRecord files themselves, compress it"
+                raise fd.DataError(f"{cause} at byte {at}", fix=fix if part.parts > 1 else _AGAIN)
+            size, data = int.from_bytes(header[:8], "little") + _FOOTER, b""
+            if at >= high and part.part + 1 < part.parts and (data := file.read(1)) == b"\n":
+                return
+            data += file.read(size - len(data))
+            if len(data) < size:
+                raise fd.DataError(f"the file is cut short in the record at byte {at}", fix=_AGAIN)
+            yield at, data
+            at += _HEADER + size
+
+    def parse(self, data: bytes, number: int) -> dict[str, Any]:
+        payload = data[:-_FOOTER]
+        if _checksum(payload) != data[-_FOOTER:]:
+            raise fd.DataError("the record does not match its checksum", fix=_AGAIN)
+        sample = _features(payload)
+        for name in ("image", *_ROLES):
+            if type(value := sample.get(name)) is bytes and value.startswith(_IMAGE_STARTS):
+                sample[name] = fd.EncodedImage(value, exif=self._exif)
+        first = int("image/class/synset" in sample) if self._first_label is None else self._first_label
+        label = sample.get("label", sample.get("image/class/label"))
+        if isinstance(label, np.ndarray) and label.shape == (1,) and label.dtype == np.int64:
+            if 0 <= label[0] < first:
+                raise fd.DataError(f"its label is {label[0]}, not {first} or more", fix="pass first_label=0")
+            sample["label"] = max(label.item() - first, min(label.item(), -1))
+        if "objects/bbox" in sample or "image/object/class/label" in sample:
+            sample = _objects(sample, self._first_label or 0) | sample
+        return sample
+
+
+def open_probe(probe: fd.Probe) -> TFRecord | None:
+    if probe.folder is None:
+        urls = [url for url in probe.files[:8] if not _COMPANION.search(url)]
+    else:
+        names = (name for name in probe.sample_names if "/" not in name and not _COMPANION.search(name))
+        urls = list(map(probe.url_of, names))
+    for url in urls[:1]:
+        head = probe.head if probe.folder is None and url == probe.files[0] else probe.read(url, 4096)
+        if not _begins_as_example(head):
+            with contextlib.suppress(zlib.error):
+                head = zlib.decompressobj(wbits=47).decompress(head, 16)  # gzip or zlib
+        # By name too, so that a damaged or otherwise compressed file is not taken for something else.
+        if _begins_as_example(head) or re.search(r"\.(tfrec(ords?)?|record)\b", _name(url)):
+            return TFRecord(probe.urls)
+    return None
+
+
+def _begins_as_example(head: bytes) -> bool:
+    """Without the extra's checksum: the length, and then a message whose one field is about as long."""
+    return len(head) > 13 and bool(_LIKELY_HEADER.match(head, 4)) and 2 <= (head[0] - head[13]) % 128 <= 6
+
+
+@functools.cache
+def _crc32c() -> Any:
+    return require("google_crc32c", "tfrecord").value
+
+
+def _checksum(data: bytes) -> bytes:
+    crc = _crc32c()(data)
+    return (((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF).to_bytes(4, "little")
+
+
+def _is_header(data: bytes) -> bool:
+    return data[4:8] == b"\0\0\0\0" and _checksum(data[:8]) == data[8:_HEADER]
+
+
+def _is_zlib(head: bytes) -> bool:
+    return len(head) > 2 and head[0] & 0x8F == 8 and int.from_bytes(head[:2], "big") % 31 == 0
+
+
+def _first_record(file: BinaryIO, low: int, high: int) -> int | None:
+    """Where the first Example between these bytes begins. A header's checksum tells it from other data."""
+    file.seek(low)
+    data = b""
+    while low < high and (more := file.read(_SEARCH_BYTES)):
+        data += more
+        for likely in _LIKELY_HEADER.finditer(data, 4):
+            at = likely.start() - 4
+            if _is_header(data[at : at + _HEADER]):
+                return low + at if low + at < high else None
+        low, data = low + max(0, len(data) - _HEADER), data[-_HEADER:]
+    return None
+
+
+def _name(url: str) -> str:
+    return re.split(r"[/\\]", fd.Shard(url).shown)[-1]
+
+
+def _files(urls: Any, options: dict[str, Any] | None) -> list[fd.Shard]:
+    """Without the other files that a glob or a folder brings along."""
+    probe = fd.Probe(urls, storage_options=options)
+    files = [file for file in probe.shards if not _COMPANION.search(file.shown)]
+    shown = fd.Shard(probe.urls[0]).shown
+    if not files:
+        raise fd.DataError("there is no TFRecord file here", file=shown, fix="check the path")
+    if probe.folder is not None:
+        names = [_name(file.name) for file in files]
+        numbered = {found[1]: int(found[2]) for found in map(_NUMBERED.match, names) if found}
+        words = {word for name in names for word in _SPLIT.findall(name.lower())[-1:]}
+        if len(splits := sorted(numbered if len(numbered) > 1 else words)) > 1:
+            fix = f"give one of them, such as {shown.rstrip('/')}/*{splits[0]}*"
+            raise fd.DataError(f"this folder has the splits {', '.join(splits)}", file=shown, fix=fix)
+        if len(files) < (wanted := sum(numbered.values())):
+            logging.getLogger("flash_data").warning("%s has only %d of %d files.", shown, len(files), wanted)
+    return files
+
+
+def _described_by_tfds(
+    files: list[fd.Shard], options: dict[str, Any] | None
+) -> tuple[list[fd.Shard], list[str] | None]:
+    """The files with their numbers of samples, and the class names, if they lie in one folder of TFDS's."""
+    pattern = re.compile(r"(.*[/\\])[^/\\]*?-(\w+)\.tfrecord-(\d+)-of-(\d+)(\?.*)?")
+    found: list[Any] = [pattern.fullmatch(file.name) for file in files]
+    if None in found or len({match[1] for match in found}) > 1:
+        return files, None
+    folder = fd.Probe(found[0][1] + (found[0][5] or ""), storage_options=options)
+    if not folder.has("dataset_info.json"):
+        return files, None
+    try:
+        splits = json.loads(folder.read(folder.url_of("dataset_info.json")))["splits"]
+        lengths = {split["name"]: split["shardLengths"] for split in splits}
+        counts = [int(lengths[match[2]][int(match[3])]) for match in found]
+        files = [replace(file, samples=count) for file, count in zip(files, counts, strict=True)]
+    except (ValueError, LookupError, TypeError):
+        logging.getLogger("flash_data").warning("dataset_info.json does not describe %s.", files[0].shown)
+    for name in filter(folder.has, ("label.labels.txt", "objects-label.labels.txt")):
+        return files, folder.read(folder.url_of(name)).decode("utf-8-sig", "replace").splitlines()
+    return files, None
+
+
+@functools.cache
+def _example_class() -> Any:
+    """tf.train.Example, in a pool of its own so that it cannot clash with TensorFlow's."""
+    modules = ("descriptor_pb2", "descriptor_pool", "message_factory")
+    descriptors, pools, factory = (require(f"google.protobuf.{name}", "tfrecord") for name in modules)
+    kinds = descriptors.FieldDescriptorProto
+    file = descriptors.FileDescriptorProto(name="example.proto", syntax="proto3")
+
+    def message(name: str, *fields: tuple[str, int | str], repeated: bool = False) -> Any:
+        made = file.message_type.add(name=name)
+        label = kinds.LABEL_REPEATED if repeated else kinds.LABEL_OPTIONAL
+        for number, (field, kind) in enumerate(fields, 1):
+            typed = {"type": kinds.TYPE_MESSAGE, "type_name": kind} if type(kind) is str else {"type": kind}
+            made.field.add(name=field, number=number, label=label, **typed)
+        return made
+
+    for name, kind in (("Bytes", kinds.TYPE_BYTES), ("Floats", kinds.TYPE_FLOAT), ("Ints", kinds.TYPE_INT64)):
+        message(name, ("value", kind), repeated=True)
+    feature = message("Feature", ("bytes", ".Bytes"), ("float32", ".Floats"), ("int64", ".Ints"))
+    feature.oneof_decl.add(name="kind")
+    for field in feature.field:
+        field.oneof_index = 0
+    message("Entry", ("key", kinds.TYPE_STRING), ("value", ".Feature"))
+    message("Features", ("entries", ".Entry"), repeated=True)
+    message("Example", ("features", ".Features"), ("sequences", kinds.TYPE_BYTES))
+    pool = pools.DescriptorPool()
+    pool.Add(file)
+    return factory.GetMessageClass(pool.FindMessageTypeByName("Example"))
+
+
+def _features(payload: bytes) -> dict[str, Any]:
+    fix = "write the data as tf.train.Example records"
+    try:
+        example = _example_class().FromString(payload)
+    except require("google.protobuf.message", "tfrecord").DecodeError:
+        raise fd.DataError("the record is not a tf.train.Example", fix=fix) from None
+    if example.sequences or (len(payload) > 2 and not example.features.entries):
+        raise fd.DataError("the record is a SequenceExample or another kind of message", fix=fix)
+    sample: dict[str, Any] = {}
+    for entry in example.features.entries:
+        name, feature = entry.key, entry.value
+        kind = feature.WhichOneof("kind") or "float32"
+        values = getattr(feature, kind).value
+        if kind != "bytes":
+            sample[name] = np.array(values[:], kind)
+        else:
+            sample[name] = values[0] if len(values) == 1 and not name.startswith(_OBJECTS) else values[:]
+    return dict(sorted(sample.items()))  # writers give them in any order
+
+
+def _objects(sample: dict[str, Any], first_label: int) -> dict[str, Any]:
+    """What `Detection` reads. Both conventions store corners as shares of the image."""
+    image = sample.get("image", sample.get("image/encoded"))
+    labels = sample.get("objects/label", sample.get("image/object/class/label"))
+    if not isinstance(image, fd.EncodedImage) or not isinstance(labels, np.ndarray):
+        return {}
+    try:
+        if "objects/bbox" in sample:
+            shares = np.asarray(sample["objects/bbox"], np.float32).reshape(-1, 4)[:, [1, 0, 3, 2]]
+        else:
+            sides = [sample[f"image/object/bbox/{side}"] for side in ("xmin", "ymin", "xmax", "ymax")]
+            shares = np.array(sides, np.float32).T
+    except KeyError:
+        return {}
+    except ValueError:
+        raise fd.DataError("its boxes are not rows of four numbers", fix=_AGAIN) from None
+    if shares.max(initial=0) > _MOST_SHARE:
+        return {}  # pixels, against the convention: ReadBoxes or a map must say so
+    size = np.array([image.width, image.height] * 2, np.float32)
+    found = {"boxes": shares * size, "labels": labels.astype(np.int64) - first_label}
+    found |= {name: sample[key] for key, name in _OTHER_FIELDS.items() if key in sample}
+    if isinstance(found.get("image_id"), bytes):
+        found["image_id"] = found["image_id"].decode(errors="replace")
+    return found

@@ -1,0 +1,162 @@
+"""Files that TensorFlow, TFDS and the tfrecord package made."""
+
+import bz2
+import shutil
+
+import numpy as np
+import pytest
+import torch
+from tfrecord import TFRecordWriter
+
+import flash_data as fd
+from tests.foreign.support import flip, loader, noise, shard_files, write_tfrecord
+from tests.foreign.write_fixtures import CORNERS, COUNT, FIXTURES
+from tests.support.numbers import batches, flat
+from tests.support.servers import FileServer
+
+TENSORFLOW = FIXTURES / "tensorflow"
+TFDS_TRAIN = str(TENSORFLOW / "tfds/*-train.*")
+BOXES = np.array(CORNERS) * [16, 8, 16, 8]
+
+
+def batch_of(source, task):
+    with fd.Loader(source, COUNT, task=task, train=False, num_workers=0) as data:
+        return next(iter(data))
+
+
+def write_records(path, payloads):
+    lengths = [len(payload).to_bytes(8, "little") for payload in payloads]
+    parts = (part for pair in zip(lengths, payloads, strict=True) for part in pair)
+    path.write_bytes(b"".join(part + TFRecordWriter.masked_crc(part) for part in parts))
+    return path
+
+
+def example(**features):
+    return TFRecordWriter.serialize_tf_example(features)
+
+
+@pytest.mark.parametrize("path", ["plain", "gzip", "zlib", "plain/train-*", "gzip/train-00000-of-00001"])
+def test_imagenets_classic_files_are_told_by_content_and_count_from_0(path):
+    images, labels = batch_of(str(TENSORFLOW / path), fd.vision.Classification(8))
+    assert labels.tolist() == list(range(COUNT))
+    assert images[:, 0, 0, 0].tolist() == [40 * n for n in range(COUNT)]
+
+
+def test_the_stored_features_are_kept():
+    sample = list(fd.TFRecord(TENSORFLOW / "plain"))[1]
+    assert sample["image/class/label"].tolist() == [2] and sample["image/class/synset"] == b"n1"
+    assert (sample["label"], sample["__key__"]) == (1, "train-00000-of-00001:224")
+
+
+def test_first_label():
+    assert [sample["label"] for sample in fd.TFRecord(TENSORFLOW / "plain", first_label=0)][:2] == [1, 2]
+    with pytest.raises(fd.DataError, match=r"label is 1, not 2 or more"):
+        list(fd.TFRecord(TENSORFLOW / "plain", first_label=2))
+    assert next(iter(fd.TFRecord(TENSORFLOW / "objects.record", first_label=1)))["labels"].tolist() == [1, 0]
+
+
+@pytest.mark.parametrize("remote", [False, True])
+def test_tfds_gives_a_length_and_class_names(remote):
+    with FileServer(TENSORFLOW) as server:
+        source = fd.as_source(f"{server.url}/tfds/*-train.*" if remote else TFDS_TRAIN)
+        assert source.classes == list("abcdef") and len(loader(source, 2)) == 3
+        assert sorted(batch_of(source, fd.vision.Classification(8))[1].tolist()) == list(range(COUNT))
+
+
+def test_tfds_counts_show_a_file_that_ends_between_records(tmp_path):
+    path = shutil.copytree(TENSORFLOW / "tfds", tmp_path / "tfds") / "toy-test.tfrecord-00001-of-00002"
+    path.write_bytes(b"")
+    with pytest.raises(fd.DataError, match="has 0 samples, but is said to have 1"):
+        list(fd.TFRecord(tmp_path / "tfds/*-test.*"))
+
+
+def test_detection_finds_the_boxes_of_tfds_and_of_the_object_detection_api():
+    task = fd.vision.Detection((8, 16))
+    _, targets = batch_of(TFDS_TRAIN, task)
+    assert sorted(len(target["boxes"]) for target in targets) == [0, 0, 1, 1, 2, 2]
+    _, (own,) = batch_of(TENSORFLOW / "objects.record", task)
+    assert own["image_id"] == 42
+    for target in (*targets, own):
+        count = len(target["boxes"])
+        np.testing.assert_allclose(target["boxes"], BOXES[:count])
+        assert target["labels"].tolist() == [2, 1][:count]
+
+
+def test_segmentation_finds_the_mask_of_tfds():
+    _, maps = batch_of(TFDS_TRAIN, fd.vision.Segmentation((8, 16)))
+    assert [torch.unique(each).tolist() for each in maps] == [[s["label"]] for s in fd.TFRecord(TFDS_TRAIN)]
+
+
+def test_a_folder_with_several_splits_is_refused(tmp_path):
+    with pytest.raises(fd.DataError, match=r"splits toy-test.tfrecord, toy-train.tfrecord.*/\*toy-test"):
+        fd.as_source(TENSORFLOW / "tfds")
+    for name in ("pets_train.record", "pets_val.record"):
+        shutil.copy(TENSORFLOW / "objects.record", tmp_path / name)
+    with pytest.raises(fd.DataError, match="splits train, val"):
+        fd.as_source(tmp_path)
+
+
+def test_companions_are_left_out_and_missing_files_are_mentioned(tmp_path, caplog):
+    shard_files(write_tfrecord(tmp_path, [2, 2, 2]))[2].unlink()
+    for name in ("a_label_map.pbtxt", "train-00000-of-00003.idx", "LICENSE"):
+        (tmp_path / name).write_text("0 16\n")
+    for path in (tmp_path, tmp_path / "*"):
+        assert len(list(fd.as_source(path))) == 4
+    assert "only 2 of 3 files" in caplog.text
+
+
+def test_values(tmp_path):
+    written = {"a": ([-1, 2**62], "int"), "b": ([0.5], "float"), "c": ([b"x", b""], "byte"), "d": ([], "int")}
+    unpacked = bytes.fromhex("0a0d 0a0b 0a0161 1206 1a04 0801 0802")  # {"a": [1, 2]}, a tag for each number
+    first, second, empty = fd.TFRecord(write_records(tmp_path / "a", [example(**written), unpacked, b""]))
+    assert [first[name].tolist() for name in "abd"] == [[-1, 2**62], [0.5], []] and first["c"] == [b"x", b""]
+    assert (first["a"].dtype, first["b"].dtype) == (np.int64, np.float32)
+    assert second["a"].tolist() == [1, 2] and set(empty) == {"__key__", "__url__"}
+
+
+@pytest.mark.parametrize("length", [0x088B1F, 0x9C78])
+def test_a_length_that_looks_like_compression(tmp_path, length):
+    payloads = (example(data=(bytes(size), "byte")) for size in range(length - 40, length))
+    path = write_records(tmp_path / "a", [next(payload for payload in payloads if len(payload) == length)])
+    assert len(list(fd.as_source(path))) == 1
+
+
+def test_other_compression_is_read_by_name(tmp_path):
+    (path := tmp_path / "a.tfrecord.bz2").write_bytes(
+        bz2.compress((TENSORFLOW / "objects.record").read_bytes())
+    )
+    assert len(list(fd.as_source(path))) == 1
+
+
+def test_other_messages_are_refused(tmp_path):
+    with pytest.raises(fd.DataError, match="SequenceExample"):
+        list(fd.as_source(TENSORFLOW / "sequences.tfrecord"))
+    for payload in (b"plain text", b"\x09" + bytes(8)):
+        with pytest.raises(fd.DataError, match=r"sample 'a:0'.*tf\.train\.Example"):
+            list(fd.TFRecord(write_records(tmp_path / "a", [payload])))
+
+
+def test_a_damaged_record_costs_only_itself(tmp_path):
+    flip(shard_files(write_tfrecord(tmp_path, [3], noise))[0], 4000)
+    with loader(fd.TFRecord(tmp_path), train=False, on_error="skip") as data:
+        assert batches(data) == [[0, 2]]
+        assert "checksum" in str(data.skipped[0])
+
+
+def test_parts_with_empty_examples_and_zeros(tmp_path):
+    payloads = [example(n=(n, "int"), x=(b"\0\0\0\0\n" * n, "byte")) if n % 3 else b"" for n in range(40)]
+    source = fd.TFRecord(write_records(tmp_path / "a", payloads))
+    for parts in (2, 5, 11, 64, 301):
+        reader = source.make_reader().for_epoch(fd.protocol.Epoch(cut=parts))
+        chunks = [chunk for part in range(parts) for chunk in reader.chunks(part, None)]
+        assert [record for chunk in chunks for record in chunk.records] == list(
+            source.read(source.shards()[0])
+        )
+
+
+def test_records_inside_a_record_do_not_pass_unnoticed(tmp_path):
+    inner = shard_files(write_tfrecord(tmp_path / "inner", [40], noise))[0].read_bytes()
+    path = shard_files(write_tfrecord(tmp_path / "outer", [9], lambda n: inner))[0]
+    assert len(list(fd.TFRecord(path))) == 9
+    with pytest.raises(fd.DataError, match="hold TFRecord files themselves"):
+        flat(batches(loader(fd.TFRecord(path))))
