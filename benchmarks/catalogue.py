@@ -8,7 +8,7 @@ import pkgutil
 from benchmarks import cases
 from benchmarks.case import Case
 
-_FIRST = ["recipes", "images", "formats", "shards", "map_style", "tables", "dali", "pack"]
+_FIRST = ["recipes", "images", "formats", "shards", "foreign", "map_style", "tables", "dali", "pack"]
 
 
 def modules() -> list[str]:

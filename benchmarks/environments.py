@@ -79,6 +79,15 @@ RECIPES = {
         pip=[["litdata==0.2.76", "torchcodec"]],
         system=["ffmpeg"],
     ),
+    "mosaic": Recipe(
+        check="import streaming",
+        versions=["mosaicml-streaming"],
+        # Its other dependencies are the clients of five clouds, and older releases of ours.
+        pip=[
+            ["--no-deps", "mosaicml-streaming==0.13.0"],
+            ["brotli", "catalogue", "python-snappy", "xxhash", "zstd"],
+        ],
+    ),
     "spdl": Recipe(
         check="import spdl.io, spdl.pipeline; spdl.io.get_video_filter_desc(scale_width=2, scale_height=2)",
         versions=["spdl"],

@@ -29,11 +29,7 @@ _LIKELY_HEADER = re.compile(rb"\0(?=\0\0\0....\n)", re.DOTALL)
 _COMPANION = re.compile(r"(\.(idx|index|json|txt|csv|md|pbtxt|ya?ml|lock)|LICENSE|README|_SUCCESS)$")
 _NUMBERED = re.compile(r"(.*)-\d+-of-(\d+)")
 _SPLIT = re.compile(r"(?<![a-z])(train|training|val|valid|validation|eval|test|testing)(?![a-z])")
-_ROLES: dict[str, Any] = {
-    "image/encoded": "image",
-    "image/segmentation/class/encoded": "mask",
-    "segmentation_mask": "mask",
-}
+_MASKS = ("segmentation_mask", "image/segmentation/class/encoded")
 _IMAGE_STARTS = (b"\xff\xd8\xff", b"\x89PNG\r\n\x1a\n")
 _OBJECTS = ("objects/", "image/object/")
 _OTHER_FIELDS = {
@@ -49,7 +45,7 @@ class TFRecord(RecordFiles):
 
     A sample is a dict of its features, `__key__` and `__url__`. Numbers are flat int64 or float32 arrays,
     and bytes are one value or a list. The usual keys of ImageNet, TFDS and the Object Detection API also give
-    an `EncodedImage`, an int `label`, and `boxes` in pixels with their `labels`.
+    an `EncodedImage`, an int `label`, a `mask`, and `boxes` in pixels with their `labels`.
 
     Args:
         urls: A path or URL, a folder with one split, a glob, a brace pattern, or a list of those.
@@ -93,7 +89,7 @@ class TFRecord(RecordFiles):
         )
 
     def make_info(self) -> fd.Info:
-        return fd.Info(classes=self.classes, roles=_ROLES)
+        return fd.Info(classes=self.classes, roles={"image/encoded": "image"})
 
     def compression(self, number: int, head: bytes) -> str | None:
         if _is_header(head):  # a length may look like any compression's first bytes
@@ -126,9 +122,11 @@ class TFRecord(RecordFiles):
         if _checksum(payload) != data[-_FOOTER:]:
             raise fd.DataError("the record does not match its checksum", fix=_AGAIN)
         sample = _features(payload)
-        for name in ("image", *_ROLES):
+        for name in ("image", "image/encoded", *_MASKS):
             if type(value := sample.get(name)) is bytes and value.startswith(_IMAGE_STARTS):
                 sample[name] = fd.EncodedImage(value, exif=self._exif)
+                if name in _MASKS:
+                    sample.setdefault("mask", sample[name])
         first = int("image/class/synset" in sample) if self._first_label is None else self._first_label
         label = sample.get("label", sample.get("image/class/label"))
         if isinstance(label, np.ndarray) and label.shape == (1,) and label.dtype == np.int64:
@@ -309,7 +307,7 @@ def _objects(sample: dict[str, Any], first_label: int) -> dict[str, Any]:
     if shares.max(initial=0) > _MOST_SHARE:
         return {}  # pixels, against the convention: ReadBoxes or a map must say so
     size = np.array([image.width, image.height] * 2, np.float32)
-    found = {"boxes": shares * size, "labels": labels.astype(np.int64) - first_label}
+    found: dict[str, Any] = {"boxes": shares * size, "labels": labels.astype(np.int64) - first_label}
     found |= {name: sample[key] for key, name in _OTHER_FIELDS.items() if key in sample}
     if isinstance(found.get("image_id"), bytes):
         found["image_id"] = found["image_id"].decode(errors="replace")

@@ -10,11 +10,11 @@ import numpy as np
 import flash_data as fd
 
 
-def write_mds(folder, counts, image=lambda n: b"", compress=False):
-    """The columns are "x" (jpeg) and "y". A test checks that the bytes are those of Mosaic's writer."""
+def write_mds(folder, counts, image=lambda n: b"", compress=False, encoding="jpeg"):
+    """The columns are "x" and "y". A test checks that the bytes are those of Mosaic's writer."""
     folder.mkdir(parents=True, exist_ok=True)
     numbers, shards = itertools.count(), []
-    config = {"column_encodings": ["jpeg", "int"], "column_names": ["x", "y"], "column_sizes": [None, 8]}
+    config = {"column_encodings": [encoding, "int"], "column_names": ["x", "y"], "column_sizes": [None, 8]}
     config |= {"compression": "gz" if compress else None, "format": "mds", "hashes": []}
     config |= {"size_limit": 1 << 26, "version": 2}
     for place, count in enumerate(counts):

@@ -118,7 +118,7 @@ def test_closing_ends_a_stalled_read_and_spares_other_readers(tmp_path, kind, wr
     write(tmp_path, [900], noise)
     with FileServer(tmp_path) as server:
         source = kind(f"{server.url}/")
-        server.fault = lambda seen: ("stall", 1_500_000)
+        server.fault = lambda seen: ("stall", 2_500_000)
         found = []
         thread = threading.Thread(target=lambda: found.extend(map(label_of, source)), daemon=True)
         thread.start()
