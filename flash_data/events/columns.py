@@ -28,6 +28,7 @@ class Events(Ragged, Picture):
         durations: int64 [B], the length in microseconds of samples that are slices.
         starts: int64 [B], where their windows begin, on the clock of their events.
         salts: uint64 [B], seeds for draws made event by event, where a run of slices shares its seed.
+        room: The batch will be padded to this many samples.
     """
 
     sensor: Sensor | None = None
@@ -36,6 +37,7 @@ class Events(Ragged, Picture):
     surveyed: Survey | None = None
     starts: np.ndarray | None = None
     salts: np.ndarray | None = None
+    room: int = 0
 
     @classmethod
     def of(cls, parts: Sequence[Any], **fields: Any) -> Events:
@@ -127,12 +129,14 @@ def _joinable(part: Any) -> bool:
 class Frames(Picture):
     """`values` is [B, ...]. With `lengths`, its next axis is time, padded with zeros.
 
-    Frames that are `flat` come from a sensor of one row, and have no axis for y.
+    Frames that are `flat` come from a sensor of one row, and have no axis for y. `room` is a longer array
+    that began with the values when they were made, so that padding need not copy them all.
     """
 
     values: np.ndarray
     lengths: np.ndarray | None = None
     flat: bool = False
+    room: np.ndarray | None = None
 
     @classmethod
     def of(cls, parts: Sequence[Any]) -> Frames:
@@ -184,4 +188,4 @@ class Frames(Picture):
             np.empty(rows * columns, np.int32),
         )
         frame_kernels.warp(old, height, width, maps.reshape(-1, 6), views, new, columns, sources)
-        return replace(self, values=out.squeeze(-2) if self.flat else out)
+        return replace(self, values=out.squeeze(-2) if self.flat else out, room=None)

@@ -95,29 +95,35 @@ def cut(pieces: Pieces, slicer: Slicer, resume: tuple[int, ...] | None = None) -
     else:
         number, first, base = 0, None, 0
         stream, whole = _measured(pieces) if slicer.needs_extent else (pieces(None), Extent(0, 0, 0))
-    held, seen = _Held(base), Extent(0, 0, 0)
+    held, seen, due = _Held(base), Extent(0, 0, 0), None  # `due` is where the next slice ends
+    needed = 0
     while True:
         piece = next(stream, None)
         if piece is not None:
             held.add(*piece)
             first = int(piece[0]["t"][0]) if first is None else first
             seen = Extent(first, int(piece[0]["t"][-1]), held.bases[-1])
-        extent = whole if slicer.needs_extent else seen
+            if due is not None and (due > seen.last if slicer.by_time else due >= seen.events):
+                held.drop_before(needed, slicer.by_time)
+                continue
+        extent, due = whole if slicer.needs_extent else seen, None
         count = int(slicer.count_slices(extent))
-        while number < count:
+        while number < count and due is None:
             starts, ends = slicer.bounds(np.arange(number, min(count, number + _SLICES_AT_ONCE)), extent)
             ready = len(ends)
             if piece is not None:
                 waiting = ends > seen.last if slicer.by_time else ends >= seen.events
                 ready = int(np.append(waiting, True).argmax())
-            if not ready:
-                break
-            yield from _slices(held, slicer.by_time, number, starts[:ready], ends[:ready], extent)
+            if ready < len(ends):
+                due = int(ends[ready])
+            if ready:
+                yield from _slices(held, slicer.by_time, number, starts[:ready], ends[:ready], extent)
             number += ready
         if piece is None or (number >= count and slicer.count_is_fixed() and not slicer.needs_extent):
             return
         if number < count or not slicer.count_is_fixed():
-            held.drop_before(slicer.needed_from(number, extent), slicer.by_time)
+            needed = slicer.needed_from(number, extent)
+            held.drop_before(needed, slicer.by_time)
         else:
             held.drop_before(held.bases[-1], by_time=False)
 

@@ -1,4 +1,4 @@
-"""Compiled loops that make and move frames. `out` is flat and, but for `warp`, holds zeros."""
+"""Compiled loops that make and move frames. `out` is flat, and holds zeros where it is added to."""
 
 from __future__ import annotations
 
@@ -32,6 +32,18 @@ def count(
             else:
                 beyond += 1
     return beyond
+
+
+@kernel
+def count_afresh(
+    events: Array, firsts: Array, ends: Array, places: Array,
+    out: Array, row: int, on: int, most: int, pixels: int,
+) -> None:  # fmt: skip
+    """As `count`, into used memory. Each frame is cleared just in time, so that it stays in the cache."""
+    for i in range(len(firsts)):
+        for start in (places[i], places[i] + on):
+            out[start : start + pixels] = 0
+        count(events, firsts[i : i + 1], ends[i : i + 1], places[i : i + 1], out, row, on, most)
 
 
 @kernel

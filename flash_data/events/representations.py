@@ -21,6 +21,7 @@ from flash_data.events.slicers import (
     Slicer,
 )
 from flash_data.events.step import SensorSize, Step, number, say_once, sensor_setting, whole
+from flash_data.support import buffers
 from flash_data.support.built_in import built_in
 
 CountType = Literal["uint8", "int16", "int32", "float32"]
@@ -82,13 +83,17 @@ def _picture(sensor: Sensor) -> tuple[int, ...]:
     return (sensor.width,) if sensor.height == 1 else (sensor.height, sensor.width)
 
 
-def _zeros(batch: Events, shape: tuple[int, ...], dtype: str, largest: int = 0) -> np.ndarray:
+def _check_size(batch: Events, shape: tuple[int, ...], dtype: str, largest: int = 0) -> None:
     if math.prod(shape) * np.dtype(dtype).itemsize > MAX_SAMPLE_BYTES:
         raise DataError(
             f"Frames of shape {shape} would take more than {MAX_SAMPLE_BYTES >> 30} GiB for one sample",
             file=batch.name(largest),
             fix="Use longer windows, or cut the recording with fd.events.Sliced.",
         )
+
+
+def _zeros(batch: Events, shape: tuple[int, ...], dtype: str, largest: int = 0) -> np.ndarray:
+    _check_size(batch, shape, dtype, largest)
     return np.zeros((len(batch), *shape), dtype)
 
 
@@ -245,13 +250,14 @@ class ToStackedHistogram(Representation):
     def _apply(self, batch: Events, seeds: np.ndarray) -> Frames:
         sensor, (cuts, _) = self._checked_sensor(batch), self._cut(self.slicer, batch)
         bins, pixels = self.slicer.bin_count, sensor.width * sensor.height
-        frames = _zeros(batch, (sensor.polarities * bins, *_picture(sensor)), "uint8")
+        _check_size(batch, shape := (sensor.polarities * bins, *_picture(sensor)), "uint8")
+        room = buffers.empty((max(len(batch), batch.room), *shape))
         places = (cuts.owners * (sensor.polarities * bins) + cuts.numbers) * pixels
         layout = sensor.width, (sensor.polarities - 1) * bins * pixels
-        frame_kernels.count(
-            batch.values, cuts.firsts, cuts.ends, places, frames.reshape(-1), *layout, self.count_cutoff
+        frame_kernels.count_afresh(
+            batch.values, cuts.firsts, cuts.ends, places, room.reshape(-1), *layout, self.count_cutoff, pixels
         )
-        return Frames(frames)
+        return Frames(room[: len(batch)], room=room)
 
 
 @built_in

@@ -66,10 +66,24 @@ class Seating:
             {"key": self.lists(self._column(batch.columns["key"]))} if "key" in batch.columns else {}
         )
 
+    def _spread_frames(self, frames: Frames) -> np.ndarray:
+        room, places = frames.room, self._shape[0] * self._shape[1]
+        if (
+            room is None
+            or len(room) != places
+            or not np.may_share_memory(room, frames.values)
+            or not self._seated.all()
+        ):
+            return self.spread(frames.values, 0)
+        for sample in np.flatnonzero(self._places != np.arange(len(frames)))[::-1]:
+            room[self._places[sample]] = room[sample]
+        room[np.setdiff1d(np.arange(places), self._places)] = 0
+        return room
+
     def _column(self, column: Any) -> Any:
         if isinstance(column, Frames):
             lengths = None if column.lengths is None else self.spread(column.lengths, 0)
-            return replace(column, values=self.spread(column.values, 0), lengths=lengths)
+            return replace(column, values=self._spread_frames(column), lengths=lengths)
         if isinstance(column, Ragged):
             values = column.values[self._seated[column.owners()]]
             return replace(column, values=values, offsets=offsets_of(self.spread(column.counts(), 0)))

@@ -212,6 +212,7 @@ class EventChain(OpChain[AnyEventTask]):
                 columns[name] = given[name] if given else [own[name] for own in fields]
         if "seat" in columns and "events" in columns:
             columns["events"].salts = np.array([seat.salt for seat in columns["seat"]], np.uint64)
+            columns["events"].room = columns["seat"][0].rows * columns["seat"][0].length * (len(samples) > 1)
         if self.task.stage == "predict":
             columns["key"] = [own.get("key") for own in fields]
         return Batch(columns | self.targets(fields, prepared), len(samples), roles=_ROLES)

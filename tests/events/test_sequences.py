@@ -138,6 +138,11 @@ def test_workers_caches_and_subclasses_change_no_batch(folder, tmp_path, kind):
     assert equal(list(loader(source, task=subclass)), expected)
 
 
+def test_histograms_are_padded_like_other_frames(folder):
+    histograms = E.Classification(E.ToStackedHistogram(n_time_bins=1))
+    assert equal(list(loader(sequences(folder), task=histograms)), list(loader(sequences(folder))))
+
+
 def flip_at_random(frames):
     return frames.flip(-1) if torch.rand(()) < 0.5 else frames
 

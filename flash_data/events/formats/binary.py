@@ -83,9 +83,12 @@ class BinaryReader(FormatReader):
         if offset < len(self._head):
             yield self._head[offset:]
         if len(self._head) >= HEAD_BYTES:  # a shorter head is the whole file
-            with self._open_at(max(offset, len(self._head))) as stream:
-                while block := stream.read(_BLOCK_BYTES):
+            offset = max(offset, len(self._head))
+            size = _BLOCK_BYTES - (offset - self._start) % 8  # later blocks then hold whole records
+            with self._open_at(offset) as stream:
+                while block := stream.read(size):
                     yield block
+                    size = _BLOCK_BYTES
 
 
 def _bad_packet(code: int, offset: int) -> DataError:
@@ -105,7 +108,7 @@ def open_prophesee(open_at: Opener, head: bytes, options: ReadOptions) -> Format
     fields.update(setting.partition("=")[::2] for setting in settings)
     sensor = _prophesee_sensor(fields)
     encoding = encoding or _EVT_VERSIONS.get(fields.get("evt", ""), fields.get("evt", ""))
-    if options.format in _EVT_VERSIONS.values():
+    if options.format and options.format in _EVT_VERSIONS.values():
         if encoding not in ("", options.format):
             raise DataError(f"The header says {encoding!r}, not {options.format!r}", fix="Leave format= out.")
         encoding = options.format

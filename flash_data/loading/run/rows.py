@@ -274,5 +274,7 @@ class RowEpoch:
             self._access.view.close()
         join_all([self._threads])
         if all(call.done() for call in self._calls):  # else a thread is stuck inside one of them
-            for held in (*self._readers.values(), *self._scouts.values()):
-                held.close()
+            for reader in self._readers.values():
+                reader.close()
+            for scout in self._scouts.values():
+                scout.close()
