@@ -1,7 +1,9 @@
 from typing import Any
 
 def scan(
-    buffer: memoryview,
+    # A buffer; or a file's path, size and mtime, where to end, whether a part ends there, and where to start.
+    source: memoryview | tuple[bytes, int, int, int, bool, int],
+    goal_bytes: int,
     name: str,
     last_dot: bool,
     keep_data: bool,
@@ -10,4 +12,5 @@ def scan(
     records: list[Any],
     sizes: list[int],
     /,
-) -> int: ...
+) -> int:
+    """Appends whole samples to `records` and `sizes`, and gives the number of bytes that they took."""

@@ -6,6 +6,7 @@ import logging
 import posixpath
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -36,6 +37,7 @@ _BYTES = (bytes, bytearray, memoryview)
 _PLAIN = frozenset({list, np.ndarray})  # asking whether something is a tensor is slow
 _NO_BOXES = np.zeros((0, 4), np.float32)
 _NO_LABELS = np.zeros(0, np.int64)
+_Joined = tuple[np.ndarray, np.ndarray, np.ndarray, list[int]]  # boxes, labels, crowd flags and counts
 _warned_folders: set[str] = set()
 _ADAPT = "adapt the samples with fd.vision.ReadBoxes or your own transform"
 
@@ -84,6 +86,17 @@ def column(samples: Sequence[Mapping[str, Any]], *names: str, nested: bool = Tru
         wanted = [name for name in (*names, *_HOLDERS * nested) if name in samples.columns]
         if not wanted:
             return [None] * len(samples)
+        if (
+            not present
+            and len(wanted) == 1
+            and set(map(type, holders := samples.columns[wanted[0]])) == {dict}
+        ):
+            found = [inner.get(names[0]) for inner in holders]
+            for name in names[1:]:
+                found = [
+                    inner.get(name) if own is None else own for own, inner in zip(found, holders, strict=True)
+                ]
+            return found
         samples = [
             dict(zip(wanted, row, strict=True)) for row in zip(*map(samples.columns.get, wanted), strict=True)
         ]  # type: ignore[arg-type]
@@ -142,11 +155,8 @@ def warn_of_turns(samples: Sequence[Mapping[str, Any]]) -> None:
 
 def warn_if_turned(image: EncodedImage, file: str | None, key: Any) -> None:
     """Boxes do not say whether they were drawn on the stored pixels or on the upright photo."""
-    if (
-        not image.exif
-        and (folder := posixpath.dirname(file or "")) not in _warned_folders
-        and images.is_turned(image.data)
-    ):
+    is_turned = not image.exif and images.is_turned(image.data)
+    if is_turned and (folder := posixpath.dirname(file or "")) not in _warned_folders:
         _warned_folders.add(folder)
         logging.getLogger("flash_data").warning(
             "%s has an EXIF orientation, and its boxes are taken to lie on the stored pixels. CVAT, Label "
@@ -266,28 +276,55 @@ def stack_labels(labels: Sequence[Any]) -> torch.Tensor:
 
 def find_objects(samples: Sequence[Mapping[str, Any]], required: bool) -> dict[str, Any]:
     """The columns of `BOX_FIELDS`, and "image_id" with -1 for a sample that has none."""
+    boxes, labels, flags = (column(samples, name) for name in BOX_FIELDS)
+    joined = _joined_lists(boxes, labels, flags) or _joined_one_by_one(
+        samples, boxes, labels, flags, required
+    )
+    offsets, ids = offsets_of(joined[3]), column(samples, "image_id")
+    return {
+        "boxes": Boxes(joined[0], offsets, need_centres=False),
+        "labels": Ragged(joined[1], offsets),
+        "iscrowd": Ragged(joined[2], offsets),
+        "image_id": np.array(list(map(_image_id, ids, column(samples, KEY, nested=False)))),
+    }
+
+
+def _joined_lists(boxes: Sequence[Any], labels: Sequence[Any], flags: Sequence[Any]) -> _Joined | None:
+    """JSON's lists, converted all at once. None for other forms, and where anything is wrong."""
+    kinds = set(map(type, flags))
+    if set(map(type, chain(boxes, labels))) != {list} or kinds not in ({list}, {type(None)}):
+        return None
+    counts = list(map(len, boxes))
+    if any(list(map(len, lists)) != counts for lists in [labels, flags][: 1 + (list in kinds)]):
+        return None
+    rows = list(chain.from_iterable(boxes))
+    numbers = list(chain.from_iterable(chain(labels, flags if list in kinds else [[0] * len(rows)])))
+    if set(map(type, rows)) != {list} or set(map(len, rows)) != {4} or set(map(type, numbers)) != {int}:
+        return None
+    try:
+        corners = np.fromiter(chain.from_iterable(rows), np.float32, 4 * len(rows))
+        whole = np.array(numbers, np.int64)
+    except (TypeError, ValueError, OverflowError):
+        return None
+    return corners.reshape(-1, 4), whole[: len(rows)], whole[len(rows) :], counts
+
+
+def _joined_one_by_one(
+    samples: Sequence[Mapping[str, Any]],
+    boxes: Sequence[Any],
+    labels: Sequence[Any],
+    flags: Sequence[Any],
+    required: bool,
+) -> _Joined:
     found = []
-    for row, (boxes, labels, flags) in enumerate(
-        zip(*(column(samples, name) for name in BOX_FIELDS), strict=True)
-    ):
-        if boxes is None and required:
+    for row, own in enumerate(zip(boxes, labels, flags, strict=True)):
+        if own[0] is None and required:
             cause = f"the sample has no 'boxes' among its fields ({_listed(samples[row])})"
             raise DataError(cause, fix=f"{_ADAPT}; an image without objects needs an empty list")
-        found.append(_annotations(boxes, labels, flags, required))
+        found.append(_annotations(*own, required))
     boxes, labels, flags = zip(*found, strict=True)
-    offsets = offsets_of(list(map(len, labels)))
-    iscrowd = np.zeros(offsets[-1], np.int64)
-    for start, own in zip(offsets.tolist(), flags, strict=False):
-        if own is not None:
-            iscrowd[start : start + len(own)] = own
-    return {
-        "boxes": Boxes(np.concatenate(boxes), offsets, need_centres=False),
-        "labels": Ragged(np.concatenate(labels), offsets),
-        "iscrowd": Ragged(iscrowd, offsets),
-        "image_id": np.array(
-            list(map(_image_id, column(samples, "image_id"), column(samples, KEY, nested=False)))
-        ),
-    }
+    flags = [np.zeros_like(other) if own is None else own for own, other in zip(flags, labels, strict=True)]
+    return np.concatenate(boxes), np.concatenate(labels), np.concatenate(flags), list(map(len, labels))
 
 
 def _annotations(boxes: Any, labels: Any, iscrowd: Any, required: bool) -> tuple[Any, Any, Any]:

@@ -173,7 +173,10 @@ def check(seed):
     usual = blocks.BUFFER_BYTES
     with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings(action="ignore"):
         path = Path(folder) / "shard.tar"
-        path.write_bytes(damaged_archive(rng))
+        data = damaged_archive(rng)
+        path.write_bytes(
+            gzip.compress(data, 1) if seed % 3 == 0 else data
+        )  # scanned in a buffer, or in the file
         source = WebDataset(path, dots=rng.choice(["auto", "field", "key"]))
         blocks.BUFFER_BYTES = rng.choice([usual, 1500, 4096, 9000])  # so that buffers end everywhere
         try:

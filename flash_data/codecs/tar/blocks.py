@@ -37,12 +37,12 @@ class Blocks:
         self._start += count
         self.offset += count
 
-    def top_up(self) -> None:
-        """Refill a nearly used buffer, unless reading may wait or members are large enough to bypass it."""
-        held = self._end - self._start
-        more = self._file_size is not None and self.offset + held < self._file_size
-        if more and self._read_size >= self.capacity and held < self.capacity // 2:
-            self._fill(held + 1)
+    def leave_behind(self, count: int) -> None:
+        """As `advance`, also past what is held of a local file, which someone else has read."""
+        if count <= self._end - self._start:
+            self.advance(count)
+        else:
+            self._seek(self.offset + count)
 
     def rest(self) -> None:
         """Give up a local file's buffer. Many are read in turn, and can then share one that is warm."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from itertools import islice
 from typing import Literal
 
@@ -14,6 +14,9 @@ Fields = tuple[str, ...]
 
 REMEMBERED_KEYS = 32_768
 _MOST_LAYOUTS = 1024
+_MOST_SHARED = 64
+# Fields without dots pass the checks in any archive, so the C extension may take even a part's first sample.
+_plain_layouts: dict[bytes, Fields] = {}
 DOTS_FIX = (
     'if the dots belong to the keys, pass dots="key" to fd.WebDataset; '
     'if these members are fields of one sample, pass dots="field"'
@@ -58,7 +61,7 @@ class Grouping:
     """
 
     def __init__(self, dots: Dots, resumed: bool) -> None:
-        self.layouts: dict[bytes, Fields] = {}
+        self.layouts = _plain_layouts.copy()
         self.seen: dict[str, Fields] = {}
         self.kinds: set[frozenset[str]] = set()
         self._dots = dots
@@ -74,11 +77,11 @@ class Grouping:
             _check_distinct(key, fields)
             if self._dots == "auto":
                 self._check_dots(key, fields, following)
-            if len(self.kinds) < _MOST_LAYOUTS:
-                self.kinds.add(frozenset(fields))
             if len(self.layouts) < _MOST_LAYOUTS:
                 self.layouts[spelling] = fields
-        self._trust_next = False
+            if len(_plain_layouts) < _MOST_SHARED and b"." not in spelling:
+                _plain_layouts[spelling] = fields
+        self.note([fields])
         earlier = self.seen.setdefault(key, fields)
         if set(earlier) != set(fields):
             raise Misgrouped(
@@ -88,6 +91,12 @@ class Grouping:
                 fix="write the shard again in the order of the names, for example with tar --sort=name",
             )
         return fields
+
+    def note(self, layouts: Iterable[Fields]) -> None:
+        """Samples with these fields have been read."""
+        self._trust_next = False
+        if len(self.kinds) < _MOST_LAYOUTS:
+            self.kinds.update(map(frozenset, layouts))
 
     def forget_some(self) -> None:
         if len(self.seen) > 3 * REMEMBERED_KEYS:

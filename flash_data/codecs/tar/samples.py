@@ -5,6 +5,7 @@ A record is the flat tuple (shard's name, key, fields, data of the first field, 
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -12,6 +13,7 @@ from flash_data.codecs.tar import headers
 from flash_data.codecs.tar.blocks import Blocks
 from flash_data.codecs.tar.names import DOTS_FIX, Dots, Grouping, Misgrouped, decoded, split_name
 from flash_data.errors import DataError
+from flash_data.io.local import LocalFile
 
 native_scan: Callable[..., int] | None
 try:
@@ -43,13 +45,31 @@ class _Member(NamedTuple):
 
 
 class Parser:
-    """Iterate it once. With `keep_data=False` records end after their fields, and data is skipped."""
+    """Iterate it once. With `keep_data=False` records end after their fields, and data is skipped.
 
-    def __init__(self, blocks: Blocks, name: str, dots: Dots = "auto", *, keep_data: bool = True) -> None:
+    Args:
+        file: What `blocks` reads, if the C extension may read that by itself.
+        end: Where the part of that file ends which `blocks` gives.
+    """
+
+    def __init__(
+        self,
+        blocks: Blocks,
+        name: str,
+        dots: Dots = "auto",
+        *,
+        keep_data: bool = True,
+        file: LocalFile | None = None,
+        end: int | None = None,
+    ) -> None:
         self.grouping = Grouping(dots, resumed=blocks.offset > 0)
         self._blocks, self._name = blocks, name
         self._last_dot, self._keep_data = dots == "key", keep_data
         self._key: bytes | None = None
+        self._was_ordinary, self._end, self._file = True, end if file else None, None
+        if file is not None and os.name == "posix":
+            size, modified = file.info.size or 0, int(file.info.version or 0)
+            self._file = os.fsencode(file.path), size, modified, size if end is None else end, end is not None
 
     def __iter__(self) -> Iterator[RecordRun]:
         more = True
@@ -75,12 +95,8 @@ class Parser:
     def _step(self, run: RecordRun) -> bool:
         """Add what the C extension can take from the buffer, or else one sample. False at the end."""
         blocks, grouping = self._blocks, self.grouping
-        if native_scan is not None:
-            blocks.top_up()  # or the sample that the buffer's end cuts would be left to Python
-            state = grouping.layouts, grouping.seen, run.records, run.sizes
-            if used := native_scan(blocks.held(), self._name, self._last_dot, self._keep_data, *state):
-                blocks.advance(used)
-                return True
+        if native_scan is not None and self._scan(native_scan, run):
+            return blocks.offset != self._end
         member = self._next_member()
         if member is None:
             grouping.seen.clear()  # archives that were joined may use the same keys
@@ -103,6 +119,19 @@ class Parser:
         run.sizes.append(size)
         self._key = None
         return True
+
+    def _scan(self, scan: Callable[..., int], run: RecordRun) -> bool:
+        blocks, grouping, before = self._blocks, self.grouping, len(run.records)
+        # After a miss it looks at one sample only, or each of many misses would cost a whole buffer's work.
+        goal = run.offset + blocks.capacity // 2 - blocks.offset if self._was_ordinary else 1
+        source = blocks.held() if self._file is None else (*self._file, blocks.offset)
+        state = grouping.layouts, grouping.seen, run.records, run.sizes
+        used = scan(source, goal, self._name, self._last_dot, self._keep_data, *state)
+        if used:
+            blocks.leave_behind(used)
+            grouping.note({record[2] for record in run.records[before:]})
+        self._was_ordinary = used > 0
+        return self._was_ordinary
 
     def _next_member(self) -> _Member | None:
         """Pass over whatever is not data. None at an end marker."""

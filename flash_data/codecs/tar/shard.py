@@ -152,7 +152,7 @@ class ShardReader:
         for _ in skip_to(blocks, self._cursor.offset):
             yield [], [], None
         count, dots = self._cursor.samples, self._settings.dots
-        parser = Parser(blocks, self._name, dots, keep_data=self._keep_data)
+        parser = Parser(blocks, self._name, dots, keep_data=self._keep_data, file=file, end=end)
         try:
             for run in whole_samples(parser, file, dots, max(_LEAST_HELD, held_bytes), is_part):
                 cursor = TarCursor(run.offset, count, kind is None) if run.records else None

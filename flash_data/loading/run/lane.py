@@ -216,7 +216,10 @@ class Lane:
                 if chunk_cursor is not None:
                     cursor, cursor_ordinal = chunk_cursor, ordinal
                 sizes = sizes.tolist() if isinstance(sizes, np.ndarray) else sizes
-                for start, stop in _wanted(ordinal, len(records), first, done):
+                is_whole = records and first <= ordinal and not len(done)
+                for start, stop in (
+                    [(0, len(records))] if is_whole else _wanted(ordinal, len(records), first, done)
+                ):
                     some = records if stop - start == len(records) else records[start:stop]
                     ends = list(accumulate(sizes[start:stop], initial=0))
                     tags = tag_of and list(map(tag_of, some))

@@ -1,12 +1,21 @@
-/* The hot loop of the tar reader: turns whole, ordinary samples in a buffer into records.
+/* The hot loop of the tar reader: turns whole, ordinary samples in a buffer or a file into records.
  *
  * It never judges. At anything unusual, damaged or incomplete it stops at the start of that sample, which
  * codecs/tar/samples.py then reads. So whatever it accepts, it must read exactly as that file does.
+ * Headers are read and large members copied without the GIL, which is needed only to make the records.
  */
 #define PY_SSIZE_T_CLEAN
 #include <Python.h>
 #include <stdint.h>
+#include <stdlib.h>
 #include <string.h>
+
+#ifndef _WIN32
+#include <errno.h>
+#include <fcntl.h>
+#include <sys/stat.h>
+#include <unistd.h>
+#endif
 
 enum {
     BLOCK = 512,
@@ -17,28 +26,35 @@ enum {
     MOST_MEMBERS = 64,
     LONGEST_LAYOUT = 1024,
     BIG_MEMBER = 16384, /* from this size, members are copied without the GIL */
-    MOST_BIG = 128,
+    MOST_FOUND = 4096,  /* members in one call */
+    FIRST_READ = 4096,
+    SPARE_ROOM = 128 << 10,
 };
 
 typedef struct { const char *at; Py_ssize_t size; } Span;
 
+/* Offsets count from where the scan starts. `data.at` is NULL for what is still in the file. */
 typedef struct {
     Span key, field, data;
-    const char *next;
-    char joined[PREFIX_FIELD + 1 + NAME_FIELD];
+    int64_t start, data_offset, next;
+    char *copy_to;
+    int ends_sample;
 } Member;
 
-typedef struct { char *to; Span from; } Copy;
-
 typedef struct {
-    const char *end;
+    const char *window; /* the bytes from `window_start` to `window_end` */
+    int64_t window_start, window_end, end;
+    int file, is_part;  /* -1 for a buffer; a part's samples end at `end` */
+    int64_t origin, goal, read_size;
+    char *room, *room_end; /* for what is read, and for names that are joined */
+    Member *members;
+    int count; /* of the members of whole samples */
+
     int last_dot, keep_data;
     PyObject *name, *layouts, *seen, *records, *sizes;
     PyObject *fields; /* the previous sample's, with its spelling in `layout` */
     char layout[LONGEST_LAYOUT];
     Py_ssize_t layout_size;
-    Copy copies[MOST_BIG + MOST_MEMBERS];
-    int copy_count;
 } Scan;
 
 typedef enum { STOP, IGNORED, MEMBER } Found;
@@ -108,14 +124,45 @@ static int read_pax(Span rest, Span *path) {
     return 1;
 }
 
-static Span header_name(const char *header, char *joined) {
+static int read_exactly(const Scan *scan, int64_t offset, int64_t size, char *to) {
+#ifndef _WIN32
+    while (size) {
+        ssize_t got = pread(scan->file, to, (size_t)size, (off_t)(scan->origin + offset));
+        if (got > 0) to += got, offset += got, size -= got;
+        else if (!got || errno != EINTR) break;
+    }
+#endif
+    return !size;
+}
+
+static const char *held(const Scan *scan, int64_t offset, int64_t size) {
+    int is_held = offset >= scan->window_start && offset + size <= scan->window_end;
+    return is_held ? scan->window + (offset - scan->window_start) : NULL;
+}
+
+/* These bytes, which stay valid until the scan ends, or NULL. Reads grow for as long as nothing is skipped. */
+static const char *fetch(Scan *scan, int64_t offset, int64_t size) {
+    if (held(scan, offset, size) || scan->file < 0) return held(scan, offset, size);
+    scan->read_size = offset > scan->window_end + BLOCK ? FIRST_READ : 4 * scan->read_size;
+    scan->read_size = Py_MAX(FIRST_READ, Py_MIN(scan->read_size, scan->goal + FIRST_READ - offset));
+    int64_t wanted = Py_MIN(Py_MAX(size, scan->read_size), Py_MIN(scan->end - offset, scan->room_end - scan->room));
+    if (wanted < size || !read_exactly(scan, offset, wanted, scan->room)) return NULL;
+    scan->window = scan->room, scan->window_start = offset, scan->window_end = offset + wanted;
+    scan->room += wanted;
+    return scan->window;
+}
+
+/* Its `at` is NULL if there is no room to join it. */
+static Span header_name(Scan *scan, const char *header) {
     Span name = until_nul(header, NAME_FIELD);
     if (!header[PREFIX_AT] || memcmp(header + MAGIC_AT, "ustar", 6) != 0) return name;
-    Span prefix = until_nul(header + PREFIX_AT, PREFIX_FIELD);
-    memcpy(joined, prefix.at, prefix.size);
-    joined[prefix.size] = '/';
-    memcpy(joined + prefix.size + 1, name.at, name.size);
-    return (Span){joined, prefix.size + 1 + name.size};
+    Span prefix = until_nul(header + PREFIX_AT, PREFIX_FIELD), joined = {scan->room, prefix.size + 1 + name.size};
+    if (joined.size > scan->room_end - scan->room) return (Span){NULL, 0};
+    memcpy(scan->room, prefix.at, prefix.size);
+    scan->room[prefix.size] = '/';
+    memcpy(scan->room + prefix.size + 1, name.at, name.size);
+    scan->room += joined.size;
+    return joined;
 }
 
 static Found split_name(Span name, int last_dot, Member *member) {
@@ -135,34 +182,52 @@ static Found split_name(Span name, int last_dot, Member *member) {
     return MEMBER;
 }
 
-/* Reads the entry at `at`. `member->next` is NULL if its data does not end inside the buffer. */
-static Found read_entry(const Scan *scan, const char *at, Member *member) {
+static Found read_entry(Scan *scan, int64_t at, Member *member) {
     Span name = {NULL, 0};
+    const char *header = fetch(scan, at, BLOCK);
     int64_t size;
-    if (scan->end - at < BLOCK || (size = checked_size(at)) < 0) return STOP;
-    if (at[TYPE_AT] == 'L' || at[TYPE_AT] == 'x') {
-        if (size > LONGEST_EXTENSION_HEADER || scan->end - at < 2 * BLOCK + padded(size)) return STOP;
-        if (at[TYPE_AT] == 'L') name = until_nul(at + BLOCK, size);
-        else if (!read_pax((Span){at + BLOCK, size}, &name)) return STOP;
-        at += BLOCK + padded(size);
-        if ((size = checked_size(at)) < 0) return STOP;
+    *member = (Member){.start = at};
+    if (!header || (size = checked_size(header)) < 0) return STOP;
+    if (header[TYPE_AT] == 'L' || header[TYPE_AT] == 'x') {
+        const char *text = size > LONGEST_EXTENSION_HEADER ? NULL : fetch(scan, at + BLOCK, padded(size) + BLOCK);
+        if (!text) return STOP;
+        if (header[TYPE_AT] == 'L') name = until_nul(text, size);
+        else if (!read_pax((Span){text, size}, &name)) return STOP;
+        at += BLOCK + padded(size), header = text + padded(size);
+        if ((size = checked_size(header)) < 0) return STOP;
     }
-    if (!name.size) name = header_name(at, member->joined);
-    if (name.size > LONGEST_NAME) return STOP;
-    if (at[TYPE_AT] == '5') {
-        member->next = at + BLOCK;
-        return IGNORED;
-    }
-    if (at[TYPE_AT] != '0' && at[TYPE_AT] != '\0') return STOP;
-    member->data = (Span){at + BLOCK, (Py_ssize_t)size};
-    member->next = scan->end - at >= BLOCK + padded(size) ? at + BLOCK + padded(size) : NULL;
+    if (!name.size) name = header_name(scan, header);
+    if (!name.at || name.size > LONGEST_NAME) return STOP;
+    member->data_offset = member->next = at + BLOCK;
+    if (header[TYPE_AT] == '5') return IGNORED;
+    if (header[TYPE_AT] != '0' && header[TYPE_AT] != '\0') return STOP;
+    member->data.size = (Py_ssize_t)size, member->next += padded(size);
     return split_name(name, scan->last_dot, member);
 }
 
-static int next_member(const Scan *scan, const char **at, Member *member) {
-    Found found;
-    while ((found = read_entry(scan, *at, member)) == IGNORED && member->next) *at = member->next;
-    return found == MEMBER;
+static int same(Span a, Span b) { return a.size == b.size && memcmp(a.at, b.at, a.size) == 0; }
+
+/* Notes the members of whole samples, up to the first that ends beyond the goal. A sample is only whole once the
+ * next one's first header has been seen. */
+static void find_samples(Scan *scan) {
+    int64_t at = 0, sample_bytes = 0;
+    for (int found = 0; found < MOST_FOUND && at <= scan->end;) {
+        Member *member = &scan->members[found];
+        int is_end = scan->is_part && at == scan->end;
+        Found kind = is_end ? STOP : read_entry(scan, at, member);
+        if (found > scan->count && (is_end || (kind == MEMBER && !same(member->key, member[-1].key)))) {
+            member[-1].ends_sample = 1, member[-1].next = at, scan->count = found, sample_bytes = 0;
+            if (at >= scan->goal) return;
+        }
+        if (kind == STOP) return;
+        at = member->next;
+        if (kind == IGNORED) continue;
+        int64_t size = member->data.size;
+        if (at > scan->end || found - scan->count == MOST_MEMBERS || (sample_bytes += size) > 1 << 30) return;
+        member->data.at = held(scan, member->data_offset, size);
+        if (scan->keep_data && size < BIG_MEMBER && !(member->data.at = fetch(scan, member->data_offset, size))) return;
+        found++;
+    }
 }
 
 /* Sets `scan->fields` to the tuple for this spelling of extensions. 0: not known yet. -1: error. */
@@ -179,7 +244,8 @@ static int find_fields(Scan *scan, const char *layout, Py_ssize_t size) {
 }
 
 /* Appends (name, key, fields, data...). 0: left to Python. -1: error. */
-static int add_record(Scan *scan, Span key_bytes, const Span *data, int count) {
+static int add_record(Scan *scan, Member *members, int count) {
+    Span key_bytes = members->key;
     PyObject *key = PyUnicode_DecodeUTF8(key_bytes.at, key_bytes.size, "surrogateescape");
     if (!key) return -1;
     PyObject *earlier = PyDict_GetItemWithError(scan->seen, key);
@@ -194,15 +260,16 @@ static int add_record(Scan *scan, Span key_bytes, const Span *data, int count) {
     PyTuple_SetItem(record, 2, Py_NewRef(scan->fields));
     Py_ssize_t total = key_bytes.size;
     for (int i = 0; i < count; i++) {
-        total += data[i].size;
+        Span data = members[i].data;
+        total += data.size;
         if (!scan->keep_data) continue;
-        int big = data[i].size >= BIG_MEMBER;
-        PyObject *bytes = PyBytes_FromStringAndSize(big ? NULL : data[i].at, data[i].size);
+        int big = data.size >= BIG_MEMBER;
+        PyObject *bytes = PyBytes_FromStringAndSize(big ? NULL : data.at, data.size);
         if (!bytes) {
             Py_DECREF(record);
             return -1;
         }
-        if (big) scan->copies[scan->copy_count++] = (Copy){PyBytes_AsString(bytes), data[i]};
+        if (big) members[i].copy_to = PyBytes_AsString(bytes);
         PyTuple_SetItem(record, 3 + i, bytes);
     }
     PyObject_GC_UnTrack(record); /* it holds only text and bytes; a window of them would slow the collector */
@@ -213,58 +280,111 @@ static int add_record(Scan *scan, Span key_bytes, const Span *data, int count) {
     return failed ? -1 : 1;
 }
 
-/* Returns where the first sample that was not taken begins, or NULL after an error. */
-static const char *take_samples(Scan *scan, const char *at) {
-    Member member;
-    char key[LONGEST_NAME], layout[LONGEST_LAYOUT];
-    Span data[MOST_MEMBERS];
-    if (!next_member(scan, &at, &member)) return at;
-    while (scan->copy_count < MOST_BIG) {
-        const char *start = at;
-        Py_ssize_t key_size = member.key.size, layout_size = 0;
-        int count = 0;
-        memcpy(key, member.key.at, key_size);
-        do { /* a sample is only whole once the next one's first header has been seen */
-            if (!member.next || count == MOST_MEMBERS || layout_size + member.field.size >= LONGEST_LAYOUT)
-                return start;
-            data[count++] = member.data;
-            memcpy(layout + layout_size, member.field.at, member.field.size);
-            layout_size += member.field.size;
-            layout[layout_size++] = '/';
-            at = member.next;
-            if (!next_member(scan, &at, &member)) return start;
-        } while (member.key.size == key_size && memcmp(member.key.at, key, key_size) == 0);
-        int done = find_fields(scan, layout, layout_size - 1);
-        if (done > 0) done = add_record(scan, (Span){key, key_size}, data, count);
-        if (done <= 0) return done ? NULL : start;
+/* Makes the records of the samples that were found. Gives how many members they took, or -1 after an error. */
+static int take_samples(Scan *scan) {
+    char layout[LONGEST_LAYOUT];
+    for (int first = 0, end = 0; first < scan->count; first = end) {
+        Py_ssize_t size = 0;
+        do {
+            Span field = scan->members[end].field;
+            if (size + field.size >= LONGEST_LAYOUT) return first;
+            memcpy(layout + size, field.at, field.size);
+            size += field.size;
+            layout[size++] = '/';
+        } while (!scan->members[end++].ends_sample);
+        int done = find_fields(scan, layout, size - 1);
+        if (done > 0) done = add_record(scan, scan->members + first, end - first);
+        if (done <= 0) return done ? -1 : first;
     }
-    return at;
+    return scan->count;
 }
 
-static PyObject *scan_buffer(PyObject *module, PyObject *args) {
-    Py_buffer buffer;
+static int copy_big_members(const Scan *scan, int count) {
+    for (const Member *member = scan->members; member < scan->members + count; member++) {
+        if (member->copy_to && member->data.at) memcpy(member->copy_to, member->data.at, member->data.size);
+        else if (member->copy_to && !read_exactly(scan, member->data_offset, member->data.size, member->copy_to)) return 0;
+    }
+    return 1;
+}
+
+/* A file, and the state that it must be in. */
+typedef struct { const char *path; long long size, modified; } Wanted;
+
+static int open_file(const Wanted *wanted) {
+#ifdef _WIN32
+    return -1;
+#else
+    return open(wanted->path, O_RDONLY | O_CLOEXEC);
+#endif
+}
+
+/* Gives whether the file is still as wanted, which then holds for all that was read. */
+static int close_file(int file, const Wanted *wanted) {
+#ifdef _WIN32
+    return 0;
+#else
+    struct stat status;
+    int failed = fstat(file, &status);
+    close(file);
+#ifdef __APPLE__
+    struct timespec time = status.st_mtimespec;
+#else
+    struct timespec time = status.st_mtim;
+#endif
+    return !failed && status.st_size == wanted->size && time.tv_sec * 1000000000LL + time.tv_nsec == wanted->modified;
+#endif
+}
+
+static PyObject *run(Scan *scan, const Wanted *wanted) {
+    size_t room = SPARE_ROOM + (wanted ? (size_t)scan->goal : 0);
+    Py_ssize_t before = PyList_Size(scan->records);
+    if (!(scan->members = malloc(MOST_FOUND * sizeof(Member) + room))) return PyErr_NoMemory();
+    scan->room = (char *)(scan->members + MOST_FOUND), scan->room_end = scan->room + room;
+    Py_BEGIN_ALLOW_THREADS
+    scan->file = wanted ? open_file(wanted) : -1;
+    find_samples(scan);
+    Py_END_ALLOW_THREADS
+    int taken = take_samples(scan), is_sound = 1, has_big = 0;
+    for (int at = 0; at < taken; at++) has_big |= scan->members[at].copy_to != NULL;
+    PyThreadState *state = has_big ? PyEval_SaveThread() : NULL;
+    is_sound = copy_big_members(scan, taken);
+    if (scan->file >= 0) is_sound &= close_file(scan->file, wanted);
+    if (state) PyEval_RestoreThread(state);
+    int64_t used = taken > 0 && is_sound ? scan->members[taken - 1].next : 0;
+    free(scan->members);
+    if (taken < 0) return NULL;
+    if (!is_sound && (PyList_SetSlice(scan->records, before, PY_SSIZE_T_MAX, NULL) ||
+                      PyList_SetSlice(scan->sizes, before, PY_SSIZE_T_MAX, NULL)))
+        return NULL;
+    return PyLong_FromLongLong(used);
+}
+
+static PyObject *scan_any(PyObject *module, PyObject *args) {
+    PyObject *source, *used;
     Scan scan = {0};
-    if (!PyArg_ParseTuple(args, "y*UppO!O!O!O!", &buffer, &scan.name, &scan.last_dot, &scan.keep_data,
+    long long goal, start, end;
+    if (!PyArg_ParseTuple(args, "OLUppO!O!O!O!", &source, &goal, &scan.name, &scan.last_dot, &scan.keep_data,
                           &PyDict_Type, &scan.layouts, &PyDict_Type, &scan.seen,
                           &PyList_Type, &scan.records, &PyList_Type, &scan.sizes))
         return NULL;
-    const char *start = buffer.buf;
-    scan.end = start + buffer.len;
-    const char *stop = take_samples(&scan, start);
-    if (stop && scan.copy_count) {
-        Py_BEGIN_ALLOW_THREADS
-        for (int i = 0; i < scan.copy_count; i++)
-            memcpy(scan.copies[i].to, scan.copies[i].from.at, scan.copies[i].from.size);
-        Py_END_ALLOW_THREADS
+    scan.goal = Py_MAX(1, Py_MIN(goal, 1 << 26));
+    if (PyTuple_Check(source)) {
+        Wanted wanted;
+        if (!PyArg_ParseTuple(source, "yLLLpL", &wanted.path, &wanted.size, &wanted.modified, &end, &scan.is_part, &start))
+            return NULL;
+        scan.origin = start, scan.end = end - start;
+        return run(&scan, &wanted);
     }
-    PyObject *used = stop ? PyLong_FromSsize_t(stop - start) : NULL;
+    Py_buffer buffer;
+    if (PyObject_GetBuffer(source, &buffer, PyBUF_SIMPLE)) return NULL;
+    scan.window = buffer.buf, scan.end = scan.window_end = buffer.len;
+    used = run(&scan, NULL);
     PyBuffer_Release(&buffer);
     return used;
 }
 
 static PyMethodDef methods[] = {
-    {"scan", scan_buffer, METH_VARARGS,
-     "scan(buffer, name, last_dot, keep_data, layouts, seen, records, sizes) -> the number of bytes used"},
+    {"scan", scan_any, METH_VARARGS, "See _tar.pyi."},
     {NULL, NULL, 0, NULL},
 };
 
