@@ -63,6 +63,11 @@ def make_recipe_photos(folder: Path) -> None:
     _write_labelled(folder, given_or_generated(), PHOTO_COUNT)
 
 
+def make_generated(folder: Path, count: int, distinct: int) -> None:
+    """So many of the photos of `make_photos`, in `folder/<class>/` and `shards/`."""
+    _write_labelled(folder, [encode(photo(number, (500, 375), 0.59)[0]) for number in range(distinct)], count)
+
+
 def make_large_photos(folder: Path) -> None:
     """2048x1536 JPEGs of about 800 KB, in the layouts of `make_photos`."""
     _make_labelled(folder, (2048, 1536), count=LARGE_COUNT, distinct=16, grain=0.2)

@@ -111,3 +111,19 @@ def dino_in_dali(image: Any) -> list[Any]:
         levels = {"mean": [255 * m for m in MEAN], "std": [255 * s for s in STD]}
         views.append(fn.crop_mirror_normalize(view, mirror=fn.random.coin_flip(), **levels))
     return views
+
+
+def policy_in_dali(side: int, is_trivial: bool, jpegs: Any, on_gpu: bool = False) -> list[Any]:
+    """Inside a pipeline: torchvision's recipe or DeiT's, up to the erasing."""
+    from nvidia.dali import fn, types
+    from nvidia.dali.auto_aug import rand_augment, trivial_augment
+
+    kernel = types.INTERP_LINEAR if is_trivial else types.INTERP_CUBIC
+    image = fn.decoders.image_random_crop(jpegs, device="mixed" if on_gpu else "cpu", random_area=[0.08, 1.0])
+    image = fn.resize(image, size=[side, side], interp_type=kernel)
+    if is_trivial:
+        image = trivial_augment.trivial_augment_wide(image, interp_type=types.INTERP_LINEAR)
+    else:  # one operation, which is what timm's two at even odds come to
+        image = rand_augment.rand_augment(image, 1, 27, interp_type=types.INTERP_LINEAR)
+    levels = {"mean": [255 * m for m in MEAN], "std": [255 * s for s in STD]}
+    return [fn.crop_mirror_normalize(image, mirror=fn.random.coin_flip(), **levels)]

@@ -114,21 +114,6 @@ def _dali_views(jpegs: Any) -> list[Any]:
     return recipes.dino_in_dali(fn.decoders.image(jpegs, device="cpu"))
 
 
-def _dali_policy(side: int, is_trivial: bool, jpegs: Any) -> list[Any]:
-    from nvidia.dali import fn, types
-    from nvidia.dali.auto_aug import rand_augment, trivial_augment
-
-    kernel = types.INTERP_LINEAR if is_trivial else types.INTERP_CUBIC
-    image = fn.decoders.image_random_crop(jpegs, device="cpu", random_area=[0.08, 1.0])
-    image = fn.resize(image, size=[side, side], interp_type=kernel)
-    if is_trivial:
-        image = trivial_augment.trivial_augment_wide(image, interp_type=types.INTERP_LINEAR)
-    else:  # one operation, which is what timm's two at even odds come to
-        image = rand_augment.rand_augment(image, 1, 27, interp_type=types.INTERP_LINEAR)
-    levels = {"mean": [255 * m for m in recipes.MEAN], "std": [255 * s for s in recipes.STD]}
-    return [fn.crop_mirror_normalize(image, mirror=fn.random.coin_flip(), **levels)]
-
-
 def _case(name: str, title: str, contenders: list[Contender], ratio: float, note: str) -> Case:
     peers = [c.name for c in contenders[1:]]
     targets = [Target(peer, ratio if peer.startswith(WEBDATASET) else 1) for peer in peers]
@@ -144,7 +129,7 @@ CASES = [
         [
             Contender(OURS, partial(_ours, recipes.torchvision_recipe)),
             Contender(WEBDATASET, partial(_webdataset, recipes.torchvision_recipe, decode_jpeg)),
-            Contender(DALI, partial(_dali, partial(_dali_policy, 176, True), BATCH)),
+            Contender(DALI, partial(_dali, partial(recipes.policy_in_dali, 176, True), BATCH)),
         ],
         3.5,
         "A random resized crop to 176, flip, TrivialAugmentWide, normalising, erasing, and MixUp or CutMix, "
@@ -157,7 +142,7 @@ CASES = [
         [
             Contender(OURS, partial(_ours, recipes.deit_recipe)),
             Contender(WEBDATASET, partial(_webdataset, recipes.deit_recipe, open_with_pillow)),
-            Contender(DALI, partial(_dali, partial(_dali_policy, 224, False), BATCH)),
+            Contender(DALI, partial(_dali, partial(recipes.policy_in_dali, 224, False), BATCH)),
         ],
         3.5,
         "A bicubic random resized crop to 224, flip, RandAugment, normalising, erasing with noise and "

@@ -117,7 +117,7 @@ CASES = [
             Contender(WITHOUT_C, _small_without_c),
             Contender(WEBDATASET, _small_webdataset),
         ],
-        [Target(WEBDATASET, 10)],
+        [Target(WEBDATASET, 20)],
         note=f"1,024 bytes and a label a sample, shuffled, in batches of {BATCH}. The shards are ustar, "
         "which webdataset reads fastest; it has a worker process for each core and collates there.",
     ),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 import resource
 import threading
@@ -16,7 +17,7 @@ from benchmarks.figures import consume, rounds
 from benchmarks.recipes import deit_recipe
 from benchmarks.report import duration, number
 from benchmarks.runner import Runner
-from benchmarks.studies.study import Findings, Study, photos_of
+from benchmarks.studies.study import Check, Findings, Study, photos_of
 
 _TICK = 0.0005
 _LOADERS = {
@@ -25,6 +26,14 @@ _LOADERS = {
     "detection": detection_loader,
     "detection-augmented": partial(detection_loader, full=True),
 }
+_TITLES = [
+    "DeiT's recipe",
+    "classification: crop and flip",
+    "detection: resize and flip",
+    "detection: crop and colour",
+]
+_LIMITS = {"deit-recipe": 20e-6, "detection-augmented": 30e-6}
+_LARGER = 4  # times the batch size, which shows how much of the time is spent once a batch
 
 
 class GilProbe:
@@ -65,8 +74,9 @@ class GilProbe:
 def probe_loaders(folders: dict[str, str], seconds: float) -> Iterator[list[float]]:
     """For each loader, the seconds of GIL and of CPU that a sample takes."""
     workers = max(1, len(os.sched_getaffinity(0)) - 1)  # the probe needs a core, to wake on time
-    for name, folder in folders.items():
+    for (name, folder), times in itertools.product(folders.items(), (1, _LARGER)):
         loader = _LOADERS[name](Path(folder), workers)
+        loader.batch_size *= times
         counts = rounds(lambda loader=loader: (len(images) for images, _ in loader), workers)
         consume(counts, seconds / 4)
         cpu, start = time.process_time(), time.perf_counter()
@@ -75,6 +85,7 @@ def probe_loaders(folders: dict[str, str], seconds: float) -> Iterator[list[floa
         figures = [
             probe.share * (time.perf_counter() - start) / samples,
             (time.process_time() - cpu) / samples,
+            loader.batch_size,
         ]
         counts.close()
         loader.close()
@@ -84,20 +95,27 @@ def probe_loaders(folders: dict[str, str], seconds: float) -> Iterator[list[floa
 def _measure(runner: Runner) -> Findings:
     folders = {name: str(photos_of(runner, name)) for name in _LOADERS}
     with runner.job("gil", f"{__name__}:probe_loaders", folders=folders, seconds=1.5 * runner.seconds) as job:
-        turns = [job.turn(runner.timeout) for _ in folders]
-    rows = []
-    for name, turn in zip(folders, turns, strict=True):
-        gil, cpu = turn.value
+        turns = [job.turn(runner.timeout) for _ in range(2 * len(folders))]
+    rows, checks = [], []
+    for row, turn in enumerate(turns):
+        (gil, cpu, batch_size), title, limit = (
+            turn.value,
+            _TITLES[row // 2],
+            _LIMITS.get(list(folders)[row // 2]),
+        )
         ceiling = [number(1 / gil), f"{cpu / gil:.0f}"] if gil else ["none seen", ""]
-        rows.append([name, duration(cpu), duration(gil), *ceiling])
+        rows.append([title, str(batch_size), duration(cpu), duration(gil), *ceiling])
+        if limit and row % 2 == 0:
+            checks.append(Check(title, duration(gil), f"at most {duration(limit)}", gil <= limit))
     columns = [
         "case",
+        "batch size",
         "CPU time a sample",
         "of which with the GIL",
         "ceiling, samples/s",
         "cores to reach it",
     ]
-    return Findings(columns, rows, turns)
+    return Findings(columns, rows, turns, checks)
 
 
 STUDY = Study(

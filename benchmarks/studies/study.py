@@ -30,6 +30,7 @@ class Findings:
     rows: list[list[str]]
     turns: list[Turn]
     checks: list[Check] = field(default_factory=list)
+    remark: str = ""
 
 
 @dataclass(frozen=True)
@@ -49,6 +50,7 @@ class Study:
         capacity = (os.cpu_count() or 1) * sum(turn.seconds for turn in found.turns)
         return {
             **entry,
+            "note": f"{self.note} {found.remark}".strip(),
             "columns": found.columns,
             "rows": found.rows,
             "checks": [asdict(check) for check in found.checks],

@@ -35,8 +35,12 @@ def _measure(runner: Runner) -> Findings:
     ]
     waiting = turns[0].value["waiting"]
     check = Check("waiting for data, by default", f"{waiting:.1%}", f"under {_LIMIT:.0%}", waiting < _LIMIT)
+    added = turns[0].value["between"] - turns[len(settings) - 1].value["between"]
+    between = Check(
+        "time between steps beyond the floor", f"{100 * added:.1f} points", "at most 2", added <= 0.02
+    )
     columns = ["step", "executor", "workers", "samples/s", "of the step's own rate", "between steps"]
-    return Findings([*columns, "waiting for data"], rows, turns, [check])
+    return Findings([*columns, "waiting for data"], rows, turns, [check, between])
 
 
 STUDY = Study(

@@ -7,6 +7,7 @@ import functools
 import re
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from operator import itemgetter
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -149,10 +150,12 @@ class TarReader(ShardedSourceReader[WebDataset]):
     def load(self, refs: Any) -> Sequence[Any]:
         if type(self.source).decode is not WebDataset.decode or len(refs) < 2:
             return super().load(refs)
-        names, keys, layouts, *members = zip(*refs, strict=False)
+        layouts = [record[2] for record in refs]
         if layouts.count(layouts[0]) == len(refs):
+            # Not zip, whose iterator for each record would keep the garbage collector busy.
+            names, keys, _, *members = (list(map(itemgetter(at), refs)) for at in range(len(refs[0])))
             with contextlib.suppress(DataError):  # one at a time, below, names the sample
-                columns = {"__key__": list(keys), "__url__": list(names)}
+                columns = {"__key__": keys, "__url__": names}
                 for field, column in zip(layouts[0], members, strict=True):
                     columns[field] = self.source._decoder(field)(column)
                 return Batch(columns, len(refs))
