@@ -130,6 +130,15 @@ def test_damaged_samples_are_reported_by_their_batches(sources):
         list(loader(source))
 
 
+def test_a_map_that_works_in_place_is_not_applied_twice():
+    def doubled(sample):
+        sample["cls"] *= 2
+        return sample
+
+    source = fd.as_source(lambda: ({"cls": np.array(n)} for n in range(20))).map(doubled)
+    assert flat(loader(source)) == list(range(0, 40, 2))
+
+
 def test_what_cannot_be_grouped_is_refused(sources):
     with pytest.raises(ValueError, match="group_by"):
         fd.DataModule(group_by="length")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import pickle
 import time
 import traceback
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
@@ -20,6 +21,7 @@ from flash_data.loading.plan.steps import Job, KeyJob
 from flash_data.loading.run.device import Shipment
 from flash_data.loading.run.mixing import labels_of
 from flash_data.loading.run.seeding import GlobalGenerators, restoring_generators
+from flash_data.loading.run.transport import dumps
 from flash_data.sources.reader import Reader, Ref
 from flash_data.support.counters import collecting, count, timed
 from flash_data.support.moment import Moment, at
@@ -95,8 +97,11 @@ class BatchMaker:
 
     def _group_keys(self, job: Job) -> list[float]:
         """NaN for a damaged sample, which its batch will then report."""
+        refs = job.refs
+        if self._traits.user_code and self.seeding != "own" and isinstance(refs, list):
+            refs = pickle.loads(dumps(refs))  # a map may change a record in place, and will get it again
         try:
-            return self._seeded(KeyJob(*job))[0]
+            return self._seeded(KeyJob(refs, job.seeds))[0]
         except DataError:
             each = (job.part(place, place + 1) for place in range(len(job.seeds)))
             return [np.nan] if len(job.seeds) == 1 else [self._group_keys(one)[0] for one in each]
