@@ -107,6 +107,13 @@ def episodes():
     assert batch["observation.image"].shape == (4, 2, 3, 64, 64)
 
 
+def masks():
+    sample = {"image": torch.zeros(3, 8, 8, dtype=torch.uint8), "boxes": [[0, 0, 4, 2]], "labels": [1]}
+    samples = [{**sample, "masks": [[[0, 0, 4, 0, 4, 2, 0, 2]]]}]
+    _, targets = next(iter(fd.Loader(samples, task=fd.vision.Detection(8), train=False, device="cpu")))
+    assert targets[0]["masks"].sum() == 8
+
+
 def dali():
     train(fd.dali.Images("shards/*.tar"))
 
@@ -114,7 +121,7 @@ def dali():
 def missing():
     """Prints the error that each feature gives without its extra."""
     errors = {}
-    for probe in (s3, zstd, arrow, webdataset, events, aedat4, es, episodes, dali):
+    for probe in (s3, zstd, arrow, webdataset, events, aedat4, es, episodes, masks, dali):
         try:
             probe()
         except ModuleNotFoundError as error:

@@ -22,6 +22,7 @@ from flash_data.io.urls import basename
 from flash_data.sources.base import IndexedSource, IndexedSourceReader
 from flash_data.sources.protocol import Location
 from flash_data.sources.reader import IndexedReader, Ref
+from flash_data.vision.inputs import KEY
 from flash_data.vision.opener import is_image_name
 
 T = TypeVar("T")
@@ -73,16 +74,6 @@ def files_below(url: str, above: tuple[str, ...] = ()) -> Iterator[str]:
 
 def images_below(url: str) -> Iterator[str]:
     return filter(is_image_name, files_below(url))
-
-
-def image_ids(names: Names) -> np.ndarray:
-    """The files' own numbers, if each has another as its name. Otherwise their positions."""
-    stems = [posixpath.splitext(name)[0].rpartition("/")[2] for name in names]
-    if all(stem.isascii() and stem.isdigit() and len(stem) < 19 for stem in stems):
-        numbers = np.array(list(map(int, stems)))
-        if len(np.unique(numbers)) == len(numbers):
-            return numbers
-    return np.arange(len(stems))
 
 
 class FileSource(IndexedSource):
@@ -146,6 +137,23 @@ class FileSource(IndexedSource):
             if image.exif:
                 sizes[row] = images.image_size(image.data, exif=True)
         return sizes
+
+    @cached_property
+    def _image_ids(self) -> np.ndarray:
+        """The files' own numbers, if each has another as its name. Otherwise their positions."""
+        stems = [posixpath.splitext(name)[0].rpartition("/")[2] for name in self._names]
+        if all(stem.isascii() and stem.isdigit() and len(stem) < 19 for stem in stems):
+            numbers = np.array(list(map(int, stems)))
+            if len(np.unique(numbers)) == len(numbers):
+                return numbers
+        return np.arange(len(stems))
+
+    def _numbered(
+        self, positions: np.ndarray, names: list[str], found: list[EncodedImage]
+    ) -> list[dict[str, Any]]:
+        """Samples without their targets, for formats that have no image ids."""
+        rows = zip(found, self._image_ids[positions].tolist(), names, strict=True)
+        return [{"image": image, "image_id": image_id, KEY: name} for image, image_id, name in rows]
 
     def _positions(self, indices: Sequence[int] | np.ndarray) -> np.ndarray:
         positions = np.asarray(indices, np.int64)

@@ -15,8 +15,8 @@ from flash_data.core.image import EncodedImage
 from flash_data.errors import DataError
 from flash_data.io import remote
 from flash_data.support.built_in import built_in
-from flash_data.vision.files import FileSource, Names, image_ids, images_below
-from flash_data.vision.inputs import KEY, LABEL_MAP, warn_if_turned
+from flash_data.vision.files import FileSource, Names, images_below
+from flash_data.vision.inputs import LABEL_MAP, warn_if_turned
 from flash_data.vision.voc_file import read_annotation
 from flash_data.vision.yolo_files import SPLITS, lines_of, read_lines
 
@@ -178,15 +178,10 @@ class Voc(FileSource):
             faults,
         )
 
-    @cached_property
-    def _image_ids(self) -> np.ndarray:
-        return image_ids(self._names)
-
     def get_batch(self, indices: Sequence[int] | np.ndarray) -> list[dict[str, Any]]:
         positions = self._positions(indices)
         names, found = self._read(positions)
-        rows = zip(found, self._image_ids[positions].tolist(), names, strict=True)
-        samples = [{"image": image, "image_id": image_id, KEY: name} for image, image_id, name in rows]
+        samples = self._numbered(positions, names, found)
         if self.segmentation:
             maps = self._contents(list(map(self._annotation, names)))
             return [

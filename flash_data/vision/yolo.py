@@ -14,7 +14,7 @@ from flash_data.errors import DataError
 from flash_data.io import patterns, remote
 from flash_data.io.transfer import Unavailable
 from flash_data.support.built_in import built_in
-from flash_data.vision.files import FileSource, Names, image_ids, images_below
+from flash_data.vision.files import FileSource, Names, images_below
 from flash_data.vision.inputs import KEY
 from flash_data.vision.yolo_files import (
     SPLITS,
@@ -171,15 +171,10 @@ class Yolo(FileSource):
         files = patterns.list_folder(folder)[0] if remote.exists(folder) else []
         return any(file.url.endswith(".txt") and not file.url.endswith("/classes.txt") for file in files)
 
-    @cached_property
-    def _image_ids(self) -> np.ndarray:
-        return image_ids(self._names)
-
     def get_batch(self, indices: Sequence[int] | np.ndarray) -> list[dict[str, Any]]:
         positions = self._positions(indices)
         names, found = self._read(positions)
-        rows = zip(found, self._image_ids[positions].tolist(), names, strict=True)
-        samples = [{"image": image, "image_id": image_id, KEY: name} for image, image_id, name in rows]
+        samples = self._numbered(positions, names, found)
         if self._is_labelled:
             for sample, objects, size in zip(
                 samples, self._each(self._objects, names), self._sizes(found), strict=True
