@@ -10,7 +10,6 @@ import sys
 import time
 import traceback
 from pathlib import Path
-from typing import Any
 
 from benchmarks import catalogue, chart, photos, report, results
 from benchmarks.case import OURS, TWIN, Case, Target
@@ -20,7 +19,14 @@ from benchmarks.studies import STUDIES, Study
 
 _PAGE = ROOT / "docs" / "benchmarks.md"
 _AS_FAST = 0.95
-_CHARTED = ("classification", "detection", "small-samples", "event-frames", "episodes-state", "episodes-84")
+_CHARTED = (
+    "torchvision-recipe",
+    "deit-recipe",
+    "dino-recipe",
+    "rt-detr-recipe",
+    "event-sequences",
+    "episodes-84",
+)
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -67,7 +73,7 @@ def _beside_itself(case: Case) -> Case:
     return dataclasses.replace(case, contenders=[*ours, *twins], targets=targets)
 
 
-def _write_docs(cases: list[tuple[str, Case]]) -> dict[str, Any]:
+def _write_docs(cases: list[tuple[str, Case]]) -> None:
     """Entries come in the catalogue's order, and those of cases that no longer exist are left out."""
     saved = results.load()
     order = {"cases": [case.name for _, case in cases], "studies": [study.name for study in STUDIES]}
@@ -76,7 +82,6 @@ def _write_docs(cases: list[tuple[str, Case]]) -> dict[str, Any]:
     chart.draw(
         [shown["cases"][name] for name in _CHARTED if name in shown["cases"]], _PAGE.with_suffix(".png")
     )
-    return shown
 
 
 def _measure(
@@ -85,7 +90,13 @@ def _measure(
     for module, case in cases:
         print(f"[{time.strftime('%X')}] {case.name}", flush=True)
         entry = runner.run(module, case)
-        print(report.case_section(entry), end="\n\n", flush=True)
+        print(
+            report.case_section(entry),
+            report.targets_table({"cases": {"": entry}, "studies": {}}),
+            sep="\n\n",
+            end="\n\n",
+            flush=True,
+        )
         problems += [
             f"{case.name}: {n}: {r['failed']}" for n, r in entry["contenders"].items() if "failed" in r
         ]
@@ -95,7 +106,13 @@ def _measure(
     for study in studies:
         print(f"[{time.strftime('%X')}] {study.name}", flush=True)
         entry = study.run(runner)
-        print(report.study_section(entry), end="\n\n", flush=True)
+        print(
+            report.study_section(entry),
+            report.targets_table({"cases": {}, "studies": {"": entry}}),
+            sep="\n\n",
+            end="\n\n",
+            flush=True,
+        )
         if "failed" in entry:
             problems.append(f"{study.name}: {entry['failed']}")
         if save:
@@ -156,7 +173,7 @@ def main() -> int:
     elif not options.report:
         _measure(runner, cases, studies, save, problems)
     if save:
-        print(report.targets_table(_write_docs(everything)))
+        _write_docs(everything)
     for problem in problems:
         print(f"Failed: {problem} (logs are in .bench/logs)", file=sys.stderr)
     return 1 if problems else 0

@@ -9,6 +9,10 @@ from typing import Any
 
 from benchmarks.case import OURS
 
+MAIN_CASES = (
+    *("torchvision-recipe", "deit-recipe", "dino-recipe", "rt-detr-recipe", "large-scale-jitter", "mosaic"),
+    *("segmentation", "small-samples", "event-sequences", "episodes-state", "episodes-84", "episodes-640"),
+)
 _NOT_MEASURED = "Not measured yet: run `make bench`."
 _BUSY = "Other programs were using the machine during these runs, so the figures are not to be trusted."
 
@@ -38,13 +42,12 @@ def table(columns: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
 
 
 def case_section(case: dict[str, Any]) -> str:
-    unit = case["unit"]
-    columns = ["loader", f"{unit}/s", "slowest to fastest run", "CPU time each", "first batch", "peak memory"]
-    parts = [f"### {case['title']}", case["note"]]
-    parts.append(table(columns, (_contender_row(*item) for item in case["contenders"].items())))
-    if case["targets"]:
-        parts.append(table(["comparison", "ratio", "target", "result"], map(_target_row, case["targets"])))
-    if any(result.get("busy") for result in case["contenders"].values()):
+    unit, contenders = case["unit"], case["contenders"]
+    columns = ["loader", f"{unit}/s", "first row's rate over it", "slowest to fastest run", "CPU time each"]
+    first = next(iter(contenders.values()), {}).get("rate")
+    rows = (_contender_row(name, result, first) for name, result in contenders.items())
+    parts = [f"### {case['title']}", case["note"], table([*columns, "first batch", "peak memory"], rows)]
+    if any(result.get("busy") for result in contenders.values()):
         parts.append(_BUSY)
     return "\n\n".join(filter(None, parts))
 
@@ -55,14 +58,28 @@ def study_section(study: dict[str, Any]) -> str:
         parts.append(f"Failed: {_code(study['failed'])}")
     else:
         parts.append(table(study["columns"], study["rows"]))
-    if study.get("checks"):
-        parts.append(table(["what", "measured", "target", "result"], map(_check_row, study["checks"])))
     if study.get("busy"):
         parts.append(_BUSY)
     return "\n\n".join(filter(None, parts))
 
 
+def summary(results: dict[str, Any]) -> str:
+    """Our rate in each of the main cases, and how it compares with the three fastest other loaders."""
+    rows = []
+    for case in (results["cases"][name] for name in MAIN_CASES if name in results["cases"]):
+        rates = {name: result["rate"] for name, result in case["contenders"].items() if "rate" in result}
+        if OURS in rates:
+            peers = sorted((n for n in rates if not n.startswith((OURS, "floor"))), key=lambda n: -rates[n])[
+                :3
+            ]
+            ratios = "; ".join(f"{number(rates[OURS] / rates[name])}x {name}" for name in peers)
+            anchor = re.sub(r"[^\w -]", "", case["title"].lower()).replace(" ", "-")
+            rows.append([f"[{case['title']}](#{anchor})", f"{number(rates[OURS])} {case['unit']}/s", ratios])
+    return table(["work", "flash_data", "how many times as fast as others"], rows) if rows else ""
+
+
 def targets_table(results: dict[str, Any]) -> str:
+    """For the terminal: the ratios that the project aims for are no concern of the docs."""
     rows = [[c["title"], *_target_row(target)] for c in results["cases"].values() for target in c["targets"]]
     rows += [
         [s["title"], *_check_row(check)] for s in results["studies"].values() for check in s.get("checks", [])
@@ -78,7 +95,7 @@ def rewrite(page: str, results: dict[str, Any]) -> str:
     """The page with fresh text between each `<!-- results: NAME -->` and `<!-- end of results -->`."""
     blocks = {
         "conditions": _conditions(results),
-        "targets": targets_table(results),
+        "summary": summary(results),
         "chart": "![Each loader's rate in the main cases](benchmarks.png)" if results["cases"] else "",
         "cases": "\n\n".join(map(case_section, results["cases"].values())),
         "studies": "\n\n".join(map(study_section, results["studies"].values())),
@@ -108,14 +125,15 @@ def _conditions(results: dict[str, Any]) -> str:
     return "\n\n".join([*lines, f"Versions: {listing}."]) if lines else ""
 
 
-def _contender_row(name: str, result: dict[str, Any]) -> list[str]:
+def _contender_row(name: str, result: dict[str, Any], first: float | None) -> list[str]:
     if "rate" not in result:
         state, reason = next(iter(result.items()))
-        return [name, f"{state}: {_code(reason)}", "", "", "", ""]
+        return [name, f"{state}: {_code(reason)}", "", "", "", "", ""]
     rates = result["rates"]
     return [
         name,
         number(result["rate"]),
+        f"{number(first / result['rate'])}x" if first else "",
         f"{number(min(rates))} to {number(max(rates))}" if len(rates) > 1 else "one run",
         duration(result["cpu_per_sample"]),
         f"{result['first_batch']:.2f} s",

@@ -1,4 +1,4 @@
-"""Makes docs/api.md from the docstrings, and lists the public signatures. Run it with `make docs`."""
+"""Makes docs/reference/api.md from the docstrings, and lists the public signatures. Run it with `make docs`."""
 
 import inspect
 import re
@@ -8,7 +8,7 @@ import flash_data as fd
 from flash_data.sources.backed import EitherShape
 
 ROOT = Path(__file__).parents[1]
-REFERENCE, PINNED = ROOT / "docs" / "api.md", ROOT / "tests" / "public_api.txt"
+REFERENCE, PINNED = ROOT / "docs" / "reference" / "api.md", ROOT / "tests" / "public_api.txt"
 # How slicers and fields are called from the package's other modules, and Lightning's own property.
 INTERNAL = {"count_slices", "bounds", "count_is_fixed", "needed_from", "for_recording", "cut", "trainer"}
 INTERNAL |= {"stored_spec", "to_value", "to_scaled_value", "from_stored"}

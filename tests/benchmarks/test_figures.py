@@ -77,15 +77,17 @@ def entry(title, ours):
 
 def test_results_merge_by_case_and_rewrite_only_the_marked_parts(tmp_path):
     path = tmp_path / "results.json"
-    for name, rate in (("a", 900), ("b", 150), ("a", 300)):
-        results.merge("cases", name, entry(name.upper(), rate), path)
+    for name, rate in (("A", 900), ("B", 150), ("A", 300)):
+        results.merge("cases", report.MAIN_CASES[name == "B"], entry(name, rate), path)
     saved = json.loads(path.read_text())
 
     page = report.rewrite((ROOT / "docs" / "benchmarks.md").read_text(encoding="utf-8"), saved)
-    assert "1 of 4 targets are met." in page
-    assert "| A | against peer | 3.00x | 2x | met |" in page
-    assert "| B | against peer | 1.50x | 2x | **missed** |" in page
-    assert "| B | against other |  | 2x | not measured |" in page
+    targets = report.targets_table(saved)
+    assert "1 of 4 targets are met." in targets and "target" not in page
+    assert "| A | against peer | 3.00x | 2x | met |" in targets
+    assert "| B | against peer | 1.50x | 2x | **missed** |" in targets
+    assert "| B | against other |  | 2x | not measured |" in targets
+    assert "| [A](#a) | 300 samples/s | 3.00x peer |" in page and "| peer | 100 | 1.50x |" in page
     assert r"| other | failed: `a \| b \1` |" in page
     assert "## Method" in page
     assert report.rewrite(page, saved) == page

@@ -1,4 +1,4 @@
-"""Runs every kind of source on one and on two ranks, and holds docs/sources.md to what happens."""
+"""Runs every kind of source on one and on two ranks, and holds docs/reference/sources.md to what happens."""
 
 import importlib.util
 import json

@@ -13,7 +13,7 @@ DOCS = Path(__file__).parents[2] / "docs"
 
 
 def yaml_of(page, number=0):
-    (path,) = DOCS.rglob(page)
+    path = DOCS / page
     return re.findall(r"^```yaml\n(.*?)^```", path.read_text(), re.MULTILINE | re.DOTALL)[number]
 
 

@@ -1,7 +1,7 @@
 """A sample as a cache entry: a JSON layout, fixed-size slots, then texts. Nothing is pickled.
 
 Samples of one structure share a layout, and so have each slot at the same offset. That is what lets
-`decoding` gather a batch by column. docs/formats.md lists the layout's nodes.
+`decoding` gather a batch by column. docs/internals/formats.md lists the layout's nodes.
 """
 
 from __future__ import annotations
