@@ -1,4 +1,4 @@
-"""Makes docs/reference/api.md from the docstrings, and lists the public signatures. Run it with `make docs`."""
+"""Makes docs/reference/api.md from the docstrings, and lists the public signatures, for `make docs`."""
 
 import inspect
 import re

@@ -159,7 +159,8 @@ def load(
             # Pillow would let this pass once anyone has set its LOAD_TRUNCATED_IMAGES.
             if not _END_MARKER.search(data, _first_scan(data)):
                 raise DataError(TRUNCATED, fix=REPLACE)
-            width, height, image.decodermaxblock = *image.size, len(data)  # one call without the GIL
+            width, height = image.size
+            vars(image)["decodermaxblock"] = len(data)  # one call without the GIL
             if shrink > 1 and (
                 drafted := image.draft(None, (max(1, width // shrink), max(1, height // shrink)))
             ):

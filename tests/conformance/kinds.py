@@ -1,4 +1,4 @@
-"""Every kind of source, each holding the numbers 0 to 102, and the row of docs/reference/sources.md that it is in."""
+"""Every kind of source, each holding the numbers 0 to 102, and its row in docs/reference/sources.md."""
 
 import functools
 import itertools

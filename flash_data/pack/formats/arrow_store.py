@@ -1,4 +1,4 @@
-"""A pack on disk: a manifest, and Arrow IPC files of one record batch each. docs/internals/formats.md describes it.
+"""A pack on disk: a manifest and Arrow IPC files of one record batch each (docs/internals/formats.md).
 
 The manifest says where each buffer is, so reading parses no Arrow metadata and needs no pyarrow.
 """
