@@ -84,7 +84,7 @@ class Lineup:
             return {}
         if DATASET_INDEX not in columns:
             is_due = len(self.loaded) == 1 and any(data.index == n for n, data in self.trained.items())
-            return {DATASET_INDEX: np.full(count, *self.numbers.values())} if is_due else {}
+            return {DATASET_INDEX: np.full(count, min(self.numbers.values()))} if is_due else {}
         if not self.is_numbered or all(own == other for own, other in self.numbers.items()):
             return {}
         return {DATASET_INDEX: np.array([self.numbers[int(own)] for own in columns[DATASET_INDEX]])}
@@ -96,7 +96,11 @@ def relative_to(
     """The column `key` less the column `origin` at the anchor step, and the latter."""
     step, anchor = anchor_step(key, origin, fields), columns[origin]
     anchor = np.array(anchor if step is None else anchor[:, step], np.result_type(anchor, np.float32))
-    return columns[key] - (anchor[:, None] if columns[key].ndim > anchor.ndim else anchor), anchor
+    values = columns[key]
+    # Repeated, because broadcasting along so short an axis is several times slower.
+    return values - (
+        anchor[:, None].repeat(values.shape[1], 1) if values.ndim > anchor.ndim else anchor
+    ), anchor
 
 
 def anchor_step(key: str, origin: str, fields: Mapping[str, Feature]) -> int | None:
@@ -158,7 +162,7 @@ def with_every_camera(
     columns: Mapping[str, Any], count: int, lineup: Lineup, placed: Callable[[dict[str, Any]], Any]
 ) -> dict[str, Any]:
     """The columns of cameras that some data sets lack, in which None becomes zeros. `placed` moves frames."""
-    result = {}
+    result: dict[str, Any] = {}
     for key in lineup.optional_cameras:
         windows, field = columns.get(key, [None] * count), lineup.fields[key]
         result[f"{key}_is_missing"] = missing = np.array([window is None for window in windows])

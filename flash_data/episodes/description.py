@@ -104,17 +104,21 @@ def describe(reader: Reader) -> DataSet:
     )
 
 
+def shape_of(value: Any) -> tuple[int, ...]:
+    return tuple(getattr(value, "shape", ()))
+
+
 def field_of(key: str, sample: Mapping[str, Any]) -> Feature:
     """As far as one sample tells."""
     value, pads = sample[key], sample.get(f"{key}_is_pad")
     if not isinstance(value, np.ndarray | np.number | np.bool_ | torch.Tensor | Real):
         return Feature((), "object")
-    shape = tuple(np.shape(value))
+    shape = shape_of(value)
     if isinstance(value, torch.Tensor):
         dtype = "float32" if value.dtype == torch.bfloat16 else str(value.dtype).removeprefix("torch.")
     else:
         dtype = "float32" if type(value) is float else np.asarray(value).dtype.name
-    has_pads = shape and pads is not None and tuple(np.shape(pads)) == shape[:1]
+    has_pads = shape and pads is not None and shape_of(pads) == shape[:1]
     return Feature(
         shape, dtype if dtype.rstrip("0123456789") in _NUMBERS else "object", () if has_pads else None
     )
@@ -132,7 +136,7 @@ def _in_time(
         return found._replace(steps=() if len(found.shape) == 4 else None)
     if not found.shape or key.endswith("_is_pad"):
         return found._replace(steps=None)
-    before = np.shape(stored.get(key))
+    before = shape_of(stored.get(key))
     if key in offsets:
         if len(found.shape) < len(before):
             return found._replace(steps=None)

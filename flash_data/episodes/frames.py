@@ -130,9 +130,8 @@ def _frames_in(windows: Iterable[np.ndarray]) -> list[np.ndarray]:
 
 def is_frames(value: Any, batch_axes: int) -> bool:
     return (
-        isinstance(value, np.ndarray | torch.Tensor)
+        getattr(value, "ndim", 0) - batch_axes in (3, 4)
         and value.dtype == (torch.uint8 if isinstance(value, torch.Tensor) else np.uint8)
-        and value.ndim - batch_axes in (3, 4)
         and value.shape[-3] == 3
     )
 

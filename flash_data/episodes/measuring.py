@@ -104,8 +104,8 @@ def statistics_of(reader: Reader, described: DataSet, needs: Needs, relative: Ma
     usable -= watch.changed | _changed_cameras(reader, cameras & in_doubt)
     found |= measure(reader, described, sorted(cameras - usable), {}, _CAMERA_SAMPLES)
     # Pooling weighs a data set by the rows that its statistics stand for.
-    whole = np.float32([rows_in(reader)])
-    chosen = np.float32([len(reader)]) if isinstance(reader, IndexedReader) else whole
+    whole = np.array([rows_in(reader)], np.float32)
+    chosen = np.array([len(reader)], np.float32) if isinstance(reader, IndexedReader) else whole
     return {
         key: stored[key] | {"count": whole} if key in usable else found[key] | {"count": chosen}
         for key in needs

@@ -18,6 +18,8 @@ from flash_data.episodes.stats import parsed
 from flash_data.errors import DataError
 from flash_data.sources.derived.mix_reader import DATASET_INDEX
 
+_SMALL_SAMPLE = 4096  # numbers; scales are repeated to that shape, as broadcasting along short axes is slow
+
 
 class Rules(NamedTuple):
     """The arguments of a Policy that concern numbers."""
@@ -151,7 +153,7 @@ class Normalizer:
         if described := {n: data.fields[key] for n, data in self.sets.items() if key in data.fields}:
             widths = {number: (field.step_shape or (1,))[-1] for number, field in described.items()}
         widest = max(widths.values(), default=width)
-        numbers = [None] if index is None else torch.as_tensor(index).reshape(-1).tolist()
+        numbers = [-1] if index is None else torch.as_tensor(index).reshape(-1).tolist()
         return (
             torch.arange(width) >= torch.tensor([widths.get(number, widest) for number in numbers])[:, None]
         )
@@ -160,10 +162,12 @@ class Normalizer:
         place = key, values.device, values.shape[batch is not None :], batch is None
         if place not in self._placed:
             centre, spread = self.scale(key)
-            rows = centre.shape[: self.is_per_source]
-            shape = *rows, *self._fitted(key, tuple(centre.shape[len(rows) :]), values, batch)
+            sets = centre.shape[: self.is_per_source]
+            shape = self._fitted(key, tuple(centre.shape[len(sets) :]), values, batch)
             with torch.inference_mode(False):  # validation often runs first, and training reuses these
-                both = torch.stack([centre, spread]).reshape(2, *shape).to(values.device)
+                both = torch.stack([centre, spread]).reshape(2, *sets, *shape).to(values.device)
+                if batch is not None and not sets and values[0].numel() <= _SMALL_SAMPLE:
+                    both = torch.stack([part.expand(values.shape[1:]) for part in both])
                 self._placed[place] = both[0], both[1]
         centre, spread = self._placed[place]
         if not self.is_per_source:

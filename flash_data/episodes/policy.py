@@ -234,7 +234,9 @@ class Policy(Task):
         if not isinstance(batch, Mapping):
             return batch
         known, recipes, result = self._knowledge, self._recipes, dict(batch)
-        for name in filter(lambda name: self._holds_frames(name, batch[name]), batch):
+        for name in [
+            n for n, value in batch.items() if getattr(value, "ndim", 0) > 3 and self._holds_frames(n, value)
+        ]:
             if name in self._modes and normalizing([recipes.ending(self.training).shared]):
                 raise ValueError(f"Both normalize= and the recipe's Normalize apply to {name!r}. Keep one.")
             result[name] = recipes.as_floats(name, batch[name], self.training)
@@ -249,7 +251,7 @@ class Policy(Task):
         return _PolicyChain(self)
 
     def _holds_frames(self, name: str, value: Any) -> bool:
-        if not isinstance(value, torch.Tensor) or value.ndim not in (4, 5) or value.shape[-3] != 3:
+        if not isinstance(value, torch.Tensor) or value.ndim > 5 or value.shape[-3] != 3:
             return False
         if value.dtype == torch.uint8:
             return True
@@ -331,7 +333,10 @@ class _PolicyChain(OpChain[Policy], Learner):
             for name, column in _by_column(samples, optional).items()
         }
         roles: dict[str, Role] = {
-            name: "image" for name, column in columns.items() if name in optional or is_frames(column[0], 0)
+            name: "image"
+            for name, column in columns.items()
+            if name in optional
+            or (is_frames(column, 1) if type(column) is np.ndarray else is_frames(column[0], 0))
         }
         return Batch(columns, len(samples), roles=roles)
 
@@ -439,9 +444,9 @@ def _by_column(samples: Sequence[Any], optional: Collection[str]) -> Mapping[str
 
 
 def _joined(name: str, column: Any) -> Any:
-    if isinstance(column, torch.Tensor):
-        return column
     if not isinstance(column, np.ndarray):
+        if isinstance(column, torch.Tensor):
+            return column
         if not all(
             isinstance(value, np.ndarray | np.number | np.bool_ | torch.Tensor | Real) for value in column
         ):

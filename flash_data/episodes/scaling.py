@@ -38,7 +38,7 @@ def needed(stats: Stats, modes: Mapping[str, str], name: str, rows: int | None =
         if first.shape != second.shape or not np.isfinite([first, second]).all():
             cause = f"the statistics of {key!r} are not finite numbers of one shape"
             raise DataError(cause, file=name, fix=f"correct them, or {MEASURE}")
-        count = np.float32([rows or max(1, *np.ravel(stats[key].get("count", 1)))]).reshape(1)
+        count = np.array([rows or max(1, *np.ravel(stats[key].get("count", 1)))], np.float32)
         result[key] = dict(zip((*NEEDS[mode], "count"), (first, second, count), strict=True))
     return result
 

@@ -124,9 +124,10 @@ class Windowed(IndexedSource):
         anchors = firsts + steps
         windows, pads = {}, {}
         for offsets in set(self._offsets.values()):
-            unclamped = anchors[:, None] + np.array(offsets)
-            windows[offsets] = np.minimum(np.maximum(unclamped, firsts[:, None]), self._lasts[places, None])
-            pads[offsets] = windows[offsets] != unclamped
+            # With the batch along the last axis, since NumPy is slow along a short one.
+            unclamped = np.array(offsets)[:, None] + anchors
+            clamped = np.minimum(np.maximum(unclamped, firsts), self._lasts[places])
+            windows[offsets], pads[offsets] = clamped.T.copy(), (clamped != unclamped).T
         rows = {name: windows[offsets] for name, offsets in self._offsets.items()}
         columns = self._gather(rows, anchors, steps, self._used[places])
         for name, frames in self._frames.items():
