@@ -18,7 +18,8 @@ from flash_data.episodes.stats import parsed
 from flash_data.errors import DataError
 from flash_data.sources.derived.mix_reader import DATASET_INDEX
 
-_SMALL_SAMPLE = 4096  # numbers; scales are repeated to that shape, as broadcasting along short axes is slow
+_SMALL_BATCH = 1 << 16  # numbers; up to here scales get the batch's shape, since broadcasting is slower
+_MOST_PLACED = 256
 
 
 class Rules(NamedTuple):
@@ -159,26 +160,27 @@ class Normalizer:
         )
 
     def _for_rows(self, key: str, values: torch.Tensor, batch: Mapping[str, Any] | None, index: Any) -> Scale:
-        place = key, values.device, values.shape[batch is not None :], batch is None
-        if place not in self._placed:
+        place = key, values.device, values.shape, batch is None
+        if (scale := self._placed.get(place)) is None:
+            if len(self._placed) > _MOST_PLACED:
+                self._placed.clear()
             centre, spread = self.scale(key)
             sets = centre.shape[: self.is_per_source]
             shape = self._fitted(key, tuple(centre.shape[len(sets) :]), values, batch)
             with torch.inference_mode(False):  # validation often runs first, and training reuses these
                 both = torch.stack([centre, spread]).reshape(2, *sets, *shape).to(values.device)
-                if batch is not None and not sets and values[0].numel() <= _SMALL_SAMPLE:
-                    both = torch.stack([part.expand(values.shape[1:]) for part in both])
-                self._placed[place] = both[0], both[1]
-        centre, spread = self._placed[place]
+                if batch is not None and not sets and values.numel() <= _SMALL_BATCH:
+                    both = torch.stack([part.expand(values.shape) for part in both])
+                scale = self._placed[place] = both[0], both[1]
         if not self.is_per_source:
-            return centre, spread
+            return scale
         if index is None and len(self.stats) > 1:
             raise ValueError(
                 f"With per_source=True, {key!r} needs its dataset_index: from a Mix, or for unnormalize "
                 "from batch= or dataset_index=."
             )
         rows = torch.as_tensor(min(self.stats) if index is None else index, device=values.device).reshape(-1)
-        return _by_row(centre[rows], values), _by_row(spread[rows], values)
+        return _by_row(scale[0][rows], values), _by_row(scale[1][rows], values)
 
     def _fitted(
         self, key: str, shape: tuple[int, ...], values: torch.Tensor, batch: Mapping[str, Any] | None

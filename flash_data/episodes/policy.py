@@ -348,13 +348,13 @@ class _PolicyChain(OpChain[Policy], Learner):
     def layout(self, batch: Batch) -> dict[str, Any]:
         known, columns, count = self.task._knowledge, batch.columns, len(batch)
         rules, lineup = known.rules, known.lineup
-        seeds = np.zeros(1, np.uint64) if self.task.training else None
-        columns = {
-            **columns,
-            **aligned(columns, count, lineup, rules.relative, rules.pad_to),
-            **with_every_camera(columns, count, lineup, functools.partial(self.placed, seeds=seeds)),
-            **lineup.renumbered(columns, count),
-        }
+        columns = columns | aligned(columns, count, lineup, rules.relative, rules.pad_to)
+        if lineup.optional_cameras:
+            placed = functools.partial(
+                self.placed, seeds=np.zeros(1, np.uint64) if self.task.training else None
+            )
+            columns |= with_every_camera(columns, count, lineup, placed)
+        columns |= lineup.renumbered(columns, count)
         return {name: _joined(name, column) for name, column in columns.items()}
 
     def placed(self, sample: Any, seeds: np.ndarray | None) -> Any:

@@ -6,6 +6,7 @@ import hashlib
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, TypeVar
 
 import numpy as np
@@ -59,15 +60,22 @@ def permuted(key: int, size: int, positions: np.ndarray) -> np.ndarray:
     half = _U(((size - 1).bit_length() + 1) // 2)
     mask = (_U(1) << half) - _U(1)
     round_keys = hashed(key, np.arange(_FEISTEL_ROUNDS))
+    rounds: list[Callable[[np.ndarray], np.ndarray]] = [partial(hashed, key) for key in round_keys]
+    if mask < len(positions):  # each half then comes up often enough for a table to pay
+        rounds = [partial(_looked_up, hashed(key, np.arange(mask + _U(1)))) for key in round_keys]
     result = positions.astype(_U)
     outside = np.arange(len(result))
     while len(outside):  # a Feistel network permutes a power of four; walk on until back in range
         left, right = result[outside] >> half, result[outside] & mask
-        for round_key in round_keys:
-            left, right = right, left ^ (hashed(round_key, right) & mask)
+        for scramble in rounds:
+            left, right = right, left ^ (scramble(right) & mask)
         result[outside] = (left << half) | right
         outside = outside[result[outside] >= size]
     return result.astype(np.int64)
+
+
+def _looked_up(table: np.ndarray, places: np.ndarray) -> np.ndarray:
+    return table.take(places.view(np.int64))
 
 
 def generators(seeds: np.ndarray) -> Iterator[np.random.Generator]:

@@ -27,7 +27,11 @@ def needs_copy(device: torch.device) -> bool:
 
 
 def to_device(batch: Any, device: torch.device) -> Any:
-    return Shipment(batch, device).receive() if needs_copy(device) else _walk(batch, lambda v: v.to(device))
+    if needs_copy(device):
+        return Shipment(batch, device).receive()
+    return _walk(
+        batch, lambda value: value if type(value) is torch.Tensor and value.is_cpu else value.to(device)
+    )
 
 
 def pinned(batch: Any, device: torch.device) -> Any:

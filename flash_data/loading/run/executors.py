@@ -16,6 +16,7 @@ _MOST_WORKERS = 16
 _SPARE_A_CORE_ABOVE = 4
 _QUICK_SECONDS = 0.0005
 _TIMINGS_KEPT = 9
+_RETRY_EVERY = 16  # decisions
 
 
 class Pending(Protocol):
@@ -56,13 +57,16 @@ class InProcess:
     ) -> None:
         self._maker, self._finish, self._adaptive = maker, finish, adaptive
         self._threads = Threads(count, "worker")
-        self._inline = count == 0
+        self._inline, self._decisions = count == 0, 0
         self._timings: deque[float] = deque(maxlen=_TIMINGS_KEPT)
 
     def submit(self, job: Job) -> Pending:
         if self._adaptive and len(self._timings) == _TIMINGS_KEPT:
             timings, self._timings = self._timings, deque(maxlen=_TIMINGS_KEPT)
-            self._inline = statistics.median(timings.copy()) < _QUICK_SECONDS * (2 if self._inline else 1)
+            # Threads that wait for each other's GIL make quick batches look slow, so inline is tried again.
+            self._decisions += 1
+            slack = 2 if self._inline else 1 if self._decisions % _RETRY_EVERY else 4
+            self._inline = statistics.median(timings.copy()) < _QUICK_SECONDS * slack
         return _Deferred(self._make, job) if self._inline else self._threads.submit(self._make, job)
 
     def abandon(self, pending: Any) -> None:
