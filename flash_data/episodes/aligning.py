@@ -97,10 +97,11 @@ def relative_to(
     step, anchor = anchor_step(key, origin, fields), columns[origin]
     anchor = np.array(anchor if step is None else anchor[:, step], np.result_type(anchor, np.float32))
     values = columns[key]
+    if values.ndim == anchor.ndim:
+        return values - anchor, anchor
     # Repeated, because broadcasting along so short an axis is several times slower.
-    return values - (
-        anchor[:, None].repeat(values.shape[1], 1) if values.ndim > anchor.ndim else anchor
-    ), anchor
+    moved = anchor[:, None].repeat(values.shape[1], 1).astype(np.result_type(values, anchor), copy=False)
+    return np.subtract(values, moved, out=moved), anchor
 
 
 def anchor_step(key: str, origin: str, fields: Mapping[str, Feature]) -> int | None:
