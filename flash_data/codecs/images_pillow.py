@@ -157,7 +157,7 @@ def load(
         shrunk = 1.0
         if image.format in ("JPEG", "MPO"):
             # Pillow would let this pass once anyone has set its LOAD_TRUNCATED_IMAGES.
-            if not _END_MARKER.search(data, _first_scan(data)):
+            if data[-2:] != b"\xff\xd9" and not _END_MARKER.search(data, _first_scan(data)):
                 raise DataError(TRUNCATED, fix=REPLACE)
             width, height = image.size
             vars(image)["decodermaxblock"] = len(data)  # one call without the GIL
