@@ -1,5 +1,10 @@
-"""Builds the C extensions. They are optional: without a compiler the package uses slower Python."""
+"""Builds the C extensions. They are optional: without a compiler the package uses slower Python.
 
+With FLASH_DATA_NEEDS_C=1, as for wheels that others will install, a failed build is an error.
+"""
+
+import os
+import shutil
 import sys
 import sysconfig
 from pathlib import Path
@@ -15,7 +20,7 @@ FLAGS = ["-O3", "-Werror=implicit-function-declaration"]
 # Without these, float loops are not vectorised, or round differently on other processors.
 FLAGS += ["-fno-trapping-math", "-ffp-contract=off"]
 options = {"bdist_wheel": {"py_limited_api": "cp311"}} if ABI3 else {}
-if WINDOWS:
+if WINDOWS and shutil.which("gcc"):
     # The C needs GCC or Clang. MinGW's GCC does not align the stack for AVX.
     options["build_ext"] = {"compiler": "mingw32"}
     FLAGS += ["-Wa,-muse-unaligned-vector-move"]
@@ -33,7 +38,9 @@ setup(
             define_macros=[("Py_LIMITED_API", "0x030B0000")] if ABI3 else [],
             py_limited_api=ABI3,
             extra_compile_args=FLAGS,
-            optional=True,
+            # Else MinGW would link the library of one version of Python.
+            libraries=["python3"] if WINDOWS and ABI3 else [],
+            optional=not os.environ.get("FLASH_DATA_NEEDS_C"),
         )
         for folder in sorted(CODECS.glob("native/*"))
         # Windows lets nobody cut a mapped file short, so there is nothing to guard against.

@@ -6,7 +6,6 @@ process shares no file position with its parent.
 
 from __future__ import annotations
 
-import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -22,6 +21,7 @@ from flash_data.io import remote
 from flash_data.io.transfer import Download
 from flash_data.io.transports import Options
 from flash_data.support import counters
+from flash_data.support.descriptors import read_at
 from flash_data.support.optional import require
 from flash_data.support.pools import Idle, Recent
 
@@ -71,7 +71,7 @@ class Video:
         try:
             if remote.is_local(self.url):
                 with remote.local_errors(self.url), open(self.url, "rb", buffering=0) as file:
-                    yield lambda offset, size: os.pread(file.fileno(), size, offset)
+                    yield lambda offset, size: read_at(file.fileno(), size, offset)
             else:
                 yield lambda offset, size: Download(self.url, self.options, offset, offset + size).read_all()
         except DataError as error:

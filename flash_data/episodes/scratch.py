@@ -14,12 +14,14 @@ import shutil
 import tempfile
 import weakref
 from collections.abc import Mapping
+from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
 
 from flash_data.episodes.arrays import ColumnType, from_blob
 from flash_data.support import locks
+from flash_data.support.descriptors import read_at, write_at
 
 ABSENT, KEPT, FAULTY = 0, 1, 2
 MEMORY_BYTES = 256 << 20
@@ -43,7 +45,8 @@ class Scratch:
         self._file = self._temporary_file(total) if self._on_disk or self._blobs else -1
         if self._on_disk:
             memory = mmap.mmap(self._file, total, access=mmap.ACCESS_READ)
-            memory.madvise(mmap.MADV_RANDOM)
+            if hasattr(mmap, "MADV_RANDOM"):
+                memory.madvise(mmap.MADV_RANDOM)
         else:
             memory = mmap.mmap(-1, max(total, 1))
         self._arrays = {
@@ -64,7 +67,7 @@ class Scratch:
         if name not in self._blobs:
             return values
         spans = values.reshape(-1, 2).tolist()
-        found = (from_blob(os.pread(self._file, size, start)) for start, size in spans)
+        found = (from_blob(read_at(self._file, size, start)) for start, size in spans)
         return np.fromiter(found, object, len(spans)).reshape(rows.shape)
 
     def keep(self, first: int, columns: Mapping[str, Any], faulty: np.ndarray) -> None:
@@ -89,23 +92,15 @@ class Scratch:
     def _write(self, name: str, first: int, values: np.ndarray) -> None:
         array = self._arrays[name]
         if self._on_disk:  # through the mapping, a full disk would kill the process
-            _write_all(
-                self._file, np.ascontiguousarray(values).data, self._starts[name] + first * array.strides[0]
-            )
+            data = np.ascontiguousarray(values).data.cast("B")
+            write_at(self._file, [data], self._starts[name] + first * array.strides[0])
         else:
             array[first : first + len(values)] = values
 
     def _append(self, blobs: list[bytes]) -> np.ndarray:
         sizes = np.fromiter(map(len, blobs), np.int64, len(blobs))
-        with _append_lock, locks.locked_file(self._file):
+        with _append_lock, locks.locked_file(self._file) if locks.CAN_FORK else nullcontext():
             start = os.fstat(self._file).st_size
             os.ftruncate(self._file, start + int(sizes.sum()))
-        _write_all(self._file, memoryview(b"".join(blobs)), start)
+        write_at(self._file, [b"".join(blobs)], start)
         return np.stack([start + np.cumsum(sizes) - sizes, sizes], 1)
-
-
-def _write_all(descriptor: int, data: memoryview, offset: int) -> None:
-    data = data.cast("B")
-    while len(data):
-        written = os.pwrite(descriptor, data, offset)
-        data, offset = data[written:], offset + written

@@ -14,7 +14,7 @@ import numpy as np
 
 from flash_data.errors import DataError
 from flash_data.io import remote
-from flash_data.io.mapping import AddressRange, Watch
+from flash_data.io.mapping import CAN_PLACE, AddressRange, Watch
 from flash_data.io.transfer import Download
 from flash_data.io.transports import Options
 from flash_data.support import locks
@@ -32,7 +32,7 @@ def open_flat(urls: Sequence[str], sizes: Sequence[int], options: Options, windo
     page = _SMALL_PAGE if window is None else min(_FILE_ALIGNMENT // 4, max(_SMALL_PAGE, window // 256))
     page = 1 << page.bit_length() - 1
     budget = _SMALL_BUDGET if window is None else max(3 * window, _LEAST_BUDGET)
-    if all(map(remote.is_local, urls)) and len(urls) <= _MOST_MAPPINGS:
+    if CAN_PLACE and all(map(remote.is_local, urls)) and len(urls) <= _MOST_MAPPINGS:
         return MemoryMapped(urls, sizes, page if window else 0, budget)
     return Paged(urls, sizes, page, budget, options)
 
@@ -178,7 +178,8 @@ class Paged(Flat):
         found: int | None
         if remote.is_local(url):
             with remote.local_errors(url), open(remote.local_path(url), "rb", buffering=0) as file:
-                data, found = os.pread(file.fileno(), end - start, start), os.fstat(file.fileno()).st_size
+                file.seek(start)
+                data, found = file.read(end - start), os.fstat(file.fileno()).st_size
         else:
             download = Download(url, self._options, start, end)
             data = download.read_all()

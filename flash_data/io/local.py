@@ -8,6 +8,7 @@ from typing import Any
 
 from flash_data.io.transfer import changed
 from flash_data.io.transports import FileInfo
+from flash_data.support.descriptors import open_binary, read_into
 
 
 def info_of(status: os.stat_result) -> FileInfo:
@@ -36,9 +37,9 @@ class LocalFile(io.RawIOBase):
         return self._position
 
     def readinto(self, buffer: Any) -> int:
-        descriptor = os.open(self.path, os.O_RDONLY)
+        descriptor = open_binary(self.path)
         try:
-            count = os.preadv(descriptor, [buffer], self._position)
+            count = read_into(descriptor, buffer, self._position)
             self._check(descriptor)
         finally:
             os.close(descriptor)

@@ -20,6 +20,7 @@ from flash_data.io.local import info_of
 from flash_data.io.transfer import changed
 from flash_data.io.transports import FileInfo
 
+CAN_PLACE = hasattr(mmap, "MAP_PRIVATE")  # Windows cannot map a file at a chosen address
 _MAP_FIXED = 0x10
 _NO_RESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000 if sys.platform == "linux" else 0)
 _SECONDS_A_FILE = 0.0005  # a look at a file takes about a hundredth of this
@@ -55,6 +56,9 @@ class AddressRange:
 
 
 def map_file(descriptor: int, size: int, private: bool = False) -> np.ndarray:
+    if not CAN_PLACE:
+        access = mmap.ACCESS_COPY if private else mmap.ACCESS_READ
+        return np.frombuffer(mmap.mmap(descriptor, size, access=access) if size else b"", np.uint8)
     room = AddressRange(size, private)
     room.place(descriptor, size)
     return room.bytes

@@ -185,10 +185,12 @@ def _may_be_folder(url: str, ask: bool) -> bool:
 def _glob(url: str, options: Options) -> list[File]:
     if is_local(url):
         root = url
-        while not os.path.isdir(root):  # the folders that exist are meant as written, brackets and all
+        # The folders that exist are meant as written, brackets and all.
+        while not os.path.isdir(root) and root != os.path.dirname(root):
             root = os.path.dirname(root)
         paths = glob.glob(os.path.join(glob.escape(root), os.path.relpath(url, root)), recursive=True)
-        kept = (path for path in sorted(paths) if not os.path.isdir(path) and not _hidden(basename(path)))
+        paths = sorted(path.replace(os.sep, "/") for path in paths)
+        kept = (path for path in paths if not os.path.isdir(path) and not _hidden(basename(path)))
         return [File(path, found_by="glob") for path in kept]
     head, tail = split_tail(url)
     parts = head.split("/")

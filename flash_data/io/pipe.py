@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import fcntl
 import io
 import os
 import select
@@ -28,6 +27,12 @@ class Pipe(io.RawIOBase):
         self._process = os.getpid()
         self._interrupted = False
         self._children: list[subprocess.Popen[bytes]] = []
+        if not hasattr(os, "killpg"):
+            raise NotImplementedError(
+                "A pipe: command needs a POSIX shell. On Windows, give a path or a URL."
+            )
+        import fcntl
+
         guard = subprocess.Popen(_GUARD, shell=True, stdin=subprocess.PIPE, process_group=0)
         self._children.append(guard)
         self._command = subprocess.Popen(

@@ -71,11 +71,13 @@ class ShardCache:
             if whole:
                 file.flush()
                 os.fsync(file.fileno())  # after a crash, a file of the right size must have the right bytes
-                with self._locked():
-                    part.rename(part.with_suffix(".shard"))
+            with self._locked():  # it loses its own lock here: Windows moves no file that is open
+                file.close()
+                if whole:
+                    part.replace(part.with_suffix(".shard"))
+                part.unlink(missing_ok=True)
         except OSError as error:
             self.warn(error)
-        finally:
             with contextlib.suppress(OSError), file:
                 part.unlink(missing_ok=True)
 
@@ -104,8 +106,9 @@ class ShardCache:
         """Older or cut copies of the wanted shard, and what killed writers have left."""
         for path, found in self._files():
             if path.suffix == ".part":
-                with contextlib.suppress(OSError), path.open("r+b") as file:
-                    locks.claim_file(file.fileno(), wait=False)
+                with contextlib.suppress(OSError):
+                    with path.open("r+b") as file:
+                        locks.claim_file(file.fileno(), wait=False)
                     path.unlink()
             elif path.name.startswith(wanted.name.rpartition("-")[0]) and (path, found.st_size) != (
                 wanted,

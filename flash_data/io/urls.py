@@ -32,8 +32,14 @@ def is_local(url: str | os.PathLike[str]) -> bool:
 
 
 def local_path(url: str | os.PathLike[str]) -> str:
-    """The absolute path of a local file. Being absolute, it can never be taken for a command or a URL."""
-    return os.path.abspath(os.path.expanduser(os.fspath(url).removeprefix("file://")))
+    """The absolute path of a local file. Being absolute, it can never be taken for a command or a URL.
+
+    Its separator is "/" on Windows too, so that paths and URLs are taken apart alike.
+    """
+    path = os.fspath(url)
+    if path.startswith("file://"):
+        path = path[8:] if os.path.splitdrive(path[8:])[0] else path[7:]
+    return os.path.abspath(os.path.expanduser(path)).replace(os.sep, "/")
 
 
 def redact(url: str | os.PathLike[str]) -> str:

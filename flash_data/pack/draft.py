@@ -109,6 +109,8 @@ class Draft:
                 path.unlink(missing_ok=True)
 
     def remove(self) -> None:
+        if os.name == "nt":  # Windows removes no file that is open
+            self.close()
         shutil.rmtree(self.folder, ignore_errors=True)
 
 

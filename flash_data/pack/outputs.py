@@ -159,7 +159,9 @@ class ShardsOutput(BetonOutput):
 
 def _sync(path: Path) -> None:
     """A power cut must not leave a whole-looking result whose data never reached the disk."""
-    descriptor = os.open(path, os.O_RDONLY)
+    if os.name == "nt" and path.is_dir():  # Windows opens no folder, and flushes only what it may write
+        return
+    descriptor = os.open(path, os.O_RDWR if os.name == "nt" else os.O_RDONLY)
     try:
         os.fsync(descriptor)
     finally:

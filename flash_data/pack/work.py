@@ -7,9 +7,7 @@ import multiprocessing
 import os
 import random
 import signal
-import sys
 import threading
-import time
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import (
@@ -31,11 +29,11 @@ from flash_data.pack.draft import Draft
 from flash_data.pack.formats.arrow_store_writer import Value, checksum, write_part
 from flash_data.pack.schema import Schema
 from flash_data.pack.units import Units
+from flash_data.support import children
 from flash_data.support.randomness import key_of
 
 PART_BYTES = 128 << 20
 VALUE_OVERHEAD = 120  # what Python adds to each value that waits in memory
-_context: Any = multiprocessing.get_context("fork" if sys.platform == "linux" else "spawn")
 _job: PackJob | None = None
 
 Row = list[Value]
@@ -49,8 +47,8 @@ class PackJob:
     batch: int
     threads: int = 1
     seed: int = field(default_factory=torch.initial_seed)
-    written: Any = field(default_factory=lambda: _context.Value("q", 0))
-    stopped: Any = field(default_factory=lambda: _context.RawValue("b", 0))
+    written: Any = field(default_factory=lambda: children.CONTEXT.Value("q", 0))
+    stopped: Any = field(default_factory=lambda: children.CONTEXT.RawValue("b", 0))
 
     def write_unit(self, unit: int) -> None:
         receipts = self.draft.receipts(unit)
@@ -136,14 +134,15 @@ def run(job: PackJob, units: Sequence[int], workers: int, report: Callable[[], N
     forks = at_once > 1 and not job.units.traits.threads_only and not multiprocessing.current_process().daemon
     pool: Executor
     if forks:
-        pool = ProcessPoolExecutor(at_once, _context, _start_worker, (job, os.getpid()))
+        pool = ProcessPoolExecutor(at_once, children.CONTEXT, _start_worker, (job, os.getpid()))
     elif at_once > 1 and (job.units.traits.threads_only or not job.units.traits.user_code):
         pool = ThreadPoolExecutor(at_once)
     else:  # on the caller's thread, where its connections and handles were made
         return _run_here(job, units, report)
     with pool:
         try:
-            futures = [pool.submit(_write_unit if forks else job.write_unit, unit) for unit in units]
+            with children.starting("num_workers=0"):
+                futures = [pool.submit(_write_unit if forks else job.write_unit, unit) for unit in units]
             waiting = set(futures)
             while waiting:
                 done, waiting = wait(waiting, 0.2, FIRST_EXCEPTION)
@@ -185,13 +184,7 @@ def _start_worker(job: PackJob, parent: int) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent stops its workers
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     torch.set_num_threads(1)
-    threading.Thread(target=_end_with, args=(parent,), daemon=True).start()
-
-
-def _end_with(parent: int) -> None:
-    while os.getppid() == parent:
-        time.sleep(0.1)
-    os._exit(1)
+    children.end_with_parent(parent, 0.1)
 
 
 def _write_unit(unit: int) -> None:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import getpass
+import importlib
 import math
 import os
 import socket
@@ -29,11 +31,17 @@ def name() -> str:
     return socket.gethostname()
 
 
+def user() -> int | str:
+    return os.getuid() if hasattr(os, "getuid") else getpass.getuser()
+
+
 def available_memory() -> int:
     """The bytes that this host, container or job can still give out."""
     try:
         available = _figures(PROC / "meminfo")["MemAvailable:"] * 1024
     except (OSError, KeyError):
+        if not hasattr(os, "sysconf"):
+            return importlib.import_module("psutil").virtual_memory().available
         return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 4
     for folder in _cgroups("memory"):
         for limit, used in _MEMORY:

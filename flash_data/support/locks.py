@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import errno
-import fcntl
 import os
 import threading
 import time
@@ -12,10 +11,17 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, Literal, TypeVar
 
+from flash_data.support import windows_locks
+
+try:
+    import fcntl
+except ImportError:
+    fcntl = None  # type: ignore[assignment]
+
 T = TypeVar("T")
 Mode = Literal["exclusive", "shared", "none"]
 _POLL_SECONDS = 0.001
-_MODES = {"exclusive": fcntl.LOCK_EX, "shared": fcntl.LOCK_SH, "none": fcntl.LOCK_UN}
+CAN_FORK = hasattr(os, "fork")
 _resets: weakref.WeakKeyDictionary[Any, Callable[[Any], None]] = weakref.WeakKeyDictionary()
 _held_during_forks: list[Lock] = []
 _forks = 0
@@ -56,8 +62,11 @@ class Lock:
 
 def lock_byte(descriptor: int, byte: int, mode: Mode, *, wait: bool = True) -> bool:
     """Set this process's POSIX lock on one byte of a file. False if it would have had to wait."""
+    if fcntl is None:
+        return windows_locks.set_lock(descriptor, byte, mode, wait)
+    modes = {"exclusive": fcntl.LOCK_EX, "shared": fcntl.LOCK_SH, "none": fcntl.LOCK_UN}
     try:
-        fcntl.lockf(descriptor, _MODES[mode] | (0 if wait else fcntl.LOCK_NB), 1, byte)
+        fcntl.lockf(descriptor, modes[mode] | (0 if wait else fcntl.LOCK_NB), 1, byte)
     except (BlockingIOError, PermissionError):
         return False
     return True
@@ -87,7 +96,10 @@ def claim_file(descriptor: int, *, wait: bool = True) -> None:
     Raises:
         BlockingIOError: It is claimed already, and `wait` is False.
     """
-    fcntl.flock(descriptor, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+    if fcntl is not None:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+    elif not lock_byte(descriptor, 0, "exclusive", wait=wait):
+        raise BlockingIOError(errno.EAGAIN, "another keeps it locked")
 
 
 @contextmanager
@@ -96,7 +108,10 @@ def claimed_file(descriptor: int) -> Iterator[None]:
     try:
         yield
     finally:
-        fcntl.flock(descriptor, fcntl.LOCK_UN)  # closing is not enough if a fork shares the descriptor
+        if fcntl is None:
+            lock_byte(descriptor, 0, "none")
+        else:  # closing is not enough if a fork shares the descriptor
+            fcntl.flock(descriptor, fcntl.LOCK_UN)
 
 
 def _before_fork() -> None:
@@ -120,4 +135,5 @@ def _in_child() -> None:
         reset(owner)
 
 
-os.register_at_fork(before=_before_fork, after_in_parent=_in_parent, after_in_child=_in_child)
+if CAN_FORK:
+    os.register_at_fork(before=_before_fork, after_in_parent=_in_parent, after_in_child=_in_child)

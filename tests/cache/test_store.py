@@ -134,7 +134,7 @@ def test_a_kill_in_the_middle_of_a_write(tmp_path):
             os.pwrite(descriptor, b"".join(parts)[:1001], position)
             os.kill(os.getpid(), signal.SIGKILL)
 
-        segment._write = die
+        segment.write_at = die
         list(source)
 
     child = in_child(job)

@@ -5,12 +5,9 @@ from __future__ import annotations
 import contextlib
 import gc
 import itertools
-import multiprocessing
 import os
 import pickle
 import signal
-import sys
-import threading
 import time
 import traceback
 from collections.abc import Callable
@@ -24,7 +21,7 @@ from flash_data.loading.plan.steps import Job
 from flash_data.loading.run.threads import JOIN_SECONDS, Threads, join_all, wake_without_preempting
 from flash_data.loading.run.transport import Channel
 from flash_data.loading.run.work import BatchMaker, BatchResult
-from flash_data.support import buffers
+from flash_data.support import buffers, children
 
 _ORPHAN_CHECK_SECONDS = 1.0
 
@@ -52,12 +49,13 @@ class Processes:
 
 class _Worker:
     def __init__(self, maker: BatchMaker, finish: Callable[[BatchResult], BatchResult]) -> None:
-        context: Any = multiprocessing.get_context("fork" if sys.platform == "linux" else "spawn")
+        context = children.CONTEXT
         ours, theirs = context.Pipe()
         self._process = context.Process(
             target=_work, args=(maker, theirs, os.getpid()), name="flash_data worker", daemon=True
         )
-        self._process.start()
+        with children.starting('executor="thread"'):
+            self._process.start()
         theirs.close()
         self._channel, self._finish = Channel(ours), finish
 
@@ -106,7 +104,7 @@ def _work(maker: BatchMaker, connection: Connection, parent: int) -> None:
     for name in ("SIGINT", "SIGUSR1", "SIGUSR2"):  # Ctrl-C and SLURM's warnings are the parent's to handle
         signal.signal(getattr(signal, name, signal.SIGINT), signal.SIG_IGN)
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
-    threading.Thread(target=_end_with_parent, args=(parent,), daemon=True).start()
+    children.end_with_parent(parent, _ORPHAN_CHECK_SECONDS)
     wake_without_preempting()
     torch.set_num_threads(1)
     channel = Channel(connection)
@@ -122,12 +120,6 @@ def _work(maker: BatchMaker, connection: Connection, parent: int) -> None:
             except Exception as error:
                 channel.send(_portable(error))
     maker.reader.close()
-
-
-def _end_with_parent(parent: int) -> None:
-    while os.getppid() == parent:
-        time.sleep(_ORPHAN_CHECK_SECONDS)
-    os._exit(1)
 
 
 def _portable(error: Exception) -> Exception:

@@ -52,8 +52,9 @@ class Channel:
 
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
-        self._socket = socket.socket(fileno=os.dup(connection.fileno()))
-        self._socket.setblocking(True)  # whatever socket.setdefaulttimeout says
+        if _CAN_SHARE:
+            self._socket = socket.socket(fileno=os.dup(connection.fileno()))
+            self._socket.setblocking(True)  # whatever socket.setdefaulttimeout says
         self._numbers = itertools.count()
         self._outgoing: dict[int, np.ndarray] = {}  # the one that was used longest ago comes first
         self._unsent: dict[int, int] = {}  # the descriptors of blocks that the other end does not have
@@ -110,7 +111,8 @@ class Channel:
 
     def close(self) -> None:
         self._connection.close()
-        self._socket.close()
+        if _CAN_SHARE:
+            self._socket.close()
         while self._outgoing:
             self._forget_oldest()
         self._incoming = {}

@@ -113,7 +113,7 @@ def _hosts(folder: Path) -> list[str]:
 
 def _open(folder: Path) -> Store:
     # Users of one host may not be allowed to write to each other's files.
-    own = f"-{key_of(host.name(), os.getuid()):016x}"
+    own = f"-{key_of(host.name(), host.user()):016x}"
     with (
         suppress(OSError),
         open(folder / _FIRST_WRITER, "xb") as claim,

@@ -1,13 +1,14 @@
 """Stores in anonymous memory, which the kernel frees when the last process using them ends, however it ends.
 
 The first process to want one listens on an abstract socket, which has no file either, and hands the
-descriptors to the same user's other processes. Both are Linux's; elsewhere only forks share a store.
+descriptors to the same user's other processes. Both are Linux's. Elsewhere a temporary folder stands in.
 """
 
 from __future__ import annotations
 
 import errno
 import os
+import shutil
 import socket
 import struct
 import sys
@@ -16,25 +17,41 @@ import threading
 import time
 import weakref
 from contextlib import suppress
+from pathlib import Path
 
-from flash_data.sources.cache.segment import MemorySegment
+from flash_data.sources.cache.segment import DiskSegment, MemorySegment
 from flash_data.sources.cache.store import Store, shared
 from flash_data.support import host, locks
 
 _WAIT_SECONDS = 10.0
 _ATTEMPTS = 20
+IS_ANONYMOUS = sys.platform == "linux" and hasattr(os, "memfd_create")
 
 
 def open_memory(name: str) -> Store:
+    if not IS_ANONYMOUS:
+        return shared(name, lambda: _in_folder(Path(tempfile.gettempdir(), f"flash_data-cache-{name}")))
     return shared(name, lambda: _join(f"\0flash_data-cache-{os.getuid()}-{name}"))
 
 
-def private_memory() -> Store:
-    return _store(_new_files())
+def _in_folder(folder: Path) -> Store:
+    """Spawned workers find it by its name. The process that made it removes it, unless that is killed."""
+    segment = DiskSegment([folder / part for part in ("entries", "index", "lock")])
+    store = Store("memory", segment, lambda size: size <= host.available_memory())
+    with suppress(FileExistsError):
+        folder.mkdir(0o700)
+        weakref.finalize(store, _remove, folder, segment, os.getpid())
+    return store
+
+
+def _remove(folder: Path, segment: DiskSegment, maker: int) -> None:
+    if os.getpid() == maker:
+        segment.bytes = segment.bytes[:0].copy()  # Windows removes no file that is mapped
+        shutil.rmtree(folder, ignore_errors=True)
 
 
 def _join(address: str) -> Store:
-    for _ in range(_ATTEMPTS if sys.platform == "linux" else 0):
+    for _ in range(_ATTEMPTS):
         try:
             return _host(address)
         except OSError as error:
@@ -46,7 +63,7 @@ def _join(address: str) -> Store:
             break
         except OSError:  # the host has only just started, or ended
             time.sleep(0.01)
-    return private_memory()
+    return _store(_new_files())
 
 
 def _host(address: str) -> Store:
@@ -102,10 +119,7 @@ def _is_this_user(connection: socket.socket) -> bool:
 
 
 def _new_files() -> list[int]:
-    if hasattr(os, "memfd_create"):
-        return [os.memfd_create(f"flash_data-cache-{part}") for part in ("entries", "index")]
-    with tempfile.TemporaryFile() as data, tempfile.TemporaryFile() as index:
-        return [os.dup(data.fileno()), os.dup(index.fileno())]
+    return [os.memfd_create(f"flash_data-cache-{part}") for part in ("entries", "index")]
 
 
 def _store(files: list[int]) -> Store:

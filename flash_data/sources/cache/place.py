@@ -19,7 +19,7 @@ from flash_data.sources.cache.encoding import Entry
 from flash_data.sources.cache.folder import open_folder
 from flash_data.sources.cache.index import NOT_A_SAMPLE
 from flash_data.sources.cache.key import Unkeyable, cache_key
-from flash_data.sources.cache.memory import open_memory
+from flash_data.sources.cache.memory import IS_ANONYMOUS, open_memory
 from flash_data.sources.cache.store import Found, Store
 from flash_data.sources.derived.filtered import Filtered
 from flash_data.sources.derived.mapped import Mapped
@@ -91,7 +91,8 @@ class Place:
         self._description = describe(source, task)
         self._folder = folder and folder / self._disk_key()
         self._name = uuid.uuid4().hex  # nothing outside this source and its workers can know it
-        self._settled = folder is not None
+        # A temporary folder may outlive a killed job, so it must not get a name that the next works out too.
+        self._settled = folder is not None or not IS_ANONYMOUS
         self.store = self._open()
         self.meet_ranks()
         if folder is None and task is not None:

@@ -8,7 +8,6 @@ import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -17,10 +16,10 @@ from flash_data.io.mapping import map_file
 from flash_data.sources.cache.encoding import Entry
 from flash_data.sources.cache.index import CHECK, OFFSET, ROW_BYTES, SIZE, row_checks
 from flash_data.support import locks
+from flash_data.support.descriptors import open_binary, read_at, write_at
 
 ENTRIES, INDEX, LOCK = range(3)
 _LOCK_SECONDS = 10.0  # a stopped job must not stop this one
-_MOST_PARTS = 1024  # IOV_MAX
 
 
 class Segment:
@@ -51,7 +50,7 @@ class Segment:
             self.index_bytes = min(self.index_bytes, size)
             if size > self.index_bytes:
                 with self.opened(INDEX) as index:
-                    raw = os.pread(index, size - self.index_bytes, self.index_bytes)
+                    raw = read_at(index, size - self.index_bytes, self.index_bytes)
         rows = np.frombuffer(raw, "<u8", len(raw) // ROW_BYTES * 6).reshape(-1, 6)
         self.index_bytes += rows.nbytes
         return rows[row_checks(rows) == rows[:, CHECK]] if len(rows) else rows
@@ -76,7 +75,7 @@ class Segment:
             rows[:, OFFSET] = np.cumsum(rows[:, SIZE]) - rows[:, SIZE] + np.uint64(end + len(head))
             rows[:, CHECK] = row_checks(rows)
             try:
-                _write(file, [head, *(part for entry in entries for part in entry.parts)], end)
+                write_at(file, [head, *(part for entry in entries for part in entry.parts)], end)
             except OSError:
                 with suppress(OSError):
                     os.ftruncate(file, end)
@@ -84,7 +83,7 @@ class Segment:
 
     def append_rows(self, rows: np.ndarray) -> None:
         with self.opened(INDEX, write=True) as file:
-            _write(file, [rows.tobytes()], self.index_bytes)
+            write_at(file, [rows.tobytes()], self.index_bytes)
         self.index_bytes += rows.nbytes
 
     @contextmanager
@@ -121,7 +120,7 @@ class DiskSegment(Segment):
 
     @contextmanager
     def opened(self, which: int, write: bool = False) -> Iterator[int]:
-        descriptor = os.open(self._paths[which], os.O_RDWR | os.O_CREAT if write else os.O_RDONLY, 0o666)
+        descriptor = open_binary(self._paths[which], write)
         try:
             if which != LOCK and self._inode is not None:
                 self.status(ENTRIES)
@@ -136,15 +135,3 @@ class DiskSegment(Segment):
         if which == ENTRIES and self._inode not in (None, status.st_ino):
             raise FileNotFoundError(errno.ENOENT, "it has been cleared")
         return status
-
-
-def _write(descriptor: int, parts: list[Any], position: int) -> None:
-    at = 0
-    while at < len(parts):
-        written = os.pwritev(descriptor, parts[at : at + _MOST_PARTS], position)
-        position += written
-        while at < len(parts) and written >= len(parts[at]):
-            written -= len(parts[at])
-            at += 1
-        if written:
-            parts[at] = memoryview(parts[at])[written:]
