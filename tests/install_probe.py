@@ -54,6 +54,7 @@ def base():
     """What the README says needs no extra, besides the above."""
     train("photos")
     train("ready.pack")
+    count_labels("foreign/mosaic/gz")
     train(fd.as_source("shards/*.tar").cache("cache"))
     http()
 
@@ -114,6 +115,20 @@ def masks():
     assert targets[0]["masks"].sum() == 8
 
 
+def count_labels(path):
+    _, labels = next(iter(fd.Loader(path, 8, task=fd.vision.Classification(8), train=False)))
+    assert labels.tolist() == list(range(6))
+
+
+def mds():
+    for compression in ("snappy", "br", "zstd"):
+        count_labels(f"foreign/mosaic/{compression}")
+
+
+def tfrecord():
+    count_labels("foreign/tensorflow/gzip")
+
+
 def dali():
     train(fd.dali.Images("shards/*.tar"))
 
@@ -121,7 +136,7 @@ def dali():
 def missing():
     """Prints the error that each feature gives without its extra."""
     errors = {}
-    for probe in (s3, zstd, arrow, webdataset, events, aedat4, es, episodes, masks, dali):
+    for probe in (s3, zstd, mds, tfrecord, arrow, webdataset, events, aedat4, es, episodes, masks, dali):
         try:
             probe()
         except ModuleNotFoundError as error:

@@ -43,11 +43,11 @@ class Environment:
     """A virtual environment, used from the folder `cwd`."""
 
     def __init__(self, path, cwd):
-        self.path, self.cwd = path, cwd
+        self.path, self.cwd, self.variables = path, cwd, {}
 
     def run(self, program, *arguments, **variables):
         # A copy's own scripts, such as pip, still name the original's Python: use `python -m` for those.
-        return run([self.path / "bin" / program, *arguments], self.cwd, **variables)
+        return run([self.path / "bin" / program, *arguments], self.cwd, **self.variables | variables)
 
     def install(self, *arguments, **variables):
         self.run("python", "-m", "pip", "install", "-c", ROOT / "constraints.txt", *arguments, **variables)
@@ -70,10 +70,11 @@ def make_base(path):
 
 
 def build_wheel(folder):
-    """By way of the source distribution, so that a file missing from that is noticed."""
     run(["git", "clone", "--quiet", ROOT, "clone"], folder)
-    run([sys.executable, "-m", "build", "--outdir", "dist", "clone"], folder)
-    return next((folder / "dist").glob("*.whl"))
+    run(["make", "wheel", f"PYTHON={sys.executable}"], folder / "clone")
+    (wheel,) = (folder / "clone" / "dist").iterdir()
+    assert "-cp311-abi3-manylinux" in wheel.name, wheel
+    return wheel
 
 
 def write_data(folder):
@@ -84,6 +85,7 @@ def write_data(folder):
     import flash_data as fd
     from examples.toy_robot import write_reaching
     from tests.events import files
+    from tests.foreign.write_fixtures import FIXTURES
     from tests.support.shards import write_samples, write_shards
 
     def sample(number):
@@ -100,6 +102,7 @@ def write_data(folder):
     pq.write_table(pa.table({"n": [1, 2, 3]}), folder / "rows.parquet")
     for name in ("evt3.raw", "dsec.h5", "dv.aedat4", "stream.es"):
         files.write(folder / name, files.WRITERS[name](files.random_events(EVENTS)))
+    shutil.copytree(FIXTURES, folder / "foreign")
     write_reaching(folder / "reaching", episodes=2)
     (folder / "shards.yaml").write_text("data: {train: shards/*.tar, batch_size: 8}")
     shutil.copy(Path(__file__).with_name("install_probe.py"), folder)
@@ -136,7 +139,10 @@ def check_missing_extras(environment):
 
 
 def check(case, environment, wheel):
-    if case == "git":
+    if case == "wheel":  # from here on no compiler, nor any other program, can be found
+        environment.variables = {"PATH": str(environment.path / "bin"), "CC": "/no/compiler"}
+        environment.install("--no-index", wheel)
+    elif case == "git":
         environment.install(GIT_URL)
     elif case == "no-compiler":
         environment.install(GIT_URL, CC="/no/compiler")

@@ -12,6 +12,7 @@ import platform
 import sys
 import threading
 from collections import Counter
+from pathlib import Path
 
 import numpy as np
 
@@ -23,25 +24,21 @@ FUNCTIONS = {
 MOST_BYTES = 8 << 20  # of an array
 
 
-class NotPlain(Exception):
-    """Such as the pixels that Pillow lends."""
-
-
 def frozen(value):
     """Plain values. Arrays keep their strides, which decide the loop that is taken."""
     if isinstance(value, np.ndarray | memoryview | bytearray):
         array = np.asarray(value)
         if array.nbytes > MOST_BYTES or array.dtype.hasobject or min(array.strides, default=0) < 0:
-            raise NotPlain
+            raise ValueError("This array is left out.")
         return "array", (array.tobytes(), array.dtype.str, array.shape, array.strides)
     if type(value) is list:
         return "list", list(map(frozen, value))
     if type(value).__name__ == "PyCapsule" and '"workspace"' in repr(value):
         return "workspace", None
-    try:
-        return "pickled", pickle.dumps(value, 4)
-    except (TypeError, AttributeError, pickle.PicklingError):
-        raise NotPlain from None
+    if type(value) is tuple and len(value) == 6 and type(value[0]) is bytes:  # a file for the tar scanner
+        with open(value[0], "rb") as file:
+            return "file", (file.read(), os.fstat(file.fileno()).st_mtime_ns, value[1:])
+    return "plain", value
 
 
 def thawed(kind, value, workspace):
@@ -53,7 +50,12 @@ def thawed(kind, value, workspace):
         return array
     if kind == "list":
         return [thawed(*item, workspace) for item in value]
-    return workspace if kind == "workspace" else pickle.loads(value)
+    if kind == "file":
+        data, modified, rest = value
+        (path := Path(sys.path[0], "scanned.tar")).write_bytes(data)
+        os.utime(path, ns=(modified, modified))
+        return bytes(path), *rest
+    return workspace if kind == "workspace" else value
 
 
 def outcome(name, result, arguments):
@@ -71,7 +73,7 @@ def outcome(name, result, arguments):
         )
 
     # What a damaged image leaves in its output is not defined.
-    return result, None if name == "render" and result else plain(list(arguments))
+    return result, None if name == "render" and result else plain(list(arguments[1:]))
 
 
 def record(file):
@@ -81,8 +83,8 @@ def record(file):
     def recording(module, name, function):
         def call(*arguments):
             try:
-                before = frozen(list(arguments))
-            except NotPlain:
+                before = pickle.dumps(frozen(list(arguments)), 4)
+            except (ValueError, TypeError, OSError):  # such as the pixels that Pillow lends
                 return function(*arguments)
             result = function(*arguments)
             if os.getpid() == process:
@@ -108,7 +110,7 @@ def replay(path, folder):
     with open(path, "rb") as file:
         while file.peek(1):
             module, name, before, expected = pickle.load(file)
-            arguments = thawed(*before, workspace)
+            arguments = thawed(*pickle.loads(before), workspace)
             result = getattr(importlib.import_module(module), name)(*arguments)
             made[name] += 1
             differing[name] += digest(name, result, arguments) != expected
