@@ -1,4 +1,4 @@
-"""Runs the benchmarks, and writes benchmarks/results.json, docs/benchmarks.md and docs/benchmarks.png."""
+"""Runs the benchmarks, and writes benchmarks/results.json and the figures in the docs and the README."""
 
 from __future__ import annotations
 
@@ -78,7 +78,8 @@ def _write_docs(cases: list[tuple[str, Case]]) -> None:
     saved = results.load()
     order = {"cases": [case.name for _, case in cases], "studies": [study.name for study in STUDIES]}
     shown = {kind: {n: saved[kind][n] for n in names if n in saved[kind]} for kind, names in order.items()}
-    _PAGE.write_text(report.rewrite(_PAGE.read_text(encoding="utf-8"), shown), encoding="utf-8")
+    for page in (_PAGE, ROOT / "README.md"):
+        page.write_text(report.rewrite(page.read_text(encoding="utf-8"), shown), encoding="utf-8")
     chart.draw(
         [shown["cases"][name] for name in _CHARTED if name in shown["cases"]], _PAGE.with_suffix(".png")
     )

@@ -64,18 +64,41 @@ def study_section(study: dict[str, Any]) -> str:
 
 
 def summary(results: dict[str, Any]) -> str:
-    """Our rate in each of the main cases, and how it compares with the three fastest other loaders."""
+    """Our rate in each of the main cases, and how it compares with the fastest other loaders."""
     rows = []
-    for case in (results["cases"][name] for name in MAIN_CASES if name in results["cases"]):
-        rates = {name: result["rate"] for name, result in case["contenders"].items() if "rate" in result}
-        if OURS in rates:
-            peers = sorted((n for n in rates if not n.startswith((OURS, "floor"))), key=lambda n: -rates[n])[
-                :3
-            ]
-            ratios = "; ".join(f"{number(rates[OURS] / rates[name])}x {name}" for name in peers)
-            anchor = re.sub(r"[^\w -]", "", case["title"].lower()).replace(" ", "-")
-            rows.append([f"[{case['title']}](#{anchor})", f"{number(rates[OURS])} {case['unit']}/s", ratios])
+    for case in _main_cases(results):
+        anchor = re.sub(r"[^\w -]", "", case["title"].lower()).replace(" ", "-")
+        rows.append([f"[{case['title']}](#{anchor})", *_rate_and_ratios(case)])
     return table(["work", "flash_data", "how many times as fast as others"], rows) if rows else ""
+
+
+def headlines(results: dict[str, Any]) -> str:
+    """For the README: the cases whose first epoch was measured too."""
+    firsts = {title: rates for title, *rates in results["studies"].get("first-epoch", {}).get("rows", [])}
+    rows = []
+    for case in (case for case in _main_cases(results) if case["title"] in firsts):
+        rate, ratios = _rate_and_ratios(case)
+        rows.append([case["title"], rate, *firsts[case["title"]], ratios])
+    columns = [
+        "recipe",
+        "flash_data",
+        "first epoch",
+        "with a cold page cache",
+        "how many times as fast as others",
+    ]
+    return table(columns, rows) if rows else ""
+
+
+def _main_cases(results: dict[str, Any]) -> list[dict[str, Any]]:
+    cases = (results["cases"][name] for name in MAIN_CASES if name in results["cases"])
+    return [case for case in cases if "rate" in case["contenders"].get(OURS, {})]
+
+
+def _rate_and_ratios(case: dict[str, Any]) -> list[str]:
+    rates = {name: result["rate"] for name, result in case["contenders"].items() if "rate" in result}
+    peers = sorted((n for n in rates if not n.startswith((OURS, "floor"))), key=lambda n: -rates[n])[:3]
+    ratios = "; ".join(f"{number(rates[OURS] / rates[name])}x {name}" for name in peers)
+    return [f"{number(rates[OURS])} {case['unit']}/s", ratios]
 
 
 def targets_table(results: dict[str, Any]) -> str:
@@ -96,6 +119,7 @@ def rewrite(page: str, results: dict[str, Any]) -> str:
     blocks = {
         "conditions": _conditions(results),
         "summary": summary(results),
+        "headlines": headlines(results),
         "chart": "![Each loader's rate in the main cases](benchmarks.png)" if results["cases"] else "",
         "cases": "\n\n".join(map(case_section, results["cases"].values())),
         "studies": "\n\n".join(map(study_section, results["studies"].values())),
