@@ -34,6 +34,7 @@ from flash_data.support.randomness import hashed, key_of, permutation
 
 T = TypeVar("T")
 _MOST_THREADS = 16
+_SORTED_PER_ROW = 2
 _PATIENCE_AT_CLOSE = 0.5
 
 
@@ -115,13 +116,13 @@ class RowEpoch:
             self._close()
 
     def _order(self, sizes: list[int | None]) -> list[int]:
-        """Unshuffled, the largest shards come first, which leaves the least padding at the end."""
-        epoch, shards = self._epoch, list(range(len(sizes)))
+        """The last shards, or unshuffled all, go from large to small, which leaves less to cut or pad."""
+        epoch, shards, weights, shuffled = self._epoch, list(range(len(sizes))), weights_of(sizes), 0
         if epoch.shuffle:
             shards = permutation(epoch.key("rows"), len(sizes)).tolist()
-        else:
-            weights = weights_of(sizes)
-            shards.sort(key=lambda shard: -weights[shard])
+            rows = self._layout.ranks * self._layout.streamed
+            shuffled = len(shards) - min(len(shards) // 2, _SORTED_PER_ROW * rows)
+        shards[shuffled:] = sorted(shards[shuffled:], key=lambda shard: -weights[shard])
         return (
             deal(sizes, shards, epoch.world_size, 1, None)[epoch.rank][0]
             if self._layout.solo_rank
