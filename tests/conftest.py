@@ -42,6 +42,7 @@ def no_loaders_left():
     """A loader that is collected later would report its skipped samples in another test's log."""
     yield
     gc.collect()
+    gc.freeze()  # or each collection would scan all that the earlier tests have imported
 
 
 def pytest_runtest_setup(item):

@@ -51,7 +51,7 @@ def extensions():
 
 
 def base():
-    """What the README says needs no extra, besides the above."""
+    """What needs no extra, besides the above."""
     train("photos")
     train("ready.pack")
     count_labels("foreign/mosaic/gz")

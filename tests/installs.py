@@ -11,7 +11,6 @@ import contextlib
 import io
 import json
 import os
-import re
 import shlex
 import shutil
 import subprocess
@@ -21,10 +20,12 @@ import time
 import tomllib
 from pathlib import Path
 
+from tests.guides import GUIDES, follow
+
 ROOT = Path(__file__).parents[1]
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
 EXTRAS = [name for name in PROJECT["optional-dependencies"] if name != "dev"]
-CASES = ["wheel", "git", "no-compiler", "readme", "missing-extras", *EXTRAS]
+CASES = ["wheel", "git", "no-compiler", "missing-extras", *EXTRAS, *GUIDES]
 GIT_URL = f"git+{ROOT.as_uri()}".replace("://", "://localhost")  # older pips want a host before extras
 NATIVE = ROOT / "flash_data" / "codecs" / "native"
 EXTENSIONS = sorted({f"flash_data.codecs._{file.parent.name}" for file in NATIVE.glob("*/*.c")})
@@ -117,18 +118,6 @@ def check_without_extras(environment, *, fast):
     assert environment.command("doctor", "shards.yaml", "--seconds", "0.2")["fast_path"] == fast
 
 
-def follow_readme(environment):
-    """Saves the README's files under the names that it gives, and runs its commands."""
-    text = (ROOT / "README.md").read_text().partition("## From your photos")[2]
-    for name, content in re.findall(r"Save this as `(.*?)`.*?```\w+\n(.*?)```", text, re.DOTALL):
-        (environment.cwd / name).write_text(content)
-    for block in re.findall(r"```sh\n(.*?)```", text, re.DOTALL):
-        for line in block.splitlines():
-            environment.run(*shlex.split(line, comments=True))
-    assert list(environment.cwd.glob("lightning_logs/*/checkpoints/*.ckpt"))
-    assert (environment.cwd / "preview.png").exists()
-
-
 def check_missing_extras(environment):
     """Each feature says what to install. The command that one of them gives is then tried."""
     errors = json.loads(environment.probe("missing").stdout.splitlines()[-1])
@@ -146,13 +135,16 @@ def check(case, environment, wheel):
         environment.install(GIT_URL)
     elif case == "no-compiler":
         environment.install(GIT_URL, CC="/no/compiler")
-    elif case == "zstd":  # the README's other way to name an extra
+    elif case == "zstd":  # the other way to name an extra
         environment.install(f"flash-data[{case}] @ {GIT_URL}")
+    elif case in GUIDES:
+        extras, *packages = GUIDES[case]
+        environment.install(f"{wheel}[{extras}]", *packages)
     else:
         environment.install(f"{wheel}[{case}]" if case in EXTRAS else wheel)
 
-    if case == "readme":
-        follow_readme(environment)
+    if case in GUIDES:
+        follow(case, environment)
     elif case == "missing-extras":
         check_missing_extras(environment)
     elif case == "examples":

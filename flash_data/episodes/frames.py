@@ -14,7 +14,7 @@ from flash_data.codecs import images
 from flash_data.core.batch import Batch
 from flash_data.core.columns import Picture, offsets_of
 from flash_data.core.op import Op, Place, run_ops
-from flash_data.core.pictures import Pictures, image_place, paint
+from flash_data.core.pictures import Pictures, image_place, paint, turned
 from flash_data.core.placement import Placement
 from flash_data.errors import DataError
 from flash_data.loading.run.seeding import GlobalGenerators, restoring_generators
@@ -46,13 +46,16 @@ class CameraWindows(Picture):
         result: Any = (
             buffers.empty((len(shapes), *shapes[0])) if is_even else list(map(buffers.empty, shapes))
         )
-        changes_pixels = placement.colors is not None or placement.edits is not None
+        changes_pixels = any(part is not None for part in (placement.colors, placement.edits, placement.turn))
         if changes_pixels or (placement.scale != 1).any() or placement.padded().any():
             counts = [window.size // np.prod(window.shape[-3:]) for window in windows]
             # So that a resize sees nothing beyond the crop.
             placement = placement.sampled() if placement.sampling is None else placement
             frames = [frame.transpose(1, 2, 0) for frame in _frames_in(windows)]
-            paint(frames, [placement.take(np.arange(len(windows)).repeat(counts))], _frames_in(result))
+            placement = placement.take(np.arange(len(windows)).repeat(counts))
+            if placement.turn is not None:
+                frames = list(map(turned, frames, placement.turn))
+            paint(frames, [placement], _frames_in(result))
         else:
             boxes = np.rint(placement.plans()[:, : images.X]).astype(np.int64).tolist()
             for window, out, (left, top, right, bottom) in zip(windows, result, boxes, strict=True):

@@ -69,6 +69,8 @@ def comes_from(value: object, *modules: str, exactly: bool = False) -> bool:
     """
     return any(
         vars(sys.modules[module]).get(getattr(offered, "__name__", "")) is offered
+        # A module also holds what it has imported from elsewhere, such as functools.partial.
+        and str(getattr(offered, "__module__", "")).partition(".")[0] == module.partition(".")[0]
         for module in modules
         if module in sys.modules
         for offered in (value, *type(value).__mro__[: 1 if exactly else -1])

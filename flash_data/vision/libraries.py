@@ -23,15 +23,13 @@ from flash_data.vision import inputs
 
 # torchvision's box filters drop only boxes, masks and labels, so the rest travels in a label's high bits.
 _TAG_SHIFT = 40
+_TIMM = tuple(
+    f"timm.data.{name}" for name in ("transforms", "auto_augment", "random_erasing", "naflex_transforms")
+)
 _LIBRARIES = {
-    "albumentations": ("albumentations",),
+    "albumentations": ("albumentations", "albumentations.pytorch"),
     "v2": ("torchvision.transforms.v2",),
-    "v1": (
-        "torchvision.transforms",
-        "timm.data.transforms",
-        "timm.data.auto_augment",
-        "timm.data.random_erasing",
-    ),
+    "v1": ("torchvision.transforms", *_TIMM),
 }
 _FROM_PIL = frozenset({"ToTensor", "PILToTensor", "MaybeToTensor", "MaybePILToTensor", "ToNumpy"})
 _TENSORS_ONLY = frozenset(
@@ -86,10 +84,8 @@ def steps_of(transform: Any) -> Iterator[Any]:
 
 
 def _is_stock(step: Any) -> bool:
-    kind = type(step)
-    return (
-        kind.__module__.startswith(("torchvision.", "timm.", "albumentations.")) and kind.__name__ != "Lambda"
-    )
+    is_offered = any(comes_from(step, *modules, exactly=True) for modules in _LIBRARIES.values())
+    return is_offered and type(step).__name__ not in ("Lambda", "function")
 
 
 def is_stock(transform: Any) -> bool:
@@ -131,7 +127,7 @@ def needs_pil(transform: Any, image: Any) -> bool:
 
 
 def _from_timm(step: Any) -> bool:
-    return type(step).__module__.startswith("timm.")
+    return comes_from(step, *_TIMM)
 
 
 def torchvision(transform: Any, pixels: Any, given: Carried, pil: bool | None) -> tuple[Any, Carried]:

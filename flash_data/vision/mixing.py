@@ -120,7 +120,7 @@ class Mixer:
             share, box = draws[0]
             part = images if box is None else images[..., *box]
             part.lerp_(part[beside(partners, images)], 1 - share if box is None else 1)
-        shares = beside(np.float32([[share] for share, _ in draws]), dense)
+        shares = beside(np.array([[share] for share, _ in draws], np.float32), dense)
         return images, torch.as_tensor(dense * shares + dense[beside(partners, dense)] * (1 - shares))
 
     def _as_written(self, images: torch.Tensor, labels: torch.Tensor, seed: int) -> Pair:

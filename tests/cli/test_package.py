@@ -47,7 +47,7 @@ def test_the_names_and_keywords_in_coming_from_exist():
     def found(node):
         return functools.reduce(getattr, ast.unparse(node).split(".")[1:], fd)
 
-    snippets = re.findall(r"`(fd\..*?)`", (ROOT / "docs" / "coming-from.md").read_text())
+    snippets = re.findall(r"`(fd\..*?)`", (ROOT / "docs" / "reference" / "coming-from.md").read_text())
     assert len(snippets) > 50
     for snippet in snippets:
         for node in ast.walk(ast.parse(snippet)):

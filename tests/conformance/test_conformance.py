@@ -12,7 +12,7 @@ import flash_data as fd
 from tests.conformance.kinds import BATCH, KINDS, NUMBERS, write_files
 from tests.support.ranks import run_ranks
 
-PAGE = Path(__file__).parents[2] / "docs" / "sources.md"
+PAGE = Path(__file__).parents[2] / "docs" / "reference" / "sources.md"
 STOP = 3
 pytestmark = pytest.mark.timeout(700)  # the first test waits for all kinds on two ranks
 

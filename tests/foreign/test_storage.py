@@ -4,12 +4,12 @@ import json
 import os
 import pickle
 import threading
-import time
 
 import pytest
 
 import flash_data as fd
 from tests.foreign.support import flip, label_of, loader, noise, shard_files, write_mds, write_tfrecord
+from tests.shards.test_paths import wait_until
 from tests.support.numbers import batches, flat
 from tests.support.servers import FileServer
 
@@ -117,16 +117,16 @@ def test_a_dropped_connection_loses_nothing(tmp_path, kind, write):
 def test_closing_ends_a_stalled_read_and_spares_other_readers(tmp_path, kind, write):
     write(tmp_path, [900], noise)
     with FileServer(tmp_path) as server:
-        source = kind(f"{server.url}/")
+        source = kind(f"{server.url}/", storage_options={"timeout": 100})
         server.fault = lambda seen: ("stall", 2_500_000)
         found = []
         thread = threading.Thread(target=lambda: found.extend(map(label_of, source)), daemon=True)
         thread.start()
-        while len(found) < 50:
-            time.sleep(0.01)
+        wait_until(lambda: len(found) >= 50)
         server.fault = None
-        source.make_reader().close()
-        thread.join(30)
+        for _ in range(100):  # the read may not have reached the stall yet
+            source.make_reader().close()
+            thread.join(0.3)
     assert found == list(range(900))
 
 

@@ -104,7 +104,7 @@ def test_one_set_of_ops_moves_photos_windows_and_frames_alike(ops):
     planes = PHOTO.transpose(2, 0, 1)
     columns = [
         Pictures.of([PHOTO] * 5),
-        CameraWindows("camera", [planes[None]] * 5),
+        CameraWindows([planes[None]] * 5),
         Frames(np.stack([planes] * 5)),
     ]
     seeds = np.arange(5, dtype=np.uint64)

@@ -1,5 +1,6 @@
 """What each format version has stored still resumes, hits and parses."""
 
+import ast
 import json
 import pickle
 import shutil
@@ -61,7 +62,23 @@ def test_hyperparameters_that_the_first_release_pickled_still_load():
 
 
 def test_the_first_releases_signatures_still_stand():
-    """Each is still there, or has only gained keyword arguments at its end."""
+    """Each is still there. It may have gained defaults, and arguments that move no other."""
     now = {line.partition("(")[0]: line for line in api_reference.signatures().splitlines()}
     for line in (FIXTURES / "version-1" / "public_api.txt").read_text().splitlines():
-        assert now[line.partition("(")[0]].startswith(line.removesuffix(")")), line
+        (places, defaults), (new_places, new_defaults) = map(
+            arguments_of, (line, now[line.partition("(")[0]])
+        )
+        assert new_places[: len(places)] == places, line
+        assert all(default in (None, new_defaults[name]) for name, default in defaults.items()), line
+        assert None not in (new_defaults[name] for name in new_defaults.keys() - defaults.keys()), line
+
+
+def arguments_of(signature):
+    """The names that can be given by place, and each argument's default as text, or None."""
+    inside = signature.partition("(")[2].removesuffix(")")
+    found = ast.parse(f"lambda {inside}: 0", mode="eval").body.args
+    places = [argument.arg for argument in found.posonlyargs + found.args]
+    names = places + [argument.arg for argument in found.kwonlyargs]
+    values = [None] * (len(places) - len(found.defaults)) + found.defaults + found.kw_defaults
+    defaults = {name: value and ast.unparse(value) for name, value in zip(names, values, strict=True)}
+    return places, defaults | {star: "any" for star in ("vararg", "kwarg") if getattr(found, star)}

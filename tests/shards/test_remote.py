@@ -7,6 +7,7 @@ import multiprocessing
 import os
 import random
 import threading
+import time
 import traceback
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -225,11 +226,12 @@ def test_closing_frees_a_stalled_read_and_other_readers_go_on(folder, stall):
     with FileServer(folder, fault=in_turn(("stall", stall))) as server, ThreadPoolExecutor(1) as pool:
         source = fd.WebDataset(f"{server.url}/shard-000000.tar", storage_options={"timeout": 200})
         chunks = source.make_reader().chunks(0, None)
-        records = next(chunks).records if stall else []
-        blocked = pool.submit(next, chunks)
+        blocked = pool.submit(list, itertools.takewhile(lambda chunk: chunk.records, chunks))
         wait_until(lambda: server.requests)
+        time.sleep(0.2)  # to reach the stall
         source.make_reader().close()
-        assert blocked.result(30).records == [] and not downloads()
+        records = [record for chunk in blocked.result(30) for record in chunk.records]
+        assert len(records) < 20 and not downloads()
         records += [record for chunk in chunks for record in chunk.records]
     assert [record[1] for record in records] == [f"{n:06d}" for n in range(20)]
 

@@ -23,3 +23,12 @@ def datamodule_of(page, number=0):
     options = {"run": False, "seed_everything_default": False, "trainer_defaults": {"logger": False}}
     with mock.patch("sys.argv", ["page", "--config", "page.yaml"]):
         return LightningCLI(LightningModule, fd.DataModule, **options).datamodule
+
+
+def fit(page, number=0, *arguments):
+    """Runs `fit` with one of a guide's configs, whose `train.py` is the page's own code."""
+    Path("page.yaml").write_text(yaml_of(page, number).replace("class_path: train.", "class_path: page."))
+    with mock.patch(
+        "sys.argv", ["train.py", "fit", "--config", "page.yaml", "--trainer.max_epochs=1", *arguments]
+    ):
+        return LightningCLI(LightningModule, fd.DataModule, subclass_mode_model=True)

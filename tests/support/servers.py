@@ -111,9 +111,9 @@ class _Handler(SimpleHTTPRequestHandler):
             count = min(after, end - start) if fault else end - start
             if self.command == "GET" and count:
                 self.connection.sendfile(file, start, count)
-        if fault == "stall":
+        if fault == "stall" and count < end - start:  # after a whole answer it would stall the next one
             self.server.stopping.wait()
-        self.close_connection |= bool(fault)
+        self.close_connection |= bool(fault) and count < end - start
 
 
 class S3(NamedTuple):

@@ -1,7 +1,10 @@
 """Each library's objects work wherever a transform is taken, with any Task or none."""
 
+import functools
+
 import albumentations as A
 import pytest
+import timm.data
 import torch
 from timm.data import create_transform
 from torchvision import transforms as v1
@@ -55,3 +58,10 @@ def test_every_slot(name, task):
         for slot, options in slots.items():
             data = fd.DataModule(**{"train": samples, "task": TASKS[task], "num_workers": 0} | options)
             assert images_of(next(iter(data.train_dataloader()))).shape == (2, 3, 16, 16), (form, slot)
+
+
+def test_a_partial_function_is_not_taken_for_one_of_timms_steps():
+    assert timm.data.auto_augment.partial is functools.partial
+    image = fd.EncodedImage(b"not decoded")
+    mapped = fd.as_source([{"image": image}]).map(functools.partial(dict, more=1))
+    assert mapped[0] == {"image": image, "more": 1}

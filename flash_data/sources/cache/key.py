@@ -35,6 +35,7 @@ from flash_data.core.task import Task
 from flash_data.sources.base import ShardedSourceReader, Source
 from flash_data.sources.cache.folder import is_cache
 from flash_data.sources.reader import Reader
+from flash_data.support.optional import comes_from, is_instance
 from flash_data.support.released import VERSION_IN_KEYS, released_name
 
 MOST_FILES = 250_000
@@ -199,17 +200,19 @@ class _Walker:
             self.add(value.func)
         elif isinstance(value, staticmethod | classmethod):
             self.add(value.__func__)
-        elif kind.__module__.startswith("numba.") and hasattr(value, "py_func"):
+        elif is_instance(value, "numba.core.dispatcher", "Dispatcher"):
             self.add(value.py_func)
         elif kind.__name__ == "_lru_cache_wrapper":
             self.add(value.__wrapped__)
-        elif kind.__module__.startswith("datasets.") and isinstance(getattr(value, "_fingerprint", 0), str):
+        elif comes_from(value, "datasets", exactly=True) and isinstance(
+            getattr(value, "_fingerprint", 0), str
+        ):
             self.add((value._fingerprint, value.format))
         elif isinstance(value, io.IOBase) and isinstance(getattr(value, "name", None), str):
             self.add(("file", value.name))  # type: ignore[attr-defined]
-        elif kind.__module__.startswith("PIL.") and getattr(value, "tile", None) and value.filename:
+        elif is_instance(value, "PIL.Image", "Image") and getattr(value, "tile", None) and value.filename:
             self.add(("image", os.fspath(value.filename), value.size, value.tell()))  # without decoding it
-        elif kind.__module__.startswith("h5py.") and hasattr(value, "file"):
+        elif comes_from(value, "h5py", exactly=True) and hasattr(value, "file"):
             self.add(("hdf5", value.file.filename, value.name))
         elif isinstance(value, types.MemberDescriptorType | types.GetSetDescriptorType):
             self.put(value.__name__)

@@ -59,7 +59,7 @@ class Erasing:
         spread, offset = (part[:channels] for part in rescaling(self.scale, scale, images.device))
         spread, offset, pixels = map(array_of, (spread, offset, images))
         if not isinstance(self.value, str):
-            patch = beside(np.float32(self.value).reshape(-1, 1, 1), pixels) / spread + offset
+            patch = beside(np.array(self.value, np.float32).reshape(-1, 1, 1), pixels) / spread + offset
         generator, previous = torch.Generator(images.device), None
         for sample, top, left, rows, columns in self.boxes(height, width, seeds).tolist():
             if isinstance(self.value, str):

@@ -10,9 +10,11 @@ from typing import Any, TypeVar
 from flash_data.codecs.edits import Form
 from flash_data.ops.during import During, is_active
 from flash_data.ops.selective import InTurn, SelectiveOp
+from flash_data.support.optional import comes_from
 
 V1, V2 = "torchvision.transforms", "torchvision.transforms.v2"
 TORCHVISION = (V1, V2)
+_TIMM = tuple(f"timm.data.{name}" for name in ("transforms", "auto_augment", "random_erasing", "mixup"))
 # The first and last releases whose steps were compared with ours. Those of any other run as written.
 KNOWN_VERSIONS = {"torchvision": ((0, 20), (0, 29)), "timm": ((1, 0), (1, 0))}
 _METHODS = {"forward", "transform", "make_params", "get_params", "_transform", "_get_params"}
@@ -51,11 +53,11 @@ def is_stock(step: object, modules: str | Sequence[str], *names: str) -> bool:
 
 def check_version(step: object) -> None:
     """Raises Untranslatable for a step of a release that we do not know."""
-    library = type(step).__module__.partition(".")[0]
-    if library in KNOWN_VERSIONS:
-        version, (first, last) = sys.modules[library].__version__, KNOWN_VERSIONS[library]
-        if not first <= _release(version) <= last:
-            raise Untranslatable(f"{library} {version} is not known")
+    for library, modules in (("torchvision", TORCHVISION), ("timm", _TIMM)):
+        if comes_from(step, *modules, exactly=True):
+            version, (first, last) = sys.modules[library].__version__, KNOWN_VERSIONS[library]
+            if not first <= _release(version) <= last:
+                raise Untranslatable(f"{library} {version} is not known")
 
 
 @functools.cache
