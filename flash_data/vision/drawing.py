@@ -97,7 +97,7 @@ def draw_grid(tiles: Sequence[Image.Image]) -> Image.Image:
     columns = math.ceil(math.sqrt(len(tiles)))
     width, height = max(tile.width for tile in tiles) + _GAP, max(tile.height for tile in tiles) + _GAP
     grid = Image.new(
-        "RGB", (columns * width + _GAP, math.ceil(len(tiles) / columns) * height + _GAP), "white"
+        "RGB", (columns * width + _GAP, math.ceil(len(tiles) / columns) * height + _GAP), "silver"
     )
     for index, tile in enumerate(tiles):
         grid.paste(tile, (_GAP + index % columns * width, _GAP + index // columns * height))

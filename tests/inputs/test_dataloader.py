@@ -1,3 +1,5 @@
+import gc
+
 import av
 import pytest
 import torch
@@ -125,4 +127,5 @@ def test_a_stream_forks_after_pyav_was_used_on_the_main_thread():
         yield from DataLoader(range(4), None, num_workers=1, timeout=20)
 
     av.VideoFrame(640, 480, "yuv420p").to_ndarray(format="rgb24")
+    gc.freeze()  # as programs that fork often do; it hides objects from gc.get_objects
     assert sorted(values(loader(fd.Stream(forking)))) == [0, 1, 2, 3]

@@ -221,13 +221,13 @@ class _StreamReader(ShardedSourceReader[Stream]):
 
 
 def thread_locals() -> list[Any]:
-    """Every thread's local values. A stream forks from a reading thread, and would free the main thread's.
+    """What PyAV keeps for each thread. A stream forks from a reading thread, and would free the others'.
 
-    PyAV keeps a converter there, whose end waits for threads that a forked process does not have.
+    That includes a converter, whose end waits for threads that a forked process does not have.
     """
-    if "av" not in sys.modules:
-        return []
-    holders = gc.get_referents(*(found for found in gc.get_objects() if type(found) is threading.local))
+    modules = [module for name, module in sys.modules.copy().items() if name.startswith("av.")]
+    values = (value for module in modules for value in vars(module).values())
+    holders = gc.get_referents(*(value for value in values if type(value) is threading.local))
     return [list(holder.values()) for holder in holders if type(holder) is dict]
 
 
