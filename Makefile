@@ -16,7 +16,7 @@ demo: $(VENV)/.has-examples
 	$(BIN)/python examples/demo.py
 
 test: $(VENV)/.has-dev
-	$(BIN)/pytest -n auto --maxprocesses 4 --dist loadfile $(ARGS)
+	$(BIN)/pytest -n 3 --dist loadfile $(ARGS)
 
 test-slow: $(VENV)/.has-dev
 	$(BIN)/pytest -m slow --timeout 1200 $(ARGS)

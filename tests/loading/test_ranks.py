@@ -22,7 +22,7 @@ def source_for(counts, kind):
     return list(range(total)) if kind == "indexed" else Shards(counts, total if kind == "sized" else None)
 
 
-@pytest.mark.parametrize("ranks", [2, 3])
+@pytest.mark.parametrize("ranks", [2, pytest.param(3, marks=pytest.mark.slow)])
 def test_each_sample_once_in_equal_steps(ranks):
     def rank():
         found = []

@@ -148,4 +148,4 @@ class Skips:
         if len(self.errors) < _REMEMBERED:
             self.errors[str(error)] = self._latest
         if self._faults <= _LOGGED_AT_ONCE:
-            log.warning("Skipping %s: %s", what, error)
+            log.warning("Skipping %s: %s", what, str(error))
