@@ -38,6 +38,8 @@ setup(
             define_macros=[("Py_LIMITED_API", "0x030B0000")] if ABI3 else [],
             py_limited_api=ABI3,
             extra_compile_args=FLAGS,
+            # auditwheel refuses a module that names no C library.
+            extra_link_args=["-Wl,--no-as-needed", "-lc"] if sys.platform == "linux" else [],
             # Else MinGW would link the library of one version of Python.
             libraries=["python3"] if WINDOWS and ABI3 else [],
             optional=not os.environ.get("FLASH_DATA_NEEDS_C"),
