@@ -38,6 +38,7 @@ def frozen(value):
     if type(value) is tuple and len(value) == 6 and type(value[0]) is bytes:  # a file for the tar scanner
         with open(value[0], "rb") as file:
             return "file", (file.read(), os.fstat(file.fileno()).st_mtime_ns, value[1:])
+    marshal.dumps(value)  # refuses the objects of other packages, such as Pillow's
     return "plain", value
 
 
