@@ -40,9 +40,9 @@ CORE_TESTS := $(addprefix tests/,cache foreign lightning/test_datamodule.py ligh
 
 test-floors: $(VENV)/.tools
 	$(BIN)/uv venv --quiet --allow-existing --python $(BIN)/python $(VENV)/floors
-	$(BIN)/uv pip compile --quiet --resolution lowest-direct --python $(VENV)/floors pyproject.toml \
+	echo lightning==$(OLDEST_LIGHTNING) | $(BIN)/uv pip compile --quiet --resolution lowest-direct --python $(VENV)/floors - pyproject.toml \
 		$(addprefix --extra ,$(EXTRAS) events aedat4 es) > $(VENV)/floors/pins.txt
-	$(BIN)/uv pip install --quiet --python $(VENV)/floors -r $(VENV)/floors/pins.txt -e . $(TEST_TOOLS) lightning==$(OLDEST_LIGHTNING)
+	$(BIN)/uv pip install --quiet --python $(VENV)/floors -r $(VENV)/floors/pins.txt -e . $(TEST_TOOLS)
 	$(VENV)/floors/bin/python -m tests.portable
 	$(VENV)/floors/bin/pytest $(CORE_TESTS) tests/events/test_readers.py tests/events/test_tasks.py $(ARGS)
 

@@ -113,7 +113,7 @@ def write_data(folder):
 def check_without_extras(environment, *, fast):
     trained = environment.probe("base", "licences", "extensions")
     assert json.loads(trained.stdout.splitlines()[-1]) == (EXTENSIONS if fast else []), trained.stdout
-    assert ("slower" in trained.stderr) != fast, trained.stderr
+    assert ("Images go through Pillow, which is slower" in trained.stderr) != fast, trained.stderr
     assert environment.command("check", "shards/*.tar")["sources"][0]["samples"] == SAMPLES
     assert environment.command("doctor", "shards.yaml", "--seconds", "0.2")["fast_path"] == fast
 
