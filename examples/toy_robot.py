@@ -58,6 +58,7 @@ def write_video(
     path.parent.mkdir(parents=True, exist_ok=True)
     with av.open(str(path), "w") as container:
         stream = container.add_stream(encoder, fps, options={**options, "g": str(key_spacing)})
+        stream.bit_rate = 0  # older PyAV sets one, which SVT-AV1 refuses
         for number, pixels in enumerate(frames):
             if number == 0:
                 stream.height, stream.width, stream.pix_fmt = *pixels.shape[:2], "yuv420p"

@@ -120,6 +120,11 @@ def count_labels(path):
     assert labels.tolist() == list(range(6))
 
 
+def images():
+    count_labels("foreign/mosaic/gz")  # its pictures are PNGs
+    assert "imagecodecs" in sys.modules
+
+
 def mds():
     for compression in ("snappy", "br", "zstd"):
         count_labels(f"foreign/mosaic/{compression}")

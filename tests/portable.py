@@ -46,6 +46,7 @@ def labels(loader, most=None):
 
 def assert_exact(source, **options):
     """An epoch has each sample once, and so has one that is stopped and resumed."""
+    options |= {"device": "cpu"}
     first, second = (fd.Loader(source, 5, task=fd.vision.Classification(8), **options) for _ in range(2))
     with first, second:
         seen = labels(first, 2)
@@ -136,7 +137,7 @@ def workers_of_other_sources(folder):
     assert_episodes(robot(folder / "robot"), **one)
     fd.pack.DatasetWriter(folder / "pack", num_workers=2, progress=False).from_source(tars(folder / "tar"))
     mixed = fd.Mix([folder / "pack", write_mds(folder / "mds", COUNTS, photo), folder / "tar"])
-    with fd.Loader(mixed.map(as_photo), 5, task=fd.vision.Classification(8), **one) as loader:
+    with fd.Loader(mixed.map(as_photo), 5, task=fd.vision.Classification(8), device="cpu", **one) as loader:
         assert sorted(labels(loader)) == sorted(3 * ALL)
 
 
