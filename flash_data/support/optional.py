@@ -19,7 +19,7 @@ EXTRAS = {
     "webdataset": ["pyarrow>=16", "webdataset>=0.2.100"],
     "events": ["numba>=0.60", "h5py>=3.10", "hdf5plugin>=4", "clevercsv>=0.8"],
     "aedat4": ["numba>=0.60", "dv-processing>=2", "lz4>=4"],
-    "es": ["numba>=0.60", "faery>=0.3"],
+    "es": ["numba>=0.60", "faery>=0.7"],
     "episodes": ["pyarrow>=16", "av>=14.1", "huggingface-hub>=0.25"],
     "images": ["imagecodecs>=2024.6"],
     "masks": ["pycocotools>=2.0.8"],
