@@ -58,10 +58,11 @@ def write_video(
     path.parent.mkdir(parents=True, exist_ok=True)
     with av.open(str(path), "w") as container:
         stream = container.add_stream(encoder, fps, options={**options, "g": str(key_spacing)})
-        stream.bit_rate = 0  # older PyAV sets one, which SVT-AV1 refuses
+        context = stream.codec_context
+        context.bit_rate = 0  # older PyAV sets one, which SVT-AV1 refuses
         for number, pixels in enumerate(frames):
             if number == 0:
-                stream.height, stream.width, stream.pix_fmt = *pixels.shape[:2], "yuv420p"
+                context.height, context.width, context.pix_fmt = *pixels.shape[:2], "yuv420p"
             frame = av.VideoFrame.from_ndarray(np.ascontiguousarray(pixels), format="rgb24")
             frame.pts, frame.time_base = number, Fraction(1, fps)
             container.mux(stream.encode(frame))

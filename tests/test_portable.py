@@ -11,8 +11,9 @@ ROOT = Path(__file__).parents[1]
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="other systems run tests/portable.py itself")
 
 LIKE_MACOS = """
-import os, torch  # its Linux build needs them while it is imported
+import ctypes, os, torch  # its Linux build needs them while it is imported
 del os.fork, os.register_at_fork, os.memfd_create, os.sched_getaffinity, os.sched_getscheduler
+ctypes.CDLL.memfd_create = None
 """
 LIKE_WINDOWS = f"""{LIKE_MACOS}
 import mmap, select, signal, socket, sys

@@ -1,9 +1,11 @@
-"""Reading and writing at an offset. Windows lacks the calls for that, and seeks first."""
+"""Files by descriptor, read and written at an offset. Windows lacks the calls for that, and seeks first."""
 
 from __future__ import annotations
 
+import ctypes
 import io
 import os
+import sys
 import threading
 from collections.abc import Sequence
 from typing import Any
@@ -11,6 +13,17 @@ from typing import Any
 _MOST_PARTS = 1024  # IOV_MAX
 _POSITIONAL = hasattr(os, "preadv")
 _seeking = threading.Lock()  # where it is needed there is no fork, so only threads share a descriptor
+_LIBC: Any = ctypes.CDLL(None, use_errno=True) if sys.platform == "linux" else None
+_MFD_CLOEXEC = 1
+HAS_MEMORY_FILES = getattr(_LIBC, "memfd_create", None) is not None
+
+
+def memory_file(label: str) -> int:
+    """An empty file in memory, without a path. By way of libc, as conda's Pythons lack os.memfd_create."""
+    descriptor: int = _LIBC.memfd_create(label.encode(), _MFD_CLOEXEC)
+    if descriptor < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return descriptor
 
 
 def open_binary(path: str | os.PathLike[str], write: bool = False) -> int:

@@ -1,6 +1,7 @@
 import pytest
 
 import flash_data as fd
+from flash_data.events.formats.annotations import read_csv_rows
 from flash_data.events.formats.layout import join
 from flash_data.events.formats.recording import Recording
 from tests.events.files import random_events, same, write, write_tar
@@ -73,3 +74,19 @@ def test_text_in_folders_and_shards(tmp_path):
         shard = write_tar(tmp_path / f"{suffix}.tar", {f"a.{suffix}": PLAIN.encode("utf-16"), "a.cls": b"2"})
         (sample,) = fd.events.Recordings(shard)
         assert sample["events"].tolist() == EXPECTED and sample["label"] == 2
+
+
+@pytest.mark.parametrize(
+    "encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]
+)
+def test_csv_rows_as_people_save_them(encoding):
+    for separator in ",;\t|":
+        text = f'file{separator} label\r\n\r\n"a, b; c.jpg"{separator}café\r\n{separator}\r\n'
+        assert read_csv_rows(text.encode(encoding)) == [["file", "label"], ["a, b; c.jpg", "café"]]
+
+
+def test_csv_separators_and_quotes():
+    assert read_csv_rows(b"a.jpg;1,5\rb.jpg;2,5") == [["a.jpg", "1,5"], ["b.jpg", "2,5"]]
+    assert read_csv_rows(b"sep=;\r\na,b,c;d")[-1] == ["a,b,c", "d"]
+    assert read_csv_rows(b"file,tags\na,x|y\nb,x|z") == [["file", "tags"], ["a", "x|y"], ["b", "x|z"]]
+    assert read_csv_rows(b'a,"x"  \nb,y') == [["a", "x"], ["b", "y"]]

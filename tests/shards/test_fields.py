@@ -8,7 +8,6 @@ import pytest
 import flash_data as fd
 from flash_data.codecs.tar import fields
 from flash_data.codecs.text import decode_text, parse_json
-from flash_data.events.formats.annotations import read_csv_rows
 from tests.support.shards import encoded, write_samples
 
 
@@ -129,16 +128,6 @@ def test_shards_that_webdataset_wrote(real_data):
 )
 def test_text_as_people_save_it(encoding):
     assert parse_json('{"name": "Größe é"}\r\n'.encode(encoding)) == {"name": "Größe é"}
-    for separator in ",;\t|":
-        text = f'file{separator} label\r\n\r\n"a, b; c.jpg"{separator}café\r\n{separator}\r\n'
-        assert read_csv_rows(text.encode(encoding)) == [["file", "label"], ["a, b; c.jpg", "café"]]
-
-
-def test_csv_separators_and_quotes():
-    assert read_csv_rows(b"a.jpg;1,5\rb.jpg;2,5") == [["a.jpg", "1,5"], ["b.jpg", "2,5"]]
-    assert read_csv_rows(b"sep=;\r\na,b,c;d")[-1] == ["a,b,c", "d"]
-    assert read_csv_rows(b"file,tags\na,x|y\nb,x|z") == [["file", "tags"], ["a", "x|y"], ["b", "x|z"]]
-    assert read_csv_rows(b'a,"x"  \nb,y') == [["a", "x"], ["b", "y"]]
 
 
 @pytest.mark.parametrize(

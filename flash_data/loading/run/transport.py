@@ -21,11 +21,12 @@ import numpy as np
 import torch
 
 from flash_data.support import buffers, locks
+from flash_data.support.descriptors import HAS_MEMORY_FILES, memory_file
 
 _SHARED_FROM_BYTES = 1 << 17
 _KEPT_BLOCKS = 5
 _RECEIVER, _SENDER = 0, 1
-_CAN_SHARE = hasattr(os, "memfd_create") and os.path.isdir("/proc/self/fd")
+_CAN_SHARE = HAS_MEMORY_FILES and os.path.isdir("/proc/self/fd")
 
 
 def dumps(value: Any) -> bytes:
@@ -154,7 +155,7 @@ class Channel:
         while len(self._outgoing) >= _KEPT_BLOCKS and next(iter(self._outgoing)) not in keep:
             self._forget_oldest()
         number = next(self._numbers)
-        self._unsent[number] = descriptor = os.memfd_create("flash_data batch")
+        self._unsent[number] = descriptor = memory_file("flash_data batch")
         os.ftruncate(descriptor, size + size // 4)  # pages that are never written take no memory
         self._outgoing[number] = _mapped(descriptor)
         return number

@@ -11,7 +11,6 @@ import os
 import shutil
 import socket
 import struct
-import sys
 import tempfile
 import threading
 import time
@@ -22,14 +21,14 @@ from pathlib import Path
 from flash_data.sources.cache.segment import DiskSegment, MemorySegment
 from flash_data.sources.cache.store import Store, shared
 from flash_data.support import host, locks
+from flash_data.support.descriptors import HAS_MEMORY_FILES, memory_file
 
 _WAIT_SECONDS = 10.0
 _ATTEMPTS = 20
-IS_ANONYMOUS = sys.platform == "linux" and hasattr(os, "memfd_create")
 
 
 def open_memory(name: str) -> Store:
-    if not IS_ANONYMOUS:
+    if not HAS_MEMORY_FILES:
         return shared(name, lambda: _in_folder(Path(tempfile.gettempdir(), f"flash_data-cache-{name}")))
     return shared(name, lambda: _join(f"\0flash_data-cache-{os.getuid()}-{name}"))
 
@@ -119,7 +118,7 @@ def _is_this_user(connection: socket.socket) -> bool:
 
 
 def _new_files() -> list[int]:
-    return [os.memfd_create(f"flash_data-cache-{part}") for part in ("entries", "index")]
+    return [memory_file(f"flash_data-cache-{part}") for part in ("entries", "index")]
 
 
 def _store(files: list[int]) -> Store:

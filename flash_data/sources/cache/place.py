@@ -19,12 +19,13 @@ from flash_data.sources.cache.encoding import Entry
 from flash_data.sources.cache.folder import open_folder
 from flash_data.sources.cache.index import NOT_A_SAMPLE
 from flash_data.sources.cache.key import Unkeyable, cache_key
-from flash_data.sources.cache.memory import IS_ANONYMOUS, open_memory
+from flash_data.sources.cache.memory import open_memory
 from flash_data.sources.cache.store import Found, Store
 from flash_data.sources.derived.filtered import Filtered
 from flash_data.sources.derived.mapped import Mapped
 from flash_data.sources.derived.wrapper import layers
 from flash_data.sources.reader import Reader
+from flash_data.support.descriptors import HAS_MEMORY_FILES
 from flash_data.support.randomness import key_of
 
 if TYPE_CHECKING:
@@ -92,7 +93,7 @@ class Place:
         self._folder = folder and folder / self._disk_key()
         self._name = uuid.uuid4().hex  # nothing outside this source and its workers can know it
         # A temporary folder may outlive a killed job, so it must not get a name that the next works out too.
-        self._settled = folder is not None or not IS_ANONYMOUS
+        self._settled = folder is not None or not HAS_MEMORY_FILES
         self.store = self._open()
         self.meet_ranks()
         if folder is None and task is not None:
