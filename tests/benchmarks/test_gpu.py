@@ -11,9 +11,8 @@ from benchmarks.gpu import checks
 ABSENT = ("timm", "psutil", "matplotlib", "webdataset", "chardet", "msgspec", "jsonargparse", "pyarrow")
 
 
-@pytest.mark.parametrize(
-    "absent", [(*ABSENT, "nvidia"), pytest.param(ABSENT, marks=pytest.mark.slow)], ids=["bare", "dali"]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("absent", [(*ABSENT, "nvidia"), ABSENT], ids=["bare", "dali"])
 def test_the_gpu_benchmark_runs_small_on_the_cpu(absent, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     program = f"import runpy, sys, pytorch_lightning; sys.modules.update(dict.fromkeys({absent})); "

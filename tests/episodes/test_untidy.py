@@ -200,7 +200,8 @@ def test_unsupported_metadata_is_named(root, changes, message):
 
 def test_undeclared_depth_is_not_read_as_colour(tmp_path, root):
     with av.open(str(root / VIDEO), "w") as container:
-        stream = container.add_stream("libx265", FPS, options={"x265-params": "log-level=none"})
+        # With B-frames on, x265 gives a video of one frame an arbitrary decoding time.
+        stream = container.add_stream("libx265", FPS, options={"x265-params": "log-level=none:bframes=0"})
         stream.width, stream.height, stream.pix_fmt = 48, 32, "gray12le"
         container.mux(stream.encode(av.VideoFrame(48, 32, "gray12le")) + stream.encode())
     write(tmp_path / "png", [2], codec="png")

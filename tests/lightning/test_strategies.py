@@ -94,6 +94,7 @@ class Reporting(Model):
         Path(f"seen-{self.global_rank}.json").write_text(json.dumps(self.numbers("train")))
 
 
+@pytest.mark.slow
 def test_ddp_spawn(tmp_path, monkeypatch):
     paths = write_shards(tmp_path, UNEVEN)
     monkeypatch.setenv("PYTHONPATH", str(ROOT), prepend=":")
