@@ -10,8 +10,8 @@ import numpy as np
 
 from flash_data.codecs.text import parse_json
 from flash_data.errors import DataError
+from flash_data.vision.box_values import to_xyxy
 from flash_data.vision.files import Names
-from flash_data.vision.inputs import to_xyxy
 from flash_data.vision.shapes import pairs_by_name
 
 T = TypeVar("T")

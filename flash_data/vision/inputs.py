@@ -19,6 +19,7 @@ from flash_data.core.columns import Boxes, Ragged, offsets_of
 from flash_data.core.image import EncodedImage
 from flash_data.core.info import Role
 from flash_data.errors import DataError
+from flash_data.vision.box_values import ADAPT, as_boxes, as_integers, check_boxes, to_xyxy
 
 KEY = "__key__"
 LABEL_MAP = "mask"
@@ -34,12 +35,10 @@ _MAP_NAMES = frozenset(
 _HOLDERS = ("json", "target")
 _IMAGE_FIELDS = ("image", "img", "pixel_values", "jpg", "jpeg", "png", "webp")
 _BYTES = (bytes, bytearray, memoryview)
-_PLAIN = frozenset({list, np.ndarray})  # asking whether something is a tensor is slow
 _NO_BOXES = np.zeros((0, 4), np.float32)
 _NO_LABELS = np.zeros(0, np.int64)
 _Joined = tuple[np.ndarray, np.ndarray, np.ndarray, list[int]]  # boxes, labels, crowd flags and counts
 _warned_folders: set[str] = set()
-_ADAPT = "adapt the samples with fd.vision.ReadBoxes or your own transform"
 
 
 def as_fields(sample: Any) -> Mapping[str, Any]:
@@ -320,7 +319,7 @@ def _joined_one_by_one(
     for row, own in enumerate(zip(boxes, labels, flags, strict=True)):
         if own[0] is None and required:
             cause = f"the sample has no 'boxes' among its fields ({_listed(samples[row])})"
-            raise DataError(cause, fix=f"{_ADAPT}; an image without objects needs an empty list")
+            raise DataError(cause, fix=f"{ADAPT}; an image without objects needs an empty list")
         found.append(_annotations(*own, required))
     boxes, labels, flags = zip(*found, strict=True)
     flags = [np.zeros_like(other) if own is None else own for own, other in zip(flags, labels, strict=True)]
@@ -332,7 +331,7 @@ def _annotations(boxes: Any, labels: Any, iscrowd: Any, required: bool) -> tuple
         return _NO_BOXES, _NO_LABELS, None
     boxes = as_boxes(boxes)
     if labels is None and len(boxes) and required:
-        raise DataError("the sample has 'boxes' but no 'labels'", fix=_ADAPT)
+        raise DataError("the sample has 'boxes' but no 'labels'", fix=ADAPT)
     labels = np.full(len(boxes), -1) if labels is None else as_integers(labels, "labels", len(boxes))
     return boxes, labels, None if iscrowd is None else as_integers(iscrowd, "iscrowd", len(boxes))
 
@@ -357,60 +356,3 @@ def _image_id(value: Any, key: Any) -> int:
     if isinstance(value, float) and value.is_integer():
         value = int(value)
     return value if isinstance(value, int) and abs(value) < 1 << 63 else -1
-
-
-def as_boxes(value: Any) -> np.ndarray:
-    """float32 [n, 4]. torchvision's BoundingBoxes are converted from their own format to xyxy."""
-    box_format = "xyxy"
-    if type(value) not in _PLAIN and isinstance(value, torch.Tensor):
-        box_format = value.format.value.lower() if hasattr(value, "canvas_size") else box_format  # type: ignore[attr-defined]
-        value = value.numpy(force=True)
-    try:
-        boxes = np.asarray(value, np.float32)
-    except (TypeError, ValueError, OverflowError) as error:
-        raise DataError(f"the boxes are not rows of four numbers: {value!r:.80}", fix=_ADAPT) from error
-    if boxes.ndim != 2 or boxes.shape[1] != 4:
-        if boxes.size and boxes.shape != (4,):
-            raise DataError(f"the boxes have shape {boxes.shape}, not (n, 4)", fix=_ADAPT)
-        boxes = boxes.reshape(-1, 4)
-    return to_xyxy(boxes, box_format)
-
-
-def to_xyxy(boxes: np.ndarray, box_format: str) -> np.ndarray:
-    if box_format == "xyxy":
-        return boxes
-    if box_format == "yxyx":
-        return boxes[:, [1, 0, 3, 2]]
-    low = boxes[:, :2] - boxes[:, 2:] / 2 if box_format == "cxcywh" else boxes[:, :2]
-    return np.concatenate([low, low + boxes[:, 2:]], 1)
-
-
-def as_integers(value: Any, name: str, count: int) -> np.ndarray:
-    """int64 [count]: one value for each box."""
-    try:
-        is_tensor = type(value) not in _PLAIN and isinstance(value, torch.Tensor)
-        array = value.numpy(force=True) if is_tensor else np.asarray(value)
-    except ValueError:
-        array = np.array(None)
-    if array.dtype != np.int64:
-        kind = array.dtype.kind
-        if not (
-            kind in "biu" or (kind == "f" and np.isfinite(array).all() and (array == np.rint(array)).all())
-        ):
-            fix = "map them to class numbers with a transform"
-            raise DataError(f"'{name}' are not whole numbers: {value!r:.80}", fix=fix)
-        array = array.astype(np.int64)
-    if array.size != count:
-        fix = "give one for each box; a transform that drops boxes must drop these too"
-        raise DataError(f"the sample has {count} boxes but {array.size} '{name}'", fix=fix)
-    return array if array.ndim == 1 else array.reshape(-1)
-
-
-def check_boxes(boxes: np.ndarray) -> None:
-    """Refuse what cannot be xyxy. Works on a whole batch's boxes at once."""
-    good = np.isfinite(boxes).all(1) & (boxes[:, 2:] >= boxes[:, :2]).all(1)
-    if not good.all():
-        raise DataError(
-            f"the box {boxes[good.argmin()].tolist()} is not (left, top, right, bottom)",
-            fix='correct it; for (x, y, w, h) use fd.vision.ReadBoxes("boxes", "labels", format="xywh")',
-        )

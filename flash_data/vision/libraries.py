@@ -19,7 +19,7 @@ from flash_data.codecs import images
 from flash_data.errors import DataError
 from flash_data.support import moment
 from flash_data.support.optional import comes_from, require
-from flash_data.vision import inputs
+from flash_data.vision import box_values, inputs
 
 # torchvision's box filters drop only boxes, masks and labels, so the rest travels in a label's high bits.
 _TAG_SHIFT = 40
@@ -169,8 +169,8 @@ def torchvision(transform: Any, pixels: Any, given: Carried, pil: bool | None) -
     if tuple(getattr(target.get("probes"), "canvas_size", ())) == canvas:  # or a step has passed them by
         moved.probes = target["probes"].numpy().astype(np.float64)
     if given.boxes is not None:
-        moved.boxes = inputs.as_boxes(target["boxes"])
-        labels = inputs.as_integers(target["labels"], "labels", len(moved.boxes))
+        moved.boxes = box_values.as_boxes(target["boxes"])
+        labels = box_values.as_integers(target["labels"], "labels", len(moved.boxes))
         tags = (labels + (1 << _TAG_SHIFT - 1)) >> _TAG_SHIFT
         moved.labels, moved.iscrowd = labels - (tags << _TAG_SHIFT), tags & 1
         if given.points is not None:
@@ -235,7 +235,7 @@ def albumentations(
         if len(set(kept.tolist())) < len(kept) and (given.masks is not None or given.points is not None):
             cause = "the transform has copied objects, and their masks or keypoints cannot be told apart"
             raise DataError(cause, fix="pad with border_mode=cv2.BORDER_CONSTANT")
-        moved.boxes = inputs.to_xyxy(rows[:, :4], form) * (extent if unit else 1)
+        moved.boxes = box_values.to_xyxy(rows[:, :4], form) * (extent if unit else 1)
         moved.labels, moved.iscrowd = given.labels[kept], given.iscrowd[kept]
     moved.masks = None if given.masks is None else stacks["masks"][kept]
     moved.points, moved.rows = None if moved.points is None else moved.points[kept], kept

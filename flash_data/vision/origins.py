@@ -14,7 +14,7 @@ from flash_data.codecs import images
 from flash_data.core.columns import Origin
 from flash_data.errors import DataError
 from flash_data.loading.tasks import with_rng
-from flash_data.vision import inputs
+from flash_data.vision import box_values, inputs
 
 _CORNERS = [[0, 1], [2, 1], [0, 3], [2, 3]]
 
@@ -115,6 +115,6 @@ def _outline(sample: Any) -> tuple[np.ndarray, np.ndarray | None, dict[str, Any]
         size = images.sizes([inputs.as_pixels(inputs.find_image(fields))])[0]
         with suppress(DataError):
             boxes = inputs.lookup(fields, "boxes")
-            return size, None if boxes is None else inputs.as_boxes(boxes).copy(), fields
+            return size, None if boxes is None else box_values.as_boxes(boxes).copy(), fields
         return size, None, fields
     return None

@@ -11,7 +11,7 @@ import numpy as np
 from flash_data.codecs import images
 from flash_data.errors import DataError
 from flash_data.support.built_in import built_in
-from flash_data.vision import inputs, shapes
+from flash_data.vision import box_values, inputs, shapes
 
 BoxFormat = Literal["xyxy", "xywh", "cxcywh", "yxyx"]
 # Normalised boxes may hang over the edge, but values this large are pixels.
@@ -40,12 +40,12 @@ class ReadBoxes:
     def __call__(self, sample: Any) -> dict[str, Any]:
         fields = inputs.as_fields(sample)
         stored = _from_bytes(_follow(fields, self.boxes), self.boxes, "<f4", 4)
-        boxes = inputs.as_boxes(stored)
+        boxes = box_values.as_boxes(stored)
         padding = (boxes == -1).all(1) | np.isnan(boxes).all(1)
-        boxes = inputs.to_xyxy(np.where(padding[:, None], np.float32(0), boxes), self.format)
-        inputs.check_boxes(boxes)
+        boxes = box_values.to_xyxy(np.where(padding[:, None], np.float32(0), boxes), self.format)
+        box_values.check_boxes(boxes)
         stored = _from_bytes(_follow(fields, self.labels), self.labels, "<i4", 1)
-        labels = inputs.as_integers(stored, self.labels, len(boxes))
+        labels = box_values.as_integers(stored, self.labels, len(boxes))
         keep = np.asarray((boxes[:, 2:] > boxes[:, :2]).all(1))
         boxes = boxes[keep]
         if self.normalized and len(boxes):
@@ -57,7 +57,7 @@ class ReadBoxes:
         result = {**fields, "boxes": boxes, "labels": labels[keep]}
         iscrowd = self._crowd_flags(fields)
         if iscrowd is not None:
-            result["iscrowd"] = inputs.as_integers(iscrowd, "iscrowd", len(keep))[keep]
+            result["iscrowd"] = box_values.as_integers(iscrowd, "iscrowd", len(keep))[keep]
         for names in (shapes.MASKS, shapes.KEYPOINTS):
             found = inputs.lookup(fields, *names)
             if found is not None and len(found) == len(keep) and not keep.all():
