@@ -12,7 +12,8 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="other systems r
 
 LIKE_MACOS = """
 import ctypes, os, torch  # its Linux build needs them while it is imported
-del os.fork, os.register_at_fork, os.memfd_create, os.sched_getaffinity, os.sched_getscheduler
+del os.fork, os.register_at_fork, os.sched_getaffinity, os.sched_getscheduler
+vars(os).pop("memfd_create", None)  # conda's Pythons have none
 ctypes.CDLL.memfd_create = None
 """
 LIKE_WINDOWS = f"""{LIKE_MACOS}
