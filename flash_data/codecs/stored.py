@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -11,6 +12,7 @@ import numpy as np
 KINDS = ("int", "float", "bytes", "json", "ndarray", "tensor", "image")
 ENCODED, RAW, ENCODED_WITH_EXIF = range(3)  # an image's integers are its mode, height and width
 MOST_DIMENSIONS = 32
+_PLAIN_TYPE = re.compile(r"[<>|=]?[a-zA-Z?]\w*(\[\w+\])?")  # NumPy evaluates others, such as "2f4", as Python
 
 
 @dataclass(frozen=True)
@@ -73,7 +75,7 @@ def dtype_from_json(descr: Any) -> np.dtype:
 
     def with_tuples(part: Any) -> Any:
         if isinstance(part, str):
-            if part[:1] not in "<>|" or "," in part or "(" in part:  # NumPy would evaluate those
+            if not _PLAIN_TYPE.fullmatch(part):
                 raise ValueError(f"bad dtype {part!r}")
             return part
         return [

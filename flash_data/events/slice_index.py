@@ -5,12 +5,15 @@ from __future__ import annotations
 import json
 import os
 import tempfile
+import zipfile
 import zlib
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from flash_data.codecs.npy import read_header
+from flash_data.codecs.text import parse_json
 from flash_data.errors import DataError
 from flash_data.events.formats.arrays import blaming
 from flash_data.events.formats.reader import CURSOR_LENGTH
@@ -25,12 +28,12 @@ _CHECKED_BYTES = 512
 class SliceIndex(NamedTuple):
     """`rows` has one for each slice. `places` finds the recordings of a source that has no indices.
 
-    `labelled` tells which slices have boxes or a label. An index may lack it.
+    `labelled` tells which slices have boxes or a label.
     """
 
     rows: np.ndarray
     places: list[Any]
-    labelled: np.ndarray | None
+    labelled: np.ndarray
 
 
 def index_path(folder: str | Path, key: str) -> Path:
@@ -46,12 +49,11 @@ def check_of(data: bytes) -> int:
 def load_index(path: Path) -> SliceIndex | None:
     """None where it is missing or damaged, and so has to be built."""
     try:
-        with blaming("an index"), np.load(path, allow_pickle=False) as stored:
-            version = int(stored["version"])
+        with blaming("an index"), zipfile.ZipFile(path) as archive:
+            version = int(_array(archive, "version").item())
             if version == FORMAT_VERSION:
-                index = SliceIndex(
-                    stored["rows"], json.loads(stored["places"].tobytes()), stored.get("labelled")
-                )
+                places = parse_json(_array(archive, "places").tobytes().decode())
+                index = SliceIndex(_array(archive, "rows"), places, _array(archive, "labelled"))
     except DataError:
         return None
     if version > FORMAT_VERSION:
@@ -64,12 +66,19 @@ def load_index(path: Path) -> SliceIndex | None:
     return index if usable else None
 
 
+def _array(archive: zipfile.ZipFile, name: str) -> np.ndarray:
+    with archive.open(f"{name}.npy") as member:
+        shape, _, dtype = read_header(member)
+        return np.frombuffer(member.read(), dtype).reshape(shape)
+
+
 def save_index(path: Path, index: SliceIndex) -> None:
     """Ranks may do this at once: each writes the same, and the file appears whole."""
     path.parent.mkdir(parents=True, exist_ok=True)
     places = np.frombuffer(json.dumps(index.places).encode(), np.uint8)
-    labelled = np.asarray(index.labelled, bool)
     with tempfile.TemporaryDirectory(prefix=".slices-", dir=path.parent) as folder:
         draft = Path(folder) / "draft.npz"
-        np.savez_compressed(draft, version=FORMAT_VERSION, rows=index.rows, places=places, labelled=labelled)
+        np.savez_compressed(
+            draft, version=FORMAT_VERSION, rows=index.rows, places=places, labelled=index.labelled
+        )
         os.replace(draft, path)

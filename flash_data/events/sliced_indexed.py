@@ -86,9 +86,6 @@ class IndexedSlices(SliceReader, IndexedReader):
 
     def label_history(self) -> tuple[np.ndarray, np.ndarray]:
         """For each slice: whether it is labelled, and how many slices of its recording come before it."""
-        if self._index.labelled is None:
-            self._index = self._built()
-        assert self._index.labelled is not None
         recordings = self._index.rows[:, RECORDING]
         return self._index.labelled, np.arange(len(recordings)) - recordings.searchsorted(recordings)
 

@@ -5,15 +5,14 @@ from __future__ import annotations
 import contextlib
 import importlib
 import math
-import tokenize
 import zipfile
 import zlib
 from collections.abc import Callable, Iterator, Sequence
 from typing import IO, Any
 
 import numpy as np
-from numpy.lib import format as npy
 
+from flash_data.codecs.npy import read_header
 from flash_data.errors import DataError
 from flash_data.events.formats.layout import Sensor, field_names, from_columns, stated_sensor
 from flash_data.events.formats.reader import PIECE_EVENTS, Cursor, FormatReader, Piece, ReadOptions, truncated
@@ -26,7 +25,7 @@ _SAMPLE_ROWS = 4096
 # What NumPy, zipfile and h5py raise for damaged bytes.
 _FAULTS = (
     *(OSError, EOFError, ValueError, KeyError, IndexError, TypeError, OverflowError, RuntimeError),
-    *(SyntaxError, tokenize.TokenError, zipfile.BadZipFile, zlib.error),
+    *(zipfile.BadZipFile, zlib.error),
 )
 
 
@@ -45,15 +44,10 @@ class NpyArray:
     """The rows of a `.npy` stream, read when they are sliced. Nothing is ever unpickled."""
 
     def __init__(self, stream: IO[bytes]) -> None:
-        read_header = (
-            npy.read_array_header_1_0 if npy.read_magic(stream)[0] == 1 else npy.read_array_header_2_0
-        )
         self.shape, self._by_column, self.dtype = read_header(stream)
         self._stream, self._start = stream, stream.tell()
-        if self.dtype.hasobject:
-            raise DataError("The array holds pickled objects", fix="Save plain numbers instead.")
         row_bytes = self.dtype.itemsize * math.prod(self.shape[1:])
-        if len(self.shape) > 2 or min(self.shape, default=0) < 0 or not 0 < row_bytes <= _MAX_ROW_BYTES:
+        if len(self.shape) > 2 or not 0 < row_bytes <= _MAX_ROW_BYTES:
             raise DataError(f"An array of shape {self.shape} is no table", fix="Save one row per event.")
 
     def __len__(self) -> int:
