@@ -19,25 +19,26 @@ class EncodedImage:
 
     Args:
         data: The file's bytes. A memoryview is kept without a copy.
-        exif: Turn the image as its EXIF orientation says. By default the stored pixels are used, which
-            is what COCO's boxes refer to.
+        exif: True turns the image as its EXIF orientation says, and False keeps the stored pixels. By default
+            they are kept too, but a turned photo with boxes or a label map is refused, since those may lie on
+            either.
     """
 
     __slots__ = ("data", "exif")
 
-    def __init__(self, data: bytes | memoryview, *, exif: bool = False) -> None:
+    def __init__(self, data: bytes | memoryview, *, exif: bool | None = None) -> None:
         self.data = data
         self.exif = exif
 
     @property
     def width(self) -> int:
         """The width of what `decode` gives, from the header alone."""
-        return images.image_size(self.data, exif=self.exif)[0]
+        return images.image_size(self.data, exif=bool(self.exif))[0]
 
     @property
     def height(self) -> int:
         """The height of what `decode` gives, from the header alone."""
-        return images.image_size(self.data, exif=self.exif)[1]
+        return images.image_size(self.data, exif=bool(self.exif))[1]
 
     def decode(self, mode: Literal["rgb", "raw"] = "rgb") -> torch.Tensor:
         """The pixels, as a tensor of shape [channels, height, width].
@@ -52,11 +53,11 @@ class EncodedImage:
         import torch
 
         if mode == "raw":
-            values = np.atleast_3d(images_pillow.stored_values(self.data, exif=self.exif))
+            values = np.atleast_3d(images_pillow.stored_values(self.data, exif=bool(self.exif)))
             return torch.from_numpy(values.transpose(2, 0, 1).copy())
         if mode != "rgb":
             raise ValueError(f'mode must be "rgb" or "raw", not {mode!r}.')
-        return torch.from_numpy(images.decode(self.data, exif=self.exif, channels_first=True))
+        return torch.from_numpy(images.decode(self.data, exif=bool(self.exif), channels_first=True))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return EncodedImage, (bytes(self.data),), (None, {"exif": self.exif})
@@ -64,10 +65,10 @@ class EncodedImage:
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, EncodedImage):
             return NotImplemented
-        return self.exif == other.exif and bytes(self.data) == bytes(other.data)
+        return bool(self.exif) == bool(other.exif) and bytes(self.data) == bytes(other.data)
 
     def __hash__(self) -> int:
-        return hash((bytes(self.data), self.exif))
+        return hash((bytes(self.data), bool(self.exif)))
 
     def __repr__(self) -> str:
         return f"EncodedImage({len(self.data)} bytes{', exif=True' if self.exif else ''})"
