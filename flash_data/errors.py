@@ -1,9 +1,31 @@
-"""The error for every fault in the data."""
+"""The error for every fault in the data, and what messages may show."""
 
 from __future__ import annotations
 
+import logging
+import re
 from collections.abc import Sequence
 from typing import Any
+
+# Control codes but tab and newline, the marks that reorder text, and the bytes of a name that are not UTF-8.
+_UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+# A URL that was made into a Path has a single slash.
+_LOGIN = re.compile(r"(?<=\w\w:/)(/?)[^\s/:@]*:(?!:)[^\s/]*@")
+_QUERY = re.compile(r"(?<=\w\w:/)([^\s?]{1,2048})\?[\w.-]+=[^\s'\"]*?(?=[:,.]?(?:[\s'\"]|$))")
+
+
+def printable(text: str) -> str:
+    """`text` without the logins and queries of its URLs, and with what a terminal would obey spelled out."""
+    text = _QUERY.sub(r"\1", _LOGIN.sub(r"\1", text))
+    return _UNPRINTABLE.sub(lambda found: ascii(found[0])[1:-1], text)
+
+
+def _make_printable(record: logging.LogRecord) -> bool:
+    record.msg, record.args = printable(record.getMessage()), ()
+    return True
+
+
+logging.getLogger("flash_data").addFilter(_make_printable)
 
 
 class DataError(Exception):
@@ -29,11 +51,11 @@ class DataError(Exception):
         self.fix = fix
 
     def __str__(self) -> str:
-        place = [] if self.file is None else [str(self.file)]
+        place = [] if self.file is None else [str(self.file).replace("\n", r"\n")]
         if self.sample is not None:
             place.append(f"sample {self.sample!r}")
         text = f"{', '.join(place)}: {self.cause}" if place else self.cause
-        return f"{text.rstrip('.')}. Fix: {self.fix}" if self.fix else text
+        return printable(f"{text.rstrip('.')}. Fix: {self.fix}" if self.fix else text)
 
     def __reduce__(self) -> tuple[Any, ...]:
         # Errors travel between workers and ranks, and a subclass may be local or take other arguments.

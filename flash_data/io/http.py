@@ -34,6 +34,7 @@ from flash_data.io.urls import credentials, is_http, without_user
 _MOST_REDIRECTS = 10
 _IDLE_CONNECTIONS = 64  # for each of a few hosts
 _HOSTS = 4
+_PIECE = 1 << 20  # a read allocates this much, however little has come
 _DRAINED_BYTES = 64 << 10
 _REDIRECT_SECONDS = 60.0
 _MOST_REMEMBERED = 4096
@@ -68,9 +69,14 @@ class HttpRequest(Request):
     def get(self, start: int, end: int | None) -> None:
         target, until = _redirects.get(self.url, ("", 0))
         if end is not None and time.monotonic() < until:  # spares the first host a request for each range
-            with contextlib.suppress(Refused):  # its signature may have run out
+            # Its signature may have run out, or the first host may know a better mirror by now.
+            with contextlib.suppress(Refused, OSError, urllib3.exceptions.HTTPError):
                 self._follow("GET", target, range_header(start, end))
                 return
+            self.close()
+            if self._interrupted:
+                raise ConnectionError("interrupted")
+        _redirects.pop(self.url, None)
         target = self._follow("GET", self.url, range_header(start, end))
         if target != self.url:
             if len(_redirects) >= _MOST_REMEMBERED:
@@ -80,7 +86,11 @@ class HttpRequest(Request):
     def read(self, most: int) -> bytes:
         if self._response is None:
             return b""
-        data = self._response.read1(most)
+        try:
+            data = self._response.read1(min(most, _PIECE))
+        except Exception:
+            _redirects.pop(self.url, None)
+            raise
         if self._response.connection is None:  # the body has ended, and others may borrow the connection
             self._socket = None
         return data
@@ -209,6 +219,7 @@ def _without_queries(record: logging.LogRecord) -> bool:
 
 
 logging.getLogger("urllib3.connectionpool").addFilter(_without_queries)
+logging.getLogger("urllib3.connection").addFilter(_without_queries)
 
 
 class _HttpPool(urllib3.HTTPConnectionPool):

@@ -18,13 +18,27 @@ from flash_data.errors import DataError
 from flash_data.io import remote, stores
 from flash_data.io.transfer import Retries, Unavailable
 from flash_data.io.transports import FileInfo, Options
-from flash_data.io.urls import basename, is_http, is_local, is_pipe, join, local_path, redact, split_tail
+from flash_data.io.urls import (
+    as_text,
+    basename,
+    is_http,
+    is_local,
+    is_pipe,
+    join,
+    local_path,
+    redact,
+    split_tail,
+)
 
 Urls = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 
 MAX_FILES = 5_000_000
 _BRACES = re.compile(r"(?<!\$)\{([^{}]*)\}")
 _RANGE = re.compile(r"(\d+)\.\.(\d+)(?:\.\.([1-9]\d*))?")
+# What a shell takes as text: an escaped character, a quotation, a comment, or a group of commands.
+_SHELL_TEXT = re.compile(r"""\\.|'[^']*'|"(?:\\.|[^"\\])*"|(?<=\s)#[^\n]*|\{(?=\s)""", re.DOTALL)
+_SHARD_NAME = re.compile(r"([\w.,/{}+=%@-]+\.(?:tar|tgz|tbz2?|txz|tzst)\b[\w.]*)")
+_HIDE, _SHOW = str.maketrans("{,}", "\ufdd0\ufdd1\ufdd2"), str.maketrans("\ufdd0\ufdd1\ufdd2", "{,}")
 _MAGIC = re.compile(r"[*?\[]")
 _FILE_SUFFIX = re.compile(r"\.[A-Za-z]\w{0,7}$")
 _LINK = re.compile(r"""href\s*=\s*["']([^"'?#]+)["']""", re.IGNORECASE)
@@ -55,7 +69,7 @@ def find_each(urls: Urls, *, options: Options = None) -> Iterator[tuple[list[Fil
 
 
 def as_list(urls: Urls) -> list[str]:
-    return [os.fspath(url) for url in ([urls] if isinstance(urls, str | os.PathLike) else urls)]
+    return [as_text(url) for url in ([urls] if isinstance(urls, str | os.PathLike) else urls)]
 
 
 def expand_braces(pattern: str) -> list[str]:
@@ -73,6 +87,8 @@ def expand_braces(pattern: str) -> list[str]:
                 break
         else:
             done.append(text)
+    if not is_pipe(pattern):  # a file may be called "{pipe:rm a,b}.tar"
+        done = [f"./{name}" if is_pipe(name) else name for name in done]
     # Inner braces go first, which repeats the outer one's other choices.
     return list(dict.fromkeys(done)) if re.search(r"\{[^}]*\{", pattern) else done
 
@@ -127,7 +143,15 @@ def _alternatives(url: str) -> list[str]:
         raise DataError("a path is empty", fix="check the variable or setting that it came from")
     if "{" not in url or (is_local(url) and os.path.lexists(local_path(url))):
         return [url]
+    if is_pipe(url):
+        return [command.translate(_SHOW) for command in expand_braces(_SHELL_TEXT.sub(_hide_braces, url))]
     return expand_braces(url)
+
+
+def _hide_braces(text: re.Match[str]) -> str:
+    """All but those in a shard's name, which needs quotes if it has a query."""
+    pieces = _SHARD_NAME.split(text[0]) if text[0][0] in "'\"" else [text[0]]
+    return "".join(piece if number % 2 else piece.translate(_HIDE) for number, piece in enumerate(pieces))
 
 
 def _choices(inside: str, pattern: str, room: int) -> list[str]:
@@ -153,7 +177,7 @@ def _too_many(pattern: str) -> DataError:
 
 
 def _has_magic(url: str) -> bool:
-    path = url if is_local(url) else split_tail(url)[0].partition("://")[2]
+    path = url if is_local(url) else split_tail(url)[0].split("://", 1)[-1]
     return bool(_MAGIC.search(path.partition("/")[2] if is_http(url) else path.partition("?versionId=")[0]))
 
 

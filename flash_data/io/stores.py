@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import os
+import threading
 import time
+import zipfile
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from flash_data.io.transports import (
     OWN_OPTIONS,
@@ -17,7 +21,7 @@ from flash_data.io.transports import (
     body_place,
     range_header,
 )
-from flash_data.io.urls import credentials, is_http, without_user
+from flash_data.io.urls import credentials, is_chain, is_http, is_s3, split_tail, without_user
 from flash_data.support.optional import require
 
 _VERSION_FIELDS = (
@@ -30,21 +34,29 @@ _VERSION_FIELDS = (
     "last_modified",
     "created",
 )
-_FSSPEC_BLOCK = 8 << 20
+_FSSPEC_BLOCK = 16 << 10  # a file of fsspec's fetches what a read asks for, and a block more
+_OPEN_ARCHIVES = 64
 _s3_clients: dict[tuple[int, str], Any] = {}
 _LISTING_SECONDS = 60.0
 _listed: dict[tuple[str, str], float] = {}
 
 
-def is_s3(url: str) -> bool:
-    return url.startswith(("s3://", "s3a://"))
+class _Chain(NamedTuple):
+    """The files of an archive share one position in it, and those of a cache one download: hence the lock."""
+
+    system: Any
+    lock: threading.Lock
+    archive: FileInfo | None
 
 
 def filesystem(url: str, options: Options = None) -> tuple[Any, str]:
     """An fsspec file system that belongs to this process, and the path of `url` in it."""
     import fsspec
 
-    settings = {name: value for name, value in (options or {}).items() if name not in OWN_OPTIONS}
+    if is_chain(url):
+        chain, path = _chain(url, options)
+        return chain.system, path
+    settings = _settings(options)
     if not is_s3(url):
         if is_http(url):
             require("aiohttp", "http")
@@ -70,6 +82,42 @@ def filesystem(url: str, options: Options = None) -> tuple[Any, str]:
     return _s3_clients[key], without_user(url).partition("://")[2].rstrip("/")
 
 
+def _settings(options: Options) -> dict[str, Any]:
+    return {name: value for name, value in (options or {}).items() if name not in OWN_OPTIONS}
+
+
+def _chain(url: str, options: Options) -> tuple[_Chain, str]:
+    """fsspec would read an archive's directory again for each file, and make a cache for each thread."""
+    import fsspec
+
+    head, tail = split_tail(url)
+    scheme, mark, path = head.partition("://")
+    place, query = (tail, "") if tail.startswith("::") else (path.partition("/")[0], tail)
+    making, made = _chains(os.getpid(), scheme, place, repr(options))
+    with making:
+        if not made or made[0].archive != _archive_state(made[0].system):
+            settings = _settings(options)  # fsspec writes into those of each link
+            settings |= {name: dict(link) for name, link in settings.items() if isinstance(link, dict)}
+            system = fsspec.core.url_to_fs(url, **settings)[0]
+            if state := _archive_state(system):
+                system.ls("")
+                for details in system.dir_cache.values():  # a member's own time is often made up
+                    details["ETag"] = f"{state.size} {state.version}"
+            made[:] = [_Chain(system, threading.Lock(), state)]
+        chain = made[0]
+    return chain, chain.system._strip_protocol(scheme.rpartition("::")[2] + mark + path + query)
+
+
+@functools.lru_cache(_OPEN_ARCHIVES)
+def _chains(*key: object) -> tuple[threading.Lock, list[_Chain]]:
+    return threading.Lock(), []
+
+
+def _archive_state(system: Any) -> FileInfo | None:
+    file = getattr(system, "of", None)
+    return None if file is None else info_of(file.fs.info(file.path))
+
+
 def info_of(details: Mapping[str, Any]) -> FileInfo:
     """From an entry of an fsspec listing."""
     version = next((str(details[name]) for name in _VERSION_FIELDS if details.get(name)), None)
@@ -78,30 +126,34 @@ def info_of(details: Mapping[str, Any]) -> FileInfo:
 
 class FsspecRequest(Request):
     _file: Any = None
+    _system: Any = None
+    _lock: Any = contextlib.nullcontext()
 
     def stat(self) -> FileInfo:
-        system, path = filesystem(self.url, self.options)
+        self._connect()
         # Some file systems list the whole folder to describe one file, and count that against a quota.
-        folder = type(system).__name__, path.rpartition("/")[0]
+        folder = type(self._system).__name__, self._path.rpartition("/")[0]
         if time.monotonic() > _listed.get(folder, 0):
             _listed[folder] = time.monotonic() + _LISTING_SECONDS
-            system.invalidate_cache(path)
-        details = system.info(path)
+            self._system.invalidate_cache(self._path)
+        details = self._system.info(self._path)
         self.is_folder = details.get("type") == "directory"
         return info_of(details)
 
     def get(self, start: int, end: int | None) -> None:
         self.info = self.stat()
-        system, path = filesystem(self.url, self.options)
-        self._file = system.open(path, "rb", block_size=_FSSPEC_BLOCK if end is None else max(end - start, 2))
-        self.seeks = self._file.seekable()
-        if start and self.seeks:
-            self._file.seek(start)
-            self.start = start
+        with self._lock:
+            self._file = self._system.open(self._path, "rb", block_size=_FSSPEC_BLOCK)
+            # A zip archive's member seeks by reading all that lies before.
+            self.seeks = self._file.seekable() and not isinstance(self._file, zipfile.ZipExtFile)
+            if start and self.seeks:
+                self._file.seek(start)
+                self.start = start
 
     def read(self, most: int) -> bytes:
-        data = self._file.read(most)
-        # Each block is a request of its own, so a new upload could otherwise slip in unseen.
+        with self._lock:
+            data = self._file.read(most)
+        # Each read is a request of its own, so a new upload could otherwise slip in unseen.
         at_end = self.info.size and self._file.seekable() and self._file.tell() >= self.info.size
         if at_end and self.stat() != self.info:
             raise OSError("the file changed")
@@ -111,6 +163,13 @@ class FsspecRequest(Request):
         if self._file is not None:
             self._file.close()
 
+    def _connect(self) -> None:
+        """The file system is kept, since an archive is closed with it."""
+        if self._system is None and is_chain(self.url):
+            (self._system, self._lock, _), self._path = _chain(self.url, self.options)
+        elif self._system is None:
+            self._system, self._path = filesystem(self.url, self.options)
+
 
 class S3Request(FsspecRequest):
     """One streamed GetObject a file. The file object of s3fs would wait for a request every block."""
@@ -118,8 +177,8 @@ class S3Request(FsspecRequest):
     _body: Any = None
 
     def get(self, start: int, end: int | None) -> None:
-        self._system, path = filesystem(self.url, self.options)
-        bucket, key, version = self._system.split_path(path)
+        self._connect()
+        bucket, key, version = self._system.split_path(self._path)
         extra = {
             **self._system.req_kw,
             **range_header(start, end),

@@ -47,7 +47,7 @@ def start_transfer(
             raise DataError("a pipe: command is only run when the user gives it", file=redact(url))
         return Pipe(url, (options or {}).get("timeout", SILENCE_SECONDS))
     ahead = max(_SMALLEST_STEP, buffer_bytes)
-    download = Download(url, options, start, end, info, step=ahead if in_steps else None)
+    download = Download(url, options, start, end, info, piece=ahead, step=ahead if in_steps else None)
     return ReadAhead(cache.around(download) if cache and end is None else download, ahead)
 
 

@@ -14,9 +14,9 @@ from typing import Any, TypeVar
 
 from flash_data.errors import DataError, Throttled
 from flash_data.io.http import HttpRequest
-from flash_data.io.stores import FsspecRequest, S3Request, is_s3
+from flash_data.io.stores import FsspecRequest, S3Request
 from flash_data.io.transports import FileInfo, Options, Refused, Request, as_refusal, asked_wait
-from flash_data.io.urls import is_http, redact, scrub
+from flash_data.io.urls import is_http, is_s3, redact, scrub
 
 T = TypeVar("T")
 
@@ -27,7 +27,7 @@ READ_AHEAD_BYTES = 4 << 20
 _GATHER_SECONDS = 0.02
 RATE_LIMIT_SECONDS = 540.0  # longer than the usual windows, and shorter than the loader's timeout
 _SHORTEST_COUNTED_WAIT = 5.0
-_PIECE = 1 << 20
+_PIECE = 4 << 20
 _FIXES = {
     401: "check the credentials, in the URL or in storage_options",
     403: "check the credentials and, for a signed URL, that it has not expired",
@@ -68,7 +68,7 @@ class Retries:
     """Allows so many failures in a row, with growing waits between them. A rate limit is waited out."""
 
     def __init__(self, url: str, options: Options) -> None:
-        self._url = url
+        self._url, self._options = url, options
         self._allowed = int((options or {}).get("retries", RETRIES))
         self._patient = "retries" not in (options or {})
         self.failures, self.held_back = 0, 0.0
@@ -91,10 +91,11 @@ class Retries:
             return
         name = redact(self._url)
         if refusal := as_refusal(error):
-            final = Unavailable(scrub(str(refusal), self._url), file=name, fix=_FIXES.get(refusal.status))
+            cause = scrub(str(refusal), self._url, self._options)
+            final = Unavailable(cause, file=name, fix=_FIXES.get(refusal.status))
             final.status = refusal.status
             raise final
-        cause = scrub(f"{type(error).__name__}: {error}", self._url)
+        cause = scrub(f"{type(error).__name__}: {error}", self._url, self._options)
         self.failures += 1
         wait = min(FIRST_WAIT * 2 ** min(self.failures - 1, 20), LONGEST_WAIT) * _jitter.uniform(0.7, 1)
         asked, used_up = asked_wait(error), self.failures > self._allowed
@@ -122,6 +123,7 @@ class Download:
     """A range of a remote file, piece by piece. It reconnects where it stopped.
 
     Args:
+        piece: The most bytes that a read gives. For fsspec's file systems, each read is a request.
         step: Make a request for each so many bytes, and so hold no connection between reads.
 
     Attributes:
@@ -136,10 +138,11 @@ class Download:
         end: int | None = None,
         info: FileInfo | None = None,
         *,
+        piece: int = _PIECE,
         step: int | None = None,
     ) -> None:
         self.url, self.options, self.info = url, options, info
-        self.seeks, self._step = False, step
+        self.seeks, self._piece, self._step = False, min(piece, _PIECE), step
         self.position, self._end = start, end
         self._retries = Retries(url, options)
         self._request: Request | None = None
@@ -189,8 +192,9 @@ class Download:
                 self.position += len(piece)
         finally:
             self.position, self._end = start, end
+        if self.seeks:
             self.close()
-        if not self.seeks:  # each request would download all that lies before it
+        else:  # the answer is the whole file, and each new request would download all that lies before it
             self._step = None
         return b"".join(pieces)
 
@@ -199,9 +203,10 @@ class Download:
             return b""
         try:
             request = self._request or self._connect()
-            while self._unwanted and (piece := request.read(min(self._unwanted, _PIECE))):
+            while self._unwanted and (piece := request.read(min(self._unwanted, self._piece))):
                 self._unwanted -= len(piece)
-            piece = request.read(_PIECE if self._end is None else min(_PIECE, self._end - self.position))
+            left = self._piece if self._end is None else self._end - self.position
+            piece = request.read(min(self._piece, left))
             if not piece and self.position < (request.info.size or 0):
                 raise ConnectionError("the connection closed early")
         except Exception:
@@ -213,7 +218,10 @@ class Download:
         self._request = request = request_for(self.url, self.options)
         if self._retries.stop.is_set():
             raise Interrupted
-        request.get(self.position, self._end)
+        end = self._end
+        if end is None and self.position and self.info:  # some servers ignore a range that has no end
+            end = self.info.size
+        request.get(self.position, end)
         if request.start > self.position:
             raise Refused("the server sent another range than was asked for")
         self._unwanted = self.position - request.start

@@ -7,7 +7,10 @@ import email.utils
 import http.client
 import re
 import ssl
+import tarfile
 import time
+import zipfile
+import zlib
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -74,6 +77,8 @@ def as_refusal(error: Exception) -> Refused | None:
         return error
     if isinstance(error, FileNotFoundError | IsADirectoryError | NotADirectoryError):
         return Refused("not found (404)", 404)
+    if isinstance(error, zipfile.BadZipFile | tarfile.TarError | zlib.error):
+        return Refused(f"the archive is damaged ({error})")
     if isinstance(error, PermissionError) or (type(error) is OSError and str(error).startswith("Forbidden")):
         return Refused(f"access denied (403): {error}", 403)
     status = _status_of(error) or _status_of(error.__cause__)

@@ -87,7 +87,7 @@ def _is_path(obj: Any) -> bool:
 def _open(paths: Iterable[Any]) -> Source:
     from flash_data.sources.paths import open_paths
 
-    return open_paths([os.fspath(path) for path in paths])
+    return open_paths(paths)
 
 
 def _from_list(items: list[Any] | tuple[Any, ...]) -> Source:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
 
@@ -53,7 +52,7 @@ class Probe:
     def url_of(self, relative: str) -> str:
         """The path or URL of a file in `folder`. Raises DataError if the name leads out of it."""
         assert self.folder is not None, "The paths are not one folder."
-        if {"", ".."} & set(re.split(r"[/\\]", relative)):
+        if {"", ".."} & set(re.split(r"[/\\]", relative)) or "\0" in relative:
             cause = f"the name {relative!r} leads out of the folder"
             raise DataError(cause, file=remote.redact(self.folder), fix="move the file inside")
         return remote.join(self.folder, relative)
@@ -96,7 +95,7 @@ class Probe:
             return []
 
 
-def open_paths(urls: Sequence[str]) -> Source:
+def open_paths(urls: patterns.Urls) -> Source:
     """Offer the paths to each format in turn."""
     probe = Probe(urls)
     if any(map(is_pipe, probe.urls)):  # looking would run the command a second time

@@ -3,17 +3,16 @@
 from __future__ import annotations
 
 import json
-import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import KW_ONLY, dataclass, field
+from dataclasses import KW_ONLY, dataclass, field, fields
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, BinaryIO, Literal, NamedTuple
 
 import numpy as np
 
 from flash_data.io.streams import open_sequential
-from flash_data.io.urls import redact
+from flash_data.io.urls import as_text, redact
 from flash_data.sources.sizes import approximate_size
 from flash_data.support.randomness import key_of
 
@@ -167,6 +166,10 @@ class Shard:
     samples: int | None = None
     cursor: Any = None
 
+    def __repr__(self) -> str:
+        others = (f"{each.name}={getattr(self, each.name)!r}" for each in fields(self)[1:])
+        return f"{type(self).__name__}(name={self.shown!r}, {', '.join(others)})"
+
     @property
     def shown(self) -> str:
         """The name without a URL's user, password or query, for messages."""
@@ -188,17 +191,17 @@ class Shard:
         Raises:
             DataError: The file cannot be had or unpacked, or changes while it is read.
         """
-        return open_sequential(os.fspath(self.name), offset, storage_options, unpack)
+        return open_sequential(as_text(self.name), offset, storage_options, unpack)
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
+@dataclass(frozen=True, slots=True, kw_only=True, repr=False)
 class ShardPart(Shard):
     """Where shards are cut, `part` is the whole shard's index, and which of how many parts this is."""
 
     part: tuple[int, int, int]
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
+@dataclass(frozen=True, slots=True, kw_only=True, repr=False)
 class GroupShard(Shard):
     """All its records have this `group_key`, so the other parts of a split need not read it."""
 

@@ -128,7 +128,7 @@ def test_faults_cost_no_sample(folder, protocol, ranges):
 def test_retries_are_bounded_unless_there_is_progress(folder):
     with FileServer(folder, fault=lambda seen: ("drop", 50_000)) as server:
         assert remote.read_bytes(f"{server.url}/noise.bin", options={"retries": 1}) == DATA
-        assert [seen.headers.get("Range") for seen in server.requests[:2]] == [None, "bytes=50000-"]
+        assert [seen.headers.get("Range") for seen in server.requests[:2]] == [None, "bytes=50000-699999"]
         server.fault, server.requests = lambda seen: 503, []
         with pytest.raises(fd.DataError, match=r"noise\.bin: gave up after 11 tries.*503"):
             remote.read_bytes(f"{server.url}/noise.bin")
