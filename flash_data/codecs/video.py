@@ -6,10 +6,10 @@ process shares no file position with its parent.
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from functools import cache
+from functools import cache, partial
 from itertools import pairwise
 from typing import Any
 
@@ -29,6 +29,9 @@ MAX_IDLE_DECODERS = 32
 _INDEX_BYTES = 256 << 20
 _READ_BYTES = 8 << 20
 _DAMAGED = 'fetch the file again, or pass on_error="skip"'
+_LIMITED_RANGE, _FULL_RANGE = 1, 2
+# By H.273's number, swscale's. A video that names no matrix is BT.601, as FFmpeg takes it.
+_MATRICES = {0: 5, 1: 1, 2: 5, 3: 5, 4: 4, 5: 5, 6: 5, 7: 7, 9: 9}
 
 _indexes = Recent[VideoIndex](_INDEX_BYTES, lambda index: index.nbytes + 2048)
 _decoders = Idle(MAX_IDLE_DECODERS)
@@ -119,9 +122,7 @@ class _Decoder:
         if codec.colors is not None:
             context.colorspace, context.color_range = codec.colors
         self._can_skip = codec.name == "h264"
-        self._reformat = av.video.reformatter.VideoReformatter().reformat
-        self._options = {"format": "rgb24", **_single_threaded()}
-        self._checked = False
+        self._converters: dict[tuple[int, int], Callable[[Any], Any]] = {}  # by colour space and range
 
     def run(
         self, packets: Iterator[tuple[int, memoryview]], places: dict[int, int]
@@ -150,20 +151,38 @@ class _Decoder:
                 continue
             if frame.is_corrupt:
                 raise DataError(f"the video is damaged at packet {frame.pts}", fix=_DAMAGED)
-            if not self._checked:
-                _refuse_depth(frame.format)
-                self._checked = True
-            plane = self._reformat(frame, **self._options).planes[0]
+            colors = frame.colorspace, frame.color_range
+            if colors not in self._converters:
+                self._converters[colors] = _converter(frame)
+            plane = self._converters[colors](frame).planes[0]
             shape, strides = (plane.height, plane.width, 3), (plane.line_size, 3, 1)
             yield place, np.ndarray(shape, np.uint8, plane, 0, strides)
 
 
-def _refuse_depth(pixels: Any) -> None:
+def _converter(frame: Any) -> Callable[[Any], Any]:
+    """To RGB, for frames like this one. PyAV before 17 takes all for limited-range BT.601 unless told."""
+    av, pixels = require("av", "episodes"), frame.format
     if len(pixels.components) == 1 and pixels.components[0].bits > 8:
         raise DataError(
             f"the video holds depth ({pixels.name}), which is not supported",
             fix="leave this camera out with cameras=[...]",
         )
+    if frame.colorspace not in _MATRICES:
+        raise DataError(
+            f"the video has the colour matrix {frame.colorspace} of H.273, which is not supported",
+            fix="encode it again as BT.709, or leave this camera out with cameras=[...]",
+        )
+    matrix = _MATRICES[frame.colorspace]
+    is_full = frame.color_range == _FULL_RANGE or pixels.name.startswith("yuvj")
+    return partial(
+        av.video.reformatter.VideoReformatter().reformat,
+        format="rgb24",
+        src_colorspace=matrix,
+        dst_colorspace=1 if matrix == 5 else 5,  # RGB has none, but those releases heed only a difference
+        src_color_range=_FULL_RANGE if is_full else _LIMITED_RANGE,
+        dst_color_range=_FULL_RANGE,
+        **_single_threaded(),
+    )
 
 
 @cache

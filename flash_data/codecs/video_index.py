@@ -76,7 +76,7 @@ class VideoIndex:
 def read_index(read: ReadAt, size: int, open_file: Callable[[], Any]) -> VideoIndex:
     """Index a file's first video track. `open_file` serves the rare files that FFmpeg must read whole."""
     try:
-        index = _from_tables(_movie_box(read, size)) or _from_packets(open_file)
+        index = _from_tables(_movie_box(read, size), size) or _from_packets(open_file)
     except (struct.error, ValueError, KeyError, IndexError, ZeroDivisionError) as error:
         raise DataError(f"its MP4 tables are damaged ({error!r})", fix="fetch the file again") from error
     if index.offsets.min() < 0 or (index.offsets + index.sizes).max() > size:
@@ -138,7 +138,7 @@ def _timescale(header: memoryview) -> int:
     return struct.unpack_from(">I", header, 20 if header[0] else 12)[0]
 
 
-def _from_tables(movie: memoryview) -> VideoIndex | None:
+def _from_tables(movie: memoryview, size: int) -> VideoIndex | None:
     """None for fragmented files, other codecs and edits that rearrange the video."""
     top = dict(_boxes(movie))
     for track in (dict(_boxes(body)) for kind, body in _boxes(movie) if kind == b"trak"):
@@ -152,7 +152,7 @@ def _from_tables(movie: memoryview) -> VideoIndex | None:
     shown = [start for _, start in edits if start >= 0]
     if b"mvex" in top or b"stsz" not in tables or codec is None or len(shown) > 1:
         return None
-    offsets, sizes = _places(tables)
+    offsets, sizes = _places(tables, size)
     durations = _spread(_table(tables[b"stts"], 2), len(sizes))
     ticks = np.cumsum(durations) - durations
     if b"ctts" in tables:
@@ -177,6 +177,8 @@ def _codec(descriptions: memoryview) -> Codec | None:
     if b"colr" in boxes and boxes[b"colr"][:4] == b"nclx":
         matrix, full_range = struct.unpack_from(">HB", boxes[b"colr"], 8)
         colors = matrix, 2 if full_range & 0x80 else 1
+    elif b"colr" in boxes and boxes[b"colr"][:4] == b"nclc":  # QuickTime's, which states no range
+        colors = struct.unpack_from(">H", boxes[b"colr"], 8)[0], 0
     return Codec(name, bytes(boxes[configuration]), width, height, colors)
 
 
@@ -190,11 +192,13 @@ def _edits(track: dict[bytes, memoryview]) -> list[tuple[int, int]]:
     return list(layout.iter_unpack(box[8 : 8 + count * layout.size]))
 
 
-def _places(tables: dict[bytes, memoryview]) -> tuple[np.ndarray, np.ndarray]:
+def _places(tables: dict[bytes, memoryview], size: int) -> tuple[np.ndarray, np.ndarray]:
     """Packets lie end to end in chunks, and only chunks have offsets."""
     common_size, count = struct.unpack_from(">II", tables[b"stsz"], 4)
     if not 0 < count <= MAX_FRAMES:
         raise DataError(f"the video has {count} frames; it must have 1 to {MAX_FRAMES}")
+    if count * common_size > size:
+        raise DataError(f"the video is cut short at {size} bytes", fix="fetch the file again")
     sizes = np.full(count, common_size) if common_size else _table(tables[b"stsz"][4:], 1)[:, 0]
     chunks = (_table(tables[b"co64"], 1, ">u8") if b"co64" in tables else _table(tables[b"stco"], 1))[:, 0]
     runs = _table(tables[b"stsc"], 3)
@@ -213,7 +217,10 @@ def _from_packets(open_file: Callable[[], Any]) -> VideoIndex:
             context = stream.codec_context
             if context is None:
                 raise DataError("PyAV has no decoder for its codec", fix="encode it as AV1 or H.264")
-            codec = Codec(context.name, bytes(context.extradata or b""), context.width, context.height)
+            colors = context.colorspace, context.color_range
+            codec = Codec(
+                context.name, bytes(context.extradata or b""), context.width, context.height, colors
+            )
             tick = float(stream.time_base)
             found = [
                 (packet.pos, packet.size, packet.pts, packet.is_keyframe, packet.is_discard)

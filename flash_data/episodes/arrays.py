@@ -17,7 +17,7 @@ pc: Any = require("pyarrow.compute", "episodes")
 class ColumnType(NamedTuple):
     """A column. Only "numbers" have a dtype and a shape; the other kinds are stored as bytes."""
 
-    kind: Literal["numbers", "text", "bytes", "image", "object"]
+    kind: Literal["numbers", "text", "bytes", "image", "object", "null"]
     dtype: np.dtype = np.dtype(object)
     shape: tuple[int, ...] = ()
 
@@ -49,6 +49,8 @@ def describe(column: Any) -> ColumnType:
     """What a column holds, judged by these rows. Floats become float32."""
     column = plain(column)
     kind = column.type
+    if pa.types.is_null(kind):
+        return ColumnType("null")
     if _is_image(kind):
         return ColumnType("image")
     if pa.types.is_string(kind) or pa.types.is_large_string(kind):
@@ -69,9 +71,23 @@ def describe(column: Any) -> ColumnType:
     return ColumnType("object")
 
 
+def wider(first: ColumnType, second: ColumnType) -> ColumnType:
+    """For a column that two files store differently. Rows that do not fit it are refused when read."""
+    if first.kind == "null":
+        return second
+    if first.kind != "numbers" or second.kind != "numbers":
+        return first
+    dtype = np.promote_types(first.dtype, second.dtype)
+    return first._replace(dtype=np.dtype(np.float32) if dtype.kind == "f" else dtype)
+
+
 def numbers(column: Any, field: ColumnType) -> tuple[np.ndarray, np.ndarray | None]:
     """The values, and which rows are null or of another shape (those hold zeros), if any."""
     size = len(column)
+    if pa.types.is_null(column.type):
+        if field.dtype.kind == "f" and not field.shape:
+            return np.full(size, np.nan, field.dtype), None
+        return np.zeros((size, *field.shape), field.dtype), np.ones(size, bool)
     values, bad = _leaves(plain(column), field.shape)
     if not np.can_cast(values.dtype, field.dtype, "same_kind"):
         raise ValueError(f"it holds {values.dtype} here, but {field.dtype} elsewhere")
@@ -105,7 +121,7 @@ def _leaves(column: Any, shape: tuple[int, ...]) -> tuple[np.ndarray, np.ndarray
 
 def blobs(column: Any, field: ColumnType) -> list[bytes]:
     """Each row as bytes, which `from_blob` reads. A null is empty; other values start with a tag."""
-    if field.kind == "image":
+    if field.kind == "image" and not pa.types.is_null(column.type):
         data, paths = (pc.struct_field(column, name).to_pylist() for name in ("bytes", "path"))
         return [
             b"b" + blob if blob else b"s" + path.encode() if path else b""

@@ -150,6 +150,10 @@ class LeRobot(Windowed):
         misdeclared = []
         for name, feature in self.features.items():
             field, shape = fields.get(name), feature.get("shape")
+            if field is not None and field.kind == "null" and str(feature.get("dtype")).startswith("float"):
+                field = fields[name] = ColumnType(
+                    "numbers", np.dtype(np.float32)
+                )  # until a later file has values
             if field is None or field.kind != "numbers":
                 continue
             if field.shape == (1,) and shape in ([1], [], 1):

@@ -77,8 +77,20 @@ def read_column(file: DatasetFile, name: str, stored: str) -> Iterator[Any]:
             yield _column(arrays.flattened(batch), name)
 
 
-def describe(file: DatasetFile) -> tuple[dict[str, ColumnType], dict[str, str]]:
-    """What each column holds, and the stored column that it is or is part of."""
+def describe(first: DatasetFile, *others: DatasetFile) -> tuple[dict[str, ColumnType], dict[str, str]]:
+    """What each of the first file's columns holds, and the stored column that it is or is part of."""
+    fields, homes = _describe(first)
+    seen = [_footer(first).metadata.schema]
+    for file in others:
+        if (schema := _footer(file).metadata.schema) not in seen:
+            seen.append(schema)
+            for name, field in _describe(file)[0].items():
+                if name in fields:
+                    fields[name] = arrays.wider(fields[name], field)
+    return fields, homes
+
+
+def _describe(file: DatasetFile) -> tuple[dict[str, ColumnType], dict[str, str]]:
     fields, homes = {}, {}
     with opened(file, _footer(file).metadata) as parquet:
         for stored in parquet.schema_arrow:

@@ -127,7 +127,7 @@ class _ParquetFiles:
         counts = [parquet.count_rows(file) for file in files]
         self._files = [file for file, count in zip(files, counts, strict=True) if count] or files[:1]
         self._starts = np.cumsum([0, *filter(None, counts)])
-        fields, self._homes = parquet.describe(self._files[0])
+        fields, self._homes = parquet.describe(*self._files)
         self.fields = {key: fields[key] for key in fields if columns is None or self._homes[key] in columns}
 
     def pieces(self, name: str) -> Iterable[Any]:

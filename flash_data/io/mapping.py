@@ -15,9 +15,8 @@ from typing import Any
 
 import numpy as np
 
-from flash_data.errors import DataError
 from flash_data.io.local import info_of
-from flash_data.io.transfer import changed
+from flash_data.io.transfer import Changed, changed
 from flash_data.io.transports import FileInfo
 
 CAN_PLACE = hasattr(mmap, "MAP_PRIVATE")  # Windows cannot map a file at a chosen address
@@ -65,16 +64,27 @@ def map_file(descriptor: int, size: int, private: bool = False) -> np.ndarray:
 
 
 class Watch:
-    """Notices that one of some mapped files is no longer the one that was mapped."""
+    """Notices that one of some mapped files is no longer the one that was mapped.
+
+    Make it before mapping them. Around a read, it replaces the result or error of a changed file by its own.
+    """
 
     def __init__(self, paths: Sequence[str]) -> None:
         self._states = {path: _state(path) for path in paths}
         self._due, self._faults = 0.0, faults()
+        _watches[id(self)] = self
 
-    def check(self) -> None:
-        """Call before each read. Of many files it looks less often, so that looking costs a hundredth."""
+    def __enter__(self) -> None:
+        self.check()
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if isinstance(error, Exception | None):
+            self.check(at_once=error is not None)
+
+    def check(self, at_once: bool = False) -> None:
+        """Of many files it looks less often, so that looking costs a hundredth."""
         now = time.monotonic()
-        if now < self._due and self._faults == faults():
+        if now < self._due and self._faults == faults() and not at_once:
             return
         for path, (inode, info) in self._states.items():
             found = _state(path)
@@ -84,20 +94,27 @@ class Watch:
         self._due, self._faults = now + _SECONDS_A_FILE * (len(self._states) - 1), faults()
 
 
+_watches = weakref.WeakValueDictionary[int, Watch]()
+
+
 def faults() -> int:
     """How often this process has read zeros in place of a mapped file that was cut."""
     return 0 if _guard is None else _guard.faults()
 
 
 class whole_mappings:
-    """Refuses the work inside it if a mapped file was cut meanwhile. Trying again will name the file."""
+    """Refuses the work inside it if a mapped file was cut meanwhile."""
 
     def __enter__(self) -> None:
         self._before = faults()
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        if faults() != self._before and isinstance(error, Exception | None):
-            raise DataError("a file was cut while it was being read", fix="write new data under new names")
+        if faults() == self._before or isinstance(error, Changed) or not isinstance(error, Exception | None):
+            return
+        for reference in reversed(_watches.valuerefs()):  # the count of faults does not say which file
+            if (watch := reference()) is not None:
+                watch.check(at_once=True)
+        raise Changed("a file was cut while it was being read", fix="write new data under new names")
 
 
 def _state(path: str) -> tuple[int, FileInfo]:

@@ -8,7 +8,6 @@ import numpy as np
 import pytest
 
 import flash_data as fd
-from flash_data.events import slice_index
 from flash_data.events.formats.recording import Recording
 from tests.events import files
 from tests.events.files import SENSOR, events_of, random_events, same, write, write_classes
@@ -255,11 +254,10 @@ def test_the_index_is_used_again_and_never_stale(tmp_path, monkeypatch):
     assert len(sliced()) == 30
 
 
-def test_the_stored_format(tmp_path):
+def test_an_older_index_is_built_again_and_a_newer_refused(tmp_path):
     write(tmp_path / "a.raw", files.evt2_bytes(events_of(np.arange(25))))
     source = E.Sliced(tmp_path / "a.raw", E.SliceByTime(10), metadata_path=tmp_path)
     shutil.copy(FIXTURE, source.make_reader()._path)
-    assert slice_index.load_index(source.make_reader()._path) is not None
     assert [sample["events"]["t"][-1] for sample in source] == [9, 19, 24]
     with source.make_reader()._path.open("wb") as file:
         np.savez(file, version=2)

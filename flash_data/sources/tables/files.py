@@ -13,7 +13,7 @@ from flash_data.codecs import parquet
 from flash_data.codecs.text import is_text, parse_json
 from flash_data.errors import DataError
 from flash_data.io import patterns, remote
-from flash_data.io.mapping import map_file
+from flash_data.io.mapping import Watch, map_file
 from flash_data.io.transports import FileInfo, Options
 from flash_data.io.urls import basename
 from flash_data.sources.tables.table import SUFFIXES
@@ -119,7 +119,13 @@ def reading(file: TableFile) -> Iterator[None]:
     """Turns Arrow's complaints into a DataError."""
     try:
         yield
-    except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
+    except MemoryError as error:
+        raise DataError(
+            "it claims to hold more than fits in memory",
+            file=file.name,
+            fix="if it is sound, pass stream=True, and write it in smaller row groups.",
+        ) from error
+    except (pa.ArrowException, OSError, ValueError) as error:
         head = remote.read_bytes(file.url, 512, options=file.options)
         if is_text(head):
             raise DataError(
@@ -170,6 +176,10 @@ def group_bytes(footer: Any, columns: Sequence[str] | None) -> list[int]:
     return [max(group.total_byte_size * growth, 8 * len(leaves) * group.num_rows) for group in groups]
 
 
+def watch_over(found: Sequence[TableFile]) -> Watch:
+    return Watch([remote.local_path(file.url) for file in found if remote.is_local(file.url)])
+
+
 def mapped(file: TableFile) -> Any:
     with remote.local_errors(file.url), open(remote.local_path(file.url), "rb") as stream:
         return pa.py_buffer(map_file(stream.fileno(), os.fstat(stream.fileno()).st_size))
@@ -196,7 +206,7 @@ def arrow_batches(reader: Any, first: int = 0) -> Iterator[tuple[int, Any]]:
 
 def is_compressed(file: TableFile) -> bool:
     """Whether a local Arrow file's columns have to be unpacked into memory."""
-    with reading(file):
+    with watch_over([file]), reading(file):
         data = mapped(file)
         reader = (pa.ipc.open_file if data[:6].to_pybytes() == b"ARROW1" else pa.ipc.open_stream)(data)
         _, batch = next(arrow_batches(reader), (0, None))

@@ -11,12 +11,12 @@ import numpy as np
 from flash_data.core.batch import Batch
 from flash_data.errors import DataError
 from flash_data.io import remote
-from flash_data.io.mapping import Watch
 from flash_data.sources.protocol import Location
 from flash_data.sources.reader import IndexedReader
 from flash_data.sources.tables import files
 from flash_data.sources.tables.columns import ArrowColumns, features_of, pa
 from flash_data.sources.tables.files import TableFile
+from flash_data.sources.tables.schemas import common_schema, conformed
 from flash_data.sources.tables.table import TableReader
 from flash_data.support.optional import is_instance
 from flash_data.support.randomness import key_of
@@ -101,24 +101,17 @@ class FileTable(IndexedTable):
         self.columns = self._read()  # now, so that worker processes share it
 
     def _read(self) -> ArrowColumns:
-        mapped = [file for file in self.files if remote.is_local(file.url) and not files.is_parquet(file)]
-        self._watch = Watch([remote.local_path(file.url) for file in mapped])
-        tables = [self._read_file(file) for file in self.files]
-        self._starts = np.cumsum([0] + [table.num_rows for table in tables])
-        try:
-            whole = pa.concat_tables(tables, promote_options="permissive")
-        except pa.ArrowException as error:
-            odd = next(
-                file
-                for file, table in zip(self.files, tables, strict=True)
-                if table.schema != tables[0].schema
-            )
-            raise DataError(
-                f"its columns' types differ from the first file's ({error})",
-                file=odd.name,
-                fix="write all files with one schema, or leave the column out with columns=.",
-            ) from error
-        return ArrowColumns(whole.replace_schema_metadata(tables[0].schema.metadata), file=self.files[0].name)
+        self._watch = files.watch_over([file for file in self.files if not files.is_parquet(file)])
+        with self._watch:
+            stored = [(file, self._read_file(file)) for file in self.files]
+            schema = common_schema([(file.name, table.schema) for file, table in stored], self.names)
+            tables = []
+            for file, table in stored:
+                with files.reading(file):
+                    tables.append(conformed(table, schema, file.name))
+            self._starts = np.cumsum([0] + [table.num_rows for table in tables])
+            whole = pa.concat_tables(tables, promote_options="default")  # they may differ in being nullable
+            return ArrowColumns(whole.replace_schema_metadata(schema.metadata), file=self.files[0].name)
 
     def _read_file(self, file: TableFile) -> Any:
         is_parquet = files.is_parquet(file)
@@ -133,12 +126,12 @@ class FileTable(IndexedTable):
 
     def load(self, indices: np.ndarray) -> Sequence[Any]:
         self.columns  # noqa: B018 - maps the files again after pickling
-        self._watch.check()
-        try:
-            return super().load(indices)
-        except DataError as error:
-            error.file, error.sample = self.locate(indices[0]) if len(indices) == 1 else (None, None)
-            raise
+        with self._watch:
+            try:
+                return super().load(indices)
+            except DataError as error:
+                error.file, error.sample = self.locate(indices[0]) if len(indices) == 1 else (None, None)
+                raise
 
     def locate(self, ref: Any) -> Location:
         number = int(self._starts.searchsorted(ref, "right")) - 1

@@ -6,7 +6,9 @@ to send to another rank, and a batch of them turns back into columns with one jo
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+import contextlib
+import copy
+from collections.abc import Generator, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property, lru_cache
 from itertools import repeat
@@ -15,23 +17,29 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from flash_data.core.batch import Batch
-from flash_data.errors import DataError
+from flash_data.errors import DataError, Throttled
 from flash_data.io import remote
-from flash_data.io.mapping import Watch, whole_mappings
+from flash_data.io.mapping import Watch
+from flash_data.io.transfer import Outage
 from flash_data.io.transports import FileInfo
-from flash_data.sources.protocol import Chunk, Location, Shard, Spread
+from flash_data.sources.protocol import Chunk, Epoch, Location, Shard, Spread
 from flash_data.sources.reader import ShardedReader
 from flash_data.sources.tables import files
 from flash_data.sources.tables.columns import ArrowColumns, features_of, pa
 from flash_data.sources.tables.files import TableFile
+from flash_data.sources.tables.schemas import check_classes, common_schema, conformed
 from flash_data.sources.tables.table import TableReader
 
-_MOST_FOOTERS = 64  # with more files than this, each is one shard, and nothing is read up front
+_MOST_FOOTERS = 64  # with more files than this, each is one shard
+_SAMPLED_SCHEMAS = 16  # of more files, so many decide the columns' types
 _SHARD_BYTES = 4 << 20
 _WHOLE_GROUP_BYTES = 128 << 20
 _BLOCK_BYTES, _BLOCK_ROWS = 1 << 20, 4096
 _RECORD_OVERHEAD = 100
 _MOST_LANES, _ALL_LANES_BYTES = 32, 256 << 20
+
+
+_Blocks = Generator[tuple[int, int, int, Any], None, None]  # group, its first row, the block's, the block
 
 
 class _Part(NamedTuple):
@@ -43,11 +51,14 @@ class _Part(NamedTuple):
 
 
 class StreamedTable(TableReader, ShardedReader):
+    _watches: Sequence[Watch] = ()  # of Arrow files, since the start of the epoch
+
     def _open(self, data: list[TableFile]) -> None:
         self.files, first = data, data[0]
         self._is_parquet = files.is_parquet(first)
         self._states: dict[int, FileInfo] = {}  # of local files, as their footers were read
-        with (files.open_parquet if self._is_parquet else files.open_arrow)(first) as reader:
+        opener = files.open_parquet if self._is_parquet else files.open_arrow
+        with files.watch_over([first]), opener(first) as reader:
             schema = reader.schema_arrow if self._is_parquet else reader.schema
             self._describe(files.table_columns(first, schema, self.wanted), features_of(schema))
 
@@ -60,6 +71,37 @@ class StreamedTable(TableReader, ShardedReader):
                 self._states[number] = remote.stat(file.url)
         with ThreadPoolExecutor(16) as pool:
             return list(pool.map(_footer, self.files))
+
+    @cached_property
+    def _schema(self) -> Any:
+        """The types that every block is given."""
+        count = len(self.files)
+        step = 1 if count <= _MOST_FOOTERS else -(-count // _SAMPLED_SCHEMAS)
+        with ThreadPoolExecutor(16) as pool:
+            found = list(pool.map(self._schema_of, self.files[::step], self._footers[::step]))
+        return common_schema(filter(None, found), self.names)
+
+    def _schema_of(self, file: TableFile, footer: Any) -> tuple[str, Any] | None:
+        try:
+            if not self._is_parquet:
+                with files.open_arrow(file) as reader:
+                    return file.name, reader.schema
+            footer = footer or _footer(file, quietly=False)
+            with files.reading(file):
+                return file.name, files.pq.ParquetFile(pa.BufferReader(b""), metadata=footer).schema_arrow
+        except (Outage, Throttled):
+            raise  # or the ranks could come to different types
+        except DataError:
+            return None  # reported when its turn comes
+
+    def for_epoch(self, epoch: Epoch) -> ShardedReader:
+        self._schema  # noqa: B018 - read once, and before the lanes' threads start
+        if self._is_parquet or len(self.files) > _MOST_FOOTERS:
+            return self
+        # An Arrow stream that is cut between two batches before its turn would look whole.
+        view = copy.copy(self)
+        view._watches = [files.watch_over([file]) for file in self.files]
+        return view
 
     @cached_property
     def _parts(self) -> list[_Part]:
@@ -99,20 +141,36 @@ class StreamedTable(TableReader, ShardedReader):
         blocks = (
             self._parquet_blocks(part, group) if self._is_parquet else self._arrow_blocks(file, group, row)
         )
-        for group, group_row, row, block in blocks:
-            if row < wanted:
-                yield Chunk([], [])
-            elif block.num_rows:
-                with files.reading(file):
-                    table = files.completed(pa.Table.from_batches([block]), file, self.names)
-                    size = block.nbytes // block.num_rows + _RECORD_OVERHEAD
-                with whole_mappings():
-                    records = _records(ArrowColumns(table, file=file.name), file.name, part.file, row)
-                yield Chunk(records, np.full(len(records), size), [group, group_row, row])
+        mapped = [] if self._is_parquet else [file]
+        watch = self._watches[part.file] if self._watches else files.watch_over(mapped)
+        with contextlib.closing(blocks):
+            while True:
+                with watch:  # until the records are copies
+                    if (found := next(blocks, None)) is None:
+                        return
+                    group, group_row, row, block = found
+                    records, size = self._records(part.file, block, row) if row >= wanted else ([], 0)
+                if records:
+                    yield Chunk(records, np.full(len(records), size), [group, group_row, row])
+                else:
+                    yield Chunk([], [])
 
-    def _parquet_blocks(self, part: _Part, first: int | None) -> Iterator[tuple[int, int, int, Any]]:
+    def _records(self, number: int, block: Any, row: int) -> tuple[list[Any], int]:
+        """A block's records, and about how many bytes each takes."""
+        file = self.files[number]
+        with files.reading(file):
+            table = conformed(pa.Table.from_batches([block]), self._schema, file.name)
+            table = files.completed(table, file, self.names)
+            size = block.nbytes // max(1, block.num_rows) + _RECORD_OVERHEAD
+        return _records(ArrowColumns(table, file=file.name), file.name, number, row) if len(
+            table
+        ) else [], size
+
+    def _parquet_blocks(self, part: _Part, first: int | None) -> _Blocks:
         file = self.files[part.file]
         info = self._footers[part.file] and self._states.get(part.file)
+        if info is None and remote.is_local(file.url):
+            info = remote.stat(file.url)  # before the footer, which must belong to the pages
         footer = self._footers[part.file] or _footer(file, quietly=False)
         groups = part.groups or range(footer.num_row_groups)
         groups = range(groups.start if first is None else first, groups.stop)
@@ -121,27 +179,27 @@ class StreamedTable(TableReader, ShardedReader):
             sizes = files.group_bytes(footer, self.wanted)[groups.start : groups.stop]
         whole = not remote.is_local(file.url) and max(sizes, default=0) <= _WHOLE_GROUP_BYTES
         with files.open_parquet(file, footer, info=info, whole_groups=whole) as parquet:
-            stored = files.stored_columns(file, parquet.schema_arrow, self.names, self.wanted is None)
+            stored = self._stored_columns(file, parquet.schema_arrow)
             for group, size in zip(groups, sizes, strict=True):
                 group_row, rows = row, _block_rows(footer.row_group(group).num_rows, size)
                 for block in parquet.iter_batches(rows, [group], stored, use_threads=False):
                     yield group, group_row, row, block
                     row += block.num_rows
 
-    def _arrow_blocks(
-        self, file: TableFile, first: int | None, row: int
-    ) -> Iterator[tuple[int, int, int, Any]]:
-        watch = Watch([remote.local_path(file.url)] if remote.is_local(file.url) else [])
+    def _arrow_blocks(self, file: TableFile, first: int | None, row: int) -> _Blocks:
         with files.open_arrow(file) as reader:
-            stored = files.stored_columns(file, reader.schema, self.names, self.wanted is None)
+            stored = self._stored_columns(file, reader.schema)
             for number, whole in files.arrow_batches(reader, first or 0):
                 whole.validate()
                 batch = whole.select(stored)
                 rows = _block_rows(batch.num_rows, batch.nbytes)
                 for offset in range(0, batch.num_rows, rows):
                     yield number, row, row + offset, batch.slice(offset, rows)
-                    watch.check()
                 row += batch.num_rows
+
+    def _stored_columns(self, file: TableFile, schema: Any) -> list[str]:
+        check_classes(self._schema, schema, file.name)
+        return files.stored_columns(file, schema, self.names, self.wanted is None)
 
     def load(self, refs: Any) -> Sequence[Any]:
         if not refs:
