@@ -11,6 +11,7 @@ import numpy as np
 
 from flash_data.core.info import Info
 from flash_data.sources.base import IndexedSource, ShardedSource, Source
+from flash_data.sources.derived.wrapper import NamedIndexed, NamedSharded, Wrapper
 from flash_data.sources.reader import IndexedReader, Reader
 
 
@@ -32,7 +33,13 @@ class BackedSource(Source):
 
     @classes.setter
     def classes(self, names: Sequence[str] | None) -> None:
-        self._reader.info = replace(self._reader.info, classes=names)
+        reader = self._reader
+        if isinstance(reader, Wrapper):  # its Info is that of a reader which other sources share
+            self._reader = (NamedIndexed if isinstance(reader, IndexedReader) else NamedSharded)(
+                reader, names
+            )
+        else:
+            reader.info = replace(reader.info, classes=names)
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or self._origin is None:

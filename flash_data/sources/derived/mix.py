@@ -14,6 +14,7 @@ from flash_data.sources.convert import as_source
 from flash_data.sources.derived.mix_indexed import IndexedMix
 from flash_data.sources.derived.mix_reader import MixReader, mix_in
 from flash_data.sources.derived.mix_sharded import ShardedMix
+from flash_data.sources.derived.relabelled import united
 from flash_data.sources.derived.sampled import checked_weights
 from flash_data.sources.reader import IndexedReader, Reader
 
@@ -24,6 +25,9 @@ class Mix(EitherShape):
     Without weights, an epoch has each sample of each source once. `split` and `cache` apply to each source;
     on a disk, each has an equal share of `max_bytes`. Keys, as in `batch_keys`, start with their source's
     place in the list. Samples of robot episodes get that place as `dataset_index`.
+
+    Sources that name their classes get one label for each name. `classes` has the first source's names, and
+    then the new ones of each later source.
 
     Args:
         sources: Sources, or anything that `as_source` takes.
@@ -55,10 +59,9 @@ class Mix(EitherShape):
                 numbers.append(number)
             inner = mix_in(parts[-1]) if is_wanted else None
             number += 1 if inner is None else inner.numbers[-1]
-        indexed = all(isinstance(part, IndexedReader) for part in parts)
-        return source_of(
-            (IndexedMix if indexed else ShardedMix)(parts, shares, until, [*numbers, number]), public=cls
-        )
+        parts, classes = united(parts)
+        kind = IndexedMix if all(isinstance(part, IndexedReader) for part in parts) else ShardedMix
+        return source_of(kind(parts, shares, until, [*numbers, number], classes), public=cls)
 
     def _derived(self, reader: Reader) -> Source:
         return source_of(reader, public=Mix) if isinstance(reader, MixReader) else super()._derived(reader)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import logging
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Literal, Self
@@ -30,10 +29,16 @@ class MixReader(Reader):
         weights: They add up to 1.
         numbers: Each part's place among the sources, and then their count. A Mix among them takes a place for
             each of its own.
+        classes: The names that the labels of all parts stand for.
     """
 
     def __init__(
-        self, parts: list[Any], weights: np.ndarray | None, until: Literal["all", "first"], numbers: list[int]
+        self,
+        parts: list[Any],
+        weights: np.ndarray | None,
+        until: Literal["all", "first"],
+        numbers: list[int],
+        classes: Sequence[str] | None,
     ) -> None:
         self.parts, self.weights, self._until, self.numbers = parts, weights, until, numbers
         if len({(traits.batched, traits.collate) for traits in self._each_traits()}) > 1:
@@ -44,7 +49,7 @@ class MixReader(Reader):
             raise TypeError("Mix cannot join sequences. Mix the slices, as in Sequences(Mix([...]), length).")
         each = tuple(part.info for part in parts)
         roles = {name: role for info in each for name, role in info.roles.items()}
-        self.info = Info(classes=_shared_classes(each), roles=roles, parts=each)
+        self.info = Info(classes=classes, roles=roles, parts=each)
         self._tags = any(info.statistics is not None for info in self.info.each())
         self._lay_out()
 
@@ -145,14 +150,3 @@ def epoch_of(epoch: Epoch, source: int, round: int) -> Epoch:
     """The epoch as one source sees it. Each source has its own order, and another when it starts again."""
     seed = key_of(epoch.seed, "mix", source, round) >> 1
     return replace(epoch, seed=seed, cut=epoch.cut and epoch.cut[source])
-
-
-def _shared_classes(each: Sequence[Info]) -> Sequence[str] | None:
-    known = [list(info.classes) for info in each if info.classes is not None]
-    longest = max(known, key=len, default=None)
-    if longest is not None and any(names != longest[: len(names)] for names in known):
-        logging.getLogger("flash_data").warning(
-            "The sources of a Mix number their classes differently. Map their labels to one list."
-        )
-        return None
-    return longest

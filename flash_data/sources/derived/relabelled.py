@@ -1,9 +1,10 @@
-"""Evaluation data whose labels follow the training data's class names."""
+"""Sources whose labels follow other class names: evaluation's follow training's, and a Mix's one list."""
 
 from __future__ import annotations
 
-import logging
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -16,61 +17,183 @@ from flash_data.errors import DataError
 from flash_data.sources.backed import source_of
 from flash_data.sources.base import Source
 from flash_data.sources.derived.mapped import Mapped
-from flash_data.sources.derived.wrapper import IndexedWrapper, ShardedWrapper, Wrapper, layers
+from flash_data.sources.derived.mix_reader import MixReader
+from flash_data.sources.derived.wrapper import IndexedWrapper, Named, ShardedWrapper, Wrapper
 from flash_data.sources.reader import IndexedReader, Reader
+from flash_data.support.built_in import is_built_in
 
-log = logging.getLogger("flash_data")
-_FIELDS = ("label", "cls", "labels", "category_id")
+_OF_SAMPLE, _OF_BOXES = ("label", "cls"), ("labels", "category_id")
 _HOLDERS = ("json", "target")
 _UNUSED = "N/A"
+_SAY_CLASSES = (
+    "Say what its labels stand for with `source.classes = [...]`, or keep them with `source.classes = None`."
+)
 
 
-def following(source: Source, classes: Sequence[str] | None) -> Source:
+def following(source: Source, classes: Sequence[str] | None, *, predicting: bool = False) -> Source:
     """`source`, with each label that of its name in `classes`. Names that those lack come after them."""
-    own, names = (
-        list(() if source.classes is None else source.classes),
-        list(() if classes is None else classes),
-    )
+    if source.classes is None or classes is None:
+        return source
+    own, names = list(source.classes), list(classes)
+    table, joined = _numbered(own, names)
+    if table is None:
+        return source
+    shares_none = set(own).isdisjoint(set(names) - {_UNUSED})
+    if predicting and (shares_none or _look_alike(joined, names)):  # its folders need not be classes at all
+        return source
+    if shares_none:
+        raise ValueError(
+            f"The evaluation data's classes, such as {own[-1]!r}, share no name with the training data's, "
+            f"such as {names[-1]!r}. They may be the same classes in other words, or others. " + _SAY_CLASSES
+        )
+    _check_spelling(joined, names)
+    return source_of(_relabelled(source.make_reader(), table, joined), origin=source)
+
+
+def united(parts: Sequence[Reader]) -> tuple[list[Reader], list[str] | None]:
+    """The parts of a Mix with one label for each class name, and those names. The first keeps its labels."""
+    readers: list[Reader] = []
+    names: list[str] | None = None
+    for part in parts:
+        if (own := part.info.classes) is not None:
+            table, joined = _numbered(list(own), names or [])
+            if table is not None:
+                _check_spelling(joined, names or [])
+                part = _relabelled(part, table, joined)
+            names = joined
+        readers.append(part)
+    return readers, names
+
+
+def _numbered(own: list[str], names: list[str]) -> tuple[list[int] | None, list[str]]:
+    """The new label of each of `own`, or None if all stay, and `names` with the new ones among them."""
     # Of a name that repeats, the last counts: Roboflow's first category is a heading without boxes.
     known = {name: label for label, name in enumerate(names) if name != _UNUSED}
-    moved = [
-        name
-        for label, name in enumerate(own)
-        if name != _UNUSED and (in_training := names[label] if label < len(names) else _UNUSED) != name
-        if name in known or in_training != _UNUSED
-    ]
-    if not moved:
-        return source
-    if known.keys().isdisjoint(own):  # probably the same classes in other words
-        log.warning(
-            "The evaluation data shares no class name with the training data, so its labels are kept: "
-            "%r counts as %r.",
-            *(moved[0], names[own.index(moved[0])]),
-        )
-        return source
+    slots = names + [_UNUSED] * (len(own) - len(names))
+
+    def stays(name: str, there: str) -> bool:
+        return name in (_UNUSED, there) or (there == _UNUSED and name not in known)
+
+    if all(map(stays, own, slots)):
+        filled = [there if name == _UNUSED else name for name, there in zip(own, slots, strict=False)]
+        return None, filled + names[len(own) :]
     new = list(dict.fromkeys(name for name in own if name not in known and name != _UNUSED))
-    if new:
-        log.warning("The training data has no class %r. It gets the label %d.", new[0], len(names))
     known |= {name: label for label, name in enumerate(new, len(names))}
-    reader = source.make_reader()
-    # A function of the user's may have changed the labels already.
-    if reader.traits().batched or any(isinstance(layer, Mapped) for layer in layers(reader)):
-        name = moved[0]
-        log.warning(
-            "The evaluation data gives %r the label %d, and the training data %d. Unless your own .map() or "
-            "collate mends that, metrics will be wrong.",
-            *(name, own.index(name), known[name]),
+    return [at if slots[at] == name else known.get(name, at) for at, name in enumerate(own)], names + new
+
+
+def _look_alike(joined: list[str], names: list[str]) -> tuple[str, str] | None:
+    """A new name and a known one that differ only in letter case, or in what stands between their words."""
+
+    def letters(name: str) -> str:
+        return re.sub(r"[\s_-]", "", str(name)).casefold()
+
+    known = {letters(name): name for name in names}
+    return next(((new, known[letters(new)]) for new in joined[len(names) :] if letters(new) in known), None)
+
+
+def _check_spelling(joined: list[str], names: list[str]) -> None:
+    if pair := _look_alike(joined, names):
+        raise ValueError(
+            f"One source has the class {pair[0]!r} and another {pair[1]!r}, which may be one class or two. "
+            "Spell them alike or tell them apart, in the data or with `source.classes = [...]`."
         )
-        return source
-    table = [at if names[at : at + 1] == [name] else known.get(name, at) for at, name in enumerate(own)]
+
+
+def _relabelled(reader: Reader, table: list[int], classes: list[str]) -> Reader:
+    if reader.traits().batched:
+        raise ValueError(
+            "A source of finished batches numbers its classes otherwise than the rest of the data, and its "
+            f"batches cannot be renumbered. Give its dataset in its place. Or: {_SAY_CLASSES}"
+        )
     kind = RelabelledIndexed if isinstance(reader, IndexedReader) else RelabelledSharded
-    return source_of(kind(reader, table, names + new), origin=source)
+    return kind(_watched(reader), table, classes)
+
+
+def _watched(reader: Reader) -> Reader:
+    """A copy in which no function of the user's can change the labels unseen."""
+    if isinstance(reader, MixReader):
+        return reader.with_parts(list(map(_watched, reader.parts)))
+    if isinstance(reader, Named | Relabelled) or not isinstance(reader, Wrapper):
+        return reader
+    inner = _watched(reader.inner)
+    if isinstance(reader, Mapped) and not is_built_in(reader.function):
+        reader = reader.around(inner)
+        reader.function = KeepingLabels(reader.function, _label_fields(inner.info))
+        return reader
+    return reader if inner is reader.inner else reader.around(inner)
+
+
+class KeepingLabels:
+    """A function of `map`, refused if it changes labels: it may have renumbered them already, or not."""
+
+    def __init__(self, function: Callable[[Any], Any], fields: tuple[str, ...]) -> None:
+        self.function, self._fields = function, fields
+
+    def __call__(self, sample: Any) -> Any:
+        before = self._labels(sample)
+        result = self.function(sample)
+        if not self._labels(result) <= before:  # it may drop boxes
+            raise ValueError(
+                "A source numbers its classes otherwise than the rest of the data, and its .map() makes or "
+                "changes labels, so it is not known which classes they stand for. On the mapped source: "
+                + _SAY_CLASSES
+            )
+        return result
+
+    def _labels(self, sample: Any) -> set[Any]:
+        found: set[Any] = set()
+
+        def note(value: Any, _: str) -> Any:
+            found.update(np.asarray(value).ravel().tolist() if not isinstance(value, Mapping) else ())
+            return value
+
+        with suppress(_NoLabel):
+            _with_labels(sample, self._fields, note)
+        return found
+
+
+def _label_fields(info: Info) -> tuple[str, ...]:
+    """Those that hold a class for the whole sample."""
+    return (*_OF_SAMPLE, *(name for name, role in info.roles.items() if role == "label"))
+
+
+class _NoLabel(Exception):
+    pass
+
+
+def _with_labels(sample: Any, fields: tuple[str, ...], change: Callable[[Any, str], Any]) -> Any:
+    """The sample, with `change(value, name)` in place of each field of labels."""
+
+    def changed(value: Any, name: str) -> Any:
+        if isinstance(value, list) and value and isinstance(value[0], Mapping):  # COCO's objects
+            return [_with_labels(item, fields, change) for item in value]
+        return value if value is None else change(value, name)
+
+    if isinstance(sample, tuple | list) and len(sample) == 2:
+        image, target = sample
+        is_fields = isinstance(target, Mapping)
+        return image, _with_labels(target, fields, change) if is_fields else changed(target, "label")
+    if not isinstance(sample, Mapping):
+        raise _NoLabel
+    # A recording's classes are those of its folders, if it has a label, and its boxes have their own.
+    has_own_boxes = "box_times" in sample and np.all(np.asarray(sample.get("label", -1)) >= 0)
+    if names := [name for name in (*fields, *(() if has_own_boxes else _OF_BOXES)) if name in sample]:
+        return {**sample, **{name: changed(sample[name], name) for name in names}}
+    for holder in _HOLDERS:
+        if isinstance(sample.get(holder), Mapping):
+            with suppress(_NoLabel):
+                return {**sample, holder: _with_labels(sample[holder], fields, change)}
+    raise _NoLabel
 
 
 class Relabelled(Wrapper):
+    splits_inside = True
+
     def __init__(self, inner: Reader, table: list[int], classes: list[str]) -> None:
         super().__init__(inner)
         self._table, self._classes = np.array(table, np.int64), classes
+        self._fields = _label_fields(inner.info)
 
     @property
     def info(self) -> Info:  # type: ignore[override]
@@ -81,42 +204,45 @@ class Relabelled(Wrapper):
 
     def load(self, refs: Any) -> Sequence[Any]:
         samples = self.inner.load(refs)
-        if isinstance(samples, Batch) and any(name in samples.columns for name in _FIELDS):
-            return Batch(self._sample(samples.columns), len(samples))
-        return list(map(self._sample, samples))
+        if isinstance(samples, Batch) and samples.columns.keys().isdisjoint(_OF_BOXES):
+            columns = {name: samples.columns[name] for name in self._fields if name in samples.columns}
+            if columns:
+                return samples.changed(**{name: self._column(own, name) for name, own in columns.items()})
+        try:
+            return [_with_labels(sample, self._fields, self._label) for sample in samples]
+        except _NoLabel:
+            raise self._cannot("has no label in a usual place") from None
 
-    def _sample(self, sample: Any) -> Any:
-        if isinstance(sample, tuple | list) and len(sample) == 2:
-            return sample[0], self._sample(sample[1]) if isinstance(sample[1], Mapping) else self._label(
-                sample[1]
-            )
-        if isinstance(sample, Mapping):
-            if names := [name for name in _FIELDS if name in sample]:
-                return {**sample, **{name: self._label(sample[name]) for name in names}}
-            for holder in _HOLDERS:
-                if isinstance(inner := sample.get(holder), Mapping) and any(
-                    name in inner for name in _FIELDS
-                ):
-                    return {**sample, holder: self._sample(inner)}
-        raise self._cannot("has no label in a usual place")
+    def _column(self, column: Any, name: str) -> Any:
+        if getattr(column, "ndim", None) == 1:
+            return self._label(column)
+        return [None if value is None else self._label(value, name) for value in column]
 
-    def _label(self, value: Any) -> Any:
-        if value is None or isinstance(value, str):
-            return value
-        if isinstance(value, list):
-            return [self._sample(item) if isinstance(item, Mapping) else self._label(item) for item in value]
-        labels = np.asarray(value)
+    def _label(self, value: Any, name: str = "labels") -> Any:
+        if isinstance(value, str | bytes):
+            if not (value.isascii() and value.strip().isdigit() and len(value) < 19):
+                return value  # a name means the same in every source
+            value = int(value)
+        if isinstance(value, list) and any(isinstance(item, str) for item in value):
+            return [self._label(item) for item in value]
+        try:
+            labels = np.asarray(value)
+        except ValueError:
+            labels = np.array(None)
         if labels.size and (labels.dtype.kind not in "iu" or labels.max() >= len(self._table)):
             raise self._cannot(f"has the label {value!r:.40}, which is no class number")
-        moved = np.where(labels < 0, labels, self._table[labels.clip(0).astype(np.int64)])
+        if name in self._fields and labels.shape == self._table.shape != (1,) and labels.max() <= 1:
+            raise self._cannot(f"has the label {value!r:.40}, which may be a flag for each class")
+        moved = np.where(labels < 0, labels, self._table[labels.clip(0).astype(np.int64)]).astype(np.int64)
         if isinstance(value, torch.Tensor):
             return torch.from_numpy(moved)
-        return moved if isinstance(value, np.ndarray) else moved.item()
+        return moved if isinstance(value, np.ndarray) else moved.tolist()
 
     def _cannot(self, problem: str) -> DataError:
         return DataError(
-            f"the source numbers its classes otherwise than the training data, and this sample {problem}",
-            fix="give the source the training data's classes, or map its labels yourself.",
+            f"the source numbers its classes otherwise than the rest of the data, and this sample {problem}",
+            fix="give the sources one list of classes; or map the labels yourself, and set "
+            "`source.classes = None` on the result",
         )
 
 

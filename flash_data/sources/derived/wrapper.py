@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any, Self
 
 import numpy as np
@@ -115,6 +116,28 @@ class ShardedWrapper(Wrapper, ShardedReader):
 
     def digest(self, record: Record) -> str | None:
         return self.inner.digest(record)
+
+
+class Named(Wrapper):
+    """The user has said which classes the labels of `inner` stand for."""
+
+    splits_inside = True
+
+    def __init__(self, inner: Reader, classes: Sequence[str] | None) -> None:
+        super().__init__(inner)
+        self._classes = classes
+
+    @property
+    def info(self) -> Info:  # type: ignore[override]
+        return replace(self.inner.info, classes=self._classes)
+
+
+class NamedIndexed(Named, IndexedWrapper):
+    pass
+
+
+class NamedSharded(Named, ShardedWrapper):
+    pass
 
 
 def layers(reader: Reader) -> list[Reader]:
