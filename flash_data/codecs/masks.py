@@ -11,7 +11,12 @@ from flash_data.errors import DataError
 from flash_data.support.optional import require
 
 FIX = "give each mask as COCO does: a list of flat x, y rings, or a dict of 'size' and 'counts'"
-_FARTHEST = 4  # image sides beyond the edge. Filling takes memory by the length of the outline.
+_SIMPLIFY = "simplify it, or give the mask as a run-length code"
+_FARTHEST = 4  # image sides beyond the edge
+# pycocotools takes about 100 bytes for each pixel of an outline, and does not check that it got them.
+_LONGEST_OUTLINE = 2_000_000
+_MOST_RINGS = 10_000  # the time to join them grows by the square
+_LARGE_MASK = 1 << 24
 
 
 def rings_of(segmentation: Sequence[Any], width: int, height: int) -> list[np.ndarray]:
@@ -21,36 +26,63 @@ def rings_of(segmentation: Sequence[Any], width: int, height: int) -> list[np.nd
         if any(ring.ndim == 0 for ring in rings):  # one ring, without its list
             rings = [np.array(rings)]
         rings = [ring.reshape(-1, 2) for ring in rings]
-    except (TypeError, ValueError):
+    except (TypeError, ValueError, OverflowError):
         raise DataError(f"the mask {segmentation!r:.80} is not pairs of numbers", fix=FIX) from None
     rings = [ring for ring in rings if len(ring) > 2]
-    if not all(np.abs(ring).max() <= _FARTHEST * max(width, height) for ring in rings):
+    if len(rings) > _MOST_RINGS:
+        raise DataError(
+            f"a mask has {len(rings):,} rings, more than the limit of {_MOST_RINGS:,}", fix=_SIMPLIFY
+        )
+    reach = _FARTHEST * max(width, height)
+    if not all(np.abs(ring).max() <= reach for ring in rings):
         raise DataError(
             f"the mask {segmentation!r:.80} lies far outside its {width} x {height} image", fix=FIX
         )
+    _check_length(rings, 2 * reach)
     return rings
+
+
+def _check_length(rings: Sequence[np.ndarray], longest_edge: float) -> None:
+    """Only rings that could be too long are measured, which few are."""
+    if sum(map(len, rings)) * (longest_edge + 1) <= _LONGEST_OUTLINE:
+        return
+    length = 0.0
+    for ring in rings:
+        edges = np.abs(np.diff(ring, axis=0, append=ring[:1]))
+        length += edges.max(1).sum() + len(ring)
+        if length > _LONGEST_OUTLINE:
+            raise DataError(
+                f"the outline of a mask is longer than the limit of {_LONGEST_OUTLINE:,} pixels",
+                fix=_SIMPLIFY,
+            )
 
 
 def filled(rings: Sequence[np.ndarray], width: int, height: int) -> np.ndarray:
     """uint8 [H, W], stored column by column: 1 inside any of the rings."""
     if not rings:
         return np.zeros((height, width), np.uint8)
+    flat = [ring.ravel().tolist() for ring in rings]
+    _check_length(rings, max(map(max, flat)) - min(map(min, flat)))  # a resize may have made them longer
     coco = require("pycocotools.mask", "masks")
-    return coco.decode(coco.merge(coco.frPyObjects([ring.ravel().tolist() for ring in rings], height, width)))
+    if width * height > _LARGE_MASK:
+        np.empty(5 * width * height, np.uint8)  # fails with a MemoryError where pycocotools would crash
+    return coco.decode(coco.merge(coco.frPyObjects(flat, height, width)))
 
 
 def runs_of(code: Mapping[str, Any], width: int, height: int) -> np.ndarray:
     """The lengths of the runs of 0 and of 1 in turn, which go down the columns."""
     try:
         counts, size = code["counts"], list(code["size"])
+        if size != [height, width]:
+            raise DataError(
+                f"a mask has the height and width {size!r:.80}, and its image {[height, width]}",
+                fix="resize the masks together with their image",
+            )
+        if len(counts) > 2 * (width * height + 1):
+            raise DataError("a mask's run-length code is longer than its pixels allow", fix="write it again")
         runs = _from_text(counts) if isinstance(counts, str | bytes) else np.asarray(counts, np.int64)
     except (KeyError, IndexError, TypeError, ValueError, OverflowError):
         raise DataError(f"the mask {code!r:.80} is not a run-length code", fix=FIX) from None
-    if size != [height, width]:
-        raise DataError(
-            f"a mask has the height and width {size}, and its image {[height, width]}",
-            fix="resize the masks together with their image",
-        )
     if runs.ndim != 1 or (runs < 0).any() or (runs > width * height).any() or runs.sum() != width * height:
         raise DataError("the runs of a mask do not add up to its size", fix="write the mask again")
     return runs

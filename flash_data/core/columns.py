@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import functools
-import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Self
@@ -13,6 +11,7 @@ import numpy as np
 from flash_data.core.placement import Placement
 
 _ROUNDING = 1e-3
+_SLANT = 1e-4
 
 
 class Movable:
@@ -123,28 +122,25 @@ class Keypoints(Ragged, Movable):
         values = np.where((inside & (self.values[:, :, 2] > 0))[:, :, None], self.values, np.float32(0))
         if mirrored is not None and mirrored.any() and values.shape[1] > 1:
             if self.pairs is None:
-                _warn_of_no_pairs()
+                raise ValueError(
+                    "Images with keypoints are mirrored, but it is not known which points are left and "
+                    "right. Name the pairs, as in Detection(flip_pairs=[(1, 2), (3, 4)]) or in a field "
+                    "'flip_pairs' of the samples. Give [] if no points change places, or leave out the flip."
+                )
             order = np.arange(values.shape[1])
-            for left, right in self.pairs or ():
+            for left, right in self.pairs:
                 order[left], order[right] = right, left
             values[mirrored] = values[mirrored][:, order]
         return replace(self, values=values)
 
 
-@functools.cache
-def _warn_of_no_pairs() -> None:
-    logging.getLogger("flash_data").warning(
-        "Images with keypoints are mirrored, but it is not known which points are left and right, so none "
-        "change places. Pass Detection(flip_pairs=[(1, 2), ...]), or flip_pairs=[] if there are none."
-    )
-
-
 @dataclass
 class Origin(Movable):
-    """The way back from each sample's pixels to those of its original. A turn is not undone.
+    """The way back from each sample's pixels to those of its original.
 
     Attributes:
-        mapping: [B, 4], the x and y scale, then the x and y offset.
+        mapping: [B, 4], the x and y scale, then the x and y offset. The offset is infinite after a
+            rotation or shear, which these numbers cannot undo.
         size: int64 [B, 2], the original's width and height, where that is known.
     """
 
@@ -161,10 +157,17 @@ class Origin(Movable):
         return self.mapping[sample]
 
     def moved(self, placement: Placement) -> Self:
-        return self.followed_by(placement.scale, placement.shift)
+        if placement.turn is None:
+            return self.followed_by(placement.scale, placement.shift)
+        back = placement.matrices()
+        is_straight = np.abs(back[:, (0, 1), (1, 0)]).sum(1, keepdims=True) < _SLANT
+        scale = np.where(is_straight, back[:, (0, 1), (0, 1)], placement.scale)
+        origin = self.followed_by(scale, back[:, :, 2])
+        origin.mapping[:, 2:] = np.where(is_straight, origin.mapping[:, 2:], np.inf)
+        return origin
 
     def followed_by(self, scale: np.ndarray, shift: np.ndarray) -> Self:
         """After one more step, whose own way back is this [B, 2] scale and shift."""
         known = self.mapping.astype(np.float32)  # as a cache holds it, so that a cache changes no batch
-        mapping = np.concatenate([known[:, :2] * scale, known[:, :2] * shift + known[:, 2:]], 1)
-        return replace(self, mapping=mapping)
+        offset = np.where(np.isinf(known[:, 2:]), 0, known[:, :2] * shift) + known[:, 2:]
+        return replace(self, mapping=np.concatenate([known[:, :2] * scale, offset], 1))

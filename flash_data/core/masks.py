@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Self
 
@@ -14,6 +15,8 @@ from flash_data.core.columns import Movable, Ragged
 from flash_data.core.placement import Placement
 from flash_data.errors import DataError
 
+_MOST_PIXELS = 1 << 32  # in all the masks of one image
+_SMALLER = "give the Task a smaller size= or max_side=, or cut the image into tiles"
 _IDENTITY = np.eye(3)
 _CORNERS = [[0, 1], [2, 1], [2, 3], [0, 3]]  # of an xyxy box, in order round it
 
@@ -70,7 +73,12 @@ class Mask:
             return cls(masks.runs_of(given, width, height), (width, height))
         if not hasattr(given, "shape") and not _is_grid(given, width, height):
             return cls(masks.rings_of(given, width, height), (width, height))
-        pixels = np.asarray(given)
+        try:
+            pixels = np.asarray(given)
+        except ValueError:  # rows of unequal depth
+            pixels = np.array(None)
+        if pixels.dtype.kind not in "biuf":
+            raise DataError(f"the mask {given!r:.80} is not a number for each pixel", fix=masks.FIX)
         if pixels.shape != (height, width):
             raise DataError(
                 f"a mask has the shape {pixels.shape}, and its image {(height, width)}",
@@ -154,14 +162,33 @@ def _filled(rings: Sequence[np.ndarray], left: int, top: int, size: tuple[int, i
     return masks.filled([ring - (left, top) for ring in rings], *size)
 
 
+@contextmanager
+def _memory_for(shape: tuple[int, ...]) -> Iterator[None]:
+    try:
+        yield
+    except MemoryError:
+        raise DataError(f"there is no memory for masks of the shape {shape}", fix=_SMALLER) from None
+
+
+def blank(shape: tuple[int, ...], most: int) -> np.ndarray:
+    """uint8 zeros [..., H, W] to draw masks on, of which one image has at `most` so many."""
+    height, width = shape[-2:]
+    if most * height * width > _MOST_PIXELS:
+        cause = f"{most:,} masks of {width} x {height} have more pixels than the limit, {_MOST_PIXELS:,}"
+        raise DataError(cause, fix=_SMALLER)
+    with _memory_for(shape):
+        return np.zeros(shape, np.uint8)
+
+
 def drawn(
     some: Sequence[Mask] | np.ndarray, width: int, height: int, out: np.ndarray | None = None
 ) -> np.ndarray:
     """uint8 [n, H, W] of 0 and 1. `out` must be all 0. Only the memory that an object covers is touched."""
-    out = np.zeros((len(some), height, width), np.uint8) if out is None else out
-    for canvas, mask in zip(out, some, strict=True):
-        patch = mask.patch(width, height)
-        canvas[patch.place] = patch.pixels
+    out = blank((len(some), height, width), len(some)) if out is None else out
+    with _memory_for(out.shape):
+        for canvas, mask in zip(out, some, strict=True):
+            patch = mask.patch(width, height)
+            canvas[patch.place] = patch.pixels
     return out
 
 

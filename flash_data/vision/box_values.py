@@ -10,6 +10,8 @@ import torch
 from flash_data.errors import DataError
 
 ADAPT = "adapt the samples with fd.vision.ReadBoxes or your own transform"
+MOST_OBJECTS = 100_000  # in one image
+MOST_KEYPOINTS = 5_000  # of one object
 _PLAIN = frozenset({list, np.ndarray})  # asking whether something is a tensor is slow
 
 
@@ -48,16 +50,27 @@ def as_integers(value: Any, name: str, count: int) -> np.ndarray:
         array = np.array(None)
     if array.dtype != np.int64:
         kind = array.dtype.kind
-        if not (
-            kind in "biu" or (kind == "f" and np.isfinite(array).all() and (array == np.rint(array)).all())
-        ):
+        is_whole = kind in "biu" or (kind == "f" and (array == np.rint(array)).all())
+        if not is_whole or (kind in "uf" and (np.abs(array, dtype=float) >= 2.0**63).any()):
             fix = "map them to class numbers with a transform"
-            raise DataError(f"'{name}' are not whole numbers: {value!r:.80}", fix=fix)
+            raise DataError(f"'{name}' are not whole numbers that fit in 64 bits: {value!r:.80}", fix=fix)
         array = array.astype(np.int64)
     if array.size != count:
         fix = "give one for each box; a transform that drops boxes must drop these too"
         raise DataError(f"the sample has {count} boxes but {array.size} '{name}'", fix=fix)
     return array if array.ndim == 1 else array.reshape(-1)
+
+
+def check_objects(count: int) -> None:
+    if count > MOST_OBJECTS:
+        cause = f"the image has {count:,} objects, more than the limit of {MOST_OBJECTS:,}"
+        raise DataError(cause, fix="correct its labels, or cut it into tiles")
+
+
+def check_keypoints(count: int) -> None:
+    if count > MOST_KEYPOINTS:
+        cause = f"an object has {count:,} keypoints, more than the limit of {MOST_KEYPOINTS:,}"
+        raise DataError(cause, fix="correct its labels")
 
 
 def check_boxes(boxes: np.ndarray) -> None:

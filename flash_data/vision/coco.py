@@ -11,15 +11,18 @@ from typing import Any
 import msgspec
 import numpy as np
 
+from flash_data.codecs.text import MAX_JSON_DEPTH, parse_json
 from flash_data.errors import DataError
 from flash_data.io import remote
+from flash_data.io.urls import identity
 from flash_data.support.built_in import built_in
+from flash_data.vision.box_values import check_keypoints
 from flash_data.vision.coco_file import CocoIndex, read_coco
 from flash_data.vision.files import FileSource, Names
-from flash_data.vision.inputs import KEY, warn_if_turned
+from flash_data.vision.inputs import KEY
 
-# `classes` has an entry for every number up to the largest category id, unless that is beyond this.
 _SERVED = ("/", "../")  # how paths on a server begin
+# `classes` has an entry for every number up to the largest category id, unless that is beyond this.
 _MOST_CLASS_SLOTS = 1 << 20
 _UNUSED_ID = "N/A"
 
@@ -35,7 +38,8 @@ class Coco(FileSource):
         images: The folder that the file names are relative to, as a path or URL.
         annotations: The JSON file.
         contiguous: Number the categories from 0, in order of id, instead of using the file's ids.
-        exif: Turn images as their EXIF orientation says. COCO's own boxes refer to the stored pixels.
+        exif: True if the boxes were drawn on photos turned as their EXIF orientation says, False if on the
+            stored pixels. By default a turned photo's stated size tells, and where it cannot, it is refused.
         masks: Add "masks", a list of each object's polygons or run-length code as the file has them.
         keypoints: Add "keypoints" (float32 [n, K, 3]), and "flip_pairs" if their names tell left from right.
     """
@@ -48,7 +52,7 @@ class Coco(FileSource):
         annotations: str | Path,
         contiguous: bool = False,
         *,
-        exif: bool = False,
+        exif: bool | None = None,
         masks: bool = False,
         keypoints: bool = False,
     ) -> None:
@@ -109,9 +113,10 @@ class Coco(FileSource):
     def get_batch(self, indices: Sequence[int] | np.ndarray) -> list[dict[str, Any]]:
         index, positions = self._index, self._positions(indices)
         names, found = self._read(positions)
-        self._check_sizes(names, found, index.sizes[positions])
-        for name, image in zip(names, found, strict=True) if index.bounds is not None else ():
-            warn_if_turned(image, remote.redact(self.annotations), name)
+        counts = (
+            0 * positions if index.bounds is None else index.bounds[positions + 1] - index.bounds[positions]
+        )
+        self._fit_to_targets(names, found, index.sizes[positions], (counts > 0).tolist())
         samples = []
         for position, name, image in zip(positions.tolist(), names, found, strict=True):
             sample = {"image": image, "image_id": int(index.image_ids[position]), KEY: name}
@@ -122,8 +127,9 @@ class Coco(FileSource):
                 sample["iscrowd"] = index.iscrowd[own].copy()
                 if index.masks is not None:
                     texts = index.masks.take(np.arange(own.start, own.stop))
-                    sample["masks"] = [msgspec.json.decode(text) or [] for text in texts]
+                    sample["masks"] = list(map(_segmentation, texts))
                 if index.keypoints is not None:
+                    check_keypoints(index.too_many_points.get(position, 0))
                     sample["keypoints"] = index.keypoints[own].copy()
                 if index.flip_pairs is not None:
                     sample["flip_pairs"] = index.flip_pairs
@@ -132,7 +138,16 @@ class Coco(FileSource):
 
     def _settings(self) -> tuple[Any, ...]:
         shapes = (self.masks, self.keypoints) if self.masks or self.keypoints else ()
-        return repr(remote.stat(self.annotations)), self.annotations, self.contiguous, *shapes
+        return repr(remote.stat(self.annotations)), identity(self.annotations), self.contiguous, *shapes
+
+
+def _segmentation(text: str) -> Any:
+    if text.count("[") + text.count("{") > MAX_JSON_DEPTH:
+        return parse_json(text)  # which is slower, and limits the nesting
+    try:
+        return msgspec.json.decode(text) or []
+    except msgspec.DecodeError as error:
+        raise DataError(f"a 'segmentation' cannot be read ({error})", fix="correct it") from None
 
 
 def _last_part(name: str) -> str:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple, TypeVar
 
 import msgspec
@@ -10,12 +10,14 @@ import numpy as np
 
 from flash_data.codecs.text import parse_json
 from flash_data.errors import DataError
-from flash_data.vision.box_values import to_xyxy
+from flash_data.io.urls import redact
+from flash_data.vision.box_values import MOST_KEYPOINTS, to_xyxy
 from flash_data.vision.files import Names
 from flash_data.vision.shapes import pairs_by_name
 
 T = TypeVar("T")
 _AT_ONCE = 4096
+_MOST_PADDING = 50_000_000  # keypoints that objects lack, beside the object that has most
 _SHORTEST_MASK = len("[0,0,1,0,1,1]")
 
 
@@ -33,6 +35,7 @@ class CocoIndex(NamedTuple):
     masks: Names | None = None  # each as its JSON text
     keypoints: np.ndarray | None = None
     flip_pairs: list[list[int]] | None = None
+    too_many_points: Mapping[int, int] = {}  # by image, where an object is past the limit
 
 
 class _Document(msgspec.Struct):
@@ -93,7 +96,8 @@ def _index(data: bytes, masks: bool, keypoints: bool) -> CocoIndex:
                 raise _fault(f"entry {at} of 'images' needs an 'id' and a 'file_name'")
             if positions.setdefault(_id_text(picture.id), at) != at:
                 raise _fault(f"two images have the id {picture.id!r:.80}")
-            names.append(name.replace("\\", "/"))
+            # Label Studio writes the signed URL by which it got an image.
+            names.append((redact(name) if "://" in name else name).replace("\\", "/"))
         sides = [_column(pictures, first, "images", side, np.int64, 0) for side in ("width", "height")]
         sizes.append(np.stack(sides, 1))
     if not names:
@@ -114,11 +118,15 @@ def _index(data: bytes, masks: bool, keypoints: bool) -> CocoIndex:
     used = np.unique(category_ids).tolist()
     if categories and (unknown := set(used) - set(categories)):
         raise _fault(f"the category id {min(unknown)} is used but not listed in 'categories'")
-    points, pairs = _keypoints(document) if keypoints and document.annotations else (None, None)
+    points, pairs, too_many = None, None, {}
+    if keypoints and document.annotations:
+        points, too_many = _keypoints(document.annotations, order)
+        pairs = _flip_pairs(document.categories, points.shape[1])
     outlines = _masks(document.annotations) if masks and document.annotations else None
     return CocoIndex(
         masks=None if outlines is None else Names(outlines[at] for at in order.tolist()),
-        keypoints=None if points is None else points[order],
+        keypoints=points,
+        too_many_points={int(owners[at]): count for at, count in too_many.items()},
         flip_pairs=pairs,
         names=Names(names),
         image_ids=np.array(list(map(int, positions))) if numeric else np.arange(len(names)),
@@ -161,34 +169,51 @@ def _masks(section: msgspec.Raw) -> list[str]:
     return texts
 
 
-def _keypoints(document: _Document) -> tuple[np.ndarray, list[list[int]] | None]:
-    """float32 [N, K, 3], with zeros for points that an object lacks, and the pairs of left and right."""
-    rows = []
-    for first, objects in _entries(document.annotations, "annotations", _Annotation):
+def _keypoints(section: msgspec.Raw, order: np.ndarray) -> tuple[np.ndarray, dict[int, int]]:
+    """float32 [N, K, 3] in this order, with zeros for points that an object lacks.
+
+    Objects past the limit get none. The second result has their numbers of points, by entry.
+    """
+    rows, too_many = [], {}
+    for first, objects in _entries(section, "annotations", _Annotation):
         for at, entry in enumerate(objects, first):
             try:
                 numbers = msgspec.json.decode(entry.keypoints) if entry.keypoints else None
-                rows.append(np.array(numbers or (), np.float32).reshape(-1, 3))
-            except (TypeError, ValueError):
+                row = np.array(numbers or (), np.float32).reshape(-1, 3)
+            except (TypeError, ValueError, OverflowError):
                 raise _fault(
                     f"the 'keypoints' of entry {at} of 'annotations' are not x, y, v triples"
                 ) from None
+            if len(row) > MOST_KEYPOINTS:
+                too_many[at], row = len(row), row[:0]
+            rows.append(row)
     count = max(map(len, rows), default=0)
-    if rows and not count:
+    if count * len(rows) - sum(map(len, rows)) > _MOST_PADDING:
+        at = next(at for at, row in enumerate(rows) if len(row) == count)
+        raise _fault(
+            f"entry {at} of 'annotations' has {count:,} keypoints, and padding the others to as many would "
+            f"take more than the limit of {_MOST_PADDING:,}"
+        )
+    if rows and not count and not too_many:
         fix = (
             "leave out keypoints=True, or give the file that has them, such as person_keypoints_val2017.json"
         )
         raise DataError("no annotation has 'keypoints'", fix=fix)
     points = np.zeros((len(rows), count, 3), np.float32)
-    for out, row in zip(points, rows, strict=True):
-        out[: len(row)] = row
+    for out, at in zip(points, order.tolist(), strict=True):
+        out[: len(rows[at])] = rows[at]
+    return points, too_many
+
+
+def _flip_pairs(categories: msgspec.Raw, count: int) -> list[list[int]] | None:
+    """The pairs of left and right, if all categories that name their keypoints agree on them."""
     pairs = [
         pairs_by_name(list(map(str, entry.keypoints[:count])))
-        for _, listed in _entries(document.categories, "categories", _Category)
+        for _, listed in _entries(categories, "categories", _Category)
         for entry in listed
         if isinstance(entry.keypoints, list) and entry.keypoints
     ]
-    return points, pairs[0] if pairs and pairs.count(pairs[0]) == len(pairs) else None
+    return pairs[0] if pairs and pairs.count(pairs[0]) == len(pairs) else None
 
 
 def _entries(section: msgspec.Raw, name: str, kind: type[T]) -> Iterator[tuple[int, list[T]]]:

@@ -18,12 +18,14 @@ from flash_data.codecs import images
 from flash_data.core.image import EncodedImage
 from flash_data.errors import DataError
 from flash_data.io import patterns, remote
-from flash_data.io.urls import basename
+from flash_data.io.transfer import Unavailable
+from flash_data.io.urls import basename, identity, is_http, parent
 from flash_data.sources.base import IndexedSource, IndexedSourceReader
 from flash_data.sources.protocol import Location
 from flash_data.sources.reader import IndexedReader, Ref
-from flash_data.vision.inputs import KEY
-from flash_data.vision.opener import is_image_name
+from flash_data.vision.inputs import KEY, unclear_turn
+from flash_data.vision.opener import RAW_EXTENSIONS, images_among
+from flash_data.vision.yolo_places import without_slash
 
 T = TypeVar("T")
 _PARALLEL_DOWNLOADS = 8
@@ -47,6 +49,14 @@ class Names:
 
     def __iter__(self) -> Iterator[str]:
         return iter(self.take(np.arange(len(self))))
+
+    def without_secrets(self) -> bytes:
+        """The text, less the passwords and signatures of any URLs, which change while the files do not."""
+        if b"://" not in self.text:
+            return self.text
+        return Names(
+            name if remote.is_local(name) else identity(name).removesuffix("?") for name in self
+        ).text
 
 
 def entries(url: str) -> tuple[list[str], list[str]]:
@@ -72,16 +82,28 @@ def files_below(url: str, above: tuple[str, ...] = ()) -> Iterator[str]:
         yield from (f"{folder}/{name}" for name in files_below(remote.join(url, folder), (*above, real)))
 
 
-def images_below(url: str) -> Iterator[str]:
-    return filter(is_image_name, files_below(url))
+def images_below(url: str) -> list[str]:
+    return without_raw(images_among(files_below(url)), url)
+
+
+def without_raw(names: list[str], folder: str) -> list[str]:
+    """Refuses a camera's raw files. Pillow would read many as TIFF, and give their thumbnails."""
+    for name in names:
+        if name.rpartition(".")[2].lower() in RAW_EXTENSIONS:
+            raise DataError(
+                f"{name!r} is a camera's raw file, which cannot be decoded",
+                file=remote.redact(folder),
+                fix="put a JPEG or PNG of the same name beside each such file, or move them out",
+            )
+    return names
 
 
 class FileSource(IndexedSource):
     """Subclasses give `_names`, relative to `root`, on first use: the files may not exist before then."""
 
-    def __init__(self, root: str | Path, exif: bool) -> None:
+    def __init__(self, root: str | Path, exif: bool | None) -> None:
         url = os.fspath(root)
-        self.root = (remote.local_path(url) if url and remote.is_local(url) else url).rstrip("/") or url
+        self.root = without_slash(remote.local_path(url) if url and remote.is_local(url) else url) or url
         self.exif = exif
 
     @property
@@ -115,18 +137,32 @@ class FileSource(IndexedSource):
         with ThreadPoolExecutor(_PARALLEL_DOWNLOADS) as pool:
             return list(pool.map(read, urls))
 
-    def _check_sizes(self, names: list[str], found: list[EncodedImage], stated: np.ndarray) -> None:
-        """Boxes drawn on a turned or resized copy would otherwise be silently wrong."""
-        sizes = self._sizes(found)
-        for row in np.flatnonzero((sizes != stated).any(1) & stated.all(1)):
-            turned = (sizes[row] == stated[row, ::-1]).all()
+    def _fit_to_targets(
+        self, names: list[str], found: list[EncodedImage], stated: np.ndarray, has_targets: Sequence[bool]
+    ) -> None:
+        """Turns each image as its targets need, and refuses one for which that is not known.
+
+        Args:
+            stated: [B, 2], the widths and heights that the targets were drawn on, where they are above 0.
+        """
+        sizes, is_stated = self._sizes(found), (stated > 0).all(1)
+        for row, image in enumerate(found):
+            if image.exif is None and images.is_turned(image.data):
+                upright = images.image_size(image.data, exif=True)
+                if is_stated[row] and (sizes[row] != upright).any():  # only one of the two can fit
+                    image.exif = bool((stated[row] == upright).all())
+                    sizes[row] = upright if image.exif else sizes[row]
+                elif has_targets[row]:
+                    raise unclear_turn(remote.redact(self._url(names[row])))
+        for row in np.flatnonzero((sizes != stated).any(1) & is_stated):
+            is_turned = (sizes[row] == stated[row, ::-1]).all() and images.is_turned(found[row].data)
             raise DataError(
-                "the image is {} x {}, but its boxes were drawn on one of {} x {}".format(
+                "the image is {} x {}, but its targets were drawn on one of {} x {}".format(
                     *sizes[row], *stated[row]
                 ),
                 file=remote.redact(self._url(names[row])),
                 fix=f"pass exif={not self.exif}"
-                if turned
+                if is_turned
                 else "use the original images, or correct the annotations",
             )
 
@@ -141,7 +177,7 @@ class FileSource(IndexedSource):
     @cached_property
     def _image_ids(self) -> np.ndarray:
         """The files' own numbers, if each has another as its name. Otherwise their positions."""
-        stems = [posixpath.splitext(name)[0].rpartition("/")[2] for name in self._names]
+        stems = [posixpath.splitext(basename(name))[0] for name in self._names]
         if all(stem.isascii() and stem.isdigit() and len(stem) < 19 for stem in stems):
             numbers = np.array(list(map(int, stems)))
             if len(np.unique(numbers)) == len(numbers):
@@ -152,7 +188,7 @@ class FileSource(IndexedSource):
         self, positions: np.ndarray, names: list[str], found: list[EncodedImage]
     ) -> list[dict[str, Any]]:
         """Samples without their targets, for formats that have no image ids."""
-        rows = zip(found, self._image_ids[positions].tolist(), names, strict=True)
+        rows = zip(found, self._image_ids[positions].tolist(), map(remote.redact, names), strict=True)
         return [{"image": image, "image_id": image_id, KEY: name} for image, image_id, name in rows]
 
     def _positions(self, indices: Sequence[int] | np.ndarray) -> np.ndarray:
@@ -177,28 +213,46 @@ class FileSource(IndexedSource):
 class _FileReader(IndexedSourceReader[FileSource]):
     def locate(self, ref: Ref) -> Location:
         name = self.source._names.take(np.array([ref]))[0]
-        return remote.redact(self.source._url(name)), name if self.source.root else remote.redact(name)
+        return remote.redact(self.source._url(name)), remote.redact(name)
 
     def labels(self) -> np.ndarray | None:
         return self.source._labels()
 
     def fingerprint(self) -> str:
-        return f"{len(self)} images {hashlib.blake2b(self.source._names.text, digest_size=8).hexdigest()}"
+        digest = hashlib.blake2b(self.source._names.without_secrets(), digest_size=8)
+        return f"{len(self)} images {digest.hexdigest()}"
 
     def cache_key(self) -> object:
         """Changes when any file's name, size or time does."""
         source = self.source
-        digest = hashlib.blake2b(source._names.text, digest_size=16)
+        digest = hashlib.blake2b(source._names.without_secrets(), digest_size=16)
         urls = chain(map(source._url, source._names), source._other_files())
         if source._is_local:
             versions: Iterable[Any] = map(_local_version, urls)
         else:
-            folders = sorted({posixpath.dirname(url) for url in urls})
-            versions = (file.info for folder in folders for file in patterns.list_folder(folder)[0])
+            versions = _remote_versions(list(urls))
         for version in versions:
             digest.update(repr(version).encode())
         files = type(source), remote.redact(source.root), source.exif, digest.hexdigest()
         return (files, *settings) if (settings := source._settings()) else files
+
+
+def _remote_versions(urls: list[str]) -> Iterator[Any]:
+    """A store's listing has the versions of a whole folder. A web server must be asked for each file."""
+    for folder in sorted({parent(url) for url in urls if not is_http(url)}):
+        if remote.exists(folder):
+            yield from (file.info for file in patterns.list_folder(folder)[0])
+    with ThreadPoolExecutor(_PARALLEL_DOWNLOADS) as pool:
+        yield from pool.map(_web_version, filter(is_http, urls))
+
+
+def _web_version(url: str) -> Any:
+    try:
+        return remote.stat(url)
+    except Unavailable as error:
+        if error.status not in (403, 404, 410):
+            raise
+        return None
 
 
 def _local_version(path: str) -> tuple[int, int] | None:

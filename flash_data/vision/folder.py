@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
@@ -13,12 +12,9 @@ import numpy as np
 from flash_data.errors import DataError
 from flash_data.io import remote
 from flash_data.support.built_in import built_in
-from flash_data.vision.files import FileSource, Names, entries, files_below
+from flash_data.vision.files import FileSource, Names, entries, images_below, without_raw
 from flash_data.vision.inputs import KEY
-from flash_data.vision.opener import FILE_EXTENSIONS, is_image_name
-
-_UNREADABLE = (".heic", ".heif", ".jxl", ".dng")
-logger = logging.getLogger("flash_data")
+from flash_data.vision.opener import FILE_EXTENSIONS, images_among
 
 
 @built_in
@@ -26,11 +22,12 @@ class ImageFolder(FileSource):
     """Images at any depth below a folder for each class, labelled in the sorted order of those folders.
 
     Samples are dicts of "image" (an `EncodedImage`), "label" and "__key__" (the path below `root`). In a
-    folder without subfolders they have no label. Hidden files and files of other kinds are left out.
+    folder without subfolders they have no label. Hidden files and files that are no images are left out.
 
     Args:
         root: A folder's path or URL.
-        classes: The class names in label order, for a split that lacks the folders of some.
+        classes: The class names in label order, for a split that lacks the folders of some. With them,
+            images beside the class folders are left out. Without them, those are refused.
         exif: Turn images as their EXIF orientation says.
     """
 
@@ -48,35 +45,25 @@ class ImageFolder(FileSource):
     def _top(self) -> tuple[list[str], list[str]]:
         return entries(self.root)
 
-    def _walk(self, folder: str) -> list[str]:
-        return [f"{folder}/{name}" for name in files_below(self._url(folder))]
-
-    def _images_among(self, names: Sequence[str]) -> list[str]:
-        unreadable = [name for name in names if name.lower().endswith(_UNREADABLE)]
-        if unreadable:
-            logger.warning(
-                "%d images such as %s cannot be decoded and are left out.", len(unreadable), unreadable[0]
-            )
-        return [name for name in names if is_image_name(name)]
-
     @cached_property
     def _index(self) -> tuple[Names, np.ndarray | None]:
-        loose, folders = self._images_among(self._top[0]), self._top[1]
-        by_folder = [self._images_among(self._walk(folder)) for folder in folders]
+        loose, folders = images_among(self._top[0]), self._top[1]
+        by_folder = [[f"{folder}/{name}" for name in images_below(self._url(folder))] for folder in folders]
         shown = remote.redact(self.root)
         if not any(by_folder):
             if not loose:
                 fix = f"check the path; names must end in one of {', '.join(sorted(FILE_EXTENSIONS))}"
                 raise DataError("the folder holds no images", file=shown, fix=fix)
-            return Names(loose), None
-        if loose:
-            logger.warning(
-                "%s: %d images such as %s are in no class folder and are left out.",
-                shown,
-                len(loose),
-                loose[0],
+            return Names(without_raw(loose, self.root)), None
+        if loose and self._given_classes is None:
+            raise DataError(
+                f"images such as {loose[0]!r} ({len(loose):,} in all) lie in no class folder",
+                file=shown,
+                fix="move them into one; or leave them out by naming the classes, as in "
+                "ImageFolder(root, classes=[...]); or read all without labels, by a pattern such as "
+                f"{shown}/**/*{Path(loose[0]).suffix}",
             )
-        numbers = {name: number for number, name in enumerate(self.classes or ())}
+        numbers = {name: number for number, name in enumerate(self._given_classes or folders)}
         unknown = [
             folder
             for folder, names in zip(folders, by_folder, strict=True)
@@ -105,7 +92,7 @@ class ImageFolder(FileSource):
         return [{"image": image, "label": label, KEY: name} for image, label, name in rows]
 
     def _settings(self) -> tuple[Any, ...]:
-        return (self.classes,)
+        return (self._given_classes or self._top[1],)
 
 
 @built_in

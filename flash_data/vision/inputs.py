@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import logging
-import posixpath
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from itertools import chain
@@ -19,7 +17,7 @@ from flash_data.core.columns import Boxes, Ragged, offsets_of
 from flash_data.core.image import EncodedImage
 from flash_data.core.info import Role
 from flash_data.errors import DataError
-from flash_data.vision.box_values import ADAPT, as_boxes, as_integers, check_boxes, to_xyxy
+from flash_data.vision.box_values import ADAPT, as_boxes, as_integers, check_boxes, check_objects, to_xyxy
 
 KEY = "__key__"
 LABEL_MAP = "mask"
@@ -38,7 +36,6 @@ _BYTES = (bytes, bytearray, memoryview)
 _NO_BOXES = np.zeros((0, 4), np.float32)
 _NO_LABELS = np.zeros(0, np.int64)
 _Joined = tuple[np.ndarray, np.ndarray, np.ndarray, list[int]]  # boxes, labels, crowd flags and counts
-_warned_folders: set[str] = set()
 
 
 def as_fields(sample: Any) -> Mapping[str, Any]:
@@ -145,23 +142,29 @@ def image_name(fields: Mapping[str, Any]) -> str:
     )
 
 
-def warn_of_turns(samples: Sequence[Mapping[str, Any]]) -> None:
-    files, keys = (column(samples, name, nested=False) for name in ("__url__", KEY))
-    for image, file, key in zip(find_images(samples), files, keys, strict=True):
+def check_turns(samples: Sequence[Mapping[str, Any]]) -> None:
+    """Refuses targets on a photo with an EXIF orientation, unless its source has said which way up it is."""
+    for row, image in enumerate(find_images(samples)):
         if type(image) is EncodedImage:
-            warn_if_turned(image, file, key)
+            is_unclear = image.exif is None and images.is_turned(image.data)
+        else:
+            is_unclear = type(image) is bytes and images.is_turned(image)
+        if is_unclear:
+            boxes = lookup(samples[row], "boxes")
+            if boxes is None or len(as_boxes(boxes)):
+                raise unclear_turn()
 
 
-def warn_if_turned(image: EncodedImage, file: str | None, key: Any) -> None:
-    """Boxes do not say whether they were drawn on the stored pixels or on the upright photo."""
-    is_turned = not image.exif and images.is_turned(image.data)
-    if is_turned and (folder := posixpath.dirname(file or "")) not in _warned_folders:
-        _warned_folders.add(folder)
-        logging.getLogger("flash_data").warning(
-            "%s has an EXIF orientation, and its boxes are taken to lie on the stored pixels. CVAT, Label "
-            "Studio, Roboflow and VIA draw on the upright photo: for those, pass exif=True to the source.",
-            " ".join(str(part) for part in (file, key) if part is not None) or "An image",
-        )
+warn_of_turns = check_turns
+
+
+def unclear_turn(file: str | None = None) -> DataError:
+    return DataError(
+        "the photo has an EXIF orientation, so its targets may lie on it upright or as it is stored",
+        file=file,
+        fix="pass exif=True to the source, or to fd.EncodedImage, if they were drawn on the upright photo, "
+        "as in CVAT, Label Studio, Roboflow and VIA; or exif=False for the stored pixels, as in COCO itself",
+    )
 
 
 def _listed(names: Any) -> str:
@@ -268,7 +271,7 @@ def stack_labels(labels: Sequence[Any]) -> torch.Tensor:
         raise ValueError(
             "The labels of one batch differ in shape. Give them one shape with a transform."
         ) from error
-    if stacked.dtype == object:
+    if stacked.dtype in (object, np.uint64):
         raise DataError("the label does not fit in 64 bits", fix="map it to a class number with a transform")
     return torch.from_numpy(stacked)
 
@@ -279,6 +282,7 @@ def find_objects(samples: Sequence[Mapping[str, Any]], required: bool) -> dict[s
     joined = _joined_lists(boxes, labels, flags) or _joined_one_by_one(
         samples, boxes, labels, flags, required
     )
+    check_objects(max(joined[3]))
     offsets, ids = offsets_of(joined[3]), column(samples, "image_id")
     return {
         "boxes": Boxes(joined[0], offsets, need_centres=False),

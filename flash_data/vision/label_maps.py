@@ -64,7 +64,10 @@ def stored_values(value: Any) -> np.ndarray:
         value = value.get("bytes")
     if isinstance(value, bytes | memoryview | Image.Image):
         return images_pillow.stored_values(value)
-    return value.numpy(force=True) if isinstance(value, torch.Tensor) else np.asarray(value)
+    try:
+        return value.numpy(force=True) if isinstance(value, torch.Tensor) else np.asarray(value)
+    except ValueError:
+        raise DataError("the label map's rows differ in length", fix="give a class for each pixel") from None
 
 
 def as_planes(value: Any, width: int, height: int) -> np.ndarray | None:
@@ -96,5 +99,7 @@ def as_ids(value: Any, width: int, height: int, ignore_index: int) -> np.ndarray
         or (ids.dtype.kind == "f" and (ids != np.rint(ids)).any())
     ):
         raise DataError("the label map is not a whole number for each pixel", fix="do not scale or blend it")
+    if not np.can_cast(ids.dtype, np.int32) and max(-float(ids.min()), float(ids.max())) >= 1 << 31:
+        raise DataError("the label map's numbers do not fit in 32 bits", fix="map them to class numbers")
     small = ids.dtype in (np.uint8, np.bool_) and 0 <= ignore_index <= 255
     return np.ascontiguousarray(ids, np.uint8 if small else np.int32)

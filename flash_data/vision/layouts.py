@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from flash_data.core.batch import Batch
-from flash_data.core.masks import Masks, drawn
+from flash_data.core.masks import Masks, blank, drawn
 from flash_data.core.op import Op, Place
 from flash_data.core.pictures import Painted
 
@@ -110,7 +110,7 @@ def _padded(images: Any, per_box: Arrays, per_image: Arrays, rows: _Rows) -> Any
         fields[name][mask] = value
     if rows.masks is not None:
         height, width = images.shape[-2:]
-        fields["masks"] = np.zeros((*mask.shape, height, width), np.uint8)
+        fields["masks"] = blank((*mask.shape, height, width), mask.shape[1])
         for row, count in enumerate(rows.counts.tolist()):
             drawn(rows.masks[row], width, height, fields["masks"][row, :count])
     return images, _one_dict({**fields, "mask": mask, **per_image}, rows)
@@ -145,7 +145,8 @@ def _yolo(images: Any, per_box: Arrays, per_image: Arrays, rows: _Rows) -> Any:
     if "keypoints" in per_box:
         fields["keypoints"] = per_box["keypoints"] / np.array([width, height, 1], np.float32)
     if rows.masks is not None:
-        fields["masks"] = drawn(rows.masks.values, width, height)
+        canvases = blank((len(rows.masks.values), height, width), int(rows.counts.max()))
+        fields["masks"] = drawn(rows.masks.values, width, height, canvases)
     return {"img": images, **_one_dict(fields | per_image, rows)}
 
 

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import posixpath
 import re
+from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 from flash_data.codecs.images import IMAGE_EXTENSIONS, looks_like_image
 from flash_data.errors import DataError
 from flash_data.io import patterns, remote
+from flash_data.io.urls import basename, parent
 from flash_data.vision import yolo_files, yolo_places
 
 if TYPE_CHECKING:
@@ -35,7 +37,15 @@ FILE_EXTENSIONS = IMAGE_EXTENSIONS | {
     "sgi",
     "tga",
 }
-_VOC_LIST = re.compile(r"(?P<root>.*)/ImageSets/(?P<kind>Main|Segmentation)/(?P<split>[^/]+)\.txt")
+# Pillow reads some of these, and others with a plugin. They are samples, so that none is lost in silence.
+_RARE_EXTENSIONS = frozenset(
+    {"apng", "dcm", "dds", "exr", "heic", "heif", "hif", "jfi", "jif", "jpc", "jxl", "pjp", "pjpeg", "psd"}
+)
+RAW_EXTENSIONS = frozenset({"arw", "cr2", "cr3", "dng", "nef", "orf", "pef", "raf", "rw2"})
+_UNUSUAL_EXTENSIONS = _RARE_EXTENSIONS | RAW_EXTENSIONS
+_VOC_LIST = re.compile(
+    r"(?P<root>.*)/ImageSets/(?P<kind>Main|Segmentation)/(?P<split>[^/]+)\.txt(?P<query>\?.*)?"
+)
 _LOOKED_AT = 16
 _MOST_JSON_FILES = 8  # more are one for each image
 _SPLITS = frozenset({"train", "training", "val", "valid", "validation", "test", "testing"})
@@ -48,6 +58,21 @@ def is_image_name(relative: str) -> bool:
     return not hidden and relative.rpartition(".")[2].lower() in FILE_EXTENSIONS
 
 
+def images_among(names: Iterable[str]) -> list[str]:
+    """Also those of unusual kinds, unless a usual one of the same name lies beside them, as a copy does."""
+    listed = list(names)
+    usual = list(filter(is_image_name, listed))
+    if len(usual) == len(listed):
+        return usual
+    stems = {name.rpartition(".")[0] for name in usual}
+
+    def is_unusual(name: str) -> bool:
+        stem, _, extension = name.rpartition(".")
+        return extension.lower() in _UNUSUAL_EXTENSIONS and stem not in stems
+
+    return [name for name in listed if is_image_name(name) or is_unusual(name)]
+
+
 def open_probe(probe: Probe) -> Source | None:
     if probe.folder is None:
         if len(probe.files) == 1 and yolo_places.is_description(probe.files[0]):
@@ -55,14 +80,15 @@ def open_probe(probe: Probe) -> Source | None:
         if len(probe.files) == 1 and (listed := _VOC_LIST.fullmatch(probe.files[0])):
             from flash_data.vision.voc import Voc
 
-            return Voc(listed["root"], listed["split"], segmentation=listed["kind"] == "Segmentation")
+            root = listed["root"] + (listed["query"] or "")
+            return Voc(root, listed["split"], segmentation=listed["kind"] == "Segmentation")
         if not probe.files or not looks_like_image(probe.head) or not _all_images(probe.files):
             return None
         from flash_data.vision.folder import ImageFiles
 
         return ImageFiles(probe.files)
-    folder, names = probe.folder.rstrip("/"), probe.sample_names
-    images = [name for name in names if is_image_name(name)]
+    folder, names = yolo_places.without_slash(probe.folder), probe.sample_names
+    images = images_among(names)
     if not images or any(name.lower().endswith(_OTHER_DATA) for name in names if "/" not in name):
         return None
     if coco := _coco_parts(probe, folder, images):
@@ -110,10 +136,10 @@ def _yolo(probe: Probe, folder: str, images: list[str]) -> Source | None:
 
     if (description := yolo_places.description_in(folder, probe.files)) is not None:
         return _described_yolo(description)
-    for image in (f"{folder}/{name}" for name in images[:: -(-len(images) // _LOOKED_AT)]):
+    for image in (remote.join(folder, name) for name in images[:: -(-len(images) // _LOOKED_AT)]):
         labels = yolo_places.labels_of(image)
         # Text beside an image is more often a caption.
-        is_beside = posixpath.dirname(labels) == posixpath.dirname(image)
+        is_beside = parent(labels) == parent(image)
         if (not is_beside or probe.has("classes.txt")) and remote.exists(labels):
             splits = [s for s in sorted(_SPLITS) if probe.has(s) or probe.has(f"images/{s}")]
             return Yolo(folder, _only_split(splits, "Yolo", folder, "one split's folder of images"))
@@ -126,8 +152,8 @@ def _voc(probe: Probe, folder: str, images: list[str]) -> Source | None:
     if probe.has("JPEGImages") and (probe.has("Annotations") or probe.has("SegmentationClass")):
         segmentation = not probe.has("Annotations")
         lists = f"ImageSets/{'Segmentation' if segmentation else 'Main'}"
-        files = patterns.list_folder(f"{folder}/{lists}")[0] if probe.has(lists) else []
-        names = [posixpath.basename(file.url).removesuffix(".txt") for file in files]
+        files = patterns.list_folder(probe.url_of(lists))[0] if probe.has(lists) else []
+        names = [basename(file.url).removesuffix(".txt") for file in files]
         splits = [name for name in names if "_" not in name] or names  # less those of single classes
         example = f"one split's list in {lists}"
         return Voc(folder, _only_split(splits, "Voc", folder, example), segmentation=segmentation)
@@ -139,29 +165,29 @@ def _voc(probe: Probe, folder: str, images: list[str]) -> Source | None:
     stem = posixpath.splitext(images[0])[0]
     xml = f"annotations/{stem.removeprefix('images/')}.xml" if stem.startswith("images/") else f"{stem}.xml"
     if stem.count("/") == xml.startswith("annotations/") and probe.has(xml):
-        is_voc = b"<annotation" in remote.read_bytes(f"{folder}/{xml}", _HEAD_BYTES).replace(b"\0", b"")
+        is_voc = b"<annotation" in remote.read_bytes(probe.url_of(xml), _HEAD_BYTES).replace(b"\0", b"")
         return Voc(folder) if is_voc else None
     return None
 
 
 def _all_images(files: list[str]) -> bool:
-    return all(is_image_name(posixpath.basename(file)) for file in files)
+    return all(images_among([basename(file)]) for file in files)
 
 
 def _coco_parts(probe: Probe, folder: str, images: list[str]) -> tuple[str, str] | None:
     """The images' folder and the annotation file of an export, or of one split's folder in an export."""
-    found = [url for name in _EXPORT_NAMES if probe.has(name) and _is_coco(url := f"{folder}/{name}")][:1]
-    beside = [url for url in probe.files if url.lower().endswith(".json")]
+    found = [url for name in _EXPORT_NAMES if probe.has(name) and _is_coco(url := probe.url_of(name))][:1]
+    beside = [url for url in probe.files if basename(url).lower().endswith(".json")]
     found = found or [url for url in beside if len(beside) <= _MOST_JSON_FILES and _is_coco(url)]
     if not found and probe.has("annotations"):
         listed = [
             file.url
-            for file in patterns.list_folder(f"{folder}/annotations")[0]
-            if file.url.endswith(".json")
+            for file in patterns.list_folder(probe.url_of("annotations"))[0]
+            if basename(file.url).endswith(".json")
         ]
         found = [url for url in listed if _INSTANCES in url]
         found = found or [url for url in listed if len(listed) <= _MOST_JSON_FILES and _is_coco(url)]
-    stems = [posixpath.basename(url).removesuffix(".json") for url in found]
+    stems = [basename(url).removesuffix(".json") for url in found]
     splits = [stem.removeprefix(_INSTANCES).removeprefix(_KEYPOINTS) for stem in stems]
     shown = remote.redact(folder)
     if len(found) > 1:
@@ -176,11 +202,11 @@ def _coco_parts(probe: Probe, folder: str, images: list[str]) -> tuple[str, str]
         if stems[0] in ("result", "_annotations.coco"):  # their names start at the top
             places = []
         holding = (place for place in places if any(name.startswith(f"{place}/") for name in images))
-        return posixpath.join(folder, next(holding, "")), found[0]
-    parent, name = posixpath.split(folder)
-    for root in (parent, posixpath.dirname(parent)) if posixpath.basename(parent) == "images" else (parent,):
+        return remote.join(folder, next(holding, "")), found[0]
+    above, name = yolo_places.folder_of(folder), basename(folder)
+    for root in (above, yolo_places.folder_of(above)) if basename(above) == "images" else (above,):
         for kind in (_INSTANCES, _KEYPOINTS):
-            if remote.exists(url := posixpath.join(root, f"annotations/{kind}{name}.json")):
+            if remote.exists(url := remote.join(root, f"annotations/{kind}{name}.json")):
                 return folder, url
     return None
 
@@ -188,6 +214,6 @@ def _coco_parts(probe: Probe, folder: str, images: list[str]) -> tuple[str, str]
 def _is_coco(url: str) -> bool:
     """By the start of the file. Under any but the usual names, it must also name an image or a box."""
     head = remote.read_bytes(url, _HEAD_BYTES).replace(b"\0", b"")  # UTF-16 too
-    if posixpath.basename(url) in _EXPORT_NAMES:
+    if basename(url) in _EXPORT_NAMES:
         return any(key in head for key in (*_COCO_KEYS, b'"info"'))
     return any(key in head for key in _COCO_KEYS) and (b'"file_name"' in head or b'"bbox"' in head)

@@ -29,12 +29,17 @@ def origin_of(samples: Sequence[Mapping[str, Any]], sizes: np.ndarray) -> Origin
     origin = Origin.unmoved(len(sizes), sizes.copy())
     assert origin.size is not None
     for row, (mapping, size) in enumerate(zip(mappings, originals, strict=True)):
-        if mapping is not None:
-            origin.mapping[row] = _listed(mapping)
-        if size is not None:
-            origin.size[row] = _listed(size)[::-1]
-            if mapping is None:
-                origin.mapping[row, :2] = origin.size[row] / sizes[row]
+        try:
+            if mapping is not None:
+                origin.mapping[row] = _listed(mapping)
+            if size is not None:
+                origin.size[row] = _listed(size)[::-1]
+        except (TypeError, ValueError, OverflowError):
+            cause = f"its 'orig_size' is {size!r:.40}, and its 'to_original' {mapping!r:.40}"
+            fix = "give a height and width, and four numbers; or give these fields other names"
+            raise DataError(cause, fix=fix) from None
+        if mapping is None and size is not None:
+            origin.mapping[row, :2] = origin.size[row] / sizes[row]
     return origin
 
 
@@ -43,11 +48,15 @@ def _listed(values: Any) -> list[Any]:
 
 
 def noted(fields: Mapping[str, Any], size: np.ndarray, forward: np.ndarray | None) -> dict[str, torch.Tensor]:
-    """The two fields, after the [2, 3] map `forward` has moved an image of `size`. A turn is not undone."""
-    if forward is None or not is_straight(forward):
+    """The two fields, after the [2, 3] map `forward` has moved an image of `size`."""
+    if forward is None:
         return {}
-    scale = 1 / forward.diagonal()[None]
-    origin = origin_of([fields], size[None]).followed_by(scale, -scale * forward[:, 2])
+    origin = origin_of([fields], size[None])
+    if is_straight(forward):
+        scale = 1 / forward.diagonal()[None]
+        origin = origin.followed_by(scale, -scale * forward[:, 2])
+    else:
+        origin.mapping[:, 2:] = np.inf
     assert origin.size is not None
     return {
         "to_original": torch.tensor(origin.mapping[0], dtype=torch.float32),

@@ -60,8 +60,9 @@ class ReadBoxes:
             result["iscrowd"] = box_values.as_integers(iscrowd, "iscrowd", len(keep))[keep]
         for names in (shapes.MASKS, shapes.KEYPOINTS):
             found = inputs.lookup(fields, *names)
-            if found is not None and len(found) == len(keep) and not keep.all():
-                result[names[0]] = list(compress(found, keep)) if isinstance(found, list) else found[keep]
+            is_listed = isinstance(found, list | tuple) or getattr(found, "ndim", 0) > 0
+            if is_listed and len(found) == len(keep) and not keep.all():
+                result[names[0]] = found[keep] if hasattr(found, "ndim") else list(compress(found, keep))
         return result
 
     def _crowd_flags(self, fields: Mapping[str, Any]) -> Any:

@@ -23,6 +23,11 @@ def to_original(batch: Any, predictions: Sequence[Any] | torch.Tensor | None = N
 
 
 def _restored(item: Any, target: Mapping[str, Any], image: torch.Tensor) -> Any:
+    if not target["to_original"].isfinite().all():
+        raise ValueError(
+            "An image of this batch was rotated or sheared, so there is no way back to its original pixels. "
+            "Use a batch of evaluation, with no such step in eval_recipe or transform."
+        )
     if not isinstance(item, Mapping):
         return _boxes(item.float(), target)
     restored = {name: target[name] for name in ("image_id", "key") if name in target} | dict(item)
@@ -43,6 +48,11 @@ def _boxes(boxes: torch.Tensor, target: Mapping[str, Any]) -> torch.Tensor:
 
 def _keypoints(points: torch.Tensor, target: Mapping[str, Any]) -> torch.Tensor:
     mapping = target["to_original"].to(points)
+    if mapping[0] * mapping[1] < 0 and points.ndim > 2 and points.shape[-2] > 1 and len(points):
+        raise ValueError(
+            "An image of this batch was mirrored, and a batch does not say which keypoints changed places. "
+            'Use a batch of evaluation, with no flip in eval_recipe, or give predictions without "keypoints".'
+        )
     moved = torch.cat([points[..., :2] * mapping[:2] + mapping[2:], points[..., 2:]], -1)
     return moved * points.ne(0).any(-1, keepdim=True)  # a point that is not there stays all 0
 

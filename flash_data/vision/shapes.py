@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -11,13 +12,15 @@ import torch
 from flash_data.core.columns import Keypoints
 from flash_data.core.masks import Mask, Masks, drawn
 from flash_data.core.placement import Placement
-from flash_data.errors import DataError
+from flash_data.errors import DataError, Misfits
 from flash_data.vision import inputs
+from flash_data.vision.box_values import check_keypoints
 
 Pairs = Sequence[Sequence[int]]
 # Shards hold arrays under the second name.
 MASKS, KEYPOINTS = ("masks", "masks.npy"), ("keypoints", "keypoints.npy")
 FLIP_PAIRS = "flip_pairs"
+_CORRECT_PAIRS = "correct them, or pass Detection(flip_pairs=...)"
 _VISIBLE = 2
 _SIDES = (("left", "right"), ("l_", "r_"), ("_l", "_r"), ("l-", "r-"), ("l ", "r "))
 
@@ -38,9 +41,11 @@ def find_shapes(
         found["masks"] = Masks.of((Mask.of(mask, *size) for own, size in rows for mask in own), offsets)
     if (points := _for_each_box(samples, KEYPOINTS, counts)) is not None:
         values = _joined(list(map(as_keypoints, points)))
-        pairs = _own_pairs(samples) if pairs is None else pairs
+        is_given = pairs is not None
+        pairs = pairs if is_given else _own_pairs(samples)
         if len(values) and pairs and max(map(max, pairs)) >= values.shape[1]:
-            raise ValueError(f"The flip pairs {pairs} do not fit objects of {values.shape[1]} keypoints.")
+            cause = f"the flip pairs {pairs!r:.80} do not fit objects of {values.shape[1]} keypoints"
+            raise ValueError(f"Detection: {cause}.") if is_given else DataError(cause, fix=_CORRECT_PAIRS)
         found["keypoints"] = Keypoints(values, offsets, pairs).seen(Placement.whole(sizes).view)
     return found
 
@@ -65,7 +70,7 @@ def as_keypoints(value: Any) -> np.ndarray:
     """float32 [n, K, 3], from that, from COCO's flat rows, or from [n, K, 2]."""
     try:
         points = np.asarray(value, np.float32)
-    except (TypeError, ValueError):
+    except (TypeError, ValueError, OverflowError):
         points = np.zeros(1, np.float32)
     if points.ndim == 3 and points.shape[2] == 2:
         return np.concatenate([points, np.full((*points.shape[:2], 1), _VISIBLE, np.float32)], 2)
@@ -83,27 +88,42 @@ def as_keypoints(value: Any) -> np.ndarray:
 
 def _joined(parts: list[np.ndarray]) -> np.ndarray:
     filled = [part for part in parts if len(part)] or [max(parts, key=lambda part: part.shape[1])]
+    check_keypoints(max(part.shape[1] for part in filled))
     if len(lengths := {part.shape[1] for part in filled}) > 1:
-        raise ValueError(f"The objects of one batch have {sorted(lengths)} keypoints. Pad them with zeros.")
+        cause = f"the objects of one batch have {sorted(lengths)} keypoints"
+        raise _misfits([part.shape[1] if len(part) else None for part in parts], cause, "pad them with zeros")
     return np.concatenate(filled)
 
 
 def _own_pairs(samples: Sequence[Mapping[str, Any]]) -> Pairs | None:
-    stated = [own for own in inputs.column(samples, FLIP_PAIRS) if own is not None]
-    kinds = [checked_pairs(own) for at, own in enumerate(stated) if not at or own is not stated[0]]
+    column = inputs.column(samples, FLIP_PAIRS)
+    stated = [own for own in column if own is not None]
+    try:
+        kinds = [checked_pairs(own) for at, own in enumerate(stated) if not at or own is not stated[0]]
+    except ValueError as error:
+        raise DataError(f"the sample's {error}", fix=_CORRECT_PAIRS) from None
     if any(kind != kinds[0] for kind in kinds):
-        raise ValueError("The samples of one batch have different flip pairs. Pass Detection(flip_pairs=).")
+        each = [None if own is None else str(checked_pairs(own)) for own in column]
+        raise _misfits(each, "the samples of one batch have different flip pairs", _CORRECT_PAIRS)
     return kinds[0] if kinds else None
+
+
+def _misfits(kinds: Sequence[Any], cause: str, fix: str) -> Misfits:
+    """Blames the samples whose kind is not the commonest. None fits any."""
+    usual = Counter(kind for kind in kinds if kind is not None).most_common(1)[0][0]
+    error = Misfits(cause, fix=fix)
+    error.places, error.size = [at for at, kind in enumerate(kinds) if kind not in (None, usual)], len(kinds)
+    return error
 
 
 def checked_pairs(given: Any) -> list[list[int]]:
     try:
         pairs = sorted(sorted((int(left), int(right))) for left, right in given)
-    except (TypeError, ValueError):
+    except (TypeError, ValueError, OverflowError):
         pairs = [[-1, -1]]
     numbers = [number for pair in pairs for number in pair]
     if len(set(numbers)) < len(numbers) or min(numbers, default=0) < 0:
-        raise ValueError(f"flip_pairs must be pairs of different keypoints, such as [(1, 2)], not {given!r}.")
+        raise ValueError(f"flip_pairs must be pairs of different keypoints, as [(1, 2)], not {given!r:.80}.")
     return pairs
 
 
@@ -117,7 +137,8 @@ def pairs_by_name(names: Sequence[str]) -> list[list[int]] | None:
         for other in (_swapped(name, left, right),)
         if other != name and other in numbers
     }
-    return checked_pairs(pairs.items()) if pairs else None
+    is_clear = pairs and len({*pairs, *pairs.values()}) == 2 * len(pairs)  # no point has two partners
+    return checked_pairs(pairs.items()) if is_clear else None
 
 
 def _swapped(name: str, left: str, right: str) -> str:

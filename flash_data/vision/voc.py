@@ -10,15 +10,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from flash_data.codecs import images
 from flash_data.core.columns import offsets_of
 from flash_data.core.image import EncodedImage
 from flash_data.errors import DataError
 from flash_data.io import remote
 from flash_data.support.built_in import built_in
 from flash_data.vision.files import FileSource, Names, images_below
-from flash_data.vision.inputs import LABEL_MAP, warn_if_turned
+from flash_data.vision.inputs import LABEL_MAP
 from flash_data.vision.voc_file import read_annotation
-from flash_data.vision.yolo_files import SPLITS, lines_of, read_lines
+from flash_data.vision.yolo_files import SPLITS, lines_of, read_labels, read_lines
+from flash_data.vision.yolo_places import without_slash
 
 _BACKGROUND = "background"
 _PASCAL_CLASSES = (
@@ -65,7 +67,8 @@ class Voc(FileSource):
         segmentation: Give the label map from SegmentationClass as "mask", in place of the boxes.
         classes: The names in label order. By default those of labelmap.txt; or else VOC's own, if they cover
             the split; or else "background" and the split's names, sorted.
-        exif: Turn images as their EXIF orientation says.
+        exif: True if the targets were drawn on photos turned as their EXIF orientation says, False if on the
+            stored pixels. By default a turned photo's stated size tells, and where it cannot, it is refused.
     """
 
     def __init__(
@@ -75,7 +78,7 @@ class Voc(FileSource):
         *,
         segmentation: bool = False,
         classes: Sequence[str] | None = None,
-        exif: bool = False,
+        exif: bool | None = None,
     ) -> None:
         super().__init__(root, exif)
         if classes is not None and (isinstance(classes, str) or len(set(classes)) != len(classes)):
@@ -108,7 +111,7 @@ class Voc(FileSource):
             fix = f"give the name of a list in {lists}, or of a subfolder"
             raise DataError(f"there is no split {self._split!r}", file=remote.redact(self.root), fix=fix)
         above = f"{top}/" if top else ""
-        images, beside = (
+        photos, beside = (
             above if found is None else f"{found}/"
             for names in (_IMAGE_FOLDERS, ["SegmentationClass"] if self.segmentation else _XML_FOLDERS)
             for found in [self._first_of(above + name for name in names)]
@@ -116,12 +119,12 @@ class Voc(FileSource):
         if self.segmentation and beside == above:
             fix = "leave out segmentation=True"
             raise DataError("there is no folder SegmentationClass", file=remote.redact(self.root), fix=fix)
-        return images, beside, listed
+        return photos, beside, listed
 
     @cached_property
     def _names(self) -> Names:  # type: ignore[override]
         folder, _, listed = self._folders
-        names = list(images_below(self._url(folder).rstrip("/")))
+        names = images_below(without_slash(self._url(folder)))
         if listed is not None:
             by_stem, file = (
                 {posixpath.splitext(name)[0]: name for name in names},
@@ -131,9 +134,8 @@ class Voc(FileSource):
             names = []
             for number, line in lines_of(remote.read_bytes(self._url(listed)), file):
                 if (name := by_stem.get(line.replace("\\", "/"))) is None:
-                    cause = (
-                        f"line {number} names {line!r:.80}, and {folder or 'the folder'} has no such image"
-                    )
+                    shown, place = remote.redact(line), folder or "the folder"
+                    cause = f"line {number} names {shown!r:.80}, and {place} has no such image"
                     raise DataError(
                         cause, file=file, fix="list one image's name on each line, or add the image"
                     )
@@ -145,8 +147,8 @@ class Voc(FileSource):
         return Names(folder + name for name in names)
 
     def _annotation(self, name: str) -> str:
-        images, beside, _ = self._folders
-        return beside + posixpath.splitext(name[len(images) :])[0] + (".png" if self.segmentation else ".xml")
+        photos, beside, _ = self._folders
+        return beside + posixpath.splitext(name[len(photos) :])[0] + (".png" if self.segmentation else ".xml")
 
     @cached_property
     def _objects(self) -> _VocIndex:
@@ -155,9 +157,9 @@ class Voc(FileSource):
 
         def read(url: str) -> Any:
             try:
-                return read_annotation(remote.read_bytes(url), stated)
+                return read_annotation(read_labels(url), stated)
             except DataError as error:  # left to its own sample, which may be skipped
-                return error
+                return DataError(error.cause, fix=error.fix)  # without the frames, which hold the file
 
         files = self._each(read, list(self._other_files()))
         for at, error in enumerate(files):
@@ -184,16 +186,17 @@ class Voc(FileSource):
         samples = self._numbered(positions, names, found)
         if self.segmentation:
             maps = self._contents(list(map(self._annotation, names)))
+            self._fit_to_targets(names, found, images.sizes(maps), [True] * len(maps))
             return [
                 {**sample, LABEL_MAP: EncodedImage(data)} for sample, data in zip(samples, maps, strict=True)
             ]
         objects = self._objects
-        self._check_sizes(names, found, objects.sizes[positions])
-        for sample, position, name, image in zip(samples, positions.tolist(), names, found, strict=True):
-            file = remote.redact(self._url(self._annotation(name)))
+        has_boxes = objects.bounds[positions + 1] > objects.bounds[positions]
+        self._fit_to_targets(names, found, objects.sizes[positions], has_boxes.tolist())
+        for sample, position, name in zip(samples, positions.tolist(), names, strict=True):
             if position in objects.faults:
-                raise DataError(objects.faults[position][0], file=file, fix=objects.faults[position][1])
-            warn_if_turned(image, file, name)
+                cause, fix = objects.faults[position]
+                raise DataError(cause, file=remote.redact(self._url(self._annotation(name))), fix=fix)
             own = slice(objects.bounds[position], objects.bounds[position + 1])
             sample["boxes"], sample["labels"] = objects.boxes[own].copy(), objects.labels[own].copy()
             sample["iscrowd"] = objects.difficult[own].copy()

@@ -12,6 +12,8 @@ from flash_data.codecs.text import decode_text
 from flash_data.errors import DataError
 
 _FIX = "correct it, or export it again in Pascal VOC's format"
+_MOST_ELEMENTS = 1_000_000
+_MOST_DEPTH = 100
 
 
 class VocObject(NamedTuple):
@@ -24,7 +26,7 @@ def read_annotation(data: bytes, classes: Sequence[str] | None) -> tuple[tuple[i
     """The stated width and height, or zeros, and the objects. Their parts, such as hands, are left out."""
     root = _parsed(decode_text(data))
     if root.tag != "annotation":
-        raise _fault(root, f"is <{root.tag}>, where <annotation> was expected")
+        raise _fault(root, f"is <{root.tag:.80}>, where <annotation> was expected")
     size = root.find("size")
     width, height = (0 if size is None else int(_number(size, side, "0")) for side in ("width", "height"))
     return (width, height), [_object(element, classes) for element in root.findall("object")]
@@ -62,14 +64,29 @@ def _parsed(text: str) -> Element:
     start = len(text) - len(text.lstrip())  # XML allows no blank line before its declaration
     skipped = text.count("\n", 0, start)
 
-    def refuse_entities(*_: Any) -> None:
-        raise DataError(f"line {parser.CurrentLineNumber + skipped} declares an entity", fix="remove it")
+    count = depth = 0
 
-    parser.StartElementHandler = lambda tag, _: tree.start(
-        tag, {"line": str(parser.CurrentLineNumber + skipped)}
-    )
-    parser.EndElementHandler, parser.CharacterDataHandler = tree.end, tree.data
-    parser.EntityDeclHandler = refuse_entities
+    def fault(cause: str, fix: str) -> DataError:
+        return DataError(f"line {parser.CurrentLineNumber + skipped} {cause}", fix=fix)
+
+    def refuse_declarations(*_: Any) -> None:  # both repeat a text any number of times
+        raise fault("declares an entity or an attribute", "remove it")
+
+    def begin(tag: str, _: Any) -> None:
+        nonlocal count, depth
+        count, depth = count + 1, depth + 1
+        if count > _MOST_ELEMENTS or depth > _MOST_DEPTH:
+            raise fault(f"is past the limit of {_MOST_ELEMENTS:,} elements, nested {_MOST_DEPTH} deep", _FIX)
+        tree.start(tag, {"line": str(parser.CurrentLineNumber + skipped)})
+
+    def end(tag: str) -> None:
+        nonlocal depth
+        depth -= 1
+        tree.end(tag)
+
+    parser.StartElementHandler, parser.EndElementHandler = begin, end
+    parser.CharacterDataHandler, parser.buffer_text = tree.data, True
+    parser.EntityDeclHandler = parser.AttlistDeclHandler = refuse_declarations
     try:
         parser.Parse(text[start:], True)
     except expat.ExpatError as error:

@@ -2,25 +2,26 @@
 
 from __future__ import annotations
 
-import posixpath
 from collections.abc import Iterable, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
+from urllib.parse import unquote
 
 import numpy as np
 
 from flash_data.errors import DataError
 from flash_data.io import patterns, remote
 from flash_data.io.transfer import Unavailable
+from flash_data.io.urls import basename, is_http, split_tail
 from flash_data.support.built_in import built_in
 from flash_data.vision.files import FileSource, Names, images_below
-from flash_data.vision.inputs import KEY
 from flash_data.vision.yolo_files import (
     SPLITS,
     Description,
     Objects,
     read_description,
+    read_labels,
     read_lines,
     read_objects,
 )
@@ -28,8 +29,12 @@ from flash_data.vision.yolo_places import (
     class_list_near,
     description_in,
     description_near,
+    folder_of,
+    is_yaml,
     labels_of,
+    located,
     resolved,
+    way_to,
 )
 
 _LOOKED_AT = 64
@@ -61,8 +66,8 @@ class Yolo(FileSource):
     ) -> None:
         super().__init__(path, exif)
         self.path, self._split, self.masks = self.root, split, masks
-        if self.path.lower().endswith((".yaml", ".yml")):
-            self.root = posixpath.dirname(self.path)
+        if is_yaml(self.path):
+            self.root = folder_of(self.path)
 
     @cached_property
     def classes(self) -> Sequence[str] | None:  # type: ignore[override]
@@ -87,15 +92,28 @@ class Yolo(FileSource):
             raise DataError(
                 "there are no images for YOLO", file=remote.redact(self.path), fix="check the path"
             )
-        return _Listing(description, Names(url.removeprefix(f"{self.root}/") for url in urls))
+        return _Listing(description, Names(map(self._name, urls)))
+
+    def _name(self, url: str) -> str:
+        """The path below the root. An image elsewhere keeps its whole URL, which is no key as it is."""
+        if self._is_local:
+            return url.removeprefix(f"{self.root}/")
+        (head, tail), (root, own_tail) = split_tail(url), split_tail(self.root)
+        if tail != own_tail or not head.startswith(f"{root}/"):
+            return url
+        name = head.removeprefix(f"{root}/")
+        return unquote(name) if is_http(url) else name
 
     def _split_folder(self) -> str:
         """Without a description, a root's subfolders tell its splits."""
-        for above in (f"{self.root}/images", self.root):
-            there = [name for names in SPLITS.values() for name in names if remote.exists(f"{above}/{name}")]
+        images = self._url("images")
+        for above in (images, self.root):
+            there = [
+                name for names in SPLITS.values() for name in names if remote.exists(remote.join(above, name))
+            ]
             if there:
-                return f"{above}/{there[self._among(there, self.path)]}"
-        return f"{self.root}/images" if remote.exists(f"{self.root}/images") else self.root
+                return remote.join(above, there[self._among(there, self.path)])
+        return images if remote.exists(images) else self.root
 
     def _among(self, splits: Sequence[str], url: str) -> int:
         names = next((names for names in SPLITS.values() if self._split in names), ())
@@ -110,18 +128,29 @@ class Yolo(FileSource):
 
     def _listed(self, place: str) -> list[str]:
         if patterns.is_folder(place):
-            return [f"{place}/{name}" for name in images_below(place)]
+            return [remote.join(place, name) for name in images_below(place)]
         lines = [line.replace("\\", "/") for line in read_lines(place)]
         if not lines:
             return []
         # All lines lead the same way, so the first tells which of its parts to replace, and by what.
-        found, first = resolved(lines[0], place, self.root), lines[0]
-        shared = len(posixpath.commonprefix([found[::-1], first[::-1]]))
-        old, new = first[: len(first) - shared], found[: len(found) - shared]
-        return [
-            new + line[len(old) :] if line.startswith(old) else resolved(line, place, self.root)
-            for line in lines
-        ]
+        first = lines[0]
+        base, rest = way_to(first, place, self.root)
+        old = first.removesuffix(rest)
+
+        def url_of(line: str) -> str:
+            is_alike = (
+                first.endswith(rest)
+                and line.startswith(old)
+                and line.startswith("/") == first.startswith("/")
+            )
+            url = located(base, line[len(old) :])
+            return (
+                url
+                if is_alike and remote.is_local(url) == self._is_local
+                else resolved(line, place, self.root)
+            )
+
+        return list(map(url_of, lines))
 
     def _url(self, name: str) -> str:
         return name if not remote.is_local(name) else super()._url(name)
@@ -129,7 +158,7 @@ class Yolo(FileSource):
     def _objects(self, name: str) -> Objects | None:
         url = labels_of(self._url(name))
         try:
-            data = remote.read_bytes(url)
+            data = read_labels(url)
         except Unavailable as error:
             if error.status != 404:
                 raise
@@ -165,26 +194,26 @@ class Yolo(FileSource):
     def _is_labelled(self) -> bool:
         """Without any text file, the images are not taken for ones that show no object."""
         first = self._url(self._names.take(np.zeros(1, np.int64))[0])
-        folder = posixpath.dirname(labels_of(first))
+        folder = folder_of(labels_of(first))
         if any(objects is not None for objects in self._looked_at):
             return True
         files = patterns.list_folder(folder)[0] if remote.exists(folder) else []
-        return any(file.url.endswith(".txt") and not file.url.endswith("/classes.txt") for file in files)
+        names = (basename(file.url) for file in files)
+        return any(name.endswith(".txt") and name != "classes.txt" for name in names)
 
     def get_batch(self, indices: Sequence[int] | np.ndarray) -> list[dict[str, Any]]:
         positions = self._positions(indices)
         names, found = self._read(positions)
         samples = self._numbered(positions, names, found)
         if self._is_labelled:
-            for sample, objects, size in zip(
-                samples, self._each(self._objects, names), self._sizes(found), strict=True
-            ):
+            rows = zip(samples, self._each(self._objects, names), self._sizes(found), names, strict=True)
+            for sample, objects, size, name in rows:
                 sample |= self._targets(
-                    objects or read_objects(b"", "", self._listing.description), size, sample[KEY]
+                    objects or read_objects(b"", "", self._listing.description), size, name
                 )
         return samples
 
-    def _targets(self, objects: Objects, size: np.ndarray, name: Any) -> dict[str, Any]:
+    def _targets(self, objects: Objects, size: np.ndarray, name: str) -> dict[str, Any]:
         targets: dict[str, Any] = {
             "boxes": (objects.boxes * np.tile(size, 2)).astype(np.float32),
             "labels": objects.labels,
@@ -210,4 +239,5 @@ class Yolo(FileSource):
         return (labels_of(self._url(name)) for name in self._names) if self._is_labelled else ()
 
     def _settings(self) -> tuple[Any, ...]:
-        return tuple(self._listing.description), self.masks
+        description = self._listing.description  # its paths may hold passwords, and only lead to the files
+        return description.classes, description.points, description.flip_pairs, self.masks

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from itertools import islice
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,12 +12,17 @@ import yaml
 from flash_data.codecs.text import decode_text
 from flash_data.errors import DataError
 from flash_data.io import remote
+from flash_data.vision.box_values import MOST_KEYPOINTS, MOST_OBJECTS
 
 SPLITS = {"train": ("train", "training"), "val": ("val", "valid", "validation"), "test": ("test", "testing")}
 _BOX_COLUMNS = (4, 5)  # a fifth is a confidence
 _FEWEST_RING_COLUMNS = 6
 _FARTHEST = 2  # coordinates may hang over the edge, but values this large are pixels
 _MOST_CLASSES = 1 << 20
+_MOST_PLACES = 1000
+_MOST_LABEL_BYTES = 16 << 20
+_MOST_DESCRIPTION_BYTES = 4 << 20
+_USUAL_BYTES = 64 << 10
 _VISIBLE = 2
 
 
@@ -55,12 +61,24 @@ def read_lines(url: str) -> list[str]:
     return [line for _, line in lines_of(remote.read_bytes(url), remote.redact(url))]
 
 
+def read_labels(url: str, limit: int = _MOST_LABEL_BYTES) -> bytes:
+    """A file of one image's objects, which is refused before it is read whole if it is too large."""
+    data = remote.read_bytes(url, _USUAL_BYTES)  # room for the limit would be slow to get for each file
+    if len(data) == _USUAL_BYTES:
+        data = remote.read_bytes(url, limit + 1)
+    if len(data) > limit:
+        cause = f"the file is larger than the limit of {limit >> 20} MiB"
+        raise DataError(cause, file=remote.redact(url), fix="check that it is the right file, and shorten it")
+    return data
+
+
 def read_description(url: str) -> Description:
     """Every value is read as text, so a class "no" stays one, and nothing in the file is built or run."""
     file = remote.redact(url)
+    text = decode_text(read_labels(url, _MOST_DESCRIPTION_BYTES), file=file)
     try:
-        document = yaml.load(decode_text(remote.read_bytes(url), file=file), yaml.BaseLoader)
-    except (yaml.YAMLError, RecursionError) as error:
+        document = yaml.load(text, yaml.BaseLoader)
+    except (yaml.YAMLError, RecursionError, ValueError, OverflowError) as error:
         mark = getattr(error, "problem_mark", None)
         cause = f"not valid YAML: {getattr(error, 'problem', error)}"
         raise DataError(
@@ -73,9 +91,9 @@ def read_description(url: str) -> Description:
     for name, read, example in (
         ("path", _text, "path: ."),
         ("names", _classes, "names: [cat, dog]"),
-        ("kpt_shape", _points, "kpt_shape: [17, 3]"),
+        ("kpt_shape", _points, f"kpt_shape: [17, 3], with at most {MOST_KEYPOINTS:,} keypoints"),
         ("flip_idx", _pairs, "flip_idx: [0, 2, 1], which names each keypoint's mirror image"),
-        *((name, _texts, f"{name}: images/{name}") for names in SPLITS.values() for name in names),
+        *((name, _places, f"{name}: images/{name}") for names in SPLITS.values() for name in names),
     ):
         if document.get(name) not in (None, "", "null", "~", "None"):
             try:
@@ -97,13 +115,23 @@ def _text(value: Any) -> str:
 
 
 def _texts(value: Any) -> list[str]:
-    return list(map(_text, value if isinstance(value, list) else [value]))
+    texts = list(map(_text, value if isinstance(value, list) else [value]))
+    if sum(map(len, texts)) > _MOST_DESCRIPTION_BYTES:  # aliases can make more of it than the file holds
+        raise ValueError
+    return texts
+
+
+def _places(value: Any) -> list[str]:
+    places = _texts(value)
+    if len(places) > _MOST_PLACES:
+        raise ValueError
+    return places
 
 
 def _classes(value: Any) -> list[str]:
     if isinstance(value, list):
         return _texts(value)
-    names = {int(number): _text(name) for number, name in dict.items(value)}
+    names = dict(zip(map(int, dict.keys(value)), _texts(list(value.values())), strict=True))
     if not 0 <= min(names) <= max(names) < _MOST_CLASSES:
         raise ValueError
     return [names.get(number, "N/A") for number in range(max(names) + 1)]
@@ -111,7 +139,7 @@ def _classes(value: Any) -> list[str]:
 
 def _points(value: Any) -> tuple[int, int]:
     count, values = map(int, _texts(value))
-    if count < 1 or values not in (2, 3):
+    if not 1 <= count <= MOST_KEYPOINTS or values not in (2, 3):
         raise ValueError
     return count, values
 
@@ -126,7 +154,11 @@ def _pairs(value: Any) -> list[list[int]]:
 def read_objects(data: bytes, file: str, description: Description) -> Objects:
     """Raises DataError, which names the line."""
     lines, labels, boxes, rings, points = [], [], [], [], []
-    for number, line in lines_of(data, file):
+    listed = list(islice(lines_of(data, file), MOST_OBJECTS + 1))
+    if len(listed) > MOST_OBJECTS:
+        cause = f"it has more objects than the limit of {MOST_OBJECTS:,}"
+        raise DataError(cause, file=file, fix="correct it, or cut the image into tiles")
+    for number, line in listed:
         try:
             label, values = _numbers(line, description.classes)
             box, ring, own = _shapes(values, description.points)

@@ -1,5 +1,4 @@
 import json
-import logging
 
 import albumentations as A
 import numpy as np
@@ -11,7 +10,6 @@ from torchvision import tv_tensors
 from torchvision.transforms import v2
 
 import flash_data as fd
-from flash_data.core import columns
 from flash_data.vision import Coco, CopyPaste, Detection, Letterbox, Mosaic, layouts
 from tests.vision.objects import OBJECTS, assert_aligned, first_batch
 
@@ -89,17 +87,48 @@ def test_they_pass_through_a_subclass(step):
         assert_aligned(first_batch(OBJECTS, type("Own", (Detection,), {step: own})(**options)))
 
 
-def test_flips_swap_left_and_right_or_warn(caplog):
+def test_flips_swap_left_and_right():
     def flipped(sample, **options):
         task = Detection(recipe=v2.RandomHorizontalFlip(1), **options)
         return first_batch([sample], task)[1][0]["keypoints"][0, :, 2].tolist()
 
     unnamed = {**OBJECTS[0], "flip_pairs": None}
     assert flipped(OBJECTS[0]) == flipped(unnamed, flip_pairs=[(1, 0)]) == [1, 2]
-    assert flipped(OBJECTS[0], flip_pairs=[]) == [2, 1] and "left and right" not in caplog.text
-    columns._warn_of_no_pairs.cache_clear()
-    with caplog.at_level(logging.WARNING):
-        assert flipped(unnamed) == [2, 1] and "left and right" in caplog.text
+    assert flipped(OBJECTS[0], flip_pairs=[]) == flipped(unnamed, flip_pairs=[]) == [2, 1]
+
+
+@pytest.mark.parametrize("place", ["flip", "recipe", "python", "map"])
+def test_keypoints_are_not_mirrored_without_pairs(place):
+    def points(flips=True, **stated):
+        flip = v2.RandomHorizontalFlip(flips)
+        source = fd.as_source([{**OBJECTS[0], "flip_pairs": None, **stated}] * 16)
+        options = {"recipe": {"recipe": flip}, "python": {"recipe": type("Own", (type(flip),), {})(flips)}}
+        task = Detection(64, crop=False, flip=flips and place == "flip", **options.get(place, {}))
+        targets = first_batch(source.map(flip) if place == "map" else source, task, on_error="skip")[1]
+        return torch.cat([target["keypoints"] for target in targets])
+
+    with pytest.raises(ValueError, match="flip_pairs"):
+        points()
+    for found in (points(flips=False), points(flip_pairs=[[0, 1]])):
+        assert (found[:, 0, 0] < found[:, 1, 0]).all()
+
+
+@pytest.mark.parametrize("in_python", [False, True])
+def test_the_way_back_is_right_or_refused(in_python):
+    def back(step, **fields):
+        source = fd.as_source([OBJECTS[0] | fields])
+        task = Detection(None) if in_python else Detection(eval_recipe=step)
+        return Detection.to_original(first_batch(source.map(step) if in_python else source, task, False))[0]
+
+    zoom = v2.RandomAffine(0, scale=(0.8, 0.8))
+    assert np.allclose(back(zoom)["boxes"], OBJECTS[0]["boxes"], atol=1)
+    assert np.allclose(
+        back(v2.RandomHorizontalFlip(1), keypoints=None)["boxes"], OBJECTS[0]["boxes"], atol=0.01
+    )
+    with pytest.raises(ValueError, match="rotated"):
+        back(v2.RandomRotation((20, 20)))
+    with pytest.raises(ValueError, match="mirrored"):
+        back(v2.RandomHorizontalFlip(1))
 
 
 def test_points_that_leave_the_picture_stay_invisible():

@@ -10,8 +10,6 @@ import torch
 from PIL import Image, PngImagePlugin
 
 import flash_data as fd
-from flash_data.vision import inputs
-from tests.support.shards import write_samples
 
 FORMATS = [
     "JPEG",
@@ -136,12 +134,10 @@ def test_stray_bytes_and_large_metadata_do_no_harm():
             assert torch.allclose(row, expected, atol=3)
 
 
-def export(root, images, annotations, file_name="a.jpg", orientation=1, **extra):
-    exif = Image.Exif()
-    exif[0x0112] = orientation
+def export(root, images, annotations, file_name="a.jpg", **extra):
     for path in (root / images / "a.jpg", root / annotations):
         path.parent.mkdir(parents=True, exist_ok=True)
-    Image.new("RGB", (32, 24)).save(root / images / "a.jpg", exif=exif)
+    Image.new("RGB", (32, 24)).save(root / images / "a.jpg")
     box = {"id": 1, "image_id": "1", "category_id": 1, "bbox": [1, 2, 3, 4], **extra}
     picture = {"id": 1, "file_name": file_name, "width": 32, "height": 24}
     (root / annotations).write_text(json.dumps({"info": {}, "images": [picture], "annotations": [box]}))
@@ -167,19 +163,6 @@ def export(root, images, annotations, file_name="a.jpg", orientation=1, **extra)
 def test_an_export_opens_by_its_folder(tmp_path, images, annotations, file_name):
     source = fd.as_source(export(tmp_path, images, annotations, file_name, area=float("nan")))
     assert source[0]["boxes"].tolist() == [[1, 2, 4, 6]]
-
-
-@pytest.mark.parametrize("orientation", [1, 2, 3])
-def test_boxes_on_a_turned_photo_get_a_warning(tmp_path, caplog, monkeypatch, orientation):
-    monkeypatch.setattr(inputs, "_warned_folders", set())
-    root = export(tmp_path / "coco", "", "_annotations.coco.json", orientation=orientation)
-    fd.vision.Coco(root, root / "_annotations.coco.json", exif=True)[0]
-    assert "EXIF" not in caplog.text
-    sample = {"jpg": fd.as_source(root)[0]["image"].data, "json": {"boxes": [[1, 2, 4, 6]], "labels": [1]}}
-    list(
-        fd.Loader(write_samples(tmp_path / "a.tar", [sample] * 3), task=fd.vision.Detection(8), device="cpu")
-    )
-    assert caplog.text.count("exif=True") == 2 * (orientation > 1)
 
 
 def test_real_boxes_are_those_of_pycocotools_and_train_torchvisions_detector(real_data):

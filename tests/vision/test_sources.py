@@ -8,7 +8,7 @@ import pytest
 
 import flash_data as fd
 from flash_data.vision import Classification, Coco, Detection, ImageFolder
-from tests.vision.pictures import encode, photo, turned
+from tests.vision.pictures import encode, photo
 
 JPEG = encode(photo(40, 30))
 
@@ -164,15 +164,32 @@ def test_faults_in_a_coco_file(tmp_path, changes, cause):
     assert str(tmp_path) in caught.value.file
 
 
-def test_boxes_drawn_on_the_turned_photo_ask_for_exif(tmp_path):
-    source = coco(tmp_path, coco_document())
-    write(tmp_path, {"a.jpg": encode(photo(30, 40), exif=turned(6))})
-    with pytest.raises(fd.DataError, match="exif=True"):
-        source[0]
-    loader = fd.Loader(
-        Coco(tmp_path, tmp_path / "boxes.json", exif=True), 1, task=Detection(None), train=False
-    )
-    assert next(iter(loader))[0][0].shape == (3, 30, 40)
+@pytest.mark.parametrize("name", ["b.HEIC", "b.jxl", "b.exr"])
+def test_an_image_that_cannot_be_decoded_is_named_or_skipped(tmp_path, name):
+    other = b"\0\0\0\x18ftypheic" + bytes(40)
+    write(tmp_path, {"cat/a.jpg": JPEG, f"cat/{name}": other, "cat/a.heic": other, "cat/a.dng": other})
+    assert [sample["__key__"] for sample in fd.as_source(tmp_path)] == ["cat/a.jpg", f"cat/{name}"]
+    assert len(fd.vision.Yolo(tmp_path / "cat")) == len(fd.vision.Voc(tmp_path / "cat")) == 2
+    options = {"task": Classification(8), "device": "cpu"}
+    with pytest.raises(fd.DataError, match=f"{name}.*not supported"):
+        list(fd.Loader(tmp_path, 2, **options))
+    assert sum(len(labels) for _, labels in fd.Loader(tmp_path, 2, on_error="skip", **options)) == 1
+
+
+def test_a_raw_file_is_not_taken_for_its_thumbnail(tmp_path):
+    write(tmp_path, {"cat/a.jpg": JPEG, "cat/b.NEF": encode(photo(8, 8), "TIFF")})
+    for folder in (tmp_path, tmp_path / "cat"):
+        with pytest.raises(fd.DataError, match=r"b\.NEF.*raw file"):
+            len(fd.as_source(folder))
+    assert len(fd.as_source(write(tmp_path, {"cat/b.jpg": JPEG}))) == 2
+
+
+def test_images_in_no_class_folder_are_refused_with_ways_out(tmp_path):
+    write(tmp_path, {"cat/a.jpg": JPEG, "b.jpg": JPEG})
+    with pytest.raises(fd.DataError, match=r"'b\.jpg'.*no class folder") as caught:
+        len(fd.as_source(tmp_path))
+    assert len(ImageFolder(tmp_path, classes=["cat"])) == 1
+    assert len(fd.as_source(caught.value.fix.split()[-1])) == 2
 
 
 @pytest.mark.parametrize(
