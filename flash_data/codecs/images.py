@@ -57,7 +57,7 @@ _SIGNATURE = re.compile(
 _EXIF, _PNG_EXIF, _EXIF_WITHIN = re.compile(b"Exif\0"), re.compile(b"eXIf"), 4096
 _TURN_ENTRY = re.compile(rb"\x01\x12\0\x03\0\0\0\x01\0[\x02-\x08]|\x12\x01\x03\0\x01\0\0\0[\x02-\x08]")
 _ENCODED = (bytes, memoryview, bytearray)
-_UNSUPPORTED, _TRUNCATED, _DAMAGED = 1, 2, 3  # as in native/image/image.h
+_DAMAGED = 3  # as in native/image/image.h
 _local = threading.local()
 
 try:
@@ -115,8 +115,7 @@ def sizes(images: Sequence[Any]) -> np.ndarray:
         image = images[index]
         if isinstance(image, _ENCODED):
             found[index] = width, height = images_partial.size(image) or pillow.header(image, False)[:2]
-            if width * height > MAX_PIXELS:
-                raise pillow.too_large(f"{width} x {height}")
+            pillow.check_size(width, height)
         else:
             found[index] = image.shape[1::-1] if isinstance(image, np.ndarray) else image.size
         if not found[index].all():
@@ -208,10 +207,9 @@ def _render_natively(
     sources = [image if type(image) is bytes else _readable(image) for image in images]
     edit_count = 0 if extras[-1] is None else extras[-1].shape[1]
     failures = _native.render(_local.workspace, sources, plans, outs, *extras, edit_count)
-    for _, status in failures:
-        if status == _TRUNCATED:
-            raise DataError(pillow.TRUNCATED, fix=pillow.REPLACE)
-        if status == _DAMAGED:
+    for index, status in failures:
+        # Without an end marker, the extension may have taken a trailer for data.
+        if status == _DAMAGED and pillow.has_end_marker(images[index % len(images)]):
             raise DataError("the JPEG's compressed data is damaged or cut short", fix=pillow.REPLACE)
     return sorted({index % len(images) for index, _ in failures})
 
@@ -239,7 +237,7 @@ def _decoded_for(data: Any, plans: np.ndarray, sampling: np.ndarray | None) -> t
     if (pixels := images_partial.top_rows(data, rows)) is not None:
         return pixels, plans
     may_shrink = sampling is None or sampling[:, 0].max() <= Kernel.BICUBIC
-    shrink = int(ratios.min() / 2) * may_shrink  # the filter still gets a factor of two
+    shrink = int(ratios.min() / 2) if may_shrink else 1  # the filter still gets a factor of two
     image, factor = pillow.load(data, shrink=shrink, rows=rows)
     plans[:, :X] /= factor
     ends = plans[:, RIGHT:X]

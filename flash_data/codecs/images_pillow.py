@@ -18,11 +18,14 @@ from flash_data.codecs.images_partial import shorter_jpeg
 from flash_data.errors import DataError
 
 MAX_PIXELS = 170_000_000
+MAX_SIDE = 1_000_000  # as in libpng; decoders and filters keep tables for each row and column
 REPLACE = 'replace or remove the image, or pass on_error="skip"'
-TRUNCATED = "the JPEG is truncated: it has no end marker"
 # Readers that start programs, or only pretend to read.
 _NEVER_TRIED = frozenset({"EPS", "WMF", "BUFR", "GRIB", "HDF5", "MPEG", "IPTC"})
-_FAULTS = (OSError, SyntaxError, ValueError, EOFError, IndexError, TypeError, RuntimeError, struct.error)
+_FAULTS = (
+    *(OSError, SyntaxError, ValueError, EOFError, LookupError, TypeError),
+    *(RuntimeError, ArithmeticError, AssertionError, struct.error),
+)
 _ROUNDING = 1e-3
 _ORIENTATION_TAG = 0x0112
 _FILTERS = {
@@ -53,13 +56,20 @@ _OTHER_FORMATS = {
     "DICOM": rb".{128}DICM",
 }
 _END_MARKER = re.compile(b"\xff\xd9")
-_FRAMES = (0xC0, 0xC1, 0xC2)
+_SEQUENTIAL, _PROGRESSIVE = (0xC0, 0xC1), 0xC2
+_LOSSLESS = frozenset({0xC3, 0xC7, 0xCB, 0xCF})
+_READ_AHEAD = 8  # libjpeg wants so many bytes after a scan's last
 _SEGMENT = re.compile(rb"\xff[\xc0-\xcf\xda-\xfe]")
 
 
-def too_large(size: str) -> DataError:
+def check_size(width: int, height: int) -> None:
+    if width * height > MAX_PIXELS or max(width, height) > MAX_SIDE:
+        raise _too_large(f"{width} x {height}")
+
+
+def _too_large(size: str) -> DataError:
     return DataError(
-        f"the image has {size} pixels, more than the limit of {MAX_PIXELS:,}",
+        f"the image has {size} pixels, more than the limit of {MAX_PIXELS:,}, or of {MAX_SIDE:,} on a side",
         fix="shrink it or cut it into tiles",
     )
 
@@ -69,7 +79,7 @@ def _as_data_errors(data: Any) -> Iterator[None]:
     try:
         yield
     except Image.DecompressionBombError as error:
-        raise too_large("too many") from error
+        raise _too_large("too many") from error
     except UnidentifiedImageError as error:
         if kind := _sound_but_unsupported(data):
             raise DataError(f"the image is {kind}, which is not supported", fix=_UNSUPPORTED) from error
@@ -123,15 +133,17 @@ def _open(data: Any) -> Image.Image:
     if bytes(data[:2]) not in (b"\xff\xd8", b"\x89P"):
         Image.init()
     image = Image.open(io.BytesIO(data), formats=[name for name in Image.ID if name not in _NEVER_TRIED])
-    if image.width * image.height > MAX_PIXELS:
-        raise too_large(f"{image.width} x {image.height}")
+    check_size(*image.size)
     return image
 
 
 def _orientation(image: Image.Image) -> int:
     if image.format == "TIFF":  # Pillow has turned it already
         return 1
-    value = image.getexif().get(_ORIENTATION_TAG)
+    try:
+        value = image.getexif().get(_ORIENTATION_TAG)
+    except (SyntaxError, struct.error):  # viewers show the stored pixels if they cannot read the EXIF
+        return 1
     return value if isinstance(value, int) and value in _TURNS else 1
 
 
@@ -150,24 +162,53 @@ def load(
     A JPEG may lack what lies below its first `rows`.
     """
     with _as_data_errors(data):
-        if rows is not None and data[:2] == b"\xff\xd8":
-            frames = [at for kind, at in _segments(data) if kind in _FRAMES]
-            data = shorter_jpeg(data, frames[0] + 3, rows + 2 * shrink) if len(frames) == 1 else data
-        image = _open(data)
-        shrunk = 1.0
-        if image.format in ("JPEG", "MPO"):
-            # Pillow would let this pass once anyone has set its LOAD_TRUNCATED_IMAGES.
-            if data[-2:] != b"\xff\xd9" and not _END_MARKER.search(data, _first_scan(data)):
-                raise DataError(TRUNCATED, fix=REPLACE)
-            width, height = image.size
-            vars(image)["decodermaxblock"] = len(data)  # one call without the GIL
-            if shrink > 1 and (
-                drafted := image.draft(None, (max(1, width // shrink), max(1, height // shrink)))
-            ):
-                shrunk = width / drafted[1][2]
+        image, shrunk = _open_jpeg(data, shrink, rows) if data[:2] == b"\xff\xd8" else (_open(data), 1.0)
         turn = _TURNS.get(_orientation(image)) if exif else None
         image = eight_bit(image)
         return (image if turn is None else image.transpose(turn)), shrunk
+
+
+def _open_jpeg(data: Any, shrink: int, rows: int | None) -> tuple[Image.Image, float]:
+    segments = list(_segments(data))
+    frames = [(kind, at) for kind, at in segments if kind in (*_SEQUENTIAL, _PROGRESSIVE)]
+    if not has_end_marker(data):
+        # A vendor's trailer may stand in its place. Only decoding every row tells that from a cut, and the
+        # zeros of an unfinished download must not count as data.
+        data = data[: len(bytes(data).rstrip(b"\0")) + _READ_AHEAD]
+    elif len(frames) == 1:
+        kind, at = frames[0]
+        if kind in _SEQUENTIAL and data[-2:] == b"\xff\xd9" and _is_one_scan(data, at):
+            # At an end marker that comes too soon, libjpeg would paint the rest grey.
+            data = b"".join([data[:-2], bytes(_READ_AHEAD)])
+        if rows is not None:
+            data = shorter_jpeg(data, at + 3, rows + 2 * shrink)
+    image = _open(data)
+
+    def read(count: int) -> bytes:
+        """Pillow's own makes up an end once anyone has set its LOAD_TRUNCATED_IMAGES."""
+        if not (block := file.read(count)):
+            raise DataError("the JPEG is truncated: its data is cut short", fix=REPLACE)
+        return block
+
+    file = io.BytesIO(data)
+    vars(image).update(load_read=read, decodermaxblock=len(data))  # one call without the GIL
+    width, height = image.size
+    # libjpeg cannot shrink lossless files, and aliases chroma that is more than twice as coarse as luma.
+    is_coarse = any(max(across, down) > 2 for _, across, down, _ in vars(image)["layer"])
+    if shrink < 2 or is_coarse or any(kind in _LOSSLESS for kind, _ in segments):
+        return image, 1.0
+    drafted = image.draft(None, (max(1, width // shrink), max(1, height // shrink)))
+    return image, 1.0 if drafted is None else width / drafted[1][2]
+
+
+def has_end_marker(jpeg: Any) -> bool:
+    return jpeg[-2:] == b"\xff\xd9" or _END_MARKER.search(jpeg, _first_scan(jpeg)) is not None
+
+
+def _is_one_scan(data: Any, frame_at: int) -> bool:
+    """Whether the first scan holds all the frame's components."""
+    at = _first_scan(data)
+    return data[at : at + 2] == b"\xff\xda" and data[at + 4] == data[frame_at + 7]
 
 
 def stored_values(image: Any, *, exif: bool = False) -> np.ndarray:

@@ -13,14 +13,17 @@ import torch
 from flash_data.codecs import images
 from flash_data.codecs.edits import COLUMNS as EDIT_COLUMNS
 from flash_data.codecs.edits import Kernel
+from flash_data.codecs.images_pillow import MAX_PIXELS
 from flash_data.core.columns import Picture
 from flash_data.core.info import Place
 from flash_data.core.placement import Placement
 from flash_data.core.slow_edits import edited
+from flash_data.errors import DataError
 from flash_data.support import buffers
 from flash_data.support.counters import timed
 
 Painted = torch.Tensor | list[torch.Tensor]
+_MOST_ENLARGEMENT = 17  # past MAX_PIXELS; RandomZoomOut may take a large photo there, with up to 16
 _MODES = ("bilinear", "bicubic", "bilinear", "nearest-exact", "nearest-exact", "nearest")  # by Kernel
 
 
@@ -56,6 +59,22 @@ def paint(pixels: Sequence[Any], placements: Sequence[Placement], outs: Sequence
             out[...] = edited(torch.from_numpy(out), own)
 
 
+def check_enlargement(placement: Placement) -> None:
+    """A thin image whose shorter side is resized can outgrow any memory."""
+    pixels = placement.size.prod(1)
+    if pixels.max(initial=0) > MAX_PIXELS:
+        shown = abs((placement.view[:, 1] - placement.view[:, 0]) * placement.scale).prod(1)
+        for row in np.flatnonzero((pixels > MAX_PIXELS) & (pixels > _MOST_ENLARGEMENT * shown)):
+            raise too_enlarged(*placement.canvases()[row].tolist())
+
+
+def too_enlarged(width: int, height: int) -> DataError:
+    return DataError(
+        f"the steps would enlarge the image to {width} x {height} pixels, past the limit of {MAX_PIXELS:,}",
+        fix='limit its longer side, as Resize(..., max_size=) does, or remove it, or pass on_error="skip"',
+    )
+
+
 def has_floats(pixels: Sequence[Any]) -> bool:
     return any(type(image) is np.ndarray and image.dtype != np.uint8 for image in pixels)
 
@@ -79,6 +98,8 @@ class Painter:
 
     def each(self, pixels: Sequence[Any], placements: Sequence[Placement]) -> list[Painted]:
         """Several views of the same images, from one decode."""
+        for placement in placements:
+            check_enlargement(placement)
         shapes = [placement.canvases()[:, ::-1] for placement in placements]
         stacks = [self.stacks and bool((own == own[0]).all()) for own in shapes]
         if has_floats(pixels):

@@ -207,7 +207,8 @@ INLINE void across(const Job *job, ptrdiff_t in_channel, uint8_t *out, ptrdiff_t
 
 INLINE Status resize_rows(const Job *job, const Pixels *source, const Plan *plan, const Pixels *out, int vector) {
     int count = job->columns.end - job->columns.first, planes = source->channels == 1 ? 1 : 3;
-    int width = plan->across.count, is_signed = job->down.is_signed;
+    /* Over so many rows, 16 bits would lose too much of each product. */
+    int width = plan->across.count, is_signed = job->down.is_signed || job->down.taps > 255;
     ptrdiff_t stride = job->planar_stride;
     for (int y = 0; y < plan->down.count; y++) {
         int first = job->rows.first + job->down.firsts[y], taps = job->down.counts[y];
