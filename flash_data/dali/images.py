@@ -95,7 +95,7 @@ class _ThroughDali(Wrapper):
                 f"DALI cannot run {', '.join(dict.fromkeys(names))}: it only crops, pads, flips, and resizes "
                 "with the antialiased bilinear filter. Leave out fd.dali.Images."
             )
-        if chain.decodes_first():
+        if chain.decodes_first(task.training):
             log.warning(
                 "With transforms=, max_side= or a step in Python, images are decoded before they reach DALI."
             )

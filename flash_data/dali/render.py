@@ -11,7 +11,7 @@ import numpy as np
 
 from flash_data.codecs import images
 from flash_data.codecs.images import BOTTOM, FLIP, HEIGHT, LEFT, RIGHT, TOP, WIDTH, X, Y
-from flash_data.core.pictures import Painted, Painter, has_floats
+from flash_data.core.pictures import Painted, Painter, check_enlargement, has_floats
 from flash_data.core.placement import Placement
 from flash_data.dali.interop import Column, to_column
 from flash_data.support.optional import require
@@ -42,11 +42,13 @@ class DaliPainter(Painter):
         return DaliPainter, (self._device_id,)
 
     def __call__(self, pictures: Sequence[Any], placement: Placement) -> Painted:
+        check_enlargement(placement)
         plans, colors, canvases = placement.plans(), placement.colors, placement.canvases()[:, ::-1]
         is_padded = (plans[:, [HEIGHT, WIDTH]] != canvases).any(1)
         fills = np.unique(np.broadcast_to(placement.fill, (len(plans), 3))[is_padded], axis=0)
         # No file format holds floats. A pipeline has one colour of padding, and paints no empty picture.
-        if has_floats(pictures) or len(fills) > 1 or not plans[:, [HEIGHT, WIDTH]].all():
+        is_empty = not plans[:, [HEIGHT, WIDTH]].all()
+        if has_floats(pictures) or len(fills) > 1 or is_empty or placement.edits is not None:
             return super().__call__(pictures, placement)
         padded = bool(len(fills))
         graph = _Graph(colors is not None, padded, tuple(fills.ravel().tolist()))

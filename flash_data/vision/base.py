@@ -21,7 +21,9 @@ from flash_data.ops.geometric import Flip, Recolor, Resize
 from flash_data.support import buffers, moment
 from flash_data.support.randomness import hashed, seed_from
 from flash_data.vision import inputs
-from flash_data.vision.recipes import Recipe, state_after
+from flash_data.vision.libraries import hides_scale, steps_of
+from flash_data.vision.recipes import During, Recipe, state_after
+from flash_data.vision.recipes.evaluation import evaluation_of, size_after
 from flash_data.vision.recipes.floats import ToFloat, agreed, normalizing
 from flash_data.vision.recipes.scales import UNIT, ImageState, Scale
 from flash_data.vision.transforms import Adapted, UsersTransform, library_of
@@ -35,9 +37,10 @@ class ImageTask(Task):
     """Each step is a part of the chain, run on a batch of one."""
 
     _has_boxes = False
+    _default_size: int | None = None
     _roles: Mapping[str, Role] = {}
     _augment: Any = None
-    # An instance has these only where they are given, because the keys of stored caches cover its attributes.
+    # For Tasks that the first release has pickled.
     recipe: Any = None
     eval_recipe: Any = None
 
@@ -65,8 +68,7 @@ class ImageTask(Task):
         self.transforms = transforms
         if transforms is not None and not isinstance(transforms, Op):
             Adapted(transforms, self._has_boxes)  # refuses a wrong one now, not in a worker
-        given = {"recipe": recipe, "eval_recipe": eval_recipe}
-        vars(self).update({name: value for name, value in given.items() if value is not None})
+        self.recipe, self.eval_recipe = recipe, eval_recipe
         self._endings(True)
 
     def prepare(self, sample: Any) -> dict[str, Any]:
@@ -84,7 +86,7 @@ class ImageTask(Task):
         raise NotImplementedError
 
     def _is_sized(self, fields: Mapping[str, Any]) -> bool:
-        if self._recipe(self.training) is not None:
+        if self._has_recipe:
             return self.training  # the recipe's own size counts, and `augment` has run it
         image = fields.get("image")
         return self.size is not None and isinstance(image, torch.Tensor) and image.shape == (3, *self.size)
@@ -92,9 +94,26 @@ class ImageTask(Task):
     def _to_float(self, batch: torch.Tensor, seeds: np.ndarray | None = None) -> torch.Tensor:
         return self._endings(self.training)[0](batch, seeds)
 
+    @property
+    def _has_recipe(self) -> bool:
+        """Whether a recipe decides this stage's size."""
+        return self.recipe is not None or (not self.training and self.eval_recipe is not None)
+
     def _recipe(self, training: bool) -> Recipe | None:
-        given = self.recipe if training else self.eval_recipe
-        return None if given is None else self._endings(training)[0].recipe
+        if (self.recipe if training else self.eval_recipe) is not None:
+            return self._endings(training)[0].recipe
+        return None if self.recipe is None else moment.now().once(self, "evaluation", self._follow_training)
+
+    def _follow_training(self) -> Recipe:
+        center_crop = getattr(self, "center_crop", None)
+        ops = evaluation_of(self.recipe, before=self._earlier_steps(), center_crop=center_crop)
+        size = size_after(ops)
+        if size is not None and self.size not in (size[::-1], height_and_width(self._default_size)):
+            raise ValueError(
+                f"The recipe trains at {size[::-1]}, but the Task has size={self.size}, so evaluation could "
+                "have either. Leave out size= to follow the recipe, or pass eval_recipe= for another size."
+            )
+        return Recipe(ops, self._has_boxes)
 
     def _endings(self, training: bool) -> list[ToFloat]:
         """For each view of an image, its recipe and the conversion after it."""
@@ -104,16 +123,40 @@ class ImageTask(Task):
         training = Recipe([] if self.recipe is None else self.recipe, self._has_boxes, self._before_recipe())
         evaluation = Recipe([] if self.eval_recipe is None else self.eval_recipe, self._has_boxes)
         shared = agreed([training], [evaluation], self._asked_scale())
-        has_own = any(s is not None for s in (self._augment, self.transforms, self.recipe, self.eval_recipe))
-        return [ToFloat(training, shared, has_own, self.eval_recipe is None)], [
-            ToFloat(evaluation, shared, has_own)
-        ]
+        stated, used = self._stated_scale(), normalizing([shared])
+        if stated and used and not stated.is_close(used[0]):
+            raise ValueError(
+                f"Your Normalize has {used[0]}, but the Task has {stated}. Leave out one of them: either "
+                "holds for every stage."
+            )
+        earlier = self._earlier_steps()
+        has_steps = bool(earlier) or self.recipe is not None or self.eval_recipe is not None
+        if not has_steps:
+            ending = ToFloat(training, shared, stated is not None, True)
+            return [ending], [ending]
+        is_unread = self.eval_recipe is None and shared.scale == UNIT and _hide_their_scale(earlier)
+        return [ToFloat(training, shared, True, is_unread)], [ToFloat(evaluation, shared)]
+
+    def _earlier_steps(self) -> list[Any]:
+        return [step for step in (self._augment, self.transforms) if step is not None]
 
     def _before_recipe(self) -> ImageState | None:
-        return state_after([step for step in (self._augment, self.transforms) if step is not None])
+        return state_after(self._earlier_steps())
+
+    def _stated_scale(self) -> Scale | None:
+        """The user's `mean` and `std`, and not a layout's."""
+        return self._asked_scale()
 
     def _asked_scale(self) -> Scale | None:
         return UNIT.normalized(self.mean or 0, self.std or 1) if self.mean or self.std else None
+
+
+def _hide_their_scale(steps: Any) -> bool:
+    """Whether one of them may change the images' scale in a way that its type does not tell."""
+    return any(
+        _hide_their_scale(step.step) if type(step) is During else hides_scale(step)
+        for step in steps_of(steps)
+    )
 
 
 def device_seeds(count: int) -> np.ndarray:
@@ -167,9 +210,10 @@ class ImageChain(OpChain[AnyImageTask]):
             task._augment = augment
         if written := dict.fromkeys(self.written_steps()):
             log.warning("These steps run in Python, as written, which is slower: %s.", ", ".join(written))
-        asked, used = task._asked_scale(), normalizing([task._endings(True)[0].shared])
-        if task.training and asked and used and not asked.is_close(used[0]):
-            log.warning("Every stage uses your Normalize, with %s, and not the Task's %s.", used[0], asked)
+        task._recipe(task.training)  # refuses now an evaluation that cannot follow training
+
+    def needs_device(self) -> bool:
+        return super().needs_device() or any(end.was_asked_for for end in self.endings(self.task.training))
 
     def repeated(self, batch: Batch, times: int) -> Batch:
         lists = {name: list(column) * times for name, column in batch.columns.items() if name != "image"}
@@ -234,11 +278,9 @@ class ImageChain(OpChain[AnyImageTask]):
         """Whether no replaced step asks for the whole image."""
         return {"prepare", "augment" if self.task.training else "finish"}.isdisjoint(self.replaced_steps())
 
-    def decodes_first(self) -> bool:
+    def decodes_first(self, training: bool) -> bool:
         """Whether whole images are decoded before they are cut."""
-        return self.task.max_side is not None or not all(
-            op.defers for op in self.late_ops(self.task.training)
-        )
+        return self.task.max_side is not None or not all(op.defers for op in self.late_ops(training))
 
     def run_to_samples(self, samples: Sequence[Any], seeds: np.ndarray, prepared: bool) -> list[Any] | None:
         if not self.decodes_by_the_batch():
@@ -256,7 +298,7 @@ class ImageChain(OpChain[AnyImageTask]):
         ops, recipe = self.late_ops(True), self.endings(True)[0].recipe
         steps = [(n, place if op.defers and p == "native" else p) for op in ops for n, p in op.explain()]
         return super().explain() | {
-            "prepare": [("decode", image_place() if self.decodes_first() else place)],
+            "prepare": [("decode", image_place() if self.decodes_first(True) else place)],
             "augment": steps,
             "on_device": [step for step in recipe.explained if step[1] == "device"],
         }

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -18,6 +18,7 @@ from flash_data.support.randomness import hashed, key_of
 from flash_data.vision import drawing, inputs
 from flash_data.vision.base import ImageChain, ImageTask, device_seeds, one_tensor
 from flash_data.vision.mixing import Mixer
+from flash_data.vision.transforms import Adapted, library_of
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -44,17 +45,18 @@ class Classification(ImageTask):
         max_side: `prepare` shrinks larger images to this longer side, so that a cache holds less.
         transforms: A torchvision or Albumentations transform, run on training images before the crop.
         recipe: Your own training transform from torchvision, timm or Albumentations, any function of an
-            image, or a list of these. It replaces the crop, flip, colour and resize above.
-        eval_recipe: The same for evaluation. Without it, evaluation resizes and crops to `size`, and uses the
-            training recipe's `Normalize`.
+            image, or a list of these. It replaces the size, crop, flip and colour above.
+        eval_recipe: The same for evaluation. Without it, evaluation has the size, the kind of fit and the
+            `Normalize` of `recipe`. If they cannot be known, a loader that evaluates asks for this.
         mix: torchvision's `MixUp` or `CutMix`, a `RandomChoice` of them, or timm's `Mixup`. It runs in
             training's `on_device`, and makes the labels float32 [B, classes].
         repeats: A training batch holds this many augmentations of each sample, from one decode.
 
     Raises:
-        ValueError: An option is out of range, or the two recipes normalise differently.
+        ValueError: An option is out of range, or the recipes, `mean` and `std` normalise differently.
     """
 
+    _default_size = 224
     mix: Any = None
     repeats = 1
 
@@ -80,9 +82,8 @@ class Classification(ImageTask):
         super().__init__(size, crop, flip, color, mean, std, max_side, transforms, recipe, eval_recipe)
         if not isinstance(repeats, int) or repeats < 1:
             raise ValueError(f"repeats must be a positive integer, not {repeats!r}.")
-        if mix is not None or repeats != 1:
-            self.mix, self.repeats = mix, repeats
-            self._mixer()
+        self.mix, self.repeats = mix, repeats
+        self._mixer()  # refuses a wrong one now
         if len(scale) != 2 or not 0 < scale[0] <= scale[1] <= 1:
             raise ValueError(f"scale must be (least, greatest), above 0 and up to 1, not {scale!r}.")
         if len(ratio) != 2 or not 0 < ratio[0] <= ratio[1] < np.inf:
@@ -151,6 +152,14 @@ class _ClassificationChain(ImageChain[Classification]):
     def written_steps(self) -> list[str]:
         mixer = self._training_mixer()
         return super().written_steps() + (mixer.written if mixer else [])
+
+    def needs_device(self) -> bool:
+        return super().needs_device() or self._training_mixer() is not None
+
+    def adapted(self, transform: Callable[..., Any]) -> Callable[..., Any]:
+        if library_of(transform) and not self.replaced_steps():
+            return Adapted(transform, False, needs_maps=False)
+        return super().adapted(transform)
 
     def explain(self) -> Explained:
         explained, mixer = super().explain(), self.task._mixer()

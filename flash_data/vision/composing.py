@@ -95,6 +95,12 @@ class Mosaic(JoiningOp):
         super().__init__(p)
         self.fill, self._fit = _level(fill), ToFit((Kernel.BILINEAR,), _width_and_height(size))
 
+    @property
+    def parts(self) -> list[SelectiveOp]:
+        # What stands for it in evaluation: one image fills the canvas.
+        width, height = self._fit.size
+        return list(Letterbox((2 * height, 2 * width), fill=self.fill).parts)
+
     def needs_settled(self, batch: Batch) -> bool:
         return self._fit.needs_settled(batch)
 

@@ -18,6 +18,7 @@ from flash_data.vision.base import ImageChain, ImageTask, stacked
 from flash_data.vision.composing import GREY, refuse_lone_joins
 from flash_data.vision.layouts import Layout
 from flash_data.vision.recipes import Recipe
+from flash_data.vision.recipes.scales import Scale
 from flash_data.vision.transforms import Adapted, library_of
 
 if TYPE_CHECKING:
@@ -56,13 +57,15 @@ class Detection(ImageTask):
             that the samples state, as `Coco` and `Yolo` have them do.
         recipe: Your own training transform from torchvision or Albumentations, or a list of such steps and of
             `Mosaic`, `CopyPaste`, `Letterbox` and `During`. It replaces the size, crop, flip and colour.
-        eval_recipe: The same for evaluation. Without it, evaluation resizes to `size`.
+        eval_recipe: The same for evaluation. Without it, evaluation has the size and the kind of fit of
+            `recipe`. If they cannot be known, a loader that evaluates asks for this.
 
     Raises:
-        ValueError: An option is out of range, or the two recipes normalise differently.
+        ValueError: An option is out of range, or the recipes, `mean` and `std` normalise differently.
     """
 
     _has_boxes = True
+    _default_size = 416
     flip_pairs: shapes.Pairs | None = None
 
     def __init__(
@@ -86,8 +89,8 @@ class Detection(ImageTask):
         layouts.check_layout(layout)
         if layout == "detr":
             mean, std = IMAGENET_MEAN if mean is None else mean, IMAGENET_STD if std is None else std
-        super().__init__(size, crop, flip, color, mean, std, max_side, transforms, recipe, eval_recipe)
         self.keep_ratio, self.layout, self.drop_crowd = keep_ratio, layout, drop_crowd
+        super().__init__(size, crop, flip, color, mean, std, max_side, transforms, recipe, eval_recipe)
         self._fill = GREY if layout == "yolo" else 0
         if flip_pairs is not None:
             self.flip_pairs = shapes.checked_pairs(flip_pairs)
@@ -173,7 +176,11 @@ class Detection(ImageTask):
         return batch
 
     def _canvas(self) -> tuple[int, int] | None:
-        return self.size if self._recipe(self.training) is None else None
+        return None if self._has_recipe else self.size
+
+    def _stated_scale(self) -> Scale | None:
+        is_layouts = self.layout == "detr" and (self.mean, self.std) == (IMAGENET_MEAN, IMAGENET_STD)
+        return None if is_layouts else super()._stated_scale()
 
     def _gives_list(self, sizes: np.ndarray) -> bool:
         """torchvision's models pad for themselves."""
@@ -193,7 +200,7 @@ class _DetectionChain(ImageChain[Detection]):
         self, samples: Sequence[Mapping[str, Any]], sizes: np.ndarray, prepared: bool
     ) -> dict[str, Any]:
         if self.needs_targets:
-            inputs.warn_of_turns(samples)
+            inputs.check_turns(samples)
         return self.objects(samples, sizes)
 
     def objects(self, samples: Sequence[Mapping[str, Any]], sizes: np.ndarray) -> dict[str, Any]:

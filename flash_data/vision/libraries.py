@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import math
+import re
 import threading
 import warnings
 from collections.abc import Iterator
@@ -16,6 +17,8 @@ import torch
 from PIL import Image
 
 from flash_data.codecs import images
+from flash_data.codecs.images_pillow import MAX_PIXELS
+from flash_data.core.pictures import too_enlarged
 from flash_data.errors import DataError
 from flash_data.support import moment
 from flash_data.support.optional import comes_from, require
@@ -43,6 +46,7 @@ _LEAVE_IN_PLACE = (
         *("RandomSolarize", "RandomAdjustSharpness", "RandomAutocontrast", "RandomEqualize"),
     }
 )
+_THIN = 16  # times as long as wide; other images are spared the check
 _local = threading.local()
 
 
@@ -83,14 +87,19 @@ def steps_of(transform: Any) -> Iterator[Any]:
             yield from steps_of(step)
 
 
-def _is_stock(step: Any) -> bool:
+def is_stock_step(step: Any) -> bool:
     is_offered = any(comes_from(step, *modules, exactly=True) for modules in _LIBRARIES.values())
     return is_offered and type(step).__name__ not in ("Lambda", "function")
 
 
 def is_stock(transform: Any) -> bool:
     """Whether it runs no code of the user's."""
-    return _is_stock(transform) and all(map(_is_stock, steps_of(transform)))
+    return is_stock_step(transform) and all(map(is_stock_step, steps_of(transform)))
+
+
+def hides_scale(step: Any) -> bool:
+    """Whether it is the user's own, or normalises each image by its own values."""
+    return not is_stock_step(step) or getattr(step, "normalization", "standard") != "standard"
 
 
 def moving_step(transform: Any) -> str | None:
@@ -106,6 +115,31 @@ def moving_step(transform: Any) -> str | None:
     return None
 
 
+def check_thin_image(transform: Any, width: int, height: int) -> None:
+    """Refuses an image that the first resize would take past the limit, by setting its shorter side."""
+    short, long = sorted((width, height))
+    for step in steps_of(transform) if long > _THIN * short else ():
+        name = type(step).__name__ if is_stock_step(step) else ""
+        if name == "SmallestMaxSize":
+            sides = step.max_size or [side for side in step.max_size_hw if side]
+        elif name == "RandomResize":
+            sides = step.max_size
+        elif name == "ResizeKeepRatio" and not step.longest:
+            sides = step.size
+        elif name == "RandomShortestSize" and step.max_size is None:
+            sides = step.min_size
+        elif name == "Resize" and getattr(step, "max_size", 0) is None and np.size(step.size) == 1:
+            sides = step.size
+        elif re.search("Resize|Size|Crop|ScaleJitter", name):
+            return
+        else:
+            continue
+        factor = float(np.max(sides)) / short
+        if factor > 1 and width * height * factor**2 > MAX_PIXELS:
+            raise too_enlarged(round(width * factor), round(height * factor))
+        return
+
+
 def wants_pil(transform: Any) -> bool:
     """Whether its first step should get a PIL image and not a tensor."""
     steps = list(steps_of(transform))
@@ -113,7 +147,7 @@ def wants_pil(transform: Any) -> bool:
     deciding = next((name for name in names if name in _FROM_PIL | _TENSORS_ONLY), None)
     if deciding is not None:
         return deciding in _FROM_PIL
-    return any(map(_from_timm, steps)) or all(library_of(s) == "v1" and _is_stock(s) for s in steps)
+    return any(map(_from_timm, steps)) or all(library_of(s) == "v1" and is_stock_step(s) for s in steps)
 
 
 def needs_pil(transform: Any, image: Any) -> bool:

@@ -51,12 +51,14 @@ class Segmentation(ImageTask):
         max_side: `prepare` shrinks larger images to this longer side, so that a cache holds less.
         transforms: A torchvision v2 or Albumentations transform, run in training before the crop.
         recipe: Your own training transform, or a list of steps. It replaces the size, crop, flip and colour.
-        eval_recipe: The same for evaluation.
+        eval_recipe: The same for evaluation. Without it, evaluation has the size and the kind of fit of
+            `recipe`. If they cannot be known, a loader that evaluates asks for this.
 
     Raises:
-        ValueError: An option is out of range, or the two recipes normalise differently.
+        ValueError: An option is out of range, or the recipes, `mean` and `std` normalise differently.
     """
 
+    _default_size = 512
     _stated_mask: str | None = None
 
     def __init__(
@@ -128,6 +130,8 @@ class _SegmentationChain(ImageChain[Segmentation]):
     def targets(
         self, samples: Sequence[Mapping[str, Any]], sizes: np.ndarray, prepared: bool
     ) -> dict[str, Any]:
+        if self.needs_targets:
+            inputs.check_turns(samples)
         fill, maps = self.task.ignore_index, []
         for fields, (width, height) in zip(samples, sizes.tolist(), strict=True):
             ids = np.zeros((height, width), np.uint8) if fields[LABEL_MAP] is None else fields[LABEL_MAP]

@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import copy
-import functools
-import logging
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import replace
@@ -46,12 +44,14 @@ class Adapted:
         ignore_index: The class of the padding that the transform adds to a label map.
         flip_pairs: In place of the sample's own.
         pil: Whether torchvision's transforms get a PIL image. By default their steps decide.
+        needs_maps: False where the Task drops label maps, so that a transform need not be able to move them.
     """
 
     label_map: str | None = None
     ignore_index: int | None = None
     flip_pairs: shapes.Pairs | None = None
     pil: bool | None = None
+    needs_maps = True
 
     def __init__(self, transform: Any, has_boxes: bool, **settings: Any) -> None:
         if not callable(transform):
@@ -59,11 +59,7 @@ class Adapted:
         self.transform, self.has_boxes, self.library = transform, has_boxes, library_of(transform)
         vars(self).update({name: value for name, value in settings.items() if value is not None})
         if (has_boxes or self.ignore_index is not None) and self.library == "v1":
-            if moving := libraries.moving_step(transform):
-                raise TypeError(
-                    f"{moving} cannot move boxes or masks, as it is from timm or from torchvision's first "
-                    "transforms. Use torchvision.transforms.v2."
-                )
+            _refuse_moving(transform, "boxes or masks")
         elif has_boxes and self.library == "albumentations" and libraries.box_params(transform) is None:  # noqa: SIM102
             if moving := libraries.moving_step(transform):
                 raise TypeError(
@@ -71,19 +67,19 @@ class Adapted:
                     'A.Compose([...], bbox_params=A.BboxParams("pascal_voc")).'
                 )
 
-    def __getstate__(self) -> dict[str, Any]:
-        # What was cached of such samples without their way back must not be used.
-        return _keyed_state(self) | ({"notes_origin": True} if self.has_boxes else {})
-
     def __call__(self, sample: Any, rng: np.random.Generator | None = None) -> dict[str, Any]:
         fields = inputs.as_fields(sample)
         names = self._map_names(fields)
-        pixels = inputs.as_pixels(fields[_photo_name(fields, names)])
+        photo = fields[_photo_name(fields, names)]
+        pixels = inputs.as_pixels(photo)
         size = images.sizes([pixels])[0]
+        libraries.check_thin_image(self.transform, *size.tolist())
         maps = _maps_of_size(fields, names, size)
+        if (maps and self.needs_maps) or (self.has_boxes and inputs.lookup(fields, "boxes") is not None):
+            inputs.check_turns([{**fields, "image": photo}])
         if self.library == "v1":
-            if maps and libraries.moving_step(self.transform):
-                _warn_of_unmoved(next(iter(maps)))
+            if maps and self.needs_maps:
+                _refuse_moving(self.transform, f"the field {next(iter(maps))!r} with the image")
             return {**fields, "image": libraries.torchvision(self.transform, pixels, Carried(), self.pil)[0]}
 
         given, points = self._objects(fields, pixels, size)
@@ -269,9 +265,6 @@ class WhereEncoded:
             return image, changed
         return (image, changed["label"]) if "label" in changed else (image, *sample[1:])
 
-    def __getstate__(self) -> dict[str, Any]:
-        return _keyed_state(self)
-
     def _needs_help(self, sample: Any) -> bool:
         library = library_of(self.transform)
         if library != "albumentations" and not libraries.is_stock(self.transform):
@@ -297,15 +290,9 @@ class WhereEncoded:
         return False
 
 
-@functools.cache
-def _warn_of_unmoved(name: str) -> None:
-    logging.getLogger("flash_data").warning(
-        "torchvision's first transforms change only the image, so the field %r stays as it is. If it has to "
-        "move too, use torchvision.transforms.v2.",
-        name,
-    )
-
-
-def _keyed_state(adapter: Adapted | WhereEncoded) -> dict[str, Any]:
-    """The keys of stored caches cover this entry too."""
-    return {**vars(adapter), "__module__": type(adapter.transform).__module__}
+def _refuse_moving(transform: Any, targets: str) -> None:
+    if moving := libraries.moving_step(transform):
+        raise TypeError(
+            f"{moving} cannot move {targets}, as it is from timm or from torchvision's first transforms. "
+            "Use torchvision.transforms.v2."
+        )

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -17,6 +17,7 @@ from flash_data.support.randomness import forked, hashed, key_of, seed_from
 from flash_data.vision import drawing, inputs
 from flash_data.vision.base import ImageChain, ImageTask, device_seeds, one_tensor
 from flash_data.vision.recipes import Recipe
+from flash_data.vision.recipes.evaluation import refuse_changing_view
 from flash_data.vision.recipes.floats import ToFloat, agreed
 
 if TYPE_CHECKING:
@@ -104,6 +105,12 @@ class _ViewsChain(ImageChain[Views]):
 
     def rows(self, batch: Batch, placed: bool) -> list[dict[str, Any]]:
         return [{name: row[name] for name in ("image", *self.task.keep)} for row in batch]
+
+    def begin(self, augment: Callable[..., Any] | None) -> None:
+        super().begin(augment)
+        if not self.task.training and self.task.eval_recipes is None:
+            for recipe in self.task.recipes:
+                refuse_changing_view(recipe)
 
     def late_ops(self, training: bool) -> list[Op]:
         return [op for ending in self.endings(training) for op in ending.recipe.ops]

@@ -247,9 +247,9 @@ def test_torchvisions_own_targets():
         )
 
 
-def test_float_images_stay_floats_and_on_device_leaves_them():
+def test_float_images_stay_floats():
     floats = [{**sample, "jpg": sample["jpg"].decode() / 255} for sample in SCENES]
-    task = Detection(96, keep_ratio=True, mean=[0.5] * 3, std=[0.1] * 3)
+    task = Detection(96, keep_ratio=True)
     batch = task.on_device(fused(task, floats))
     assert_boxes_cover_shapes(batch)
     assert difference(batch[0] * 255, fused(task, SCENES)[0]).mean() < 1

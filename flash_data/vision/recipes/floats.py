@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -15,7 +14,6 @@ from flash_data.support.randomness import forked
 from flash_data.vision.recipes.recipe import Recipe
 from flash_data.vision.recipes.scales import LEVELS, UNIT, ImageState, Scale, rescaling
 
-log = logging.getLogger("flash_data")
 _LUMA = (0.299, 0.587, 0.114)
 _OVERSHOOT = 0.5  # sharp filters and noise take unit floats a little beyond 0 and 1
 
@@ -49,18 +47,27 @@ class ToFloat:
     Attributes:
         recipe: That of this stage, which may be empty.
         shared: From `agreed`.
-        has_own_steps: The user gave steps. Otherwise floats come from the source, in every stage.
-        has_default_evaluation: No recipe of the user's brings evaluation to a scale that we cannot read.
+        rescales_floats: False keeps floats as they are, because the source gives them in every stage.
+        needs_unit_floats: Floats whose scale no step states must run from 0 to 1.
     """
 
     recipe: Recipe
     shared: ImageState
-    has_own_steps: bool = True
-    has_default_evaluation: bool = False
+    rescales_floats: bool = True
+    needs_unit_floats: bool = False
 
     @functools.cached_property
     def scale(self) -> Scale:
         return next(iter(normalizing([self.recipe.final])), self.shared.scale or UNIT)
+
+    @property
+    def was_asked_for(self) -> bool:
+        """Whether it does more than the default conversion from levels to floats from 0 to 1."""
+        recipe, shared = self.recipe, self.shared
+        converts = recipe.final.scale is not None and recipe.final != recipe.hosted
+        is_plain = self.scale == UNIT and shared.dtype == torch.float32 and shared.channels == 3
+        is_done = recipe.hosted.scale == self.scale and shared.channels == 3
+        return converts or bool(recipe.erasings) or not (is_plain or is_done)
 
     def __call__(self, images: torch.Tensor, seeds: np.ndarray | None = None) -> torch.Tensor:
         """[B, 3, H, W] or [3, H, W]. Erasing needs the seeds. What it is given stays as it is."""
@@ -96,7 +103,7 @@ class ToFloat:
         """None for values that must be left alone."""
         if images.dtype == torch.uint8:
             return LEVELS
-        if not images.is_floating_point() or not self.has_own_steps:
+        if not images.is_floating_point() or not self.rescales_floats:
             return None
         hosted = self.recipe.hosted.scale or UNIT
         if hosted != UNIT or normalizing([self.recipe.final]):
@@ -104,15 +111,15 @@ class ToFloat:
         low, high = map(float, images.aminmax())
         if low > -_OVERSHOOT and high < 1 + _OVERSHOOT:
             return UNIT
-        if self.has_default_evaluation and self.scale == UNIT:
-            _warn_of_unknown_scale()
-        return self.scale
-
-
-@functools.cache
-def _warn_of_unknown_scale() -> None:
-    log.warning(
-        "Training images come as floats beyond 0 to 1, on a scale that cannot be read from your steps. If a "
-        "step of training alone did that, evaluation is on another scale. Pass mean= and std=, or "
-        "eval_recipe=."
-    )
+        if not self.needs_unit_floats:
+            return self.scale
+        found = f"The images come as floats from {low:.3g} to {high:.3g}"
+        if self.scale != UNIT:
+            raise ValueError(
+                f"{found}, but mean and std are for floats from 0 to 1. Give images on that scale, or leave "
+                "out mean= and std= if the source normalises."
+            )
+        raise ValueError(
+            f"{found}, and evaluation would be on another scale if a step of your own did that. "
+            "Leave the normalising to mean= and std=, or pass eval_recipe= with the steps for evaluation."
+        )

@@ -52,7 +52,8 @@ class Recipe:
     Attributes:
         steps: Those of this epoch, as they were given but without their containers.
         ops: For the workers.
-        hosted: What the images are after them.
+        start: What the images are before them.
+        hosted: What they are after them.
         final: What the recipe makes of them in the end. The difference is for `on_device`.
         erasings: For `on_device`, by their place in the recipe.
         explained: Each step's name and place, in the recipe's order.
@@ -72,7 +73,8 @@ class Recipe:
         self._has_boxes = has_boxes
         callables = [step for step, _ in steps if not isinstance(step, Op)]
         starts_as_pil = bool(callables) and libraries.wants_pil(OneAfterAnother(callables))
-        self.hosted = self.final = start or ImageState(Form.PIL if starts_as_pil else Form.TENSOR)
+        self.start = start or ImageState(Form.PIL if starts_as_pil else Form.TENSOR)
+        self.hosted = self.final = self.start
         self._put_off: list[tuple[Any, int]] = []  # with their places in `explained`
         self._open: AsWritten | None = None
         for number, (step, active) in enumerate(steps):

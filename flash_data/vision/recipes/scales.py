@@ -102,7 +102,7 @@ def after_written(step: Any, state: ImageState) -> ImageState:
         )
     if is_stock(step, "albumentations", "ToFloat"):
         return state._replace(form=Form.FLOAT, scale=replace(UNIT, std=((step.max_value or 255) / 255,) * 3))
-    if is_stock(step, "albumentations", "Compose"):
+    if is_stock(step, "albumentations", "Compose", "ReplayCompose", "Sequential"):
         return functools.reduce(lambda before, part: after_written(part, before), step.transforms, state)
     if is_stock(step, TORCHVISION, "ToPILImage"):
         return ImageState(Form.PIL, channels=state.channels)

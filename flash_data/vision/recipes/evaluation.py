@@ -1,0 +1,306 @@
+"""The evaluation that goes with a training recipe: its size and its kind of fit, without its randomness.
+
+Steps are read by their type and options, and never run. Sizes are (width, height).
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from flash_data.codecs import images
+from flash_data.codecs.edits import Edit, Form, Kernel
+from flash_data.core.placement import Placement
+from flash_data.ops.during import During, is_active
+from flash_data.ops.geometric import CoveringCrop, PlacingOp, Resize
+from flash_data.ops.objects import JitterScale, Surround, ToAnySide, ToFit
+from flash_data.ops.photometric import Adjust
+from flash_data.ops.resampling import Border, Color, MiddleFrame, Reframe, Resample, ToSide, ToSize
+from flash_data.ops.selective import SelectiveOp
+from flash_data.support import moment
+from flash_data.support.optional import comes_from
+from flash_data.vision import libraries
+from flash_data.vision.recipes.options import for_images, four_sides, resizing_kernel, width_height
+from flash_data.vision.recipes.recipe import Recipe
+from flash_data.vision.recipes.scales import LEVELS, ImageState, after_written
+from flash_data.vision.recipes.table import Untranslatable
+from flash_data.vision.recipes.written import name_of
+
+_CONTAINERS = {"Compose", "ReplayCompose", "Sequential", "RandomApply", "RandomOrder", "SomeOf"}
+_CHOICES = {"RandomChoice", "OneOf", "OneOrOther"}
+_RESIZED_CROPS = {"RandomResizedCrop", "RandomResizedCropAndInterpolation", "RandomSizedCrop"}
+_CROPS = {
+    *("CenterCrop", "RandomCrop", "CenterCropOrPad", "RandomCropOrPad"),
+    *("CropNonEmptyMaskIfExists", "AtLeastOneBBoxRandomCrop"),
+}
+# Of these, the image as it came is a typical result.
+_CENTRED_ON_THE_IMAGE = {
+    *("RandomIoUCrop", "RandomZoomOut", "RandomScale", "ShiftScaleRotate"),
+    *("BBoxSafeRandomCrop", "RandomCropFromBorders", "RandomCropNearBBox"),
+}
+# Any other step of a library keeps the size and the scale, unless its name says otherwise.
+_MAY_CHANGE_THEM = re.compile("Crop|Resize|Size|Scale|Pad|Border|Mosaic|Patch|Linear|FromFloat")
+_OPENCV_MODES = {0: "nearest", 2: "bicubic", 4: "bicubic", 6: "nearest-exact"}
+_OPENCV_AREA = 3
+_BLACK = (0, 0, 0)
+_SHAPES = np.array([(40, 30), (300, 400), (4000, 1000)])
+_NO_SEEDS = np.zeros(len(_SHAPES), np.uint64)
+
+
+@dataclass
+class _Unknown:
+    """A step whose effect cannot be read. One that works on a PIL image cannot have changed the scale."""
+
+    name: str
+    keeps_scale: bool
+
+
+class _AnyScale:
+    """Notes that training draws the scale of the resize that follows."""
+
+
+@dataclass
+class _ToCover(Resample):
+    """At its own aspect ratio. With `longest` 0 it covers `size`, and with 1 it fits in it."""
+
+    size: tuple[float, float]
+    longest: float
+
+    def sizes(self, sizes: np.ndarray, seeds: np.ndarray) -> np.ndarray:
+        ratios = np.sort(sizes / self.size, 1)
+        return np.rint(sizes / (ratios @ (1 - self.longest, self.longest))[:, None])
+
+
+@dataclass
+class _AtLeast(Reframe):
+    """Pads to at least `size` and to a multiple of `divisors`. `shares` of that come before the picture."""
+
+    size: tuple[int, int]
+    divisors: tuple[int, int]
+    shares: tuple[float, float]
+
+    def frames(self, sizes: np.ndarray, seeds: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        padded = np.ceil(np.maximum(sizes, self.size) / self.divisors) * self.divisors
+        return -np.floor((padded - sizes) * self.shares), padded
+
+
+def evaluation_of(
+    recipe: Any, *, before: Sequence[Any] = (), center_crop: float | None = 0.875
+) -> list[SelectiveOp]:
+    """The ops that bring any image to the size of training's, and fit it in as training does.
+
+    Args:
+        recipe: Training's.
+        before: Augmentations that run before it. Only the libraries' own steps among them are read.
+        center_crop: The share that stands for a random resized crop. None shows the whole image wherever
+            training crops at a random scale, as boxes and label maps need.
+
+    Raises:
+        ValueError: The size, the fit or the scale cannot be known.
+    """
+    phases = _phases(recipe, before, center_crop)
+    for steps in phases.values():
+        for step in steps:
+            if isinstance(step, _Unknown):
+                raise ValueError(
+                    f"Evaluation cannot follow the training recipe, because it is unknown what {step.name} "
+                    "does to an image's size and scale. Pass eval_recipe= with the steps for evaluation, "
+                    "such as eval_recipe=[v2.Resize(256), v2.CenterCrop(224)]."
+                )
+    _refuse_changing_sizes(phases, "eval_recipe")
+    return [step for step in phases[max(phases)] if isinstance(step, SelectiveOp)]
+
+
+def refuse_changing_view(recipe: Any) -> None:
+    """For a view, whose recipe evaluation runs as it is in the first epoch."""
+    _refuse_changing_sizes(_phases(recipe, (), 1), "eval_recipes")
+
+
+def size_after(steps: Sequence[Any]) -> tuple[int, int] | None:
+    """The size of every image after these ops, or None if it depends on the image."""
+    sizes = {(width, height) for width, height in _sizes_after(steps)}
+    return sizes.pop() if len(sizes) == 1 else None
+
+
+def _sizes_after(steps: Sequence[Any]) -> list[list[int]]:
+    placement = Placement.whole(_SHAPES)
+    for step in steps:
+        if isinstance(step, Reframe):
+            placement = placement.resized(step.frames(placement.size, _NO_SEEDS)[1])
+        elif isinstance(step, PlacingOp):
+            placement = step.move(placement, _NO_SEEDS)
+    return placement.canvases().tolist()
+
+
+def _phases(recipe: Any, before: Sequence[Any], center_crop: float | None) -> dict[int, list[Any]]:
+    """What evaluation would be, from each epoch on in which a `During` starts or stops."""
+    phases = {}
+    for epoch in sorted({0, *_turning_points([*before, recipe])}):
+        with moment.at(moment.Moment(epoch)):
+            earlier = _StepReader(ImageState(Form.PIL), center_crop).after([], list(before))
+            translated = Recipe(recipe)
+            phases[epoch] = _StepReader(translated.start, center_crop).after(
+                [step for step in earlier if not isinstance(step, _Unknown)], translated.steps
+            )
+    return phases
+
+
+def _turning_points(given: Any) -> Iterator[int]:
+    for step in libraries.steps_of(given):
+        if type(step) is During:
+            yield from (step.start, step.stop or 0, *_turning_points(step.step))
+
+
+def _refuse_changing_sizes(phases: dict[int, list[Any]], argument: str) -> None:
+    for epoch, steps in phases.items():
+        if _sizes_after(steps) != _sizes_after(phases[0]):
+            raise ValueError(
+                f"The training recipe changes the images' size in epoch {epoch}, so evaluation could have "
+                f"the size before that or the one after. Pass {argument}= with the steps for evaluation."
+            )
+
+
+@dataclass
+class _StepReader:
+    """Walks through one epoch's steps. `state` is what the image is at the current one."""
+
+    state: ImageState
+    center_crop: float | None
+
+    def after(self, done: list[Any], step: Any, *, is_chosen: bool = False) -> list[Any]:
+        """Evaluation's steps once `step` has followed those that are `done`."""
+        name, is_ours = type(step).__name__, comes_from(step, "flash_data.vision.composing", exactly=True)
+        if type(step) is During:
+            return self.after(done, step.step) if is_active(step) else done
+        if isinstance(step, list | tuple) or type(step) in (torch.nn.Sequential, torch.nn.ModuleList):
+            for part in step:
+                done = self.after(done, part)
+            return done
+        if type(step) is torch.nn.Identity:
+            return done
+        if not is_ours and libraries.hides_scale(step):
+            return [*done, self._unknown(step)]
+        if name == "Mosaic" and is_ours:
+            return [*done, _AnyScale(), *step.parts]
+        # Training leaves such a step out for some images, so it is no part of the fit.
+        if name != "RandomChoice" and getattr(step, "p", 1) < 1 and not is_chosen:
+            return done
+        if name in _CHOICES:
+            return min((self.after(done, part, is_chosen=True) for part in step.transforms), key=_plainness)
+        if name in _CONTAINERS:
+            found = self.after(done, list(step.transforms))
+            leaves_some_out = getattr(step, "n", np.inf) < len(step.transforms)
+            return [*done, self._unknown(step)] if leaves_some_out and len(found) != len(done) else found
+        self.state = after_written(step, self.state)
+        if is_ours:
+            return [*done, *getattr(step, "parts", [])]
+        if name in _RESIZED_CROPS:
+            known = [part for part in done if not (isinstance(part, _Unknown) and part.keeps_scale)]
+            return [*known, *self._resized_crop(step)]
+        if name in _CROPS:
+            return self._cropped(done, step)
+        if resize := self._resize(step):
+            return [*(part for part in done if not isinstance(part, _AnyScale)), *resize]
+        return [*done, *self._alone(step)]
+
+    def _resized_crop(self, step: Any) -> list[Any]:
+        size, kernel = _size_of(step), self._kernel(step)
+        if self.center_crop is None:
+            return [ToFit((kernel,), size), Surround(_BLACK, size)]
+        resize = Resize(size) if kernel == Kernel.BILINEAR else ToSize((kernel,), size)
+        return [CoveringCrop(size, self.center_crop), resize]
+
+    def _cropped(self, done: list[Any], step: Any) -> list[Any]:
+        size = _size_of(step)
+        scaled = next((at for at, part in enumerate(done) if isinstance(part, _AnyScale)), None)
+        if self.center_crop is not None or scaled is None:
+            return [*done, MiddleFrame(self._fill(step), size)]
+        resize, *later = done[scaled + 1 :]
+        fill = next((part.fill for part in later if isinstance(part, Reframe)), self._fill(step))
+        others = [part for part in later if not isinstance(part, PlacingOp)]
+        return [*done[:scaled], ToFit(resize.kernels, size), Surround(fill, size, True), *others]
+
+    def _alone(self, step: Any) -> list[Any]:
+        """What stands for a step that does not depend on those before it."""
+        name = type(step).__name__
+        if name in ("Pad", "PadIfNeeded"):
+            return [self._pad(step)]
+        if name in ("Grayscale", "ToGray"):
+            return [Adjust(Form.PIL, Edit.GREY)]
+        if name in _CENTRED_ON_THE_IMAGE or (name == "CropAndPad" and step.keep_size):
+            return []
+        if _MAY_CHANGE_THEM.search(name):
+            return [self._unknown(step)]
+        return []
+
+    def _resize(self, step: Any) -> list[Any]:
+        name, kernels = type(step).__name__, (self._kernel(step),)
+        if name == "Resize" and not hasattr(step, "height") and np.size(step.size) == 1:
+            return [ToSide(kernels, np.ravel(step.size).tolist()[0], step.max_size)]
+        if name in ("Resize", "RandomSizedBBoxSafeCrop"):
+            return [ToSize(kernels, _size_of(step))]
+        if name == "ResizeKeepRatio":
+            return [_ToCover(kernels, _size_of(step), step.longest)]
+        if name in ("SmallestMaxSize", "LongestMaxSize"):
+            height, width = step.max_size_hw or (np.max(step.max_size),) * 2
+            longest = name == "LongestMaxSize" or height is None or width is None
+            resize = _ToCover(kernels, (width or np.inf, height or np.inf), float(longest))
+            return [_AnyScale(), resize] if np.size(step.max_size) > 1 else [resize]
+        if name == "RandomShortestSize":  # as in DETR, which evaluates at the largest
+            resize = ToAnySide(kernels, [max(step.min_size)], step.max_size, is_exact=False)
+            return [_AnyScale(), resize] if len(step.min_size) > 1 else [resize]
+        if name == "RandomResize":
+            side = round((step.min_size * (step.max_size - 1)) ** 0.5)
+            return [_AnyScale(), ToSide(kernels, side, None)]
+        if name == "ScaleJitter":
+            factor = float(np.clip(1, *step.scale_range))
+            return [_AnyScale(), JitterScale(kernels, tuple(step.target_size), (factor, factor))]
+        return []
+
+    def _pad(self, step: Any) -> Reframe:
+        if type(step).__name__ == "Pad":
+            return Border(self._fill(step), four_sides(step.padding))
+        down, _, across = str(getattr(step.position, "value", step.position)).partition("_")
+        shares = {"left": 0, "right": 1}.get(across, 0.5), {"top": 0, "bottom": 1}.get(down, 0.5)
+        size = step.min_width or 0, step.min_height or 0
+        divisors = step.pad_width_divisor or 1, step.pad_height_divisor or 1
+        return _AtLeast(self._fill(step), size, divisors, shares)
+
+    def _kernel(self, step: Any) -> Kernel:
+        """Training's filter, or the most like it of those that we have."""
+        mode, form = getattr(step, "interpolation", "bilinear"), self.state.form
+        mode = mode[-1] if isinstance(mode, list | tuple) else mode
+        antialias = getattr(step, "antialias", True)
+        if libraries.library_of(step) == "albumentations":
+            is_aliased = mode != _OPENCV_AREA and not getattr(step, "area_for_downscale", None)
+            mode, form = _OPENCV_MODES.get(mode, "bilinear"), Form.TENSOR
+            antialias = not is_aliased or images.fast_path() is not None
+        try:
+            return resizing_kernel(mode, antialias, form)
+        except Untranslatable:
+            return Kernel.BICUBIC if re.search("cubic|lanczos", str(mode).lower()) else Kernel.BILINEAR
+
+    def _fill(self, step: Any) -> Color:
+        """In levels, though the step may come after the conversion to float."""
+        fill, scale = for_images(getattr(step, "fill", 0), self.state.form), self.state.scale or LEVELS
+        levels = (np.resize(0 if fill is None else fill, 3) * np.array(scale.std) + scale.mean) * 255
+        red, green, blue = np.rint(levels).clip(0, 255).astype(int).tolist()
+        return red, green, blue
+
+    def _unknown(self, step: Any) -> _Unknown:
+        return _Unknown(name_of(step), self.state.form == Form.PIL)
+
+
+def _size_of(step: Any) -> tuple[int, int]:
+    return (step.width, step.height) if hasattr(step, "height") else width_height(step.size)
+
+
+def _plainness(steps: list[Any]) -> tuple[bool, int, int]:
+    """Of a choice, evaluation takes the branch that is known and does least, and then the largest."""
+    width, height = _sizes_after(steps)[0]
+    return any(isinstance(step, _Unknown) for step in steps), len(steps), -width * height
