@@ -70,7 +70,7 @@ class LostShard(DataError):
 
     @classmethod
     def of(cls, error: DataError, share: float) -> DataError:
-        if isinstance(error, Throttled):
+        if isinstance(error, Unskippable):
             return error
         lost = cls(error.cause, file=error.file, sample=error.sample, fix=error.fix)
         lost.share = share
@@ -84,8 +84,12 @@ class Misfits(DataError):
     size = 0
 
 
-class Throttled(DataError):
-    """The storage keeps asking us to slow down. The data is sound, so this is never skipped."""
+class Unskippable(DataError):
+    """Skipping would lose sound data, or hand out wrong samples."""
+
+
+class Throttled(Unskippable):
+    """The storage keeps asking us to slow down."""
 
 
 def _restored(kind: type[DataError], args: tuple[Any, ...]) -> DataError:

@@ -1,1 +1,1 @@
-"""Other tools' shards, read in place. Each format uses the public names alone."""
+"""Other tools' shards, read in place. Each format is a RecordFiles, as an outsider's would be."""

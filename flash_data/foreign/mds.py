@@ -7,7 +7,6 @@ variable size, and then all its values. `index.json` lists the shards and their 
 from __future__ import annotations
 
 import functools
-import json
 import os
 import re
 import struct
@@ -15,17 +14,19 @@ from collections.abc import Callable, Iterator, Sequence
 from decimal import Decimal
 from itertools import accumulate, pairwise
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 from PIL import Image
 
 import flash_data as fd
+from flash_data.codecs.text import parse_json
+from flash_data.foreign.reading import take
 from flash_data.protocol import FilePart, RecordFiles
 
 Layout = tuple[tuple[str, str, int | None], ...]  # each column's name, encoding and fixed size
-_INDEX = re.compile(r"(^|[/\\])index\.json(?=$|\?)")
-_SHARD = re.compile(r"shard\.\d+\.mds(\.\w+)?($|\?)")
+_INDEX = re.compile(r"(^|[/\\])index\.json(?=$|\?|::)")
+_SHARD = re.compile(r"shard\.\d+\.mds(\.\w+)?($|\?|::)")
 _COMPRESSIONS = {None: None, "br": "brotli", "bz2": "bzip2", "gz": "gzip", "snappy": "snappy", "zstd": "zstd"}
 # By their codes in an array's header: the number of bits, plus 1 if signed or 2 if float.
 _DTYPES = {
@@ -35,6 +36,13 @@ _DTYPES = {
 }
 _FILES = ("jpeg", "png")
 _AGAIN = "copy or write the shard again"
+
+
+class _Listed(NamedTuple):
+    file: fd.Shard
+    compression: str | None
+    unpacked_size: int
+    layout: Layout
 
 
 class MDS(RecordFiles):
@@ -48,7 +56,8 @@ class MDS(RecordFiles):
             or brace pattern for their `index.json` files.
         columns: The columns to read. By default all.
         classes: Class names by label.
-        exif: Turn images as their EXIF orientation says. By default the stored pixels are used.
+        exif: True turns images as their EXIF orientation says, and False keeps the stored pixels. By default
+            they are kept, but a turned photo with boxes or a label map is refused.
         storage_options: As `WebDataset` takes them.
         shard_cache: A folder that keeps copies of remote shards. The ranks of a host can share it.
         shard_cache_bytes: Its size limit. By default half of the free space.
@@ -58,6 +67,7 @@ class MDS(RecordFiles):
     """
 
     can_cut = on_threads = True
+    _unpacked_sizes: list[int] | None = None  # as in a source that an earlier release pickled
 
     def __init__(
         self,
@@ -65,7 +75,7 @@ class MDS(RecordFiles):
         *,
         columns: Sequence[str] | None = None,
         classes: Sequence[str] | None = None,
-        exif: bool = False,
+        exif: bool | None = None,
         storage_options: dict[str, Any] | None = None,
         shard_cache: str | Path | None = None,
         shard_cache_bytes: int | None = None,
@@ -73,9 +83,10 @@ class MDS(RecordFiles):
         self._columns = None if columns is None else [columns] if isinstance(columns, str) else list(columns)
         self._exif = exif
         found = [each for folder in _folders(path, storage_options) for each in self._listed_in(folder)]
-        files = [file for file, _, _ in found]
-        self._stored = [(file.size, compression) for file, compression, _ in found]
-        self._layouts = [layout for _, _, layout in found]
+        files = [shard.file for shard in found]
+        self._stored = [(shard.file.size, shard.compression) for shard in found]
+        self._unpacked_sizes = [shard.unpacked_size for shard in found]
+        self._layouts = [shard.layout for shard in found]
         self._firsts = list(accumulate((file.samples or 0 for file in files), initial=0))
         super().__init__(
             files,
@@ -96,6 +107,13 @@ class MDS(RecordFiles):
     def compression(self, number: int, head: bytes) -> str | None:
         return self._stored[number][1]
 
+    def unpacked_size(self, number: int) -> int | None:
+        return self._unpacked_sizes[number] if self._unpacked_sizes else None
+
+    def record_sizes(self, file: BinaryIO, part: FilePart) -> Iterator[int]:
+        if count := self._firsts[part.number + 1] - self._firsts[part.number]:
+            yield (self.unpacked_size(part.number) or part.size or 0) // count
+
     def key(self, number: int, position: int) -> str:
         return str(self._firsts[number] + position)
 
@@ -105,13 +123,15 @@ class MDS(RecordFiles):
             raise fd.DataError(f"it has {part.size} bytes, but index.json says {size}", fix=_AGAIN)
         first, stop = (count * bound // part.parts for bound in (part.part, part.part + 1))
         first = first if part.start is None else part.start
+        part.read_to(4 * (stop + 2))
         if not first and (found := int.from_bytes(_take(file, 4), "little")) != count:
             raise fd.DataError(f"it has {found} samples, but index.json says {count}", fix=_AGAIN)
         file.seek(4 + 4 * first)
         offsets = np.frombuffer(_take(file, 4 * (stop - first + 1)), "<u4")
-        beyond = self._stored[part.number][1] is None and offsets[-1] > (size or 0)
+        beyond = offsets[-1] > (self.unpacked_size(part.number) or offsets[-1])
         if beyond or offsets[0] < 4 * (count + 2) or (offsets[1:] < offsets[:-1]).any():
             raise fd.DataError("its table of offsets is damaged", fix=_AGAIN)
+        part.read_to(int(offsets[-1]))
         file.seek(int(offsets[0]))
         for position, length in enumerate(map(int, np.diff(offsets)), first):
             yield position, _take(file, length)
@@ -128,16 +148,17 @@ class MDS(RecordFiles):
             if end <= len(data) and (self._columns is None or name in self._columns):
                 try:
                     sample[name] = _decoder(encoding, self._exif)(data[start:end])
-                except (ValueError, ArithmeticError, LookupError, RecursionError, struct.error) as error:
-                    raise fd.DataError(f"column {name!r} is no {encoding} ({error})", fix=_AGAIN) from None
+                except (ValueError, ArithmeticError, LookupError, struct.error, fd.DataError) as error:
+                    cause = getattr(error, "cause", error)
+                    raise fd.DataError(f"column {name!r} is no {encoding} ({cause})", fix=_AGAIN) from None
         if end != len(data):
             raise fd.DataError(f"it has {len(data)} bytes, but its columns add up to {end}", fix=_AGAIN)
         return sample
 
-    def _listed_in(self, folder: fd.Probe) -> list[tuple[fd.Shard, str | None, Layout]]:
+    def _listed_in(self, folder: fd.Probe) -> list[_Listed]:
         url = folder.url_of("index.json")
         try:
-            index = json.loads(folder.read(url))
+            index = parse_json(folder.read(url).decode("utf-8-sig"))
             if index["version"] != 2:
                 raise fd.DataError(
                     f"it has version {index['version']!r}, not 2", fix="write it with MDSWriter"
@@ -194,38 +215,42 @@ def _is_index(head: bytes) -> bool:
 def _folders(path: Any, options: dict[str, Any] | None) -> Iterator[fd.Probe]:
     for url in fd.Probe(path).urls:
         named = fd.Probe(url, storage_options=options).files if _INDEX.search(url) else [url]
-        for folder in (fd.Probe(_INDEX.sub(r"\1", name), storage_options=options) for name in named):
+        for folder in (fd.Probe(_INDEX.sub(r"\1", name) or ".", storage_options=options) for name in named):
             if folder.folder is None:
                 fix = "give the folder that holds index.json, or a glob such as data/*/index.json"
                 raise fd.DataError("no such folder", file=fd.Shard(url).shown, fix=fix)
             yield folder
 
 
-def _described(
-    folder: fd.Probe, shard: dict[str, Any], checked: Callable[[Layout], Layout]
-) -> tuple[fd.Shard, str | None, Layout]:
+def _described(folder: fd.Probe, shard: dict[str, Any], checked: Callable[[Layout], Layout]) -> _Listed:
     if shard["format"] != "mds":
         raise fd.DataError(f"its shards are {shard['format']}, not MDS", fix="write them with MDSWriter")
     stored, compression = shard["raw_data"], None
     # In the folder that Mosaic downloads to, it unpacks each shard and deletes the original.
     if shard["compression"] and not os.path.isfile(folder.url_of(stored["basename"])):
         stored, compression = shard["zip_data"], _COMPRESSIONS[shard["compression"].partition(":")[0]]
-    numbers = [stored["bytes"], shard["samples"], *filter(None, shard["column_sizes"])]
+    unpacked, count = shard["raw_data"]["bytes"], shard["samples"]
+    fixed = [size for size in shard["column_sizes"] if size is not None]
+    numbers = [stored["bytes"], unpacked, count, *fixed]
     if not all(type(number) is int and 0 <= number < 1 << 32 for number in numbers):
         raise ValueError(f"the sizes {numbers} cannot be")
+    if 4 * (count + 2) > unpacked:
+        raise ValueError(f"{count} samples do not fit in {unpacked} bytes")
+    if not all(isinstance(name, str) for name in shard["column_names"]):
+        raise ValueError("a column's name is not text")
     layout = zip(shard["column_names"], shard["column_encodings"], shard["column_sizes"], strict=True)
-    file = fd.Shard(folder.url_of(stored["basename"]), stored["bytes"], samples=shard["samples"])
-    return file, compression, checked(tuple(layout))
+    file = fd.Shard(folder.url_of(stored["basename"]), stored["bytes"], samples=count)
+    return _Listed(file, compression, unpacked, checked(tuple(layout)))
 
 
 def _take(file: BinaryIO, size: int) -> bytes:
-    if len(data := file.read(size)) < size:
+    if len(data := take(file, size)) < size:
         raise fd.DataError("the shard is cut short", fix=_AGAIN)
     return data
 
 
 @functools.cache
-def _decoder(encoding: str, exif: bool) -> Callable[[bytes], Any]:
+def _decoder(encoding: str, exif: bool | None) -> Callable[[bytes], Any]:
     kind, *details = encoding.split(":")
     if kind == "ndarray":
         dtype = {name: np.dtype(name) for name in _DTYPES.values()}[details[0]] if details else None
@@ -238,7 +263,7 @@ def _decoder(encoding: str, exif: bool) -> Callable[[bytes], Any]:
         "bytes": bytes,
         "str": bytes.decode,
         "int": lambda data: struct.unpack("<q", data)[0],
-        "json": json.loads,
+        "json": lambda data: parse_json(data.decode()),
         "str_int": int,
         "str_float": float,
         "str_decimal": lambda data: Decimal(data.decode()),
@@ -264,9 +289,10 @@ def _array(data: bytes, dtype: Any, shape: Any) -> np.ndarray:
 
 def _pixels(data: bytes) -> Image.Image:
     width, height, length = struct.unpack_from("<III", data)
-    if max(width, 1) * max(height, 1) > 8 * len(data):
+    mode = data[12 : 12 + length].decode()
+    if max(width, 1) * max(height, 1) > len(data) * (8 if mode == "1" else 1):
         raise ValueError(f"too few bytes for {width}x{height} pixels")
-    return Image.frombytes(data[12 : 12 + length].decode(), (width, height), data[12 + length :])
+    return Image.frombytes(mode, (width, height), data[12 + length :])
 
 
 def _items(data: bytes, at: int) -> list[bytes]:

@@ -6,28 +6,36 @@ A record is its length in 8 bytes, their checksum, the Example, and its checksum
 from __future__ import annotations
 
 import contextlib
+import fnmatch
 import functools
-import json
-import logging
+import io
 import re
 import zlib
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 
 import flash_data as fd
+from flash_data.codecs.text import parse_json
+from flash_data.errors import Unskippable
+from flash_data.foreign.reading import take
+from flash_data.io import patterns
+from flash_data.io.urls import basename, join, parent, redact, split_tail
 from flash_data.protocol import FilePart, RecordFiles
 from flash_data.support.optional import require
 
 _HEADER, _FOOTER = 12, 4
-_SEARCH_BYTES = 16 << 10
+_GLANCE_BYTES = 4 << 10
+_BEGINNING = _HEADER + 1  # with the Example's first byte
 # The upper half of a length, a checksum, and the tag with which an Example starts.
 _LIKELY_HEADER = re.compile(rb"\0(?=\0\0\0....\n)", re.DOTALL)
 _COMPANION = re.compile(r"(\.(idx|index|json|txt|csv|md|pbtxt|ya?ml|lock)|LICENSE|README|_SUCCESS)$")
-_NUMBERED = re.compile(r"(.*)-\d+-of-(\d+)")
+_NUMBERED = re.compile(r"(.*[-_.])?(\d{1,6})[-_]of[-_](\d{1,6})(?!\d)")
+_OF_TFDS = re.compile(r".*?-(\w+)\.tfrecord-(\d{1,6})-of-(\d{1,6})")
 _SPLIT = re.compile(r"(?<![a-z])(train|training|val|valid|validation|eval|test|testing)(?![a-z])")
 _MASKS = ("segmentation_mask", "image/segmentation/class/encoded")
 _IMAGE_STARTS = (b"\xff\xd8\xff", b"\x89PNG\r\n\x1a\n")
@@ -53,13 +61,14 @@ class TFRecord(RecordFiles):
         classes: Class names by label. By default those of TFDS's `label.labels.txt`.
         first_label: The stored label that is to be class 0. By default 1 for ImageNet's classic files, which
             have `image/class/synset`, and otherwise 0.
-        exif: Turn images as their EXIF orientation says. By default the stored pixels are used.
+        exif: True turns images as their EXIF orientation says, and False keeps the stored pixels. By default
+            they are kept, but a turned photo with boxes or a label map is refused.
         storage_options: As `WebDataset` takes them.
         shard_cache: A folder that keeps copies of remote files. The ranks of a host can share it.
         shard_cache_bytes: Its size limit. By default half of the free space.
 
     Raises:
-        DataError: There is no such file, or a folder holds several splits.
+        DataError: There is no such file, or a folder holds several splits, or a numbered file is missing.
     """
 
     can_cut = on_threads = True
@@ -71,14 +80,14 @@ class TFRecord(RecordFiles):
         length: int | None = None,
         classes: Sequence[str] | None = None,
         first_label: int | None = None,
-        exif: bool = False,
+        exif: bool | None = None,
         storage_options: dict[str, Any] | None = None,
         shard_cache: str | Path | None = None,
         shard_cache_bytes: int | None = None,
     ) -> None:
         _example_class(), _crc32c()
         self._first_label, self._exif = first_label, exif
-        files, names = _described_by_tfds(_files(urls, storage_options), storage_options)
+        files, names = _described_by_tfds(_files(urls, storage_options), storage_options, length is None)
         super().__init__(
             files,
             length=length,
@@ -96,9 +105,19 @@ class TFRecord(RecordFiles):
             return None
         return "zlib" if _is_zlib(head) else super().compression(number, head)
 
+    def record_sizes(self, file: BinaryIO, part: FilePart) -> Iterator[int]:
+        while _is_header(header := file.read(_HEADER)):
+            size = int.from_bytes(header[:8], "little") + _FOOTER
+            start = file.read(min(size, _GLANCE_BYTES))
+            # A cut would land on the records inside, so the file counts as one record.
+            yield size if _find_header(start) is None else part.size or size
+            file.seek(size - len(start), io.SEEK_CUR)
+
     def records(self, file: BinaryIO, part: FilePart) -> Iterator[tuple[int, bytes]]:
         """A part has the records from the first that `_first_record` finds in it, up to the next part's."""
         low, high = ((part.size or 0) * bound // part.parts for bound in (part.part, part.part + 1))
+        ends_early = part.part + 1 < part.parts
+        part.read_to(high + _BEGINNING)
         at = part.start if part.start is not None else _first_record(file, low, high) if part.part else 0
         if at is None:
             return
@@ -109,13 +128,21 @@ class TFRecord(RecordFiles):
                 fix = f"{_AGAIN}; if its records hold TFRecord files themselves, compress it"
                 raise fd.DataError(f"{cause} at byte {at}", fix=fix if part.parts > 1 else _AGAIN)
             size, data = int.from_bytes(header[:8], "little") + _FOOTER, b""
-            if at >= high and part.part + 1 < part.parts and (data := file.read(1)) == b"\n":
+            end = at + _HEADER + size
+            if ends_early and at >= high and (data := file.read(1)) == b"\n":
                 return
-            data += file.read(size - len(data))
+            if is_last := ends_early and end > high:
+                part.read_to(end + _BEGINNING)
+            data += take(file, size - len(data))
             if len(data) < size:
                 raise fd.DataError(f"the file is cut short in the record at byte {at}", fix=_AGAIN)
+            if is_last and _find_header(data, max(0, high - at - _HEADER)) is not None:
+                raise Unskippable(
+                    f"the record at byte {at} holds records itself, which a cut would take for samples",
+                    fix="compress the files, so that each is read from its start",
+                )
             yield at, data
-            at += _HEADER + size
+            at = end
 
     def parse(self, data: bytes, number: int) -> dict[str, Any]:
         payload = data[:-_FOOTER]
@@ -140,7 +167,7 @@ class TFRecord(RecordFiles):
 
 def open_probe(probe: fd.Probe) -> TFRecord | None:
     if probe.folder is None:
-        urls = [url for url in probe.files[:8] if not _COMPANION.search(url)]
+        urls = [url for url in probe.files[:8] if not _COMPANION.search(basename(url))]
     else:
         names = (name for name in probe.sample_names if "/" not in name and not _COMPANION.search(name))
         urls = list(map(probe.url_of, names))
@@ -150,7 +177,7 @@ def open_probe(probe: fd.Probe) -> TFRecord | None:
             with contextlib.suppress(zlib.error):
                 head = zlib.decompressobj(wbits=47).decompress(head, 16)  # gzip or zlib
         # By name too, so that a damaged or otherwise compressed file is not taken for something else.
-        if _begins_as_example(head) or re.search(r"\.(tfrec(ords?)?|record)\b", _name(url)):
+        if _begins_as_example(head) or re.search(r"\.(tfrec(ords?)?|record)\b", basename(url)):
             return TFRecord(probe.urls)
     return None
 
@@ -178,64 +205,133 @@ def _is_zlib(head: bytes) -> bool:
     return len(head) > 2 and head[0] & 0x8F == 8 and int.from_bytes(head[:2], "big") % 31 == 0
 
 
-def _first_record(file: BinaryIO, low: int, high: int) -> int | None:
-    """Where the first Example between these bytes begins. A header's checksum tells it from other data."""
+def _find_header(data: bytes, start: int = 0) -> int | None:
+    """Where the first Example begins. A header's checksum tells it from other data."""
+    places = (likely.start() - 4 for likely in _LIKELY_HEADER.finditer(data, start + 4))
+    return next((at for at in places if _is_header(data[at : at + _HEADER])), None)
+
+
+def _first_record(file: Any, low: int, high: int) -> int | None:
+    """The first Example between these bytes. It stays in the file's buffer, and is not downloaded again."""
     file.seek(low)
     data = b""
-    while low < high and (more := file.read(_SEARCH_BYTES)):
+    while low < high and (more := file.peek(1)):
         data += more
-        for likely in _LIKELY_HEADER.finditer(data, 4):
-            at = likely.start() - 4
-            if _is_header(data[at : at + _HEADER]):
-                return low + at if low + at < high else None
+        if (at := _find_header(data)) is not None:
+            return low + at if low + at < high else None
+        file.seek(len(more), io.SEEK_CUR)
         low, data = low + max(0, len(data) - _HEADER), data[-_HEADER:]
     return None
 
 
-def _name(url: str) -> str:
-    return re.split(r"[/\\]", fd.Shard(url).shown)[-1]
-
-
 def _files(urls: Any, options: dict[str, Any] | None) -> list[fd.Shard]:
     """Without the other files that a glob or a folder brings along."""
-    probe = fd.Probe(urls, storage_options=options)
-    files = [file for file in probe.shards if not _COMPANION.search(file.shown)]
-    shown = fd.Shard(probe.urls[0]).shown
+    files: list[fd.Shard] = []
+    listed: list[_Numbered] = []
+    for found, given in patterns.find_each(urls, options=options):
+        own = [file for file in found if not _COMPANION.search(basename(file.url))]
+        files += (fd.Shard(file.url, file.info.size) for file in own)
+        if found[0].found_by == "folder":
+            _refuse_splits([basename(file.url) for file in own], given)
+        pattern = "*" if found[0].found_by == "folder" else basename(given)
+        for file in own:
+            if file.found_by != "name" and (name := _NUMBERED.match(basename(file.url))):
+                listed.append(_Numbered(file.url, name, pattern))
     if not files:
-        raise fd.DataError("there is no TFRecord file here", file=shown, fix="check the path")
-    if probe.folder is not None:
-        names = [_name(file.name) for file in files]
-        numbered = {found[1]: int(found[2]) for found in map(_NUMBERED.match, names) if found}
-        words = {word for name in names for word in _SPLIT.findall(name.lower())[-1:]}
-        if len(splits := sorted(numbered if len(numbered) > 1 else words)) > 1:
-            fix = f"give one of them, such as {shown.rstrip('/')}/*{splits[0]}*"
-            raise fd.DataError(f"this folder has the splits {', '.join(splits)}", file=shown, fix=fix)
-        if len(files) < (wanted := sum(numbered.values())):
-            logging.getLogger("flash_data").warning("%s has only %d of %d files.", shown, len(files), wanted)
+        raise fd.DataError("there is no TFRecord file here", file=redact(given), fix="check the path")
+    _check_sets(listed)
     return files
 
 
+def _refuse_splits(names: list[str], folder: str) -> None:
+    numbered = {(found[1] or "")[:-1] for found in map(_NUMBERED.match, names) if found}
+    words = {word for name in names for word in _SPLIT.findall(name.lower())[-1:]}
+    if len(splits := sorted(numbered if len(numbered) > 1 else words)) > 1:
+        head, tail = split_tail(redact(folder))
+        fix = f"give one of them, such as {head.removesuffix('/')}/*{splits[0]}*{tail}"
+        raise fd.DataError(f"this folder has the splits {', '.join(splits)}", file=redact(folder), fix=fix)
+
+
+class _Numbered(NamedTuple):
+    """A file whose name says which others there are, as "a-1-of-4" does, and the pattern that found it."""
+
+    url: str
+    name: re.Match[str]
+    pattern: str
+
+
+def _check_sets(listed: list[_Numbered]) -> None:
+    sets = defaultdict(list)
+    for file in listed:
+        sets[file.name[1]].append(file)
+    for files in sets.values():
+        # One set may be spread over several folders, or each folder may have its own.
+        is_one = len({int(file.name[2]) for file in files}) == len(files)
+        folders = defaultdict(list)
+        for file in files:
+            folders[None if is_one else parent(file.url)].append(file)
+        for own in folders.values():
+            _check_set(own)
+
+
+def _check_set(files: list[_Numbered]) -> None:
+    url, name, _ = files[0]
+    total, present = int(name[3]), dict[int, str]()
+    choose = "give a list or a brace pattern of the files to read"
+    for file in files:
+        first_seen = present.setdefault(int(file.name[2]), file.url)
+        if first_seen != file.url or int(file.name[3]) != total:
+            other = basename(url if first_seen == file.url else first_seen)
+            cause = f"it may hold the same samples as {other}"
+            raise fd.DataError(cause, file=redact(file.url), fix=f"remove one of the two, or {choose}")
+    globs, first = {file.pattern for file in files}, int(total in present)
+    for number in range(first, first + total):
+        wanted = f"{name[1] or ''}{number:0{len(name[2])}}{name.string[name.end(2) :]}"
+        if number not in present and any(fnmatch.fnmatchcase(wanted, glob) for glob in globs):
+            raise fd.DataError(
+                f"it is missing: the names say that there are {total} files, and {len(present)} are here",
+                file=redact(join(parent(url), wanted)),
+                fix=f"copy it here, or {choose}",
+            )
+
+
 def _described_by_tfds(
-    files: list[fd.Shard], options: dict[str, Any] | None
+    files: list[fd.Shard], options: dict[str, Any] | None, counted: bool
 ) -> tuple[list[fd.Shard], list[str] | None]:
     """The files with their numbers of samples, and the class names, if they lie in one folder of TFDS's."""
-    pattern = re.compile(r"(.*[/\\])[^/\\]*?-(\w+)\.tfrecord-(\d+)-of-(\d+)(\?.*)?")
-    found: list[Any] = [pattern.fullmatch(file.name) for file in files]
-    if None in found or len({match[1] for match in found}) > 1:
+    found: list[Any] = [_OF_TFDS.fullmatch(basename(file.name)) for file in files]
+    if None in found or len({parent(file.name).partition("?")[0] for file in files}) > 1:
         return files, None
-    folder = fd.Probe(found[0][1] + (found[0][5] or ""), storage_options=options)
+    folder = fd.Probe(parent(files[0].name), storage_options=options)
     if not folder.has("dataset_info.json"):
         return files, None
-    try:
-        splits = json.loads(folder.read(folder.url_of("dataset_info.json")))["splits"]
-        lengths = {split["name"]: split["shardLengths"] for split in splits}
-        counts = [int(lengths[match[2]][int(match[3])]) for match in found]
+    if counted and (counts := _stated_counts(folder, found)):
         files = [replace(file, samples=count) for file, count in zip(files, counts, strict=True)]
-    except (ValueError, LookupError, TypeError):
-        logging.getLogger("flash_data").warning("dataset_info.json does not describe %s.", files[0].shown)
     for name in filter(folder.has, ("label.labels.txt", "objects-label.labels.txt")):
         return files, folder.read(folder.url_of(name)).decode("utf-8-sig", "replace").splitlines()
     return files, None
+
+
+def _stated_counts(folder: fd.Probe, names: list[re.Match[str]]) -> list[int] | None:
+    """None for the data sets of early versions of TFDS, which state no count for each file."""
+    url = folder.url_of("dataset_info.json")
+    data = folder.read(url)
+    try:
+        lengths = {split["name"]: split.get("shardLengths") for split in parse_json(data)["splits"]}
+        if not all(lengths[name[1]] for name in names):
+            return None
+        counts = [int(lengths[name[1]][int(name[2])]) for name in names]
+        same_files = all(len(lengths[name[1]]) == int(name[3]) for name in names)
+        if same_files and all(0 <= count < 1 << 40 for count in counts):
+            return counts
+        cause = "it states other numbers of files or samples"
+    except (ValueError, LookupError, TypeError, AttributeError, OverflowError, fd.DataError) as error:
+        cause = getattr(error, "cause", f"{type(error).__name__}: {error}")
+    raise fd.DataError(
+        f"it does not describe {names[0].string} ({cause})",
+        file=redact(url),
+        fix="copy it again with its data set, remove it, or pass length=",
+    )
 
 
 @functools.cache

@@ -24,6 +24,7 @@ _SMALL_PAGE = max(1 << 14, mmap.PAGESIZE)  # madvise takes whole pages
 _SMALL_BUDGET = 256 << 20
 _LEAST_BUDGET = 8 << 20
 _REQUESTS_AT_ONCE = 16
+_TRUSTED_BYTES = 256 << 20
 _MOST_MAPPINGS = 40_000  # Linux allows a process 65,530
 
 
@@ -114,6 +115,7 @@ class Paged(Flat):
     ) -> None:
         super().__init__(urls, sizes)
         self._page, self._most_pages, self._options = page, budget // page, options
+        self._confirmed: set[int] = set()
         self._start_afresh()
         locks.after_fork(self, Paged._start_afresh)  # its threads do not come along
 
@@ -124,6 +126,8 @@ class Paged(Flat):
 
     def views(self, starts: np.ndarray, sizes: np.ndarray) -> list[memoryview]:
         size = self._page
+        if sizes.sum() > _TRUSTED_BYTES:
+            self._confirm(set((self.bases.searchsorted(starts, "right") - 1).tolist()))
         spans = [
             (a, b, range(a // size, -(-b // size)))
             for a, b in zip(starts.tolist(), (starts + sizes).tolist(), strict=True)
@@ -135,6 +139,14 @@ class Paged(Flat):
             )
             for a, b, numbers in spans
         ]
+
+    def _confirm(self, numbers: set[int]) -> None:
+        """The files' sizes are only declared, and nothing else bounds what is about to be allocated."""
+        for number in numbers - self._confirmed:
+            found = remote.stat(self.urls[number], options=self._options).size
+            if found not in (None, self.sizes[number]):
+                raise self._wrong_size(number, found)
+            self._confirmed.add(number)
 
     def _get(self, wanted: list[int]) -> dict[int, memoryview]:
         with self._lock:

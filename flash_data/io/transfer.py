@@ -237,7 +237,7 @@ class ReadAhead(io.RawIOBase):
     def __init__(self, download: Any, most_bytes: int = READ_AHEAD_BYTES) -> None:
         self._download, self._most = download, min(most_bytes, READ_AHEAD_BYTES)
         self._pieces: deque[memoryview] = deque()
-        self._held = 0
+        self._held, self._wanted = 0, self._most // 2
         self._ended = False
         self._error: BaseException | None = None
         self._changed = threading.Condition()
@@ -247,6 +247,17 @@ class ReadAhead(io.RawIOBase):
 
     def readable(self) -> bool:
         return True
+
+    def peek(self, size: int) -> tuple[bytes, FileInfo | None]:
+        """The first bytes, which stay to be read, and the state of their file if the download has told it."""
+        with self._changed:
+            self._wanted = size
+            self._changed.wait_for(lambda: self._ended or self._held >= size)
+            self._wanted = self._most // 2
+            if not self._pieces and self._error is not None:
+                raise self._error
+            head = b"".join(piece[:size] for piece in self._pieces)[:size]
+        return head, getattr(self._download, "info", None)
 
     def readinto(self, buffer: Any) -> int:
         if os.getpid() != self._process:
@@ -298,7 +309,7 @@ class ReadAhead(io.RawIOBase):
                             return
                         self._pieces.append(memoryview(piece))
                         self._held += len(piece)
-                        if self._held >= self._most // 2:
+                        if self._held >= self._wanted:
                             self._changed.notify_all()
                         self._changed.wait_for(lambda: self._held < self._most or self._ended)
         except BaseException as error:

@@ -28,9 +28,6 @@ class FileInfo(NamedTuple):
     size: int | None = None
     version: str | None = None
 
-    def __repr__(self) -> str:
-        return f"Info(size={self.size!r}, version={self.version!r})"  # stored cache keys cover this text
-
 
 Info = FileInfo  # as sources that were pickled into checkpoints name it
 

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from flash_data.core.info import Info
+from flash_data.io.urls import is_chain, split_tail
 from flash_data.sources.order import Order, block_order, shuffled_order
 from flash_data.sources.protocol import CacheSettings, Chunk, Epoch, Location, Shard, Spread, Traits
 from flash_data.sources.streams.state import digest
@@ -207,5 +208,10 @@ class ShardedReader(Reader):
 
     def fingerprint(self) -> str:
         shards = self.shards()
-        parts = (f"{shard.name.rsplit('/', 1)[-1]}:{shard.size}" for shard in shards)
+        parts = (f"{_file_name(shard.name)}:{shard.size}" for shard in shards)
         return f"{len(shards)} shards {key_of(*parts):016x}"
+
+
+def _file_name(url: str) -> str:
+    """Of a file in an archive its own name, and not the archive's."""
+    return (split_tail(url)[0] if is_chain(url) else url).rsplit("/", 1)[-1]

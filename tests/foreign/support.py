@@ -1,21 +1,35 @@
 """Writes larger data sets than the fixtures hold. Sample n has the label n."""
 
+import bz2
 import gzip
 import itertools
 import json
+import lzma
 import struct
+import zlib
 
+import cramjam
 import numpy as np
 
 import flash_data as fd
+
+PACKERS = {
+    "gz": lambda data: gzip.compress(data, 1),
+    "zlib": lambda data: zlib.compress(data, 1),
+    "bz2": lambda data: bz2.compress(data, 1),
+    "xz": lambda data: lzma.compress(data, preset=0),
+    "zstd": lambda data: bytes(cramjam.zstd.compress(data, 1)),
+    "br": lambda data: bytes(cramjam.brotli.compress(data, 2)),
+    "snappy": lambda data: bytes(cramjam.snappy.compress_raw(data)),
+}
 
 
 def write_mds(folder, counts, image=lambda n: b"", compress=False, encoding="jpeg"):
     """The columns are "x" and "y". A test checks that the bytes are those of Mosaic's writer."""
     folder.mkdir(parents=True, exist_ok=True)
-    numbers, shards = itertools.count(), []
+    numbers, shards, kind = itertools.count(), [], "gz" if compress is True else compress or None
     config = {"column_encodings": [encoding, "int"], "column_names": ["x", "y"], "column_sizes": [None, 8]}
-    config |= {"compression": "gz" if compress else None, "format": "mds", "hashes": []}
+    config |= {"compression": kind, "format": "mds", "hashes": []}
     config |= {"size_limit": 1 << 26, "version": 2}
     for place, count in enumerate(counts):
         pairs = [(image(n), n) for n in itertools.islice(numbers, count)]
@@ -25,8 +39,8 @@ def write_mds(folder, counts, image=lambda n: b"", compress=False, encoding="jpe
         data = np.array([count, *offsets], "<u4").tobytes() + text + b"".join(samples)
         raw = stored = {"basename": f"shard.{place:05}.mds", "bytes": len(data), "hashes": {}}
         if compress:
-            data = gzip.compress(data)
-            stored = {"basename": f"{raw['basename']}.gz", "bytes": len(data), "hashes": {}}
+            data = PACKERS[kind](data)
+            stored = {"basename": f"{raw['basename']}.{kind}", "bytes": len(data), "hashes": {}}
         (folder / stored["basename"]).write_bytes(data)
         shards.append({**config, "raw_data": raw, "samples": count, "zip_data": stored if compress else None})
     (folder / "index.json").write_text(json.dumps({"shards": shards, "version": 2}, sort_keys=True))
@@ -46,7 +60,7 @@ def write_tfrecord(folder, counts, image=lambda n: b"", compress=False):
             writer.write({"image": (image(n), "byte"), "label": (n, "int")})
         writer.close()
         if compress:
-            path.write_bytes(gzip.compress(path.read_bytes()))
+            path.write_bytes(PACKERS["gz" if compress is True else compress](path.read_bytes()))
     return folder
 
 

@@ -96,13 +96,67 @@ def test_a_folder_with_several_splits_is_refused(tmp_path):
         fd.as_source(tmp_path)
 
 
-def test_companions_are_left_out_and_missing_files_are_mentioned(tmp_path, caplog):
-    shard_files(write_tfrecord(tmp_path, [2, 2, 2]))[2].unlink()
-    for name in ("a_label_map.pbtxt", "train-00000-of-00003.idx", "LICENSE"):
+def test_companions_are_left_out(tmp_path):
+    write_tfrecord(tmp_path, [2, 2])
+    for name in ("a_label_map.pbtxt", "train-00000-of-00002.idx", "LICENSE"):
         (tmp_path / name).write_text("0 16\n")
     for path in (tmp_path, tmp_path / "*"):
         assert len(list(fd.as_source(path))) == 4
-    assert "only 2 of 3 files" in caplog.text
+
+
+@pytest.mark.parametrize("lost", [0, 2])
+@pytest.mark.parametrize("first", [0, 1])
+@pytest.mark.parametrize("name", ["train-{:05}-of-00003", "x-train.tfrecord-{:05}-of-00003", "{}_of_3.tfrec"])
+def test_a_missing_file_is_refused_unless_the_user_left_it_out(tmp_path, name, first, lost):
+    names = [name.format(first + number) for number in range(3)]
+    for folder in ("whole", "data"):
+        for path, new in zip(shard_files(write_tfrecord(tmp_path / folder, [2, 2, 2])), names, strict=True):
+            path.rename(path.with_name(f"{new}~"))
+        for new in names:
+            (tmp_path / folder / f"{new}~").rename(tmp_path / folder / new)
+    (tmp_path / "data" / names.pop(lost)).unlink()
+    with FileServer(tmp_path) as server:
+        for top in (tmp_path, server.url):
+            for urls in (f"{top}/data/", f"{top}/data/*", f"{top}/*/*of*", [f"{top}/whole/", f"{top}/data/"]):
+                with pytest.raises(fd.DataError, match=r"data/.*: it is missing.* 3 files, and 2"):
+                    fd.TFRecord(urls)
+            chosen = [f"{top}/data/{each}" for each in names]
+            for urls in (chosen, f"{top}/data/{{{','.join(names)}}}", [f"{url}*" for url in chosen]):
+                assert len(list(fd.TFRecord(urls))) == 4
+
+
+@pytest.mark.parametrize("copy", ["train-00001-of-00002.gz", "train-00002-of-00003"])
+def test_a_second_copy_of_a_numbered_file_is_refused(tmp_path, copy):
+    shutil.copy(shard_files(write_tfrecord(tmp_path, [2, 2]))[1], tmp_path / copy)
+    with pytest.raises(fd.DataError, match=f"{copy}: it may hold the same samples"):
+        fd.as_source(tmp_path)
+
+
+def test_a_set_may_be_spread_over_folders(tmp_path):
+    for number, path in enumerate(shard_files(write_tfrecord(tmp_path, [2, 2]))):
+        (tmp_path / f"disk{number}").mkdir()
+        path.rename(tmp_path / f"disk{number}" / path.name)
+    assert len(list(fd.as_source(tmp_path / "*/train*"))) == 4
+
+
+@pytest.mark.parametrize(
+    "splits",
+    [
+        "[" * 200_000,
+        "[]",
+        "[7]",
+        '[{"name": "test", "shardLengths": [1, 1, 1]}]',
+        *(f'[{{"name": "test", "shardLengths": [1, {count}]}}]' for count in (-1, "1e999", 10**30, "null")),
+    ],
+    ids=lambda text: text[-20:],
+)
+def test_a_description_that_does_not_fit_is_refused(tmp_path, splits):
+    folder = shutil.copytree(TENSORFLOW / "tfds", tmp_path / "tfds")
+    count = len(list(fd.TFRecord(folder / "*-test.*")))
+    (folder / "dataset_info.json").write_text(f'{{"splits": {splits}}}')
+    with pytest.raises(fd.DataError, match=r"dataset_info\.json: it does not describe.*length="):
+        fd.TFRecord(folder / "*-test.*")
+    assert len(list(fd.TFRecord(folder / "*-test.*", length=count))) == count
 
 
 def test_values(tmp_path):
@@ -154,9 +208,15 @@ def test_parts_with_empty_examples_and_zeros(tmp_path):
         )
 
 
-def test_records_inside_a_record_do_not_pass_unnoticed(tmp_path):
+def test_records_inside_a_record_are_not_taken_for_samples(tmp_path):
     inner = shard_files(write_tfrecord(tmp_path / "inner", [40], noise))[0].read_bytes()
     path = shard_files(write_tfrecord(tmp_path / "outer", [9], lambda n: inner))[0]
-    assert len(list(fd.TFRecord(path))) == 9
-    with pytest.raises(fd.DataError, match="hold TFRecord files themselves"):
-        flat(batches(loader(fd.TFRecord(path))))
+    assert sorted(flat(batches(loader(fd.TFRecord(path))))) == list(range(9))
+    for compress in (False, True):  # here the first records do not give it away
+        write_tfrecord(tmp_path / "late", [18], lambda n: inner if n > 8 else b"", compress)
+        data = loader(fd.TFRecord(tmp_path / "late"), on_error="skip")
+        if compress:
+            assert sorted(flat(batches(data))) == list(range(18))
+        else:
+            with pytest.raises(fd.DataError, match=r"holds records itself.*compress"):
+                batches(data)

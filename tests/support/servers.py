@@ -21,7 +21,8 @@ class FileServer(ThreadingHTTPServer):
     """Serves a folder at `url`, with ranges, ETags and listings. Use it in a `with` block.
 
     `fault(request)` may return a status, (status, headers), ("redirect", url), or ("drop", n) or ("stall", n)
-    to stop after n bytes of the body; ("stall", None) sends not even headers. `requests` lists what came.
+    to stop after n bytes of the body; ("stall", None) sends not even headers. `requests` lists what came,
+    and `sent` the length of each file's body, in full even if the client hung up.
     """
 
     daemon_threads = True
@@ -31,7 +32,7 @@ class FileServer(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), lambda *args: _Handler(*args, directory=str(folder)))
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.delay, self.ranges, self.fault = delay, ranges, fault
-        self.requests, self.connections = [], 0
+        self.requests, self.sent, self.connections = [], [], 0
         self.stopping = threading.Event()
 
     def __enter__(self):
@@ -110,6 +111,7 @@ class _Handler(SimpleHTTPRequestHandler):
                 self._answer(200, end, ETag=tag)
             count = min(after, end - start) if fault else end - start
             if self.command == "GET" and count:
+                self.server.sent.append(count)
                 self.connection.sendfile(file, start, count)
         if fault == "stall" and count < end - start:  # after a whole answer it would stall the next one
             self.server.stopping.wait()
@@ -117,11 +119,12 @@ class _Handler(SimpleHTTPRequestHandler):
 
 
 class S3(NamedTuple):
-    """`options` are the `storage_options` that reach this server; `client` is boto3's."""
+    """`options` are the `storage_options` that reach this server; `client` is boto3's; `sent` as above."""
 
     endpoint: str
     options: dict
     client: object
+    sent: list
 
     def upload(self, paths, url):
         """Copy files into the folder s3://bucket/prefix, making the bucket if need be."""
@@ -142,6 +145,17 @@ def s3_server():
     logging.getLogger("werkzeug").setLevel(logging.ERROR)
     server = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
     server.start()
+    sent, answer = [], server._server.app
+
+    def counted(request, respond):
+        def note(status, headers, *more):
+            if request["REQUEST_METHOD"] == "GET":
+                sent.append(int({name.lower(): value for name, value in headers}.get("content-length", 0)))
+            return respond(status, headers, *more)
+
+        return answer(request, note)
+
+    server._server.app = counted
     endpoint = f"http://127.0.0.1:{server.get_host_and_port()[1]}"
     environment = {
         "AWS_ENDPOINT_URL": endpoint,
@@ -153,6 +167,6 @@ def s3_server():
     try:
         with mock.patch.dict(os.environ, environment):
             options = {"endpoint_url": endpoint, "key": "testing", "secret": "testing"}
-            yield S3(endpoint, options, boto3.client("s3", endpoint_url=endpoint))
+            yield S3(endpoint, options, boto3.client("s3", endpoint_url=endpoint), sent)
     finally:
         server.stop()

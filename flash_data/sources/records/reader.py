@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import io
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing
 from itertools import islice
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -13,7 +13,7 @@ from flash_data.errors import DataError, Throttled
 from flash_data.io.transfer import Changed, Interrupted, Outage
 from flash_data.sources.base import ShardedSourceReader
 from flash_data.sources.protocol import Chunk, Epoch, Location, Shard, ShardPart, Spread, Traits
-from flash_data.sources.records.storage import RecordStorage
+from flash_data.sources.records.storage import FileLook, RecordStorage
 from flash_data.sources.spreading import spread_over
 
 if TYPE_CHECKING:
@@ -21,8 +21,11 @@ if TYPE_CHECKING:
 
 Record = tuple[int, int, bytes]  # the file's number, the position in it, and the bytes
 _LEAST_BYTES, _MOST_BYTES = 16 << 10, 1 << 20
+_GLANCE_BYTES = 8 << 10
 _CHUNK_RECORDS = 256
-_PROBED_FILES = 3
+_PROBED_FILES, _PROBED_RECORDS = 3, 6
+# Two remote parts may both download the record between them, so it must be a small share of each.
+_RECORDS_A_REMOTE_PART = 16
 
 
 class FilePart(NamedTuple):
@@ -34,6 +37,8 @@ class FilePart(NamedTuple):
         parts: Into how many about equal parts the file is cut. It is 1 unless the format sets `can_cut`.
         size: The file's stored size in bytes. It is known wherever `parts` is above 1.
         start: To resume, the position of the first record to give. None is the start of the part.
+        read_to: Call it with the offset at which your next reads end, so that a remote file is downloaded no
+            further. By default that is `size * (part + 1) // parts`. Reading on past it only costs requests.
     """
 
     number: int
@@ -41,6 +46,7 @@ class FilePart(NamedTuple):
     parts: int
     size: int | None
     start: int | None
+    read_to: Callable[[int], object] = bool
 
 
 class RecordReader(ShardedSourceReader["RecordFiles"]):
@@ -142,17 +148,10 @@ class RecordReader(ShardedSourceReader["RecordFiles"]):
         self, number: int, part: int, parts: int, start: int | None
     ) -> Generator[tuple[int, bytes] | None, None, None]:
         """Gives None where a closing loader broke in. If that was another one, ours asks for more."""
-        look = self._storage.look(number, self.source.compression)
-        if look.compression or not look.info.size:  # the first part takes all
-            if part:
-                return
-            parts = 1
         given = 0
         while True:
-            raw = self._storage.open(number, look, self._epoch)
             try:
-                with io.BufferedReader(raw, self._buffer_bytes) as file:
-                    found = self.source.records(file, FilePart(number, part, parts, look.info.size, start))
+                with closing(self._part(FilePart(number, part, parts, None, start))) as found:
                     for item in islice(found, given, None):
                         start, given = item[0], 1
                         yield item
@@ -160,29 +159,63 @@ class RecordReader(ShardedSourceReader["RecordFiles"]):
             except Interrupted:
                 yield None
 
+    def _part(self, part: FilePart) -> Generator[tuple[int, bytes], None, None]:
+        source, storage, number = self.source, self._storage, part.number
+        is_whole = part.parts == 1 and part.start is None
+        if is_whole:
+            look, begun = storage.begin(number, source.compression, self._epoch)
+        else:
+            look, begun = storage.look(number, source.compression), None
+        size = look.info.size
+        if look.compression or not size:  # the first part takes all
+            if part.part:
+                return
+            part = part._replace(parts=1)
+        raw: Any
+        # A shard cache only serves a download that runs to the file's end.
+        if not is_whole and not storage.cache and (raw := storage.open_ranges(number, look, self._epoch)):
+            part = part._replace(read_to=functools.partial(setattr, raw, "end"))
+            part.read_to((size or 0) * (part.part + 1) // part.parts)
+        else:
+            raw = storage.open(number, look, self._epoch, source.unpacked_size(number), begun)
+        with io.BufferedReader(raw, self._buffer_bytes) as file:
+            yield from source.records(file, part._replace(size=size))
+
     def _look(self) -> Spread:
         """The first file that can be read stands for all."""
         storage, sure = self._storage, True
         for number in range(min(_PROBED_FILES, len(storage.files))):
             try:
                 look = storage.look(number, self.source.compression)
-                with closing(self._records(number, 0, 1, None)) as found:
-                    first = next(filter(None, found), (0, b""))
+                cuts = bool(self.source.can_cut and look.seeks and look.info.size)
+                record_bytes = self._record_bytes(number, look, cuts and not look.compression)
             except Throttled:
                 raise
             except DataError as error:  # reported when its turn comes
                 sure = sure and not isinstance(error, Outage)
                 continue
-            cuts = self.source.can_cut and look.seeks and look.info.size
-            return spread_over(
+            sizes = storage.sizes or [look.info.size or 0]
+            spread = spread_over(
                 len(storage.files),
-                storage.sizes or [look.info.size or 0] if cuts else None,
+                sizes if cuts else None,
                 local=storage.local,
                 copied=storage.cache is not None,
                 compression=look.compression,
-                record_bytes=len(first[1]),
-            )._replace(sure=sure)
+                record_bytes=record_bytes,
+            )
+            if spread.cut and not storage.local and not storage.cache:
+                most = sum(sizes) // len(sizes) // max(1, _RECORDS_A_REMOTE_PART * record_bytes)
+                spread = spread._replace(cut=min(spread.cut, most) if most > 1 else None)
+            return spread._replace(sure=sure)
         return Spread(sure=sure)
+
+    def _record_bytes(self, number: int, look: FileLook, cuts: bool) -> int:
+        """The size of the record that a byte lies in, on average."""
+        raw = self._storage.glance(number, look, self.source.unpacked_size(number))
+        with io.BufferedReader(raw, _GLANCE_BYTES) as file:
+            found = self.source.record_sizes(file, FilePart(number, 0, 1, look.info.size, None))
+            sizes = list(islice(found, _PROBED_RECORDS if cuts else 1))
+        return sum(size * size for size in sizes) // max(1, sum(sizes))
 
 
 def _chunk(records: list[Record], sizes: list[int]) -> Chunk:

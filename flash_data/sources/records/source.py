@@ -16,6 +16,8 @@ from flash_data.sources.reader import ShardedReader
 from flash_data.sources.records.reader import FilePart, Record, RecordReader
 from flash_data.sources.records.storage import RecordStorage
 
+_LARGE_BYTES = 16 << 20
+
 
 class RecordFiles(ShardedSource):
     """A format whose files hold records of bytes. Define `records` and `parse`.
@@ -92,6 +94,17 @@ class RecordFiles(ShardedSource):
         """
         return compression_of(head)
 
+    def unpacked_size(self, number: int) -> int | None:
+        """How many bytes a file has once it is unpacked, if the format states that. It bounds memory."""
+        return None
+
+    def record_sizes(self, file: BinaryIO, part: FilePart) -> Iterator[int]:
+        """About how large a file's records are. The first few decide how finely the files are cut.
+
+        By default they are read. Define this if their sizes can be told without that.
+        """
+        return (len(data) for _, data in self.records(file, part))
+
     def key(self, number: int, position: int) -> str:
         """A sample's `__key__`. By default its file's name and its position, as in "train-3:4096"."""
         return f"{basename(self._storage.names[number])}:{position}"
@@ -111,6 +124,11 @@ class RecordFiles(ShardedSource):
         except DataError as error:
             error.file, error.sample = name, key
             raise
+        except MemoryError:
+            if len(data) < _LARGE_BYTES:  # then it is not this record's fault
+                raise
+            cause = f"there is no memory to parse a record of {len(data):,} bytes"
+            raise DataError(cause, file=name, sample=key, fix="write smaller samples") from None
 
     def make_reader(self) -> ShardedReader:
         return RecordReader(self, self._storage)
