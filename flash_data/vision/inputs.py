@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from itertools import chain
@@ -16,7 +17,7 @@ from flash_data.core.batch import Batch
 from flash_data.core.columns import Boxes, Ragged, offsets_of
 from flash_data.core.image import EncodedImage
 from flash_data.core.info import Role
-from flash_data.errors import DataError
+from flash_data.errors import DataError, Misfits
 from flash_data.vision.box_values import ADAPT, as_boxes, as_integers, check_boxes, check_objects, to_xyxy
 
 KEY = "__key__"
@@ -155,9 +156,6 @@ def check_turns(samples: Sequence[Mapping[str, Any]]) -> None:
                 raise unclear_turn()
 
 
-warn_of_turns = check_turns
-
-
 def unclear_turn(file: str | None = None) -> DataError:
     return DataError(
         "the photo has an EXIF orientation, so its targets may lie on it upright or as it is stored",
@@ -267,13 +265,20 @@ def _as_label(label: Any, samples: Sequence[Mapping[str, Any]], row: int, requir
 def stack_labels(labels: Sequence[Any]) -> torch.Tensor:
     try:
         stacked = np.array(labels)
-    except ValueError as error:
-        raise ValueError(
-            "The labels of one batch differ in shape. Give them one shape with a transform."
-        ) from error
+    except ValueError:
+        cause, fix = "the labels of one batch differ in shape", "give them one shape with a transform"
+        raise misfits(list(map(np.shape, labels)), cause, fix) from None
     if stacked.dtype in (object, np.uint64):
         raise DataError("the label does not fit in 64 bits", fix="map it to a class number with a transform")
     return torch.from_numpy(stacked)
+
+
+def misfits(kinds: Sequence[Any], cause: str, fix: str) -> Misfits:
+    """Blames the samples whose kind is not the commonest in their batch. None fits any."""
+    usual = Counter(kind for kind in kinds if kind is not None).most_common(1)[0][0]
+    error = Misfits(cause, fix=fix)
+    error.places, error.size = [at for at, kind in enumerate(kinds) if kind not in (None, usual)], len(kinds)
+    return error
 
 
 def find_objects(samples: Sequence[Mapping[str, Any]], required: bool) -> dict[str, Any]:

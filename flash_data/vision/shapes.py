@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -12,7 +11,7 @@ import torch
 from flash_data.core.columns import Keypoints
 from flash_data.core.masks import Mask, Masks, drawn
 from flash_data.core.placement import Placement
-from flash_data.errors import DataError, Misfits
+from flash_data.errors import DataError
 from flash_data.vision import inputs
 from flash_data.vision.box_values import check_keypoints
 
@@ -56,12 +55,15 @@ def _for_each_box(
     column = inputs.column(samples, *names)
     if all(own is None for own in column):
         return None
+    fix = "give one for each box, in every sample; or else give the field another name"
+    has_them = [own is not None if count else None for own, count in zip(column, counts, strict=True)]
+    if False in has_them and True in has_them:
+        raise inputs.misfits(has_them, f"only some samples with boxes have '{names[0]}'", fix)
     found = [() if own is None else own.numpy(force=True) if torch.is_tensor(own) else own for own in column]
     for own, count in zip(found, counts, strict=True):
         listed = isinstance(own, list | tuple) or (isinstance(own, np.ndarray) and own.ndim > 0)
         if not listed or len(own) != count:
             given = f"{len(own)} '{names[0]}'" if listed else f"a {type(own).__name__} as its '{names[0]}'"
-            fix = "give one for each box, in every sample; or else give the field another name"
             raise DataError(f"the sample has {count} boxes but {given}", fix=fix)
     return found
 
@@ -91,7 +93,9 @@ def _joined(parts: list[np.ndarray]) -> np.ndarray:
     check_keypoints(max(part.shape[1] for part in filled))
     if len(lengths := {part.shape[1] for part in filled}) > 1:
         cause = f"the objects of one batch have {sorted(lengths)} keypoints"
-        raise _misfits([part.shape[1] if len(part) else None for part in parts], cause, "pad them with zeros")
+        raise inputs.misfits(
+            [part.shape[1] if len(part) else None for part in parts], cause, "pad them with zeros"
+        )
     return np.concatenate(filled)
 
 
@@ -104,16 +108,8 @@ def _own_pairs(samples: Sequence[Mapping[str, Any]]) -> Pairs | None:
         raise DataError(f"the sample's {error}", fix=_CORRECT_PAIRS) from None
     if any(kind != kinds[0] for kind in kinds):
         each = [None if own is None else str(checked_pairs(own)) for own in column]
-        raise _misfits(each, "the samples of one batch have different flip pairs", _CORRECT_PAIRS)
+        raise inputs.misfits(each, "the samples of one batch have different flip pairs", _CORRECT_PAIRS)
     return kinds[0] if kinds else None
-
-
-def _misfits(kinds: Sequence[Any], cause: str, fix: str) -> Misfits:
-    """Blames the samples whose kind is not the commonest. None fits any."""
-    usual = Counter(kind for kind in kinds if kind is not None).most_common(1)[0][0]
-    error = Misfits(cause, fix=fix)
-    error.places, error.size = [at for at, kind in enumerate(kinds) if kind not in (None, usual)], len(kinds)
-    return error
 
 
 def checked_pairs(given: Any) -> list[list[int]]:

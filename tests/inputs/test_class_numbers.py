@@ -155,6 +155,14 @@ def test_a_map_that_renumbers_is_refused_until_its_classes_are_named(inside_a_mi
     assert [labels_in(source)[-2:] for source in followers()] == [[1, 2]] * 2
 
 
+def test_a_map_on_the_first_source_of_a_mix_is_watched_too():
+    shifted = numbered("ant bee").map(lambda sample: {"cls": sample["cls"] + 2})
+    with pytest.raises(ValueError, match="changes labels"):
+        list(fd.Mix([shifted, numbered("cat dog")]))
+    shifted.classes = ["cat", "dog", "ant", "bee"]
+    assert labels_in(fd.Mix([shifted, numbered("cat dog")])) == [2, 3, 0, 1]
+
+
 def followed(sample):
     return fd.DataModule(numbered("a b c"), named([sample], ["c", "a", "b"])).source("val")[0]
 

@@ -62,6 +62,8 @@ def united(parts: Sequence[Reader]) -> tuple[list[Reader], list[str] | None]:
                 part = _relabelled(part, table, joined)
             names = joined
         readers.append(part)
+    if readers != list(parts):  # a map on a part that keeps its numbers may have made room for the others
+        readers = [part if part.info.classes is None else _watched(part) for part in readers]
     return readers, names
 
 
@@ -135,8 +137,8 @@ class KeepingLabels:
         result = self.function(sample)
         if not self._labels(result) <= before:  # it may drop boxes
             raise ValueError(
-                "A source numbers its classes otherwise than the rest of the data, and its .map() makes or "
-                "changes labels, so it is not known which classes they stand for. On the mapped source: "
+                "The sources number their classes differently, and a .map() on one of them makes or changes "
+                "labels, so it is not known which classes those stand for. On the mapped source: "
                 + _SAY_CLASSES
             )
         return result
