@@ -1,17 +1,21 @@
-"""Local copies of remote shards, within a size limit, shared by all processes on a host.
+"""Local copies of remote shards, within a size limit, shared by one user's processes on a host.
 
-A copy is named by its URL and by the remote file's size and version, so an old one is never found. It is
-written beside the download, under a lock and another name, and only renamed once it is whole.
+A copy is named by its URL and by the remote file's size and version, so an old one is never found. It starts
+as a sparse `.part` file, into which each reader writes the range that it downloads. The ranges that are
+there are listed after its last byte. Once they cover it, it loses that list and becomes a `.shard` file.
 """
 
 from __future__ import annotations
 
 import contextlib
+import email.utils
 import hashlib
 import logging
 import os
 import re
 import shutil
+import struct
+import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
@@ -19,10 +23,13 @@ from typing import BinaryIO
 from flash_data.io.transfer import Download
 from flash_data.io.transports import FileInfo
 from flash_data.io.urls import identity, local_path
-from flash_data.support import locks
+from flash_data.support import host, locks
 
 _OURS = re.compile(r"v1-[0-9a-f]{32}-[0-9a-f]{16}\.(shard|part)")
+_RANGE = struct.Struct("<QQ")
 _PIECE = 1 << 20
+# Parts of all shards are read in turn. If each new one evicted another, no copy would ever be finished.
+_UNFINISHED_SECONDS = 3600
 _log = logging.getLogger("flash_data")
 
 
@@ -33,53 +40,78 @@ class ShardCache:
         self.folder, self._limit = Path(folder), limit
         self._warned = False
 
-    def around(self, download: Download) -> _CachedDownload:
-        return _CachedDownload(self, download)
+    def around(self, download: Download, end: int | None = None) -> _CachedDownload:
+        """`end` is the download's own."""
+        return _CachedDownload(self, download, end)
 
-    def find(self, download: Download) -> BinaryIO | None:
-        """The copy of the file as it is now. Only asks the server if there is any copy at all."""
-        if not any(self.folder.glob(f"{_url_name(download)}-*.shard")):
+    def find(self, download: Download) -> tuple[BinaryIO, int] | None:
+        """The copy of the file as it is now, at the download's position, and how far it goes from there.
+
+        It only asks the server if there is a copy.
+        """
+        name = (
+            f"{_url_name(download)}-*" if download.info is None else self._path(download, download.info).stem
+        )
+        if not any(self.folder.glob(f"{name}.shard")) and not any(self.folder.glob(f"{name}.part")):
             return None
         info = download.stat()
-        path = self._path(download, info)
-        with contextlib.suppress(OSError):  # another process may evict it; once open, that does no harm
-            if path.stat().st_size == info.size:
-                with contextlib.suppress(PermissionError):
-                    os.utime(path)
-                return path.open("rb")
+        if not _tells_changes(info) or download.info not in (None, info):
+            return None
+        whole = self._path(download, info)
+        for path in (whole.with_suffix(".part"), whole):
+            with contextlib.suppress(OSError), contextlib.ExitStack() as stack:
+                file = stack.enter_context(path.open("rb"))  # once it is open, an eviction does no harm
+                size, reach = info.size or 0, download.position
+                if path != whole:
+                    reach = _reach(file, size, download.position)
+                elif os.fstat(file.fileno()).st_size == size:
+                    reach = size
+                if reach > download.position:
+                    with contextlib.suppress(OSError):
+                        os.utime(path)
+                    download.info = info  # the rest must be of the same file
+                    file.seek(download.position)
+                    stack.pop_all()
+                    return file, reach
         return None
 
     def reserve(self, download: Download) -> BinaryIO | None:
-        """A locked file of the full size to write into. None if there is no room, or another is at it."""
+        """A file of the full size to write into. None if there is no room, or no need."""
         info = download.info
-        if info is None or not info.size:
+        if info is None or not info.size or not _tells_changes(info):
             return None
         path = self._path(download, info)
         part = path.with_suffix(".part")
         with self._locked():
-            self._drop_useless(path, info.size)
-            if path.exists() or part.exists() or not self._make_room(info.size):
-                return None
-            file = part.open("xb")
-            locks.claim_file(file.fileno())
-            file.truncate(info.size)
+            if not part.exists():
+                self._drop_useless(path, info.size)
+                if path.exists() or not self._make_room(info.size):
+                    return None
+            file = open(part, "r+b", buffering=0, opener=_private)  # noqa: SIM115
+            with contextlib.suppress(BlockingIOError):  # one writer's claim keeps it from being evicted
+                locks.claim_file(file.fileno(), wait=False)
+            if file.seek(0, os.SEEK_END) < info.size:
+                file.truncate(info.size)
             return file
 
-    def release(self, file: BinaryIO, whole: bool) -> None:
+    def release(self, file: BinaryIO, size: int, start: int, end: int) -> None:
+        """Note that a range has been written."""
         part = Path(file.name)
         try:
-            if whole:
-                file.flush()
-                os.fsync(file.fileno())  # after a crash, a file of the right size must have the right bytes
-            with self._locked():  # it loses its own lock here: Windows moves no file that is open
-                file.close()
-                if whole:
-                    part.replace(part.with_suffix(".shard"))
-                part.unlink(missing_ok=True)
+            with file:
+                os.fsync(file.fileno())  # after a crash, a range that is listed must have the right bytes
+                with self._locked():
+                    if not part.exists() or not os.path.samestat(part.stat(), os.fstat(file.fileno())):
+                        return
+                    file.seek(size + max(0, file.seek(0, os.SEEK_END) - size) // _RANGE.size * _RANGE.size)
+                    file.write(_RANGE.pack(start, end))
+                    if is_whole := _reach(file, size, 0) == size:
+                        file.truncate(size)
+                    file.close()  # Windows moves no file that is open
+                    if is_whole:
+                        part.replace(part.with_suffix(".shard"))
         except OSError as error:
             self.warn(error)
-            with contextlib.suppress(OSError), file:
-                part.unlink(missing_ok=True)
 
     def warn(self, error: OSError) -> None:
         if not self._warned:
@@ -93,37 +125,41 @@ class ShardCache:
 
     @contextlib.contextmanager
     def _locked(self) -> Iterator[None]:
-        self.folder.mkdir(parents=True, exist_ok=True)
-        with (self.folder / "flash-data.lock").open("ab") as lock, locks.claimed_file(lock.fileno()):
+        self.folder.mkdir(0o700, parents=True, exist_ok=True)
+        path = self.folder / f"flash-data-{host.user()}.lock"
+        with open(path, "ab", opener=_private) as lock, locks.claimed_file(lock.fileno()):
             yield
 
     def _files(self) -> Iterator[tuple[Path, os.stat_result]]:
+        """This user's copies."""
         for name in filter(_OURS.fullmatch, os.listdir(self.folder)):
             with contextlib.suppress(FileNotFoundError):
-                yield self.folder / name, (self.folder / name).stat()
+                found = (self.folder / name).stat()
+                if os.name != "posix" or found.st_uid == host.user():
+                    yield self.folder / name, found
 
     def _drop_useless(self, wanted: Path, size: int) -> None:
-        """Older or cut copies of the wanted shard, and what killed writers have left."""
+        """Older or cut copies of the wanted shard."""
         for path, found in self._files():
-            if path.suffix == ".part":
-                with contextlib.suppress(OSError):
-                    with path.open("r+b") as file:
-                        locks.claim_file(file.fileno(), wait=False)
-                    path.unlink()
-            elif path.name.startswith(wanted.name.rpartition("-")[0]) and (path, found.st_size) != (
+            if path.name.startswith(wanted.name.rpartition("-")[0]) and (path, found.st_size) != (
                 wanted,
                 size,
             ):
                 path.unlink(missing_ok=True)
+            elif found.st_mode & 0o077:
+                with contextlib.suppress(OSError):
+                    path.chmod(0o600)
 
     def _make_room(self, size: int) -> bool:
-        files = sorted(self._files(), key=lambda file: file[1].st_mtime_ns)
+        files = sorted(self._files(), key=lambda file: file[1].st_mtime_ns)  # the least recently used first
         used = sum(found.st_size for _, found in files)
         limit = (shutil.disk_usage(self.folder).free + used) // 2 if self._limit is None else self._limit
-        finished = [(path, found.st_size) for path, found in files if path.suffix == ".shard"]
-        if used - sum(length for _, length in finished) + size > limit:
+        if used + size <= limit:
+            return True
+        spare = [(path, found.st_size) for path, found in files if _may_go(path, found)]
+        if used - sum(length for _, length in spare) + size > limit:
             return False
-        for path, length in finished:  # the least recently used first
+        for path, length in spare:
             if used + size <= limit:
                 break
             path.unlink(missing_ok=True)
@@ -141,54 +177,121 @@ def cache_for(folder: str | Path | None, limit: int | None) -> ShardCache | None
 
 
 class _CachedDownload:
-    """Stands in for a Download: reads the copy where there is one, and otherwise makes it on the way."""
+    """Stands in for a Download: reads the copy as far as there is one, and adds the rest to it on the way."""
 
-    def __init__(self, cache: ShardCache, download: Download) -> None:
-        self._cache, self._download = cache, download
+    def __init__(self, cache: ShardCache, download: Download, end: int | None) -> None:
+        self._cache, self._download, self._end = cache, download, end
         self._copy: BinaryIO | None = None
         self._part: BinaryIO | None = None
-        self._started = False
+        self._copied_to: int | None = None
+        self._written: tuple[int, int] | None = None
+
+    @property
+    def info(self) -> FileInfo | None:
+        return self._download.info
 
     def read(self) -> bytes:
         download = self._download
-        if not self._started:
-            self._started = True
-            if copy := self._cache.find(download):
-                copy.seek(download.position)
-                self._copy = copy
-        if self._copy is not None:
-            return self._copy.read(_PIECE)
-        at_start = download.position == 0
-        piece = download.read()
-        try:
-            if at_start:
-                self._part = self._cache.reserve(download)
-            if self._part is not None:
-                self._part.write(piece)
-        except OSError as error:
-            self._cache.warn(error)
-            self._release(whole=False)
-        if download.info and download.position == download.info.size:
-            self._release(whole=True)
+        if self._copied_to is None:
+            self._copy, reach = self._cache.find(download) or (None, 0)
+            self._copied_to = min(reach, self._end or reach)
+        if self._copy is not None and download.position < self._copied_to:
+            with contextlib.suppress(OSError):  # the server still has it
+                if piece := self._copy.read(min(_PIECE, self._copied_to - download.position)):
+                    download.position += len(piece)
+                    return piece
+            self._copied_to = 0
+        piece = download.read() if self._written else self._first_piece()
+        if self._part is not None and self._written is not None:
+            try:
+                if self._part.write(piece) == len(piece):
+                    self._written = self._written[0], download.position
+            except OSError as error:
+                self._cache.warn(error)
+            if self._written[1] != download.position or download.position in (self._end, self._size()):
+                self._release()
         return piece
+
+    def read_all(self) -> bytes:
+        with contextlib.closing(self):
+            return b"".join(iter(self.read, b""))
 
     def interrupt(self) -> None:
         self._download.interrupt()
 
     def close(self) -> None:
         self._download.close()
-        self._release(whole=False)
+        self._release()
         if self._copy is not None:
             self._copy.close()
 
-    def _release(self, whole: bool) -> None:
+    def _first_piece(self) -> bytes:
+        download, start = self._download, self._download.position
+        piece = download.read()
+        if piece and (seconds := _unsettled_seconds(download.info)):
+            download.close()
+            time.sleep(seconds)
+            download.position = start
+            piece = download.read()
+        self._written = start, start
+        try:
+            self._part = self._cache.reserve(download) if piece else None
+            if self._part is not None:
+                self._part.seek(start)
+        except OSError as error:
+            self._cache.warn(error)
+        return piece
+
+    def _size(self) -> int:
+        return (self.info and self.info.size) or 0
+
+    def _release(self) -> None:
         part, self._part = self._part, None
-        if part is not None:
-            self._cache.release(part, whole)
+        if part is not None and self._written is not None:
+            self._cache.release(part, self._size(), *self._written)
+
+
+def _tells_changes(info: FileInfo) -> bool:
+    """Tar pads its files, so a size alone does not."""
+    return bool(info.size and info.version)
+
+
+def _unsettled_seconds(info: FileInfo | None) -> float:
+    """An HTTP date has whole seconds. Until its second is over, the file can change and keep its version."""
+    date = email.utils.parsedate_tz((info and info.version) or "")
+    left = email.utils.mktime_tz(date) + 1.05 - time.time() if date else 0
+    return left if 0 < left < 2 else 0
+
+
+def _reach(part: BinaryIO, size: int, offset: int) -> int:
+    """How far the ranges that a `.part` file lists go from `offset` without a gap."""
+    part.seek(size)
+    listed = part.read()
+    for start, end in sorted(_RANGE.iter_unpack(listed[: len(listed) // _RANGE.size * _RANGE.size])):
+        if start <= offset < end <= size:
+            offset = end
+    return offset
+
+
+def _may_go(path: Path, found: os.stat_result) -> bool:
+    if path.suffix == ".shard":
+        return True
+    try:
+        with path.open("r+b") as file:
+            locks.claim_file(file.fileno(), wait=False)
+            file.seek(max(0, found.st_size - _RANGE.size))
+            is_abandoned = not any(file.read())  # it lists no range: its writer was killed
+    except OSError:
+        return False
+    return is_abandoned or time.time() - found.st_mtime > _UNFINISHED_SECONDS
+
+
+def _private(path: str, flags: int) -> int:
+    return os.open(path, flags | os.O_CREAT, 0o600)
 
 
 def _url_name(download: Download) -> str:
-    return f"v1-{_digest(identity(download.url))[:32]}"
+    return f"v1-{_digest(f'{host.user()} {identity(download.url)}')[:32]}"
 
 
 def _digest(text: str) -> str:

@@ -305,7 +305,17 @@ def test_the_shard_cache_gives_way(folder, tmp_path, caplog):
         chunks = fd.WebDataset(url, shard_cache=tmp_path / "left").make_reader().chunks(0, None)
         assert next(chunks).records and copies(tmp_path / "left")
         chunks.close()
-    assert not copies(tmp_path / "small") and not copies(tmp_path / "left")
+        server.fault = None
+        server.requests.clear()
+        assert labels(fd.WebDataset(url, shard_cache=tmp_path / "left")) == list(range(60))
+    assert (
+        not next(seen for seen in server.requests if seen.method == "GET")
+        .headers["Range"]
+        .startswith("bytes=0")
+    )
+    assert not copies(tmp_path / "small") and {path.suffix for path in copies(tmp_path / "left")} == {
+        ".shard"
+    }
     assert caplog.text.count("Cannot write to the shard cache") == 1
 
 
