@@ -15,6 +15,7 @@ from typing import Any
 
 import numpy as np
 
+from flash_data.codecs.npy import read_header
 from flash_data.codecs.tar.blocks import Blocks
 from flash_data.codecs.text import MAX_JSON_DEPTH, decode_text, parse_json
 from flash_data.errors import DataError
@@ -107,9 +108,9 @@ def _json(data: bytes) -> Any:
 
 
 def _array(data: bytes) -> np.ndarray:
-    width = 2 if data[6:7] == b"\x01" else 4
-    start = 8 + width + int.from_bytes(data[8 : 8 + width], "little")
-    shape, fortran, dtype = _array_header(data[: min(start, 1 << 16)])
+    file = io.BytesIO(data)
+    shape, fortran, dtype = read_header(file)
+    start = file.tell()
     count = math.prod(shape)
     if len(data) - start != count * dtype.itemsize:
         raise DataError(
@@ -121,26 +122,6 @@ def _array(data: bytes) -> np.ndarray:
     except (ValueError, OverflowError) as error:
         raise DataError(f"not a usable array ({error})", fix="write it again with numpy.save") from None
     return array.astype(dtype.newbyteorder("="), order="C")  # a writable copy, as torch wants it
-
-
-@functools.lru_cache(maxsize=256)
-def _array_header(header: bytes) -> tuple[tuple[int, ...], bool, np.dtype]:
-    file, layout = io.BytesIO(header), np.lib.format
-    try:
-        version = layout.read_magic(file)
-        if version not in ((1, 0), (2, 0)):
-            raise ValueError(f"format version {version[0]}.{version[1]}")
-        read = layout.read_array_header_1_0 if version == (1, 0) else layout.read_array_header_2_0
-        shape, fortran, dtype = read(file)
-    except Exception as error:  # NumPy lets the errors of Python's own parser through
-        raise DataError(
-            f"not an npy file ({str(error)[:100]})", fix="write it again with numpy.save"
-        ) from None
-    if dtype.hasobject:
-        raise DataError(
-            "the array holds pickled objects, which are never loaded", fix="store numbers, or JSON"
-        )
-    return shape, fortran, dtype
 
 
 def _arrays(data: bytes) -> dict[str, np.ndarray]:

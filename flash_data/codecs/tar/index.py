@@ -24,6 +24,7 @@ INDEX_NAME = "flash-data-index.json"
 FORMAT = "flash-data-index"
 VERSION = 1
 _MAX_BYTES = 256 << 20
+_HEAD_BYTES = 200
 _TAIL_BYTES = 32 << 10
 _CHECKED_LOCAL = 32
 _log = logging.getLogger("flash_data")
@@ -76,6 +77,21 @@ def write_index(
     data = json.dumps({"format": FORMAT, "version": VERSION, "shards": shards}, indent=1).encode() + b"\n"
     remote.write_bytes(url, data, options=settings.options)
     return redact(url)
+
+
+def check_replaceable(url: str, settings: Settings) -> None:
+    try:
+        head = remote.read_bytes(url, _HEAD_BYTES, options=settings.options)
+    except Unavailable:
+        if not is_local(url) or not os.path.lexists(remote.local_path(url)):
+            return
+        head = b""
+    if not re.match(rb'\s*\{.*"format"\s*:\s*"%s"' % FORMAT.encode(), head, re.DOTALL):
+        raise DataError(
+            "this file is not an index, so it is not replaced",
+            file=redact(url),
+            fix="choose another output, or remove it yourself",
+        )
 
 
 def spread(items: Sequence[Any], most: int) -> list[Any]:

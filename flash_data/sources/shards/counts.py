@@ -17,7 +17,7 @@ from flash_data.errors import DataError
 from flash_data.io import remote
 from flash_data.io.patterns import File
 from flash_data.io.transfer import Interrupted
-from flash_data.io.urls import basename, is_http, is_local, is_pipe, parent, redact
+from flash_data.io.urls import basename, is_http, is_local, is_pipe, join, parent, redact
 
 QUICK_LOOK_BYTES = 64 << 20
 QUICK_LOOK_SHARDS = 256
@@ -70,6 +70,8 @@ def index_shards(
     folders = _by_folder(files)
     if write:
         _check_writable(folders, output)
+        for folder in folders:
+            index.check_replaceable(output or join(folder, index.INDEX_NAME), settings)
     entries = _count_all(files, settings, workers, progress)
     written = [
         index.write_index(

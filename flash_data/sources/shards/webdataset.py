@@ -50,7 +50,8 @@ class WebDataset(ShardedSource):
             as `pipe:curl -sf https://host/train-{000..127}.tar`, or a list of those.
         length: The number of samples. By default it comes from an index file, or stays unknown.
         classes: Class names by label. A `cls` member may then hold a name instead of a number.
-        exif: Turn images as their EXIF orientation says. By default the stored pixels are used.
+        exif: True turns images as their EXIF orientation says, and False keeps the stored pixels. By
+            default they are kept, but a turned photo with boxes or a label map is refused.
         dots: Where a name with several dots is cut. "field": at the first, so `a.seg.png` is the field
             `seg.png` of `a`. "key": at the last, so `a.1.jpg` is the field `jpg` of `a.1`.
             "auto": at the first, but names that could be meant either way are refused.
@@ -67,7 +68,7 @@ class WebDataset(ShardedSource):
         *,
         length: int | None = None,
         classes: Sequence[str] | None = None,
-        exif: bool = False,
+        exif: bool | None = None,
         dots: Literal["auto", "field", "key"] = "auto",
         raw: Sequence[str] = (),
         storage_options: dict[str, Any] | None = None,
@@ -129,7 +130,7 @@ class WebDataset(ShardedSource):
         if field in self._raw:
             return list
         if extension in fields.IMAGES:
-            image = functools.partial(EncodedImage, exif=True) if self._exif else EncodedImage
+            image = EncodedImage if self._exif is None else functools.partial(EncodedImage, exif=self._exif)
             decode: fields.Column = lambda column: list(map(image, column))  # noqa: E731
         else:
             labels = {name: label for label, name in enumerate(self.classes or ())}
