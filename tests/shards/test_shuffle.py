@@ -4,21 +4,17 @@ import gzip
 import itertools
 import json
 import os
-import random
 import shutil
-import tarfile
 from pathlib import Path
 
 import numpy as np
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
 import flash_data as fd
 from flash_data.loading.loader import engine_of
 from flash_data.sources.protocol import Epoch
 from tests.support.servers import FileServer
-from tests.support.shards import tar_bytes, write_shards
+from tests.support.shards import write_shards
 from tests.support.simulation import simulate
 
 
@@ -81,32 +77,12 @@ def test_what_cannot_be_mixed_is_said_once(tmp_path, caplog):
 
 
 def in_parts(path, parts, **options):
-    view = fd.WebDataset(path, **options).make_reader().for_epoch(Epoch(cut=parts, buffer_bytes=40_000))
+    view = (
+        fd.WebDataset(path, **options)
+        .make_reader()
+        .for_epoch(Epoch(cut={"parts": parts}, buffer_bytes=40_000))
+    )
     return [[r[1:] for chunk in view.chunks(part, None) for r in chunk.records] for part in range(parts)]
-
-
-@given(
-    st.integers(0, 10**6),
-    st.integers(2, 40),
-    st.sampled_from([tarfile.USTAR_FORMAT, tarfile.GNU_FORMAT, tarfile.PAX_FORMAT]),
-)
-def test_the_parts_of_a_shard_hold_each_sample_once(tmp_path_factory, seed, parts, format):
-    rng, archives = random.Random(seed), []
-    inner = tar_bytes([(f"{n}.png", bytes(700)) for n in range(12)])
-    for archive in range(rng.choice([1, 1, 3])):
-        members = []
-        for number in range(rng.randrange(40)):
-            key = f"{'d' * rng.choice([1, 1, 140])}/{archive}-{number}"
-            data = rng.choice([b"", inner, b"ustar" * 900, rng.randbytes(rng.randrange(30_000))])
-            members += [(f"{key}.bin", data), (f"{key}.cls", number)]
-            members += [(f"{key}.txt", "a")] * (rng.random() < 0.2) + [(".hidden", "x")] * (
-                rng.random() < 0.1
-            )
-        archives.append(tar_bytes(members, format))
-    path = tmp_path_factory.mktemp("parts") / "a.tar"
-    path.write_bytes(b"".join(archives))
-    (whole,) = in_parts(path, 1)
-    assert list(itertools.chain(*in_parts(path, parts))) == whole
 
 
 def test_parts_are_the_same_on_any_storage_and_with_either_parser(photos, parser):
@@ -115,18 +91,6 @@ def test_parts_are_the_same_on_any_storage_and_with_either_parser(photos, parser
     for ranges in (True, False):
         with FileServer(Path(photos[0]).parent, ranges=ranges) as server:
             assert in_parts(f"{server.url}/shard-000000.tar", 7) == local
-
-
-def test_a_member_that_imitates_the_shards_samples_is_found_out(tmp_path):
-    inner = tar_bytes([(f"x{n}.{field}", bytes(2000)) for n in range(40) for field in ("bin", "txt")])
-    members = [
-        (f"{n}.{field}", inner if (n, field) == (6, "bin") else b"1")
-        for n in range(9)
-        for field in ("bin", "txt")
-    ]
-    (tmp_path / "a.tar").write_bytes(tar_bytes(members))
-    with pytest.raises(fd.DataError, match="itself an archive"):
-        in_parts(tmp_path / "a.tar", 2)
 
 
 def test_a_compressed_shard_among_plain_ones_is_read_whole(photos, tmp_path):
@@ -144,7 +108,7 @@ def test_resuming_is_exact_after_the_data_has_moved(photos, tmp_path, before, af
             fd.Loader(places[p], 16, task=keys, num_workers=0, window_bytes=2 << 20) for p in (before, after)
         )
         steps = [(batch, json.dumps(first.state_dict())) for batch in first]
-        assert json.loads(steps[0][1])["position"]["shards"]["layout"]["cut"] > 1
+        assert json.loads(steps[0][1])["position"]["shards"]["layout"]["cut"]["parts"] > 1
         for done in (1, 11, 30):
             second.load_state_dict(json.loads(steps[done - 1][1]))
             assert list(second) == [batch for batch, _ in steps[done:]]

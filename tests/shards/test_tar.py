@@ -278,7 +278,7 @@ def test_optional_fields_and_repeated_keys_are_whole_samples(read):
 
 def test_remembered_keys_are_bounded_but_keep_the_first(read, monkeypatch):
     monkeypatch.setattr(names, "REMEMBERED_KEYS", 10)
-    grouping = names.Grouping("auto", resumed=False)
+    grouping = names.Grouping("auto")
     for n in range(500):
         grouping.fields(str(n), [b"bin"], None)
         grouping.forget_some()

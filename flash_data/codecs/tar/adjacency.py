@@ -6,58 +6,106 @@ Half samples show as samples with different fields, or with just one. Shards wit
 from __future__ import annotations
 
 import contextlib
+import copy
 import functools
 import io
 import itertools
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 
 from flash_data.codecs.tar import headers
 from flash_data.codecs.tar.blocks import Blocks
-from flash_data.codecs.tar.names import Dots, Misgrouped, decoded, split_name
+from flash_data.codecs.tar.names import Dots, Kind, Misgrouped, decoded, split_name
 from flash_data.codecs.tar.samples import Parser, RecordRun
+from flash_data.codecs.tar.survey import ShardFile, head_of, lock_of, survey
 from flash_data.errors import DataError
-from flash_data.io.local import LocalFile
 from flash_data.io.transports import FileInfo
+from flash_data.io.urls import is_local
 
 HELD_BYTES = 16 << 20
-SURVEYED_SAMPLES = 250_000
+_ALWAYS_HELD_BYTES = 128 << 10
 _MAGIC_AT = 257
 _TAIL_BYTES = 64 << 10
 _LONG_TAIL_BYTES = 2 << 20
 
 
-def whole_samples(
-    parser: Parser, file: LocalFile | None, dots: Dots, held_bytes: int, part: bool
-) -> Iterator[RecordRun]:
-    """The parser's runs.
+class ShardWatch:
+    """Surveys an uncompressed shard at the first sample that may be a half.
+
+    That sample depends on the bytes alone, so a shard is left at the same place in every run.
 
     Args:
-        file: The shard, if it is a local file that is not compressed.
-        part: The parser reads one of many parts, so a survey must have a strong reason.
+        find_shard: Called only when needed, as it may cost a request.
+        blocks: What the reader reads.
+        usual: The kinds of the shard's first samples, if the reader has only a part of it.
     """
+
+    def __init__(
+        self,
+        url: str,
+        find_shard: Callable[[], ShardFile],
+        blocks: Blocks,
+        usual: Collection[Kind],
+    ) -> None:
+        self._shard, self._blocks = functools.cache(find_shard), blocks
+        self._is_local, self._sees_all = is_local(url), blocks.offset == 0 and not usual
+        self.usual, self._has_met = usual, bool(usual)
+        if self.usual:
+            self._check_tail(max(self.usual, key=lambda kind: (len(kind), sorted(kind))))
+
+    def meet(self, fields: Kind) -> None:
+        if not self._has_met:
+            self._has_met = True
+            self._check_tail(fields)
+        elif self._may_be_half(fields):
+            check_grouping(self._shard())
+
+    def vouches(self) -> bool:
+        return not self._sees_all and check_grouping(self._shard())[0] >= self._blocks.offset
+
+    def _may_be_half(self, fields: Kind) -> bool:
+        if self._is_local and not self.usual:
+            return True
+        # Every rank that has a part would read all headers, so optional members alone are no reason.
+        kinds, is_misgrouped = head_of(self._shard())
+        return is_misgrouped or any(map(fields.isdisjoint, kinds)) or not any(map(fields.issuperset, kinds))
+
+    def _check_tail(self, fields: Kind) -> None:
+        if self._is_local and not _ends_alike((shard := self._shard()).url, shard.info, shard.dots, fields):
+            check_grouping(shard)
+
+
+def check_grouping(shard: ShardFile) -> tuple[int, DataError | None]:
+    """Raises Misgrouped. Otherwise returns how far the shard is known to be sound, and any fault there."""
+    with lock_of(shard):
+        sound_to, fault = _survey(shard)
+    if isinstance(fault, Misgrouped):
+        raise copy.copy(fault)
+    return sound_to, copy.copy(fault)
+
+
+@functools.lru_cache(maxsize=16_384)
+def _survey(shard: ShardFile) -> tuple[int, DataError | None]:
+    found = survey(shard)
+    return found.sound_to, found.fault
+
+
+def held_back(parser: Parser, held_bytes: int) -> Iterator[RecordRun]:
+    """The parser's runs, for a shard that is costly to survey: what may be halves waits for a while."""
     kinds = parser.grouping.kinds
     held: list[RecordRun] = []
-    known = hold_until = 0
-    tail_checked = False
+    known, hold_until, holds_halves = 0, _ALWAYS_HELD_BYTES, False
     try:
         for run in parser:
             if len(kinds) > known:
                 known = len(kinds)
-                if not held and (known > 1 or any(len(kind) == 1 for kind in kinds)):
-                    hold_until = run.offset + min(HELD_BYTES, held_bytes)
-                differ = known > 1 and (not part or any_apart(kinds))
-                if file and (
-                    differ
-                    or not (tail_checked or _ends_alike(file.path, file.info, dots, max(kinds, key=len)))
-                ):
-                    _survey(file.path, file.info, dots)
-                    hold_until = 0
-                tail_checked = True
+                if not holds_halves and (known > 1 or min(map(len, kinds)) == 1):
+                    hold_until = parser.sound_to + max(_ALWAYS_HELD_BYTES, min(HELD_BYTES, held_bytes))
+                    holds_halves = True
             held.append(run)
-            if run.offset >= hold_until:
+            if parser.sound_to >= hold_until:
                 yield from held
-                held = []
+                held, holds_halves = [], False
     except DataError as error:
         if not isinstance(error, Misgrouped):
             yield from held
@@ -65,13 +113,13 @@ def whole_samples(
     yield from held
 
 
-def any_apart(kinds: Iterable[frozenset[str]]) -> bool:
+def any_apart(kinds: Iterable[Kind]) -> bool:
     """Whether two kinds of sample share no field, as the halves of one do."""
     return any(first.isdisjoint(second) for first, second in itertools.combinations(kinds, 2))
 
 
 @functools.lru_cache(maxsize=16_384)
-def _ends_alike(path: str, info: FileInfo, dots: Dots, fields: frozenset[str]) -> bool:
+def _ends_alike(path: str, info: FileInfo, dots: Dots, fields: Kind) -> bool:
     """Whether the shard's last member has one of these fields. Files that were appended later do not."""
     with open(path, "rb") as file:
         size = file.seek(0, os.SEEK_END)
@@ -97,19 +145,3 @@ def _names_backwards(tail: bytes) -> Iterator[bytes]:
         cut = header[99] != 0
         if header[156] == ord("0") and not cut:
             yield headers.header_name(header)
-
-
-@functools.lru_cache(maxsize=16_384)
-def _survey(path: str, info: FileInfo, dots: Dots) -> None:
-    """Read a shard's headers, once for each state of the file."""
-    count = 0
-    with open(path, "rb") as file:
-        try:
-            for run in Parser(Blocks(file, 0, info.size), path, dots, keep_data=False):
-                count += len(run.records)
-                if count > SURVEYED_SAMPLES:
-                    return
-        except Misgrouped:
-            raise
-        except DataError:
-            return  # reading reports it, after the samples that come before it

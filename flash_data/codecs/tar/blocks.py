@@ -57,13 +57,13 @@ class Blocks:
         return bytes(self.held()[ahead : ahead + count])
 
     def take(self, count: int) -> bytes:
-        """The next bytes, copied once. Fewer only at the end of the stream."""
+        """The next bytes, copied once. Fewer, or none, only if the stream has not that many."""
         if count <= self._end - self._start:
             self.advance(count)
             return bytes(self._buffer[self._start - count : self._start])
         if self._file_size is not None and count - len(self.held()) > _DIRECT_FROM:
             self._seek(self.offset)
-            data = self._stream.read(max(0, min(count, self._file_size - self.offset)))
+            data = self._stream.read(count) if count <= self._file_size - self.offset else b""
             self.offset += len(data)
             return data
         # It grows as data arrives, whatever size a header claims, and hands over its memory without a copy.

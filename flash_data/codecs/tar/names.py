@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Sequence
 from itertools import islice
-from typing import Literal
+from typing import Literal, Protocol
 
 from flash_data.errors import DataError
 
 Dots = Literal["auto", "field", "key"]
 Fields = tuple[str, ...]
+Kind = frozenset[str]  # a sample's fields, in any order
 
 REMEMBERED_KEYS = 32_768
 _MOST_LAYOUTS = 1024
@@ -52,6 +53,22 @@ def field_parts(field: str) -> tuple[str, str]:
     return role, extension
 
 
+class Watch(Protocol):
+    """Knows more of a shard than a reader that is on its way, or that began in the middle.
+
+    Attributes:
+        usual: Kinds that it need not be told of.
+    """
+
+    usual: Collection[Kind]
+
+    def meet(self, fields: Kind) -> None:
+        """The next sample is the first of its kind. Raises Misgrouped if the shard's members lie apart."""
+
+    def vouches(self) -> bool:
+        """Whether reading from the shard's start accepts the next sample."""
+
+
 class Grouping:
     """What one archive has shown so far.
 
@@ -60,13 +77,13 @@ class Grouping:
         seen: The fields of the archive's first and latest keys.
     """
 
-    def __init__(self, dots: Dots, resumed: bool) -> None:
-        self.layouts = _plain_layouts.copy()
+    def __init__(self, dots: Dots, watch: Watch | None = None) -> None:
+        self.kinds = set(watch.usual if watch else ())
+        shared = _plain_layouts.copy().items()
+        self.layouts = {spelling: fields for spelling, fields in shared if frozenset(fields) in self.kinds}
         self.seen: dict[str, Fields] = {}
-        self.kinds: set[frozenset[str]] = set()
-        self._dots = dots
+        self._dots, self._watch = dots, watch
         self._roles: set[str] = set()
-        self._trust_next = resumed  # the sample that a cursor points at has been checked before
 
     def fields(self, key: str, spelt: Sequence[bytes], following: bytes | None) -> Fields:
         """Check a sample. `following` is the first field of the next one."""
@@ -77,11 +94,14 @@ class Grouping:
             _check_distinct(key, fields)
             if self._dots == "auto":
                 self._check_dots(key, fields, following)
+            if (kind := frozenset(fields)) not in self.kinds and len(self.kinds) < _MOST_LAYOUTS:
+                if self._watch is not None:
+                    self._watch.meet(kind)
+                self.kinds.add(kind)
             if len(self.layouts) < _MOST_LAYOUTS:
                 self.layouts[spelling] = fields
             if len(_plain_layouts) < _MOST_SHARED and b"." not in spelling:
                 _plain_layouts[spelling] = fields
-        self.note([fields])
         earlier = self.seen.setdefault(key, fields)
         if set(earlier) != set(fields):
             raise Misgrouped(
@@ -91,12 +111,6 @@ class Grouping:
                 fix="write the shard again in the order of the names, for example with tar --sort=name",
             )
         return fields
-
-    def note(self, layouts: Iterable[Fields]) -> None:
-        """Samples with these fields have been read."""
-        self._trust_next = False
-        if len(self.kinds) < _MOST_LAYOUTS:
-            self.kinds.update(map(frozenset, layouts))
 
     def forget_some(self) -> None:
         if len(self.seen) > 3 * REMEMBERED_KEYS:
@@ -118,10 +132,10 @@ class Grouping:
         if alike and not ambiguous:
             # They look like samples of their own. Real roles are words, and come again in other samples.
             upcoming = field_parts(decoded(following or b"").lower())[0]
-            recurs = self._trust_next or upcoming in roles or bool(alike & self._roles)
+            recurs = upcoming in roles or bool(alike & self._roles)
             numbered = any(part.isdigit() for role in alike for part in role.split("."))
             ambiguous = numbered or not (recurs or (plain and len(alike) == 1))
-        if ambiguous:
+        if ambiguous and not (self._watch and self._watch.vouches()):
             raise Misgrouped(
                 f"dots in the names leave it open where the key ends: {_listed(key, fields)}",
                 sample=key,

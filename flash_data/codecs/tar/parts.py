@@ -1,27 +1,33 @@
 """Cuts a tar shard into parts that can each be read alone, with no index and no pass.
 
 A part begins at the first ordinary sample after a byte offset, which is found by searching for a header.
-Data that imitates whole samples could mislead that search. The part before is read up to the same place, and
-fails unless a sample really ends there; the first part begins at byte 0, so a mistake is always found.
+An archive inside a member could mislead that search. So a survey confirms each place in small data, and in
+large data each place that looks odd. Lastly, the part before fails unless a sample really ends there.
 """
 
 from __future__ import annotations
 
 import contextlib
+import copy
 import io
+import re
+from bisect import bisect_right
 from collections.abc import Iterator
 from itertools import islice
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, NamedTuple
 
 from flash_data.codecs.tar import headers
 from flash_data.codecs.tar.adjacency import any_apart
 from flash_data.codecs.tar.blocks import Blocks
 from flash_data.codecs.tar.headers import tar_compression
-from flash_data.codecs.tar.names import decoded, split_name
+from flash_data.codecs.tar.names import Dots, Kind, Misgrouped, decoded, split_name
+from flash_data.codecs.tar.samples import Parser
+from flash_data.codecs.tar.survey import ShardFile, Survey, head_of, lock_of, survey
 from flash_data.errors import DataError
 from flash_data.io import remote
 from flash_data.io.compression import Decompressed
 from flash_data.io.local import LocalFile
+from flash_data.io.shard_cache import ShardCache
 from flash_data.io.transfer import Download, RandomAccess
 from flash_data.io.transports import Options
 
@@ -30,79 +36,157 @@ _REMOTE_BUFFER = 512 << 10
 _LOCAL_BUFFER = 16 << 10
 _SEARCH_BYTES = 64 << 10
 _FIRST_SAMPLES = 4
+_SAMPLES_TRIED = 8
 _MAGIC_AT = 257
 
 
+class Miscut(DataError):
+    """A part began inside a member. What it gave were no samples, so this is never skipped."""
+
+
+class Cut(NamedTuple):
+    """With `alike_only`, a part begins only at a sample with the fields of one of the shard's first."""
+
+    parts: int
+    alike_only: bool = False
+
+
+class _Sample(NamedTuple):
+    start: int
+    key: bytes
+    fields: Kind
+
+
 class ShardMap:
-    """What a look at one state of a shard has shown. Its parts depend on its bytes alone.
+    """What a look at one state of a shard has shown. A sound shard's parts depend on its bytes alone.
 
     Attributes:
         info: That state.
         seeks: The storage serves ranges.
         compression: Its kind, or None.
         record_bytes: The largest member whose header was seen.
+        kinds: Those of its first samples, once it has been cut.
     """
 
-    def __init__(self, url: str, options: Options, last_dot: bool) -> None:
-        self._url, self._options, self._last_dot = url, options, last_dot
-        self._starts: dict[tuple[int, int], int | None] = {}
+    def __init__(self, url: str, options: Options, dots: Dots, cache: ShardCache | None) -> None:
         if remote.is_local(url):
             with remote.local_errors(url):
                 file = LocalFile(url)
                 head, self.info, self.seeks = file.read(_HEAD_BYTES), file.info, True
         else:
-            download = Download(url, options, 0, _HEAD_BYTES)
+            download = Download(url, options, 0, _HEAD_BYTES)  # a copy would not tell whether it seeks
             head = download.read_all()
             assert download.info is not None
             self.info, self.seeks = download.info, download.seeks
         self.compression = tar_compression(head)
         self.record_bytes = _largest_member(head, self.compression)
-        self._kinds: set[frozenset[str]] | None = None
+        self.kinds: set[Kind] = set()
+        self._shard = ShardFile(url, self.info, dots, options, cache)
+        self._starts: dict[tuple[int, Cut], int | None] = {}
+        self._key_patterns: set[bytes] | None = None
+        self._survey: Survey | None = None
 
-    def span(self, number: int, parts: int) -> tuple[int, int | None] | None:
+    def span(self, number: int, cut: Cut, is_small: bool) -> tuple[int, int | None] | None:
         """Where a part starts and ends, the last one at None. None for a part without samples."""
-        start = 0 if number == 0 else self._start(number, parts)
+        start = 0 if number == 0 else self._start(number, cut, is_small)
         if start is None:
             return None
-        later = (self._start(other, parts) for other in range(number + 1, parts))
+        later = (self._start(other, cut, is_small) for other in range(number + 1, cut.parts))
         return start, next((end for end in later if end is not None), None)
 
-    def _start(self, number: int, parts: int) -> int | None:
+    def check_grouping(self) -> None:
+        """Raises Misgrouped, before any half of a sample has been given."""
+        if self.compression is None and isinstance(fault := self._surveyed().fault, Misgrouped):
+            raise copy.copy(fault)
+
+    def _start(self, number: int, cut: Cut, is_small: bool) -> int | None:
         size = self.info.size
         if size is None or self.compression is not None:
             return None
-        if (number, parts) not in self._starts:
+        if (number, cut) not in self._starts:
+            low, high = (headers.padded(size * bound // cut.parts) for bound in (number, number + 1))
             with self._open() as file:
-                if self._kinds is None:
-                    first = {fields for _, fields in islice(self._samples(file, 0), _FIRST_SAMPLES)}
-                    self._kinds = set() if any_apart(first) else first  # half samples: reading must see all
-                low, high = (headers.padded(size * bound // parts) for bound in (number, number + 1))
-                self._starts[number, parts] = self._search(file, low, high) if self._kinds else None
-        return self._starts[number, parts]
+                if self._key_patterns is None:
+                    first = list(islice(self._samples(file, 0), _FIRST_SAMPLES))
+                    self.kinds = {sample.fields for sample in first}
+                    self._key_patterns = {_pattern_of(sample.key) for sample in first}
+                start = None
+                if self.kinds and not any_apart(self.kinds):  # or else halves, of which reading must see all
+                    start = self._choose(file, low, high, cut.alike_only, is_small and not cut.alike_only)
+                self._starts[number, cut] = start
+        return self._starts[number, cut]
+
+    def _choose(self, file: BinaryIO, low: int, high: int, alike_only: bool, is_small: bool) -> int | None:
+        if is_small and isinstance(self._surveyed().fault, Misgrouped):
+            return None
+        found = self._search(file, low, high)
+        if alike_only or any(field.endswith("tar") for kind in self.kinds for field in kind):
+            sample, is_odd = next((other for other in found if other.fields in self.kinds), None), False
+        else:
+            sample, is_odd = self._most_ordinary(found)
+        if sample is None or not (is_odd or is_small):
+            return sample and sample.start
+        start = self._confirmed(file, sample.start)
+        return start if start is not None and start < high else None
+
+    def _most_ordinary(self, found: Iterator[_Sample]) -> tuple[_Sample | None, bool]:
+        """The first sample that looks like the shard's own, and whether a survey must confirm it."""
+        tried = []
+        for sample in islice(found, _SAMPLES_TRIED):
+            if sample.fields in self.kinds and self._has_usual_key(sample):
+                return sample, False
+            tried.append(sample)
+        for sample in tried:
+            if sample.fields in self.kinds or sample.fields in head_of(self._shard)[0]:
+                # A key is a weak sign, too weak to download a shard for.
+                return sample, not self._has_usual_key(sample) and remote.is_local(self._shard.url)
+        return next(iter(tried), None), True
+
+    def _has_usual_key(self, sample: _Sample) -> bool:
+        pattern, *others = self._key_patterns or ()
+        return bool(others or re.fullmatch(pattern, sample.key.rpartition(b"/")[2]))
+
+    def _confirmed(self, file: BinaryIO, offset: int) -> int | None:
+        """The first place from `offset` on where reading in order is between two samples."""
+        self.check_grouping()
+        found = self._surveyed()
+        if offset >= found.sound_to:
+            return None if found.fault else offset
+        known = found.offsets[bisect_right(found.offsets, offset) - 1]
+        file.seek(known)
+        blocks = Blocks(file, known, self.info.size, buffer_bytes=headers.BLOCK)  # a run for each sample
+        for run in Parser(blocks, "", "key" if self._shard.dots == "key" else "field", keep_data=False):
+            if run.offset >= offset or blocks.offset >= found.sound_to:
+                return run.offset if run.offset >= offset else None
+        return None
+
+    def _surveyed(self) -> Survey:
+        with lock_of(self._shard), remote.local_errors(self._shard.url):
+            self._survey = self._survey or survey(self._shard)
+            return self._survey
 
     @contextlib.contextmanager
     def _open(self) -> Iterator[BinaryIO]:
-        with remote.local_errors(self._url):
-            if remote.is_local(self._url):
-                yield io.BufferedReader(LocalFile(self._url, 0, self.info), _LOCAL_BUFFER)
+        url = self._shard.url
+        with remote.local_errors(url):
+            if remote.is_local(url):
+                yield io.BufferedReader(LocalFile(url, 0, self.info), _LOCAL_BUFFER)
             else:
-                yield io.BufferedReader(RandomAccess(self._url, self._options, self.info), _REMOTE_BUFFER)
+                yield io.BufferedReader(RandomAccess(url, self._shard.options, self.info), _REMOTE_BUFFER)
 
-    def _search(self, file: BinaryIO, offset: int, limit: int) -> int | None:
-        """The first sample before `limit` that has the fields of one of the shard's first."""
+    def _search(self, file: BinaryIO, offset: int, limit: int) -> Iterator[_Sample]:
+        """What look like samples, between two offsets."""
         while (header := _next_header(file, offset, limit)) is not None:
             offset = header + headers.BLOCK
-            for start, fields in self._samples(file, header):
-                if start >= limit:
-                    return None
-                if fields in (self._kinds or ()):
-                    return start
-                offset = start + headers.BLOCK
-        return None
+            for sample in self._samples(file, header):
+                if sample.start >= limit:
+                    return
+                yield sample
+                offset = sample.start + headers.BLOCK
 
-    def _samples(self, file: BinaryIO, offset: int) -> Iterator[tuple[int, frozenset[str]]]:
-        """Where each whole sample starts, and its fields, up to an end marker or to damage."""
-        key, start, fields = None, None, set[str]()
+    def _samples(self, file: BinaryIO, offset: int) -> Iterator[_Sample]:
+        """Each whole sample, up to an end marker or to damage."""
+        key, start, fields = b"", None, set[str]()
         trusted = from_start = offset == 0  # any other header may have its long name in the one before
         while True:
             file.seek(offset)
@@ -113,17 +197,27 @@ class ShardMap:
                     raise
                 return
             named = entry and trusted and entry.kind != headers.OTHER
-            member = split_name(entry.name, self._last_dot) if entry and named else None
+            member = split_name(entry.name, self._shard.dots == "key") if entry and named else None
             if entry is None or (member and member[0] != key):
                 if start is not None:
-                    yield start, frozenset(fields)
+                    yield _Sample(start, key, frozenset(fields))
                 if entry is None or member is None:
                     return
-                start = offset if key is not None or from_start else None
+                start = offset if key or from_start else None
                 key, fields = member[0], set()
             if member:
                 fields.add(decoded(member[1]).lower())
             offset, trusted = offset + entry.headers + headers.padded(entry.size), True
+            if offset > (self.info.size or 0):
+                return
+
+
+def _pattern_of(key: bytes) -> bytes:
+    """Matches the keys that are built like this one: words for words, and padded numbers as wide."""
+    return b"".join(
+        rb"\D+" if not run.isdigit() else rb"\d{%d}" % len(run) if re.match(rb"0\d", run) else rb"\d+"
+        for run in re.findall(rb"\d+|\D+", key.rpartition(b"/")[2])
+    )
 
 
 class Ended(io.RawIOBase):

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from flash_data.codecs.tar import headers
 from flash_data.codecs.tar.blocks import Blocks
-from flash_data.codecs.tar.names import DOTS_FIX, Dots, Grouping, Misgrouped, decoded, split_name
+from flash_data.codecs.tar.names import DOTS_FIX, Dots, Grouping, Watch, decoded, split_name
 from flash_data.errors import DataError
 from flash_data.io.local import LocalFile
 
@@ -25,7 +25,6 @@ except ImportError:
 
 MAX_SAMPLE_BYTES = 2_000_000_000
 MAX_MEMBERS = 65_536
-_SKIP_STEP = 16 << 20
 
 Record = tuple[Any, ...]
 
@@ -50,6 +49,9 @@ class Parser:
     Args:
         file: What `blocks` reads, if the C extension may read that by itself.
         end: Where the part of that file ends which `blocks` gives.
+
+    Attributes:
+        sound_to: Where the samples end that have been read whole.
     """
 
     def __init__(
@@ -61,8 +63,9 @@ class Parser:
         keep_data: bool = True,
         file: LocalFile | None = None,
         end: int | None = None,
+        watch: Watch | None = None,
     ) -> None:
-        self.grouping = Grouping(dots, resumed=blocks.offset > 0)
+        self.grouping, self.sound_to = Grouping(dots, watch), blocks.offset
         self._blocks, self._name = blocks, name
         self._last_dot, self._keep_data = dots == "key", keep_data
         self._key: bytes | None = None
@@ -78,8 +81,9 @@ class Parser:
             try:
                 while more and not self._is_full(run):
                     more = self._step(run)
+                    self.sound_to = self._blocks.offset
             except DataError as error:
-                if run.records and not isinstance(error, Misgrouped):
+                if run.records:
                     yield run
                 error.file = self._name
                 if error.sample is None and self._key is not None:
@@ -121,7 +125,7 @@ class Parser:
         return True
 
     def _scan(self, scan: Callable[..., int], run: RecordRun) -> bool:
-        blocks, grouping, before = self._blocks, self.grouping, len(run.records)
+        blocks, grouping = self._blocks, self.grouping
         # After a miss it looks at one sample only, or each of many misses would cost a whole buffer's work.
         goal = run.offset + blocks.capacity // 2 - blocks.offset if self._was_ordinary else 1
         source = blocks.held() if self._file is None else (*self._file, blocks.offset)
@@ -129,7 +133,6 @@ class Parser:
         used = scan(source, goal, self._name, self._last_dot, self._keep_data, *state)
         if used:
             blocks.leave_behind(used)
-            grouping.note({record[2] for record in run.records[before:]})
         self._was_ordinary = used > 0
         return self._was_ordinary
 
@@ -167,11 +170,3 @@ class Parser:
                 return False
             blocks.advance((len(held) - len(held.lstrip(b"\0"))) // headers.BLOCK * headers.BLOCK)
         return True
-
-
-def skip_to(blocks: Blocks, offset: int) -> Iterator[None]:
-    """Reach `offset` in a stream that cannot seek, in steps."""
-    while step := min(offset - blocks.offset, _SKIP_STEP):
-        if blocks.skip(step) < step:
-            raise headers.cut_short(blocks, "before the saved position")
-        yield

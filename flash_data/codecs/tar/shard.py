@@ -5,17 +5,18 @@ from __future__ import annotations
 import contextlib
 import io
 import os
-from collections.abc import Generator, Iterator
+from collections.abc import Collection, Generator, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from flash_data.codecs.tar import headers
-from flash_data.codecs.tar.adjacency import whole_samples
+from flash_data.codecs.tar.adjacency import ShardWatch, check_grouping, held_back
 from flash_data.codecs.tar.blocks import Blocks
 from flash_data.codecs.tar.headers import CutShort, tar_compression
-from flash_data.codecs.tar.names import Dots
-from flash_data.codecs.tar.parts import Ended
-from flash_data.codecs.tar.samples import Parser, Record, skip_to
+from flash_data.codecs.tar.names import Dots, Kind
+from flash_data.codecs.tar.parts import Ended, Miscut
+from flash_data.codecs.tar.samples import Parser, Record
+from flash_data.codecs.tar.survey import ShardFile
 from flash_data.errors import DataError
 from flash_data.io import remote
 from flash_data.io.compression import Decompressed, Rejoined
@@ -28,7 +29,6 @@ from flash_data.io.transports import FileInfo, Options
 from flash_data.io.urls import is_local, is_pipe, redact
 
 _SMALLEST_BUFFER = 16 << 10
-_LEAST_HELD = 128 << 10
 
 
 @dataclass(frozen=True)
@@ -65,12 +65,14 @@ class Reading(NamedTuple):
         span: Where the part starts and ends, in a shard that is not compressed.
         info: The state that the file must be in, where an earlier look has found one.
         in_steps: Hold no connection between reads, because very many shards are being read at once.
+        kinds: Those of the shard's first samples, if it is cut.
     """
 
     span: tuple[int, int | None] = (0, None)
     info: FileInfo | None = None
     buffer_bytes: int = 64 << 20
     in_steps: bool = False
+    kinds: Collection[Kind] = ()
 
 
 class ShardReader:
@@ -104,6 +106,12 @@ class ShardReader:
         except DataError as error:
             error.file = self._name
             raise
+        except MemoryError:
+            raise DataError(
+                "a sample is larger than the memory that is left",
+                file=self._name,
+                fix="cut it into several samples, or raise the limit on memory",
+            ) from None
         finally:
             self.close()
 
@@ -130,13 +138,36 @@ class ShardReader:
         )
 
     def _read(self) -> Iterator[tuple[list[Record], list[int], TarCursor | None]]:
-        (start, end), info, held_bytes, _ = self._reading
+        reading, cursor = self._reading, self._cursor
+        end, is_part = reading.span[1], reading.span != (0, None)
+        blocks, file, is_plain = self._open_blocks()
+        watch = None
+        if file is not None or (is_plain and not is_local(self._url) and not is_pipe(self._url)):
+            watch = ShardWatch(self._url, self._shard_file, blocks, reading.kinds if is_part else ())
+        dots, keep_data = self._settings.dots, self._keep_data
+        parser = Parser(blocks, self._name, dots, keep_data=keep_data, file=file, end=end, watch=watch)
+        # What cannot seek is parsed from its start, so that it has the same faults as without the stop.
+        count = cursor.samples if blocks.offset == cursor.offset else 0
+        try:
+            for run in parser if file or is_part else held_back(parser, reading.buffer_bytes):
+                given, count = max(0, cursor.samples - count), count + len(run.records)
+                here = cursor if given else TarCursor(run.offset, count - len(run.records), is_plain)
+                yield run.records[given:], run.sizes[given:], here if len(run.records) > given else None
+        except CutShort as error:
+            if end is None:
+                raise
+            raise self._crossing(end, error) from None
+        if count < cursor.samples:
+            raise headers.cut_short(blocks, "before the saved position")
+
+    def _open_blocks(self) -> tuple[Blocks, LocalFile | None, bool]:
+        """The unpacked bytes, the file if they are those of a local one, and whether they were stored so."""
+        (start, end), info = self._reading.span, self._reading.info
         if self._stream is None and (info is not None or os.path.isfile(self._url)):
             self._stream = LocalFile(self._url, self._start, info)
         elif self._stream is None:  # a named pipe, or nothing at all
             self._stream = remote.open_stream(self._url, self._start)
-        is_part = start > 0 or end is not None
-        head = b"" if self._start or is_part else self._head()
+        head = b"" if self._start or start or end is not None else self._head()
         kind, stream = tar_compression(head), self._stream
         file = stream if kind is None and isinstance(stream, LocalFile) else None
         if file is not None:
@@ -148,25 +179,25 @@ class ShardReader:
         elif end is not None:
             stream = Ended(stream, self._start, end)
         size = None if file is None else file.info.size if end is None else end + Ended.MARKER
-        blocks = Blocks(stream, self._start, size, buffer_bytes=self._buffer_bytes)
-        for _ in skip_to(blocks, self._cursor.offset):
-            yield [], [], None
-        count, dots = self._cursor.samples, self._settings.dots
-        parser = Parser(blocks, self._name, dots, keep_data=self._keep_data, file=file, end=end)
-        try:
-            for run in whole_samples(parser, file, dots, max(_LEAST_HELD, held_bytes), is_part):
-                cursor = TarCursor(run.offset, count, kind is None) if run.records else None
-                count += len(run.records)
-                yield run.records, run.sizes, cursor
-        except CutShort as error:
-            if end is None:
-                raise
-            raise DataError(
-                f"a member that holds byte {end} is damaged, or is itself an archive of samples like the "
-                "shard's own, which are then read as if they were",
-                sample=error.sample,
-                fix="write the shard again, with any archive inside it compressed",
-            ) from None
+        return Blocks(stream, self._start, size, buffer_bytes=self._buffer_bytes), file, kind is None
+
+    def _shard_file(self) -> ShardFile:
+        settings = self._settings
+        info = self._stream.info if isinstance(self._stream, LocalFile) else self._reading.info
+        info = info or remote.stat(self._url, options=settings.options)
+        return ShardFile(self._url, info, settings.dots, settings.options, settings.cache)
+
+    def _crossing(self, end: int, error: DataError) -> DataError:
+        """Why a member reaches past the end of its part."""
+        sound_to, fault = check_grouping(self._shard_file())
+        if fault is not None and sound_to < end:
+            return fault
+        return Miscut(
+            f"the member that holds byte {end} is itself an archive of samples like the shard's own, and "
+            "shuffling took those for the shard's",
+            sample=error.sample,
+            fix="compress the archives inside the shard, or the shard as a whole",
+        )
 
     def _head(self) -> bytes:
         head = b""

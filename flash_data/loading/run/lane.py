@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from flash_data.codecs.tar.parts import Miscut
 from flash_data.errors import DataError
 from flash_data.loading.plan.progress import Check, Mark, Piece, Window
 from flash_data.loading.run.skips import Skips
@@ -156,7 +157,7 @@ class Lane:
                     yield from segments
             except DataError as error:
                 error.file = error.file or self.reading
-                if access.skips is None or isinstance(error, ShardsChanged):
+                if access.skips is None or isinstance(error, ShardsChanged | Miscut):
                     raise
                 access.skips.add_shard(error, shard, self.reading, self._ordinal)
             except Exception as error:

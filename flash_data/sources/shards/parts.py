@@ -11,7 +11,8 @@ from contextlib import suppress
 from typing import Any
 
 from flash_data.codecs.tar.index import Stated
-from flash_data.codecs.tar.parts import ShardMap
+from flash_data.codecs.tar.names import Kind
+from flash_data.codecs.tar.parts import Cut, ShardMap
 from flash_data.codecs.tar.shard import Reading, Settings, ShardReader, TarCursor
 from flash_data.errors import DataError, Throttled
 from flash_data.io import remote
@@ -20,10 +21,12 @@ from flash_data.io.transfer import Changed, Interrupted, Outage, changed
 from flash_data.io.transports import FileInfo
 from flash_data.io.urls import is_local, is_pipe, redact
 from flash_data.sources.protocol import Chunk, Epoch, Shard, ShardPart, Spread, part_of
+from flash_data.sources.shards.counts import QUICK_LOOK_BYTES
 from flash_data.sources.spreading import LOCAL_THREADS, MOST_CONNECTIONS, spread_over
 
 _LANES_OF_COMMANDS = 16
 _PROBED_SHARDS = 3
+_SMALL_REMOTE_BYTES = 16 << 20
 _open_chunks: weakref.WeakValueDictionary[int, _ShardChunks] = weakref.WeakValueDictionary()
 
 
@@ -38,6 +41,13 @@ class TarShards:
         self._sizes = sizes if None not in sizes else None
         self._shards: dict[int | None, list[Shard]] = {}
         self._spread: Spread | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "maps": {}}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """What was seen of the files may be from another time, or another release."""
+        vars(self).update(state, maps={}, _spread=None)
 
     def shards(self, parts: int | None) -> list[Shard]:
         """Each file, or each of its `parts`."""
@@ -64,7 +74,7 @@ class TarShards:
     def map_of(self, number: int) -> ShardMap:
         if number not in self.maps:
             url, settings = self.files[number].url, self.settings
-            self.maps.setdefault(number, ShardMap(url, settings.options, settings.dots == "key"))
+            self.maps.setdefault(number, ShardMap(url, settings.options, settings.dots, settings.cache))
         return self.maps[number]
 
     def spread(self) -> Spread:
@@ -95,14 +105,15 @@ class TarShards:
                 sure = sure and not isinstance(error, Outage)
                 continue
             sizes = [size or 0 for size in self._sizes or [found.info.size]]
-            return spread_over(
+            spread = spread_over(
                 len(self.files),
                 sizes if found.seeks and found.info.size else None,
                 local=all(local),
                 copied=self.settings.cache is not None,
                 compression=found.compression,
                 record_bytes=found.record_bytes,
-            )._replace(sure=sure)
+            )
+            return spread._replace(cut=spread.cut and {"parts": spread.cut}, sure=sure)
         return Spread(threads=threads, sure=sure)
 
 
@@ -111,7 +122,10 @@ class TarPass:
 
     def __init__(self, tars: TarShards, epoch: Epoch) -> None:
         self._tars, self._epoch = tars, epoch
-        self.shards = tars.shards(epoch.cut)
+        # A saved epoch with a bare number was cut under the stricter rule, and must keep its parts.
+        self._cut = Cut(**epoch.cut) if isinstance(epoch.cut, dict) else Cut(epoch.cut or 1, alike_only=True)
+        self.shards = tars.shards(self._cut.parts if epoch.cut else None)
+        self._bytes = sum(file.info.size or 0 for file in tars.files)
         self._began = time.time_ns()
         self._states: dict[int, FileInfo] = {}
         self._lost: dict[int, DataError] = {}
@@ -123,22 +137,33 @@ class TarPass:
             raise DataError(self._lost[number].cause, file=redact(url), fix=self._lost[number].fix)
         lose = functools.partial(self._lose, number)
         span: tuple[int, int | None] | None = (0, None)
+        kinds: set[Kind] = set()
         try:
             info = self._state(number)
             if parts > 1:
                 found = self._tars.map_of(number)
                 if info not in (None, found.info):
                     raise changed(url)
-                info, span = found.info, found.span(part, parts)
+                span = found.span(part, self._cut, self._is_small(found.info))
+                info, kinds = found.info, found.kinds
+            if part == 0 and info is not None and is_local(url) and self._is_small(info):
+                self._tars.map_of(number).check_grouping()
         except DataError as error:
             lose(error)
             raise
         if span is None:
             return iter(())
-        reading = Reading(span, info, self._epoch.buffer_bytes, self._epoch.streams > MOST_CONNECTIONS)
+        in_steps = self._epoch.streams > MOST_CONNECTIONS
+        reading = Reading(span, info, self._epoch.buffer_bytes, in_steps, kinds)
         open_at = functools.partial(ShardReader, url, self._tars.settings, reading=reading)
         start = TarCursor(*cursor) if cursor else TarCursor(span[0], 0, span[0] > 0)
         return _ShardChunks(self._tars, open_at, start, counts.get(url) if parts == 1 else None, url, lose)
+
+    def _is_small(self, info: FileInfo | None) -> bool:
+        """Whether all the data's headers can be read before the first batch. `info` is one shard's."""
+        tars, size = self._tars, (info and info.size) or 0
+        total = max(size, self._bytes or size * len(tars.files))
+        return total <= (QUICK_LOOK_BYTES if len(tars.states) == len(tars.files) else _SMALL_REMOTE_BYTES)
 
     def _state(self, number: int) -> FileInfo | None:
         """A local file's state. It may have been replaced since the last epoch, but not in this one."""
