@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import bz2
-import io
 import lzma
 import sys
 import zlib
@@ -26,18 +25,6 @@ _MAGIC = {
 
 def compression_of(head: bytes) -> str | None:
     return next((kind for magic, kind in _MAGIC.items() if head.startswith(magic)), None)
-
-
-def unpacking(stream: Any, kind: str) -> Any:
-    """Has `readinto`. Besides what `compression_of` tells, `kind` may be "zlib", "brotli" or "snappy"."""
-    if kind not in ("brotli", "snappy"):
-        return Decompressed(stream, kind)
-    cramjam = require("cramjam", "mds")
-    unpack = cramjam.brotli.decompress if kind == "brotli" else cramjam.snappy.decompress_raw
-    try:
-        return io.BytesIO(unpack(stream.read()))  # neither is unpacked piece by piece
-    except cramjam.DecompressionError as error:
-        raise DataError(f"the {kind} data is damaged ({error})", fix="copy or write the file again") from None
 
 
 class Rejoined:
@@ -75,6 +62,8 @@ class Decompressed:
                 data = self._codec.decompress(self._pending, len(buffer))
             except self._failure as error:
                 raise self._damaged(f"damaged ({error})") from None
+            except MemoryError:  # for the dictionary that its header asks for
+                raise self._damaged("too large for the memory that is left") from None
             self._pending = getattr(self._codec, "unconsumed_tail", b"")  # only zlib hands input back
             if self._codec.eof:
                 self._pending, self._codec = self._codec.unused_data, None

@@ -2,6 +2,7 @@ import pytest
 
 from flash_data.codecs.tar import samples
 from flash_data.io import transfer
+from flash_data.sources.shards import parts
 from tests.support.servers import s3_server
 
 
@@ -12,6 +13,13 @@ def parser(request, monkeypatch):
         monkeypatch.setattr(samples, "native_scan", None)
     elif samples.native_scan is None:
         pytest.skip("the C extension is not built")
+
+
+@pytest.fixture
+def large(monkeypatch):
+    """No data counts as so small that it is surveyed first."""
+    monkeypatch.setattr(parts, "QUICK_LOOK_BYTES", 0)
+    monkeypatch.setattr(parts, "_SMALL_REMOTE_BYTES", 0)
 
 
 @pytest.fixture(autouse=True)

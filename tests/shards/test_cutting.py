@@ -12,20 +12,12 @@ import pytest
 
 import flash_data as fd
 from flash_data.sources.protocol import Epoch
-from flash_data.sources.shards import parts
 from tests.support.ranks import run_ranks
 from tests.support.servers import FileServer
 from tests.support.shards import tar_bytes
 
 FORMATS = [tarfile.USTAR_FORMAT, tarfile.GNU_FORMAT, tarfile.PAX_FORMAT]
 FAULTS = [None, None, None, "apart", "updated", "link", "twice", "dots", "header", "zeros", "gap", "cut"]
-
-
-@pytest.fixture
-def large(monkeypatch):
-    """No data counts as so small that it is surveyed first."""
-    monkeypatch.setattr(parts, "QUICK_LOOK_BYTES", 0)
-    monkeypatch.setattr(parts, "_SMALL_REMOTE_BYTES", 0)
 
 
 def special(name, kind):

@@ -1,11 +1,16 @@
 import bz2
 import gzip
 import lzma
+import multiprocessing
+import os
 import random
 import shutil
 import subprocess
+import sys
 import tarfile
 import tracemalloc
+import zlib
+from pathlib import Path
 
 import pytest
 
@@ -328,3 +333,45 @@ def test_both_parsers_agree_on_mutated_archives():
 def test_a_tidy_shard_is_read_only_once(read, format):
     assert len(read([("long/" * 25 + name, value) for name, value in pairs(3, 100_000)], format=format)) == 3
     assert adjacency._survey.cache_info().misses == 0
+
+
+def test_a_half_is_remembered_longer_than_whole_samples(monkeypatch):
+    monkeypatch.setattr(names, "REMEMBERED_KEYS", 10)
+    grouping = names.Grouping("auto")
+    for n in range(500):
+        grouping.fields(str(n), [b"bin", b"cls"][: 1 if n == 100 else 2], None)
+        grouping.forget_some()
+    with pytest.raises(fd.DataError, match="not adjacent"):
+        grouping.fields("100", [b"cls"], None)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="limits the address space")
+@pytest.mark.parametrize("form", ["cut short", "whole", "gzip", "xz dictionary"])
+def test_a_sample_that_does_not_fit_in_memory_is_a_data_error(tmp_path, form):
+    import resource
+
+    path, size = tmp_path / "shard.tar", 900 << 20
+    header = resized(tar_bytes(pairs(1)), b"%011o\0" % size)[:512]
+    if form == "xz dictionary":
+        packed = bytearray(lzma.compress(header, preset=0))
+        packed[16] = 32  # 256 MiB
+        packed[20:24] = zlib.crc32(packed[12:20]).to_bytes(4, "little")
+        path.write_bytes(packed)
+    elif form == "gzip":
+        path.write_bytes(gzip.compress(header) + gzip.compress(bytes(1 << 20)) * 901)
+    else:
+        path.write_bytes(header)
+        os.truncate(path, size + 10240 if form == "whole" else size // 2)
+    source = fd.WebDataset(path)
+
+    def read():
+        limit = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize() + (100 << 20)
+        resource.setrlimit(resource.RLIMIT_AS, (limit, limit))
+        with pytest.raises(fd.DataError, match="cut short" if form == "cut short" else "memory that is left"):
+            list(source)
+
+    child = multiprocessing.get_context("fork").Process(target=read)
+    child.start()
+    child.join(60)
+    child.kill()
+    assert child.exitcode == 0

@@ -74,7 +74,7 @@ class Grouping:
 
     Attributes:
         layouts: Fields that have passed the checks, by their spelling in the shard.
-        seen: The fields of the archive's first and latest keys.
+        seen: The fields of the archive's first and latest keys, and of those that lack a member.
     """
 
     def __init__(self, dots: Dots, watch: Watch | None = None) -> None:
@@ -115,6 +115,10 @@ class Grouping:
     def forget_some(self) -> None:
         if len(self.seen) > 3 * REMEMBERED_KEYS:
             kept = dict(islice(self.seen.items(), REMEMBERED_KEYS))
+            if len(self.kinds) > 1:  # what lacks a member may yet turn out to be a half
+                most = max(map(len, self.kinds))
+                short = (item for item in reversed(self.seen.items()) if len(item[1]) < most)
+                kept.update(islice(short, REMEMBERED_KEYS // 2))
             kept.update(islice(self.seen.items(), len(self.seen) - REMEMBERED_KEYS, None))
             self.seen = kept
 

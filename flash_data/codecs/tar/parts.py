@@ -40,10 +40,6 @@ _SAMPLES_TRIED = 8
 _MAGIC_AT = 257
 
 
-class Miscut(DataError):
-    """A part began inside a member. What it gave were no samples, so this is never skipped."""
-
-
 class Cut(NamedTuple):
     """With `alike_only`, a part begins only at a sample with the fields of one of the shard's first."""
 

@@ -14,10 +14,10 @@ from flash_data.codecs.tar.adjacency import ShardWatch, check_grouping, held_bac
 from flash_data.codecs.tar.blocks import Blocks
 from flash_data.codecs.tar.headers import CutShort, tar_compression
 from flash_data.codecs.tar.names import Dots, Kind
-from flash_data.codecs.tar.parts import Ended, Miscut
+from flash_data.codecs.tar.parts import Ended
 from flash_data.codecs.tar.samples import Parser, Record
 from flash_data.codecs.tar.survey import ShardFile
-from flash_data.errors import DataError
+from flash_data.errors import DataError, Unskippable
 from flash_data.io import remote
 from flash_data.io.compression import Decompressed, Rejoined
 from flash_data.io.local import LocalFile
@@ -192,7 +192,7 @@ class ShardReader:
         sound_to, fault = check_grouping(self._shard_file())
         if fault is not None and sound_to < end:
             return fault
-        return Miscut(
+        return Unskippable(
             f"the member that holds byte {end} is itself an archive of samples like the shard's own, and "
             "shuffling took those for the shard's",
             sample=error.sample,

@@ -14,8 +14,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from flash_data.codecs.tar.parts import Miscut
-from flash_data.errors import DataError
+from flash_data.errors import DataError, Unskippable, printable
 from flash_data.loading.plan.progress import Check, Mark, Piece, Window
 from flash_data.loading.run.skips import Skips
 from flash_data.sources.protocol import Chunk
@@ -157,11 +156,11 @@ class Lane:
                     yield from segments
             except DataError as error:
                 error.file = error.file or self.reading
-                if access.skips is None or isinstance(error, ShardsChanged | Miscut):
+                if access.skips is None or isinstance(error, Unskippable):
                     raise
                 access.skips.add_shard(error, shard, self.reading, self._ordinal)
             except Exception as error:
-                error.add_note(f"While reading {self.reading}.")
+                error.add_note(printable(f"While reading {self.reading}."))
                 raise
             else:
                 if access.skips is not None:
@@ -229,7 +228,7 @@ class Lane:
             close_chunks(chunks)
 
 
-class ShardsChanged(DataError):
+class ShardsChanged(Unskippable):
     """A saved position no longer means the same samples. Skipping would not help."""
 
 

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from operator import itemgetter
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, NoReturn
 
 from flash_data.codecs.tar import fields
 from flash_data.codecs.tar.index import Stated
@@ -24,6 +24,7 @@ from flash_data.io.patterns import File
 from flash_data.io.shard_cache import cache_for
 from flash_data.io.urls import basename, identity, is_local, is_pipe, redact
 from flash_data.sources.base import ShardedSource, ShardedSourceReader, checked_classes, checked_length
+from flash_data.sources.cache.key import Unkeyable
 from flash_data.sources.protocol import Chunk, Epoch, Location, Shard, Spread
 from flash_data.sources.shards.counts import Indexed, index_shards, known_counts
 from flash_data.sources.shards.parts import TarPass, TarShards
@@ -142,6 +143,13 @@ class WebDataset(ShardedSource):
         return known_counts(self._files, self._settings)
 
 
+class _NoVersion:
+    """In a cache key, makes a cache on disk ask for a name."""
+
+    def __reduce_ex__(self, protocol: object) -> NoReturn:
+        raise Unkeyable("a command's output, or a shard whose server tells no ETag or time")
+
+
 class TarReader(ShardedSourceReader[WebDataset]):
     def __init__(self, source: WebDataset, epoch: Epoch | None = None) -> None:
         super().__init__(source)
@@ -204,7 +212,8 @@ class TarReader(ShardedSourceReader[WebDataset]):
         def state(file: File) -> tuple[Any, ...]:
             known = is_pipe(file.url) or (file.info.version and not is_local(file.url))
             info = file.info if known else remote.stat(file.url, options=settings.options)
-            return f"{key_of(identity(file.url)):016x}", *info
+            version = info.version if info.version and info.size is not None else _NoVersion()
+            return f"{key_of(identity(file.url)):016x}", info.size, version
 
         with ThreadPoolExecutor(16) as pool:
             mapper: Callable[..., Iterator[Any]] = map if all(is_local(f.url) for f in files) else pool.map
