@@ -143,6 +143,7 @@ def local_errors(url: Url) -> Iterator[None]:
             fix="check the path" if missing else None,
         )
         failure.status = 404 if missing else 0
+        error.filename = None  # it may be a URL that was made into a Path, password and all
         raise failure from None
 
 

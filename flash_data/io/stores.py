@@ -47,6 +47,7 @@ class _Chain(NamedTuple):
     system: Any
     lock: threading.Lock
     archive: FileInfo | None
+    top: str
 
 
 def filesystem(url: str, options: Options = None) -> tuple[Any, str]:
@@ -99,12 +100,15 @@ def _chain(url: str, options: Options) -> tuple[_Chain, str]:
             settings = _settings(options)  # fsspec writes into those of each link
             settings |= {name: dict(link) for name, link in settings.items() if isinstance(link, dict)}
             system = fsspec.core.url_to_fs(url, **settings)[0]
+            top = ""
             if state := _archive_state(system):
-                system.ls("")
+                top = "./" if system.ls("", detail=False) == ["."] else ""  # as `tar cf a.tar .` leaves it
                 for details in system.dir_cache.values():  # a member's own time is often made up
                     details["ETag"] = f"{state.size} {state.version}"
-            made[:] = [_Chain(system, threading.Lock(), state)]
+            made[:] = [_Chain(system, threading.Lock(), state, top)]
         chain = made[0]
+    if chain.archive is not None:
+        return chain, (chain.top + path.removeprefix("./").lstrip("/")).rstrip("/")
     return chain, chain.system._strip_protocol(scheme.rpartition("::")[2] + mark + path + query)
 
 
@@ -166,7 +170,8 @@ class FsspecRequest(Request):
     def _connect(self) -> None:
         """The file system is kept, since an archive is closed with it."""
         if self._system is None and is_chain(self.url):
-            (self._system, self._lock, _), self._path = _chain(self.url, self.options)
+            chain, self._path = _chain(self.url, self.options)
+            self._system, self._lock = chain.system, chain.lock
         elif self._system is None:
             self._system, self._path = filesystem(self.url, self.options)
 

@@ -45,7 +45,7 @@ def start_transfer(
     Args:
         info: The state that the file must be in.
         in_steps: Hold no connection between reads.
-        cache: Keeps a copy, if the file is read to its end.
+        cache: Keeps a copy of what is read.
         run_pipes: May only be set for URLs that the user wrote.
     """
     if is_pipe(url):
@@ -54,7 +54,7 @@ def start_transfer(
         return Pipe(url, (options or {}).get("timeout", SILENCE_SECONDS))
     ahead = max(_SMALLEST_STEP, buffer_bytes)
     download = Download(url, options, start, end, info, piece=ahead, step=ahead if in_steps else None)
-    return ReadAhead(cache.around(download) if cache and end is None else download, ahead)
+    return ReadAhead(cache.around(download, end) if cache else download, ahead)
 
 
 def open_sequential(url: str, offset: int, options: Options, unpack: bool) -> BinaryIO:

@@ -257,7 +257,7 @@ class ReadAhead(io.RawIOBase):
             if not self._pieces and self._error is not None:
                 raise self._error
             head = b"".join(piece[:size] for piece in self._pieces)[:size]
-        return head, getattr(self._download, "info", None)
+        return head, self._download.info
 
     def readinto(self, buffer: Any) -> int:
         if os.getpid() != self._process:
@@ -319,12 +319,18 @@ class ReadAhead(io.RawIOBase):
 
 
 class RandomAccess(io.RawIOBase):
-    """A remote file that makes a request for each read. It holds no connection, so it survives a fork."""
+    """A remote file that makes a request for each read. It holds no connection, so it survives a fork.
 
-    def __init__(self, url: str, options: Options, info: FileInfo) -> None:
+    Args:
+        around: Wraps each download, given with its end, as a shard cache does.
+    """
+
+    def __init__(
+        self, url: str, options: Options, info: FileInfo, around: Callable[[Download, int], Any] | None = None
+    ) -> None:
         assert info.size is not None
         self._url, self._options, self._info, self._size = url, options, info, info.size
-        self._position = 0
+        self._position, self._around = 0, around
 
     def readable(self) -> bool:
         return True
@@ -351,6 +357,7 @@ class RandomAccess(io.RawIOBase):
         end = min(self._position + most, self._size)
         if end <= self._position:
             return b""
-        data = Download(self._url, self._options, self._position, end, self._info).read_all()
+        download = Download(self._url, self._options, self._position, end, self._info)
+        data = (self._around(download, end) if self._around else download).read_all()
         self._position += len(data)
         return data

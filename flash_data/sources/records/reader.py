@@ -172,8 +172,7 @@ class RecordReader(ShardedSourceReader["RecordFiles"]):
                 return
             part = part._replace(parts=1)
         raw: Any
-        # A shard cache only serves a download that runs to the file's end.
-        if not is_whole and not storage.cache and (raw := storage.open_ranges(number, look, self._epoch)):
+        if not is_whole and (raw := storage.open_ranges(number, look, self._epoch)):
             part = part._replace(read_to=functools.partial(setattr, raw, "end"))
             part.read_to((size or 0) * (part.part + 1) // part.parts)
         else:
@@ -199,11 +198,11 @@ class RecordReader(ShardedSourceReader["RecordFiles"]):
                 len(storage.files),
                 sizes if cuts else None,
                 local=storage.local,
-                copied=storage.cache is not None,
+                copied=False,
                 compression=look.compression,
                 record_bytes=record_bytes,
             )
-            if spread.cut and not storage.local and not storage.cache:
+            if spread.cut and not storage.local:
                 most = sum(sizes) // len(sizes) // max(1, _RECORDS_A_REMOTE_PART * record_bytes)
                 spread = spread._replace(cut=min(spread.cut, most) if most > 1 else None)
             return spread._replace(sure=sure)

@@ -75,7 +75,7 @@ class RecordStorage:
         _opened[stream] = self
         try:
             head, info = stream.peek(_HEAD_BYTES)
-            look = FileLook(info or remote.stat(url, options=self._options), None, compression(number, head))
+            look = FileLook(info or FileInfo(), None, compression(number, head))
         except BaseException:
             stream.close()
             raise
@@ -109,7 +109,7 @@ class RecordStorage:
             return self.open(number, look, Epoch(buffer_bytes=0), unpacked_size, None)
 
         def open_at(offset: int) -> RandomAccess:
-            file = RandomAccess(url, self._options, info)
+            file = RandomAccess(url, self._options, info, self.cache.around if self.cache else None)
             file.seek(offset)
             return file
 
