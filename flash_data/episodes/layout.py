@@ -40,6 +40,28 @@ def video_of(file: DatasetFile) -> Video:
     return Video(file.url, file.size, file.version, file.options)
 
 
+def with_true_lengths(
+    folder: Folder, info: DatasetInfo, table: dict[str, np.ndarray]
+) -> dict[str, np.ndarray]:
+    """The episode table without its empty episodes. A length of 0 is held against the episode's file."""
+    lengths, empty = table["length"].copy(), table["length"] == 0
+    placed = Layout(folder, info, table, empty, []).pointed(None) if empty.any() else None
+    if placed is not None:
+        for episode in np.flatnonzero(empty).tolist():
+            name = placed.names[placed.numbers[episode]]
+            if folder.has(name) and folder.file(name).size != 0:
+                folder.fetch([name])
+                lengths[episode] = _rows_of(table["episode_index"][episode], folder.file(name), info)
+    return {key: column[lengths > 0] for key, column in (table | {"length": lengths}).items()}
+
+
+def _rows_of(episode: int, file: DatasetFile, info: DatasetInfo) -> int:
+    if info.file_per_episode:
+        return parquet.count_rows(file)
+    pieces = parquet.read_column(file, "episode_index", "episode_index")
+    return sum(int(np.count_nonzero(np.asarray(piece) == episode)) for piece in pieces)
+
+
 class Layout:
     """`table` is the episode table, and `chosen` says which of its episodes are wanted."""
 
@@ -54,7 +76,7 @@ class Layout:
         self._folder, self._info, self._table, self._chosen, self._notes = folder, info, table, chosen, notes
 
     def data_files(self) -> Placed:
-        pointed = self._pointed(None)
+        pointed = self.pointed(None)
         if pointed is not None and (self._info.file_per_episode or self._holds_its_rows(pointed)):
             return self._checked(pointed)
         counted = self._counted(None, parquet.count_rows)
@@ -67,12 +89,12 @@ class Layout:
 
     def video_files(self, camera: str) -> Placed | None:
         """None if the camera has no files."""
-        placed = self._pointed(camera)
+        placed = self.pointed(camera)
         if placed is None:
             if not self._series(camera):
                 return None
             placed = self._counted(camera, lambda file: len(video_of(file).index().times))
-            if placed is None:
+            if placed is None or self._starts_again(camera, placed):
                 raise self._unplaced(camera)
             self._notes.append(
                 f"the episode table does not point at the videos of {camera!r}, so they were taken in order"
@@ -83,7 +105,7 @@ class Layout:
             return None
         return self._checked(placed)
 
-    def _pointed(self, camera: str | None) -> Placed | None:
+    def pointed(self, camera: str | None) -> Placed | None:
         """By the declared template, or else by the usual one, whichever names more files that exist."""
         table, info = self._table, self._info
         if info.file_per_episode:
@@ -190,6 +212,11 @@ class Layout:
         if not names or file_ends[-1] != ends[-1] or not np.isin(file_ends, ends).all():
             return None
         return Placed(names, file_ends.searchsorted(ends))
+
+    def _starts_again(self, camera: str, placed: Placed) -> bool:
+        """Whether the times of episodes that were put in one video show that they lie in several."""
+        begins = self._table.get(f"videos/{camera}/from_timestamp")
+        return begins is not None and bool(((np.diff(begins) <= 0) & (np.diff(placed.numbers) == 0)).any())
 
     def _checked(self, placed: Placed) -> Placed:
         needed = self._needed(placed)

@@ -14,7 +14,7 @@ from flash_data.episodes.arguments import KeyNames, choose, offsets_of, size_of
 from flash_data.episodes.arrays import ColumnType
 from flash_data.episodes.cameras import TOLERANCE, Camera, Clips, FrameMatch, ImageCamera, Size, VideoCamera
 from flash_data.episodes.folder import DatasetFile, open_folder
-from flash_data.episodes.layout import Layout, Placed, video_of
+from flash_data.episodes.layout import Layout, Placed, video_of, with_true_lengths
 from flash_data.episodes.parquet import ParquetRows
 from flash_data.episodes.windowed import Windowed
 from flash_data.errors import DataError
@@ -95,7 +95,7 @@ class LeRobot(Windowed):
         self._folder = folder = open_folder(root, revision, storage_options)
         self._info = info = meta.read_info(folder)
         self.fps, self.features = info.fps, info.features
-        table = meta.read_episodes(folder, info)
+        table = with_true_lengths(folder, info, meta.read_episodes(folder, info))
         ids, starts = table["episode_index"], np.concatenate([[0], np.cumsum(table["length"])])
         chosen = choose(ids, episodes, folder.name)
         super().__init__(folder.name, ids, starts, chosen, drop_last_frames, block_shuffle)
@@ -177,8 +177,8 @@ class LeRobot(Windowed):
 
     def _select(self, fields: dict[str, ColumnType]) -> ParquetRows:
         checkable = not self._info.file_per_episode and "episode_index" in fields
-        episodes = self._starts if checkable else None
-        return ParquetRows(self._files, self._file_starts, fields, self._homes, episodes)
+        episodes, ids = (self._starts, self._ids) if checkable else (None, None)
+        return ParquetRows(self._files, self._file_starts, fields, self._homes, episodes, ids)
 
     def _refuse_depth(self, camera: str) -> None:
         if meta.is_depth(self.features.get(camera, {})):
@@ -202,7 +202,7 @@ class LeRobot(Windowed):
         begins = table.get(f"videos/{name}/from_timestamp")
         times = None
         if begins is not None:
-            ends = table.get(f"videos/{name}/to_timestamp", begins + table["length"] / self.fps)
+            ends = table.get(f"videos/{name}/to_timestamp", _next_begins(begins, placed.numbers))
             times = np.stack([begins, ends], 1)
         elif len(placed.names) < len(self._ids):
             notes.append(f"{name!r} has no from_timestamp, so episodes are taken to follow each other")
@@ -239,14 +239,14 @@ class LeRobot(Windowed):
         tasks = meta.read_tasks(self._folder)
         self._episode_tasks = None
         if "task_index" not in self._rows.fields or not tasks:
-            texts = meta.read_episode_tasks(self._folder, self._info, self._ids)
+            texts = meta.read_episode_tasks(self._folder, self._info, self._ids, self._used)
             if texts is None and tasks and len(tasks) == 1:
                 texts = list(tasks.values()) * len(self._ids)
             if texts is None:
                 notes.append("nothing says which task a row is part of, so samples have no 'task'")
                 tasks = None
             else:
-                notes.append("rows cannot be matched to tasks, so each has its episode's first task")
+                notes.append("rows cannot be matched to tasks, so each has its episode's only task")
                 numbers = {text: number for number, text in (tasks or {}).items()}
                 following = max(numbers.values(), default=-1) + 1
                 new = [text for text in dict.fromkeys(texts) if text not in numbers]
@@ -273,7 +273,7 @@ class LeRobot(Windowed):
         _warned.update((self._name, note) for note in new)
         if new:
             listed = "".join(f"\n  - {note}" for note in new)
-            logging.getLogger("flash_data").warning("%s was read with assumptions:%s", self._name, listed)
+            logging.getLogger("flash_data").warning("%s departs from LeRobot's format:%s", self._name, listed)
 
     def _gather(
         self, rows: Mapping[str, np.ndarray], anchors: np.ndarray, steps: np.ndarray, episodes: np.ndarray
@@ -338,6 +338,14 @@ class LeRobot(Windowed):
             folder.fetch([file.url.removeprefix(f"{folder.root}/") for file in self._files if file.exists])
             found = super()._read_stats() | found
         return found
+
+
+def _next_begins(begins: np.ndarray, videos: np.ndarray) -> np.ndarray:
+    """When the next episode in the same video begins, or infinity."""
+    order, ends = np.lexsort((begins, videos)), np.full(len(begins), np.inf)
+    is_followed = np.diff(videos[order]) == 0
+    ends[order[:-1][is_followed]] = begins[order[1:][is_followed]]
+    return ends
 
 
 def _state_of(files: Sequence[DatasetFile]) -> int:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -149,12 +148,6 @@ def read_episodes(folder: Folder, info: DatasetInfo) -> dict[str, np.ndarray]:
         raise fault(folder, name, f"it lists episode {ids[counts.argmax()]:.0f} twice")
     firsts = table.get("dataset_from_index", table["episode_index"])
     order = np.lexsort((table["episode_index"], firsts))
-    if empty := table["episode_index"][table["length"] == 0].astype(np.int64).tolist():
-        logging.getLogger("flash_data").warning(
-            "%s gives %d episode(s), such as episode %d, the length 0, so any rows of theirs are left out.",
-            *(remote.redact(folder.url(name)), len(empty), empty[0]),
-        )
-    order = order[table["length"][order] > 0]
     return {
         key: column[order] if key.endswith("timestamp") else column[order].astype(np.int64)
         for key, column in table.items()
@@ -206,13 +199,22 @@ def read_tasks(folder: Folder) -> dict[int, str] | None:
     return tasks
 
 
-def read_episode_tasks(folder: Folder, info: DatasetInfo, ids: np.ndarray) -> list[str] | None:
-    """The first task that each of these episodes lists, if each lists one."""
+def read_episode_tasks(
+    folder: Folder, info: DatasetInfo, ids: np.ndarray, used: np.ndarray
+) -> list[str] | None:
+    """The task that each episode lists, if each lists one. Those of `ids` at `used` must have only one."""
     rows = list(read_lines(folder, "meta/episodes.jsonl")) if info.file_per_episode else []
     for name in () if info.file_per_episode else episode_files(folder):
         with parquet.opened(folder.file(name)) as file:
             rows += file.read(["episode_index", "tasks"], use_threads=False).to_pylist()
     listed = {int(float(row["episode_index"])): row.get("tasks") for row in rows}
+    for episode in ids[used].tolist():
+        if isinstance(tasks := listed.get(episode), list) and len(set(map(str, tasks))) > 1:
+            raise DataError(
+                f"episode {episode} has several tasks, and nothing says which rows are part of which",
+                file=folder.name,
+                fix="add the column task_index and the table of tasks, or leave it out with episodes=[...]",
+            )
     texts = [
         tasks[0] if isinstance(tasks, list) and tasks else tasks for tasks in map(listed.get, ids.tolist())
     ]

@@ -21,6 +21,7 @@ from flash_data.support.pools import Recent
 PART_BYTES = 256 << 10  # small row groups are decoded together, up to this much
 _PIECE_BYTES = 16 << 20  # and large ones in pieces
 _DESCRIBED_ROWS = 256
+_TRUSTED_ROWS = 1 << 24  # a file that is said to have more is asked before room is made for them
 _FOOTER_BYTES = 128 << 20
 
 
@@ -49,9 +50,7 @@ def opened(file: DatasetFile, metadata: Any = None) -> Iterator[Any]:
         raise
     except FileNotFoundError as error:
         raise DataError("the file is missing", file=name, fix="restore it") from error
-    except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
-        if isinstance(error, MemoryError):
-            raise
+    except (pa.ArrowException, OSError, UnicodeDecodeError, MemoryError) as error:
         refuse_pointer(file)
         raise DataError(f"it cannot be read as Parquet ({error})", file=name, fix="fetch it again") from error
 
@@ -118,8 +117,10 @@ class ParquetRows:
     Args:
         starts: Each file's first row, and the end of the last.
         homes: The stored column that each field is or is part of.
-        episodes: The episodes' first rows, to hold against the column `episode_index`.
+        episodes, ids: The episodes' first rows and numbers, to hold against the column `episode_index`.
     """
+
+    _ids: np.ndarray | None = None  # which a source in an older checkpoint lacks
 
     def __init__(
         self,
@@ -128,13 +129,24 @@ class ParquetRows:
         fields: Mapping[str, ColumnType],
         homes: Mapping[str, str],
         episodes: np.ndarray | None = None,
+        ids: np.ndarray | None = None,
     ) -> None:
         self.fields = dict(fields)
-        self._files, self._starts, self._episodes = files, starts, episodes
+        self._files, self._starts, self._episodes, self._ids = files, starts, episodes, ids
         self._stored = list(dict.fromkeys(homes[name] for name in fields))
         if episodes is not None and "episode_index" not in self._stored:
             self._stored.append("episode_index")
-        self._scratch = Scratch(self.fields, int(starts[-1]))
+        for number in np.flatnonzero(np.diff(starts) > _TRUSTED_ROWS).tolist():
+            if remote.exists(files[number].url, options=files[number].options):
+                self._checked_footer(number)
+        try:
+            self._scratch = Scratch(self.fields, int(starts[-1]))
+        except (OSError, OverflowError, MemoryError) as error:
+            raise DataError(
+                f"there is no room for the {starts[-1]} rows that the files are said to have ({error})",
+                file=remote.redact(files[0].url),
+                fix="correct the lengths in meta/, or allow more virtual memory and a larger TMPDIR",
+            ) from error
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_scratch": None}
@@ -272,18 +284,24 @@ class ParquetRows:
                     if bad is not None:
                         faults[name] = bad
                 if self._episodes is not None:
-                    _check_boundaries(_column(stored, "episode_index"), self._episodes, start)
+                    _check_boundaries(_column(stored, "episode_index"), self._episodes, self._ids, start)
                 yield start, columns, faults
                 start += batch.num_rows
             if start != self._starts[number] + footer.starts[groups.stop]:
                 raise DataError("it holds fewer rows than its footer says", fix="fetch it again")
 
 
-def _check_boundaries(column: Any, episodes: np.ndarray, start: int) -> None:
+def _check_boundaries(column: Any, episodes: np.ndarray, numbers: np.ndarray | None, start: int) -> None:
     ids = arrays.numbers(column, ColumnType("numbers", np.dtype(np.float64)))[0]
     listed = episodes[episodes.searchsorted(start, "right") : episodes.searchsorted(start + len(ids))]
     if not np.array_equal(np.flatnonzero(ids[1:] != ids[:-1]) + 1 + start, listed):
         raise DataError(
             "its column 'episode_index' does not change where the lengths in meta/ say that episodes end",
             fix="correct the lengths, or put the rows in the order of the episodes",
+        )
+    expected = None if numbers is None else numbers[episodes.searchsorted(start, "right") - 1]
+    if expected is not None and ids[0] != expected:
+        raise DataError(
+            f"it holds the rows of episode {ids[0]:.0f}, where meta/ puts those of episode {expected}",
+            fix="correct data/file_index in meta/episodes, or the column 'episode_index'",
         )

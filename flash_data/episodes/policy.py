@@ -64,7 +64,7 @@ class Policy(Task):
             onto -1 to 1.
         stats: The statistics to normalise with: a dict like `LeRobot.stats`, data sets (sources, or what
             `LeRobot` opens), or a list of these. By default they are those of the training data, after its
-            maps; a Loader outside a DataModule takes those of its own source.
+            maps. Evaluation is refused where those are not at hand.
         relative: Key -> the key whose value at the anchor step is subtracted from it, before normalising.
             The batch keeps that value as `<key>_anchor`.
         pad_to: Key -> the length to which its last axis is padded with zeros. `<key>_dim_is_pad` marks them.
@@ -112,7 +112,6 @@ class Policy(Task):
         self._knowledge = Knowledge(rules, None if stats is None else from_argument(stats, rules))
         self._recipes = Recipes(recipe, eval_recipe)
         self._recipes.ending(True)  # refuses a wrong one now, not in a worker
-        vars(self).update(_as_released(self._knowledge.given))
 
     @classmethod
     def from_checkpoint(cls, path: str | Path, **arguments: Any) -> Self:
@@ -153,6 +152,7 @@ class Policy(Task):
         *,
         dataset_index: int | None = None,
         device: str | torch.device | None = None,
+        mapped: bool = False,
     ) -> dict[str, Any]:
         """Do to a live observation what evaluation does to a sample. The source's maps are not repeated.
 
@@ -162,20 +162,28 @@ class Policy(Task):
                 are RGB, channels first or last, as uint8 or floats from 0 to 1.
             dataset_index: Which robot of a Mix it is, where keys and shapes do not tell.
             device: Where the batch is to be. By default where the observation's tensors are.
+            mapped: Says that you have done to the observation what a map did to training's samples. It is
+                needed if that map changed one of the observation's keys.
 
         Returns:
             A batch as the model gets it, so always with a batch axis.
 
         Raises:
             KeyError: A key is not known.
-            ValueError: A shape or type is not training's, or it is not clear which robot this is.
+            ValueError: A shape or type is not training's, it is not clear which robot this is, or
+                `mapped` is needed.
         """
         known, task = self._knowledge, copy.copy(self)
         any_size = self._size is not None and not isinstance(self._crop, tuple)
         if (recipe := self._recipes.of(False)) is not None:
             any_size = any(type(step).__name__ == "Resize" for step in recipe.steps[:1])
         samples, lineup, made_up = observe(observation, known.normalizer, dataset_index, any_size)
-        _warn_of_maps(tuple(key for key in lineup.loaded[0].mapped if key in samples[0].keys() - made_up))
+        changed = [key for key in lineup.loaded[0].mapped if key in samples[0].keys() - made_up]
+        if changed and not mapped:
+            raise ValueError(
+                f"In training a map changed {', '.join(changed)}, and its code is not saved. Do the same to "
+                "the observation, and pass mapped=True."
+            )
         task.training, task.stage = False, "predict"
         task._knowledge = replace(known, trained=known.normalizer, lineup=lineup)
         batch = task.collate([task.finish(task.prepare(sample)) for sample in samples])
@@ -310,6 +318,11 @@ class _PolicyChain(OpChain[Policy], Learner):
                 "These steps run in Python, as written, which is slower: %s.", ", ".join(recipe.written)
             )
 
+    def needs_device(self) -> bool:
+        ending = self.task._recipes.ending(self.task.training)
+        is_asked = self.task._modes or normalizing([ending.shared]) or ending.recipe.erasings
+        return super().needs_device() or bool(is_asked)
+
     def in_precision(self, batch: Any, convert: Callable[[Any], Any]) -> Any:
         anchors = [f"{key}_anchor" for key in self.task._knowledge.rules.relative]
         if not anchors or not isinstance(batch, dict):
@@ -397,26 +410,6 @@ def _normalizer_in(learned: Learned) -> Normalizer:
         cause = f"the checkpoint's Policy has the format version {learned['version']}, which is too new"
         raise DataError(cause, fix="upgrade flash-data")
     return Normalizer.from_state(learned)
-
-
-def _as_released(given: Normalizer | None) -> dict[str, Any]:
-    """Attributes of the first release, which its cache keys cover."""
-    parts, maps = [], {}
-    for part in given.stats.values() if given else ():
-        stats = {key: {stat: entry[stat] for stat in entry if stat != "count"} for key, entry in part.items()}
-        parts.append((stats, int(max((entry["count"][0] for entry in part.values()), default=1))))
-    if given is not None and len(parts) == 1:
-        maps = {key: given.scale(key) for key in given.rules.normalize}
-    return {"_parts": parts, "_maps": maps, "_placed": {}, "_has_own_stats": given is not None}
-
-
-@functools.cache
-def _warn_of_maps(keys: tuple[str, ...]) -> None:
-    if keys:
-        log.warning(
-            "In training a map changed %s. Do the same to an observation before prepare_observation.",
-            ", ".join(keys),
-        )
 
 
 def _pixels(name: str, value: Any) -> tuple[int, int] | None:

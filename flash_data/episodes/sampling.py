@@ -14,6 +14,7 @@ import torch
 from flash_data.core.batch import Batch
 from flash_data.episodes.windowed import StandIn, WindowReader
 from flash_data.errors import DataError, Throttled
+from flash_data.io.transfer import Changed, Outage
 from flash_data.loading.run.seeding import GlobalGenerators, restoring_generators
 from flash_data.sources.cache.source import Cached
 from flash_data.sources.derived.filtered import Filtered, filtered
@@ -190,7 +191,7 @@ def _loaded(reader: Reader, refs: Any, faults: list[DataError]) -> Sequence[Any]
         for error in (ref for ref in (refs if isinstance(refs, list) else ()) if isinstance(ref, DataError)):
             raise error
         return reader.load(refs)
-    except Throttled:
+    except (Throttled, Outage, Changed):  # the samples are sound, and another rank may get them
         raise
     except DataError as error:
         if len(refs) == 1:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -21,7 +20,6 @@ from flash_data.errors import DataError
 from flash_data.sources.base import Source
 from flash_data.sources.reader import Reader
 
-log = logging.getLogger("flash_data")
 _COMPARED_SAMPLES = 512
 
 
@@ -79,8 +77,16 @@ def studied(
     known: Knowledge, reader: Reader, training: bool, steps: Callable[[Any], Any] | None
 ) -> Knowledge:
     """With what a loader of this reader needs. `steps` is a subclass's own work on each sample."""
+    if not training and known.trained is None and known.latest:  # this Policy has a training loader
+        known = replace(known, trained=known.latest[0])
     rules, readers, source = known.rules, sampling.each_data_set(reader), known.given or known.trained
     is_needed = bool(rules.normalize) and source is None
+    if is_needed and not training:
+        raise ValueError(
+            "Policy must normalise evaluation data with training's statistics, and they are not at hand. "
+            "Give the DataModule its training data or a ckpt_path, use Policy.from_checkpoint or the Policy "
+            "of the training loader, or pass Policy(stats=...)."
+        )
     looks = bool(rules.named()) or len(readers) > 1
     loaded = {
         number: _described(part, steps, is_needed) if looks or sampling.windows_in(part) else DataSet()
@@ -106,13 +112,11 @@ def studied(
     for number, data in loaded.items():
         _check_fit(normalizer, lineup, number, measuring.name_of(readers[number]))
         if known.given is not None and training:
-            _warn_if_stale(normalizer, number, readers[number], data)
+            _refuse_stale(normalizer, number, readers[number], data)
     for key in rules.normalize:
         normalizer.scale(key)
     if training or known.trained is not None:
         known.latest[:] = [normalizer]
-    elif is_needed:
-        _warn_if_not_trainings(normalizer, known.latest, readers)
     return replace(known, trained=normalizer, lineup=lineup)
 
 
@@ -230,7 +234,7 @@ def _trained_number(lineup: Lineup, number: int, name: str) -> int:
     return index
 
 
-def _warn_if_stale(normalizer: Normalizer, number: int, reader: Reader, data: DataSet) -> None:
+def _refuse_stale(normalizer: Normalizer, number: int, reader: Reader, data: DataSet) -> None:
     """Given statistics are the user's word, unless they are clearly those from before a change."""
     rules, part = normalizer.rules, normalizer.stats.get(number if normalizer.is_per_source else 0, {})
     changed = [
@@ -251,22 +255,16 @@ def _warn_if_stale(normalizer: Normalizer, number: int, reader: Reader, data: Da
             old, new = (
                 sum(np.abs(given[s] - found[s]).sum() for s in given) for found in (before[key], after[key])
             )
-            if 4 * old < new:
-                log.warning(
-                    "The given statistics of %r describe it as it is stored, but relative= or a map changes "
-                    "it. Leave stats= out, or pass measure_stats(source, relative=...).",
-                    key,
+            if 4 * old < new and _has_moved(before[key], after[key]):
+                raise ValueError(
+                    f"The given statistics of {key!r} describe it as it is stored, but relative= or a map "
+                    "changes it. Leave stats= out, or pass measure_stats(source, relative=...)."
                 )
 
 
-def _warn_if_not_trainings(own: Normalizer, latest: list[Normalizer], readers: Mapping[int, Reader]) -> None:
-    if latest:
-        differs = latest[0].to_state()["stats"] != own.to_state()["stats"]
-    else:  # stored statistics describe the whole data set, whichever episodes training had
-        changed = {*own.rules.relative, *(key for data in own.sets.values() for key in data.mapped)}
-        differs = len(readers) > 1 or not changed.isdisjoint(own.rules.normalize)
-    if differs:
-        log.warning(
-            "Policy normalises evaluation data with its own statistics, and training's may differ. Use a "
-            "DataModule, Policy.from_checkpoint, the training loader's task, or Policy(stats=[...])."
-        )
+def _has_moved(before: Mapping[str, np.ndarray], after: Mapping[str, np.ndarray]) -> bool:
+    """Whether most dimensions have another centre or spread, and not just some noise."""
+    if "mean" not in before or "std" not in before:
+        return True
+    change = np.abs(after["mean"] - before["mean"]) + np.abs(after["std"] - before["std"])
+    return bool((3 * change > np.maximum(before["std"], after["std"]) + 1e-6).mean() >= 0.5)

@@ -229,7 +229,7 @@ class WindowReader(IndexedSourceReader[Windowed]):
         source = self.source
         cameras = [camera.make_reader().cache_key() for camera in source._cameras.values()]
         key = source._identity(), self.fingerprint(), source._offsets, list(source._rows.fields), cameras
-        return (*key, source._renamed) if source._renamed else key
+        return *key, source._renamed
 
     def cache_inside(self, settings: CacheSettings) -> Reader:
         """Only frames are worth keeping: the other columns are gathered from decoded rows anyway."""

@@ -95,6 +95,13 @@ class Events(Ragged, Picture):
             self.surveyed = layout.survey(self.values, self.offsets)
         return self.surveyed
 
+    def has_window_outside(self, start: float | None, end: float | None) -> bool:
+        """Whether a slice lies wholly before `start` or from `end` on, by its recording's clock."""
+        if self.starts is None or self.durations is None:
+            return False
+        early = start is not None and ((self.starts > 0) & (self.starts + self.durations <= start)).any()
+        return bool(early or (end is not None and (self.starts >= end).any()))
+
     def check(self, sensor: Sensor | None = None, ordered: bool = True) -> None:
         """Kernels index by coordinate and search by time unchecked, so this comes before each."""
         if sensor is not None and not self.survey().fits(sensor):

@@ -105,10 +105,6 @@ class Detection(EventTask):
 
 
 class _BoxChain(EventChain[Detection]):
-    def cache_key(self) -> object:
-        """Caches of the first release lack the slices' names and starts, and their boxes are unclipped."""
-        return super().cache_key(), "clipped, with starts"
-
     def in_precision(self, batch: Any, convert: Callable[[Any], Any]) -> Any:
         if is_sequence_batch(batch):
             return batch | {"frames": convert(batch["frames"])}

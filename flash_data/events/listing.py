@@ -61,7 +61,7 @@ class Listing:
 
     def place(self, index: int) -> tuple[str, str]:
         """The file, and a name that stays the same when the data is moved."""
-        return self._names[index], self._names[index][self._root :]
+        return self.names[index], self.names[index][self._root :]
 
     def takes(self, indices: Sequence[int]) -> list[RecordingPart]:
         return [
@@ -112,7 +112,7 @@ class Listing:
         return None
 
     def fingerprint(self) -> str:
-        return f"{len(self)} recordings {key_of(*(name[self._root :] for name in self._names)):016x}"
+        return f"{len(self)} recordings {key_of(*(name[self._root :] for name in self.names)):016x}"
 
     def state(self) -> str:
         """Changes when any file does."""
@@ -138,12 +138,12 @@ class Listing:
         return fields
 
     @cached_property
-    def _names(self) -> list[str]:
+    def names(self) -> list[str]:
         return [url if url.startswith("/") else remote.redact(url) for url in self.urls]
 
     @cached_property
     def _root(self) -> int:
-        return os.path.commonprefix(self._names).rfind("/") + 1  # noqa: RUF071 (these may be URLs)
+        return os.path.commonprefix(self.names).rfind("/") + 1  # noqa: RUF071 (these may be URLs)
 
     @property
     def _is_nmnist(self) -> bool:
@@ -236,7 +236,7 @@ def list_recordings(
         listing.classes = classes or listing.classes
         return listing
     listing.labels, listing.classes = np.full(len(urls), NO_LABEL), classes
-    folders = [split_tail(url)[0].rsplit("/", 2)[-2] for url in urls]
+    folders = [split_tail(name)[0].rsplit("/", 2)[-2] for name in listing.names]
     by_folder = nested or len(set(folders)) > 1 or (classes is not None and folders[0] in classes)
     if by_folder and not listing.sidecars(0):
         listing.classes = _class_names(folders) if classes is None else classes

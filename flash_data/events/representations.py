@@ -55,7 +55,7 @@ class Representation(Step):
     def _cut(self, slicer: Slicer, batch: Events) -> tuple[Cuts, np.ndarray]:
         """The frames' events, and each sample's number of frames."""
         if not isinstance(slicer, SliceByTime | SliceByTimeBins) or self.span == "events":
-            _warn_of_fixed_times(self, slicer, batch)
+            _refuse_fixed_times(self, slicer, batch)
             cuts = slicer.cut(batch)
             return cuts, _lengths(slicer, cuts, batch)
         starts, durations = self._window(batch)
@@ -68,14 +68,19 @@ class Representation(Step):
         return cuts, cuts.counts
 
 
-def _warn_of_fixed_times(step: Representation, slicer: Slicer, batch: Events) -> None:
-    if isinstance(slicer, SliceByTime | SliceByTimeBins) and batch.starts is not None:
-        limit = slicer.start_time if slicer.end_time is None else slicer.end_time - 1
-        if limit is not None and (batch.starts > limit).any():
-            say_once(
-                f"The start_time and end_time of {type(step).__name__} count from the recording's start, so "
-                'the frames of later slices are blank or uneven. Give it span="slice" instead.'
-            )
+def _refuse_fixed_times(step: Representation, slicer: Slicer, batch: Events) -> None:
+    if not isinstance(slicer, SliceByTime | SliceByTimeBins):
+        return
+    start, end = slicer.start_time, slicer.end_time
+    if start is not None and end is None and batch.starts is not None:
+        misfits = (batch.starts > start).any()
+    else:
+        misfits = batch.has_window_outside(start, end)
+    if misfits:
+        raise ValueError(
+            f"The start_time and end_time of {type(step).__name__} count from the recording's start, so the "
+            'frames of other slices would be blank or uneven. Give it span="slice" instead.'
+        )
 
 
 def _picture(sensor: Sensor) -> tuple[int, ...]:
@@ -116,10 +121,10 @@ def _count_type(dtype: str) -> str:
 def _count(batch: Events, ranges: Any, places: np.ndarray, frames: np.ndarray, row: int, on: int) -> None:
     dtype = frames.dtype.name
     if frame_kernels.count(batch.values, *ranges, places, frames.reshape(-1), row, on, _LARGEST_COUNT[dtype]):
-        say_once(
-            f"A pixel has more than {_LARGEST_COUNT[dtype]} events in one frame, where its count stops. "
-            'Pass dtype="int32".'
-        )
+        cause = f"A pixel has more than {_LARGEST_COUNT[dtype]} events in one frame"
+        if dtype != "uint8":
+            raise DataError(cause, fix='Pass dtype="int32", or drop hot pixels with DropPixel.')
+        say_once(f'{cause}, where its count stops with dtype="uint8".')
 
 
 @built_in
@@ -138,7 +143,7 @@ class ToFrame(Representation):
         start_time: With the two ways by time: the origin. By default the first event.
         end_time: With the two ways by time: where the frames stop.
         keep_tail: Lose no event. False gives Tonic's results.
-        dtype: Counts stop at its largest value, with a warning.
+        dtype: A count beyond it is an error, but "uint8" stops at 255.
         span: The frames cover the time from the first of the "events" to the last, or the "slice"'s window.
     """
 
@@ -203,7 +208,7 @@ class ToImage(Representation):
 
     Args:
         sensor_size: (width, height, polarities), or None for the source's.
-        dtype: Counts stop at its largest value, with a warning.
+        dtype: A count beyond it is an error, but "uint8" stops at 255.
     """
 
     def __init__(self, sensor_size: SensorSize | None = None, *, dtype: CountType = "int16") -> None:

@@ -15,7 +15,7 @@ import numpy as np
 from flash_data.codecs.npy import read_header
 from flash_data.codecs.text import parse_json
 from flash_data.errors import DataError
-from flash_data.events.formats.arrays import blaming
+from flash_data.events.formats.arrays import blaming, check_archive
 from flash_data.events.formats.reader import CURSOR_LENGTH
 
 FORMAT_VERSION = 1
@@ -50,6 +50,7 @@ def load_index(path: Path) -> SliceIndex | None:
     """None where it is missing or damaged, and so has to be built."""
     try:
         with blaming("an index"), zipfile.ZipFile(path) as archive:
+            check_archive(archive)
             version = int(_array(archive, "version").item())
             if version == FORMAT_VERSION:
                 places = parse_json(_array(archive, "places").tobytes().decode())
@@ -62,8 +63,15 @@ def load_index(path: Path) -> SliceIndex | None:
             file=str(path),
             fix="Upgrade flash_data, or use another metadata_path.",
         )
-    usable = version == FORMAT_VERSION and index.rows.dtype == np.int64 and index.rows.shape[1:] == (WIDTH,)
-    return index if usable else None
+    return index if version == FORMAT_VERSION and _is_sound(index) else None
+
+
+def _is_sound(index: SliceIndex) -> bool:
+    rows, places, labelled = index
+    if rows.dtype != np.int64 or rows.shape[1:] != (WIDTH,) or not isinstance(places, list):
+        return False
+    numbers = rows[:, [RECORDING, NUMBER, FIRST, COUNT]]
+    return labelled.dtype == bool and labelled.shape == rows.shape[:1] and bool((numbers >= 0).all())
 
 
 def _array(archive: zipfile.ZipFile, name: str) -> np.ndarray:
@@ -81,4 +89,5 @@ def save_index(path: Path, index: SliceIndex) -> None:
         np.savez_compressed(
             draft, version=FORMAT_VERSION, rows=index.rows, places=places, labelled=index.labelled
         )
+        draft.chmod(0o600)  # it holds labels and names, which the recordings' owner may not have shared
         os.replace(draft, path)

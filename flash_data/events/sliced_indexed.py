@@ -125,8 +125,9 @@ class IndexedSlices(SliceReader, IndexedReader):
         return self._record(take, data, row[START], row[END], row[NUMBER], origin)
 
     def _changed(self, origin: Provenance) -> DataError:
-        with contextlib.suppress(OSError):
-            self._path.unlink()
+        if self._path is not None:
+            with contextlib.suppress(OSError):
+                self._path.unlink()
         return DataError(
             "The recording has changed since its slices were indexed",
             file=origin[0],
@@ -134,25 +135,31 @@ class IndexedSlices(SliceReader, IndexedReader):
         )
 
     @cached_property
-    def _path(self) -> Path:
+    def _path(self) -> Path | None:
+        """None for a source whose changes cannot be told, and whose index is therefore not kept."""
         assert self._metadata_path is not None
         try:
-            key = cache_key(self)
-        except Unkeyable:  # each slice's check still notices a change
-            key = cache_key(self, given=self.fingerprint())
-        return stored.index_path(self._metadata_path, key)
+            return stored.index_path(self._metadata_path, cache_key(self))
+        except Unkeyable:
+            return None
 
     @cached_property
     def _index(self) -> SliceIndex:
         self._faults = {}
-        return stored.load_index(self._path) or self._built()
-
-    def _built(self) -> SliceIndex:
-        _log.info("Indexing the slices of %r in %s.", self.recordings, self._path)
+        if self._path is not None and (index := stored.load_index(self._path)) and self._fits(index):
+            return index
+        _log.info("Indexing the slices of %r.", self.recordings)
         index = self._build()
-        if not self._faults:  # they may pass, so such an index is not kept
-            stored.save_index(self._path, index)
+        if self._path is not None and not self._faults:  # faults may pass
+            try:
+                stored.save_index(self._path, index)
+            except OSError as error:
+                _log.warning("The slice index cannot be kept (%s), so each run builds it again.", error)
         return index
+
+    def _fits(self, index: SliceIndex) -> bool:
+        count = len(self.inner) if isinstance(self.inner, IndexedReader) else len(index.places)
+        return bool((index.rows[:, RECORDING] < count).all())
 
     def _build(self) -> SliceIndex:
         rows, places, labelled = array.array("q"), list[Any](), array.array("b")

@@ -14,6 +14,7 @@ from flash_data.core.chain import Explained, OpChain
 from flash_data.core.info import Info, Role
 from flash_data.core.op import Op, run_ops
 from flash_data.core.task import Task
+from flash_data.errors import DataError
 from flash_data.events.augmentations import RandomTimeReversal
 from flash_data.events.columns import Events, Frames
 from flash_data.events.drawing import picture_of
@@ -131,6 +132,9 @@ class EventChain(OpChain[AnyEventTask]):
                 "RandomTimeReversal turns each slice round, but not their order. Leave it out of Sequences."
             )
 
+    def needs_device(self) -> bool:
+        return super().needs_device() or isinstance(self.task._representation[-1], ToSparseTensor)
+
     def adapt_reader(self, reader: Reader) -> Reader:
         return with_sensor_sizes(reader)
 
@@ -149,11 +153,15 @@ class EventChain(OpChain[AnyEventTask]):
         return late if task.training and task._augment_events else [*task._representation, *late]
 
     def run(self, samples: Sequence[Any], seeds: np.ndarray, prepared: bool) -> Any:
-        if len(self.task._source_sensors) > 1:
-            return self._run_by_sensor(list(samples), seeds, prepared)
-        batch = self._finished(samples, seeds, prepared)
-        with timed("collate"):
-            return self.layout(batch)
+        try:
+            if len(self.task._source_sensors) > 1:
+                return self._run_by_sensor(list(samples), seeds, prepared)
+            batch = self._finished(samples, seeds, prepared)
+            with timed("collate"):
+                return self.layout(batch)
+        except MemoryError:
+            fix = "Use fewer or longer time windows, Downsample, or smaller batches."
+            raise DataError("The frames do not fit in memory", fix=fix) from None
 
     def _finished(self, samples: Sequence[Any], seeds: np.ndarray, prepared: bool) -> Batch:
         if not prepared:
@@ -262,9 +270,7 @@ class EventChain(OpChain[AnyEventTask]):
         if "prepare" in self.replaced_steps():
             return task
         steps = [s.function if isinstance(s, UsersStep) else s for s in self._early_steps(task.training)]
-        key = type(task).__name__, steps, None if sensor is None else tuple(sensor), task.stage == "predict"
-        needs_windows = any(getattr(step, "span", None) == "slice" for step in task._representation)
-        return (*key, "with windows") if needs_windows else key
+        return type(task).__name__, steps, None if sensor is None else tuple(sensor), task.stage == "predict"
 
     def explain(self) -> Explained:
         return super().explain() | {

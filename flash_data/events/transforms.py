@@ -22,7 +22,6 @@ from flash_data.events.step import (
     interval,
     number,
     pair,
-    say_once,
     sensor_setting,
     sides,
 )
@@ -143,10 +142,11 @@ class CropTime(EventStep):
         if events.durations is not None:
             result.durations = np.minimum(events.durations, end - start)
         if events.durations is not None and events.starts is not None:
-            if (events.starts >= end).any():
-                say_once(
-                    f"{self!r} empties later slices, as their times count from the recording's start. To "
-                    "crop within each slice, give the slicer reset_time=True."
+            if events.has_window_outside(start, end):
+                raise ValueError(
+                    f"{self!r} would empty whole slices, as their times count from the recording's start. To "
+                    "crop within each slice, give the slicer reset_time=True. To use a part of each "
+                    "recording, give the slicer start_time and end_time."
                 )
             result.starts = np.maximum(events.starts, start)
             left = np.minimum(events.starts + events.durations, end) - result.starts

@@ -4,6 +4,7 @@ import numpy as np
 import pyarrow as pa
 import pytest
 import torch
+from torchvision.transforms import v2
 
 import flash_data as fd
 from flash_data.episodes import LeRobot, Policy, Windows, measure_stats, stats
@@ -125,26 +126,50 @@ def test_a_cameras_three_numbers_are_its_channels(shape, side):
         )
 
 
-def test_absolute_statistics_for_relative_actions_are_noticed(caplog):
+def test_statistics_from_before_a_change_are_refused():
     source, relative = robot(3), {"action": "state"}
     right = measure_stats(source, relative=relative)
     assert_standard(batch_of(source, Policy(normalize=ACTION, relative=relative, stats=right))["action"])
     assert_standard(batch_of(source, Policy(normalize=ACTION, relative=relative, stats=source))["action"])
-    assert not caplog.text
-    batch_of(source, Policy(normalize=ACTION, relative=relative, stats=source.stats))
-    assert "describe it as it is stored" in caplog.text
+    scaled = source.map(lambda sample: {**sample, "action": sample["action"] / 100})
+    for changed, options in ((source, {"relative": relative}), (scaled, {})):
+        with pytest.raises(ValueError, match="describe it as it is stored"):
+            batch_of(changed, Policy(normalize=ACTION, stats=source.stats, **options))
+    nudged = source.map(lambda sample: {**sample, "action": sample["action"] + 0.01})
+    assert batch_of(nudged, Policy(normalize=ACTION, stats=source.stats))["action"].abs().max() < 5
 
 
-def test_an_evaluation_loader_says_when_its_statistics_may_not_be_trainings(caplog):
-    policy = Policy(normalize=ACTION)
-    train = fd.Loader(robot(2, episodes=[0, 1]), task=policy)
-    fd.Loader(robot(2, episodes=[2]), task=policy, train=False)
-    other = robot(2, seed=1)
-    taught = batch_of(other, train.task, train=False)["action"]
-    assert not caplog.text
-    torch.testing.assert_close(policy.unnormalize("action", taught), batch_of(other, Policy())["action"])
-    fd.Loader(other, task=policy, train=False)
-    assert "its own statistics" in caplog.text
+def test_evaluation_goes_by_trainings_statistics_or_is_refused():
+    policy, train, other = Policy(normalize=ACTION), robot(2), robot(2, seed=1, scale=3)
+    with pytest.raises(ValueError, match="training's statistics"):
+        batch_of(other, policy, train=False)
+    stored, stats = batch_of(other, Policy())["action"], train.stats["action"]
+    expected = (stored - torch.from_numpy(stats["mean"])) / torch.from_numpy(stats["std"])
+    training = fd.Loader(train, task=policy, device="cpu")
+    for task in (policy, training.task, Policy(normalize=ACTION, stats=train)):
+        torch.testing.assert_close(batch_of(other, task, train=False)["action"], expected)
+
+
+def test_a_loader_needs_a_device_to_normalise():
+    source = robot(2, cameras=["cam"])
+    recipe = [v2.ToDtype(torch.float32, scale=True), v2.Normalize([0.5] * 3, [0.5] * 3)]
+    for task in (Policy(normalize=ACTION), Policy(recipe=recipe)):
+        with pytest.raises(ValueError, match="device"):
+            next(iter(fd.Loader(source, task=task)))
+        assert next(iter(fd.Loader(source, task=task, device=None)))["cam"].dtype == torch.uint8
+    assert next(iter(fd.Loader(source, task=Policy(crop=8, relative={"action": "state"}))))
+
+
+def test_an_observation_must_be_said_to_have_had_trainings_map():
+    policy = Policy()
+    source = robot(2).map(lambda sample: {**sample, "state": sample["state"] / 100})
+    fd.Loader(source, task=policy)
+    state = source[0]["state"]
+    with pytest.raises(ValueError, match=r"map changed state.*mapped=True"):
+        policy.prepare_observation({"state": state})
+    np.testing.assert_array_equal(
+        policy.prepare_observation({"state": state}, mapped=True)["state"][0], state
+    )
 
 
 @pytest.mark.parametrize("cut", ["1%", "50%", "90%", "99%"])

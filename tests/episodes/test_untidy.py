@@ -58,7 +58,7 @@ UNTIDY = {
     "no bookkeeping": (lambda root: edit_rows(root, ["index", "timestamp"]), "worked out"),
     "no pointers": (lambda root: edit_table(root / EPISODE_TABLE, ["/", "dataset_"]), "rows were counted"),
     "stale pointers": (stale_pointers, "rows were counted"),
-    "no task table": (lambda root: (root / "meta/tasks.parquet").unlink(), "first task"),
+    "no task table": (lambda root: (root / "meta/tasks.parquet").unlink(), "only task"),
     "old task table": (
         lambda root: pq.write_table(
             pa.table({"task_index": [1, 0], "__index_level_0__": ["task 1", "task 0"]}),
@@ -217,6 +217,46 @@ def test_wrong_lengths_never_blend_episodes(root):
     edit_table(root / EPISODE_TABLE, length=lambda old: [old[0] + 1, old[1] - 1, *old[2:]])
     with pytest.raises(fd.DataError, match="does not change where the lengths"):
         LeRobot(root, cameras=[])[0]
+
+
+def test_an_episode_that_is_said_to_be_empty_keeps_its_rows(clean, root, tmp_path):
+    edit_table(root / EPISODE_TABLE, length=lambda old: [old[0], 0, *old[2:]])
+    assert_same(LeRobot(root), naive_samples(clean.episodes, {}))
+    write_v2(old := tmp_path / "v2", make_episodes([4, 6]))
+    lines = [{"episode_index": number, "length": length} for number, length in enumerate([4, 0, 0])]
+    (old / "meta/episodes.jsonl").write_text("\n".join(map(json.dumps, lines)))
+    assert (LeRobot(old).episodes, len(list(LeRobot(old)))) == ([0, 1], 10)
+
+
+def test_files_of_equal_length_are_not_taken_for_each_other(tmp_path):
+    write(tmp_path, [4, 4], episodes_per_file=1)
+    edit_table(tmp_path / EPISODE_TABLE, **{"data/file_index": lambda old: old[::-1]})
+    with pytest.raises(fd.DataError, match=r"file-001\.parquet.*rows of episode 1"):
+        LeRobot(tmp_path)[0]
+
+
+def test_one_video_of_several_is_not_taken_for_all(root):
+    edit_table(root / EPISODE_TABLE, [f"{CAMERA}/chunk", f"{CAMERA}/file"])
+    assert len(frames(LeRobot(root))) == 34
+    (root / VIDEO.replace("0.mp4", "1.mp4")).unlink()
+    with pytest.raises(fd.DataError, match="does not say which files hold"):
+        LeRobot(root)
+
+
+def test_without_end_times_rows_are_not_taken_to_be_as_many_as_frames(tmp_path):
+    write(tmp_path, [5])
+    stored = rewrite_video(tmp_path / VIDEO, 10)
+    edit_table(tmp_path / EPISODE_TABLE, ["to_timestamp"])
+    edit_rows(tmp_path, timestamp=lambda old: np.float32(old) * 2)
+    np.testing.assert_array_equal(frames(LeRobot(tmp_path)), stored[::2])
+
+
+def test_one_of_an_episodes_tasks_is_not_given_to_all_its_rows(root):
+    edit_rows(root, ["task_index"])
+    edit_table(root / EPISODE_TABLE, tasks=lambda old: [["pick", "place"], *old[1:]])
+    with pytest.raises(fd.DataError, match=r"episode 0 has several tasks.*episodes="):
+        LeRobot(root)
+    assert LeRobot(root, episodes=[1])[0]["task"] == "task 1"
 
 
 def test_a_wrong_length_in_v2_names_the_file(tmp_path):

@@ -1,14 +1,11 @@
 """What is known of a slice reaches the steps and the batch: its window, sensor, labels and split."""
 
-import logging
-
 import numpy as np
 import pytest
 import torch
 from torch.utils.data import ConcatDataset, Subset
 
 import flash_data as fd
-from flash_data.events.step import say_once
 from flash_data.vision.layouts import LAYOUTS
 from tests.events import files
 from tests.events.files import SENSOR, events_of, random_events, write
@@ -69,17 +66,28 @@ def test_voxels_and_surfaces_cover_the_slices_window():
     ("steps", "advice"),
     [
         ({"representation": E.ToFrame(n_time_bins=5, start_time=0, end_time=50_000)}, 'span="slice"'),
+        ({"representation": E.ToFrame(n_time_bins=5, start_time=0)}, 'span="slice"'),
         ({"representation": E.ToStackedHistogram(start_time=0, end_time=50_000)}, 'span="slice"'),
         ({"representation": E.ToImage(), "transform": E.CropTime(max=20_000)}, "reset_time=True"),
     ],
 )
-def test_fixed_times_that_blank_later_slices_are_pointed_out(caplog, steps, advice):
-    for reset_time in (True, False):
-        say_once.cache_clear()
+def test_fixed_times_that_would_blank_slices_are_refused(steps, advice):
+    def batch(reset_time):
         slicer = E.SliceByTime(50_000, start_time=0, reset_time=reset_time)
-        with caplog.at_level(logging.WARNING, "flash_data"):
-            first(E.Sliced(Camera((4, 4, 2), BURSTS), slicer), E.Classification(**steps))
-        assert (advice in caplog.text) != reset_time
+        return first(E.Sliced(Camera((4, 4, 2), BURSTS), slicer), E.Classification(**steps))
+
+    assert batch(reset_time=True)[0].any()
+    with pytest.raises(ValueError, match=advice):
+        batch(reset_time=False)
+
+
+def test_a_crop_in_time_may_not_empty_early_slices_either():
+    camera = Camera((4, 4, 2), events_of(np.arange(400)))
+    task = E.Classification(E.ToImage(), transform=E.CropTime(min=200))
+    with pytest.raises(ValueError, match="give the slicer start_time"):
+        first(E.Sliced(camera, E.SliceByTime(100)), task)
+    frames, _ = first(E.Sliced(camera, E.SliceByTime(100, start_time=200)), task)
+    assert set(frames.flatten(1).sum(1).tolist()) == {100}
 
 
 @pytest.mark.parametrize(

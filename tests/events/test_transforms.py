@@ -181,8 +181,11 @@ def test_counts_never_wrap(caplog):
     with caplog.at_level(logging.WARNING, "flash_data"):
         assert E.ToImage(SMALL, dtype="int32")(events).max() == 40_000
         assert not caplog.text
-        assert E.ToImage(SMALL)(events).max() == 32_767
-    assert "int32" in caplog.text
+        assert E.ToImage(SMALL, dtype="uint8")(events).max() == 255
+    assert "uint8" in caplog.text
+    for step in (E.ToImage(SMALL), E.ToFrame(SMALL, n_time_bins=1)):
+        with pytest.raises(fd.DataError, match="int32"):
+            step(events)
 
 
 def test_voxel_grids():

@@ -22,10 +22,11 @@ SPIKE_SENSOR = Sensor(700, 1, 1)  # the Heidelberg data sets' cochlea
 _MAX_ROW_BYTES = 1024
 _MAX_SPIKE_RECORDINGS = 1 << 26
 _SAMPLE_ROWS = 4096
+_MAX_COMPRESSION = 1000  # recordings shrink to about a tenth
 # What NumPy, zipfile and h5py raise for damaged bytes.
 _FAULTS = (
     *(OSError, EOFError, ValueError, KeyError, IndexError, TypeError, OverflowError, RuntimeError),
-    *(zipfile.BadZipFile, zlib.error),
+    *(MemoryError, zipfile.BadZipFile, zlib.error),
 )
 
 
@@ -136,6 +137,7 @@ def open_npz(stream: IO[bytes], options: ReadOptions, closing: contextlib.ExitSt
     kind = "a NumPy archive"
     with blaming(kind):
         archive = closing.enter_context(zipfile.ZipFile(stream))
+        check_archive(archive)
         names = {name.removesuffix(".npy"): name for name in archive.namelist()}
 
         def array(name: str) -> NpyArray:
@@ -152,6 +154,13 @@ def open_npz(stream: IO[bytes], options: ReadOptions, closing: contextlib.ExitSt
         if "sensor_size" in names:
             reader.sensor = stated_sensor(*array("sensor_size")[:2])
         return reader
+
+
+def check_archive(archive: zipfile.ZipFile) -> None:
+    """Other methods than NumPy's two unpack a whole member at once, whatever its size."""
+    methods = {member.compress_type for member in archive.infolist()}
+    if not methods <= {zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED}:
+        raise DataError("NumPy does not compress archives this way", fix="Write it with numpy.savez.")
 
 
 def open_hdf5_file(file: str | IO[bytes]) -> Any:
@@ -217,6 +226,12 @@ def _dataset(file: Any, name: str) -> Any:
     dataset, filters = file[name], require("h5py", "events").h5z
     if not hasattr(dataset, "dtype"):
         raise DataError(f"{name} is a group, where an array was expected")
+    # HDF5 gives zeros for rows that were declared and never written.
+    if not dataset.is_virtual and dataset.nbytes > _MAX_COMPRESSION * dataset.file.id.get_filesize():
+        raise DataError(
+            f"{name} has the shape {dataset.shape}, over {_MAX_COMPRESSION} times the size of the file",
+            fix="Write the file again.",
+        )
     settings = dataset.id.get_create_plist()
     for number in (settings.get_filter(index)[0] for index in range(settings.get_nfilters())):
         if not filters.filter_avail(number):

@@ -28,6 +28,7 @@ from flash_data.events.formats.reader import PIECE_EVENTS, Cursor, FormatReader,
 from flash_data.io import remote
 
 NO_LABEL = -1
+_MOST_STATED_PIXELS = 1 << 22  # the largest event cameras have half as many
 _WITHOUT_SIGNATURE = {None, "bin", "text", "prophesee"}  # an N-MNIST file may begin with "%" too
 _BINARY = {"bin": binary.open_bin, "prophesee": binary.open_prophesee, "aedat": binary.open_aedat}
 
@@ -58,10 +59,15 @@ class Recording:
     def read(self) -> np.ndarray:
         """All the events, checked."""
         data = bytearray()  # grows in place, where joining the pieces would need twice the memory
-        for events, _ in self._checked(None):
-            data += events.view(np.uint8).data
-        events = np.frombuffer(data, EVENT)
-        return sorted_by_time(events) if self.options.sort else events
+        try:
+            for events, _ in self._checked(None):
+                data += events.view(np.uint8).data
+            events = np.frombuffer(data, EVENT)
+            return sorted_by_time(events) if self.options.sort else events
+        except MemoryError:
+            del data  # or the error's traceback would keep it
+            fix = "Cut it with fd.events.Sliced, and without sort=True."
+            raise DataError("The recording does not fit in memory", file=self.name, fix=fix) from None
 
     def pieces(self, cursor: Cursor | None = None) -> Iterator[Piece]:
         """The events in bounded runs, checked. Only sorting needs the whole recording in memory."""
@@ -89,6 +95,8 @@ class Recording:
         try:
             with contextlib.ExitStack() as closing:
                 reader = self._reader(closing)
+                if self.options.sensor is None and reader.sensor is not None:
+                    _check_plausible(reader.sensor)
                 self.label = self.label if reader.label is None else reader.label
                 yield reader
         except DataError as error:
@@ -147,3 +155,11 @@ class Recording:
         with self._stream(0) as stream, open(path, "wb") as copy:
             shutil.copyfileobj(stream, copy)
         return path
+
+
+def _check_plausible(sensor: Sensor) -> None:
+    if sensor.width * sensor.height > _MOST_STATED_PIXELS:
+        raise DataError(
+            f"The header states a sensor of {sensor.width} x {sensor.height} pixels, whose frames are vast",
+            fix="Pass the true size as sensor_size=.",
+        )
