@@ -91,6 +91,10 @@ class Chain(Generic[AnyTask]):
         """Whether it calls Python for each sample, for which `executor="auto"` picks processes."""
         return bool(self.replaced_steps())
 
+    def needs_device(self) -> bool:
+        """Whether `on_device` does work that the user asked for, which a loader must then not leave out."""
+        return not str(getattr(self.task.on_device, "__module__", "")).startswith("flash_data.")
+
     def explain(self) -> Explained:
         """What `run` does in training, by the step that it stands for."""
         return {"prepare": [("decode", image_place())], "collate": [("collate", "native")]}

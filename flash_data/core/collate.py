@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import copy
-import functools
-import logging
 from collections import Counter
 from collections.abc import Mapping, MutableMapping, Sequence
 from typing import Any
@@ -20,6 +18,7 @@ from flash_data.core.image import EncodedImage
 from flash_data.errors import Misfits
 
 _LEAVES = frozenset({int, float, bool, str, bytes, np.ndarray, torch.Tensor})
+_SCALARS = (type(None), bool, int, float, str, bytes, np.number, np.bool_)
 _USE_A_TASK = (
     "Pass task=, or return one from the model's configure_task: a Task such as fd.vision.Classification(), "
     "or a collate function that resizes or pads."
@@ -52,7 +51,7 @@ def collate(samples: Sequence[Any]) -> Any:
     if len(samples) and all(type(sample) is dict or isinstance(sample, Mapping) for sample in samples):
         _check_fields(samples)
         return _like(samples[0], {name: _field(name, [s[name] for s in samples]) for name in samples[0]})
-    return _field(None, list(samples))
+    return _field(None, [tuple(sample) if type(sample) is list else sample for sample in samples])
 
 
 def _check_fields(samples: Sequence[Mapping[Any, Any]]) -> None:
@@ -109,6 +108,11 @@ def _joined(values: Any, nested: bool = False) -> Any:
         return torch.from_numpy(np.array(values))
     if not types <= _LEAVES:
         values = [decode_images(value) if isinstance(value, EncodedImage) else value for value in values]
+    present = [value for value in values if value is not None] if type(None) in types else values
+    if present and all(issubclass(kind, list | tuple | None) for kind in types):
+        # The layout follows from what a field holds, never from whether its lengths happen to agree.
+        is_data = all(isinstance(value, list) and _is_data(value) for value in present)
+        return values if is_data else _by_place(values, nested)
     if type(None) in types:
         return [_plain(value) for value in values]
     if all(issubclass(kind, Mapping) for kind in types):
@@ -116,14 +120,6 @@ def _joined(values: Any, nested: bool = False) -> Any:
         return _like(values[0], {name: _joined([v.get(name) for v in values], True) for name in names})
     if np.ndarray in types and types <= {np.ndarray, list} and _are_ragged(values, nested):
         return [_plain(value) for value in values]
-    if all(issubclass(kind, list | tuple) for kind in types):
-        lengths = set(map(len, values))
-        if len(lengths) > 1:
-            _warn_of_two_forms()
-        if len(lengths) > 1 or lengths == {0}:
-            return [_plain(value) for value in values]
-        parts = [_joined(part, nested) for part in zip(*values, strict=True)]
-        return values[0]._make(parts) if hasattr(values[0], "_make") else parts
     if nested and len(types) > 1 and types <= {int, float, bool, str, list, dict}:
         return values
     return torch_collate.collate(
@@ -141,13 +137,27 @@ def _are_ragged(values: list[Any], nested: bool) -> bool:
     return nested or (len(rows) == 1 and all(value.ndim in (1, 2) for value in values))
 
 
-@functools.cache
-def _warn_of_two_forms() -> None:
-    logging.getLogger("flash_data").warning(
-        "A field holds lists of different lengths, and is batched as one list for each sample. A batch whose "
-        "lists happen to be equally long is transposed instead, as by torch. If the model reads that field, "
-        "make it an array with .map(), or give the model a collate function."
-    )
+def _is_data(value: Any) -> bool:
+    """Whether it holds nothing but numbers and text, as a list of token ids, captions or JSON does."""
+    if isinstance(value, Mapping):
+        value = list(value.values())
+    if not isinstance(value, list | tuple):
+        return isinstance(value, _SCALARS)
+    return set(_SCALARS).issuperset(map(type, value)) or all(map(_is_data, value))
+
+
+def _by_place(values: list[Any], nested: bool) -> Any:
+    """As torch joins tuples, and lists of tensors: the first of every sample, then the second, and so on."""
+    lengths = {None if value is None else len(value) for value in values}
+    if len(lengths) > 1:
+        found = ", ".join(sorted(map(str, lengths)))
+        raise ValueError(
+            f"The samples hold sequences of different lengths ({found}). Tuples, and lists of arrays or "
+            "images, are joined place by place, so they must be equally long. For one entry for each sample, "
+            "use .map() to make a field of one array, or of a list of numbers or text."
+        )
+    parts = [_joined(part, nested) for part in zip(*values, strict=True)]
+    return values[0]._make(parts) if hasattr(values[0], "_make") else parts
 
 
 def _plain(value: Any) -> Any:

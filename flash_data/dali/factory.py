@@ -4,15 +4,12 @@ from __future__ import annotations
 
 import functools
 import inspect
-import logging
 from collections.abc import Callable, Mapping
 from typing import Any
 
 from flash_data.dali.interop import device_id
 from flash_data.sources.protocol import Epoch
 from flash_data.support.optional import require
-
-log = logging.getLogger("flash_data")
 
 _FROM_THE_RUN = {
     "batch_size": "batch_size=",
@@ -43,7 +40,6 @@ class Factory:
         decorated = getattr(inner, "_is_pipeline_def", False)
         self._takes_options = decorated or any(p.kind is p.VAR_KEYWORD for p in parameters.values())
         self._has_python_source: bool | None = None
-        self._warned = False
         for name in sorted(_FROM_THE_RUN.keys() & self._kwargs.keys()):
             raise ValueError(f"Take {name!r} out of kwargs=: it comes from {_FROM_THE_RUN[name]}.")
         for name in sorted(self._names & {"batch_size", "num_threads", "device_id", "seed"}):
@@ -120,16 +116,17 @@ class Factory:
             given = getattr(op._op, "_init_args", {})
             if given.get("shuffle_after_epoch") and "shuffle_after_epoch_seed" not in given:
                 op.spec.AddArg("shuffle_after_epoch_seed", _shuffle_seed(epoch))
-            for name in ("seed", "shuffle_after_epoch_seed"):
-                fixed = given.get(name) not in (None, -1)
-                if fixed and epoch.train and "shuffle_seed" not in self._names and not self._warned:
-                    self._warned = True
-                    log.warning(
-                        "%s gives an operator its own %s=, so it draws the same in every epoch. Remove it, "
-                        "or give the function a `shuffle_seed` argument and derive it from that.",
-                        self.name,
-                        name,
-                    )
+            is_reader = ".readers" in type(op._op).__module__ or "Reader" in type(op._op).__name__
+            seeds = ["shuffle_after_epoch_seed"] if given.get("shuffle_after_epoch") else []
+            if not is_reader or given.get("random_shuffle"):
+                seeds.append("seed")
+            fixed = [name for name in seeds if given.get(name) not in (None, -1)]
+            if fixed and epoch.train and self._names.isdisjoint({"shuffle_seed", "epoch"}):
+                raise ValueError(
+                    f"{self.name} gives an operator its own {fixed[0]}=, so it would draw the same in every "
+                    "epoch. Remove it, or give the function a `shuffle_seed` argument and derive it from "
+                    "that."
+                )
 
 
 def shard_id(epoch: Epoch) -> int:

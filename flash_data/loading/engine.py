@@ -37,7 +37,7 @@ from flash_data.loading.tasks import GivenTask
 from flash_data.sources.protocol import Epoch
 from flash_data.sources.reader import IndexedReader, Reader
 from flash_data.support.counters import collecting
-from flash_data.support.moment import Moment, at
+from flash_data.support.moment import at
 from flash_data.support.randomness import for_repeats
 
 
@@ -69,7 +69,7 @@ class Engine:
         self.traits = reader.traits()
         self._employ(maker, workforce)
         self.equal_steps, self.copies_ahead = False, True
-        self.mixing = Mixing(self._advice_on_mixing())
+        self.mixing = Mixing(reader, options)
         self.figures: defaultdict[str, float] = defaultdict(float)
         self.resources = Resources(maker.reader, options.max_skipped if maker.skip else None)
 
@@ -140,7 +140,7 @@ class Engine:
         resources.end_pass()
         identity = self.identity  # lists the data, so that workers inherit the list
         kind, workers, _ = self.workforce
-        self.maker.moment = Moment(start.epoch)
+        self.maker.begin_pass(start.epoch)
         if kind == "process":  # fresh copies, which have whatever the user has changed since the last pass
             resources.end_workers()
         if resources.executor is None:
@@ -215,16 +215,6 @@ class Engine:
             return ["the state was saved with another split between ranks, or by another unconnected rank"]
         return []
 
-    def _advice_on_mixing(self) -> str | None:
-        if not self.options.shuffle or isinstance(self._reader, IndexedReader) or self.traits.rows:
-            return None
-        if self.traits.split != "shards":
-            return "a stream is read in its own order, so shuffle it yourself, or give its files as a source."
-        return (
-            "store tar shards uncompressed, so that they can be read at many places; or write more shards, "
-            "or write them in random order; or raise shuffle_window and window_bytes."
-        )
-
     def _ships(self) -> bool:
         return (
             self.device is not None and needs_copy(self.device) and self.maker.collates and self.copies_ahead
@@ -264,6 +254,7 @@ class Engine:
             window_bytes=options.window_bytes,
             timeout=options.timeout,
             equal_steps=self.equal_steps and not options.train,
+            on_data_change=options.on_data_change,
         )
 
     def _layout(self) -> ShardAssignment:

@@ -9,6 +9,7 @@ import weakref
 from collections.abc import Callable, Iterator
 from dataclasses import fields
 from pathlib import Path
+from types import EllipsisType
 from typing import Any, Literal
 
 import torch
@@ -26,6 +27,7 @@ from flash_data.loading.run.ranks import find_ranks
 from flash_data.loading.setup import set_up
 from flash_data.sources.base import Source
 from flash_data.sources.convert import as_source
+from flash_data.support.moment import Moment, at
 
 log = logging.getLogger("flash_data")
 
@@ -47,7 +49,8 @@ class Loader:
         rank: By default that of `group`. With no process group, shards are dealt once and steps may differ.
         world_size: By default that of `group`.
         group: The process group that shares the source; by default all ranks.
-        device: Move batches there, and run the Task's `on_device`.
+        device: Move batches there, and run the Task's `on_device`. None leaves both to you. It must be given
+            if `on_device` normalises, mixes or is your own.
         augment: A random function of `(sample)` or `(sample, rng)`, run in training before the Task's.
         cache: "memory" or a folder, to keep samples after the Task's `prepare`.
         cache_key: Names the data and transforms for the cache, where that cannot be worked out.
@@ -81,7 +84,7 @@ class Loader:
         rank: int | None = None,
         world_size: int | None = None,
         group: Any = None,
-        device: torch.device | str | int | None = None,
+        device: torch.device | str | int | EllipsisType | None = ...,
         augment: Callable[..., Any] | None = None,
         cache: str | Path | None = None,
         cache_key: str | None = None,
@@ -100,7 +103,7 @@ class Loader:
         settings = LoaderOptions(**{field.name: arguments[field.name] for field in fields(LoaderOptions)})
         self.source: Source = as_source(source)
         find_ranks(rank, world_size, group)  # refuses bad ones now
-        target = None if device is None else with_index(torch.device(device))
+        target = None if device is None or device is ... else with_index(torch.device(device))
         reader = self.source.make_reader()
         maker, workforce = set_up(reader, task, self._stage(train), settings, target, self._default_workers())
         self._engine = Engine(
@@ -114,7 +117,9 @@ class Loader:
         )
         self.task: Task = maker.chain.task
         self._position = self._start = Position()
-        self._loaded = self._said_no_device = self._said_inexact = False
+        self._loaded = self._said_inexact = False
+        self._lacks_device = device is ...
+        self._check_device(0)
         weakref.finalize(self, self._engine.resources.close)
 
     @property
@@ -198,6 +203,7 @@ class Loader:
             self._position, self._start, self._loaded = start, Position(start.epoch + 1), False
             if start.ended:
                 return
+            self._check_device(start.epoch)
             running = self._engine.begin(start)
             while resources.running is running and (delivery := self._engine.take(running)) is not None:
                 self._position = delivery.position
@@ -237,14 +243,20 @@ class Loader:
             return engine.on_device(
                 engine.copy(delivery.batch, engine.device, delivery.shipment), delivery.job
             )
-        if engine.has_on_device and not self._said_no_device:
-            self._said_no_device = True
-            log.warning(
-                "%s.on_device, which converts and normalises, is not run because the Loader has no device. "
-                'Pass device="cpu" or your own, or call loader.task.on_device(batch) yourself.',
-                type(self.task).__name__,
-            )
         return delivery.batch
+
+    def _check_device(self, epoch: int) -> None:
+        """For each epoch, because a recipe may change with it."""
+        with at(Moment(epoch)):
+            is_refused = (
+                self._lacks_device and self._engine.has_on_device and self._engine.chain.needs_device()
+            )
+        if is_refused:
+            raise ValueError(
+                f"{type(self.task).__name__}.on_device has work to do, such as normalising or mixing, but "
+                'the Loader has no device. Pass device="cpu" or your own. Or pass device=None, and call '
+                "loader.task.on_device(batch) yourself."
+            )
 
     def _warn_if_a_trainer_asks(self) -> None:
         callers = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(None))

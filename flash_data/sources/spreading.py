@@ -22,6 +22,7 @@ _LOCAL = _Parts(usual=2 << 20, least=128 << 10, wanted=384, lanes=256)
 _REMOTE = _Parts(usual=16 << 20, least=1 << 20, wanted=64, lanes=64)
 _MOST_PARTS = 1 << 16
 _PARTS_OF_A_SMALL_SHARD = 8
+_FEWEST_PARTS = 64  # in all, so that even one shard fills the usual lanes
 _SAMPLES_A_PART = 2
 # By a decoder's memory.
 _LANES_BY_COMPRESSION = {None: 64, "gzip": 64, "zlib": 64, "zstd": 32, "xz": 16, "bzip2": 16}
@@ -48,6 +49,8 @@ def spread_over(
     threads = LOCAL_THREADS if local else None
     if copied and not local:
         return Spread(min(lanes, _REMOTE.lanes // 2), threads, None, record_bytes)
+    if local and compression in ("gzip", "zlib"):  # neither a connection nor much memory for a lane
+        return Spread(_LOCAL.lanes, threads, None, record_bytes)
     if compression is not None or not sizes:
         return Spread(lanes, threads, None, record_bytes)
     sizing = _LOCAL if local else _REMOTE
@@ -62,5 +65,6 @@ def spread_over(
 
 
 def _count_parts(size: int, shards: int, record_bytes: int, sizing: _Parts) -> int:
-    wanted = max(size // sizing.usual, min(_PARTS_OF_A_SMALL_SHARD, -(-sizing.wanted // shards)))
+    small = min(_PARTS_OF_A_SMALL_SHARD, -(-sizing.wanted // shards))
+    wanted = max(size // sizing.usual, small, -(-_FEWEST_PARTS // shards))
     return min(wanted, size // max(sizing.least, _SAMPLES_A_PART * record_bytes), _MOST_PARTS // shards)

@@ -3,7 +3,6 @@
 import functools
 import gc
 import itertools
-import logging
 import pickle
 
 import numpy as np
@@ -199,8 +198,8 @@ def test_a_used_up_iterator_is_not_an_empty_epoch():
 
 
 @pipeline_def
-def unsharded(files, seed_of_reader=None):
-    _, ids = fn.readers.file(files=files, labels=list(range(len(files))), seed=seed_of_reader, name="all")
+def unsharded(files):
+    _, ids = fn.readers.file(files=files, labels=list(range(len(files))), name="all")
     return fn.python_function(ids, function=lambda x: x)
 
 
@@ -242,12 +241,22 @@ def test_dalis_own_objects_are_not_taken_for_samples(files):
             fd.as_source(given)
 
 
-def test_a_fixed_seed_is_warned_about_once(files, caplog):
-    source = fd.dali.Pipeline(unsharded, outputs=["id"], kwargs={"files": files, "seed_of_reader": 7})
-    with caplog.at_level(logging.WARNING, "flash_data"):
-        list(fd.Loader(source, 8))
-        list(fd.Loader(source, 8))
-    assert caplog.text.count("same in every epoch") == 1
+@pytest.mark.parametrize("shuffles", [False, True])
+@pytest.mark.parametrize("seeded", ["reader", "noise"])
+def test_a_fixed_seed_that_would_repeat_an_epoch_is_refused(files, seeded, shuffles):
+    @pipeline_def
+    def fixed():
+        seeds = {"reader": None, "noise": None, seeded: 7}
+        _, number = fn.readers.file(files=files, random_shuffle=shuffles, seed=seeds["reader"], name="all")
+        return number, fn.random.uniform(seed=seeds["noise"])
+
+    source = fd.dali.Pipeline(fixed, outputs=["id", "noise"])
+    assert len(list(fd.Loader(source, 8, train=False))) == 3
+    if seeded == "reader" and not shuffles:
+        assert len(list(fd.Loader(source, 8))) == 3
+    else:
+        with pytest.raises(ValueError, match="same in every epoch"):
+            list(fd.Loader(source, 8))
 
 
 def test_bad_data_is_a_data_error_and_a_bug_is_not(files, tmp_path):

@@ -8,7 +8,7 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 
 import flash_data as fd
 from flash_data.loading.loader import engine_of
-from tests.inputs.support import Counting, by_rank, interrupted, loader, values
+from tests.inputs.support import by_rank, interrupted, loader, values
 
 ALL = list(range(103))
 
@@ -107,12 +107,6 @@ def test_no_batching_a_subclass_and_a_map():
 def test_one_that_is_split_already_is_left_as_it_is():
     source = fd.Stream(DataLoader(range(6), 2), sharded=True)
     assert values(loader(source, rank=1, world_size=2)) == list(range(6))
-
-
-def test_a_dataset_that_ignores_its_workers_is_reported(caplog):
-    assert values(loader(DataLoader(Counting(4), 2))) == [0, 1, 2, 3] and not caplog.text
-    list(loader(DataLoader(Counting(4), 2, num_workers=2)))
-    assert "not to split itself by worker" in caplog.text
 
 
 @pytest.mark.timeout(60)

@@ -290,4 +290,4 @@ def test_classes_are_kept_where_sources_agree(caplog):
     other = Episodes()
     assert fd.Mix([Episodes(), other, range(3)]).classes == ["even", "odd"]
     other.classes = ["odd", "even"]
-    assert fd.Mix([Episodes(), other]).classes is None and "differently" in caplog.text
+    assert fd.Mix([Episodes(), other]).classes == ["even", "odd"]

@@ -145,10 +145,10 @@ def test_what_the_user_has_split_is_not_split_again():
             fd.Stream(make(0), sharded=False)
 
 
-def test_a_split_for_another_world_size_is_reported(caplog):
+def test_a_split_for_another_world_size_is_refused():
     dataset = split_dataset_by_node(table().to_iterable_dataset(4), 0, 4)
-    list(loader(dataset, rank=0, world_size=2))
-    assert "splits the data 4 ways" in caplog.text
+    with pytest.raises(ValueError, match="splits the data 4 ways"):
+        list(loader(dataset, rank=0, world_size=2))
 
 
 def test_take_keeps_its_samples_on_two_ranks():

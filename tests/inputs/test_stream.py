@@ -103,18 +103,6 @@ def test_an_iterator_that_rewinds_in_iter_is_started_once(make):
     assert interrupted(make, 20) == (list(range(200)),) * 2
 
 
-@pytest.mark.parametrize("copies", [False, True])
-def test_a_stream_that_overwrites_its_samples_is_reported(copies, caplog):
-    def filled():
-        buffer = np.zeros(2)
-        for number in range(4):
-            buffer[:] = number
-            yield {"x": buffer.copy() if copies else buffer}
-
-    list(loader(filled))
-    assert ("already yielded" in caplog.text) != copies
-
-
 class Wrapped(IterableDataset):
     def __init__(self):
         self.inner = numbers()
@@ -160,14 +148,6 @@ def test_own_state_spares_reading_again():
     straight, resumed = interrupted(lambda: made.append(Stateful()) or made[-1], 200)
     assert straight == resumed == list(range(10_000, 12_000))
     assert made[2].reads < 800
-
-
-def test_a_stream_that_comes_back_in_another_order_is_reported(caplog):
-    interrupted(lambda: Counting(2000), 100)
-    assert "did not come back" not in caplog.text
-    seeds = itertools.count()
-    interrupted(lambda: fd.Stream(lambda: random.Random(next(seeds)).sample(range(2000), 2000)), 100)
-    assert "did not come back" in caplog.text
 
 
 def test_two_readers_of_one_stateful_stream_are_refused():

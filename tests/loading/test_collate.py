@@ -10,7 +10,6 @@ import torch
 from torch.utils.data import DataLoader, default_collate
 
 import flash_data as fd
-from flash_data.core import collate
 
 
 def batch_of(samples, **options):
@@ -78,19 +77,18 @@ def test_a_table_batches_alike_streamed_and_mapped(tmp_path, size):
     assert mapped == streamed and mapped[0]["struct"]["count"][0] == "torch.uint64"
 
 
-def test_a_collate_or_on_device_that_is_not_run_is_mentioned(caplog):
-    list(fd.Loader(DataLoader(range(4), 2), task=sum))
-    assert "(sum) is not used" in caplog.text
+def test_a_task_is_refused_where_it_would_not_be_run():
+    with pytest.raises(ValueError, match="finished batches"):
+        fd.Loader(DataLoader(range(4), 2), task=sum)
 
     class Doubling(fd.Task):
         def on_device(self, batch):
             return 2 * batch
 
-    assert (
-        batch_of([1, 2], task=Doubling(), device="cpu").tolist() == [2, 4] and "Doubling" not in caplog.text
-    )
-    list(fd.Loader(range(4), 1, task=Doubling(), num_workers=0))
-    assert caplog.text.count("Doubling.on_device") == 1
+    assert batch_of([1, 2], task=Doubling(), device="cpu").tolist() == [2, 4]
+    assert batch_of([1, 2], task=Doubling(), device=None).tolist() == [1, 2]
+    with pytest.raises(ValueError, match=r"Doubling\.on_device.*device=None"):
+        fd.Loader([1, 2], task=Doubling())
 
 
 @pytest.mark.parametrize("stream", [False, True])
@@ -115,7 +113,40 @@ def test_nested_lists_keep_an_entry_for_each_sample(tmp_path, column, stream):
     assert listed(batch["x"]) == listed(batch["objects"]["x"]) == column
 
 
-def test_lists_that_come_in_two_forms_are_mentioned(caplog):
-    collate._warn_of_two_forms.cache_clear()
-    assert batch_of([{"tags": ["a"]}, {"tags": ["b", "c"]}])["tags"] == [["a"], ["b", "c"]]
-    assert "transposed" in caplog.text
+ITEMS = {
+    "text": str,
+    "numbers": int,
+    "rows": lambda n: [n, 0.5],
+    "objects": lambda n: {"id": n, "tags": ["a"] * n},
+}
+HOLDERS = {
+    "field": (lambda value: {"x": value}, lambda batch: batch["x"]),
+    "nested": (lambda value: {"json": {"x": value}}, lambda batch: batch["json"]["x"]),
+    "target": (lambda value: (0, value), lambda batch: batch[1]),
+}
+
+
+@pytest.mark.parametrize("holder", HOLDERS)
+@pytest.mark.parametrize("item", ITEMS.values(), ids=ITEMS)
+def test_lists_of_data_have_an_entry_for_each_sample_whatever_shares_their_batch(item, holder):
+    put, get = HOLDERS[holder]
+    lists = [
+        size and [item(place + n) for n in range(size)] for place, size in enumerate([1, 2, 2, 2, 2, 3, None])
+    ]
+    lists += [[], []]
+    for size in (1, 2, 3):
+        batches = fd.Loader(list(map(put, lists)), size, train=False, num_workers=0)
+        assert [entry for batch in batches for entry in get(batch)] == lists
+
+
+@pytest.mark.parametrize("holder", HOLDERS)
+@pytest.mark.parametrize(
+    "make", [lambda size: (1,) * size, lambda size: [torch.ones(2)] * size], ids=["tuple", "views"]
+)
+def test_what_is_joined_place_by_place_is_as_from_torch_or_refused(make, holder):
+    put, get = HOLDERS[holder]
+    even = [put(make(2))] * 3
+    assert plain(list(get(batch_of(even)))) == plain(list(get(default_collate(even))))
+    for odd in (make(3), make(0), None):
+        with pytest.raises(ValueError, match="different lengths"):
+            batch_of([*even, put(odd)])

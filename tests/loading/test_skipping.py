@@ -232,3 +232,59 @@ def test_filters_caches_mixes_skips_outages_and_resumes_together(
         assert {n for n in whole if n // 30 not in outages[1]} <= set(seen)
     if same_size and outages[0] == outages[1]:
         assert rest == [batch for batch, _ in run[done:]]
+
+
+class Numbered(fd.ShardedSource):
+    def shards(self):
+        return [range(20), range(20, 25), range(25, 64)]
+
+    def read(self, shard):
+        return iter(shard)
+
+
+@pytest.mark.parametrize("drop_last", [False, True])
+@pytest.mark.parametrize("size", [1, 4])
+@pytest.mark.parametrize(
+    "make",
+    [lambda: fd.as_source(range(64)), Numbered, lambda: fd.Stream(lambda: iter(range(64)))],
+    ids=["indexed", "sharded", "stream"],
+)
+def test_a_batch_that_is_filled_up_is_the_same_after_a_resume(make, size, drop_last):
+    def checked(number):
+        if number % 9 == 4 or 30 < number < 42:
+            raise fd.DataError("damaged")
+        return number
+
+    def loader():
+        options = {"drop_last": drop_last, "on_error": "skip", "shuffle_window": 16}
+        return fd.Loader(make().map(checked), size, task=list, num_workers=0, **options)
+
+    running = loader()
+    steps = [(batch, running.state_dict()) for batch in running]
+    assert len(steps) == 64 // size
+    for stop in range(1, len(steps), 5 if size == 1 else 1):
+        resumed = loader()
+        resumed.load_state_dict(steps[stop - 1][1])
+        assert list(resumed) == [batch for batch, _ in steps[stop:]]
+
+
+@pytest.mark.parametrize("on_error", ["raise", "skip"])
+@pytest.mark.parametrize("length", [63, 65, 100])
+def test_a_wrong_length_is_refused_though_nothing_was_skipped(length, on_error):
+    with pytest.raises(fd.DataError, match=f"given as {length}, but it holds 64"):
+        list(fd.Loader(fd.Stream(lambda: iter(range(64)), length=length), 10, on_error=on_error))
+
+
+@pytest.mark.parametrize("place", ["filter", "map before it"])
+@pytest.mark.parametrize("keyed", [False, True])
+def test_a_bug_in_a_filter_names_its_sample(keyed, place):
+    samples = [{"__key__": f"k{n}", "n": n} for n in range(50)]
+    source = fd.Stream(lambda: iter(samples)) if keyed else fd.as_source(samples)
+
+    def buggy(sample):
+        return 1 / (sample["n"] - 37)
+
+    source = source.filter(buggy) if place == "filter" else source.map(buggy).filter(bool)
+    with pytest.raises(ZeroDivisionError) as raised:
+        list(fd.Loader(source, 4, num_workers=0))
+    assert f"sample {'k37' if keyed else 37!r}" in raised.value.__notes__[0]

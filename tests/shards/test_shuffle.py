@@ -43,7 +43,7 @@ def photos(tmp_path_factory):
 
 
 @pytest.mark.parametrize("storage", ["local", "gzip", "http", "mix", "weighted mix", "cached"])
-def test_ten_sorted_classes_are_mixed(tmp_path, storage, caplog):
+def test_ten_sorted_classes_are_mixed(tmp_path, storage):
     paths = sorted_shards(tmp_path, 20, 112, 10, 5500, compression="gz" * (storage == "gzip"))
     with FileServer(tmp_path) as server:
         source = fd.as_source(f"{server.url}/shard-{{000000..000019}}.tar" if storage == "http" else paths)
@@ -54,7 +54,6 @@ def test_ten_sorted_classes_are_mixed(tmp_path, storage, caplog):
         cache = "memory" if storage == "cached" else None
         batches = list(fd.Loader(source, 64, task=labels, num_workers=0, window_bytes=3 << 20, cache=cache))
     assert share_of_a_true_shuffle(batches, 10) > 0.9
-    assert "poorly mixed" not in caplog.text
 
 
 def test_a_thousand_sorted_classes_are_mixed_on_one_rank_and_on_eight(tmp_path):
@@ -65,15 +64,6 @@ def test_a_thousand_sorted_classes_are_mixed_on_one_rank_and_on_eight(tmp_path):
         )
         batches = [list(itertools.chain(*step)) for step in zip(*outcome.steps, strict=True)]
         assert share_of_a_true_shuffle(batches, 1000) > 0.9, (ranks, batch_size)
-
-
-def test_what_cannot_be_mixed_is_said_once(tmp_path, caplog):
-    paths = sorted_shards(tmp_path, 1, 2000, 10, 10, compression="gz")
-    loader = fd.Loader(paths, 32, shuffle_window=128)
-    assert [len(list(loader)) for _ in range(2)] == [63, 63]
-    assert caplog.text.count("poorly mixed") == 1 and "uncompressed" in caplog.text
-    list(fd.Loader(paths, 32, train=False))
-    assert caplog.text.count("poorly mixed") == 1
 
 
 def in_parts(path, parts, **options):
@@ -95,7 +85,8 @@ def test_parts_are_the_same_on_any_storage_and_with_either_parser(photos, parser
 
 def test_a_compressed_shard_among_plain_ones_is_read_whole(photos, tmp_path):
     (tmp_path / "z.tar").write_bytes(gzip.compress(Path(photos[1]).read_bytes()))
-    loader = fd.Loader([photos[0], str(tmp_path / "z.tar")], 16, task=keys, num_workers=0)
+    source = fd.WebDataset([photos[0], tmp_path / "z.tar"], raw=["cls"])
+    loader = fd.Loader(source, 16, task=keys, num_workers=0)
     assert sorted(itertools.chain(*loader)) == list(range(200))
 
 

@@ -18,7 +18,8 @@ from flash_data.sources.protocol import Epoch
 
 # The checkpoint's keys for the fields of a ShardAssignment. They are part of the format.
 _STORED_AS = {"num_readers": "hands", "solo_rank": "only", "shard_per_rank": "pinned"} | {
-    name: name for name in ("lanes", "step", "batch_size", "records", "bytes", "cut", "stratified")
+    name: name
+    for name in ("lanes", "step", "batch_size", "records", "bytes", "cut", "stratified", "first_shards")
 }
 
 
@@ -81,6 +82,7 @@ class ShardAssignment:
         batch_size: The loader's, which for a batched source shapes the records themselves.
         cut: How the source cuts its shards into parts, which are then dealt as shards; see `Spread`.
         stratified: Lanes end together, and each batch draws on all of them. False in version 1.
+        first_shards: How many shards a lane may read for the first window. It doubles with each round.
     """
 
     num_readers: int
@@ -93,10 +95,12 @@ class ShardAssignment:
     bytes: int
     cut: Any = None
     stratified: bool = False
+    first_shards: int = 1
 
     def continues(self, saved: ShardAssignment) -> bool:
         """Whether the saved layout can be kept: it differs at most in what the storage decided."""
-        return replace(self, lanes=saved.lanes, cut=saved.cut, stratified=saved.stratified) == saved
+        spread = {name: getattr(saved, name) for name in ("lanes", "cut", "stratified", "first_shards")}
+        return replace(self, **spread) == saved
 
     def state(self) -> dict[str, Any]:
         return {key: getattr(self, name) for name, key in _STORED_AS.items()} | {"step": list(self.step)}

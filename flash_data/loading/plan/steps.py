@@ -45,11 +45,11 @@ def joined(jobs: Sequence[Job]) -> Job:
 
 
 class PlannedStep(NamedTuple):
-    """One rank's part of a step. `spares` gives single samples that can stand in for skipped ones."""
+    """One rank's part of a step. `spares(step)` gives single samples that can stand in for skipped ones."""
 
     job: Job
     position: Position
-    spares: Callable[[], Iterator[Job]]
+    spares: Callable[[int], Iterator[Job]]
     ends_round: bool = False
 
 

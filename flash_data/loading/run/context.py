@@ -32,7 +32,13 @@ class Context:
     window_bytes: int
     timeout: float
     equal_steps: bool
+    on_data_change: str = "raise"
     key_finder: KeyFinder | None = None
+
+    @property
+    def least_batch(self) -> int:
+        """A training batch that skipping has left smaller is filled up."""
+        return self.geometry.batch_size if self.geometry.drop_last else 1
 
     def check_enough(self, samples: int) -> None:
         check_enough(samples, self.geometry, self.epoch.train, self.equal_steps)

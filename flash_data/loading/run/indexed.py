@@ -32,8 +32,9 @@ def indexed_steps(
         indices = np.asarray(order(positions), np.int64)
         return Job(indices, hashed(key, positions if may_repeat else indices))
 
-    def spares() -> Iterator[Job]:
-        for position in chain(np.arange(SPARES) * total // SPARES, range(total)):
+    def spares(step: int) -> Iterator[Job]:
+        draws = hashed(epoch.key("spares", step, epoch.rank), np.arange(max(SPARES, context.least_batch)))
+        for position in chain((draws % np.uint64(total)).tolist(), range(total)):
             yield job_at(np.array([position]))
 
     done, step = start.samples, start.step

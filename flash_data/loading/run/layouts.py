@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+from flash_data.loading.options import SHUFFLE_WINDOW, WINDOW_BYTES
 from flash_data.loading.plan.progress import ShardAssignment
 from flash_data.loading.run.context import Context
 from flash_data.sources.protocol import Spread, Traits
@@ -52,7 +53,9 @@ def spread_out(layout: ShardAssignment, spread: Spread, shards: int) -> ShardAss
         max(FEWEST_LANES, _MOST_LANES_OF_ALL_RANKS // layout.num_readers),
         -(-shards // layout.num_readers),
     )
-    return replace(layout, lanes=max(1, lanes), stratified=True)
+    # A window that was raised to mix sorted data must not end at a lane's first shard.
+    first_shards = max(1, layout.records // SHUFFLE_WINDOW, layout.bytes // WINDOW_BYTES)
+    return replace(layout, lanes=max(1, lanes), stratified=True, first_shards=first_shards)
 
 
 def obstacles(saved: ShardAssignment, layout: ShardAssignment, traits: Traits) -> list[str]:

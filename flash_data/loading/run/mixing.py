@@ -5,16 +5,24 @@ from __future__ import annotations
 import logging
 from collections import Counter
 from collections.abc import Hashable, Sequence
+from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from flash_data.core.batch import Batch
+from flash_data.errors import DataError
+from flash_data.loading.options import LoaderOptions
+from flash_data.loading.run.peers import Peers
+from flash_data.sources.reader import IndexedReader, Reader
 
 log = logging.getLogger("flash_data")
 _FIELDS = ("label", "cls")
-_POOR = 0.6
-_FEWEST_BATCHES = 8
+_POOR = 0.8
+_SAMPLES_COMPARED = 64  # a larger batch need not hold more classes than so many samples would
+_LOG_ODDS = 25  # a true shuffle looks poor less than once in e ** 25 times
+_JUDGED_TOGETHER = 8
+_MOST_LABELS_A_STEP = 1024
 _MOST_CLASSES = 100_000
 _EVERY_BATCH_UP_TO = 64
 _THEN_EVERY = 16
@@ -29,43 +37,89 @@ class Mixture(NamedTuple):
 
 
 class Mixing:
-    """Warns once if batches hold far fewer classes than a true shuffle would give.
+    """Refuses shuffled shards whose batches hold far fewer classes than a true shuffle would give.
 
-    Args:
-        fix: What to advise; None only measures.
+    A stream's order is the user's own choice, so that only gets a warning.
     """
 
-    def __init__(self, fix: str | None) -> None:
-        self._fix = fix
-        self._counts: Counter[Hashable] = Counter()
-        self._passed = self._batches = self._distinct = 0
+    def __init__(self, reader: Reader, options: LoaderOptions) -> None:
+        traits = reader.traits()
+        is_ordered = isinstance(reader, IndexedReader) or traits.rows or options.group_by is not None
+        should_mix = options.shuffle and options.train and not is_ordered
+        self._refuses = should_mix and traits.split == "shards"
+        self._warns = should_mix and not self._refuses
+        self.start_pass()
 
-    def add(self, labels: Sequence[Hashable] | None) -> None:
+    def start_pass(self) -> None:
+        self._counts: Counter[Hashable] = Counter()
+        self._sizes: Counter[int] = Counter()
+        self._waiting: list[Sequence[Hashable]] = []
+        self._passed = self._distinct = 0
+
+    def add(
+        self, labels: Sequence[Hashable] | None, peers: Peers | None, world_size: int, is_last: bool
+    ) -> None:
+        """Note a step. All ranks take equal training steps, so they judge together and stop together."""
         self._passed += 1
-        due = self._passed <= _EVERY_BATCH_UP_TO or self._passed % _THEN_EVERY == 0
-        if labels and due and len(self._counts) < _MOST_CLASSES:
-            self._counts.update(labels)
-            self._batches += 1
-            self._distinct += len(set(labels))
-            if self._batches % _FEWEST_BATCHES == 0:
-                self.end_pass()
+        if self._passed <= _EVERY_BATCH_UP_TO or self._passed % _THEN_EVERY == 0:
+            self._waiting.append((labels or [])[: max(1, _MOST_LABELS_A_STEP // world_size)])
+        if len(self._waiting) < _JUDGED_TOGETHER and not is_last:
+            return
+        ranks = [self._waiting]
+        if self._refuses and peers is not None:
+            ranks = peers.gather(("mixing", self._passed), self._waiting)
+        self._count(ranks)
+        if self._refuses and self._is_poor(world_size // len(ranks)):
+            raise DataError(
+                f"the data is sorted by class, and cannot be mixed as it is stored: {self._described()}",
+                fix="store the shards uncompressed, on a disk or on a server that serves ranges, and name "
+                "them by path or URL; or write the samples in a random order; or, if the data fits in "
+                "memory, raise shuffle_window and window_bytes to ten times its size. To train in the "
+                "stored order, pass shuffle=False.",
+            )
+        if self._warns and self._is_poor(1):
+            self._warns = False
+            log.warning(
+                "A stream is served in its own order, and this one seems to be sorted by class: %s. If you "
+                "do not want that, shuffle it yourself, or give its files as a source.",
+                self._described(),
+            )
 
     def mixture(self) -> Mixture | None:
-        if not self._batches:
+        self._count([self._waiting])
+        if not (batches := self._sizes.total()):
             return None
-        counts = np.fromiter(self._counts.values(), float)
-        expected = (1 - (1 - counts / counts.sum()) ** (counts.sum() / self._batches)).sum()
-        return Mixture(self._distinct / self._batches, float(expected), len(counts))
+        return Mixture(self._distinct / batches, self._expected()[0] / batches, len(self._counts))
 
-    def end_pass(self) -> None:
-        mixture = self.mixture() if self._fix and self._batches >= _FEWEST_BATCHES else None
-        if mixture is not None and mixture.found < _POOR * mixture.shuffled:
-            log.warning(
-                "Batches are poorly mixed: they hold %.1f classes, where a true shuffle gives %.1f. The data "
-                "seems to be sorted by class, which harms training. Fix: %s",
-                *(mixture.found, mixture.shuffled, self._fix),
-            )
-            self._fix = None
+    def _count(self, ranks: list[list[Sequence[Hashable]]]) -> None:
+        for step in zip(*ranks, strict=True):
+            if (labels := list(chain(*step))) and len(self._counts) < _MOST_CLASSES:
+                self._counts.update(labels)
+                self._sizes[len(labels)] += 1
+                self._distinct += len(set(labels))
+        self._waiting = []
+
+    def _expected(self, most_samples: int = _MOST_LABELS_A_STEP) -> tuple[float, float]:
+        """The sum of the classes in all batches under a true shuffle, and a bound on its variance."""
+        shares = np.fromiter(self._counts.values(), float) / self._counts.total()
+        mean = variance = 0.0
+        for size, batches in self._sizes.items():
+            present = 1 - (1 - shares) ** min(size, most_samples)
+            mean += batches * float(present.sum())
+            variance += batches * float((present * (1 - present)).sum())
+        return mean, variance
+
+    def _is_poor(self, unseen_ranks: int) -> bool:
+        """Ranks that cannot be asked are taken to hold other classes than this one."""
+        mean, variance = self._expected(_SAMPLES_COMPARED)
+        found = self._distinct * unseen_ranks
+        lack = mean - found
+        return found < _POOR * mean and lack**2 > 2 * _LOG_ODDS * (variance + lack / 3)  # Bernstein's bound
+
+    def _described(self) -> str:
+        mixture = self.mixture()
+        assert mixture is not None
+        return f"a batch holds {mixture.found:.1f} classes, where a true shuffle gives {mixture.shuffled:.1f}"
 
 
 def labels_of(samples: Sequence[Any]) -> list[Hashable] | None:

@@ -6,7 +6,7 @@ import logging
 from collections import deque
 from collections.abc import Generator
 from concurrent.futures import Future
-from itertools import chain, islice
+from itertools import islice
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -55,9 +55,10 @@ class Pass:
     ) -> None:
         self._steps, self._maker, self._executor, self._context = steps, maker, executor, context
         self._ahead = ahead
-        self._least = context.geometry.batch_size if context.geometry.drop_last else 1
+        self._least = context.least_batch
         self._queue: deque[tuple[PlannedStep, Pending | None]] = deque()
         self._taken, self._emptied, self._mixing = 0, False, mixing
+        mixing.start_pass()
         self._last_good: Job | None = None
         self._repeats = 0
         self._sender, self._is_closed = Threads(int(copies_ahead), "copy"), False
@@ -76,7 +77,8 @@ class Pass:
                 made, job = self._filled_up(step, job)
             if made is not None and len(job.seeds):
                 self._last_good = job
-                self._mixing.add(made.labels)
+                peers, ranks = self._context.peers, self._context.epoch.world_size
+                self._mixing.add(made.labels, peers, ranks, step.position.ended)
                 batch = made.batch if self._maker.collates else self._maker.collate_here(made.batch, job)
                 following = self._queue[0][1] if self._queue else None
                 if made.shipment is not None and isinstance(following, Future):
@@ -98,7 +100,6 @@ class Pass:
         self._is_closed = True
         join_all([self._sender])
         self._steps.close()
-        self._mixing.end_pass()
 
     def _send_ahead(self, done: Future[BatchResult]) -> None:
         """The next batch is copied during the step on this one. A failure comes again when it is received."""
@@ -148,20 +149,24 @@ class Pass:
             ) from None
         return pending.result()
 
+    def _stand_ins(self, step: PlannedStep, missing: int) -> Job | None:
+        """Up to `missing` good samples. They depend on the step alone, so a resumed run finds the same."""
+        assert self._context.skips is not None
+        nearby = max(SPARES, self._least)
+        search = islice(step.spares(step.position.step), nearby + self._context.skips.allowed())
+        while some := list(islice(search, missing)):
+            job = joined(some)
+            skipped = self._wait(job, self._executor.submit(job)).skipped
+            if len(skipped) < len(some):
+                return job.pick([place for place in range(len(some)) if place not in skipped])
+        return None
+
     def _filled_up(self, step: PlannedStep, good: Job) -> tuple[BatchResult, Job]:
         """A training batch in which good samples repeat, so that this rank still takes the step."""
-        assert self._context.skips is not None
-        parts, missing = [good] * bool(len(good.seeds)), self._least - len(good.seeds)
-        search = islice(step.spares(), SPARES + self._context.skips.allowed())
-        near = list(islice(search, SPARES))
-        turn = step.position.step % max(1, len(near))
-        near = [*near[turn:], *near[:turn]]
-        # The last batch has the variety to fill a whole one.
-        earlier = [self._last_good, *near] if self._least > 1 else [*near, self._last_good]
-        for job in chain(earlier, search):
-            if job is not None and not self._wait(job, self._executor.submit(job)).skipped:
-                parts.append(job.pick((np.arange(missing) + step.position.step) % len(job.seeds)))
-                break
+        missing = self._least - len(good.seeds)
+        parts = [job for job in (good, self._stand_ins(step, missing)) if job is not None and len(job.seeds)]
+        if not parts and self._last_good is not None:  # a stream, which cannot be searched
+            parts = [self._last_good]
         if not parts:
             raise DataError(
                 "a training batch has no good sample, and none was found to stand in",

@@ -51,9 +51,10 @@ class LaneReader:
         growth = 1 << min(number, _DOUBLINGS)
         records = self._layout.records if self._shuffled else min(self._layout.records, self._least * growth)
         size = min(self._layout.bytes, self._layout.bytes * growth // _FIRST_SHARE_OF_BYTES)
+        shards = growth * self._layout.first_shards
         total = sum(w for w, lane in zip(self._weights, self._lanes, strict=True) if lane.active) or 1
         self._quotas = [
-            Quota(-(-self._least * w // total), -(-records * w // total), -(-size * w // total), growth)
+            Quota(-(-self._least * w // total), -(-records * w // total), -(-size * w // total), shards)
             for w in self._weights
         ]
         self._start_filling()
@@ -81,10 +82,11 @@ class LaneReader:
             lane.take(share, window, records, runs)
         return records, ids_of(runs)
 
-    def ends(self, windows: list[Window]) -> list[Any]:
-        """The first and last record of a stream's window."""
+    def spread(self, windows: list[Window], count: int) -> list[Any]:
+        """Up to `count` records from all over a stream's window, with the first and the last."""
         size = sum(windows[0].runs)
-        return [self._lanes[0].peek(0), self._lanes[0].peek(size - 1)] if size else []
+        places = np.linspace(0, size - 1, min(size, count), dtype=int)
+        return [self._lanes[0].peek(place) for place in places.tolist()]
 
     def close(self, interrupt: Callable[[], None]) -> None:
         for lane in self._lanes:

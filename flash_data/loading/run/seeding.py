@@ -1,4 +1,4 @@
-"""Seeds the global generators for each sample, so that users' random code is reproducible."""
+"""Seeds the global generators and users' own for each sample, so that users' random code is reproducible."""
 
 from __future__ import annotations
 
@@ -10,7 +10,12 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 import torch
 
+from flash_data.support.generators import Generator, owned_generators, reseed, set_state, state_of
+from flash_data.support.randomness import key_of
+
 T = TypeVar("T")
+_MOST_FOR_EACH_SAMPLE = 64
+_SEARCHED_AFTER = (1, 32, 1024)  # batches, since some generators are made on first use
 
 
 class _Generator(NamedTuple):
@@ -68,6 +73,60 @@ class GlobalGenerators:
 
 def _changed(snapshots: dict[_Generator, Any]) -> set[_Generator]:
     return {generator for generator, before in snapshots.items() if generator.snapshot() != before}
+
+
+class OwnedGenerators:
+    """Those that users' objects own. Unless they are seeded, each forked worker repeats the same draws.
+
+    Args:
+        roots: The objects whose code makes batches.
+        readers: Gives those whose code runs on reading threads of this process, and keeps its generators.
+        restores: Put their states back after each batch, since the model may draw from them too.
+    """
+
+    def __init__(
+        self, roots: tuple[object, ...], readers: Callable[[], tuple[object, ...]], restores: bool
+    ) -> None:
+        self._roots, self._readers, self._restores = roots, readers, restores
+        self._found: dict[str, tuple[Generator, int]] = {}
+        self._batches = 0
+
+    def seed(self, seed: int) -> None:
+        if len(self._found) <= _MOST_FOR_EACH_SAMPLE:
+            self._seed_all(seed)
+
+    def run(self, work: Callable[[], T], seed: int) -> T:
+        """Call `work`, which calls `seed` before each sample. Very many are seeded only once, here."""
+        if not self._batches:
+            self._search()
+        self._batches += 1
+        may_have_more = self._batches in _SEARCHED_AFTER
+        result = self._run(work, seed)
+        if may_have_more and self._search():
+            return self._run(work, seed)
+        return result
+
+    def _run(self, work: Callable[[], T], seed: int) -> T:
+        states = [(generator, state_of(generator)) for generator, _ in self._found.values() if self._restores]
+        try:
+            if len(self._found) > _MOST_FOR_EACH_SAMPLE:
+                self._seed_all(seed)
+            return work()
+        finally:
+            for generator, state in states:
+                set_state(generator, state)
+
+    def _seed_all(self, seed: int) -> None:
+        for generator, salt in self._found.values():
+            reseed(generator, seed ^ salt)
+
+    def _search(self) -> bool:
+        """Whether there are new ones."""
+        found = owned_generators(*self._roots)
+        in_use = owned_generators(*self._readers()).values() if found else ()
+        busy, known = set(map(id, in_use)), self._found.keys()
+        self._found = {path: (each, key_of(path)) for path, each in found.items() if id(each) not in busy}
+        return not self._found.keys() <= known
 
 
 @contextmanager

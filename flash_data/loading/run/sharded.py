@@ -29,9 +29,11 @@ from flash_data.loading.run.layouts import FEWEST_LANES, layout_for, spread_out
 from flash_data.loading.run.reader import LaneReader
 from flash_data.sources.protocol import Spread
 from flash_data.sources.reader import ShardedReader
-from flash_data.support.randomness import hashed, key_of
+from flash_data.sources.streams.state import StreamChanged
+from flash_data.support.randomness import hashed, key_of, permutation
 
 log = logging.getLogger("flash_data")
+_COMPARED_AT_FIRST = 32
 
 
 class ShardedEpoch:
@@ -60,6 +62,7 @@ class ShardedEpoch:
         self._layout, self._sizes = layout, [shard.size for shard in self._shards]
         self._count = self._view.count() if layout.solo_rank is None else None
         self._may_outgrow = False
+        self._may_give_up = saved is not None and context.on_data_change == "new_epoch"
 
     def steps(self) -> Generator[PlannedStep, None, None]:
         skips, saved, served = self._context.skips, self._saved, self._position.round_step
@@ -69,9 +72,13 @@ class ShardedEpoch:
             skips.start_epoch(count, len(self._shards))
         if saved is None:
             yield from self._rounds(Progress(self._layout), 0)
-        elif saved.layout != self._layout or not (yield from self._rounds(saved, served)):
-            self._may_outgrow = saved.layout == self._layout
-            yield from self._rounds(saved.dealt_again(self._layout, served, self._sizes, self._order), 0)
+            return
+        try:
+            if saved.layout != self._layout or not (yield from self._rounds(saved, served)):
+                self._may_outgrow = saved.layout == self._layout
+                yield from self._rounds(saved.dealt_again(self._layout, served, self._sizes, self._order), 0)
+        except _EpochGivenUp as reason:
+            log.warning("Going on with the next epoch, because %s.", reason)
 
     def _rounds(self, progress: Progress, served: int) -> Generator[PlannedStep, None, bool]:
         """The steps after the first `served` of the current round. False if that round cannot be replayed."""
@@ -83,7 +90,7 @@ class ShardedEpoch:
                 windows = self._agree(reader, progress.round)
                 if saved is not None and _outline(saved) != _outline(windows):
                     if self._context.skips is None:
-                        raise _changed()
+                        raise _EpochGivenUp(_changed().cause) if self._may_give_up else _changed()
                     return False  # a shard that was skipped is back, or another has failed
                 progress.windows, progress.faults = windows, list(self._epoch.faults)
                 plan = plan_round(*tally(windows), self._layout.geometry)
@@ -125,7 +132,7 @@ class ShardedEpoch:
             opens_ahead={1: 2}.get(len(queues), int(len(queues) <= FEWEST_LANES)),
             tag_of=self._tag_of if self._traits.filtered else None,
             checks=dict(checks),
-            on_change=self._filter_changed,
+            on_change=_refuse_change,
         )
         weights = [1] * len(queues)
         if layout.stratified:
@@ -145,19 +152,10 @@ class ShardedEpoch:
         tag = None if isinstance(record, DataError) else self._view.tag(record)
         return None if tag is None else key_of(tag) >> 32
 
-    def _filter_changed(self, shard: str) -> None:
-        if not self._is_stream:
-            raise _changed(shard)
-        # A stream's samples may have no keys and be augmented at random, so this proves less.
-        log.warning(
-            "After its filter, %s gives other samples than at the checkpoint. If the filter has changed, the "
-            "rest of this epoch will repeat some samples and miss others.",
-            shard,
-        )
-
-    def _spares(self, hand: Job) -> Iterator[Job]:
+    def _spares(self, hand: Job, step: int) -> Iterator[Job]:
         """Single samples: from this round, then from the start of other shards, then from all of them."""
-        yield from (hand.part(place, place + 1) for place in range(len(hand.seeds)))
+        for place in permutation(self._order.key("spares", step), len(hand.seeds)).tolist():
+            yield hand.part(place, place + 1)
         if self._traits.one_reader:
             return
         spaced = range(0, len(self._shards), -(-len(self._shards) // SPARES))
@@ -178,12 +176,20 @@ class ShardedEpoch:
         """Every reader's windows, once there is enough in them for a round."""
         peers, skips, faults, least = self._context.peers, self._context.skips, self._epoch.faults, 0
         while True:
-            own = reader.windows(least)
+            try:
+                own, change = reader.windows(least), None
+            except (ShardsChanged, StreamChanged) as error:
+                if not self._may_give_up:
+                    raise
+                own, change = [], error.cause
+            if self._may_give_up:
+                self._give_up_together(change)
             if peers is None:
                 if skips is not None:
                     skips.judge()
                 return [own]
-            digests = [self._view.digest(record) for record in reader.ends(own)] if self._is_stream else []
+            compared = reader.spread(own, 2 if number else _COMPARED_AT_FIRST) if self._is_stream else []
+            digests = [self._view.digest(record) for record in compared]
             report = own, digests, faults, skips and skips.own
             reports = peers.gather(("round", self._order.number, number), report)
             windows = [report[0] for report in reports]
@@ -200,6 +206,12 @@ class ShardedEpoch:
             if not least:
                 return windows
 
+    def _give_up_together(self, change: str | None) -> None:
+        peers = self._context.peers
+        changes = [change] if peers is None else peers.gather("changes since the checkpoint", change)
+        if any(changes):
+            raise _EpochGivenUp(next(filter(None, changes)))
+
     def _check_split(self, windows: list[list[Window]], digests: list[list[str | None]], number: int) -> None:
         seen = list(zip(*tally(windows), digests, strict=True))
         alike = all(other == seen[0] for other in seen)
@@ -211,11 +223,14 @@ class ShardedEpoch:
                 fix="if it splits itself by rank, say so with fd.Stream(..., sharded=True); if it shuffles, "
                 "give it a seed of its own that is the same on every rank.",
             )
-        if not self._replicated and alike and number == 0 and any(digests[0]) and self._rank == 0:
-            log.warning(
-                "%s should split itself by rank, but starts with the same samples on every rank. If it does "
-                "not split itself, pass it as fd.Stream(..., sharded=False).",
-                self._shards[0].name,
+        # Samples that hardly differ, as stand-in data has them, may be alike by chance.
+        telling = [tuple(some) for some in digests if len(set(some)) > max(1, len(some) // 2)]
+        if not self._replicated and number == 0 and len(set(telling)) < len(telling):
+            raise DataError(
+                "the stream should split itself by rank, but gives the same samples on several ranks",
+                file=self._shards[0].name,
+                fix="split it by the `rank` and `world_size` that it is given, or pass it as "
+                "fd.Stream(..., sharded=False).",
             )
 
     def _serve(
@@ -230,7 +245,7 @@ class ShardedEpoch:
         records, ids = reader.take(plan.given[me], progress.windows[me])
         given = Job(records, hashed(context.epoch.key("samples"), ids)).pick(order)
         hand = self._hand_over(given, plan, key)
-        spares = functools.partial(self._spares, hand.spread(SPARES))
+        spares = functools.partial(self._spares, hand.spread(max(SPARES, self._context.least_batch)))
         if orders := progress.orders if served else self._grouped(hand, plan.sizes, key):
             hand, state = hand.pick(unpacked(orders[me])), {**state, "orders": orders}
 
@@ -312,12 +327,19 @@ class ShardedEpoch:
         if self._count is None:
             return 0
         missing = context.geometry.count_steps(self._count) - position.step - len(sizes)
-        if (missing == 0 if final else missing > 0) or (missing <= 0 and self._may_outgrow):
+        # A lost shard, or one lost before the checkpoint, leaves only the number of steps to hold it to.
+        may_have_lost = context.skips is not None and (
+            self._saved is not None or context.skips.has_lost_shards()
+        )
+        is_whole = final and not may_have_lost
+        found = position.samples + (buffered if final else sum(sizes))
+        has_its_steps = missing == 0 if final else missing > 0
+        is_right = found == self._count if is_whole else has_its_steps
+        if is_right or (missing <= 0 and self._may_outgrow):
             return 0
-        if missing > 0 and context.skips is not None:
+        if missing > 0 and context.skips is not None and not is_whole:
             log.warning("Epoch %d is %d step(s) short of its length.", position.epoch, missing)
             return missing if context.epoch.train else 0
-        found = position.samples + sum(sizes)
         raise DataError(
             f"the source's length is given as {self._count}, but it holds "
             f"{found if final else f'more than {found}'}",
@@ -326,13 +348,22 @@ class ShardedEpoch:
         )
 
 
+class _EpochGivenUp(Exception):
+    """The data has changed since the checkpoint, and the user has asked for a fresh epoch in that case."""
+
+
 def _outline(windows: list[list[Window]]) -> list[Any]:
     return [(window.place, list(window.runs), window.exhausted) for lanes in windows for window in lanes]
 
 
+def _refuse_change(shard: str) -> None:
+    raise _changed(shard)
+
+
 def _changed(shard: str | None = None) -> ShardsChanged:
     return ShardsChanged(
-        "the shards no longer give what they gave when the checkpoint was saved",
+        "the shards or the stream no longer give what they gave when the checkpoint was saved",
         file=shard,
-        fix="restore them and their filter, or start from the checkpoint's weights without resuming.",
+        fix='restore them and their filter. A stream that augments at random needs a "__key__" string in '
+        'each sample. To go on with a fresh epoch, pass on_data_change="new_epoch".',
     )

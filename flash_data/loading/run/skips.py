@@ -7,7 +7,7 @@ import threading
 from collections import defaultdict
 from dataclasses import dataclass, field
 
-from flash_data.errors import DataError, LostShard, Throttled
+from flash_data.errors import DataError, LostShard, Unskippable
 
 log = logging.getLogger("flash_data")
 _ALWAYS_ALLOWED = 100
@@ -77,6 +77,9 @@ class Skips:
         with self._lock:
             self.own.whole = self.own.whole[0] + 1, self.own.whole[1] + records
 
+    def has_lost_shards(self) -> bool:
+        return any(losses.shards or losses.shares for losses in (self.own, *self.others))
+
     def end_of_reading(self, found: int) -> None:
         """The epoch has turned out to hold `found` samples."""
         self._found = found
@@ -138,7 +141,7 @@ class Skips:
         return sum(sizes[:-1]) + bool(sizes)
 
     def _note(self, error: DataError, what: str) -> None:
-        if isinstance(error, Throttled):
+        if isinstance(error, Unskippable):
             raise error
         self.total += 1
         self._faults += 1

@@ -9,25 +9,29 @@ import time
 import traceback
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, Literal
 
 import numpy as np
 
 from flash_data.core.chain import Chain
 from flash_data.core.task import Task
-from flash_data.errors import DataError, Misfits, Throttled
+from flash_data.errors import DataError, Misfits, Throttled, printable
 from flash_data.io.mapping import whole_mappings
 from flash_data.loading.plan.steps import Job, KeyJob
 from flash_data.loading.run.device import Shipment
 from flash_data.loading.run.mixing import labels_of
-from flash_data.loading.run.seeding import GlobalGenerators, restoring_generators
+from flash_data.loading.run.seeding import GlobalGenerators, OwnedGenerators, restoring_generators
 from flash_data.loading.run.transport import dumps
+from flash_data.sources.base import ShardedSource
 from flash_data.sources.reader import Reader, Ref
 from flash_data.support.counters import collecting, count, timed
+from flash_data.support.generators import reachable
 from flash_data.support.moment import Moment, at
 from flash_data.support.randomness import for_repeats, generators, hashed, key_of, seeding_with
 
 Augment = Callable[[Any, np.random.Generator], Any]
+Seeder = Callable[[int], None]
 _USER_AUGMENT, _STEPS, _BATCH = key_of("augment"), key_of("steps"), key_of("batch")
 _SALT = 0x9E3779B97F4A7C15
 _UINT64 = (1 << 64) - 1
@@ -67,10 +71,15 @@ class BatchMaker:
     group_by: Callable[[Iterable[Any]], Iterable[Any]] | None = None
     moment: Moment = field(default_factory=Moment)
     _generators: GlobalGenerators = field(default_factory=GlobalGenerators)
+    _owned: tuple[OwnedGenerators, OwnedGenerators] | None = None
 
     def __post_init__(self) -> None:
         self._traits, self._task = self.reader.traits(), self.chain.task
         self._fuses = not self.chain.replaced_steps() and self.collates
+
+    def begin_pass(self, epoch: int) -> None:
+        self.moment = Moment(epoch)
+        self._owned = None  # the user may have put in other objects
 
     def make(self, job: Job) -> BatchResult:
         start = time.perf_counter()
@@ -148,16 +157,35 @@ class BatchMaker:
     def _seeded(self, job: Job) -> tuple[Any, list[Hashable] | None]:
         """The batch, and its labels where those tell how well it is mixed."""
         if self.seeding == "none":
-            return self._traced(job, None)
-        with restoring_generators() if self.seeding == "borrowed" else contextlib.nullcontext():
-            return self._generators.run(lambda: self._traced(job, self._generators.seed))
+            return self._traced(job, None, None)
+        is_borrowed = self.seeding == "borrowed"
+        if self._owned is None:
+            readers = self._read_on_threads if is_borrowed else tuple
+            self._owned = (
+                OwnedGenerators((self.reader,), readers, restores=is_borrowed),
+                OwnedGenerators((self._task, self.augment), readers, restores=is_borrowed),
+            )
+        of_source, of_steps = self._owned
+        first = int(job.seeds[0])
+        work = partial(self._traced, job, partial(self._seed, of_source), partial(self._seed, of_steps))
+        work = partial(of_source.run, partial(of_steps.run, work, first ^ _STEPS), first)
+        with restoring_generators() if is_borrowed else contextlib.nullcontext():
+            return self._generators.run(work)
 
-    def _traced(self, job: Job, seed: Callable[[int], None] | None) -> Any:
+    def _seed(self, owned: OwnedGenerators, seed: int) -> None:
+        self._generators.seed(seed)
+        owned.seed(seed)
+
+    def _read_on_threads(self) -> tuple[object, ...]:
+        return tuple(reachable((self.reader,), lambda value: isinstance(value, ShardedSource)).values())
+
+    def _traced(self, job: Job, seed_source: Seeder | None, seed_steps: Seeder | None) -> Any:
         """Names the sample in an error from users' code."""
-        each = _Each(job.seeds, self.chain.repeats, seed)
+        each = _Each(job.seeds, self.chain.repeats, seed_source)
         try:
             with seeding_with(each), whole_mappings():
                 samples = self._samples(job, each)
+                each.seed = seed_steps
                 if self.group_by is not None and isinstance(job, KeyJob):
                     return list(self.group_by(each(samples))), None
                 labels = labels_of(samples) if self._task.training and not self._traits.batched else None
@@ -167,7 +195,7 @@ class BatchMaker:
         except Exception as error:
             if each.current is not None:
                 file, key = self.reader.locate(job.refs[each.current])
-                error.add_note(f"While loading sample {key!r}" + (f" of {file}." if file else "."))
+                error.add_note(printable(f"While loading sample {key!r}" + (f" of {file}." if file else ".")))
             raise
 
     def _samples(self, job: Job, each: _Each) -> Sequence[Any]:
@@ -244,14 +272,14 @@ def _light(error: DataError) -> DataError:
 class _Each:
     """Walks a batch's samples, seeding the global generators for each and noting which one is in hand."""
 
-    def __init__(self, seeds: np.ndarray, repeats: int, seed: Callable[[int], None] | None) -> None:
-        self.seeds, self._count, self._seed = for_repeats(seeds, repeats), len(seeds), seed
+    def __init__(self, seeds: np.ndarray, repeats: int, seed: Seeder | None) -> None:
+        self.seeds, self._count, self.seed = for_repeats(seeds, repeats), len(seeds), seed
         self.salt = 0
         self.current: int | None = None
 
     def seed_batch(self) -> None:
-        if self._seed is not None:
-            self._seed(int(self.seeds[0]) ^ _BATCH ^ self.salt)
+        if self.seed is not None:
+            self.seed(int(self.seeds[0]) ^ _BATCH ^ self.salt)
 
     def __call__(self, samples: Iterable[Any], own_seeds: np.ndarray | None = None) -> Iterator[Any]:
         seeds, salt, outer = (self.seeds if own_seeds is None else own_seeds).tolist(), 0, self.current
@@ -260,7 +288,7 @@ class _Each:
             self.salt = salt = (self.salt + _SALT) & _UINT64  # so that two maps do not draw the same numbers
         for place, sample in enumerate(samples):
             self.current = place % self._count if whole else outer
-            if self._seed is not None:
-                self._seed(seeds[place % len(seeds)] ^ salt)
+            if self.seed is not None:
+                self.seed(seeds[place % len(seeds)] ^ salt)
             yield sample
         self.current = outer

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
 from dataclasses import replace
 from typing import Any
 
@@ -11,6 +11,7 @@ from flash_data.sources.derived.ranges import as_sharded
 from flash_data.sources.derived.wrapper import ShardedWrapper
 from flash_data.sources.protocol import Chunk, Epoch, Traits, closing_chunks
 from flash_data.sources.reader import Reader, ShardedReader
+from flash_data.support.randomness import each_seeded, seeding_with
 
 _LOADED_AT_ONCE = 32
 
@@ -52,8 +53,7 @@ class Filtered(ShardedWrapper):
             return [records[0]]
         if not any(isinstance(record, DataError) for record in records):
             try:
-                samples = self._loader.load(records)
-                return [bool(self.function(each.copy() if type(each) is dict else each)) for each in samples]
+                return self._kept(records)
             except DataError as error:
                 if len(records) == 1:
                     file, key = self._loader.locate(records[0])
@@ -61,6 +61,28 @@ class Filtered(ShardedWrapper):
                     error.sample = key if error.sample is None else error.sample
                     return [error]
         return [self._verdicts([record])[0] for record in records]
+
+    def _kept(self, records: Sequence[Any]) -> list[bool | DataError]:
+        """Names the sample in an error from users' code, which may be a `map` that loading runs."""
+        kept: list[bool | DataError] = []
+        in_hand = None
+
+        def noting(samples: Iterable[Any], _: object) -> Iterator[Any]:
+            nonlocal in_hand
+            for place, sample in enumerate(samples):
+                in_hand = place if isinstance(samples, Sized) and len(samples) == len(records) else None
+                yield sample
+            in_hand = None
+
+        try:
+            with seeding_with(noting):
+                for sample in each_seeded(self._loader.load(records)):
+                    kept.append(bool(self.function(sample.copy() if type(sample) is dict else sample)))
+        except Exception as error:
+            if in_hand is not None and not isinstance(error, DataError):
+                error.add_note(f"While filtering sample {self._loader.locate(records[in_hand])[1]!r}.")
+            raise
+        return kept
 
     def traits(self) -> Traits:
         return replace(self.inner.traits(), filtered=True)

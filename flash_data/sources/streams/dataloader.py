@@ -7,7 +7,8 @@ import math
 import threading
 from collections.abc import Generator, Iterable, Iterator, Sequence
 from contextlib import closing
-from itertools import islice, tee
+from functools import partial
+from itertools import chain, islice, tee
 from typing import Any
 
 import torch
@@ -28,12 +29,13 @@ from flash_data.sources.streams.feed import (
     StreamPass,
     check_own_split,
     check_world_size,
+    drawn,
     feed_for,
     length_of,
-    logger,
     tell_epoch,
 )
-from flash_data.sources.streams.state import digest
+from flash_data.sources.streams.state import StreamChanged, digest
+from flash_data.sources.streams.workers import SplitByWorker, start_worker, unless_repeated
 from flash_data.support.optional import comes_from, is_instance
 
 _TORCHDATA = ("torchdata.stateful_dataloader", "torchdata.stateful_dataloader.sampler")
@@ -76,7 +78,20 @@ def loader_like(loader: Any, epoch: Epoch, **changes: Any) -> DataLoader[Any]:
     if "batch_sampler" not in changes and "sampler" not in changes:
         options.update(batch_size=loader.batch_size, drop_last=loader.drop_last)
     options["generator"] = torch.Generator().manual_seed(epoch.key("workers", epoch.rank))
-    return DataLoader(**options | changes)
+    options |= changes
+    # Workers that last would have gone on drawing where the last epoch ended.
+    shared = epoch.key("generators") if loader.persistent_workers and epoch.number else None
+    options["worker_init_fn"] = partial(start_worker, loader.worker_init_fn, loader.collate_fn, shared)
+    if loader.num_workers < 2 or not isinstance(options["dataset"], IterableDataset):
+        return DataLoader(**options)
+    if loader.worker_init_fn is None:  # which may split the dataset from outside
+        options["dataset"] = SplitByWorker(options["dataset"])
+    return _CheckedLoader(**options)
+
+
+class _CheckedLoader(DataLoader[Any]):
+    def __iter__(self) -> Any:
+        return unless_repeated(super().__iter__(), self.num_workers)
 
 
 def _batches(loader: Any, epoch: Epoch, plan: Iterable[Any]) -> Generator[Any, None, None]:
@@ -116,7 +131,7 @@ class _Planned:
 class _DealtFeed(Feed):
     """Map-style. Every rank walks the whole sampler, so that the loader can check that they agree."""
 
-    batched = True
+    batched, may_overwrite = True, False
 
     def open(self, epoch: Epoch, state: Any) -> StreamPass:
         return _counted(self._planned(epoch, state or 0), state or 0)
@@ -159,13 +174,21 @@ class _DealtFeed(Feed):
 class _SplitFeed(Feed):
     """Map-style, with a sampler or dataset that holds this rank's share already."""
 
-    batched = True
+    batched, may_overwrite, checks_its_order = True, False, True
 
     def open(self, epoch: Epoch, state: Any) -> StreamPass:
         if _replicas(self.obj) > 1:
             check_world_size(_replicas(self.obj), epoch, "A DataLoader's sampler")
-        plan = islice(_plan(self.obj, epoch, whole=False), state or 0, None)
-        return _counted(_batches(self.obj, epoch, plan), state or 0)
+        plan = drawn(_plan(self.obj, epoch, whole=False))
+        first = list(islice(plan, 1))
+        order = digest(first)
+        # Version 2 of the state has only the position.
+        done, saved_order = state if isinstance(state, list) else (state or 0, order)
+        if saved_order != order:
+            raise StreamChanged("a DataLoader's sampler gives another order than before the checkpoint")
+        current = _counted(_batches(self.obj, epoch, islice(chain(first, plan), done, None)), done)
+        position: Any = current.state
+        return StreamPass(current.records, lambda: [position(), order])
 
     def count(self, epoch: Epoch) -> int | None:
         return length_of(self.obj) if epoch.world_size == 1 else None
@@ -186,13 +209,18 @@ class _OpaqueFeed(Feed):
     def open(self, epoch: Epoch, state: Any) -> StreamPass:
         for part in (*_samplers(self.obj), self.obj.dataset):
             tell_epoch(part, epoch)
-        return super().open(epoch, state)
+        if _replicas(self.obj) > 1:
+            check_world_size(_replicas(self.obj), epoch, "A DataLoader's sampler")
+        current = super().open(epoch, state)
+        if current.state is None and isinstance(self.obj.dataset, IterableDataset):
+            return StreamPass(unless_repeated(current.records, self.obj.num_workers))
+        return current
 
 
 class _IterableFeed(Feed):
     """Iterable-style: the DataLoader runs as it is, and its dataset decides how it is split."""
 
-    batched = True
+    batched, may_overwrite = True, False
 
     def __init__(self, loader: Any, sharded: bool | None) -> None:
         super().__init__(loader, sharded)
@@ -204,24 +232,10 @@ class _IterableFeed(Feed):
         # Ranks that read the same stream need the same seeds.
         seed = torch.Generator().manual_seed(epoch.key("workers", epoch.rank if self.splits else 0))
         batches = iter(loader_like(loader, epoch, dataset=self._dataset.for_pass(epoch), generator=seed))
-        return StreamPass(_checked_across_workers(batches, loader.num_workers))
+        return StreamPass(batches)
 
     def count(self, epoch: Epoch) -> int | None:
         return None if self.splits or self.obj.num_workers > 1 else length_of(self.obj)
-
-
-def _checked_across_workers(batches: Iterator[Any], workers: int) -> Iterator[Any]:
-    digests = []
-    for batch in islice(batches, workers if workers > 1 else 0):
-        digests.append(digest(batch))
-        yield batch
-    if len(digests) > 1 and len(set(digests)) == 1:
-        logger.warning(
-            "The %d workers of a DataLoader began with the same batch: its dataset seems not to split itself "
-            "by worker, so each sample comes that often. Pass the dataset itself, without the DataLoader.",
-            workers,
-        )
-    yield from batches
 
 
 def _is_plain(loader: Any) -> bool:

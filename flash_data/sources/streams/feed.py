@@ -13,6 +13,7 @@ from flash_data.support.optional import is_instance
 
 logger = logging.getLogger("flash_data")
 
+_END = object()
 _KINDS = [
     ("torch.utils.data", "DataLoader", "loader"),
     ("torch.utils.data", "IterDataPipe", "datapipe"),
@@ -40,9 +41,13 @@ class Feed:
         batched: Its records are batches.
         exclusive: Passes share state, so that starting one spoils the one before.
         one_shot: There can be no second pass.
+        may_overwrite: It may write a record over one that it has given before.
+        checks_its_order: `open` refuses a state whose order has changed, so records need not be compared.
     """
 
     batched = False
+    may_overwrite = True
+    checks_its_order = False
 
     def __init__(self, obj: Any, sharded: bool | None) -> None:
         self.obj = obj
@@ -125,6 +130,12 @@ def tell_epoch(obj: Any, epoch: Epoch) -> None:
         obj.set_epoch(epoch.number)
 
 
+def drawn(iterator: Iterator[Any]) -> Iterator[Any]:
+    """Calls only `next`: many iterators start again in `__iter__`, which `islice` would call."""
+    while (record := next(iterator, _END)) is not _END:
+        yield record
+
+
 def length_of(obj: Any) -> int | None:
     try:
         return len(obj)
@@ -169,10 +180,7 @@ def check_own_split(sharded: bool | None, how: str) -> None:
 
 def check_world_size(theirs: int, epoch: Epoch, how: str) -> None:
     if epoch.world_size > 1 and theirs != epoch.world_size:
-        logger.warning(
-            "%s splits the data %d ways, but there are %d ranks, so samples will be repeated or missed. "
-            "Leave it out, and the loader splits the data itself.",
-            how,
-            theirs,
-            epoch.world_size,
+        raise ValueError(
+            f"{how} splits the data {theirs} ways, but there are {epoch.world_size} ranks, so samples would "
+            "be repeated or missed. Leave it out, and the loader splits the data itself."
         )

@@ -29,6 +29,8 @@ _LOSES_ITS_BUFFER = "BufferShuffledExamplesIterable"
 class HuggingFaceFeed(Feed):
     """Uses `set_epoch`, `state_dict` and `split_dataset_by_node`, each where it keeps every sample."""
 
+    may_overwrite = False
+
     def __init__(self, obj: Any, sharded: bool | None) -> None:
         super().__init__(obj, sharded)
         self.exclusive = False  # each pass has its own copy

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 from collections.abc import Iterator, Mapping
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -13,8 +14,34 @@ from flash_data.core.image import EncodedImage
 
 _SAMPLED = 16384  # elements of a large array that stand for it
 _DEEPEST = 8
+_MOST_FIELDS = 8
 _TAG = "__flash_data__"
 _MOST_VALUES = 50_000
+
+
+class StreamChanged(RuntimeError):
+    """A saved position no longer means the same samples."""
+
+    def __init__(self, cause: str) -> None:
+        super().__init__(cause)
+        self.cause = cause
+
+    def __str__(self) -> str:
+        return (
+            f"Cannot resume: {self.cause}, so some samples would be repeated and others missed. Make its "
+            "order depend on `epoch` or `seed` alone. If it augments at random, do that in .map(), or give "
+            'each sample a "__key__" string. To go on with a fresh epoch, pass on_data_change="new_epoch".'
+        )
+
+
+def field_digests(record: Any) -> list[str]:
+    """Augmenting at random leaves some of a record's fields as they are, such as its label."""
+    fields = record.values() if isinstance(record, Mapping) else record
+    if not isinstance(record, Mapping | tuple | list) or (
+        isinstance(record, Mapping) and "__key__" in record
+    ):
+        fields = [record]
+    return [digest(field) for field in islice(fields, _MOST_FIELDS)]
 
 
 def digest(record: Any) -> str:

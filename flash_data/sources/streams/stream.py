@@ -20,14 +20,14 @@ from flash_data.sources.protocol import Chunk, Epoch, Location, Shard, Traits
 from flash_data.sources.reader import ShardedReader
 from flash_data.sources.sensors import sensor_size_of
 from flash_data.sources.sizes import approximate_size
-from flash_data.sources.streams.feed import Feed, StreamPass, feed_for, logger
-from flash_data.sources.streams.state import digest, from_plain, to_plain
+from flash_data.sources.streams.feed import Feed, StreamPass, drawn, feed_for, logger
+from flash_data.sources.streams.snapshot import Copies
+from flash_data.sources.streams.state import StreamChanged, digest, field_digests, from_plain, to_plain
 from flash_data.support.built_in import built_in
 
 FACTORY_ARGUMENTS = ("rank", "world_size", "epoch", "seed")
 _CHUNK_RECORDS = 64
 _CHUNK_BYTES = 1 << 20
-_END = object()
 
 
 @built_in
@@ -110,7 +110,8 @@ class _StreamReader(ShardedSourceReader[Stream]):
         kept_through_forks = thread_locals()
         with turn():
             current = feed.open(self._epoch, from_plain(cursor.get("state")))
-        records = self._drawn(current.records)
+        trail = _Trail()
+        records = trail.follow(drawn(current.records))
         try:
             left = 0 if "state" in cursor else cursor["records"]
             while left:
@@ -118,65 +119,68 @@ class _StreamReader(ShardedSourceReader[Stream]):
                     skipped = sum(1 for _ in islice(records, min(left, _CHUNK_RECORDS)))
                 left = left - skipped if skipped else 0
                 yield Chunk([], [])
-            yield from self._read(StreamPass(records, current.state), cursor, turn)
+            if cursor.get("trail", trail.digest) != trail.digest:
+                raise self._changed()
+            yield from self._read(StreamPass(records, current.state), cursor, turn, trail)
         finally:
             if inspect.isgenerator(current.records) and current.records is not feed.obj:
                 current.records.close()
             del kept_through_forks
 
-    def _drawn(self, iterator: Iterator[Any]) -> Iterator[Any]:
-        """Calls only `next`: many iterators start again in `__iter__`, which `islice` would call."""
-        if (first := next(iterator, _END)) is _END:
-            return
-        yield first
-        before, record = digest(first), next(iterator, _END)
-        if digest(first) != before:
-            logger.warning(
-                "The stream %s changed a sample that it had already yielded. Streams are read ahead, so "
-                "batches will hold the wrong values. Yield a new dict or a copy of the buffer each time.",
-                self._name(),
-            )
-        del first
-        while record is not _END:
-            yield record
-            record = next(iterator, _END)
-
-    def _read(self, current: StreamPass, start: dict[str, Any], turn: Callable[[], Any]) -> Iterator[Chunk]:
+    def _read(
+        self, current: StreamPass, start: dict[str, Any], turn: Callable[[], Any], trail: _Trail
+    ) -> Iterator[Chunk]:
+        copies = Copies(self._name()) if self._feed.may_overwrite else None
         done, most = start["records"], 1 if self._batched else _CHUNK_RECORDS
         state = start.get("state")  # before its first record, an object's state may be the last epoch's
         while True:
             records: list[Any] = []
             sizes: list[int] = []
-            cursor = {"records": done} if state is None else {"records": done, "state": state}
+            cursor: dict[str, Any] = {"records": done}
+            if state is not None:
+                cursor["state"] = state
+            elif "state" not in start:
+                cursor["trail"] = trail.digest
             try:
                 with turn():
-                    ended = _fill(records, sizes, current.records, most)
+                    ended = _fill(records, sizes, current.records, most, copies)
                     state = None if ended else self._state_of(current)
             except Exception:
                 yield Chunk(records, sizes)
                 raise
+            if copies is not None:
+                copies.check_chunk()
             if records:
                 cursor["digest"] = digest(records[0])
+            if records and state is not None and not self._feed.checks_its_order:
+                cursor["fields"] = field_digests(records[0])
             if done == start["records"]:
-                self._check_start(start, cursor.get("digest"))
+                self._check_start(start, cursor)
             done += len(records)
             yield Chunk(records, sizes, cursor if records else None)
             if ended:
                 return
 
-    def _check_start(self, start: dict[str, Any], first: str | None) -> None:
-        if "digest" in start and start["digest"] != first:
-            logger.warning(
-                "The stream %s did not come back with the sample that it had at position %d. Unless it only "
-                "augments at random, the rest of this epoch will repeat some samples and miss others. "
-                "Make its order depend on the epoch alone.",
-                self._name(),
-                start["records"],
-            )
+    def _check_start(self, start: dict[str, Any], now: dict[str, Any]) -> None:
+        if not self._is_as_before(start, now):
+            raise self._changed()
+        first = now.get("digest")
         whole = not self._feed.splits or self._epoch.world_size == 1  # one rank's share may well be empty
         if first is None and whole and self._history.has_yielded and "digest" not in start:
             raise RuntimeError(self._used_up())
         self._history.has_yielded |= first is not None
+
+    def _is_as_before(self, start: dict[str, Any], now: dict[str, Any]) -> bool:
+        if "digest" not in start or start["digest"] == now.get("digest"):
+            return True
+        if "state" not in start or "digest" not in now:
+            return False
+        # Its own state says where it is, so it may augment at random. Version 2 of the state has no fields.
+        pairs = zip(start.get("fields", ()), now.get("fields", ()), strict=False)
+        return "fields" not in start or any(old == new for old, new in pairs)
+
+    def _changed(self) -> StreamChanged:
+        return StreamChanged(f"the stream {self._name()} gives other samples than before the checkpoint")
 
     def _used_up(self) -> str:
         return (
@@ -231,11 +235,26 @@ def thread_locals() -> list[Any]:
     return [list(holder.values()) for holder in holders if type(holder) is dict]
 
 
-def _fill(records: list[Any], sizes: list[int], stream: Iterator[Any], most: int) -> bool:
+class _Trail:
+    """A digest of every 64th record so far, which shows whether skipping has passed the same ones."""
+
+    def __init__(self) -> None:
+        self.digest = ""
+
+    def follow(self, records: Iterator[Any]) -> Iterator[Any]:
+        for position, record in enumerate(records):
+            if position % _CHUNK_RECORDS == 0:
+                self.digest = digest((self.digest, digest(record)))
+            yield record
+
+
+def _fill(
+    records: list[Any], sizes: list[int], stream: Iterator[Any], most: int, copies: Copies | None
+) -> bool:
     """Read one chunk's worth into the lists, and say whether the stream has ended."""
     total = 0
     for record in islice(stream, most):
-        records.append(record)
+        records.append(record if copies is None else copies.of(record))
         sizes.append(approximate_size(record))
         total += sizes[-1]
         if total >= _CHUNK_BYTES:
