@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import logging
+import math
 from dataclasses import replace
 from typing import Any
 
-from flash_data.lightning import internals, learned
+from flash_data.lightning import hooks, internals, learned
 from flash_data.lightning.bookmark import Bookmark
 from flash_data.lightning.packages import AnyCallback, check_can_resume
 from flash_data.lightning.run import Run, TrainerLoader
@@ -14,11 +15,6 @@ from flash_data.loading.loader import engine_of
 
 log = logging.getLogger("flash_data")
 CHECKPOINT_KEY = "flash_data"  # Lightning files a DataModule's state under its class name, which may change
-NO_LENGTH = (
-    "trainer.estimated_stepping_batches is -1, because the number of training samples is not known. To give "
-    "a scheduler its length, run `flash-data index` on the shards, pass length= to the source, or set "
-    "Trainer(max_steps=...)."
-)
 
 
 class PositionKeeper(AnyCallback):
@@ -43,12 +39,12 @@ class PositionKeeper(AnyCallback):
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
         if run := self._run_of(trainer):
-            if run.length_was_needed and run.bookmark is None:
-                exception.add_note(NO_LENGTH)
             run.close(exception)
 
     def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
-        if "loops" in checkpoint and (run := self._run_of(trainer)) and (state := saved_state(run)):
+        if "loops" not in checkpoint or (run := self._run_of(trainer)) is None:
+            return
+        if state := saved_state(run):
             checkpoint[CHECKPOINT_KEY] = {
                 **state,
                 "metrics": internals.latest_metrics(trainer),
@@ -63,28 +59,43 @@ class PositionKeeper(AnyCallback):
         if state and trainer.state.fn == "fit":
             check_can_resume(trainer)
         run.resume = run.bookmark = Bookmark.from_state(state) if state else None
+        run.lacks_position = False
         if run.resume is not None:
             run.resumed_metrics = checkpoint[CHECKPOINT_KEY].get("metrics", {})
+            run.counts_accumulated = "accumulated" in checkpoint[CHECKPOINT_KEY]["trainer"]
             internals.rewind_to_epoch_start(trainer, checkpoint, run.resume.counters)
+        elif trainer.state.fn == "fit" and "loops" in checkpoint:
+            _load_without_position(run, checkpoint)
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
-        run = self._run_of(trainer)
-        loader = run.loader("train") if run else None
-        if run is None or loader is None:
+        if (run := self._run_of(trainer)) is None:
             return
-        if run.resume is not None and run.resume.counters.epoch == trainer.current_epoch:
+        if trainer.val_dataloaders is None and _will_validate(trainer):
+            internals.set_up_validation(trainer)  # so that a Task that cannot evaluate says so now
+        if run.starts_afresh:
+            internals.start_epoch_afresh(trainer)
+        if (loader := run.loader("train")) is None:
+            return
+        internals.guard_step_estimate(trainer)
+        if run.resume is not None and run.resume.counters.epoch != trainer.current_epoch:
+            run.resume = None
+        run.accumulation.start(run.resume)
+        if run.resume is not None:
             _resume(run, loader, run.resume)
             return
-        run.resume = None
         if loader.began_from is not None:
             internals.restart_iterator(trainer)
-        if trainer.ckpt_path and trainer.fit_loop.restarted_mid_epoch:
-            log.warning("The checkpoint holds no flash_data position, so this epoch's order starts again.")
         run.bookmark = _between_epochs(loader, internals.counters(trainer))
+
+    def on_train_epoch_start(self, trainer: Any, pl_module: Any) -> None:
+        if (run := self._run_of(trainer)) and run.loader("train"):
+            internals.guard_step_estimate(trainer)  # a reload has replaced the length
 
     def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int) -> None:
         if run := self._run_of(trainer):
             _settle(run)
+            if run.resume is not None:
+                run.accumulation.follow_schedule()
             run.step_began_at = trainer.global_step
             take_in_hand(run, "train", 0, claim=False)
             if run.in_hand and run.in_hand[0] is trainer.train_dataloader and run.in_hand[1].position.ended:
@@ -96,7 +107,8 @@ class PositionKeeper(AnyCallback):
         if (run := self._run_of(trainer)) is None:
             return
         internals.keep_means_exact(trainer)
-        run.bookmark, run.resume, run.step_began_at = _after_batch(run), None, None
+        run.bookmark = run.accumulation.after_batch(run.bookmark, _after_batch(run), _has_stepped(run))
+        run.resume = run.step_began_at = None
         if loader := run.loader("train"):
             for _ in range(_claimed(run, loader)):
                 loader.unclaimed.popleft()
@@ -116,9 +128,10 @@ class PositionKeeper(AnyCallback):
             return
         run.resume = run.step_began_at = None
         stopped = trainer.should_stop or 0 <= trainer.max_steps <= trainer.global_step
-        if stopped and not run.bookmark.position.ended:
+        if stopped and not run.bookmark.position.ended and not internals.at_last_batch(trainer):
             _settle(run)
         else:
+            run.accumulation.batches = 0
             now = internals.counters(trainer)
             run.bookmark = _between_epochs(loader, now._replace(epoch=now.epoch + 1))
 
@@ -140,8 +153,7 @@ class PositionKeeper(AnyCallback):
 
 def saved_state(run: Run) -> dict[str, Any]:
     # A signal or an error can come between the optimizer's step and the end of its batch.
-    stepped = run.step_began_at is not None and run.trainer.global_step > run.step_began_at
-    bookmark = _after_batch(run) if stepped else run.bookmark
+    bookmark = _after_batch(run) if _has_stepped(run) else run.bookmark
     return bookmark.to_state() if bookmark else {}
 
 
@@ -152,25 +164,55 @@ def run_of(trainer: Any) -> Run | None:
     )
 
 
+def _has_stepped(run: Run) -> bool:
+    return run.step_began_at is not None and run.trainer.global_step > run.step_began_at
+
+
+def _will_validate(trainer: Any) -> bool:
+    every = trainer.check_val_every_n_epoch or 1
+    epochs_until_then = every - trainer.current_epoch % every
+    if not trainer.enable_validation or 0 <= trainer.max_epochs < trainer.current_epoch + epochs_until_then:
+        return False
+    if trainer.max_steps == -1 or trainer.num_training_batches == float("inf"):
+        return True
+    steps = math.ceil(trainer.num_training_batches / trainer.accumulate_grad_batches)
+    return trainer.max_steps > steps * (trainer.current_epoch + epochs_until_then - 1)
+
+
+def _load_without_position(run: Run, checkpoint: dict[str, Any]) -> None:
+    """For a checkpoint that was made with other loaders. Which samples its epoch has seen is not known."""
+    counters, is_mid_epoch = internals.counters_in(checkpoint)
+    if is_mid_epoch and run.on_data_change == "raise":
+        run.lacks_position = True  # no fault unless our loader is used: the model may build its own
+    elif is_mid_epoch or not hooks.may_replace_loader(run.trainer.lightning_module, run.datamodule):
+        internals.rewind_to_epoch_start(run.trainer, checkpoint, counters)
+        run.starts_afresh = True
+
+
 def _resume(run: Run, loader: TrainerLoader, bookmark: Bookmark) -> None:
     trainer = run.trainer
     position = loader.position_at(bookmark)
     internals.keep_reload_schedule(trainer)
     if loader.has_begun and loader.began_from is not bookmark:
         internals.restart_iterator(trainer)
+    if bookmark.phase != "between" or bookmark.accumulated:
+        internals.restore_metrics(trainer, run.resumed_metrics)
     if bookmark.phase == "between" or not (position.mid_epoch or position.ended):
         internals.start_epoch_afresh(trainer)
         run.bookmark = _between_epochs(loader, bookmark.counters)
+        if bookmark.phase == "between":
+            run.bookmark = replace(
+                run.bookmark, accumulated=bookmark.accumulated, validated=bookmark.validated
+            )
         return
     batch = bookmark.counters.batch
-    internals.restore_metrics(trainer, run.resumed_metrics)
     if not position.ended:
         if engine_of(loader).count() is not None and trainer.num_training_batches == len(loader):
             batch = position.step  # another number, if the batches are now of another size
         batch = int(min(batch, trainer.num_training_batches - 1))
-        if bookmark.counters.batch % trainer.accumulate_grad_batches:
+        if not run.counts_accumulated and bookmark.counters.batch % trainer.accumulate_grad_batches:
             log.warning(
-                "The checkpoint was made between optimizer steps: the gradients gathered so far are lost."
+                "An earlier release saved this between optimizer steps, so one step has fewer batches."
             )
     internals.continue_epoch(trainer, batch, position.ended, bookmark.phase == "trained")
 
@@ -198,14 +240,14 @@ def _after_batch(run: Run) -> Bookmark | None:
 
 
 def _settle(run: Run) -> None:
-    if run.bookmark is not None and run.bookmark.phase == "trained":
-        run.bookmark = replace(run.bookmark, phase="settled")
+    if run.bookmark is not None:
+        run.bookmark = run.accumulation.settled(run.bookmark)
 
 
 def take_in_hand(run: Run | None, stage: str, index: int, claim: bool = True) -> None:
     if run is None:
         return
-    loader, run.in_hand = run.loader(stage, index), None
+    loader, run.in_hand, run.in_transit = run.loader(stage, index), None, False
     if loader is not None and loader.unclaimed:
         run.in_hand = loader, loader.unclaimed.popleft() if claim else loader.unclaimed[0]
-        loader.check_on_device_ran()
+        loader.note_taken(run.in_hand[1])

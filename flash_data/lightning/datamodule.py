@@ -7,17 +7,18 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 import torch
+from lightning_fabric.utilities.data import sized_len
 from torch.utils.data import Dataset
 
 from flash_data.core.task import Task
 from flash_data.lightning import hooks, internals, learned
 from flash_data.lightning.bookmark import Bookmark
-from flash_data.lightning.checkpointing import NO_LENGTH, PositionKeeper, run_of, saved_state
+from flash_data.lightning.checkpointing import PositionKeeper, run_of, saved_state
 from flash_data.lightning.packages import AnyDataModule, UnlessAbsent, unsupported_version
-from flash_data.lightning.run import Run, Unrounded
+from flash_data.lightning.run import Run
 from flash_data.lightning.stages import STAGES, Stages, checked
 from flash_data.loading import options
-from flash_data.loading.loader import Loader, engine_of
+from flash_data.loading.loader import engine_of
 from flash_data.loading.plan.position import to_state
 from flash_data.sources.base import Source
 
@@ -166,7 +167,7 @@ class DataModule(AnyDataModule):
         self._trainer, self._run = trainer, None
         if trainer is None:
             return
-        self._run = run = Run(trainer, self)
+        self._run = run = Run(trainer, self, self._options["on_data_change"])
         if (earlier := run_of(trainer)) is not None and earlier.datamodule is self:
             run.bookmark = earlier.bookmark  # for a checkpoint saved after `fit` and then `test`
         if outer is not None and outer.trainer is not trainer and outer.trainer.state.status == "running":
@@ -177,8 +178,6 @@ class DataModule(AnyDataModule):
             *(other for other in trainer.callbacks if not isinstance(other, PositionKeeper)),
         ]
         warnings.filterwarnings("ignore", "You have overridden `transfer_batch_to_device` in both")
-        if run.rounds_inputs and hooks.uncovers_batches(self):
-            warnings.filterwarnings("ignore", "You have overridden `on_before_batch_transfer` in both")
         if problem := unsupported_version(trainer):
             log.warning("Resuming may fail. %s", problem)
 
@@ -192,16 +191,8 @@ class DataModule(AnyDataModule):
     def _may_validate(self) -> bool:
         return self._overrides("val") or self._given["val"] is not None or self.trainer.state.fn != "fit"
 
-    def _uncovered(self, batch: Any, dataloader_idx: int) -> Any:
-        batch = batch.batch if isinstance(batch, Unrounded) else batch
-        model = self.trainer and self.trainer.lightning_module
-        return model.on_before_batch_transfer(batch, dataloader_idx) if model else batch
-
-    def _rounds_inputs(self) -> bool:
-        return self._run is not None and self._run.rounds_inputs and hooks.uncovers_batches(self)
-
     val_dataloader = UnlessAbsent(_val_dataloader, _may_validate)  # type: ignore[assignment]
-    on_before_batch_transfer = UnlessAbsent(_uncovered, _rounds_inputs)  # type: ignore[assignment]
+    on_before_batch_transfer = UnlessAbsent(None, bool)  # type: ignore[assignment]
     on_after_batch_transfer = UnlessAbsent(None, bool)  # type: ignore[assignment]
 
     def test_dataloader(self) -> Any:
@@ -214,25 +205,27 @@ class DataModule(AnyDataModule):
         """Moves the batch, by the model's own hook if it has one, and runs the Task's `on_device`."""
         if self._run is None:
             return super().transfer_batch_to_device(batch, device, dataloader_idx)
-        trainer, model = self.trainer, self.trainer.lightning_module
-        stage = trainer.state.stage.dataloader_prefix if trainer.state.stage else "predict"
-        loader = self._run.loader(stage, dataloader_idx)
-        if loader is None or not loader.unclaimed:
+        run, model = self._run, self.trainer.lightning_module
+        convert = self.trainer.precision_plugin.convert_input
+        if not run.in_transit:  # the user's own call, or a batch of the user's own loader
             return model.transfer_batch_to_device(batch, device, dataloader_idx)
-        engine = engine_of(loader)
+        loader = run.loader(run.stage, dataloader_idx)
+        if loader is None or not loader.unclaimed:
+            return model.transfer_batch_to_device(convert(batch), device, dataloader_idx)
+        engine, delivery = engine_of(loader), loader.unclaimed[0]
         if hooks.moves_own_batches(model):
             batch = model.transfer_batch_to_device(batch, device, dataloader_idx)
         else:
-            batch = engine.copy(batch, device, loader.unclaimed[0].shipment)
-        job = loader.unclaimed[0].job
-        if run_of(trainer) is None:  # Tuner has put the callbacks aside
-            self._run.in_hand = loader, loader.unclaimed.popleft()
-        batch, convert = engine.on_device(batch, job), trainer.precision_plugin.convert_input
+            batch = engine.copy(batch, device, delivery.shipment)
+        if run_of(self.trainer) is None:  # Tuner has put the callbacks aside
+            run.in_hand = loader, loader.unclaimed.popleft()
         loader.ran_on_device = True
-        return engine.chain.in_precision(batch, convert) if self._run.rounds_inputs else convert(batch)
+        if run.rounds_inputs:
+            return engine.chain.in_precision(engine.on_device(batch, delivery.job), convert)
+        return convert(engine.on_device(convert(batch), delivery.job))
 
     def state_dict(self) -> dict[str, Any]:
-        """The position after the last batch that was trained on, and the statistics of a Policy."""
+        """The position after the last optimizer step, and the statistics of a Policy."""
         if self._run is not None:
             return saved_state(self._run) | learned.saved(self._run)
         return self._loaded.to_state() if self._loaded else {}
@@ -275,15 +268,16 @@ class DataModule(AnyDataModule):
         if stage == "train" and run is None and self._loaded is not None:
             loaders[None].load_state_dict(to_state(self._loaded.position, self._loaded.identity))
             self._loaded = None
-        if stage == "train" and run is not None:
-            self._warn_if_length_is_needed(run, loaders[None])
-        return _unnamed({name: hooks.configured(model, loader, stage) for name, loader in loaders.items()})
+        given = {name: hooks.configured(model, loader, stage) for name, loader in loaders.items()}
+        if stage == "train" and run is not None and internals.asked_by_step_estimate():
+            _check_has_length(run.trainer, given[None])
+        return _unnamed(given)
 
-    def _warn_if_length_is_needed(self, run: Run, loader: Loader) -> None:
-        open_ended = run.trainer.max_steps == -1 and not isinstance(run.trainer.limit_train_batches, int)
-        if open_ended and internals.asked_by_step_estimate() and engine_of(loader).count() is None:
-            run.length_was_needed = True
-            log.warning(NO_LENGTH)
+
+def _check_has_length(trainer: Any, loader: Any) -> None:
+    is_open_ended = trainer.max_steps == -1 and not isinstance(trainer.limit_train_batches, int)
+    if is_open_ended and sized_len(loader) is None:
+        raise ValueError(internals.NO_LENGTH)
 
 
 def stages_of(datamodule: DataModule) -> Stages:

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import inspect
 import logging
 from typing import Any
 
-from flash_data.lightning.packages import PACKAGES, UnlessAbsent
+from flash_data.lightning.packages import PACKAGES, AnyDataModule
 from flash_data.loading.loader import Loader
 
 log = logging.getLogger("flash_data")
@@ -39,17 +38,21 @@ def moves_own_batches(model: Any) -> bool:
 
 def touches_batches(model: Any, datamodule: Any) -> bool:
     """Whether code of the user's may change a batch before it is copied to the device."""
-    owners = [kind for kind in type(datamodule).__mro__ if "transfer_batch_to_device" in vars(kind)]
-    is_ours = isinstance(vars(owners[0]).get("on_before_batch_transfer"), UnlessAbsent)
-    own_hooks = moves_own_batches(model) or _overrides(model, "on_before_batch_transfer")
-    return own_hooks or not is_ours or not uncovers_batches(datamodule)
+    in_model = moves_own_batches(model) or _overrides(model, "on_before_batch_transfer")
+    names = "on_before_batch_transfer", "transfer_batch_to_device"
+    return in_model or any(is_replaced(datamodule, name) for name in names)
+
+
+def may_replace_loader(model: Any, datamodule: Any) -> bool:
+    return hasattr(model, "configure_dataloader") or is_replaced(datamodule, "train_dataloader")
+
+
+def is_replaced(datamodule: Any, name: str) -> bool:
+    """Whether a hook of a DataModule is the user's, and not ours."""
+    owner = next(kind for kind in type(datamodule).__mro__ if name in vars(kind))
+    return name in vars(datamodule) or AnyDataModule not in owner.__bases__
 
 
 def _overrides(model: Any, name: str) -> bool:
     hook = getattr(getattr(model, name), "__func__", None)
     return not any(hook is getattr(package.LightningModule, name) for package in PACKAGES)
-
-
-def uncovers_batches(datamodule: Any) -> bool:
-    """Whether its `on_before_batch_transfer` is still ours, which takes a batch out of its wrapper."""
-    return isinstance(inspect.getattr_static(datamodule, "on_before_batch_transfer"), UnlessAbsent)

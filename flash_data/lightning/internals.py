@@ -7,9 +7,18 @@ checkpoint is first made to look like the start of an epoch, and the loop is the
 from __future__ import annotations
 
 import inspect
+import sys
 from typing import Any, NamedTuple
 
 import torch
+
+from flash_data.loading.plan.position import Position
+
+NO_LENGTH = (
+    "trainer.estimated_stepping_batches would be -1, because the number of training samples is not known. To "
+    "give a scheduler its length, run `flash-data index` on the shards, pass length= to the source, or set "
+    "Trainer(max_steps=...)."
+)
 
 
 class Counters(NamedTuple):
@@ -35,6 +44,11 @@ def counters(trainer: Any) -> Counters:
     )
 
 
+def epoch_to_run(trainer: Any) -> int:
+    """`current_epoch` is one short while a run that resumes at an epoch's end sets its data up."""
+    return trainer.fit_loop.epoch_progress.current.processed
+
+
 def at_last_batch(trainer: Any) -> bool:
     return trainer.fit_loop.epoch_loop._num_ready_batches_reached()
 
@@ -45,6 +59,37 @@ def end_epoch_here(trainer: Any) -> None:
     trainer.fit_loop.epoch_loop.batch_progress.is_last_batch = True
     if isinstance(trainer.val_check_interval, float) and trainer.val_check_interval == 1.0:
         trainer.val_check_batch = float("inf")  # which means: at the last batch, whatever its number
+
+
+def skip_validation(trainer: Any) -> None:
+    """Leave out the one that may be due after this batch."""
+    trainer.fit_loop.epoch_loop._skip_next_val = True
+
+
+def set_up_validation(trainer: Any) -> None:
+    """Build the loaders now, as a sanity check would. Lightning waits for the first epoch that validates."""
+    loop = trainer.fit_loop.epoch_loop.val_loop
+    reloaded_in = loop._last_val_dl_reload_epoch
+    trainer.validating = True
+    loop.setup_data()
+    trainer.training = True
+    loop._last_val_dl_reload_epoch = reloaded_in
+
+
+def guard_step_estimate(trainer: Any) -> None:
+    if trainer.max_steps == -1 and trainer.num_training_batches == float("inf"):
+        trainer.fit_loop.max_batches = _UnknownLength("inf")
+
+
+class _UnknownLength(float):
+    """Infinity, except to `estimated_stepping_batches`, which asks no loader once the data is set up."""
+
+    __hash__ = float.__hash__
+
+    def __eq__(self, other: object) -> bool:
+        if sys._getframe(1).f_code.co_name == "estimated_stepping_batches":
+            raise ValueError(NO_LENGTH)
+        return super().__eq__(other)
 
 
 def latest_metrics(trainer: Any) -> dict[str, float]:
@@ -88,6 +133,36 @@ def asked_by_deepspeed() -> bool:
     return _called_from("_auto_select_batch_size")
 
 
+def asked_for_a_checkpoint() -> bool:
+    """Whether a loader's `state_dict` or `load_state_dict` was called by the Trainer."""
+    return _called_from("_state_dicts") or _called_from("_load_state_dicts")
+
+
+def cast_by_a_loop() -> bool:
+    """Whether the caller was called by a loop of the Trainer."""
+    return ".loops." in sys._getframe(2).f_globals.get("__name__", "")
+
+
+def asking_trainer() -> Any:
+    """The Trainer whose loop is asking a loader for a batch or its state, perhaps through a wrapper."""
+    return getattr(_asking_loop(), "trainer", None)
+
+
+def asked_for_training() -> bool:
+    return type(_asking_loop()).__name__ in ("_FitLoop", "_TrainingEpochLoop")
+
+
+def _asking_loop() -> Any:
+    frame, is_fetching = inspect.currentframe(), False
+    while frame is not None:
+        module = frame.f_globals.get("__name__", "")
+        is_fetching |= module.endswith(".utilities.combined_loader")
+        if ".loops." in module and module.endswith("_loop"):
+            return frame.f_locals.get("self") if is_fetching else None
+        frame = frame.f_back
+    return None
+
+
 def fetched_by_a_loop() -> bool:
     """Whether a loader was asked for this batch by the Trainer, and not by a callback or a model."""
     frame = inspect.currentframe()
@@ -105,6 +180,40 @@ def _called_from(function: str) -> bool:
     while frame is not None and frame.f_code.co_name != function:
         frame = frame.f_back
     return frame is not None
+
+
+def resumes_at(trainer: Any, position: Position, is_loaded: bool) -> bool:
+    """Whether Lightning by itself goes on exactly from a checkpoint with a loader at `position`."""
+    fit_loop, epoch_loop, val_loop = _loops(trainer)
+    if asked_by_step_estimate():  # the loops are not restored yet
+        return False
+    progress, validation = epoch_loop.batch_progress, val_loop.batch_progress.current
+    if not fit_loop.restarting:
+        if is_loaded:
+            return position == Position(epoch_to_run(trainer))
+        # It starts a new epoch, also if the last was broken off.
+        unused = fit_loop._combined_loader_states_to_load if fit_loop._loaded_from_state_dict else []
+        saved = [state["position"] for state in unused if "position" in state]
+        return all(each["ended"] or each["step"] >= trainer.num_training_batches for each in saved)
+    return (
+        is_loaded
+        and position.mid_epoch
+        and (position.epoch, position.step) == (epoch_to_run(trainer), progress.current.ready)
+        and progress.current.ready == progress.current.processed
+        and validation.ready == validation.completed
+        and not progress.is_last_batch
+        and position.step % trainer.accumulate_grad_batches == 0
+    )
+
+
+def counters_in(checkpoint: dict[str, Any]) -> tuple[Counters, bool]:
+    """Where a checkpoint's next whole epoch starts, and whether it was made within that epoch."""
+    loop = checkpoint["loops"]["fit_loop"]
+    epochs, batches = loop["epoch_progress"]["current"], loop["epoch_loop.batch_progress"]
+    is_open = epochs["started"] > epochs["processed"] and batches["current"]["processed"] > 0
+    epoch = epochs["processed"] + (is_open and batches["is_last_batch"])
+    logged = loop["epoch_loop.state_dict"].get("_batches_that_stepped", 0)
+    return Counters(epoch, 0, batches["total"]["processed"], logged), is_open and not batches["is_last_batch"]
 
 
 def rewind_to_epoch_start(trainer: Any, checkpoint: dict[str, Any], saved: Counters) -> None:

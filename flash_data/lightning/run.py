@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import copy
 import functools
-import logging
 import os
 import weakref
 from collections import deque
@@ -16,16 +15,16 @@ import torch.distributed as dist
 
 from flash_data.core.task import Task
 from flash_data.lightning import hooks, internals
+from flash_data.lightning.accumulation import Accumulation
 from flash_data.lightning.bookmark import Bookmark
 from flash_data.loading.loader import Loader, engine_of
-from flash_data.loading.plan.position import Position
+from flash_data.loading.plan.position import Position, from_state, to_state
 from flash_data.loading.run.executors import default_workers
 from flash_data.loading.run.passes import Delivery
 from flash_data.loading.run.peers import distributed
 from flash_data.loading.run.ranks import Ranks
 from flash_data.loading.tasks import GivenTask, is_same_task
 
-log = logging.getLogger("flash_data")
 _COLLECTIVES_IN_FORWARD = {"FSDPStrategy", "ModelParallelStrategy", "DeepSpeedStrategy", "XLAFSDPStrategy"}
 _MOST_UNCLAIMED = 64
 _LOADERS = {
@@ -40,22 +39,31 @@ def global_seed() -> int:
     return int(os.environ.get("PL_GLOBAL_SEED", 0))
 
 
+def rounds_inputs(trainer: Any) -> bool:
+    """Whether the Trainer casts batches to half precision."""
+    return trainer.precision_plugin.convert_input(torch.zeros(1)).element_size() < 4
+
+
 class Run:
     """
     Attributes:
         resume: The checkpoint's bookmark, until training has moved past it.
         bookmark: What a checkpoint made now would record.
         in_hand: The batch that the model is working on, and its loader.
+        in_transit: A loop is passing one of our batches through the transfer hooks.
+        lacks_position: The checkpoint was made in mid-epoch with other loaders.
+        starts_afresh: It was made with other loaders, and the run goes on with a whole epoch.
     """
 
-    def __init__(self, trainer: Any, datamodule: Any) -> None:
-        self.trainer, self.datamodule = trainer, datamodule
+    def __init__(self, trainer: Any, datamodule: Any, on_data_change: str) -> None:
+        self.trainer, self.datamodule, self.on_data_change = trainer, datamodule, on_data_change
         self.on_close: Callable[[], None] | None = None
         self.resume: Bookmark | None = None
         self.resumed_metrics: dict[str, float] = {}
         self.bookmark: Bookmark | None = None
         self.step_began_at: int | None = None
-        self.length_was_needed = False
+        self.accumulation, self.counts_accumulated = Accumulation(trainer), True
+        self.in_transit = self.is_closed = self.lacks_position = self.starts_afresh = False
         self.in_hand: tuple[TrainerLoader, Delivery] | None = None
         self.loaders: weakref.WeakSet[TrainerLoader] = weakref.WeakSet()
         self.latest: weakref.WeakValueDictionary[tuple[str, int], TrainerLoader] = (
@@ -94,22 +102,55 @@ class Run:
 
     @functools.cached_property
     def rounds_inputs(self) -> bool:
-        """Whether the Trainer casts batches to half precision, which it does before any hook sees them."""
-        return self.trainer.precision_plugin.convert_input(torch.zeros(1)).element_size() < 4
+        return rounds_inputs(self.trainer)
+
+    @functools.cached_property
+    def has_own_transfer(self) -> bool:
+        return hooks.is_replaced(self.datamodule, "transfer_batch_to_device")
+
+    @property
+    def stage(self) -> str:
+        stage = self.trainer.state.stage
+        return stage.dataloader_prefix if stage else "predict"
+
+    def put_off_casts(self) -> None:
+        plugin = self.trainer.precision_plugin
+        cast = plugin.convert_input
+        plugin.convert_input = _LateCast(self, cast.convert if isinstance(cast, _LateCast) else cast)
 
     def close(self, error: BaseException | None = None) -> None:
-        self.in_hand = None
+        self.in_hand, self.in_transit, self.is_closed = None, False, True
+        self.accumulation.close()
+        plugin = self.trainer.precision_plugin
+        if isinstance(plugin.convert_input, _LateCast):
+            plugin.convert_input = plugin.convert_input.convert
         for loader in list(self.loaders):
             engine_of(loader).resources.close(error)
         if self.on_close is not None:
             self.on_close()
 
 
-class Unrounded:
-    """Hides a batch from the Trainer's cast to half precision, which must wait for `on_device`."""
+class _LateCast:
+    """Stands for the precision plugin's `convert_input`, which the loops call before any hook.
 
-    def __init__(self, batch: Any) -> None:
-        self.batch = batch
+    It would round our batches before `on_device`, and rebuild those whose copy is already under way.
+    """
+
+    def __init__(self, run: Run, convert: Callable[[Any], Any]) -> None:
+        self._run, self.convert = run, convert
+
+    def __call__(self, batch: Any) -> Any:
+        run = self._run
+        if not internals.cast_by_a_loop() or run.datamodule is not run.trainer.datamodule:
+            return self.convert(batch)
+        waiting = [each for (stage, _), each in run.latest.items() if stage == run.stage and each.unclaimed]
+        run.in_transit = bool(waiting)
+        # A subclass's transfer hook need not call ours, unless there is an `on_device` to run.
+        is_put_off = any(engine_of(each).has_on_device or not run.has_own_transfer for each in waiting)
+        return batch if is_put_off else self.convert(batch)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return functools.partial, (self.convert,)
 
 
 class _Sizes:
@@ -169,7 +210,10 @@ class TrainerLoader(StageLoader):
         self.unclaimed: deque[Delivery] = deque(maxlen=_MOST_UNCLAIMED)
         self.began_from: Bookmark | None = None
         self.has_begun = self.ran_on_device = False
-        self._said: set[str] = set()
+        self._finishes_on: torch.device | None = None
+        self._taken = Position()
+        self._loaded_position: Position | None = None
+        run.put_off_casts()
         run.loaders.add(self)
         run.latest.setdefault((stage, index), self)
 
@@ -181,25 +225,43 @@ class TrainerLoader(StageLoader):
             self._given_task = _snapshot(task)
             self._engine.change_task(task, self._default_workers())
             self.task = self._engine.chain.task
-        self._engine.copies_ahead = self._is_moved_untouched()
+        self._plan_transfer()
         yield from super().__iter__()
 
-    def _is_moved_untouched(self) -> bool:
+    def _plan_transfer(self) -> None:
+        """The transfer hook runs `on_device`, except on batches that Lightning will not pass through it."""
         trainer = self._run.trainer
         is_unwrapped = any(loader is self for loader in self._run.held(self._stage_name))
-        is_fetched = internals.fetched_by_a_loop() and not internals.takes_iterator(trainer)
-        return (
-            is_unwrapped
-            and is_fetched
-            and not hooks.touches_batches(trainer.lightning_module, self._run.datamodule)
-        )
+        is_fetched = internals.fetched_by_a_loop()
+        is_lent = self._run.is_closed or internals.asking_trainer() not in (None, trainer)
+        if is_lent or (is_unwrapped and not is_fetched):  # by a callback, or another call of a Trainer
+            self._finishes_on = torch.device("cpu")
+        else:
+            self._finishes_on = self._engine.device if internals.takes_iterator(trainer) else None
+        is_touched = hooks.touches_batches(trainer.lightning_module, self._run.datamodule)
+        self._engine.copies_ahead = is_unwrapped and is_fetched and not (is_touched or is_lent)
 
     def state_dict(self) -> dict[str, Any]:
-        """Nothing: Lightning would save it a batch too far, and load it only sometimes. See `Bookmark`."""
-        return {}
+        """The position after the batch in hand; in training, the DataModule's state.
+
+        Lightning gets nothing: it would save it a batch too far, and load it only sometimes. See `Bookmark`.
+        """
+        if internals.asked_for_a_checkpoint():
+            return {}
+        if self._stage_name == "train":
+            return self._run.datamodule.state_dict()
+        return to_state(self._taken, self._engine.identity)
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Does nothing: the position comes from the DataModule's state."""
+        """Makes a prediction go on from a saved position."""
+        if internals.asked_for_a_checkpoint():
+            return
+        if self._stage_name != "predict":
+            raise ValueError(
+                f"Under a Trainer the {self._stage_name} loader takes no state; only the predict loader does. "
+                "To resume training, pass ckpt_path= to fit. Validation and tests always run whole."
+            )
+        self._taken = self._loaded_position = self._engine.resumed(*from_state(state))
 
     def position_at(self, bookmark: Bookmark) -> Position:
         # A reloading Trainer may well be given other data in each epoch.
@@ -218,34 +280,33 @@ class TrainerLoader(StageLoader):
         self.unclaimed.clear()
         self.began_from, self.has_begun = self._run.resume, True
         if not self._engine.options.train:
-            return Position()  # every evaluation sees the same samples
+            # Every evaluation sees the same samples.
+            self._taken = self._engine.renumbered(self._loaded_position or Position())
+            return self._taken
+        if self._run.lacks_position:
+            raise ValueError(
+                "The checkpoint was made in mid-epoch without an fd.DataModule, so it does not say which "
+                "samples that epoch has left. Resume from one made at an epoch's end, or pass "
+                'on_data_change="new_epoch" to the DataModule to start that epoch again.'
+            )
         if self.began_from is not None:
             return self.position_at(self.began_from)
-        return self.epoch_start(self._run.trainer.current_epoch)
+        return self.epoch_start(internals.epoch_to_run(self._run.trainer))
 
     def _hand_out(self, delivery: Delivery) -> Any:
         self.unclaimed.append(delivery._replace(batch=None))
         self._run.latest[self._stage_name, self._index] = self
-        if not self._run.rounds_inputs or internals.takes_iterator(self._run.trainer):
+        if self._finishes_on is None:
             return delivery.batch
-        unwrapped = any(loader is self for loader in self._run.held(self._stage_name))
-        if not unwrapped or not hooks.uncovers_batches(self._run.datamodule):
-            self._say_of_on_device(
-                "sees batches that Lightning has already rounded to half precision, because the loader is "
-                "wrapped or the DataModule has its own on_before_batch_transfer. Use a mixed precision."
-            )
-        elif internals.fetched_by_a_loop():
-            return Unrounded(delivery.batch)
-        return delivery.batch
+        batch = self._engine.copy(delivery.batch, self._finishes_on, delivery.shipment)
+        return self._engine.on_device(batch, delivery.job)
 
-    def check_on_device_ran(self) -> None:
-        if not self.ran_on_device:
-            self._say_of_on_device(
-                "is not run, because the step takes an iterator or the DataModule has its own "
-                "transfer_batch_to_device. Call super() there, or call the loader's task.on_device yourself."
+    def note_taken(self, delivery: Delivery) -> None:
+        """A step is about to get this batch."""
+        self._taken, self._loaded_position = delivery.position, None
+        if self._engine.has_on_device and not self.ran_on_device and self._finishes_on is None:
+            raise RuntimeError(
+                f"{type(self._run.datamodule).__name__}.transfer_batch_to_device does not run "
+                f"{type(self.task).__name__}.on_device, which converts and normalises the batch. Have "
+                "it return super().transfer_batch_to_device(...), or move the hook to the model."
             )
-
-    def _say_of_on_device(self, problem: str) -> None:
-        if self._engine.has_on_device and problem not in self._said:
-            self._said.add(problem)
-            log.warning("%s.on_device %s", type(self.task).__name__, problem)

@@ -48,7 +48,10 @@ class Stages:
             sources = {name: as_source(source) for name, source in named.items()}
             if stage != "train" and any(source.classes is not None for source in sources.values()):
                 classes = self._training_classes()
-                sources = {name: following(source, classes) for name, source in sources.items()}
+                sources = {
+                    name: following(source, classes, predicting=stage == "predict")
+                    for name, source in sources.items()
+                }
             self._opened[stage] = sources
         return self._opened[stage]
 
@@ -71,6 +74,8 @@ class Stages:
             )
         find_task = partial(taught, stage, self, model, run)
         settings = {**self.options, **overrides, "task": find_task()}
+        if run is None:  # no transfer hook will run `on_device`
+            settings.setdefault("device", "cpu")
         settings["shuffle"] = training and settings["shuffle"] and not (run and run.trainer.overfit_batches)
         settings["drop_last"] = training and settings["drop_last"]
         if settings["seed"] is None:
@@ -84,11 +89,25 @@ class Stages:
             source = source if transform is None else source.map(transform)
             if settings["cache_key"] is not None:  # one key from the user must not stand for several sources
                 settings["cache_key"] = f"{self.options['cache_key']}/{stage}/{name or ''}"
+            own, find_own = settings, find_task
+            if self._passes_over(source, settings["task"]):
+                own, find_own = {**settings, "task": None}, _no_task
             if run is None:
-                loaders[name] = StageLoader(stage, source, size, **settings)
+                loaders[name] = StageLoader(stage, source, size, **own)
             else:
-                loaders[name] = TrainerLoader(run, index, find_task, stage, source, size, **settings)
+                loaders[name] = TrainerLoader(run, index, find_own, stage, source, size, **own)
         return loaders
+
+    def _passes_over(self, source: Source, task: Any) -> bool:
+        """A model offers its Task to any data. Only a `task=` that cannot be used is the user's mistake."""
+        if task is None or self.options["task"] is not None or source.make_reader().traits().uses_task:
+            return False
+        if "finished" not in self._said:
+            self._said.add("finished")
+            logging.getLogger("flash_data").warning(
+                "The source makes finished batches, so the model's Task or collate_fn is not used for it."
+            )
+        return True
 
     def _training_classes(self) -> Sequence[str] | None:
         """Outside `fit` the training data may not be there, and `train_source` may rest on `setup("fit")`."""
@@ -97,6 +116,10 @@ class Stages:
         with contextlib.suppress(*(() if fitting else (Exception,))):
             return next((source.classes for source in self.sources("train").values()), None)
         return None
+
+
+def _no_task() -> None:
+    return None
 
 
 def checked(given: Any, stage: str) -> Any:

@@ -116,9 +116,8 @@ class Loader:
             find_ranks=functools.partial(find_ranks, rank, world_size, group),
         )
         self.task: Task = maker.chain.task
-        self._position = self._start = Position()
-        self._loaded = self._said_inexact = False
-        self._lacks_device = device is ...
+        self._position = self._start = self._before = Position()
+        self._loaded, self._lacks_device = False, device is ...
         self._check_device(0)
         weakref.finalize(self, self._engine.resources.close)
 
@@ -149,8 +148,10 @@ class Loader:
 
     def state_dict(self) -> dict[str, Any]:
         """The position after the last batch handed out, in plain values. Any one rank's will do for all."""
-        self._warn_if_a_trainer_asks()
-        return to_state(self._position, self._engine.identity)
+        position = self._position
+        if bare := _trainer_rules():
+            position = bare.position_to_save(position, self._before)
+        return to_state(position, self._engine.identity)
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Go on from a saved position with the next pass, on this or another world size or batch size.
@@ -161,7 +162,6 @@ class Loader:
         Raises:
             ValueError: It is not a state, or is from a newer release.
         """
-        self._warn_if_a_trainer_asks()
         self._engine.resources.end_pass()
         self._position, self._loaded = self._engine.resumed(*from_state(state)), True
         self._start = self._position.restarted() if self._position.ended else self._position
@@ -206,7 +206,7 @@ class Loader:
             self._check_device(start.epoch)
             running = self._engine.begin(start)
             while resources.running is running and (delivery := self._engine.take(running)) is not None:
-                self._position = delivery.position
+                self._before, self._position = self._position, delivery.position
                 if delivery.position.ended:  # callers that know the length never ask again
                     resources.end_pass()
                     yield self._hand_out(delivery)
@@ -235,7 +235,8 @@ class Loader:
         return "train" if train else "val"
 
     def _starting_position(self) -> Position:
-        return self._engine.renumbered(self._start)
+        start, bare = self._engine.renumbered(self._start), _trainer_rules()
+        return bare.position_to_start(self, start, self._loaded) if bare else start
 
     def _hand_out(self, delivery: Delivery) -> Any:
         engine = self._engine
@@ -258,14 +259,15 @@ class Loader:
                 "loader.task.on_device(batch) yourself."
             )
 
-    def _warn_if_a_trainer_asks(self) -> None:
-        callers = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(None))
-        if not self._said_inexact and any(name.endswith(".utilities.combined_loader") for name in callers):
-            self._said_inexact = True
-            log.warning(
-                "A Trainer does not resume a bare Loader exactly: samples may be repeated or left out. Give "
-                "the Trainer an fd.DataModule."
-            )
+
+def _trainer_rules() -> Any:
+    """If a Trainer is asking, the module that knows what it needs. Only then is Lightning imported."""
+    callers = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(None))
+    if not any(name.endswith(".utilities.combined_loader") for name in callers):
+        return None
+    from flash_data.lightning import bare
+
+    return bare
 
 
 def engine_of(loader: Loader) -> Engine:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import logging
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Literal, NamedTuple
 
@@ -55,11 +54,11 @@ def set_up(
     if (traits.batched or traits.rows is not None) and options.group_by is not None:
         raise ValueError("This source decides what shares a batch, so it takes no group_by=.")
     size_of = chain.size_of if isinstance(options.group_by, str) else options.group_by
-    if not traits.uses_task and given is not None:
-        logging.getLogger("flash_data").warning(
-            "The source makes finished batches, so the collate or Task that was given (%s) is not used. "
-            "Give a source of samples; fd.dali.Pipeline takes collate=True.",
-            getattr(given, "__qualname__", type(given).__name__),
+    if not traits.uses_task and given is not None and type(given) is not Task:
+        name = getattr(given, "__qualname__", type(given).__name__)
+        raise ValueError(
+            f"The source makes finished batches, so task={name} cannot be used. Leave task= out, or give a "
+            "source of samples, such as a DataLoader's dataset. fd.dali.Pipeline takes collate=True."
         )
     reader = chain.adapt_reader(reader)
     chain.shares_samples, prepared = augment is None and not chain.replaced_steps(), False

@@ -24,6 +24,7 @@ SETTINGS = {
     "max_steps": {"max_steps": 10},
     "estimates": {"max_epochs": 2, "num_sanity_val_steps": 1},
     "accumulation": {"max_epochs": 2, "accumulate_grad_batches": 3},
+    "accumulation and interval": {"max_epochs": 1, "accumulate_grad_batches": 2, "val_check_interval": 1},
     "limit": {"max_epochs": 2, "limit_train_batches": 3},
     "interval": {"max_steps": 7, "val_check_interval": 2},
     "interval across epochs": {"max_epochs": 2, "val_check_interval": 3, "check_val_every_n_epoch": None},
@@ -63,6 +64,8 @@ class SaveEverywhere(pl.Callback):
 
 def fit(source, settings, ckpt=None, callbacks=(), model=None, data=fd.DataModule, **options):
     model = model or Model(estimates="num_sanity_val_steps" in settings)
+    if model.estimates and (source == "unsized" or data is not fd.DataModule):
+        settings = {"max_steps": 100} | settings  # without a length, there is no other estimate
     options = {"batch_size": 4, "num_workers": 0, "shuffle_window": 6} | options
     datamodule = data(SOURCES[source](), Shards((4, 3)), **options)
     quiet_trainer(callbacks=list(callbacks), **settings).fit(model, datamodule=datamodule, ckpt_path=ckpt)
@@ -73,10 +76,11 @@ def assert_continues(resumed, whole, done, settings):
     rest = whole.events[done:]
     if "max_steps" in settings and not any(event[0] == "train" for event in rest):
         rest = []  # Lightning does not start a run that has reached max_steps
-    assert resumed.events == rest
-    trained = [event for event in whole.events[:done] if event[0] == "train"]
-    if not trained or trained[-1][2] + 1 in (3, 4) or "accumulate_grad_batches" not in settings:
-        assert resumed.weights() == whole.weights()
+    # The batches since the last optimizer step come again.
+    step = next((event[3] for event in rest if event[0] == "train"), None)
+    again = [event for event in whole.events[:done] if event[0] == "train" and event[3] == step]
+    assert resumed.events == again + rest
+    assert resumed.weights() == whole.weights()
 
 
 @pytest.mark.parametrize("name", SETTINGS)

@@ -1,5 +1,6 @@
 """Precision, Tuner, second Trainers and labels, with a real Trainer."""
 
+import contextlib
 import os
 import signal
 
@@ -72,29 +73,124 @@ def test_boxes_stay_exact_in_half_precision(layout):
     assert fd.vision.layouts.images_of(model.seen[0]).dtype == torch.bfloat16
 
 
-def test_hooks_that_keep_on_device_from_its_batch_are_mentioned(caplog):
-    class Early(fd.DataModule):
-        def on_before_batch_transfer(self, batch, dataloader_idx):
-            return batch
+class Early(fd.DataModule):
+    def on_before_batch_transfer(self, batch, dataloader_idx):
+        return batch
 
-    class Moving(fd.DataModule):
-        def transfer_batch_to_device(self, batch, device, dataloader_idx):
-            return batch.to(device)
 
+class Late(fd.DataModule):
+    def transfer_batch_to_device(self, batch, device, dataloader_idx):
+        return super().transfer_batch_to_device(batch, device, dataloader_idx)
+
+
+class Moving(fd.DataModule):
+    def transfer_batch_to_device(self, batch, device, dataloader_idx):
+        return batch.to(device)
+
+
+class Wrapping(Model):
+    def configure_dataloader(self, loader, stage):
+        return type("Wrapper", (), {"__iter__": lambda _: (batch for batch in loader)})()
+
+
+class Drawing(Model):
+    def validation_step(self, dataloader_iter):
+        self.seen.append(self.trainer.strategy.batch_to_device(next(dataloader_iter)[0]))
+
+
+@pytest.mark.parametrize("precision", ["32-true", "bf16-true", "64-true"])
+@pytest.mark.parametrize("kind", [fd.DataModule, Early, Late])
+@pytest.mark.parametrize("model", [Model, Wrapping, Drawing])
+def test_on_device_runs_once_on_exact_values_whatever_the_hooks(model, kind, precision):
+    model, running = model(), trainer(precision=precision)
+    running.validate(model, centred(8, kind), verbose=False)
+    assert torch.cat(model.seen).tolist() == list(range(8))
+    assert type(model) is Drawing or model.seen[0].dtype == model.weight.dtype
+    assert running.precision_plugin.convert_input.__self__ is running.precision_plugin
+
+
+def test_on_device_runs_once_for_those_who_take_batches_themselves():
+    data, found = centred(8), []
+
+    def peek(*loaders):
+        for loader in loaders:
+            found.append(data.transfer_batch_to_device(next(iter(loader)), torch.device("cpu"), 0).tolist())
+
+    class Peeking(Model):
+        def training_step(self, batch):
+            peek(data.val_dataloader(), self.trainer.val_dataloaders)
+            return super().training_step(batch)
+
+    peek(data.train_dataloader())
+    (running := trainer(max_epochs=1)).fit(Peeking(), data)
+    peek(running.train_dataloader)
+    trainer().validate(other := Model(), running.val_dataloaders, verbose=False)
+    assert [*found, other.seen[0].tolist()] == [[0, 1, 2, 3]] * 7
+
+
+def test_a_transfer_hook_that_leaves_out_on_device_is_refused():
+    with pytest.raises(RuntimeError, match=r"does not run Centring.on_device.*super\(\)"):
+        trainer().validate(Model(), centred(kind=Moving), verbose=False)
+    trainer(precision="bf16-true").validate(model := Model(), Moving(val=torch.ones(4)), verbose=False)
+    assert model.seen[0].dtype == torch.bfloat16
+
+
+def test_finished_batches_refuse_a_task_and_pass_over_the_models(caplog):
     class Both(Model):
         collate_fn = staticmethod(list)
 
         def configure_task(self, stage):
-            return fd.Task()
+            return Centring()
 
-    trainer(max_epochs=1).fit(Model(), centred())
-    assert "Centring" not in caplog.text
-    trainer(precision="bf16-true").validate(Model(), centred(kind=Early), verbose=False)
-    assert "already rounded" in caplog.text
-    trainer().validate(Model(), centred(kind=Moving), verbose=False)
-    assert "Centring.on_device is not run" in caplog.text
-    trainer().validate(Both(), fd.DataModule(val=range(4), num_workers=0), verbose=False)
-    assert "not its collate_fn" in caplog.text
+    finished = torch.utils.data.DataLoader(range(4), 4)
+    with pytest.raises(ValueError, match="finished batches, so task=Centring cannot be used"):
+        trainer().validate(Model(), fd.DataModule(val=finished, task=Centring()), verbose=False)
+    trainer(max_epochs=1).fit(model := Both(), fd.DataModule(finished.dataset, finished, shuffle=False))
+    assert [batch.tolist() for batch in model.seen] == [[-1000, -999, -998, -997], [0, 1, 2, 3]]
+    assert "not its collate_fn" in caplog.text and "is not used for it" in caplog.text
+
+
+class TrainsOnly(fd.Task):
+    def receive_info(self, info):
+        if not self.training:
+            raise ValueError("pass eval_recipe")
+
+
+@pytest.mark.parametrize(
+    ("options", "validates"),
+    [
+        ({"max_epochs": 1}, True),
+        ({"max_epochs": 3, "check_val_every_n_epoch": 3}, True),
+        ({"max_steps": 6, "check_val_every_n_epoch": 3}, True),
+        ({"max_steps": 4, "check_val_every_n_epoch": 3}, False),
+        ({"max_epochs": 2, "check_val_every_n_epoch": 3}, False),
+        ({"max_epochs": 1, "limit_val_batches": 0}, False),
+    ],
+)
+def test_a_task_that_cannot_evaluate_says_so_before_the_first_step(options, validates):
+    model, data = Model(), fd.DataModule(range(8), range(4), task=TrainsOnly(), batch_size=4, num_workers=0)
+    with pytest.raises(ValueError, match="eval_recipe") if validates else contextlib.nullcontext():
+        trainer(**options).fit(model, data)
+    assert bool(model.seen) != validates
+
+
+@pytest.mark.parametrize("hook", ["configure_optimizers", "on_train_start", "on_train_epoch_end"])
+@pytest.mark.parametrize("reloads", [0, 1])
+def test_an_unknown_number_of_steps_is_never_given_as_minus_one(hook, reloads):
+    def asking(self):
+        if self.current_epoch == 1 or hook != "on_train_epoch_end":
+            self.estimate = self.trainer.estimated_stepping_batches
+        return getattr(Model, hook)(self)
+
+    def estimate(**options):
+        model = type("Asking", (Model,), {hook: asking})()
+        data = fd.DataModule(fd.Stream(lambda: iter(range(8))), batch_size=4, num_workers=0)
+        trainer(reload_dataloaders_every_n_epochs=reloads, **options).fit(model, data)
+        return model.estimate
+
+    with pytest.raises(ValueError, match=r"would be -1.*max_steps"):
+        estimate(max_epochs=2)
+    assert estimate(max_steps=4) == 4
 
 
 def test_tuner(tmp_path):
@@ -127,13 +223,6 @@ def test_a_second_trainer_disturbs_neither_batches_nor_position(tmp_path, nested
     first.save_checkpoint(tmp_path / "a.ckpt")
     trainer(max_epochs=1, limit_val_batches=0).fit(after, centred(40), ckpt_path=tmp_path / "a.ckpt")
     assert torch.cat(before.seen + after.seen).tolist() == list(range(40))
-
-
-def test_a_bare_loader_says_that_it_does_not_resume_exactly(tmp_path, caplog):
-    running = trainer(max_steps=2)
-    running.fit(Model(), fd.Loader(range(40), 4, num_workers=0))
-    running.save_checkpoint(tmp_path / "a.ckpt")
-    assert caplog.text.count("does not resume a bare Loader exactly") == 1
 
 
 def test_an_unsupported_lightning_is_named(monkeypatch, caplog):
@@ -214,20 +303,3 @@ def test_a_job_that_slurm_requeues_goes_on_where_the_signal_came(tmp_path, monke
     first = 12 if during in ("loading", "the step") else 16
     assert torch.cat(models[1].seen).tolist() == list(range(first, 40))
     assert models[1].weight == models[0].weight
-
-
-@pytest.mark.parametrize(
-    ("trained", "evaluated", "labels", "warning"),
-    [
-        ("ant bee cat", "ant bee dog", [0, 1, 3], "no class 'dog'"),
-        ("ant bee", "ant bee dog", [0, 1, 2], ""),
-        ("n01 n02", "ant bee", [0, 1], "'ant' counts as 'n01'"),
-        ("car bus car", "N/A car", [0, 2], ""),
-        ("crane bus crane", "crane bus crane", [0, 1, 2], ""),
-    ],
-)
-def test_no_class_silently_takes_anothers_label(caplog, trained, evaluated, labels, warning):
-    train, val = (fd.as_source([{"cls": n} for n in range(len(labels))]) for _ in range(2))
-    train.classes, val.classes = trained.split(), evaluated.split()
-    assert [sample["cls"] for sample in fd.DataModule(train, val).source("val")] == labels
-    assert warning in caplog.text and bool(warning) == bool(caplog.text)

@@ -1,16 +1,28 @@
-"""The way to the device. Without a GPU, "meta" counts the copies, and the CPU stands in for their values."""
+"""The way to the device. Without a GPU, "meta" shows what is moved, and a stand-in shows how."""
 
+import dataclasses
+import functools
 import threading
+import types
+from collections import ChainMap, OrderedDict, UserDict, UserList, defaultdict, deque, namedtuple
+from collections.abc import Mapping, Sequence
+from unittest import mock
 
 import pytest
 import pytorch_lightning as pl
 import torch
+from pytorch_lightning.accelerators import CPUAccelerator
+from pytorch_lightning.plugins.precision import DoublePrecision, FSDPPrecision, HalfPrecision, Precision
+from pytorch_lightning.strategies import SingleDeviceStrategy
+from pytorch_lightning.utilities import move_data_to_device
+from torch.fx.immutable_collections import immutable_dict
 from torch.utils._python_dispatch import TorchDispatchMode
 from torchvision import tv_tensors
 
 import flash_data as fd
-from flash_data.loading.run.device import Shipment, to_device
+from flash_data.loading.run.device import Shipment, pinned, to_device
 from flash_data.vision.layouts import LAYOUTS
+from tests.loading.standin_gpu import StandInGpu
 from tests.vision.pictures import scene
 
 SCENES = [
@@ -36,7 +48,7 @@ def test_every_layout_arrives_whole_in_ten_copies(layout, size, device):
     ]
     samples = [{**s, "keypoints": torch.ones(len(s["boxes"]), 2, 3)} for s in samples]
     task = fd.vision.Detection(size, flip=False, layout=layout)
-    batch = next(iter(fd.Loader(samples, 16, task=task, num_workers=0)))
+    batch = next(iter(fd.Loader(samples, 16, task=task, num_workers=0, device=None)))
     with Copies() as copies:
         to_device(batch, torch.device("meta"))
     assert 0 < copies.count <= 10
@@ -58,60 +70,208 @@ def test_unusual_tensors_keep_their_form_among_many():
 
 
 @pytest.fixture
-def sent(monkeypatch):
-    """An event for each batch of one number, which is set once its copy has begun."""
-    events, send = [threading.Event() for _ in range(6)], Shipment.send
-
-    def noting(shipment):
-        if (blocks := shipment._blocks) is not None:
-            events[int(blocks.batch["n"])].set()
-        send(shipment)
-
-    monkeypatch.setattr("flash_data.loading.engine.needs_copy", lambda device: True)
-    monkeypatch.setattr(Shipment, "send", noting)
-    return events
+def gpu():
+    with StandInGpu(3) as gpu:
+        yield gpu
 
 
 NUMBERS = [{"n": n} for n in range(6)]
 
 
-def is_one_ahead(sent, number):
-    return all(event.wait(20) for event in sent[: number + 2]) and not any(
-        e.is_set() for e in sent[number + 2 :]
-    )
+def is_one_ahead(gpu, number):
+    """Whether the batches up to the next have been copied, once each, and no others."""
+    expected = list(range(min(number + 2, len(NUMBERS))))
+    with gpu.copied:
+        gpu.copied.wait_for(lambda: len(gpu.copies) >= len(expected), 20)
+        return [int(tensor) for tensor, _ in gpu.copies] == expected
 
 
 @pytest.mark.parametrize("executor", ["thread", "process"])
-def test_the_copy_runs_one_batch_ahead(executor, sent):
-    loader = fd.Loader(NUMBERS, 1, shuffle=False, device="cpu", executor=executor, num_workers=2)
-    assert [int(batch["n"]) for batch in loader if is_one_ahead(sent, int(batch["n"]))] == list(range(6))
+def test_the_copy_runs_one_batch_ahead(executor, gpu):
+    loader = fd.Loader(NUMBERS, 1, shuffle=False, device="cuda", executor=executor, num_workers=2)
+    assert [int(batch["n"]) for batch in loader if is_one_ahead(gpu, int(batch["n"]))] == list(range(6))
+
+
+@pytest.mark.parametrize(("executor", "workers"), [("thread", 0), ("thread", 2), ("process", 1)])
+@pytest.mark.parametrize("task", [fd.vision.Detection(32), fd.vision.Detection(32, layout="padded")])
+def test_no_thread_opens_another_gpu(task, executor, workers, gpu):
+    with fd.Loader(SCENES, 4, task=task, device="cuda", executor=executor, num_workers=workers) as loader:
+        arrived = list(loader)
+    torch.testing.assert_close(arrived, list(fd.Loader(SCENES, 4, task=task, device="cpu", num_workers=0)))
+    assert gpu.contexts == {3}
+
+
+@pytest.mark.parametrize("executor", ["thread", "process"])
+def test_mps_is_used_from_the_calling_thread_alone(executor, gpu):
+    with fd.Loader(NUMBERS, 1, shuffle=False, device="mps", executor=executor, num_workers=2) as loader:
+        assert [int(batch["n"]) for batch in loader] == list(range(6))
+    shipment = Shipment(torch.ones(1), torch.device("mps"))
+    (sender := threading.Thread(target=shipment.send)).start()
+    sender.join()
+    assert [thread for _, thread in gpu.copies] == [threading.current_thread()] * 6
+
+
+@pytest.mark.parametrize("move", [to_device, pinned])
+@pytest.mark.parametrize("count", [1, 12])
+def test_each_tensor_arrives_with_its_own_memory_and_type(move, count, gpu):
+    kinds = (torch.float32, torch.bfloat16, torch.int64, torch.uint16, torch.bool, torch.complex64)
+    shapes = [(3,), (), (0, 4), (2, 3, 4, 5)]
+    batch = [torch.full(shapes[n % 4], n + 1).to(kind) for n in range(count) for kind in kinds]
+    boxes = tv_tensors.BoundingBoxes([[0.0, 1, 2, 3]], format="XYWH", canvas_size=(5, 6))
+    *arrived, moved_boxes = move([*batch, boxes], gpu.device)
+    torch.testing.assert_close(arrived, batch, rtol=0, atol=0)
+    assert (moved_boxes.format, moved_boxes.canvas_size) == (boxes.format, (5, 6))
+    assert all(tensor.untyped_storage().nbytes() == tensor.nbytes for tensor in arrived)
+    assert move is pinned or gpu.recorded >= {tensor.data_ptr() for tensor in arrived}
+
+    weight = torch.ones(3, requires_grad=True)
+    loss = (arrived[0] * weight).sum()
+    arrived[-5].zero_()
+    arrived[-6 if count > 1 else 1][...] = weight[0]
+    loss.backward()
+    assert weight.grad.tolist() == [1, 1, 1]
+
+
+class ReadOnly(Mapping):
+    def __init__(self, items):
+        self.inner = dict(items)
+
+    def __getitem__(self, key):
+        return self.inner[key]
+
+    def __iter__(self):
+        return iter(self.inner)
+
+    def __len__(self):
+        return len(self.inner)
+
+
+class Row(Sequence):
+    def __init__(self, items):
+        self.inner = list(items)
+
+    def __getitem__(self, place):
+        return self.inner[place]
+
+    def __len__(self):
+        return len(self.inner)
+
+
+class Attributes(dict):
+    def __init__(self, items):
+        super().__init__(items)
+        self.__dict__ = self
+
+
+class InPlace(UserDict):
+    def to(self, device):
+        self.x = move_data_to_device(self.x, device)
+
+
+def in_place(value):
+    holder = InPlace()
+    holder.x = value
+    return holder
+
+
+@dataclasses.dataclass
+class Fields:
+    x: object
+
+    @functools.cached_property
+    def cached(self):
+        return self.x
+
+
+def cached(value):
+    fields = Fields(value)
+    assert fields.cached is value
+    return fields
+
+
+def keyed(kind):
+    return lambda value: kind({"x": value, "name": "a"}), lambda held: held["x"]
+
+
+def listed(kind):
+    return lambda value: kind(["a", b"b", 1.5, None, value]), lambda held: held[4]
+
+
+MAPPINGS = dict, OrderedDict, UserDict, ChainMap, types.MappingProxyType, immutable_dict, ReadOnly
+CONTAINERS = [
+    *map(keyed, (*MAPPINGS, functools.partial(defaultdict, list))),
+    *map(listed, (list, tuple, deque, UserList, Row, namedtuple("Five", "a b c d e")._make)),
+    (keyed(Attributes)[0], lambda held: held.x),
+    (in_place, lambda held: held.x),
+    (Fields, lambda held: held.x),
+    (cached, lambda held: held.cached),
+]
+
+
+@pytest.mark.parametrize("device", ["meta", "cpu"])
+@pytest.mark.parametrize("count", [1, 11])
+def test_every_container_that_lightning_moves_in_every_other(count, device):
+    def found(move, outer, inner):
+        tensors = [torch.ones(2)] * count
+        moved = move(outer[0](inner[0](tensors)), torch.device(device))
+        assert all(tensor.is_cpu for tensor in tensors)
+        held = outer[1](moved)
+        return type(moved), type(held), [tensor.device.type for tensor in inner[1](held)]
+
+    for outer in CONTAINERS:
+        for inner in CONTAINERS:
+            assert found(to_device, outer, inner) == found(move_data_to_device, outer, inner)
+
+
+def test_containers_that_lightning_cannot_rebuild():
+    class Named(dict):
+        def __init__(self, name, items):
+            super().__init__(items)
+            self.name = name
+
+    frozen = dataclasses.make_dataclass("Frozen", ["x"], frozen=True)
+    moved = to_device(Named("a", {"x": frozen(torch.ones(1))}), torch.device("meta"))
+    assert moved.name == "a" and moved["x"].x.is_meta
 
 
 class Model(pl.LightningModule):
     def __init__(self, look):
         super().__init__()
-        self.weight, self.look, self.seen = torch.nn.Parameter(torch.ones(1)), look, []
+        self.automatic_optimization, self.look, self.seen = False, look, []
 
     def training_step(self, batch):
         self.seen.append(self.look(int(batch["n"])))
-        return self.weight.sum()
 
     def configure_optimizers(self):
-        return torch.optim.SGD(self.parameters(), 0.1)
+        return None
 
 
-def fit(model, kind=fd.DataModule):
-    quiet = {"logger": False, "enable_progress_bar": False, "enable_checkpointing": False}
+class AnyDevice(CPUAccelerator):
+    def setup_device(self, device):
+        pass
+
+
+def fit(model, gpu, kind=fd.DataModule, precision=None):
+    strategy = SingleDeviceStrategy(gpu.device, accelerator=AnyDevice(), precision_plugin=precision)
+    strategy.model_to_device = lambda: None
+    strategy.batch_to_device = functools.partial(strategy.batch_to_device, device=gpu.device)
+    quiet = dict.fromkeys(("logger", "enable_progress_bar", "enable_checkpointing"), False)
     data = kind(NUMBERS, batch_size=1, shuffle=False, executor="thread", num_workers=2)
-    pl.Trainer(accelerator="cpu", max_epochs=1, **quiet).fit(model, data)
+    tensor = torch.tensor
+    with mock.patch("torch.tensor", lambda *args, device=None, **options: tensor(*args, **options)):
+        pl.Trainer(strategy=strategy, max_epochs=1, enable_model_summary=False, **quiet).fit(model, data)
     return model.seen
 
 
-def test_under_a_trainer_too(sent):
-    assert fit(Model(lambda number: is_one_ahead(sent, number))) == [True] * 6
+@pytest.mark.parametrize(
+    "precision", [Precision(), FSDPPrecision("32-true"), DoublePrecision(), HalfPrecision("bf16-true")]
+)
+def test_under_a_trainer_each_batch_is_copied_once(precision, gpu):
+    assert fit(Model(lambda number: is_one_ahead(gpu, number)), gpu, precision=precision) == [True] * 6
+    assert gpu.contexts == {3}
 
 
-def test_a_hook_that_changes_the_batch_first_is_waited_for(sent):
+def test_a_hook_that_changes_the_batch_first_is_waited_for(gpu):
     class Changing(Model):
         def on_before_batch_transfer(self, batch, dataloader_idx):
             batch["n"] = batch["n"] + 10
@@ -122,4 +282,4 @@ def test_a_hook_that_changes_the_batch_first_is_waited_for(sent):
             batch["n"] = batch["n"] + 10
             return super().transfer_batch_to_device(batch, *args)
 
-    assert fit(Changing(int)) == fit(Model(int), ChangingData) == list(range(10, 16))
+    assert fit(Changing(int), gpu) == fit(Model(int), gpu, ChangingData) == list(range(10, 16))

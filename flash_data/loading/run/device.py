@@ -6,14 +6,16 @@ import contextlib
 import copy
 import dataclasses
 import functools
+import operator
 import threading
-from collections import defaultdict
-from collections.abc import Callable, MutableMapping
+from collections import UserDict, UserString, defaultdict
+from collections.abc import Callable, Mapping, MutableMapping, Sequence
 from typing import Any
 
 import torch
 
 _MOST_COPIES = 10
+_FLAT = (str, bytes, bytearray, memoryview, range, UserString)
 
 
 def with_index(device: torch.device) -> torch.device:
@@ -30,14 +32,14 @@ def to_device(batch: Any, device: torch.device) -> Any:
     if needs_copy(device):
         return Shipment(batch, device).receive()
     return _walk(
-        batch, lambda value: value if type(value) is torch.Tensor and value.is_cpu else value.to(device)
+        batch, lambda value: value if type(value) is torch.Tensor and value.is_cpu else _moved(value, device)
     )
 
 
 def pinned(batch: Any, device: torch.device) -> Any:
     """For a batch that the user's own code will move."""
-    blocks = _Blocks(batch, device)
-    return blocks.rebuilt(blocks.tensors)
+    with _selected(device):
+        return _walk(batch, lambda value: _pinned(value) if _is_ordinary(value) else value)
 
 
 class Shipment:
@@ -46,40 +48,44 @@ class Shipment:
     def __init__(self, batch: Any, device: torch.device) -> None:
         self._blocks: _Blocks | None = _Blocks(batch, device)
         self._device, self._lock = device, threading.Lock()
-        self._sent: tuple[Any, list[torch.Tensor], Any] | None = None
+        self._sent: tuple[Any, list[torch.Tensor], torch.cuda.Event] | None = None
 
     def holds(self, batch: Any) -> bool:
         return self._blocks is not None and self._blocks.batch is batch
 
     def send(self) -> None:
-        """Start the copies, unless that has been done."""
+        """Start the copies to a CUDA device, once. Others are left to `receive`: MPS is not thread-safe."""
         with self._lock:
-            if self._sent is None and self._blocks is not None:
-                side = _side_stream(self._device) if self._device.type == "cuda" else None
-                with torch.cuda.stream(side) if side else contextlib.nullcontext():
-                    copies = [t.to(self._device, non_blocking=side is not None) for t in self._blocks.tensors]
-                self._sent = self._blocks.rebuilt(copies), copies, side and side.record_event()
+            if self._device.type != "cuda" or self._sent is not None or self._blocks is None:
+                return
+            side = _side_stream(self._device)
+            with _selected(self._device), torch.cuda.stream(side):
+                copies = self._blocks.copied_to(self._device)
+                arrived = side.record_event()
+            self._sent = self._blocks.rebuilt(copies), copies, arrived
 
     def receive(self) -> Any:
         """The batch, for this thread's current stream. Call it once."""
         self.send()
         with self._lock:
-            assert self._sent is not None and self._blocks is not None
-            (batch, copies, arrived), has_others = self._sent, self._blocks.has_others
+            blocks, sent = self._blocks, self._sent
             self._sent = self._blocks = None
-        if arrived is not None:
+        assert blocks is not None
+        if sent is None:
+            batch = blocks.rebuilt(blocks.copied_to(self._device))
+        else:
+            batch, copies, arrived = sent
             compute = torch.cuda.current_stream(self._device)
             compute.wait_event(arrived)
             for tensor in copies:
                 tensor.record_stream(compute)
-        return _walk(batch, lambda value: value.to(self._device)) if has_others else batch
+        return _walk(batch, lambda value: _moved(value, self._device)) if blocks.has_others else batch
 
 
 class _Blocks:
-    """A batch's tensors. If there are many, those of one dtype are joined into one block.
+    """A batch's tensors, pinned if they are for CUDA. If there are many, those of one dtype are joined.
 
     Attributes:
-        tensors: What has to be copied, pinned if it is for CUDA.
         has_others: The batch also has objects that move themselves.
     """
 
@@ -87,19 +93,13 @@ class _Blocks:
         self.batch, self.has_others = batch, False
         self._found: list[torch.Tensor] = []
         _walk(batch, self._note)
-        pins, groups = device.type == "cuda", defaultdict[Any, list[int]](list)
-        for place, tensor in enumerate(self._found):
-            is_plain = type(tensor) is torch.Tensor and tensor.is_contiguous() and not tensor.requires_grad
-            # A batch of images may have been made in pinned memory, which spares it a copy.
-            joins = (
-                len(self._found) > _MOST_COPIES
-                and is_plain
-                and not (pins and tensor.ndim > 3 and tensor.is_pinned())
-            )
-            groups[tensor.dtype if joins else place].append(place)
-        self._groups = list(groups.values())
-        with torch.cuda.device(device) if pins else contextlib.nullcontext():  # or it would open GPU 0
-            self.tensors = [_block([self._found[place] for place in group], pins) for group in self._groups]
+        pins, is_many = device.type == "cuda", len(self._found) > _MOST_COPIES
+        groups = defaultdict[Any, list[int]](list)
+        with _selected(device):
+            for place, tensor in enumerate(self._found):
+                groups[tensor.dtype if is_many and _joins(tensor, pins) else place].append(place)
+            self._groups = list(groups.values())
+            self._blocks = [_block([self._found[place] for place in group], pins) for group in self._groups]
 
     def _note(self, value: Any) -> Any:
         if _is_ordinary(value):
@@ -108,19 +108,26 @@ class _Blocks:
             self.has_others = True
         return value
 
-    def rebuilt(self, blocks: list[torch.Tensor]) -> Any:
-        """The batch, made of these copies of `tensors`."""
-        parts: list[Any] = [None] * len(self._found)
-        for group, block in zip(self._groups, blocks, strict=True):
-            if len(group) == 1:
-                parts[group[0]] = block
-                continue
-            pieces = block.split_with_sizes([self._found[place].numel() for place in group])
-            for place, piece in zip(group, pieces, strict=True):
-                shape = self._found[place].shape
-                parts[place] = piece if len(shape) == 1 else piece.view(shape)
-        parts.reverse()
-        return _walk(self.batch, lambda value: parts.pop() if _is_ordinary(value) else value)
+    def copied_to(self, device: torch.device) -> list[torch.Tensor]:
+        """A copy of each of the batch's tensors, in order."""
+        copies: dict[int, torch.Tensor] = {}
+        for group, block in zip(self._groups, self._blocks, strict=True):
+            block = block.to(device, non_blocking=device.type == "cuda")
+            parts = (
+                [block] if len(group) == 1 else _split(block, [self._found[place].shape for place in group])
+            )
+            copies.update(zip(group, parts, strict=True))
+        return [copies[place] for place in range(len(copies))]
+
+    def rebuilt(self, copies: list[torch.Tensor]) -> Any:
+        """The batch, made of these copies of its tensors."""
+        remaining = iter(copies)
+        return _walk(self.batch, lambda value: next(remaining) if _is_ordinary(value) else value)
+
+
+def _selected(device: torch.device) -> contextlib.AbstractContextManager[Any]:
+    """A new thread's CUDA device is 0. Pinning there, or leaving a stream, would open a context on it."""
+    return torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext()
 
 
 def _is_ordinary(value: Any) -> bool:
@@ -132,12 +139,37 @@ def _is_ordinary(value: Any) -> bool:
     )
 
 
+def _joins(tensor: torch.Tensor, pins: bool) -> bool:
+    is_plain = type(tensor) is torch.Tensor and tensor.is_contiguous() and not tensor.requires_grad
+    # A batch of images may have been made in pinned memory, which spares it a copy.
+    return is_plain and not (pins and tensor.ndim > 3 and tensor.is_pinned())
+
+
+def _pinned(tensor: torch.Tensor) -> torch.Tensor:
+    # Pinning fails for an expanded tensor, and may strip a subclass, as with torchvision 0.20's tv_tensors.
+    return tensor.pin_memory() if type(tensor) is torch.Tensor and 0 not in tensor.stride() else tensor
+
+
 def _block(tensors: list[torch.Tensor], pins: bool) -> torch.Tensor:
     first = tensors[0]
     if len(tensors) == 1:
-        return first.pin_memory() if pins and 0 not in first.stride() else first  # an expanded one raises
-    block = torch.empty(sum(map(torch.Tensor.numel, tensors)), dtype=first.dtype, pin_memory=pins)
-    return torch.cat([tensor if tensor.ndim == 1 else tensor.view(-1) for tensor in tensors], out=block)
+        return _pinned(first) if pins else first
+    block = torch.empty(
+        sum(map(torch.Tensor.numel, tensors)), dtype=first.dtype, device="cpu", pin_memory=pins
+    )
+    return torch.cat([_flat(tensor) for tensor in tensors], out=block)
+
+
+def _split(block: torch.Tensor, shapes: list[torch.Size]) -> list[torch.Tensor]:
+    """Tensors with memory of their own. Views would share autograd's version, and keep the block alive."""
+    parts = [block.new_empty(shape) for shape in shapes]
+    if filled := [_flat(part) for part in parts if part.numel()]:
+        torch.split_with_sizes_copy(block, [part.numel() for part in filled], out=filled)  # one CUDA kernel
+    return parts
+
+
+def _flat(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor if tensor.ndim == 1 else tensor.view(-1)
 
 
 @functools.cache
@@ -145,25 +177,61 @@ def _side_stream(device: torch.device) -> torch.cuda.Stream:
     return torch.cuda.Stream(device)
 
 
+def _moved(value: Any, device: torch.device) -> Any:
+    moved = value.to(device)
+    return value if moved is None else moved  # its `to` works in place
+
+
 def _walk(value: Any, change: Callable[[Any], Any]) -> Any:
-    """Apply `change` to everything with a `to` method, inside dicts, lists, tuples and dataclasses."""
-    if isinstance(value, torch.Tensor):
+    """Apply `change` to everything with a `to` method, in the containers that Lightning looks into.
+
+    Lightning's own walk is several times slower, and a Loader does not import Lightning.
+    """
+    kind = type(value)
+    if kind is torch.Tensor:
         return change(value)
-    if isinstance(value, MutableMapping):
-        result = copy.copy(value)
-        for key, item in value.items():
-            result[key] = _walk(item, change)
-        return result
-    if callable(getattr(value, "to", None)):  # before tuples: a PackedSequence keeps a part on the CPU
+    if kind is dict:
+        return {key: _walk(item, change) for key, item in value.items()}
+    if kind is list or kind is tuple:
+        is_text = value and isinstance(value[0], str | bytes) and len(set(map(type, value))) == 1
+        return value if is_text else kind([_walk(item, change) for item in value])
+    if callable(getattr(kind, "to", None)):
         return change(value)
-    if isinstance(value, list | tuple):
-        if not value or (isinstance(value[0], str | bytes) and len(set(map(type, value))) == 1):
-            return value
+    if dataclasses.is_dataclass(kind):
+        return _walk_dataclass(value, change)
+    if isinstance(value, Mapping):
+        return _walk_mapping(value, change)
+    if isinstance(value, Sequence) and not isinstance(value, _FLAT):
         items = [_walk(item, change) for item in value]
-        return value._make(items) if hasattr(value, "_make") else type(value)(items)
-    if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        changed = copy.copy(value)
-        for field in dataclasses.fields(value):
-            object.__setattr__(changed, field.name, _walk(getattr(value, field.name), change))
-        return changed
+        if all(map(operator.is_, items, value)):
+            return value
+        return kind._make(items) if hasattr(kind, "_make") else kind(items)
     return value
+
+
+def _walk_dataclass(value: Any, change: Callable[[Any], Any]) -> Any:
+    changed = copy.copy(value)
+    assign = object.__setattr__ if value.__dataclass_params__.frozen else setattr
+    for field in dataclasses.fields(value):
+        assign(changed, field.name, _walk(getattr(value, field.name), change))
+    for name in list(getattr(changed, "__dict__", ())):
+        if isinstance(getattr(type(value), name, None), functools.cached_property):
+            del vars(changed)[name]  # it was computed from the tensors on the CPU
+    return changed
+
+
+def _walk_mapping(value: Any, change: Callable[[Any], Any]) -> Any:
+    items = {key: _walk(item, change) for key, item in value.items()}
+    if not isinstance(value, dict | UserDict) and all(item is value[key] for key, item in items.items()):
+        return value
+    kind: Any = type(value)
+    try:
+        changed = kind(value.default_factory, items) if isinstance(value, defaultdict) else kind(items)
+    except TypeError:  # its constructor takes other arguments
+        if not isinstance(value, MutableMapping):
+            raise
+        changed = copy.copy(value)
+        changed.update(items)
+    for name, attribute in getattr(value, "__dict__", {}).items():
+        vars(changed).setdefault(name, attribute)
+    return changed
