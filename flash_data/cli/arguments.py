@@ -4,15 +4,22 @@ from __future__ import annotations
 
 import argparse
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 from flash_data import __version__
+from flash_data.cli.report import printable
+from flash_data.io.urls import scrub
 
 STAGES = ("train", "val", "test", "predict")
 
 
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        super().error(printable(scrub(message, "")))  # it quotes arguments, which a glob may have given
+
+
 def make_parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
+    parser = _Parser(
         prog="flash-data",
         description="Look at your data, check it, pack it, and find what slows its loading.",
         epilog="Exit status: 0 if all is well, 1 if bad data was found, 2 if the command could not run.",
@@ -106,7 +113,9 @@ def _pack(commands: Any) -> argparse.ArgumentParser:
     _add_count(command, "--jpeg-quality", "for images that are encoded again", 90)
     _add_count(command, "--shard-mb", "the size of a tar shard, in megabytes")
     _add_count(command, "--workers", "default: one per core")
-    command.add_argument("--overwrite", action="store_true", help="replace earlier output")
+    command.add_argument(
+        "--overwrite", action="store_true", help="replace what flash-data wrote there before"
+    )
     return command
 
 

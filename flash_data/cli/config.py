@@ -129,8 +129,9 @@ def _parse(path: Path) -> Any:
     try:
         return yaml.safe_load(decode_text(path.read_bytes(), file=str(path)))
     except (yaml.YAMLError, RecursionError) as error:
-        where = str(error).replace('"<unicode string>", ', "")
-        raise ValueError(f"{path} is not valid YAML: {where}") from error
+        mark = getattr(error, "problem_mark", None)  # not the error's own text, which quotes the line
+        where = "" if mark is None else f", in line {mark.line + 1}, column {mark.column + 1}"
+        raise ValueError(f"{path} is not valid YAML: {getattr(error, 'problem', error)}{where}") from None
 
 
 def _read(path: Path) -> dict[str, Any]:
@@ -168,7 +169,21 @@ def _build(origin: str, name: str, section: dict[str, Any]) -> Any:
     try:
         return instantiate(parser.parse_object({name: section}))[name]
     except (jsonargparse.ArgumentError, ValueError) as error:
-        raise ValueError(f"{origin}, in `{name}:`: {_gist(str(error))}") from error
+        message, secrets = _gist(str(error)), _secrets(section, hidden=False)
+        for secret in secrets:
+            message = message.replace(secret, "***")
+        raise ValueError(f"{origin}, in `{name}:`: {message}") from (None if secrets else error)
+
+
+def _secrets(value: Any, hidden: bool) -> list[str]:
+    """The texts under `storage_options`, which an error may quote with the rest of its section."""
+    if isinstance(value, dict):
+        return [
+            s for name, item in value.items() for s in _secrets(item, hidden or "storage_opt" in str(name))
+        ]
+    if isinstance(value, list):
+        return [secret for item in value for secret in _secrets(item, hidden)]
+    return [value] if hidden and isinstance(value, str) and len(value) > 3 else []
 
 
 def _gist(message: str) -> str:

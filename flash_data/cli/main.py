@@ -5,13 +5,17 @@ from __future__ import annotations
 import argparse
 import contextlib
 import json
+import logging
 import os
 import sys
-from collections.abc import Sequence
+import traceback
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 from flash_data.cli.arguments import make_parser
 from flash_data.cli.report import Report, printable
 from flash_data.errors import DataError
+from flash_data.io.urls import scrub
 
 _CANNOT_RUN, _INTERRUPTED = 2, 130
 
@@ -24,20 +28,21 @@ def main(argv: Sequence[str] | None = None) -> int:
         parser.print_help()
         return _CANNOT_RUN
     try:
-        with contextlib.redirect_stdout(sys.stderr):  # what users' code prints must not spoil the report
+        # What users' code prints must not spoil the report.
+        with contextlib.redirect_stdout(sys.stderr), _safe_logs():
             report: Report = _run(args)
     except KeyboardInterrupt:
         print("flash-data: interrupted", file=sys.stderr)
         return _INTERRUPTED
     except Exception as error:
         if args.traceback:
-            raise
+            _print(_safe("".join(traceback.format_exception(error)).rstrip()), sys.stderr)
         message = _describe(error)
-        _write(f"flash-data {args.command}: {message}", error=True)
+        _print(_safe(f"flash-data {args.command}: {message}"), sys.stderr)
         if args.json:
-            _write(json.dumps({"error": message}, indent=2))
+            _print(_as_json({"error": message}), sys.stdout)
         return _CANNOT_RUN
-    _write(json.dumps(report.data, indent=2, default=str) if args.json else "\n".join(report.lines))
+    _print(_as_json(report.data) if args.json else _safe("\n".join(report.lines)), sys.stdout)
     return report.status
 
 
@@ -56,10 +61,43 @@ def _describe(error: Exception) -> str:
     return f"{type(error).__name__}: {text}\n(--traceback shows where it was raised)"
 
 
-def _write(text: str, *, error: bool = False) -> None:
-    stream = sys.stderr if error else sys.stdout
+def _safe(text: str) -> str:
+    """Without passwords, signatures and terminal escapes."""
+    return "\n".join(map(printable, scrub(text, "").split("\n")))
+
+
+def _as_json(data: dict[str, Any]) -> str:
+    def scrubbed(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {scrubbed(name): scrubbed(item) for name, item in value.items()}
+        if isinstance(value, list | tuple):
+            return list(map(scrubbed, value))
+        return scrub(value, "") if isinstance(value, str) else value
+
+    return json.dumps(scrubbed(data), indent=2, default=lambda value: scrub(str(value), ""))
+
+
+@contextlib.contextmanager
+def _safe_logs() -> Iterator[None]:
+    """Whichever handler prints a message, ours or a library's, it gets the safe text."""
+    make = logging.getLogRecordFactory()
+
+    def make_safe(*arguments: Any, **options: Any) -> logging.LogRecord:
+        record = make(*arguments, **options)
+        with contextlib.suppress(TypeError, ValueError):  # logging reports a bad format itself
+            record.msg, record.args = _safe(record.getMessage()), ()
+        return record
+
+    logging.setLogRecordFactory(make_safe)
+    try:
+        yield
+    finally:
+        logging.setLogRecordFactory(make)
+
+
+def _print(text: str, stream: Any) -> None:
     encoding = stream.encoding or "utf-8"
-    text = "\n".join(map(printable, text.split("\n"))).encode(encoding, "backslashreplace").decode(encoding)
+    text = text.encode(encoding, "backslashreplace").decode(encoding)
     try:
         print(text, file=stream, flush=True)
     except BrokenPipeError:  # `| head`; Python would complain again as it exits

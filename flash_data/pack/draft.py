@@ -8,7 +8,7 @@ from __future__ import annotations
 import errno
 import json
 import os
-import shutil
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -16,8 +16,11 @@ from typing import Any
 
 from flash_data.pack.formats.arrow_store import PLAN
 from flash_data.support import locks
+from flash_data.support.files import not_ours
 
 _CONTROL, _PRESENCE, _SHARES = range(3)  # bytes of the lock file
+_BEFORE_THE_PLAN = re.compile(r"lock|\.pack-plan\.json\.\d+")
+_OURS = re.compile(r"lock|whole|\d+|\.?(pack(-plan)?\.json|part-\d{6,}-\d{6,}\.(arrow|json))(\.\d+)?")
 _NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)
 
 
@@ -32,12 +35,23 @@ class Draft:
             os.close(self._lock)
             self._lock = None
 
+    def check_is_ours(self) -> None:
+        """The folder will be emptied and removed, so it must hold nothing of the user's."""
+        if self.folder.is_symlink() or self.folder.is_file():
+            raise not_ours(self.folder)
+        with suppress(FileNotFoundError):
+            names = os.listdir(self.folder)
+            ours = _OURS if PLAN in names else _BEFORE_THE_PLAN
+            for name in names:
+                if not ours.fullmatch(name) or (name == "lock" and _size(self.folder / name)):
+                    raise not_ours(self.folder / name)
+
     @contextmanager
     def entering(self) -> Iterator[bool]:
         """Keeps other writers from starting or finishing meanwhile. Gives whether this one is alone."""
         while self._lock is None or self.is_gone():
             self.close()
-            self.folder.mkdir(parents=True, exist_ok=True)
+            self.folder.mkdir(0o700, parents=True, exist_ok=True)
             with suppress(FileNotFoundError):
                 self._lock = os.open(self.folder / "lock", os.O_RDWR | os.O_CREAT, 0o666)
                 self._take(_CONTROL, "exclusive")
@@ -104,14 +118,18 @@ class Draft:
         return any(receipt["last"] for receipt in self.receipts(unit))
 
     def empty(self) -> None:
-        for path in self.folder.iterdir():
-            if path.name != "lock":
-                path.unlink(missing_ok=True)
+        """The plan goes last: it shows that the other files are ours."""
+        for name in sorted(filter(_OURS.fullmatch, os.listdir(self.folder)), key=PLAN.__eq__):
+            if name != "lock":
+                (self.folder / name).unlink(missing_ok=True)
 
     def remove(self) -> None:
         if os.name == "nt":  # Windows removes no file that is open
             self.close()
-        shutil.rmtree(self.folder, ignore_errors=True)
+        with suppress(OSError):
+            self.empty()
+            (self.folder / "lock").unlink()
+            self.folder.rmdir()
 
 
 def write_whole(path: Path, data: bytes) -> None:

@@ -102,8 +102,11 @@ class JSONField(Field):
         return Spec("json")
 
     def to_value(self, value: Any, seed: int) -> Value:
+        return self.encoded(value, _JSON)
+
+    def encoded(self, value: Any, encoder: json.JSONEncoder) -> Value:
         try:
-            text = _JSON.encode(value).encode()
+            text = encoder.encode(value).encode()
         except (TypeError, ValueError, RecursionError) as error:
             raise DataError(
                 f"it cannot be written as JSON: {error}", fix="give each part its own field"
@@ -145,4 +148,14 @@ def _plain(value: Any) -> Any:
     raise TypeError(f"it holds a {type(value).__name__}")
 
 
+def _plain_but_no_array(value: Any) -> Any:
+    if isinstance(value, np.ndarray | torch.Tensor) and value.ndim:
+        raise DataError(
+            "it holds an array, which would be read back as a list",
+            fix="map each array to a field of its own or to a list, or pass `fields` with a JSONField for it",
+        )
+    return _plain(value)
+
+
 _JSON = json.JSONEncoder(separators=(",", ":"), default=_plain)
+JSON_WITHOUT_ARRAYS = json.JSONEncoder(separators=(",", ":"), default=_plain_but_no_array)

@@ -137,7 +137,7 @@ def png(image: Image.Image) -> bytes:
 def _readable(value: Any) -> tuple[Any, bool]:
     """A file's bytes, a PIL image or an [H, W, C] array; and whether EXIF orientation applies."""
     if isinstance(value, EncodedImage):
-        return bytes(value.data), value.exif
+        return bytes(value.data), bool(value.exif)
     if isinstance(value, bytes | bytearray | memoryview):
         return bytes(value), False
     if isinstance(value, str | os.PathLike):

@@ -7,21 +7,42 @@ import os
 import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from flash_data.codecs.stored import Spec, Stored
-from flash_data.pack.draft import write_whole
+from flash_data.errors import DataError
 from flash_data.pack.formats import beton
-from flash_data.pack.formats.arrow_store import DRAFT, MANIFEST, PART_NAME, PackReader, manifest_bytes
+from flash_data.pack.formats.arrow_store import (
+    CHECKSUMS,
+    DRAFT,
+    FORMAT,
+    MANIFEST,
+    PART_NAME,
+    PackReader,
+    manifest_bytes,
+)
+from flash_data.pack.formats.groups import Groups
 from flash_data.pack.packed import Packed
-from flash_data.pack.tar_shards import write_shards
+from flash_data.pack.tar_shards import is_our_shard, write_shards
 from flash_data.sources.shards.webdataset import WebDataset
 from flash_data.sources.tables.table import SUFFIXES
+from flash_data.support.files import head_of, not_ours, restrict
 
 _BATCH_BYTES = 16 << 20
+_SCHEMA_BYTES = 1 << 20
 _NUMBER = re.compile(r"%0?\d*d")
+
+
+class Written(NamedTuple):
+    """The finished parts. `access` has the permissions that the result may have at most."""
+
+    specs: Mapping[str, Spec]
+    receipts: list[dict[str, Any]]
+    classes: Any
+    groups: Groups | None
+    access: int
 
 
 def output_for(path: Path, shard_bytes: int) -> Output:
@@ -69,19 +90,37 @@ class Output:
             names = {name for name in names if not PART_NAME.fullmatch(name) and name[0] != "."}
         return bool(names - {DRAFT})
 
-    def finish(self, specs: Mapping[str, Spec], receipts: list[dict[str, Any]], classes: Any) -> None:
-        parts = [receipt["part"] for receipt in receipts]
-        (self.path / MANIFEST).unlink(missing_ok=True)
-        for name in filter(PART_NAME.fullmatch, os.listdir(self.path)):
-            (self.path / name).unlink()
-        for part in parts:
-            (self.draft / part["file"]).rename(self.path / part["file"])
-        write_whole(self.path / MANIFEST, manifest_bytes(specs, parts, classes))
+    def replaced_files(self) -> list[Path]:
+        """What is there under the names that the result takes. Raises if we have not written it all."""
+        files = self._existing()
+        for file in files:
+            if not self._is_ours(file) and os.path.lexists(file):  # another rank may just have removed it
+                raise not_ours(file)
+        return files
 
-    def _batches(
-        self, specs: Mapping[str, Spec], receipts: list[dict[str, Any]]
-    ) -> Iterator[dict[str, Stored]]:
-        for receipt in receipts:  # a part at a time, so that its pages can leave memory
+    def _existing(self) -> list[Path]:
+        names = os.listdir(self.path) if self.path.is_dir() else []
+        return [self.path / name for name in sorted(names) if name == MANIFEST or PART_NAME.fullmatch(name)]
+
+    def _is_ours(self, file: Path) -> bool:
+        if file.name == MANIFEST:
+            return f'"{FORMAT}"'.encode() in head_of(file)
+        return CHECKSUMS.encode() in head_of(file, _SCHEMA_BYTES)
+
+    def finish(self, written: Written) -> None:
+        parts = [receipt["part"] for receipt in written.receipts]
+        (self.draft / MANIFEST).write_bytes(
+            manifest_bytes(written.specs, parts, written.classes, written.groups)
+        )
+        for old in self.replaced_files():  # the manifest first
+            old.unlink()
+        for name in [*(part["file"] for part in parts), MANIFEST]:
+            restrict(self.draft / name, written.access)
+            (self.draft / name).rename(self.path / name)
+
+    def _batches(self, written: Written) -> Iterator[dict[str, Stored]]:
+        specs = written.specs
+        for receipt in written.receipts:  # a part at a time, so that its pages can leave memory
             manifest = json.loads(manifest_bytes(specs, [receipt["part"]], None))
             reader = PackReader(str(self.draft), manifest, None, None, checksums=False)
             step = max(1, min(4096, _BATCH_BYTES // max(1, receipt["largest"])))
@@ -104,13 +143,25 @@ class BetonOutput(Output):
             raise FileExistsError(f"{self.path} is a folder. Choose another path.")
         return self.finished_file() is not None
 
-    def finish(self, specs: Mapping[str, Spec], receipts: list[dict[str, Any]], classes: Any) -> None:
+    def _existing(self) -> list[Path]:
+        return [self.path] if os.path.lexists(self.path) else []
+
+    def _is_ours(self, file: Path) -> bool:
+        try:
+            return beton.BetonReader(str(file), None, None).note is not None
+        except DataError:
+            return False
+
+    def finish(self, written: Written) -> None:
+        specs, receipts = written.specs, written.receipts
         largest = max((receipt["largest"] for receipt in receipts), default=0)
         page = beton.page_size(largest, sum(receipt["part"]["bytes"] for receipt in receipts), len(specs))
         count = sum(receipt["rows"] for receipt in receipts)
         with open(self.draft / "whole", "wb") as file:
-            beton.write_beton(file, specs, count, page, self._batches(specs, receipts))
+            beton.write_beton(file, specs, count, page, self._batches(written), written.groups)
         _sync(self.draft / "whole")
+        restrict(self.draft / "whole", written.access)
+        self.replaced_files()
         (self.draft / "whole").replace(self.path)
 
 
@@ -147,11 +198,17 @@ class ShardsOutput(BetonOutput):
             bool(self._existing()) and not (self.draft / "0").exists()
         )
 
-    def finish(self, specs: Mapping[str, Spec], receipts: list[dict[str, Any]], classes: Any) -> None:
-        shards = write_shards(self.draft, specs, self._batches(specs, receipts), self._shard_bytes)
+    def _is_ours(self, file: Path) -> bool:
+        return is_our_shard(file)
+
+    def finish(self, written: Written) -> None:
+        shards = write_shards(
+            self.draft, written.specs, self._batches(written), self._shard_bytes, written.groups
+        )
         for shard in shards:
             _sync(shard)
-        for old in self._existing():
+            restrict(shard, written.access)
+        for old in self.replaced_files():
             old.unlink()
         for number, shard in reversed(list(enumerate(shards))):
             shard.replace(self._shard(number))

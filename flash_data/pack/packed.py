@@ -20,6 +20,7 @@ from flash_data.pack.formats.arrow_store import PackReader
 from flash_data.pack.formats.beton import BetonReader
 from flash_data.pack.schema import field_for
 from flash_data.sources.base import IndexedSource, IndexedSourceReader
+from flash_data.sources.dataset import run_starts, scattered_names
 from flash_data.sources.protocol import Location
 from flash_data.sources.reader import Ref
 from flash_data.support.built_in import built_in
@@ -173,6 +174,18 @@ class PackedReader(IndexedSourceReader[Packed]):
         own = None if type(pack) is Packed else {k: v for k, v in vars(pack).items() if k != "_reader"}
         return type(pack), pack._identity, len(self), state, tuple(pack.fields), own
 
+    def groups(self) -> np.ndarray | None:
+        if (groups := self.source._reader.groups) is not None:
+            return np.array(groups.starts, np.int64)
+        episodes = self._whole_numbers("episode_index")
+        return None if episodes is None else run_starts(episodes)
+
+    def group_keys(self) -> Sequence[str] | None:
+        if (groups := self.source._reader.groups) is not None:
+            return groups.names
+        episodes = self._whole_numbers("episode_index")
+        return None if episodes is None else scattered_names(episodes)
+
     def blocks(self) -> tuple[np.ndarray, int] | None:
         window, files = self.source._window, self.source._reader
         if window is None or not len(self):
@@ -182,8 +195,12 @@ class PackedReader(IndexedSourceReader[Packed]):
         )
 
     def labels(self) -> np.ndarray | None:
+        return self._whole_numbers("label", "cls")
+
+    def _whole_numbers(self, *names: str) -> np.ndarray | None:
+        """All values of the first of these fields that holds integers."""
         files = self.source._reader
-        name = next((n for n in ("label", "cls") if n in files.specs and files.specs[n].kind == "int"), None)
+        name = next((n for n in names if n in files.specs and files.specs[n].kind == "int"), None)
         if name is None or not len(self):
             return None
         pieces = np.array_split(np.arange(len(self)), -(-len(self) // _LABELS_AT_ONCE))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -12,18 +11,23 @@ import torch
 from PIL import Image
 
 from flash_data.codecs.stored import Spec
-from flash_data.codecs.text import MAX_JSON_DEPTH
 from flash_data.core.image import EncodedImage
 from flash_data.errors import DataError
 from flash_data.pack.array_fields import NDArrayField, TorchTensorField
-from flash_data.pack.fields import BytesField, Field, FloatField, IntField, JSONField, Value
+from flash_data.pack.fields import (
+    JSON_WITHOUT_ARRAYS,
+    BytesField,
+    Field,
+    FloatField,
+    IntField,
+    JSONField,
+    Value,
+)
 from flash_data.pack.formats import beton
 from flash_data.pack.formats.arrow_store import CHECKSUMS
 from flash_data.pack.image_field import RGBImageField
-from flash_data.pack.targets import class_numbers, label_map_image, shrunk
+from flash_data.pack.targets import class_numbers, has_targets, label_map_image, shrunk
 from flash_data.vision.inputs import is_map_name
-
-logger = logging.getLogger("flash_data")
 
 _PLAIN = {"int": IntField, "float": FloatField, "bytes": BytesField, "json": JSONField}
 _ONE_FOR_EACH_OBJECT = ("boxes", "labels", "iscrowd", "area", "masks", "keypoints")
@@ -56,6 +60,9 @@ class Schema:
                     f"A .beton file cannot hold field {name!r}: {obstacle}. Change it, or write a pack."
                 )
         self._images = [name for name, field in self.fields.items() if isinstance(field, RGBImageField)]
+        self._unasked_json = {
+            name for name, field in self.fields.items() if self.inferred and field == JSONField()
+        }
         maps = list(filter(is_map_name, self._images))
         self._may_be_maps = maps if len(self._images) == len(maps) + 1 and self._alters_images() else []
 
@@ -77,12 +84,17 @@ class Schema:
                 done[name], scale = image.to_scaled_value(values[name], seed, self.for_ffcv)
                 if scale != (1, 1) and len(photos) == 1:
                     values = shrunk(values, done[name][0][:0:-1], scale)
+                elif scale != (1, 1) and has_targets(values):
+                    cause = "it is shrunk, and the sample's targets may lie on any of its images"
+                    raise DataError(cause, fix="leave out max_resolution, or shrink them in a map")
             for name, ids in maps.items():
                 if ids is not None:  # a JPEG, a palette's colours or a blend would be other classes
                     stored = label_map_image(ids, scale) if scale != (1, 1) or self.for_ffcv else values[name]
                     done[name] = RGBImageField().to_scaled_value(stored, seed, self.for_ffcv)[0]
             for name, field in self.fields.items():
-                if name not in done:
+                if name in self._unasked_json and isinstance(values[name], dict | list | tuple):
+                    done[name] = JSONField().encoded(values[name], JSON_WITHOUT_ARRAYS)
+                elif name not in done:
                     done[name] = field.to_value(values[name], seed)
         except DataError as error:
             cause = f"field {name!r}, {self.fields[name]!r:.80}: {error.cause}"
@@ -139,12 +151,6 @@ def infer(samples: Sequence[Any], for_ffcv: bool) -> dict[str, Spec]:
         for name, value in named(sample, list(specs)).items():
             if not number:
                 specs[name] = _spec_for(name, value)
-                if specs[name].kind == "json" and _holds_arrays(value):
-                    logger.warning(
-                        "Field %r holds arrays inside a %s. They are stored as JSON, and read as lists. "
-                        "To keep them as arrays, map each to a field of its own.",
-                        *(name, type(value).__name__),
-                    )
             elif name in specs:
                 specs[name] = _joined(specs[name], _spec_for(name, value)) or specs[name]
     return {name: _for_ffcv(spec) if for_ffcv else spec for name, spec in specs.items()}
@@ -175,13 +181,6 @@ def _is_image(value: Any, or_tensor: bool = False) -> bool:
     if or_tensor and isinstance(value, torch.Tensor):
         return value.ndim == 3 and len(value) in (1, 3)
     return isinstance(value, _IMAGES)
-
-
-def _holds_arrays(value: Any, depth: int = 0) -> bool:
-    if isinstance(value, Mapping | list | tuple) and depth < MAX_JSON_DEPTH:
-        items = value.values() if isinstance(value, Mapping) else value
-        return any(_holds_arrays(item, depth + 1) for item in items)
-    return isinstance(value, np.ndarray | torch.Tensor) and value.ndim > 0
 
 
 def _spec_for(name: str, value: Any) -> Spec:

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import bisect
 import io
 import re
 import tarfile
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -20,8 +22,11 @@ from flash_data.core.image import EncodedImage
 from flash_data.errors import DataError
 from flash_data.pack.array_fields import has_numpy_type
 from flash_data.pack.fields import JSONField
+from flash_data.pack.formats.groups import Groups
 from flash_data.pack.image_field import RGBImageField, png
 from flash_data.pack.schema import field_for
+from flash_data.sources.derived.split import key_in_group
+from flash_data.support.files import MARK, head_of
 
 _KEY = re.compile(r"\w[\w-]*(/\w[\w-]*)*")
 _NAME = re.compile(r"\w[\w.-]*")
@@ -29,11 +34,24 @@ _ANNOTATIONS = ("boxes", "labels", "iscrowd")
 _EXTENSIONS = {"JPEG": "jpg", "MPO": "jpg", "JPEG2000": "jp2"}
 
 
+def is_our_shard(path: Path) -> bool:
+    """By the name of its members' owner. A shard without members holds nothing to lose."""
+    with suppress(OSError, tarfile.TarError), tarfile.open(path, "r:") as tar:
+        first = tar.next()
+        if first is not None:
+            return first.uname == MARK
+    return head_of(path, tarfile.RECORDSIZE + 1) == bytes(tarfile.RECORDSIZE)
+
+
 def write_shards(
-    folder: Path, specs: Mapping[str, Spec], batches: Iterable[dict[str, Stored]], shard_bytes: int | None
+    folder: Path,
+    specs: Mapping[str, Spec],
+    batches: Iterable[dict[str, Stored]],
+    shard_bytes: int | None,
+    groups: Groups | None,
 ) -> list[Path]:
     """The shards are files in `folder`, named 0, 1 and so on."""
-    samples = _members(specs, batches)
+    samples = _members(specs, batches, groups)
     shards: list[Path] = []
     members = next(samples, None)
     while members is not None or not shards:
@@ -42,14 +60,16 @@ def write_shards(
             while members is not None and (shard_bytes is None or tar.offset < shard_bytes):
                 for name, data in members.items():
                     member = tarfile.TarInfo(name)
-                    member.size = len(data)
+                    member.size, member.uname = len(data), MARK
                     tar.addfile(member, io.BytesIO(data))
                 tar.members.clear()  # type: ignore[attr-defined]
                 members = next(samples, None)
     return shards
 
 
-def _members(specs: Mapping[str, Spec], batches: Iterable[dict[str, Stored]]) -> Iterator[dict[str, bytes]]:
+def _members(
+    specs: Mapping[str, Spec], batches: Iterable[dict[str, Stored]], groups: Groups | None
+) -> Iterator[dict[str, bytes]]:
     fields = {name: field_for(spec) for name, spec in specs.items()}
     number, previous = 0, None
     for batch in batches:
@@ -58,8 +78,12 @@ def _members(specs: Mapping[str, Spec], batches: Iterable[dict[str, Stored]]) ->
             key = sample.pop("__key__", None)
             if not isinstance(key, str) or not _KEY.fullmatch(key) or key == previous:
                 key = f"{number:09}" if f"{number:09}" != previous else f"{number:09}_"
+            name = key
+            if groups is not None:
+                run = bisect.bisect_right(groups.starts, number) - 1
+                name = key_in_group(key, str(run) if groups.names is None else groups.names[run])
             try:
-                yield {f"{key}.{extension}": data for extension, data in _files(specs, sample).items()}
+                yield {f"{name}.{extension}": data for extension, data in _files(specs, sample).items()}
             except DataError as error:
                 error.sample = number
                 raise

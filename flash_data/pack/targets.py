@@ -36,6 +36,12 @@ def label_map_image(ids: np.ndarray, scale: tuple[float, float]) -> Image.Image:
     return Image.fromarray(ids.astype(np.uint8 if ids.max() < 256 else np.uint16))
 
 
+def has_targets(values: Mapping[str, Any]) -> bool:
+    inner = [values[holder] for holder in ("json", "target") if isinstance(values.get(holder), Mapping)]
+    names = ("boxes", *shapes.KEYPOINTS, *shapes.MASKS)
+    return any(values.get(name) is not None for name in names) or any(map(has_targets, inner))
+
+
 def shrunk(values: Mapping[str, Any], size: Size, scale: tuple[float, float]) -> Mapping[str, Any]:
     """Boxes, masks and keypoints are in pixels, so they shrink with their image, which now has this size."""
     values = dict(values)

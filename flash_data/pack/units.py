@@ -11,11 +11,15 @@ import numpy as np
 
 from flash_data.codecs.tar.samples import Record
 from flash_data.errors import DataError
+from flash_data.pack.formats.groups import Groups
 from flash_data.sources.base import IndexedSource, Source
+from flash_data.sources.derived.split import group_in_key
+from flash_data.sources.derived.tree import leaves, users_objects
 from flash_data.sources.derived.wrapper import ShardedWrapper
 from flash_data.sources.protocol import Chunk, Epoch, Location, Traits, chunked
-from flash_data.sources.reader import Reader, ShardedReader
+from flash_data.sources.reader import IndexedReader, Reader, ShardedReader
 from flash_data.sources.sizes import approximate_size
+from flash_data.sources.tables.streamed import StreamedTable
 from flash_data.support.optional import require
 
 _INSPECTED, _INSPECTED_BYTES = 16, 64 << 20
@@ -36,6 +40,8 @@ class Units:
             self.reader.for_epoch(Epoch()) if isinstance(self.reader, ShardedReader) else self.reader
         )
         self._begun: Iterator[Any] | None = None
+        self.runs_user_code = bool(users_objects(self.reader)) or not self.repeatable
+        self._names_groups = not self.indexed and any(map(_has_groups, leaves(self.reader)))
 
     def __len__(self) -> int:
         return -(-len(self._view) // self.rows) if self.indexed else len(self._view.shards())
@@ -49,6 +55,23 @@ class Units:
         begun, self._begun = self._begun, None
         records = begun or (record for chunk in self._view.chunks(unit, None) for record in chunk.records)
         return itertools.islice(records, skip, None)
+
+    def groups(self) -> Groups | None:
+        """Those of an indexed source."""
+        starts = self._view.groups() if self.indexed and len(self._view) else None
+        if starts is None:
+            return None
+        names = self._view.group_keys()
+        return Groups(starts.tolist(), None if names is None else list(names))
+
+    def origins(self, refs: list[Any]) -> tuple[set[str], list[str | None]]:
+        """The files that these samples come from, and for records each one's episode or recording."""
+        files, keys = zip(*map(self.reader.locate, refs), strict=True)
+        if self._names_groups:
+            groups = [group_in_key(name) or name for name in map(self._view.group_key, refs)]
+        else:
+            groups = [] if self.indexed else list(map(group_in_key, keys))
+        return set(files) - {None}, groups
 
     def load(self, refs: list[Any]) -> list[Any]:
         for ref in () if self.indexed else refs:
@@ -97,6 +120,13 @@ class Units:
         return samples
 
 
+def _has_groups(reader: Reader) -> bool:
+    if isinstance(reader, IndexedReader):
+        return reader.groups() is not None
+    names_each_sample = isinstance(reader, StreamedTable) or reader.traits().split != "shards"
+    return not names_each_sample and type(reader).group_key is not ShardedReader.group_key  # type: ignore[attr-defined]
+
+
 class Piped(ShardedWrapper):
     """Each shard through a function written for webdataset. Our reader feeds it, so damage is noticed."""
 
@@ -105,9 +135,13 @@ class Piped(ShardedWrapper):
         self._pipeline = pipeline
 
     def chunks(self, index: int, cursor: Any) -> Iterator[Chunk]:
+        group: list[str | None] = [None]  # of the last sample that went in, as tuples come out without a key
+
         def samples() -> Iterator[dict[str, Any]]:
             for chunk in self.inner.chunks(index, None):
-                yield from map(_undecoded, chunk.records)
+                for sample in map(_undecoded, chunk.records):
+                    group[0] = group_in_key(sample["__key__"])
+                    yield sample
 
         output = self._pipeline(require("webdataset", "webdataset").FluidWrapper(samples))
         if not isinstance(output, Iterable):
@@ -115,7 +149,7 @@ class Piped(ShardedWrapper):
                 "pipeline must take a webdataset and return one, as in lambda d: d.decode('rgb8')."
             )
         name = self.shards()[index].name
-        return chunked((name, number, sample) for number, sample in enumerate(output))
+        return chunked((name, f"{group[0]}{n}" if group[0] else n, sample) for n, sample in enumerate(output))
 
     def load(self, refs: Any) -> Sequence[Any]:
         return [sample for _, _, sample in refs]

@@ -19,6 +19,7 @@ from concurrent.futures import (
     wait,
 )
 from concurrent.futures.process import BrokenProcessPool
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -29,7 +30,10 @@ from flash_data.pack.draft import Draft
 from flash_data.pack.formats.arrow_store_writer import Value, checksum, write_part
 from flash_data.pack.schema import Schema
 from flash_data.pack.units import Units
+from flash_data.sources.cache.notes import data_files
 from flash_data.support import children
+from flash_data.support.files import Access
+from flash_data.support.opened import are_unchanged, noting_files, versions_of
 from flash_data.support.randomness import key_of
 
 PART_BYTES = 128 << 20
@@ -37,6 +41,15 @@ VALUE_OVERHEAD = 120  # what Python adds to each value that waits in memory
 _job: PackJob | None = None
 
 Row = list[Value]
+
+
+@dataclass
+class _Part:
+    """Samples that wait to be written. `groups` has the episode or recording of each record."""
+
+    rows: list[Row] = field(default_factory=list)
+    groups: list[str | None] = field(default_factory=list)
+    size: int = 0
 
 
 @dataclass
@@ -53,24 +66,29 @@ class PackJob:
     def write_unit(self, unit: int) -> None:
         receipts = self.draft.receipts(unit)
         number, done = len(receipts), sum(receipt["rows"] for receipt in receipts)
-        rows: list[Row] = []
-        size = 0
-        for batch in self._encoded(unit, done):
-            if self.stopped.value:
-                return
-            for row in batch:
-                if size >= PART_BYTES:
-                    self._keep(unit, number, rows, last=False)
-                    number, rows, size = number + 1, [], 0
-                rows.append(row)
-                size += row_bytes(row)
-            with self.written.get_lock():
-                self.written.value += len(batch)
-        self._keep(unit, number, rows, last=True)
+        part, located, opened = _Part(), set[str](), set[str]()
+        with noting_files(opened) if self.units.runs_user_code else nullcontext():
+            for refs, batch in self._encoded(unit, done):
+                if self.stopped.value:
+                    return
+                files, groups = self.units.origins(refs)
+                located |= files
+                for at, row in enumerate(batch):
+                    if part.size >= PART_BYTES:
+                        self._keep(unit, number, part, located, opened, last=False)
+                        number, part, located = number + 1, _Part(), files
+                    part.rows.append(row)
+                    part.groups += groups[at : at + 1]
+                    part.size += row_bytes(row)
+                with self.written.get_lock():
+                    self.written.value += len(batch)
+        self._keep(unit, number, part, located, opened, last=True)
 
     def still_matches(self, unit: int) -> bool:
-        """Whether the source gives what was written: a unit's first sample, and its last if that is cheap."""
+        """Whether the files that were read are unchanged, and a unit's ends still give what was written."""
         receipts = [receipt for receipt in self.draft.receipts(unit) if receipt["rows"]]
+        if not all(are_unchanged(receipt["opened"]) for receipt in receipts):
+            return False
         spots = {0: receipts[0]["ends"][0]} if receipts else {}
         if receipts and self.units.indexed:
             spots[sum(receipt["rows"] for receipt in receipts) - 1] = receipts[-1]["ends"][1]
@@ -80,32 +98,43 @@ class PackJob:
                 return False
         return True
 
-    def _keep(self, unit: int, number: int, rows: list[Row], last: bool) -> None:
+    def _keep(
+        self, unit: int, number: int, part: _Part, located: set[str], opened: set[str], last: bool
+    ) -> None:
+        rows, read = (
+            part.rows,
+            [path for path in data_files(opened) if not path.startswith(str(self.draft.folder))],
+        )
+        opened.clear()
         receipt = {
             "part": write_part(self.draft.part_path(unit, number), self.schema.specs, rows) if rows else None,
             "rows": len(rows),
             "largest": max((sum(len(data) for _, data in row) for row in rows), default=0),
             "ends": [_checksums(row) for row in rows[:1] + rows[-1:]],
+            "groups": [[name, len(list(run))] for name, run in itertools.groupby(part.groups)],
+            "opened": versions_of(read),
+            "access": Access(self.draft.folder).allowed([*located, *read]),
             "last": last,
         }
         self.draft.save_receipt(unit, number, receipt)
 
-    def _encoded(self, unit: int, first: int) -> Iterator[list[Row]]:
+    def _encoded(self, unit: int, first: int) -> Iterator[tuple[list[Any], list[Row]]]:
         """With fewer units than workers, threads share a unit's encoding. Users' code stays on this one."""
         refs = self.units.refs(unit, first)
-        pending: deque[Future[list[Row]]] = deque()
+        pending: deque[tuple[list[Any], Future[list[Row]]]] = deque()
         with ThreadPoolExecutor(self.threads) as pool:
             while batch := list(itertools.islice(refs, self.batch)):
                 if self.threads == 1:
-                    yield self._encode(unit, first, batch, None)
+                    yield batch, self._encode(unit, first, batch, None)
                 else:
                     samples = self.units.load(batch) if self.units.traits.user_code else None
-                    pending.append(pool.submit(self._encode, unit, first, batch, samples))
+                    pending.append((batch, pool.submit(self._encode, unit, first, batch, samples)))
                     if len(pending) > self.threads:
-                        yield pending.popleft().result()
+                        earlier, rows = pending.popleft()
+                        yield earlier, rows.result()
                 first += len(batch)
-            while pending:
-                yield pending.popleft().result()
+            for earlier, rows in pending:
+                yield earlier, rows.result()
 
     def _encode(self, unit: int, first: int, refs: list[Any], samples: list[Any] | None) -> list[Row]:
         rows: list[Row] = []

@@ -35,7 +35,7 @@ class DatasetWriter:
         fields: A field for each value: tuples are matched in order, dicts by name. By default inferred.
         num_workers: By default, and for -1, one for each core. 0 works in the calling process.
         image: The field that images get when fields are inferred.
-        overwrite: Replace what is at `path`, once the new data is complete.
+        overwrite: Replace what this writer wrote at `path` before, once the new data is complete.
         progress: Show a progress bar.
         shard_bytes: About the size of each tar shard.
     """

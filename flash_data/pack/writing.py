@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import logging
+import operator
 import os
 import time
 from contextlib import closing, suppress
@@ -18,12 +20,14 @@ from flash_data.pack import work
 from flash_data.pack.draft import Draft
 from flash_data.pack.fields import Field
 from flash_data.pack.formats.arrow_store import VERSION
+from flash_data.pack.formats.groups import Groups
 from flash_data.pack.image_field import RGBImageField
-from flash_data.pack.outputs import Output
+from flash_data.pack.outputs import Output, Written
 from flash_data.pack.schema import Schema, TooNarrow, field_for, infer
 from flash_data.pack.units import Units
-from flash_data.sources.cache.key import Unkeyable, cache_key
+from flash_data.sources.cache.key import key_and_paths
 from flash_data.sources.sizes import approximate_size
+from flash_data.support.files import Access
 
 logger = logging.getLogger("flash_data")
 
@@ -72,8 +76,10 @@ class Writing:
             status = result.stat()
             if status.st_mtime > _process_start() and (result, status.st_mtime_ns) not in _known_results:
                 return False
+        self._draft.check_is_ours()
         if self._output.is_taken() and not self._overwrite:
             raise FileExistsError(f"{self._output.path} exists. Pass overwrite=True to replace it.")
+        self._output.replaced_files()
         return True
 
     def _write(self) -> None:
@@ -105,34 +111,21 @@ class Writing:
             if self._world == 1 or old is None or old["request"] != request:
                 raise FileExistsError(f"Another process is writing {self._output.path}.")
             return old
-        key = None
-        with suppress(Unkeyable):
-            key = cache_key(source) if self._units.repeatable else None
-        if old is not None and self._units.repeatable and old["request"] == request:
-            if key is not None and old["key"] == key:
-                return old
-            if not self._overwrite and self._passes_spot_checks(old):
-                return old
+        key, paths = key_and_paths(source) if self._units.repeatable else (None, set())
+        if old is not None and key is not None and (old["request"], old["key"]) == (request, key):
+            with suppress(TooNarrow):  # samples show what no key can, such as another database
+                if all(map(self._job(old).still_matches, range(len(self._units)))):
+                    return old
         if old is not None:
             logger.warning(
-                "Writing %s from the start: the unfinished write cannot be continued.", self._output.path
+                "Writing %s from the start: the data or its code may have changed since it was begun.",
+                self._output.path,
             )
         self._draft.empty()
-        plan = {"request": request, "key": key, **self._measure()}
+        access = Access(self._draft.folder).allowed(paths)
+        plan = {"request": request, "key": key, "access": access, **self._measure()}
         self._draft.save_plan(plan)
         return plan
-
-    def _passes_spot_checks(self, plan: dict[str, Any]) -> bool:
-        job = self._job(plan)
-        with suppress(TooNarrow):
-            if all(map(job.still_matches, range(len(self._units)))):
-                logger.warning(
-                    "Continuing %s. The data or its code may have changed since that write began, but "
-                    "spot checks of what was written agree. To write everything again, pass overwrite=True.",
-                    self._output.path,
-                )
-                return True
-        return False
 
     def _measure(self) -> dict[str, Any]:
         """The fields, and the size of a unit. Neither depends on the number of workers or ranks."""
@@ -171,7 +164,7 @@ class Writing:
         shares = {rank: range(rank, len(self._units), self._world) for rank in range(self._world)}
         total = self._units.samples()
         with tqdm(
-            desc=f"Writing {self._output.path.name}"
+            desc=f"Writing {self._output.path.name!r}"
             + (f" (rank 0 of {self._world})" if self._world > 1 else ""),
             total=None if self._world > 1 else total,
             initial=sum(r["rows"] for unit in shares[self._rank] for r in draft.receipts(unit)),
@@ -194,9 +187,9 @@ class Writing:
                     time.sleep(0.2)
         draft.take_control()
         if not draft.is_gone():
-            self._finish(job.schema)
+            self._finish(job.schema, plan)
 
-    def _finish(self, schema: Schema) -> None:
+    def _finish(self, schema: Schema, plan: dict[str, Any]) -> None:
         by_unit = [self._draft.receipts(unit) for unit in range(len(self._units))]
         if not all(receipts and receipts[-1]["last"] for receipts in by_unit):
             raise OSError(
@@ -205,9 +198,29 @@ class Writing:
         classes = self._units.source.classes
         classes = None if classes is None else [None if name is None else str(name) for name in classes]
         filled = [receipt for receipts in by_unit for receipt in receipts if receipt["rows"]]
-        self._output.finish(schema.specs, filled, classes)
+        access = functools.reduce(operator.and_, (receipt["access"] for receipt in filled), plan["access"])
+        groups = self._units.groups() or _groups_in(filled)
+        self._output.finish(Written(schema.specs, filled, classes, groups, access))
         self._count = sum(receipt["rows"] for receipt in filled)
         self._draft.remove()
+
+
+def _groups_in(receipts: list[dict[str, Any]]) -> Groups | None:
+    runs = [run for receipt in receipts for run in receipt["groups"]]
+    if all(name is None for name, _ in runs):
+        return None
+    starts: list[int] = []
+    names: list[str] = []
+    row = 0
+    for name, length in runs:
+        if name is None:  # in a Mix, beside episodes
+            starts += range(row, row + length)
+            names += (f"sample {number}" for number in range(row, row + length))
+        elif names[-1:] != [name]:
+            starts.append(row)
+            names.append(name)
+        row += length
+    return Groups(starts, names)
 
 
 def _ranks() -> tuple[int, int]:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from torch.utils.data import Subset
+from torch.utils.data import ConcatDataset, Subset
 
 from flash_data.core.info import Info
 from flash_data.sources.base import IndexedSource, IndexedSourceReader
@@ -40,8 +40,48 @@ class _DatasetReader(IndexedSourceReader[MapDataset]):
     def cache_key(self) -> object:
         return self.source.dataset
 
+    def groups(self) -> np.ndarray | None:
+        names = _group_names(self.source.dataset)
+        return None if names is None else run_starts(names)
+
+    def group_keys(self) -> Sequence[str] | None:
+        names = _group_names(self.source.dataset)
+        return None if names is None else scattered_names(names)
+
     def labels(self) -> np.ndarray | None:
         return _targets(self.source.dataset)
+
+
+def _group_names(dataset: Any) -> np.ndarray | None:
+    """Each sample's episode or recording, where torch's wrappers hold a source that has such."""
+    if isinstance(dataset, Subset):
+        whole = _group_names(dataset.dataset)
+        return None if whole is None else whole[np.asarray(dataset.indices, np.int64)]
+    if isinstance(dataset, ConcatDataset):
+        each = [(_group_names(part), len(part)) for part in dataset.datasets]  # type: ignore[arg-type]
+        if all(names is None for names, _ in each):
+            return None
+        return np.concatenate(
+            [
+                np.array([f"{number} {at}" for at in range(size)], object) if names is None else names
+                for number, (names, size) in enumerate(each)
+            ]
+        )
+    reader = dataset.make_reader() if isinstance(dataset, IndexedSource) else None
+    if reader is None or (groups := reader.groups()) is None:
+        return None
+    keys = reader.group_keys() or [f"{reader.fingerprint()} {run}" for run in range(len(groups))]
+    return np.array(keys, object).repeat(np.diff(groups, append=len(reader)))
+
+
+def run_starts(names: np.ndarray) -> np.ndarray:
+    return np.flatnonzero(np.append(len(names) > 0, names[1:] != names[:-1]))
+
+
+def scattered_names(names: np.ndarray) -> list[str] | None:
+    """Each run's name, if one comes twice. Without names, `split` can keep nearer to its fractions."""
+    runs = list(map(str, names[run_starts(names)]))
+    return runs if len(set(runs)) < len(runs) else None
 
 
 def _targets(dataset: Any) -> np.ndarray | None:

@@ -27,9 +27,9 @@ def memory_file(label: str) -> int:
 
 
 def open_binary(path: str | os.PathLike[str], write: bool = False) -> int:
-    """With `write`, the file is made if it is missing."""
+    """With `write`, the file is made if it is missing, for this user alone."""
     flags = os.O_RDWR | os.O_CREAT if write else os.O_RDONLY
-    return os.open(path, flags | getattr(os, "O_BINARY", 0), 0o666)
+    return os.open(path, flags | getattr(os, "O_BINARY", 0), 0o600)
 
 
 def read_at(descriptor: int, size: int, offset: int) -> bytes:

@@ -23,7 +23,8 @@ Mode = Literal["exclusive", "shared", "none"]
 _POLL_SECONDS = 0.001
 CAN_FORK = hasattr(os, "fork")
 _resets: weakref.WeakKeyDictionary[Any, Callable[[Any], None]] = weakref.WeakKeyDictionary()
-_held_during_forks: list[Lock] = []
+_wanted_during_forks: weakref.WeakSet[Lock] = weakref.WeakSet()
+_held_during_fork: list[Lock] = []
 _forks = 0
 
 
@@ -41,14 +42,15 @@ class Lock:
     """A reentrant lock that is free in a forked process, where the thread that held it does not exist.
 
     Args:
-        during_forks: Make forks wait for it, so that none copies what it guards half changed. For good.
+        during_forks: Make forks wait for it, so that none copies what it guards half changed.
     """
 
     def __init__(self, *, during_forks: bool = False) -> None:
         self._renew()
         after_fork(self, Lock._renew)
         if during_forks:
-            _held_during_forks.append(self)
+            with _forking:
+                _wanted_during_forks.add(self)
 
     def _renew(self) -> None:
         self._lock = threading.RLock()
@@ -58,6 +60,9 @@ class Lock:
 
     def __exit__(self, *_: object) -> None:
         self._lock.release()
+
+
+_forking = Lock()
 
 
 def lock_byte(descriptor: int, byte: int, mode: Mode, *, wait: bool = True) -> bool:
@@ -117,20 +122,24 @@ def claimed_file(descriptor: int) -> Iterator[None]:
 def _before_fork() -> None:
     global _forks
     _forks += 1
-    for lock in _held_during_forks:
+    _forking.__enter__()
+    _held_during_fork[:] = _wanted_during_forks
+    for lock in _held_during_fork:
         lock.__enter__()
 
 
 def _in_parent() -> None:
     global _forks
     _forks += 1  # again, for what other threads have begun since `_before_fork`
-    for lock in _held_during_forks:
-        lock.__exit__()
+    while _held_during_fork:
+        _held_during_fork.pop().__exit__()
+    _forking.__exit__()
 
 
 def _in_child() -> None:
     global _forks
     _forks += 1
+    _held_during_fork.clear()
     for owner, reset in list(_resets.items()):
         reset(owner)
 

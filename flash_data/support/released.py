@@ -1,7 +1,4 @@
-"""The names that modules had in the first release, which stored data still uses.
-
-Cache keys cover the modules of classes, and a checkpoint's hyperparameters may hold a pickled Task or source.
-"""
+"""The names that modules had in the first release, for Tasks and sources pickled in its checkpoints."""
 
 from __future__ import annotations
 
@@ -11,7 +8,6 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
-VERSION_IN_KEYS = "0.1.0"  # a new release must not turn every cache into a miss
 _PACKAGE = "flash_data."
 _NOW = {
     **{name: f"core.{name}" for name in ("task", "columns", "image")},
@@ -34,20 +30,15 @@ _NOW = {
         for name in ("sampled", "mix", "mix_indexed", "mix_sharded")
     },
 }
-_THEN = {now: then for then, now in _NOW.items()}
 
 
-def released_name(module: str) -> str:
-    return _translated(module, _THEN)
-
-
-def _translated(module: str, names: dict[str, str]) -> str:
+def _translated(module: str) -> str:
     if not module.startswith(_PACKAGE):
         return module
     parts = module.removeprefix(_PACKAGE).split(".")
     for length in range(len(parts), 0, -1):
-        if (start := ".".join(parts[:length])) in names:
-            return _PACKAGE + ".".join([names[start], *parts[length:]])
+        if (start := ".".join(parts[:length])) in _NOW:
+            return _PACKAGE + ".".join([_NOW[start], *parts[length:]])
     return module
 
 
@@ -55,10 +46,10 @@ class ReleasedNames:
     """An entry of `sys.meta_path`, with which pickle finds a module by its released name."""
 
     def find_spec(self, name: str, *_: Any) -> ModuleSpec | None:
-        return None if _translated(name, _NOW) == name else ModuleSpec(name, self)  # type: ignore[arg-type]
+        return None if _translated(name) == name else ModuleSpec(name, self)  # type: ignore[arg-type]
 
     def create_module(self, spec: ModuleSpec) -> None:
         return None
 
     def exec_module(self, module: ModuleType) -> None:
-        sys.modules[module.__name__] = importlib.import_module(_translated(module.__name__, _NOW))
+        sys.modules[module.__name__] = importlib.import_module(_translated(module.__name__))

@@ -4,7 +4,6 @@ import multiprocessing
 import os
 import pickle
 import random
-import shutil
 import signal
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -22,7 +21,6 @@ from tests.cache.support import Parts, Rows, assert_same, read, row
 from tests.support.ranks import run_ranks
 
 EXPECTED = [row(i) for i in range(40)]
-FIXTURE = Path(__file__).parents[1] / "fixtures" / "cache_v1"
 
 
 def filled(folder, make=Rows):
@@ -41,15 +39,6 @@ def test_pyarrow_reads_the_entries(tmp_path):
     table.validate(full=True)
     assert table["id"].to_pylist() == list(range(40))
     assert_same(Decoder(False).one(np.frombuffer(table["entry"][7].as_py(), np.uint8), 0, 0), row(7))
-
-
-def test_version_1_is_still_read(tmp_path):
-    target = filled(tmp_path, lambda: Rows(3))
-    shutil.rmtree(target)
-    shutil.copytree(FIXTURE, target)
-    samples, figures = read(Rows(3).cache(tmp_path))
-    assert figures == (3, 0)
-    assert_same(samples, EXPECTED[:3])
 
 
 def test_a_newer_version_is_refused(tmp_path):

@@ -153,10 +153,11 @@ def test_inference(tmp_path):
     assert list(write(tmp_path / "c", [(1, 2.0)])) == [{"field_0": 1, "field_1": 2.0}]
 
 
-def test_arrays_that_become_json_are_reported(tmp_path, caplog):
-    source = write(tmp_path, [{"plain": {"x": [1.0]}, "nested": {"x": np.ones(1)}}] * 2)
-    assert source[0] == {"plain": {"x": [1.0]}, "nested": {"x": [1.0]}}
-    assert [message.split()[1] for message in caplog.messages] == ["'nested'"]
+def test_arrays_become_json_only_where_that_is_asked_for(tmp_path):
+    samples = [{"nested": {"x": [1.0]}}] * 40 + [{"nested": {"x": np.ones(1)}}]
+    with pytest.raises(fd.DataError, match=r"sample 40.*'nested'.*read back as a list.*JSONField"):
+        write(tmp_path / "inferred", samples)
+    assert write(tmp_path / "asked", samples, {"nested": fd.pack.JSONField()})[40] == samples[0]
 
 
 def test_a_late_surprise_widens_an_inferred_field(tmp_path):

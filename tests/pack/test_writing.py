@@ -135,14 +135,26 @@ def test_other_data_is_not_joined_to_an_unfinished_write(tmp_path, loads, other)
     )
 
 
-def test_a_corrected_sample_costs_only_the_rest(tmp_path, caplog):
-    samples = [{"label": i} for i in range(100)]
-    with pytest.raises(fd.DataError, match="sample 90"):
-        write(tmp_path, [*samples[:90], {"label": "x"}, *samples[91:]], {"label": IntField()}, 2)
-    first = (tmp_path / "unfinished" / "part-000000-000000.arrow").stat().st_mtime_ns
-    assert list(write(tmp_path, samples, {"label": IntField()})) == samples
-    assert (tmp_path / "part-000000-000000.arrow").stat().st_mtime_ns == first
-    assert "spot checks" in caplog.text
+@pytest.mark.parametrize("in_files", [False, True])
+def test_labels_that_were_corrected_after_a_stop_are_written(tmp_path, monkeypatch, in_files):
+    def sample(index):
+        if os.environ.get("STOP_AT") == str(index):
+            raise KeyboardInterrupt
+        with open(str(index)) as file:
+            return {"label": int(file.read()) + shifts[index]}
+
+    monkeypatch.chdir(tmp_path)
+    for index in range(100):
+        (tmp_path / str(index)).write_text("0")
+    shifts, source = [0] * 100, fd.as_source(range(100)).map(sample)
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setenv("STOP_AT", "90")
+        write(tmp_path / "p", source)
+    if in_files:
+        (tmp_path / "37").write_text("5")
+    else:
+        shifts[37] = 5
+    assert [found["label"] for found in write(tmp_path / "p", source)] == [0] * 37 + [5] + [0] * 62
 
 
 def test_a_second_writer_is_refused(tmp_path, loads):

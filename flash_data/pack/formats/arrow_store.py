@@ -19,6 +19,7 @@ from flash_data.errors import DataError
 from flash_data.io import remote
 from flash_data.io.flat import open_flat
 from flash_data.io.transports import Options
+from flash_data.pack.formats.groups import Groups
 
 FORMAT = "flash_data.pack"
 VERSION = 1
@@ -31,7 +32,9 @@ _LARGEST_PART = 1 << 40
 _COPY_AGAIN = "copy the pack again, or write it again"
 
 
-def manifest_bytes(specs: Mapping[str, Spec], parts: list[dict[str, Any]], classes: Any) -> bytes:
+def manifest_bytes(
+    specs: Mapping[str, Spec], parts: list[dict[str, Any]], classes: Any, groups: Groups | None = None
+) -> bytes:
     manifest = {
         "format": FORMAT,
         "version": VERSION,
@@ -40,6 +43,8 @@ def manifest_bytes(specs: Mapping[str, Spec], parts: list[dict[str, Any]], class
         "classes": classes,
         "parts": parts,
     }
+    if groups is not None:
+        manifest["groups"] = groups
     return json.dumps({**manifest, "crc32": _checksum(manifest)}).encode() + b"\n"
 
 
@@ -126,6 +131,7 @@ class PackReader:
         self.count = int(self._starts[-1])
         if self.count != manifest["samples"] or not self.specs:
             raise ValueError("the parts do not add up")
+        self.groups = Groups.from_json(manifest.get("groups"), self.count)
 
     def take(self, indices: np.ndarray, names: tuple[str, ...]) -> dict[str, Stored]:
         self._flat.check()

@@ -12,10 +12,12 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from flash_data.codecs.stored import MOST_DIMENSIONS, RAW, Spec, Stored, dtype_from_json
+from flash_data.codecs.text import parse_json
 from flash_data.errors import DataError
 from flash_data.io import remote
 from flash_data.io.flat import open_flat
 from flash_data.io.transports import Options
+from flash_data.pack.formats.groups import Groups
 from flash_data.support.randomness import key_of
 
 VERSION = 2
@@ -23,6 +25,9 @@ LONGEST_SIDE = 65535
 _HEADER = struct.Struct("<HHIQQ")  # version, fields, page size, samples, where the allocations are
 _DESCRIPTOR = struct.Struct("<B16s1024s")  # type, name, arguments
 _ARRAY = struct.Struct(f"<{MOST_DIMENSIONS}QQ")  # shape, and the length of the dtype's JSON
+_NOTE = struct.Struct("<16sQ")  # after the rows, where FFCV does not look: our mark, and a length of JSON
+_MARK = b"flash-data note\0"
+_LONGEST_NOTE = 256 << 20
 _TYPES = ("float", "int", "image", "bytes", "ndarray", "json", "tensor")
 _SPAN = np.dtype([("pointer", "<u8"), ("size", "<u8")])
 _COLUMNS = {
@@ -83,6 +88,26 @@ class BetonReader:
 
     def _read(self, start: int, size: int) -> memoryview:
         return self._flat.views(np.array([start]), np.array([size]))[0]
+
+    @cached_property
+    def note(self) -> dict[str, Any] | None:
+        """What we wrote beside the samples. None in another writer's file."""
+        room = self._table - self._data - _NOTE.size
+        if room < 0:
+            return None
+        mark, length = _NOTE.unpack(self._read(self._data, _NOTE.size))
+        if mark != _MARK:
+            return None
+        if length > min(room, _LONGEST_NOTE):
+            raise self._damaged("its list of episodes is too long")
+        return parse_json(bytes(self._read(self._data + _NOTE.size, length)), file=self._name)
+
+    @cached_property
+    def groups(self) -> Groups | None:
+        try:
+            return None if self.note is None else Groups.from_json(self.note["groups"], self.count)
+        except (ValueError, TypeError, LookupError) as error:
+            raise self._damaged(str(error)) from None
 
     def _field(self, number: int, padded_name: bytes, arguments: bytes) -> tuple[str, Spec]:
         name = padded_name.partition(b"\0")[0].decode("latin-1")
@@ -184,13 +209,21 @@ def page_size(largest_sample: int, total: int, fields: int) -> int:
 
 
 def write_beton(
-    file: BinaryIO, specs: Mapping[str, Spec], count: int, page: int, batches: Iterable[dict[str, Stored]]
+    file: BinaryIO,
+    specs: Mapping[str, Spec],
+    count: int,
+    page: int,
+    batches: Iterable[dict[str, Stored]],
+    groups: Groups | None,
 ) -> None:
     """The header is written last, so a file that was cut off does not open."""
     row_type = _row_type(specs)
     file.write(bytes(_HEADER.size) + b"".join(_descriptor(name, spec) for name, spec in specs.items()))
     rows_at = file.tell()
-    data_at = rows_at + count * row_type.itemsize
+    note = json.dumps({"groups": groups}).encode()
+    file.seek(rows_at + count * row_type.itemsize)
+    file.write(_NOTE.pack(_MARK, len(note)) + note + bytes(-len(note) % 8))
+    data_at = file.tell()
     position = -(-data_at // page) * page
     pointed = [name for name, spec in specs.items() if _has_data(spec)]
     allocations, done = [], 0

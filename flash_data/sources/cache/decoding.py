@@ -210,6 +210,8 @@ def _filled(target: Any, fields: dict[str, Any]) -> Any:
 
 def _pil(parts: tuple[Any, ...]) -> Image.Image:
     mode, size, pixels, palette, colours, transparency = parts
+    if size[0] * size[1] > 8 * len(pixels):
+        raise ValueError(f"{len(pixels)} bytes are no image of {size}")
     image = Image.frombytes(mode, size, pixels)
     if palette:
         image.putpalette(colours, palette)

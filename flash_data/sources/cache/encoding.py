@@ -121,7 +121,7 @@ class _Writer:
     def _rarer(self, value: Any, depth: int) -> list[Any]:
         kind = type(value)
         if isinstance(value, EncodedImage):
-            return ["encoded", self._text(value.data), bool(value.exif)]
+            return ["encoded", self._text(value.data), value.exif and bool(value.exif)]
         if isinstance(value, np.generic):
             return ["scalar", self.add(np.asarray(value), depth)]
         if kind in (bytes, bytearray, memoryview):

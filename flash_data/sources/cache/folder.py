@@ -18,17 +18,21 @@ from flash_data.errors import DataError
 from flash_data.sources.cache.index import NOT_A_SAMPLE, ROW_BYTES
 from flash_data.sources.cache.segment import DiskSegment
 from flash_data.sources.cache.store import Store, shared
-from flash_data.support import host
+from flash_data.support import host, locks
 from flash_data.support.randomness import key_of
 
 FORMAT = "flash_data.cache"
 VERSION = 2
 MANIFEST = "manifest.json"
 _INDEX = re.compile(r"index(|-[0-9a-f]{16})\.bin")
+_OURS = re.compile(
+    r"(index|entries|\.lock)(-[0-9a-f]{16})?(\.bin|\.arrows)?|\.first|\.[0-9a-f]{32}|manifest\.json"
+)
 _FIRST_WRITER = ".first"  # whose files have no suffix
 KEY = re.compile(r"[0-9a-f]{32}")
 _TIMES_FREE = 4  # without a budget, a cache stops at four fifths of the free space
 _LONGEST_MANIFEST = 1 << 16
+_making = locks.Lock()
 
 
 class CacheInfo(NamedTuple):
@@ -53,15 +57,15 @@ def open_folder(folder: Path, description: str) -> Store:
         )
     if folder.parent.is_file():
         raise NotADirectoryError(f"A cache needs a folder, but {folder.parent} is a file.")
-    with suppress(OSError):
-        folder.mkdir(parents=True, exist_ok=True)
-        if manifest is None:
-            _write_manifest(folder, description)
-        os.utime(folder / MANIFEST)
-    # A cache that was cleared and made again has another id.
-    return shared(
-        (folder.resolve(), host.name(), (_read_manifest(folder) or {}).get("id")), lambda: _open(folder)
-    )
+    with _making:
+        with suppress(OSError):
+            folder.mkdir(0o700, parents=True, exist_ok=True)
+            if _read_manifest(folder) is None:
+                _write_manifest(folder, description)
+            os.utime(folder / MANIFEST)
+        # A cache that was cleared and made again has another id.
+        name = folder.resolve(), host.name(), (_read_manifest(folder) or {}).get("id")
+        return shared(name, lambda: _open(folder))
 
 
 def list_caches(path: str | Path) -> list[CacheInfo]:
@@ -69,8 +73,8 @@ def list_caches(path: str | Path) -> list[CacheInfo]:
     found = []
     for folder in Path(path).expanduser().iterdir():
         if is_cache(folder):
-            with suppress(FileNotFoundError):  # being cleared
-                files = {file.name: file.stat() for file in folder.iterdir()}
+            with suppress(OSError):  # being cleared, or another user's
+                files = {file.name: file.stat() for file in _files_of(folder)}
                 rows = [
                     np.fromfile(folder / name, "<u8", file.st_size // ROW_BYTES * 6)[::6]
                     for name, file in files.items()
@@ -94,14 +98,23 @@ def clear_caches(path: str | Path, key: str = "") -> list[CacheInfo]:
     """Remove the caches whose keys start with `key`, and nothing else. Running jobs are not disturbed."""
     chosen = [info for info in list_caches(path) if info.key.startswith(key)]
     for info in chosen:
-        shutil.rmtree(info.path)
+        for file in _files_of(info.path):
+            file.unlink(missing_ok=True)
+        with suppress(OSError):  # it holds a user's own files, or a job has just written to it
+            info.path.rmdir()
     return chosen
+
+
+def _files_of(folder: Path) -> list[Path]:
+    return [file for file in folder.iterdir() if _OURS.fullmatch(file.name)]
 
 
 def is_cache(folder: Path) -> bool:
     if not KEY.fullmatch(folder.name) or not folder.is_dir():
         return False
-    return bool(_hosts(folder)) or _read_manifest(folder) is not None
+    if _read_manifest(folder) is not None:
+        return True
+    return any(os.path.exists(folder / f"entries{name}.arrows") for name in _hosts(folder))
 
 
 def _hosts(folder: Path) -> list[str]:
@@ -112,8 +125,7 @@ def _hosts(folder: Path) -> list[str]:
 
 
 def _open(folder: Path) -> Store:
-    # Users of one host may not be allowed to write to each other's files.
-    own = f"-{key_of(host.name(), host.user()):016x}"
+    own = f"-{key_of(host.name()):016x}"
     with (
         suppress(OSError),
         open(folder / _FIRST_WRITER, "xb") as claim,
@@ -133,9 +145,10 @@ def _open(folder: Path) -> Store:
         known.update(new)
         return list(map(segment, new))
 
-    return Store(
-        str(folder), segment(own), lambda size: size <= _TIMES_FREE * shutil.disk_usage(folder).free, others
-    )
+    def has_room(size: int) -> bool:
+        return size <= _TIMES_FREE * shutil.disk_usage(folder).free
+
+    return Store(str(folder.resolve()), segment(own), has_room, others)
 
 
 def _read_manifest(folder: Path) -> dict[str, Any] | None:

@@ -1,7 +1,8 @@
 """A digest of whatever decides some samples' values: data, files, code and arguments.
 
 It is the same in every process. When in doubt it covers more, because a needless miss only costs time.
-Installed libraries count by version; users' own code counts by its bytecode and by all that it refers to.
+Our own code counts by its files, installed libraries by version and module, and users' own code by its
+bytecode and by all that it refers to.
 """
 
 from __future__ import annotations
@@ -18,37 +19,39 @@ import logging
 import math
 import mmap
 import os
+import random
 import stat
 import sys
-import sysconfig
 import threading
 import types
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path, PurePath
 from typing import Any
 
 import numpy as np
+import PIL
 import torch
 
 from flash_data.core.task import Task
 from flash_data.sources.base import ShardedSourceReader, Source
 from flash_data.sources.cache.folder import is_cache
+from flash_data.sources.derived.tree import leaves
 from flash_data.sources.reader import Reader
+from flash_data.support import host
+from flash_data.support.opened import LIBRARIES, version_of
 from flash_data.support.optional import comes_from, is_instance
-from flash_data.support.released import VERSION_IN_KEYS, released_name
 
 MOST_FILES = 250_000
 MOST_VALUES = 5_000_000
 _DEEPEST = 120
 _LARGE, _SAMPLED = 4096, 64  # items that make data large, and how many then stand for it
 _LONGEST_PATH = 1024
-_LIBRARIES = tuple({sysconfig.get_path(name) + os.sep for name in ("stdlib", "platstdlib", "purelib")})
 _ATOMS = frozenset({type(None), bool, int, float, complex, range, type(Ellipsis), torch.dtype, torch.device})
 _STATELESS = (type(threading.Lock()), type(threading.RLock()), logging.Logger, os._Environ)
-_STATELESS_NAMES = frozenset({"Trainer", "Synchronized", "Lock", "RLock", "tqdm"})
+_STATELESS_NAMES = frozenset({"Trainer", "Synchronized", "Lock", "RLock", "tqdm", "Run", "Engine"})
+_GENERATORS = (random.Random, np.random.RandomState, np.random.Generator, torch.Generator)
 _AFTER_THE_CACHE = frozenset({"augment", "finish", "collate", "on_device"})
-_FROM_THE_LOADER = frozenset({"_roles", "_augment", "_knowledge", "_recipes"})
 
 
 class Unkeyable(ValueError):
@@ -57,11 +60,32 @@ class Unkeyable(ValueError):
 
 def cache_key(*parts: Any, given: str | None = None) -> str:
     """With a `given` key, files are not looked at, large data is sampled, and the opaque counts by type."""
-    walker = _Walker(lenient=given is not None)
-    walker.put("key", given, sys.version_info[:2])
-    for part in parts:
-        walker.add(part)
-    return walker.state.hexdigest()[:32]
+    return _Walker(lenient=given is not None).key(parts, given)
+
+
+def key_and_paths(source: Source) -> tuple[str | None, set[str]]:
+    """For a writer: a key without environment variables, if there is one, and the paths that it covers."""
+    walker = _Walker(lenient=False, environment=False)
+    try:
+        return walker.key([source], None), walker.paths
+    except Unkeyable:
+        return None, walker.paths
+
+
+def state_digest(value: Any, *, lenient: bool) -> bytes:
+    """Tells whether users' objects have changed. Files and the states of generators do not count."""
+    walker = _Walker(lenient, files=False, generators=False)
+    walker.add(value)
+    return walker.state.digest()
+
+
+@functools.cache
+def _our_code() -> str:
+    package, digest = Path(__file__).parents[2], hashlib.sha256()
+    for file in sorted(package.rglob("*")):
+        if file.suffix in (".py", ".so", ".pyd"):
+            digest.update(file.read_bytes())
+    return digest.hexdigest()
 
 
 def value_digest(value: Any) -> bytes:
@@ -72,16 +96,29 @@ def value_digest(value: Any) -> bytes:
 
 
 class _Walker:
-    def __init__(self, lenient: bool, files: bool = True) -> None:
+    def __init__(
+        self, lenient: bool, files: bool = True, generators: bool = True, environment: bool = True
+    ) -> None:
         self.state = hashlib.sha256()
         self._lenient = lenient
         self._files = files and not lenient
         self._seen: dict[int, tuple[int, Any]] = {}  # holds the object too, so that its id is not reused
         self._readers: dict[int, Reader] = {}
-        self._paths: set[str] = set()
+        self._generators, self._environment = generators, environment
+        self.paths: set[str] = set()
+        self._constants: dict[str, None] = {}  # the texts in users' code, in a fixed order
+        self._roots: dict[str, None] = {}  # folders that hold other things too, such as "."
         self._values = 0
         self._file_count = 0
         self._depth = 0
+
+    def key(self, parts: Sequence[Any], given: str | None) -> str:
+        self.put("key", given, host.user(), sys.version_info[:2], _our_code())
+        self.put(np.__version__, PIL.__version__, str(torch.__version__))
+        for part in parts:
+            self.add(part)
+        self._relative_files()
+        return self.state.hexdigest()[:32]
 
     def put(self, *plain: Any) -> None:
         self.state.update(ascii(plain).encode())
@@ -164,16 +201,26 @@ class _Walker:
         self.add(type(value))
         if key is not value:
             self._declared(key)
+            for leaf in leaves(keyed) if isinstance(keyed, Reader) else ():
+                self._subclass(leaf.owner())
             return
         lazy = {
             n for c in type(value).__mro__ for n, v in vars(c).items() if type(v) is functools.cached_property
         }
         state = value.__getstate__() or {}
         if isinstance(state, dict):
-            state = {name: item for name, item in state.items() if name not in lazy | _FROM_THE_LOADER}
+            state = {name: item for name, item in state.items() if name not in lazy}
         self.add(state)
         if isinstance(keyed, ShardedSourceReader) and _is_users(type(value).__module__):
             self.add(keyed.listed())
+
+    def _subclass(self, owner: object) -> None:
+        """A built-in source's key knows nothing of what a user's subclass adds."""
+        own = [kind for kind in type(owner).__mro__ if _is_users(kind.__module__)]
+        members = [getattr(member, "fget", member) for kind in own for member in vars(kind).values()]
+        used = {name for member in members for name in _names_in(getattr(member, "__code__", None))}
+        if own:
+            self.add((own, {name: item for name, item in vars(owner).items() if name in used}))
 
     def _declared(self, key: Any) -> None:
         """A `cache_key` accounts for the files that it names, so they are not looked at again."""
@@ -192,6 +239,11 @@ class _Walker:
             kind.__name__ in _STATELESS_NAMES and not _is_users(kind.__module__)
         ):
             self.put(kind.__name__)
+        elif isinstance(value, _GENERATORS) and not self._generators:
+            self.put("generator")
+        elif comes_from(value, "albumentations"):  # it seeds its generators anew in every run
+            kept = {name: item for name, item in vars(value).items() if not isinstance(item, _GENERATORS)}
+            self.add((kind, kept))
         elif isinstance(value, enum.Enum):
             self.add((kind, value.name, value.value))
         elif isinstance(value, property):
@@ -272,19 +324,51 @@ class _Walker:
             elif instruction.opname == "IMPORT_NAME":
                 level, members = (earlier.argval for earlier in instructions[at - 2 : at])
                 self._imported(instruction.argval, level, members, module)
+        reads_environment = self._environment and ("environ" in names or "getenv" in names)
+        not_subscripts = {  # in sample["data"] it is a field's name, even if a folder has it too
+            instruction.argval
+            for instruction, following in itertools.pairwise(instructions)
+            if type(instruction.argval) is str and not following.opname.endswith("_SUBSCR")
+        }
         for constant in code.co_consts:
             if isinstance(constant, types.CodeType):
                 for name, is_global in self._code(constant, module).items():
                     names[name] = names.get(name, False) or is_global
-            elif isinstance(constant, str) and not any(mark in constant for mark in "./"):
-                self.put(constant)  # a field's name, even if a folder has it too
+            elif isinstance(constant, str):
+                self._constant(constant, reads_environment, may_be_path=constant in not_subscripts)
             else:
                 self.add(constant)
         return names
 
+    def _constant(self, text: str, in_environment: bool, may_be_path: bool) -> None:
+        self.put(text, os.environ.get(text) if in_environment else None)
+        if may_be_path and text.strip("./\\~"):  # not the "." of `name.split(".")`
+            self._constants[text] = None
+            self._path(text)
+
+    def _relative_files(self) -> None:
+        """What the code's texts may name as parts of a path, as in f"{root}/labels/of_{index}.txt"."""
+        if not self._files:
+            return
+        for root, text in itertools.product({".": None} | self._roots, self._constants):
+            part = text.lstrip("/")
+            if not os.path.exists(os.path.join(root, part)):
+                part = os.path.dirname(part)
+            if part.strip("./") and ".." not in part:
+                self._path(os.path.join(root, part))
+        suffixes = {os.path.splitext(f"_{text}")[1] for text in self._constants} - {""}
+        for root in self._roots:
+            with suppress(OSError):
+                for name in sorted(os.listdir(root)):
+                    if os.path.splitext(name)[1] in suffixes:
+                        self._path(os.path.join(root, name))
+
     def _globals(self, scope: Mapping[str, Any], names: dict[str, bool], modules: set[str]) -> None:
         for name, is_global in names.items():
-            if not is_global or name not in scope or name in ("__file__", "__name__"):
+            if not is_global or name not in scope or name == "__name__":
+                continue
+            if name == "__file__":
+                self._roots[os.path.dirname(scope[name]) or "."] = None
                 continue
             value = scope[name]
             self.put(name)
@@ -336,20 +420,24 @@ class _Walker:
         if _is_users(name):
             self._source_file(name)
         elif _is_ours(name):
-            self.put(released_name(name), VERSION_IN_KEYS)
+            self.put(name)
         else:
-            self.put(name, str(vars(sys.modules.get(name.partition(".")[0], sys)).get("__version__")))
+            self.put(name, _library_version(name))
 
     def _path(self, text: str) -> None:
         """Any text may name a file or folder that samples are read from."""
-        if not self._files or len(text) > _LONGEST_PATH or not text.strip("./\\~") or text in self._paths:
+        if not self._files or len(text) > _LONGEST_PATH or text in self.paths:
+            return
+        if not text.strip("./\\~"):
+            if text.startswith("."):
+                self._roots[text] = None
             return
         try:
             path = os.path.expanduser(text)
             mode = os.stat(path).st_mode
         except (OSError, ValueError):
             return
-        self._paths.add(text)
+        self.paths.add(text)
         if stat.S_ISREG(mode):
             self._file(os.path.abspath(path))
         elif stat.S_ISDIR(mode):
@@ -368,9 +456,7 @@ class _Walker:
         self._file_count += 1
         if self._file_count > MOST_FILES:
             raise Unkeyable(f"more than {MOST_FILES:,} files, such as {path}")
-        with suppress(OSError):
-            status = os.stat(path)
-            self.put(path, status.st_size, status.st_mtime_ns)
+        self.put(path, version_of(path))
 
 
 def _sampled(value: Any) -> tuple[Any, ...] | None:
@@ -382,6 +468,23 @@ def _sampled(value: Any) -> tuple[Any, ...] | None:
         items = value.items() if type(value) is dict else value
         return len(value), *itertools.islice(items, 0, None, len(value) // _SAMPLED)
     return None
+
+
+def _names_in(code: Any) -> set[str]:
+    if not isinstance(code, types.CodeType):
+        return set()
+    return set(code.co_names).union(*map(_names_in, code.co_consts))
+
+
+@functools.cache
+def _library_version(module: str) -> tuple[Any, ...]:
+    """Users install their own packages too, and seldom give each change a version."""
+    version = vars(sys.modules.get(module.partition(".")[0], sys)).get("__version__")
+    file = vars(sys.modules[module]).get("__file__") or ""
+    if module.partition(".")[0] in sys.stdlib_module_names or not os.path.isfile(file):
+        return (str(version),)
+    code = hashlib.sha256(Path(file).read_bytes()).hexdigest() if file.endswith(".py") else None
+    return code, str(version or os.stat(file).st_mtime_ns)
 
 
 def _is_ours(module: str) -> bool:
@@ -399,4 +502,4 @@ def _is_users(module: str | None) -> bool:
 
 
 def _is_users_file(path: str) -> bool:
-    return os.path.isabs(path) and not path.startswith(_LIBRARIES) and "-packages" + os.sep not in path
+    return os.path.isabs(path) and not path.startswith(LIBRARIES) and "-packages" + os.sep not in path

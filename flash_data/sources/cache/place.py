@@ -15,14 +15,17 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import torch
 
+from flash_data.sources.cache import notes
 from flash_data.sources.cache.encoding import Entry
 from flash_data.sources.cache.folder import open_folder
 from flash_data.sources.cache.index import NOT_A_SAMPLE
-from flash_data.sources.cache.key import Unkeyable, cache_key
+from flash_data.sources.cache.key import Unkeyable, cache_key, state_digest
 from flash_data.sources.cache.memory import open_memory
+from flash_data.sources.cache.repeats import PROBED_SAMPLES
 from flash_data.sources.cache.store import Found, Store
 from flash_data.sources.derived.filtered import Filtered
 from flash_data.sources.derived.mapped import Mapped
+from flash_data.sources.derived.tree import users_objects
 from flash_data.sources.derived.wrapper import layers
 from flash_data.sources.reader import Reader
 from flash_data.support.descriptors import HAS_MEMORY_FILES
@@ -50,11 +53,20 @@ class Section:
         self.place, self._max_bytes, self._alone = place, max_bytes, number is None
         self.full = self.reading_probed = False
         self._salt = np.uint64(0 if number is None else key_of("section", number)) & ~NOT_A_SAMPLE
-        self._stored = 0
+        self._stored, self._renewals = 0, place.renewals
+
+    def follow_place(self) -> bool:
+        """True, once, if the place has moved to another store."""
+        moved, self._renewals = self._renewals != self.place.renewals, self.place.renewals
+        if moved:
+            self.full, self.reading_probed, self._stored = False, False, 0
+        return moved
 
     def stored(self) -> int:
         """How many samples it is known to hold."""
-        return len(self.place.store) if self._alone else self._stored
+        if self._alone and self._stored < PROBED_SAMPLES:  # more is never asked, and looking is a system call
+            self._stored = len(self.place.store)
+        return self._stored
 
     def find(self, ids: np.ndarray) -> Found:
         return self.place.store.find(ids ^ self._salt)
@@ -65,6 +77,10 @@ class Section:
     def put(self, ids: np.ndarray, entries: Sequence[Entry]) -> bool:
         self._stored += int((ids < NOT_A_SAMPLE).sum())
         return self.place.store.put(ids ^ self._salt, entries, self._max_bytes)
+
+    def note_files(self, paths: set[str]) -> bool:
+        """Call before storing the samples that were made from these files. False if there is no room."""
+        return not self.place.watches_files or notes.add_files(self.place.store, paths, self._max_bytes)
 
 
 class SharedMemory(str):
@@ -88,16 +104,59 @@ class Place:
         self, source: Reader, chain: Chain[Any] | None, folder: Path | None, key: str | None
     ) -> None:
         task = None if chain is None else chain.task
-        self._keyed = source, task, key
+        self._keyed, self._root = (source, task, key), folder
         self._description = describe(source, task)
-        self._folder = folder and folder / self._disk_key()
+        self.users = users_objects(source) + ([task] if chain is not None and chain.runs_user_code() else [])
+        self.watches_files = bool(self.users) and key is None
+        self.renewals, self._process, self._lenient = 0, os.getpid(), key is not None
+        self._changes_itself: bool | None = None
+        self._has_loaded = False
+        self._state = self._users_state()
+        self._find_store()
+
+    def _find_store(self) -> None:
+        source, task, _ = self._keyed
         self._name = uuid.uuid4().hex  # nothing outside this source and its workers can know it
         # A temporary folder may outlive a killed job, so it must not get a name that the next works out too.
-        self._settled = folder is not None or not HAS_MEMORY_FILES
-        self.store = self._open()
-        self.meet_ranks()
-        if folder is None and task is not None:
-            self._take_over(source, task, key)
+        self._settled = self._root is not None or not HAS_MEMORY_FILES
+        self.folder: Path | None = None
+        if self._root is None:
+            self.store = self._open()
+            self.meet_ranks()
+            if task is not None:
+                self._take_over(_unmapped(source).owner(), task.stage)
+            return
+        key = self._disk_key()
+        while True:  # other jobs may be using a stale cache, so its successor gets another name
+            self.folder = self._root / key
+            self.store = self._open()
+            if notes.files_are_unchanged(self.store):
+                return
+            key = cache_key(given=key)
+
+    def renew(self) -> None:
+        """Before a pass: move to another store if the user has changed the dataset or a transform."""
+        before, self._state = self._state, self._users_state()
+        excused, self._has_loaded = self._has_loaded and self._changes_itself, False
+        if self._state != before and not excused:
+            if len(self.store):
+                logger.warning("The cache of %s is filled again, as its settings changed.", self._description)
+            self.renewals += 1
+            self._find_store()
+
+    def note_loading(self) -> None:
+        """What loading itself changes, such as a counter or a handle, is no reason to fill again."""
+        if self._process == os.getpid():
+            self._has_loaded = True
+            if self._changes_itself is None:
+                self._changes_itself = self._users_state() != self._state
+
+    def _users_state(self) -> bytes:
+        try:
+            return state_digest(self.users, lenient=self._lenient)
+        except Unkeyable:
+            self._lenient = True
+            return self._users_state()
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "store": None}
@@ -130,24 +189,24 @@ class Place:
         )
         self.store = self._open()
 
-    def _take_over(self, source: Reader, task: Task, key: str | None) -> None:
+    def _take_over(self, owner: object, stage: str) -> None:
         """A DataModule makes new loaders for each call. They carry on with the last ones' memory."""
-        steps = []
-        while isinstance(source, Mapped):
-            steps.append(source.function)
-            source = source.inner
-        users = source if source.traits().user_code else None
-        state = cache_key(task, steps, users, given=f"{key} {source.fingerprint()}")
-        owner = source.owner()
+        try:
+            key = self._key()
+        except Unkeyable:
+            key = self._key(or_else="")
         if id(owner) not in _last_stores:
             weakref.finalize(owner, _last_stores.pop, id(owner), None)
         stores = _last_stores.setdefault(id(owner), {})
-        if task.stage in stores and stores[task.stage][0] == state:
-            _, self._name, self.store = stores[task.stage]
-        stores[task.stage] = state, self._name, self.store
+        if stage in stores and stores[stage][0] == key:
+            _, name, store = stores[stage]
+            if notes.files_are_unchanged(store):
+                self._name, self.store = name, store
+        stores[stage] = key, self._name, self.store
 
-    def _key(self) -> str:
+    def _key(self, or_else: str | None = None) -> str:
         source, task, key = self._keyed
+        key = or_else if key is None else key
         return cache_key(source, task, given=key if key is None else f"{key} {source.fingerprint()}")
 
     def _disk_key(self) -> str:
@@ -161,9 +220,12 @@ class Place:
             ) from error
 
     def _open(self) -> Store:
-        return (
-            open_memory(self._name) if self._folder is None else open_folder(self._folder, self._description)
-        )
+        return open_memory(self._name) if self.folder is None else open_folder(self.folder, self._description)
+
+
+def _unmapped(reader: Reader) -> Reader:
+    """A DataModule applies its `transform` anew for each loader."""
+    return _unmapped(reader.inner) if isinstance(reader, Mapped) else reader
 
 
 def describe(reader: Reader, task: Task | None) -> str:

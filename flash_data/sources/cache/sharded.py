@@ -23,10 +23,11 @@ from flash_data.sources.cache.encoding import Uncacheable, encode
 from flash_data.sources.cache.index import NOT_A_SAMPLE
 from flash_data.sources.cache.key import Unkeyable, value_digest
 from flash_data.sources.cache.place import Section
-from flash_data.sources.cache.source import PROBED_SAMPLES, Cached, frozen_randomness
+from flash_data.sources.cache.repeats import PROBED_SAMPLES
+from flash_data.sources.cache.source import Cached, frozen_randomness
 from flash_data.sources.derived.filtered import Filtered
 from flash_data.sources.derived.wrapper import ShardedWrapper
-from flash_data.sources.protocol import Chunk, Epoch, Location, part_of
+from flash_data.sources.protocol import Chunk, Epoch, Location, closing_chunks, part_of
 from flash_data.sources.reader import Reader, ShardedReader
 from flash_data.support.randomness import hashed, key_of
 
@@ -86,6 +87,9 @@ class CachedSharded(Cached, ShardedWrapper):
         super().__init__(inner, section, key, chain)
         self._hashed_names: dict[int, np.ndarray] = {}  # of whole shards, which each epoch's copy shares
 
+    def forget_store(self) -> None:
+        self._hashed_names.clear()
+
     def for_epoch(self, epoch: Epoch) -> ShardedReader:
         view = self.around(self.inner.for_epoch(epoch))
         view._cut = epoch.cut
@@ -138,7 +142,7 @@ class CachedSharded(Cached, ShardedWrapper):
             self._section.reading_probed = True
         salt, first = numbering or (0, 0)
         listing: list[Any] | None = [] if cursor is None and not self._section.full else None
-        for chunk in self.inner.chunks(index, cursor):
+        for chunk in self._noted_chunks(index, cursor):
             if numbering is None and chunk.records:
                 salt, first = numbering = self._numbering(index, chunk.records[0])
             ids = _ids(salt, first, len(chunk.records)).tolist()
@@ -156,6 +160,21 @@ class CachedSharded(Cached, ShardedWrapper):
             yield chunk._replace(records=records)
         if listing is not None:
             self._keep_contents(self._name(index), listing, numbering or (0, 0))
+
+    def _noted_chunks(self, index: int, cursor: Any) -> Iterator[Chunk]:
+        """The inner chunks, each after a note of the files that users' code read for it."""
+        if not self._place.watches_files or not _reads_with_user_code(self.inner):
+            yield from self.inner.chunks(index, cursor)
+            return
+        with closing_chunks(self.inner.chunks(index, cursor)) as chunks:
+            while True:
+                with self._noting(files := set[str]()):
+                    chunk = next(chunks, None)
+                self._place.note_loading()
+                self._section.full = self._section.full or not self._section.note_files(files)
+                if chunk is None:
+                    return
+                yield chunk
 
     def _check_reading_repeats(self, index: int) -> None:
         with suppress(Unkeyable, DataError):
@@ -178,8 +197,7 @@ class CachedSharded(Cached, ShardedWrapper):
         found = self._decoded(self._section.find(_contents_id(name)))
         if found is None:
             return [], (0, 0)
-        cursors, names, *numberings = found[0]
-        numbering = numberings[0] if numberings else (_salt(name), 0)  # version 1 has none
+        cursors, names, numbering = found[0]
         rest = json.loads(zlib.decompress(names))
         return [[cursor, *chunk] for cursor, chunk in zip(cursors, rest, strict=True)], numbering
 

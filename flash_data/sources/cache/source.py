@@ -3,33 +3,35 @@
 from __future__ import annotations
 
 import copy
-import random
-from collections.abc import Callable, Sequence
+import struct
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import torch
 
 from flash_data.core.batch import gathered
+from flash_data.sources.cache import notes
 from flash_data.sources.cache.decoding import Decoder
-from flash_data.sources.cache.encoding import Entry, encode
+from flash_data.sources.cache.encoding import encode
 from flash_data.sources.cache.place import Section, describe
+from flash_data.sources.cache.repeats import PROBED_SAMPLES, RepeatCheck
 from flash_data.sources.cache.store import Found
+from flash_data.sources.derived.tree import readers_in
 from flash_data.sources.derived.wrapper import IndexedWrapper, Wrapper
 from flash_data.sources.protocol import CacheSettings, Traits
 from flash_data.sources.reader import Reader
 from flash_data.support import locks
 from flash_data.support.counters import count, timed
+from flash_data.support.opened import noting_files
 from flash_data.support.randomness import seeding_with
 
 if TYPE_CHECKING:
     from flash_data.core.chain import Chain
     from flash_data.core.task import Task
 
-PROBED_SAMPLES = 8
-_MORE_PROBES = 24
 _LOOKED_FOR = 1024
 _stray_misses = locks.Lock()
 
@@ -43,6 +45,10 @@ class Cached(Wrapper):
         self._task = None if chain is None else chain.task
         self._decoder = Decoder(share=chain is not None and chain.shares_samples)
         self._left_the_workers: list[bool] = []  # a list, so that each epoch's copy shares it
+        self._check = RepeatCheck(self._place.users)
+
+    def forget_store(self) -> None:
+        """Drop what was learned of the last store."""
 
     def _is_warm(self) -> bool:
         """Whether everything seems to be stored. A wrong answer only costs time."""
@@ -58,7 +64,12 @@ class Cached(Wrapper):
         return replace(traits, user_code=user_code)
 
     def cache_key(self) -> Any:
-        return self.inner.cache_key(), self._key, self._task
+        folder = self._place.folder  # its name changes with the files that loading has read
+        return self.inner.cache_key(), self._key, self._task, folder and folder.name
+
+    def __iter__(self) -> Iterator[Any]:
+        renew_caches(self)
+        return super().__iter__()
 
     def cache_inside(self, settings: CacheSettings) -> None:
         return None
@@ -99,34 +110,38 @@ class Cached(Wrapper):
             return gathered(
                 segments, lambda n, rows: self._decoder.batch(data[n], offsets[rows], layouts[rows])
             )
-        except (ValueError, TypeError, LookupError, AttributeError) as error:
+        except (ValueError, TypeError, LookupError, AttributeError, RecursionError, struct.error) as error:
             self._place.store.warn(
                 f"has entries that cannot be read here ({error!r}), which are loaded afresh"
             )
             return None
 
     def _fill(self, ids: np.ndarray, load: Callable[[np.ndarray], Sequence[Any]]) -> list[Any]:
-        section = self._section
-        if not section.stored():
+        section, everything = self._section, np.arange(len(ids))
+        stored = section.stored()
+        if not stored:
             self._place.meet_ranks()
-        probed = 0 if section.full else min(len(ids), PROBED_SAMPLES - section.stored())
-        before = _global_states() if probed > 0 else None
-        samples = self._prepared(load, np.arange(len(ids)))
-        if not section.full:
-            entries = [encode(sample) for sample in samples]
-            if probed > 0:
-                # Another thread may have drawn the numbers, so that alone is only a reason to look harder.
-                self._check_repeats(load, entries[:probed], _MORE_PROBES if _global_states() != before else 1)
-            section.full = not section.put(ids, entries)
+        if self._place.users and notes.is_random(self._place.store):
+            raise frozen_randomness(self.inner, self._task, self._place.folder)
+        if section.full:
+            samples = self._prepared(load, everything)
+            self._place.note_loading()
+            return samples
+        before, files = self._check.states(), set[str]()
+        with self._noting(files), self._check.tracing():
+            samples = self._prepared(load, everything)
+        entries = [encode(sample) for sample in samples]
+        probed = max(0, PROBED_SAMPLES - stored)
+        if not self._check.repeats(lambda n: self._prepared(load, everything[:n]), entries, before, probed):
+            if stored:  # or another run might store the rest, by luck
+                notes.mark_random(self._place.store)
+            raise frozen_randomness(self.inner, self._task, self._place.folder if stored else None)
+        self._place.note_loading()
+        section.full = not (section.note_files(files) and section.put(ids, entries))
         return samples
 
-    def _check_repeats(
-        self, load: Callable[[np.ndarray], Sequence[Any]], entries: list[Entry], times: int
-    ) -> None:
-        first = [entry.digest() for entry in entries]
-        for _ in range(times):
-            if first != [encode(again).digest() for again in self._prepared(load, np.arange(len(first)))]:
-                raise frozen_randomness(self.inner, self._task)
+    def _noting(self, files: set[str]) -> AbstractContextManager[Any]:
+        return noting_files(files) if self._place.watches_files else nullcontext()
 
     def _prepared(self, load: Callable[[np.ndarray], Sequence[Any]], positions: np.ndarray) -> list[Any]:
         # Unseeded, so that randomness shows, and so that later draws do not depend on what was a hit.
@@ -154,15 +169,20 @@ class CachedIndexed(Cached, IndexedWrapper):
         return len(self._place.store) >= len(self) and bool(self._section.has(some).all())
 
 
-def frozen_randomness(source: Reader, task: Task | None) -> ValueError:
+def renew_caches(reader: Reader) -> None:
+    """Before a pass. A cache whose dataset or transforms have changed since the last starts empty."""
+    caches = [each for each in readers_in(reader) if isinstance(each, Cached)]
+    for place in dict.fromkeys(cache._place for cache in reversed(caches)):
+        place.renew()
+    for cache in caches:
+        if cache._section.follow_place():
+            cache.forget_store()
+
+
+def frozen_randomness(source: Reader, task: Task | None, folder: Path | None = None) -> ValueError:
     return ValueError(
         f"{describe(source, task)} gave two different values for one sample, so a cache would freeze one "
         "random draw for every epoch. Keep the dataset, `transform` and `Task.prepare` deterministic, and "
         "move the random steps to augment= or `Task.augment`, which run after the cache."
+        + ("" if folder is None else f" If the cause lay outside your code, remove {folder}.")
     )
-
-
-def _global_states() -> tuple[Any, ...]:
-    numpy_state: Any = np.random.get_state(legacy=False)["state"]
-    words = [np.asarray(value).tobytes() for value in numpy_state.values()]
-    return random.getstate(), words, torch.default_generator.get_state().numpy().tobytes()

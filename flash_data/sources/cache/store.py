@@ -22,7 +22,9 @@ from flash_data.sources.cache.index import (
     CRC,
     DAMAGED,
     GOOD,
+    ID,
     LAYOUT,
+    NOT_A_SAMPLE,
     OFFSET,
     ROW_BYTES,
     SIZE,
@@ -39,7 +41,8 @@ _OTHERS_SECONDS = 1.0
 _MOST_UNASKED_BYTES = 64 << 20
 _stores: weakref.WeakValueDictionary[Any, Store] = weakref.WeakValueDictionary()
 _opening = locks.Lock()
-_reading = locks.Lock(during_forks=True)  # guards every Index
+# File locks do not keep threads apart, and a process may have two Stores of one folder.
+_writers: weakref.WeakValueDictionary[str, locks.Lock] = weakref.WeakValueDictionary()
 
 
 class Found(NamedTuple):
@@ -53,7 +56,7 @@ class Found(NamedTuple):
 
 
 class Store:
-    """Get one through `shared`: POSIX locks need one Store a process.
+    """Get one through `shared`.
 
     Args:
         own: The segment that this host writes.
@@ -72,17 +75,20 @@ class Store:
         self._segments, self._has_room, self._others = [own], has_room, others
         self._durable = others is not None
         self._others_due, self._allowed = 0.0, 0
-        self._writing = locks.Lock()
+        with _opening:
+            self._writing = _writers.setdefault(name, locks.Lock()) if self._durable else locks.Lock()
+        # Its own, as it is held over system calls: threads that fill many stores would queue for one lock.
+        self._reading = locks.Lock(during_forks=True)
         self._index = Index()
         self._said: set[str] = set()
 
     def __len__(self) -> int:
-        with _reading:
+        with self._reading:
             self._refresh()
             return len(self._index)
 
     def find(self, ids: np.ndarray) -> Found:
-        with _reading:
+        with self._reading:
             numbers = self._numbers(ids)
             rows = self._index.rows[numbers]
             segments = (rows[:, OFFSET] >> _OFFSET_BITS).astype(np.int64)
@@ -100,7 +106,7 @@ class Store:
                     places, rows[unchecked][:, [SIZE, CRC]].tolist(), strict=True
                 )
             ]
-            with _reading:
+            with self._reading:
                 self._index.states[numbers[unchecked]] = np.where(present[unchecked], GOOD, DAMAGED)
             if not present[unchecked].all():
                 self.warn("has damaged entries, which are loaded afresh")
@@ -108,9 +114,16 @@ class Store:
 
     def has(self, ids: np.ndarray) -> np.ndarray:
         """Which ids have an entry that is not known to be damaged. Reads no entry."""
-        with _reading:
+        with self._reading:
             numbers = self._numbers(ids)
             return self._index.states[numbers] != DAMAGED
+
+    def ids_with(self, layout: int) -> np.ndarray:
+        """The ids of all entries that have this layout, and are no samples."""
+        with self._reading:
+            self._refresh()
+            rows = self._index.rows
+            return np.unique(rows[(rows[:, LAYOUT] == layout) & (rows[:, ID] >= NOT_A_SAMPLE), ID])
 
     def put(self, ids: np.ndarray, entries: Sequence[Entry], max_bytes: int | None) -> bool:
         """Store what is new. False means that there is no point in trying again."""
@@ -119,7 +132,7 @@ class Store:
         rows[:, SIZE:CHECK] = [(e.size, e.layout, e.checksum() if self._durable else 0) for e in entries]
         try:
             with self._writing, own.locked():
-                with _reading:
+                with self._reading:
                     self._refresh()
                     self._remap(own)
                 new = np.flatnonzero(~self.has(ids))
@@ -132,7 +145,7 @@ class Store:
                 if fitting.size:
                     rows = rows[fitting]
                     own.append_entries(rows, [entries[at] for at in fitting.tolist()])
-                    with _reading:
+                    with self._reading:
                         own.append_rows(rows)
                         self._remap(own)
                         self._index.add(rows, GOOD)

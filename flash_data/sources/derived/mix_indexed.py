@@ -58,6 +58,16 @@ class IndexedMix(MixReader, IndexedReader):
             ]
         )
 
+    def group_keys(self) -> Sequence[str] | None:
+        each = [source.group_keys() for source in self.parts]
+        if all(names is None for names in each):
+            return None
+        found: list[str] = []
+        for number, (source, names) in enumerate(zip(self.parts, each, strict=True)):
+            groups = source.groups()
+            found += names or [f"{number} {run}" for run in range(len(source if groups is None else groups))]
+        return found
+
     def labels(self) -> np.ndarray | None:
         each = [source.labels() for source in self.parts]
         return None if any(labels is None for labels in each) else np.concatenate(each)

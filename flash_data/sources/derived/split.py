@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import copy
+import hashlib
+import itertools
 import math
+import re
 from collections.abc import Iterator, Sequence
 from numbers import Real
 from typing import Any
@@ -16,6 +19,7 @@ from flash_data.sources.derived.filtered import Filtered
 from flash_data.sources.derived.mapped import Mapped
 from flash_data.sources.derived.mix_reader import MixReader
 from flash_data.sources.derived.ranges import IndexRanges
+from flash_data.sources.derived.split_stream import ContentCheck
 from flash_data.sources.derived.wrapper import IndexedWrapper, ShardedWrapper, Wrapper
 from flash_data.sources.order import Order
 from flash_data.sources.protocol import Chunk, Epoch, GroupShard, Location, closing_chunks
@@ -23,6 +27,7 @@ from flash_data.sources.reader import IndexedReader, Reader, ShardedReader
 from flash_data.support.randomness import key_of, permutation
 
 _SLACK = 1e-6
+_GROUP_IN_KEY = re.compile(r"group-[0-9a-f]{16}/")
 
 
 def split(source: Reader, fractions: Sequence[float], seed: int) -> tuple[Reader, ...]:
@@ -47,7 +52,18 @@ def split(source: Reader, fractions: Sequence[float], seed: int) -> tuple[Reader
     key = key_of("split", seed, _depth(source))
     if isinstance(source, IndexedReader):
         return _split_indexed(source, edges, key)
-    return tuple(ShardedPart(source, key, *edges[number : number + 2]) for number in range(len(fractions)))
+    check = None if source.traits().split == "shards" else ContentCheck(source)  # type: ignore[arg-type]
+    return tuple(ShardedPart(source, key, low, high, check) for low, high in itertools.pairwise(edges))
+
+
+def key_in_group(key: str, group: str) -> str:
+    """Shards have no other place that every reader carries along."""
+    return f"group-{key_of(group):016x}/{key.removeprefix(group_in_key(key) or '')}"
+
+
+def group_in_key(key: object) -> str | None:
+    found = _GROUP_IN_KEY.match(key) if isinstance(key, str) else None
+    return None if found is None else found[0]
 
 
 def _split_as_its_source(reader: Reader, fractions: Sequence[float], seed: int) -> Sequence[Reader]:
@@ -144,20 +160,24 @@ class IndexedPart(IndexedWrapper):
         return f"{self.inner.fingerprint()}, {self._name()}"
 
     def cache_key(self) -> object:
-        return self.inner.cache_key(), self._name()
+        return self.inner.cache_key(), hashlib.sha256(self.indices.tobytes()).hexdigest()
 
 
 class ShardedPart(ShardedWrapper):
     """The records whose keys hash into a range. Every part reads every shard that may hold some."""
 
-    def __init__(self, inner: Reader, key: int, low: float, high: float) -> None:
+    _check: ContentCheck | None = None
+    _sees_all = True
+
+    def __init__(self, inner: Reader, key: int, low: float, high: float, check: ContentCheck | None) -> None:
         super().__init__(inner)
-        self._key, self._low, self._high = key, low, high
+        self._key, self._low, self._high, self._check = key, low, high, check
         self._keys: Any = inner  # stays the whole reader when `inner` becomes one epoch's view of it
 
     def for_epoch(self, epoch: Epoch) -> ShardedReader:
         view = copy.copy(self)
         view.inner, view._keys = self.inner.for_epoch(epoch), self.inner
+        view._sees_all = epoch.world_size == 1 or self.traits().split != "own"
         return view
 
     def chunks(self, index: int, cursor: Any) -> Iterator[Chunk]:
@@ -168,24 +188,42 @@ class ShardedPart(ShardedWrapper):
             and not self._low <= _drawn(self._key, described.group) < self._high
         ):
             return
-        shard = described.name
-        with closing_chunks(self.inner.chunks(index, inner_cursor)) as chunks:
+        check, total = self._check, 0
+        inner = (
+            self.inner.chunks(index, inner_cursor)
+            if check is None
+            else check.chunks(self.inner, inner_cursor)
+        )
+        with closing_chunks(inner) as chunks:
             for chunk in chunks:
-                kept = [n for n, record in enumerate(chunk.records) if self._holds(record, shard, done + n)]
+                names = [
+                    self._name_of(record, described.name, n) for n, record in enumerate(chunk.records, done)
+                ]
+                kept = [n for n, name in enumerate(names) if self._holds(name)]
+                if check is not None:
+                    pairs = zip(names, chunk.records, strict=True)
+                    total += sum(key_of(str(name)) for name, record in pairs if check.lacks_key(record))
                 start = None if chunk.cursor is None else [done, chunk.cursor]
                 yield Chunk([chunk.records[n] for n in kept], [chunk.sizes[n] for n in kept], start)
                 done += len(chunk.records)
+        if check is not None and cursor is None and self._sees_all:
+            check.note_whole_pass(done, total)
 
-    def _holds(self, record: Any, shard: str, position: int) -> bool:
+    def _name_of(self, record: Any, shard: str, position: int) -> str | None:
+        """What decides a record's part."""
         if isinstance(record, DataError):
-            return True  # nobody knows whose it was, so every part reports it
+            return None
         name = self._keys.group_key(record)
         if name is None:
             file, key = self._keys.locate(record)
             # A name goes with its sample from file to file. A number means something only inside one.
             base = (file or shard).partition("?")[0].rsplit("/", 1)[-1]
             name = key if isinstance(key, str) else f"{base} {position if key is None else key}"
-        return self._low <= _drawn(self._key, name) < self._high
+        return group_in_key(name) or name
+
+    def _holds(self, name: str | None) -> bool:
+        """Nobody knows whose a damaged record was, so every part reports it."""
+        return name is None or self._low <= _drawn(self._key, name) < self._high
 
     def count(self) -> int | None:
         return None
