@@ -233,7 +233,7 @@ def _decoded_for(data: Any, plans: np.ndarray, sampling: np.ndarray | None) -> t
     """The image, shrunk if the plans allow it. They and `sampling` are changed to match."""
     ratios = (plans[:, RIGHT:X] - plans[:, :RIGHT]) / plans[:, WIDTH:FLIP].clip(1)
     rows = int((plans[:, BOTTOM] + 2 * ratios[:, 1].clip(1)).max()) + 2  # as far as a bicubic filter reads
-    rows = rows if sampling is None else max(rows, int(sampling[:, 4].max()))
+    rows = max(1, rows, 0 if sampling is None else int(sampling[:, 4].max()))  # a crop may be all padding
     if (pixels := images_partial.top_rows(data, rows)) is not None:
         return pixels, plans
     may_shrink = sampling is None or sampling[:, 0].max() <= Kernel.BICUBIC
@@ -243,8 +243,9 @@ def _decoded_for(data: Any, plans: np.ndarray, sampling: np.ndarray | None) -> t
     ends = plans[:, RIGHT:X]
     if sampling is not None:
         sampling[:, 1:3], sampling[:, 3:] = sampling[:, 1:3] // factor, np.ceil(sampling[:, 3:] / factor)
-        ends = sampling[:, 3:] * (plans[:, WIDTH:FLIP] > 0).all(1, keepdims=True)
-    if (ends - 1 > image.size).any():
+        ends = sampling[:, 3:]
+    shows_image = (plans[:, WIDTH:FLIP] > 0).all(1)
+    if (ends[shows_image] - 1 > image.size).any():
         raise DataError("the image's headers disagree about its size", fix=pillow.REPLACE)
     return image, plans
 

@@ -16,6 +16,31 @@ def labels(samples):
     return [sample["cls"] for sample in samples]
 
 
+def epoch(url, **options):
+    source = fd.WebDataset(url, **options)
+    with fd.Loader(source, 16, task=labels, num_workers=0, window_bytes=2 << 20) as loader:
+        return list(loader)
+
+
+@pytest.mark.parametrize("data", ["small", "large"])
+def test_sorted_shards_are_mixed_alike_with_no_cache_a_cold_one_and_a_warm_one(tmp_path, request, data):
+    if data == "large":
+        request.getfixturevalue("large")
+    paths = write_shards(tmp_path / "data", [200, 200], lambda n: {"cls": n // 40, "bin": bytes(30_000)})
+    with FileServer(tmp_path / "data") as server:
+        url = f"{server.url}/shard-00000{{0,1}}.tar"
+        plain = epoch(url)
+        assert sum(len(set(batch)) for batch in plain) / len(plain) > 7
+        server.sent.clear()
+        assert epoch(url, shard_cache=tmp_path / "cache") == plain
+        cold = sum(server.sent)
+        server.sent.clear()
+        assert epoch(url, shard_cache=tmp_path / "cache") == plain
+        assert sum(server.sent) <= 2 * (64 << 10) < cold < 1.6 * sum(map(os.path.getsize, paths))
+    copies = sorted(path.read_bytes() for path in (tmp_path / "cache").glob("*.shard"))
+    assert copies == sorted((tmp_path / "data" / os.path.basename(path)).read_bytes() for path in paths)
+
+
 @pytest.mark.parametrize("version", ["ETag", "Last-Modified", None])
 def test_a_shard_that_is_replaced_at_once_and_keeps_its_size_is_not_served(tmp_path, monkeypatch, version):
     send_header = servers._Handler.send_header

@@ -24,6 +24,7 @@ TASKS = {
     "classification": Classification(12, color=True),
     "classification, max_side": Classification(12, max_side=20),
     "v1": Classification(recipe=[v1.Resize(16, BICUBIC), v1.RandomCrop(12), v1.ToTensor()]),
+    "mostly padding": Classification(recipe=v2.RandomCrop(12, padding=90)),
     "v2, repeated": Classification(recipe=CROP, repeats=2),
     "timm": Classification(
         recipe=timm.data.create_transform(12, True, color_jitter=0, mean=(0,) * 3, std=(1,) * 3)
