@@ -9,6 +9,7 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+from flash_data.dali.external import SampleSources
 from flash_data.dali.factory import Factory, shard_id
 from flash_data.dali.interop import Column, stacked_if_even, to_column
 from flash_data.errors import DataError
@@ -116,10 +117,16 @@ class _PipelineReader(ShardedSourceReader[Pipeline]):
 
     def _until_exhausted(self, pipeline: Any) -> Iterator[tuple[_Batch, str | None]]:
         """Without a reader, the epoch ends when an external source does."""
+        sources = SampleSources(pipeline)
         for number in itertools.count():
             try:
                 columns = self._next(pipeline, schedule=True)
             except StopIteration:
+                if not self._epoch.drop_last and sources.have_more_than(number):
+                    raise ValueError(
+                        f"DALI would drop the last samples of {self.shards()[0].name}, which do not fill a "
+                        "batch. Have its external source give batches, or in training pass drop_last=True."
+                    ) from None
                 if number == 0 and self._epoch.world_size == 1:
                     raise ValueError(
                         f"{self.shards()[0].name} gave no batch in epoch {self._epoch.number}. If its "

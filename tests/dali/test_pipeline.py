@@ -185,6 +185,29 @@ def test_external_sources_end_their_own_epoch_and_resume_by_skipping():
     assert values(resumed) == values(batches)
 
 
+@pipeline_def
+def single_samples(count, kind):
+    def sample_at(info):
+        if info.idx_in_epoch >= count:
+            raise StopIteration
+        return np.int32([info.idx_in_epoch])
+
+    source = (np.int32([number]) for number in range(count)) if kind == "generator" else sample_at
+    return fn.external_source(source, batch=False, parallel=kind == "parallel")
+
+
+@pytest.mark.timeout(120)
+@pytest.mark.parametrize("kind", ["generator", "function", "parallel"])
+def test_the_last_samples_of_an_external_source_are_not_dropped_unasked(kind):
+    def read(count, **options):
+        source = fd.dali.Pipeline(single_samples, outputs=["id"], kwargs={"count": count, "kind": kind})
+        return flat(ids_of(fd.Loader(source, 4, **options)))
+
+    assert read(12) == read(14, drop_last=True) == list(range(12))
+    with pytest.raises(ValueError, match="would drop the last samples"):
+        read(14)
+
+
 def test_a_used_up_iterator_is_not_an_empty_epoch():
     @pipeline_def
     def once(batches):

@@ -228,7 +228,7 @@ def test_a_state_of_format_1_resumes_and_a_newer_one_is_refused():
     loader.load_state_dict(saved["state"])
     assert batches(loader) == saved["to come"]
     with pytest.raises(ValueError, match="Upgrade"):
-        loader.load_state_dict({**saved["state"], "version": 3})
+        loader.load_state_dict({**saved["state"], "version": 4})
     with pytest.raises(ValueError, match="not a state"):
         loader.load_state_dict({"epoch": 1})
 

@@ -1,7 +1,7 @@
 """Stores what a release writes, for later releases to open: `python -m tests.releases.store FOLDER`.
 
-Run it with that release installed. It uses public names only. Cache keys cover the bytecode of the classes
-and functions below, so add to them and change none.
+Run it with that release installed. It uses public names only. The stored positions rest on the sources below,
+so add to them and change none.
 """
 
 import io

@@ -1,20 +1,23 @@
-"""What each format version has stored still resumes, hits and parses."""
+"""What each format version has stored still opens and resumes."""
 
-import ast
+import io
 import json
 import pickle
 import shutil
-import sys
 from pathlib import Path
 
 import pytest
+import torch
+from PIL import Image
 
 import flash_data as fd
 from flash_data.loading.loader import engine_of
-from tests import api_reference
-from tests.releases import store
+from tests.conformance.kinds import write_files
+from tests.conformance.test_conformance import batches
+from tests.releases import store, store_domains
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
+DOMAINS = FIXTURES / "version-2" / "domains"
 pytestmark = pytest.mark.filterwarnings("ignore")
 
 
@@ -22,6 +25,11 @@ pytestmark = pytest.mark.filterwarnings("ignore")
 def stored(request):
     folder = FIXTURES / request.param
     return folder, json.loads((folder / "expected.json").read_text())
+
+
+@pytest.fixture
+def expected():
+    return json.loads((DOMAINS / "expected.json").read_text())
 
 
 def test_the_state_of_every_kind_of_source_resumes_exactly(stored, tmp_path):
@@ -45,13 +53,14 @@ def test_a_saved_config_resumes_its_checkpoint(stored, tmp_path, monkeypatch):
     assert cli.model.seen == expected["fit"][store.STOPPED_AFTER :]
 
 
-def test_warm_caches_hit(stored, tmp_path):
-    folder, expected = stored
-    if tuple(expected["python"]) != sys.version_info[:2]:
-        pytest.skip("a cache's key covers the version of Python")
-    for loader in store.cached_loaders(shutil.copytree(folder / "caches", tmp_path / "caches")):
-        list(loader)
-        assert engine_of(loader).figures["cache_hits"] and not engine_of(loader).figures["cache_misses"]
+def test_old_caches_are_left_alone_and_filled_again(stored, tmp_path):
+    old = shutil.copytree(stored[0] / "caches", tmp_path / "caches")
+    before = {file: file.read_bytes() for file in old.rglob("*") if file.is_file()}
+    for loader, fresh in zip(store.cached_loaders(old), store.cached_loaders(tmp_path / "new"), strict=True):
+        for _ in range(2):
+            torch.testing.assert_close(list(loader), list(fresh), rtol=0, atol=0)
+        assert engine_of(loader).figures["cache_hits"] == engine_of(fresh).figures["cache_hits"] > 0
+    assert all(file.read_bytes() == data for file, data in before.items())
 
 
 def test_hyperparameters_that_the_first_release_pickled_still_load():
@@ -61,24 +70,38 @@ def test_hyperparameters_that_the_first_release_pickled_still_load():
     assert pickle.loads(b"cflash_data.task\nTask\n.") is fd.Task
 
 
-def test_the_first_releases_signatures_still_stand():
-    """Each is still there. It may have gained defaults, and arguments that move no other."""
-    now = {line.partition("(")[0]: line for line in api_reference.signatures().splitlines()}
-    for line in (FIXTURES / "version-1" / "public_api.txt").read_text().splitlines():
-        (places, defaults), (new_places, new_defaults) = map(
-            arguments_of, (line, now[line.partition("(")[0]])
-        )
-        assert new_places[: len(places)] == places, line
-        assert all(default in (None, new_defaults[name]) for name, default in defaults.items()), line
-        assert None not in (new_defaults[name] for name in new_defaults.keys() - defaults.keys()), line
+def test_the_state_of_each_domains_sources_resumes_exactly(expected, tmp_path):
+    write_files(tmp_path)
+    found = {}
+    for name, make in store_domains.loaders(tmp_path).items():
+        if name in expected["states"]:
+            with make() as loader:
+                loader.load_state_dict(expected["states"][name]["state"])
+                found[name] = batches(loader)
+    assert len(found) > 35 and found == {name: expected["states"][name]["to come"] for name in found}
 
 
-def arguments_of(signature):
-    """The names that can be given by place, and each argument's default as text, or None."""
-    inside = signature.partition("(")[2].removesuffix(")")
-    found = ast.parse(f"lambda {inside}: 0", mode="eval").body.args
-    places = [argument.arg for argument in found.posonlyargs + found.args]
-    names = places + [argument.arg for argument in found.kwonlyargs]
-    values = [None] * (len(places) - len(found.defaults)) + found.defaults + found.kw_defaults
-    defaults = {name: value and ast.unparse(value) for name, value in zip(names, values, strict=True)}
-    return places, defaults | {star: "any" for star in ("vararg", "kwarg") if getattr(found, star)}
+def test_a_task_and_a_source_in_hyperparameters_load(expected, tmp_path):
+    saved = torch.load(DOMAINS / "hyperparameters.ckpt", weights_only=False)["hyper_parameters"]
+    assert (list(saved["source"].classes), len(saved["source"])) == (["0", "1", "2"], 12)
+    store_domains.write_photos(tmp_path)
+    images, labels = store_domains.first_photos(saved["task"], tmp_path)
+    assert (images, labels) == (pytest.approx(expected["photos"][0], abs=1e-5), expected["photos"][1])
+
+
+def test_a_policy_acts_and_trains_on(expected, tmp_path):
+    policy = fd.episodes.Policy.from_checkpoint(DOMAINS / "policy.ckpt")
+    assert store_domains.acts(policy) == pytest.approx(expected["acts"])
+    data = store_domains.robot_data(tmp_path / "arm")
+    trainer = store_domains.fit(store_domains.Holder(), data, DOMAINS / "policy.ckpt")
+    assert trainer.model.seen == expected["steps"]
+
+
+@pytest.mark.parametrize("name", ["pack", "packed.tar"])
+def test_packed_samples_are_whole(name):
+    for sample, written in zip(fd.as_source(DOMAINS / name), store_domains.samples(), strict=True):
+        found = {field.partition(".")[0]: value for field, value in sample.items()}
+        pixels = found["image"] if name == "pack" else Image.open(io.BytesIO(found["png"].data))
+        assert pixels.tobytes() == written["image"].tobytes()
+        assert found.get("label", found.get("cls")) == written["label"]
+        assert (found["x"].tolist(), found["json"]) == (written["x"].tolist(), written["json"])

@@ -6,7 +6,7 @@ import logging
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 log = logging.getLogger("flash_data")
 
 
