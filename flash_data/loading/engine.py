@@ -34,6 +34,7 @@ from flash_data.loading.run.sharded import ShardedEpoch
 from flash_data.loading.run.work import BatchMaker, BatchResult
 from flash_data.loading.setup import Workforce, set_up
 from flash_data.loading.tasks import GivenTask
+from flash_data.sources.cache.source import renew_caches
 from flash_data.sources.protocol import Epoch
 from flash_data.sources.reader import IndexedReader, Reader
 from flash_data.support.counters import collecting
@@ -140,6 +141,7 @@ class Engine:
         resources.end_pass()
         identity = self.identity  # lists the data, so that workers inherit the list
         kind, workers, _ = self.workforce
+        renew_caches(self.maker.reader)
         self.maker.begin_pass(start.epoch)
         if kind == "process":  # fresh copies, which have whatever the user has changed since the last pass
             resources.end_workers()

@@ -8,7 +8,6 @@ bytecode and by all that it refers to.
 from __future__ import annotations
 
 import copyreg
-import dis
 import enum
 import functools
 import hashlib
@@ -25,7 +24,7 @@ import sys
 import threading
 import types
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from pathlib import Path, PurePath
 from typing import Any
 
@@ -35,6 +34,12 @@ import torch
 
 from flash_data.core.task import Task
 from flash_data.sources.base import ShardedSourceReader, Source
+from flash_data.sources.cache.attributes import (
+    attributes_used,
+    instructions_of,
+    is_part_of_training,
+    names_in,
+)
 from flash_data.sources.cache.folder import is_cache
 from flash_data.sources.derived.tree import leaves
 from flash_data.sources.reader import Reader
@@ -60,23 +65,16 @@ class Unkeyable(ValueError):
 
 def cache_key(*parts: Any, given: str | None = None) -> str:
     """With a `given` key, files are not looked at, large data is sampled, and the opaque counts by type."""
-    return _Walker(lenient=given is not None).key(parts, given)
+    return Walker(lenient=given is not None).key(parts, given)
 
 
 def key_and_paths(source: Source) -> tuple[str | None, set[str]]:
     """For a writer: a key without environment variables, if there is one, and the paths that it covers."""
-    walker = _Walker(lenient=False, environment=False)
+    walker = Walker(lenient=False, environment=False)
     try:
         return walker.key([source], None), walker.paths
     except Unkeyable:
         return None, walker.paths
-
-
-def state_digest(value: Any, *, lenient: bool) -> bytes:
-    """Tells whether users' objects have changed. Files and the states of generators do not count."""
-    walker = _Walker(lenient, files=False, generators=False)
-    walker.add(value)
-    return walker.state.digest()
 
 
 @functools.cache
@@ -90,21 +88,25 @@ def _our_code() -> str:
 
 def value_digest(value: Any) -> bytes:
     """Tells plain values and objects apart by their content."""
-    walker = _Walker(lenient=False, files=False)
+    walker = Walker(lenient=False, files=False)
     walker.add(value)
     return walker.state.digest()[:8]
 
 
-class _Walker:
+class Walker:
     def __init__(
         self, lenient: bool, files: bool = True, generators: bool = True, environment: bool = True
     ) -> None:
         self.state = hashlib.sha256()
         self._lenient = lenient
         self._files = files and not lenient
-        self._seen: dict[int, tuple[int, Any]] = {}  # holds the object too, so that its id is not reused
+        self._seen: dict[int, tuple[object, Any]] = {}  # holds the object too, so that its id is not reused
         self._readers: dict[int, Reader] = {}
-        self._generators, self._environment = generators, environment
+        self._generators = generators
+        self._variables = dict(os.environ) if environment else {}
+        self._named_variables: set[str] = set()
+        self._reads_environment = False
+        self._methods: set[tuple[int, int]] = set()
         self.paths: set[str] = set()
         self._constants: dict[str, None] = {}  # the texts in users' code, in a fixed order
         self._roots: dict[str, None] = {}  # folders that hold other things too, such as "."
@@ -117,8 +119,28 @@ class _Walker:
         self.put(np.__version__, PIL.__version__, str(torch.__version__))
         for part in parts:
             self.add(part)
+        self.add_environment()
         self._relative_files()
         return self.state.hexdigest()[:32]
+
+    def add_environment(self) -> None:
+        """If users' code reads variables, any text that it holds may be the name of one."""
+        for name in sorted(self._named_variables) if self._reads_environment else ():
+            with self._under(f"${name}"):
+                self.put(name, self._variables[name])
+
+    def _under(self, name: str) -> AbstractContextManager[None]:
+        """Surrounds the adding of an attribute's or a variable's value."""
+        self.put(name)
+        return nullcontext()
+
+    def _label(self) -> object:
+        """Stands for an object where it comes again."""
+        return len(self._seen)
+
+    def _summary(self, value: Any) -> Any:
+        """What stands for large data, or None."""
+        return sampled(value) if self._lenient else None
 
     def put(self, *plain: Any) -> None:
         self.state.update(ascii(plain).encode())
@@ -134,6 +156,8 @@ class _Walker:
         elif kind is str or isinstance(value, PurePath):
             self.put(kind is str, str(value))
             self._path(str(value))
+            if kind is str and value in self._variables:
+                self._named_variables.add(value)
         elif kind in (bytes, bytearray, memoryview):
             self.put("bytes", len(value))
             self.state.update(bytes(value))
@@ -141,7 +165,7 @@ class _Walker:
             self.put("again", self._seen[id(value)][0])
         else:
             if kind is not tuple and kind is not frozenset:  # whether equal ones are shared is an accident
-                self._seen[id(value)] = len(self._seen), value
+                self._seen[id(value)] = self._label(), value
             self._depth += 1
             try:
                 if self._depth > _DEEPEST or (self._values > MOST_VALUES and not self._lenient):
@@ -159,8 +183,10 @@ class _Walker:
 
     def _compound(self, value: Any) -> None:
         kind = type(value)
-        if self._lenient and (sampled := _sampled(value)) is not None:
-            self.add(sampled)
+        if (summary := self._summary(value)) is not None:
+            self.put("summary")
+            for item in summary if type(summary) is tuple else [summary]:
+                self.add(item)
         elif kind is list or kind is tuple:
             self.put(kind.__name__, len(value))
             if _ATOMS.issuperset(map(type, value)):
@@ -185,7 +211,7 @@ class _Walker:
         elif isinstance(value, types.FunctionType):
             self._function(value)
         elif isinstance(value, types.MethodType):
-            self.add((value.__func__, value.__self__))
+            self._method(value.__func__, value.__self__)
         elif isinstance(value, type):
             self._class(value)
         elif isinstance(value, types.ModuleType):
@@ -209,8 +235,9 @@ class _Walker:
         }
         state = value.__getstate__() or {}
         if isinstance(state, dict):
-            state = {name: item for name, item in state.items() if name not in lazy}
-        self.add(state)
+            self._attributes(type(value), {name: item for name, item in state.items() if name not in lazy})
+        else:
+            self.add(state)
         if isinstance(keyed, ShardedSourceReader) and _is_users(type(value).__module__):
             self.add(keyed.listed())
 
@@ -218,9 +245,39 @@ class _Walker:
         """A built-in source's key knows nothing of what a user's subclass adds."""
         own = [kind for kind in type(owner).__mro__ if _is_users(kind.__module__)]
         members = [getattr(member, "fget", member) for kind in own for member in vars(kind).values()]
-        used = {name for member in members for name in _names_in(getattr(member, "__code__", None))}
+        used = {name for member in members for name in names_in(getattr(member, "__code__", None))}
         if own:
-            self.add((own, {name: item for name, item in vars(owner).items() if name in used}))
+            self.add(own)
+            self._attributes(type(owner), {name: item for name, item in vars(owner).items() if name in used})
+
+    def _attributes(self, kind: type, values: Mapping[Any, Any]) -> None:
+        for name, item in list(values.items()):
+            with self._under(f"{kind.__name__}.{name}"):
+                self.add(item)
+        self.put("end")
+
+    def _method(self, function: Any, owner: object) -> None:
+        is_plain = isinstance(function, types.FunctionType) and not hasattr(function, "__wrapped__")
+        if not (is_plain and is_part_of_training(owner) and _is_users(function.__module__)):
+            self.add((function, owner))
+        elif (id(function), id(owner)) not in self._methods:
+            self._methods.add((id(function), id(owner)))
+            self.add(function)
+            code = function.__code__
+            if attributes_used(code, code.co_varnames[0]):
+                self._variable(code, code.co_varnames[0], owner)
+
+    def _variable(self, code: types.CodeType, name: str, value: Any) -> None:
+        """Of a model, a DataModule or a Trainer, only what the code uses."""
+        chains = attributes_used(code, name) if is_part_of_training(value) else []
+        for chain in dict.fromkeys(chains or [()]):
+            part, label = value, name
+            for attribute in chain:
+                if is_part_of_training(part):
+                    label = f"{type(part).__name__}.{attribute}"
+                    part = _attribute(part, attribute)
+            with self._under(label):
+                self.add(part)
 
     def _declared(self, key: Any) -> None:
         """A `cache_key` accounts for the files that it names, so they are not looked at again."""
@@ -243,7 +300,8 @@ class _Walker:
             self.put("generator")
         elif comes_from(value, "albumentations"):  # it seeds its generators anew in every run
             kept = {name: item for name, item in vars(value).items() if not isinstance(item, _GENERATORS)}
-            self.add((kind, kept))
+            self.add(kind)
+            self._attributes(kind, kept)
         elif isinstance(value, enum.Enum):
             self.add((kind, value.name, value.value))
         elif isinstance(value, property):
@@ -279,8 +337,13 @@ class _Walker:
         if isinstance(reduced, str):
             self.put(reduced)
             self._module(getattr(value, "__module__", None) or kind.__module__)
-        else:
-            self.add((kind, *(list(part) if isinstance(part, Iterator) else part for part in reduced)))
+            return
+        self.add(kind)
+        for place, part in enumerate(reduced):
+            if place == 2 and (part is None or type(part) is dict):
+                self._attributes(kind, part or {})
+            else:
+                self.add(list(part) if isinstance(part, Iterator) else part)
 
     def _array(self, array: Any) -> None:
         self.put(type(array).__name__, array.dtype.descr, array.shape)
@@ -299,32 +362,34 @@ class _Walker:
 
     def _function(self, function: types.FunctionType) -> None:
         module = function.__globals__.get("__name__", "")  # `__module__` is the wrapped function's
-        cells = []
-        for cell in function.__closure__ or ():
+        code, cells = function.__code__, {}
+        for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
             with suppress(ValueError):  # not yet assigned
-                cells.append(cell.cell_contents)
+                cells[name] = cell.cell_contents
         if _is_users(module):
-            names = self._code(function.__code__, module)
-            self._globals(function.__globals__, names, {module})
-            self.add((function.__defaults__, function.__kwdefaults__, vars(function), *cells))
+            self._globals(code, function.__globals__, self._code(code, module), {module})
+            self.add((function.__defaults__, function.__kwdefaults__))
+            self._attributes(type(function), vars(function))
+            for name, value in cells.items():
+                self._variable(code, name, value)
             return
-        self.put(function.__qualname__, function.__code__.co_code)
+        self.put(function.__qualname__, code.co_code)
         self._module(module)
         if "<locals>" in function.__qualname__ or _is_users(function.__module__):
-            self.add((function.__defaults__, function.__kwdefaults__, *cells))
+            self.add((function.__defaults__, function.__kwdefaults__, *cells.values()))
 
     def _code(self, code: types.CodeType, module: str) -> dict[str, bool]:
         """Digests all but the file name and line numbers. Returns the names used: is each a global?"""
         self.put(code.co_code, code.co_names, code.co_varnames, code.co_argcount, code.co_exceptiontable)
         names = dict.fromkeys(code.co_names, False)
-        instructions = list(dis.get_instructions(code))
+        instructions = instructions_of(code)
         for at, instruction in enumerate(instructions):
             if instruction.opname in ("LOAD_GLOBAL", "LOAD_NAME"):
                 names[instruction.argval] = True
             elif instruction.opname == "IMPORT_NAME":
                 level, members = (earlier.argval for earlier in instructions[at - 2 : at])
                 self._imported(instruction.argval, level, members, module)
-        reads_environment = self._environment and ("environ" in names or "getenv" in names)
+        self._reads_environment |= "environ" in names or "getenv" in names
         not_subscripts = {  # in sample["data"] it is a field's name, even if a folder has it too
             instruction.argval
             for instruction, following in itertools.pairwise(instructions)
@@ -335,13 +400,15 @@ class _Walker:
                 for name, is_global in self._code(constant, module).items():
                     names[name] = names.get(name, False) or is_global
             elif isinstance(constant, str):
-                self._constant(constant, reads_environment, may_be_path=constant in not_subscripts)
+                self._constant(constant, may_be_path=constant in not_subscripts)
             else:
                 self.add(constant)
         return names
 
-    def _constant(self, text: str, in_environment: bool, may_be_path: bool) -> None:
-        self.put(text, os.environ.get(text) if in_environment else None)
+    def _constant(self, text: str, may_be_path: bool) -> None:
+        self.put(text)
+        if text in self._variables:
+            self._named_variables.add(text)
         if may_be_path and text.strip("./\\~"):  # not the "." of `name.split(".")`
             self._constants[text] = None
             self._path(text)
@@ -363,7 +430,9 @@ class _Walker:
                     if os.path.splitext(name)[1] in suffixes:
                         self._path(os.path.join(root, name))
 
-    def _globals(self, scope: Mapping[str, Any], names: dict[str, bool], modules: set[str]) -> None:
+    def _globals(
+        self, code: types.CodeType, scope: Mapping[str, Any], names: dict[str, bool], modules: set[str]
+    ) -> None:
         for name, is_global in names.items():
             if not is_global or name not in scope or name == "__name__":
                 continue
@@ -371,11 +440,10 @@ class _Walker:
                 self._roots[os.path.dirname(scope[name]) or "."] = None
                 continue
             value = scope[name]
-            self.put(name)
             if not isinstance(value, types.ModuleType) or not _is_users(value.__name__):
-                self.add(value)
+                self._variable(code, name, value)
             elif value.__name__ not in modules:  # any name may be one of its attributes
-                self._globals(vars(value), dict.fromkeys(names, True), {*modules, value.__name__})
+                self._globals(code, vars(value), dict.fromkeys(names, True), {*modules, value.__name__})
 
     def _imported(self, name: str, level: Any, members: Any, module: str) -> None:
         with suppress(ImportError, ValueError, TypeError):
@@ -414,7 +482,8 @@ class _Walker:
             ]
             unused = _AFTER_THE_CACHE.difference(*(code.co_names for code in early if code))
             members = {name: member for name, member in members.items() if name not in unused}
-        self.add((kind.__bases__, members))
+        self.add(kind.__bases__)
+        self._attributes(kind, members)
 
     def _module(self, name: str) -> None:
         if _is_users(name):
@@ -459,21 +528,23 @@ class _Walker:
         self.put(path, version_of(path))
 
 
-def _sampled(value: Any) -> tuple[Any, ...] | None:
+def _attribute(owner: object, name: str) -> Any:
+    try:
+        return getattr(owner, name)
+    except (AttributeError, RuntimeError):  # such as the Trainer of a model that has none yet
+        return None
+
+
+def sampled(value: Any, fewest: int = _LARGE) -> tuple[Any, ...] | None:
     """The size of large data, and some evenly spaced items. None for anything else."""
-    if isinstance(value, np.ndarray | torch.Tensor) and (size := math.prod(value.shape)) > 256 * _LARGE:
+    if isinstance(value, np.ndarray | torch.Tensor) and (size := math.prod(value.shape)) > 256 * fewest:
         places = np.unravel_index(np.arange(0, size, size // _SAMPLED | 1), tuple(value.shape))
         return tuple(value.shape), value[places]
-    if type(value) in (list, tuple, dict) and len(value) > _LARGE:
+    if type(value) in (list, tuple, dict) and len(value) > fewest:
         items = value.items() if type(value) is dict else value
-        return len(value), *itertools.islice(items, 0, None, len(value) // _SAMPLED)
+        some = itertools.islice(items, 0, None, len(value) // _SAMPLED)
+        return len(value), *itertools.islice(some, _SAMPLED)
     return None
-
-
-def _names_in(code: Any) -> set[str]:
-    if not isinstance(code, types.CodeType):
-        return set()
-    return set(code.co_names).union(*map(_names_in, code.co_consts))
 
 
 @functools.cache

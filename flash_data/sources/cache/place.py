@@ -9,6 +9,7 @@ import os
 import uuid
 import weakref
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -16,10 +17,11 @@ import numpy as np
 import torch
 
 from flash_data.sources.cache import notes
+from flash_data.sources.cache.changes import FileWatch, ObjectWatch
 from flash_data.sources.cache.encoding import Entry
 from flash_data.sources.cache.folder import open_folder
 from flash_data.sources.cache.index import NOT_A_SAMPLE
-from flash_data.sources.cache.key import Unkeyable, cache_key, state_digest
+from flash_data.sources.cache.key import Unkeyable, cache_key
 from flash_data.sources.cache.memory import open_memory
 from flash_data.sources.cache.repeats import PROBED_SAMPLES
 from flash_data.sources.cache.store import Found, Store
@@ -108,14 +110,14 @@ class Place:
         self._description = describe(source, task)
         self.users = users_objects(source) + ([task] if chain is not None and chain.runs_user_code() else [])
         self.watches_files = bool(self.users) and key is None
-        self.renewals, self._process, self._lenient = 0, os.getpid(), key is not None
-        self._changes_itself: bool | None = None
-        self._has_loaded = False
-        self._state = self._users_state()
+        self.renewals, self._process = 0, os.getpid()
+        self._objects = ObjectWatch(self.users)
+        self._files = FileWatch(source) if key is None else None
         self._find_store()
+        if folder is None and task is not None:
+            self._take_over(_unmapped(source).owner(), task.stage)
 
     def _find_store(self) -> None:
-        source, task, _ = self._keyed
         self._name = uuid.uuid4().hex  # nothing outside this source and its workers can know it
         # A temporary folder may outlive a killed job, so it must not get a name that the next works out too.
         self._settled = self._root is not None or not HAS_MEMORY_FILES
@@ -123,8 +125,6 @@ class Place:
         if self._root is None:
             self.store = self._open()
             self.meet_ranks()
-            if task is not None:
-                self._take_over(_unmapped(source).owner(), task.stage)
             return
         key = self._disk_key()
         while True:  # other jobs may be using a stale cache, so its successor gets another name
@@ -134,29 +134,25 @@ class Place:
                 return
             key = cache_key(given=key)
 
-    def renew(self) -> None:
-        """Before a pass: move to another store if the user has changed the dataset or a transform."""
-        before, self._state = self._state, self._users_state()
-        excused, self._has_loaded = self._has_loaded and self._changes_itself, False
-        if self._state != before and not excused:
-            if len(self.store):
-                logger.warning("The cache of %s is filled again, as its settings changed.", self._description)
-            self.renewals += 1
-            self._find_store()
+    def renew(self, below_moved: bool) -> bool:
+        """Before a pass: move to another store if the dataset, a transform or a file has changed."""
+        files_changed = self._files is not None and self._files.has_changed(self.store)
+        if not (self._objects.has_changed() or files_changed or below_moved):
+            return False
+        old = self.store
+        self.renewals += 1
+        self._find_store()
+        source, task, _ = self._keyed
+        stores = _last_stores.get(id(_unmapped(source).owner()), {})
+        if task is not None and self._root is None and task.stage in stores:
+            stores[task.stage] = self._handed_on()
+        if len(old) and not len(self.store):
+            logger.info("The cache of %s is filled again, as its data or code changed.", self._description)
+        return True
 
-    def note_loading(self) -> None:
-        """What loading itself changes, such as a counter or a handle, is no reason to fill again."""
-        if self._process == os.getpid():
-            self._has_loaded = True
-            if self._changes_itself is None:
-                self._changes_itself = self._users_state() != self._state
-
-    def _users_state(self) -> bytes:
-        try:
-            return state_digest(self.users, lenient=self._lenient)
-        except Unkeyable:
-            self._lenient = True
-            return self._users_state()
+    def loading(self) -> AbstractContextManager[None]:
+        """Surrounds users' code. What that changes in a worker's copy is never seen."""
+        return self._objects.loading() if self._process == os.getpid() else nullcontext()
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "store": None}
@@ -184,17 +180,13 @@ class Place:
                 error,
             )
             return
-        self._name = (
-            f"{key_of(os.environ.get('MASTER_ADDR', ''), os.environ.get('MASTER_PORT', '')):x}-{name}"
-        )
+        job = key_of(os.environ.get("MASTER_ADDR", ""), os.environ.get("MASTER_PORT", ""), self.renewals)
+        self._name = f"{job:x}-{name}"
         self.store = self._open()
 
     def _take_over(self, owner: object, stage: str) -> None:
         """A DataModule makes new loaders for each call. They carry on with the last ones' memory."""
-        try:
-            key = self._key()
-        except Unkeyable:
-            key = self._key(or_else="")
+        key = self._handed_on()[0]
         if id(owner) not in _last_stores:
             weakref.finalize(owner, _last_stores.pop, id(owner), None)
         stores = _last_stores.setdefault(id(owner), {})
@@ -203,6 +195,12 @@ class Place:
             if notes.files_are_unchanged(store):
                 self._name, self.store = name, store
         stores[stage] = key, self._name, self.store
+
+    def _handed_on(self) -> tuple[str, str, Store]:
+        try:
+            return self._key(), self._name, self.store
+        except Unkeyable:
+            return self._key(or_else=""), self._name, self.store
 
     def _key(self, or_else: str | None = None) -> str:
         source, task, key = self._keyed

@@ -9,14 +9,14 @@ from __future__ import annotations
 import random
 import sys
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from itertools import islice
 from typing import Any
 
 import numpy as np
 import torch
 
-from flash_data.sources.cache.encoding import Entry, encode
 from flash_data.support.generators import owned_generators, state_of
 
 PROBED_SAMPLES = 8
@@ -66,16 +66,21 @@ class RepeatCheck:
         finally:
             sys.setprofile(None)
 
+    def has_drawn(self, before: list[Any]) -> bool:
+        return self._makes_generators or self.states() != before
+
     def repeats(
-        self, load: Callable[[int], list[Any]], entries: Sequence[Entry], before: list[Any], probed: int
+        self, load: Callable[[int], list[bytes]], digests: Iterable[bytes], before: list[Any], probed: int
     ) -> bool:
-        """Whether the samples come out the same again. `load` gives so many of the first ones."""
-        drew = self._makes_generators or self.states() != before
-        first = [entry.digest() for entry in (entries if drew else entries[:probed])]
-        rounds = max(_FEWEST_ROUNDS, _TRIALS // len(first)) if drew and not self._tried else int(bool(first))
+        """Whether the samples come out the same again. `load` gives the digests of so many first ones."""
+        drew = self.has_drawn(before)
+        first = list(islice(digests, None if drew else probed))
+        if not first:
+            return True
+        rounds = max(_FEWEST_ROUNDS, _TRIALS // len(first)) if drew and not self._tried else 1
         deadline = time.monotonic() + _TRIAL_SECONDS
         for done in range(rounds):
-            if first != [encode(sample).digest() for sample in load(len(first))]:
+            if first != load(len(first)):
                 return False
             if done >= _FEWEST_ROUNDS and time.monotonic() > deadline:
                 break

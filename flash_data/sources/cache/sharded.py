@@ -23,7 +23,7 @@ from flash_data.sources.cache.encoding import Uncacheable, encode
 from flash_data.sources.cache.index import NOT_A_SAMPLE
 from flash_data.sources.cache.key import Unkeyable, value_digest
 from flash_data.sources.cache.place import Section
-from flash_data.sources.cache.repeats import PROBED_SAMPLES
+from flash_data.sources.cache.repeats import PROBED_SAMPLES, RepeatCheck
 from flash_data.sources.cache.source import Cached, frozen_randomness
 from flash_data.sources.derived.filtered import Filtered
 from flash_data.sources.derived.wrapper import ShardedWrapper
@@ -32,6 +32,7 @@ from flash_data.sources.reader import Reader, ShardedReader
 from flash_data.support.randomness import hashed, key_of
 
 _LOOKED_AT = 16
+_PROBED_AFTER_A_DRAW = 256
 
 
 class Read(NamedTuple):
@@ -163,26 +164,30 @@ class CachedSharded(Cached, ShardedWrapper):
 
     def _noted_chunks(self, index: int, cursor: Any) -> Iterator[Chunk]:
         """The inner chunks, each after a note of the files that users' code read for it."""
-        if not self._place.watches_files or not _reads_with_user_code(self.inner):
+        if not _reads_with_user_code(self.inner):
             yield from self.inner.chunks(index, cursor)
             return
         with closing_chunks(self.inner.chunks(index, cursor)) as chunks:
             while True:
-                with self._noting(files := set[str]()):
+                with self._place.loading(), self._noting(files := set[str]()):
                     chunk = next(chunks, None)
-                self._place.note_loading()
                 self._section.full = self._section.full or not self._section.note_files(files)
                 if chunk is None:
                     return
                 yield chunk
 
     def _check_reading_repeats(self, index: int) -> None:
+        def read(count: int) -> list[bytes]:
+            return [_content(record) for record in islice(self._records(index, None), count)]
+
+        check = RepeatCheck(self._place.users)
         with suppress(Unkeyable, DataError):
-            once, twice = (
-                [_content(record) for record in islice(self._records(index, None), PROBED_SAMPLES)]
-                for _ in "12"
-            )
-            if once != twice:
+            before = check.states()
+            with self._place.loading(), check.tracing():
+                first = read(PROBED_SAMPLES)
+            if check.has_drawn(before):
+                first = read(_PROBED_AFTER_A_DRAW)
+            if not check.repeats(read, first, before, PROBED_SAMPLES):
                 raise frozen_randomness(self.inner, None)
 
     def _keep_contents(self, name: tuple[int, ...], chunks: list[Any], numbering: tuple[int, int]) -> None:

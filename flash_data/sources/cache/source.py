@@ -16,7 +16,7 @@ from flash_data.core.batch import gathered
 from flash_data.sources.cache import notes
 from flash_data.sources.cache.decoding import Decoder
 from flash_data.sources.cache.encoding import encode
-from flash_data.sources.cache.place import Section, describe
+from flash_data.sources.cache.place import Place, Section, describe
 from flash_data.sources.cache.repeats import PROBED_SAMPLES, RepeatCheck
 from flash_data.sources.cache.store import Found
 from flash_data.sources.derived.tree import readers_in
@@ -124,19 +124,21 @@ class Cached(Wrapper):
         if self._place.users and notes.is_random(self._place.store):
             raise frozen_randomness(self.inner, self._task, self._place.folder)
         if section.full:
-            samples = self._prepared(load, everything)
-            self._place.note_loading()
-            return samples
+            with self._place.loading():
+                return self._prepared(load, everything)
         before, files = self._check.states(), set[str]()
-        with self._noting(files), self._check.tracing():
+        with self._place.loading(), self._noting(files), self._check.tracing():
             samples = self._prepared(load, everything)
         entries = [encode(sample) for sample in samples]
-        probed = max(0, PROBED_SAMPLES - stored)
-        if not self._check.repeats(lambda n: self._prepared(load, everything[:n]), entries, before, probed):
+
+        def again(count: int) -> list[bytes]:
+            return [encode(sample).digest() for sample in self._prepared(load, everything[:count])]
+
+        digests = (entry.digest() for entry in entries)
+        if not self._check.repeats(again, digests, before, max(0, PROBED_SAMPLES - stored)):
             if stored:  # or another run might store the rest, by luck
                 notes.mark_random(self._place.store)
             raise frozen_randomness(self.inner, self._task, self._place.folder if stored else None)
-        self._place.note_loading()
         section.full = not (section.note_files(files) and section.put(ids, entries))
         return samples
 
@@ -172,8 +174,11 @@ class CachedIndexed(Cached, IndexedWrapper):
 def renew_caches(reader: Reader) -> None:
     """Before a pass. A cache whose dataset or transforms have changed since the last starts empty."""
     caches = [each for each in readers_in(reader) if isinstance(each, Cached)]
-    for place in dict.fromkeys(cache._place for cache in reversed(caches)):
-        place.renew()
+    moved: dict[Place, bool] = {}
+    for cache in reversed(caches):  # from the inside out
+        if cache._place not in moved:
+            below = [each._place for each in readers_in(cache.inner) if isinstance(each, Cached)]
+            moved[cache._place] = cache._place.renew(any(map(moved.get, below)))
     for cache in caches:
         if cache._section.follow_place():
             cache.forget_store()

@@ -1,0 +1,182 @@
+"""Notices between passes that a cache's samples would now come out otherwise."""
+
+from __future__ import annotations
+
+import hashlib
+import marshal
+import math
+import os
+import time
+import weakref
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from itertools import islice
+from typing import Any
+
+import numpy as np
+import torch
+
+from flash_data.errors import DataError
+from flash_data.io.urls import is_local
+from flash_data.sources.cache import notes
+from flash_data.sources.cache.key import Unkeyable, Walker, sampled, value_digest
+from flash_data.sources.cache.store import Store
+from flash_data.sources.derived.tree import leaves, users_objects
+from flash_data.sources.reader import IndexedReader, Reader
+from flash_data.support import locks
+from flash_data.support.optional import comes_from
+
+MOST_BYTES = 16 << 20  # of all arrays, or one container. Reading more in each epoch would undo the gain.
+_SMALL_BYTES = 16 << 10
+_MANY, _MEASURED = 64, 8
+_QUICK_SECONDS, _TIMES_AS_LONG = 0.05, 50
+
+State = dict[str, bytes]
+_watches: weakref.WeakSet[ObjectWatch] = weakref.WeakSet()
+_registering = locks.Lock()
+
+
+class ObjectWatch:
+    """Follows users' objects. What loading itself changes, such as a counter or a handle, does not count."""
+
+    def __init__(self, users: Sequence[object]) -> None:
+        self._users = users
+        self._state = self._now()
+        self._changed_by_loading: set[str] = set()
+        self._studied = self._has_loaded = False
+        with _registering:
+            _watches.add(self)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        with _registering:
+            _watches.add(self)
+
+    def has_changed(self) -> bool:
+        """Since this was last asked."""
+        before, self._state = self._state, self._now()
+        changed = _differences(before, self._state)
+        if self._has_loaded:
+            changed -= self._changed_by_loading
+        self._studied = self._has_loaded = False
+        return bool(changed)
+
+    @contextmanager
+    def loading(self) -> Iterator[None]:
+        """Learns from the first load of a pass."""
+        if self._studied:
+            yield
+            return
+        self._studied, before = True, self._now()
+        yield
+        changed, own = _differences(before, self._now()), set(map(id, self._users))
+        with _registering:
+            for watch in _watches:  # several caches may share one transform
+                if not own.isdisjoint(map(id, watch._users)):
+                    watch._has_loaded = True
+                    watch._changed_by_loading |= changed
+
+    def _now(self) -> State:
+        if not self._users:
+            return {}
+        walker = _StateWalker()
+        walker.add(tuple(self._users))
+        walker.add_environment()
+        return {name: part.digest() for name, part in walker.parts.items()}
+
+
+class FileWatch:
+    """Follows the local files of built-in sources, and the files that users' code has opened."""
+
+    def __init__(self, source: Reader) -> None:
+        self._leaves = [leaf for leaf in leaves(source) if not leaf.traits().user_code]
+        self._due = 0.0
+        with self._timed():
+            self._versions = self._now()
+
+    def has_changed(self, store: Store) -> bool:
+        if time.time() < self._due:
+            return False
+        with self._timed():
+            before, self._versions = self._versions, self._now()
+            return before != self._versions or not notes.files_are_unchanged(store)
+
+    @contextmanager
+    def _timed(self) -> Iterator[None]:
+        """Looking at very many files must stay a small part of the run."""
+        start = time.time()
+        yield
+        took = time.time() - start
+        self._due = 0.0 if took < _QUICK_SECONDS else start + _TIMES_AS_LONG * took
+
+    def _now(self) -> list[bytes]:
+        versions = []
+        for leaf in self._leaves:
+            with suppress(Unkeyable, DataError, OSError):  # loading reports a file that has gone
+                if _has_local_files(leaf):
+                    versions.append(value_digest(leaf.cache_key()))
+        return versions
+
+
+def _has_local_files(leaf: Any) -> bool:
+    if isinstance(leaf, IndexedReader):
+        file = leaf.locate(0)[0] if len(leaf) else None
+    else:
+        file = next((shard.name for shard in leaf.shards()), None)
+    return file is not None and is_local(file) and os.path.exists(file)
+
+
+def _differences(one: State, other: State) -> set[str]:
+    return {name for name in one.keys() | other.keys() if one.get(name) != other.get(name)}
+
+
+class _StateWalker(Walker):
+    """Keeps a digest for each attribute and variable. Files and the states of generators do not count."""
+
+    def __init__(self) -> None:
+        super().__init__(lenient=True, files=False, generators=False)
+        self.parts: defaultdict[str, Any] = defaultdict(hashlib.sha256)
+        self._name, self._counts = "", Counter[str]()
+        self.state, self._bytes_left = self.parts[self._name], MOST_BYTES
+
+    @contextmanager
+    def _under(self, name: str) -> Iterator[None]:
+        outer = self._name
+        self._name, self.state = name, self.parts[name]
+        try:
+            yield
+        finally:
+            self._name, self.state = outer, self.parts[outer]
+
+    def _label(self) -> object:
+        """One that stays the same when another attribute gains an object."""
+        self._counts[self._name] += 1
+        return self._name, self._counts[self._name]
+
+    def _keyed(self, value: Any) -> None:
+        reader = self._readers.get(id(value))
+        users = [value] if reader is None else users_objects(reader)
+        if any(each is value for each in users):
+            super()._keyed(value)
+        else:  # a built-in source's key would look at all its files
+            self.add(tuple(users))
+
+    def _summary(self, value: Any) -> Any:
+        if isinstance(value, np.ndarray | torch.Tensor):
+            size = math.prod(value.shape) * value.dtype.itemsize
+            if size <= max(self._bytes_left, _SMALL_BYTES):
+                self._bytes_left -= size
+                return None
+            counts_writes = isinstance(value, torch.Tensor) and not value.is_inference()
+            return sampled(value, fewest=1), value._version if counts_writes else None
+        if comes_from(value, "pyarrow", exactly=True):  # which cannot change
+            return id(value)
+        if type(value) not in (list, tuple, dict) or len(value) < _MANY:
+            return None
+        with suppress(ValueError):  # it holds objects. Plain values are read many times as fast like this.
+            some = list(islice(value.items() if type(value) is dict else value, _MEASURED))
+            if len(marshal.dumps(some, 2)) * len(value) <= MOST_BYTES * _MEASURED:
+                return marshal.dumps(value, 2)
+            return sampled(value, fewest=_MANY)
+        return sampled(value)
