@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -13,14 +14,17 @@ from flash_data.codecs.tar.samples import Record
 from flash_data.errors import DataError
 from flash_data.pack.formats.groups import Groups
 from flash_data.sources.base import IndexedSource, Source
+from flash_data.sources.derived.mix_reader import MixReader
+from flash_data.sources.derived.ranges import IndexRanges
 from flash_data.sources.derived.split import group_in_key
-from flash_data.sources.derived.tree import leaves, users_objects
-from flash_data.sources.derived.wrapper import ShardedWrapper
+from flash_data.sources.derived.tree import leaves, readers_in, users_objects
+from flash_data.sources.derived.wrapper import ShardedWrapper, Wrapper
 from flash_data.sources.protocol import Chunk, Epoch, Location, Traits, chunked
 from flash_data.sources.reader import IndexedReader, Reader, ShardedReader
 from flash_data.sources.sizes import approximate_size
 from flash_data.sources.tables.streamed import StreamedTable
 from flash_data.support.optional import require
+from flash_data.vision.files import FileSource
 
 _INSPECTED, _INSPECTED_BYTES = 16, 64 << 20
 
@@ -41,7 +45,11 @@ class Units:
         )
         self._begun: Iterator[Any] | None = None
         self.runs_user_code = bool(users_objects(self.reader)) or not self.repeatable
-        self._names_groups = not self.indexed and any(map(_has_groups, leaves(self.reader)))
+        readers = [] if self.indexed else readers_in(self.reader)
+        self.repeats_samples = any(
+            isinstance(each, MixReader) and each.weights is not None for each in readers
+        )
+        self._names_groups = self.repeats_samples or any(map(_has_groups, readers))
 
     def __len__(self) -> int:
         return -(-len(self._view) // self.rows) if self.indexed else len(self._view.shards())
@@ -63,6 +71,15 @@ class Units:
             return None
         names = self._view.group_keys()
         return Groups(starts.tolist(), None if names is None else list(names))
+
+    def side_files(self) -> Iterator[str]:
+        """The folders and files of labels that built-in sources read, beside each sample's own file."""
+        for owner in (leaf.owner() for leaf in leaves(self.reader) if not leaf.traits().user_code):
+            yield from (
+                text for text in vars(owner).values() if isinstance(text, str) and os.path.isabs(text)
+            )
+            if isinstance(owner, FileSource):
+                yield from owner._other_files()
 
     def origins(self, refs: list[Any]) -> tuple[set[str], list[str | None]]:
         """The files that these samples come from, and for records each one's episode or recording."""
@@ -123,6 +140,8 @@ class Units:
 def _has_groups(reader: Reader) -> bool:
     if isinstance(reader, IndexedReader):
         return reader.groups() is not None
+    if isinstance(reader, Wrapper | MixReader | IndexRanges):  # they only pass on what is below
+        return False
     names_each_sample = isinstance(reader, StreamedTable) or reader.traits().split != "shards"
     return not names_each_sample and type(reader).group_key is not ShardedReader.group_key  # type: ignore[attr-defined]
 

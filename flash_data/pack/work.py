@@ -73,6 +73,8 @@ class PackJob:
                     return
                 files, groups = self.units.origins(refs)
                 located |= files
+                if self.units.repeats_samples:  # one without a name is known by its content
+                    groups = [name or str(_checksums(row)) for name, row in zip(groups, batch, strict=True)]
                 for at, row in enumerate(batch):
                     if part.size >= PART_BYTES:
                         self._keep(unit, number, part, located, opened, last=False)

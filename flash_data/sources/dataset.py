@@ -53,25 +53,28 @@ class _DatasetReader(IndexedSourceReader[MapDataset]):
 
 
 def _group_names(dataset: Any) -> np.ndarray | None:
-    """Each sample's episode or recording, where torch's wrappers hold a source that has such."""
-    if isinstance(dataset, Subset):
-        whole = _group_names(dataset.dataset)
-        return None if whole is None else whole[np.asarray(dataset.indices, np.int64)]
-    if isinstance(dataset, ConcatDataset):
-        each = [(_group_names(part), len(part)) for part in dataset.datasets]  # type: ignore[arg-type]
-        if all(names is None for names, _ in each):
-            return None
-        return np.concatenate(
-            [
-                np.array([f"{number} {at}" for at in range(size)], object) if names is None else names
-                for number, (names, size) in enumerate(each)
-            ]
-        )
-    reader = dataset.make_reader() if isinstance(dataset, IndexedSource) else None
-    if reader is None or (groups := reader.groups()) is None:
+    """A number for each sample, if some belong together: those of an episode, or one that comes twice."""
+    if not isinstance(dataset, Subset | ConcatDataset | IndexedSource):
         return None
-    keys = reader.group_keys() or [f"{reader.fingerprint()} {run}" for run in range(len(groups))]
-    return np.array(keys, object).repeat(np.diff(groups, append=len(reader)))
+    numbers = _numbered(dataset, {})
+    return numbers if len(np.unique(numbers)) < len(numbers) else None
+
+
+def _numbered(dataset: Any, known: dict[int, np.ndarray]) -> np.ndarray:
+    """`known` has the numbers of the datasets that were met before, by id."""
+    if isinstance(dataset, Subset) and hasattr(dataset.dataset, "__len__"):
+        return _numbered(dataset.dataset, known)[np.asarray(dataset.indices, np.int64)]
+    if isinstance(dataset, ConcatDataset):
+        return np.concatenate([_numbered(part, known) for part in dataset.datasets])
+    if id(dataset) not in known:
+        reader = dataset.make_reader() if isinstance(dataset, IndexedSource) else None
+        numbers = np.arange(len(dataset))
+        if reader is not None and (groups := reader.groups()) is not None:
+            names = reader.group_keys()
+            runs = np.arange(len(groups)) if names is None else np.unique(names, return_inverse=True)[1]
+            numbers = runs.repeat(np.diff(groups, append=len(reader)))
+        known[id(dataset)] = numbers + (len(known) << 40)
+    return known[id(dataset)]
 
 
 def run_starts(names: np.ndarray) -> np.ndarray:

@@ -19,7 +19,7 @@ from flash_data.errors import DataError
 from flash_data.io import remote
 from flash_data.io.flat import open_flat
 from flash_data.io.transports import Options
-from flash_data.pack.formats.groups import Groups
+from flash_data.pack.formats.groups import Groups, too_many_groups
 
 FORMAT = "flash_data.pack"
 VERSION = 1
@@ -45,6 +45,8 @@ def manifest_bytes(
     }
     if groups is not None:
         manifest["groups"] = groups
+        if len(json.dumps(manifest)) >= _LONGEST_MANIFEST - 32:
+            raise too_many_groups()
     return json.dumps({**manifest, "crc32": _checksum(manifest)}).encode() + b"\n"
 
 

@@ -5,6 +5,8 @@ from __future__ import annotations
 import operator
 from typing import Any, NamedTuple
 
+from flash_data.errors import DataError
+
 
 class Groups(NamedTuple):
     """The first sample of each run. With `names`, runs of one name belong together."""
@@ -24,3 +26,10 @@ class Groups(NamedTuple):
         if names is not None and (len(names) != len(starts) or set(map(type, names)) != {str}):
             raise ValueError("the episodes' names do not fit them")
         return Groups(starts, names)
+
+
+def too_many_groups() -> DataError:
+    return DataError(
+        "the list of which samples belong together is too long to be read back",
+        fix="write tar shards, or write each source of a Mix on its own",
+    )

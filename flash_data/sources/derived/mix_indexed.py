@@ -10,6 +10,7 @@ import numpy as np
 
 from flash_data.core.batch import gathered
 from flash_data.sources.derived.mix_reader import MixReader, epoch_of
+from flash_data.sources.derived.wrapper import layers
 from flash_data.sources.order import Order, block_order, shuffled_order
 from flash_data.sources.protocol import Epoch, Location
 from flash_data.sources.reader import IndexedReader
@@ -49,7 +50,7 @@ class IndexedMix(MixReader, IndexedReader):
 
     def groups(self) -> np.ndarray | None:
         each = [source.groups() for source in self.parts]
-        if all(groups is None for groups in each):
+        if all(groups is None for groups in each) and len(set(self._origins())) == len(each):
             return None
         return np.concatenate(
             [
@@ -60,12 +61,23 @@ class IndexedMix(MixReader, IndexedReader):
 
     def group_keys(self) -> Sequence[str] | None:
         each = [source.group_keys() for source in self.parts]
-        if all(names is None for names in each):
+        origins = self._origins()
+        if all(names is None for names in each) and len(set(origins)) == len(each):
             return None
         found: list[str] = []
-        for number, (source, names) in enumerate(zip(self.parts, each, strict=True)):
+        for number, source, names in zip(origins, self.parts, each, strict=True):
             groups = source.groups()
             found += names or [f"{number} {run}" for run in range(len(source if groups is None else groups))]
+        return found
+
+    def _origins(self) -> list[int]:
+        """For each part, the first that is made from the same samples."""
+        firsts: dict[object, int] = {}
+        found = []
+        for number, part in enumerate(self.parts):
+            owner = layers(part)[-1].owner()
+            data = id(vars(owner).get("dataset", owner)), part.fingerprint(), len(part)
+            found.append(firsts.setdefault(data, number))
         return found
 
     def labels(self) -> np.ndarray | None:

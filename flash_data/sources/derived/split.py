@@ -27,6 +27,7 @@ from flash_data.sources.reader import IndexedReader, Reader, ShardedReader
 from flash_data.support.randomness import key_of, permutation
 
 _SLACK = 1e-6
+_GROUPS = "episodes or recordings, which are kept whole,"
 _GROUP_IN_KEY = re.compile(r"group-[0-9a-f]{16}/")
 
 
@@ -84,12 +85,22 @@ def _split_indexed(source: IndexedReader, edges: list[float], key: int) -> tuple
         raise ValueError("This source is sampled by weight. Split it first, then sample the training part.")
     size, groups, parts = len(source), source.groups(), len(edges) - 1
     lengths = np.ones(size, np.int64) if groups is None else np.diff(groups, append=size)
-    if (names := source.group_keys()) is not None:
-        owners = (np.searchsorted(edges, [_drawn(key, name) for name in names], "right") - 1).repeat(lengths)
-        return tuple(IndexedPart(source, np.flatnonzero(owners == part)) for part in range(parts))
-    filled = np.flatnonzero(lengths)
+    names = source.group_keys()
+    if names is None:
+        owners = _dealt(lengths, edges, key, "samples" if groups is None else _GROUPS)
+    else:  # by name, as a stream of the same recordings is split
+        owners = np.searchsorted(edges, [_drawn(key, name) for name in names], "right") - 1
+        distinct, runs = np.unique(names, return_inverse=True)
+        if len(distinct) < len(names) and not np.isin(range(parts), owners).all():
+            owners = _dealt(np.bincount(runs, lengths), edges, key, _GROUPS)[runs]
+    owners = owners.repeat(lengths)
+    return tuple(IndexedPart(source, np.flatnonzero(owners == part)) for part in range(parts))
+
+
+def _dealt(lengths: np.ndarray, edges: list[float], key: int, what: str) -> np.ndarray:
+    """The part of each group, or -1, so that the parts are as near to their fractions as can be."""
+    filled, size, parts = np.flatnonzero(lengths), lengths.sum(), len(edges) - 1
     if len(filled) < parts:
-        what = "samples" if groups is None else "episodes or recordings, which are kept whole,"
         raise ValueError(f"{len(filled)} {what} cannot be split into {parts} parts.")
     shuffled = filled[permutation(key, len(filled))]
     middles = np.cumsum(lengths[shuffled]) - lengths[shuffled] / 2
@@ -99,8 +110,7 @@ def _split_indexed(source: IndexedReader, edges: list[float], key: int) -> tuple
         end = min(max(wanted, cut + 1), len(shuffled) - (parts - 1 - part))  # no part is left empty
         owners[shuffled[cut:end]] = part
         cut = end
-    owners = owners.repeat(lengths)
-    return tuple(IndexedPart(source, np.flatnonzero(owners == part)) for part in range(parts))
+    return owners
 
 
 def _drawn(key: int, name: str) -> float:
