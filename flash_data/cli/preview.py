@@ -7,7 +7,6 @@ import argparse
 from flash_data.cli.config import load_config
 from flash_data.cli.opening import assume_task
 from flash_data.cli.report import Report, progress
-from flash_data.support.files import save_picture
 
 
 def run(args: argparse.Namespace) -> Report:
@@ -20,7 +19,6 @@ def run(args: argparse.Namespace) -> Report:
         bar.set_description("Drawing a batch")
         bar.update()
         args.output.parent.mkdir(parents=True, exist_ok=True)
-        image = config.data.show_batch(stage, model=config.model)
-        save_picture(image, args.output)
+        image = config.data.show_batch(stage, model=config.model, path=args.output)
     data = {"stage": stage, "output": str(args.output), "size": list(image.size), "notes": config.notes}
     return Report(data, [*config.notes, f"Drew the first {stage} batch in {args.output}"])

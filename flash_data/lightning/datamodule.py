@@ -21,6 +21,7 @@ from flash_data.loading import options
 from flash_data.loading.loader import engine_of
 from flash_data.loading.plan.position import to_state
 from flash_data.sources.base import Source
+from flash_data.support.files import save_picture
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -133,7 +134,7 @@ class DataModule(AnyDataModule):
 
         Args:
             model: Whose Task to use; by default the Trainer's model.
-            path: Also save the picture there, as a PNG.
+            path: Also save the picture there, as a PNG. It replaces only an earlier such picture.
         """
         from flash_data.lightning.preview import picture
 
@@ -142,7 +143,7 @@ class DataModule(AnyDataModule):
         with next(iter(loaders.values())) as loader:
             image = picture(engine_of(loader).chain, next(iter(loader)), loader.source.classes)
         if path is not None:
-            image.save(path, format="PNG")
+            save_picture(image, path)
         return image
 
     @property

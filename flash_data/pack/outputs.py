@@ -25,7 +25,7 @@ from flash_data.pack.formats.arrow_store import (
 )
 from flash_data.pack.formats.groups import Groups
 from flash_data.pack.packed import Packed
-from flash_data.pack.tar_shards import is_our_shard, write_shards
+from flash_data.pack.tar_shards import is_our_shard, is_unmarked_shard, write_shards
 from flash_data.sources.shards.webdataset import WebDataset
 from flash_data.sources.tables.table import SUFFIXES
 from flash_data.support.files import head_of, not_ours, restrict
@@ -148,8 +148,8 @@ class BetonOutput(Output):
 
     def _is_ours(self, file: Path) -> bool:
         try:
-            return beton.BetonReader(str(file), None, None).note is not None
-        except DataError:
+            return beton.BetonReader(str(file), None, None).is_ours()
+        except (DataError, OSError):
             return False
 
     def finish(self, written: Written) -> None:
@@ -200,6 +200,11 @@ class ShardsOutput(BetonOutput):
 
     def _is_ours(self, file: Path) -> bool:
         return is_our_shard(file)
+
+    def replaced_files(self) -> list[Path]:
+        files = self._existing()
+        is_one_result = set(files) == set(map(self._shard, range(len(files))))
+        return files if is_one_result and all(map(is_unmarked_shard, files)) else super().replaced_files()
 
     def finish(self, written: Written) -> None:
         shards = write_shards(

@@ -36,11 +36,23 @@ _EXTENSIONS = {"JPEG": "jpg", "MPO": "jpg", "JPEG2000": "jp2"}
 
 def is_our_shard(path: Path) -> bool:
     """By the name of its members' owner. A shard without members holds nothing to lose."""
-    with suppress(OSError, tarfile.TarError), tarfile.open(path, "r:") as tar:
-        first = tar.next()
-        if first is not None:
-            return first.uname == MARK
+    first = _first_member(path)
+    if first is not None:
+        return first.uname == MARK
     return head_of(path, tarfile.RECORDSIZE + 1) == bytes(tarfile.RECORDSIZE)
+
+
+def is_unmarked_shard(path: Path) -> bool:
+    """As ours were before they had a mark. tar and webdataset note a time and an owner."""
+    first = _first_member(path)
+    return first is not None and (first.mtime, first.uid, first.uname, first.mode) == (0, 0, "", 0o644)
+
+
+def _first_member(path: Path) -> tarfile.TarInfo | None:
+    if path.is_file():
+        with suppress(OSError, tarfile.TarError), tarfile.open(path, "r:") as tar:
+            return tar.next()
+    return None
 
 
 def write_shards(

@@ -122,7 +122,7 @@ class Writing:
                 self._output.path,
             )
         self._draft.empty()
-        access = Access(self._draft.folder).allowed(paths)
+        access = Access(self._draft.folder).allowed([*paths, *self._units.side_files()])
         plan = {"request": request, "key": key, "access": access, **self._measure()}
         self._draft.save_plan(plan)
         return plan

@@ -214,8 +214,8 @@ def test_mistakes_get_one_line(cli, arguments, message):
     status, text = cli(*arguments)
     assert status == 2 and message in text and text.count("\n") == 1
     assert message in cli(*arguments, "--json")[1]["error"]
-    with pytest.raises(Exception, match=message):
-        cli(*arguments, "--traceback")
+    status, text = cli(*arguments, "--traceback")
+    assert status == 2 and "Traceback" in text and message in text
 
 
 def python(code, **options):

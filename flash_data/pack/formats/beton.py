@@ -17,7 +17,7 @@ from flash_data.errors import DataError
 from flash_data.io import remote
 from flash_data.io.flat import open_flat
 from flash_data.io.transports import Options
-from flash_data.pack.formats.groups import Groups
+from flash_data.pack.formats.groups import Groups, too_many_groups
 from flash_data.support.randomness import key_of
 
 VERSION = 2
@@ -62,7 +62,7 @@ class BetonReader:
         if size < _HEADER.size:
             raise self._damaged("it is too short for a header")
         self._flat = open_flat([url], [size], options, window)
-        version, fields, _, self.count, self._table = _HEADER.unpack(self._read(0, _HEADER.size))
+        version, fields, self._page, self.count, self._table = _HEADER.unpack(self._read(0, _HEADER.size))
         if version != VERSION:
             cause = f"not a pack or a version {VERSION} .beton file (its version would be {version})"
             raise DataError(cause, file=self._name, fix="check the path, or write it again with FFCV 1.0")
@@ -101,6 +101,16 @@ class BetonReader:
         if length > min(room, _LONGEST_NOTE):
             raise self._damaged("its list of episodes is too long")
         return parse_json(bytes(self._read(self._data + _NOTE.size, length)), file=self._name)
+
+    def is_ours(self) -> bool:
+        """By our note, or else by our layout: FFCV aligns no value, and gives small files large pages."""
+        if self.note is not None:
+            return True
+        table = np.frombuffer(self._read(self._table, 24 * self._allocated), "<u8").reshape(-1, 3)
+        samples, pointers, sizes = table.astype(np.int64).T
+        needs_large_pages = self.data_bytes > 8 * _USUAL_PAGE or sizes.max(initial=0) > _SMALLEST_PAGE // 2
+        is_in_order = len(table) and (np.diff(samples) >= 0).all() and not (pointers % 8).any()
+        return bool(is_in_order and (self._page == _SMALLEST_PAGE or needs_large_pages))
 
     @cached_property
     def groups(self) -> Groups | None:
@@ -221,6 +231,8 @@ def write_beton(
     file.write(bytes(_HEADER.size) + b"".join(_descriptor(name, spec) for name, spec in specs.items()))
     rows_at = file.tell()
     note = json.dumps({"groups": groups}).encode()
+    if len(note) > _LONGEST_NOTE:
+        raise too_many_groups()
     file.seek(rows_at + count * row_type.itemsize)
     file.write(_NOTE.pack(_MARK, len(note)) + note + bytes(-len(note) % 8))
     data_at = file.tell()
