@@ -168,8 +168,8 @@ class _StateWalker(Walker):
             if size <= max(self._bytes_left, _SMALL_BYTES):
                 self._bytes_left -= size
                 return None
-            counts_writes = isinstance(value, torch.Tensor) and not value.is_inference()
-            return sampled(value, fewest=1), value._version if counts_writes else None
+            writes = value._version if isinstance(value, torch.Tensor) and not value.is_inference() else None
+            return sampled(value, fewest=1), writes
         if comes_from(value, "pyarrow", exactly=True):  # which cannot change
             return id(value)
         if type(value) not in (list, tuple, dict) or len(value) < _MANY:
