@@ -1,4 +1,4 @@
-"""A warning never stands beside a wrong result. Each one in the source is listed here, with why it is harmless."""
+"""A warning never stands beside a wrong result. Each one is listed here, with why it is harmless."""
 
 import ast
 from pathlib import Path

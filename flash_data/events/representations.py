@@ -73,7 +73,7 @@ def _refuse_fixed_times(step: Representation, slicer: Slicer, batch: Events) -> 
         return
     start, end = slicer.start_time, slicer.end_time
     if start is not None and end is None and batch.starts is not None:
-        misfits = (batch.starts > start).any()
+        misfits = bool((batch.starts > start).any())
     else:
         misfits = batch.has_window_outside(start, end)
     if misfits:

@@ -38,7 +38,7 @@ _FILES = ("jpeg", "png")
 _AGAIN = "copy or write the shard again"
 
 
-class _Listed(NamedTuple):
+class _ListedShard(NamedTuple):
     file: fd.Shard
     compression: str | None
     unpacked_size: int
@@ -155,7 +155,7 @@ class MDS(RecordFiles):
             raise fd.DataError(f"it has {len(data)} bytes, but its columns add up to {end}", fix=_AGAIN)
         return sample
 
-    def _listed_in(self, folder: fd.Probe) -> list[_Listed]:
+    def _listed_in(self, folder: fd.Probe) -> list[_ListedShard]:
         url = folder.url_of("index.json")
         try:
             index = parse_json(folder.read(url).decode("utf-8-sig"))
@@ -222,7 +222,7 @@ def _folders(path: Any, options: dict[str, Any] | None) -> Iterator[fd.Probe]:
             yield folder
 
 
-def _described(folder: fd.Probe, shard: dict[str, Any], checked: Callable[[Layout], Layout]) -> _Listed:
+def _described(folder: fd.Probe, shard: dict[str, Any], checked: Callable[[Layout], Layout]) -> _ListedShard:
     if shard["format"] != "mds":
         raise fd.DataError(f"its shards are {shard['format']}, not MDS", fix="write them with MDSWriter")
     stored, compression = shard["raw_data"], None
@@ -240,7 +240,7 @@ def _described(folder: fd.Probe, shard: dict[str, Any], checked: Callable[[Layou
         raise ValueError("a column's name is not text")
     layout = zip(shard["column_names"], shard["column_encodings"], shard["column_sizes"], strict=True)
     file = fd.Shard(folder.url_of(stored["basename"]), stored["bytes"], samples=count)
-    return _Listed(file, compression, unpacked, checked(tuple(layout)))
+    return _ListedShard(file, compression, unpacked, checked(tuple(layout)))
 
 
 def _take(file: BinaryIO, size: int) -> bytes:

@@ -17,6 +17,15 @@ from flash_data.loading.plan.position import Position
 _INSTEAD = "Give the Trainer fd.DataModule(source, task=...) in place of the Loader"
 
 
+def join_trainer() -> None:
+    """The callback keeps logged means exact, and a resumed epoch from being passed over."""
+    trainer = internals.asking_trainer()
+    if trainer is not None and not any(
+        isinstance(callback, PositionKeeper) for callback in trainer.callbacks
+    ):
+        trainer.callbacks = [PositionKeeper(), *trainer.callbacks]
+
+
 def position_to_save(latest: Position, before: Position) -> Position:
     """Lightning takes each batch of an unsized loader one step early."""
     trainer = internals.asking_trainer()
@@ -30,8 +39,6 @@ def position_to_start(loader: Loader, start: Position, is_loaded: bool) -> Posit
     if trainer is None:
         return start
     _check_settings(loader, trainer)
-    if not any(isinstance(callback, PositionKeeper) for callback in trainer.callbacks):
-        trainer.callbacks = [PositionKeeper(), *trainer.callbacks]  # which keeps logged means exact
     if not internals.asked_for_training():
         return start
     is_alone = trainer.train_dataloader is loader

@@ -11,7 +11,7 @@ from flash_data.lightning import hooks, internals, learned
 from flash_data.lightning.bookmark import Bookmark
 from flash_data.lightning.packages import AnyCallback, check_can_resume
 from flash_data.lightning.run import Run, TrainerLoader
-from flash_data.loading.loader import engine_of
+from flash_data.loading.loader import Loader, engine_of
 
 log = logging.getLogger("flash_data")
 CHECKPOINT_KEY = "flash_data"  # Lightning files a DataModule's state under its class name, which may change
@@ -69,6 +69,8 @@ class PositionKeeper(AnyCallback):
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         if (run := self._run_of(trainer)) is None:
+            if isinstance(trainer.train_dataloader, Loader):
+                internals.close_finished_epoch(trainer)
             return
         if trainer.val_dataloaders is None and _will_validate(trainer):
             internals.set_up_validation(trainer)  # so that a Task that cannot evaluate says so now

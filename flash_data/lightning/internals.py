@@ -245,6 +245,13 @@ def start_epoch_afresh(trainer: Any) -> None:
         loop.reset_restart_stage()
 
 
+def close_finished_epoch(trainer: Any) -> None:
+    """Call in `on_train_start`. Under `max_steps`, Lightning would leave out the epoch after a resume."""
+    if trainer.fit_loop.restarted_on_epoch_end:
+        trainer.fit_loop.epoch_progress.increment_completed()
+        start_epoch_afresh(trainer)
+
+
 def continue_epoch(trainer: Any, batch: int, last: bool, validation_may_be_due: bool) -> None:
     """Call in `on_train_start`, to go on after `batch` batches of the current epoch."""
     fit_loop, epoch_loop, val_loop = _loops(trainer)

@@ -258,7 +258,7 @@ class TrainerLoader(StageLoader):
             return
         if self._stage_name != "predict":
             raise ValueError(
-                f"Under a Trainer the {self._stage_name} loader takes no state; only the predict loader does. "
+                f"Under a Trainer the {self._stage_name} loader takes no state; only prediction's does. "
                 "To resume training, pass ckpt_path= to fit. Validation and tests always run whole."
             )
         self._taken = self._loaded_position = self._engine.resumed(*from_state(state))

@@ -89,7 +89,8 @@ class Stages:
             source = source if transform is None else source.map(transform)
             if settings["cache_key"] is not None:  # one key from the user must not stand for several sources
                 settings["cache_key"] = f"{self.options['cache_key']}/{stage}/{name or ''}"
-            own, find_own = settings, find_task
+            own = settings
+            find_own: Callable[[], Any] = find_task
             if self._passes_over(source, settings["task"]):
                 own, find_own = {**settings, "task": None}, _no_task
             if run is None:

@@ -196,6 +196,11 @@ class Loader:
         )
 
     def __iter__(self) -> Iterator[Any]:
+        if bare := _trainer_rules():
+            bare.join_trainer()
+        return self._pass()
+
+    def _pass(self) -> Iterator[Any]:
         # A generator, so nothing happens before the first `next`: Lightning makes iterators it never uses.
         resources, running = self._engine.resources, None
         try:

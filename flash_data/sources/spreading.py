@@ -37,18 +37,12 @@ def spread_over(
     sizes: Sequence[int] | None,
     *,
     local: bool,
-    copied: bool,
     compression: str | None,
     record_bytes: int,
 ) -> Spread:
-    """For so many files. `sizes` are those of some or all, or None if they cannot be cut.
-
-    With `copied`, a shard cache keeps them, for which each must be downloaded whole.
-    """
+    """For so many files. `sizes` are those of some or all, or None if they cannot be cut."""
     lanes = _LANES_BY_COMPRESSION.get(compression, _LANES_UNPACKED_WHOLE)
     threads = LOCAL_THREADS if local else None
-    if copied and not local:
-        return Spread(min(lanes, _REMOTE.lanes // 2), threads, None, record_bytes)
     if local and compression in ("gzip", "zlib"):  # neither a connection nor much memory for a lane
         return Spread(_LOCAL.lanes, threads, None, record_bytes)
     if compression is not None or not sizes:

@@ -41,7 +41,7 @@ _NOT_ENTERED = (
 def owned_generators(*roots: object) -> dict[str, Generator]:
     """The generators that the roots' code can reach, each by a path that is the same in every process."""
     shared = {id(random.random.__self__), id(np.random.random.__self__), id(torch.default_generator)}  # type: ignore[attr-defined]
-    shared.add(id(np.random.get_bit_generator()))
+    shared.add(id(np.random.get_bit_generator()))  # type: ignore[attr-defined]
     found = reachable(roots, _is_generator)
     return {path: generator for path, generator in found.items() if id(generator) not in shared}
 
@@ -75,7 +75,7 @@ def reseed(generator: Generator, seed: int) -> None:
         except TypeError:  # it was made around another algorithm than its usual one
             reseed(generator._bit_generator, seed)
     elif type(generator) is np.random.PCG64:  # the usual one, for which this is ten times as fast
-        state = {"state": seed * _SPREAD % (1 << 128), "inc": _SPREAD}
+        state: Any = {"state": seed * _SPREAD % (1 << 128), "inc": _SPREAD}
         generator.state = {"bit_generator": "PCG64", "state": state, "has_uint32": 0, "uinteger": 0}
     elif isinstance(generator, np.random.BitGenerator):
         generator.state = type(generator)(seed).state

@@ -118,7 +118,8 @@ def _index(data: bytes, masks: bool, keypoints: bool) -> CocoIndex:
     used = np.unique(category_ids).tolist()
     if categories and (unknown := set(used) - set(categories)):
         raise _fault(f"the category id {min(unknown)} is used but not listed in 'categories'")
-    points, pairs, too_many = None, None, {}
+    points, pairs = None, None
+    too_many: dict[int, Any] = {}
     if keypoints and document.annotations:
         points, too_many = _keypoints(document.annotations, order)
         pairs = _flip_pairs(document.categories, points.shape[1])

@@ -145,7 +145,7 @@ class FileSource(IndexedSource):
         Args:
             stated: [B, 2], the widths and heights that the targets were drawn on, where they are above 0.
         """
-        sizes, is_stated = self._sizes(found), (stated > 0).all(1)
+        sizes, is_stated = self._sizes(found), np.min(stated, axis=1) > 0
         for row, image in enumerate(found):
             if image.exif is None and images.is_turned(image.data):
                 upright = images.image_size(image.data, exif=True)
@@ -154,7 +154,7 @@ class FileSource(IndexedSource):
                     sizes[row] = upright if image.exif else sizes[row]
                 elif has_targets[row]:
                     raise unclear_turn(remote.redact(self._url(names[row])))
-        for row in np.flatnonzero((sizes != stated).any(1) & is_stated):
+        for row in np.flatnonzero((sizes != stated).any(1) & is_stated).tolist():
             is_turned = (sizes[row] == stated[row, ::-1]).all() and images.is_turned(found[row].data)
             raise DataError(
                 "the image is {} x {}, but its targets were drawn on one of {} x {}".format(

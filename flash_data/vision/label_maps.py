@@ -59,7 +59,7 @@ def find_name(fields: Mapping[str, Any], given: str | None, required: bool) -> s
 def stored_values(value: Any) -> np.ndarray:
     """An array of the numbers themselves, whatever colours a palette gives them."""
     if isinstance(value, EncodedImage):
-        return images_pillow.stored_values(value.data, exif=value.exif)
+        return images_pillow.stored_values(value.data, exif=bool(value.exif))
     if isinstance(value, Mapping):  # Hugging Face's, undecoded
         value = value.get("bytes")
     if isinstance(value, bytes | memoryview | Image.Image):

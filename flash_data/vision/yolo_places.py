@@ -29,7 +29,8 @@ def without_slash(url: str) -> str:
 def folder_of(url: str) -> str:
     """A query, which may be what grants access, stays at the end. So it does in all that follows."""
     head, tail = split_tail(url)
-    return posixpath.dirname(head) + tail
+    scheme, mark, path = head.rpartition("://")
+    return scheme + mark + posixpath.dirname(path) + tail
 
 
 def labels_of(image: str) -> str:

@@ -57,7 +57,8 @@ def assert_alike(ours, native, levels=1.0):
 
 
 def both(samples, task, **options):
-    return [list(fd.Loader(source, 4, task=task, **options)) for source in (fd.dali.Images(samples), samples)]
+    sources = fd.dali.Images(samples), samples
+    return [list(fd.Loader(source, 4, task=task, **{"device": None} | options)) for source in sources]
 
 
 TASKS = {

@@ -144,7 +144,7 @@ def test_ragged_outputs(files):
     assert isinstance(batch["id"], list)
 
 
-def test_batches_skip_the_task_unless_collated(files):
+def test_batches_take_no_task_unless_collated(files):
     class Summing(fd.Task):
         def prepare(self, sample):
             raise AssertionError("DALI has done this")
@@ -155,12 +155,14 @@ def test_batches_skip_the_task_unless_collated(files):
         def on_device(self, batch):
             return -batch
 
-    def first(source):
-        return next(iter(fd.Loader(source, 4, task=Summing(), train=False, device="cpu")))
+    def first(source, task=None):
+        return next(iter(fd.Loader(source, 4, task=task, train=False, device="cpu")))
 
     assert first(source_of(files))["id"].flatten().tolist() == [0, 1, 2, 3]
     assert first(source_of(files).map(lambda batch: batch["id"].sum())) == 6
-    assert first(source_of(files, collate=True)) == -6
+    assert first(source_of(files, collate=True), Summing()) == -6
+    with pytest.raises(ValueError, match="takes collate=True"):
+        first(source_of(files), Summing())
 
 
 @pipeline_def

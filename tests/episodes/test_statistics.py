@@ -72,7 +72,7 @@ def test_video_is_decoded_only_for_what_needs_it(clean):
     source = LeRobot(clean.root)
     with collecting() as figures:
         found = measure_stats(source.map(doubled(STATE)))
-        fd.Loader(source, task=Policy(normalize={"action": "quantiles", CAMERA: "mean_std"}))
+        fd.Loader(source, task=Policy(normalize={"action": "quantiles", CAMERA: "mean_std"}), device="cpu")
     assert not figures.get("frames_decoded")
     assert np.array_equal(found[CAMERA]["mean"], source.stats[CAMERA]["mean"])
     darker = source.map(lambda s: {**s, CAMERA: s[CAMERA] // 2, "light": s[CAMERA].mean(dtype=np.float32)})

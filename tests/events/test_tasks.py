@@ -223,7 +223,8 @@ def test_which_boxes_of_a_slice_count(scene, digits):
 
     assert (labels(), labels(boxes="all")) == ([1], [9, 1])
     assert labels(augment_events=E.RandomTimeReversal(1)) == [9]
-    assert labels(transform=E.CropTime(max=1400)) == [9]
+    with pytest.raises(ValueError, match="would empty whole slices"):
+        labels(transform=E.CropTime(max=1400))
     assert labels(transform=E.CenterCrop(size=20), boxes="all") == [1]
     with pytest.raises(fd.DataError, match=r"000\.bin.*no boxes"):
         first(digits, E.Detection(E.ToImage()))

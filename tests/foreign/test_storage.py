@@ -142,7 +142,7 @@ def test_a_cache_follows_the_files_and_the_arguments(tmp_path, kind, write):
     for version in (1, 2):
         write(tmp_path / "data", [1], lambda n, version=version: b"\xff\xd8\xff" + bytes([version]))
         os.utime(shard_files(tmp_path / "data")[0], (version, version))
-        assert images() == images() == [(version, False)]
+        assert images() == images() == [(version, None)]
     assert images(exif=True) == [(2, True)]
     assert len(list((tmp_path / "cache").iterdir())) == 3
 

@@ -213,10 +213,10 @@ def test_records_inside_a_record_are_not_taken_for_samples(tmp_path):
     path = shard_files(write_tfrecord(tmp_path / "outer", [9], lambda n: inner))[0]
     assert sorted(flat(batches(loader(fd.TFRecord(path))))) == list(range(9))
     for compress in (False, True):  # here the first records do not give it away
-        write_tfrecord(tmp_path / "late", [18], lambda n: inner if n > 8 else b"", compress)
+        write_tfrecord(tmp_path / "late", [60], lambda n: inner if n > 8 else b"", compress)
         data = loader(fd.TFRecord(tmp_path / "late"), on_error="skip")
         if compress:
-            assert sorted(flat(batches(data))) == list(range(18))
+            assert sorted(flat(batches(data))) == list(range(60))
         else:
             with pytest.raises(fd.DataError, match=r"holds records itself.*compress"):
                 batches(data)

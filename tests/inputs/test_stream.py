@@ -197,10 +197,7 @@ def test_digests_follow_content():
 
 def test_no_stream_is_split_twice_or_left_whole_without_a_word():
     def on_each_rank():
-        import logging
-
-        rank, said = torch.distributed.get_rank(), []
-        logging.getLogger("flash_data").addFilter(lambda record: said.append(record.getMessage()))
+        rank = torch.distributed.get_rank()
 
         class Mine(IterableDataset):
             def __iter__(self):
@@ -221,11 +218,10 @@ def test_no_stream_is_split_twice_or_left_whole_without_a_word():
                 list(loader(source))
             errors.append(str(caught.value))
         told = values(loader(fd.Stream(Mine(), sharded=True)))
-        quiet = not said
-        list(loader(fd.Stream(Counting(40), sharded=True)))
-        return errors, told, quiet, said
+        with pytest.raises(fd.DataError, match="same samples on several ranks"):
+            list(loader(fd.Stream(Counting(40), sharded=True)))
+        return errors, told
 
-    (errors, first, quiet, said), (_, second, _, _) = run_ranks(on_each_rank, 2)
+    (errors, first), (_, second) = run_ranks(on_each_rank, 2)
     assert all("sharded=True" in error for error in errors)
     assert sorted(first + second) == list(range(40))
-    assert quiet and "same samples on every rank" in said[0]

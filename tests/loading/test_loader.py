@@ -135,7 +135,7 @@ def test_steps_run_in_order_and_on_a_copy_of_the_task():
     loader = fd.Loader(source, task=task, augment=lambda sample, rng: f"{sample} mine", device="cpu")
     assert list(loader) == ["map prepare mine augment finish on train"]
     assert not task.training
-    assert list(fd.Loader(source, task=task, train=False)) == [["map prepare finish"]]
+    assert list(fd.Loader(source, task=task, train=False, device=None)) == [["map prepare finish"]]
 
 
 def test_auto_takes_processes_for_users_code_only(tmp_path):

@@ -1,7 +1,7 @@
 """Stores more of what a release writes: `python -m tests.releases.store_domains FOLDER`.
 
-That is a loader state of each kind of source, two checkpoints with our objects in them, and packed data. Run it
-with that release installed.
+That is a loader state of each kind of source, two checkpoints with our objects in them, and packed data.
+Run it with that release installed.
 """
 
 import contextlib

@@ -104,7 +104,8 @@ def test_the_top_of_an_archive_and_one_that_is_replaced(tmp_path, kind):
         archive = shutil.make_archive(str(tmp_path / "data"), kind, tmp_path / "data")
         os.utime(archive, (first, first))
         for url in (f"{kind}::{archive}", f"{kind}://::{archive}", f"{kind}://*.tar::{archive}"):
-            assert numbers(source := fd.as_source(url)) == list(range(first, first + 4))
+            source = fd.as_source(url)
+            assert numbers(source) == list(range(first, first + 4))
         keys.add(repr(source.make_reader().cache_key()))
     assert len(keys) == 2
     one, other = (fd.WebDataset(f"{kind}://shard-00000{n}.tar::{archive}").make_reader() for n in (0, 1))

@@ -37,9 +37,9 @@ def assert_labels_match(batch, ignore_index=255):
         {"size": 160},
         {"size": (150, 250), "crop": False, "ignore_index": -100},
         {"size": None, "max_side": 180},
-        {"size": 160, "recipe": TRANSFORMS["v2"]},
-        {"size": 160, "recipe": [v1.RandomRotation(30), v1.RandomResizedCrop(150, (0.5, 1))]},
-        {"size": 160, "recipe": [Mosaic(160), v2.CenterCrop(220)]},
+        {"recipe": TRANSFORMS["v2"]},
+        {"recipe": [v1.RandomRotation(30), v1.RandomResizedCrop(150, (0.5, 1))]},
+        {"recipe": [Mosaic(160), v2.CenterCrop(220)]},
     ],
 )
 def test_labels_follow_the_pixels(options, train):

@@ -53,7 +53,7 @@ def field_parts(field: str) -> tuple[str, str]:
     return role, extension
 
 
-class Watch(Protocol):
+class KeyWatch(Protocol):
     """Knows more of a shard than a reader that is on its way, or that began in the middle.
 
     Attributes:
@@ -77,7 +77,7 @@ class Grouping:
         seen: The fields of the archive's first and latest keys, and of those that lack a member.
     """
 
-    def __init__(self, dots: Dots, watch: Watch | None = None) -> None:
+    def __init__(self, dots: Dots, watch: KeyWatch | None = None) -> None:
         self.kinds = set(watch.usual if watch else ())
         shared = _plain_layouts.copy().items()
         self.layouts = {spelling: fields for spelling, fields in shared if frozenset(fields) in self.kinds}

@@ -22,7 +22,7 @@ from flash_data.codecs.tar.blocks import Blocks
 from flash_data.codecs.tar.headers import tar_compression
 from flash_data.codecs.tar.names import Dots, Kind, Misgrouped, decoded, split_name
 from flash_data.codecs.tar.samples import Parser
-from flash_data.codecs.tar.survey import ShardFile, Survey, head_of, lock_of, survey
+from flash_data.codecs.tar.survey import ShardFile, TarSurvey, head_of, lock_of, survey
 from flash_data.errors import DataError
 from flash_data.io import remote
 from flash_data.io.compression import Decompressed
@@ -40,7 +40,7 @@ _SAMPLES_TRIED = 8
 _MAGIC_AT = 257
 
 
-class Cut(NamedTuple):
+class TarCut(NamedTuple):
     """With `alike_only`, a part begins only at a sample with the fields of one of the shard's first."""
 
     parts: int
@@ -78,11 +78,11 @@ class ShardMap:
         self.record_bytes = _largest_member(head, self.compression)
         self.kinds: set[Kind] = set()
         self._shard = ShardFile(url, self.info, dots, options, cache)
-        self._starts: dict[tuple[int, Cut], int | None] = {}
+        self._starts: dict[tuple[int, TarCut], int | None] = {}
         self._key_patterns: set[bytes] | None = None
-        self._survey: Survey | None = None
+        self._survey: TarSurvey | None = None
 
-    def span(self, number: int, cut: Cut, is_small: bool) -> tuple[int, int | None] | None:
+    def span(self, number: int, cut: TarCut, is_small: bool) -> tuple[int, int | None] | None:
         """Where a part starts and ends, the last one at None. None for a part without samples."""
         start = 0 if number == 0 else self._start(number, cut, is_small)
         if start is None:
@@ -95,7 +95,7 @@ class ShardMap:
         if self.compression is None and isinstance(fault := self._surveyed().fault, Misgrouped):
             raise copy.copy(fault)
 
-    def _start(self, number: int, cut: Cut, is_small: bool) -> int | None:
+    def _start(self, number: int, cut: TarCut, is_small: bool) -> int | None:
         size = self.info.size
         if size is None or self.compression is not None:
             return None
@@ -139,7 +139,8 @@ class ShardMap:
         return next(iter(tried), None), True
 
     def _has_usual_key(self, sample: _Sample) -> bool:
-        pattern, *others = self._key_patterns or ()
+        assert self._key_patterns
+        pattern, *others = self._key_patterns
         return bool(others or re.fullmatch(pattern, sample.key.rpartition(b"/")[2]))
 
     def _confirmed(self, file: BinaryIO, offset: int) -> int | None:
@@ -156,7 +157,7 @@ class ShardMap:
                 return run.offset if run.offset >= offset else None
         return None
 
-    def _surveyed(self) -> Survey:
+    def _surveyed(self) -> TarSurvey:
         with lock_of(self._shard), remote.local_errors(self._shard.url):
             self._survey = self._survey or survey(self._shard)
             return self._survey
@@ -168,7 +169,9 @@ class ShardMap:
             if remote.is_local(url):
                 yield io.BufferedReader(LocalFile(url, 0, self.info), _LOCAL_BUFFER)
             else:
-                yield io.BufferedReader(RandomAccess(url, self._shard.options, self.info), _REMOTE_BUFFER)
+                around = self._shard.cache.around if self._shard.cache else None
+                file = RandomAccess(url, self._shard.options, self.info, around)
+                yield io.BufferedReader(file, _REMOTE_BUFFER)
 
     def _search(self, file: BinaryIO, offset: int, limit: int) -> Iterator[_Sample]:
         """What look like samples, between two offsets."""

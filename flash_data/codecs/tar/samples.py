@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from flash_data.codecs.tar import headers
 from flash_data.codecs.tar.blocks import Blocks
-from flash_data.codecs.tar.names import DOTS_FIX, Dots, Grouping, Watch, decoded, split_name
+from flash_data.codecs.tar.names import DOTS_FIX, Dots, Grouping, KeyWatch, decoded, split_name
 from flash_data.errors import DataError
 from flash_data.io.local import LocalFile
 
@@ -63,7 +63,7 @@ class Parser:
         keep_data: bool = True,
         file: LocalFile | None = None,
         end: int | None = None,
-        watch: Watch | None = None,
+        watch: KeyWatch | None = None,
     ) -> None:
         self.grouping, self.sound_to = Grouping(dots, watch), blocks.offset
         self._blocks, self._name = blocks, name

@@ -15,7 +15,7 @@ from flash_data.errors import DataError, Throttled
 from flash_data.io.local import LocalFile
 from flash_data.io.shard_cache import ShardCache
 from flash_data.io.streams import start_transfer
-from flash_data.io.transfer import READ_AHEAD_BYTES, Changed, Outage, Unavailable
+from flash_data.io.transfer import Changed, Outage, Unavailable
 from flash_data.io.transports import FileInfo, Options
 from flash_data.io.urls import is_local, redact
 from flash_data.support.locks import Lock
@@ -24,6 +24,7 @@ SURVEYED_SAMPLES = 250_000
 SURVEYED_REMOTE_BYTES = 2 << 30
 HEAD_BYTES = 4 << 20
 _BUFFER_BYTES = 64 << 10
+_REMOTE_BUFFER_BYTES = 512 << 10  # many lanes may survey at once
 _locks = [Lock() for _ in range(64)]
 
 
@@ -38,7 +39,7 @@ class ShardFile:
     cache: ShardCache | None = field(default=None, compare=False)
 
 
-class Survey(NamedTuple):
+class TarSurvey(NamedTuple):
     """What reading in order gives.
 
     Attributes:
@@ -53,12 +54,12 @@ class Survey(NamedTuple):
     fault: DataError | None
 
 
-def survey(shard: ShardFile, most_bytes: int | None = None) -> Survey:
+def survey(shard: ShardFile, most_bytes: int | None = None) -> TarSurvey:
     """A failure of the storage is raised, as it says nothing about the shard."""
     file = LocalFile(shard.url, 0, shard.info) if is_local(shard.url) else None
     most_bytes = most_bytes or (None if file else SURVEYED_REMOTE_BYTES)
     stream = file or start_transfer(
-        shard.url, shard.options, info=shard.info, buffer_bytes=READ_AHEAD_BYTES, cache=shard.cache
+        shard.url, shard.options, info=shard.info, buffer_bytes=_REMOTE_BUFFER_BYTES, cache=shard.cache
     )
     blocks = Blocks(stream, 0, shard.info.size if file else None, buffer_bytes=_BUFFER_BYTES)
     parser = Parser(blocks, redact(shard.url), shard.dots, keep_data=False, file=file)
@@ -74,7 +75,7 @@ def survey(shard: ShardFile, most_bytes: int | None = None) -> Survey:
         raise
     except DataError as error:
         fault = error.with_traceback(None)
-    return Survey(offsets, parser.sound_to, parser.grouping.kinds, fault)
+    return TarSurvey(offsets, parser.sound_to, parser.grouping.kinds, fault)
 
 
 def lock_of(shard: ShardFile) -> Lock:

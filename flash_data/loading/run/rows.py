@@ -229,7 +229,7 @@ class RowEpoch:
         seat = Seat(self._layout.rows, self._layout.length, -1, -1, True, "", 0)
         return Job([(seat, record)], np.array([key_of("padding")], np.uint64))
 
-    def _stand_ins(self) -> Iterator[Job]:
+    def _stand_ins(self, step: int) -> Iterator[Job]:
         access = replace(self._access, length=1, stopped=False)
         for shard in range(len(access.names)):
             with closing(ClipReader(access, Stretch(shard))) as reader:

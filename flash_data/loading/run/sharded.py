@@ -240,7 +240,8 @@ class ShardedEpoch:
         assert progress.windows is not None
         context, me, key = self._context, self._reader_number, progress.round_key(self._order)
         position, sizes = self._position, plan.sizes[served:]
-        padding = self._check_count(sizes, plan.final, sum(tally(progress.windows)[0]))
+        unserved = sum(tally(progress.windows)[0]) - sum(plan.sizes[:served])
+        padding = self._check_count(sizes, plan.final, unserved)
         order = giving_order(key, plan, me, progress.stratifies(plan))
         records, ids = reader.take(plan.given[me], progress.windows[me])
         given = Job(records, hashed(context.epoch.key("samples"), ids)).pick(order)

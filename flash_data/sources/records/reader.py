@@ -198,7 +198,6 @@ class RecordReader(ShardedSourceReader["RecordFiles"]):
                 len(storage.files),
                 sizes if cuts else None,
                 local=storage.local,
-                copied=False,
                 compression=look.compression,
                 record_bytes=record_bytes,
             )

@@ -12,7 +12,7 @@ from typing import Any
 
 from flash_data.codecs.tar.index import Stated
 from flash_data.codecs.tar.names import Kind
-from flash_data.codecs.tar.parts import Cut, ShardMap
+from flash_data.codecs.tar.parts import ShardMap, TarCut
 from flash_data.codecs.tar.shard import Reading, Settings, ShardReader, TarCursor
 from flash_data.errors import DataError, Throttled
 from flash_data.io import remote
@@ -23,10 +23,12 @@ from flash_data.io.urls import is_local, is_pipe, redact
 from flash_data.sources.protocol import Chunk, Epoch, Shard, ShardPart, Spread, part_of
 from flash_data.sources.shards.counts import QUICK_LOOK_BYTES
 from flash_data.sources.spreading import LOCAL_THREADS, MOST_CONNECTIONS, spread_over
+from flash_data.support.locks import Lock
 
 _LANES_OF_COMMANDS = 16
 _PROBED_SHARDS = 3
 _SMALL_REMOTE_BYTES = 16 << 20
+_looking = [Lock() for _ in range(64)]
 _open_chunks: weakref.WeakValueDictionary[int, _ShardChunks] = weakref.WeakValueDictionary()
 
 
@@ -72,10 +74,11 @@ class TarShards:
         self._sizes, self._shards = sizes if sizes and None not in sizes else None, {}
 
     def map_of(self, number: int) -> ShardMap:
-        if number not in self.maps:
-            url, settings = self.files[number].url, self.settings
-            self.maps.setdefault(number, ShardMap(url, settings.options, settings.dots, settings.cache))
-        return self.maps[number]
+        with _looking[number % len(_looking)]:  # or the lanes of its parts would each ask the server
+            if (found := self.maps.get(number)) is None:
+                url, settings = self.files[number].url, self.settings
+                found = self.maps[number] = ShardMap(url, settings.options, settings.dots, settings.cache)
+        return found
 
     def spread(self) -> Spread:
         if self._spread is None or not self._spread.sure:
@@ -109,7 +112,6 @@ class TarShards:
                 len(self.files),
                 sizes if found.seeks and found.info.size else None,
                 local=all(local),
-                copied=self.settings.cache is not None,
                 compression=found.compression,
                 record_bytes=found.record_bytes,
             )
@@ -123,7 +125,9 @@ class TarPass:
     def __init__(self, tars: TarShards, epoch: Epoch) -> None:
         self._tars, self._epoch = tars, epoch
         # A saved epoch with a bare number was cut under the stricter rule, and must keep its parts.
-        self._cut = Cut(**epoch.cut) if isinstance(epoch.cut, dict) else Cut(epoch.cut or 1, alike_only=True)
+        self._cut = (
+            TarCut(**epoch.cut) if isinstance(epoch.cut, dict) else TarCut(epoch.cut or 1, alike_only=True)
+        )
         self.shards = tars.shards(self._cut.parts if epoch.cut else None)
         self._bytes = sum(file.info.size or 0 for file in tars.files)
         self._began = time.time_ns()

@@ -59,6 +59,7 @@ def _snapshot(value: Any, uncopied: list[Any], depth: int = 0) -> Any:
     if depth > _DEEPEST:
         uncopied.append(value)
         return value
+    copied: Any
     if isinstance(value, dict | UserDict):
         copied = copy.copy(value)
         for name, item in value.items():

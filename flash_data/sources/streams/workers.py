@@ -8,6 +8,7 @@ from typing import Any
 
 from torch.utils.data import IterableDataset, get_worker_info
 from torch.utils.data._utils import worker as torch_worker
+from torch.utils.data.dataloader import _MultiProcessingDataLoaderIter
 
 from flash_data.sources.streams.feed import drawn, length_of
 from flash_data.sources.streams.state import digest
@@ -85,7 +86,16 @@ class _WatchedInfo:
 
 def unless_repeated(batches: Iterator[Any], workers: int) -> Iterator[Any]:
     """The batches, once it is clear that the workers, which take turns, do not all give the same."""
-    batches, held = drawn(batches), list[Any]()
+    try:
+        yield from _compared(drawn(batches), workers)
+    finally:
+        # An error's traceback would keep them alive, until a collection of garbage waits 5 s for each.
+        if type(batches) is _MultiProcessingDataLoaderIter and not batches._persistent_workers:
+            batches._shutdown_workers()
+
+
+def _compared(batches: Iterator[Any], workers: int) -> Iterator[Any]:
+    held: list[Any] = []
     shared: set[str] = set()
     for _ in range(_COMPARED_TURNS if workers > 1 else 0):
         turn = list(islice(batches, workers))

@@ -42,7 +42,7 @@ _MOST_LANES, _ALL_LANES_BYTES = 32, 256 << 20
 _Blocks = Generator[tuple[int, int, int, Any], None, None]  # group, its first row, the block's, the block
 
 
-class _Part(NamedTuple):
+class _TablePart(NamedTuple):
     """Some row groups of a file, or with `groups` None the whole of it."""
 
     file: int
@@ -104,18 +104,18 @@ class StreamedTable(TableReader, ShardedReader):
         return view
 
     @cached_property
-    def _parts(self) -> list[_Part]:
+    def _parts(self) -> list[_TablePart]:
         parts = []
         for number, footer in enumerate(self._footers):
             if footer is None:
-                parts.append(_Part(number))
+                parts.append(_TablePart(number))
                 continue
             first = rows = size = 0
             for group in range(footer.num_row_groups):
                 rows += footer.row_group(group).num_rows
                 size += footer.row_group(group).total_byte_size
                 if size >= _SHARD_BYTES or group + 1 == footer.num_row_groups:
-                    parts.append(_Part(number, range(first, group + 1), rows))
+                    parts.append(_TablePart(number, range(first, group + 1), rows))
                     first, rows, size = group + 1, 0, 0
         return parts
 
@@ -166,7 +166,7 @@ class StreamedTable(TableReader, ShardedReader):
             table
         ) else [], size
 
-    def _parquet_blocks(self, part: _Part, first: int | None) -> _Blocks:
+    def _parquet_blocks(self, part: _TablePart, first: int | None) -> _Blocks:
         file = self.files[part.file]
         info = self._footers[part.file] and self._states.get(part.file)
         if info is None and remote.is_local(file.url):

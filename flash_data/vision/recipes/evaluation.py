@@ -252,8 +252,8 @@ class _StepReader:
             resize = _ToCover(kernels, (width or np.inf, height or np.inf), float(longest))
             return [_AnyScale(), resize] if np.size(step.max_size) > 1 else [resize]
         if name == "RandomShortestSize":  # as in DETR, which evaluates at the largest
-            resize = ToAnySide(kernels, [max(step.min_size)], step.max_size, is_exact=False)
-            return [_AnyScale(), resize] if len(step.min_size) > 1 else [resize]
+            largest = ToAnySide(kernels, [max(step.min_size)], step.max_size, is_exact=False)
+            return [_AnyScale(), largest] if len(step.min_size) > 1 else [largest]
         if name == "RandomResize":
             side = round((step.min_size * (step.max_size - 1)) ** 0.5)
             return [_AnyScale(), ToSide(kernels, side, None)]
@@ -273,7 +273,8 @@ class _StepReader:
 
     def _kernel(self, step: Any) -> Kernel:
         """Training's filter, or the most like it of those that we have."""
-        mode, form = getattr(step, "interpolation", "bilinear"), self.state.form
+        mode: Any = getattr(step, "interpolation", "bilinear")
+        form = self.state.form
         mode = mode[-1] if isinstance(mode, list | tuple) else mode
         antialias = getattr(step, "antialias", True)
         if libraries.library_of(step) == "albumentations":
