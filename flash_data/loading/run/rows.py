@@ -180,7 +180,7 @@ class RowEpoch:
                 last.epoch, last.step + 1, last.samples + samples, False, ledger.to_state()
             )
             # The first batch need not wait for the steps after it to be read.
-            return PlannedStep(job, self._position, self._stand_ins, ends_round=True)
+            return PlannedStep(job, self._position, lambda _: self._stand_ins(), ends_round=True)
         return None
 
     def _advance(self, number: int, to: Stretch | None) -> None:
@@ -229,7 +229,7 @@ class RowEpoch:
         seat = Seat(self._layout.rows, self._layout.length, -1, -1, True, "", 0)
         return Job([(seat, record)], np.array([key_of("padding")], np.uint64))
 
-    def _stand_ins(self, step: int) -> Iterator[Job]:
+    def _stand_ins(self) -> Iterator[Job]:
         access = replace(self._access, length=1, stopped=False)
         for shard in range(len(access.names)):
             with closing(ClipReader(access, Stretch(shard))) as reader:
