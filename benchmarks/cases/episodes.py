@@ -60,7 +60,9 @@ def _ours(folder: Path, cores: int, *, cameras: int, batch: int, block=None, cac
     import flash_data as fd
 
     source = fd.episodes.LeRobot(folder / "set", delta_timestamps=_deltas(cameras), block_shuffle=block)
-    loader = fd.Loader(source, batch, task=fd.episodes.Policy(), cache=folder / "cache" if cache else None)
+    loader = fd.Loader(
+        source, batch, task=fd.episodes.Policy(), cache=folder / "cache" if cache else None, device=None
+    )
     return lambda: (len(made["action"]) for made in loader)
 
 

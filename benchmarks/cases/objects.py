@@ -59,7 +59,9 @@ def our_loader(kind: str, make_recipe: Callable, batch_size: int, folder: Path, 
     import flash_data as fd
 
     task = (fd.vision.Segmentation if kind == "maps" else fd.vision.Detection)(recipe=make_recipe())
-    return fd.Loader(fd.WebDataset(shard_files(folder / kind)), batch_size, task=task, num_workers=cores)
+    return fd.Loader(
+        fd.WebDataset(shard_files(folder / kind)), batch_size, task=task, num_workers=cores, device=None
+    )
 
 
 def _ours(*arguments: Any) -> Epochs:

@@ -23,7 +23,9 @@ def recipe_loader(make_recipe: Callable[[], Any], folder: Path, cores: int, **op
 
     recipe, mix = make_recipe()
     task = fd.vision.Classification(recipe=recipe, mix=mix)
-    return fd.Loader(fd.WebDataset(shard_files(folder)), BATCH, task=task, num_workers=cores, **options)
+    return fd.Loader(
+        fd.WebDataset(shard_files(folder)), BATCH, task=task, num_workers=cores, **{"device": None} | options
+    )
 
 
 def _ours(make_recipe: Callable[[], Any], folder: Path, cores: int) -> Epochs:

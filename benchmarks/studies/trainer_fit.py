@@ -98,7 +98,9 @@ def fit_each(shards: str, fits: list[tuple[str, str | None, int | None]], second
 
 
 def _seconds_per_batch(shards: str, cores: int, seconds: float) -> float:
-    loader = fd.Loader(fd.WebDataset(shards), BATCH, task=_Uint8Classification(SIZE), num_workers=cores)
+    loader = fd.Loader(
+        fd.WebDataset(shards), BATCH, task=_Uint8Classification(SIZE), num_workers=cores, device=None
+    )
     counts = rounds(lambda: (len(images) for images, _ in loader), cores)
     next(counts)
     consume(counts, seconds / 4)

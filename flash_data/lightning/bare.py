@@ -10,20 +10,23 @@ from typing import Any
 from flash_data.core.chain import Chain
 from flash_data.lightning import internals
 from flash_data.lightning.checkpointing import PositionKeeper
-from flash_data.lightning.run import rounds_inputs
+from flash_data.lightning.run import TrainerLoader, rounds_inputs
 from flash_data.loading.loader import Loader, engine_of
 from flash_data.loading.plan.position import Position
 
 _INSTEAD = "Give the Trainer fd.DataModule(source, task=...) in place of the Loader"
 
 
-def join_trainer() -> None:
+def join_trainer(loader: Loader) -> None:
     """The callback keeps logged means exact, and a resumed epoch from being passed over."""
     trainer = internals.asking_trainer()
-    if trainer is not None and not any(
-        isinstance(callback, PositionKeeper) for callback in trainer.callbacks
-    ):
-        trainer.callbacks = [PositionKeeper(), *trainer.callbacks]
+    if trainer is None or isinstance(loader, TrainerLoader):
+        return
+    for callback in trainer.callbacks:
+        # The Tuner's own callback must stay the first.
+        if isinstance(callback, PositionKeeper) or ".tuner." in type(callback).__module__:
+            return
+    trainer.callbacks = [PositionKeeper(), *trainer.callbacks]
 
 
 def position_to_save(latest: Position, before: Position) -> Position:

@@ -197,7 +197,7 @@ class Loader:
 
     def __iter__(self) -> Iterator[Any]:
         if bare := _trainer_rules():
-            bare.join_trainer()
+            bare.join_trainer(self)
         return self._pass()
 
     def _pass(self) -> Iterator[Any]:

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from pytorch_lightning.tuner import Tuner
 from torch.utils.data import DataLoader
 
 import flash_data as fd
@@ -129,6 +130,13 @@ def test_the_datamodule_takes_over_from_a_bare_loader_that_was_stopped(source, t
         fit_bare(source, {"max_epochs": 2}, path)
     resumed = fit(source, {"max_epochs": 2}, path, on_data_change="new_epoch")
     assert sorted(flat(resumed.numbers("train", 1))) == list(range(15))
+
+
+def test_the_tuner_takes_a_bare_loader(tmp_path):
+    model, loader = Model(), fd.Loader(SOURCES["indexed"](), 4, task=Noisy(), num_workers=0, device="cpu")
+    tuner = Tuner(quiet_trainer(default_root_dir=tmp_path))
+    found = tuner.lr_find(model, loader, num_training=6, update_attr=False, early_stop_threshold=None)
+    assert len(found.results["loss"]) == 6
 
 
 def test_half_precision_refuses_a_bare_loader_of_boxes():

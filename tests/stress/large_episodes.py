@@ -80,7 +80,7 @@ def measure(root, seconds):
     start, cpu_start, figures = time.perf_counter(), time.process_time(), {"files": 0, "megabytes": 0}
     deltas = {key: [step / FPS for step in range(-2, 4)] for key in (CAMERA, "action", "index")}
     source = LeRobot(root, delta_timestamps=deltas)
-    for number, batch in enumerate(Loader(source, 256, task=fd.episodes.Policy())):
+    for number, batch in enumerate(Loader(source, 256, task=fd.episodes.Policy(), device=None)):
         if number == 0:
             figures |= {"rows": len(source), "first batch seconds": time.perf_counter() - start}
             figures["first batch CPU seconds"] = time.process_time() - cpu_start
