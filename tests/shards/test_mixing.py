@@ -61,6 +61,15 @@ def test_data_in_random_order_is_never_refused(batch_size, weights):
         classes_a_batch(Labels(labels), batch_size, shuffle_window=1, seed=seed)
 
 
+@pytest.mark.parametrize("compression", ["", "gz"])
+@pytest.mark.parametrize("classes", [16, 128])
+def test_classes_that_take_turns_are_not_refused(tmp_path, classes, compression):
+    """Every lane begins at the first class, so the first batches hold few."""
+    options = {"compression": compression}
+    paths = write_shards(tmp_path, [128] * 8, lambda n: {"cls": n % classes, "bin": bytes(4000)}, **options)
+    assert classes_a_batch(paths, 32, shuffle_window=64) < 0.8 * min(classes, 28)
+
+
 def test_batches_that_are_grouped_by_class_on_request_are_not_refused():
     source = Labels(list(range(10)) * 200)
     assert classes_a_batch(source, 16, shuffle_window=2000, group_by=lambda sample: sample["cls"]) < 2

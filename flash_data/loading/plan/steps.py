@@ -45,12 +45,19 @@ def joined(jobs: Sequence[Job]) -> Job:
 
 
 class PlannedStep(NamedTuple):
-    """One rank's part of a step. `spares(step)` gives single samples that can stand in for skipped ones."""
+    """One rank's part of a step.
+
+    Attributes:
+        spares: Given the step's number, single samples that can stand in for skipped ones.
+        neighbours: [n, 2], the seeds of the round's samples that are stored one after the other. None where
+            the source is read at enough places to mix it in any case.
+    """
 
     job: Job
     position: Position
     spares: Callable[[int], Iterator[Job]]
     ends_round: bool = False
+    neighbours: np.ndarray | None = None
 
 
 SPARES = 16

@@ -13,6 +13,7 @@ import numpy as np
 from flash_data.core.batch import Batch
 from flash_data.errors import DataError
 from flash_data.loading.options import LoaderOptions
+from flash_data.loading.plan.steps import PlannedStep
 from flash_data.loading.run.peers import Peers
 from flash_data.sources.reader import IndexedReader, Reader
 
@@ -37,7 +38,7 @@ class Mixture(NamedTuple):
 
 
 class Mixing:
-    """Refuses shuffled shards whose batches hold far fewer classes than a true shuffle would give.
+    """Refuses sorted shards that cannot be cut, if batches hold far fewer classes than a true shuffle's.
 
     A stream's order is the user's own choice, so that only gets a warning.
     """
@@ -46,8 +47,7 @@ class Mixing:
         traits = reader.traits()
         is_ordered = isinstance(reader, IndexedReader) or traits.rows or options.group_by is not None
         should_mix = options.shuffle and options.train and not is_ordered
-        self._refuses = should_mix and traits.split == "shards"
-        self._warns = should_mix and not self._refuses
+        self._is_judged, self._is_stream = should_mix, traits.split != "shards"
         self.start_pass()
 
     def start_pass(self) -> None:
@@ -55,21 +55,34 @@ class Mixing:
         self._sizes: Counter[int] = Counter()
         self._waiting: list[Sequence[Hashable]] = []
         self._passed = self._distinct = 0
+        self._first_batches: list[tuple[np.ndarray, Sequence[Hashable]]] = []
+        self._neighbours: dict[int, np.ndarray] = {}
+        self._may_be_sorted = self._is_judged
 
     def add(
-        self, labels: Sequence[Hashable] | None, peers: Peers | None, world_size: int, is_last: bool
+        self, step: PlannedStep, labels: Sequence[Hashable] | None, peers: Peers | None, world_size: int
     ) -> None:
         """Note a step. All ranks take equal training steps, so they judge together and stop together."""
         self._passed += 1
+        if self._passed == 1 and step.neighbours is None:
+            self._may_be_sorted = False
+        if self._passed <= _EVERY_BATCH_UP_TO and labels and step.neighbours is not None:
+            self._first_batches.append((step.job.seeds, labels))
+            self._neighbours[id(step.neighbours)] = step.neighbours
         if self._passed <= _EVERY_BATCH_UP_TO or self._passed % _THEN_EVERY == 0:
             self._waiting.append((labels or [])[: max(1, _MOST_LABELS_A_STEP // world_size)])
-        if len(self._waiting) < _JUDGED_TOGETHER and not is_last:
+        if len(self._waiting) < _JUDGED_TOGETHER and not step.position.ended:
             return
-        ranks = [self._waiting]
-        if self._refuses and peers is not None:
-            ranks = peers.gather(("mixing", self._passed), self._waiting)
+        peers = peers if self._may_be_sorted and not self._is_stream else None
+        ranks = [self._waiting] if peers is None else peers.gather(("mixing", self._passed), self._waiting)
         self._count(ranks)
-        if self._refuses and self._is_poor(world_size // len(ranks)):
+        if self._may_be_sorted and self._is_poor(1 if self._is_stream else world_size // len(ranks)):
+            self._may_be_sorted = False
+            if self._is_stored_sorted(peers):
+                self._object()
+
+    def _object(self) -> None:
+        if not self._is_stream:
             raise DataError(
                 f"the data is sorted by class, and cannot be mixed as it is stored: {self._described()}",
                 fix="store the shards uncompressed, on a disk or on a server that serves ranges, and name "
@@ -77,13 +90,23 @@ class Mixing:
                 "memory, raise shuffle_window and window_bytes to ten times its size. To train in the "
                 "stored order, pass shuffle=False.",
             )
-        if self._warns and self._is_poor(1):
-            self._warns = False
-            log.warning(
-                "A stream is served in its own order, and this one seems to be sorted by class: %s. If you "
-                "do not want that, shuffle it yourself, or give its files as a source.",
-                self._described(),
-            )
+        self._is_judged = False
+        log.warning(
+            "A stream is served in its own order, and this one seems to be sorted by class: %s. If you "
+            "do not want that, shuffle it yourself, or give its files as a source.",
+            self._described(),
+        )
+
+    def _is_stored_sorted(self, peers: Peers | None) -> bool:
+        """Shards whose classes take turns are not, though lanes that start in step see few at first."""
+        label_of: dict[int, Hashable] = {}
+        for seeds, labels in self._first_batches:
+            label_of.update(zip(seeds.tolist(), labels, strict=False))
+        pairs = chain.from_iterable(pairs.tolist() for pairs in self._neighbours.values())
+        alike = [label_of[one] == label_of[other] for one, other in pairs if {one, other} <= label_of.keys()]
+        own = sum(alike), len(alike)
+        same, compared = np.sum([own] if peers is None else peers.gather("sortedness", own), axis=0)
+        return bool(2 * same > compared)
 
     def mixture(self) -> Mixture | None:
         self._count([self._waiting])

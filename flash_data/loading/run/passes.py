@@ -78,7 +78,7 @@ class Pass:
             if made is not None and len(job.seeds):
                 self._last_good = job
                 peers, ranks = self._context.peers, self._context.epoch.world_size
-                self._mixing.add(made.labels, peers, ranks, step.position.ended)
+                self._mixing.add(step._replace(job=job), made.labels, peers, ranks)
                 batch = made.batch if self._maker.collates else self._maker.collate_here(made.batch, job)
                 following = self._queue[0][1] if self._queue else None
                 if made.shipment is not None and isinstance(following, Future):

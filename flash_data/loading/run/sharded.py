@@ -244,7 +244,10 @@ class ShardedEpoch:
         padding = self._check_count(sizes, plan.final, unserved)
         order = giving_order(key, plan, me, progress.stratifies(plan))
         records, ids = reader.take(plan.given[me], progress.windows[me])
-        given = Job(records, hashed(context.epoch.key("samples"), ids)).pick(order)
+        seeds = hashed(context.epoch.key("samples"), ids)
+        given, neighbours = Job(records, seeds).pick(order), None
+        if self._layout.cut is None:
+            neighbours = np.stack([seeds[:-1], seeds[1:]], 1)[np.diff(ids) == 1]
         hand = self._hand_over(given, plan, key)
         spares = functools.partial(self._spares, hand.spread(max(SPARES, self._context.least_batch)))
         if orders := progress.orders if served else self._grouped(hand, plan.sizes, key):
@@ -254,7 +257,7 @@ class ShardedEpoch:
         for number, job in enumerate(self._cut(hand, plan.sizes)[served:], served):
             samples = position.samples + plan.sizes[number]
             position = Position(position.epoch, position.step + 1, samples, False, state, number + 1)
-            steps.append(PlannedStep(job, position, spares, number + 1 == len(plan.sizes)))
+            steps.append(PlannedStep(job, position, spares, number + 1 == len(plan.sizes), neighbours))
         for _ in range(padding):
             position = replace(position, step=position.step + 1)
             steps.append(PlannedStep(hand.part(0, 0), position, spares))
