@@ -21,7 +21,7 @@ DOMAINS = FIXTURES / "version-2" / "domains"
 pytestmark = pytest.mark.filterwarnings("ignore")
 
 
-@pytest.fixture(params=["version-1", "version-2"])
+@pytest.fixture(params=["version-1", "version-2", "version-3"])
 def stored(request):
     folder = FIXTURES / request.param
     return folder, json.loads((folder / "expected.json").read_text())
@@ -53,8 +53,9 @@ def test_a_saved_config_resumes_its_checkpoint(stored, tmp_path, monkeypatch):
     assert cli.model.seen == expected["fit"][store.STOPPED_AFTER :]
 
 
-def test_old_caches_are_left_alone_and_filled_again(stored, tmp_path):
-    old = shutil.copytree(stored[0] / "caches", tmp_path / "caches")
+@pytest.mark.parametrize("version", ["version-1", "version-2"])
+def test_old_caches_are_left_alone_and_filled_again(version, tmp_path):
+    old = shutil.copytree(FIXTURES / version / "caches", tmp_path / "caches")
     before = {file: file.read_bytes() for file in old.rglob("*") if file.is_file()}
     for loader, fresh in zip(store.cached_loaders(old), store.cached_loaders(tmp_path / "new"), strict=True):
         for _ in range(2):
