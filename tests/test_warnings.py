@@ -19,7 +19,7 @@ HARMLESS = {
         "cannot be written",
     ],
     "A copy was stale or damaged, so the data itself is read again.": [
-        "is filled again, as its settings changed",
+        "is filled again, as its data or code changed",
         "has entries that cannot be read here",
         "has damaged entries",
         "from the start: the data or its code may have changed",

@@ -44,7 +44,7 @@ Row = list[Value]
 
 
 @dataclass
-class _Part:
+class _WaitingRows:
     """Samples that wait to be written. `groups` has the episode or recording of each record."""
 
     rows: list[Row] = field(default_factory=list)
@@ -66,7 +66,7 @@ class PackJob:
     def write_unit(self, unit: int) -> None:
         receipts = self.draft.receipts(unit)
         number, done = len(receipts), sum(receipt["rows"] for receipt in receipts)
-        part, located, opened = _Part(), set[str](), set[str]()
+        part, located, opened = _WaitingRows(), set[str](), set[str]()
         with noting_files(opened) if self.units.runs_user_code else nullcontext():
             for refs, batch in self._encoded(unit, done):
                 if self.stopped.value:
@@ -78,7 +78,7 @@ class PackJob:
                 for at, row in enumerate(batch):
                     if part.size >= PART_BYTES:
                         self._keep(unit, number, part, located, opened, last=False)
-                        number, part, located = number + 1, _Part(), files
+                        number, part, located = number + 1, _WaitingRows(), files
                     part.rows.append(row)
                     part.groups += groups[at : at + 1]
                     part.size += row_bytes(row)
@@ -101,7 +101,7 @@ class PackJob:
         return True
 
     def _keep(
-        self, unit: int, number: int, part: _Part, located: set[str], opened: set[str], last: bool
+        self, unit: int, number: int, part: _WaitingRows, located: set[str], opened: set[str], last: bool
     ) -> None:
         rows, read = (
             part.rows,

@@ -147,7 +147,7 @@ class Place:
         if task is not None and self._root is None and task.stage in stores:
             stores[task.stage] = self._handed_on()
         if len(old) and not len(self.store):
-            logger.info("The cache of %s is filled again, as its data or code changed.", self._description)
+            logger.warning("The cache of %s is filled again, as its data or code changed.", self._description)
         return True
 
     def loading(self) -> AbstractContextManager[None]:
