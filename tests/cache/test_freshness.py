@@ -1,5 +1,7 @@
 """A cache gives what the uncached source would give now, and is not refilled without a cause."""
 
+import functools
+import itertools
 import json
 import os
 import random
@@ -7,6 +9,7 @@ import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -109,7 +112,6 @@ SHAPES = {
 @pytest.fixture
 def labels(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(changes, "_QUICK_SECONDS", float("inf"))  # however busy the machine is
     os.mkdir("labels")
     for index in range(SIZE):
         Path("labels", str(index)).write_text("0")
@@ -177,6 +179,16 @@ def test_a_photo_that_is_replaced_between_epochs_is_served(labels, cache):
         Image.new("RGB", (9, 9), "red").save("photos/a/0.png")
         with fd.Loader("photos", 1, **options) as plain:
             assert_same(list(loader), list(plain))
+
+
+def test_the_files_of_a_large_cache_are_looked_at_when_it_is_due(labels, monkeypatch):
+    monkeypatch.setattr(changes, "FEW_SAMPLES", 0)
+    monkeypatch.setattr(changes, "time", SimpleNamespace(time=functools.partial(next, itertools.count())))
+    source = fd.as_source([7]).map(Values()).cache()
+    assert list(source) == [700]
+    Path("labels/7").write_text("10")
+    found = [value for _ in range(60) for value in source]  # on this clock a look takes as long as a pass
+    assert (found[0], found[-1]) == (700, 710)
 
 
 def test_large_tensors_and_plain_lists_are_watched_whole():

@@ -30,7 +30,7 @@ from flash_data.support.optional import comes_from
 MOST_BYTES = 16 << 20  # of all arrays, or one container. Reading more in each epoch would undo the gain.
 _SMALL_BYTES = 16 << 10
 _MANY, _MEASURED = 64, 8
-_QUICK_SECONDS, _TIMES_AS_LONG = 0.05, 50
+FEW_SAMPLES, _TIMES_AS_LONG = 1000, 50
 
 State = dict[str, bytes]
 _watches: weakref.WeakSet[ObjectWatch] = weakref.WeakSet()
@@ -96,7 +96,7 @@ class FileWatch:
             self._versions = self._now()
 
     def has_changed(self, store: Store) -> bool:
-        if time.time() < self._due:
+        if time.time() < self._due and len(store) > FEW_SAMPLES:
             return False
         with self._timed():
             before, self._versions = self._versions, self._now()
@@ -104,11 +104,10 @@ class FileWatch:
 
     @contextmanager
     def _timed(self) -> Iterator[None]:
-        """Looking at very many files must stay a small part of the run."""
+        """Looking at many files must stay a small part of the run."""
         start = time.time()
         yield
-        took = time.time() - start
-        self._due = 0.0 if took < _QUICK_SECONDS else start + _TIMES_AS_LONG * took
+        self._due = start + _TIMES_AS_LONG * (time.time() - start)
 
     def _now(self) -> list[bytes]:
         versions = []
