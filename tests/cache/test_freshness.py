@@ -261,6 +261,38 @@ def test_of_a_model_or_a_datamodule_only_what_a_transform_uses_counts(tmp_path, 
     assert misses == ([2, 4, 6] if follows_epoch else [2] * 3)
 
 
+def test_of_a_task_only_what_prepare_uses_counts():
+    class Counting(fd.Task):
+        def __init__(self):
+            super().__init__()
+            self.shift = self.augmented = 0
+
+        def prepare(self, sample):
+            return self.shifted(sample)
+
+        def shifted(self, sample):
+            return sample + self.shift
+
+        def augment(self, sample, rng):
+            self.augmented += 1
+            return sample + 0 * self.shift
+
+    with fd.Loader(range(2), 2, task=Counting(), cache="memory", num_workers=0) as loader:
+        assert [epoch(loader) for _ in "12"] == [([0, 1], 2), ([0, 1], 0)]
+        loader.task.shift = 5
+        assert epoch(loader) == ([5, 6], 2)
+
+
+@pytest.mark.parametrize("most_bytes", [0, 1 << 20])
+def test_a_data_frame_counts_by_its_values(monkeypatch, most_bytes):
+    monkeypatch.setattr(changes, "MOST_BYTES", most_bytes)
+    frame = pytest.importorskip("pandas").DataFrame({"name": ["a", "b"] * 2000, "label": 0})
+    source = fd.as_source(range(2)).map(lambda row: frame["name"][row] + str(frame.iloc[row].label)).cache()
+    assert [read(source)[1] for _ in "123"] == [(0, 2), (2, 0), (2, 0)]
+    frame.loc[0, "name"] = "c"
+    assert list(source) == ["c0", "b0"]
+
+
 DRAWS = {
     "random": lambda: random.random,
     "numpy": lambda: np.random.rand,

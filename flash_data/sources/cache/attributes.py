@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import dis
 import functools
+import inspect
+from collections.abc import Iterable
 from itertools import takewhile
-from types import CodeType
+from types import CodeType, FunctionType
 
 from flash_data.support.optional import is_instance
 
@@ -29,7 +31,7 @@ def instructions_of(code: CodeType) -> list[dis.Instruction]:
 
 def attributes_used(code: CodeType, variable: str) -> list[tuple[str, ...]]:
     """Each chain of names, as ("hparams", "size"). An empty one means that the whole object is used."""
-    chains: list[tuple[str, ...]] = [()] if "super" in code.co_names else []
+    chains: list[tuple[str, ...]] = []
     instructions = instructions_of(code)
     for at, instruction in enumerate(instructions):
         if not any(load in instruction.opname for load in _LOADS):
@@ -46,6 +48,25 @@ def attributes_used(code: CodeType, variable: str) -> list[tuple[str, ...]]:
         if isinstance(inner, CodeType):
             chains += attributes_used(inner, variable)
     return chains
+
+
+def reached_from(kind: type, methods: Iterable[str]) -> tuple[set[str], list[FunctionType]]:
+    """The names that these methods use, also through the class's other methods, and all those methods."""
+    names, waiting, functions = set(methods), list(methods), []
+    while waiting:
+        name = waiting.pop()
+        for member in (vars(base).get(name) for base in kind.__mro__):
+            function = getattr(member, "fget", None) or getattr(member, "func", member)
+            if isinstance(function, FunctionType):
+                functions.append(function := inspect.unwrap(function))
+                used = names_in(function.__code__)
+                waiting += used - names
+                names |= used
+    return names, functions
+
+
+def uses_whole_self(code: CodeType) -> bool:
+    return bool(code.co_varnames) and () in attributes_used(code, code.co_varnames[0])
 
 
 def names_in(code: object) -> set[str]:

@@ -161,16 +161,23 @@ class _StateWalker(Walker):
         else:  # a built-in source's key would look at all its files
             self.add(tuple(users))
 
+    def _may_read(self, size: int) -> bool:
+        if size > max(self._bytes_left, _SMALL_BYTES):
+            return False
+        self._bytes_left -= size
+        return True
+
     def _summary(self, value: Any) -> Any:
         if isinstance(value, np.ndarray | torch.Tensor):
-            size = math.prod(value.shape) * value.dtype.itemsize
-            if size <= max(self._bytes_left, _SMALL_BYTES):
-                self._bytes_left -= size
+            if self._may_read(math.prod(value.shape) * value.dtype.itemsize):
                 return None
             writes = value._version if isinstance(value, torch.Tensor) and not value.is_inference() else None
             return sampled(value, fewest=1), writes
-        if comes_from(value, "pyarrow", exactly=True):  # which cannot change
-            return id(value)
+        if comes_from(value, "pyarrow", exactly=True) and hasattr(value, "take"):
+            if self._may_read(value.nbytes):
+                return None
+            rows = range(0, len(value), len(value) // _MANY + 1)
+            return value.nbytes, [value.slice(row, 1).to_pylist() for row in rows]
         if type(value) not in (list, tuple, dict) or len(value) < _MANY:
             return None
         with suppress(ValueError):  # it holds objects. Plain values are read many times as fast like this.

@@ -39,6 +39,8 @@ from flash_data.sources.cache.attributes import (
     instructions_of,
     is_part_of_training,
     names_in,
+    reached_from,
+    uses_whole_self,
 )
 from flash_data.sources.cache.folder import is_cache
 from flash_data.sources.derived.tree import leaves
@@ -230,12 +232,16 @@ class Walker:
             for leaf in leaves(keyed) if isinstance(keyed, Reader) else ():
                 self._subclass(leaf.owner())
             return
-        lazy = {
+        left_out = {
             n for c in type(value).__mro__ for n, v in vars(c).items() if type(v) is functools.cached_property
         }
+        if isinstance(value, Task):
+            left_out |= _used_only_after_the_cache(type(value))
         state = value.__getstate__() or {}
         if isinstance(state, dict):
-            self._attributes(type(value), {name: item for name, item in state.items() if name not in lazy})
+            self._attributes(
+                type(value), {name: item for name, item in state.items() if name not in left_out}
+            )
         else:
             self.add(state)
         if isinstance(keyed, ShardedSourceReader) and _is_users(type(value).__module__):
@@ -264,7 +270,9 @@ class Walker:
             self._methods.add((id(function), id(owner)))
             self.add(function)
             code = function.__code__
-            if attributes_used(code, code.co_varnames[0]):
+            if "super" in code.co_names:
+                self.add(owner)
+            elif attributes_used(code, code.co_varnames[0]):
                 self._variable(code, code.co_varnames[0], owner)
 
     def _variable(self, code: types.CodeType, name: str, value: Any) -> None:
@@ -526,6 +534,16 @@ class Walker:
         if self._file_count > MOST_FILES:
             raise Unkeyable(f"more than {MOST_FILES:,} files, such as {path}")
         self.put(path, version_of(path))
+
+
+def _used_only_after_the_cache(task: type) -> set[str]:
+    """The names that only a user's own later steps use."""
+    early, functions = reached_from(task, ["prepare"])
+    if any(uses_whole_self(each.__code__) for each in functions if not _is_ours(each.__module__)):
+        return set()
+    ours = next(base for base in task.__mro__ if _is_ours(base.__module__))
+    known_to_us, _ = reached_from(ours, [name for base in ours.__mro__ for name in vars(base)])
+    return reached_from(task, _AFTER_THE_CACHE)[0] - early - known_to_us
 
 
 def _attribute(owner: object, name: str) -> Any:
