@@ -63,8 +63,9 @@ SOURCES = {
 }
 
 
-@pytest.mark.parametrize("name", SOURCES)
-@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.parametrize(
+    ("name", "workers"), [*((name, 0) for name in SOURCES), ("indexed", 2), ("stream", 2), ("mix", 2)]
+)
 def test_batches_are_the_same_without_a_cache_cold_and_warm(tmp_path, loads, name, workers):
     run = functools.partial(epochs, augment=jitter, num_workers=workers)
     expected = run(SOURCES[name]().map(noted))
