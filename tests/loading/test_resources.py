@@ -1,10 +1,13 @@
 """Descriptors follow the window, and a mapped file may change without harm."""
 
 import contextlib
+import faulthandler
+import gc
 import multiprocessing
 import os
 import resource
 import shutil
+import signal
 import socket
 
 import numpy as np
@@ -20,11 +23,18 @@ from tests.support.shards import write_shards
 
 
 def in_children(*functions):
-    children = [multiprocessing.get_context("fork").Process(target=function) for function in functions]
+    def run(function):
+        gc.freeze()  # the parent's garbage may wait for threads that were not forked
+        faulthandler.register(signal.SIGTERM, file=2, chain=True)
+        function()
+
+    children = [multiprocessing.get_context("fork").Process(target=run, args=[each]) for each in functions]
     for child in children:
         child.start()
     for child in children:
         child.join(120)
+        child.terminate()  # it prints where its threads stand
+        child.join(5)
         child.kill()
     assert [child.exitcode for child in children] == [0] * len(children)
 
