@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import re
+import sys
 
 from flash_data.cli.opening import open_sources
 from flash_data.cli.report import Report, counted
@@ -26,7 +27,7 @@ def run(args: argparse.Namespace) -> Report:
         args.output,
         num_workers=args.workers,
         overwrite=args.overwrite,
-        progress=not args.quiet,
+        progress=not args.quiet and sys.stderr.isatty(),
         image=image,
         **options,
     )

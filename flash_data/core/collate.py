@@ -152,9 +152,9 @@ def _by_place(values: list[Any], nested: bool) -> Any:
     if len(lengths) > 1:
         found = ", ".join(sorted(map(str, lengths)))
         raise ValueError(
-            f"The samples hold sequences of different lengths ({found}). Tuples, and lists of arrays or "
-            "images, are joined place by place, so they must be equally long. For one entry for each sample, "
-            "use .map() to make a field of one array, or of a list of numbers or text."
+            f"The samples hold sequences of different lengths ({found}). Samples that are lists, tuples, "
+            "and lists of arrays or images are joined place by place, so they must be equally long. For one "
+            "entry for each sample, use .map() to make a dict's field of one array, or of numbers or text."
         )
     parts = [_joined(part, nested) for part in zip(*values, strict=True)]
     return values[0]._make(parts) if hasattr(values[0], "_make") else parts

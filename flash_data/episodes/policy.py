@@ -36,6 +36,7 @@ from flash_data.io import remote
 from flash_data.sources.base import Source
 from flash_data.sources.derived.mix_reader import DATASET_INDEX
 from flash_data.sources.reader import Reader
+from flash_data.support import moment
 from flash_data.support.randomness import seed_from
 from flash_data.vision.recipes.floats import normalizing
 
@@ -238,6 +239,7 @@ class Policy(Task):
         columns = _by_column(samples, self._knowledge.lineup.optional_cameras)
         return self.make_chain().layout(Batch(dict(columns), len(samples)))
 
+    @moment.of_last_batch
     def on_device(self, batch: Any) -> Any:
         if not isinstance(batch, Mapping):
             return batch

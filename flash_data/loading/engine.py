@@ -38,7 +38,7 @@ from flash_data.sources.cache.source import renew_caches
 from flash_data.sources.protocol import Epoch
 from flash_data.sources.reader import IndexedReader, Reader
 from flash_data.support.counters import collecting
-from flash_data.support.moment import at
+from flash_data.support.moment import Moment, at
 from flash_data.support.randomness import for_repeats
 
 
@@ -205,8 +205,11 @@ class Engine:
     def on_device(self, batch: Any, job: Job) -> Any:
         if not self.has_on_device:
             return batch
-        with at(replace(self.maker.moment, seeds=for_repeats(job.seeds, self.chain.repeats))):
+        with at(self.moment_of(job)):
             return self.chain.task.on_device(batch)
+
+    def moment_of(self, job: Job) -> Moment:
+        return replace(self.maker.moment, seeds=for_repeats(job.seeds, self.chain.repeats))
 
     def _obstacles(self, saved: dict[str, Any]) -> list[str]:
         """Why the rest of a sharded epoch cannot be dealt to the ranks as they are now."""

@@ -27,7 +27,7 @@ from flash_data.loading.run.ranks import find_ranks
 from flash_data.loading.setup import set_up
 from flash_data.sources.base import Source
 from flash_data.sources.convert import as_source
-from flash_data.support.moment import Moment, at
+from flash_data.support.moment import Moment, at, hand_out
 
 log = logging.getLogger("flash_data")
 
@@ -249,6 +249,8 @@ class Loader:
             return engine.on_device(
                 engine.copy(delivery.batch, engine.device, delivery.shipment), delivery.job
             )
+        if engine.has_on_device:
+            hand_out(self.task, engine.moment_of(delivery.job))
         return delivery.batch
 
     def _check_device(self, epoch: int) -> None:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import weakref
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -38,6 +40,7 @@ class Moment:
 
 
 _current: ContextVar[Moment | None] = ContextVar("moment", default=None)
+_handed_out: dict[int, Moment] = {}  # by a Task's id, since the Task's attributes enter cache keys
 
 
 def now() -> Moment:
@@ -51,3 +54,21 @@ def at(moment: Moment) -> Iterator[None]:
         yield
     finally:
         _current.reset(token)
+
+
+def hand_out(task: object, moment: Moment) -> None:
+    """Note the batch on which the user will call the Task's `on_device`."""
+    if id(task) not in _handed_out:
+        weakref.finalize(task, _handed_out.pop, id(task))
+    _handed_out[id(task)] = moment
+
+
+def of_last_batch(on_device: Callable[[Any, Any], T]) -> Callable[[Any, Any], T]:
+    """Where the user calls it, `on_device` runs as it would have for the batch that was handed out last."""
+
+    @functools.wraps(on_device)
+    def timely(task: Any, batch: Any) -> T:
+        with at(_current.get() or _handed_out.get(id(task)) or Moment()):
+            return on_device(task, batch)
+
+    return timely

@@ -160,7 +160,7 @@ def _hide_their_scale(steps: Any) -> bool:
 
 
 def device_seeds(count: int) -> np.ndarray:
-    """Those of the batch in `on_device`. Where the user calls that, torch's global generator gives them."""
+    """Those of the batch in `on_device`. Without a loader, torch's global generator gives them."""
     seeds = moment.now().seeds
     if seeds is None:
         return torch.randint(1 << 62, (count,)).numpy().astype(np.uint64)

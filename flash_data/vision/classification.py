@@ -109,6 +109,7 @@ class Classification(ImageTask):
         )
         return self.make_chain().arranged(pictures, labels, keys)
 
+    @moment.of_last_batch
     def on_device(self, batch: Any) -> Any:
         if not isinstance(batch, tuple | list) or not isinstance(batch[0], torch.Tensor):
             return batch  # a subclass's own `collate` made it

@@ -12,6 +12,7 @@ from flash_data.core.batch import Batch
 from flash_data.core.op import Op, run_ops
 from flash_data.ops.geometric import Pad, Resize
 from flash_data.ops.objects import IoUCrop, Surround, WithoutCrowds
+from flash_data.support import moment
 from flash_data.support.built_in import is_built_in
 from flash_data.vision import drawing, inputs, layouts, origins, results, shapes
 from flash_data.vision.base import ImageChain, ImageTask, stacked
@@ -167,6 +168,7 @@ class Detection(ImageTask):
         keys = inputs.column(samples, inputs.KEY, nested=False) if self.stage == "predict" else None
         return layouts.arrange(self.layout, pictures, batch, keys)
 
+    @moment.of_last_batch
     def on_device(self, batch: Any) -> Any:
         if not layouts.is_arranged(batch):
             return batch

@@ -16,6 +16,7 @@ from flash_data.core.masks import LabelMaps
 from flash_data.core.op import Op, Reseeded, run_ops
 from flash_data.ops.objects import Surround, ToAnySide, ToFit
 from flash_data.ops.resampling import RandomFrame
+from flash_data.support import moment
 from flash_data.support.randomness import forked
 from flash_data.vision import drawing, inputs, label_maps
 from flash_data.vision.base import ImageChain, ImageTask, device_seeds
@@ -99,6 +100,7 @@ class Segmentation(ImageTask):
         chain = self.make_chain()
         return chain.layout(chain.gather(samples, True))
 
+    @moment.of_last_batch
     def on_device(self, batch: Any) -> Any:
         if not isinstance(batch, tuple | list) or not all(map(torch.is_tensor, batch[:2])):
             return batch  # a subclass's own `collate` made it

@@ -12,6 +12,7 @@ from flash_data.core.chain import Explained
 from flash_data.core.collate import collate
 from flash_data.core.op import Op, run_ops
 from flash_data.errors import DataError
+from flash_data.support import moment
 from flash_data.support.counters import timed
 from flash_data.support.randomness import forked, hashed, key_of, seed_from
 from flash_data.vision import drawing, inputs
@@ -69,6 +70,7 @@ class Views(ImageTask):
         kept = {name: collate([sample[name] for sample in samples]) for name in self.keep}
         return {"views": [one_tensor(list(view)) for view in views], **kept}
 
+    @moment.of_last_batch
     def on_device(self, batch: Any) -> Any:
         if not isinstance(batch, Mapping) or "views" not in batch:
             return batch  # a subclass's own `collate` made it

@@ -135,11 +135,12 @@ REORDERED = {
 }
 
 
+@pytest.mark.parametrize("steps", [1, 2, 40])
 @pytest.mark.parametrize("on_error", ["raise", "skip"])
 @pytest.mark.parametrize("kind", REORDERED)
-def test_a_stream_that_comes_back_in_another_order_is_not_resumed(kind, on_error):
+def test_a_stream_that_comes_back_in_another_order_is_not_resumed(kind, on_error, steps):
     with loader(REORDERED[kind](), on_error=on_error) as stopped:
-        list(islice(stopped, 40))
+        list(islice(stopped, steps))
         state = stopped.state_dict()
     other = REORDERED[kind]()
     refused, fresh = (loader(other, on_error=on_error, on_data_change=how) for how in ("raise", "new_epoch"))
@@ -172,8 +173,31 @@ class Noisy:
     ],
     ids=["keys", "map", "state", "sampler"],
 )
-def test_a_stream_that_augments_at_random_resumes_where_its_order_can_be_told(make):
-    assert list(map(int, interrupted(make, 40, "number")[1])) == list(range(SIZE))
+@pytest.mark.parametrize("steps", [1, 40])
+def test_a_stream_that_augments_at_random_resumes_where_its_order_can_be_told(make, steps):
+    assert list(map(int, interrupted(make, steps, "number")[1])) == list(range(SIZE))
+
+
+class Drawing:
+    def __init__(self):
+        self.rng = np.random.default_rng(0)
+
+    def __len__(self):
+        return 24
+
+    def __getitem__(self, index):
+        assert get_worker_info().dataset is self
+        return torch.tensor([index, self.rng.random(), random.random(), np.random.rand(), torch.rand(())])
+
+
+@pytest.mark.timeout(120)
+@pytest.mark.parametrize(("sharded", "batch_size"), [(None, 2), (True, 2), (None, None)])
+def test_a_dataloaders_workers_draw_the_same_after_a_resume(sharded, batch_size):
+    def make():
+        return fd.Stream(DataLoader(Drawing(), batch_size, shuffle=True, num_workers=2), sharded=sharded)
+
+    straight, resumed = interrupted(make, 7)
+    assert straight == resumed and len(np.unique(straight)) == 24 * 5
 
 
 class Model(pl.LightningModule):

@@ -279,3 +279,17 @@ def test_read_ahead_is_bounded_in_bytes():
 def test_bad_arguments_are_named(options):
     with pytest.raises(ValueError, match=next(iter(options))):
         fd.Loader([1], **options)
+
+
+def test_on_device_gives_the_same_whoever_calls_it():
+    from torchvision.transforms import v2
+
+    samples = [(torch.full((3, 8, 8), 20 * n, dtype=torch.uint8), n) for n in range(10)]
+    recipe = [v2.ToDtype(torch.float32, scale=True), v2.RandomErasing(1)]
+    task = fd.vision.Classification(recipe=recipe, mix=fd.vision.During(v2.MixUp(num_classes=10), 1))
+    ours, theirs = (fd.Loader(samples, 4, task=task, num_workers=0, device=place) for place in ("cpu", None))
+    for _ in range(2):
+        called = [theirs.task.on_device(batch) for batch in theirs]
+        torch.testing.assert_close(called, list(ours), rtol=0, atol=0)
+    with pytest.raises(ValueError, match="device=None"):
+        fd.Loader(samples, 4, task=task)

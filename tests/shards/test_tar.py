@@ -375,3 +375,13 @@ def test_a_sample_that_does_not_fit_in_memory_is_a_data_error(tmp_path, form):
     child.join(60)
     child.kill()
     assert child.exitcode == 0
+
+
+@pytest.mark.parametrize("suffix", [".tar.gz", ".tgz", ".tar.zst"])
+def test_a_shard_beside_its_compressed_copy_is_refused_unless_both_are_named(tmp_path, suffix):
+    (plain,) = write_shards(tmp_path, [3])
+    twin = shutil.copy(plain, plain.removesuffix(".tar") + suffix)
+    for found in (tmp_path, f"{tmp_path}/shard-*"):
+        with pytest.raises(fd.DataError, match=r"samples would come twice.*\*\.tar"):
+            fd.WebDataset(found)
+    assert [len(list(fd.WebDataset(given))) for given in (f"{tmp_path}/*.tar", [plain, twin])] == [3, 6]

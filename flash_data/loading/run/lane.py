@@ -41,6 +41,7 @@ class ShardAccess:
         tag_of: A number that tells a record from others, or None. Given only for filtered sources.
         checks: By shard, what a checkpoint knew of its records' tags.
         on_change: Called with the name of a shard that fails its checks.
+        marks_start: A shard's first cursor is saved too, as it tells whether the same records come again.
     """
 
     read: Callable[[int, Any], Iterator[Chunk]]
@@ -51,6 +52,7 @@ class ShardAccess:
     tag_of: Callable[[Any], int | None] | None = None
     checks: dict[int, list[Check]] = field(default_factory=dict)
     on_change: Callable[[str], None] | None = None
+    marks_start: bool = False
 
 
 @dataclass(slots=True)
@@ -111,7 +113,10 @@ class Lane:
             if segment.tags is not None:
                 shard = self._queue[self._place + len(runs) - 1]
                 _add_check(checks, shard, segment.ordinal + start, segment.tags[start : start + taken])
-        return Window(self._place, self._mark, runs, exhausted, checks)
+        mark = self._mark
+        if mark is None and self._access.marks_start and buffer and (first := buffer[0]):
+            mark = Mark(first.ordinal + first.start, first.cursor, first.cursor_ordinal)
+        return Window(self._place, mark, runs, exhausted, checks)
 
     def take(self, count: int, window: Window, records: list[Any], runs: list[tuple[int, int]]) -> None:
         """Move the window's first `count` records to `records`, and their (first id, number) to `runs`."""

@@ -133,6 +133,7 @@ class ShardedEpoch:
             tag_of=self._tag_of if self._traits.filtered else None,
             checks=dict(checks),
             on_change=_refuse_change,
+            marks_start=self._is_stream,
         )
         weights = [1] * len(queues)
         if layout.stratified:

@@ -244,8 +244,23 @@ def _shard_files(urls: list[str], settings: Settings) -> list[File]:
                 file=redact(url),
                 fix="check the path; use ** to look into subfolders",
             )
+        if shards[0].found_by != "name":
+            _refuse_copies(shards, url)
         files += shards
     return files
+
+
+def _refuse_copies(shards: list[File], given: str) -> None:
+    """As `gzip -k` leaves them."""
+    names = {redact(shard.url) for shard in shards}
+    for name in names:
+        stem = re.sub(r"(?<=\.tar)\.\w+$", "", re.sub(r"\.tgz$", ".tar", name))
+        if stem != name and stem in names:
+            raise DataError(
+                f"{basename(name)!r} looks like a copy of {basename(stem)!r}, so samples would come twice",
+                file=redact(given),
+                fix="give a pattern that finds one of them, such as *.tar, or list the shards",
+            )
 
 
 def _shards_among(files: list[File], settings: Settings) -> list[File]:

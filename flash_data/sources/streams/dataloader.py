@@ -35,7 +35,13 @@ from flash_data.sources.streams.feed import (
     tell_epoch,
 )
 from flash_data.sources.streams.state import StreamChanged, digest
-from flash_data.sources.streams.workers import SplitByWorker, start_worker, unless_repeated
+from flash_data.sources.streams.workers import (
+    SeededByBatch,
+    SplitByWorker,
+    fetch_batch,
+    start_worker,
+    unless_repeated,
+)
 from flash_data.support.optional import comes_from, is_instance
 
 _TORCHDATA = ("torchdata.stateful_dataloader", "torchdata.stateful_dataloader.sampler")
@@ -94,13 +100,16 @@ class _CheckedLoader(DataLoader[Any]):
         return unless_repeated(super().__iter__(), self.num_workers)
 
 
-def _batches(loader: Any, epoch: Epoch, plan: Iterable[Any]) -> Generator[Any, None, None]:
-    """The batches with these indices, loaded by the DataLoader's own workers."""
+def _batches(loader: Any, epoch: Epoch, plan: Iterable[tuple[int, Any]]) -> Generator[Any, None, None]:
+    """The batches with these seeds and indices, loaded by the DataLoader's own workers."""
     tell_epoch(loader.dataset, epoch)
-    changes = (
-        {"sampler": plan, "batch_size": None} if loader.batch_sampler is None else {"batch_sampler": plan}
-    )
-    yield from loader_like(loader, epoch, **changes)
+    dataset, requests = SeededByBatch(loader.dataset, loader.collate_fn), plan
+    if not loader.num_workers:  # this process's generators are the model's too
+        dataset, requests = loader.dataset, (indices for _, indices in plan)
+    if loader.batch_sampler is None:
+        yield from loader_like(loader, epoch, dataset=dataset, sampler=requests, batch_size=None)
+    else:
+        yield from loader_like(loader, epoch, dataset=dataset, batch_sampler=requests)
 
 
 def _counted(records: Iterator[Any], done: int) -> StreamPass:
@@ -141,7 +150,11 @@ class _DealtFeed(Feed):
         if self.obj.batch_sampler is not None:
             plan = _evened(plan, epoch.world_size, getattr(self.obj.batch_sampler, "drop_last", False))
         every, ahead = tee(islice(enumerate(plan), done, None))
-        mine = (indices for number, indices in ahead if number % epoch.world_size == epoch.rank)
+        mine = (
+            (epoch.key("batch", number), indices)
+            for number, indices in ahead
+            if number % epoch.world_size == epoch.rank
+        )
         with closing(_batches(self.obj, epoch, mine)) as batches:
             for number, indices in every:
                 yield _Planned(indices, [next(batches)] if number % epoch.world_size == epoch.rank else [])
@@ -155,9 +168,7 @@ class _DealtFeed(Feed):
         with _fetching:
             if self.obj.batch_sampler is None:
                 return self.obj.collate_fn(dataset[indices])
-            if callable(getattr(dataset, "__getitems__", None)):
-                return self.obj.collate_fn(dataset.__getitems__(indices))
-            return self.obj.collate_fn([dataset[index] for index in indices])
+            return self.obj.collate_fn(fetch_batch(dataset, indices))
 
     def count(self, epoch: Epoch) -> int | None:
         outer, *inner = _samplers(self.obj)
@@ -186,7 +197,9 @@ class _SplitFeed(Feed):
         done, saved_order = state if isinstance(state, list) else (state or 0, order)
         if saved_order != order:
             raise StreamChanged("a DataLoader's sampler gives another order than before the checkpoint")
-        current = _counted(_batches(self.obj, epoch, islice(chain(first, plan), done, None)), done)
+        rest = islice(enumerate(chain(first, plan)), done, None)
+        seeded = ((epoch.key("batch", epoch.rank, number), indices) for number, indices in rest)
+        current = _counted(_batches(self.obj, epoch, seeded), done)
         position: Any = current.state
         return StreamPass(current.records, lambda: [position(), order])
 

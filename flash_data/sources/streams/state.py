@@ -29,8 +29,10 @@ class StreamChanged(RuntimeError):
     def __str__(self) -> str:
         return (
             f"Cannot resume: {self.cause}, so some samples would be repeated and others missed. Make its "
-            "order depend on `epoch` or `seed` alone. If it augments at random, do that in .map(), or give "
-            'each sample a "__key__" string. To go on with a fresh epoch, pass on_data_change="new_epoch".'
+            "order depend on the epoch alone: a function is given `epoch` and `seed`, and an object's "
+            "set_epoch is called. If it augments at random, do that in .map(), or give each sample a "
+            '"__key__" string, and its draws may differ. To go on with a fresh epoch, pass '
+            'on_data_change="new_epoch".'
         )
 
 

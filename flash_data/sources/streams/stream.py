@@ -133,6 +133,8 @@ class _StreamReader(ShardedSourceReader[Stream]):
         copies = Copies(self._name()) if self._feed.may_overwrite else None
         done, most = start["records"], 1 if self._batched else _CHUNK_RECORDS
         state = start.get("state")  # before its first record, an object's state may be the last epoch's
+        if self._feed.checks_its_order:
+            state = self._state_of(current)
         while True:
             records: list[Any] = []
             sizes: list[int] = []
@@ -173,7 +175,7 @@ class _StreamReader(ShardedSourceReader[Stream]):
     def _is_as_before(self, start: dict[str, Any], now: dict[str, Any]) -> bool:
         if "digest" not in start or start["digest"] == now.get("digest"):
             return True
-        if "state" not in start or "digest" not in now:
+        if start.keys().isdisjoint({"state", "fields"}) or "digest" not in now:
             return False
         # Its own state says where it is, so it may augment at random. Version 2 of the state has no fields.
         pairs = zip(start.get("fields", ()), now.get("fields", ()), strict=False)

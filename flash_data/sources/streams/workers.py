@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+import random
 from collections.abc import Callable, Iterator
 from itertools import islice
 from typing import Any
 
-from torch.utils.data import IterableDataset, get_worker_info
+import numpy as np
+import torch
+from torch.utils.data import Dataset, IterableDataset, get_worker_info
 from torch.utils.data._utils import worker as torch_worker
 from torch.utils.data.dataloader import _MultiProcessingDataLoaderIter
 
 from flash_data.sources.streams.feed import drawn, length_of
 from flash_data.sources.streams.state import digest
-from flash_data.support.generators import owned_generators, reachable, reseed
+from flash_data.support.generators import Generator, owned_generators, reachable, reseed
 from flash_data.support.optional import is_instance
 from flash_data.support.randomness import key_of
 
@@ -32,6 +35,8 @@ def start_worker(
     if there is one, and only its augmentations get the worker's.
     """
     info: Any = get_worker_info()
+    if isinstance(info.dataset, SeededByBatch):
+        object.__setattr__(info, "dataset", info.dataset.dataset)  # users' code expects its own
     drawing: tuple[object, ...] = (info.dataset,)
     if isinstance(info.dataset, IterableDataset):
         if shared is not None:
@@ -49,6 +54,37 @@ def _seed(roots: tuple[object, ...], seed: int) -> None:
 
 def _is_augmentation(value: object) -> bool:
     return any(is_instance(value, "albumentations", name) for name in ("BaseCompose", "BasicTransform"))
+
+
+class SeededByBatch(Dataset[Any]):
+    """Is asked for (seed, indices), so that a batch is the same in any worker, and after a resume."""
+
+    def __init__(self, dataset: Any, collate: Any) -> None:
+        self.dataset, self._collate = dataset, collate
+        self._owned: dict[str, Generator] | None = None
+
+    def __getitem__(self, request: tuple[int, Any]) -> Any:
+        self._seed(request[0])
+        return self.dataset[request[1]]
+
+    def __getitems__(self, request: tuple[int, Any]) -> Any:
+        self._seed(request[0])
+        return fetch_batch(self.dataset, request[1])
+
+    def _seed(self, seed: int) -> None:
+        if self._owned is None:  # only now, as a `worker_init_fn` may make some
+            self._owned = owned_generators(self._collate, self.dataset)
+        random.seed(seed)
+        np.random.seed(seed >> 32)
+        torch.default_generator.manual_seed(seed)
+        for path, generator in self._owned.items():
+            reseed(generator, key_of(seed, path))
+
+
+def fetch_batch(dataset: Any, indices: Any) -> Any:
+    if callable(getattr(dataset, "__getitems__", None)):
+        return dataset.__getitems__(indices)
+    return [dataset[index] for index in indices]
 
 
 class SplitByWorker(IterableDataset[Any]):
