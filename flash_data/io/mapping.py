@@ -22,6 +22,7 @@ from flash_data.io.transports import FileInfo
 CAN_PLACE = hasattr(mmap, "MAP_PRIVATE")  # Windows cannot map a file at a chosen address
 _MAP_FIXED = 0x10
 _NO_RESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000 if sys.platform == "linux" else 0)
+_JUST_LOOKED_SECONDS = 0.0005
 _SECONDS_A_FILE = 0.0005  # a look at a file takes about a hundredth of this
 
 try:
@@ -75,7 +76,9 @@ class Watch:
         _watches[id(self)] = self
 
     def __enter__(self) -> None:
-        self.check()
+        # Between quick reads one look is enough, if a cut cannot end the process.
+        if _guard is None or time.monotonic() > self._due + _JUST_LOOKED_SECONDS:
+            self.check()
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         if isinstance(error, Exception | None):

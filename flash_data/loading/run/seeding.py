@@ -91,12 +91,19 @@ class OwnedGenerators:
         self._found: dict[str, tuple[Generator, int]] = {}
         self._batches = 0
 
-    def seed(self, seed: int) -> None:
-        if len(self._found) <= _MOST_FOR_EACH_SAMPLE:
+    def seeder(self, seed_others: Callable[[int], None]) -> Callable[[int], None]:
+        """What seeds a sample. Mostly there are no generators here, and then they cost nothing."""
+        if not 0 < len(self._found) <= _MOST_FOR_EACH_SAMPLE:
+            return seed_others
+
+        def seed_both(seed: int) -> None:
+            seed_others(seed)
             self._seed_all(seed)
 
+        return seed_both
+
     def run(self, work: Callable[[], T], seed: int) -> T:
-        """Call `work`, which calls `seed` before each sample. Very many are seeded only once, here."""
+        """Call `work`, which seeds each sample by `seeder`. Very many are seeded only once, here."""
         if not self._batches:
             self._search()
         self._batches += 1
@@ -107,6 +114,8 @@ class OwnedGenerators:
         return result
 
     def _run(self, work: Callable[[], T], seed: int) -> T:
+        if not self._found:
+            return work()
         states = [(generator, state_of(generator)) for generator, _ in self._found.values() if self._restores]
         try:
             if len(self._found) > _MOST_FOR_EACH_SAMPLE:

@@ -166,15 +166,14 @@ class BatchMaker:
                 OwnedGenerators((self._task, self.augment), readers, restores=is_borrowed),
             )
         of_source, of_steps = self._owned
-        first = int(job.seeds[0])
-        work = partial(self._traced, job, partial(self._seed, of_source), partial(self._seed, of_steps))
-        work = partial(of_source.run, partial(of_steps.run, work, first ^ _STEPS), first)
+        first, seed = int(job.seeds[0]), self._generators.seed
+
+        def traced() -> Any:
+            return self._traced(job, of_source.seeder(seed), of_steps.seeder(seed))
+
+        work = partial(of_source.run, partial(of_steps.run, traced, first ^ _STEPS), first)
         with restoring_generators() if is_borrowed else contextlib.nullcontext():
             return self._generators.run(work)
-
-    def _seed(self, owned: OwnedGenerators, seed: int) -> None:
-        self._generators.seed(seed)
-        owned.seed(seed)
 
     def _read_on_threads(self) -> tuple[object, ...]:
         return tuple(reachable((self.reader,), lambda value: isinstance(value, ShardedSource)).values())
