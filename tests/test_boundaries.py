@@ -13,6 +13,7 @@ FOREIGN = {
     ("network.py", "_timeout"),
     ("factory.py", "_op"),
     ("huggingface.py", "_indices"),
+    ("changes.py", "_version"),
 }
 
 

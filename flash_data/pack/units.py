@@ -24,7 +24,7 @@ from flash_data.sources.reader import IndexedReader, Reader, ShardedReader
 from flash_data.sources.sizes import approximate_size
 from flash_data.sources.tables.streamed import StreamedTable
 from flash_data.support.optional import require
-from flash_data.vision.files import FileSource
+from flash_data.vision.files import label_files
 
 _INSPECTED, _INSPECTED_BYTES = 16, 64 << 20
 
@@ -78,8 +78,7 @@ class Units:
             yield from (
                 text for text in vars(owner).values() if isinstance(text, str) and os.path.isabs(text)
             )
-            if isinstance(owner, FileSource):
-                yield from owner._other_files()
+            yield from label_files(owner)
 
     def origins(self, refs: list[Any]) -> tuple[set[str], list[str | None]]:
         """The files that these samples come from, and for records each one's episode or recording."""

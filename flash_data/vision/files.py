@@ -237,6 +237,10 @@ class _FileReader(IndexedSourceReader[FileSource]):
         return (files, *settings) if (settings := source._settings()) else files
 
 
+def label_files(source: object) -> Iterable[str]:
+    return source._other_files() if isinstance(source, FileSource) else ()
+
+
 def _remote_versions(urls: list[str]) -> Iterator[Any]:
     """A store's listing has the versions of a whole folder. A web server must be asked for each file."""
     for folder in sorted({parent(url) for url in urls if not is_http(url)}):
