@@ -36,9 +36,18 @@ def test_sorted_shards_are_mixed_alike_with_no_cache_a_cold_one_and_a_warm_one(t
         cold = sum(server.sent)
         server.sent.clear()
         assert epoch(url, shard_cache=tmp_path / "cache") == plain
-        assert sum(server.sent) <= 2 * (64 << 10) < cold < 1.6 * sum(map(os.path.getsize, paths))
+        assert sum(server.sent) <= 2 * (64 << 10) < cold < 1.15 * sum(map(os.path.getsize, paths))
     copies = sorted(path.read_bytes() for path in (tmp_path / "cache").glob("*.shard"))
     assert copies == sorted((tmp_path / "data" / os.path.basename(path)).read_bytes() for path in paths)
+
+
+@pytest.mark.parametrize("cached", [False, True])
+def test_lanes_that_start_together_ask_for_no_range_twice(tmp_path, large, cached):
+    write_shards(tmp_path / "data", [200, 200], lambda n: {"cls": n // 40, "bin": bytes(30_000)})
+    with FileServer(tmp_path / "data", delay=0.02) as server:
+        epoch(f"{server.url}/shard-00000{{0,1}}.tar", shard_cache=tmp_path / "cache" if cached else None)
+    asked = [(seen.path, seen.headers.get("Range")) for seen in server.requests if seen.method == "GET"]
+    assert len(asked) == len(set(asked)) > 2
 
 
 @pytest.mark.parametrize("version", ["ETag", "Last-Modified", None])

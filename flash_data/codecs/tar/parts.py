@@ -30,6 +30,7 @@ from flash_data.io.local import LocalFile
 from flash_data.io.shard_cache import ShardCache
 from flash_data.io.transfer import Download, RandomAccess
 from flash_data.io.transports import Options
+from flash_data.support.locks import Lock
 
 _HEAD_BYTES = 64 << 10
 _REMOTE_BUFFER = 512 << 10
@@ -79,6 +80,7 @@ class ShardMap:
         self.kinds: set[Kind] = set()
         self._shard = ShardFile(url, self.info, dots, options, cache)
         self._starts: dict[tuple[int, TarCut], int | None] = {}
+        self._searching: dict[int, Lock] = {}  # by the part whose start is read
         self._key_patterns: set[bytes] | None = None
         self._survey: TarSurvey | None = None
 
@@ -99,18 +101,24 @@ class ShardMap:
         size = self.info.size
         if size is None or self.compression is not None:
             return None
-        if (number, cut) not in self._starts:
-            low, high = (headers.padded(size * bound // cut.parts) for bound in (number, number + 1))
-            with self._open() as file:
-                if self._key_patterns is None:
-                    first = list(islice(self._samples(file, 0), _FIRST_SAMPLES))
-                    self.kinds = {sample.fields for sample in first}
-                    self._key_patterns = {_pattern_of(sample.key) for sample in first}
-                start = None
-                if self.kinds and not any_apart(self.kinds):  # or else halves, of which reading must see all
+        self._read_first_samples()
+        if not self.kinds or any_apart(self.kinds):  # halves, of which reading must see all
+            return None
+        with self._searching.setdefault(number, Lock()):  # the lanes on both sides ask at once
+            if (number, cut) not in self._starts:
+                low, high = (headers.padded(size * bound // cut.parts) for bound in (number, number + 1))
+                with self._open() as file:
                     start = self._choose(file, low, high, cut.alike_only, is_small and not cut.alike_only)
                 self._starts[number, cut] = start
         return self._starts[number, cut]
+
+    def _read_first_samples(self) -> None:
+        with self._searching.setdefault(0, Lock()):
+            if self._key_patterns is None:
+                with self._open() as file:
+                    first = list(islice(self._samples(file, 0), _FIRST_SAMPLES))
+                self.kinds = {sample.fields for sample in first}
+                self._key_patterns = {_pattern_of(sample.key) for sample in first}
 
     def _choose(self, file: BinaryIO, low: int, high: int, alike_only: bool, is_small: bool) -> int | None:
         if is_small and isinstance(self._surveyed().fault, Misgrouped):
