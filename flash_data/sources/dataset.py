@@ -41,18 +41,18 @@ class _DatasetReader(IndexedSourceReader[MapDataset]):
         return self.source.dataset
 
     def groups(self) -> np.ndarray | None:
-        names = _group_names(self.source.dataset)
-        return None if names is None else run_starts(names)
+        numbers = _group_numbers(self.source.dataset)
+        return None if numbers is None else run_starts(numbers)
 
     def group_keys(self) -> Sequence[str] | None:
-        names = _group_names(self.source.dataset)
-        return None if names is None else scattered_names(names)
+        numbers = _group_numbers(self.source.dataset)
+        return None if numbers is None else scattered_names(numbers)
 
     def labels(self) -> np.ndarray | None:
         return _targets(self.source.dataset)
 
 
-def _group_names(dataset: Any) -> np.ndarray | None:
+def _group_numbers(dataset: Any) -> np.ndarray | None:
     """A number for each sample, if some belong together: those of an episode, or one that comes twice."""
     if not isinstance(dataset, Subset | ConcatDataset | IndexedSource):
         return None

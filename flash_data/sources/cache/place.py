@@ -145,7 +145,7 @@ class Place:
         source, task, _ = self._keyed
         stores = _last_stores.get(id(_unmapped(source).owner()), {})
         if task is not None and self._root is None and task.stage in stores:
-            stores[task.stage] = self._handed_on()
+            stores[task.stage] = self._memory_key(), self._name, self.store
         if len(old) and not len(self.store):
             logger.warning("The cache of %s is filled again, as its data or code changed.", self._description)
         return True
@@ -186,7 +186,7 @@ class Place:
 
     def _take_over(self, owner: object, stage: str) -> None:
         """A DataModule makes new loaders for each call. They carry on with the last ones' memory."""
-        key = self._handed_on()[0]
+        key = self._memory_key()
         if id(owner) not in _last_stores:
             weakref.finalize(owner, _last_stores.pop, id(owner), None)
         stores = _last_stores.setdefault(id(owner), {})
@@ -196,11 +196,11 @@ class Place:
                 self._name, self.store = name, store
         stores[stage] = key, self._name, self.store
 
-    def _handed_on(self) -> tuple[str, str, Store]:
+    def _memory_key(self) -> str:
         try:
-            return self._key(), self._name, self.store
+            return self._key()
         except Unkeyable:
-            return self._key(or_else=""), self._name, self.store
+            return self._key(or_else="")
 
     def _key(self, or_else: str | None = None) -> str:
         source, task, key = self._keyed

@@ -103,8 +103,9 @@ class _CheckedLoader(DataLoader[Any]):
 def _batches(loader: Any, epoch: Epoch, plan: Iterable[tuple[int, Any]]) -> Generator[Any, None, None]:
     """The batches with these seeds and indices, loaded by the DataLoader's own workers."""
     tell_epoch(loader.dataset, epoch)
-    dataset, requests = SeededByBatch(loader.dataset, loader.collate_fn), plan
-    if not loader.num_workers:  # this process's generators are the model's too
+    if loader.num_workers:
+        dataset, requests = SeededByBatch(loader.dataset, loader.collate_fn), plan
+    else:  # this process's generators are the model's too
         dataset, requests = loader.dataset, (indices for _, indices in plan)
     if loader.batch_sampler is None:
         yield from loader_like(loader, epoch, dataset=dataset, sampler=requests, batch_size=None)
