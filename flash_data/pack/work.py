@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import gc
 import itertools
 import multiprocessing
 import os
@@ -212,7 +211,6 @@ def _run_here(job: PackJob, units: Sequence[int], report: Callable[[], None]) ->
 
 def _start_worker(job: PackJob, parent: int) -> None:
     global _job
-    gc.freeze()  # finalising the parent's garbage may wait for ever for its threads, as PyAV's does
     _job = job
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent stops its workers
     signal.signal(signal.SIGTERM, signal.SIG_DFL)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import errno
+import gc
 import os
 import threading
 import time
@@ -138,6 +139,8 @@ def _in_parent() -> None:
 
 def _in_child() -> None:
     global _forks
+    # Finalising the parent's garbage, such as DALI's or PyAV's, would join threads that were not forked.
+    gc.freeze()
     _forks += 1
     _held_during_fork.clear()
     for owner, reset in list(_resets.items()):

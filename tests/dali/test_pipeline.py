@@ -210,6 +210,29 @@ def test_the_last_samples_of_an_external_source_are_not_dropped_unasked(kind):
         read(14)
 
 
+@pytest.mark.timeout(60)
+def test_a_forked_worker_leaves_an_earlier_pipeline_in_the_garbage_alone():
+    @pipeline_def
+    def collecting():
+        def sample_at(info):
+            gc.collect()
+            if info.idx_in_epoch >= 4:
+                raise StopIteration
+            return np.int32([info.idx_in_epoch])
+
+        return fn.external_source(sample_at, batch=False, parallel=True)
+
+    gc.disable()
+    try:
+        circle = [single_samples(4, "function", batch_size=1, num_threads=8, device_id=None)]
+        circle[0].build()
+        circle.append(circle)
+        del circle
+        assert ids_of(fd.Loader(fd.dali.Pipeline(collecting, outputs=["id"]), 4)) == [[0, 1, 2, 3]]
+    finally:
+        gc.enable()
+
+
 def test_a_used_up_iterator_is_not_an_empty_epoch():
     @pipeline_def
     def once(batches):

@@ -2,7 +2,6 @@
 
 import contextlib
 import faulthandler
-import gc
 import multiprocessing
 import os
 import resource
@@ -24,7 +23,6 @@ from tests.support.shards import write_shards
 
 def in_children(*functions):
     def run(function):
-        gc.freeze()  # the parent's garbage may wait for threads that were not forked
         faulthandler.register(signal.SIGTERM, file=2, chain=True)
         function()
 

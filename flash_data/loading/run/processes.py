@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import gc
 import itertools
 import os
 import pickle
@@ -100,7 +99,6 @@ class _Worker:
 
 
 def _work(maker: BatchMaker, connection: Connection, parent: int) -> None:
-    gc.freeze()  # the parent's garbage is not ours to finalise, and scanning it would copy its pages
     for name in ("SIGINT", "SIGUSR1", "SIGUSR2"):  # Ctrl-C and SLURM's warnings are the parent's to handle
         signal.signal(getattr(signal, name, signal.SIGINT), signal.SIG_IGN)
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
