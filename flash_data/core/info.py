@@ -38,6 +38,7 @@ class Info:
             vision tasks look for the roles "image", "label", "boxes" and "mask", a label map.
         sensor_size: An event camera's (width, height, polarities).
         statistics: For normalising. After a `map` they describe what it gives, or are empty.
+        facts: What only one domain's Tasks understand, by name.
         parts: In a Mix, each source's own Info.
 
     Raises:
@@ -48,6 +49,7 @@ class Info:
     roles: Mapping[str, Role] = field(default_factory=dict)
     sensor_size: tuple[int, int, int] | None = None
     statistics: Statistics | None = None
+    facts: Mapping[str, object] = field(default_factory=dict)
     parts: tuple[Info, ...] = ()
 
     def __post_init__(self) -> None:
