@@ -22,7 +22,7 @@ def _open(probe: Probe) -> Source | None:
     from flash_data.events import opener as events
     from flash_data.foreign import mds, tfrecord
     from flash_data.pack import opener as pack
-    from flash_data.vision import opener as vision
+    from flash_data.vision.sources import opener as vision
 
     # The most specific format first: a LeRobot folder also holds Parquet files and images.
     found = (domain.open_probe(probe) for domain in (pack, episodes, mds, tfrecord, events, vision))

@@ -14,7 +14,7 @@ import yaml
 
 from flash_data.cli.arguments import STAGES
 from flash_data.codecs.text import decode_text
-from flash_data.vision.yolo_places import is_description
+from flash_data.vision.sources.yolo import is_description
 
 if TYPE_CHECKING:
     from flash_data.lightning.datamodule import DataModule

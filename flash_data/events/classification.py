@@ -16,7 +16,7 @@ from flash_data.events.pipeline import Steps
 from flash_data.events.representations import ToImage, ToStackedHistogram
 from flash_data.events.seating import Seating, is_sequence_batch
 from flash_data.events.task import EventChain, EventTask
-from flash_data.vision.drawing import MOST_TILES, class_name, draw_grid, draw_tile
+from flash_data.preview.drawing import MOST_TILES, class_name, draw_grid, draw_tile
 
 if TYPE_CHECKING:
     from PIL.Image import Image

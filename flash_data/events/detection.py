@@ -18,8 +18,8 @@ from flash_data.events.pipeline import Steps, UsersStep
 from flash_data.events.seating import Seating, is_sequence_batch
 from flash_data.events.step import number
 from flash_data.events.task import EventChain, EventTask, turned_round
+from flash_data.preview.drawing import MOST_TILES, draw_grid, draw_tile
 from flash_data.support.optional import comes_from
-from flash_data.vision.drawing import MOST_TILES, draw_grid, draw_tile
 from flash_data.vision.layouts import (
     Layout,
     arrange,

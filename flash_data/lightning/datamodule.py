@@ -136,12 +136,13 @@ class DataModule(AnyDataModule):
             model: Whose Task to use; by default the Trainer's model.
             path: Also save the picture there, as a PNG. It replaces only an earlier such picture.
         """
-        from flash_data.lightning.preview import picture
+        from flash_data.preview.generic import draw_batch
 
         model = self.trainer.lightning_module if model is None and self.trainer else model
         loaders = stages_of(self).loaders(stage, model, None, rank=0, world_size=1, device="cpu")
         with next(iter(loaders.values())) as loader:
-            image = picture(engine_of(loader).chain, next(iter(loader)), loader.source.classes)
+            batch, classes = next(iter(loader)), loader.source.classes
+            image = engine_of(loader).chain.draw(batch, classes) or draw_batch(batch, classes)
         if path is not None:
             save_picture(image, path)
         return image

@@ -24,7 +24,7 @@ from flash_data.sources.reader import IndexedReader, Reader, ShardedReader
 from flash_data.sources.sizes import approximate_size
 from flash_data.sources.tables.streamed import StreamedTable
 from flash_data.support.optional import require
-from flash_data.vision.files import label_files
+from flash_data.vision.sources.files import label_files
 
 _INSPECTED, _INSPECTED_BYTES = 16, 64 << 20
 

@@ -11,6 +11,9 @@ from typing import Any
 _PACKAGE = "flash_data."
 _NOW = {
     **{name: f"core.{name}" for name in ("task", "columns", "image")},
+    **{f"vision.{name}": f"vision.sources.{name}" for name in ("coco", "files", "folder", "voc", "yolo")},
+    "vision.coco_file": "vision.sources.coco",
+    "vision.yolo_files": "vision.sources.yolo",
     "formats": "io",
     "formats.tar": "codecs.tar",
     "formats.events": "events.formats",

@@ -13,9 +13,10 @@ from flash_data.core.chain import Explained
 from flash_data.core.op import Op
 from flash_data.errors import DataError
 from flash_data.ops.geometric import AreaCrop, CoveringCrop, Resize, Stretched
+from flash_data.preview import drawing
 from flash_data.support import moment
 from flash_data.support.randomness import hashed, key_of
-from flash_data.vision import drawing, inputs
+from flash_data.vision import inputs
 from flash_data.vision.base import ImageChain, ImageTask, device_seeds, one_tensor
 from flash_data.vision.mixing import Mixer
 from flash_data.vision.transforms import Adapted, library_of

@@ -12,9 +12,10 @@ from flash_data.core.batch import Batch
 from flash_data.core.op import Op, run_ops
 from flash_data.ops.geometric import Pad, Resize
 from flash_data.ops.objects import IoUCrop, Surround, WithoutCrowds
+from flash_data.preview import drawing
 from flash_data.support import moment
 from flash_data.support.built_in import is_built_in
-from flash_data.vision import drawing, inputs, layouts, origins, results, shapes
+from flash_data.vision import inputs, layouts, origins, results, shapes
 from flash_data.vision.base import ImageChain, ImageTask, stacked
 from flash_data.vision.composing import GREY, refuse_lone_joins
 from flash_data.vision.layouts import Layout

@@ -16,9 +16,10 @@ from flash_data.core.masks import LabelMaps
 from flash_data.core.op import Op, Reseeded, run_ops
 from flash_data.ops.objects import Surround, ToAnySide, ToFit
 from flash_data.ops.resampling import RandomFrame
+from flash_data.preview import drawing
 from flash_data.support import moment
 from flash_data.support.randomness import forked
-from flash_data.vision import drawing, inputs, label_maps
+from flash_data.vision import inputs, label_maps
 from flash_data.vision.base import ImageChain, ImageTask, device_seeds
 from flash_data.vision.composing import refuse_lone_joins
 from flash_data.vision.inputs import KEY, LABEL_MAP

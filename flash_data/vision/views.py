@@ -12,10 +12,11 @@ from flash_data.core.chain import Explained
 from flash_data.core.collate import collate
 from flash_data.core.op import Op, run_ops
 from flash_data.errors import DataError
+from flash_data.preview import drawing
 from flash_data.support import moment
 from flash_data.support.counters import timed
 from flash_data.support.randomness import forked, hashed, key_of, seed_from
-from flash_data.vision import drawing, inputs
+from flash_data.vision import inputs
 from flash_data.vision.base import ImageChain, ImageTask, device_seeds, one_tensor
 from flash_data.vision.recipes import Recipe
 from flash_data.vision.recipes.evaluation import refuse_changing_view

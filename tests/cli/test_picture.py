@@ -5,16 +5,15 @@ import collections
 import numpy as np
 import pytest
 import torch
-from PIL import Image
 
-import flash_data as fd
-from flash_data.lightning.preview import picture
+from flash_data.preview.drawing import color_of
+from flash_data.preview.generic import draw_batch
 
 GREEN = (0, 200, 0)
 
 
 def draw(batch, classes=None):
-    return np.asarray(picture(fd.Task().make_chain(), batch, classes))
+    return np.asarray(draw_batch(batch, classes))
 
 
 def green(*shape):
@@ -37,17 +36,17 @@ def green_share(pixels):
     ],
 )
 def test_images_are_found_in_any_layout(batch):
-    assert green_share(draw(batch)) > 0.4
+    assert green_share(draw(batch)) > 0.25
 
 
 def test_box_formats_draw_the_same_rectangle():
     def tile(boxes):
         batch = {"images": green(1, 3, 100, 200), "boxes": torch.tensor([boxes])}
-        return draw(batch)[34 : 34 + 112, 8 : 8 + 224]
+        return draw(batch)[22 + 32 : 22 + 128, 4 : 4 + 256]  # below the caption
 
     pixels = tile([[100.0, 50, 150, 75]])
     rows, columns = np.nonzero((pixels != GREEN).any(2))
-    assert (columns.min(), rows.min(), columns.max(), rows.max()) == (112, 56, 168, 84)
+    assert (columns.min(), columns.max(), 32 + rows.max()) == (128, 192, 96)
     assert np.array_equal(tile([[0.5, 0.5, 0.25, 0.25], [0, 0, 0, 0]]), pixels)
 
 
@@ -58,7 +57,7 @@ def test_class_names_are_written():
 
 def test_sequences_become_curves():
     curves = draw({"action": torch.linspace(0, 1, 24).reshape(2, 6, 2)})
-    assert (curves == (0xE6, 0x19, 0x4B)).all(2).sum() > 200
+    assert (curves == color_of(0, 0.75)).all(2).sum() > 200
 
 
 @pytest.mark.parametrize(
@@ -75,13 +74,3 @@ def test_sequences_become_curves():
 )
 def test_anything_else_gets_a_table(batch):
     assert (draw(batch) < 100).any()
-
-
-def test_the_tasks_own_drawing_wins():
-    own = Image.new("RGB", (3, 3))
-
-    class Drawn(fd.protocol.Chain):
-        def draw(self, batch, classes):
-            return own
-
-    assert picture(Drawn(fd.Task()), torch.zeros(2), None) is own

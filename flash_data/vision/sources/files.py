@@ -15,21 +15,43 @@ from typing import Any, TypeVar
 import numpy as np
 
 from flash_data.codecs import images
+from flash_data.codecs.text import decode_text
 from flash_data.core.image import EncodedImage
 from flash_data.errors import DataError
 from flash_data.io import patterns, remote
 from flash_data.io.transfer import Unavailable
-from flash_data.io.urls import basename, identity, is_http, parent
+from flash_data.io.urls import basename, identity, is_http, parent, split_tail
 from flash_data.sources.base import IndexedSource, IndexedSourceReader
 from flash_data.sources.protocol import Location
 from flash_data.sources.reader import IndexedReader, Ref
 from flash_data.vision.inputs import KEY, unclear_turn
-from flash_data.vision.opener import RAW_EXTENSIONS, images_among
-from flash_data.vision.yolo_places import without_slash
 
 T = TypeVar("T")
 _PARALLEL_DOWNLOADS = 8
 _MAX_DEPTH = 32
+# In a shard the rarer ones stay bytes, which users' own code may be decoding.
+FILE_EXTENSIONS = images.IMAGE_EXTENSIONS | {
+    "dib",
+    "j2c",
+    "j2k",
+    "jpf",
+    "jpx",
+    "mpo",
+    "pcx",
+    "pnm",
+    "qoi",
+    "sgi",
+    "tga",
+}
+# Pillow reads some of these, and others with a plugin. They are samples, so that none is lost in silence.
+_RARE_EXTENSIONS = frozenset(
+    {"apng", "dcm", "dds", "exr", "heic", "heif", "hif", "jfi", "jif", "jpc", "jxl", "pjp", "pjpeg", "psd"}
+)
+RAW_EXTENSIONS = frozenset({"arw", "cr2", "cr3", "dng", "nef", "orf", "pef", "raf", "rw2"})
+_UNUSUAL_EXTENSIONS = _RARE_EXTENSIONS | RAW_EXTENSIONS
+SPLITS = {"train": ("train", "training"), "val": ("val", "valid", "validation"), "test": ("test", "testing")}
+_MOST_LABEL_BYTES = 16 << 20
+_USUAL_BYTES = 64 << 10
 
 
 class Names:
@@ -57,6 +79,53 @@ class Names:
         return Names(
             name if remote.is_local(name) else identity(name).removesuffix("?") for name in self
         ).text
+
+
+def is_image_name(relative: str) -> bool:
+    """Whether a path inside a folder names an image. Hidden files and folders never do."""
+    hidden = relative.startswith((".", "__MACOSX/")) or "/." in relative or "/__MACOSX/" in relative
+    return not hidden and relative.rpartition(".")[2].lower() in FILE_EXTENSIONS
+
+
+def images_among(names: Iterable[str]) -> list[str]:
+    """Also those of unusual kinds, unless a usual one of the same name lies beside them, as a copy does."""
+    listed = list(names)
+    usual = list(filter(is_image_name, listed))
+    if len(usual) == len(listed):
+        return usual
+    stems = {name.rpartition(".")[0] for name in usual}
+
+    def is_unusual(name: str) -> bool:
+        stem, _, extension = name.rpartition(".")
+        return extension.lower() in _UNUSUAL_EXTENSIONS and stem not in stems
+
+    return [name for name in listed if is_image_name(name) or is_unusual(name)]
+
+
+def without_slash(url: str) -> str:
+    head, tail = split_tail(url)
+    return head.rstrip("/") + tail
+
+
+def lines_of(data: bytes, file: str) -> Iterator[tuple[int, str]]:
+    """The lines that are not blank, with their numbers."""
+    lines = map(str.strip, decode_text(data, file=file).splitlines() if data.strip() else ())
+    return ((number, line) for number, line in enumerate(lines, 1) if line)
+
+
+def read_lines(url: str) -> list[str]:
+    return [line for _, line in lines_of(remote.read_bytes(url), remote.redact(url))]
+
+
+def read_labels(url: str, limit: int = _MOST_LABEL_BYTES) -> bytes:
+    """A file of one image's objects, which is refused before it is read whole if it is too large."""
+    data = remote.read_bytes(url, _USUAL_BYTES)  # room for the limit would be slow to get for each file
+    if len(data) == _USUAL_BYTES:
+        data = remote.read_bytes(url, limit + 1)
+    if len(data) > limit:
+        cause = f"the file is larger than the limit of {limit >> 20} MiB"
+        raise DataError(cause, file=remote.redact(url), fix="check that it is the right file, and shorten it")
+    return data
 
 
 def entries(url: str) -> tuple[list[str], list[str]]:

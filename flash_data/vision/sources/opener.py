@@ -4,14 +4,24 @@ from __future__ import annotations
 
 import posixpath
 import re
-from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
-from flash_data.codecs.images import IMAGE_EXTENSIONS, looks_like_image
+from flash_data.codecs.images import looks_like_image
 from flash_data.errors import DataError
 from flash_data.io import patterns, remote
 from flash_data.io.urls import basename, parent
-from flash_data.vision import yolo_files, yolo_places
+from flash_data.vision.sources.coco import Coco
+from flash_data.vision.sources.files import images_among, without_slash
+from flash_data.vision.sources.folder import ImageFiles, ImageFolder
+from flash_data.vision.sources.voc import Voc
+from flash_data.vision.sources.yolo import (
+    Yolo,
+    description_in,
+    folder_of,
+    is_description,
+    labels_of,
+    read_description,
+)
 
 if TYPE_CHECKING:
     from flash_data.sources.base import Source
@@ -23,26 +33,6 @@ _EXPORT_NAMES = ("_annotations.coco.json", "labels.json", "result.json", "annota
 _INSTANCES = "instances_"
 _KEYPOINTS = "person_keypoints_"
 _HEAD_BYTES = 256 << 10
-# In a shard the rarer ones stay bytes, which users' own code may be decoding.
-FILE_EXTENSIONS = IMAGE_EXTENSIONS | {
-    "dib",
-    "j2c",
-    "j2k",
-    "jpf",
-    "jpx",
-    "mpo",
-    "pcx",
-    "pnm",
-    "qoi",
-    "sgi",
-    "tga",
-}
-# Pillow reads some of these, and others with a plugin. They are samples, so that none is lost in silence.
-_RARE_EXTENSIONS = frozenset(
-    {"apng", "dcm", "dds", "exr", "heic", "heif", "hif", "jfi", "jif", "jpc", "jxl", "pjp", "pjpeg", "psd"}
-)
-RAW_EXTENSIONS = frozenset({"arw", "cr2", "cr3", "dng", "nef", "orf", "pef", "raf", "rw2"})
-_UNUSUAL_EXTENSIONS = _RARE_EXTENSIONS | RAW_EXTENSIONS
 _VOC_LIST = re.compile(
     r"(?P<root>.*)/ImageSets/(?P<kind>Main|Segmentation)/(?P<split>[^/]+)\.txt(?P<query>\?.*)?"
 )
@@ -52,48 +42,21 @@ _SPLITS = frozenset({"train", "training", "val", "valid", "validation", "test", 
 _OTHER_DATA = (".tar", ".tgz", ".tar.gz", ".tar.bz2", ".tar.xz", ".tar.zst", ".parquet", ".arrow")
 
 
-def is_image_name(relative: str) -> bool:
-    """Whether a path inside a folder names an image. Hidden files and folders never do."""
-    hidden = relative.startswith((".", "__MACOSX/")) or "/." in relative or "/__MACOSX/" in relative
-    return not hidden and relative.rpartition(".")[2].lower() in FILE_EXTENSIONS
-
-
-def images_among(names: Iterable[str]) -> list[str]:
-    """Also those of unusual kinds, unless a usual one of the same name lies beside them, as a copy does."""
-    listed = list(names)
-    usual = list(filter(is_image_name, listed))
-    if len(usual) == len(listed):
-        return usual
-    stems = {name.rpartition(".")[0] for name in usual}
-
-    def is_unusual(name: str) -> bool:
-        stem, _, extension = name.rpartition(".")
-        return extension.lower() in _UNUSUAL_EXTENSIONS and stem not in stems
-
-    return [name for name in listed if is_image_name(name) or is_unusual(name)]
-
-
 def open_probe(probe: Probe) -> Source | None:
     if probe.folder is None:
-        if len(probe.files) == 1 and yolo_places.is_description(probe.files[0]):
+        if len(probe.files) == 1 and is_description(probe.files[0]):
             return _described_yolo(probe.files[0])
         if len(probe.files) == 1 and (listed := _VOC_LIST.fullmatch(probe.files[0])):
-            from flash_data.vision.voc import Voc
-
             root = listed["root"] + (listed["query"] or "")
             return Voc(root, listed["split"], segmentation=listed["kind"] == "Segmentation")
         if not probe.files or not looks_like_image(probe.head) or not _all_images(probe.files):
             return None
-        from flash_data.vision.folder import ImageFiles
-
         return ImageFiles(probe.files)
-    folder, names = yolo_places.without_slash(probe.folder), probe.sample_names
+    folder, names = without_slash(probe.folder), probe.sample_names
     images = images_among(names)
     if not images or any(name.lower().endswith(_OTHER_DATA) for name in names if "/" not in name):
         return None
     if coco := _coco_parts(probe, folder, images):
-        from flash_data.vision.coco import Coco
-
         return Coco(*coco)
     if (yolo := _yolo(probe, folder, images)) is not None:
         return yolo
@@ -107,8 +70,6 @@ def open_probe(probe: Probe) -> Source | None:
             file=shown,
             fix=f"give one of them, such as {shown}/{splits[0]}, or use fd.vision.ImageFolder",
         )
-    from flash_data.vision.folder import ImageFolder
-
     return ImageFolder(folder)
 
 
@@ -125,19 +86,15 @@ def _only_split(splits: list[str], kind: str, url: str, example: str) -> str:
 
 
 def _described_yolo(url: str) -> Source:
-    from flash_data.vision.yolo import Yolo
-
-    splits = list(yolo_files.read_description(url).places)
+    splits = list(read_description(url).places)
     return Yolo(url, _only_split(splits, "Yolo", url, "one split's folder of images"))
 
 
 def _yolo(probe: Probe, folder: str, images: list[str]) -> Source | None:
-    from flash_data.vision.yolo import Yolo
-
-    if (description := yolo_places.description_in(folder, probe.files)) is not None:
+    if (description := description_in(folder, probe.files)) is not None:
         return _described_yolo(description)
     for image in (remote.join(folder, name) for name in images[:: -(-len(images) // _LOOKED_AT)]):
-        labels = yolo_places.labels_of(image)
+        labels = labels_of(image)
         # Text beside an image is more often a caption.
         is_beside = parent(labels) == parent(image)
         if (not is_beside or probe.has("classes.txt")) and remote.exists(labels):
@@ -147,8 +104,6 @@ def _yolo(probe: Probe, folder: str, images: list[str]) -> Source | None:
 
 
 def _voc(probe: Probe, folder: str, images: list[str]) -> Source | None:
-    from flash_data.vision.voc import Voc
-
     if probe.has("JPEGImages") and (probe.has("Annotations") or probe.has("SegmentationClass")):
         segmentation = not probe.has("Annotations")
         lists = f"ImageSets/{'Segmentation' if segmentation else 'Main'}"
@@ -203,8 +158,8 @@ def _coco_parts(probe: Probe, folder: str, images: list[str]) -> tuple[str, str]
             places = []
         holding = (place for place in places if any(name.startswith(f"{place}/") for name in images))
         return remote.join(folder, next(holding, "")), found[0]
-    above, name = yolo_places.folder_of(folder), basename(folder)
-    for root in (above, yolo_places.folder_of(above)) if basename(above) == "images" else (above,):
+    above, name = folder_of(folder), basename(folder)
+    for root in (above, folder_of(above)) if basename(above) == "images" else (above,):
         for kind in (_INSTANCES, _KEYPOINTS):
             if remote.exists(url := remote.join(root, f"annotations/{kind}{name}.json")):
                 return folder, url

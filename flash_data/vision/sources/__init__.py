@@ -1,0 +1,1 @@
+"""Sources of image files: folders of classes, COCO, YOLO and Pascal VOC."""
