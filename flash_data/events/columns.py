@@ -11,7 +11,7 @@ import numpy as np
 from flash_data.core.columns import Picture, Ragged, offsets_of
 from flash_data.core.placement import Placement
 from flash_data.errors import DataError
-from flash_data.events import frame_kernels, kernels
+from flash_data.events import kernels
 from flash_data.events.formats import layout
 from flash_data.events.formats.layout import EVENT, Sensor, Survey
 from flash_data.support import buffers
@@ -194,5 +194,5 @@ class Frames(Picture):
             out.view(bits).reshape(len(frames), -1, rows * columns),
             np.empty(rows * columns, np.int32),
         )
-        frame_kernels.warp(old, height, width, maps.reshape(-1, 6), views, new, columns, sources)
+        kernels.warp(old, height, width, maps.reshape(-1, 6), views, new, columns, sources)
         return replace(self, values=out.squeeze(-2) if self.flat else out, room=None)

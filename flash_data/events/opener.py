@@ -20,7 +20,7 @@ def open_probe(probe: Probe) -> Source | None:
         found = _folder_holds_events(probe.folder, probe.sample_names)
     if not found:
         return None
-    from flash_data.events.recordings import Recordings
+    from flash_data.events.sources.recordings import Recordings
 
     return Recordings(list(probe.urls))
 

@@ -17,9 +17,8 @@ from flash_data.events.formats.layout import as_sensor
 from flash_data.events.formats.names import SUFFIXES, is_tar_name
 from flash_data.events.formats.reader import ReadOptions
 from flash_data.events.formats.recording import NO_LABEL, Recording
-from flash_data.events.labelling import Labelling
-from flash_data.events.listing import Listing, list_recordings
-from flash_data.events.samples import RecordingPart, read_samples, take_of
+from flash_data.events.sources.listing import Labelling, Listing, list_recordings
+from flash_data.events.sources.samples import RecordingPart, read_samples, take_of
 from flash_data.events.step import SensorSize, sensor_setting
 from flash_data.io import patterns
 from flash_data.io.urls import redact

@@ -1,4 +1,4 @@
-"""From events to frames."""
+"""Representations that are stacks of pictures of the sensor."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from typing import Any, Literal, get_args
 import numpy as np
 
 from flash_data.errors import DataError
-from flash_data.events import frame_kernels
+from flash_data.events import kernels
 from flash_data.events.columns import Events, Frames
 from flash_data.events.formats.layout import Sensor
 from flash_data.events.slicers import (
@@ -120,7 +120,7 @@ def _count_type(dtype: str) -> str:
 
 def _count(batch: Events, ranges: Any, places: np.ndarray, frames: np.ndarray, row: int, on: int) -> None:
     dtype = frames.dtype.name
-    if frame_kernels.count(batch.values, *ranges, places, frames.reshape(-1), row, on, _LARGEST_COUNT[dtype]):
+    if kernels.count(batch.values, *ranges, places, frames.reshape(-1), row, on, _LARGEST_COUNT[dtype]):
         cause = f"A pixel has more than {_LARGEST_COUNT[dtype]} events in one frame"
         if dtype != "uint8":
             raise DataError(cause, fix='Pass dtype="int32", or drop hot pixels with DropPixel.')
@@ -259,7 +259,7 @@ class ToStackedHistogram(Representation):
         room = buffers.empty((max(len(batch), batch.room), *shape))
         places = (cuts.owners * (sensor.polarities * bins) + cuts.numbers) * pixels
         layout = sensor.width, (sensor.polarities - 1) * bins * pixels
-        frame_kernels.count_afresh(
+        kernels.count_afresh(
             batch.values, cuts.firsts, cuts.ends, places, room.reshape(-1), *layout, self.count_cutoff, pixels
         )
         return Frames(room[: len(batch)], room=room)
@@ -296,7 +296,7 @@ class ToVoxelGrid(Representation):
         layout = sensor.width, sensor.width * sensor.height, bins, bins - self.keep_tail
         first, last = batch.span()
         window = self._window(batch) if self.span == "slice" else (first, last - first)
-        frame_kernels.voxels(batch.values, batch.offsets, *window, frames.reshape(-1), *layout)
+        kernels.voxels(batch.values, batch.offsets, *window, frames.reshape(-1), *layout)
         return Frames(frames)
 
 
@@ -336,7 +336,7 @@ class ToTimesurface(Representation):
         places = (cuts.owners * longest + cuts.numbers) * size
         origins, _ = self._window(batch) if self.span == "slice" else batch.span()
         moments = origins[cuts.owners] + (cuts.numbers + 1.0) * dt
-        frame_kernels.surfaces(
+        kernels.surfaces(
             *(batch.values, cuts.firsts, cuts.ends, places, cuts.numbers, moments, frames.reshape(-1)),
             *(sensor.width, size - pixels, size, math.exp(-dt / self.tau), self.tau),
         )

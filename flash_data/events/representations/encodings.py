@@ -11,9 +11,9 @@ from numpy.lib.recfunctions import structured_to_unstructured
 
 from flash_data.core.batch import Batch
 from flash_data.errors import DataError
-from flash_data.events import frame_kernels
+from flash_data.events import kernels
 from flash_data.events.columns import Events, Frames
-from flash_data.events.representations import Representation, ToFrame
+from flash_data.events.representations.grids import Representation, ToFrame
 from flash_data.events.step import SensorSize, number, sensor_setting, whole
 from flash_data.support.built_in import built_in
 
@@ -59,7 +59,7 @@ class ToAveragedTimesurface(Representation):
         shape = len(batch), across * down, sensor.polarities
         sums, latest, totals = np.zeros((*shape, side, side)), np.full(shape, -1), np.zeros(shape, np.int64)
         for sample in range(len(batch)):
-            frame_kernels.averaged_surfaces(
+            kernels.averaged_surfaces(
                 *(
                     batch[sample],
                     sums[sample],

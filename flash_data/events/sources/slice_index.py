@@ -1,40 +1,117 @@
-"""`Sliced` with an index, as an indexed source."""
+"""`Sliced` as an indexed source, and its stored index: one NumPy archive of plain numbers."""
 
 from __future__ import annotations
 
 import array
 import contextlib
 import copy
+import json
 import logging
+import os
+import tempfile
+import zipfile
+import zlib
 from collections.abc import Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from flash_data.codecs.npy import read_header
+from flash_data.codecs.text import parse_json
 from flash_data.errors import DataError
-from flash_data.events import slice_index as stored
-from flash_data.events.cutting import read_range
+from flash_data.events.formats.arrays import blaming, check_archive
 from flash_data.events.formats.layout import EVENT
+from flash_data.events.formats.reader import CURSOR_LENGTH
 from flash_data.events.formats.recording import NO_LABEL, Recording
-from flash_data.events.samples import RecordingPart
-from flash_data.events.slice_index import (
-    COUNT,
-    END,
-    FIRST,
-    LABEL,
-    NUMBER,
-    PIECE,
-    RECORDING,
-    START,
-    SliceIndex,
+from flash_data.events.sources.cutting import read_range
+from flash_data.events.sources.samples import RecordingPart
+from flash_data.events.sources.slice_reader import (
+    Provenance,
+    SliceReader,
+    SliceRecord,
+    is_labelled,
+    walk_shard,
 )
-from flash_data.events.sliced_reader import Provenance, SliceReader, SliceRecord, is_labelled
-from flash_data.events.sliced_stream import walk_shard
 from flash_data.sources.cache.key import Unkeyable, cache_key
 from flash_data.sources.protocol import Epoch, Location, Traits
 from flash_data.sources.reader import IndexedReader
+
+FORMAT_VERSION = 1
+# A row's columns. From PIECE on it holds PIECE_LENGTH numbers of `Cut.piece`, then zeros.
+RECORDING, NUMBER, START, END, FIRST, COUNT, LABEL, CHECK, PIECE_LENGTH, PIECE = range(10)
+WIDTH = PIECE + 1 + CURSOR_LENGTH
+_CHECKED_BYTES = 512
+
+
+class SliceIndex(NamedTuple):
+    """`rows` has one for each slice. `places` finds the recordings of a source that has no indices.
+
+    `labelled` tells which slices have boxes or a label.
+    """
+
+    rows: np.ndarray
+    places: list[Any]
+    labelled: np.ndarray
+
+
+def index_path(folder: str | Path, key: str) -> Path:
+    # Not ".npz": beside the recordings, it would be taken for one.
+    return Path(folder).expanduser() / f"slices-{key}.index"
+
+
+def check_of(data: bytes) -> int:
+    """Notices, at little cost, a recording that changed in a way that no file's size or time showed."""
+    return zlib.crc32(data[-_CHECKED_BYTES:], zlib.crc32(data[:_CHECKED_BYTES], len(data) & 0xFFFFFFFF))
+
+
+def load_index(path: Path) -> SliceIndex | None:
+    """None where it is missing or damaged, and so has to be built."""
+    try:
+        with blaming("an index"), zipfile.ZipFile(path) as archive:
+            check_archive(archive)
+            version = int(_array(archive, "version").item())
+            if version == FORMAT_VERSION:
+                places = parse_json(_array(archive, "places").tobytes().decode())
+                index = SliceIndex(_array(archive, "rows"), places, _array(archive, "labelled"))
+    except DataError:
+        return None
+    if version > FORMAT_VERSION:
+        raise DataError(
+            f"The slice index has format version {version}, and this flash_data reads {FORMAT_VERSION}",
+            file=str(path),
+            fix="Upgrade flash_data, or use another metadata_path.",
+        )
+    return index if version == FORMAT_VERSION and _is_sound(index) else None
+
+
+def _is_sound(index: SliceIndex) -> bool:
+    rows, places, labelled = index
+    if rows.dtype != np.int64 or rows.shape[1:] != (WIDTH,) or not isinstance(places, list):
+        return False
+    numbers = rows[:, [RECORDING, NUMBER, FIRST, COUNT]]
+    return labelled.dtype == bool and labelled.shape == rows.shape[:1] and bool((numbers >= 0).all())
+
+
+def _array(archive: zipfile.ZipFile, name: str) -> np.ndarray:
+    with archive.open(f"{name}.npy") as member:
+        shape, _, dtype = read_header(member)
+        return np.frombuffer(member.read(), dtype).reshape(shape)
+
+
+def save_index(path: Path, index: SliceIndex) -> None:
+    """Ranks may do this at once: each writes the same, and the file appears whole."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    places = np.frombuffer(json.dumps(index.places).encode(), np.uint8)
+    with tempfile.TemporaryDirectory(prefix=".slices-", dir=path.parent) as folder:
+        draft = Path(folder) / "draft.npz"
+        np.savez_compressed(
+            draft, version=FORMAT_VERSION, rows=index.rows, places=places, labelled=index.labelled
+        )
+        draft.chmod(0o600)  # it holds labels and names, which the recordings' owner may not have shared
+        os.replace(draft, path)
+
 
 _FAULTY = -1  # the number of a row that stands for the unreadable rest of a recording
 _log = logging.getLogger("flash_data")
@@ -116,11 +193,11 @@ class IndexedSlices(SliceReader, IndexedReader):
 
     def _read(self, row: list[int], take: RecordingPart, origin: Provenance) -> SliceRecord:
         if isinstance(take.content, Recording):
-            piece = tuple(row[PIECE : PIECE + row[stored.PIECE_LENGTH]])
+            piece = tuple(row[PIECE : PIECE + row[PIECE_LENGTH]])
             data = read_range(take.pieces, piece, row[FIRST], row[COUNT])
         else:
             data = take.events()[row[FIRST] : row[FIRST] + row[COUNT]].view(np.uint8).tobytes()
-        if stored.check_of(data) != row[stored.CHECK]:
+        if check_of(data) != row[CHECK]:
             raise self._changed(origin)
         return self._record(take, data, row[START], row[END], row[NUMBER], origin)
 
@@ -139,20 +216,20 @@ class IndexedSlices(SliceReader, IndexedReader):
         """None for a source whose changes cannot be told, and whose index is therefore not kept."""
         assert self._metadata_path is not None
         try:
-            return stored.index_path(self._metadata_path, cache_key(self))
+            return index_path(self._metadata_path, cache_key(self))
         except Unkeyable:
             return None
 
     @cached_property
     def _index(self) -> SliceIndex:
         self._faults = {}
-        if self._path is not None and (index := stored.load_index(self._path)) and self._fits(index):
+        if self._path is not None and (index := load_index(self._path)) and self._fits(index):
             return index
         _log.info("Indexing the slices of %r.", self.recordings)
         index = self._build()
         if self._path is not None and not self._faults:  # faults may pass
             try:
-                stored.save_index(self._path, index)
+                save_index(self._path, index)
             except OSError as error:
                 _log.warning("The slice index cannot be kept (%s), so each run builds it again.", error)
         return index
@@ -171,16 +248,14 @@ class IndexedSlices(SliceReader, IndexedReader):
                     label = int(record[1]) if isinstance(record[1], int | np.integer) else NO_LABEL
                     events = len(one.data) // EVENT.itemsize
                     row = [recording, one.number, one.start, one.end, one.first, events]
-                    row += [label, stored.check_of(one.data), len(one.piece), *one.piece]
-                    rows.extend(row + [0] * (stored.WIDTH - len(row)))
+                    row += [label, check_of(one.data), len(one.piece), *one.piece]
+                    rows.extend(row + [0] * (WIDTH - len(row)))
                     labelled.append(is_labelled(record))
             except DataError as error:
                 self._faults[recording] = error.with_traceback(None)
-                rows.extend([recording, _FAULTY] + [0] * (stored.WIDTH - 2))
+                rows.extend([recording, _FAULTY] + [0] * (WIDTH - 2))
                 labelled.append(False)
-        return SliceIndex(
-            np.array(rows, np.int64).reshape(-1, stored.WIDTH), places, np.array(labelled, bool)
-        )
+        return SliceIndex(np.array(rows, np.int64).reshape(-1, WIDTH), places, np.array(labelled, bool))
 
     def _recordings(self, places: list[Any]) -> Iterator[tuple[Any, Provenance]]:
         """Each recording's index or record. Where records are found again is added to `places`."""

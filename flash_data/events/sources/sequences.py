@@ -11,10 +11,10 @@ import numpy as np
 
 from flash_data.core.chain import Chain
 from flash_data.errors import DataError
-from flash_data.events.sliced_indexed import IndexedSlices
-from flash_data.events.sliced_stream import SlicedGroups, SlicedRecordings, StreamedSlices
+from flash_data.events.sources.slice_index import IndexedSlices
+from flash_data.events.sources.sliced import SlicedGroups, SlicedRecordings, StreamedSlices
 from flash_data.events.step import number, whole
-from flash_data.events.task import EventChain
+from flash_data.events.tasks.base import EventChain
 from flash_data.sources.backed import EitherShape, source_of
 from flash_data.sources.base import Source
 from flash_data.sources.derived.mix_reader import MixReader

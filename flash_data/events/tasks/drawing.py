@@ -7,7 +7,7 @@ import torch
 
 from flash_data.core.op import Op
 from flash_data.events.formats.layout import Sensor
-from flash_data.events.representations import Representation, ToStackedHistogram, ToVoxelGrid
+from flash_data.events.representations.grids import Representation, ToStackedHistogram, ToVoxelGrid
 from flash_data.events.step import sensor_after
 
 _BRIGHT_PERCENTILE = 95  # so that a hot pixel does not make the rest pale

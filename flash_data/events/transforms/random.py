@@ -1,4 +1,4 @@
-"""Random transforms of events. Each sample's result depends on its own seed alone."""
+"""Random transforms of events and of frames. Each sample's result depends on its own seed alone."""
 
 from __future__ import annotations
 
@@ -8,16 +8,33 @@ from typing import Any
 
 import numpy as np
 
+from flash_data.core.batch import Batch
 from flash_data.core.columns import offsets_of
-from flash_data.core.op import Op
+from flash_data.core.op import Op, run_ops
 from flash_data.events import kernels
 from flash_data.events.columns import Events
 from flash_data.events.formats.layout import EVENT, MAX_SIDE, MAX_TIME, Sensor, join
 from flash_data.events.kernels import P_FLIP, T_OFFSET, T_SCALE
-from flash_data.events.step import SensorSize, between, interval, number, sensor_setting, sides
-from flash_data.events.transforms import EVERYWHERE, EventStep, RewritingStep, SensorCrop, SpatialStep
+from flash_data.events.step import (
+    SensorSize,
+    Step,
+    between,
+    has_one_row,
+    interval,
+    number,
+    sensor_setting,
+    sides,
+    whole,
+)
+from flash_data.events.transforms.deterministic import (
+    EVERYWHERE,
+    EventStep,
+    RewritingStep,
+    SensorCrop,
+    SpatialStep,
+)
 from flash_data.ops.draws import flips
-from flash_data.ops.geometric import Flip
+from flash_data.ops.geometric import Crop, Flip, Rotate
 from flash_data.support.built_in import built_in
 from flash_data.support.randomness import hashed, uniforms
 
@@ -330,3 +347,77 @@ def _place(ranges: np.ndarray, total: Any, ratio: np.ndarray, draws: np.ndarray)
     length = np.floor(total * ratio)
     ranges[:, 0] = draws * (total - length + 1)
     ranges[:, 1] = ranges[:, 0] + length
+
+
+class FrameStep(Step):
+    """One of the ops that photos take too."""
+
+    defers = True
+    _takes = "frames"
+    _random = True
+
+    def __call__(self, frames: Any, rng: np.random.Generator | None = None) -> Any:
+        """The result for one array or CPU tensor [..., H, W], of the same kind and type."""
+        return super().__call__(frames, rng)
+
+    def _op(self, one_row: bool) -> Op:
+        raise NotImplementedError
+
+    def apply(self, batch: Batch, seeds: np.ndarray) -> Batch:
+        if "events" in batch.columns:
+            self._input(batch)  # refuses them
+        return run_ops([self._op(has_one_row(batch))], batch, seeds)
+
+
+@built_in
+class RandomRotation(FrameStep):
+    """Turns frames about their centre, anticlockwise, by nearest neighbour. Corners are filled with 0.
+
+    A box becomes the box around its turned corners.
+
+    Args:
+        degrees: The range to draw the angle from; one number means (-degrees, degrees).
+    """
+
+    def __init__(self, degrees: float | tuple[float, float]) -> None:
+        both = degrees if isinstance(degrees, list | tuple) else (-number("degrees", degrees, 0), degrees)
+        self.degrees = interval("degrees", both)
+
+    def _op(self, one_row: bool) -> Op:
+        if one_row:
+            raise ValueError("RandomRotation cannot turn a sensor of height 1. RandomFrameCrop shifts it.")
+        return Rotate(self.degrees)
+
+
+@built_in
+class RandomFrameCrop(FrameStep):
+    """Cuts a random part out of frames. With their own size and some padding, it shifts them.
+
+    Args:
+        size: (width, height), or one number for both. By default the frames' own.
+        padding: Pixels of zeros added to each side first. A sensor of height 1 gets none above and below.
+    """
+
+    def __init__(self, size: int | tuple[int, int] | None = None, padding: int = 0) -> None:
+        self.size = None if size is None else sides("size", size)
+        self.padding = whole("padding", padding, 0)
+
+    def _op(self, one_row: bool) -> Op:
+        if one_row:
+            return _AlongRow(Crop(self.size and (self.size[0], 1), padding=self.padding))
+        return Crop(self.size, padding=self.padding)
+
+
+class _AlongRow(Op):
+    """A crop that leaves y as it is."""
+
+    place, defers = "native", True
+
+    def __init__(self, crop: Crop) -> None:
+        self._crop = crop
+
+    def apply(self, batch: Batch, seeds: np.ndarray) -> Batch:
+        before = batch.placement()
+        after, is_x = self._crop.move(before, seeds), np.array([True, False])
+        shift, view = np.where(is_x, after.shift, before.shift), np.where(is_x, after.view, before.view)
+        return batch.placed(replace(after, shift=shift, view=view))

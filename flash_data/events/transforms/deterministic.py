@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from typing import Any, Literal
 
 import numpy as np
 
@@ -12,10 +14,13 @@ from flash_data.core.op import Op
 from flash_data.core.placement import Placement
 from flash_data.events import kernels
 from flash_data.events.columns import Events
-from flash_data.events.formats.layout import MAX_SIDE, MAX_TIME, Sensor
+from flash_data.events.formats.layout import MAX_SIDE, MAX_TIME, Sensor, from_columns
+from flash_data.events.formats.recording import NO_LABEL
 from flash_data.events.kernels import P_MASK, SCALES, T_OFFSET, T_SCALE
+from flash_data.events.representations.grids import ToFrame
 from flash_data.events.step import (
     SensorSize,
+    ShownBySettings,
     Step,
     between,
     has_one_row,
@@ -24,6 +29,7 @@ from flash_data.events.step import (
     pair,
     sensor_setting,
     sides,
+    whole,
 )
 from flash_data.ops.geometric import Crop
 from flash_data.support.built_in import built_in
@@ -263,3 +269,206 @@ class SortByTime(EventStep):
 
     def _apply(self, batch: Events, seeds: np.ndarray) -> Events:
         return batch.sorted()
+
+
+@built_in
+class Decimation(EventStep):
+    """Keeps every `n`th event of each pixel."""
+
+    def __init__(self, n: int) -> None:
+        self.n = whole("n", n, 1)
+
+    def _apply(self, batch: Events, seeds: np.ndarray) -> Events:
+        width, height, _ = batch.extent()
+        seen = np.zeros(width * height, np.int64)
+        return batch.rewritten(kernels.decimate, seen, width, self.n, subset=True)
+
+
+class _PixelDrop(EventStep):
+    """Drops whole pixels from events, or sets them to 0 in frames."""
+
+    takes_frames_too = True
+
+    def _dropped(self, frames: np.ndarray, seeds: np.ndarray) -> np.ndarray:
+        """bool [B, H, W], for frames [B, planes, H, W]."""
+        raise NotImplementedError
+
+    def apply(self, batch: Batch, seeds: np.ndarray) -> Batch:
+        if (frames := batch.columns.get("frames")) is None:
+            return super().apply(batch, seeds)
+        width, height = frames.sizes()[0].tolist()
+        planes = frames.values.reshape(len(frames), -1, height, width)
+        kept = planes * ~self._dropped(planes, seeds)[:, None]
+        return batch.changed(frames=replace(frames, values=kept.reshape(frames.values.shape)))
+
+
+@built_in
+class DropPixel(_PixelDrop):
+    """Drops all events of some pixels, such as hot ones. It also takes frames.
+
+    Args:
+        coordinates: The pixels, as (x, y).
+        hot_pixel_frequency: Drop the pixels that fire more often than this in a second, on average over the
+            slice, or else from the first event to the last. For frames it is the largest count to keep.
+    """
+
+    def __init__(
+        self, coordinates: Sequence[Sequence[int]] | None = None, hot_pixel_frequency: float | None = None
+    ) -> None:
+        if coordinates is None and not hot_pixel_frequency:
+            raise ValueError("Give DropPixel coordinates or a hot_pixel_frequency.")
+        given = np.asarray([] if coordinates is None else coordinates)
+        if given.size and (given.shape[1:] != (2,) or given.dtype.kind not in "iu" or given.min() < 0):
+            raise ValueError(f"coordinates must be a list of pixels (x, y), not {coordinates!r:.60}.")
+        self.coordinates = given.tolist()
+        self.hot_pixel_frequency = number("hot_pixel_frequency", hot_pixel_frequency or 0, 0) or None
+
+    def _listed(self, width: int, height: int) -> np.ndarray:
+        listed, pixels = np.zeros((height, width), bool), np.array(self.coordinates, np.int64).reshape(-1, 2)
+        x, y = pixels[(pixels < (width, height)).all(1)].T
+        listed[y, x] = True
+        return listed
+
+    def _apply(self, batch: Events, seeds: np.ndarray) -> Events:
+        width, height, _ = batch.extent()
+        most = np.full(len(batch), np.inf)
+        if self.hot_pixel_frequency:
+            first, last = batch.span()
+            most = (
+                self.hot_pixel_frequency
+                * (last - first if batch.durations is None else batch.durations)
+                * 1e-6
+            )
+        seen, listed = np.zeros(width * height, np.int64), self._listed(width, height).ravel()
+        return batch.rewritten(kernels.drop_pixels, seen, listed, width, most, subset=True)
+
+    def _dropped(self, frames: np.ndarray, seeds: np.ndarray) -> np.ndarray:
+        listed = self._listed(frames.shape[3], frames.shape[2])[None]
+        return listed | (frames.sum(1) > self.hot_pixel_frequency) if self.hot_pixel_frequency else listed
+
+
+@built_in
+class RandomDropPixel(_PixelDrop):
+    """Drops all events of randomly chosen pixels. It also takes frames.
+
+    Args:
+        p: Each pixel's probability of being dropped.
+        sensor_size: (width, height, polarities). It is not needed.
+    """
+
+    _random = True
+
+    def __init__(self, p: float, sensor_size: SensorSize | None = None) -> None:
+        self.p = number("p", p, 0, 1)
+        self.sensor_size = sensor_setting(sensor_size)
+
+    def _apply(self, batch: Events, seeds: np.ndarray) -> Events:
+        return batch.rewritten(kernels.thin_pixels, seeds, float(self.p), subset=True)
+
+    def _dropped(self, frames: np.ndarray, seeds: np.ndarray) -> np.ndarray:
+        height, width = frames.shape[2:]
+        return uniforms(seeds, height * width).reshape(-1, height, width) < self.p
+
+
+@built_in
+class EventDownsampling(Downsample):
+    """Ghosh et al.'s downsampling, in which each new pixel sums ON minus OFF events and fires at a threshold.
+
+    Times then count from the first event, in steps of `dt`.
+
+    Args:
+        sensor_size: (width, height, polarities), or None for the source's.
+        target_size: The new (width, height).
+        downsampling_method: The "integrator" gives those spikes. The "differentiator" gives an event where a
+            pixel has more of them in the next step than in this one.
+        dt: The step, in milliseconds, as in Tonic.
+        noise_threshold: The sum at which a pixel fires.
+        differentiator_time_bins: How often the differentiator's pixels may fire in a step.
+        keep_tail: Include the last, incomplete step. False gives Tonic's results.
+    """
+
+    def __init__(
+        self,
+        sensor_size: SensorSize | None = None,
+        target_size: tuple[int, int] | None = None,
+        downsampling_method: Literal["integrator", "differentiator"] = "integrator",
+        dt: float | None = None,
+        noise_threshold: int = 1,
+        differentiator_time_bins: int = 2,
+        *,
+        keep_tail: bool = True,
+    ) -> None:
+        super().__init__(sensor_size=sensor_size, target_size=sides("target_size", target_size))
+        if downsampling_method not in ("integrator", "differentiator"):
+            raise ValueError(
+                f'The method must be "integrator" or "differentiator", not {downsampling_method!r}.'
+            )
+        self.downsampling_method, self.keep_tail = downsampling_method, keep_tail
+        self.dt = number("dt", dt, 0.001)
+        self.noise_threshold = whole("noise_threshold", noise_threshold, 0)
+        self.differentiator_time_bins = whole("differentiator_time_bins", differentiator_time_bins, 1)
+
+    def _moves(self, batch: Events, moves: np.ndarray, seeds: np.ndarray) -> None:
+        super()._moves(batch, moves, seeds)
+        batch.check()
+        moves[:, T_OFFSET] = -batch.span()[0]
+
+    def apply(self, batch: Batch, seeds: np.ndarray) -> Batch:
+        batch = super().apply(batch, seeds)
+        events: Events = batch.columns["events"]
+        made = Events.of([self._fired(events[sample], events) for sample in range(len(events))])
+        return batch.changed(events=replace(events, values=made.values, offsets=made.offsets, surveyed=None))
+
+    def _fired(self, events: np.ndarray, batch: Events) -> np.ndarray:
+        assert batch.sensor is not None
+        width, height, _ = batch.sensor
+        differentiates = self.downsampling_method == "differentiator"
+        step = self.dt * 1000
+        window = self.dt / self.differentiator_time_bins * 1000 if differentiates else step
+        to_frame = ToFrame((width, height, 2), window, keep_tail=self.keep_tail, dtype="int32")
+        spikes = to_frame(events).reshape(-1, 2, height * width)
+        kernels.integrate_and_fire(spikes, np.zeros(height * width, np.int64), self.noise_threshold)
+        if differentiates:
+            totals = np.add.reduceat(spikes, np.arange(0, len(spikes), self.differentiator_time_bins))
+            moment, pixel, p = np.nonzero(np.diff(totals, axis=0).swapaxes(1, 2) > 0)
+        else:
+            moment, is_off, pixel = np.nonzero(spikes[:, ::-1])
+            p = 1 - is_off
+        return from_columns({"x": pixel % width, "y": pixel // width, "t": np.floor(moment * step), "p": p})
+
+
+class _LabelStep(ShownBySettings):
+    def __call__(self, target: Any) -> Any:
+        """The new label, or for a sample a copy that has it."""
+        if isinstance(target, Mapping):
+            return {**target, "label": self._changed(np.asarray(target["label"]))}
+        return self._changed(np.asarray(target))
+
+    def _changed(self, label: np.ndarray) -> np.ndarray:
+        raise NotImplementedError
+
+
+@built_in
+class Repeat(_LabelStep):
+    """Repeats a label along a new first axis, `n_repeat` times. For `source.map`."""
+
+    def __init__(self, n_repeat: int) -> None:
+        self.n_repeat = whole("n_repeat", n_repeat, 1)
+
+    def _changed(self, label: np.ndarray) -> np.ndarray:
+        return np.atleast_1d(label)[None].repeat(self.n_repeat, 0)
+
+
+@built_in
+class ToOneHotEncoding(_LabelStep):
+    """Turns a label into a row of `n_classes` with a single 1, and -1 into a row of -1. For `source.map`."""
+
+    def __init__(self, n_classes: int) -> None:
+        self.n_classes = whole("n_classes", n_classes, 1)
+
+    def _changed(self, label: np.ndarray) -> np.ndarray:
+        if ((label < NO_LABEL) | (label >= self.n_classes)).any():
+            raise ValueError(f"The label {label} is not among the {self.n_classes} classes of {self!r}.")
+        return np.where(
+            label[..., None] == NO_LABEL, np.float32(NO_LABEL), label[..., None] == np.arange(self.n_classes)
+        )

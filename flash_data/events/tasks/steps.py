@@ -14,8 +14,8 @@ from flash_data.core.batch import Batch
 from flash_data.core.op import Op, Place, Reseeded
 from flash_data.events.columns import Events, Frames
 from flash_data.events.formats.layout import join
-from flash_data.events.frame_transforms import FrameStep
 from flash_data.events.step import ShownBySettings, Step
+from flash_data.events.transforms.random import FrameStep
 from flash_data.support.optional import comes_from, require
 from flash_data.support.randomness import each_seeded, hashed
 from flash_data.vision.transforms import library_of

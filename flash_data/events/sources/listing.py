@@ -1,4 +1,4 @@
-"""The recordings that some paths stand for. Files are listed, and at most a few are opened."""
+"""The recordings that some paths stand for, and their labels. At most a few files are opened."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import contextlib
 import itertools
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -17,6 +17,7 @@ from flash_data.errors import DataError
 from flash_data.events.columns import Events
 from flash_data.events.formats import arrays
 from flash_data.events.formats.annotations import BOXES_SUFFIX, INTERVALS_SUFFIX, parse_boxes, parse_intervals
+from flash_data.events.formats.decoders import read_bin_files
 from flash_data.events.formats.layout import Sensor
 from flash_data.events.formats.names import (
     READ_AS,
@@ -27,9 +28,7 @@ from flash_data.events.formats.names import (
 )
 from flash_data.events.formats.reader import ReadOptions
 from flash_data.events.formats.recording import NO_LABEL, Recording
-from flash_data.events.formats.small_files import read_bin_files
-from flash_data.events.labelling import Labelling
-from flash_data.events.samples import RecordingPart, read_samples, samples_of
+from flash_data.events.sources.samples import RecordingPart, read_samples, samples_of
 from flash_data.io import patterns, remote
 from flash_data.io.urls import basename, identity, split_tail
 from flash_data.support.randomness import key_of
@@ -311,3 +310,59 @@ def _walk(folder: str, depth: int) -> Iterator[tuple[str, int]]:
     yield from ((file.url, depth) for file in files)
     for inner in folders:
         yield from _walk(inner, depth + 1)
+
+
+Label = int | str
+Labels = Callable[[str], Label] | Mapping[str, Label]
+
+
+class Labelling:
+    """A mapping may know a recording by any end of its path, with or without the suffix."""
+
+    def __init__(self, labels: Labels) -> None:
+        if isinstance(labels, Mapping):
+            labels = {
+                os.fspath(name) if isinstance(name, os.PathLike) else str(name): label
+                for name, label in labels.items()
+            }
+        elif not callable(labels):
+            raise TypeError(
+                f"labels must be a function of a path, or a mapping from names, not {labels!r:.60}."
+            )
+        self.given = labels
+
+    def label_of(self, path: str) -> Label:
+        label = self._looked_up(self.given, path) if isinstance(self.given, Mapping) else self.given(path)
+        if not isinstance(label, int | np.integer | str):
+            raise TypeError(
+                f"labels= gives {label!r:.60} for {path}. A label is a whole number or a class name."
+            )
+        return label if isinstance(label, str) else int(label)
+
+    def numbered(
+        self, paths: Sequence[str], classes: Sequence[str] | None
+    ) -> tuple[list[int], Sequence[str] | None]:
+        """The recordings' labels, and the classes: as given, or else the sorted names among the labels."""
+        labels = list(map(self.label_of, paths))
+        names = sorted({label for label in labels if isinstance(label, str)})
+        if classes is None and names and not all(isinstance(label, str) or label < 0 for label in labels):
+            raise ValueError("labels= gives both numbers and names. Give one kind, or pass classes=.")
+        classes = (names or None) if classes is None else classes
+        numbers = {name: number for number, name in enumerate(classes or ())}
+        for path, label in zip(paths, labels, strict=True):
+            if isinstance(label, str) and label not in numbers:
+                raise DataError(
+                    f"The label {label!r} is not among the classes", file=path, fix="Add it to classes=."
+                )
+        return [numbers[label] if isinstance(label, str) else label for label in labels], classes
+
+    @staticmethod
+    def _looked_up(labels: Mapping[str, Label], path: str) -> Label:
+        parts = path.split("/")
+        for name in ("/".join(parts[first:]) for first in range(len(parts))):
+            for key in (name, os.path.splitext(name)[0]):
+                if key in labels:
+                    return labels[key]
+        raise DataError(
+            "labels= has no entry for this recording", file=path, fix="Add one. -1 means no label."
+        )

@@ -1,20 +1,29 @@
-"""`Sliced` as a sharded source: shards are recordings, or groups of small ones, and records are slices."""
+"""`Sliced`, and its sharded shape: shards are recordings, or groups of small ones, and records are slices."""
 
 from __future__ import annotations
 
 import copy
+import os
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from torch.utils.data import Dataset
 
 from flash_data.errors import DataError, LostShard
 from flash_data.events.columns import Events
 from flash_data.events.formats.layout import EVENT
-from flash_data.events.sliced_reader import Provenance, SliceReader, SliceRecord
-from flash_data.events.slicers import Cuts, SliceAtLabels, extent_of
+from flash_data.events.slicers import Cuts, SliceAtLabels, Slicer, extent_of
+from flash_data.events.sources.recordings import Recordings
+from flash_data.events.sources.slice_index import IndexedSlices
+from flash_data.events.sources.slice_reader import Provenance, SliceReader, SliceRecord, walk_shard
+from flash_data.events.step import whole
+from flash_data.sources.backed import EitherShape, source_of
+from flash_data.sources.base import IndexedSource, Source
+from flash_data.sources.convert import as_source
 from flash_data.sources.protocol import (
     CacheSettings,
     Chunk,
@@ -24,10 +33,62 @@ from flash_data.sources.protocol import (
     Shard,
     Spread,
     Traits,
-    closing_chunks,
 )
 from flash_data.sources.reader import Reader, ShardedReader
 from flash_data.support.randomness import permutation
+
+
+class Sliced(EitherShape):
+    """The slices of some recordings: dicts of `events`, `label`, `start`, `end` and `recording`.
+
+    It streams: there is no pass before training, each recording is decoded once an epoch, and the slices of
+    several recordings are mixed. Boxes and label intervals follow their slice. `start` and `end` are its
+    window in the recording, in microseconds.
+
+    Args:
+        source: `Recordings` or its path, a Tonic data set, or any source or data set of event samples.
+        slicer: Where to cut, such as `SliceByTime(50_000)`.
+        metadata_path: A folder for an index of the slices, which gives `len()`, `[i]` and a full shuffle.
+            It is built on first use, and again whenever the recordings or the arguments change.
+        drop_unlabelled: Leave out slices that have no boxes, or where there are no boxes at all, no label.
+        sort: Sort the events of a source other than `Recordings`, instead of refusing unsorted ones.
+        min_events: Leave out slices with fewer events than this.
+    """
+
+    def __new__(
+        cls,
+        source: str | Path | Source | Dataset | list[str],
+        slicer: Slicer,
+        *,
+        metadata_path: str | Path | None = None,
+        drop_unlabelled: bool = False,
+        sort: bool = False,
+        min_events: int = 0,
+    ) -> Sliced:
+        if not isinstance(slicer, Slicer):
+            raise TypeError(f"slicer must be one of fd.events' slicers, such as SliceByTime, not {slicer!r}.")
+        paths = source if isinstance(source, list) else [source]
+        if paths and all(isinstance(path, str | os.PathLike) for path in paths):
+            source = Recordings(paths, sort=sort)  # type: ignore[arg-type]
+        elif sort and isinstance(source, Recordings) and not source.make_reader().options.sort:
+            raise ValueError("Pass sort=True to Recordings, which reads the files, rather than to Sliced.")
+        recordings = as_source(source)
+        traits = recordings.make_reader().traits()
+        if traits.batched or (metadata_path is not None and traits.split != "shards"):
+            raise ValueError("Finished batches cannot be sliced, and a stream's slices cannot be indexed.")
+        streamed: type[SliceReader] = SlicedGroups if isinstance(recordings, IndexedSource) else SlicedShards
+        kind = streamed if metadata_path is None else IndexedSlices
+        least = whole("min_events", min_events, 0)
+        return source_of(kind(recordings, slicer, metadata_path, drop_unlabelled, sort, least), public=cls)
+
+    def __repr__(self) -> str:
+        return f"Sliced({self._reader.recordings!r}, {self._reader.slicer!r})"
+
+    @property
+    def sensor_size(self) -> tuple[int, int, int] | None:
+        """The source's, where it has one."""
+        return self.make_info().sensor_size
+
 
 if TYPE_CHECKING:
     from flash_data.core.chain import Chain
@@ -249,20 +310,3 @@ class SlicedShards(StreamedSlices):
         except DataError as error:  # as a record, so that the slices before it are not lost with it
             error.file = error.file or self.shards()[index].name
             yield LostShard.of(error, (not begun) / len(self.shards())), None
-
-
-def walk_shard(source: ShardedReader, index: int, place: Any) -> Iterator[tuple[Any, Any, str]]:
-    """A shard's records from `place` on, each with its own place and a name in case it has none.
-
-    A place is a cursor, the number of the record at that cursor, and the number of the record wanted.
-    """
-    cursor, base, wanted = place or (None, 0, 0)
-    number, shard = base, source.shards()[index].name.rpartition("/")[2]
-    with closing_chunks(source.chunks(index, cursor)) as chunks:
-        for chunk in chunks:
-            if chunk.cursor is not None:
-                cursor, base = chunk.cursor, number
-            for record in chunk.records:
-                if number >= wanted:
-                    yield record, [cursor, base, number], f"{shard}:{number}"
-                number += 1

@@ -13,11 +13,11 @@ from flash_data.core.batch import Batch
 from flash_data.core.columns import Boxes, Origin, Ragged, offsets_of
 from flash_data.errors import DataError
 from flash_data.events.columns import Frames
-from flash_data.events.other_representations import ToAveragedTimesurface, ToSparseTensor
-from flash_data.events.pipeline import Steps, UsersStep
-from flash_data.events.seating import Seating, is_sequence_batch
+from flash_data.events.representations.encodings import ToAveragedTimesurface, ToSparseTensor
 from flash_data.events.step import number
-from flash_data.events.task import EventChain, EventTask, turned_round
+from flash_data.events.tasks.base import EventChain, EventTask, turned_round
+from flash_data.events.tasks.sequence_layout import Seating, is_sequence_batch
+from flash_data.events.tasks.steps import Steps, UsersStep
 from flash_data.preview.drawing import MOST_TILES, draw_grid, draw_tile
 from flash_data.support.optional import comes_from
 from flash_data.vision.layouts import (

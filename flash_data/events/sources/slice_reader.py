@@ -15,18 +15,19 @@ from flash_data.core.columns import offsets_of
 from flash_data.core.info import Info
 from flash_data.errors import DataError
 from flash_data.events.columns import Events
-from flash_data.events.cutting import Cut, checked_annotations, cut, follow
 from flash_data.events.formats.layout import EVENT, join
 from flash_data.events.formats.reader import ReadOptions
 from flash_data.events.formats.recording import NO_LABEL
-from flash_data.events.listing import Listing
-from flash_data.events.mixed_sensors import with_sensor_sizes
-from flash_data.events.recordings import FileRecordings, TarRecordings
-from flash_data.events.samples import RecordingPart, samples_of, take_of
 from flash_data.events.slicers import Slicer
+from flash_data.events.sources.cutting import Cut, checked_annotations, cut, follow
+from flash_data.events.sources.listing import Listing
+from flash_data.events.sources.recordings import FileRecordings, TarRecordings
+from flash_data.events.sources.samples import RecordingPart, samples_of, take_of
+from flash_data.events.sources.sensors import with_sensor_sizes
 from flash_data.sources.base import Source
 from flash_data.sources.derived.split import IndexedPart
-from flash_data.sources.reader import IndexedReader, Reader
+from flash_data.sources.protocol import closing_chunks
+from flash_data.sources.reader import IndexedReader, Reader, ShardedReader
 from flash_data.sources.sensors import sensor_size_of
 from flash_data.support import locks
 from flash_data.support.randomness import key_of
@@ -160,3 +161,20 @@ def is_labelled(record: SliceRecord) -> bool:
     if fields is not None and "boxes" in fields:
         return len(fields["boxes"]) > 0
     return not (isinstance(label, int | np.integer) and label == NO_LABEL)
+
+
+def walk_shard(source: ShardedReader, index: int, place: Any) -> Iterator[tuple[Any, Any, str]]:
+    """A shard's records from `place` on, each with its own place and a name in case it has none.
+
+    A place is a cursor, the number of the record at that cursor, and the number of the record wanted.
+    """
+    cursor, base, wanted = place or (None, 0, 0)
+    number, shard = base, source.shards()[index].name.rpartition("/")[2]
+    with closing_chunks(source.chunks(index, cursor)) as chunks:
+        for chunk in chunks:
+            if chunk.cursor is not None:
+                cursor, base = chunk.cursor, number
+            for record in chunk.records:
+                if number >= wanted:
+                    yield record, [cursor, base, number], f"{shard}:{number}"
+                number += 1

@@ -12,10 +12,10 @@ from torch.utils.data import default_collate
 from flash_data.core.batch import Batch
 from flash_data.events.columns import Frames
 from flash_data.events.formats.recording import NO_LABEL
-from flash_data.events.pipeline import Steps
-from flash_data.events.representations import ToImage, ToStackedHistogram
-from flash_data.events.seating import Seating, is_sequence_batch
-from flash_data.events.task import EventChain, EventTask
+from flash_data.events.representations.grids import ToImage, ToStackedHistogram
+from flash_data.events.tasks.base import EventChain, EventTask
+from flash_data.events.tasks.sequence_layout import Seating, is_sequence_batch
+from flash_data.events.tasks.steps import Steps
 from flash_data.preview.drawing import MOST_TILES, class_name, draw_grid, draw_tile
 
 if TYPE_CHECKING:

@@ -15,19 +15,18 @@ from flash_data.core.info import Info, Role
 from flash_data.core.op import Op, run_ops
 from flash_data.core.task import Task
 from flash_data.errors import DataError
-from flash_data.events.augmentations import RandomTimeReversal
 from flash_data.events.columns import Events, Frames
-from flash_data.events.drawing import picture_of
 from flash_data.events.formats.layout import Sensor
 from flash_data.events.formats.recording import NO_LABEL
-from flash_data.events.frame_transforms import FrameStep
-from flash_data.events.mixed_sensors import sensors_in, with_sensor_sizes
-from flash_data.events.other_representations import ToSparseTensor
-from flash_data.events.pipeline import Steps, UsersStep, numbered, steps_of
-from flash_data.events.representations import Representation
-from flash_data.events.samples import take_of, with_fields
-from flash_data.events.seating import Seating
+from flash_data.events.representations.encodings import ToSparseTensor
+from flash_data.events.representations.grids import Representation
+from flash_data.events.sources.samples import take_of, with_fields
+from flash_data.events.sources.sensors import sensors_in, with_sensor_sizes
 from flash_data.events.step import Step, first_sensor, sensor_after
+from flash_data.events.tasks.drawing import picture_of
+from flash_data.events.tasks.sequence_layout import Seating
+from flash_data.events.tasks.steps import Steps, UsersStep, numbered, steps_of
+from flash_data.events.transforms.random import FrameStep, RandomTimeReversal
 from flash_data.sources.reader import Reader
 from flash_data.support.counters import timed
 from flash_data.support.randomness import seed_from

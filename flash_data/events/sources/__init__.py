@@ -1,0 +1,1 @@
+"""Recordings, their slices, and sequences of those."""

@@ -1,0 +1,1 @@
+"""The Tasks for event samples."""
