@@ -11,7 +11,7 @@ __version__ = "0.1.0"
 
 _HOMES = {
     "Batch": "core.batch",
-    "Cursor": "sources.protocol",
+    "Cursor": "core.reader",
     "DataError": "errors",
     "DataModule": "lightning.datamodule",
     "DataMonitor": "lightning.monitor",
@@ -19,16 +19,16 @@ _HOMES = {
     "IndexedSource": "sources.base",
     "Info": "core.info",
     "Loader": "loading.loader",
-    "MDS": "foreign.mds",
+    "MDS": "sources.shards.mds",
     "Mix": "sources.derived.mix",
     "Op": "core.op",
     "Probe": "sources.paths",
     "Sampled": "sources.derived.sampled",
-    "Shard": "sources.protocol",
+    "Shard": "core.reader",
     "ShardedSource": "sources.base",
     "Source": "sources.base",
     "Stream": "sources.streams.stream",
-    "TFRecord": "foreign.tfrecord",
+    "TFRecord": "sources.shards.tfrecord",
     "Table": "sources.tables.table",
     "Task": "core.task",
     "WebDataset": "sources.shards.webdataset",
@@ -53,10 +53,10 @@ if TYPE_CHECKING:
     from flash_data.core.image import EncodedImage as EncodedImage
     from flash_data.core.info import Info as Info
     from flash_data.core.op import Op as Op
+    from flash_data.core.reader import Cursor as Cursor
+    from flash_data.core.reader import Shard as Shard
     from flash_data.core.task import Task as Task
     from flash_data.errors import DataError as DataError
-    from flash_data.foreign.mds import MDS as MDS
-    from flash_data.foreign.tfrecord import TFRecord as TFRecord
     from flash_data.lightning.datamodule import DataModule as DataModule
     from flash_data.lightning.monitor import DataMonitor as DataMonitor
     from flash_data.loading.loader import Loader as Loader
@@ -67,9 +67,9 @@ if TYPE_CHECKING:
     from flash_data.sources.derived.mix import Mix as Mix
     from flash_data.sources.derived.sampled import Sampled as Sampled
     from flash_data.sources.paths import Probe as Probe
-    from flash_data.sources.protocol import Cursor as Cursor
-    from flash_data.sources.protocol import Shard as Shard
     from flash_data.sources.registry import register_format as register_format
+    from flash_data.sources.shards.mds import MDS as MDS
+    from flash_data.sources.shards.tfrecord import TFRecord as TFRecord
     from flash_data.sources.shards.webdataset import WebDataset as WebDataset
     from flash_data.sources.streams.stream import Stream as Stream
     from flash_data.sources.tables.table import Table as Table

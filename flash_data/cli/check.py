@@ -20,13 +20,12 @@ from flash_data.cli.opening import (
 )
 from flash_data.cli.report import Report, counted, fault, printable, progress
 from flash_data.core.collate import decode_images
+from flash_data.core.reader import ShardedReader, closing_chunks
 from flash_data.errors import DataError
 from flash_data.loading.run.executors import default_workers
 from flash_data.pack.packed import PackedReader
 from flash_data.sources.base import IndexedSource
 from flash_data.sources.derived.wrapper import layers
-from flash_data.sources.protocol import closing_chunks
-from flash_data.sources.reader import ShardedReader
 from flash_data.support.randomness import key_of
 
 _PIECE = 32

@@ -10,7 +10,7 @@ import numpy as np
 from PIL import Image
 
 from flash_data.core.image import EncodedImage
-from flash_data.sources.sizes import approximate_size
+from flash_data.core.records import approximate_size
 from flash_data.vision.inputs import is_map_name
 
 _DEEPEST = 3

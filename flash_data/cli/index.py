@@ -7,9 +7,9 @@ from typing import Any
 
 from flash_data.cli.opening import Opened, kind_of, open_sources
 from flash_data.cli.report import Report, counted, printable, progress
+from flash_data.core.reader import IndexedReader
 from flash_data.io.remote import redact
 from flash_data.sources.derived.wrapper import layers
-from flash_data.sources.reader import IndexedReader
 from flash_data.sources.shards.webdataset import TarReader
 
 

@@ -14,12 +14,12 @@ from flash_data.cli.fields import describe, fitting_task, leaves
 from flash_data.cli.opening import kind_of, open_sources, plain_view, quick_samples
 from flash_data.cli.report import Report, counted, fault, in_bytes, printable, progress, table
 from flash_data.core.image import EncodedImage
+from flash_data.core.records import approximate_size
 from flash_data.errors import DataError
 from flash_data.io.remote import redact
 from flash_data.sources.backed import innermost
 from flash_data.sources.base import IndexedSource, Source
 from flash_data.sources.shards.webdataset import WebDataset
-from flash_data.sources.sizes import approximate_size
 
 _CLASSES_SHOWN = 8
 _TRAITS = ("sensor_size", "fps")

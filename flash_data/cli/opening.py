@@ -11,13 +11,12 @@ import numpy as np
 
 from flash_data.cli.config import Config, is_config, load_config
 from flash_data.cli.fields import describe, fitting_task
+from flash_data.core.reader import Epoch, ShardedReader, closing_chunks
+from flash_data.core.records import approximate_size
 from flash_data.errors import DataError
 from flash_data.sources.backed import innermost
 from flash_data.sources.base import IndexedSource, Source
 from flash_data.sources.convert import as_source
-from flash_data.sources.protocol import Epoch, closing_chunks
-from flash_data.sources.reader import ShardedReader
-from flash_data.sources.sizes import approximate_size
 
 _SAMPLED_SHARDS = 8
 _SAMPLED_BYTES = 256 << 20  # a sample may be a whole recording

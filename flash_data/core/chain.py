@@ -15,8 +15,8 @@ from flash_data.core.pictures import image_place
 from flash_data.support.counters import timed
 
 if TYPE_CHECKING:
+    from flash_data.core.reader import Reader
     from flash_data.core.task import Task
-    from flash_data.sources.reader import Reader
 
 STEPS = ("prepare", "augment", "finish", "collate")
 AnyTask = TypeVar("AnyTask", bound="Task")

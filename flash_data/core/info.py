@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Literal, NamedTuple, get_args
 import numpy as np
 
 if TYPE_CHECKING:
-    from flash_data.sources.reader import Reader
+    from flash_data.core.reader import Reader
 
 Role = Literal["image", "frames", "events", "boxes", "per_box", "label", "mask", "origin"]
 Place = Literal["native", "device", "python"]

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any
 from flash_data.codecs.checkpoint import plain_values_of
 
 if TYPE_CHECKING:
+    from flash_data.core.reader import Reader
     from flash_data.core.task import Task
-    from flash_data.sources.reader import Reader
 
 Learned = dict[str, Any]  # plain values, as a checkpoint holds them
 LEARNED_KEY = "flash_data_learned"

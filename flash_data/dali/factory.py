@@ -7,8 +7,8 @@ import inspect
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from flash_data.core.reader import Epoch
 from flash_data.dali.interop import device_id
-from flash_data.sources.protocol import Epoch
 from flash_data.support.optional import require
 
 _FROM_THE_RUN = {

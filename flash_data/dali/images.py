@@ -13,6 +13,7 @@ from torch.utils.data import Dataset
 from flash_data.codecs.edits import Kernel
 from flash_data.core.chain import Chain
 from flash_data.core.op import Op
+from flash_data.core.reader import IndexedReader, Reader, Traits
 from flash_data.core.task import Task
 from flash_data.dali.interop import device_id
 from flash_data.dali.render import DaliPainter
@@ -23,8 +24,6 @@ from flash_data.sources.backed import EitherShape, source_of
 from flash_data.sources.base import Source
 from flash_data.sources.convert import as_source
 from flash_data.sources.derived.wrapper import IndexedWrapper, ShardedWrapper, Wrapper
-from flash_data.sources.protocol import Traits
-from flash_data.sources.reader import IndexedReader, Reader
 from flash_data.support.optional import require
 from flash_data.vision.base import ImageChain
 from flash_data.vision.composing import JoiningOp

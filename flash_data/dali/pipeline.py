@@ -9,14 +9,13 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+from flash_data.core.reader import Chunk, Epoch, Shard, ShardedReader, Traits
+from flash_data.core.records import approximate_size
 from flash_data.dali.external import SampleSources
 from flash_data.dali.factory import Factory, shard_id
 from flash_data.dali.interop import Column, stacked_if_even, to_column
 from flash_data.errors import DataError
 from flash_data.sources.base import ShardedSource, ShardedSourceReader
-from flash_data.sources.protocol import Chunk, Epoch, Shard, Traits
-from flash_data.sources.reader import ShardedReader
-from flash_data.sources.sizes import approximate_size
 from flash_data.support.built_in import built_in
 
 _DATA_OPERATOR = re.compile(

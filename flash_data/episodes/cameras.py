@@ -14,11 +14,11 @@ from PIL import Image
 from flash_data.codecs import images, video
 from flash_data.codecs.video import Video
 from flash_data.core.batch import Batch
+from flash_data.core.reader import IndexedReader
 from flash_data.errors import DataError
 from flash_data.io import remote, urls
 from flash_data.io.transports import Options
 from flash_data.sources.base import IndexedSource, IndexedSourceReader
-from flash_data.sources.reader import IndexedReader
 from flash_data.support import buffers, counters
 from flash_data.support.built_in import built_in
 from flash_data.support.pools import Recent

@@ -12,10 +12,10 @@ import numpy as np
 import torch
 
 from flash_data.core.collate import decode_images
+from flash_data.core.reader import Reader
 from flash_data.episodes import sampling
 from flash_data.errors import DataError
 from flash_data.sources.derived.mix_reader import DATASET_INDEX
-from flash_data.sources.reader import Reader
 
 
 class Feature(NamedTuple):

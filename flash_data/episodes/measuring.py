@@ -11,6 +11,7 @@ import numpy as np
 
 from flash_data.core.collate import decode_images
 from flash_data.core.info import Stats
+from flash_data.core.reader import IndexedReader, Reader
 from flash_data.episodes import sampling
 from flash_data.episodes.aligning import anchor_step, relative_to
 from flash_data.episodes.arguments import check_count, known
@@ -22,7 +23,6 @@ from flash_data.sources.base import Source
 from flash_data.sources.convert import as_source
 from flash_data.sources.derived.mix_reader import DATASET_INDEX
 from flash_data.sources.derived.wrapper import layers
-from flash_data.sources.reader import IndexedReader, Reader
 
 # What is measured before the first batch: plain rows, samples that users' code sees, and decoded ones.
 _MOST_ROWS, _MOST_MAPPED, _MOST_DECODED = 100_000, 20_000, 1024

@@ -22,6 +22,7 @@ from flash_data.core.info import Role
 from flash_data.core.learning import Learned, Learner, learned_in
 from flash_data.core.op import Op, run_ops
 from flash_data.core.pictures import image_place
+from flash_data.core.reader import Reader
 from flash_data.core.task import Task
 from flash_data.episodes.aligning import aligned, with_every_camera
 from flash_data.episodes.arguments import check_count
@@ -35,7 +36,6 @@ from flash_data.errors import DataError
 from flash_data.io import remote
 from flash_data.sources.base import Source
 from flash_data.sources.derived.mix_reader import DATASET_INDEX
-from flash_data.sources.reader import Reader
 from flash_data.support import moment
 from flash_data.support.randomness import seed_from
 from flash_data.vision.recipes.floats import normalizing

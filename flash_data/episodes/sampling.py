@@ -12,6 +12,7 @@ import numpy as np
 import torch
 
 from flash_data.core.batch import Batch
+from flash_data.core.reader import Epoch, IndexedReader, Reader, closing_chunks
 from flash_data.episodes.windowed import StandIn, WindowReader
 from flash_data.errors import DataError, Throttled
 from flash_data.io.transfer import Changed, Outage
@@ -21,8 +22,6 @@ from flash_data.sources.derived.filtered import Filtered, filtered
 from flash_data.sources.derived.mapped import Mapped, MappedIndexed, MappedSharded
 from flash_data.sources.derived.mix_reader import mix_in
 from flash_data.sources.derived.wrapper import IndexedWrapper, ShardedWrapper, Wrapper, layers
-from flash_data.sources.protocol import Epoch, closing_chunks
-from flash_data.sources.reader import IndexedReader, Reader
 from flash_data.support.randomness import hashed
 
 _PIECE_BYTES = 32 << 20

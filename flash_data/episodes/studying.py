@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from flash_data.core.info import Stats
+from flash_data.core.reader import Reader
 from flash_data.episodes import measuring, sampling
 from flash_data.episodes.aligning import Lineup, anchor_step, width_of
 from flash_data.episodes.description import DataSet, describe
@@ -18,7 +19,6 @@ from flash_data.episodes.scaling import MEASURE, NEEDS, by_channel, fitted, need
 from flash_data.episodes.stats import parsed
 from flash_data.errors import DataError
 from flash_data.sources.base import Source
-from flash_data.sources.reader import Reader
 
 _COMPARED_SAMPLES = 512
 

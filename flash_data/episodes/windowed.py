@@ -12,6 +12,7 @@ import numpy as np
 
 from flash_data.core.batch import Batch
 from flash_data.core.info import Info, Statistics, Stats
+from flash_data.core.reader import CacheSettings, IndexedReader, Location, Reader, Ref, Traits
 from flash_data.episodes import cameras as camera_module
 from flash_data.episodes.arguments import KeyNames, check_count
 from flash_data.episodes.arrays import ColumnType
@@ -20,8 +21,6 @@ from flash_data.episodes.stats import measured
 from flash_data.errors import DataError
 from flash_data.io import remote
 from flash_data.sources.base import IndexedSource, IndexedSourceReader
-from flash_data.sources.protocol import CacheSettings, Location, Traits
-from flash_data.sources.reader import IndexedReader, Reader, Ref
 from flash_data.support.randomness import key_of
 
 StandIn = Callable[[tuple[int, ...]], np.ndarray]

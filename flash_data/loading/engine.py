@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from flash_data.core.reader import Epoch, IndexedReader, Reader
 from flash_data.core.task import has_on_device
 from flash_data.loading.options import LoaderOptions
 from flash_data.loading.plan.position import Identity, Position, settle
@@ -35,8 +36,6 @@ from flash_data.loading.run.work import BatchMaker, BatchResult
 from flash_data.loading.setup import Workforce, set_up
 from flash_data.loading.tasks import GivenTask
 from flash_data.sources.cache.source import renew_caches
-from flash_data.sources.protocol import Epoch
-from flash_data.sources.reader import IndexedReader, Reader
 from flash_data.support.counters import collecting
 from flash_data.support.moment import Moment, at
 from flash_data.support.randomness import for_repeats

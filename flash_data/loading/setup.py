@@ -11,13 +11,12 @@ import torch
 
 from flash_data.core.chain import Chain
 from flash_data.core.learning import Learner
+from flash_data.core.reader import CacheSettings, Reader
 from flash_data.core.task import Task
 from flash_data.loading.options import LoaderOptions
 from flash_data.loading.run.work import Augment, BatchMaker
 from flash_data.loading.tasks import CollateTask, has_same_value, own_task, with_rng
 from flash_data.ops.during import During, is_active
-from flash_data.sources.protocol import CacheSettings
-from flash_data.sources.reader import Reader
 from flash_data.sources.registry import MAP_ADAPTERS
 from flash_data.support.built_in import is_built_in
 

@@ -12,6 +12,7 @@ import numpy as np
 from flash_data.codecs import images
 from flash_data.codecs.stored import ENCODED, Stored
 from flash_data.core.batch import Batch
+from flash_data.core.reader import Location, Ref
 from flash_data.errors import DataError
 from flash_data.io import patterns, remote
 from flash_data.pack.fields import Field
@@ -21,8 +22,6 @@ from flash_data.pack.formats.beton import BetonReader
 from flash_data.pack.schema import field_for
 from flash_data.sources.base import IndexedSource, IndexedSourceReader
 from flash_data.sources.dataset import run_starts, scattered_names
-from flash_data.sources.protocol import Location
-from flash_data.sources.reader import Ref
 from flash_data.support.built_in import built_in
 
 _BLOCKS_IN_A_WINDOW = 128

@@ -11,6 +11,17 @@ from typing import Any
 import numpy as np
 
 from flash_data.codecs.tar.samples import Record
+from flash_data.core.reader import (
+    Chunk,
+    Epoch,
+    IndexedReader,
+    Location,
+    Reader,
+    ShardedReader,
+    Traits,
+    chunked,
+)
+from flash_data.core.records import approximate_size
 from flash_data.errors import DataError
 from flash_data.pack.formats.groups import Groups
 from flash_data.sources.base import IndexedSource, Source
@@ -19,9 +30,6 @@ from flash_data.sources.derived.ranges import IndexRanges
 from flash_data.sources.derived.split import group_in_key
 from flash_data.sources.derived.tree import leaves, readers_in, users_objects
 from flash_data.sources.derived.wrapper import ShardedWrapper, Wrapper
-from flash_data.sources.protocol import Chunk, Epoch, Location, Traits, chunked
-from flash_data.sources.reader import IndexedReader, Reader, ShardedReader
-from flash_data.sources.sizes import approximate_size
 from flash_data.sources.tables.streamed import StreamedTable
 from flash_data.support.optional import require
 from flash_data.vision.sources.files import label_files

@@ -15,6 +15,7 @@ import torch
 from tqdm.auto import tqdm
 
 from flash_data.codecs.stored import Spec
+from flash_data.core.records import approximate_size
 from flash_data.errors import DataError
 from flash_data.pack import work
 from flash_data.pack.draft import Draft
@@ -26,7 +27,6 @@ from flash_data.pack.outputs import Output, Written
 from flash_data.pack.schema import Schema, TooNarrow, field_for, infer
 from flash_data.pack.units import Units
 from flash_data.sources.cache.key import key_and_paths
-from flash_data.sources.sizes import approximate_size
 from flash_data.support.files import Access
 
 logger = logging.getLogger("flash_data")

@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 
 from flash_data.core.info import Info
+from flash_data.core.reader import IndexedReader, Reader
 from flash_data.sources.base import IndexedSource, ShardedSource, Source
 from flash_data.sources.derived.wrapper import NamedIndexed, NamedSharded, Wrapper
-from flash_data.sources.reader import IndexedReader, Reader
 
 
 class BackedSource(Source):

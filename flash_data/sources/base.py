@@ -13,9 +13,19 @@ from typing import Any, Generic, TypeVar
 import numpy as np
 
 from flash_data.core.info import Info
+from flash_data.core.reader import (
+    CacheSettings,
+    Chunk,
+    Cursor,
+    IndexedReader,
+    Reader,
+    Shard,
+    ShardedReader,
+    Traits,
+    chunked,
+    plain_copy,
+)
 from flash_data.io.urls import redact
-from flash_data.sources.protocol import CacheSettings, Chunk, Cursor, Shard, Traits, chunked, plain_copy
-from flash_data.sources.reader import IndexedReader, Reader, ShardedReader
 from flash_data.sources.sensors import own_sensor_size
 from flash_data.support.built_in import is_built_in
 from flash_data.support.randomness import each_seeded

@@ -9,8 +9,8 @@ import numpy as np
 from torch.utils.data import ConcatDataset, Subset
 
 from flash_data.core.info import Info
+from flash_data.core.reader import IndexedReader
 from flash_data.sources.base import IndexedSource, IndexedSourceReader
-from flash_data.sources.reader import IndexedReader
 from flash_data.sources.sensors import sensor_size_of
 from flash_data.support.randomness import each_seeded
 

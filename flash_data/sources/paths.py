@@ -6,12 +6,12 @@ import re
 from functools import cached_property
 from typing import Any
 
+from flash_data.core.reader import Shard
 from flash_data.errors import DataError
 from flash_data.io import patterns, remote
 from flash_data.io.transfer import Unavailable
 from flash_data.io.urls import is_pipe
 from flash_data.sources.base import Source
-from flash_data.sources.protocol import Shard
 from flash_data.sources.registry import OPENERS
 from flash_data.sources.shards import webdataset
 from flash_data.sources.tables import table

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from flash_data.sources.protocol import Spread
+from flash_data.core.reader import Spread
 
 
 class _Parts(NamedTuple):

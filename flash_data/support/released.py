@@ -28,6 +28,8 @@ _NOW = {
     **{f"formats.{name}": f"codecs.{name}" for name in ("images", "stored", "video", "video_index")},
     **{f"formats.{name}": f"pack.formats.{name}" for name in ("arrow_store", "beton")},
     "sources.webdataset": "sources.shards.webdataset",
+    **{f"sources.{name}": "core.reader" for name in ("protocol", "reader", "order")},
+    "foreign": "sources.shards",
     "sources.table": "sources.tables.table",
     **{f"sources.table_{name}": f"sources.tables.{name}" for name in ("columns", "files", "huggingface")},
     **{f"sources.table_{name}": f"sources.tables.{name}" for name in ("indexed", "streamed")},

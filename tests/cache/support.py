@@ -6,7 +6,7 @@ import torch
 from PIL import Image
 
 import flash_data as fd
-from flash_data.sources.protocol import Chunk
+from flash_data.core.reader import Chunk
 from flash_data.support import counters
 
 

@@ -3,8 +3,8 @@ import random
 import pytest
 
 import flash_data as fd
+from flash_data.core.reader import Chunk, Epoch, Traits
 from flash_data.sources.backed import source_of
-from flash_data.sources.protocol import Chunk, Epoch, Traits
 from tests.cache.support import Parts, PartsReader, assert_same, read, row
 
 

@@ -15,9 +15,9 @@ from torchvision import tv_tensors
 
 import flash_data as fd
 from flash_data.core.batch import Batch
+from flash_data.core.reader import CacheSettings
 from flash_data.sources.backed import source_of
 from flash_data.sources.dataset import MapDataset
-from flash_data.sources.protocol import CacheSettings
 from tests.cache.support import Rows, assert_same, read
 
 Pair = collections.namedtuple("Pair", "a b")

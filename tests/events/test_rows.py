@@ -13,11 +13,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import flash_data as fd
+from flash_data.core.reader import Chunk, Epoch, RowSettings, Shard
 from flash_data.loading.plan.position import Position
 from flash_data.loading.plan.steps import Geometry
 from flash_data.loading.run.context import Context
 from flash_data.loading.run.rows import RowEpoch
-from flash_data.sources.protocol import Chunk, Epoch, RowSettings, Shard
 from tests.support.simulation import ThreadPeers, Wire
 
 

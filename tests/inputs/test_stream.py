@@ -9,7 +9,8 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 
 import flash_data as fd
-from flash_data.sources.streams.state import digest, from_plain, to_plain
+from flash_data.core.records import digest
+from flash_data.sources.streams.state import from_plain, to_plain
 from tests.inputs.support import Counting, by_rank, interrupted, loader, values
 from tests.support.numbers import Shards
 from tests.support.ranks import run_ranks

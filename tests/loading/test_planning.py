@@ -5,12 +5,11 @@ import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
+from flash_data.core.reader import Chunk, block_order
 from flash_data.loading.plan.deal import deal
 from flash_data.loading.plan.progress import Window
 from flash_data.loading.plan.steps import Geometry
 from flash_data.loading.run.lane import Lane, Quota, ShardAccess
-from flash_data.sources.order import block_order
-from flash_data.sources.protocol import Chunk
 from flash_data.support.randomness import generators, hashed, permuted, seed_from, uniforms
 from tests.support.simulation import Numbers, simulate
 

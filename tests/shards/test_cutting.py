@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 import flash_data as fd
-from flash_data.sources.protocol import Epoch
+from flash_data.core.reader import Epoch
 from tests.support.ranks import run_ranks
 from tests.support.servers import FileServer
 from tests.support.shards import tar_bytes

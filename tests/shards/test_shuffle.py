@@ -11,8 +11,8 @@ import numpy as np
 import pytest
 
 import flash_data as fd
+from flash_data.core.reader import Epoch
 from flash_data.loading.loader import engine_of
-from flash_data.sources.protocol import Epoch
 from tests.support.servers import FileServer
 from tests.support.shards import write_shards
 from tests.support.simulation import simulate

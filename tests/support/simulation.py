@@ -10,11 +10,11 @@ from queue import SimpleQueue
 import numpy as np
 
 import flash_data as fd
+from flash_data.core.reader import Chunk, Epoch, Shard, Spread
 from flash_data.loading.plan.position import Position
 from flash_data.loading.plan.steps import Geometry
 from flash_data.loading.run.context import Context
 from flash_data.loading.run.sharded import ShardedEpoch
-from flash_data.sources.protocol import Chunk, Epoch, Shard, Spread
 
 TIMEOUT = 600
 

@@ -12,6 +12,7 @@ from typing import Any, Literal
 import numpy as np
 
 from flash_data.core.info import Info
+from flash_data.core.reader import IndexedReader, Location, Reader, ShardedReader, closing_chunks
 from flash_data.errors import DataError
 from flash_data.events.formats.layout import as_sensor
 from flash_data.events.formats.names import SUFFIXES, is_tar_name
@@ -24,8 +25,6 @@ from flash_data.io import patterns
 from flash_data.io.urls import redact
 from flash_data.sources.backed import EitherShape, source_of
 from flash_data.sources.derived.wrapper import ShardedWrapper
-from flash_data.sources.protocol import Location, closing_chunks
-from flash_data.sources.reader import IndexedReader, Reader, ShardedReader
 from flash_data.sources.shards.webdataset import WebDataset
 
 TimeUnit = Literal["s", "ms", "us", "ns"]

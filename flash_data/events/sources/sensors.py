@@ -7,12 +7,12 @@ from typing import Any
 
 from flash_data.core.batch import Batch
 from flash_data.core.info import Info
+from flash_data.core.reader import IndexedReader, Reader
 from flash_data.events.formats.layout import Sensor
 from flash_data.events.sources.samples import with_fields
 from flash_data.sources.derived.mapped import Mapped
 from flash_data.sources.derived.mix_reader import MixReader
 from flash_data.sources.derived.wrapper import IndexedWrapper, ShardedWrapper, Wrapper
-from flash_data.sources.reader import IndexedReader, Reader
 
 
 def sensors_in(info: Info) -> frozenset[Sensor]:

@@ -10,6 +10,7 @@ from typing import Any, Self
 import numpy as np
 
 from flash_data.core.chain import Chain
+from flash_data.core.reader import Chunk, Epoch, IndexedReader, Reader, RowSettings, Shard, Traits
 from flash_data.errors import DataError
 from flash_data.events.sources.slice_index import IndexedSlices
 from flash_data.events.sources.sliced import SlicedGroups, SlicedRecordings, StreamedSlices
@@ -21,8 +22,6 @@ from flash_data.sources.derived.mix_reader import MixReader
 from flash_data.sources.derived.ranges import IndexRanges
 from flash_data.sources.derived.split import IndexedPart
 from flash_data.sources.derived.wrapper import ShardedWrapper, Wrapper
-from flash_data.sources.protocol import Chunk, Epoch, RowSettings, Shard, Traits
-from flash_data.sources.reader import IndexedReader, Reader
 
 _CHUNK_RECORDS = 64
 

@@ -20,6 +20,7 @@ import numpy as np
 
 from flash_data.codecs.npy import read_header
 from flash_data.codecs.text import parse_json
+from flash_data.core.reader import Epoch, IndexedReader, Location, Traits
 from flash_data.errors import DataError
 from flash_data.events.formats.arrays import blaming, check_archive
 from flash_data.events.formats.layout import EVENT
@@ -35,8 +36,6 @@ from flash_data.events.sources.slice_reader import (
     walk_shard,
 )
 from flash_data.sources.cache.key import Unkeyable, cache_key
-from flash_data.sources.protocol import Epoch, Location, Traits
-from flash_data.sources.reader import IndexedReader
 
 FORMAT_VERSION = 1
 # A row's columns. From PIECE on it holds PIECE_LENGTH numbers of `Cut.piece`, then zeros.

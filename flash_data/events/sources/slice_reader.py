@@ -13,6 +13,7 @@ import numpy as np
 
 from flash_data.core.columns import offsets_of
 from flash_data.core.info import Info
+from flash_data.core.reader import IndexedReader, Reader, ShardedReader, closing_chunks
 from flash_data.errors import DataError
 from flash_data.events.columns import Events
 from flash_data.events.formats.layout import EVENT, join
@@ -26,8 +27,6 @@ from flash_data.events.sources.samples import RecordingPart, samples_of, take_of
 from flash_data.events.sources.sensors import with_sensor_sizes
 from flash_data.sources.base import Source
 from flash_data.sources.derived.split import IndexedPart
-from flash_data.sources.protocol import closing_chunks
-from flash_data.sources.reader import IndexedReader, Reader, ShardedReader
 from flash_data.sources.sensors import sensor_size_of
 from flash_data.support import locks
 from flash_data.support.randomness import key_of

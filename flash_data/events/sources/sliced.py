@@ -13,6 +13,18 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from torch.utils.data import Dataset
 
+from flash_data.core.reader import (
+    CacheSettings,
+    Chunk,
+    Epoch,
+    GroupShard,
+    Location,
+    Reader,
+    Shard,
+    ShardedReader,
+    Spread,
+    Traits,
+)
 from flash_data.errors import DataError, LostShard
 from flash_data.events.columns import Events
 from flash_data.events.formats.layout import EVENT
@@ -24,17 +36,6 @@ from flash_data.events.step import whole
 from flash_data.sources.backed import EitherShape, source_of
 from flash_data.sources.base import IndexedSource, Source
 from flash_data.sources.convert import as_source
-from flash_data.sources.protocol import (
-    CacheSettings,
-    Chunk,
-    Epoch,
-    GroupShard,
-    Location,
-    Shard,
-    Spread,
-    Traits,
-)
-from flash_data.sources.reader import Reader, ShardedReader
 from flash_data.support.randomness import permutation
 
 

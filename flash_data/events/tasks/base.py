@@ -13,6 +13,7 @@ from flash_data.core.batch import Batch
 from flash_data.core.chain import Explained, OpChain
 from flash_data.core.info import Info, Role
 from flash_data.core.op import Op, run_ops
+from flash_data.core.reader import Reader
 from flash_data.core.task import Task
 from flash_data.errors import DataError
 from flash_data.events.columns import Events, Frames
@@ -27,7 +28,6 @@ from flash_data.events.tasks.drawing import picture_of
 from flash_data.events.tasks.sequence_layout import Seating
 from flash_data.events.tasks.steps import Steps, UsersStep, numbered, steps_of
 from flash_data.events.transforms.random import FrameStep, RandomTimeReversal
-from flash_data.sources.reader import Reader
 from flash_data.support.counters import timed
 from flash_data.support.randomness import seed_from
 

@@ -10,11 +10,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from flash_data.core.reader import Epoch
 from flash_data.loading.plan.deal import deal
 from flash_data.loading.plan.groups import unpacked
 from flash_data.loading.plan.rounds import Round, apportion, plan_round, served
 from flash_data.loading.plan.steps import Geometry
-from flash_data.sources.protocol import Epoch
 
 # The checkpoint's keys for the fields of a ShardAssignment. They are part of the format.
 _STORED_AS = {"num_readers": "hands", "solo_rank": "only", "shard_per_rank": "pinned"} | {

@@ -8,11 +8,10 @@ from concurrent.futures import CancelledError
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from flash_data.core.reader import Record, ShardedReader, closing_chunks
 from flash_data.errors import DataError, LostShard
 from flash_data.loading.plan.progress import Mark
 from flash_data.loading.plan.rows import Outlook, Stretch
-from flash_data.sources.protocol import closing_chunks
-from flash_data.sources.reader import Record, ShardedReader
 from flash_data.support.randomness import key_of
 
 

@@ -5,11 +5,11 @@ from __future__ import annotations
 import logging
 from dataclasses import dataclass
 
+from flash_data.core.reader import Epoch
 from flash_data.loading.plan.steps import Geometry, check_enough
 from flash_data.loading.run.grouping import KeyFinder
 from flash_data.loading.run.peers import Peers
 from flash_data.loading.run.skips import Skips
-from flash_data.sources.protocol import Epoch
 
 log = logging.getLogger("flash_data")
 

@@ -7,11 +7,11 @@ from itertools import chain
 
 import numpy as np
 
+from flash_data.core.reader import IndexedReader
 from flash_data.loading.plan.groups import grouped_order, packed, unpacked
 from flash_data.loading.plan.position import Position
 from flash_data.loading.plan.steps import SPARES, Job, PlannedStep, share
 from flash_data.loading.run.context import Context
-from flash_data.sources.reader import IndexedReader
 from flash_data.support.randomness import hashed
 
 _POSITIONS_AT_ONCE = 1 << 15

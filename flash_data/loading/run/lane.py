@@ -14,10 +14,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from flash_data.core.reader import Chunk
 from flash_data.errors import DataError, Unskippable, printable
 from flash_data.loading.plan.progress import Check, Mark, Piece, Window
 from flash_data.loading.run.skips import Skips
-from flash_data.sources.protocol import Chunk
 
 _ORDINAL_BITS = 40
 _WHOLE = Piece()

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+from flash_data.core.reader import Spread, Traits
 from flash_data.loading.options import SHUFFLE_WINDOW, WINDOW_BYTES
 from flash_data.loading.plan.progress import ShardAssignment
 from flash_data.loading.run.context import Context
-from flash_data.sources.protocol import Spread, Traits
 
 _STREAM_WINDOW_BATCHES = 8
 _STREAM_WINDOW_RECORDS = 256

@@ -11,11 +11,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from flash_data.core.batch import Batch
+from flash_data.core.reader import IndexedReader, Reader
 from flash_data.errors import DataError
 from flash_data.loading.options import LoaderOptions
 from flash_data.loading.plan.steps import PlannedStep
 from flash_data.loading.run.peers import Peers
-from flash_data.sources.reader import IndexedReader, Reader
 
 log = logging.getLogger("flash_data")
 _FIELDS = ("label", "cls")

@@ -5,11 +5,11 @@ from __future__ import annotations
 import os
 from typing import Any
 
+from flash_data.core.reader import Reader
 from flash_data.loading.run.executors import Executor
 from flash_data.loading.run.passes import Pass
 from flash_data.loading.run.peers import Peers
 from flash_data.loading.run.skips import Skips
-from flash_data.sources.reader import Reader
 from flash_data.support import buffers
 
 

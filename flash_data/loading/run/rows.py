@@ -16,6 +16,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from flash_data.core.batch import Batch
+from flash_data.core.reader import Epoch, Location, Record, RowSettings, Seat, ShardedReader
 from flash_data.loading.plan.deal import deal, weights_of
 from flash_data.loading.plan.position import Position
 from flash_data.loading.plan.progress import Mark
@@ -27,8 +28,6 @@ from flash_data.loading.run.threads import Threads, join_all
 from flash_data.sources.derived.filtered import Filtered
 from flash_data.sources.derived.split import ShardedPart
 from flash_data.sources.derived.wrapper import ShardedWrapper, layers
-from flash_data.sources.protocol import Epoch, Location, RowSettings, Seat
-from flash_data.sources.reader import Record, ShardedReader
 from flash_data.support.counters import timed
 from flash_data.support.randomness import hashed, key_of, permutation
 

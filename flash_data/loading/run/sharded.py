@@ -16,6 +16,7 @@ from typing import Any
 
 import numpy as np
 
+from flash_data.core.reader import ShardedReader, Spread
 from flash_data.errors import DataError
 from flash_data.loading.plan.deal import weights_of
 from flash_data.loading.plan.groups import grouped_order, packed, unpacked
@@ -27,8 +28,6 @@ from flash_data.loading.run.context import Context
 from flash_data.loading.run.lane import Lane, ShardAccess, ShardsChanged, close_chunks
 from flash_data.loading.run.layouts import FEWEST_LANES, layout_for, spread_out
 from flash_data.loading.run.reader import LaneReader
-from flash_data.sources.protocol import Spread
-from flash_data.sources.reader import ShardedReader
 from flash_data.sources.streams.state import StreamChanged
 from flash_data.support.randomness import hashed, key_of, permutation
 

@@ -15,6 +15,7 @@ from typing import Any, Literal
 import numpy as np
 
 from flash_data.core.chain import Chain
+from flash_data.core.reader import Reader, Ref
 from flash_data.core.task import Task
 from flash_data.errors import DataError, Misfits, Throttled, printable
 from flash_data.io.mapping import whole_mappings
@@ -24,7 +25,6 @@ from flash_data.loading.run.mixing import labels_of
 from flash_data.loading.run.seeding import GlobalGenerators, OwnedGenerators, restoring_generators
 from flash_data.loading.run.transport import dumps
 from flash_data.sources.base import ShardedSource
-from flash_data.sources.reader import Reader, Ref
 from flash_data.support.counters import collecting, count, timed
 from flash_data.support.generators import reachable
 from flash_data.support.moment import Moment, at

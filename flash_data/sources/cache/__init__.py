@@ -6,11 +6,10 @@ import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from flash_data.core.reader import CacheSettings, IndexedReader, Reader
 from flash_data.sources.cache.place import Place, Section, SharedMemory
 from flash_data.sources.cache.sharded import CachedByContent, CachedSharded, has_stable_shards
 from flash_data.sources.cache.source import CachedIndexed
-from flash_data.sources.protocol import CacheSettings
-from flash_data.sources.reader import IndexedReader, Reader
 
 if TYPE_CHECKING:
     from flash_data.core.chain import Chain

@@ -32,6 +32,7 @@ import numpy as np
 import PIL
 import torch
 
+from flash_data.core.reader import Reader
 from flash_data.core.task import Task
 from flash_data.sources.base import ShardedSourceReader, Source
 from flash_data.sources.cache.attributes import (
@@ -44,7 +45,6 @@ from flash_data.sources.cache.attributes import (
 )
 from flash_data.sources.cache.folder import is_cache
 from flash_data.sources.derived.tree import leaves
-from flash_data.sources.reader import Reader
 from flash_data.support import host
 from flash_data.support.opened import LIBRARIES, version_of
 from flash_data.support.optional import comes_from, is_instance

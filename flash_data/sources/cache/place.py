@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import torch
 
+from flash_data.core.reader import Reader
 from flash_data.sources.cache import notes
 from flash_data.sources.cache.changes import FileWatch, ObjectWatch
 from flash_data.sources.cache.encoding import Entry
@@ -29,7 +30,6 @@ from flash_data.sources.derived.filtered import Filtered
 from flash_data.sources.derived.mapped import Mapped
 from flash_data.sources.derived.tree import users_objects
 from flash_data.sources.derived.wrapper import layers
-from flash_data.sources.reader import Reader
 from flash_data.support.descriptors import HAS_MEMORY_FILES
 from flash_data.support.randomness import key_of
 

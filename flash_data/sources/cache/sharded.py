@@ -18,6 +18,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from flash_data.core.chain import Chain
+from flash_data.core.reader import Chunk, Epoch, Location, Reader, ShardedReader, closing_chunks, part_of
 from flash_data.errors import DataError
 from flash_data.sources.cache.encoding import Uncacheable, encode
 from flash_data.sources.cache.index import NOT_A_SAMPLE
@@ -27,8 +28,6 @@ from flash_data.sources.cache.repeats import PROBED_SAMPLES, RepeatCheck
 from flash_data.sources.cache.source import Cached, frozen_randomness
 from flash_data.sources.derived.filtered import Filtered
 from flash_data.sources.derived.wrapper import ShardedWrapper
-from flash_data.sources.protocol import Chunk, Epoch, Location, closing_chunks, part_of
-from flash_data.sources.reader import Reader, ShardedReader
 from flash_data.support.randomness import hashed, key_of
 
 _LOOKED_AT = 16

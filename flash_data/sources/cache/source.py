@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from flash_data.core.batch import gathered
+from flash_data.core.reader import CacheSettings, Reader, Traits
 from flash_data.sources.cache import notes
 from flash_data.sources.cache.decoding import Decoder
 from flash_data.sources.cache.encoding import encode
@@ -21,8 +22,6 @@ from flash_data.sources.cache.repeats import PROBED_SAMPLES, RepeatCheck
 from flash_data.sources.cache.store import Found
 from flash_data.sources.derived.tree import readers_in
 from flash_data.sources.derived.wrapper import IndexedWrapper, Wrapper
-from flash_data.sources.protocol import CacheSettings, Traits
-from flash_data.sources.reader import Reader
 from flash_data.support import locks
 from flash_data.support.counters import count, timed
 from flash_data.support.opened import noting_files

@@ -6,11 +6,10 @@ from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
 from dataclasses import replace
 from typing import Any
 
+from flash_data.core.reader import Chunk, Epoch, Reader, ShardedReader, Traits, closing_chunks
 from flash_data.errors import DataError
 from flash_data.sources.derived.ranges import as_sharded
 from flash_data.sources.derived.wrapper import ShardedWrapper
-from flash_data.sources.protocol import Chunk, Epoch, Traits, closing_chunks
-from flash_data.sources.reader import Reader, ShardedReader
 from flash_data.support.randomness import each_seeded, seeding_with
 
 _LOADED_AT_ONCE = 32

@@ -8,6 +8,7 @@ from typing import Literal
 
 from torch.utils.data import Dataset
 
+from flash_data.core.reader import IndexedReader, Reader
 from flash_data.sources.backed import EitherShape, source_of
 from flash_data.sources.base import Source
 from flash_data.sources.convert import as_source
@@ -16,7 +17,6 @@ from flash_data.sources.derived.mix_reader import MixReader, mix_in
 from flash_data.sources.derived.mix_sharded import ShardedMix
 from flash_data.sources.derived.relabelled import united
 from flash_data.sources.derived.sampled import checked_weights
-from flash_data.sources.reader import IndexedReader, Reader
 
 
 class Mix(EitherShape):

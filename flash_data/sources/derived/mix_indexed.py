@@ -9,11 +9,9 @@ from typing import Any
 import numpy as np
 
 from flash_data.core.batch import gathered
+from flash_data.core.reader import Epoch, IndexedReader, Location, Order, block_order, shuffled_order
 from flash_data.sources.derived.mix_reader import MixReader, epoch_of
 from flash_data.sources.derived.wrapper import layers
-from flash_data.sources.order import Order, block_order, shuffled_order
-from flash_data.sources.protocol import Epoch, Location
-from flash_data.sources.reader import IndexedReader
 
 _BLOCK_WINDOW = 64
 

@@ -11,10 +11,9 @@ import numpy as np
 
 from flash_data.core.batch import Batch
 from flash_data.core.info import Info
+from flash_data.core.reader import CacheSettings, Epoch, Location, Reader, Traits
 from flash_data.sources.cache.place import SharedMemory
 from flash_data.sources.derived.wrapper import layers
-from flash_data.sources.protocol import CacheSettings, Epoch, Location, Traits
-from flash_data.sources.reader import Reader
 from flash_data.support.randomness import key_of
 
 if TYPE_CHECKING:

@@ -13,21 +13,21 @@ from typing import Any
 import numpy as np
 
 from flash_data.core.batch import gathered
-from flash_data.errors import DataError
-from flash_data.sources.derived.mix_reader import MixReader, epoch_of
-from flash_data.sources.derived.mix_strand import PartReader
-from flash_data.sources.derived.ranges import as_sharded
-from flash_data.sources.protocol import (
+from flash_data.core.reader import (
     Chunk,
     Epoch,
     Location,
     Shard,
+    ShardedReader,
     Spread,
     Traits,
     closing_chunks,
     parts_in_file,
 )
-from flash_data.sources.reader import ShardedReader
+from flash_data.errors import DataError
+from flash_data.sources.derived.mix_reader import MixReader, epoch_of
+from flash_data.sources.derived.mix_strand import PartReader
+from flash_data.sources.derived.ranges import as_sharded
 
 _MOST_STRANDS = 64
 _MOST_REREADS = 8

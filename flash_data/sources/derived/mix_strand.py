@@ -5,10 +5,9 @@ from __future__ import annotations
 from collections.abc import Generator, Iterator
 from typing import Any
 
+from flash_data.core.reader import Chunk, Epoch, ShardedReader, parts_in_file
 from flash_data.errors import DataError, LostShard
 from flash_data.sources.derived.mix_reader import epoch_of
-from flash_data.sources.protocol import Chunk, Epoch, parts_in_file
-from flash_data.sources.reader import ShardedReader
 from flash_data.support.randomness import permutation
 
 _BLOCK_RECORDS, _BLOCK_BYTES = 64, 1 << 20

@@ -8,10 +8,8 @@ from typing import Any
 
 import numpy as np
 
+from flash_data.core.reader import Chunk, Epoch, IndexedReader, Order, Reader, Shard, ShardedReader
 from flash_data.sources.derived.wrapper import Wrapper
-from flash_data.sources.order import Order
-from flash_data.sources.protocol import Chunk, Epoch, Shard
-from flash_data.sources.reader import IndexedReader, Reader, ShardedReader
 
 _SMALLEST_SHARD = 16
 _MOST_SHARDS = 256

@@ -13,13 +13,13 @@ import torch
 
 from flash_data.core.batch import Batch
 from flash_data.core.info import Info
+from flash_data.core.reader import IndexedReader, Reader
 from flash_data.errors import DataError
 from flash_data.sources.backed import source_of
 from flash_data.sources.base import Source
 from flash_data.sources.derived.mapped import Mapped
 from flash_data.sources.derived.mix_reader import MixReader
 from flash_data.sources.derived.wrapper import IndexedWrapper, Named, ShardedWrapper, Wrapper
-from flash_data.sources.reader import IndexedReader, Reader
 from flash_data.support.built_in import is_built_in
 
 _OF_SAMPLE, _OF_BOXES = ("label", "cls"), ("labels", "category_id")

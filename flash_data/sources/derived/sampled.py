@@ -9,13 +9,11 @@ from typing import Any, Literal
 import numpy as np
 from torch.utils.data import Dataset
 
+from flash_data.core.reader import Epoch, IndexedReader, Order
 from flash_data.sources.backed import BackedIndexed
 from flash_data.sources.base import IndexedSource, Source
 from flash_data.sources.convert import as_source
 from flash_data.sources.derived.wrapper import IndexedWrapper
-from flash_data.sources.order import Order
-from flash_data.sources.protocol import Epoch
-from flash_data.sources.reader import IndexedReader
 from flash_data.support.randomness import hashed, key_of
 
 

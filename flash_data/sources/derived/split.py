@@ -13,6 +13,17 @@ from typing import Any
 
 import numpy as np
 
+from flash_data.core.reader import (
+    Chunk,
+    Epoch,
+    GroupShard,
+    IndexedReader,
+    Location,
+    Order,
+    Reader,
+    ShardedReader,
+    closing_chunks,
+)
 from flash_data.errors import DataError
 from flash_data.sources.base import SourceReader
 from flash_data.sources.derived.filtered import Filtered
@@ -21,9 +32,6 @@ from flash_data.sources.derived.mix_reader import MixReader
 from flash_data.sources.derived.ranges import IndexRanges
 from flash_data.sources.derived.split_stream import ContentCheck
 from flash_data.sources.derived.wrapper import IndexedWrapper, ShardedWrapper, Wrapper
-from flash_data.sources.order import Order
-from flash_data.sources.protocol import Chunk, Epoch, GroupShard, Location, closing_chunks
-from flash_data.sources.reader import IndexedReader, Reader, ShardedReader
 from flash_data.support.randomness import key_of, permutation
 
 _SLACK = 1e-6

@@ -5,9 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any
 
+from flash_data.core.reader import Chunk, Epoch, ShardedReader, closing_chunks
 from flash_data.sources.derived.tree import leaves
-from flash_data.sources.protocol import Chunk, Epoch, closing_chunks
-from flash_data.sources.reader import ShardedReader
 from flash_data.support.randomness import key_of
 
 _COMPARED, _COMPARED_BYTES = 1024, 64 << 20

@@ -10,9 +10,21 @@ from typing import Any, Self
 import numpy as np
 
 from flash_data.core.info import Info
-from flash_data.sources.order import Order
-from flash_data.sources.protocol import CacheSettings, Chunk, Epoch, Location, Shard, Spread, Traits
-from flash_data.sources.reader import IndexedReader, Reader, Record, Ref, ShardedReader
+from flash_data.core.reader import (
+    CacheSettings,
+    Chunk,
+    Epoch,
+    IndexedReader,
+    Location,
+    Order,
+    Reader,
+    Record,
+    Ref,
+    Shard,
+    ShardedReader,
+    Spread,
+    Traits,
+)
 
 
 class Wrapper(Reader):

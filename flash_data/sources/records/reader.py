@@ -9,10 +9,10 @@ from contextlib import closing
 from itertools import islice
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from flash_data.core.reader import Chunk, Epoch, Location, Shard, ShardPart, Spread, Traits
 from flash_data.errors import DataError, Throttled
 from flash_data.io.transfer import Changed, Interrupted, Outage
 from flash_data.sources.base import ShardedSourceReader
-from flash_data.sources.protocol import Chunk, Epoch, Location, Shard, ShardPart, Spread, Traits
 from flash_data.sources.records.storage import FileLook, RecordStorage
 from flash_data.sources.spreading import spread_over
 

@@ -6,13 +6,12 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, BinaryIO
 
+from flash_data.core.reader import Shard, ShardedReader
 from flash_data.errors import DataError
 from flash_data.io.compression import compression_of
 from flash_data.io.shard_cache import cache_for
 from flash_data.io.urls import basename
 from flash_data.sources.base import ShardedSource, checked_classes, checked_length
-from flash_data.sources.protocol import Shard
-from flash_data.sources.reader import ShardedReader
 from flash_data.sources.records.reader import FilePart, Record, RecordReader
 from flash_data.sources.records.storage import RecordStorage
 

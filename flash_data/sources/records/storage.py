@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import Any, NamedTuple
 
+from flash_data.core.reader import Epoch, Shard, Spread
 from flash_data.errors import DataError
 from flash_data.io import remote
 from flash_data.io.local import LocalFile
@@ -17,7 +18,6 @@ from flash_data.io.streams import Ranges, Unpacked, start_transfer
 from flash_data.io.transfer import Download, RandomAccess, ReadAhead
 from flash_data.io.transports import FileInfo, Options
 from flash_data.io.urls import as_text, identity, is_local, is_pipe, local_path, redact
-from flash_data.sources.protocol import Epoch, Shard, Spread
 from flash_data.sources.spreading import MOST_CONNECTIONS
 from flash_data.support.randomness import key_of
 

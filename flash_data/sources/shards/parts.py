@@ -14,13 +14,13 @@ from flash_data.codecs.tar.index import Stated
 from flash_data.codecs.tar.names import Kind
 from flash_data.codecs.tar.parts import ShardMap, TarCut
 from flash_data.codecs.tar.shard import Reading, Settings, ShardReader, TarCursor
+from flash_data.core.reader import Chunk, Epoch, Shard, ShardPart, Spread, part_of
 from flash_data.errors import DataError, Throttled
 from flash_data.io import remote
 from flash_data.io.patterns import File
 from flash_data.io.transfer import Changed, Interrupted, Outage, changed
 from flash_data.io.transports import FileInfo
 from flash_data.io.urls import is_local, is_pipe, redact
-from flash_data.sources.protocol import Chunk, Epoch, Shard, ShardPart, Spread, part_of
 from flash_data.sources.shards.counts import QUICK_LOOK_BYTES
 from flash_data.sources.spreading import LOCAL_THREADS, MOST_CONNECTIONS, spread_over
 from flash_data.support.locks import Lock

@@ -23,7 +23,8 @@ from torch.utils.data import (
     WeightedRandomSampler,
 )
 
-from flash_data.sources.protocol import Epoch
+from flash_data.core.reader import Epoch
+from flash_data.core.records import digest
 from flash_data.sources.streams.feed import (
     Feed,
     StreamPass,
@@ -34,7 +35,7 @@ from flash_data.sources.streams.feed import (
     length_of,
     tell_epoch,
 )
-from flash_data.sources.streams.state import StreamChanged, digest
+from flash_data.sources.streams.state import StreamChanged
 from flash_data.sources.streams.workers import (
     SeededByBatch,
     SplitByWorker,

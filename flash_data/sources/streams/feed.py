@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from torch.utils.data import IterableDataset
 
-from flash_data.sources.protocol import Epoch
+from flash_data.core.reader import Epoch
 from flash_data.support.optional import is_instance
 
 logger = logging.getLogger("flash_data")

@@ -9,7 +9,7 @@ from typing import Any
 import datasets
 from datasets.distributed import split_dataset_by_node
 
-from flash_data.sources.protocol import Epoch
+from flash_data.core.reader import Epoch
 from flash_data.sources.streams.feed import Feed, StreamPass, check_own_split, check_world_size, stages_of
 
 # Stages that treat each sample alone. After others (take, skip, interleave, shuffle), splitting by node

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from flash_data.core.image import EncodedImage
-from flash_data.sources.streams.state import digest
+from flash_data.core.records import digest
 
 _UNCHANGING = frozenset({type(None), bool, int, float, str, bytes, EncodedImage})
 _DEEPEST = 16

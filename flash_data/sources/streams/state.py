@@ -2,18 +2,15 @@
 
 from __future__ import annotations
 
-import hashlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from itertools import islice
 from typing import Any
 
 import numpy as np
 import torch
 
-from flash_data.core.image import EncodedImage
+from flash_data.core.records import digest
 
-_SAMPLED = 16384  # elements of a large array that stand for it
-_DEEPEST = 8
 _MOST_FIELDS = 8
 _TAG = "__flash_data__"
 _MOST_VALUES = 50_000
@@ -44,62 +41,6 @@ def field_digests(record: Any) -> list[str]:
     ):
         fields = [record]
     return [digest(field) for field in islice(fields, _MOST_FIELDS)]
-
-
-def digest(record: Any) -> str:
-    """Tells records apart by their `__key__`, or else by content. It is the same in every process."""
-    if isinstance(record, Mapping) and isinstance(record.get("__key__"), str):
-        record = record["__key__"], str(record.get("__url__", "")).partition("?")[0].rsplit("/", 1)[-1]
-    result = hashlib.blake2b(digest_size=8)
-    for piece in _pieces(record, 0):
-        result.update(piece)
-        result.update(b"\0")
-    return result.hexdigest()
-
-
-def _pieces(value: Any, depth: int) -> Iterator[bytes]:
-    if isinstance(value, EncodedImage):
-        value = value.data
-    if isinstance(value, str):
-        value = value.encode("utf-8", "surrogatepass")
-    if isinstance(value, bytes | bytearray | memoryview):
-        yield bytes(value[:: _step(len(value))])
-    elif isinstance(value, torch.Tensor):
-        yield repr(value.shape if not value.is_nested else None).encode()
-        if value.layout is torch.strided and not value.is_nested:
-            some = value.detach().reshape(-1)[:: _step(value.numel())].cpu()
-            yield (some.float() if some.is_floating_point() else some).numpy().tobytes()
-    elif isinstance(value, np.ndarray) and not value.dtype.hasobject:
-        yield repr(value.shape).encode()
-        items: Any = value.flat[:: _step(value.size)]
-        # Field by field, as the padding between fields is arbitrary.
-        yield b"".join(items[name].tobytes() for name in items.dtype.names or [...])
-    elif value is None or isinstance(value, int | float | np.generic):
-        yield str(value).encode()
-    elif depth < _DEEPEST:
-        for part in _parts(value):
-            yield from _pieces(part, depth + 1)
-
-
-def _parts(value: Any) -> Any:
-    if isinstance(value, Mapping):
-        return sorted(value.items(), key=lambda item: str(item[0]))
-    if isinstance(value, list | tuple):
-        return value[:: _step(len(value))]
-    if isinstance(value, np.ndarray):
-        return value.ravel().tolist()
-    if isinstance(value, set | frozenset):
-        return sorted(map(digest, value))
-    if hasattr(value, "getbands"):  # a PIL image
-        return [value.tobytes()]
-    if getattr(value, "__dict__", None):
-        return [vars(value)]
-    text = repr(value)
-    return [type(value).__name__ if " at 0x" in text else text]
-
-
-def _step(size: int) -> int:
-    return size // _SAMPLED | 1  # odd, so that it does not keep to one column of an image
 
 
 def to_plain(state: Any) -> Any:

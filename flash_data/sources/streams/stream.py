@@ -14,15 +14,14 @@ from typing import Any
 from torch.utils.data import IterableDataset
 
 from flash_data.core.info import Info
+from flash_data.core.reader import Chunk, Epoch, Location, Shard, ShardedReader, Traits
+from flash_data.core.records import approximate_size, digest
 from flash_data.io.remote import redact
 from flash_data.sources.base import ShardedSource, ShardedSourceReader, Source
-from flash_data.sources.protocol import Chunk, Epoch, Location, Shard, Traits
-from flash_data.sources.reader import ShardedReader
 from flash_data.sources.sensors import sensor_size_of
-from flash_data.sources.sizes import approximate_size
 from flash_data.sources.streams.feed import Feed, StreamPass, drawn, feed_for, logger
 from flash_data.sources.streams.snapshot import Copies
-from flash_data.sources.streams.state import StreamChanged, digest, field_digests, from_plain, to_plain
+from flash_data.sources.streams.state import StreamChanged, field_digests, from_plain, to_plain
 from flash_data.support.built_in import built_in
 
 FACTORY_ARGUMENTS = ("rank", "world_size", "epoch", "seed")

@@ -11,7 +11,7 @@ import torch
 from torch.utils.data import IterableDataset, IterDataPipe, MapDataPipe, get_worker_info
 from torch.utils.data.datapipes.iter import Batcher, Collator, ShardingFilter, UnBatcher
 
-from flash_data.sources.protocol import Epoch
+from flash_data.core.reader import Epoch
 from flash_data.sources.streams.feed import (
     Feed,
     StreamPass,

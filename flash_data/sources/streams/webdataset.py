@@ -20,8 +20,8 @@ from webdataset.compat import check_empty
 from flash_data.codecs.tar import fields
 from flash_data.codecs.tar.names import field_parts
 from flash_data.core.image import EncodedImage
+from flash_data.core.reader import Epoch
 from flash_data.errors import DataError
-from flash_data.sources.protocol import Epoch
 from flash_data.sources.streams.dataloader import loader_like
 from flash_data.sources.streams.feed import Feed, StreamPass, logger
 from flash_data.support.optional import comes_from

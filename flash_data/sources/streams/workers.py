@@ -13,8 +13,8 @@ from torch.utils.data import Dataset, IterableDataset, get_worker_info
 from torch.utils.data._utils import worker as torch_worker
 from torch.utils.data.dataloader import _MultiProcessingDataLoaderIter
 
+from flash_data.core.records import digest
 from flash_data.sources.streams.feed import drawn, length_of
-from flash_data.sources.streams.state import digest
 from flash_data.support.generators import Generator, owned_generators, reachable, reseed
 from flash_data.support.optional import is_instance
 from flash_data.support.randomness import key_of

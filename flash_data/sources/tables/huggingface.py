@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from flash_data.core.batch import Batch
-from flash_data.sources.protocol import Traits
+from flash_data.core.reader import Traits
 from flash_data.sources.tables.columns import ArrowColumns
 from flash_data.sources.tables.files import chosen
 from flash_data.sources.tables.indexed import IndexedTable

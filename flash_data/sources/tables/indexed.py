@@ -9,10 +9,9 @@ from typing import Any
 import numpy as np
 
 from flash_data.core.batch import Batch
+from flash_data.core.reader import IndexedReader, Location
 from flash_data.errors import DataError
 from flash_data.io import remote
-from flash_data.sources.protocol import Location
-from flash_data.sources.reader import IndexedReader
 from flash_data.sources.tables import files
 from flash_data.sources.tables.columns import ArrowColumns, features_of, pa
 from flash_data.sources.tables.files import TableFile

@@ -17,13 +17,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from flash_data.core.batch import Batch
+from flash_data.core.reader import Chunk, Epoch, Location, Shard, ShardedReader, Spread
 from flash_data.errors import DataError, Throttled
 from flash_data.io import remote
 from flash_data.io.mapping import Watch
 from flash_data.io.transfer import Outage
 from flash_data.io.transports import FileInfo
-from flash_data.sources.protocol import Chunk, Epoch, Location, Shard, Spread
-from flash_data.sources.reader import ShardedReader
 from flash_data.sources.tables import files
 from flash_data.sources.tables.columns import ArrowColumns, features_of, pa
 from flash_data.sources.tables.files import TableFile

@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from flash_data.core.info import Info, Role
+from flash_data.core.reader import Reader
 from flash_data.sources.backed import EitherShape, source_of
 from flash_data.sources.base import Source
-from flash_data.sources.reader import Reader
 from flash_data.support.optional import is_instance
 
 if TYPE_CHECKING:

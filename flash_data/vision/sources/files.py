@@ -17,13 +17,12 @@ import numpy as np
 from flash_data.codecs import images
 from flash_data.codecs.text import decode_text
 from flash_data.core.image import EncodedImage
+from flash_data.core.reader import IndexedReader, Location, Ref
 from flash_data.errors import DataError
 from flash_data.io import patterns, remote
 from flash_data.io.transfer import Unavailable
 from flash_data.io.urls import basename, identity, is_http, parent, split_tail
 from flash_data.sources.base import IndexedSource, IndexedSourceReader
-from flash_data.sources.protocol import Location
-from flash_data.sources.reader import IndexedReader, Ref
 from flash_data.vision.inputs import KEY, unclear_turn
 
 T = TypeVar("T")

@@ -5,7 +5,7 @@ from __future__ import annotations
 import io
 from typing import BinaryIO
 
-import flash_data as fd
+from flash_data.errors import DataError
 
 MOST_BYTES = 1 << 30
 _TRUSTED_BYTES = 16 << 20
@@ -17,7 +17,7 @@ def take(file: BinaryIO, size: int) -> bytes:
     if size <= _TRUSTED_BYTES:
         return file.read(size)
     if size > MOST_BYTES:
-        raise fd.DataError(
+        raise DataError(
             f"a record is said to have {size:,} bytes, and the limit is 1 GiB",
             fix=_SMALLER,
         )
@@ -28,4 +28,4 @@ def take(file: BinaryIO, size: int) -> bytes:
         return data.getvalue()
     except MemoryError:
         data.close()
-        raise fd.DataError(f"there is no memory for a record of {size:,} bytes", fix=_SMALLER) from None
+        raise DataError(f"there is no memory for a record of {size:,} bytes", fix=_SMALLER) from None

@@ -19,10 +19,15 @@ from typing import Any, BinaryIO, NamedTuple
 import numpy as np
 from PIL import Image
 
-import flash_data as fd
 from flash_data.codecs.text import parse_json
-from flash_data.foreign.reading import take
-from flash_data.protocol import FilePart, RecordFiles
+from flash_data.core.image import EncodedImage
+from flash_data.core.info import Info
+from flash_data.core.reader import Shard
+from flash_data.errors import DataError
+from flash_data.sources.paths import Probe
+from flash_data.sources.records.reader import FilePart
+from flash_data.sources.records.source import RecordFiles
+from flash_data.sources.shards.reading import take
 
 Layout = tuple[tuple[str, str, int | None], ...]  # each column's name, encoding and fixed size
 _INDEX = re.compile(r"(^|[/\\])index\.json(?=$|\?|::)")
@@ -39,7 +44,7 @@ _AGAIN = "copy or write the shard again"
 
 
 class _ListedShard(NamedTuple):
-    file: fd.Shard
+    file: Shard
     compression: str | None
     unpacked_size: int
     layout: Layout
@@ -96,13 +101,13 @@ class MDS(RecordFiles):
             shard_cache_bytes=shard_cache_bytes,
         )
 
-    def make_info(self) -> fd.Info:
+    def make_info(self) -> Info:
         # Mosaic's own converters call an image "x", and its class or label map "y".
         kinds = {name: encoding for layout in self._layouts[:1] for name, encoding, _ in layout}
         roles: dict[str, Any] = {"class": "label"} if "class" in kinds else {}
         if kinds.get("x") in (*_FILES, "pil", "bytes") and "y" in kinds:
             roles |= {"x": "image", "y": "mask" if kinds["y"] in ("png", "pil") else "label"}
-        return fd.Info(classes=self.classes, roles=roles)
+        return Info(classes=self.classes, roles=roles)
 
     def compression(self, number: int, head: bytes) -> str | None:
         return self._stored[number][1]
@@ -120,23 +125,23 @@ class MDS(RecordFiles):
     def records(self, file: BinaryIO, part: FilePart) -> Iterator[tuple[int, bytes]]:
         size, count = self._stored[part.number][0], self._firsts[part.number + 1] - self._firsts[part.number]
         if part.size not in (None, size):
-            raise fd.DataError(f"it has {part.size} bytes, but index.json says {size}", fix=_AGAIN)
+            raise DataError(f"it has {part.size} bytes, but index.json says {size}", fix=_AGAIN)
         first, stop = (count * bound // part.parts for bound in (part.part, part.part + 1))
         first = first if part.start is None else part.start
         part.read_to(4 * (stop + 2))
         if not first and (found := int.from_bytes(_take(file, 4), "little")) != count:
-            raise fd.DataError(f"it has {found} samples, but index.json says {count}", fix=_AGAIN)
+            raise DataError(f"it has {found} samples, but index.json says {count}", fix=_AGAIN)
         file.seek(4 + 4 * first)
         offsets = np.frombuffer(_take(file, 4 * (stop - first + 1)), "<u4")
         beyond = offsets[-1] > (self.unpacked_size(part.number) or offsets[-1])
         if beyond or offsets[0] < 4 * (count + 2) or (offsets[1:] < offsets[:-1]).any():
-            raise fd.DataError("its table of offsets is damaged", fix=_AGAIN)
+            raise DataError("its table of offsets is damaged", fix=_AGAIN)
         part.read_to(int(offsets[-1]))
         file.seek(int(offsets[0]))
         for position, length in enumerate(map(int, np.diff(offsets)), first):
             yield position, _take(file, length)
         if stop == count and file.read(1):  # this also reaches the compression's checksum
-            raise fd.DataError("it goes on after its last sample", fix=_AGAIN)
+            raise DataError("it goes on after its last sample", fix=_AGAIN)
 
     def parse(self, data: bytes, number: int) -> dict[str, Any]:
         layout, sample = self._layouts[number], {}
@@ -148,48 +153,46 @@ class MDS(RecordFiles):
             if end <= len(data) and (self._columns is None or name in self._columns):
                 try:
                     sample[name] = _decoder(encoding, self._exif)(data[start:end])
-                except (ValueError, ArithmeticError, LookupError, struct.error, fd.DataError) as error:
+                except (ValueError, ArithmeticError, LookupError, struct.error, DataError) as error:
                     cause = getattr(error, "cause", error)
-                    raise fd.DataError(f"column {name!r} is no {encoding} ({cause})", fix=_AGAIN) from None
+                    raise DataError(f"column {name!r} is no {encoding} ({cause})", fix=_AGAIN) from None
         if end != len(data):
-            raise fd.DataError(f"it has {len(data)} bytes, but its columns add up to {end}", fix=_AGAIN)
+            raise DataError(f"it has {len(data)} bytes, but its columns add up to {end}", fix=_AGAIN)
         return sample
 
-    def _listed_in(self, folder: fd.Probe) -> list[_ListedShard]:
+    def _listed_in(self, folder: Probe) -> list[_ListedShard]:
         url = folder.url_of("index.json")
         try:
             index = parse_json(folder.read(url).decode("utf-8-sig"))
             if index["version"] != 2:
-                raise fd.DataError(
-                    f"it has version {index['version']!r}, not 2", fix="write it with MDSWriter"
-                )
+                raise DataError(f"it has version {index['version']!r}, not 2", fix="write it with MDSWriter")
             checked = functools.cache(self._checked)  # shards then share one layout
             return [_described(folder, shard, checked) for shard in index["shards"]]
         except (ValueError, LookupError, TypeError, AttributeError) as error:
             cause = f"it is not an index of MDS shards ({type(error).__name__}: {error})"
-            raise fd.DataError(cause, file=fd.Shard(url).shown, fix="copy or write it again") from None
-        except fd.DataError as error:
-            error.file = error.file or fd.Shard(url).shown
+            raise DataError(cause, file=Shard(url).shown, fix="copy or write it again") from None
+        except DataError as error:
+            error.file = error.file or Shard(url).shown
             raise
 
     def _checked(self, layout: Layout) -> Layout:
         encodings = {name: encoding for name, encoding, _ in layout}
         for name in encodings if self._columns is None else self._columns:
             if name not in encodings:
-                raise fd.DataError(f"there is no column {name!r}", fix=f"choose from {', '.join(encodings)}")
+                raise DataError(f"there is no column {name!r}", fix=f"choose from {', '.join(encodings)}")
             fix = f"leave it out with columns={[other for other in encodings if other != name]}"
             if encodings[name] == "pkl":
                 cause = f"column {name!r} is pickled, and reading a pickle can run any code"
-                raise fd.DataError(cause, fix=f"{fix}, or write it as json, ndarray or bytes")
+                raise DataError(cause, fix=f"{fix}, or write it as json, ndarray or bytes")
             try:
                 _decoder(encodings[name], self._exif)
             except (KeyError, ValueError):
                 cause = f"column {name!r} has the unknown encoding {encodings[name]!r}"
-                raise fd.DataError(cause, fix=fix) from None
+                raise DataError(cause, fix=fix) from None
         return layout
 
 
-def open_probe(probe: fd.Probe) -> MDS | None:
+def open_probe(probe: Probe) -> MDS | None:
     if probe.folder is not None:
         inner = [name for name in probe.sample_names if _SHARD.search(name)]
         if probe.has("index.json"):
@@ -200,9 +203,9 @@ def open_probe(probe: fd.Probe) -> MDS | None:
     else:
         inner = list(filter(_SHARD.search, probe.files[:1]))
     if inner:
-        raise fd.DataError(
+        raise DataError(
             "MDS shards are read through their index.json",
-            file=fd.Shard(probe.urls[0]).shown,
+            file=Shard(probe.urls[0]).shown,
             fix="give the folder that holds it, or a glob such as data/*/index.json for several",
         )
     return None
@@ -212,19 +215,19 @@ def _is_index(head: bytes) -> bool:
     return b'"shards"' in head and (b'"column_encodings"' in head or b'"raw_data"' in head)
 
 
-def _folders(path: Any, options: dict[str, Any] | None) -> Iterator[fd.Probe]:
-    for url in fd.Probe(path).urls:
-        named = fd.Probe(url, storage_options=options).files if _INDEX.search(url) else [url]
-        for folder in (fd.Probe(_INDEX.sub(r"\1", name) or ".", storage_options=options) for name in named):
+def _folders(path: Any, options: dict[str, Any] | None) -> Iterator[Probe]:
+    for url in Probe(path).urls:
+        named = Probe(url, storage_options=options).files if _INDEX.search(url) else [url]
+        for folder in (Probe(_INDEX.sub(r"\1", name) or ".", storage_options=options) for name in named):
             if folder.folder is None:
                 fix = "give the folder that holds index.json, or a glob such as data/*/index.json"
-                raise fd.DataError("no such folder", file=fd.Shard(url).shown, fix=fix)
+                raise DataError("no such folder", file=Shard(url).shown, fix=fix)
             yield folder
 
 
-def _described(folder: fd.Probe, shard: dict[str, Any], checked: Callable[[Layout], Layout]) -> _ListedShard:
+def _described(folder: Probe, shard: dict[str, Any], checked: Callable[[Layout], Layout]) -> _ListedShard:
     if shard["format"] != "mds":
-        raise fd.DataError(f"its shards are {shard['format']}, not MDS", fix="write them with MDSWriter")
+        raise DataError(f"its shards are {shard['format']}, not MDS", fix="write them with MDSWriter")
     stored, compression = shard["raw_data"], None
     # In the folder that Mosaic downloads to, it unpacks each shard and deletes the original.
     if shard["compression"] and not os.path.isfile(folder.url_of(stored["basename"])):
@@ -239,13 +242,13 @@ def _described(folder: fd.Probe, shard: dict[str, Any], checked: Callable[[Layou
     if not all(isinstance(name, str) for name in shard["column_names"]):
         raise ValueError("a column's name is not text")
     layout = zip(shard["column_names"], shard["column_encodings"], shard["column_sizes"], strict=True)
-    file = fd.Shard(folder.url_of(stored["basename"]), stored["bytes"], samples=count)
+    file = Shard(folder.url_of(stored["basename"]), stored["bytes"], samples=count)
     return _ListedShard(file, compression, unpacked, checked(tuple(layout)))
 
 
 def _take(file: BinaryIO, size: int) -> bytes:
     if len(data := take(file, size)) < size:
-        raise fd.DataError("the shard is cut short", fix=_AGAIN)
+        raise DataError("the shard is cut short", fix=_AGAIN)
     return data
 
 
@@ -258,7 +261,7 @@ def _decoder(encoding: str, exif: bool | None) -> Callable[[bytes], Any]:
         return functools.partial(_array, dtype=dtype, shape=shape)
     if encoding in _DTYPES.values():
         return lambda data: np.frombuffer(data, encoding).reshape(())[()]
-    image = functools.partial(fd.EncodedImage, exif=exif)
+    image = functools.partial(EncodedImage, exif=exif)
     decoders: dict[str, Callable[[bytes], Any]] = {
         "bytes": bytes,
         "str": bytes.decode,

@@ -19,13 +19,17 @@ from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 
-import flash_data as fd
 from flash_data.codecs.text import parse_json
-from flash_data.errors import Unskippable
-from flash_data.foreign.reading import take
+from flash_data.core.image import EncodedImage
+from flash_data.core.info import Info
+from flash_data.core.reader import Shard
+from flash_data.errors import DataError, Unskippable
 from flash_data.io import patterns
 from flash_data.io.urls import basename, join, parent, redact, split_tail
-from flash_data.protocol import FilePart, RecordFiles
+from flash_data.sources.paths import Probe
+from flash_data.sources.records.reader import FilePart
+from flash_data.sources.records.source import RecordFiles
+from flash_data.sources.shards.reading import take
 from flash_data.support.optional import require
 
 _HEADER, _FOOTER = 12, 4
@@ -97,8 +101,8 @@ class TFRecord(RecordFiles):
             shard_cache_bytes=shard_cache_bytes,
         )
 
-    def make_info(self) -> fd.Info:
-        return fd.Info(classes=self.classes, roles={"image/encoded": "image"})
+    def make_info(self) -> Info:
+        return Info(classes=self.classes, roles={"image/encoded": "image"})
 
     def compression(self, number: int, head: bytes) -> str | None:
         if _is_header(head):  # a length may look like any compression's first bytes
@@ -126,7 +130,7 @@ class TFRecord(RecordFiles):
             if not _is_header(header):
                 cause = "the file is cut short" if len(header) < _HEADER else "there is no record"
                 fix = f"{_AGAIN}; if its records hold TFRecord files themselves, compress it"
-                raise fd.DataError(f"{cause} at byte {at}", fix=fix if part.parts > 1 else _AGAIN)
+                raise DataError(f"{cause} at byte {at}", fix=fix if part.parts > 1 else _AGAIN)
             size, data = int.from_bytes(header[:8], "little") + _FOOTER, b""
             end = at + _HEADER + size
             if ends_early and at >= high and (data := file.read(1)) == b"\n":
@@ -135,7 +139,7 @@ class TFRecord(RecordFiles):
                 part.read_to(end + _BEGINNING)
             data += take(file, size - len(data))
             if len(data) < size:
-                raise fd.DataError(f"the file is cut short in the record at byte {at}", fix=_AGAIN)
+                raise DataError(f"the file is cut short in the record at byte {at}", fix=_AGAIN)
             if is_last and _find_header(data, max(0, high - at - _HEADER)) is not None:
                 raise Unskippable(
                     f"the record at byte {at} holds records itself, which a cut would take for samples",
@@ -147,25 +151,25 @@ class TFRecord(RecordFiles):
     def parse(self, data: bytes, number: int) -> dict[str, Any]:
         payload = data[:-_FOOTER]
         if _checksum(payload) != data[-_FOOTER:]:
-            raise fd.DataError("the record does not match its checksum", fix=_AGAIN)
+            raise DataError("the record does not match its checksum", fix=_AGAIN)
         sample = _features(payload)
         for name in ("image", "image/encoded", *_MASKS):
             if type(value := sample.get(name)) is bytes and value.startswith(_IMAGE_STARTS):
-                sample[name] = fd.EncodedImage(value, exif=self._exif)
+                sample[name] = EncodedImage(value, exif=self._exif)
                 if name in _MASKS:
                     sample.setdefault("mask", sample[name])
         first = int("image/class/synset" in sample) if self._first_label is None else self._first_label
         label = sample.get("label", sample.get("image/class/label"))
         if isinstance(label, np.ndarray) and label.shape == (1,) and label.dtype == np.int64:
             if 0 <= label[0] < first:
-                raise fd.DataError(f"its label is {label[0]}, not {first} or more", fix="pass first_label=0")
+                raise DataError(f"its label is {label[0]}, not {first} or more", fix="pass first_label=0")
             sample["label"] = max(label.item() - first, min(label.item(), -1))
         if "objects/bbox" in sample or "image/object/class/label" in sample:
             sample = _objects(sample, self._first_label or 0) | sample
         return sample
 
 
-def open_probe(probe: fd.Probe) -> TFRecord | None:
+def open_probe(probe: Probe) -> TFRecord | None:
     if probe.folder is None:
         urls = [url for url in probe.files[:8] if not _COMPANION.search(basename(url))]
     else:
@@ -224,13 +228,13 @@ def _first_record(file: Any, low: int, high: int) -> int | None:
     return None
 
 
-def _files(urls: Any, options: dict[str, Any] | None) -> list[fd.Shard]:
+def _files(urls: Any, options: dict[str, Any] | None) -> list[Shard]:
     """Without the other files that a glob or a folder brings along."""
-    files: list[fd.Shard] = []
+    files: list[Shard] = []
     listed: list[_Numbered] = []
     for found, given in patterns.find_each(urls, options=options):
         own = [file for file in found if not _COMPANION.search(basename(file.url))]
-        files += (fd.Shard(file.url, file.info.size) for file in own)
+        files += (Shard(file.url, file.info.size) for file in own)
         if found[0].found_by == "folder":
             _refuse_splits([basename(file.url) for file in own], given)
         pattern = "*" if found[0].found_by == "folder" else basename(given)
@@ -238,7 +242,7 @@ def _files(urls: Any, options: dict[str, Any] | None) -> list[fd.Shard]:
             if file.found_by != "name" and (name := _NUMBERED.match(basename(file.url))):
                 listed.append(_Numbered(file.url, name, pattern))
     if not files:
-        raise fd.DataError("there is no TFRecord file here", file=redact(given), fix="check the path")
+        raise DataError("there is no TFRecord file here", file=redact(given), fix="check the path")
     _check_sets(listed)
     return files
 
@@ -249,7 +253,7 @@ def _refuse_splits(names: list[str], folder: str) -> None:
     if len(splits := sorted(numbered if len(numbered) > 1 else words)) > 1:
         head, tail = split_tail(redact(folder))
         fix = f"give one of them, such as {head.removesuffix('/')}/*{splits[0]}*{tail}"
-        raise fd.DataError(f"this folder has the splits {', '.join(splits)}", file=redact(folder), fix=fix)
+        raise DataError(f"this folder has the splits {', '.join(splits)}", file=redact(folder), fix=fix)
 
 
 class _Numbered(NamedTuple):
@@ -283,12 +287,12 @@ def _check_set(files: list[_Numbered]) -> None:
         if first_seen != file.url or int(file.name[3]) != total:
             other = basename(url if first_seen == file.url else first_seen)
             cause = f"it may hold the same samples as {other}"
-            raise fd.DataError(cause, file=redact(file.url), fix=f"remove one of the two, or {choose}")
+            raise DataError(cause, file=redact(file.url), fix=f"remove one of the two, or {choose}")
     globs, first = {file.pattern for file in files}, int(total in present)
     for number in range(first, first + total):
         wanted = f"{name[1] or ''}{number:0{len(name[2])}}{name.string[name.end(2) :]}"
         if number not in present and any(fnmatch.fnmatchcase(wanted, glob) for glob in globs):
-            raise fd.DataError(
+            raise DataError(
                 f"it is missing: the names say that there are {total} files, and {len(present)} are here",
                 file=redact(join(parent(url), wanted)),
                 fix=f"copy it here, or {choose}",
@@ -296,13 +300,13 @@ def _check_set(files: list[_Numbered]) -> None:
 
 
 def _described_by_tfds(
-    files: list[fd.Shard], options: dict[str, Any] | None, counted: bool
-) -> tuple[list[fd.Shard], list[str] | None]:
+    files: list[Shard], options: dict[str, Any] | None, counted: bool
+) -> tuple[list[Shard], list[str] | None]:
     """The files with their numbers of samples, and the class names, if they lie in one folder of TFDS's."""
     found: list[Any] = [_OF_TFDS.fullmatch(basename(file.name)) for file in files]
     if None in found or len({parent(file.name).partition("?")[0] for file in files}) > 1:
         return files, None
-    folder = fd.Probe(parent(files[0].name), storage_options=options)
+    folder = Probe(parent(files[0].name), storage_options=options)
     if not folder.has("dataset_info.json"):
         return files, None
     if counted and (counts := _stated_counts(folder, found)):
@@ -312,7 +316,7 @@ def _described_by_tfds(
     return files, None
 
 
-def _stated_counts(folder: fd.Probe, names: list[re.Match[str]]) -> list[int] | None:
+def _stated_counts(folder: Probe, names: list[re.Match[str]]) -> list[int] | None:
     """None for the data sets of early versions of TFDS, which state no count for each file."""
     url = folder.url_of("dataset_info.json")
     data = folder.read(url)
@@ -325,9 +329,9 @@ def _stated_counts(folder: fd.Probe, names: list[re.Match[str]]) -> list[int] | 
         if same_files and all(0 <= count < 1 << 40 for count in counts):
             return counts
         cause = "it states other numbers of files or samples"
-    except (ValueError, LookupError, TypeError, AttributeError, OverflowError, fd.DataError) as error:
+    except (ValueError, LookupError, TypeError, AttributeError, OverflowError, DataError) as error:
         cause = getattr(error, "cause", f"{type(error).__name__}: {error}")
-    raise fd.DataError(
+    raise DataError(
         f"it does not describe {names[0].string} ({cause})",
         file=redact(url),
         fix="copy it again with its data set, remove it, or pass length=",
@@ -369,9 +373,9 @@ def _features(payload: bytes) -> dict[str, Any]:
     try:
         example = _example_class().FromString(payload)
     except require("google.protobuf.message", "tfrecord").DecodeError:
-        raise fd.DataError("the record is not a tf.train.Example", fix=fix) from None
+        raise DataError("the record is not a tf.train.Example", fix=fix) from None
     if example.sequences or (len(payload) > 2 and not example.features.entries):
-        raise fd.DataError("the record is a SequenceExample or another kind of message", fix=fix)
+        raise DataError("the record is a SequenceExample or another kind of message", fix=fix)
     sample: dict[str, Any] = {}
     for entry in example.features.entries:
         name, feature = entry.key, entry.value
@@ -388,7 +392,7 @@ def _objects(sample: dict[str, Any], first_label: int) -> dict[str, Any]:
     """What `Detection` reads. Both conventions store corners as shares of the image."""
     image = sample.get("image", sample.get("image/encoded"))
     labels = sample.get("objects/label", sample.get("image/object/class/label"))
-    if not isinstance(image, fd.EncodedImage) or not isinstance(labels, np.ndarray):
+    if not isinstance(image, EncodedImage) or not isinstance(labels, np.ndarray):
         return {}
     try:
         if "objects/bbox" in sample:
@@ -399,7 +403,7 @@ def _objects(sample: dict[str, Any], first_label: int) -> dict[str, Any]:
     except KeyError:
         return {}
     except ValueError:
-        raise fd.DataError("its boxes are not rows of four numbers", fix=_AGAIN) from None
+        raise DataError("its boxes are not rows of four numbers", fix=_AGAIN) from None
     if shares.max(initial=0) > _MOST_SHARE:
         return {}  # pixels, against the convention: ReadBoxes or a map must say so
     size = np.array([image.width, image.height] * 2, np.float32)

@@ -1,1 +1,0 @@
-"""Other tools' shards, read in place. Each format is a RecordFiles, as an outsider's would be."""
