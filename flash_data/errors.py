@@ -28,6 +28,10 @@ def _make_printable(record: logging.LogRecord) -> bool:
 logging.getLogger("flash_data").addFilter(_make_printable)
 
 
+class Unkeyable(ValueError):
+    """Something that may decide the samples, and that a cache cannot look into."""
+
+
 class DataError(Exception):
     """A fault in the data, naming the file, the sample, the cause and the fix.
 

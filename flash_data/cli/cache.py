@@ -5,8 +5,8 @@ from __future__ import annotations
 import argparse
 import time
 
+from flash_data.cache.folder import clear_caches, list_caches
 from flash_data.cli.report import Report, counted, in_bytes, table
-from flash_data.sources.cache.folder import clear_caches, list_caches
 
 _KEY_SHOWN = 12
 

@@ -343,21 +343,6 @@ class Reader:
         """A copy that caches something smaller than its samples, such as the frames that windows share."""
         return None
 
-    def cached(self, settings: CacheSettings, chain: Chain[Any] | None) -> tuple[Reader, bool]:
-        """A reader that keeps the samples as they are first loaded.
-
-        Args:
-            settings: Where, and how much.
-            chain: If given, the samples are kept after its Task's `prepare`, where that is worth it.
-
-        Returns:
-            The reader, and whether its samples are prepared.
-        """
-        from flash_data.sources.cache import cached
-
-        inside = self.cache_inside(settings)
-        return (cached(self, settings, chain), chain is not None) if inside is None else (inside, False)
-
     def close(self) -> None:
         """Release files and threads. They are opened again if the reader is used again."""
 

@@ -11,13 +11,13 @@ from typing import Any
 import numpy as np
 import torch
 
+from flash_data.cache import Cached
 from flash_data.core.batch import Batch
 from flash_data.core.reader import Epoch, IndexedReader, Reader, closing_chunks
 from flash_data.episodes.windowed import StandIn, WindowReader
 from flash_data.errors import DataError, Throttled
 from flash_data.io.transfer import Changed, Outage
 from flash_data.loading.run.seeding import GlobalGenerators, restoring_generators
-from flash_data.sources.cache.source import Cached
 from flash_data.sources.derived.filtered import Filtered, filtered
 from flash_data.sources.derived.mapped import Mapped, MappedIndexed, MappedSharded
 from flash_data.sources.derived.mix_reader import mix_in

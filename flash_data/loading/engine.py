@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from flash_data.cache import renew_caches
 from flash_data.core.reader import Epoch, IndexedReader, Reader
 from flash_data.core.task import has_on_device
 from flash_data.loading.options import LoaderOptions
@@ -35,7 +36,6 @@ from flash_data.loading.run.sharded import ShardedEpoch
 from flash_data.loading.run.work import BatchMaker, BatchResult
 from flash_data.loading.setup import Workforce, set_up
 from flash_data.loading.tasks import GivenTask
-from flash_data.sources.cache.source import renew_caches
 from flash_data.support.counters import collecting
 from flash_data.support.moment import Moment, at
 from flash_data.support.randomness import for_repeats

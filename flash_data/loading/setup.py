@@ -9,6 +9,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 import torch
 
+from flash_data.cache import Preparation, cached
 from flash_data.core.chain import Chain
 from flash_data.core.learning import Learner
 from flash_data.core.reader import CacheSettings, Reader
@@ -66,7 +67,8 @@ def set_up(
         traits = reader.traits()
     elif options.cache is not None:
         folder = None if options.cache == "memory" else options.cache
-        reader, prepared = reader.cached(CacheSettings(folder, options.cache_key, options.cache_bytes), chain)
+        settings = CacheSettings(folder, options.cache_key, options.cache_bytes)
+        reader, prepared = cached(reader, settings, _preparation(chain))
         traits = reader.traits()
 
     user_code = traits.user_code or (traits.uses_task and chain.runs_user_code())
@@ -130,5 +132,22 @@ def _scheduled(during: During, steps: list[Augment], sample: Any, rng: np.random
     return sample
 
 
+def _preparation(chain: Chain[Any]) -> Preparation:
+    return Preparation(
+        run=chain.prepare_all,
+        key=functools.partial(_preparation_key, chain),
+        name=f"{type(chain.task).__name__}.prepare ({chain.task.stage})",
+        user_code=chain.runs_user_code(),
+        shares_samples=chain.shares_samples,
+    )
+
+
+def _preparation_key(chain: Chain[Any]) -> object:
+    key = chain.cache_key()
+    return key.prepare if isinstance(key, Task) else key
+
+
 def _prepares_alike(old: Chain[Any], new: Chain[Any]) -> bool:
-    return old.shares_samples == new.shares_samples and has_same_value(old.cache_key(), new.cache_key())
+    return old.shares_samples == new.shares_samples and has_same_value(
+        _preparation_key(old), _preparation_key(new)
+    )

@@ -11,10 +11,10 @@ from typing import Any
 import numpy as np
 import torch
 
+from flash_data.cache.key import Unkeyable, value_digest
 from flash_data.core.chain import Chain
 from flash_data.core.task import Task
 from flash_data.loading.run.work import Augment
-from flash_data.sources.cache.key import Unkeyable, value_digest
 
 GivenTask = Task | Callable[[list[Any]], Any] | None
 

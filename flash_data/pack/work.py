@@ -26,11 +26,11 @@ from typing import Any
 import numpy as np
 import torch
 
+from flash_data.cache.notes import data_files
 from flash_data.pack.draft import Draft
 from flash_data.pack.formats.arrow_store_writer import Value, checksum, write_part
 from flash_data.pack.schema import Schema
 from flash_data.pack.units import Units
-from flash_data.sources.cache.notes import data_files
 from flash_data.support import children
 from flash_data.support.files import Access
 from flash_data.support.opened import are_unchanged, noting_files, versions_of

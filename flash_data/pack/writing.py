@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from tqdm.auto import tqdm
 
+from flash_data.cache.key import key_and_paths
 from flash_data.codecs.stored import Spec
 from flash_data.core.records import approximate_size
 from flash_data.errors import DataError
@@ -26,7 +27,6 @@ from flash_data.pack.image_field import RGBImageField
 from flash_data.pack.outputs import Output, Written
 from flash_data.pack.schema import Schema, TooNarrow, field_for, infer
 from flash_data.pack.units import Units
-from flash_data.sources.cache.key import key_and_paths
 from flash_data.support.files import Access
 
 logger = logging.getLogger("flash_data")

@@ -95,7 +95,10 @@ class Source:
         Returns:
             A source of the same shape, with the same samples.
         """
-        return self._derived(self.make_reader().cached(CacheSettings(path, key, max_bytes), None)[0])
+        from flash_data.cache import cached
+
+        reader, _ = cached(self.make_reader(), CacheSettings(path, key, max_bytes), None)
+        return self._derived(reader)
 
     def split(self, *fractions: float, seed: int = 0) -> tuple[Source, ...]:
         """Disjoint, stable parts of about these fractions. Episodes and recordings stay whole.

@@ -18,9 +18,9 @@ import torch
 from PIL import Image
 
 import flash_data as fd
+from flash_data.cache import changes
+from flash_data.cache import key as keys
 from flash_data.loading.loader import engine_of
-from flash_data.sources.cache import changes
-from flash_data.sources.cache import key as keys
 from tests.cache.support import Rows, assert_same, read
 
 SIZE = 12

@@ -14,7 +14,7 @@ import torch
 from torchvision.transforms import v2
 
 import flash_data as fd
-from flash_data.sources.cache import key as keys
+from flash_data.cache import key as keys
 from flash_data.sources.dataset import MapDataset
 from tests.cache.support import Rows, read
 
@@ -142,7 +142,7 @@ def test_a_task_counts_by_what_runs_before_the_cache():
         scope = {"__name__": "__main__", "fd": fd}
         steps = f" def prepare(self, s): return {prepare}\n def augment(self, s, rng): return {augment}"
         exec(f"class Mine(fd.Task):\n{steps}", scope)
-        return keys.cache_key(Rows(), scope["Mine"]())
+        return keys.cache_key(Rows(), scope["Mine"]().prepare)
 
     assert key() == key(augment="2") != key(prepare="2")
 

@@ -14,9 +14,9 @@ import pytest
 import torch
 
 import flash_data as fd
-from flash_data.sources.cache import folder as folders
-from flash_data.sources.cache import segment
-from flash_data.sources.cache.decoding import Decoder
+from flash_data.cache import folder as folders
+from flash_data.cache import segment
+from flash_data.cache.decoding import Decoder
 from tests.cache.support import Parts, Rows, assert_same, read, row
 from tests.support.ranks import run_ranks
 

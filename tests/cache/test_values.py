@@ -14,6 +14,7 @@ from PIL import Image
 from torchvision import tv_tensors
 
 import flash_data as fd
+from flash_data.cache import Preparation, cached
 from flash_data.core.batch import Batch
 from flash_data.core.reader import CacheSettings
 from flash_data.sources.backed import source_of
@@ -128,10 +129,9 @@ def test_memory_order_is_kept():
 
 @pytest.mark.parametrize("shares", [False, True])
 def test_only_a_task_that_never_writes_gets_views(shares):
-    chain = fd.Task().make_chain()
-    chain.shares_samples = shares
+    preparation = Preparation(list, tuple, "nothing", user_code=False, shares_samples=shares)
     images = MapDataset([torch.full((3, 90, 90), i, dtype=torch.uint8) for i in range(3)])
-    reader, prepared = images.make_reader().cached(CacheSettings(None, None, None), chain)
+    reader, prepared = cached(images.make_reader(), CacheSettings(None, None, None), preparation)
     source = source_of(reader)
     assert prepared
     list(source)

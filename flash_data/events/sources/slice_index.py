@@ -18,6 +18,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from flash_data.cache.key import Unkeyable, cache_key
 from flash_data.codecs.npy import read_header
 from flash_data.codecs.text import parse_json
 from flash_data.core.reader import Epoch, IndexedReader, Location, Traits
@@ -35,7 +36,6 @@ from flash_data.events.sources.slice_reader import (
     is_labelled,
     walk_shard,
 )
-from flash_data.sources.cache.key import Unkeyable, cache_key
 
 FORMAT_VERSION = 1
 # A row's columns. From PIECE on it holds PIECE_LENGTH numbers of `Cut.piece`, then zeros.

@@ -14,7 +14,6 @@ import numpy as np
 from torch.utils.data import Dataset
 
 from flash_data.core.reader import (
-    CacheSettings,
     Chunk,
     Epoch,
     GroupShard,
@@ -92,7 +91,7 @@ class Sliced(EitherShape):
 
 
 if TYPE_CHECKING:
-    from flash_data.core.chain import Chain
+    pass
 
 Entry = tuple[SliceRecord | DataError, Any]  # with the cursor that starts again at it, or None
 _CHUNK_BYTES = 1 << 20
@@ -260,8 +259,8 @@ class SlicedGroups(SlicedRecordings):
         vars(view).pop("_order", None)
         return view
 
-    def cached(self, settings: CacheSettings, chain: Chain[Any] | None) -> tuple[Reader, bool]:
-        return Reader.cached(self if chain is None else self.steady(), settings, chain)
+    def has_steady_shards(self) -> bool:
+        return self._group_size == 1
 
     def steady(self) -> Reader:
         """Without groups every epoch has the same shards, and a warm cache need not read them at all."""

@@ -5,19 +5,15 @@ from __future__ import annotations
 import copy
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, Literal, Self
+from typing import Any, Literal, Self
 
 import numpy as np
 
 from flash_data.core.batch import Batch
 from flash_data.core.info import Info
-from flash_data.core.reader import CacheSettings, Epoch, Location, Reader, Traits
-from flash_data.sources.cache.place import SharedMemory
+from flash_data.core.reader import Epoch, Location, Reader, Traits
 from flash_data.sources.derived.wrapper import layers
 from flash_data.support.randomness import key_of
-
-if TYPE_CHECKING:
-    from flash_data.core.chain import Chain
 
 DATASET_INDEX = "dataset_index"
 
@@ -100,28 +96,6 @@ class MixReader(Reader):
             one_reader=any(traits.one_reader for traits in each),
             adapt_chain=next((traits.adapt_chain for traits in each if traits.adapt_chain), None),
         )
-
-    def cached(self, settings: CacheSettings, chain: Chain[Any] | None) -> tuple[Reader, bool]:
-        each = [part.cached(share, chain) for part, share in self._shares(settings, chain)]
-        if len({prepared for _, prepared in each}) > 1:
-            return self.cached(settings, None)
-        return self.with_parts([part for part, _ in each]), each[0][1]
-
-    def cache_inside(self, settings: CacheSettings) -> Reader | None:
-        each = [part.cache_inside(share) for part, share in self._shares(settings, None)]
-        return None if any(part is None for part in each) else self.with_parts(each)
-
-    def _shares(
-        self, settings: CacheSettings, chain: Chain[Any] | None
-    ) -> list[tuple[Reader, CacheSettings]]:
-        path, key, max_bytes = settings
-        if path is None or (type(path) is str and path == "memory"):
-            path = SharedMemory(self, chain, key, max_bytes)
-        share = None if max_bytes is None else max_bytes // len(self.parts)
-        return [
-            (part, CacheSettings(path, None if key is None else f"{key} {number}", share))
-            for number, part in enumerate(self.parts)
-        ]
 
     def fingerprint(self) -> str:
         rule = "" if self.weights is None else f" by {np.round(self.weights, 6).tolist()} until {self._until}"

@@ -11,7 +11,6 @@ import numpy as np
 
 from flash_data.core.info import Info
 from flash_data.core.reader import (
-    CacheSettings,
     Chunk,
     Epoch,
     IndexedReader,
@@ -62,10 +61,6 @@ class Wrapper(Reader):
 
     def cache_key(self) -> object:
         return self.inner.cache_key()
-
-    def cache_inside(self, settings: CacheSettings) -> Reader | None:
-        inside = self.inner.cache_inside(settings)
-        return None if inside is None else self.around(inside)
 
     def close(self) -> None:
         self.inner.close()

@@ -19,13 +19,12 @@ from flash_data.codecs.tar.shard import Settings, ShardReader, looks_like_tar
 from flash_data.core.batch import Batch
 from flash_data.core.image import EncodedImage
 from flash_data.core.reader import Chunk, Epoch, Location, Shard, Spread
-from flash_data.errors import DataError
+from flash_data.errors import DataError, Unkeyable
 from flash_data.io import patterns, remote
 from flash_data.io.patterns import File
 from flash_data.io.shard_cache import cache_for
 from flash_data.io.urls import basename, identity, is_local, is_pipe, redact
 from flash_data.sources.base import ShardedSource, ShardedSourceReader, checked_classes, checked_length
-from flash_data.sources.cache.key import Unkeyable
 from flash_data.sources.shards.counts import Indexed, index_shards, known_counts
 from flash_data.sources.shards.parts import TarPass, TarShards
 from flash_data.support.built_in import built_in

@@ -8,28 +8,25 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
+from flash_data.cache import notes
+from flash_data.cache.decoding import Decoder
+from flash_data.cache.encoding import encode
+from flash_data.cache.place import Place, Section, describe
+from flash_data.cache.preparation import Preparation
+from flash_data.cache.repeats import PROBED_SAMPLES, RepeatCheck
+from flash_data.cache.store import Found
 from flash_data.core.batch import gathered
-from flash_data.core.reader import CacheSettings, Reader, Traits
-from flash_data.sources.cache import notes
-from flash_data.sources.cache.decoding import Decoder
-from flash_data.sources.cache.encoding import encode
-from flash_data.sources.cache.place import Place, Section, describe
-from flash_data.sources.cache.repeats import PROBED_SAMPLES, RepeatCheck
-from flash_data.sources.cache.store import Found
+from flash_data.core.reader import Reader, Traits
 from flash_data.sources.derived.tree import readers_in
 from flash_data.sources.derived.wrapper import IndexedWrapper, Wrapper
 from flash_data.support import locks
 from flash_data.support.counters import count, timed
 from flash_data.support.opened import noting_files
 from flash_data.support.randomness import seeding_with
-
-if TYPE_CHECKING:
-    from flash_data.core.chain import Chain
-    from flash_data.core.task import Task
 
 _LOOKED_FOR = 1024
 _stray_misses = locks.Lock()
@@ -38,11 +35,12 @@ _stray_misses = locks.Lock()
 class Cached(Wrapper):
     """What the shapes share. They differ in how a sample gets its id."""
 
-    def __init__(self, inner: Reader, section: Section, key: str | None, chain: Chain[Any] | None) -> None:
+    def __init__(
+        self, inner: Reader, section: Section, key: str | None, preparation: Preparation | None
+    ) -> None:
         super().__init__(inner)
-        self._section, self._place, self._chain, self._key = section, section.place, chain, key
-        self._task = None if chain is None else chain.task
-        self._decoder = Decoder(share=chain is not None and chain.shares_samples)
+        self._section, self._place, self._preparation, self._key = section, section.place, preparation, key
+        self._decoder = Decoder(share=preparation is not None and preparation.shares_samples)
         self._left_the_workers: list[bool] = []  # a list, so that each epoch's copy shares it
         self._check = RepeatCheck(self._place.users)
 
@@ -56,7 +54,7 @@ class Cached(Wrapper):
     def traits(self) -> Traits:
         self._place.meet_ranks()
         traits = self.inner.traits()
-        user_code = traits.user_code or (self._chain is not None and self._chain.runs_user_code())
+        user_code = traits.user_code or (self._preparation is not None and self._preparation.user_code)
         if user_code and self._is_warm():
             self._left_the_workers[:] = [True]
             user_code = False
@@ -64,14 +62,11 @@ class Cached(Wrapper):
 
     def cache_key(self) -> Any:
         folder = self._place.folder  # its name changes with the files that loading has read
-        return self.inner.cache_key(), self._key, self._task, folder and folder.name
+        return self.inner.cache_key(), self._key, self._preparation, folder and folder.name
 
     def __iter__(self) -> Iterator[Any]:
         renew_caches(self)
         return super().__iter__()
-
-    def cache_inside(self, settings: CacheSettings) -> None:
-        return None
 
     def _fetch(self, ids: np.ndarray, load: Callable[[np.ndarray], Sequence[Any]]) -> Sequence[Any]:
         """The samples with these ids. `load` takes the positions of those that are missing."""
@@ -121,7 +116,7 @@ class Cached(Wrapper):
         if not stored:
             self._place.meet_ranks()
         if self._place.users and notes.is_random(self._place.store):
-            raise frozen_randomness(self.inner, self._task, self._place.folder)
+            raise frozen_randomness(self.inner, self._preparation, self._place.folder)
         if section.full:
             with self._place.loading():
                 return self._prepared(load, everything)
@@ -137,7 +132,7 @@ class Cached(Wrapper):
         if not self._check.repeats(again, digests, before, max(0, PROBED_SAMPLES - stored)):
             if stored:  # or another run might store the rest, by luck
                 notes.mark_random(self._place.store)
-            raise frozen_randomness(self.inner, self._task, self._place.folder if stored else None)
+            raise frozen_randomness(self.inner, self._preparation, self._place.folder if stored else None)
         section.full = not (section.note_files(files) and section.put(ids, entries))
         return samples
 
@@ -149,7 +144,7 @@ class Cached(Wrapper):
         with self._one_at_a_time(), seeding_with(None):
             samples = load(positions)
             with timed("decode"):
-                return list(samples) if self._chain is None else self._chain.prepare_all(samples)
+                return list(samples) if self._preparation is None else self._preparation.run(samples)
 
     def _one_at_a_time(self) -> AbstractContextManager[Any]:
         """A warm cache runs on threads, where users' code for a stray miss may not be safe."""
@@ -183,10 +178,12 @@ def renew_caches(reader: Reader) -> None:
             cache.forget_store()
 
 
-def frozen_randomness(source: Reader, task: Task | None, folder: Path | None = None) -> ValueError:
+def frozen_randomness(
+    source: Reader, preparation: Preparation | None, folder: Path | None = None
+) -> ValueError:
     return ValueError(
-        f"{describe(source, task)} gave two different values for one sample, so a cache would freeze one "
-        "random draw for every epoch. Keep the dataset, `transform` and `Task.prepare` deterministic, and "
-        "move the random steps to augment= or `Task.augment`, which run after the cache."
+        f"{describe(source, preparation)} gave two different values for one sample, so a cache would "
+        "freeze one random draw for every epoch. Keep the dataset, `transform` and `Task.prepare` "
+        "deterministic, and move the random steps to augment= or `Task.augment`, which run after the cache."
         + ("" if folder is None else f" If the cause lay outside your code, remove {folder}.")
     )

@@ -11,31 +11,28 @@ import weakref
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
 
+from flash_data.cache import notes
+from flash_data.cache.changes import FileWatch, ObjectWatch
+from flash_data.cache.encoding import Entry
+from flash_data.cache.folder import open_folder
+from flash_data.cache.index import NOT_A_SAMPLE
+from flash_data.cache.key import Unkeyable, cache_key
+from flash_data.cache.memory import open_memory
+from flash_data.cache.preparation import Preparation
+from flash_data.cache.repeats import PROBED_SAMPLES
+from flash_data.cache.store import Found, Store
 from flash_data.core.reader import Reader
-from flash_data.sources.cache import notes
-from flash_data.sources.cache.changes import FileWatch, ObjectWatch
-from flash_data.sources.cache.encoding import Entry
-from flash_data.sources.cache.folder import open_folder
-from flash_data.sources.cache.index import NOT_A_SAMPLE
-from flash_data.sources.cache.key import Unkeyable, cache_key
-from flash_data.sources.cache.memory import open_memory
-from flash_data.sources.cache.repeats import PROBED_SAMPLES
-from flash_data.sources.cache.store import Found, Store
 from flash_data.sources.derived.filtered import Filtered
 from flash_data.sources.derived.mapped import Mapped
 from flash_data.sources.derived.tree import users_objects
 from flash_data.sources.derived.wrapper import layers
 from flash_data.support.descriptors import HAS_MEMORY_FILES
 from flash_data.support.randomness import key_of
-
-if TYPE_CHECKING:
-    from flash_data.core.chain import Chain
-    from flash_data.core.task import Task
 
 logger = logging.getLogger("flash_data")
 
@@ -91,8 +88,10 @@ class SharedMemory(str):
     def __new__(cls, *_: Any) -> SharedMemory:
         return super().__new__(cls, "memory")
 
-    def __init__(self, mix: Reader, chain: Chain[Any] | None, key: str | None, max_bytes: int | None) -> None:
-        self._place = functools.cache(lambda: Place(mix, chain, None, key))
+    def __init__(
+        self, mix: Reader, preparation: Preparation | None, key: str | None, max_bytes: int | None
+    ) -> None:
+        self._place = functools.cache(lambda: Place(mix, preparation, None, key))
         self._max_bytes, self._numbers = max_bytes, itertools.count()
 
     def section(self) -> Section:
@@ -103,19 +102,20 @@ class Place:
     """Finds a source's store, and opens it again after pickling."""
 
     def __init__(
-        self, source: Reader, chain: Chain[Any] | None, folder: Path | None, key: str | None
+        self, source: Reader, preparation: Preparation | None, folder: Path | None, key: str | None
     ) -> None:
-        task = None if chain is None else chain.task
-        self._keyed, self._root = (source, task, key), folder
-        self._description = describe(source, task)
-        self.users = users_objects(source) + ([task] if chain is not None and chain.runs_user_code() else [])
+        self._keyed, self._root = (source, preparation, key), folder
+        self._description = describe(source, preparation)
+        self.users = users_objects(source)
+        if preparation is not None and preparation.user_code:
+            self.users.append(preparation)
         self.watches_files = bool(self.users) and key is None
         self.renewals, self._process = 0, os.getpid()
         self._objects = ObjectWatch(self.users)
         self._files = FileWatch(source) if key is None else None
         self._find_store()
-        if folder is None and task is not None:
-            self._take_over(_unmapped(source).owner(), task.stage)
+        if folder is None and preparation is not None:
+            self._take_over(_unmapped(source).owner(), preparation.name)
 
     def _find_store(self) -> None:
         self._name = uuid.uuid4().hex  # nothing outside this source and its workers can know it
@@ -142,10 +142,10 @@ class Place:
         old = self.store
         self.renewals += 1
         self._find_store()
-        source, task, _ = self._keyed
+        source, preparation, _ = self._keyed
         stores = _last_stores.get(id(_unmapped(source).owner()), {})
-        if task is not None and self._root is None and task.stage in stores:
-            stores[task.stage] = self._memory_key(), self._name, self.store
+        if preparation is not None and self._root is None and preparation.name in stores:
+            stores[preparation.name] = self._memory_key(), self._name, self.store
         if len(old) and not len(self.store):
             logger.warning("The cache of %s is filled again, as its data or code changed.", self._description)
         return True
@@ -203,9 +203,9 @@ class Place:
             return self._key(or_else="")
 
     def _key(self, or_else: str | None = None) -> str:
-        source, task, key = self._keyed
+        source, preparation, key = self._keyed
         key = or_else if key is None else key
-        return cache_key(source, task, given=key if key is None else f"{key} {source.fingerprint()}")
+        return cache_key(source, preparation, given=key if key is None else f"{key} {source.fingerprint()}")
 
     def _disk_key(self) -> str:
         try:
@@ -226,11 +226,12 @@ def _unmapped(reader: Reader) -> Reader:
     return _unmapped(reader.inner) if isinstance(reader, Mapped) else reader
 
 
-def describe(reader: Reader, task: Task | None) -> str:
+def describe(reader: Reader, preparation: Preparation | None) -> str:
     functions = [layer.function for layer in layers(reader) if isinstance(layer, Mapped | Filtered)]
     steps = [getattr(function, "__name__", type(function).__name__) for function in functions]
     owner = layers(reader)[-1].owner()
     steps.append(type(vars(owner).get("dataset", owner)).__name__)
-    return " > ".join(
-        [*reversed(steps), *([f"{type(task).__name__}.prepare ({task.stage})"] if task else [])]
-    )
+    steps.reverse()
+    if preparation is not None:
+        steps.append(preparation.name)
+    return " > ".join(steps)

@@ -11,10 +11,10 @@ from pathlib import Path
 
 import numpy as np
 
+from flash_data.cache.encoding import Entry
+from flash_data.cache.index import CHECK, OFFSET, ROW_BYTES, SIZE, row_checks
 from flash_data.codecs.arrow_stream import SCHEMA, batch_head
 from flash_data.io.mapping import map_file
-from flash_data.sources.cache.encoding import Entry
-from flash_data.sources.cache.index import CHECK, OFFSET, ROW_BYTES, SIZE, row_checks
 from flash_data.support import locks
 from flash_data.support.descriptors import open_binary, read_at, write_at
 

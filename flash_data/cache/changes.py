@@ -17,12 +17,12 @@ from typing import Any
 import numpy as np
 import torch
 
+from flash_data.cache import notes
+from flash_data.cache.key import Unkeyable, Walker, sampled, value_digest
+from flash_data.cache.store import Store
 from flash_data.core.reader import IndexedReader, Reader
 from flash_data.errors import DataError
 from flash_data.io.urls import is_local
-from flash_data.sources.cache import notes
-from flash_data.sources.cache.key import Unkeyable, Walker, sampled, value_digest
-from flash_data.sources.cache.store import Store
 from flash_data.sources.derived.tree import leaves, users_objects
 from flash_data.support import locks
 from flash_data.support.optional import comes_from

@@ -17,15 +17,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from flash_data.core.chain import Chain
+from flash_data.cache.encoding import Uncacheable, encode
+from flash_data.cache.index import NOT_A_SAMPLE
+from flash_data.cache.key import Unkeyable, value_digest
+from flash_data.cache.place import Section
+from flash_data.cache.preparation import Preparation
+from flash_data.cache.repeats import PROBED_SAMPLES, RepeatCheck
+from flash_data.cache.source import Cached, frozen_randomness
 from flash_data.core.reader import Chunk, Epoch, Location, Reader, ShardedReader, closing_chunks, part_of
 from flash_data.errors import DataError
-from flash_data.sources.cache.encoding import Uncacheable, encode
-from flash_data.sources.cache.index import NOT_A_SAMPLE
-from flash_data.sources.cache.key import Unkeyable, value_digest
-from flash_data.sources.cache.place import Section
-from flash_data.sources.cache.repeats import PROBED_SAMPLES, RepeatCheck
-from flash_data.sources.cache.source import Cached, frozen_randomness
 from flash_data.sources.derived.filtered import Filtered
 from flash_data.sources.derived.wrapper import ShardedWrapper
 from flash_data.support.randomness import hashed, key_of
@@ -83,8 +83,10 @@ class CachedSharded(Cached, ShardedWrapper):
 
     _cut: Any = None
 
-    def __init__(self, inner: Reader, section: Section, key: str | None, chain: Chain[Any] | None) -> None:
-        super().__init__(inner, section, key, chain)
+    def __init__(
+        self, inner: Reader, section: Section, key: str | None, preparation: Preparation | None
+    ) -> None:
+        super().__init__(inner, section, key, preparation)
         self._hashed_names: dict[int, np.ndarray] = {}  # of whole shards, which each epoch's copy shares
 
     def forget_store(self) -> None:

@@ -7,11 +7,11 @@ from pathlib import Path
 
 import numpy as np
 
-from flash_data.sources.cache.decoding import Decoder
-from flash_data.sources.cache.encoding import encode
-from flash_data.sources.cache.folder import is_cache
-from flash_data.sources.cache.index import NOT_A_SAMPLE
-from flash_data.sources.cache.store import Store
+from flash_data.cache.decoding import Decoder
+from flash_data.cache.encoding import encode
+from flash_data.cache.folder import is_cache
+from flash_data.cache.index import NOT_A_SAMPLE
+from flash_data.cache.store import Store
 from flash_data.support.opened import are_unchanged, versions_of
 from flash_data.support.randomness import key_of
 

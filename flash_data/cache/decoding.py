@@ -16,10 +16,10 @@ import numpy as np
 import torch
 from PIL import Image
 
+from flash_data.cache.encoding import ALIGNMENT, CLASSES, CONTAINERS, HEAD, MAPPINGS, SCALARS, SPAN
 from flash_data.codecs.stored import dtype_from_json
 from flash_data.core.batch import Batch
 from flash_data.core.image import EncodedImage
-from flash_data.sources.cache.encoding import ALIGNMENT, CLASSES, CONTAINERS, HEAD, MAPPINGS, SCALARS, SPAN
 
 _SHARED_FROM = 1 << 14
 _MOST_PLANS = 4096

@@ -16,8 +16,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from flash_data.sources.cache.encoding import Entry
-from flash_data.sources.cache.index import (
+from flash_data.cache.encoding import Entry
+from flash_data.cache.index import (
     CHECK,
     CRC,
     DAMAGED,
@@ -31,7 +31,7 @@ from flash_data.sources.cache.index import (
     UNCHECKED,
     Index,
 )
-from flash_data.sources.cache.segment import Segment
+from flash_data.cache.segment import Segment
 from flash_data.support import locks
 
 logger = logging.getLogger("flash_data")

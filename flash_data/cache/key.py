@@ -32,10 +32,7 @@ import numpy as np
 import PIL
 import torch
 
-from flash_data.core.reader import Reader
-from flash_data.core.task import Task
-from flash_data.sources.base import ShardedSourceReader, Source
-from flash_data.sources.cache.attributes import (
+from flash_data.cache.attributes import (
     attributes_used,
     instructions_of,
     is_part_of_training,
@@ -43,7 +40,11 @@ from flash_data.sources.cache.attributes import (
     reached_from,
     uses_whole_self,
 )
-from flash_data.sources.cache.folder import is_cache
+from flash_data.cache.folder import is_cache
+from flash_data.cache.preparation import Preparation
+from flash_data.core.reader import Reader
+from flash_data.errors import Unkeyable
+from flash_data.sources.base import ShardedSourceReader, Source
 from flash_data.sources.derived.tree import leaves
 from flash_data.support import host
 from flash_data.support.opened import LIBRARIES, version_of
@@ -58,11 +59,6 @@ _ATOMS = frozenset({type(None), bool, int, float, complex, range, type(Ellipsis)
 _STATELESS = (type(threading.Lock()), type(threading.RLock()), logging.Logger, os._Environ)
 _STATELESS_NAMES = frozenset({"Trainer", "Synchronized", "Lock", "RLock", "tqdm", "Run", "Engine"})
 _GENERATORS = (random.Random, np.random.RandomState, np.random.Generator, torch.Generator)
-_AFTER_THE_CACHE = frozenset({"augment", "finish", "collate", "on_device"})
-
-
-class Unkeyable(ValueError):
-    """Something that may decide the samples, and that cannot be looked into."""
 
 
 def cache_key(*parts: Any, given: str | None = None) -> str:
@@ -81,7 +77,7 @@ def key_and_paths(source: Source) -> tuple[str | None, set[str]]:
 
 @functools.cache
 def _our_code() -> str:
-    package, digest = Path(__file__).parents[2], hashlib.sha256()
+    package, digest = Path(__file__).parents[1], hashlib.sha256()
     for file in sorted(package.rglob("*")):
         if file.suffix in (".py", ".so", ".pyd"):
             digest.update(file.read_bytes())
@@ -218,34 +214,36 @@ class Walker:
             self._class(value)
         elif isinstance(value, types.ModuleType):
             self._module(value.__name__)
-        elif isinstance(value, Source | Reader | Task):
+        elif isinstance(value, Preparation):
+            self._declared(value.key())
+        elif isinstance(value, Source | Reader):
             self._keyed(value)
         else:
             self._object(value)
 
-    def _keyed(self, value: Source | Reader | Task) -> None:
-        keyed = value.make_chain() if isinstance(value, Task) else self._readers[id(value)]
+    def _keyed(self, value: Source | Reader) -> None:
+        keyed = self._readers[id(value)]
         key = keyed.cache_key()
         self.add(type(value))
         if key is not value:
             self._declared(key)
-            for leaf in leaves(keyed) if isinstance(keyed, Reader) else ():
+            for leaf in leaves(keyed):
                 self._subclass(leaf.owner())
             return
-        left_out = {
-            n for c in type(value).__mro__ for n, v in vars(c).items() if type(v) is functools.cached_property
-        }
-        if isinstance(value, Task):
-            left_out |= _used_only_after_the_cache(type(value))
-        state = value.__getstate__() or {}
-        if isinstance(state, dict):
-            self._attributes(
-                type(value), {name: item for name, item in state.items() if name not in left_out}
-            )
-        else:
-            self.add(state)
+        self._state(value, set())
         if isinstance(keyed, ShardedSourceReader) and _is_users(type(value).__module__):
             self.add(keyed.listed())
+
+    def _state(self, value: object, left_out: set[str]) -> None:
+        kind, state = type(value), value.__getstate__() or {}
+        if not isinstance(state, dict):
+            self.add(state)
+            return
+        for base in kind.__mro__:
+            left_out |= {
+                name for name, member in vars(base).items() if type(member) is functools.cached_property
+            }
+        self._attributes(kind, {name: item for name, item in state.items() if name not in left_out})
 
     def _subclass(self, owner: object) -> None:
         """A built-in source's key knows nothing of what a user's subclass adds."""
@@ -264,7 +262,9 @@ class Walker:
 
     def _method(self, function: Any, owner: object) -> None:
         is_plain = isinstance(function, types.FunctionType) and not hasattr(function, "__wrapped__")
-        if not (is_plain and is_part_of_training(owner) and _is_users(function.__module__)):
+        if is_plain and _is_open_book(owner) and (reached := _reach(type(owner), function.__name__)):
+            self._reached(function, owner, *reached)
+        elif not (is_plain and is_part_of_training(owner) and _is_users(function.__module__)):
             self.add((function, owner))
         elif (id(function), id(owner)) not in self._methods:
             self._methods.add((id(function), id(owner)))
@@ -274,6 +274,16 @@ class Walker:
                 self.add(owner)
             elif attributes_used(code, code.co_varnames[0]):
                 self._variable(code, code.co_varnames[0], owner)
+
+    def _reached(self, function: Any, owner: object, used: set[str], unused: set[str]) -> None:
+        """A method, and its object without what only other methods use."""
+        self.add(function)
+        if (id(function), id(owner)) in self._methods:
+            return
+        self._methods.add((id(function), id(owner)))
+        for base in type(owner).__mro__:
+            self._class(base, used) if _is_users(base.__module__) else self.add(base)
+        self._state(owner, unused)
 
     def _variable(self, code: types.CodeType, name: str, value: Any) -> None:
         """Of a model, a DataModule or a Trainer, only what the code uses."""
@@ -470,7 +480,7 @@ class Walker:
             if spec is not None and spec.origin and not _is_ours(module):
                 self.state.update(Path(spec.origin).read_bytes())
 
-    def _class(self, kind: type) -> None:
+    def _class(self, kind: type, methods: set[str] | None = None) -> None:
         self.put("class", kind.__name__)
         if not _is_users(kind.__module__):
             self._module(kind.__module__)
@@ -482,15 +492,14 @@ class Walker:
         }
         if issubclass(kind, enum.Enum):
             members = {member.name: member.value for member in kind}
-        elif issubclass(kind, Task):
-            early = [
-                getattr(member, "__code__", None)
-                for n, member in members.items()
-                if n not in _AFTER_THE_CACHE
-            ]
-            unused = _AFTER_THE_CACHE.difference(*(code.co_names for code in early if code))
-            members = {name: member for name, member in members.items() if name not in unused}
-        self.add(kind.__bases__)
+        if methods is None:
+            self.add(kind.__bases__)
+        else:
+            members = {
+                name: member
+                for name, member in members.items()
+                if name in methods or not isinstance(member, types.FunctionType)
+            }
         self._attributes(kind, members)
 
     def _module(self, name: str) -> None:
@@ -536,14 +545,24 @@ class Walker:
         self.put(path, version_of(path))
 
 
-def _used_only_after_the_cache(task: type) -> set[str]:
-    """The names that only a user's own later steps use."""
-    early, functions = reached_from(task, ["prepare"])
+def _is_open_book(owner: object) -> bool:
+    """Whether all its code is ours or the user's."""
+    modules = [base.__module__ for base in type(owner).__mro__[:-1]]
+    is_keyed = isinstance(owner, Source | Reader | type)
+    return not is_keyed and all(_is_ours(module) or _is_users(module) for module in modules)
+
+
+def _reach(kind: type, method: str) -> tuple[set[str], set[str]] | None:
+    """The names that a method may use, and those that only a user's other methods do. None if unknown."""
+    used, functions = reached_from(kind, [method, "__getattr__", "__getattribute__"])
     if any(uses_whole_self(each.__code__) for each in functions if not _is_ours(each.__module__)):
-        return set()
-    ours = next(base for base in task.__mro__ if _is_ours(base.__module__))
-    known_to_us, _ = reached_from(ours, [name for base in ours.__mro__ for name in vars(base)])
-    return reached_from(task, _AFTER_THE_CACHE)[0] - early - known_to_us
+        return None
+    if not any(method in vars(base) for base in kind.__mro__):
+        return None
+    ours = [name for base in kind.__mro__ if _is_ours(base.__module__) for name in vars(base)]
+    theirs = [name for base in kind.__mro__ if _is_users(base.__module__) for name in vars(base)]
+    our_class = next((base for base in kind.__mro__ if _is_ours(base.__module__)), object)
+    return used, reached_from(kind, theirs)[0] - used - reached_from(our_class, ours)[0]
 
 
 def _attribute(owner: object, name: str) -> Any:
