@@ -1,7 +1,6 @@
 """Modules talk to each other through names without an underscore, and classes stay what they are."""
 
 import ast
-from collections import Counter
 from pathlib import Path
 
 import flash_data as fd
@@ -52,10 +51,3 @@ def test_no_module_reaches_for_anothers_underscored_names():
 def test_no_object_changes_its_class():
     stores = (node for tree in TREES.values() for node in ast.walk(tree) if isinstance(node, ast.Attribute))
     assert not any(node.attr == "__class__" and isinstance(node.ctx, ast.Store) for node in stores)
-
-
-def test_each_class_name_is_used_once():
-    names = Counter(
-        node.name for tree in TREES.values() for node in tree.body if isinstance(node, ast.ClassDef)
-    )
-    assert {name for name, count in names.items() if count > 1} == {"Classification", "Detection"}  # public

@@ -1,12 +1,16 @@
-"""The names that modules had in the first release, for Tasks and sources pickled in its checkpoints."""
+"""Where the classes of earlier releases live now, for Tasks and sources in checkpoints' hyperparameters.
+
+A line of the table is `"old.module": "new.module"`, which covers a package's modules too, or for one class
+or function `"old.module:Name": "new.module:Name"`. What a line leads to may have moved on in its turn.
+"""
 
 from __future__ import annotations
 
+import functools
 import importlib
-import sys
-from importlib.machinery import ModuleSpec
+from collections.abc import Callable, Sequence
+from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from types import ModuleType
-from typing import Any
 
 _PACKAGE = "flash_data."
 _NOW = {
@@ -45,24 +49,57 @@ _NOW = {
 }
 
 
-def _translated(module: str) -> str:
-    if not module.startswith(_PACKAGE):
-        return module
-    parts = module.removeprefix(_PACKAGE).split(".")
-    for length in range(len(parts), 0, -1):
-        if (start := ".".join(parts[:length])) in _NOW:
-            return _PACKAGE + ".".join([_NOW[start], *parts[length:]])
-    return module
-
-
 class ReleasedNames:
-    """An entry of `sys.meta_path`, with which pickle finds a module by its released name."""
+    """An entry of `sys.meta_path`, since pickle finds a class by importing the module that it was in."""
 
-    def find_spec(self, name: str, *_: Any) -> ModuleSpec | None:
-        return None if _translated(name) == name else ModuleSpec(name, self)  # type: ignore[arg-type]
+    def find_spec(self, name: str, path: Sequence[str] | None, target: object = None) -> ModuleSpec | None:
+        module = name.removeprefix(_PACKAGE)
+        if module == name:
+            return None
+        has_lost_names = any(old.startswith(f"{module}:") for old in _NOW)
+        has_lost_modules = any(old.startswith(f"{module}.") for old in _NOW)
+        if not (has_lost_names or has_lost_modules or _moved_module(module)):
+            return None
+        spec = PathFinder.find_spec(name, path)
+        if spec is None or spec.origin is None:  # a folder of stale bytecode is no package
+            return ModuleSpec(name, _FormerModule(), is_package=True)  # type: ignore[arg-type]
+        if has_lost_names:
+            spec.loader = _ModuleWithFormerNames(name, spec.origin)
+        return spec
 
+
+class _FormerModule:
     def create_module(self, spec: ModuleSpec) -> None:
         return None
 
     def exec_module(self, module: ModuleType) -> None:
-        sys.modules[module.__name__] = importlib.import_module(_translated(module.__name__))
+        former = module.__name__.removeprefix(_PACKAGE)
+        vars(module)["__getattr__"] = functools.partial(_find, former, _moved_module(former))
+
+
+class _ModuleWithFormerNames(SourceFileLoader):
+    def exec_module(self, module: ModuleType) -> None:
+        super().exec_module(module)
+        former = module.__name__.removeprefix(_PACKAGE)
+        lazy = vars(module).get("__getattr__")
+        vars(module)["__getattr__"] = functools.partial(_find, former, None, otherwise=lazy)
+
+
+def _find(
+    module: str, successor: str | None, name: str, otherwise: Callable[[str], object] | None = None
+) -> object:
+    if f"{module}:{name}" in _NOW:
+        successor, name = _NOW[f"{module}:{name}"].split(":")
+    if successor is not None and not name.startswith("__"):
+        return getattr(importlib.import_module(_PACKAGE + successor), name)
+    if otherwise is not None:
+        return otherwise(name)
+    raise AttributeError(f"module {_PACKAGE + module!r} has no attribute {name!r}")
+
+
+def _moved_module(module: str) -> str | None:
+    parts = module.split(".")
+    for length in range(len(parts), 0, -1):
+        if (start := ".".join(parts[:length])) in _NOW:
+            return ".".join([_NOW[start], *parts[length:]])
+    return None
