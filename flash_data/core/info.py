@@ -36,7 +36,6 @@ class Info:
         classes: Class names by label.
         roles: What some fields are, where their names do not say so, as in `{"photo": "image"}`. The
             vision tasks look for the roles "image", "label", "boxes" and "mask", a label map.
-        sensor_size: An event camera's (width, height, polarities).
         statistics: For normalising. After a `map` they describe what it gives, or are empty.
         facts: What only one domain's Tasks understand, by name.
         parts: In a Mix, each source's own Info.
@@ -47,7 +46,6 @@ class Info:
 
     classes: Sequence[str] | None = None
     roles: Mapping[str, Role] = field(default_factory=dict)
-    sensor_size: tuple[int, int, int] | None = None
     statistics: Statistics | None = None
     facts: Mapping[str, object] = field(default_factory=dict)
     parts: tuple[Info, ...] = ()

@@ -26,7 +26,6 @@ from flash_data.core.reader import (
     plain_copy,
 )
 from flash_data.io.urls import redact
-from flash_data.sources.sensors import own_sensor_size
 from flash_data.support.built_in import is_built_in
 from flash_data.support.randomness import each_seeded
 
@@ -46,8 +45,8 @@ class Source:
         return iter(self.make_reader())
 
     def make_info(self) -> Info:
-        """What the Task is told of the samples before the first. By default `classes` and `sensor_size`."""
-        return Info(classes=self.classes, sensor_size=own_sensor_size(self))
+        """What the Task is told of the samples before the first. By default `classes`."""
+        return Info(classes=self.classes)
 
     def make_reader(self) -> Reader:
         """What a loader reads the source through. Override it only where the other methods are not enough.

@@ -8,10 +8,8 @@ from typing import Any
 import numpy as np
 from torch.utils.data import ConcatDataset, Subset
 
-from flash_data.core.info import Info
 from flash_data.core.reader import IndexedReader
 from flash_data.sources.base import IndexedSource, IndexedSourceReader
-from flash_data.sources.sensors import sensor_size_of
 from flash_data.support.randomness import each_seeded
 
 
@@ -28,9 +26,6 @@ class MapDataset(IndexedSource):
         if callable(getattr(_whole(dataset), "__getitems__", None)):  # a Subset's own may be only a loop
             return dataset.__getitems__(wanted)
         return [dataset[index] for index in each_seeded(wanted)]
-
-    def make_info(self) -> Info:
-        return Info(classes=self.classes, sensor_size=sensor_size_of(self.dataset))
 
     def make_reader(self) -> IndexedReader:
         return _DatasetReader(self)

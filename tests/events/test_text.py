@@ -14,6 +14,7 @@ PLAIN = "t,x,y,p\n0,33,39,1\n11,158,145,1\n1500,88,143,0\n"
     ("data", "options"),
     [
         *((PLAIN.encode(encoding), {}) for encoding in ("ascii", "utf-8-sig", "utf-16")),
+        *((f"\ufeff{PLAIN}".encode(encoding), {}) for encoding in ("utf-16-be", "utf-32-le", "utf-32-be")),
         *((PLAIN.replace("\n", end).encode(), {}) for end in ("\r\n", "\r", "\n\n", ",\n", "\n,,,\n")),
         *((PLAIN.replace(",", sign).encode(), {}) for sign in (";", "\t", " ", ", ", "|")),
         (f"Camera 2, left\n# notes\n{PLAIN}".strip().encode(), {}),

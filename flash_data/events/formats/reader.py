@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from typing import Literal
 
 import numpy as np
 
@@ -15,6 +16,11 @@ PIECE_EVENTS = 1 << 16
 CURSOR_LENGTH = 8
 Cursor = tuple[int, ...]
 Piece = tuple[np.ndarray, Cursor]
+TimeUnit = Literal["s", "ms", "us", "ns"]
+Format = Literal[
+    "nmnist", "bin", "dat", "evt2", "evt21", "evt3", "aedat", "aedat4",
+    "es", "hdf5", "npy", "npz", "text", "csv",
+]  # fmt: skip
 
 
 @dataclass(frozen=True)
@@ -25,7 +31,7 @@ class ReadOptions:
     sort: bool = False
     columns: str | None = None
     time_unit: str | None = None
-    format: str | None = field(default=None, repr=False)
+    format: str | None = None
 
     def __post_init__(self) -> None:
         if self.columns is not None and sorted(self.columns) != sorted("xytp"):
@@ -34,10 +40,6 @@ class ReadOptions:
             raise ValueError(f"time_unit must be one of {list(TIME_UNITS)}, not {self.time_unit!r}.")
         if self.format is not None and self.format not in READ_AS:
             raise ValueError(f"format must be one of {list(READ_AS)}, not {self.format!r}.")
-
-    def key(self) -> str:
-        """For cache keys."""
-        return repr(self) + (self.format or "")
 
 
 class FormatReader:

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import codecs
 import io
+import json
 import re
 from collections.abc import Iterator
 
@@ -17,15 +17,6 @@ from flash_data.events.formats.reader import Cursor, FormatReader, Piece, ReadOp
 
 _BLOCK_BYTES = 1 << 19
 _LONGEST_LINE = 1 << 16
-# Events are digits, so any other one-byte encoding reads as Latin-1 does.
-_ENCODINGS = {
-    codecs.BOM_UTF32_LE: "utf-32-le",
-    codecs.BOM_UTF32_BE: "utf-32-be",
-    codecs.BOM_UTF16_LE: "utf-16-le",
-    codecs.BOM_UTF16_BE: "utf-16-be",
-    codecs.BOM_UTF8: "latin-1",
-    b"": "latin-1",
-}
 _NUMERIC = re.compile(r"""[\s"',;|]*[-+]?\.?[0-9]""")
 _ENDS_IN_NUMBERS = re.compile(r"""([\s"',;|]+[-+.0-9]+){3}[\s"',;|]*$""")
 _COMMENT = re.compile(r"\s*(%|#(?!N/A|[A-Z/0]+[!?]|#+[,;\t]))")  # a spreadsheet's errors are none
@@ -40,17 +31,16 @@ class TextReader(FormatReader):
     """Lines before the first event may name the columns, or give the sensor's width and height."""
 
     def __init__(self, open_at: Opener, head: bytes, options: ReadOptions) -> None:
-        mark = next(mark for mark in _ENCODINGS if head.startswith(mark))
-        self._open_at, self._encoding, self._time_unit = open_at, _ENCODINGS[mark], options.time_unit
-        self._start, self._first_line = len(mark), 1
-        lines, before = _lines(head[len(mark) :].decode(self._encoding, "replace")), []
+        self._open_at, self._time_unit = open_at, options.time_unit
+        self._encoding, mark_bytes = _encoding_of(head)
+        lines, before = _lines(head[mark_bytes:].decode(self._encoding, "replace")), []
         while lines and not _is_meant_as_event(lines[0]):
             before.append(lines.pop(0))
-        self._start += len("".join(before).encode(self._encoding))
-        self._first_line += len(before)
+        self._start = mark_bytes + len("".join(before).encode(self._encoding))
+        self._first_line = 1 + len(before)
         if size := next(filter(None, map(_SIZE_LINE.fullmatch, before)), None):
             self.sensor = stated_sensor(int(size[1]), int(size[2]))
-        first = (lines or before or [""])[0 if lines else -1]
+        first = lines[0] if lines else "".join(before[-1:])
         self._delimiter = next((sign for sign in ";\t|," if sign in first.strip()), None)
         self._width = len(self._cells(first))
         self._columns = self._named_columns(before) or self._unnamed_columns(lines, options.columns)
@@ -91,10 +81,7 @@ class TextReader(FormatReader):
             if any(words.count(words[place]) > 1 for place in columns.values()):
                 raise DataError(f"The header {cells} names a field twice", fix="Rename one of the columns.")
             if self._time_unit is None and (unit := _UNIT.search(cells[columns["t"]])):
-                spelled = unit[1].lower()
-                self._time_unit = next(
-                    (own for start, own in _UNITS.items() if spelled.startswith(start)), "us"
-                )
+                self._time_unit = _unit_named(unit[1].lower())
             return columns
         return None
 
@@ -144,6 +131,21 @@ class TextReader(FormatReader):
         if uneven and any(len(self._cells(line)) > self._width for line in text.split("\n")):
             raise ValueError
         return table
+
+
+def _encoding_of(head: bytes) -> tuple[str, int]:
+    """An encoding that can begin at any line, and the length of the byte-order mark."""
+    encoding = json.detect_encoding(head)
+    mark = "".encode(encoding)
+    if encoding.startswith("utf-8"):
+        return "latin-1", len(mark)  # events are digits, and this reads any other one-byte encoding too
+    if mark:
+        encoding += "-le" if head[0] == 0xFF else "-be"
+    return encoding, len(mark)
+
+
+def _unit_named(word: str) -> str:
+    return next((unit for start, unit in _UNITS.items() if word.startswith(start)), "us")
 
 
 def _lines(text: str) -> list[str]:

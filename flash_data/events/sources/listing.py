@@ -117,7 +117,7 @@ class Listing:
         """Changes when any file does."""
         files = self.urls + [url for i in range(len(self.urls)) for url in self.sidecars(i).values()]
         versions = (f"{identity(url)} {_version(url)}" for url in files)
-        settings = self.options.key() + "labelled" * self.labelled_by_user
+        settings = f"{self.options!r} {self.labelled_by_user}"
         return f"{key_of(settings, self.labels.tobytes().hex(), *versions):016x}"
 
     def sidecars(self, index: int) -> dict[str, str]:

@@ -7,43 +7,26 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 
 from flash_data.core.info import Info
 from flash_data.core.reader import IndexedReader, Location, Reader, ShardedReader, closing_chunks
 from flash_data.errors import DataError
-from flash_data.events.formats.layout import as_sensor
+from flash_data.events.formats.layout import Sensor, as_sensor
 from flash_data.events.formats.names import SUFFIXES, is_tar_name
-from flash_data.events.formats.reader import ReadOptions
+from flash_data.events.formats.reader import Format, ReadOptions, TimeUnit
 from flash_data.events.formats.recording import NO_LABEL, Recording
 from flash_data.events.sources.listing import Labelling, Listing, list_recordings
 from flash_data.events.sources.samples import RecordingPart, read_samples, take_of
-from flash_data.events.step import SensorSize, sensor_setting
+from flash_data.events.sources.sensors import sensor_facts, sensor_size_of
+from flash_data.events.step import SensorSize
 from flash_data.io import patterns
 from flash_data.io.urls import redact
 from flash_data.sources.backed import EitherShape, source_of
 from flash_data.sources.derived.wrapper import ShardedWrapper
 from flash_data.sources.shards.webdataset import WebDataset
-
-TimeUnit = Literal["s", "ms", "us", "ns"]
-Format = Literal[
-    "nmnist",
-    "bin",
-    "dat",
-    "evt2",
-    "evt21",
-    "evt3",
-    "aedat",
-    "aedat4",
-    "es",
-    "hdf5",
-    "npy",
-    "npz",
-    "text",
-    "csv",
-]
 
 
 def read(
@@ -98,10 +81,8 @@ class Recordings(EitherShape):
     ) -> Recordings:
         if isinstance(classes, str):
             raise TypeError("classes must be a list of names, not one string.")
-        paths, options = (
-            patterns.as_list(path),
-            ReadOptions(as_sensor(sensor_size), sort, columns, time_unit, format),
-        )
+        paths = patterns.as_list(path)
+        options = ReadOptions(as_sensor(sensor_size), sort, columns, time_unit, format)
         labelling = None if labels is None else Labelling(labels)
         kind = TarRecordings if _are_shards(paths) else FileRecordings
         return source_of(
@@ -116,7 +97,7 @@ class Recordings(EitherShape):
     @property
     def sensor_size(self) -> tuple[int, int, int] | None:
         """As given or read; None where no header states it."""
-        return self.make_info().sensor_size
+        return sensor_size_of(self.make_reader())
 
 
 class RecordingsReader(Reader):
@@ -125,9 +106,8 @@ class RecordingsReader(Reader):
     def __init__(
         self, paths: list[str], options: ReadOptions, classes: list[str] | None, labelling: Labelling | None
     ) -> None:
-        self.paths, self.options, self._classes = paths, options, classes
-        if labelling is not None:
-            self._labelling = labelling
+        self.paths, self.options = paths, options
+        self._classes, self._labelling = classes, labelling
 
 
 def _are_shards(paths: list[str]) -> bool:
@@ -146,7 +126,7 @@ class FileRecordings(RecordingsReader, IndexedReader):
 
     @property
     def info(self) -> Info:  # type: ignore[override]
-        return Info(classes=self.listing.classes, sensor_size=sensor_setting(self.listing.sensor))
+        return Info(classes=self.listing.classes, facts=sensor_facts(self.listing.sensor))
 
     def __len__(self) -> int:
         return len(self.listing)
@@ -177,17 +157,17 @@ class TarRecordings(RecordingsReader, ShardedWrapper):
 
     @property
     def info(self) -> Info:  # type: ignore[override]
-        return Info(classes=self._classes, sensor_size=self._sensor_size)
+        return Info(classes=self._classes, facts=sensor_facts(self._sensor))
 
     @cached_property
-    def _sensor_size(self) -> tuple[int, int, int] | None:
+    def _sensor(self) -> Sensor | None:
         if self.options.sensor is not None:
-            return sensor_setting(self.options.sensor)
+            return self.options.sensor
         with contextlib.suppress(DataError), closing_chunks(self.chunks(0, None)) as chunks:
             for record in (record for chunk in chunks for record in chunk.records):
                 content = None if isinstance(record, DataError) else self.takes([record])[0].content
                 if isinstance(content, Recording):
-                    return sensor_setting(content.sensor())
+                    return content.sensor()
         return None
 
     def takes(self, refs: Any) -> list[RecordingPart]:
@@ -210,5 +190,5 @@ class TarRecordings(RecordingsReader, ShardedWrapper):
         return read_samples(self.takes(refs))
 
     def cache_key(self) -> Any:
-        key = "Recordings", self.inner.cache_key(), self.options.key()
-        return key if self._labelling is None else (*key, self._labelling.given, self._classes)
+        labels = None if self._labelling is None else self._labelling.given
+        return "Recordings", self.inner.cache_key(), repr(self.options), labels, self._classes

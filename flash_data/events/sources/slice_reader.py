@@ -24,10 +24,9 @@ from flash_data.events.sources.cutting import Cut, checked_annotations, cut, fol
 from flash_data.events.sources.listing import Listing
 from flash_data.events.sources.recordings import FileRecordings, TarRecordings
 from flash_data.events.sources.samples import RecordingPart, samples_of, take_of
-from flash_data.events.sources.sensors import with_sensor_sizes
+from flash_data.events.sources.sensors import SENSORS, sensors_of, with_sensor_sizes
 from flash_data.sources.base import Source
 from flash_data.sources.derived.split import IndexedPart
-from flash_data.sources.sensors import sensor_size_of
 from flash_data.support import locks
 from flash_data.support.randomness import key_of
 
@@ -54,13 +53,12 @@ class SliceReader(Reader):
         self.recordings, self.slicer, self._metadata_path = recordings, slicer, metadata_path
         self.inner: Any = recordings.make_reader()
         self._drop_unlabelled, self._options = drop_unlabelled, ReadOptions(sort=sort)
-        if min_events:
-            self._min_events = min_events
+        self._min_events = min_events
 
     @property
     def info(self) -> Info:  # type: ignore[override]
         info: Info = self.inner.info
-        return replace(info, sensor_size=info.sensor_size or sensor_size_of(self.recordings))
+        return replace(info, facts={**info.facts, SENSORS: sensors_of(self.inner)})
 
     def close(self) -> None:
         self.inner.close()

@@ -29,6 +29,7 @@ from flash_data.events.columns import Events
 from flash_data.events.formats.layout import EVENT
 from flash_data.events.slicers import Cuts, SliceAtLabels, Slicer, extent_of
 from flash_data.events.sources.recordings import Recordings
+from flash_data.events.sources.sensors import sensor_size_of
 from flash_data.events.sources.slice_index import IndexedSlices
 from flash_data.events.sources.slice_reader import Provenance, SliceReader, SliceRecord, walk_shard
 from flash_data.events.step import whole
@@ -87,7 +88,7 @@ class Sliced(EitherShape):
     @property
     def sensor_size(self) -> tuple[int, int, int] | None:
         """The source's, where it has one."""
-        return self.make_info().sensor_size
+        return sensor_size_of(self.make_reader())
 
 
 if TYPE_CHECKING:

@@ -11,7 +11,7 @@ import torch
 
 from flash_data.core.batch import Batch
 from flash_data.core.chain import Explained, OpChain
-from flash_data.core.info import Info, Role
+from flash_data.core.info import Role
 from flash_data.core.op import Op, run_ops
 from flash_data.core.reader import Reader
 from flash_data.core.task import Task
@@ -22,7 +22,7 @@ from flash_data.events.formats.recording import NO_LABEL
 from flash_data.events.representations.encodings import ToSparseTensor
 from flash_data.events.representations.grids import Representation
 from flash_data.events.sources.samples import take_of, with_fields
-from flash_data.events.sources.sensors import sensors_in, with_sensor_sizes
+from flash_data.events.sources.sensors import sensors_of, with_sensor_sizes
 from flash_data.events.step import Step, first_sensor, sensor_after
 from flash_data.events.tasks.drawing import picture_of
 from flash_data.events.tasks.sequence_layout import Seating
@@ -95,10 +95,6 @@ class EventTask(Task):
         chain = self.make_chain()
         return chain.layout(chain.gather(samples, True))
 
-    def receive_info(self, info: Info) -> None:
-        if sizes := sensors_in(info):
-            self._source_sensors = sizes
-
     def _for_model(self, frames: torch.Tensor) -> torch.Tensor:
         frames = frames if frames.is_floating_point() else frames.float()
         return frames.to_sparse() if isinstance(self._representation[-1], ToSparseTensor) else frames
@@ -135,6 +131,7 @@ class EventChain(OpChain[AnyEventTask]):
         return super().needs_device() or isinstance(self.task._representation[-1], ToSparseTensor)
 
     def adapt_reader(self, reader: Reader) -> Reader:
+        self.task._source_sensors = sensors_of(reader)
         return with_sensor_sizes(reader)
 
     def early_ops(self) -> list[Op]:

@@ -13,12 +13,10 @@ from typing import Any
 
 from torch.utils.data import IterableDataset
 
-from flash_data.core.info import Info
 from flash_data.core.reader import Chunk, Epoch, Location, Shard, ShardedReader, Traits
 from flash_data.core.records import approximate_size, digest
 from flash_data.io.remote import redact
 from flash_data.sources.base import ShardedSource, ShardedSourceReader, Source
-from flash_data.sources.sensors import sensor_size_of
 from flash_data.sources.streams.feed import Feed, StreamPass, drawn, feed_for, logger
 from flash_data.sources.streams.snapshot import Copies
 from flash_data.sources.streams.state import StreamChanged, field_digests, from_plain, to_plain
@@ -68,9 +66,6 @@ class Stream(ShardedSource):
         self.length = length
         self.classes = self._feed.classes
 
-    def make_info(self) -> Info:
-        return Info(classes=self.classes, sensor_size=sensor_size_of(self._feed.obj))
-
     def make_reader(self) -> ShardedReader:
         return _StreamReader(self, Epoch())
 
@@ -80,6 +75,11 @@ class _StreamReader(ShardedSourceReader[Stream]):
         super().__init__(source)
         self._epoch, self._feed, self._history = epoch, source._feed, source._history
         self._batched, self._checked = source._batched, source._checked
+
+    @property
+    def dataset(self) -> object:
+        """The user's object, whose attributes may say something of its samples."""
+        return self._feed.obj
 
     def traits(self) -> Traits:
         split: Any = "own" if self._feed.splits else "replicated"
