@@ -25,6 +25,7 @@ from flash_data.cache.preparation import Preparation
 from flash_data.cache.repeats import PROBED_SAMPLES, RepeatCheck
 from flash_data.cache.source import Cached, frozen_randomness
 from flash_data.core.reader import Chunk, Epoch, Location, Reader, ShardedReader, closing_chunks, part_of
+from flash_data.core.walk import Mark, walk, walk_records
 from flash_data.errors import DataError
 from flash_data.sources.derived.filtered import Filtered
 from flash_data.sources.derived.wrapper import ShardedWrapper
@@ -256,7 +257,7 @@ class CachedSharded(Cached, ShardedWrapper):
         return records
 
     def _records(self, index: int, cursor: Any) -> Iterator[Any]:
-        return (record for chunk in self.inner.chunks(index, cursor) for record in chunk.records)
+        return (record for record, _ in walk_records(self.inner, index, Mark(cursor=cursor)))
 
     def locate(self, ref: Any) -> Location:
         return (
@@ -275,16 +276,11 @@ class CachedSharded(Cached, ShardedWrapper):
 
 
 def _stand_ins(index: int, cut: Any, chunks: list[Any], ids: Iterator[int]) -> Iterator[Chunk]:
-    start, skip = None, 0
-    for cursor, sizes, names in chunks:
-        if cursor is not None:
-            start, skip = cursor, 0
-        yield Chunk(
-            [StoredRecord(next(ids), index, start, skip + at, cut, n) for at, n in enumerate(names)],
-            sizes,
-            cursor,
-        )
-        skip += len(names)
+    listed = (Chunk(names, sizes, cursor) for cursor, sizes, names in chunks)
+    for chunk, mark in walk(listed):
+        numbered = enumerate(chunk.records, mark.ordinal - mark.cursor_ordinal)
+        records = [StoredRecord(next(ids), index, mark.cursor, skip, cut, names) for skip, names in numbered]
+        yield chunk._replace(records=records)
 
 
 def _salt(name: tuple[int, ...]) -> int:

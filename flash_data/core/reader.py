@@ -248,13 +248,18 @@ class Chunk(NamedTuple):
     cursor: Any = None
 
 
+def close_chunks(chunks: Iterator[Chunk]) -> None:
+    """End a shard's download or command."""
+    if hasattr(chunks, "close"):
+        chunks.close()
+
+
 @contextmanager
 def closing_chunks(chunks: Iterator[Chunk]) -> Iterator[Iterator[Chunk]]:
-    """Ends a shard's download or command as soon as it is left."""
     try:
         yield chunks
     finally:
-        getattr(chunks, "close", bool)()
+        close_chunks(chunks)
 
 
 def plain_copy(cursor: Any) -> Any:

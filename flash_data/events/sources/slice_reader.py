@@ -13,7 +13,8 @@ import numpy as np
 
 from flash_data.core.columns import offsets_of
 from flash_data.core.info import Info
-from flash_data.core.reader import IndexedReader, Reader, ShardedReader, closing_chunks
+from flash_data.core.reader import IndexedReader, Reader, ShardedReader
+from flash_data.core.walk import Mark, walk_records
 from flash_data.errors import DataError
 from flash_data.events.columns import Events
 from flash_data.events.formats.layout import EVENT, join
@@ -165,13 +166,7 @@ def walk_shard(source: ShardedReader, index: int, place: Any) -> Iterator[tuple[
 
     A place is a cursor, the number of the record at that cursor, and the number of the record wanted.
     """
-    cursor, base, wanted = place or (None, 0, 0)
-    number, shard = base, source.shards()[index].name.rpartition("/")[2]
-    with closing_chunks(source.chunks(index, cursor)) as chunks:
-        for chunk in chunks:
-            if chunk.cursor is not None:
-                cursor, base = chunk.cursor, number
-            for record in chunk.records:
-                if number >= wanted:
-                    yield record, [cursor, base, number], f"{shard}:{number}"
-                number += 1
+    cursor, cursor_ordinal, wanted = place or (None, 0, 0)
+    shard = source.shards()[index].name.rpartition("/")[2]
+    for record, mark in walk_records(source, index, Mark(wanted, cursor, cursor_ordinal)):
+        yield record, [mark.cursor, mark.cursor_ordinal, mark.ordinal], f"{shard}:{mark.ordinal}"

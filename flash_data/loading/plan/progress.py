@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from flash_data.core.reader import Epoch
+from flash_data.core.walk import Mark
 from flash_data.loading.plan.deal import deal
 from flash_data.loading.plan.groups import unpacked
 from flash_data.loading.plan.rounds import Round, apportion, plan_round, served
@@ -21,14 +22,6 @@ _STORED_AS = {"num_readers": "hands", "solo_rank": "only", "shard_per_rank": "pi
     name: name
     for name in ("lanes", "step", "batch_size", "records", "bytes", "cut", "stratified", "first_shards")
 }
-
-
-class Mark(NamedTuple):
-    """A place in a shard: the next record's number, and the source's cursor at or before it."""
-
-    ordinal: int = 0
-    cursor: Any = None
-    cursor_ordinal: int = 0
 
 
 class Piece(NamedTuple):

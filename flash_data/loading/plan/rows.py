@@ -10,7 +10,8 @@ from collections import deque
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from flash_data.loading.plan.progress import Mark, packed_set, unpacked_set
+from flash_data.core.walk import Mark
+from flash_data.loading.plan.progress import packed_set, unpacked_set
 
 FORMAT_VERSION = 1
 _CLIPS_AHEAD_PER_STEP = 16

@@ -8,9 +8,9 @@ from concurrent.futures import CancelledError
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from flash_data.core.reader import Record, ShardedReader, closing_chunks
+from flash_data.core.reader import Record, ShardedReader
+from flash_data.core.walk import Mark, walk
 from flash_data.errors import DataError, LostShard
-from flash_data.loading.plan.progress import Mark
 from flash_data.loading.plan.rows import Outlook, Stretch
 from flash_data.support.randomness import key_of
 
@@ -116,20 +116,15 @@ class ClipReader:
             raise
 
     def _marked(self, start: Stretch) -> Generator[tuple[Record, Mark], None, None]:
-        access, (_, cursor, cursor_ordinal) = self._access, start.mark
-        ordinal = cursor_ordinal
-        with closing_chunks(access.view.chunks(start.shard, cursor)) as chunks:
-            for chunk in chunks:
-                access.heard = time.monotonic()
-                if access.stopped:
-                    raise CancelledError
-                if chunk.cursor is not None:
-                    cursor, cursor_ordinal = chunk.cursor, ordinal
-                for record in chunk.records:
-                    yield record, Mark(ordinal, cursor, cursor_ordinal)
-                    ordinal += 1
-                    if self._stop is not None and ordinal >= self._stop:
-                        return
+        access = self._access
+        for chunk, mark in walk(access.view.chunks(start.shard, start.mark.cursor), start.mark):
+            access.heard = time.monotonic()
+            if access.stopped:
+                raise CancelledError
+            for ordinal, record in enumerate(chunk.records, mark.ordinal):
+                yield record, mark.at(ordinal)
+                if self._stop is not None and ordinal + 1 >= self._stop:
+                    return
 
 
 class Scout:

@@ -14,9 +14,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from flash_data.core.reader import Chunk
+from flash_data.core.reader import Chunk, close_chunks, closing_chunks
+from flash_data.core.walk import Mark, walk
 from flash_data.errors import DataError, Unskippable, printable
-from flash_data.loading.plan.progress import Check, Mark, Piece, Window
+from flash_data.loading.plan.progress import Check, Piece, Window
 from flash_data.loading.run.skips import Skips
 
 _ORDINAL_BITS = 40
@@ -57,13 +58,11 @@ class ShardAccess:
 
 @dataclass(slots=True)
 class _Segment:
-    """Records with consecutive ordinals. Those before `start` are taken; `ends` sums their sizes from 0."""
+    """Consecutive records from `mark` on. Those before `start` are taken; `ends` sums their sizes from 0."""
 
     records: list[Any]
     ends: list[int]
-    ordinal: int
-    cursor: Any
-    cursor_ordinal: int
+    mark: Mark
     tags: list[int | None] | None
     start: int = 0
 
@@ -112,10 +111,10 @@ class Lane:
             runs[-1] += taken
             if segment.tags is not None:
                 shard = self._queue[self._place + len(runs) - 1]
-                _add_check(checks, shard, segment.ordinal + start, segment.tags[start : start + taken])
+                _add_check(checks, shard, segment.mark.ordinal + start, segment.tags[start : start + taken])
         mark = self._mark
         if mark is None and self._access.marks_start and buffer and (first := buffer[0]):
-            mark = Mark(first.ordinal + first.start, first.cursor, first.cursor_ordinal)
+            mark = first.mark.at(first.mark.ordinal + first.start)
         return Window(self._place, mark, runs, exhausted, checks)
 
     def take(self, count: int, window: Window, records: list[Any], runs: list[tuple[int, int]]) -> None:
@@ -130,8 +129,9 @@ class Lane:
             start = segment.start
             segment.start = stop = min(start + count, len(segment.records))
             records += segment.records[start:stop]
-            runs.append(((self._queue[self._place] << _ORDINAL_BITS) + segment.ordinal + start, stop - start))
-            self._mark = Mark(segment.ordinal + stop, segment.cursor, segment.cursor_ordinal)
+            ordinal = segment.mark.ordinal
+            runs.append(((self._queue[self._place] << _ORDINAL_BITS) + ordinal + start, stop - start))
+            self._mark = segment.mark.at(ordinal + stop)
             count -= stop - start
             if stop == len(segment.records):
                 self._buffer.popleft()
@@ -208,29 +208,24 @@ class Lane:
                     self._opened[shard] = self._access.read(shard, cursor)
 
     def _shard_segments(self, shard: int, mark: Mark, done: np.ndarray) -> Generator[_Segment, None, None]:
-        first, cursor, cursor_ordinal = mark
-        self._ordinal, tag_of = cursor_ordinal, self._access.tag_of
-        chunks = self._opened.pop(shard) if shard in self._opened else self._access.read(shard, cursor)
-        try:
-            checks = self._access.checks.get(shard)
-            for records, sizes, chunk_cursor in self._checked(chunks, checks) if checks else chunks:
+        first, tag_of = mark.ordinal, self._access.tag_of
+        self._ordinal = mark.cursor_ordinal
+        chunks = self._opened.pop(shard) if shard in self._opened else self._access.read(shard, mark.cursor)
+        checks = self._access.checks.get(shard)
+        with closing_chunks(chunks):
+            for (records, sizes, _), here in walk(self._checked(chunks, checks) if checks else chunks, mark):
                 self.last_progress = time.monotonic()
                 if self.stopped:
                     raise CancelledError
-                ordinal, self._ordinal = self._ordinal, self._ordinal + len(records)
-                if chunk_cursor is not None:
-                    cursor, cursor_ordinal = chunk_cursor, ordinal
+                self._ordinal = here.ordinal + len(records)
                 sizes = sizes.tolist() if isinstance(sizes, np.ndarray) else sizes
-                is_whole = records and first <= ordinal and not len(done)
-                for start, stop in (
-                    [(0, len(records))] if is_whole else _wanted(ordinal, len(records), first, done)
-                ):
+                is_whole = records and first <= here.ordinal and not len(done)
+                runs = [(0, len(records))] if is_whole else _wanted(here.ordinal, len(records), first, done)
+                for start, stop in runs:
                     some = records if stop - start == len(records) else records[start:stop]
                     ends = list(accumulate(sizes[start:stop], initial=0))
                     tags = tag_of and list(map(tag_of, some))
-                    yield _Segment(some, ends, ordinal + start, cursor, cursor_ordinal, tags)
-        finally:
-            close_chunks(chunks)
+                    yield _Segment(some, ends, here.at(here.ordinal + start), tags)
 
 
 class ShardsChanged(Unskippable):
@@ -263,7 +258,3 @@ def ids_of(runs: list[tuple[int, int]]) -> np.ndarray:
     """A number for each record that was taken, which identifies it in the epoch."""
     firsts, counts = np.array(runs, np.int64).reshape(-1, 2).T
     return np.arange(counts.sum()) + (firsts - (counts.cumsum() - counts)).repeat(counts)
-
-
-def close_chunks(chunks: Iterator[Chunk]) -> None:
-    getattr(chunks, "close", bool)()

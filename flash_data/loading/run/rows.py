@@ -17,9 +17,9 @@ import numpy as np
 
 from flash_data.core.batch import Batch
 from flash_data.core.reader import Epoch, Location, Record, RowSettings, Seat, ShardedReader
+from flash_data.core.walk import Mark
 from flash_data.loading.plan.deal import deal, weights_of
 from flash_data.loading.plan.position import Position
-from flash_data.loading.plan.progress import Mark
 from flash_data.loading.plan.rows import RowLayout, RowLedger, Stretch, horizon, plan_cuts
 from flash_data.loading.plan.steps import Job, PlannedStep
 from flash_data.loading.run.clips import Clip, ClipAccess, ClipReader, Scout

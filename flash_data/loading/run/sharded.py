@@ -17,6 +17,7 @@ from typing import Any
 import numpy as np
 
 from flash_data.core.reader import ShardedReader, Spread
+from flash_data.core.walk import walk_records
 from flash_data.errors import DataError
 from flash_data.loading.plan.deal import weights_of
 from flash_data.loading.plan.groups import grouped_order, packed, unpacked
@@ -25,7 +26,7 @@ from flash_data.loading.plan.progress import Check, Progress, ShardAssignment, W
 from flash_data.loading.plan.rounds import Round, giving_order, plan_round, serving_order, shortfall
 from flash_data.loading.plan.steps import SPARES, Job, PlannedStep, joined, share
 from flash_data.loading.run.context import Context
-from flash_data.loading.run.lane import Lane, ShardAccess, ShardsChanged, close_chunks
+from flash_data.loading.run.lane import Lane, ShardAccess, ShardsChanged
 from flash_data.loading.run.layouts import FEWEST_LANES, layout_for, spread_out
 from flash_data.loading.run.reader import LaneReader
 from flash_data.sources.streams.state import StreamChanged
@@ -161,16 +162,9 @@ class ShardedEpoch:
         spaced = range(0, len(self._shards), -(-len(self._shards) // SPARES))
         for most, shards in ((1, spaced), (None, range(len(self._shards)))):
             for shard in shards:
-                with suppress(DataError), closing(self._records(shard)) as records:
-                    for record in islice(records, most):
+                with suppress(DataError), closing(walk_records(self._view, shard)) as records:
+                    for record, _ in islice(records, most):
                         yield Job([record], hashed(self._order.key("spare"), np.array([shard])))
-
-    def _records(self, shard: int) -> Generator[Any, None, None]:
-        chunks = self._view.chunks(shard, None)
-        try:
-            yield from (record for chunk in chunks for record in chunk.records)
-        finally:
-            close_chunks(chunks)
 
     def _agree(self, reader: LaneReader, number: int) -> list[list[Window]]:
         """Every reader's windows, once there is enough in them for a round."""

@@ -6,6 +6,7 @@ from collections.abc import Generator, Iterator
 from typing import Any
 
 from flash_data.core.reader import Chunk, Epoch, ShardedReader, parts_in_file
+from flash_data.core.walk import Mark, walk
 from flash_data.errors import DataError, LostShard
 from flash_data.sources.derived.mix_reader import epoch_of
 from flash_data.support.randomness import permutation
@@ -123,29 +124,28 @@ class PartReader:
                 part // count,
                 len(range(part % count, self._parts, count)),
             )
-        done, cursor, seen, wanted = position
+        done, cursor, cursor_ordinal, wanted = position
+        start = Mark(wanted, cursor, cursor_ordinal)
         for number in range(done, len(shards)):
-            anchor = seen
-            for chunk in self._chunks(view, shards[number], cursor, seen):
-                if chunk.cursor is not None:
-                    cursor, anchor = chunk.cursor, seen
-                for record, size in zip(chunk.records, chunk.sizes, strict=True):
-                    if seen >= wanted and seen % step == first:
-                        yield record, int(size), (number, cursor, anchor, seen)
-                    seen += 1
+            for chunk, mark in walk(self._chunks(view, shards[number], start), start):
+                for ordinal, (record, size) in enumerate(
+                    zip(chunk.records, chunk.sizes, strict=True), mark.ordinal
+                ):
+                    if ordinal >= start.ordinal and ordinal % step == first:
+                        yield record, int(size), (number, mark.cursor, mark.cursor_ordinal, ordinal)
                 yield None
-            cursor, seen, wanted = None, 0, 0
+            start = Mark()
 
-    def _chunks(self, view: ShardedReader, shard: int, cursor: Any, seen: int) -> Iterator[Chunk]:
+    def _chunks(self, view: ShardedReader, shard: int, start: Mark) -> Iterator[Chunk]:
         """A fault ends one source's shard, not the whole strand, and is passed on as its last record.
 
         That moves the strand's later records, so the fault is noted, and comes again after a resume.
         """
         place, faults = [self._number, self._part, self.round, shard], self._epoch.faults
         limit = next((fault[-1] for fault in faults if fault[:-1] == place), None)
-        described = view.shards()[shard]
+        described, seen = view.shards()[shard], start.cursor_ordinal
         try:
-            for chunk in view.chunks(shard, cursor) if limit is None or limit > seen else ():
+            for chunk in view.chunks(shard, start.cursor) if limit is None or limit > seen else ():
                 most = len(chunk.records) if limit is None else limit - seen
                 yield Chunk(chunk.records[:most], chunk.sizes[:most], chunk.cursor)
                 seen += min(most, len(chunk.records))

@@ -22,8 +22,8 @@ from flash_data.core.reader import (
     Order,
     Reader,
     ShardedReader,
-    closing_chunks,
 )
+from flash_data.core.walk import Mark, walk
 from flash_data.errors import DataError
 from flash_data.sources.base import SourceReader
 from flash_data.sources.derived.filtered import Filtered
@@ -212,18 +212,16 @@ class ShardedPart(ShardedWrapper):
             if check is None
             else check.chunks(self.inner, inner_cursor)
         )
-        with closing_chunks(inner) as chunks:
-            for chunk in chunks:
-                names = [
-                    self._name_of(record, described.name, n) for n, record in enumerate(chunk.records, done)
-                ]
-                kept = [n for n, name in enumerate(names) if self._holds(name)]
-                if check is not None:
-                    pairs = zip(names, chunk.records, strict=True)
-                    total += sum(key_of(str(name)) for name, record in pairs if check.lacks_key(record))
-                start = None if chunk.cursor is None else [done, chunk.cursor]
-                yield Chunk([chunk.records[n] for n in kept], [chunk.sizes[n] for n in kept], start)
-                done += len(chunk.records)
+        for chunk, mark in walk(inner, Mark(done, inner_cursor, done)):
+            numbered = enumerate(chunk.records, mark.ordinal)
+            names = [self._name_of(record, described.name, n) for n, record in numbered]
+            kept = [n for n, name in enumerate(names) if self._holds(name)]
+            if check is not None:
+                pairs = zip(names, chunk.records, strict=True)
+                total += sum(key_of(str(name)) for name, record in pairs if check.lacks_key(record))
+            start = None if chunk.cursor is None else [mark.ordinal, chunk.cursor]
+            yield Chunk([chunk.records[n] for n in kept], [chunk.sizes[n] for n in kept], start)
+            done = mark.ordinal + len(chunk.records)
         if check is not None and cursor is None and self._sees_all:
             check.note_whole_pass(done, total)
 
