@@ -117,7 +117,7 @@ def assert_episodes(source, **options):
 
 @check
 def episodes(folder):
-    from flash_data.episodes import scratch
+    from flash_data.episodes.sources import scratch
 
     assert_episodes(robot(folder / "in memory"))
     scratch.MEMORY_BYTES = scratch.RESERVED_DISK_BYTES = 0

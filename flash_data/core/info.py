@@ -2,30 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Literal, NamedTuple, get_args
-
-import numpy as np
-
-if TYPE_CHECKING:
-    from flash_data.core.reader import Reader
+from typing import Literal, get_args
 
 Role = Literal["image", "frames", "events", "boxes", "per_box", "label", "mask", "origin"]
 Place = Literal["native", "device", "python"]
-Stats = dict[str, dict[str, np.ndarray]]
-
-
-class Statistics(NamedTuple):
-    """A data set's statistics for normalising. Reading them may take a pass, so it is left until needed.
-
-    `after_map` gives them for a Reader that maps the data set. Without it, a `map` voids them all.
-    """
-
-    read: Callable[[], Stats]
-    name: str
-    rows: int
-    after_map: Callable[[Reader], Stats] | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,7 +18,6 @@ class Info:
         classes: Class names by label.
         roles: What some fields are, where their names do not say so, as in `{"photo": "image"}`. The
             vision tasks look for the roles "image", "label", "boxes" and "mask", a label map.
-        statistics: For normalising. After a `map` they describe what it gives, or are empty.
         facts: What only one domain's Tasks understand, by name.
         parts: In a Mix, each source's own Info.
 
@@ -46,7 +27,6 @@ class Info:
 
     classes: Sequence[str] | None = None
     roles: Mapping[str, Role] = field(default_factory=dict)
-    statistics: Statistics | None = None
     facts: Mapping[str, object] = field(default_factory=dict)
     parts: tuple[Info, ...] = ()
 

@@ -11,8 +11,8 @@ import numpy as np
 
 from flash_data.episodes.description import DataSet, Feature, field_of
 from flash_data.episodes.frames import uneven
+from flash_data.episodes.stats import DATASET_INDEX
 from flash_data.errors import DataError
-from flash_data.sources.derived.mix_reader import DATASET_INDEX
 
 if TYPE_CHECKING:
     Rows = np.ndarray | slice

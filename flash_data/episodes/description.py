@@ -14,8 +14,8 @@ import torch
 from flash_data.core.collate import decode_images
 from flash_data.core.reader import Reader
 from flash_data.episodes import sampling
+from flash_data.episodes.stats import DATASET_INDEX
 from flash_data.errors import DataError
-from flash_data.sources.derived.mix_reader import DATASET_INDEX
 
 
 class Feature(NamedTuple):

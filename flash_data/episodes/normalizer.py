@@ -11,12 +11,10 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from flash_data.core.info import Stats
 from flash_data.episodes.description import DataSet, Feature, field_of
 from flash_data.episodes.scaling import Scale, fitted, scale_of
-from flash_data.episodes.stats import parsed
+from flash_data.episodes.stats import DATASET_INDEX, Stats, parsed
 from flash_data.errors import DataError
-from flash_data.sources.derived.mix_reader import DATASET_INDEX
 
 _SMALL_BATCH = 1 << 16  # numbers; up to here scales get the batch's shape, since broadcasting is slower
 _MOST_PLACED = 256

@@ -13,7 +13,7 @@ from flash_data.codecs import images
 from flash_data.episodes.aligning import Lineup
 from flash_data.episodes.description import DataSet, Feature
 from flash_data.episodes.normalizer import Normalizer, unknown_key
-from flash_data.sources.derived.mix_reader import DATASET_INDEX
+from flash_data.episodes.stats import DATASET_INDEX
 
 
 class Observed(NamedTuple):

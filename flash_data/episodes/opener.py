@@ -12,6 +12,6 @@ if TYPE_CHECKING:
 def open_probe(probe: Probe) -> Source | None:
     if probe.folder is None or not probe.has("meta/info.json"):
         return None
-    from flash_data.episodes.lerobot import LeRobot
+    from flash_data.episodes.sources.lerobot import LeRobot
 
     return LeRobot(probe.folder)

@@ -25,17 +25,17 @@ from flash_data.core.pictures import image_place
 from flash_data.core.reader import Reader
 from flash_data.core.task import Task
 from flash_data.episodes.aligning import aligned, with_every_camera
-from flash_data.episodes.arguments import check_count
 from flash_data.episodes.filming import Framing, Recipes
 from flash_data.episodes.frames import EachCamera, is_frames, uneven
 from flash_data.episodes.normalizer import Normalizer, Rules
 from flash_data.episodes.observing import observe
 from flash_data.episodes.scaling import NEEDS
+from flash_data.episodes.sources.arguments import check_count
+from flash_data.episodes.stats import DATASET_INDEX
 from flash_data.episodes.studying import Knowledge, from_argument, studied
 from flash_data.errors import DataError
 from flash_data.io import remote
 from flash_data.sources.base import Source
-from flash_data.sources.derived.mix_reader import DATASET_INDEX
 from flash_data.support import moment
 from flash_data.support.randomness import seed_from
 from flash_data.vision.recipes.floats import normalizing

@@ -14,7 +14,7 @@ import torch
 from flash_data.cache import Cached
 from flash_data.core.batch import Batch
 from flash_data.core.reader import Epoch, IndexedReader, Reader, closing_chunks
-from flash_data.episodes.windowed import StandIn, WindowReader
+from flash_data.episodes.sources.windowed import StandIn, WindowReader
 from flash_data.errors import DataError, Throttled
 from flash_data.io.transfer import Changed, Outage
 from flash_data.loading.run.seeding import GlobalGenerators, restoring_generators

@@ -8,9 +8,8 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 import torch
 
-from flash_data.core.info import Stats
 from flash_data.episodes.description import Feature
-from flash_data.episodes.stats import pooled
+from flash_data.episodes.stats import Stats, pooled
 from flash_data.errors import DataError
 
 NEEDS = {"mean_std": ("mean", "std"), "min_max": ("min", "max"), "quantiles": ("q01", "q99")}

@@ -7,10 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from flash_data.core.info import Stats
 from flash_data.errors import DataError
 from flash_data.support.randomness import hashed
 
+Stats = dict[str, dict[str, np.ndarray]]
+DATASET_INDEX = "dataset_index"
 QUANTILES = {"q01": 0.01, "q10": 0.1, "q50": 0.5, "q90": 0.9, "q99": 0.99}
 _QUANTILE_ROWS = 100_000
 _QUANTILE_VALUES = 10_000_000

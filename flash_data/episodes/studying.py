@@ -8,15 +8,15 @@ from typing import Any
 
 import numpy as np
 
-from flash_data.core.info import Stats
 from flash_data.core.reader import Reader
-from flash_data.episodes import measuring, sampling
+from flash_data.episodes import sampling
 from flash_data.episodes.aligning import Lineup, anchor_step, width_of
 from flash_data.episodes.description import DataSet, describe
-from flash_data.episodes.lerobot import LeRobot
 from flash_data.episodes.normalizer import Normalizer, Rules
 from flash_data.episodes.scaling import MEASURE, NEEDS, by_channel, fitted, needed
-from flash_data.episodes.stats import parsed
+from flash_data.episodes.sources.lerobot import LeRobot
+from flash_data.episodes.statistics import measure as measuring
+from flash_data.episodes.stats import Stats, parsed
 from flash_data.errors import DataError
 from flash_data.sources.base import Source
 

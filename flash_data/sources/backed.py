@@ -16,7 +16,10 @@ from flash_data.sources.derived.wrapper import NamedIndexed, NamedSharded, Wrapp
 
 
 class BackedSource(Source):
-    """Other public attributes, such as `fps`, are those of the source that it was made from."""
+    """Other public attributes, such as `fps`, are those of the source that it was made from.
+
+    For one that a `map` could falsify, that source has the fact "attribute <name>": a function of the reader.
+    """
 
     _reader: Any
     _origin: Source | None = None
@@ -44,8 +47,8 @@ class BackedSource(Source):
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or self._origin is None:
             raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
-        if name == "stats" and (known := self.make_info().statistics) is not None:
-            return vars(self).setdefault(name, known.read())  # the origin's would be from before a map
+        if (work_out := self.make_info().facts.get(f"attribute {name}")) is not None:
+            return vars(self).setdefault(name, work_out(self._reader))
         return getattr(self._origin, name)
 
 

@@ -18,6 +18,14 @@ _NOW = {
     **{f"vision.{name}": f"vision.sources.{name}" for name in ("coco", "files", "folder", "voc", "yolo")},
     "vision.coco_file": "vision.sources.coco",
     "vision.yolo_files": "vision.sources.yolo",
+    **{f"episodes.{name}": f"episodes.sources.{name}" for name in ("arrays", "cameras", "folder", "lerobot")},
+    **{f"episodes.{name}": f"episodes.sources.{name}" for name in ("meta", "parquet", "windowed", "windows")},
+    "episodes.mapped": "episodes.sources.mapped",
+    "episodes.arrays:Field": "episodes.sources.arrays:ColumnType",
+    "episodes.folder:File": "episodes.sources.folder:DatasetFile",
+    "episodes.meta:Info": "episodes.sources.meta:DatasetInfo",
+    "episodes.measuring:stats_after_map": "support.released:Dropped",
+    "core.info:Statistics": "support.released:Dropped",
     "formats": "io",
     "formats.tar": "codecs.tar",
     "formats.events": "events.formats",
@@ -47,6 +55,13 @@ _NOW = {
         for name in ("sampled", "mix", "mix_indexed", "mix_sharded")
     },
 }
+
+
+class Dropped:
+    """Stands for a class that is gone. Its objects keep their attributes, for their owner to read."""
+
+    def __new__(cls, *_: object) -> Dropped:
+        return super().__new__(cls)
 
 
 class ReleasedNames:

@@ -8,7 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import flash_data as fd
-from flash_data.episodes import LeRobot, parquet, scratch
+from flash_data.episodes import LeRobot
+from flash_data.episodes.sources import parquet, scratch
 from flash_data.support import counters
 from tests.episodes.support import (
     CAMERA,

@@ -64,7 +64,7 @@ def test_a_wrapper_shows_the_users_attributes_and_not_the_readers():
 def test_statistics_describe_what_a_map_gives():
     table = pa.table({"episode_index": [0] * 20, "a": np.arange(20.0), "b": np.arange(20.0)})
     windows = fd.episodes.Windows(table, delta_timestamps={}, fps=1)
-    known = windows.map(lambda sample: {**sample, "b": sample["b"] * 2}).make_info().statistics.read()
+    known = windows.map(lambda sample: {**sample, "b": sample["b"] * 2}).stats
     assert known["a"]["mean"] == 9.5 and known["b"]["mean"] == 19
 
 

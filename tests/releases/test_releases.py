@@ -1,5 +1,6 @@
 """What each format version has stored still opens and resumes."""
 
+import gzip
 import io
 import json
 import pickle
@@ -14,7 +15,8 @@ import flash_data as fd
 from flash_data.loading.loader import engine_of
 from tests.conformance.kinds import write_files
 from tests.conformance.test_conformance import batches
-from tests.releases import store, store_domains
+from tests.episodes.support import batch_of
+from tests.releases import store, store_domains, store_episodes
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 DOMAINS = FIXTURES / "version-2" / "domains"
@@ -106,3 +108,18 @@ def test_packed_samples_are_whole(name):
         assert pixels.tobytes() == written["image"].tobytes()
         assert found.get("label", found.get("cls")) == written["label"]
         assert (found["x"].tolist(), found["json"]) == (written["x"].tolist(), written["json"])
+
+
+@pytest.mark.parametrize("version", ["version-1", "version-2"])
+def test_pickled_policies_and_episodes_give_the_batches_of_new_ones(version):
+    store_episodes.write_data()
+    old = pickle.loads(gzip.decompress((FIXTURES / version / "episodes.pickle.gz").read_bytes()))
+    new = store_episodes.objects()
+    for name, value in old.items():
+        is_task = isinstance(value, fd.Task)
+        found, wanted = (
+            batch_of(new["arm"], each) if is_task else batch_of(each, new["plain"])
+            for each in (value, new[name])
+        )
+        assert found.pop("task", None) == wanted.pop("task", None)
+        torch.testing.assert_close(found, wanted)

@@ -4,10 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
-from flash_data.core.info import Info
 from flash_data.core.reader import IndexedReader, Reader, Traits
 from flash_data.sources.derived.wrapper import IndexedWrapper, ShardedWrapper, Wrapper
 from flash_data.sources.registry import MAP_ADAPTERS
@@ -35,24 +33,12 @@ class Mapped(Wrapper):
             for sample in each_seeded(self.inner.load(refs))
         ]
 
-    @property
-    def info(self) -> Info:  # type: ignore[override]
-        known = (info := self.inner.info).statistics
-        if known is None or known.after_map is None:
-            return _voided(info)
-        return replace(info, statistics=known._replace(read=partial(known.after_map, self)))
-
     def traits(self) -> Traits:
         traits = self.inner.traits()
         return replace(traits, user_code=traits.user_code or not is_built_in(self.function))
 
     def cache_key(self) -> Any:
         return self.inner.cache_key(), self.function
-
-
-def _voided(info: Info) -> Info:
-    known = info.statistics and info.statistics._replace(read=dict)
-    return replace(info, statistics=known, parts=tuple(map(_voided, info.parts)))
 
 
 class MappedIndexed(Mapped, IndexedWrapper):

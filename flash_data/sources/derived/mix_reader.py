@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import cached_property
 from typing import Any, Literal, Self
 
 import numpy as np
@@ -14,8 +15,6 @@ from flash_data.core.info import Info
 from flash_data.core.reader import Epoch, Location, Reader, Traits
 from flash_data.sources.derived.wrapper import layers
 from flash_data.support.randomness import key_of
-
-DATASET_INDEX = "dataset_index"
 
 
 class MixReader(Reader):
@@ -45,30 +44,40 @@ class MixReader(Reader):
         each = tuple(part.info for part in parts)
         roles = {name: role for info in each for name, role in info.roles.items()}
         self.info = Info(classes=classes, roles=roles, parts=each)
-        self._tags = any(info.statistics is not None for info in self.info.each())
         self._lay_out()
 
     def _lay_out(self) -> None:
         raise NotImplementedError
 
+    @cached_property
+    def place_field(self) -> str | None:
+        """The field in which samples get their source's place, if one of the sources asks by that fact."""
+        for part in self.parts:
+            inner = mix_in(part)
+            field = part.info.facts.get("place_field") if inner is None else inner.place_field
+            if field is not None:
+                return str(field)
+        return None
+
     def tagged(self, owner: int, samples: Sequence[Any]) -> Sequence[Any]:
-        """A part's samples, which for episodes get a `dataset_index`, unless the user gave them one."""
-        if not self._tags:
+        """A part's samples, with its place in `place_field`, unless the user gave them that field."""
+        field = self.place_field
+        if field is None:
             return samples
         number = self.numbers[owner]
         shift = 0 if mix_in(self.parts[owner]) is None else number
         if isinstance(samples, Batch):
-            own = samples.columns.get(DATASET_INDEX)
+            own = samples.columns.get(field)
             column = (
                 np.full(len(samples), number) if own is None else np.asarray(own) + shift if shift else own
             )
-            return samples.changed(**{DATASET_INDEX: column})
+            return samples.changed(**{field: column})
         return [
             {
                 **sample,
-                DATASET_INDEX: sample[DATASET_INDEX] + shift if DATASET_INDEX in sample else np.int64(number),
+                field: sample[field] + shift if field in sample else np.int64(number),
             }
-            if isinstance(sample, dict) and (shift or DATASET_INDEX not in sample)
+            if isinstance(sample, dict) and (shift or field not in sample)
             else sample
             for sample in samples
         ]

@@ -5,19 +5,19 @@ from __future__ import annotations
 import copy
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any, Protocol
 
 import numpy as np
 
 from flash_data.core.batch import Batch
-from flash_data.core.info import Info, Statistics, Stats
+from flash_data.core.info import Info
 from flash_data.core.reader import CacheSettings, IndexedReader, Location, Reader, Ref, Traits
-from flash_data.episodes import cameras as camera_module
-from flash_data.episodes.arguments import KeyNames, check_count
-from flash_data.episodes.arrays import ColumnType
-from flash_data.episodes.cameras import FRAME, Camera
-from flash_data.episodes.stats import measured
+from flash_data.episodes.sources import cameras as camera_module
+from flash_data.episodes.sources.arguments import KeyNames, check_count
+from flash_data.episodes.sources.arrays import ColumnType
+from flash_data.episodes.sources.cameras import FRAME, Camera
+from flash_data.episodes.stats import DATASET_INDEX, Stats, measured
 from flash_data.errors import DataError
 from flash_data.io import remote
 from flash_data.sources.base import IndexedSource, IndexedSourceReader
@@ -157,12 +157,10 @@ class Windowed(IndexedSource):
         return self._name
 
     def make_info(self) -> Info:
-        from flash_data.episodes.measuring import stats_after_map
+        from flash_data.episodes.statistics.measure import stats_after_map
 
-        known = Statistics(
-            partial(getattr, self, "stats"), self._name, int(self._starts[-1]), stats_after_map
-        )
-        return Info(classes=self.classes, statistics=known)
+        facts = {"place_field": DATASET_INDEX, "attribute stats": stats_after_map}
+        return Info(classes=self.classes, facts=facts)
 
     def make_reader(self) -> IndexedReader:
         return WindowReader(self)

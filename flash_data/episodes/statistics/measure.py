@@ -10,19 +10,16 @@ from typing import Any
 import numpy as np
 
 from flash_data.core.collate import decode_images
-from flash_data.core.info import Stats
 from flash_data.core.reader import IndexedReader, Reader
 from flash_data.episodes import sampling
 from flash_data.episodes.aligning import anchor_step, relative_to
-from flash_data.episodes.arguments import check_count, known
 from flash_data.episodes.description import DataSet, Feature, describe
 from flash_data.episodes.scaling import by_channel
-from flash_data.episodes.stats import measured, pooled
+from flash_data.episodes.sources.arguments import check_count, known
+from flash_data.episodes.stats import DATASET_INDEX, Stats, measured, pooled
 from flash_data.errors import DataError
 from flash_data.sources.base import Source
 from flash_data.sources.convert import as_source
-from flash_data.sources.derived.mix_reader import DATASET_INDEX
-from flash_data.sources.derived.wrapper import layers
 
 # What is measured before the first batch: plain rows, samples that users' code sees, and decoded ones.
 _MOST_ROWS, _MOST_MAPPED, _MOST_DECODED = 100_000, 20_000, 1024
@@ -81,6 +78,8 @@ def measure_stats(
 
 def stats_after_map(reader: Reader) -> Stats:
     """The `stats` of a mapped data set."""
+    if not sampling.is_mapped(reader):
+        return stored_stats(reader)
     described = describe(reader)
     return statistics_of(reader, described, dict.fromkeys(_measurable(described.fields), ()), {})
 
@@ -130,19 +129,19 @@ def measure(
 
 
 def stored_stats(reader: Reader) -> Stats:
-    """Those of the data set that the reader is made from, before any map."""
-    known, windows = layers(reader)[-1].info.statistics, sampling.windows_in(reader)
-    return {} if known is None or not (windows is None or windows.is_as_stored) else known.read()
+    windows = sampling.windows_in(reader)
+    return windows.source.stats if windows is not None and windows.is_as_stored else {}
 
 
 def name_of(reader: Reader) -> str:
-    known = reader.info.statistics
-    return "the source" if known is None else known.name
+    windows = sampling.windows_in(reader)
+    return "the source" if windows is None else windows.source._name
 
 
 def rows_in(reader: Reader) -> int:
-    known = reader.info.statistics
-    return known.rows if known is not None else len(reader) if isinstance(reader, IndexedReader) else 1
+    if (windows := sampling.windows_in(reader)) is not None:
+        return int(windows.source._starts[-1])
+    return len(reader) if isinstance(reader, IndexedReader) else 1
 
 
 def _measurable(fields: Mapping[str, Feature]) -> list[str]:

@@ -11,14 +11,14 @@ from typing import Any
 import numpy as np
 
 from flash_data.codecs import images
-from flash_data.episodes import arrays, parquet
-from flash_data.episodes.arguments import KeyNames, choose, known, offsets_of, size_of
-from flash_data.episodes.arrays import ColumnType, pa, pc
-from flash_data.episodes.cameras import ImageCamera
-from flash_data.episodes.folder import DatasetFile, refuse_pointer
-from flash_data.episodes.mapped import MappedRows
-from flash_data.episodes.parquet import ParquetRows
-from flash_data.episodes.windowed import Rows, Windowed
+from flash_data.episodes.sources import arrays, parquet
+from flash_data.episodes.sources.arguments import KeyNames, choose, known, offsets_of, size_of
+from flash_data.episodes.sources.arrays import ColumnType, pa, pc
+from flash_data.episodes.sources.cameras import ImageCamera
+from flash_data.episodes.sources.folder import DatasetFile, refuse_pointer
+from flash_data.episodes.sources.mapped import MappedRows
+from flash_data.episodes.sources.parquet import ParquetRows
+from flash_data.episodes.sources.windowed import Rows, Windowed
 from flash_data.errors import DataError
 from flash_data.io import patterns, remote
 from flash_data.io.transports import Options

@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from flash_data.codecs.text import decode_text, parse_json
-from flash_data.episodes import parquet
-from flash_data.episodes.folder import Folder
+from flash_data.episodes.sources import parquet
+from flash_data.episodes.sources.folder import Folder
 from flash_data.errors import DataError
 from flash_data.io import remote
 

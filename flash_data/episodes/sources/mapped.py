@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from flash_data.core.image import EncodedImage
-from flash_data.episodes import arrays
-from flash_data.episodes.arrays import ColumnType, pa
+from flash_data.episodes.sources import arrays
+from flash_data.episodes.sources.arrays import ColumnType, pa
 from flash_data.errors import DataError
 from flash_data.sources.tables.columns import ArrowColumns
 

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from flash_data.episodes.cameras import TOLERANCE, Size
+from flash_data.episodes.sources.cameras import TOLERANCE, Size
 from flash_data.errors import DataError
 
 _RANGE = re.compile(r"\s*(\d+(?:\.\d+)?%|\d*)\s*:\s*(\d+(?:\.\d+)?%|\d*)\s*")

@@ -14,9 +14,9 @@ from typing import NamedTuple
 import numpy as np
 
 from flash_data.codecs.video import Video
-from flash_data.episodes import parquet
-from flash_data.episodes.folder import DatasetFile, Folder, refuse_pointer
-from flash_data.episodes.meta import INFO, DatasetInfo, fault
+from flash_data.episodes.sources import parquet
+from flash_data.episodes.sources.folder import DatasetFile, Folder, refuse_pointer
+from flash_data.episodes.sources.meta import INFO, DatasetInfo, fault
 from flash_data.errors import DataError
 from flash_data.io import remote
 

@@ -24,7 +24,7 @@ from flash_data.support.built_in import built_in
 from flash_data.support.pools import Recent
 
 if TYPE_CHECKING:
-    from flash_data.episodes.windowed import Rows
+    from flash_data.episodes.sources.windowed import Rows
 
 FRAME = "frame"
 Size = tuple[int, int]

@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from flash_data.codecs.parquet import open_parquet
-from flash_data.episodes import arrays
-from flash_data.episodes.arrays import ColumnType, pa
-from flash_data.episodes.folder import DatasetFile, refuse_pointer
-from flash_data.episodes.scratch import ABSENT, KEPT, Scratch
+from flash_data.episodes.sources import arrays
+from flash_data.episodes.sources.arrays import ColumnType, pa
+from flash_data.episodes.sources.folder import DatasetFile, refuse_pointer
+from flash_data.episodes.sources.scratch import ABSENT, KEPT, Scratch
 from flash_data.errors import DataError
 from flash_data.io import remote
 from flash_data.support import locks

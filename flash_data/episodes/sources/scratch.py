@@ -19,7 +19,7 @@ from typing import Any
 
 import numpy as np
 
-from flash_data.episodes.arrays import ColumnType, from_blob
+from flash_data.episodes.sources.arrays import ColumnType, from_blob
 from flash_data.support import locks
 from flash_data.support.descriptors import read_at, write_at
 

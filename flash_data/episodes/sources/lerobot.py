@@ -9,14 +9,23 @@ from typing import Any, Literal
 
 import numpy as np
 
-from flash_data.episodes import meta, parquet, stats
-from flash_data.episodes.arguments import KeyNames, choose, offsets_of, size_of
-from flash_data.episodes.arrays import ColumnType
-from flash_data.episodes.cameras import TOLERANCE, Camera, Clips, FrameMatch, ImageCamera, Size, VideoCamera
-from flash_data.episodes.folder import DatasetFile, open_folder
-from flash_data.episodes.layout import Layout, Placed, video_of, with_true_lengths
-from flash_data.episodes.parquet import ParquetRows
-from flash_data.episodes.windowed import Windowed
+from flash_data.episodes import stats
+from flash_data.episodes.sources import meta, parquet
+from flash_data.episodes.sources.arguments import KeyNames, choose, offsets_of, size_of
+from flash_data.episodes.sources.arrays import ColumnType
+from flash_data.episodes.sources.cameras import (
+    TOLERANCE,
+    Camera,
+    Clips,
+    FrameMatch,
+    ImageCamera,
+    Size,
+    VideoCamera,
+)
+from flash_data.episodes.sources.folder import DatasetFile, open_folder
+from flash_data.episodes.sources.layout import Layout, Placed, video_of, with_true_lengths
+from flash_data.episodes.sources.parquet import ParquetRows
+from flash_data.episodes.sources.windowed import Windowed
 from flash_data.errors import DataError
 from flash_data.io import remote
 from flash_data.support.built_in import built_in

@@ -1,0 +1,1 @@
+"""The sources of windows, and the files that they read."""
