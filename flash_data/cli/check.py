@@ -132,7 +132,7 @@ class _Check:
                 bad.append(sample)
                 continue
             try:
-                decode_images(sample)  # whole, since a Task may decode only a crop
+                decode_images(sample, rgb=True)  # whole, since a Task may decode only a crop
                 self._run_task(sample)
             except ImportError:
                 raise

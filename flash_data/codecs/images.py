@@ -11,38 +11,25 @@ import importlib
 import logging
 import os
 import re
+import struct
 import threading
+import zlib
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from PIL import Image
 
-from flash_data.codecs import images_partial
 from flash_data.codecs import images_pillow as pillow
 from flash_data.codecs.edits import Kernel
 from flash_data.codecs.images_pillow import MAX_PIXELS
 from flash_data.errors import DataError
 from flash_data.support import buffers
+from flash_data.support.optional import require
 
 IMAGE_EXTENSIONS = frozenset(
-    {
-        "jpg",
-        "jpeg",
-        "jpe",
-        "jfif",
-        "png",
-        "webp",
-        "avif",
-        "bmp",
-        "gif",
-        "tif",
-        "tiff",
-        "ppm",
-        "pgm",
-        "pbm",
-        "jp2",
-    }
+    {"jpg", "jpeg", "jpe", "jfif", "png", "webp", "avif", "bmp"}
+    | {"gif", "tif", "tiff", "ppm", "pgm", "pbm", "jp2"}
 )
 # A plan is a float64 row: the box to read, in pixels that may be fractional; the place to write; and
 # the flips, of which 1 is left to right and 2 is top to bottom.
@@ -56,6 +43,12 @@ _SIGNATURE = re.compile(
 )
 _EXIF, _PNG_EXIF, _EXIF_WITHIN = re.compile(b"Exif\0"), re.compile(b"eXIf"), 4096
 _TURN_ENTRY = re.compile(rb"\x01\x12\0\x03\0\0\0\x01\0[\x02-\x08]|\x12\x01\x03\0\x01\0\0\0[\x02-\x08]")
+# Without a palette or interlacing, and with 8 bits for each of grey, RGB or RGBA.
+_PLAIN_PNG = re.compile(rb"\x89PNG\r\n\x1a\n\0\0\0\x0dIHDR.{8}\x08[\0\x02\x06]\0\0\0", re.DOTALL)
+_LOSSY_WEBP = re.compile(rb"RIFF....WEBPVP8 .{7}\x9d\x01\x2a.{4}", re.DOTALL)
+_PNG_END = b"\0\0\0\0IEND\xaeB`\x82"
+_WEBP_SIDE = 0x3FFF
+_PILLOW_LENDS = hasattr(Image.Image, "__arrow_c_array__")
 _ENCODED = (bytes, memoryview, bytearray)
 _DAMAGED = 3  # as in native/image/image.h
 _local = threading.local()
@@ -81,6 +74,11 @@ def _say_slower() -> None:
 def looks_like_image(data: bytes | memoryview) -> bool:
     """Whether these bytes start as an image file does."""
     return _SIGNATURE.match(data) is not None
+
+
+def is_plain_rgb(data: bytes | memoryview) -> bool:
+    """A quick test for a PNG or WebP of which `decode` gives just what it stores."""
+    return bool(_LOSSY_WEBP.match(data) or (_PLAIN_PNG.match(data) and data[25] == 2))
 
 
 def image_size(data: bytes | memoryview, *, exif: bool = False) -> tuple[int, int]:
@@ -114,7 +112,7 @@ def sizes(images: Sequence[Any]) -> np.ndarray:
     for index in range(len(images)) if _native is None else _native.sizes(images, found, MAX_PIXELS):
         image = images[index]
         if isinstance(image, _ENCODED):
-            found[index] = width, height = images_partial.size(image) or pillow.header(image, False)[:2]
+            found[index] = width, height = _plain_size(image) or pillow.header(image, False)[:2]
             pillow.check_size(width, height)
         else:
             found[index] = image.shape[1::-1] if isinstance(image, np.ndarray) else image.size
@@ -186,16 +184,13 @@ def render(
     """
     fills = np.empty((len(plans), 3), np.uint8)
     fills[:] = fill
-    extras = [
-        None if rows is None else np.ascontiguousarray(rows, kind)
-        for rows, kind in ((colors, np.float32), (fills, np.uint8), (sampling, np.int32), (edits, np.float64))
-    ]
+    kinds = (colors, np.float32), (fills, np.uint8), (sampling, np.int32), (edits, np.float64)
+    extras = [None if rows is None else np.ascontiguousarray(rows, kind) for rows, kind in kinds]
     plans, outs, count = np.ascontiguousarray(plans, np.float64), list(out), len(images)
     for index in range(count) if _native is None else _render_natively(images, plans, outs, extras):
         own = slice(index, None, count)
-        _render_with_pillow(
-            images[index], plans[own], outs[own], [r if r is None else r[own] for r in extras]
-        )
+        own_extras = [None if rows is None else rows[own] for rows in extras]
+        _render_with_pillow(images[index], plans[own], outs[own], own_extras)
 
 
 def _render_natively(
@@ -234,7 +229,7 @@ def _decoded_for(data: Any, plans: np.ndarray, sampling: np.ndarray | None) -> t
     ratios = (plans[:, RIGHT:X] - plans[:, :RIGHT]) / plans[:, WIDTH:FLIP].clip(1)
     rows = int((plans[:, BOTTOM] + 2 * ratios[:, 1].clip(1)).max()) + 2  # as far as a bicubic filter reads
     rows = max(1, rows, 0 if sampling is None else int(sampling[:, 4].max()))  # a crop may be all padding
-    if (pixels := images_partial.top_rows(data, rows)) is not None:
+    if (pixels := top_rows(data, rows)) is not None:
         return pixels, plans
     may_shrink = sampling is None or sampling[:, 0].max() <= Kernel.BICUBIC
     shrink = int(ratios.min() / 2) if may_shrink else 1  # the filter still gets a factor of two
@@ -248,6 +243,46 @@ def _decoded_for(data: Any, plans: np.ndarray, sampling: np.ndarray | None) -> t
     if (ends[shows_image] - 1 > image.size).any():
         raise DataError("the image's headers disagree about its size", fix=pillow.REPLACE)
     return image, plans
+
+
+def _plain_size(data: Any) -> tuple[int, int] | None:
+    """The width and height of a file that `top_rows` takes."""
+    if _PLAIN_PNG.match(data) and data[-12:] == _PNG_END:
+        is_sound = zlib.crc32(data[12:29]).to_bytes(4) == data[29:33]
+        return struct.unpack_from(">II", data, 16) if is_sound else None
+    if _LOSSY_WEBP.match(data):
+        width, height = struct.unpack_from("<HH", data, 26)
+        return width & _WEBP_SIDE, height & _WEBP_SIDE
+    return None
+
+
+def top_rows(data: Any, rows: int) -> np.ndarray | None:
+    """At least so many rows of a PNG or WebP, [H, W, C]. None leaves the file, and its faults, to Pillow.
+
+    These formats cannot be entered in the middle. But a decoder stops early if the header states fewer rows.
+    """
+    size = _plain_size(data)
+    if size is None or (codecs := _imagecodecs()) is None:
+        return None
+    shorter = bytearray(data)
+    try:
+        if data[:1] == b"R":
+            struct.pack_into("<H", shorter, 28, min(size[1], rows + pillow.MARGIN))
+            return codecs.webp_decode(shorter)
+        struct.pack_into(">I", shorter, 20, min(size[1], rows))
+        struct.pack_into(">I", shorter, 29, zlib.crc32(shorter[12:29]))
+        return np.atleast_3d(codecs.spng_decode(shorter))
+    except (RuntimeError, ValueError):
+        return None
+
+
+@functools.cache
+def _imagecodecs() -> Any:
+    try:
+        return require("imagecodecs", "images")
+    except ImportError as error:
+        logging.getLogger("flash_data").warning("PNG and WebP go through Pillow, which is slower. %s", error)
+        return None
 
 
 def _readable(image: Any) -> Any:
@@ -266,9 +301,6 @@ def _readable(image: Any) -> Any:
     return np.atleast_3d(np.asarray(image))
 
 
-_PILLOW_LENDS = hasattr(Image.Image, "__arrow_c_array__")
-
-
 def to_floats(levels: np.ndarray, spreads: np.ndarray, offsets: np.ndarray) -> np.ndarray:
     """float32 `levels / spreads + offsets`, from uint8 [..., C, H, W] and float32 [C, 1, 1]."""
     if _native is None or not levels.size:
@@ -280,9 +312,9 @@ def to_floats(levels: np.ndarray, spreads: np.ndarray, offsets: np.ndarray) -> n
 
 def read_files(paths: Sequence[str]) -> list[bytes]:
     """The bytes of local files. With the extension the GIL is released twice in all, not thrice a file."""
-    found = (
-        [None] * len(paths) if _native is None else _native.read_files([os.fsencode(path) for path in paths])
-    )
+    if _native is None:
+        return list(map(_read_file, paths))
+    found = _native.read_files([os.fsencode(path) for path in paths])
     return [_read_file(path) if data is None else data for path, data in zip(paths, found, strict=True)]
 
 

@@ -6,16 +6,16 @@ import io
 import re
 import struct
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
-from PIL import Image, TiffImagePlugin, UnidentifiedImageError
+from PIL import Image, ImageMode, TiffImagePlugin, UnidentifiedImageError
 
 from flash_data.codecs.edits import Kernel
-from flash_data.codecs.images_partial import shorter_jpeg
 from flash_data.errors import DataError
+from flash_data.support.optional import require
 
 MAX_PIXELS = 170_000_000
 MAX_SIDE = 1_000_000  # as in libpng; decoders and filters keep tables for each row and column
@@ -26,6 +26,7 @@ _FAULTS = (
     *(OSError, SyntaxError, ValueError, EOFError, LookupError, TypeError),
     *(RuntimeError, ArithmeticError, AssertionError, struct.error),
 )
+MARGIN = 16  # the rows above a cut that a decoder's filters and chroma would change
 _ROUNDING = 1e-3
 _ORIENTATION_TAG = 0x0112
 _FILTERS = {
@@ -59,6 +60,9 @@ _END_MARKER = re.compile(b"\xff\xd9")
 _SEQUENTIAL, _PROGRESSIVE = (0xC0, 0xC1), 0xC2
 _LOSSLESS = frozenset({0xC3, 0xC7, 0xCB, 0xCF})
 _READ_AHEAD = 8  # libjpeg wants so many bytes after a scan's last
+_DEEP_FRAME = re.compile(rb"\xff[\xc1-\xc3]\0.([\x0c\x10])", re.DOTALL)
+_JPEG2000_SIZE = re.compile(rb"\xff\x4f\xff\x51.{38}(.)", re.DOTALL)  # ends in the first band's sign and bits
+_AV1_FLAGS = re.compile(rb"av1C..(.)", re.DOTALL)
 _SEGMENT = re.compile(rb"\xff[\xc0-\xcf\xda-\xfe]")
 
 
@@ -96,23 +100,33 @@ def _as_data_errors(data: Any) -> Iterator[None]:
 
 
 def _sound_but_unsupported(data: Any) -> str | None:
+    if (tags := _tiff_tags(data)) is not None:
+        numbers = {"i": "signed", "f": "float"}.get(_tiff_kind(tags), "whole")
+        return f"a TIFF whose channels are {numbers} numbers of {tags.get(_BITS_TAG)} bits"
     head = bytes(data[:132])
-    if head.startswith(tuple(TiffImagePlugin.PREFIXES)):
-        with suppress(*_FAULTS), warnings.catch_warnings(action="ignore"):
-            stream = io.BytesIO(data)
-            tags = TiffImagePlugin.ImageFileDirectory_v2(head[: 16 if b"+" in head[2:4] else 8])
-            stream.seek(tags.next)
-            tags.load(stream)
-            if TiffImagePlugin.STRIPOFFSETS in tags or TiffImagePlugin.TILEOFFSETS in tags:
-                numbers = {(2,): "signed", (3,): "float"}.get(
-                    tuple(tags.get(_SAMPLE_FORMAT_TAG, ())[:1]), "whole"
-                )
-                return f"a TIFF whose channels are {numbers} numbers of {tags.get(_BITS_TAG)} bits"
-    if head.startswith(b"\xff\xd8") and (
-        frame := re.search(rb"\xff[\xc1-\xc3]\0.([\x0c\x10])", data[: _first_scan(data)], re.DOTALL)
-    ):
+    if head.startswith(b"\xff\xd8") and (frame := _DEEP_FRAME.search(data[: _first_scan(data)])):
         return f"a JPEG of {frame[1][0]} bits"
     return next((name for name, start in _OTHER_FORMATS.items() if re.match(start, head, re.DOTALL)), None)
+
+
+def _tiff_tags(data: Any) -> Mapping[int, Any] | None:
+    """Those of a TIFF's first page, also where Pillow has no mode for its pixels."""
+    head = bytes(data[:16])
+    if not head.startswith(tuple(TiffImagePlugin.PREFIXES)):
+        return None
+    with suppress(*_FAULTS), warnings.catch_warnings(action="ignore"):
+        stream = io.BytesIO(data)
+        tags = TiffImagePlugin.ImageFileDirectory_v2(head if b"+" in head[2:4] else head[:8])
+        stream.seek(tags.next)
+        tags.load(stream)
+        if TiffImagePlugin.STRIPOFFSETS in tags or TiffImagePlugin.TILEOFFSETS in tags:
+            return tags
+    return None
+
+
+def _tiff_kind(tags: Mapping[int, Any]) -> str:
+    """NumPy's letter for its numbers."""
+    return {2: "i", 3: "f"}.get(tags.get(_SAMPLE_FORMAT_TAG, (1,))[0], "u")
 
 
 def _without_metadata(png: Any) -> bytes:
@@ -181,7 +195,7 @@ def _open_jpeg(data: Any, shrink: int, rows: int | None) -> tuple[Image.Image, f
             # At an end marker that comes too soon, libjpeg would paint the rest grey.
             data = b"".join([data[:-2], bytes(_READ_AHEAD)])
         if rows is not None:
-            data = shorter_jpeg(data, at + 3, rows + 2 * shrink)
+            data = _shorter_jpeg(data, at + 3, rows + 2 * shrink + MARGIN)
     image = _open(data)
 
     def read(count: int) -> bytes:
@@ -201,6 +215,13 @@ def _open_jpeg(data: Any, shrink: int, rows: int | None) -> tuple[Image.Image, f
     return image, 1.0 if drafted is None else width / drafted[1][2]
 
 
+def _shorter_jpeg(data: Any, height_at: int, rows: int) -> Any:
+    """A decoder stops early if the header states fewer rows."""
+    if rows >= int.from_bytes(data[height_at : height_at + 2]):
+        return data
+    return b"".join([data[:height_at], rows.to_bytes(2), data[height_at + 2 :]])
+
+
 def has_end_marker(jpeg: Any) -> bool:
     return jpeg[-2:] == b"\xff\xd9" or _END_MARKER.search(jpeg, _first_scan(jpeg)) is not None
 
@@ -209,18 +230,6 @@ def _is_one_scan(data: Any, frame_at: int) -> bool:
     """Whether the first scan holds all the frame's components."""
     at = _first_scan(data)
     return data[at : at + 2] == b"\xff\xda" and data[at + 4] == data[frame_at + 7]
-
-
-def stored_values(image: Any, *, exif: bool = False) -> np.ndarray:
-    """[H, W] or [H, W, C] of a file's bytes or a PIL image, unconverted: uint8, int32 or float32."""
-    is_open = isinstance(image, Image.Image)
-    with _as_data_errors(b"" if is_open else image):
-        opened = image if is_open else _open(image)
-        turn = _TURNS.get(_orientation(opened)) if exif else None
-        values = np.asarray(opened if turn is None else opened.transpose(turn))
-    if values.dtype == bool:
-        return (values.view(np.uint8) > 0).view(np.uint8)  # Pillow's true is 255
-    return values if values.dtype in (np.uint8, np.float32) else values.astype(np.int32)
 
 
 def _segments(data: Any) -> Iterator[tuple[int, int]]:
@@ -271,6 +280,129 @@ def _levels(values: np.ndarray, tags: Any) -> np.ndarray:
         f"grey values from {low:g} to {high:g} are not supported: it is unclear which is white",
         fix="scale them to floats from 0 to 1, or to unsigned 8 or 16 bits",
     )
+
+
+class Bands(NamedTuple):
+    """What a file stores for each pixel.
+
+    `dtype` is that of `stored_values`. `decoder` names one of imagecodecs, or "pnm", if Pillow would cut,
+    scale or drop any of it.
+    """
+
+    number: int
+    dtype: np.dtype
+    decoder: str | None = None
+
+
+def bands(data: Any) -> Bands:
+    """From the header alone."""
+    with _as_data_errors(data):
+        if (tags := _tiff_tags(data)) is not None:
+            return _tiff_bands(tags)
+        image = _open(data)
+        mode = ImageMode.getmode(image.mode)
+        count, deep = len(mode.bands), np.dtype(np.int32)
+        if image.format == "PNG" and data[24] == 16 and count > 1:
+            return Bands({2: 3, 4: 2, 6: 4}[data[25]], deep, "png")  # by its colour type
+        if image.format == "AVIF" and (flags := _AV1_FLAGS.search(data)) and flags[1][0] & 0x40:
+            return Bands(count, deep, "avif")
+        if image.format == "JPEG2000" and (size := _JPEG2000_SIZE.search(data)):
+            bits = size[1][0] + 1  # 128 more if they are signed
+            if bits != 8 and (bits, count) != (16, 1):
+                return Bands(count, deep if bits > 8 else np.dtype(np.uint8), "jpeg2k")
+        if image.format == "PPM" and image.mode != "1":
+            reader, _, _, arguments = image.tile[0]  # type: ignore[attr-defined]
+            if reader != "raw":  # Pillow stretches the file's range over that of its mode
+                return Bands(count, deep if arguments[-1] > 255 else np.dtype(np.uint8), "pnm")
+        if image.format == "SGI" and data[3] > 1:
+            raise DataError("the values of an SGI file of 16 bits cannot be read", fix=_UNSUPPORTED)
+        return Bands(count, _widened(np.dtype(mode.typestr)))
+
+
+def _tiff_bands(tags: Mapping[int, Any]) -> Bands:
+    count = tags.get(TiffImagePlugin.SAMPLESPERPIXEL, 1)
+    bits = max(tags.get(_BITS_TAG, (1,)))
+    width, height = tags[TiffImagePlugin.IMAGEWIDTH], tags[TiffImagePlugin.IMAGELENGTH]
+    check_size(width, height)
+    if width * height * count > 4 * MAX_PIXELS:
+        raise _too_large(f"{count} bands of too many")
+    size = max(1, (1 << (bits - 1).bit_length()) // 8)  # in bytes, a power of two
+    stored = np.dtype(f"{_tiff_kind(tags)}{size}")
+    if count == 1:
+        is_usual = stored.name in ("uint8", "uint16", "int16", "int32", "float32")
+    else:
+        # Pillow knows an alpha band. It drops any other beyond those of the colours, such as near infrared.
+        alphas = tuple(tags.get(TiffImagePlugin.EXTRASAMPLES, ())).count(2)
+        colors = {0: 1, 1: 1, 5: 4}.get(tags.get(TiffImagePlugin.PHOTOMETRIC_INTERPRETATION, 0), 3)
+        is_usual = stored == np.uint8 and count == colors + alphas <= 4
+    return Bands(count, _widened(stored), None if is_usual else "tiff")
+
+
+def _widened(stored: np.dtype) -> np.dtype:
+    """The type that holds these numbers, and that torch can compute with."""
+    if stored.name in ("bool", "uint8"):
+        return np.dtype(np.uint8)
+    return np.promote_types(stored, np.float32 if stored.kind == "f" else np.int32)
+
+
+def stored_values(image: Any, *, exif: bool = False) -> np.ndarray:
+    """[H, W] or [H, W, C] of a file's bytes or a PIL image: its own numbers, and a palette's indices."""
+    if isinstance(image, Image.Image):
+        with _as_data_errors(b""):
+            return _values_of(image)
+    stored = bands(image)
+    with _as_data_errors(image):
+        tags = _tiff_tags(image)
+        if stored.decoder is None:
+            values = _values_of(_open(image))
+        elif stored.decoder == "pnm":
+            values = _pnm_values(image, stored)
+        else:
+            values = _deep_values(image, stored, tags)
+        if tags is None:
+            orientation = _orientation(_open(image)) if exif else 1
+        else:  # Pillow turns every TIFF, so those that it cannot read are turned too
+            orientation = 1 if stored.decoder is None else tags.get(_ORIENTATION_TAG, 1)
+        return _turned(values.astype(stored.dtype, copy=False), orientation)
+
+
+def _values_of(image: Image.Image) -> np.ndarray:
+    values = np.asarray(image)
+    if values.dtype == bool:
+        return (values.view(np.uint8) > 0).view(np.uint8)  # Pillow's true is 255
+    return values.astype(_widened(values.dtype), copy=False)
+
+
+def _deep_values(data: Any, stored: Bands, tags: Mapping[int, Any] | None) -> np.ndarray:
+    decode = getattr(require("imagecodecs", "images"), f"{stored.decoder}_decode")
+    values = decode(bytes(data))
+    if stored.number == 1:
+        return values
+    if tags is not None and tags.get(TiffImagePlugin.PLANAR_CONFIGURATION) == 2:
+        values = np.moveaxis(values, 0, -1)
+    if values.ndim != 3 or values.shape[2] < stored.number:
+        raise NotImplementedError(f"{stored.number} bands come as the shape {values.shape}")
+    return values[..., : stored.number]  # libpng makes a band of a transparent colour
+
+
+def _pnm_values(data: Any, stored: Bands) -> np.ndarray:
+    image = _open(data)
+    reader, _, start, _ = image.tile[0]  # type: ignore[attr-defined]
+    count = image.height * image.width * stored.number
+    if reader == "ppm_plain":
+        values = np.array(re.sub(rb"#.*", b"", bytes(data[start:])).split()[:count], np.int64)
+    else:
+        values = np.frombuffer(data, "u1" if stored.dtype == np.uint8 else ">u2", count, start)
+    values = values.reshape(image.height, image.width, stored.number)
+    return values[..., 0] if stored.number == 1 else values
+
+
+def _turned(values: np.ndarray, orientation: int) -> np.ndarray:
+    if orientation in (5, 6, 7, 8):
+        values = values.swapaxes(0, 1)
+    if orientation in (2, 3, 6, 7):
+        values = values[:, ::-1]
+    return values[::-1] if orientation in (3, 4, 7, 8) else values
 
 
 def render(

@@ -21,22 +21,26 @@ _LEAVES = frozenset({int, float, bool, str, bytes, np.ndarray, torch.Tensor})
 _SCALARS = (type(None), bool, int, float, str, bytes, np.number, np.bool_)
 _USE_A_TASK = (
     "Pass task=, or return one from the model's configure_task: a Task such as fd.vision.Classification(), "
-    "or a collate function that resizes or pads."
+    'or a collate function that resizes or pads. For images of differing bands, .map() their decode("rgb").'
 )
 
 
-def decode_images(value: Any) -> Any:
-    """Replace each EncodedImage in nested dicts, lists and tuples. Containers without one are kept."""
+def decode_images(value: Any, *, rgb: bool = False) -> Any:
+    """Replace each EncodedImage in nested dicts, lists and tuples. Containers without one are kept.
+
+    Without `rgb`, each keeps its own bands and numbers. But a JPEG is always RGB: it holds no exact numbers,
+    and sets of photos have a few grey and CMYK ones among them.
+    """
     if type(value) in _LEAVES:
         return value
     if isinstance(value, EncodedImage):
-        return value.decode()
+        return value.decode("rgb" if rgb or value.data[:2] == b"\xff\xd8" else "raw")
     if not isinstance(value, Mapping | list | tuple):
         return value
     old = list(value.values()) if isinstance(value, Mapping) else value
     if _LEAVES.issuperset(map(type, old)):
         return value
-    new = [decode_images(item) for item in old]
+    new = [decode_images(item, rgb=rgb) for item in old]
     if all(a is b for a, b in zip(old, new, strict=True)):
         return value
     if isinstance(value, Mapping):
@@ -80,9 +84,9 @@ def _field(name: Any, column: Any) -> Any:
     except (RuntimeError, TypeError, ValueError) as error:
         kinds = sorted({f"{type(v).__name__}{list(getattr(v, 'shape', ())) or ''}" for v in column})
         what = f"Field {name!r} holds {', '.join(kinds[:4])} in this batch, which cannot be stacked."
-        error.add_note(
-            f"{'These samples cannot be stacked as they are.' if name is None else what} {_USE_A_TASK}"
-        )
+        if name is None:
+            what = "These samples cannot be stacked as they are."
+        error.add_note(f"{what} {_USE_A_TASK}")
         raise
 
 

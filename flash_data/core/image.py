@@ -40,23 +40,34 @@ class EncodedImage:
         """The height of what `decode` gives, from the header alone."""
         return images.image_size(self.data, exif=bool(self.exif))[1]
 
+    @property
+    def bands(self) -> int:
+        """The number of channels that `decode("raw")` gives, from the header alone."""
+        return images_pillow.bands(self.data).number
+
+    @property
+    def dtype(self) -> np.dtype:
+        """The NumPy type of the values that `decode("raw")` gives, from the header alone."""
+        return images_pillow.bands(self.data).dtype
+
     def decode(self, mode: Literal["rgb", "raw"] = "rgb") -> torch.Tensor:
         """The pixels, as a tensor of shape [channels, height, width].
 
         Args:
             mode: "rgb" gives three uint8 channels. "raw" gives the stored values, as label maps and depth
-                images need: a palette's indices, the file's own channels, and int32 or float32 above 8 bits.
+                images need: a palette's indices, the file's own channels, and int32 or float32 above 8 bits
+                (64 bits where those would not hold them). Colour above 8 bits needs the `images` extra.
 
         Raises:
             DataError: The file is damaged.
         """
         import torch
 
-        if mode == "raw":
+        if mode not in ("rgb", "raw"):
+            raise ValueError(f'mode must be "rgb" or "raw", not {mode!r}.')
+        if mode == "raw" and not images.is_plain_rgb(self.data):
             values = np.atleast_3d(images_pillow.stored_values(self.data, exif=bool(self.exif)))
             return torch.from_numpy(values.transpose(2, 0, 1).copy())
-        if mode != "rgb":
-            raise ValueError(f'mode must be "rgb" or "raw", not {mode!r}.')
         return torch.from_numpy(images.decode(self.data, exif=bool(self.exif), channels_first=True))
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -87,7 +87,7 @@ def describe(reader: Reader) -> DataSet:
         with contextlib.suppress(Exception):  # a function may need real frames
             samples = sampling.first_samples(sampling.rebuilt(reader, stand_in, watch), 1)
     samples = samples or sampling.first_samples(reader, 1)
-    if not samples or not isinstance(sample := decode_images(samples[0]), Mapping):
+    if not samples or not isinstance(sample := decode_images(samples[0], rgb=True), Mapping):
         return DataSet()
     index = int(sample[DATASET_INDEX]) if isinstance(sample.get(DATASET_INDEX), Real) else None
     if windows is None:

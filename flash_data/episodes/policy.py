@@ -333,7 +333,7 @@ class _PolicyChain(OpChain[Policy], Learner):
 
     def run(self, samples: Sequence[Any], seeds: np.ndarray, prepared: bool) -> Any:
         if not isinstance(samples, Batch):
-            samples = samples if prepared else [decode_images(sample) for sample in samples]
+            samples = samples if prepared else [decode_images(sample, rgb=True) for sample in samples]
             if not all(isinstance(sample, Mapping) for sample in samples):
                 return default_collate(list(samples))
             prepared = True
@@ -344,7 +344,7 @@ class _PolicyChain(OpChain[Policy], Learner):
         columns = {
             name: column
             if prepared or not isinstance(column, list) or name == "task"
-            else decode_images(column)
+            else decode_images(column, rgb=True)
             for name, column in _by_column(samples, optional).items()
         }
         roles: dict[str, Role] = {

@@ -12,7 +12,7 @@ from torchvision import transforms as v1
 from torchvision.transforms import v2
 
 import flash_data as fd
-from flash_data.codecs import images, images_partial
+from flash_data.codecs import images
 from flash_data.vision import Classification, Detection, Letterbox, Mosaic, Segmentation, Views
 from tests.vision.formats import files, in_pillow, png
 from tests.vision.pictures import difference, encode, photo
@@ -43,7 +43,7 @@ def decoder(request, monkeypatch):
         monkeypatch.setattr(images, "_native", None)
         monkeypatch.setattr(images, "_why_not", "a test has hidden it")
     if "without" in request.param:
-        monkeypatch.setattr(images_partial, "_imagecodecs", lambda: None)
+        monkeypatch.setattr(images, "_imagecodecs", lambda: None)
 
 
 def sample_of(image, size):
@@ -88,7 +88,8 @@ def test_every_format_under_every_task(samples, decoder, name):
 def test_every_format_whole_and_cached(decoder, exif, cache):
     encoded = [{"image": fd.EncodedImage(data, exif=exif), "label": 0} for data in files().values()]
     expected = [in_pillow(data, exif) for data in files().values()]
-    with fd.Loader(encoded, 1, train=False, num_workers=0, cache=cache) as loader:
+    whole = fd.as_source(encoded).map(lambda sample: {"image": sample["image"].decode()})
+    with fd.Loader(whole, 1, train=False, num_workers=0, cache=cache) as loader:
         found = [batch["image"][0].permute(1, 2, 0) for batch in loader]
     assert not [
         n for n, ours, own in zip(files(), found, expected, strict=True) if not np.array_equal(ours, own)

@@ -8,7 +8,7 @@ import pytest
 from PIL import Image
 
 import flash_data as fd
-from flash_data.codecs import images, images_partial, images_pillow
+from flash_data.codecs import images, images_pillow
 from tests.vision.pictures import photo
 
 PHOTO = photo(130, 200, 4)
@@ -42,7 +42,7 @@ def test_every_cut_gives_the_pixels_of_the_whole(kind):
     for bottom in range(1, 201):
         height = max(1, bottom // 3)
         assert np.array_equal(top(data, bottom, height), top(whole, bottom, height)), bottom
-    decoded = images_partial.top_rows(data, 40)
+    decoded = images.top_rows(data, 40)
     assert len(np.asarray(images_pillow.load(data, rows=40)[0]) if decoded is None else decoded) < 60
 
 
@@ -55,6 +55,6 @@ def test_a_file_that_is_cut_below_the_crop_is_still_refused(kind):
 def test_without_imagecodecs_pillow_reads_them(monkeypatch, caplog):
     expected = top(saved("png"), 50, 20)
     monkeypatch.setitem(sys.modules, "imagecodecs", None)
-    monkeypatch.setattr(images_partial, "_imagecodecs", images_partial._imagecodecs.__wrapped__)
+    monkeypatch.setattr(images, "_imagecodecs", images._imagecodecs.__wrapped__)
     assert np.array_equal(top(saved("png"), 50, 20), expected)
     assert "pip install" in caplog.text

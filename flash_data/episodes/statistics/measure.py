@@ -202,7 +202,7 @@ def _values(
 def _stacked(samples: Sequence[Any], key: str, field: Feature, reader: Reader) -> np.ndarray:
     try:
         column = sampling.column_of(samples, key)
-        values = np.asarray(decode_images(column) if field.is_camera else column)
+        values = np.asarray(decode_images(column, rgb=True) if field.is_camera else column)
     except (KeyError, ValueError):
         values = np.empty((0, 0))
     fits = values.shape[1:] == field.shape or (field.is_camera and values.ndim == 1 + len(field.shape))
