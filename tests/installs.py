@@ -121,8 +121,8 @@ def check_without_extras(environment, *, fast):
 def check_missing_extras(environment):
     """Each feature says what to install. The command that one of them gives is then tried."""
     errors = json.loads(environment.probe("missing").stdout.splitlines()[-1])
-    # Lightning brings what `http` has, and Pillow stands in for `images`.
-    assert set(errors) == set(EXTRAS) - {"http", "images", "examples"}, errors
+    # Pillow stands in for `images`.
+    assert set(errors) == set(EXTRAS) - {"images", "examples"}, errors
     assert all(": pip install " in error for error in errors.values()), errors
     environment.install(*shlex.split(errors["episodes"].partition(": pip install ")[2]))
     environment.probe("episodes")

@@ -11,6 +11,7 @@ import os
 import re
 from collections import deque
 from collections.abc import Iterable, Iterator
+from operator import itemgetter
 from typing import Any, NamedTuple
 from urllib.parse import unquote, urljoin
 
@@ -31,6 +32,7 @@ from flash_data.io.urls import (
 )
 
 Urls = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
+_Entry = tuple[str, bool, FileInfo]  # its name, whether it is a folder, and what came for free
 
 MAX_FILES = 5_000_000
 _BRACES = re.compile(r"(?<!\$)\{([^{}]*)\}")
@@ -45,6 +47,7 @@ _LINK = re.compile(r"""href\s*=\s*["']([^"'?#]+)["']""", re.IGNORECASE)
 _JUNK = frozenset({"thumbs.db", "desktop.ini", "__macosx"})
 _LISTING_BYTES = 64 << 20
 _FEW = 8
+_DEEPEST = 32
 
 
 class File(NamedTuple):
@@ -110,19 +113,48 @@ def is_folder(url: str, options: Options = None) -> bool:
 
 def list_folder(url: str, options: Options = None) -> tuple[list[File], list[str]]:
     """A folder's files and the URLs of its subfolders, both sorted, without hidden ones."""
-    if is_local(url):
-        url = local_path(url)
-        with remote.local_errors(url), os.scandir(url) as found:
-            entries = [(entry.name, entry.is_dir(), FileInfo()) for entry in found]
-    elif is_http(url):
-        entries = _links(url, options)
-    else:
-        entries = Retries(url, options).run(lambda: _listing(url, options))
-    entries = sorted((entry for entry in entries if not _hidden(entry[0])), key=lambda entry: entry[0])
-    return (
-        [File(join(url, name), info, "folder") for name, folder, info in entries if not folder],
-        [join(url, name) for name, folder, _ in entries if folder],
-    )
+    url = local_path(url) if is_local(url) else url
+    listed = _listed(url, options)
+    files = [File(join(url, name), info, "folder") for name, is_inner, info in listed if not is_inner]
+    return files, [join(url, name) for name, is_inner, _ in listed if is_inner]
+
+
+def entries(url: str, options: Options = None) -> tuple[list[str], list[str]]:
+    """As `list_folder`, but only the names."""
+    listed = _listed(url, options)
+    files = [name for name, is_inner, _ in listed if not is_inner]
+    return files, [name for name, is_inner, _ in listed if is_inner]
+
+
+def files_below(url: str, options: Options = None, *, leave_out: tuple[str, ...] = ()) -> Iterator[str]:
+    """The paths of the files at any depth, relative to the folder. A folder's own come first.
+
+    Args:
+        leave_out: Subfolders whose names start so are not entered.
+    """
+
+    def below(folder: str, prefix: str, above: tuple[str, ...]) -> Iterator[str]:
+        real = os.path.realpath(local_path(folder)) if is_local(folder) else folder
+        if real in above or len(above) > _DEEPEST:
+            cause = f"the folder links to one above it, or is nested more than {_DEEPEST} deep"
+            raise DataError(cause, file=redact(folder), fix="remove the link, or flatten the folders")
+        files, folders = entries(folder, options)
+        yield from (prefix + name for name in files)
+        for name in folders:
+            if not name.startswith(leave_out):
+                yield from below(join(folder, name), f"{prefix}{name}/", (*above, real))
+
+    return below(url, "", ())
+
+
+def infos_below(url: str, options: Options = None) -> dict[str, FileInfo]:
+    """The size and version of each of `files_below`, with few requests. A missing folder has none."""
+    if not is_local(url):
+        found = Retries(url, options).run(lambda: _found_in_store(url, options))
+        return {name: info for name, info in found.items() if not any(map(_hidden, name.split("/")))}
+    folder = local_path(url)
+    paths = {name: f"{folder}/{name}" for name in files_below(folder)} if os.path.isdir(folder) else {}
+    return {name: remote.stat(path) for name, path in paths.items() if os.path.isfile(path)}
 
 
 def walk(url: str, options: Options = None, *, folders: int = 64, each: int = 64) -> Iterator[str]:
@@ -248,7 +280,30 @@ def _glob_pages(folder: str, wanted: list[str], options: Options) -> list[File]:
     return [file for child in inner for file in _glob_pages(child, wanted[1:], options)]
 
 
-def _listing(url: str, options: Options) -> list[tuple[str, bool, FileInfo]]:
+def _listed(url: str, options: Options) -> list[_Entry]:
+    if is_local(url):
+        unknown = FileInfo()
+        with remote.local_errors(url), os.scandir(local_path(url)) as found:
+            listed = [(entry.name, entry.is_dir(), unknown) for entry in found]
+    elif is_http(url):
+        listed = _links(url, options)
+    else:
+        listed = Retries(url, options).run(lambda: _listing(url, options))
+    return sorted((entry for entry in listed if not _hidden(entry[0])), key=itemgetter(0))
+
+
+def _found_in_store(url: str, options: Options) -> dict[str, FileInfo]:
+    system, path = stores.filesystem(url, options)
+    system.invalidate_cache()
+    try:
+        found = system.find(path, detail=True)
+    except FileNotFoundError:
+        return {}
+    skip = len(path.strip("/"))
+    return {name.lstrip("/")[skip:].lstrip("/"): stores.info_of(details) for name, details in found.items()}
+
+
+def _listing(url: str, options: Options) -> list[_Entry]:
     system, path = stores.filesystem(url, options)
     system.invalidate_cache(path)
     entries: list[dict[str, Any]] = system.ls(path, detail=True)
@@ -263,7 +318,7 @@ def _listing(url: str, options: Options) -> list[tuple[str, bool, FileInfo]]:
     ]
 
 
-def _links(url: str, options: Options) -> list[tuple[str, bool, FileInfo]]:
+def _links(url: str, options: Options) -> list[_Entry]:
     """The entries of a web server's page for a folder. Links that lead elsewhere are left out."""
     try:
         page = remote.read_bytes(join(url, ""), _LISTING_BYTES, options=options).decode(errors="replace")

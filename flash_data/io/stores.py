@@ -21,7 +21,7 @@ from flash_data.io.transports import (
     body_place,
     range_header,
 )
-from flash_data.io.urls import credentials, is_chain, is_http, is_s3, split_tail, without_user
+from flash_data.io.urls import credentials, is_chain, is_s3, split_tail, without_user
 from flash_data.support.optional import require
 
 _VERSION_FIELDS = (
@@ -59,8 +59,6 @@ def filesystem(url: str, options: Options = None) -> tuple[Any, str]:
         return chain.system, path
     settings = _settings(options)
     if not is_s3(url):
-        if is_http(url):
-            require("aiohttp", "http")
         return fsspec.core.url_to_fs(url, **settings)
     if login := credentials(url):
         settings.update(key=login[0], secret=login[1])

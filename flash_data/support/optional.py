@@ -4,13 +4,10 @@ from __future__ import annotations
 
 import importlib
 import sys
-from collections.abc import Callable, Mapping
 from types import ModuleType
-from typing import Any
 
 # Messages name these, not "flash-data[extra]": the project is not on PyPI, where that name may be anyone's.
 EXTRAS = {
-    "http": ["aiohttp>=3.9"],
     "s3": ["s3fs>=2024.6"],
     "zstd": ["backports.zstd>=1"],
     "mds": ["cramjam>=2.8", "backports.zstd>=1"],
@@ -38,22 +35,6 @@ def require(module: str, extra: str) -> ModuleType:
             f"This needs {module}, from the `{extra}` extra. Install that with: pip install {packages}",
             name=error.name,
         ) from error
-
-
-def lazy_exports(
-    package: str, homes: Mapping[str, str]
-) -> tuple[Callable[[str], Any], Callable[[], list[str]]]:
-    """A package's `__getattr__` and `__dir__`. `homes` maps each public name to its submodule."""
-
-    def get(name: str) -> Any:
-        if name not in homes:
-            raise AttributeError(f"module {package!r} has no attribute {name!r}")
-        module = importlib.import_module(f"{package}.{homes[name]}")
-        value = module if homes[name] == name and not hasattr(module, name) else getattr(module, name)
-        setattr(sys.modules[package], name, value)
-        return value
-
-    return get, lambda: sorted(homes)
 
 
 def is_instance(value: object, module: str, name: str) -> bool:

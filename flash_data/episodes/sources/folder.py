@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from flash_data.errors import DataError
-from flash_data.io import remote, stores
+from flash_data.io import patterns, remote
 from flash_data.io.transfer import Retries, Unavailable
 from flash_data.io.transports import FileInfo, Options
 from flash_data.io.urls import is_http
@@ -112,40 +112,9 @@ class Folder:
     def _listing(self, name: str) -> dict[str, FileInfo]:
         top = name.partition("/")[0]
         if top not in self._listings:
-            self._listings[top] = {
-                name: info for name, info in self._list(top) if not name.rpartition("/")[2].startswith(".")
-            }
+            infos = patterns.infos_below(self.url(top), self.options)
+            self._listings[top] = {f"{top}/{below}": info for below, info in infos.items()}
         return self._listings[top]
-
-    def _list(self, top: str) -> Iterable[tuple[str, FileInfo]]:
-        url = self.url(top)
-        if remote.is_local(url):
-            return _walk(url, top, frozenset())
-
-        def attempt() -> list[tuple[str, FileInfo]]:
-            system, path = stores.filesystem(url, self.options)
-            system.invalidate_cache()
-            try:
-                found = system.find(path, detail=True)
-            except FileNotFoundError:
-                return []
-            skip = len(path.strip("/"))
-            return [(top + name.lstrip("/")[skip:], stores.info_of(found[name])) for name in found]
-
-        return Retries(url, self.options).run(attempt)
-
-
-def _walk(path: str, name: str, above: frozenset[str]) -> Iterable[tuple[str, FileInfo]]:
-    real = os.path.realpath(path)
-    if real in above or not os.path.isdir(path):
-        return
-    with remote.local_errors(path), os.scandir(path) as entries:
-        for entry in list(entries):
-            if entry.is_dir():
-                yield from _walk(entry.path, f"{name}/{entry.name}", above | {real})
-            elif entry.is_file():
-                found = entry.stat()
-                yield f"{name}/{entry.name}", FileInfo(found.st_size, str(found.st_mtime_ns))
 
 
 def _natural(name: str) -> list[Any]:

@@ -33,7 +33,6 @@ from flash_data.io import patterns, remote
 from flash_data.io.urls import basename, identity, split_tail
 from flash_data.support.randomness import key_of
 
-MAX_FOLDER_DEPTH = 16
 _SMALL_FILE = 1 << 20
 _LARGEST_NUMBERED_CLASS = 99_999
 _LOOKED_AT = 8
@@ -272,7 +271,8 @@ def _find(paths: list[str], format: str | None) -> tuple[list[str], set[str] | N
     nested = False
     for path in itertools.chain.from_iterable(map(_alternatives, paths)):
         if not is_recording_name(path) and patterns.is_folder(path):
-            depths = dict(_walk(path, 0))
+            folder = remote.local_path(path) if remote.is_local(path) else path
+            depths = {remote.join(folder, name): name.count("/") for name in patterns.files_below(folder)}
             own = recordings_among(list(depths), format)
             nested = nested or any(depths[url] for url in own)
             if listed is not None:
@@ -297,19 +297,6 @@ def _find(paths: list[str], format: str | None) -> tuple[list[str], set[str] | N
 
 def _alternatives(path: str) -> list[str]:
     return [path] if "{" not in path or os.path.lexists(path) else patterns.expand_braces(path)
-
-
-def _walk(folder: str, depth: int) -> Iterator[tuple[str, int]]:
-    if depth > MAX_FOLDER_DEPTH:
-        raise DataError(
-            f"Folders are nested more than {MAX_FOLDER_DEPTH} deep",
-            file=remote.redact(folder),
-            fix="Remove any link that leads back up.",
-        )
-    files, folders = patterns.list_folder(folder)
-    yield from ((file.url, depth) for file in files)
-    for inner in folders:
-        yield from _walk(inner, depth + 1)
 
 
 Label = int | str

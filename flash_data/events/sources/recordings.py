@@ -112,10 +112,10 @@ class RecordingsReader(Reader):
 
 def _are_shards(paths: list[str]) -> bool:
     if len(paths) == 1 and os.path.isdir(paths[0]):
-        with os.scandir(paths[0]) as entries:
-            names = [entry.name + "/" * entry.is_dir() for entry in entries if entry.name[0] != "."]
+        files, folders = patterns.entries(paths[0])
         # An archive that lies beside its unpacked contents is not the data.
-        return any(map(is_tar_name, names)) and not any(name.endswith(("/", *SUFFIXES)) for name in names)
+        is_unpacked = bool(folders) or any(name.endswith(SUFFIXES) for name in files)
+        return any(map(is_tar_name, files)) and not is_unpacked
     return bool(paths) and (is_tar_name(paths[0]) or paths[0].startswith("pipe:"))
 
 

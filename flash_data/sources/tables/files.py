@@ -15,7 +15,6 @@ from flash_data.errors import DataError
 from flash_data.io import patterns, remote
 from flash_data.io.mapping import Watch, map_file
 from flash_data.io.transports import FileInfo, Options
-from flash_data.io.urls import basename
 from flash_data.sources.tables.table import SUFFIXES
 from flash_data.support.optional import require
 
@@ -23,7 +22,6 @@ pa: Any = require("pyarrow", "arrow")
 pq: Any = require("pyarrow.parquet", "arrow")
 
 _SPLIT_NAME = re.compile(r"(?:^|/)(train|test|val|valid|validation|dev)(?=[-_./])")
-_DEEPEST = 16
 _LIST_GROWTH = 2  # their items are stored as codes into a dictionary
 
 
@@ -53,7 +51,7 @@ def find_files(urls: Sequence[str], options: Options = None) -> list[TableFile]:
             file=remote.redact(folder),
             fix="give one of its subfolders, such as train.",
         )
-    found = _saved_dataset(folder, options) or list(_tree(folder, options, "", 0))
+    found = _saved_dataset(folder, options) or _tables_below(folder, options)
     if not found:
         raise DataError(
             "there are no Parquet or Arrow files here", file=remote.redact(folder), fix="check the path."
@@ -81,17 +79,14 @@ def _saved_dataset(folder: str, options: Options) -> list[tuple[str, str]]:
     return [(remote.join(folder, name), name) for name in names]
 
 
-def _tree(folder: str, options: Options, prefix: str, depth: int) -> Iterator[tuple[str, str]]:
-    if depth > _DEEPEST:
-        raise DataError(f"folders are nested more than {_DEEPEST} deep", file=remote.redact(folder))
-    files, folders = patterns.list_folder(folder, options)
-    for file in files:
-        name = basename(file.url)
-        if name.lower().endswith(SUFFIXES) and not name.startswith("_"):
-            yield file.url, prefix + name
-    for inner in folders:
-        if not basename(inner).startswith("_"):  # Spark's unfinished work
-            yield from _tree(inner, options, f"{prefix}{basename(inner)}/", depth + 1)
+def _tables_below(folder: str, options: Options) -> list[tuple[str, str]]:
+    """Spark marks its notes and its unfinished work with an underscore."""
+    root = remote.local_path(folder) if remote.is_local(folder) else folder
+    return [
+        (remote.join(root, name), name)
+        for name in patterns.files_below(root, options, leave_out=("_",))
+        if name.lower().endswith(SUFFIXES) and not name.rpartition("/")[2].startswith("_")
+    ]
 
 
 def _partitioned(found: list[tuple[str, str]], options: Options) -> list[TableFile]:

@@ -27,7 +27,6 @@ from flash_data.vision.inputs import KEY, unclear_turn
 
 T = TypeVar("T")
 _PARALLEL_DOWNLOADS = 8
-_MAX_DEPTH = 32
 # In a shard the rarer ones stay bytes, which users' own code may be decoding.
 FILE_EXTENSIONS = images.IMAGE_EXTENSIONS | {
     "dib",
@@ -127,31 +126,8 @@ def read_labels(url: str, limit: int = _MOST_LABEL_BYTES) -> bytes:
     return data
 
 
-def entries(url: str) -> tuple[list[str], list[str]]:
-    """The sorted names of a folder's files and subfolders."""
-    if not remote.is_local(url):
-        files, folders = patterns.list_folder(url)
-        return [basename(file.url) for file in files], [basename(folder) for folder in folders]
-    with remote.local_errors(url), os.scandir(url) as found:
-        listed = sorted((entry.name, entry.is_dir()) for entry in found if entry.name[0] != ".")
-    folders = [name for name, is_folder in listed if is_folder and name != "__MACOSX"]
-    return [name for name, is_folder in listed if not is_folder], folders
-
-
-def files_below(url: str, above: tuple[str, ...] = ()) -> Iterator[str]:
-    """The paths of the files at any depth, relative to the folder. A folder's own come first."""
-    real = os.path.realpath(url) if remote.is_local(url) else url
-    if real in above or len(above) > _MAX_DEPTH:
-        cause = f"the folder links to one above it, or lies more than {_MAX_DEPTH} deep"
-        raise DataError(cause, file=remote.redact(url), fix="remove the link, or flatten the folders")
-    files, folders = entries(url)
-    yield from files
-    for folder in folders:
-        yield from (f"{folder}/{name}" for name in files_below(remote.join(url, folder), (*above, real)))
-
-
 def images_below(url: str) -> list[str]:
-    return without_raw(images_among(files_below(url)), url)
+    return without_raw(images_among(patterns.files_below(url)), url)
 
 
 def without_raw(names: list[str], folder: str) -> list[str]:

@@ -1,0 +1,33 @@
+from . import dali as dali
+from . import episodes as episodes
+from . import events as events
+from . import pack as pack
+from . import protocol as protocol
+from . import testing as testing
+from . import vision as vision
+from .core.batch import Batch as Batch
+from .core.image import EncodedImage as EncodedImage
+from .core.info import Info as Info
+from .core.op import Op as Op
+from .core.reader import Cursor as Cursor
+from .core.reader import Shard as Shard
+from .core.task import Task as Task
+from .errors import DataError as DataError
+from .lightning.datamodule import DataModule as DataModule
+from .lightning.monitor import DataMonitor as DataMonitor
+from .loading.loader import Loader as Loader
+from .sources.base import IndexedSource as IndexedSource
+from .sources.base import ShardedSource as ShardedSource
+from .sources.base import Source as Source
+from .sources.convert import as_source as as_source
+from .sources.derived.mix import Mix as Mix
+from .sources.derived.sampled import Sampled as Sampled
+from .sources.paths import Probe as Probe
+from .sources.registry import register_format as register_format
+from .sources.shards.mds import MDS as MDS
+from .sources.shards.tfrecord import TFRecord as TFRecord
+from .sources.shards.webdataset import WebDataset as WebDataset
+from .sources.streams.stream import Stream as Stream
+from .sources.tables.table import Table as Table
+
+__version__: str

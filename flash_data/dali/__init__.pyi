@@ -1,0 +1,2 @@
+from .images import Images as Images
+from .pipeline import Pipeline as Pipeline

@@ -1,0 +1,13 @@
+from .classification import Classification as Classification
+from .composing import CopyPaste as CopyPaste
+from .composing import Letterbox as Letterbox
+from .composing import Mosaic as Mosaic
+from .detection import Detection as Detection
+from .read_boxes import ReadBoxes as ReadBoxes
+from .recipes import During as During
+from .segmentation import Segmentation as Segmentation
+from .sources.coco import Coco as Coco
+from .sources.folder import ImageFolder as ImageFolder
+from .sources.voc import Voc as Voc
+from .sources.yolo import Yolo as Yolo
+from .views import Views as Views
