@@ -66,6 +66,11 @@ def cache_key(*parts: Any, given: str | None = None) -> str:
     return Walker(lenient=given is not None).key(parts, given)
 
 
+def lasting_key(value: Any) -> str:
+    """A key that upgrades leave alone, for what has a format version of its own."""
+    return Walker(lenient=False).digest([host.user(), value])
+
+
 def key_and_paths(source: Source) -> tuple[str | None, set[str]]:
     """For a writer: a key without environment variables, if there is one, and the paths that it covers."""
     walker = Walker(lenient=False, environment=False)
@@ -115,6 +120,9 @@ class Walker:
     def key(self, parts: Sequence[Any], given: str | None) -> str:
         self.put("key", given, host.user(), sys.version_info[:2], _our_code())
         self.put(np.__version__, PIL.__version__, str(torch.__version__))
+        return self.digest(parts)
+
+    def digest(self, parts: Sequence[Any]) -> str:
         for part in parts:
             self.add(part)
         self.add_environment()

@@ -190,9 +190,7 @@ class Frames(Picture):
         old = np.require(frames, requirements=["C", "W"]).view(bits).reshape(len(frames), -1, height * width)
         maps, views = placement.matrices(), np.rint(placement.view).reshape(-1, 4).astype(np.int64)
         maps[:, :, 2] += maps[:, :, :2].sum(2) / 2  # from a pixel's index, by way of its centre
-        new, sources = (
-            out.view(bits).reshape(len(frames), -1, rows * columns),
-            np.empty(rows * columns, np.int32),
-        )
+        new = out.view(bits).reshape(len(frames), -1, rows * columns)
+        sources = np.empty(rows * columns, np.int32)
         kernels.warp(old, height, width, maps.reshape(-1, 6), views, new, columns, sources)
         return replace(self, values=out.squeeze(-2) if self.flat else out, room=None)

@@ -47,10 +47,7 @@ class Step(ShownBySettings, Op):
 
         Random steps draw from `rng`, or else from NumPy's global generator.
         """
-        is_plain = not isinstance(events, Mapping) and not getattr(
-            getattr(events, "dtype", None), "names", None
-        )
-        if is_plain and (self.takes_frames_too or self._takes == "frames"):
+        if not looks_like_events(events) and (self.takes_frames_too or self._takes == "frames"):
             result = self._alone("frames", Frames(np.asarray(events)[None]), rng)
             return torch.from_numpy(result) if isinstance(events, torch.Tensor) else result
         return self._alone("events", Events.of([events]), rng)
@@ -95,6 +92,11 @@ class Step(ShownBySettings, Op):
             )
         batch.check(sensor, ordered)
         return sensor
+
+
+def looks_like_events(value: object) -> bool:
+    """Events are columns by name, and frames a plain array."""
+    return isinstance(value, Mapping) or (isinstance(value, np.ndarray) and value.dtype.names is not None)
 
 
 @functools.cache

@@ -30,6 +30,16 @@ _NOW = {
     "formats.tar": "codecs.tar",
     "formats.events": "events.formats",
     **{f"events.{name}": f"events.tasks.{name}" for name in ("classification", "detection")},
+    **{
+        f"events.transforms:{name}": f"events:{name}"
+        for name in ("CenterCrop", "CropTime", "Denoise", "Downsample", "MergePolarities", "SortByTime")
+    },
+    **{f"events.transforms:{name}": f"events:{name}" for name in ("RefractoryPeriod", "TimeAlignment")},
+    **{
+        f"events.representations:{name}": f"events:{name}"
+        for name in ("ToFrame", "ToImage", "ToStackedHistogram", "ToTimesurface", "ToVoxelGrid")
+    },
+    "events.sliced_stream:SlicedGroups": "events.sources.sliced:SlicedRecordings",
     "events.pipeline": "events.tasks.steps",
     **{f"events.{name}": f"events.sources.{name}" for name in ("recordings", "listing", "sequences")},
     "events.labelling": "events.sources.listing",

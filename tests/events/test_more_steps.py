@@ -93,3 +93,14 @@ def test_sparse_frames_and_labels_reach_the_model():
     frames, labels = first(source.map(E.ToOneHotEncoding(2)).map(E.Repeat(3)), task, device="cpu")
     assert frames.is_sparse and frames.sum() == sum(len(events) for events, _ in PAIRS)
     assert labels[:3].tolist() == [[[-1, -1]] * 3, [[1, 0]] * 3, [[0, 1]] * 3]
+
+
+@pytest.mark.parametrize("dtype", ["int32", "int64", "float64"])
+def test_a_point_cloud_reaches_the_model_in_the_type_that_was_asked_for(dtype):
+    events = events_of(2**30 + np.arange(50))
+    points, _ = first([(events, 0)], E.Classification(E.NumpyAsType(dtype)), device="cpu")
+    assert points.numpy().dtype == dtype and points[0].tolist() == list(map(list, events.tolist()))
+    counts = E.Classification([E.ToImage(SENSOR), E.NumpyAsType("int32")])
+    assert first([(events, 0)], counts, device="cpu")[0].dtype == torch.float32
+    with pytest.raises(fd.DataError, match="do not fit into int16"):
+        E.NumpyAsType("int16")(events)

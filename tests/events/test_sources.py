@@ -240,6 +240,7 @@ def test_the_index_is_used_again_and_never_stale(tmp_path, monkeypatch):
     assert (len(sliced()), len(sliced(20))) == (10, 5)
     with monkeypatch.context() as patch:
         patch.setattr(Recording, "pieces", None)
+        patch.setattr(np, "__version__", "99.0")  # an upgrade refills caches, but not indexes
         assert len(sliced()) == 10
     write(path, files.dat_bytes(events_of(np.arange(150))))
     assert len(sliced()) == 15

@@ -65,9 +65,8 @@ def join(parts: Sequence[np.ndarray | bytes]) -> np.ndarray:
     raw = [part if isinstance(part, bytes) else part.view(np.uint8) for part in parts]
     if (size := sum(map(len, raw))) <= _LARGE_PART_BYTES * len(raw):
         return np.frombuffer(bytearray().join(raw), EVENT)  # type: ignore[arg-type]
-    return np.concatenate([np.frombuffer(part, np.uint8) for part in raw], out=buffers.empty(size)).view(
-        EVENT
-    )
+    arrays = [np.frombuffer(part, np.uint8) for part in raw]
+    return np.concatenate(arrays, out=buffers.empty(size)).view(EVENT)
 
 
 def take(events: np.ndarray, order: np.ndarray) -> np.ndarray:

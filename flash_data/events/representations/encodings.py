@@ -43,10 +43,8 @@ class ToAveragedTimesurface(Representation):
         self.sensor_size = sensor_setting(sensor_size)
         self.surface_size = whole("surface_size", surface_size, 1)
         self.cell_size = whole("cell_size", cell_size, surface_size)
-        self.time_window, self.tau = (
-            float(number("time_window", time_window, 0)),
-            float(number("tau", tau, 1e-9)),
-        )
+        self.time_window = float(number("time_window", time_window, 0))
+        self.tau = float(number("tau", tau, 1e-9))
         if surface_size % 2 == 0 or decay not in ("exp", "lin"):
             raise ValueError(
                 f'Give an odd surface_size and a decay of "exp" or "lin", not {surface_size} and {decay!r}.'
@@ -58,17 +56,10 @@ class ToAveragedTimesurface(Representation):
         across, down = (-(-length // self.cell_size) for length in sensor[:2])
         shape = len(batch), across * down, sensor.polarities
         sums, latest, totals = np.zeros((*shape, side, side)), np.full(shape, -1), np.zeros(shape, np.int64)
-        for sample in range(len(batch)):
-            kernels.averaged_surfaces(
-                *(
-                    batch[sample],
-                    sums[sample],
-                    np.empty(len(batch[sample]), np.int64),
-                    latest[sample],
-                    totals[sample],
-                ),
-                *(self.cell_size, across, self.time_window, self.tau, self.decay == "lin"),
-            )
+        settings = self.cell_size, across, self.time_window, self.tau, self.decay == "lin"
+        for i in range(len(batch)):
+            previous = np.empty(len(batch[i]), np.int64)
+            kernels.averaged_surfaces(batch[i], sums[i], previous, latest[i], totals[i], *settings)
         return Frames((sums / totals.clip(1)[..., None, None]).astype(np.float32))
 
 
@@ -86,10 +77,8 @@ class ToBinaRep(Representation):
     _takes = "frames"
 
     def __init__(self, n_frames: int = 1, n_bits: int = 8) -> None:
-        self.n_frames, self.n_bits = (
-            whole("n_frames", n_frames, 1),
-            whole("n_bits", number("n_bits", n_bits, 2, 64)),
-        )
+        self.n_frames = whole("n_frames", n_frames, 1)
+        self.n_bits = whole("n_bits", number("n_bits", n_bits, 2, 64))
 
     def apply(self, batch: Batch, seeds: np.ndarray) -> Batch:
         frames, wanted = self._input(batch), self.n_frames * self.n_bits
@@ -116,7 +105,8 @@ class NumpyAsType(Representation):
     """The events as a plain array [n, 4] of x, y, t and p. Frames it only converts.
 
     Args:
-        dtype: A NumPy type or its name. float32 holds every microsecond only up to 16 seconds.
+        dtype: A NumPy type or its name, in which the events reach the model. float32 holds every microsecond
+            only up to 16 seconds, and an integer type that is too small for them is an error.
     """
 
     takes_frames_too = True
@@ -130,5 +120,8 @@ class NumpyAsType(Representation):
         if (frames := batch.columns.get("frames")) is not None:
             return batch.changed(frames=replace(frames, values=frames.values.astype(self.dtype)))
         events = self._input(batch)
-        tables = [structured_to_unstructured(events[n], np.dtype(self.dtype)) for n in range(len(events))]
+        table = structured_to_unstructured(events.values, np.dtype(self.dtype))
+        if table.dtype.kind != "f" and (table != structured_to_unstructured(events.values, np.int64)).any():
+            raise DataError(f"The events do not fit into {self.dtype}", fix='Use NumpyAsType("int64").')
+        tables = np.split(table, events.offsets[1:-1])
         return batch.changed(events=None, frames=Frames.of(tables))

@@ -38,10 +38,9 @@ class Representation(Step):
     def _set_span(self, span: Span, *limits: float | None) -> None:
         if span not in get_args(Span):
             raise ValueError(f'span must be "events" or "slice", not {span!r}.')
-        if span == "slice":
-            if any(limit is not None for limit in limits):
-                raise ValueError('Give span="slice", or start_time and end_time, not both.')
-            self.span = span
+        if span == "slice" and any(limit is not None for limit in limits):
+            raise ValueError('Give span="slice", or start_time and end_time, not both.')
+        self.span = span
 
     def _window(self, batch: Events) -> tuple[np.ndarray, np.ndarray]:
         """Each slice's start and duration."""
@@ -102,6 +101,15 @@ def _zeros(batch: Events, shape: tuple[int, ...], dtype: str, largest: int = 0) 
     return np.zeros((len(batch), *shape), dtype)
 
 
+def _blank_series(
+    batch: Events, sensor: Sensor, cuts: Cuts, lengths: np.ndarray, dtype: str
+) -> tuple[np.ndarray, np.ndarray]:
+    """Zeros [B, T, P, H, W], and where each cut's frame begins in them."""
+    longest = int(lengths.max())
+    frames = _zeros(batch, (longest, sensor.polarities, *_picture(sensor)), dtype, int(lengths.argmax()))
+    return frames, (cuts.owners * longest + cuts.numbers) * math.prod(sensor)
+
+
 def _lengths(slicer: Slicer, cuts: Cuts, batch: Events) -> np.ndarray:
     """An empty slice gets as many frames as it would have had if events had filled it."""
     empty = batch.counts() == 0
@@ -118,10 +126,18 @@ def _count_type(dtype: str) -> str:
     return dtype
 
 
-def _count(batch: Events, ranges: Any, places: np.ndarray, frames: np.ndarray, row: int, on: int) -> None:
+def _count(
+    batch: Events,
+    firsts: np.ndarray,
+    ends: np.ndarray,
+    places: np.ndarray,
+    frames: np.ndarray,
+    sensor: Sensor,
+) -> None:
     dtype = frames.dtype.name
-    if kernels.count(batch.values, *ranges, places, frames.reshape(-1), row, on, _LARGEST_COUNT[dtype]):
-        cause = f"A pixel has more than {_LARGEST_COUNT[dtype]} events in one frame"
+    most, on = _LARGEST_COUNT[dtype], (sensor.polarities - 1) * sensor.width * sensor.height
+    if kernels.count(batch.values, firsts, ends, places, frames.reshape(-1), sensor.width, on, most):
+        cause = f"A pixel has more than {most} events in one frame"
         if dtype != "uint8":
             raise DataError(cause, fix='Pass dtype="int32", or drop hot pixels with DropPixel.')
         say_once(f'{cause}, where its count stops with dtype="uint8".')
@@ -167,11 +183,8 @@ class ToFrame(Representation):
         self.dtype = _count_type(dtype)
         if [time_window, event_count, n_time_bins, n_event_bins].count(None) != 3:
             raise ValueError("Give ToFrame one of time_window, event_count, n_time_bins and n_event_bins.")
-        if (
-            time_window is None
-            and n_time_bins is None
-            and (start_time, end_time, span) != (None, None, "events")
-        ):
+        by_time = time_window is not None or n_time_bins is not None
+        if not by_time and (start_time, end_time, span) != (None, None, "events"):
             raise ValueError("start_time and end_time, and span, go with time_window or n_time_bins.")
         self._set_span(span, start_time, end_time)
         limits: dict[str, Any] = {"start_time": start_time, "end_time": end_time, "keep_tail": keep_tail}
@@ -184,21 +197,14 @@ class ToFrame(Representation):
             shared = whole("overlap", overlap)
             self.slicer = SliceByEventCount(event_count, shared, include_incomplete, keep_tail=keep_tail)
         else:
-            self.slicer = SliceByEventBins(
-                whole("n_event_bins", n_event_bins, 1), overlap, keep_tail=keep_tail
-            )
+            bins = whole("n_event_bins", n_event_bins, 1)
+            self.slicer = SliceByEventBins(bins, overlap, keep_tail=keep_tail)
 
     def _apply(self, batch: Events, seeds: np.ndarray) -> Frames:
-        sensor, (cuts, lengths) = self._checked_sensor(batch), self._cut(self.slicer, batch)
-        pixels = sensor.width * sensor.height
-        longest = int(lengths.max())
-        frames = _zeros(
-            batch, (longest, sensor.polarities, *_picture(sensor)), self.dtype, int(lengths.argmax())
-        )
-        places = (cuts.owners * longest + cuts.numbers) * (sensor.polarities * pixels)
-        _count(
-            batch, (cuts.firsts, cuts.ends), places, frames, sensor.width, (sensor.polarities - 1) * pixels
-        )
+        sensor = self._checked_sensor(batch)
+        cuts, lengths = self._cut(self.slicer, batch)
+        frames, places = _blank_series(batch, sensor, cuts, lengths, self.dtype)
+        _count(batch, cuts.firsts, cuts.ends, places, frames, sensor)
         return Frames(frames, lengths)
 
 
@@ -217,10 +223,9 @@ class ToImage(Representation):
 
     def _apply(self, batch: Events, seeds: np.ndarray) -> Frames:
         sensor = self._checked_sensor(batch)
-        pixels, ranges = sensor.width * sensor.height, (batch.offsets[:-1], batch.offsets[1:])
         frames = _zeros(batch, (sensor.polarities, *_picture(sensor)), self.dtype)
-        places = np.arange(len(batch)) * (sensor.polarities * pixels)
-        _count(batch, ranges, places, frames, sensor.width, (sensor.polarities - 1) * pixels)
+        places = np.arange(len(batch)) * math.prod(sensor)
+        _count(batch, batch.offsets[:-1], batch.offsets[1:], places, frames, sensor)
         return Frames(frames)
 
 
@@ -253,7 +258,8 @@ class ToStackedHistogram(Representation):
         self.count_cutoff = whole("count_cutoff", number("count_cutoff", count_cutoff, 1, 255))
 
     def _apply(self, batch: Events, seeds: np.ndarray) -> Frames:
-        sensor, (cuts, _) = self._checked_sensor(batch), self._cut(self.slicer, batch)
+        sensor = self._checked_sensor(batch)
+        cuts, _ = self._cut(self.slicer, batch)
         bins, pixels = self.slicer.bin_count, sensor.width * sensor.height
         _check_size(batch, shape := (sensor.polarities * bins, *_picture(sensor)), "uint8")
         room = buffers.empty((max(len(batch), batch.room), *shape))
@@ -327,17 +333,15 @@ class ToTimesurface(Representation):
         self.tau = float(number("tau", tau, 1e-9))
 
     def _apply(self, batch: Events, seeds: np.ndarray) -> Frames:
-        sensor, (cuts, lengths) = self._checked_sensor(batch), self._cut(self.slicer, batch)
-        dt, pixels = self.slicer.time_window, sensor.width * sensor.height
-        longest, size = int(lengths.max()), sensor.polarities * pixels
-        frames = _zeros(
-            batch, (longest, sensor.polarities, *_picture(sensor)), "float32", int(lengths.argmax())
-        )
-        places = (cuts.owners * longest + cuts.numbers) * size
+        sensor = self._checked_sensor(batch)
+        cuts, lengths = self._cut(self.slicer, batch)
+        frames, places = _blank_series(batch, sensor, cuts, lengths, "float32")
+        dt, size = self.slicer.time_window, math.prod(sensor)
         origins, _ = self._window(batch) if self.span == "slice" else batch.span()
         moments = origins[cuts.owners] + (cuts.numbers + 1.0) * dt
+        on, fade = size - sensor.width * sensor.height, math.exp(-dt / self.tau)
         kernels.surfaces(
-            *(batch.values, cuts.firsts, cuts.ends, places, cuts.numbers, moments, frames.reshape(-1)),
-            *(sensor.width, size - pixels, size, math.exp(-dt / self.tau), self.tau),
-        )
+            batch.values, cuts.firsts, cuts.ends, places, cuts.numbers, moments,
+            frames.reshape(-1), sensor.width, on, size, fade, self.tau,
+        )  # fmt: skip
         return Frames(frames, lengths)

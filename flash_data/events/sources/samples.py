@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from flash_data.core.batch import Batch
+from flash_data.core.fields import USUAL_NAMES
 from flash_data.errors import DataError
 from flash_data.events.columns import Events
 from flash_data.events.formats.annotations import boxes_of, parse_boxes, parse_intervals
@@ -17,7 +18,7 @@ from flash_data.events.formats.names import is_recording_name, recordings_among
 from flash_data.events.formats.reader import Cursor, Piece, ReadOptions
 from flash_data.events.formats.recording import NO_LABEL, Recording
 
-_LABEL_FIELDS = ("label", "cls", "target")
+_LABEL_FIELDS = (*USUAL_NAMES["label"], "target")
 _DEEPEST = 3
 _PLAIN = ReadOptions()
 
@@ -81,7 +82,7 @@ def take_of(sample: Any, options: ReadOptions = _PLAIN) -> RecordingPart:
         if isinstance(target, Mapping) and "boxes" in target:
             return RecordingPart(_events_inside(data), NO_LABEL, dict(target), options)
         return RecordingPart(_events_inside(data), NO_LABEL if target is None else target, {}, options)
-    if not isinstance(sample, Mapping) or ("x" in sample and "t" in sample):
+    if not isinstance(sample, Mapping) or _is_events(sample):
         label = sample.get("label", NO_LABEL) if isinstance(sample, Mapping) else NO_LABEL
         return RecordingPart(_events_inside(sample), label, {}, options)
     fields = dict(sample)
@@ -89,24 +90,15 @@ def take_of(sample: Any, options: ReadOptions = _PLAIN) -> RecordingPart:
     label = next((value for value in labels if value is not None), NO_LABEL)
     if "events" in fields:
         return RecordingPart(fields.pop("events"), label, fields, options)
-    name = (
-        f"{fields.pop('__url__', '')}/{fields.pop('__key__', '')}".strip()
-        if "__url__" in fields
-        else "sample"
-    )
+    name = "sample"
+    if "__url__" in fields:
+        name = f"{fields.pop('__url__')}/{fields.pop('__key__', '')}".strip()
     if (boxes := fields.pop("bbox.npy", None)) is not None:
         file = f"{name}.bbox.npy"
         fields |= parse_boxes(boxes, file) if isinstance(boxes, bytes) else boxes_of(boxes, file)
     if (intervals := fields.pop("labels.csv", None)) is not None:
         fields |= parse_intervals(intervals, f"{name}.labels.csv")
-    found = [key for key, value in fields.items() if _is_events(value) or _is_file(key, value)]
-    if not found:
-        files = [
-            f"sample.{key}"
-            for key, value in fields.items()
-            if isinstance(value, bytes | str) and str(key)[:2] != "__"
-        ]
-        found = [file.removeprefix("sample.") for file in recordings_among(files, options.format)]
+    found = _recording_fields(fields, options.format)
     if len(found) != 1:
         raise DataError(
             f"The sample has {'several' if found else 'no'} recordings among its fields {list(sample)}",
@@ -127,13 +119,24 @@ def with_fields(sample: Any, **fields: Any) -> dict[str, Any]:
     return {**take.fields, "events": take.events(), "label": take.label, **fields}
 
 
-def _is_file(field: Any, value: Any) -> bool:
-    return isinstance(value, bytes) and is_recording_name(f"sample.{field}")
+def _recording_fields(fields: Mapping[str, Any], format: str | None) -> list[str]:
+    """Those that hold events, or a file of them. A tar member's field is named after its suffix."""
+    found = [
+        name
+        for name, value in fields.items()
+        if _is_events(value) or (isinstance(value, bytes) and is_recording_name(f"sample.{name}"))
+    ]
+    if found:
+        return found
+    members = [name for name, value in fields.items() if isinstance(value, bytes | str)]
+    files = [f"sample.{name}" for name in members if not str(name).startswith("__")]
+    return [file.removeprefix("sample.") for file in recordings_among(files, format)]
 
 
 def _is_events(value: Any) -> bool:
-    names = value.dtype.names if isinstance(value, np.ndarray) else isinstance(value, Mapping) and value
-    return bool(names) and "x" in names and "t" in names  # type: ignore[operator]
+    if isinstance(value, np.ndarray):
+        return {"x", "t"} <= set(value.dtype.names or ())
+    return isinstance(value, Mapping) and "x" in value and "t" in value
 
 
 def _events_inside(data: Any) -> Any:
@@ -143,8 +146,9 @@ def _events_inside(data: Any) -> Any:
         for value in level:
             if _is_events(value):
                 return value
-        nested = (value for value in level if isinstance(value, Mapping | tuple | list))
-        level = [
-            item for value in nested for item in (value.values() if isinstance(value, Mapping) else value)
-        ]
+        inner: list[Any] = []
+        for value in level:
+            if isinstance(value, Mapping | tuple | list):
+                inner += value.values() if isinstance(value, Mapping) else value
+        level = inner
     return data  # `as_events` reads it or says what is wrong with it

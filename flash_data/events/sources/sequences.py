@@ -13,7 +13,7 @@ from flash_data.core.chain import Chain
 from flash_data.core.reader import Chunk, Epoch, IndexedReader, Reader, RowSettings, Shard, Traits
 from flash_data.errors import DataError
 from flash_data.events.sources.slice_index import IndexedSlices
-from flash_data.events.sources.sliced import SlicedGroups, SlicedRecordings, StreamedSlices
+from flash_data.events.sources.sliced import SlicedRecordings, StreamedSlices
 from flash_data.events.step import number, whole
 from flash_data.events.tasks.base import EventChain
 from flash_data.sources.backed import EitherShape, source_of
@@ -167,7 +167,7 @@ def _in_order(reader: Reader) -> Reader:
         return reader.around(_in_order(reader.inner))
     if not isinstance(reader, StreamedSlices):
         raise _not_sliced()
-    return reader.steady() if isinstance(reader, SlicedGroups) else reader
+    return reader
 
 
 def _check_indexed(reader: Reader) -> None:

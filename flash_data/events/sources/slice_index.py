@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from flash_data.cache.key import Unkeyable, cache_key
+from flash_data.cache.key import Unkeyable, lasting_key
 from flash_data.codecs.npy import read_header
 from flash_data.codecs.text import parse_json
 from flash_data.core.reader import Epoch, IndexedReader, Location, Traits
@@ -52,20 +52,15 @@ class SliceIndex(NamedTuple):
 
     rows: np.ndarray
     places: list[Any]
-    labelled: np.ndarray
+    labelled: np.ndarray = np.zeros(0, bool)  # sources that the first release pickled lack it
 
 
-def index_path(folder: str | Path, key: str) -> Path:
-    # Not ".npz": beside the recordings, it would be taken for one.
-    return Path(folder).expanduser() / f"slices-{key}.index"
-
-
-def check_of(data: bytes) -> int:
+def _check_of(data: bytes) -> int:
     """Notices, at little cost, a recording that changed in a way that no file's size or time showed."""
     return zlib.crc32(data[-_CHECKED_BYTES:], zlib.crc32(data[:_CHECKED_BYTES], len(data) & 0xFFFFFFFF))
 
 
-def load_index(path: Path) -> SliceIndex | None:
+def _load_index(path: Path) -> SliceIndex | None:
     """None where it is missing or damaged, and so has to be built."""
     try:
         with blaming("an index"), zipfile.ZipFile(path) as archive:
@@ -99,7 +94,7 @@ def _array(archive: zipfile.ZipFile, name: str) -> np.ndarray:
         return np.frombuffer(member.read(), dtype).reshape(shape)
 
 
-def save_index(path: Path, index: SliceIndex) -> None:
+def _save_index(path: Path, index: SliceIndex) -> None:
     """Ranks may do this at once: each writes the same, and the file appears whole."""
     path.parent.mkdir(parents=True, exist_ok=True)
     places = np.frombuffer(json.dumps(index.places).encode(), np.uint8)
@@ -123,12 +118,18 @@ class IndexedSlices(SliceReader, IndexedReader):
         return len(self._index.rows)
 
     def load(self, indices: np.ndarray) -> Sequence[Any]:
+        if not len(indices):
+            return []
         rows = self._index.rows[np.asarray(indices, np.int64)].tolist()
         for row in rows:
             if row[NUMBER] == _FAULTY:
                 raise copy.copy(self._faults[row[RECORDING]])
-        opened = self._open_all(list(dict.fromkeys(row[RECORDING] for row in rows)))
-        return self._samples([self._read(row, *opened[row[RECORDING]]) for row in rows]) if rows else []
+        recordings = list(dict.fromkeys(row[RECORDING] for row in rows))
+        opened = self._open_all(recordings)
+        origins = {recording: self._provenance(recording) for recording in recordings}
+        return self._samples(
+            [self._read(row, opened[row[RECORDING]], origins[row[RECORDING]]) for row in rows]
+        )
 
     def traits(self) -> Traits:
         traits = self.inner.traits()
@@ -141,20 +142,24 @@ class IndexedSlices(SliceReader, IndexedReader):
 
     def _provenance(self, recording: int) -> Provenance:
         places = self._index.places
-        return places[recording][2] if places else self._origin(recording)
+        if not places:
+            return self._origin(recording)
+        _, _, origin = places[recording]
+        return Provenance(*origin)
 
     def groups(self) -> np.ndarray:
         recordings = self._index.rows[:, RECORDING]
         if self._index.places:
-            recordings = np.unique([place[2][2] for place in self._index.places], return_inverse=True)[1][
-                recordings
-            ]
+            names = [group for _, _, (_, _, group) in self._index.places]
+            _, numbers = np.unique(names, return_inverse=True)
+            recordings = numbers[recordings]
         elif self._inner_groups is not None:
             recordings = np.searchsorted(self._inner_groups, recordings, "right")
         return np.flatnonzero(np.diff(recordings, prepend=-1))
 
     def group_keys(self) -> Sequence[str] | None:
-        return [self._provenance(number)[2] for number in self._index.rows[self.groups(), RECORDING].tolist()]
+        recordings = self._index.rows[self.groups(), RECORDING].tolist()
+        return [self._provenance(recording).group for recording in recordings]
 
     @property
     def group_is_recording(self) -> bool:
@@ -169,26 +174,25 @@ class IndexedSlices(SliceReader, IndexedReader):
         labels = self._index.rows[:, LABEL]
         return None if (labels == NO_LABEL).any() else labels.copy()
 
-    def _open_all(self, recordings: list[int]) -> dict[int, tuple[RecordingPart, Provenance]]:
+    def _open_all(self, recordings: list[int]) -> dict[int, RecordingPart]:
         if self._files is not None:
             listing, indices = self._files[0], self._files[1][recordings].tolist()
             if (batch := listing.small_batch(indices)) is not None:
-                labels, places = listing.labels[indices].tolist(), map(listing.place, indices)
+                labels = listing.labels[indices].tolist()
                 return {
-                    recording: (RecordingPart(batch[i], labels[i]), (file, name, name))
-                    for i, (recording, (file, name)) in enumerate(zip(recordings, places, strict=True))
+                    recording: RecordingPart(batch[i], labels[i]) for i, recording in enumerate(recordings)
                 }
         return {recording: self._open(recording) for recording in recordings}
 
-    def _open(self, recording: int) -> tuple[RecordingPart, Provenance]:
+    def _open(self, recording: int) -> RecordingPart:
         if not self._index.places:
-            return self._take(recording), self._origin(recording)
-        shard, place, origin = self._index.places[recording]
+            return self._take(recording)
+        shard, place, _ = self._index.places[recording]
         with contextlib.closing(walk_shard(self.inner.for_epoch(Epoch()), shard, place)) as records:  # type: ignore[type-var]
             ref = next(records, (None,))[0]
         if ref is None or isinstance(ref, DataError):
-            raise ref or self._changed(origin)
-        return self._take(ref), tuple(origin)
+            raise ref or self._changed(self._provenance(recording))
+        return self._take(ref)
 
     def _read(self, row: list[int], take: RecordingPart, origin: Provenance) -> SliceRecord:
         if isinstance(take.content, Recording):
@@ -196,7 +200,7 @@ class IndexedSlices(SliceReader, IndexedReader):
             data = read_range(take.pieces, piece, row[FIRST], row[COUNT])
         else:
             data = take.events()[row[FIRST] : row[FIRST] + row[COUNT]].view(np.uint8).tobytes()
-        if check_of(data) != row[CHECK]:
+        if _check_of(data) != row[CHECK]:
             raise self._changed(origin)
         return self._record(take, data, row[START], row[END], row[NUMBER], origin)
 
@@ -206,7 +210,7 @@ class IndexedSlices(SliceReader, IndexedReader):
                 self._path.unlink()
         return DataError(
             "The recording has changed since its slices were indexed",
-            file=origin[0],
+            file=origin.file,
             fix="Run again, which builds a new index. A random transform belongs after the slicing.",
         )
 
@@ -215,20 +219,22 @@ class IndexedSlices(SliceReader, IndexedReader):
         """None for a source whose changes cannot be told, and whose index is therefore not kept."""
         assert self._metadata_path is not None
         try:
-            return index_path(self._metadata_path, cache_key(self))
+            name = lasting_key(self)
         except Unkeyable:
             return None
+        # Not ".npz": beside the recordings, it would be taken for one.
+        return Path(self._metadata_path).expanduser() / f"slices-{name}.index"
 
     @cached_property
     def _index(self) -> SliceIndex:
         self._faults = {}
-        if self._path is not None and (index := load_index(self._path)) and self._fits(index):
+        if self._path is not None and (index := _load_index(self._path)) and self._fits(index):
             return index
         _log.info("Indexing the slices of %r.", self.recordings)
         index = self._build()
         if self._path is not None and not self._faults:  # faults may pass
             try:
-                save_index(self._path, index)
+                _save_index(self._path, index)
             except OSError as error:
                 _log.warning("The slice index cannot be kept (%s), so each run builds it again.", error)
         return index
@@ -247,7 +253,7 @@ class IndexedSlices(SliceReader, IndexedReader):
                     label = int(record[1]) if isinstance(record[1], int | np.integer) else NO_LABEL
                     events = len(one.data) // EVENT.itemsize
                     row = [recording, one.number, one.start, one.end, one.first, events]
-                    row += [label, check_of(one.data), len(one.piece), *one.piece]
+                    row += [label, _check_of(one.data), len(one.piece), *one.piece]
                     rows.extend(row + [0] * (WIDTH - len(row)))
                     labelled.append(is_labelled(record))
             except DataError as error:
@@ -264,8 +270,9 @@ class IndexedSlices(SliceReader, IndexedReader):
         view = self.inner.for_epoch(Epoch())
         for shard in range(len(view.shards())):
             for ref, place, unnamed in walk_shard(view, shard, None):
-                origin = (
-                    (ref.file, unnamed, unnamed) if isinstance(ref, DataError) else self._origin(ref, unnamed)
-                )
+                if isinstance(ref, DataError):
+                    origin = Provenance(ref.file, unnamed, unnamed)
+                else:
+                    origin = self._origin(ref, unnamed)
                 places.append([shard, place, origin])
                 yield ref, origin

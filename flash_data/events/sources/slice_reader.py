@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -31,10 +31,16 @@ from flash_data.sources.derived.split import IndexedPart
 from flash_data.support import locks
 from flash_data.support.randomness import key_of
 
-Provenance = tuple[
-    str | None, str, str
-]  # a recording's file and name, and the name of what `split` keeps whole
-# A slice's events, label, start, end, number, origin and other fields.
+
+class Provenance(NamedTuple):
+    """A recording's file and name, and the name of the group that `split` keeps whole."""
+
+    file: str | None
+    name: str
+    group: str
+
+
+# A slice's events, label, start, end, number, origin and other fields. A plain tuple is the quickest to make.
 SliceRecord = tuple[bytes, Any, int, int, int, Provenance, dict[str, Any] | None]
 _user_lock = locks.Lock()
 
@@ -82,7 +88,7 @@ class SliceReader(Reader):
         while isinstance(source, IndexedPart):
             chain.append(source.indices)
             source = source.inner
-        if not isinstance(source, FileRecordings) or self._options.sort > source.options.sort:
+        if not isinstance(source, FileRecordings) or (self._options.sort and not source.options.sort):
             return None
         indices = np.arange(len(source))
         for part in reversed(chain):
@@ -115,9 +121,10 @@ class SliceReader(Reader):
         file, key = self.inner.locate(ref)
         name = unnamed if key is None else str(key)
         if not isinstance(self.inner, IndexedReader):
-            return file, name, self.inner.group_key(ref) or name
-        groups = self._inner_groups
-        return file, name, name if groups is None else f"group {np.searchsorted(groups, ref, 'right')}"
+            return Provenance(file, name, self.inner.group_key(ref) or name)
+        if self._inner_groups is None:
+            return Provenance(file, name, name)
+        return Provenance(file, name, f"group {np.searchsorted(self._inner_groups, ref, 'right')}")
 
     def _records(self, ref: Any, origin: Provenance, resume: Any = None) -> Iterator[tuple[SliceRecord, Cut]]:
         """A recording's slices. A fault in it ends them."""
@@ -129,8 +136,8 @@ class SliceReader(Reader):
                 if enough and (not self._drop_unlabelled or is_labelled(record)):
                     yield record, one
         except DataError as error:
-            error.file = error.file or origin[0]
-            error.sample = origin[1] if error.sample is None else error.sample
+            error.file = error.file or origin.file
+            error.sample = origin.name if error.sample is None else error.sample
             raise
 
     def _record(
@@ -150,12 +157,13 @@ class SliceReader(Reader):
         batch.starts = np.array(starts, np.int64)
         if self.slicer.reset_time:
             batch.values["t"] -= batch.starts.repeat(batch.counts())
-            batch.starts[:], columns["window_start"] = 0, (0,) * len(starts)
+            batch.starts[:] = 0
+            columns["window_start"] = (0,) * len(starts)
         return samples_of(batch, columns, fields)
 
 
 def is_labelled(record: SliceRecord) -> bool:
-    label, fields = record[1], record[6]
+    _, label, *_, fields = record
     if fields is not None and "boxes" in fields:
         return len(fields["boxes"]) > 0
     return not (isinstance(label, int | np.integer) and label == NO_LABEL)

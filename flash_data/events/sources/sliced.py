@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import copy
+import itertools
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from torch.utils.data import Dataset
@@ -17,8 +18,8 @@ from flash_data.core.reader import (
     Chunk,
     Epoch,
     GroupShard,
+    IndexedReader,
     Location,
-    Reader,
     Shard,
     ShardedReader,
     Spread,
@@ -77,8 +78,9 @@ class Sliced(EitherShape):
         traits = recordings.make_reader().traits()
         if traits.batched or (metadata_path is not None and traits.split != "shards"):
             raise ValueError("Finished batches cannot be sliced, and a stream's slices cannot be indexed.")
-        streamed: type[SliceReader] = SlicedGroups if isinstance(recordings, IndexedSource) else SlicedShards
-        kind = streamed if metadata_path is None else IndexedSlices
+        kind: type[SliceReader] = IndexedSlices
+        if metadata_path is None:
+            kind = SlicedRecordings if isinstance(recordings, IndexedSource) else SlicedShards
         least = whole("min_events", min_events, 0)
         return source_of(kind(recordings, slicer, metadata_path, drop_unlabelled, sort, least), public=cls)
 
@@ -90,9 +92,6 @@ class Sliced(EitherShape):
         """The source's, where it has one."""
         return sensor_size_of(self.make_reader())
 
-
-if TYPE_CHECKING:
-    pass
 
 Entry = tuple[SliceRecord | DataError, Any]  # with the cursor that starts again at it, or None
 _CHUNK_BYTES = 1 << 20
@@ -113,11 +112,13 @@ class StreamedSlices(SliceReader, ShardedReader):
     def load(self, refs: Any) -> Sequence[Any]:
         return self._samples(refs)
 
-    def locate(self, ref: Any) -> Location:
-        return ref[5][0], f"{ref[5][1]}#{ref[4]}"
+    def locate(self, ref: SliceRecord) -> Location:
+        _, _, _, _, number, origin, _ = ref
+        return origin.file, f"{origin.name}#{number}"
 
-    def group_key(self, record: Any) -> str | None:
-        return record[5][2]
+    def group_key(self, record: SliceRecord) -> str | None:
+        *_, origin, _ = record
+        return origin.group
 
     def count(self) -> int | None:
         return None
@@ -149,6 +150,7 @@ def _chunked(entries: Iterable[Entry]) -> Iterator[Chunk]:
 class SlicedRecordings(StreamedSlices):
     """The slices of an indexed source."""
 
+    inner: IndexedReader
     _shuffle_key: int | None = None
 
     @cached_property
@@ -177,9 +179,21 @@ class SlicedRecordings(StreamedSlices):
         count = len(self.inner)
         return np.arange(count) if self._shuffle_key is None else permutation(self._shuffle_key, count)
 
+    def for_epoch(self, epoch: Epoch) -> ShardedReader:
+        """Groups are drawn anew for each shuffled epoch, as files are often stored class by class."""
+        if not epoch.shuffle or self.shard_is_recording:
+            return self
+        view = copy.copy(self)
+        view._shuffle_key = epoch.key("groups")
+        vars(view).pop("_order", None)
+        return view
+
     @property
     def shard_is_recording(self) -> bool:
         return self._group_size == 1
+
+    def has_steady_shards(self) -> bool:
+        return self.shard_is_recording
 
     def shards(self) -> Sequence[Shard]:
         return self._described
@@ -193,18 +207,16 @@ class SlicedRecordings(StreamedSlices):
     def chunks(self, index: int, cursor: Any) -> Iterator[Chunk]:
         members = self._order[index * self._group_size : (index + 1) * self._group_size].tolist()
         first, resume = cursor or (0, None)
-        whole = self._cut_together(members) if cursor is None or cursor == [0, None] else None
-        if whole is not None:
-            return iter(whole)
-        return _chunked(
-            entry
-            for place in range(first, len(members))
-            for entry in self._entries(
-                members[place], self._origin(members[place]), place, resume if place == first else None
-            )
-        )
+        if first == 0 and resume is None and (chunk := self._cut_together(members)) is not None:
+            return iter([chunk])
+        return _chunked(self._group_entries(members, first, resume))
 
-    def _cut_together(self, members: list[int]) -> list[Chunk] | None:
+    def _group_entries(self, members: list[int], first: int, resume: Any) -> Iterator[Entry]:
+        for place in range(first, len(members)):
+            yield from self._entries(members[place], self._origin(members[place]), place, resume)
+            resume = None
+
+    def _cut_together(self, members: list[int]) -> Chunk | None:
         """A group of small files in a few calls. None leaves them to be cut one by one, to the same end."""
         drops = self._drop_unlabelled or self._min_events
         if self._files is None or drops or isinstance(self.slicer, SliceAtLabels):
@@ -215,22 +227,20 @@ class SlicedRecordings(StreamedSlices):
         if batch is None or cuts is None:
             return None
         starts, ends = cuts.bounds if self.slicer.by_time else _times(batch, cuts)
-        origins = [(file, name, name) for file, name in map(listing.place, indices)]
-        owners, raw = cuts.owners.tolist(), batch.values.view(np.uint8).data
-        spans = zip(
-            (cuts.firsts * EVENT.itemsize).tolist(), (cuts.ends * EVENT.itemsize).tolist(), strict=True
-        )
-        columns = (
+        origins = [Provenance(file, name, name) for file, name in map(listing.place, indices)]
+        raw = batch.values.view(np.uint8).data
+        first_bytes, end_bytes = cuts.firsts * EVENT.itemsize, cuts.ends * EVENT.itemsize
+        spans = zip(first_bytes.tolist(), end_bytes.tolist(), strict=True)
+        records = zip(
             [raw[first:end].tobytes() for first, end in spans],
-            *(
-                column.tolist()
-                for column in (listing.labels[indices][cuts.owners], starts, ends, cuts.numbers)
-            ),
-            [origins[owner] for owner in owners],
-            [None] * len(owners),
+            listing.labels[indices][cuts.owners].tolist(),
+            starts.tolist(),
+            ends.tolist(),
+            cuts.numbers.tolist(),
+            [origins[owner] for owner in cuts.owners.tolist()],
+            itertools.repeat(None),
         )
-        sizes = (cuts.ends - cuts.firsts) * EVENT.itemsize + _RECORD_BYTES
-        return [Chunk(list(zip(*columns, strict=True)), sizes, [0, None])]
+        return Chunk(list(records), end_bytes - first_bytes + _RECORD_BYTES, [0, None])
 
     def _modest_cuts(self, batch: Events) -> Cuts | None:
         try:
@@ -244,36 +254,16 @@ class SlicedRecordings(StreamedSlices):
 
 def _times(batch: Events, cuts: Cuts) -> tuple[np.ndarray, ...]:
     """The windows of slices that were cut by index: up to the next event, or just past the last."""
-    limits, after = batch.offsets[cuts.owners + 1], (batch.span()[1] + (batch.counts() > 0))[cuts.owners]
-    times = np.append(batch.values["t"], 0)
-    return tuple(np.where(index < limits, times[index], after) for index in (cuts.firsts, cuts.ends))
-
-
-class SlicedGroups(SlicedRecordings):
-    """Groups are drawn anew for each shuffled epoch, as files are often stored class by class."""
-
-    def for_epoch(self, epoch: Epoch) -> ShardedReader:
-        if not epoch.shuffle or len(self.shards()) == len(self.inner):
-            return self
-        view = copy.copy(self)
-        view._shuffle_key = epoch.key("groups")
-        vars(view).pop("_order", None)
-        return view
-
-    def has_steady_shards(self) -> bool:
-        return self._group_size == 1
-
-    def steady(self) -> Reader:
-        """Without groups every epoch has the same shards, and a warm cache need not read them at all."""
-        if self._group_size > 1:
-            return self
-        steady = object.__new__(SlicedRecordings)
-        vars(steady).update(vars(self))
-        return steady
+    _, lasts = batch.span()
+    past_the_last = (lasts + (batch.counts() > 0))[cuts.owners]
+    limits, times = batch.offsets[cuts.owners + 1], np.append(batch.values["t"], 0)
+    return tuple(np.where(index < limits, times[index], past_the_last) for index in (cuts.firsts, cuts.ends))
 
 
 class SlicedShards(StreamedSlices):
     """The slices of a sharded source, shard by shard."""
+
+    inner: ShardedReader
 
     def for_epoch(self, epoch: Epoch) -> SlicedShards:
         view = copy.copy(self)
@@ -292,8 +282,9 @@ class SlicedShards(StreamedSlices):
     def toggle_sizes(self) -> None:
         self.inner.toggle_sizes()
 
-    def digest(self, record: Any) -> str | None:
-        return f"{record[2:5]} {len(record[0])} {record[0][:64].hex()}"
+    def digest(self, record: SliceRecord) -> str | None:
+        data, _, start, end, number, _, _ = record
+        return f"{(start, end, number)} {len(data)} {data[:64].hex()}"
 
     def chunks(self, index: int, cursor: Any) -> Iterator[Chunk]:
         return _chunked(self._shard_entries(index, cursor))

@@ -19,7 +19,7 @@ from flash_data.errors import DataError
 from flash_data.events.columns import Events, Frames
 from flash_data.events.formats.layout import Sensor
 from flash_data.events.formats.recording import NO_LABEL
-from flash_data.events.representations.encodings import ToSparseTensor
+from flash_data.events.representations.encodings import NumpyAsType, ToSparseTensor
 from flash_data.events.representations.grids import Representation
 from flash_data.events.sources.samples import take_of, with_fields
 from flash_data.events.sources.sensors import sensors_of, with_sensor_sizes
@@ -95,8 +95,14 @@ class EventTask(Task):
         chain = self.make_chain()
         return chain.layout(chain.gather(samples, True))
 
+    def _keeps_type(self) -> bool:
+        """Whether the user has named the type of something other than counts, such as a point cloud."""
+        *earlier, last = self._representation
+        return isinstance(last, NumpyAsType) and not any(isinstance(step, Representation) for step in earlier)
+
     def _for_model(self, frames: torch.Tensor) -> torch.Tensor:
-        frames = frames if frames.is_floating_point() else frames.float()
+        if not frames.is_floating_point() and not self._keeps_type():
+            frames = frames.float()
         return frames.to_sparse() if isinstance(self._representation[-1], ToSparseTensor) else frames
 
     def make_chain(self) -> EventChain[Any]:

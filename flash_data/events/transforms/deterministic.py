@@ -36,16 +36,10 @@ from flash_data.support.built_in import built_in
 from flash_data.support.randomness import uniforms
 
 EVERYWHERE = (-(1 << 15), 1 << 15, -(1 << 15), 1 << 15, -(1 << 62), 1 << 62)
-
-
 _ANYWHERE = (-(1 << 62), -(1 << 62), 1 << 62, 1 << 62)
 
 
-class EventStep(Step):
-    """From events to events."""
-
-
-class RewritingStep(EventStep):
+class RewritingStep(Step):
     """Changes each sample's times, polarities or scale, by its own row for `kernels.move`."""
 
     def _moves(self, batch: Events, moves: np.ndarray, seeds: np.ndarray) -> None:
@@ -66,13 +60,12 @@ class RewritingStep(EventStep):
             own = moves[times.owners()]
             values = (times.values * own[:, T_SCALE] + own[:, T_OFFSET]).astype(np.int64)
             scaled = replace(Placement.whole(result.sizes()), scale=1 / moves[:, SCALES])
-            batch = (
-                batch.changed(events=None, box_times=replace(times, values=values)).placed(scaled).settled()
-            )
+            batch = batch.changed(events=None, box_times=replace(times, values=values))
+            batch = batch.placed(scaled).settled()
         return batch.changed(events=result)
 
 
-class SpatialStep(EventStep):
+class SpatialStep(Step):
     """One of the ops that pictures take too, on the sensor's area."""
 
     defers = True
@@ -90,7 +83,7 @@ class SpatialStep(EventStep):
 
 
 @built_in
-class Denoise(EventStep):
+class Denoise(Step):
     """Keeps an event if one of its four neighbours fired, with either polarity, shortly before.
 
     As in Tonic, every pixel counts as having fired at t = 0.
@@ -109,7 +102,7 @@ class Denoise(EventStep):
 
 
 @built_in
-class RefractoryPeriod(EventStep):
+class RefractoryPeriod(Step):
     """Drops an event if its pixel fired shortly before. Dropped events count as firing too.
 
     As in Tonic, events at t = 0 are dropped.
@@ -127,13 +120,12 @@ class RefractoryPeriod(EventStep):
         width, height, _ = batch.extent()
         draws = uniforms(seeds, 1)[:, 0] if self._random else np.zeros(len(batch))
         rests = between(self.delta, draws).astype(np.int64)
-        return batch.rewritten(
-            kernels.refractory, np.zeros(width * height, np.int64), width, rests, subset=True
-        )
+        fired = np.zeros(width * height, np.int64)
+        return batch.rewritten(kernels.refractory, fired, width, rests, subset=True)
 
 
 @built_in
-class CropTime(EventStep):
+class CropTime(Step):
     """Keeps the events and boxes from `min` to `max`, both included, in microseconds."""
 
     def __init__(self, min: float = 0, max: float | None = None) -> None:
@@ -156,7 +148,7 @@ class CropTime(EventStep):
                 )
             result.starts = np.maximum(events.starts, start)
             left = np.minimum(events.starts + events.durations, end) - result.starts
-            result.durations = np.where(left > 0, left, np.minimum(events.durations, end - start))
+            result.durations = np.where(left > 0, left, result.durations)
         if (times := batch.columns.get("box_times")) is not None:
             batch = batch.keeping_boxes((times.values >= start) & (times.values < end))
         return batch.changed(events=result)
@@ -264,7 +256,7 @@ class TimeAlignment(RewritingStep):
 
 
 @built_in
-class SortByTime(EventStep):
+class SortByTime(Step):
     """Sorts events by time; those of one time keep their order."""
 
     def _apply(self, batch: Events, seeds: np.ndarray) -> Events:
@@ -272,7 +264,7 @@ class SortByTime(EventStep):
 
 
 @built_in
-class Decimation(EventStep):
+class Decimation(Step):
     """Keeps every `n`th event of each pixel."""
 
     def __init__(self, n: int) -> None:
@@ -284,7 +276,7 @@ class Decimation(EventStep):
         return batch.rewritten(kernels.decimate, seen, width, self.n, subset=True)
 
 
-class _PixelDrop(EventStep):
+class _PixelDrop(Step):
     """Drops whole pixels from events, or sets them to 0 in frames."""
 
     takes_frames_too = True
@@ -334,11 +326,8 @@ class DropPixel(_PixelDrop):
         most = np.full(len(batch), np.inf)
         if self.hot_pixel_frequency:
             first, last = batch.span()
-            most = (
-                self.hot_pixel_frequency
-                * (last - first if batch.durations is None else batch.durations)
-                * 1e-6
-            )
+            microseconds = last - first if batch.durations is None else batch.durations
+            most = self.hot_pixel_frequency * microseconds * 1e-6
         seen, listed = np.zeros(width * height, np.int64), self._listed(width, height).ravel()
         return batch.rewritten(kernels.drop_pixels, seen, listed, width, most, subset=True)
 

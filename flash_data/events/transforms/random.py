@@ -28,7 +28,6 @@ from flash_data.events.step import (
 )
 from flash_data.events.transforms.deterministic import (
     EVERYWHERE,
-    EventStep,
     RewritingStep,
     SensorCrop,
     SpatialStep,
@@ -39,7 +38,7 @@ from flash_data.support.built_in import built_in
 from flash_data.support.randomness import hashed, uniforms
 
 
-class RandomStep(EventStep):
+class RandomStep(Step):
     _random = True
 
 
@@ -233,9 +232,8 @@ class UniformNoise(RandomStep):
         counts = between((self.n[0], self.n[1] + 1), uniforms(seeds, 1)[:, 0]).astype(np.int64)
         counts *= batch.counts() > 0
         offsets, owners = offsets_of(counts), np.arange(len(batch)).repeat(counts)
-        draws = uniforms(
-            hashed(batch.own_seeds(seeds)[owners], np.arange(len(owners)) - offsets[owners] + 1), 4
-        )
+        numbers = np.arange(len(owners)) - offsets[owners] + 1
+        draws = uniforms(hashed(batch.own_seeds(seeds)[owners], numbers), 4)
         first, last = (times[owners] for times in batch.span())
         noise = np.empty(len(owners), EVENT)
         for column, (field, size) in enumerate(zip("xyp", sensor, strict=True)):
@@ -243,9 +241,8 @@ class UniformNoise(RandomStep):
         noise["t"] = first + (draws[:, 3] * (last - first + 1)).astype(np.int64)
         added = Events(noise, offsets)
         events = join([part for i in range(len(batch)) for part in (batch[i], added[i])])
-        return replace(
-            batch, values=events, offsets=batch.offsets + offsets, sensor=sensor, surveyed=None
-        ).sorted()
+        noisy = replace(batch, values=events, offsets=batch.offsets + offsets, sensor=sensor, surveyed=None)
+        return noisy.sorted()
 
 
 @built_in
