@@ -112,9 +112,12 @@ class Folder:
     def _listing(self, name: str) -> dict[str, FileInfo]:
         top = name.partition("/")[0]
         if top not in self._listings:
-            infos = patterns.infos_below(self.url(top), self.options)
-            self._listings[top] = {f"{top}/{below}": info for below, info in infos.items()}
+            self._listings[top] = dict(self._list(top))
         return self._listings[top]
+
+    def _list(self, top: str) -> Iterable[tuple[str, FileInfo]]:
+        infos = patterns.infos_below(self.url(top), self.options)
+        return ((f"{top}/{name}", info) for name, info in infos.items())
 
 
 def _natural(name: str) -> list[Any]:
@@ -179,7 +182,8 @@ class HubFolder(Folder):
     def _list(self, top: str) -> Iterable[tuple[str, FileInfo]]:
         if self._online is None:
             return ((name, FileInfo(info.size, self._commit)) for name, info in super()._list(top))
-        return ((name, info) for name, info in self._online.items() if name.startswith(f"{top}/"))
+        shown = (name for name in self._online if name.startswith(f"{top}/") and "/." not in name)
+        return ((name, self._online[name]) for name in shown)
 
     def fetch(self, names: Sequence[str]) -> None:
         absent = [name for name in names if not os.path.exists(self.url(name))]
