@@ -46,7 +46,7 @@ def run(args: argparse.Namespace) -> Report:
     with next(iter(loaders.values())) as loader:
         engine = engine_of(loader)
         timing = _measure(loader, args)
-        mixture = engine.mixing.mixture()
+        mixture = engine.shuffle_quality.mixture()
         steps = [] if engine.traits.batched else explained(engine.chain)
         filling = timing["cache_misses"] > timing["cache_hits"]
         findings = _examine(loader, config, device, timing.pop("stages"), filling)

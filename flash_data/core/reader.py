@@ -61,39 +61,6 @@ class Epoch:
         return key_of(self.seed, self.number, *purpose)
 
 
-class RowSettings(NamedTuple):
-    """For a source whose batches continue each other row by row. Its keys have the form "recording#number".
-
-    Attributes:
-        length: The records that a row gives in a step.
-        random_share: The share of a training batch's rows that are random clips.
-        list_clips: Gives those to draw from, as rows of a shard, the three numbers of a Mark, and a stop.
-        shard_is_recording: No shard holds more than one recording.
-    """
-
-    length: int
-    random_share: float
-    list_clips: Callable[[], np.ndarray]
-    shard_is_recording: bool
-
-
-class Seat(NamedTuple):
-    """A record's place in a batch of `rows` by `length`. With row -1 it has none, and only lends its shape.
-
-    Attributes:
-        is_first: Its row does not continue the batch before.
-        salt: A seed of its own, beside the one that it shares with its run.
-    """
-
-    rows: int
-    length: int
-    row: int
-    column: int
-    is_first: bool
-    recording: str
-    salt: int
-
-
 @dataclass(frozen=True)
 class Traits:
     """How a source wants to be run.
@@ -120,7 +87,7 @@ class Traits:
     filtered: bool = False
     one_reader: bool = False
     adapt_chain: Callable[[Chain[Any]], None] | None = None
-    rows: RowSettings | None = None
+    rows: bool = False
 
     @property
     def uses_task(self) -> bool:

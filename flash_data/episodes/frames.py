@@ -17,9 +17,9 @@ from flash_data.core.op import Op, Place, run_ops
 from flash_data.core.pictures import Pictures, image_place, paint, turned
 from flash_data.core.placement import Placement
 from flash_data.errors import DataError
-from flash_data.loading.run.seeding import GlobalGenerators, restoring_generators
 from flash_data.support import buffers, moment
 from flash_data.support.randomness import hashed, key_of, seeding_with
+from flash_data.support.seeding import GlobalGenerators, restoring_generators
 
 _IMAGE = "image"
 

@@ -12,7 +12,7 @@ from flash_data.lightning import internals
 from flash_data.lightning.checkpointing import PositionKeeper
 from flash_data.lightning.run import TrainerLoader, rounds_inputs
 from flash_data.loading.loader import Loader, engine_of
-from flash_data.loading.plan.position import Position
+from flash_data.loading.plan.steps import Position
 
 _INSTEAD = "Give the Trainer fd.DataModule(source, task=...) in place of the Loader"
 

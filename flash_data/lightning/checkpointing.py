@@ -9,7 +9,7 @@ from typing import Any
 
 from flash_data.lightning import hooks, internals, learned
 from flash_data.lightning.bookmark import Bookmark
-from flash_data.lightning.packages import AnyCallback, check_can_resume
+from flash_data.lightning.hooks import AnyCallback, check_can_resume
 from flash_data.lightning.run import Run, TrainerLoader
 from flash_data.loading.loader import Loader, engine_of
 

@@ -14,12 +14,12 @@ from flash_data.core.task import Task
 from flash_data.lightning import hooks, internals, learned
 from flash_data.lightning.bookmark import Bookmark
 from flash_data.lightning.checkpointing import PositionKeeper, run_of, saved_state
-from flash_data.lightning.packages import AnyDataModule, UnlessAbsent, unsupported_version
+from flash_data.lightning.hooks import AnyDataModule, UnlessAbsent, unsupported_version
 from flash_data.lightning.run import Run
 from flash_data.lightning.stages import STAGES, Stages, checked
 from flash_data.loading import options
 from flash_data.loading.loader import engine_of
-from flash_data.loading.plan.position import to_state
+from flash_data.loading.plan.steps import to_state
 from flash_data.sources.base import Source
 from flash_data.support.files import save_picture
 
@@ -218,7 +218,7 @@ class DataModule(AnyDataModule):
         if hooks.moves_own_batches(model):
             batch = model.transfer_batch_to_device(batch, device, dataloader_idx)
         else:
-            batch = engine.copy(batch, device, delivery.shipment)
+            batch = engine.copy(batch, device, delivery.device_copy)
         if run_of(self.trainer) is None:  # Tuner has put the callbacks aside
             run.in_hand = loader, loader.unclaimed.popleft()
         loader.ran_on_device = True

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from flash_data.loading.plan.position import Position
+from flash_data.loading.plan.steps import Position
 
 NO_LENGTH = (
     "trainer.estimated_stepping_batches would be -1, because the number of training samples is not known. To "

@@ -9,7 +9,7 @@ from typing import Any
 
 from flash_data.lightning import internals
 from flash_data.lightning.checkpointing import run_of
-from flash_data.lightning.packages import AnyCallback
+from flash_data.lightning.hooks import AnyCallback
 from flash_data.loading.loader import Loader, engine_of
 
 log = logging.getLogger("flash_data")

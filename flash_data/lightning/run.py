@@ -15,14 +15,12 @@ import torch.distributed as dist
 
 from flash_data.core.task import Task
 from flash_data.lightning import hooks, internals
-from flash_data.lightning.accumulation import Accumulation
-from flash_data.lightning.bookmark import Bookmark
+from flash_data.lightning.bookmark import Accumulation, Bookmark
 from flash_data.loading.loader import Loader, engine_of
-from flash_data.loading.plan.position import Position, from_state, to_state
+from flash_data.loading.plan.steps import Position, from_state, to_state
 from flash_data.loading.run.executors import default_workers
 from flash_data.loading.run.passes import Delivery
-from flash_data.loading.run.peers import distributed
-from flash_data.loading.run.ranks import Ranks
+from flash_data.loading.run.ranks import Ranks, distributed
 from flash_data.loading.tasks import GivenTask, is_same_task
 
 _COLLECTIVES_IN_FORWARD = {"FSDPStrategy", "ModelParallelStrategy", "DeepSpeedStrategy", "XLAFSDPStrategy"}
@@ -298,7 +296,7 @@ class TrainerLoader(StageLoader):
         self._run.latest[self._stage_name, self._index] = self
         if self._finishes_on is None:
             return delivery.batch
-        batch = self._engine.copy(delivery.batch, self._finishes_on, delivery.shipment)
+        batch = self._engine.copy(delivery.batch, self._finishes_on, delivery.device_copy)
         return self._engine.on_device(batch, delivery.job)
 
     def note_taken(self, delivery: Delivery) -> None:

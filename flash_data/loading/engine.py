@@ -15,24 +15,17 @@ from flash_data.cache import renew_caches
 from flash_data.core.reader import Epoch, IndexedReader, Reader
 from flash_data.core.task import has_on_device
 from flash_data.loading.options import LoaderOptions
-from flash_data.loading.plan.position import Identity, Position, settle
-from flash_data.loading.plan.progress import Progress, ShardAssignment
-from flash_data.loading.plan.rows import layout_of
-from flash_data.loading.plan.steps import Geometry, Job
-from flash_data.loading.run.context import Context
-from flash_data.loading.run.device import Shipment, needs_copy, pinned, to_device
-from flash_data.loading.run.executors import Executor, InProcess
-from flash_data.loading.run.grouping import KeyFinder
+from flash_data.loading.plan.rows import saved_assignment
+from flash_data.loading.plan.shards import Progress, ShardAssignment
+from flash_data.loading.plan.steps import Batching, Identity, Job, Position, settle
+from flash_data.loading.run.device import DeviceCopy, needs_copy, pinned, to_device
+from flash_data.loading.run.executors import Executor, InProcess, Processes
 from flash_data.loading.run.indexed import indexed_steps
-from flash_data.loading.run.layouts import layout_for, obstacles
-from flash_data.loading.run.mixing import Mixing
-from flash_data.loading.run.passes import Delivery, Pass
-from flash_data.loading.run.peers import Peers
-from flash_data.loading.run.processes import Processes
-from flash_data.loading.run.ranks import Ranks
-from flash_data.loading.run.resources import Resources
-from flash_data.loading.run.rows import RowEpoch, Seated, row_layout
-from flash_data.loading.run.sharded import ShardedEpoch
+from flash_data.loading.run.passes import Context, Delivery, KeyFinder, Pass, Resources
+from flash_data.loading.run.ranks import Peers, Ranks
+from flash_data.loading.run.rows import RowEpoch, Seated, row_assignment, row_settings
+from flash_data.loading.run.sharded import ShardedEpoch, assignment_for, obstacles
+from flash_data.loading.run.shuffle_quality import ShuffleQuality
 from flash_data.loading.run.work import BatchMaker, BatchResult
 from flash_data.loading.setup import Workforce, set_up
 from flash_data.loading.tasks import GivenTask
@@ -67,15 +60,16 @@ class Engine:
         self._reader, self.options = reader, options
         self.batch_size, self.device, self.find_ranks = batch_size, device, find_ranks
         self.traits = reader.traits()
+        self._rows = row_settings(reader) if self.traits.rows else None
         self._employ(maker, workforce)
         self.equal_steps, self.copies_ahead = False, True
-        self.mixing = Mixing(reader, options)
+        self.shuffle_quality = ShuffleQuality(reader, options)
         self.figures: defaultdict[str, float] = defaultdict(float)
         self.resources = Resources(maker.reader, options.max_skipped if maker.skip else None)
 
     def _employ(self, maker: BatchMaker, workforce: Workforce) -> None:
         self.maker, self.workforce, self.chain = maker, workforce, maker.chain
-        if self.traits.rows is not None and not isinstance(maker.reader, Seated):
+        if self._rows is not None and not isinstance(maker.reader, Seated):
             maker.reader = Seated(maker.reader)
         self.has_on_device = self.traits.uses_task and has_on_device(self.chain.task)
 
@@ -91,10 +85,10 @@ class Engine:
         self.resources.reader = self.maker.reader
 
     @property
-    def geometry(self) -> Geometry:
+    def batching(self) -> Batching:
         if self.traits.batched:
-            return Geometry(1, self.find_ranks().world_size, False)
-        return Geometry(self.batch_size, self.find_ranks().world_size, self.options.drop_last)
+            return Batching(1, self.find_ranks().world_size, False)
+        return Batching(self.batch_size, self.find_ranks().world_size, self.options.drop_last)
 
     @functools.cached_property
     def identity(self) -> Identity:
@@ -125,14 +119,14 @@ class Engine:
         """Number the steps so that the last is still the loader's len(), whatever the batches were before."""
         if not position.mid_epoch or (samples := self.count(position.epoch)) is None:
             return position
-        left = self.geometry.count_steps(samples - position.samples)
+        left = self.batching.count_steps(samples - position.samples)
         if not left:
             return position.finished()
-        if position.shards is not None and self._layout().continues(
-            Progress.from_state(position.shards).layout
+        if position.shards is not None and self._assignment().continues(
+            Progress.from_state(position.shards).assignment
         ):
             return position
-        return replace(position, step=self.geometry.count_steps(samples) - left)
+        return replace(position, step=self.batching.count_steps(samples) - left)
 
     def begin(self, start: Position) -> Pass:
         resources, options, members = self.resources, self.options, self.find_ranks().members
@@ -157,7 +151,7 @@ class Engine:
                 "group_by": options.group_by is not None,
                 "window": (options.shuffle_window, options.window_bytes),
                 "length": self.count(start.epoch),
-                "sequences": self.traits.rows and self.traits.rows[:2],
+                "sequences": self._rows and self._rows[:2],
             }
             if self.traits.split == "own":  # each rank has its own data
                 del settings["data"]
@@ -169,15 +163,15 @@ class Engine:
             context = replace(context, key_finder=finder)
         if isinstance(reader, IndexedReader):
             steps = indexed_steps(reader, context, start)
-        elif self.traits.rows is not None:
-            steps = RowEpoch(reader.inner, self.traits.rows, context, start).steps()
+        elif self._rows is not None:
+            steps = RowEpoch(reader.inner, self._rows, context, start).steps()
             # No step may be left out, even in evaluation, and padding fills each.
-            geometry = replace(context.geometry, drop_last=False)
-            context = replace(context, geometry=geometry, epoch=replace(context.epoch, train=True))
+            batching = replace(context.batching, drop_last=False)
+            context = replace(context, batching=batching, epoch=replace(context.epoch, train=True))
         else:
             steps = ShardedEpoch(reader, context, start).steps()
         resources.running = Pass(
-            steps, self.maker, resources.executor, context, ahead, self.mixing, self._ships()
+            steps, self.maker, resources.executor, context, ahead, self.shuffle_quality, self._ships()
         )
         return resources.running
 
@@ -194,10 +188,10 @@ class Engine:
             totals["samples"] += self.batch_size if self.traits.batched else len(delivery.job.seeds)
         return delivery
 
-    def copy(self, batch: Any, device: torch.device, shipment: Shipment | None) -> Any:
+    def copy(self, batch: Any, device: torch.device, device_copy: DeviceCopy | None) -> Any:
         start = time.perf_counter()
-        is_prepared = shipment is not None and shipment.holds(batch) and device == self.device
-        batch = shipment.receive() if shipment and is_prepared else to_device(batch, device)
+        is_prepared = device_copy is not None and device_copy.holds(batch) and device == self.device
+        batch = device_copy.receive() if device_copy and is_prepared else to_device(batch, device)
         self.figures["copy"] += time.perf_counter() - start
         return batch
 
@@ -212,10 +206,10 @@ class Engine:
 
     def _obstacles(self, saved: dict[str, Any]) -> list[str]:
         """Why the rest of a sharded epoch cannot be dealt to the ranks as they are now."""
-        if self.traits.rows is None:
-            return obstacles(Progress.from_state(saved).layout, self._layout(), self.traits)
-        now = row_layout(self.traits.rows, self._context(0).epoch, self.find_ranks().members is not None)
-        if layout_of(saved).solo_rank != now.solo_rank:
+        if self._rows is None:
+            return obstacles(Progress.from_state(saved).assignment, self._assignment(), self.traits)
+        now = row_assignment(self._rows, self._context(0).epoch, self.find_ranks().members is not None)
+        if saved_assignment(saved).solo_rank != now.solo_rank:
             return ["the state was saved with another split between ranks, or by another unconnected rank"]
         return []
 
@@ -251,7 +245,7 @@ class Engine:
         )
         return Context(
             epoch=epoch,
-            geometry=self.geometry,
+            batching=self.batching,
             peers=self.resources.peers,
             skips=self.resources.skips,
             shuffle_window=options.shuffle_window,
@@ -261,13 +255,13 @@ class Engine:
             on_data_change=options.on_data_change,
         )
 
-    def _layout(self) -> ShardAssignment:
-        return layout_for(self.traits, self._context(0), self.find_ranks().members is not None)
+    def _assignment(self) -> ShardAssignment:
+        return assignment_for(self.traits, self._context(0), self.find_ranks().members is not None)
 
 
 def _finish(device: torch.device | None, ships: bool, made: BatchResult) -> BatchResult:
     if device is not None and ships:
-        made.shipment = Shipment(made.batch, device)
+        made.device_copy = DeviceCopy(made.batch, device)
     elif device is not None:
         made.batch = pinned(made.batch, device)
     return made

@@ -19,7 +19,7 @@ from flash_data.errors import DataError
 from flash_data.loading import options
 from flash_data.loading.engine import Engine
 from flash_data.loading.options import LoaderOptions
-from flash_data.loading.plan.position import Position, from_state, to_state
+from flash_data.loading.plan.steps import Position, from_state, to_state
 from flash_data.loading.run.device import with_index
 from flash_data.loading.run.executors import default_workers
 from flash_data.loading.run.passes import Delivery
@@ -190,9 +190,9 @@ class Loader:
                 "This loader has no len(): its number of samples is not known. For shards, pass "
                 "length= to the source or run `flash-data index`; filter and split remove the count."
             )
-        geometry = self._engine.geometry
-        return geometry.count_steps(samples) - (
-            not self._engine.options.train and geometry.idles_last(samples, self._engine.find_ranks().rank)
+        batching = self._engine.batching
+        return batching.count_steps(samples) - (
+            not self._engine.options.train and batching.idles_last(samples, self._engine.find_ranks().rank)
         )
 
     def __iter__(self) -> Iterator[Any]:
@@ -247,7 +247,7 @@ class Loader:
         engine = self._engine
         if engine.device is not None:
             return engine.on_device(
-                engine.copy(delivery.batch, engine.device, delivery.shipment), delivery.job
+                engine.copy(delivery.batch, engine.device, delivery.device_copy), delivery.job
             )
         if engine.has_on_device:
             hand_out(self.task, engine.moment_of(delivery.job))

@@ -51,7 +51,7 @@ def set_up(
     augment = _adapted(options.augment, chain) if options.train and options.augment is not None else None
     if traits.batched and (augment is not None or options.cache is not None):
         raise ValueError("A batched source skips the Task, so it takes no augment= or cache=. Use .map().")
-    if (traits.batched or traits.rows is not None) and options.group_by is not None:
+    if (traits.batched or traits.rows) and options.group_by is not None:
         raise ValueError("This source decides what shares a batch, so it takes no group_by=.")
     size_of = chain.size_of if isinstance(options.group_by, str) else options.group_by
     if not traits.uses_task and given is not None and type(given) is not Task:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import itertools
 import multiprocessing
 import os
-import random
 import signal
 import threading
 from collections import deque
@@ -23,7 +22,6 @@ from contextlib import nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
 import torch
 
 from flash_data.cache.notes import data_files
@@ -35,6 +33,7 @@ from flash_data.support import children
 from flash_data.support.files import Access
 from flash_data.support.opened import are_unchanged, noting_files, versions_of
 from flash_data.support.randomness import key_of
+from flash_data.support.seeding import seed_globals
 
 PART_BYTES = 128 << 20
 VALUE_OVERHEAD = 120  # what Python adds to each value that waits in memory
@@ -220,8 +219,5 @@ def _start_worker(job: PackJob, parent: int) -> None:
 
 def _write_unit(unit: int) -> None:
     assert _job is not None
-    seed = key_of(_job.seed, unit)  # forks would otherwise all draw the same numbers
-    random.seed(seed)
-    np.random.seed(seed % 2**32)
-    torch.default_generator.manual_seed(seed)
+    seed_globals(key_of(_job.seed, unit))  # forks would otherwise all draw the same numbers
     _job.write_unit(unit)

@@ -11,9 +11,9 @@ import torch
 
 from flash_data.core.arrays import array_of, beside
 from flash_data.core.op import Place
-from flash_data.loading.run.seeding import GlobalGenerators, restoring_generators
 from flash_data.ops.during import During, is_active
 from flash_data.support.optional import comes_from
+from flash_data.support.seeding import GlobalGenerators, restoring_generators
 from flash_data.vision.recipes.table import V2, Untranslatable, check_version, is_stock
 from flash_data.vision.recipes.written import name_of
 

@@ -13,10 +13,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import flash_data as fd
-from flash_data.core.reader import Chunk, Epoch, RowSettings, Shard
-from flash_data.loading.plan.position import Position
-from flash_data.loading.plan.steps import Geometry
-from flash_data.loading.run.context import Context
+from flash_data.core.reader import Chunk, Epoch, Shard
+from flash_data.loading.plan.rows import RowSettings
+from flash_data.loading.plan.steps import Batching, Position
+from flash_data.loading.run.passes import Context
 from flash_data.loading.run.rows import RowEpoch
 from tests.support.simulation import ThreadPeers, Wire
 
@@ -70,7 +70,7 @@ def run(source, ranks, rows, length, train=True, start=None, most=None, seed=0):
     def rank(number):
         context = Context(
             epoch=Epoch(seed, 0, train, train, number, ranks, rows),
-            geometry=Geometry(rows, ranks, False),
+            batching=Batching(rows, ranks, False),
             peers=ThreadPeers(wire, number) if ranks > 1 else None,
             skips=None,
             shuffle_window=1,
@@ -134,23 +134,23 @@ LAYOUT = st.tuples(st.integers(1, 3), st.integers(1, 4), st.integers(1, 6))
 
 @settings(max_examples=80, derandomize=True, deadline=None, database=None)
 @given(SHARDS.filter(lambda shards: any(map(any, shards))), LAYOUT, LAYOUT, st.booleans(), st.data())
-def test_the_rules_hold_over_ranks_lengths_and_resumes(shards, layout, other, train, data):
+def test_the_rules_hold_over_ranks_lengths_and_resumes(shards, assignment, other, train, data):
     source, seed = Slices(shards), data.draw(st.integers(0, 9))
-    whole, end = run(source, *layout, train, seed=seed)
+    whole, end = run(source, *assignment, train, seed=seed)
     assert served(whole) == source.all and end.ended
-    check_rows(whole, layout[2])
+    check_rows(whole, assignment[2])
     assert train or not cut_recordings(whole)
 
     stop = data.draw(st.integers(1, len(whole)))
-    head, position = run(source, *layout, train, most=stop, seed=seed)
-    assert head + run(source, *layout, train, position, seed=seed)[0] == whole
+    head, position = run(source, *assignment, train, most=stop, seed=seed)
+    assert head + run(source, *assignment, train, position, seed=seed)[0] == whole
 
     middle, position = run(source, *other, train, position, most=2, seed=seed)
-    tail, _ = run(source, *layout, train, position, seed=seed)
+    tail, _ = run(source, *assignment, train, position, seed=seed)
     assert served(head + middle + tail) == source.all
-    if other != layout:
+    if other != assignment:
         check_rows(middle, other[2])
-        check_rows(tail, layout[2])
+        check_rows(tail, assignment[2])
 
 
 @pytest.mark.parametrize(

@@ -111,7 +111,7 @@ def test_a_killed_worker_is_reported():
 
 
 def test_stalls_end_the_run(monkeypatch):
-    monkeypatch.setattr("flash_data.loading.run.threads.JOIN_SECONDS", 0.1)
+    monkeypatch.setattr("flash_data.loading.run.executors.JOIN_SECONDS", 0.1)
     release, before = threading.Event(), set(threading.enumerate())
 
     class Stalled(Shards):

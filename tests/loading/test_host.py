@@ -7,7 +7,7 @@ from datetime import timedelta
 import pytest
 import torch.distributed as dist
 
-from flash_data.loading.run import network
+from flash_data.loading.run import ranks
 from flash_data.loading.run.executors import default_workers
 from flash_data.support import host
 
@@ -72,12 +72,12 @@ def test_limits_of_any_control_group_above_the_process_count(machine, monkeypatc
 
 def test_the_first_host_learns_its_address_from_the_others(monkeypatch):
     monkeypatch.setenv("MASTER_ADDR", "127.0.1.1")
-    assert network._master_address() == ""
+    assert ranks._master_address() == ""
     store = dist.HashStore()
     store.set("master/0", ""), store.set("master/1", "")
-    assert network._address_towards_master(store, 0, 2, timedelta(seconds=5)) is None
+    assert ranks._address_towards_master(store, 0, 2, timedelta(seconds=5)) is None
     store.set("master/1", "127.0.0.1")
-    assert network._address_towards_master(store, 0, 2, timedelta(seconds=5)) == "127.0.0.1"
+    assert ranks._address_towards_master(store, 0, 2, timedelta(seconds=5)) == "127.0.0.1"
 
 
 def test_gloo_follows_nccls_interface(monkeypatch):
@@ -88,7 +88,7 @@ def test_gloo_follows_nccls_interface(monkeypatch):
         (f"^{loopback}", None),
     ]:
         monkeypatch.setenv("NCCL_SOCKET_IFNAME", wanted)
-        assert network._nccl_interface() == found
+        assert ranks._nccl_interface() == found
     monkeypatch.setenv("NCCL_SOCKET_IFNAME", loopback)
     monkeypatch.delenv("GLOO_SOCKET_IFNAME", raising=False)
-    assert network.gloo_group(dist.HashStore(), 0, 1, timedelta(seconds=5)).size() == 1
+    assert ranks.gloo_group(dist.HashStore(), 0, 1, timedelta(seconds=5)).size() == 1

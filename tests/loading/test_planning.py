@@ -6,9 +6,8 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from flash_data.core.reader import Chunk, block_order
-from flash_data.loading.plan.deal import deal
-from flash_data.loading.plan.progress import Window
-from flash_data.loading.plan.steps import Geometry
+from flash_data.loading.plan.shards import Window, deal
+from flash_data.loading.plan.steps import Batching
 from flash_data.loading.run.lane import Lane, Quota, ShardAccess
 from flash_data.support.randomness import generators, hashed, permuted, seed_from, uniforms
 from tests.support.simulation import Numbers, simulate
@@ -49,11 +48,11 @@ def test_block_order_keeps_blocks_near_each_other(window):
 def test_steps_on_a_grid():
     for batch_size in range(1, 6):
         for ranks in range(1, 7):
-            geometry = Geometry(batch_size, ranks, False)
+            batching = Batching(batch_size, ranks, False)
             for samples in range(1, 70):
-                sizes = geometry.step_sizes(samples)
+                sizes = batching.step_sizes(samples)
                 assert sum(sizes) == samples
-                assert len(sizes) == geometry.count_steps(samples)
+                assert len(sizes) == batching.count_steps(samples)
                 assert max(sizes) <= batch_size * ranks
                 assert batch_size == 1 or samples < ranks or min(sizes) >= ranks
 
@@ -91,7 +90,7 @@ def test_each_sample_once_in_equal_steps(counts, ranks, batch_size, window, drop
     outcome = simulate(source, ranks, batch_size, window, drop_last=drop_last)
     served = outcome.served
     assert len(served) == len(set(served)) == total - (total % (batch_size * ranks) if drop_last else 0)
-    assert [sum(step) for step in outcome.sizes] == Geometry(batch_size, ranks, drop_last).step_sizes(total)
+    assert [sum(step) for step in outcome.sizes] == Batching(batch_size, ranks, drop_last).step_sizes(total)
     assert all(max(step) - min(step) <= 1 for step in outcome.sizes)
 
 

@@ -7,7 +7,7 @@ from unittest import mock
 
 import numpy as np
 
-from flash_data.loading.plan import progress
+from flash_data.loading.plan import shards
 from flash_data.loading.run import sharded
 from tests.support.simulation import Numbers, simulate
 
@@ -46,16 +46,16 @@ def main():
 
     def run(sizes, ranks, **options):
         gc.collect()
-        deal = once_for_all_ranks(progress.deal, lambda sizes, wanted, ranks, lanes, key: (ranks, key))
-        again = once_for_all_ranks(progress.Progress.dealt_again, lambda *_: None)
-        tally = once_for_all_ranks(progress.tally, lambda windows: id(windows[0]))
-        state = once_for_all_ranks(progress.Progress.round_state, lambda self: self.round)
+        deal = once_for_all_ranks(shards.deal, lambda sizes, wanted, ranks, lanes, key: (ranks, key))
+        again = once_for_all_ranks(shards.Progress.dealt_again, lambda *_: None)
+        tally = once_for_all_ranks(shards.tally, lambda windows: id(windows[0]))
+        state = once_for_all_ranks(shards.Progress.round_state, lambda self: self.round)
         plan = once_for_all_ranks(sharded.plan_round, lambda counts, *_: id(counts))
         with (
             mock.patch.multiple(sharded, tally=tally, plan_round=plan),
-            mock.patch.object(progress.Progress, "round_state", state),
-            mock.patch.object(progress, "deal", deal),
-            mock.patch.object(progress.Progress, "dealt_again", lambda *a: progress.replace(again(*a))),
+            mock.patch.object(shards.Progress, "round_state", state),
+            mock.patch.object(shards, "deal", deal),
+            mock.patch.object(shards.Progress, "dealt_again", lambda *a: shards.replace(again(*a))),
         ):
             return simulate(Numbers(counts, sizes, lanes=64), ranks, BATCH, WINDOW, keep=np.array, **options)
 

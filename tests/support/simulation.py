@@ -11,9 +11,8 @@ import numpy as np
 
 import flash_data as fd
 from flash_data.core.reader import Chunk, Epoch, Shard, Spread
-from flash_data.loading.plan.position import Position
-from flash_data.loading.plan.steps import Geometry
-from flash_data.loading.run.context import Context
+from flash_data.loading.plan.steps import Batching, Position
+from flash_data.loading.run.passes import Context
 from flash_data.loading.run.sharded import ShardedEpoch
 
 TIMEOUT = 600
@@ -99,7 +98,7 @@ def simulate(
     def rank(number):
         context = Context(
             epoch=Epoch(seed, shuffle=True, rank=number, world_size=ranks, batch_size=batch_size),
-            geometry=Geometry(batch_size, ranks, drop_last),
+            batching=Batching(batch_size, ranks, drop_last),
             peers=ThreadPeers(wire, number) if ranks > 1 else None,
             skips=None,
             shuffle_window=window,

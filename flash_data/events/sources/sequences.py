@@ -10,18 +10,20 @@ from typing import Any, Self
 import numpy as np
 
 from flash_data.core.chain import Chain
-from flash_data.core.reader import Chunk, Epoch, IndexedReader, Reader, RowSettings, Shard, Traits
+from flash_data.core.reader import Chunk, Epoch, IndexedReader, Reader, Shard, Traits
 from flash_data.errors import DataError
 from flash_data.events.sources.slice_index import IndexedSlices
 from flash_data.events.sources.sliced import SlicedRecordings, StreamedSlices
 from flash_data.events.step import number, whole
 from flash_data.events.tasks.base import EventChain
+from flash_data.loading.plan.rows import RowSettings
+from flash_data.loading.run.rows import RowReader
 from flash_data.sources.backed import EitherShape, source_of
 from flash_data.sources.base import Source
 from flash_data.sources.derived.mix_reader import MixReader
 from flash_data.sources.derived.ranges import IndexRanges
 from flash_data.sources.derived.split import IndexedPart
-from flash_data.sources.derived.wrapper import ShardedWrapper, Wrapper
+from flash_data.sources.derived.wrapper import Wrapper
 
 _CHUNK_RECORDS = 64
 
@@ -64,7 +66,7 @@ class Sequences(EitherShape):
         return f"Sequences({self._origin!r}, {self._reader.length})"
 
 
-class SequenceReader(ShardedWrapper):
+class SequenceReader(RowReader):
     """Its records are plain slices, so `map` and a cache work as ever. The loader arranges them in rows."""
 
     splits_inside = True
@@ -74,13 +76,15 @@ class SequenceReader(ShardedWrapper):
         self.length, self._random_share = length, random_share
 
     def traits(self) -> Traits:
+        return replace(self.inner.traits(), rows=True, adapt_chain=_check_chain)
+
+    def row_settings(self) -> RowSettings:
         leaves = _leaves(self.inner)
         lone = all(
             isinstance(leaf, RecordingRanges | SlicedRecordings) and leaf.shard_is_recording
             for leaf in leaves
         )
-        settings = RowSettings(self.length, self._random_share, self._list_clips, lone)
-        return replace(self.inner.traits(), rows=settings, adapt_chain=_check_chain)
+        return RowSettings(self.length, self._random_share, self._list_clips, lone)
 
     def count(self) -> int | None:
         return None  # the slices' number does not tell that of the steps
@@ -149,7 +153,7 @@ def _leaves(reader: Reader) -> list[Reader]:
 def _in_order(reader: Reader) -> Reader:
     """The same slices, in shards that hold each recording in one piece."""
     traits = reader.traits()
-    if traits.rows is not None:
+    if traits.rows:
         raise TypeError("These slices are in sequences already.")
     if traits.split != "shards":
         raise ValueError(

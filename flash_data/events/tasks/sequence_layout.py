@@ -11,8 +11,8 @@ import torch
 
 from flash_data.core.batch import Batch
 from flash_data.core.columns import Origin, Ragged, offsets_of
-from flash_data.core.reader import Seat
 from flash_data.events.columns import Frames
+from flash_data.loading.plan.rows import Seat
 
 T = TypeVar("T")
 

@@ -7,15 +7,50 @@ another still has to read. A clip is what one row gives in one step.
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from flash_data.core.walk import Mark
-from flash_data.loading.plan.progress import packed_set, unpacked_set
+from flash_data.loading.plan.shards import packed_set, unpacked_set
 
 FORMAT_VERSION = 1
 _CLIPS_AHEAD_PER_STEP = 16
 _MOST_CLIPS_AHEAD = 512
+
+
+class RowSettings(NamedTuple):
+    """For a source whose batches continue each other row by row. Its keys have the form "recording#number".
+
+    Attributes:
+        length: The records that a row gives in a step.
+        random_share: The share of a training batch's rows that are random clips.
+        list_clips: Gives those to draw from, as rows of a shard, the three numbers of a Mark, and a stop.
+        shard_is_recording: No shard holds more than one recording.
+    """
+
+    length: int
+    random_share: float
+    list_clips: Callable[[], np.ndarray]
+    shard_is_recording: bool
+
+
+class Seat(NamedTuple):
+    """A record's place in a batch of `rows` by `length`. With row -1 it has none, and only lends its shape.
+
+    Attributes:
+        is_first: Its row does not continue the batch before.
+        salt: A seed of its own, beside the one that it shares with its run.
+    """
+
+    rows: int
+    length: int
+    row: int
+    column: int
+    is_first: bool
+    recording: str
+    salt: int
 
 
 class Stretch(NamedTuple):
@@ -33,7 +68,7 @@ class Stretch(NamedTuple):
     run: int | None = None
 
 
-class RowLayout(NamedTuple):
+class RowAssignment(NamedTuple):
     """All that decides how the remaining records fall into rows.
 
     Attributes:
@@ -56,26 +91,28 @@ class Outlook(NamedTuple):
     starts: list[int]
 
 
-class RowLedger:
+class RowProgress:
     """What is left of an epoch. Every rank keeps the same one.
 
     Args:
         order: The epoch's shards, in the order in which rows take them.
-        state: From `to_state`. If it is of another layout, what its rows had left is given out first.
+        state: From `to_state`. Under another assignment, what its rows had left is given out first.
 
     Attributes:
         rows: What each row has left, or None. Row `i` belongs to rank `i % ranks`.
     """
 
-    def __init__(self, layout: RowLayout, order: Iterable[int], state: Mapping[str, Any] | None) -> None:
-        self._layout = layout
-        self.rows: list[Stretch | None] = [None] * (layout.ranks * layout.streamed)
+    def __init__(
+        self, assignment: RowAssignment, order: Iterable[int], state: Mapping[str, Any] | None
+    ) -> None:
+        self._assignment = assignment
+        self.rows: list[Stretch | None] = [None] * (assignment.ranks * assignment.streamed)
         self._loose = deque[Stretch]()
         self._begun = set[int]()
         if state is not None:
             self._begun.update(unpacked_set(state["begun"]).tolist())
             rows = [row and _stretch_from(row) for row in state["rows"]]
-            if layout_of(state) == layout:
+            if saved_assignment(state) == assignment:
                 self.rows = rows
             else:
                 self._loose += (row._replace(run=None) for row in rows if row)
@@ -113,20 +150,20 @@ class RowLedger:
             self._packed = len(self._begun), packed_set(self._begun)
         return {
             "version": FORMAT_VERSION,
-            "layout": self._layout._asdict(),
+            "layout": self._assignment._asdict(),
             "begun": self._packed[1],
             "rows": [row and _plain(row) for row in self.rows],
             "loose": list(map(_plain, self._loose)),
         }
 
 
-def layout_of(state: Mapping[str, Any]) -> RowLayout:
+def saved_assignment(state: Mapping[str, Any]) -> RowAssignment:
     if state["version"] > FORMAT_VERSION:
         raise ValueError(
             f"The state of the sequences has format version {state['version']}, and this release reads up "
             f"to {FORMAT_VERSION}. Upgrade flash-data."
         )
-    return RowLayout(**state["layout"])
+    return RowAssignment(**state["layout"])
 
 
 def _plain(stretch: Stretch) -> list[Any]:

@@ -1,15 +1,102 @@
-"""How a number of samples becomes steps. Pure functions, shared by every shape of source."""
+"""How an epoch's samples become steps, and the position after each. Pure functions, for every source."""
 
 from __future__ import annotations
 
+import base64
+import logging
+import zlib
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from flash_data.errors import DataError
-from flash_data.loading.plan.position import Position
+from flash_data.support.randomness import permutation
+
+FORMAT_VERSION = 3
+log = logging.getLogger("flash_data")
+
+
+@dataclass(frozen=True)
+class Position:
+    """The same on every rank, so that any one of them can save it.
+
+    Attributes:
+        step: Steps done in this epoch.
+        samples: Samples done in this epoch, on all ranks together.
+        ended: The epoch has no step left.
+        shards: For sharded sources, the current round; see `progress.Progress`.
+        round_step: Steps done in that round.
+        grouped: For an indexed source under `group_by`, the current window's first position and its order.
+    """
+
+    epoch: int = 0
+    step: int = 0
+    samples: int = 0
+    ended: bool = False
+    shards: dict[str, Any] | None = None
+    round_step: int = 0
+    grouped: list[Any] | None = None
+
+    @property
+    def mid_epoch(self) -> bool:
+        return self.samples > 0 and not self.ended
+
+    def finished(self) -> Position:
+        return replace(self, ended=True, shards=None, round_step=0, grouped=None)
+
+    def restarted(self) -> Position:
+        """The start of the first epoch that is not finished."""
+        return Position(self.epoch + self.ended)
+
+
+@dataclass(frozen=True)
+class Identity:
+    """What must stay the same for a position to mean the same samples."""
+
+    data: str
+    seed: int
+    shuffle: bool
+
+    def differences(self, saved: Identity) -> list[str]:
+        old, new = asdict(saved), asdict(self)
+        return [
+            f"{name} was {old[name]!r} and is now {new[name]!r}" for name in old if old[name] != new[name]
+        ]
+
+
+def to_state(position: Position, identity: Identity) -> dict[str, Any]:
+    """Plain values only, so that it loads with `weights_only=True`."""
+    fields = {name: value for name, value in vars(position).items() if name != "grouped" or value}
+    return {"version": FORMAT_VERSION, "identity": asdict(identity), "position": fields}
+
+
+def from_state(state: dict[str, Any]) -> tuple[Position, Identity]:
+    version = state.get("version") if isinstance(state, dict) else None
+    if isinstance(version, int) and version > FORMAT_VERSION:
+        raise ValueError(
+            f"The loader state has format version {version}, and this release reads up to "
+            f"{FORMAT_VERSION}. Upgrade flash-data."
+        )
+    try:
+        return Position(**state["position"]), Identity(**state["identity"])
+    except (KeyError, TypeError, IndexError) as error:
+        raise ValueError("This is not a state that flash_data's Loader.state_dict() returned.") from error
+
+
+def settle(position: Position, changes: list[str], on_data_change: str) -> Position:
+    """Where to go on from a saved position, given what has changed since."""
+    if not changes:
+        return position
+    summary = "; ".join(changes)
+    if on_data_change == "raise":
+        raise ValueError(
+            f"Cannot resume where the checkpoint stopped: {summary}. Undo the change, or set "
+            'on_data_change="new_epoch" to start a fresh epoch on the new data.'
+        )
+    log.warning("Starting a fresh epoch, because since the checkpoint: %s.", summary)
+    return position if position.ended else Position(position.epoch)
 
 
 class Job(NamedTuple):
@@ -64,7 +151,7 @@ SPARES = 16
 
 
 @dataclass(frozen=True)
-class Geometry:
+class Batching:
     batch_size: int
     world_size: int
     drop_last: bool
@@ -108,15 +195,15 @@ def share(size: int, rank: int, world_size: int) -> tuple[int, int]:
     return start, start + each + (rank < extra)
 
 
-def check_enough(samples: int, geometry: Geometry, train: bool, equal_steps: bool) -> None:
+def check_enough(samples: int, batching: Batching, train: bool, equal_steps: bool) -> None:
     """Refuse an epoch that would be empty on some rank, or uneven where that would hang."""
-    ranks = geometry.world_size
+    ranks = batching.world_size
     if samples == 0:
         raise DataError("the source has no samples", fix="check its path, filter and split.")
-    if geometry.drop_last and samples < geometry.global_batch:
+    if batching.drop_last and samples < batching.global_batch:
         raise DataError(
             f"drop_last=True leaves no batch: there are {samples} samples, "
-            f"and a step takes {geometry.global_batch}",
+            f"and a step takes {batching.global_batch}",
             fix="lower batch_size, or set drop_last=False.",
         )
     if not train and samples < ranks:
@@ -124,8 +211,34 @@ def check_enough(samples: int, geometry: Geometry, train: bool, equal_steps: boo
             f"evaluation has fewer samples ({samples}) than ranks ({ranks}), so a rank would get no batch",
             fix="evaluate on fewer devices or on more samples.",
         )
-    if not train and equal_steps and geometry.idles_last(samples, ranks - 1):
+    if not train and equal_steps and batching.idles_last(samples, ranks - 1):
         raise ValueError(
             f"At batch size 1, {samples} samples cannot give {ranks} ranks the same number of steps, and "
             "this strategy would hang on uneven ones. Set eval_batch_size to 2 or more."
         )
+
+
+def grouped_order(keys: np.ndarray, sizes: Sequence[int], shuffle: int | None) -> np.ndarray:
+    """Cut at these sizes, it gives batches that are each a run of the sorted keys.
+
+    Args:
+        keys: NaN where a sample is damaged.
+        shuffle: Decides which step gets which run. With None they ascend.
+    """
+    known = ~np.isnan(keys)
+    keys = keys.copy()
+    keys[~known] = np.resize(keys[known], (~known).sum())  # or they would make up a batch of their own
+    steps = np.arange(len(sizes)) if shuffle is None else permutation(shuffle, len(sizes))
+    step_of_each = steps.repeat(np.array(sizes, np.int64)[steps])
+    return keys.argsort(kind="stable")[step_of_each.argsort(kind="stable")]
+
+
+def packed(order: np.ndarray) -> str:
+    return base64.b64encode(
+        zlib.compress(order.astype("<u4").view(np.uint8).reshape(-1, 4).T.tobytes())
+    ).decode()
+
+
+def unpacked(text: str) -> np.ndarray:
+    planes = np.frombuffer(zlib.decompress(base64.b64decode(text)), np.uint8).reshape(4, -1)
+    return planes.T.copy().view("<u4")[:, 0].astype(np.int64)

@@ -30,7 +30,7 @@ def needs_copy(device: torch.device) -> bool:
 
 def to_device(batch: Any, device: torch.device) -> Any:
     if needs_copy(device):
-        return Shipment(batch, device).receive()
+        return DeviceCopy(batch, device).receive()
     return _walk(
         batch, lambda value: value if type(value) is torch.Tensor and value.is_cpu else _moved(value, device)
     )
@@ -42,7 +42,7 @@ def pinned(batch: Any, device: torch.device) -> Any:
         return _walk(batch, lambda value: _pinned(value) if _is_ordinary(value) else value)
 
 
-class Shipment:
+class DeviceCopy:
     """A batch on its way to the device. A worker makes it, any thread sends it, and its user receives it."""
 
     def __init__(self, batch: Any, device: torch.device) -> None:

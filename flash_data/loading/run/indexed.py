@@ -8,10 +8,17 @@ from itertools import chain
 import numpy as np
 
 from flash_data.core.reader import IndexedReader
-from flash_data.loading.plan.groups import grouped_order, packed, unpacked
-from flash_data.loading.plan.position import Position
-from flash_data.loading.plan.steps import SPARES, Job, PlannedStep, share
-from flash_data.loading.run.context import Context
+from flash_data.loading.plan.steps import (
+    SPARES,
+    Job,
+    PlannedStep,
+    Position,
+    grouped_order,
+    packed,
+    share,
+    unpacked,
+)
+from flash_data.loading.run.passes import Context
 from flash_data.support.randomness import hashed
 
 _POSITIONS_AT_ONCE = 1 << 15
@@ -21,11 +28,11 @@ _MOST_GROUPED_STEPS = 64  # more would hardly tighten the batches, and would del
 def indexed_steps(
     reader: IndexedReader, context: Context, start: Position
 ) -> Generator[PlannedStep, None, None]:
-    epoch, geometry = context.epoch, context.geometry
+    epoch, batching = context.epoch, context.batching
     total = reader.epoch_size()
     context.check_enough(total)
     if context.skips is not None:
-        context.skips.start_epoch(total // geometry.world_size)
+        context.skips.start_epoch(total // batching.world_size)
     order, key, may_repeat = reader.order(epoch), epoch.key("samples"), reader.may_repeat()
 
     def job_at(positions: np.ndarray) -> Job:
@@ -39,25 +46,25 @@ def indexed_steps(
 
     done, step = start.samples, start.step
     window = start.grouped
-    while geometry.step_size(total - done):
-        most_steps, within = -(-_POSITIONS_AT_ONCE // geometry.batch_size), np.zeros(0, np.int64)
+    while batching.step_size(total - done):
+        most_steps, within = -(-_POSITIONS_AT_ONCE // batching.batch_size), np.zeros(0, np.int64)
         if window is not None and done >= window[0] + len(within := unpacked(window[1])):
             window = None
         if window is None and context.key_finder is not None:
             sizes = _window_sizes(total - done, context)
             keys = context.key_finder.shared(
-                job_at(np.arange(done, done + sum(sizes))), epoch.rank, geometry.world_size
+                job_at(np.arange(done, done + sum(sizes))), epoch.rank, batching.world_size
             )
             within = grouped_order(keys, sizes, epoch.key("groups", done) if epoch.shuffle else None)
             window = [done, packed(within)]
         end = total if window is None else window[0] + len(within)
         spans: list[tuple[int, int, int]] = []
         while len(spans) < most_steps and done < end:
-            size = geometry.step_size(total - done)
+            size = batching.step_size(total - done)
             if not size:
                 break
             context.log_repeats(size)
-            first, stop = share(size, epoch.rank, geometry.world_size)
+            first, stop = share(size, epoch.rank, batching.world_size)
             if first == stop and epoch.train:
                 first, stop = epoch.rank % size, epoch.rank % size + 1
             spans.append((done + first, done + stop, done + size))
@@ -70,7 +77,7 @@ def indexed_steps(
         for first, stop, samples in spans:
             step += 1
             position = Position(epoch.number, step, samples, grouped=window)
-            position = position if geometry.step_size(total - samples) else position.finished()
+            position = position if batching.step_size(total - samples) else position.finished()
             yield PlannedStep(job.part(offset, offset + stop - first), position, spares)
             offset += stop - first
 
@@ -80,8 +87,8 @@ def _window_sizes(remaining: int, context: Context) -> list[int]:
 
     The last step is never alone in its window: a rank that idles in it would not come to share its keys.
     """
-    geometry = context.geometry
-    steps = min(_MOST_GROUPED_STEPS, max(2, context.shuffle_window // geometry.global_batch))
-    if remaining < (steps + 2) * geometry.global_batch:
-        return geometry.step_sizes(remaining)
-    return [geometry.global_batch] * steps
+    batching = context.batching
+    steps = min(_MOST_GROUPED_STEPS, max(2, context.shuffle_window // batching.global_batch))
+    if remaining < (steps + 2) * batching.global_batch:
+        return batching.step_sizes(remaining)
+    return [batching.global_batch] * steps

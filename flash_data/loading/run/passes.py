@@ -3,27 +3,116 @@
 from __future__ import annotations
 
 import logging
+import os
 from collections import deque
 from collections.abc import Generator
 from concurrent.futures import Future
+from dataclasses import dataclass
 from itertools import islice
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from flash_data.core.reader import Epoch, Reader
 from flash_data.errors import DataError
-from flash_data.loading.plan.position import Position
-from flash_data.loading.plan.steps import SPARES, Job, PlannedStep, joined
-from flash_data.loading.run.context import Context
-from flash_data.loading.run.device import Shipment
-from flash_data.loading.run.executors import Executor, Pending
-from flash_data.loading.run.mixing import Mixing
-from flash_data.loading.run.threads import Threads, join_all
+from flash_data.loading.plan.steps import (
+    SPARES,
+    Batching,
+    Job,
+    KeyJob,
+    PlannedStep,
+    Position,
+    check_enough,
+    joined,
+    share,
+)
+from flash_data.loading.run.device import DeviceCopy
+from flash_data.loading.run.executors import Executor, Pending, Threads, join_all
+from flash_data.loading.run.ranks import Peers
+from flash_data.loading.run.shuffle_quality import ShuffleQuality
+from flash_data.loading.run.skips import Skips
 from flash_data.loading.run.work import BatchMaker, BatchResult
+from flash_data.support import buffers
 from flash_data.support.counters import count
 
+_MOST_AT_ONCE = 64  # a worker holds that many loaded samples
 log = logging.getLogger("flash_data")
 _LOGGED_REPEATS = 10
+
+
+@dataclass(frozen=True)
+class KeyFinder:
+    executor: Executor
+    peers: Peers | None
+    workers: int
+    timeout: float
+
+    def own(self, job: Job) -> np.ndarray:
+        """The keys of samples that only this rank holds."""
+        count = len(job.seeds)
+        step = max(1, min(_MOST_AT_ONCE, -(-count // max(1, self.workers))))
+        parts = [self.executor.submit(KeyJob(*job.part(at, at + step))) for at in range(0, count, step)]
+        try:
+            return np.array([key for part in parts for key in self._result(part)], np.float64)
+        finally:
+            for part in parts:
+                self.executor.abandon(part)
+
+    def shared(self, job: Job, rank: int, world_size: int) -> np.ndarray:
+        """The keys of samples that all ranks hold. Those that can talk divide the work."""
+        if self.peers is None:
+            return self.own(job)
+        keys = self.own(job.part(*share(len(job.seeds), rank, world_size)))
+        return np.concatenate(self.peers.gather("the keys of group_by", keys))
+
+    def _result(self, part: Pending) -> list[float]:
+        try:
+            part.exception(self.timeout)
+        except TimeoutError:
+            raise TimeoutError(
+                f"The keys for group_by were not ready after {self.timeout:g} s. Look for a stalled read, "
+                "or raise timeout= if it is only slow."
+            ) from None
+        return part.result().batch
+
+
+@dataclass(frozen=True)
+class Context:
+    """
+    Attributes:
+        peers: The other ranks; None on one rank, and where ranks were given without a process group.
+        skips: None where errors are raised.
+        equal_steps: Evaluation would hang on uneven steps.
+        key_finder: None without `group_by`.
+    """
+
+    epoch: Epoch
+    batching: Batching
+    peers: Peers | None
+    skips: Skips | None
+    shuffle_window: int
+    window_bytes: int
+    timeout: float
+    equal_steps: bool
+    on_data_change: str = "raise"
+    key_finder: KeyFinder | None = None
+
+    @property
+    def least_batch(self) -> int:
+        """A training batch that skipping has left smaller is filled up."""
+        return self.batching.batch_size if self.batching.drop_last else 1
+
+    def check_enough(self, samples: int) -> None:
+        check_enough(samples, self.batching, self.epoch.train, self.equal_steps)
+
+    def log_repeats(self, size: int) -> None:
+        """Say so if the last training step, of `size` samples, must be filled up."""
+        missing = self.batching.world_size - size
+        if self.epoch.train and missing > 0 and self.epoch.rank == 0:
+            log.warning(
+                "Epoch %d repeats %d sample(s), to give each of %d ranks a last batch.",
+                *(self.epoch.number, missing, self.batching.world_size),
+            )
 
 
 class Delivery(NamedTuple):
@@ -32,7 +121,7 @@ class Delivery(NamedTuple):
     batch: Any
     job: Job
     position: Position
-    shipment: Shipment | None = None
+    device_copy: DeviceCopy | None = None
 
 
 class Pass:
@@ -40,7 +129,7 @@ class Pass:
     Args:
         ahead: How many steps to plan beyond the one in hand. Planning makes collectives, so this must be
             the same on every rank.
-        copies_ahead: The executor's results come with shipments.
+        copies_ahead: The executor's results come with device copies.
     """
 
     def __init__(
@@ -50,15 +139,15 @@ class Pass:
         executor: Executor,
         context: Context,
         ahead: int,
-        mixing: Mixing,
+        shuffle_quality: ShuffleQuality,
         copies_ahead: bool,
     ) -> None:
         self._steps, self._maker, self._executor, self._context = steps, maker, executor, context
         self._ahead = ahead
         self._least = context.least_batch
         self._queue: deque[tuple[PlannedStep, Pending | None]] = deque()
-        self._taken, self._emptied, self._mixing = 0, False, mixing
-        mixing.start_pass()
+        self._taken, self._emptied, self._shuffle_quality = 0, False, shuffle_quality
+        shuffle_quality.start_pass()
         self._last_good: Job | None = None
         self._repeats = 0
         self._sender, self._is_closed = Threads(int(copies_ahead), "copy"), False
@@ -78,13 +167,13 @@ class Pass:
             if made is not None and len(job.seeds):
                 self._last_good = job
                 peers, ranks = self._context.peers, self._context.epoch.world_size
-                self._mixing.add(step._replace(job=job), made.labels, peers, ranks)
+                self._shuffle_quality.add(step._replace(job=job), made.labels, peers, ranks)
                 batch = made.batch if self._maker.collates else self._maker.collate_here(made.batch, job)
                 following = self._queue[0][1] if self._queue else None
-                if made.shipment is not None and isinstance(following, Future):
-                    made.shipment.send()  # first, so that it does not wait behind the next one's copy
+                if made.device_copy is not None and isinstance(following, Future):
+                    made.device_copy.send()  # first, so that it does not wait behind the next one's copy
                     following.add_done_callback(self._send_ahead)
-                return Delivery(batch, job, step.position, made.shipment)
+                return Delivery(batch, job, step.position, made.device_copy)
             self._emptied |= made is not None
             if self._context.equal_steps:
                 raise DataError(
@@ -104,8 +193,8 @@ class Pass:
     def _send_ahead(self, done: Future[BatchResult]) -> None:
         """The next batch is copied during the step on this one. A failure comes again when it is received."""
         is_good = not self._is_closed and not done.cancelled() and done.exception() is None
-        if is_good and (shipment := done.result().shipment) is not None:
-            self._sender.submit(shipment.send)
+        if is_good and (device_copy := done.result().device_copy) is not None:
+            self._sender.submit(device_copy.send)
 
     def _check_some_were_good(self) -> None:
         """A rank without one evaluation batch would leave the others waiting for its metrics."""
@@ -188,3 +277,51 @@ class Pass:
                 *(step.position.step, missing, self._maker.key_of(job.refs[-1])),
             )
         return made, job
+
+
+class Resources:
+    def __init__(self, reader: Reader, max_skipped: int | float | None) -> None:
+        self.reader, self._max_skipped = reader, max_skipped
+        self._start_empty()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Resources, (self.reader, self._max_skipped)
+
+    def _start_empty(self) -> None:
+        self.skips = None if self._max_skipped is None else Skips(self._max_skipped)
+        self.running: Pass | None = None
+        self.executor: Executor | None = None
+        self.peers: Peers | None = None
+        self._owner = os.getpid()
+
+    def claim(self) -> None:
+        """A forked copy starts its own workers: the original's threads did not come along."""
+        if os.getpid() != self._owner:
+            self._inherited = self.running, self.executor, self.peers  # kept, so that nothing finalises them
+            self._start_empty()
+
+    def end_pass(self) -> None:
+        running, self.running = self.running, None
+        if running is not None and os.getpid() == self._owner:
+            running.close()
+
+    def end_workers(self) -> None:
+        executor, self.executor = self.executor, None
+        if executor is not None:
+            executor.close()
+
+    def close(self, error: BaseException | None = None) -> None:
+        if os.getpid() != self._owner:  # a forked copy must not stop the original's workers
+            return
+        peers, executor, self.peers, self.executor = self.peers, self.executor, None, None
+        if peers is not None and error is not None:
+            peers.fail(error)
+        elif peers is not None:
+            peers.close()
+        self.end_pass()
+        if executor is not None:
+            executor.close(at_once=error is not None)
+            self.reader.close()
+            buffers.release()
+        if self.skips is not None:
+            self.skips.report()

@@ -16,15 +16,22 @@ from typing import Any, TypeVar
 import numpy as np
 
 from flash_data.core.batch import Batch
-from flash_data.core.reader import Epoch, Location, Record, RowSettings, Seat, ShardedReader
+from flash_data.core.reader import Epoch, Location, Reader, Record, ShardedReader
 from flash_data.core.walk import Mark
-from flash_data.loading.plan.deal import deal, weights_of
-from flash_data.loading.plan.position import Position
-from flash_data.loading.plan.rows import RowLayout, RowLedger, Stretch, horizon, plan_cuts
-from flash_data.loading.plan.steps import Job, PlannedStep
+from flash_data.loading.plan.rows import (
+    RowAssignment,
+    RowProgress,
+    RowSettings,
+    Seat,
+    Stretch,
+    horizon,
+    plan_cuts,
+)
+from flash_data.loading.plan.shards import deal, weights_of
+from flash_data.loading.plan.steps import Job, PlannedStep, Position
 from flash_data.loading.run.clips import Clip, ClipAccess, ClipReader, Scout
-from flash_data.loading.run.context import Context
-from flash_data.loading.run.threads import Threads, join_all
+from flash_data.loading.run.executors import Threads, join_all
+from flash_data.loading.run.passes import Context
 from flash_data.sources.derived.filtered import Filtered
 from flash_data.sources.derived.split import ShardedPart
 from flash_data.sources.derived.wrapper import ShardedWrapper, layers
@@ -35,6 +42,17 @@ T = TypeVar("T")
 _MOST_THREADS = 16
 _SORTED_PER_ROW = 2
 _PATIENCE_AT_CLOSE = 0.5
+
+
+class RowReader(ShardedWrapper):
+    """The layer of a source that asks for rows, which its `Traits.rows` tells through all wrappers."""
+
+    def row_settings(self) -> RowSettings:
+        raise NotImplementedError
+
+
+def row_settings(source: Reader) -> RowSettings:
+    return next(layer.row_settings() for layer in layers(source) if isinstance(layer, RowReader))
 
 
 class Seated(ShardedWrapper):
@@ -54,7 +72,7 @@ class Seated(ShardedWrapper):
         return self.inner.locate(ref[1])
 
 
-def row_layout(settings: RowSettings, epoch: Epoch, connected: bool) -> RowLayout:
+def row_assignment(settings: RowSettings, epoch: Epoch, connected: bool) -> RowAssignment:
     rows, solo = epoch.batch_size, epoch.world_size > 1 and not connected
     random = 0
     if epoch.train and settings.random_share:
@@ -62,7 +80,7 @@ def row_layout(settings: RowSettings, epoch: Epoch, connected: bool) -> RowLayou
             raise ValueError("random_share needs a batch_size of 2 or more, as one row always reads on.")
         random = min(max(1, round(rows * settings.random_share)), rows - 1)
     solo_rank = [epoch.rank, epoch.world_size] if solo else None
-    return RowLayout(1 if solo else epoch.world_size, rows, rows - random, settings.length, solo_rank)
+    return RowAssignment(1 if solo else epoch.world_size, rows, rows - random, settings.length, solo_rank)
 
 
 class RowEpoch:
@@ -71,19 +89,21 @@ class RowEpoch:
     ) -> None:
         self._context, self._settings, self._position = context, settings, start
         self._epoch = epoch = context.epoch
-        self._layout = layout = row_layout(settings, epoch, context.peers is not None)
-        view = source.for_epoch(replace(epoch, streams=layout.rows))
+        self._assignment = assignment = row_assignment(settings, epoch, context.peers is not None)
+        view = source.for_epoch(replace(epoch, streams=assignment.rows))
         shards = view.shards()
-        self._access = ClipAccess(view, [shard.name for shard in shards], layout.length)
-        self._ledger = RowLedger(layout, self._order([shard.size for shard in shards]), start.shards)
-        self._own = range(0 if layout.solo_rank else epoch.rank, len(self._ledger.rows), layout.ranks)
+        self._access = ClipAccess(view, [shard.name for shard in shards], assignment.length)
+        self._progress = RowProgress(assignment, self._order([shard.size for shard in shards]), start.shards)
+        self._own = range(
+            0 if assignment.solo_rank else epoch.rank, len(self._progress.rows), assignment.ranks
+        )
         self._readers: dict[int, ClipReader] = {}
         self._scouts: dict[int, Scout] = {}
         self._reading: dict[int, Future[Clip]] = {}
         self._calls: set[Future[Any]] = set()
         self._stand_in: Job | None = None
         self._random_clips = np.empty((0, 5), np.int64)
-        if layout.streamed < layout.rows:
+        if assignment.streamed < assignment.rows:
             if any(isinstance(layer, Filtered | ShardedPart) for layer in layers(source)):
                 raise ValueError("random_share cannot draw from behind a filter, or a split of a cache.")
             clips = settings.list_clips()
@@ -93,14 +113,14 @@ class RowEpoch:
         skips, held = self._context.skips, None
         if skips is not None:
             skips.start_epoch(None, len(self._access.names))
-        self._threads = Threads(min(self._layout.streamed, _MOST_THREADS), "read")
+        self._threads = Threads(min(self._assignment.streamed, _MOST_THREADS), "read")
         try:
             self._start_reading()
             while (step := self._next_step()) is not None:
                 if held is not None:
                     yield held
                 # Unless a row is known to go on, only the next step can tell whether this one is the last.
-                held = None if any(self._ledger.rows) else step
+                held = None if any(self._progress.rows) else step
                 self._start_reading()
                 if held is None:
                     yield step
@@ -109,7 +129,7 @@ class RowEpoch:
                 skips.end_of_reading(self._position.samples)
             if held is not None:
                 yield held._replace(position=held.position.finished())
-            elif not self._position.samples and not self._layout.solo_rank:
+            elif not self._position.samples and not self._assignment.solo_rank:
                 self._context.check_enough(0)
         finally:
             self._close()
@@ -119,47 +139,47 @@ class RowEpoch:
         epoch, shards, weights, shuffled = self._epoch, list(range(len(sizes))), weights_of(sizes), 0
         if epoch.shuffle:
             shards = permutation(epoch.key("rows"), len(sizes)).tolist()
-            rows = self._layout.ranks * self._layout.streamed
+            rows = self._assignment.ranks * self._assignment.streamed
             shuffled = len(shards) - min(len(shards) // 2, _SORTED_PER_ROW * rows)
         shards[shuffled:] = sorted(shards[shuffled:], key=lambda shard: -weights[shard])
         return (
             deal(sizes, shards, epoch.world_size, 1, None)[epoch.rank][0]
-            if self._layout.solo_rank
+            if self._assignment.solo_rank
             else shards
         )
 
     def _start_reading(self) -> None:
         """Find work for the idle rows, and have each of this rank's read its next clip."""
-        ledger = self._ledger
-        ledger.fill()
+        progress = self._progress
+        progress.fill()
         may_cut = self._epoch.train or not self._settings.shard_is_recording
-        while may_cut and ledger.idle() and any(ledger.rows) and self._cut():
-            ledger.fill()
+        while may_cut and progress.idle() and any(progress.rows) and self._cut():
+            progress.fill()
         for number in self._own:
-            if (row := ledger.rows[number]) is not None and number not in self._reading:
+            if (row := progress.rows[number]) is not None and number not in self._reading:
                 if number not in self._readers:
                     self._readers[number] = ClipReader(self._access, row)
                 self._reading[number] = self._submit(self._readers[number].read, row.stop)
 
     def _cut(self) -> bool:
         """Cut stretches for the idle rows. False if none is worth it."""
-        ledger, whole, looks = self._ledger, not self._epoch.train, {}
+        progress, whole, looks = self._progress, not self._epoch.train, {}
         for number in self._own:
-            if (row := ledger.rows[number]) is not None:
+            if (row := progress.rows[number]) is not None:
                 scout = self._scouts.setdefault(number, Scout(self._access))
                 looks[number] = self._submit(scout.look, row, horizon(self._position.step), whole)
         outlooks = self._gathered("outlooks", {number: self._result(look) for number, look in looks.items()})
-        cuts = plan_cuts(outlooks, len(ledger.idle()), whole)
+        cuts = plan_cuts(outlooks, len(progress.idle()), whole)
         if cuts:
             own = {(row, clip): self._scouts[row].ahead[clip - 1] for row, clip in cuts if row in looks}
             places = self._gathered("cuts", own)
             for cut in cuts:
-                ledger.cut(cut[0], places[cut])
+                progress.cut(cut[0], places[cut])
         return bool(cuts)
 
     def _next_step(self) -> PlannedStep | None:
-        ledger, clips = self._ledger, dict[int, Clip]()
-        while any(ledger.rows):
+        progress, clips = self._progress, dict[int, Clip]()
+        while any(progress.rows):
             for number in sorted(self._reading.keys() - clips.keys()):
                 clips[number] = self._checked(self._result(self._reading[number]))
             reports = self._gathered(
@@ -176,16 +196,16 @@ class RowEpoch:
                 self._advance(number, rest)
             last, samples = self._position, sum(count for count, _ in reports.values())
             self._position = Position(
-                last.epoch, last.step + 1, last.samples + samples, False, ledger.to_state()
+                last.epoch, last.step + 1, last.samples + samples, False, progress.to_state()
             )
             # The first batch need not wait for the steps after it to be read.
             return PlannedStep(job, self._position, lambda _: self._stand_ins(), ends_round=True)
         return None
 
     def _advance(self, number: int, to: Stretch | None) -> None:
-        self._ledger.advance(number, to)
+        self._progress.advance(number, to)
         self._reading.pop(number, None)
-        if self._ledger.rows[number] is None:
+        if self._progress.rows[number] is None:
             for held in (self._readers.pop(number, None), self._scouts.pop(number, None)):
                 if held is not None:
                     held.close()
@@ -199,11 +219,11 @@ class RowEpoch:
 
     def _job(self, clips: dict[int, Clip]) -> Job:
         """A run's records share one seed. Those of a random clip are a run of their own."""
-        layout, epoch = self._layout, self._epoch
+        assignment, epoch = self._assignment, self._epoch
         rows = {self._own.index(number): (clip, "run") for number, clip in sorted(clips.items())}
-        for row in range(layout.streamed, layout.rows):
-            draws = layout.rows - layout.streamed
-            draw = (self._position.step * epoch.world_size + epoch.rank) * draws + row - layout.streamed
+        for row in range(assignment.streamed, assignment.rows):
+            draws = assignment.rows - assignment.streamed
+            draw = (self._position.step * epoch.world_size + epoch.rank) * draws + row - assignment.streamed
             shard, *mark, stop = self._random_clips[draw % len(self._random_clips)].tolist()
             with closing(ClipReader(self._access, Stretch(shard, Mark(*mark)))) as reader:
                 rows[row] = self._checked(reader.read(stop)), f"draw {draw}"
@@ -214,7 +234,9 @@ class RowEpoch:
             seed = epoch.key("samples", purpose, shard, first if run is None else run)
             salts = hashed(seed, first + np.arange(len(clip.records))).tolist()
             for column, (record, salt) in enumerate(zip(clip.records, salts, strict=True)):
-                seat = Seat(layout.rows, layout.length, row, column, run is None, clip.recording, salt)
+                seat = Seat(
+                    assignment.rows, assignment.length, row, column, run is None, clip.recording, salt
+                )
                 refs.append((seat, record))
                 seeds.append(seed)
         if refs:
@@ -225,7 +247,7 @@ class RowEpoch:
 
     def _unseated(self, record: Record) -> Job:
         """A batch that is all padding still needs one record, to take its shape from."""
-        seat = Seat(self._layout.rows, self._layout.length, -1, -1, True, "", 0)
+        seat = Seat(self._assignment.rows, self._assignment.length, -1, -1, True, "", 0)
         return Job([(seat, record)], np.array([key_of("padding")], np.uint64))
 
     def _stand_ins(self) -> Iterator[Job]:
@@ -257,7 +279,7 @@ class RowEpoch:
         with timed("read"):
             while not future.done():
                 if (patience := max(began, self._access.heard) + timeout - time.monotonic()) <= 0:
-                    shards = {row.shard for number in self._own if (row := self._ledger.rows[number])}
+                    shards = {row.shard for number in self._own if (row := self._progress.rows[number])}
                     raise TimeoutError(
                         f"Reading one of {[self._access.names[shard] for shard in sorted(shards)]} made no "
                         f"progress for {timeout:g} s. Check the storage, or raise timeout= if it is slow."

@@ -16,51 +16,77 @@ from typing import Any
 
 import numpy as np
 
-from flash_data.core.reader import ShardedReader, Spread
+from flash_data.core.reader import ShardedReader, Spread, Traits
 from flash_data.core.walk import walk_records
 from flash_data.errors import DataError
-from flash_data.loading.plan.deal import weights_of
-from flash_data.loading.plan.groups import grouped_order, packed, unpacked
-from flash_data.loading.plan.position import Position
-from flash_data.loading.plan.progress import Check, Progress, ShardAssignment, Window, tally
-from flash_data.loading.plan.rounds import Round, giving_order, plan_round, serving_order, shortfall
-from flash_data.loading.plan.steps import SPARES, Job, PlannedStep, joined, share
-from flash_data.loading.run.context import Context
-from flash_data.loading.run.lane import Lane, ShardAccess, ShardsChanged
-from flash_data.loading.run.layouts import FEWEST_LANES, layout_for, spread_out
-from flash_data.loading.run.reader import LaneReader
+from flash_data.loading.options import SHUFFLE_WINDOW, WINDOW_BYTES
+from flash_data.loading.plan.shards import (
+    Check,
+    Progress,
+    Round,
+    ShardAssignment,
+    Window,
+    giving_order,
+    plan_round,
+    serving_order,
+    shortfall,
+    tally,
+    weights_of,
+)
+from flash_data.loading.plan.steps import (
+    SPARES,
+    Job,
+    PlannedStep,
+    Position,
+    grouped_order,
+    joined,
+    packed,
+    share,
+    unpacked,
+)
+from flash_data.loading.run.lane import Lane, LaneReader, ShardAccess, ShardsChanged
+from flash_data.loading.run.passes import Context
 from flash_data.sources.streams.state import StreamChanged
 from flash_data.support.randomness import hashed, key_of, permutation
 
 log = logging.getLogger("flash_data")
 _COMPARED_AT_FIRST = 32
+_STREAM_WINDOW_BATCHES = 8
+_STREAM_WINDOW_RECORDS = 256
+_BATCHED_WINDOW_BATCHES = 4
+FEWEST_LANES = 4
+_USUAL_LANES = 64
+_MOST_LANES_OF_ALL_RANKS = 8192  # every rank is told every lane's position
+_LEAST_BYTES_A_LANE = 128 << 10
 
 
 class ShardedEpoch:
     def __init__(self, source: ShardedReader, context: Context, start: Position) -> None:
         self._traits = traits = source.traits()
-        layout = layout_for(traits, context, context.peers is not None)
+        assignment = assignment_for(traits, context, context.peers is not None)
         self._replicated, self._is_stream = traits.split == "replicated", traits.split != "shards"
-        self._context = replace(context, geometry=layout.geometry)
+        self._context = replace(context, batching=assignment.batching)
         self._order = replace(context.epoch, shuffle=context.epoch.shuffle and not self._is_stream)
-        self._rank = context.epoch.rank if layout.solo_rank is None else 0
+        self._rank = context.epoch.rank if assignment.solo_rank is None else 0
         self._reader_number = 0 if self._replicated else self._rank
         self._position = start
         self._saved = saved = None if start.shards is None else Progress.from_state(start.shards)
-        self._spread = self._agreed_spread(source, layout) if self._order.shuffle else Spread(1)
+        self._spread = self._agreed_spread(source, assignment) if self._order.shuffle else Spread(1)
 
         # A begun epoch keeps the parts it was cut into, and if it can its lanes, wherever the data is now.
-        layout = replace(layout, cut=self._spread.cut if saved is None else saved.layout.cut)
-        self._epoch = replace(context.epoch, cut=layout.cut, faults=list(saved.faults if saved else ()))
+        assignment = replace(assignment, cut=self._spread.cut if saved is None else saved.assignment.cut)
+        self._epoch = replace(context.epoch, cut=assignment.cut, faults=list(saved.faults if saved else ()))
         self._shards = source.for_epoch(self._epoch).shards()
-        if saved is not None and layout.continues(saved.layout):
-            layout = saved.layout
+        if saved is not None and assignment.continues(saved.assignment):
+            assignment = saved.assignment
         elif self._order.shuffle:
-            layout = spread_out(layout, self._spread, len(self._shards))
-        buffer_bytes = layout.bytes // layout.lanes
-        self._view = source.for_epoch(replace(self._epoch, streams=layout.lanes, buffer_bytes=buffer_bytes))
-        self._layout, self._sizes = layout, [shard.size for shard in self._shards]
-        self._count = self._view.count() if layout.solo_rank is None else None
+            assignment = spread_out(assignment, self._spread, len(self._shards))
+        buffer_bytes = assignment.bytes // assignment.lanes
+        self._view = source.for_epoch(
+            replace(self._epoch, streams=assignment.lanes, buffer_bytes=buffer_bytes)
+        )
+        self._assignment, self._sizes = assignment, [shard.size for shard in self._shards]
+        self._count = self._view.count() if assignment.solo_rank is None else None
         self._may_outgrow = False
         self._may_give_up = saved is not None and context.on_data_change == "new_epoch"
 
@@ -68,15 +94,17 @@ class ShardedEpoch:
         skips, saved, served = self._context.skips, self._saved, self._position.round_step
         if skips is not None:
             alone = self._context.peers is None
-            count = self._count and self._count // (self._layout.geometry.world_size if alone else 1)
+            count = self._count and self._count // (self._assignment.batching.world_size if alone else 1)
             skips.start_epoch(count, len(self._shards))
         if saved is None:
-            yield from self._rounds(Progress(self._layout), 0)
+            yield from self._rounds(Progress(self._assignment), 0)
             return
         try:
-            if saved.layout != self._layout or not (yield from self._rounds(saved, served)):
-                self._may_outgrow = saved.layout == self._layout
-                yield from self._rounds(saved.dealt_again(self._layout, served, self._sizes, self._order), 0)
+            if saved.assignment != self._assignment or not (yield from self._rounds(saved, served)):
+                self._may_outgrow = saved.assignment == self._assignment
+                yield from self._rounds(
+                    saved.dealt_again(self._assignment, served, self._sizes, self._order), 0
+                )
         except _EpochGivenUp as reason:
             log.warning("Going on with the next epoch, because %s.", reason)
 
@@ -93,7 +121,7 @@ class ShardedEpoch:
                         raise _EpochGivenUp(_changed().cause) if self._may_give_up else _changed()
                     return False  # a shard that was skipped is back, or another has failed
                 progress.windows, progress.faults = windows, list(self._epoch.faults)
-                plan = plan_round(*tally(windows), self._layout.geometry)
+                plan = plan_round(*tally(windows), self._assignment.batching)
                 steps = self._serve(reader, progress, plan, {**dealt, **progress.round_state()}, served)
                 progress.round, progress.orders, served, saved = progress.round + 1, [], 0, None
                 while steps:  # popped, so that served records are freed
@@ -103,12 +131,12 @@ class ShardedEpoch:
         finally:
             reader.close(interrupt=self._view.close)
 
-    def _agreed_spread(self, source: ShardedReader, layout: ShardAssignment) -> Spread:
+    def _agreed_spread(self, source: ShardedReader, assignment: ShardAssignment) -> Spread:
         spread, peers = source.spread(), self._context.peers
         if peers is not None:
             spreads = peers.gather(("spread", self._order.number), spread)
             return max(spreads, key=lambda other: other.sure)
-        if layout.solo_rank is not None and not spread.sure:
+        if assignment.solo_rank is not None and not spread.sure:
             raise DataError(
                 "the first shard cannot be reached, and ranks without a process group need it to cut alike",
                 file=source.shards()[0].name,
@@ -117,16 +145,16 @@ class ShardedEpoch:
         return spread
 
     def _open(self, progress: Progress) -> LaneReader:
-        view, shards, layout = self._view, self._shards, self._layout
-        hands = progress.queues(self._sizes, self._order)
-        queues = hands[self._reader_number]
+        view, shards, assignment = self._view, self._shards, self._assignment
+        queues_by_rank = progress.queues(self._sizes, self._order)
+        queues = queues_by_rank[self._reader_number]
         starts = progress.windows[self._reader_number] if progress.windows else [Window()] * len(queues)
         checks = defaultdict[int, list[Check]](list)
         for check in progress.open_checks():
             checks[check.shard].append(check)
         access = ShardAccess(
-            read=lambda shard, cursor: view.chunks(0 if layout.shard_per_rank else shard, cursor),
-            name_of=lambda shard: shards[0 if layout.shard_per_rank else shard].name,
+            read=lambda shard, cursor: view.chunks(0 if assignment.shard_per_rank else shard, cursor),
+            name_of=lambda shard: shards[0 if assignment.shard_per_rank else shard].name,
             pieces=progress.pieces,
             skips=self._context.skips,
             opens_ahead={1: 2}.get(len(queues), int(len(queues) <= FEWEST_LANES)),
@@ -136,14 +164,14 @@ class ShardedEpoch:
             marks_start=self._is_stream,
         )
         weights = [1] * len(queues)
-        if layout.stratified:
+        if assignment.stratified:
             sizes = weights_of(self._sizes)
             weights = [max(1, sum(sizes[shard] for shard in queue)) for queue in queues]
         return LaneReader(
             [Lane(queue, start, access) for queue, start in zip(queues, starts, strict=True)],
             weights,
-            layout,
-            batch=layout.geometry.global_batch // len(hands),
+            assignment,
+            batch=assignment.batching.global_batch // len(queues_by_rank),
             shuffled=self._order.shuffle,
             threads=self._spread.threads,
             timeout=self._context.timeout,
@@ -153,10 +181,10 @@ class ShardedEpoch:
         tag = None if isinstance(record, DataError) else self._view.tag(record)
         return None if tag is None else key_of(tag) >> 32
 
-    def _spares(self, hand: Job, step: int) -> Iterator[Job]:
+    def _spares(self, held: Job, step: int) -> Iterator[Job]:
         """Single samples: from this round, then from the start of other shards, then from all of them."""
-        for place in permutation(self._order.key("spares", step), len(hand.seeds)).tolist():
-            yield hand.part(place, place + 1)
+        for place in permutation(self._order.key("spares", step), len(held.seeds)).tolist():
+            yield held.part(place, place + 1)
         if self._traits.one_reader:
             return
         spaced = range(0, len(self._shards), -(-len(self._shards) // SPARES))
@@ -196,7 +224,7 @@ class ShardedEpoch:
                 self._check_split(windows, [report[1] for report in reports], number)
             if self._replicated:
                 return [own]
-            least = shortfall(*tally(windows), self._layout.geometry)
+            least = shortfall(*tally(windows), self._assignment.batching)
             if not least:
                 return windows
 
@@ -240,21 +268,21 @@ class ShardedEpoch:
         records, ids = reader.take(plan.given[me], progress.windows[me])
         seeds = hashed(context.epoch.key("samples"), ids)
         given, neighbours = Job(records, seeds).pick(order), None
-        if self._layout.cut is None:
+        if self._assignment.cut is None:
             neighbours = np.stack([seeds[:-1], seeds[1:]], 1)[np.diff(ids) == 1]
-        hand = self._hand_over(given, plan, key)
-        spares = functools.partial(self._spares, hand.spread(max(SPARES, self._context.least_batch)))
-        if orders := progress.orders if served else self._grouped(hand, plan.sizes, key):
-            hand, state = hand.pick(unpacked(orders[me])), {**state, "orders": orders}
+        held = self._hand_over(given, plan, key)
+        spares = functools.partial(self._spares, held.spread(max(SPARES, self._context.least_batch)))
+        if orders := progress.orders if served else self._grouped(held, plan.sizes, key):
+            held, state = held.pick(unpacked(orders[me])), {**state, "orders": orders}
 
         steps: deque[PlannedStep] = deque()
-        for number, job in enumerate(self._cut(hand, plan.sizes)[served:], served):
+        for number, job in enumerate(self._cut(held, plan.sizes)[served:], served):
             samples = position.samples + plan.sizes[number]
             position = Position(position.epoch, position.step + 1, samples, False, state, number + 1)
             steps.append(PlannedStep(job, position, spares, number + 1 == len(plan.sizes), neighbours))
         for _ in range(padding):
             position = replace(position, step=position.step + 1)
-            steps.append(PlannedStep(hand.part(0, 0), position, spares))
+            steps.append(PlannedStep(held.part(0, 0), position, spares))
         if plan.final and steps:
             steps[-1] = steps[-1]._replace(position=position.finished())
         self._position = position
@@ -262,16 +290,20 @@ class ShardedEpoch:
             reader.start_round(progress.round + 1)
         return steps
 
-    def _grouped(self, hand: Job, sizes: list[int], key: int | None) -> list[str]:
-        """Each reader's order of its hand. All shuffle their batches alike, so that none lags in a step."""
-        finder, peers, ranks = self._context.key_finder, self._context.peers, self._layout.geometry.world_size
+    def _grouped(self, held: Job, sizes: list[int], key: int | None) -> list[str]:
+        """Each reader's order of its records. All shuffle batches alike, so that none lags in a step."""
+        finder, peers, ranks = (
+            self._context.key_finder,
+            self._context.peers,
+            self._assignment.batching.world_size,
+        )
         if finder is None:
             return []
         key = None if key is None else key_of(key, "groups")
         if self._replicated:
-            return [packed(grouped_order(finder.shared(hand, self._rank, ranks), sizes, key))]
+            return [packed(grouped_order(finder.shared(held, self._rank, ranks), sizes, key))]
         own = [stop - start for start, stop in (share(size, self._rank, ranks) for size in sizes)]
-        order = packed(grouped_order(finder.own(hand), own, key))
+        order = packed(grouped_order(finder.own(held), own, key))
         return [order] if peers is None else peers.gather("the orders of group_by", order)
 
     def _hand_over(self, given: Job, plan: Round, key: int | None) -> Job:
@@ -284,26 +316,26 @@ class ShardedEpoch:
             parts += self._context.peers.exchange(outgoing, donors)
         if not donors:
             return parts[0]
-        hand = joined(parts)
-        return hand.pick(serving_order(key, len(hand.refs), me))
+        held = joined(parts)
+        return held.pick(serving_order(key, len(held.refs), me))
 
-    def _cut(self, hand: Job, sizes: list[int]) -> list[Job]:
-        """This rank's job in each step. A replicated stream's hand holds every rank's samples."""
-        context, rank, ranks = self._context, self._rank, self._layout.geometry.world_size
+    def _cut(self, held: Job, sizes: list[int]) -> list[Job]:
+        """This rank's job in each step. A replicated stream holds every rank's samples."""
+        context, rank, ranks = self._context, self._rank, self._assignment.batching.world_size
         jobs, offset = [], 0
         for size in sizes:
             start, stop = share(size, rank, ranks)
             if self._replicated:
-                jobs.append(hand.part(offset + start, offset + stop))
+                jobs.append(held.part(offset + start, offset + stop))
                 offset += size
             else:
-                jobs.append(hand.part(offset, offset + stop - start))
+                jobs.append(held.part(offset, offset + stop - start))
                 offset += stop - start
         if sizes and sizes[-1] < ranks and context.epoch.train:
             size = sizes[-1]
             context.log_repeats(size)
             if self._replicated:
-                jobs[-1] = hand.pick([offset - size + rank % size])
+                jobs[-1] = held.pick([offset - size + rank % size])
             elif context.peers is not None and rank < size:
                 context.peers.exchange(dict.fromkeys(range(rank + size, ranks, size), jobs[-1]), [])
             elif context.peers is not None:
@@ -313,7 +345,7 @@ class ShardedEpoch:
     def _check_count(self, sizes: list[int], final: bool, buffered: int) -> int:
         """Hold the data to the length it claimed. Returns how many steps must be added to reach it."""
         context, position = self._context, self._position
-        if final and position.samples == 0 and (buffered or self._layout.solo_rank is None):
+        if final and position.samples == 0 and (buffered or self._assignment.solo_rank is None):
             context.check_enough(buffered)
         elif final and position.samples == 0:
             log.warning("Rank %d was dealt no samples: without a process group none can be handed to it.",
@@ -324,7 +356,7 @@ class ShardedEpoch:
             context.skips.end_of_reading(position.samples + sum(sizes))
         if self._count is None:
             return 0
-        missing = context.geometry.count_steps(self._count) - position.step - len(sizes)
+        missing = context.batching.count_steps(self._count) - position.step - len(sizes)
         # A lost shard, or one lost before the checkpoint, leaves only the number of steps to hold it to.
         may_have_lost = context.skips is not None and (
             self._saved is not None or context.skips.has_lost_shards()
@@ -365,3 +397,61 @@ def _changed(shard: str | None = None) -> ShardsChanged:
         fix='restore them and their filter. A stream that augments at random needs a "__key__" string in '
         'each sample. To go on with a fresh epoch, pass on_data_change="new_epoch".',
     )
+
+
+def assignment_for(traits: Traits, context: Context, connected: bool) -> ShardAssignment:
+    """The assignment with one lane and whole shards; see `spread_out`."""
+    epoch, batching = context.epoch, context.batching
+    readers = 1 if traits.split == "replicated" else epoch.world_size
+    only = epoch.rank if readers > 1 and not connected else None
+    ranks = epoch.world_size if only is None else 1
+    batch = batching.batch_size * (ranks if readers == 1 else 1)
+    if traits.batched:
+        records = batch * _BATCHED_WINDOW_BATCHES
+    elif traits.split != "shards":
+        records = max(batch * _STREAM_WINDOW_BATCHES, _STREAM_WINDOW_RECORDS)
+    else:
+        records = context.shuffle_window
+    return ShardAssignment(
+        num_readers=readers,
+        solo_rank=only,
+        shard_per_rank=traits.split == "own",
+        lanes=1,
+        step=(batching.batch_size, ranks, batching.drop_last),
+        batch_size=epoch.batch_size,
+        records=records,
+        bytes=context.window_bytes,
+    )
+
+
+def spread_out(assignment: ShardAssignment, spread: Spread, shards: int) -> ShardAssignment:
+    """With a lane for each sample of a batch, a batch has as many classes as one from a true shuffle."""
+    affordable = min(
+        assignment.bytes // max(_LEAST_BYTES_A_LANE, spread.record_bytes), assignment.records // 2
+    )
+    lanes = min(
+        spread.lanes,
+        max(_USUAL_LANES, assignment.batch_size),
+        max(FEWEST_LANES, assignment.batch_size, affordable),
+        max(FEWEST_LANES, _MOST_LANES_OF_ALL_RANKS // assignment.num_readers),
+        -(-shards // assignment.num_readers),
+    )
+    # A window that was raised to mix sorted data must not end at a lane's first shard.
+    first_shards = max(1, assignment.records // SHUFFLE_WINDOW, assignment.bytes // WINDOW_BYTES)
+    return replace(assignment, lanes=max(1, lanes), stratified=True, first_shards=first_shards)
+
+
+def obstacles(saved: ShardAssignment, assignment: ShardAssignment, traits: Traits) -> list[str]:
+    """Why the rest of an epoch cannot be dealt from one assignment to the other."""
+    found = []
+    if (saved.solo_rank, saved.shard_per_rank) != (assignment.solo_rank, assignment.shard_per_rank):
+        found.append("the state was saved with another split between ranks, or by another unconnected rank")
+    elif saved.num_readers != assignment.num_readers and (
+        saved.shard_per_rank or saved.solo_rank is not None
+    ):
+        found.append(
+            f"this source is split for {saved.num_readers} ranks, and there are now {assignment.num_readers}"
+        )
+    if traits.batched and saved.batch_size != assignment.batch_size:
+        found.append(f"this source made batches of {saved.batch_size}, and now of {assignment.batch_size}")
+    return found

@@ -20,15 +20,15 @@ from flash_data.core.task import Task
 from flash_data.errors import DataError, Misfits, Throttled, printable
 from flash_data.io.mapping import whole_mappings
 from flash_data.loading.plan.steps import Job, KeyJob
-from flash_data.loading.run.device import Shipment
-from flash_data.loading.run.mixing import labels_of
-from flash_data.loading.run.seeding import GlobalGenerators, OwnedGenerators, restoring_generators
+from flash_data.loading.run.device import DeviceCopy
+from flash_data.loading.run.shuffle_quality import labels_of
 from flash_data.loading.run.transport import dumps
 from flash_data.sources.base import ShardedSource
 from flash_data.support.counters import collecting, count, timed
 from flash_data.support.generators import reachable
 from flash_data.support.moment import Moment, at
 from flash_data.support.randomness import for_repeats, generators, hashed, key_of, seeding_with
+from flash_data.support.seeding import GlobalGenerators, OwnedGenerators, restoring_generators
 
 Augment = Callable[[Any, np.random.Generator], Any]
 Seeder = Callable[[int], None]
@@ -47,7 +47,7 @@ class BatchResult:
     figures: dict[str, float]
     seconds: float
     labels: list[Hashable] | None = None
-    shipment: Shipment | None = None
+    device_copy: DeviceCopy | None = None
 
 
 @dataclass

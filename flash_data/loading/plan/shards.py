@@ -1,8 +1,15 @@
-"""What is left of a sharded epoch, in a form that can be saved, replayed, or dealt to other ranks."""
+"""The plan of a sharded epoch. Pure functions, which give the same on every rank.
+
+Shards are dealt to readers (normally the ranks), and each reader's to its lanes. The epoch then goes in
+rounds, which are planned from counts alone. A reader gives the front of its window to the round, shuffles it,
+keeps what its own steps need, and hands the rest to readers that have run dry. `Progress` is what is left, in
+a form that can be saved, replayed, or dealt to other ranks.
+"""
 
 from __future__ import annotations
 
 import base64
+import heapq
 import zlib
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
@@ -12,16 +19,180 @@ import numpy as np
 
 from flash_data.core.reader import Epoch
 from flash_data.core.walk import Mark
-from flash_data.loading.plan.deal import deal
-from flash_data.loading.plan.groups import unpacked
-from flash_data.loading.plan.rounds import Round, apportion, plan_round, served
-from flash_data.loading.plan.steps import Geometry
+from flash_data.loading.plan.steps import Batching, unpacked
+from flash_data.support.randomness import hashed, key_of, permutation
 
+_SORTED_PER_RANK = 4
 # The checkpoint's keys for the fields of a ShardAssignment. They are part of the format.
 _STORED_AS = {"num_readers": "hands", "solo_rank": "only", "shard_per_rank": "pinned"} | {
     name: name
     for name in ("lanes", "step", "batch_size", "records", "bytes", "cut", "stratified", "first_shards")
 }
+
+
+def deal(
+    sizes: Sequence[int | None], wanted: Sequence[int], ranks: int, lanes: int, key: int | None
+) -> list[list[list[int]]]:
+    """The `wanted` shards, as a queue for each lane of each rank. Without a key they keep stored order."""
+    weights = weights_of(sizes)
+    order = list(wanted) if key is None else [wanted[i] for i in permutation(key, len(wanted)).tolist()]
+
+    # Dealing the last few largest first leaves the ranks nearly level, and so little to hand over.
+    head = max(0, len(order) - _SORTED_PER_RANK * ranks)
+    shares = _level(order[:head] + sorted(order[head:], key=lambda shard: -weights[shard]), weights, ranks)
+    if key is not None:
+        shares = [shares[i] for i in permutation(key_of(key, "ranks"), ranks).tolist()]
+    place = {shard: i for i, shard in enumerate(order)}
+    return [_level(sorted(share, key=place.__getitem__), weights, lanes) for share in shares]
+
+
+def weights_of(sizes: Sequence[int | None]) -> list[int]:
+    """Positive sizes, with the mean for those that are not known."""
+    known = [size for size in sizes if size is not None]
+    usual = sum(known) // len(known) if known else 1
+    return [max(1, usual if size is None else size) for size in sizes]
+
+
+def _level(shards: list[int], weights: list[int], count: int) -> list[list[int]]:
+    """Each shard in turn goes to whoever has least."""
+    queues: list[list[int]] = [[] for _ in range(count)]
+    loads = [(0, taker) for taker in range(count)]
+    for shard in shards:
+        load, taker = loads[0]
+        queues[taker].append(shard)
+        heapq.heapreplace(loads, (load + weights[shard], taker))
+    return queues
+
+
+class Transfer(NamedTuple):
+    """Places `start` to `stop` of the donor's shuffled records go to the receiver."""
+
+    donor: int
+    receiver: int
+    start: int
+    stop: int
+
+
+@dataclass(frozen=True)
+class Round:
+    """
+    Attributes:
+        sizes: The samples in each step, on all readers together.
+        given: How many records each reader takes from the front of its window.
+        kept: How many of those it keeps.
+    """
+
+    sizes: list[int]
+    given: list[int]
+    kept: list[int]
+    transfers: list[Transfer]
+    final: bool
+
+
+def shortfall(counts: Sequence[int], exhausted: Sequence[bool], batching: Batching) -> int:
+    """The records that each reader with more must hold before a round can be planned; 0 if it can now.
+
+    A step may only go out when a full one is known to follow, or the last steps could not be spread.
+    """
+    if all(exhausted) or sum(counts) >= 2 * batching.global_batch:
+        return 0
+    dry = sum(count for count, done in zip(counts, exhausted, strict=True) if done)
+    return -(-(2 * batching.global_batch - dry) // (len(counts) - sum(exhausted)))
+
+
+def plan_round(counts: Sequence[int], exhausted: Sequence[bool], batching: Batching) -> Round:
+    held, dry = np.array(counts, np.int64), np.array(exhausted, bool)
+    readers, total, final = len(held), int(held.sum()), bool(dry.all())
+    if final:
+        sizes = batching.step_sizes(total)
+    else:
+        own_steps = int(held[~dry].min()) * readers // batching.global_batch
+        sizes = [batching.global_batch] * max(1, min(own_steps, total // batching.global_batch - 1))
+    needed = quotas(sizes, readers)
+    kept = np.minimum(held, needed)
+    spare, missing = held - kept, needed - kept
+
+    # A dry reader will soon need its own spare records, so it gives last.
+    donated = apportion(min(int(missing.sum()), int(spare[~dry].sum())), spare * ~dry)
+    donated += apportion(int(missing.sum() - donated.sum()), spare * dry)
+    return Round(sizes, (kept + donated).tolist(), kept.tolist(), _pair(kept, donated, missing), final)
+
+
+def quotas(sizes: Sequence[int], readers: int) -> np.ndarray:
+    """Each reader's number of samples in these steps."""
+    each, extra = np.divmod(np.array(sizes, np.int64), readers)
+    one_more = len(sizes) - np.cumsum(np.bincount(extra, minlength=readers))
+    return each.sum() + one_more
+
+
+def apportion(total: int, weights: np.ndarray) -> np.ndarray:
+    """Whole shares of `total` in proportion to `weights`, and none above its weight."""
+    if total == 0:
+        return np.zeros(len(weights), np.int64)
+    return np.diff(np.cumsum(weights) * total // weights.sum(), prepend=0)
+
+
+def giving_order(key: int | None, plan: Round, reader: int, stratified: bool) -> np.ndarray:
+    """How a reader shuffles the records it gives to the round.
+
+    Neighbours in storage are often alike. If `stratified`, the records are cut into as many runs as a batch
+    has samples, and each batch gets one record of each run, picked at random.
+    """
+    size = plan.given[reader]
+    if key is None:
+        return np.arange(size)
+    key = key_of(key, "give", reader)
+    if not stratified or not size:
+        return permutation(key, size)
+    batches = -(-size * len(plan.given) // plan.sizes[0])
+    runs = -(-size // batches)
+    picks = hashed(key, np.arange(runs * batches)).reshape(runs, batches).argsort(1)
+    places = (picks + np.arange(runs)[:, None] * batches).T
+    places = np.take_along_axis(places, hashed(key ^ 1, places).argsort(1), 1).ravel()
+    return places[places < size]
+
+
+def serving_order(key: int | None, size: int, reader: int) -> np.ndarray:
+    """How a receiver mixes its own records with those handed to it."""
+    return np.arange(size) if key is None else permutation(key_of(key, "serve", reader), size)
+
+
+def served(
+    key: int | None, plan: Round, steps: int, stratified: bool, orders: Sequence[np.ndarray] = ()
+) -> list[np.ndarray]:
+    """For each reader, which of the records it gave have been served after the round's first `steps`.
+
+    Under `group_by`, `orders` has the order in which each reader serves what it holds.
+    """
+    readers = len(plan.given)
+    starts = np.cumsum([0, *plan.given])
+    given = [starts[reader] + giving_order(key, plan, reader, stratified) for reader in range(readers)]
+    parts = [[given[reader][: plan.kept[reader]]] for reader in range(readers)]
+    for donor, receiver, start, stop in plan.transfers:
+        parts[receiver].append(given[donor][start:stop])
+    done = np.zeros(starts[-1], bool)
+    for reader, count in enumerate(quotas(plan.sizes[:steps], readers).tolist()):
+        held = np.concatenate(parts[reader])
+        if len(parts[reader]) > 1:
+            held = held[serving_order(key, len(held), reader)]
+        done[held[orders[reader][:count]] if orders else held[:count]] = True
+    return np.split(done, starts[1:-1])
+
+
+def _pair(kept: np.ndarray, donated: np.ndarray, missing: np.ndarray) -> list[Transfer]:
+    transfers = []
+    donors = iter(np.flatnonzero(donated).tolist())
+    donor = start = end = 0
+    for receiver in np.flatnonzero(missing).tolist():
+        wanted = int(missing[receiver])
+        while wanted:
+            if start == end:
+                donor = next(donors)
+                start, end = int(kept[donor]), int(kept[donor] + donated[donor])
+            stop = min(end, start + wanted)
+            transfers.append(Transfer(donor, receiver, start, stop))
+            wanted, start = wanted - (stop - start), stop
+    return transfers
 
 
 class Piece(NamedTuple):
@@ -91,7 +262,7 @@ class ShardAssignment:
     first_shards: int = 1
 
     def continues(self, saved: ShardAssignment) -> bool:
-        """Whether the saved layout can be kept: it differs at most in what the storage decided."""
+        """Whether the saved assignment can be kept: it differs at most in what the storage decided."""
         spread = {name: getattr(saved, name) for name in ("lanes", "cut", "stratified", "first_shards")}
         return replace(self, **spread) == saved
 
@@ -105,8 +276,8 @@ class ShardAssignment:
         return cls(**stored)
 
     @property
-    def geometry(self) -> Geometry:
-        return Geometry(*self.step)
+    def batching(self) -> Batching:
+        return Batching(*self.step)
 
 
 @dataclass
@@ -116,10 +287,10 @@ class Progress:
     Attributes:
         checks: Those of the windows that were broken off by a deal.
         faults: What the source must meet again to give the same records; see `Epoch.faults`.
-        orders: Under `group_by`, each reader's packed order of its hand in the current round.
+        orders: Under `group_by`, each reader's packed order of its records in the current round.
     """
 
-    layout: ShardAssignment
+    assignment: ShardAssignment
     finished: set[int] = field(default_factory=set)
     pieces: dict[int, Piece] = field(default_factory=dict)
     deals: int = 0
@@ -130,29 +301,33 @@ class Progress:
     orders: list[str] = field(default_factory=list)
 
     def queues(self, sizes: Sequence[int | None], epoch: Epoch) -> list[list[list[int]]]:
-        layout = self.layout
-        if layout.shard_per_rank:
-            hands = [[[] if rank in self.finished else [rank]] for rank in range(layout.num_readers)]
+        assignment = self.assignment
+        if assignment.shard_per_rank:
+            queues_by_rank = [
+                [[] if rank in self.finished else [rank]] for rank in range(assignment.num_readers)
+            ]
         else:
             wanted = [shard for shard in range(len(sizes)) if shard not in self.finished]
-            hands = deal(sizes, wanted, layout.num_readers, layout.lanes, self._key(epoch, "deal"))
-        return hands if layout.solo_rank is None else [hands[layout.solo_rank]]
+            queues_by_rank = deal(
+                sizes, wanted, assignment.num_readers, assignment.lanes, self._key(epoch, "deal")
+            )
+        return queues_by_rank if assignment.solo_rank is None else [queues_by_rank[assignment.solo_rank]]
 
     def round_key(self, epoch: Epoch) -> int | None:
-        return self._key(epoch, f"round {self.round} of hand {self.layout.solo_rank}")
+        return self._key(epoch, f"round {self.round} of hand {self.assignment.solo_rank}")
 
     def _key(self, epoch: Epoch, purpose: str) -> int | None:
         return epoch.key(purpose, self.deals) if epoch.shuffle else None
 
     def dealt_again(
-        self, layout: ShardAssignment, steps: int, sizes: Sequence[int | None], epoch: Epoch
+        self, assignment: ShardAssignment, steps: int, sizes: Sequence[int | None], epoch: Epoch
     ) -> Progress:
-        """What is left after `steps` of the current round, for another layout."""
+        """What is left after `steps` of the current round, for another assignment."""
         assert self.windows is not None
-        plan = plan_round(*tally(self.windows), self.layout.geometry)
+        plan = plan_round(*tally(self.windows), self.assignment.batching)
         orders = list(map(unpacked, self.orders))
         flags = served(self.round_key(epoch), plan, steps, self.stratifies(plan), orders)
-        left = Progress(layout, set(self.finished), dict(self.pieces), self.deals + 1, faults=self.faults)
+        left = Progress(assignment, set(self.finished), dict(self.pieces), self.deals + 1, faults=self.faults)
         for queues, windows, done in zip(self.queues(sizes, epoch), self.windows, flags, strict=True):
             by_lane = np.split(done, np.cumsum(lane_shares(len(done), windows))[:-1])
             for queue, window, lane_done in zip(queues, windows, by_lane, strict=True):
@@ -163,7 +338,7 @@ class Progress:
 
     def stratifies(self, plan: Round) -> bool:
         """An epoch that fits in one round gets a plain shuffle."""
-        return self.layout.stratified and not (plan.final and self.round == 0)
+        return self.assignment.stratified and not (plan.final and self.round == 0)
 
     def open_checks(self) -> list[Check]:
         """The checks of the current windows, and the earlier ones of shards that are not in them."""
@@ -185,7 +360,7 @@ class Progress:
     def dealt_state(self) -> dict[str, Any]:
         """The part of the saved form that stays the same from round to round."""
         return {
-            "layout": self.layout.state(),
+            "layout": self.assignment.state(),
             "finished": packed_set(self.finished),
             "pieces": [
                 [shard, list(mark), packed_set((done - mark.ordinal).tolist())]

@@ -32,6 +32,13 @@ _PYTHON = _Generator(lambda seed: random.seed(seed), lambda: random.getstate())
 _NUMPY = _Generator(lambda seed: np.random.seed(seed >> 32), _numpy_snapshot)
 
 
+def seed_globals(seed: int) -> None:
+    """Seed the generators of Python, NumPy and torch on the CPU, with up to 64 bits."""
+    torch.default_generator.manual_seed(seed)
+    _PYTHON.seed(seed)
+    _NUMPY.seed(seed)
+
+
 class GlobalGenerators:
     """Python's and NumPy's generators are dear to seed, so only those that the code draws from are.
 
@@ -44,15 +51,14 @@ class GlobalGenerators:
         self._seeded: dict[_Generator, Any] | None = {}  # states after seeding, during the first batch
 
     def seed(self, seed: int) -> None:
-        torch.default_generator.manual_seed(seed)
         if self._seeded is None:
+            torch.default_generator.manual_seed(seed)
             for generator in self._used:
                 generator.seed(seed)
             return
         self._used |= _changed(self._seeded)
-        for generator in (_PYTHON, _NUMPY):
-            generator.seed(seed)
-            self._seeded[generator] = generator.snapshot()
+        seed_globals(seed)
+        self._seeded = {generator: generator.snapshot() for generator in (_PYTHON, _NUMPY)}
 
     def run(self, work: Callable[[], T]) -> T:
         """Call `work`, which calls `seed` before anything that may draw."""

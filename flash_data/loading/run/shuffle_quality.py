@@ -15,7 +15,7 @@ from flash_data.core.reader import IndexedReader, Reader
 from flash_data.errors import DataError
 from flash_data.loading.options import LoaderOptions
 from flash_data.loading.plan.steps import PlannedStep
-from flash_data.loading.run.peers import Peers
+from flash_data.loading.run.ranks import Peers
 
 log = logging.getLogger("flash_data")
 _FIELDS = ("label", "cls")
@@ -37,7 +37,7 @@ class Mixture(NamedTuple):
     classes: int
 
 
-class Mixing:
+class ShuffleQuality:
     """Refuses sorted shards that cannot be cut, if batches hold far fewer classes than a true shuffle's.
 
     A stream's order is the user's own choice, so that only gets a warning.
