@@ -20,7 +20,7 @@ def register_domains() -> None:
 def _open(probe: Probe) -> Source | None:
     from flash_data.episodes import opener as episodes
     from flash_data.events import opener as events
-    from flash_data.pack import opener as pack
+    from flash_data.pack import packed as pack
     from flash_data.sources.shards import mds, tfrecord
     from flash_data.vision.sources import opener as vision
 

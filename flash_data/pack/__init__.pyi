@@ -1,9 +1,9 @@
-from .array_fields import NDArrayField as NDArrayField
-from .array_fields import TorchTensorField as TorchTensorField
 from .fields import BytesField as BytesField
 from .fields import FloatField as FloatField
 from .fields import IntField as IntField
 from .fields import JSONField as JSONField
-from .image_field import RGBImageField as RGBImageField
+from .fields import NDArrayField as NDArrayField
+from .fields import RGBImageField as RGBImageField
+from .fields import TorchTensorField as TorchTensorField
 from .packed import Packed as Packed
 from .writer import DatasetWriter as DatasetWriter

@@ -14,7 +14,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from flash_data.pack.formats.arrow_store import PLAN
+from flash_data.pack.arrow_store import PLAN
 from flash_data.support import locks
 from flash_data.support.files import not_ours
 

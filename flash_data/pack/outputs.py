@@ -13,19 +13,19 @@ import numpy as np
 
 from flash_data.codecs.stored import Spec, Stored
 from flash_data.errors import DataError
-from flash_data.pack.formats import beton
-from flash_data.pack.formats.arrow_store import (
+from flash_data.pack import beton
+from flash_data.pack.arrow_store import (
     CHECKSUMS,
     DRAFT,
     FORMAT,
     MANIFEST,
     PART_NAME,
+    Groups,
     PackReader,
     manifest_bytes,
 )
-from flash_data.pack.formats.groups import Groups
 from flash_data.pack.packed import Packed
-from flash_data.pack.tar_shards import is_our_shard, is_unmarked_shard, write_shards
+from flash_data.pack.tar_shards import is_our_shard, write_shards
 from flash_data.sources.shards.webdataset import WebDataset
 from flash_data.sources.tables.table import SUFFIXES
 from flash_data.support.files import head_of, not_ours, restrict
@@ -40,7 +40,7 @@ class Written(NamedTuple):
 
     specs: Mapping[str, Spec]
     receipts: list[dict[str, Any]]
-    classes: Any
+    classes: list[str | None] | None
     groups: Groups | None
     access: int
 
@@ -121,7 +121,7 @@ class Output:
     def _batches(self, written: Written) -> Iterator[dict[str, Stored]]:
         specs = written.specs
         for receipt in written.receipts:  # a part at a time, so that its pages can leave memory
-            manifest = json.loads(manifest_bytes(specs, [receipt["part"]], None))
+            manifest = json.loads(manifest_bytes(specs, [receipt["part"]]))
             reader = PackReader(str(self.draft), manifest, None, None, checksums=False)
             step = max(1, min(4096, _BATCH_BYTES // max(1, receipt["largest"])))
             for start in range(0, reader.count, step):
@@ -148,7 +148,7 @@ class BetonOutput(Output):
 
     def _is_ours(self, file: Path) -> bool:
         try:
-            return beton.BetonReader(str(file), None, None).is_ours()
+            return beton.BetonReader(str(file), None, None).note is not None
         except (DataError, OSError):
             return False
 
@@ -158,7 +158,8 @@ class BetonOutput(Output):
         page = beton.page_size(largest, sum(receipt["part"]["bytes"] for receipt in receipts), len(specs))
         count = sum(receipt["rows"] for receipt in receipts)
         with open(self.draft / "whole", "wb") as file:
-            beton.write_beton(file, specs, count, page, self._batches(written), written.groups)
+            note = {"groups": written.groups, "classes": written.classes}
+            beton.write_beton(file, specs, count, page, self._batches(written), note)
         _sync(self.draft / "whole")
         restrict(self.draft / "whole", written.access)
         self.replaced_files()
@@ -177,9 +178,9 @@ class ShardsOutput(BetonOutput):
         self._shard_bytes = shard_bytes if self._number else None
 
     def _shard(self, number: int) -> Path:
-        return (
-            self.path.with_name((self._number[0] % number).join(self._pieces)) if self._number else self.path
-        )
+        if self._number is None:
+            return self.path
+        return self.path.with_name((self._number[0] % number).join(self._pieces))
 
     def _existing(self) -> list[Path]:
         pattern = re.compile(r"\s*\d+".join(map(re.escape, self._pieces)))
@@ -194,17 +195,11 @@ class ShardsOutput(BetonOutput):
         return sum(1 for shard in shards.shards() for _ in shards.read(shard))
 
     def is_taken(self) -> bool:
-        return self.finished_file() is not None or (
-            bool(self._existing()) and not (self.draft / "0").exists()
-        )
+        was_stopped_while_moving = (self.draft / "0").exists()  # the first shard is moved last
+        return self._shard(0).exists() or (bool(self._existing()) and not was_stopped_while_moving)
 
     def _is_ours(self, file: Path) -> bool:
         return is_our_shard(file)
-
-    def replaced_files(self) -> list[Path]:
-        files = self._existing()
-        is_one_result = set(files) == set(map(self._shard, range(len(files))))
-        return files if is_one_result and all(map(is_unmarked_shard, files)) else super().replaced_files()
 
     def finish(self, written: Written) -> None:
         shards = write_shards(
@@ -221,10 +216,5 @@ class ShardsOutput(BetonOutput):
 
 def _sync(path: Path) -> None:
     """A power cut must not leave a whole-looking result whose data never reached the disk."""
-    if os.name == "nt" and path.is_dir():  # Windows opens no folder, and flushes only what it may write
-        return
-    descriptor = os.open(path, os.O_RDWR if os.name == "nt" else os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
+    with open(path, "rb+") as file:  # Windows flushes only what it may write
+        os.fsync(file.fileno())

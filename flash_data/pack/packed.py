@@ -5,24 +5,29 @@ from __future__ import annotations
 import os
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from flash_data.codecs import images
 from flash_data.codecs.stored import ENCODED, Stored
 from flash_data.core.batch import Batch
+from flash_data.core.fields import names_of
 from flash_data.core.reader import Location, Ref
 from flash_data.errors import DataError
 from flash_data.io import patterns, remote
-from flash_data.pack.fields import Field
-from flash_data.pack.formats import arrow_store
-from flash_data.pack.formats.arrow_store import PackReader
-from flash_data.pack.formats.beton import BetonReader
-from flash_data.pack.schema import field_for
+from flash_data.pack import arrow_store
+from flash_data.pack.arrow_store import PackReader
+from flash_data.pack.beton import BetonReader, looks_like_beton
+from flash_data.pack.fields import Field, field_for
 from flash_data.sources.base import IndexedSource, IndexedSourceReader
 from flash_data.sources.dataset import run_starts, scattered_names
+from flash_data.sources.derived.mix import Mix
 from flash_data.support.built_in import built_in
+
+if TYPE_CHECKING:
+    from flash_data.sources.base import Source
+    from flash_data.sources.paths import Probe
 
 _BLOCKS_IN_A_WINDOW = 128
 _LABELS_AT_ONCE = 1 << 16
@@ -68,9 +73,9 @@ class Packed(IndexedSource):
         self._reader = reader = self._open()
         self._identity = reader.identity
         self.classes = reader.classes
-        names = (
-            list(reader.specs) if fields is None else [fields] if isinstance(fields, str) else list(fields)
-        )
+        if fields is None:
+            fields = list(reader.specs)
+        names = [fields] if isinstance(fields, str) else list(fields)
         if not names or not set(names) <= set(reader.specs):
             raise ValueError(f"{self!r} has the fields {list(reader.specs)}, so it cannot give {names}.")
         self.fields = {name: self._field(name) for name in names}
@@ -117,10 +122,7 @@ class Packed(IndexedSource):
             if not os.path.exists(path) and os.path.isdir(f"{path}.{arrow_store.DRAFT}"):
                 raise arrow_store.unfinished(path)
         else:
-            is_file = path.partition("?")[0].endswith(".beton") or not (
-                remote.exists(remote.join(path, arrow_store.MANIFEST), options=options)
-                or patterns.is_folder(path, options)
-            )
+            is_file = path.partition("?")[0].endswith(".beton") or not _is_remote_folder(path, options)
         if is_file:
             return BetonReader(path, options, self._window)
         return PackReader(
@@ -189,12 +191,11 @@ class PackedReader(IndexedSourceReader[Packed]):
         window, files = self.source._window, self.source._reader
         if window is None or not len(self):
             return None
-        return files.block_starts(window // _BLOCKS_IN_A_WINDOW), max(
-            1, len(self) * window // files.data_bytes
-        )
+        samples_in_window = max(1, len(self) * window // files.data_bytes)
+        return files.block_starts(window // _BLOCKS_IN_A_WINDOW), samples_in_window
 
     def labels(self) -> np.ndarray | None:
-        return self._whole_numbers("label", "cls")
+        return self._whole_numbers(*names_of("label"))
 
     def _whole_numbers(self, *names: str) -> np.ndarray | None:
         """All values of the first of these fields that holds integers."""
@@ -206,11 +207,38 @@ class PackedReader(IndexedSourceReader[Packed]):
         return np.concatenate([files.take(rows, (name,))[name].data.view("<i8")[:, 0] for rows in pieces])
 
 
+def _is_remote_folder(url: str, options: dict[str, Any] | None) -> bool:
+    has_manifest = remote.exists(remote.join(url, arrow_store.MANIFEST), options=options)
+    return has_manifest or patterns.is_folder(url, options)  # a web server may list no folders
+
+
 def _check_sizes(integers: np.ndarray, data: list[memoryview]) -> None:
     """With no checksum to rely on, this keeps a damaged JPEG header from asking for gigabytes."""
     encoded = np.flatnonzero(integers[:, 0] == ENCODED)
-    if (
-        len(encoded)
-        and (images.sizes([data[at] for at in encoded.tolist()]) != integers[encoded, :0:-1]).any()
-    ):
+    found = images.sizes([data[at] for at in encoded.tolist()])
+    if (found != integers[encoded, :0:-1]).any():
         raise DataError("the JPEG's size is not the recorded one")
+
+
+def open_probe(probe: Probe) -> Source | None:
+    """Several packs or .beton files are read end to end."""
+    packs = list(map(Packed, _paths(probe)))
+    if not packs:
+        return None
+    return packs[0] if len(packs) == 1 else Mix(packs)
+
+
+def _paths(probe: Probe) -> list[str]:
+    if probe.folder is not None:
+        # A half-written pack is claimed too: it must be refused, not read as a folder of Arrow files.
+        is_begun = probe.has(arrow_store.DRAFT) and probe.has(f"{arrow_store.DRAFT}/{arrow_store.PLAN}")
+        is_pack = probe.has(arrow_store.MANIFEST) or is_begun
+        return [probe.folder] if is_pack else []
+    if not probe.files:
+        return []
+    if probe.files[0].endswith(".beton") or looks_like_beton(probe.head):
+        return probe.files
+    packs = [file.removesuffix("/pack.json") for file in probe.files if file.endswith("/pack.json")]
+    # A path among them that is not a pack has to be refused, not left out.
+    others = [file for file in probe.files if os.path.dirname(file) not in packs] if packs else []
+    return packs + others

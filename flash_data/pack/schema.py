@@ -10,29 +10,29 @@ import numpy as np
 import torch
 from PIL import Image
 
+from flash_data.codecs import images_pillow
 from flash_data.codecs.stored import Spec
+from flash_data.core.columns import offsets_of
+from flash_data.core.fields import HOLDERS, USUAL_NAMES, is_named_as
 from flash_data.core.image import EncodedImage
+from flash_data.core.masks import Mask, Masks, sampled
+from flash_data.core.placement import Placement
 from flash_data.errors import DataError
-from flash_data.pack.array_fields import NDArrayField, TorchTensorField
+from flash_data.pack import beton
+from flash_data.pack.arrow_store import CHECKSUMS, Value
 from flash_data.pack.fields import (
-    JSON_WITHOUT_ARRAYS,
-    BytesField,
     Field,
-    FloatField,
-    IntField,
     JSONField,
-    Value,
+    NDArrayField,
+    RGBImageField,
+    TorchTensorField,
+    as_json,
 )
-from flash_data.pack.formats import beton
-from flash_data.pack.formats.arrow_store import CHECKSUMS
-from flash_data.pack.image_field import RGBImageField
-from flash_data.pack.targets import class_numbers, has_targets, label_map_image, shrunk
-from flash_data.vision.inputs import is_map_name
+from flash_data.vision import shapes
 
-_PLAIN = {"int": IntField, "float": FloatField, "bytes": BytesField, "json": JSONField}
 _ONE_FOR_EACH_OBJECT = ("boxes", "labels", "iscrowd", "area", "masks", "keypoints")
 _LEFT_OUT = "__url__"  # says where the sample was, which is no longer so
-_IMAGES = (EncodedImage, Image.Image)
+Size = tuple[int, int]
 
 
 class TooNarrow(Exception):
@@ -63,7 +63,7 @@ class Schema:
         self._unasked_json = {
             name for name, field in self.fields.items() if self.inferred and field == JSONField()
         }
-        maps = list(filter(is_map_name, self._images))
+        maps = [name for name in self._images if is_named_as("mask", name) or is_named_as("target", name)]
         self._may_be_maps = maps if len(self._images) == len(maps) + 1 and self._alters_images() else []
 
     def _alters_images(self) -> bool:
@@ -76,37 +76,39 @@ class Schema:
     def encode(self, sample: Any, seed: int) -> list[Value]:
         values, done, name = self._values(sample), {}, ""
         try:
-            maps = {name: class_numbers(values[name]) for name in self._may_be_maps}
+            maps = {name: _class_numbers(values[name]) for name in self._may_be_maps}
             photos = [name for name in self._images if maps.get(name) is None]
             scale: tuple[float, float] = (1, 1)
             for name in photos:
                 image: Any = self.fields[name]
                 done[name], scale = image.to_scaled_value(values[name], seed, self.for_ffcv)
                 if scale != (1, 1) and len(photos) == 1:
-                    values = shrunk(values, done[name][0][:0:-1], scale)
-                elif scale != (1, 1) and has_targets(values):
+                    values = _shrunk(values, done[name][0][:0:-1], scale)
+                elif scale != (1, 1) and _has_targets(values):
                     cause = "it is shrunk, and the sample's targets may lie on any of its images"
                     raise DataError(cause, fix="leave out max_resolution, or shrink them in a map")
             for name, ids in maps.items():
                 if ids is not None:  # a JPEG, a palette's colours or a blend would be other classes
-                    stored = label_map_image(ids, scale) if scale != (1, 1) or self.for_ffcv else values[name]
+                    stored = (
+                        _label_map_image(ids, scale) if scale != (1, 1) or self.for_ffcv else values[name]
+                    )
                     done[name] = RGBImageField().to_scaled_value(stored, seed, self.for_ffcv)[0]
             for name, field in self.fields.items():
                 if name in self._unasked_json and isinstance(values[name], dict | list | tuple):
-                    done[name] = JSONField().encoded(values[name], JSON_WITHOUT_ARRAYS)
+                    done[name] = (), as_json(values[name], arrays=False)
                 elif name not in done:
                     done[name] = field.to_value(values[name], seed)
         except DataError as error:
             cause = f"field {name!r}, {self.fields[name]!r:.80}: {error.cause}"
-            named = DataError(cause, file=error.file, fix=error.fix)
+            located = DataError(cause, file=error.file, fix=error.fix)
             if self.inferred and (wider := self._wider(name, values[name])) is not None:
-                raise TooNarrow(name, wider, named) from None
-            raise named from None
+                raise TooNarrow(name, wider, located) from None
+            raise located from None
         return [done[name] for name in self.fields]
 
     def _values(self, sample: Any) -> Mapping[str, Any]:
         if self.inferred:
-            sample = named(sample, list(self.fields))
+            sample = _named(sample, list(self.fields))
         elif not isinstance(sample, Mapping):
             parts = sample if isinstance(sample, tuple | list) else (sample,)
             if isinstance(sample, list) and len(self.fields) == 1 != len(sample):
@@ -133,22 +135,11 @@ class Schema:
         return None if wider == old else wider
 
 
-def field_for(spec: Spec, image: RGBImageField | None = None) -> Field:
-    if spec.kind == "ndarray":
-        return NDArrayField(spec.dtype, spec.shape)
-    if spec.kind == "tensor":
-        field = TorchTensorField(spec.bits_of or torch.from_numpy(np.empty(0, spec.dtype)).dtype, spec.shape)
-        if field.stored_spec() != spec:
-            raise ValueError(f"{spec.bits_of} is not stored as {spec.dtype}")
-        return field
-    return (image or RGBImageField()) if spec.kind == "image" else _PLAIN[spec.kind]()
-
-
 def infer(samples: Sequence[Any], for_ffcv: bool) -> dict[str, Spec]:
     """The narrowest fields that hold all these samples. Where there are none, writing names the sample."""
     specs: dict[str, Spec] = {}
     for number, sample in enumerate(samples):
-        for name, value in named(sample, list(specs)).items():
+        for name, value in _named(sample, list(specs)).items():
             if not number:
                 specs[name] = _spec_for(name, value)
             elif name in specs:
@@ -156,7 +147,7 @@ def infer(samples: Sequence[Any], for_ffcv: bool) -> dict[str, Spec]:
     return {name: _for_ffcv(spec) if for_ffcv else spec for name, spec in specs.items()}
 
 
-def named(sample: Any, known: list[str]) -> dict[str, Any]:
+def _named(sample: Any, known: list[str]) -> dict[str, Any]:
     """A sample's parts by the names that they get when no fields are given."""
     if isinstance(sample, Mapping) or hasattr(sample, "_asdict"):
         values = dict(sample) if isinstance(sample, Mapping) else sample._asdict()
@@ -180,7 +171,7 @@ def _is_image(value: Any, or_tensor: bool = False) -> bool:
         return value.dtype == np.uint8 and value.ndim == 3 and value.shape[2] == 3 and value.size > 0
     if or_tensor and isinstance(value, torch.Tensor):
         return value.ndim == 3 and len(value) in (1, 3)
-    return isinstance(value, _IMAGES)
+    return isinstance(value, EncodedImage | Image.Image)
 
 
 def _spec_for(name: str, value: Any) -> Spec:
@@ -198,7 +189,8 @@ def _spec_for(name: str, value: Any) -> Spec:
     shape: list[int | None] = list(value.shape)
     if shape and (name in _ONE_FOR_EACH_OBJECT or 0 in shape or (is_array and value.dtype.names)):
         shape[0] = None
-    return (NDArrayField if is_array else TorchTensorField)(value.dtype, shape).stored_spec()
+    kind = NDArrayField if is_array else TorchTensorField
+    return kind(value.dtype, shape).stored_spec()
 
 
 def _joined(old: Spec, new: Spec) -> Spec | None:
@@ -210,10 +202,9 @@ def _joined(old: Spec, new: Spec) -> Spec | None:
         return Spec("json")
     if old.dtype is None or old.kind != new.kind or old.bits_of != new.bits_of:
         return None
-    old_shape, new_shape = old.shape, new.shape
-    if len(old_shape) != len(new_shape):
+    if len(old.shape) != len(new.shape):
         return None
-    shape = tuple(a if a == b else None for a, b in zip(old_shape, new_shape, strict=True))
+    shape = tuple(a if a == b else None for a, b in zip(old.shape, new.shape, strict=True))
     alike = old.dtype.kind == new.dtype.kind and not old.dtype.names and not old.bits_of
     return Spec(old.kind, np.promote_types(old.dtype, new.dtype) if alike else old.dtype, shape, old.bits_of)
 
@@ -225,3 +216,71 @@ def _for_ffcv(spec: Spec) -> Spec:
     if not spec.shape:
         return Spec("float" if spec.dtype.kind == "f" else "int")
     return Spec("json") if None in spec.shape else spec
+
+
+def _class_numbers(value: Any) -> np.ndarray | None:
+    """[H, W], if this image has one channel of whole numbers, as a label map does."""
+    if isinstance(value, EncodedImage):
+        ids = images_pillow.stored_values(value.data, exif=bool(value.exif))
+    elif isinstance(value, Image.Image):
+        ids = images_pillow.stored_values(value)
+    else:
+        return None
+    return ids if ids.ndim == 2 and ids.dtype.kind != "f" else None
+
+
+def _label_map_image(ids: np.ndarray, scale: tuple[float, float]) -> Image.Image:
+    """A grey image of the class numbers themselves, resized by nearest neighbour."""
+    size = max(1, round(ids.shape[1] * scale[0])), max(1, round(ids.shape[0] * scale[1]))
+    ids = sampled(ids, np.diag([ids.shape[1] / size[0], ids.shape[0] / size[1], 1]), size, 0)
+    if ids.min() < 0 or ids.max() >= 1 << 16:
+        raise DataError("its class numbers do not fit in 16 bits", fix="give the label map as an array")
+    return Image.fromarray(ids.astype(np.uint8 if ids.max() < 256 else np.uint16))
+
+
+def _has_targets(values: Mapping[str, Any]) -> bool:
+    inner = [values[holder] for holder in HOLDERS if isinstance(values.get(holder), Mapping)]
+    names = ("boxes", *USUAL_NAMES["keypoints"], *USUAL_NAMES["masks"])
+    return any(values.get(name) is not None for name in names) or any(map(_has_targets, inner))
+
+
+def _shrunk(values: Mapping[str, Any], size: Size, scale: tuple[float, float]) -> Mapping[str, Any]:
+    """Boxes, masks and keypoints are in pixels, so they shrink with their image, which now has this size."""
+    values = dict(values)
+    for holder in HOLDERS:
+        if isinstance(values.get(holder), Mapping):
+            values[holder] = _shrunk(values[holder], size, scale)
+    if (boxes := values.get("boxes")) is not None:
+        try:
+            values["boxes"] = _times(boxes, [*scale, *scale])
+        except (TypeError, ValueError):
+            cause = "the image is shrunk, but its 'boxes' are not rows of four numbers that can follow"
+            fix = "adapt them with fd.vision.ReadBoxes, or leave out max_resolution"
+            raise DataError(cause, fix=fix) from None
+    for name in USUAL_NAMES["keypoints"]:
+        if (points := values.get(name)) is not None and len(points):
+            shapes.as_keypoints(points)  # refuses any other shape
+            values[name] = _times(points, scale if np.shape(points)[2:] == (2,) else [*scale, 1])
+    for name in USUAL_NAMES["masks"]:
+        if (masks := values.get(name)) is not None:
+            values[name] = _masks(masks, size, scale)
+    return values
+
+
+def _times(given: Any, factors: Any) -> Any:
+    array = given.numpy(force=True) if isinstance(given, torch.Tensor) else np.asarray(given)
+    scaled = (array.reshape(-1, len(factors)) * factors).reshape(array.shape)
+    if isinstance(given, list | tuple):
+        return scaled.tolist()
+    return (scaled if array.dtype.kind == "f" else scaled.round()).astype(array.dtype)
+
+
+def _masks(given: Any, size: Size, scale: tuple[float, float]) -> Any:
+    old = np.rint(np.divide([size], scale)).astype(np.int64)
+    width, height = old[0].tolist()
+    column = Masks.of((Mask.of(mask, width, height) for mask in given), offsets_of([len(given)]))
+    column = column.moved(Placement.whole(old).resized(np.array(size)))
+    moved = shapes.as_fields(column, 0, size, isinstance(given, np.ndarray | torch.Tensor))
+    if isinstance(given, torch.Tensor):
+        return moved.to(given.dtype)
+    return moved.numpy().astype(given.dtype) if isinstance(given, np.ndarray) else moved

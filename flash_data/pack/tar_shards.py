@@ -20,11 +20,8 @@ from flash_data.codecs.stored import Spec, Stored
 from flash_data.core.batch import Batch
 from flash_data.core.image import EncodedImage
 from flash_data.errors import DataError
-from flash_data.pack.array_fields import has_numpy_type
-from flash_data.pack.fields import JSONField
-from flash_data.pack.formats.groups import Groups
-from flash_data.pack.image_field import RGBImageField, png
-from flash_data.pack.schema import field_for
+from flash_data.pack.arrow_store import Groups
+from flash_data.pack.fields import RGBImageField, as_json, field_for, has_numpy_type, png
 from flash_data.sources.derived.split import key_in_group
 from flash_data.support.files import MARK, head_of
 
@@ -36,23 +33,11 @@ _EXTENSIONS = {"JPEG": "jpg", "MPO": "jpg", "JPEG2000": "jp2"}
 
 def is_our_shard(path: Path) -> bool:
     """By the name of its members' owner. A shard without members holds nothing to lose."""
-    first = _first_member(path)
-    if first is not None:
-        return first.uname == MARK
-    return head_of(path, tarfile.RECORDSIZE + 1) == bytes(tarfile.RECORDSIZE)
-
-
-def is_unmarked_shard(path: Path) -> bool:
-    """As ours were before they had a mark. tar and webdataset note a time and an owner."""
-    first = _first_member(path)
-    return first is not None and (first.mtime, first.uid, first.uname, first.mode) == (0, 0, "", 0o644)
-
-
-def _first_member(path: Path) -> tarfile.TarInfo | None:
     if path.is_file():
         with suppress(OSError, tarfile.TarError), tarfile.open(path, "r:") as tar:
-            return tar.next()
-    return None
+            if (first := tar.next()) is not None:
+                return first.uname == MARK
+    return head_of(path, tarfile.RECORDSIZE + 1) == bytes(tarfile.RECORDSIZE)
 
 
 def write_shards(
@@ -122,14 +107,14 @@ def _files(specs: Mapping[str, Spec], sample: dict[str, Any]) -> dict[str, bytes
         elif _ends_in(name, "txt") and isinstance(value, str):
             files.append((name, value.encode(errors="surrogateescape")))
         elif name.endswith(".json"):
-            files.append((name, JSONField().to_value(value, 0)[1]))
+            files.append((name, as_json(value)))
         else:
             shared[name] = value
     if shared:
         inner = shared.get("json")
         if len(shared) > 1 and isinstance(inner, dict) and not inner.keys() & shared.keys():
             shared = {**shared.pop("json"), **shared}
-        files.append(("json", JSONField().to_value(inner if list(shared) == ["json"] else shared, 0)[1]))
+        files.append(("json", as_json(inner if list(shared) == ["json"] else shared)))
     names = [name.lower() for name, _ in files]
     if len(set(names)) < len(names) or not all(map(_NAME.fullmatch, names)):
         raise DataError(f"its fields would be the files {names}", fix="give them plain, distinct names")

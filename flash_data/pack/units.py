@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -23,7 +22,7 @@ from flash_data.core.reader import (
 )
 from flash_data.core.records import approximate_size
 from flash_data.errors import DataError
-from flash_data.pack.formats.groups import Groups
+from flash_data.pack.arrow_store import Groups
 from flash_data.sources.base import IndexedSource, Source
 from flash_data.sources.derived.mix_reader import MixReader
 from flash_data.sources.derived.ranges import IndexRanges
@@ -32,7 +31,7 @@ from flash_data.sources.derived.tree import leaves, readers_in, users_objects
 from flash_data.sources.derived.wrapper import ShardedWrapper, Wrapper
 from flash_data.sources.tables.streamed import StreamedTable
 from flash_data.support.optional import require
-from flash_data.vision.sources.files import label_files
+from flash_data.vision.sources.files import annotation_files
 
 _INSPECTED, _INSPECTED_BYTES = 16, 64 << 20
 
@@ -63,7 +62,9 @@ class Units:
         return -(-len(self._view) // self.rows) if self.indexed else len(self._view.shards())
 
     def samples(self) -> int | None:
-        return len(self._view) if self.indexed else self._view.count() if self.repeatable else None
+        if self.indexed:
+            return len(self._view)
+        return self._view.count() if self.repeatable else None
 
     def refs(self, unit: int, skip: int = 0) -> Iterator[Any]:
         if self.indexed:
@@ -81,12 +82,9 @@ class Units:
         return Groups(starts.tolist(), None if names is None else list(names))
 
     def side_files(self) -> Iterator[str]:
-        """The folders and files of labels that built-in sources read, beside each sample's own file."""
-        for owner in (leaf.owner() for leaf in leaves(self.reader) if not leaf.traits().user_code):
-            yield from (
-                text for text in vars(owner).values() if isinstance(text, str) and os.path.isabs(text)
-            )
-            yield from label_files(owner)
+        """The files of labels that the vision sources read, beside each sample's own file."""
+        for leaf in leaves(self.reader):
+            yield from annotation_files(leaf.owner())
 
     def origins(self, refs: list[Any]) -> tuple[set[str], list[str | None]]:
         """The files that these samples come from, and for records each one's episode or recording."""
@@ -123,7 +121,8 @@ class Units:
             if fault is None:
                 error.add_note(f"While writing sample {key!r}" + (f" of {file}." if file else "."))
             else:
-                fault.file, fault.sample = fault.file or file, key if fault.sample is None else fault.sample
+                fault.file = fault.file or file
+                fault.sample = key if fault.sample is None else fault.sample
             raise
 
     def inspect(self) -> list[Any]:

@@ -6,7 +6,6 @@ import itertools
 import multiprocessing
 import os
 import signal
-import threading
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import (
@@ -25,8 +24,8 @@ from typing import Any
 import torch
 
 from flash_data.cache.notes import data_files
+from flash_data.pack.arrow_store import Value, checksum, write_part
 from flash_data.pack.draft import Draft
-from flash_data.pack.formats.arrow_store_writer import Value, checksum, write_part
 from flash_data.pack.schema import Schema
 from flash_data.pack.units import Units
 from flash_data.support import children
@@ -62,7 +61,7 @@ class PackJob:
     written: Any = field(default_factory=lambda: children.CONTEXT.Value("q", 0))
     stopped: Any = field(default_factory=lambda: children.CONTEXT.RawValue("b", 0))
 
-    def write_unit(self, unit: int) -> None:
+    def write_unit(self, unit: int, report: Callable[[], object] = lambda: None) -> None:
         receipts = self.draft.receipts(unit)
         number, done = len(receipts), sum(receipt["rows"] for receipt in receipts)
         part, located, opened = _WaitingRows(), set[str](), set[str]()
@@ -83,6 +82,7 @@ class PackJob:
                     part.size += row_bytes(row)
                 with self.written.get_lock():
                     self.written.value += len(batch)
+                report()
         self._keep(unit, number, part, located, opened, last=True)
 
     def still_matches(self, unit: int) -> bool:
@@ -102,10 +102,8 @@ class PackJob:
     def _keep(
         self, unit: int, number: int, part: _WaitingRows, located: set[str], opened: set[str], last: bool
     ) -> None:
-        rows, read = (
-            part.rows,
-            [path for path in data_files(opened) if not path.startswith(str(self.draft.folder))],
-        )
+        rows = part.rows
+        read = [path for path in data_files(opened) if not path.startswith(str(self.draft.folder))]
         opened.clear()
         receipt = {
             "part": write_part(self.draft.part_path(unit, number), self.schema.specs, rows) if rows else None,
@@ -157,7 +155,7 @@ def _checksums(row: Row) -> list[int]:
     return list(map(checksum, row))
 
 
-def run(job: PackJob, units: Sequence[int], workers: int, report: Callable[[], None]) -> None:
+def run(job: PackJob, units: Sequence[int], workers: int, report: Callable[[], object]) -> None:
     """Write these units, calling `report` now and then. The first error stops them all."""
     at_once = max(1, min(workers, len(units)))
     job.threads = max(1, workers // at_once)
@@ -168,7 +166,9 @@ def run(job: PackJob, units: Sequence[int], workers: int, report: Callable[[], N
     elif at_once > 1 and (job.units.traits.threads_only or not job.units.traits.user_code):
         pool = ThreadPoolExecutor(at_once)
     else:  # on the caller's thread, where its connections and handles were made
-        return _run_here(job, units, report)
+        for unit in units:
+            job.write_unit(unit, report)
+        return
     with pool:
         try:
             with children.starting("num_workers=0"):
@@ -188,24 +188,6 @@ def run(job: PackJob, units: Sequence[int], workers: int, report: Callable[[], N
                     "fewer workers; with num_workers=0 a crash in the dataset shows where it happens."
                 ) from error
             raise
-
-
-def _run_here(job: PackJob, units: Sequence[int], report: Callable[[], None]) -> None:
-    ended = threading.Event()
-
-    def keep_reporting() -> None:
-        while not ended.wait(0.2):
-            report()
-
-    reporter = threading.Thread(target=keep_reporting, daemon=True)
-    reporter.start()
-    try:
-        for unit in units:
-            job.write_unit(unit)
-    finally:
-        ended.set()
-        reporter.join()
-    report()
 
 
 def _start_worker(job: PackJob, parent: int) -> None:

@@ -1,27 +1,50 @@
-"""`DatasetWriter`."""
+"""`DatasetWriter`, and one run of it: plan, write this rank's share, wait for the others, finish."""
 
 from __future__ import annotations
 
+import functools
+import logging
+import operator
 import os
+import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch.utils.data import Subset
+from tqdm.auto import tqdm
 
+from flash_data.cache.key import key_and_paths
+from flash_data.codecs.stored import Spec
+from flash_data.core.records import approximate_size
+from flash_data.errors import DataError
 from flash_data.io import remote
 from flash_data.loading.run.executors import default_workers
-from flash_data.pack.fields import Field
-from flash_data.pack.image_field import RGBImageField
-from flash_data.pack.outputs import output_for
-from flash_data.pack.schema import Schema
+from flash_data.pack import work
+from flash_data.pack.arrow_store import VERSION, Groups
+from flash_data.pack.draft import Draft
+from flash_data.pack.fields import Field, RGBImageField, field_for
+from flash_data.pack.outputs import Output, Written, output_for
+from flash_data.pack.schema import Schema, TooNarrow, infer
 from flash_data.pack.units import Piped, Units
-from flash_data.pack.writing import Writing
 from flash_data.sources.backed import source_of
 from flash_data.sources.base import IndexedSource
 from flash_data.sources.convert import as_source
 from flash_data.sources.dataset import MapDataset
 from flash_data.sources.shards.webdataset import WebDataset
+from flash_data.support.files import Access
+from flash_data.support.optional import require
+
+logger = logging.getLogger("flash_data")
+
+GRACE_SECONDS = 20.0  # after which the shares of ranks that have not come are taken over
+_FEWEST_UNITS, _FEWEST_ROWS = 16, 16
+_USUAL_UNITS, _SMALL_UNIT = 1024, 8 << 20
+_BATCH_ROWS, _BATCH_BYTES = 256, 4 << 20
+_IMPORTED = time.time()
+_known_results: set[tuple[Path, int]] = set()
 
 
 class DatasetWriter:
@@ -61,6 +84,7 @@ class DatasetWriter:
             raise TypeError('fields must be a dict such as {"label": fd.pack.IntField()}, or None.')
         if image is not None and (fields is not None or not isinstance(image, RGBImageField)):
             raise TypeError("image= takes an RGBImageField, and is only for when no fields are given.")
+        require("pyarrow", "arrow")
         self._output = output_for(Path(remote.local_path(os.fspath(path))).absolute(), shard_bytes)
         self._fields = None if fields is None else Schema(dict(fields), False, self._output.for_ffcv).fields
         self._image = image or RGBImageField()
@@ -90,13 +114,217 @@ class DatasetWriter:
                 `lambda shard: shard.decode("rgb8").to_tuple("jpg", "cls")`. It needs the webdataset package.
         """
         source = WebDataset(shards)
-        return self.from_source(
-            source if pipeline is None else source_of(Piped(source.make_reader(), pipeline), source)
-        )
+        if pipeline is None:
+            return self.from_source(source)
+        return self.from_source(source_of(Piped(source.make_reader(), pipeline), source))
 
     def from_source(self, source: Any) -> int:
         """Write anything that `fd.as_source` takes, in its stored order. Returns the number of samples."""
         units = Units(as_source(source))
-        return Writing(
+        return _Writing(
             self._output, units, self._fields, self._image, self._workers, self._overwrite, self._progress
         ).run()
+
+
+class _Writing:
+    def __init__(
+        self,
+        output: Output,
+        units: Units,
+        fields: dict[str, Field] | None,
+        image: RGBImageField,
+        workers: int,
+        overwrite: bool,
+        progress: bool,
+    ) -> None:
+        self._output, self._units, self._fields, self._image = output, units, fields, image
+        self._workers, self._overwrite, self._progress = workers, overwrite, progress
+        self._rank, self._world = _ranks()
+        self._draft = Draft(output.draft, needs_locks=self._world > 1)
+        self._began = time.monotonic()
+        self._count: int | None = None
+
+    def run(self) -> int:
+        """Returns the number of samples."""
+        if self._is_needed():
+            with closing(self._draft):
+                try:
+                    self._write()
+                finally:
+                    self._units.reader.close()
+        if (result := self._output.finished_file()) is not None:
+            _known_results.add((result, result.stat().st_mtime_ns))
+        return self._output.count() if self._count is None else self._count
+
+    def _is_needed(self) -> bool:
+        """False for a rank that comes after the others have finished."""
+        result = self._output.finished_file()
+        if result is not None and self._world > 1:
+            status = result.stat()
+            if status.st_mtime > _process_start() and (result, status.st_mtime_ns) not in _known_results:
+                return False
+        self._draft.check_is_ours()
+        if self._output.is_taken() and not self._overwrite:
+            raise FileExistsError(f"{self._output.path} exists. Pass overwrite=True to replace it.")
+        self._output.replaced_files()
+        return True
+
+    def _write(self) -> None:
+        with self._draft.entering() as alone:
+            try:
+                plan = self._plan(alone) if self._is_needed() else None
+            finally:
+                if alone and self._draft.plan() is None:
+                    self._draft.remove()
+        while plan is not None:
+            try:
+                return self._carry_out(plan)
+            except TooNarrow as narrow:
+                name, wider, error = narrow.args
+                if self._world > 1 or not self._units.repeatable:
+                    error.fix = (
+                        f"it was inferred from a few samples; pass `fields`, with {field_for(wider)!r}"
+                    )
+                    raise error from None
+                logger.warning("Writing starts again with %r, because of %s", field_for(wider), error.cause)
+                plan["specs"][name] = wider.to_json()
+                self._draft.empty()
+                self._draft.save_plan(plan)
+
+    def _plan(self, alone: bool) -> dict[str, Any]:
+        source, old = self._units.source, self._draft.plan()
+        request = [VERSION, self._units.reader.fingerprint(), repr(self._fields), repr(self._image)]
+        if not alone:
+            if self._world == 1 or old is None or old["request"] != request:
+                raise FileExistsError(f"Another process is writing {self._output.path}.")
+            return old
+        key, paths = key_and_paths(source) if self._units.repeatable else (None, set())
+        if old is not None and key is not None and (old["request"], old["key"]) == (request, key):
+            with suppress(TooNarrow):  # samples show what no key can, such as another database
+                if all(map(self._job(old).still_matches, range(len(self._units)))):
+                    return old
+        if old is not None:
+            logger.warning(
+                "Writing %s from the start: the data or its code may have changed since it was begun.",
+                self._output.path,
+            )
+        self._draft.empty()
+        access = Access(self._draft.folder).allowed([*paths, *self._units.side_files()])
+        plan = {"request": request, "key": key, "access": access, **self._measure()}
+        self._draft.save_plan(plan)
+        return plan
+
+    def _measure(self) -> dict[str, Any]:
+        """The fields, and the size of a unit. Neither depends on the number of workers or ranks."""
+        samples = self._units.inspect()
+        if self._fields is None and not samples:
+            raise DataError(
+                "there are no samples to infer fields from", fix="check the source, or pass `fields`"
+            )
+        specs = infer(samples, self._output.for_ffcv) if self._fields is None else {}
+        if self._fields is None and not specs:
+            raise DataError("the first sample has no values", fix="check the source")
+        plan: dict[str, Any] = {"specs": {name: spec.to_json() for name, spec in specs.items()}}
+        schema, loaded, stored = self._schema(plan), [1], [1]
+        for sample in samples[:: max(1, len(samples) // 4)]:
+            loaded.append(approximate_size(sample))
+            with suppress(DataError, TooNarrow):  # writing will name the sample
+                stored.append(work.row_bytes(schema.encode(sample, 0)))
+        size = max(stored)
+        count = (self._units.samples() or 0) if self._units.indexed else 0
+        unit_bytes = min(work.PART_BYTES // 2, max(_SMALL_UNIT, size * count // _USUAL_UNITS))
+        plan["rows"] = max(1, min(unit_bytes // size, max(_FEWEST_ROWS, -(-count // _FEWEST_UNITS))))
+        plan["batch"] = max(1, min(_BATCH_ROWS, _BATCH_BYTES // max(size, *loaded)))
+        return plan
+
+    def _schema(self, plan: dict[str, Any]) -> Schema:
+        inferred = {
+            name: field_for(Spec.from_json(spec), self._image) for name, spec in plan["specs"].items()
+        }
+        return Schema(self._fields or inferred, self._fields is None, self._output.for_ffcv)
+
+    def _job(self, plan: dict[str, Any]) -> work.PackJob:
+        self._units.rows = plan["rows"]
+        return work.PackJob(self._units, self._schema(plan), self._draft, plan["batch"])
+
+    def _carry_out(self, plan: dict[str, Any]) -> None:
+        job, draft = self._job(plan), self._draft
+        # This rank's share comes first.
+        ranks = [(self._rank + ahead) % self._world for ahead in range(self._world)]
+        shares = {rank: list(range(rank, len(self._units), self._world)) for rank in ranks}
+        done_before = sum(receipt["rows"] for unit in shares[self._rank] for receipt in draft.receipts(unit))
+        with self._progress_bar(done_before) as bar:
+
+            def report() -> None:
+                bar.update(done_before + job.written.value - bar.n)
+
+            while shares and not draft.is_gone():
+                overdue = time.monotonic() - self._began > GRACE_SECONDS
+                for rank, share in list(shares.items()):
+                    is_mine = (rank == self._rank or overdue) and draft.claim(rank)
+                    shares[rank] = left = [unit for unit in share if not draft.is_done(unit)]
+                    if left and is_mine and not draft.is_gone():
+                        work.run(job, left, self._workers, report)
+                    if is_mine or not left:
+                        del shares[rank]
+                if shares:
+                    time.sleep(0.2)
+        draft.take_control()
+        if not draft.is_gone():
+            self._finish(job.schema, plan)
+
+    def _progress_bar(self, done: int) -> tqdm:
+        title, total = f"Writing {self._output.path.name!r}", self._units.samples()
+        if self._world > 1:
+            title, total = f"{title} (rank 0 of {self._world})", None
+        hidden = not self._progress or self._rank > 0
+        return tqdm(desc=title, total=total, initial=done, unit=" samples", disable=hidden)
+
+    def _finish(self, schema: Schema, plan: dict[str, Any]) -> None:
+        by_unit = [self._draft.receipts(unit) for unit in range(len(self._units))]
+        if not all(receipts and receipts[-1]["last"] for receipts in by_unit):
+            raise OSError(
+                f"Parts have gone from {self._draft.folder}. Run the same call again to write them."
+            )
+        classes = self._units.source.classes
+        classes = None if classes is None else [None if name is None else str(name) for name in classes]
+        filled = [receipt for receipts in by_unit for receipt in receipts if receipt["rows"]]
+        access = functools.reduce(operator.and_, (receipt["access"] for receipt in filled), plan["access"])
+        groups = self._units.groups() or _groups_in(filled)
+        self._output.finish(Written(schema.specs, filled, classes, groups, access))
+        self._count = sum(receipt["rows"] for receipt in filled)
+        self._draft.remove()
+
+
+def _groups_in(receipts: list[dict[str, Any]]) -> Groups | None:
+    runs = [run for receipt in receipts for run in receipt["groups"]]
+    if all(name is None for name, _ in runs):
+        return None
+    starts: list[int] = []
+    names: list[str] = []
+    row = 0
+    for name, length in runs:
+        if name is None:  # in a Mix, beside episodes
+            starts += range(row, row + length)
+            names += (f"sample {number}" for number in range(row, row + length))
+        elif names[-1:] != [name]:
+            starts.append(row)
+            names.append(name)
+        row += length
+    return Groups(starts, names)
+
+
+def _ranks() -> tuple[int, int]:
+    if torch.distributed.is_available() and torch.distributed.is_initialized():
+        return torch.distributed.get_rank(), torch.distributed.get_world_size()
+    if "RANK" in os.environ and "WORLD_SIZE" in os.environ:
+        return int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+    return 0, 1
+
+
+def _process_start() -> float:
+    """A result that is newer than this, and that this process has not seen, is its own job's work."""
+    with suppress(OSError, ValueError, IndexError, AttributeError):
+        ticks = int(Path("/proc/self/stat").read_text().rpartition(")")[2].split()[19])
+        return time.time() - time.clock_gettime(time.CLOCK_BOOTTIME) + ticks / os.sysconf("SC_CLK_TCK")
+    return _IMPORTED

@@ -10,8 +10,7 @@ from pathlib import Path
 import pytest
 
 import flash_data as fd
-from flash_data.pack import DatasetWriter, tar_shards
-from flash_data.pack.formats import beton
+from flash_data.pack import DatasetWriter, beton, tar_shards
 from tests.cli.conftest import jpeg, labelled, write_shard
 from tests.pack.support import encoded, picture
 from tests.support.servers import FileServer
@@ -68,22 +67,19 @@ def test_pack_keeps_what_ffcv_wrote(cli, shards, real_data, name):
 
 @pytest.mark.parametrize("marked", [True, False])
 @pytest.mark.parametrize("output", OUTPUTS)
-def test_pack_replaces_its_own_output(cli, shards, monkeypatch, output, marked):
+def test_pack_replaces_only_what_bears_its_mark(cli, shards, monkeypatch, output, marked):
     with monkeypatch.context() as patch:
         if not marked:  # as earlier releases wrote it
             patch.setattr(tar_shards, "MARK", "")
             patch.setattr(beton, "_MARK", bytes(16))
         DatasetWriter(output, num_workers=0, progress=False, shard_bytes=50_000).from_source(shards)
     assert pack(cli, "shards/part-0.tar", output)[0] == 2
-    assert pack(cli, "shards/part-0.tar", output, "--overwrite")[0] == 0
-    assert len(list(fd.as_source(output.replace("%02d", "*")))) == 5
-
-
-def test_a_shard_beside_unmarked_ones_is_kept(cli, shards):
-    write_shard(Path("out-00.tar"), labelled([0]))
-    write_shard(Path("out-07.tar"), labelled([1]))
-    assert pack(cli, shards, "out-%02d.tar", "--overwrite")[0] == 2
-    assert Path("out-07.tar").exists()
+    before = files_in(".")
+    status = pack(cli, "shards/part-0.tar", output, "--overwrite")[0]
+    if marked or output == "out":  # a pack has always said what it is
+        assert status == 0 and len(list(fd.as_source(output.replace("%02d", "*")))) == 5
+    else:
+        assert status == 2 and files_in(".") == before
 
 
 @pytest.mark.parametrize("command", ["preview", "index"])

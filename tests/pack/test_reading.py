@@ -14,8 +14,7 @@ import pytest
 
 import flash_data as fd
 from flash_data.io import flat
-from flash_data.pack import NDArrayField, Packed
-from flash_data.pack.formats import arrow_store
+from flash_data.pack import NDArrayField, Packed, arrow_store
 from tests.cache.support import assert_same
 from tests.pack.support import FIELDS, assert_every_field, assert_near, every_field, picture, write
 from tests.stress import fuzz_pack

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import flash_data as fd
-from flash_data.pack import DatasetWriter, IntField, Packed, RGBImageField, work, writing
+from flash_data.pack import DatasetWriter, IntField, Packed, RGBImageField, work
 from tests.cache.support import Parts, assert_same, row
 from tests.pack.support import encoded, picture, pixels_of, write
 from tests.support.ranks import run_ranks
@@ -212,7 +212,7 @@ def test_ranks_share_the_work(tmp_path, loads):
             assert labels(tmp_path / name) == list(range(400))
         with pytest.raises(FileExistsError):
             write(tmp_path / "data", Logged())
-        writing.GRACE_SECONDS = 0.1
+        fd.pack.writer.GRACE_SECONDS = 0.1
         for turn in range(2):  # rank 0 alone, as in prepare_data; then rank 1, too late to help
             if torch.distributed.get_rank() == turn:
                 counts.append(len(write(tmp_path / "alone", [{"a": i} for i in range(99)])))

@@ -23,7 +23,7 @@ if not __package__:
     sys.path.insert(0, str(Path(__file__).parents[2]))
 
 import flash_data as fd
-from flash_data.pack.formats import arrow_store
+from flash_data.pack import arrow_store
 from tests.cache.support import assert_same
 from tests.pack.support import FIELDS, every_field, write
 

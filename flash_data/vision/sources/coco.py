@@ -140,6 +140,9 @@ class Coco(FileSource):
             samples.append(sample)
         return samples
 
+    def _shared_files(self) -> list[str]:
+        return [self.annotations]
+
     def _settings(self) -> tuple[Any, ...]:
         shapes = (self.masks, self.keypoints) if self.masks or self.keypoints else ()
         return repr(remote.stat(self.annotations)), identity(self.annotations), self.contiguous, *shapes

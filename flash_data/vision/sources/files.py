@@ -240,7 +240,11 @@ class FileSource(IndexedSource):
         return np.where(positions < 0, positions + len(self), positions)
 
     def _other_files(self) -> Iterable[str]:
-        """The URLs of the files beside the images that samples are made of."""
+        """The URLs of each image's own annotation."""
+        return ()
+
+    def _shared_files(self) -> Iterable[str]:
+        """The URLs of the files that annotate or name all images."""
         return ()
 
     def _labels(self) -> np.ndarray | None:
@@ -281,8 +285,11 @@ class _FileReader(IndexedSourceReader[FileSource]):
         return (files, *settings) if (settings := source._settings()) else files
 
 
-def label_files(source: object) -> Iterable[str]:
-    return source._other_files() if isinstance(source, FileSource) else ()
+def annotation_files(source: object) -> Iterator[str]:
+    """The files beside the images that a source reads, if it is a FileSource."""
+    if isinstance(source, FileSource):
+        yield from source._shared_files()
+        yield from source._other_files()
 
 
 def _remote_versions(urls: list[str]) -> Iterator[Any]:

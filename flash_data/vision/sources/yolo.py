@@ -247,6 +247,9 @@ class Yolo(FileSource):
     def _other_files(self) -> Iterable[str]:
         return (labels_of(self._url(name)) for name in self._names) if self._is_labelled else ()
 
+    def _shared_files(self) -> list[str]:
+        return [self.path]
+
     def _settings(self) -> tuple[Any, ...]:
         description = self._listing.description  # its paths may hold passwords, and only lead to the files
         return description.classes, description.points, description.flip_pairs, self.masks

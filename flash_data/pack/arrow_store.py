@@ -6,10 +6,14 @@ The manifest says where each buffer is, so reading parses no Arrow metadata and 
 from __future__ import annotations
 
 import json
+import operator
+import os
 import re
+import struct
 import zlib
 from collections.abc import Mapping, Sequence
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -19,7 +23,6 @@ from flash_data.errors import DataError
 from flash_data.io import remote
 from flash_data.io.flat import open_flat
 from flash_data.io.transports import Options
-from flash_data.pack.formats.groups import Groups, too_many_groups
 
 FORMAT = "flash_data.pack"
 VERSION = 1
@@ -30,10 +33,41 @@ PART_NAME = re.compile(r"part-[0-9-]+\.arrow")
 _LONGEST_MANIFEST = 256 << 20
 _LARGEST_PART = 1 << 40
 _COPY_AGAIN = "copy the pack again, or write it again"
+Value = tuple[tuple[int, ...], bytes]  # integers and data
+
+
+class Groups(NamedTuple):
+    """The first sample of each run. With `names`, runs of one name belong together."""
+
+    starts: list[int]
+    names: list[str] | None
+
+    @staticmethod
+    def from_json(found: Any, count: int) -> Groups | None:
+        """Raises ValueError or TypeError if it does not describe `count` samples."""
+        if found is None:
+            return None
+        starts, names = found
+        is_ascending = all(map(operator.le, starts, [*starts[1:], count]))
+        if starts[:1] != [0] or set(map(type, starts)) != {int} or not is_ascending:
+            raise ValueError("the episodes do not divide the samples")
+        if names is not None and (len(names) != len(starts) or set(map(type, names)) != {str}):
+            raise ValueError("the episodes' names do not fit them")
+        return Groups(starts, names)
+
+
+def too_many_groups() -> DataError:
+    return DataError(
+        "the list of which samples belong together is too long to be read back",
+        fix="write tar shards, or write each source of a Mix on its own",
+    )
 
 
 def manifest_bytes(
-    specs: Mapping[str, Spec], parts: list[dict[str, Any]], classes: Any, groups: Groups | None = None
+    specs: Mapping[str, Spec],
+    parts: list[dict[str, Any]],
+    classes: Sequence[str | None] | None = None,
+    groups: Groups | None = None,
 ) -> bytes:
     manifest = {
         "format": FORMAT,
@@ -106,7 +140,7 @@ class PackReader:
         self._ends = self._flat.bases + self._sizes
         self._addresses = np.ascontiguousarray((self._buffers + self._flat.bases[:, None]).T)
         self._checksums = checksums
-        self._remembers = remote.is_local(folder)  # what is fetched again must be checked again
+        self._is_local = remote.is_local(folder)
         self._checked: dict[tuple[str, ...], np.ndarray] = {}
 
     def _read_layout(self, manifest: dict[str, Any]) -> None:
@@ -121,9 +155,8 @@ class PackReader:
             rows, size, buffers = part["rows"], part["bytes"], part["buffers"]
             if not PART_NAME.fullmatch(part["file"]):
                 raise ValueError(f"a part is called {part['file']!r}")
-            if {type(n) for n in (rows, size, part["crc32"], *buffers)} != {
-                int
-            } or not 0 < rows < size < _LARGEST_PART:
+            are_whole = all(type(number) is int for number in (rows, size, part["crc32"], *buffers))
+            if not are_whole or not 0 < rows < size < _LARGEST_PART:
                 raise ValueError(f"the numbers of {part['file']}")
             if not all(0 <= at <= size - 8 - rows * step for at, step in zip(buffers, strides, strict=True)):
                 raise ValueError(f"a buffer lies outside {part['file']}")
@@ -140,14 +173,14 @@ class PackReader:
         parts = self._starts.searchsorted(indices, "right") - 1
         rows = indices - self._starts[parts]
         stored = {name: self._column(name, indices, parts, rows) for name in names}
-        if self._checksums:
+        if self._checksums and not self._is_local:  # what is fetched again must be checked again
+            self._check(stored, indices, np.arange(len(indices)), parts, rows)
+        elif self._checksums:
             if (checked := self._checked.get(names)) is None:
-                checked = self._checked[names] = np.zeros(self.count if self._remembers else 0, bool)
-            new = np.flatnonzero(~checked[indices]) if self._remembers else np.arange(len(indices))
-            if len(new):
-                self._check(stored, indices, new, self._addresses[0][parts[new]], rows[new])
-                if self._remembers:
-                    checked[indices] = True
+                checked = self._checked[names] = np.zeros(self.count, bool)
+            if len(new := np.flatnonzero(~checked[indices])):
+                self._check(stored, indices, new, parts, rows)
+                checked[indices] = True
         return stored
 
     def _column(self, name: str, indices: np.ndarray, parts: np.ndarray, rows: np.ndarray) -> Stored:
@@ -168,11 +201,12 @@ class PackReader:
         stored: dict[str, Stored],
         indices: np.ndarray,
         new: np.ndarray,
-        tables: np.ndarray,
+        parts: np.ndarray,
         rows: np.ndarray,
     ) -> None:
+        """Checks the values at the places `new`."""
         width = 4 * len(self.specs)
-        expected = self._flat.rows(tables + rows * width, width).view("<u4")
+        expected = self._flat.rows(self._addresses[0][parts[new]] + rows[new] * width, width).view("<u4")
         for name, (integers, data) in stored.items():
             values = [data[at] for at in new.tolist()] if isinstance(data, list) else _split(data, new)
             seeds = [0] * len(new) if integers is None else map(zlib.crc32, _split(integers, new))
@@ -215,3 +249,78 @@ def _split(table: np.ndarray, rows: np.ndarray) -> Sequence[bytes]:
         return [b""] * len(rows)
     chosen = table if len(rows) == len(table) else table[rows]
     return chosen.view(f"V{table.shape[1] * table.itemsize}")[:, 0].tolist()
+
+
+def checksum(value: Value) -> int:
+    integers, data = value
+    return zlib.crc32(data, zlib.crc32(struct.pack(f"<{len(integers)}q", *integers)) if integers else 0)
+
+
+def write_part(path: Path, specs: Mapping[str, Spec], rows: Sequence[Sequence[Value]]) -> dict[str, Any]:
+    """Returns the part's entry in the manifest. The file appears whole or not at all."""
+    import pyarrow as pa
+
+    columns = list(zip(*rows, strict=True))
+    arrays = [_array(spec, column) for spec, column in zip(specs.values(), columns, strict=True)]
+    checksums = np.array([list(map(checksum, column)) for column in columns], "<u4").T.ravel()
+    arrays.append(pa.FixedSizeListArray.from_arrays(_numbers(checksums.dtype, checksums), len(specs)))
+    batch = pa.RecordBatch.from_arrays(arrays, [*specs, CHECKSUMS])
+    draft = path.with_name(f".{path.name}.{os.getpid()}")
+    with open(draft, "wb") as file:
+        with pa.ipc.new_file(file, batch.schema) as writer:
+            writer.write_batch(batch)
+        file.flush()
+        os.fsync(file.fileno())  # or after a power cut it might look whole, and hold zeros
+    with pa.memory_map(str(draft)) as mapped:
+        whole = mapped.read_buffer()
+    written = pa.ipc.open_file(whole).get_batch(0)
+    buffers = [written.column(len(specs)).buffers()[-1]]
+    for number, spec in enumerate(specs.values()):
+        buffers += _buffers(spec, written.column(number))
+    entry = {
+        "file": path.name,
+        "rows": len(rows),
+        "bytes": whole.size,
+        "crc32": zlib.crc32(whole),
+        "buffers": [buffer.address - whole.address if buffer else 0 for buffer in buffers],
+    }
+    draft.replace(path)
+    return entry
+
+
+def _array(spec: Spec, values: Sequence[Value]) -> Any:
+    import pyarrow as pa
+
+    count, size = len(values), spec.size
+    data = b"".join([value[1] for value in values])
+    if spec.kind in ("int", "float"):
+        return _numbers(np.dtype("<i8" if spec.kind == "int" else "<f8"), data)
+    if size is not None:
+        dtype = spec.dtype
+        if size and dtype.kind in "iuf" and dtype.itemsize <= 8 and dtype.isnative:
+            return pa.FixedSizeListArray.from_arrays(_numbers(dtype, data), size // dtype.itemsize)
+        return pa.Array.from_buffers(pa.binary(size), count, [None, pa.py_buffer(data)])
+    offsets = np.cumsum([0, *(len(value[1]) for value in values)]).astype("<i8")
+    kind = pa.large_string() if spec.kind == "json" else pa.large_binary()
+    array = pa.Array.from_buffers(kind, count, [None, pa.py_buffer(offsets), pa.py_buffer(data)])
+    if not spec.integers:
+        return array
+    integers = np.array([value[0] for value in values], "<i8").ravel()
+    listed = pa.FixedSizeListArray.from_arrays(_numbers(integers.dtype, integers), spec.integers)
+    return pa.StructArray.from_arrays([array, listed], ["data", "info" if spec.kind == "image" else "shape"])
+
+
+def _numbers(dtype: np.dtype, data: Any) -> Any:
+    import pyarrow as pa
+
+    buffer = pa.py_buffer(data)
+    return pa.Array.from_buffers(pa.from_numpy_dtype(dtype), buffer.size // dtype.itemsize, [None, buffer])
+
+
+def _buffers(spec: Spec, array: Any) -> list[Any]:
+    """The buffers of integers, offsets and data."""
+    if spec.size is not None:
+        return [None, None, array.buffers()[-1]]
+    if not spec.integers:
+        return [None, *array.buffers()[1:]]
+    return [array.field(1).buffers()[-1], *array.field(0).buffers()[1:]]

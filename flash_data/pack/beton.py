@@ -17,7 +17,7 @@ from flash_data.errors import DataError
 from flash_data.io import remote
 from flash_data.io.flat import open_flat
 from flash_data.io.transports import Options
-from flash_data.pack.formats.groups import Groups, too_many_groups
+from flash_data.pack.arrow_store import Groups, too_many_groups
 from flash_data.support.randomness import key_of
 
 VERSION = 2
@@ -29,6 +29,7 @@ _NOTE = struct.Struct("<16sQ")  # after the rows, where FFCV does not look: our 
 _MARK = b"flash-data note\0"
 _LONGEST_NOTE = 256 << 20
 _TYPES = ("float", "int", "image", "bytes", "ndarray", "json", "tensor")
+_CUSTOM_TYPE = 255
 _SPAN = np.dtype([("pointer", "<u8"), ("size", "<u8")])
 _COLUMNS = {
     "float": np.dtype("<f8"),
@@ -54,15 +55,13 @@ def _has_data(spec: Spec) -> bool:
 class BetonReader:
     """Gathers stored values by row. The format has no checksums, so only its structure can be checked."""
 
-    classes = None
-
     def __init__(self, url: str, options: Options, window: int | None) -> None:
         self._name = remote.redact(url)
         self.data_bytes = size = remote.stat(url, options=options).size or 0
         if size < _HEADER.size:
             raise self._damaged("it is too short for a header")
         self._flat = open_flat([url], [size], options, window)
-        version, fields, self._page, self.count, self._table = _HEADER.unpack(self._read(0, _HEADER.size))
+        version, fields, _, self.count, self._table = _HEADER.unpack(self._read(0, _HEADER.size))
         if version != VERSION:
             cause = f"not a pack or a version {VERSION} .beton file (its version would be {version})"
             raise DataError(cause, file=self._name, fix="check the path, or write it again with FFCV 1.0")
@@ -80,9 +79,8 @@ class BetonReader:
         self._numbers = {name: number for number, name in enumerate(self.specs)}
         self._data = self._rows + self.count * self._row.itemsize
         self._allocated = (size - self._table) // 24
-        if self._data > self._table or 0 < self._allocated < self.count * sum(
-            map(_has_data, self.specs.values())
-        ):
+        values = self.count * sum(map(_has_data, self.specs.values()))
+        if self._data > self._table or 0 < self._allocated < values:
             raise self._damaged("it is cut short, or its header is wrong")
         self.identity = f"{key_of(size, self._read(0, min(self._data, 1 << 16)).hex()):016x}"
 
@@ -99,18 +97,18 @@ class BetonReader:
         if mark != _MARK:
             return None
         if length > min(room, _LONGEST_NOTE):
-            raise self._damaged("its list of episodes is too long")
-        return parse_json(bytes(self._read(self._data + _NOTE.size, length)), file=self._name)
+            raise self._damaged("its note is too long")
+        note = parse_json(bytes(self._read(self._data + _NOTE.size, length)), file=self._name)
+        if not isinstance(note, dict):
+            raise self._damaged("its note is no JSON object")
+        return note
 
-    def is_ours(self) -> bool:
-        """By our note, or else by our layout: FFCV aligns no value, and gives small files large pages."""
-        if self.note is not None:
-            return True
-        table = np.frombuffer(self._read(self._table, 24 * self._allocated), "<u8").reshape(-1, 3)
-        samples, pointers, sizes = table.astype(np.int64).T
-        needs_large_pages = self.data_bytes > 8 * _USUAL_PAGE or sizes.max(initial=0) > _SMALLEST_PAGE // 2
-        is_in_order = len(table) and (np.diff(samples) >= 0).all() and not (pointers % 8).any()
-        return bool(is_in_order and (self._page == _SMALLEST_PAGE or needs_large_pages))
+    @cached_property
+    def classes(self) -> list[str] | None:
+        classes = None if self.note is None else self.note.get("classes")
+        if not isinstance(classes, list | None):
+            raise self._damaged("its class names are no list")
+        return classes
 
     @cached_property
     def groups(self) -> Groups | None:
@@ -197,6 +195,21 @@ class BetonReader:
         """There is nothing to check beyond what reading each sample does."""
 
 
+def looks_like_beton(head: bytes) -> bool:
+    """The format has no signature, so look for a likely header and first field."""
+    if len(head) < _HEADER.size + 17:
+        return False
+    version, fields, page, _, _ = _HEADER.unpack_from(head)
+    is_known_type = head[_HEADER.size] < len(_TYPES) or head[_HEADER.size] == _CUSTOM_TYPE
+    return (
+        version == VERSION
+        and fields > 0
+        and page >= _SMALLEST_PAGE
+        and page.bit_count() == 1
+        and is_known_type
+    )
+
+
 def obstacle(name: str, spec: Spec) -> str | None:
     """Why a .beton file cannot hold this field, if it cannot."""
     if not name.isascii() or len(name) > 16 or "\0" in name:
@@ -224,17 +237,17 @@ def write_beton(
     count: int,
     page: int,
     batches: Iterable[dict[str, Stored]],
-    groups: Groups | None,
+    note: dict[str, Any],
 ) -> None:
     """The header is written last, so a file that was cut off does not open."""
     row_type = _row_type(specs)
     file.write(bytes(_HEADER.size) + b"".join(_descriptor(name, spec) for name, spec in specs.items()))
     rows_at = file.tell()
-    note = json.dumps({"groups": groups}).encode()
-    if len(note) > _LONGEST_NOTE:
+    text = json.dumps(note).encode()
+    if len(text) > _LONGEST_NOTE:
         raise too_many_groups()
     file.seek(rows_at + count * row_type.itemsize)
-    file.write(_NOTE.pack(_MARK, len(note)) + note + bytes(-len(note) % 8))
+    file.write(_NOTE.pack(_MARK, len(text)) + text + bytes(-len(text) % 8))
     data_at = file.tell()
     position = -(-data_at // page) * page
     pointed = [name for name, spec in specs.items() if _has_data(spec)]
@@ -246,12 +259,8 @@ def write_beton(
         if pointed:
             position = _write_data(file, position, page, [(specs[n], batch[n].data) for n in pointed], table)
         for number, (name, spec) in enumerate(specs.items()):
-            _fill(
-                rows[f"f{number}"],
-                spec,
-                batch[name],
-                table[:, pointed.index(name)] if _has_data(spec) else None,
-            )
+            own = table[:, pointed.index(name)] if _has_data(spec) else None
+            _fill(rows[f"f{number}"], spec, batch[name], own)
         file.seek(rows_at + done * row_type.itemsize)
         file.write(rows.tobytes())
         allocations.append(table)
@@ -285,7 +294,7 @@ def _write_data(
     return position
 
 
-def _fill(column: np.ndarray, spec: Spec, stored: Stored, allocations: Any) -> None:
+def _fill(column: np.ndarray, spec: Spec, stored: Stored, allocations: np.ndarray | None) -> None:
     if allocations is None:
         column[:] = stored.data.view(column.dtype)[:, 0]
     elif spec.size is not None:

@@ -1,1 +1,0 @@
-"""Packs and .beton files as bytes."""
