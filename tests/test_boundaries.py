@@ -12,7 +12,7 @@ FOREIGN = {
     ("network.py", "_timeout"),
     ("factory.py", "_op"),
     ("huggingface.py", "_indices"),
-    ("changes.py", "_version"),
+    ("freshness.py", "_version"),
 }
 
 

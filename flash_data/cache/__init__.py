@@ -7,8 +7,14 @@ from pathlib import Path
 
 from flash_data.cache.place import Place, Section, SharedMemory
 from flash_data.cache.preparation import Preparation
-from flash_data.cache.sharded import CachedByContent, CachedSharded, has_stable_shards
-from flash_data.cache.source import Cached, CachedIndexed, renew_caches
+from flash_data.cache.readers import (
+    Cached,
+    CachedByContent,
+    CachedIndexed,
+    CachedSharded,
+    has_stable_shards,
+    renew_caches,
+)
 from flash_data.core.reader import CacheSettings, IndexedReader, Reader
 from flash_data.sources.derived.mix_reader import MixReader
 from flash_data.sources.derived.wrapper import Wrapper

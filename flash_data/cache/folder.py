@@ -14,9 +14,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from flash_data.cache.index import NOT_A_SAMPLE, ROW_BYTES
-from flash_data.cache.segment import DiskSegment
-from flash_data.cache.store import Store, shared
+from flash_data.cache.store import NOT_A_SAMPLE, ROW_BYTES, DiskSegment, Store, shared
 from flash_data.errors import DataError
 from flash_data.support import host, locks
 from flash_data.support.randomness import key_of

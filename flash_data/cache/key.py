@@ -47,7 +47,7 @@ from flash_data.errors import Unkeyable
 from flash_data.sources.base import ShardedSourceReader, Source
 from flash_data.sources.derived.tree import leaves
 from flash_data.support import host
-from flash_data.support.opened import LIBRARIES, version_of
+from flash_data.support.files import LIBRARIES, version_of
 from flash_data.support.optional import comes_from, is_instance
 
 MOST_FILES = 250_000

@@ -18,8 +18,7 @@ import weakref
 from contextlib import suppress
 from pathlib import Path
 
-from flash_data.cache.segment import DiskSegment, MemorySegment
-from flash_data.cache.store import Store, shared
+from flash_data.cache.store import DiskSegment, MemorySegment, Store, shared
 from flash_data.support import host, locks
 from flash_data.support.descriptors import HAS_MEMORY_FILES, memory_file
 

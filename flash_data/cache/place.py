@@ -16,16 +16,19 @@ from typing import Any
 import numpy as np
 import torch
 
-from flash_data.cache import notes
-from flash_data.cache.changes import FileWatch, ObjectWatch
-from flash_data.cache.encoding import Entry
+from flash_data.cache.entries import Entry
 from flash_data.cache.folder import open_folder
-from flash_data.cache.index import NOT_A_SAMPLE
+from flash_data.cache.freshness import (
+    PROBED_SAMPLES,
+    FileWatch,
+    ObjectWatch,
+    add_files,
+    files_are_unchanged,
+)
 from flash_data.cache.key import Unkeyable, cache_key
 from flash_data.cache.memory import open_memory
 from flash_data.cache.preparation import Preparation
-from flash_data.cache.repeats import PROBED_SAMPLES
-from flash_data.cache.store import Found, Store
+from flash_data.cache.store import NOT_A_SAMPLE, Found, Store
 from flash_data.core.reader import Reader
 from flash_data.sources.derived.filtered import Filtered
 from flash_data.sources.derived.mapped import Mapped
@@ -79,7 +82,7 @@ class Section:
 
     def note_files(self, paths: set[str]) -> bool:
         """Call before storing the samples that were made from these files. False if there is no room."""
-        return not self.place.watches_files or notes.add_files(self.place.store, paths, self._max_bytes)
+        return not self.place.watches_files or add_files(self.place.store, paths, self._max_bytes)
 
 
 class SharedMemory(str):
@@ -130,7 +133,7 @@ class Place:
         while True:  # other jobs may be using a stale cache, so its successor gets another name
             self.folder = self._root / key
             self.store = self._open()
-            if notes.files_are_unchanged(self.store):
+            if files_are_unchanged(self.store):
                 return
             key = cache_key(given=key)
 
@@ -192,7 +195,7 @@ class Place:
         stores = _last_stores.setdefault(id(owner), {})
         if stage in stores and stores[stage][0] == key:
             _, name, store = stores[stage]
-            if notes.files_are_unchanged(store):
+            if files_are_unchanged(store):
                 self._name, self.store = name, store
         stores[stage] = key, self._name, self.store
 

@@ -7,33 +7,33 @@ a writer or to the files, a reader gets either the right bytes or a miss.
 
 from __future__ import annotations
 
+import errno
 import logging
+import os
 import time
 import weakref
 import zlib
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from flash_data.cache.encoding import Entry
-from flash_data.cache.index import (
-    CHECK,
-    CRC,
-    DAMAGED,
-    GOOD,
-    ID,
-    LAYOUT,
-    NOT_A_SAMPLE,
-    OFFSET,
-    ROW_BYTES,
-    SIZE,
-    UNCHECKED,
-    Index,
-)
-from flash_data.cache.segment import Segment
+from flash_data.cache.entries import Entry
+from flash_data.codecs.arrow_stream import SCHEMA, batch_head
+from flash_data.io.local import map_file
 from flash_data.support import locks
+from flash_data.support.descriptors import open_binary, read_at, write_at
+from flash_data.support.randomness import hashed
 
+ID, OFFSET, SIZE, LAYOUT, CRC, CHECK = range(6)
+ROW_BYTES = 48
+UNCHECKED, GOOD, DAMAGED = range(3)
+NOT_A_SAMPLE = np.uint64(1 << 63)  # this bit of an id marks a shard's table of contents
+_MERGE_FROM = 1024
+ENTRIES, INDEX, LOCK = range(3)
+_LOCK_SECONDS = 10.0  # a stopped job must not stop this one
 logger = logging.getLogger("flash_data")
 
 _OFFSET_BITS = np.uint64(48)  # in memory, the bits above hold the segment's number
@@ -43,6 +43,185 @@ _stores: weakref.WeakValueDictionary[Any, Store] = weakref.WeakValueDictionary()
 _opening = locks.Lock()
 # File locks do not keep threads apart, and a process may have two Stores of one folder.
 _writers: weakref.WeakValueDictionary[str, locks.Lock] = weakref.WeakValueDictionary()
+
+
+def row_checks(rows: np.ndarray) -> np.ndarray:
+    check = hashed(0, rows[:, ID])
+    for column in (OFFSET, SIZE, LAYOUT, CRC):
+        check = hashed(check, rows[:, column])
+    return check
+
+
+class Index:
+    """Most ids are in a sorted array, for batched look-ups; the newest wait in a dict. Not thread-safe."""
+
+    def __init__(self) -> None:
+        self.rows = np.zeros((1, 6), "<u8")  # row 0 stands for every missing id
+        self.states = np.full(1, DAMAGED, np.uint8)
+        self._used = 1
+        self._ids = np.full(1, 2**64 - 1, np.uint64)
+        self._numbers = np.zeros(1, np.int64)
+        self._recent: dict[int, int] = {}
+        self._recent_tables: set[int] = set()
+
+    def __len__(self) -> int:
+        """The number of samples."""
+        return int(self._ids.searchsorted(NOT_A_SAMPLE)) + len(self._recent) - len(self._recent_tables)
+
+    def add(self, rows: np.ndarray, state: int) -> None:
+        first, end = self._used, self._used + len(rows)
+        if end > len(self.rows):
+            spare = end + end // 2 - len(self.rows)
+            self.rows = np.concatenate([self.rows, np.zeros((spare, 6), "<u8")])
+            self.states = np.concatenate([self.states, np.zeros(spare, np.uint8)])
+        self.rows[first:end], self.states[first:end], self._used = rows, state, end
+        ids, numbers = rows[:, ID], np.arange(first, end)
+        places = self._ids.searchsorted(ids)
+        known = self._ids[places] == ids
+        self._numbers[places[known]] = numbers[known]
+        ids, numbers = ids[~known], numbers[~known]
+        if len(self._recent) + len(ids) < max(_MERGE_FROM, len(self._ids) // 8):
+            self._recent_tables.update(ids[ids >= NOT_A_SAMPLE].tolist())
+            self._recent.update(zip(ids.tolist(), numbers.tolist(), strict=True))
+        else:
+            self._merge(ids, numbers)
+
+    def find(self, ids: np.ndarray) -> np.ndarray:
+        """Row numbers; 0 where the id is missing."""
+        places = self._ids.searchsorted(ids)
+        numbers = self._numbers[places] * (self._ids[places] == ids)
+        if self._recent and not numbers.all():
+            missing = np.flatnonzero(numbers == 0)
+            numbers[missing] = [self._recent.get(wanted, 0) for wanted in ids[missing].tolist()]
+        return numbers
+
+    def distrust(self) -> None:
+        """Have every entry checked again before its next use."""
+        self.states[1:] = UNCHECKED
+
+    def _merge(self, ids: np.ndarray, numbers: np.ndarray) -> None:
+        ids = np.concatenate([self._ids, np.fromiter(self._recent, np.uint64), ids])
+        numbers = np.concatenate([self._numbers, np.fromiter(self._recent.values(), np.int64), numbers])
+        order = np.argsort(ids, kind="stable")
+        ids = ids[order]
+        last = np.append(ids[1:] != ids[:-1], True)
+        self._ids, self._numbers = ids[last], numbers[order][last]
+        self._recent, self._recent_tables = {}, set()
+
+
+class Segment:
+    """
+    Attributes:
+        bytes: The entries, as far as they were mapped.
+        index_bytes: How much of the index has been read.
+    """
+
+    def __init__(self) -> None:
+        self.bytes = np.empty(0, np.uint8)
+        self.index_bytes = 0
+        self._seen = (0, 0)
+
+    @contextmanager
+    def opened(self, which: int, write: bool = False) -> Iterator[int]:
+        raise NotImplementedError
+        yield
+
+    def status(self, which: int) -> os.stat_result:
+        raise NotImplementedError
+
+    def new_rows(self) -> np.ndarray:
+        """The sound rows that were written since the last look."""
+        raw = b""
+        with suppress(OSError):  # a cache that was cleared has nothing new
+            size = self.status(INDEX).st_size // ROW_BYTES * ROW_BYTES
+            self.index_bytes = min(self.index_bytes, size)
+            if size > self.index_bytes:
+                with self.opened(INDEX) as index:
+                    raw = read_at(index, size - self.index_bytes, self.index_bytes)
+        rows = np.frombuffer(raw, "<u8", len(raw) // ROW_BYTES * 6).reshape(-1, 6)
+        self.index_bytes += rows.nbytes
+        return rows[row_checks(rows) == rows[:, CHECK]] if len(rows) else rows
+
+    def remap(self) -> bool:
+        """Follow the entries' file. True if it has changed, and not by appending."""
+        before = self._seen
+        with suppress(OSError):
+            status = self.status(ENTRIES)
+            if status.st_size != len(self.bytes):
+                with self.opened(ENTRIES) as entries:
+                    self.bytes = map_file(entries, status.st_size, private=True)
+            self._seen = status.st_size, status.st_mtime_ns
+        return self._seen != before and self._seen[0] <= before[0]
+
+    def append_entries(self, rows: np.ndarray, entries: Sequence[Entry]) -> None:
+        """Under the lock. Completes the rows, which make the entries exist once they are appended too."""
+        with self.opened(ENTRIES, write=True) as file:
+            end = os.fstat(file).st_size
+            lead = bytes(-end % 8) if end else SCHEMA
+            head = lead + batch_head(end + len(lead), rows[:, 0], [entry.size for entry in entries])
+            rows[:, OFFSET] = np.cumsum(rows[:, SIZE]) - rows[:, SIZE] + np.uint64(end + len(head))
+            rows[:, CHECK] = row_checks(rows)
+            try:
+                write_at(file, [head, *(part for entry in entries for part in entry.parts)], end)
+            except OSError:
+                with suppress(OSError):
+                    os.ftruncate(file, end)
+                raise
+
+    def append_rows(self, rows: np.ndarray) -> None:
+        with self.opened(INDEX, write=True) as file:
+            write_at(file, [rows.tobytes()], self.index_bytes)
+        self.index_bytes += rows.nbytes
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """Keeps out this host's other processes. POSIX locks do not keep out other threads."""
+        with self.opened(LOCK, write=True) as file, locks.locked_file(file, _LOCK_SECONDS):
+            yield
+
+
+class MemorySegment(Segment):
+    """Owns the descriptors of two files without names."""
+
+    def __init__(self, entries: int, index: int) -> None:
+        super().__init__()
+        self._files = entries, index, index
+        for descriptor in (entries, index):
+            weakref.finalize(self, os.close, descriptor).atexit = False
+
+    @contextmanager
+    def opened(self, which: int, write: bool = False) -> Iterator[int]:
+        yield self._files[which]
+
+    def status(self, which: int) -> os.stat_result:
+        return os.fstat(self._files[which])
+
+
+class DiskSegment(Segment):
+    """Keeps no file open, so that a Mix can have a cache for each of many sources."""
+
+    def __init__(self, paths: Sequence[Path]) -> None:
+        super().__init__()
+        self._paths = list(map(str, paths))
+        self._inode: int | None = None
+
+    @contextmanager
+    def opened(self, which: int, write: bool = False) -> Iterator[int]:
+        descriptor = open_binary(self._paths[which], write)
+        try:
+            if which != LOCK and self._inode is not None:
+                self.status(ENTRIES)
+            yield descriptor
+        finally:
+            os.close(descriptor)
+
+    def status(self, which: int) -> os.stat_result:
+        status = os.stat(self._paths[which])
+        if which == ENTRIES and status.st_size:  # once it is mapped, no other file can get its inode
+            self._inode = self._inode or status.st_ino
+        if which == ENTRIES and self._inode not in (None, status.st_ino):
+            raise FileNotFoundError(errno.ENOENT, "it has been cleared")
+        return status
 
 
 class Found(NamedTuple):

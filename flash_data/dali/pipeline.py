@@ -16,7 +16,7 @@ from flash_data.dali.factory import Factory, shard_id
 from flash_data.dali.interop import Column, stacked_if_even, to_column
 from flash_data.errors import DataError
 from flash_data.sources.base import ShardedSource, ShardedSourceReader
-from flash_data.support.built_in import built_in
+from flash_data.support.optional import built_in
 
 _DATA_OPERATOR = re.compile(
     r"operator `nvidia\.dali\.(?:fn|ops)\.((?:experimental\.)?(?:readers|decoders)\.\w+)`"

@@ -14,7 +14,7 @@ import numpy as np
 
 from flash_data.errors import DataError
 from flash_data.io import remote
-from flash_data.io.mapping import CAN_PLACE, AddressRange, Watch
+from flash_data.io.local import CAN_PLACE, AddressRange, Watch
 from flash_data.io.transfer import Download
 from flash_data.io.transports import Options
 from flash_data.support import locks

@@ -1,14 +1,35 @@
-"""A local file that is read in pieces over a long time."""
+"""Local files, read in pieces or mapped. They hold no descriptor, and a change of the file is noticed."""
 
 from __future__ import annotations
 
+import ctypes
+import functools
+import importlib
 import io
+import mmap
 import os
+import sys
+import time
+import weakref
+from collections.abc import Callable, Sequence
 from typing import Any
 
-from flash_data.io.transfer import changed
+import numpy as np
+
+from flash_data.io.transfer import Changed, changed
 from flash_data.io.transports import FileInfo
 from flash_data.support.descriptors import open_binary, read_into
+
+CAN_PLACE = hasattr(mmap, "MAP_PRIVATE")  # Windows cannot map a file at a chosen address
+_MAP_FIXED = 0x10
+_NO_RESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000 if sys.platform == "linux" else 0)
+_JUST_LOOKED_SECONDS = 0.0005
+_SECONDS_A_FILE = 0.0005  # a look at a file takes about a hundredth of this
+
+try:
+    _guard: Any = importlib.import_module("flash_data.codecs._guard")
+except ImportError:
+    _guard = None
 
 
 def info_of(status: os.stat_result) -> FileInfo:
@@ -57,3 +78,108 @@ class LocalFile(io.RawIOBase):
     def _check(self, descriptor: int) -> None:
         if info_of(os.fstat(descriptor)) != self.info:  # after the read, so that it covers what was read
             raise changed(self.path)
+
+
+class AddressRange:
+    """Room for files side by side. Views of `bytes` keep them mapped.
+
+    Args:
+        private: The pages look writable, as torch needs, yet no write can reach a file.
+    """
+
+    def __init__(self, length: int, private: bool = False) -> None:
+        self._protection = mmap.PROT_READ | mmap.PROT_WRITE * private
+        self._flags = (mmap.MAP_PRIVATE | _NO_RESERVE if private else mmap.MAP_SHARED) | _MAP_FIXED
+        # Python's own mmap keeps a descriptor and cannot choose an address, but it can own the range.
+        self.memory = mmap.mmap(-1, length or 1, mmap.MAP_PRIVATE | _NO_RESERVE, self._protection)
+        self.bytes = np.frombuffer(self.memory, np.uint8, length)
+        if _guard is not None:
+            weakref.finalize(
+                self.memory, _guard.forget, _guard.watch(self.bytes.ctypes.data, length)
+            ).atexit = False
+
+    def place(self, descriptor: int, size: int, offset: int = 0) -> None:
+        address = self.bytes.ctypes.data + offset
+        if size and _map_at()(address, size, self._protection, self._flags, descriptor, 0) != address:
+            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+
+
+def map_file(descriptor: int, size: int, private: bool = False) -> np.ndarray:
+    if not CAN_PLACE:
+        access = mmap.ACCESS_COPY if private else mmap.ACCESS_READ
+        return np.frombuffer(mmap.mmap(descriptor, size, access=access) if size else b"", np.uint8)
+    room = AddressRange(size, private)
+    room.place(descriptor, size)
+    return room.bytes
+
+
+class Watch:
+    """Notices that one of some mapped files is no longer the one that was mapped.
+
+    Make it before mapping them. Around a read, it replaces the result or error of a changed file by its own.
+    """
+
+    def __init__(self, paths: Sequence[str]) -> None:
+        self._states = {path: _state(path) for path in paths}
+        self._due, self._faults = 0.0, faults()
+        _watches[id(self)] = self
+
+    def __enter__(self) -> None:
+        # Between quick reads one look is enough, if a cut cannot end the process.
+        if _guard is None or time.monotonic() > self._due + _JUST_LOOKED_SECONDS:
+            self.check()
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if isinstance(error, Exception | None):
+            self.check(at_once=error is not None)
+
+    def check(self, at_once: bool = False) -> None:
+        """Of many files it looks less often, so that looking costs a hundredth."""
+        now = time.monotonic()
+        if now < self._due and self._faults == faults() and not at_once:
+            return
+        for path, (inode, info) in self._states.items():
+            found = _state(path)
+            if found[0] == inode and found[1] != info:  # one that was renamed or removed stays mapped
+                self._due = 0.0
+                raise changed(path)
+        self._due, self._faults = now + _SECONDS_A_FILE * (len(self._states) - 1), faults()
+
+
+_watches = weakref.WeakValueDictionary[int, Watch]()
+
+
+def faults() -> int:
+    """How often this process has read zeros in place of a mapped file that was cut."""
+    return 0 if _guard is None else _guard.faults()
+
+
+class whole_mappings:
+    """Refuses the work inside it if a mapped file was cut meanwhile."""
+
+    def __enter__(self) -> None:
+        self._before = faults()
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if faults() == self._before or isinstance(error, Changed) or not isinstance(error, Exception | None):
+            return
+        for reference in reversed(_watches.valuerefs()):  # the count of faults does not say which file
+            if (watch := reference()) is not None:
+                watch.check(at_once=True)
+        raise Changed("a file was cut while it was being read", fix="write new data under new names")
+
+
+def _state(path: str) -> tuple[int, FileInfo]:
+    try:
+        status = os.stat(path)
+    except OSError:
+        return -1, FileInfo()
+    return status.st_ino, info_of(status)
+
+
+@functools.cache
+def _map_at() -> Callable[..., int]:
+    function = ctypes.CDLL(None, use_errno=True).mmap
+    function.restype = ctypes.c_void_p
+    function.argtypes = (ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_int64)
+    return function

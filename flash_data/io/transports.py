@@ -29,9 +29,6 @@ class FileInfo(NamedTuple):
     version: str | None = None
 
 
-Info = FileInfo  # as sources that were pickled into checkpoints name it
-
-
 class Refused(Exception):
     """An answer that asking again would not change. `status` is HTTP's number for it."""
 

@@ -19,7 +19,7 @@ from flash_data.loading.run.work import Augment, BatchMaker
 from flash_data.loading.tasks import CollateTask, has_same_value, own_task, with_rng
 from flash_data.ops.during import During, is_active
 from flash_data.sources.registry import MAP_ADAPTERS
-from flash_data.support.built_in import is_built_in
+from flash_data.support.optional import is_built_in
 
 
 class Workforce(NamedTuple):

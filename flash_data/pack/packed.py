@@ -23,7 +23,7 @@ from flash_data.pack.fields import Field, field_for
 from flash_data.sources.base import IndexedSource, IndexedSourceReader
 from flash_data.sources.dataset import run_starts, scattered_names
 from flash_data.sources.derived.mix import Mix
-from flash_data.support.built_in import built_in
+from flash_data.support.optional import built_in
 
 if TYPE_CHECKING:
     from flash_data.sources.base import Source

@@ -23,14 +23,13 @@ from typing import Any
 
 import torch
 
-from flash_data.cache.notes import data_files
+from flash_data.cache.freshness import data_files
 from flash_data.pack.arrow_store import Value, checksum, write_part
 from flash_data.pack.draft import Draft
 from flash_data.pack.schema import Schema
 from flash_data.pack.units import Units
 from flash_data.support import children
-from flash_data.support.files import Access
-from flash_data.support.opened import are_unchanged, noting_files, versions_of
+from flash_data.support.files import Access, are_unchanged, noting_files, versions_of
 from flash_data.support.randomness import key_of
 from flash_data.support.seeding import seed_globals
 

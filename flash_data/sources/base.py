@@ -26,7 +26,7 @@ from flash_data.core.reader import (
     plain_copy,
 )
 from flash_data.io.urls import redact
-from flash_data.support.built_in import is_built_in
+from flash_data.support.optional import is_built_in
 from flash_data.support.randomness import each_seeded
 
 

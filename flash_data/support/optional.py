@@ -1,10 +1,11 @@
-"""Imports that are put off until they are needed."""
+"""Libraries that may not be installed, and whether an object is theirs, ours or the user's."""
 
 from __future__ import annotations
 
 import importlib
 import sys
 from types import ModuleType
+from typing import TypeVar
 
 # Messages name these, not "flash-data[extra]": the project is not on PyPI, where that name may be anyone's.
 EXTRAS = {
@@ -23,6 +24,8 @@ EXTRAS = {
     "dali": ["nvidia-dali-cuda130>=2.0"],
     "examples": ["pyarrow>=16", "torchvision>=0.20", "torchmetrics>=1.4", "pycocotools>=2.0.8"],
 }
+Class = TypeVar("Class", bound=type)
+_classes: set[type] = set()
 
 
 def require(module: str, extra: str) -> ModuleType:
@@ -56,3 +59,13 @@ def comes_from(value: object, *modules: str, exactly: bool = False) -> bool:
         if module in sys.modules
         for offered in (value, *type(value).__mro__[: 1 if exactly else -1])
     )
+
+
+def built_in(kind: Class) -> Class:
+    """Marks a class whose work calls no code of users. Its subclasses are not marked with it."""
+    _classes.add(kind)
+    return kind
+
+
+def is_built_in(value: object) -> bool:
+    return type(value) in _classes

@@ -14,7 +14,7 @@ from flash_data.ops.geometric import Pad, Resize
 from flash_data.ops.objects import IoUCrop, Surround, WithoutCrowds
 from flash_data.preview import drawing
 from flash_data.support import moment
-from flash_data.support.built_in import is_built_in
+from flash_data.support.optional import is_built_in
 from flash_data.vision import inputs, layouts, origins, results, shapes
 from flash_data.vision.base import ImageChain, ImageTask, stacked
 from flash_data.vision.composing import GREY, refuse_lone_joins

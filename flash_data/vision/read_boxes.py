@@ -10,7 +10,7 @@ import numpy as np
 
 from flash_data.codecs import images
 from flash_data.errors import DataError
-from flash_data.support.built_in import built_in
+from flash_data.support.optional import built_in
 from flash_data.vision import box_values, inputs, shapes
 
 BoxFormat = Literal["xyxy", "xywh", "cxcywh", "yxyx"]

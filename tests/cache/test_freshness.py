@@ -18,7 +18,7 @@ import torch
 from PIL import Image
 
 import flash_data as fd
-from flash_data.cache import changes
+from flash_data.cache import freshness
 from flash_data.cache import key as keys
 from flash_data.loading.loader import engine_of
 from tests.cache.support import Rows, assert_same, read
@@ -182,8 +182,8 @@ def test_a_photo_that_is_replaced_between_epochs_is_served(labels, cache):
 
 
 def test_the_files_of_a_large_cache_are_looked_at_when_it_is_due(labels, monkeypatch):
-    monkeypatch.setattr(changes, "FEW_SAMPLES", 0)
-    monkeypatch.setattr(changes, "time", SimpleNamespace(time=functools.partial(next, itertools.count())))
+    monkeypatch.setattr(freshness, "FEW_SAMPLES", 0)
+    monkeypatch.setattr(freshness, "time", SimpleNamespace(time=functools.partial(next, itertools.count())))
     source = fd.as_source([7]).map(Values()).cache()
     assert list(source) == [700]
     Path("labels/7").write_text("10")
@@ -192,7 +192,7 @@ def test_the_files_of_a_large_cache_are_looked_at_when_it_is_due(labels, monkeyp
 
 
 def test_large_tensors_and_plain_lists_are_watched_whole():
-    data = {"weights": torch.zeros(changes.MOST_BYTES + 1, dtype=torch.uint8), "rows": [("a", 0)] * 100_000}
+    data = {"weights": torch.zeros(freshness.MOST_BYTES + 1, dtype=torch.uint8), "rows": [("a", 0)] * 100_000}
     source = Rows(1).map(lambda _: int(data["weights"][77]) + data["rows"][77][1]).cache()
     assert list(source) == [0]
     data["weights"][77] = 1
@@ -285,7 +285,7 @@ def test_of_a_task_only_what_prepare_uses_counts():
 
 @pytest.mark.parametrize("most_bytes", [0, 1 << 20])
 def test_a_data_frame_counts_by_its_values(monkeypatch, most_bytes):
-    monkeypatch.setattr(changes, "MOST_BYTES", most_bytes)
+    monkeypatch.setattr(freshness, "MOST_BYTES", most_bytes)
     frame = pytest.importorskip("pandas").DataFrame({"name": ["a", "b"] * 2000, "label": 0})
     source = fd.as_source(range(2)).map(lambda row: frame["name"][row] + str(frame.iloc[row].label)).cache()
     assert [read(source)[1] for _ in "123"] == [(0, 2), (2, 0), (2, 0)]

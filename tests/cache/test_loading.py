@@ -7,7 +7,7 @@ import pytorch_lightning as pl
 import torch
 
 import flash_data as fd
-from flash_data.cache.sharded import CachedSharded
+from flash_data.cache.readers import CachedSharded
 from flash_data.sources.shards.webdataset import TarReader
 from tests.cache.support import Parts, Rows, assert_same, row
 from tests.pack.support import encoded, picture

@@ -15,8 +15,8 @@ import torch
 
 import flash_data as fd
 from flash_data.cache import folder as folders
-from flash_data.cache import segment
-from flash_data.cache.decoding import Decoder
+from flash_data.cache import store
+from flash_data.cache.entries import Decoder
 from tests.cache.support import Parts, Rows, assert_same, read, row
 from tests.support.ranks import run_ranks
 
@@ -123,7 +123,7 @@ def test_a_kill_in_the_middle_of_a_write(tmp_path):
             os.pwrite(descriptor, b"".join(parts)[:1001], position)
             os.kill(os.getpid(), signal.SIGKILL)
 
-        segment.write_at = die
+        store.write_at = die
         list(source)
 
     child = in_child(job)

@@ -12,7 +12,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import flash_data as fd
-from flash_data.io import mapping
+from flash_data.io import local
 
 FORMATS = ("parquet", "arrow", "arrows")
 
@@ -97,7 +97,7 @@ def test_windows_join_types_too(tmp_path, kind):
         assert values(source) == (expected[::-1] if turned else expected)
 
 
-@pytest.mark.skipif(mapping._guard is None, reason="without the C extension, a cut file ends the process")
+@pytest.mark.skipif(local._guard is None, reason="without the C extension, a cut file ends the process")
 @pytest.mark.parametrize("change", ["cut", "rewritten"])
 @pytest.mark.parametrize("stream", [False, True])
 @pytest.mark.parametrize("suffix", FORMATS)

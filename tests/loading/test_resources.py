@@ -15,7 +15,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import flash_data as fd
-from flash_data.io import mapping
+from flash_data.io import local
 from flash_data.loading.loader import engine_of
 from tests.support.servers import FileServer
 from tests.support.shards import write_shards
@@ -122,15 +122,15 @@ def test_a_file_that_changes_in_mid_epoch_is_named(tmp_path, kind, change):
 
 
 def test_a_file_cut_between_the_check_and_the_read_is_refused(tmp_path):
-    if mapping._guard is None:
+    if local._guard is None:
         pytest.skip("the C extension is not built")
     (tmp_path / "a").write_bytes(b"x" * 100_000)
 
     def run():
         with open(tmp_path / "a", "r+b") as file:
-            mapped = mapping.map_file(file.fileno(), 100_000)
+            mapped = local.map_file(file.fileno(), 100_000)
             file.truncate(10)
-        with pytest.raises(fd.DataError, match="was cut"), mapping.whole_mappings():
+        with pytest.raises(fd.DataError, match="was cut"), local.whole_mappings():
             mapped.sum()
 
     in_children(run)

@@ -139,7 +139,7 @@ def test_a_command_never_outlives_its_reader(tmp_path, end):
     note = tmp_path / "pid"
     command = f"pipe:sleep 300 & echo $! > {note}; wait"
     if end == "killed":
-        script = f"from flash_data.io.pipe import Pipe; Pipe({command!r}).read(1)"
+        script = f"from flash_data.io.streams import Pipe; Pipe({command!r}).read(1)"
         reader = subprocess.Popen([sys.executable, "-c", script])
     else:
         reader = fd.WebDataset(command).make_reader().chunks(0, None)

@@ -21,9 +21,8 @@ from flash_data.errors import DataError, Unskippable
 from flash_data.io import remote
 from flash_data.io.compression import Decompressed, Rejoined
 from flash_data.io.local import LocalFile
-from flash_data.io.pipe import Pipe
 from flash_data.io.shard_cache import ShardCache
-from flash_data.io.streams import start_transfer
+from flash_data.io.streams import Pipe, start_transfer
 from flash_data.io.transfer import ReadAhead
 from flash_data.io.transports import FileInfo, Options
 from flash_data.io.urls import is_local, is_pipe, redact

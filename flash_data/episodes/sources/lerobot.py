@@ -28,7 +28,7 @@ from flash_data.episodes.sources.parquet import ParquetRows
 from flash_data.episodes.sources.windowed import Windowed
 from flash_data.errors import DataError
 from flash_data.io import remote
-from flash_data.support.built_in import built_in
+from flash_data.support.optional import built_in
 from flash_data.support.randomness import key_of
 
 _BOOKKEEPING = ("timestamp", "frame_index", "episode_index", "index", "task_index")

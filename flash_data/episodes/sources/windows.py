@@ -29,7 +29,7 @@ from flash_data.sources.tables.huggingface import HuggingFaceTable
 from flash_data.sources.tables.indexed import FileTable
 from flash_data.sources.tables.streamed import StreamedTable
 from flash_data.sources.tables.table import Table
-from flash_data.support.built_in import built_in
+from flash_data.support.optional import built_in
 from flash_data.support.randomness import key_of
 
 _DESCRIBED_ROWS = 256

@@ -15,7 +15,7 @@ from flash_data.events import kernels
 from flash_data.events.columns import Events, Frames
 from flash_data.events.representations.grids import Representation, ToFrame
 from flash_data.events.step import SensorSize, number, sensor_setting, whole
-from flash_data.support.built_in import built_in
+from flash_data.support.optional import built_in
 
 
 @built_in

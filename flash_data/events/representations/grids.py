@@ -22,7 +22,7 @@ from flash_data.events.slicers import (
 )
 from flash_data.events.step import SensorSize, Step, number, say_once, sensor_setting, whole
 from flash_data.support import buffers
-from flash_data.support.built_in import built_in
+from flash_data.support.optional import built_in
 
 CountType = Literal["uint8", "int16", "int32", "float32"]
 Span = Literal["events", "slice"]

@@ -32,7 +32,7 @@ from flash_data.events.step import (
     whole,
 )
 from flash_data.ops.geometric import Crop
-from flash_data.support.built_in import built_in
+from flash_data.support.optional import built_in
 from flash_data.support.randomness import uniforms
 
 EVERYWHERE = (-(1 << 15), 1 << 15, -(1 << 15), 1 << 15, -(1 << 62), 1 << 62)

@@ -34,7 +34,7 @@ from flash_data.events.transforms.deterministic import (
 )
 from flash_data.ops.draws import flips
 from flash_data.ops.geometric import Crop, Flip, Rotate
-from flash_data.support.built_in import built_in
+from flash_data.support.optional import built_in
 from flash_data.support.randomness import hashed, uniforms
 
 

@@ -18,7 +18,7 @@ from flash_data.core.chain import Chain
 from flash_data.core.reader import Reader, Ref
 from flash_data.core.task import Task
 from flash_data.errors import DataError, Misfits, Throttled, printable
-from flash_data.io.mapping import whole_mappings
+from flash_data.io.local import whole_mappings
 from flash_data.loading.plan.steps import Job, KeyJob
 from flash_data.loading.run.device import DeviceCopy
 from flash_data.loading.run.shuffle_quality import labels_of

@@ -9,7 +9,7 @@ from typing import Any
 from flash_data.core.reader import IndexedReader, Reader, Traits
 from flash_data.sources.derived.wrapper import IndexedWrapper, ShardedWrapper, Wrapper
 from flash_data.sources.registry import MAP_ADAPTERS
-from flash_data.support.built_in import is_built_in
+from flash_data.support.optional import is_built_in
 from flash_data.support.randomness import each_seeded
 
 

@@ -20,7 +20,7 @@ from flash_data.sources.base import Source
 from flash_data.sources.derived.mapped import Mapped
 from flash_data.sources.derived.mix_reader import MixReader
 from flash_data.sources.derived.wrapper import IndexedWrapper, Named, ShardedWrapper, Wrapper
-from flash_data.support.built_in import is_built_in
+from flash_data.support.optional import is_built_in
 
 _OF_SAMPLE, _OF_BOXES = ("label", "cls"), ("labels", "category_id")
 _HOLDERS = ("json", "target")

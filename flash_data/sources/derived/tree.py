@@ -5,7 +5,7 @@ from __future__ import annotations
 from flash_data.core.reader import Reader
 from flash_data.sources.derived.filtered import Filtered
 from flash_data.sources.derived.mapped import Mapped
-from flash_data.support.built_in import is_built_in
+from flash_data.support.optional import is_built_in
 
 
 def readers_in(reader: Reader) -> list[Reader]:

@@ -27,7 +27,7 @@ from flash_data.io.urls import basename, identity, is_local, is_pipe, redact
 from flash_data.sources.base import ShardedSource, ShardedSourceReader, checked_classes, checked_length
 from flash_data.sources.shards.counts import Indexed, index_shards, known_counts
 from flash_data.sources.shards.parts import TarPass, TarShards
-from flash_data.support.built_in import built_in
+from flash_data.support.optional import built_in
 from flash_data.support.randomness import key_of
 
 if TYPE_CHECKING:

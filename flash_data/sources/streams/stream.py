@@ -19,7 +19,7 @@ from flash_data.io.remote import redact
 from flash_data.sources.base import ShardedSource, ShardedSourceReader, Source
 from flash_data.sources.streams.feed import Feed, StreamPass, drawn, feed_for, logger
 from flash_data.sources.streams.state import Copies, StreamChanged, field_digests, from_plain, to_plain
-from flash_data.support.built_in import built_in
+from flash_data.support.optional import built_in
 
 FACTORY_ARGUMENTS = ("rank", "world_size", "epoch", "seed")
 _CHUNK_RECORDS = 64

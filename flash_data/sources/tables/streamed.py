@@ -20,7 +20,7 @@ from flash_data.core.batch import Batch
 from flash_data.core.reader import Chunk, Epoch, Location, Shard, ShardedReader, Spread
 from flash_data.errors import DataError, Throttled
 from flash_data.io import remote
-from flash_data.io.mapping import Watch
+from flash_data.io.local import Watch
 from flash_data.io.transfer import Outage
 from flash_data.io.transports import FileInfo
 from flash_data.sources.tables import files

@@ -15,7 +15,7 @@ from flash_data.codecs.text import MAX_JSON_DEPTH, parse_json
 from flash_data.errors import DataError
 from flash_data.io import remote
 from flash_data.io.urls import identity, redact
-from flash_data.support.built_in import built_in
+from flash_data.support.optional import built_in
 from flash_data.vision.box_values import MOST_KEYPOINTS, check_keypoints, to_xyxy
 from flash_data.vision.inputs import KEY
 from flash_data.vision.shapes import pairs_by_name

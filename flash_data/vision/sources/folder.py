@@ -12,7 +12,7 @@ import numpy as np
 from flash_data.errors import DataError
 from flash_data.io import remote
 from flash_data.io.patterns import entries
-from flash_data.support.built_in import built_in
+from flash_data.support.optional import built_in
 from flash_data.vision.inputs import KEY
 from flash_data.vision.sources.files import (
     FILE_EXTENSIONS,

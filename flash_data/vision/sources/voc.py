@@ -19,7 +19,7 @@ from flash_data.core.columns import offsets_of
 from flash_data.core.image import EncodedImage
 from flash_data.errors import DataError
 from flash_data.io import remote
-from flash_data.support.built_in import built_in
+from flash_data.support.optional import built_in
 from flash_data.vision.inputs import LABEL_MAP
 from flash_data.vision.sources.files import (
     SPLITS,

@@ -1,32 +1,42 @@
-"""Notices between passes that a cache's samples would now come out otherwise."""
+"""Notices that a cache's samples would now come out otherwise: by changed objects or files, or by chance."""
 
 from __future__ import annotations
 
 import hashlib
+import json
 import marshal
 import math
 import os
+import random
+import sys
 import time
 import weakref
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from itertools import islice
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 
-from flash_data.cache import notes
+from flash_data.cache.entries import Decoder, encode
+from flash_data.cache.folder import is_cache
 from flash_data.cache.key import Unkeyable, Walker, sampled, value_digest
-from flash_data.cache.store import Store
+from flash_data.cache.store import NOT_A_SAMPLE, Store
 from flash_data.core.reader import IndexedReader, Reader
 from flash_data.errors import DataError
 from flash_data.io.urls import is_local
 from flash_data.sources.derived.tree import leaves, users_objects
 from flash_data.support import locks
+from flash_data.support.files import are_unchanged, versions_of
+from flash_data.support.generators import owned_generators, state_of
 from flash_data.support.optional import comes_from
+from flash_data.support.randomness import key_of
 
+_FILES = encode({"files": ""}).layout
+_RANDOM = np.array([key_of("random")], np.uint64) | NOT_A_SAMPLE
 MOST_BYTES = 16 << 20  # of all arrays, or one container. Reading more in each epoch would undo the gain.
 _SMALL_BYTES = 16 << 10
 _MANY, _MEASURED = 64, 8
@@ -35,6 +45,37 @@ FEW_SAMPLES, _TIMES_AS_LONG = 1000, 50
 State = dict[str, bytes]
 _watches: weakref.WeakSet[ObjectWatch] = weakref.WeakSet()
 _registering = locks.Lock()
+PROBED_SAMPLES = 8
+_TRIALS, _TRIAL_SECONDS, _FEWEST_ROUNDS = 4096, 1.0, 4
+
+
+def data_files(paths: set[str]) -> list[str]:
+    """Without the files of a cache below, which change as it fills."""
+    return [path for path in paths if not is_cache(Path(path)) and not is_cache(Path(path).parent)]
+
+
+def add_files(store: Store, paths: set[str], max_bytes: int | None) -> bool:
+    versions = versions_of(data_files(paths))
+    if not versions:
+        return True
+    entry = encode({"files": json.dumps(versions)})
+    return store.put(np.frombuffer(entry.digest(), np.uint64) | NOT_A_SAMPLE, [entry], max_bytes)
+
+
+def files_are_unchanged(store: Store) -> bool:
+    found, decoder = store.find(store.ids_with(_FILES)), Decoder(share=False)
+    return bool(found.present.all()) and all(
+        are_unchanged(json.loads(decoder.one(found.data[segment], offset, _FILES)["files"]))
+        for segment, offset in zip(found.segments.tolist(), found.offsets.tolist(), strict=True)
+    )
+
+
+def mark_random(store: Store) -> None:
+    store.put(_RANDOM, [encode(None)], None)
+
+
+def is_random(store: Store) -> bool:
+    return bool(store.has(_RANDOM)[0])
 
 
 class ObjectWatch:
@@ -100,7 +141,7 @@ class FileWatch:
             return False
         with self._timed():
             before, self._versions = self._versions, self._now()
-            return before != self._versions or not notes.files_are_unchanged(store)
+            return before != self._versions or not files_are_unchanged(store)
 
     @contextmanager
     def _timed(self) -> Iterator[None]:
@@ -186,3 +227,74 @@ class _StateWalker(Walker):
                 return marshal.dumps(value, 2)
             return sampled(value, fewest=_MANY)
         return sampled(value)
+
+
+class RepeatCheck:
+    """One for each cached source and process.
+
+    Args:
+        roots: The users' objects that take part in loading.
+    """
+
+    def __init__(self, roots: Sequence[object]) -> None:
+        self._roots = roots
+        self._owned: list[Any] | None = None
+        self._tried = self._traced = self._makes_generators = False
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return RepeatCheck, (self._roots,)
+
+    def states(self) -> list[Any]:
+        """Those of all generators that loading may draw from."""
+        if not self._roots:
+            return []
+        if self._owned is None:
+            self._owned = list(owned_generators(*self._roots).values())
+        shared = [random.getstate(), np.random.get_state(legacy=False), torch.default_generator.get_state()]
+        return list(map(_comparable, [*shared, *map(state_of, self._owned)]))
+
+    @contextmanager
+    def tracing(self) -> Iterator[None]:
+        """Sees the first load make a generator, as `default_rng()` does, which leaves no state behind."""
+        if self._traced or not self._roots or sys.getprofile() is not None:
+            yield
+            return
+
+        def trace(frame: Any, *_: Any) -> None:
+            if frame.f_globals is vars(random):
+                self._makes_generators = True
+                sys.setprofile(None)
+
+        self._traced = True
+        sys.setprofile(trace)
+        try:
+            yield
+        finally:
+            sys.setprofile(None)
+
+    def has_drawn(self, before: list[Any]) -> bool:
+        return self._makes_generators or self.states() != before
+
+    def repeats(
+        self, load: Callable[[int], list[bytes]], digests: Iterable[bytes], before: list[Any], probed: int
+    ) -> bool:
+        """Whether the samples come out the same again. `load` gives the digests of so many first ones."""
+        drew = self.has_drawn(before)
+        first = list(islice(digests, None if drew else probed))
+        if not first:
+            return True
+        rounds = max(_FEWEST_ROUNDS, _TRIALS // len(first)) if drew and not self._tried else 1
+        deadline = time.monotonic() + _TRIAL_SECONDS
+        for done in range(rounds):
+            if first != load(len(first)):
+                return False
+            if done >= _FEWEST_ROUNDS and time.monotonic() > deadline:
+                break
+        self._tried |= drew
+        return True
+
+
+def _comparable(state: Any) -> Any:
+    if isinstance(state, dict):
+        return list(map(_comparable, state.values()))
+    return np.asarray(state).tobytes() if isinstance(state, np.ndarray | torch.Tensor) else state
