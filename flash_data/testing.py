@@ -17,7 +17,7 @@ from flash_data.core.task import Task
 from flash_data.loading.loader import Loader, engine_of
 from flash_data.loading.run.transport import dumps
 from flash_data.sources.convert import as_source
-from flash_data.sources.derived.mix_reader import MixReader
+from flash_data.sources.derived.mix import MixReader
 
 __all__ = ["check_source"]
 

@@ -5,7 +5,6 @@ import re
 from pathlib import Path
 
 import flash_data as fd
-from flash_data.sources.backed import EitherShape
 
 ROOT = Path(__file__).parents[1]
 REFERENCE, PINNED = ROOT / "docs" / "reference" / "api.md", ROOT / "tests" / "public_api.txt"
@@ -42,7 +41,7 @@ def signature(value):
         return ""
     function = value
     if inspect.isclass(value):
-        function = value.__new__ if issubclass(value, EitherShape) else value.__init__
+        function = value.__init__
     if function is object.__init__:
         return "()"
     parameters = [

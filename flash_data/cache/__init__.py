@@ -16,7 +16,7 @@ from flash_data.cache.readers import (
     renew_caches,
 )
 from flash_data.core.reader import CacheSettings, IndexedReader, Reader
-from flash_data.sources.derived.mix_reader import MixReader
+from flash_data.sources.derived.mix import MixReader
 from flash_data.sources.derived.wrapper import Wrapper
 
 __all__ = ["Cached", "Preparation", "cached", "renew_caches"]

@@ -28,7 +28,8 @@ from flash_data.cache.store import NOT_A_SAMPLE, Store
 from flash_data.core.reader import IndexedReader, Reader
 from flash_data.errors import DataError
 from flash_data.io.urls import is_local
-from flash_data.sources.derived.tree import leaves, users_objects
+from flash_data.sources.derived.mapped import users_objects
+from flash_data.sources.derived.wrapper import leaves
 from flash_data.support import locks
 from flash_data.support.files import are_unchanged, versions_of
 from flash_data.support.generators import owned_generators, state_of

@@ -45,7 +45,7 @@ from flash_data.cache.preparation import Preparation
 from flash_data.core.reader import Reader
 from flash_data.errors import Unkeyable
 from flash_data.sources.base import ShardedSourceReader, Source
-from flash_data.sources.derived.tree import leaves
+from flash_data.sources.derived.wrapper import leaves
 from flash_data.support import host
 from flash_data.support.files import LIBRARIES, version_of
 from flash_data.support.optional import comes_from, is_instance

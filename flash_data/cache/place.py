@@ -30,9 +30,7 @@ from flash_data.cache.memory import open_memory
 from flash_data.cache.preparation import Preparation
 from flash_data.cache.store import NOT_A_SAMPLE, Found, Store
 from flash_data.core.reader import Reader
-from flash_data.sources.derived.filtered import Filtered
-from flash_data.sources.derived.mapped import Mapped
-from flash_data.sources.derived.tree import users_objects
+from flash_data.sources.derived.mapped import Filtered, Mapped, users_objects
 from flash_data.sources.derived.wrapper import layers
 from flash_data.support.descriptors import HAS_MEMORY_FILES
 from flash_data.support.randomness import key_of

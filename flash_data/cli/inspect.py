@@ -17,8 +17,7 @@ from flash_data.core.image import EncodedImage
 from flash_data.core.records import approximate_size
 from flash_data.errors import DataError
 from flash_data.io.remote import redact
-from flash_data.sources.backed import innermost
-from flash_data.sources.base import IndexedSource, Source
+from flash_data.sources.base import IndexedSource, Source, innermost
 from flash_data.sources.shards.webdataset import WebDataset
 
 _CLASSES_SHOWN = 8

@@ -14,8 +14,7 @@ from flash_data.cli.fields import describe, fitting_task
 from flash_data.core.reader import Epoch, ShardedReader, closing_chunks
 from flash_data.core.records import approximate_size
 from flash_data.errors import DataError
-from flash_data.sources.backed import innermost
-from flash_data.sources.base import IndexedSource, Source
+from flash_data.sources.base import IndexedSource, Source, innermost
 from flash_data.sources.convert import as_source
 
 _SAMPLED_SHARDS = 8

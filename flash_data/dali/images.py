@@ -20,8 +20,7 @@ from flash_data.dali.render import DaliPainter
 from flash_data.loading.tasks import CollateTask
 from flash_data.ops.photometric import EditOp
 from flash_data.ops.resampling import Resample
-from flash_data.sources.backed import EitherShape, source_of
-from flash_data.sources.base import Source
+from flash_data.sources.base import BackedSource, Source
 from flash_data.sources.convert import as_source
 from flash_data.sources.derived.wrapper import IndexedWrapper, ShardedWrapper, Wrapper
 from flash_data.support.optional import require
@@ -34,7 +33,7 @@ log = logging.getLogger("flash_data")
 _Given = str | Source | Dataset | list[str | Source] | Path
 
 
-class Images(EitherShape):
+class Images(BackedSource):
     """The same samples and batches as `source` gives, but decoded, cropped, resized and recoloured by DALI.
 
     It follows the model's `fd.vision.Classification`, `Detection` or `Segmentation`. Order, crops, targets
@@ -46,14 +45,14 @@ class Images(EitherShape):
         source: Anything that `as_source` takes, except a source of finished batches.
     """
 
-    def __new__(cls, source: _Given) -> Images:
+    def __init__(self, source: _Given) -> None:
         require("nvidia.dali", "dali")
         origin = as_source(source)
         inner = origin.make_reader()
         if inner.traits().batched:
             raise TypeError("fd.dali.Images needs a source of single samples, such as shards or a folder.")
-        return source_of(
-            (IndexedImages if isinstance(inner, IndexedReader) else ShardedImages)(inner), origin, cls
+        super().__init__(
+            (IndexedImages if isinstance(inner, IndexedReader) else ShardedImages)(inner), origin
         )
 
 

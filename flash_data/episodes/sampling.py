@@ -17,9 +17,8 @@ from flash_data.core.reader import Epoch, IndexedReader, Reader, closing_chunks
 from flash_data.episodes.sources.windowed import StandIn, WindowReader
 from flash_data.errors import DataError, Throttled
 from flash_data.io.transfer import Changed, Outage
-from flash_data.sources.derived.filtered import Filtered, filtered
-from flash_data.sources.derived.mapped import Mapped, MappedIndexed, MappedSharded
-from flash_data.sources.derived.mix_reader import mix_in
+from flash_data.sources.derived.mapped import Filtered, Mapped, MappedIndexed, MappedSharded, filtered
+from flash_data.sources.derived.mix import mix_in
 from flash_data.sources.derived.wrapper import IndexedWrapper, ShardedWrapper, Wrapper, layers
 from flash_data.support.randomness import hashed
 from flash_data.support.seeding import GlobalGenerators, restoring_generators

@@ -14,8 +14,8 @@ from flash_data.lightning.learned import taught
 from flash_data.lightning.run import Run, StageLoader, TrainerLoader, global_seed
 from flash_data.loading.loader import Loader
 from flash_data.sources.base import Source
+from flash_data.sources.class_numbers import following
 from flash_data.sources.convert import as_source
-from flash_data.sources.derived.relabelled import following
 
 STAGES = ("train", "val", "test", "predict")
 

@@ -27,7 +27,7 @@ from flash_data.pack.arrow_store import (
 from flash_data.pack.packed import Packed
 from flash_data.pack.tar_shards import is_our_shard, write_shards
 from flash_data.sources.shards.webdataset import WebDataset
-from flash_data.sources.tables.table import SUFFIXES
+from flash_data.sources.tables import SUFFIXES
 from flash_data.support.files import head_of, not_ours, restrict
 
 _BATCH_BYTES = 16 << 20

@@ -21,8 +21,8 @@ from flash_data.pack.arrow_store import PackReader
 from flash_data.pack.beton import BetonReader, looks_like_beton
 from flash_data.pack.fields import Field, field_for
 from flash_data.sources.base import IndexedSource, IndexedSourceReader
+from flash_data.sources.convert import Mix
 from flash_data.sources.dataset import run_starts, scattered_names
-from flash_data.sources.derived.mix import Mix
 from flash_data.support.optional import built_in
 
 if TYPE_CHECKING:

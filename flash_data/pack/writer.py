@@ -29,8 +29,7 @@ from flash_data.pack.fields import Field, RGBImageField, field_for
 from flash_data.pack.outputs import Output, Written, output_for
 from flash_data.pack.schema import Schema, TooNarrow, infer
 from flash_data.pack.units import Piped, Units
-from flash_data.sources.backed import source_of
-from flash_data.sources.base import IndexedSource
+from flash_data.sources.base import BackedSource, IndexedSource
 from flash_data.sources.convert import as_source
 from flash_data.sources.dataset import MapDataset
 from flash_data.sources.shards.webdataset import WebDataset
@@ -116,7 +115,7 @@ class DatasetWriter:
         source = WebDataset(shards)
         if pipeline is None:
             return self.from_source(source)
-        return self.from_source(source_of(Piped(source.make_reader(), pipeline), source))
+        return self.from_source(BackedSource(Piped(source.make_reader(), pipeline), source))
 
     def from_source(self, source: Any) -> int:
         """Write anything that `fd.as_source` takes, in its stored order. Returns the number of samples."""

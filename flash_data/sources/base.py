@@ -1,9 +1,10 @@
-"""The classes that users subclass, and the readers that are made of their few methods."""
+"""Source and its subclasses: those that users define by a few methods, and those that are a Reader."""
 
 from __future__ import annotations
 
 import operator
 import os
+from abc import ABCMeta
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -26,6 +27,9 @@ from flash_data.core.reader import (
     plain_copy,
 )
 from flash_data.io.urls import redact
+from flash_data.sources.derived.mapped import filtered, mapped
+from flash_data.sources.derived.split import split
+from flash_data.sources.derived.wrapper import IndexedWrapper, described
 from flash_data.support.optional import is_built_in
 from flash_data.support.randomness import each_seeded
 
@@ -65,8 +69,6 @@ class Source:
         Returns:
             A source of the same shape and length.
         """
-        from flash_data.sources.derived.mapped import mapped
-
         return self._derived(mapped(self.make_reader(), fn))
 
     def filter(self, fn: Callable[[Any], bool]) -> Source:
@@ -78,8 +80,6 @@ class Source:
         Returns:
             A sharded source.
         """
-        from flash_data.sources.derived.filtered import filtered
-
         return self._derived(filtered(self.make_reader(), fn))
 
     def cache(
@@ -109,17 +109,29 @@ class Source:
         Returns:
             A source for each fraction.
         """
-        from flash_data.sources.derived.split import split
-
-        return tuple(map(self._derived, split(self.make_reader(), fractions, seed)))
+        return tuple(map(self._derived, split(self.make_reader(), fractions, seed, _split_inner)))
 
     def _derived(self, reader: Reader) -> Source:
-        from flash_data.sources.backed import source_of
-
-        return reader.source if isinstance(reader, SourceReader) else source_of(reader, origin=self)
+        return reader.source if isinstance(reader, SourceReader) else BackedSource(reader, self)
 
 
-class IndexedSource(Source):
+def _split_inner(reader: Reader, fractions: Sequence[float], seed: int) -> Sequence[Reader]:
+    """A user's source may have its own way."""
+    if isinstance(reader, SourceReader):
+        return [part.make_reader() for part in reader.source.split(*fractions, seed=seed)]
+    return split(reader, fractions, seed, _split_inner)
+
+
+class _Shape(ABCMeta):
+    """A source whose data decides its shape, as a Table's does, is an instance of the shape that it has."""
+
+    def __instancecheck__(cls, instance: object) -> bool:
+        if isinstance(instance, BackedSource) and cls in (IndexedSource, ShardedSource):
+            return isinstance(instance._reader, IndexedReader) == (cls is IndexedSource)
+        return super().__instancecheck__(instance)
+
+
+class IndexedSource(Source, metaclass=_Shape):
     """A source with a length and random access. Define `__len__`, and `__getitem__` or `get_batch`."""
 
     def __len__(self) -> int:
@@ -128,10 +140,7 @@ class IndexedSource(Source):
     def __getitem__(self, index: int) -> Any:
         if type(self).get_batch is IndexedSource.get_batch:
             raise NotImplementedError(f"{type(self).__name__} must define __getitem__ or get_batch.")
-        size, index = len(self), operator.index(index)
-        if not -size <= index < size:
-            raise IndexError(f"Index {index} is outside a source of {size} samples.")
-        return self.get_batch(np.array([index % size], np.int64))[0]
+        return _one_of_batch(self, index)
 
     def get_batch(self, indices: Sequence[int] | np.ndarray) -> Sequence[Any]:
         """The samples at these indices. Override it where a batch is cheaper than its samples.
@@ -151,7 +160,7 @@ class IndexedSource(Source):
         return IndexedSourceReader(self)
 
 
-class ShardedSource(Source):
+class ShardedSource(Source, metaclass=_Shape):
     """A source made of parts that are each read in sequence. Define `shards` and `read`.
 
     Attributes:
@@ -202,6 +211,131 @@ class ShardedSource(Source):
     @cached_property
     def _listed(self) -> list[Any]:
         return list(self.shards())
+
+
+class _NoRandomAccess(TypeError, AttributeError):
+    """`len` raises a TypeError for what has no length, and `hasattr` looks for an AttributeError."""
+
+
+class BackedSource(Source):
+    """A source that is no more than a Reader, of either shape: a Table or Mix, or what `map` gives.
+
+    Other public attributes, such as `fps`, are those of the source that it was made from. For one that a
+    `map` could falsify, that source has the fact "attribute <name>": a function of the reader.
+    """
+
+    _reader: Any = None
+    _origin: Source | None = None
+
+    def __init__(self, reader: Reader, origin: Source | None = None) -> None:
+        self._reader, self._origin = reader, origin
+
+    def make_reader(self) -> Any:
+        reader = self._reader
+        if self._overrides("__getitem__") or self._overrides("get_batch"):
+            reader = _SubclassReader(self)
+        if self._overrides("make_info") or self._overrides("classes"):
+            info = self.make_info()
+            reader = described(reader, classes=info.classes, roles=info.roles)
+        return reader
+
+    def make_info(self) -> Info:
+        return replace(self._reader.info, classes=self.classes)
+
+    @property
+    def classes(self) -> Sequence[str] | None:  # type: ignore[override]
+        return self._reader.info.classes
+
+    @classes.setter
+    def classes(self, names: Sequence[str] | None) -> None:
+        if "info" in vars(self._reader):
+            self._reader.info = replace(self._reader.info, classes=names)
+        else:  # it has its Info from a reader that other sources share, or from the data
+            self._reader = described(self._reader, classes=names)
+
+    @property
+    def length(self) -> int | None:
+        """The number of samples, where known."""
+        return len(self) if isinstance(self, IndexedSource) else self._reader.count()
+
+    @property
+    def __len__(self) -> Callable[[], int]:
+        return self._indexed().__len__
+
+    def __bool__(self) -> bool:
+        return not isinstance(self, IndexedSource) or len(self) > 0
+
+    def __getitem__(self, index: int) -> Any:
+        return _one_of_batch(self, index)
+
+    def get_batch(self, indices: Sequence[int] | np.ndarray) -> Sequence[Any]:
+        """The samples at these indices, if the source is indexed."""
+        return self._indexed().load(np.asarray(indices, np.int64))
+
+    def __getattr__(self, name: str) -> Any:
+        # The origin's `read` and `decode` would give samples from before a map.
+        if name.startswith("_") or self._origin is None or hasattr(ShardedSource, name):
+            raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
+        if (work_out := self._reader.info.facts.get(f"attribute {name}")) is not None:
+            return vars(self).setdefault(name, work_out(self._reader))
+        return getattr(self._origin, name)
+
+    def _indexed(self) -> IndexedReader:
+        if not isinstance(self._reader, IndexedReader):
+            name = type(innermost(self)).__name__
+            raise _NoRandomAccess(f"This {name} is read in sequence, so it has no len() and no [index].")
+        return self._reader
+
+    def _overrides(self, name: str) -> bool:
+        return getattr(type(self), name) is not getattr(BackedSource, name)
+
+
+class _SubclassReader(IndexedWrapper):
+    """Loads through the `__getitem__` or `get_batch` of a user's subclass of a BackedSource."""
+
+    def __init__(self, source: BackedSource) -> None:
+        if not isinstance(source, IndexedSource):
+            raise TypeError(
+                f"{type(source).__name__} is read in sequence, so its own __getitem__ or get_batch would "
+                "never be called. Change its samples with .map() instead."
+            )
+        super().__init__(source._reader)
+        self._source = source
+
+    def load(self, refs: Any) -> Sequence[Any]:
+        if self._source._overrides("__getitem__"):
+            return [self._source[index] for index in each_seeded(refs.tolist())]
+        return self._source.get_batch(refs)
+
+    def traits(self) -> Traits:
+        return replace(self.inner.traits(), user_code=True)
+
+    def owner(self) -> object:
+        return self._source
+
+    def cache_key(self) -> object:
+        return type(self._source), vars(self._source)
+
+
+def source_of(reader: Reader, origin: Source | None, public: type[BackedSource]) -> BackedSource:
+    """Stored checkpoints name this function for each Table, Mix and their like in the hyperparameters."""
+    source = object.__new__(public)
+    BackedSource.__init__(source, reader, origin)
+    return source
+
+
+def innermost(source: Source) -> Source:
+    """The source that this one was made from by `map`, `split` and their like."""
+    while isinstance(source, BackedSource) and source._origin is not None:
+        source = source._origin
+    return source
+
+
+def _one_of_batch(source: IndexedSource | BackedSource, index: int) -> Any:
+    size, index = len(source), operator.index(index)
+    if not -size <= index < size:
+        raise IndexError(f"Index {index} is outside a source of {size} samples.")
+    return source.get_batch(np.array([index % size], np.int64))[0]
 
 
 def checked_length(length: int | None) -> int | None:

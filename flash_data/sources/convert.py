@@ -1,18 +1,32 @@
-"""`as_source`: whatever the user has, as a Source."""
+"""`as_source`: whatever the user has, as a Source. A list of sources is a `Mix`, which takes the same."""
 
 from __future__ import annotations
 
 import inspect
 import os
-from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, Literal
 
 from torch.utils.data import Dataset
 
-from flash_data.sources.base import Source
+from flash_data.core.reader import IndexedReader
+from flash_data.errors import DataError
+from flash_data.io import patterns, remote
+from flash_data.io.urls import is_pipe
+from flash_data.sources.base import BackedSource, Source
+from flash_data.sources.class_numbers import united
 from flash_data.sources.dataset import MapDataset
+from flash_data.sources.derived.mix import IndexedMix, checked_weights, mix_in
+from flash_data.sources.derived.mix_sharded import ShardedMix
+from flash_data.sources.paths import Probe
+from flash_data.sources.registry import OPENERS
+from flash_data.sources.shards import webdataset
+from flash_data.sources.shards.webdataset import WebDataset
 from flash_data.sources.streams.feed import is_known_stream
 from flash_data.sources.streams.stream import Stream, arguments_of
+from flash_data.sources.tables import table
+from flash_data.sources.tables.table import Table
 from flash_data.support.optional import is_instance
 
 _MOST_COLUMNS = 4
@@ -41,8 +55,6 @@ def as_source(obj: Any) -> Source:
     if type(obj) in (list, tuple):
         return _from_list(obj)
     if is_table(obj):
-        from flash_data.sources.tables.table import Table
-
         return Table(obj)
     if _is_dali(obj):
         raise TypeError(
@@ -68,6 +80,51 @@ def as_source(obj: Any) -> Source:
     )
 
 
+class Mix(BackedSource):
+    """Several sources of any shapes as one. It is indexed if they all are.
+
+    Without weights, an epoch has each sample of each source once. `split` and `cache` apply to each source;
+    on a disk, each has an equal share of `max_bytes`. Keys, as in `batch_keys`, start with their source's
+    place in the list. Samples of robot episodes get that place as `dataset_index`.
+
+    Sources that name their classes get one label for each name. `classes` has the first source's names, and
+    then the new ones of each later source.
+
+    Args:
+        sources: Sources, or anything that `as_source` takes.
+        weights: Each source's share of the samples, whatever its size. They need not add up to 1.
+        until: When a weighted epoch ends. "all": once every source has been seen whole; those that run
+            out start again, so no sample is missed. "first": as soon as one runs out, so no sample
+            is repeated.
+    """
+
+    def __init__(
+        self,
+        sources: Sequence[str | Source | Dataset | Path],
+        weights: Sequence[float] | None = None,
+        *,
+        until: Literal["all", "first"] = "all",
+    ) -> None:
+        if not isinstance(sources, list | tuple) or not sources:
+            raise TypeError(f"Mix needs a list of at least one source, not {sources!r:.80}.")
+        if until not in ("all", "first"):
+            raise ValueError(f'until must be "all" or "first", not {until!r}.')
+        shares, wanted = None, [True] * len(sources)
+        if weights is not None:
+            values = checked_weights(weights, len(sources), "source")
+            shares, wanted = values[values > 0] / values.sum(), (values > 0).tolist()
+        parts, numbers, number = [], [], 0
+        for source, is_wanted in zip(sources, wanted, strict=True):
+            if is_wanted:
+                parts.append(as_source(source).make_reader())
+                numbers.append(number)
+            inner = mix_in(parts[-1]) if is_wanted else None
+            number += 1 if inner is None else inner.numbers[-1]
+        parts, classes = united(parts)
+        kind = IndexedMix if all(isinstance(part, IndexedReader) for part in parts) else ShardedMix
+        super().__init__(kind(parts, shares, until, [*numbers, number], classes))
+
+
 def is_table(obj: Any) -> bool:
     return any(is_instance(obj, module, name) for module, name in _TABLES)
 
@@ -84,10 +141,26 @@ def _is_path(obj: Any) -> bool:
     return isinstance(obj, str | os.PathLike)
 
 
-def _open(paths: Iterable[Any]) -> Source:
-    from flash_data.sources.paths import open_paths
-
-    return open_paths(paths)
+def _open(urls: patterns.Urls) -> Source:
+    """Offer the paths to each format in turn."""
+    probe = Probe(urls)
+    if any(map(is_pipe, probe.urls)):  # looking would run the command a second time
+        return WebDataset(probe.urls)
+    for opener in (*OPENERS, table.open_probe, webdataset.open_probe):
+        if (source := opener(probe)) is not None:
+            return source
+    if probe.folder is None:
+        name, found = probe.files[0], f"it begins with {probe.head[:16]!r}" if probe.head else "it is empty"
+    else:
+        name = probe.folder
+        found = f"it holds {', '.join(probe.sample_names[:3])}" if probe.sample_names else "it has no files"
+    raise DataError(
+        f"not in a format that can be told by its content ({found})",
+        file=remote.redact(name),
+        fix="give tar, MDS or TFRecord shards, Parquet or Arrow files, a pack, or a folder of images, "
+        "recordings or episodes; for anything else pass a source, such as "
+        "fd.vision.Coco(images, annotations), or a torch Dataset",
+    )
 
 
 def _from_list(items: list[Any] | tuple[Any, ...]) -> Source:
@@ -97,8 +170,6 @@ def _from_list(items: list[Any] | tuple[Any, ...]) -> Source:
         return _open(items)
     first = next(item for item in items if not _is_path(item))
     if isinstance(first, Source | Dataset) or is_table(first) or is_known_stream(first):
-        from flash_data.sources.derived.mix import Mix
-
         return Mix(items)
     if isinstance(first, Mapping) and "class_path" in first:
         raise TypeError(_not_one_source(first))

@@ -1,4 +1,4 @@
-"""From paths and URLs to a Source, with the format told by content."""
+"""`Probe`: the look at paths and URLs by which their format is told."""
 
 from __future__ import annotations
 
@@ -10,11 +10,6 @@ from flash_data.core.reader import Shard
 from flash_data.errors import DataError
 from flash_data.io import patterns, remote
 from flash_data.io.transfer import Unavailable
-from flash_data.io.urls import is_pipe
-from flash_data.sources.base import Source
-from flash_data.sources.registry import OPENERS
-from flash_data.sources.shards import webdataset
-from flash_data.sources.tables import table
 
 _HEAD_BYTES = 4096
 
@@ -93,25 +88,3 @@ class Probe:
             )
         except Unavailable:  # not every server lists its folders
             return []
-
-
-def open_paths(urls: patterns.Urls) -> Source:
-    """Offer the paths to each format in turn."""
-    probe = Probe(urls)
-    if any(map(is_pipe, probe.urls)):  # looking would run the command a second time
-        return webdataset.WebDataset(probe.urls)
-    for opener in (*OPENERS, table.open_probe, webdataset.open_probe):
-        if (source := opener(probe)) is not None:
-            return source
-    if probe.folder is None:
-        name, found = probe.files[0], f"it begins with {probe.head[:16]!r}" if probe.head else "it is empty"
-    else:
-        name = probe.folder
-        found = f"it holds {', '.join(probe.sample_names[:3])}" if probe.sample_names else "it has no files"
-    raise DataError(
-        f"not in a format that can be told by its content ({found})",
-        file=remote.redact(name),
-        fix="give tar, MDS or TFRecord shards, Parquet or Arrow files, a pack, or a folder of images, "
-        "recordings or episodes; for anything else pass a source, such as "
-        "fd.vision.Coco(images, annotations), or a torch Dataset",
-    )

@@ -66,10 +66,14 @@ _NOW = {
     "sources.stream_torch": "sources.streams.torchdata",
     "sources.batched": "sources.streams.dataloader",
     **{f"sources.{name}": f"sources.derived.{name}" for name in ("mapped", "filtered", "split", "ranges")},
-    **{
-        f"sources.{name}": f"sources.derived.{name}"
-        for name in ("sampled", "mix", "mix_indexed", "mix_sharded")
-    },
+    **{f"sources.{name}": f"sources.derived.{name}" for name in ("mix", "mix_indexed", "mix_sharded")},
+    "sources.backed": "sources.base",
+    **{f"sources.backed:Backed{shape}": "sources.base:BackedSource" for shape in ("Indexed", "Sharded")},
+    "sources.derived.filtered": "sources.derived.mapped",
+    "sources.derived.mix:Mix": "sources.convert:Mix",
+    "sources.derived.mix_indexed": "sources.derived.mix",
+    "sources.derived.sampled": "sources.sampled",
+    "sources.tables.streamed:_Part": "sources.tables.streamed:_TablePart",
 }
 
 

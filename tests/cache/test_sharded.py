@@ -4,7 +4,7 @@ import pytest
 
 import flash_data as fd
 from flash_data.core.reader import Chunk, Epoch, Traits
-from flash_data.sources.backed import source_of
+from flash_data.sources.base import BackedSource
 from tests.cache.support import Parts, PartsReader, assert_same, read, row
 
 
@@ -98,7 +98,7 @@ def test_a_source_whose_order_changes_is_cached_by_content():
         def chunks(self, index, cursor):
             yield Chunk(random.Random(self.number).sample(range(30), 30), [1] * 30)
 
-    source = source_of(Reshuffled(Parts())).cache()
+    source = BackedSource(Reshuffled(Parts())).cache()
     for number in range(3):
         records = next(source.make_reader().for_epoch(Epoch(number=number)).chunks(0, None)).records
         assert [sample["i"] for sample in source.make_reader().load(records)] == random.Random(number).sample(

@@ -17,7 +17,7 @@ import flash_data as fd
 from flash_data.cache import Preparation, cached
 from flash_data.core.batch import Batch
 from flash_data.core.reader import CacheSettings
-from flash_data.sources.backed import source_of
+from flash_data.sources.base import BackedSource
 from flash_data.sources.dataset import MapDataset
 from tests.cache.support import Rows, assert_same, read
 
@@ -132,7 +132,7 @@ def test_only_a_task_that_never_writes_gets_views(shares):
     preparation = Preparation(list, tuple, "nothing", user_code=False, shares_samples=shares)
     images = MapDataset([torch.full((3, 90, 90), i, dtype=torch.uint8) for i in range(3)])
     reader, prepared = cached(images.make_reader(), CacheSettings(None, None, None), preparation)
-    source = source_of(reader)
+    source = BackedSource(reader)
     assert prepared
     list(source)
     first, second = source[1], source[1]

@@ -24,7 +24,7 @@ from flash_data.events.sources.sensors import sensor_facts, sensor_size_of
 from flash_data.events.step import SensorSize
 from flash_data.io import patterns
 from flash_data.io.urls import redact
-from flash_data.sources.backed import EitherShape, source_of
+from flash_data.sources.base import BackedSource
 from flash_data.sources.derived.wrapper import ShardedWrapper
 from flash_data.sources.shards.webdataset import WebDataset
 
@@ -48,7 +48,7 @@ def read(
     return Recording(os.fspath(path), options).read()
 
 
-class Recordings(EitherShape):
+class Recordings(BackedSource):
     """Whole recordings, as dicts of `events` and `label`. Files have `len()` and `[i]`; tar shards stream.
 
     The label is the class of the folder that a file is in, or else -1. `NAME_bbox.npy` beside a recording
@@ -67,8 +67,8 @@ class Recordings(EitherShape):
             the end of its path. It gives a number or a class name. In shards, the path is the sample's key.
     """
 
-    def __new__(
-        cls,
+    def __init__(
+        self,
         path: str | Path | Sequence[str | Path],
         *,
         sensor_size: SensorSize | None = None,
@@ -78,16 +78,14 @@ class Recordings(EitherShape):
         time_unit: TimeUnit | None = None,
         format: Format | None = None,
         labels: Callable[[str], int | str] | Mapping[str, int | str] | None = None,
-    ) -> Recordings:
+    ) -> None:
         if isinstance(classes, str):
             raise TypeError("classes must be a list of names, not one string.")
         paths = patterns.as_list(path)
         options = ReadOptions(as_sensor(sensor_size), sort, columns, time_unit, format)
         labelling = None if labels is None else Labelling(labels)
         kind = TarRecordings if _are_shards(paths) else FileRecordings
-        return source_of(
-            kind(paths, options, None if classes is None else list(classes), labelling), public=cls
-        )
+        super().__init__(kind(paths, options, None if classes is None else list(classes), labelling))
 
     def __repr__(self) -> str:
         paths = self._reader.paths

@@ -14,7 +14,7 @@ from flash_data.events.formats.layout import Sensor, as_sensor
 from flash_data.events.sources.samples import with_fields
 from flash_data.events.step import sensor_setting
 from flash_data.sources.derived.mapped import Mapped
-from flash_data.sources.derived.mix_reader import MixReader
+from flash_data.sources.derived.mix import MixReader
 from flash_data.sources.derived.wrapper import IndexedWrapper, ShardedWrapper, Wrapper
 
 SENSORS = "sensors"  # the fact, in an Info, that holds a frozenset of them

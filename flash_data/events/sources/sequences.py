@@ -18,9 +18,8 @@ from flash_data.events.step import number, whole
 from flash_data.events.tasks.base import EventChain
 from flash_data.loading.plan.rows import RowSettings
 from flash_data.loading.run.rows import RowReader
-from flash_data.sources.backed import EitherShape, source_of
-from flash_data.sources.base import Source
-from flash_data.sources.derived.mix_reader import MixReader
+from flash_data.sources.base import BackedSource, Source
+from flash_data.sources.derived.mix import MixReader
 from flash_data.sources.derived.ranges import IndexRanges
 from flash_data.sources.derived.split import IndexedPart
 from flash_data.sources.derived.wrapper import Wrapper
@@ -28,7 +27,7 @@ from flash_data.sources.derived.wrapper import Wrapper
 _CHUNK_RECORDS = 64
 
 
-class Sequences(EitherShape):
+class Sequences(BackedSource):
     """Slices for a recurrent model: row i of each batch continues row i of the batch before.
 
     Under either event task a batch is a dict. It has `frames` [B, L, ...], and `labels` [B, L] or `targets`
@@ -47,7 +46,7 @@ class Sequences(EitherShape):
         ValueError: They are sampled by weight or cut from a stream, or `random_share` finds no index.
     """
 
-    def __new__(cls, slices: Source, length: int, *, random_share: float = 0.0) -> Sequences:
+    def __init__(self, slices: Source, length: int, *, random_share: float = 0.0) -> None:
         if not isinstance(slices, Source):
             raise _not_sliced()
         if number("random_share", random_share, 0, 1) == 1:
@@ -60,7 +59,7 @@ class Sequences(EitherShape):
             raise ValueError(
                 "random_share needs random access: give Sliced a metadata_path, and use no filter."
             )
-        return source_of(SequenceReader(ordered, whole("length", length, 1), random_share), slices, cls)
+        super().__init__(SequenceReader(ordered, whole("length", length, 1), random_share), slices)
 
     def __repr__(self) -> str:
         return f"Sequences({self._origin!r}, {self._reader.length})"

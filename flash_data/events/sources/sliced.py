@@ -34,13 +34,12 @@ from flash_data.events.sources.sensors import sensor_size_of
 from flash_data.events.sources.slice_index import IndexedSlices
 from flash_data.events.sources.slice_reader import Provenance, SliceReader, SliceRecord, walk_shard
 from flash_data.events.step import whole
-from flash_data.sources.backed import EitherShape, source_of
-from flash_data.sources.base import IndexedSource, Source
+from flash_data.sources.base import BackedSource, IndexedSource, Source
 from flash_data.sources.convert import as_source
 from flash_data.support.randomness import permutation
 
 
-class Sliced(EitherShape):
+class Sliced(BackedSource):
     """The slices of some recordings: dicts of `events`, `label`, `start`, `end` and `recording`.
 
     It streams: there is no pass before training, each recording is decoded once an epoch, and the slices of
@@ -57,8 +56,8 @@ class Sliced(EitherShape):
         min_events: Leave out slices with fewer events than this.
     """
 
-    def __new__(
-        cls,
+    def __init__(
+        self,
         source: str | Path | Source | Dataset | list[str],
         slicer: Slicer,
         *,
@@ -66,7 +65,7 @@ class Sliced(EitherShape):
         drop_unlabelled: bool = False,
         sort: bool = False,
         min_events: int = 0,
-    ) -> Sliced:
+    ) -> None:
         if not isinstance(slicer, Slicer):
             raise TypeError(f"slicer must be one of fd.events' slicers, such as SliceByTime, not {slicer!r}.")
         paths = source if isinstance(source, list) else [source]
@@ -82,7 +81,7 @@ class Sliced(EitherShape):
         if metadata_path is None:
             kind = SlicedRecordings if isinstance(recordings, IndexedSource) else SlicedShards
         least = whole("min_events", min_events, 0)
-        return source_of(kind(recordings, slicer, metadata_path, drop_unlabelled, sort, least), public=cls)
+        super().__init__(kind(recordings, slicer, metadata_path, drop_unlabelled, sort, least))
 
     def __repr__(self) -> str:
         return f"Sliced({self._reader.recordings!r}, {self._reader.slicer!r})"

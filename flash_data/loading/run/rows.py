@@ -32,7 +32,7 @@ from flash_data.loading.plan.steps import Job, PlannedStep, Position
 from flash_data.loading.run.clips import Clip, ClipAccess, ClipReader, Scout
 from flash_data.loading.run.executors import Threads, join_all
 from flash_data.loading.run.passes import Context
-from flash_data.sources.derived.filtered import Filtered
+from flash_data.sources.derived.mapped import Filtered
 from flash_data.sources.derived.split import ShardedPart
 from flash_data.sources.derived.wrapper import ShardedWrapper, layers
 from flash_data.support.counters import timed

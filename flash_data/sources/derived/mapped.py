@@ -1,16 +1,20 @@
-"""`Source.map`."""
+"""`Source.map` and `Source.filter`: readers that call a user's function on each sample."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
 from dataclasses import replace
 from typing import Any
 
-from flash_data.core.reader import IndexedReader, Reader, Traits
-from flash_data.sources.derived.wrapper import IndexedWrapper, ShardedWrapper, Wrapper
+from flash_data.core.reader import Chunk, Epoch, IndexedReader, Reader, ShardedReader, Traits, closing_chunks
+from flash_data.errors import DataError
+from flash_data.sources.derived.ranges import as_sharded
+from flash_data.sources.derived.wrapper import IndexedWrapper, ShardedWrapper, Wrapper, leaves, readers_in
 from flash_data.sources.registry import MAP_ADAPTERS
 from flash_data.support.optional import is_built_in
-from flash_data.support.randomness import each_seeded
+from flash_data.support.randomness import each_seeded, seeding_with
+
+_LOADED_AT_ONCE = 32
 
 
 def mapped(source: Reader, fn: Callable[[Any], Any]) -> Reader:
@@ -22,6 +26,8 @@ def mapped(source: Reader, fn: Callable[[Any], Any]) -> Reader:
 
 
 class Mapped(Wrapper):
+    splits_inside = True
+
     def __init__(self, inner: Reader, fn: Callable[[Any], Any]) -> None:
         super().__init__(inner)
         self.function = fn
@@ -47,3 +53,93 @@ class MappedIndexed(Mapped, IndexedWrapper):
 
 class MappedSharded(Mapped, ShardedWrapper):
     pass
+
+
+def filtered(source: Reader, fn: Callable[[Any], bool]) -> Reader:
+    if not callable(fn):
+        raise TypeError(f"filter needs a function of one sample, not {fn!r}.")
+    return Filtered(as_sharded(source), fn)
+
+
+class Filtered(ShardedWrapper):
+    """Decides as records are read, so that ranks even out what is left. Those kept stay raw."""
+
+    splits_inside = True
+
+    def __init__(self, inner: Reader, fn: Callable[[Any], bool]) -> None:
+        super().__init__(inner)
+        self.function = fn
+        self._loader = inner  # stays the whole reader when `inner` becomes one epoch's view of it
+
+    def for_epoch(self, epoch: Epoch) -> ShardedReader:
+        view = self.around(self.inner.for_epoch(epoch))
+        view._loader = self.inner
+        return view
+
+    def chunks(self, index: int, cursor: Any) -> Iterator[Chunk]:
+        with closing_chunks(self.inner.chunks(index, cursor)) as chunks:
+            for chunk in chunks:
+                records, sizes = [], []
+                for start in range(0, len(chunk.records), _LOADED_AT_ONCE):
+                    some = chunk.records[start : start + _LOADED_AT_ONCE]
+                    for offset, verdict in enumerate(self._verdicts(some), start):
+                        if verdict is not False:
+                            records.append(chunk.records[offset] if verdict is True else verdict)
+                            sizes.append(chunk.sizes[offset])
+                yield Chunk(records, sizes, chunk.cursor)
+
+    def _verdicts(self, records: Sequence[Any]) -> list[bool | DataError]:
+        """For each record, whether to keep it, or the error that takes its place."""
+        if len(records) == 1 and isinstance(records[0], DataError):
+            return [records[0]]
+        if not any(isinstance(record, DataError) for record in records):
+            try:
+                return self._kept(records)
+            except DataError as error:
+                if len(records) == 1:
+                    file, key = self._loader.locate(records[0])
+                    error.file = file if error.file is None else error.file
+                    error.sample = key if error.sample is None else error.sample
+                    return [error]
+        return [self._verdicts([record])[0] for record in records]
+
+    def _kept(self, records: Sequence[Any]) -> list[bool | DataError]:
+        """Names the sample in an error from users' code, which may be a `map` that loading runs."""
+        kept: list[bool | DataError] = []
+        in_hand = None
+
+        def noting(samples: Iterable[Any], _: object) -> Iterator[Any]:
+            nonlocal in_hand
+            for place, sample in enumerate(samples):
+                in_hand = place if isinstance(samples, Sized) and len(samples) == len(records) else None
+                yield sample
+            in_hand = None
+
+        try:
+            with seeding_with(noting):
+                for sample in each_seeded(self._loader.load(records)):
+                    kept.append(bool(self.function(sample.copy() if type(sample) is dict else sample)))
+        except Exception as error:
+            if in_hand is not None and not isinstance(error, DataError):
+                error.add_note(f"While filtering sample {self._loader.locate(records[in_hand])[1]!r}.")
+            raise
+        return kept
+
+    def traits(self) -> Traits:
+        return replace(self.inner.traits(), filtered=True)
+
+    def count(self) -> int | None:
+        return None
+
+    def fingerprint(self) -> str:
+        return f"{self.inner.fingerprint()}, filtered"
+
+    def cache_key(self) -> Any:
+        return self.inner.cache_key(), "filter", self.function
+
+
+def users_objects(reader: Reader) -> list[object]:
+    """The datasets and functions of users that take part in loading."""
+    functions = [each.function for each in readers_in(reader) if isinstance(each, Mapped | Filtered)]
+    datasets = [leaf.owner() for leaf in leaves(reader) if leaf.traits().user_code]
+    return [*datasets, *(function for function in functions if not is_built_in(function))]

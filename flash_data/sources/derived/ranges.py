@@ -25,6 +25,7 @@ class IndexRanges(Wrapper, ShardedReader):
     """Its shards are ranges of the epoch's order."""
 
     inner: IndexedReader
+    splits_inside = True
     _epoch = Epoch()
     _order: Order | None = None
     _groups: tuple[Reader, np.ndarray | None, Sequence[str] | None] | None = None

@@ -7,7 +7,7 @@ import hashlib
 import itertools
 import math
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from numbers import Real
 from typing import Any
 
@@ -22,24 +22,27 @@ from flash_data.core.reader import (
     Order,
     Reader,
     ShardedReader,
+    closing_chunks,
 )
 from flash_data.core.walk import Mark, walk
 from flash_data.errors import DataError
-from flash_data.sources.base import SourceReader
-from flash_data.sources.derived.filtered import Filtered
-from flash_data.sources.derived.mapped import Mapped
-from flash_data.sources.derived.mix_reader import MixReader
-from flash_data.sources.derived.ranges import IndexRanges
-from flash_data.sources.derived.split_stream import ContentCheck
-from flash_data.sources.derived.wrapper import IndexedWrapper, ShardedWrapper, Wrapper
+from flash_data.sources.derived.mix import MixReader
+from flash_data.sources.derived.wrapper import IndexedWrapper, ShardedWrapper, Wrapper, leaves
 from flash_data.support.randomness import key_of, permutation
 
 _SLACK = 1e-6
 _GROUPS = "episodes or recordings, which are kept whole,"
 _GROUP_IN_KEY = re.compile(r"group-[0-9a-f]{16}/")
+_COMPARED, _COMPARED_BYTES = 1024, 64 << 20
 
 
-def split(source: Reader, fractions: Sequence[float], seed: int) -> tuple[Reader, ...]:
+def split(
+    source: Reader,
+    fractions: Sequence[float],
+    seed: int,
+    split_inner: Callable[[Reader, Sequence[float], int], Sequence[Reader]],
+) -> tuple[Reader, ...]:
+    """`split_inner` splits what a wrapper or a Mix is made of."""
     numbers = all(isinstance(fraction, Real) and fraction > 0 for fraction in fractions)
     if not fractions or not numbers or sum(fractions) > 1 + _SLACK:
         raise ValueError(
@@ -47,13 +50,11 @@ def split(source: Reader, fractions: Sequence[float], seed: int) -> tuple[Reader
         )
     if source.traits().batched:
         raise TypeError("A source of finished batches cannot be split. Split the samples it is made from.")
-    if isinstance(source, Mapped | Filtered | IndexRanges) or (
-        isinstance(source, Wrapper) and source.splits_inside
-    ):
+    if isinstance(source, Wrapper) and source.splits_inside:
         # The same parts whether one maps and filters before the split or after it.
-        return tuple(map(source.around, _split_as_its_source(source.inner, fractions, seed)))
+        return tuple(map(source.around, split_inner(source.inner, fractions, seed)))
     if isinstance(source, MixReader):
-        each = [_split_as_its_source(part, fractions, seed) for part in source.parts]
+        each = [split_inner(part, fractions, seed) for part in source.parts]
         return tuple(source.with_parts(list(parts)) for parts in zip(*each, strict=True))
     edges = [0.0, *np.cumsum(fractions, dtype=float).tolist()]
     if edges[-1] > 1 - _SLACK:
@@ -73,13 +74,6 @@ def key_in_group(key: str, group: str) -> str:
 def group_in_key(key: object) -> str | None:
     found = _GROUP_IN_KEY.match(key) if isinstance(key, str) else None
     return None if found is None else found[0]
-
-
-def _split_as_its_source(reader: Reader, fractions: Sequence[float], seed: int) -> Sequence[Reader]:
-    """A user's source may have its own way."""
-    if isinstance(reader, SourceReader):
-        return [part.make_reader() for part in reader.source.split(*fractions, seed=seed)]
-    return split(reader, fractions, seed)
 
 
 def _depth(reader: Reader) -> int:
@@ -252,3 +246,74 @@ class ShardedPart(ShardedWrapper):
 
     def cache_key(self) -> object:
         return self.inner.cache_key(), self._name()
+
+
+class ContentCheck:
+    """Checks that a stream without keys can be split by content: a sample that changes would change sides.
+
+    All parts of one split share this object.
+    """
+
+    def __init__(self, stream: ShardedReader) -> None:
+        self._stream = stream
+        self._started = False
+        self._whole: tuple[int, int] | None = None  # the count and the sum of hashes of a whole pass
+
+    def chunks(self, view: ShardedReader, cursor: Any) -> Iterator[Chunk]:
+        """The view's chunks. Before the first sample without a key, the stream's start is read twice more."""
+        with closing_chunks(view.chunks(0, cursor)) as chunks:
+            for chunk in chunks:
+                if not self._started and chunk.records:
+                    if self.lacks_key(chunk.records[0]) and self._can_start_again():
+                        break
+                    self._started = True
+                yield chunk
+            else:
+                return
+        self._compare_starts()
+        self._started = True
+        yield from view.chunks(0, cursor)
+
+    def lacks_key(self, record: Any) -> bool:
+        return self._stream.locate(record)[1] is None
+
+    def note_whole_pass(self, count: int, total: int) -> None:
+        """Catches changes too rare for the start to show. A stream that has grown cannot be compared."""
+        earlier, self._whole = self._whole, (count, total)
+        if earlier is not None and earlier[0] == count and earlier[1] != total:
+            self._whole = earlier
+            raise self._refusal()
+
+    def _can_start_again(self) -> bool:
+        return not any(isinstance(leaf.cache_key(), Iterator) for leaf in leaves(self._stream))
+
+    def _compare_starts(self) -> None:
+        (once, ended), (twice, ended_too) = (self._start(number) for number in range(2))
+        if ended and ended_too and len(once) == len(twice):
+            is_steady = sorted(once) == sorted(twice)
+            self._whole = len(once), sum(map(key_of, once))
+        else:
+            # Of a long stream that shuffles, some samples come again in other places.
+            changed = {one for one, other in zip(once, twice, strict=False) if one != other}
+            is_steady = not changed or not changed.isdisjoint(twice)
+        if not is_steady:
+            raise self._refusal()
+
+    def _start(self, epoch: int) -> tuple[list[str], bool]:
+        """The first samples' digests, and whether those are all."""
+        view, size = self._stream.for_epoch(Epoch(number=epoch)), 0
+        digests: list[str] = []
+        with closing_chunks(view.chunks(0, None)) as chunks:
+            for chunk in chunks:
+                digests += (str(view.group_key(record)) for record in chunk.records)
+                size += sum(chunk.sizes)
+                if len(digests) >= _COMPARED or size >= _COMPARED_BYTES:
+                    return digests, False
+        return digests, True
+
+    def _refusal(self) -> ValueError:
+        return ValueError(
+            f"Cannot split {self._stream.shards()[0].name}: it gave other samples when it was read again, so "
+            "one sample could land in both parts. Yield dicts with a `__key__` that names each sample, or "
+            "move the stream's random steps to augment=."
+        )

@@ -125,28 +125,46 @@ class ShardedWrapper(Wrapper, ShardedReader):
         return self.inner.digest(record)
 
 
-class Named(Wrapper):
-    """The user has said which classes the labels of `inner` stand for."""
+def described(reader: Reader, **changes: Any) -> Reader:
+    """The reader with these fields of its Info replaced."""
+    kind = DescribedIndexed if isinstance(reader, IndexedReader) else DescribedSharded
+    return kind(reader, changes)
 
+
+class Described(Wrapper):
     splits_inside = True
 
-    def __init__(self, inner: Reader, classes: Sequence[str] | None) -> None:
+    def __init__(self, inner: Reader, changes: dict[str, Any]) -> None:
         super().__init__(inner)
-        self._classes = classes
+        self._changes = changes
 
     @property
     def info(self) -> Info:  # type: ignore[override]
-        return replace(self.inner.info, classes=self._classes)
+        return replace(self.inner.info, **self._changes)
 
 
-class NamedIndexed(Named, IndexedWrapper):
+class DescribedIndexed(Described, IndexedWrapper):
     pass
 
 
-class NamedSharded(Named, ShardedWrapper):
+class DescribedSharded(Described, ShardedWrapper):
     pass
 
 
 def layers(reader: Reader) -> list[Reader]:
     """The reader and those that it wraps, from the outside in."""
     return [reader, *layers(reader.inner)] if isinstance(reader, Wrapper) else [reader]
+
+
+def readers_in(reader: Reader) -> list[Reader]:
+    """The reader and all below it, from the outside in."""
+    return [reader, *(each for below in _below(reader) for each in readers_in(below))]
+
+
+def leaves(reader: Reader) -> list[Reader]:
+    return [each for each in readers_in(reader) if not _below(each)]
+
+
+def _below(reader: Reader) -> list[Reader]:
+    below = vars(reader).get("parts", [vars(reader).get("inner")])
+    return [each for each in below if isinstance(each, Reader)] if isinstance(below, list) else []

@@ -1,1 +1,37 @@
-"""Parquet, Arrow and Hugging Face tables as sources."""
+"""Parquet, Arrow and Hugging Face tables. What they share is here, and needs no pyarrow."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from flash_data.core.fields import names_of
+from flash_data.core.info import Info, Role
+from flash_data.core.reader import Reader
+
+SUFFIXES = (".parquet", ".parq", ".pq", ".arrow", ".arrows", ".feather", ".ipc")
+
+
+class TableReader(Reader):
+    """
+    Attributes:
+        wanted: The columns that the user asked for, or None for all.
+        names: Those that are read.
+    """
+
+    def __init__(self, data: Any, wanted: list[str] | None) -> None:
+        self.wanted = wanted
+        self._open(data)
+
+    def _open(self, data: Any) -> None:
+        raise NotImplementedError
+
+    def _describe(self, names: Sequence[str], features: dict[str, Any]) -> None:
+        """Note the columns, and which of them holds the class."""
+        self.names = list(names)
+        kinds = {name: features[name] for name in names if isinstance(features.get(name), dict)}
+        named = {name: kind.get("names") for name, kind in kinds.items() if kind.get("_type") == "ClassLabel"}
+        sole = list(named) if len(named) == 1 else []
+        self._label = next((name for name in (*names_of("label"), *sole) if name in names), None)
+        roles: dict[str, Role] = {self._label: "label"} if self._label else {}
+        self.info = Info(classes=named.get(self._label or ""), roles=roles)

@@ -15,7 +15,7 @@ from flash_data.errors import DataError
 from flash_data.io import patterns, remote
 from flash_data.io.local import Watch, map_file
 from flash_data.io.transports import FileInfo, Options
-from flash_data.sources.tables.table import SUFFIXES
+from flash_data.sources.tables import SUFFIXES
 from flash_data.support.optional import require
 
 pa: Any = require("pyarrow", "arrow")

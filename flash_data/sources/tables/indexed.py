@@ -12,11 +12,10 @@ from flash_data.core.batch import Batch
 from flash_data.core.reader import IndexedReader, Location
 from flash_data.errors import DataError
 from flash_data.io import remote
-from flash_data.sources.tables import files
+from flash_data.sources.tables import TableReader, files
 from flash_data.sources.tables.columns import ArrowColumns, features_of, pa
 from flash_data.sources.tables.files import TableFile
 from flash_data.sources.tables.schemas import common_schema, conformed
-from flash_data.sources.tables.table import TableReader
 from flash_data.support.optional import is_instance
 from flash_data.support.randomness import key_of
 

@@ -23,11 +23,10 @@ from flash_data.io import remote
 from flash_data.io.local import Watch
 from flash_data.io.transfer import Outage
 from flash_data.io.transports import FileInfo
-from flash_data.sources.tables import files
+from flash_data.sources.tables import TableReader, files
 from flash_data.sources.tables.columns import ArrowColumns, features_of, pa
 from flash_data.sources.tables.files import TableFile
 from flash_data.sources.tables.schemas import check_classes, common_schema, conformed
-from flash_data.sources.tables.table import TableReader
 
 _MOST_FOOTERS = 64  # with more files than this, each is one shard
 _SAMPLED_SCHEMAS = 16  # of more files, so many decide the columns' types

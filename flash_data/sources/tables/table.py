@@ -5,22 +5,17 @@ from __future__ import annotations
 import os
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from flash_data.core.info import Info, Role
-from flash_data.core.reader import Reader
-from flash_data.sources.backed import EitherShape, source_of
-from flash_data.sources.base import Source
+from flash_data.sources.base import BackedSource, Source
+from flash_data.sources.paths import Probe
+from flash_data.sources.tables import SUFFIXES, TableReader
 from flash_data.support.optional import is_instance
 
-if TYPE_CHECKING:
-    from flash_data.sources.paths import Probe
-
 _STARTS = (b"PAR1", b"ARROW1", b"\xff\xff\xff\xff")
-SUFFIXES = (".parquet", ".parq", ".pq", ".arrow", ".arrows", ".feather", ".ipc")
 
 
-class Table(EitherShape):
+class Table(BackedSource):
     """Rows as dicts by column name.
 
     Numbers and equally long lists of them come as NumPy values, times as integers in the column's unit,
@@ -37,14 +32,14 @@ class Table(EitherShape):
         storage_options: For remote files, as `WebDataset` takes them.
     """
 
-    def __new__(
-        cls,
+    def __init__(
+        self,
         data: str | list[str] | Path | Any,
         *,
         columns: Sequence[str] | None = None,
         stream: bool | None = None,
         storage_options: dict[str, Any] | None = None,
-    ) -> Table:
+    ) -> None:
         from flash_data.sources.tables.files import find_files
         from flash_data.sources.tables.huggingface import HuggingFaceTable
         from flash_data.sources.tables.indexed import FileTable, MemoryTable, fits
@@ -67,32 +62,7 @@ class Table(EitherShape):
             shape = HuggingFaceTable
         else:
             shape = MemoryTable
-        return source_of(shape(data, wanted), public=cls)
-
-
-class TableReader(Reader):
-    """
-    Attributes:
-        wanted: The columns that the user asked for, or None for all.
-        names: Those that are read.
-    """
-
-    def __init__(self, data: Any, wanted: list[str] | None) -> None:
-        self.wanted = wanted
-        self._open(data)
-
-    def _open(self, data: Any) -> None:
-        raise NotImplementedError
-
-    def _describe(self, names: Sequence[str], features: dict[str, Any]) -> None:
-        """Note the columns, and which of them holds the class."""
-        self.names = list(names)
-        kinds = {name: features[name] for name in names if isinstance(features.get(name), dict)}
-        named = {name: kind.get("names") for name, kind in kinds.items() if kind.get("_type") == "ClassLabel"}
-        sole = list(named) if len(named) == 1 else []
-        self._label = next((name for name in ("label", "cls", *sole) if name in names), None)
-        roles: dict[str, Role] = {self._label: "label"} if self._label else {}
-        self.info = Info(classes=named.get(self._label or ""), roles=roles)
+        super().__init__(shape(data, wanted))
 
 
 def open_probe(probe: Probe) -> Source | None:

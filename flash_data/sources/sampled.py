@@ -3,21 +3,22 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import cached_property
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
 import numpy as np
 from torch.utils.data import Dataset
 
 from flash_data.core.reader import Epoch, IndexedReader, Order
-from flash_data.sources.backed import BackedIndexed
-from flash_data.sources.base import IndexedSource, Source
+from flash_data.sources.base import BackedSource, IndexedSource, Source
 from flash_data.sources.convert import as_source
+from flash_data.sources.derived.mix import checked_weights
 from flash_data.sources.derived.wrapper import IndexedWrapper
 from flash_data.support.randomness import hashed, key_of
 
 
-class Sampled(BackedIndexed):
+class Sampled(BackedSource):
     """Each epoch draws samples by weight, with replacement. Indexing and iterating are unchanged.
 
     Args:
@@ -53,7 +54,8 @@ class Sampled(BackedIndexed):
         self._edges = np.cumsum(values / values.max())
         self._size = num_samples or len(inner)
 
-    def make_reader(self) -> IndexedReader:
+    @cached_property
+    def _reader(self) -> IndexedReader:  # type: ignore[override]
         return _WeightedDraws(self)
 
 
@@ -84,17 +86,6 @@ class _WeightedDraws(IndexedWrapper):
     def fingerprint(self) -> str:
         some = self._edges[:: len(self._edges) // 1024 + 1].astype(np.float32)
         return f"{self.inner.fingerprint()}, {self._size} draws {key_of(*some.tolist()):016x}"
-
-
-def checked_weights(weights: Any, count: int, item: str) -> np.ndarray:
-    values = np.asarray(weights, np.float64)
-    if values.shape != (count,):
-        raise ValueError(
-            f"weights needs one number for each {item}, {count} in all, but has shape {values.shape}."
-        )
-    if not (np.isfinite(values).all() and (values >= 0).all() and values.any()):
-        raise ValueError("weights must be finite and not negative, and at least one must be above 0.")
-    return values
 
 
 def _balanced(source: IndexedSource, name: str) -> np.ndarray:

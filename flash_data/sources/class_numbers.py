@@ -12,18 +12,17 @@ import numpy as np
 import torch
 
 from flash_data.core.batch import Batch
+from flash_data.core.fields import HOLDERS, names_of
 from flash_data.core.info import Info
 from flash_data.core.reader import IndexedReader, Reader
 from flash_data.errors import DataError
-from flash_data.sources.backed import source_of
-from flash_data.sources.base import Source
+from flash_data.sources.base import BackedSource, Source
 from flash_data.sources.derived.mapped import Mapped
-from flash_data.sources.derived.mix_reader import MixReader
-from flash_data.sources.derived.wrapper import IndexedWrapper, Named, ShardedWrapper, Wrapper
+from flash_data.sources.derived.mix import MixReader
+from flash_data.sources.derived.wrapper import Described, IndexedWrapper, ShardedWrapper, Wrapper
 from flash_data.support.optional import is_built_in
 
-_OF_SAMPLE, _OF_BOXES = ("label", "cls"), ("labels", "category_id")
-_HOLDERS = ("json", "target")
+_OF_BOXES = (*names_of("box_labels"), "category_id")  # the latter in COCO's own objects
 _UNUSED = "N/A"
 _SAY_CLASSES = (
     "Say what its labels stand for with `source.classes = [...]`, or keep them with `source.classes = None`."
@@ -47,7 +46,7 @@ def following(source: Source, classes: Sequence[str] | None, *, predicting: bool
             f"such as {names[-1]!r}. They may be the same classes in other words, or others. " + _SAY_CLASSES
         )
     _check_spelling(joined, names)
-    return source_of(_relabelled(source.make_reader(), table, joined), origin=source)
+    return BackedSource(_relabelled(source.make_reader(), table, joined), source)
 
 
 def united(parts: Sequence[Reader]) -> tuple[list[Reader], list[str] | None]:
@@ -116,12 +115,12 @@ def _watched(reader: Reader) -> Reader:
     """A copy in which no function of the user's can change the labels unseen."""
     if isinstance(reader, MixReader):
         return reader.with_parts(list(map(_watched, reader.parts)))
-    if isinstance(reader, Named | Relabelled) or not isinstance(reader, Wrapper):
+    if isinstance(reader, Described | Relabelled) or not isinstance(reader, Wrapper):
         return reader
     inner = _watched(reader.inner)
     if isinstance(reader, Mapped) and not is_built_in(reader.function):
         reader = reader.around(inner)
-        reader.function = KeepingLabels(reader.function, _label_fields(inner.info))
+        reader.function = KeepingLabels(reader.function, names_of("label", inner.info.roles))
         return reader
     return reader if inner is reader.inner else reader.around(inner)
 
@@ -155,11 +154,6 @@ class KeepingLabels:
         return found
 
 
-def _label_fields(info: Info) -> tuple[str, ...]:
-    """Those that hold a class for the whole sample."""
-    return (*_OF_SAMPLE, *(name for name, role in info.roles.items() if role == "label"))
-
-
 class _NoLabel(Exception):
     pass
 
@@ -182,7 +176,7 @@ def _with_labels(sample: Any, fields: tuple[str, ...], change: Callable[[Any, st
     has_own_boxes = "box_times" in sample and np.all(np.asarray(sample.get("label", -1)) >= 0)
     if names := [name for name in (*fields, *(() if has_own_boxes else _OF_BOXES)) if name in sample]:
         return {**sample, **{name: changed(sample[name], name) for name in names}}
-    for holder in _HOLDERS:
+    for holder in HOLDERS:
         if isinstance(sample.get(holder), Mapping):
             with suppress(_NoLabel):
                 return {**sample, holder: _with_labels(sample[holder], fields, change)}
@@ -195,7 +189,7 @@ class Relabelled(Wrapper):
     def __init__(self, inner: Reader, table: list[int], classes: list[str]) -> None:
         super().__init__(inner)
         self._table, self._classes = np.array(table, np.int64), classes
-        self._fields = _label_fields(inner.info)
+        self._fields = names_of("label", inner.info.roles)
 
     @property
     def info(self) -> Info:  # type: ignore[override]
