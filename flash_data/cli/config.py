@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 import yaml
 
-from flash_data.cli.arguments import STAGES
+from flash_data.cli.report import STAGES
 from flash_data.codecs.text import decode_text
 from flash_data.vision.sources.yolo import is_description
 
@@ -111,14 +111,8 @@ def load_config(args: argparse.Namespace, *, with_model: bool = True) -> Config:
         model = _build(origin, "model", {**section, "class_path": args.model or section["class_path"]})
     elif with_model and section and stages_of(data).options["task"] is None:
         notes.append("`model:` has no class_path, so its Task is unknown. Name the class with --model.")
-    return Config(
-        origin,
-        data,
-        stages_of(data),
-        model,
-        str((sections.get("trainer") or {}).get("accelerator", "auto")),
-        notes,
-    )
+    accelerator = str((sections.get("trainer") or {}).get("accelerator", "auto"))
+    return Config(origin, data, stages_of(data), model, accelerator, notes)
 
 
 def _parse(path: Path) -> Any:
@@ -178,9 +172,10 @@ def _build(origin: str, name: str, section: dict[str, Any]) -> Any:
 def _secrets(value: Any, hidden: bool) -> list[str]:
     """The texts under `storage_options`, which an error may quote with the rest of its section."""
     if isinstance(value, dict):
-        return [
-            s for name, item in value.items() for s in _secrets(item, hidden or "storage_opt" in str(name))
-        ]
+        found = []
+        for name, item in value.items():
+            found += _secrets(item, hidden or "storage_opt" in str(name))
+        return found
     if isinstance(value, list):
         return [secret for item in value for secret in _secrets(item, hidden)]
     return [value] if hidden and isinstance(value, str) and len(value) > 3 else []

@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
+from flash_data.core.fields import is_named_as, names_of
 from flash_data.core.image import EncodedImage
 from flash_data.core.records import approximate_size
-from flash_data.vision.inputs import is_map_name
 
 _DEEPEST = 3
 _WIDEST = 32  # a mapping with more keys is data, not structure
@@ -101,13 +101,15 @@ def fitting_task(fields: dict[str, dict[str, Any]], source: Any) -> dict[str, An
         kind = "Detection" if "boxes" in fields else "Classification"
         return {"class_path": f"flash_data.events.{kind}", "init_args": {"representation": frames}}
     images = [name for name, found in fields.items() if _is_image(found)]
-    if len(images) == 2 and (sum(map(is_map_name, images)) == 1 or set(images) == {"jpg", "png"}):
+    maps = [name for name in images if is_named_as("mask", name) or is_named_as("target", name)]
+    if len(images) == 2 and (len(maps) == 1 or set(images) == {"jpg", "png"}):
         return {"class_path": "flash_data.vision.Segmentation"}
     if len(images) != 1:
         return None
-    if {"boxes", "labels"} <= last:
+    if last.intersection(names_of("boxes")) and last.intersection(names_of("box_labels")):
         return {"class_path": "flash_data.vision.Detection"}
-    return {"class_path": "flash_data.vision.Classification"} if last & {"label", "cls", "1"} else None
+    has_label = last.intersection(names_of("label")) or "1" in last  # the second of a pair
+    return {"class_path": "flash_data.vision.Classification"} if has_label else None
 
 
 def _is_image(found: dict[str, Any]) -> bool:

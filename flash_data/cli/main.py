@@ -1,4 +1,4 @@
-"""Output and exit status. It imports nothing heavy, so that `--help` is instant."""
+"""The command's grammar, output and exit status. It imports nothing heavy, so that `--help` is instant."""
 
 from __future__ import annotations
 
@@ -10,10 +10,11 @@ import os
 import sys
 import traceback
 from collections.abc import Iterator, Sequence
-from typing import Any
+from pathlib import Path
+from typing import Any, NoReturn, TextIO
 
-from flash_data.cli.arguments import make_parser
-from flash_data.cli.report import Report, printable
+from flash_data import __version__
+from flash_data.cli.report import STAGES, Report, printable
 from flash_data.errors import DataError
 from flash_data.io.urls import scrub
 
@@ -22,7 +23,7 @@ _CANNOT_RUN, _INTERRUPTED = 2, 130
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run the command. The status is 0, or 1 if it found bad data, or 2 if it could not run."""
-    parser = make_parser()
+    parser = _make_parser()
     args = parser.parse_args(argv)
     if args.command is None:
         parser.print_help()
@@ -30,7 +31,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         # What users' code prints must not spoil the report.
         with contextlib.redirect_stdout(sys.stderr), _safe_logs():
-            report: Report = _run(args)
+            report = _run(args)
     except KeyboardInterrupt:
         print("flash-data: interrupted", file=sys.stderr)
         return _INTERRUPTED
@@ -47,10 +48,11 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _run(args: argparse.Namespace) -> Report:
-    from flash_data.cli import cache, check, doctor, index, inspect, pack, preview  # not needed for --help
+    from flash_data.cli import check, commands, doctor, inspect  # not needed for --help
 
-    modules = {"cache": cache, "check": check, "doctor": doctor, "index": index, "inspect": inspect}
-    return (modules | {"pack": pack, "preview": preview})[args.command].run(args)
+    with_own_module = {"check": check.run, "doctor": doctor.run, "inspect": inspect.run}
+    run = with_own_module.get(args.command) or getattr(commands, args.command)
+    return run(args)
 
 
 def _describe(error: Exception) -> str:
@@ -95,10 +97,189 @@ def _safe_logs() -> Iterator[None]:
         logging.setLogRecordFactory(make)
 
 
-def _print(text: str, stream: Any) -> None:
+def _print(text: str, stream: TextIO) -> None:
     encoding = stream.encoding or "utf-8"
     text = text.encode(encoding, "backslashreplace").decode(encoding)
     try:
         print(text, file=stream, flush=True)
     except BrokenPipeError:  # `| head`; Python would complain again as it exits
         os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        super().error(printable(scrub(message, "")))  # it quotes arguments, which a glob may have given
+
+
+def _make_parser() -> argparse.ArgumentParser:
+    parser = _Parser(
+        prog="flash-data",
+        description="Look at your data, check it, pack it, and find what slows its loading.",
+        epilog="Exit status: 0 if all is well, 1 if bad data was found, 2 if the command could not run.",
+    )
+    parser.add_argument("--version", action="version", version=f"flash-data {__version__}")
+    commands = parser.add_subparsers(dest="command", metavar="COMMAND")
+    for add in (_inspect, _check, _index, _preview, _doctor, _pack, _cache):
+        command = add(commands)
+        command.add_argument("--json", action="store_true", help="print the result as JSON")
+        command.add_argument("--quiet", action="store_true", help="show no progress bar")
+        command.add_argument("--traceback", action="store_true", help="show where an error was raised")
+    return parser
+
+
+def _inspect(commands: Any) -> argparse.ArgumentParser:
+    summary = "show format, fields, shapes and shard sizes, and the YAML that loads them"
+    details = "Reads only a quick sample, however large the data."
+    command = _command(commands, "inspect 'data/train-{000..031}.tar'", summary, details)
+    _add_source(command, every_stage=False)
+    _add_count(command, "--samples", "how many to read", 64)
+    return command
+
+
+def _check(commands: Any) -> argparse.ArgumentParser:
+    details = "Given a config, samples also go through its transform and Task. Exits with 1 if any is bad."
+    command = _command(commands, "check photos/", "decode every sample and list the bad ones", details)
+    _add_source(command, every_stage=True)
+    _add_model(command)
+    _add_count(command, "--workers", "threads (default: one per core)")
+    return command
+
+
+def _index(commands: Any) -> argparse.ArgumentParser:
+    summary = "count the samples in tar shards, so that loaders have a length"
+    details = (
+        "Writes flash-data-index.json beside the shards. Progress bars and estimated_stepping_batches then "
+        "know the number of steps; the order of samples does not change."
+    )
+    command = _command(commands, "index 'data/train-*.tar'", summary, details)
+    _add_source(command, every_stage=True)
+    where = command.add_mutually_exclusive_group()
+    where.add_argument(
+        "-o", "--output", metavar="FILE", help="write here, where the shards' folder is read-only"
+    )
+    where.add_argument("--count-only", action="store_true", help="write nothing")
+    _add_count(command, "--workers", "shards counted at once (default: two per core)")
+    return command
+
+
+def _preview(commands: Any) -> argparse.ArgumentParser:
+    summary = "draw a batch as the model receives it"
+    details = "Images with boxes and class names, event frames, or a window's frames and action curves."
+    command = _command(commands, "preview config.yaml -o batch.png", summary, details)
+    _add_config(command)
+    command.add_argument(
+        "-o", "--output", type=_png, default="preview.png", metavar="PNG", help="default: %(default)s"
+    )
+    return command
+
+
+def _doctor(commands: Any) -> argparse.ArgumentParser:
+    summary = "time each stage of loading, and name the change that would help most"
+    command = _command(commands, "doctor config.yaml", summary, "Runs the loader alone, without training.")
+    _add_config(command)
+    command.add_argument(
+        "--seconds", type=_duration, default=5, metavar="S", help="how long to load (default: %(default)s)"
+    )
+    command.add_argument("--device", help="where batches go, such as cpu or cuda:0 (default: as the Trainer)")
+    return command
+
+
+def _pack(commands: Any) -> argparse.ArgumentParser:
+    summary = "write a source as a pack, a .beton file or tar shards"
+    details = "By default images keep their bytes. An interrupted run goes on when it is started again."
+    command = _command(commands, "pack photos/ -o photos.pack", summary, details)
+    _add_source(command, every_stage=False)
+    command.add_argument(
+        "-o",
+        "--output",
+        required=True,
+        metavar="PATH",
+        help="NAME.beton for FFCV's format, NAME-%%06d.tar or NAME.tar for tar, or else a pack's folder",
+    )
+    command.add_argument(
+        "--images",
+        choices=("original", "jpg", "raw"),
+        default="original",
+        help="store images as they are, as new JPEGs, or decoded (default: %(default)s)",
+    )
+    _add_count(command, "--max-resolution", "shrink images whose longer side is above this")
+    _add_count(command, "--jpeg-quality", "for images that are encoded again", 90)
+    _add_count(command, "--shard-mb", "the size of a tar shard, in megabytes")
+    _add_count(command, "--workers", "default: one per core")
+    command.add_argument(
+        "--overwrite", action="store_true", help="replace what flash-data wrote there before"
+    )
+    return command
+
+
+def _cache(commands: Any) -> argparse.ArgumentParser:
+    details = "Clearing removes nothing but caches, and does not disturb running jobs."
+    command = _command(commands, "cache list cache/", "list or clear the caches in a folder", details)
+    command.add_argument("action", choices=("list", "clear"))
+    command.add_argument("folder", metavar="FOLDER", type=Path, help="the folder that was given as cache=")
+    command.add_argument("--key", default="", help="only the caches whose key starts with this")
+    return command
+
+
+def _command(commands: Any, example: str, summary: str, details: str) -> argparse.ArgumentParser:
+    return commands.add_parser(
+        example.split()[0],
+        help=summary,
+        description=f"{summary[0].upper()}{summary[1:]}. {details}",
+        epilog=f"Example: flash-data {example}",
+    )
+
+
+def _add_source(command: argparse.ArgumentParser, *, every_stage: bool) -> None:
+    command.add_argument(
+        "source",
+        metavar="SOURCE",
+        nargs="+",
+        help="a file, folder, glob, brace pattern or URL (several make one source), or a YAML config",
+    )
+    _add_stage(command, "all" if every_stage else "the first it has")
+    command.add_argument(
+        "--dots",
+        choices=("auto", "field", "key"),
+        default="auto",
+        help="in tar shards, whether a.1.jpg is the field 1.jpg of a, or jpg of the key a.1",
+    )
+
+
+def _add_config(command: argparse.ArgumentParser) -> None:
+    text = "a LightningCLI config ending in .yaml, or the data's own path or URL"
+    command.add_argument("source", metavar="CONFIG", nargs="+", help=text)
+    _add_stage(command, "the first it has")
+    _add_model(command)
+
+
+def _add_stage(command: argparse.ArgumentParser, default: str) -> None:
+    command.add_argument("--stage", choices=STAGES, help=f"which data of a config (default: {default})")
+
+
+def _add_model(command: argparse.ArgumentParser) -> None:
+    text = "the model's class path, such as train.Classifier (default: the config's)"
+    command.add_argument("--model", metavar="CLASS", help=text)
+
+
+def _add_count(command: argparse.ArgumentParser, flag: str, text: str, default: int | None = None) -> None:
+    text += "" if default is None else " (default: %(default)s)"
+    command.add_argument(flag, type=_count, default=default, metavar="N", help=text)
+
+
+def _count(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number above 0")
+    return int(text)
+
+
+def _png(text: str) -> Path:
+    if not text.lower().endswith(".png"):
+        raise argparse.ArgumentTypeError(f"{text!r} does not end in .png")
+    return Path(text)
+
+
+def _duration(text: str) -> float:
+    if not text.replace(".", "", 1).isdecimal() or not float(text):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a number of seconds above 0")
+    return float(text)

@@ -9,6 +9,8 @@ from typing import Any
 
 from flash_data.errors import DataError
 
+STAGES = ("train", "val", "test", "predict")
+
 
 @dataclass
 class Report:
@@ -47,7 +49,8 @@ def in_bytes(size: float) -> str:
 
 
 def counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 'es' if noun.endswith(('ch', 's')) else 's'}"
+    plural = f"{noun}es" if noun.endswith(("ch", "s")) else f"{noun}s"
+    return f"{number:,} {noun if number == 1 else plural}"
 
 
 def fault(error: DataError) -> dict[str, Any]:

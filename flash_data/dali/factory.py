@@ -40,14 +40,14 @@ class Factory:
         decorated = getattr(inner, "_is_pipeline_def", False)
         self._takes_options = decorated or any(p.kind is p.VAR_KEYWORD for p in parameters.values())
         self._has_python_source: bool | None = None
-        for name in sorted(_FROM_THE_RUN.keys() & self._kwargs.keys()):
+        if name := min(_FROM_THE_RUN.keys() & self._kwargs.keys(), default=None):
             raise ValueError(f"Take {name!r} out of kwargs=: it comes from {_FROM_THE_RUN[name]}.")
-        for name in sorted(self._names & {"batch_size", "num_threads", "device_id", "seed"}):
-            if decorated:
-                raise ValueError(
-                    f"{self.name} has an argument {name!r}, which hides DALI's own. Remove it; inside the "
-                    "function, nvidia.dali.Pipeline.current() has the value."
-                )
+        hiding = self._names & {"batch_size", "num_threads", "device_id", "seed"}
+        if decorated and hiding:
+            raise ValueError(
+                f"{self.name} has an argument {min(hiding)!r}, which hides DALI's own. Remove it; inside the "
+                "function, nvidia.dali.Pipeline.current() has the value."
+            )
 
     @property
     def takes_shards(self) -> bool:

@@ -11,12 +11,11 @@ from typing import Any
 
 from flash_data.core.reader import Chunk, Epoch, Shard, ShardedReader, Traits
 from flash_data.core.records import approximate_size
-from flash_data.dali.external import SampleSources
 from flash_data.dali.factory import Factory, shard_id
 from flash_data.dali.interop import Column, stacked_if_even, to_column
 from flash_data.errors import DataError
 from flash_data.sources.base import ShardedSource, ShardedSourceReader
-from flash_data.support.optional import built_in
+from flash_data.support.optional import built_in, require
 
 _DATA_OPERATOR = re.compile(
     r"operator `nvidia\.dali\.(?:fn|ops)\.((?:experimental\.)?(?:readers|decoders)\.\w+)`"
@@ -71,6 +70,7 @@ class _PipelineReader(ShardedSourceReader[Pipeline]):
         super().__init__(source)
         self._epoch, self._builder = epoch, source._builder
         self._outputs, self._ragged, self._collate = source._outputs, source._ragged, source._collate
+        self._name = f"DALI pipeline {self._builder.factory.name}"
 
     def traits(self) -> Traits:
         return Traits(batched=True, split="own", threads_only=True, collate=self._collate, one_reader=True)
@@ -83,7 +83,7 @@ class _PipelineReader(ShardedSourceReader[Pipeline]):
         return _PipelineReader(self.source, epoch)
 
     def shards(self) -> Sequence[Shard]:
-        return [Shard(f"DALI pipeline {self._builder.factory.name}")]
+        return [Shard(self._name)]
 
     def count(self) -> int | None:
         size = self._builder.size(self._epoch)
@@ -116,19 +116,19 @@ class _PipelineReader(ShardedSourceReader[Pipeline]):
 
     def _until_exhausted(self, pipeline: Any) -> Iterator[tuple[_Batch, str | None]]:
         """Without a reader, the epoch ends when an external source does."""
-        sources = SampleSources(pipeline)
+        sources = _SampleSources(pipeline)
         for number in itertools.count():
             try:
                 columns = self._next(pipeline, schedule=True)
             except StopIteration:
                 if not self._epoch.drop_last and sources.have_more_than(number):
                     raise ValueError(
-                        f"DALI would drop the last samples of {self.shards()[0].name}, which do not fill a "
+                        f"DALI would drop the last samples of {self._name}, which do not fill a "
                         "batch. Have its external source give batches, or in training pass drop_last=True."
                     ) from None
                 if number == 0 and self._epoch.world_size == 1:
                     raise ValueError(
-                        f"{self.shards()[0].name} gave no batch in epoch {self._epoch.number}. If its "
+                        f"{self._name} gave no batch in epoch {self._epoch.number}. If its "
                         "external source is a one-shot iterator, create that inside the function."
                     ) from None
                 return
@@ -148,7 +148,7 @@ class _PipelineReader(ShardedSourceReader[Pipeline]):
                 return self._next(pipeline, schedule=number == first or number + depth <= reads)
             except StopIteration:
                 raise ValueError(
-                    f"An external source of {self.shards()[0].name} ended after {number} batches, "
+                    f"An external source of {self._name} ended after {number} batches, "
                     f"but its reader has {reads}."
                 ) from None
 
@@ -181,10 +181,10 @@ class _PipelineReader(ShardedSourceReader[Pipeline]):
                 pipeline.schedule_run()
             outputs = pipeline.outputs()
         except RuntimeError as error:
-            return _as_data_error(error, self.shards()[0].name)
+            return _as_data_error(error, self._name)
         if len(outputs) != len(self._outputs):
             raise ValueError(
-                f"{self.shards()[0].name} has {len(outputs)} outputs, but outputs= names "
+                f"{self._name} has {len(outputs)} outputs, but outputs= names "
                 f"{len(self._outputs)}: {self._outputs}."
             )
         return [to_column(output, copy=not pipeline.exec_dynamic) for output in outputs]
@@ -242,9 +242,11 @@ class _Builder:
                 "and pass that as reader_name=."
             )
         wanted = shard_id(epoch), epoch.world_size
-        if any((meta["shard_id"], meta["number_of_shards"]) != wanted for meta in readers.values()) or (
-            not readers and epoch.world_size > 1 and not self.factory.takes_shards
-        ):
+        if readers:
+            is_split = all((m["shard_id"], m["number_of_shards"]) == wanted for m in readers.values())
+        else:
+            is_split = epoch.world_size == 1 or self.factory.takes_shards
+        if not is_split:
             raise ValueError(
                 f"{name} does not read shard {wanted[0]} of {wanted[1]}, so samples would be repeated or "
                 "lost. Give it the arguments `shard_id` and `num_shards`, and pass them to its reader."
@@ -273,3 +275,43 @@ def _as_data_error(error: RuntimeError, name: str) -> DataError:
         file=name,
         fix="find the bad samples with `flash-data check`, or use fd.dali.Images, which skips them singly",
     )
+
+
+class _SampleSources:
+    """Watches a pipeline's external sources with `batch=False`. Make it before the pipeline runs.
+
+    DALI drops their last samples, if those do not fill a batch.
+    """
+
+    def __init__(self, pipeline: Any) -> None:
+        self._batch_size = pipeline.max_batch_size
+        groups = [group for group in pipeline._input_callbacks if not group.batch]
+        # DALI's workers call these by a sample's number, so they can be asked here too.
+        self._numbered = [group for group in groups if group.parallel]
+        self._counted = []
+        for group in groups:
+            if not group.parallel:
+                group.callback = _Counted(group.callback)
+                self._counted.append(group.callback)
+
+    def have_more_than(self, batches: int) -> bool:
+        samples = batches * self._batch_size
+        found = [source.samples > samples for source in self._counted]
+        following = require("nvidia.dali.types", "dali").SampleInfo(samples, 0, batches, 0)
+        for group in self._numbered:
+            try:
+                group.callback(following)
+            except StopIteration:
+                return False
+            found.append(True)
+        return bool(found) and all(found)
+
+
+class _Counted:
+    def __init__(self, callback: Any) -> None:
+        self._callback, self.samples = callback, 0
+
+    def __call__(self, *arguments: Any) -> Any:
+        sample = self._callback(*arguments)
+        self.samples += 1
+        return sample

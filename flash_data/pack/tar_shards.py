@@ -18,6 +18,7 @@ from PIL import Image
 from flash_data.codecs import images
 from flash_data.codecs.stored import Spec, Stored
 from flash_data.core.batch import Batch
+from flash_data.core.fields import KEY
 from flash_data.core.image import EncodedImage
 from flash_data.errors import DataError
 from flash_data.pack.arrow_store import Groups
@@ -72,7 +73,7 @@ def _members(
     for batch in batches:
         columns = {name: fields[name].from_stored(stored) for name, stored in batch.items()}
         for sample in Batch(columns, len(next(iter(columns.values())))):
-            key = sample.pop("__key__", None)
+            key = sample.pop(KEY, None)
             if not isinstance(key, str) or not _KEY.fullmatch(key) or key == previous:
                 key = f"{number:09}" if f"{number:09}" != previous else f"{number:09}_"
             name = key

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from PIL import Image
 
+from flash_data.core.fields import names_of
 from flash_data.preview import drawing
 
 _MOST_CURVES = 48
@@ -19,14 +20,14 @@ _TABLE_ROWS = 40
 _TABLE_WIDTHS = (180, 110, 150, 400)
 _DEEPEST = 6
 _SMALLEST_IMAGE = 8
-_LABEL_NAME = re.compile(r"(^|[._])(labels?|cls|class(es)?|targets?|y|1)$")
+_LABEL_NAMES = {*names_of("label"), *names_of("target"), "1"}  # the last is the second of a pair
 
 
 def draw_batch(batch: object, classes: Sequence[str] | None) -> Image.Image:
     fields = dict(_fields(batch, "", 0))
     rows = {name: _rows(value) for name, value in fields.items()}
     boxes = next((rows.pop(name) for name in fields if "box" in name.lower()), [])
-    labels = next((rows[name] for name in rows if _LABEL_NAME.search(name)), [])
+    labels = next((rows[name] for name in rows if re.split(r"[._]", name)[-1] in _LABEL_NAMES), [])
     panels = []
     for name, samples in rows.items():
         if panel := _draw_images(samples, boxes, labels, classes) or _draw_series(samples):

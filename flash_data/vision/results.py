@@ -89,7 +89,10 @@ def to_coco(
         if not isinstance(found, Mapping) or not {"boxes", "labels"} <= found.keys():
             raise TypeError('Each prediction must be a dict with "boxes" and "labels".')
         if (image_id := int(found["image_id"])) < 0:
-            raise ValueError('COCO results need image ids. Give the samples an "image_id".')
+            raise ValueError(
+                'COCO results need image ids that are integers. Give the samples such an "image_id", and use '
+                "the same in the annotation file."
+            )
         boxes, labels = found["boxes"], found["labels"].long().tolist()
         columns = {
             "category_id": labels if category_ids is None else [int(category_ids[label]) for label in labels],

@@ -49,9 +49,9 @@ def rows_from_every_task(data, sizes=(8, 100)):
     """The middle row's grey levels, as each Task gives them."""
     sample = {"image": fd.EncodedImage(data), "label": 0, "boxes": [], "labels": []}
     tasks = [fd.vision.Classification(size, crop=False) for size in sizes]
-    for task in [*tasks, fd.vision.Detection(20), fd.vision.Classification(None, max_side=16), None]:
+    for task in [*tasks, fd.vision.Detection(20), fd.vision.Classification(None, max_side=16)]:
         batch = next(iter(fd.Loader([sample], train=False, task=task, num_workers=0)))
-        image = batch["image"][0] if task is None else batch[0][0]
+        image = batch[0][0]
         yield image[:, image.shape[1] // 2].float().mean(0)
 
 

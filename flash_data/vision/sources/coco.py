@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from codecs import BOM_UTF8
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
@@ -12,14 +13,14 @@ import msgspec
 import numpy as np
 
 from flash_data.codecs.text import MAX_JSON_DEPTH, parse_json
+from flash_data.core.fields import KEY
 from flash_data.errors import DataError
 from flash_data.io import remote
 from flash_data.io.urls import identity, redact
 from flash_data.support.optional import built_in
 from flash_data.vision.box_values import MOST_KEYPOINTS, check_keypoints, to_xyxy
-from flash_data.vision.inputs import KEY
 from flash_data.vision.shapes import pairs_by_name
-from flash_data.vision.sources.files import FileSource, Names
+from flash_data.vision.sources.files import FileSource, Names, is_number
 
 _SERVED = ("/", "../")  # how paths on a server begin
 # `classes` has an entry for every number up to the largest category id, unless that is beyond this.
@@ -36,7 +37,7 @@ class Coco(FileSource):
     """Every image that a COCO file lists, also those without boxes, in the file's order.
 
     Samples are dicts of "image" (an `EncodedImage`), "boxes" (float32 [n, 4], xyxy pixels), "labels",
-    "iscrowd", "image_id" and "__key__" (the file name). Ids that are not integers become positions.
+    "iscrowd", "image_id" and "__key__" (the file name). The ids stay text unless all are integers.
 
     Args:
         images: The folder that the file names are relative to, as a path or URL.
@@ -48,7 +49,7 @@ class Coco(FileSource):
         keypoints: Add "keypoints" (float32 [n, K, 3]), and "flip_pairs" if their names tell left from right.
     """
 
-    masks = keypoints = False
+    masks = keypoints = False  # for those that earlier releases pickled
 
     def __init__(
         self,
@@ -64,8 +65,7 @@ class Coco(FileSource):
         url = os.fspath(annotations)
         self.annotations = remote.local_path(url) if remote.is_local(url) else url
         self.contiguous = contiguous
-        if masks or keypoints:
-            self.masks, self.keypoints = masks, keypoints
+        self.masks, self.keypoints = masks, keypoints
 
     @cached_property
     def classes(self) -> Sequence[str] | None:  # type: ignore[override]
@@ -86,7 +86,7 @@ class Coco(FileSource):
     def _index(self) -> CocoIndex:
         shown = remote.redact(self.annotations)
         try:
-            index = read_coco(remote.read_bytes(self.annotations), self.masks, self.keypoints)
+            index = _read_index(remote.read_bytes(self.annotations), self.masks, self.keypoints)
             return index._replace(names=self._as_found(index.names))
         except DataError as error:
             error.file = error.file or shown
@@ -117,13 +117,15 @@ class Coco(FileSource):
     def get_batch(self, indices: Sequence[int] | np.ndarray) -> list[dict[str, Any]]:
         index, positions = self._index, self._positions(indices)
         names, found = self._read(positions)
-        counts = (
-            0 * positions if index.bounds is None else index.bounds[positions + 1] - index.bounds[positions]
-        )
-        self._fit_to_targets(names, found, index.sizes[positions], (counts > 0).tolist())
+        has_boxes = np.zeros(len(positions), bool)
+        if index.bounds is not None:
+            has_boxes = index.bounds[positions + 1] > index.bounds[positions]
+        self._fit_to_targets(names, found, index.sizes[positions], has_boxes.tolist())
+        ids = index.image_ids.take(positions)
+        ids = ids if isinstance(ids, list) else ids.tolist()
         samples = []
-        for position, name, image in zip(positions.tolist(), names, found, strict=True):
-            sample = {"image": image, "image_id": int(index.image_ids[position]), KEY: name}
+        for position, name, image, image_id in zip(positions.tolist(), names, found, ids, strict=True):
+            sample = {"image": image, "image_id": image_id, KEY: name}
             if index.bounds is not None:
                 own = slice(index.bounds[position], index.bounds[position + 1])
                 sample["boxes"] = index.boxes[own].copy()
@@ -144,8 +146,8 @@ class Coco(FileSource):
         return [self.annotations]
 
     def _settings(self) -> tuple[Any, ...]:
-        shapes = (self.masks, self.keypoints) if self.masks or self.keypoints else ()
-        return repr(remote.stat(self.annotations)), identity(self.annotations), self.contiguous, *shapes
+        file = repr(remote.stat(self.annotations)), identity(self.annotations)
+        return file, self.contiguous, self.masks, self.keypoints
 
 
 def _segmentation(text: str) -> Any:
@@ -165,7 +167,7 @@ class CocoIndex(NamedTuple):
     """Image i has the boxes from bounds[i] to bounds[i + 1]."""
 
     names: Names
-    image_ids: np.ndarray
+    image_ids: np.ndarray | Names
     sizes: np.ndarray  # 0 where the file gives none
     bounds: np.ndarray | None  # None in a file without annotations
     boxes: np.ndarray
@@ -208,7 +210,8 @@ class _Category(msgspec.Struct, gc=False):
     keypoints: Any = None
 
 
-def read_coco(data: bytes, masks: bool = False, keypoints: bool = False) -> CocoIndex:
+def _read_index(data: bytes, masks: bool, keypoints: bool) -> CocoIndex:
+    """Flat arrays, read without building a dict for each entry, or its polygons."""
     try:
         return _index(data, masks, keypoints)
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
@@ -222,14 +225,45 @@ def read_coco(data: bytes, masks: bool = False, keypoints: bool = False) -> Coco
 
 def _index(data: bytes, masks: bool, keypoints: bool) -> CocoIndex:
     try:
-        document = msgspec.json.decode(
-            memoryview(data)[3 * data.startswith(b"\xef\xbb\xbf") :], type=_Document
-        )
+        start = len(BOM_UTF8) if data.startswith(BOM_UTF8) else 0
+        document = msgspec.json.decode(memoryview(data)[start:], type=_Document)
     except msgspec.ValidationError:
         document = _Document()
+    positions, names, sizes = _images(document.images)
+    categories = _categories(document.categories)
+    default_category = None if categories else 0  # VIA writes none for regions that were given none
+    owners, category_ids, boxes, iscrowd = _annotations(document.annotations, positions, default_category)
+    order = np.argsort(owners, kind="stable")
+    used = np.unique(category_ids).tolist()
+    if categories and (unknown := set(used) - set(categories)):
+        raise _fault(f"the category id {min(unknown)} is used but not listed in 'categories'")
+    points, pairs = None, None
+    too_many: dict[int, int] = {}
+    if keypoints and document.annotations:
+        points, too_many = _keypoints(document.annotations, order)
+        pairs = _flip_pairs(document.categories, points.shape[1])
+    outlines = _masks(document.annotations) if masks and document.annotations else None
+    return CocoIndex(
+        masks=None if outlines is None else Names(outlines[at] for at in order.tolist()),
+        keypoints=points,
+        too_many_points={int(owners[at]): count for at, count in too_many.items()},
+        flip_pairs=pairs,
+        names=names,
+        image_ids=np.array(list(map(int, positions))) if all(map(is_number, positions)) else Names(positions),
+        sizes=sizes,
+        bounds=np.searchsorted(owners[order], np.arange(len(names) + 1)) if document.annotations else None,
+        boxes=boxes[order],
+        category_ids=category_ids[order],
+        iscrowd=iscrowd[order],
+        categories=dict(sorted(categories.items())) or {number: str(number) for number in used},
+    )
+
+
+def _images(section: msgspec.Raw) -> tuple[dict[str, int], Names, np.ndarray]:
+    """Each one's position by its id, and their file names and sizes."""
     positions: dict[str, int] = {}
     names, sizes = [], []
-    for first, pictures in _entries(document.images, "images", _Image):
+    for first, pictures in _entries(section, "images", _Image):
         for at, picture in enumerate(pictures, first):
             name = picture.file_name
             if not isinstance(name, str) or not name or "\0" in name or picture.id is None:
@@ -242,42 +276,15 @@ def _index(data: bytes, masks: bool, keypoints: bool) -> CocoIndex:
         sizes.append(np.stack(sides, 1))
     if not names:
         raise _fault("not a COCO file: it lists no 'images'")
-    numeric = all(text.isascii() and text.isdigit() and len(text) < 19 for text in positions)
-    categories = {
-        number: str(entry.name or number)
-        for first, listed in _entries(document.categories, "categories", _Category)
-        for number, entry in zip(
-            _column(listed, first, "categories", "id", np.int64).tolist(), listed, strict=True
-        )
-    }
-    # VIA writes no category for regions that were given none.
-    owners, category_ids, boxes, iscrowd = _annotations(
-        document.annotations, positions, None if categories else 0
-    )
-    order = np.argsort(owners, kind="stable")
-    used = np.unique(category_ids).tolist()
-    if categories and (unknown := set(used) - set(categories)):
-        raise _fault(f"the category id {min(unknown)} is used but not listed in 'categories'")
-    points, pairs = None, None
-    too_many: dict[int, Any] = {}
-    if keypoints and document.annotations:
-        points, too_many = _keypoints(document.annotations, order)
-        pairs = _flip_pairs(document.categories, points.shape[1])
-    outlines = _masks(document.annotations) if masks and document.annotations else None
-    return CocoIndex(
-        masks=None if outlines is None else Names(outlines[at] for at in order.tolist()),
-        keypoints=points,
-        too_many_points={int(owners[at]): count for at, count in too_many.items()},
-        flip_pairs=pairs,
-        names=Names(names),
-        image_ids=np.array(list(map(int, positions))) if numeric else np.arange(len(names)),
-        sizes=np.concatenate(sizes),
-        bounds=np.searchsorted(owners[order], np.arange(len(names) + 1)) if document.annotations else None,
-        boxes=boxes[order],
-        category_ids=category_ids[order],
-        iscrowd=iscrowd[order],
-        categories=dict(sorted(categories.items())) or {number: str(number) for number in used},
-    )
+    return positions, Names(names), np.concatenate(sizes)
+
+
+def _categories(section: msgspec.Raw) -> dict[int, str]:
+    names = {}
+    for first, entries in _entries(section, "categories", _Category):
+        ids = _column(entries, first, "categories", "id", np.int64).tolist()
+        names |= {number: str(entry.name or number) for number, entry in zip(ids, entries, strict=True)}
+    return names
 
 
 def _annotations(section: msgspec.Raw, positions: dict[str, int], category: int | None) -> list[np.ndarray]:
@@ -293,9 +300,8 @@ def _annotations(section: msgspec.Raw, positions: dict[str, int], category: int 
             )
         category_ids = _column(objects, first, "annotations", "category_id", np.int64, category)
         boxes = to_xyxy(_column(objects, first, "annotations", "bbox", np.float32, shape=(4,)), "xywh")
-        parts.append(
-            (owners, category_ids, boxes, _column(objects, first, "annotations", "iscrowd", np.int64, 0))
-        )
+        iscrowd = _column(objects, first, "annotations", "iscrowd", np.int64, 0)
+        parts.append((owners, category_ids, boxes, iscrowd))
     return [np.concatenate(column) for column in zip(*parts, strict=True)]
 
 

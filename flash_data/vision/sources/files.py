@@ -16,6 +16,7 @@ import numpy as np
 
 from flash_data.codecs import images
 from flash_data.codecs.text import decode_text
+from flash_data.core.fields import KEY
 from flash_data.core.image import EncodedImage
 from flash_data.core.reader import IndexedReader, Location, Ref
 from flash_data.errors import DataError
@@ -23,30 +24,19 @@ from flash_data.io import patterns, remote
 from flash_data.io.transfer import Unavailable
 from flash_data.io.urls import basename, identity, is_http, parent, split_tail
 from flash_data.sources.base import IndexedSource, IndexedSourceReader
-from flash_data.vision.inputs import KEY, unclear_turn
+from flash_data.vision.inputs import unclear_turn
 
 T = TypeVar("T")
 _PARALLEL_DOWNLOADS = 8
 # In a shard the rarer ones stay bytes, which users' own code may be decoding.
-FILE_EXTENSIONS = images.IMAGE_EXTENSIONS | {
-    "dib",
-    "j2c",
-    "j2k",
-    "jpf",
-    "jpx",
-    "mpo",
-    "pcx",
-    "pnm",
-    "qoi",
-    "sgi",
-    "tga",
-}
+_RARER_EXTENSIONS = {"dib", "j2c", "j2k", "jpf", "jpx", "mpo", "pcx", "pnm", "qoi", "sgi", "tga"}
+FILE_EXTENSIONS = images.IMAGE_EXTENSIONS | _RARER_EXTENSIONS
 # Pillow reads some of these, and others with a plugin. They are samples, so that none is lost in silence.
-_RARE_EXTENSIONS = frozenset(
+_EXOTIC_EXTENSIONS = frozenset(
     {"apng", "dcm", "dds", "exr", "heic", "heif", "hif", "jfi", "jif", "jpc", "jxl", "pjp", "pjpeg", "psd"}
 )
-RAW_EXTENSIONS = frozenset({"arw", "cr2", "cr3", "dng", "nef", "orf", "pef", "raf", "rw2"})
-_UNUSUAL_EXTENSIONS = _RARE_EXTENSIONS | RAW_EXTENSIONS
+_RAW_EXTENSIONS = frozenset({"arw", "cr2", "cr3", "dng", "nef", "orf", "pef", "raf", "rw2"})
+_UNUSUAL_EXTENSIONS = _EXOTIC_EXTENSIONS | _RAW_EXTENSIONS
 SPLITS = {"train": ("train", "training"), "val": ("val", "valid", "validation"), "test": ("test", "testing")}
 _MOST_LABEL_BYTES = 16 << 20
 _USUAL_BYTES = 64 << 10
@@ -74,12 +64,11 @@ class Names:
         """The text, less the passwords and signatures of any URLs, which change while the files do not."""
         if b"://" not in self.text:
             return self.text
-        return Names(
-            name if remote.is_local(name) else identity(name).removesuffix("?") for name in self
-        ).text
+        plain = (name if remote.is_local(name) else identity(name).removesuffix("?") for name in self)
+        return Names(plain).text
 
 
-def is_image_name(relative: str) -> bool:
+def _is_image_name(relative: str) -> bool:
     """Whether a path inside a folder names an image. Hidden files and folders never do."""
     hidden = relative.startswith((".", "__MACOSX/")) or "/." in relative or "/__MACOSX/" in relative
     return not hidden and relative.rpartition(".")[2].lower() in FILE_EXTENSIONS
@@ -88,7 +77,7 @@ def is_image_name(relative: str) -> bool:
 def images_among(names: Iterable[str]) -> list[str]:
     """Also those of unusual kinds, unless a usual one of the same name lies beside them, as a copy does."""
     listed = list(names)
-    usual = list(filter(is_image_name, listed))
+    usual = list(filter(_is_image_name, listed))
     if len(usual) == len(listed):
         return usual
     stems = {name.rpartition(".")[0] for name in usual}
@@ -97,7 +86,7 @@ def images_among(names: Iterable[str]) -> list[str]:
         stem, _, extension = name.rpartition(".")
         return extension.lower() in _UNUSUAL_EXTENSIONS and stem not in stems
 
-    return [name for name in listed if is_image_name(name) or is_unusual(name)]
+    return [name for name in listed if _is_image_name(name) or is_unusual(name)]
 
 
 def without_slash(url: str) -> str:
@@ -133,7 +122,7 @@ def images_below(url: str) -> list[str]:
 def without_raw(names: list[str], folder: str) -> list[str]:
     """Refuses a camera's raw files. Pillow would read many as TIFF, and give their thumbnails."""
     for name in names:
-        if name.rpartition(".")[2].lower() in RAW_EXTENSIONS:
+        if name.rpartition(".")[2].lower() in _RAW_EXTENSIONS:
             raise DataError(
                 f"{name!r} is a camera's raw file, which cannot be decoded",
                 file=remote.redact(folder),
@@ -142,12 +131,28 @@ def without_raw(names: list[str], folder: str) -> list[str]:
     return names
 
 
+def synonyms(split: str) -> tuple[str, ...]:
+    return next((names for names in SPLITS.values() if split in names), ())
+
+
+def is_number(text: str) -> bool:
+    """Whether it is all digits, and an int64 holds it."""
+    return text.isascii() and text.isdigit() and len(text) < 19
+
+
+def distinct_classes(classes: Sequence[str] | None) -> list[str] | None:
+    if classes is not None and (isinstance(classes, str) or len(set(classes)) != len(classes)):
+        raise ValueError("classes must be a list of different names.")
+    return None if classes is None else list(classes)
+
+
 class FileSource(IndexedSource):
     """Subclasses give `_names`, relative to `root`, on first use: the files may not exist before then."""
 
     def __init__(self, root: str | Path, exif: bool | None) -> None:
         url = os.fspath(root)
-        self.root = without_slash(remote.local_path(url) if url and remote.is_local(url) else url) or url
+        place = remote.local_path(url) if url and remote.is_local(url) else url
+        self.root = without_slash(place) or url  # "/" keeps its slash
         self.exif = exif
 
     @property
@@ -168,8 +173,7 @@ class FileSource(IndexedSource):
 
     def _read(self, indices: np.ndarray) -> tuple[list[str], list[EncodedImage]]:
         names = self._names.take(indices)
-        contents = self._contents(names)
-        return names, [EncodedImage(data, exif=self.exif) for data in contents]
+        return names, [EncodedImage(data, exif=self.exif) for data in self._contents(names)]
 
     def _contents(self, names: Sequence[str]) -> list[bytes]:
         urls = [self._url(name) for name in names]
@@ -199,16 +203,13 @@ class FileSource(IndexedSource):
                 elif has_targets[row]:
                     raise unclear_turn(remote.redact(self._url(names[row])))
         for row in np.flatnonzero((sizes != stated).any(1) & is_stated).tolist():
-            is_turned = (sizes[row] == stated[row, ::-1]).all() and images.is_turned(found[row].data)
-            raise DataError(
-                "the image is {} x {}, but its targets were drawn on one of {} x {}".format(
-                    *sizes[row], *stated[row]
-                ),
-                file=remote.redact(self._url(names[row])),
-                fix=f"pass exif={not self.exif}"
-                if is_turned
-                else "use the original images, or correct the annotations",
-            )
+            (width, height), (stated_width, stated_height) = sizes[row], stated[row]
+            fix = "use the original images, or correct the annotations"
+            if (width, height) == (stated_height, stated_width) and images.is_turned(found[row].data):
+                fix = f"pass exif={not self.exif}"
+            drawn_on = f"{stated_width} x {stated_height}"
+            cause = f"the image is {width} x {height}, but its targets were drawn on one of {drawn_on}"
+            raise DataError(cause, file=remote.redact(self._url(names[row])), fix=fix)
 
     @staticmethod
     def _sizes(found: list[EncodedImage]) -> np.ndarray:
@@ -222,7 +223,7 @@ class FileSource(IndexedSource):
     def _image_ids(self) -> np.ndarray:
         """The files' own numbers, if each has another as its name. Otherwise their positions."""
         stems = [posixpath.splitext(basename(name))[0] for name in self._names]
-        if all(stem.isascii() and stem.isdigit() and len(stem) < 19 for stem in stems):
+        if all(map(is_number, stems)):
             numbers = np.array(list(map(int, stems)))
             if len(np.unique(numbers)) == len(numbers):
                 return numbers
@@ -275,14 +276,9 @@ class _FileReader(IndexedSourceReader[FileSource]):
         source = self.source
         digest = hashlib.blake2b(source._names.without_secrets(), digest_size=16)
         urls = chain(map(source._url, source._names), source._other_files())
-        if source._is_local:
-            versions: Iterable[Any] = map(_local_version, urls)
-        else:
-            versions = _remote_versions(list(urls))
-        for version in versions:
+        for version in map(_local_version, urls) if source._is_local else _remote_versions(list(urls)):
             digest.update(repr(version).encode())
-        files = type(source), remote.redact(source.root), source.exif, digest.hexdigest()
-        return (files, *settings) if (settings := source._settings()) else files
+        return type(source), remote.redact(source.root), source.exif, digest.hexdigest(), source._settings()
 
 
 def annotation_files(source: object) -> Iterator[str]:

@@ -9,15 +9,16 @@ from typing import Any
 
 import numpy as np
 
+from flash_data.core.fields import KEY
 from flash_data.errors import DataError
 from flash_data.io import remote
 from flash_data.io.patterns import entries
 from flash_data.support.optional import built_in
-from flash_data.vision.inputs import KEY
 from flash_data.vision.sources.files import (
     FILE_EXTENSIONS,
     FileSource,
     Names,
+    distinct_classes,
     images_among,
     images_below,
     without_raw,
@@ -40,9 +41,7 @@ class ImageFolder(FileSource):
 
     def __init__(self, root: str | Path, *, classes: Sequence[str] | None = None, exif: bool = False) -> None:
         super().__init__(root, exif)
-        if classes is not None and (isinstance(classes, str) or len(set(classes)) != len(classes)):
-            raise ValueError("classes must be a list of different names.")
-        self._given_classes = None if classes is None else list(classes)
+        self._given_classes = distinct_classes(classes)
 
     @cached_property
     def classes(self) -> Sequence[str] | None:  # type: ignore[override]
@@ -71,15 +70,10 @@ class ImageFolder(FileSource):
                 f"{shown}/**/*{Path(loose[0]).suffix}",
             )
         numbers = {name: number for number, name in enumerate(self._given_classes or folders)}
-        unknown = [
-            folder
-            for folder, names in zip(folders, by_folder, strict=True)
-            if names and folder not in numbers
-        ]
-        if unknown:
-            raise DataError(
-                f"the folder {unknown[0]!r} is not among the classes", file=shown, fix="add it to classes="
-            )
+        for folder, names in zip(folders, by_folder, strict=True):
+            if names and folder not in numbers:
+                cause = f"the folder {folder!r} is not among the classes"
+                raise DataError(cause, file=shown, fix="add it to classes=")
         labels = np.repeat([numbers.get(folder, -1) for folder in folders], list(map(len, by_folder)))
         return Names(name for names in by_folder for name in names), labels
 

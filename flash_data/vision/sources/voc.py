@@ -20,33 +20,24 @@ from flash_data.core.image import EncodedImage
 from flash_data.errors import DataError
 from flash_data.io import remote
 from flash_data.support.optional import built_in
-from flash_data.vision.inputs import LABEL_MAP
 from flash_data.vision.sources.files import (
     SPLITS,
     FileSource,
     Names,
+    distinct_classes,
     images_below,
     lines_of,
     read_labels,
     read_lines,
+    synonyms,
     without_slash,
 )
 
 _BACKGROUND = "background"
 _PASCAL_CLASSES = (
     *(_BACKGROUND, "aeroplane", "bicycle", "bird", "boat", "bottle", "bus", "car", "cat", "chair", "cow"),
-    *(
-        "diningtable",
-        "dog",
-        "horse",
-        "motorbike",
-        "person",
-        "pottedplant",
-        "sheep",
-        "sofa",
-        "train",
-        "tvmonitor",
-    ),
+    *("diningtable", "dog", "horse", "motorbike", "person", "pottedplant", "sheep", "sofa", "train"),
+    "tvmonitor",
 )
 _IMAGE_FOLDERS = ("JPEGImages", "images")
 _XML_FOLDERS = ("Annotations", "annotations")
@@ -94,10 +85,8 @@ class Voc(FileSource):
         exif: bool | None = None,
     ) -> None:
         super().__init__(root, exif)
-        if classes is not None and (isinstance(classes, str) or len(set(classes)) != len(classes)):
-            raise ValueError("classes must be a list of different names.")
         self._split, self.segmentation = split, segmentation
-        self._given_classes = None if classes is None else list(classes)
+        self._given_classes = distinct_classes(classes)
 
     @cached_property
     def classes(self) -> Sequence[str] | None:  # type: ignore[override]
@@ -116,7 +105,7 @@ class Voc(FileSource):
     @cached_property
     def _folders(self) -> tuple[str, str, str | None]:
         """Those of the images and of their annotations, each with its slash, and the split's list."""
-        splits = [self._split, *(name for names in SPLITS.values() if self._split in names for name in names)]
+        splits = [self._split, *synonyms(self._split)]
         lists = f"ImageSets/{'Segmentation' if self.segmentation else 'Main'}"
         listed = self._first_of(f"{lists}/{split}.txt" for split in splits)
         top = None if listed else self._first_of(splits)
@@ -124,11 +113,13 @@ class Voc(FileSource):
             fix = f"give the name of a list in {lists}, or of a subfolder"
             raise DataError(f"there is no split {self._split!r}", file=remote.redact(self.root), fix=fix)
         above = f"{top}/" if top else ""
-        photos, beside = (
-            above if found is None else f"{found}/"
-            for names in (_IMAGE_FOLDERS, ["SegmentationClass"] if self.segmentation else _XML_FOLDERS)
-            for found in [self._first_of(above + name for name in names)]
-        )
+
+        def folder(names: Sequence[str]) -> str:
+            found = self._first_of(above + name for name in names)
+            return above if found is None else f"{found}/"
+
+        photos = folder(_IMAGE_FOLDERS)
+        beside = folder(["SegmentationClass"] if self.segmentation else _XML_FOLDERS)
         if self.segmentation and beside == above:
             fix = "leave out segmentation=True"
             raise DataError("there is no folder SegmentationClass", file=remote.redact(self.root), fix=fix)
@@ -139,10 +130,8 @@ class Voc(FileSource):
         folder, _, listed = self._folders
         names = images_below(without_slash(self._url(folder)))
         if listed is not None:
-            by_stem, file = (
-                {posixpath.splitext(name)[0]: name for name in names},
-                remote.redact(self._url(listed)),
-            )
+            file = remote.redact(self._url(listed))
+            by_stem = {posixpath.splitext(name)[0]: name for name in names}
             by_stem |= {name: name for name in names}
             names = []
             for number, line in lines_of(remote.read_bytes(self._url(listed)), file):
@@ -170,7 +159,7 @@ class Voc(FileSource):
 
         def read(url: str) -> Any:
             try:
-                return read_annotation(read_labels(url), stated)
+                return _read_annotation(read_labels(url), stated)
             except DataError as error:  # left to its own sample, which may be skipped
                 return DataError(error.cause, fix=error.fix)  # without the frames, which hold the file
 
@@ -201,7 +190,7 @@ class Voc(FileSource):
             maps = self._contents(list(map(self._annotation, names)))
             self._fit_to_targets(names, found, images.sizes(maps), [True] * len(maps))
             return [
-                {**sample, LABEL_MAP: EncodedImage(data)} for sample, data in zip(samples, maps, strict=True)
+                {**sample, "mask": EncodedImage(data)} for sample, data in zip(samples, maps, strict=True)
             ]
         objects = self._objects
         has_boxes = objects.bounds[positions + 1] > objects.bounds[positions]
@@ -228,7 +217,7 @@ class VocObject(NamedTuple):
     is_difficult: bool
 
 
-def read_annotation(data: bytes, classes: Sequence[str] | None) -> tuple[tuple[int, int], list[VocObject]]:
+def _read_annotation(data: bytes, classes: Sequence[str] | None) -> tuple[tuple[int, int], list[VocObject]]:
     """The stated width and height, or zeros, and the objects. Their parts, such as hands, are left out."""
     root = _parsed(decode_text(data))
     if root.tag != "annotation":

@@ -6,7 +6,7 @@ import posixpath
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any, NamedTuple
 from urllib.parse import unquote
@@ -29,6 +29,7 @@ from flash_data.vision.sources.files import (
     lines_of,
     read_labels,
     read_lines,
+    synonyms,
 )
 
 _LOOKED_AT = 64
@@ -88,14 +89,16 @@ class Yolo(FileSource):
 
     @cached_property
     def _listing(self) -> _Listing:
-        if (url := self.path if self.path != self.root else description_in(self.root)) is not None:
+        url = description_in(self.root) if self.path == self.root else self.path
+        if url is not None:
             description = read_description(url)
             urls = [image for place in self._places(description, url) for image in self._listed(place)]
         else:
             near = description_near(self.root)
-            description = (
-                Description("", {}, class_list_near(self.root)) if near is None else read_description(near)
-            )
+            if near is None:
+                description = Description("", {}, class_list_near(self.root))
+            else:
+                description = read_description(near)
             urls = self._listed(self._split_folder())
         if not urls:
             raise DataError(
@@ -117,15 +120,13 @@ class Yolo(FileSource):
         """Without a description, a root's subfolders tell its splits."""
         images = self._url("images")
         for above in (images, self.root):
-            there = [
-                name for names in SPLITS.values() for name in names if remote.exists(remote.join(above, name))
-            ]
+            there = [name for name in chain(*SPLITS.values()) if remote.exists(remote.join(above, name))]
             if there:
                 return remote.join(above, there[self._among(there, self.path)])
         return images if remote.exists(images) else self.root
 
     def _among(self, splits: Sequence[str], url: str) -> int:
-        names = next((names for names in SPLITS.values() if self._split in names), ())
+        names = synonyms(self._split)
         if (found := next((at for at, split in enumerate(splits) if split in names), None)) is None:
             cause = f"this YOLO data set has no split {self._split!r}"
             raise DataError(cause, file=remote.redact(url), fix=f"give one of {list(splits)}")
@@ -147,17 +148,12 @@ class Yolo(FileSource):
         old = first.removesuffix(rest)
 
         def url_of(line: str) -> str:
-            is_alike = (
-                first.endswith(rest)
-                and line.startswith(old)
-                and line.startswith("/") == first.startswith("/")
-            )
-            url = located(base, line[len(old) :])
-            return (
-                url
-                if is_alike and remote.is_local(url) == self._is_local
-                else resolved(line, place, self.root)
-            )
+            is_as_absolute = line.startswith("/") == first.startswith("/")
+            if first.endswith(rest) and line.startswith(old) and is_as_absolute:
+                url = located(base, line[len(old) :])
+                if remote.is_local(url) == self._is_local:
+                    return url
+            return resolved(line, place, self.root)
 
         return list(map(url_of, lines))
 
@@ -173,6 +169,9 @@ class Yolo(FileSource):
                 raise
             return None
         return read_objects(data, remote.redact(url), self._listing.description)
+
+    def _no_objects(self) -> Objects:
+        return read_objects(b"", "", self._listing.description)
 
     @cached_property
     def _has_masks(self) -> bool:
@@ -195,9 +194,10 @@ class Yolo(FileSource):
             except Unavailable:
                 raise
             except DataError:  # its own sample will say so
-                return read_objects(b"", name, self._listing.description)
+                return self._no_objects()
 
-        return self._each(sound, self._names.take(np.unique(np.arange(_LOOKED_AT) * len(self) // _LOOKED_AT)))
+        spread = np.unique(np.arange(_LOOKED_AT) * len(self) // _LOOKED_AT)
+        return self._each(sound, self._names.take(spread))
 
     @cached_property
     def _is_labelled(self) -> bool:
@@ -217,9 +217,7 @@ class Yolo(FileSource):
         if self._is_labelled:
             rows = zip(samples, self._each(self._objects, names), self._sizes(found), names, strict=True)
             for sample, objects, size, name in rows:
-                sample |= self._targets(
-                    objects or read_objects(b"", "", self._listing.description), size, name
-                )
+                sample |= self._targets(objects or self._no_objects(), size, name)
         return samples
 
     def _targets(self, objects: Objects, size: np.ndarray, name: str) -> dict[str, Any]:
@@ -228,9 +226,7 @@ class Yolo(FileSource):
             "labels": objects.labels,
         }
         if self._has_masks:
-            targets["masks"] = [
-                [(ring * size).ravel().tolist()] for ring in objects.rings if ring is not None
-            ]
+            targets["masks"] = []
             for line, ring in zip(objects.lines, objects.rings, strict=True):
                 if ring is None:
                     raise DataError(
@@ -238,6 +234,7 @@ class Yolo(FileSource):
                         file=remote.redact(labels_of(self._url(name))),
                         fix="draw its outline, or pass masks=False",
                     )
+                targets["masks"].append([(ring * size).ravel().tolist()])
         if objects.keypoints is not None:
             targets["keypoints"] = (objects.keypoints * (*size, 1)).astype(np.float32)
             if (pairs := self._listing.description.flip_pairs) is not None:
@@ -399,7 +396,9 @@ def _numbers(line: str, classes: list[str] | None) -> tuple[int, np.ndarray]:
     return int(numbers[0]), numbers[1:]
 
 
-def _shapes(values: np.ndarray, points: tuple[int, int] | None) -> tuple[np.ndarray, Any, Any]:
+def _shapes(
+    values: np.ndarray, points: tuple[int, int] | None
+) -> tuple[np.ndarray, np.ndarray | None, np.ndarray | None]:
     """An object's xyxy box, and its ring or its keypoints."""
     ring = keypoints = None
     if points is not None:
@@ -478,7 +477,8 @@ def description_near(folder: str) -> str | None:
     """For a folder of images, a data.yaml need not name any split."""
     for place in (folder, *_folders_above(folder)):
         usual = remote.join(place, "data.yaml")
-        if url := usual if remote.exists(usual) else description_in(place):
+        url = usual if remote.exists(usual) else description_in(place)
+        if url is not None:
             return url
     return None
 
