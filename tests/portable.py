@@ -117,10 +117,10 @@ def assert_episodes(source, **options):
 
 @check
 def episodes(folder):
-    from flash_data.episodes.sources import scratch
+    from flash_data.episodes.sources import parquet
 
     assert_episodes(robot(folder / "in memory"))
-    scratch.MEMORY_BYTES = scratch.RESERVED_DISK_BYTES = 0
+    parquet.MEMORY_BYTES = parquet.RESERVED_DISK_BYTES = 0
     assert_episodes(robot(folder / "on disk"))
 
 

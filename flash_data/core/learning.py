@@ -17,14 +17,14 @@ LEARNED_KEY = "flash_data_learned"
 
 
 class Learner:
-    def study(self, reader: Reader) -> None:
+    def fit(self, reader: Reader) -> None:
         """A loader calls this once, before the first batch."""
         raise NotImplementedError
 
     def learned(self) -> Learned:
         raise NotImplementedError
 
-    def taught(self, ask: Callable[[bool], Learned | None]) -> Task:
+    def load_state(self, ask: Callable[[bool], Learned | None]) -> Task:
         """A copy of the Task that goes by what training's has learned.
 
         Args:

@@ -16,7 +16,6 @@ from flash_data.core.columns import Picture, offsets_of
 from flash_data.core.op import Op, Place, run_ops
 from flash_data.core.pictures import Pictures, image_place, paint, turned
 from flash_data.core.placement import Placement
-from flash_data.errors import DataError
 from flash_data.support import buffers, moment
 from flash_data.support.randomness import hashed, key_of, seeding_with
 from flash_data.support.seeding import GlobalGenerators, restoring_generators
@@ -136,12 +135,4 @@ def is_frames(value: Any, batch_axes: int) -> bool:
         getattr(value, "ndim", 0) - batch_axes in (3, 4)
         and value.dtype == (torch.uint8 if isinstance(value, torch.Tensor) else np.uint8)
         and value.shape[-3] == 3
-    )
-
-
-def uneven(name: str, shapes: set[tuple[int, ...]]) -> DataError:
-    first, second, *_ = sorted(shapes)
-    return DataError(
-        f"{name!r} has the shapes {list(first)} and {list(second)} in one batch",
-        fix="give mixed data sets the same windows and image_size=, or use Policy(size=..., pad_to=...)",
     )

@@ -12,33 +12,35 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from flash_data.core.learning import LEARNED_KEY, Learned, Learner, learned_in
 from flash_data.core.task import Task
 from flash_data.loading.loader import engine_of
-from flash_data.loading.tasks import is_same_task, own_task
+from flash_data.loading.tasks import GivenTask, is_same_task, own_task
 
 if TYPE_CHECKING:
     from flash_data.lightning.run import Run
     from flash_data.lightning.stages import Stages
+    from flash_data.sources.base import Source
 
 
 class _Memory(NamedTuple):
-    """`origin` has the call of `fit` and the source that `task` learned it from. A checkpoint's has none."""
+    """What was learned in a Trainer's run, and from what. A checkpoint's has no source and no task."""
 
     learned: Learned
-    origin: tuple[weakref.ref[Any], ...] = ()
-    task: Any = None
+    trainer: weakref.ref[Any]
+    source: weakref.ref[Source] | None = None
+    task: GivenTask = None
 
 
 # By model, because it belongs with the weights, whichever Trainer or DataModule comes next.
 _memories = weakref.WeakKeyDictionary[Any, _Memory]()
 
 
-def taught(stage: str, stages: Stages, model: Any, run: Run | None) -> Any:
+def fitted_task(stage: str, stages: Stages, model: Any, run: Run | None) -> Any:
     """A stage's Task, which goes by the training data if it learns from data at all."""
     task = stages.task(stage, model)
     chain = task.make_chain() if isinstance(task, Task) else None
     fit = run if run is not None and run.trainer.state.fn == "fit" else None
     if not isinstance(chain, Learner) or (stage == "train" and fit is None):
         return task
-    return chain.taught(partial(_from_training, stages, model, fit))
+    return chain.load_state(partial(_from_training, stages, model, fit))
 
 
 def saved(run: Run) -> dict[str, dict[str, Learned]]:
@@ -52,7 +54,7 @@ def saved(run: Run) -> dict[str, dict[str, Learned]]:
 def restore(model: Any, checkpoint: Mapping[str, Any]) -> None:
     _memories.pop(model, None)
     if found := learned_in(checkpoint):
-        _memories[model] = _Memory(next(iter(found.values())))
+        _memories[model] = _Memory(next(iter(found.values())), weakref.ref(model.trainer))
 
 
 def _from_training(stages: Stages, model: Any, fit: Run | None, is_needed: bool) -> Learned | None:
@@ -66,17 +68,18 @@ def _from_training(stages: Stages, model: Any, fit: Run | None, is_needed: bool)
     if source is None:
         return None
     given, transform = stages.task("train", model), stages.options["transform"]
-    is_current = memory is not None and [id(ref()) for ref in memory.origin] == [id(fit), id(source)]
-    if memory is not None and is_current and is_same_task(memory.task, given):
-        return memory.learned
     task = own_task(given, "train")
-    chain = task.make_chain()
-    if not isinstance(chain, Learner):
+    if not isinstance(chain := task.make_chain(), Learner):
         return None
-    teacher: Learner = chain
-    teacher.study((source if transform is None else source.map(chain.adapted(transform))).make_reader())
+    if fit is not None and memory is not None and memory.trainer() is fit.trainer:
+        earlier = memory.learned
+        if memory.source is not None and memory.source() is source and is_same_task(memory.task, given):
+            return earlier
+        # The run goes on, with other data or from a checkpoint, and keeps what it began with.
+        chain = chain.load_state(lambda _: earlier).make_chain()
+    chain.fit((source if transform is None else source.map(chain.adapted(transform))).make_reader())
     if fit is not None:
         _memories[model] = _Memory(
-            teacher.learned(), (weakref.ref(fit), weakref.ref(source)), copy.copy(given)
+            chain.learned(), weakref.ref(fit.trainer), weakref.ref(source), copy.copy(given)
         )
-    return teacher.learned()
+    return chain.learned()

@@ -10,7 +10,7 @@ from typing import Any
 
 from flash_data.core.task import Task
 from flash_data.lightning import hooks
-from flash_data.lightning.learned import taught
+from flash_data.lightning.learned import fitted_task
 from flash_data.lightning.run import Run, StageLoader, TrainerLoader, global_seed
 from flash_data.loading.loader import Loader
 from flash_data.sources.base import Source
@@ -72,7 +72,7 @@ class Stages:
             raise ValueError(
                 f"There is no {stage} data. Pass {stage}= to the DataModule, or define {stage}_source()."
             )
-        find_task = partial(taught, stage, self, model, run)
+        find_task = partial(fitted_task, stage, self, model, run)
         settings = {**self.options, **overrides, "task": find_task()}
         if run is None:  # no transfer hook will run `on_device`
             settings.setdefault("device", "cpu")

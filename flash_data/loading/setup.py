@@ -43,7 +43,7 @@ def set_up(
     task.receive_info(reader.info)
     chain = task.make_chain()
     if isinstance(chain, Learner):
-        chain.study(reader)
+        chain.fit(reader)
     chain.device = None if device is None else str(device)
     chain.begin(options.augment)
     if traits.adapt_chain is not None:

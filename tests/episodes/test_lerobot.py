@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 import flash_data as fd
 from flash_data.episodes import LeRobot
-from flash_data.episodes.sources import parquet, scratch
+from flash_data.episodes.sources import parquet
 from flash_data.support import counters
 from tests.episodes.support import (
     CAMERA,
@@ -122,8 +122,8 @@ def test_text_and_ragged_columns(root):
 def test_tables_larger_than_memory(tmp_path, monkeypatch, caplog, codec, full_disk):
     write(tmp_path, codec=codec)
     expected = list(LeRobot(tmp_path, delta_timestamps=seconds(OFFSETS)))
-    monkeypatch.setattr(scratch, "MEMORY_BYTES", 0)
-    monkeypatch.setattr(scratch, "RESERVED_DISK_BYTES", full_disk << 62)
+    monkeypatch.setattr(parquet, "MEMORY_BYTES", 0)
+    monkeypatch.setattr(parquet, "RESERVED_DISK_BYTES", full_disk << 62)
     monkeypatch.setattr(parquet, "PART_BYTES", 1)
     monkeypatch.setattr(parquet, "_PIECE_BYTES", 300)
     source = LeRobot(tmp_path, delta_timestamps=seconds(OFFSETS))

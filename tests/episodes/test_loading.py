@@ -105,9 +105,9 @@ def test_the_cache_holds_each_frame_once(clean, tmp_path, decoded, wrap):
     assert torch.equal(joined(epoch(source(), cache=tmp_path), CAMERA), expected)
     used = sum(os.stat(path).st_blocks * 512 for path in tmp_path.rglob("*") if path.is_file())
     assert used < 3 * sum(LENGTHS) * 3 * 32 * 40  # whole windows would take nine times
-    other_windows = source(action=[0, 1])
-    decoded.clear()
-    assert torch.equal(joined(epoch(other_windows, cache=tmp_path), CAMERA), expected)
+    with fd.Loader(source(action=[0, 1]), 8, task=Policy(), num_workers=0, cache=tmp_path) as other_windows:
+        decoded.clear()
+        assert torch.equal(joined(list(other_windows), CAMERA), expected)
     assert not decoded
 
 

@@ -191,6 +191,43 @@ def test_every_stage_and_epoch_has_trainings_statistics(tmp_path):
     assert torch.equal(given.seen["test"]["action"], batch_of(other, make_task())["action"])
 
 
+@pytest.mark.parametrize("per_source", [False, True])
+def test_statistics_stay_for_the_run_when_the_data_grows(tmp_path, per_source):
+    sets, path = [robot(2), robot(2, scale=10)], tmp_path / "model.ckpt"
+    make_task = lambda: Policy(normalize=ACTION, per_source=per_source)  # noqa: E731
+    expected = batch_of(sets[0], make_task())["action"]
+    first = fitted(path, make_task, fd.Mix(sets[:1]))
+    growing = iter([fd.Mix(sets[:1]), fd.Mix(sets)])
+    reloaded, resumed, fresh = Model(make_task), Model(make_task), first
+    trainer(max_epochs=2, reload_dataloaders_every_n_epochs=1).fit(
+        reloaded, data(lambda: next(growing), batch_size=240)
+    )
+    trainer(max_epochs=2).fit(
+        resumed, data(fd.Mix(sets), batch_size=240, on_data_change="new_epoch"), ckpt_path=path
+    )
+    for model in (reloaded, resumed):
+        actions = model.seen["train"]["action"]
+        assert torch.equal(actions[:120], expected)
+        assert (actions[120:].mean().abs() < 0.1) == per_source  # a new robot gets its own
+    trainer().fit(fresh, data(sets[1]))
+    assert fresh.seen["train"]["action"].mean().abs() < 0.1
+
+
+class Keeper(Model):
+    def __init__(self, policy):
+        super().__init__(lambda: self.hparams.policy)
+        self.save_hyperparameters()
+
+
+def test_a_policy_among_the_hyperparameters_brings_its_statistics_back(tmp_path):
+    train, other, run = robot(2), robot(2, seed=1), trainer()
+    run.fit(model := Keeper(Policy(normalize=ACTION)), data(train, other))
+    run.save_checkpoint(tmp_path / "model.ckpt")
+    loaded = Keeper.load_from_checkpoint(tmp_path / "model.ckpt", weights_only=False)
+    trainer().test(loaded, data(robot(2, seed=5), test=other), verbose=False)
+    assert torch.equal(loaded.seen["test"]["action"], model.seen["val", 0]["action"])
+
+
 def test_a_robot_that_training_never_saw_has_no_statistics_of_its_own():
     sources = fd.Mix([robot(2), robot(2, scale=10)]), robot(2, seed=7)
     model = Model(lambda: Policy(normalize=ACTION, per_source=True))

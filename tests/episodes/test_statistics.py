@@ -7,7 +7,8 @@ import torch
 from torchvision.transforms import v2
 
 import flash_data as fd
-from flash_data.episodes import LeRobot, Policy, Windows, measure_stats, stats
+from flash_data.episodes import LeRobot, Policy, Windows, measure_stats
+from flash_data.episodes.statistics import measure
 from flash_data.support.counters import collecting
 from tests.episodes.support import CAMERA, assert_standard, batch_of, robot
 
@@ -36,12 +37,53 @@ def test_a_key_that_a_map_changes_is_measured(function, wrap):
     assert_standard(batch_of(wrap(robot(2).map(function)), Policy(normalize=ACTION))["action"])
 
 
-def test_a_key_that_a_map_leaves_alone_keeps_its_statistics():
-    source = robot(2, episodes=[0])
-    mapped = source.map(doubled("action"))
-    assert np.array_equal(mapped.stats["state"]["mean"], source.stats["state"]["mean"])
+def test_the_stats_of_a_mapped_source_describe_what_it_gives():
+    mapped = robot(2, episodes=[0]).map(doubled("action"))
     actions = np.concatenate([sample["action"] for sample in mapped])
     np.testing.assert_allclose(mapped.stats["action"]["mean"], actions.mean(0), rtol=1e-5)
+
+
+def is_early(sample):
+    return sample["episode_index"] < 3
+
+
+def clipped(sample):
+    return {**sample, "action": np.clip(sample["action"], -2, 2)}
+
+
+CHOICES = {
+    "episodes": lambda root: LeRobot(root, episodes=":60%"),
+    "split": lambda root: LeRobot(root).split(0.6, 0.4)[0],
+    "filter": lambda root: LeRobot(root).filter(is_early),
+    "mixed and split": lambda root: fd.Mix([LeRobot(root)]).split(0.6, 0.4)[0],
+    "mixed and filtered": lambda root: fd.Mix([LeRobot(root)]).filter(is_early),
+    "clipped": lambda root: LeRobot(root).map(clipped),
+}
+
+
+@pytest.mark.parametrize("choice", CHOICES)
+def test_statistics_are_those_of_the_samples_that_training_gets(clean, choice):
+    source = CHOICES[choice](clean.root)
+    policy = Policy(normalize={"action": "min_max", STATE: "mean_std", CAMERA: "mean_std"})
+    [batch] = fd.Loader(source, 100, task=policy, device="cpu", num_workers=0)
+    assert_standard(batch[STATE])
+    assert_standard(batch[CAMERA].movedim(1, -1))
+    np.testing.assert_allclose(batch["action"].abs().amax(0), 1, atol=1e-5)
+
+
+def test_a_users_function_sees_real_samples_alone(clean):
+    real = {sample[CAMERA].tobytes() for sample in LeRobot(clean.root)}
+    seen = set()
+
+    def note(value):
+        frame = value[CAMERA] if isinstance(value, dict) else value.numpy()
+        seen.add(frame.tobytes())
+        return value
+
+    mix = fd.Mix([LeRobot(clean.root).map(note).filter(note), LeRobot(clean.root, cameras=[], episodes=[0])])
+    policy = Policy(normalize=ACTION, recipe=[v2.Resize((4, 6))])
+    batches = list(fd.Loader(mix, 1, task=policy, device="cpu", num_workers=0))
+    assert {batch[CAMERA].shape for batch in batches} == {(1, 3, 4, 6)} and seen == real
 
 
 @pytest.mark.parametrize("step", ["prepare", "finish"])
@@ -56,12 +98,12 @@ def test_measured_statistics_are_numpys():
     found = measure_stats(source, relative={"action": "state"})["action"]
     for name in ("mean", "std", "min", "max"):
         np.testing.assert_allclose(found[name], getattr(actions, name)(0), atol=1e-5)
-    for name, share in stats.QUANTILES.items():
+    for name, share in measure.QUANTILES.items():
         np.testing.assert_allclose(found[name], np.quantile(actions, share, 0), atol=1e-5)
 
 
 def test_quantiles_of_many_values_come_from_a_bounded_sample_of_every_step(monkeypatch):
-    monkeypatch.setattr(stats, "_QUANTILE_ROWS", 2000)
+    monkeypatch.setattr(measure, "_QUANTILE_ROWS", 2000)
     table = pa.table({"episode_index": [0] * 20_000, "x": np.arange(20_000) % 2 * 10.0})
     found = measure_stats(Windows(table, delta_steps={"x": [0, 1]}))["x"]
     assert (found["q10"], found["q90"], found["count"]) == (0, 10, 40_000)
@@ -71,7 +113,8 @@ def test_quantiles_of_many_values_come_from_a_bounded_sample_of_every_step(monke
 def test_video_is_decoded_only_for_what_needs_it(clean):
     source = LeRobot(clean.root)
     with collecting() as figures:
-        found = measure_stats(source.map(doubled(STATE)))
+        found = measure_stats(source)
+        measure_stats(source.split(0.5, 0.5)[0], keys=[STATE])
         fd.Loader(source, task=Policy(normalize={"action": "quantiles", CAMERA: "mean_std"}), device="cpu")
     assert not figures.get("frames_decoded")
     assert np.array_equal(found[CAMERA]["mean"], source.stats[CAMERA]["mean"])

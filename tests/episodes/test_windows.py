@@ -140,3 +140,18 @@ def test_episodes_must_be_runs(ids, message):
 def test_a_missing_episode_column_is_named():
     with pytest.raises(fd.DataError, match="did you mean 'episode_id'"):
         Windows(pa.table({"episode_id": [0]}), delta_timestamps={}, fps=1)
+
+
+@pytest.mark.parametrize("channels_last", [False, True])
+@pytest.mark.parametrize("stored", ["memory", "parquet"])
+def test_arrays_of_frames_are_a_camera(channels_last, stored, tmp_path):
+    frames = frames_of(4)
+    column = frames if channels_last else np.ascontiguousarray(frames.transpose(0, 3, 1, 2))
+    table = pa.table({"episode_index": [0] * 4, "image": pa.FixedShapeTensorArray.from_numpy_ndarray(column)})
+    if stored == "parquet":
+        pq.write_table(table, table := tmp_path / "rows.parquet")
+    source = Windows(table, delta_steps={"image": [-1, 0]})
+    assert source.cameras == ["image"]
+    assert np.array_equal(source[2]["image"], frames[1:3].transpose(0, 3, 1, 2))
+    small = Windows(table, image_size=(16, 24))[3]["image"]
+    assert np.array_equal(small[:, 4::8, 4::8], frames[3, ::16, ::16].transpose(2, 0, 1))

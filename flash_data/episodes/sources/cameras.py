@@ -6,7 +6,7 @@ import io
 import os
 from collections.abc import Sequence
 from itertools import pairwise
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from PIL import Image
@@ -15,6 +15,8 @@ from flash_data.codecs import images, video
 from flash_data.codecs.video import Video
 from flash_data.core.batch import Batch
 from flash_data.core.reader import IndexedReader
+from flash_data.episodes.arguments import TOLERANCE, Size
+from flash_data.episodes.sources.arrow import Rows
 from flash_data.errors import DataError
 from flash_data.io import remote, urls
 from flash_data.io.transports import Options
@@ -23,13 +25,8 @@ from flash_data.support import buffers, counters
 from flash_data.support.optional import built_in
 from flash_data.support.pools import Recent
 
-if TYPE_CHECKING:
-    from flash_data.episodes.sources.windowed import Rows
-
 FRAME = "frame"
-Size = tuple[int, int]
 FrameMatch = Literal["auto", "row", "timestamp"]
-TOLERANCE = 1e-4  # seconds, as in LeRobot
 
 _GROUP_BYTES = 512 << 20
 _COPIED_BYTES = 512 << 10  # at a time, so that the copy in between stays in the processor's cache
@@ -65,9 +62,8 @@ class Camera(IndexedSource):
         return self._length
 
     def get_batch(self, indices: Sequence[int] | np.ndarray) -> Batch:
-        rows, firsts, inverse = np.unique(
-            np.asarray(indices, np.int64), return_index=True, return_inverse=True
-        )
+        indices = np.asarray(indices, np.int64)
+        rows, firsts, inverse = np.unique(indices, return_index=True, return_inverse=True)
         counters.count("frames_decoded", len(rows))
         frames = buffers.empty((len(inverse), 3, *self.size))
         self._decode(rows, [frames[first] for first in firsts.tolist()])
@@ -82,6 +78,10 @@ class Camera(IndexedSource):
     def _decode(self, rows: np.ndarray, out: list[np.ndarray]) -> None:
         """Write the frames of these distinct, ascending rows."""
         raise NotImplementedError
+
+    def _render(self, frames: list[np.ndarray], out: list[np.ndarray]) -> None:
+        """From [H, W, 3] of any size."""
+        images.render(frames, images.whole(images.sizes(frames), self.size[::-1]), out)
 
     def make_reader(self) -> IndexedReader:
         return _CameraReader(self)
@@ -156,6 +156,21 @@ class ImageCamera(Camera):
         return file and remote.redact(file)
 
 
+@built_in
+class ArrayCamera(Camera):
+    """Frames that a column holds as uint8 arrays, [3, H, W] or else [H, W, 3]."""
+
+    def __init__(self, name: str, rows: Rows, length: int, resize: Size | None, identity: Any) -> None:
+        super().__init__(name, length, resize, identity)
+        first, second, third = rows.fields[name].shape
+        self._rows, self._channels_first = rows, first == 3
+        self.size = resize or ((second, third) if self._channels_first else (first, second))
+
+    def _decode(self, rows: np.ndarray, out: list[np.ndarray]) -> None:
+        frames = self._rows.take({self.name: rows})[self.name]
+        self._render(list(frames.transpose(0, 2, 3, 1) if self._channels_first else frames), out)
+
+
 class Clips(NamedTuple):
     """Where each episode is in a camera's videos.
 
@@ -191,13 +206,8 @@ class VideoCamera(Camera):
         in_blocks: bool,
     ) -> None:
         super().__init__(name, int(clips.starts[-1]), resize, (identity, match))
-        self._clips, self._fps, self._match, self._clock, self._in_blocks = (
-            clips,
-            fps,
-            match,
-            clock,
-            in_blocks,
-        )
+        self._clips, self._fps, self._match = clips, fps, match
+        self._clock, self._in_blocks = clock, in_blocks
         self._spans = np.full((len(clips.ids), 3), -1)  # first frame, end, and whether rows are frames
         lengths = np.diff(clips.starts)
         order = np.argsort(clips.numbers, kind="stable")
@@ -236,17 +246,14 @@ class VideoCamera(Camera):
                 raise self._other_size(pixels.shape, file.url)
             waiting[place] = pixels
             if done == len(numbers) or len(waiting) * pixels.size >= _COPIED_BYTES:
-                frames = list(waiting.values())
-                plans = images.whole(images.sizes(frames), self.size[::-1])
-                images.render(frames, plans, [out[place] for place in waiting])
+                self._render(list(waiting.values()), [out[place] for place in waiting])
                 waiting.clear()
 
     def _read_groups(self, file: Video, numbers: np.ndarray, out: Sequence[np.ndarray]) -> None:
         """Decode whole groups of pictures and keep the last few, for the batches that follow."""
         starts = file.index().starts
-        for first, end in pairwise(
-            [0, *(np.flatnonzero(np.diff(starts[numbers])) + 1).tolist(), len(numbers)]
-        ):
+        changes = np.flatnonzero(np.diff(starts[numbers])) + 1
+        for first, end in pairwise([0, *changes.tolist(), len(numbers)]):
             low, high = (int(starts.searchsorted(starts[numbers[first]], side)) for side in ("left", "right"))
             key = file, low, self.size
             group = _groups.find(key)
@@ -298,11 +305,8 @@ class VideoCamera(Camera):
             )
         if end <= first or (self._match == "row" and end - first < length):
             raise self._mismatch(episode, end - first, "")
-        self._spans[episode] = (
-            first,
-            end,
-            self._match == "row" or (self._match == "auto" and end - first == length),
-        )
+        by_row = self._match == "row" or (self._match == "auto" and end - first == length)
+        self._spans[episode] = first, end, by_row
 
     def _by_time(self, episode: int, steps: np.ndarray) -> np.ndarray:
         clips, (first, end, _) = self._clips, self._spans[episode]

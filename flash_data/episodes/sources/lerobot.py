@@ -9,23 +9,22 @@ from typing import Any, Literal
 
 import numpy as np
 
-from flash_data.episodes import stats
+from flash_data.episodes.arguments import TOLERANCE, KeyNames, Size, choose, offsets_of, size_of
 from flash_data.episodes.sources import meta, parquet
-from flash_data.episodes.sources.arguments import KeyNames, choose, offsets_of, size_of
-from flash_data.episodes.sources.arrays import ColumnType
+from flash_data.episodes.sources.arrow import ColumnType
 from flash_data.episodes.sources.cameras import (
-    TOLERANCE,
     Camera,
     Clips,
     FrameMatch,
     ImageCamera,
-    Size,
     VideoCamera,
 )
 from flash_data.episodes.sources.folder import DatasetFile, open_folder
-from flash_data.episodes.sources.layout import Layout, Placed, video_of, with_true_lengths
+from flash_data.episodes.sources.meta import Layout, Placed, video_of, with_true_lengths
 from flash_data.episodes.sources.parquet import ParquetRows
-from flash_data.episodes.sources.windowed import Windowed
+from flash_data.episodes.sources.windows import Windowed
+from flash_data.episodes.statistics.measure import parsed, pooled
+from flash_data.episodes.statistics.sampling import Stats
 from flash_data.errors import DataError
 from flash_data.io import remote
 from flash_data.support.optional import built_in
@@ -127,7 +126,7 @@ class LeRobot(Windowed):
         for name in (*videos, *pictures):
             if cameras is None or name in asked:
                 self._refuse_depth(name)
-                size = size_of(image_size)
+                size = size_of("image_size", image_size)
                 if name in pictures:
                     self._cameras[name] = self._image_camera(name, size)
                 elif (placed := layout.video_files(name)) is not None:
@@ -160,9 +159,8 @@ class LeRobot(Windowed):
         for name, feature in self.features.items():
             field, shape = fields.get(name), feature.get("shape")
             if field is not None and field.kind == "null" and str(feature.get("dtype")).startswith("float"):
-                field = fields[name] = ColumnType(
-                    "numbers", np.dtype(np.float32)
-                )  # until a later file has values
+                # A later file may have values.
+                field = fields[name] = ColumnType("numbers", np.dtype(np.float32))
             if field is None or field.kind != "numbers":
                 continue
             if field.shape == (1,) and shape in ([1], [], 1):
@@ -217,11 +215,8 @@ class LeRobot(Windowed):
             notes.append(f"{name!r} has no from_timestamp, so episodes are taken to follow each other")
         files = [self._folder.file(file) for file in placed.names]
         clips = Clips(self._ids, self._starts, [video_of(file) for file in files], placed.numbers, times)
-        identity = (
-            self._identity(),
-            _state_of(files),
-            key_of(*placed.numbers.tolist(), str(times is None or times.tolist())),
-        )
+        places = key_of(*placed.numbers.tolist(), str(times is None or times.tolist()))
+        identity = self._identity(), _state_of(files), places
         clock = self._rows if "timestamp" in self._rows.fields else None
         camera = VideoCamera(
             name,
@@ -322,24 +317,22 @@ class LeRobot(Windowed):
             raise DataError(cause, file=self._name, fix="add it there")
         return self._task_texts[places].tolist()
 
-    def _leading_shape(self, camera: str, rows: np.ndarray) -> tuple[int, ...]:
+    def _frame_shape(self, camera: str) -> tuple[int, ...]:
         # LeRobot drops the time axis of a one-step video window, and its policies rely on that.
-        squeezed = rows.shape[1:] == (1,) and isinstance(self._cameras[camera], VideoCamera)
-        return rows.shape[:1] if squeezed else rows.shape
+        shape = super()._frame_shape(camera)
+        return shape[1:] if shape[0] == 1 and isinstance(self._cameras[camera], VideoCamera) else shape
 
     def _identity(self) -> Any:
         return self._name, _state_of(self._files), key_of(*self._starts.tolist())
 
-    def _read_stats(self) -> stats.Stats:
-        folder, found = self._folder, stats.Stats()
+    def _read_stats(self) -> Stats:
+        folder, found = self._folder, Stats()
         if folder.has(name := "meta/episodes_stats.jsonl") and (lines := list(meta.read_lines(folder, name))):
             lengths = dict(zip(map(str, self._ids), np.diff(self._starts).tolist(), strict=True))
-            parts = [
-                stats.parsed(line.get("stats"), remote.redact(folder.url(name)), np.float64) for line in lines
-            ]
-            found = stats.pooled(parts, [lengths.get(str(line.get("episode_index")), 1) for line in lines])
+            parts = [parsed(line.get("stats"), remote.redact(folder.url(name)), np.float64) for line in lines]
+            found = pooled(parts, [lengths.get(str(line.get("episode_index")), 1) for line in lines])
         if folder.has(name := "meta/stats.json"):
-            stored = stats.parsed(meta.read_json(folder, name), remote.redact(folder.url(name)))
+            stored = parsed(meta.read_json(folder, name), remote.redact(folder.url(name)))
             found = stored | found if self._info.version == "v2.1" else found | stored
         floats = {name for name, field in self._rows.fields.items() if field.dtype.kind == "f"}
         if floats - found.keys() - {"timestamp"}:

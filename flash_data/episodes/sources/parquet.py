@@ -1,28 +1,42 @@
-"""Rows of Parquet files by number."""
+"""Rows of Parquet files by number.
+
+Parquet can only be decoded a row group at a time, so each is decoded when first needed and then kept: in
+memory if the whole table is small, else in a nameless temporary file that is mapped, and that the system
+pages out as it needs. The mappings are shared, so forked workers fill one copy between them.
+"""
 
 from __future__ import annotations
 
+import logging
+import mmap
+import os
+import shutil
+import tempfile
+import weakref
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from flash_data.codecs.parquet import open_parquet
-from flash_data.episodes.sources import arrays
-from flash_data.episodes.sources.arrays import ColumnType, pa
+from flash_data.episodes.sources import arrow
+from flash_data.episodes.sources.arrow import ColumnType, pa
 from flash_data.episodes.sources.folder import DatasetFile, refuse_pointer
-from flash_data.episodes.sources.scratch import ABSENT, KEPT, Scratch
 from flash_data.errors import DataError
 from flash_data.io import remote
 from flash_data.support import locks
+from flash_data.support.descriptors import read_at, write_at
 from flash_data.support.pools import Recent
 
 PART_BYTES = 256 << 10  # small row groups are decoded together, up to this much
 _PIECE_BYTES = 16 << 20  # and large ones in pieces
-_DESCRIBED_ROWS = 256
 _TRUSTED_ROWS = 1 << 24  # a file that is said to have more is asked before room is made for them
 _FOOTER_BYTES = 128 << 20
+MEMORY_BYTES = 256 << 20
+RESERVED_DISK_BYTES = 2 << 30
+ABSENT, KEPT, FAULTY = 0, 1, 2
+_SPAN = ColumnType("numbers", np.dtype(np.int64), (2,))  # where a blob starts, and its length
 
 
 class _Footer(NamedTuple):
@@ -36,6 +50,7 @@ def _weight(footer: _Footer) -> int:
 
 _footers = Recent[_Footer](_FOOTER_BYTES, _weight)
 _part_locks = [locks.Lock() for _ in range(61)]
+_append_lock = locks.Lock()
 
 
 @contextmanager
@@ -73,7 +88,7 @@ def read_column(file: DatasetFile, name: str, stored: str) -> Iterator[Any]:
     """One column, piece by piece. `stored` is its name, or that of the struct it is in."""
     with opened(file, _footer(file).metadata) as parquet:
         for batch in parquet.iter_batches(1 << 18, columns=[stored], use_threads=False):
-            yield _column(arrays.flattened(batch), name)
+            yield _column(arrow.flattened(batch), name)
 
 
 def describe(first: DatasetFile, *others: DatasetFile) -> tuple[dict[str, ColumnType], dict[str, str]]:
@@ -85,7 +100,7 @@ def describe(first: DatasetFile, *others: DatasetFile) -> tuple[dict[str, Column
             seen.append(schema)
             for name, field in _describe(file)[0].items():
                 if name in fields:
-                    fields[name] = arrays.wider(fields[name], field)
+                    fields[name] = arrow.wider(fields[name], field)
     return fields, homes
 
 
@@ -94,11 +109,11 @@ def _describe(file: DatasetFile) -> tuple[dict[str, ColumnType], dict[str, str]]
     with opened(file, _footer(file).metadata) as parquet:
         for stored in parquet.schema_arrow:
             batch = pa.table([pa.nulls(0, stored.type)], [stored.name])
-            if any(arrays.has_shape(column.type) for column in arrays.flattened(batch).values()):
-                batches = parquet.iter_batches(_DESCRIBED_ROWS, columns=[stored.name], use_threads=False)
+            if any(arrow.has_shape(column.type) for column in arrow.flattened(batch).values()):
+                batches = parquet.iter_batches(arrow.DESCRIBED_ROWS, columns=[stored.name], use_threads=False)
                 batch = next(batches, batch).select([stored.name])
-            for name, column in arrays.flattened(batch).items():
-                fields[name], homes[name] = arrays.describe(column), stored.name
+            for name, column in arrow.flattened(batch).items():
+                fields[name], homes[name] = arrow.describe(column), stored.name
     return fields, homes
 
 
@@ -158,13 +173,11 @@ class ParquetRows:
         return self._files[int(self._starts.searchsorted(row, "right")) - 1].url
 
     def take(self, wanted: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
-        """For each column, a fresh array of its values at these rows, which may have any shape."""
         if not wanted:
             return {}
         scratch = self._scratch
-        needed = np.concatenate(
-            [rows.ravel() for rows in {id(rows): rows for rows in wanted.values()}.values()]
-        )
+        distinct = {id(rows): rows.ravel() for rows in wanted.values()}  # columns often share a window
+        needed = np.concatenate(list(distinct.values()))
         kept = scratch.state.take(needed) == KEPT
         if kept.all():
             return {name: scratch.take(name, rows) for name, rows in wanted.items()}
@@ -182,7 +195,6 @@ class ParquetRows:
         return taken
 
     def scan(self) -> Iterator[dict[str, np.ndarray]]:
-        """The numeric columns of all the files that exist, piece by piece, without their faulty rows."""
         for number, file in enumerate(self._files):
             if file.exists:
                 for _, columns, faults in self._pieces(number, range(len(_footer(file).starts) - 1)):
@@ -209,28 +221,21 @@ class ParquetRows:
             for start, columns, faults in self._pieces(number, groups):
                 size = len(next(iter(columns.values())))
                 if (state[start : start + size] == ABSENT).any():
-                    self._scratch.keep(start, columns, np.any([np.zeros(size, bool), *faults.values()], 0))
+                    is_faulty = np.any([np.zeros(size, bool), *faults.values()], 0)
+                    self._scratch.keep(start, columns, is_faulty)
                 if (state[start : start + size] == KEPT).all():
                     continue
                 for name, rows in wanted.items():
                     inside = (rows >= start) & (rows < start + size)
-                    taken[name][inside] = self._pick(
-                        name, columns[name], faults.get(name), rows[inside], start
-                    )
+                    places = rows[inside] - start
+                    if name in faults and faults[name][places].any():
+                        raise arrow.misfit(name, self.fields[name], remote.redact(self._files[number].url))
+                    if self.fields[name].kind == "numbers":
+                        taken[name][inside] = columns[name][places]
+                    else:
+                        taken[name][inside] = _objects([columns[name][place] for place in places.tolist()])
                     done[name] |= inside
         return end
-
-    def _pick(self, name: str, values: Any, faults: np.ndarray | None, rows: np.ndarray, start: int) -> Any:
-        places = rows - start
-        if faults is not None and faults[places].any():
-            error = arrays.misfit(name, self.fields[name])
-            error.file = remote.redact(self.file_of(start))
-            raise error
-        if self.fields[name].kind == "numbers":
-            return values[places]
-        return np.fromiter(
-            (arrays.from_blob(values[place]) for place in places.tolist()), object, len(places)
-        )
 
     def _part(self, number: int, row: int) -> tuple[range, int, int]:
         """The row groups that are decoded together with this row's, and their range of rows."""
@@ -256,7 +261,7 @@ class ParquetRows:
 
     def _row_bytes(self, footer: _Footer) -> int:
         group = footer.metadata.row_group(int(footer.starts.searchsorted(0, "right")) - 1)
-        total = sum(field.dtype.itemsize * int(np.prod(field.shape)) for field in self.fields.values())
+        total = sum(field.row_bytes for field in self.fields.values())
         if any(field.kind != "numbers" for field in self.fields.values()):
             chunks = (group.column(number) for number in range(group.num_columns))
             ours = (chunk for chunk in chunks if chunk.path_in_schema.startswith(tuple(self._stored)))
@@ -272,13 +277,13 @@ class ParquetRows:
         with opened(self._files[number], footer.metadata) as parquet:
             size = max(1, _PIECE_BYTES // self._row_bytes(footer))
             for batch in parquet.iter_batches(size, list(groups), self._stored, use_threads=False):
-                stored, columns, faults = arrays.flattened(batch), dict[str, Any](), {}
+                stored, columns, faults = arrow.flattened(batch), dict[str, Any](), {}
                 for name, field in self.fields.items():
                     try:
                         if field.kind != "numbers":
-                            columns[name] = arrays.blobs(_column(stored, name), field)
+                            columns[name] = arrow.blobs(_column(stored, name), field)
                             continue
-                        columns[name], bad = arrays.numbers(_column(stored, name), field)
+                        columns[name], bad = arrow.numbers(_column(stored, name), field)
                     except (ValueError, TypeError) as error:
                         raise DataError(f"column {name!r}: {error}", fix="give it one type") from error
                     if bad is not None:
@@ -291,8 +296,12 @@ class ParquetRows:
                 raise DataError("it holds fewer rows than its footer says", fix="fetch it again")
 
 
+def _objects(blobs: list[bytes]) -> np.ndarray:
+    return np.fromiter(map(arrow.from_blob, blobs), object, len(blobs))
+
+
 def _check_boundaries(column: Any, episodes: np.ndarray, numbers: np.ndarray | None, start: int) -> None:
-    ids = arrays.numbers(column, ColumnType("numbers", np.dtype(np.float64)))[0]
+    ids = arrow.numbers(column, ColumnType("numbers", np.dtype(np.float64)))[0]
     listed = episodes[episodes.searchsorted(start, "right") : episodes.searchsorted(start + len(ids))]
     if not np.array_equal(np.flatnonzero(ids[1:] != ids[:-1]) + 1 + start, listed):
         raise DataError(
@@ -305,3 +314,77 @@ def _check_boundaries(column: Any, episodes: np.ndarray, numbers: np.ndarray | N
             f"it holds the rows of episode {ids[0]:.0f}, where meta/ puts those of episode {expected}",
             fix="correct data/file_index in meta/episodes, or the column 'episode_index'",
         )
+
+
+class Scratch:
+    """Room for `size` rows. `state` says of each row whether it is here."""
+
+    def __init__(self, fields: Mapping[str, ColumnType], size: int) -> None:
+        self._blobs = {name for name, field in fields.items() if field.kind != "numbers"}
+        layouts = {name: _SPAN if name in self._blobs else field for name, field in fields.items()}
+        self._starts, total = {}, 0
+        for name, field in layouts.items():
+            self._starts[name] = total
+            total += -(-size * field.row_bytes // 64) * 64
+        self._on_disk, self._warned = total > MEMORY_BYTES, False
+        self._file = self._temporary_file(total) if self._on_disk or self._blobs else -1
+        if self._on_disk:
+            memory = mmap.mmap(self._file, total, access=mmap.ACCESS_READ)
+            if hasattr(mmap, "MADV_RANDOM"):
+                memory.madvise(mmap.MADV_RANDOM)
+        else:
+            memory = mmap.mmap(-1, max(total, 1))
+        self._arrays = {
+            name: np.ndarray((size, *field.shape), field.dtype, memory, self._starts[name])
+            for name, field in layouts.items()
+        }
+        self.state = np.ndarray((size,), np.uint8, mmap.mmap(-1, size))
+
+    def _temporary_file(self, size: int) -> int:
+        with tempfile.TemporaryFile(prefix="flash_data-") as file:
+            file.truncate(size)
+            descriptor = os.dup(file.fileno())
+        weakref.finalize(self, os.close, descriptor)
+        return descriptor
+
+    def take(self, name: str, rows: np.ndarray) -> np.ndarray:
+        values = self._arrays[name].take(rows, axis=0)
+        if name not in self._blobs:
+            return values
+        spans = values.reshape(-1, 2).tolist()
+        return _objects([read_at(self._file, size, start) for start, size in spans]).reshape(rows.shape)
+
+    def keep(self, first: int, columns: Mapping[str, Any], faulty: np.ndarray) -> None:
+        """Store consecutive rows, unless the disk is nearly full. Blob columns are lists of bytes."""
+        try:
+            if self._file >= 0 and shutil.disk_usage(tempfile.gettempdir()).free < RESERVED_DISK_BYTES:
+                raise OSError(f"under {RESERVED_DISK_BYTES >> 30} GiB are free")
+            for name, values in columns.items():
+                self._write(name, first, self._append(values) if name in self._blobs else values)
+        except OSError as error:
+            if not self._warned:
+                self._warned = True
+                logging.getLogger("flash_data").warning(
+                    "Decoded rows cannot be kept in %s (%s), so further ones are read from Parquet for "
+                    "every batch, which is slow. Point TMPDIR at a larger disk.",
+                    tempfile.gettempdir(),
+                    error,
+                )
+            return
+        self.state[first : first + len(faulty)] = np.where(faulty, FAULTY, KEPT)
+
+    def _write(self, name: str, first: int, values: np.ndarray) -> None:
+        array = self._arrays[name]
+        if self._on_disk:  # through the mapping, a full disk would kill the process
+            data = np.ascontiguousarray(values).data.cast("B")
+            write_at(self._file, [data], self._starts[name] + first * array.strides[0])
+        else:
+            array[first : first + len(values)] = values
+
+    def _append(self, blobs: list[bytes]) -> np.ndarray:
+        sizes = np.fromiter(map(len, blobs), np.int64, len(blobs))
+        with _append_lock, locks.locked_file(self._file) if locks.CAN_FORK else nullcontext():
+            start = os.fstat(self._file).st_size
+            os.ftruncate(self._file, start + int(sizes.sum()))
+        write_at(self._file, [b"".join(blobs)], start)
+        return np.stack([start + np.cumsum(sizes) - sizes, sizes], 1)

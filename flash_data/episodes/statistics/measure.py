@@ -1,31 +1,35 @@
-"""Statistics of what a source gives: the stored ones where they still hold, and else measured ones."""
+"""Statistics of what a source gives: read where it gives all its rows as stored, and otherwise measured."""
 
 from __future__ import annotations
 
 import logging
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from flash_data.core.batch import Batch
 from flash_data.core.collate import decode_images
-from flash_data.core.reader import IndexedReader, Reader
-from flash_data.episodes import sampling
-from flash_data.episodes.aligning import anchor_step, relative_to
-from flash_data.episodes.description import DataSet, Feature, describe
-from flash_data.episodes.scaling import by_channel
-from flash_data.episodes.sources.arguments import check_count, known
-from flash_data.episodes.stats import DATASET_INDEX, Stats, measured, pooled
+from flash_data.core.reader import Reader
+from flash_data.episodes.arguments import check_count, known
+from flash_data.episodes.schema import DATASET_INDEX, Columns, Feature, Features, anchor_step, relative_to
+from flash_data.episodes.statistics.sampling import Part, Stats, parts_of, pieces, same_draws
 from flash_data.errors import DataError
 from flash_data.sources.base import Source
 from flash_data.sources.convert import as_source
+from flash_data.support.randomness import hashed
 
-# What is measured before the first batch: plain rows, samples that users' code sees, and decoded ones.
-_MOST_ROWS, _MOST_MAPPED, _MOST_DECODED = 100_000, 20_000, 1024
+Entry = dict[str, np.ndarray]  # one key's statistics
+QUANTILES = {"q01": 0.01, "q10": 0.1, "q50": 0.5, "q90": 0.9, "q99": 0.99}
+_NAMES = ("mean", "std", "min", "max", "count", *QUANTILES)
+_QUANTILE_ROWS = 100_000
+_QUANTILE_VALUES = 10_000_000
+# What the first batch can wait for: plain windows, samples that users' code sees, and those with frames.
+_MOST_PLAIN, _MOST_MAPPED, _MOST_DECODED = 100_000, 20_000, 1024
 _CAMERA_SAMPLES = 256
 _CAMERA_PIXELS = 4096  # of a window
-Needs = Mapping[str, Collection[str]]  # key -> the statistics that are wanted of it
+_MOST_LEVEL = 2  # a camera's statistics that go beyond this are not on the scale from 0 to 1
 
 
 def measure_stats(
@@ -39,8 +43,8 @@ def measure_stats(
 
     Every step of a window counts, and NaN does not. Memory is bounded, and every rank gets the same result.
     Quantiles are exact up to 100,000 values of each dimension, and beyond that come from a sample of them.
-    A camera keeps its stored statistics unless a map changes it; otherwise 256 of its windows are measured.
-    Nothing else decodes video, except a key that a map works out from frames.
+    A whole data set's cameras keep their stored statistics; otherwise 256 of their windows are measured.
+    Nothing else decodes video, unless a map or a filter is to see the samples.
 
     Args:
         source: Anything that `as_source` takes, whose samples are dicts. A Mix is measured as one data set.
@@ -57,141 +61,96 @@ def measure_stats(
     """
     if max_samples is not None:
         check_count("max_samples", max_samples, 1, "samples")
-    readers = sampling.each_data_set(as_source(source).make_reader()).values()
-    sets = [(reader, described) for reader in readers if (described := describe(reader)).fields]
-    if not sets:
+    parts = [part for part in parts_of(as_source(source).make_reader()).values() if part.schema.fields]
+    if not parts:
         raise DataError("there are no samples to measure", fix="give a source whose samples are dicts")
-    fields = {key: field for _, described in sets for key, field in described.fields.items()}
-    wanted = known("keys", keys, _measurable(fields), name_of(sets[0][0]))
-    known("relative", relative or (), fields, name_of(sets[0][0]))
+    fields = {key: feature for part in parts for key, feature in part.schema.fields.items()}
+    wanted = known("keys", keys, _measurable(fields), parts[0].name)
+    known("relative", relative or (), fields, parts[0].name)
     numbers = [key for key in wanted if not fields[key].is_camera]
-    each = (
-        _values(reader, described, numbers, relative or {}, max_samples, None) for reader, described in sets
+    stats = summarized(
+        steps for part in parts for steps in _steps(part, numbers, relative or {}, max_samples)
     )
-    stats = measured((piece for values in each for piece in values), None)
-    for key in set(wanted) - set(numbers):
-        filmed = [(reader, described) for reader, described in sets if key in described.fields]
-        parts = [statistics_of(reader, described, {key: ("mean", "std")}, {}) for reader, described in filmed]
-        stats |= pooled(parts, [rows_in(reader) for reader, _ in filmed])
+    for camera in set(wanted) - set(numbers):
+        having = [part for part in parts if camera in part.schema.fields]
+        stats |= pooled([statistics_of(part, {camera: ("mean", "std")}, {}) for part in having])
     return {key: stats[key] for key in wanted}
 
 
-def stats_after_map(reader: Reader) -> Stats:
-    """The `stats` of a mapped data set."""
-    if not sampling.is_mapped(reader):
-        return stored_stats(reader)
-    described = describe(reader)
-    return statistics_of(reader, described, dict.fromkeys(_measurable(described.fields), ()), {})
+def stats_of_derived(reader: Reader) -> Stats:
+    """The attribute `stats` of what `map`, `split` and their like have made of a data set."""
+    part = Part(reader)
+    if part.windows is not None and not part.is_mapped:
+        return part.windows.stored_stats()
+    return statistics_of(part, dict.fromkeys(_measurable(part.schema.fields), ()), {})
 
 
-def statistics_of(reader: Reader, described: DataSet, needs: Needs, relative: Mapping[str, str]) -> Stats:
-    """One data set's statistics of these keys, which it has, once those in `relative` have been made so."""
-    cameras = {key for key in needs if described.fields[key].is_camera}
-    stored = dict(stored_stats(reader) if needs.keys() - relative.keys() else {})
-    stored |= {key: by_channel(stored[key]) or {} for key in cameras & stored.keys()}
-    usable = {
-        key
-        for key in needs
-        if stored.get(key) and key not in relative and set(needs[key]) <= stored[key].keys()
-    }
-    usable -= {*described.mapped, *described.stepped}
-    in_doubt = usable if sampling.is_mapped(reader) else set()
-    # Whether a map changes a key may depend on the sample, so it is watched on all that are measured.
-    watch = sampling.ChangeWatch(in_doubt - cameras)
-    numbers = [key for key in needs if key not in cameras and key not in usable - in_doubt]
-    found = measure(reader, described, numbers, relative, None, watch)
-    usable -= watch.changed | _changed_cameras(reader, cameras & in_doubt)
-    found |= measure(reader, described, sorted(cameras - usable), {}, _CAMERA_SAMPLES)
-    # Pooling weighs a data set by the rows that its statistics stand for.
-    whole = np.array([rows_in(reader)], np.float32)
-    chosen = np.array([len(reader)], np.float32) if isinstance(reader, IndexedReader) else whole
-    return {
-        key: stored[key] | {"count": whole} if key in usable else found[key] | {"count": chosen}
-        for key in needs
-    }
+def statistics_of(part: Part, needs: Mapping[str, Collection[str]], relative: Mapping[str, str]) -> Stats:
+    """One data set's statistics of some of its keys, once those in `relative` have been made so.
+
+    Args:
+        needs: Key -> the statistics that are wanted of it.
+    """
+    cameras = {key for key in needs if part.schema.fields[key].is_camera}
+    found: Stats = {}
+    if part.windows is not None and needs.keys() - relative.keys() and _is_as_stored(part):
+        for key, entry in part.windows.stored_stats().items():
+            is_usable = key in needs and key not in relative and entry.keys() >= set(needs[key])
+            if is_usable and key not in cameras:
+                found[key] = entry
+            elif is_usable and (levels := by_channel(entry)) is not None:
+                found[key] = levels
+    missing = [key for key in needs if key not in found]
+    found |= measured(part, [key for key in missing if key not in cameras], relative, _most_samples(part))
+    found |= measured(part, [key for key in missing if key in cameras], {}, _CAMERA_SAMPLES)
+    # Pooling weighs a data set by the samples that its statistics stand for.
+    size = part.size or (1 if part.stored is None else part.stored.rows)
+    return {key: found[key] | {"count": np.array([size], np.float32)} for key in needs}
 
 
-def measure(
-    reader: Reader,
-    described: DataSet,
-    keys: Sequence[str],
-    relative: Mapping[str, str],
-    limit: int | None,
-    watch: sampling.ChangeWatch | None = None,
-) -> Stats:
-    """From at most `limit` samples, or else as many as the first batch can wait for."""
-    if keys and limit is None:
-        limit = (
-            _MOST_MAPPED if sampling.sees_frames(reader) or not sampling.windows_in(reader) else _MOST_ROWS
-        )
-        limit = _MOST_DECODED if sampling.frames_matter(reader, keys) else limit
-    return measured(_values(reader, described, keys, relative, limit, watch), None)
+def measured(part: Part, keys: Sequence[str], relative: Mapping[str, str], limit: int) -> Stats:
+    return summarized(_steps(part, keys, relative, limit))
 
 
-def stored_stats(reader: Reader) -> Stats:
-    windows = sampling.windows_in(reader)
-    return windows.source.stats if windows is not None and windows.is_as_stored else {}
+def _is_as_stored(part: Part) -> bool:
+    """Whether it gives every episode, and no function of the user's has a say."""
+    if part.stored is None or part.windows is None or part.runs_user_code:
+        return False
+    return part.stored.is_whole and part.size == len(part.windows)
 
 
-def name_of(reader: Reader) -> str:
-    windows = sampling.windows_in(reader)
-    return "the source" if windows is None else windows.source._name
+def _most_samples(part: Part) -> int:
+    if not part.runs_user_code:
+        return _MOST_PLAIN
+    return _MOST_DECODED if part.stored is not None and part.stored.cameras else _MOST_MAPPED
 
 
-def rows_in(reader: Reader) -> int:
-    if (windows := sampling.windows_in(reader)) is not None:
-        return int(windows.source._starts[-1])
-    return len(reader) if isinstance(reader, IndexedReader) else 1
+def _measurable(fields: Features) -> list[str]:
+    numeric = [key for key, feature in fields.items() if feature.dtype != "object"]
+    return [key for key in numeric if not key.endswith("_is_pad") and key != DATASET_INDEX]
 
 
-def _measurable(fields: Mapping[str, Feature]) -> list[str]:
-    return [
-        key
-        for key, field in fields.items()
-        if field.dtype != "object" and not key.endswith("_is_pad") and key != DATASET_INDEX
-    ]
-
-
-def _changed_cameras(reader: Reader, cameras: set[str]) -> set[str]:
-    if not cameras:
-        return set()
-    watch = sampling.ChangeWatch(cameras)
-    try:
-        sampling.first_samples(sampling.rebuilt(reader, sampling.noise, watch), 16)
-    except Exception:  # a function needs real frames
-        return cameras
-    return watch.changed
-
-
-def _values(
-    reader: Reader,
-    described: DataSet,
-    keys: Sequence[str],
-    relative: Mapping[str, str],
-    limit: int | None,
-    watch: sampling.ChangeWatch | None,
-) -> Iterator[dict[str, np.ndarray]]:
+def _steps(
+    part: Part, keys: Sequence[str], relative: Mapping[str, str], limit: int | None
+) -> Iterator[Columns]:
     """Piece by piece, each key's steps along the first axis."""
-    fields = described.fields
+    fields = part.schema.fields
     keys = [key for key in keys if key in fields]
     if not keys:
         return
-    for key in relative.keys() & set(keys):
-        anchor_step(key, relative[key], fields)
-    read = {*keys, *(relative[key] for key in keys if key in relative)}
-    made = sampling.blank if sampling.sees_frames(reader) else sampling.nothing
-    stand_in = None if sampling.frames_matter(reader, read) else made
+    origins = {key: relative[key] for key in keys if key in relative}
+    for key, origin in origins.items():
+        anchor_step(key, origin, fields)
+    reader = part.reader if any(fields[key].is_camera for key in keys) else part.numbers_reader()
     faults: list[DataError] = []
-    count = 0
-    with sampling.same_draws():
-        for samples in sampling.pieces(sampling.rebuilt(reader, stand_in, watch), limit, faults):
-            count += len(samples)
-            columns = {key: _stacked(samples, key, fields[key], reader) for key in read}
-            columns |= {
-                key: relative_to(key, relative[key], columns, fields)[0] for key in keys if key in relative
-            }
-            yield {key: _steps(columns[key], fields[key]) for key in keys}
-    if faults and not count:
+    is_empty = True
+    with same_draws():
+        for samples in pieces(reader, limit, faults):
+            is_empty = False
+            columns = {key: _stacked(samples, key, part) for key in {*keys, *origins.values()}}
+            columns |= {key: relative_to(key, origin, columns, fields)[0] for key, origin in origins.items()}
+            yield {key: _by_step(columns[key], fields[key]) for key in keys}
+    if faults and is_empty:
         raise faults[0]
     if faults:
         logging.getLogger("flash_data").warning(
@@ -199,31 +158,167 @@ def _values(
         )
 
 
-def _stacked(samples: Sequence[Any], key: str, field: Feature, reader: Reader) -> np.ndarray:
+def _stacked(samples: Sequence[Any], key: str, part: Part) -> np.ndarray:
+    feature = part.schema.fields[key]
     try:
-        column = sampling.column_of(samples, key)
-        values = np.asarray(decode_images(column, rgb=True) if field.is_camera else column)
+        column = samples.columns[key] if isinstance(samples, Batch) else [sample[key] for sample in samples]
+        values = np.asarray(decode_images(column, rgb=True) if feature.is_camera else column)
     except (KeyError, ValueError):
         values = np.empty((0, 0))
-    fits = values.shape[1:] == field.shape or (field.is_camera and values.ndim == 1 + len(field.shape))
+    fits = values.shape[1:] == feature.shape or (feature.is_camera and values.ndim == 1 + len(feature.shape))
     if len(values) != len(samples) or not fits:
         raise DataError(
-            f"{key!r} cannot be measured, because not every sample has it in the shape {list(field.shape)}",
-            file=name_of(reader),
+            f"{key!r} cannot be measured, because not every sample has it in the shape {list(feature.shape)}",
+            file=part.name,
             fix="give it one shape with .map(), or leave it out of keys= or normalize=",
         )
     return values
 
 
-def _steps(values: np.ndarray, field: Feature) -> np.ndarray:
-    if not field.is_camera:
-        return values.reshape(-1, *field.step_shape)
-    frames = values.reshape(len(values), -1, 3, values.shape[-2] * values.shape[-1])
-    size = frames.shape[1] * frames.shape[3]
-    some = (
-        np.arange(size)
-        if size <= _CAMERA_PIXELS
-        else np.random.default_rng(0).integers(size, size=_CAMERA_PIXELS)
-    )
-    steps, pixels = np.divmod(some, frames.shape[3])
+def _by_step(values: np.ndarray, feature: Feature) -> np.ndarray:
+    """For a camera, some pixels of each window."""
+    if not feature.is_camera:
+        return values.reshape(-1, *feature.step_shape)
+    area = values.shape[-2] * values.shape[-1]
+    frames = values.reshape(len(values), -1, 3, area)
+    chosen = np.arange(frames.shape[1] * area)
+    if len(chosen) > _CAMERA_PIXELS:
+        chosen = np.random.default_rng(0).integers(len(chosen), size=_CAMERA_PIXELS)
+    steps, pixels = np.divmod(chosen, area)
     return frames[:, steps, :, pixels].reshape(-1, 3, 1, 1) / 255
+
+
+def summarized(pieces: Iterable[Columns], rows: int | None = None) -> Stats:
+    """Statistics from one pass over the rows, whose number may be known. NaN is left out."""
+    summaries: dict[str, _Summary] = {}
+    for piece in pieces:
+        for name, column in piece.items():
+            if not len(column):
+                continue
+            values = column.astype(np.float64)
+            values = values[:, None] if values.ndim == 1 else values
+            if name not in summaries:
+                summaries[name] = _Summary(values[0], rows)
+            if (shape := summaries[name].shape) != values.shape[1:]:
+                raise DataError(
+                    f"{name!r} has the shape {list(shape)} in one data set and "
+                    f"{list(values.shape[1:])} in another",
+                    fix="measure each data set alone, or leave it out of keys=",
+                )
+            summaries[name].add(values)
+    return parsed({name: summary.result() for name, summary in summaries.items()}, None)
+
+
+class _Summary:
+    """Sums of the rows that pass by, and for quantiles some of them: evenly spaced, if `rows` is known."""
+
+    def __init__(self, first: np.ndarray, rows: int | None) -> None:
+        self.shape = first.shape
+        self._origin = np.nan_to_num(first)  # sums about it keep their precision when the mean is far from 0
+        self._count, self._total, self._squares = np.zeros((3, *first.shape))
+        self._low = self._high = first
+        self._room = min(_QUANTILE_ROWS, 1 + _QUANTILE_VALUES // first.size)
+        self._is_even = rows is not None
+        self._stride = 1 if rows is None else 1 + rows // self._room
+        self._kept: list[tuple[np.ndarray, np.ndarray]] = []  # ranks and rows
+        self._seen = self._held = 0
+
+    def add(self, values: np.ndarray) -> None:
+        shifted, is_nan = values - self._origin, np.isnan(values)
+        self._count += len(values)
+        if is_nan.any():
+            shifted[is_nan] = 0
+            self._count -= np.count_nonzero(is_nan, 0)
+        self._total += shifted.sum(0)
+        self._squares += np.square(shifted, out=shifted).sum(0)
+        self._low = np.fmin(self._low, np.fmin.reduce(values))
+        self._high = np.fmax(self._high, np.fmax.reduce(values))
+
+        places = np.arange(self._seen, self._seen + len(values))
+        self._seen += len(values)
+        # Among windows, a stride could meet one step of every window.
+        self._keep(places if self._is_even else hashed(0, places), values)
+        while self._held > self._room and not self._is_even:
+            kept, self._kept, self._held = self._kept, [], 0
+            self._stride *= 2
+            for ranks, rows in kept:
+                self._keep(ranks, rows)
+
+    def _keep(self, ranks: np.ndarray, values: np.ndarray) -> None:
+        chosen = ranks % self._stride == 0
+        self._kept.append((ranks[chosen], values[chosen]))
+        self._held += int(np.count_nonzero(chosen))
+
+    def result(self) -> dict[str, Any]:
+        count = np.maximum(self._count, 1)
+        shift = self._total / count
+        variance = np.maximum(self._squares / count - shift**2, 0)
+        sample = np.concatenate([rows for _, rows in self._kept])
+        sample[:, np.isnan(sample).all(0)] = 0
+        quantiles = np.nanquantile(sample, list(QUANTILES.values()), 0)
+        return {
+            "mean": self._origin + shift,
+            "std": np.sqrt(variance),
+            "min": self._low,
+            "max": self._high,
+            "count": self._seen,
+            **dict(zip(QUANTILES, quantiles, strict=True)),
+        }
+
+
+def parsed(stored: Any, file: str | None, dtype: type = np.float32) -> Stats:
+    """Feature -> statistic -> numbers, as arrays. Other entries, which some tools add, are left out."""
+    if not isinstance(stored, Mapping):
+        raise DataError("the statistics are not an object of features", file=file, fix="correct them")
+    stats: Stats = {}
+    for feature, entry in stored.items():
+        for name, values in entry.items() if isinstance(entry, Mapping) else ():
+            if name not in _NAMES or values is None:
+                continue
+            try:
+                stats.setdefault(feature, {})[name] = np.atleast_1d(np.asarray(values, dtype))
+            except (TypeError, ValueError, OverflowError) as error:
+                cause = f"the {name!r} of {feature!r} is not an array of numbers"
+                raise DataError(cause, file=file, fix="correct it") from error
+    return stats
+
+
+def pooled(parts: Sequence[Stats], rows: Sequence[float] = ()) -> Stats:
+    """The statistics of all parts together. Each is weighted by its "count", or else by its `rows`."""
+    result = {}
+    for feature in parts[0]:
+        entries = [part.get(feature, {}) for part in parts]
+        counts = [entry["count"].flat[0] for entry in entries if np.size(entry.get("count", ()))]
+        is_counted = len(counts) == len(entries) and all(count > 0 for count in counts)
+        entry = pooled_entry(entries, counts if is_counted else rows)
+        if entry.keys() - {"count"}:
+            result[feature] = entry
+    return result
+
+
+def pooled_entry(entries: Sequence[Entry], weights: Sequence[float]) -> Entry:
+    """Those statistics that have one shape in all entries. Quantiles are averaged, which is approximate."""
+    shares = np.array(weights, np.float64)
+    values = {
+        name: np.array([entry[name] for entry in entries], np.float64)
+        for name, first in entries[0].items()
+        if all(name in entry and entry[name].shape == first.shape for entry in entries)
+    }
+    merged = {name: np.average(each, 0, shares) for name, each in values.items() if name != "std"}
+    if "min" in values:
+        merged["min"] = values["min"].min(0)
+    if "max" in values:
+        merged["max"] = values["max"].max(0)
+    if "std" in values and "mean" in values:
+        spread = values["std"] ** 2 + (values["mean"] - merged["mean"]) ** 2
+        merged["std"] = np.sqrt(np.average(spread, 0, shares))
+    merged["count"] = np.array([shares.sum()])
+    return {name: value.astype(np.float32) for name, value in merged.items()}
+
+
+def by_channel(entry: Entry) -> Entry | None:
+    """A camera's statistics as [3, 1, 1]. None if they are of something else than levels from 0 to 1."""
+    values = {stat: value for stat, value in entry.items() if stat != "count"}
+    if not all(value.size in (1, 3) and value.max() <= _MOST_LEVEL for value in values.values()):
+        return None
+    return entry | {stat: np.resize(value, (3, 1, 1)) for stat, value in values.items()}

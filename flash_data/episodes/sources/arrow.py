@@ -1,17 +1,23 @@
-"""Arrow columns as NumPy arrays, and what kind of values each holds."""
+"""Arrow columns as NumPy arrays: what kind of values each holds, and its rows by number."""
 
 from __future__ import annotations
 
 import json
-from typing import Any, Literal, NamedTuple
+import math
+from collections.abc import Iterator, Mapping
+from typing import Any, Literal, NamedTuple, Protocol
 
 import numpy as np
 
+from flash_data.core.image import EncodedImage
 from flash_data.errors import DataError
+from flash_data.sources.tables.columns import ArrowColumns
 from flash_data.support.optional import require
 
 pa: Any = require("pyarrow", "episodes")
 pc: Any = require("pyarrow.compute", "episodes")
+DESCRIBED_ROWS = 256
+_SCANNED_BYTES = 16 << 20
 
 
 class ColumnType(NamedTuple):
@@ -20,6 +26,24 @@ class ColumnType(NamedTuple):
     kind: Literal["numbers", "text", "bytes", "image", "object", "null"]
     dtype: np.dtype = np.dtype(object)
     shape: tuple[int, ...] = ()
+
+    @property
+    def row_bytes(self) -> int:
+        return self.dtype.itemsize * math.prod(self.shape)
+
+
+class Rows(Protocol):
+    """Columns that are gathered by row number."""
+
+    fields: dict[str, ColumnType]
+
+    def take(self, wanted: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+        """For each column, a fresh array of its values at these rows, which may have any shape."""
+
+    def scan(self) -> Iterator[dict[str, np.ndarray]]:
+        """The numeric columns, piece by piece, without faulty rows and missing files."""
+
+    def file_of(self, row: int) -> str | None: ...
 
 
 def flattened(table: Any) -> dict[str, Any]:
@@ -38,9 +62,10 @@ def flattened(table: Any) -> dict[str, Any]:
     return columns
 
 
-def misfit(name: str, field: ColumnType) -> DataError:
+def misfit(name: str, field: ColumnType, file: str | None) -> DataError:
     return DataError(
         f"column {name!r} is null here, or lacks the shape {list(field.shape)} that it has in the first rows",
+        file=file,
         fix="repair the row, or leave the column out with columns=[...]",
     )
 
@@ -111,7 +136,7 @@ def _leaves(column: Any, shape: tuple[int, ...]) -> tuple[np.ndarray, np.ndarray
         values, bad = _leaves(plain(column.flatten()), shape[1:])
         return values, None if bad is None else np.asarray(bad.reshape(-1, length).any(1))
     kept, kept_bad = _leaves(plain(column.filter(pa.array(good)).flatten()), shape[1:])
-    values = np.zeros((len(column), int(np.prod(shape))), kept.dtype)
+    values = np.zeros((len(column), math.prod(shape)), kept.dtype)
     values[good] = kept.reshape(-1, values.shape[1])
     bad = ~good
     if kept_bad is not None:
@@ -123,10 +148,7 @@ def blobs(column: Any, field: ColumnType) -> list[bytes]:
     """Each row as bytes, which `from_blob` reads. A null is empty; other values start with a tag."""
     if field.kind == "image" and not pa.types.is_null(column.type):
         data, paths = (pc.struct_field(column, name).to_pylist() for name in ("bytes", "path"))
-        return [
-            b"b" + blob if blob else b"s" + path.encode() if path else b""
-            for blob, path in zip(data, paths, strict=True)
-        ]
+        return [_tagged(blob or path or None) for blob, path in zip(data, paths, strict=True)]
     return [_tagged(value) for value in column.to_pylist()]
 
 
@@ -140,7 +162,11 @@ def _tagged(value: Any) -> bytes:
 
 def from_blob(blob: bytes) -> Any:
     tag, body = blob[:1], blob[1:]
-    return body if tag == b"b" else body.decode() if tag == b"s" else json.loads(body) if tag else None
+    if tag == b"b":
+        return body
+    if tag == b"s":
+        return body.decode()
+    return json.loads(body) if tag else None
 
 
 def plain(column: Any) -> Any:
@@ -168,3 +194,55 @@ def _is_image(kind: Any) -> bool:
 def has_shape(kind: Any) -> bool:
     """Whether `describe` needs to see some rows of a column of this type."""
     return _is_list(kind) or isinstance(kind, pa.BaseExtensionType)
+
+
+class MappedRows:
+    """Rows gathered from wherever an Arrow table's buffers are: memory, or a mapped file.
+
+    Args:
+        order: The stored rows that count, as a filtered or sorted data set lists them.
+    """
+
+    def __init__(
+        self,
+        columns: Mapping[str, Any],
+        fields: Mapping[str, ColumnType],
+        order: np.ndarray | None,
+        file: str | None,
+    ) -> None:
+        self.fields = dict(fields)
+        self._order, self._file = order, file
+        pictures = [name for name, field in fields.items() if field.kind == "image"]
+        table = pa.table({name: columns[name] for name in fields})
+        self._columns = ArrowColumns(table, images=pictures, file=file)
+
+    def file_of(self, row: int) -> str | None:
+        return self._file
+
+    def take(self, wanted: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+        return {name: self._column(name, rows) for name, rows in wanted.items()}
+
+    def scan(self) -> Iterator[dict[str, np.ndarray]]:
+        numeric = {name: field for name, field in self.fields.items() if field.kind == "numbers"}
+        size = len(self._columns) if self._order is None else len(self._order)
+        step = 1 + _SCANNED_BYTES // (8 + sum(8 * math.prod(field.shape) for field in numeric.values()))
+        for start in range(0, size, step):
+            yield self.take(dict.fromkeys(numeric, np.arange(start, min(size, start + step))))
+
+    def _column(self, name: str, rows: np.ndarray) -> np.ndarray:
+        field = self.fields[name]
+        if not rows.size:
+            return np.empty(rows.shape + field.shape, field.dtype)
+        stored = rows.ravel() if self._order is None else self._order[rows.ravel()]
+        values = self._columns.take(stored, [name])[name]
+        if field.kind != "numbers":
+            return np.fromiter(map(_plain, values), object, rows.size).reshape(rows.shape)
+        if not isinstance(values, np.ndarray) or values.shape[1:] != field.shape:
+            raise misfit(name, field, self._file)
+        return values.astype(field.dtype, copy=False).reshape(rows.shape + field.shape)
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, EncodedImage):
+        return bytes(value.data)
+    return value.tolist() if isinstance(value, np.ndarray | np.generic) else value

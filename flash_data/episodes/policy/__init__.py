@@ -5,9 +5,8 @@ from __future__ import annotations
 import copy
 import functools
 import logging
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from numbers import Integral, Real
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Self
 
@@ -24,15 +23,14 @@ from flash_data.core.op import Op, run_ops
 from flash_data.core.pictures import image_place
 from flash_data.core.reader import Reader
 from flash_data.core.task import Task
-from flash_data.episodes.aligning import aligned, with_every_camera
-from flash_data.episodes.filming import Framing, Recipes
-from flash_data.episodes.frames import EachCamera, is_frames, uneven
-from flash_data.episodes.normalizer import Normalizer, Rules
-from flash_data.episodes.observing import observe
-from flash_data.episodes.scaling import NEEDS
-from flash_data.episodes.sources.arguments import check_count
-from flash_data.episodes.stats import DATASET_INDEX
-from flash_data.episodes.studying import Knowledge, from_argument, studied
+from flash_data.episodes.arguments import check_count, size_of
+from flash_data.episodes.frames import EachCamera, is_frames
+from flash_data.episodes.policy.camera_ops import Framing, Recipes
+from flash_data.episodes.policy.collate import by_column, collated
+from flash_data.episodes.policy.inference import observe
+from flash_data.episodes.schema import DATASET_INDEX
+from flash_data.episodes.statistics.normalize import NEEDS, Normalizer, Rules
+from flash_data.episodes.statistics.resolve import PolicyState, from_argument, resolved
 from flash_data.errors import DataError
 from flash_data.io import remote
 from flash_data.sources.base import Source
@@ -94,8 +92,8 @@ class Policy(Task):
         eval_recipe: Any = None,
     ) -> None:
         is_fraction = isinstance(crop, float) and 0 < crop <= 1
-        self._crop: Any = crop if is_fraction else _pixels("crop", crop)
-        self._size = _pixels("size", size)
+        self._crop: Any = crop if is_fraction else size_of("crop", crop)
+        self._size = size_of("size", size)
         self._jitter = (color, color, color, 0.0) if isinstance(color, int | float) else tuple(color)
         if len(self._jitter) != 4 or not all(0 <= amount <= 1 for amount in self._jitter):
             raise ValueError(f"color must be one number or four, each from 0 to 1, not {color!r}.")
@@ -110,7 +108,9 @@ class Policy(Task):
             check_count(f"pad_to[{key!r}]", width, 1, "dimensions")
         widths = {key: int(width) for key, width in (pad_to or {}).items()}
         rules = Rules(self._modes, dict(relative or {}), widths, bool(per_source))
-        self._knowledge = Knowledge(rules, None if stats is None else from_argument(stats, rules))
+        self._state = PolicyState(
+            rules, None if stats is None else from_argument(stats, rules, _open_without_cameras)
+        )
         self._recipes = Recipes(recipe, eval_recipe)
         self._recipes.ending(True)  # refuses a wrong one now, not in a worker
 
@@ -144,7 +144,7 @@ class Policy(Task):
             policy._recipes.restored(saved["recipe"], file),
             normalizer.rules.normalize,
         )
-        policy._knowledge = Knowledge(normalizer.rules, trained=normalizer)
+        policy._state = PolicyState(normalizer.rules, normalizer, normalizer)
         return policy
 
     def prepare_observation(
@@ -174,22 +174,22 @@ class Policy(Task):
             ValueError: A shape or type is not training's, it is not clear which robot this is, or
                 `mapped` is needed.
         """
-        known, task = self._knowledge, copy.copy(self)
+        known, task = self._state, copy.copy(self)
         any_size = self._size is not None and not isinstance(self._crop, tuple)
         if (recipe := self._recipes.of(False)) is not None:
             any_size = any(type(step).__name__ == "Resize" for step in recipe.steps[:1])
-        samples, lineup, made_up = observe(observation, known.normalizer, dataset_index, any_size)
-        changed = [key for key in lineup.loaded[0].mapped if key in samples[0].keys() - made_up]
+        samples, schemas, made_up = observe(observation, known.normalizer, dataset_index, any_size)
+        changed = [key for key in schemas.loaded[0].mapped if key in samples[0].keys() - made_up]
         if changed and not mapped:
             raise ValueError(
                 f"In training a map changed {', '.join(changed)}, and its code is not saved. Do the same to "
                 "the observation, and pass mapped=True."
             )
         task.training, task.stage = False, "predict"
-        task._knowledge = replace(known, trained=known.normalizer, lineup=lineup)
+        task._state = replace(known, trained=known.normalizer, schemas=schemas)
         batch = task.collate([task.finish(task.prepare(sample)) for sample in samples])
         if known.normalizer.is_per_source:
-            batch.setdefault(DATASET_INDEX, torch.full((len(samples),), lineup.numbers[0]))
+            batch.setdefault(DATASET_INDEX, torch.full((len(samples),), schemas.numbers[0]))
         if device is None:
             device = next((v.device for v in observation.values() if isinstance(v, torch.Tensor)), "cpu")
         batch = task.on_device(
@@ -224,7 +224,7 @@ class Policy(Task):
         """
         is_tensor = isinstance(values, torch.Tensor)
         tensor = values if is_tensor else torch.from_numpy(np.array(values))
-        result = self._knowledge.normalizer.restored(key, tensor, batch or {}, dataset_index)
+        result = self._state.normalizer.restored(key, tensor, batch or {}, dataset_index)
         return result if is_tensor else result.numpy()
 
     def augment(self, sample: Any, rng: np.random.Generator) -> Any:
@@ -236,14 +236,14 @@ class Policy(Task):
     def collate(self, samples: list[Any]) -> Any:
         if not all(isinstance(sample, Mapping) for sample in samples):
             return default_collate(samples)
-        columns = _by_column(samples, self._knowledge.lineup.optional_cameras)
+        columns = by_column(samples, self._state.schemas.optional_cameras)
         return self.make_chain().layout(Batch(dict(columns), len(samples)))
 
     @moment.of_last_batch
     def on_device(self, batch: Any) -> Any:
         if not isinstance(batch, Mapping):
             return batch
-        known, recipes, result = self._knowledge, self._recipes, dict(batch)
+        known, recipes, result = self._state, self._recipes, dict(batch)
         for name in [
             n for n, value in batch.items() if getattr(value, "ndim", 0) > 3 and self._holds_frames(n, value)
         ]:
@@ -251,7 +251,7 @@ class Policy(Task):
                 raise ValueError(f"Both normalize= and the recipe's Normalize apply to {name!r}. Keep one.")
             result[name] = recipes.as_floats(name, batch[name], self.training)
         known.normalizer.normalize(result)
-        for key in known.lineup.optional_cameras:
+        for key in known.schemas.optional_cameras:
             if key in result and (key in self._modes or recipes != Recipes()):
                 missing = result[f"{key}_is_missing"].view(-1, *[1] * (result[key].ndim - 1))
                 result[key] = result[key].masked_fill(missing, 0)
@@ -266,7 +266,7 @@ class Policy(Task):
         if value.dtype == torch.uint8:
             return True
         # A step that runs as written may have made floats of them.
-        recipe, stored = self._recipes.of(self.training), self._knowledge.lineup.fields.get(name)
+        recipe, stored = self._recipes.of(self.training), self._state.schemas.fields.get(name)
         return recipe is not None and bool(recipe.written) and (stored is None or stored.is_camera)
 
     def _framing(self) -> Framing:
@@ -276,22 +276,36 @@ class Policy(Task):
         """Those of evaluation that a subclass has replaced."""
         return [step for step in _EVALUATION_STEPS if getattr(type(self), step) is not getattr(Policy, step)]
 
+    def __copy__(self) -> Self:
+        other = object.__new__(type(self))
+        vars(other).update(super().__getstate__())
+        return other
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Among a model's hyperparameters, it takes training's statistics into the checkpoint."""
+        return {**super().__getstate__(), "_state": replace(self._state, pickled=self._state.of_training)}
+
     def __setstate__(self, state: dict[str, Any]) -> None:
+        if "_knowledge" in state:  # pickled by the second release
+            old = state.pop("_knowledge")
+            state["_state"] = PolicyState(old.rules, old.given, old.trained)
+            state["_recipes"] = Recipes(**vars(state["_recipes"]))
+        elif "_state" not in state:  # by the first
+            rules = Rules(state["_modes"], {}, {}, False)
+            stats = [{key: part[key] | {"count": [rows]} for key in part} for part, rows in state["_parts"]]
+            given = from_argument(stats, rules, _open_without_cameras) if stats else None
+            state |= {"_state": PolicyState(rules, given), "_recipes": Recipes()}
         vars(self).update(state)
-        if "_knowledge" not in state:  # pickled by the first release
-            stats = [{k: e | {"count": [rows]} for k, e in part.items()} for part, rows in state["_parts"]]
-            rules, self._recipes = Rules(self._modes, {}, {}, False), Recipes()
-            self._knowledge = Knowledge(rules, from_argument(stats, rules) if stats else None)
 
 
 class _PolicyChain(OpChain[Policy], Learner):
-    def study(self, reader: Reader) -> None:
+    def fit(self, reader: Reader) -> None:
         task, replaced, steps = self.task, self.replaced_steps(), None
         if "prepare" in replaced or ("finish" in replaced and "augment" not in replaced):
             trainee = copy.copy(task)
             trainee.training = True
             steps = functools.partial(_stepped, trainee, "augment" not in replaced)
-        task._knowledge = studied(task._knowledge, reader, task.training, steps)
+        task._state = resolved(task._state, reader, task.training, steps)
 
     def learned(self) -> Learned:
         task = self.task
@@ -301,15 +315,15 @@ class _PolicyChain(OpChain[Policy], Learner):
             "own_steps": task._own_steps(),
             "framing": task._framing().to_state(),
             "recipe": task._recipes.to_state(),
-            **task._knowledge.normalizer.to_state(),
+            **task._state.normalizer.to_state(),
         }
 
-    def taught(self, ask: Callable[[bool], Learned | None]) -> Task:
-        task, known = copy.copy(self.task), self.task._knowledge
-        rules, given = known.rules, known.given or known.trained
+    def load_state(self, ask: Callable[[bool], Learned | None]) -> Task:
+        task, known = copy.copy(self.task), self.task._state
+        rules = known.rules
         is_needed = bool(rules.pad_to or rules.per_source or (rules.normalize and known.given is None))
-        if (learned := ask(is_needed and known.trained is None)) is not None:
-            task._knowledge = replace(known, given=given, trained=_normalizer_in(learned))
+        if (learned := ask(is_needed and known.trained is None and known.pickled is None)) is not None:
+            task._state = replace(known, trained=_normalizer_in(learned))
         return task
 
     def begin(self, augment: Callable[..., Any] | None) -> None:
@@ -326,7 +340,7 @@ class _PolicyChain(OpChain[Policy], Learner):
         return super().needs_device() or bool(is_asked)
 
     def in_precision(self, batch: Any, convert: Callable[[Any], Any]) -> Any:
-        anchors = [f"{key}_anchor" for key in self.task._knowledge.rules.relative]
+        anchors = [f"{key}_anchor" for key in self.task._state.rules.relative]
         if not anchors or not isinstance(batch, dict):
             return convert(batch)
         return convert(batch) | {key: batch[key] for key in anchors if key in batch}  # positions stay exact
@@ -340,12 +354,12 @@ class _PolicyChain(OpChain[Policy], Learner):
         return super().run(samples, seeds, prepared)
 
     def gather(self, samples: Sequence[Any], prepared: bool) -> Batch:
-        optional = self.task._knowledge.lineup.optional_cameras
+        optional = self.task._state.schemas.optional_cameras
         columns = {
             name: column
             if prepared or not isinstance(column, list) or name == "task"
             else decode_images(column, rgb=True)
-            for name, column in _by_column(samples, optional).items()
+            for name, column in by_column(samples, optional).items()
         }
         roles: dict[str, Role] = {
             name: "image"
@@ -361,16 +375,13 @@ class _PolicyChain(OpChain[Policy], Learner):
         return [EachCamera(ops)] if ops else []
 
     def layout(self, batch: Batch) -> dict[str, Any]:
-        known, columns, count = self.task._knowledge, batch.columns, len(batch)
-        rules, lineup = known.rules, known.lineup
-        columns = columns | aligned(columns, count, lineup, rules.relative, rules.pad_to)
-        if lineup.optional_cameras:
-            placed = functools.partial(
-                self.placed, seeds=np.zeros(1, np.uint64) if self.task.training else None
-            )
-            columns |= with_every_camera(columns, count, lineup, placed)
-        columns |= lineup.renumbered(columns, count)
-        return {name: _joined(name, column) for name, column in columns.items()}
+        state = self.task._state
+        seeds = np.zeros(1, np.uint64) if self.task.training else None
+
+        def blank(key: str) -> np.ndarray:
+            return self.placed({key: np.zeros(state.schemas.fields[key].shape[-3:], np.uint8)}, seeds)[key]
+
+        return collated(batch, state.rules, state.schemas, blank)
 
     def placed(self, sample: Any, seeds: np.ndarray | None) -> Any:
         ops = self.late_ops(seeds is not None)
@@ -385,15 +396,15 @@ class _PolicyChain(OpChain[Policy], Learner):
         return super().explain() | {"prepare": [("decode", image_place())], "on_device": on_device}
 
     def draw(self, batch: Any, classes: Sequence[str] | None) -> Image | None:
-        from flash_data.episodes.drawing import SAMPLES, draw_windows
+        from flash_data.episodes.policy.drawing import SAMPLES, draw_windows
 
         if not isinstance(batch, Mapping):
             return None
         task, shown = self.task, dict(batch)
-        ending, fields = task._recipes.ending(task.training), task._knowledge.lineup.fields
+        ending, fields = task._recipes.ending(task.training), task._state.schemas.fields
         for name, value in batch.items():
             if isinstance(value, torch.Tensor):
-                value = task._knowledge.normalizer.unscaled(name, value, batch.get(DATASET_INDEX)).cpu()
+                value = task._state.normalizer.unscaled(name, value, batch.get(DATASET_INDEX)).cpu()
                 if name in fields and fields[name].is_camera:
                     levels = np.stack([ending.levels(frame) for frame in value[:SAMPLES].flatten(0, -4)])
                     value = (
@@ -414,42 +425,7 @@ def _normalizer_in(learned: Learned) -> Normalizer:
     return Normalizer.from_state(learned)
 
 
-def _pixels(name: str, value: Any) -> tuple[int, int] | None:
-    if value is None:
-        return None
-    sides: list[Any] = [value] * 2 if isinstance(value, Real) else list(value)
-    if len(sides) != 2 or not all(isinstance(side, Integral) and int(side) > 0 for side in sides):
-        raise ValueError(f"{name} must be a number of pixels or (height, width), not {value!r}.")
-    return int(sides[0]), int(sides[1])
+def _open_without_cameras(path: str | Path) -> Source:
+    from flash_data.episodes.sources.lerobot import LeRobot  # which needs the extra
 
-
-def _by_column(samples: Sequence[Any], optional: Collection[str]) -> Mapping[str, Any]:
-    """Samples that lack one of the `optional` cameras have None there."""
-    if isinstance(samples, Batch):
-        return samples.columns
-    names = dict.fromkeys(name for sample in samples for name in sample)
-    required = names.keys() - {name for camera in optional for name in (camera, f"{camera}_is_pad")}
-    for sample in samples:
-        if len(sample) < len(names) and (absent := required - sample.keys()):
-            raise DataError(
-                f"only some samples of a batch have {', '.join(sorted(absent))}",
-                fix="give mixed data sets the same keys, with rename=, columns= or .map()",
-            )
-    return {name: [sample.get(name) for sample in samples] for name in names}
-
-
-def _joined(name: str, column: Any) -> Any:
-    if not isinstance(column, np.ndarray):
-        if isinstance(column, torch.Tensor):
-            return column
-        if not all(
-            isinstance(value, np.ndarray | np.number | np.bool_ | torch.Tensor | Real) for value in column
-        ):
-            return list(column)
-        if all(isinstance(value, int | float) for value in column):
-            return torch.tensor(column)
-        try:
-            column = np.array([np.asarray(value) for value in column])
-        except ValueError:
-            raise uneven(name, {tuple(np.shape(value)) for value in column}) from None
-    return torch.from_numpy(column) if column.dtype.kind in "biufc" else column.tolist()
+    return LeRobot(path, cameras=[])

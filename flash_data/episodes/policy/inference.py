@@ -10,17 +10,17 @@ import numpy as np
 import torch
 
 from flash_data.codecs import images
-from flash_data.episodes.aligning import Lineup
-from flash_data.episodes.description import DataSet, Feature
-from flash_data.episodes.normalizer import Normalizer, unknown_key
-from flash_data.episodes.stats import DATASET_INDEX
+from flash_data.episodes.schema import DATASET_INDEX, DataSet, Feature, Features, SourceSchemas
+from flash_data.episodes.statistics.normalize import Normalizer, shape_of, unknown_key
+
+_SMALLEST_FRAME = 9  # of floats; below this, three steps of a matrix are the likelier reading
 
 
 class Observed(NamedTuple):
     """`made_up` are the batch's keys that only come from stand-ins for what the observation lacks."""
 
     samples: list[dict[str, Any]]
-    lineup: Lineup
+    schemas: SourceSchemas
     made_up: set[str]
 
 
@@ -51,7 +51,8 @@ def observe(observation: Mapping[str, Any], normalizer: Normalizer, number: Any,
     first, *others = fitting
     if others and (normalizer.rules.per_source or any(sets[n].fields != sets[first].fields for n in others)):
         raise ValueError(f"The observation fits the data sets {list(fitting)}. Pass dataset_index=.")
-    fitting[first].made_up.update([DATASET_INDEX] if others else [])
+    if others:
+        fitting[first].made_up.add(DATASET_INDEX)
     return fitting[first]
 
 
@@ -62,39 +63,40 @@ def _as_data_set(given: dict[str, Any], normalizer: Normalizer, number: int, any
     if len(values) < len(given):
         raise ValueError("The observation has a key under both its stored name and its new one.")
     if not fields:
-        fields = _guessed(values, normalizer, number)
+        fields = _own_fields(values, normalizer, number)
         data = replace(data, fields=fields)
     for key in values:
         if key not in fields:
-            raise KeyError(unknown_key(key, list(fields)))
+            raise unknown_key(key, list(fields))
         if fields[key].is_camera:
             values[key] = _frames(key, values[key], fields[key], key in data.resized, any_size)
         elif fields[key].dtype != "object":
             values[key] = _numbers(key, values[key], fields[key])
     count, single = _layout(values, fields)
-    samples = [
-        {key: _row(value, fields[key], row, count) for key, value in values.items()}
-        for row in range(count or 1)
-    ]
+    after = dict(data.fields)
+    for key in single & after.keys():
+        after[key] = Feature(after[key].step_shape, after[key].dtype)
+    loaded = {0: replace(data, fields=after, index=None)}
+    single_frames = any(fields[key].is_camera for key in single)
+    schemas = SourceSchemas(normalizer.sets, loaded, {0: number}, single_frames)
+    for key in schemas.optional_cameras:
+        if key in fields and key not in values:
+            raise KeyError(f"The observation lacks the camera {key!r}, which this robot had in training.")
 
-    after = {k: Feature(f.step_shape, f.dtype) if k in single else f for k, f in data.fields.items()}
-    lineup = Lineup(normalizer.sets, {0: replace(data, fields=after, index=None)}, {0: number})
-    if blind := [key for key in lineup.optional_cameras if key in fields and key not in values]:
-        raise KeyError(f"The observation lacks the camera {blind[0]!r}, which this robot had in training.")
     absent = [key for key in rules.named() if key in fields and key not in values]
-    windows = [
-        key for key in values if f"{key}_is_pad" in fields.keys() - values.keys() and key not in single
-    ]
-    for sample in samples:
-        sample |= {key: np.zeros(fields[key].shape, fields[key].dtype) for key in absent}
-        sample |= {f"{key}_is_pad": np.zeros(fields[f"{key}_is_pad"].shape, bool) for key in windows}
-    made_up = {*absent, *(f"{key}_anchor" for key, origin in rules.relative.items() if origin in absent)}
+    made_up = set(absent)
     for key, origin in rules.relative.items():
-        if key in values and origin in absent:
+        if origin in absent and key in values:
             raise KeyError(f"{key!r} is relative to {origin!r}, which the observation lacks.")
-    if any(fields[key].is_camera for key in single):
-        lineup = replace(lineup, single_frames=True)
-    return Observed(samples, lineup, made_up)
+        if origin in absent:
+            made_up.add(f"{key}_anchor")
+    pads = [f"{key}_is_pad" for key in values if key not in single]
+    filled = [*absent, *(key for key in pads if key in fields and key not in values)]
+    samples = []
+    for row in range(count or 1):
+        sample = {key: _row(value, fields[key], row, count) for key, value in values.items()}
+        samples.append(sample | {key: np.zeros(fields[key].shape, fields[key].dtype) for key in filled})
+    return Observed(samples, schemas, made_up)
 
 
 def _as_numpy(value: Any) -> Any:
@@ -103,45 +105,40 @@ def _as_numpy(value: Any) -> Any:
     return value
 
 
-def _guessed(values: Mapping[str, Any], normalizer: Normalizer, number: int) -> dict[str, Feature]:
+def _own_fields(values: Mapping[str, Any], normalizer: Normalizer, number: int) -> dict[str, Feature]:
     """For a Policy that has statistics but has seen no data. More axes are a batch's, then a window's."""
-    rules, stats = normalizer.rules, normalizer.stats.get(number, {})
+    rules = normalizer.rules
     if rules.normalize:
-        normalizer.scale(next(iter(rules.normalize)))
-    steps = {key: next(iter(entry.values())).shape for key, entry in stats.items()}
+        normalizer.scale(next(iter(rules.normalize)))  # refuses a Policy without statistics
+    steps = {key: shape_of(entry) for key, entry in normalizer.stats.get(number, {}).items()}
     arrays = {key: np.asarray(value) for key, value in values.items()}
-    cameras = {
-        key
-        for key, array in arrays.items()
-        if array.ndim > 2
-        and 3 in (array.shape[-3], array.shape[-1])
-        and (array.dtype == np.uint8 or array.shape[-2] > 8)
-    }
+    cameras = {key for key, array in arrays.items() if _is_like_frames(array)}
     known = [*rules.named(), *normalizer.other_keys]
-    is_single = any(
-        array.ndim == (3 if key in cameras else len(steps.get(key, (0,))))
-        for key, array in arrays.items()
-        if key in cameras or key in known
-    )
+    step_axes = {key: 3 if key in cameras else len(steps.get(key, (1,))) for key in arrays}
+    has_batch = not any(arrays[key].ndim == step_axes[key] for key in cameras | (arrays.keys() & set(known)))
+
     fields = {key: Feature(steps.get(key) or (rules.pad_to.get(key, 1),), "float32") for key in rules.named()}
     for key, array in arrays.items():
-        if known and key not in known and key not in cameras and array.dtype.kind == "f":
-            raise KeyError(unknown_key(key, known))
-        shape = array.shape[not is_single :]
+        shape = array.shape[1:] if has_batch else array.shape
         if key in cameras:
-            shape = shape if shape[-3] == 3 else (*shape[:-3], 3, *shape[-3:-1])
-            fields[key] = Feature(shape, "uint8")
+            fields[key] = Feature(shape if shape[-3] == 3 else (*shape[:-3], 3, *shape[-3:-1]), "uint8")
+        elif array.dtype.kind == "f" and known and key not in known:
+            raise unknown_key(key, known)
         elif array.dtype.kind in "biuf":
-            is_window = len(shape) > len(steps.get(key, (0,)))
-            fields[key] = Feature(
-                shape, "float32" if array.dtype.kind == "f" else array.dtype.name, () if is_window else None
-            )
+            dtype = "float32" if array.dtype.kind == "f" else array.dtype.name
+            fields[key] = Feature(shape, dtype, () if len(shape) > step_axes[key] else None)
         else:
             fields[key] = Feature((), "object")
     for key, origin in rules.relative.items():
         if key not in values and key not in steps:
             fields[key] = Feature(fields[origin].step_shape, "float32")
     return fields
+
+
+def _is_like_frames(array: np.ndarray) -> bool:
+    if array.ndim < 3 or 3 not in (array.shape[-3], array.shape[-1]):
+        return False
+    return array.dtype == np.uint8 or array.shape[-2] >= _SMALLEST_FRAME
 
 
 def _numbers(key: str, value: Any, field: Feature) -> np.ndarray:
@@ -171,13 +168,14 @@ def _frames(key: str, value: Any, field: Feature, resize: bool, any_size: bool) 
     return resized.reshape(*frames.shape[:-2], *size)
 
 
-def _layout(values: Mapping[str, Any], fields: Mapping[str, Feature]) -> tuple[int | None, set[str]]:
+def _layout(values: Mapping[str, Any], fields: Features) -> tuple[int | None, set[str]]:
     """The batch's size, if there is one, and the keys that hold one step in place of their window."""
     shapes = {key: np.shape(value) for key, value in values.items() if fields[key].dtype != "object"}
 
     def fits(key: str, shape: tuple[int, ...], count: int | None) -> bool:
-        shape, end = shape if count is None else (count, *shape), -2 if fields[key].is_camera else None
-        return shapes[key][:end] == shape[:end]
+        wanted = shape if count is None else (count, *shape)
+        end = -2 if fields[key].is_camera else None  # the frames' size has been dealt with
+        return shapes[key][:end] == wanted[:end]
 
     counts = [None, *{shape[0] for shape in shapes.values() if shape}]
     for allows_steps in (False, True):

@@ -1,4 +1,4 @@
-"""Checks the arguments that LeRobot and Windows share, and turns them into keys, offsets and episodes."""
+"""Checks the arguments of LeRobot, Windows and Policy, and turns them into keys, offsets and episodes."""
 
 from __future__ import annotations
 
@@ -10,9 +10,10 @@ from typing import Any
 
 import numpy as np
 
-from flash_data.episodes.sources.cameras import TOLERANCE, Size
 from flash_data.errors import DataError
 
+Size = tuple[int, int]  # height and width
+TOLERANCE = 1e-4  # seconds, as in LeRobot
 _RANGE = re.compile(r"\s*(\d+(?:\.\d+)?%|\d*)\s*:\s*(\d+(?:\.\d+)?%|\d*)\s*")
 _MAX_STEPS = 1 << 40
 
@@ -21,9 +22,8 @@ class KeyNames:
     """Finds the stored keys that arguments mean. They may use the names that `rename` gives."""
 
     def __init__(self, rename: Mapping[str, str] | None, keys: Collection[str], file: str) -> None:
-        if not isinstance(rename, Mapping | None) or not all(
-            isinstance(name, str) for name in (rename or {}).values()
-        ):
+        is_mapping = isinstance(rename, Mapping) and all(isinstance(name, str) for name in rename.values())
+        if rename is not None and not is_mapping:
             raise TypeError(f"rename must map stored keys to new ones, not be {rename!r}.")
         self.rename, self.file = dict(rename or {}), file
         known("rename", self.rename, keys, file)
@@ -56,20 +56,20 @@ def check_count(name: str, value: Any, least: int, unit: str = "frames") -> None
         raise ValueError(f"{name} must be a number of {unit}, at least {least}, not {value!r}.")
 
 
-def size_of(image_size: int | Sequence[int] | None) -> Size | None:
-    if image_size is None:
+def size_of(name: str, value: Any) -> Size | None:
+    if value is None:
         return None
-    sides = [image_size] * 2 if isinstance(image_size, Real) else list(image_size)  # type: ignore[arg-type]
-    if len(sides) != 2 or not all(isinstance(side, Integral) and int(side) > 0 for side in sides):
-        raise ValueError(f"image_size must be a number of pixels or (height, width), not {image_size!r}.")
-    return int(sides[0]), int(sides[1])  # type: ignore[arg-type]
+    sides = [value] * 2 if isinstance(value, Real) else list(value)
+    if len(sides) != 2 or not all(isinstance(side, Integral) and side > 0 for side in sides):
+        raise ValueError(f"{name} must be a number of pixels or (height, width), not {value!r}.")
+    return int(sides[0]), int(sides[1])
 
 
 def known(argument: str, names: Collection[str] | None, there: Collection[str], file: str) -> list[str]:
     """The names that an argument lists, or all that are there. One that is not there is an error."""
-    listed = (
-        list(there) if names is None else [names] if isinstance(names, str) else list(dict.fromkeys(names))
-    )
+    if names is None:
+        return list(there)
+    listed = [names] if isinstance(names, str) else list(dict.fromkeys(names))
     for name in listed:
         if name not in there:
             close = difflib.get_close_matches(str(name), list(there), 1)
@@ -151,10 +151,12 @@ def _in_range(ids: np.ndarray, text: str, file: str) -> np.ndarray:
             _refuse_unknown([int(bound) - is_end], ids, file)
         return ids < int(bound)
 
-    everything = np.ones(len(ids), bool)
-    return (~before(found[1], False) if found[1] else everything) & (
-        before(found[2], True) if found[2] else everything
-    )
+    chosen = np.ones(len(ids), bool)
+    if found[1]:
+        chosen &= ~before(found[1], is_end=False)
+    if found[2]:
+        chosen &= before(found[2], is_end=True)
+    return chosen
 
 
 def _refuse_unknown(unknown: list[Any], ids: np.ndarray, file: str) -> None:

@@ -1,0 +1,320 @@
+"""Reads some samples of each data set outside a loader. Users' functions only ever get real ones."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import cached_property, partial
+from numbers import Real
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from flash_data.core.collate import decode_images
+from flash_data.core.reader import Epoch, IndexedReader, Reader, ShardedReader, closing_chunks
+from flash_data.episodes.schema import DATASET_INDEX, DataSet, Feature, Features, features_of
+from flash_data.errors import DataError, Throttled
+from flash_data.io.transfer import Changed, Outage
+from flash_data.sources.derived.mapped import Filtered, Mapped, MappedIndexed, MappedSharded, filtered
+from flash_data.sources.derived.mix import mix_in
+from flash_data.sources.derived.wrapper import IndexedWrapper, ShardedWrapper, Wrapper, layers
+from flash_data.support.randomness import hashed
+from flash_data.support.seeding import GlobalGenerators, restoring_generators
+
+Stats = dict[str, dict[str, np.ndarray]]
+_PIECE_BYTES = 32 << 20
+_MOST_AT_ONCE = 4096
+_WATCHED_SAMPLES = 8  # on so many it is noted which keys a map changes
+_TRIED_SAMPLES = 64  # to find one that is not damaged
+
+
+class Stored(NamedTuple):
+    """What is known of windows without loading one. Keys have the names that samples get.
+
+    Attributes:
+        name: The data set, for messages.
+        origin: The same for all episodes and windows of one data set.
+        rows: Of all its episodes, chosen or not.
+        is_whole: All of them are chosen.
+        is_subclassed: A user's class makes the samples.
+        resized: The cameras that have an `image_size`.
+    """
+
+    name: str
+    origin: str
+    rows: int
+    is_whole: bool
+    is_subclassed: bool
+    offsets: dict[str, tuple[int, ...]]
+    renamed: dict[str, str]
+    cameras: dict[str, Feature]
+    resized: list[str]
+
+
+class EpisodeReader(IndexedReader):
+    """The reader of `LeRobot` and `Windows`."""
+
+    def stored(self) -> Stored:
+        raise NotImplementedError
+
+    def stored_stats(self) -> Stats:
+        """Of all the rows, chosen or not."""
+        raise NotImplementedError
+
+    def without_cameras(self) -> Reader:
+        raise NotImplementedError
+
+
+class Part:
+    """One data set of a reader, inside all the maps and filters that its samples pass."""
+
+    def __init__(self, reader: Reader) -> None:
+        self.reader, self._layers = reader, layers(reader)
+        innermost = self._layers[-1]
+        self.windows = innermost if isinstance(innermost, EpisodeReader) else None
+        self.stored = None if self.windows is None else self.windows.stored()
+        self.name = "the source" if self.stored is None else self.stored.name
+
+    @property
+    def is_mapped(self) -> bool:
+        is_subclassed = self.stored is not None and self.stored.is_subclassed
+        return is_subclassed or any(isinstance(layer, Mapped) for layer in self._layers)
+
+    @property
+    def runs_user_code(self) -> bool:
+        is_filtered = any(isinstance(layer, Filtered) for layer in self._layers)
+        return self.stored is None or self.is_mapped or is_filtered
+
+    @property
+    def size(self) -> int | None:
+        if isinstance(self.reader, IndexedReader):
+            return len(self.reader)
+        return self.reader.count() if isinstance(self.reader, ShardedReader) else None
+
+    @property
+    def is_stream(self) -> bool:
+        """Reading it would use it up, or give each rank other samples."""
+        traits = self.reader.traits()
+        return traits.split != "shards" or traits.batched or traits.one_reader
+
+    def through(self, function: Callable[[Any], Any]) -> Part:
+        return Part(_mapped(self.reader, function))
+
+    def numbers_reader(self) -> Reader:
+        """It decodes no frames, unless a user's function is to see them."""
+        if self.runs_user_code:
+            return self.reader
+        return _rebuilt(self.reader, _without_cameras)
+
+    @cached_property
+    def schema(self) -> DataSet:
+        """By a few of its samples."""
+        changed = set[str]()
+        reader, count = self.numbers_reader(), 1
+        if self.stored is not None and self.is_mapped:
+            reader, count = _rebuilt(reader, partial(_watched, changed)), _WATCHED_SAMPLES
+        samples = first_samples(reader, count)
+        sample = decode_images(samples[0], rgb=True) if samples else None
+        if not isinstance(sample, Mapping):
+            return DataSet()
+        fields = features_of(sample)
+        index = int(sample[DATASET_INDEX]) if isinstance(sample.get(DATASET_INDEX), Real) else None
+        if self.stored is None:
+            return DataSet(fields=fields, index=index)
+        stored = self.stored
+        if not self.runs_user_code:
+            fields |= stored.cameras
+        before = self._stored_fields() if self.is_mapped else fields
+        fields = {key: _in_time(key, found, before, stored.offsets) for key, found in fields.items()}
+        resized = [
+            key
+            for key in stored.resized
+            if key in fields and fields[key].shape[-2:] == stored.cameras[key].shape[-2:]
+        ]
+        return DataSet(stored.origin, fields, stored.renamed, resized, sorted(changed & fields.keys()), index)
+
+    def _stored_fields(self) -> dict[str, Feature]:
+        assert self.windows is not None and self.stored is not None
+        fields = {}
+        if not self.stored.is_subclassed:
+            with contextlib.suppress(DataError):
+                fields = features_of(first_samples(self.windows.without_cameras(), 1)[0])
+        return fields | self.stored.cameras
+
+
+def parts_of(reader: Reader) -> dict[int, Part]:
+    """By `dataset_index`."""
+    return {number: Part(alone) for number, alone in _unmixed(reader).items()}
+
+
+def _unmixed(reader: Reader) -> dict[int, Reader]:
+    mix = mix_in(reader)
+    if mix is None:
+        return {0: reader}
+    found = {}
+    for owner, part in enumerate(mix.parts):
+        for number, alone in _unmixed(part).items():
+            kind = _TaggedIndexed if isinstance(alone, IndexedReader) else _TaggedSharded
+            alone = kind(alone, partial(mix.tagged, owner))
+            for layer in reversed(layers(reader)):
+                if isinstance(layer, Mapped):
+                    alone = _mapped(alone, layer.function)
+                elif isinstance(layer, Filtered):
+                    alone = filtered(alone, layer.function)
+            found[mix.numbers[owner] + number] = alone
+    return found
+
+
+class _Tagged(Wrapper):
+    """One source of a Mix, with its `dataset_index`."""
+
+    def __init__(self, inner: Reader, tag: Callable[[Sequence[Any]], Sequence[Any]]) -> None:
+        super().__init__(inner)
+        self._tag = tag
+
+    def load(self, refs: Any) -> Sequence[Any]:
+        return self._tag(self.inner.load(refs))
+
+
+class _TaggedIndexed(_Tagged, IndexedWrapper):
+    pass
+
+
+class _TaggedSharded(_Tagged, ShardedWrapper):
+    pass
+
+
+def _mapped(reader: Reader, function: Callable[[Any], Any]) -> Reader:
+    kind = MappedIndexed if isinstance(reader, IndexedReader) else MappedSharded
+    return kind(reader, function)
+
+
+def _rebuilt(reader: Reader, change: Callable[[Reader], Reader]) -> Reader:
+    """A copy, in which each layer has been through `change`."""
+    if isinstance(reader, Wrapper):
+        reader = reader.around(_rebuilt(reader.inner, change))
+    return change(reader)
+
+
+def _without_cameras(layer: Reader) -> Reader:
+    return layer.without_cameras() if isinstance(layer, EpisodeReader) else layer
+
+
+def _watched(changed: set[str], layer: Reader) -> Reader:
+    if isinstance(layer, Mapped):
+        layer.function = partial(_noting_changes, changed, layer.function)
+    return layer
+
+
+def _noting_changes(changed: set[str], function: Callable[[Any], Any], sample: Any) -> Any:
+    given = sample if isinstance(sample, Mapping) else {}
+    before = {key: _content(value) for key, value in given.items()}  # the function may write to its arrays
+    result = function(sample)
+    after = result if isinstance(result, Mapping) else {}
+    changed.update(key for key, content in before.items() if _content(after.get(key)) != content)
+    return result
+
+
+def _content(value: Any) -> object:
+    if isinstance(value, torch.Tensor):
+        value = value.float().numpy() if value.dtype == torch.bfloat16 else value.numpy()
+    return (value.shape, value.tobytes()) if isinstance(value, np.ndarray | np.generic) else repr(value)
+
+
+def _in_time(key: str, found: Feature, stored: Features, offsets: Mapping[str, tuple[int, ...]]) -> Feature:
+    """The feature with its window, which a map may have kept, cut, dropped or given to a new key."""
+    if not found.shape or key.endswith("_is_pad"):
+        return found._replace(steps=None)
+    stored_axes = len(stored[key].shape) if key in stored else 0
+    has_lost_window = key in offsets and len(found.shape) < stored_axes
+    if has_lost_window:
+        found = found._replace(steps=None)
+    if found.is_camera:
+        return found._replace(steps=() if len(found.shape) == 4 else None)
+    if has_lost_window:
+        return found
+    if key in offsets:
+        return found._replace(steps=offsets[key] if found.shape[0] == len(offsets[key]) else ())
+    fitting = {steps for steps in offsets.values() if len(steps) == found.shape[0]}
+    if fitting and (found.steps is not None or len(found.shape) > max(1, stored_axes)):
+        return found._replace(steps=fitting.pop() if len(fitting) == 1 else ())
+    return found
+
+
+@contextlib.contextmanager
+def same_draws() -> Iterator[None]:
+    """So that a function which draws random numbers gives every rank the same, and takes none of theirs."""
+    with restoring_generators():
+        GlobalGenerators().seed(0)
+        yield
+
+
+def first_samples(reader: Reader, count: int) -> list[Any]:
+    """A few sound samples from all over the source. With none, the first fault is raised."""
+    faults: list[DataError] = []
+    with same_draws():
+        found = [sample for piece in pieces(reader, count, faults) for sample in piece]
+        if not found:
+            found = list(next(pieces(reader, _TRIED_SAMPLES, faults), ()))
+    if faults and not found:
+        raise faults[0]
+    return found
+
+
+def pieces(reader: Reader, limit: int | None, faults: list[DataError]) -> Iterator[Sequence[Any]]:
+    """All samples, or about `limit` from all over the source, some at a time. Bad ones go to `faults`."""
+    at_once = 1
+    for refs in _records(reader, limit) if isinstance(reader, ShardedReader) else _indices(reader, limit):
+        while len(refs):
+            samples, refs = _loaded(reader, refs[:at_once], faults), refs[at_once:]
+            if len(samples):
+                values = samples[0].values() if isinstance(samples[0], Mapping) else ()
+                sample_bytes = sum(getattr(value, "nbytes", 0) for value in values)
+                at_once = min(_MOST_AT_ONCE, 1 + _PIECE_BYTES // (sample_bytes + 1))
+                yield samples
+
+
+def _indices(reader: Any, limit: int | None) -> Iterator[np.ndarray]:
+    size = len(reader)
+    count = min(size, limit or size)
+    for start in range(0, count, _MOST_AT_ONCE):
+        # One from each equal stretch. A fixed stride could meet the same step of every episode.
+        places = np.arange(start, min(count, start + _MOST_AT_ONCE))
+        shifts = (hashed(0, places) % np.uint64(size // count)).astype(np.int64)
+        yield places * (size // count) + places * (size % count) // count + shifts
+
+
+def _records(reader: ShardedReader, limit: int | None) -> Iterator[list[Any]]:
+    # The shards of an indexed source are ranges of the epoch's order, so shuffled, the first are a fair
+    # sample, and a filter is asked about no more than those. Other shards each give their share.
+    is_shuffled = limit is not None and isinstance(layers(reader)[-1], IndexedReader)
+    view = reader.for_epoch(Epoch(shuffle=is_shuffled))
+    shards, taken = len(view.shards()), 0
+    for index in range(shards):
+        quota = limit if limit is None or is_shuffled else -(-limit * (index + 1) // shards)
+        if taken == quota:
+            continue
+        with closing_chunks(view.chunks(index, None)) as chunks:
+            for chunk in chunks:
+                records = list(chunk.records)[: None if quota is None else quota - taken]
+                taken += len(records)
+                yield records
+                if taken == quota:
+                    break
+
+
+def _loaded(reader: Reader, refs: Any, faults: list[DataError]) -> Sequence[Any]:
+    try:
+        for ref in refs if isinstance(refs, list) else ():
+            if isinstance(ref, DataError):
+                raise ref
+        return reader.load(refs)
+    except (Throttled, Outage, Changed):  # the samples are sound, and another rank may get them
+        raise
+    except DataError as error:
+        if len(refs) == 1:
+            faults.append(faults[0] if faults else error)  # each would keep its frames' arrays alive
+            return []
+    half = len(refs) // 2
+    return [*_loaded(reader, refs[:half], faults), *_loaded(reader, refs[half:], faults)]
