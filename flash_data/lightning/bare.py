@@ -5,7 +5,7 @@ It follows the Trainer's epoch, and refuses what only a DataModule can get right
 
 from __future__ import annotations
 
-from typing import Any
+from pytorch_lightning import Trainer
 
 from flash_data.core.chain import Chain
 from flash_data.lightning import internals
@@ -58,7 +58,7 @@ def position_to_start(loader: Loader, start: Position, is_loaded: bool) -> Posit
     return Position(epoch if is_alone else max(epoch, start.epoch))
 
 
-def _check_settings(loader: Loader, trainer: Any) -> None:
+def _check_settings(loader: Loader, trainer: Trainer) -> None:
     engine = engine_of(loader)
     if rounds_inputs(trainer) and type(engine.chain).in_precision is not Chain.in_precision:
         raise ValueError(

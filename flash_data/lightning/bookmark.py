@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import torch
+from pytorch_lightning import Trainer
 
 from flash_data.lightning import internals
 from flash_data.lightning.internals import Counters
@@ -49,7 +50,7 @@ class Accumulation:
         batches: How many this process has trained on since the last optimizer step.
     """
 
-    def __init__(self, trainer: Any) -> None:
+    def __init__(self, trainer: Trainer) -> None:
         self._trainer, self.batches = trainer, 0
         self._buffers: dict[str, torch.Tensor] = {}
         self._latest: Bookmark | None = None

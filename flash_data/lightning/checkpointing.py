@@ -7,6 +7,8 @@ import math
 from dataclasses import replace
 from typing import Any
 
+from pytorch_lightning import LightningModule, Trainer
+
 from flash_data.lightning import hooks, internals, learned
 from flash_data.lightning.bookmark import Bookmark
 from flash_data.lightning.hooks import AnyCallback, check_can_resume
@@ -26,22 +28,24 @@ class PositionKeeper(AnyCallback):
     def __reduce__(self) -> tuple[Any, ...]:
         return PositionKeeper, ()
 
-    def _run_of(self, trainer: Any) -> Run | None:
+    def _run_of(self, trainer: Trainer) -> Run | None:
         return self.run if self.run is not None and self.run.datamodule is trainer.datamodule else None
 
-    def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if run := self._run_of(trainer):
             run.ranks_and_seed  # noqa: B018 - a collective, made here where every rank passes
 
-    def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
+    def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if run := self._run_of(trainer):
             run.close()
 
-    def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
         if run := self._run_of(trainer):
             run.close(exception)
 
-    def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
+    def on_save_checkpoint(
+        self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
+    ) -> None:
         if "loops" not in checkpoint or (run := self._run_of(trainer)) is None:
             return
         if state := saved_state(run):
@@ -51,7 +55,9 @@ class PositionKeeper(AnyCallback):
                 **learned.saved(run),
             }
 
-    def on_load_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
+    def on_load_checkpoint(
+        self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
+    ) -> None:
         if (run := self._run_of(trainer)) is None:
             return
         learned.restore(pl_module, checkpoint)
@@ -67,7 +73,7 @@ class PositionKeeper(AnyCallback):
         elif trainer.state.fn == "fit" and "loops" in checkpoint:
             _load_without_position(run, checkpoint)
 
-    def on_train_start(self, trainer: Any, pl_module: Any) -> None:
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if (run := self._run_of(trainer)) is None:
             if isinstance(trainer.train_dataloader, Loader):
                 internals.close_finished_epoch(trainer)
@@ -89,11 +95,13 @@ class PositionKeeper(AnyCallback):
             internals.restart_iterator(trainer)
         run.bookmark = _between_epochs(loader, internals.counters(trainer))
 
-    def on_train_epoch_start(self, trainer: Any, pl_module: Any) -> None:
+    def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if (run := self._run_of(trainer)) and run.loader("train"):
             internals.guard_step_estimate(trainer)  # a reload has replaced the length
 
-    def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int) -> None:
+    def on_train_batch_start(
+        self, trainer: Trainer, pl_module: LightningModule, batch: object, batch_idx: int
+    ) -> None:
         if run := self._run_of(trainer):
             _settle(run)
             if run.resume is not None:
@@ -104,7 +112,7 @@ class PositionKeeper(AnyCallback):
                 internals.end_epoch_here(trainer)
 
     def on_train_batch_end(
-        self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int
+        self, trainer: Trainer, pl_module: LightningModule, outputs: object, batch: object, batch_idx: int
     ) -> None:
         if (run := self._run_of(trainer)) is None:
             return
@@ -115,16 +123,16 @@ class PositionKeeper(AnyCallback):
             for _ in range(_claimed(run, loader)):
                 loader.unclaimed.popleft()
 
-    def on_validation_batch_end(self, trainer: Any, *_: Any, **__: Any) -> None:
+    def on_validation_batch_end(self, trainer: Trainer, *_: Any, **__: Any) -> None:
         internals.keep_means_exact(trainer)
 
     on_test_batch_end = on_validation_batch_end
 
-    def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
+    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if trainer.state.fn == "fit" and not trainer.sanity_checking and (run := self._run_of(trainer)):
             _settle(run)
 
-    def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         run = self._run_of(trainer)
         if run is None or run.bookmark is None or (loader := run.loader("train")) is None:
             return
@@ -138,17 +146,32 @@ class PositionKeeper(AnyCallback):
             run.bookmark = _between_epochs(loader, now._replace(epoch=now.epoch + 1))
 
     def on_validation_batch_start(
-        self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
+        self,
+        trainer: Trainer,
+        pl_module: LightningModule,
+        batch: object,
+        batch_idx: int,
+        dataloader_idx: int = 0,
     ) -> None:
         take_in_hand(self._run_of(trainer), "val", dataloader_idx)
 
     def on_test_batch_start(
-        self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
+        self,
+        trainer: Trainer,
+        pl_module: LightningModule,
+        batch: object,
+        batch_idx: int,
+        dataloader_idx: int = 0,
     ) -> None:
         take_in_hand(self._run_of(trainer), "test", dataloader_idx)
 
     def on_predict_batch_start(
-        self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
+        self,
+        trainer: Trainer,
+        pl_module: LightningModule,
+        batch: object,
+        batch_idx: int,
+        dataloader_idx: int = 0,
     ) -> None:
         take_in_hand(self._run_of(trainer), "predict", dataloader_idx)
 
@@ -159,7 +182,7 @@ def saved_state(run: Run) -> dict[str, Any]:
     return bookmark.to_state() if bookmark else {}
 
 
-def run_of(trainer: Any) -> Run | None:
+def run_of(trainer: Trainer) -> Run | None:
     """The Trainer's latest call with a DataModule of ours, unless Tuner has put its callbacks aside."""
     return next(
         (callback.run for callback in trainer.callbacks if isinstance(callback, PositionKeeper)), None
@@ -170,10 +193,11 @@ def _has_stepped(run: Run) -> bool:
     return run.step_began_at is not None and run.trainer.global_step > run.step_began_at
 
 
-def _will_validate(trainer: Any) -> bool:
+def _will_validate(trainer: Trainer) -> bool:
     every = trainer.check_val_every_n_epoch or 1
     epochs_until_then = every - trainer.current_epoch % every
-    if not trainer.enable_validation or 0 <= trainer.max_epochs < trainer.current_epoch + epochs_until_then:
+    max_epochs = -1 if trainer.max_epochs is None else trainer.max_epochs
+    if not trainer.enable_validation or 0 <= max_epochs < trainer.current_epoch + epochs_until_then:
         return False
     if trainer.max_steps == -1 or trainer.num_training_batches == float("inf"):
         return True
@@ -228,7 +252,7 @@ def _between_epochs(loader: TrainerLoader, counters: internals.Counters) -> Book
 def _claimed(run: Run, loader: TrainerLoader) -> int:
     """How many of the batches handed out belong to this step. Lightning may have read one more."""
     waiting = len(loader.unclaimed)
-    return waiting if internals.step_takes_iterator(run.trainer) else min(1, waiting)
+    return waiting if internals.step_takes_iterator(run.trainer, training=True) else min(1, waiting)
 
 
 def _after_batch(run: Run) -> Bookmark | None:

@@ -13,6 +13,8 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
+from pytorch_lightning import LightningModule, Trainer
+
 from flash_data.loading.loader import Loader
 
 log = logging.getLogger("flash_data")
@@ -43,16 +45,19 @@ else:
         pass
 
 
-def unsupported_version(trainer: Any) -> str | None:
+def _package_of(trainer: Trainer | None) -> ModuleType:
+    return next((package for package in PACKAGES if isinstance(trainer, package.Trainer)), PACKAGES[0])
+
+
+def unsupported_version(trainer: Trainer) -> str | None:
     """pip bounds only `pytorch-lightning`. The `lightning` package may be of any version."""
-    package = next((package for package in PACKAGES if isinstance(trainer, package.Trainer)), PACKAGES[0])
-    version = importlib.import_module(package.__name__.partition(".")[0]).__version__
+    version = importlib.import_module(_package_of(trainer).__name__.partition(".")[0]).__version__
     if OLDEST <= tuple(map(int, version.split(".")[:2])) <= NEWEST:
         return None
     return f'Lightning {version} is not supported. Install one that is: pip install "lightning>=2.5,<2.7"'
 
 
-def check_can_resume(trainer: Any) -> None:
+def check_can_resume(trainer: Trainer) -> None:
     if not hasattr(trainer.fit_loop, "update_restart_stage"):
         raise RuntimeError(f"Cannot resume. {unsupported_version(trainer)}")
 
@@ -73,11 +78,7 @@ class UnlessAbsent:
         trainer = getattr(datamodule, "trainer", None)
         if self._hook is not None and (trainer is None or self._present(datamodule)):
             return self._hook.__get__(datamodule, owner)
-        package = next((package for package in PACKAGES if isinstance(trainer, package.Trainer)), PACKAGES[0])
-        return getattr(package.LightningDataModule, self._name).__get__(datamodule, owner)
-
-
-__all__ = ["AnyCallback", "AnyDataModule", "UnlessAbsent", "check_can_resume", "unsupported_version"]
+        return getattr(_package_of(trainer).LightningDataModule, self._name).__get__(datamodule, owner)
 
 
 def task_of(model: Any, stage: str, said: set[str]) -> Any:
@@ -91,7 +92,7 @@ def task_of(model: Any, stage: str, said: set[str]) -> Any:
     return collate if task is None else task
 
 
-def has_task(model: Any) -> bool:
+def has_task(model: LightningModule) -> bool:
     return any(getattr(model, name, None) is not None for name in ("configure_task", "collate_fn"))
 
 
@@ -101,18 +102,18 @@ def configured(model: Any, loader: Loader, stage: str) -> Any:
     return loader if replacement is None else replacement
 
 
-def moves_own_batches(model: Any) -> bool:
+def moves_own_batches(model: LightningModule) -> bool:
     return _overrides(model, "transfer_batch_to_device")
 
 
-def touches_batches(model: Any, datamodule: Any) -> bool:
+def touches_batches(model: LightningModule, datamodule: Any) -> bool:
     """Whether code of the user's may change a batch before it is copied to the device."""
     in_model = moves_own_batches(model) or _overrides(model, "on_before_batch_transfer")
     names = "on_before_batch_transfer", "transfer_batch_to_device"
     return in_model or any(is_replaced(datamodule, name) for name in names)
 
 
-def may_replace_loader(model: Any, datamodule: Any) -> bool:
+def may_replace_loader(model: LightningModule, datamodule: Any) -> bool:
     return hasattr(model, "configure_dataloader") or is_replaced(datamodule, "train_dataloader")
 
 
@@ -122,6 +123,6 @@ def is_replaced(datamodule: Any, name: str) -> bool:
     return name in vars(datamodule) or AnyDataModule not in owner.__bases__
 
 
-def _overrides(model: Any, name: str) -> bool:
+def _overrides(model: LightningModule, name: str) -> bool:
     hook = getattr(getattr(model, name), "__func__", None)
     return not any(hook is getattr(package.LightningModule, name) for package in PACKAGES)

@@ -11,6 +11,7 @@ import sys
 from typing import Any, NamedTuple
 
 import torch
+from pytorch_lightning import Trainer
 
 from flash_data.loading.plan.steps import Position
 
@@ -36,7 +37,7 @@ class Counters(NamedTuple):
     logged: int
 
 
-def counters(trainer: Any) -> Counters:
+def counters(trainer: Trainer) -> Counters:
     loop = trainer.fit_loop.epoch_loop
     progress = loop.batch_progress
     return Counters(
@@ -44,16 +45,16 @@ def counters(trainer: Any) -> Counters:
     )
 
 
-def epoch_to_run(trainer: Any) -> int:
+def epoch_to_run(trainer: Trainer) -> int:
     """`current_epoch` is one short while a run that resumes at an epoch's end sets its data up."""
     return trainer.fit_loop.epoch_progress.current.processed
 
 
-def at_last_batch(trainer: Any) -> bool:
+def at_last_batch(trainer: Trainer) -> bool:
     return trainer.fit_loop.epoch_loop._num_ready_batches_reached()
 
 
-def end_epoch_here(trainer: Any) -> None:
+def end_epoch_here(trainer: Trainer) -> None:
     """Lightning takes `limit_train_batches` for an unsized loader's length. Where the data ends sooner, it
     would leave out the epoch's last optimizer step, its schedulers and its validation."""
     trainer.fit_loop.epoch_loop.batch_progress.is_last_batch = True
@@ -61,12 +62,12 @@ def end_epoch_here(trainer: Any) -> None:
         trainer.val_check_batch = float("inf")  # which means: at the last batch, whatever its number
 
 
-def skip_validation(trainer: Any) -> None:
+def skip_validation(trainer: Trainer) -> None:
     """Leave out the one that may be due after this batch."""
     trainer.fit_loop.epoch_loop._skip_next_val = True
 
 
-def set_up_validation(trainer: Any) -> None:
+def set_up_validation(trainer: Trainer) -> None:
     """Build the loaders now, as a sanity check would. Lightning waits for the first epoch that validates."""
     loop = trainer.fit_loop.epoch_loop.val_loop
     reloaded_in = loop._last_val_dl_reload_epoch
@@ -76,7 +77,7 @@ def set_up_validation(trainer: Any) -> None:
     loop._last_val_dl_reload_epoch = reloaded_in
 
 
-def guard_step_estimate(trainer: Any) -> None:
+def guard_step_estimate(trainer: Trainer) -> None:
     if trainer.max_steps == -1 and trainer.num_training_batches == float("inf"):
         trainer.fit_loop.max_batches = _UnknownLength("inf")
 
@@ -92,28 +93,29 @@ class _UnknownLength(float):
         return super().__eq__(other)
 
 
-def latest_metrics(trainer: Any) -> dict[str, float]:
+def latest_metrics(trainer: Trainer) -> dict[str, float]:
     # Not `trainer.callback_metrics`, which may make a collective.
     metrics = trainer._logger_connector._callback_metrics
     return {name: float(v) for name, v in metrics.items() if isinstance(v, torch.Tensor) and v.numel() == 1}
 
 
-def restore_metrics(trainer: Any, metrics: dict[str, float]) -> None:
+def restore_metrics(trainer: Trainer, metrics: dict[str, float]) -> None:
     """A resumed epoch may end without another batch, and EarlyStopping raises if its metric is missing."""
     for name, value in metrics.items():
         tensor = torch.tensor(value, device=trainer.strategy.root_device)
         trainer._logger_connector._callback_metrics.setdefault(name, tensor)
 
 
-def keep_reload_schedule(trainer: Any) -> None:
+def keep_reload_schedule(trainer: Trainer) -> None:
     """Reload in the epochs in which the unbroken run did, rather than counting from this one."""
     if every := trainer.reload_dataloaders_every_n_epochs:
         trainer.fit_loop._last_train_dl_reload_epoch = trainer.current_epoch // every * every
 
 
-def step_takes_iterator(trainer: Any) -> bool:
-    """Whether `training_step` draws its own batches, so that there may be several to a step."""
-    return hasattr(trainer.fit_loop._data_fetcher, "iterator_wrapper")
+def step_takes_iterator(trainer: Trainer, training: bool = False) -> bool:
+    """Whether the running loop's step, or else `training_step`, draws its own batches, perhaps several."""
+    loop = trainer.fit_loop if training else trainer._active_loop
+    return hasattr(getattr(loop, "_data_fetcher", None), "iterator_wrapper")
 
 
 def asked_by_a_loop() -> bool:
@@ -171,10 +173,6 @@ def fetched_by_a_loop() -> bool:
     return frame is not None and frame.f_globals["__name__"].endswith(".combined_loader")
 
 
-def takes_iterator(trainer: Any) -> bool:
-    return hasattr(getattr(trainer._active_loop, "_data_fetcher", None), "iterator_wrapper")
-
-
 def _called_from(function: str) -> bool:
     frame = inspect.currentframe()
     while frame is not None and frame.f_code.co_name != function:
@@ -182,7 +180,7 @@ def _called_from(function: str) -> bool:
     return frame is not None
 
 
-def resumes_at(trainer: Any, position: Position, is_loaded: bool) -> bool:
+def resumes_at(trainer: Trainer, position: Position, is_loaded: bool) -> bool:
     """Whether Lightning by itself goes on exactly from a checkpoint with a loader at `position`."""
     fit_loop, epoch_loop, val_loop = _loops(trainer)
     if asked_by_step_estimate():  # the loops are not restored yet
@@ -216,43 +214,36 @@ def counters_in(checkpoint: dict[str, Any]) -> tuple[Counters, bool]:
     return Counters(epoch, 0, batches["total"]["processed"], logged), is_open and not batches["is_last_batch"]
 
 
-def rewind_to_epoch_start(trainer: Any, checkpoint: dict[str, Any], saved: Counters) -> None:
+def rewind_to_epoch_start(trainer: Trainer, checkpoint: dict[str, Any], saved: Counters) -> None:
     """Rewrite a checkpoint that Lightning is about to restore its loops from."""
     if "loops" not in checkpoint:
         return
     loop = dict(checkpoint["loops"]["fit_loop"])
     checkpoint["loops"] = {**checkpoint["loops"], "fit_loop": loop}
     loop["epoch_progress"] = {"total": _all(saved.epoch), "current": _all(saved.epoch)}
-    loop["epoch_loop.batch_progress"] = {
-        "total": _all(saved.batches),
-        "current": _all(0),
-        "is_last_batch": False,
-    }
-    loop["epoch_loop.val_loop.batch_progress"] = {
-        "total": _all(0),
-        "current": _all(0),
-        "is_last_batch": False,
-    }
+    no_batch_yet = {"current": _all(0), "is_last_batch": False}
+    loop["epoch_loop.batch_progress"] = {"total": _all(saved.batches), **no_batch_yet}
+    loop["epoch_loop.val_loop.batch_progress"] = {"total": _all(0), **no_batch_yet}
     loop["epoch_loop.state_dict"] = {**loop["epoch_loop.state_dict"], "_batches_that_stepped": saved.logged}
     # `estimated_stepping_batches` builds the loader before the loops are restored, and it may ask the epoch.
     trainer.fit_loop.epoch_progress.load_state_dict(loop["epoch_progress"])
 
 
-def start_epoch_afresh(trainer: Any) -> None:
+def start_epoch_afresh(trainer: Trainer) -> None:
     """Call in `on_train_start`. Under `max_steps` Lightning would otherwise run an empty step first."""
     for loop in _loops(trainer):
         loop._restarting = False
         loop.reset_restart_stage()
 
 
-def close_finished_epoch(trainer: Any) -> None:
+def close_finished_epoch(trainer: Trainer) -> None:
     """Call in `on_train_start`. Under `max_steps`, Lightning would leave out the epoch after a resume."""
     if trainer.fit_loop.restarted_on_epoch_end:
         trainer.fit_loop.epoch_progress.increment_completed()
         start_epoch_afresh(trainer)
 
 
-def continue_epoch(trainer: Any, batch: int, last: bool, validation_may_be_due: bool) -> None:
+def continue_epoch(trainer: Trainer, batch: int, last: bool, validation_may_be_due: bool) -> None:
     """Call in `on_train_start`, to go on after `batch` batches of the current epoch."""
     fit_loop, epoch_loop, val_loop = _loops(trainer)
     fit_loop.epoch_progress.increment_ready()
@@ -270,16 +261,17 @@ def continue_epoch(trainer: Any, batch: int, last: bool, validation_may_be_due: 
         val_loop._restart_stage = "restarted_mid_evaluation"  # from its first batch: its counters are zero
 
 
-def restart_iterator(trainer: Any) -> None:
-    iter(trainer.fit_loop._data_fetcher)
+def restart_iterator(trainer: Trainer) -> None:
+    fetcher: Any = trainer.fit_loop._data_fetcher
+    iter(fetcher)
 
 
-def put_off_prefetching(trainer: Any) -> bool:
+def put_off_prefetching(trainer: Trainer) -> bool:
     """Call as a training loader starts. With True it must give nothing, and is asked again later.
 
     Lightning takes a batch from an unsized loader as it sets the data up, before `on_train_epoch_start`.
     """
-    fetcher = trainer.fit_loop._data_fetcher
+    fetcher: Any = trainer.fit_loop._data_fetcher
     if not hasattr(fetcher, "batches") or not _called_from("setup_data") or not fetched_by_a_loop():
         return False
     fetcher.batches = _NotFetchedYet(fetcher)
@@ -296,7 +288,7 @@ class _NotFetchedYet:
         return bool(iter(self._fetcher).batches)
 
 
-def keep_means_exact(trainer: Any) -> None:
+def keep_means_exact(trainer: Trainer) -> None:
     """Lightning averages the ranks' sample counts as integers, and so skews `self.log(sync_dist=True)`
     wherever the total is no multiple of the world size. Padded samplers hide that; exact ones do not."""
     if trainer.world_size > 1:
@@ -306,7 +298,7 @@ def keep_means_exact(trainer: Any) -> None:
                 metric.cumulated_batch_size = samples.to(metric.value.dtype)
 
 
-def _loops(trainer: Any) -> tuple[Any, Any, Any]:
+def _loops(trainer: Trainer) -> tuple[Any, Any, Any]:
     return trainer.fit_loop, trainer.fit_loop.epoch_loop, trainer.fit_loop.epoch_loop.val_loop
 
 

@@ -5,7 +5,9 @@ from __future__ import annotations
 import logging
 import time
 from collections import Counter
-from typing import Any
+from collections.abc import Mapping
+
+from pytorch_lightning import LightningModule, Trainer
 
 from flash_data.lightning import internals
 from flash_data.lightning.checkpointing import run_of
@@ -30,62 +32,60 @@ class DataMonitor(AnyCallback):
             raise ValueError(f"every_n_steps must be at least 1, not {every_n_steps}.")
         self._every = every_n_steps
         self._before: Counter[str] = Counter()
-        self._figures: object = None
+        self._figures: Mapping[str, float] | None = None
         self._steps = self._logged_step = 0
         self._since = self._paused = 0.0
 
-    def on_train_start(self, trainer: Any, pl_module: Any) -> None:
-        loader = self._loader(trainer)
-        if trainer.is_global_zero and (loader is None or not trainer.loggers):
-            missing = "batches from flash_data" if loader is None else "logger"
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        figures = _training_figures(trainer)
+        if trainer.is_global_zero and (figures is None or not trainer.loggers):
+            missing = "batches from flash_data" if figures is None else "logger"
             log.warning("DataMonitor logs nothing, because the Trainer has no %s.", missing)
-        self._mark(loader)
+        self._mark(figures)
 
     def on_train_batch_end(
-        self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int
+        self, trainer: Trainer, pl_module: LightningModule, outputs: object, batch: object, batch_idx: int
     ) -> None:
         self._steps += 1
         self._logged_step = internals.counters(trainer).logged  # the one that `self.log` writes to
         if self._steps >= (self._every or trainer.log_every_n_steps or float("inf")):
             self._log(trainer)
 
-    def on_validation_start(self, trainer: Any, pl_module: Any) -> None:
+    def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._paused = time.perf_counter()
 
-    def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
+    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._since += time.perf_counter() - self._paused
 
-    def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._steps:
             self._log(trainer)
 
-    @staticmethod
-    def _loader(trainer: Any) -> Any:
-        run = run_of(trainer)
-        loader = (
-            run.loader("train") if run and run.datamodule is trainer.datamodule else trainer.train_dataloader
-        )
-        return loader if isinstance(loader, Loader) else None
-
-    def _mark(self, loader: Any) -> None:
-        self._figures = loader and engine_of(loader).figures
-        self._before = Counter(engine_of(loader).figures if loader else {})
+    def _mark(self, figures: Mapping[str, float] | None) -> None:
+        self._figures, self._before = figures, Counter(figures or {})
         self._steps, self._since = 0, time.perf_counter()
 
-    def _log(self, trainer: Any) -> None:
-        loader, seconds = self._loader(trainer), time.perf_counter() - self._since
-        if loader is None:
+    def _log(self, trainer: Trainer) -> None:
+        figures, seconds = _training_figures(trainer), time.perf_counter() - self._since
+        if figures is None:
             return
-        new = Counter(engine_of(loader).figures)
-        if engine_of(loader).figures is self._figures:  # a reloaded one counts from zero
+        new = Counter(figures)
+        if figures is self._figures:  # a reloaded loader counts from zero
             new.subtract(self._before)
         metrics = {
             "data/samples_per_second": new["samples"] / seconds,
             "data/wait_share": min(1.0, new["wait"] / seconds),
-            "data/skipped": engine_of(loader).figures["skipped"],
+            "data/skipped": figures["skipped"],
         }
         if lookups := new["cache_hits"] + new["cache_misses"]:
             metrics["data/cache_hit_share"] = new["cache_hits"] / lookups
         for logger in trainer.loggers:
             logger.log_metrics(metrics, step=self._logged_step)
-        self._mark(loader)
+        self._mark(figures)
+
+
+def _training_figures(trainer: Trainer) -> Mapping[str, float] | None:
+    """The running totals of the training loader, if it is ours."""
+    run = run_of(trainer)
+    loader = run.loader("train") if run and run.datamodule is trainer.datamodule else trainer.train_dataloader
+    return engine_of(loader).figures if isinstance(loader, Loader) else None

@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from pytorch_lightning import Trainer
 
 from flash_data.core.task import Task
 from flash_data.lightning import hooks, internals
@@ -37,7 +38,7 @@ def global_seed() -> int:
     return int(os.environ.get("PL_GLOBAL_SEED", 0))
 
 
-def rounds_inputs(trainer: Any) -> bool:
+def rounds_inputs(trainer: Trainer) -> bool:
     """Whether the Trainer casts batches to half precision."""
     return trainer.precision_plugin.convert_input(torch.zeros(1)).element_size() < 4
 
@@ -53,7 +54,7 @@ class Run:
         starts_afresh: It was made with other loaders, and the run goes on with a whole epoch.
     """
 
-    def __init__(self, trainer: Any, datamodule: Any, on_data_change: str) -> None:
+    def __init__(self, trainer: Trainer, datamodule: Any, on_data_change: str) -> None:
         self.trainer, self.datamodule, self.on_data_change = trainer, datamodule, on_data_change
         self.on_close: Callable[[], None] | None = None
         self.resume: Bookmark | None = None
@@ -64,9 +65,7 @@ class Run:
         self.in_transit = self.is_closed = self.lacks_position = self.starts_afresh = False
         self.in_hand: tuple[TrainerLoader, Delivery] | None = None
         self.loaders: weakref.WeakSet[TrainerLoader] = weakref.WeakSet()
-        self.latest: weakref.WeakValueDictionary[tuple[str, int], TrainerLoader] = (
-            weakref.WeakValueDictionary()
-        )
+        self.latest = weakref.WeakValueDictionary[tuple[str, int], TrainerLoader]()
 
     @functools.cached_property
     def ranks_and_seed(self) -> tuple[Ranks, int]:
@@ -96,7 +95,9 @@ class Run:
     def held(self, stage: str) -> list[Any]:
         """The Trainer's loaders."""
         held = getattr(self.trainer, _LOADERS[stage])
-        return list(held.values()) if isinstance(held, dict) else held if isinstance(held, list) else [held]
+        if isinstance(held, dict):
+            return list(held.values())
+        return held if isinstance(held, list) else [held]
 
     @functools.cached_property
     def rounds_inputs(self) -> bool:
@@ -109,17 +110,17 @@ class Run:
     @property
     def stage(self) -> str:
         stage = self.trainer.state.stage
-        return stage.dataloader_prefix if stage else "predict"
+        return (stage and stage.dataloader_prefix) or "predict"
 
     def put_off_casts(self) -> None:
-        plugin = self.trainer.precision_plugin
+        plugin: Any = self.trainer.precision_plugin
         cast = plugin.convert_input
         plugin.convert_input = _LateCast(self, cast.convert if isinstance(cast, _LateCast) else cast)
 
     def close(self, error: BaseException | None = None) -> None:
         self.in_hand, self.in_transit, self.is_closed = None, False, True
         self.accumulation.close()
-        plugin = self.trainer.precision_plugin
+        plugin: Any = self.trainer.precision_plugin
         if isinstance(plugin.convert_input, _LateCast):
             plugin.convert_input = plugin.convert_input.convert
         for loader in list(self.loaders):
@@ -202,9 +203,8 @@ class TrainerLoader(StageLoader):
         self._given_task = _snapshot(kwargs["task"])
         super().__init__(stage, *args, device=run.trainer.strategy.root_device, **kwargs)
         self._engine.find_ranks = run.ranks
-        self._engine.equal_steps = any(
-            k.__name__ in _COLLECTIVES_IN_FORWARD for k in type(run.trainer.strategy).__mro__
-        )
+        strategies = {kind.__name__ for kind in type(run.trainer.strategy).__mro__}
+        self._engine.equal_steps = not strategies.isdisjoint(_COLLECTIVES_IN_FORWARD)
         self.unclaimed: deque[Delivery] = deque(maxlen=_MOST_UNCLAIMED)
         self.began_from: Bookmark | None = None
         self.has_begun = self.ran_on_device = False
@@ -235,7 +235,7 @@ class TrainerLoader(StageLoader):
         if is_lent or (is_unwrapped and not is_fetched):  # by a callback, or another call of a Trainer
             self._finishes_on = torch.device("cpu")
         else:
-            self._finishes_on = self._engine.device if internals.takes_iterator(trainer) else None
+            self._finishes_on = self._engine.device if internals.step_takes_iterator(trainer) else None
         is_touched = hooks.touches_batches(trainer.lightning_module, self._run.datamodule)
         self._engine.copies_ahead = is_unwrapped and is_fetched and not (is_touched or is_lent)
 

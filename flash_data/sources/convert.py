@@ -23,8 +23,7 @@ from flash_data.sources.paths import Probe
 from flash_data.sources.registry import OPENERS
 from flash_data.sources.shards import webdataset
 from flash_data.sources.shards.webdataset import WebDataset
-from flash_data.sources.streams.feed import is_known_stream
-from flash_data.sources.streams.stream import Stream, arguments_of
+from flash_data.sources.streams.stream import Stream, arguments_of, is_known_stream
 from flash_data.sources.tables import table
 from flash_data.sources.tables.table import Table
 from flash_data.support.optional import is_instance

@@ -5,7 +5,7 @@ from __future__ import annotations
 import base64
 import logging
 import zlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import Any, NamedTuple
 
@@ -15,6 +15,7 @@ from flash_data.errors import DataError
 from flash_data.support.randomness import permutation
 
 FORMAT_VERSION = 3
+SPARES = 16
 log = logging.getLogger("flash_data")
 
 
@@ -26,7 +27,7 @@ class Position:
         step: Steps done in this epoch.
         samples: Samples done in this epoch, on all ranks together.
         ended: The epoch has no step left.
-        shards: For sharded sources, the current round; see `progress.Progress`.
+        shards: For sharded sources, the current round; see `shards.Progress`.
         round_step: Steps done in that round.
         grouped: For an indexed source under `group_by`, the current window's first position and its order.
     """
@@ -114,6 +115,11 @@ class Job(NamedTuple):
             return Job(self.refs[places], self.seeds[places])
         return Job(np.fromiter(self.refs, object, len(self.refs))[places].tolist(), self.seeds[places])
 
+    def without(self, places: Collection[int]) -> Job:
+        if not places:
+            return self
+        return self.pick([place for place in range(len(self.seeds)) if place not in places])
+
     def spread(self, most: int) -> Job:
         """A few samples from all over this job."""
         size = len(self.seeds)
@@ -126,9 +132,10 @@ class KeyJob(Job):
 
 
 def joined(jobs: Sequence[Job]) -> Job:
-    refs = [job.refs for job in jobs]
-    together = np.concatenate(refs) if isinstance(refs[0], np.ndarray) else [r for some in refs for r in some]
-    return Job(together, np.concatenate([job.seeds for job in jobs]))
+    seeds = np.concatenate([job.seeds for job in jobs])
+    if isinstance(jobs[0].refs, np.ndarray):
+        return Job(np.concatenate([job.refs for job in jobs]), seeds)
+    return Job([ref for job in jobs for ref in job.refs], seeds)
 
 
 class PlannedStep(NamedTuple):
@@ -145,9 +152,6 @@ class PlannedStep(NamedTuple):
     spares: Callable[[int], Iterator[Job]]
     ends_round: bool = False
     neighbours: np.ndarray | None = None
-
-
-SPARES = 16
 
 
 @dataclass(frozen=True)
@@ -234,9 +238,9 @@ def grouped_order(keys: np.ndarray, sizes: Sequence[int], shuffle: int | None) -
 
 
 def packed(order: np.ndarray) -> str:
-    return base64.b64encode(
-        zlib.compress(order.astype("<u4").view(np.uint8).reshape(-1, 4).T.tobytes())
-    ).decode()
+    """An order is saved with the position, so a resume needs neither the keys nor their function."""
+    planes = order.astype("<u4").view(np.uint8).reshape(-1, 4).T
+    return base64.b64encode(zlib.compress(planes.tobytes())).decode()
 
 
 def unpacked(text: str) -> np.ndarray:

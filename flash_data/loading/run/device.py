@@ -31,9 +31,11 @@ def needs_copy(device: torch.device) -> bool:
 def to_device(batch: Any, device: torch.device) -> Any:
     if needs_copy(device):
         return DeviceCopy(batch, device).receive()
-    return _walk(
-        batch, lambda value: value if type(value) is torch.Tensor and value.is_cpu else _moved(value, device)
-    )
+
+    def to_cpu(value: Any) -> Any:
+        return value if type(value) is torch.Tensor and value.is_cpu else _moved(value, device)
+
+    return _walk(batch, to_cpu)
 
 
 def pinned(batch: Any, device: torch.device) -> Any:
@@ -113,9 +115,8 @@ class _Blocks:
         copies: dict[int, torch.Tensor] = {}
         for group, block in zip(self._groups, self._blocks, strict=True):
             block = block.to(device, non_blocking=device.type == "cuda")
-            parts = (
-                [block] if len(group) == 1 else _split(block, [self._found[place].shape for place in group])
-            )
+            shapes = [self._found[place].shape for place in group]
+            parts = [block] if len(group) == 1 else _split(block, shapes)
             copies.update(zip(group, parts, strict=True))
         return [copies[place] for place in range(len(copies))]
 
@@ -154,9 +155,8 @@ def _block(tensors: list[torch.Tensor], pins: bool) -> torch.Tensor:
     first = tensors[0]
     if len(tensors) == 1:
         return _pinned(first) if pins else first
-    block = torch.empty(
-        sum(map(torch.Tensor.numel, tensors)), dtype=first.dtype, device="cpu", pin_memory=pins
-    )
+    size = sum(tensor.numel() for tensor in tensors)
+    block = torch.empty(size, dtype=first.dtype, device="cpu", pin_memory=pins)
     return torch.cat([_flat(tensor) for tensor in tensors], out=block)
 
 

@@ -15,7 +15,7 @@ import time
 import traceback
 from collections import deque
 from collections.abc import Callable, Iterable
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from multiprocessing.connection import Connection
 from typing import Any, Protocol
 
@@ -27,6 +27,7 @@ from flash_data.loading.run.work import BatchMaker, BatchResult
 from flash_data.support import buffers, children, host
 
 JOIN_SECONDS = 5.0
+_PATIENCE_AT_CLOSE = 0.5
 _MOST_WORKERS = 16
 _SPARE_A_CORE_ABOVE = 4
 _QUICK_SECONDS = 0.0005
@@ -36,10 +37,12 @@ _ORPHAN_CHECK_SECONDS = 1.0
 
 
 class Threads:
+    """A pool that, unlike the standard one, cannot keep a stalled program from ending."""
+
     def __init__(self, count: int, name: str) -> None:
         self._calls: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self._threads = [
-            threading.Thread(target=_serve, args=(self._calls,), name=f"flash_data {name}", daemon=True)
+            threading.Thread(target=_serve_calls, args=(self._calls,), name=f"flash_data {name}", daemon=True)
             for _ in range(count)
         ]
         for thread in self._threads:
@@ -64,6 +67,22 @@ def join_all(pools: Iterable[Threads]) -> None:
             thread.join(max(0, deadline - time.monotonic()))
 
 
+def wait_unless_stalled(future: Future[Any], last_progress: Callable[[], float], timeout: float) -> bool:
+    """Wait for a call that notes its progress by `time.monotonic`. False if that has stood for `timeout`."""
+    while not future.done():
+        patience = last_progress() + timeout - time.monotonic()
+        if patience <= 0:
+            return False
+        wait([future], patience)
+    return True
+
+
+def interrupt_if_stuck(reads: Iterable[Future[Any]], interrupt: Callable[[], None]) -> None:
+    """Reads that were told to stop do so at their next chunk, unless the storage keeps them waiting."""
+    if wait(reads, _PATIENCE_AT_CLOSE).not_done:
+        interrupt()
+
+
 def wake_without_preempting() -> None:
     """Linux hands a thread that is woken the waker's core, and the waker is often the training thread.
 
@@ -74,7 +93,7 @@ def wake_without_preempting() -> None:
             os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 
-def _serve(calls: queue.SimpleQueue[Any]) -> None:
+def _serve_calls(calls: queue.SimpleQueue[Any]) -> None:
     wake_without_preempting()
     _keep_torch_on_this_thread()
     while (call := calls.get()) is not None:
@@ -100,11 +119,12 @@ def _keep_torch_on_this_thread() -> None:
 class Pending(Protocol):
     def exception(self, timeout: float | None = None) -> BaseException | None: ...
     def result(self) -> BatchResult: ...
+    def cancel(self) -> bool: ...
 
 
 class Executor(Protocol):
     def submit(self, job: Job) -> Pending: ...
-    def abandon(self, pending: Any) -> None: ...
+    def abandon(self, pending: Pending) -> None: ...
     def close(self, at_once: bool = False) -> None: ...
 
 
@@ -120,8 +140,8 @@ class _Deferred:
     def result(self) -> BatchResult:
         return self._make(self._job)
 
-    def cancel(self) -> None:
-        pass
+    def cancel(self) -> bool:
+        return True
 
 
 class InProcess:
@@ -143,11 +163,13 @@ class InProcess:
             timings, self._timings = self._timings, deque(maxlen=_TIMINGS_KEPT)
             # Threads that wait for each other's GIL make quick batches look slow, so inline is tried again.
             self._decisions += 1
-            slack = 2 if self._inline else 1 if self._decisions % _RETRY_EVERY else 4
+            is_retry = self._decisions % _RETRY_EVERY == 0
+            slack_on_threads = 4 if is_retry else 1
+            slack = 2 if self._inline else slack_on_threads
             self._inline = statistics.median(timings.copy()) < _QUICK_SECONDS * slack
         return _Deferred(self._make, job) if self._inline else self._threads.submit(self._make, job)
 
-    def abandon(self, pending: Any) -> None:
+    def abandon(self, pending: Pending) -> None:
         pending.cancel()
 
     def close(self, at_once: bool = False) -> None:
@@ -166,6 +188,8 @@ def default_workers(ranks_on_host: int | None = None) -> int:
 
 
 class Processes:
+    """Worker processes, for users' Python code. A worker's death is noticed at once, by its closed pipe."""
+
     def __init__(self, maker: BatchMaker, count: int, finish: Callable[[BatchResult], BatchResult]) -> None:
         self._workers = [_Worker(maker, finish) for _ in range(count)]
         for worker in self._workers:  # after every fork, so that none copies a running thread's locks
@@ -175,7 +199,7 @@ class Processes:
     def submit(self, job: Job) -> Future[BatchResult]:
         return next(self._turns).submit(job)
 
-    def abandon(self, pending: Any) -> None:
+    def abandon(self, pending: Pending) -> None:
         """A job that was sent must still be received, or the next job would get its result."""
 
     def close(self, at_once: bool = False) -> None:
@@ -191,7 +215,7 @@ class _Worker:
         context = children.CONTEXT
         ours, theirs = context.Pipe()
         self._process = context.Process(
-            target=_work, args=(maker, theirs, os.getpid()), name="flash_data worker", daemon=True
+            target=_serve_jobs, args=(maker, theirs, os.getpid()), name="flash_data worker", daemon=True
         )
         with children.starting('executor="thread"'):
             self._process.start()
@@ -238,7 +262,7 @@ class _Worker:
         return f"A loader worker (process {self._process.pid}) {how}. {advice}"
 
 
-def _work(maker: BatchMaker, connection: Connection, parent: int) -> None:
+def _serve_jobs(maker: BatchMaker, connection: Connection, parent: int) -> None:
     for name in ("SIGINT", "SIGUSR1", "SIGUSR2"):  # Ctrl-C and SLURM's warnings are the parent's to handle
         signal.signal(getattr(signal, name, signal.SIGINT), signal.SIG_IGN)
     signal.signal(signal.SIGTERM, signal.SIG_DFL)

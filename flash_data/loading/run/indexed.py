@@ -46,15 +46,15 @@ def indexed_steps(
 
     done, step = start.samples, start.step
     window = start.grouped
+    most_steps = -(-_POSITIONS_AT_ONCE // batching.batch_size)
     while batching.step_size(total - done):
-        most_steps, within = -(-_POSITIONS_AT_ONCE // batching.batch_size), np.zeros(0, np.int64)
-        if window is not None and done >= window[0] + len(within := unpacked(window[1])):
+        within = np.zeros(0, np.int64) if window is None else unpacked(window[1])
+        if window is not None and done >= window[0] + len(within):
             window = None
         if window is None and context.key_finder is not None:
             sizes = _window_sizes(total - done, context)
-            keys = context.key_finder.shared(
-                job_at(np.arange(done, done + sum(sizes))), epoch.rank, batching.world_size
-            )
+            sorted_together = job_at(np.arange(done, done + sum(sizes)))
+            keys = context.key_finder.shared(sorted_together, epoch.rank, batching.world_size)
             within = grouped_order(keys, sizes, epoch.key("groups", done) if epoch.shuffle else None)
             window = [done, packed(within)]
         end = total if window is None else window[0] + len(within)

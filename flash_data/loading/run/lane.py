@@ -6,7 +6,7 @@ import time
 from bisect import bisect_left
 from collections import deque
 from collections.abc import Callable, Generator, Iterator, Sequence
-from concurrent.futures import CancelledError, Future, wait
+from concurrent.futures import CancelledError, Future
 from contextlib import closing, suppress
 from dataclasses import dataclass, field
 from itertools import accumulate, islice
@@ -18,7 +18,7 @@ from flash_data.core.reader import Chunk, close_chunks, closing_chunks
 from flash_data.core.walk import Mark, walk
 from flash_data.errors import DataError, Unskippable, printable
 from flash_data.loading.plan.shards import Check, Piece, ShardAssignment, Window, lane_shares
-from flash_data.loading.run.executors import Threads, join_all
+from flash_data.loading.run.executors import Threads, interrupt_if_stuck, join_all, wait_unless_stalled
 from flash_data.loading.run.skips import Skips
 from flash_data.support.counters import count
 
@@ -26,7 +26,6 @@ _ORDINAL_BITS = 40
 _WHOLE = Piece()
 _FIRST_SHARE_OF_BYTES = 8
 _DOUBLINGS = 20
-_PATIENCE_AT_CLOSE = 0.5
 
 
 class Quota(NamedTuple):
@@ -46,7 +45,6 @@ class ShardAccess:
         pieces: What is left of shards that were begun before the last deal.
         tag_of: A number that tells a record from others, or None. Given only for filtered sources.
         checks: By shard, what a checkpoint knew of its records' tags.
-        on_change: Called with the name of a shard that fails its checks.
         marks_start: A shard's first cursor is saved too, as it tells whether the same records come again.
     """
 
@@ -57,7 +55,6 @@ class ShardAccess:
     opens_ahead: int = 0
     tag_of: Callable[[Any], int | None] | None = None
     checks: dict[int, list[Check]] = field(default_factory=dict)
-    on_change: Callable[[str], None] | None = None
     marks_start: bool = False
 
 
@@ -181,7 +178,7 @@ class Lane:
     def _checked(self, chunks: Iterator[Chunk], checks: list[Check]) -> Iterator[Chunk]:
         """Hold records back until it is clear that they are numbered as they were at the checkpoint."""
         access, first = self._access, self._ordinal
-        assert access.tag_of is not None and access.on_change is not None
+        assert access.tag_of is not None
         held: list[Chunk] = []
         tags: list[Any] = []
         try:
@@ -200,7 +197,7 @@ class Lane:
             if start >= first
         )
         if None not in tags and not self.stopped and not all(found):
-            access.on_change(self.reading)
+            raise shards_changed(self.reading)
         yield from held
         yield from chunks
 
@@ -237,13 +234,20 @@ class ShardsChanged(Unskippable):
     """A saved position no longer means the same samples. Skipping would not help."""
 
 
+def shards_changed(shard: str | None = None) -> ShardsChanged:
+    return ShardsChanged(
+        "the shards or the stream no longer give what they gave when the checkpoint was saved",
+        file=shard,
+        fix='restore them and their filter. A stream that augments at random needs a "__key__" string in '
+        'each sample. To go on with a fresh epoch, pass on_data_change="new_epoch".',
+    )
+
+
 def _wanted(ordinal: int, count: int, first: int, done: np.ndarray) -> Iterator[tuple[int, int]]:
     """The runs in a chunk that lie from the ordinal `first` on and are not `done`."""
     start = max(0, first - ordinal)
-    inside = (
-        (done[slice(*done.searchsorted([ordinal, ordinal + count]))] - ordinal).tolist() if len(done) else []
-    )
-    for stop in (*inside, count):
+    low, high = done.searchsorted([ordinal, ordinal + count])
+    for stop in (*(done[low:high] - ordinal).tolist(), count):
         if start < stop:
             yield start, stop
         start = max(start, stop + 1)
@@ -262,7 +266,8 @@ def _add_check(checks: list[Check], shard: int, start: int, tags: Sequence[Any])
 def ids_of(runs: list[tuple[int, int]]) -> np.ndarray:
     """A number for each record that was taken, which identifies it in the epoch."""
     firsts, counts = np.array(runs, np.int64).reshape(-1, 2).T
-    return np.arange(counts.sum()) + (firsts - (counts.cumsum() - counts)).repeat(counts)
+    places = counts.cumsum() - counts
+    return np.arange(counts.sum()) + (firsts - places).repeat(counts)
 
 
 class LaneReader:
@@ -303,10 +308,12 @@ class LaneReader:
         size = min(self._assignment.bytes, self._assignment.bytes * growth // _FIRST_SHARE_OF_BYTES)
         shards = growth * self._assignment.first_shards
         total = sum(w for w, lane in zip(self._weights, self._lanes, strict=True) if lane.active) or 1
-        self._quotas = [
-            Quota(-(-self._least * w // total), -(-records * w // total), -(-size * w // total), shards)
-            for w in self._weights
-        ]
+        self._quotas = []
+        for weight in self._weights:
+            least, most, most_bytes = (
+                -(-amount * weight // total) for amount in (self._least, records, size)
+            )
+            self._quotas.append(Quota(least, most, most_bytes, shards))
         self._start_filling()
 
     def windows(self, least: int = 0) -> list[Window]:
@@ -343,8 +350,7 @@ class LaneReader:
             lane.stopped = True
         groups = self._groups.items()
         closing = [threads.submit(self._close_lanes, numbers) for threads, numbers in groups]
-        if wait(closing, _PATIENCE_AT_CLOSE).not_done:
-            interrupt()
+        interrupt_if_stuck(closing, interrupt)
         join_all(self._groups)
 
     def _close_lanes(self, numbers: list[int]) -> None:
@@ -367,13 +373,12 @@ class LaneReader:
         return time.perf_counter() - start
 
     def _wait(self, numbers: list[int], future: Future[float]) -> None:
-        while not future.done():
-            lane = max((self._lanes[number] for number in numbers), key=lambda lane: lane.last_progress)
-            patience = lane.last_progress + self._timeout - time.monotonic()
-            if patience <= 0:
-                raise TimeoutError(
-                    f"Reading {lane.reading} made no progress for {self._timeout:g} s. "
-                    "Check the storage, or raise timeout= if it is only slow."
-                )
-            wait([future], patience)
+        def latest() -> Lane:
+            return max((self._lanes[number] for number in numbers), key=lambda lane: lane.last_progress)
+
+        if not wait_unless_stalled(future, lambda: latest().last_progress, self._timeout):
+            raise TimeoutError(
+                f"Reading {latest().reading} made no progress for {self._timeout:g} s. "
+                "Check the storage, or raise timeout= if it is only slow."
+            )
         count("read", future.result())

@@ -42,6 +42,8 @@ _LOGGED_REPEATS = 10
 
 @dataclass(frozen=True)
 class KeyFinder:
+    """Has the workers find the keys that `group_by` sorts by."""
+
     executor: Executor
     peers: Peers | None
     workers: int
@@ -78,7 +80,8 @@ class KeyFinder:
 
 @dataclass(frozen=True)
 class Context:
-    """
+    """What the runners of an epoch's steps need to know.
+
     Attributes:
         peers: The other ranks; None on one rank, and where ranks were given without a process group.
         skips: None where errors are raised.
@@ -101,6 +104,17 @@ class Context:
     def least_batch(self) -> int:
         """A training batch that skipping has left smaller is filled up."""
         return self.batching.batch_size if self.batching.drop_last else 1
+
+    def gather(self, occasion: object, value: Any) -> list[Any]:
+        """Every rank's value. What each has skipped travels with it, so that all judge the same losses."""
+        if self.peers is None:
+            return [value]
+        reports = self.peers.gather(occasion, (value, self.skips and self.skips.own))
+        if self.skips is not None:
+            others = [losses for rank, (_, losses) in enumerate(reports) if rank != self.epoch.rank]
+            self.skips.others = [losses for losses in others if losses is not None]
+            self.skips.judge()
+        return [value for value, _ in reports]
 
     def check_enough(self, samples: int) -> None:
         check_enough(samples, self.batching, self.epoch.train, self.equal_steps)
@@ -222,17 +236,16 @@ class Pass:
             count(name, amount)
         if self._context.skips is not None:
             self._context.skips.add_batch(len(job.seeds), list(made.skipped.values()))
-        if made.skipped:
-            job = job.pick([place for place in range(len(job.seeds)) if place not in made.skipped])
-        return made, job
+        return made, job.without(made.skipped)
 
     def _wait(self, job: Job, pending: Pending) -> BatchResult:
         try:
             pending.exception(self._context.timeout)
         except TimeoutError:
             file, key = self._maker.reader.locate(job.refs[0])
+            where = f" of {file}" if file else ""
             raise TimeoutError(
-                f"The batch that starts with sample {key!r}{f' of {file}' if file else ''} was not ready "
+                f"The batch that starts with sample {key!r}{where} was not ready "
                 f"after {self._context.timeout:g} s. Look for a stalled read or a deadlock in the data set, "
                 "or raise timeout= if it is only slow."
             ) from None
@@ -247,7 +260,7 @@ class Pass:
             job = joined(some)
             skipped = self._wait(job, self._executor.submit(job)).skipped
             if len(skipped) < len(some):
-                return job.pick([place for place in range(len(some)) if place not in skipped])
+                return job.without(skipped)
         return None
 
     def _filled_up(self, step: PlannedStep, good: Job) -> tuple[BatchResult, Job]:
@@ -265,7 +278,7 @@ class Pass:
         job = job.pick(np.arange(self._least) % len(job.seeds))
         made = self._wait(job, self._executor.submit(job))
         if made.skipped:  # the storage has failed meanwhile, or the spare does not fit the others
-            job = job.pick([place for place in range(self._least) if place not in made.skipped])
+            job = job.without(made.skipped)
             if not len(job.seeds):
                 raise next(iter(made.skipped.values()))
             job = job.pick(np.arange(self._least) % len(job.seeds))
@@ -280,6 +293,8 @@ class Pass:
 
 
 class Resources:
+    """What a loader holds open. It is kept apart from the loader, so that dropping that releases it."""
+
     def __init__(self, reader: Reader, max_skipped: int | float | None) -> None:
         self.reader, self._max_skipped = reader, max_skipped
         self._start_empty()

@@ -5,13 +5,12 @@ It does so on a gloo group of its own, so that training's collectives are not di
 
 from __future__ import annotations
 
-import contextlib
 import ipaddress
 import os
 import pickle
 import socket
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from datetime import timedelta
 from typing import Any, NamedTuple
 
@@ -35,7 +34,7 @@ class Ranks(NamedTuple):
     members: tuple[int, ...] | None
 
 
-def find_ranks(rank: int | None, world_size: int | None, group: Any) -> Ranks:
+def find_ranks(rank: int | None, world_size: int | None, group: dist.ProcessGroup | None) -> Ranks:
     own = Ranks(0, 1, None)
     if distributed():
         members = tuple(dist.get_process_group_ranks(group or dist.group.WORLD))
@@ -70,11 +69,12 @@ class Peers:
         # Unlike `new_group`, this needs no other rank than the members, and leaves nothing in torch's tables.
         store = dist.distributed_c10d._get_default_store()
         name = f"flash_data/{key_of(*members):x}"
-        self._store = dist.PrefixStore(f"{name}/{store.add(f'{name}/opened/{self._rank}', 1)}", store)
+        times_opened = store.add(f"{name}/opened/{self._rank}", 1)
+        self._store = dist.PrefixStore(f"{name}/{times_opened}", store)
         with self._explaining():
             self._group: Any = gloo_group(self._store, self._rank, self._size, timedelta(seconds=timeout))
 
-    def gather(self, occasion: Any, value: Any) -> list[Any]:
+    def gather(self, occasion: object, value: Any) -> list[Any]:
         """Every rank's value. All must have come for the same `occasion`."""
         message = dumps((occasion, value))
         message = len(message).to_bytes(_HEADER, "little") + message
@@ -127,7 +127,7 @@ class Peers:
     def fail(self, error: BaseException) -> None:
         """Leave the cause for the others, and hang up so that they stop waiting."""
         cause = error if isinstance(error, DataError) else RuntimeError(f"{type(error).__name__}: {error}")
-        with contextlib.suppress(RuntimeError):
+        with suppress(RuntimeError):
             self._store.compare_set("failure", "", pickle.dumps((self._rank, cause)))  # type: ignore[arg-type]
         self.close()
 
@@ -142,13 +142,13 @@ class Peers:
                 self._group.allgather([list(rows.unbind())], [own]).wait()
         return [row.tobytes() for row in rows.numpy()]
 
-    @contextlib.contextmanager
+    @contextmanager
     def _explaining(self) -> Iterator[None]:
         try:
             yield
         except RuntimeError as error:
             failure = None
-            with contextlib.suppress(RuntimeError):  # the store ends with the rank that hosts it
+            with suppress(RuntimeError):  # the store ends with the rank that hosts it
                 failure = self._store.get("failure") if self._store.check(["failure"]) else None
             if failure:
                 rank, cause = pickle.loads(failure)
@@ -161,7 +161,12 @@ class Peers:
             ) from error
 
 
-def gloo_group(store: Any, rank: int, size: int, timeout: timedelta) -> Any:
+def gloo_group(store: dist.Store, rank: int, size: int, timeout: timedelta) -> Any:
+    """Opens it on an address that the other hosts can reach.
+
+    Left to itself, gloo listens on what the host's name resolves to, which is often a loopback address. A job
+    that trains over NCCL has had no reason to set GLOO_SOCKET_IFNAME.
+    """
     gloo: Any = dist.ProcessGroupGloo
     store.set(f"master/{rank}", _master_address())
     if "GLOO_SOCKET_IFNAME" in os.environ:
@@ -181,12 +186,13 @@ def _master_address() -> str:
     """The first host's address as this one resolves it, or nothing if that is a loopback address."""
     with suppress(KeyError, OSError, ValueError):
         found = socket.getaddrinfo(os.environ["MASTER_ADDR"], None)
-        address = str(min(found, key=lambda entry: entry[0] != socket.AF_INET)[4][0])
+        _, _, _, _, place = min(found, key=lambda entry: entry[0] != socket.AF_INET)
+        address = str(place[0])
         return "" if ipaddress.ip_address(address).is_loopback else address
     return ""
 
 
-def _address_towards_master(store: Any, rank: int, size: int, timeout: timedelta) -> str | None:
+def _address_towards_master(store: dist.Store, rank: int, size: int, timeout: timedelta) -> str | None:
     """The first host may take its own name for loopback, and then learns its address from the others."""
     for other in (rank, *reversed(range(size))):
         store.wait([f"master/{other}"], timeout)

@@ -8,17 +8,19 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable, Generator, Iterator, Sequence
-from concurrent.futures import Future, wait
+from concurrent.futures import CancelledError, Future
 from contextlib import closing
-from dataclasses import replace
-from typing import Any, TypeVar
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from flash_data.core.batch import Batch
 from flash_data.core.reader import Epoch, Location, Reader, Record, ShardedReader
-from flash_data.core.walk import Mark
+from flash_data.core.walk import Mark, walk
+from flash_data.errors import DataError, LostShard
 from flash_data.loading.plan.rows import (
+    Outlook,
     RowAssignment,
     RowProgress,
     RowSettings,
@@ -29,8 +31,7 @@ from flash_data.loading.plan.rows import (
 )
 from flash_data.loading.plan.shards import deal, weights_of
 from flash_data.loading.plan.steps import Job, PlannedStep, Position
-from flash_data.loading.run.clips import Clip, ClipAccess, ClipReader, Scout
-from flash_data.loading.run.executors import Threads, join_all
+from flash_data.loading.run.executors import Threads, interrupt_if_stuck, join_all, wait_unless_stalled
 from flash_data.loading.run.passes import Context
 from flash_data.sources.derived.mapped import Filtered
 from flash_data.sources.derived.split import ShardedPart
@@ -41,7 +42,6 @@ from flash_data.support.randomness import hashed, key_of, permutation
 T = TypeVar("T")
 _MOST_THREADS = 16
 _SORTED_PER_ROW = 2
-_PATIENCE_AT_CLOSE = 0.5
 
 
 class RowReader(ShardedWrapper):
@@ -98,7 +98,7 @@ class RowEpoch:
             0 if assignment.solo_rank else epoch.rank, len(self._progress.rows), assignment.ranks
         )
         self._readers: dict[int, ClipReader] = {}
-        self._scouts: dict[int, Scout] = {}
+        self._lookaheads: dict[int, Lookahead] = {}
         self._reading: dict[int, Future[Clip]] = {}
         self._calls: set[Future[Any]] = set()
         self._stand_in: Job | None = None
@@ -142,11 +142,9 @@ class RowEpoch:
             rows = self._assignment.ranks * self._assignment.streamed
             shuffled = len(shards) - min(len(shards) // 2, _SORTED_PER_ROW * rows)
         shards[shuffled:] = sorted(shards[shuffled:], key=lambda shard: -weights[shard])
-        return (
-            deal(sizes, shards, epoch.world_size, 1, None)[epoch.rank][0]
-            if self._assignment.solo_rank
-            else shards
-        )
+        if self._assignment.solo_rank:
+            return deal(sizes, shards, epoch.world_size, 1, None)[epoch.rank][0]
+        return shards
 
     def _start_reading(self) -> None:
         """Find work for the idle rows, and have each of this rank's read its next clip."""
@@ -166,12 +164,12 @@ class RowEpoch:
         progress, whole, looks = self._progress, not self._epoch.train, {}
         for number in self._own:
             if (row := progress.rows[number]) is not None:
-                scout = self._scouts.setdefault(number, Scout(self._access))
-                looks[number] = self._submit(scout.look, row, horizon(self._position.step), whole)
+                lookahead = self._lookaheads.setdefault(number, Lookahead(self._access))
+                looks[number] = self._submit(lookahead.look, row, horizon(self._position.step), whole)
         outlooks = self._gathered("outlooks", {number: self._result(look) for number, look in looks.items()})
         cuts = plan_cuts(outlooks, len(progress.idle()), whole)
         if cuts:
-            own = {(row, clip): self._scouts[row].ahead[clip - 1] for row, clip in cuts if row in looks}
+            own = {(row, clip): self._lookaheads[row].ahead[clip - 1] for row, clip in cuts if row in looks}
             places = self._gathered("cuts", own)
             for cut in cuts:
                 progress.cut(cut[0], places[cut])
@@ -206,7 +204,7 @@ class RowEpoch:
         self._progress.advance(number, to)
         self._reading.pop(number, None)
         if self._progress.rows[number] is None:
-            for held in (self._readers.pop(number, None), self._scouts.pop(number, None)):
+            for held in (self._readers.pop(number, None), self._lookaheads.pop(number, None)):
                 if held is not None:
                     held.close()
 
@@ -259,16 +257,9 @@ class RowEpoch:
 
     def _gathered(self, subject: str, own: dict[Any, T]) -> dict[Any, T]:
         """All ranks' entries, in the order of their keys."""
-        peers, skips = self._context.peers, self._context.skips
-        if peers is not None:
-            reports = peers.gather(
-                (subject, self._epoch.number, self._position.step), (own, skips and skips.own)
-            )
-            own = {key: value for entries, _ in reports for key, value in entries.items()}
-            if skips is not None:
-                skips.others = [r[1] for rank, r in enumerate(reports) if r[1] and rank != self._epoch.rank]
-                skips.judge()
-        return {key: own[key] for key in sorted(own)}
+        reports = self._context.gather((subject, self._epoch.number, self._position.step), own)
+        entries = {key: value for report in reports for key, value in report.items()}
+        return {key: entries[key] for key in sorted(entries)}
 
     def _submit(self, call: Callable[..., T], *arguments: Any) -> Future[T]:
         self._calls.add(future := self._threads.submit(call, *arguments))
@@ -277,14 +268,13 @@ class RowEpoch:
     def _result(self, future: Future[T]) -> T:
         timeout, began = self._context.timeout, time.monotonic()
         with timed("read"):
-            while not future.done():
-                if (patience := max(began, self._access.heard) + timeout - time.monotonic()) <= 0:
-                    shards = {row.shard for number in self._own if (row := self._progress.rows[number])}
-                    raise TimeoutError(
-                        f"Reading one of {[self._access.names[shard] for shard in sorted(shards)]} made no "
-                        f"progress for {timeout:g} s. Check the storage, or raise timeout= if it is slow."
-                    )
-                wait([future], patience)
+            is_done = wait_unless_stalled(future, lambda: max(began, self._access.heard), timeout)
+        if not is_done:
+            shards = {row.shard for number in self._own if (row := self._progress.rows[number])}
+            raise TimeoutError(
+                f"Reading one of {[self._access.names[shard] for shard in sorted(shards)]} made no "
+                f"progress for {timeout:g} s. Check the storage, or raise timeout= if it is slow."
+            )
         self._calls.discard(future)
         return future.result()
 
@@ -292,11 +282,170 @@ class RowEpoch:
         self._access.stopped = True
         for call in self._calls:
             call.cancel()
-        if wait([call for call in self._calls if not call.cancelled()], _PATIENCE_AT_CLOSE).not_done:
-            self._access.view.close()
+        interrupt_if_stuck([call for call in self._calls if not call.cancelled()], self._access.view.close)
         join_all([self._threads])
         if all(call.done() for call in self._calls):  # else a thread is stuck inside one of them
             for reader in self._readers.values():
                 reader.close()
-            for scout in self._scouts.values():
-                scout.close()
+            for lookahead in self._lookaheads.values():
+                lookahead.close()
+
+
+@dataclass
+class ClipAccess:
+    """The shards, as all of a rank's rows see them.
+
+    Attributes:
+        heard: When a read last made progress.
+    """
+
+    view: ShardedReader
+    names: list[str]
+    length: int
+    stopped: bool = False
+    heard: float = 0.0
+
+
+@dataclass
+class Clip:
+    """Consecutive records of one recording.
+
+    Attributes:
+        at: Where the first of them lies.
+        rest: Where the next clip begins; None at the stretch's end.
+        faults: What was passed over on the way there.
+    """
+
+    records: list[Record] = field(default_factory=list)
+    recording: str = ""
+    at: Stretch = field(default_factory=lambda: Stretch(-1))
+    rest: Stretch | None = None
+    faults: list[DataError] = field(default_factory=list)
+
+
+class _Found(NamedTuple):
+    record: Record
+    recording: str
+    at: Stretch
+
+
+class ClipReader:
+    """It is used by one thread at a time, and stays one record ahead to know whether the run goes on."""
+
+    def __init__(self, access: ClipAccess, start: Stretch) -> None:
+        self._access, self._stop = access, start.stop
+        self._faults: list[DataError] = []
+        self._records = self._walk(start)
+        self._next: _Found | None = None
+
+    def read(self, stop: int | None) -> Clip:
+        """The next clip, which is empty if nothing is left before the record numbered `stop`."""
+        self._stop, clip = stop, Clip()
+        found = self._next or next(self._records, None)
+        if found is not None:
+            clip.recording, clip.at = found.recording, found.at
+        while found is not None and len(clip.records) < self._access.length:
+            clip.records.append(found.record)
+            found = next(self._records, None)
+            if found is not None and found.at.run is None:
+                break
+        self._next, clip.rest = found, found and found.at
+        clip.faults, self._faults = self._faults, []
+        return clip
+
+    def close(self) -> None:
+        self._records.close()
+
+    def _walk(self, start: Stretch) -> Generator[_Found, None, None]:
+        view, name = self._access.view, self._access.names[start.shard]
+        run, expected, before, passed = start.run, start.tag, None, None
+        try:
+            for record, mark in self._marked(start):
+                if mark.ordinal < start.mark.ordinal:
+                    passed = record if isinstance(record, DataError) else passed
+                elif isinstance(record, DataError):
+                    if expected is not None:
+                        raise record
+                    self._faults.append(record)
+                    run = None
+                else:
+                    file, key = view.locate(record)
+                    recording, _, number = str(key).rpartition("#")
+                    tag = key_of(str(key)) >> 32
+                    if expected not in (None, tag):
+                        break
+                    if before is not None and (before[:2] != (file, recording) or before[2] >= int(number)):
+                        run = None
+                    yield _Found(record, recording, Stretch(start.shard, mark, None, tag, run))
+                    run, expected = mark.ordinal if run is None else run, None
+                    before = file, recording, int(number)
+            if expected is not None:
+                raise passed or DataError(
+                    "the slices are no longer those that were found here earlier in this epoch",
+                    fix="restore the data and its filter, or start from the checkpoint's weights alone.",
+                )
+        except DataError as error:
+            error.file = error.file or name
+            self._faults.append(LostShard.of(error, 0))
+        except Exception as error:
+            error.add_note(f"While reading {name}.")
+            raise
+
+    def _marked(self, start: Stretch) -> Generator[tuple[Record, Mark], None, None]:
+        access = self._access
+        for chunk, mark in walk(access.view.chunks(start.shard, start.mark.cursor), start.mark):
+            access.heard = time.monotonic()
+            if access.stopped:
+                raise CancelledError
+            for ordinal, record in enumerate(chunk.records, mark.ordinal):
+                yield record, mark.at(ordinal)
+                if self._stop is not None and ordinal + 1 >= self._stop:
+                    return
+
+
+class Lookahead:
+    """Reads ahead of a row, and keeps only where its clips begin. What it tells does not depend on its past.
+
+    Attributes:
+        ahead: The beginnings of the row's clips after the next, as of the last `look`.
+    """
+
+    def __init__(self, access: ClipAccess) -> None:
+        self._access = access
+        self._reader: ClipReader | None = None
+        self.ahead: list[Stretch] = []
+        self._ended = False
+
+    def look(self, row: Stretch, clips: int, whole: bool) -> Outlook:
+        """Look so many clips ahead. With `whole`, go on until a recording begins."""
+        stop = row.stop
+        ahead = [at for at in self.ahead if at.mark.ordinal > row.mark.ordinal]
+        self.ahead = [at for at in ahead if stop is None or at.mark.ordinal < stop]
+        self._ended |= len(self.ahead) < len(ahead)
+        if not self._ended and not self.ahead:
+            self.close()
+            self._reader = ClipReader(self._access, row)
+        starts: list[int] = []
+        seen = 0
+        while seen < clips or (whole and not starts):
+            if seen == len(self.ahead) and not self._find_next(stop):
+                return Outlook(seen + 1, True, starts)
+            seen += 1
+            if self.ahead[seen - 1].run is None:
+                starts.append(seen)
+        return Outlook(seen + 1, False, starts)
+
+    def close(self) -> None:
+        if self._reader is not None:
+            self._reader.close()
+        self._reader = None
+
+    def _find_next(self, stop: int | None) -> bool:
+        if not self._ended:
+            assert self._reader is not None
+            if (rest := self._reader.read(stop).rest) is not None:
+                self.ahead.append(rest)
+                return True
+        self._ended = True
+        self.close()
+        return False

@@ -44,7 +44,7 @@ from flash_data.loading.plan.steps import (
     share,
     unpacked,
 )
-from flash_data.loading.run.lane import Lane, LaneReader, ShardAccess, ShardsChanged
+from flash_data.loading.run.lane import Lane, LaneReader, ShardAccess, ShardsChanged, shards_changed
 from flash_data.loading.run.passes import Context
 from flash_data.sources.streams.state import StreamChanged
 from flash_data.support.randomness import hashed, key_of, permutation
@@ -54,7 +54,7 @@ _COMPARED_AT_FIRST = 32
 _STREAM_WINDOW_BATCHES = 8
 _STREAM_WINDOW_RECORDS = 256
 _BATCHED_WINDOW_BATCHES = 4
-FEWEST_LANES = 4
+_FEWEST_LANES = 4
 _USUAL_LANES = 64
 _MOST_LANES_OF_ALL_RANKS = 8192  # every rank is told every lane's position
 _LEAST_BYTES_A_LANE = 128 << 10
@@ -80,7 +80,7 @@ class ShardedEpoch:
         if saved is not None and assignment.continues(saved.assignment):
             assignment = saved.assignment
         elif self._order.shuffle:
-            assignment = spread_out(assignment, self._spread, len(self._shards))
+            assignment = _spread_out(assignment, self._spread, len(self._shards))
         buffer_bytes = assignment.bytes // assignment.lanes
         self._view = source.for_epoch(
             replace(self._epoch, streams=assignment.lanes, buffer_bytes=buffer_bytes)
@@ -118,7 +118,7 @@ class ShardedEpoch:
                 windows = self._agree(reader, progress.round)
                 if saved is not None and _outline(saved) != _outline(windows):
                     if self._context.skips is None:
-                        raise _EpochGivenUp(_changed().cause) if self._may_give_up else _changed()
+                        raise _EpochGivenUp(shards_changed().cause) if self._may_give_up else shards_changed()
                     return False  # a shard that was skipped is back, or another has failed
                 progress.windows, progress.faults = windows, list(self._epoch.faults)
                 plan = plan_round(*tally(windows), self._assignment.batching)
@@ -157,10 +157,9 @@ class ShardedEpoch:
             name_of=lambda shard: shards[0 if assignment.shard_per_rank else shard].name,
             pieces=progress.pieces,
             skips=self._context.skips,
-            opens_ahead={1: 2}.get(len(queues), int(len(queues) <= FEWEST_LANES)),
+            opens_ahead=_shards_to_open_ahead(lanes=len(queues)),
             tag_of=self._tag_of if self._traits.filtered else None,
             checks=dict(checks),
-            on_change=_refuse_change,
             marks_start=self._is_stream,
         )
         weights = [1] * len(queues)
@@ -198,41 +197,37 @@ class ShardedEpoch:
         """Every reader's windows, once there is enough in them for a round."""
         peers, skips, faults, least = self._context.peers, self._context.skips, self._epoch.faults, 0
         while True:
-            try:
-                own, change = reader.windows(least), None
-            except (ShardsChanged, StreamChanged) as error:
-                if not self._may_give_up:
-                    raise
-                own, change = [], error.cause
-            if self._may_give_up:
-                self._give_up_together(change)
+            own = self._own_windows(reader, least)
             if peers is None:
                 if skips is not None:
                     skips.judge()
                 return [own]
             compared = reader.spread(own, 2 if number else _COMPARED_AT_FIRST) if self._is_stream else []
-            digests = [self._view.digest(record) for record in compared]
-            report = own, digests, faults, skips and skips.own
-            reports = peers.gather(("round", self._order.number, number), report)
-            windows = [report[0] for report in reports]
-            known = sorted({tuple(fault) for report in reports for fault in report[2]})
-            faults[:] = map(list, known)
-            if skips is not None:
-                skips.others = [r[3] for rank, r in enumerate(reports) if r[3] and rank != self._rank]
-                skips.judge()
+            own_digests = [self._view.digest(record) for record in compared]
+            reports = self._context.gather(("round", self._order.number, number), (own, own_digests, faults))
+            windows, digests, all_faults = map(list, zip(*reports, strict=True))
+            faults[:] = map(list, sorted({tuple(fault) for some in all_faults for fault in some}))
             if self._is_stream:
-                self._check_split(windows, [report[1] for report in reports], number)
+                self._check_split(windows, digests, number)
             if self._replicated:
                 return [own]
             least = shortfall(*tally(windows), self._assignment.batching)
             if not least:
                 return windows
 
-    def _give_up_together(self, change: str | None) -> None:
+    def _own_windows(self, reader: LaneReader, least: int) -> list[Window]:
+        """Where a change of the data may end the epoch, all ranks give it up together."""
+        if not self._may_give_up:
+            return reader.windows(least)
+        try:
+            windows, change = reader.windows(least), None
+        except (ShardsChanged, StreamChanged) as error:
+            windows, change = [], error.cause
         peers = self._context.peers
         changes = [change] if peers is None else peers.gather("changes since the checkpoint", change)
         if any(changes):
             raise _EpochGivenUp(next(filter(None, changes)))
+        return windows
 
     def _check_split(self, windows: list[list[Window]], digests: list[list[str | None]], number: int) -> None:
         seen = list(zip(*tally(windows), digests, strict=True))
@@ -272,7 +267,8 @@ class ShardedEpoch:
             neighbours = np.stack([seeds[:-1], seeds[1:]], 1)[np.diff(ids) == 1]
         held = self._hand_over(given, plan, key)
         spares = functools.partial(self._spares, held.spread(max(SPARES, self._context.least_batch)))
-        if orders := progress.orders if served else self._grouped(held, plan.sizes, key):
+        orders = progress.orders if served else self._grouped(held, plan.sizes, key)
+        if orders:
             held, state = held.pick(unpacked(orders[me])), {**state, "orders": orders}
 
         steps: deque[PlannedStep] = deque()
@@ -348,8 +344,10 @@ class ShardedEpoch:
         if final and position.samples == 0 and (buffered or self._assignment.solo_rank is None):
             context.check_enough(buffered)
         elif final and position.samples == 0:
-            log.warning("Rank %d was dealt no samples: without a process group none can be handed to it.",
-                        context.epoch.rank)  # fmt: skip
+            log.warning(
+                "Rank %d was dealt no samples: without a process group none can be handed to it.",
+                context.epoch.rank,
+            )
         elif final and context.equal_steps:
             context.check_enough(position.samples + sum(sizes))
         if final and context.skips is not None:
@@ -370,9 +368,9 @@ class ShardedEpoch:
         if missing > 0 and context.skips is not None and not is_whole:
             log.warning("Epoch %d is %d step(s) short of its length.", position.epoch, missing)
             return missing if context.epoch.train else 0
+        holds = found if final else f"more than {found}"
         raise DataError(
-            f"the source's length is given as {self._count}, but it holds "
-            f"{found if final else f'more than {found}'}",
+            f"the source's length is given as {self._count}, but it holds {holds}",
             file=self._shards[0].name if self._shards else None,
             fix="correct length= or the index file, or leave the length out.",
         )
@@ -382,29 +380,23 @@ class _EpochGivenUp(Exception):
     """The data has changed since the checkpoint, and the user has asked for a fresh epoch in that case."""
 
 
+def _shards_to_open_ahead(lanes: int) -> int:
+    """Many lanes hide each other's waits for remote storage."""
+    if lanes == 1:
+        return 2
+    return 1 if lanes <= _FEWEST_LANES else 0
+
+
 def _outline(windows: list[list[Window]]) -> list[Any]:
     return [(window.place, list(window.runs), window.exhausted) for lanes in windows for window in lanes]
 
 
-def _refuse_change(shard: str) -> None:
-    raise _changed(shard)
-
-
-def _changed(shard: str | None = None) -> ShardsChanged:
-    return ShardsChanged(
-        "the shards or the stream no longer give what they gave when the checkpoint was saved",
-        file=shard,
-        fix='restore them and their filter. A stream that augments at random needs a "__key__" string in '
-        'each sample. To go on with a fresh epoch, pass on_data_change="new_epoch".',
-    )
-
-
 def assignment_for(traits: Traits, context: Context, connected: bool) -> ShardAssignment:
-    """The assignment with one lane and whole shards; see `spread_out`."""
+    """The assignment with one lane and whole shards; see `_spread_out`."""
     epoch, batching = context.epoch, context.batching
     readers = 1 if traits.split == "replicated" else epoch.world_size
-    only = epoch.rank if readers > 1 and not connected else None
-    ranks = epoch.world_size if only is None else 1
+    solo_rank = epoch.rank if readers > 1 and not connected else None
+    ranks = epoch.world_size if solo_rank is None else 1
     batch = batching.batch_size * (ranks if readers == 1 else 1)
     if traits.batched:
         records = batch * _BATCHED_WINDOW_BATCHES
@@ -414,7 +406,7 @@ def assignment_for(traits: Traits, context: Context, connected: bool) -> ShardAs
         records = context.shuffle_window
     return ShardAssignment(
         num_readers=readers,
-        solo_rank=only,
+        solo_rank=solo_rank,
         shard_per_rank=traits.split == "own",
         lanes=1,
         step=(batching.batch_size, ranks, batching.drop_last),
@@ -424,7 +416,7 @@ def assignment_for(traits: Traits, context: Context, connected: bool) -> ShardAs
     )
 
 
-def spread_out(assignment: ShardAssignment, spread: Spread, shards: int) -> ShardAssignment:
+def _spread_out(assignment: ShardAssignment, spread: Spread, shards: int) -> ShardAssignment:
     """With a lane for each sample of a batch, a batch has as many classes as one from a true shuffle."""
     affordable = min(
         assignment.bytes // max(_LEAST_BYTES_A_LANE, spread.record_bytes), assignment.records // 2
@@ -432,8 +424,8 @@ def spread_out(assignment: ShardAssignment, spread: Spread, shards: int) -> Shar
     lanes = min(
         spread.lanes,
         max(_USUAL_LANES, assignment.batch_size),
-        max(FEWEST_LANES, assignment.batch_size, affordable),
-        max(FEWEST_LANES, _MOST_LANES_OF_ALL_RANKS // assignment.num_readers),
+        max(_FEWEST_LANES, assignment.batch_size, affordable),
+        max(_FEWEST_LANES, _MOST_LANES_OF_ALL_RANKS // assignment.num_readers),
         -(-shards // assignment.num_readers),
     )
     # A window that was raised to mix sorted data must not end at a lane's first shard.

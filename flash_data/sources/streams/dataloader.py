@@ -35,7 +35,6 @@ from flash_data.sources.streams.feed import (
     check_own_split,
     check_world_size,
     drawn,
-    feed_for,
     length_of,
     tell_epoch,
 )
@@ -63,20 +62,11 @@ _WAY_OUT = (
 )
 
 
-def loader_feed(loader: Any, sharded: bool | None) -> Feed:
-    if not _is_plain(loader):
+def loader_feed(loader: Any, sharded: bool | None, feed_for: Callable[[Any, bool | None], Feed]) -> Feed:
+    if not is_plain(loader):
         return _OpaqueFeed(loader, sharded)
-    if any(
-        is_instance(loader.dataset, "webdataset", name)
-        for name in ("DataPipeline", "RandomMix", "RoundRobin")
-    ):
-        from flash_data.sources.streams.webdataset import WebDatasetFeed
-
-        feed = WebDatasetFeed(loader, sharded)
-        feed.batched = True
-        return feed
     if isinstance(loader.dataset, IterableDataset):
-        return _IterableFeed(loader, sharded)
+        return _IterableFeed(loader, feed_for(loader.dataset, sharded))
     replaceable = sharded is None and type(_samplers(loader)[-1]) is DistributedSampler
     if sharded or (_replicas(loader) > 1 and not replaceable):
         check_own_split(sharded, "its distributed sampler")
@@ -93,24 +83,24 @@ def loader_like(loader: Any, epoch: Epoch, **changes: Any) -> DataLoader[Any]:
     options |= changes
     # Workers that last would have gone on drawing where the last epoch ended.
     shared = epoch.key("generators") if loader.persistent_workers and epoch.number else None
-    options["worker_init_fn"] = partial(start_worker, loader.worker_init_fn, loader.collate_fn, shared)
+    options["worker_init_fn"] = partial(_start_worker, loader.worker_init_fn, loader.collate_fn, shared)
     if loader.num_workers < 2 or not isinstance(options["dataset"], IterableDataset):
         return DataLoader(**options)
     if loader.worker_init_fn is None:  # which may split the dataset from outside
-        options["dataset"] = SplitByWorker(options["dataset"])
+        options["dataset"] = _SplitByWorker(options["dataset"])
     return _CheckedLoader(**options)
 
 
 class _CheckedLoader(DataLoader[Any]):
     def __iter__(self) -> Any:
-        return unless_repeated(super().__iter__(), self.num_workers)
+        return _unless_repeated(super().__iter__(), self.num_workers)
 
 
 def _batches(loader: Any, epoch: Epoch, plan: Iterable[tuple[int, Any]]) -> Generator[Any, None, None]:
     """The batches with these seeds and indices, loaded by the DataLoader's own workers."""
     tell_epoch(loader.dataset, epoch)
     if loader.num_workers:
-        dataset, requests = SeededByBatch(loader.dataset, loader.collate_fn), plan
+        dataset, requests = _SeededByBatch(loader.dataset, loader.collate_fn), plan
     else:  # this process's generators are the model's too
         dataset, requests = loader.dataset, (indices for _, indices in plan)
     if loader.batch_sampler is None:
@@ -175,11 +165,12 @@ class _DealtFeed(Feed):
         with _fetching:
             if self.obj.batch_sampler is None:
                 return self.obj.collate_fn(dataset[indices])
-            return self.obj.collate_fn(fetch_batch(dataset, indices))
+            return self.obj.collate_fn(_fetch_batch(dataset, indices))
 
     def count(self, epoch: Epoch) -> int | None:
         outer, *inner = _samplers(self.obj)
-        size = length_of(_seeded(inner[0] if _is_regular(outer) and inner else outer, epoch, True))
+        counted = inner[0] if _is_regular(outer) and inner else outer
+        size = length_of(_seeded(counted, epoch, whole=True))
         if size is None or not inner:
             return size
         ranks = epoch.world_size
@@ -233,7 +224,7 @@ class _OpaqueFeed(Feed):
             check_world_size(_replicas(self.obj), epoch, "A DataLoader's sampler")
         current = super().open(epoch, state)
         if current.state is None and isinstance(self.obj.dataset, IterableDataset):
-            return StreamPass(unless_repeated(current.records, self.obj.num_workers))
+            return StreamPass(_unless_repeated(current.records, self.obj.num_workers))
         return current
 
 
@@ -242,10 +233,9 @@ class _IterableFeed(Feed):
 
     batched, may_overwrite = True, False
 
-    def __init__(self, loader: Any, sharded: bool | None) -> None:
-        super().__init__(loader, sharded)
-        self._dataset = feed_for(loader.dataset, sharded)
-        self.splits, self.exclusive = self._dataset.splits, self._dataset.exclusive
+    def __init__(self, loader: DataLoader[Any], dataset: Feed) -> None:
+        super().__init__(loader, dataset.splits)
+        self._dataset, self.exclusive = dataset, dataset.exclusive
 
     def open(self, epoch: Epoch, state: Any) -> StreamPass:
         loader = self.obj
@@ -258,7 +248,7 @@ class _IterableFeed(Feed):
         return None if self.splits or self.obj.num_workers > 1 else length_of(self.obj)
 
 
-def _is_plain(loader: Any) -> bool:
+def is_plain(loader: Any) -> bool:
     """Whether a DataLoader made from its arguments gives the same batches."""
     kind = type(loader)
     if _is_torchdata(loader) and not isinstance(loader.dataset, IterableDataset):
@@ -328,7 +318,7 @@ def _evened(batches: Iterator[Any], ranks: int, drop_last: bool) -> Iterator[Any
     yield from tail
 
 
-def start_worker(
+def _start_worker(
     own_start: Callable[[int], None] | None, collate: Any, shared: int | None, number: int
 ) -> None:
     """A `worker_init_fn` that seeds the generators that the dataset owns, and then calls the user's.
@@ -337,7 +327,7 @@ def start_worker(
     if there is one, and only its augmentations get the worker's.
     """
     info: Any = get_worker_info()
-    if isinstance(info.dataset, SeededByBatch):
+    if isinstance(info.dataset, _SeededByBatch):
         object.__setattr__(info, "dataset", info.dataset.dataset)  # users' code expects its own
     drawing: tuple[object, ...] = (info.dataset,)
     if isinstance(info.dataset, IterableDataset):
@@ -358,7 +348,7 @@ def _is_augmentation(value: object) -> bool:
     return any(is_instance(value, "albumentations", name) for name in ("BaseCompose", "BasicTransform"))
 
 
-class SeededByBatch(Dataset[Any]):
+class _SeededByBatch(Dataset[Any]):
     """Is asked for (seed, indices), so that a batch is the same in any worker, and after a resume."""
 
     def __init__(self, dataset: Any, collate: Any) -> None:
@@ -371,7 +361,7 @@ class SeededByBatch(Dataset[Any]):
 
     def __getitems__(self, request: tuple[int, Any]) -> Any:
         self._seed(request[0])
-        return fetch_batch(self.dataset, request[1])
+        return _fetch_batch(self.dataset, request[1])
 
     def _seed(self, seed: int) -> None:
         if self._owned is None:  # only now, as a `worker_init_fn` may make some
@@ -380,13 +370,13 @@ class SeededByBatch(Dataset[Any]):
         _seed_owned(self._owned, seed)
 
 
-def fetch_batch(dataset: Any, indices: Any) -> Any:
+def _fetch_batch(dataset: Any, indices: Any) -> Any:
     if callable(getattr(dataset, "__getitems__", None)):
         return dataset.__getitems__(indices)
     return [dataset[index] for index in indices]
 
 
-class SplitByWorker(IterableDataset[Any]):
+class _SplitByWorker(IterableDataset[Any]):
     """Refuses a dataset that ends without asking which worker it is in, as each worker gave all of it."""
 
     def __init__(self, dataset: Any) -> None:
@@ -419,7 +409,7 @@ class _WatchedInfo:
             )
 
 
-def unless_repeated(batches: Iterator[Any], workers: int) -> Iterator[Any]:
+def _unless_repeated(batches: Iterator[Any], workers: int) -> Iterator[Any]:
     """The batches, once it is clear that the workers, which take turns, do not all give the same."""
     try:
         yield from _compared(drawn(batches), workers)

@@ -14,16 +14,6 @@ from flash_data.support.optional import is_instance
 logger = logging.getLogger("flash_data")
 
 _END = object()
-_KINDS = [
-    ("torch.utils.data", "DataLoader", "loader"),
-    ("torch.utils.data", "IterDataPipe", "datapipe"),
-    ("torchdata.nodes", "BaseNode", "node"),
-    ("torchdata.nodes", "Loader", "node"),
-    ("datasets", "IterableDataset", "huggingface"),
-    ("webdataset", "DataPipeline", "webdataset"),
-    ("webdataset", "RandomMix", "webdataset"),
-    ("webdataset", "RoundRobin", "webdataset"),
-]
 
 
 class StreamPass(NamedTuple):
@@ -54,9 +44,7 @@ class Feed:
         self.splits = bool(sharded)
         self.classes: Sequence[str] | None = getattr(obj, "classes", None)
         self.exclusive = isinstance(obj, Iterator) or _is_stateful(obj)
-        self.one_shot = (
-            isinstance(obj, Iterator) and not isinstance(obj, IterableDataset) and _is_builtin(obj)
-        )
+        self.one_shot = _is_one_shot(obj)
 
     def for_pass(self, epoch: Epoch) -> Any:
         """The iterable for this epoch and rank."""
@@ -85,41 +73,13 @@ class Feed:
         return records
 
 
-def feed_for(obj: Any, sharded: bool | None) -> Feed:
-    """Each of these modules imports its library, which may not be installed."""
-    match _kind_of(obj):
-        case "loader":
-            from flash_data.sources.streams.dataloader import loader_feed
-
-            return loader_feed(obj, sharded)
-        case "datapipe" | "node" as kind:
-            from flash_data.sources.streams.torchdata import DataPipeFeed, NodeFeed
-
-            return (NodeFeed if kind == "node" else DataPipeFeed)(obj, sharded)
-        case "huggingface":
-            from flash_data.sources.streams.huggingface import HuggingFaceFeed
-
-            return HuggingFaceFeed(obj, sharded)
-        case "webdataset":
-            from flash_data.sources.streams.webdataset import WebDatasetFeed
-
-            return WebDatasetFeed(obj, sharded)
-    return Feed(obj, sharded)
-
-
-def is_known_stream(obj: Any) -> bool:
-    return isinstance(obj, IterableDataset | Iterator) or _kind_of(obj) is not None
-
-
-def _kind_of(obj: Any) -> str | None:
-    return next((kind for module, name, kind in _KINDS if is_instance(obj, module, name)), None)
-
-
 def _is_stateful(obj: Any) -> bool:
     return all(callable(getattr(type(obj), name, None)) for name in ("state_dict", "load_state_dict"))
 
 
-def _is_builtin(obj: Any) -> bool:
+def _is_one_shot(obj: Any) -> bool:
+    if not isinstance(obj, Iterator) or isinstance(obj, IterableDataset):
+        return False
     # A class of the user's own may well start again in `__iter__`.
     is_from_a_loader = is_instance(obj, "torch.utils.data.dataloader", "_BaseDataLoaderIter")
     return is_from_a_loader or not hasattr(type(obj).__iter__, "__code__")
@@ -147,13 +107,10 @@ def inputs_of(stage: Any, kind: type) -> list[Any]:
     """The objects of `kind` that a stage of a pipeline holds, directly or in a list or dict."""
     found = []
     for value in vars(stage).values():
-        items = (
-            value.values()
-            if isinstance(value, Mapping)
-            else value
-            if type(value) in (list, tuple)
-            else [value]
-        )
+        if isinstance(value, Mapping):
+            items: Any = value.values()
+        else:
+            items = value if type(value) in (list, tuple) else [value]
         if isinstance(next(iter(items), None), kind):  # a long list of data is not searched
             found += [item for item in items if isinstance(item, kind)]
     return found

@@ -24,6 +24,7 @@ _PLAIN = {
 }
 _MAPS = {"FilteredExamplesIterable", "MappedExamplesIterable"}
 _LOSES_ITS_BUFFER = "BufferShuffledExamplesIterable"
+_REORDERS = {_LOSES_ITS_BUFFER, "InterleavedShardsExamplesIterable"}
 
 
 class HuggingFaceFeed(Feed):
@@ -31,7 +32,7 @@ class HuggingFaceFeed(Feed):
 
     may_overwrite = False
 
-    def __init__(self, obj: Any, sharded: bool | None) -> None:
+    def __init__(self, obj: datasets.IterableDataset, sharded: bool | None) -> None:
         super().__init__(obj, sharded)
         self.exclusive = False  # each pass has its own copy
         base = datasets.iterable_dataset._BaseExamplesIterable
@@ -46,14 +47,9 @@ class HuggingFaceFeed(Feed):
             self.splits = self._applies = True
         features = obj.features or {}
         self.classes = class_names(features)
-        self._images = []
-        if (
-            stages <= _PLAIN | {_LOSES_ITS_BUFFER, "InterleavedShardsExamplesIterable"}
-            and not obj._formatting
-        ):
-            self._images = [
-                name for name, kind in features.items() if isinstance(kind, datasets.Image) and kind.decode
-            ]
+        images = [name for name, kind in features.items() if isinstance(kind, datasets.Image) and kind.decode]
+        leaves_images = stages <= _PLAIN | _REORDERS and not obj._formatting
+        self._images = images if leaves_images else []
 
     def for_pass(self, epoch: Epoch, encoded: Sequence[str] = ()) -> Any:
         if self._replicas > 1:
@@ -77,15 +73,11 @@ class HuggingFaceFeed(Feed):
             return records
         from flash_data.sources.tables.columns import stored_image
 
-        return [
-            record
-            | {
-                name: stored_image(record[name]["bytes"], record[name]["path"])
-                for name in self._images
-                if record[name]
-            }
-            for record in records
-        ]
+        def with_images(record: dict[str, Any]) -> dict[str, Any]:
+            stored = {name: record[name] for name in self._images if record[name]}
+            return record | {name: stored_image(each["bytes"], each["path"]) for name, each in stored.items()}
+
+        return list(map(with_images, records))
 
 
 def class_names(features: Any) -> list[str] | None:

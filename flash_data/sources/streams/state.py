@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import dataclasses
 from collections import UserDict, UserList, deque
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from itertools import islice
 from types import SimpleNamespace
 from typing import Any
@@ -43,11 +43,11 @@ class StreamChanged(RuntimeError):
 
 def field_digests(record: Any) -> list[str]:
     """Augmenting at random leaves some of a record's fields as they are, such as its label."""
-    fields = record.values() if isinstance(record, Mapping) else record
-    if not isinstance(record, Mapping | tuple | list) or (
-        isinstance(record, Mapping) and "__key__" in record
-    ):
-        fields = [record]
+    fields: Iterable[Any] = [record]
+    if isinstance(record, Mapping) and "__key__" not in record:
+        fields = record.values()
+    elif isinstance(record, tuple | list):
+        fields = record
     return [digest(field) for field in islice(fields, _MOST_FIELDS)]
 
 
@@ -99,7 +99,10 @@ def from_plain(value: Any) -> Any:
 
 
 class Copies:
-    """Copies one pass's records. What cannot be copied is watched, in the first record of each chunk."""
+    """A stream is read ahead, so each record is copied before the stream can write the next one over it.
+
+    What cannot be copied is watched, in the first record of each chunk.
+    """
 
     def __init__(self, stream: str) -> None:
         self._stream, self._starts_chunk = stream, True
@@ -162,9 +165,10 @@ def _snapshot(value: Any, uncopied: list[Any], depth: int = 0) -> Any:
         return value.copy()
     if kind is SimpleNamespace or dataclasses.is_dataclass(kind):
         copied = copy.copy(value)
-        names = (
-            list(vars(value)) if hasattr(value, "__dict__") else [f.name for f in dataclasses.fields(value)]
-        )
+        if hasattr(value, "__dict__"):
+            names = list(vars(value))
+        else:
+            names = [field.name for field in dataclasses.fields(value)]
         for name in names:
             object.__setattr__(copied, name, _snapshot(getattr(value, name), uncopied, depth + 1))
         return copied

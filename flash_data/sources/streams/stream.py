@@ -7,23 +7,26 @@ import inspect
 import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from itertools import islice
 from typing import Any
 
-from torch.utils.data import IterableDataset
+from torch.utils.data import DataLoader, IterableDataset, IterDataPipe
 
 from flash_data.core.reader import Chunk, Epoch, Location, Shard, ShardedReader, Traits
 from flash_data.core.records import approximate_size, digest
 from flash_data.io.remote import redact
 from flash_data.sources.base import ShardedSource, ShardedSourceReader, Source
-from flash_data.sources.streams.feed import Feed, StreamPass, drawn, feed_for, logger
+from flash_data.sources.streams.dataloader import is_plain, loader_feed
+from flash_data.sources.streams.feed import Feed, StreamPass, drawn, logger
 from flash_data.sources.streams.state import Copies, StreamChanged, field_digests, from_plain, to_plain
-from flash_data.support.optional import built_in
+from flash_data.sources.streams.torchdata import DataPipeFeed, NodeFeed
+from flash_data.support.optional import built_in, is_instance
 
-FACTORY_ARGUMENTS = ("rank", "world_size", "epoch", "seed")
+_FACTORY_ARGUMENTS = ("rank", "world_size", "epoch", "seed")
 _CHUNK_RECORDS = 64
 _CHUNK_BYTES = 1 << 20
+_Turn = Callable[[], AbstractContextManager[None]]
 
 
 @built_in
@@ -58,7 +61,7 @@ class Stream(ShardedSource):
         if length is not None and length < 0:
             raise ValueError(f"length must be a number of samples, not {length}.")
         is_factory = callable(obj) and not _is_iterable(obj)
-        self._feed = _Factory(obj, sharded, batched) if is_factory else feed_for(obj, sharded)
+        self._feed = _Factory(obj, sharded, batched) if is_factory else _feed_for(obj, sharded)
         self._batched = self._feed.batched if batched is None else batched
         self._checked = sharded is not False
         self._history = _History()
@@ -81,9 +84,11 @@ class _StreamReader(ShardedSourceReader[Stream]):
         return self._feed.obj
 
     def traits(self) -> Traits:
-        split: Any = "own" if self._feed.splits else "replicated"
+        feed = self._feed
         return Traits(
-            split=split, batched=self._batched, one_reader=self._feed.exclusive or self._feed.one_shot
+            split="own" if feed.splits else "replicated",
+            batched=self._batched,
+            one_reader=feed.exclusive or feed.one_shot,
         )
 
     def for_epoch(self, epoch: Epoch) -> ShardedReader:
@@ -105,7 +110,7 @@ class _StreamReader(ShardedSourceReader[Stream]):
             raise RuntimeError(self._used_up())
         cursor = cursor or {"records": 0}
         turn = history.begin(feed.exclusive)
-        kept_through_forks = thread_locals()
+        kept_through_forks = _thread_locals()
         with turn():
             current = feed.open(self._epoch, from_plain(cursor.get("state")))
         trail = _Trail()
@@ -126,7 +131,7 @@ class _StreamReader(ShardedSourceReader[Stream]):
             del kept_through_forks
 
     def _read(
-        self, current: StreamPass, start: dict[str, Any], turn: Callable[[], Any], trail: _Trail
+        self, current: StreamPass, start: dict[str, Any], turn: _Turn, trail: _Trail
     ) -> Iterator[Chunk]:
         copies = Copies(self._name()) if self._feed.may_overwrite else None
         done, most = start["records"], 1 if self._batched else _CHUNK_RECORDS
@@ -215,7 +220,8 @@ class _StreamReader(ShardedSourceReader[Stream]):
         if not isinstance(ref, Mapping):
             return None, None
         url, key = ref.get("__url__"), ref.get("__key__")
-        return redact(url) if isinstance(url, str) else None, key if isinstance(key, str) else None
+        file = redact(url) if isinstance(url, str) else None
+        return file, key if isinstance(key, str) else None
 
     def fingerprint(self) -> str:
         return "a stream"  # each cursor carries a digest, which tells more than could be said here
@@ -224,7 +230,44 @@ class _StreamReader(ShardedSourceReader[Stream]):
         return self._feed.obj
 
 
-def thread_locals() -> list[Any]:
+def is_known_stream(obj: object) -> bool:
+    is_torchs = isinstance(obj, IterableDataset | DataLoader | Iterator)
+    return is_torchs or _is_node(obj) or _is_hugging_face(obj) or _is_webdataset(obj)
+
+
+def _is_node(obj: object) -> bool:
+    return any(is_instance(obj, "torchdata.nodes", name) for name in ("BaseNode", "Loader"))
+
+
+def _is_hugging_face(obj: object) -> bool:
+    return is_instance(obj, "datasets", "IterableDataset")
+
+
+def _is_webdataset(obj: object) -> bool:
+    return any(is_instance(obj, "webdataset", name) for name in ("DataPipeline", "RandomMix", "RoundRobin"))
+
+
+def _feed_for(obj: Any, sharded: bool | None) -> Feed:
+    """Two of the feeds' modules import their library, which may not be installed."""
+    is_loader = isinstance(obj, DataLoader)
+    if _is_webdataset(obj.dataset if is_loader and is_plain(obj) else obj):
+        from flash_data.sources.streams.webdataset import WebDatasetFeed
+
+        return WebDatasetFeed(obj, sharded)
+    if is_loader:
+        return loader_feed(obj, sharded, _feed_for)
+    if isinstance(obj, IterDataPipe):
+        return DataPipeFeed(obj, sharded)
+    if _is_node(obj):
+        return NodeFeed(obj, sharded)
+    if _is_hugging_face(obj):
+        from flash_data.sources.streams.huggingface import HuggingFaceFeed
+
+        return HuggingFaceFeed(obj, sharded)
+    return Feed(obj, sharded)
+
+
+def _thread_locals() -> list[Any]:
     """What PyAV keeps for each thread. A stream forks from a reading thread, and would free the others'.
 
     That includes a converter, whose end waits for threads that a forked process does not have.
@@ -273,7 +316,7 @@ def arguments_of(function: Callable[..., Any]) -> list[str]:
     except ValueError:
         return []
     bound = getattr(function, "keywords", None) or {}  # what a partial has fixed stays fixed
-    wanted = [name for name in FACTORY_ARGUMENTS if name in parameters and name not in bound]
+    wanted = [name for name in _FACTORY_ARGUMENTS if name in parameters and name not in bound]
     missing = [
         name
         for name, parameter in parameters.items()
@@ -284,7 +327,7 @@ def arguments_of(function: Callable[..., Any]) -> list[str]:
     if missing:
         raise TypeError(
             f"{getattr(function, '__qualname__', function)} needs {', '.join(missing)}, but is given only "
-            f"{', '.join(FACTORY_ARGUMENTS)}. Fix the others with functools.partial."
+            f"{', '.join(_FACTORY_ARGUMENTS)}. Fix the others with functools.partial."
         )
     return wanted
 
@@ -313,7 +356,7 @@ class _Factory(Feed):
             made = map(made.__getitem__, range(len(made)))
         if not _is_iterable(made) or isinstance(made, str | bytes | Mapping):
             raise TypeError(f"{self.obj!r} must return an iterable of samples, not {made!r:.80}.")
-        feed = feed_for(made, self.splits)
+        feed = _feed_for(made, self.splits)
         if feed.batched and not self._told_batched:
             raise ValueError(f"{self.obj!r} makes a stream of batches. Say so: fd.Stream(..., batched=True).")
         if type(feed).load is Feed.load:
@@ -337,7 +380,7 @@ class _History:
     def __reduce__(self) -> tuple[Any, ...]:
         return _History, ()
 
-    def begin(self, exclusive: bool) -> Callable[[], Any]:
+    def begin(self, exclusive: bool) -> _Turn:
         """Count a pass. It touches the stream only inside the context that the result makes."""
         with self._lock:
             self.passes += 1

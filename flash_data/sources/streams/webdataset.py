@@ -66,6 +66,7 @@ class WebDatasetFeed(Feed):
                 self.batched = True
             elif _name(stage) in ("_unbatched", "_unlisted"):
                 self.batched = False
+        self.batched |= isinstance(obj, DataLoader)
         self._is_raw = not self.batched and all(map(_leaves_members, stages))
 
     def open(self, epoch: Epoch, state: Any) -> StreamPass:
@@ -99,9 +100,8 @@ class WebDatasetFeed(Feed):
         elif isinstance(stage, wds.detshuffle):
             return wds.detshuffle(stage.bufsize, stage.initial, seed=key)
         elif _name(stage) == "_shuffle":
-            return type(stage)(
-                stage.f, *stage.args[:2], **stage.kw | {"rng": random.Random(key), "seed": None}
-            )
+            options = stage.kw | {"rng": random.Random(key), "seed": None}
+            return type(stage)(stage.f, *stage.args[:2], **options)
         return stage
 
     def _pipeline(self, pipeline: Any, split: bool, epoch: Epoch, numbers: Iterator[int]) -> Any:
