@@ -4,8 +4,7 @@ from flash_data.core.chain import Chain
 from flash_data.core.placement import Placement
 from flash_data.core.reader import Chunk, Epoch, IndexedReader, Reader, ShardedReader, Spread, Traits
 from flash_data.sources.base import IndexedSourceReader, ShardedSourceReader
-from flash_data.sources.records.reader import FilePart
-from flash_data.sources.records.source import RecordFiles
+from flash_data.sources.shards.records import FilePart, RecordFiles
 from flash_data.support.randomness import uniforms
 
 __all__ = [

@@ -300,9 +300,6 @@ class Reader:
         """Changes when a saved position would mean other samples, but not when the data is only moved."""
         raise NotImplementedError
 
-    def toggle_sizes(self) -> None:
-        """Learn or forget the shards' sizes, which a checkpoint made on other storage may or may not know."""
-
     def owner(self) -> object:
         """The object whose class a cache key covers, and with which a cache in memory lives."""
         return self

@@ -29,6 +29,7 @@ from flash_data.loading.run.shuffle_quality import ShuffleQuality
 from flash_data.loading.run.work import BatchMaker, BatchResult
 from flash_data.loading.setup import Workforce, set_up
 from flash_data.loading.tasks import GivenTask
+from flash_data.sources.shards.records import toggle_sizes
 from flash_data.support.counters import collecting
 from flash_data.support.moment import Moment, at
 from flash_data.support.randomness import for_repeats
@@ -108,7 +109,7 @@ class Engine:
         """A saved position, once it is known to fit the data; or else a new epoch, if that is allowed."""
         for _ in range(2):  # the second turn undoes the first, if that did not help
             if identity.data != self.identity.data:
-                self._reader.toggle_sizes()
+                toggle_sizes(self._reader)
                 del self.identity
         changes = self.identity.differences(identity)
         if position.shards is not None and not changes:

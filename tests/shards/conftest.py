@@ -2,7 +2,7 @@ import pytest
 
 from flash_data.codecs.tar import samples
 from flash_data.io import transfer
-from flash_data.sources.shards import parts
+from flash_data.sources.shards import counts, webdataset
 from tests.support.servers import s3_server
 
 
@@ -18,8 +18,8 @@ def parser(request, monkeypatch):
 @pytest.fixture
 def large(monkeypatch):
     """No data counts as so small that it is surveyed first."""
-    monkeypatch.setattr(parts, "QUICK_LOOK_BYTES", 0)
-    monkeypatch.setattr(parts, "_SMALL_REMOTE_BYTES", 0)
+    monkeypatch.setattr(counts, "QUICK_LOOK_BYTES", 0)
+    monkeypatch.setattr(webdataset, "SMALL_REMOTE_BYTES", 0)
 
 
 @pytest.fixture(autouse=True)

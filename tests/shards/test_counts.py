@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 
 import flash_data as fd
-from flash_data.codecs.tar.index import INDEX_NAME
 from flash_data.sources.shards import counts as shard_counts
+from flash_data.sources.shards.counts import INDEX_NAME
 from tests.support.servers import FileServer
 from tests.support.shards import write_shards
 

@@ -19,7 +19,7 @@ from pathlib import Path
 
 import numpy as np
 
-from flash_data.codecs.tar import adjacency, blocks, samples
+from flash_data.codecs.tar import blocks, samples, survey
 from flash_data.errors import DataError
 from flash_data.sources.shards.webdataset import WebDataset
 
@@ -154,7 +154,7 @@ def damaged_archive(rng):
 def outcome(source, scan):
     """The records with their sizes, and the error if there is one."""
     built, samples.native_scan = samples.native_scan, scan
-    adjacency._survey.cache_clear()
+    survey._survey.cache_clear()
     found = []
     try:
         for chunk in source.make_reader().chunks(0, None):

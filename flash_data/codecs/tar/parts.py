@@ -17,22 +17,19 @@ from itertools import islice
 from typing import Any, BinaryIO, NamedTuple
 
 from flash_data.codecs.tar import headers
-from flash_data.codecs.tar.adjacency import any_apart
 from flash_data.codecs.tar.blocks import Blocks
 from flash_data.codecs.tar.headers import tar_compression
-from flash_data.codecs.tar.names import Dots, Kind, Misgrouped, decoded, split_name
+from flash_data.codecs.tar.names import Kind, Misgrouped, decoded, split_name
 from flash_data.codecs.tar.samples import Parser
-from flash_data.codecs.tar.survey import ShardFile, TarSurvey, head_of, lock_of, survey
+from flash_data.codecs.tar.survey import ShardFile, TarSurvey, any_apart, head_of, lock_of, survey
 from flash_data.errors import DataError
 from flash_data.io import remote
 from flash_data.io.compression import Decompressed
 from flash_data.io.local import LocalFile
-from flash_data.io.shard_cache import ShardCache
-from flash_data.io.transfer import Download, RandomAccess
-from flash_data.io.transports import Options
+from flash_data.io.transfer import RandomAccess
 from flash_data.support.locks import Lock
 
-_HEAD_BYTES = 64 << 10
+HEAD_BYTES = 64 << 10
 _REMOTE_BUFFER = 512 << 10
 _LOCAL_BUFFER = 16 << 10
 _SEARCH_BYTES = 64 << 10
@@ -65,20 +62,11 @@ class ShardMap:
         kinds: Those of its first samples, once it has been cut.
     """
 
-    def __init__(self, url: str, options: Options, dots: Dots, cache: ShardCache | None) -> None:
-        if remote.is_local(url):
-            with remote.local_errors(url):
-                file = LocalFile(url)
-                head, self.info, self.seeks = file.read(_HEAD_BYTES), file.info, True
-        else:
-            download = Download(url, options, 0, _HEAD_BYTES)  # a copy would not tell whether it seeks
-            head = download.read_all()
-            assert download.info is not None
-            self.info, self.seeks = download.info, download.seeks
+    def __init__(self, shard: ShardFile, head: bytes, seeks: bool | None) -> None:
+        self._shard, self.info, self.seeks = shard, shard.info, seeks
         self.compression = tar_compression(head)
         self.record_bytes = _largest_member(head, self.compression)
         self.kinds: set[Kind] = set()
-        self._shard = ShardFile(url, self.info, dots, options, cache)
         self._starts: dict[tuple[int, TarCut], int | None] = {}
         self._searching: dict[int, Lock] = {}  # by the part whose start is read
         self._key_patterns: set[bytes] | None = None
@@ -269,13 +257,11 @@ def _next_header(file: BinaryIO, offset: int, limit: int) -> int | None:
 
 
 def _largest_member(head: bytes, compression: str | None) -> int:
-    stream = io.BytesIO(head)
-    blocks, largest = (
-        Blocks(Decompressed(stream, compression) if compression else stream, buffer_bytes=_HEAD_BYTES),
-        0,
-    )
+    stored = io.BytesIO(head)
+    blocks = Blocks(Decompressed(stored, compression) if compression else stored, buffer_bytes=HEAD_BYTES)
+    largest = 0
     with contextlib.suppress(DataError):
-        while blocks.offset < _HEAD_BYTES and (entry := headers.peek_entry(blocks)):
+        while blocks.offset < HEAD_BYTES and (entry := headers.peek_entry(blocks)):
             largest = max(largest, entry.size)
-            blocks.skip(min(_HEAD_BYTES, entry.headers + headers.padded(entry.size)))
+            blocks.skip(min(HEAD_BYTES, entry.headers + headers.padded(entry.size)))
     return largest

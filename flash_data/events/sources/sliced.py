@@ -278,9 +278,6 @@ class SlicedShards(StreamedSlices):
     def has_steady_shards(self) -> bool:
         return self.inner.has_steady_shards()
 
-    def toggle_sizes(self) -> None:
-        self.inner.toggle_sizes()
-
     def digest(self, record: SliceRecord) -> str | None:
         data, _, start, end, number, _, _ = record
         return f"{(start, end, number)} {len(data)} {data[:64].hex()}"

@@ -121,10 +121,6 @@ class MixReader(Reader):
         rule = "" if self.weights is None else f" by {np.round(self.weights, 6).tolist()} until {self._until}"
         return f"a mix of ({'; '.join(part.fingerprint() for part in self.parts)}){rule}"
 
-    def toggle_sizes(self) -> None:
-        for part in self.parts:
-            part.toggle_sizes()
-
     def cache_key(self) -> object:
         return [part.cache_key() for part in self.parts]
 

@@ -56,9 +56,6 @@ class Wrapper(Reader):
     def fingerprint(self) -> str:
         return self.inner.fingerprint()
 
-    def toggle_sizes(self) -> None:
-        self.inner.toggle_sizes()
-
     def cache_key(self) -> object:
         return self.inner.cache_key()
 

@@ -1,1 +1,1 @@
-"""Tar shards as a source."""
+"""Files of records: `RecordFiles`, and tar, MDS and TFRecord on top of it."""

@@ -1,28 +1,41 @@
-"""How many samples a set of tar shards has. Every choice depends on the files alone, so all ranks agree."""
+"""Tar shards' numbers of samples: counted, or from our index file, `sizes.json` or DALI's `.idx` files.
+
+Every choice depends on the files alone, so all ranks agree.
+"""
 
 from __future__ import annotations
 
+import hashlib
+import json
 import logging
 import os
+import re
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
-from typing import NamedTuple
+from pathlib import Path
+from typing import Any, NamedTuple
 
-from flash_data.codecs.tar import index
-from flash_data.codecs.tar.headers import tar_compression
-from flash_data.codecs.tar.index import Stated
+from flash_data.codecs.tar.headers import BLOCK, padded, tar_compression
 from flash_data.codecs.tar.shard import Settings, ShardReader, count_samples
+from flash_data.codecs.text import parse_json
 from flash_data.errors import DataError
 from flash_data.io import remote
 from flash_data.io.patterns import File
-from flash_data.io.transfer import Interrupted
+from flash_data.io.transfer import Interrupted, Unavailable
 from flash_data.io.urls import basename, is_http, is_local, is_pipe, join, parent, redact
 
 QUICK_LOOK_BYTES = 64 << 20
 QUICK_LOOK_SHARDS = 256
 _COMPRESSED_WEIGHT = 16  # unpacking is that much slower than reading headers
 _REMOTE_FOLDERS = 8
+INDEX_NAME = "flash-data-index.json"
+FORMAT = "flash-data-index"
+VERSION = 1
+_MAX_BYTES = 256 << 20
+_HEAD_BYTES = 200
+_TAIL_BYTES = 32 << 10
+_CHECKED_LOCAL = 32
 _log = logging.getLogger("flash_data")
 
 
@@ -47,7 +60,7 @@ def known_counts(files: Sequence[File], settings: Settings) -> dict[str, Stated]
         return None
     counts: dict[str, Stated] = {}
     for folder, inside in folders.items():
-        stated = index.stated_counts(folder, inside, settings)
+        stated = _stated_counts(folder, inside, settings)
         if stated is None or not _spot_check(inside, stated, settings):
             return None
         counts.update(zip((file.url for file in inside), stated, strict=True))
@@ -71,12 +84,10 @@ def index_shards(
     if write:
         _check_writable(folders, output)
         for folder in folders:
-            index.check_replaceable(output or join(folder, index.INDEX_NAME), settings)
+            _check_replaceable(output or join(folder, INDEX_NAME), settings)
     entries = _count_all(files, settings, workers, progress)
     written = [
-        index.write_index(
-            folder, {basename(file.url): entries[file.url] for file in inside}, settings, output
-        )
+        _write_index(folder, {basename(file.url): entries[file.url] for file in inside}, settings, output)
         for folder, inside in (folders if write else {}).items()
     ]
     counts: dict[str, int] = {}
@@ -106,7 +117,7 @@ def _count_all(
         finally:
             readers.discard(reader)
             reader.close()
-        return {"samples": samples} if is_pipe(file.url) else index.entry_for(file, samples, settings)
+        return {"samples": samples} if is_pipe(file.url) else _entry_for(file, samples, settings)
 
     entries = {}
     with ThreadPoolExecutor(workers or min(16, 2 * (os.cpu_count() or 1))) as pool:
@@ -138,7 +149,7 @@ def _check_writable(folders: dict[str, list[File]], output: str | None) -> None:
             raise DataError(
                 "an index cannot be written here",
                 file=redact(place),
-                fix=f"give another output file, and put it beside the shards as {index.INDEX_NAME}",
+                fix=f"give another output file, and put it beside the shards as {INDEX_NAME}",
             )
     if output and len(folders) > 1:
         raise DataError("an index describes the shards of one folder", fix="index one folder at a time")
@@ -166,7 +177,7 @@ def _is_small(files: Sequence[File]) -> bool:
 def _spot_check(files: Sequence[File], stated: Sequence[Stated], settings: Settings) -> bool:
     """`sizes.json` and `.idx` files say little about their shards, so count the smallest if that is quick."""
     file, claim = min(zip(files, stated, strict=True), key=lambda pair: pair[0].info.size or 0)
-    if claim.origin.endswith(index.INDEX_NAME) or not _is_small([file]):
+    if claim.origin.endswith(INDEX_NAME) or not _is_small([file]):
         return True
     try:
         found = count_samples(file.url, settings)
@@ -178,3 +189,202 @@ def _spot_check(files: Sequence[File], stated: Sequence[Stated], settings: Setti
             *(claim.origin, basename(file.url), claim.samples, found),
         )
     return found == claim.samples
+
+
+class Stated(NamedTuple):
+    """A shard's number of samples, and who says so."""
+
+    samples: int
+    origin: str
+
+
+class _Unusable(Exception):
+    """Counts that must not be believed."""
+
+
+def _stated_counts(folder: str, files: Sequence[File], settings: Settings) -> list[Stated] | None:
+    """The counts of shards in one folder, from the first kind of file that fits them all."""
+    readers: list[Callable[..., list[Stated] | None]] = [_from_index, _from_sizes]
+    for read in [*readers, _from_dali] if is_local(folder) else readers:
+        try:
+            if counts := read(folder, files, settings):
+                return counts
+        except _Unusable as reason:
+            _log.warning("Not using %s. Run `flash-data index` on the shards to count them again.", reason)
+            return None
+    return None
+
+
+def _entry_for(file: File, samples: int, settings: Settings) -> dict[str, Any]:
+    info = remote.stat(file.url, options=settings.options) if file.info.size is None else file.info
+    entry: dict[str, Any] = {"samples": samples, "bytes": info.size}
+    if is_local(file.url):
+        entry["tail"] = _tail_digest(file.url)
+    if settings.dots == "key":
+        entry["dots"] = "key"
+    return entry
+
+
+def _write_index(
+    folder: str, entries: Mapping[str, Any], settings: Settings, output: str | None = None
+) -> str:
+    """Add to the folder's index, keeping other shards' entries. Returns where it was written."""
+    url = output or join(folder, INDEX_NAME)
+    try:
+        earlier = _entries(url, settings) or {}
+    except _Unusable:
+        earlier = {}
+    shards = dict(sorted({**earlier, **entries}.items()))
+    data = json.dumps({"format": FORMAT, "version": VERSION, "shards": shards}, indent=1).encode() + b"\n"
+    remote.write_bytes(url, data, options=settings.options)
+    return redact(url)
+
+
+def _check_replaceable(url: str, settings: Settings) -> None:
+    try:
+        head = remote.read_bytes(url, _HEAD_BYTES, options=settings.options)
+    except Unavailable:
+        if not is_local(url) or not os.path.lexists(remote.local_path(url)):
+            return
+        head = b""
+    if not re.match(rb'\s*\{.*"format"\s*:\s*"%s"' % FORMAT.encode(), head, re.DOTALL):
+        raise DataError(
+            "this file is not an index, so it is not replaced",
+            file=redact(url),
+            fix="choose another output, or remove it yourself",
+        )
+
+
+def _evenly_spaced(items: Sequence[Any], most: int) -> list[Any]:
+    """Evenly spaced items, the first and the last among them."""
+    if len(items) <= most:
+        return list(items)
+    return [items[step * (len(items) - 1) // (most - 1)] for step in range(most)]
+
+
+def _read_json(url: str, settings: Settings) -> Any:
+    try:
+        data = remote.read_bytes(url, _MAX_BYTES, options=settings.options)
+    except Unavailable:  # a passing fault is raised instead, or ranks could come to different answers
+        return None
+    try:
+        return parse_json(data)
+    except DataError as error:
+        raise _Unusable(f"{redact(url)}: {error.cause}") from None
+
+
+def _entries(url: str, settings: Settings) -> dict[str, Any] | None:
+    index = _read_json(url, settings)
+    if index is None:
+        return None
+    if not isinstance(index, dict) or index.get("format") != FORMAT or type(index.get("version")) is not int:
+        raise _Unusable(f"{redact(url)}: it is not an index")
+    if index["version"] > VERSION:
+        raise DataError(
+            f"the index has format version {index['version']}, and this release reads up to {VERSION}",
+            file=redact(url),
+            fix="upgrade flash-data, or delete the index",
+        )
+    shards = index.get("shards")
+    if not isinstance(shards, dict) or not all(isinstance(entry, dict) for entry in shards.values()):
+        raise _Unusable(f"{redact(url)}: it is damaged")
+    return shards
+
+
+def _from_index(folder: str, files: Sequence[File], settings: Settings) -> list[Stated] | None:
+    url = join(folder, INDEX_NAME)
+    entries, name = _entries(url, settings), redact(url)
+    if entries is None or not any(basename(file.url) in entries for file in files):
+        return None
+    checked = {file.url for file in _evenly_spaced(files, _CHECKED_LOCAL if is_local(folder) else 2)}
+    counts = []
+    for file in files:
+        shard, size = basename(file.url), file.info.size
+        entry = entries.get(shard, {})
+        counts.append(Stated(_count(entry.get("samples"), name, shard), name))
+        if size is None and file.url in checked:
+            size = remote.stat(file.url, options=settings.options).size
+        changed = None not in (size, entry.get("bytes")) and size != entry["bytes"]
+        if not changed and "tail" in entry and file.url in checked and is_local(folder):
+            changed = entry["tail"] != _tail_digest(file.url)  # tar pads, so equal sizes prove little
+        if changed:
+            raise _Unusable(f"{name}: {shard} has changed since it was counted")
+        if (entry.get("dots") == "key") != (settings.dots == "key"):
+            raise _Unusable(f"{name}: {shard} was counted with another setting of dots")
+    return counts
+
+
+def _from_sizes(folder: str, files: Sequence[File], settings: Settings) -> list[Stated] | None:
+    url = join(folder, "sizes.json")
+    sizes, name = _read_json(url, settings), redact(url)
+    if sizes is None:
+        return None
+    if not isinstance(sizes, dict):
+        raise _Unusable(f"{name}: it does not map shards' names to counts")
+    by_name = {re.split(r"[/\\]", path)[-1]: count for path, count in sizes.items()}
+    if len(by_name) < len(sizes):
+        by_name = sizes
+    counts = []
+    for file in files:
+        shard = basename(file.url)
+        counts.append(Stated(_count(by_name.get(shard), name, shard), name))
+        if shard.endswith(".tar") and counts[-1].samples * BLOCK > (file.info.size or float("inf")):
+            raise _Unusable(f"{name}: {shard} is too small for {counts[-1].samples} samples")
+    return counts
+
+
+def _from_dali(folder: str, files: Sequence[File], settings: Settings) -> list[Stated] | None:
+    counts = []
+    for file in files:
+        shard = Path(file.url)
+        path = next(filter(_is_text, (shard.with_suffix(".idx"), Path(f"{shard}.idx"))), None)
+        if path is None or settings.dots == "key":
+            return None
+        first = re.match(rb"v1\.[012] (\d{1,18})\s", remote.read_bytes(path, 64))
+        if first is None:
+            raise _Unusable(f"{path}: it is not a DALI index of version 1.0 to 1.2")
+        if int(first[1]) and not _ends_where_stated(path, file):
+            raise _Unusable(f"{path}: {shard.name} has changed since it was counted")
+        counts.append(Stated(int(first[1]), str(path)))
+    return counts
+
+
+def _is_text(path: Path) -> bool:
+    """Energon gives its own index the same name. It holds 64-bit offsets, and so zero bytes."""
+    return path.is_file() and b"\0" not in remote.read_bytes(path, 8)
+
+
+def _ends_where_stated(index: Path, file: File) -> bool:
+    """A DALI index has a line for each sample, with the extension, offset and size of each member."""
+    last_line = _tail(str(index)).rstrip().rpartition(b"\n")[2]
+    members = re.findall(rb" (\d{1,18}) (\d{1,18})(?= |$)", last_line)
+    if not members:
+        return False
+    offset, size = map(int, members[-1])
+    end = offset + padded(size)
+    if offset < BLOCK or end + 2 * BLOCK > (file.info.size or 0):
+        return False
+    with remote.open_seekable(file.url) as shard:
+        shard.seek(end - 1)
+        after = shard.read(1 + _TAIL_BYTES)[1:]
+        shard.seek(offset - BLOCK + 124)
+        stated = shard.read(11)
+    return stated.strip(b" \0").lstrip(b"0") == (b"%o" % size).lstrip(b"0") and not after.strip(b"\0")
+
+
+def _count(value: Any, origin: str, shard: str) -> int:
+    if isinstance(value, str) and re.fullmatch(r"[0-9]{1,18}", value.strip()):
+        value = int(value)
+    if type(value) not in (int, float) or not 0 <= value < 1 << 53 or value != int(value):
+        raise _Unusable(f"{origin}: it has no count for {shard}")
+    return int(value)
+
+
+def _tail(path: str) -> bytes:
+    with remote.open_seekable(path) as file:
+        file.seek(max(0, file.seek(0, os.SEEK_END) - _TAIL_BYTES))
+        return file.read()
+
+
+def _tail_digest(path: str) -> str:
+    return hashlib.sha256(_tail(path)).hexdigest()[:16]

@@ -25,9 +25,7 @@ from flash_data.core.info import Info
 from flash_data.core.reader import Shard
 from flash_data.errors import DataError
 from flash_data.sources.paths import Probe
-from flash_data.sources.records.reader import FilePart
-from flash_data.sources.records.source import RecordFiles
-from flash_data.sources.shards.reading import take
+from flash_data.sources.shards.records import FilePart, RecordFiles, take
 
 Layout = tuple[tuple[str, str, int | None], ...]  # each column's name, encoding and fixed size
 _INDEX = re.compile(r"(^|[/\\])index\.json(?=$|\?|::)")

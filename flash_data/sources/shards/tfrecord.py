@@ -27,9 +27,7 @@ from flash_data.errors import DataError, Unskippable
 from flash_data.io import patterns
 from flash_data.io.urls import basename, join, parent, redact, split_tail
 from flash_data.sources.paths import Probe
-from flash_data.sources.records.reader import FilePart
-from flash_data.sources.records.source import RecordFiles
-from flash_data.sources.shards.reading import take
+from flash_data.sources.shards.records import FilePart, RecordFiles, take
 from flash_data.support.optional import require
 
 _HEADER, _FOOTER = 12, 4

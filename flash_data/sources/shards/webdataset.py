@@ -5,41 +5,44 @@ from __future__ import annotations
 import contextlib
 import functools
 import re
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+import time
+from collections.abc import Iterator, Sequence
 from operator import itemgetter
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, NoReturn
+from typing import Any, Literal
 
 from flash_data.codecs.tar import fields
-from flash_data.codecs.tar.index import Stated
-from flash_data.codecs.tar.names import field_parts
+from flash_data.codecs.tar.names import Kind, field_parts
+from flash_data.codecs.tar.parts import HEAD_BYTES, ShardMap, TarCut
 from flash_data.codecs.tar.samples import Record
-from flash_data.codecs.tar.shard import Settings, ShardReader, looks_like_tar
+from flash_data.codecs.tar.shard import Reading, Settings, ShardReader, TarCursor, looks_like_tar
+from flash_data.codecs.tar.survey import ShardFile
 from flash_data.core.batch import Batch
 from flash_data.core.image import EncodedImage
 from flash_data.core.reader import Chunk, Epoch, Location, Shard, Spread
-from flash_data.errors import DataError, Unkeyable
+from flash_data.errors import DataError
 from flash_data.io import patterns, remote
 from flash_data.io.patterns import File
 from flash_data.io.shard_cache import cache_for
-from flash_data.io.urls import basename, identity, is_local, is_pipe, redact
-from flash_data.sources.base import ShardedSource, ShardedSourceReader, checked_classes, checked_length
-from flash_data.sources.shards.counts import Indexed, index_shards, known_counts
-from flash_data.sources.shards.parts import TarPass, TarShards
-from flash_data.support.optional import built_in
-from flash_data.support.randomness import key_of
-
-if TYPE_CHECKING:
-    from flash_data.sources.paths import Probe
+from flash_data.io.transfer import Changed, changed
+from flash_data.io.transports import FileInfo
+from flash_data.io.urls import basename, is_local, is_pipe, redact
+from flash_data.sources.base import checked_classes, checked_length
+from flash_data.sources.paths import Probe
+from flash_data.sources.shards import counts
+from flash_data.sources.shards.records import FilesReader, RecordFiles
+from flash_data.sources.shards.storage import FileLook, RecordStorage, reads_in_steps
+from flash_data.support.locks import Lock
 
 _SHARD_NAME = re.compile(r"\.(tar(\.(gz|bz2|xz|zst|zstd|lz4))?|tgz|tbz2?|txz|tzst)$", re.IGNORECASE)
 _COMPANION_NAME = re.compile(r"\.(idx|json|jsonl|parquet|txt|csv|md|ya?ml|md5|sha\d*|lock)$", re.IGNORECASE)
 _SNIFFED_FILES = 16
+_LANES_OF_COMMANDS = 16
+SMALL_REMOTE_BYTES = 16 << 20
+_looking = [Lock() for _ in range(64)]
 
 
-@built_in
-class WebDataset(ShardedSource):
+class WebDataset(RecordFiles):
     """Samples from tar shards, in which adjacent files with the same name before the dot form one sample.
 
     A sample is a dict of `__key__`, `__url__` and one field for each lower-cased extension. `cls` is an int,
@@ -62,6 +65,8 @@ class WebDataset(ShardedSource):
         shard_cache_bytes: Its size limit. By default half of the free space.
     """
 
+    can_cut = on_threads = True
+
     def __init__(
         self,
         urls: str | Sequence[str | Path] | Path,
@@ -78,31 +83,26 @@ class WebDataset(ShardedSource):
         if dots not in ("auto", "field", "key"):
             raise ValueError(f'dots must be "auto", "field" or "key", not {dots!r}.')
         self.length, self.classes = checked_length(length), checked_classes(classes)
-        self._urls = patterns.as_list(urls)
         self._exif = exif
         self._raw = sorted(field.lower().lstrip(".") for field in ([raw] if isinstance(raw, str) else raw))
         cache = cache_for(shard_cache, shard_cache_bytes)
         # Listings give absolute paths and URLs, so only what the user wrote can begin with "pipe:".
         self._settings = Settings(dots, dict(storage_options or {}), cache, run_pipes=True)
-        self._files = _shard_files(self._urls, self._settings)
+        self._files = _shard_files(patterns.as_list(urls), self._settings)
         self._decoders: dict[str, fields.Column] = {}
-        self._tars = TarShards(self._files, self._settings)
-
-    def __repr__(self) -> str:
-        more = f" and {len(self._files) - 1} more" if len(self._files) > 1 else ""
-        return f"WebDataset({redact(self._files[0].url)!r}{more})"
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_decoders": {}}
+        state = {**vars(self), "_decoders": {}}
+        state.pop("_storage", None)  # what was seen of the files would be from another time
+        return state
+
+    @functools.cached_property
+    def _storage(self) -> TarShards:  # type: ignore[override]
+        return TarShards(self._files, self._settings)
 
     def shards(self) -> Sequence[str]:
         """The shards' paths or URLs."""
         return [file.url for file in self._files]
-
-    def read(self, shard: str) -> Iterator[Record]:
-        """The records of one of `shards()`."""
-        for records, _, _ in ShardReader(self._listed[self._listed.index(shard)], self._settings):
-            yield from records
 
     def decode(self, record: Record) -> dict[str, Any]:
         """The sample for a record."""
@@ -138,22 +138,130 @@ class WebDataset(ShardedSource):
         return (lambda column: decode(list(map(fields.gunzip, column)))) if field.endswith(".gz") else decode
 
     @functools.cached_property
-    def _counts(self) -> dict[str, Stated] | None:
-        return known_counts(self._files, self._settings)
+    def _counts(self) -> dict[str, counts.Stated] | None:
+        return counts.known_counts(self._files, self._settings)
 
 
-class _NoVersion:
-    """In a cache key, makes a cache on disk ask for a name."""
+class TarShards(RecordStorage):
+    """Keeps each shard's map. A local shard may be replaced between epochs, and then gets a new one."""
 
-    def __reduce_ex__(self, protocol: object) -> NoReturn:
-        raise Unkeyable("a command's output, or a shard whose server tells no ETag or time")
+    def __init__(self, files: Sequence[File], settings: Settings) -> None:
+        shards = [Shard(file.url, file.info.size) for file in files]
+        states = {number: file.info for number, file in enumerate(files) if is_local(file.url)}
+        super().__init__(shards, states, settings.options, settings.cache)
+        self._settings = settings
+        self.maps: dict[int, ShardMap] = {}
+
+    def map_of(self, number: int) -> ShardMap:
+        with _looking[number % len(_looking)]:  # or the lanes of its parts would each ask the server
+            if (found := self.maps.get(number)) is None:
+                head, info, seeks = self.read_head(number, HEAD_BYTES, None)
+                settings = self._settings
+                shard = ShardFile(self._urls[number], info, settings.dots, settings.options, settings.cache)
+                found = self.maps[number] = ShardMap(shard, head, seeks)
+        return found
+
+    def present_state(self, number: int, began: int) -> FileInfo | None:
+        """That of a local file, which must not have changed since the epoch `began`."""
+        if self._states.get(number, FileInfo()).size is None:
+            return None
+        info = remote.stat(self._urls[number])
+        if info != self._states[number]:
+            if began <= int(info.version or 0) <= time.time_ns():
+                raise changed(self._urls[number])
+            self._states[number] = info
+        if number in self.maps and self.maps[number].info != info:
+            self.maps.pop(number, None)
+        return info
+
+    def are_small(self, info: FileInfo) -> bool:
+        """Whether all the data's headers can be read before the first batch. `info` is one shard's."""
+        size = info.size or 0
+        total = max(size, self._listed_bytes or size * len(self.files))
+        return total <= (counts.QUICK_LOOK_BYTES if self.local else SMALL_REMOTE_BYTES)
+
+    @functools.cached_property
+    def _listed_bytes(self) -> int:
+        return sum(file.size or 0 for file in self.files)
+
+    def can_be_looked_at(self) -> bool:
+        """The output of a command or of a named pipe can be read only once."""
+        return not any(map(is_pipe, self._urls)) and all(
+            info.size is not None for info in self._states.values()
+        )
 
 
-class TarReader(ShardedSourceReader[WebDataset]):
+class TarReader(FilesReader[WebDataset]):
+    """Takes whole runs of records from the tar parser, which is quicker than `records` could be."""
+
+    opens_early = True
+    storage: TarShards
+
     def __init__(self, source: WebDataset, epoch: Epoch | None = None) -> None:
-        super().__init__(source)
-        self._tars = source._tars
-        self._pass = None if epoch is None else TarPass(source._tars, epoch)
+        super().__init__(source, epoch)
+        self._began = time.time_ns()
+        self._states: dict[int, FileInfo | None] = {}  # each file must stay as this epoch first found it
+
+    @functools.cached_property
+    def _cut(self) -> TarCut:
+        cut = None if self.epoch is None else self.epoch.cut
+        # A saved epoch with a bare number was cut under the stricter rule, and must keep its parts.
+        return TarCut(**cut) if isinstance(cut, dict) else TarCut(cut or 1, alike_only=True)
+
+    @property
+    def parts(self) -> int:
+        return self._cut.parts
+
+    def spread_like(self, number: int) -> Spread:
+        if not self.storage.can_be_looked_at():
+            return Spread(_LANES_OF_COMMANDS)
+        found = self.storage.map_of(number)
+        look = FileLook(found.info, found.seeks, found.compression)
+        spread = self.storage.spread_like(look, found.record_bytes, can_cut=True)
+        return spread._replace(cut=spread.cut and {"parts": spread.cut})
+
+    def read_part(self, number: int, part: int, epoch: Epoch, cursor: Any) -> Iterator[Chunk]:
+        try:
+            if (reading := self._reading(number, part, epoch)) is None:
+                return
+            start = TarCursor(*cursor) if cursor else None
+            shard = ShardReader(self.source._files[number].url, self.source._settings, start, reading)
+            with contextlib.closing(self.storage.watched(shard)):
+                yield Chunk([], [])
+                for records, sizes, first in shard:
+                    yield Chunk(records, sizes, None if first is None else list(first))
+        except Changed:
+            self.storage.maps.pop(number, None)  # the next epoch reads the new file
+            raise
+
+    def _reading(self, number: int, part: int, epoch: Epoch) -> Reading | None:
+        """None for a part without samples."""
+        tars = self.storage
+        if number not in self._states:
+            self._states[number] = tars.present_state(number, self._began)
+        info, url = self._states[number], tars.files[number].name
+        span: tuple[int, int | None] | None = (0, None)
+        kinds: set[Kind] = set()
+        if self.parts > 1:
+            found = tars.map_of(number)
+            if info not in (None, found.info):
+                raise changed(url)
+            span = found.span(part, self._cut, tars.are_small(found.info))
+            info, kinds = found.info, found.kinds
+        if part == 0 and info is not None and is_local(url) and tars.are_small(info):
+            tars.map_of(number).check_grouping()
+        return None if span is None else Reading(span, info, epoch.buffer_bytes, reads_in_steps(epoch), kinds)
+
+    def check_count(self, number: int, cursor: Any, count: int) -> None:
+        relied_on = vars(self.source).get("_counts") or {}
+        stated = relied_on.get(self.storage.files[number].name)
+        count += TarCursor(*cursor or ()).samples
+        if stated is not None and count != stated.samples:
+            raise DataError(
+                f"the shard has {count} samples, but {stated.origin} says {stated.samples}, "
+                "so len() was wrong",
+                fix="run `flash-data index` on the shards",
+            )
 
     def load(self, refs: Any) -> Sequence[Any]:
         if type(self.source).decode is not WebDataset.decode or len(refs) < 2:
@@ -169,59 +277,33 @@ class TarReader(ShardedSourceReader[WebDataset]):
                 return Batch(columns, len(refs))
         return super().load(refs)
 
-    def spread(self) -> Spread:
-        return self._tars.spread()
-
-    def for_epoch(self, epoch: Epoch) -> TarReader:
-        return TarReader(self.source, epoch)
-
-    def has_steady_shards(self) -> bool:
-        return True
-
-    def shards(self) -> Sequence[Shard]:
-        return self._tars.shards(None) if self._pass is None else self._pass.shards
-
-    def chunks(self, index: int, cursor: Any) -> Iterator[Chunk]:
-        counts = vars(self.source).get("_counts") or {}  # only those that have been relied on
-        return (self._pass or TarPass(self._tars, Epoch())).chunks(index, cursor, counts)
-
-    def toggle_sizes(self) -> None:
-        self._tars.toggle_sizes()
-
     def count(self) -> int | None:
         source = self.source
         if source.length is not None or source._counts is None:
             return source.length
-        return sum(source._counts[file.url].samples for file in self._tars.files)
+        return sum(source._counts[file.url].samples for file in self.source._files)
 
-    def index(self, **how: Any) -> Indexed:
+    def index(self, **how: Any) -> counts.Indexed:
         """Count the shards and write their index. Takes the options of `index_shards`."""
         vars(self.source).pop("_counts", None)
-        return index_shards(self._tars.files, self._tars.settings, **how)
+        return counts.index_shards(self.source._files, self.source._settings, **how)
 
     def locate(self, ref: Record) -> Location:
         return ref[0], ref[1]
 
     def fingerprint(self) -> str:
-        return super().fingerprint() + (" dots in keys" if self._tars.settings.dots == "key" else "")
+        return super().fingerprint() + (" dots in keys" if self.source._settings.dots == "key" else "")
 
     def cache_key(self) -> object:
-        source, files, settings = self.source, self._tars.files, self._tars.settings
-
-        def state(file: File) -> tuple[Any, ...]:
-            known = is_pipe(file.url) or (file.info.version and not is_local(file.url))
-            info = file.info if known else remote.stat(file.url, options=settings.options)
-            version = info.version if info.version and info.size is not None else _NoVersion()
-            return f"{key_of(identity(file.url)):016x}", info.size, version
-
-        with ThreadPoolExecutor(16) as pool:
-            mapper: Callable[..., Iterator[Any]] = map if all(is_local(f.url) for f in files) else pool.map
-            states = list(mapper(state, files))
+        source = self.source
+        listed = {
+            number: file.info
+            for number, file in enumerate(source._files)
+            if is_pipe(file.url) or (file.info.version and not is_local(file.url))
+        }
         own = None if type(source).decode is WebDataset.decode else type(source).decode
-        return "WebDataset", states, settings.dots == "key", source._exif, source._raw, source.classes, own
-
-    def close(self) -> None:
-        self._tars.interrupt()
+        settings = source._settings.dots == "key", source._exif, source._raw, source.classes
+        return "WebDataset", self.storage.versions(listed), settings, own
 
 
 def open_probe(probe: Probe) -> WebDataset | None:
