@@ -5,8 +5,8 @@ from __future__ import annotations
 import os
 from pathlib import Path
 
+from flash_data.cache.key import Preparation
 from flash_data.cache.place import Place, Section, SharedMemory
-from flash_data.cache.preparation import Preparation
 from flash_data.cache.readers import (
     Cached,
     CachedByContent,

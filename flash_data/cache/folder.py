@@ -14,13 +14,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from flash_data.cache.store import NOT_A_SAMPLE, ROW_BYTES, DiskSegment, Store, shared
+from flash_data.cache.store import COLUMNS, ID, NOT_A_SAMPLE, ROW_BYTES, DiskSegment, Store, shared
 from flash_data.errors import DataError
 from flash_data.support import host, locks
 from flash_data.support.randomness import key_of
 
 FORMAT = "flash_data.cache"
-VERSION = 2
+VERSION = 3
 MANIFEST = "manifest.json"
 _INDEX = re.compile(r"index(|-[0-9a-f]{16})\.bin")
 _OURS = re.compile(
@@ -72,24 +72,25 @@ def list_caches(path: str | Path) -> list[CacheInfo]:
     for folder in Path(path).expanduser().iterdir():
         if is_cache(folder):
             with suppress(OSError):  # being cleared, or another user's
-                files = {file.name: file.stat() for file in _files_of(folder)}
-                rows = [
-                    np.fromfile(folder / name, "<u8", file.st_size // ROW_BYTES * 6)[::6]
-                    for name, file in files.items()
-                    if _INDEX.fullmatch(name)
-                ]
-                ids = np.concatenate([np.empty(0, "<u8"), *rows])
-                found.append(
-                    CacheInfo(
-                        folder,
-                        folder.name,
-                        str((_read_manifest(folder) or {}).get("description", "damaged")),
-                        int((np.unique(ids) < NOT_A_SAMPLE).sum()),
-                        sum(file.st_size for file in files.values()),
-                        max(file.st_mtime for file in files.values()),
-                    )
-                )
+                found.append(_described(folder))
     return sorted(found, key=lambda info: -info.used)
+
+
+def _described(folder: Path) -> CacheInfo:
+    files = {file: file.stat() for file in _files_of(folder)}
+    ids = [np.empty(0, "<u8")]
+    for file, status in files.items():
+        if _INDEX.fullmatch(file.name):
+            rows = np.fromfile(file, ("<u8", COLUMNS), status.st_size // ROW_BYTES)
+            ids.append(rows.reshape(-1, COLUMNS)[:, ID])
+    return CacheInfo(
+        path=folder,
+        key=folder.name,
+        description=str((_read_manifest(folder) or {}).get("description", "damaged")),
+        samples=int((np.unique(np.concatenate(ids)) < NOT_A_SAMPLE).sum()),
+        bytes=sum(status.st_size for status in files.values()),
+        used=max(status.st_mtime for status in files.values()),
+    )
 
 
 def clear_caches(path: str | Path, key: str = "") -> list[CacheInfo]:
@@ -112,7 +113,7 @@ def is_cache(folder: Path) -> bool:
         return False
     if _read_manifest(folder) is not None:
         return True
-    return any(os.path.exists(folder / f"entries{name}.arrows") for name in _hosts(folder))
+    return bool(_hosts(folder)) and any(folder.glob("entries*"))
 
 
 def _hosts(folder: Path) -> list[str]:
@@ -124,10 +125,8 @@ def _hosts(folder: Path) -> list[str]:
 
 def _open(folder: Path) -> Store:
     own = f"-{key_of(host.name()):016x}"
-    with (
-        suppress(OSError),
-        open(folder / _FIRST_WRITER, "xb") as claim,
-    ):  # atomic between hosts, unlike a lock
+    # Making a file is atomic between hosts, unlike a lock.
+    with suppress(OSError), open(folder / _FIRST_WRITER, "xb") as claim:
         claim.write(own.encode())
     with suppress(OSError):
         own = "" if (folder / _FIRST_WRITER).read_bytes() == own.encode() else own
@@ -135,7 +134,7 @@ def _open(folder: Path) -> Store:
 
     def segment(name: str) -> DiskSegment:
         return DiskSegment(
-            [folder / f"entries{name}.arrows", folder / f"index{name}.bin", folder / f".lock{name}"]
+            [folder / f"entries{name}.bin", folder / f"index{name}.bin", folder / f".lock{name}"]
         )
 
     def others() -> list[DiskSegment]:

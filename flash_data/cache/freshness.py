@@ -138,7 +138,7 @@ class FileWatch:
             self._versions = self._now()
 
     def has_changed(self, store: Store) -> bool:
-        if time.time() < self._due and len(store) > FEW_SAMPLES:
+        if time.monotonic() < self._due and len(store) > FEW_SAMPLES:
             return False
         with self._timed():
             before, self._versions = self._versions, self._now()
@@ -147,9 +147,9 @@ class FileWatch:
     @contextmanager
     def _timed(self) -> Iterator[None]:
         """Looking at many files must stay a small part of the run."""
-        start = time.time()
+        start = time.monotonic()
         yield
-        self._due = start + _TIMES_AS_LONG * (time.time() - start)
+        self._due = start + _TIMES_AS_LONG * (time.monotonic() - start)
 
     def _now(self) -> list[bytes]:
         versions = []

@@ -2,16 +2,19 @@
 
 It is the same in every process. When in doubt it covers more, because a needless miss only costs time.
 Our own code counts by its files, installed libraries by version and module, and users' own code by its
-bytecode and by all that it refers to.
+bytecode and by all that it refers to. A pickle would name a function without its code, and a source file
+would neither exist in a notebook nor say which globals matter.
 """
 
 from __future__ import annotations
 
 import copyreg
+import dis
 import enum
 import functools
 import hashlib
 import importlib.util
+import inspect
 import io
 import itertools
 import logging
@@ -23,8 +26,9 @@ import stat
 import sys
 import threading
 import types
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
+from dataclasses import dataclass
 from pathlib import Path, PurePath
 from typing import Any
 
@@ -32,22 +36,14 @@ import numpy as np
 import PIL
 import torch
 
-from flash_data.cache.attributes import (
-    attributes_used,
-    instructions_of,
-    is_part_of_training,
-    names_in,
-    reached_from,
-    uses_whole_self,
-)
 from flash_data.cache.folder import is_cache
-from flash_data.cache.preparation import Preparation
 from flash_data.core.reader import Reader
 from flash_data.errors import Unkeyable
 from flash_data.sources.base import ShardedSourceReader, Source
 from flash_data.sources.derived.wrapper import leaves
 from flash_data.support import host
 from flash_data.support.files import LIBRARIES, version_of
+from flash_data.support.generators import names_in
 from flash_data.support.optional import comes_from, is_instance
 
 MOST_FILES = 250_000
@@ -59,6 +55,28 @@ _ATOMS = frozenset({type(None), bool, int, float, complex, range, type(Ellipsis)
 _STATELESS = (type(threading.Lock()), type(threading.RLock()), logging.Logger, os._Environ)
 _STATELESS_NAMES = frozenset({"Trainer", "Synchronized", "Lock", "RLock", "tqdm", "Run", "Engine"})
 _GENERATORS = (random.Random, np.random.RandomState, np.random.Generator, torch.Generator)
+_LOADS = ("LOAD_FAST", "LOAD_DEREF", "LOAD_GLOBAL")
+_ATTRIBUTE_LOADS = ("LOAD_ATTR", "LOAD_METHOD")
+
+
+@dataclass(frozen=True)
+class Preparation:
+    """Deterministic work between a reader and its cache. It must pickle, for worker processes.
+
+    Attributes:
+        run: From samples to a list of prepared samples.
+        key: Gives whatever decides the result, and is asked again before each pass. A bound method in it
+            counts by the part of its object that it can reach.
+        name: For messages. Loaders of one source share a memory cache only under the same name.
+        user_code: It calls users' Python.
+        shares_samples: Nothing writes to the prepared samples, so the cache need not copy them.
+    """
+
+    run: Callable[[Sequence[Any]], list[Any]]
+    key: Callable[[], object]
+    name: str
+    user_code: bool
+    shares_samples: bool
 
 
 def cache_key(*parts: Any, given: str | None = None) -> str:
@@ -81,7 +99,7 @@ def key_and_paths(source: Source) -> tuple[str | None, set[str]]:
 
 
 @functools.cache
-def _our_code() -> str:
+def our_code() -> str:
     package, digest = Path(__file__).parents[1], hashlib.sha256()
     for file in sorted(package.rglob("*")):
         if file.suffix in (".py", ".so", ".pyd"):
@@ -118,7 +136,7 @@ class Walker:
         self._depth = 0
 
     def key(self, parts: Sequence[Any], given: str | None) -> str:
-        self.put("key", given, host.user(), sys.version_info[:2], _our_code())
+        self.put("key", given, host.user(), sys.version_info[:2], our_code())
         self.put(np.__version__, PIL.__version__, str(torch.__version__))
         return self.digest(parts)
 
@@ -247,18 +265,15 @@ class Walker:
         if not isinstance(state, dict):
             self.add(state)
             return
-        for base in kind.__mro__:
-            left_out |= {
-                name for name, member in vars(base).items() if type(member) is functools.cached_property
-            }
+        left_out = left_out | {
+            name for name in state if isinstance(getattr(kind, name, None), functools.cached_property)
+        }
         self._attributes(kind, {name: item for name, item in state.items() if name not in left_out})
 
     def _subclass(self, owner: object) -> None:
         """A built-in source's key knows nothing of what a user's subclass adds."""
-        own = [kind for kind in type(owner).__mro__ if _is_users(kind.__module__)]
-        members = [getattr(member, "fget", member) for kind in own for member in vars(kind).values()]
-        used = {name for member in members for name in names_in(getattr(member, "__code__", None))}
-        if own:
+        if own := [kind for kind in type(owner).__mro__ if _is_users(kind.__module__)]:
+            used = _names_in_classes(own)
             self.add(own)
             self._attributes(type(owner), {name: item for name, item in vars(owner).items() if name in used})
 
@@ -269,41 +284,52 @@ class Walker:
         self.put("end")
 
     def _method(self, function: Any, owner: object) -> None:
-        is_plain = isinstance(function, types.FunctionType) and not hasattr(function, "__wrapped__")
-        if is_plain and _is_open_book(owner) and (reached := _reach(type(owner), function.__name__)):
-            self._reached(function, owner, *reached)
-        elif not (is_plain and is_part_of_training(owner) and _is_users(function.__module__)):
+        """Of a method's object, only what it uses."""
+        if not _is_readable(function) or isinstance(owner, Source | Reader | type):
             self.add((function, owner))
-        elif (id(function), id(owner)) not in self._methods:
-            self._methods.add((id(function), id(owner)))
-            self.add(function)
-            code = function.__code__
-            if "super" in code.co_names:
-                self.add(owner)
-            elif attributes_used(code, code.co_varnames[0]):
-                self._variable(code, code.co_varnames[0], owner)
-
-    def _reached(self, function: Any, owner: object, used: set[str], unused: set[str]) -> None:
-        """A method, and its object without what only other methods use."""
-        self.add(function)
+            return
         if (id(function), id(owner)) in self._methods:
             return
         self._methods.add((id(function), id(owner)))
-        for base in type(owner).__mro__:
-            self._class(base, used) if _is_users(base.__module__) else self.add(base)
-        self._state(owner, unused)
+        self.add(function)
+        code, classes = function.__code__, type(owner).__mro__
+        if "super" in code.co_names:
+            for name, base in itertools.product(code.co_names, classes):
+                if name in vars(base):
+                    self._method(vars(base)[name], owner)
+        for chain in _attributes_used(code, code.co_varnames[0]):
+            if chain:
+                self._follow(owner, chain)
+            elif _is_ours(function.__module__):  # wherever we pass it, we read nothing that a subclass adds
+                ours = [base for base in classes if _is_ours(base.__module__)]
+                self._state(owner, _names_in_classes(set(classes) - set(ours)) - _names_in_classes(ours))
+            else:
+                self.add(owner)
 
     def _variable(self, code: types.CodeType, name: str, value: Any) -> None:
         """Of a model, a DataModule or a Trainer, only what the code uses."""
-        chains = attributes_used(code, name) if is_part_of_training(value) else []
-        for chain in dict.fromkeys(chains or [()]):
-            part, label = value, name
-            for attribute in chain:
-                if is_part_of_training(part):
-                    label = f"{type(part).__name__}.{attribute}"
-                    part = _attribute(part, attribute)
-            with self._under(label):
-                self.add(part)
+        chains = _attributes_used(code, name) if _is_part_of_training(value) else []
+        if chains and all(chains):
+            for chain in chains:
+                self._follow(value, chain)
+        else:
+            with self._under(name):
+                self.add(value)
+
+    def _follow(self, owner: object, chain: tuple[str, ...]) -> None:
+        """The attribute that the chain begins with, or what it leads to through models and Trainers."""
+        name, rest = chain[0], chain[1:]
+        member = inspect.getattr_static(type(owner), name, None)
+        getter = _getter(member)
+        if getter is not member and _is_readable(getter) and _is_users(getter.__module__):
+            self._method(getter, owner)  # to call it might load data
+            return
+        value = _attribute(owner, name)
+        if rest and _is_part_of_training(value):
+            self._follow(value, rest)
+        else:
+            with self._under(f"{type(owner).__name__}.{name}"):
+                self.add(value)
 
     def _declared(self, key: Any) -> None:
         """A `cache_key` accounts for the files that it names, so they are not looked at again."""
@@ -330,10 +356,8 @@ class Walker:
             self._attributes(kind, kept)
         elif isinstance(value, enum.Enum):
             self.add((kind, value.name, value.value))
-        elif isinstance(value, property):
-            self.add(value.fget)
-        elif isinstance(value, functools.cached_property):
-            self.add(value.func)
+        elif isinstance(value, property | functools.cached_property):
+            self.add(_getter(value))
         elif isinstance(value, staticmethod | classmethod):
             self.add(value.__func__)
         elif is_instance(value, "numba.core.dispatcher", "Dispatcher"):
@@ -408,7 +432,7 @@ class Walker:
         """Digests all but the file name and line numbers. Returns the names used: is each a global?"""
         self.put(code.co_code, code.co_names, code.co_varnames, code.co_argcount, code.co_exceptiontable)
         names = dict.fromkeys(code.co_names, False)
-        instructions = instructions_of(code)
+        instructions = _instructions(code)
         for at, instruction in enumerate(instructions):
             if instruction.opname in ("LOAD_GLOBAL", "LOAD_NAME"):
                 names[instruction.argval] = True
@@ -488,7 +512,7 @@ class Walker:
             if spec is not None and spec.origin and not _is_ours(module):
                 self.state.update(Path(spec.origin).read_bytes())
 
-    def _class(self, kind: type, methods: set[str] | None = None) -> None:
+    def _class(self, kind: type) -> None:
         self.put("class", kind.__name__)
         if not _is_users(kind.__module__):
             self._module(kind.__module__)
@@ -500,14 +524,7 @@ class Walker:
         }
         if issubclass(kind, enum.Enum):
             members = {member.name: member.value for member in kind}
-        if methods is None:
-            self.add(kind.__bases__)
-        else:
-            members = {
-                name: member
-                for name, member in members.items()
-                if name in methods or not isinstance(member, types.FunctionType)
-            }
+        self.add(kind.__bases__)
         self._attributes(kind, members)
 
     def _module(self, name: str) -> None:
@@ -553,24 +570,58 @@ class Walker:
         self.put(path, version_of(path))
 
 
-def _is_open_book(owner: object) -> bool:
-    """Whether all its code is ours or the user's."""
-    modules = [base.__module__ for base in type(owner).__mro__[:-1]]
-    is_keyed = isinstance(owner, Source | Reader | type)
-    return not is_keyed and all(_is_ours(module) or _is_users(module) for module in modules)
+@functools.lru_cache(1024)
+def _instructions(code: types.CodeType) -> list[dis.Instruction]:
+    return [each for each in dis.get_instructions(code) if each.opname != "EXTENDED_ARG"]
 
 
-def _reach(kind: type, method: str) -> tuple[set[str], set[str]] | None:
-    """The names that a method may use, and those that only a user's other methods do. None if unknown."""
-    used, functions = reached_from(kind, [method, "__getattr__", "__getattribute__"])
-    if any(uses_whole_self(each.__code__) for each in functions if not _is_ours(each.__module__)):
-        return None
-    if not any(method in vars(base) for base in kind.__mro__):
-        return None
-    ours = [name for base in kind.__mro__ if _is_ours(base.__module__) for name in vars(base)]
-    theirs = [name for base in kind.__mro__ if _is_users(base.__module__) for name in vars(base)]
-    our_class = next((base for base in kind.__mro__ if _is_ours(base.__module__)), object)
-    return used, reached_from(kind, theirs)[0] - used - reached_from(our_class, ours)[0]
+def _attributes_used(code: types.CodeType, variable: str) -> list[tuple[str, ...]]:
+    """Each chain of names, as ("hparams", "size"). An empty one means that the whole object is used."""
+    chains: list[tuple[str, ...]] = []
+    instructions = _instructions(code)
+    for at, instruction in enumerate(instructions):
+        if not any(load in instruction.opname for load in _LOADS):
+            continue
+        *earlier, last = instruction.argval if type(instruction.argval) is tuple else [instruction.argval]
+        if variable in earlier:  # since Python 3.13, one instruction may load two variables
+            chains.append(())
+        if last == variable and instructions[at + 1].opname not in ("STORE_ATTR", "LOAD_SUPER_ATTR"):
+            loads = itertools.takewhile(lambda each: each.opname in _ATTRIBUTE_LOADS, instructions[at + 1 :])
+            chains.append(tuple(each.argval for each in loads))
+    for inner in code.co_consts:
+        if isinstance(inner, types.CodeType):
+            chains += _attributes_used(inner, variable)
+    return list(dict.fromkeys(chains))
+
+
+def _names_in_classes(classes: Iterable[type]) -> set[str]:
+    members = (_getter(member) for kind in classes for member in vars(kind).values())
+    return {name for member in members if inspect.isfunction(member) for name in names_in(member.__code__)}
+
+
+def _getter(member: Any) -> Any:
+    """A property's function. Anything else stays as it is."""
+    if isinstance(member, functools.cached_property):
+        return member.func
+    return member.fget if isinstance(member, property) else member
+
+
+def _is_readable(function: object) -> bool:
+    """Whether its bytecode shows what it uses of its first argument."""
+    if not inspect.isfunction(function) or hasattr(function, "__wrapped__"):
+        return False
+    return function.__code__.co_argcount > 0 and (
+        _is_ours(function.__module__) or _is_users(function.__module__)
+    )
+
+
+def _is_part_of_training(value: object) -> bool:
+    """Most of such an object changes with every step, and has no bearing on the samples."""
+    return any(
+        is_instance(value, package, name)
+        for package in ("pytorch_lightning", "lightning.pytorch")
+        for name in ("LightningModule", "LightningDataModule", "Trainer")
+    )
 
 
 def _attribute(owner: object, name: str) -> Any:

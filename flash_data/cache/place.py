@@ -25,11 +25,11 @@ from flash_data.cache.freshness import (
     add_files,
     files_are_unchanged,
 )
-from flash_data.cache.key import Unkeyable, cache_key
+from flash_data.cache.key import Preparation, Unkeyable, cache_key, our_code
 from flash_data.cache.memory import open_memory
-from flash_data.cache.preparation import Preparation
 from flash_data.cache.store import NOT_A_SAMPLE, Found, Store
 from flash_data.core.reader import Reader
+from flash_data.errors import DataError
 from flash_data.sources.derived.mapped import Filtered, Mapped, users_objects
 from flash_data.sources.derived.wrapper import layers
 from flash_data.support.descriptors import HAS_MEMORY_FILES
@@ -37,7 +37,7 @@ from flash_data.support.randomness import key_of
 
 logger = logging.getLogger("flash_data")
 
-# By a living source's id, then by stage. Sources need not be hashable.
+# By a living source's id, then by the preparation's name. Sources need not be hashable.
 _last_stores: dict[int, dict[str, tuple[str, str, Store]]] = {}
 
 
@@ -54,6 +54,16 @@ class Section:
         self.full = self.reading_probed = False
         self._salt = np.uint64(0 if number is None else key_of("section", number)) & ~NOT_A_SAMPLE
         self._stored, self._renewals = 0, place.renewals
+
+    def successor(self, source: Reader, preparation: Preparation | None, key: str | None) -> Section:
+        """For one that other code has pickled, as in a checkpoint. Its files need not be on this machine."""
+        old = vars(self.place)
+        folder = old.get("folder", old.get("_folder"))
+        try:
+            place = Place(source, preparation, folder and folder.parent, key)
+        except (OSError, ValueError, DataError):
+            place = Place(source, preparation, None, key)
+        return Section(place, self._max_bytes)
 
     def follow_place(self) -> bool:
         """True, once, if the place has moved to another store."""
@@ -101,6 +111,8 @@ class SharedMemory(str):
 
 class Place:
     """Finds a source's store, and opens it again after pickling."""
+
+    is_outdated = False
 
     def __init__(
         self, source: Reader, preparation: Preparation | None, folder: Path | None, key: str | None
@@ -156,11 +168,13 @@ class Place:
         return self._objects.loading() if self._process == os.getpid() else nullcontext()
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "store": None}
+        return {**vars(self), "store": None, "code": our_code()}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
-        self.store = self._open()
+        self.is_outdated = state.get("code") != our_code()
+        if not self.is_outdated:
+            self.store = self._open()
 
     def meet_ranks(self) -> None:
         """Move an empty memory cache to a name that the job's other ranks work out too."""

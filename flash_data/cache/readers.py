@@ -29,9 +29,8 @@ from flash_data.cache.freshness import (
     is_random,
     mark_random,
 )
-from flash_data.cache.key import Unkeyable, value_digest
+from flash_data.cache.key import Preparation, Unkeyable, value_digest
 from flash_data.cache.place import Place, Section, describe
-from flash_data.cache.preparation import Preparation
 from flash_data.cache.store import NOT_A_SAMPLE, Found
 from flash_data.core.batch import gathered
 from flash_data.core.reader import (
@@ -70,6 +69,13 @@ class Cached(Wrapper):
         self._decoder = Decoder(share=preparation is not None and preparation.shares_samples)
         self._left_the_workers: list[bool] = []  # a list, so that each epoch's copy shares it
         self._check = RepeatCheck(self._place.users)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        if "_section" in state and self._place.is_outdated:
+            preparation = state.get("_preparation")
+            section = self._section.successor(self.inner, preparation, self._key)
+            type(self).__init__(self, self.inner, section, self._key, preparation)
 
     def forget_store(self) -> None:
         """Drop what was learned of the last store."""

@@ -14,25 +14,26 @@ import time
 import weakref
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from flash_data.cache.entries import Entry
-from flash_data.codecs.arrow_stream import SCHEMA, batch_head
 from flash_data.io.local import map_file
 from flash_data.support import locks
 from flash_data.support.descriptors import open_binary, read_at, write_at
 from flash_data.support.randomness import hashed
 
-ID, OFFSET, SIZE, LAYOUT, CRC, CHECK = range(6)
-ROW_BYTES = 48
+COLUMNS = 6
+ID, OFFSET, SIZE, LAYOUT, CRC, CHECK = range(COLUMNS)
+ROW_BYTES = 8 * COLUMNS
 UNCHECKED, GOOD, DAMAGED = range(3)
 NOT_A_SAMPLE = np.uint64(1 << 63)  # this bit of an id marks a shard's table of contents
 _MERGE_FROM = 1024
 ENTRIES, INDEX, LOCK = range(3)
+_BATCH_ALIGNMENT = 64
 _LOCK_SECONDS = 10.0  # a stopped job must not stop this one
 logger = logging.getLogger("flash_data")
 
@@ -41,8 +42,6 @@ _OTHERS_SECONDS = 1.0
 _MOST_UNASKED_BYTES = 64 << 20
 _stores: weakref.WeakValueDictionary[Any, Store] = weakref.WeakValueDictionary()
 _opening = locks.Lock()
-# File locks do not keep threads apart, and a process may have two Stores of one folder.
-_writers: weakref.WeakValueDictionary[str, locks.Lock] = weakref.WeakValueDictionary()
 
 
 def row_checks(rows: np.ndarray) -> np.ndarray:
@@ -56,7 +55,7 @@ class Index:
     """Most ids are in a sorted array, for batched look-ups; the newest wait in a dict. Not thread-safe."""
 
     def __init__(self) -> None:
-        self.rows = np.zeros((1, 6), "<u8")  # row 0 stands for every missing id
+        self.rows = np.zeros((1, COLUMNS), "<u8")  # row 0 stands for every missing id
         self.states = np.full(1, DAMAGED, np.uint8)
         self._used = 1
         self._ids = np.full(1, 2**64 - 1, np.uint64)
@@ -72,7 +71,7 @@ class Index:
         first, end = self._used, self._used + len(rows)
         if end > len(self.rows):
             spare = end + end // 2 - len(self.rows)
-            self.rows = np.concatenate([self.rows, np.zeros((spare, 6), "<u8")])
+            self.rows = np.concatenate([self.rows, np.zeros((spare, COLUMNS), "<u8")])
             self.states = np.concatenate([self.states, np.zeros(spare, np.uint8)])
         self.rows[first:end], self.states[first:end], self._used = rows, state, end
         ids, numbers = rows[:, ID], np.arange(first, end)
@@ -121,10 +120,8 @@ class Segment:
         self.index_bytes = 0
         self._seen = (0, 0)
 
-    @contextmanager
-    def opened(self, which: int, write: bool = False) -> Iterator[int]:
+    def opened(self, which: int, write: bool = False) -> AbstractContextManager[int]:
         raise NotImplementedError
-        yield
 
     def status(self, which: int) -> os.stat_result:
         raise NotImplementedError
@@ -138,7 +135,7 @@ class Segment:
             if size > self.index_bytes:
                 with self.opened(INDEX) as index:
                     raw = read_at(index, size - self.index_bytes, self.index_bytes)
-        rows = np.frombuffer(raw, "<u8", len(raw) // ROW_BYTES * 6).reshape(-1, 6)
+        rows = np.frombuffer(raw, "<u8", len(raw) // ROW_BYTES * COLUMNS).reshape(-1, COLUMNS)
         self.index_bytes += rows.nbytes
         return rows[row_checks(rows) == rows[:, CHECK]] if len(rows) else rows
 
@@ -157,12 +154,11 @@ class Segment:
         """Under the lock. Completes the rows, which make the entries exist once they are appended too."""
         with self.opened(ENTRIES, write=True) as file:
             end = os.fstat(file).st_size
-            lead = bytes(-end % 8) if end else SCHEMA
-            head = lead + batch_head(end + len(lead), rows[:, 0], [entry.size for entry in entries])
-            rows[:, OFFSET] = np.cumsum(rows[:, SIZE]) - rows[:, SIZE] + np.uint64(end + len(head))
+            padding = bytes(-end % _BATCH_ALIGNMENT)
+            rows[:, OFFSET] = np.cumsum(rows[:, SIZE]) - rows[:, SIZE] + np.uint64(end + len(padding))
             rows[:, CHECK] = row_checks(rows)
             try:
-                write_at(file, [head, *(part for entry in entries for part in entry.parts)], end)
+                write_at(file, [padding, *(part for entry in entries for part in entry.parts)], end)
             except OSError:
                 with suppress(OSError):
                     os.ftruncate(file, end)
@@ -173,11 +169,9 @@ class Segment:
             write_at(file, [rows.tobytes()], self.index_bytes)
         self.index_bytes += rows.nbytes
 
-    @contextmanager
-    def locked(self) -> Iterator[None]:
-        """Keeps out this host's other processes. POSIX locks do not keep out other threads."""
-        with self.opened(LOCK, write=True) as file, locks.locked_file(file, _LOCK_SECONDS):
-            yield
+    def locked(self) -> AbstractContextManager[None]:
+        """Keeps out this host's other processes."""
+        raise NotImplementedError
 
 
 class MemorySegment(Segment):
@@ -185,13 +179,15 @@ class MemorySegment(Segment):
 
     def __init__(self, entries: int, index: int) -> None:
         super().__init__()
-        self._files = entries, index, index
+        self._files = entries, index
         for descriptor in (entries, index):
             weakref.finalize(self, os.close, descriptor).atexit = False
 
-    @contextmanager
-    def opened(self, which: int, write: bool = False) -> Iterator[int]:
-        yield self._files[which]
+    def opened(self, which: int, write: bool = False) -> AbstractContextManager[int]:
+        return nullcontext(self._files[which])
+
+    def locked(self) -> AbstractContextManager[None]:
+        return locks.locked_file(self._files[INDEX], _LOCK_SECONDS)
 
     def status(self, which: int) -> os.stat_result:
         return os.fstat(self._files[which])
@@ -209,11 +205,14 @@ class DiskSegment(Segment):
     def opened(self, which: int, write: bool = False) -> Iterator[int]:
         descriptor = open_binary(self._paths[which], write)
         try:
-            if which != LOCK and self._inode is not None:
+            if self._inode is not None:
                 self.status(ENTRIES)
             yield descriptor
         finally:
             os.close(descriptor)
+
+    def locked(self) -> AbstractContextManager[None]:
+        return locks.claimed(self._paths[LOCK], _LOCK_SECONDS)
 
     def status(self, which: int) -> os.stat_result:
         status = os.stat(self._paths[which])
@@ -254,8 +253,7 @@ class Store:
         self._segments, self._has_room, self._others = [own], has_room, others
         self._durable = others is not None
         self._others_due, self._allowed = 0.0, 0
-        with _opening:
-            self._writing = _writers.setdefault(name, locks.Lock()) if self._durable else locks.Lock()
+        self._writing = locks.Lock()
         # Its own, as it is held over system calls: threads that fill many stores would queue for one lock.
         self._reading = locks.Lock(during_forks=True)
         self._index = Index()
@@ -277,14 +275,9 @@ class Store:
             data, states = [segment.bytes for segment in self._segments], self._index.states[numbers]
         present = states == GOOD
         if not present.all() and (unchecked := np.flatnonzero(states == UNCHECKED)).size:
-            places = zip(segments[unchecked].tolist(), offsets[unchecked].tolist(), strict=True)
-            present[unchecked] = [
-                zlib.crc32(data[segment].data[start : start + size]) == crc
-                and start + size <= len(data[segment])
-                for (segment, start), (size, crc) in zip(
-                    places, rows[unchecked][:, [SIZE, CRC]].tolist(), strict=True
-                )
-            ]
+            columns = segments, offsets, rows[:, SIZE], rows[:, CRC]
+            places = zip(*(column[unchecked].tolist() for column in columns), strict=True)
+            present[unchecked] = [_is_sound(data[segment], *place) for segment, *place in places]
             with self._reading:
                 self._index.states[numbers[unchecked]] = np.where(present[unchecked], GOOD, DAMAGED)
             if not present[unchecked].all():
@@ -306,8 +299,8 @@ class Store:
 
     def put(self, ids: np.ndarray, entries: Sequence[Entry], max_bytes: int | None) -> bool:
         """Store what is new. False means that there is no point in trying again."""
-        own, rows = self._segments[0], np.zeros((len(ids), 6), "<u8")
-        rows[:, 0] = ids
+        own, rows = self._segments[0], np.zeros((len(ids), COLUMNS), "<u8")
+        rows[:, ID] = ids
         rows[:, SIZE:CHECK] = [(e.size, e.layout, e.checksum() if self._durable else 0) for e in entries]
         try:
             with self._writing, own.locked():
@@ -316,7 +309,7 @@ class Store:
                     self._remap(own)
                 new = np.flatnonzero(~self.has(ids))
                 used = sum(len(segment.bytes) + segment.index_bytes for segment in self._segments)
-                needed = used + np.cumsum(rows[new, SIZE].astype(np.int64) + 16 + ROW_BYTES) + 512
+                needed = used + np.cumsum(rows[new, SIZE].astype(np.int64) + ROW_BYTES) + _BATCH_ALIGNMENT
                 if max_bytes is not None:
                     fitting = new[needed <= max_bytes]
                 else:
@@ -372,6 +365,10 @@ class Store:
     def _remap(self, segment: Segment) -> None:
         if segment.remap() and self._durable:
             self._index.distrust()
+
+
+def _is_sound(data: np.ndarray, start: int, size: int, crc: int) -> bool:
+    return start + size <= len(data) and zlib.crc32(data.data[start : start + size]) == crc
 
 
 def shared(key: Any, open_store: Callable[[], Store]) -> Store:

@@ -13,9 +13,6 @@ import numpy as np
 from flash_data.errors import DataError
 
 MAX_JSON_DEPTH = 100
-_READ = "ascii utf-8 utf-8-sig utf-16 utf-16-le utf-16-be utf-32 utf-32-le utf-32-be cp1252"
-# Western text has a few accents among plain letters. These mean another code page, or damaged UTF-8.
-_NOT_WESTERN = re.compile(rb"[\x80-\xff]{4}|[\xc2-\xdf][\x80-\xbf]|[\xe0-\xef][\x80-\xbf]{2}")
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'[]{}"'))
 _DEPTH_STEP = np.zeros(256, np.int8)
 _DEPTH_STEP[list(b"[{")], _DEPTH_STEP[list(b"]}")] = 1, -1
@@ -23,15 +20,16 @@ _PRINTABLE = re.compile(rb"[^\x00-\x08\x0e-\x1f\xff]+")
 
 
 def decode_text(data: bytes, *, file: str | None = None) -> str:
-    """UTF-8, UTF-16, UTF-32 or Windows-1252. Line ends are kept."""
+    """Unicode, or a common code page. Line ends are kept."""
     import chardet  # slow to import, and seldom needed
 
     data = bytes(data)
-    found = chardet.detect(data, max_bytes=len(data) + 1, include_encodings=_READ.split())["encoding"]
-    with contextlib.suppress(UnicodeDecodeError):
-        if found and (found.lower().startswith("utf") or not _NOT_WESTERN.search(data)):
-            return data.decode(found).lstrip("\ufeff")
-    raise DataError("not Unicode or Windows-1252 text", file=file, fix="save the file as UTF-8")
+    in_use = chardet.EncodingEra.MODERN_WEB | chardet.EncodingEra.LEGACY_ISO
+    encoding = chardet.detect(data, encoding_era=in_use, max_bytes=len(data) + 1)["encoding"]
+    if encoding is not None:
+        with contextlib.suppress(UnicodeDecodeError):
+            return data.decode(encoding).lstrip("\ufeff")
+    raise DataError("not text in a known encoding", file=file, fix="save the file as UTF-8")
 
 
 def is_text(head: bytes) -> bool:
@@ -71,6 +69,5 @@ def _too_deep(text: str) -> bool:
         data = data.replace(b"\\\\", b"").replace(b'\\"', b"")
     marks = np.frombuffer(data.translate(None, _NOT_STRUCTURE), np.uint8)
     outside_strings = ~np.logical_xor.accumulate(marks == ord('"'))
-    return bool(
-        np.cumsum(_DEPTH_STEP[marks[outside_strings]], dtype=np.int32).max(initial=0) > MAX_JSON_DEPTH
-    )
+    depths = np.cumsum(_DEPTH_STEP[marks[outside_strings]], dtype=np.int32)
+    return bool(depths.max(initial=0) > MAX_JSON_DEPTH)

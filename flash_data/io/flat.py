@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
+import itertools
 import mmap
 import os
 import threading
-from collections import OrderedDict
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any
 
 import numpy as np
+from cachetools import LRUCache
 
 from flash_data.errors import DataError
 from flash_data.io import remote
@@ -121,24 +121,21 @@ class Paged(Flat):
 
     def _start_afresh(self) -> None:
         self._lock = threading.Lock()
-        self._pages: OrderedDict[int, Any] = OrderedDict()  # bytes, or a Future while on their way
+        self._pages = LRUCache[int, bytes | Future[dict[int, bytes]]](self._most_pages)
         self._pool = ThreadPoolExecutor(_REQUESTS_AT_ONCE, "flash_data-pages")
 
     def views(self, starts: np.ndarray, sizes: np.ndarray) -> list[memoryview]:
         size = self._page
         if sizes.sum() > _TRUSTED_BYTES:
             self._confirm(set((self.bases.searchsorted(starts, "right") - 1).tolist()))
-        spans = [
-            (a, b, range(a // size, -(-b // size)))
-            for a, b in zip(starts.tolist(), (starts + sizes).tolist(), strict=True)
-        ]
-        pages = self._get(sorted({page for a, b, numbers in spans if b > a for page in numbers}))
-        return [
-            memoryview(
-                b"".join(pages[n][max(a - n * size, 0) : b - n * size] for n in numbers) if b > a else b""
-            )
-            for a, b, numbers in spans
-        ]
+        spans = list(zip(starts.tolist(), (starts + sizes).tolist(), strict=True))
+        touched = [range(start // size, -(-end // size) if end > start else 0) for start, end in spans]
+        pages = self._get(sorted(set(itertools.chain.from_iterable(touched))))
+        views = []
+        for (start, end), numbers in zip(spans, touched, strict=True):
+            pieces = (pages[n][max(start - n * size, 0) : end - n * size] for n in numbers)
+            views.append(memoryview(b"".join(pieces)))
+        return views
 
     def _confirm(self, numbers: set[int]) -> None:
         """The files' sizes are only declared, and nothing else bounds what is about to be allocated."""
@@ -150,19 +147,17 @@ class Paged(Flat):
 
     def _get(self, wanted: list[int]) -> dict[int, memoryview]:
         with self._lock:
+            held = {page: self._pages[page] for page in wanted if page in self._pages}
             runs: list[list[int]] = []
-            for page in wanted:
-                if page in self._pages:
-                    self._pages.move_to_end(page)
-                elif runs and self._continues(runs[-1], page):
+            for page in itertools.filterfalse(held.__contains__, wanted):
+                if runs and self._continues(runs[-1], page):
                     runs[-1].append(page)
                 else:
                     runs.append([page])
             for run in runs:
-                self._pages.update(dict.fromkeys(run, self._pool.submit(self._fetch, run)))
-            held = {page: self._pages[page] for page in wanted}
-            while len(self._pages) > self._most_pages:
-                self._pages.popitem(last=False)
+                coming = dict.fromkeys(run, self._pool.submit(self._fetch, run))
+                self._pages.update(coming)
+                held.update(coming)
         return {n: memoryview(p.result()[n] if isinstance(p, Future) else p) for n, p in held.items()}
 
     def _continues(self, run: list[int], page: int) -> bool:

@@ -11,12 +11,12 @@ import re
 import socket
 import ssl
 import threading
-import time
 import urllib.request
 from typing import Any
 from urllib.parse import quote, urljoin, urlsplit
 
 import urllib3
+from cachetools import TTLCache
 
 from flash_data.io.transports import (
     OWN_OPTIONS,
@@ -30,15 +30,15 @@ from flash_data.io.transports import (
     range_header,
 )
 from flash_data.io.urls import credentials, is_http, without_user
+from flash_data.support import locks
 
 _MOST_REDIRECTS = 10
 _IDLE_CONNECTIONS = 64  # for each of a few hosts
 _HOSTS = 4
 _PIECE = 1 << 20  # a read allocates this much, however little has come
 _DRAINED_BYTES = 64 << 10
-_REDIRECT_SECONDS = 60.0
-_MOST_REMEMBERED = 4096
-_redirects: dict[str, tuple[str, float]] = {}
+_redirects = TTLCache[str, str](maxsize=4096, ttl=60)
+_remembering = locks.Lock(during_forks=True)
 _sending = threading.local()
 
 
@@ -67,8 +67,9 @@ class HttpRequest(Request):
         return self.info
 
     def get(self, start: int, end: int | None) -> None:
-        target, until = _redirects.get(self.url, ("", 0))
-        if end is not None and time.monotonic() < until:  # spares the first host a request for each range
+        with _remembering:
+            target = _redirects.get(self.url)
+        if end is not None and target is not None:  # spares the first host a request for each range
             # Its signature may have run out, or the first host may know a better mirror by now.
             with contextlib.suppress(Refused, OSError, urllib3.exceptions.HTTPError):
                 self._follow("GET", target, range_header(start, end))
@@ -76,12 +77,15 @@ class HttpRequest(Request):
             self.close()
             if self._interrupted:
                 raise ConnectionError("interrupted")
-        _redirects.pop(self.url, None)
+        self._forget_redirect()
         target = self._follow("GET", self.url, range_header(start, end))
         if target != self.url:
-            if len(_redirects) >= _MOST_REMEMBERED:
-                _redirects.clear()
-            _redirects[self.url] = target, time.monotonic() + _REDIRECT_SECONDS
+            with _remembering:
+                _redirects[self.url] = target
+
+    def _forget_redirect(self) -> None:
+        with _remembering:
+            _redirects.pop(self.url, None)
 
     def read(self, most: int) -> bytes:
         if self._response is None:
@@ -89,7 +93,7 @@ class HttpRequest(Request):
         try:
             data = self._response.read1(min(most, _PIECE))
         except Exception:
-            _redirects.pop(self.url, None)
+            self._forget_redirect()
             raise
         if self._response.connection is None:  # the body has ended, and others may borrow the connection
             self._socket = None
@@ -156,11 +160,10 @@ class HttpRequest(Request):
             own = {name: value for name, value in own.items() if name.lower() == "user-agent"}
         sent = urllib3.HTTPHeaderDict({"User-Agent": "flash-data"})
         sent.update({**own, **headers})
+        pools = _pools(os.getpid(), _proxy_for(scheme, host), tls_context() if scheme == "https" else None)
         _sending.request = self
         try:
-            self._response = _pools(
-                os.getpid(), _proxy_for(scheme, host), tls_context() if scheme == "https" else None
-            ).urlopen(
+            self._response = pools.urlopen(
                 method,
                 address,
                 headers=sent,

@@ -6,7 +6,6 @@ import fnmatch
 import glob
 import html
 import itertools
-import math
 import os
 import re
 from collections import deque
@@ -14,6 +13,8 @@ from collections.abc import Iterable, Iterator
 from operator import itemgetter
 from typing import Any, NamedTuple
 from urllib.parse import unquote, urljoin
+
+import bracex
 
 from flash_data.errors import DataError
 from flash_data.io import remote, stores
@@ -35,8 +36,6 @@ Urls = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 _Entry = tuple[str, bool, FileInfo]  # its name, whether it is a folder, and what came for free
 
 MAX_FILES = 5_000_000
-_BRACES = re.compile(r"(?<!\$)\{([^{}]*)\}")
-_RANGE = re.compile(r"(\d+)\.\.(\d+)(?:\.\.([1-9]\d*))?")
 # What a shell takes as text: an escaped character, a quotation, a comment, or a group of commands.
 _SHELL_TEXT = re.compile(r"""\\.|'[^']*'|"(?:\\.|[^"\\])*"|(?<=\s)#[^\n]*|\{(?=\s)""", re.DOTALL)
 _SHARD_NAME = re.compile(r"([\w.,/{}+=%@-]+\.(?:tar|tgz|tbz2?|txz|tzst)\b[\w.]*)")
@@ -77,23 +76,18 @@ def as_list(urls: Urls) -> list[str]:
 
 def expand_braces(pattern: str) -> list[str]:
     """`{000..015}`, `{0..8..2}` and `{a,b}`, also nested. Other braces, such as `${HOME}`, stay."""
-    sizes = (len(_choices(inside, pattern, MAX_FILES)) or 1 for inside in _BRACES.findall(pattern))
-    if math.prod(sizes) > MAX_FILES:
-        raise _too_many(pattern)
-    done: list[str] = []
-    waiting = [pattern]
-    while waiting:
-        text = waiting.pop()
-        for found in _BRACES.finditer(text):
-            if choices := _choices(found[1], pattern, MAX_FILES - len(done) - len(waiting)):
-                waiting += [text[: found.start()] + choice + text[found.end() :] for choice in choices[::-1]]
-                break
-        else:
-            done.append(text)
-    if not is_pipe(pattern):  # a file may be called "{pipe:rm a,b}.tar"
-        done = [f"./{name}" if is_pipe(name) else name for name in done]
-    # Inner braces go first, which repeats the outer one's other choices.
-    return list(dict.fromkeys(done)) if re.search(r"\{[^}]*\{", pattern) else done
+    if "{" not in pattern:
+        return [pattern]
+    try:
+        names = bracex.expand(
+            pattern.replace("\\", "\\\\"), limit=MAX_FILES
+        )  # Windows' separator escapes nothing
+    except bracex.ExpansionLimitException:
+        cause = f"the pattern stands for more than {MAX_FILES:,} files"
+        raise DataError(cause, file=redact(pattern), fix="check its ranges") from None
+    if is_pipe(pattern):
+        return names
+    return [f"./{name}" if is_pipe(name) else name for name in names]  # a file may be "{pipe:rm a,b}.tar"
 
 
 def is_folder(url: str, options: Options = None) -> bool:
@@ -184,28 +178,6 @@ def _hide_braces(text: re.Match[str]) -> str:
     """All but those in a shard's name, which needs quotes if it has a query."""
     pieces = _SHARD_NAME.split(text[0]) if text[0][0] in "'\"" else [text[0]]
     return "".join(piece if number % 2 else piece.translate(_HIDE) for number, piece in enumerate(pieces))
-
-
-def _choices(inside: str, pattern: str, room: int) -> list[str]:
-    found = _RANGE.fullmatch(inside)
-    if found is None and "," not in inside:
-        return []
-    first, last, step = (
-        (int(found[1]), int(found[2]), int(found[3] or 1)) if found else (0, inside.count(","), 1)
-    )
-    if abs(last - first) // step >= room:
-        raise _too_many(pattern)
-    if found is None:
-        return inside.split(",")
-    ends = found[1], found[2]
-    width = max(map(len, ends)) if any(end != "0" and end[0] == "0" for end in ends) else 0
-    numbers = range(first, last + 1, step) if first <= last else range(first, last - 1, -step)
-    return [str(number).zfill(width) for number in numbers]
-
-
-def _too_many(pattern: str) -> DataError:
-    cause = f"the pattern stands for more than {MAX_FILES:,} files"
-    return DataError(cause, file=redact(pattern), fix="check its ranges")
 
 
 def _has_magic(url: str) -> bool:

@@ -20,6 +20,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
 
+from filelock import lock_descriptor
+
 from flash_data.io.transfer import Download
 from flash_data.io.transports import FileInfo
 from flash_data.io.urls import identity, local_path
@@ -49,9 +51,9 @@ class ShardCache:
 
         It only asks the server if there is a copy.
         """
-        name = (
-            f"{_url_name(download)}-*" if download.info is None else self._path(download, download.info).stem
-        )
+        name = f"{_url_name(download)}-*"
+        if download.info is not None:
+            name = self._path(download, download.info).stem
         if not any(self.folder.glob(f"{name}.shard")) and not any(self.folder.glob(f"{name}.part")):
             return None
         info = download.stat()
@@ -88,8 +90,7 @@ class ShardCache:
                 if path.exists() or not self._make_room(info.size):
                     return None
             file = open(part, "r+b", buffering=0, opener=_private)  # noqa: SIM115
-            with contextlib.suppress(BlockingIOError):  # one writer's claim keeps it from being evicted
-                locks.claim_file(file.fileno(), wait=False)
+            lock_descriptor(file.fileno(), blocking=False)  # one writer's lock keeps it from being evicted
             if file.seek(0, os.SEEK_END) < info.size:
                 file.truncate(info.size)
             return file
@@ -103,7 +104,8 @@ class ShardCache:
                 with self._locked():
                     if not part.exists() or not os.path.samestat(part.stat(), os.fstat(file.fileno())):
                         return
-                    file.seek(size + max(0, file.seek(0, os.SEEK_END) - size) // _RANGE.size * _RANGE.size)
+                    listed = max(0, file.seek(0, os.SEEK_END) - size) // _RANGE.size
+                    file.seek(size + listed * _RANGE.size)
                     file.write(_RANGE.pack(start, end))
                     if is_whole := _reach(file, size, 0) == size:
                         file.truncate(size)
@@ -123,12 +125,9 @@ class ShardCache:
     def _path(self, download: Download, info: FileInfo) -> Path:
         return self.folder / f"{_url_name(download)}-{_digest(repr(tuple(info)))[:16]}.shard"
 
-    @contextlib.contextmanager
-    def _locked(self) -> Iterator[None]:
+    def _locked(self) -> contextlib.AbstractContextManager[None]:
         self.folder.mkdir(0o700, parents=True, exist_ok=True)
-        path = self.folder / f"flash-data-{host.user()}.lock"
-        with open(path, "ab", opener=_private) as lock, locks.claimed_file(lock.fileno()):
-            yield
+        return locks.claimed(self.folder / f"flash-data-{host.user()}.lock")
 
     def _files(self) -> Iterator[tuple[Path, os.stat_result]]:
         """This user's copies."""
@@ -141,10 +140,8 @@ class ShardCache:
     def _drop_useless(self, wanted: Path, size: int) -> None:
         """Older or cut copies of the wanted shard."""
         for path, found in self._files():
-            if path.name.startswith(wanted.name.rpartition("-")[0]) and (path, found.st_size) != (
-                wanted,
-                size,
-            ):
+            is_same_shard = path.name.startswith(wanted.name.rpartition("-")[0])
+            if is_same_shard and (path != wanted or found.st_size != size):
                 path.unlink(missing_ok=True)
             elif found.st_mode & 0o077:
                 with contextlib.suppress(OSError):
@@ -278,7 +275,8 @@ def _may_go(path: Path, found: os.stat_result) -> bool:
         return True
     try:
         with path.open("r+b") as file:
-            locks.claim_file(file.fileno(), wait=False)
+            if not lock_descriptor(file.fileno(), blocking=False):
+                return False
             file.seek(max(0, found.st_size - _RANGE.size))
             is_abandoned = not any(file.read())  # it lists no range: its writer was killed
     except OSError:

@@ -7,10 +7,12 @@ from __future__ import annotations
 
 import errno
 import json
+import math
 import os
 import re
+import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -18,9 +20,10 @@ from flash_data.pack.arrow_store import PLAN
 from flash_data.support import locks
 from flash_data.support.files import not_ours
 
-_CONTROL, _PRESENCE, _SHARES = range(3)  # bytes of the lock file
-_BEFORE_THE_PLAN = re.compile(r"lock|\.pack-plan\.json\.\d+")
-_OURS = re.compile(r"lock|whole|\d+|\.?(pack(-plan)?\.json|part-\d{6,}-\d{6,}\.(arrow|json))(\.\d+)?")
+# "lock" is held to start or to finish. Each writer holds a file of its own, and one for each share it has.
+_LOCK = re.compile(r"lock(-writer-[0-9a-f]{32}|-share-\d+)?")
+_BEFORE_THE_PLAN = re.compile(r"\.pack-plan\.json\.\d+")
+_OURS = re.compile(r"whole|\d+|\.?(pack(-plan)?\.json|part-\d{6,}-\d{6,}\.(arrow|json))(\.\d+)?")
 _NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)
 
 
@@ -28,12 +31,15 @@ class Draft:
     def __init__(self, folder: Path, needs_locks: bool = False) -> None:
         self.folder = folder
         self._needs_locks = needs_locks
-        self._lock: int | None = None
+        self._control: locks.Claim | None = None
+        self._held: dict[str, locks.Claim] = {}
 
     def close(self) -> None:
-        if self._lock is not None:
-            os.close(self._lock)
-            self._lock = None
+        while self._held:
+            self._held.popitem()[1].close()
+        if self._control is not None:
+            self._control.close()
+            self._control = None
 
     def check_is_ours(self) -> None:
         """The folder will be emptied and removed, so it must hold nothing of the user's."""
@@ -43,45 +49,64 @@ class Draft:
             names = os.listdir(self.folder)
             ours = _OURS if PLAN in names else _BEFORE_THE_PLAN
             for name in names:
-                if not ours.fullmatch(name) or (name == "lock" and _size(self.folder / name)):
+                is_lock = _LOCK.fullmatch(name) and not _size(self.folder / name)
+                if not is_lock and not ours.fullmatch(name):
                     raise not_ours(self.folder / name)
 
     @contextmanager
     def entering(self) -> Iterator[bool]:
         """Keeps other writers from starting or finishing meanwhile. Gives whether this one is alone."""
-        while self._lock is None or self.is_gone():
+        while self.is_gone():
             self.close()
             self.folder.mkdir(0o700, parents=True, exist_ok=True)
             with suppress(FileNotFoundError):
-                self._lock = os.open(self.folder / "lock", os.O_RDWR | os.O_CREAT, 0o666)
-                self._take(_CONTROL, "exclusive")
+                self._control = locks.Claim(self.folder / "lock", 0o666)
+                self.take_control()
         try:
-            alone = self._take(_PRESENCE, "exclusive", wait=False)
-            self._take(_PRESENCE, "shared")
+            writers = [path.name for path in self.folder.glob("lock-writer-*")]
+            alone = all(map(self._is_abandoned, writers))
+            self._hold(f"lock-writer-{uuid.uuid4().hex}")
             yield alone
         finally:
-            self._take(_CONTROL, "none")
+            self._give_up_control()
 
     def take_control(self) -> None:
-        self._take(_CONTROL, "exclusive")
+        if self._control is not None:
+            self._take(self._control, math.inf)
 
     def claim(self, share: int) -> bool:
-        """Make one rank's share of the units this process's, unless another is at work on it."""
-        return self._take(_SHARES + share, "exclusive", wait=False)
+        """Make one rank's share of the units this writer's, unless another is at work on it."""
+        self.take_control()  # so that no lock file is made while the folder is being removed
+        try:
+            return self.is_gone() or self._hold(f"lock-share-{share}")
+        finally:
+            self._give_up_control()
 
     def is_gone(self) -> bool:
         """Whether another writer has finished the work and removed the folder."""
+        if self._control is None or self._control.descriptor is None:
+            return True
         try:
-            return self._lock is None or not os.path.samestat(
-                os.fstat(self._lock), os.stat(self.folder / "lock")
-            )
+            return not os.path.samestat(os.fstat(self._control.descriptor), os.stat(self.folder / "lock"))
         except OSError:
             return True
 
-    def _take(self, byte: int, mode: locks.Mode, *, wait: bool = True) -> bool:
-        assert self._lock is not None
+    def _give_up_control(self) -> None:
+        if self._control is not None:
+            self._control.release()
+
+    def _hold(self, name: str) -> bool:
+        if name not in self._held:
+            self._held[name] = locks.Claim(self.folder / name, 0o666)
+        return self._take(self._held[name], 0)
+
+    def _is_abandoned(self, name: str) -> bool:
+        with closing(locks.Claim(self.folder / name, 0o666)) as claim:
+            return self._take(claim, 0)
+
+    def _take(self, claim: locks.Claim, seconds: float) -> bool:
         try:
-            return locks.lock_byte(self._lock, byte, mode, wait=wait)
+            return claim.take(seconds)
         except OSError as error:
             if error.errno not in _NO_LOCKS:
                 raise
@@ -120,15 +145,15 @@ class Draft:
     def empty(self) -> None:
         """The plan goes last: it shows that the other files are ours."""
         for name in sorted(filter(_OURS.fullmatch, os.listdir(self.folder)), key=PLAN.__eq__):
-            if name != "lock":
-                (self.folder / name).unlink(missing_ok=True)
+            (self.folder / name).unlink(missing_ok=True)
 
     def remove(self) -> None:
         if os.name == "nt":  # Windows removes no file that is open
             self.close()
         with suppress(OSError):
             self.empty()
-            (self.folder / "lock").unlink()
+            for name in sorted(filter(_LOCK.fullmatch, os.listdir(self.folder)), reverse=True):  # "lock" last
+                (self.folder / name).unlink()
             self.folder.rmdir()
 
 

@@ -188,7 +188,7 @@ def _used_by(function: FunctionType) -> list[tuple[str, object]]:
         return used
     # An installed package's code is followed only inside it, or the search would cover all that it imports.
     package = _package(home) if "-packages" in function.__code__.co_filename else None
-    names = dict.fromkeys(_names_in(function.__code__))
+    names = dict.fromkeys(names_in(function.__code__))
     scopes, entered = [("", function.__globals__)], set()
     for prefix, scope in scopes:
         for name in filter(scope.__contains__, names):
@@ -208,8 +208,9 @@ def _used_by(function: FunctionType) -> list[tuple[str, object]]:
     return used
 
 
-def _names_in(code: CodeType) -> list[str]:
-    inner = [name for part in code.co_consts if isinstance(part, CodeType) for name in _names_in(part)]
+def names_in(code: CodeType) -> list[str]:
+    """The globals and attributes that it may use."""
+    inner = [name for part in code.co_consts if isinstance(part, CodeType) for name in names_in(part)]
     return [*code.co_names, *inner]
 
 

@@ -4,24 +4,20 @@ from __future__ import annotations
 
 import errno
 import gc
+import math
 import os
 import threading
 import time
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from typing import Any, Literal, TypeVar
+from contextlib import closing, contextmanager, suppress
+from typing import Any, TypeVar
 
-from flash_data.support import windows_locks
-
-try:
-    import fcntl
-except ImportError:
-    fcntl = None  # type: ignore[assignment]
+import filelock
 
 T = TypeVar("T")
-Mode = Literal["exclusive", "shared", "none"]
 _POLL_SECONDS = 0.001
+_BUSY = "another process keeps it locked"
 CAN_FORK = hasattr(os, "fork")
 _resets: weakref.WeakKeyDictionary[Any, Callable[[Any], None]] = weakref.WeakKeyDictionary()
 _wanted_during_forks: weakref.WeakSet[Lock] = weakref.WeakSet()
@@ -66,58 +62,69 @@ class Lock:
 _forking = Lock()
 
 
-def lock_byte(descriptor: int, byte: int, mode: Mode, *, wait: bool = True) -> bool:
-    """Set this process's POSIX lock on one byte of a file. False if it would have had to wait."""
-    if fcntl is None:
-        return windows_locks.set_lock(descriptor, byte, mode, wait)
-    modes = {"exclusive": fcntl.LOCK_EX, "shared": fcntl.LOCK_SH, "none": fcntl.LOCK_UN}
-    try:
-        fcntl.lockf(descriptor, modes[mode] | (0 if wait else fcntl.LOCK_NB), 1, byte)
-    except (BlockingIOError, PermissionError):
+class Claim:
+    """A file's lock, which keeps out other threads and processes. It ends with this process at the latest."""
+
+    def __init__(self, path: str | os.PathLike[str], mode: int = 0o600) -> None:
+        self.descriptor: int | None = os.open(path, os.O_RDWR | os.O_CREAT, mode)
+        after_fork(self, Claim._forget)
+
+    def take(self, seconds: float = math.inf) -> bool:
+        """False if another has kept it for so long."""
+        descriptor = self.descriptor
+        assert descriptor is not None
+        return _waited_for(lambda: filelock.lock_descriptor(descriptor, blocking=False), seconds)
+
+    def release(self) -> None:
+        if self.descriptor is not None:
+            with suppress(OSError):  # it was not held
+                filelock.unlock_descriptor(self.descriptor)
+
+    def close(self) -> None:
+        self.release()  # closing is not enough while a new fork shares the descriptor
+        self._forget()
+
+    def _forget(self) -> None:
+        descriptor, self.descriptor = self.descriptor, None
+        if descriptor is not None:
+            os.close(descriptor)
+
+
+@contextmanager
+def claimed(path: str | os.PathLike[str], seconds: float = math.inf) -> Iterator[None]:
+    """Raises OSError if another has kept the lock for `seconds`."""
+    with closing(Claim(path)) as claim:
+        if not claim.take(seconds):
+            raise OSError(errno.EBUSY, _BUSY)
+        yield
+
+
+@contextmanager
+def locked_file(descriptor: int, seconds: float = math.inf) -> Iterator[None]:
+    """POSIX's lock, which unlike a Claim keeps apart processes that share a descriptor, but no threads."""
+    import fcntl
+
+    def take() -> bool:
+        with suppress(BlockingIOError, PermissionError):
+            fcntl.lockf(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            return True
         return False
-    return True
+
+    if not _waited_for(take, seconds):
+        raise OSError(errno.EBUSY, _BUSY)
+    try:
+        yield
+    finally:
+        fcntl.lockf(descriptor, fcntl.LOCK_UN)
 
 
-@contextmanager
-def locked_file(descriptor: int, seconds: float | None = None) -> Iterator[None]:
-    """Keeps out other processes, also those that share the descriptor, but not other threads.
-
-    Raises:
-        OSError: Another process has kept the lock for `seconds`.
-    """
-    deadline = time.monotonic() + (seconds or 0)
-    while not lock_byte(descriptor, 0, "exclusive", wait=seconds is None):
-        if time.monotonic() > deadline:
-            raise OSError(errno.EBUSY, "another process keeps it locked")
+def _waited_for(attempt: Callable[[], bool], seconds: float) -> bool:
+    deadline = time.monotonic() + seconds
+    while not attempt():
+        if time.monotonic() >= deadline:
+            return False
         time.sleep(_POLL_SECONDS)
-    try:
-        yield
-    finally:
-        lock_byte(descriptor, 0, "none")
-
-
-def claim_file(descriptor: int, *, wait: bool = True) -> None:
-    """Keeps out all who have opened the file themselves, other threads too, until it is closed.
-
-    Raises:
-        BlockingIOError: It is claimed already, and `wait` is False.
-    """
-    if fcntl is not None:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
-    elif not lock_byte(descriptor, 0, "exclusive", wait=wait):
-        raise BlockingIOError(errno.EAGAIN, "another keeps it locked")
-
-
-@contextmanager
-def claimed_file(descriptor: int) -> Iterator[None]:
-    claim_file(descriptor)
-    try:
-        yield
-    finally:
-        if fcntl is None:
-            lock_byte(descriptor, 0, "none")
-        else:  # closing is not enough if a fork shares the descriptor
-            fcntl.flock(descriptor, fcntl.LOCK_UN)
+    return True
 
 
 def _before_fork() -> None:

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import threading
-from collections import OrderedDict
 from collections.abc import Callable, Hashable
 from typing import Any, Generic, TypeVar
+
+from cachetools import LRUCache, cached
 
 from flash_data.support import locks
 
@@ -17,51 +18,26 @@ class Recent(Generic[T]):
 
     def __init__(self, budget: int, weigh: Callable[[T], int]) -> None:
         self.budget = budget
-        self._weigh = weigh
-        self._values: OrderedDict[Hashable, tuple[T, int]] = OrderedDict()
-        self._unlock()
-        locks.after_fork(self, Recent._unlock)
+        # One value is kept even if it is larger than the budget.
+        self._values = LRUCache[Hashable, T](budget, lambda value: min(weigh(value), budget))
+        self._restart()
+        locks.after_fork(self, Recent._restart)
 
-    def _unlock(self) -> None:
-        self._lock = threading.Lock()
-        self._making: dict[Hashable, threading.Lock] = {}
-        self._total = sum(weight for _, weight in self._values.values())
+    def _restart(self) -> None:
+        """Through a copy, since a thread that was not forked may have been changing the old one."""
+        old, self._values = self._values, LRUCache(self.budget, self._values.getsizeof)
+        self._values.update(old)
+        self._lock = threading.Condition()
+        once = cached(self._values, key=lambda key, make: key, condition=self._lock)
+        self.get: Callable[[Hashable, Callable[[], T]], T] = once(lambda key, make: make())
 
     def find(self, key: Hashable) -> T | None:
         with self._lock:
-            if key not in self._values:
-                return None
-            self._values.move_to_end(key)
-            return self._values[key][0]
-
-    def get(self, key: Hashable, make: Callable[[], T]) -> T:
-        value = self.find(key)
-        if value is not None:
-            return value
-        with self._lock:
-            making = self._making.setdefault(key, threading.Lock())
-        with making:
-            try:
-                value = self.find(key)
-                if value is None:
-                    value = make()
-                    self._add(key, value)
-                return value
-            finally:
-                self._making.pop(key, None)
-
-    def _add(self, key: Hashable, value: T) -> None:
-        weight = self._weigh(value)
-        with self._lock:
-            self._total += weight - self._values.pop(key, (None, 0))[1]
-            self._values[key] = value, weight
-            while self._total > self.budget and len(self._values) > 1:
-                self._total -= self._values.popitem(last=False)[1][1]
+            return self._values.get(key)
 
     def clear(self) -> None:
         with self._lock:
             self._values.clear()
-            self._total = 0
 
 
 class Idle:

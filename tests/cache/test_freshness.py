@@ -183,7 +183,9 @@ def test_a_photo_that_is_replaced_between_epochs_is_served(labels, cache):
 
 def test_the_files_of_a_large_cache_are_looked_at_when_it_is_due(labels, monkeypatch):
     monkeypatch.setattr(freshness, "FEW_SAMPLES", 0)
-    monkeypatch.setattr(freshness, "time", SimpleNamespace(time=functools.partial(next, itertools.count())))
+    monkeypatch.setattr(
+        freshness, "time", SimpleNamespace(monotonic=functools.partial(next, itertools.count()))
+    )
     source = fd.as_source([7]).map(Values()).cache()
     assert list(source) == [700]
     Path("labels/7").write_text("10")
@@ -216,7 +218,7 @@ def test_a_subclass_of_our_source_and_our_own_code_count(tmp_path, monkeypatch):
         return read(Shifted(tmp_path / "pack", by).cache(tmp_path / "cache"))
 
     assert [run(by) for by in (1, 1, 2)] == [([2], (0, 1)), ([2], (1, 0)), ([3], (0, 1))]
-    monkeypatch.setattr(keys, "_our_code", lambda: "the next release")
+    monkeypatch.setattr(keys, "our_code", lambda: "the next release")
     assert run(2) == ([3], (0, 1))
 
 

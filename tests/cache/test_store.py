@@ -9,14 +9,12 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
-import pyarrow as pa
 import pytest
 import torch
 
 import flash_data as fd
 from flash_data.cache import folder as folders
 from flash_data.cache import store
-from flash_data.cache.entries import Decoder
 from tests.cache.support import Parts, Rows, assert_same, read, row
 from tests.support.ranks import run_ranks
 
@@ -34,21 +32,14 @@ def in_child(function):
     return child
 
 
-def test_pyarrow_reads_the_entries(tmp_path):
-    table = pa.ipc.open_stream(filled(tmp_path) / "entries.arrows").read_all()
-    table.validate(full=True)
-    assert table["id"].to_pylist() == list(range(40))
-    assert_same(Decoder(False).one(np.frombuffer(table["entry"][7].as_py(), np.uint8), 0, 0), row(7))
-
-
 def test_a_newer_version_is_refused(tmp_path):
-    (filled(tmp_path) / "manifest.json").write_text(json.dumps({"format": "flash_data.cache", "version": 3}))
-    with pytest.raises(fd.DataError, match="format version 3"):
+    (filled(tmp_path) / "manifest.json").write_text(json.dumps({"format": "flash_data.cache", "version": 4}))
+    with pytest.raises(fd.DataError, match="format version 4"):
         Rows().cache(tmp_path)
 
 
 @pytest.mark.parametrize("make", [Rows, Parts])
-@pytest.mark.parametrize("name", ["entries.arrows", "index.bin", "manifest.json"])
+@pytest.mark.parametrize("name", ["entries.bin", "index.bin", "manifest.json"])
 @pytest.mark.parametrize("harm", ["flip", "cut", "remove"])
 @pytest.mark.parametrize("while_open", [False, True])
 def test_damage_costs_time_only_and_heals(tmp_path, make, name, harm, while_open):
@@ -150,7 +141,7 @@ def test_jobs_and_threads_on_one_folder_store_each_sample_once(tmp_path):
     for child in children:
         child.join(100)
     assert [child.exitcode for child in children] == [0, 0, 0]
-    assert len(pa.ipc.open_stream(next(tmp_path.iterdir()) / "entries.arrows").read_all()) == 3000
+    assert (next(tmp_path.iterdir()) / "index.bin").stat().st_size == 3000 * store.ROW_BYTES
 
 
 def test_memory_is_shared_with_forked_workers_and_has_no_file():

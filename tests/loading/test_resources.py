@@ -82,7 +82,7 @@ def test_hosts_whose_locks_do_not_reach_each_other_share_a_cache(tmp_path):
     def epochs(name, count, **ranks):
         import fcntl
 
-        fcntl.lockf, socket.gethostname = lambda *_: None, lambda: name
+        fcntl.flock, socket.gethostname = lambda *_: None, lambda: name
         loader = fd.Loader(Rows(), 8, num_workers=0, train=False, cache=tmp_path, cache_key="k", **ranks)
         expected = [batch["x"] for batch in fd.Loader(Rows(), 8, num_workers=0, train=False, **ranks)]
         for _ in range(count):

@@ -131,11 +131,21 @@ def test_text_as_people_save_it(encoding):
 
 
 @pytest.mark.parametrize(
-    "data", ["привет".encode("cp1251"), "é".encode() + b"\xe9 ", b"\x89PNG\r\n\x1a\n\0\0"]
+    ("encoding", "text"),
+    [
+        ("cp1251", "кот и пёс"),
+        ("cp1254", "ağaç ışık"),  # noqa: RUF001
+        ("shift_jis", "猫と犬の写真"),
+        ("gbk", "一只猫和一只狗"),
+    ],
 )
-def test_other_encodings_are_not_guessed(data):
+def test_other_code_pages_are_read(encoding, text):
+    assert decode_text(text.encode(encoding)) == text
+
+
+def test_what_is_no_text_is_refused():
     with pytest.raises(fd.DataError, match="save the file as UTF-8"):
-        decode_text(data)
+        decode_text(b"\x89PNG\r\n\x1a\n\0\0")
 
 
 def test_only_real_nesting_counts():
