@@ -8,7 +8,7 @@ from . import vision as vision
 from .core.batch import Batch as Batch
 from .core.image import EncodedImage as EncodedImage
 from .core.info import Info as Info
-from .core.op import Op as Op
+from .core.plan import Op as Op
 from .core.reader import Cursor as Cursor
 from .core.reader import Shard as Shard
 from .core.task import Task as Task

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from flash_data.sources import registry
 
@@ -14,7 +13,6 @@ if TYPE_CHECKING:
 
 def register_domains() -> None:
     registry.OPENERS.append(_open)
-    registry.MAP_ADAPTERS.append(_adapt)
 
 
 def _open(probe: Probe) -> Source | None:
@@ -27,9 +25,3 @@ def _open(probe: Probe) -> Source | None:
     # The most specific format first: a LeRobot folder also holds Parquet files and images.
     found = (domain.open_probe(probe) for domain in (pack, episodes, mds, tfrecord, events, vision))
     return next((source for source in found if source is not None), None)
-
-
-def _adapt(function: Callable[[Any], Any]) -> Callable[[Any], Any]:
-    from flash_data.vision.transforms import WhereEncoded, library_of
-
-    return WhereEncoded(function) if library_of(function) else function

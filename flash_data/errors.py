@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import logging
 import re
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 # Control codes but tab and newline, the marks that reorder text, and the bytes of a name that are not UTF-8.
@@ -86,6 +87,15 @@ class Misfits(DataError):
 
     places: Sequence[int] = ()
     size = 0
+
+    @classmethod
+    def among(cls, kinds: Sequence[Hashable], cause: str, fix: str) -> Misfits:
+        """Blames the samples whose kind is not the commonest in their batch. None fits any."""
+        usual = Counter(kind for kind in kinds if kind is not None).most_common(1)[0][0]
+        error = cls(cause, fix=fix)
+        error.places = [place for place, kind in enumerate(kinds) if kind not in (None, usual)]
+        error.size = len(kinds)
+        return error
 
 
 class Unskippable(DataError):

@@ -21,12 +21,14 @@ from flash_data.cli.opening import (
 from flash_data.cli.report import Report, counted, fault, printable, progress
 from flash_data.core.collate import decode_images
 from flash_data.core.reader import ShardedReader, closing_chunks
+from flash_data.core.plan import Setting
+from flash_data.core.task import bound, plan_of, replaced_steps
 from flash_data.errors import DataError
 from flash_data.loading.run.executors import default_workers
 from flash_data.pack.packed import PackedReader
 from flash_data.sources.base import IndexedSource
 from flash_data.sources.derived.wrapper import layers
-from flash_data.support.randomness import key_of
+from flash_data.support.randomness import for_repeats, key_of
 
 _PIECE = 32
 
@@ -53,7 +55,8 @@ class _Check:
         self._source, self._args = opened.source, args
         self._task = None if opened.source.make_reader().traits().batched else opened.task
         if self._task is not None:
-            self._task.receive_info(opened.source.make_info())
+            self._task.receive_info(info := opened.source.make_info())
+            bound(self._task, Setting(info=info))
         self._workers = args.workers or default_workers()
         self._lock = threading.Lock()
         self._stopping = False
@@ -145,7 +148,9 @@ class _Check:
 
     def _run_task(self, sample: Any) -> None:
         task = self._task
-        if task is not None and not (chain := task.make_chain()).replaced_steps():
-            chain.run([sample], np.array([key_of("check")], np.uint64), False)
+        if task is not None and not replaced_steps(task):
+            plan = plan_of(task)
+            seeds = for_repeats(np.array([key_of("check")], np.uint64), plan.repeats)
+            plan.layout(plan.through_ops([sample], seeds))
         elif task is not None:
             task.prepare(sample.copy() if type(sample) is dict else sample)

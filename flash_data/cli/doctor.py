@@ -20,13 +20,13 @@ from flash_data.cli.opening import assume_task, kind_of, plain_view, quick_sampl
 from flash_data.cli.report import Report, counted, progress, table
 from flash_data.codecs import images
 from flash_data.core.image import EncodedImage
-from flash_data.core.task import explained
+from flash_data.core.task import explained, plan_of, replaced_steps, with_own_steps
 from flash_data.errors import DataError
 from flash_data.io import remote
 from flash_data.loading.loader import Loader, engine_of
 from flash_data.loading.run.executors import default_workers
 from flash_data.sources.base import ShardedSource
-from flash_data.vision.base import ImageChain, ImageTask
+from flash_data.vision.tasks.base import ImageTask
 
 _BAR = 30
 _LOOKED_AT = 8
@@ -47,7 +47,7 @@ def run(args: argparse.Namespace) -> Report:
         engine = engine_of(loader)
         timing = _measure(loader, args)
         mixture = engine.shuffle_quality.mixture()
-        steps = [] if engine.traits.batched else explained(engine.chain)
+        steps = [] if engine.traits.batched else explained(engine.task, engine.plan)
         filling = timing["cache_misses"] > timing["cache_hits"]
         findings = _examine(loader, config, device, timing.pop("stages"), filling)
     data = {"stage": stage, **timing, **dataclasses.asdict(findings), "advice": advise(findings)}
@@ -104,14 +104,14 @@ def _examine(
 ) -> Findings:
     source, task, options = loader.source, loader.task, config.view.options
     engine = engine_of(loader)
-    chain = engine.chain
     batched = engine.traits.batched
     sides = [] if batched else _image_sides(loader)
-    replaced = [] if batched else chain.replaced_steps()
-    through_dali = isinstance(chain, ImageChain) and chain.painter is not None
+    replaced = [] if batched else replaced_steps(task)
+    through_dali = "painter" in engine.plan.meets
     user_augment = engine.options.train and options["augment"] is not None
     slow_because = None
-    if replaced and not (isinstance(chain, ImageChain) and chain.decodes_by_the_batch()):
+    needs_whole_images = {"prepare", "augment" if task.training else "finish"} & set(replaced)
+    if replaced and (needs_whole_images or not isinstance(task, ImageTask)):
         slow_because = f"your code replaces the Task's {', '.join(replaced)}, so samples go step by step"
     elif sides and not through_dali and images.fast_path() is not None:
         slow_because = images.fast_path()
@@ -126,15 +126,15 @@ def _examine(
         source=kind_of(source),
         task=type(task).__name__,
         device=device,
-        executor=engine.workforce.kind,
-        workers=engine.workforce.workers,
+        executor=engine.workers.kind,
+        workers=engine.workers.workers,
         usable_workers=default_workers(),
         batch_size=loader.batch_size,
         slow_because=slow_because,
         replaced_steps=replaced,
         user_loading=engine.traits.user_code,
         user_augment=user_augment,
-        user_task=not batched and chain.runs_user_code(),
+        user_task=not batched and with_own_steps(task, plan_of(task)).runs_user_code(),
         threads_only=engine.traits.threads_only,
         batched=batched,
         through_dali=through_dali,

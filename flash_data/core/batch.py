@@ -9,10 +9,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from flash_data.core.columns import Movable, Picture, offsets_of
-from flash_data.core.info import Role
-from flash_data.core.pictures import Pictures
+from flash_data.core.columns import Boxes, Movable, Picture, offsets_of
 from flash_data.core.placement import Placement
+from flash_data.errors import DataError
 
 
 class Batch(Sequence[dict[str, Any]]):
@@ -24,7 +23,8 @@ class Batch(Sequence[dict[str, Any]]):
         columns: For each name a list, or an array or tensor whose first axis is the batch. Arrays must be
             fresh and writable, because they reach the model without a copy.
         length: The number of samples.
-        roles: What the columns are. A Task sets them, by the source's Info or else by the usual names.
+        roles: What the columns are, by name. A Task sets them, by the source's Info or else by the usual
+            names. A column with the role "per_box" loses its values when their box is dropped.
         pending: Geometry that ops have drawn, and that the columns do not show yet.
 
     Attributes:
@@ -36,11 +36,33 @@ class Batch(Sequence[dict[str, Any]]):
         columns: dict[str, Any],
         length: int,
         *,
-        roles: Mapping[str, Role] | None = None,
+        roles: Mapping[str, str] | None = None,
         pending: Placement | None = None,
     ) -> None:
         self.columns, self.roles, self.pending = columns, roles or {}, pending
         self._length = length
+
+    @classmethod
+    def of(cls, samples: Sequence[Mapping[str, Any]], roles: Mapping[str, str] | None = None) -> Batch:
+        """A Batch with a list for each field of these samples, or with another Batch's columns.
+
+        Raises:
+            DataError: A sample lacks a field that has a role.
+        """
+        if isinstance(samples, Batch):
+            columns = samples.columns
+        else:
+            names = dict.fromkeys(name for sample in samples for name in sample)
+            columns = {name: [sample.get(name) for sample in samples] for name in names}
+        for name, role in (roles or {}).items():
+            values = columns.get(name, [None])
+            if isinstance(values, list) and any(value is None for value in values):
+                raise DataError(f"the sample has no {name!r}, its {role}", fix="add that field with .map()")
+        return cls(columns, len(samples), roles=roles)
+
+    def names(self, role: str) -> list[str]:
+        """Those of the columns that have this role."""
+        return [name for name in self.columns if self.roles.get(name) == role]
 
     def __len__(self) -> int:
         return self._length
@@ -54,9 +76,10 @@ class Batch(Sequence[dict[str, Any]]):
         return ({name: column[row] for name, column in columns} for row in range(self._length))
 
     def changed(self, **columns: Any) -> Batch:
-        """A Batch with these columns added or replaced. None removes one. Images are [3, H, W] tensors."""
-        if isinstance(self.columns.get("image"), Pictures) and isinstance(columns.get("image"), list):
-            columns["image"] = Pictures.of([image.numpy().transpose(1, 2, 0) for image in columns["image"]])
+        """A Batch with these columns added or replaced. None removes one. Images are [C, H, W] tensors."""
+        for name, new in columns.items():
+            if isinstance(new, list) and isinstance(old := self.columns.get(name), Picture):
+                columns[name] = old.holding(new)
         merged = {name: column for name, column in (self.columns | columns).items() if column is not None}
         return Batch(merged, self._length, roles=self.roles, pending=self.pending)
 
@@ -85,16 +108,35 @@ class Batch(Sequence[dict[str, Any]]):
         placement = self.placement()
         moved = {name: column.moved(placement) for name, column in movable.items()}
         batch = Batch(self.columns | moved, self._length, roles=self.roles)
-        return batch.keeping_boxes(batch.columns["boxes"].have_area()) if "boxes" in moved else batch
+        return batch.without_empty_boxes()
+
+    def repeated(self, times: int) -> Batch:
+        """All its samples so many times over."""
+        columns = {
+            name: column.repeated(times) if isinstance(column, Picture) else list(column) * times
+            for name, column in self.columns.items()
+        }
+        return Batch(columns, self._length * times, roles=self.roles)
+
+    def boxes(self) -> Boxes | None:
+        """Its column of boxes, if it has one."""
+        return next((column for column in self.columns.values() if isinstance(column, Boxes)), None)
+
+    def without_empty_boxes(self) -> Batch:
+        """A Batch with only the boxes that have an area."""
+        boxes = self.boxes()
+        return self if boxes is None else self.keeping_boxes(boxes.have_area())
 
     def keeping_boxes(self, keep: np.ndarray) -> Batch:
         """A Batch with only these of all its boxes, and with the labels and flags that belong to them."""
-        if keep.all():
+        boxes = self.boxes()
+        if boxes is None or keep.all():
             return self
-        offsets = offsets_of(keep)[self.columns["boxes"].offsets]
-        names = [name for name in self.columns if self.roles.get(name) in ("boxes", "per_box")]
+        offsets = offsets_of(keep)[boxes.offsets]
         kept = {
-            n: replace(self.columns[n], values=self.columns[n].values[keep], offsets=offsets) for n in names
+            name: replace(column, values=column.values[keep], offsets=offsets)
+            for name, column in self.columns.items()
+            if column is boxes or self.roles.get(name) == "per_box"
         }
         return self.changed(**kept)
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 
@@ -32,6 +32,14 @@ class Picture(Movable):
 
     def sizes(self) -> np.ndarray:
         """[B, 2]."""
+        raise NotImplementedError
+
+    def holding(self, values: list[Any]) -> Picture:
+        """A column of this kind with these values, which are as indexing it gives them."""
+        raise NotImplementedError
+
+    def repeated(self, times: int) -> Self:
+        """All the pictures, so many times over."""
         raise NotImplementedError
 
 

@@ -1,4 +1,4 @@
-"""Learner: a Chain whose Task learns from its data, as normalising does."""
+"""Learner: a Task that learns from its data, as normalising does."""
 
 from __future__ import annotations
 

@@ -30,6 +30,7 @@ class Placement:
         fill: The level of the canvas outside the view, or each sample's three, [B, 3].
         sampling: [B, 5] or None, as `codecs.images.render` takes it. It is set by a recipe's resize.
         edits: [B, n, ...] or None: what is done to the pixels of the finished canvas (`codecs.edits`).
+        paddings: The fills of the steps that may have padded, whatever they drew for these samples.
         is_closed: It must be applied before any more geometry, or the result would not be exact.
     """
 
@@ -42,6 +43,7 @@ class Placement:
     fill: int | np.ndarray = 0
     sampling: np.ndarray | None = None
     edits: np.ndarray | None = None
+    paddings: frozenset[tuple[int, int, int]] = frozenset()
     is_closed: bool = False
 
     @classmethod

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import KW_ONLY, dataclass, field, fields
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, BinaryIO, Literal, NamedTuple
+from typing import Any, BinaryIO, Literal, NamedTuple
 
 import numpy as np
 
@@ -16,9 +16,6 @@ from flash_data.core.records import approximate_size, digest
 from flash_data.io.streams import open_sequential
 from flash_data.io.urls import as_text, is_chain, redact, split_tail
 from flash_data.support.randomness import key_of, permutation, permuted
-
-if TYPE_CHECKING:
-    from flash_data.core.chain import Chain
 
 Record = Any  # whatever pickles; only the reader that made it knows what it is
 Ref = Any  # an index or a Record
@@ -75,7 +72,6 @@ class Traits:
         collate: With `batched`: a record is a list of samples, for the Task's `collate` and `on_device`.
         filtered: Users' code decides which records there are.
         one_reader: Starting to read it again would spoil the reading that is under way.
-        adapt_chain: Sees the loader's Chain first, to take over a part of its work.
         rows: Row i of each batch is to continue row i of the one before.
     """
 
@@ -86,7 +82,6 @@ class Traits:
     collate: bool = False
     filtered: bool = False
     one_reader: bool = False
-    adapt_chain: Callable[[Chain[Any]], None] | None = None
     rows: bool = False
 
     @property

@@ -1,15 +1,38 @@
-"""The Task: what a batch looks like."""
+"""The Task: what a batch looks like, and how a subclass's own steps enter its Plan."""
 
 from __future__ import annotations
 
+import copy
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
+import torch
 
-from flash_data.core.chain import STEPS, Chain
-from flash_data.core.collate import collate, decode_images
-from flash_data.core.info import Info
-from flash_data.core.op import Place
+from flash_data.core.batch import Batch
+from flash_data.core.info import Demand, Info
+from flash_data.core.plan import Call, Explained, Op, Plan, Samples, Setting, each_sample, own_copy, run_ops
+from flash_data.support.randomness import each_seeded, hashed, key_of, seed_from
+
+_STEPS = ("prepare", "augment", "finish", "collate")
+_PREPARE = key_of("prepare")
+_REST = "__rest__"  # the column of the fields that a user's step has added
+
+
+@dataclass
+class Binding:
+    """Ties a loader's copy of a Task to the pass that is under way.
+
+    Attributes:
+        plan: As `make_plan` gave it. The Task's steps are its parts.
+        seeds: Those of the batch that is next for `on_device`.
+    """
+
+    stage: tuple[str, bool]
+    setting: Setting
+    plan: Plan
+    seeds: np.ndarray | None = None
 
 
 class Task:
@@ -21,6 +44,7 @@ class Task:
 
     training: bool = False
     stage: str = "val"
+    _binding: Binding | None = None
 
     def prepare(self, sample: Any) -> Any:
         """Deterministic work, which a cache may keep. By default images become uint8 CHW tensors.
@@ -34,7 +58,8 @@ class Task:
         Raises:
             DataError: The sample is unusable, so that `on_error="skip"` may leave it out.
         """
-        return decode_images(sample)
+        plan = plan_of(self)
+        return plan.to_samples(run_ops(plan.cached, plan.gather([sample])))[0]
 
     def augment(self, sample: Any, rng: np.random.Generator) -> Any:
         """Random work, in training only. `rng` depends on the seed, the epoch and the sample alone.
@@ -46,7 +71,7 @@ class Task:
         Returns:
             The sample for `finish`.
         """
-        return sample
+        return _alone(plan_of(self), sample, seed_from(rng))
 
     def finish(self, sample: Any) -> Any:
         """Work on each sample after augmentation, at every stage.
@@ -57,7 +82,10 @@ class Task:
         Returns:
             The sample for `collate`.
         """
-        return sample
+        plan = plan_of(self)
+        if not self.training:
+            return _alone(plan, sample, np.zeros(1, np.uint64))
+        return sample if plan.catch_up is None else plan.catch_up(sample)
 
     def collate(self, samples: list[Any]) -> Any:
         """Join samples into a batch. By default as torch's DataLoader does, and None is kept in a list.
@@ -68,7 +96,8 @@ class Task:
         Returns:
             The batch, whose tensors are copied to the device.
         """
-        return collate(samples)
+        plan = plan_of(self)
+        return plan.layout(plan.regathered(samples))
 
     def on_device(self, batch: Any) -> Any:
         """Work on the batch once it is on the device, such as conversion to float.
@@ -79,16 +108,21 @@ class Task:
         Returns:
             What the model receives.
         """
-        return batch
+        seeds = None if self._binding is None else self._binding.seeds
+        if seeds is None:
+            seeds = torch.randint(1 << 62, (1,)).numpy().astype(np.uint64)
+        return plan_of(self).on_device(batch, seeds)
 
-    def explain(self) -> list[tuple[str, Place]]:
+    def explain(self) -> Explained:
         """What is done to a training batch, in order.
 
         Returns:
             A `(step, place)` for each step. The place is "native" for built-in work in the workers, "python"
             for your own code or where the C extension is missing, and "device" after the copy.
         """
-        return explained(self.make_chain())
+        setting = Setting() if self._binding is None else replace(self._binding.setting, epoch=None)
+        trainee = in_stage(self, "train")
+        return explained(trainee, with_own_steps(trainee, bound(trainee, setting)))
 
     def receive_info(self, info: Info) -> None:
         """Learn what the source knows. A loader calls this once on its own copy, before the first batch.
@@ -97,23 +131,154 @@ class Task:
             info: The source's. Copies of a Task share their attributes, so replace them, not their contents.
         """
 
-    def make_chain(self) -> Chain[Any]:
-        """What a loader runs for this Task. Override it to do the steps for a whole batch at once.
+    def make_plan(self, setting: Setting) -> Plan:
+        """What a loader runs, asked once a pass. Override it to do the work for a whole batch at once.
+
+        The five steps above then run parts of that Plan, so a subclass may still override any of them.
+
+        Args:
+            setting: The source's Info, the epoch and the device.
 
         Returns:
-            A `fd.protocol.Chain` that gives the same batches as this class's steps.
+            A `fd.protocol.Plan` for this Task's `stage`.
         """
-        return Chain(self)
+        return Plan(cache_key="decoded images")
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_binding"}
 
 
-def explained(chain: Chain[Any]) -> list[tuple[str, Place]]:
-    replaced, built_in = chain.replaced_steps(), chain.explain()
-    steps: list[tuple[str, Place]] = []
-    for step in STEPS:
-        steps += [(step, "python")] if step in replaced else built_in.get(step, [])
-    steps += built_in.get("on_device", [])
-    return [*steps, ("on_device", "device")] if has_on_device(chain.task) else steps
+def in_stage(task: Task, stage: str) -> Task:
+    """A copy of the Task for this stage."""
+    task = copy.copy(task)
+    task.training, task.stage = stage == "train", stage
+    return task
+
+
+def plan_of(task: Task) -> Plan:
+    """The Plan of the pass that the Task is in, or else a new one."""
+    binding = task._binding
+    if binding is not None and binding.stage == (task.stage, task.training):
+        return binding.plan
+    return task.make_plan(Setting() if binding is None else binding.setting)
+
+
+def note_seeds(task: Task, seeds: np.ndarray) -> None:
+    """Tell the Task which batch its `on_device` will get next, from the loader or from the user."""
+    assert task._binding is not None
+    task._binding.seeds = seeds
+
+
+def is_replaced(task: Task, step: str) -> bool:
+    """Whether a subclass, or the instance, has put its own code in place of this step."""
+    return getattr(type(task), step) is not getattr(Task, step) or step in vars(task)
+
+
+def replaced_steps(task: Task) -> list[str]:
+    """Those that run in the workers."""
+    return [step for step in _STEPS if is_replaced(task, step)]
 
 
 def has_on_device(task: Task) -> bool:
-    return getattr(task.on_device, "__func__", None) is not Task.on_device
+    return is_replaced(task, "on_device") or bool(plan_of(task).device)
+
+
+def explained(task: Task, plan: Plan) -> Explained:
+    return [*plan.explain(), ("on_device", "device")] if has_on_device(task) else plan.explain()
+
+
+def bound(task: Task, setting: Setting) -> Plan:
+    """The Task's own Plan for a pass, whose parts its steps will run from now on.
+
+    Raises:
+        TypeError: The source demands what the Plan does not do.
+    """
+    plan = task.make_plan(setting)
+    for info in setting.info.each():
+        for name, fact in info.facts.items():
+            if isinstance(fact, Demand) and name not in plan.meets:
+                raise TypeError(fact.refusal(type(task).__name__))
+    task._binding = Binding((task.stage, task.training), setting, plan)
+    return plan
+
+
+def with_own_steps(task: Task, plan: Plan, augments: Sequence[Op] = ()) -> Plan:
+    """The Plan with an op for each step of the user's, and the ways from columns to samples and back.
+
+    Args:
+        augments: Ops on a list of samples, for the loader's `augment=`.
+    """
+    replaced = replaced_steps(task)
+    sections = [(True, augments)]  # each says whether its ops take samples, and not columns
+    own_step = "augment" if task.training else "finish"
+    if own_step not in replaced:
+        sections.append((False, plan.ops))
+    elif task.training:
+        sections.append((True, [each_sample("augment", task.augment)]))
+    if "finish" in replaced:
+        sections.append((True, [each_sample("finish", lambda sample, _: task.finish(sample))]))
+    elif task.training and "augment" in replaced and (catch_up := plan.catch_up):
+        sections.append((True, [Call(lambda samples, _: list(map(catch_up, samples)))]))
+
+    ops: list[Op] = []
+    has_samples = "prepare" in replaced
+    sections = [(takes_samples, own) for takes_samples, own in sections if own]
+    for takes_samples, own in [*sections, ("collate" in replaced, [])]:
+        if takes_samples and not has_samples:
+            ops.append(Call(lambda batch, _: _to_samples(plan, batch)))
+        elif has_samples and not takes_samples:
+            is_followed = bool(own) and ("collate" in replaced or sections[-1][0])
+            regather = _with_the_rest if is_followed else Plan.regathered
+            ops.append(Call(lambda samples, _, regather=regather: regather(plan, samples)))  # type: ignore[misc]
+        ops += own
+        has_samples = takes_samples
+
+    result = replace(plan, ops=ops)
+    if "collate" in replaced:
+        result = replace(result, layout=task.collate, joining=[("collate", "python")])  # type: ignore[arg-type]
+    return _with_own_prepare(task, result) if "prepare" in replaced else result
+
+
+def _with_own_prepare(task: Task, plan: Plan) -> Plan:
+    def prepare(samples: Samples, seeds: np.ndarray) -> list[Any]:
+        # With seeds of its own, so that later draws are the same whether or not a cache spares it.
+        return [task.prepare(own_copy(sample)) for sample in each_seeded(samples, hashed(_PREPARE, seeds))]
+
+    samples = Plan()
+    return replace(
+        plan,
+        reading=(),
+        gather=samples.gather,
+        cached=[Call(prepare, [("prepare", "python")], "python")],
+        store=list,
+        stores_alone=False,
+        regather=list,  # type: ignore[arg-type]
+        cache_key=(plan.cache_key, copy.copy(task).prepare),
+    )
+
+
+def _alone(plan: Plan, sample: Any, seeds: np.ndarray) -> Any:
+    """The Plan's ops after the cache, on one prepared sample."""
+    if not plan.ops:
+        return sample
+    return _to_samples(plan, run_ops(plan.ops, _with_the_rest(plan, [sample]), seeds))[0]
+
+
+def _with_the_rest(plan: Plan, samples: Samples) -> Batch:
+    """A Batch that also carries the fields which the Plan does not know, for the user's next step."""
+    batch = plan.regathered(samples)
+    rest = [
+        {name: value for name, value in sample.items() if name not in batch.columns}
+        if isinstance(sample, Mapping)
+        else {}
+        for sample in samples
+    ]
+    return batch.changed(**{_REST: rest}) if any(rest) else batch
+
+
+def _to_samples(plan: Plan, batch: Batch) -> list[Any]:
+    rest = batch.columns.get(_REST) if isinstance(batch, Batch) else None
+    if rest is None:
+        return plan.to_samples(batch)
+    rows = plan.to_samples(batch.changed(**{_REST: None}))
+    return [others | row for others, row in zip(rest, rows, strict=True)]

@@ -3,31 +3,30 @@
 from __future__ import annotations
 
 import logging
-import weakref
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from torch.utils.data import Dataset
 
+from flash_data.augment.color import EditOp
+from flash_data.augment.geometry import Resample
+from flash_data.augment.joining import JoiningOp
+from flash_data.augment.pictures import PainterDemand
+from flash_data.augment.recipe import Recipe
 from flash_data.codecs.edits import Kernel
-from flash_data.core.chain import Chain
-from flash_data.core.op import Op
+from flash_data.core.info import Info
+from flash_data.core.plan import Op
 from flash_data.core.reader import IndexedReader, Reader, Traits
-from flash_data.core.task import Task
+from flash_data.core.task import Task, replaced_steps
 from flash_data.dali.interop import device_id
 from flash_data.dali.render import DaliPainter
-from flash_data.loading.tasks import CollateTask
-from flash_data.ops.photometric import EditOp
-from flash_data.ops.resampling import Resample
 from flash_data.sources.base import BackedSource, Source
 from flash_data.sources.convert import as_source
 from flash_data.sources.derived.wrapper import IndexedWrapper, ShardedWrapper, Wrapper
 from flash_data.support.optional import require
-from flash_data.vision.base import ImageChain
-from flash_data.vision.composing import JoiningOp
-from flash_data.vision.recipes import Recipe
-from flash_data.vision.views import Views
+from flash_data.vision.tasks.views import Views
 
 log = logging.getLogger("flash_data")
 _Given = str | Source | Dataset | list[str | Source] | Path
@@ -56,52 +55,61 @@ class Images(BackedSource):
         )
 
 
+class _DaliDemand(PainterDemand):
+    """All else stays the Task's own, so the two paths cannot drift apart."""
+
+    def __init__(self) -> None:
+        self.painters: dict[str | None, DaliPainter] = {}  # by device
+
+    def refusal(self, task: str) -> str:
+        named = {"Task": "the default one", "CollateTask": "a collate function"}.get(task, task)
+        return (
+            "fd.dali.Images follows an fd.vision.Classification, Detection or Segmentation, but the task "
+            f"is {named}. Return one from configure_task, or write your own fd.dali.Pipeline."
+        )
+
+    def painter(self, task: Task, recipes: Sequence[Recipe], device: str | None) -> DaliPainter:
+        if replaced := ", ".join(replaced_steps(task)):
+            raise TypeError(
+                f"{type(task).__name__} has its own {replaced}, which DALI cannot run. Move that work to "
+                "on_device or to a transform, or leave out fd.dali.Images."
+            )
+        if isinstance(task, Views) or (task.training and getattr(task, "repeats", 1) > 1):
+            raise TypeError("DALI cannot share a decode, as repeats= and Views do. Leave out fd.dali.Images.")
+        (recipe,) = recipes
+        if names := recipe.steps_with(_is_beyond_dali):
+            raise TypeError(
+                f"DALI cannot run {', '.join(dict.fromkeys(names))}: it only crops, pads, flips, and resizes "
+                "with the antialiased bilinear filter. Leave out fd.dali.Images."
+            )
+        if device not in self.painters:
+            self.painters[device] = DaliPainter(device_id(device))
+            if getattr(task, "max_side", None) or not all(op.defers for op in recipe.ops):
+                log.warning("With max_side= or a step in Python, images are decoded before they reach DALI.")
+        return self.painters[device]
+
+
 class _ThroughDali(Wrapper):
     def __init__(self, inner: Reader) -> None:
         super().__init__(inner)
-        self._painters: weakref.WeakSet[DaliPainter] = weakref.WeakSet()
+        self._demand = _DaliDemand()
 
     def __getstate__(self) -> dict[str, Any]:
         return {"inner": self.inner}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, _painters=weakref.WeakSet())
+        vars(self).update(state, _demand=_DaliDemand())
+
+    @property
+    def info(self) -> Info:  # type: ignore[override]
+        info = self.inner.info
+        return replace(info, facts={**info.facts, "painter": self._demand})
 
     def traits(self) -> Traits:
-        # Neither DALI nor CUDA survives a fork.
-        return replace(self.inner.traits(), threads_only=True, adapt_chain=self._take_over_painting)
-
-    def _take_over_painting(self, chain: Chain[Any]) -> None:
-        """All else stays the Task's own, so the two paths cannot drift apart."""
-        task = chain.task
-        if not isinstance(chain, ImageChain):
-            raise TypeError(
-                "fd.dali.Images follows an fd.vision.Classification, Detection or Segmentation, but the task "
-                f"is {_named(task)}. Return one from configure_task, or write your own fd.dali.Pipeline."
-            )
-        if replaced := ", ".join(chain.replaced_steps()):
-            raise TypeError(
-                f"{type(task).__name__} has its own {replaced}, which DALI cannot run. Move that work to "
-                "on_device or to a transform, or leave out fd.dali.Images."
-            )
-        if chain.repeats > 1 or isinstance(task, Views):
-            raise TypeError("DALI cannot share a decode, as repeats= and Views do. Leave out fd.dali.Images.")
-        own = [task.transforms] * (task.training and isinstance(task.transforms, Op))
-        recipe = task.recipe if task.training else task.eval_recipe
-        if names := Recipe([*own, [] if recipe is None else recipe]).steps_with(_is_beyond_dali):
-            raise TypeError(
-                f"DALI cannot run {', '.join(dict.fromkeys(names))}: it only crops, pads, flips, and resizes "
-                "with the antialiased bilinear filter. Leave out fd.dali.Images."
-            )
-        if chain.decodes_first(task.training):
-            log.warning(
-                "With transforms=, max_side= or a step in Python, images are decoded before they reach DALI."
-            )
-        chain.painter = painter = DaliPainter(device_id(chain.device))
-        self._painters.add(painter)
+        return replace(self.inner.traits(), threads_only=True)  # neither DALI nor CUDA survives a fork
 
     def close(self) -> None:
-        for painter in list(self._painters):
+        for painter in list(self._demand.painters.values()):
             painter.release()
         super().close()
 
@@ -117,9 +125,3 @@ class ShardedImages(_ThroughDali, ShardedWrapper):
 def _is_beyond_dali(op: Op) -> bool:
     has_other_filter = isinstance(op, Resample) and op.kernels != (Kernel.BILINEAR,)
     return has_other_filter or isinstance(op, EditOp | JoiningOp)
-
-
-def _named(task: Task) -> str:
-    if type(task) is Task:
-        return "the default one"
-    return "a collate function" if isinstance(task, CollateTask) else type(task).__name__

@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from flash_data.augment.pictures import Painted, Painter, check_enlargement, is_plain
 from flash_data.codecs import images
 from flash_data.codecs.images import BOTTOM, FLIP, HEIGHT, LEFT, RIGHT, TOP, WIDTH, X, Y
-from flash_data.core.pictures import Painted, Painter, check_enlargement, has_floats
 from flash_data.core.placement import Placement
 from flash_data.dali.interop import Column, to_column
 from flash_data.support.optional import require
@@ -48,7 +48,7 @@ class DaliPainter(Painter):
         fills = np.unique(np.broadcast_to(placement.fill, (len(plans), 3))[is_padded], axis=0)
         # No file format holds floats. A pipeline has one colour of padding, and paints no empty picture.
         is_empty = not plans[:, [HEIGHT, WIDTH]].all()
-        if has_floats(pictures) or len(fills) > 1 or is_empty or placement.edits is not None:
+        if not all(map(is_plain, pictures)) or len(fills) > 1 or is_empty or placement.edits is not None:
             return super().__call__(pictures, placement)
         padded = bool(len(fills))
         graph = _Graph(colors is not None, padded, tuple(fills.ravel().tolist()))

@@ -7,7 +7,6 @@ from __future__ import annotations
 
 from pytorch_lightning import Trainer
 
-from flash_data.core.chain import Chain
 from flash_data.lightning import internals
 from flash_data.lightning.checkpointing import PositionKeeper
 from flash_data.lightning.run import TrainerLoader, rounds_inputs
@@ -60,7 +59,7 @@ def position_to_start(loader: Loader, start: Position, is_loaded: bool) -> Posit
 
 def _check_settings(loader: Loader, trainer: Trainer) -> None:
     engine = engine_of(loader)
-    if rounds_inputs(trainer) and type(engine.chain).in_precision is not Chain.in_precision:
+    if rounds_inputs(trainer) and engine.plan.in_precision is not None:
         raise ValueError(
             f"The Trainer's half precision would round the targets of {type(loader.task).__name__}. "
             f"{_INSTEAD}, or use a mixed precision."

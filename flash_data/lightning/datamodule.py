@@ -142,7 +142,8 @@ class DataModule(AnyDataModule):
         loaders = stages_of(self).loaders(stage, model, None, rank=0, world_size=1, device="cpu")
         with next(iter(loaders.values())) as loader:
             batch, classes = next(iter(loader)), loader.source.classes
-            image = engine_of(loader).chain.draw(batch, classes) or draw_batch(batch, classes)
+            draw = engine_of(loader).plan.draw
+            image = (draw and draw(batch, classes)) or draw_batch(batch, classes)
         if path is not None:
             save_picture(image, path)
         return image
@@ -154,7 +155,7 @@ class DataModule(AnyDataModule):
             raise RuntimeError("batch_keys is only known while a Trainer runs a step on one of our batches.")
         loader, delivery = self._run.in_hand
         maker = engine_of(loader).maker
-        return [maker.key_of(ref) for ref in delivery.job.refs] * maker.chain.repeats
+        return [maker.key_of(ref) for ref in delivery.job.refs] * maker.compiled.plan.repeats
 
     # Lightning's hooks.
 
@@ -223,7 +224,8 @@ class DataModule(AnyDataModule):
             run.in_hand = loader, loader.unclaimed.popleft()
         loader.ran_on_device = True
         if run.rounds_inputs:
-            return engine.chain.in_precision(engine.on_device(batch, delivery.job), convert)
+            batch, in_precision = engine.on_device(batch, delivery.job), engine.plan.in_precision
+            return convert(batch) if in_precision is None else in_precision(batch, convert)
         return convert(engine.on_device(convert(batch), delivery.job))
 
     def state_dict(self) -> dict[str, Any]:

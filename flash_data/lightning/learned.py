@@ -10,9 +10,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from flash_data.core.learning import LEARNED_KEY, Learned, Learner, learned_in
-from flash_data.core.task import Task
-from flash_data.loading.loader import engine_of
-from flash_data.loading.tasks import GivenTask, is_same_task, own_task
+from flash_data.loading.tasks import GivenTask, is_same_task, own_task, with_transform
 
 if TYPE_CHECKING:
     from flash_data.lightning.run import Run
@@ -36,18 +34,17 @@ _memories = weakref.WeakKeyDictionary[Any, _Memory]()
 def fitted_task(stage: str, stages: Stages, model: Any, run: Run | None) -> Any:
     """A stage's Task, which goes by the training data if it learns from data at all."""
     task = stages.task(stage, model)
-    chain = task.make_chain() if isinstance(task, Task) else None
     fit = run if run is not None and run.trainer.state.fn == "fit" else None
-    if not isinstance(chain, Learner) or (stage == "train" and fit is None):
+    if not isinstance(task, Learner) or (stage == "train" and fit is None):
         return task
-    return chain.load_state(partial(_from_training, stages, model, fit))
+    return task.load_state(partial(_from_training, stages, model, fit))
 
 
 def saved(run: Run) -> dict[str, dict[str, Learned]]:
     """For the DataModule's state."""
     loaders = {stage: run.loader(stage) for stage in ("train", "val", "test")}
-    chains = {stage: engine_of(loader).chain for stage, loader in loaders.items() if loader is not None}
-    found = {stage: chain.learned() for stage, chain in chains.items() if isinstance(chain, Learner)}
+    tasks = {stage: loader.task for stage, loader in loaders.items() if loader is not None}
+    found = {stage: task.learned() for stage, task in tasks.items() if isinstance(task, Learner)}
     return {LEARNED_KEY: found} if found else {}
 
 
@@ -69,17 +66,17 @@ def _from_training(stages: Stages, model: Any, fit: Run | None, is_needed: bool)
         return None
     given, transform = stages.task("train", model), stages.options["transform"]
     task = own_task(given, "train")
-    if not isinstance(chain := task.make_chain(), Learner):
+    if not isinstance(task, Learner):
         return None
     if fit is not None and memory is not None and memory.trainer() is fit.trainer:
         earlier = memory.learned
         if memory.source is not None and memory.source() is source and is_same_task(memory.task, given):
             return earlier
         # The run goes on, with other data or from a checkpoint, and keeps what it began with.
-        chain = chain.load_state(lambda _: earlier).make_chain()
-    chain.fit((source if transform is None else source.map(chain.adapted(transform))).make_reader())
+        task = task.load_state(lambda _: earlier)
+    task.fit(with_transform(source, transform, given).make_reader())
     if fit is not None:
         _memories[model] = _Memory(
-            chain.learned(), weakref.ref(fit.trainer), weakref.ref(source), copy.copy(given)
+            task.learned(), weakref.ref(fit.trainer), weakref.ref(source), copy.copy(given)
         )
-    return chain.learned()
+    return task.learned()

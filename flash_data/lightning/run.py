@@ -222,7 +222,7 @@ class TrainerLoader(StageLoader):
         if not is_same_task(self._given_task, task := self._find_task()):
             self._given_task = _snapshot(task)
             self._engine.change_task(task, self._default_workers())
-            self.task = self._engine.chain.task
+            self.task = self._engine.task
         self._plan_transfer()
         yield from super().__iter__()
 

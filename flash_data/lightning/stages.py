@@ -13,6 +13,7 @@ from flash_data.lightning import hooks
 from flash_data.lightning.learned import fitted_task
 from flash_data.lightning.run import Run, StageLoader, TrainerLoader, global_seed
 from flash_data.loading.loader import Loader
+from flash_data.loading.tasks import with_transform
 from flash_data.sources.base import Source
 from flash_data.sources.class_numbers import following
 from flash_data.sources.convert import as_source
@@ -81,12 +82,10 @@ class Stages:
         if settings["seed"] is None:
             settings["seed"] = run.ranks_and_seed[1] if run else global_seed()
         transform = settings.pop("transform")
-        if transform is not None and isinstance(settings["task"], Task):
-            transform = settings["task"].make_chain().adapted(transform)
         size = datamodule.batch_size if training else datamodule.eval_batch_size or datamodule.batch_size
         loaders: dict[str | None, Loader] = {}
         for index, (name, source) in enumerate(sources.items()):
-            source = source if transform is None else source.map(transform)
+            source = with_transform(source, transform, settings["task"])
             if settings["cache_key"] is not None:  # one key from the user must not stand for several sources
                 settings["cache_key"] = f"{self.options['cache_key']}/{stage}/{name or ''}"
             own = settings

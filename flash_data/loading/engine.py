@@ -12,8 +12,9 @@ from typing import Any
 import torch
 
 from flash_data.cache import renew_caches
+from flash_data.core.plan import Plan
 from flash_data.core.reader import Epoch, IndexedReader, Reader
-from flash_data.core.task import has_on_device
+from flash_data.core.task import has_on_device, is_replaced, note_seeds
 from flash_data.loading.options import LoaderOptions
 from flash_data.loading.plan.rows import saved_assignment
 from flash_data.loading.plan.shards import Progress, ShardAssignment
@@ -27,11 +28,9 @@ from flash_data.loading.run.rows import RowEpoch, Seated, row_assignment, row_se
 from flash_data.loading.run.sharded import ShardedEpoch, assignment_for, obstacles
 from flash_data.loading.run.shuffle_quality import ShuffleQuality
 from flash_data.loading.run.work import BatchMaker, BatchResult
-from flash_data.loading.setup import Workforce, set_up
-from flash_data.loading.tasks import GivenTask
+from flash_data.loading.tasks import GivenTask, WorkerConfig, set_up
 from flash_data.sources.shards.records import toggle_sizes
 from flash_data.support.counters import collecting
-from flash_data.support.moment import Moment, at
 from flash_data.support.randomness import for_repeats
 
 
@@ -45,13 +44,14 @@ class Engine:
         figures: Seconds and counts since the start, for the monitor and `doctor`.
         equal_steps: Evaluation would hang on uneven steps.
         copies_ahead: No code of the user's sees a batch before it is copied to the device.
+        lacks_device: The user has not said where batches go, not even with None.
     """
 
     def __init__(
         self,
         reader: Reader,
         maker: BatchMaker,
-        workforce: Workforce,
+        workers: WorkerConfig,
         options: LoaderOptions,
         *,
         batch_size: int,
@@ -62,27 +62,36 @@ class Engine:
         self.batch_size, self.device, self.find_ranks = batch_size, device, find_ranks
         self.traits = reader.traits()
         self._rows = row_settings(reader) if self.traits.rows else None
-        self._employ(maker, workforce)
-        self.equal_steps, self.copies_ahead = False, True
+        self._employ(maker, workers)
+        self.equal_steps, self.copies_ahead, self.lacks_device = False, True, False
         self.shuffle_quality = ShuffleQuality(reader, options)
         self.figures: defaultdict[str, float] = defaultdict(float)
         self.resources = Resources(maker.reader, options.max_skipped if maker.skip else None)
 
-    def _employ(self, maker: BatchMaker, workforce: Workforce) -> None:
-        self.maker, self.workforce, self.chain = maker, workforce, maker.chain
+    def _employ(self, maker: BatchMaker, workers: WorkerConfig) -> None:
+        self.maker, self.workers, self.task = maker, workers, maker.compiled.task
         if self._rows is not None and not isinstance(maker.reader, Seated):
             maker.reader = Seated(maker.reader)
-        self.has_on_device = self.traits.uses_task and has_on_device(self.chain.task)
+
+    @property
+    def plan(self) -> Plan:
+        """That of the current pass, or before any, of the first epoch."""
+        return self.maker.compiled.plan
+
+    @property
+    def has_on_device(self) -> bool:
+        return self.traits.uses_task and has_on_device(self.task)
 
     def change_task(self, task: GivenTask, default_workers: int) -> None:
         """Between passes. A cache stays if it holds what the new Task would prepare."""
         self.resources.claim()
         self.resources.end_pass()
         self.resources.end_workers()
-        stage = self.chain.task.stage
-        self._employ(
-            *set_up(self._reader, task, stage, self.options, self.device, default_workers, self.maker)
+        stage = self.task.stage
+        maker, workers = set_up(
+            self._reader, task, stage, self.options, self.device, default_workers, self.maker
         )
+        self._employ(maker, workers)
         self.resources.reader = self.maker.reader
 
     @property
@@ -134,9 +143,11 @@ class Engine:
         resources.claim()
         resources.end_pass()
         identity = self.identity  # lists the data, so that workers inherit the list
-        kind, workers, _ = self.workforce
-        renew_caches(self.maker.reader)
+        kind, workers, _ = self.workers
         self.maker.begin_pass(start.epoch)
+        if self.lacks_device:
+            self.check_device()
+        renew_caches(self.maker.reader)
         if kind == "process":  # fresh copies, which have whatever the user has changed since the last pass
             resources.end_workers()
         if resources.executor is None:
@@ -199,11 +210,21 @@ class Engine:
     def on_device(self, batch: Any, job: Job) -> Any:
         if not self.has_on_device:
             return batch
-        with at(self.moment_of(job)):
-            return self.chain.task.on_device(batch)
+        self.note_batch(job)
+        return self.task.on_device(batch)
 
-    def moment_of(self, job: Job) -> Moment:
-        return replace(self.maker.moment, seeds=for_repeats(job.seeds, self.chain.repeats))
+    def note_batch(self, job: Job) -> None:
+        """The batch of this job is the next for the Task's `on_device`."""
+        note_seeds(self.task, for_repeats(job.seeds, self.plan.repeats))
+
+    def check_device(self) -> None:
+        """Refuses to leave out work that the user has asked for. A recipe may change with the epoch."""
+        if self.traits.uses_task and (self.plan.needs_device or is_replaced(self.task, "on_device")):
+            raise ValueError(
+                f"{type(self.task).__name__}.on_device has work to do, such as normalising or mixing, but "
+                'the Loader has no device. Pass device="cpu" or your own. Or pass device=None, and call '
+                "loader.task.on_device(batch) yourself."
+            )
 
     def _obstacles(self, saved: dict[str, Any]) -> list[str]:
         """Why the rest of a sharded epoch cannot be dealt to the ranks as they are now."""
@@ -215,17 +236,14 @@ class Engine:
         return []
 
     def _ships(self) -> bool:
-        return (
-            self.device is not None and needs_copy(self.device) and self.maker.collates and self.copies_ahead
-        )
+        is_copied = self.device is not None and needs_copy(self.device)
+        return is_copied and self.maker.collates and self.copies_ahead
 
     def _make_executor(self) -> Executor:
-        ships, pins = (
-            self._ships(),
-            self.device is not None and self.device.type == "cuda" and self.maker.collates,
-        )
+        ships = self._ships()
+        pins = self.device is not None and self.device.type == "cuda" and self.maker.collates
         finish = functools.partial(_finish, self.device if ships or pins else None, ships)
-        kind, workers, adapts = self.workforce
+        kind, workers, adapts = self.workers
         if kind == "process" and workers:
             return Processes(self.maker, workers, finish)
         return InProcess(self.maker, workers, finish, adapts)
@@ -241,8 +259,8 @@ class Engine:
             world_size=world_size,
             batch_size=self.batch_size,
             drop_last=options.drop_last,
-            num_workers=self.workforce.workers,
-            device=self.chain.device,
+            num_workers=self.workers.workers,
+            device=self.maker.compiled.setting.device,
         )
         return Context(
             epoch=epoch,

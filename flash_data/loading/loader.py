@@ -24,10 +24,9 @@ from flash_data.loading.run.device import with_index
 from flash_data.loading.run.executors import default_workers
 from flash_data.loading.run.passes import Delivery
 from flash_data.loading.run.ranks import find_ranks
-from flash_data.loading.setup import set_up
+from flash_data.loading.tasks import set_up
 from flash_data.sources.base import Source
 from flash_data.sources.convert import as_source
-from flash_data.support.moment import Moment, at, hand_out
 
 log = logging.getLogger("flash_data")
 
@@ -105,20 +104,21 @@ class Loader:
         find_ranks(rank, world_size, group)  # refuses bad ones now
         target = None if device is None or device is ... else with_index(torch.device(device))
         reader = self.source.make_reader()
-        maker, workforce = set_up(reader, task, self._stage(train), settings, target, self._default_workers())
+        maker, workers = set_up(reader, task, self._stage(train), settings, target, self._default_workers())
         self._engine = Engine(
             reader,
             maker,
-            workforce,
+            workers,
             settings,
             batch_size=int(batch_size),
             device=target,
             find_ranks=functools.partial(find_ranks, rank, world_size, group),
         )
-        self.task: Task = maker.chain.task
+        self.task: Task = self._engine.task
         self._position = self._start = self._before = Position()
-        self._loaded, self._lacks_device = False, device is ...
-        self._check_device(0)
+        self._loaded, self._engine.lacks_device = False, device is ...
+        if device is ...:
+            self._engine.check_device()
         weakref.finalize(self, self._engine.resources.close)
 
     @property
@@ -208,7 +208,6 @@ class Loader:
             self._position, self._start, self._loaded = start, Position(start.epoch + 1), False
             if start.ended:
                 return
-            self._check_device(start.epoch)
             running = self._engine.begin(start)
             while resources.running is running and (delivery := self._engine.take(running)) is not None:
                 self._before, self._position = self._position, delivery.position
@@ -246,25 +245,11 @@ class Loader:
     def _hand_out(self, delivery: Delivery) -> Any:
         engine = self._engine
         if engine.device is not None:
-            return engine.on_device(
-                engine.copy(delivery.batch, engine.device, delivery.device_copy), delivery.job
-            )
+            batch = engine.copy(delivery.batch, engine.device, delivery.device_copy)
+            return engine.on_device(batch, delivery.job)
         if engine.has_on_device:
-            hand_out(self.task, engine.moment_of(delivery.job))
+            engine.note_batch(delivery.job)
         return delivery.batch
-
-    def _check_device(self, epoch: int) -> None:
-        """For each epoch, because a recipe may change with it."""
-        with at(Moment(epoch)):
-            is_refused = (
-                self._lacks_device and self._engine.has_on_device and self._engine.chain.needs_device()
-            )
-        if is_refused:
-            raise ValueError(
-                f"{type(self.task).__name__}.on_device has work to do, such as normalising or mixing, but "
-                'the Loader has no device. Pass device="cpu" or your own. Or pass device=None, and call '
-                "loader.task.on_device(batch) yourself."
-            )
 
 
 def _trainer_rules() -> Any:

@@ -10,12 +10,13 @@ import numpy as np
 import torch
 from PIL import Image
 
+from flash_data.augment.masks import Mask, Masks, sampled
+from flash_data.augment.objects import as_keypoints, masks_of
 from flash_data.codecs import images_pillow
 from flash_data.codecs.stored import Spec
 from flash_data.core.columns import offsets_of
 from flash_data.core.fields import HOLDERS, USUAL_NAMES, is_named_as
 from flash_data.core.image import EncodedImage
-from flash_data.core.masks import Mask, Masks, sampled
 from flash_data.core.placement import Placement
 from flash_data.errors import DataError
 from flash_data.pack import beton
@@ -28,7 +29,6 @@ from flash_data.pack.fields import (
     TorchTensorField,
     as_json,
 )
-from flash_data.vision import shapes
 
 _ONE_FOR_EACH_OBJECT = ("boxes", "labels", "iscrowd", "area", "masks", "keypoints")
 _LEFT_OUT = "__url__"  # says where the sample was, which is no longer so
@@ -259,7 +259,7 @@ def _shrunk(values: Mapping[str, Any], size: Size, scale: tuple[float, float]) -
             raise DataError(cause, fix=fix) from None
     for name in USUAL_NAMES["keypoints"]:
         if (points := values.get(name)) is not None and len(points):
-            shapes.as_keypoints(points)  # refuses any other shape
+            as_keypoints(points)  # refuses any other shape
             values[name] = _times(points, scale if np.shape(points)[2:] == (2,) else [*scale, 1])
     for name in USUAL_NAMES["masks"]:
         if (masks := values.get(name)) is not None:
@@ -280,7 +280,7 @@ def _masks(given: Any, size: Size, scale: tuple[float, float]) -> Any:
     width, height = old[0].tolist()
     column = Masks.of((Mask.of(mask, width, height) for mask in given), offsets_of([len(given)]))
     column = column.moved(Placement.whole(old).resized(np.array(size)))
-    moved = shapes.as_fields(column, 0, size, isinstance(given, np.ndarray | torch.Tensor))
+    moved = masks_of(column, 0, size, isinstance(given, np.ndarray | torch.Tensor))
     if isinstance(given, torch.Tensor):
         return moved.to(given.dtype)
     return moved.numpy().astype(given.dtype) if isinstance(given, np.ndarray) else moved

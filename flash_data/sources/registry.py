@@ -1,9 +1,9 @@
-"""What the domains add to the core: formats that `as_source` tells by content, and kinds of function."""
+"""The formats that `as_source` tells by content."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from flash_data.sources.base import Source
@@ -11,8 +11,6 @@ if TYPE_CHECKING:
 
 # Each returns a Source, or None to pass.
 OPENERS: list[Callable[[Probe], Source | None]] = []
-# Each sees a function that is given to `Source.map`, and may wrap it.
-MAP_ADAPTERS: list[Callable[[Callable[[Any], Any]], Callable[[Any], Any]]] = []
 
 
 def register_format(opener: Callable[[Probe], Source | None]) -> Callable[[Probe], Source | None]:

@@ -104,6 +104,11 @@ def each_seeded(samples: Iterable[T], seeds: np.ndarray | None = None) -> Iterab
     return samples if seeding is None or (seeds is not None and not len(seeds)) else seeding(samples, seeds)
 
 
+def is_loading() -> bool:
+    """Whether a loader is making a batch on this thread."""
+    return getattr(_local, "seeding", None) is not None
+
+
 @contextmanager
 def seeding_with(
     seeding: Callable[[Iterable[Any], np.ndarray | None], Iterable[Any]] | None,

@@ -16,6 +16,12 @@ _PACKAGE = "flash_data."
 _NOW = {
     **{name: f"core.{name}" for name in ("task", "columns", "image")},
     **{f"vision.{name}": f"vision.sources.{name}" for name in ("coco", "files", "folder", "voc", "yolo")},
+    **{f"vision.{name}": f"vision.tasks.{name}" for name in ("classification", "detection")},
+    **{f"vision.{name}": f"vision.tasks.{name}" for name in ("segmentation", "views")},
+    "vision.composing": "augment.joining",
+    "ops.during": "augment.choice",
+    "ops.objects": "augment.geometry",
+    "vision.transforms:WhereEncoded": "augment.adapter:Adapter",
     "vision.coco_file": "vision.sources.coco",
     "vision.yolo_files": "vision.sources.yolo",
     **{f"episodes.{name}": f"episodes.sources.{name}" for name in ("cameras", "folder", "lerobot", "meta")},

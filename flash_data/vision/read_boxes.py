@@ -8,10 +8,11 @@ from typing import Any, Literal, get_args
 
 import numpy as np
 
-from flash_data.codecs import images
+from flash_data.augment import objects
+from flash_data.augment.images import image_name, size_of
+from flash_data.core.fields import USUAL_NAMES, as_fields, at_path, lookup
 from flash_data.errors import DataError
 from flash_data.support.optional import built_in
-from flash_data.vision import box_values, inputs, shapes
 
 BoxFormat = Literal["xyxy", "xywh", "cxcywh", "yxyx"]
 # Normalised boxes may hang over the edge, but values this large are pixels.
@@ -38,28 +39,28 @@ class ReadBoxes:
         self.boxes, self.labels, self.format, self.normalized = boxes, labels, format, normalized
 
     def __call__(self, sample: Any) -> dict[str, Any]:
-        fields = inputs.as_fields(sample)
+        fields = as_fields(sample)
         stored = _from_bytes(_follow(fields, self.boxes), self.boxes, "<f4", 4)
-        boxes = box_values.as_boxes(stored)
+        boxes = objects.as_boxes(stored)
         padding = (boxes == -1).all(1) | np.isnan(boxes).all(1)
-        boxes = box_values.to_xyxy(np.where(padding[:, None], np.float32(0), boxes), self.format)
-        box_values.check_boxes(boxes)
+        boxes = objects.to_xyxy(np.where(padding[:, None], np.float32(0), boxes), self.format)
+        objects.check_boxes(boxes)
         stored = _from_bytes(_follow(fields, self.labels), self.labels, "<i4", 1)
-        labels = box_values.as_integers(stored, self.labels, len(boxes))
+        labels = objects.as_integers(stored, self.labels, len(boxes))
         keep = np.asarray((boxes[:, 2:] > boxes[:, :2]).all(1))
         boxes = boxes[keep]
         if self.normalized and len(boxes):
             if boxes.max() > _MOST_NORMALIZED:
                 cause = f"'{self.boxes}' holds {boxes.max():g}, which is no share of the image"
                 raise DataError(cause, fix="pass normalized=False")
-            size = images.sizes([inputs.as_pixels(inputs.find_image(fields))])[0]
+            size = size_of(fields[image_name(fields, {})])
             boxes = boxes * np.tile(size, 2).astype(np.float32)
         result = {**fields, "boxes": boxes, "labels": labels[keep]}
         iscrowd = self._crowd_flags(fields)
         if iscrowd is not None:
-            result["iscrowd"] = box_values.as_integers(iscrowd, "iscrowd", len(keep))[keep]
-        for names in (shapes.MASKS, shapes.KEYPOINTS):
-            found = inputs.lookup(fields, *names)
+            result["iscrowd"] = objects.as_integers(iscrowd, "iscrowd", len(keep))[keep]
+        for names in (USUAL_NAMES["masks"], USUAL_NAMES["keypoints"]):
+            found = lookup(fields, *names)
             is_listed = isinstance(found, list | tuple) or getattr(found, "ndim", 0) > 0
             if is_listed and len(found) == len(keep) and not keep.all():
                 result[names[0]] = found[keep] if hasattr(found, "ndim") else list(compress(found, keep))
@@ -67,40 +68,21 @@ class ReadBoxes:
 
     def _crowd_flags(self, fields: Mapping[str, Any]) -> Any:
         beside = f"{self.boxes.rpartition('.')[0]}.iscrowd"
-        found = _at(fields, beside)
-        return _from_bytes(inputs.lookup(fields, "iscrowd") if found is None else found, "iscrowd", "<i4", 1)
+        found = at_path(fields, beside)
+        return _from_bytes(lookup(fields, "iscrowd") if found is None else found, "iscrowd", "<i4", 1)
 
     def __repr__(self) -> str:
         return f"ReadBoxes({self.boxes!r}, {self.labels!r}, {self.format!r}, normalized={self.normalized})"
 
 
 def _follow(fields: Mapping[str, Any], path: str) -> Any:
-    value = _at(fields, path)
+    value = at_path(fields, path)
     if value is None:
         inner = fields.get("json")
         names = [*fields, *(f"json.{name}" for name in (inner if isinstance(inner, Mapping) else ()))]
         cause = f"the sample has no '{path}' among its fields ({', '.join(map(str, names))})"
         raise DataError(cause, fix="give ReadBoxes the right name")
     return value
-
-
-def _at(fields: Mapping[str, Any], path: str) -> Any:
-    value = _inside(fields, path)
-    return _inside(fields.get("json"), path) if value is None else value
-
-
-def _inside(value: Any, path: str) -> Any:
-    if isinstance(value, list):
-        items = [_inside(item, path) if isinstance(item, Mapping) else None for item in value]
-        return None if any(item is None for item in items) else items
-    if not isinstance(value, Mapping):
-        return None
-    if path in value:  # a tar member's field name may itself have dots
-        return value[path]
-    for name in value:
-        if isinstance(name, str) and path.startswith(f"{name}."):
-            return _inside(value[name], path[len(name) + 1 :])
-    return None
 
 
 def _from_bytes(value: Any, name: str, dtype: str, columns: int) -> Any:

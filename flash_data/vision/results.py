@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from flash_data.codecs import masks as codes
-from flash_data.vision import layouts
+from flash_data.vision.tasks import layouts
 
 _MASKS_AT_ONCE = 8  # each is a float image while it is resized
 

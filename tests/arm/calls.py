@@ -18,7 +18,7 @@ import numpy as np
 
 FUNCTIONS = {
     "_image": ["render", "floats", "sizes"],
-    "_geometry": ["colors", "resized_crops", "iou_crops"],
+    "_geometry": ["colors", "resized_crops", "ssd_crops"],
     "_tar": ["scan"],
 }
 MOST_BYTES = 8 << 20  # of an array

@@ -12,7 +12,7 @@ from torchvision.transforms import v2
 import flash_data as fd
 from flash_data.dali import render
 from flash_data.loading.loader import engine_of
-from flash_data.vision import layouts
+from flash_data.vision.tasks import layouts
 from tests.cli.conftest import write_shard
 from tests.support.ranks import run_ranks
 from tests.vision.objects import MAPPED, OBJECTS, first_batch

@@ -8,7 +8,7 @@ import pytorch_lightning as pl
 import torch
 
 import flash_data as fd
-from flash_data.vision.layouts import LAYOUTS
+from flash_data.vision.tasks.layouts import LAYOUTS
 from tests.events import files
 from tests.events.files import events_of, write
 from tests.events.test_tasks import Stepwise, StepwiseDetection, equal

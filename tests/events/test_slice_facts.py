@@ -6,7 +6,7 @@ import torch
 from torch.utils.data import ConcatDataset, Subset
 
 import flash_data as fd
-from flash_data.vision.layouts import LAYOUTS
+from flash_data.vision.tasks.layouts import LAYOUTS
 from tests.events import files
 from tests.events.files import SENSOR, events_of, random_events, write
 from tests.events.test_tasks import Stepwise, epochs, equal, first

@@ -3,8 +3,8 @@ import pytest
 import torch
 
 import flash_data as fd
-from flash_data.vision.layouts import LAYOUTS, images_of, targets_of
 from flash_data.vision.results import to_original
+from flash_data.vision.tasks.layouts import LAYOUTS, images_of, targets_of
 from tests.events import files
 from tests.events.files import SENSOR, events_of, write, write_classes
 from tests.events.test_sources import TonicLike

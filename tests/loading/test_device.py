@@ -21,7 +21,7 @@ from torchvision import tv_tensors
 
 import flash_data as fd
 from flash_data.loading.run.device import DeviceCopy, pinned, to_device
-from flash_data.vision.layouts import LAYOUTS
+from flash_data.vision.tasks.layouts import LAYOUTS
 from tests.loading.standin_gpu import StandInGpu
 from tests.vision.pictures import scene
 

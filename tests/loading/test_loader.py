@@ -140,10 +140,10 @@ def test_steps_run_in_order_and_on_a_copy_of_the_task():
 
 def test_auto_takes_processes_for_users_code_only(tmp_path):
     shards = fd.WebDataset(write_shards(tmp_path, [3]))
-    assert engine_of(fd.Loader(shards)).workforce.kind == "thread"
+    assert engine_of(fd.Loader(shards)).workers.kind == "thread"
     for options in ({"task": Noisy()}, {"task": len}, {"augment": lambda sample: sample}):
-        assert engine_of(fd.Loader(shards, **options)).workforce.kind == "process"
-    assert engine_of(fd.Loader(shards.map(dict))).workforce.kind == "process"
+        assert engine_of(fd.Loader(shards, **options)).workers.kind == "process"
+    assert engine_of(fd.Loader(shards.map(dict))).workers.kind == "process"
 
 
 @pytest.mark.parametrize("executor", ["thread", "process"])

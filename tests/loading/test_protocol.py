@@ -5,13 +5,13 @@ import numpy as np
 import pyarrow as pa
 import pytest
 import torch
+from flash_data.augment.geometry import Crop, Flip, Rotate, Surround
 
 import flash_data as fd
-from flash_data.core.op import run_ops
-from flash_data.core.pictures import Pictures
+from flash_data.augment.pictures import Pictures
+from flash_data.core.plan import run_ops
 from flash_data.episodes.frames import CameraWindows
 from flash_data.events.columns import Frames
-from flash_data.ops.geometric import Crop, Flip, Pad, Rotate
 
 PHOTO = np.random.default_rng(0).integers(0, 256, (12, 16, 3), np.uint8)
 
@@ -96,8 +96,8 @@ def test_a_table_stays_in_columns_to_the_end(monkeypatch):
     "ops",
     [
         [Crop((9, 7)), Flip(0, 1), Flip(1, 1)],
-        [Crop((9, 7)), Crop((10, 10), padding=3), Flip(1, 1)],
-        [Flip(0, 1), Rotate((20, 70)), Crop((8, 8)), Pad((11, 9), centred=True)],
+        [Crop((9, 7)), Crop((10, 10), padding=(3, 3, 3, 3)), Flip(1, 1)],
+        [Flip(0, 1), Rotate((20, 70)), Crop((8, 8)), Surround((11, 9), centred=True)],
     ],
 )
 def test_one_set_of_ops_moves_photos_windows_and_frames_alike(ops):
@@ -119,7 +119,7 @@ def test_an_op_of_ones_own_may_replace_the_pixels():
         def apply(self, batch, seeds):
             return batch.changed(image=[255 - sample["image"] for sample in batch])
 
-    task = fd.vision.Classification(None, crop=False, flip=False, transforms=Invert())
+    task = fd.vision.Classification(recipe=Invert())
     ((images, _),) = fd.Loader([(PHOTO, 0)], task=task, num_workers=0)
     assert np.array_equal(images[0].permute(1, 2, 0), 255 - PHOTO)
     assert ("Invert", "python") in task.explain()

@@ -9,7 +9,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from flash_data.vision.recipes.table import KNOWN_VERSIONS
+from flash_data.augment.translate import KNOWN_VERSIONS
 
 (_, FIRST), (_, LAST) = KNOWN_VERSIONS["torchvision"]
 RELEASES = [

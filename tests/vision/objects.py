@@ -6,7 +6,7 @@ from PIL import Image
 from pycocotools import mask as coco_masks
 
 import flash_data as fd
-from flash_data.vision import layouts
+from flash_data.vision.tasks import layouts
 from tests.vision.pictures import COLORS, encode
 
 PAIRS = [[0, 1]]

@@ -7,7 +7,7 @@ from torchvision.transforms import v2
 
 import flash_data as fd
 from flash_data.codecs import images
-from flash_data.core.op import Op
+from flash_data.core.plan import Op
 from flash_data.vision import Detection, During, Letterbox, Mosaic
 from tests.support.shards import write_shards
 from tests.vision.objects import OBJECTS, first_batch

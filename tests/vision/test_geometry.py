@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
+from flash_data.augment import draws
 from flash_data.codecs import images
-from flash_data.ops import draws
 
 pytestmark = pytest.mark.skipif(images.fast_path() is not None, reason=str(images.fast_path()))
 
@@ -15,7 +15,7 @@ def everything():
     seeds, counts = rng.integers(0, 2**64, count, np.uint64), rng.integers(0, 6, count)
     corners = np.sort(rng.uniform(0, 1, (counts.sum(), 2, 2)), 1) * sizes.repeat(counts, 0)[:, None]
     return [
-        draws.iou_crops(sizes, seeds, corners.reshape(-1, 4).astype(np.float32), counts),
+        draws.iou_crops(sizes, seeds, corners.reshape(-1, 4).astype(np.float32), counts, draws.SSD_RULE),
         draws.colors(seeds, (0.4, 0.3, 0.2, 0.1)),
         draws.resized_crops(sizes, seeds, (0.08, 1), (0.5, 4 / 3)),
     ]
@@ -32,4 +32,4 @@ def test_c_and_numpy_agree(monkeypatch):
 @pytest.mark.parametrize("counts", [[3], [1], [-1], [1, 1]])
 def test_counts_that_do_not_match_are_refused(counts):
     with pytest.raises(ValueError, match="do not match"):
-        draws.iou_crops(np.array([[9, 9]]), np.zeros(1, np.uint64), np.zeros((2, 4)), np.array(counts))
+        draws.iou_crops(np.array([[9, 9]]), np.zeros(1, np.uint64), np.zeros((2, 4)), np.array(counts), draws.SSD_RULE)

@@ -10,7 +10,8 @@ from torchvision import tv_tensors
 from torchvision.transforms import v2
 
 import flash_data as fd
-from flash_data.vision import Coco, CopyPaste, Detection, Letterbox, Mosaic, layouts
+from flash_data.vision import Coco, CopyPaste, Detection, Letterbox, Mosaic
+from flash_data.vision.tasks import layouts
 from tests.vision.objects import OBJECTS, assert_aligned, first_batch
 
 PLAIN = {"size": None, "crop": False, "flip": False, "color": False}

@@ -2,7 +2,6 @@
 
 import pytest
 import torch
-from torchvision.transforms import v2
 
 import flash_data as fd
 from flash_data.codecs import images
@@ -54,10 +53,9 @@ def test_an_own_collate_gets_the_same_samples_from_one_native_call(kind, train, 
 
 def test_explain_names_each_step_and_its_place():
     pixels = "native" if images.fast_path() is None else "python"
-    task = passing_on(fd.vision.Classification, "collate")(flip=False, transforms=v2.RandomGrayscale())
+    task = passing_on(fd.vision.Classification, "collate")(flip=False)
     assert task.explain() == [
         ("decode", pixels),
-        ("transforms", "python"),
         ("crop", pixels),
         ("resize", pixels),
         ("collate", "python"),

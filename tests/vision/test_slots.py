@@ -54,7 +54,7 @@ def test_every_slot(name, task):
             "augment": {"augment": transform},
         }
         if task == "Classification":
-            slots["transforms"] = {"task": Classification(None, crop=False, transforms=transform)}
+            slots["recipe"] = {"task": Classification(recipe=transform)}
         for slot, options in slots.items():
             data = fd.DataModule(**{"train": samples, "task": TASKS[task], "num_workers": 0} | options)
             assert images_of(next(iter(data.train_dataloader()))).shape == (2, 3, 16, 16), (form, slot)

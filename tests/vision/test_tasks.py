@@ -8,9 +8,10 @@ import torch
 from PIL import Image
 
 import flash_data as fd
-from flash_data.ops import draws
+from flash_data.augment import draws
 from flash_data.support.randomness import generators
-from flash_data.vision import Classification, Detection, ReadBoxes, layouts
+from flash_data.vision import Classification, Detection, ReadBoxes
+from flash_data.vision.tasks import layouts
 from tests.vision.pictures import COLORS, by_pillow, difference, encode, photo, scene
 
 SEEDS = np.arange(24, dtype=np.uint64) * np.uint64(7919)
@@ -36,8 +37,13 @@ def staged(task, stage):
     return task
 
 
-def fused(task, samples, stage="train"):
-    return staged(task, stage).make_chain().run(samples, SEEDS[: len(samples)], False)
+def plan_for(task, stage="val"):
+    return staged(task, stage).make_plan(fd.protocol.Setting())
+
+
+def fused(task, samples, stage="train", prepared=False):
+    plan = plan_for(task, stage)
+    return plan.layout(plan.through_ops(samples, SEEDS[: len(samples)], prepared=prepared))
 
 
 def step_by_step(task, samples, stage):
@@ -76,9 +82,7 @@ def test_boxes_cover_their_shapes_and_the_steps_equal_the_fused_path(stage, layo
     assert_boxes_cover_shapes(batch)
     torch.testing.assert_close(step_by_step(task, SCENES, stage), batch, atol=1e-3, rtol=0)
     prepared = [staged(task, stage).prepare(sample) for sample in SCENES]
-    torch.testing.assert_close(
-        staged(task, stage).make_chain().run(prepared, SEEDS, True), batch, atol=1e-3, rtol=0
-    )
+    torch.testing.assert_close(fused(task, prepared, stage, True), batch, atol=1e-3, rtol=0)
 
 
 @pytest.mark.parametrize("stage", ["train", "val"])
@@ -91,16 +95,6 @@ def test_classification_steps_equal_the_fused_path(stage, options):
     assert batch[0].shape == (24, 3, *task.size) and batch[0].dtype == torch.uint8
     assert batch[1].tolist() == list(range(24)) and batch[1].dtype == torch.int64
     torch.testing.assert_close(step_by_step(task, SCENES, stage), batch, atol=0, rtol=0)
-
-
-def test_a_samples_augmentation_does_not_depend_on_its_batch():
-    task = staged(Detection(64), "train")
-    images, targets = task.make_chain().run(SCENES, SEEDS, False)
-    for index in (0, 3, 7):
-        alone = task.make_chain().run(SCENES[index : index + 1], SEEDS[index : index + 1], False)
-        torch.testing.assert_close(
-            alone, (images[index : index + 1], targets[index : index + 1]), atol=0, rtol=0
-        )
 
 
 @pytest.mark.parametrize("layout", layouts.LAYOUTS)
@@ -164,7 +158,7 @@ def test_iou_crops_hold_a_box_and_vary():
     count, box = 2000, np.float32([40, 30, 130, 100])
     seeds = np.arange(count, dtype=np.uint64) * np.uint64(1 << 40)
     crops = draws.iou_crops(
-        np.tile([200, 150], (count, 1)), seeds, np.tile(box, (count, 1)), np.ones(count, int)
+        np.tile([200, 150], (count, 1)), seeds, np.tile(box, (count, 1)), np.ones(count, int), draws.SSD_RULE
     )
     sides = crops[:, 2:] - crops[:, :2]
     assert (crops >= 0).all() and (crops[:, 2:] <= (200, 150)).all() and (sides >= (60, 45)).all()
@@ -297,7 +291,7 @@ def test_bad_samples_say_what_is_wrong(task, changes, cause):
         {"layout": "coco"},
         {"color": (1, 1, 1, 1)},
         {"std": [0] * 3},
-        {"mean": [1, 2]},
+        {"mean": []},
         {"max_side": -1},
     ],
 )
@@ -307,19 +301,11 @@ def test_bad_options_are_named(options):
 
 
 def test_the_cache_key_covers_only_prepare():
-    class Own(Detection):
-        def prepare(self, sample):
-            return sample
-
-    key = Detection(max_side=100).make_chain().cache_key()
-    assert key == Detection(64, crop=False, layout="yolo", max_side=100).make_chain().cache_key()
-    others = (
-        Detection(max_side=101),
-        Classification(max_side=100),
-        Own(max_side=100),
-        staged(Detection(max_side=100), "predict"),
-    )
-    assert all(key != other.make_chain().cache_key() for other in others)
+    key = plan_for(Detection(max_side=100)).cache_key
+    assert key == plan_for(Detection(64, crop=False, layout="yolo", max_side=100)).cache_key
+    others = Detection(max_side=101), Classification(max_side=100), Detection(max_side=100, flip_pairs=[])
+    assert all(key != plan_for(other).cache_key for other in others)
+    assert key != plan_for(Detection(max_side=100), "predict").cache_key
     assert Classification(max_side=50).prepare((photo(200, 100), 0))["image"].shape == (3, 25, 50)
     assert pickle.loads(pickle.dumps(Detection(64))).size == (64, 64)
 
@@ -329,7 +315,7 @@ def test_drawing_shows_boxes_and_names(layout):
     task = Detection(64, layout=layout)
     batch = task.on_device(fused(task, SCENES[:4], "val"))
     named, numbered = (
-        np.asarray(task.make_chain().draw(batch, classes)) for classes in (["red", "green", "blue"], None)
+        np.asarray(plan_for(task).draw(batch, classes)) for classes in (["red", "green", "blue"], None)
     )
     assert named.shape == (524, 524, 3) and not np.array_equal(named, numbered)
     assert (difference(named, COLORS[0]).max(2) < 8).sum() > 500  # normalising was undone

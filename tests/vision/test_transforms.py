@@ -34,7 +34,7 @@ def first_batch(task, **options):
 def test_boxes_follow_the_users_transform(name):
     plain = first_batch(Detection(**PLAIN))
     for batch in (
-        first_batch(Detection(**PLAIN, transforms=TRANSFORMS[name])),
+        first_batch(Detection(size=None, recipe=TRANSFORMS[name])),
         first_batch(Detection(**PLAIN), augment=TRANSFORMS[name]),
     ):
         assert_boxes_cover_shapes(batch)
@@ -53,13 +53,13 @@ def test_a_deterministic_transform_reaches_encoded_images_and_their_boxes():
 @pytest.mark.parametrize("name", ["v2", "coco"])
 def test_crowd_flags_stay_with_their_boxes(name):
     crowded = [{**sample, "iscrowd": [label == 1 for label in sample["json"]["labels"]]} for sample in SCENES]
-    targets = fused(Detection(64, transforms=TRANSFORMS[name]), crowded)[1]
+    targets = fused(Detection(recipe=[TRANSFORMS[name], v2.Resize((64, 64))]), crowded)[1]
     labels, flags = (torch.cat([target[field] for target in targets]) for field in ("labels", "iscrowd"))
     assert flags.any() and torch.equal(flags == 1, labels == 1)
 
 
 def test_albumentations_draws_from_the_samples_seed():
-    task = Detection(64, transforms=TRANSFORMS["coco"])
+    task = Detection(recipe=TRANSFORMS["coco"])
     torch.testing.assert_close(fused(task, SCENES), step_by_step(task, SCENES, "train"), atol=1e-3, rtol=0)
 
 
@@ -74,7 +74,7 @@ def test_albumentations_draws_from_the_samples_seed():
     ],
 )
 def test_a_whole_classification_recipe(transform):
-    images, labels = first_batch(Classification(**PLAIN, transforms=transform), device="cpu")
+    images, labels = first_batch(Classification(size=None, recipe=transform), device="cpu")
     assert images.shape == (24, 3, 32, 32) and -2.001 <= images.min() < images.max() <= -0.999
     assert labels.tolist() == list(range(24))
 
@@ -86,8 +86,8 @@ def test_transforms_that_would_leave_boxes_behind_are_refused():
         A.Compose([A.OneOf([A.HorizontalFlip()])]),
     ):
         with pytest.raises(TypeError, match="boxes"):
-            Detection(transforms=transform)
-    assert_boxes_cover_shapes(fused(Detection(64, transforms=A.Compose([A.RandomGamma(p=1)])), SCENES))
+            Detection(recipe=transform)
+    assert_boxes_cover_shapes(fused(Detection(recipe=A.Compose([A.RandomGamma(p=1)])), SCENES))
 
 
 def test_map_does_not_pass_an_encoded_image_by():

@@ -1,4 +1,4 @@
-"""Makes one batch from a job: load, prepare, augment, finish, collate. This is what workers run."""
+"""Makes one batch from a job, by loading its samples and running the Plan. This is what workers run."""
 
 from __future__ import annotations
 
@@ -8,15 +8,17 @@ import pickle
 import time
 import traceback
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
-from functools import partial
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
 from typing import Any, Literal
 
 import numpy as np
 
-from flash_data.core.chain import Chain
+from flash_data.augment.adapter import adapted, with_rng
+from flash_data.augment.choice import During, at_epoch
+from flash_data.core.plan import Plan, Setting, each_sample
 from flash_data.core.reader import Reader, Ref
-from flash_data.core.task import Task
+from flash_data.core.task import Task, bound, with_own_steps
 from flash_data.errors import DataError, Misfits, Throttled, printable
 from flash_data.io.local import whole_mappings
 from flash_data.loading.plan.steps import Job, KeyJob
@@ -24,13 +26,13 @@ from flash_data.loading.run.device import DeviceCopy
 from flash_data.loading.run.shuffle_quality import labels_of
 from flash_data.loading.run.transport import dumps
 from flash_data.sources.base import ShardedSource
-from flash_data.support.counters import collecting, count, timed
+from flash_data.support.counters import collecting, timed
 from flash_data.support.generators import reachable
-from flash_data.support.moment import Moment, at
-from flash_data.support.randomness import for_repeats, generators, hashed, key_of, seeding_with
+from flash_data.support.optional import is_built_in
+from flash_data.support.randomness import for_repeats, key_of, seeding_with
 from flash_data.support.seeding import GlobalGenerators, OwnedGenerators, restoring_generators
 
-Augment = Callable[[Any, np.random.Generator], Any]
+Seeding = Literal["own", "borrowed", "none"]
 Seeder = Callable[[int], None]
 _USER_AUGMENT, _STEPS, _BATCH = key_of("augment"), key_of("steps"), key_of("batch")
 _SALT = 0x9E3779B97F4A7C15
@@ -50,6 +52,53 @@ class BatchResult:
     device_copy: DeviceCopy | None = None
 
 
+class CompiledTask:
+    """A loader's copy of a Task, and its Plan for the current pass with the user's steps in it.
+
+    A Plan does not pickle, so a process that is sent this makes its own.
+    """
+
+    def __init__(self, task: Task, setting: Setting) -> None:
+        self.task = task
+        self.compile(setting)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"task": self.task, "setting": self.setting}
+
+    def compile(self, setting: Setting) -> None:
+        self.setting = setting
+        self.plan = self._compiled()
+
+    @cached_property
+    def plan(self) -> Plan:
+        return self._compiled()
+
+    def for_cache(self, samples: Sequence[Any]) -> list[Any]:
+        return self.plan.for_cache(samples)
+
+    def cache_key(self) -> object:
+        key = self.plan.cache_key
+        return copy.copy(self.task) if key is None else key
+
+    def _compiled(self) -> Plan:
+        plan, augment = bound(self.task, self.setting), self.setting.augment
+        if augment is None or not self.task.training:
+            return with_own_steps(self.task, plan)
+        ops = []
+        for number, step in enumerate(_active_steps(at_epoch(augment, self.setting.epoch))):
+            function = plan.adapt(step, True) if plan.adapt else adapted(step, roles=self.setting.info.roles)
+            ops.append(each_sample("augment=", with_rng(function), _USER_AUGMENT + number))
+            ops[-1].place = "native" if is_built_in(step) else "python"
+        return with_own_steps(self.task, plan, ops)
+
+
+def _active_steps(augment: Any) -> list[Any]:
+    if type(augment) is During:
+        return _active_steps(augment.step) if augment.is_active else []
+    is_list = isinstance(augment, list | tuple)
+    return [step for part in augment for step in _active_steps(part)] if is_list else [augment]
+
+
 @dataclass
 class BatchMaker:
     """
@@ -58,27 +107,23 @@ class BatchMaker:
         collates: False leaves a list of samples, for a collate that must run in the main process.
         seeding: "own" in a worker process, "borrowed" on the caller's thread, "none" on other threads.
         group_by: Gives the keys of a KeyJob's samples.
-        moment: That of the current pass.
     """
 
     reader: Reader
-    chain: Chain[Any]
-    augment: Augment | None
+    compiled: CompiledTask
     prepared: bool
     collates: bool
     skip: bool
-    seeding: Literal["own", "borrowed", "none"]
+    seeding: Seeding
     group_by: Callable[[Iterable[Any]], Iterable[Any]] | None = None
-    moment: Moment = field(default_factory=Moment)
     _generators: GlobalGenerators = field(default_factory=GlobalGenerators)
     _owned: tuple[OwnedGenerators, OwnedGenerators] | None = None
 
     def __post_init__(self) -> None:
-        self._traits, self._task = self.reader.traits(), self.chain.task
-        self._fuses = not self.chain.replaced_steps() and self.collates
+        self._traits, self._task = self.reader.traits(), self.compiled.task
 
     def begin_pass(self, epoch: int) -> None:
-        self.moment = Moment(epoch)
+        self.compiled.compile(replace(self.compiled.setting, epoch=epoch))
         self._owned = None  # the user may have put in other objects
 
     def make(self, job: Job) -> BatchResult:
@@ -87,7 +132,7 @@ class BatchMaker:
             return BatchResult(self._group_keys(job), {}, {}, time.perf_counter() - start)
         skipped: dict[int, DataError] = {}
         labels = None
-        with collecting() as figures, at(self.moment):
+        with collecting() as figures:
             try:
                 batch, labels = self._seeded(job)
             except DataError as error:
@@ -97,7 +142,7 @@ class BatchMaker:
     def collate_here(self, samples: list[Any], job: Job) -> Any:
         """Collate in the main process, for functions that are bound to the model."""
         seeder = GlobalGenerators()
-        with restoring_generators(), timed("collate"), at(self.moment):
+        with restoring_generators(), timed("collate"):
             seeder.seed(int(job.seeds[0]) ^ _BATCH)
             return self._task.collate(samples)
 
@@ -163,7 +208,7 @@ class BatchMaker:
             readers = self._read_on_threads if is_borrowed else tuple
             self._owned = (
                 OwnedGenerators((self.reader,), readers, restores=is_borrowed),
-                OwnedGenerators((self._task, self.augment), readers, restores=is_borrowed),
+                OwnedGenerators((self._task, self.compiled.setting.augment), readers, restores=is_borrowed),
             )
         of_source, of_steps = self._owned
         first, seed = int(job.seeds[0]), self._generators.seed
@@ -180,7 +225,7 @@ class BatchMaker:
 
     def _traced(self, job: Job, seed_source: Seeder | None, seed_steps: Seeder | None) -> Any:
         """Names the sample in an error from users' code."""
-        each = _Each(job.seeds, self.chain.repeats, seed_source)
+        each = _Each(job.seeds, self.compiled.plan.repeats, seed_source)
         try:
             with seeding_with(each), whole_mappings():
                 samples = self._samples(job, each)
@@ -205,7 +250,7 @@ class BatchMaker:
             return self.reader.load(job.refs)
 
     def _batch(self, samples: Sequence[Any], job: Job, each: _Each) -> Any:
-        task = self._task
+        task, plan = self._task, self.compiled.plan
         if self._traits.batched:
             return task.collate(samples[0]) if self._traits.collate and self.collates else samples[0]
         if isinstance(samples, Mapping) or len(samples) != len(job.seeds):
@@ -213,53 +258,14 @@ class BatchMaker:
                 f"The source gave a {type(samples).__name__} of {len(samples)} for {len(job.seeds)} samples. "
                 "get_batch and __getitems__ must return a list with one sample for each index."
             )
-        if task.stage == "predict":
-            samples = self.chain.with_keys(samples, list(map(self.key_of, job.refs)))
+        if task.stage == "predict" and plan.with_keys is not None:
+            samples = plan.with_keys(samples, list(map(self.key_of, job.refs)))
         each.salt = _STEPS  # the same whether or not a cache spared the load some calls
-        if self._fuses and self.augment is None:
-            each.seed_batch()
-            return self.chain.run(samples, each.seeds, self.prepared)
-        fused = (
-            self.chain.run_to_samples(samples, each.seeds, self.prepared) if self.augment is None else None
-        )
-        if fused is None:
-            samples = self._step_by_step(samples, each.seeds, each)
-        else:
-            with timed("augment"):
-                samples = [task.finish(sample) for sample in each(fused)] if task.training else fused
         each.seed_batch()
-        if self._fuses:
-            return self.chain.run(samples, each.seeds, True)
+        batch = plan.through_ops(samples, each.seeds, prepared=self.prepared)
+        each.seed_batch()
         with timed("collate"):
-            return task.collate(samples) if self.collates else samples
-
-    def _step_by_step(self, samples: Sequence[Any], seeds: np.ndarray, each: _Each) -> list[Any]:
-        """The steps for each sample, up to where the chain takes over, or else up to `collate`."""
-        task, done, preparing, clock = self._task, [], 0.0, time.perf_counter
-        augments = (
-            task.training and not self._fuses and getattr(task.augment, "__func__", 0) is not Task.augment
-        )
-        task_rngs, user_rngs = generators(seeds), generators(hashed(_USER_AUGMENT, seeds))
-        begun = clock()
-        times, originals = len(seeds) // len(samples), list[Any]()
-        for row, sample in enumerate(each(samples if times == 1 else list(samples) * times)):
-            start = clock()
-            if type(sample) is dict:  # steps often assign to it, and it may be the data set's own
-                sample = sample.copy()
-            if not self.prepared and row < len(samples):
-                sample = task.prepare(sample)
-            if times > 1:
-                originals.append(sample)
-                sample = copy.deepcopy(originals[row % len(samples)])
-            preparing += clock() - start
-            if self.augment is not None:
-                sample = self.augment(sample, next(user_rngs))
-            if augments:
-                sample = task.augment(sample, next(task_rngs))
-            done.append(sample if self._fuses else task.finish(sample))
-        count("decode", preparing)
-        count("augment", clock() - begun - preparing)
-        return done
+            return plan.layout(batch) if self.collates else batch
 
 
 def _light(error: DataError) -> DataError:

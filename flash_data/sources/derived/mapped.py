@@ -6,11 +6,11 @@ from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
 from dataclasses import replace
 from typing import Any
 
+from flash_data.augment.adapter import adapted
 from flash_data.core.reader import Chunk, Epoch, IndexedReader, Reader, ShardedReader, Traits, closing_chunks
 from flash_data.errors import DataError
 from flash_data.sources.derived.ranges import as_sharded
 from flash_data.sources.derived.wrapper import IndexedWrapper, ShardedWrapper, Wrapper, leaves, readers_in
-from flash_data.sources.registry import MAP_ADAPTERS
 from flash_data.support.optional import is_built_in
 from flash_data.support.randomness import each_seeded, seeding_with
 
@@ -20,8 +20,7 @@ _LOADED_AT_ONCE = 32
 def mapped(source: Reader, fn: Callable[[Any], Any]) -> Reader:
     if not callable(fn):
         raise TypeError(f"map needs a function of one sample, not {fn!r}.")
-    for adapt in MAP_ADAPTERS:
-        fn = adapt(fn)
+    fn = adapted(fn, roles=source.info.roles)
     return (MappedIndexed if isinstance(source, IndexedReader) else MappedSharded)(source, fn)
 
 

@@ -114,7 +114,6 @@ class MixReader(Reader):
             threads_only=any(traits.threads_only for traits in each),
             filtered=any(traits.filtered for traits in each),
             one_reader=any(traits.one_reader for traits in each),
-            adapt_chain=next((traits.adapt_chain for traits in each if traits.adapt_chain), None),
         )
 
     def fingerprint(self) -> str:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from flash_data.core.fields import names_of
-from flash_data.core.info import Info, Role
+from flash_data.core.info import Info
 from flash_data.core.reader import Reader
 
 SUFFIXES = (".parquet", ".parq", ".pq", ".arrow", ".arrows", ".feather", ".ipc")
@@ -33,5 +33,5 @@ class TableReader(Reader):
         named = {name: kind.get("names") for name, kind in kinds.items() if kind.get("_type") == "ClassLabel"}
         sole = list(named) if len(named) == 1 else []
         self._label = next((name for name in (*names_of("label"), *sole) if name in names), None)
-        roles: dict[str, Role] = {self._label: "label"} if self._label else {}
+        roles = {self._label: "label"} if self._label else {}
         self.info = Info(classes=named.get(self._label or ""), roles=roles)

@@ -12,14 +12,13 @@ from typing import Any, NamedTuple, TypeVar
 import msgspec
 import numpy as np
 
+from flash_data.augment.objects import MOST_KEYPOINTS, check_keypoints, pairs_by_name, to_xyxy
 from flash_data.codecs.text import MAX_JSON_DEPTH, parse_json
 from flash_data.core.fields import KEY
 from flash_data.errors import DataError
 from flash_data.io import remote
 from flash_data.io.urls import identity, redact
 from flash_data.support.optional import built_in
-from flash_data.vision.box_values import MOST_KEYPOINTS, check_keypoints, to_xyxy
-from flash_data.vision.shapes import pairs_by_name
 from flash_data.vision.sources.files import FileSource, Names, is_number
 
 _SERVED = ("/", "../")  # how paths on a server begin

@@ -14,6 +14,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from flash_data.augment.images import unclear_turn
 from flash_data.codecs import images
 from flash_data.codecs.text import decode_text
 from flash_data.core.fields import KEY
@@ -24,7 +25,6 @@ from flash_data.io import patterns, remote
 from flash_data.io.transfer import Unavailable
 from flash_data.io.urls import basename, identity, is_http, parent, split_tail
 from flash_data.sources.base import IndexedSource, IndexedSourceReader
-from flash_data.vision.inputs import unclear_turn
 
 T = TypeVar("T")
 _PARALLEL_DOWNLOADS = 8

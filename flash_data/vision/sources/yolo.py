@@ -14,13 +14,13 @@ from urllib.parse import unquote
 import numpy as np
 import yaml
 
+from flash_data.augment.objects import MOST_KEYPOINTS, MOST_OBJECTS
 from flash_data.codecs.text import decode_text
 from flash_data.errors import DataError
 from flash_data.io import patterns, remote
 from flash_data.io.transfer import Unavailable
 from flash_data.io.urls import basename, is_http, split_tail
 from flash_data.support.optional import built_in
-from flash_data.vision.box_values import MOST_KEYPOINTS, MOST_OBJECTS
 from flash_data.vision.sources.files import (
     SPLITS,
     FileSource,

@@ -27,14 +27,9 @@ def both_stages(task, samples=GREY, **options):
 @pytest.mark.parametrize(
     ("settings", "expected"),
     [
-        ({"transforms": TO_FLOAT, **ASKED}, 4),
-        ({"transforms": lambda image: image / 255, **ASKED}, 4),
-        ({"transforms": lambda image: (image / 255 - 0.2) * 10, **ASKED}, 4),
-        ({"transforms": NORMALISED}, 4),
-        ({"transforms": NORMALISED, **ASKED}, 4),
-        ({"transforms": NORMALISED, "recipe": v2.Resize(8)}, 4),
-        ({"transforms": A.Compose([A.Normalize(0.2, 0.1)])}, 4),
-        ({"transforms": v2.ToDtype(torch.float32)}, 153),
+        ({"recipe": lambda image: image / 255, "eval_recipe": [], **ASKED}, 4),
+        ({"recipe": NORMALISED, **ASKED}, 4),
+        ({"recipe": v2.ToDtype(torch.float32)}, 153),
         ({"recipe": TO_FLOAT}, 0.6),
         ({"recipe": TO_FLOAT, **ASKED}, 4),
         ({"recipe": NORMALISED}, 4),
@@ -63,7 +58,7 @@ def test_so_has_an_augment_and_a_detection_task(augment):
 def test_two_different_normalisations_are_refused():
     with pytest.raises(ValueError, match=r"Training normalises with mean \[0.2.*evaluation with mean \[0.5"):
         Classification(recipe=NORMALISED, eval_recipe=[TO_FLOAT, v2.Normalize([0.5], [0.5])])
-    for slot in ("recipe", "eval_recipe", "transforms"):
+    for slot in ("recipe", "eval_recipe"):
         with pytest.raises(ValueError, match=r"Normalize has mean \[0.2.*the Task has mean \[0.5"):
             Classification(mean=0.5, **{slot: NORMALISED})
     with pytest.raises(ValueError, match="Leave out one"):
@@ -80,7 +75,6 @@ def ninefold(image):
     ("settings", "options"),
     [
         ({"recipe": ninefold}, {}),
-        ({"transforms": ninefold}, {}),
         ({}, {"augment": lambda sample: {**sample, "image": ninefold(sample["image"])}}),
     ],
 )

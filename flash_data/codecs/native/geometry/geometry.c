@@ -1,4 +1,4 @@
-/* flash_data.codecs._geometry: the functions of ops/draws.py, which defines what they give.
+/* flash_data.codecs._geometry: the functions of augment/draws.py, which defines what they give.
  *
  * They run with the GIL held. In NumPy they take hundreds of small calls a batch, and each larger call hands
  * the GIL to a training thread that may keep it for milliseconds. */
@@ -9,22 +9,20 @@
 #include <string.h>
 
 enum { FIRST_COLOR_DRAW = 1, FIRST_CROP_DRAW = 5 };
-enum { RESIZED_CROP_TRIALS = 10, IOU_TRIALS = 24, IOU_CHOICES = 6 };
-static const double IOU_THRESHOLDS[IOU_CHOICES] = {0.0, 0.1, 0.3, 0.5, 0.7, 0.9};
-static const double IOU_MIN_SIDE = 0.3, IOU_MAX_ASPECT = 2.0;
+enum { RESIZED_CROP_TRIALS = 10, MOST_IOU_ROUNDS = 64, IOU_RULE_NUMBERS = 5 };
 
-#define MOST_ARRAYS 5
+#define MOST_ARRAYS 6
 #define LESSER(a, b) ((a) < (b) ? (a) : (b))
 #define GREATER(a, b) ((a) > (b) ? (a) : (b))
 
-/* An argument: a contiguous array with `row_bytes` for each image, or for each box, or in all. */
+/* An argument: a contiguous array with `row_bytes` for each image, or for each box, or in all, or for each number of a rule. */
 typedef struct {
-    enum { END, IMAGES, COUNTS, BOXES, ONCE } rows;
+    enum { END, IMAGES, COUNTS, BOXES, ONCE, RULE } rows;
     Py_ssize_t row_bytes;
     int written;
 } Argument;
 
-typedef void Function(Py_ssize_t images, void *const *arrays);
+typedef void Function(const Py_ssize_t *rows, void *const *arrays);
 
 static int counts_add_up(const int64_t *counts, Py_ssize_t images, Py_ssize_t boxes) {
     for (Py_ssize_t image = 0; image < images; boxes -= counts[image++])
@@ -35,7 +33,7 @@ static int counts_add_up(const int64_t *counts, Py_ssize_t images, Py_ssize_t bo
 static PyObject *call(Function *function, const Argument *arguments, PyObject *const *given, Py_ssize_t given_count) {
     Py_buffer views[MOST_ARRAYS];
     void *arrays[MOST_ARRAYS] = {0};
-    Py_ssize_t taken = 0, rows[] = {[IMAGES] = -1, [BOXES] = -1, [ONCE] = 1};
+    Py_ssize_t taken = 0, rows[] = {[IMAGES] = -1, [BOXES] = -1, [ONCE] = 1, [RULE] = -1};
     const int64_t *counts = NULL;
     int fits = 1;
     for (; arguments[taken].rows != END && taken < given_count; taken++) {
@@ -47,25 +45,29 @@ static PyObject *call(Function *function, const Argument *arguments, PyObject *c
         fits &= views[taken].len == rows[argument.rows] * argument.row_bytes;
     }
     fits = fits && arguments[taken].rows == END && (!counts || counts_add_up(counts, rows[IMAGES], rows[BOXES]));
-    if (fits) function(rows[IMAGES], arrays);
+    fits = fits && (rows[RULE] < 0 || rows[RULE] > IOU_RULE_NUMBERS);
+    if (fits) function(rows, arrays);
     while (taken) PyBuffer_Release(&views[--taken]);
     if (!fits && !PyErr_Occurred()) PyErr_SetString(PyExc_ValueError, "The arrays' sizes do not match.");
     return fits ? Py_NewRef(Py_None) : NULL;
 }
 
-/* randomness.uniforms */
-static double uniform(uint64_t seed, int draw) {
-    uint64_t mixed = seed + (uint64_t)(draw + 1) * 0x9E3779B97F4A7C15u;
+/* randomness.hashed */
+static uint64_t hashed(uint64_t key, uint64_t value) {
+    uint64_t mixed = key + (value + 1) * 0x9E3779B97F4A7C15u;
     mixed = (mixed ^ (mixed >> 30)) * 0xBF58476D1CE4E5B9u;
     mixed = (mixed ^ (mixed >> 27)) * 0x94D049BB133111EBu;
-    return (double)((mixed ^ (mixed >> 31)) >> 11) * 0x1p-53;
+    return mixed ^ (mixed >> 31);
 }
 
-static void colors(Py_ssize_t images, void *const *arrays) {
+/* randomness.uniforms */
+static double uniform(uint64_t seed, int64_t draw) { return (double)(hashed(seed, (uint64_t)draw) >> 11) * 0x1p-53; }
+
+static void colors(const Py_ssize_t *rows, void *const *arrays) {
     const uint64_t *seeds = arrays[0];
     const double *jitter = arrays[1], *grey = arrays[2], *chroma = grey + 9, *quarter_turn = grey + 18;
     float *matrix = arrays[3];
-    for (Py_ssize_t image = 0; image < images; image++, matrix += 12) {
+    for (Py_ssize_t image = 0; image < rows[IMAGES]; image++, matrix += 12) {
         double factors[4];
         for (int at = 0; at < 4; at++)
             factors[at] = (2 * uniform(seeds[image], FIRST_COLOR_DRAW + at) - 1) * jitter[at] + (at < 3);
@@ -79,12 +81,12 @@ static void colors(Py_ssize_t images, void *const *arrays) {
     }
 }
 
-static void resized_crops(Py_ssize_t images, void *const *arrays) {
+static void resized_crops(const Py_ssize_t *rows, void *const *arrays) {
     const int64_t *size = arrays[0];
     const uint64_t *seeds = arrays[1];
     const double *scale = arrays[2], *ratio = scale + 2;
     double *crop = arrays[3];
-    for (Py_ssize_t image = 0; image < images; image++, size += 2, crop += 4) {
+    for (Py_ssize_t image = 0; image < rows[IMAGES]; image++, size += 2, crop += 4) {
         double extent[2];
         int found = 0;
         for (int trial = 0; trial < RESIZED_CROP_TRIALS && !found; trial++) {
@@ -122,30 +124,39 @@ static double best_iou(const double *window, const float *box, int64_t count) {
     return best;
 }
 
-static void iou_crops(Py_ssize_t images, void *const *arrays) {
+/* One round of trials. The rule holds the range of each side's share, that of the aspect, and the number of trials. */
+static int find_window(const double *rule, const int64_t *size, uint64_t seed, double least, const float *boxes,
+                       int64_t count, double *window) {
+    for (int64_t trial = 0; trial < rule[4]; trial++) {
+        double extent[2];
+        for (int axis = 0; axis < 2; axis++) {
+            int64_t draw = 1 + 4 * trial + axis;
+            extent[axis] = floor(size[axis] * (rule[0] + uniform(seed, draw) * (rule[1] - rule[0])));
+            window[axis] = floor(uniform(seed, draw + 2) * (size[axis] - extent[axis]));
+            window[axis + 2] = window[axis] + extent[axis];
+        }
+        if (extent[0] < rule[2] * extent[1] || extent[0] > rule[3] * extent[1]) continue;
+        if (best_iou(window, boxes, count) >= GREATER(least, 0)) return 1;
+    }
+    return 0;
+}
+
+static void ssd_crops(const Py_ssize_t *rows, void *const *arrays) {
     const int64_t *size = arrays[0], *counts = arrays[3];
     const uint64_t *seeds = arrays[1];
     const float *boxes = arrays[2];
-    double *crop = arrays[4];
-    for (Py_ssize_t image = 0; image < images; boxes += 4 * counts[image++], size += 2, crop += 4) {
-        double windows[IOU_TRIALS][4], scores[IOU_TRIALS], best = -1;
-        for (int trial = 0; trial < IOU_TRIALS; trial++) {
-            double *window = windows[trial], extent[2];
-            for (int axis = 0, draw = FIRST_CROP_DRAW + 1 + 4 * trial; axis < 2; axis++, draw++) {
-                extent[axis] = ceil(size[axis] * (IOU_MIN_SIDE + uniform(seeds[image], draw) * (1 - IOU_MIN_SIDE)));
-                window[axis] = floor(uniform(seeds[image], draw + 2) * (size[axis] - extent[axis] + 1));
-                window[axis + 2] = window[axis] + extent[axis];
-            }
-            int too_long = GREATER(extent[0], extent[1]) > IOU_MAX_ASPECT * LESSER(extent[0], extent[1]);
-            scores[trial] = too_long ? -1 : best_iou(window, boxes, counts[image]);
-            best = GREATER(best, scores[trial]);
+    const double *rule = arrays[4], *thresholds = rule + IOU_RULE_NUMBERS;
+    double *crop = arrays[5];
+    for (Py_ssize_t image = 0; image < rows[IMAGES]; boxes += 4 * counts[image++], size += 2, crop += 4) {
+        double window[4], whole[4] = {0, 0, (double)size[0], (double)size[1]};
+        int found = 0;
+        for (int attempt = 0; counts[image] && !found && attempt < MOST_IOU_ROUNDS; attempt++) {
+            uint64_t seed = hashed((uint64_t)attempt, seeds[image]);
+            double least = thresholds[(Py_ssize_t)(uniform(seed, 0) * (double)(rows[RULE] - IOU_RULE_NUMBERS))];
+            if (least >= 1) break;
+            found = find_window(rule, size, seed, least, boxes, counts[image], window);
         }
-        int reached = 0, trial = 0;
-        while (reached < IOU_CHOICES && best >= IOU_THRESHOLDS[reached]) reached++;
-        int choice = (int)(uniform(seeds[image], FIRST_CROP_DRAW) * (reached + 1));
-        while (choice < reached && !(scores[trial] >= IOU_THRESHOLDS[choice])) trial++;
-        double whole[4] = {0, 0, (double)size[0], (double)size[1]};
-        memcpy(crop, choice < reached ? windows[trial] : whole, sizeof whole);
+        memcpy(crop, found ? window : whole, sizeof whole);
     }
 }
 
@@ -161,10 +172,10 @@ static void iou_crops(Py_ssize_t images, void *const *arrays) {
 
 EXPORT(colors, SEEDS, {ONCE, 4 * sizeof(double)}, {ONCE, 27 * sizeof(double)}, {IMAGES, 12 * sizeof(float), 1})
 EXPORT(resized_crops, SIZES, SEEDS, {ONCE, 4 * sizeof(double)}, CROPS_OUT)
-EXPORT(iou_crops, SIZES, SEEDS, BOXES_AND_COUNTS, CROPS_OUT)
+EXPORT(ssd_crops, SIZES, SEEDS, BOXES_AND_COUNTS, {RULE, sizeof(double)}, CROPS_OUT)
 
 #define METHOD(name) {#name, (PyCFunction)(void (*)(void))call_##name, METH_FASTCALL, NULL}
-static PyMethodDef METHODS[] = {METHOD(colors), METHOD(resized_crops), METHOD(iou_crops), {NULL, NULL, 0, NULL}};
+static PyMethodDef METHODS[] = {METHOD(colors), METHOD(resized_crops), METHOD(ssd_crops), {NULL, NULL, 0, NULL}};
 
 static struct PyModuleDef MODULE = {PyModuleDef_HEAD_INIT, .m_name = "_geometry", .m_size = -1, .m_methods = METHODS};
 

@@ -1,0 +1,1 @@
+"""What photos, camera windows and event frames share: ops, recipes, the adapter and the painter."""

@@ -1,0 +1,87 @@
+"""Random erasing, as torchvision and timm define it, on a batch that is on its device."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+import torch
+
+from flash_data.augment.scale import LEVELS, ImageState, Scale, array_of, beside, rescaling
+from flash_data.augment.translate import TORCHVISION, is_stock
+from flash_data.support.randomness import uniforms
+
+_TRIALS = 10
+
+
+@dataclass
+class Erasing:
+    """
+    Attributes:
+        areas: The least and greatest share of the image, which the boxes divide among them.
+        aspects: The least and greatest height over width.
+        counts: The least and greatest number of boxes.
+        value: For each channel, or normal noise that is drawn for each "pixel" or "channel".
+        scale: That of the value.
+    """
+
+    probability: float
+    areas: Sequence[float]
+    aspects: Sequence[float]
+    counts: tuple[int, int]
+    value: Sequence[float] | Literal["pixel", "channel"]
+    scale: Scale
+
+    def boxes(self, height: int, width: int, seeds: np.ndarray) -> np.ndarray:
+        """[N, 5]: each box's sample, top, left, height and width."""
+        (fewest, most), (smallest, largest), (flat, tall) = self.counts, self.areas, self.aspects
+        first = uniforms(seeds, 2)
+        rows = np.flatnonzero(first[:, 0] < self.probability)
+        counts = fewest + np.floor(first[rows, 1:] * (most - fewest + 1))
+        draws = uniforms(~seeds[rows], most * _TRIALS * 4).reshape(len(rows), most, _TRIALS, 4)
+        share = smallest + draws[..., 0] * (largest - smallest)
+        area = share * (height * width) / counts[:, :, None].clip(1)
+        aspect = flat * (tall / flat) ** draws[..., 1]
+        sides = np.rint(np.sqrt(np.stack([area * aspect, area / aspect], 3)))
+        fits = (sides < (height, width)).all(3)
+        sample, box = np.nonzero(fits.any(2) & (np.arange(most) < counts))
+        found = sample, box, fits[sample, box].argmax(1)
+        corners = np.floor(draws[found][:, 2:] * ((height, width) - sides[found] + 1))
+        return np.column_stack([rows[sample], corners, sides[found]]).astype(np.int64)
+
+    def apply(self, images: torch.Tensor, scale: Scale, seeds: np.ndarray) -> None:
+        """Changes [B, C, H, W] floats, which are on this scale, in place."""
+        channels, height, width = images.shape[1:]
+        spread, offset = rescaling(self.scale, scale, channels, images.device)
+        spread, offset, pixels = map(array_of, (spread, offset, images))
+        if not isinstance(self.value, str):
+            patch = beside(np.array(self.value, np.float32).reshape(-1, 1, 1), pixels) / spread + offset
+        generator, previous = torch.Generator(images.device), None
+        for sample, top, left, rows, columns in self.boxes(height, width, seeds).tolist():
+            if isinstance(self.value, str):
+                if sample != previous:
+                    generator.manual_seed(int(seeds[previous := sample]))
+                shape = (channels, rows, columns) if self.value == "pixel" else (channels, 1, 1)
+                patch = array_of(torch.randn(shape, generator=generator, device=images.device))
+                patch = patch if self.scale == scale else patch / spread + offset
+            pixels[sample, :, top : top + rows, left : left + columns] = patch
+
+
+def erasing_of(step: Any, state: ImageState) -> Erasing | None:
+    """None for any other step, and for noise in uint8, which wraps around."""
+    scale = state.scale or LEVELS
+    if is_stock(step, TORCHVISION, "RandomErasing"):
+        is_noise = step.value is None or isinstance(step.value, str)
+        value = "pixel" if is_noise else np.ravel(step.value).tolist()
+        found = Erasing(step.p, step.scale, step.ratio, (1, 1), value, scale)  # type: ignore[arg-type]
+    elif is_stock(step, "timm.data.random_erasing", "RandomErasing"):
+        areas, aspects = (step.min_area, step.max_area), np.exp(step.log_aspect_ratio).tolist()
+        value = "pixel" if step.per_pixel else "channel" if step.rand_color else [0.0]
+        found = Erasing(step.probability, areas, aspects, (step.min_count, step.max_count), value, scale)  # type: ignore[arg-type]
+    else:
+        return None
+    if isinstance(found.value, str):
+        return None if state.scale is None else found
+    return found if len(found.value) in (1, state.channels) else None

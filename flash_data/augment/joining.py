@@ -1,0 +1,296 @@
+"""The steps of detection recipes that torchvision lacks: Letterbox, and those that join samples."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+
+from flash_data.augment.choice import InTurn, SelectiveOp
+from flash_data.augment.geometry import Surround, ToFit, height_and_width
+from flash_data.augment.masks import LabelMaps, Mask, Masks, Patch
+from flash_data.augment.pictures import Pictures, paint
+from flash_data.core.batch import Batch
+from flash_data.core.columns import Movable, Origin, Ragged
+from flash_data.core.placement import Placement
+from flash_data.support import buffers
+from flash_data.support.counters import timed
+from flash_data.support.randomness import permutation, uniforms
+
+GREY = 114
+_HIDDEN = 1
+# Whether each tile lies to the left of the centre, and above it.
+_QUADRANTS = np.array([(1, 1), (0, 1), (1, 0), (0, 0)])
+
+
+class Letterbox(InTurn):
+    """A recipe's step that resizes an image to fit in `size`, at its own aspect ratio, and pads it to that.
+
+    Args:
+        size: A side or (height, width).
+        fill: The level of the padding, from 0 to 255.
+        centred: Put the image in the middle, and not at the top left.
+
+    Raises:
+        ValueError: An argument is out of range.
+    """
+
+    def __init__(self, size: int | tuple[int, int], *, fill: int = GREY, centred: bool = True) -> None:
+        frame = height_and_width(size)[::-1]
+        super().__init__([ToFit(frame), Surround(frame, centred, fill=(_level(fill),) * 3)])
+
+
+class JoiningOp(SelectiveOp):
+    """Takes each sample's partners from its own batch."""
+
+    defers = False
+
+    def __init__(self, p: float) -> None:
+        if not 0 <= p <= 1:
+            raise ValueError(f"p must be from 0 to 1, not {p!r}.")
+        self.p = p
+
+    def joined(self, seeds: np.ndarray, chosen: np.ndarray | None) -> np.ndarray:
+        """Which samples get partners."""
+        return (uniforms(~seeds, 1)[:, 0] < self.p) & (True if chosen is None else chosen)
+
+
+class Mosaic(JoiningOp):
+    """A recipe's step that puts four images round a random point of a canvas, whose sides are twice `size`.
+
+    Each image is first resized to fit in `size`. The point lies in the middle half of each side. For YOLO's
+    recipe, follow it with `RandomAffine` and `CenterCrop(size)`. Only what they leave in view is painted.
+
+    The partners are three others of the same batch, so each image is decoded once and appears four times. In
+    a batch of fewer than four, they repeat.
+
+    Args:
+        size: A side or (height, width).
+        p: The share of the samples that get partners. The others lie alone in the middle of the canvas.
+        fill: The level of the canvas, from 0 to 255.
+
+    Raises:
+        ValueError: An argument is out of range.
+    """
+
+    def __init__(self, size: int | tuple[int, int], *, p: float = 1.0, fill: int = GREY) -> None:
+        super().__init__(p)
+        self.fill, self._fit = _level(fill), ToFit(height_and_width(size)[::-1])
+
+    def equivalent(self) -> Sequence[SelectiveOp]:
+        width, height = self._fit.size
+        return Letterbox((2 * height, 2 * width), fill=self.fill).parts
+
+    def needs_settled(self, batch: Batch) -> bool:
+        return self._fit.needs_settled(batch)
+
+    def apply_to(self, batch: Batch, seeds: np.ndarray, chosen: np.ndarray | None) -> Batch:
+        batch, count, size = self._fit.apply(batch, seeds).settled(), len(batch), np.array(self._fit.size)
+        sizes, joined = batch.placement().size, self.joined(seeds, chosen)[:, None]
+        centres = np.floor(size * (0.5 + uniforms(seeds, 2)))
+        shifts = [0, *np.resize(1 + permutation(int(seeds[0]), max(1, count - 1)), 3)]
+        layers: list[tuple[np.ndarray, Placement]] = []
+        for shift, quadrant in zip(shifts, _QUADRANTS, strict=True):
+            tiles = (np.arange(count) + shift) % count
+            alone = 2 * size if layers else size - sizes // 2  # a partner that is not wanted lies outside
+            corners = np.where(joined, centres - quadrant * sizes[tiles], alone)
+            layers.append((tiles, Placement.whole(sizes[tiles]).cropped(-corners, 2 * size)))
+        columns: dict[str, Any] = {}
+        for name, column in batch.columns.items():
+            if isinstance(column, Pictures):
+                wholes = np.tile(2 * size, (count, 1))
+                columns[name] = Collage(
+                    column.pixels(), wholes, is_grey=column.is_grey, layers=layers, ground=self.fill
+                )
+            elif isinstance(column, Ragged):
+                parts = [(column.picked(tiles), layer) for tiles, layer in layers]
+                columns[name] = _together([p.moved(at) if isinstance(p, Movable) else p for p, at in parts])
+            elif isinstance(column, Origin):
+                columns[name] = column.moved(layers[0][1])
+            elif isinstance(column, LabelMaps):
+                columns[name] = _tiled(column, layers)
+            elif isinstance(column, Movable):
+                raise TypeError(f"Mosaic joins photos and their targets, but not {name!r}.")
+        return batch.changed(**columns).without_empty_boxes()
+
+
+@dataclass
+class Collage(Pictures):
+    """Pictures that are put together from several, and only where they will be seen.
+
+    `stored` holds the decoded tiles, and `stored_sizes` the sizes of the wholes.
+
+    Attributes:
+        layers: Each has the tile of every whole, and its Placement there, which only shifts and cuts.
+        ground: The level between the tiles.
+    """
+
+    layers: Sequence[tuple[np.ndarray, Placement]] = field(default_factory=list)
+    ground: int = 0
+
+    def moved(self, placement: Placement) -> Pictures:  # type: ignore[override]
+        with timed("decode"):
+            if not self.is_tuned() or placement.turn is not None:
+                pixels = self._wholes()
+            else:
+                pixels, whole = self._seen(placement), Placement.whole(placement.canvases())
+                kept = {name: getattr(placement, name) for name in ("colors", "fill", "edits")}
+                placement = replace(whole, view=np.rint(placement.view), **kept)
+        return replace(Pictures.of(pixels), painter=self.painter, is_grey=self.is_grey).moved(placement)
+
+    def _wholes(self) -> list[np.ndarray]:
+        kind, bands = self.stored[0].dtype, max(3, self.stored[0].shape[2])
+        ground = self.ground if kind == np.uint8 else self.ground / 255
+        wholes = [np.full((*size[::-1], bands), ground, kind) for size in self.stored_sizes.tolist()]
+        for tiles, layer in self.layers:
+            views, parts = layer.view.astype(int), (layer.view + layer.shift[:, None]).astype(int)
+            for whole, tile, view, part in zip(wholes, tiles, views, parts, strict=True):
+                whole[_slices(view)] = self.stored[tile][_slices(part)]
+        return wholes
+
+    def _seen(self, placement: Placement) -> list[np.ndarray]:
+        """The canvases of this Placement, with each tile resampled straight to where it shows."""
+        canvases = [buffers.empty((3, height, width)) for width, height in placement.canvases().tolist()]
+        for canvas in canvases:
+            canvas.fill(self.ground)
+        sampling = placement.sampling
+        sampling = Placement.whole(self.stored_sizes).sampled().sampling if sampling is None else sampling
+        assert sampling is not None
+        pixels, placements, outs = [], [], []
+        for tiles, layer in self.layers:
+            readable = _within(layer.view, sampling[:, 1:].reshape(-1, 2, 2))
+            view = np.sort(placement.to_canvas(readable, np.arange(len(tiles))), 1)
+            view = np.rint(_within(view, placement.view))
+            bounds = np.column_stack([sampling[:, 0], (readable + layer.shift[:, None]).reshape(-1, 4)])
+            tile = Placement(
+                placement.scale, placement.shift + layer.shift, placement.size, view, sampling=bounds
+            )
+            rows = np.flatnonzero((view[:, 1] > view[:, 0]).all(1))
+            if len(rows):
+                placements.append(tile.cropped(view[:, 0], view[:, 1] - view[:, 0]).take(rows))
+                pixels += [self.stored[number] for number in tiles[rows]]
+                outs += [canvases[row][:, *_slices(view[row].astype(int))] for row in rows]
+        if outs:
+            paint(pixels, placements, outs)
+        return [canvas.transpose(1, 2, 0) for canvas in canvases]
+
+
+def _within(boxes: np.ndarray, limits: np.ndarray) -> np.ndarray:
+    return np.minimum(np.maximum(boxes, limits[:, :1]), limits[:, 1:])
+
+
+def _slices(box: np.ndarray) -> tuple[slice, slice]:
+    (left, top), (right, bottom) = box.tolist()
+    return slice(top, bottom), slice(left, right)
+
+
+def _together(parts: list[Any]) -> Any:
+    """A ragged column in which each sample has its values of all the parts."""
+    order = np.concatenate([part.owners() for part in parts]).argsort(kind="stable")
+    values = np.concatenate([part.values for part in parts])[order]
+    return replace(parts[0], values=values, offsets=sum(part.offsets for part in parts))
+
+
+def _tiled(maps: LabelMaps, layers: list[tuple[np.ndarray, Placement]]) -> LabelMaps:
+    kind = np.result_type(*{ids.dtype for ids in maps.maps})
+    wholes = [np.full(size[::-1], maps.fill, kind) for size in layers[0][1].canvases().tolist()]
+    for tiles, layer in layers:
+        places = layer.view.astype(int).tolist(), layer.shift.astype(int).tolist()
+        for whole, tile, ((left, top), (right, bottom)), (x, y) in zip(wholes, tiles, *places, strict=True):
+            whole[top:bottom, left:right] = maps[tile][top + y : bottom + y, left + x : right + x]
+    return replace(maps, maps=wholes)
+
+
+class CopyPaste(JoiningOp):
+    """A recipe's step that pastes some objects of the sample before it in the batch onto each image.
+
+    It needs masks. Of n objects, n are drawn with replacement, and crowds are never pasted. They keep their
+    place, and their image is stretched if it has another size. What they cover is cut out of the other masks,
+    whose boxes then shrink to fit. Keypoints under them count as hidden.
+
+    Args:
+        p: The share of the images that are pasted onto.
+
+    Raises:
+        ValueError: `p` is out of range.
+    """
+
+    def __init__(self, *, p: float = 1.0) -> None:
+        super().__init__(p)
+
+    def apply_to(self, batch: Batch, seeds: np.ndarray, chosen: np.ndarray | None) -> Batch:
+        if "boxes" not in batch.columns or (
+            "masks" not in batch.columns and len(batch.columns["boxes"].values)
+        ):
+            raise TypeError(
+                "CopyPaste needs Detection and samples with masks, such as Coco(masks=True) gives."
+            )
+        if len(batch) < 2 or "masks" not in batch.columns:
+            return batch
+        sizes = batch.placement().canvases()
+        donors = _donors(batch, sizes)
+        donors = donors.keeping_boxes(self._picks(donors, seeds, self.joined(seeds, chosen)))
+        changed = {
+            name: replace(column, values=column.values.copy())
+            for name, column in batch.columns.items()
+            if isinstance(column, Ragged)
+        }
+        pixels, pasted = [], []
+        for row, size in enumerate(sizes.tolist()):
+            patches = [mask.patch(*size).tight() for mask in donors.columns["masks"][row]]
+            image, donor = batch.columns["image"][row].numpy(), donors.columns["image"][row].numpy()
+            if patches:
+                image, covered = image.copy(), np.zeros(size[::-1], bool)
+                for patch in patches:
+                    covered[patch.place] |= patch.pixels.view(bool)
+                    np.copyto(image[:, *patch.place], donor[:, *patch.place], where=covered[patch.place])
+                _cover(changed, row, covered)
+            pixels.append(image)
+            pasted += [Mask.of_patch(patch, *size) for patch in patches]
+        donors = donors.changed(masks=Masks.of(pasted, donors.columns["masks"].offsets))
+        columns = {name: _together([column, donors.columns[name]]) for name, column in changed.items()}
+        return batch.changed(image=pixels, **columns).without_empty_boxes()
+
+    @staticmethod
+    def _picks(donors: Batch, seeds: np.ndarray, joined: np.ndarray) -> np.ndarray:
+        flags = donors.columns["iscrowd"]
+        counts, picked = flags.counts()[:, None], np.zeros(len(flags.values), bool)
+        draws = (uniforms(seeds, int(counts.max())) * counts).astype(np.int64) + flags.offsets[:-1, None]
+        picked[draws[(np.arange(counts.max()) < counts) & joined[:, None]]] = True
+        return picked & (flags.values == 0)
+
+
+def _donors(batch: Batch, sizes: np.ndarray) -> Batch:
+    """Each sample's predecessor, at the sample's own size."""
+    rows, pictures = np.roll(np.arange(len(batch)), 1), batch.columns["image"]
+    columns = {
+        name: column.picked(rows) for name, column in batch.columns.items() if isinstance(column, Ragged)
+    }
+    columns["image"] = replace(pictures, stored_sizes=sizes[rows], painted=[pictures[row] for row in rows])  # type: ignore[assignment]
+    donors = Batch(columns, len(batch), roles=batch.roles)
+    return donors if (sizes == sizes[0]).all() else donors.placed(donors.placement().resized(sizes)).settled()
+
+
+def _cover(columns: dict[str, Any], row: int, covered: np.ndarray) -> None:
+    """Changes one sample's masks, boxes and keypoints in place."""
+    (height, width), masks, boxes = covered.shape, columns["masks"][row], columns["boxes"][row]
+    for number, mask in enumerate(masks):
+        patch = mask.patch(width, height)
+        hidden = patch.pixels.view(bool) & covered[patch.place]
+        if hidden.any():
+            patch = Patch(patch.left, patch.top, patch.pixels ^ hidden).tight()
+            rows, across = patch.place
+            boxes[number] = across.start, rows.start, across.stop, rows.stop
+        masks[number] = Mask.of_patch(patch, width, height)
+    if "keypoints" in columns:
+        points = columns["keypoints"][row]
+        x, y = np.clip(points[:, :, :2], 0, (width - 1, height - 1)).astype(np.int64).transpose(2, 0, 1)
+        points[:, :, 2] = np.where(covered[y, x], np.minimum(points[:, :, 2], _HIDDEN), points[:, :, 2])
+
+
+def _level(fill: Any) -> int:
+    if not isinstance(fill, int) or not 0 <= fill <= 255:
+        raise ValueError(f"fill must be a whole number from 0 to 255, not {fill!r}.")
+    return fill

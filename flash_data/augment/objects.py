@@ -1,0 +1,338 @@
+"""How a sample's objects are found and checked: boxes, masks, keypoints, and the way back to its original."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import chain
+from typing import Any
+
+import numpy as np
+import torch
+
+from flash_data.augment.masks import Mask, Masks, drawn
+from flash_data.core.batch import Batch
+from flash_data.core.columns import Boxes, Keypoints, Origin, Ragged, offsets_of
+from flash_data.core.fields import KEY, USUAL_NAMES, Fields, column, listed
+from flash_data.core.placement import Placement
+from flash_data.errors import DataError, Misfits
+
+Pairs = Sequence[Sequence[int]]
+_Joined = tuple[np.ndarray, np.ndarray, np.ndarray, list[int]]  # boxes, labels, crowd flags and counts
+BOX_FIELDS = ("boxes", "labels", "iscrowd")
+BOX_ROLES = {"boxes": "boxes", **dict.fromkeys(("labels", "iscrowd", "masks", "keypoints"), "per_box")}
+FLIP_PAIRS = "flip_pairs"
+ADAPT = "adapt the samples with fd.vision.ReadBoxes or your own transform"
+MOST_OBJECTS = 100_000  # in one image
+MOST_KEYPOINTS = 5_000  # of one object
+_PLAIN = frozenset({list, np.ndarray})  # asking whether something is a tensor is slow
+_NO_BOXES = np.zeros((0, 4), np.float32)
+_NO_LABELS = np.zeros(0, np.int64)
+_CORRECT_PAIRS = "correct them, or pass Detection(flip_pairs=...)"
+_VISIBLE = 2
+_SIDES = (("left", "right"), ("l_", "r_"), ("_l", "_r"), ("l-", "r-"), ("l ", "r "))
+
+
+def as_boxes(value: Any) -> np.ndarray:
+    """float32 [n, 4]. torchvision's BoundingBoxes are converted from their own format to xyxy."""
+    box_format = "xyxy"
+    if type(value) not in _PLAIN and isinstance(value, torch.Tensor):
+        box_format = value.format.value.lower() if hasattr(value, "canvas_size") else box_format  # type: ignore[attr-defined]
+        value = value.numpy(force=True)
+    try:
+        boxes = np.asarray(value, np.float32)
+    except (TypeError, ValueError, OverflowError) as error:
+        raise DataError(f"the boxes are not rows of four numbers: {value!r:.80}", fix=ADAPT) from error
+    if boxes.ndim != 2 or boxes.shape[1] != 4:
+        if boxes.size and boxes.shape != (4,):
+            raise DataError(f"the boxes have shape {boxes.shape}, not (n, 4)", fix=ADAPT)
+        boxes = boxes.reshape(-1, 4)
+    return to_xyxy(boxes, box_format)
+
+
+def to_xyxy(boxes: np.ndarray, box_format: str) -> np.ndarray:
+    if box_format == "xyxy":
+        return boxes
+    if box_format == "yxyx":
+        return boxes[:, [1, 0, 3, 2]]
+    low = boxes[:, :2] - boxes[:, 2:] / 2 if box_format == "cxcywh" else boxes[:, :2]
+    return np.concatenate([low, low + boxes[:, 2:]], 1)
+
+
+def as_integers(value: Any, name: str, count: int) -> np.ndarray:
+    """int64 [count]: one value for each box."""
+    try:
+        is_tensor = type(value) not in _PLAIN and isinstance(value, torch.Tensor)
+        array = value.numpy(force=True) if is_tensor else np.asarray(value)
+    except ValueError:
+        array = np.array(None)
+    if array.dtype != np.int64:
+        kind = array.dtype.kind
+        is_whole = kind in "biu" or (kind == "f" and (array == np.rint(array)).all())
+        if not is_whole or (kind in "uf" and (np.abs(array, dtype=float) >= 2.0**63).any()):
+            fix = "map them to class numbers with a transform"
+            raise DataError(f"'{name}' are not whole numbers that fit in 64 bits: {value!r:.80}", fix=fix)
+        array = array.astype(np.int64)
+    if array.size != count:
+        fix = "give one for each box; a transform that drops boxes must drop these too"
+        raise DataError(f"the sample has {count} boxes but {array.size} '{name}'", fix=fix)
+    return array if array.ndim == 1 else array.reshape(-1)
+
+
+def check_objects(count: int) -> None:
+    if count > MOST_OBJECTS:
+        cause = f"the image has {count:,} objects, more than the limit of {MOST_OBJECTS:,}"
+        raise DataError(cause, fix="correct its labels, or cut it into tiles")
+
+
+def check_keypoints(count: int) -> None:
+    if count > MOST_KEYPOINTS:
+        cause = f"an object has {count:,} keypoints, more than the limit of {MOST_KEYPOINTS:,}"
+        raise DataError(cause, fix="correct its labels")
+
+
+def check_boxes(boxes: np.ndarray) -> None:
+    """Refuse what cannot be xyxy. Works on a whole batch's boxes at once."""
+    good = np.isfinite(boxes).all(1) & (boxes[:, 2:] >= boxes[:, :2]).all(1)
+    if not good.all():
+        raise DataError(
+            f"the box {boxes[good.argmin()].tolist()} is not (left, top, right, bottom)",
+            fix='correct it; for (x, y, w, h) use fd.vision.ReadBoxes("boxes", "labels", format="xywh")',
+        )
+
+
+def find_objects(
+    samples: Sequence[Fields], required: bool, box_names: Sequence[str] = ("boxes",)
+) -> dict[str, Any]:
+    """The columns of `BOX_FIELDS`, and "image_id" with -1 for a sample that has none."""
+    given = column(samples, *box_names), column(samples, "labels"), column(samples, "iscrowd")
+    joined = _joined_lists(*given) or _joined_one_by_one(samples, *given, required)
+    check_objects(max(joined[3]))
+    offsets, ids = offsets_of(joined[3]), column(samples, "image_id")
+    return {
+        "boxes": Boxes(joined[0], offsets, need_centres=False),
+        "labels": Ragged(joined[1], offsets),
+        "iscrowd": Ragged(joined[2], offsets),
+        "image_id": np.array(list(map(_image_id, ids, column(samples, KEY)))),
+    }
+
+
+def _joined_lists(boxes: Sequence[Any], labels: Sequence[Any], flags: Sequence[Any]) -> _Joined | None:
+    """JSON's lists, converted all at once. None for other forms, and where anything is wrong."""
+    kinds = set(map(type, flags))
+    if set(map(type, chain(boxes, labels))) != {list} or kinds not in ({list}, {type(None)}):
+        return None
+    counts = list(map(len, boxes))
+    if list(map(len, labels)) != counts or (list in kinds and list(map(len, flags)) != counts):
+        return None
+    rows = list(chain.from_iterable(boxes))
+    numbers = list(chain.from_iterable(chain(labels, flags if list in kinds else [[0] * len(rows)])))
+    if set(map(type, rows)) != {list} or set(map(len, rows)) != {4} or set(map(type, numbers)) != {int}:
+        return None
+    try:
+        corners = np.fromiter(chain.from_iterable(rows), np.float32, 4 * len(rows))
+        whole = np.array(numbers, np.int64)
+    except (TypeError, ValueError, OverflowError):
+        return None
+    return corners.reshape(-1, 4), whole[: len(rows)], whole[len(rows) :], counts
+
+
+def _joined_one_by_one(
+    samples: Sequence[Fields],
+    boxes: Sequence[Any],
+    labels: Sequence[Any],
+    flags: Sequence[Any],
+    required: bool,
+) -> _Joined:
+    found = []
+    for row, own in enumerate(zip(boxes, labels, flags, strict=True)):
+        if own[0] is None and required:
+            cause = f"the sample has no 'boxes' among its fields ({listed(samples[row])})"
+            raise DataError(cause, fix=f"{ADAPT}; an image without objects needs an empty list")
+        found.append(_annotations(*own, required))
+    boxes, labels, flags = zip(*found, strict=True)
+    flags = [np.zeros_like(other) if own is None else own for own, other in zip(flags, labels, strict=True)]
+    return np.concatenate(boxes), np.concatenate(labels), np.concatenate(flags), list(map(len, labels))
+
+
+def _annotations(boxes: Any, labels: Any, iscrowd: Any, required: bool) -> tuple[Any, Any, Any]:
+    if boxes is None:
+        return _NO_BOXES, _NO_LABELS, None
+    boxes = as_boxes(boxes)
+    if labels is None and len(boxes) and required:
+        raise DataError("the sample has 'boxes' but no 'labels'", fix=ADAPT)
+    labels = np.full(len(boxes), -1) if labels is None else as_integers(labels, "labels", len(boxes))
+    return boxes, labels, None if iscrowd is None else as_integers(iscrowd, "iscrowd", len(boxes))
+
+
+def boxes_inside(batch: Batch) -> Batch:
+    """The batch with its boxes cut at their images' edges, and without those that then have no area."""
+    boxes = batch.columns["boxes"]
+    check_boxes(boxes.values)
+    limits = batch.placement().size.astype(np.float32).repeat(boxes.counts(), 0)[:, None]
+    corners = np.minimum(np.maximum(boxes.values.reshape(-1, 2, 2), 0), limits)
+    clipped = replace(boxes, values=corners.reshape(-1, 4))
+    return batch.changed(boxes=clipped).without_empty_boxes()
+
+
+def _image_id(value: Any, key: Any) -> int:
+    if value is None:
+        value = str(key).rpartition("/")[2]
+    elif type(value) is not int and isinstance(value, np.ndarray | np.generic | torch.Tensor):
+        value = value.item() if np.prod(value.shape) == 1 else -1
+    if isinstance(value, str) and value.isascii() and value.isdigit() and len(value) < 19:
+        return int(value)
+    if isinstance(value, float) and value.is_integer():
+        value = int(value)
+    return value if isinstance(value, int) and abs(value) < 1 << 63 else -1
+
+
+def find_shapes(
+    samples: Sequence[Fields], offsets: np.ndarray, sizes: np.ndarray, pairs: Pairs | None = None
+) -> dict[str, Any]:
+    """The columns "masks" and "keypoints", where the samples have them.
+
+    Args:
+        offsets: Those of the samples' boxes.
+        sizes: [B, 2], their images' widths and heights.
+        pairs: In place of the samples' own flip pairs.
+    """
+    counts, found = np.diff(offsets).tolist(), dict[str, Any]()
+    if (masks := _for_each_box(samples, USUAL_NAMES["masks"], counts)) is not None:
+        rows = zip(masks, sizes.tolist(), strict=True)
+        found["masks"] = Masks.of((Mask.of(mask, *size) for own, size in rows for mask in own), offsets)
+    if (points := _for_each_box(samples, USUAL_NAMES["keypoints"], counts)) is not None:
+        values = _joined(list(map(as_keypoints, points)))
+        is_given = pairs is not None
+        pairs = pairs if is_given else _own_pairs(samples)
+        if len(values) and pairs and max(map(max, pairs)) >= values.shape[1]:
+            cause = f"the flip pairs {pairs!r:.80} do not fit objects of {values.shape[1]} keypoints"
+            raise ValueError(f"Detection: {cause}.") if is_given else DataError(cause, fix=_CORRECT_PAIRS)
+        found["keypoints"] = Keypoints(values, offsets, pairs).seen(Placement.whole(sizes).view)
+    return found
+
+
+def _for_each_box(samples: Sequence[Fields], names: Sequence[str], counts: list[int]) -> list[Any] | None:
+    given = column(samples, *names)
+    if all(own is None for own in given):
+        return None
+    fix = "give one for each box, in every sample; or else give the field another name"
+    has_them = [own is not None if count else None for own, count in zip(given, counts, strict=True)]
+    if False in has_them and True in has_them:
+        raise Misfits.among(has_them, f"only some samples with boxes have '{names[0]}'", fix)
+    found = [() if own is None else own.numpy(force=True) if torch.is_tensor(own) else own for own in given]
+    for own, count in zip(found, counts, strict=True):
+        is_listed = isinstance(own, list | tuple) or (isinstance(own, np.ndarray) and own.ndim > 0)
+        if not is_listed or len(own) != count:
+            has = f"{len(own)} '{names[0]}'" if is_listed else f"a {type(own).__name__} as its '{names[0]}'"
+            raise DataError(f"the sample has {count} boxes but {has}", fix=fix)
+    return found
+
+
+def as_keypoints(value: Any) -> np.ndarray:
+    """float32 [n, K, 3], from that, from COCO's flat rows, or from [n, K, 2]."""
+    try:
+        points = np.asarray(value, np.float32)
+    except (TypeError, ValueError, OverflowError):
+        points = np.zeros(1, np.float32)
+    if points.ndim == 3 and points.shape[2] == 2:
+        return np.concatenate([points, np.full((*points.shape[:2], 1), _VISIBLE, np.float32)], 2)
+    if points.ndim == 2 and points.shape[1] % 3 == 0:
+        return points.reshape(len(points), points.shape[1] // 3, 3)
+    if points.ndim == 3 and points.shape[2] == 3:
+        return points
+    if not points.size:
+        return np.zeros((len(points), 0, 3), np.float32)
+    raise DataError(
+        f"the keypoints are not as many (x, y, visibility) for each object: {value!r:.80}",
+        fix="give them the shape [n, K, 3], with zeros for points that an object lacks",
+    )
+
+
+def _joined(parts: list[np.ndarray]) -> np.ndarray:
+    filled = [part for part in parts if len(part)] or [max(parts, key=lambda part: part.shape[1])]
+    check_keypoints(max(part.shape[1] for part in filled))
+    if len(lengths := {part.shape[1] for part in filled}) > 1:
+        cause = f"the objects of one batch have {sorted(lengths)} keypoints"
+        raise Misfits.among(
+            [part.shape[1] if len(part) else None for part in parts], cause, "pad them with zeros"
+        )
+    return np.concatenate(filled)
+
+
+def _own_pairs(samples: Sequence[Fields]) -> Pairs | None:
+    given = column(samples, FLIP_PAIRS)
+    stated = [own for own in given if own is not None]
+    try:
+        kinds = [checked_pairs(own) for at, own in enumerate(stated) if not at or own is not stated[0]]
+    except ValueError as error:
+        raise DataError(f"the sample's {error}", fix=_CORRECT_PAIRS) from None
+    if any(kind != kinds[0] for kind in kinds):
+        each = [None if own is None else str(checked_pairs(own)) for own in given]
+        raise Misfits.among(each, "the samples of one batch have different flip pairs", _CORRECT_PAIRS)
+    return kinds[0] if kinds else None
+
+
+def checked_pairs(given: Any) -> list[list[int]]:
+    try:
+        pairs = sorted(sorted((int(left), int(right))) for left, right in given)
+    except (TypeError, ValueError, OverflowError):
+        pairs = [[-1, -1]]
+    numbers = [number for pair in pairs for number in pair]
+    if len(set(numbers)) < len(numbers) or min(numbers, default=0) < 0:
+        raise ValueError(f"flip_pairs must be pairs of different keypoints, as [(1, 2)], not {given!r:.80}.")
+    return pairs
+
+
+def pairs_by_name(names: Sequence[str]) -> list[list[int]] | None:
+    """The points whose names differ only in left and right. None if no name says so."""
+    numbers = {name.lower(): number for number, name in enumerate(names)}
+    pairs = {
+        number: numbers[other]
+        for name, number in numbers.items()
+        for left, right in _SIDES
+        for other in (_swapped(name, left, right),)
+        if other != name and other in numbers
+    }
+    is_clear = pairs and len({*pairs, *pairs.values()}) == 2 * len(pairs)  # no point has two partners
+    return checked_pairs(pairs.items()) if is_clear else None
+
+
+def _swapped(name: str, left: str, right: str) -> str:
+    if left == "left" or (name.startswith(left) and left[0] == "l"):
+        return name.replace(left, right, 1)
+    return name.removesuffix(left) + right if name.endswith(left) else name
+
+
+def masks_of(column: Masks, row: int, size: Sequence[int], placed: bool) -> Any:
+    """A sample's masks. Outlines and runs are only drawn once the picture is `placed`."""
+    masks = column[row]
+    if placed or (len(masks) and all(mask.is_dense for mask in masks)):
+        return torch.from_numpy(drawn(masks, size[0], size[1]))
+    return [mask.stored(*size) for mask in masks]
+
+
+def origin_of(samples: Sequence[Fields], sizes: np.ndarray) -> Origin:
+    """The way back as earlier steps have noted it. Otherwise these widths and heights are the originals'."""
+    mappings, originals = column(samples, "to_original"), column(samples, "orig_size")
+    if isinstance(mappings, torch.Tensor):
+        return Origin(mappings.double().numpy(), np.asarray(originals)[:, ::-1])
+    origin = Origin.unmoved(len(sizes), sizes.copy())
+    assert origin.size is not None
+    for row, (mapping, size) in enumerate(zip(mappings, originals, strict=True)):
+        try:
+            if mapping is not None:
+                origin.mapping[row] = _as_list(mapping)
+            if size is not None:
+                origin.size[row] = _as_list(size)[::-1]
+        except (TypeError, ValueError, OverflowError):
+            cause = f"its 'orig_size' is {size!r:.40}, and its 'to_original' {mapping!r:.40}"
+            fix = "give a height and width, and four numbers; or give these fields other names"
+            raise DataError(cause, fix=fix) from None
+        if mapping is None and size is not None:
+            origin.mapping[row, :2] = origin.size[row] / sizes[row]
+    return origin
+
+
+def _as_list(values: Any) -> list[Any]:
+    return values.tolist() if hasattr(values, "tolist") else list(values)

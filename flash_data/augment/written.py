@@ -1,0 +1,133 @@
+"""Steps of a recipe that we do not translate. They run as the user wrote them, on one sample at a time."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+
+from flash_data.augment import objects
+from flash_data.augment.adapter import Adapter, name_of
+from flash_data.augment.choice import steps_of
+from flash_data.augment.images import as_ids
+from flash_data.augment.libraries import converts, is_stock_step, library_of
+from flash_data.augment.masks import LabelMaps
+from flash_data.core.batch import Batch
+from flash_data.core.plan import Op
+from flash_data.support.optional import require
+from flash_data.support.randomness import each_seeded, generators, hashed, key_of
+
+WAS_PIL = "__pil__"  # the column that says which photos the source gave as PIL images
+_TRANSFORMS, _GLOBAL = key_of("transforms"), key_of("global generators")
+_SAY_WHICH = (
+    "No step of the recipe says whether {} takes a PIL image or a tensor, so it was given a {}. For a PIL "
+    "image, put v2.PILToTensor() or v2.ToImage() after it. For a tensor, put v2.ToImage() before it."
+)
+
+
+class _InTurn:
+    """As torchvision's Compose."""
+
+    def __init__(self, transforms: list[Any]) -> None:
+        self.transforms, self.__name__ = transforms, " and ".join(map(name_of, transforms))
+
+    def __call__(self, *inputs: Any) -> Any:
+        for step in self.transforms:
+            outputs = step(*inputs)
+            inputs = outputs if len(inputs) > 1 else (outputs,)
+        return outputs
+
+
+class AsWritten(Op):
+    """Neighbouring steps, which hand each other whatever they like. Every movable column follows them.
+
+    Args:
+        pil: The first is given a PIL image, and not a tensor. None if no step of the recipe tells. It then
+            gets a PIL image where the source gave one.
+    """
+
+    def __init__(self, has_boxes: bool, pil: bool | None) -> None:
+        self._has_boxes, self._pil = has_boxes, pil
+        self._steps: list[Any] = []
+
+    def add(self, step: Any) -> None:
+        self._steps.append(step)
+        transform = step
+        if len(self._steps) > 1:
+            has_v2 = any(library_of(part) == "v2" for part in self._steps)
+            compose = require("torchvision.transforms.v2", "examples").Compose if has_v2 else _InTurn
+            transform = compose(self._steps)
+        if self._has_boxes:
+            Adapter(step, wanted="boxes")  # refuses now one that would leave the boxes behind
+        self._transform = transform
+
+    def apply(self, batch: Batch, seeds: np.ndarray) -> Batch:
+        columns, photos = batch.columns, batch.names("image")
+        maps = {name: column for name, column in columns.items() if isinstance(column, LabelMaps)}
+        known: dict[str, Any] = {
+            "roles": batch.roles,
+            "wanted": "boxes" if self._has_boxes else "mask" if maps or len(photos) > 1 else "",
+            "ignore_index": next((column.fill for column in maps.values()), None),
+            "flip_pairs": columns["keypoints"].pairs if "keypoints" in columns else None,
+        }
+        for step in self._steps if maps else ():
+            Adapter(step, **known)  # refuses one that would leave the maps behind
+        adapters = [Adapter(self._transform, pil=pil, **known) for pil in (False, True)]
+        names = [*photos, *maps, *(name for name in objects.BOX_ROLES if name in columns)]
+        rngs, samples = generators(hashed(_TRANSFORMS, seeds)), []
+        for row in each_seeded(range(len(batch)), hashed(_GLOBAL, seeds)):
+            pil = bool(columns[WAS_PIL][row]) if self._pil is None and WAS_PIL in columns else bool(self._pil)
+            samples.append(self._call(adapters[pil], {name: columns[name][row] for name in names}, rngs))
+
+        batch = batch.changed(**{name: [_as_array(sample[name]) for sample in samples] for name in photos})
+        sizes = batch.placement().canvases()
+        for name, column in maps.items():
+            pairs = zip(samples, sizes.tolist(), strict=True)
+            ids = [as_ids(sample[name], width, height, column.fill) for sample, (width, height) in pairs]
+            batch = batch.changed(**{name: replace(column, maps=ids)})
+        return _with_objects(batch, samples, sizes) if self._has_boxes else batch
+
+    def _call(self, adapter: Adapter, sample: dict[str, Any], rngs: Any) -> dict[str, Any]:
+        own = [name_of(step) for step in steps_of(self._steps) if not is_stock_step(step)]
+        if self._pil is not None or not own or library_of(self._steps[0]) == "albumentations":
+            return adapter(sample, next(rngs, None))
+        try:
+            return replace(adapter, transform=_KeepingForm(self._transform))(sample, next(rngs, None))
+        except (TypeError, AttributeError) as error:
+            advice = _SAY_WHICH.format(" and ".join(own), "PIL image" if adapter.pil else "tensor")
+            raise TypeError(f"{str(error).rstrip('.')}. {advice}") from error
+
+
+class _KeepingForm:
+    """A function that makes an array or a PIL image of a tensor has most likely taken it for one."""
+
+    def __init__(self, transform: Any) -> None:
+        self.transforms, self.__name__ = [transform], name_of(transform)
+
+    def __call__(self, *inputs: Any) -> Any:
+        outputs = self.transforms[0](*inputs)
+        image = outputs[0] if len(inputs) > 1 else outputs
+        is_other = isinstance(image, np.ndarray) and not converts(self.transforms)
+        if isinstance(inputs[0], torch.Tensor) and is_other:
+            raise TypeError(f"{self.__name__} made an array of a tensor")
+        return outputs
+
+
+def _as_array(image: torch.Tensor) -> np.ndarray:
+    is_other_float = image.dtype in (torch.float16, torch.bfloat16, torch.float64)
+    return (image.float() if is_other_float else image).numpy(force=True)
+
+
+def _with_objects(batch: Batch, samples: list[dict[str, Any]], sizes: np.ndarray) -> Batch:
+    found = objects.find_objects(samples, True)
+    found |= objects.find_shapes(samples, found["boxes"].offsets, sizes)
+    moved = {
+        name: replace(column, values=found[name].values, offsets=found[name].offsets)
+        for name, column in batch.columns.items()
+        if name in objects.BOX_ROLES
+    }
+    step = objects.origin_of(samples, sizes).mapping
+    origin = batch.columns["origin"].followed_by(step[:, :2], step[:, 2:])
+    return objects.boxes_inside(batch.changed(**moved, origin=origin))

@@ -1,1 +1,0 @@
-"""The ops that photos, camera windows and event frames share."""

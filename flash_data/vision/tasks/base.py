@@ -1,0 +1,325 @@
+"""What the image tasks share: how their arguments become a recipe, and most of their Plan."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+
+from flash_data.augment import draws
+from flash_data.augment.adapter import Adapter, name_of, with_rng
+from flash_data.augment.choice import at_epoch, steps_of
+from flash_data.augment.color import Recolor
+from flash_data.augment.evaluation import evaluation_of
+from flash_data.augment.geometry import Flip, ToFit, height_and_width, is_count, size_after
+from flash_data.augment.images import find_images, image_name, pictures_of, size_of
+from flash_data.augment.joining import JoiningOp
+from flash_data.augment.libraries import hides_scale, library_of
+from flash_data.augment.pictures import Painted, Painter, PainterDemand
+from flash_data.augment.recipe import Recipe, ToFloat, agreed, normalizing, state_after
+from flash_data.augment.scale import Scale
+from flash_data.augment.written import WAS_PIL
+from flash_data.core.batch import Batch
+from flash_data.core.fields import KEY, Fields, all_as_fields, as_fields, column, with_keys
+from flash_data.core.plan import Op, Plan, Samples, Setting, image_place
+from flash_data.core.task import Task, in_stage, is_replaced, replaced_steps
+from flash_data.errors import DataError
+from flash_data.support.optional import is_built_in
+
+Jitter = bool | tuple[float, float, float, float]
+_MOST_JITTER = (1.0, 1.0, 1.0, 0.5)
+_JPEG = "__jpeg__"  # in a cache, the file beside its pixels
+
+
+@dataclass(frozen=True)
+class Finishing:
+    """The last work on a stage's images: painting them in the worker, and `to_float` on the device."""
+
+    painter: Painter
+    to_float: ToFloat
+
+    def painted(self, batch: Batch) -> tuple[Painted, Batch]:
+        """The images, in one tensor where they have one size, and the settled batch."""
+        pictures = batch.columns["image"]
+        if pictures.is_lazy or batch.pending is not None or pictures[0].is_cpu:
+            batch = batch.changed(image=replace(pictures, painter=self.painter))
+            batch = batch.placed(batch.placement()).settled()
+        painted = batch.columns["image"].painted
+        for images in painted if isinstance(painted, list) else [painted]:
+            self.to_float.check(images)
+        return painted, batch
+
+
+class ImageTask(Task):
+    """Subclasses say what goes with the images (`_targets`, `_rows`), and what their arguments stand for."""
+
+    _wanted = ""  # as the Adapter takes it
+    _default_size: int | None = None
+    # For Tasks that the first release has pickled.
+    recipe: Any = None
+    eval_recipe: Any = None
+
+    def __init__(
+        self,
+        size: int | Sequence[int] | None,
+        mean: Sequence[float] | None,
+        std: Sequence[float] | None,
+        max_side: int | None,
+        recipe: Any,
+        eval_recipe: Any,
+    ) -> None:
+        self.size = None if size is None else height_and_width(size)
+        self.mean, self.std = _per_band("mean", mean), _per_band("std", std)
+        if self.std is not None and min(self.std) <= 0:
+            raise ValueError(f"std must be positive, not {std!r}.")
+        if max_side is not None and not is_count(max_side):
+            raise ValueError(f"max_side must be a positive integer or None, not {max_side!r}.")
+        self.max_side, self.recipe, self.eval_recipe = max_side, recipe, eval_recipe
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        # Earlier releases had a slot for steps before the Task's own, and a checkpoint may hold such a Task.
+        if (earlier := vars(self).pop("transforms", None)) is not None:
+            if self.recipe is None and self.eval_recipe is None:
+                self.eval_recipe = self._default_recipe(False)
+            self.recipe = [earlier, self._default_recipe(True) if self.recipe is None else self.recipe]
+
+    # What a subclass defines.
+
+    def _default_recipe(self, training: bool) -> list[Any]:
+        """What the Task's arguments stand for."""
+        raise NotImplementedError
+
+    def _targets(self, samples: Sequence[Fields], images: Batch, roles: Mapping[str, str]) -> Batch:
+        """`images` with the columns that go with them."""
+        raise NotImplementedError
+
+    def _rows(self, batch: Batch) -> list[dict[str, Any]]:
+        """A settled batch as samples, which `_targets` can read again."""
+        raise NotImplementedError
+
+    def _known(self, roles: Mapping[str, str]) -> dict[str, Any]:
+        """What the Adapter is told."""
+        return {"roles": roles, "wanted": self._wanted, "as_rgb": True}
+
+    # The one decision about size and scale.
+
+    def _set_steps(self, crop: bool | None, flip: bool | None, color: Jitter | None, **others: Any) -> None:
+        """Keeps the arguments that a recipe replaces, and checks the recipes. None was not given."""
+        given = {"crop": crop, "flip": flip, "color": color, **others}
+        if self.recipe is not None and (asked := [f"{name}=" for name, value in given.items() if value]):
+            raise ValueError(
+                f"recipe= replaces the Task's own steps, so {' and '.join(asked)} would have no effect. "
+                "Leave that out, and put the step in the recipe."
+            )
+        self.crop, self.flip = crop is not False, flip is not False
+        self.color = _jitter(self._wanted == "boxes" if color is None else color)
+        self._to_floats(Setting())
+
+    def _flip_and_color(self) -> list[Op]:
+        flip: list[Op] = [Flip()] if self.flip else []
+        return flip if self.color is None else [*flip, Recolor(self.color)]
+
+    @property
+    def _has_recipe(self) -> bool:
+        """Whether a recipe of the user's decides this stage's size."""
+        return self.recipe is not None or (not self.training and self.eval_recipe is not None)
+
+    def _to_floats(self, setting: Setting) -> tuple[ToFloat, ToFloat]:
+        """Training's and evaluation's conversions, which lead to one scale."""
+        earlier = [] if setting.augment is None else [at_epoch(setting.augment, setting.epoch)]
+        has_boxes = self._wanted == "boxes"
+        training = Recipe(self.recipe, setting.epoch, has_boxes=has_boxes, start=state_after(earlier))
+        evaluation = Recipe(self.eval_recipe, setting.epoch, has_boxes=has_boxes)
+        stated = Scale.of(self.mean or 0, self.std or 1) if self.mean or self.std else None
+        shared = agreed([training], [evaluation], stated)
+        used = normalizing([shared])
+        if stated and used and not stated.is_close(used[0]) and not self._has_default_scale():
+            raise ValueError(
+                f"Your Normalize has {used[0]}, but the Task has {stated}. Leave out one of them: either "
+                "holds for every stage."
+            )
+        return ToFloat(training, shared), ToFloat(evaluation, shared)
+
+    def _has_default_scale(self) -> bool:
+        """Whether `mean` and `std` are a layout's, and not the user's."""
+        return False
+
+    def _following_training(self, setting: Setting) -> Recipe:
+        before = [] if setting.augment is None else [setting.augment]
+        ops = evaluation_of(self.recipe, before=before, center_crop=getattr(self, "center_crop", None))
+        size, default = size_after(ops), (self._default_size,) * 2
+        if size is not None and self.size not in (size[::-1], default) and self._states_size():
+            raise ValueError(
+                f"The recipe trains at {size[::-1]}, but the Task has size={self.size}, so evaluation could "
+                "have either. Leave out size= to follow the recipe, or pass eval_recipe= for another size."
+            )
+        return Recipe(ops, has_boxes=self._wanted == "boxes")
+
+    def _states_size(self) -> bool:
+        return True
+
+    # The Plan.
+
+    def _photo_plan(self, setting: Setting) -> tuple[Plan, Finishing]:
+        """All but the layout and the work on the device."""
+        to_float = self._to_floats(setting)[not self.training]
+        if not self._has_recipe:
+            recipe = Recipe(self._default_recipe(self.training), has_boxes=self._wanted == "boxes")
+        elif self.training or self.eval_recipe is not None:
+            recipe = to_float.recipe
+        else:
+            recipe = self._following_training(setting)
+        joining = recipe.steps_with(lambda op: isinstance(op, JoiningOp))
+        if joining and is_replaced(self, "augment" if self.training else "finish"):
+            raise TypeError(
+                f"{joining[0]} needs the whole batch, but {type(self).__name__} has its own augment, so its "
+                "recipe runs on one sample at a time. Move that work to augment=, prepare or on_device."
+            )
+        plan, painter = self._reading_plan(setting, [recipe])
+        return replace(plan, ops=recipe.ops, needs_device=to_float.was_asked_for), Finishing(
+            painter, to_float
+        )
+
+    def _reading_plan(self, setting: Setting, recipes: Sequence[Recipe]) -> tuple[Plan, Painter]:
+        """The ways between samples and columns, and who paints the images in the end."""
+        roles, side = setting.info.roles, self.max_side
+        painter = Painter(stacks=True, pinned_for=setting.device if setting.pins_memory else None)
+        facts = (fact for info in setting.info.each() for fact in info.facts.items())
+        demands = {name: fact for name, fact in facts if isinstance(fact, PainterDemand)}
+        for demand in demands.values():
+            painter = demand.painter(self, recipes, setting.device)
+        is_whole = side is not None or not all(op.defers for recipe in recipes for op in recipe.ops)
+        plan = Plan(
+            gather=functools.partial(self._gather, roles),
+            cached=[] if side is None else Recipe(ToFit((side, side), shrinks_only=True)).ops,
+            rows=self._keyed_rows,
+            store=self._stored_rows,
+            cache_key=(self._wanted, side, self.stage == "predict", dict(roles)),
+            catch_up=self._catch_up,
+            adapt=functools.partial(self._adapted, roles),
+            with_keys=self._with_keys,
+            size_of=functools.partial(_aspect_ratio, roles),
+            meets=tuple(demands),
+            slow_steps=[name for recipe in recipes for name in recipe.written],
+            reading=[("decode", image_place() if is_whole else painter.place)],
+        )
+        return plan, painter
+
+    def _gather(self, roles: Mapping[str, str], samples: Samples) -> Batch:
+        fields = all_as_fields(samples)
+        photos = find_images(fields, roles)
+        pictures = pictures_of(photos)
+        if any(jpegs := column(fields, _JPEG)):
+            pictures.jpegs = jpegs
+        columns = {"image": pictures, KEY: column(fields, KEY)}
+        if any(issubclass(kind, Image.Image) for kind in set(map(type, photos))):
+            columns[WAS_PIL] = [isinstance(photo, Image.Image) for photo in photos]
+        elif any(were_pil := column(fields, WAS_PIL)):
+            columns[WAS_PIL] = were_pil
+        return self._targets(fields, Batch(columns, len(fields), roles={"image": "image"}), roles)
+
+    def _keyed_rows(self, batch: Batch) -> list[dict[str, Any]]:
+        pairs = zip(self._rows(batch), batch.columns[KEY], strict=True)
+        return [row if key is None else {**row, KEY: key} for row, key in pairs]
+
+    def _stored_rows(self, batch: Batch) -> list[dict[str, Any]]:
+        """With what it takes to give the same pixels as without a cache."""
+        rows = self._keyed_rows(batch.settled())
+        for row, stored in zip(rows, batch.columns["image"].stored, strict=True):
+            is_jpeg = isinstance(stored, bytes | memoryview) and stored[:2] == b"\xff\xd8"
+            if is_jpeg and self.max_side is None:
+                row[_JPEG] = bytes(stored)
+        for row, was_pil in zip(rows, batch.columns.get(WAS_PIL, ()), strict=False):
+            if was_pil:
+                row[WAS_PIL] = True
+        return rows
+
+    def _catch_up(self, sample: Any) -> Any:
+        """A subclass's own `augment` may have left the size to `finish`."""
+        if self._is_finished(as_fields(sample)):
+            return sample
+        return Task.finish(in_stage(self, "val"), sample)
+
+    def _is_finished(self, fields: Fields) -> bool:
+        image = fields.get("image")
+        is_sized = self.size is None or (isinstance(image, torch.Tensor) and image.shape[1:] == self.size)
+        return is_sized or self._has_recipe
+
+    def _with_keys(self, samples: Samples, keys: Sequence[str | int | None]) -> Samples:
+        if is_replaced(self, "prepare") and not isinstance(samples[0], Mapping):
+            return samples  # it may expect a tuple
+        return with_keys(samples, keys)
+
+    def _adapted(
+        self, roles: Mapping[str, str], function: Callable[..., Any], is_augment: bool
+    ) -> Callable[..., Any]:
+        hides = any(map(hides_scale, steps_of(function))) and not is_built_in(function)
+        if library_of(function):
+            known = self._known(roles) | (
+                {"wanted": None} if replaced_steps(self) and not self._wanted else {}
+            )
+            adapted: Callable[..., Any] = Adapter(function, **known)
+        else:
+            adapted = self._watched(with_rng(function) if is_augment else function)
+        if is_augment and hides and self.eval_recipe is None and state_after([function]) is None:
+            return functools.partial(_keeping_levels, name_of(function), with_rng(adapted))
+        return adapted
+
+    def _watched(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """A user's function of a sample, with whatever the Task must note of its effect."""
+        return function
+
+
+def _keeping_levels(name: str, augment: Callable[..., Any], sample: Any, rng: np.random.Generator) -> Any:
+    """Evaluation does not run `augment=`, so it cannot follow a scale that nothing states."""
+    had_floats = _has_floats(sample)
+    result = augment(sample, rng)
+    if _has_floats(result) and not had_floats:
+        raise ValueError(
+            f"augment={name} has made floats of a uint8 image, on a scale that evaluation cannot know. "
+            "Have it return uint8 and leave the scale to mean= and std=, or pass eval_recipe=."
+        )
+    return result
+
+
+def _has_floats(sample: Any) -> bool:
+    try:
+        fields = as_fields(sample)
+        image = fields[image_name(fields, {})]
+    except DataError:  # a subclass's own form
+        return False
+    return "float" in str(getattr(image, "dtype", ""))
+
+
+def _aspect_ratio(roles: Mapping[str, str], sample: Any) -> float:
+    fields = as_fields(sample)
+    width, height = size_of(fields[image_name(fields, roles)]).tolist()
+    return width / height
+
+
+def _jitter(color: Any) -> tuple[float, ...] | None:
+    if isinstance(color, bool):
+        return draws.DEFAULT_JITTER if color else None
+    amounts = tuple(map(float, color)) if isinstance(color, list | tuple) else ()
+    in_range = (0 <= amount <= most for amount, most in zip(amounts, _MOST_JITTER, strict=True))
+    if len(amounts) != 4 or not all(in_range):
+        raise ValueError(
+            "color must be True, False or (brightness, contrast, saturation, hue), with hue from 0 to 0.5 "
+            f"and the others from 0 to 1, not {color!r}."
+        )
+    return amounts
+
+
+def _per_band(name: str, values: Any) -> tuple[float, ...] | None:
+    if values is None:
+        return None
+    numbers = np.asarray(values, np.float64).reshape(-1)
+    if not len(numbers) or not np.isfinite(numbers).all():
+        raise ValueError(f"{name} must be one number, or one for each band, not {values!r}.")
+    return tuple(numbers.tolist())
