@@ -203,7 +203,12 @@ class ShardsOutput(BetonOutput):
 
     def finish(self, written: Written) -> None:
         shards = write_shards(
-            self.draft, written.specs, self._batches(written), self._shard_bytes, written.groups
+            self.draft,
+            written.specs,
+            self._batches(written),
+            self._shard_bytes,
+            written.groups,
+            written.classes,
         )
         for shard in shards:
             _sync(shard)

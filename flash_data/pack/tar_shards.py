@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import bisect
 import io
+import math
 import re
 import tarfile
 from collections.abc import Iterable, Iterator, Mapping
@@ -24,6 +25,7 @@ from flash_data.errors import DataError
 from flash_data.pack.arrow_store import Groups
 from flash_data.pack.fields import RGBImageField, as_json, field_for, has_numpy_type, png
 from flash_data.sources.derived.split import key_in_group
+from flash_data.sources.shards.classes import pax_headers
 from flash_data.support.files import MARK, head_of
 
 _KEY = re.compile(r"\w[\w-]*(/\w[\w-]*)*")
@@ -47,6 +49,7 @@ def write_shards(
     batches: Iterable[dict[str, Stored]],
     shard_bytes: int | None,
     groups: Groups | None,
+    classes: list[str | None] | None,
 ) -> list[Path]:
     """The shards are files in `folder`, named 0, 1 and so on."""
     samples = _members(specs, batches, groups)
@@ -54,8 +57,10 @@ def write_shards(
     members = next(samples, None)
     while members is not None or not shards:
         shards.append(folder / str(len(shards)))
-        with tarfile.open(shards[-1], "w") as tar:
-            while members is not None and (shard_bytes is None or tar.offset < shard_bytes):
+        note = pax_headers(None if members is None else classes)  # an empty shard is all zeros
+        with tarfile.open(shards[-1], "w", pax_headers=note) as tar:
+            end = math.inf if shard_bytes is None else tar.offset + shard_bytes
+            while members is not None and tar.offset < end:
                 for name, data in members.items():
                     member = tarfile.TarInfo(name)
                     member.size, member.uname = len(data), MARK

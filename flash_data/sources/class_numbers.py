@@ -23,6 +23,7 @@ from flash_data.sources.derived.wrapper import Described, IndexedWrapper, Sharde
 from flash_data.support.optional import is_built_in
 
 _OF_BOXES = (*names_of("box_labels"), "category_id")  # the latter in COCO's own objects
+OWN_LABELS = "own_labels"  # a fact: for each new label the source's own, or -1 if it lacks that class
 _UNUSED = "N/A"
 _SAY_CLASSES = (
     "Say what its labels stand for with `source.classes = [...]`, or keep them with `source.classes = None`."
@@ -193,7 +194,12 @@ class Relabelled(Wrapper):
 
     @property
     def info(self) -> Info:  # type: ignore[override]
-        return replace(self.inner.info, classes=self._classes)
+        info = self.inner.info
+        own_labels = [-1] * len(self._classes)
+        for own, (label, name) in enumerate(zip(self._table.tolist(), info.classes or (), strict=False)):
+            if name != _UNUSED:
+                own_labels[label] = own
+        return replace(info, classes=self._classes, facts={**info.facts, OWN_LABELS: own_labels})
 
     def cache_key(self) -> Any:
         return self.inner.cache_key(), self._table

@@ -10,6 +10,7 @@ import torch
 from flash_data.codecs import masks as codes
 from flash_data.vision.tasks import layouts
 
+CategoryIds = Sequence[int] | Mapping[int, int]
 _MASKS_AT_ONCE = 8  # each is a float image while it is resized
 
 
@@ -82,10 +83,10 @@ def _masks(masks: torch.Tensor, target: Mapping[str, Any], image: torch.Tensor) 
 def to_coco(
     batch: Any,
     predictions: Sequence[Mapping[str, Any]],
-    category_ids: Sequence[int] | Mapping[int, int] | None,
+    category_ids: CategoryIds | None,
 ) -> list[dict[str, Any]]:
     results = []
-    for found in to_original(batch, predictions):
+    for found, target in zip(to_original(batch, predictions), layouts.targets_of(batch), strict=True):
         if not isinstance(found, Mapping) or not {"boxes", "labels"} <= found.keys():
             raise TypeError('Each prediction must be a dict with "boxes" and "labels".')
         if (image_id := int(found["image_id"])) < 0:
@@ -95,7 +96,7 @@ def to_coco(
             )
         boxes, labels = found["boxes"], found["labels"].long().tolist()
         columns = {
-            "category_id": labels if category_ids is None else [int(category_ids[label]) for label in labels],
+            "category_id": [_category(label, target, category_ids) for label in labels],
             "bbox": torch.cat([boxes[:, :2], boxes[:, 2:] - boxes[:, :2]], 1).tolist(),
             "score": found["scores"].tolist() if "scores" in found else [1.0] * len(labels),
         }
@@ -104,9 +105,19 @@ def to_coco(
             columns["segmentation"] = [codes.encoded(mask.reshape(masks.shape[-2:])) for mask in masks]
         if "keypoints" in found:
             points = found["keypoints"]
-            columns["keypoints"] = (
-                torch.nn.functional.pad(points, (0, 3 - points.shape[-1]), value=1).flatten(1).tolist()
-            )
-        rows = zip(*columns.values(), strict=True)
-        results += [{"image_id": image_id, **dict(zip(columns, row, strict=True))} for row in rows]
+            triples = torch.nn.functional.pad(points, (0, 3 - points.shape[-1]), value=1)
+            columns["keypoints"] = triples.flatten(1).tolist()
+        for row in zip(*columns.values(), strict=True):
+            entry = {"image_id": image_id, **dict(zip(columns, row, strict=True))}
+            if entry["category_id"] is not None:
+                results.append(entry)
     return results
+
+
+def _category(label: int, target: Mapping[str, Any], category_ids: CategoryIds | None) -> int | None:
+    """Its id in the source's file. None for a class of training's that the file lacks."""
+    if (own_labels := target.get("own_labels")) is not None:
+        label = int(own_labels[label]) if 0 <= label < len(own_labels) else -1
+        if label < 0:
+            return None
+    return label if category_ids is None else int(category_ids[label])

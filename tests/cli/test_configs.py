@@ -112,7 +112,7 @@ def test_a_bug_in_the_users_code_names_the_sample_without_a_traceback(cli, shard
         ({"batch_size": "many"}, "many"),
         ({"task": {"class_path": "flash_data.vision.Detection", "init_args": {"sise": 3}}}, "'sise'"),
         ({"transform": f"{HERE}.nothing"}, "no attribute 'nothing'"),
-        ({"train": {"class_path": "flash_data.WebDatast"}}, "no attribute 'WebDatast'"),
+        ({"train": {"class_path": "flash_data.WebDatast"}}, "attribute WebDatast"),
         ({"train": {"class_path": "flash_data.WebDataset", "init_args": {"urls": "x.tar"}}}, "no such file"),
     ],
 )

@@ -30,6 +30,7 @@ from flash_data.io.urls import basename, is_local, is_pipe, redact
 from flash_data.sources.base import checked_classes, checked_length
 from flash_data.sources.paths import Probe
 from flash_data.sources.shards import counts
+from flash_data.sources.shards.classes import noted_classes
 from flash_data.sources.shards.records import FilesReader, RecordFiles
 from flash_data.sources.shards.storage import FileLook, RecordStorage, reads_in_steps
 from flash_data.support.locks import Lock
@@ -52,7 +53,8 @@ class WebDataset(RecordFiles):
         urls: A path or URL, a folder, a glob, a brace pattern such as `train-{000..127}.tar`, a command such
             as `pipe:curl -sf https://host/train-{000..127}.tar`, or a list of those.
         length: The number of samples. By default it comes from an index file, or stays unknown.
-        classes: Class names by label. A `cls` member may then hold a name instead of a number.
+        classes: Class names by label. A `cls` member may then hold a name instead of a number. By default
+            those that `DatasetWriter` has noted in the shards.
         exif: True turns images as their EXIF orientation says, and False keeps the stored pixels. By
             default they are kept, but a turned photo with boxes or a label map is refused.
         dots: Where a name with several dots is cut. "field": at the first, so `a.seg.png` is the field
@@ -82,7 +84,9 @@ class WebDataset(RecordFiles):
     ) -> None:
         if dots not in ("auto", "field", "key"):
             raise ValueError(f'dots must be "auto", "field" or "key", not {dots!r}.')
-        self.length, self.classes = checked_length(length), checked_classes(classes)
+        self.length = checked_length(length)
+        if classes is not None:
+            self.classes = checked_classes(classes)
         self._exif = exif
         self._raw = sorted(field.lower().lstrip(".") for field in ([raw] if isinstance(raw, str) else raw))
         cache = cache_for(shard_cache, shard_cache_bytes)
@@ -99,6 +103,10 @@ class WebDataset(RecordFiles):
     @functools.cached_property
     def _storage(self) -> TarShards:  # type: ignore[override]
         return TarShards(self._files, self._settings)
+
+    @functools.cached_property
+    def classes(self) -> Sequence[str] | None:  # type: ignore[override]
+        return noted_classes([file.url for file in self._files], self._settings.options)
 
     def shards(self) -> Sequence[str]:
         """The shards' paths or URLs."""
