@@ -32,9 +32,9 @@ from flash_data.sources.derived.mapped import users_objects
 from flash_data.sources.derived.wrapper import leaves
 from flash_data.support import locks
 from flash_data.support.files import are_unchanged, versions_of
-from flash_data.support.generators import owned_generators, state_of
 from flash_data.support.optional import comes_from
 from flash_data.support.randomness import key_of
+from flash_data.support.seeding import owned_generators, state_of
 
 _FILES = encode({"files": ""}).layout
 _RANDOM = np.array([key_of("random")], np.uint64) | NOT_A_SAMPLE

@@ -43,8 +43,8 @@ from flash_data.sources.base import ShardedSourceReader, Source
 from flash_data.sources.derived.wrapper import leaves
 from flash_data.support import host
 from flash_data.support.files import LIBRARIES, version_of
-from flash_data.support.generators import names_in
 from flash_data.support.optional import comes_from, is_instance
+from flash_data.support.seeding import names_in
 
 MOST_FILES = 250_000
 MOST_VALUES = 5_000_000

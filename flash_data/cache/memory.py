@@ -19,8 +19,8 @@ from contextlib import suppress
 from pathlib import Path
 
 from flash_data.cache.store import DiskSegment, MemorySegment, Store, shared
+from flash_data.io.local import HAS_MEMORY_FILES, memory_file
 from flash_data.support import host, locks
-from flash_data.support.descriptors import HAS_MEMORY_FILES, memory_file
 
 _WAIT_SECONDS = 10.0
 _ATTEMPTS = 20

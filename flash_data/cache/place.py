@@ -30,9 +30,9 @@ from flash_data.cache.memory import open_memory
 from flash_data.cache.store import NOT_A_SAMPLE, Found, Store
 from flash_data.core.reader import Reader
 from flash_data.errors import DataError
+from flash_data.io.local import HAS_MEMORY_FILES
 from flash_data.sources.derived.mapped import Filtered, Mapped, users_objects
 from flash_data.sources.derived.wrapper import layers
-from flash_data.support.descriptors import HAS_MEMORY_FILES
 from flash_data.support.randomness import key_of
 
 logger = logging.getLogger("flash_data")

@@ -21,9 +21,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from flash_data.cache.entries import Entry
-from flash_data.io.local import map_file
+from flash_data.io.local import map_file, open_binary, read_at, write_at
 from flash_data.support import locks
-from flash_data.support.descriptors import open_binary, read_at, write_at
 from flash_data.support.randomness import hashed
 
 COLUMNS = 6

@@ -17,7 +17,7 @@ from urllib.parse import unquote, urljoin
 import bracex
 
 from flash_data.errors import DataError
-from flash_data.io import remote, stores
+from flash_data.io import remote, transports
 from flash_data.io.transfer import Retries, Unavailable
 from flash_data.io.transports import FileInfo, Options
 from flash_data.io.urls import (
@@ -229,11 +229,11 @@ def _glob(url: str, options: Options) -> list[File]:
         return _glob_pages(folder, wanted, options)
 
     def attempt() -> list[File]:
-        system, root = stores.filesystem(folder, options)
+        system, root = transports.filesystem(folder, options)
         system.invalidate_cache()
         prefix = root.rstrip("/") + "/" if root else ""
         return [
-            File(join(folder, path.removeprefix(prefix)), stores.info_of(details), "glob")
+            File(join(folder, path.removeprefix(prefix)), transports.info_of(details), "glob")
             for path, details in sorted(system.glob(prefix + "/".join(wanted), detail=True).items())
             if details.get("type") != "directory" and not _hidden(path.rpartition("/")[2])
         ]
@@ -265,25 +265,27 @@ def _listed(url: str, options: Options) -> list[_Entry]:
 
 
 def _found_in_store(url: str, options: Options) -> dict[str, FileInfo]:
-    system, path = stores.filesystem(url, options)
+    system, path = transports.filesystem(url, options)
     system.invalidate_cache()
     try:
         found = system.find(path, detail=True)
     except FileNotFoundError:
         return {}
     skip = len(path.strip("/"))
-    return {name.lstrip("/")[skip:].lstrip("/"): stores.info_of(details) for name, details in found.items()}
+    return {
+        name.lstrip("/")[skip:].lstrip("/"): transports.info_of(details) for name, details in found.items()
+    }
 
 
 def _listing(url: str, options: Options) -> list[_Entry]:
-    system, path = stores.filesystem(url, options)
+    system, path = transports.filesystem(url, options)
     system.invalidate_cache(path)
     entries: list[dict[str, Any]] = system.ls(path, detail=True)
     return [
         (
             entry["name"].rstrip("/").rpartition("/")[2],
             entry["type"] == "directory",
-            stores.info_of(entry),
+            transports.info_of(entry),
         )
         for entry in entries
         if entry["name"].strip("/") != path.strip("/")

@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any, BinaryIO, cast
 
 from flash_data.errors import DataError
-from flash_data.io import stores
+from flash_data.io import transports
 from flash_data.io.transfer import Download, RandomAccess, ReadAhead, Retries, Unavailable, request_for
 from flash_data.io.transports import FileInfo, Options, Request
 from flash_data.io.urls import is_http, is_local, is_pipe, join, local_path, redact
@@ -117,7 +117,7 @@ def exists(url: Url, *, options: Options = None) -> bool:
 def filesystem(url: Url, *, options: Options = None) -> tuple[Any, str]:
     """The fsspec file system of `url`, and the path in it. Ask again after a fork."""
     address = local_path(url) if is_local(url) else _remote(url)
-    return Retries(address, options).run(lambda: stores.filesystem(address, options))
+    return Retries(address, options).run(lambda: transports.filesystem(address, options))
 
 
 def described(url: str, options: Options) -> Request:

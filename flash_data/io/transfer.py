@@ -13,9 +13,17 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from flash_data.errors import DataError, Throttled
-from flash_data.io.http import HttpRequest
-from flash_data.io.stores import FsspecRequest, S3Request
-from flash_data.io.transports import FileInfo, Options, Refused, Request, as_refusal, asked_wait
+from flash_data.io.transports import (
+    FileInfo,
+    FsspecRequest,
+    HttpRequest,
+    Options,
+    Refused,
+    Request,
+    S3Request,
+    as_refusal,
+    asked_wait,
+)
 from flash_data.io.urls import is_http, is_s3, redact, scrub
 
 T = TypeVar("T")

@@ -28,7 +28,7 @@ from flash_data.pack.arrow_store import Value, checksum, write_part
 from flash_data.pack.draft import Draft
 from flash_data.pack.schema import Schema
 from flash_data.pack.units import Units
-from flash_data.support import children
+from flash_data.support import host
 from flash_data.support.files import Access, are_unchanged, noting_files, versions_of
 from flash_data.support.randomness import key_of
 from flash_data.support.seeding import seed_globals
@@ -57,8 +57,8 @@ class PackJob:
     batch: int
     threads: int = 1
     seed: int = field(default_factory=torch.initial_seed)
-    written: Any = field(default_factory=lambda: children.CONTEXT.Value("q", 0))
-    stopped: Any = field(default_factory=lambda: children.CONTEXT.RawValue("b", 0))
+    written: Any = field(default_factory=lambda: host.CONTEXT.Value("q", 0))
+    stopped: Any = field(default_factory=lambda: host.CONTEXT.RawValue("b", 0))
 
     def write_unit(self, unit: int, report: Callable[[], object] = lambda: None) -> None:
         receipts = self.draft.receipts(unit)
@@ -161,7 +161,7 @@ def run(job: PackJob, units: Sequence[int], workers: int, report: Callable[[], o
     forks = at_once > 1 and not job.units.traits.threads_only and not multiprocessing.current_process().daemon
     pool: Executor
     if forks:
-        pool = ProcessPoolExecutor(at_once, children.CONTEXT, _start_worker, (job, os.getpid()))
+        pool = ProcessPoolExecutor(at_once, host.CONTEXT, _start_worker, (job, os.getpid()))
     elif at_once > 1 and (job.units.traits.threads_only or not job.units.traits.user_code):
         pool = ThreadPoolExecutor(at_once)
     else:  # on the caller's thread, where its connections and handles were made
@@ -170,7 +170,7 @@ def run(job: PackJob, units: Sequence[int], workers: int, report: Callable[[], o
         return
     with pool:
         try:
-            with children.starting("num_workers=0"):
+            with host.starting("num_workers=0"):
                 futures = [pool.submit(_write_unit if forks else job.write_unit, unit) for unit in units]
             waiting = set(futures)
             while waiting:
@@ -195,7 +195,7 @@ def _start_worker(job: PackJob, parent: int) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent stops its workers
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     torch.set_num_threads(1)
-    children.end_with_parent(parent, 0.1)
+    host.end_with_parent(parent, 0.1)
 
 
 def _write_unit(unit: int) -> None:

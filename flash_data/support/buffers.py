@@ -1,4 +1,4 @@
-"""Memory for large arrays, used again once nothing refers to it.
+"""Memory that is used again: that of large arrays once nothing refers to them, and recent values.
 
 The system clears fresh memory page by page, which can cost more than the work that is done in it.
 """
@@ -8,10 +8,14 @@ from __future__ import annotations
 import math
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
+from typing import Generic, TypeVar
 
 import numpy as np
+from cachetools import LRUCache, cached
 from numpy.typing import DTypeLike
+
+from flash_data.support import locks
 
 _SMALLEST_BYTES = 1 << 18  # the allocator keeps smaller blocks by itself
 _MOST_KEPT_BYTES = 256 << 20
@@ -19,6 +23,7 @@ _ALWAYS_KEPT = 4  # blocks, however large
 _MOST_KEPT = 64
 _local = threading.local()
 _free: dict[int, np.ndarray] = {}  # each use is atomic, so a finalizer may add to it at any moment
+T = TypeVar("T")
 
 
 def empty(shape: int | tuple[int, ...], dtype: DTypeLike = np.uint8) -> np.ndarray:
@@ -72,3 +77,30 @@ def _give_back(block: np.ndarray) -> None:
             break
         _free.pop(key, None)
         total -= len(old)
+
+
+class Recent(Generic[T]):
+    """The values used last, within a budget. Threads that miss the same key make its value once."""
+
+    def __init__(self, budget: int, weigh: Callable[[T], int]) -> None:
+        self.budget = budget
+        # One value is kept even if it is larger than the budget.
+        self._values = LRUCache[Hashable, T](budget, lambda value: min(weigh(value), budget))
+        self._restart()
+        locks.after_fork(self, Recent._restart)
+
+    def _restart(self) -> None:
+        """Through a copy, since a thread that was not forked may have been changing the old one."""
+        old, self._values = self._values, LRUCache(self.budget, self._values.getsizeof)
+        self._values.update(old)
+        self._lock = threading.Condition()
+        once = cached(self._values, key=lambda key, make: key, condition=self._lock)
+        self.get: Callable[[Hashable, Callable[[], T]], T] = once(lambda key, make: make())
+
+    def find(self, key: Hashable) -> T | None:
+        with self._lock:
+            return self._values.get(key)
+
+    def clear(self) -> None:
+        with self._lock:
+            self._values.clear()

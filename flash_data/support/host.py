@@ -1,15 +1,23 @@
-"""This machine: what tells it from others, and how many cores and how much memory the job may use."""
+"""This machine: what tells it from others, its cores and memory, and how it starts worker processes."""
 
 from __future__ import annotations
 
 import getpass
 import importlib
 import math
+import multiprocessing
 import os
+import pickle
 import socket
+import sys
+import threading
+import time
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
+
+from flash_data.support import locks
 
 PROC, CGROUPS = Path("/proc"), Path("/sys/fs/cgroup")
 # A limit's file, and the figures in memory.stat that count against it: in cgroups 2, and in cgroups 1.
@@ -22,6 +30,8 @@ _RANKS_ON_HOST = (
     "MPI_LOCALNRANKS",
     "WORLD_SIZE",
 )
+FORKS = sys.platform == "linux" and locks.CAN_FORK  # on macOS, the system's libraries do not survive a fork
+CONTEXT: Any = multiprocessing.get_context("fork" if FORKS else "spawn")
 
 
 def name() -> str:
@@ -103,3 +113,31 @@ def _number(*names: str) -> int:
 
 def _figures(path: Path) -> dict[str, int]:
     return {line.split()[0]: int(line.split()[1]) for line in path.read_text().splitlines()}
+
+
+@contextmanager
+def starting(otherwise: str) -> Iterator[None]:
+    """Around the start of processes. `otherwise` names the argument that does without them."""
+    try:
+        yield
+    except (pickle.PicklingError, AttributeError, TypeError) as error:
+        if not FORKS:
+            error.add_note(
+                "On this system worker processes are spawned, so the source, the Task and their functions "
+                f"must pickle. Define them at the top of a module, not as lambdas, or pass {otherwise}."
+            )
+        raise
+
+
+def end_with_parent(parent: int, seconds: float) -> None:
+    """End this worker at most so many seconds after the process `parent`."""
+
+    def watch() -> None:
+        if FORKS:  # later forks hold the parent's end of our pipe too, so that says nothing
+            while os.getppid() == parent:
+                time.sleep(seconds)
+        elif process := multiprocessing.parent_process():
+            process.join()
+        os._exit(1)
+
+    threading.Thread(target=watch, daemon=True).start()

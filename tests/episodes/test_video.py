@@ -92,12 +92,12 @@ def test_only_the_needed_packets_are_decoded(tmp_path):
 
 
 def test_files_and_decoders_stay_bounded(tmp_path, monkeypatch):
-    monkeypatch.setattr(video._decoders, "_limit", 3)
+    monkeypatch.setattr(video, "MAX_IDLE_DECODERS", 3)
     before = psutil.Process().num_fds()
     for number in range(1, 7):
         write_video(tmp_path / f"{number}.mp4", frames_of(2, size=(16, 16 * number)), 10, "h264")
         assert read(tmp_path / f"{number}.mp4", [1]).shape == (1, 3, 16, 16 * number)
-    assert len(video._decoders) == 3
+    assert len(video._idle) == 3
     assert psutil.Process().num_fds() <= before
 
 

@@ -11,7 +11,7 @@ import sys
 import pytest
 
 import flash_data as fd
-from flash_data.io import http, remote
+from flash_data.io import remote, transports
 from tests.support.ranks import run_ranks
 from tests.support.servers import FileServer
 from tests.support.shards import uncounted, write_shards
@@ -86,7 +86,7 @@ def test_https_checks_the_certificate(tmp_path, monkeypatch):
     with server:
         with pytest.raises(fd.DataError, match=r"^(?!.*gave up).*CERTIFICATE_VERIFY_FAILED"):
             remote.read_bytes(url)
-        monkeypatch.setattr(http, "tls_context", lambda: ssl.create_default_context(cafile=certificate))
+        monkeypatch.setattr(transports, "tls_context", lambda: ssl.create_default_context(cafile=certificate))
         assert [s["cls"] for s in fd.WebDataset(url, storage_options={"timeout": 0.3})] == list(range(30))
 
 

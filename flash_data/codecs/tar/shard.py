@@ -10,12 +10,9 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from flash_data.codecs.tar import headers
-from flash_data.codecs.tar.blocks import Blocks
-from flash_data.codecs.tar.headers import CutShort, tar_compression
-from flash_data.codecs.tar.names import Dots, Kind
-from flash_data.codecs.tar.parts import Ended
-from flash_data.codecs.tar.samples import Parser, Record
-from flash_data.codecs.tar.survey import ShardFile, ShardWatch, check_grouping, held_back
+from flash_data.codecs.tar.headers import Blocks, CutShort, tar_compression
+from flash_data.codecs.tar.parts import Ended, ShardFile, ShardWatch, check_grouping, held_back
+from flash_data.codecs.tar.samples import Dots, Kind, Parser, Record
 from flash_data.errors import DataError, Unskippable
 from flash_data.io import remote
 from flash_data.io.compression import Decompressed, Rejoined

@@ -22,8 +22,8 @@ from flash_data.io import remote, urls
 from flash_data.io.transports import Options
 from flash_data.sources.base import IndexedSource, IndexedSourceReader
 from flash_data.support import buffers, counters
+from flash_data.support.buffers import Recent
 from flash_data.support.optional import built_in
-from flash_data.support.pools import Recent
 
 FRAME = "frame"
 FrameMatch = Literal["auto", "row", "timestamp"]

@@ -25,9 +25,9 @@ from flash_data.episodes.sources.arrow import ColumnType, pa
 from flash_data.episodes.sources.folder import DatasetFile, refuse_pointer
 from flash_data.errors import DataError
 from flash_data.io import remote
+from flash_data.io.local import read_at, write_at
 from flash_data.support import locks
-from flash_data.support.descriptors import read_at, write_at
-from flash_data.support.pools import Recent
+from flash_data.support.buffers import Recent
 
 PART_BYTES = 256 << 10  # small row groups are decoded together, up to this much
 _PIECE_BYTES = 16 << 20  # and large ones in pieces

@@ -24,7 +24,7 @@ import torch
 from flash_data.loading.plan.steps import Job
 from flash_data.loading.run.transport import Channel
 from flash_data.loading.run.work import BatchMaker, BatchResult
-from flash_data.support import buffers, children, host
+from flash_data.support import buffers, host
 
 JOIN_SECONDS = 5.0
 _PATIENCE_AT_CLOSE = 0.5
@@ -212,12 +212,12 @@ class Processes:
 
 class _Worker:
     def __init__(self, maker: BatchMaker, finish: Callable[[BatchResult], BatchResult]) -> None:
-        context = children.CONTEXT
+        context = host.CONTEXT
         ours, theirs = context.Pipe()
         self._process = context.Process(
             target=_serve_jobs, args=(maker, theirs, os.getpid()), name="flash_data worker", daemon=True
         )
-        with children.starting('executor="thread"'):
+        with host.starting('executor="thread"'):
             self._process.start()
         theirs.close()
         self._channel, self._finish = Channel(ours), finish
@@ -266,7 +266,7 @@ def _serve_jobs(maker: BatchMaker, connection: Connection, parent: int) -> None:
     for name in ("SIGINT", "SIGUSR1", "SIGUSR2"):  # Ctrl-C and SLURM's warnings are the parent's to handle
         signal.signal(getattr(signal, name, signal.SIGINT), signal.SIG_IGN)
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
-    children.end_with_parent(parent, _ORPHAN_CHECK_SECONDS)
+    host.end_with_parent(parent, _ORPHAN_CHECK_SECONDS)
     wake_without_preempting()
     torch.set_num_threads(1)
     channel = Channel(connection)

@@ -20,8 +20,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from flash_data.io.local import HAS_MEMORY_FILES, memory_file
 from flash_data.support import buffers, locks
-from flash_data.support.descriptors import HAS_MEMORY_FILES, memory_file
 
 _SHARED_FROM_BYTES = 1 << 17
 _KEPT_BLOCKS = 5

@@ -27,10 +27,9 @@ from flash_data.loading.run.shuffle_quality import labels_of
 from flash_data.loading.run.transport import dumps
 from flash_data.sources.base import ShardedSource
 from flash_data.support.counters import collecting, timed
-from flash_data.support.generators import reachable
 from flash_data.support.optional import is_built_in
 from flash_data.support.randomness import for_repeats, key_of, seeding_with
-from flash_data.support.seeding import GlobalGenerators, OwnedGenerators, restoring_generators
+from flash_data.support.seeding import GlobalGenerators, OwnedGenerators, reachable, restoring_generators
 
 Seeding = Literal["own", "borrowed", "none"]
 Seeder = Callable[[int], None]

@@ -39,10 +39,9 @@ from flash_data.sources.streams.feed import (
     tell_epoch,
 )
 from flash_data.sources.streams.state import StreamChanged
-from flash_data.support.generators import owned_generators, reachable, reseed
 from flash_data.support.optional import comes_from, is_instance
 from flash_data.support.randomness import key_of
-from flash_data.support.seeding import seed_globals
+from flash_data.support.seeding import owned_generators, reachable, reseed, seed_globals
 
 _TORCHDATA = ("torchdata.stateful_dataloader", "torchdata.stateful_dataloader.sampler")
 _SEEDABLE = (RandomSampler, SubsetRandomSampler, WeightedRandomSampler)

@@ -18,7 +18,7 @@ from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 from webdataset.compat import check_empty
 
 from flash_data.codecs.tar import fields
-from flash_data.codecs.tar.names import field_parts
+from flash_data.codecs.tar.samples import field_parts
 from flash_data.core.image import EncodedImage
 from flash_data.core.reader import Epoch
 from flash_data.errors import DataError
