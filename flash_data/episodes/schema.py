@@ -16,6 +16,7 @@ from flash_data.errors import DataError
 DATASET_INDEX = "dataset_index"
 NUMERIC = np.ndarray | np.number | np.bool_ | torch.Tensor | Real
 Columns = Mapping[str, np.ndarray]
+_SMALLEST_FRAME = 8  # below this, three steps of a matrix are the likelier reading
 
 
 class Feature(NamedTuple):
@@ -59,6 +60,18 @@ class Feature(NamedTuple):
 
 
 Features = Mapping[str, Feature]
+
+
+def is_frames(value: Any) -> bool:
+    """Whether one sample's value is a camera's: uint8 [3, H, W] or [T, 3, H, W]."""
+    is_shaped = getattr(value, "ndim", 0) in (3, 4) and value.shape[-3] == 3
+    return is_shaped and value.dtype == (torch.uint8 if isinstance(value, torch.Tensor) else np.uint8)
+
+
+def is_like_frames(value: Any) -> bool:
+    """Whether it ends in RGB pictures of any type, with their channels first or last."""
+    shape = getattr(value, "shape", ())[-3:]
+    return len(shape) == 3 and 3 in shape[::2] and sorted(shape)[1] >= _SMALLEST_FRAME
 
 
 def features_of(sample: Mapping[str, Any]) -> dict[str, Feature]:
@@ -147,6 +160,12 @@ class SourceSchemas:
         return {key: feature for data in reversed(sets) for key, feature in data.fields.items()}
 
     @cached_property
+    def frame_sizes(self) -> dict[str, tuple[int, int]]:
+        """Each camera's height and width."""
+        cameras = {key: feature.shape for key, feature in self.fields.items() if feature.is_camera}
+        return {key: (shape[-2], shape[-1]) for key, shape in cameras.items()}
+
+    @cached_property
     def optional_cameras(self) -> list[str]:
         """Those that some data sets of a Mix have and others lack."""
         uneven = set[str]()
@@ -154,7 +173,7 @@ class SourceSchemas:
             keys = [set(data.fields) for data in sets.values() if data.fields]
             if keys:
                 uneven |= set.union(*keys) - set.intersection(*keys)
-        return [key for key, feature in self.fields.items() if feature.is_camera and key in uneven]
+        return [key for key in self.frame_sizes if key in uneven]
 
     @cached_property
     def is_numbered(self) -> bool:

@@ -133,7 +133,7 @@ def test_wrong_arguments_are_named(options):
 def test_the_picture_shows_frames_as_they_were_before_normalising(clean):
     source = LeRobot(clean.root, episodes=[2], delta_timestamps=OFFSETS)
     policy = Policy(normalize={CAMERA: "mean_std"}, stats=source)
-    picture = policy.make_chain().draw(batch_of(source, policy, device="cpu"), None)
+    picture = policy.make_plan(fd.protocol.Setting()).draw(batch_of(source, policy, device="cpu"), None)
     assert picture.getpixel((20, 45)) == pytest.approx(clean.episodes[2][CAMERA][0, :, 6, 6].tolist(), abs=3)
     assert picture.getpixel((picture.width - 3, picture.height - 1)) == (255, 214, 214)  # padded actions
 

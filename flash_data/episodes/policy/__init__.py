@@ -3,30 +3,26 @@
 from __future__ import annotations
 
 import copy
-import functools
-import logging
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, Self
+from typing import Any, Literal, Self
 
 import numpy as np
 import torch
-from torch.utils.data import default_collate
+from PIL.Image import Image
 
-from flash_data.core.batch import Batch
-from flash_data.core.chain import Explained, OpChain
-from flash_data.core.collate import decode_images
-from flash_data.core.info import Role
+from flash_data.augment.choice import steps_of
+from flash_data.augment.libraries import is_stock_step
+from flash_data.augment.recipe import ToFloat, normalizing, seeds_for
 from flash_data.core.learning import Learned, Learner, learned_in
-from flash_data.core.op import Op, run_ops
-from flash_data.core.pictures import image_place
+from flash_data.core.plan import Call, Op, Plan, Setting
 from flash_data.core.reader import Reader
-from flash_data.core.task import Task
-from flash_data.episodes.arguments import check_count, size_of
-from flash_data.episodes.frames import EachCamera, is_frames
-from flash_data.episodes.policy.camera_ops import Framing, Recipes
-from flash_data.episodes.policy.collate import by_column, collated
+from flash_data.core.task import Task, bound, in_stage, is_replaced
+from flash_data.episodes.arguments import Size, check_count, size_of
+from flash_data.episodes.policy.camera_ops import Framing, each_camera, size_after
+from flash_data.episodes.policy.collate import as_samples, collated, gathered
 from flash_data.episodes.policy.inference import observe
 from flash_data.episodes.schema import DATASET_INDEX
 from flash_data.episodes.statistics.normalize import NEEDS, Normalizer, Rules
@@ -34,19 +30,13 @@ from flash_data.episodes.statistics.resolve import PolicyState, from_argument, r
 from flash_data.errors import DataError
 from flash_data.io import remote
 from flash_data.sources.base import Source
-from flash_data.support import moment
-from flash_data.support.randomness import seed_from
-from flash_data.vision.recipes.floats import normalizing
+from flash_data.support.randomness import hashed, key_of
 
-if TYPE_CHECKING:
-    from PIL.Image import Image
-
-log = logging.getLogger("flash_data")
 _VERSION = 1  # of what checkpoints hold
 _EVALUATION_STEPS = ("prepare", "finish", "collate", "on_device")
 
 
-class Policy(Task):
+class Policy(Task, Learner):
     """Batches for behaviour cloning: a dict of tensors, with text and ragged columns as lists.
 
     Frames are the uint8 values shaped `[3, H, W]` or `[T, 3, H, W]`. They stay uint8 until `on_device`,
@@ -68,10 +58,10 @@ class Policy(Task):
             The batch keeps that value as `<key>_anchor`.
         pad_to: Key -> the length to which its last axis is padded with zeros. `<key>_dim_is_pad` marks them.
         per_source: Normalise each data set of a Mix with its own statistics, and not with pooled ones.
-        recipe: Your own training transform of frames, as the vision tasks take it. It replaces `crop`, `size`
-            and `color` in training.
-        eval_recipe: The same for evaluation. Without it, evaluation goes by `crop` and `size`, and uses the
-            training recipe's `Normalize`.
+        recipe: Your own training transform of frames, as the vision tasks take it. It replaces `crop` and
+            `size` in training, and cannot go with `color`.
+        eval_recipe: The same for evaluation. Without it, evaluation goes by `crop` and `size`, which must
+            give training's size, and uses the training recipe's `Normalize`.
 
     Raises:
         DataError: `stats` lacks something that `normalize` needs.
@@ -91,14 +81,20 @@ class Policy(Task):
         recipe: Any = None,
         eval_recipe: Any = None,
     ) -> None:
-        is_fraction = isinstance(crop, float) and 0 < crop <= 1
-        self._crop: Any = crop if is_fraction else size_of("crop", crop)
-        self._size = size_of("size", size)
-        self._jitter = (color, color, color, 0.0) if isinstance(color, int | float) else tuple(color)
-        if len(self._jitter) != 4 or not all(0 <= amount <= 1 for amount in self._jitter):
+        jitter = (color, color, color, 0.0) if isinstance(color, int | float) else tuple(color)
+        if len(jitter) != 4 or not all(0 <= amount <= 1 for amount in jitter):
             raise ValueError(f"color must be one number or four, each from 0 to 1, not {color!r}.")
-        self._modes = dict(normalize or {})
-        for key, mode in self._modes.items():
+        if recipe is not None and (any(jitter) or (eval_recipe is not None and (crop or size))):
+            raise ValueError(
+                "recipe= replaces color=, and with eval_recipe= also crop= and size=, so these would have no "
+                "effect. Leave them out, and put the steps in the recipe."
+            )
+        is_fraction = isinstance(crop, float) and 0 < crop <= 1
+        cut: Any = crop if is_fraction else size_of("crop", crop)
+        self._framing = Framing(cut, size_of("size", size), tuple(map(float, jitter)), recipe, eval_recipe)
+        self._framing.to_float(True)  # refuses a wrong recipe now, not in a worker
+        modes = dict(normalize or {})
+        for key, mode in modes.items():
             if mode not in NEEDS:
                 raise ValueError(f"normalize[{key!r}] must be one of {', '.join(NEEDS)}, not {mode!r}.")
         for name, given in (("relative", relative), ("pad_to", pad_to)):
@@ -107,12 +103,8 @@ class Policy(Task):
         for key, width in (pad_to or {}).items():
             check_count(f"pad_to[{key!r}]", width, 1, "dimensions")
         widths = {key: int(width) for key, width in (pad_to or {}).items()}
-        rules = Rules(self._modes, dict(relative or {}), widths, bool(per_source))
-        self._state = PolicyState(
-            rules, None if stats is None else from_argument(stats, rules, _open_without_cameras)
-        )
-        self._recipes = Recipes(recipe, eval_recipe)
-        self._recipes.ending(True)  # refuses a wrong one now, not in a worker
+        rules = Rules(modes, dict(relative or {}), widths, bool(per_source))
+        self._state = PolicyState(rules, None if stats is None else from_argument(stats, rules, _open_path))
 
     @classmethod
     def from_checkpoint(cls, path: str | Path, **arguments: Any) -> Self:
@@ -136,14 +128,10 @@ class Policy(Task):
             fix = "train with an fd.DataModule and a Policy, or make the Policy with stats="
             raise DataError("the checkpoint holds no Policy", file=file, fix=fix)
         policy, normalizer = cls(**arguments), _normalizer_in(saved)
-        if lacking := [step for step in saved["own_steps"] if step not in policy._own_steps()]:
+        if lacking := [step for step in saved["own_steps"] if not is_replaced(policy, step)]:
             cause = f"it was trained with {saved['class']}, which has its own {' and '.join(lacking)}"
             raise DataError(cause, file=file, fix=f"call {saved['class']}.from_checkpoint")
-        policy._crop, policy._size, policy._jitter = Framing.from_state(saved["framing"])
-        policy._recipes, policy._modes = (
-            policy._recipes.restored(saved["recipe"], file),
-            normalizer.rules.normalize,
-        )
+        policy._framing = policy._framing.restored(saved, file)
         policy._state = PolicyState(normalizer.rules, normalizer, normalizer)
         return policy
 
@@ -174,10 +162,7 @@ class Policy(Task):
             ValueError: A shape or type is not training's, it is not clear which robot this is, or
                 `mapped` is needed.
         """
-        known, task = self._state, copy.copy(self)
-        any_size = self._size is not None and not isinstance(self._crop, tuple)
-        if (recipe := self._recipes.of(False)) is not None:
-            any_size = any(type(step).__name__ == "Resize" for step in recipe.steps[:1])
+        known, any_size = self._state, self._framing.takes_any_size()
         samples, schemas, made_up = observe(observation, known.normalizer, dataset_index, any_size)
         changed = [key for key in schemas.loaded[0].mapped if key in samples[0].keys() - made_up]
         if changed and not mapped:
@@ -185,8 +170,10 @@ class Policy(Task):
                 f"In training a map changed {', '.join(changed)}, and its code is not saved. Do the same to "
                 "the observation, and pass mapped=True."
             )
-        task.training, task.stage = False, "predict"
-        task._state = replace(known, trained=known.normalizer, schemas=schemas)
+        task = _with_state(
+            in_stage(self, "predict"), replace(known, trained=known.normalizer, schemas=schemas)
+        )
+        bound(task, Setting())
         batch = task.collate([task.finish(task.prepare(sample)) for sample in samples])
         if known.normalizer.is_per_source:
             batch.setdefault(DATASET_INDEX, torch.full((len(samples),), schemas.numbers[0]))
@@ -227,54 +214,104 @@ class Policy(Task):
         result = self._state.normalizer.restored(key, tensor, batch or {}, dataset_index)
         return result if is_tensor else result.numpy()
 
-    def augment(self, sample: Any, rng: np.random.Generator) -> Any:
-        return self.make_chain().placed(sample, seed_from(rng))
-
-    def finish(self, sample: Any) -> Any:
-        return sample if self.training else self.make_chain().placed(sample, None)
-
-    def collate(self, samples: list[Any]) -> Any:
-        if not all(isinstance(sample, Mapping) for sample in samples):
-            return default_collate(samples)
-        columns = by_column(samples, self._state.schemas.optional_cameras)
-        return self.make_chain().layout(Batch(dict(columns), len(samples)))
-
-    @moment.of_last_batch
-    def on_device(self, batch: Any) -> Any:
-        if not isinstance(batch, Mapping):
-            return batch
-        known, recipes, result = self._state, self._recipes, dict(batch)
-        for name in [
-            n for n, value in batch.items() if getattr(value, "ndim", 0) > 3 and self._holds_frames(n, value)
-        ]:
-            if name in self._modes and normalizing([recipes.ending(self.training).shared]):
+    def make_plan(self, setting: Setting) -> Plan:
+        rules, schemas = self._state.rules, self._state.schemas
+        to_float = self._framing.to_float(self.training, setting.epoch)
+        recipe = to_float.recipe
+        if not self.training:
+            self._framing.check_evaluation(set(schemas.frame_sizes.values()))
+        if normalizing([to_float.shared]):
+            for name in rules.normalize.keys() & schemas.frame_sizes.keys():
                 raise ValueError(f"Both normalize= and the recipe's Normalize apply to {name!r}. Keep one.")
-            result[name] = recipes.as_floats(name, batch[name], self.training)
-        known.normalizer.normalize(result)
-        for key in known.schemas.optional_cameras:
-            if key in result and (key in self._modes or recipes != Recipes()):
+        ops: list[Op] = []
+        if recipe.ops:
+            is_native = all(op.place != "python" for op in recipe.ops)
+            names = [entry for op in recipe.ops for entry in op.explain()]
+            ops.append(Call(partial(each_camera, to_float), names, "native" if is_native else "python"))
+        return Plan(
+            gather=partial(gathered, schemas.optional_cameras),
+            ops=ops,
+            layout=partial(collated, rules, schemas, partial(_missing_size, to_float)),
+            device=[Call(partial(self._normalized, to_float), to_float.explain())],
+            rows=partial(as_samples, schemas.optional_cameras),
+            cache_key="decoded frames",
+            in_precision=self._in_precision,
+            draw=partial(self._draw, to_float),
+            needs_device=bool(rules.normalize) or to_float.was_asked_for,
+            needs_seeding=self.training and bool(recipe.written),
+            slow_steps=recipe.written,
+        )
+
+    def fit(self, reader: Reader) -> None:
+        steps = [step for step in ("prepare", "finish") if is_replaced(self, step)]
+        if is_replaced(self, "augment") and "finish" in steps:
+            steps.remove("finish")  # it may expect what `augment` gives
+        trainee = in_stage(self, "train")
+        bound(trainee, Setting())
+        self._state = resolved(self._state, reader, self.training, [getattr(trainee, step) for step in steps])
+
+    def learned(self) -> Learned:
+        return {
+            "version": _VERSION,
+            "class": type(self).__name__,
+            "own_steps": [step for step in _EVALUATION_STEPS if is_replaced(self, step)],
+            **self._framing.to_state(set(self._state.schemas.frame_sizes.values())),
+            **self._state.normalizer.to_state(),
+        }
+
+    def load_state(self, ask: Callable[[bool], Learned | None]) -> Task:
+        known, rules = self._state, self._state.rules
+        is_needed = bool(rules.pad_to or rules.per_source or (rules.normalize and known.given is None))
+        learned = ask(is_needed and known.trained is None and known.pickled is None)
+        return _with_state(
+            self, known if learned is None else replace(known, trained=_normalizer_in(learned))
+        )
+
+    def _normalized(self, to_float: ToFloat, batch: Any, seeds: np.ndarray) -> Any:
+        rules, schemas = self._state.rules, self._state.schemas
+        if not isinstance(batch, Mapping):
+            if rules.normalize:
+                raise TypeError(f"normalize= needs a batch that is a dict, not a {type(batch).__name__}.")
+            return batch
+        result = dict(batch)
+        for name, frames in batch.items():
+            if self._holds_frames(to_float, name, frames):
+                each, own_seeds = frames.flatten(0, -4), None
+                if to_float.recipe.erasings:
+                    own_seeds = hashed(key_of(name), seeds_for(len(frames), seeds))
+                    own_seeds = own_seeds.repeat(len(each) // len(frames))
+                result[name] = to_float(each, own_seeds).unflatten(0, frames.shape[:-3])
+        self._state.normalizer.normalize(result)
+        for key in schemas.optional_cameras:
+            if key in result and (
+                key in rules.normalize or to_float.was_asked_for or to_float.recipe.written
+            ):
                 missing = result[f"{key}_is_missing"].view(-1, *[1] * (result[key].ndim - 1))
                 result[key] = result[key].masked_fill(missing, 0)
         return result
 
-    def make_chain(self) -> _PolicyChain:
-        return _PolicyChain(self)
-
-    def _holds_frames(self, name: str, value: Any) -> bool:
-        if not isinstance(value, torch.Tensor) or value.ndim > 5 or value.shape[-3] != 3:
+    def _holds_frames(self, to_float: ToFloat, name: str, value: Any) -> bool:
+        if (
+            getattr(value, "ndim", 0) not in (4, 5)
+            or not isinstance(value, torch.Tensor)
+            or value.shape[-3] != 3
+        ):
             return False
-        if value.dtype == torch.uint8:
-            return True
         # A step that runs as written may have made floats of them.
-        recipe, stored = self._recipes.of(self.training), self._state.schemas.fields.get(name)
-        return recipe is not None and bool(recipe.written) and (stored is None or stored.is_camera)
+        stored = self._state.schemas.fields.get(name)
+        is_camera = stored is None or stored.is_camera
+        return value.dtype == torch.uint8 or (is_camera and bool(to_float.recipe.written))
 
-    def _framing(self) -> Framing:
-        return Framing(self._crop, self._size, self._jitter)
+    def _in_precision(self, batch: Any, convert: Callable[[Any], Any]) -> Any:
+        anchors = [f"{key}_anchor" for key in self._state.rules.relative]
+        if not anchors or not isinstance(batch, dict):
+            return convert(batch)
+        return convert(batch) | {key: batch[key] for key in anchors if key in batch}  # positions stay exact
 
-    def _own_steps(self) -> list[str]:
-        """Those of evaluation that a subclass has replaced."""
-        return [step for step in _EVALUATION_STEPS if getattr(type(self), step) is not getattr(Policy, step)]
+    def _draw(self, to_float: ToFloat, batch: Any, classes: Sequence[str] | None) -> Image | None:
+        from flash_data.episodes.policy.drawing import draw_windows
+
+        return draw_windows(batch, self._state.normalizer, to_float) if isinstance(batch, Mapping) else None
 
     def __copy__(self) -> Self:
         other = object.__new__(type(self))
@@ -287,135 +324,32 @@ class Policy(Task):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         if "_knowledge" in state:  # pickled by the second release
-            old = state.pop("_knowledge")
+            old, recipes = state.pop("_knowledge"), vars(state.pop("_recipes"))
             state["_state"] = PolicyState(old.rules, old.given, old.trained)
-            state["_recipes"] = Recipes(**vars(state["_recipes"]))
+            later = recipes["training"], recipes["evaluation"], recipes["shared"]
+            state["_framing"] = Framing(state["_crop"], state["_size"], state["_jitter"], *later)
         elif "_state" not in state:  # by the first
             rules = Rules(state["_modes"], {}, {}, False)
             stats = [{key: part[key] | {"count": [rows]} for key in part} for part, rows in state["_parts"]]
-            given = from_argument(stats, rules, _open_without_cameras) if stats else None
-            state |= {"_state": PolicyState(rules, given), "_recipes": Recipes()}
+            state["_state"] = PolicyState(rules, from_argument(stats, rules, _open_path) if stats else None)
+            state["_framing"] = Framing(state["_crop"], state["_size"], state["_jitter"])
         vars(self).update(state)
 
 
-class _PolicyChain(OpChain[Policy], Learner):
-    def fit(self, reader: Reader) -> None:
-        task, replaced, steps = self.task, self.replaced_steps(), None
-        if "prepare" in replaced or ("finish" in replaced and "augment" not in replaced):
-            trainee = copy.copy(task)
-            trainee.training = True
-            steps = functools.partial(_stepped, trainee, "augment" not in replaced)
-        task._state = resolved(task._state, reader, task.training, steps)
+def _with_state(policy: Any, state: PolicyState) -> Policy:
+    policy = copy.copy(policy)
+    policy._state = state
+    return policy
 
-    def learned(self) -> Learned:
-        task = self.task
-        return {
-            "version": _VERSION,
-            "class": type(task).__name__,
-            "own_steps": task._own_steps(),
-            "framing": task._framing().to_state(),
-            "recipe": task._recipes.to_state(),
-            **task._state.normalizer.to_state(),
-        }
 
-    def load_state(self, ask: Callable[[bool], Learned | None]) -> Task:
-        task, known = copy.copy(self.task), self.task._state
-        rules = known.rules
-        is_needed = bool(rules.pad_to or rules.per_source or (rules.normalize and known.given is None))
-        if (learned := ask(is_needed and known.trained is None and known.pickled is None)) is not None:
-            task._state = replace(known, trained=_normalizer_in(learned))
-        return task
-
-    def begin(self, augment: Callable[..., Any] | None) -> None:
-        recipe = self.task._recipes.of(self.task.training)
-        if recipe is not None and recipe.written:
-            self.needs_seeding = self.task.training
-            log.warning(
-                "These steps run in Python, as written, which is slower: %s.", ", ".join(recipe.written)
-            )
-
-    def needs_device(self) -> bool:
-        ending = self.task._recipes.ending(self.task.training)
-        is_asked = self.task._modes or normalizing([ending.shared]) or ending.recipe.erasings
-        return super().needs_device() or bool(is_asked)
-
-    def in_precision(self, batch: Any, convert: Callable[[Any], Any]) -> Any:
-        anchors = [f"{key}_anchor" for key in self.task._state.rules.relative]
-        if not anchors or not isinstance(batch, dict):
-            return convert(batch)
-        return convert(batch) | {key: batch[key] for key in anchors if key in batch}  # positions stay exact
-
-    def run(self, samples: Sequence[Any], seeds: np.ndarray, prepared: bool) -> Any:
-        if not isinstance(samples, Batch):
-            samples = samples if prepared else [decode_images(sample, rgb=True) for sample in samples]
-            if not all(isinstance(sample, Mapping) for sample in samples):
-                return default_collate(list(samples))
-            prepared = True
-        return super().run(samples, seeds, prepared)
-
-    def gather(self, samples: Sequence[Any], prepared: bool) -> Batch:
-        optional = self.task._state.schemas.optional_cameras
-        columns = {
-            name: column
-            if prepared or not isinstance(column, list) or name == "task"
-            else decode_images(column, rgb=True)
-            for name, column in by_column(samples, optional).items()
-        }
-        roles: dict[str, Role] = {
-            name: "image"
-            for name, column in columns.items()
-            if name in optional
-            or (is_frames(column, 1) if type(column) is np.ndarray else is_frames(column[0], 0))
-        }
-        return Batch(columns, len(samples), roles=roles)
-
-    def late_ops(self, training: bool) -> list[Op]:
-        recipe = self.task._recipes.of(training)
-        ops = self.task._framing().ops(training) if recipe is None else recipe.ops
-        return [EachCamera(ops)] if ops else []
-
-    def layout(self, batch: Batch) -> dict[str, Any]:
-        state = self.task._state
-        seeds = np.zeros(1, np.uint64) if self.task.training else None
-
-        def blank(key: str) -> np.ndarray:
-            return self.placed({key: np.zeros(state.schemas.fields[key].shape[-3:], np.uint8)}, seeds)[key]
-
-        return collated(batch, state.rules, state.schemas, blank)
-
-    def placed(self, sample: Any, seeds: np.ndarray | None) -> Any:
-        ops = self.late_ops(seeds is not None)
-        return (
-            run_ops(ops, self.gather([sample], True), np.zeros(1, np.uint64) if seeds is None else seeds)[0]
-            if ops and isinstance(sample, Mapping)
-            else sample
+def _missing_size(to_float: ToFloat, camera: str, size: Size) -> Size:
+    """That of a camera's finished frames, where no frames of a batch tell."""
+    if not all(isinstance(step, Op) or is_stock_step(step) for step in steps_of(to_float.recipe.steps)):
+        raise ValueError(
+            f"No sample of this batch has the camera {camera!r} or another of its size, so it is unknown "
+            "how large your own steps would make its frames. Give all cameras one image_size=."
         )
-
-    def explain(self) -> Explained:
-        on_device = [step for step in self.task._recipes.ending(True).recipe.explained if step[1] == "device"]
-        return super().explain() | {"prepare": [("decode", image_place())], "on_device": on_device}
-
-    def draw(self, batch: Any, classes: Sequence[str] | None) -> Image | None:
-        from flash_data.episodes.policy.drawing import SAMPLES, draw_windows
-
-        if not isinstance(batch, Mapping):
-            return None
-        task, shown = self.task, dict(batch)
-        ending, fields = task._recipes.ending(task.training), task._state.schemas.fields
-        for name, value in batch.items():
-            if isinstance(value, torch.Tensor):
-                value = task._state.normalizer.unscaled(name, value, batch.get(DATASET_INDEX)).cpu()
-                if name in fields and fields[name].is_camera:
-                    levels = np.stack([ending.levels(frame) for frame in value[:SAMPLES].flatten(0, -4)])
-                    value = (
-                        torch.from_numpy(levels / 255).movedim(-1, 1).unflatten(0, value[:SAMPLES].shape[:-3])
-                    )
-                shown[name] = (value.float() if value.is_floating_point() else value).numpy()
-        return draw_windows(shown)
-
-
-def _stepped(task: Policy, finishes: bool, sample: Any) -> Any:
-    return task.finish(task.prepare(sample)) if finishes else task.prepare(sample)
+    return size_after(to_float.recipe.ops, size)
 
 
 def _normalizer_in(learned: Learned) -> Normalizer:
@@ -425,7 +359,7 @@ def _normalizer_in(learned: Learned) -> Normalizer:
     return Normalizer.from_state(learned)
 
 
-def _open_without_cameras(path: str | Path) -> Source:
+def _open_path(path: str | Path) -> Source:
     from flash_data.episodes.sources.lerobot import LeRobot  # which needs the extra
 
     return LeRobot(path, cameras=[])

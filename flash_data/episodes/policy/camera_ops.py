@@ -1,28 +1,39 @@
-"""What a Policy does to frames: its own crop and colours, or the user's recipes, and then floats."""
+"""What a Policy does to frames: a recipe with one draw for each window, and then floats."""
 
 from __future__ import annotations
 
-import functools
 import inspect
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from typing import Any, Self
 
+import numpy as np
 import torch
 
+from flash_data.augment.color import Recolor
+from flash_data.augment.evaluation import evaluation_of
+from flash_data.augment.geometry import Crop, ToSize
+from flash_data.augment.joining import JoiningOp
+from flash_data.augment.pictures import Painter, Pictures
+from flash_data.augment.recipe import Recipe, ToFloat, agreed
+from flash_data.augment.scale import ImageState, Scale
+from flash_data.augment.translate import TORCHVISION, is_stock
 from flash_data.codecs.edits import Form
-from flash_data.core.op import Op, Reseeded
+from flash_data.core.batch import Batch
+from flash_data.core.columns import Picture
+from flash_data.core.placement import Placement
+from flash_data.core.plan import Op, run_ops
+from flash_data.episodes.arguments import Size
+from flash_data.episodes.schema import is_frames, is_like_frames
 from flash_data.errors import DataError
-from flash_data.ops.geometric import Crop, Recolor, Resize
-from flash_data.support import moment
+from flash_data.support import buffers
 from flash_data.support.optional import require
-from flash_data.support.randomness import hashed, key_of
-from flash_data.vision.base import device_seeds
-from flash_data.vision.recipes import Recipe
-from flash_data.vision.recipes.floats import ToFloat, agreed
-from flash_data.vision.recipes.scales import ImageState, Scale
-from flash_data.vision.recipes.table import TORCHVISION, is_stock
+from flash_data.support.randomness import hashed, is_loading, key_of, seeding_with
+from flash_data.support.seeding import GlobalGenerators, restoring_generators
 
-_CROP = key_of("crop")
+Windows = Sequence[Any] | np.ndarray  # each sample's frames, [3, H, W] or [T, 3, H, W]
+_IMAGE = "image"
 # The steps that a checkpoint can name. Their arguments are attributes of the same names.
 _SAVED_STEPS = (
     *("Resize", "CenterCrop", "Pad", "Grayscale", "Normalize"),
@@ -30,94 +41,203 @@ _SAVED_STEPS = (
 )
 
 
-class Framing(NamedTuple):
-    """The Policy's own options. Sizes are (height, width)."""
-
-    crop: Any
-    size: tuple[int, int] | None
-    jitter: tuple[float, ...]
-
-    def ops(self, training: bool) -> list[Op]:
-        ops = list[Op]()
-        if self.crop is not None:
-            size = self.crop if isinstance(self.crop, float) else self.crop[::-1]
-            ops.append(Reseeded(Crop(size, is_random=training), functools.partial(hashed, _CROP)))
-        if self.size is not None:
-            ops.append(Resize(self.size[::-1]))
-        return [*ops, Recolor(self.jitter)] if training and any(self.jitter) else ops
-
-    def to_state(self) -> dict[str, Any]:
-        crop = float(self.crop) if isinstance(self.crop, float) else _plain(self.crop)
-        return {"crop": crop, "size": _plain(self.size), "jitter": list(map(float, self.jitter))}
-
-    @classmethod
-    def from_state(cls, state: dict[str, Any]) -> Framing:
-        return cls(
-            **{name: tuple(value) if isinstance(value, list) else value for name, value in state.items()}
-        )
-
-
 @dataclass(frozen=True)
-class Recipes:
-    """`shared` is what training made of frames, where its recipe is no longer there to tell."""
+class Framing:
+    """A Policy's arguments for frames. `shared` is their scale in training, where a checkpoint tells it."""
 
-    training: Any = None
-    evaluation: Any = None
+    crop: float | Size | None
+    size: Size | None
+    jitter: tuple[float, ...]
+    recipe: Any = None
+    eval_recipe: Any = None
     shared: ImageState | None = None
 
-    def of(self, training: bool) -> Recipe | None:
-        return (
-            None if (self.training if training else self.evaluation) is None else self.ending(training).recipe
-        )
+    def to_float(self, training: bool, epoch: int | None = None) -> ToFloat:
+        """The end of a stage's work. Its `recipe` has the ops before that."""
+        ours = Recipe(self._steps(True), epoch), Recipe(self._steps(False), epoch)
+        for recipe in ours:
+            for name in recipe.steps_with(lambda op: isinstance(op, JoiningOp)):
+                raise TypeError(f"{name} joins several photos, so it cannot work on a camera's windows.")
+        return ToFloat(ours[not training], self.shared or agreed(ours[:1], ours[1:], None))
 
-    def ending(self, training: bool) -> ToFloat:
-        return moment.now().once(self, "endings", self._translate)[not training]
+    def _steps(self, training: bool) -> Any:
+        """The stage's recipe, or else the one that the other arguments stand for."""
+        if (given := self.recipe if training else self.eval_recipe) is not None:
+            return given
+        ops: list[Op] = []
+        if self.crop is not None:
+            size = self.crop if isinstance(self.crop, float) else self.crop[::-1]
+            ops.append(Crop(size, is_random=training, rounds_down=True))
+        if self.size is not None:
+            ops.append(ToSize(self.size[::-1]))
+        if training and any(self.jitter):
+            ops.append(Recolor(self.jitter))
+        return ops
 
-    def as_floats(self, name: str, frames: torch.Tensor, training: bool) -> torch.Tensor:
-        """A batch of one camera's windows, on its device."""
-        ending, each, seeds = self.ending(training), frames.flatten(0, -4), None
-        if ending.recipe.erasings:
-            seeds = hashed(key_of(name), device_seeds(len(frames))).repeat(len(each) // len(frames))
-        return ending(each, seeds).unflatten(0, frames.shape[:-3])
+    def takes_any_size(self) -> bool:
+        """Whether evaluation shows the same view in one size, however many pixels a frame has."""
+        if self.eval_recipe is None:
+            return self.size is not None and not isinstance(self.crop, tuple)
+        return any(is_stock(step, TORCHVISION, "Resize") for step in Recipe(self.eval_recipe).steps[:1])
 
-    def to_state(self) -> dict[str, Any]:
-        """Of evaluation alone. "steps" is None if one of them cannot be saved."""
-        ending = self.ending(False)
-        _, scale, dtype, channels = ending.shared
+    def check_evaluation(self, sizes: Iterable[Size]) -> None:
+        """Refuses to evaluate frames of these sizes by `crop` and `size`, if training's recipe differs."""
+        if self.recipe is None or self.eval_recipe is not None:
+            return
+        for size in sizes:
+            trained, evaluated = (
+                size_after(ops, size) for ops in (evaluation_of(self.recipe), self._steps(False))
+            )
+            if trained != evaluated:
+                raise ValueError(
+                    f"The recipe trains on frames of {trained}, but evaluation would give {evaluated}. "
+                    "Pass crop=, size= or eval_recipe=."
+                )
+
+    def to_state(self, sizes: Iterable[Size]) -> dict[str, Any]:
+        """Of evaluation alone. Its "steps" are None if they must be given again."""
+        to_float, has_own = self.to_float(False), self.eval_recipe is not None
+        _, scale, dtype, channels = to_float.shared
         assert scale is not None
         try:
-            steps = [_saved(step) for step in ending.recipe.steps]
-        except TypeError:
-            steps = None
-        floats = {
-            "mean": list(scale.mean),
-            "std": list(scale.std),
-            "dtype": _plain(dtype),
-            "channels": channels,
+            self.check_evaluation(sizes)
+            steps = [_saved(step) for step in to_float.recipe.steps] if has_own else []
+        except (TypeError, ValueError):
+            has_own, steps = True, None
+        floats = {"mean": scale.mean, "std": scale.std, "dtype": dtype, "channels": channels}
+        framing = {"crop": self.crop, "size": self.size, "jitter": self.jitter}
+        return {
+            "framing": {name: _plain(value) for name, value in framing.items()},
+            "recipe": {"has_own": has_own, "steps": steps} | {name: _plain(v) for name, v in floats.items()},
         }
-        return {"has_own": self.evaluation is not None, "steps": steps, **floats}
 
-    def restored(self, state: dict[str, Any], file: str) -> Recipes:
+    def restored(self, state: dict[str, Any], file: str) -> Framing:
         """With a checkpoint's evaluation, unless this has a recipe for it."""
-        evaluation = self.evaluation
-        if evaluation is None and state["has_own"]:
-            if state["steps"] is None:
-                cause = "its Policy has an eval_recipe with steps that a checkpoint cannot hold"
-                raise DataError(cause, file=file, fix="pass that recipe to from_checkpoint as eval_recipe=")
-            evaluation = [_made(*step) for step in state["steps"]]
-        scale = Scale(tuple(state["mean"]), tuple(state["std"]))
-        return Recipes(
-            self.training,
-            evaluation,
-            ImageState(Form.FLOAT, scale, _value(state["dtype"]), state["channels"]),
+        saved, eval_recipe = state["recipe"], self.eval_recipe
+        if eval_recipe is None and saved["has_own"]:
+            if saved["steps"] is None:
+                cause = "its Policy's evaluation takes steps that a checkpoint cannot hold"
+                raise DataError(cause, file=file, fix="pass them to from_checkpoint as eval_recipe=")
+            eval_recipe = [_made(*step) for step in saved["steps"]]
+        scale = Scale(tuple(saved["mean"]), tuple(saved["std"]))
+        shared = ImageState(Form.FLOAT, scale, _value(saved["dtype"]), saved["channels"])
+        own: Any = {name: tuple(v) if isinstance(v, list) else v for name, v in state["framing"].items()}
+        return replace(self, **own, eval_recipe=eval_recipe, shared=shared)
+
+
+def size_after(ops: Sequence[Op], size: Size) -> Size:
+    """That of a frame after ops which run no code of the user's."""
+    [frame] = _moved(ops, np.zeros((1, 3, *size), np.uint8), np.zeros(1, np.uint64))
+    return frame.shape[-2:]
+
+
+def each_camera(to_float: ToFloat, batch: Batch, seeds: np.ndarray) -> Batch:
+    """Runs the recipe on every column of frames. Each camera of each sample has one draw for its window."""
+    if not isinstance(batch, Batch):
+        raise TypeError(f"A Policy finds frames in dicts, but this sample is a {type(batch[0]).__name__}.")
+    moved = {}
+    for name, column in batch.columns.items():
+        # In a Mix, samples of a data set without this camera have None.
+        first = next((window for window in column if window is not None), None)
+        if not is_frames(first):
+            _refuse_other_frames(name, first)
+            continue
+        ops, own_seeds = to_float.recipe.ops, hashed(key_of(name), seeds)
+        try:
+            if isinstance(column, list):
+                rows = [row for row, window in enumerate(column) if window is not None]
+                done = iter(_moved(ops, [column[row] for row in rows], own_seeds[rows]))
+                moved[name] = [None if window is None else next(done) for window in column]
+            else:
+                moved[name] = _moved(ops, column, own_seeds)
+        except (ValueError, DataError) as error:
+            error.add_note(f"In the frames of {name!r}.")
+            raise
+    return batch.changed(**moved)
+
+
+def _refuse_other_frames(name: str, value: Any) -> None:
+    if is_like_frames(value) and (value.shape[-3] == 3 or str(value.dtype).endswith("uint8")):
+        raise ValueError(
+            f"{name!r} holds {value.dtype} of the shape {list(value.shape)}, which crop=, size=, color= and "
+            "recipes would pass over. Make its frames uint8 [3, H, W] with .map(), or leave it out."
         )
 
-    def _translate(self) -> tuple[ToFloat, ToFloat]:
-        training, evaluation = (
-            Recipe([] if given is None else given) for given in (self.training, self.evaluation)
-        )
-        shared = self.shared or agreed([training], [evaluation], None)
-        return ToFloat(training, shared, True, self.evaluation is None), ToFloat(evaluation, shared)
+
+@dataclass
+class _CameraWindows(Picture):
+    """A column with one Placement for all frames of a window."""
+
+    windows: Windows
+
+    def __getitem__(self, sample: int) -> Any:
+        return self.windows[sample]
+
+    def sizes(self) -> np.ndarray:
+        return np.array([tuple(window.shape)[:-3:-1] for window in self.windows])
+
+    def moved(self, placement: Placement) -> Self:
+        sizes = placement.canvases()
+        changes_pixels = any(part is not None for part in (placement.colors, placement.edits, placement.turn))
+        is_crop = not changes_pixels and (placement.scale == 1).all() and not placement.padded().any()
+        shapes = {window.shape for window in self.windows}
+        if not is_crop or len(shapes) > 1 or (sizes != sizes[0]).any():
+            pictures, owners = _as_pictures(self.windows)
+            return replace(self, windows=_as_windows(pictures.moved(placement.take(owners)), self.windows))
+        # Copying whole windows is twice as fast as painting their frames.
+        width, height = sizes[0].tolist()
+        result = buffers.empty((len(sizes), *shapes.pop()[:-2], height, width))
+        corners = np.rint(placement.shift).astype(np.int64).tolist()
+        for window, out, (left, top) in zip(self.windows, result, corners, strict=True):
+            out[...] = window[..., top : top + height, left : left + width]
+        return replace(self, windows=result)
+
+
+def _moved(ops: Sequence[Op], windows: Windows, seeds: np.ndarray) -> Windows:
+    deferring = next((number for number, op in enumerate(ops) if not op.defers), len(ops))
+    camera = Batch({_IMAGE: _CameraWindows(list(map(np.asarray, windows)))}, len(seeds))
+    windows = run_ops(ops[:deferring], camera, seeds).settled().columns[_IMAGE].windows
+    if deferring == len(ops):
+        return windows
+    # Steps that read pixels expect single images, so a window's frames get the same seed.
+    pictures, owners = _as_pictures(windows)
+    frames = Batch({_IMAGE: pictures}, len(owners), roles={_IMAGE: "image"})
+    with _seeding_global_generators():
+        return _as_windows(run_ops(ops[deferring:], frames, seeds[owners]).settled().columns[_IMAGE], windows)
+
+
+def _as_pictures(windows: Windows) -> tuple[Pictures, np.ndarray]:
+    """All frames, and the sample of each."""
+    stacks = [window if window.ndim == 4 else window[None] for window in windows]
+    pictures = Pictures.of([frame for stack in stacks for frame in stack.transpose(0, 2, 3, 1)])
+    owners = np.arange(len(stacks)).repeat(list(map(len, stacks)))
+    return replace(pictures, painter=Painter(stacks=True)), owners
+
+
+def _as_windows(pictures: Pictures, given: Windows) -> Windows:
+    painted, steps = pictures.painted, [window.shape[:-3] for window in given]
+    assert painted is not None
+    if isinstance(painted, torch.Tensor) and len(set(steps)) == 1:
+        return painted.numpy().reshape(len(steps), *steps[0], *painted.shape[1:])
+    frames = (frame.numpy() for frame in painted)
+    return [np.stack([next(frames) for _ in range(own[0])]) if own else next(frames) for own in steps]
+
+
+@contextmanager
+def _seeding_global_generators() -> Iterator[None]:
+    """As a loader does, where a Policy's steps are called by hand."""
+
+    def seeded(samples: Iterable[Any], seeds: Any) -> Iterator[Any]:
+        generators = GlobalGenerators()
+        for sample, seed in zip(samples, seeds.tolist(), strict=True):
+            generators.seed(seed)
+            yield sample
+
+    if is_loading():
+        yield
+    else:
+        with restoring_generators(), seeding_with(seeded):
+            yield
 
 
 def _saved(step: Any) -> list[Any]:

@@ -7,8 +7,12 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.utils.data import default_collate
 
 from flash_data.core.batch import Batch
+from flash_data.core.collate import decode_images
+from flash_data.core.plan import Samples
+from flash_data.episodes.arguments import Size
 from flash_data.episodes.schema import (
     DATASET_INDEX,
     NUMERIC,
@@ -22,32 +26,43 @@ from flash_data.episodes.statistics.normalize import Rules
 from flash_data.errors import DataError
 
 Rows = np.ndarray | slice
+FinishedSize = Callable[[str, Size], Size]  # of a camera's frames, from their stored size
 
 
-def by_column(samples: Sequence[Any], optional: Collection[str]) -> Mapping[str, Any]:
-    """Samples that lack one of the `optional` cameras have None there."""
-    if isinstance(samples, Batch):
-        return samples.columns
-    names = dict.fromkeys(name for sample in samples for name in sample)
-    required = names.keys() - set(optional) - {f"{camera}_is_pad" for camera in optional}
-    for sample in samples:
-        if len(sample) < len(names) and (absent := required - sample.keys()):
-            raise DataError(
-                f"only some samples of a batch have {', '.join(sorted(absent))}",
-                fix="give mixed data sets the same keys, with rename=, columns= or .map()",
-            )
-    return {name: [sample.get(name) for sample in samples] for name in names}
+def gathered(optional: Collection[str], samples: Samples) -> Any:
+    """A Batch, if the samples are dicts. Those that lack one of the `optional` cameras have None there."""
+    if not isinstance(samples, Batch):
+        if not all(isinstance(sample, Mapping) for sample in samples):
+            return decode_images(list(samples), rgb=True)
+        names = {name for sample in samples for name in sample}
+        required = names - set(optional) - {f"{camera}_is_pad" for camera in optional}
+        for sample in samples:
+            if len(sample) < len(names) and (absent := required - sample.keys()):
+                raise DataError(
+                    f"only some samples of a batch have {', '.join(sorted(absent))}",
+                    fix="give mixed data sets the same keys, with rename=, columns= or .map()",
+                )
+        samples = Batch.of(samples)
+    return Batch(decode_images(samples.columns, rgb=True), len(samples))
 
 
-def collated(
-    batch: Batch, rules: Rules, schemas: SourceSchemas, blank_frame: Callable[[str], np.ndarray]
-) -> dict[str, Any]:
-    """A dict of tensors and lists. `blank_frame` gives zeros like a finished frame of a camera."""
+def as_samples(optional: Collection[str], batch: Batch) -> list[Any]:
+    """The way back from `gathered`."""
+    if not optional or not isinstance(batch, Batch):
+        return list(batch)
+    absent = {*optional, *(f"{camera}_is_pad" for camera in optional)}
+    return [{k: v for k, v in sample.items() if v is not None or k not in absent} for sample in batch]
+
+
+def collated(rules: Rules, schemas: SourceSchemas, finished_size: FinishedSize, batch: Batch) -> Any:
+    """A dict of tensors and lists."""
+    if not isinstance(batch, Batch):
+        return default_collate(batch)
     columns, count = dict(batch.columns), len(batch)
     if rules.relative or rules.pad_to:
         columns |= _aligned(columns, count, rules, schemas)
     for camera in schemas.optional_cameras:
-        columns |= _filled(camera, columns, count, schemas, blank_frame)
+        columns |= _filled(camera, batch, schemas, finished_size)
     if (numbers := _trained_numbers(columns, count, schemas)) is not None:
         columns[DATASET_INDEX] = numbers
     return {name: _joined(name, column) for name, column in columns.items()}
@@ -116,29 +131,27 @@ def _padded(values: np.ndarray, width: int) -> np.ndarray:
     return padded
 
 
-def _filled(
-    camera: str,
-    columns: Mapping[str, Any],
-    count: int,
-    schemas: SourceSchemas,
-    blank_frame: Callable[[str], np.ndarray],
-) -> dict[str, Any]:
+def _filled(camera: str, batch: Batch, schemas: SourceSchemas, finished_size: FinishedSize) -> dict[str, Any]:
     """The columns of a camera that some data sets lack, in which None has become zeros."""
-    windows = columns.get(camera, [None] * count)
+    absent = [None] * len(batch)
+    windows = batch.columns.get(camera, absent)
     is_missing = np.array([window is None for window in windows])
     result: dict[str, Any] = {f"{camera}_is_missing": is_missing}
     if not is_missing.any():
         return result
     if is_missing.all():
-        frame = blank_frame(camera)
+        size = schemas.frame_sizes[camera]
+        alike = [batch.columns.get(key, absent) for key, own in schemas.frame_sizes.items() if own == size]
+        other = next((window for column in alike for window in column if window is not None), None)
         steps = () if schemas.single_frames else schemas.fields[camera].shape[:-3]
-        fillers = {camera: np.zeros((*steps, *frame.shape), frame.dtype)}
+        size = finished_size(camera, size) if other is None else other.shape[-2:]
+        fillers = {camera: np.zeros((*steps, 3, *size), np.uint8)}
     else:
         fillers = {camera: np.zeros_like(np.asarray(windows[is_missing.argmin()]))}
     if f"{camera}_is_pad" in schemas.fields and not schemas.single_frames:
         fillers[f"{camera}_is_pad"] = np.ones(schemas.fields[f"{camera}_is_pad"].shape, bool)
     for name, filler in fillers.items():
-        result[name] = [filler if value is None else value for value in columns.get(name, [None] * count)]
+        result[name] = [filler if value is None else value for value in batch.columns.get(name, absent)]
     return result
 
 

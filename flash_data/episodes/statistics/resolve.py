@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -86,9 +86,9 @@ def _of_given_part(part: Part, rules: Rules) -> tuple[DataSet, Stats]:
 
 
 def resolved(
-    state: PolicyState, reader: Reader, training: bool, steps: Callable[[Any], Any] | None
+    state: PolicyState, reader: Reader, training: bool, steps: Sequence[Callable[[Any], Any]]
 ) -> PolicyState:
-    """With what a loader of this reader needs. `steps` is a subclass's own work on each sample."""
+    """With what a loader of this reader needs. `steps` are a subclass's own work on each sample."""
     rules, earlier = state.rules, state.trained if training else state.of_training
     source = state.given or earlier
     must_measure = bool(rules.normalize) and source is None
@@ -101,7 +101,7 @@ def resolved(
     parts, loaded = parts_of(reader), {}
     for number, part in list(parts.items()):
         loaded[number] = data = _schema(part, must_measure)
-        if steps is not None and data.fields:
+        if steps and data.fields:
             parts[number] = part.through(steps)
             after = _schema(parts[number], must_measure)
             loaded[number] = replace(data, fields=after.fields, observed=data.fields, stepped=after.mapped)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from functools import cached_property, partial
+from functools import cached_property, partial, reduce
 from numbers import Real
 from typing import Any, NamedTuple
 
@@ -98,8 +98,9 @@ class Part:
         traits = self.reader.traits()
         return traits.split != "shards" or traits.batched or traits.one_reader
 
-    def through(self, function: Callable[[Any], Any]) -> Part:
-        return Part(_mapped(self.reader, function))
+    def through(self, functions: Sequence[Callable[[Any], Any]]) -> Part:
+        decoded = _mapped(self.reader, partial(decode_images, rgb=True))
+        return Part(reduce(_mapped, functions, decoded))
 
     def numbers_reader(self) -> Reader:
         """It decodes no frames, unless a user's function is to see them."""
