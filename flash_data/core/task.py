@@ -71,7 +71,8 @@ class Task:
         Returns:
             The sample for `finish`.
         """
-        return _alone(plan_of(self), sample, seed_from(rng))
+        trainee = self if self.training else in_stage(self, "train")  # when it is called by hand
+        return _alone(plan_of(trainee), sample, seed_from(rng))
 
     def finish(self, sample: Any) -> Any:
         """Work on each sample after augmentation, at every stage.

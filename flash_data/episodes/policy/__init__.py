@@ -170,9 +170,8 @@ class Policy(Task, Learner):
                 f"In training a map changed {', '.join(changed)}, and its code is not saved. Do the same to "
                 "the observation, and pass mapped=True."
             )
-        task = _with_state(
-            in_stage(self, "predict"), replace(known, trained=known.normalizer, schemas=schemas)
-        )
+        task: Any = in_stage(self, "predict")
+        task._state = replace(known, trained=known.normalizer, schemas=schemas)
         bound(task, Setting())
         batch = task.collate([task.finish(task.prepare(sample)) for sample in samples])
         if known.normalizer.is_per_source:
@@ -262,10 +261,10 @@ class Policy(Task, Learner):
     def load_state(self, ask: Callable[[bool], Learned | None]) -> Task:
         known, rules = self._state, self._state.rules
         is_needed = bool(rules.pad_to or rules.per_source or (rules.normalize and known.given is None))
-        learned = ask(is_needed and known.trained is None and known.pickled is None)
-        return _with_state(
-            self, known if learned is None else replace(known, trained=_normalizer_in(learned))
-        )
+        task = copy.copy(self)
+        if (learned := ask(is_needed and known.trained is None and known.pickled is None)) is not None:
+            task._state = replace(known, trained=_normalizer_in(learned))
+        return task
 
     def _normalized(self, to_float: ToFloat, batch: Any, seeds: np.ndarray) -> Any:
         rules, schemas = self._state.rules, self._state.schemas
@@ -282,20 +281,15 @@ class Policy(Task, Learner):
                     own_seeds = own_seeds.repeat(len(each) // len(frames))
                 result[name] = to_float(each, own_seeds).unflatten(0, frames.shape[:-3])
         self._state.normalizer.normalize(result)
+        is_shifted = to_float.was_asked_for or to_float.recipe.written
         for key in schemas.optional_cameras:
-            if key in result and (
-                key in rules.normalize or to_float.was_asked_for or to_float.recipe.written
-            ):
+            if key in result and (is_shifted or key in rules.normalize):
                 missing = result[f"{key}_is_missing"].view(-1, *[1] * (result[key].ndim - 1))
                 result[key] = result[key].masked_fill(missing, 0)
         return result
 
     def _holds_frames(self, to_float: ToFloat, name: str, value: Any) -> bool:
-        if (
-            getattr(value, "ndim", 0) not in (4, 5)
-            or not isinstance(value, torch.Tensor)
-            or value.shape[-3] != 3
-        ):
+        if not isinstance(value, torch.Tensor) or value.ndim not in (4, 5) or value.shape[-3] != 3:
             return False
         # A step that runs as written may have made floats of them.
         stored = self._state.schemas.fields.get(name)
@@ -334,12 +328,6 @@ class Policy(Task, Learner):
             state["_state"] = PolicyState(rules, from_argument(stats, rules, _open_path) if stats else None)
             state["_framing"] = Framing(state["_crop"], state["_size"], state["_jitter"])
         vars(self).update(state)
-
-
-def _with_state(policy: Any, state: PolicyState) -> Policy:
-    policy = copy.copy(policy)
-    policy._state = state
-    return policy
 
 
 def _missing_size(to_float: ToFloat, camera: str, size: Size) -> Size:

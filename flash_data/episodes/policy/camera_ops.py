@@ -85,9 +85,8 @@ class Framing:
         if self.recipe is None or self.eval_recipe is not None:
             return
         for size in sizes:
-            trained, evaluated = (
-                size_after(ops, size) for ops in (evaluation_of(self.recipe), self._steps(False))
-            )
+            trained = size_after(evaluation_of(self.recipe), size)
+            evaluated = size_after(self._steps(False), size)
             if trained != evaluated:
                 raise ValueError(
                     f"The recipe trains on frames of {trained}, but evaluation would give {evaluated}. "
