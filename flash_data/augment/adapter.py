@@ -26,7 +26,6 @@ from flash_data.augment.images import (
     is_surely_map,
     map_names,
     photo_names,
-    size_of,
     stored_values,
     unclear_turn,
 )
@@ -134,7 +133,7 @@ class Adapter:
     def _changed(self, fields: Fields, rng: np.random.Generator | None) -> dict[str, Any]:
         name = self._main_name(fields)
         photo = fields[name]
-        pixels = as_pixels(photo)
+        pixels = self._pixels(photo)
         size = images.sizes([pixels])[0]
         libraries.check_thin_image(self.transform, *size.tolist())
         photos, maps = self._companions(fields, name, size)
@@ -173,8 +172,12 @@ class Adapter:
                 planes = planes[0] if maps[other].ndim == 2 else planes
             changed[other] = _like_map(fields[other], planes, size)
         if notes_origin:
-            changed |= _moved_objects(fields, size, size_of(changed[name]), given, moved, points)
+            new_size = images.sizes([self._pixels(changed[name])])[0]
+            changed |= _moved_objects(fields, size, new_size, given, moved, points)
         return changed
+
+    def _pixels(self, photo: Any) -> Any:
+        return as_pixels(photo)
 
     def _main_name(self, fields: Fields) -> str:
         names = photo_names(fields, self.roles)
@@ -307,6 +310,28 @@ class Adapter:
         if "keypoints" in columns and columns["keypoints"].values.size:
             given.points = columns["keypoints"].values[:, :, :2]
         return given, columns.get("keypoints")
+
+
+class StackAdapter(Adapter):
+    """For a picture [..., H, W] of any dtype. torchvision gets it as it is, Albumentations as channels."""
+
+    def _pixels(self, photo: Any) -> np.ndarray:
+        planes = np.asarray(photo)
+        return planes.reshape(-1, *planes.shape[-2:]).transpose(1, 2, 0)
+
+    def _sent(self, photo: Any, pixels: np.ndarray, as_pil: bool) -> Any:
+        if self._library == "albumentations":
+            return pixels.astype(np.uint8 if pixels.dtype == np.uint8 else np.float32, "C")
+        return torch.from_numpy(photo.copy())
+
+    def _like(self, given: Any, made: Any) -> torch.Tensor:
+        if self._library == "albumentations":
+            if isinstance(made, np.ndarray):
+                made = torch.from_numpy(np.atleast_3d(made).transpose(2, 0, 1).copy())
+            return made.reshape(*given.shape[:-2], *made.shape[1:])
+        if not isinstance(made, np.ndarray | torch.Tensor):
+            raise TypeError(f"{name_of(self.transform)} must return frames, not {type(made).__name__}.")
+        return torch.from_numpy(made.copy()) if isinstance(made, np.ndarray) else made
 
 
 def name_of(step: Any) -> str:

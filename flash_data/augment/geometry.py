@@ -74,24 +74,6 @@ class Flip(PlacingOp):
 
 
 @dataclass
-class Rotate(PlacingOp):
-    """Anticlockwise about the centre, by an angle from this range."""
-
-    degrees: tuple[float, float]
-    kind, defers = "rotate", False  # what an earlier crop has cut off must not turn back into view
-
-    def move(self, placement: Placement, seeds: np.ndarray) -> Placement:
-        least, most = self.degrees
-        angles, centres = np.radians(least + uniforms(seeds, 1)[:, 0] * (most - least)), placement.size / 2
-        turn = np.empty((len(seeds), 2, 3))
-        turn[:, 0, 0] = turn[:, 1, 1] = np.cos(angles)
-        turn[:, 1, 0] = np.sin(angles)
-        turn[:, 0, 1] = -turn[:, 1, 0]
-        turn[:, :, 2] = centres - (turn[:, :, :2] * centres[:, None]).sum(2)
-        return replace(placement, turn=turn)
-
-
-@dataclass
 class AreaCrop(PlacingOp):
     """A random share of the area at a random aspect ratio, as in torchvision's RandomResizedCrop."""
 

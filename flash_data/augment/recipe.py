@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from flash_data.augment import libraries, timm_steps, torchvision_steps  # noqa: F401 (they fill the table)
-from flash_data.augment.adapter import name_of
+from flash_data.augment.adapter import Adapter, StackAdapter, name_of
 from flash_data.augment.choice import During, InTurn, at_epoch, steps_of
 from flash_data.augment.erasing import Erasing, erasing_of
 from flash_data.augment.geometry import LARGE_SIDE, TargetOp, size_after
@@ -45,6 +45,8 @@ class Recipe:
         epoch: Decides which `During` steps are active. With None, all are.
         has_boxes: Steps that run as written get the targets too.
         start: What earlier steps have made of the images, if they are floats.
+        can_follow: For stacks of planes that are no photos, such as event frames: whether their column can
+            follow a translated op. From the first that it cannot, steps run as written, conversions too.
 
     Attributes:
         steps: Those of this epoch, as they were given but without their containers.
@@ -68,6 +70,7 @@ class Recipe:
         *,
         has_boxes: bool = False,
         start: ImageState | None = None,
+        can_follow: Callable[[Op], bool] | None = None,
     ) -> None:
         steps = list(_flattened(at_epoch([] if given is None else given, epoch), True))
         self.steps = [step for step, active in steps if active]
@@ -75,7 +78,8 @@ class Recipe:
         self.erasings: dict[int, Erasing] = {}
         self.explained: Explained = []
         self.written: list[str] = []
-        self._has_boxes = has_boxes
+        self._has_boxes, self._can_follow = has_boxes, can_follow
+        start = start if can_follow is None else ImageState(Form.TENSOR)
         pil = libraries.wants_pil([step for step, _ in steps if not isinstance(step, Op)])
         self._knows_form = pil is not None or start is not None
         self.start = start or ImageState(Form.PIL if pil else Form.TENSOR)
@@ -101,6 +105,11 @@ class Recipe:
     def _add(self, step: Any, number: int) -> None:
         try:
             check_version(step)
+            if self._can_follow is not None and not isinstance(step, Op):
+                op = translate(step, Form.TENSOR)
+                if self.written or not self._can_follow(op):
+                    raise Untranslatable
+                return self._add_op(op, [name_of(step)], number)
             if (state := converted(step, self.final)) is not None:
                 if self.float_scale is None and state.scale in (UNIT, LEVELS):
                     self.float_scale = state.scale
@@ -146,9 +155,9 @@ class Recipe:
         for part in steps:
             joins_others = libraries.library_of(part) != "albumentations"  # which is called in its own way
             if self._open is None or not joins_others:
-                self._open = AsWritten(
-                    self._has_boxes, self.hosted.form == Form.PIL if self._knows_form else None
-                )
+                pil = self.hosted.form == Form.PIL if self._knows_form else None
+                adapter = Adapter if self._can_follow is None else StackAdapter
+                self._open = AsWritten(self._has_boxes, pil, adapter)
                 self.ops.append(Branch(self._open, number, []))
                 self._names.append(name_of(part))
             self._open.add(part)

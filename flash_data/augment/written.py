@@ -48,8 +48,8 @@ class AsWritten(Op):
             gets a PIL image where the source gave one.
     """
 
-    def __init__(self, has_boxes: bool, pil: bool | None) -> None:
-        self._has_boxes, self._pil = has_boxes, pil
+    def __init__(self, has_boxes: bool, pil: bool | None, adapter: type[Adapter]) -> None:
+        self._has_boxes, self._pil, self._adapter = has_boxes, pil, adapter
         self._steps: list[Any] = []
 
     def add(self, step: Any) -> None:
@@ -74,7 +74,7 @@ class AsWritten(Op):
         }
         for step in self._steps if maps else ():
             Adapter(step, **known)  # refuses one that would leave the maps behind
-        adapters = [Adapter(self._transform, pil=pil, **known) for pil in (False, True)]
+        adapters = [self._adapter(self._transform, pil=pil, **known) for pil in (False, True)]
         names = [*photos, *maps, *(name for name in objects.BOX_ROLES if name in columns)]
         rngs, samples = generators(hashed(_TRANSFORMS, seeds)), []
         for row in each_seeded(range(len(batch)), hashed(_GLOBAL, seeds)):

@@ -1,4 +1,4 @@
-"""Learner: a Task that learns from its data, as normalising does."""
+"""Tasks that need more of their source than its Info: to learn from its data, or to wrap its reader."""
 
 from __future__ import annotations
 
@@ -14,6 +14,12 @@ if TYPE_CHECKING:
 
 Learned = dict[str, Any]  # plain values, as a checkpoint holds them
 LEARNED_KEY = "flash_data_learned"
+
+
+class ReaderAdapter:
+    def adapt_reader(self, reader: Reader) -> Reader:
+        """What a loader reads in place of the source's reader, with the same samples in the same order."""
+        raise NotImplementedError
 
 
 class Learner:

@@ -8,6 +8,7 @@ from typing import Any, Self
 
 import numpy as np
 
+from flash_data.codecs.edits import CODE, MATRIX, Edit
 from flash_data.core.columns import Picture, Ragged, offsets_of
 from flash_data.core.placement import Placement
 from flash_data.errors import DataError
@@ -49,6 +50,10 @@ class Events(Ragged, Picture):
 
     def sizes(self) -> np.ndarray:
         return np.full((len(self), 2), (self.sensor or _ANY_SENSOR)[:2])
+
+    def holding(self, values: list[Any]) -> Events:
+        made = Events.of(values)
+        return replace(self, values=made.values, offsets=made.offsets, surveyed=None)
 
     def moved(self, placement: Placement) -> Self:
         """Only by whole pixels and mirrors. Events that leave the view are dropped."""
@@ -163,6 +168,9 @@ class Frames(Picture):
             row[: len(array)] = array
         return cls(frames, lengths)
 
+    def holding(self, values: list[Any]) -> Frames:
+        return replace(Frames.of(values), flat=self.flat)
+
     def from_sensor(self, sensor: Sensor | None) -> Frames:
         """The same frames, known to be made of this sensor's events."""
         return replace(self, flat=sensor is not None and sensor[:2] == (self.values.shape[-1], 1))
@@ -181,7 +189,15 @@ class Frames(Picture):
         return np.full((len(self), 2), self.values.shape[:-3:-1])
 
     def moved(self, placement: Placement) -> Self:
-        """By nearest neighbour, which keeps counts whole."""
+        """By nearest neighbour, which keeps counts whole. Of edits, it knows warps alone."""
+        frames, whole = self._sampled(placement), Placement.whole(placement.size)
+        for edits in () if placement.edits is None else placement.edits.transpose(1, 0, 2):
+            is_warp = edits[:, CODE, None, None] == Edit.WARP
+            turn = np.where(is_warp, edits[:, MATRIX].reshape(-1, 2, 3), np.eye(2, 3))
+            frames = frames._sampled(replace(whole, turn=turn))
+        return frames
+
+    def _sampled(self, placement: Placement) -> Self:
         frames = self.values[..., None, :] if self.flat else self.values
         columns, rows = placement.canvases()[0].tolist()
         height, width = frames.shape[-2:]

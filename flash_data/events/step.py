@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from flash_data.core.batch import Batch
-from flash_data.core.op import Op, run_ops
+from flash_data.core.plan import NO_SEEDS, Op, run_ops
 from flash_data.events.columns import Events, Frames
 from flash_data.events.formats.layout import Sensor, as_sensor
 from flash_data.support.randomness import seed_from
@@ -53,7 +53,7 @@ class Step(ShownBySettings, Op):
         return self._alone("events", Events.of([events]), rng)
 
     def _alone(self, name: str, column: Events | Frames, rng: np.random.Generator | None) -> Any:
-        seeds = None
+        seeds = NO_SEEDS
         if self._random:
             seeds = np.random.randint(1 << 64, size=1, dtype=np.uint64) if rng is None else seed_from(rng)
         (result,) = run_ops([self], Batch({name: column}, 1), seeds).settled().columns.values()

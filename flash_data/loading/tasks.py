@@ -13,7 +13,7 @@ import torch
 
 from flash_data.cache import Preparation, cached
 from flash_data.cache.key import Unkeyable, value_digest
-from flash_data.core.learning import Learner
+from flash_data.core.learning import Learner, ReaderAdapter
 from flash_data.core.plan import Setting
 from flash_data.core.reader import CacheSettings, Reader, Traits
 from flash_data.core.task import Task, in_stage, replaced_steps
@@ -81,6 +81,8 @@ def set_up(
     traits, task = reader.traits(), own_task(given, stage)
     _check_source(traits, given, options)
     task.receive_info(reader.info)
+    if isinstance(task, ReaderAdapter):
+        reader = task.adapt_reader(reader)
     if isinstance(task, Learner):
         task.fit(reader)
     setting = Setting(

@@ -137,7 +137,7 @@ def test_users_callables_get_copies_tensors_and_seeded_generators(digits):
     frames = expected[0][0][0]
     assert (frames.shape, frames[:, :, 0].any(), 0 < frames.max() < 1) == ((4, 2, 2, 8, 8), False, True)
     assert equal(epochs(digits, task, num_workers=1, executor="auto"), expected)
-    assert task.make_chain().runs_user_code()
+    assert ("scaled", "python") in task.explain()
 
 
 def test_a_bad_sample_is_named_by_its_recording(tmp_path):
@@ -213,7 +213,7 @@ def test_layouts_and_the_way_back(scene, layout):
     assert (images_of(batch).shape, images_of(batch).dtype) == ((8, 6, 15, 20), torch.float32)
     assert [target["labels"].tolist() for target in targets_of(batch)] == [[n] for n in range(8)]
     assert torch.allclose(to_original(batch)[0]["boxes"], torch.tensor([[12.0, 10, 22, 18]]), atol=1e-4)
-    assert task.make_chain().draw(batch, None).getcolors(1 << 16)
+    assert task.make_plan(fd.protocol.Setting()).draw(batch, None).getcolors(1 << 16)
 
 
 def test_which_boxes_of_a_slice_count(scene, digits):
@@ -233,8 +233,8 @@ def test_which_boxes_of_a_slice_count(scene, digits):
 def test_transforms_that_boxes_cannot_follow_are_refused():
     from torchvision import transforms
 
-    with pytest.raises(ValueError, match="cannot follow"):
-        E.Detection(E.ToImage(), augment_frames=transforms.RandomHorizontalFlip())
+    with pytest.raises(TypeError, match="cannot move boxes"):
+        E.Detection(E.ToImage(), augment_frames=transforms.RandomPerspective())
 
 
 @pytest.mark.parametrize("cache", [None, "memory"])
@@ -258,7 +258,7 @@ def test_predictions_carry_their_keys(digits, cache):
 def test_pictures_show_on_in_red_and_off_in_blue(representation):
     task = E.Classification(representation)
     source = E.Sliced(TonicLike([events_of([1, 2], x=[20, 30], y=20, p=[1, 0])]), E.SliceByTime(99))
-    picture = task.make_chain().draw(first(source, task, device="cpu"), ["a"])
+    picture = task.make_plan(fd.protocol.Setting()).draw(first(source, task, device="cpu"), ["a"])
     assert [picture.getpixel((4 + int(6.4 * (x + 0.5)), 135)) for x in (20, 25, 30)] == [
         (255, 0, 0),
         (255, 255, 255),

@@ -5,7 +5,7 @@ import numpy as np
 import pyarrow as pa
 import pytest
 import torch
-from flash_data.augment.geometry import Crop, Flip, Rotate, Surround
+from flash_data.augment.geometry import Crop, Flip, Surround
 
 import flash_data as fd
 from flash_data.augment.pictures import Pictures
@@ -97,7 +97,7 @@ def test_a_table_stays_in_columns_to_the_end(monkeypatch):
     [
         [Crop((9, 7)), Flip(0, 1), Flip(1, 1)],
         [Crop((9, 7)), Crop((10, 10), padding=(3, 3, 3, 3)), Flip(1, 1)],
-        [Flip(0, 1), Rotate((20, 70)), Crop((8, 8)), Surround((11, 9), centred=True)],
+        [Flip(0, 1), Crop((8, 8)), Surround((11, 9), centred=True)],
     ],
 )
 def test_one_set_of_ops_moves_photos_windows_and_frames_alike(ops):

@@ -9,6 +9,7 @@ from typing import Any
 from torch.utils.data import ConcatDataset
 
 from flash_data.core.batch import Batch
+from flash_data.core.info import Info
 from flash_data.core.reader import IndexedReader, Reader
 from flash_data.events.formats.layout import Sensor, as_sensor
 from flash_data.events.sources.samples import with_fields
@@ -23,6 +24,11 @@ _DEEPEST = 16
 
 def sensor_facts(sensor: Sensor | None) -> dict[str, object]:
     return {} if sensor is None else {SENSORS: frozenset([sensor])}
+
+
+def sensors_in(info: Info) -> frozenset[Sensor]:
+    stated = (each.facts.get(SENSORS) for each in info.each())
+    return frozenset().union(*(sensors for sensors in stated if isinstance(sensors, frozenset)))
 
 
 def sensors_of(reader: Reader) -> frozenset[Sensor]:

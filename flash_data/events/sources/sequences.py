@@ -9,13 +9,12 @@ from typing import Any, Self
 
 import numpy as np
 
-from flash_data.core.chain import Chain
+from flash_data.core.info import Demand, Info
 from flash_data.core.reader import Chunk, Epoch, IndexedReader, Reader, Shard, Traits
 from flash_data.errors import DataError
 from flash_data.events.sources.slice_index import IndexedSlices
 from flash_data.events.sources.sliced import SlicedRecordings, StreamedSlices
 from flash_data.events.step import number, whole
-from flash_data.events.tasks.base import EventChain
 from flash_data.loading.plan.rows import RowSettings
 from flash_data.loading.run.rows import RowReader
 from flash_data.sources.base import BackedSource, Source
@@ -24,6 +23,7 @@ from flash_data.sources.derived.ranges import IndexRanges
 from flash_data.sources.derived.split import IndexedPart
 from flash_data.sources.derived.wrapper import Wrapper
 
+IN_SEQUENCES = "sequences"  # the fact, in an Info, that holds a SequenceDemand
 _CHUNK_RECORDS = 64
 
 
@@ -65,6 +65,13 @@ class Sequences(BackedSource):
         return f"Sequences({self._origin!r}, {self._reader.length})"
 
 
+class SequenceDemand(Demand):
+    """Each sample has a field "seat", by which the Task must lay the batch out in rows."""
+
+    def refusal(self, task: str) -> str:
+        return f"Sequences needs fd.events.Classification or fd.events.Detection as its task, not {task}."
+
+
 class SequenceReader(RowReader):
     """Its records are plain slices, so `map` and a cache work as ever. The loader arranges them in rows."""
 
@@ -74,8 +81,13 @@ class SequenceReader(RowReader):
         super().__init__(inner)
         self.length, self._random_share = length, random_share
 
+    @property
+    def info(self) -> Info:  # type: ignore[override]
+        info = self.inner.info
+        return replace(info, facts={**info.facts, IN_SEQUENCES: SequenceDemand()})
+
     def traits(self) -> Traits:
-        return replace(self.inner.traits(), rows=True, adapt_chain=_check_chain)
+        return replace(self.inner.traits(), rows=True)
 
     def row_settings(self) -> RowSettings:
         leaves = _leaves(self.inner)
@@ -205,9 +217,3 @@ def _label_history(reader: Reader) -> tuple[np.ndarray, np.ndarray]:
         return labelled[kept], earlier[kept]
     assert isinstance(reader, IndexedSlices)
     return reader.label_history()
-
-
-def _check_chain(chain: Chain[Any]) -> None:
-    if not isinstance(chain, EventChain):
-        raise TypeError("Sequences needs fd.events.Classification or fd.events.Detection as its task.")
-    chain.expect_sequences()

@@ -1,51 +1,48 @@
-"""What the event tasks share: their steps, and the one way a batch goes through them."""
+"""What the event tasks share: their four lists of steps, and the Plan that these become."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import functools
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import torch
+from PIL.Image import Image
 
+from flash_data.augment.adapter import name_of
+from flash_data.augment.libraries import is_stock
 from flash_data.core.batch import Batch
-from flash_data.core.chain import Explained, OpChain
-from flash_data.core.info import Role
-from flash_data.core.op import Op, run_ops
+from flash_data.core.info import Info
+from flash_data.core.learning import ReaderAdapter
+from flash_data.core.plan import Call, Op, Plan, Samples, Setting, run_ops
 from flash_data.core.reader import Reader
-from flash_data.core.task import Task
-from flash_data.errors import DataError
+from flash_data.core.task import Task, is_replaced
 from flash_data.events.columns import Events, Frames
 from flash_data.events.formats.layout import Sensor
 from flash_data.events.formats.recording import NO_LABEL
 from flash_data.events.representations.encodings import NumpyAsType, ToSparseTensor
 from flash_data.events.representations.grids import Representation
 from flash_data.events.sources.samples import take_of, with_fields
-from flash_data.events.sources.sensors import sensors_of, with_sensor_sizes
+from flash_data.events.sources.sensors import sensors_in, sensors_of, with_sensor_sizes
+from flash_data.events.sources.sequences import IN_SEQUENCES
 from flash_data.events.step import Step, first_sensor, sensor_after
 from flash_data.events.tasks.drawing import picture_of
-from flash_data.events.tasks.sequence_layout import Seating
-from flash_data.events.tasks.steps import Steps, UsersStep, numbered, steps_of
+from flash_data.events.tasks.sequence_layout import SequenceLayout, is_sequence_batch
+from flash_data.events.tasks.steps import Numbered, Steps, UsersStep, steps_of, with_recipes, within_memory
 from flash_data.events.transforms.random import FrameStep, RandomTimeReversal
 from flash_data.support.counters import timed
-from flash_data.support.randomness import seed_from
 
-_ROLES: dict[str, Role] = {
-    "events": "events",
-    "frames": "frames",
-    "label": "label",
-    "boxes": "boxes",
-    "labels": "per_box",
-    "box_times": "per_box",
-    "origin": "origin",
-}
+_ROLES = {"frames": "image", "boxes": "boxes", "labels": "per_box", "box_times": "per_box"}
+_EXACT_IN_FLOAT32 = 1 << 24
 _CARRIED = ("start", "recording", "seat")
 
 
-class EventTask(Task):
+class EventTask(Task, ReaderAdapter):
     """Between the steps a sample is a dict of `label`, its other fields, and `events` or, later, `frames`."""
 
+    _has_boxes = False
     _source_sensors: frozenset[Sensor] = frozenset()
 
     def __init__(
@@ -71,236 +68,269 @@ class EventTask(Task):
         ):
             raise ValueError("representation must make frames, as ToFrame(sensor_size, n_time_bins=3) does.")
 
-    def prepare(self, sample: Any) -> dict[str, Any]:
-        """Runs `transform`, and unless `augment_events` is still to come, the representation."""
-        chain = self.make_chain()
-        return chain.row(run_ops(chain.early_ops(), chain.gather([sample], False), None))
+    def receive_info(self, info: Info) -> None:
+        self._source_sensors |= sensors_in(info)
 
-    def augment(self, sample: Any, rng: np.random.Generator) -> dict[str, Any]:
-        """Runs the remaining steps: `augment_events`, the representation and `augment_frames`."""
-        chain = self.make_chain()
-        batch = run_ops(chain.remaining_ops("frames" in sample), chain.gather([sample], True), seed_from(rng))
-        return {name: value for name, value in sample.items() if name != "events"} | chain.row(batch)
+    def adapt_reader(self, reader: Reader) -> Reader:
+        self._source_sensors = sensors_of(reader)
+        return with_sensor_sizes(reader)
 
-    def finish(self, sample: Any) -> dict[str, Any]:
-        """Makes the frames, if no step has."""
-        chain = self.make_chain()
-        return (
-            sample
-            if "frames" in sample
-            else chain.row(run_ops(self._representation, chain.gather([sample], True), None))
+    def make_plan(self, setting: Setting) -> Plan:
+        in_sequences = IN_SEQUENCES in setting.info.facts
+        if in_sequences:
+            self._check_sequences()
+        # The representation's first step gets events, so it is the user's own, whichever library made it.
+        first, *others = self._representation
+        representation = [first, *with_recipes(others, setting.epoch, self._has_boxes, may_draw=False)]
+        augment_frames = with_recipes(self._augment_frames, setting.epoch, self._has_boxes, may_draw=True)
+        steps = [*self._transform, *self._augment_events, *representation, *augment_frames]
+        numbered: list[Op] = [Numbered(step, number) for number, step in enumerate(steps)]
+
+        frames_begin = len(self._transform) + len(self._augment_events)
+        frames_end = frames_begin + len(representation)
+        make_frames = functools.partial(_with_frames, numbered[frames_begin:frames_end])
+        if self.training and self._augment_events:
+            kept = self._transform
+            cached, ops = numbered[: len(kept)], numbered[len(kept) :]
+        else:
+            kept = self._transform + self._representation
+            cached = numbered[: len(self._transform)] + numbered[frames_begin:frames_end]
+            ops = numbered[frames_end:] if self.training else []
+            if is_replaced(self, "prepare"):  # which may leave the events as they are
+                ops.insert(0, Call(make_frames))
+
+        given = [step.function if isinstance(step, UsersStep) else step for step in kept]
+        plan = Plan(
+            gather=functools.partial(self._gather, prepared=False),
+            cached=cached,
+            ops=ops,
+            layout=functools.partial(self._layout, in_sequences),
+            device=[Call(self._on_device, place="device")],
+            rows=_rows,
+            regather=functools.partial(self._gather, prepared=True),
+            cache_key=(self._has_boxes, given, tuple(self._sensor() or ()), self.stage == "predict"),
+            catch_up=functools.partial(self._catch_up, make_frames),
+            adapt=_not_for_pictures,
+            with_keys=_with_keys,
+            size_of=_duration,
+            draw=self._draw,
+            needs_device=isinstance(self._representation[-1], ToSparseTensor),
+            meets=[IN_SEQUENCES],
+            reading=(),
+        )
+        return self._sensor_by_sensor(plan) if len(self._source_sensors) > 1 else plan
+
+    # What a subclass defines.
+
+    def _targets(self, samples: Sequence[Mapping[str, Any]], prepared: bool) -> dict[str, Any]:
+        """The columns beside the label, from the samples' other fields."""
+        return {}
+
+    def _arranged(self, batch: Batch) -> Any:
+        raise NotImplementedError
+
+    def _in_sequences(self, batch: Batch, rows: SequenceLayout) -> dict[str, Any]:
+        """The frames, what is to be learnt of them, and "is_labelled", from a Batch without padding."""
+        raise NotImplementedError
+
+    def _map_frames(self, batch: Any, convert: Callable[[torch.Tensor], torch.Tensor]) -> Any:
+        """What `_arranged` has made, with its frames converted."""
+        raise NotImplementedError
+
+    def _draw(self, batch: Any, classes: Sequence[str] | None) -> Image | None:
+        raise NotImplementedError
+
+    def _check_sequences(self) -> None:
+        if any(isinstance(step, RandomTimeReversal) for step in self._augment_events):
+            raise ValueError(
+                "RandomTimeReversal turns each slice round, but not their order. Leave it out of Sequences."
+            )
+
+    # From samples to columns.
+
+    def _stated_sensor(self) -> Sensor | None:
+        return first_sensor(self._transform + self._augment_events + self._representation)
+
+    def _sensor(self, sample: object = None) -> Sensor | None:
+        """The source's, or in a Mix of several the sample's own. A step that states a smaller one wins."""
+        known, stated = self._source_sensors, self._stated_sensor()
+        sensor = next(iter(known)) if len(known) == 1 else None
+        if len(known) > 1 and isinstance(sample, Mapping) and "sensor_size" in sample:
+            sensor = Sensor(*map(int, sample["sensor_size"]))
+        if sensor is None or (stated and (stated.width < sensor.width or stated.height < sensor.height)):
+            return stated
+        return sensor
+
+    @within_memory()
+    def _gather(self, samples: Samples, prepared: bool) -> Batch:
+        given = samples.columns if isinstance(samples, Batch) else {}
+        is_mixed = len(self._source_sensors) > 1
+        sensor = self._sensor(samples[0] if is_mixed else None)
+        if prepared:
+            sensor = sensor_after(self._transform, sensor)
+        columns, fields = _events_or_frames(samples, sensor, prepared)
+        for name in (*_CARRIED, "sensor_size") if is_mixed else _CARRIED:
+            if name in given:
+                columns[name] = given[name]
+            elif not given and all(name in own for own in fields):
+                columns[name] = [own[name] for own in fields]
+        if (seats := columns.get("seat")) is not None and "events" in columns:
+            columns["events"].salts = np.array([seat.salt for seat in seats], np.uint64)
+            columns["events"].room = seats[0].rows * seats[0].length if len(samples) > 1 else 0
+        if self.stage == "predict":
+            columns["key"] = [own.get("key") for own in fields]
+        return Batch(columns | self._targets(fields, prepared), len(samples), roles=_ROLES)
+
+    def _catch_up(self, make_frames: Callable[[Batch, np.ndarray], Batch], sample: Any) -> Any:
+        """A subclass's own `augment` may have left the events as they are."""
+        if "frames" in sample:
+            return sample
+        return _rows(make_frames(self._gather([sample], prepared=True), np.zeros(1, np.uint64)))[0]
+
+    def _sensor_by_sensor(self, plan: Plan) -> Plan:
+        """A column of events has one sensor, so each camera's samples go through the steps on their own."""
+
+        def held(samples: Samples) -> Batch:
+            return Batch({"samples": samples}, len(samples))
+
+        def by_sensor(ops: Sequence[Op], prepared: bool) -> Op:
+            def apply(batch: Batch, seeds: np.ndarray) -> Batch:
+                samples = list(batch.columns["samples"])
+                sensors = list(map(self._sensor, samples))
+                for sensor in dict.fromkeys(sensors):
+                    places = [place for place, own in enumerate(sensors) if own == sensor]
+                    part = self._gather([samples[place] for place in places], prepared)
+                    part = run_ops(ops, part, seeds[places] if len(seeds) else seeds)
+                    for place, row in zip(places, _rows(part.settled()), strict=True):
+                        samples[place] = row
+                return batch.changed(samples=samples)
+
+            names = [entry for op in ops for entry in op.explain()]
+            return Call(apply, names, "python" if any(op.place == "python" for op in ops) else "native")
+
+        return replace(
+            plan,
+            gather=held,
+            regather=held,
+            cached=[by_sensor(plan.cached, prepared=False)],
+            ops=[by_sensor(plan.ops, prepared=True)] if plan.ops else [],
+            rows=lambda batch: list(batch.columns["samples"]),
+            layout=lambda batch: plan.layout(plan.regathered(batch.columns["samples"])),
         )
 
-    def collate(self, samples: list[Any]) -> Any:
-        chain = self.make_chain()
-        return chain.layout(chain.gather(samples, True))
+    # From columns to the model.
+
+    @within_memory()
+    def _layout(self, in_sequences: bool, batch: Batch) -> Any:
+        with timed("augment"):
+            batch = batch.settled()
+        if "frames" not in batch.columns:
+            raise TypeError("The representation gave events. It must give frames: an array or a tensor.")
+        self._check_conversion(batch.columns["frames"].values)
+        if "seat" in batch.columns:
+            layout = SequenceLayout(batch.columns["seat"])
+            return self._in_sequences(batch, layout) | layout.marks(batch)
+        if in_sequences:
+            raise TypeError(
+                'A step has dropped the field "seat", which places a slice in its sequence. Keep it.'
+            )
+        return self._arranged(batch)
 
     def _keeps_type(self) -> bool:
-        """Whether the user has named the type of something other than counts, such as a point cloud."""
-        *earlier, last = self._representation
-        return isinstance(last, NumpyAsType) and not any(isinstance(step, Representation) for step in earlier)
+        """Whether the user has named the type of something other than our counts, such as a point cloud."""
+        ours = [step for step in self._representation if isinstance(step, Representation)]
+        return bool(ours) and all(isinstance(step, NumpyAsType) for step in ours)
+
+    def _check_conversion(self, frames: np.ndarray) -> None:
+        """Integers that a user's step has made are taken for counts, but may be times."""
+        is_wide = frames.dtype.kind in "iu" and frames.itemsize > 2
+        is_ours = all(isinstance(step, Step) for step in self._representation + self._augment_frames)
+        if is_wide and not is_ours and not self._keeps_type():
+            largest = max(int(frames.max(initial=0)), -int(frames.min(initial=0)))
+            if largest > _EXACT_IN_FLOAT32:
+                raise ValueError(
+                    f"The frames hold {largest}, which would be rounded when they become float32. To keep "
+                    f'them as they are, end the representation with NumpyAsType("{frames.dtype.name}").'
+                )
+
+    def _on_device(self, batch: Any, seeds: np.ndarray) -> Any:
+        if is_sequence_batch(batch):
+            return batch | {"frames": self._for_model(batch["frames"])}
+        return self._map_frames(batch, self._for_model)
 
     def _for_model(self, frames: torch.Tensor) -> torch.Tensor:
         if not frames.is_floating_point() and not self._keeps_type():
             frames = frames.float()
         return frames.to_sparse() if isinstance(self._representation[-1], ToSparseTensor) else frames
 
-    def make_chain(self) -> EventChain[Any]:
-        raise NotImplementedError
+    def _picture_of(self, frames: torch.Tensor) -> np.ndarray:
+        sensor = sensor_after(self._transform, self._sensor())
+        return picture_of(frames, self._representation[-1], sensor)
 
 
-AnyEventTask = TypeVar("AnyEventTask", bound=EventTask)
+def _with_frames(representation: Sequence[Op], batch: Batch, seeds: np.ndarray) -> Batch:
+    return batch if "frames" in batch.columns else run_ops(representation, batch, seeds)
 
 
-class EventChain(OpChain[AnyEventTask]):
-    _expects_seats = False
-
-    def targets(self, samples: Sequence[Mapping[str, Any]], prepared: bool) -> dict[str, Any]:
-        """The columns beside the label, from the samples' other fields."""
-        return {}
-
-    def arranged(self, batch: Batch, frames: Frames, keys: list[Any] | None) -> Any:
-        raise NotImplementedError
-
-    def in_sequences(self, batch: Batch, seating: Seating) -> dict[str, Any]:
-        """The frames, what is to be learnt of them, and "is_labelled", from a Batch without padding."""
-        raise NotImplementedError
-
-    def expect_sequences(self) -> None:
-        self._expects_seats = True
-        if any(isinstance(step, RandomTimeReversal) for step in self.task._augment_events):
-            raise ValueError(
-                "RandomTimeReversal turns each slice round, but not their order. Leave it out of Sequences."
-            )
-
-    def needs_device(self) -> bool:
-        return super().needs_device() or isinstance(self.task._representation[-1], ToSparseTensor)
-
-    def adapt_reader(self, reader: Reader) -> Reader:
-        self.task._source_sensors = sensors_of(reader)
-        return with_sensor_sizes(reader)
-
-    def early_ops(self) -> list[Op]:
-        return numbered(self._early_steps(self.task.training))
-
-    def late_ops(self, training: bool) -> list[Op]:
-        early = len(self._early_steps(training))
-        return numbered(self._all_steps()[early:], early) if training else []
-
-    def remaining_ops(self, has_frames: bool) -> list[Op]:
-        """What a prepared sample still needs. A subclass may have made its frames early, or late."""
-        task, late = self.task, self.late_ops(self.task.training)
-        if has_frames:
-            return late[len(late) - len(task._augment_frames) :] if late else []
-        return late if task.training and task._augment_events else [*task._representation, *late]
-
-    def run(self, samples: Sequence[Any], seeds: np.ndarray, prepared: bool) -> Any:
-        try:
-            if len(self.task._source_sensors) > 1:
-                return self._run_by_sensor(list(samples), seeds, prepared)
-            batch = self._finished(samples, seeds, prepared)
-            with timed("collate"):
-                return self.layout(batch)
-        except MemoryError:
-            fix = "Use fewer or longer time windows, Downsample, or smaller batches."
-            raise DataError("The frames do not fit in memory", fix=fix) from None
-
-    def _finished(self, samples: Sequence[Any], seeds: np.ndarray, prepared: bool) -> Batch:
-        if not prepared:
-            return self._through_ops(samples, seeds, prepared)
-        batch = self.gather(samples, True)
-        with timed("augment"):
-            return run_ops(self.remaining_ops("frames" in batch.columns), batch, seeds).settled()
-
-    def _run_by_sensor(self, samples: list[Any], seeds: np.ndarray, prepared: bool) -> Any:
-        """A column of events has one sensor, so each camera's samples go through the steps on their own."""
-        sensors, done = [self.sensor(sample=sample) for sample in samples], dict[int, Any]()
-        for sensor in dict.fromkeys(sensors):
-            places = [place for place, own in enumerate(sensors) if own == sensor]
-            batch = self._finished([samples[place] for place in places], seeds[places], prepared).settled()
-            done |= {place: self.row(batch, number) for number, place in enumerate(places)}
-        with timed("collate"):
-            return self.layout(self.gather([done[place] for place in range(len(samples))], True))
-
-    def sensor(self, prepared: bool = False, sample: object = None) -> Sensor | None:
-        """The source's, or in a Mix of several the sample's own. A step that states a smaller one wins."""
-        known, stated = self.task._source_sensors, self.stated_sensor()
-        sensor = next(iter(known)) if len(known) == 1 else None
-        if len(known) > 1 and isinstance(sample, Mapping) and "sensor_size" in sample:
-            sensor = Sensor(*map(int, sample["sensor_size"]))
-        if sensor is None or (stated and (stated.width < sensor.width or stated.height < sensor.height)):
-            sensor = stated
-        return sensor_after(self.task._transform, sensor) if prepared else sensor
-
-    def stated_sensor(self) -> Sensor | None:
-        return first_sensor(self._all_steps())
-
-    def gather(self, samples: Sequence[Any], prepared: bool) -> Batch:
-        given = samples.columns if isinstance(samples, Batch) else {}
-        mixed = len(self.task._source_sensors) > 1
-        sensor = self.sensor(prepared, samples[0] if mixed else None)
-        fields: Sequence[Mapping[str, Any]]
-        if isinstance(given.get("events"), Events):
-            columns = {"events": replace(given["events"], sensor=sensor), "label": given["label"]}
-            fields = samples.changed(events=None)  # type: ignore[attr-defined]
-        elif prepared and isinstance(given.get("frames"), np.ndarray) and "label" in given:
-            columns, fields = {"frames": Frames(given["frames"]), "label": given["label"]}, samples
-        elif prepared and "frames" in samples[0]:
-            fields = list(samples)
-            labels = [sample.get("label", NO_LABEL) for sample in fields]
-            columns = {"frames": Frames.of([sample["frames"] for sample in fields]), "label": labels}
+def _events_or_frames(
+    samples: Samples, sensor: Sensor | None, prepared: bool
+) -> tuple[dict[str, Any], Sequence[Mapping[str, Any]]]:
+    """That column with the label's, and the samples' other fields."""
+    given = samples.columns if isinstance(samples, Batch) else {}
+    if isinstance(samples, Batch) and isinstance(given.get("events"), Events):
+        events = replace(given["events"], sensor=sensor)
+        return {"events": events, "label": given["label"]}, samples.changed(events=None)
+    if prepared and "frames" in (given or samples[0]):
+        if isinstance(given.get("frames"), np.ndarray) and "label" in given:
+            frames, labels = Frames(given["frames"]), given["label"]
         else:
-            takes = [take_of(sample) for sample in samples]
-            fields = [take.fields for take in takes]
-            events = Events.of([t.content if prepared else t.events() for t in takes], sensor=sensor)
-            _note_windows(events, fields)
-            columns = {"events": events, "label": [take.label for take in takes]}
-        if "frames" in columns and sensor is not None and sensor.height == 1:
-            columns["frames"] = replace(columns["frames"], flat=True)
-        for name in (*_CARRIED, "sensor_size") if mixed else _CARRIED:
-            if name in given or (not given and all(name in own for own in fields)):
-                columns[name] = given[name] if given else [own[name] for own in fields]
-        if "seat" in columns and "events" in columns:
-            columns["events"].salts = np.array([seat.salt for seat in columns["seat"]], np.uint64)
-            columns["events"].room = columns["seat"][0].rows * columns["seat"][0].length * (len(samples) > 1)
-        if self.task.stage == "predict":
-            columns["key"] = [own.get("key") for own in fields]
-        return Batch(columns | self.targets(fields, prepared), len(samples), roles=_ROLES)
-
-    def row(self, batch: Batch, number: int = 0) -> dict[str, Any]:
-        """One of a batch's samples. It holds only what later steps need, as a cache may store it."""
-        batch = batch.settled()
-        sample, events = batch[number], batch.columns.get("events")
-        if events is not None and events.durations is not None:
-            sample["duration"] = int(events.durations[number])
-        if events is not None and events.starts is not None:
-            sample["window_start"] = int(events.starts[number])
-        if (back := sample.pop("origin", None)) is not None:
-            sample["placement"] = turned_round(back[None])[0]
-        return sample
-
-    def layout(self, batch: Batch) -> Any:
-        with timed("augment"):
-            batch = batch.settled()
-        if "frames" not in batch.columns:
-            raise TypeError("The representation gave events. It must give frames: an array or a tensor.")
-        if "seat" in batch.columns:
-            seating = Seating(batch.columns["seat"])
-            return self.in_sequences(batch, seating) | seating.marks(batch)
-        if self._expects_seats:
-            raise TypeError(
-                'A step has dropped the field "seat", which places a slice in its sequence. Keep it.'
-            )
-        return self.arranged(batch, batch.columns["frames"], batch.columns.get("key"))
-
-    def size_of(self, sample: Any) -> float:
-        if isinstance(sample, Mapping) and "frames" in sample:
-            return len(sample["frames"])
-        times = take_of(sample).events()["t"]
-        return float(times[-1] - times[0]) if len(times) else 0
-
-    def with_keys(self, samples: Sequence[Any], keys: Sequence[str | int | None]) -> Sequence[Any]:
-        if isinstance(samples, Batch) and not {"events", "frames"}.isdisjoint(samples.columns):
-            return samples.changed(key=list(keys))
-        return [
-            sample if key is None else with_fields(sample, key=key)
-            for sample, key in zip(samples, keys, strict=True)
-        ]
-
-    def cache_key(self) -> object:
-        task, sensor = self.task, self.sensor()
-        if "prepare" in self.replaced_steps():
-            return task
-        steps = [s.function if isinstance(s, UsersStep) else s for s in self._early_steps(task.training)]
-        return type(task).__name__, steps, None if sensor is None else tuple(sensor), task.stage == "predict"
-
-    def explain(self) -> Explained:
-        return super().explain() | {
-            "prepare": [s for step in self._early_steps(True) for s in step.explain()]
-        }
-
-    def picture_of(self, frames: torch.Tensor) -> np.ndarray:
-        return picture_of(frames, self.task._representation[-1], self.sensor(prepared=True))
-
-    def _all_steps(self) -> list[Op]:
-        task = self.task
-        return task._transform + task._augment_events + task._representation + task._augment_frames
-
-    def _early_steps(self, training: bool) -> list[Op]:
-        task = self.task
-        return task._transform + ([] if training and task._augment_events else task._representation)
+            samples = list(samples)
+            frames = Frames.of([sample["frames"] for sample in samples])
+            labels = [sample.get("label", NO_LABEL) for sample in samples]
+        frames.flat = sensor is not None and sensor.height == 1
+        return {"frames": frames, "label": labels}, samples
+    parts = [take_of(sample) for sample in samples]
+    fields = [part.fields for part in parts]
+    events = Events.of([part.content if prepared else part.events() for part in parts], sensor=sensor)
+    _note_windows(events, fields)
+    return {"events": events, "label": [part.label for part in parts]}, fields
 
 
 def _note_windows(events: Events, fields: Sequence[Mapping[str, Any]]) -> None:
     """A slice's window begins at its "start", unless its times have been moved since."""
-    if all("duration" in own or ("start" in own and "end" in own) for own in fields):
-        events.durations = np.array(
-            [own.get("duration", own.get("end", 0) - own.get("start", 0)) for own in fields]
+    if not all("duration" in own or ("start" in own and "end" in own) for own in fields):
+        return
+    durations = [own["duration"] if "duration" in own else own["end"] - own["start"] for own in fields]
+    events.durations = np.array(durations)
+    if all("window_start" in own or "start" in own for own in fields):
+        events.starts = np.array([own.get("window_start", own.get("start")) for own in fields], np.int64)
+
+
+def _rows(batch: Batch) -> list[dict[str, Any]]:
+    """The samples hold only what later steps need, as a cache may store them."""
+    events = batch.columns.get("events")
+    if events is not None:
+        batch = batch.changed(duration=events.durations, window_start=events.starts)
+    return list(batch.changed(origin=None, to_original=batch.columns.get("origin")))
+
+
+def _with_keys(samples: Samples, keys: Sequence[str | int | None]) -> Samples:
+    if isinstance(samples, Batch) and not {"events", "frames"}.isdisjoint(samples.columns):
+        return samples.changed(key=list(keys))
+    pairs = zip(samples, keys, strict=True)
+    return [sample if key is None else with_fields(sample, key=key) for sample, key in pairs]
+
+
+def _duration(sample: Any) -> float:
+    if isinstance(sample, Mapping) and "frames" in sample:
+        return len(sample["frames"])
+    times = take_of(sample).events()["t"]
+    return float(times[-1] - times[0]) if len(times) else 0
+
+
+def _not_for_pictures(function: Callable[..., Any], is_augment: bool) -> Callable[..., Any]:
+    if is_stock(function):
+        raise TypeError(
+            f"{name_of(function)} would find no picture here. Pass it as the task's augment_frames."
         )
-        if all("window_start" in own or "start" in own for own in fields):
-            events.starts = np.array([own.get("window_start", own.get("start")) for own in fields], np.int64)
-
-
-def turned_round(mappings: np.ndarray) -> np.ndarray:
-    """The inverses of [B, 4] scales and offsets. A prepared sample's "placement" is its Origin's."""
-    return np.hstack([1 / mappings[:, :2], -mappings[:, 2:] / mappings[:, :2]])
+    return function

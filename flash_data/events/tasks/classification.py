@@ -2,24 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 import torch
+from PIL.Image import Image
 from torch.utils.data import default_collate
 
 from flash_data.core.batch import Batch
 from flash_data.events.columns import Frames
 from flash_data.events.formats.recording import NO_LABEL
 from flash_data.events.representations.grids import ToImage, ToStackedHistogram
-from flash_data.events.tasks.base import EventChain, EventTask
-from flash_data.events.tasks.sequence_layout import Seating, is_sequence_batch
+from flash_data.events.tasks.base import EventTask
+from flash_data.events.tasks.sequence_layout import SequenceLayout, is_sequence_batch
 from flash_data.events.tasks.steps import Steps
 from flash_data.preview.drawing import MOST_TILES, class_name, draw_grid, draw_tile
-
-if TYPE_CHECKING:
-    from PIL.Image import Image
 
 
 class Classification(EventTask):
@@ -34,7 +32,7 @@ class Classification(EventTask):
         representation: Makes frames from events, such as `ToFrame`.
         transform: Deterministic transforms of events, at every stage.
         augment_events: Random transforms of events, in training.
-        augment_frames: Random transforms of one sample's frames, in training. They get tensors.
+        augment_frames: Random transforms of frames in training: ours, a recipe, or functions of a tensor.
         lengths: Also give each sample's number of frames before padding.
         batch_first: False gives frames [T, B, ...], as spiking networks often take them.
     """
@@ -58,54 +56,47 @@ class Classification(EventTask):
                 f"{type(last).__name__} has no time axis, which lengths and batch_first are about."
             )
 
-    def on_device(self, batch: Any) -> Any:
-        """Counts become float32."""
-        if is_sequence_batch(batch):
-            return batch | {"frames": self._for_model(batch["frames"])}
-        return self._for_model(batch[0]), *batch[1:]
+    def _map_frames(self, batch: Any, convert: Callable[[torch.Tensor], torch.Tensor]) -> Any:
+        return convert(batch[0]), *batch[1:]
 
-    def make_chain(self) -> _LabelChain:
-        return _LabelChain(self)
-
-
-class _LabelChain(EventChain[Classification]):
-    def arranged(self, batch: Batch, frames: Frames, keys: list[Any] | None) -> tuple[Any, ...]:
+    def _arranged(self, batch: Batch) -> tuple[Any, ...]:
+        frames, keys = batch.columns["frames"], batch.columns.get("key")
         values = torch.from_numpy(frames.values)
         parts = [
-            values if self.task.batch_first else values.transpose(0, 1).contiguous(),
+            values if self.batch_first else values.transpose(0, 1).contiguous(),
             _labels(batch.columns["label"]),
         ]
-        if self.task.lengths:
+        if self.lengths:
             parts.append(torch.from_numpy(_lengths(frames)))
         return tuple(parts) if keys is None else (*parts, keys)
 
-    def expect_sequences(self) -> None:
-        super().expect_sequences()
-        if not self.task.batch_first:
+    def _check_sequences(self) -> None:
+        super()._check_sequences()
+        if not self.batch_first:
             raise ValueError("The frames of Sequences are always [B, L, ...]. Leave batch_first=False out.")
 
-    def in_sequences(self, batch: Batch, seating: Seating) -> dict[str, Any]:
+    def _in_sequences(self, batch: Batch, rows: SequenceLayout) -> dict[str, Any]:
         frames, labels = batch.columns["frames"], _labels(batch.columns["label"])
         if not isinstance(labels, torch.Tensor):
             raise TypeError(f"The labels of a sequence must be numbers or arrays, not {labels!r:.60}.")
         values = labels.numpy() if labels.is_signed() else labels.long().numpy()
         fields = {
-            "frames": seating.padded(batch).columns["frames"].values,
-            "labels": seating.spread(values, NO_LABEL),
-            "is_labelled": seating.spread((values != NO_LABEL).reshape(len(values), -1).any(1), False),
+            "frames": rows.padded(batch).columns["frames"].values,
+            "labels": rows.spread(values, NO_LABEL),
+            "is_labelled": rows.spread((values != NO_LABEL).reshape(len(values), -1).any(1), False),
         }
-        if self.task.lengths:
-            fields["lengths"] = seating.spread(_lengths(frames), 0)
-        return {name: seating.in_rows(torch.from_numpy(value)) for name, value in fields.items()}
+        if self.lengths:
+            fields["lengths"] = rows.spread(_lengths(frames), 0)
+        return {name: rows.in_rows(torch.from_numpy(value)) for name, value in fields.items()}
 
-    def draw(self, batch: Any, classes: Sequence[str] | None) -> Image | None:
+    def _draw(self, batch: Any, classes: Sequence[str] | None) -> Image | None:
         if is_sequence_batch(batch):
             batch = batch["frames"].to_dense().flatten(0, 1), batch["labels"].flatten(0, 1)
-        frames = batch[0].to_dense().transpose(0, int(not self.task.batch_first))
+        frames = batch[0].to_dense().transpose(0, int(not self.batch_first))
         labels = batch[1].tolist() if isinstance(batch[1], torch.Tensor) else [""] * len(frames)
         pairs = zip(frames[:MOST_TILES], labels, strict=False)
         return draw_grid(
-            [draw_tile(self.picture_of(own), caption=class_name(label, classes)) for own, label in pairs]
+            [draw_tile(self._picture_of(own), caption=class_name(label, classes)) for own, label in pairs]
         )
 
 

@@ -4,23 +4,24 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
 import numpy as np
 import torch
+from PIL.Image import Image
 
 from flash_data.core.batch import Batch
 from flash_data.core.columns import Boxes, Origin, Ragged, offsets_of
+from flash_data.core.plan import Plan, Setting
 from flash_data.errors import DataError
-from flash_data.events.columns import Frames
 from flash_data.events.representations.encodings import ToAveragedTimesurface, ToSparseTensor
 from flash_data.events.step import number
-from flash_data.events.tasks.base import EventChain, EventTask, turned_round
-from flash_data.events.tasks.sequence_layout import Seating, is_sequence_batch
+from flash_data.events.tasks.base import EventTask
+from flash_data.events.tasks.sequence_layout import SequenceLayout, is_sequence_batch
 from flash_data.events.tasks.steps import Steps, UsersStep
 from flash_data.preview.drawing import MOST_TILES, draw_grid, draw_tile
 from flash_data.support.optional import comes_from
-from flash_data.vision.layouts import (
+from flash_data.vision.tasks.layouts import (
     Layout,
     arrange,
     check_layout,
@@ -29,10 +30,6 @@ from flash_data.vision.layouts import (
     map_images,
     targets_of,
 )
-from flash_data.vision.transforms import library_of
-
-if TYPE_CHECKING:
-    from PIL.Image import Image
 
 _UNPLACED = (1.0, 1.0, 0.0, 0.0)
 _SLACK = 1e-3  # of a pixel: corners are float32, so a side of exactly 10 may come out a little less
@@ -42,9 +39,9 @@ class Detection(EventTask):
     """Gives images [B, C, H, W] and their boxes, in the layouts of `fd.vision.Detection`.
 
     Time and polarity are joined into the channels. Samples need `boxes` (xyxy pixels) and `labels`, and may
-    have `box_times`, as `Sliced` gives them. Boxes follow our transforms and torchvision's v2 transforms;
-    other callables must leave pixels where they are. Boxes are clipped to the sensor, and one whose centre
-    a step moves out of the picture is dropped.
+    have `box_times`, as `Sliced` gives them. Boxes follow our transforms, torchvision's and
+    Albumentations'; other callables must leave pixels where they are. Boxes are clipped to the sensor, and
+    one whose centre our steps move out of the picture is dropped.
 
     Targets also have `box_times` and `is_labelled`, and those of slices `recording` and `start`. With
     `Sequences` the batch is the dict that is described there.
@@ -53,13 +50,15 @@ class Detection(EventTask):
         representation: Makes frames from events, such as `ToStackedHistogram`.
         transform: Deterministic transforms of events, at every stage.
         augment_events: Random transforms of events, in training.
-        augment_frames: Random transforms of one sample's frames, in training. They get tensors.
+        augment_frames: Random transforms of frames in training: ours, a recipe, or functions of a tensor.
         layout: "torchvision", "padded", "detr" or "yolo".
         boxes: Where a slice was labelled at several times, keep the "latest" boxes or "all" of them.
         min_side: Drop boxes whose width or height, in the pixels of the final frames, is less than this.
         min_diagonal: Drop boxes whose diagonal is less than this.
     """
 
+    _has_boxes = True
+    # For Tasks that an earlier release has pickled.
     min_side: float = 0
     min_diagonal: float = 0
 
@@ -84,55 +83,45 @@ class Detection(EventTask):
             raise ValueError(
                 f"Detection needs dense pictures, which {self._representation[-1]!r} does not give."
             )
-        if number("min_side", min_side, 0) + number("min_diagonal", min_diagonal, 0):
-            self.min_side, self.min_diagonal = min_side, min_diagonal
+        self.min_side = number("min_side", min_side, 0)
+        self.min_diagonal = number("min_diagonal", min_diagonal, 0)
         for step in self._transform + self._augment_events + self._augment_frames:
-            if isinstance(step, UsersStep) and _leaves_boxes_behind(step):
+            if isinstance(step, UsersStep) and _is_tonics_geometry(step.function):
                 raise ValueError(
-                    f"{step.function!r} may move pixels, and boxes cannot follow it. Use the transform of "
-                    "that name in fd.events or torchvision.transforms.v2. If it moves none, wrap it in a "
-                    "function."
+                    f"{step.function!r} moves pixels, and boxes cannot follow it. Use the transform of that "
+                    "name in fd.events."
                 )
+        self.make_plan(Setting())  # refuses a library's step that boxes cannot follow
 
-    def on_device(self, batch: Any) -> Any:
-        """Counts become float32."""
-        if is_sequence_batch(batch):
-            return batch | {"frames": self._for_model(batch["frames"])}
-        return map_images(batch, self._for_model)
+    def make_plan(self, setting: Setting) -> Plan:
+        return replace(super().make_plan(setting), in_precision=_in_precision)
 
-    def make_chain(self) -> _BoxChain:
-        return _BoxChain(self)
+    def _map_frames(self, batch: Any, convert: Callable[[torch.Tensor], torch.Tensor]) -> Any:
+        return map_images(batch, convert)
 
-
-class _BoxChain(EventChain[Detection]):
-    def in_precision(self, batch: Any, convert: Callable[[Any], Any]) -> Any:
-        if is_sequence_batch(batch):
-            return batch | {"frames": convert(batch["frames"])}
-        return in_precision(batch, convert)
-
-    def targets(self, samples: Sequence[Mapping[str, Any]], prepared: bool) -> dict[str, Any]:
+    def _targets(self, samples: Sequence[Mapping[str, Any]], prepared: bool) -> dict[str, Any]:
         samples = list(samples)
-        mixed = "sensor_size" in samples[0]
-        sensors = (
-            [self.sensor(sample=sample) for sample in samples] if mixed else [self.sensor()] * len(samples)
-        )
+        if len(self._source_sensors) > 1:
+            sensors = list(map(self._sensor, samples))
+        else:
+            sensors = [self._sensor()] * len(samples)
         corners, labels, times = zip(*map(self._own_boxes, samples), strict=True)
         offsets = offsets_of(list(map(len, labels)))
         boxes = Boxes(np.concatenate(corners), offsets)
-        if not prepared and (sensor := self.stated_sensor() or sensors[0]) is not None:
+        if not prepared and (sensor := self._stated_sensor() or sensors[0]) is not None:
             boxes = _clipped(boxes, sensor.width, sensor.height)
-        placements = np.array([sample.get("placement", _UNPLACED) for sample in samples], np.float64)
+        mappings = np.array([sample.get("to_original", _UNPLACED) for sample in samples], np.float64)
         sizes = np.array([sensor[:2] for sensor in sensors if sensor]) if all(sensors) else None
         return {
             "boxes": boxes,
             "labels": Ragged(np.concatenate(labels), offsets),
             "box_times": Ragged(np.concatenate(times), offsets),
-            "origin": Origin(turned_round(placements), sizes),
+            "origin": Origin(mappings, sizes),
             "is_labelled": list(map(_is_labelled, samples)),
         }
 
     def _own_boxes(self, sample: Mapping[str, Any]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        if ("boxes" not in sample or "labels" not in sample) and self.task.stage != "predict":
+        if ("boxes" not in sample or "labels" not in sample) and self.stage != "predict":
             raise DataError(
                 "The sample has no boxes and labels",
                 fix="Put NAME_bbox.npy beside each recording, or give samples the fields boxes and labels.",
@@ -148,7 +137,7 @@ class _BoxChain(EventChain[Detection]):
             )
         return corners.reshape(-1, 4), labels, times
 
-    def arranged(self, batch: Batch, frames: Frames, keys: list[Any] | None) -> Any:
+    def _arranged(self, batch: Batch) -> Any:
         batch = self._with_final_boxes(batch)
         per_image: dict[str, Any] = {
             "is_labelled": torch.from_numpy(np.array(batch.columns["is_labelled"], bool))
@@ -156,41 +145,45 @@ class _BoxChain(EventChain[Detection]):
         if "start" in batch.columns and "recording" in batch.columns:
             per_image["start"] = torch.from_numpy(np.array(batch.columns["start"], np.int64))
             per_image["recording"] = list(batch.columns["recording"])
-        return self._in_layout(batch, keys, per_image)
+        return self._in_layout(batch, per_image)
 
-    def in_sequences(self, batch: Batch, seating: Seating) -> dict[str, Any]:
-        labelled = seating.spread(np.array(batch.columns["is_labelled"], bool), False)
-        padded = seating.padded(self._with_final_boxes(batch))
-        arranged = self._in_layout(padded, padded.columns.get("key"), {})
+    def _in_sequences(self, batch: Batch, rows: SequenceLayout) -> dict[str, Any]:
+        labelled = rows.spread(np.array(batch.columns["is_labelled"], bool), False)
+        padded = rows.padded(self._with_final_boxes(batch))
+        arranged = self._in_layout(padded, {})
         targets = _targets_in(arranged)
         if isinstance(targets, list):
-            targets = seating.lists(targets)
-        elif self.task.layout == "padded":
-            targets = {name: seating.in_rows(value) for name, value in targets.items() if name != "key"}
+            targets = rows.lists(targets)
+        elif self.layout == "padded":
+            targets = {name: rows.in_rows(value) for name, value in targets.items() if name != "key"}
         else:
             targets = {name: value for name, value in targets.items() if name != "img"}
         return {
-            "frames": seating.in_rows(images_of(arranged)),
+            "frames": rows.in_rows(images_of(arranged)),
             "targets": targets,
-            "is_labelled": seating.in_rows(torch.from_numpy(labelled)),
+            "is_labelled": rows.in_rows(torch.from_numpy(labelled)),
         }
 
     def _with_final_boxes(self, batch: Batch) -> Batch:
-        task = self.task
-        if task.boxes == "latest":
+        if self.boxes == "latest":
             times, latest = batch.columns["box_times"], np.full(len(batch), np.iinfo(np.int64).min)
             np.maximum.at(latest, times.owners(), times.values)
             batch = batch.keeping_boxes(times.values == latest[times.owners()])
         boxes = _clipped(batch.columns["boxes"], *batch.columns["frames"].sizes()[0].tolist())
         sides = boxes.values[:, 2:] - boxes.values[:, :2]
-        large = (sides.min(1) >= task.min_side - _SLACK) & (np.hypot(*sides.T) >= task.min_diagonal - _SLACK)
+        large = (sides.min(1) >= self.min_side - _SLACK) & (np.hypot(*sides.T) >= self.min_diagonal - _SLACK)
         return batch.changed(boxes=boxes).keeping_boxes(boxes.have_area() & large)
 
-    def _in_layout(self, batch: Batch, keys: list[Any] | None, per_image: dict[str, Any]) -> Any:
-        frames, times, layout = batch.columns["frames"], batch.columns["box_times"], self.task.layout
+    def _in_layout(self, batch: Batch, per_image: dict[str, Any]) -> Any:
+        frames, times, layout = batch.columns["frames"], batch.columns["box_times"], self.layout
         count, (width, height) = len(batch), frames.sizes()[0].tolist()
         images = torch.from_numpy(frames.values.reshape(count, -1, height, width))
-        arranged = arrange(layout, images, batch.changed(size=np.tile((height, width), (count, 1))), keys)
+        batch = batch.changed(
+            size=np.tile((height, width), (count, 1)),
+            iscrowd=replace(times, values=np.zeros_like(times.values)),
+            image_id=np.full(count, -1),
+        )
+        arranged = arrange(layout, images, batch, batch.columns.get("key"))
         targets, box_times = _targets_in(arranged), torch.from_numpy(times.values)
         if isinstance(targets, list):
             columns = per_image | {"box_times": box_times.split_with_sizes(times.counts().tolist())}
@@ -202,12 +195,12 @@ class _BoxChain(EventChain[Detection]):
         targets.update(per_image, box_times=box_times)
         return arranged
 
-    def draw(self, batch: Any, classes: Sequence[str] | None) -> Image | None:
+    def _draw(self, batch: Any, classes: Sequence[str] | None) -> Image | None:
         if is_sequence_batch(batch):
-            batch = _slice_by_slice(batch, self.task.layout)
+            batch = _slice_by_slice(batch, self.layout)
         pairs = zip(images_of(batch)[:MOST_TILES], targets_of(batch), strict=False)
         return draw_grid(
-            [draw_tile(self.picture_of(image), own["boxes"], own["labels"], classes) for image, own in pairs]
+            [draw_tile(self._picture_of(image), own["boxes"], own["labels"], classes) for image, own in pairs]
         )
 
 
@@ -237,9 +230,12 @@ def _slice_by_slice(batch: Mapping[str, Any], layout: str) -> Any:
     return (images, targets) if layout == "torchvision" else {"pixel_values": images, "labels": targets}
 
 
-def _leaves_boxes_behind(step: UsersStep) -> bool:
-    if comes_from(step.function, "tonic.transforms"):
-        return any(
-            word in repr(step.function) for word in ("FlipLR", "FlipUD", "rCrop", "mCrop", "Downsampl")
-        )
-    return library_of(step.function) == "v1"
+def _in_precision(batch: Any, convert: Callable[[Any], Any]) -> Any:
+    if is_sequence_batch(batch):
+        return batch | {"frames": convert(batch["frames"])}
+    return in_precision(batch, convert)
+
+
+def _is_tonics_geometry(function: object) -> bool:
+    moving = ("FlipLR", "FlipUD", "rCrop", "mCrop", "Downsampl")
+    return comes_from(function, "tonic.transforms") and any(word in repr(function) for word in moving)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 import torch
 
-from flash_data.core.op import Op
+from flash_data.core.plan import Op
 from flash_data.events.formats.layout import Sensor
 from flash_data.events.representations.grids import Representation, ToStackedHistogram, ToVoxelGrid
 from flash_data.events.step import sensor_after

@@ -21,7 +21,7 @@ def is_sequence_batch(batch: object) -> bool:
     return isinstance(batch, Mapping) and "is_first" in batch
 
 
-class Seating:
+class SequenceLayout:
     """Which sample has which of the B * L places. Samples come in the order of their places."""
 
     def __init__(self, seats: Sequence[Seat]) -> None:

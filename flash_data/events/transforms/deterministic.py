@@ -9,9 +9,10 @@ from typing import Any, Literal
 
 import numpy as np
 
+from flash_data.augment.geometry import Crop
 from flash_data.core.batch import Batch
-from flash_data.core.op import Op
 from flash_data.core.placement import Placement
+from flash_data.core.plan import Op
 from flash_data.events import kernels
 from flash_data.events.columns import Events
 from flash_data.events.formats.layout import MAX_SIDE, MAX_TIME, Sensor, from_columns
@@ -31,7 +32,6 @@ from flash_data.events.step import (
     sides,
     whole,
 )
-from flash_data.ops.geometric import Crop
 from flash_data.support.optional import built_in
 from flash_data.support.randomness import uniforms
 
@@ -159,7 +159,7 @@ class SensorCrop(SpatialStep):
     _size: tuple[int, int]
 
     def _op(self, one_row: bool) -> Op:
-        return Crop((self._size[0], 1) if one_row else self._size, is_random=self._random)
+        return Crop((self._size[0], 1) if one_row else self._size, self._random, rounds_down=True)
 
     def _sensor_after(self, sensor: Sensor | None) -> Sensor | None:
         return _resized(self._known_sensor(sensor), *self._size)
@@ -405,8 +405,7 @@ class EventDownsampling(Downsample):
     def apply(self, batch: Batch, seeds: np.ndarray) -> Batch:
         batch = super().apply(batch, seeds)
         events: Events = batch.columns["events"]
-        made = Events.of([self._fired(events[sample], events) for sample in range(len(events))])
-        return batch.changed(events=replace(events, values=made.values, offsets=made.offsets, surveyed=None))
+        return batch.changed(events=[self._fired(events[sample], events) for sample in range(len(events))])
 
     def _fired(self, events: np.ndarray, batch: Events) -> np.ndarray:
         assert batch.sensor is not None

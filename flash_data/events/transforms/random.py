@@ -8,9 +8,13 @@ from typing import Any
 
 import numpy as np
 
+from flash_data.augment.draws import flips
+from flash_data.augment.geometry import BLACK, Crop, Flip
+from flash_data.augment.warps import Affine
+from flash_data.codecs.edits import Form, Kernel
 from flash_data.core.batch import Batch
 from flash_data.core.columns import offsets_of
-from flash_data.core.op import Op, run_ops
+from flash_data.core.plan import Op
 from flash_data.events import kernels
 from flash_data.events.columns import Events
 from flash_data.events.formats.layout import EVENT, MAX_SIDE, MAX_TIME, Sensor, join
@@ -32,8 +36,6 @@ from flash_data.events.transforms.deterministic import (
     SensorCrop,
     SpatialStep,
 )
-from flash_data.ops.draws import flips
-from flash_data.ops.geometric import Crop, Flip, Rotate
 from flash_data.support.optional import built_in
 from flash_data.support.randomness import hashed, uniforms
 
@@ -347,23 +349,14 @@ def _place(ranges: np.ndarray, total: Any, ratio: np.ndarray, draws: np.ndarray)
 
 
 class FrameStep(Step):
-    """One of the ops that photos take too."""
+    """It moves frames, by the geometry that photos have too."""
 
-    defers = True
     _takes = "frames"
     _random = True
 
     def __call__(self, frames: Any, rng: np.random.Generator | None = None) -> Any:
         """The result for one array or CPU tensor [..., H, W], of the same kind and type."""
         return super().__call__(frames, rng)
-
-    def _op(self, one_row: bool) -> Op:
-        raise NotImplementedError
-
-    def apply(self, batch: Batch, seeds: np.ndarray) -> Batch:
-        if "events" in batch.columns:
-            self._input(batch)  # refuses them
-        return run_ops([self._op(has_one_row(batch))], batch, seeds)
 
 
 @built_in
@@ -380,10 +373,14 @@ class RandomRotation(FrameStep):
         both = degrees if isinstance(degrees, list | tuple) else (-number("degrees", degrees, 0), degrees)
         self.degrees = interval("degrees", both)
 
-    def _op(self, one_row: bool) -> Op:
-        if one_row:
+    def apply(self, batch: Batch, seeds: np.ndarray) -> Batch:
+        self._input(batch)
+        if has_one_row(batch):
             raise ValueError("RandomRotation cannot turn a sensor of height 1. RandomFrameCrop shifts it.")
-        return Rotate(self.degrees)
+        clockwise = -self.degrees[0], -self.degrees[1]
+        placement, affine = batch.placement(), Affine(Form.TENSOR, Kernel.NEAREST_PIL, BLACK, clockwise)
+        # As a turn, and not an edit, it shares its one pass over the pixels with a crop that follows.
+        return batch.placed(replace(placement, turn=affine.matrices(placement.size, seeds)))
 
 
 @built_in
@@ -395,26 +392,15 @@ class RandomFrameCrop(FrameStep):
         padding: Pixels of zeros added to each side first. A sensor of height 1 gets none above and below.
     """
 
+    defers = True
+
     def __init__(self, size: int | tuple[int, int] | None = None, padding: int = 0) -> None:
         self.size = None if size is None else sides("size", size)
         self.padding = whole("padding", padding, 0)
 
-    def _op(self, one_row: bool) -> Op:
-        if one_row:
-            return _AlongRow(Crop(self.size and (self.size[0], 1), padding=self.padding))
-        return Crop(self.size, padding=self.padding)
-
-
-class _AlongRow(Op):
-    """A crop that leaves y as it is."""
-
-    place, defers = "native", True
-
-    def __init__(self, crop: Crop) -> None:
-        self._crop = crop
-
     def apply(self, batch: Batch, seeds: np.ndarray) -> Batch:
-        before = batch.placement()
-        after, is_x = self._crop.move(before, seeds), np.array([True, False])
-        shift, view = np.where(is_x, after.shift, before.shift), np.where(is_x, after.view, before.view)
-        return batch.placed(replace(after, shift=shift, view=view))
+        self._input(batch)
+        size, above = self.size, self.padding
+        if has_one_row(batch):
+            size, above = size and (size[0], 1), 0
+        return Crop(size, padding=(self.padding, above, self.padding, above)).apply(batch, seeds)
