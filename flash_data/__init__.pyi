@@ -16,14 +16,14 @@ from .errors import DataError as DataError
 from .lightning.datamodule import DataModule as DataModule
 from .lightning.monitor import DataMonitor as DataMonitor
 from .loading.loader import Loader as Loader
+from .sources import register_format as register_format
 from .sources.base import IndexedSource as IndexedSource
 from .sources.base import ShardedSource as ShardedSource
 from .sources.base import Source as Source
 from .sources.convert import Mix as Mix
+from .sources.convert import Sampled as Sampled
 from .sources.convert import as_source as as_source
 from .sources.paths import Probe as Probe
-from .sources.registry import register_format as register_format
-from .sources.sampled import Sampled as Sampled
 from .sources.shards.mds import MDS as MDS
 from .sources.shards.tfrecord import TFRecord as TFRecord
 from .sources.shards.webdataset import WebDataset as WebDataset

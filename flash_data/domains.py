@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from flash_data.sources import registry
+from flash_data.sources import OPENERS
 
 if TYPE_CHECKING:
     from flash_data.sources.base import Source
@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 
 
 def register_domains() -> None:
-    registry.OPENERS.append(_open)
+    OPENERS.append(_open)
 
 
 def _open(probe: Probe) -> Source | None:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from flash_data.sources.registry import OPENERS
+from flash_data.sources import OPENERS
 
 ROOT = Path(__file__).parents[1]
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")])

@@ -175,6 +175,11 @@ class GroupShard(Shard):
     group: str
 
 
+def samples_in(shards: Sequence[Shard]) -> int | None:
+    counts = [shard.samples for shard in shards]
+    return sum(filter(None, counts)) if counts and None not in counts else None
+
+
 def parts_in_file(shard: Shard) -> int:
     return shard.part[2] if isinstance(shard, ShardPart) else 1
 
@@ -410,8 +415,7 @@ class ShardedReader(Reader):
 
     def count(self) -> int | None:
         """The number of records on all ranks together, where known."""
-        counts = [shard.samples for shard in self.shards()]
-        return sum(filter(None, counts)) if counts and None not in counts else None
+        return samples_in(self.shards())
 
     def group_key(self, record: Record) -> str | None:
         """Names the recording or episode that a record is part of, which `split` keeps whole."""

@@ -25,7 +25,7 @@ from flash_data.errors import DataError
 from flash_data.pack.arrow_store import Groups
 from flash_data.pack.fields import RGBImageField, as_json, field_for, has_numpy_type, png
 from flash_data.sources.derived.split import key_in_group
-from flash_data.sources.shards.classes import pax_headers
+from flash_data.sources.shards.counts import pax_headers
 from flash_data.support.files import MARK, head_of
 
 _KEY = re.compile(r"\w[\w-]*(/\w[\w-]*)*")

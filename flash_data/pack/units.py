@@ -26,9 +26,8 @@ from flash_data.pack.arrow_store import Groups
 from flash_data.sources.base import IndexedSource, Source
 from flash_data.sources.derived.mapped import users_objects
 from flash_data.sources.derived.mix import MixReader
-from flash_data.sources.derived.ranges import IndexRanges
 from flash_data.sources.derived.split import group_in_key
-from flash_data.sources.derived.wrapper import ShardedWrapper, Wrapper, leaves, readers_in
+from flash_data.sources.derived.wrapper import IndexRanges, ShardedWrapper, Wrapper, leaves, readers_in
 from flash_data.sources.tables.streamed import StreamedTable
 from flash_data.support.optional import require
 from flash_data.vision.sources.files import annotation_files

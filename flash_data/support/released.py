@@ -76,7 +76,7 @@ _NOW = {
     "foreign": "sources.shards",
     "codecs.tar.index": "sources.shards.counts",
     "sources.records.reader": "sources.shards.records",
-    "sources.records.storage": "sources.shards.storage",
+    "sources.records.storage": "sources.shards.records",
     "sources.shards.parts": "sources.shards.webdataset",
     "sources.table": "sources.tables.table",
     **{f"sources.table_{name}": f"sources.tables.{name}" for name in ("columns", "files", "huggingface")},
@@ -92,7 +92,10 @@ _NOW = {
     "sources.derived.filtered": "sources.derived.mapped",
     "sources.derived.mix:Mix": "sources.convert:Mix",
     "sources.derived.mix_indexed": "sources.derived.mix",
-    "sources.derived.sampled": "sources.sampled",
+    "sources.derived.sampled": "sources.convert",
+    "sources.derived.ranges": "sources.derived.wrapper",
+    "sources.tables.huggingface": "sources.tables.indexed",
+    **{f"sources.streams.{name}": "sources.streams.feed" for name in ("torchdata", "huggingface")},
     "sources.tables.streamed:_Part": "sources.tables.streamed:_TablePart",
 }
 

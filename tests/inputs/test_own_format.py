@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import flash_data as fd
-from flash_data.sources import registry
+from flash_data.sources import OPENERS
 from tests.support.numbers import batches, flat
 from tests.support.servers import FileServer
 
@@ -100,7 +100,7 @@ def test_a_registered_format_opens_by_its_path(tmp_path, request):
     def opener(probe):
         return Lines(probe.files) if probe.files[0].endswith(".lines") else None
 
-    request.addfinalizer(lambda: registry.OPENERS.remove(opener))
+    request.addfinalizer(lambda: OPENERS.remove(opener))
     write(tmp_path)
     assert list(fd.DataModule(str(tmp_path)).source("train")) == list(range(2000))
 

@@ -32,8 +32,7 @@ from flash_data.io.transports import Options
 from flash_data.sources.base import IndexedSource, IndexedSourceReader, Source
 from flash_data.sources.tables import files as table_files
 from flash_data.sources.tables.files import TableFile
-from flash_data.sources.tables.huggingface import HuggingFaceTable
-from flash_data.sources.tables.indexed import FileTable
+from flash_data.sources.tables.indexed import FileTable, HuggingFaceTable
 from flash_data.sources.tables.streamed import StreamedTable
 from flash_data.sources.tables.table import Table
 from flash_data.support.optional import built_in

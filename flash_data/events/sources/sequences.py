@@ -19,9 +19,8 @@ from flash_data.loading.plan.rows import RowSettings
 from flash_data.loading.run.rows import RowReader
 from flash_data.sources.base import BackedSource, Source
 from flash_data.sources.derived.mix import MixReader
-from flash_data.sources.derived.ranges import IndexRanges
 from flash_data.sources.derived.split import IndexedPart
-from flash_data.sources.derived.wrapper import Wrapper
+from flash_data.sources.derived.wrapper import IndexRanges, Wrapper
 
 IN_SEQUENCES = "sequences"  # the fact, in an Info, that holds a SequenceDemand
 _CHUNK_RECORDS = 64

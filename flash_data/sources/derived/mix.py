@@ -29,7 +29,8 @@ _BLOCK_WINDOW = 64
 
 
 class MixReader(Reader):
-    """
+    """Several readers as one.
+
     Args:
         weights: They add up to 1.
         numbers: Each part's place among the sources, and then their count. A Mix among them takes a place for
@@ -76,22 +77,21 @@ class MixReader(Reader):
         if field is None:
             return samples
         number = self.numbers[owner]
-        shift = 0 if mix_in(self.parts[owner]) is None else number
+        shift = 0 if mix_in(self.parts[owner]) is None else number  # an inner Mix has counted from 0
+
+        def place(own: Any, default: Any) -> Any:
+            if own is None:
+                return default
+            return np.asarray(own) + shift if shift else own
+
         if isinstance(samples, Batch):
-            own = samples.columns.get(field)
-            column = (
-                np.full(len(samples), number) if own is None else np.asarray(own) + shift if shift else own
-            )
+            column = place(samples.columns.get(field), np.full(len(samples), number))
             return samples.changed(**{field: column})
-        return [
-            {
-                **sample,
-                field: sample[field] + shift if field in sample else np.int64(number),
-            }
-            if isinstance(sample, dict) and (shift or field not in sample)
-            else sample
-            for sample in samples
-        ]
+        tagged = list(samples)
+        for row, sample in enumerate(tagged):
+            if isinstance(sample, dict):
+                tagged[row] = {**sample, field: place(sample.get(field), np.int64(number))}
+        return tagged
 
     def _located(self, owner: int, location: Location) -> Location:
         file, key = location
@@ -159,12 +159,11 @@ class IndexedMix(MixReader, IndexedReader):
     def load(self, indices: np.ndarray) -> Sequence[Any]:
         if len(indices) and not 0 <= indices.min() <= indices.max() < len(self):
             raise IndexError(f"Some indices are outside a source of {len(self)} samples.")
-        return gathered(
-            self._starts.searchsorted(indices, "right") - 1,
-            lambda owner, rows: self.tagged(
-                owner, self.parts[owner].load(indices[rows] - self._starts[owner])
-            ),
-        )
+
+        def load(owner: int, rows: np.ndarray) -> Sequence[Any]:
+            return self.tagged(owner, self.parts[owner].load(indices[rows] - self._starts[owner]))
+
+        return gathered(self._starts.searchsorted(indices, "right") - 1, load)
 
     def locate(self, ref: Any) -> Location:
         owner = int(self._starts.searchsorted(ref, "right")) - 1
@@ -176,12 +175,10 @@ class IndexedMix(MixReader, IndexedReader):
         each = [source.groups() for source in self.parts]
         if all(groups is None for groups in each) and len(set(self._origins())) == len(each):
             return None
-        return np.concatenate(
-            [
-                start + (np.arange(len(source)) if groups is None else groups)
-                for start, source, groups in zip(self._starts, self.parts, each, strict=False)
-            ]
-        )
+        starts = []
+        for first, source, groups in zip(self._starts, self.parts, each, strict=False):
+            starts.append(first + (np.arange(len(source)) if groups is None else groups))
+        return np.concatenate(starts)
 
     def group_keys(self) -> Sequence[str] | None:
         each = [source.group_keys() for source in self.parts]

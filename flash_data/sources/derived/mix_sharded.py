@@ -27,7 +27,7 @@ from flash_data.core.reader import (
 from flash_data.core.walk import Mark, walk
 from flash_data.errors import DataError, LostShard
 from flash_data.sources.derived.mix import MixReader, epoch_of
-from flash_data.sources.derived.ranges import as_sharded
+from flash_data.sources.derived.wrapper import as_sharded
 from flash_data.support.randomness import permutation
 
 _MOST_STRANDS = 64
@@ -50,7 +50,6 @@ class ShardedMix(MixReader, ShardedReader):
     """
 
     _epoch = Epoch()
-    _strand_count: int | None = None
 
     def _lay_out(self) -> None:
         self._sharded = [as_sharded(source) for source in self.parts]
@@ -58,7 +57,7 @@ class ShardedMix(MixReader, ShardedReader):
         self._split: Any = next(split for split in ("own", "replicated", "shards") if split in splits)
         self._is_union = self._split == "shards" and self.weights is None
         self._union: list[tuple[int, ShardedReader, int, Shard]] | None = None
-        self._strand_count = None
+        self._strand_count: int | None = None
 
     def traits(self) -> Traits:
         return replace(super().traits(), split=self._split)
@@ -68,11 +67,10 @@ class ShardedMix(MixReader, ShardedReader):
             each = list(pool.map(lambda source: source.spread(), self._sharded))
         lanes = [spread.lanes for spread in each]
         # A strand reads every source. Shards of a union may all be of the source that can afford fewest.
-        most = (
-            min(sum(lanes), max(_UNION_LANES, min(lanes)))
-            if self._is_union
-            else min(_MOST_STREAMS // len(each), *lanes)
-        )
+        if self._is_union:
+            most = min(sum(lanes), max(_UNION_LANES, min(lanes)))
+        else:
+            most = min(_MOST_STREAMS // len(each), *lanes)
         cuts = [spread.cut for spread in each]
         return Spread(
             lanes=max(1, most),
@@ -134,9 +132,7 @@ class ShardedMix(MixReader, ShardedReader):
         owner, view, inner_index, _ = self._all_shards()[index]
         with closing_chunks(view.chunks(inner_index, cursor)) as chunks:
             for chunk in chunks:
-                records = [
-                    item if isinstance(item, DataError) else (owner, item, None) for item in chunk.records
-                ]
+                records = [_owned(owner, record, None) for record in chunk.records]
                 yield chunk._replace(records=records)
 
     def _strand_chunks(self, index: int, cursor: Any) -> Iterator[Chunk]:
@@ -173,7 +169,7 @@ class ShardedMix(MixReader, ShardedReader):
                         if reader.is_empty:
                             break
                     record, size = reader.take()
-                    records.append(record if isinstance(record, DataError) else (owner, record, tag))
+                    records.append(_owned(owner, record, tag))
                     sizes.append(size)
                     draws, total = draws + 1, total + size
                     if reader.needs_filling:
@@ -192,11 +188,8 @@ class ShardedMix(MixReader, ShardedReader):
             return list(accumulate(left))
         if (all if self._until == "all" else any)(reader.at_end or reader.round for reader in readers):
             return [0.0]
-        return list(
-            accumulate(
-                0 if each.is_empty else weight for each, weight in zip(readers, self.weights, strict=True)
-            )
-        )
+        pairs = zip(readers, self.weights, strict=True)
+        return list(accumulate(0 if reader.is_empty else weight for reader, weight in pairs))
 
     def _next_digests(self, readers: list[PartReader]) -> str | None:
         """The digests of the streams' next records, so that the loader checks them whatever it samples."""
@@ -213,12 +206,11 @@ class ShardedMix(MixReader, ShardedReader):
         return digests[self._split] or None
 
     def load(self, refs: Any) -> Sequence[Any]:
-        return gathered(
-            np.array([record[0] for record in refs]),
-            lambda owner, rows: self.tagged(
-                owner, self._sharded[owner].load([refs[row][1] for row in rows.tolist()])
-            ),
-        )
+        def load(owner: int, rows: np.ndarray) -> Sequence[Any]:
+            records = [refs[row][1] for row in rows.tolist()]
+            return self.tagged(owner, self._sharded[owner].load(records))
+
+        return gathered(np.array([record[0] for record in refs]), load)
 
     def locate(self, ref: Any) -> Location:
         return self._located(ref[0], self._sharded[ref[0]].locate(ref[1]))
@@ -234,6 +226,10 @@ class ShardedMix(MixReader, ShardedReader):
 
     def digest(self, record: Any) -> str | None:
         return record[2]
+
+
+def _owned(owner: int, record: Any, digest: str | None) -> Any:
+    return record if isinstance(record, DataError) else (owner, record, digest)
 
 
 class PartReader:
@@ -295,11 +291,9 @@ class PartReader:
 
     def fill(self) -> Iterator[Chunk]:
         """Have the next record ready, or reach the end. Yields empty chunks while that takes long."""
-        most, most_bytes = (
-            (_WINDOW_RECORDS, _WINDOW_BYTES)
-            if self._shuffles
-            else (_CHUNK_RECORDS, min(_CHUNK_BYTES, self._epoch.buffer_bytes))
-        )
+        most, most_bytes = _CHUNK_RECORDS, min(_CHUNK_BYTES, self._epoch.buffer_bytes)
+        if self._shuffles:
+            most, most_bytes = _WINDOW_RECORDS, _WINDOW_BYTES
         while self.needs_filling and not self.at_end:
             self._taken -= len(self._block)
             self._block, self._start, total = [], None, 0
@@ -341,18 +335,14 @@ class PartReader:
         order = permutation(epoch.key("shards"), count).tolist() if epoch.shuffle else list(range(count))
         shards, first, step = order[part :: self._parts], 0, 1
         if 0 < count < self._parts:  # several parts share each shard, by taking turns at its records
-            shards, first, step = (
-                [order[part % count]],
-                part // count,
-                len(range(part % count, self._parts, count)),
-            )
+            first, shared = divmod(part, count)
+            shards, step = [order[shared]], len(range(shared, self._parts, count))
         done, cursor, cursor_ordinal, wanted = position
         start = Mark(wanted, cursor, cursor_ordinal)
         for number in range(done, len(shards)):
             for chunk, mark in walk(self._chunks(view, shards[number], start), start):
-                for ordinal, (record, size) in enumerate(
-                    zip(chunk.records, chunk.sizes, strict=True), mark.ordinal
-                ):
+                sized = zip(chunk.records, chunk.sizes, strict=True)
+                for ordinal, (record, size) in enumerate(sized, mark.ordinal):
                     if ordinal >= start.ordinal and ordinal % step == first:
                         yield record, int(size), (number, mark.cursor, mark.cursor_ordinal, ordinal)
                 yield None

@@ -146,9 +146,8 @@ class IndexedPart(IndexedWrapper):
         names, groups = self.inner.group_keys(), self.inner.groups()
         if names is None or groups is None:
             return None
-        return [
-            names[group] for group in groups.searchsorted(self.indices[self._starts(groups)], "right") - 1
-        ]
+        firsts = self.indices[self._starts(groups)]
+        return [names[group] for group in groups.searchsorted(firsts, "right") - 1]
 
     def blocks(self) -> tuple[np.ndarray, int] | None:
         blocks = self.inner.blocks()
@@ -164,12 +163,9 @@ class IndexedPart(IndexedWrapper):
     def order(self, epoch: Epoch) -> Order:
         return IndexedReader.order(self, epoch)
 
-    def _name(self) -> str:
-        some = self.indices[:: math.ceil(len(self) / 1024) or 1]
-        return f"part of {len(self)}, {key_of(*some.tolist()):016x}"
-
     def fingerprint(self) -> str:
-        return f"{self.inner.fingerprint()}, {self._name()}"
+        some = self.indices[:: math.ceil(len(self) / 1024) or 1]
+        return f"{self.inner.fingerprint()}, part of {len(self)}, {key_of(*some.tolist()):016x}"
 
     def cache_key(self) -> object:
         return self.inner.cache_key(), hashlib.sha256(self.indices.tobytes()).hexdigest()
@@ -195,17 +191,13 @@ class ShardedPart(ShardedWrapper):
     def chunks(self, index: int, cursor: Any) -> Iterator[Chunk]:
         done, inner_cursor = cursor or (0, None)
         described = self.inner.shards()[index]
-        if (
-            isinstance(described, GroupShard)
-            and not self._low <= _drawn(self._key, described.group) < self._high
-        ):
+        if isinstance(described, GroupShard) and not self._holds(described.group):
             return
         check, total = self._check, 0
-        inner = (
-            self.inner.chunks(index, inner_cursor)
-            if check is None
-            else check.chunks(self.inner, inner_cursor)
-        )
+        if check is None:
+            inner = self.inner.chunks(index, inner_cursor)
+        else:
+            inner = check.chunks(self.inner, inner_cursor)
         for chunk, mark in walk(inner, Mark(done, inner_cursor, done)):
             numbered = enumerate(chunk.records, mark.ordinal)
             names = [self._name_of(record, described.name, n) for n, record in numbered]
@@ -238,14 +230,11 @@ class ShardedPart(ShardedWrapper):
     def count(self) -> int | None:
         return None
 
-    def _name(self) -> str:
-        return f"part {self._low:.6f} to {self._high:.6f}, {self._key:016x}"
-
     def fingerprint(self) -> str:
-        return f"{self.inner.fingerprint()}, {self._name()}"
+        return f"{self.inner.fingerprint()}, part {self._low:.6f} to {self._high:.6f}, {self._key:016x}"
 
     def cache_key(self) -> object:
-        return self.inner.cache_key(), self._name()
+        return self.inner.cache_key(), self._low, self._high, self._key
 
 
 class ContentCheck:

@@ -1,6 +1,7 @@
-"""Tar shards' numbers of samples: counted, or from our index file, `sizes.json` or DALI's `.idx` files.
+"""What is known of tar shards without a pass: their numbers of samples, and their class names.
 
-Every choice depends on the files alone, so all ranks agree.
+Counts come from a quick look, our index file, `sizes.json` or DALI's `.idx` files. Our writer notes the names
+in a global PAX header, which other readers pass over. Each choice depends on the files alone, so ranks agree.
 """
 
 from __future__ import annotations
@@ -21,8 +22,10 @@ from flash_data.codecs.tar.shard import Settings, ShardReader, count_samples
 from flash_data.codecs.text import parse_json
 from flash_data.errors import DataError
 from flash_data.io import remote
+from flash_data.io.compression import Decompressed
 from flash_data.io.patterns import File
 from flash_data.io.transfer import Interrupted, Unavailable
+from flash_data.io.transports import Options
 from flash_data.io.urls import basename, is_http, is_local, is_pipe, join, parent, redact
 
 QUICK_LOOK_BYTES = 64 << 20
@@ -36,6 +39,10 @@ _MAX_BYTES = 256 << 20
 _HEAD_BYTES = 200
 _TAIL_BYTES = 32 << 10
 _CHECKED_LOCAL = 32
+_MARK = "flash-data classes "
+_RECORD = re.compile(rb"(\d{1,8}) comment=" + _MARK.encode())
+_TYPE_AT = 156
+_LAST_NUMBER = re.compile(r"\d+(?=\D*$)")
 _log = logging.getLogger("flash_data")
 
 
@@ -86,10 +93,10 @@ def index_shards(
         for folder in folders:
             _check_replaceable(output or join(folder, INDEX_NAME), settings)
     entries = _count_all(files, settings, workers, progress)
-    written = [
-        _write_index(folder, {basename(file.url): entries[file.url] for file in inside}, settings, output)
-        for folder, inside in (folders if write else {}).items()
-    ]
+    written = []
+    for folder, inside in folders.items() if write else ():
+        own = {basename(file.url): entries[file.url] for file in inside}
+        written.append(_write_index(output or join(folder, INDEX_NAME), own, settings))
     counts: dict[str, int] = {}
     for number, file in enumerate(files):
         name = redact(file.url)  # without their secrets, two URLs may look the same
@@ -204,8 +211,7 @@ class _Unusable(Exception):
 
 def _stated_counts(folder: str, files: Sequence[File], settings: Settings) -> list[Stated] | None:
     """The counts of shards in one folder, from the first kind of file that fits them all."""
-    readers: list[Callable[..., list[Stated] | None]] = [_from_index, _from_sizes]
-    for read in [*readers, _from_dali] if is_local(folder) else readers:
+    for read in (_from_index, _from_sizes, _from_dali):
         try:
             if counts := read(folder, files, settings):
                 return counts
@@ -225,11 +231,8 @@ def _entry_for(file: File, samples: int, settings: Settings) -> dict[str, Any]:
     return entry
 
 
-def _write_index(
-    folder: str, entries: Mapping[str, Any], settings: Settings, output: str | None = None
-) -> str:
-    """Add to the folder's index, keeping other shards' entries. Returns where it was written."""
-    url = output or join(folder, INDEX_NAME)
+def _write_index(url: str, entries: Mapping[str, Any], settings: Settings) -> str:
+    """Add to an index, keeping other shards' entries. Returns its name."""
     try:
         earlier = _entries(url, settings) or {}
     except _Unusable:
@@ -334,11 +337,13 @@ def _from_sizes(folder: str, files: Sequence[File], settings: Settings) -> list[
 
 
 def _from_dali(folder: str, files: Sequence[File], settings: Settings) -> list[Stated] | None:
+    if not is_local(folder) or settings.dots == "key":
+        return None
     counts = []
     for file in files:
         shard = Path(file.url)
         path = next(filter(_is_text, (shard.with_suffix(".idx"), Path(f"{shard}.idx"))), None)
-        if path is None or settings.dots == "key":
+        if path is None:
             return None
         first = re.match(rb"v1\.[012] (\d{1,18})\s", remote.read_bytes(path, 64))
         if first is None:
@@ -388,3 +393,64 @@ def _tail(path: str) -> bytes:
 
 def _tail_digest(path: str) -> str:
     return hashlib.sha256(_tail(path)).hexdigest()[:16]
+
+
+def pax_headers(classes: Sequence[str | None] | None) -> dict[str, str]:
+    """What `tarfile.open` takes to note these names."""
+    return {} if classes is None else {"comment": _MARK + json.dumps(classes)}
+
+
+def noted_classes(urls: Sequence[str], options: Options) -> list[str] | None:
+    """Those of these shards, if all have them. One shard speaks for all that differ only in their number."""
+    series = defaultdict(list)
+    for url in urls:
+        series[_LAST_NUMBER.sub("", redact(url))].append(url)
+    known = None
+    for shards in series.values():
+        classes = _of_series(shards, options)
+        if classes is None:
+            return None
+        if known is not None and classes != known:
+            raise DataError(
+                f"it was written with other classes than {redact(urls[0])}, so their labels disagree",
+                file=redact(shards[0]),
+                fix="make a source of each set of shards and join them with fd.Mix, or pass classes=",
+            )
+        known = classes
+    return known
+
+
+def _of_series(shards: list[str], options: Options) -> list[str] | None:
+    for url in dict.fromkeys([shards[0], shards[-1]]):
+        if is_pipe(url) or (is_local(url) and not os.path.isfile(url)):
+            continue  # a look would use it up
+        try:
+            return _read_note(url, options)
+        except DataError:
+            continue  # reading its samples will say what is wrong, and may skip them
+    return None
+
+
+def _read_note(url: str, options: Options) -> list[str] | None:
+    head = _head(url, 2 * BLOCK, options)
+    record = _RECORD.match(head, BLOCK)
+    if record is None or head[_TYPE_AT] != ord("g"):
+        return None
+    end = BLOCK + int(record[1])
+    if end > len(head):
+        head = _head(url, end, options)
+    classes = parse_json(head[record.end() : end])
+    return classes if isinstance(classes, list) else None
+
+
+def _head(url: str, size: int, options: Options) -> bytes:
+    """The first bytes of the archive, also if it has been compressed since."""
+    stored = remote.read_bytes(url, size, options=options)
+    if (compression := tar_compression(stored)) is None:
+        return stored
+    head, filled = memoryview(bytearray(size)), 0
+    with remote.open_stream(url, options=options) as file:
+        unpacked = Decompressed(file, compression)
+        while filled < size and (count := unpacked.readinto(head[filled:])):
+            filled += count
+    return bytes(head[:filled])

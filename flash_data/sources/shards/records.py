@@ -4,35 +4,75 @@ from __future__ import annotations
 
 import functools
 import io
-from collections.abc import Callable, Generator, Iterator, Sequence
-from contextlib import closing
+import weakref
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, suppress
 from dataclasses import replace
 from itertools import islice
 from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple, Self, TypeVar
+from typing import Any, BinaryIO, NamedTuple, NoReturn, Protocol, Self, TypeVar
 
-from flash_data.core.reader import Chunk, Epoch, Location, Reader, Shard, ShardedReader, Spread, Traits
+from flash_data.core.reader import (
+    Chunk,
+    Epoch,
+    Location,
+    Reader,
+    Shard,
+    ShardedReader,
+    ShardPart,
+    Spread,
+    Traits,
+    samples_in,
+)
 from flash_data.core.walk import Mark, walk, walk_records
-from flash_data.errors import DataError, Throttled
+from flash_data.errors import DataError, Throttled, Unkeyable
 from flash_data.io import remote
 from flash_data.io.compression import compression_of
-from flash_data.io.shard_cache import cache_for
-from flash_data.io.transfer import Changed, Interrupted, Outage
-from flash_data.io.urls import as_text, basename, is_local, is_pipe, local_path
+from flash_data.io.local import LocalFile
+from flash_data.io.shard_cache import ShardCache, cache_for
+from flash_data.io.streams import Ranges, Unpacked, start_transfer
+from flash_data.io.transfer import Changed, Download, Interrupted, Outage, RandomAccess, ReadAhead
+from flash_data.io.transports import FileInfo, Options
+from flash_data.io.urls import as_text, basename, identity, is_local, is_pipe, local_path, redact
 from flash_data.sources.base import ShardedSource, ShardedSourceReader, checked_classes, checked_length
 from flash_data.sources.derived.wrapper import leaves
-from flash_data.sources.shards.storage import FileLook, RecordStorage
+from flash_data.support.randomness import key_of
 
-Record = tuple[int, int, bytes]  # the file's number, the position in it, and the bytes
-AnyFiles = TypeVar("AnyFiles", bound="RecordFiles")
+
+class _Parts(NamedTuple):
+    """Parts have `usual` bytes, or fewer down to `least` if there would otherwise not be `wanted` in all."""
+
+    usual: int
+    least: int
+    wanted: int
+    lanes: int
+
+
+# A part costs a seek on a disk, but a request on a server; and a remote lane holds a connection.
+_LOCAL = _Parts(usual=2 << 20, least=128 << 10, wanted=384, lanes=256)
+_REMOTE = _Parts(usual=16 << 20, least=1 << 20, wanted=64, lanes=64)
+_MOST_PARTS = 1 << 16
+_PARTS_OF_A_SMALL_SHARD = 8
+_FEWEST_PARTS = 64  # in all, so that even one shard fills the usual lanes
+_SAMPLES_A_PART = 2
+# By a decoder's memory.
+_LANES_BY_COMPRESSION = {None: 64, "gzip": 64, "zlib": 64, "zstd": 32, "xz": 16, "bzip2": 16}
+_LANES_UNPACKED_WHOLE = 4
+_SMALL_RECORD_BYTES = 8 << 10
+_LOCAL_THREADS = 4
+_HEAD_BYTES = 4096
+_GLANCE_BYTES, _GLANCE_INPUT = 8 << 10, 64 << 10
 _LEAST_BUFFER, _MOST_BUFFER = 16 << 10, 1 << 20
-_GLANCE_BYTES = 8 << 10
 _CHUNK_RECORDS = 256
 _PROBED_FILES, _PROBED_RECORDS = 3, 6
 # Two remote parts may both download the record between them, so it must be a small share of each.
 _RECORDS_A_REMOTE_PART = 16
 _LARGE_RECORD_BYTES, _MOST_RECORD_BYTES = 16 << 20, 1 << 30
 _SMALLER = "copy the file again if it is damaged, or write smaller samples"
+Record = tuple[int, int, bytes]  # the file's number, the position in it, and the bytes
+AnyFiles = TypeVar("AnyFiles", bound="RecordFiles")
+Compression = Callable[[int, bytes], str | None]
 
 
 class FilePart(NamedTuple):
@@ -180,8 +220,8 @@ class RecordFiles(ShardedSource):
         return RecordReader(self)
 
 
-class FilesReader(ShardedSourceReader[AnyFiles]):
-    """Cuts the files into parts, and sees each part through faults. A subclass finds the records in one."""
+class RecordReader(ShardedSourceReader[AnyFiles]):
+    """Cuts the files into parts, and sees each part through faults."""
 
     # `read_part` begins with an empty chunk, once its download runs. The loader can then open parts ahead.
     opens_early = False
@@ -191,18 +231,6 @@ class FilesReader(ShardedSourceReader[AnyFiles]):
         super().__init__(source)
         self.epoch = epoch
         self._lost: dict[int, DataError] = {}
-
-    def read_part(self, number: int, part: int, epoch: Epoch, cursor: Any) -> Iterator[Chunk]:
-        """The chunks of one of a file's `parts`."""
-        raise NotImplementedError
-
-    def check_count(self, number: int, cursor: Any, count: int) -> None:
-        """Raises DataError if a whole file should not have `count` records from `cursor` on."""
-        raise NotImplementedError
-
-    def spread_like(self, number: int) -> Spread:
-        """The Spread if all files are like this one."""
-        raise NotImplementedError
 
     @property
     def storage(self) -> RecordStorage:
@@ -284,17 +312,11 @@ class FilesReader(ShardedSourceReader[AnyFiles]):
                 # Some loader of this source is closing. If it is another one, ours asks for more.
                 yield Chunk([], [])
 
-
-class RecordReader(FilesReader[RecordFiles]):
-    """Finds the records with the source's `records`."""
-
     def count(self) -> int | None:
-        counts = [file.samples for file in self.storage.files]
-        if self.source.length is not None or None in counts:
-            return self.source.length
-        return sum(filter(None, counts))
+        return samples_in(self.storage.files) if self.source.length is None else self.source.length
 
     def check_count(self, number: int, cursor: Any, count: int) -> None:
+        """Raises DataError if a whole file should not have `count` records from `cursor` on."""
         stated = self.storage.files[number].samples
         if cursor is None and stated not in (None, count):
             cause = f"the file has {count} samples, but is said to have {stated}"
@@ -303,7 +325,7 @@ class RecordReader(FilesReader[RecordFiles]):
     def load(self, refs: Any) -> Sequence[Any]:
         return super().load(refs) if self.traits().user_code else list(map(self.source.decode, refs))
 
-    def locate(self, ref: Record) -> Location:
+    def locate(self, ref: Any) -> Location:
         return self.storage.names[ref[0]], self.source.key(ref[0], ref[1])
 
     def cache_key(self) -> object:
@@ -311,7 +333,7 @@ class RecordReader(FilesReader[RecordFiles]):
         own = {name: value for name, value in vars(self.source).items() if name not in unkeyed}
         return type(self.source), own, self.storage.versions({})
 
-    def read_part(self, number: int, part: int, epoch: Epoch, cursor: int | None) -> Iterator[Chunk]:
+    def read_part(self, number: int, part: int, epoch: Epoch, cursor: Any) -> Iterator[Chunk]:
         records: list[Record] = []
         sizes: list[int] = []
         room = most = _buffer_bytes(epoch)
@@ -351,6 +373,7 @@ class RecordReader(FilesReader[RecordFiles]):
             yield from source.records(file, part._replace(size=size))
 
     def spread_like(self, number: int) -> Spread:
+        """The Spread if all files are like this one."""
         storage, can_cut = self.storage, self.source.can_cut
         look = storage.look(number, self.source.compression)
         record_bytes = self._record_bytes(number, look, can_cut and look.has_parts)
@@ -379,7 +402,7 @@ def _chunk(records: list[Record], sizes: list[int]) -> Chunk:
 
 def toggle_sizes(reader: Reader) -> None:
     """Have all its files learn or forget their sizes, which are part of its fingerprint where known."""
-    for storage in {leaf.storage for leaf in leaves(reader) if isinstance(leaf, FilesReader)}:
+    for storage in {leaf.storage for leaf in leaves(reader) if isinstance(leaf, RecordReader)}:
         storage.toggle_sizes()
 
 
@@ -388,10 +411,7 @@ def take(file: BinaryIO, size: int) -> bytes:
     if size <= _LARGE_RECORD_BYTES:
         return file.read(size)
     if size > _MOST_RECORD_BYTES:
-        raise DataError(
-            f"a record is said to have {size:,} bytes, and the limit is 1 GiB",
-            fix=_SMALLER,
-        )
+        raise DataError(f"a record is said to have {size:,} bytes, and the limit is 1 GiB", fix=_SMALLER)
     data = io.BytesIO()
     try:
         while piece := file.read(min(_LARGE_RECORD_BYTES, size - data.tell())):
@@ -400,3 +420,223 @@ def take(file: BinaryIO, size: int) -> bytes:
     except MemoryError:
         data.close()
         raise DataError(f"there is no memory for a record of {size:,} bytes", fix=_SMALLER) from None
+
+
+class _Transfer(Protocol):
+    def interrupt(self) -> None: ...
+
+
+Transfer = TypeVar("Transfer", bound=_Transfer)
+_opened: weakref.WeakKeyDictionary[_Transfer, RecordStorage] = weakref.WeakKeyDictionary()
+
+
+class FileLook(NamedTuple):
+    """`info` is the state in which the file must stay. `seeks` says whether its storage serves ranges."""
+
+    info: FileInfo
+    seeks: bool | None
+    compression: str | None
+
+    @property
+    def has_parts(self) -> bool:
+        """Whether reading can begin in the middle."""
+        return bool(self.seeks and self.info.size and not self.compression)
+
+
+class _NoVersion:
+    """In a cache key, makes a cache on disk ask for a name."""
+
+    def __reduce_ex__(self, protocol: object) -> NoReturn:
+        raise Unkeyable("a command's output, or a shard whose server tells no ETag or time")
+
+
+class RecordStorage:
+    """The files, and what looks at them have shown. It lasts from epoch to epoch.
+
+    Args:
+        files: Their names are absolute paths, URLs or commands.
+        states: Those of the local files, by number.
+    """
+
+    def __init__(
+        self, files: Sequence[Shard], states: dict[int, FileInfo], options: Options, cache: ShardCache | None
+    ) -> None:
+        self.files, self.cache = list(files), cache
+        self._states, self._options = states, dict(options or {})
+        self._urls = [file.name for file in files]
+        self.names = list(map(redact, self._urls))
+        self.local = len(states) == len(files)
+        self.sizes = _if_all_known([states.get(number, file).size for number, file in enumerate(files)])
+        self.spread: Spread | None = None
+        self._looks: dict[int, FileLook] = {}
+
+    def shards(self, parts: int) -> list[Shard]:
+        """Each file, or each of its `parts`."""
+        if parts not in self._shards:
+            shards: list[Shard] = []
+            for number, name in enumerate(self.names):
+                size = self.sizes[number] // parts if self.sizes else None
+                if parts == 1:
+                    shards.append(Shard(name, size))
+                else:
+                    shards += (ShardPart(name, size, part=(number, part, parts)) for part in range(parts))
+            self._shards[parts] = shards
+        return self._shards[parts]
+
+    @functools.cached_property
+    def _shards(self) -> dict[int, list[Shard]]:
+        return {}
+
+    def toggle_sizes(self) -> None:
+        """Learn or forget the sizes, which a checkpoint made on other storage may or may not know."""
+        had_sizes, self.sizes = self.sizes is not None, None
+        if not had_sizes and not any(map(is_pipe, self._urls)):
+            with suppress(DataError):
+                self.sizes = _if_all_known([info.size for info in self._present_states({})])
+        self._shards.clear()
+
+    def versions(self, listed: Mapping[int, FileInfo]) -> list[tuple[str, int | None, object]]:
+        """Changes with any of the files, and holds no secret. Those that are `listed` are not asked for."""
+        versions = []
+        for url, info in zip(self._urls, self._present_states(listed), strict=True):
+            version: object = info.version if info.version and info.size is not None else _NoVersion()
+            versions.append((f"{key_of(identity(url)):016x}", info.size, version))
+        return versions
+
+    def _present_states(self, listed: Mapping[int, FileInfo]) -> list[FileInfo]:
+        def state(number: int) -> FileInfo:
+            return listed.get(number) or remote.stat(self._urls[number], options=self._options)
+
+        numbers = range(len(self._urls))
+        if self.local:
+            return list(map(state, numbers))
+        with ThreadPoolExecutor(16) as pool:
+            return list(pool.map(state, numbers))
+
+    @property
+    def threads(self) -> int | None:
+        """How many threads the lanes need; None for one each."""
+        return _LOCAL_THREADS if self.local else None
+
+    def spread_like(self, look: FileLook, record_bytes: int, *, can_cut: bool) -> Spread:
+        """The lanes and the number of parts for each file, if all are like the one that was looked at."""
+        lanes = _LANES_BY_COMPRESSION.get(look.compression, _LANES_UNPACKED_WHOLE)
+        if self.local and look.compression in ("gzip", "zlib"):  # no connection, and little memory for a lane
+            lanes = _LOCAL.lanes
+        if not (can_cut and look.has_parts):
+            return Spread(lanes, self.threads, None, record_bytes)
+        sizing, files = _LOCAL if self.local else _REMOTE, len(self.files)
+        parts = _count_parts(self.mean_size(look), files, record_bytes, sizing)
+        return Spread(
+            lanes=min(sizing.lanes, max(lanes, files, parts * files * 2 // 5)),
+            # With small records the time goes into parsing, and more threads only queue for the GIL.
+            threads=2 if self.local and record_bytes < _SMALL_RECORD_BYTES else self.threads,
+            cut=parts if parts > 1 else None,
+            record_bytes=record_bytes,
+        )
+
+    def mean_size(self, look: FileLook) -> int:
+        """Of all files where their sizes are known, and otherwise of the one that was looked at."""
+        return sum(self.sizes) // len(self.sizes) if self.sizes else look.info.size or 0
+
+    def read_head(self, number: int, size: int, info: FileInfo | None) -> tuple[bytes, FileInfo, bool | None]:
+        """A file's first bytes, its state, which must be `info` if that is given, and whether it seeks."""
+        url = self._urls[number]
+        if is_local(url):
+            with remote.local_errors(url):
+                file = LocalFile(url, 0, info)
+                return file.read(size), file.info, True
+        download = Download(url, self._options, 0, size, info)  # a copy would not tell whether it seeks
+        return download.read_all(), download.info or FileInfo(), download.seeks
+
+    def look(self, number: int, compression: Compression) -> FileLook:
+        known = self._looks.get(number)
+        if known is None or known.seeks is None:
+            state = self._states.get(number) if known is None else known.info
+            head, info, seeks = self.read_head(number, _HEAD_BYTES, state)
+            known = self._looks[number] = FileLook(info, seeks, compression(number, head))
+        return known
+
+    def begin(self, number: int, compression: Compression, epoch: Epoch) -> tuple[FileLook, ReadAhead | None]:
+        """The look at a file that will be read whole. If that takes a request, it is the download's own."""
+        url = self._urls[number]
+        if number in self._looks or is_local(url):
+            return self._looks.get(number) or self.look(number, compression), None
+        stream = self.watched(self._transfer(url, None, epoch)(0))
+        try:
+            head, info = stream.peek(_HEAD_BYTES)
+            look = FileLook(info or FileInfo(), None, compression(number, head))
+        except BaseException:
+            stream.close()
+            raise
+        return self._looks.setdefault(number, look), stream
+
+    def open(
+        self, number: int, look: FileLook, epoch: Epoch, unpacked_size: int | None, begun: ReadAhead | None
+    ) -> Unpacked:
+        url = self._urls[number]
+        open_at: Callable[[int], Any] = functools.partial(LocalFile, url, info=look.info)
+        if not is_local(url):
+            open_at = self._transfer(url, look.info, epoch)
+        kind, size = look.compression, look.info.size
+        return self.watched(Unpacked(url, open_at, kind, size, unpacked_size=unpacked_size, begun=begun))
+
+    def open_ranges(self, number: int, look: FileLook, epoch: Epoch) -> Ranges | None:
+        """For reading some of a file. None if that is local, or can only be had from its start."""
+        url = self._urls[number]
+        if is_local(url) or not look.has_parts:
+            return None
+        return self.watched(Ranges(self._transfer(url, look.info, epoch), look.info.size or 0))
+
+    def glance(self, number: int, look: FileLook, unpacked_size: int | None) -> Unpacked:
+        """For reading a few bytes, with no download running ahead."""
+        url, info = self._urls[number], look.info
+        if is_local(url) or not look.seeks or not info.size:
+            return self.open(number, look, Epoch(buffer_bytes=0), unpacked_size, None)
+
+        def open_at(offset: int) -> RandomAccess:
+            file = RandomAccess(url, self._options, info, self.cache.around if self.cache else None)
+            file.seek(offset)
+            return file
+
+        kind, size = look.compression, info.size
+        return Unpacked(
+            url, open_at, kind, size, unpacked_size=unpacked_size, input_bytes=_GLANCE_INPUT
+        )
+
+    def watched(self, transfer: Transfer) -> Transfer:
+        """Lets `interrupt` end its reads."""
+        _opened[transfer] = self
+        return transfer
+
+    def interrupt(self) -> None:
+        for file in [ref() for ref in _opened.keyrefs()]:
+            if file is not None and _opened.get(file) is self:
+                file.interrupt()
+
+    def _transfer(self, url: str, info: FileInfo | None, epoch: Epoch) -> Callable[..., Any]:
+        return functools.partial(
+            start_transfer,
+            url,
+            self._options,
+            info=info,
+            buffer_bytes=epoch.buffer_bytes,
+            in_steps=reads_in_steps(epoch),
+            cache=self.cache,
+        )
+
+
+def reads_in_steps(epoch: Epoch) -> bool:
+    """Whether so many files are read at once that none may hold a connection between its reads."""
+    return epoch.streams > _REMOTE.lanes
+
+
+def _if_all_known(sizes: list[int | None]) -> list[int] | None:
+    known = [size for size in sizes if size is not None]
+    return known if len(known) == len(sizes) else None
+
+
+def _count_parts(size: int, shards: int, record_bytes: int, sizing: _Parts) -> int:
+    small = min(_PARTS_OF_A_SMALL_SHARD, -(-sizing.wanted // shards))
+    wanted = max(size // sizing.usual, small, -(-_FEWEST_PARTS // shards))
+    return min(wanted, size // max(sizing.least, _SAMPLES_A_PART * record_bytes), _MOST_PARTS // shards)

@@ -28,9 +28,13 @@ from flash_data.io.urls import basename, is_local, is_pipe, redact
 from flash_data.sources.base import checked_classes, checked_length
 from flash_data.sources.paths import Probe
 from flash_data.sources.shards import counts
-from flash_data.sources.shards.classes import noted_classes
-from flash_data.sources.shards.records import FilesReader, RecordFiles
-from flash_data.sources.shards.storage import FileLook, RecordStorage, reads_in_steps
+from flash_data.sources.shards.records import (
+    FileLook,
+    RecordFiles,
+    RecordReader,
+    RecordStorage,
+    reads_in_steps,
+)
 from flash_data.support.locks import Lock
 
 _SHARD_NAME = re.compile(r"\.(tar(\.(gz|bz2|xz|zst|zstd|lz4))?|tgz|tbz2?|txz|tzst)$", re.IGNORECASE)
@@ -104,7 +108,7 @@ class WebDataset(RecordFiles):
 
     @functools.cached_property
     def classes(self) -> Sequence[str] | None:  # type: ignore[override]
-        return noted_classes([file.url for file in self._files], self._settings.options)
+        return counts.noted_classes([file.url for file in self._files], self._settings.options)
 
     def shards(self) -> Sequence[str]:
         """The shards' paths or URLs."""
@@ -118,9 +122,8 @@ class WebDataset(RecordFiles):
             try:
                 sample[field] = self._decoder(field)((data,))[0]
             except DataError as error:
-                raise DataError(
-                    f"field {field!r}: {error.cause}", file=name, sample=key, fix=error.fix
-                ) from None
+                cause = f"field {field!r}: {error.cause}"
+                raise DataError(cause, file=name, sample=key, fix=error.fix) from None
         return sample
 
     def make_reader(self) -> TarReader:
@@ -128,24 +131,28 @@ class WebDataset(RecordFiles):
 
     def _decoder(self, field: str) -> fields.Column:
         if field not in self._decoders:
-            self._decoders[field] = self._new_decoder(field)
+            is_raw = field in self._raw
+            self._decoders[field] = list if is_raw else field_decoder(field, self._exif, self.classes or ())
         return self._decoders[field]
-
-    def _new_decoder(self, field: str) -> fields.Column:
-        extension = field_parts(field)[1]
-        if field in self._raw:
-            return list
-        if extension in fields.IMAGES:
-            image = EncodedImage if self._exif is None else functools.partial(EncodedImage, exif=self._exif)
-            decode: fields.Column = lambda column: list(map(image, column))  # noqa: E731
-        else:
-            labels = {name: label for label, name in enumerate(self.classes or ())}
-            decode = fields.column_decoder(extension, labels)
-        return (lambda column: decode(list(map(fields.gunzip, column)))) if field.endswith(".gz") else decode
 
     @functools.cached_property
     def _counts(self) -> dict[str, counts.Stated] | None:
         return counts.known_counts(self._files, self._settings)
+
+
+def field_decoder(field: str, exif: bool | None = None, classes: Sequence[str] = ()) -> fields.Column:
+    """Decodes one member of many samples."""
+    extension = field_parts(field)[1]
+    image = EncodedImage if exif is None else functools.partial(EncodedImage, exif=exif)
+    others = fields.column_decoder(extension, {name: label for label, name in enumerate(classes)})
+    is_image, is_packed = extension in fields.IMAGES, field.endswith(".gz")
+
+    def decode(column: Sequence[bytes]) -> list[Any]:
+        if is_packed:
+            column = list(map(fields.gunzip, column))
+        return list(map(image, column)) if is_image else others(column)
+
+    return decode
 
 
 class TarShards(RecordStorage):
@@ -192,12 +199,11 @@ class TarShards(RecordStorage):
 
     def can_be_looked_at(self) -> bool:
         """The output of a command or of a named pipe can be read only once."""
-        return not any(map(is_pipe, self._urls)) and all(
-            info.size is not None for info in self._states.values()
-        )
+        has_named_pipe = any(info.size is None for info in self._states.values())
+        return not has_named_pipe and not any(map(is_pipe, self._urls))
 
 
-class TarReader(FilesReader[WebDataset]):
+class TarReader(RecordReader[WebDataset]):
     """Takes whole runs of records from the tar parser, which is quicker than `records` could be."""
 
     opens_early = True

@@ -16,11 +16,18 @@ from torch.utils.data import DataLoader, IterableDataset, IterDataPipe
 from flash_data.core.reader import Chunk, Epoch, Location, Shard, ShardedReader, Traits
 from flash_data.core.records import approximate_size, digest
 from flash_data.io.remote import redact
-from flash_data.sources.base import ShardedSource, ShardedSourceReader, Source
+from flash_data.sources.base import ShardedSource, ShardedSourceReader, Source, checked_length
 from flash_data.sources.streams.dataloader import is_plain, loader_feed
-from flash_data.sources.streams.feed import Feed, StreamPass, drawn, logger
+from flash_data.sources.streams.feed import (
+    DataPipeFeed,
+    Feed,
+    HuggingFaceFeed,
+    NodeFeed,
+    StreamPass,
+    drawn,
+    logger,
+)
 from flash_data.sources.streams.state import Copies, StreamChanged, field_digests, from_plain, to_plain
-from flash_data.sources.streams.torchdata import DataPipeFeed, NodeFeed
 from flash_data.support.optional import built_in, is_instance
 
 _FACTORY_ARGUMENTS = ("rank", "world_size", "epoch", "seed")
@@ -58,14 +65,12 @@ class Stream(ShardedSource):
                 f"Stream needs an iterable of samples or a function that returns one, not {obj!r:.80}. "
                 "Paths, map-style datasets and sources are used as they are."
             )
-        if length is not None and length < 0:
-            raise ValueError(f"length must be a number of samples, not {length}.")
         is_factory = callable(obj) and not _is_iterable(obj)
         self._feed = _Factory(obj, sharded, batched) if is_factory else _feed_for(obj, sharded)
         self._batched = self._feed.batched if batched is None else batched
         self._checked = sharded is not False
         self._history = _History()
-        self.length = length
+        self.length = checked_length(length)
         self.classes = self._feed.classes
 
     def make_reader(self) -> ShardedReader:
@@ -248,10 +253,9 @@ def _is_webdataset(obj: object) -> bool:
 
 
 def _feed_for(obj: Any, sharded: bool | None) -> Feed:
-    """Two of the feeds' modules import their library, which may not be installed."""
     is_loader = isinstance(obj, DataLoader)
     if _is_webdataset(obj.dataset if is_loader and is_plain(obj) else obj):
-        from flash_data.sources.streams.webdataset import WebDatasetFeed
+        from flash_data.sources.streams.webdataset import WebDatasetFeed  # it imports that library
 
         return WebDatasetFeed(obj, sharded)
     if is_loader:
@@ -261,8 +265,6 @@ def _feed_for(obj: Any, sharded: bool | None) -> Feed:
     if _is_node(obj):
         return NodeFeed(obj, sharded)
     if _is_hugging_face(obj):
-        from flash_data.sources.streams.huggingface import HuggingFaceFeed
-
         return HuggingFaceFeed(obj, sharded)
     return Feed(obj, sharded)
 

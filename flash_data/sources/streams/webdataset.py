@@ -17,11 +17,9 @@ import webdataset as wds
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 from webdataset.compat import check_empty
 
-from flash_data.codecs.tar import fields
-from flash_data.codecs.tar.samples import field_parts
-from flash_data.core.image import EncodedImage
 from flash_data.core.reader import Epoch
 from flash_data.errors import DataError
+from flash_data.sources.shards.webdataset import field_decoder
 from flash_data.sources.streams.dataloader import loader_like
 from flash_data.sources.streams.feed import Feed, StreamPass, logger
 from flash_data.support.optional import comes_from
@@ -162,13 +160,8 @@ def _decoded(sample: Any) -> Any:
     decoded = dict(sample)
     for field, data in sample.items():
         if isinstance(data, bytes) and not field.startswith("__"):
-            extension = field_parts(field)[1]
             try:
-                data = fields.gunzip(data) if field.endswith(".gz") else data
-                is_image = extension in fields.IMAGES
-                decoded[field] = (
-                    EncodedImage(data) if is_image else fields.column_decoder(extension, {})([data])[0]
-                )
+                (decoded[field],) = field_decoder(field)([data])
             except DataError as error:
                 raise DataError(f"field {field!r}: {error.cause}", fix=error.fix) from None
     return decoded

@@ -29,9 +29,16 @@ class TableReader(Reader):
     def _describe(self, names: Sequence[str], features: dict[str, Any]) -> None:
         """Note the columns, and which of them holds the class."""
         self.names = list(names)
-        kinds = {name: features[name] for name in names if isinstance(features.get(name), dict)}
-        named = {name: kind.get("names") for name, kind in kinds.items() if kind.get("_type") == "ClassLabel"}
-        sole = list(named) if len(named) == 1 else []
-        self._label = next((name for name in (*names_of("label"), *sole) if name in names), None)
-        roles = {self._label: "label"} if self._label else {}
-        self.info = Info(classes=named.get(self._label or ""), roles=roles)
+        self.info = labels_in(names, features)
+        self._label = next(iter(self.info.roles), None)
+
+
+def labels_in(names: Sequence[str], features: dict[str, Any]) -> Info:
+    """Which of these columns holds the class, and the names that Hugging Face's features give it."""
+    kinds = {name: features[name] for name in names if isinstance(features.get(name), dict)}
+    named = {name: kind.get("names") for name, kind in kinds.items() if kind.get("_type") == "ClassLabel"}
+    sole = list(named) if len(named) == 1 else []
+    for name in (*names_of("label"), *sole):
+        if name in names:
+            return Info(classes=named.get(name), roles={name: "label"})
+    return Info()

@@ -1,11 +1,11 @@
-"""Finds and opens Parquet and Arrow files."""
+"""Finds and opens Parquet and Arrow files, and gives each column one type where they store it in several."""
 
 from __future__ import annotations
 
 import contextlib
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 from urllib.parse import unquote
 
@@ -16,12 +16,14 @@ from flash_data.io import patterns, remote
 from flash_data.io.local import Watch, map_file
 from flash_data.io.transports import FileInfo, Options
 from flash_data.sources.tables import SUFFIXES
+from flash_data.sources.tables.columns import features_of, pa
 from flash_data.support.optional import require
 
-pa: Any = require("pyarrow", "arrow")
 pq: Any = require("pyarrow.parquet", "arrow")
 
 _SPLIT_NAME = re.compile(r"(?:^|/)(train|test|val|valid|validation|dev)(?=[-_./])")
+_NUMBER = re.compile(r"-?\d{1,18}")
+_ONE_SCHEMA = "write all files with one schema, or leave the column out with columns=."
 _LIST_GROWTH = 2  # their items are stored as codes into a dictionary
 
 
@@ -45,22 +47,18 @@ def find_files(urls: Sequence[str], options: Options = None) -> list[TableFile]:
     if len(urls) > 1 or not patterns.is_folder(urls[0], options):
         return [TableFile(url, options) for url in patterns.expand(urls, options=options)]
     folder = remote.local_path(urls[0]) if remote.is_local(urls[0]) else urls[0]
+    shown = remote.redact(folder)
     if remote.exists(remote.join(folder, "dataset_dict.json"), options=options):
-        raise DataError(
-            "this folder holds several splits of a dataset",
-            file=remote.redact(folder),
-            fix="give one of its subfolders, such as train.",
-        )
+        fix = "give one of its subfolders, such as train."
+        raise DataError("this folder holds several splits of a dataset", file=shown, fix=fix)
     found = _saved_dataset(folder, options) or _tables_below(folder, options)
     if not found:
-        raise DataError(
-            "there are no Parquet or Arrow files here", file=remote.redact(folder), fix="check the path."
-        )
+        raise DataError("there are no Parquet or Arrow files here", file=shown, fix="check the path.")
     splits = sorted({match[1] for _, name in found if (match := _SPLIT_NAME.search(name))})
     if len(splits) > 1:
         raise DataError(
             f"this folder holds several splits ({', '.join(splits)}), which would be read as one",
-            file=remote.redact(folder),
+            file=shown,
             fix="pick the files with a pattern, such as train-*.parquet.",
         )
     return _partitioned(found, options)
@@ -81,32 +79,25 @@ def _saved_dataset(folder: str, options: Options) -> list[tuple[str, str]]:
 
 def _tables_below(folder: str, options: Options) -> list[tuple[str, str]]:
     """Spark marks its notes and its unfinished work with an underscore."""
-    root = remote.local_path(folder) if remote.is_local(folder) else folder
     return [
-        (remote.join(root, name), name)
-        for name in patterns.files_below(root, options, leave_out=("_",))
+        (remote.join(folder, name), name)
+        for name in patterns.files_below(folder, options, leave_out=("_",))
         if name.lower().endswith(SUFFIXES) and not name.rpartition("/")[2].startswith("_")
     ]
 
 
 def _partitioned(found: list[tuple[str, str]], options: Options) -> list[TableFile]:
-    each = [
-        {
-            key: unquote(value)
-            for key, is_pair, value in (part.partition("=") for part in name.split("/")[:-1])
-            if is_pair
-        }
-        for _, name in found
-    ]
-    texts = {
-        key for values in each for key, value in values.items() if not re.fullmatch(r"-?\d{1,18}", value)
-    }
-    return [
-        TableFile(
-            url, options, tuple((key, value if key in texts else int(value)) for key, value in values.items())
-        )
-        for (url, _), values in zip(found, each, strict=True)
-    ]
+    """A column of folders' names holds numbers only if all its values are."""
+    each = []
+    for _, name in found:
+        pairs = [part.split("=", 1) for part in name.split("/")[:-1] if "=" in part]
+        each.append({key: unquote(value) for key, value in pairs})
+    texts = {key for values in each for key, value in values.items() if not _NUMBER.fullmatch(value)}
+    files = []
+    for (url, _), values in zip(found, each, strict=True):
+        partition = tuple((key, value if key in texts else int(value)) for key, value in values.items())
+        files.append(TableFile(url, options, partition))
+    return files
 
 
 @contextlib.contextmanager
@@ -141,16 +132,12 @@ def is_parquet(file: TableFile) -> bool:
 
 @contextlib.contextmanager
 def open_parquet(
-    file: TableFile, metadata: Any = None, *, info: FileInfo | None = None, whole_groups: bool = False
+    file: TableFile, footer: Any = None, *, info: FileInfo | None = None, whole: bool = False
 ) -> Iterator[Any]:
-    """`info` is the state of a local file when its `metadata` was read."""
+    """`info` is the state of a local file when its `footer` was read. `whole` fetches by row group."""
     info = (info or remote.stat(file.url)) if remote.is_local(file.url) else None
-    with (
-        reading(file),
-        parquet.open_parquet(
-            file.url, file.options, metadata, info=info, whole_groups=whole_groups
-        ) as opened,
-    ):
+    url, options, _ = file
+    with reading(file), parquet.open_parquet(url, options, footer, info=info, whole_groups=whole) as opened:
         yield opened
 
 
@@ -247,3 +234,79 @@ def completed(table: Any, file: TableFile, names: Sequence[str]) -> Any:
         if key in names and key not in table.schema.names:
             table = table.append_column(key, pa.repeat(value, table.num_rows))
     return table if table.schema.names == list(names) else table.select(names)
+
+
+def common_schema(schemas: Iterable[tuple[str, Any]], names: Sequence[str]) -> Any:
+    """The types that hold these columns of all the files, which are given by name and schema."""
+    common = pa.schema([])
+    for file, schema in schemas:
+        own = pa.schema({field.name: field.type for field in schema if field.name in names}, schema.metadata)
+        common = _widened(common, own, file) if common.names else own
+    return common
+
+
+def conformed(table: Any, schema: Any, file: str) -> Any:
+    """The table in the types of `schema`, with no value changed."""
+    if table.schema == schema:
+        return table
+    types = dict(zip(schema.names, schema.types, strict=True))
+    for number, field in enumerate(table.schema):
+        if field.type == (wanted := types.get(field.name, field.type)):
+            continue
+        table.column(number).validate(full=True)  # a cast trusts the offsets
+        wider = _wider_type(wanted, field.type, field.name, file)
+        if _has_null_type(wanted) and not pa.types.is_floating(wider):
+            wanted = wider  # the other files' nulls are None, as they are in this type
+        try:
+            column = table.column(number).cast(wanted)
+            # Even a safe cast rounds floats, and drops a struct's other fields.
+            if wider != wanted and not column.cast(wider).equals(table.column(number).cast(wider)):
+                raise pa.ArrowInvalid("a value has changed")
+        except pa.ArrowException as error:
+            raise DataError(
+                f"its column {field.name!r} is {field.type}, which does not fit the table's {wanted}",
+                file=file,
+                fix=f"list this file first, or {_ONE_SCHEMA}",
+            ) from error
+        table = table.set_column(number, field.name, column)
+    return table
+
+
+def check_classes(table: Any, own: Any, file: str) -> None:
+    """Takes two schemas. Hugging Face stores a class as its place in each file's list of names."""
+    if table.metadata == own.metadata:
+        return
+    expected, found = features_of(table), features_of(own)
+    for name in table.names:
+        features = expected.get(name), found.get(name)
+        lists = [feature.get("names") for feature in features if isinstance(feature, dict)]
+        if len(lists) == 2 and all(lists) and lists[0] != lists[1]:
+            raise DataError(
+                f"its column {name!r} has other class names than the first file's", file=file, fix=_ONE_SCHEMA
+            )
+
+
+def _widened(common: Any, own: Any, file: str) -> Any:
+    check_classes(common, own, file)
+    if own == common:
+        return common
+    types = dict(zip(common.names, common.types, strict=True))
+    for field in own:
+        types[field.name] = _wider_type(types.get(field.name, field.type), field.type, field.name, file)
+    return pa.schema(types, common.metadata)
+
+
+def _wider_type(first: Any, second: Any, name: str, file: str) -> Any:
+    if first == second:
+        return first
+    kinds = [kind.value_type if pa.types.is_dictionary(kind) else kind for kind in (first, second)]
+    try:
+        schemas = [pa.schema({name: kind}) for kind in kinds]
+        return pa.unify_schemas(schemas, promote_options="permissive").types[0]
+    except pa.ArrowException as error:
+        cause = f"its columns' types differ from the other files': {name!r} is {second}, not {first}"
+        raise DataError(cause, file=file, fix=_ONE_SCHEMA) from error
+
+
+def _has_null_type(kind: Any) -> bool:
+    return pa.types.is_null(kind) or any(_has_null_type(kind.field(n).type) for n in range(kind.num_fields))

@@ -25,8 +25,7 @@ from flash_data.io.transfer import Outage
 from flash_data.io.transports import FileInfo
 from flash_data.sources.tables import TableReader, files
 from flash_data.sources.tables.columns import ArrowColumns, features_of, pa
-from flash_data.sources.tables.files import TableFile
-from flash_data.sources.tables.schemas import check_classes, common_schema, conformed
+from flash_data.sources.tables.files import TableFile, check_classes, common_schema, conformed
 
 _MOST_FOOTERS = 64  # with more files than this, each is one shard
 _SAMPLED_SCHEMAS = 16  # of more files, so many decide the columns' types
@@ -68,7 +67,7 @@ class StreamedTable(TableReader, ShardedReader):
             if remote.is_local(file.url) and remote.exists(file.url):
                 self._states[number] = remote.stat(file.url)
         with ThreadPoolExecutor(16) as pool:
-            return list(pool.map(_footer, self.files))
+            return list(pool.map(_sound_footer, self.files))
 
     @cached_property
     def _schema(self) -> Any:
@@ -84,7 +83,7 @@ class StreamedTable(TableReader, ShardedReader):
             if not self._is_parquet:
                 with files.open_arrow(file) as reader:
                     return file.name, reader.schema
-            footer = footer or _footer(file, quietly=False)
+            footer = footer or _footer(file)
             with files.reading(file):
                 return file.name, files.pq.ParquetFile(pa.BufferReader(b""), metadata=footer).schema_arrow
         except (Outage, Throttled):
@@ -136,10 +135,10 @@ class StreamedTable(TableReader, ShardedReader):
         file = self.files[part.file]
         # A cursor is [row group or record batch, the row at which that starts, the row to start at].
         group, row, wanted = cursor or (None, 0, 0)
-        blocks = (
-            self._parquet_blocks(part, group) if self._is_parquet else self._arrow_blocks(file, group, row)
-        )
-        mapped = [] if self._is_parquet else [file]
+        if self._is_parquet:
+            blocks, mapped = self._parquet_blocks(part, group), []
+        else:
+            blocks, mapped = self._arrow_blocks(file, group, row), [file]
         watch = self._watches[part.file] if self._watches else files.watch_over(mapped)
         with contextlib.closing(blocks):
             while True:
@@ -148,10 +147,9 @@ class StreamedTable(TableReader, ShardedReader):
                         return
                     group, group_row, row, block = found
                     records, size = self._records(part.file, block, row) if row >= wanted else ([], 0)
-                if records:
-                    yield Chunk(records, np.full(len(records), size), [group, group_row, row])
-                else:
-                    yield Chunk([], [])
+                yield Chunk(
+                    records, np.full(len(records), size), [group, group_row, row] if records else None
+                )
 
     def _records(self, number: int, block: Any, row: int) -> tuple[list[Any], int]:
         """A block's records, and about how many bytes each takes."""
@@ -160,23 +158,22 @@ class StreamedTable(TableReader, ShardedReader):
             table = conformed(pa.Table.from_batches([block]), self._schema, file.name)
             table = files.completed(table, file, self.names)
             size = block.nbytes // max(1, block.num_rows) + _RECORD_OVERHEAD
-        return _records(ArrowColumns(table, file=file.name), file.name, number, row) if len(
-            table
-        ) else [], size
+        records = _records(ArrowColumns(table, file=file.name), file.name, number, row)
+        return records, size
 
     def _parquet_blocks(self, part: _TablePart, first: int | None) -> _Blocks:
         file = self.files[part.file]
         info = self._footers[part.file] and self._states.get(part.file)
         if info is None and remote.is_local(file.url):
             info = remote.stat(file.url)  # before the footer, which must belong to the pages
-        footer = self._footers[part.file] or _footer(file, quietly=False)
+        footer = self._footers[part.file] or _footer(file)
         groups = part.groups or range(footer.num_row_groups)
         groups = range(groups.start if first is None else first, groups.stop)
         row = sum(footer.row_group(number).num_rows for number in range(groups.start))
         with files.reading(file):
             sizes = files.group_bytes(footer, self.wanted)[groups.start : groups.stop]
         whole = not remote.is_local(file.url) and max(sizes, default=0) <= _WHOLE_GROUP_BYTES
-        with files.open_parquet(file, footer, info=info, whole_groups=whole) as parquet:
+        with files.open_parquet(file, footer, info=info, whole=whole) as parquet:
             stored = self._stored_columns(file, parquet.schema_arrow)
             for group, size in zip(groups, sizes, strict=True):
                 group_row, rows = row, _block_rows(footer.row_group(group).num_rows, size)
@@ -225,15 +222,15 @@ class StreamedTable(TableReader, ShardedReader):
         return [file.state() for file in self.files], self.names
 
 
-def _footer(file: TableFile, quietly: bool = True) -> Any:
-    """Quietly, a bad file is left to be reported when its turn comes, where it can be skipped."""
-    try:
-        with files.open_parquet(file) as parquet:
-            return parquet.metadata
-    except DataError:
-        if quietly:
-            return None
-        raise
+def _footer(file: TableFile) -> Any:
+    with files.open_parquet(file) as parquet:
+        return parquet.metadata
+
+
+def _sound_footer(file: TableFile) -> Any:
+    """A bad file is left to be reported when its turn comes, where it can be skipped."""
+    with contextlib.suppress(DataError):
+        return _footer(file)
 
 
 def _block_rows(rows: int, size: int) -> int:
@@ -255,12 +252,11 @@ def _records(table: ArrowColumns, name: str, file: int, first: int) -> list[Any]
 
 
 def _packed(columns: dict[str, Any], file: int, first: int, count: int) -> list[Any]:
-    layout = _shared(
-        tuple(
-            (column.dtype.str, column.shape[1:]) if isinstance(column, np.ndarray) else None
-            for column in columns.values()
-        )
-    )
+    kinds = [
+        (column.dtype.str, column.shape[1:]) if isinstance(column, np.ndarray) else None
+        for column in columns.values()
+    ]
+    layout = _shared(tuple(kinds))
     rows = np.empty(count, _dtype(layout))
     rows["file"], rows["row"] = file, np.arange(first, first + count)
     for number, column in enumerate(columns.values()):

@@ -41,8 +41,7 @@ class Table(BackedSource):
         storage_options: dict[str, Any] | None = None,
     ) -> None:
         from flash_data.sources.tables.files import find_files
-        from flash_data.sources.tables.huggingface import HuggingFaceTable
-        from flash_data.sources.tables.indexed import FileTable, MemoryTable, fits
+        from flash_data.sources.tables.indexed import FileTable, HuggingFaceTable, MemoryTable, fits
         from flash_data.sources.tables.streamed import StreamedTable
 
         if columns is not None and (isinstance(columns, str) or not columns):
