@@ -31,6 +31,9 @@ class Info:
     facts: Mapping[str, object] = field(default_factory=dict)
     parts: tuple[Info, ...] = ()
 
+    def __setstate__(self, state: dict[str, object]) -> None:
+        vars(self).update({"facts": {}} | state)  # a checkpoint's hyperparameters may hold one without
+
     def each(self) -> list[Info]:
         """This Info, followed by those of all the sources that are mixed in it."""
         return [self, *(inner for part in self.parts for inner in part.each())]

@@ -6,6 +6,7 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -190,7 +191,10 @@ class Relabelled(Wrapper):
     def __init__(self, inner: Reader, table: list[int], classes: list[str]) -> None:
         super().__init__(inner)
         self._table, self._classes = np.array(table, np.int64), classes
-        self._fields = names_of("label", inner.info.roles)
+
+    @cached_property
+    def _fields(self) -> tuple[str, ...]:
+        return names_of("label", self.inner.info.roles)
 
     @property
     def info(self) -> Info:  # type: ignore[override]

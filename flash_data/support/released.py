@@ -93,6 +93,8 @@ _NOW = {
     "sources.derived.mix:Mix": "sources.convert:Mix",
     "sources.derived.mix_indexed": "sources.derived.mix",
     "sources.derived.sampled": "sources.convert",
+    "io.mapping": "io.local",
+    "sources.derived.relabelled": "sources.class_numbers",
     "sources.derived.ranges": "sources.derived.wrapper",
     "sources.tables.huggingface": "sources.tables.indexed",
     **{f"sources.streams.{name}": "sources.streams.feed" for name in ("torchdata", "huggingface")},

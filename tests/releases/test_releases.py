@@ -12,11 +12,12 @@ import torch
 from PIL import Image
 
 import flash_data as fd
+from flash_data.core.records import digest
 from flash_data.loading.loader import engine_of
 from tests.conformance.kinds import write_files
 from tests.conformance.test_conformance import batches
 from tests.episodes.support import batch_of
-from tests.releases import store, store_domains, store_episodes
+from tests.releases import store, store_domains, store_episodes, store_sources
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 DOMAINS = FIXTURES / "version-2" / "domains"
@@ -108,6 +109,17 @@ def test_packed_samples_are_whole(name):
         assert pixels.tobytes() == written["image"].tobytes()
         assert found.get("label", found.get("cls")) == written["label"]
         assert (found["x"].tolist(), found["json"]) == (written["x"].tolist(), written["json"])
+
+
+def test_pickled_sources_give_the_samples_of_new_ones():
+    store_sources.write_data()
+    old = pickle.loads(gzip.decompress((FIXTURES / "version-2" / "sources.pickle.gz").read_bytes()))
+    for name, new in store_sources.sources().items():
+        assert list(map(digest, old[name])) == list(map(digest, new)) != [], name
+        assert old[name].map(str).classes == new.classes
+        with fd.Loader(old[name].map(digest), num_workers=0) as loader:
+            assert list(loader)
+    assert [sample["cls"] for sample in old["renumbered"]][:2] == [1, 0]
 
 
 @pytest.mark.parametrize("version", ["version-1", "version-2"])

@@ -600,9 +600,7 @@ class RecordStorage:
             return file
 
         kind, size = look.compression, info.size
-        return Unpacked(
-            url, open_at, kind, size, unpacked_size=unpacked_size, input_bytes=_GLANCE_INPUT
-        )
+        return Unpacked(url, open_at, kind, size, unpacked_size=unpacked_size, input_bytes=_GLANCE_INPUT)
 
     def watched(self, transfer: Transfer) -> Transfer:
         """Lets `interrupt` end its reads."""

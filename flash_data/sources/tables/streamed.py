@@ -147,9 +147,8 @@ class StreamedTable(TableReader, ShardedReader):
                         return
                     group, group_row, row, block = found
                     records, size = self._records(part.file, block, row) if row >= wanted else ([], 0)
-                yield Chunk(
-                    records, np.full(len(records), size), [group, group_row, row] if records else None
-                )
+                start = [group, group_row, row] if records else None
+                yield Chunk(records, np.full(len(records), size), start)
 
     def _records(self, number: int, block: Any, row: int) -> tuple[list[Any], int]:
         """A block's records, and about how many bytes each takes."""
