@@ -22,8 +22,8 @@ import numpy as np
 import torch
 
 from flash_data.cache.entries import Decoder, encode
-from flash_data.cache.folder import is_cache
-from flash_data.cache.key import Unkeyable, Walker, sampled, value_digest
+from flash_data.cache.key import GENERATORS, Unkeyable, Walker, sampled, value_digest
+from flash_data.cache.storage import is_cache
 from flash_data.cache.store import NOT_A_SAMPLE, Store
 from flash_data.core.reader import IndexedReader, Reader
 from flash_data.errors import DataError
@@ -33,11 +33,9 @@ from flash_data.sources.derived.wrapper import leaves
 from flash_data.support import locks
 from flash_data.support.files import are_unchanged, versions_of
 from flash_data.support.optional import comes_from
-from flash_data.support.randomness import key_of
 from flash_data.support.seeding import owned_generators, state_of
 
 _FILES = encode({"files": ""}).layout
-_RANDOM = np.array([key_of("random")], np.uint64) | NOT_A_SAMPLE
 MOST_BYTES = 16 << 20  # of all arrays, or one container. Reading more in each epoch would undo the gain.
 _SMALL_BYTES = 16 << 10
 _MANY, _MEASURED = 64, 8
@@ -65,18 +63,13 @@ def add_files(store: Store, paths: set[str], max_bytes: int | None) -> bool:
 
 def files_are_unchanged(store: Store) -> bool:
     found, decoder = store.find(store.ids_with(_FILES)), Decoder(share=False)
-    return bool(found.present.all()) and all(
-        are_unchanged(json.loads(decoder.one(found.data[segment], offset, _FILES)["files"]))
-        for segment, offset in zip(found.segments.tolist(), found.offsets.tolist(), strict=True)
-    )
-
-
-def mark_random(store: Store) -> None:
-    store.put(_RANDOM, [encode(None)], None)
-
-
-def is_random(store: Store) -> bool:
-    return bool(store.has(_RANDOM)[0])
+    if not found.present.all():
+        return False
+    for segment, offset in zip(found.segments.tolist(), found.offsets.tolist(), strict=True):
+        note = decoder.one(found.data[segment], offset, _FILES)
+        if not are_unchanged(json.loads(note["files"])):
+            return False
+    return True
 
 
 class ObjectWatch:
@@ -173,20 +166,21 @@ def _differences(one: State, other: State) -> set[str]:
 
 
 class _StateWalker(Walker):
-    """Keeps a digest for each attribute and variable. Files and the states of generators do not count."""
+    """Keeps a digest for each attribute and variable. The states of generators do not count."""
+
+    stateless = (*Walker.stateless, *GENERATORS)
 
     def __init__(self) -> None:
-        super().__init__(lenient=True, files=False, generators=False)
+        super().__init__(lenient=True)
         self.parts: defaultdict[str, Any] = defaultdict(hashlib.sha256)
         self._name, self._counts = "", Counter[str]()
         self.state, self._bytes_left = self.parts[self._name], MOST_BYTES
 
-    @contextmanager
-    def _under(self, name: str) -> Iterator[None]:
+    def _named(self, name: str, value: object) -> None:
         outer = self._name
         self._name, self.state = name, self.parts[name]
         try:
-            yield
+            self.add(value)
         finally:
             self._name, self.state = outer, self.parts[outer]
 
@@ -195,11 +189,10 @@ class _StateWalker(Walker):
         self._counts[self._name] += 1
         return self._name, self._counts[self._name]
 
-    def _keyed(self, value: Any) -> None:
-        reader = self._readers.get(id(value))
-        users = [value] if reader is None else users_objects(reader)
-        if any(each is value for each in users):
-            super()._keyed(value)
+    def _source(self, reader: Reader) -> None:
+        users = users_objects(reader)
+        if any(each is reader.owner() for each in users):
+            super()._source(reader)
         else:  # a built-in source's key would look at all its files
             self.add(tuple(users))
 
@@ -209,7 +202,7 @@ class _StateWalker(Walker):
         self._bytes_left -= size
         return True
 
-    def _summary(self, value: Any) -> Any:
+    def _summary(self, value: Any) -> tuple[object, ...] | None:
         if isinstance(value, np.ndarray | torch.Tensor):
             if self._may_read(math.prod(value.shape) * value.dtype.itemsize):
                 return None
@@ -225,7 +218,7 @@ class _StateWalker(Walker):
         with suppress(ValueError):  # it holds objects. Plain values are read many times as fast like this.
             some = list(islice(value.items() if type(value) is dict else value, _MEASURED))
             if len(marshal.dumps(some, 2)) * len(value) <= MOST_BYTES * _MEASURED:
-                return marshal.dumps(value, 2)
+                return (marshal.dumps(value, 2),)
             return sampled(value, fewest=_MANY)
         return sampled(value)
 

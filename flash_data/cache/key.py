@@ -26,8 +26,8 @@ import stat
 import sys
 import threading
 import types
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext, suppress
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path, PurePath
 from typing import Any
@@ -36,9 +36,10 @@ import numpy as np
 import PIL
 import torch
 
-from flash_data.cache.folder import is_cache
+from flash_data.cache.storage import is_cache
 from flash_data.core.reader import Reader
-from flash_data.errors import Unkeyable
+from flash_data.errors import DataError, Unkeyable
+from flash_data.io.patterns import entries
 from flash_data.sources.base import ShardedSourceReader, Source
 from flash_data.sources.derived.wrapper import leaves
 from flash_data.support import host
@@ -52,9 +53,9 @@ _DEEPEST = 120
 _LARGE, _SAMPLED = 4096, 64  # items that make data large, and how many then stand for it
 _LONGEST_PATH = 1024
 _ATOMS = frozenset({type(None), bool, int, float, complex, range, type(Ellipsis), torch.dtype, torch.device})
-_STATELESS = (type(threading.Lock()), type(threading.RLock()), logging.Logger, os._Environ)
 _STATELESS_NAMES = frozenset({"Trainer", "Synchronized", "Lock", "RLock", "tqdm", "Run", "Engine"})
-_GENERATORS = (random.Random, np.random.RandomState, np.random.Generator, torch.Generator)
+GENERATORS = (random.Random, np.random.RandomState, np.random.Generator, torch.Generator)
+_WRAPPERS = (staticmethod, classmethod, type(functools.cache(abs)))
 _LOADS = ("LOAD_FAST", "LOAD_DEREF", "LOAD_GLOBAL")
 _ATTRIBUTE_LOADS = ("LOAD_ATTR", "LOAD_METHOD")
 
@@ -79,23 +80,45 @@ class Preparation:
     shares_samples: bool
 
 
-def cache_key(*parts: Any, given: str | None = None) -> str:
+def cache_key(*parts: object, given: str | None = None) -> str:
     """With a `given` key, files are not looked at, large data is sampled, and the opaque counts by type."""
-    return Walker(lenient=given is not None).key(parts, given)
+    walker = Walker(lenient=given is not None)
+    walker.put(given, *_versions())
+    walker.add(parts)
+    walker.add_environment()
+    if given is None:
+        _NamedFiles(walker).add_all()
+    return walker.state.hexdigest()[:32]
 
 
-def lasting_key(value: Any) -> str:
+def lasting_key(value: object) -> str:
     """A key that upgrades leave alone, for what has a format version of its own."""
-    return Walker(lenient=False).digest([host.user(), value])
+    walker = Walker()
+    walker.add(host.user())
+    walker.add(value)
+    walker.add_environment()
+    _NamedFiles(walker).add_all()
+    return walker.state.hexdigest()[:32]
 
 
 def key_and_paths(source: Source) -> tuple[str | None, set[str]]:
     """For a writer: a key without environment variables, if there is one, and the paths that it covers."""
-    walker = Walker(lenient=False, environment=False)
-    try:
-        return walker.key([source], None), walker.paths
-    except Unkeyable:
-        return None, walker.paths
+    walker, is_whole = Walker(), False
+    files = _NamedFiles(walker)
+    walker.put(*_versions())
+    with suppress(Unkeyable):
+        walker.add(source)
+        is_whole = True
+    with suppress(Unkeyable):
+        files.add_all()
+        if is_whole:
+            return walker.state.hexdigest()[:32], files.paths
+    return None, files.paths
+
+
+def _versions() -> tuple[object, ...]:
+    libraries = np.__version__, PIL.__version__, str(torch.__version__)
+    return host.user(), sys.version_info[:2], our_code(), *libraries
 
 
 @functools.cache
@@ -107,62 +130,52 @@ def our_code() -> str:
     return digest.hexdigest()
 
 
-def value_digest(value: Any) -> bytes:
+def value_digest(value: object) -> bytes:
     """Tells plain values and objects apart by their content."""
-    walker = Walker(lenient=False, files=False)
+    walker = Walker()
     walker.add(value)
     return walker.state.digest()[:8]
 
 
 class Walker:
-    def __init__(
-        self, lenient: bool, files: bool = True, generators: bool = True, environment: bool = True
-    ) -> None:
+    """Digests values and code. With `lenient`, what cannot be looked into counts by its type.
+
+    Attributes:
+        texts: Those among the values, any of which may name a file or an environment variable.
+        constants: Those in users' code that may be a path, or a part of one.
+        roots: The folders of users' modules that look at their own `__file__`.
+    """
+
+    stateless: tuple[type, ...] = (type(threading.Lock()), logging.Logger, os._Environ)
+
+    def __init__(self, lenient: bool = False) -> None:
         self.state = hashlib.sha256()
+        self.texts: dict[str, None] = {}  # dicts, for a fixed order
+        self.constants: dict[str, None] = {}
+        self.roots: dict[str, None] = {}
         self._lenient = lenient
-        self._files = files and not lenient
-        self._seen: dict[int, tuple[object, Any]] = {}  # holds the object too, so that its id is not reused
-        self._readers: dict[int, Reader] = {}
-        self._generators = generators
-        self._variables = dict(os.environ) if environment else {}
-        self._named_variables: set[str] = set()
-        self._reads_environment = False
+        self._seen: dict[int, tuple[object, object]] = {}  # holds the object too, so its id is not reused
         self._methods: set[tuple[int, int]] = set()
-        self.paths: set[str] = set()
-        self._constants: dict[str, None] = {}  # the texts in users' code, in a fixed order
-        self._roots: dict[str, None] = {}  # folders that hold other things too, such as "."
-        self._values = 0
-        self._file_count = 0
-        self._depth = 0
-
-    def key(self, parts: Sequence[Any], given: str | None) -> str:
-        self.put("key", given, host.user(), sys.version_info[:2], our_code())
-        self.put(np.__version__, PIL.__version__, str(torch.__version__))
-        return self.digest(parts)
-
-    def digest(self, parts: Sequence[Any]) -> str:
-        for part in parts:
-            self.add(part)
-        self.add_environment()
-        self._relative_files()
-        return self.state.hexdigest()[:32]
+        self._variables: set[str] = set()  # all texts in users' code
+        self._reads_environment = False
+        self._values = self._depth = 0
 
     def add_environment(self) -> None:
-        """If users' code reads variables, any text that it holds may be the name of one."""
-        for name in sorted(self._named_variables) if self._reads_environment else ():
-            with self._under(f"${name}"):
-                self.put(name, self._variables[name])
+        if self._reads_environment:
+            for name in sorted(os.environ):
+                if name in self.texts or name in self._variables:
+                    self._named(f"${name}", os.fsencode(os.environ[name]))
 
-    def _under(self, name: str) -> AbstractContextManager[None]:
-        """Surrounds the adding of an attribute's or a variable's value."""
+    def _named(self, name: str, value: object) -> None:
+        """Adds an attribute or a variable."""
         self.put(name)
-        return nullcontext()
+        self.add(value)
 
     def _label(self) -> object:
         """Stands for an object where it comes again."""
         return len(self._seen)
 
-    def _summary(self, value: Any) -> Any:
+    def _summary(self, value: Any) -> tuple[object, ...] | None:
         """What stands for large data, or None."""
         return sampled(value) if self._lenient else None
 
@@ -170,46 +183,52 @@ class Walker:
         self.state.update(ascii(plain).encode())
 
     def add(self, value: Any) -> None:
+        reader = None
         if isinstance(value, Source | Reader):  # a source and its reader count as one
             reader = value.make_reader() if isinstance(value, Source) else value
-            self._readers[id(value := reader.owner())] = reader
+            value = reader.owner()
         kind = type(value)
         self._values += 1
         if kind in _ATOMS:
             self.put(value)
         elif kind is str or isinstance(value, PurePath):
             self.put(kind is str, str(value))
-            self._path(str(value))
-            if kind is str and value in self._variables:
-                self._named_variables.add(value)
+            self.texts[str(value)] = None
         elif kind in (bytes, bytearray, memoryview):
             self.put("bytes", len(value))
             self.state.update(bytes(value))
         elif id(value) in self._seen:
             self.put("again", self._seen[id(value)][0])
         else:
-            if kind is not tuple and kind is not frozenset:  # whether equal ones are shared is an accident
-                self._seen[id(value)] = self._label(), value
-            self._depth += 1
-            try:
-                if self._depth > _DEEPEST or (self._values > MOST_VALUES and not self._lenient):
-                    raise Unkeyable(f"more than {MOST_VALUES:,} values, or {_DEEPEST} levels of them")
+            self._enter(value, reader)
+
+    def _enter(self, value: object, reader: Reader | None) -> None:
+        kind = type(value)
+        if kind is not tuple and kind is not frozenset:  # whether equal ones are shared is an accident
+            self._seen[id(value)] = self._label(), value
+        self._depth += 1
+        try:
+            if self._depth > _DEEPEST or (self._values > MOST_VALUES and not self._lenient):
+                raise Unkeyable(f"more than {MOST_VALUES:,} values, or {_DEEPEST} levels of them")
+            if reader is not None and isinstance(value, Source | Reader):
+                self._source(reader)
+            else:
                 self._compound(value)
-            except Exception as error:  # looking into an object runs its code, which may raise anything
-                if self._lenient:
-                    self.put("opaque", kind.__name__)
-                elif isinstance(error, Unkeyable):
-                    raise
-                else:
-                    raise Unkeyable(f"a {kind.__module__}.{kind.__qualname__}") from error
-            finally:
-                self._depth -= 1
+        except Exception as error:  # looking into an object runs its code, which may raise anything
+            if self._lenient:
+                self.put("opaque", kind.__name__)
+            elif isinstance(error, Unkeyable):
+                raise
+            else:
+                raise Unkeyable(f"a {kind.__module__}.{kind.__qualname__}") from error
+        finally:
+            self._depth -= 1
 
     def _compound(self, value: Any) -> None:
         kind = type(value)
         if (summary := self._summary(value)) is not None:
             self.put("summary")
-            for item in summary if type(summary) is tuple else [summary]:
+            for item in summary:
                 self.add(item)
         elif kind is list or kind is tuple:
             self.put(kind.__name__, len(value))
@@ -221,7 +240,10 @@ class Walker:
         elif kind is dict or kind is types.MappingProxyType:
             self.put("dict", len(value))
             for name, item in list(value.items()):
-                self.put(name) if type(name) is str else self.add(name)
+                if type(name) is str:  # a field's name is no path
+                    self.put(name)
+                else:
+                    self.add(name)
                 self.add(item)
         elif kind is set or kind is frozenset:
             self.add(("set", *sorted(value, key=value_digest)))
@@ -242,45 +264,37 @@ class Walker:
             self._module(value.__name__)
         elif isinstance(value, Preparation):
             self._declared(value.key())
-        elif isinstance(value, Source | Reader):
-            self._keyed(value)
         else:
             self._object(value)
 
-    def _keyed(self, value: Source | Reader) -> None:
-        keyed = self._readers[id(value)]
-        key = keyed.cache_key()
-        self.add(type(value))
-        if key is not value:
-            self._declared(key)
-            for leaf in leaves(keyed):
-                self._subclass(leaf.owner())
+    def _source(self, reader: Reader) -> None:
+        owner, key = reader.owner(), reader.cache_key()
+        self.add(type(owner))
+        if key is owner:
+            self._state(owner, set())
+            if isinstance(reader, ShardedSourceReader) and _is_users(type(owner).__module__):
+                self.add(reader.listed())
             return
-        self._state(value, set())
-        if isinstance(keyed, ShardedSourceReader) and _is_users(type(value).__module__):
-            self.add(keyed.listed())
+        self._declared(key)
+        for leaf in leaves(reader):  # a built-in source's key knows nothing of what a user's subclass adds
+            kind = type(leaf.owner())
+            if own := [base for base in kind.__mro__ if _is_users(base.__module__)]:
+                self.add(own)
+                attributes = vars(leaf.owner())
+                self._attributes(kind, attributes, attributes.keys() - _names_in_classes(own))
 
     def _state(self, value: object, left_out: set[str]) -> None:
         kind, state = type(value), value.__getstate__() or {}
         if not isinstance(state, dict):
             self.add(state)
             return
-        left_out = left_out | {
-            name for name in state if isinstance(getattr(kind, name, None), functools.cached_property)
-        }
-        self._attributes(kind, {name: item for name, item in state.items() if name not in left_out})
+        derived = {name for name in state if isinstance(getattr(kind, name, None), functools.cached_property)}
+        self._attributes(kind, state, left_out | derived)
 
-    def _subclass(self, owner: object) -> None:
-        """A built-in source's key knows nothing of what a user's subclass adds."""
-        if own := [kind for kind in type(owner).__mro__ if _is_users(kind.__module__)]:
-            used = _names_in_classes(own)
-            self.add(own)
-            self._attributes(type(owner), {name: item for name, item in vars(owner).items() if name in used})
-
-    def _attributes(self, kind: type, values: Mapping[Any, Any]) -> None:
+    def _attributes(self, kind: type, values: Mapping[Any, Any], left_out: Container[str] = ()) -> None:
         for name, item in list(values.items()):
-            with self._under(f"{kind.__name__}.{name}"):
-                self.add(item)
+            if name not in left_out:
+                self._named(f"{kind.__name__}.{name}", item)
         self.put("end")
 
     def _method(self, function: Any, owner: object) -> None:
@@ -313,8 +327,7 @@ class Walker:
             for chain in chains:
                 self._follow(value, chain)
         else:
-            with self._under(name):
-                self.add(value)
+            self._named(name, value)
 
     def _follow(self, owner: object, chain: tuple[str, ...]) -> None:
         """The attribute that the chain begins with, or what it leads to through models and Trainers."""
@@ -324,12 +337,13 @@ class Walker:
         if getter is not member and _is_readable(getter) and _is_users(getter.__module__):
             self._method(getter, owner)  # to call it might load data
             return
-        value = _attribute(owner, name)
+        value = None
+        with suppress(AttributeError, RuntimeError):  # such as the Trainer of a model that has none yet
+            value = getattr(owner, name)
         if rest and _is_part_of_training(value):
             self._follow(value, rest)
         else:
-            with self._under(f"{type(owner).__name__}.{name}"):
-                self.add(value)
+            self._named(f"{type(owner).__name__}.{name}", value)
 
     def _declared(self, key: Any) -> None:
         """A `cache_key` accounts for the files that it names, so they are not looked at again."""
@@ -344,38 +358,15 @@ class Walker:
 
     def _object(self, value: Any) -> None:
         kind = type(value)
-        if isinstance(value, _STATELESS) or (
-            kind.__name__ in _STATELESS_NAMES and not _is_users(kind.__module__)
-        ):
+        has_stateless_name = kind.__name__ in _STATELESS_NAMES and not _is_users(kind.__module__)
+        if has_stateless_name or isinstance(value, self.stateless):
             self.put(kind.__name__)
-        elif isinstance(value, _GENERATORS) and not self._generators:
-            self.put("generator")
         elif comes_from(value, "albumentations"):  # it seeds its generators anew in every run
-            kept = {name: item for name, item in vars(value).items() if not isinstance(item, _GENERATORS)}
+            generators = {name for name, item in vars(value).items() if isinstance(item, GENERATORS)}
             self.add(kind)
-            self._attributes(kind, kept)
-        elif isinstance(value, enum.Enum):
-            self.add((kind, value.name, value.value))
-        elif isinstance(value, property | functools.cached_property):
-            self.add(_getter(value))
-        elif isinstance(value, staticmethod | classmethod):
-            self.add(value.__func__)
-        elif is_instance(value, "numba.core.dispatcher", "Dispatcher"):
-            self.add(value.py_func)
-        elif kind.__name__ == "_lru_cache_wrapper":
-            self.add(value.__wrapped__)
-        elif comes_from(value, "datasets", exactly=True) and isinstance(
-            getattr(value, "_fingerprint", 0), str
-        ):
-            self.add((value._fingerprint, value.format))
-        elif isinstance(value, io.IOBase) and isinstance(getattr(value, "name", None), str):
-            self.add(("file", value.name))  # type: ignore[attr-defined]
-        elif is_instance(value, "PIL.Image", "Image") and getattr(value, "tile", None) and value.filename:
-            self.add(("image", os.fspath(value.filename), value.size, value.tell()))  # without decoding it
-        elif comes_from(value, "h5py", exactly=True) and hasattr(value, "file"):
-            self.add(("hdf5", value.file.filename, value.name))
-        elif isinstance(value, types.MemberDescriptorType | types.GetSetDescriptorType):
-            self.put(value.__name__)
+            self._attributes(kind, vars(value), generators)
+        elif (essence := _essence(value)) is not None:
+            self.add(essence)
         else:
             self._reduced(value)
 
@@ -450,35 +441,13 @@ class Walker:
                 for name, is_global in self._code(constant, module).items():
                     names[name] = names.get(name, False) or is_global
             elif isinstance(constant, str):
-                self._constant(constant, may_be_path=constant in not_subscripts)
+                self.put(constant)
+                self._variables.add(constant)
+                if constant in not_subscripts and constant.strip("./\\~"):  # not the "." of `name.split(".")`
+                    self.constants[constant] = None
             else:
                 self.add(constant)
         return names
-
-    def _constant(self, text: str, may_be_path: bool) -> None:
-        self.put(text)
-        if text in self._variables:
-            self._named_variables.add(text)
-        if may_be_path and text.strip("./\\~"):  # not the "." of `name.split(".")`
-            self._constants[text] = None
-            self._path(text)
-
-    def _relative_files(self) -> None:
-        """What the code's texts may name as parts of a path, as in f"{root}/labels/of_{index}.txt"."""
-        if not self._files:
-            return
-        for root, text in itertools.product({".": None} | self._roots, self._constants):
-            part = text.lstrip("/")
-            if not os.path.exists(os.path.join(root, part)):
-                part = os.path.dirname(part)
-            if part.strip("./") and ".." not in part:
-                self._path(os.path.join(root, part))
-        suffixes = {os.path.splitext(f"_{text}")[1] for text in self._constants} - {""}
-        for root in self._roots:
-            with suppress(OSError):
-                for name in sorted(os.listdir(root)):
-                    if os.path.splitext(name)[1] in suffixes:
-                        self._path(os.path.join(root, name))
 
     def _globals(
         self, code: types.CodeType, scope: Mapping[str, Any], names: dict[str, bool], modules: set[str]
@@ -487,7 +456,7 @@ class Walker:
             if not is_global or name not in scope or name == "__name__":
                 continue
             if name == "__file__":
-                self._roots[os.path.dirname(scope[name]) or "."] = None
+                self.roots[os.path.dirname(scope[name]) or "."] = None
                 continue
             value = scope[name]
             if not isinstance(value, types.ModuleType) or not _is_users(value.__name__):
@@ -500,9 +469,7 @@ class Walker:
             package = getattr(sys.modules.get(module), "__package__", None)
             name = importlib.util.resolve_name("." * level + name, package)
             top = importlib.util.find_spec(name.partition(".")[0])
-            if top is not None and _is_users_file(
-                top.origin or next(iter(top.submodule_search_locations or [""]))
-            ):
+            if top is not None and _is_users_place(top.origin, top.submodule_search_locations):
                 for each in (name, *(f"{name}.{member}" for member in members or ())):
                     self._source_file(each)
 
@@ -535,13 +502,36 @@ class Walker:
         else:
             self.put(name, _library_version(name))
 
+
+class _NamedFiles:
+    """Adds the files and folders that a walker's texts name. Those that C code opens show in no other way."""
+
+    def __init__(self, walker: Walker) -> None:
+        self._walker, self._count = walker, 0
+        self.paths: set[str] = set()
+
+    def add_all(self) -> None:
+        texts, constants, roots = self._walker.texts, self._walker.constants, list(self._walker.roots)
+        for text in itertools.chain(texts, constants):
+            if text.strip("./\\~"):
+                self._path(text)
+            elif text.startswith("."):  # such a folder holds other things too
+                roots.append(text)
+        for root, text in itertools.product([".", *roots], constants):  # as in f"{root}/labels/of_{n}.txt"
+            part = text.lstrip("/")
+            if not os.path.exists(os.path.join(root, part)):
+                part = os.path.dirname(part)
+            if part.strip("./") and ".." not in part:
+                self._path(os.path.join(root, part))
+        suffixes = {os.path.splitext(f"_{text}")[1] for text in constants} - {""}
+        for root in roots:
+            with suppress(OSError):
+                for name in sorted(os.listdir(root)):
+                    if os.path.splitext(name)[1] in suffixes:
+                        self._path(os.path.join(root, name))
+
     def _path(self, text: str) -> None:
-        """Any text may name a file or folder that samples are read from."""
-        if not self._files or len(text) > _LONGEST_PATH or text in self.paths:
-            return
-        if not text.strip("./\\~"):
-            if text.startswith("."):
-                self._roots[text] = None
+        if len(text) > _LONGEST_PATH or text in self.paths:
             return
         try:
             path = os.path.expanduser(text)
@@ -558,16 +548,40 @@ class Walker:
         if os.path.realpath(path) in visited or is_cache(Path(path)):
             return
         visited.add(os.path.realpath(path))
-        with suppress(OSError):
-            for entry in sorted(os.scandir(path), key=lambda entry: entry.name):
-                if not entry.name.startswith((".", "__pycache__")):
-                    self._folder(entry.path, visited) if entry.is_dir() else self._file(entry.path)
+        with suppress(DataError):
+            files, folders = entries(path)
+            for name in files:
+                self._file(os.path.join(path, name))
+            for name in folders:
+                if name != "__pycache__":
+                    self._folder(os.path.join(path, name), visited)
 
     def _file(self, path: str) -> None:
-        self._file_count += 1
-        if self._file_count > MOST_FILES:
+        self._count += 1
+        if self._count > MOST_FILES:
             raise Unkeyable(f"more than {MOST_FILES:,} files, such as {path}")
-        self.put(path, version_of(path))
+        self._walker.put(path, version_of(path))
+
+
+def _essence(value: Any) -> object:
+    """What stands for an object that pickle would refuse, or save with its passing state. Otherwise None."""
+    if isinstance(value, enum.Enum):
+        return type(value), value.name, value.value
+    if isinstance(value, property | functools.cached_property):
+        return (_getter(value),)
+    if isinstance(value, _WRAPPERS) or is_instance(value, "numba.core.dispatcher", "Dispatcher"):
+        return value.__wrapped__
+    if isinstance(value, types.MemberDescriptorType | types.GetSetDescriptorType):
+        return value.__name__.encode()
+    if isinstance(value, io.IOBase) and isinstance(name := getattr(value, "name", None), str):
+        return b"file", name
+    if is_instance(value, "PIL.Image", "Image") and getattr(value, "tile", None) and value.filename:
+        return b"image", os.fspath(value.filename), value.size, value.tell()  # without decoding it
+    if comes_from(value, "h5py", exactly=True) and hasattr(value, "file"):
+        return b"hdf5", value.file.filename, value.name
+    if comes_from(value, "datasets", exactly=True) and getattr(value, "_fingerprint", None):
+        return value._fingerprint, value.format
+    return None
 
 
 @functools.lru_cache(1024)
@@ -610,9 +624,8 @@ def _is_readable(function: object) -> bool:
     """Whether its bytecode shows what it uses of its first argument."""
     if not inspect.isfunction(function) or hasattr(function, "__wrapped__"):
         return False
-    return function.__code__.co_argcount > 0 and (
-        _is_ours(function.__module__) or _is_users(function.__module__)
-    )
+    is_known = _is_ours(function.__module__) or _is_users(function.__module__)
+    return is_known and function.__code__.co_argcount > 0
 
 
 def _is_part_of_training(value: object) -> bool:
@@ -622,13 +635,6 @@ def _is_part_of_training(value: object) -> bool:
         for package in ("pytorch_lightning", "lightning.pytorch")
         for name in ("LightningModule", "LightningDataModule", "Trainer")
     )
-
-
-def _attribute(owner: object, name: str) -> Any:
-    try:
-        return getattr(owner, name)
-    except (AttributeError, RuntimeError):  # such as the Trainer of a model that has none yet
-        return None
 
 
 def sampled(value: Any, fewest: int = _LARGE) -> tuple[Any, ...] | None:
@@ -663,10 +669,10 @@ def _is_users(module: str | None) -> bool:
     if module in ("__main__", "__mp_main__") or module not in sys.modules:
         return True
     found = vars(sys.modules[module])
-    return not _is_ours(module) and _is_users_file(
-        found.get("__file__") or next(iter(found.get("__path__", ())), "")
-    )
+    return not _is_ours(module) and _is_users_place(found.get("__file__"), found.get("__path__"))
 
 
-def _is_users_file(path: str) -> bool:
+def _is_users_place(file: str | None, folders: Iterable[str] | None) -> bool:
+    """A namespace package has only folders."""
+    path = file or next(iter(folders or ()), "")
     return os.path.isabs(path) and not path.startswith(LIBRARIES) and "-packages" + os.sep not in path

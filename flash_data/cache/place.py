@@ -17,7 +17,6 @@ import numpy as np
 import torch
 
 from flash_data.cache.entries import Entry
-from flash_data.cache.folder import open_folder
 from flash_data.cache.freshness import (
     PROBED_SAMPLES,
     FileWatch,
@@ -26,7 +25,7 @@ from flash_data.cache.freshness import (
     files_are_unchanged,
 )
 from flash_data.cache.key import Preparation, Unkeyable, cache_key, our_code
-from flash_data.cache.memory import open_memory
+from flash_data.cache.storage import open_folder, open_memory
 from flash_data.cache.store import NOT_A_SAMPLE, Found, Store
 from flash_data.core.reader import Reader
 from flash_data.errors import DataError

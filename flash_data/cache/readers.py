@@ -23,12 +23,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from flash_data.cache.entries import Decoder, Uncacheable, encode
-from flash_data.cache.freshness import (
-    PROBED_SAMPLES,
-    RepeatCheck,
-    is_random,
-    mark_random,
-)
+from flash_data.cache.freshness import PROBED_SAMPLES, RepeatCheck
 from flash_data.cache.key import Preparation, Unkeyable, value_digest
 from flash_data.cache.place import Place, Section, describe
 from flash_data.cache.store import NOT_A_SAMPLE, Found
@@ -52,6 +47,7 @@ from flash_data.support.counters import count, timed
 from flash_data.support.files import noting_files
 from flash_data.support.randomness import hashed, key_of, seeding_with
 
+_RANDOM = np.array([key_of("random")], np.uint64) | NOT_A_SAMPLE  # marks a store whose samples do not repeat
 _LOOKED_FOR = 1024
 _stray_misses = locks.Lock()
 _LOOKED_AT = 16
@@ -148,7 +144,7 @@ class Cached(Wrapper):
         stored = section.stored()
         if not stored:
             self._place.meet_ranks()
-        if self._place.users and is_random(self._place.store):
+        if self._place.users and self._place.store.has(_RANDOM)[0]:
             raise frozen_randomness(self.inner, self._preparation, self._place.folder)
         if section.full:
             with self._place.loading():
@@ -164,7 +160,7 @@ class Cached(Wrapper):
         digests = (entry.digest() for entry in entries)
         if not self._check.repeats(again, digests, before, max(0, PROBED_SAMPLES - stored)):
             if stored:  # or another run might store the rest, by luck
-                mark_random(self._place.store)
+                self._place.store.put(_RANDOM, [encode(None)], None)
             raise frozen_randomness(self.inner, self._preparation, self._place.folder if stored else None)
         section.full = not (section.note_files(files) and section.put(ids, entries))
         return samples

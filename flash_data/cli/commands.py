@@ -8,7 +8,7 @@ import sys
 import time
 from typing import Any
 
-from flash_data.cache.folder import clear_caches, list_caches
+from flash_data.cache.storage import clear_caches, list_caches
 from flash_data.cli.config import load_config
 from flash_data.cli.opening import Opened, assume_task, kind_of, open_sources
 from flash_data.cli.report import Report, counted, in_bytes, printable, progress, table

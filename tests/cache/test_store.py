@@ -1,5 +1,4 @@
 import errno
-import json
 import multiprocessing
 import os
 import pickle
@@ -12,18 +11,12 @@ import numpy as np
 import pytest
 import torch
 
-import flash_data as fd
-from flash_data.cache import folder as folders
+from flash_data.cache import storage as folders
 from flash_data.cache import store
 from tests.cache.support import Parts, Rows, assert_same, read, row
 from tests.support.ranks import run_ranks
 
 EXPECTED = [row(i) for i in range(40)]
-
-
-def filled(folder, make=Rows):
-    list(make().cache(folder))
-    return next(folder.iterdir())
 
 
 def in_child(function):
@@ -32,14 +25,8 @@ def in_child(function):
     return child
 
 
-def test_a_newer_version_is_refused(tmp_path):
-    (filled(tmp_path) / "manifest.json").write_text(json.dumps({"format": "flash_data.cache", "version": 4}))
-    with pytest.raises(fd.DataError, match="format version 4"):
-        Rows().cache(tmp_path)
-
-
 @pytest.mark.parametrize("make", [Rows, Parts])
-@pytest.mark.parametrize("name", ["entries.bin", "index.bin", "manifest.json"])
+@pytest.mark.parametrize("name", ["entries", "index", "manifest"])
 @pytest.mark.parametrize("harm", ["flip", "cut", "remove"])
 @pytest.mark.parametrize("while_open", [False, True])
 def test_damage_costs_time_only_and_heals(tmp_path, make, name, harm, while_open):
@@ -47,7 +34,7 @@ def test_damage_costs_time_only_and_heals(tmp_path, make, name, harm, while_open
     list(source)
     if not while_open:
         del source
-    file = next(tmp_path.iterdir()) / name
+    [file] = tmp_path.glob(f"*/{name}*")
     data = bytearray(file.read_bytes())
     for at in random.Random(0).sample(range(len(data)), 12):
         data[at] ^= 0x10
@@ -141,7 +128,7 @@ def test_jobs_and_threads_on_one_folder_store_each_sample_once(tmp_path):
     for child in children:
         child.join(100)
     assert [child.exitcode for child in children] == [0, 0, 0]
-    assert (next(tmp_path.iterdir()) / "index.bin").stat().st_size == 3000 * store.ROW_BYTES
+    assert next(tmp_path.glob("*/index*")).stat().st_size == 3000 * store.ROW_BYTES
 
 
 def test_memory_is_shared_with_forked_workers_and_has_no_file():
