@@ -121,6 +121,7 @@ class Adapter:
             return False
         if self._library != "albumentations" and not libraries.is_stock(self.transform):
             return True
+        self._refuse_windows(fields)
         names = photo_names(fields, self.roles)
         if not names or not is_picture(fields[names[0]]):
             return True
@@ -129,6 +130,17 @@ class Adapter:
             targets.append(boxes)
         is_typed = all(is_instance(value, "torchvision.tv_tensors", "TVTensor") for value in targets)
         return self._library == "v2" and is_typed and isinstance(fields[names[0]], torch.Tensor | Image.Image)
+
+    def _refuse_windows(self, fields: Fields) -> None:
+        """torchvision passes over arrays, and over all plain tensors but the first."""
+        first = next((name for name, value in fields.items() if type(value) is torch.Tensor), None)
+        for name, value in fields.items():
+            is_window = type(value) in (np.ndarray, torch.Tensor) and value.ndim == 4 and value.shape[1] == 3
+            if is_window and (name != first or self._library != "v2"):
+                raise TypeError(
+                    f"{name_of(self.transform)} would pass over the frames in the field {name!r}. Pass it as "
+                    "fd.episodes.Policy(recipe=...), or call it in a function of your own."
+                )
 
     def _changed(self, fields: Fields, rng: np.random.Generator | None) -> dict[str, Any]:
         name = self._main_name(fields)

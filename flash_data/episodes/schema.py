@@ -136,6 +136,9 @@ class SourceSchemas:
     numbers: dict[int, int] = field(default_factory=dict)
     single_frames: bool = False
 
+    def __getstate__(self) -> dict[str, Any]:  # so that a Policy that was used equals a new one
+        return {name: vars(self)[name] for name in self.__dataclass_fields__}
+
     @classmethod
     def matched(cls, trained: dict[int, DataSet], loaded: dict[int, DataSet]) -> SourceSchemas:
         """Data sets are matched by where they are stored, or else by their place in the Mix."""

@@ -85,3 +85,55 @@ def test_evaluation_has_the_policys_size_and_trainings_scale():
 def test_lerobots_transforms_run_natively():
     assert {place for _, place in Policy(recipe=lerobot_transforms()).explain()} == {"native", "device"}
     assert ("noisy", "python") in Policy(recipe=RANDOM["python"]).explain()
+
+
+def dark(image):
+    return image // 2
+
+
+@pytest.mark.parametrize("as_tensors", [False, True])
+@pytest.mark.parametrize("steps", [0, 3])
+@pytest.mark.parametrize("slot", ["map", "transform", "augment", "recipe"])
+@pytest.mark.parametrize("step", [v2.RandomHorizontalFlip(1), v2.CenterCrop(10), v2.RandomInvert(1)], ids=str)
+def test_a_torchvision_step_changes_every_camera_alone_or_is_refused(
+    step, slot, steps, as_tensors
+):
+    frames = torch.from_numpy(np.stack([FRAME] * steps) if steps else FRAME)
+    sample = {"action": torch.rand(4, 2), "left": frames, "right": frames // 2}
+    samples = [sample if as_tensors else {key: value.numpy() for key, value in sample.items()}]
+
+    def load():
+        source = fd.as_source(samples).map(step) if slot == "map" else samples
+        options = {slot: step} if slot in ("transform", "augment") else {}
+        task = Policy(recipe=step if slot == "recipe" else None)
+        return next(iter(fd.DataModule(source, task=task, num_workers=0, **options).train_dataloader()))
+
+    if slot == "augment" or (steps and slot != "recipe"):
+        with pytest.raises(TypeError, match=r"Policy\(recipe="):
+            load()
+    else:
+        expected = {key: value if key == "action" else step(value) / 255 for key, value in sample.items()}
+        torch.testing.assert_close({key: value[0] for key, value in load().items()}, expected)
+
+
+@pytest.mark.parametrize("options", [{"crop": 8}, {"size": 8}, {"color": 0.1}, {"recipe": dark}], ids=str)
+@pytest.mark.parametrize("other", [FRAME.transpose(1, 2, 0), FRAME / 255], ids=["channels last", "floats"])
+@pytest.mark.parametrize("steps", [0, 2])
+def test_frames_of_another_form_are_not_passed_over(options, other, steps):
+    with pytest.raises(ValueError, match=r"'wrist' holds.*would pass over"):
+        batch_of([{"top": FRAME, "wrist": np.stack([other] * steps) if steps else other}], Policy(**options))
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"recipe": v2.RandomResizedCrop(8)}, r"trains on frames of \(8, 8\)"),
+        ({"recipe": v2.RandomCrop(20), "size": 16}, r"would give \(16, 16\)"),
+        ({"recipe": dark}, "unknown what dark does"),
+        ({"recipe": v2.RandomInvert(), "color": 0.2}, "no effect"),
+        ({"recipe": dark, "eval_recipe": dark, "size": 8}, "no effect"),
+    ],
+)
+def test_evaluation_cannot_differ_from_training_unasked(options, message):
+    with pytest.raises(ValueError, match=message):
+        batch_of(STILL, Policy(**options), train=False)

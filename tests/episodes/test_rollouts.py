@@ -278,6 +278,15 @@ def test_the_checkpoint_repeats_evaluation_or_says_what_it_lacks(tmp_path, kind,
     )
 
 
+def test_a_checkpoint_without_validation_does_not_act_at_another_size(tmp_path):
+    source, path = robot(2, cameras=["top"], rows=6), tmp_path / "model.ckpt"
+    fitted(path, lambda: Policy(recipe=v2.RandomCrop(9)), source, limit_val_batches=0)
+    with pytest.raises(fd.DataError, match="eval_recipe="):
+        Policy.from_checkpoint(path)
+    policy = Policy.from_checkpoint(path, eval_recipe=v2.CenterCrop(9))
+    assert policy.prepare_observation(source[0])["top"].shape == (1, 2, 3, 9, 9)
+
+
 class Touch:
     def __init__(self, path):
         self.path = path

@@ -86,6 +86,18 @@ def test_a_users_function_sees_real_samples_alone(clean):
     assert {batch[CAMERA].shape for batch in batches} == {(1, 3, 4, 6)} and seen == real
 
 
+def test_a_recipes_function_gets_no_stand_in_for_a_missing_camera():
+    def halved(frame):
+        assert frame.any()
+        return frame[:, ::2, ::2]
+
+    both, one, none = (robot(2, cameras=names, rows=6) for names in (["top", "wrist"], ["top"], []))
+    options = {"task": Policy(recipe=halved), "device": "cpu", "num_workers": 0}
+    assert {b["wrist"].shape for b in fd.Loader(fd.Mix([both, one]), 1, **options)} == {(1, 2, 3, 8, 8)}
+    with pytest.raises(ValueError, match="unknown how large"):
+        list(fd.Loader(fd.Mix([both, none]), 1, **options))
+
+
 @pytest.mark.parametrize("step", ["prepare", "finish"])
 def test_a_subclass_that_changes_a_key_is_measured_too(step):
     own = type("Own", (Policy,), {step: lambda self, sample: doubled("action")(sample)})

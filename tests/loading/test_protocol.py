@@ -10,7 +10,7 @@ from flash_data.augment.geometry import Crop, Flip, Surround
 import flash_data as fd
 from flash_data.augment.pictures import Pictures
 from flash_data.core.plan import run_ops
-from flash_data.episodes.frames import CameraWindows
+from flash_data.episodes.policy.camera_ops import CameraWindows
 from flash_data.events.columns import Frames
 
 PHOTO = np.random.default_rng(0).integers(0, 256, (12, 16, 3), np.uint8)

@@ -13,8 +13,9 @@ import numpy as np
 import torch
 from PIL.Image import Image
 
+from flash_data.augment.adapter import name_of
 from flash_data.augment.choice import steps_of
-from flash_data.augment.libraries import is_stock_step
+from flash_data.augment.libraries import is_stock_step, library_of
 from flash_data.augment.recipe import ToFloat, normalizing, seeds_for
 from flash_data.core.learning import Learned, Learner, learned_in
 from flash_data.core.plan import Call, Op, Plan, Setting
@@ -234,6 +235,7 @@ class Policy(Task, Learner):
             device=[Call(partial(self._normalized, to_float), to_float.explain())],
             rows=partial(as_samples, schemas.optional_cameras),
             cache_key="decoded frames",
+            adapt=_adapted,
             in_precision=self._in_precision,
             draw=partial(self._draw, to_float),
             needs_device=bool(rules.normalize) or to_float.was_asked_for,
@@ -328,6 +330,12 @@ class Policy(Task, Learner):
             state["_state"] = PolicyState(rules, from_argument(stats, rules, _open_path) if stats else None)
             state["_framing"] = Framing(state["_crop"], state["_size"], state["_jitter"])
         vars(self).update(state)
+
+
+def _adapted(function: Callable[..., Any], is_augment: bool) -> Callable[..., Any]:
+    if is_augment and library_of(function):
+        raise TypeError(f"Pass {name_of(function)} as Policy(recipe=...), which has one draw for a window.")
+    return function
 
 
 def _missing_size(to_float: ToFloat, camera: str, size: Size) -> Size:

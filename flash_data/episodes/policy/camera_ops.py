@@ -152,6 +152,9 @@ def each_camera(to_float: ToFloat, batch: Batch, seeds: np.ndarray) -> Batch:
         except (ValueError, DataError) as error:
             error.add_note(f"In the frames of {name!r}.")
             raise
+        for window in moved[name] if to_float.recipe.written else ():
+            if window is not None:
+                to_float.check(torch.from_numpy(window))
     return batch.changed(**moved)
 
 
@@ -164,7 +167,7 @@ def _refuse_other_frames(name: str, value: Any) -> None:
 
 
 @dataclass
-class _CameraWindows(Picture):
+class CameraWindows(Picture):
     """A column with one Placement for all frames of a window."""
 
     windows: Windows
@@ -194,7 +197,7 @@ class _CameraWindows(Picture):
 
 def _moved(ops: Sequence[Op], windows: Windows, seeds: np.ndarray) -> Windows:
     deferring = next((number for number, op in enumerate(ops) if not op.defers), len(ops))
-    camera = Batch({_IMAGE: _CameraWindows(list(map(np.asarray, windows)))}, len(seeds))
+    camera = Batch({_IMAGE: CameraWindows(list(map(np.asarray, windows)))}, len(seeds))
     windows = run_ops(ops[:deferring], camera, seeds).settled().columns[_IMAGE].windows
     if deferring == len(ops):
         return windows
