@@ -153,7 +153,7 @@ class Adapter:
         given, points = self._objects(fields, pixels, size) if has_boxes else (Carried(), None)
         if photos or maps or has_boxes:
             self._check_moves(f"the field {next(iter({**photos, **maps}), 'boxes')!r}", has_boxes)
-        if (maps or (given.boxes is not None and len(given.boxes))) and has_unclear_turn(photo):
+        if has_unclear_turn(photo) and (maps or (has_boxes and len(lookup(fields, "boxes")))):
             raise unclear_turn()
 
         pil = libraries.wants_pil(self.transform) if self.pil is None else self.pil

@@ -123,7 +123,7 @@ ENLARGING = {
         "recipe": [v1.Resize(256, v1.InterpolationMode.LANCZOS), v1.CenterCrop(224), v1.ToTensor()]
     },
     "albumentations": {"recipe": A.Compose([A.SmallestMaxSize(256), A.CenterCrop(224, 224)])},
-    "transforms": {"transforms": v2.RandomShortestSize(256)},
+    "random size": {"recipe": v2.RandomShortestSize(256)},
 }
 
 

@@ -32,4 +32,6 @@ def test_c_and_numpy_agree(monkeypatch):
 @pytest.mark.parametrize("counts", [[3], [1], [-1], [1, 1]])
 def test_counts_that_do_not_match_are_refused(counts):
     with pytest.raises(ValueError, match="do not match"):
-        draws.iou_crops(np.array([[9, 9]]), np.zeros(1, np.uint64), np.zeros((2, 4)), np.array(counts), draws.SSD_RULE)
+        draws.iou_crops(
+            np.array([[9, 9]]), np.zeros(1, np.uint64), np.zeros((2, 4)), np.array(counts), draws.SSD_RULE
+        )

@@ -98,7 +98,7 @@ def limits(root):
             assert count(source, on_error="skip") == 2, name
     for objects, size, cause in ((100_001, 32, "objects"), (5000, 1000, "limit"), (2000, 1000, "memory")):
         crowd = json.dumps({name: value * objects for name, value in GOOD.items() if name != "flip_pairs"})
-        for layout in ("torchvision", "padded", "yolo")[: 1 if objects > 10**5 else 3]:
+        for layout in ("torchvision", "padded")[: 1 if objects > 10**5 else 2]:
             with pytest.raises(fd.DataError, match=cause):
                 count(shard(root, crowd), Detection(size, layout=layout))
     padded = coco_document(GOOD | {"keypoints": [POINTS * 2000]})

@@ -54,12 +54,12 @@ def test_they_follow_native_recipes(name):
 
 
 @pytest.mark.parametrize("name", TRANSFORMS)
-@pytest.mark.parametrize("slot", ["transforms", "recipe", "augment", "transform", "map"])
+@pytest.mark.parametrize("slot", ["recipe", "augment", "transform", "map"])
 def test_they_follow_users_transforms_in_every_slot(name, slot):
     transform = TRANSFORMS[name]
     if slot == "recipe" and name == "v2":  # a subclass is not translated
         transform = type("Own", (v2.Compose,), {})(transform.transforms)
-    task = Detection(**PLAIN, **{slot: transform} if slot in ("transforms", "recipe") else {})
+    task = Detection(**PLAIN, recipe=transform if slot == "recipe" else None)
     source = fd.as_source(OBJECTS).map(transform) if slot == "map" else OBJECTS
     options = {slot: transform} if slot in ("augment", "transform") else {}
     batch = next(iter(fd.DataModule(source, task=task, num_workers=0, **options).train_dataloader()))
@@ -71,11 +71,6 @@ def test_they_follow_users_transforms_in_every_slot(name, slot):
 def test_neither_a_cache_nor_processes_change_them(options):
     for task in (Detection(96), Detection(96, max_side=100), Detection(recipe=RECIPES["mosaic"])):
         found, expected = first_batch(OBJECTS, task, **options), first_batch(OBJECTS, task)
-        for one, other in zip(found[1], expected[1], strict=True):
-            assert (
-                one.pop("masks").ne(other.pop("masks")).float().mean().nan_to_num()
-                < 0.005 * bool(task.max_side) + 1e-9
-            )
         torch.testing.assert_close(found, expected)
 
 

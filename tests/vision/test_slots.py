@@ -25,7 +25,7 @@ TRANSFORMS = {
 TASKS = {
     "none": None,
     "own": type("Own", (fd.Task,), {"finish": lambda self, sample: sample})(),
-    "collate": lambda samples: torch.utils.data.default_collate(samples),
+    "collate": lambda samples: torch.utils.data.default_collate(v2.PILToTensor()(samples)),
     "Classification": Classification(None, crop=False),
     "Views": Views([v2.RandomHorizontalFlip()]),
 }

@@ -367,7 +367,6 @@ def test_collate_alone_takes_samples_that_are_already_sized():
     assert batch["pixel_mask"].sum() == 48 and batch["labels"][0]["boxes"].tolist() == [
         [0.25, 0.25, 0.5, 0.5]
     ]
-    with pytest.raises(ValueError, match="channels first"):
-        Detection(8).collate([{**sample, "image": torch.ones(8, 8, 3)}])
+    assert Detection(8).collate([{**sample, "image": torch.ones(8, 8, 3)}])[0].shape == (1, 3, 8, 8)
     with pytest.raises(ValueError, match="does not fit"):
         Detection(4).collate([sample])

@@ -34,7 +34,7 @@ def first_batch(task, **options):
 def test_boxes_follow_the_users_transform(name):
     plain = first_batch(Detection(**PLAIN))
     for batch in (
-        first_batch(Detection(size=None, recipe=TRANSFORMS[name])),
+        first_batch(Detection(size=None, recipe=TRANSFORMS[name]), device="cpu"),
         first_batch(Detection(**PLAIN), augment=TRANSFORMS[name]),
     ):
         assert_boxes_cover_shapes(batch)
@@ -81,7 +81,7 @@ def test_a_whole_classification_recipe(transform):
 
 def test_transforms_that_would_leave_boxes_behind_are_refused():
     for transform in (
-        v1.RandomHorizontalFlip(),
+        v1.RandomPerspective(),
         A.HorizontalFlip(),
         A.Compose([A.OneOf([A.HorizontalFlip()])]),
     ):

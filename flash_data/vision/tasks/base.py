@@ -231,10 +231,10 @@ class ImageTask(Task):
     def _stored_rows(self, batch: Batch) -> list[dict[str, Any]]:
         """With what it takes to give the same pixels as without a cache."""
         rows = self._keyed_rows(batch.settled())
-        for row, stored in zip(rows, batch.columns["image"].stored, strict=True):
-            is_jpeg = isinstance(stored, bytes | memoryview) and stored[:2] == b"\xff\xd8"
-            if is_jpeg and self.max_side is None:
-                row[_JPEG] = bytes(stored)
+        if self.max_side is None:
+            for row, stored in zip(rows, batch.columns["image"].stored, strict=False):
+                if isinstance(stored, bytes | memoryview) and stored[:2] == b"\xff\xd8":
+                    row[_JPEG] = bytes(stored)
         for row, was_pil in zip(rows, batch.columns.get(WAS_PIL, ()), strict=False):
             if was_pil:
                 row[WAS_PIL] = True

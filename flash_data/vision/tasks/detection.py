@@ -15,13 +15,15 @@ from flash_data.augment import objects
 from flash_data.augment.geometry import IoUCrop, Surround, ToAnySide, ToFit, ToSide, ToSize, WithoutCrowds
 from flash_data.augment.images import find_images, has_unclear_turn, unclear_turn
 from flash_data.augment.joining import GREY
+from flash_data.augment.masks import Mask, Masks
 from flash_data.augment.origins import noting_origin
 from flash_data.augment.pictures import stacked
 from flash_data.augment.recipe import ToFloat
 from flash_data.core.batch import Batch
 from flash_data.core.fields import KEY, Fields, all_as_fields, column, names_of
-from flash_data.core.plan import Call, Op, Plan, Setting, run_ops
+from flash_data.core.plan import Call, Explained, Op, Plan, Setting, run_ops
 from flash_data.preview import drawing
+from flash_data.sources.class_numbers import OWN_LABELS
 from flash_data.support.optional import is_built_in
 from flash_data.vision import results
 from flash_data.vision.tasks import layouts
@@ -146,11 +148,13 @@ class Detection(ImageTask):
         to_float = finishing.to_float
         drops_crowds = self.training and (self.drop_crowd or self.layout in ("detr", "rt_detr"))
         ops: list[Op] = [WithoutCrowds()] if drops_crowds else []
+        own_labels = setting.info.facts.get(OWN_LABELS)
         return replace(
             plan,
+            cached=[*plan.cached, _MasksAsStored()] if plan.cached else [],
             ops=[*ops, *plan.ops, layouts.NoteSize(with_padding=self._has_recipe)],
             regather=functools.partial(_with_sizes, plan.gather),
-            layout=functools.partial(self._layout, finishing, drops_crowds),
+            layout=functools.partial(self._layout, finishing, drops_crowds, own_labels),
             device=[Call(functools.partial(self._as_floats, to_float), to_float.explain(), "device")],
             stores_alone=True,  # an image without objects takes on its mates' masks and number of points
             cache_key=(plan.cache_key, self.flip_pairs),
@@ -224,7 +228,7 @@ class Detection(ImageTask):
                 rows[-1][objects.FLIP_PAIRS] = columns["keypoints"].pairs
         return rows
 
-    def _layout(self, finishing: Finishing, drops_crowds: bool, batch: Batch) -> Any:
+    def _layout(self, finishing: Finishing, drops_crowds: bool, own_labels: object, batch: Batch) -> Any:
         if "size" not in batch.columns:  # the samples come from a source that did its own resizing
             batch = run_ops([layouts.NoteSize(), *[WithoutCrowds()] * drops_crowds], batch)
         sizes = batch.placement().canvases()
@@ -237,6 +241,8 @@ class Detection(ImageTask):
         if differ and not as_list:
             batch = run_ops([Surround(canvas, fill=self._padding)], batch)
         images, batch = finishing.painted(batch)
+        if own_labels is not None:  # for `to_coco`
+            batch = batch.changed(own_labels=np.tile(np.array(own_labels), (len(batch), 1)))
         keys = batch.columns[KEY] if self.stage == "predict" else None
         return layouts.arrange(self.layout, list(images) if as_list else stacked(images), batch, keys)
 
@@ -247,6 +253,23 @@ class Detection(ImageTask):
         if self.layout == "detr" and layouts.layout_of(batch) == "detr":  # DETR pads after it normalises
             batch["pixel_values"] = batch["pixel_values"] * batch["pixel_mask"][:, None]
         return batch
+
+
+class _MasksAsStored(Op):
+    """Rounds shrunken masks as a cache does, so that they are the same without one."""
+
+    place, is_random = "native", False
+
+    def apply(self, batch: Batch, seeds: np.ndarray) -> Batch:
+        if (column := batch.columns.get("masks")) is None:
+            return batch
+        masks = []
+        for row, size in enumerate(batch.placement().canvases().tolist()):
+            masks += [Mask.of(stored, *size) for stored in objects.masks_of(column, row, size, False)]
+        return batch.changed(masks=Masks.of(masks, column.offsets))
+
+    def explain(self) -> Explained:
+        return []
 
 
 def _with_sizes(gather: Callable[[Sequence[Any]], Batch], samples: Sequence[Any]) -> Batch:

@@ -18,6 +18,7 @@ Layout = Literal["torchvision", "padded", "detr", "yolo", "rt_detr"]
 LAYOUTS = get_args(Layout)
 Arrays = dict[str, np.ndarray]
 _PER_BOX = ("boxes", "labels", "iscrowd", "masks", "keypoints")
+_PER_IMAGE = ("image_id", "size", "orig_size", "to_original", "own_labels", "key")
 
 
 class NoteSize(Op):
@@ -60,6 +61,8 @@ def arrange(layout: str, images: Painted, batch: Batch, keys: Sequence[Any] | No
         "orig_size": (size if origin.size is None else origin.size[:, ::-1]).astype(np.int64, order="C"),
         "to_original": origin.mapping.astype(np.float32),
     }
+    if "own_labels" in columns:
+        per_image["own_labels"] = columns["own_labels"]
     rows = _Rows(columns["boxes"].counts(), keys, columns.get("masks"))
     return _ARRANGERS[layout](images, per_box, per_image, rows)
 
@@ -218,7 +221,7 @@ def targets_of(batch: Any) -> list[dict[str, Any]]:
             for target in batch["labels"]
         ]
     fields = batch[1] if layout == "padded" else batch
-    shared = [name for name in ("image_id", "size", "orig_size", "to_original", "key") if name in fields]
+    shared = [name for name in _PER_IMAGE if name in fields]
     targets = []
     for index in range(len(fields["size"])):
         if layout == "padded":

@@ -71,8 +71,8 @@ def test_the_code_for_a_gpus_tensors_gives_the_same_batches(mix, monkeypatch):
         mix=mix,
     )
     expected = batches(task, PLAIN * 4, 4)
-    for module in ("mixing", "recipes.erasing"):
-        monkeypatch.setattr(f"flash_data.vision.{module}.array_of", lambda tensor: tensor)
+    for module in ("mixup", "erasing"):
+        monkeypatch.setattr(f"flash_data.augment.{module}.array_of", lambda tensor: tensor)
     torch.testing.assert_close(batches(task, PLAIN * 4, 4), expected)
 
 
