@@ -73,6 +73,11 @@ class Cached(Wrapper):
             section = self._section.successor(self.inner, preparation, self._key)
             type(self).__init__(self, self.inner, section, self._key, preparation)
 
+    def refilled_from(self, inner: Reader) -> Cached:
+        """A cache in the same place, which holds nothing that was not loaded through `inner`."""
+        section = self._section.successor(inner, self._preparation, self._key)
+        return type(self)(inner, section, self._key, self._preparation)
+
     def forget_store(self) -> None:
         """Drop what was learned of the last store."""
 

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -12,12 +11,14 @@ from typing import Any
 import numpy as np
 import torch
 
+from flash_data.cache import Cached
 from flash_data.core.batch import Batch
 from flash_data.core.fields import HOLDERS, names_of
 from flash_data.core.info import Info
 from flash_data.core.reader import IndexedReader, Reader
 from flash_data.errors import DataError
 from flash_data.sources.base import BackedSource, Source
+from flash_data.sources.dataset import MapDataset
 from flash_data.sources.derived.mapped import Mapped
 from flash_data.sources.derived.mix import MixReader
 from flash_data.sources.derived.wrapper import Described, IndexedWrapper, ShardedWrapper, Wrapper
@@ -28,6 +29,10 @@ OWN_LABELS = "own_labels"  # a fact: for each new label the source's own, or -1 
 _UNUSED = "N/A"
 _SAY_CLASSES = (
     "Say what its labels stand for with `source.classes = [...]`, or keep them with `source.classes = None`."
+)
+_CHANGES_LABELS = (
+    "The sources number their classes differently, and {} labels, so it is not known which classes those "
+    "stand for. On that source: " + _SAY_CLASSES
 )
 
 
@@ -117,14 +122,16 @@ def _watched(reader: Reader) -> Reader:
     """A copy in which no function of the user's can change the labels unseen."""
     if isinstance(reader, MixReader):
         return reader.with_parts(list(map(_watched, reader.parts)))
+    if isinstance(owner := reader.owner(), MapDataset) and owner.may_have_other_labels():
+        raise ValueError(_CHANGES_LABELS.format("the target_transform of one of them may change"))
     if isinstance(reader, Described | Relabelled) or not isinstance(reader, Wrapper):
         return reader
     inner = _watched(reader.inner)
     if isinstance(reader, Mapped) and not is_built_in(reader.function):
-        reader = reader.around(inner)
-        reader.function = KeepingLabels(reader.function, names_of("label", inner.info.roles))
+        return type(reader)(inner, KeepingLabels(reader.function, names_of("label", inner.info.roles)))
+    if inner is reader.inner:
         return reader
-    return reader if inner is reader.inner else reader.around(inner)
+    return reader.refilled_from(inner) if isinstance(reader, Cached) else reader.around(inner)
 
 
 class KeepingLabels:
@@ -137,52 +144,48 @@ class KeepingLabels:
         before = self._labels(sample)
         result = self.function(sample)
         if not self._labels(result) <= before:  # it may drop boxes
-            raise ValueError(
-                "The sources number their classes differently, and a .map() on one of them makes or changes "
-                "labels, so it is not known which classes those stand for. On the mapped source: "
-                + _SAY_CLASSES
-            )
+            raise ValueError(_CHANGES_LABELS.format("a .map() on one of them makes or changes"))
         return result
 
     def _labels(self, sample: Any) -> set[Any]:
         found: set[Any] = set()
 
-        def note(value: Any, _: str) -> Any:
-            found.update(np.asarray(value).ravel().tolist() if not isinstance(value, Mapping) else ())
-            return value
+        def note(value: Any, _: str) -> None:
+            labels = np.asarray(value).ravel().tolist()
+            found.update(label for label in labels if isinstance(label, Hashable))
 
-        with suppress(_NoLabel):
-            _with_labels(sample, self._fields, note)
+        _with_labels(sample, self._fields, note)
         return found
 
 
-class _NoLabel(Exception):
-    pass
-
-
 def _with_labels(sample: Any, fields: tuple[str, ...], change: Callable[[Any, str], Any]) -> Any:
-    """The sample, with `change(value, name)` in place of each field of labels."""
+    """The sample with `change(value, name)` for its label and its boxes' labels. None if it has neither."""
 
     def changed(value: Any, name: str) -> Any:
         if isinstance(value, list) and value and isinstance(value[0], Mapping):  # COCO's objects
-            return [_with_labels(item, fields, change) for item in value]
+            objects = [_with_labels(item, fields, change) for item in value]
+            return change(value, name) if None in objects else objects
         return value if value is None else change(value, name)
 
     if isinstance(sample, tuple | list) and len(sample) == 2:
         image, target = sample
-        is_fields = isinstance(target, Mapping)
-        return image, _with_labels(target, fields, change) if is_fields else changed(target, "label")
+        if not isinstance(target, Mapping):
+            return image, changed(target, "label")
+        target = _with_labels(target, fields, change)
+        return target and (image, target)
     if not isinstance(sample, Mapping):
-        raise _NoLabel
+        return None
     # A recording's classes are those of its folders, if it has a label, and its boxes have their own.
     has_own_boxes = "box_times" in sample and np.all(np.asarray(sample.get("label", -1)) >= 0)
-    if names := [name for name in (*fields, *(() if has_own_boxes else _OF_BOXES)) if name in sample]:
-        return {**sample, **{name: changed(sample[name], name) for name in names}}
-    for holder in HOLDERS:
-        if isinstance(sample.get(holder), Mapping):
-            with suppress(_NoLabel):
-                return {**sample, holder: _with_labels(sample[holder], fields, change)}
-    raise _NoLabel
+    changes: dict[str, Any] = {}
+    for names in (fields,) if has_own_boxes else (fields, _OF_BOXES):
+        for holder in (None, *HOLDERS):  # in the order in which a Task looks
+            held = sample if holder is None else sample.get(holder)
+            if isinstance(held, Mapping) and (found := [name for name in names if name in held]):
+                new = {name: changed(held[name], name) for name in found}
+                changes |= new if holder is None else {holder: {**changes.get(holder, held), **new}}
+                break
+    return {**sample, **changes} if changes else None
 
 
 class Relabelled(Wrapper):
@@ -210,14 +213,14 @@ class Relabelled(Wrapper):
 
     def load(self, refs: Any) -> Sequence[Any]:
         samples = self.inner.load(refs)
-        if isinstance(samples, Batch) and samples.columns.keys().isdisjoint(_OF_BOXES):
+        if isinstance(samples, Batch) and samples.columns.keys().isdisjoint((*_OF_BOXES, *HOLDERS)):
             columns = {name: samples.columns[name] for name in self._fields if name in samples.columns}
             if columns:
                 return samples.changed(**{name: self._column(own, name) for name, own in columns.items()})
-        try:
-            return [_with_labels(sample, self._fields, self._label) for sample in samples]
-        except _NoLabel:
-            raise self._cannot("has no label in a usual place") from None
+        relabelled = [_with_labels(sample, self._fields, self._label) for sample in samples]
+        if None in relabelled:
+            raise self._cannot("has no label in a usual place")
+        return relabelled
 
     def _column(self, column: Any, name: str) -> Any:
         if getattr(column, "ndim", None) == 1:
@@ -226,17 +229,19 @@ class Relabelled(Wrapper):
 
     def _label(self, value: Any, name: str = "labels") -> Any:
         if isinstance(value, str | bytes):
-            if not (value.isascii() and value.strip().isdigit() and len(value) < 19):
+            text = value if isinstance(value, str) else value.decode(errors="replace")
+            if re.fullmatch(r"\s*[0-9]{1,18}\s*", text):
+                value = int(text)
+            elif text in self._classes:
                 return value  # a name means the same in every source
-            value = int(value)
-        if isinstance(value, list) and any(isinstance(item, str) for item in value):
+        if isinstance(value, list) and any(isinstance(item, str | bytes) for item in value):
             return [self._label(item) for item in value]
         try:
             labels = np.asarray(value)
         except ValueError:
             labels = np.array(None)
         if labels.size and (labels.dtype.kind not in "iu" or labels.max() >= len(self._table)):
-            raise self._cannot(f"has the label {value!r:.40}, which is no class number")
+            raise self._cannot(f"has the label {value!r:.40}, which is no class's number or name")
         if name in self._fields and labels.shape == self._table.shape != (1,) and labels.max() <= 1:
             raise self._cannot(f"has the label {value!r:.40}, which may be a flag for each class")
         moved = np.where(labels < 0, labels, self._table[labels.clip(0).astype(np.int64)]).astype(np.int64)
@@ -255,7 +260,7 @@ class Relabelled(Wrapper):
 class RelabelledIndexed(Relabelled, IndexedWrapper):
     def labels(self) -> np.ndarray | None:
         labels = self.inner.labels()
-        return None if labels is None else self._label(labels)
+        return labels if labels is None or labels.dtype.kind == "U" else self._label(labels)
 
 
 class RelabelledSharded(Relabelled, ShardedWrapper):

@@ -16,7 +16,12 @@ from flash_data.support.randomness import each_seeded
 class MapDataset(IndexedSource):
     def __init__(self, dataset: Any) -> None:
         self.dataset = dataset
-        self.classes = getattr(dataset, "classes", getattr(_whole(dataset), "classes", None))
+        self.classes = _classes(dataset)
+
+    def may_have_other_labels(self) -> bool:
+        """Whether its classes are those of a torchvision dataset's labels before its `target_transform`."""
+        is_transformed = getattr(_whole(self.dataset), "target_transform", None) is not None
+        return is_transformed and self.classes is _classes(self.dataset)
 
     def __len__(self) -> int:
         return len(self.dataset)
@@ -80,6 +85,10 @@ def scattered_names(names: np.ndarray) -> list[str] | None:
     """Each run's name, if one comes twice. Without names, `split` can keep nearer to its fractions."""
     runs = list(map(str, names[run_starts(names)]))
     return runs if len(set(runs)) < len(runs) else None
+
+
+def _classes(dataset: Any) -> Sequence[str] | None:
+    return getattr(dataset, "classes", getattr(_whole(dataset), "classes", None))
 
 
 def _targets(dataset: Any) -> np.ndarray | None:

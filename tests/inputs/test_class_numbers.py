@@ -1,12 +1,15 @@
 """A class name has one label in training, in evaluation and in every source of a Mix."""
 
 import itertools
+import json
 import pickle
 
 import numpy as np
+import pyarrow as pa
 import pytest
 import torch
 from PIL import Image
+from torchvision.datasets import ImageFolder
 from torchvision.transforms import v2
 
 import flash_data as fd
@@ -14,6 +17,7 @@ from tests.support.shards import write_samples
 from tests.vision.pictures import encode
 
 LEVELS = {"ant": 20, "bee": 80, "cat": 140, "dog": 200}
+BOX = [0, 0, 8, 8]
 
 
 def grey(name):
@@ -27,10 +31,43 @@ def folder(root, names):
     return fd.vision.ImageFolder(root)
 
 
-def shard(root, names):
+def shard(root, names, label=lambda number, name: {"cls": number}):
     root.mkdir(parents=True)
-    samples = [{"png": encode(grey(name), "PNG"), "cls": label} for label, name in enumerate(names)]
+    samples = [{"png": encode(grey(name), "PNG"), **label(number, name)} for number, name in enumerate(names)]
     return fd.WebDataset(write_samples(root / "0.tar", samples * 2), classes=names)
+
+
+def shard_of_names(root, names):
+    return shard(root, names, lambda number, name: {"cls": name})
+
+
+def shard_of_boxes(root, names):
+    def label(number, name):
+        return {"cls": number, "json": json.dumps({"boxes": [BOX], "labels": [number]})}
+
+    return shard(root, names, label)
+
+
+def own_shards(root, names):
+    fd.pack.DatasetWriter(root / "%d.tar").from_indexed_dataset(folder(root / "photos", names))
+    return fd.as_source(root / "*.tar")
+
+
+def coco(root, names):
+    folder(root, names)
+    numbered = list(enumerate(names, 1))
+    described = {
+        "categories": [{"id": n, "name": name} for n, name in numbered],
+        "images": [{"id": n, "file_name": f"{name}/0.png", "width": 8, "height": 8} for n, name in numbered],
+        "annotations": [{"id": n, "image_id": n, "category_id": n, "bbox": BOX} for n, _ in numbered],
+    }
+    (root / "coco.json").write_text(json.dumps(described))
+    return fd.vision.Coco(root, root / "coco.json")
+
+
+def table(root, names):
+    images = [encode(grey(name), "PNG") for name in names]
+    return named(pa.table({"image": images, "label": range(len(names))}), names)
 
 
 def named(samples, classes):
@@ -52,6 +89,7 @@ DERIVED = {
     "resized": lambda source: source.map(v2.Resize(8)),
     "mapped and cached": lambda source: source.map(unchanged).cache(),
     "mapped and filtered": lambda source: source.map(unchanged).filter(bool),
+    "split and mixed": lambda source: fd.Mix(source.split(0.5, 0.5)),
     "mixed and mapped": lambda source: fd.Mix([source.map(unchanged), source]).map(unchanged),
 }
 OPTIONS = {"task": fd.vision.Classification(8), "num_workers": 0}
@@ -60,23 +98,28 @@ OPTIONS = {"task": fd.vision.Classification(8), "num_workers": 0}
 def shown(loader, classes):
     """The class that each image shows, and the one that its label names."""
     by_level = {level: name for name, level in LEVELS.items()}
-    return {
-        (by_level[round(255 * float(image.max()))], classes[label])
-        for images, labels in loader
-        for image, label in zip(images, labels.tolist(), strict=True)
-    }
+    found = set()
+    for images, targets in loader:
+        for image, target in zip(images, targets, strict=True):
+            label = target["labels"] if isinstance(target, dict) else target
+            found.add((by_level[round(255 * float(image.max()))], classes[int(label)]))
+    return found
 
 
 @pytest.mark.parametrize("derive", DERIVED.values(), ids=DERIVED)
-@pytest.mark.parametrize("make", [folder, shard, pairs])
+@pytest.mark.parametrize(
+    "make", [folder, pairs, table, shard, shard_of_names, own_shards, shard_of_boxes, coco]
+)
 @pytest.mark.parametrize("names", [["bee", "cat"], ["cat", "dog"]])
 def test_each_label_names_the_class_of_its_image(tmp_path, caplog, make, derive, names):
-    first, second = folder(tmp_path / "a", ["ant", "bee", "cat"]), derive(make(tmp_path / "b", names))
-    data = fd.DataModule(first, second, **OPTIONS)
+    has_boxes = make in (shard_of_boxes, coco)
+    options = {**OPTIONS, "task": fd.vision.Detection(8)} if has_boxes else OPTIONS
+    first = (shard_of_boxes if has_boxes else folder)(tmp_path / "a", ["ant", "bee", "cat"])
+    second = derive(make(tmp_path / "b", names))
+    data = fd.DataModule(first, second, **options)
     for source, expected in ((data.source("val"), names), (fd.Mix([first, second]), first.classes + names)):
-        assert source.classes[:3] == first.classes
-        loader = fd.Loader(source, 4, train=False, device="cpu", **OPTIONS)
-        assert shown(loader, source.classes) == {(name, name) for name in expected}
+        loader = fd.Loader(source, 4, train=False, device="cpu", **options)
+        assert shown(loader, [*first.classes, *source.classes[3:]]) == {(name, name) for name in expected}
     assert not caplog.text
 
 
@@ -118,9 +161,10 @@ def test_evaluation_classes_in_other_words_are_refused_until_they_are_named(tmp_
     train, val = numbered("n01 n02"), derive(folder(tmp_path, ["ant", "bee"]))
     with pytest.raises(ValueError, match=r"share no name.*source\.classes"):
         fd.DataModule(train, val).source("val")
-    for classes, labels in ((["n02", "n01"], [1, 1, 0, 0]), (None, [0, 0, 1, 1])):
+    own = [sample["label"] for sample in val]
+    for classes, labels in ((["n02", "n01"], [1 - label for label in own]), (None, own)):
         val.classes = classes
-        assert [sample["label"] for sample in fd.DataModule(train, val).source("val")][:4] == labels
+        assert [sample["label"] for sample in fd.DataModule(train, val).source("val")] == labels
 
 
 def test_the_folders_of_photos_to_predict_need_not_be_classes():
@@ -137,12 +181,14 @@ def test_names_that_differ_only_in_spelling_are_refused():
             join()
 
 
+@pytest.mark.parametrize("cache", [None, "memory", "disk"])
 @pytest.mark.parametrize("inside_a_mix", [False, True])
-def test_a_map_that_renumbers_is_refused_until_its_classes_are_named(inside_a_mix):
-    train, mended = (
-        numbered("ant bee cat"),
-        numbered("bee cat").map(lambda sample: {"cls": sample["cls"] + 1}),
-    )
+def test_a_map_that_renumbers_is_refused_until_its_classes_are_named(inside_a_mix, cache, tmp_path):
+    train = numbered("ant bee cat")
+    mended = numbered("bee cat").map(lambda sample: {"cls": sample["cls"] + 1})
+    if cache:
+        mended = mended.cache(tmp_path if cache == "disk" else None)
+        assert labels_in(mended) == [1, 2]  # from now on the cache answers, and the map is not called
 
     def followers():
         source = fd.Mix([mended]) if inside_a_mix else mended
@@ -153,6 +199,16 @@ def test_a_map_that_renumbers_is_refused_until_its_classes_are_named(inside_a_mi
             list(fd.Loader(source, on_error="skip", num_workers=0))
     mended.classes = train.classes
     assert [labels_in(source)[-2:] for source in followers()] == [[1, 2]] * 2
+
+
+def test_a_target_transform_is_refused_until_its_classes_are_named(tmp_path):
+    train = folder(tmp_path / "a", ["ant", "bee", "cat"])
+    folder(tmp_path / "b", ["bee", "cat"])
+    mended = fd.as_source(ImageFolder(tmp_path / "b", target_transform=lambda label: label + 1))
+    with pytest.raises(ValueError, match="target_transform"):
+        fd.DataModule(train, mended).source("val")
+    mended.classes = train.classes
+    assert [label for _, label in fd.DataModule(train, mended).source("val")] == [1, 1, 2, 2]
 
 
 def test_a_map_on_the_first_source_of_a_mix_is_watched_too():
@@ -177,7 +233,9 @@ def test_labels_in_every_usual_form_follow():
     assert followed(recording) == {**recording, "label": 2}
 
 
-@pytest.mark.parametrize("label", [[0, 1, 1], torch.tensor([0.5, 0.5, 0]), 3, 10**30, [[0], [0, 1]]], ids=str)
+@pytest.mark.parametrize(
+    "label", [[0, 1, 1], torch.tensor([0.5, 0.5, 0]), 3, 10**30, [[0], [0, 1]], "z", b"\1\0\0\0"], ids=str
+)
 def test_what_may_be_no_class_number_is_refused(label):
     with pytest.raises(fd.DataError, match="has the label"):
         followed({"label": label})
