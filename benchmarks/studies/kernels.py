@@ -65,10 +65,10 @@ def time_each() -> Iterator[list[list[Any]]]:
     for name, (step, in_opencv) in _pairs().items():
         task = fd.vision.Classification(recipe=[step, v2.PILToTensor()])
         task.training = True
-        chain, seconds = task.make_chain(), []
+        plan, seconds = task.make_plan(fd.protocol.Setting()), []
         for _ in range(_ROUNDS):
             start = time.thread_time()
-            chain.run(planar, seeds, False)
+            plan.layout(plan.through_ops(planar, seeds))
             between = time.thread_time()
             np.stack([in_opencv(image) for image in images])
             seconds.append((between - start, time.thread_time() - between))

@@ -1,4 +1,4 @@
-"""Builds the DataModule and the model of a LightningCLI config, without a Trainer."""
+"""What SOURCE and CONFIG stand for: sources, or the DataModule and model of a LightningCLI config."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import argparse
 import os
 import re
 import sys
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -14,6 +15,10 @@ import yaml
 
 from flash_data.cli.report import STAGES
 from flash_data.codecs.text import decode_text
+from flash_data.core.task import Task
+from flash_data.sources.base import Source
+from flash_data.sources.convert import as_source
+from flash_data.sources.shards.webdataset import WebDataset
 from flash_data.vision.sources.yolo import is_description
 
 if TYPE_CHECKING:
@@ -58,12 +63,30 @@ class Config:
             raise ValueError(f"The config has no {wanted or 'train, val, test or predict'} data.")
         return stages
 
+    def sources(self, stage: str) -> dict[str, Source]:
+        """By names such as "train" and "val/photos"."""
+        sources = self.data.source(stage)
+        if isinstance(sources, Mapping):
+            return {f"{stage}/{name}": source for name, source in sources.items()}
+        return {stage: sources}
+
     def task(self, stage: str) -> Any:
         return self.view.task(stage, self.model)
 
     def assume_task(self, section: dict[str, Any]) -> None:
         self.view.options["task"] = _build(self.origin, "task", section)
         self.notes.append(f"No Task was named, so this uses {section['class_path']}.")
+
+
+def open_sources(args: argparse.Namespace) -> dict[str, Source]:
+    """Those of a config's stages by name, or that of plain paths, whose name is empty."""
+    if is_config(args.source):
+        config = load_config(args, with_model=False)
+        stages = config.stages(args.stage)
+        return {name: source for stage in stages for name, source in config.sources(stage).items()}
+    if args.stage:
+        raise ValueError("--stage picks among a config's data, but SOURCE is not a .yaml file.")
+    return {"": as_source(args.source) if args.dots == "auto" else WebDataset(args.source, dots=args.dots)}
 
 
 def is_config(paths: list[str]) -> bool:
@@ -154,8 +177,6 @@ def _build(origin: str, name: str, section: dict[str, Any]) -> Any:
     import jsonargparse
     from pytorch_lightning import LightningDataModule
     from torch.nn import Module
-
-    from flash_data.core.task import Task
 
     parser = jsonargparse.ArgumentParser(exit_on_error=False)
     parser.add_subclass_arguments({"data": LightningDataModule, "model": Module, "task": Task}[name], name)

@@ -5,18 +5,18 @@ from __future__ import annotations
 import argparse
 import statistics
 import sys
+from contextlib import closing
 from typing import Any
 
 import yaml
 
-from flash_data.cli.config import is_config, source_section
-from flash_data.cli.fields import describe, fitting_task, leaves
-from flash_data.cli.opening import kind_of, open_sources, plain_view, quick_samples
+from flash_data.cli.config import is_config, open_sources, source_section
+from flash_data.cli.opening import fitting_task, kind_of, plain_view, quick_samples, stated_length
 from flash_data.cli.report import Report, counted, fault, in_bytes, printable, progress, table
-from flash_data.core.image import EncodedImage
 from flash_data.core.records import approximate_size
 from flash_data.errors import DataError
 from flash_data.io.remote import redact
+from flash_data.preview.fields import describe, shape_text, values_text
 from flash_data.sources.base import IndexedSource, Source, innermost
 from flash_data.sources.shards.webdataset import WebDataset
 
@@ -25,24 +25,13 @@ _TRAITS = ("sensor_size", "fps")
 _UNBALANCED = 4  # the largest shard against the median
 
 
-def run(args: argparse.Namespace) -> Report:
-    source = open_sources(args, every_stage=False)[0].source
-    samples, bad = [], []
-    try:
-        with progress(args, "Sampling", args.samples, "samples") as bar:
-            for sample in quick_samples(source, args.samples):
-                error = sample if isinstance(sample, DataError) else _bad_header(sample)
-                if error is None:
-                    samples.append(sample)
-                else:
-                    bad.append(error)
-                bar.update()
-        count = len(source) if isinstance(source, IndexedSource) else plain_view(source).count()
+def inspect(args: argparse.Namespace) -> Report:
+    source = next(iter(open_sources(args).values()))
+    with closing(source.make_reader()), progress(args, "Sampling", None, "", bar_format="{desc}"):
+        samples, bad = quick_samples(source, args.samples)
+        count = stated_length(source)
         shards = None if isinstance(source, IndexedSource) else _shards(source)
-    finally:
-        source.make_reader().close()
-    fields = describe(samples)
-    task = fitting_task(fields, innermost(source))
+    task = fitting_task(source, samples)
     data = {
         "format": kind_of(source),
         "unit": "batches" if source.make_reader().traits().batched else "samples",
@@ -52,24 +41,13 @@ def run(args: argparse.Namespace) -> Report:
         "shards": shards,
         "classes": None if source.classes is None else list(source.classes),
         **{name: getattr(innermost(source), name, None) for name in _TRAITS},
-        "fields": fields,
+        "fields": describe(samples),
         "task": task,
         "yaml": None if is_config(args.source) else _yaml(args, task),
         "bad": [fault(error) for error in bad],
     }
     data["notes"] = _notes(args, source, data)
     return Report(data, _lines(data, bad), status=1 if bad else 0)
-
-
-def _bad_header(sample: Any) -> DataError | None:
-    values = dict(leaves(sample))
-    try:
-        for value in values.values():
-            if isinstance(value, EncodedImage):
-                _ = value.width
-    except DataError as error:
-        return DataError(error.cause, file=values.get("__url__"), sample=values.get("__key__"), fix=error.fix)
-    return None
 
 
 def _shards(source: Source) -> dict[str, Any]:
@@ -132,10 +110,15 @@ def _lines(data: dict[str, Any], bad: list[DataError]) -> list[str]:
     facts += [(name.replace("_", " "), str(data[name])) for name in _TRAITS if data[name] is not None]
     lines = table(facts)
     if data["fields"]:
-        rows = [_field_row(name, field, data["sampled"]) for name, field in data["fields"].items()]
+        rows = [("field", "type", "shape", "size", "values")]
+        for name, field in data["fields"].items():
+            values = values_text(field)
+            if field["present"] < data["sampled"]:
+                values = f"{values} (only in {field['present']})".lstrip()
+            rows.append((name, field["type"], shape_text(field), in_bytes(field["mean_bytes"]), values))
         size = in_bytes(data["mean_sample_bytes"])
         lines += ["", f"Fields of {counted(data['sampled'], 'sample')}, of about {size} each:"]
-        lines += table([("field", "type", "shape", "size", "values"), *rows], "  ")
+        lines += table(rows, "  ")
     if bad:
         lines += ["", "Bad data in the sample (`flash-data check` finds all of it):"]
         lines += [f"  {printable(error)}" for error in bad]
@@ -157,14 +140,3 @@ def _shards_text(shards: dict[str, Any]) -> str:
     if shards["count"] > 1 and sizes["median"]:
         text += f"; the largest is {sizes['greatest'] / sizes['median']:.1f} times the median"
     return text
-
-
-def _field_row(name: str, field: dict[str, Any], sampled: int) -> tuple[str, ...]:
-    axes = [f"{axis[0]}..{axis[1]}" if isinstance(axis, list) else str(axis) for axis in field["shape"]]
-    values = "" if field["example"] is None else f"such as {field['example'][:60]!r}"
-    if field["range"]:
-        ends = dict.fromkeys(f"{end:.4g}" if isinstance(end, float) else str(end) for end in field["range"])
-        values = " to ".join(ends)
-    if field["present"] < sampled:
-        values = f"{values} (only in {field['present']})".lstrip()
-    return name, field["type"], " x ".join(axes), in_bytes(field["mean_bytes"]), values

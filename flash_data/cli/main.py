@@ -29,9 +29,11 @@ def main(argv: Sequence[str] | None = None) -> int:
         parser.print_help()
         return _CANNOT_RUN
     try:
+        from flash_data.cli import commands  # not needed for --help
+
         # What users' code prints must not spoil the report.
         with contextlib.redirect_stdout(sys.stderr), _safe_logs():
-            report = _run(args)
+            report: Report = getattr(commands, args.command)(args)
     except KeyboardInterrupt:
         print("flash-data: interrupted", file=sys.stderr)
         return _INTERRUPTED
@@ -45,14 +47,6 @@ def main(argv: Sequence[str] | None = None) -> int:
         return _CANNOT_RUN
     _print(_as_json(report.data) if args.json else _safe("\n".join(report.lines)), sys.stdout)
     return report.status
-
-
-def _run(args: argparse.Namespace) -> Report:
-    from flash_data.cli import check, commands, doctor, inspect  # not needed for --help
-
-    with_own_module = {"check": check.run, "doctor": doctor.run, "inspect": inspect.run}
-    run = with_own_module.get(args.command) or getattr(commands, args.command)
-    return run(args)
 
 
 def _describe(error: Exception) -> str:
@@ -118,148 +112,103 @@ def _make_parser() -> argparse.ArgumentParser:
         epilog="Exit status: 0 if all is well, 1 if bad data was found, 2 if the command could not run.",
     )
     parser.add_argument("--version", action="version", version=f"flash-data {__version__}")
-    commands = parser.add_subparsers(dest="command", metavar="COMMAND")
-    for add in (_inspect, _check, _index, _preview, _doctor, _pack, _cache):
-        command = add(commands)
-        command.add_argument("--json", action="store_true", help="print the result as JSON")
-        command.add_argument("--quiet", action="store_true", help="show no progress bar")
-        command.add_argument("--traceback", action="store_true", help="show where an error was raised")
-    return parser
+    subparsers = parser.add_subparsers(dest="command", metavar="COMMAND")
 
+    def command(example: str, summary: str, details: str) -> argparse.ArgumentParser:
+        description, epilog = (
+            f"{summary[0].upper()}{summary[1:]}. {details}",
+            f"Example: flash-data {example}",
+        )
+        return subparsers.add_parser(example.split()[0], help=summary, description=description, epilog=epilog)
 
-def _inspect(commands: Any) -> argparse.ArgumentParser:
-    summary = "show format, fields, shapes and shard sizes, and the YAML that loads them"
-    details = "Reads only a quick sample, however large the data."
-    command = _command(commands, "inspect 'data/train-{000..031}.tar'", summary, details)
-    _add_source(command, every_stage=False)
-    _add_count(command, "--samples", "how many to read", 64)
-    return command
-
-
-def _check(commands: Any) -> argparse.ArgumentParser:
-    details = "Given a config, samples also go through its transform and Task. Exits with 1 if any is bad."
-    command = _command(commands, "check photos/", "decode every sample and list the bad ones", details)
-    _add_source(command, every_stage=True)
-    _add_model(command)
-    _add_count(command, "--workers", "threads (default: one per core)")
-    return command
-
-
-def _index(commands: Any) -> argparse.ArgumentParser:
-    summary = "count the samples in tar shards, so that loaders have a length"
-    details = (
-        "Writes flash-data-index.json beside the shards. Progress bars and estimated_stepping_batches then "
-        "know the number of steps; the order of samples does not change."
+    inspect = command(
+        "inspect 'data/train-{000..031}.tar'",
+        "show format, fields, shapes and shard sizes, and the YAML that loads them",
+        "Reads only a quick sample, however large the data.",
     )
-    command = _command(commands, "index 'data/train-*.tar'", summary, details)
-    _add_source(command, every_stage=True)
-    where = command.add_mutually_exclusive_group()
+    check = command(
+        "check photos/",
+        "decode every sample and list the bad ones",
+        "Given a config, samples also go through its transform and Task. Exits with 1 if any is bad.",
+    )
+    index = command(
+        "index 'data/train-*.tar'",
+        "count the samples in tar shards, so that loaders have a length",
+        "Writes flash-data-index.json beside the shards. Progress bars and estimated_stepping_batches then "
+        "know the number of steps; the order of samples does not change.",
+    )
+    preview = command(
+        "preview config.yaml -o batch.png",
+        "draw a batch as the model receives it",
+        "Images with boxes and class names, event frames, or a window's frames and action curves.",
+    )
+    doctor = command(
+        "doctor config.yaml",
+        "time each stage of loading, and name the change that would help most",
+        "Runs the loader alone, without training.",
+    )
+    pack = command(
+        "pack photos/ -o photos.pack",
+        "write a source as a pack, a .beton file or tar shards",
+        "By default images keep their bytes. An interrupted run goes on when it is started again.",
+    )
+    cache = command(
+        "cache list cache/",
+        "list or clear the caches in a folder",
+        "Clearing removes nothing but caches, and does not disturb running jobs.",
+    )
+
+    for each in (inspect, check, index, pack):
+        text = "a file, folder, glob, brace pattern or URL (several make one source), or a YAML config"
+        each.add_argument("source", metavar="SOURCE", nargs="+", help=text)
+        text = "in tar shards, whether a.1.jpg is the field 1.jpg of a, or jpg of the key a.1"
+        each.add_argument("--dots", choices=("auto", "field", "key"), default="auto", help=text)
+    for each in (preview, doctor):
+        text = "a LightningCLI config ending in .yaml, or the data's own path or URL"
+        each.add_argument("source", metavar="CONFIG", nargs="+", help=text)
+    for each in (inspect, check, index, pack, preview, doctor):
+        default = "all" if each in (check, index) else "the first it has"
+        each.add_argument("--stage", choices=STAGES, help=f"which data of a config (default: {default})")
+    for each in (check, preview, doctor):
+        text = "the model's class path, such as train.Classifier (default: the config's)"
+        each.add_argument("--model", metavar="CLASS", help=text)
+
+    _add_count(inspect, "--samples", "how many to read", 64)
+    _add_count(check, "--workers", "threads (default: one per core)")
+
+    where = index.add_mutually_exclusive_group()
     where.add_argument(
-        "-o", "--output", metavar="FILE", help="write here, where the shards' folder is read-only"
+        "-o", "--output", metavar="FILE", help="write here, if the shards' folder is read-only"
     )
     where.add_argument("--count-only", action="store_true", help="write nothing")
-    _add_count(command, "--workers", "shards counted at once (default: two per core)")
-    return command
+    _add_count(index, "--workers", "shards counted at once (default: two per core)")
 
+    text = "default: %(default)s"
+    preview.add_argument("-o", "--output", type=_png, default="preview.png", metavar="PNG", help=text)
 
-def _preview(commands: Any) -> argparse.ArgumentParser:
-    summary = "draw a batch as the model receives it"
-    details = "Images with boxes and class names, event frames, or a window's frames and action curves."
-    command = _command(commands, "preview config.yaml -o batch.png", summary, details)
-    _add_config(command)
-    command.add_argument(
-        "-o", "--output", type=_png, default="preview.png", metavar="PNG", help="default: %(default)s"
-    )
-    return command
+    text = "how long to load (default: %(default)s)"
+    doctor.add_argument("--seconds", type=_duration, default=5, metavar="S", help=text)
+    doctor.add_argument("--device", help="where batches go, such as cpu or cuda:0 (default: as the Trainer)")
 
+    text = "NAME.beton for FFCV's format, NAME-%%06d.tar or NAME.tar for tar, or else a pack's folder"
+    pack.add_argument("-o", "--output", required=True, metavar="PATH", help=text)
+    text = "store images as they are, as new JPEGs, or decoded (default: %(default)s)"
+    pack.add_argument("--images", choices=("original", "jpg", "raw"), default="original", help=text)
+    _add_count(pack, "--max-resolution", "shrink images whose longer side is above this")
+    _add_count(pack, "--jpeg-quality", "for images that are encoded again", 90)
+    _add_count(pack, "--shard-mb", "the size of a tar shard, in megabytes")
+    _add_count(pack, "--workers", "default: one per core")
+    pack.add_argument("--overwrite", action="store_true", help="replace what flash-data wrote there before")
 
-def _doctor(commands: Any) -> argparse.ArgumentParser:
-    summary = "time each stage of loading, and name the change that would help most"
-    command = _command(commands, "doctor config.yaml", summary, "Runs the loader alone, without training.")
-    _add_config(command)
-    command.add_argument(
-        "--seconds", type=_duration, default=5, metavar="S", help="how long to load (default: %(default)s)"
-    )
-    command.add_argument("--device", help="where batches go, such as cpu or cuda:0 (default: as the Trainer)")
-    return command
+    cache.add_argument("action", choices=("list", "clear"))
+    cache.add_argument("folder", metavar="FOLDER", type=Path, help="the folder that was given as cache=")
+    cache.add_argument("--key", default="", help="only the caches whose key starts with this")
 
-
-def _pack(commands: Any) -> argparse.ArgumentParser:
-    summary = "write a source as a pack, a .beton file or tar shards"
-    details = "By default images keep their bytes. An interrupted run goes on when it is started again."
-    command = _command(commands, "pack photos/ -o photos.pack", summary, details)
-    _add_source(command, every_stage=False)
-    command.add_argument(
-        "-o",
-        "--output",
-        required=True,
-        metavar="PATH",
-        help="NAME.beton for FFCV's format, NAME-%%06d.tar or NAME.tar for tar, or else a pack's folder",
-    )
-    command.add_argument(
-        "--images",
-        choices=("original", "jpg", "raw"),
-        default="original",
-        help="store images as they are, as new JPEGs, or decoded (default: %(default)s)",
-    )
-    _add_count(command, "--max-resolution", "shrink images whose longer side is above this")
-    _add_count(command, "--jpeg-quality", "for images that are encoded again", 90)
-    _add_count(command, "--shard-mb", "the size of a tar shard, in megabytes")
-    _add_count(command, "--workers", "default: one per core")
-    command.add_argument(
-        "--overwrite", action="store_true", help="replace what flash-data wrote there before"
-    )
-    return command
-
-
-def _cache(commands: Any) -> argparse.ArgumentParser:
-    details = "Clearing removes nothing but caches, and does not disturb running jobs."
-    command = _command(commands, "cache list cache/", "list or clear the caches in a folder", details)
-    command.add_argument("action", choices=("list", "clear"))
-    command.add_argument("folder", metavar="FOLDER", type=Path, help="the folder that was given as cache=")
-    command.add_argument("--key", default="", help="only the caches whose key starts with this")
-    return command
-
-
-def _command(commands: Any, example: str, summary: str, details: str) -> argparse.ArgumentParser:
-    return commands.add_parser(
-        example.split()[0],
-        help=summary,
-        description=f"{summary[0].upper()}{summary[1:]}. {details}",
-        epilog=f"Example: flash-data {example}",
-    )
-
-
-def _add_source(command: argparse.ArgumentParser, *, every_stage: bool) -> None:
-    command.add_argument(
-        "source",
-        metavar="SOURCE",
-        nargs="+",
-        help="a file, folder, glob, brace pattern or URL (several make one source), or a YAML config",
-    )
-    _add_stage(command, "all" if every_stage else "the first it has")
-    command.add_argument(
-        "--dots",
-        choices=("auto", "field", "key"),
-        default="auto",
-        help="in tar shards, whether a.1.jpg is the field 1.jpg of a, or jpg of the key a.1",
-    )
-
-
-def _add_config(command: argparse.ArgumentParser) -> None:
-    text = "a LightningCLI config ending in .yaml, or the data's own path or URL"
-    command.add_argument("source", metavar="CONFIG", nargs="+", help=text)
-    _add_stage(command, "the first it has")
-    _add_model(command)
-
-
-def _add_stage(command: argparse.ArgumentParser, default: str) -> None:
-    command.add_argument("--stage", choices=STAGES, help=f"which data of a config (default: {default})")
-
-
-def _add_model(command: argparse.ArgumentParser) -> None:
-    text = "the model's class path, such as train.Classifier (default: the config's)"
-    command.add_argument("--model", metavar="CLASS", help=text)
+    for each in subparsers.choices.values():
+        each.add_argument("--json", action="store_true", help="print the result as JSON")
+        each.add_argument("--quiet", action="store_true", help="show no progress bar")
+        each.add_argument("--traceback", action="store_true", help="show where an error was raised")
+    return parser
 
 
 def _add_count(command: argparse.ArgumentParser, flag: str, text: str, default: int | None = None) -> None:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -13,11 +12,11 @@ from PIL import Image
 
 from flash_data.core.fields import names_of
 from flash_data.preview import drawing
+from flash_data.preview.fields import as_numpy, shape_text, summarize, values_text
 
 _MOST_CURVES = 48
-_MOST_VALUES = 8
 _TABLE_ROWS = 40
-_TABLE_WIDTHS = (180, 110, 150, 400)
+_TABLE_WIDTHS = (180, 160, 150, 350)
 _DEEPEST = 6
 _SMALLEST_IMAGE = 8
 _LABEL_NAMES = {*names_of("label"), *names_of("target"), "1"}  # the last is the second of a pair
@@ -26,8 +25,8 @@ _LABEL_NAMES = {*names_of("label"), *names_of("target"), "1"}  # the last is the
 def draw_batch(batch: object, classes: Sequence[str] | None) -> Image.Image:
     fields = dict(_fields(batch, "", 0))
     rows = {name: _rows(value) for name, value in fields.items()}
-    boxes = next((rows.pop(name) for name in fields if "box" in name.lower()), [])
-    labels = next((rows[name] for name in rows if re.split(r"[._]", name)[-1] in _LABEL_NAMES), [])
+    boxes = next((rows.pop(name) for name in fields if name.rpartition(".")[2] in names_of("boxes")), [])
+    labels = next((rows[name] for name in rows if name.rpartition(".")[2] in _LABEL_NAMES), [])
     panels = []
     for name, samples in rows.items():
         if panel := _draw_images(samples, boxes, labels, classes) or _draw_series(samples):
@@ -41,10 +40,8 @@ def _fields(value: Any, name: str, depth: int) -> Iterator[tuple[str, Any]]:
     if isinstance(value, Mapping) and depth < _DEEPEST:
         for key, item in value.items():
             yield from _fields(item, f"{name}.{key}" if name else str(key), depth + 1)
-    elif isinstance(value, list | tuple):
-        yield name or "batch", [_array(item) for item in value]
     else:
-        yield name or "batch", _array(value)
+        yield name or "batch", list(value) if isinstance(value, tuple) else value
 
 
 def _by_name(value: Any, is_batch: bool) -> Any:
@@ -65,21 +62,21 @@ def _by_name(value: Any, is_batch: bool) -> Any:
     return value
 
 
-def _array(value: Any) -> Any:
-    if isinstance(value, torch.Tensor):
-        value = value.detach().cpu().to_dense()
-        return (value.float() if value.is_floating_point() else value).numpy()
-    return np.asarray(value.convert("RGB")) if isinstance(value, Image.Image) else value
-
-
 def _rows(samples: Any) -> list[np.ndarray]:
     """The first samples of a field, if they are real numbers or arrays of them."""
-    if not isinstance(samples, list) and np.ndim(samples) == 0:
+    if isinstance(samples, torch.Tensor):
+        samples = samples.to_dense()
+    if not isinstance(samples, list) and not getattr(samples, "ndim", 0):
         return []
-    first = samples[: drawing.MOST_TILES]
-    if not all(isinstance(row, int | float | np.generic | np.ndarray) for row in first):
-        return []
-    rows = [np.asarray(row) for row in first]
+    rows = []
+    for row in samples[: drawing.MOST_TILES]:
+        if isinstance(row, torch.Tensor):
+            row = as_numpy(row)
+        elif isinstance(row, Image.Image):
+            row = row.convert("RGB")
+        elif not isinstance(row, int | float | np.generic | np.ndarray):
+            return []
+        rows.append(np.asarray(row))
     return rows if all(row.dtype.kind in "biuf" for row in rows) else []
 
 
@@ -157,32 +154,12 @@ def _draw_series(samples: list[np.ndarray]) -> Image.Image | None:
 
 def _draw_table(fields: dict[str, Any]) -> Image.Image:
     rows = [("field", "type", "shape", "values")]
-    rows += [(name, *_summary(value)) for name, value in list(fields.items())[:_TABLE_ROWS]]
+    for name, value in list(fields.items())[:_TABLE_ROWS]:
+        is_listed = isinstance(value, list) and value
+        found = summarize(value if is_listed else [value])
+        kind = f"list of {len(value)} {found['type']}" if is_listed else found["type"]
+        rows.append((name, kind, shape_text(found), values_text(found)))
     if len(fields) > _TABLE_ROWS:
         rows.append((f"and {len(fields) - _TABLE_ROWS} more", "", "", ""))
     lines = [drawing.beside(list(map(drawing.draw_text, row, _TABLE_WIDTHS))) for row in rows]
     return drawing.stacked(lines)
-
-
-def _summary(value: Any) -> tuple[str, str, str]:
-    """A field's type, shape and values."""
-    if isinstance(value, np.ndarray):
-        return str(value.dtype), str(list(value.shape)), _values(value.ravel())
-    if not isinstance(value, list):
-        return type(value).__name__, "", repr(value)
-    if not value or not all(isinstance(item, np.ndarray) for item in value):
-        return "list", f"[{len(value)}]", ", ".join(repr(item)[:80] for item in value[:_MOST_VALUES])
-    shape = f"{len(value)} x {list(value[0].shape)}"
-    if len({item.shape for item in value}) > 1:
-        shape += ", varying"
-    return f"list of {value[0].dtype}", shape, _values(np.concatenate([item.ravel() for item in value]))
-
-
-def _values(flat: np.ndarray) -> str:
-    if flat.dtype.kind not in "biuf":
-        return ", ".join(map(str, flat[:_MOST_VALUES]))
-    if len(flat) <= _MOST_VALUES:
-        return ", ".join(f"{number:.4g}" for number in flat.tolist())
-    finite = flat[np.isfinite(flat)].astype(np.float64)
-    text = f"{finite.min():.4g} to {finite.max():.4g}, mean {finite.mean():.4g}" if len(finite) else ""
-    return text if len(finite) == len(flat) else f"{len(flat) - len(finite)} NOT FINITE; {text}"

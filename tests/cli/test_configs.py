@@ -1,8 +1,8 @@
 """preview and doctor."""
 
 import time
-from dataclasses import fields
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -12,7 +12,7 @@ import yaml
 from PIL import Image
 
 import flash_data as fd
-from flash_data.cli.advice import Findings, advise
+from flash_data.cli.doctor import advise
 from flash_data.codecs import images
 from tests.cli.conftest import jpeg, write_shard
 
@@ -136,7 +136,7 @@ def doctor(cli, source, **data):
 
 def doctor_advice(found, **changes):
     """What doctor would have said, had it found these instead."""
-    return advise(Findings(**{field.name: found[field.name] for field in fields(Findings)} | changes))
+    return advise(SimpleNamespace(**found | changes))
 
 
 @pytest.fixture(autouse=True)

@@ -12,11 +12,13 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from torchvision.transforms import v2
 
 import flash_data as fd
 from flash_data.cli.config import load_config
 from flash_data.sources.shards import counts as shard_counts
 from tests.cli.conftest import jpeg, labelled, write_shard
+from tests.pack.support import encoded
 
 
 def data_of(path):
@@ -32,6 +34,53 @@ def test_inspect_describes_fields_and_shards(cli, shards):
     assert found["task"] == {"class_path": "flash_data.vision.Classification"}
     text = cli("inspect", shards, "--samples", 6)[1]
     assert "32 x 48.." in text and "Fields of 6 samples" in text
+
+
+class Nested:
+    """Tar members with dots, JSON at several depths, and pairs with a label or a target."""
+
+    def __init__(self, form: str):
+        self.form = form
+
+    def __call__(self, sample):
+        image, target = sample["jpg"], {"id": 3, "scores": {"clip": 0.5}}
+        return {"members": sample, "label": (image, 3), "target": (image, target), "list": [image, 3]}[
+            self.form
+        ]
+
+
+@pytest.mark.parametrize("form", ["members", "label", "target", "list"])
+def test_inspect_prints_the_names_that_views_keeps(cli, tmp_path, form):
+    notes = b'{"similarity": 0.5, "a.b": 1, "deep": {"score": 2, "ids": [1, 2]}}'
+    members = {"jpg": jpeg(0), "json": notes, "en.txt": b"hi", "meta": b"x", "meta.json": notes}
+    write_shard(tmp_path / "a.tar", {"s0": members, "s1": members})
+    transform = {"class_path": f"{__name__}.Nested", "init_args": {"form": form}}
+    Path("config.yaml").write_text(json.dumps({"data": {"train": "a.tar", "transform": transform}}))
+    fields = cli("inspect", "config.yaml", "--json")[1]["fields"]
+    names = [name for name, field in fields.items() if field["type"] != "encoded image"]
+    task = fd.vision.Views([[v2.Resize((8, 8))]], keep=names)
+    (batch,) = fd.Loader(fd.as_source("a.tar").map(Nested(form)), 2, task=task, num_workers=0)
+    assert names and set(batch) == {"views", *names}
+    for name in names:
+        if fields[name]["range"]:
+            assert [batch[name].min(), batch[name].max()] == fields[name]["range"]
+
+
+@pytest.mark.parametrize(
+    ("targets", "task"),
+    [
+        ({"json": b'{"label": 1}'}, "Classification"),
+        ({"json": b'{"boxes": [[0, 0, 4, 4]], "labels": [1]}'}, "Detection"),
+        ({"png": encoded(np.zeros((32, 48), np.uint8), "PNG")}, "Segmentation"),
+        ({"seg.png": encoded(np.zeros((32, 48), np.uint8), "PNG")}, "Segmentation"),
+        ({"json": b'{"other": {"label": 1}}'}, None),
+    ],
+)
+def test_inspect_names_a_task_only_if_it_reads_the_samples(cli, tmp_path, targets, task):
+    write_shard(tmp_path / "a.tar", {"s0": {"jpg": jpeg(0), **targets}})
+    found = cli("inspect", "a.tar", "--json")[1]["task"]
+    assert found == (task and {"class_path": f"flash_data.vision.{task}"})
+    assert cli("preview", "a.tar")[0] == 0
 
 
 def test_inspect_reads_few_of_many_shards(cli, tmp_path, monkeypatch):

@@ -195,7 +195,8 @@ def test_nvjpeg_and_gpu_operators_give_the_native_batches(name):
     ours, native = both(SAMPLES, task, device="cuda")
     assert_alike(ours, native, levels=2)
     loader = fd.Loader(fd.dali.Images(SAMPLES), 4, task=task, device="cuda")
-    made = engine_of(loader).chain.run(SAMPLES[:2], np.arange(2, dtype=np.uint64), False)
+    plan = engine_of(loader).plan
+    made = plan.layout(plan.through_ops(SAMPLES[:2], np.arange(2, dtype=np.uint64)))
     assert layouts.images_of(made)[0].is_cuda
 
 
