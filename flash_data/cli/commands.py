@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from flash_data.cache.folder import clear_caches, list_caches
+from flash_data.cache.storage import clear_caches, list_caches
 from flash_data.cli import opening
 from flash_data.cli.config import is_config, load_config, open_sources
 from flash_data.cli.doctor import doctor as doctor
@@ -29,10 +29,10 @@ from flash_data.loading.run.executors import default_workers
 from flash_data.loading.tasks import own_task
 from flash_data.pack import DatasetWriter, RGBImageField
 from flash_data.pack.packed import PackedReader
+from flash_data.pack.work import map_ahead
 from flash_data.sources.base import IndexedSource, Source
 from flash_data.sources.derived.wrapper import layers
 from flash_data.sources.shards.webdataset import TarReader
-from flash_data.support.pools import map_ahead
 from flash_data.support.randomness import for_repeats, key_of
 
 _NUMBER = re.compile(r"%\d*d")

@@ -16,14 +16,15 @@ from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+from flash_data.io import remote
 from flash_data.pack.arrow_store import PLAN
 from flash_data.support import locks
 from flash_data.support.files import not_ours
 
 # "lock" is held to start or to finish. Each writer holds a file of its own, and one for each share it has.
 _LOCK = re.compile(r"lock(-writer-[0-9a-f]{32}|-share-\d+)?")
-_BEFORE_THE_PLAN = re.compile(r"\.pack-plan\.json\.\d+")
-_OURS = re.compile(r"whole|\d+|\.?(pack(-plan)?\.json|part-\d{6,}-\d{6,}\.(arrow|json))(\.\d+)?")
+_BEFORE_THE_PLAN = re.compile(r"pack-plan\.json\.\d+\.tmp")
+_OURS = re.compile(r"whole|\d+|\.?(pack(-plan)?\.json|part-\d{6,}-\d{6,}\.(arrow|json))(\.\d+(\.tmp)?)?")
 _NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)
 
 
@@ -120,13 +121,13 @@ class Draft:
         return _read(self.folder / PLAN)
 
     def save_plan(self, plan: dict[str, Any]) -> None:
-        write_whole(self.folder / PLAN, json.dumps(plan).encode())
+        remote.write_bytes(self.folder / PLAN, json.dumps(plan).encode())
 
     def part_path(self, unit: int, number: int) -> Path:
         return self.folder / f"part-{unit:06}-{number:06}.arrow"
 
     def save_receipt(self, unit: int, number: int, receipt: dict[str, Any]) -> None:
-        write_whole(self.part_path(unit, number).with_suffix(".json"), json.dumps(receipt).encode())
+        remote.write_bytes(self.part_path(unit, number).with_suffix(".json"), json.dumps(receipt).encode())
 
     def receipts(self, unit: int) -> list[dict[str, Any]]:
         """Those of a unit's first parts that are whole. `last` is set in the receipt that ends the unit."""
@@ -155,12 +156,6 @@ class Draft:
             for name in sorted(filter(_LOCK.fullmatch, os.listdir(self.folder)), reverse=True):  # "lock" last
                 (self.folder / name).unlink()
             self.folder.rmdir()
-
-
-def write_whole(path: Path, data: bytes) -> None:
-    draft = path.with_name(f".{path.name}.{os.getpid()}")
-    draft.write_bytes(data)
-    draft.replace(path)
 
 
 def _read(path: Path) -> dict[str, Any] | None:

@@ -17,6 +17,7 @@ import numpy as np
 import torch
 from PIL import Image
 
+from flash_data.augment.images import as_pixels
 from flash_data.codecs import images, images_pillow
 from flash_data.codecs.stored import ENCODED, ENCODED_WITH_EXIF, MOST_DIMENSIONS, RAW, Spec, Stored
 from flash_data.codecs.text import MAX_JSON_DEPTH, parse_json
@@ -232,7 +233,7 @@ class NDArrayField(Field):
 
     def _as_array(self, value: Any) -> np.ndarray:
         if isinstance(value, torch.Tensor):
-            return (value if has_numpy_type(value.dtype) else value.float()).numpy(force=True)
+            return as_numpy(value)
         try:
             return np.asarray(value)
         except ValueError:
@@ -282,7 +283,7 @@ class TorchTensorField(NDArrayField):
         if not isinstance(found, torch.dtype):
             raise ValueError(f"{dtype!r} is not a torch dtype.")
         self.dtype: Any = found
-        if has_numpy_type(found):
+        if _has_numpy_type(found):
             self._store("tensor", torch.empty(0, dtype=found).numpy().dtype, shape, None)
         else:
             self._store("tensor", np.dtype(f"<i{found.itemsize}"), shape, str(found).removeprefix("torch."))
@@ -299,7 +300,12 @@ class TorchTensorField(NDArrayField):
         return tensor if self._stored.bits_of is None else tensor.view(self.dtype)
 
 
-def has_numpy_type(dtype: torch.dtype) -> bool:
+def as_numpy(tensor: torch.Tensor) -> np.ndarray:
+    """As float32, if NumPy lacks its type."""
+    return (tensor if _has_numpy_type(tensor.dtype) else tensor.float()).numpy(force=True)
+
+
+def _has_numpy_type(dtype: torch.dtype) -> bool:
     return not any(word in str(dtype) for word in ("bfloat", "float8", "float4", "complex32"))
 
 
@@ -358,7 +364,7 @@ class RGBImageField(Field):
         """Also gives the factors by which the width and the height were shrunk."""
         image, exif = _readable(value)
         is_file = isinstance(image, bytes)
-        width, height = images.image_size(image, exif=exif) if is_file else _pixel_size(image)
+        width, height = images.image_size(image, exif=exif)
         shrinks = self.max_resolution is not None and max(width, height) > self.max_resolution
         if self.write_mode == "original" and not shrinks:
             if is_file and not for_ffcv:
@@ -431,20 +437,12 @@ def _readable(value: Any) -> tuple[Any, bool]:
             data = remote.read_bytes(value.filename)  # type: ignore[attr-defined]
             return (data if images.looks_like_image(data) else value), False
         return value, False
-    is_tensor = isinstance(value, torch.Tensor)
-    array = value.numpy(force=True) if is_tensor and value.dtype == torch.uint8 else value
-    if isinstance(array, np.ndarray) and array.dtype == np.uint8 and array.size:
-        if array.ndim == 2:
-            array = array[:, :, None]
-        elif array.ndim == 3 and len(array) in (1, 3, 4) and (is_tensor or array.shape[2] > 4):
-            array = array.transpose(1, 2, 0)
-        if array.ndim == 3 and array.shape[2] in (1, 3, 4):
-            return array, False
+    uint8 = torch.uint8 if isinstance(value, torch.Tensor) else np.uint8
+    if isinstance(value, np.ndarray | torch.Tensor) and value.dtype == uint8 and all(value.shape):
+        pixels = as_pixels(value)
+        if pixels.shape[2] in (1, 3, 4):
+            return pixels, False
     raise _misfit(value, "an image file, a PIL image, or uint8 pixels with 1, 3 or 4 channels")
-
-
-def _pixel_size(image: Any) -> tuple[int, int]:
-    return image.size if isinstance(image, Image.Image) else (image.shape[1], image.shape[0])
 
 
 def _ffcv_decodes(data: bytes, exif: bool) -> bool:

@@ -2,37 +2,45 @@
 
 from __future__ import annotations
 
+import bisect
+import io
 import json
+import math
 import os
 import re
+import tarfile
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
+from PIL import Image
 
+from flash_data.codecs import images
 from flash_data.codecs.stored import Spec, Stored
+from flash_data.core.batch import Batch
+from flash_data.core.fields import KEY
+from flash_data.core.image import EncodedImage
 from flash_data.errors import DataError
-from flash_data.pack import beton
-from flash_data.pack.arrow_store import (
-    CHECKSUMS,
-    DRAFT,
-    FORMAT,
-    MANIFEST,
-    PART_NAME,
-    Groups,
-    PackReader,
-    manifest_bytes,
-)
+from flash_data.pack import arrow_store, beton
+from flash_data.pack.arrow_store import DRAFT, MANIFEST, PART_NAME, Groups, manifest_bytes
+from flash_data.pack.fields import RGBImageField, as_json, as_numpy, field_for, png
 from flash_data.pack.packed import Packed
-from flash_data.pack.tar_shards import is_our_shard, write_shards
+from flash_data.sources.derived.split import key_in_group
+from flash_data.sources.shards.counts import pax_headers
 from flash_data.sources.shards.webdataset import WebDataset
 from flash_data.sources.tables import SUFFIXES
-from flash_data.support.files import head_of, not_ours, restrict
+from flash_data.support.files import MARK, head_of, not_ours, restrict
 
 _BATCH_BYTES = 16 << 20
 _SCHEMA_BYTES = 1 << 20
 _NUMBER = re.compile(r"%0?\d*d")
+_KEY = re.compile(r"\w[\w-]*(/\w[\w-]*)*")
+_NAME = re.compile(r"\w[\w.-]*")
+_ANNOTATIONS = ("boxes", "labels", "iscrowd")
+_EXTENSIONS = {"JPEG": "jpg", "MPO": "jpg", "JPEG2000": "jp2"}
 
 
 class Written(NamedTuple):
@@ -66,17 +74,12 @@ def output_for(path: Path, shard_bytes: int) -> Output:
 
 
 class Output:
-    """A pack."""
+    """A pack. `last` is the file that is put in place last, and `draft` the folder of the parts."""
 
     for_ffcv = False
 
     def __init__(self, path: Path) -> None:
-        self.path = path
-        self.draft = path / DRAFT
-
-    def finished_file(self) -> Path | None:
-        """The file that is put in place last, if it is there."""
-        return self.path / MANIFEST if (self.path / MANIFEST).exists() else None
+        self.path, self.last, self.draft = path, path / MANIFEST, path / DRAFT
 
     def count(self) -> int:
         """The samples in a result that another rank finished."""
@@ -98,128 +101,197 @@ class Output:
                 raise not_ours(file)
         return files
 
+    def finish(self, written: Written) -> None:
+        drafts = self._assemble(written)
+        for draft in drafts.values():
+            with open(draft, "rb+") as file:  # Windows flushes only what it may write
+                os.fsync(file.fileno())  # or after a power cut it might look whole, and hold zeros
+            restrict(draft, written.access)
+        old = self.replaced_files()
+        if not old == list(drafts) == [self.last]:  # a lone file is replaced in one step
+            for path in old:
+                path.unlink()
+        for target in sorted(drafts, key=self.last.__eq__):
+            drafts[target].replace(target)
+
     def _existing(self) -> list[Path]:
+        """`last` comes first."""
         names = os.listdir(self.path) if self.path.is_dir() else []
         return [self.path / name for name in sorted(names) if name == MANIFEST or PART_NAME.fullmatch(name)]
 
     def _is_ours(self, file: Path) -> bool:
         if file.name == MANIFEST:
-            return f'"{FORMAT}"'.encode() in head_of(file)
-        return CHECKSUMS.encode() in head_of(file, _SCHEMA_BYTES)
+            return f'"{arrow_store.FORMAT}"'.encode() in head_of(file)
+        return arrow_store.CHECKSUMS.encode() in head_of(file, _SCHEMA_BYTES)
 
-    def finish(self, written: Written) -> None:
+    def _assemble(self, written: Written) -> dict[Path, Path]:
+        """Makes the result's files in the draft, and gives them by where they belong."""
         parts = [receipt["part"] for receipt in written.receipts]
-        (self.draft / MANIFEST).write_bytes(
-            manifest_bytes(written.specs, parts, written.classes, written.groups)
-        )
-        for old in self.replaced_files():  # the manifest first
-            old.unlink()
-        for name in [*(part["file"] for part in parts), MANIFEST]:
-            restrict(self.draft / name, written.access)
-            (self.draft / name).rename(self.path / name)
+        manifest = manifest_bytes(written.specs, parts, written.classes, written.groups)
+        (self.draft / MANIFEST).write_bytes(manifest)
+        return {self.path / name: self.draft / name for name in [MANIFEST, *(part["file"] for part in parts)]}
 
     def _batches(self, written: Written) -> Iterator[dict[str, Stored]]:
-        specs = written.specs
         for receipt in written.receipts:  # a part at a time, so that its pages can leave memory
-            manifest = json.loads(manifest_bytes(specs, [receipt["part"]]))
-            reader = PackReader(str(self.draft), manifest, None, None, checksums=False)
+            manifest = json.loads(manifest_bytes(written.specs, [receipt["part"]]))
+            reader = arrow_store.PackReader(str(self.draft), manifest, None, None, checksums=False)
             step = max(1, min(4096, _BATCH_BYTES // max(1, receipt["largest"])))
             for start in range(0, reader.count, step):
-                yield reader.take(np.arange(start, min(reader.count, start + step)), tuple(specs))
+                yield reader.take(np.arange(start, min(reader.count, start + step)), tuple(written.specs))
 
 
 class BetonOutput(Output):
     for_ffcv = True
 
     def __init__(self, path: Path) -> None:
-        self.path = path
-        self.draft = path.with_name(f"{path.name}.{DRAFT}")
-
-    def finished_file(self) -> Path | None:
-        return self.path if self.path.exists() else None
+        self.path, self.last, self.draft = path, path, path.with_name(f"{path.name}.{DRAFT}")
 
     def is_taken(self) -> bool:
         if self.path.is_dir():
             raise FileExistsError(f"{self.path} is a folder. Choose another path.")
-        return self.finished_file() is not None
+        return self.path.exists()
 
     def _existing(self) -> list[Path]:
         return [self.path] if os.path.lexists(self.path) else []
 
     def _is_ours(self, file: Path) -> bool:
-        try:
+        with suppress(DataError, OSError):
             return beton.BetonReader(str(file), None, None).note is not None
-        except (DataError, OSError):
-            return False
+        return False
 
-    def finish(self, written: Written) -> None:
+    def _assemble(self, written: Written) -> dict[Path, Path]:
         specs, receipts = written.specs, written.receipts
         largest = max((receipt["largest"] for receipt in receipts), default=0)
         page = beton.page_size(largest, sum(receipt["part"]["bytes"] for receipt in receipts), len(specs))
         count = sum(receipt["rows"] for receipt in receipts)
+        note = {"groups": written.groups, "classes": written.classes}
         with open(self.draft / "whole", "wb") as file:
-            note = {"groups": written.groups, "classes": written.classes}
             beton.write_beton(file, specs, count, page, self._batches(written), note)
-        _sync(self.draft / "whole")
-        restrict(self.draft / "whole", written.access)
-        self.replaced_files()
-        (self.draft / "whole").replace(self.path)
+        return {self.path: self.draft / "whole"}
 
 
-class ShardsOutput(BetonOutput):
+class ShardsOutput(Output):
     """One shard, or as many as it takes where the name has a place for a number, as in "train-%06d.tar"."""
 
-    for_ffcv = False
-
     def __init__(self, path: Path, shard_bytes: int) -> None:
-        super().__init__(path)
-        self._pieces = _NUMBER.split(path.name, maxsplit=1)
-        self._number = _NUMBER.search(path.name)
-        self._shard_bytes = shard_bytes if self._number else None
+        self.path, self.draft = path, path.with_name(f"{path.name}.{DRAFT}")
+        self.last = self._shard(0)
+        self._shard_bytes = math.inf if self.last == path else shard_bytes
 
     def _shard(self, number: int) -> Path:
-        if self._number is None:
-            return self.path
-        return self.path.with_name((self._number[0] % number).join(self._pieces))
-
-    def _existing(self) -> list[Path]:
-        pattern = re.compile(r"\s*\d+".join(map(re.escape, self._pieces)))
-        files = self.path.parent.iterdir() if self.path.parent.is_dir() else ()
-        return sorted(file for file in files if pattern.fullmatch(file.name))
-
-    def finished_file(self) -> Path | None:
-        return self._shard(0) if self._shard(0).exists() else None
+        return self.path.with_name(_NUMBER.sub(lambda place: place[0] % number, self.path.name, count=1))
 
     def count(self) -> int:
         shards = WebDataset(self._existing())
         return sum(1 for shard in shards.shards() for _ in shards.read(shard))
 
     def is_taken(self) -> bool:
-        was_stopped_while_moving = (self.draft / "0").exists()  # the first shard is moved last
-        return self._shard(0).exists() or (bool(self._existing()) and not was_stopped_while_moving)
+        was_stopped_while_moving = (self.draft / "0").exists()
+        return self.last.exists() or (bool(self._existing()) and not was_stopped_while_moving)
+
+    def _existing(self) -> list[Path]:
+        pattern = r"\s*\d+".join(map(re.escape, _NUMBER.split(self.path.name, maxsplit=1)))
+        files = self.path.parent.iterdir() if self.path.parent.is_dir() else ()
+        return sorted(file for file in files if re.fullmatch(pattern, file.name))
 
     def _is_ours(self, file: Path) -> bool:
-        return is_our_shard(file)
+        """By the name of its members' owner. A shard without members holds nothing to lose."""
+        if file.is_file():
+            with suppress(OSError, tarfile.TarError), tarfile.open(file, "r:") as tar:
+                if (first := tar.next()) is not None:
+                    return first.uname == MARK
+        return head_of(file, tarfile.RECORDSIZE + 1) == bytes(tarfile.RECORDSIZE)
 
-    def finish(self, written: Written) -> None:
-        shards = write_shards(
-            self.draft,
-            written.specs,
-            self._batches(written),
-            self._shard_bytes,
-            written.groups,
-            written.classes,
-        )
-        for shard in shards:
-            _sync(shard)
-            restrict(shard, written.access)
-        for old in self.replaced_files():
-            old.unlink()
-        for number, shard in reversed(list(enumerate(shards))):
-            shard.replace(self._shard(number))
+    def _assemble(self, written: Written) -> dict[Path, Path]:
+        samples = self._members(written)
+        members, shards = next(samples, None), dict[Path, Path]()
+        while members is not None or not shards:
+            draft = self.draft / str(len(shards))
+            shards[self._shard(len(shards))] = draft
+            note = pax_headers(None if members is None else written.classes)  # an empty shard is all zeros
+            with tarfile.open(draft, "w", pax_headers=note) as tar:
+                end = tar.offset + self._shard_bytes
+                while members is not None and tar.offset < end:
+                    for name, data in members.items():
+                        member = tarfile.TarInfo(name)
+                        member.size, member.uname = len(data), MARK
+                        tar.addfile(member, io.BytesIO(data))
+                    tar.members.clear()  # type: ignore[attr-defined]
+                    members = next(samples, None)
+        return shards
+
+    def _members(self, written: Written) -> Iterator[dict[str, bytes]]:
+        """Each sample's, laid out so that `fd.WebDataset` and the vision tasks find their parts."""
+        specs, groups = written.specs, written.groups
+        fields = {name: field_for(spec) for name, spec in specs.items()}
+        number, previous = 0, None
+        for batch in self._batches(written):
+            columns = {name: fields[name].from_stored(stored) for name, stored in batch.items()}
+            for sample in Batch(columns, len(next(iter(columns.values())))):
+                key = sample.pop(KEY, None)
+                if not isinstance(key, str) or not _KEY.fullmatch(key) or key == previous:
+                    key = f"{number:09}" if f"{number:09}" != previous else f"{number:09}_"
+                name = key
+                if groups is not None:
+                    run = bisect.bisect_right(groups.starts, number) - 1
+                    name = key_in_group(key, str(run) if groups.names is None else groups.names[run])
+                try:
+                    yield {f"{name}.{extension}": data for extension, data in _files(specs, sample).items()}
+                except DataError as error:
+                    error.sample = number
+                    raise
+                number, previous = number + 1, key
 
 
-def _sync(path: Path) -> None:
-    """A power cut must not leave a whole-looking result whose data never reached the disk."""
-    with open(path, "rb+") as file:  # Windows flushes only what it may write
-        os.fsync(file.fileno())
+def _files(specs: Mapping[str, Spec], sample: dict[str, Any]) -> dict[str, bytes]:
+    """Contents by extension. Numbers, text and boxes share one JSON file."""
+    files: list[tuple[str, bytes]] = []
+    shared: dict[str, Any] = {}
+    one_image = sum(spec.kind == "image" for spec in specs.values()) == 1
+    for name, value in sample.items():
+        kind = specs[name].kind
+        if kind == "image":
+            extension, data = _image_file(value)
+            stem = "" if one_image else re.sub(r"(^|\.)(jpe?g|png|webp)$", "", name)
+            files.append((f"{stem}.{extension}" if stem else extension, data))
+        elif kind == "bytes":
+            files.append((name, value))
+        elif kind == "int" and (name == "cls" or (name == "label" and "cls" not in sample)):
+            files.append(("cls", b"%d" % value))
+        elif kind in ("ndarray", "tensor") and name not in _ANNOTATIONS:
+            files.append((name if _ends_in(name, "npy") else f"{name}.npy", _npy(value)))
+        elif _ends_in(name, "txt") and isinstance(value, str):
+            files.append((name, value.encode(errors="surrogateescape")))
+        elif name.endswith(".json"):
+            files.append((name, as_json(value)))
+        else:
+            shared[name] = value
+    if shared:
+        inner = shared.get("json")
+        if len(shared) > 1 and isinstance(inner, dict) and not inner.keys() & shared.keys():
+            shared = {**shared.pop("json"), **shared}
+        files.append(("json", as_json(inner if list(shared) == ["json"] else shared)))
+    names = [name.lower() for name, _ in files]
+    if len(set(names)) < len(names) or not all(map(_NAME.fullmatch, names)):
+        raise DataError(f"its fields would be the files {names}", fix="give them plain, distinct names")
+    return dict(files)
+
+
+def _ends_in(name: str, extension: str) -> bool:
+    return name.rpartition(".")[2] == extension
+
+
+def _image_file(image: Any) -> tuple[str, bytes]:
+    if not isinstance(image, EncodedImage):
+        return "png", png(Image.fromarray(image))
+    data = bytes(image.data)
+    if image.exif and images.upright(data) is not data:  # shards are read without turning
+        return "jpg", RGBImageField("jpg", jpeg_quality=95).to_value(image, 0)[1]
+    kind = "JPEG" if data.startswith(b"\xff\xd8") else str(Image.open(io.BytesIO(data)).format)
+    return _EXTENSIONS.get(kind, kind.lower()), data
+
+
+def _npy(array: np.ndarray | torch.Tensor) -> bytes:
+    buffer = io.BytesIO()
+    np.save(buffer, as_numpy(array) if isinstance(array, torch.Tensor) else array, allow_pickle=False)
+    return buffer.getvalue()

@@ -1,4 +1,4 @@
-"""Writes units into parts, on several processes or threads. Each writes its own files."""
+"""Cuts a source into units, ranges of indices or shards, which workers write into parts independently."""
 
 from __future__ import annotations
 
@@ -7,37 +7,150 @@ import multiprocessing
 import os
 import signal
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import (
-    FIRST_EXCEPTION,
-    Executor,
-    Future,
-    ProcessPoolExecutor,
-    ThreadPoolExecutor,
-    wait,
-)
-from concurrent.futures.process import BrokenProcessPool
-from contextlib import nullcontext
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent import futures
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
+import numpy as np
 import torch
 
 from flash_data.cache.freshness import data_files
-from flash_data.pack.arrow_store import Value, checksum, write_part
+from flash_data.core.reader import Epoch, IndexedReader, Reader, Ref, ShardedReader
+from flash_data.core.records import approximate_size
+from flash_data.errors import DataError
+from flash_data.pack.arrow_store import Groups, Value, checksum, write_part
 from flash_data.pack.draft import Draft
 from flash_data.pack.schema import Schema
-from flash_data.pack.units import Units
+from flash_data.sources.base import Source
+from flash_data.sources.derived.mapped import users_objects
+from flash_data.sources.derived.mix import MixReader
+from flash_data.sources.derived.split import group_in_key
+from flash_data.sources.derived.wrapper import IndexRanges, Wrapper, readers_in
 from flash_data.support import host
 from flash_data.support.files import Access, are_unchanged, noting_files, versions_of
+from flash_data.support.optional import is_instance
 from flash_data.support.randomness import key_of
 from flash_data.support.seeding import seed_globals
 
 PART_BYTES = 128 << 20
-VALUE_OVERHEAD = 120  # what Python adds to each value that waits in memory
+_VALUE_OVERHEAD = 120  # what Python adds to each value that waits in memory
+_INSPECTED, _INSPECTED_BYTES = 16, 64 << 20
 _job: PackJob | None = None
 
+T = TypeVar("T")
 Row = list[Value]
+_Batch = tuple[int, int, list[Ref], list[Any] | None]  # unit, place in it, refs, and samples if loaded
+
+
+class Units:
+    """Refs are indices or records, as the reader's `load` takes them."""
+
+    def __init__(self, source: Source) -> None:
+        self.source, self.reader = source, source.make_reader()
+        self.traits = self.reader.traits()
+        if self.traits.batched:
+            raise TypeError(f"{type(source).__name__} makes finished batches. Write the data that it reads.")
+        self.indexed = isinstance(self.reader, IndexedReader)
+        self.repeatable = self.indexed or self.traits.split == "shards"
+        self.runs_user_code = bool(users_objects(self.reader)) or not self.repeatable
+        self.rows = 1  # in each unit of an indexed source
+        reader: Any = self.reader
+        self._view = reader if self.indexed else reader.for_epoch(Epoch())
+        self._begun: Iterator[Ref] | None = None
+        readers = [] if self.indexed else readers_in(reader)
+        mixes = [each for each in readers if isinstance(each, MixReader)]
+        self.repeats_samples = any(mix.weights is not None for mix in mixes)
+        self._names_groups = self.repeats_samples or any(map(_has_groups, readers))
+
+    def __len__(self) -> int:
+        return -(-len(self._view) // self.rows) if self.indexed else len(self._view.shards())
+
+    def samples(self) -> int | None:
+        if self.indexed:
+            return len(self._view)
+        return self._view.count() if self.repeatable else None
+
+    def refs(self, unit: int, skip: int = 0) -> Iterator[Any]:
+        if self.indexed:
+            return iter(range(unit * self.rows + skip, min(len(self._view), (unit + 1) * self.rows)))
+        begun, self._begun = self._begun, None
+        records = begun or (record for chunk in self._view.chunks(unit, None) for record in chunk.records)
+        return itertools.islice(records, skip, None)
+
+    def groups(self) -> Groups | None:
+        """Those of an indexed source."""
+        starts = self._view.groups() if self.indexed and len(self._view) else None
+        if starts is None:
+            return None
+        names = self._view.group_keys()
+        return Groups(starts.tolist(), None if names is None else list(names))
+
+    def origins(self, refs: list[Ref]) -> tuple[set[str], list[str | None]]:
+        """The files that these samples come from, and for records each one's episode or recording."""
+        files, keys = zip(*map(self.reader.locate, refs), strict=True)
+        if self._names_groups:
+            groups = [group_in_key(name) or name for name in map(self._view.group_key, refs)]
+        else:
+            groups = [] if self.indexed else list(map(group_in_key, keys))
+        return set(files) - {None}, groups
+
+    def load(self, refs: list[Ref]) -> list[Any]:
+        if not self.indexed and (errors := [ref for ref in refs if isinstance(ref, Exception)]):
+            raise errors[0]
+        try:
+            return list(self.reader.load(np.array(refs, np.int64) if self.indexed else refs))
+        except Exception:
+            if len(refs) == 1:
+                with self.naming(refs[0]):
+                    raise
+            for ref in refs:
+                self.load([ref])
+            raise
+
+    @contextmanager
+    def naming(self, ref: Ref, number: int | None = None) -> Iterator[None]:
+        """Adds the file and the sample to an error. `number` is the sample's place in its unit."""
+        try:
+            yield
+        except Exception as error:
+            file, key = self.reader.locate(ref)
+            key = number if key is None else key
+            fault = next((part for part in (error, *error.args) if isinstance(part, DataError)), None)
+            if fault is None:
+                error.add_note(f"While writing sample {key!r}" + (f" of {file}." if file else "."))
+            else:
+                fault.file = fault.file or file
+                fault.sample = key if fault.sample is None else fault.sample
+            raise
+
+    def inspect(self) -> list[Any]:
+        """A few samples: from all over an indexed source, and from the start of any other."""
+        refs: Iterable[Any]
+        if self.indexed:
+            count = len(self._view)
+            refs = sorted({number * count // _INSPECTED for number in range(_INSPECTED)} if count else ())
+        elif self.repeatable:
+            refs = itertools.chain.from_iterable(map(self.refs, range(len(self))))
+        else:  # it may not start a second time
+            refs, self._begun = itertools.tee(self.refs(0))
+        samples, size = [], 0
+        for ref in itertools.islice(refs, _INSPECTED):
+            samples += self.load([ref])
+            if (size := size + approximate_size(samples[-1])) > _INSPECTED_BYTES:
+                break
+        return samples
+
+
+def _has_groups(reader: Reader) -> bool:
+    if isinstance(reader, IndexedReader):
+        return reader.groups() is not None
+    if isinstance(reader, Wrapper | MixReader | IndexRanges):  # they only pass on what is below
+        return False
+    is_table = is_instance(reader, "flash_data.sources.tables.streamed", "StreamedTable")  # needs pyarrow
+    names_each_sample = is_table or reader.traits().split != "shards"
+    return not names_each_sample and type(reader).group_key is not ShardedReader.group_key  # type: ignore[attr-defined]
 
 
 @dataclass
@@ -94,7 +207,8 @@ class PackJob:
             spots[sum(receipt["rows"] for receipt in receipts) - 1] = receipts[-1]["ends"][1]
         for spot, expected in spots.items():
             refs = list(itertools.islice(self.units.refs(unit, spot), 1))
-            if [_checksums(row) for row in self._encode(unit, spot, refs, None)] != [expected]:
+            _, rows = self._encode((unit, spot, refs, None))
+            if list(map(_checksums, rows)) != [expected]:
                 return False
         return True
 
@@ -116,25 +230,23 @@ class PackJob:
         }
         self.draft.save_receipt(unit, number, receipt)
 
-    def _encoded(self, unit: int, first: int) -> Iterator[tuple[list[Any], list[Row]]]:
+    def _encoded(self, unit: int, first: int) -> Iterator[tuple[list[Ref], list[Row]]]:
         """With fewer units than workers, threads share a unit's encoding. Users' code stays on this one."""
-        refs = self.units.refs(unit, first)
-        pending: deque[tuple[list[Any], Future[list[Row]]]] = deque()
-        with ThreadPoolExecutor(self.threads) as pool:
-            while batch := list(itertools.islice(refs, self.batch)):
-                if self.threads == 1:
-                    yield batch, self._encode(unit, first, batch, None)
-                else:
-                    samples = self.units.load(batch) if self.units.traits.user_code else None
-                    pending.append((batch, pool.submit(self._encode, unit, first, batch, samples)))
-                    if len(pending) > self.threads:
-                        earlier, rows = pending.popleft()
-                        yield earlier, rows.result()
-                first += len(batch)
-            for earlier, rows in pending:
-                yield earlier, rows.result()
 
-    def _encode(self, unit: int, first: int, refs: list[Any], samples: list[Any] | None) -> list[Row]:
+        def batches(start: int) -> Iterator[_Batch]:
+            all_refs = self.units.refs(unit, start)
+            while refs := list(itertools.islice(all_refs, self.batch)):
+                yield unit, start, refs, self.units.load(refs) if self.units.traits.user_code else None
+                start += len(refs)
+
+        if self.threads == 1:
+            yield from map(self._encode, batches(first))
+        else:
+            with futures.ThreadPoolExecutor(self.threads) as pool:
+                yield from map_ahead(pool, self._encode, batches(first), self.threads)
+
+    def _encode(self, batch: _Batch) -> tuple[list[Ref], list[Row]]:
+        unit, first, refs, samples = batch
         rows: list[Row] = []
         samples = self.units.load(refs) if samples is None else samples
         try:
@@ -143,11 +255,24 @@ class PackJob:
         except Exception:
             with self.units.naming(refs[len(rows)], first + len(rows)):
                 raise
-        return rows
+        return refs, rows
+
+
+def map_ahead(
+    pool: futures.Executor, function: Callable[[Any], T], items: Iterable[Any], ahead: int
+) -> Iterator[T]:
+    """As `pool.map`, which would take all the items at once."""
+    pending: deque[futures.Future[T]] = deque()
+    for item in items:
+        pending.append(pool.submit(function, item))
+        if len(pending) > ahead:
+            yield pending.popleft().result()
+    while pending:
+        yield pending.popleft().result()
 
 
 def row_bytes(row: Row) -> int:
-    return sum([len(data) for _, data in row]) + VALUE_OVERHEAD * len(row)
+    return sum([len(data) for _, data in row]) + _VALUE_OVERHEAD * len(row)
 
 
 def _checksums(row: Row) -> list[int]:
@@ -159,11 +284,11 @@ def run(job: PackJob, units: Sequence[int], workers: int, report: Callable[[], o
     at_once = max(1, min(workers, len(units)))
     job.threads = max(1, workers // at_once)
     forks = at_once > 1 and not job.units.traits.threads_only and not multiprocessing.current_process().daemon
-    pool: Executor
+    pool: futures.Executor
     if forks:
-        pool = ProcessPoolExecutor(at_once, host.CONTEXT, _start_worker, (job, os.getpid()))
+        pool = futures.ProcessPoolExecutor(at_once, host.CONTEXT, _start_worker, (job, os.getpid()))
     elif at_once > 1 and (job.units.traits.threads_only or not job.units.traits.user_code):
-        pool = ThreadPoolExecutor(at_once)
+        pool = futures.ThreadPoolExecutor(at_once)
     else:  # on the caller's thread, where its connections and handles were made
         for unit in units:
             job.write_unit(unit, report)
@@ -171,17 +296,16 @@ def run(job: PackJob, units: Sequence[int], workers: int, report: Callable[[], o
     with pool:
         try:
             with host.starting("num_workers=0"):
-                futures = [pool.submit(_write_unit if forks else job.write_unit, unit) for unit in units]
-            waiting = set(futures)
+                waiting = {pool.submit(_write_unit if forks else job.write_unit, unit) for unit in units}
             while waiting:
-                done, waiting = wait(waiting, 0.2, FIRST_EXCEPTION)
+                done, waiting = futures.wait(waiting, 0.2, futures.FIRST_EXCEPTION)
                 report()
                 for future in done:
                     future.result()
         except BaseException as error:
             job.stopped.value = 1
             pool.shutdown(cancel_futures=True)
-            if isinstance(error, BrokenProcessPool):
+            if isinstance(error, futures.BrokenExecutor):
                 raise RuntimeError(
                     "A worker died, perhaps for lack of memory. Run the same call again to continue, with "
                     "fewer workers; with num_workers=0 a crash in the dataset shows where it happens."

@@ -7,8 +7,9 @@ import logging
 import operator
 import os
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,8 @@ from tqdm.auto import tqdm
 
 from flash_data.cache.key import key_and_paths
 from flash_data.codecs.stored import Spec
+from flash_data.codecs.tar.samples import Record
+from flash_data.core.reader import Chunk, Location, Reader, Traits, chunked
 from flash_data.core.records import approximate_size
 from flash_data.errors import DataError
 from flash_data.io import remote
@@ -28,13 +31,16 @@ from flash_data.pack.draft import Draft
 from flash_data.pack.fields import Field, RGBImageField, field_for
 from flash_data.pack.outputs import Output, Written, output_for
 from flash_data.pack.schema import Schema, TooNarrow, infer
-from flash_data.pack.units import Piped, Units
+from flash_data.pack.work import Units
 from flash_data.sources.base import BackedSource, IndexedSource
 from flash_data.sources.convert import as_source
 from flash_data.sources.dataset import MapDataset
+from flash_data.sources.derived.split import group_in_key
+from flash_data.sources.derived.wrapper import ShardedWrapper, leaves
 from flash_data.sources.shards.webdataset import WebDataset
 from flash_data.support.files import Access
 from flash_data.support.optional import require
+from flash_data.vision.sources.files import annotation_files
 
 logger = logging.getLogger("flash_data")
 
@@ -115,7 +121,7 @@ class DatasetWriter:
         source = WebDataset(shards)
         if pipeline is None:
             return self.from_source(source)
-        return self.from_source(BackedSource(Piped(source.make_reader(), pipeline), source))
+        return self.from_source(BackedSource(_Piped(source.make_reader(), pipeline), source))
 
     def from_source(self, source: Any) -> int:
         """Write anything that `fd.as_source` takes, in its stored order. Returns the number of samples."""
@@ -125,47 +131,90 @@ class DatasetWriter:
         ).run()
 
 
+class _Piped(ShardedWrapper):
+    """Each shard through a function written for webdataset. Our reader feeds it, so damage is noticed."""
+
+    def __init__(self, inner: Reader, pipeline: Callable[[Any], Iterable[Any]]) -> None:
+        super().__init__(inner)
+        self._pipeline = pipeline
+
+    def chunks(self, index: int, cursor: Any) -> Iterator[Chunk]:
+        group: list[str | None] = [None]  # of the last sample that went in, as tuples come out without a key
+
+        def samples() -> Iterator[dict[str, Any]]:
+            for chunk in self.inner.chunks(index, None):
+                for sample in map(_undecoded, chunk.records):
+                    group[0] = group_in_key(sample["__key__"])
+                    yield sample
+
+        output = self._pipeline(require("webdataset", "webdataset").FluidWrapper(samples))
+        if not isinstance(output, Iterable):
+            raise TypeError(
+                "pipeline must take a webdataset and return one, as in lambda d: d.decode('rgb8')."
+            )
+        name = self.shards()[index].name
+        return chunked((name, f"{group[0]}{n}" if group[0] else n, sample) for n, sample in enumerate(output))
+
+    def load(self, refs: Any) -> Sequence[Any]:
+        return [sample for _, _, sample in refs]
+
+    def locate(self, ref: Any) -> Location:
+        name, number, sample = ref
+        return name, sample.get("__key__", number) if isinstance(sample, dict) else number
+
+    def count(self) -> int | None:
+        return None  # the pipeline may filter
+
+    def traits(self) -> Traits:
+        return Traits(user_code=True)
+
+    def cache_key(self) -> Any:
+        return self.inner.cache_key(), self._pipeline
+
+
+def _undecoded(record: Record | Exception) -> dict[str, Any]:
+    if isinstance(record, Exception):
+        raise record
+    shard, key, names, *members = record
+    return {"__key__": key, "__url__": shard, **dict(zip(names, map(bytes, members), strict=True))}
+
+
+@dataclass
 class _Writing:
-    def __init__(
-        self,
-        output: Output,
-        units: Units,
-        fields: dict[str, Field] | None,
-        image: RGBImageField,
-        workers: int,
-        overwrite: bool,
-        progress: bool,
-    ) -> None:
-        self._output, self._units, self._fields, self._image = output, units, fields, image
-        self._workers, self._overwrite, self._progress = workers, overwrite, progress
+    output: Output
+    units: Units
+    fields: dict[str, Field] | None
+    image: RGBImageField
+    workers: int
+    overwrite: bool
+    progress: bool
+
+    def __post_init__(self) -> None:
         self._rank, self._world = _ranks()
-        self._draft = Draft(output.draft, needs_locks=self._world > 1)
+        self._draft = Draft(self.output.draft, needs_locks=self._world > 1)
         self._began = time.monotonic()
         self._count: int | None = None
 
     def run(self) -> int:
         """Returns the number of samples."""
         if self._is_needed():
-            with closing(self._draft):
-                try:
-                    self._write()
-                finally:
-                    self._units.reader.close()
-        if (result := self._output.finished_file()) is not None:
-            _known_results.add((result, result.stat().st_mtime_ns))
-        return self._output.count() if self._count is None else self._count
+            with closing(self._draft), closing(self.units.reader):
+                self._write()
+        with suppress(FileNotFoundError):
+            _known_results.add((self.output.last, self.output.last.stat().st_mtime_ns))
+        return self.output.count() if self._count is None else self._count
 
     def _is_needed(self) -> bool:
         """False for a rank that comes after the others have finished."""
-        result = self._output.finished_file()
-        if result is not None and self._world > 1:
+        result = self.output.last
+        if self._world > 1 and result.exists():
             status = result.stat()
             if status.st_mtime > _process_start() and (result, status.st_mtime_ns) not in _known_results:
                 return False
         self._draft.check_is_ours()
-        if self._output.is_taken() and not self._overwrite:
-            raise FileExistsError(f"{self._output.path} exists. Pass overwrite=True to replace it.")
-        self._output.replaced_files()
+        if self.output.is_taken() and not self.overwrite:
+            raise FileExistsError(f"{self.output.path} exists. Pass overwrite=True to replace it.")
+        self.output.replaced_files()
         return True
 
     def _write(self) -> None:
@@ -180,49 +229,48 @@ class _Writing:
                 return self._carry_out(plan)
             except TooNarrow as narrow:
                 name, wider, error = narrow.args
-                if self._world > 1 or not self._units.repeatable:
-                    error.fix = (
-                        f"it was inferred from a few samples; pass `fields`, with {field_for(wider)!r}"
-                    )
+                field = field_for(wider)
+                if self._world > 1 or not self.units.repeatable:
+                    error.fix = f"it was inferred from a few samples; pass `fields`, with {field!r}"
                     raise error from None
-                logger.warning("Writing starts again with %r, because of %s", field_for(wider), error.cause)
+                logger.warning("Writing starts again with %r, because of %s", field, error.cause)
                 plan["specs"][name] = wider.to_json()
                 self._draft.empty()
                 self._draft.save_plan(plan)
 
     def _plan(self, alone: bool) -> dict[str, Any]:
-        source, old = self._units.source, self._draft.plan()
-        request = [VERSION, self._units.reader.fingerprint(), repr(self._fields), repr(self._image)]
+        source, old = self.units.source, self._draft.plan()
+        request = [VERSION, self.units.reader.fingerprint(), repr(self.fields), repr(self.image)]
         if not alone:
             if self._world == 1 or old is None or old["request"] != request:
-                raise FileExistsError(f"Another process is writing {self._output.path}.")
+                raise FileExistsError(f"Another process is writing {self.output.path}.")
             return old
-        key, paths = key_and_paths(source) if self._units.repeatable else (None, set())
+        key, paths = key_and_paths(source) if self.units.repeatable else (None, set())
         if old is not None and key is not None and (old["request"], old["key"]) == (request, key):
             with suppress(TooNarrow):  # samples show what no key can, such as another database
-                if all(map(self._job(old).still_matches, range(len(self._units)))):
+                if all(map(self._job(old).still_matches, range(len(self.units)))):
                     return old
         if old is not None:
             logger.warning(
                 "Writing %s from the start: the data or its code may have changed since it was begun.",
-                self._output.path,
+                self.output.path,
             )
         self._draft.empty()
-        access = Access(self._draft.folder).allowed([*paths, *self._units.side_files()])
+        labels = [file for leaf in leaves(self.units.reader) for file in annotation_files(leaf.owner())]
+        access = Access(self._draft.folder).allowed([*paths, *labels])
         plan = {"request": request, "key": key, "access": access, **self._measure()}
         self._draft.save_plan(plan)
         return plan
 
     def _measure(self) -> dict[str, Any]:
         """The fields, and the size of a unit. Neither depends on the number of workers or ranks."""
-        samples = self._units.inspect()
-        if self._fields is None and not samples:
-            raise DataError(
-                "there are no samples to infer fields from", fix="check the source, or pass `fields`"
+        samples = self.units.inspect()
+        specs = infer(samples, self.output.for_ffcv) if self.fields is None else {}
+        if self.fields is None and not specs:
+            cause = (
+                "the first sample has no values" if samples else "there are no samples to infer fields from"
             )
-        specs = infer(samples, self._output.for_ffcv) if self._fields is None else {}
-        if self._fields is None and not specs:
-            raise DataError("the first sample has no values", fix="check the source")
+            raise DataError(cause, fix="check the source, or pass `fields`")
         plan: dict[str, Any] = {"specs": {name: spec.to_json() for name, spec in specs.items()}}
         schema, loaded, stored = self._schema(plan), [1], [1]
         for sample in samples[:: max(1, len(samples) // 4)]:
@@ -230,27 +278,25 @@ class _Writing:
             with suppress(DataError, TooNarrow):  # writing will name the sample
                 stored.append(work.row_bytes(schema.encode(sample, 0)))
         size = max(stored)
-        count = (self._units.samples() or 0) if self._units.indexed else 0
+        count = (self.units.samples() or 0) if self.units.indexed else 0
         unit_bytes = min(work.PART_BYTES // 2, max(_SMALL_UNIT, size * count // _USUAL_UNITS))
         plan["rows"] = max(1, min(unit_bytes // size, max(_FEWEST_ROWS, -(-count // _FEWEST_UNITS))))
         plan["batch"] = max(1, min(_BATCH_ROWS, _BATCH_BYTES // max(size, *loaded)))
         return plan
 
     def _schema(self, plan: dict[str, Any]) -> Schema:
-        inferred = {
-            name: field_for(Spec.from_json(spec), self._image) for name, spec in plan["specs"].items()
-        }
-        return Schema(self._fields or inferred, self._fields is None, self._output.for_ffcv)
+        inferred = {name: field_for(Spec.from_json(spec), self.image) for name, spec in plan["specs"].items()}
+        return Schema(self.fields or inferred, self.fields is None, self.output.for_ffcv)
 
     def _job(self, plan: dict[str, Any]) -> work.PackJob:
-        self._units.rows = plan["rows"]
-        return work.PackJob(self._units, self._schema(plan), self._draft, plan["batch"])
+        self.units.rows = plan["rows"]
+        return work.PackJob(self.units, self._schema(plan), self._draft, plan["batch"])
 
     def _carry_out(self, plan: dict[str, Any]) -> None:
         job, draft = self._job(plan), self._draft
         # This rank's share comes first.
         ranks = [(self._rank + ahead) % self._world for ahead in range(self._world)]
-        shares = {rank: list(range(rank, len(self._units), self._world)) for rank in ranks}
+        shares = {rank: list(range(rank, len(self.units), self._world)) for rank in ranks}
         done_before = sum(receipt["rows"] for unit in shares[self._rank] for receipt in draft.receipts(unit))
         with self._progress_bar(done_before) as bar:
 
@@ -263,7 +309,7 @@ class _Writing:
                     is_mine = (rank == self._rank or overdue) and draft.claim(rank)
                     shares[rank] = left = [unit for unit in share if not draft.is_done(unit)]
                     if left and is_mine and not draft.is_gone():
-                        work.run(job, left, self._workers, report)
+                        work.run(job, left, self.workers, report)
                     if is_mine or not left:
                         del shares[rank]
                 if shares:
@@ -273,24 +319,24 @@ class _Writing:
             self._finish(job.schema, plan)
 
     def _progress_bar(self, done: int) -> tqdm:
-        title, total = f"Writing {self._output.path.name!r}", self._units.samples()
+        title, total = f"Writing {self.output.path.name!r}", self.units.samples()
         if self._world > 1:
             title, total = f"{title} (rank 0 of {self._world})", None
-        hidden = not self._progress or self._rank > 0
+        hidden = not self.progress or self._rank > 0
         return tqdm(desc=title, total=total, initial=done, unit=" samples", disable=hidden)
 
     def _finish(self, schema: Schema, plan: dict[str, Any]) -> None:
-        by_unit = [self._draft.receipts(unit) for unit in range(len(self._units))]
+        by_unit = [self._draft.receipts(unit) for unit in range(len(self.units))]
         if not all(receipts and receipts[-1]["last"] for receipts in by_unit):
             raise OSError(
                 f"Parts have gone from {self._draft.folder}. Run the same call again to write them."
             )
-        classes = self._units.source.classes
+        classes = self.units.source.classes
         classes = None if classes is None else [None if name is None else str(name) for name in classes]
         filled = [receipt for receipts in by_unit for receipt in receipts if receipt["rows"]]
         access = functools.reduce(operator.and_, (receipt["access"] for receipt in filled), plan["access"])
-        groups = self._units.groups() or _groups_in(filled)
-        self._output.finish(Written(schema.specs, filled, classes, groups, access))
+        groups = self.units.groups() or _groups_in(filled)
+        self.output.finish(Written(schema.specs, filled, classes, groups, access))
         self._count = sum(receipt["rows"] for receipt in filled)
         self._draft.remove()
 

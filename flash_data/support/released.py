@@ -71,6 +71,8 @@ _NOW = {
     **{f"formats.{name}": f"codecs.{name}" for name in ("images", "stored", "video", "video_index")},
     **{f"formats.{name}": f"pack.{name}" for name in ("arrow_store", "beton")},
     **{f"pack.{name}": "pack.fields" for name in ("array_fields", "image_field")},
+    "dali.factory": "dali.pipeline",
+    "dali.render": "dali.images",
     "sources.webdataset": "sources.shards.webdataset",
     **{f"sources.{name}": "core.reader" for name in ("protocol", "reader", "order")},
     "foreign": "sources.shards",

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 import flash_data as fd
-from flash_data.pack import DatasetWriter, beton, tar_shards
+from flash_data.pack import DatasetWriter, beton, outputs
 from tests.cli.conftest import jpeg, labelled, write_shard
 from tests.pack.support import encoded, picture
 from tests.support.servers import FileServer
@@ -70,7 +70,7 @@ def test_pack_keeps_what_ffcv_wrote(cli, shards, real_data, name):
 def test_pack_replaces_only_what_bears_its_mark(cli, shards, monkeypatch, output, marked):
     with monkeypatch.context() as patch:
         if not marked:  # as earlier releases wrote it
-            patch.setattr(tar_shards, "MARK", "")
+            patch.setattr(outputs, "MARK", "")
             patch.setattr(beton, "_MARK", bytes(16))
         DatasetWriter(output, num_workers=0, progress=False, shard_bytes=50_000).from_source(shards)
     assert pack(cli, "shards/part-0.tar", output)[0] == 2

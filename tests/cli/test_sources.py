@@ -44,9 +44,8 @@ class Nested:
 
     def __call__(self, sample):
         image, target = sample["jpg"], {"id": 3, "scores": {"clip": 0.5}}
-        return {"members": sample, "label": (image, 3), "target": (image, target), "list": [image, 3]}[
-            self.form
-        ]
+        forms = {"members": sample, "label": (image, 3), "target": (image, target), "list": [image, 3]}
+        return forms[self.form]
 
 
 @pytest.mark.parametrize("form", ["members", "label", "target", "list"])

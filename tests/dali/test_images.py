@@ -10,7 +10,6 @@ from PIL import Image
 from torchvision.transforms import v2
 
 import flash_data as fd
-from flash_data.dali import render
 from flash_data.loading.loader import engine_of
 from flash_data.vision.tasks import layouts
 from tests.cli.conftest import write_shard
@@ -122,7 +121,7 @@ def test_a_bad_image_is_named_or_skipped_alone(damage):
 
 
 def test_what_dali_cannot_decode_goes_through_our_decoder(monkeypatch):
-    monkeypatch.setattr(render, "_as_file", lambda picture: np.zeros(100, np.uint8))
+    monkeypatch.setattr("flash_data.dali.images._as_file", lambda picture: np.zeros(100, np.uint8))
     assert_alike(*both(SAMPLES[:3], fd.vision.Classification(16)))
 
 
