@@ -8,8 +8,7 @@ from __future__ import annotations
 from pytorch_lightning import Trainer
 
 from flash_data.lightning import internals
-from flash_data.lightning.checkpointing import PositionKeeper
-from flash_data.lightning.run import TrainerLoader, rounds_inputs
+from flash_data.lightning.run import LoopFixes, TrainerLoader, rounds_inputs
 from flash_data.loading.loader import Loader, engine_of
 from flash_data.loading.plan.steps import Position
 
@@ -17,15 +16,14 @@ _INSTEAD = "Give the Trainer fd.DataModule(source, task=...) in place of the Loa
 
 
 def join_trainer(loader: Loader) -> None:
-    """The callback keeps logged means exact, and a resumed epoch from being passed over."""
     trainer = internals.asking_trainer()
     if trainer is None or isinstance(loader, TrainerLoader):
         return
     for callback in trainer.callbacks:
         # The Tuner's own callback must stay the first.
-        if isinstance(callback, PositionKeeper) or ".tuner." in type(callback).__module__:
+        if isinstance(callback, LoopFixes) or ".tuner." in type(callback).__module__:
             return
-    trainer.callbacks = [PositionKeeper(), *trainer.callbacks]
+    trainer.callbacks = [LoopFixes(), *trainer.callbacks]
 
 
 def position_to_save(latest: Position, before: Position) -> Position:

@@ -13,9 +13,8 @@ from torch.utils.data import Dataset
 from flash_data.core.task import Task
 from flash_data.lightning import hooks, internals, learned
 from flash_data.lightning.bookmark import Bookmark
-from flash_data.lightning.checkpointing import PositionKeeper, run_of, saved_state
 from flash_data.lightning.hooks import AnyDataModule, UnlessAbsent, unsupported_version
-from flash_data.lightning.run import Run
+from flash_data.lightning.run import LoopFixes, Run, run_of
 from flash_data.lightning.stages import STAGES, Stages, checked
 from flash_data.loading import options
 from flash_data.loading.loader import engine_of
@@ -176,10 +175,7 @@ class DataModule(AnyDataModule):
         if outer is not None and outer.trainer is not trainer and outer.trainer.state.status == "running":
             run.on_close = lambda: vars(self).update(_trainer=outer.trainer, _run=outer)  # from a callback
         self._forget_own_sources()
-        trainer.callbacks = [
-            PositionKeeper(run),
-            *(other for other in trainer.callbacks if not isinstance(other, PositionKeeper)),
-        ]
+        trainer.callbacks = [run, *(other for other in trainer.callbacks if not isinstance(other, LoopFixes))]
         warnings.filterwarnings("ignore", "You have overridden `transfer_batch_to_device` in both")
         if problem := unsupported_version(trainer):
             log.warning("Resuming may fail. %s", problem)
@@ -208,30 +204,12 @@ class DataModule(AnyDataModule):
         """Moves the batch, by the model's own hook if it has one, and runs the Task's `on_device`."""
         if self._run is None:
             return super().transfer_batch_to_device(batch, device, dataloader_idx)
-        run, model = self._run, self.trainer.lightning_module
-        convert = self.trainer.precision_plugin.convert_input
-        if not run.in_transit:  # the user's own call, or a batch of the user's own loader
-            return model.transfer_batch_to_device(batch, device, dataloader_idx)
-        loader = run.loader(run.stage, dataloader_idx)
-        if loader is None or not loader.unclaimed:
-            return model.transfer_batch_to_device(convert(batch), device, dataloader_idx)
-        engine, delivery = engine_of(loader), loader.unclaimed[0]
-        if hooks.moves_own_batches(model):
-            batch = model.transfer_batch_to_device(batch, device, dataloader_idx)
-        else:
-            batch = engine.copy(batch, device, delivery.device_copy)
-        if run_of(self.trainer) is None:  # Tuner has put the callbacks aside
-            run.in_hand = loader, loader.unclaimed.popleft()
-        loader.ran_on_device = True
-        if run.rounds_inputs:
-            batch, in_precision = engine.on_device(batch, delivery.job), engine.plan.in_precision
-            return convert(batch) if in_precision is None else in_precision(batch, convert)
-        return convert(engine.on_device(convert(batch), delivery.job))
+        return self._run.transfer(batch, device, dataloader_idx)
 
     def state_dict(self) -> dict[str, Any]:
         """The position after the last optimizer step, and the statistics of a Policy."""
         if self._run is not None:
-            return saved_state(self._run) | learned.saved(self._run)
+            return self._run.saved_position() | learned.saved(self._run)
         return self._loaded.to_state() if self._loaded else {}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:

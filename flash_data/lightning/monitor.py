@@ -10,8 +10,8 @@ from collections.abc import Mapping
 from pytorch_lightning import LightningModule, Trainer
 
 from flash_data.lightning import internals
-from flash_data.lightning.checkpointing import run_of
 from flash_data.lightning.hooks import AnyCallback
+from flash_data.lightning.run import run_of
 from flash_data.loading.loader import Loader, engine_of
 
 log = logging.getLogger("flash_data")
@@ -87,5 +87,5 @@ class DataMonitor(AnyCallback):
 def _training_figures(trainer: Trainer) -> Mapping[str, float] | None:
     """The running totals of the training loader, if it is ours."""
     run = run_of(trainer)
-    loader = run.loader("train") if run and run.datamodule is trainer.datamodule else trainer.train_dataloader
+    loader = run.loader("train") if run else trainer.train_dataloader
     return engine_of(loader).figures if isinstance(loader, Loader) else None

@@ -1,21 +1,24 @@
-"""One call of a Trainer (fit, validate, test or predict), as a DataModule sees it."""
+"""One call of a Trainer (fit, validate, test or predict): the callback that follows it, and its loaders."""
 
 from __future__ import annotations
 
 import copy
 import functools
+import logging
+import math
 import os
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from pytorch_lightning import Trainer
+from pytorch_lightning import LightningModule, Trainer
 
 from flash_data.core.task import Task
-from flash_data.lightning import hooks, internals
+from flash_data.lightning import hooks, internals, learned
 from flash_data.lightning.bookmark import Accumulation, Bookmark
 from flash_data.loading.loader import Loader, engine_of
 from flash_data.loading.plan.steps import Position, from_state, to_state
@@ -24,6 +27,8 @@ from flash_data.loading.run.passes import Delivery
 from flash_data.loading.run.ranks import Ranks, distributed
 from flash_data.loading.tasks import GivenTask, is_same_task
 
+log = logging.getLogger("flash_data")
+CHECKPOINT_KEY = "flash_data"  # Lightning files a DataModule's state under its class name, which may change
 _COLLECTIVES_IN_FORWARD = {"FSDPStrategy", "ModelParallelStrategy", "DeepSpeedStrategy", "XLAFSDPStrategy"}
 _MOST_UNCLAIMED = 64
 _LOADERS = {
@@ -43,29 +48,48 @@ def rounds_inputs(trainer: Trainer) -> bool:
     return trainer.precision_plugin.convert_input(torch.zeros(1)).element_size() < 4
 
 
-class Run:
-    """
+class LoopFixes(hooks.AnyCallback):
+    """Keeps logged means exact, and a bare Loader's resumed epoch from being passed over."""
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if isinstance(trainer.train_dataloader, Loader):
+            internals.close_finished_epoch(trainer)
+
+    def on_train_batch_end(self, trainer: Trainer, *_: Any, **__: Any) -> None:
+        internals.keep_means_exact(trainer)
+
+    on_validation_batch_end = on_test_batch_end = on_train_batch_end
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return LoopFixes, ()
+
+
+class Run(LoopFixes):
+    """Moves the bookmark as batches are trained on, and resumes from it.
+
+    A DataModule puts it first among the callbacks, so that it has run before any checkpoint is made.
+
     Attributes:
         resume: The checkpoint's bookmark, until training has moved past it.
         bookmark: What a checkpoint made now would record.
         in_hand: The batch that the model is working on, and its loader.
         in_transit: A loop is passing one of our batches through the transfer hooks.
         lacks_position: The checkpoint was made in mid-epoch with other loaders.
-        starts_afresh: It was made with other loaders, and the run goes on with a whole epoch.
     """
 
     def __init__(self, trainer: Trainer, datamodule: Any, on_data_change: str) -> None:
-        self.trainer, self.datamodule, self.on_data_change = trainer, datamodule, on_data_change
+        self.trainer, self.datamodule, self._on_data_change = trainer, datamodule, on_data_change
         self.on_close: Callable[[], None] | None = None
         self.resume: Bookmark | None = None
-        self.resumed_metrics: dict[str, float] = {}
         self.bookmark: Bookmark | None = None
-        self.step_began_at: int | None = None
-        self.accumulation, self.counts_accumulated = Accumulation(trainer), True
-        self.in_transit = self.is_closed = self.lacks_position = self.starts_afresh = False
+        self.in_transit = self.is_closed = self.lacks_position = False
         self.in_hand: tuple[TrainerLoader, Delivery] | None = None
         self.loaders: weakref.WeakSet[TrainerLoader] = weakref.WeakSet()
         self.latest = weakref.WeakValueDictionary[tuple[str, int], TrainerLoader]()
+        self._accumulation = Accumulation(trainer)
+        self._loaded: dict[str, Any] = {}
+        self._step_began_at: int | None = None
+        self._starts_afresh = False
 
     @functools.cached_property
     def ranks_and_seed(self) -> tuple[Ranks, int]:
@@ -114,12 +138,135 @@ class Run:
 
     def put_off_casts(self) -> None:
         plugin: Any = self.trainer.precision_plugin
-        cast = plugin.convert_input
-        plugin.convert_input = _LateCast(self, cast.convert if isinstance(cast, _LateCast) else cast)
+        if isinstance(plugin.convert_input, _LateCast):
+            plugin.convert_input = plugin.convert_input.convert
+        plugin.convert_input = _LateCast(self, plugin.convert_input)
 
-    def close(self, error: BaseException | None = None) -> None:
+    def transfer(self, batch: Any, device: torch.device, index: int) -> Any:
+        """Moves the batch, by the model's own hook if it has one, and runs the Task's `on_device`."""
+        model, convert = self.trainer.lightning_module, self.trainer.precision_plugin.convert_input
+        if not self.in_transit:  # the user's own call, or a batch of the user's own loader
+            return model.transfer_batch_to_device(batch, device, index)
+        loader = self.loader(self.stage, index)
+        if loader is None or not loader.unclaimed:
+            return model.transfer_batch_to_device(convert(batch), device, index)
+        engine, delivery = engine_of(loader), loader.unclaimed[0]
+        if hooks.moves_own_batches(model):
+            batch = model.transfer_batch_to_device(batch, device, index)
+        else:
+            batch = engine.copy(batch, device, delivery.device_copy)
+        if self not in self.trainer.callbacks:  # Tuner has put them aside
+            self.in_hand = loader, loader.unclaimed.popleft()
+        loader.ran_on_device = True
+        if self.rounds_inputs:
+            batch, in_precision = engine.on_device(batch, delivery.job), engine.plan.in_precision
+            return convert(batch) if in_precision is None else in_precision(batch, convert)
+        return convert(engine.on_device(convert(batch), delivery.job))
+
+    def saved_position(self) -> dict[str, Any]:
+        # A signal or an error can come between the optimizer's step and the end of its batch.
+        bookmark = self._after_batch() if self._has_stepped() else self.bookmark
+        return bookmark.to_state() if bookmark else {}
+
+    # Lightning's hooks.
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        if trainer.datamodule is self.datamodule:
+            self.ranks_and_seed  # noqa: B018 - a collective, made here where every rank passes
+        else:  # a later call, with a DataModule that is not ours
+            trainer.callbacks = [LoopFixes() if other is self else other for other in trainer.callbacks]
+
+    def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        self._close(None)
+
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        self._close(exception)
+
+    def on_save_checkpoint(self, trainer: Trainer, pl_module: Any, checkpoint: dict[str, Any]) -> None:
+        if "loops" in checkpoint and (state := self.saved_position()):
+            state["metrics"] = internals.latest_metrics(trainer)
+            checkpoint[CHECKPOINT_KEY] = state | learned.saved(self)
+
+    def on_load_checkpoint(self, trainer: Trainer, pl_module: Any, checkpoint: dict[str, Any]) -> None:
+        learned.restore(pl_module, checkpoint)
+        self._loaded = checkpoint.get(CHECKPOINT_KEY, {})
+        if self._loaded and trainer.state.fn == "fit":
+            hooks.check_can_resume(trainer)
+        self.resume = self.bookmark = Bookmark.from_state(self._loaded) if self._loaded else None
+        self.lacks_position = False
+        if self.resume is not None:
+            internals.rewind_to_epoch_start(trainer, checkpoint, self.resume.counters)
+        elif trainer.state.fn == "fit" and "loops" in checkpoint:
+            self._load_without_position(checkpoint)
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if trainer.val_dataloaders is None and _will_validate(trainer):
+            internals.set_up_validation(trainer)  # so that a Task that cannot evaluate says so now
+        if self._starts_afresh:
+            internals.start_epoch_afresh(trainer)
+        if (loader := self.loader("train")) is None:
+            return
+        internals.guard_step_estimate(trainer)
+        if self.resume is not None and self.resume.counters.epoch != trainer.current_epoch:
+            self.resume = None
+        self._accumulation.start(self.resume)
+        if self.resume is not None:
+            self._resume(loader, self.resume)
+            return
+        if loader.began_from is not None:
+            internals.restart_iterator(trainer)
+        self.bookmark = loader.bookmark_before(internals.counters(trainer))
+
+    def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self.loader("train"):
+            internals.guard_step_estimate(trainer)  # a reload has replaced the length
+
+    def on_train_batch_start(self, trainer: Trainer, *_: Any, **__: Any) -> None:
+        self._settle()
+        if self.resume is not None:
+            self._accumulation.follow_schedule()
+        self._step_began_at = trainer.global_step
+        self._take_in_hand(self.loader("train"))
+        if self.in_hand and self.in_hand[0] is trainer.train_dataloader and self.in_hand[1].position.ended:
+            internals.end_epoch_here(trainer)
+
+    def on_train_batch_end(self, trainer: Trainer, *_: Any, **__: Any) -> None:
+        internals.keep_means_exact(trainer)
+        after = self._after_batch()
+        self.bookmark = self._accumulation.after_batch(self.bookmark, after, self._has_stepped())
+        self.resume = self._step_began_at = None
+        if loader := self.loader("train"):
+            for _turn in range(loader.claimed()):
+                loader.unclaimed.popleft()
+
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self.bookmark is None or (loader := self.loader("train")) is None:
+            return
+        self.resume = self._step_began_at = None
+        stopped = trainer.should_stop or 0 <= trainer.max_steps <= trainer.global_step
+        if stopped and not self.bookmark.position.ended and not internals.at_last_batch(trainer):
+            self._settle()
+        else:
+            self._accumulation.batches = 0
+            now = internals.counters(trainer)
+            self.bookmark = loader.bookmark_before(now._replace(epoch=now.epoch + 1))
+
+    def on_validation_batch_start(
+        self, trainer: Trainer, pl_module: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
+    ) -> None:
+        self._take_in_hand(self.loader(self.stage, dataloader_idx))
+        if self.in_hand is not None:
+            self.in_hand[0].unclaimed.popleft()
+
+    on_test_batch_start = on_predict_batch_start = on_validation_batch_start
+
+    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if trainer.state.fn == "fit" and not trainer.sanity_checking:
+            self._settle()
+
+    def _close(self, error: BaseException | None) -> None:
         self.in_hand, self.in_transit, self.is_closed = None, False, True
-        self.accumulation.close()
+        self._accumulation.close()
         plugin: Any = self.trainer.precision_plugin
         if isinstance(plugin.convert_input, _LateCast):
             plugin.convert_input = plugin.convert_input.convert
@@ -127,6 +274,79 @@ class Run:
             engine_of(loader).resources.close(error)
         if self.on_close is not None:
             self.on_close()
+
+    def _take_in_hand(self, loader: TrainerLoader | None) -> None:
+        self.in_hand, self.in_transit = None, False
+        if loader is not None and loader.unclaimed:
+            self.in_hand = loader, loader.unclaimed[0]
+            loader.note_taken(loader.unclaimed[0])
+
+    def _has_stepped(self) -> bool:
+        return self._step_began_at is not None and self.trainer.global_step > self._step_began_at
+
+    def _after_batch(self) -> Bookmark | None:
+        loader = self.loader("train")
+        if loader is None or not loader.unclaimed:
+            return None  # the model feeds itself
+        position = loader.unclaimed[loader.claimed() - 1].position
+        if internals.at_last_batch(self.trainer):
+            position = position.finished()
+        return Bookmark(position, engine_of(loader).identity, internals.counters(self.trainer), "trained")
+
+    def _settle(self) -> None:
+        if self.bookmark is not None:
+            self.bookmark = self._accumulation.settled(self.bookmark)
+
+    def _load_without_position(self, checkpoint: dict[str, Any]) -> None:
+        """For a checkpoint that was made with other loaders. Which samples its epoch has seen is unknown."""
+        counters, is_mid_epoch = internals.counters_in(checkpoint)
+        if is_mid_epoch and self._on_data_change == "raise":
+            self.lacks_position = True  # no fault unless our loader is used: the model may build its own
+        elif is_mid_epoch or not hooks.may_replace_loader(self.trainer.lightning_module, self.datamodule):
+            internals.rewind_to_epoch_start(self.trainer, checkpoint, counters)
+            self._starts_afresh = True
+
+    def _resume(self, loader: TrainerLoader, bookmark: Bookmark) -> None:
+        trainer, position = self.trainer, loader.position_at(bookmark)
+        internals.keep_reload_schedule(trainer)
+        if loader.has_begun and loader.began_from is not bookmark:
+            internals.restart_iterator(trainer)
+        if bookmark.phase != "between" or bookmark.accumulated:
+            internals.restore_metrics(trainer, self._loaded.get("metrics", {}))
+        if bookmark.phase == "between" or not (position.mid_epoch or position.ended):
+            internals.start_epoch_afresh(trainer)
+            start = loader.bookmark_before(bookmark.counters)
+            if bookmark.phase == "between":
+                start = replace(start, accumulated=bookmark.accumulated, validated=bookmark.validated)
+            self.bookmark = start
+            return
+        batch = bookmark.counters.batch
+        if not position.ended:
+            if "accumulated" not in self._loaded["trainer"] and batch % trainer.accumulate_grad_batches:
+                log.warning(
+                    "An earlier release saved this between optimizer steps, so one step has fewer batches."
+                )
+            if engine_of(loader).count() is not None and trainer.num_training_batches == len(loader):
+                batch = position.step  # another number, if the batches are now of another size
+            batch = int(min(batch, trainer.num_training_batches - 1))
+        internals.continue_epoch(trainer, batch, position.ended, bookmark.phase == "trained")
+
+
+def run_of(trainer: Trainer) -> Run | None:
+    """The Trainer's latest call with a DataModule of ours, unless Tuner has put its callbacks aside."""
+    return next((callback for callback in trainer.callbacks if isinstance(callback, Run)), None)
+
+
+def _will_validate(trainer: Trainer) -> bool:
+    every = trainer.check_val_every_n_epoch or 1
+    epochs_until_then = every - trainer.current_epoch % every
+    max_epochs = -1 if trainer.max_epochs is None else trainer.max_epochs
+    if not trainer.enable_validation or 0 <= max_epochs < trainer.current_epoch + epochs_until_then:
+        return False
+    if trainer.max_steps == -1 or trainer.num_training_batches == float("inf"):
+        return True
+    steps = math.ceil(trainer.num_training_batches / trainer.accumulate_grad_batches)
+    return trainer.max_steps > steps * (trainer.current_epoch + epochs_until_then - 1)
 
 
 class _LateCast:
@@ -268,7 +488,17 @@ class TrainerLoader(StageLoader):
             return bookmark.position
         return self._engine.renumbered(self._engine.resumed(bookmark.position, bookmark.identity))
 
-    def epoch_start(self, epoch: int) -> Position:
+    def bookmark_before(self, counters: internals.Counters) -> Bookmark:
+        """That of the start of their epoch."""
+        position = self._epoch_start(counters.epoch)
+        return Bookmark(position, self._engine.identity, counters._replace(batch=0), "between")
+
+    def claimed(self) -> int:
+        """How many of the batches handed out belong to this training step. Lightning may have one more."""
+        waiting = len(self.unclaimed)
+        return waiting if internals.step_takes_iterator(self._run.trainer, training=True) else min(1, waiting)
+
+    def _epoch_start(self, epoch: int) -> Position:
         return Position(0 if self._run.trainer.overfit_batches else epoch)
 
     def _default_workers(self) -> int:
@@ -289,7 +519,7 @@ class TrainerLoader(StageLoader):
             )
         if self.began_from is not None:
             return self.position_at(self.began_from)
-        return self.epoch_start(internals.epoch_to_run(self._run.trainer))
+        return self._epoch_start(internals.epoch_to_run(self._run.trainer))
 
     def _hand_out(self, delivery: Delivery) -> Any:
         self.unclaimed.append(delivery._replace(batch=None))
