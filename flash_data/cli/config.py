@@ -22,8 +22,7 @@ from flash_data.sources.shards.webdataset import WebDataset
 from flash_data.vision.sources.yolo import is_description
 
 if TYPE_CHECKING:
-    from flash_data.lightning.datamodule import DataModule
-    from flash_data.lightning.stages import Stages
+    from flash_data.lightning.datamodule import DataModule, Stages
 
 _ALTERNATIVES = re.compile(
     r"^(Does not validate against|Subtypes:|Errors:|Given value"
@@ -113,7 +112,7 @@ def load_config(args: argparse.Namespace, *, with_model: bool = True) -> Config:
         origin, sections = args.source[0], _read(Path(args.source[0]))
     else:
         origin, sections = "the command line", {"data": {args.stage or "train": source_section(args)}}
-    from flash_data.lightning.datamodule import DataModule, stages_of
+    from flash_data.lightning.datamodule import DataModule, Stages
 
     if os.getcwd() not in sys.path:  # as for `python -m`, so that class paths find the user's own files
         sys.path.insert(0, os.getcwd())
@@ -132,10 +131,10 @@ def load_config(args: argparse.Namespace, *, with_model: bool = True) -> Config:
     if with_model and (args.model or isinstance(section, str) or "class_path" in (section or {})):
         section = _with_class(section, None)
         model = _build(origin, "model", {**section, "class_path": args.model or section["class_path"]})
-    elif with_model and section and stages_of(data).options["task"] is None:
+    elif with_model and section and Stages(data).options["task"] is None:
         notes.append("`model:` has no class_path, so its Task is unknown. Name the class with --model.")
     accelerator = str((sections.get("trainer") or {}).get("accelerator", "auto"))
-    return Config(origin, data, stages_of(data), model, accelerator, notes)
+    return Config(origin, data, Stages(data), model, accelerator, notes)
 
 
 def _parse(path: Path) -> Any:

@@ -1,8 +1,10 @@
 """The DataModule: introduces sources, the model's Task and the Loader to each other and to Lightning."""
 
+import contextlib
 import logging
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -11,21 +13,24 @@ from lightning_fabric.utilities.data import sized_len
 from torch.utils.data import Dataset
 
 from flash_data.core.task import Task
-from flash_data.lightning import hooks, internals, learned
+from flash_data.lightning import internals, learned
 from flash_data.lightning.bookmark import Bookmark
-from flash_data.lightning.hooks import AnyDataModule, UnlessAbsent, unsupported_version
-from flash_data.lightning.run import LoopFixes, Run, run_of
-from flash_data.lightning.stages import STAGES, Stages, checked
-from flash_data.loading import options
-from flash_data.loading.loader import engine_of
+from flash_data.lightning.internals import AnyDataModule, UnlessAbsent, unsupported_version
+from flash_data.lightning.run import LoopFixes, Run, StageLoader, TrainerLoader, global_seed, run_of
+from flash_data.loading.engine import LoaderOptions, check_options
+from flash_data.loading.loader import Loader, engine_of
 from flash_data.loading.plan.steps import to_state
+from flash_data.loading.tasks import GivenTask, with_transform
 from flash_data.sources.base import Source
+from flash_data.sources.class_numbers import following
+from flash_data.sources.convert import as_source
 from flash_data.support.files import save_picture
 
 if TYPE_CHECKING:
     from PIL.Image import Image
 
 log = logging.getLogger("flash_data")
+STAGES = ("train", "val", "test", "predict")
 
 # Without Path, jsonargparse would open a shard as a config file. Path comes last because jsonargparse saves
 # a config with the first member that accepts the value, and Path turns anything into a string.
@@ -85,18 +90,18 @@ class DataModule(AnyDataModule):
         on_error: Literal["raise", "skip"] = "raise",
         cache_key: str | None = None,
         cache_bytes: int | None = None,
-        shuffle_window: int = options.SHUFFLE_WINDOW,
-        window_bytes: int = options.WINDOW_BYTES,
-        max_skipped: int | float = options.MAX_SKIPPED,
+        shuffle_window: int = LoaderOptions.shuffle_window,
+        window_bytes: int = LoaderOptions.window_bytes,
+        max_skipped: int | float = LoaderOptions.max_skipped,
         on_data_change: Literal["raise", "new_epoch"] = "raise",
-        timeout: float = options.TIMEOUT,
+        timeout: float = LoaderOptions.timeout,
         group_by: Literal["size"] | Callable | None = None,
     ) -> None:
         arguments = {name: value for name, value in locals().items() if name not in ("self", "__class__")}
-        options.check_options(**arguments)
+        check_options(**arguments)
         super().__init__()
         self.batch_size, self.eval_batch_size = arguments.pop("batch_size"), arguments.pop("eval_batch_size")
-        self._given = {stage: checked(arguments.pop(stage), stage) for stage in STAGES}
+        self._given = {stage: _checked(arguments.pop(stage), stage) for stage in STAGES}
         self._options = arguments
         self._sources: dict[str, dict[str | None, Source]] = {}
         self._loaded: Bookmark | None = None
@@ -121,7 +126,7 @@ class DataModule(AnyDataModule):
     def source(self, stage: str) -> Any:
         """The Source for "train", "val", "test" or "predict", with `transform`; a dict of them; or None."""
         transform = self._options["transform"]
-        sources = stages_of(self).sources(stage)
+        sources = Stages(self).sources(stage)
         if transform is not None:
             sources = {name: source.map(transform) for name, source in sources.items()}
         return _unnamed(sources) if sources else None
@@ -138,7 +143,7 @@ class DataModule(AnyDataModule):
         from flash_data.preview.generic import draw_batch
 
         model = self.trainer.lightning_module if model is None and self.trainer else model
-        loaders = stages_of(self).loaders(stage, model, None, rank=0, world_size=1, device="cpu")
+        loaders = Stages(self).loaders(stage, model, None, rank=0, world_size=1, device="cpu")
         with next(iter(loaders.values())) as loader:
             batch, classes = next(iter(loader)), loader.source.classes
             draw = engine_of(loader).plan.draw
@@ -185,7 +190,7 @@ class DataModule(AnyDataModule):
 
     def _val_dataloader(self) -> Any:
         fitting = self._running and self.trainer.state.fn == "fit"
-        return [] if fitting and not stages_of(self).sources("val") else self._dataloaders("val")
+        return [] if fitting and not Stages(self).sources("val") else self._dataloaders("val")
 
     def _may_validate(self) -> bool:
         return self._overrides("val") or self._given["val"] is not None or self.trainer.state.fn != "fit"
@@ -243,14 +248,14 @@ class DataModule(AnyDataModule):
         model = self.trainer and self.trainer.lightning_module
         run = self._run if self._running and internals.asked_by_a_loop() else None
         if run is not None and self.trainer.reload_dataloaders_every_n_epochs:
-            stages_of(self).sources(stage, afresh=True)
+            Stages(self).sources(stage, afresh=True)
         # A callback's own loader, often made on one rank alone, must not wait for the others.
         alone = {"rank": 0, "world_size": 1} if self._running and run is None else {}
-        loaders = stages_of(self).loaders(stage, model, run, **alone)
+        loaders = Stages(self).loaders(stage, model, run, **alone)
         if stage == "train" and run is None and self._loaded is not None:
             loaders[None].load_state_dict(to_state(self._loaded.position, self._loaded.identity))
             self._loaded = None
-        given = {name: hooks.configured(model, loader, stage) for name, loader in loaders.items()}
+        given = {name: _configured(model, loader, stage) for name, loader in loaders.items()}
         if stage == "train" and run is not None and internals.asked_by_step_estimate():
             _check_has_length(run.trainer, given[None])
         return _unnamed(given)
@@ -262,9 +267,118 @@ def _check_has_length(trainer: Any, loader: Any) -> None:
         raise ValueError(internals.NO_LENGTH)
 
 
-def stages_of(datamodule: DataModule) -> Stages:
-    return Stages(datamodule, datamodule._options, datamodule._sources, datamodule._said)
+def _configured(model: Any, loader: Loader, stage: str) -> Any:
+    configure = getattr(model, "configure_dataloader", None)
+    replacement = configure(loader, stage) if configure is not None else None
+    return loader if replacement is None else replacement
+
+
+def _checked(given: Any, stage: str) -> Any:
+    if isinstance(given, Mapping) and ("class_path" in given or "init_args" in given):
+        raise ValueError(
+            f"{stage}: {given.get('class_path')!r} could not be built as a source. "
+            "Check the spelling of class_path and of its init_args."
+        )
+    if isinstance(given, Mapping) and stage == "train":
+        raise TypeError("Training takes one source, not a dict. Join several with fd.Mix([...]).")
+    return given
 
 
 def _unnamed(named: dict[str | None, Any]) -> Any:
     return named.get(None, named)
+
+
+class Stages:
+    """A DataModule's sources, Tasks and loaders. It is a view, which keeps these names from subclasses.
+
+    Attributes:
+        options: The DataModule's arguments for its loaders, and `transform`.
+    """
+
+    def __init__(self, datamodule: DataModule) -> None:
+        self._datamodule, self.options = datamodule, datamodule._options
+
+    def sources(self, stage: str, afresh: bool = False) -> dict[str | None, Source]:
+        """A stage's sources by name, before `transform`. A lone one has the name None."""
+        if stage not in STAGES:
+            raise ValueError(f"stage must be one of {', '.join(map(repr, STAGES))}, not {stage!r}.")
+        opened = self._datamodule._sources
+        if opened.get(stage) and not afresh:
+            return opened[stage]
+        given = _checked(getattr(self._datamodule, f"{stage}_source")(), stage)
+        if not isinstance(given, Mapping):
+            given = {} if given is None else {None: given}
+        sources = {name: as_source(source) for name, source in given.items()}
+        if stage != "train" and any(source.classes is not None for source in sources.values()):
+            classes = self._training_classes()
+            for name, source in sources.items():
+                sources[name] = following(source, classes, predicting=stage == "predict")
+        opened[stage] = sources
+        return sources
+
+    def task(self, stage: str, model: Any) -> GivenTask:
+        """The DataModule's `task=`, or else the Task or collate function that the model asks for."""
+        configure, collate = getattr(model, "configure_task", None), getattr(model, "collate_fn", None)
+        name = type(model).__name__
+        if self.options["task"] is not None:
+            if configure is not None or collate is not None:
+                self._say_once(f"Using the DataModule's task=, not the one that {name} supplies.")
+            return self.options["task"]
+        task = configure(stage) if configure is not None else None
+        if task is not None and collate is not None and task != collate:
+            self._say_once(f"Using {name}.configure_task, not its collate_fn.")
+        return collate if task is None else task
+
+    def loaders(self, stage: str, model: Any, run: Run | None, **overrides: Any) -> dict[str | None, Loader]:
+        sources, datamodule = self.sources(stage), self._datamodule
+        if not sources:
+            raise ValueError(
+                f"There is no {stage} data. Pass {stage}= to the DataModule, or define {stage}_source()."
+            )
+        find_task = partial(learned.fitted_task, stage, self, model, run)
+        settings = {**self.options, **overrides, "task": find_task(), "batch_size": datamodule.batch_size}
+        transform, cache_key = settings.pop("transform"), settings.pop("cache_key")
+        if stage != "train":
+            size = datamodule.eval_batch_size or datamodule.batch_size
+            settings.update(shuffle=False, drop_last=False, batch_size=size)
+        if run is None:  # no transfer hook will run `on_device`
+            settings.setdefault("device", "cpu")
+        elif run.trainer.overfit_batches:
+            settings["shuffle"] = False
+        if settings["seed"] is None:
+            settings["seed"] = run.ranks_and_seed[1] if run else global_seed()
+        loaders: dict[str | None, Loader] = {}
+        for index, (name, source) in enumerate(sources.items()):
+            source, own = with_transform(source, transform, settings["task"]), dict(settings)
+            if cache_key is not None:  # one key from the user must not stand for several sources
+                own["cache_key"] = f"{cache_key}/{stage}/{name or ''}"
+            if passes_over := self._passes_over(source, own["task"]):
+                own["task"] = None
+            if run is None:
+                loaders[name] = StageLoader(stage, source, **own)
+            else:
+                find_own = None if passes_over else find_task
+                loaders[name] = TrainerLoader(run, index, find_own, stage, source, **own)
+        return loaders
+
+    def _passes_over(self, source: Source, task: GivenTask) -> bool:
+        """A model offers its Task to any data. Only a `task=` that cannot be used is the user's mistake."""
+        if task is None or self.options["task"] is not None or source.make_reader().traits().uses_task:
+            return False
+        self._say_once(
+            "The source makes finished batches, so the model's Task or collate_fn is not used for it."
+        )
+        return True
+
+    def _training_classes(self) -> Sequence[str] | None:
+        """Outside `fit` the training data may not be there, and `train_source` may rest on `setup("fit")`."""
+        trainer = self._datamodule.trainer
+        fitting = trainer is not None and trainer.state.status == "running" and trainer.state.fn == "fit"
+        with contextlib.suppress(*(() if fitting else (Exception,))):
+            return next((source.classes for source in self.sources("train").values()), None)
+        return None
+
+    def _say_once(self, warning: str) -> None:
+        if warning not in self._datamodule._said:
+            self._datamodule._said.add(warning)
+            log.warning(warning)

@@ -1,4 +1,6 @@
-"""Every use of Lightning's private state. tests/lightning runs it on the oldest and newest versions.
+"""All that rests on how Lightning works inside. tests/lightning runs it on the oldest and newest versions.
+
+Lightning comes as two packages with unrelated classes, and ours inherit from each one that is installed.
 
 Lightning guesses from its counters where a checkpoint was made, and guesses wrongly for several kinds. So a
 checkpoint is first made to look like the start of an epoch, and the loop is then moved into that epoch.
@@ -6,12 +8,14 @@ checkpoint is first made to look like the start of an epoch, and the loop is the
 
 from __future__ import annotations
 
-import inspect
+import importlib.util
 import sys
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator
+from types import FrameType, ModuleType
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
-from pytorch_lightning import Trainer
+from pytorch_lightning import LightningModule, Trainer
 
 from flash_data.loading.plan.steps import Position
 
@@ -20,6 +24,93 @@ NO_LENGTH = (
     "give a scheduler its length, run `flash-data index` on the shards, pass length= to the source, or set "
     "Trainer(max_steps=...)."
 )
+
+
+def _installed() -> list[ModuleType]:
+    packages = [importlib.import_module("pytorch_lightning")]
+    spec = importlib.util.find_spec("lightning")
+    if spec is not None and spec.origin is not None:  # not some folder that happens to have the name
+        packages.append(importlib.import_module("lightning.pytorch"))
+    return packages
+
+
+PACKAGES = _installed()
+OLDEST, NEWEST = (2, 5), (2, 6)
+
+if TYPE_CHECKING:
+    from pytorch_lightning import Callback as AnyCallback
+    from pytorch_lightning import LightningDataModule as AnyDataModule
+else:
+
+    class AnyDataModule(*(package.LightningDataModule for package in PACKAGES)):
+        def __init__(self) -> None:
+            for package in PACKAGES:
+                package.LightningDataModule.__init__(self)
+
+    class AnyCallback(*(package.Callback for package in PACKAGES)):
+        pass
+
+
+def _package_of(trainer: Trainer | None) -> ModuleType:
+    return next((package for package in PACKAGES if isinstance(trainer, package.Trainer)), PACKAGES[0])
+
+
+def unsupported_version(trainer: Trainer) -> str | None:
+    """pip bounds only `pytorch-lightning`. The `lightning` package may be of any version."""
+    version = importlib.import_module(_package_of(trainer).__name__.partition(".")[0]).__version__
+    if OLDEST <= tuple(map(int, version.split(".")[:2])) <= NEWEST:
+        return None
+    return f'Lightning {version} is not supported. Install one that is: pip install "lightning>=2.5,<2.7"'
+
+
+def check_can_resume(trainer: Trainer) -> None:
+    if not hasattr(trainer.fit_loop, "update_restart_stage"):
+        raise RuntimeError(f"Cannot resume. {unsupported_version(trainer)}")
+
+
+class UnlessAbsent:
+    """A hook that a Trainer takes for not overridden where `present(datamodule)` is false.
+
+    Each package compares a hook with its own stub, so inheriting the other's would count as overriding.
+    """
+
+    def __init__(self, hook: Callable[..., Any] | None, present: Callable[[Any], bool]) -> None:
+        self._hook, self._present = hook, present
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._name = name
+
+    def __get__(self, datamodule: Any, owner: type | None = None) -> Any:
+        trainer = getattr(datamodule, "trainer", None)
+        if self._hook is not None and (trainer is None or self._present(datamodule)):
+            return self._hook.__get__(datamodule, owner)
+        return getattr(_package_of(trainer).LightningDataModule, self._name).__get__(datamodule, owner)
+
+
+def moves_own_batches(model: LightningModule) -> bool:
+    return _overrides(model, "transfer_batch_to_device")
+
+
+def touches_batches(model: LightningModule, datamodule: Any) -> bool:
+    """Whether code of the user's may change a batch before it is copied to the device."""
+    in_model = moves_own_batches(model) or _overrides(model, "on_before_batch_transfer")
+    names = "on_before_batch_transfer", "transfer_batch_to_device"
+    return in_model or any(is_replaced(datamodule, name) for name in names)
+
+
+def may_replace_loader(model: LightningModule, datamodule: Any) -> bool:
+    return hasattr(model, "configure_dataloader") or is_replaced(datamodule, "train_dataloader")
+
+
+def is_replaced(datamodule: Any, name: str) -> bool:
+    """Whether a hook of a DataModule is the user's, and not ours."""
+    owner = next(kind for kind in type(datamodule).__mro__ if name in vars(kind))
+    return name in vars(datamodule) or AnyDataModule not in owner.__bases__
+
+
+def _overrides(model: LightningModule, name: str) -> bool:
+    hook = getattr(getattr(model, name), "__func__", None)
+    return not any(hook is getattr(package.LightningModule, name) for package in PACKAGES)
 
 
 class Counters(NamedTuple):
@@ -155,29 +246,29 @@ def asked_for_training() -> bool:
 
 
 def _asking_loop() -> Any:
-    frame, is_fetching = inspect.currentframe(), False
-    while frame is not None:
-        module = frame.f_globals.get("__name__", "")
+    is_fetching = False
+    for frame, module in _callers():
         is_fetching |= module.endswith(".utilities.combined_loader")
         if ".loops." in module and module.endswith("_loop"):
             return frame.f_locals.get("self") if is_fetching else None
-        frame = frame.f_back
     return None
 
 
 def fetched_by_a_loop() -> bool:
     """Whether a loader was asked for this batch by the Trainer, and not by a callback or a model."""
-    frame = inspect.currentframe()
-    while frame is not None and frame.f_globals["__name__"].startswith("flash_data."):
-        frame = frame.f_back
-    return frame is not None and frame.f_globals["__name__"].endswith(".combined_loader")
+    outside = (module for _, module in _callers() if not module.startswith("flash_data."))
+    return next(outside, "").endswith(".combined_loader")
 
 
 def _called_from(function: str) -> bool:
-    frame = inspect.currentframe()
-    while frame is not None and frame.f_code.co_name != function:
+    return any(frame.f_code.co_name == function for frame, _ in _callers())
+
+
+def _callers() -> Iterator[tuple[FrameType, str]]:
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        yield frame, frame.f_globals.get("__name__", "")
         frame = frame.f_back
-    return frame is not None
 
 
 def resumes_at(trainer: Trainer, position: Position, is_loaded: bool) -> bool:

@@ -13,8 +13,8 @@ from flash_data.core.learning import LEARNED_KEY, Learned, Learner, learned_in
 from flash_data.loading.tasks import GivenTask, is_same_task, own_task, with_transform
 
 if TYPE_CHECKING:
+    from flash_data.lightning.datamodule import Stages
     from flash_data.lightning.run import Run
-    from flash_data.lightning.stages import Stages
     from flash_data.sources.base import Source
 
 

@@ -10,7 +10,7 @@ from collections.abc import Mapping
 from pytorch_lightning import LightningModule, Trainer
 
 from flash_data.lightning import internals
-from flash_data.lightning.hooks import AnyCallback
+from flash_data.lightning.internals import AnyCallback
 from flash_data.lightning.run import run_of
 from flash_data.loading.loader import Loader, engine_of
 

@@ -18,7 +18,7 @@ import torch.distributed as dist
 from pytorch_lightning import LightningModule, Trainer
 
 from flash_data.core.task import Task
-from flash_data.lightning import hooks, internals, learned
+from flash_data.lightning import internals, learned
 from flash_data.lightning.bookmark import Accumulation, Bookmark
 from flash_data.loading.loader import Loader, engine_of
 from flash_data.loading.plan.steps import Position, from_state, to_state
@@ -28,6 +28,7 @@ from flash_data.loading.run.ranks import Ranks, distributed
 from flash_data.loading.tasks import GivenTask, is_same_task
 
 log = logging.getLogger("flash_data")
+FindTask = Callable[[], GivenTask]
 CHECKPOINT_KEY = "flash_data"  # Lightning files a DataModule's state under its class name, which may change
 _COLLECTIVES_IN_FORWARD = {"FSDPStrategy", "ModelParallelStrategy", "DeepSpeedStrategy", "XLAFSDPStrategy"}
 _MOST_UNCLAIMED = 64
@@ -48,7 +49,7 @@ def rounds_inputs(trainer: Trainer) -> bool:
     return trainer.precision_plugin.convert_input(torch.zeros(1)).element_size() < 4
 
 
-class LoopFixes(hooks.AnyCallback):
+class LoopFixes(internals.AnyCallback):
     """Keeps logged means exact, and a bare Loader's resumed epoch from being passed over."""
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -129,7 +130,7 @@ class Run(LoopFixes):
 
     @functools.cached_property
     def has_own_transfer(self) -> bool:
-        return hooks.is_replaced(self.datamodule, "transfer_batch_to_device")
+        return internals.is_replaced(self.datamodule, "transfer_batch_to_device")
 
     @property
     def stage(self) -> str:
@@ -151,7 +152,7 @@ class Run(LoopFixes):
         if loader is None or not loader.unclaimed:
             return model.transfer_batch_to_device(convert(batch), device, index)
         engine, delivery = engine_of(loader), loader.unclaimed[0]
-        if hooks.moves_own_batches(model):
+        if internals.moves_own_batches(model):
             batch = model.transfer_batch_to_device(batch, device, index)
         else:
             batch = engine.copy(batch, device, delivery.device_copy)
@@ -191,7 +192,7 @@ class Run(LoopFixes):
         learned.restore(pl_module, checkpoint)
         self._loaded = checkpoint.get(CHECKPOINT_KEY, {})
         if self._loaded and trainer.state.fn == "fit":
-            hooks.check_can_resume(trainer)
+            internals.check_can_resume(trainer)
         self.resume = self.bookmark = Bookmark.from_state(self._loaded) if self._loaded else None
         self.lacks_position = False
         if self.resume is not None:
@@ -302,7 +303,7 @@ class Run(LoopFixes):
         counters, is_mid_epoch = internals.counters_in(checkpoint)
         if is_mid_epoch and self._on_data_change == "raise":
             self.lacks_position = True  # no fault unless our loader is used: the model may build its own
-        elif is_mid_epoch or not hooks.may_replace_loader(self.trainer.lightning_module, self.datamodule):
+        elif is_mid_epoch or not internals.may_replace_loader(self.trainer.lightning_module, self.datamodule):
             internals.rewind_to_epoch_start(self.trainer, checkpoint, counters)
             self._starts_afresh = True
 
@@ -417,11 +418,11 @@ class TrainerLoader(StageLoader):
     """
 
     def __init__(
-        self, run: Run, index: int, find_task: Callable[[], GivenTask], stage: str, *args: Any, **kwargs: Any
+        self, run: Run, index: int, find_task: FindTask | None, stage: str, source: Any, **kwargs: Any
     ) -> None:
         self._run, self._index, self._find_task = run, index, find_task
         self._given_task = _snapshot(kwargs["task"])
-        super().__init__(stage, *args, device=run.trainer.strategy.root_device, **kwargs)
+        super().__init__(stage, source, device=run.trainer.strategy.root_device, **kwargs)
         self._engine.find_ranks = run.ranks
         strategies = {kind.__name__ for kind in type(run.trainer.strategy).__mro__}
         self._engine.equal_steps = not strategies.isdisjoint(_COLLECTIVES_IN_FORWARD)
@@ -439,10 +440,9 @@ class TrainerLoader(StageLoader):
         is_alone = self._stage_name == "train" and self._run.trainer.train_dataloader is self
         if is_alone and internals.put_off_prefetching(self._run.trainer):
             return
-        if not is_same_task(self._given_task, task := self._find_task()):
+        if self._find_task and not is_same_task(self._given_task, task := self._find_task()):
             self._given_task = _snapshot(task)
-            self._engine.change_task(task, self._default_workers())
-            self.task = self._engine.task
+            self.task = self._engine.set_task(task, self._stage_name, self._default_workers())
         self._plan_transfer()
         yield from super().__iter__()
 
@@ -456,7 +456,7 @@ class TrainerLoader(StageLoader):
             self._finishes_on = torch.device("cpu")
         else:
             self._finishes_on = self._engine.device if internals.step_takes_iterator(trainer) else None
-        is_touched = hooks.touches_batches(trainer.lightning_module, self._run.datamodule)
+        is_touched = internals.touches_batches(trainer.lightning_module, self._run.datamodule)
         self._engine.copies_ahead = is_unwrapped and is_fetched and not (is_touched or is_lent)
 
     def state_dict(self) -> dict[str, Any]:

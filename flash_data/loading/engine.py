@@ -3,21 +3,24 @@
 from __future__ import annotations
 
 import functools
+import logging
+import numbers
 import time
 from collections import defaultdict
 from collections.abc import Callable
-from dataclasses import replace
-from typing import Any
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
 
 import torch
 
-from flash_data.cache import renew_caches
-from flash_data.core.plan import Plan
-from flash_data.core.reader import Epoch, IndexedReader, Reader
-from flash_data.core.task import has_on_device, is_replaced, note_seeds
-from flash_data.loading.options import LoaderOptions
+from flash_data.cache import cached, renew_caches
+from flash_data.core.learning import Learner, ReaderAdapter
+from flash_data.core.plan import Plan, Setting
+from flash_data.core.reader import CacheSettings, Epoch, IndexedReader, Reader
+from flash_data.core.task import Task, has_on_device, is_replaced, note_seeds
 from flash_data.loading.plan.rows import saved_assignment
-from flash_data.loading.plan.shards import Progress, ShardAssignment
+from flash_data.loading.plan.shards import SHUFFLE_WINDOW, WINDOW_BYTES, Progress
 from flash_data.loading.plan.steps import Batching, Identity, Job, Position, settle
 from flash_data.loading.run.device import DeviceCopy, needs_copy, pinned, to_device
 from flash_data.loading.run.executors import Executor, InProcess, Processes
@@ -25,13 +28,72 @@ from flash_data.loading.run.indexed import indexed_steps
 from flash_data.loading.run.passes import Context, Delivery, KeyFinder, Pass, Resources
 from flash_data.loading.run.ranks import Peers, Ranks
 from flash_data.loading.run.rows import RowEpoch, Seated, row_assignment, row_settings
-from flash_data.loading.run.sharded import ShardedEpoch, assignment_for, obstacles
+from flash_data.loading.run.sharded import ShardedEpoch, assignment_for
 from flash_data.loading.run.shuffle_quality import ShuffleQuality
-from flash_data.loading.run.work import BatchMaker, BatchResult
-from flash_data.loading.tasks import GivenTask, WorkerConfig, set_up
+from flash_data.loading.run.work import BatchMaker, BatchResult, CompiledTask, Seeding
+from flash_data.loading.tasks import CollateTask, GivenTask, has_same_value, own_task
 from flash_data.sources.shards.records import toggle_sizes
 from flash_data.support.counters import collecting
 from flash_data.support.randomness import for_repeats
+
+log = logging.getLogger("flash_data")
+_CHOICES = {
+    "executor": ("auto", "thread", "process"),
+    "on_error": ("raise", "skip"),
+    "on_data_change": ("raise", "new_epoch"),
+}
+_AT_LEAST = {"batch_size": 1, "eval_batch_size": 1, "num_workers": 0, "shuffle_window": 1, "window_bytes": 1}
+_MAY_BE_NONE = ("eval_batch_size", "num_workers")
+
+
+def check_options(**options: Any) -> None:
+    """For the arguments of both Loader and DataModule."""
+    for name, value in options.items():
+        if name in _CHOICES and value not in _CHOICES[name]:
+            raise ValueError(f"{name} must be one of {', '.join(map(repr, _CHOICES[name]))}, not {value!r}.")
+        if name in _AT_LEAST and not (value is None and name in _MAY_BE_NONE):
+            least = _AT_LEAST[name]
+            if not isinstance(value, numbers.Integral) or isinstance(value, bool) or int(value) < least:
+                raise ValueError(f"{name} must be a whole number, at least {least}, not {value!r}.")
+        if name == "timeout" and not value > 0:
+            raise ValueError(f"timeout must be a positive number of seconds, not {value!r}.")
+        if name == "max_skipped" and (value < 0 or (isinstance(value, float) and value > 1)):
+            raise ValueError(f"max_skipped must be a count, or a share from 0.0 to 1.0, not {value!r}.")
+        if name == "group_by" and not (value is None or value == "size" or callable(value)):
+            raise ValueError(f'group_by must be "size" or a function of one sample, not {value!r}.')
+        if name in ("transform", "augment") and value is not None and not callable(value):
+            raise TypeError(f"{name} must be a function of one sample, not {value!r}.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class LoaderOptions:
+    """The Loader's arguments of the same names."""
+
+    train: bool
+    shuffle: bool
+    seed: int
+    num_workers: int | None
+    executor: Literal["auto", "thread", "process"]
+    drop_last: bool
+    on_error: Literal["raise", "skip"]
+    augment: Callable[..., Any] | None
+    cache: str | Path | None
+    cache_key: str | None
+    cache_bytes: int | None
+    shuffle_window: int = SHUFFLE_WINDOW
+    window_bytes: int = WINDOW_BYTES
+    max_skipped: int | float = 0.01
+    on_data_change: Literal["raise", "new_epoch"]
+    timeout: float = 600.0
+    group_by: Literal["size"] | Callable[[Any], float] | None
+
+
+class WorkerConfig(NamedTuple):
+    """`adapts` lets the threads' number follow what helps."""
+
+    kind: Literal["thread", "process"]
+    workers: int
+    adapts: bool
 
 
 class Engine:
@@ -47,31 +109,62 @@ class Engine:
         lacks_device: The user has not said where batches go, not even with None.
     """
 
+    maker: BatchMaker
+
     def __init__(
         self,
         reader: Reader,
-        maker: BatchMaker,
-        workers: WorkerConfig,
         options: LoaderOptions,
-        *,
         batch_size: int,
         device: torch.device | None,
         find_ranks: Callable[[], Ranks],
     ) -> None:
-        self._reader, self.options = reader, options
+        self._reader, self.options, self.traits = reader, options, reader.traits()
         self.batch_size, self.device, self.find_ranks = batch_size, device, find_ranks
-        self.traits = reader.traits()
         self._rows = row_settings(reader) if self.traits.rows else None
-        self._employ(maker, workers)
         self.equal_steps, self.copies_ahead, self.lacks_device = False, True, False
-        self.shuffle_quality = ShuffleQuality(reader, options)
+        self.shuffle_quality = ShuffleQuality(self.traits)
         self.figures: defaultdict[str, float] = defaultdict(float)
-        self.resources = Resources(maker.reader, options.max_skipped if maker.skip else None)
+        self.resources = Resources(reader, options.max_skipped if options.on_error == "skip" else None)
 
-    def _employ(self, maker: BatchMaker, workers: WorkerConfig) -> None:
-        self.maker, self.workers, self.task = maker, workers, maker.compiled.task
-        if self._rows is not None and not isinstance(maker.reader, Seated):
-            maker.reader = Seated(maker.reader)
+    def set_task(self, given: GivenTask, stage: str, default_workers: int) -> Task:
+        """Before the first pass, or between two. Returns the loader's own copy of the Task."""
+        options, task = self.options, own_task(given, stage)
+        self._check_source(given)
+        self.resources.end_pass()
+        self.resources.end_workers()
+        task.receive_info(self._reader.info)
+        reader = task.adapt_reader(self._reader) if isinstance(task, ReaderAdapter) else self._reader
+        if isinstance(task, Learner):
+            task.fit(reader)
+        device = None if self.device is None else str(self.device)
+        compiled = CompiledTask(task, Setting(info=reader.info, augment=options.augment, device=device))
+        plan = compiled.plan  # with the steps of every epoch
+        if plan.slow_steps:
+            names = ", ".join(dict.fromkeys(plan.slow_steps))
+            log.warning("These steps run in Python, as written, which is slower: %s.", names)
+        if options.group_by == "size" and plan.size_of is None:
+            raise TypeError(
+                f'{type(task).__name__} does not know the size of a sample, so it takes no group_by="size". '
+                'Pass a function, such as lambda sample: len(sample["tokens"]).'
+            )
+        reader, prepared = self._reader_for(compiled, reader)
+        collates = not (isinstance(task, CollateTask) and task.needs_main_process)
+        user_code = self.traits.uses_task and collates and plan.runs_user_code()
+        user_code |= any(op.place == "python" for op in plan.ops)
+        self.workers, seeding = self._workers(reader, user_code, default_workers)
+        if plan.needs_seeding and seeding == "none":
+            raise ValueError(
+                "On threads, steps that run as written cannot draw the same for every frame of a window. "
+                'Use executor="auto" or "process", or num_workers=0.'
+            )
+        is_in_process = self.workers.kind == "thread" or self.workers.workers == 0
+        pins_memory = self.device is not None and self.device.type == "cuda" and is_in_process
+        compiled.compile(epoch=0, pins_memory=pins_memory)
+        skip = options.on_error == "skip"
+        self.maker = BatchMaker(reader, compiled, prepared, collates, skip, seeding, options.group_by)
+        self.task, self.resources.reader = task, reader
+        return task
 
     @property
     def plan(self) -> Plan:
@@ -81,18 +174,6 @@ class Engine:
     @property
     def has_on_device(self) -> bool:
         return self.traits.uses_task and has_on_device(self.task)
-
-    def change_task(self, task: GivenTask, default_workers: int) -> None:
-        """Between passes. A cache stays if it holds what the new Task would prepare."""
-        self.resources.claim()
-        self.resources.end_pass()
-        self.resources.end_workers()
-        stage = self.task.stage
-        maker, workers = set_up(
-            self._reader, task, stage, self.options, self.device, default_workers, self.maker
-        )
-        self._employ(maker, workers)
-        self.resources.reader = self.maker.reader
 
     @property
     def batching(self) -> Batching:
@@ -109,10 +190,10 @@ class Engine:
         reader: Any = self.maker.reader
         if isinstance(reader, IndexedReader):
             return reader.epoch_size()
-        _, world_size, members = self.find_ranks()
-        if world_size > 1 and members is None and self.traits.split != "replicated":
+        context = self._context(epoch)
+        if context.is_solo and self.traits.split != "replicated":
             return None
-        return reader.for_epoch(self._context(epoch).epoch).count()
+        return reader.for_epoch(context.epoch).count()
 
     def resumed(self, position: Position, identity: Identity) -> Position:
         """A saved position, once it is known to fit the data; or else a new epoch, if that is allowed."""
@@ -132,15 +213,14 @@ class Engine:
         left = self.batching.count_steps(samples - position.samples)
         if not left:
             return position.finished()
-        if position.shards is not None and self._assignment().continues(
-            Progress.from_state(position.shards).assignment
-        ):
-            return position
+        if position.shards is not None:
+            now = assignment_for(self.traits, self._context(0))
+            if now.continues(Progress.from_state(position.shards).assignment):
+                return position
         return replace(position, step=self.batching.count_steps(samples) - left)
 
     def begin(self, start: Position) -> Pass:
         resources, options, members = self.resources, self.options, self.find_ranks().members
-        resources.claim()
         resources.end_pass()
         identity = self.identity  # lists the data, so that workers inherit the list
         kind, workers, _ = self.workers
@@ -182,9 +262,9 @@ class Engine:
             context = replace(context, batching=batching, epoch=replace(context.epoch, train=True))
         else:
             steps = ShardedEpoch(reader, context, start).steps()
-        resources.running = Pass(
-            steps, self.maker, resources.executor, context, ahead, self.shuffle_quality, self._ships()
-        )
+        is_ordered = isinstance(reader, IndexedReader) or self.traits.rows or options.group_by is not None
+        self.shuffle_quality.start_pass(should_mix=options.shuffle and options.train and not is_ordered)
+        resources.running = Pass(steps, self.maker, resources.executor, context, ahead, self.shuffle_quality)
         return resources.running
 
     def take(self, running: Pass) -> Delivery | None:
@@ -226,30 +306,76 @@ class Engine:
                 "loader.task.on_device(batch) yourself."
             )
 
-    def _obstacles(self, saved: dict[str, Any]) -> list[str]:
+    def _check_source(self, given: GivenTask) -> None:
+        traits, options = self.traits, self.options
+        if traits.batched and ((options.train and options.augment is not None) or options.cache is not None):
+            raise ValueError(
+                "A batched source skips the Task, so it takes no augment= or cache=. Use .map()."
+            )
+        if (traits.batched or traits.rows) and options.group_by is not None:
+            raise ValueError("This source decides what shares a batch, so it takes no group_by=.")
+        if not traits.uses_task and given is not None and type(given) is not Task:
+            name = getattr(given, "__qualname__", type(given).__name__)
+            raise ValueError(
+                f"The source makes finished batches, so task={name} cannot be used. Leave task= out, or give "
+                "a source of samples, such as a DataLoader's dataset. fd.dali.Pipeline takes collate=True."
+            )
+
+    def _reader_for(self, compiled: CompiledTask, reader: Reader) -> tuple[Reader, bool]:
+        """And whether its samples come prepared. The cache of an earlier Task stays if it holds the same."""
+        prepared, options = False, self.options
+        if options.cache is not None:
+            new = compiled.preparation()
+            old = self.maker.compiled.preparation() if hasattr(self, "maker") else None
+            if old and old.shares_samples == new.shares_samples and has_same_value(old.key(), new.key()):
+                return self.maker.reader, self.maker.prepared
+            folder = None if options.cache == "memory" else options.cache
+            settings = CacheSettings(folder, options.cache_key, options.cache_bytes)
+            reader, prepared = cached(reader, settings, new)
+        return Seated(reader) if self.traits.rows else reader, prepared
+
+    def _workers(self, reader: Reader, user_code: bool, default_count: int) -> tuple[WorkerConfig, Seeding]:
+        options, traits = self.options, reader.traits()
+        user_code |= traits.user_code
+        count = default_count if options.num_workers is None else int(options.num_workers)
+        kind = options.executor
+        if kind == "process" and traits.threads_only:
+            raise ValueError('This source cannot run in worker processes. Use executor="auto" or "thread".')
+        if kind == "auto":
+            kind = "process" if user_code and not traits.threads_only and not traits.batched else "thread"
+        seeding: Seeding = "none"
+        if user_code and (count == 0 or kind == "process"):
+            seeding = "own" if count else "borrowed"
+        is_left_to_us = options.num_workers is None and options.executor == "auto"
+        return WorkerConfig(kind, count, is_left_to_us and kind == "thread" and seeding == "none"), seeding
+
+    def _obstacles(self, state: dict[str, Any]) -> list[str]:
         """Why the rest of a sharded epoch cannot be dealt to the ranks as they are now."""
-        if self._rows is None:
-            return obstacles(Progress.from_state(saved).assignment, self._assignment(), self.traits)
-        now = row_assignment(self._rows, self._context(0).epoch, self.find_ranks().members is not None)
-        if saved_assignment(saved).solo_rank != now.solo_rank:
-            return ["the state was saved with another split between ranks, or by another unconnected rank"]
+        other_split = ["the state was saved with another split between ranks, or by another unconnected rank"]
+        if self._rows is not None:
+            solo_rank = row_assignment(self._rows, self._context(0)).solo_rank
+            return other_split if saved_assignment(state).solo_rank != solo_rank else []
+        saved, now = Progress.from_state(state).assignment, assignment_for(self.traits, self._context(0))
+        if (saved.solo_rank, saved.shard_per_rank) != (now.solo_rank, now.shard_per_rank):
+            return other_split
+        if saved.num_readers != now.num_readers and (saved.shard_per_rank or saved.solo_rank is not None):
+            return [
+                f"this source is split for {saved.num_readers} ranks, and there are now {now.num_readers}"
+            ]
+        if self.traits.batched and saved.batch_size != now.batch_size:
+            return [f"this source made batches of {saved.batch_size}, and now of {now.batch_size}"]
         return []
 
-    def _ships(self) -> bool:
-        is_copied = self.device is not None and needs_copy(self.device)
-        return is_copied and self.maker.collates and self.copies_ahead
-
     def _make_executor(self) -> Executor:
-        ships = self._ships()
-        pins = self.device is not None and self.device.type == "cuda" and self.maker.collates
-        finish = functools.partial(_finish, self.device if ships or pins else None, ships)
+        device = self.device if self.maker.collates else None
+        finish = functools.partial(_ready_to_copy, device, self.copies_ahead)
         kind, workers, adapts = self.workers
         if kind == "process" and workers:
             return Processes(self.maker, workers, finish)
         return InProcess(self.maker, workers, finish, adapts)
 
     def _context(self, number: int) -> Context:
-        options, (rank, world_size, _) = self.options, self.find_ranks()
+        options, (rank, world_size, members) = self.options, self.find_ranks()
         epoch = Epoch(
             seed=options.seed,
             number=number,
@@ -272,15 +398,13 @@ class Engine:
             timeout=options.timeout,
             equal_steps=self.equal_steps and not options.train,
             on_data_change=options.on_data_change,
+            is_solo=world_size > 1 and members is None,
         )
 
-    def _assignment(self) -> ShardAssignment:
-        return assignment_for(self.traits, self._context(0), self.find_ranks().members is not None)
 
-
-def _finish(device: torch.device | None, ships: bool, made: BatchResult) -> BatchResult:
-    if device is not None and ships:
+def _ready_to_copy(device: torch.device | None, copies_ahead: bool, made: BatchResult) -> BatchResult:
+    if device is not None and needs_copy(device) and copies_ahead:
         made.device_copy = DeviceCopy(made.batch, device)
-    elif device is not None:
+    elif device is not None and device.type == "cuda":
         made.batch = pinned(made.batch, device)
     return made

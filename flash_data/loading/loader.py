@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import logging
 import traceback
 import weakref
 from collections.abc import Callable, Iterator
@@ -16,19 +15,14 @@ import torch
 
 from flash_data.core.task import Task
 from flash_data.errors import DataError
-from flash_data.loading import options
-from flash_data.loading.engine import Engine
-from flash_data.loading.options import LoaderOptions
+from flash_data.loading.engine import Engine, LoaderOptions, check_options
 from flash_data.loading.plan.steps import Position, from_state, to_state
 from flash_data.loading.run.device import with_index
 from flash_data.loading.run.executors import default_workers
 from flash_data.loading.run.passes import Delivery
 from flash_data.loading.run.ranks import find_ranks
-from flash_data.loading.tasks import set_up
 from flash_data.sources.base import Source
 from flash_data.sources.convert import as_source
-
-log = logging.getLogger("flash_data")
 
 
 class Loader:
@@ -88,33 +82,24 @@ class Loader:
         cache: str | Path | None = None,
         cache_key: str | None = None,
         cache_bytes: int | None = None,
-        shuffle_window: int = options.SHUFFLE_WINDOW,
-        window_bytes: int = options.WINDOW_BYTES,
-        max_skipped: int | float = options.MAX_SKIPPED,
+        shuffle_window: int = LoaderOptions.shuffle_window,
+        window_bytes: int = LoaderOptions.window_bytes,
+        max_skipped: int | float = LoaderOptions.max_skipped,
         on_data_change: Literal["raise", "new_epoch"] = "raise",
-        timeout: float = options.TIMEOUT,
+        timeout: float = LoaderOptions.timeout,
         group_by: Literal["size"] | Callable[[Any], float] | None = None,
     ) -> None:
         arguments = {name: value for name, value in locals().items() if name != "self"}
-        options.check_options(**arguments)
+        check_options(**arguments)
         arguments |= {name: int(arguments[name]) for name in ("seed", "shuffle_window", "window_bytes")}
         arguments["shuffle"] = train if shuffle is None else bool(shuffle)
         settings = LoaderOptions(**{field.name: arguments[field.name] for field in fields(LoaderOptions)})
         self.source: Source = as_source(source)
-        find_ranks(rank, world_size, group)  # refuses bad ones now
+        ranks = functools.partial(find_ranks, rank, world_size, group)
+        ranks()  # refuses bad ones now
         target = None if device is None or device is ... else with_index(torch.device(device))
-        reader = self.source.make_reader()
-        maker, workers = set_up(reader, task, self._stage(train), settings, target, self._default_workers())
-        self._engine = Engine(
-            reader,
-            maker,
-            workers,
-            settings,
-            batch_size=int(batch_size),
-            device=target,
-            find_ranks=functools.partial(find_ranks, rank, world_size, group),
-        )
-        self.task: Task = self._engine.task
+        self._engine = Engine(self.source.make_reader(), settings, int(batch_size), target, ranks)
+        self.task: Task = self._engine.set_task(task, self._stage(train), self._default_workers())
         self._position = self._start = self._before = Position()
         self._loaded, self._engine.lacks_device = False, device is ...
         if device is ...:

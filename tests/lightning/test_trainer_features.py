@@ -70,7 +70,9 @@ def test_boxes_stay_exact_in_half_precision(layout):
     data = fd.DataModule(val=[sample], task=fd.vision.Detection(64, layout=layout), num_workers=0)
     trainer(precision="bf16-true").validate(model, data, verbose=False)
     assert torch.allclose(fd.vision.Detection.to_original(model.seen[0])[0]["boxes"], box, atol=0.01)
-    assert fd.vision.layouts.images_of(model.seen[0]).dtype == torch.bfloat16
+    [batch] = model.seen
+    images = batch.get("img", batch.get("pixel_values")) if isinstance(batch, dict) else batch[0]
+    assert images.dtype == torch.bfloat16
 
 
 class Early(fd.DataModule):

@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from flash_data.core.reader import Chunk, block_order
 from flash_data.loading.plan.shards import Window, deal
 from flash_data.loading.plan.steps import Batching
+from flash_data.loading.run.executors import ReadWatch
 from flash_data.loading.run.lane import Lane, Quota, ShardAccess
 from flash_data.support.randomness import generators, hashed, permuted, seed_from, uniforms
 from tests.support.simulation import Numbers, simulate
@@ -70,7 +71,7 @@ def test_windows_do_not_depend_on_chunks(sizes, least, limit):
         def read(shard, cursor):
             return (Chunk(sizes[i : i + chunk], sizes[i : i + chunk]) for i in range(0, len(sizes), chunk))
 
-        lane, seen = Lane([0, 1], Window(), ShardAccess(read, str, opens_ahead=1)), []
+        lane, seen = Lane([0, 1], Window(), ShardAccess(read, str, ReadWatch(60), opens_ahead=1)), []
         while lane.active:
             window = lane.fill(Quota(least, 20, limit, 1))
             count = sum(window.runs)

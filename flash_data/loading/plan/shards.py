@@ -22,6 +22,8 @@ from flash_data.core.walk import Mark
 from flash_data.loading.plan.steps import Batching, unpacked
 from flash_data.support.randomness import hashed, key_of, permutation
 
+SHUFFLE_WINDOW = 8192
+WINDOW_BYTES = 64 << 20
 _SORTED_PER_RANK = 4
 # The checkpoint's keys for the fields of a ShardAssignment. They are part of the format.
 _STORED_AS = {"num_readers": "hands", "solo_rank": "only", "shard_per_rank": "pinned"} | {

@@ -15,9 +15,10 @@ import time
 import traceback
 from collections import deque
 from collections.abc import Callable, Iterable
-from concurrent.futures import Future, wait
+from concurrent.futures import CancelledError, Future, wait
+from functools import partial
 from multiprocessing.connection import Connection
-from typing import Any, Protocol
+from typing import Any, TypeVar
 
 import torch
 
@@ -26,6 +27,8 @@ from flash_data.loading.run.transport import Channel
 from flash_data.loading.run.work import BatchMaker, BatchResult
 from flash_data.support import buffers, host
 
+T = TypeVar("T")
+Pending = Future[BatchResult] | Callable[[], BatchResult]  # a function is run when its result is asked for
 JOIN_SECONDS = 5.0
 _PATIENCE_AT_CLOSE = 0.5
 _MOST_WORKERS = 16
@@ -67,20 +70,35 @@ def join_all(pools: Iterable[Threads]) -> None:
             thread.join(max(0, deadline - time.monotonic()))
 
 
-def wait_unless_stalled(future: Future[Any], last_progress: Callable[[], float], timeout: float) -> bool:
-    """Wait for a call that notes its progress by `time.monotonic`. False if that has stood for `timeout`."""
-    while not future.done():
-        patience = last_progress() + timeout - time.monotonic()
-        if patience <= 0:
-            return False
-        wait([future], patience)
-    return True
+class ReadWatch:
+    """Tells reads that are slow from those that have stalled, and stops them."""
 
+    def __init__(self, timeout: float) -> None:
+        self._timeout, self._heard, self._is_stopped = timeout, 0.0, False
 
-def interrupt_if_stuck(reads: Iterable[Future[Any]], interrupt: Callable[[], None]) -> None:
-    """Reads that were told to stop do so at their next chunk, unless the storage keeps them waiting."""
-    if wait(reads, _PATIENCE_AT_CLOSE).not_done:
-        interrupt()
+    def note_progress(self) -> None:
+        """A read calls this at each chunk."""
+        self._heard = time.monotonic()
+        if self._is_stopped:
+            raise CancelledError
+
+    def result(self, read: Future[T], subject: Callable[[], str]) -> T:
+        began = time.monotonic()
+        while not read.done():
+            patience = max(began, self._heard) + self._timeout - time.monotonic()
+            if patience <= 0:
+                raise TimeoutError(
+                    f"Reading {subject()} made no progress for {self._timeout:g} s. "
+                    "Check the storage, or raise timeout= if it is only slow."
+                )
+            wait([read], patience)
+        return read.result()
+
+    def stop(self, reads: Iterable[Future[Any]], interrupt: Callable[[], None]) -> None:
+        """They end at their next chunk, unless the storage keeps them waiting."""
+        self._is_stopped = True
+        if wait(reads, _PATIENCE_AT_CLOSE).not_done:
+            interrupt()
 
 
 def wake_without_preempting() -> None:
@@ -116,32 +134,17 @@ def _keep_torch_on_this_thread() -> None:
         ctypes.CDLL(None).omp_set_num_threads(1)
 
 
-class Pending(Protocol):
-    def exception(self, timeout: float | None = None) -> BaseException | None: ...
-    def result(self) -> BatchResult: ...
-    def cancel(self) -> bool: ...
-
-
-class Executor(Protocol):
-    def submit(self, job: Job) -> Pending: ...
-    def abandon(self, pending: Pending) -> None: ...
-    def close(self, at_once: bool = False) -> None: ...
-
-
-class _Deferred:
-    """A job that runs when its result is asked for."""
-
-    def __init__(self, make: Callable[[Job], BatchResult], job: Job) -> None:
-        self._make, self._job = make, job
-
-    def exception(self, timeout: float | None = None) -> None:
-        return None
-
-    def result(self) -> BatchResult:
-        return self._make(self._job)
-
-    def cancel(self) -> bool:
-        return True
+def result_of(pending: Pending, timeout: float, subject: Callable[[], str]) -> BatchResult:
+    if not isinstance(pending, Future):
+        return pending()
+    try:
+        pending.exception(timeout)  # and not `result`, since the job may raise a TimeoutError of its own
+    except TimeoutError:
+        raise TimeoutError(
+            f"{subject()} not ready after {timeout:g} s. Look for a stalled read or a deadlock in the data "
+            "set, or raise timeout= if it is only slow."
+        ) from None
+    return pending.result()
 
 
 class InProcess:
@@ -167,10 +170,11 @@ class InProcess:
             slack_on_threads = 4 if is_retry else 1
             slack = 2 if self._inline else slack_on_threads
             self._inline = statistics.median(timings.copy()) < _QUICK_SECONDS * slack
-        return _Deferred(self._make, job) if self._inline else self._threads.submit(self._make, job)
+        return partial(self._make, job) if self._inline else self._threads.submit(self._make, job)
 
     def abandon(self, pending: Pending) -> None:
-        pending.cancel()
+        if isinstance(pending, Future):
+            pending.cancel()
 
     def close(self, at_once: bool = False) -> None:
         join_all([self._threads])
@@ -208,6 +212,9 @@ class Processes:
         deadline = time.monotonic() + (0 if at_once else JOIN_SECONDS)
         for worker in self._workers:
             worker.close(deadline)
+
+
+Executor = InProcess | Processes
 
 
 class _Worker:

@@ -6,9 +6,10 @@ import time
 from bisect import bisect_left
 from collections import deque
 from collections.abc import Callable, Generator, Iterator, Sequence
-from concurrent.futures import CancelledError, Future
+from concurrent.futures import Future
 from contextlib import closing, suppress
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import accumulate, islice
 from typing import Any, NamedTuple
 
@@ -18,7 +19,7 @@ from flash_data.core.reader import Chunk, close_chunks, closing_chunks
 from flash_data.core.walk import Mark, walk
 from flash_data.errors import DataError, Unskippable, printable
 from flash_data.loading.plan.shards import Check, Piece, ShardAssignment, Window, lane_shares
-from flash_data.loading.run.executors import Threads, interrupt_if_stuck, join_all, wait_unless_stalled
+from flash_data.loading.run.executors import ReadWatch, Threads, join_all
 from flash_data.loading.run.skips import Skips
 from flash_data.support.counters import count
 
@@ -50,6 +51,7 @@ class ShardAccess:
 
     read: Callable[[int, Any], Iterator[Chunk]]
     name_of: Callable[[int], str]
+    watch: ReadWatch
     pieces: dict[int, Piece] = field(default_factory=dict)
     skips: Skips | None = None
     opens_ahead: int = 0
@@ -84,13 +86,11 @@ class Lane:
         self._ordinal = 0
         self.active = start.place < len(queue)
         self.reading = ""
-        self.last_progress = time.monotonic()
-        self.stopped = False
 
     def fill(self, quota: Quota) -> Window:
         if not self.active:
             return Window(self._place, None, [], True)
-        self.last_progress = time.monotonic()
+        self._access.watch.note_progress()
         least, most, most_bytes, most_shards = quota
         buffer, checks = self._buffer, list[Check]()
         count = size = seen = 0
@@ -185,8 +185,8 @@ class Lane:
             for chunk in chunks:
                 held.append(chunk)
                 tags += map(access.tag_of, chunk.records)
-                self.last_progress = time.monotonic()
-                if self.stopped or first + len(tags) >= max(check.stop for check in checks):
+                access.watch.note_progress()
+                if first + len(tags) >= max(check.stop for check in checks):
                     break
         except DataError:
             yield from held
@@ -196,7 +196,7 @@ class Lane:
             for _, start, stop, total in checks
             if start >= first
         )
-        if None not in tags and not self.stopped and not all(found):
+        if None not in tags and not all(found):
             raise shards_changed(self.reading)
         yield from held
         yield from chunks
@@ -216,9 +216,7 @@ class Lane:
         checks = self._access.checks.get(shard)
         with closing_chunks(chunks):
             for (records, sizes, _), here in walk(self._checked(chunks, checks) if checks else chunks, mark):
-                self.last_progress = time.monotonic()
-                if self.stopped:
-                    raise CancelledError
+                self._access.watch.note_progress()
                 self._ordinal = here.ordinal + len(records)
                 sizes = sizes.tolist() if isinstance(sizes, np.ndarray) else sizes
                 is_whole = records and first <= here.ordinal and not len(done)
@@ -286,34 +284,30 @@ class LaneReader:
         batch: int,
         shuffled: bool,
         threads: int | None,
-        timeout: float,
+        watch: ReadWatch,
     ) -> None:
-        self._lanes, self._assignment, self._shuffled, self._timeout = lanes, assignment, shuffled, timeout
+        self._lanes, self._assignment, self._shuffled, self._watch = lanes, assignment, shuffled, watch
         self._weights, self._least = weights, 2 * batch
         busy = [number for number, lane in enumerate(lanes) if lane.active]
         pools = min(len(busy), threads or len(busy))
         self._groups = {Threads(1, "read"): busy[number::pools] for number in range(pools)}
         self._quotas: list[Quota] = []
-        self._windows = [Window()] * len(lanes)
+        self._windows: dict[int, Window] = {}
         self._filling: list[Future[float]] = []
 
     def start_round(self, number: int) -> None:
         """Begin to read a round's window. The first are small, so that training starts soon."""
         growth = 1 << min(number, _DOUBLINGS)
-        records = (
-            self._assignment.records
-            if self._shuffled
-            else min(self._assignment.records, self._least * growth)
-        )
+        records = self._assignment.records
+        if not self._shuffled:
+            records = min(records, self._least * growth)
         size = min(self._assignment.bytes, self._assignment.bytes * growth // _FIRST_SHARE_OF_BYTES)
         shards = growth * self._assignment.first_shards
         total = sum(w for w, lane in zip(self._weights, self._lanes, strict=True) if lane.active) or 1
         self._quotas = []
         for weight in self._weights:
-            least, most, most_bytes = (
-                -(-amount * weight // total) for amount in (self._least, records, size)
-            )
-            self._quotas.append(Quota(least, most, most_bytes, shards))
+            shares = (-(-amount * weight // total) for amount in (self._least, records, size))
+            self._quotas.append(Quota._make((*shares, shards)))
         self._start_filling()
 
     def windows(self, least: int = 0) -> list[Window]:
@@ -321,8 +315,8 @@ class LaneReader:
         least = max(least, self._least)
         while True:
             for numbers, future in zip(self._groups.values(), self._filling, strict=True):
-                self._wait(numbers, future)
-            windows = list(self._windows)
+                count("read", self._watch.result(future, partial(self._being_read, numbers)))
+            windows = [self._windows[number] for number in range(len(self._lanes))]
             counts = [sum(window.runs) for window in windows if not window.exhausted]
             dry = sum(sum(window.runs) for window in windows if window.exhausted)
             if not counts or dry + sum(counts) >= least:
@@ -346,11 +340,8 @@ class LaneReader:
         return [self._lanes[0].peek(place) for place in places.tolist()]
 
     def close(self, interrupt: Callable[[], None]) -> None:
-        for lane in self._lanes:
-            lane.stopped = True
-        groups = self._groups.items()
-        closing = [threads.submit(self._close_lanes, numbers) for threads, numbers in groups]
-        interrupt_if_stuck(closing, interrupt)
+        closing = [threads.submit(self._close_lanes, numbers) for threads, numbers in self._groups.items()]
+        self._watch.stop(closing, interrupt)
         join_all(self._groups)
 
     def _close_lanes(self, numbers: list[int]) -> None:
@@ -358,9 +349,8 @@ class LaneReader:
             self._lanes[number].close()
 
     def _start_filling(self) -> None:
-        now = time.monotonic()
+        self._windows = {}
         for number, lane in enumerate(self._lanes):
-            lane.last_progress = now
             if not lane.active:
                 self._windows[number] = lane.fill(self._quotas[number])
         self._filling = [threads.submit(self._fill, numbers) for threads, numbers in self._groups.items()]
@@ -368,17 +358,8 @@ class LaneReader:
     def _fill(self, numbers: list[int]) -> float:
         start = time.perf_counter()
         for number in numbers:
-            if not self._lanes[number].stopped:
-                self._windows[number] = self._lanes[number].fill(self._quotas[number])
+            self._windows[number] = self._lanes[number].fill(self._quotas[number])
         return time.perf_counter() - start
 
-    def _wait(self, numbers: list[int], future: Future[float]) -> None:
-        def latest() -> Lane:
-            return max((self._lanes[number] for number in numbers), key=lambda lane: lane.last_progress)
-
-        if not wait_unless_stalled(future, lambda: latest().last_progress, self._timeout):
-            raise TimeoutError(
-                f"Reading {latest().reading} made no progress for {self._timeout:g} s. "
-                "Check the storage, or raise timeout= if it is only slow."
-            )
-        count("read", future.result())
+    def _being_read(self, numbers: list[int]) -> str:
+        return next((self._lanes[number].reading for number in numbers if number not in self._windows), "")

@@ -27,7 +27,7 @@ from flash_data.loading.plan.steps import (
     share,
 )
 from flash_data.loading.run.device import DeviceCopy
-from flash_data.loading.run.executors import Executor, Pending, Threads, join_all
+from flash_data.loading.run.executors import Executor, Pending, Threads, join_all, result_of
 from flash_data.loading.run.ranks import Peers
 from flash_data.loading.run.shuffle_quality import ShuffleQuality
 from flash_data.loading.run.skips import Skips
@@ -68,14 +68,7 @@ class KeyFinder:
         return np.concatenate(self.peers.gather("the keys of group_by", keys))
 
     def _result(self, part: Pending) -> list[float]:
-        try:
-            part.exception(self.timeout)
-        except TimeoutError:
-            raise TimeoutError(
-                f"The keys for group_by were not ready after {self.timeout:g} s. Look for a stalled read, "
-                "or raise timeout= if it is only slow."
-            ) from None
-        return part.result().batch
+        return result_of(part, self.timeout, lambda: "The keys for group_by were").batch
 
 
 @dataclass(frozen=True)
@@ -86,6 +79,7 @@ class Context:
         peers: The other ranks; None on one rank, and where ranks were given without a process group.
         skips: None where errors are raised.
         equal_steps: Evaluation would hang on uneven steps.
+        is_solo: There are other ranks, and no process group to reach them by.
         key_finder: None without `group_by`.
     """
 
@@ -98,6 +92,7 @@ class Context:
     timeout: float
     equal_steps: bool
     on_data_change: str = "raise"
+    is_solo: bool = False
     key_finder: KeyFinder | None = None
 
     @property
@@ -143,7 +138,6 @@ class Pass:
     Args:
         ahead: How many steps to plan beyond the one in hand. Planning makes collectives, so this must be
             the same on every rank.
-        copies_ahead: The executor's results come with device copies.
     """
 
     def __init__(
@@ -154,17 +148,16 @@ class Pass:
         context: Context,
         ahead: int,
         shuffle_quality: ShuffleQuality,
-        copies_ahead: bool,
     ) -> None:
         self._steps, self._maker, self._executor, self._context = steps, maker, executor, context
         self._ahead = ahead
         self._least = context.least_batch
         self._queue: deque[tuple[PlannedStep, Pending | None]] = deque()
         self._taken, self._emptied, self._shuffle_quality = 0, False, shuffle_quality
-        shuffle_quality.start_pass()
         self._last_good: Job | None = None
         self._repeats = 0
-        self._sender, self._is_closed = Threads(int(copies_ahead), "copy"), False
+        self._is_closed = False
+        self._sender: Threads | None = None
 
     def next(self) -> Delivery | None:
         """The next batch, or None when the epoch is over."""
@@ -186,6 +179,7 @@ class Pass:
                 following = self._queue[0][1] if self._queue else None
                 if made.device_copy is not None and isinstance(following, Future):
                     made.device_copy.send()  # first, so that it does not wait behind the next one's copy
+                    self._sender = self._sender or Threads(1, "copy")
                     following.add_done_callback(self._send_ahead)
                 return Delivery(batch, job, step.position, made.device_copy)
             self._emptied |= made is not None
@@ -201,13 +195,13 @@ class Pass:
             if pending is not None:
                 self._executor.abandon(pending)
         self._is_closed = True
-        join_all([self._sender])
+        join_all([self._sender] if self._sender else [])
         self._steps.close()
 
     def _send_ahead(self, done: Future[BatchResult]) -> None:
         """The next batch is copied during the step on this one. A failure comes again when it is received."""
         is_good = not self._is_closed and not done.cancelled() and done.exception() is None
-        if is_good and (device_copy := done.result().device_copy) is not None:
+        if is_good and self._sender and (device_copy := done.result().device_copy) is not None:
             self._sender.submit(device_copy.send)
 
     def _check_some_were_good(self) -> None:
@@ -238,18 +232,13 @@ class Pass:
             self._context.skips.add_batch(len(job.seeds), list(made.skipped.values()))
         return made, job.without(made.skipped)
 
-    def _wait(self, job: Job, pending: Pending) -> BatchResult:
-        try:
-            pending.exception(self._context.timeout)
-        except TimeoutError:
+    def _wait(self, job: Job, pending: Pending | None = None) -> BatchResult:
+        def subject() -> str:
             file, key = self._maker.reader.locate(job.refs[0])
             where = f" of {file}" if file else ""
-            raise TimeoutError(
-                f"The batch that starts with sample {key!r}{where} was not ready "
-                f"after {self._context.timeout:g} s. Look for a stalled read or a deadlock in the data set, "
-                "or raise timeout= if it is only slow."
-            ) from None
-        return pending.result()
+            return f"The batch that starts with sample {key!r}{where} was"
+
+        return result_of(pending or self._executor.submit(job), self._context.timeout, subject)
 
     def _stand_ins(self, step: PlannedStep, missing: int) -> Job | None:
         """Up to `missing` good samples. They depend on the step alone, so a resumed run finds the same."""
@@ -258,7 +247,7 @@ class Pass:
         search = islice(step.spares(step.position.step), nearby + self._context.skips.allowed())
         while some := list(islice(search, missing)):
             job = joined(some)
-            skipped = self._wait(job, self._executor.submit(job)).skipped
+            skipped = self._wait(job).skipped
             if len(skipped) < len(some):
                 return job.without(skipped)
         return None
@@ -276,13 +265,13 @@ class Pass:
             )
         job = joined(parts)
         job = job.pick(np.arange(self._least) % len(job.seeds))
-        made = self._wait(job, self._executor.submit(job))
+        made = self._wait(job)
         if made.skipped:  # the storage has failed meanwhile, or the spare does not fit the others
             job = job.without(made.skipped)
             if not len(job.seeds):
                 raise next(iter(made.skipped.values()))
             job = job.pick(np.arange(self._least) % len(job.seeds))
-            made = self._wait(job, self._executor.submit(job))
+            made = self._wait(job)
         self._repeats += 1
         if self._repeats <= _LOGGED_REPEATS:
             log.warning(
@@ -309,15 +298,12 @@ class Resources:
         self.peers: Peers | None = None
         self._owner = os.getpid()
 
-    def claim(self) -> None:
-        """A forked copy starts its own workers: the original's threads did not come along."""
-        if os.getpid() != self._owner:
+    def end_pass(self) -> None:
+        if os.getpid() != self._owner:  # a forked copy, to which the original's threads did not come along
             self._inherited = self.running, self.executor, self.peers  # kept, so that nothing finalises them
             self._start_empty()
-
-    def end_pass(self) -> None:
         running, self.running = self.running, None
-        if running is not None and os.getpid() == self._owner:
+        if running is not None:
             running.close()
 
     def end_workers(self) -> None:

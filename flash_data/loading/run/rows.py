@@ -6,17 +6,15 @@ No record moves between ranks. They gather where their rows stand once a step, o
 
 from __future__ import annotations
 
-import time
 from collections.abc import Callable, Generator, Iterator, Sequence
-from concurrent.futures import CancelledError, Future
+from concurrent.futures import Future
 from contextlib import closing
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from flash_data.core.batch import Batch
-from flash_data.core.reader import Epoch, Location, Reader, Record, ShardedReader
+from flash_data.core.reader import Location, Reader, Record, ShardedReader
 from flash_data.core.walk import Mark, walk
 from flash_data.errors import DataError, LostShard
 from flash_data.loading.plan.rows import (
@@ -31,7 +29,7 @@ from flash_data.loading.plan.rows import (
 )
 from flash_data.loading.plan.shards import deal, weights_of
 from flash_data.loading.plan.steps import Job, PlannedStep, Position
-from flash_data.loading.run.executors import Threads, interrupt_if_stuck, join_all, wait_unless_stalled
+from flash_data.loading.run.executors import ReadWatch, Threads, join_all
 from flash_data.loading.run.passes import Context
 from flash_data.sources.derived.mapped import Filtered
 from flash_data.sources.derived.split import ShardedPart
@@ -59,22 +57,20 @@ class Seated(ShardedWrapper):
     """Loads pairs of a Seat and a record. Each sample gets its seat as a field, for the Task to lay out."""
 
     def load(self, refs: Any) -> Sequence[Any]:
-        seats, samples = [ref[0] for ref in refs], self.inner.load([ref[1] for ref in refs])
-        if isinstance(samples, Batch):
-            return samples.changed(seat=seats)
+        samples = list(self.inner.load([record for _, record in refs]))
         if not all(isinstance(sample, dict) for sample in samples):
             raise TypeError(
                 "The slices of a sequence must stay dicts. Return one from .map() and transform=."
             )
-        return [sample | {"seat": seat} for sample, seat in zip(samples, seats, strict=True)]
+        return [sample | {"seat": seat} for sample, (seat, _) in zip(samples, refs, strict=True)]
 
     def locate(self, ref: Any) -> Location:
         return self.inner.locate(ref[1])
 
 
-def row_assignment(settings: RowSettings, epoch: Epoch, connected: bool) -> RowAssignment:
-    rows, solo = epoch.batch_size, epoch.world_size > 1 and not connected
-    random = 0
+def row_assignment(settings: RowSettings, context: Context) -> RowAssignment:
+    epoch, solo = context.epoch, context.is_solo
+    rows, random = epoch.batch_size, 0
     if epoch.train and settings.random_share:
         if rows < 2:
             raise ValueError("random_share needs a batch_size of 2 or more, as one row always reads on.")
@@ -89,10 +85,11 @@ class RowEpoch:
     ) -> None:
         self._context, self._settings, self._position = context, settings, start
         self._epoch = epoch = context.epoch
-        self._assignment = assignment = row_assignment(settings, epoch, context.peers is not None)
+        self._assignment = assignment = row_assignment(settings, context)
         view = source.for_epoch(replace(epoch, streams=assignment.rows))
         shards = view.shards()
-        self._access = ClipAccess(view, [shard.name for shard in shards], assignment.length)
+        names = [shard.name for shard in shards]
+        self._access = ClipAccess(view, names, assignment.length, ReadWatch(context.timeout))
         self._progress = RowProgress(assignment, self._order([shard.size for shard in shards]), start.shards)
         self._own = range(
             0 if assignment.solo_rank else epoch.rank, len(self._progress.rows), assignment.ranks
@@ -249,7 +246,7 @@ class RowEpoch:
         return Job([(seat, record)], np.array([key_of("padding")], np.uint64))
 
     def _stand_ins(self) -> Iterator[Job]:
-        access = replace(self._access, length=1, stopped=False)
+        access = self._access._replace(length=1, watch=ReadWatch(self._context.timeout))
         for shard in range(len(access.names)):
             with closing(ClipReader(access, Stretch(shard))) as reader:
                 records = reader.read(None).records
@@ -266,44 +263,31 @@ class RowEpoch:
         return future
 
     def _result(self, future: Future[T]) -> T:
-        timeout, began = self._context.timeout, time.monotonic()
-        with timed("read"):
-            is_done = wait_unless_stalled(future, lambda: max(began, self._access.heard), timeout)
-        if not is_done:
+        def subject() -> str:
             shards = {row.shard for number in self._own if (row := self._progress.rows[number])}
-            raise TimeoutError(
-                f"Reading one of {[self._access.names[shard] for shard in sorted(shards)]} made no "
-                f"progress for {timeout:g} s. Check the storage, or raise timeout= if it is slow."
-            )
+            return f"one of {[self._access.names[shard] for shard in sorted(shards)]}"
+
+        with timed("read"):
+            result = self._access.watch.result(future, subject)
         self._calls.discard(future)
-        return future.result()
+        return result
 
     def _close(self) -> None:
-        self._access.stopped = True
-        for call in self._calls:
-            call.cancel()
-        interrupt_if_stuck([call for call in self._calls if not call.cancelled()], self._access.view.close)
+        running = [call for call in self._calls if not call.cancel()]
+        self._access.watch.stop(running, self._access.view.close)
         join_all([self._threads])
         if all(call.done() for call in self._calls):  # else a thread is stuck inside one of them
-            for reader in self._readers.values():
-                reader.close()
-            for lookahead in self._lookaheads.values():
-                lookahead.close()
+            for held in (*self._readers.values(), *self._lookaheads.values()):
+                held.close()
 
 
-@dataclass
-class ClipAccess:
-    """The shards, as all of a rank's rows see them.
-
-    Attributes:
-        heard: When a read last made progress.
-    """
+class ClipAccess(NamedTuple):
+    """The shards, as all of a rank's rows see them."""
 
     view: ShardedReader
     names: list[str]
     length: int
-    stopped: bool = False
-    heard: float = 0.0
+    watch: ReadWatch
 
 
 @dataclass
@@ -394,9 +378,7 @@ class ClipReader:
     def _marked(self, start: Stretch) -> Generator[tuple[Record, Mark], None, None]:
         access = self._access
         for chunk, mark in walk(access.view.chunks(start.shard, start.mark.cursor), start.mark):
-            access.heard = time.monotonic()
-            if access.stopped:
-                raise CancelledError
+            access.watch.note_progress()
             for ordinal, record in enumerate(chunk.records, mark.ordinal):
                 yield record, mark.at(ordinal)
                 if self._stop is not None and ordinal + 1 >= self._stop:

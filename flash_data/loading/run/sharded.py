@@ -19,8 +19,9 @@ import numpy as np
 from flash_data.core.reader import ShardedReader, Spread, Traits
 from flash_data.core.walk import walk_records
 from flash_data.errors import DataError
-from flash_data.loading.options import SHUFFLE_WINDOW, WINDOW_BYTES
 from flash_data.loading.plan.shards import (
+    SHUFFLE_WINDOW,
+    WINDOW_BYTES,
     Check,
     Progress,
     Round,
@@ -44,6 +45,7 @@ from flash_data.loading.plan.steps import (
     share,
     unpacked,
 )
+from flash_data.loading.run.executors import ReadWatch
 from flash_data.loading.run.lane import Lane, LaneReader, ShardAccess, ShardsChanged, shards_changed
 from flash_data.loading.run.passes import Context
 from flash_data.sources.streams.state import StreamChanged
@@ -63,7 +65,7 @@ _LEAST_BYTES_A_LANE = 128 << 10
 class ShardedEpoch:
     def __init__(self, source: ShardedReader, context: Context, start: Position) -> None:
         self._traits = traits = source.traits()
-        assignment = assignment_for(traits, context, context.peers is not None)
+        assignment = assignment_for(traits, context)
         self._replicated, self._is_stream = traits.split == "replicated", traits.split != "shards"
         self._context = replace(context, batching=assignment.batching)
         self._order = replace(context.epoch, shuffle=context.epoch.shuffle and not self._is_stream)
@@ -155,6 +157,7 @@ class ShardedEpoch:
         access = ShardAccess(
             read=lambda shard, cursor: view.chunks(0 if assignment.shard_per_rank else shard, cursor),
             name_of=lambda shard: shards[0 if assignment.shard_per_rank else shard].name,
+            watch=ReadWatch(self._context.timeout),
             pieces=progress.pieces,
             skips=self._context.skips,
             opens_ahead=_shards_to_open_ahead(lanes=len(queues)),
@@ -173,7 +176,7 @@ class ShardedEpoch:
             batch=assignment.batching.global_batch // len(queues_by_rank),
             shuffled=self._order.shuffle,
             threads=self._spread.threads,
-            timeout=self._context.timeout,
+            watch=access.watch,
         )
 
     def _tag_of(self, record: Any) -> int | None:
@@ -288,11 +291,8 @@ class ShardedEpoch:
 
     def _grouped(self, held: Job, sizes: list[int], key: int | None) -> list[str]:
         """Each reader's order of its records. All shuffle batches alike, so that none lags in a step."""
-        finder, peers, ranks = (
-            self._context.key_finder,
-            self._context.peers,
-            self._assignment.batching.world_size,
-        )
+        finder, peers = self._context.key_finder, self._context.peers
+        ranks = self._assignment.batching.world_size
         if finder is None:
             return []
         key = None if key is None else key_of(key, "groups")
@@ -391,11 +391,11 @@ def _outline(windows: list[list[Window]]) -> list[Any]:
     return [(window.place, list(window.runs), window.exhausted) for lanes in windows for window in lanes]
 
 
-def assignment_for(traits: Traits, context: Context, connected: bool) -> ShardAssignment:
+def assignment_for(traits: Traits, context: Context) -> ShardAssignment:
     """The assignment with one lane and whole shards; see `_spread_out`."""
     epoch, batching = context.epoch, context.batching
     readers = 1 if traits.split == "replicated" else epoch.world_size
-    solo_rank = epoch.rank if readers > 1 and not connected else None
+    solo_rank = epoch.rank if readers > 1 and context.is_solo else None
     ranks = epoch.world_size if solo_rank is None else 1
     batch = batching.batch_size * (ranks if readers == 1 else 1)
     if traits.batched:
@@ -431,19 +431,3 @@ def _spread_out(assignment: ShardAssignment, spread: Spread, shards: int) -> Sha
     # A window that was raised to mix sorted data must not end at a lane's first shard.
     first_shards = max(1, assignment.records // SHUFFLE_WINDOW, assignment.bytes // WINDOW_BYTES)
     return replace(assignment, lanes=max(1, lanes), stratified=True, first_shards=first_shards)
-
-
-def obstacles(saved: ShardAssignment, assignment: ShardAssignment, traits: Traits) -> list[str]:
-    """Why the rest of an epoch cannot be dealt from one assignment to the other."""
-    found = []
-    if (saved.solo_rank, saved.shard_per_rank) != (assignment.solo_rank, assignment.shard_per_rank):
-        found.append("the state was saved with another split between ranks, or by another unconnected rank")
-    elif saved.num_readers != assignment.num_readers and (
-        saved.shard_per_rank or saved.solo_rank is not None
-    ):
-        found.append(
-            f"this source is split for {saved.num_readers} ranks, and there are now {assignment.num_readers}"
-        )
-    if traits.batched and saved.batch_size != assignment.batch_size:
-        found.append(f"this source made batches of {saved.batch_size}, and now of {assignment.batch_size}")
-    return found

@@ -11,14 +11,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from flash_data.core.batch import Batch
-from flash_data.core.reader import IndexedReader, Reader
+from flash_data.core.fields import USUAL_NAMES, column, lookup
+from flash_data.core.reader import Traits
 from flash_data.errors import DataError
-from flash_data.loading.options import LoaderOptions
 from flash_data.loading.plan.steps import PlannedStep
 from flash_data.loading.run.ranks import Peers
 
 log = logging.getLogger("flash_data")
-_FIELDS = ("label", "cls")
 _POOR = 0.8
 _SAMPLES_COMPARED = 64  # a larger batch need not hold more classes than so many samples would
 _LOG_ODDS = 25  # a true shuffle looks poor less than once in e ** 25 times
@@ -43,21 +42,18 @@ class ShuffleQuality:
     A stream's order is the user's own choice, so that only gets a warning.
     """
 
-    def __init__(self, reader: Reader, options: LoaderOptions) -> None:
-        traits = reader.traits()
-        is_ordered = isinstance(reader, IndexedReader) or traits.rows or options.group_by is not None
-        should_mix = options.shuffle and options.train and not is_ordered
-        self._is_judged, self._is_stream = should_mix, traits.split != "shards"
-        self.start_pass()
+    def __init__(self, traits: Traits) -> None:
+        self._is_stream, self._has_warned = traits.split != "shards", False
+        self.start_pass(should_mix=False)
 
-    def start_pass(self) -> None:
+    def start_pass(self, should_mix: bool) -> None:
         self._counts: Counter[Hashable] = Counter()
         self._sizes: Counter[int] = Counter()
         self._waiting: list[Sequence[Hashable]] = []
         self._passed = self._distinct = 0
         self._first_batches: list[tuple[np.ndarray, Sequence[Hashable]]] = []
         self._neighbours: dict[int, np.ndarray] = {}
-        self._may_be_sorted = self._is_judged
+        self._may_be_sorted = should_mix and not self._has_warned
 
     def add(
         self, step: PlannedStep, labels: Sequence[Hashable] | None, peers: Peers | None, world_size: int
@@ -90,7 +86,7 @@ class ShuffleQuality:
                 "memory, raise shuffle_window and window_bytes to ten times its size. To train in the "
                 "stored order, pass shuffle=False.",
             )
-        self._is_judged = False
+        self._has_warned = True
         log.warning(
             "A stream is served in its own order, and this one seems to be sorted by class: %s. If you "
             "do not want that, shuffle it yourself, or give its files as a source.",
@@ -147,10 +143,10 @@ class ShuffleQuality:
 
 def labels_of(samples: Sequence[Any]) -> list[Hashable] | None:
     """Each sample's class, if it is a number or a name in one of the usual places."""
-    labels: Any = None
-    if isinstance(samples, Batch) and (name := next(filter(samples.columns.__contains__, _FIELDS), None)):
-        labels = samples.columns[name]
-    elif isinstance(samples, Batch | list) and len(samples) and _label_of(samples[0]) is not None:
+    labels: Any = []
+    if isinstance(samples, Batch):
+        labels = column(samples, *USUAL_NAMES["label"])
+    elif isinstance(samples, list) and samples and _label_of(samples[0]) is not None:
         labels = list(map(_label_of, samples))
     labels = labels.tolist() if hasattr(labels, "tolist") else labels
     return labels if labels and set(map(type, labels)) <= {int, str, np.int64} else None
@@ -159,7 +155,4 @@ def labels_of(samples: Sequence[Any]) -> list[Hashable] | None:
 def _label_of(sample: Any) -> Any:
     if type(sample) is tuple and len(sample) == 2:
         return sample[1] if type(sample[1]) is int else None
-    if type(sample) is not dict:
-        return None
-    holders = (sample, inner) if type(inner := sample.get("json")) is dict else (sample,)
-    return next((holder[name] for holder in holders for name in _FIELDS if name in holder), None)
+    return lookup(sample, *USUAL_NAMES["label"]) if type(sample) is dict else None

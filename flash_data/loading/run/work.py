@@ -16,9 +16,10 @@ import numpy as np
 
 from flash_data.augment.adapter import adapted, with_rng
 from flash_data.augment.choice import During, at_epoch
+from flash_data.cache import Preparation
 from flash_data.core.plan import Plan, Setting, each_sample
 from flash_data.core.reader import Reader, Ref
-from flash_data.core.task import Task, bound, with_own_steps
+from flash_data.core.task import Task, bound, replaced_steps, with_own_steps
 from flash_data.errors import DataError, Misfits, Throttled, printable
 from flash_data.io.local import whole_mappings
 from flash_data.loading.plan.steps import Job, KeyJob
@@ -58,24 +59,34 @@ class CompiledTask:
     """
 
     def __init__(self, task: Task, setting: Setting) -> None:
-        self.task = task
-        self.compile(setting)
+        self.task, self.setting = task, setting
 
     def __getstate__(self) -> dict[str, Any]:
         return {"task": self.task, "setting": self.setting}
 
-    def compile(self, setting: Setting) -> None:
-        self.setting = setting
+    def compile(self, **changes: Any) -> None:
+        self.setting = replace(self.setting, **changes)
         self.plan = self._compiled()
 
     @cached_property
     def plan(self) -> Plan:
         return self._compiled()
 
-    def for_cache(self, samples: Sequence[Any]) -> list[Any]:
+    def preparation(self) -> Preparation:
+        """The part of the Plan that a cache keeps."""
+        has_augment = self.task.training and self.setting.augment is not None
+        return Preparation(
+            run=self._for_cache,
+            key=self._cache_key,
+            name=f"{type(self.task).__name__}.prepare ({self.task.stage})",
+            user_code=any(op.place == "python" for op in self.plan.cached),
+            shares_samples=not has_augment and not replaced_steps(self.task),
+        )
+
+    def _for_cache(self, samples: Sequence[Any]) -> list[Any]:
         return self.plan.for_cache(samples)
 
-    def cache_key(self) -> object:
+    def _cache_key(self) -> object:
         key = self.plan.cache_key
         return copy.copy(self.task) if key is None else key
 
@@ -105,7 +116,6 @@ class BatchMaker:
         prepared: The source's samples have been through `task.prepare`, by way of a cache.
         collates: False leaves a list of samples, for a collate that must run in the main process.
         seeding: "own" in a worker process, "borrowed" on the caller's thread, "none" on other threads.
-        group_by: Gives the keys of a KeyJob's samples.
     """
 
     reader: Reader
@@ -114,7 +124,7 @@ class BatchMaker:
     collates: bool
     skip: bool
     seeding: Seeding
-    group_by: Callable[[Iterable[Any]], Iterable[Any]] | None = None
+    group_by: Literal["size"] | Callable[[Any], float] | None
     _generators: GlobalGenerators = field(default_factory=GlobalGenerators)
     _owned: tuple[OwnedGenerators, OwnedGenerators] | None = None
 
@@ -122,7 +132,7 @@ class BatchMaker:
         self._traits, self._task = self.reader.traits(), self.compiled.task
 
     def begin_pass(self, epoch: int) -> None:
-        self.compiled.compile(replace(self.compiled.setting, epoch=epoch))
+        self.compiled.compile(epoch=epoch)
         self._owned = None  # the user may have put in other objects
 
     def make(self, job: Job) -> BatchResult:
@@ -158,6 +168,14 @@ class BatchMaker:
         except DataError:
             each = (job.part(place, place + 1) for place in range(len(job.seeds)))
             return [np.nan] if len(job.seeds) == 1 else [self._group_keys(one)[0] for one in each]
+
+    def _group_key(self, sample: Any) -> float:
+        function: Any = self.compiled.plan.size_of if self.group_by == "size" else self.group_by
+        key = function(sample)
+        try:
+            return float(key)
+        except (TypeError, ValueError):
+            raise TypeError(f"group_by must give one number for a sample, not {key!r:.80}.") from None
 
     def _without_bad(self, job: Job, error: DataError) -> tuple[Any, dict[int, DataError]]:
         """The batch of the good samples, if any, and the others' errors."""
@@ -229,8 +247,8 @@ class BatchMaker:
             with seeding_with(each), whole_mappings():
                 samples = self._samples(job, each)
                 each.seed = seed_steps
-                if self.group_by is not None and isinstance(job, KeyJob):
-                    return list(self.group_by(each(samples))), None
+                if isinstance(job, KeyJob):
+                    return list(map(self._group_key, each(samples))), None
                 labels = labels_of(samples) if self._task.training and not self._traits.batched else None
                 return self._batch(samples, job, each), labels
         except DataError:
