@@ -5,9 +5,9 @@ import numpy as np
 import pyarrow as pa
 import pytest
 import torch
-from flash_data.augment.geometry import Crop, Flip, Surround
 
 import flash_data as fd
+from flash_data.augment.geometry import Crop, Flip, Surround
 from flash_data.augment.pictures import Pictures
 from flash_data.core.plan import run_ops
 from flash_data.episodes.policy.camera_ops import CameraWindows
