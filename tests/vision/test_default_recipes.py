@@ -1,0 +1,94 @@
+"""The Tasks' arguments are a recipe, and a picture keeps its bands and dtype through it."""
+
+import numpy as np
+import pytest
+import torch
+from torchvision.transforms import v2
+
+import flash_data as fd
+from flash_data.vision import Classification, Detection, Segmentation, Views
+
+TARGETS = {"label": 0, "boxes": [[2, 2, 20, 12], [4, 4, 8, 8]], "labels": [1, 2]}
+
+
+def first_batch(task, image, train=False, **more):
+    samples = [{"image": image, **TARGETS, **more}] * 2
+    with fd.Loader(samples, 2, task=task, train=train, num_workers=0, device="cpu") as loader:
+        return next(iter(loader))
+
+
+@pytest.mark.parametrize(("bands", "dtype"), [(4, torch.uint8), *((n, torch.float32) for n in (2, 3, 4, 13))])
+@pytest.mark.parametrize("kind", [Classification, Detection, Segmentation, Views])
+def test_every_band_is_resized_as_torchvision_does(bands, dtype, kind):
+    image = torch.rand(bands, 24, 32, generator=torch.Generator().manual_seed(0))
+    image = v2.functional.to_dtype(image, dtype, scale=True)
+    steps = [v2.Resize((12, 20)), v2.RandomHorizontalFlip(1), v2.CenterCrop(10)]
+    task = Views([steps]) if kind is Views else kind(recipe=steps)
+    batch = first_batch(task, image, train=True, mask=np.zeros((24, 32), np.uint8))
+    found = batch["views"][0] if kind is Views else batch[0]
+    wanted = v2.functional.to_dtype(v2.Compose(steps)(image), scale=True)
+    torch.testing.assert_close(found[0], wanted, atol=1.01 / 255, rtol=0)
+
+
+def test_colour_steps_refuse_other_bands():
+    with pytest.raises(ValueError, match="4 bands"):
+        first_batch(Classification(8, color=True), torch.rand(4, 24, 32), train=True)
+
+
+@pytest.mark.parametrize(
+    ("kind", "argument"),
+    [
+        *(
+            (kind, {name: True})
+            for kind in (Classification, Detection, Segmentation)
+            for name in ("crop", "flip", "color")
+        ),
+        (Classification, {"scale": (0.5, 1)}),
+        (Classification, {"ratio": (1, 1)}),
+        (Detection, {"keep_ratio": True}),
+    ],
+)
+def test_an_argument_that_a_recipe_would_void_is_refused(kind, argument):
+    with pytest.raises(ValueError, match=f"{next(iter(argument))}="):
+        kind(recipe=[v2.Resize(8)], **argument)
+
+
+@pytest.mark.parametrize(
+    ("layout", "size", "expected"),
+    [
+        ("detr", (300, 400), (800, 1066)),
+        ("detr", (100, 400), (333, 1333)),
+        ("rt_detr", (300, 400), (640, 640)),
+    ],
+)
+def test_detrs_layouts_evaluate_at_their_models_size(layout, size, expected):
+    batch = first_batch(Detection(layout=layout), np.zeros((*size, 3), np.uint8))
+    assert batch["pixel_values"].shape[2:] == expected
+
+
+def test_yolos_masks_number_the_objects_with_the_smaller_on_top():
+    masks = np.zeros((2, 16, 32), np.uint8)
+    masks[0, 4:8, 4:8], masks[1, 2:12, 2:20] = 1, 1
+    batch = first_batch(Detection(None, layout="yolo"), np.zeros((16, 32, 3), np.uint8), masks=masks)
+    np.testing.assert_array_equal(batch["masks"][1], np.where(masks[0], 1, 2 * masks[1]))
+
+
+@pytest.mark.parametrize("lengths", [(3, 3), (3, 5)])
+def test_kept_fields_have_one_entry_for_each_sample(lengths):
+    image = np.zeros((8, 8, 3), np.uint8)
+    samples = [{"image": image, "json": {"ids": list(range(n)), "similarity": n / 8}} for n in lengths]
+    task = Views([[]], keep=["ids", "json.similarity"])
+    (batch,) = fd.Loader(samples, 2, task=task, train=False, num_workers=0)
+    assert batch["ids"] == [list(range(n)) for n in lengths]
+    assert batch["json.similarity"].tolist() == [n / 8 for n in lengths]
+
+
+@pytest.mark.parametrize("train", [False, True])
+def test_views_of_different_sizes_reach_an_own_collate(train):
+    class Listed(Views):
+        def collate(self, samples):
+            return [tuple(sample["views"][0].shape) for sample in samples]
+
+    samples = [np.zeros((32, width, 3), np.uint8) for width in (32, 64)]
+    (batch,) = fd.Loader(samples, 2, task=Listed([v2.Resize(16)]), train=train, num_workers=0)
+    assert sorted(batch) == [(3, 16, 16), (3, 16, 32)]
