@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from pathlib import Path
+from typing import NamedTuple
 
 from flash_data.cache.key import Preparation
 from flash_data.cache.place import Place, Section, SharedMemory
@@ -15,11 +16,26 @@ from flash_data.cache.readers import (
     has_stable_shards,
     renew_caches,
 )
-from flash_data.core.reader import CacheSettings, IndexedReader, Reader
+from flash_data.core.reader import IndexedReader, Reader
 from flash_data.sources.derived.mix import MixReader
 from flash_data.sources.derived.wrapper import Wrapper
 
-__all__ = ["Cached", "Preparation", "cached", "renew_caches"]
+__all__ = ["CacheSettings", "Cached", "CachesInside", "Preparation", "cached", "renew_caches"]
+
+
+class CacheSettings(NamedTuple):
+    """The arguments of `Source.cache`."""
+
+    path: str | Path | None
+    key: str | None
+    max_bytes: int | None
+
+
+class CachesInside(Reader):
+    """A reader that caches something smaller than its samples, such as the frames that windows share."""
+
+    def cache_inside(self, settings: CacheSettings) -> Reader:
+        raise NotImplementedError
 
 
 def cached(reader: Reader, settings: CacheSettings, preparation: Preparation | None) -> tuple[Reader, bool]:
@@ -46,7 +62,7 @@ def _cached_inside(reader: Reader, settings: CacheSettings) -> Reader | None:
     if isinstance(reader, MixReader):
         parts = [_cached_inside(part, share) for part, share in _shares(reader, settings, None)]
         return None if any(part is None for part in parts) else reader.with_parts(parts)
-    return reader.cache_inside(settings)
+    return reader.cache_inside(settings) if isinstance(reader, CachesInside) else None
 
 
 def _shares(

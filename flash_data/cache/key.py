@@ -37,10 +37,9 @@ import PIL
 import torch
 
 from flash_data.cache.storage import is_cache
-from flash_data.core.reader import Reader
+from flash_data.core.reader import Readable, Reader
 from flash_data.errors import DataError, Unkeyable
 from flash_data.io.patterns import entries
-from flash_data.sources.base import ShardedSourceReader, Source
 from flash_data.sources.derived.wrapper import leaves
 from flash_data.support import host
 from flash_data.support.files import LIBRARIES, version_of
@@ -101,7 +100,7 @@ def lasting_key(value: object) -> str:
     return walker.state.hexdigest()[:32]
 
 
-def key_and_paths(source: Source) -> tuple[str | None, set[str]]:
+def key_and_paths(source: Readable) -> tuple[str | None, set[str]]:
     """For a writer: a key without environment variables, if there is one, and the paths that it covers."""
     walker, is_whole = Walker(), False
     files = _NamedFiles(walker)
@@ -184,8 +183,8 @@ class Walker:
 
     def add(self, value: Any) -> None:
         reader = None
-        if isinstance(value, Source | Reader):  # a source and its reader count as one
-            reader = value.make_reader() if isinstance(value, Source) else value
+        if isinstance(value, Readable | Reader):  # a source and its reader count as one
+            reader = value.make_reader() if isinstance(value, Readable) else value
             value = reader.owner()
         kind = type(value)
         self._values += 1
@@ -210,7 +209,7 @@ class Walker:
         try:
             if self._depth > _DEEPEST or (self._values > MOST_VALUES and not self._lenient):
                 raise Unkeyable(f"more than {MOST_VALUES:,} values, or {_DEEPEST} levels of them")
-            if reader is not None and isinstance(value, Source | Reader):
+            if reader is not None and isinstance(value, Readable | Reader):
                 self._source(reader)
             else:
                 self._compound(value)
@@ -272,7 +271,7 @@ class Walker:
         self.add(type(owner))
         if key is owner:
             self._state(owner, set())
-            if isinstance(reader, ShardedSourceReader) and _is_users(type(owner).__module__):
+            if hasattr(reader, "listed") and _is_users(type(owner).__module__):  # a ShardedSource
                 self.add(reader.listed())
             return
         self._declared(key)
@@ -299,7 +298,7 @@ class Walker:
 
     def _method(self, function: Any, owner: object) -> None:
         """Of a method's object, only what it uses."""
-        if not _is_readable(function) or isinstance(owner, Source | Reader | type):
+        if not _is_readable(function) or isinstance(owner, Readable | Reader | type):
             self.add((function, owner))
             return
         if (id(function), id(owner)) in self._methods:

@@ -6,7 +6,6 @@ import json
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import KW_ONLY, dataclass, field, fields
-from pathlib import Path
 from typing import Any, BinaryIO, Literal, NamedTuple
 
 import numpy as np
@@ -70,7 +69,6 @@ class Traits:
             "own": there is one shard, which holds this rank's share already. Only "shards" is shuffled.
         batched: Records are finished batches, which skip the Task.
         collate: With `batched`: a record is a list of samples, for the Task's `collate` and `on_device`.
-        filtered: Users' code decides which records there are.
         one_reader: Starting to read it again would spoil the reading that is under way.
         rows: Row i of each batch is to continue row i of the one before.
     """
@@ -80,7 +78,6 @@ class Traits:
     split: Literal["shards", "replicated", "own"] = "shards"
     batched: bool = False
     collate: bool = False
-    filtered: bool = False
     one_reader: bool = False
     rows: bool = False
 
@@ -88,14 +85,6 @@ class Traits:
     def uses_task(self) -> bool:
         """Whether the Task has any part in the batches."""
         return not self.batched or self.collate
-
-
-class CacheSettings(NamedTuple):
-    """The arguments of `Source.cache`."""
-
-    path: str | Path | None
-    key: str | None
-    max_bytes: int | None
 
 
 class Spread(NamedTuple):
@@ -308,14 +297,17 @@ class Reader:
         """Whatever decides the samples' values: plain values (paths, sizes, times), callables and objects."""
         return self.owner()
 
-    def cache_inside(self, settings: CacheSettings) -> Reader | None:
-        """A copy that caches something smaller than its samples, such as the frames that windows share."""
-        return None
-
     def close(self) -> None:
         """Release files and threads. They are opened again if the reader is used again."""
 
     def __iter__(self) -> Iterator[Any]:
+        raise NotImplementedError
+
+
+class Readable:
+    """A Source, as the layers below the sources know it."""
+
+    def make_reader(self) -> Reader:
         raise NotImplementedError
 
 

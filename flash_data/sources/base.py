@@ -13,12 +13,13 @@ from typing import Any, Generic, TypeVar
 
 import numpy as np
 
+from flash_data.cache import CacheSettings, cached
 from flash_data.core.info import Info
 from flash_data.core.reader import (
-    CacheSettings,
     Chunk,
     Cursor,
     IndexedReader,
+    Readable,
     Reader,
     Shard,
     ShardedReader,
@@ -34,7 +35,7 @@ from flash_data.support.optional import is_built_in
 from flash_data.support.randomness import each_seeded
 
 
-class Source:
+class Source(Readable):
     """Knows where samples are. Iterating gives them in stored order.
 
     To write your own, subclass `IndexedSource` or `ShardedSource`.
@@ -94,8 +95,6 @@ class Source:
         Returns:
             A source of the same shape, with the same samples.
         """
-        from flash_data.cache import cached
-
         reader, _ = cached(self.make_reader(), CacheSettings(path, key, max_bytes), None)
         return self._derived(reader)
 

@@ -7,6 +7,7 @@ from PIL import Image
 
 import flash_data as fd
 from flash_data.core.reader import Chunk
+from flash_data.sources.base import ShardedSourceReader
 from flash_data.support import counters
 
 
@@ -82,7 +83,7 @@ class Parts(fd.ShardedSource):
         return row(record)
 
 
-class PartsReader(fd.protocol.ShardedSourceReader):
+class PartsReader(ShardedSourceReader):
     def chunks(self, index, cursor):
         return self.source.chunks(index, cursor)
 

@@ -14,9 +14,8 @@ from PIL import Image
 from torchvision import tv_tensors
 
 import flash_data as fd
-from flash_data.cache import Preparation, cached
+from flash_data.cache import CacheSettings, Preparation, cached
 from flash_data.core.batch import Batch
-from flash_data.core.reader import CacheSettings
 from flash_data.sources.base import BackedSource
 from flash_data.sources.dataset import MapDataset
 from tests.cache.support import Rows, assert_same, read

@@ -12,8 +12,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-import flash_data as fd
-from flash_data.core.reader import Chunk, Epoch, Shard
+from flash_data.core.reader import Chunk, Epoch, Shard, ShardedReader
 from flash_data.loading.plan.rows import RowSettings
 from flash_data.loading.plan.steps import Batching, Position
 from flash_data.loading.run.passes import Context
@@ -21,7 +20,7 @@ from flash_data.loading.run.rows import RowEpoch
 from tests.support.simulation import ThreadPeers, Wire
 
 
-class Slices(fd.protocol.ShardedReader):
+class Slices(ShardedReader):
     """Each shard is a list of recordings' lengths. A record is a recording's name and a slice's number."""
 
     def __init__(self, shards):

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import flash_data as fd
+from flash_data.core.reader import Epoch
 from tests.foreign.support import label_of, loader, write_mds, write_tfrecord
 from tests.support.numbers import batches, flat
 from tests.support.servers import FileServer
@@ -84,7 +85,7 @@ def test_remote_parts_resume_exactly_and_hold_each_record_once(tmp_path, format)
             before = batches(first, 5)
             second.load_state_dict(first.state_dict())
             assert before + batches(second) == whole
-        reader = source.make_reader().for_epoch(fd.protocol.Epoch(cut=97, streams=100))
+        reader = source.make_reader().for_epoch(Epoch(cut=97, streams=100))
         chunks = [chunk for part in range(2 * 97) for chunk in reader.chunks(part, None)]
         samples = [sample for chunk in chunks for sample in reader.load(chunk.records)]
         assert list(map(label_of, samples)) == list(range(count))

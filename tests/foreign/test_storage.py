@@ -8,6 +8,7 @@ import threading
 import pytest
 
 import flash_data as fd
+from flash_data.core.reader import Epoch
 from tests.foreign.support import flip, label_of, loader, noise, shard_files, write_mds, write_tfrecord
 from tests.shards.test_paths import wait_until
 from tests.support.numbers import batches, flat
@@ -62,7 +63,7 @@ def test_the_promises_hold_also_in_worker_processes(tmp_path, kind, write):
 
 @pytest.mark.parametrize("parts", [2, 7, 1000])
 def test_parts_hold_each_record_once(tmp_path, kind, write, parts):
-    reader = kind(write(tmp_path, [60], noise)).make_reader().for_epoch(fd.protocol.Epoch(cut=parts))
+    reader = kind(write(tmp_path, [60], noise)).make_reader().for_epoch(Epoch(cut=parts))
     chunks = [chunk for part in range(parts) for chunk in reader.chunks(part, None)]
     assert [label_of(sample) for chunk in chunks for sample in reader.load(chunk.records)] == list(range(60))
 

@@ -9,6 +9,7 @@ import torch
 from tfrecord import TFRecordWriter
 
 import flash_data as fd
+from flash_data.core.reader import Epoch
 from tests.foreign.support import flip, loader, noise, shard_files, write_tfrecord
 from tests.foreign.write_fixtures import CORNERS, COUNT, FIXTURES
 from tests.support.numbers import batches, flat
@@ -201,7 +202,7 @@ def test_parts_with_empty_examples_and_zeros(tmp_path):
     payloads = [example(n=(n, "int"), x=(b"\0\0\0\0\n" * n, "byte")) if n % 3 else b"" for n in range(40)]
     source = fd.TFRecord(write_records(tmp_path / "a", payloads))
     for parts in (2, 5, 11, 64, 301):
-        reader = source.make_reader().for_epoch(fd.protocol.Epoch(cut=parts))
+        reader = source.make_reader().for_epoch(Epoch(cut=parts))
         chunks = [chunk for part in range(parts) for chunk in reader.chunks(part, None)]
         assert [record for chunk in chunks for record in chunk.records] == list(
             source.read(source.shards()[0])

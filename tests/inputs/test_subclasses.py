@@ -60,7 +60,7 @@ def test_a_subclass_takes_its_shape_from_its_data(kind, repeats, stream, path):
         for each in (source, source.map(dict)):
             assert isinstance(each, fd.ShardedSource) == stream != isinstance(each, fd.IndexedSource)
             assert hasattr(each, "__len__") != stream
-            assert (each.note, each.classes) == ("mine", ("even", "odd"))
+            assert (each.note, *each.classes) == ("mine", "even", "odd")
             assert loaded(each) == sorted(list(range(6)) * repeats)
     if stream:
         with pytest.raises(TypeError, match="read in sequence"):

@@ -9,8 +9,7 @@ from queue import SimpleQueue
 
 import numpy as np
 
-import flash_data as fd
-from flash_data.core.reader import Chunk, Epoch, Shard, Spread
+from flash_data.core.reader import Chunk, Epoch, Shard, ShardedReader, Spread
 from flash_data.loading.plan.steps import Batching, Position
 from flash_data.loading.run.passes import Context
 from flash_data.loading.run.sharded import ShardedEpoch
@@ -50,7 +49,7 @@ class ThreadPeers:
         return [self._wire.box(rank, self._rank).get(timeout=TIMEOUT) for rank in senders]
 
 
-class Numbers(fd.protocol.ShardedReader):
+class Numbers(ShardedReader):
     """Shard i holds `counts[i]` consecutive numbers."""
 
     def __init__(self, counts, sizes, lanes=4):

@@ -12,10 +12,11 @@ from typing import Any
 
 import numpy as np
 
+from flash_data.cache import CacheSettings, CachesInside
 from flash_data.codecs import images
 from flash_data.core.batch import Batch
 from flash_data.core.info import Info
-from flash_data.core.reader import CacheSettings, IndexedReader, Location, Reader, Ref, Traits
+from flash_data.core.reader import IndexedReader, Location, Reader, Ref, Traits
 from flash_data.episodes.arguments import KeyNames, check_count, choose, known, offsets_of, size_of
 from flash_data.episodes.schema import DATASET_INDEX, Feature
 from flash_data.episodes.sources import arrow, parquet
@@ -163,7 +164,7 @@ class Windowed(IndexedSource):
         return WindowReader(self)
 
 
-class WindowReader(IndexedSourceReader[Windowed], EpisodeReader):
+class WindowReader(IndexedSourceReader[Windowed], EpisodeReader, CachesInside):
     def stored(self) -> Stored:
         source = self.source
         cameras = {}

@@ -48,6 +48,7 @@ from flash_data.loading.plan.steps import (
 from flash_data.loading.run.executors import ReadWatch
 from flash_data.loading.run.lane import Lane, LaneReader, ShardAccess, ShardsChanged, shards_changed
 from flash_data.loading.run.passes import Context
+from flash_data.sources.derived.mapped import is_filtered
 from flash_data.sources.streams.state import StreamChanged
 from flash_data.support.randomness import hashed, key_of, permutation
 
@@ -161,7 +162,7 @@ class ShardedEpoch:
             pieces=progress.pieces,
             skips=self._context.skips,
             opens_ahead=_shards_to_open_ahead(lanes=len(queues)),
-            tag_of=self._tag_of if self._traits.filtered else None,
+            tag_of=self._tag_of if is_filtered(self._view) else None,
             checks=dict(checks),
             marks_start=self._is_stream,
         )

@@ -130,9 +130,6 @@ class Filtered(ShardedWrapper):
             raise
         return kept
 
-    def traits(self) -> Traits:
-        return replace(self.inner.traits(), filtered=True)
-
     def count(self) -> int | None:
         return None
 
@@ -141,6 +138,11 @@ class Filtered(ShardedWrapper):
 
     def cache_key(self) -> Any:
         return self.inner.cache_key(), "filter", self.function
+
+
+def is_filtered(reader: Reader) -> bool:
+    """Whether users' code decides which records there are."""
+    return any(isinstance(each, Filtered) for each in readers_in(reader))
 
 
 def users_objects(reader: Reader) -> list[object]:

@@ -112,7 +112,6 @@ class MixReader(Reader):
             each[0],
             user_code=any(traits.user_code for traits in each),
             threads_only=any(traits.threads_only for traits in each),
-            filtered=any(traits.filtered for traits in each),
             one_reader=any(traits.one_reader for traits in each),
         )
 
