@@ -1,9 +1,11 @@
-"""Introduces the domains to the core, which lies below them. Each is imported when it is first needed."""
+"""Introduces the domains and Lightning to the layers below them. Each is imported when it is first needed."""
 
 from __future__ import annotations
 
+from types import ModuleType
 from typing import TYPE_CHECKING
 
+from flash_data import loading
 from flash_data.sources import OPENERS
 
 if TYPE_CHECKING:
@@ -13,6 +15,13 @@ if TYPE_CHECKING:
 
 def register_domains() -> None:
     OPENERS.append(_open)
+    loading.trainer_rules = _trainer_rules
+
+
+def _trainer_rules() -> ModuleType:
+    from flash_data.lightning import bare
+
+    return bare
 
 
 def _open(probe: Probe) -> Source | None:

@@ -1,7 +1,10 @@
-"""Modules talk to each other through names without an underscore, and classes stay what they are."""
+"""Modules talk to each other one way, through names without an underscore, and classes stay what they are."""
 
 import ast
+import graphlib
 from pathlib import Path
+
+import grimp
 
 import flash_data as fd
 
@@ -46,6 +49,13 @@ def test_no_module_reaches_for_anothers_underscored_names():
     assert {
         entry for entry in found - FOREIGN if entry[1] not in ("_fields", "_make")
     } == set()  # namedtuple's
+
+
+def test_no_modules_import_each_other_in_a_circle():
+    """Imports for typing and those inside functions count too."""
+    graph = grimp.build_graph("flash_data", cache_dir=None)
+    imports = {module: graph.find_modules_directly_imported_by(module) for module in graph.modules}
+    graphlib.TopologicalSorter(imports).prepare()  # its error lists the circle
 
 
 def test_no_object_changes_its_class():

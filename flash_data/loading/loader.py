@@ -13,6 +13,7 @@ from typing import Any, Literal
 
 import torch
 
+from flash_data import loading
 from flash_data.core.task import Task
 from flash_data.errors import DataError
 from flash_data.loading.engine import Engine, LoaderOptions, check_options
@@ -240,11 +241,8 @@ class Loader:
 def _trainer_rules() -> Any:
     """If a Trainer is asking, the module that knows what it needs. Only then is Lightning imported."""
     callers = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(None))
-    if not any(name.endswith(".utilities.combined_loader") for name in callers):
-        return None
-    from flash_data.lightning import bare
-
-    return bare
+    is_asking = any(name.endswith(".utilities.combined_loader") for name in callers)
+    return loading.trainer_rules() if is_asking else None
 
 
 def engine_of(loader: Loader) -> Engine:

@@ -54,10 +54,10 @@ class Source(Readable):
         return Info(classes=self.classes)
 
     def make_reader(self) -> Reader:
-        """What a loader reads the source through. Override it only where the other methods are not enough.
+        """What a loader reads the source through. An `IndexedSource` may override it, to say more.
 
         Returns:
-            One of the readers of `fd.protocol`. It is asked for often, so keep costly state in the source.
+            An `fd.protocol.IndexedSourceReader`. It is asked for often, so keep costly state in the source.
         """
         raise TypeError("Subclass fd.IndexedSource or fd.ShardedSource, not fd.Source itself.")
 
@@ -382,7 +382,7 @@ class IndexedSourceReader(SourceReader[AnyIndexed], IndexedReader):
 
 
 class ShardedSourceReader(SourceReader[AnySharded], ShardedReader):
-    """The reader of a `ShardedSource`, which it holds as `source`. Subclass it to say more."""
+    """The reader of a `ShardedSource`."""
 
     def listed(self) -> list[Any]:
         """What the source's `shards` gave when it was first asked."""

@@ -4,12 +4,14 @@ import bz2
 import gzip
 import json
 import os
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 import flash_data as fd
 from flash_data.sources import OPENERS
+from tests import api_reference
 from tests.support.numbers import batches, flat
 from tests.support.servers import FileServer
 
@@ -81,6 +83,16 @@ def test_faults_name_the_file(tmp_path):
         list(Lines(paths))
     with pytest.raises(fd.DataError, match=r"missing.*no such file"):
         list(Lines([tmp_path / "missing"]))
+
+
+@pytest.mark.parametrize(
+    ("base", "parent"),
+    [(fd.protocol.IndexedSourceReader, object), (fd.protocol.RecordFiles, fd.ShardedSource)],
+)
+def test_the_manual_teaches_each_hook_that_the_protocol_promises(base, parent):
+    page = (Path(__file__).parents[2] / "docs" / "reference" / "extending.md").read_text()
+    hooks = {name for name, _ in api_reference.members(base) if not hasattr(parent, name)}
+    assert hooks and [name for name in hooks if f"`{name}`" not in page] == []
 
 
 def test_a_cursor_needs_a_shard():
