@@ -13,8 +13,8 @@ TREES = {path: ast.parse(path.read_text()) for path in Path(fd.__file__).parent.
 FOREIGN = {
     ("threads.py", "_threads"),
     ("network.py", "_timeout"),
-    ("factory.py", "_op"),
-    ("huggingface.py", "_indices"),
+    ("pipeline.py", "_op"),
+    ("indexed.py", "_indices"),
     ("freshness.py", "_version"),
 }
 
