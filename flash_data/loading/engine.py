@@ -14,10 +14,10 @@ from typing import Any, Literal, NamedTuple
 
 import torch
 
-from flash_data.cache import cached, renew_caches
+from flash_data.cache import CacheSettings, cached, renew_caches
 from flash_data.core.learning import Learner, ReaderAdapter
 from flash_data.core.plan import Plan, Setting
-from flash_data.core.reader import CacheSettings, Epoch, IndexedReader, Reader
+from flash_data.core.reader import Epoch, IndexedReader, Reader
 from flash_data.core.task import Task, has_on_device, is_replaced, note_seeds
 from flash_data.loading.plan.rows import saved_assignment
 from flash_data.loading.plan.shards import SHUFFLE_WINDOW, WINDOW_BYTES, Progress
