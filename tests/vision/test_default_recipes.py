@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import torch
+from jsonargparse import ArgumentParser
 from torchvision.transforms import v2
 
 import flash_data as fd
@@ -51,6 +52,31 @@ def test_colour_steps_refuse_other_bands():
 def test_an_argument_that_a_recipe_would_void_is_refused(kind, argument):
     with pytest.raises(ValueError, match=f"{next(iter(argument))}="):
         kind(recipe=[v2.Resize(8)], **argument)
+
+
+@pytest.mark.parametrize("kind", [Classification, Detection, Segmentation])
+def test_a_step_cannot_be_both_switched_off_and_in_the_recipe(kind):
+    steps = {"crop": v2.RandomCrop(8), "flip": v2.RandomHorizontalFlip(), "color": v2.ColorJitter(0.1)}
+    for name, step in steps.items():
+        kind(recipe=[v2.Resize(8)], **{name: False})
+        with pytest.raises(ValueError, match=f"{name}=False"):
+            kind(recipe=v2.Compose([v2.Resize(8), step]), **{name: False})
+
+
+@pytest.mark.parametrize("kind", [Classification, Detection, Segmentation])
+@pytest.mark.parametrize("slot", ["transforms", "recipe"])
+def test_the_arguments_in_an_earlier_releases_checkpoint_still_load(kind, slot):
+    step = {"class_path": "torchvision.transforms.v2.RandomInvert", "init_args": {"p": 1.0}}
+    saved = {"crop": True, "flip": True, "color": False, "transforms": None, "recipe": None, slot: step}
+    parser = ArgumentParser()
+    parser.add_argument("--task", type=fd.Task)
+    config = parser.parse_object(
+        {"task": {"class_path": f"flash_data.vision.{kind.__name__}", "init_args": saved}}
+    )
+    steps = [name for name, _ in parser.instantiate_classes(config).task.explain()]
+    assert steps[1] == "RandomInvert" and ("flip" in steps) == (slot == "transforms")
+    with pytest.raises(TypeError, match="recipe="):
+        kind(transforms=v2.RandomInvert())
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -33,6 +34,8 @@ from flash_data.support.optional import is_built_in
 
 Jitter = bool | tuple[float, float, float, float]
 _MOST_JITTER = (1.0, 1.0, 1.0, 0.5)
+_NOT_SAVED = object()
+_SWITCHED = {"crop": r"Random\w*Crop", "flip": "Flip", "color": "ColorJitter|Photometric"}  # steps by name
 _JPEG = "__jpeg__"  # in a cache, the file beside its pixels
 
 
@@ -83,11 +86,14 @@ class ImageTask(Task):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
-        # Earlier releases had a slot for steps before the Task's own, and a checkpoint may hold such a Task.
-        if (earlier := vars(self).pop("transforms", None)) is not None:
+        self._migrate(vars(self).pop("transforms", None))
+
+    def _migrate(self, transforms: Any) -> None:
+        """A Task in an earlier release's checkpoint may have these steps, which ran before its own."""
+        if transforms is not None:
             if self.recipe is None and self.eval_recipe is None:
                 self.eval_recipe = self._default_recipe(False)
-            self.recipe = [earlier, self._default_recipe(True) if self.recipe is None else self.recipe]
+            self.recipe = [transforms, self._default_recipe(True) if self.recipe is None else self.recipe]
 
     # What a subclass defines.
 
@@ -109,16 +115,24 @@ class ImageTask(Task):
 
     # The one decision about size and scale.
 
-    def _set_steps(self, crop: bool | None, flip: bool | None, color: Jitter | None, **others: Any) -> None:
-        """Keeps the arguments that a recipe replaces, and checks the recipes. None was not given."""
-        given = {"crop": crop, "flip": flip, "color": color, **others}
-        if self.recipe is not None and (asked := [f"{name}=" for name, value in given.items() if value]):
-            raise ValueError(
-                f"recipe= replaces the Task's own steps, so {' and '.join(asked)} would have no effect. "
-                "Leave that out, and put the step in the recipe."
-            )
-        self.crop, self.flip = crop is not False, flip is not False
-        self.color = _jitter(self._wanted == "boxes" if color is None else color)
+    def _set_steps(self, given: dict[str, Any], **saved: Any) -> None:
+        """Keeps the arguments that a recipe replaces, with None for those not given, and checks the recipes.
+
+        LightningCLI saves every argument in a checkpoint, and those of earlier releases include `transforms`.
+        Its parser accepts that name because it finds the `pop` below.
+        """
+        transforms = saved.pop("transforms", _NOT_SAVED)
+        is_saved = transforms is not _NOT_SAVED and None not in (given["crop"], given["flip"], given["color"])
+        if transforms is not _NOT_SAVED and not is_saved:
+            raise TypeError("transforms= is gone. Give all of training's steps as recipe=, or use augment=.")
+        if saved:
+            raise TypeError(f"{type(self).__name__} takes no argument {next(iter(saved))!r}.")
+        if self.recipe is not None and not is_saved:
+            _check_not_replaced(given, self.recipe)
+        self.crop, self.flip = given["crop"] is not False, given["flip"] is not False
+        self.color = _jitter(self._wanted == "boxes" if given["color"] is None else given["color"])
+        if is_saved:
+            self._migrate(transforms)
         self._to_floats(Setting())
 
     def _flip_and_color(self) -> list[Op]:
@@ -274,6 +288,17 @@ class ImageTask(Task):
     def _watched(self, function: Callable[..., Any]) -> Callable[..., Any]:
         """A user's function of a sample, with whatever the Task must note of its effect."""
         return function
+
+
+def _check_not_replaced(given: Mapping[str, Any], recipe: Any) -> None:
+    """Refuses an argument that asks for a step, or that switches off one which the recipe has."""
+    steps = " ".join(map(name_of, steps_of(recipe)))
+    for name, value in given.items():
+        if value or (value is False and name in _SWITCHED and re.search(_SWITCHED[name], steps)):
+            raise ValueError(
+                f"recipe= replaces the Task's own steps, so {name}={value!r} would have no effect. "
+                "Leave that out, and say in the recipe what you want."
+            )
 
 
 def _keeping_levels(name: str, augment: Callable[..., Any], sample: Any, rng: np.random.Generator) -> Any:

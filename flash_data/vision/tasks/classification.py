@@ -70,7 +70,7 @@ class Classification(ImageTask):
         *,
         crop: bool | None = None,
         flip: bool | None = None,
-        color: Jitter = False,
+        color: Jitter | None = None,
         scale: tuple[float, float] | None = None,
         ratio: tuple[float, float] | None = None,
         center_crop: float = 0.875,
@@ -81,9 +81,10 @@ class Classification(ImageTask):
         eval_recipe: Any = None,
         mix: Any = None,
         repeats: int = 1,
+        **saved: Any,
     ) -> None:
         super().__init__(size, mean, std, max_side, recipe, eval_recipe)
-        self._set_steps(crop, flip, color, scale=scale, ratio=ratio)
+        steps = {"crop": crop, "flip": flip, "color": color, "scale": scale, "ratio": ratio}
         scale, ratio = scale or (0.08, 1.0), ratio or (3 / 4, 4 / 3)
         if not isinstance(repeats, int) or repeats < 1:
             raise ValueError(f"repeats must be a positive integer, not {repeats!r}.")
@@ -97,6 +98,7 @@ class Classification(ImageTask):
         if not 0 < center_crop <= 1:
             raise ValueError(f"center_crop must be above 0 and up to 1, not {center_crop!r}.")
         self.scale, self.ratio, self.center_crop = (scale[0], scale[1]), (ratio[0], ratio[1]), center_crop
+        self._set_steps(steps, **saved)
 
     def make_plan(self, setting: Setting) -> Plan:
         plan, finishing = self._photo_plan(setting)

@@ -94,6 +94,7 @@ class Detection(ImageTask):
         flip_pairs: Sequence[Sequence[int]] | None = None,
         recipe: Any = None,
         eval_recipe: Any = None,
+        **saved: Any,
     ) -> None:
         layouts.check_layout(layout)
         if layout == "detr":
@@ -103,7 +104,7 @@ class Detection(ImageTask):
         sides = _SIZES.get(layout, self._default_size) if size == "auto" else size
         super().__init__(sides, mean, std, max_side, recipe, eval_recipe)
         self.flip_pairs = None if flip_pairs is None else objects.checked_pairs(flip_pairs)
-        self._set_steps(crop, flip, color, keep_ratio=keep_ratio)
+        self._set_steps({"crop": crop, "flip": flip, "color": color, "keep_ratio": keep_ratio}, **saved)
 
     @staticmethod
     def to_original(batch: Any, predictions: Sequence[Any] | torch.Tensor | None = None) -> list[Any]:

@@ -64,18 +64,19 @@ class Segmentation(ImageTask):
         ignore_index: int = 255,
         crop: bool | None = None,
         flip: bool | None = None,
-        color: Jitter = False,
+        color: Jitter | None = None,
         mean: Sequence[float] | None = None,
         std: Sequence[float] | None = None,
         max_side: int | None = None,
         recipe: Any = None,
         eval_recipe: Any = None,
+        **saved: Any,
     ) -> None:
         super().__init__(size, mean, std, max_side, recipe, eval_recipe)
         if not isinstance(ignore_index, int) or abs(ignore_index) >= 1 << 31:
             raise ValueError(f"ignore_index must be an integer of 32 bits, not {ignore_index!r}.")
         self.mask, self.ignore_index = mask, ignore_index
-        self._set_steps(crop, flip, color)
+        self._set_steps({"crop": crop, "flip": flip, "color": color}, **saved)
 
     def make_plan(self, setting: Setting) -> Plan:
         if self.mask is not None:
