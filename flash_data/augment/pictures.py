@@ -126,7 +126,9 @@ class Painter:
         shapes = [placement.canvases()[:, ::-1] for placement in placements]
         stacks = [self.stacks and bool((own == own[0]).all()) for own in shapes]
         if not all(map(is_plain, pixels)):
-            views = [_one_by_one(pixels, placement) for placement in placements]
+            views = _image_by_image(pixels, placements)
+            if any(picture.dtype != views[0][0].dtype for picture in views[0]):
+                return list(views)  # stacking would make floats of levels, which later steps treat otherwise
             return [stacked(view) if stack else view for view, stack in zip(views, stacks, strict=True)]
         painted: list[Painted] = []
         outs: list[np.ndarray] = []
@@ -155,12 +157,18 @@ class PainterDemand(Demand):
         raise NotImplementedError
 
 
-def _one_by_one(pixels: Sequence[Any], placement: Placement) -> list[torch.Tensor]:
-    painted = []
-    for row in range(len(placement.size)):
-        image, own = pixels[row % len(pixels)], placement.take(np.array([row]))
-        painted.append(Painter()([image], own)[0] if is_plain(image) else painted_planes(image, own))
-    return painted
+def _image_by_image(pixels: Sequence[Any], placements: Sequence[Placement]) -> list[list[torch.Tensor]]:
+    """A plain image comes out as it would among plain ones."""
+    views: list[list[torch.Tensor]] = [[] for _ in placements]
+    for row in range(len(placements[0].size)):
+        image, own = pixels[row % len(pixels)], [placement.take(np.array([row])) for placement in placements]
+        if is_plain(image):
+            painted = [pictures[0] for pictures in Painter().each([image], own)]
+        else:
+            painted = [painted_planes(image, placement) for placement in own]
+        for view, picture in zip(views, painted, strict=True):
+            view.append(picture)
+    return views
 
 
 @dataclass

@@ -12,6 +12,7 @@ import torch
 from flash_data.core.columns import Boxes, Movable, Picture, offsets_of
 from flash_data.core.placement import Placement
 from flash_data.errors import DataError
+from flash_data.support.randomness import only_rows
 
 
 class Batch(Sequence[dict[str, Any]]):
@@ -145,7 +146,10 @@ def gathered(owners: np.ndarray, load: Callable[[int, np.ndarray], Sequence[Any]
     """Load each owner's rows of a batch with `load(owner, rows)`, and put them back in order."""
     numbers = np.unique(owners).tolist()
     rows = [np.flatnonzero(owners == number) for number in numbers]
-    parts: list[Any] = [load(number, mine) for number, mine in zip(numbers, rows, strict=True)]
+    parts: list[Any] = []
+    for number, mine in zip(numbers, rows, strict=True):
+        with only_rows(mine, len(owners)):
+            parts.append(load(number, mine))
     if len(parts) < 2:
         return parts[0] if parts else []
     back = np.concatenate(rows).argsort()

@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 import threading
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from typing import Any, TypeVar
 
@@ -101,7 +101,15 @@ def each_seeded(samples: Iterable[T], seeds: np.ndarray | None = None) -> Iterab
     else from the job's.
     """
     seeding = getattr(_local, "seeding", None)
-    return samples if seeding is None or (seeds is not None and not len(seeds)) else seeding(samples, seeds)
+    if seeding is None or (seeds is not None and not len(seeds)):
+        return samples
+    return seeding(samples, seeds)
+
+
+def only_rows(rows: np.ndarray, count: int) -> AbstractContextManager[None]:
+    """Around the loading of these of a batch's `count` samples, so that `each_seeded` gives each its seed."""
+    only = getattr(getattr(_local, "seeding", None), "only", None)
+    return nullcontext() if only is None else only(rows, count)
 
 
 def is_loading() -> bool:
@@ -113,7 +121,7 @@ def is_loading() -> bool:
 def seeding_with(
     seeding: Callable[[Iterable[Any], np.ndarray | None], Iterable[Any]] | None,
 ) -> Iterator[None]:
-    """Set what `each_seeded` does on this thread."""
+    """Set what `each_seeded` does on this thread. The loader's also has a method `only`, for `only_rows`."""
     outer = getattr(_local, "seeding", None)
     _local.seeding = seeding
     try:

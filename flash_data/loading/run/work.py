@@ -10,7 +10,7 @@ import traceback
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 import numpy as np
 
@@ -32,6 +32,7 @@ from flash_data.support.optional import is_built_in
 from flash_data.support.randomness import for_repeats, key_of, seeding_with
 from flash_data.support.seeding import GlobalGenerators, OwnedGenerators, reachable, restoring_generators
 
+T = TypeVar("T")
 Seeding = Literal["own", "borrowed", "none"]
 Seeder = Callable[[int], None]
 _USER_AUGMENT, _STEPS, _BATCH = key_of("augment"), key_of("steps"), key_of("batch")
@@ -242,31 +243,31 @@ class BatchMaker:
 
     def _traced(self, job: Job, seed_source: Seeder | None, seed_steps: Seeder | None) -> Any:
         """Names the sample in an error from users' code."""
-        each = _Each(job.seeds, self.compiled.plan.repeats, seed_source)
+        seeds = _SampleSeeds(job.seeds, self.compiled.plan.repeats, seed_source)
         try:
-            with seeding_with(each), whole_mappings():
-                samples = self._samples(job, each)
-                each.seed = seed_steps
+            with seeding_with(seeds), whole_mappings():
+                samples = self._samples(job, seeds)
+                seeds.seed = seed_steps
                 if isinstance(job, KeyJob):
-                    return list(map(self._group_key, each(samples))), None
+                    return list(map(self._group_key, seeds(samples))), None
                 labels = labels_of(samples) if self._task.training and not self._traits.batched else None
-                return self._batch(samples, job, each), labels
+                return self._batch(samples, job, seeds), labels
         except DataError:
             raise
         except Exception as error:
-            if each.current is not None:
-                file, key = self.reader.locate(job.refs[each.current])
+            if seeds.current is not None:
+                file, key = self.reader.locate(job.refs[seeds.current])
                 error.add_note(printable(f"While loading sample {key!r}" + (f" of {file}." if file else ".")))
             raise
 
-    def _samples(self, job: Job, each: _Each) -> Sequence[Any]:
+    def _samples(self, job: Job, seeds: _SampleSeeds) -> Sequence[Any]:
         if isinstance(job.refs, list) and any(issubclass(k, DataError) for k in set(map(type, job.refs))):
             raise next(ref for ref in job.refs if isinstance(ref, DataError))
-        each.seed_batch()
+        seeds.seed_batch()
         with timed("read"):
             return self.reader.load(job.refs)
 
-    def _batch(self, samples: Sequence[Any], job: Job, each: _Each) -> Any:
+    def _batch(self, samples: Sequence[Any], job: Job, seeds: _SampleSeeds) -> Any:
         task, plan = self._task, self.compiled.plan
         if self._traits.batched:
             return task.collate(samples[0]) if self._traits.collate and self.collates else samples[0]
@@ -277,10 +278,10 @@ class BatchMaker:
             )
         if task.stage == "predict" and plan.with_keys is not None:
             samples = plan.with_keys(samples, list(map(self.key_of, job.refs)))
-        each.salt = _STEPS  # the same whether or not a cache spared the load some calls
-        each.seed_batch()
-        batch = plan.through_ops(samples, each.seeds, prepared=self.prepared)
-        each.seed_batch()
+        seeds.salt = _STEPS  # the same whether or not a cache spared the load some calls
+        seeds.seed_batch()
+        batch = plan.through_ops(samples, seeds.values, prepared=self.prepared)
+        seeds.seed_batch()
         with timed("collate"):
             return plan.layout(batch) if self.collates else batch
 
@@ -291,26 +292,40 @@ def _light(error: DataError) -> DataError:
     return error
 
 
-class _Each:
+class _SampleSeeds:
     """Walks a batch's samples, seeding the global generators for each and noting which one is in hand."""
 
     def __init__(self, seeds: np.ndarray, repeats: int, seed: Seeder | None) -> None:
-        self.seeds, self._count, self.seed = for_repeats(seeds, repeats), len(seeds), seed
-        self.salt = 0
+        self.values, self.seed, self.salt = for_repeats(seeds, repeats), seed, 0
         self.current: int | None = None
+        self._places = np.arange(len(seeds))
 
     def seed_batch(self) -> None:
         if self.seed is not None:
-            self.seed(int(self.seeds[0]) ^ _BATCH ^ self.salt)
+            self.seed(int(self.values[0]) ^ _BATCH ^ self.salt)
 
-    def __call__(self, samples: Iterable[Any], own_seeds: np.ndarray | None = None) -> Iterator[Any]:
-        seeds, salt, outer = (self.seeds if own_seeds is None else own_seeds).tolist(), 0, self.current
-        whole = isinstance(samples, Sequence) and len(samples) in (self._count, len(self.seeds))
+    def __call__(self, samples: Iterable[T], own_seeds: np.ndarray | None = None) -> Iterator[T]:
+        outer, places = self.current, self._places.tolist()
+        if own_seeds is None and outer is not None:  # a sample's own code reads another source, and draws on
+            yield from samples
+            return
+        seeds, salt = (self.values if own_seeds is None else own_seeds).tolist(), 0
+        is_whole = isinstance(samples, Sequence) and len(samples) in (len(places), len(self.values))
         if own_seeds is None:
             self.salt = salt = (self.salt + _SALT) & _UINT64  # so that two maps do not draw the same numbers
-        for place, sample in enumerate(samples):
-            self.current = place % self._count if whole else outer
+        for number, sample in enumerate(samples):
+            self.current = places[number % len(places)] if is_whole and outer is None else outer
             if self.seed is not None:
-                self.seed(seeds[place % len(seeds)] ^ salt)
+                self.seed(seeds[number % len(seeds)] ^ salt)
             yield sample
         self.current = outer
+
+    @contextlib.contextmanager
+    def only(self, rows: np.ndarray, count: int) -> Iterator[None]:
+        whole = self.values, self._places, self.salt
+        if self.current is None and count == len(self._places):
+            self.values, self._places, self.salt = self.values[rows], self._places[rows], key_of(self.salt)
+        try:
+            yield
+        finally:
+            self.values, self._places, self.salt = whole
