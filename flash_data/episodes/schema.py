@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 from functools import cached_property
@@ -16,6 +17,8 @@ from flash_data.errors import DataError
 DATASET_INDEX = "dataset_index"
 NUMERIC = np.ndarray | np.number | np.bool_ | torch.Tensor | Real
 Columns = Mapping[str, np.ndarray]
+Entry = dict[str, np.ndarray]  # one key's statistics
+Stats = dict[str, Entry]
 _SMALLEST_FRAME = 8  # below this, three steps of a matrix are the likelier reading
 
 
@@ -101,23 +104,19 @@ class DataSet:
     stepped: list[str] = field(default_factory=list)
 
     def to_state(self) -> dict[str, Any]:
-        state = asdict(self)
-        for name in ("fields", "observed"):
-            state[name] = {key: _with_sequences(list, *parts) for key, parts in state[name].items()}
-        return state
+        return json.loads(json.dumps(asdict(self)))  # with lists for tuples
 
     @classmethod
-    def from_state(cls, saved: Mapping[str, Any]) -> DataSet:
-        state = dict(saved)
-        for name in ("fields", "observed"):
-            state[name] = {
-                key: Feature(*_with_sequences(tuple, *parts)) for key, parts in state[name].items()
-            }
-        return cls(**state)
+    def from_state(cls, state: Mapping[str, Any]) -> DataSet:
+        features = {name: _features_from(state[name]) for name in ("fields", "observed")}
+        return cls(**{**state, **features})
 
 
-def _with_sequences(kind: type, shape: Any, dtype: str, steps: Any) -> list[Any]:
-    return [kind(shape), dtype, None if steps is None else kind(steps)]
+def _features_from(saved: Mapping[str, Any]) -> dict[str, Feature]:
+    return {
+        key: Feature(tuple(shape), dtype, None if steps is None else tuple(steps))
+        for key, (shape, dtype, steps) in saved.items()
+    }
 
 
 @dataclass(frozen=True)

@@ -105,7 +105,7 @@ class Policy(Task, Learner):
             check_count(f"pad_to[{key!r}]", width, 1, "dimensions")
         widths = {key: int(width) for key, width in (pad_to or {}).items()}
         rules = Rules(modes, dict(relative or {}), widths, bool(per_source))
-        self._state = PolicyState(rules, None if stats is None else from_argument(stats, rules, _open_path))
+        self._state = PolicyState(rules, None if stats is None else from_argument(stats, rules))
 
     @classmethod
     def from_checkpoint(cls, path: str | Path, **arguments: Any) -> Self:
@@ -327,7 +327,7 @@ class Policy(Task, Learner):
         elif "_state" not in state:  # by the first
             rules = Rules(state["_modes"], {}, {}, False)
             stats = [{key: part[key] | {"count": [rows]} for key in part} for part, rows in state["_parts"]]
-            state["_state"] = PolicyState(rules, from_argument(stats, rules, _open_path) if stats else None)
+            state["_state"] = PolicyState(rules, from_argument(stats, rules) if stats else None)
             state["_framing"] = Framing(state["_crop"], state["_size"], state["_jitter"])
         vars(self).update(state)
 
@@ -353,9 +353,3 @@ def _normalizer_in(learned: Learned) -> Normalizer:
         cause = f"the checkpoint's Policy has the format version {learned['version']}, which is too new"
         raise DataError(cause, fix="upgrade flash-data")
     return Normalizer.from_state(learned)
-
-
-def _open_path(path: str | Path) -> Source:
-    from flash_data.episodes.sources.lerobot import LeRobot  # which needs the extra
-
-    return LeRobot(path, cameras=[])

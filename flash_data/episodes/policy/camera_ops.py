@@ -159,7 +159,7 @@ def each_camera(to_float: ToFloat, batch: Batch, seeds: np.ndarray) -> Batch:
 
 
 def _refuse_other_frames(name: str, value: Any) -> None:
-    if is_like_frames(value) and (value.shape[-3] == 3 or str(value.dtype).endswith("uint8")):
+    if is_like_frames(value) and (value.shape[-3] == 3 or "int" in str(value.dtype)):
         raise ValueError(
             f"{name!r} holds {value.dtype} of the shape {list(value.shape)}, which crop=, size=, color= and "
             "recipes would pass over. Make its frames uint8 [3, H, W] with .map(), or leave it out."

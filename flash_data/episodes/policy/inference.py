@@ -10,10 +10,16 @@ import numpy as np
 import torch
 
 from flash_data.codecs import images
-from flash_data.episodes.schema import DATASET_INDEX, DataSet, Feature, Features, SourceSchemas
+from flash_data.episodes.schema import (
+    DATASET_INDEX,
+    DataSet,
+    Feature,
+    Features,
+    SourceSchemas,
+    is_frames,
+    is_like_frames,
+)
 from flash_data.episodes.statistics.normalize import Normalizer, shape_of, unknown_key
-
-_SMALLEST_FRAME = 9  # of floats; below this, three steps of a matrix are the likelier reading
 
 
 class Observed(NamedTuple):
@@ -112,7 +118,7 @@ def _own_fields(values: Mapping[str, Any], normalizer: Normalizer, number: int) 
         normalizer.scale(next(iter(rules.normalize)))  # refuses a Policy without statistics
     steps = {key: shape_of(entry) for key, entry in normalizer.stats.get(number, {}).items()}
     arrays = {key: np.asarray(value) for key, value in values.items()}
-    cameras = {key for key, array in arrays.items() if _is_like_frames(array)}
+    cameras = {key for key, array in arrays.items() if is_frames(array) or is_like_frames(array)}
     known = [*rules.named(), *normalizer.other_keys]
     step_axes = {key: 3 if key in cameras else len(steps.get(key, (1,))) for key in arrays}
     has_batch = not any(arrays[key].ndim == step_axes[key] for key in cameras | (arrays.keys() & set(known)))
@@ -133,12 +139,6 @@ def _own_fields(values: Mapping[str, Any], normalizer: Normalizer, number: int) 
         if key not in values and key not in steps:
             fields[key] = Feature(fields[origin].step_shape, "float32")
     return fields
-
-
-def _is_like_frames(array: np.ndarray) -> bool:
-    if array.ndim < 3 or 3 not in (array.shape[-3], array.shape[-1]):
-        return False
-    return array.dtype == np.uint8 or array.shape[-2] >= _SMALLEST_FRAME
 
 
 def _numbers(key: str, value: Any, field: Feature) -> np.ndarray:

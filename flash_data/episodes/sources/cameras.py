@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import io
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import pairwise
 from typing import Any, Literal, NamedTuple
 
@@ -54,10 +54,6 @@ class Camera(IndexedSource):
         self.name, self.identity = name, identity
         self._length, self._resize = length, resize
 
-    @property
-    def is_resized(self) -> bool:
-        return self._resize is not None
-
     def __len__(self) -> int:
         return self._length
 
@@ -79,19 +75,17 @@ class Camera(IndexedSource):
         """Write the frames of these distinct, ascending rows."""
         raise NotImplementedError
 
-    def _render(self, frames: list[np.ndarray], out: list[np.ndarray]) -> None:
-        """From [H, W, 3] of any size."""
-        images.render(frames, images.whole(images.sizes(frames), self.size[::-1]), out)
-
     def make_reader(self) -> IndexedReader:
         return _CameraReader(self)
 
-    def _other_size(self, found: Sequence[int], file: str | None) -> DataError:
-        return DataError(
-            f"camera {self.name!r} has frames of {tuple(found[:2])} pixels here, but {self.size} at first",
-            file=file and remote.redact(file),
-            fix="pass image_size=(height, width)",
-        )
+    def _render(self, frames: list[Any], out: list[np.ndarray], file_of: Callable[[int], str | None]) -> None:
+        """From image files, or arrays [H, W, 3]."""
+        sizes = images.sizes(frames)
+        for place in () if self._resize else np.flatnonzero((sizes != self.size[::-1]).any(1)):
+            found = tuple(sizes[place, ::-1].tolist())
+            cause = f"camera {self.name!r} has frames of {found} pixels here, but {self.size} at first"
+            raise DataError(cause, file=file_of(place), fix="pass image_size=(height, width)")
+        images.render(frames, images.whole(sizes, self.size[::-1]), out)
 
 
 class _CameraReader(IndexedSourceReader[Camera]):
@@ -101,7 +95,7 @@ class _CameraReader(IndexedSourceReader[Camera]):
 
 @built_in
 class ImageCamera(Camera):
-    """Image files in a column. Those stored as a path are looked for under `root`, or beside their table."""
+    """A column of RGB arrays or of image files. Paths are looked for under `root`, or beside their table."""
 
     def __init__(
         self,
@@ -111,37 +105,31 @@ class ImageCamera(Camera):
         first: int,
         resize: Size | None,
         identity: Any,
+        options: Options,
         root: str | None = None,
-        options: Options = None,
     ) -> None:
         super().__init__(name, length, resize, identity)
         self._rows, self._root, self._options = rows, root, options
         try:
-            data = self._files(np.array([first]))[0]
-            width, height = images.image_size(data)
-            with Image.open(io.BytesIO(data)) as image:
-                if image.mode[0] in "IF":
-                    cause = f"camera {name!r} holds depth (mode {image.mode}), which is not supported"
-                    raise DataError(cause, fix="leave it out with cameras=[...]")
+            [frame] = self._stored(np.array([first]))
+            width, height = images.sizes([frame])[0].tolist()
+            if isinstance(frame, bytes) and (mode := Image.open(io.BytesIO(frame)).mode)[0] in "IF":
+                cause = f"camera {name!r} holds depth (mode {mode}), which is not supported"
+                raise DataError(cause, fix="leave it out with cameras=[...]")
         except DataError as error:
             error.file = error.file or self._file_name(first)
             raise
         self.size = resize or (height, width)
 
     def _decode(self, rows: np.ndarray, out: list[np.ndarray]) -> None:
-        files = self._files(rows)
-        sizes = images.sizes(files)
-        wrong = np.flatnonzero((sizes != self.size[::-1]).any(1))
-        if self._resize is None and len(wrong):
-            raise self._other_size(sizes[wrong[0], ::-1].tolist(), self._rows.file_of(rows[wrong[0]]))
-        images.render(files, images.whole(sizes, self.size[::-1]), out)
+        self._render(self._stored(rows), out, lambda place: self._file_name(rows[place]))
 
-    def _files(self, rows: np.ndarray) -> list[Any]:
-        stored = self._rows.take({self.name: rows})[self.name].tolist()
-        return [
-            value if isinstance(value, bytes) else self._referred(value, row)
-            for value, row in zip(stored, rows.tolist(), strict=True)
-        ]
+    def _stored(self, rows: np.ndarray) -> list[Any]:
+        stored = self._rows.take({self.name: rows})[self.name]
+        if stored.dtype == np.uint8:
+            return list(stored.transpose(0, 2, 3, 1) if stored.shape[1] == 3 else stored)
+        pairs = zip(stored.tolist(), rows.tolist(), strict=True)
+        return [value if isinstance(value, bytes) else self._referred(value, row) for value, row in pairs]
 
     def _referred(self, path: str | None, row: int) -> bytes:
         if path is None:
@@ -154,21 +142,6 @@ class ImageCamera(Camera):
     def _file_name(self, row: int) -> str | None:
         file = self._rows.file_of(row)
         return file and remote.redact(file)
-
-
-@built_in
-class ArrayCamera(Camera):
-    """Frames that a column holds as uint8 arrays, [3, H, W] or else [H, W, 3]."""
-
-    def __init__(self, name: str, rows: Rows, length: int, resize: Size | None, identity: Any) -> None:
-        super().__init__(name, length, resize, identity)
-        first, second, third = rows.fields[name].shape
-        self._rows, self._channels_first = rows, first == 3
-        self.size = resize or ((second, third) if self._channels_first else (first, second))
-
-    def _decode(self, rows: np.ndarray, out: list[np.ndarray]) -> None:
-        frames = self._rows.take({self.name: rows})[self.name]
-        self._render(list(frames.transpose(0, 2, 3, 1) if self._channels_first else frames), out)
 
 
 class Clips(NamedTuple):
@@ -186,6 +159,9 @@ class Clips(NamedTuple):
     videos: list[Video]
     numbers: np.ndarray
     times: np.ndarray | None
+
+    def video_of(self, episode: int) -> Video:
+        return self.videos[self.numbers[episode]]
 
 
 @built_in
@@ -216,7 +192,7 @@ class VideoCamera(Camera):
         self._rows_before[order] = before - before[clips.numbers[order].searchsorted(clips.numbers[order])]
         self._video_rows = np.bincount(clips.numbers, lengths).astype(np.int64)
         episode = int(clips.starts.searchsorted(first, "right")) - 1
-        sample = clips.videos[clips.numbers[episode]]
+        sample = clips.video_of(episode)
         [(_, pixels)] = sample.frames(np.zeros(1, np.int64))
         self.size = resize or pixels.shape[:2]
         self.key_spacing = sample.index().key_spacing
@@ -242,11 +218,10 @@ class VideoCamera(Camera):
     def _read(self, file: Video, numbers: np.ndarray, out: Sequence[np.ndarray]) -> None:
         waiting: dict[int, np.ndarray] = {}
         for done, (place, pixels) in enumerate(file.frames(numbers), 1):
-            if self._resize is None and pixels.shape[:2] != self.size:
-                raise self._other_size(pixels.shape, file.url)
             waiting[place] = pixels
             if done == len(numbers) or len(waiting) * pixels.size >= _COPIED_BYTES:
-                self._render(list(waiting.values()), [out[place] for place in waiting])
+                targets = [out[place] for place in waiting]
+                self._render(list(waiting.values()), targets, lambda _: remote.redact(file.url))
                 waiting.clear()
 
     def _read_groups(self, file: Video, numbers: np.ndarray, out: Sequence[np.ndarray]) -> None:
@@ -288,7 +263,7 @@ class VideoCamera(Camera):
 
     def _find_span(self, episode: int) -> None:
         clips = self._clips
-        file, length = clips.videos[clips.numbers[episode]], clips.starts[episode + 1] - clips.starts[episode]
+        file, length = clips.video_of(episode), clips.starts[episode + 1] - clips.starts[episode]
         times, rows = file.index().times, self._video_rows[clips.numbers[episode]]
         if clips.times is not None:
             half = 0.5 * np.median(np.diff(times[:64])) if len(times) > 1 else 0.5 / self._fps
@@ -310,7 +285,7 @@ class VideoCamera(Camera):
 
     def _by_time(self, episode: int, steps: np.ndarray) -> np.ndarray:
         clips, (first, end, _) = self._clips, self._spans[episode]
-        index = clips.videos[clips.numbers[episode]].index()
+        index = clips.video_of(episode).index()
         times = index.times[first:end]
         seconds = steps / self._fps
         if self._clock is not None:
@@ -331,7 +306,7 @@ class VideoCamera(Camera):
         rows = clips.starts[episode + 1] - clips.starts[episode]
         return DataError(
             f"episode {clips.ids[episode]} has {frames} frames for its {rows} rows{detail}",
-            file=remote.redact(clips.videos[clips.numbers[episode]].url),
+            file=remote.redact(clips.video_of(episode).url),
             fix='leave the episode out, or choose frame_match="timestamp" (the nearest frame, at most one '
             'step away) or "row" (the n-th frame for the n-th row)',
         )

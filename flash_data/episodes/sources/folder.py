@@ -35,6 +35,11 @@ class DatasetFile:
     options: Options = field(default=None, compare=False, repr=False)
 
 
+def states_of(files: Iterable[DatasetFile]) -> tuple[str, ...]:
+    """They change when the files do."""
+    return tuple(f"{remote.redact(file.url)}:{file.size}:{file.version}" for file in files)
+
+
 def refuse_pointer(file: DatasetFile) -> None:
     if file.size is None or file.size < _POINTER_BYTES:
         _refuse_pointer_bytes(remote.read_bytes(file.url, len(_POINTER), options=file.options), file.url)

@@ -10,21 +10,15 @@ from typing import Any, Literal
 import numpy as np
 
 from flash_data.episodes.arguments import TOLERANCE, KeyNames, Size, choose, offsets_of, size_of
+from flash_data.episodes.schema import Stats
 from flash_data.episodes.sources import meta, parquet
 from flash_data.episodes.sources.arrow import ColumnType
-from flash_data.episodes.sources.cameras import (
-    Camera,
-    Clips,
-    FrameMatch,
-    ImageCamera,
-    VideoCamera,
-)
-from flash_data.episodes.sources.folder import DatasetFile, open_folder
+from flash_data.episodes.sources.cameras import Camera, Clips, FrameMatch, ImageCamera, VideoCamera
+from flash_data.episodes.sources.folder import open_folder, states_of
 from flash_data.episodes.sources.meta import Layout, Placed, video_of, with_true_lengths
 from flash_data.episodes.sources.parquet import ParquetRows
 from flash_data.episodes.sources.windows import Windowed
 from flash_data.episodes.statistics.measure import parsed, pooled
-from flash_data.episodes.statistics.sampling import Stats
 from flash_data.errors import DataError
 from flash_data.io import remote
 from flash_data.support.optional import built_in
@@ -195,7 +189,7 @@ class LeRobot(Windowed):
     def _image_camera(self, name: str, size: Size | None) -> Camera:
         rows, folder = self._select({name: ColumnType("image")}), self._folder
         length, first = int(self._starts[-1]), int(self._firsts[0])
-        return ImageCamera(name, rows, length, first, size, self._identity(), folder.root, folder.options)
+        return ImageCamera(name, rows, length, first, size, self._identity(), folder.options, folder.root)
 
     def _video_camera(
         self,
@@ -216,7 +210,7 @@ class LeRobot(Windowed):
         files = [self._folder.file(file) for file in placed.names]
         clips = Clips(self._ids, self._starts, [video_of(file) for file in files], placed.numbers, times)
         places = key_of(*placed.numbers.tolist(), str(times is None or times.tolist()))
-        identity = self._identity(), _state_of(files), places
+        identity = self._identity(), key_of(*states_of(files)), places
         clock = self._rows if "timestamp" in self._rows.fields else None
         camera = VideoCamera(
             name,
@@ -323,7 +317,7 @@ class LeRobot(Windowed):
         return shape[1:] if shape[0] == 1 and isinstance(self._cameras[camera], VideoCamera) else shape
 
     def _identity(self) -> Any:
-        return self._name, _state_of(self._files), key_of(*self._starts.tolist())
+        return self._name, key_of(*states_of(self._files)), key_of(*self._starts.tolist())
 
     def _read_stats(self) -> Stats:
         folder, found = self._folder, Stats()
@@ -348,7 +342,3 @@ def _next_begins(begins: np.ndarray, videos: np.ndarray) -> np.ndarray:
     is_followed = np.diff(videos[order]) == 0
     ends[order[:-1][is_followed]] = begins[order[1:][is_followed]]
     return ends
-
-
-def _state_of(files: Sequence[DatasetFile]) -> int:
-    return key_of(*(f"{remote.redact(file.url)}:{file.size}:{file.version}" for file in files))

@@ -170,14 +170,17 @@ def _episode_table(folder: Folder) -> dict[str, list[Any]]:
     if not names:
         raise fault(folder, "meta/episodes", "it holds no Parquet file", "fetch the whole meta folder")
     folder.fetch(names)
-    tables = []
-    for name in names:
-        with parquet.opened(folder.file(name)) as file:
-            # The statistics are most of the file, and seldom needed.
-            keys = [key for key in file.schema_arrow.names if not key.startswith(("stats/", "tasks"))]
-            tables.append(file.read(keys, use_threads=False).to_pydict())
+    # The statistics are most of a file, and seldom needed.
+    tables = [_table(folder, name, leave_out=("stats/", "tasks")).to_pydict() for name in names]
     shared = [key for key in tables[0] if all(key in table for table in tables)]
     return {key: [value for table in tables for value in table[key]] for key in shared}
+
+
+def _table(folder: Folder, name: str, leave_out: tuple[str, ...] = ()) -> Any:
+    folder.fetch([name])
+    with parquet.opened(folder.file(name)) as file:
+        keys = [key for key in file.schema_arrow.names if not key.startswith(leave_out)]
+        return file.read(keys, use_threads=False)
 
 
 def _numbers(values: list[Any]) -> np.ndarray | None:
@@ -193,12 +196,7 @@ def read_tasks(folder: Folder) -> dict[int, str] | None:
     name = next((name for name in ("meta/tasks.parquet", "meta/tasks.jsonl") if folder.has(name)), None)
     if name is None:
         return None
-    if name.endswith(".jsonl"):
-        rows = list(read_lines(folder, name))
-    else:
-        folder.fetch([name])
-        with parquet.opened(folder.file(name)) as file:
-            rows = file.read(use_threads=False).to_pylist()
+    rows = list(read_lines(folder, name)) if name.endswith(".jsonl") else _table(folder, name).to_pylist()
     tasks: dict[int, str] = {}
     for position, row in enumerate(rows):
         text = row.get("task", row.get("__index_level_0__"))
@@ -216,8 +214,7 @@ def read_episode_tasks(
     """The task that each episode lists, if each lists one. Those of `ids` at `used` must have only one."""
     rows = list(read_lines(folder, "meta/episodes.jsonl")) if info.file_per_episode else []
     for name in () if info.file_per_episode else episode_files(folder):
-        with parquet.opened(folder.file(name)) as file:
-            rows += file.read(["episode_index", "tasks"], use_threads=False).to_pylist()
+        rows += _table(folder, name, leave_out=("stats/",)).to_pylist()
     listed = {int(float(row["episode_index"])): row.get("tasks") for row in rows}
     for episode in ids[used].tolist():
         if isinstance(tasks := listed.get(episode), list) and len(set(map(str, tasks))) > 1:

@@ -18,15 +18,15 @@ from flash_data.core.batch import Batch
 from flash_data.core.info import Info
 from flash_data.core.reader import IndexedReader, Location, Reader, Ref, Traits
 from flash_data.episodes.arguments import KeyNames, check_count, choose, known, offsets_of, size_of
-from flash_data.episodes.schema import DATASET_INDEX, Feature
+from flash_data.episodes.schema import DATASET_INDEX, DataSet, Feature, Stats
 from flash_data.episodes.sources import arrow, parquet
 from flash_data.episodes.sources import cameras as camera_module
 from flash_data.episodes.sources.arrow import ColumnType, MappedRows, Rows, pa, pc
-from flash_data.episodes.sources.cameras import FRAME, ArrayCamera, Camera, ImageCamera
-from flash_data.episodes.sources.folder import DatasetFile, refuse_pointer
+from flash_data.episodes.sources.cameras import FRAME, Camera, ImageCamera
+from flash_data.episodes.sources.folder import DatasetFile, refuse_pointer, states_of
 from flash_data.episodes.sources.parquet import ParquetRows
 from flash_data.episodes.statistics.measure import stats_of_derived, summarized
-from flash_data.episodes.statistics.sampling import EpisodeReader, Stats, Stored
+from flash_data.episodes.statistics.sampling import EpisodeReader, Stored
 from flash_data.errors import DataError
 from flash_data.io import patterns, remote
 from flash_data.io.transports import Options
@@ -166,22 +166,18 @@ class Windowed(IndexedSource):
 
 class WindowReader(IndexedSourceReader[Windowed], EpisodeReader, CachesInside):
     def stored(self) -> Stored:
-        source = self.source
-        cameras = {}
+        source, cameras = self.source, {}
         for name in source._cameras:
             shape = source._frame_shape(name)
             cameras[name] = Feature(shape, "uint8", () if len(shape) == 4 else None)
-        resized = {name: camera for name, camera in source._cameras.items() if camera.is_resized}
+        resized = {name: camera for name, camera in source._cameras.items() if camera._resize}
+        cameras, resized = source._with_new_names(cameras), source._with_new_names(resized)
         return Stored(
             name=source._name,
-            origin=source._origin_name(),
-            rows=int(source._starts[-1]),
+            schema=DataSet(source._origin_name(), cameras, dict(source._renamed), list(resized)),
+            offsets=source._with_new_names(source._offsets),
             is_whole=len(source._used) == len(source._ids),
             is_subclassed=type(source).get_batch is not Windowed.get_batch,
-            offsets=source._with_new_names(source._offsets),
-            renamed=dict(source._renamed),
-            cameras=source._with_new_names(cameras),
-            resized=list(source._with_new_names(resized)),
         )
 
     def stored_stats(self) -> Stats:
@@ -317,12 +313,7 @@ class Windows(Windowed):
         self._cameras = {}
         for key in (key for key in pictures if key in asked):
             rows = stored.select({key: fields[key]})
-            if fields[key].kind == "numbers":
-                self._cameras[key] = ArrayCamera(key, rows, length, size, self._state)
-            else:
-                self._cameras[key] = ImageCamera(
-                    key, rows, length, first, size, self._state, None, storage_options
-                )
+            self._cameras[key] = ImageCamera(key, rows, length, first, size, self._state, storage_options)
         self._frames = dict(self._cameras)
         self._rename(names)
 
@@ -339,7 +330,7 @@ class Windows(Windowed):
 
 class _ParquetFiles:
     def __init__(self, files: list[DatasetFile], columns: list[str] | None) -> None:
-        self.name, self.state = remote.redact(files[0].url), _states(files)
+        self.name, self.state = remote.redact(files[0].url), states_of(files)
         counts = [parquet.count_rows(file) for file in files]
         self._files = [file for file, count in zip(files, counts, strict=True) if count] or files[:1]
         self._starts = np.cumsum([0, *filter(None, counts)])
@@ -409,11 +400,7 @@ def _from_files(found: list[TableFile], columns: list[str] | None) -> _ParquetFi
         return _ParquetFiles(files, columns)
     urls = [file.url for file in files]
     whole = Table(urls, columns=columns, stream=False, storage_options=dict(options or {}))
-    return _ArrowTable(whole.make_reader().columns.table, found[0].name, _states(files))
-
-
-def _states(files: list[DatasetFile]) -> tuple[str, ...]:
-    return tuple(f"{remote.redact(file.url)}:{file.size}:{file.version}" for file in files)
+    return _ArrowTable(whole.make_reader().columns.table, found[0].name, states_of(files))
 
 
 def _episodes_in(pieces: Iterable[Any], column: str, name: str) -> tuple[np.ndarray, np.ndarray]:

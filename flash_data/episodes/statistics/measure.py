@@ -13,14 +13,22 @@ from flash_data.core.batch import Batch
 from flash_data.core.collate import decode_images
 from flash_data.core.reader import Reader
 from flash_data.episodes.arguments import check_count, known
-from flash_data.episodes.schema import DATASET_INDEX, Columns, Feature, Features, anchor_step, relative_to
-from flash_data.episodes.statistics.sampling import Part, Stats, parts_of, pieces, same_draws
+from flash_data.episodes.schema import (
+    DATASET_INDEX,
+    Columns,
+    Entry,
+    Feature,
+    Features,
+    Stats,
+    anchor_step,
+    relative_to,
+)
+from flash_data.episodes.statistics.sampling import Part, parts_of, pieces, same_draws
 from flash_data.errors import DataError
 from flash_data.sources.base import Source
 from flash_data.sources.convert import as_source
 from flash_data.support.randomness import hashed
 
-Entry = dict[str, np.ndarray]  # one key's statistics
 QUANTILES = {"q01": 0.01, "q10": 0.1, "q50": 0.5, "q90": 0.9, "q99": 0.99}
 _NAMES = ("mean", "std", "min", "max", "count", *QUANTILES)
 _QUANTILE_ROWS = 100_000
@@ -93,18 +101,19 @@ def statistics_of(part: Part, needs: Mapping[str, Collection[str]], relative: Ma
     """
     cameras = {key for key in needs if part.schema.fields[key].is_camera}
     found: Stats = {}
-    if part.windows is not None and needs.keys() - relative.keys() and _is_as_stored(part):
+    # Stored ones describe every episode, as it is before any function of the user's.
+    is_whole = part.stored is not None and part.stored.is_whole and not part.runs_user_code
+    absolute = needs.keys() - relative.keys()
+    if part.windows is not None and is_whole and part.size == len(part.windows) and absolute:
         for key, entry in part.windows.stored_stats().items():
-            is_usable = key in needs and key not in relative and entry.keys() >= set(needs[key])
-            if is_usable and key not in cameras:
-                found[key] = entry
-            elif is_usable and (levels := by_channel(entry)) is not None:
-                found[key] = levels
+            usable = by_channel(entry) if key in cameras else entry
+            if key in absolute and usable is not None and usable.keys() >= set(needs[key]):
+                found[key] = usable
     missing = [key for key in needs if key not in found]
     found |= measured(part, [key for key in missing if key not in cameras], relative, _most_samples(part))
     found |= measured(part, [key for key in missing if key in cameras], {}, _CAMERA_SAMPLES)
     # Pooling weighs a data set by the samples that its statistics stand for.
-    size = part.size or (1 if part.stored is None else part.stored.rows)
+    size = part.size or (1 if part.windows is None else len(part.windows))
     return {key: found[key] | {"count": np.array([size], np.float32)} for key in needs}
 
 
@@ -112,17 +121,10 @@ def measured(part: Part, keys: Sequence[str], relative: Mapping[str, str], limit
     return summarized(_steps(part, keys, relative, limit))
 
 
-def _is_as_stored(part: Part) -> bool:
-    """Whether it gives every episode, and no function of the user's has a say."""
-    if part.stored is None or part.windows is None or part.runs_user_code:
-        return False
-    return part.stored.is_whole and part.size == len(part.windows)
-
-
 def _most_samples(part: Part) -> int:
     if not part.runs_user_code:
         return _MOST_PLAIN
-    return _MOST_DECODED if part.stored is not None and part.stored.cameras else _MOST_MAPPED
+    return _MOST_DECODED if part.stored is not None and part.stored.schema.fields else _MOST_MAPPED
 
 
 def _measurable(fields: Features) -> list[str]:
@@ -140,7 +142,7 @@ def _steps(
         return
     origins = {key: relative[key] for key in keys if key in relative}
     for key, origin in origins.items():
-        anchor_step(key, origin, fields)
+        anchor_step(key, origin, fields)  # refuses an origin that is not there
     reader = part.reader if any(fields[key].is_camera for key in keys) else part.numbers_reader()
     faults: list[DataError] = []
     is_empty = True

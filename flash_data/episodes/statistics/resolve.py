@@ -8,11 +8,12 @@ from typing import Any
 
 import numpy as np
 
+from flash_data import episodes
 from flash_data.core.reader import Reader
-from flash_data.episodes.schema import DataSet, SourceSchemas, anchor_step, width_of
-from flash_data.episodes.statistics.measure import Entry, by_channel, measured, parsed, statistics_of
+from flash_data.episodes.schema import DataSet, Entry, SourceSchemas, Stats, anchor_step, width_of
+from flash_data.episodes.statistics.measure import by_channel, measured, parsed, statistics_of
 from flash_data.episodes.statistics.normalize import MEASURE, NEEDS, Normalizer, Rules, fitted, shape_of
-from flash_data.episodes.statistics.sampling import Part, Stats, parts_of
+from flash_data.episodes.statistics.sampling import Part, parts_of
 from flash_data.errors import DataError
 from flash_data.sources.base import Source
 
@@ -49,7 +50,7 @@ class PolicyState:
         return self.of_training or self.given or Normalizer(self.rules)
 
 
-def from_argument(given: Any, rules: Rules, open_path: Callable[[Any], Any]) -> Normalizer:
+def from_argument(given: Any, rules: Rules) -> Normalizer:
     """What `stats=` stands for."""
     sets, stats, keys = dict[int, DataSet](), dict[int, Stats](), list[str]()
     for entry in given if isinstance(given, list | tuple) else [given]:
@@ -65,7 +66,7 @@ def from_argument(given: Any, rules: Rules, open_path: Callable[[Any], Any]) -> 
         elif rules.relative.keys() & rules.normalize.keys():
             raise ValueError("Relative values depend on their window, so give stats= sources, not paths.")
         else:
-            source = open_path(entry)
+            source = episodes.LeRobot(entry, cameras=[])  # imported only now, since it needs the extra
             data, stats[first] = _of_given_part(Part(source.make_reader()), rules)
             sets[first] = DataSet(data.origin)  # a path says nothing of the windows
             keys += [*data.fields, *source.features]
@@ -124,8 +125,11 @@ def resolved(
 
 
 def _schema(part: Part, is_needed: bool) -> DataSet:
+    traits = part.reader.traits()
+    if traits.split != "shards" or traits.batched or traits.one_reader:
+        return DataSet()  # reading a stream would use it up, or give each rank other samples
     try:
-        return DataSet() if part.is_stream else part.schema
+        return part.schema
     except Exception:
         if is_needed:
             raise

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property, partial, reduce
 from numbers import Real
 from typing import Any, NamedTuple
@@ -13,7 +14,7 @@ import torch
 
 from flash_data.core.collate import decode_images
 from flash_data.core.reader import Epoch, IndexedReader, Reader, ShardedReader, closing_chunks
-from flash_data.episodes.schema import DATASET_INDEX, DataSet, Feature, Features, features_of
+from flash_data.episodes.schema import DATASET_INDEX, DataSet, Feature, Features, Stats, features_of
 from flash_data.errors import DataError, Throttled
 from flash_data.io.transfer import Changed, Outage
 from flash_data.sources.derived.mapped import Filtered, Mapped, MappedIndexed, MappedSharded, filtered
@@ -22,7 +23,6 @@ from flash_data.sources.derived.wrapper import IndexedWrapper, ShardedWrapper, W
 from flash_data.support.randomness import hashed
 from flash_data.support.seeding import GlobalGenerators, restoring_generators
 
-Stats = dict[str, dict[str, np.ndarray]]
 _PIECE_BYTES = 32 << 20
 _MOST_AT_ONCE = 4096
 _WATCHED_SAMPLES = 8  # on so many it is noted which keys a map changes
@@ -34,22 +34,16 @@ class Stored(NamedTuple):
 
     Attributes:
         name: The data set, for messages.
-        origin: The same for all episodes and windows of one data set.
-        rows: Of all its episodes, chosen or not.
-        is_whole: All of them are chosen.
+        schema: Its `fields` are the cameras alone.
+        is_whole: All of its episodes are chosen.
         is_subclassed: A user's class makes the samples.
-        resized: The cameras that have an `image_size`.
     """
 
     name: str
-    origin: str
-    rows: int
+    schema: DataSet
+    offsets: dict[str, tuple[int, ...]]
     is_whole: bool
     is_subclassed: bool
-    offsets: dict[str, tuple[int, ...]]
-    renamed: dict[str, str]
-    cameras: dict[str, Feature]
-    resized: list[str]
 
 
 class EpisodeReader(IndexedReader):
@@ -70,21 +64,14 @@ class Part:
     """One data set of a reader, inside all the maps and filters that its samples pass."""
 
     def __init__(self, reader: Reader) -> None:
-        self.reader, self._layers = reader, layers(reader)
-        innermost = self._layers[-1]
-        self.windows = innermost if isinstance(innermost, EpisodeReader) else None
-        self.stored = None if self.windows is None else self.windows.stored()
-        self.name = "the source" if self.stored is None else self.stored.name
-
-    @property
-    def is_mapped(self) -> bool:
-        is_subclassed = self.stored is not None and self.stored.is_subclassed
-        return is_subclassed or any(isinstance(layer, Mapped) for layer in self._layers)
-
-    @property
-    def runs_user_code(self) -> bool:
-        is_filtered = any(isinstance(layer, Filtered) for layer in self._layers)
-        return self.stored is None or self.is_mapped or is_filtered
+        *wrappers, innermost = layers(reader)
+        self.reader, self.windows = reader, innermost if isinstance(innermost, EpisodeReader) else None
+        self.stored = stored = None if self.windows is None else self.windows.stored()
+        self.name = "the source" if stored is None else stored.name
+        is_subclassed = stored is not None and stored.is_subclassed
+        self.is_mapped = is_subclassed or any(isinstance(layer, Mapped) for layer in wrappers)
+        is_filtered = any(isinstance(layer, Filtered) for layer in wrappers)
+        self.runs_user_code = stored is None or self.is_mapped or is_filtered
 
     @property
     def size(self) -> int | None:
@@ -92,21 +79,13 @@ class Part:
             return len(self.reader)
         return self.reader.count() if isinstance(self.reader, ShardedReader) else None
 
-    @property
-    def is_stream(self) -> bool:
-        """Reading it would use it up, or give each rank other samples."""
-        traits = self.reader.traits()
-        return traits.split != "shards" or traits.batched or traits.one_reader
-
     def through(self, functions: Sequence[Callable[[Any], Any]]) -> Part:
         decoded = _mapped(self.reader, partial(decode_images, rgb=True))
         return Part(reduce(_mapped, functions, decoded))
 
     def numbers_reader(self) -> Reader:
         """It decodes no frames, unless a user's function is to see them."""
-        if self.runs_user_code:
-            return self.reader
-        return _rebuilt(self.reader, _without_cameras)
+        return self.reader if self.runs_user_code else _rebuilt(self.reader, _without_cameras)
 
     @cached_property
     def schema(self) -> DataSet:
@@ -121,27 +100,20 @@ class Part:
             return DataSet()
         fields = features_of(sample)
         index = int(sample[DATASET_INDEX]) if isinstance(sample.get(DATASET_INDEX), Real) else None
-        if self.stored is None:
+        if self.windows is None or self.stored is None:
             return DataSet(fields=fields, index=index)
-        stored = self.stored
+        stored, cameras = self.stored, self.stored.schema.fields
         if not self.runs_user_code:
-            fields |= stored.cameras
-        before = self._stored_fields() if self.is_mapped else fields
-        fields = {key: _in_time(key, found, before, stored.offsets) for key, found in fields.items()}
-        resized = [
-            key
-            for key in stored.resized
-            if key in fields and fields[key].shape[-2:] == stored.cameras[key].shape[-2:]
-        ]
-        return DataSet(stored.origin, fields, stored.renamed, resized, sorted(changed & fields.keys()), index)
-
-    def _stored_fields(self) -> dict[str, Feature]:
-        assert self.windows is not None and self.stored is not None
-        fields = {}
-        if not self.stored.is_subclassed:
+            fields |= cameras
+        before = cameras if self.is_mapped else fields
+        if self.is_mapped and not stored.is_subclassed:
             with contextlib.suppress(DataError):
-                fields = features_of(first_samples(self.windows.without_cameras(), 1)[0])
-        return fields | self.stored.cameras
+                before = features_of(first_samples(self.windows.without_cameras(), 1)[0]) | cameras
+        fields = {key: _in_time(key, found, before, stored.offsets) for key, found in fields.items()}
+        sizes = {key: feature.shape[-2:] for key, feature in fields.items()}
+        resized = [key for key in stored.schema.resized if sizes.get(key) == cameras[key].shape[-2:]]
+        mapped = sorted(changed & fields.keys())
+        return replace(stored.schema, fields=fields, resized=resized, mapped=mapped, index=index)
 
 
 def parts_of(reader: Reader) -> dict[int, Part]:
@@ -228,13 +200,9 @@ def _in_time(key: str, found: Feature, stored: Features, offsets: Mapping[str, t
     if not found.shape or key.endswith("_is_pad"):
         return found._replace(steps=None)
     stored_axes = len(stored[key].shape) if key in stored else 0
-    has_lost_window = key in offsets and len(found.shape) < stored_axes
-    if has_lost_window:
-        found = found._replace(steps=None)
-    if found.is_camera:
-        return found._replace(steps=() if len(found.shape) == 4 else None)
-    if has_lost_window:
-        return found
+    if found.is_camera or (key in offsets and len(found.shape) < stored_axes):  # it may have lost its window
+        alone = found._replace(steps=None)
+        return found._replace(steps=()) if alone.is_camera and len(found.shape) == 4 else alone
     if key in offsets:
         return found._replace(steps=offsets[key] if found.shape[0] == len(offsets[key]) else ())
     fitting = {steps for steps in offsets.values() if len(steps) == found.shape[0]}
