@@ -17,8 +17,6 @@ from flash_data.errors import DataError
 DATASET_INDEX = "dataset_index"
 NUMERIC = np.ndarray | np.number | np.bool_ | torch.Tensor | Real
 Columns = Mapping[str, np.ndarray]
-Entry = dict[str, np.ndarray]  # one key's statistics
-Stats = dict[str, Entry]
 _SMALLEST_FRAME = 8  # below this, three steps of a matrix are the likelier reading
 
 

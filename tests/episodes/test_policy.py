@@ -93,6 +93,12 @@ def test_quantiles_and_constant_values():
     assert batch["action"].tolist() == [[0.5, 0.5]]
 
 
+@pytest.mark.parametrize("mode", ["mean_std", "min_max", "quantiles"])
+def test_a_dimension_that_never_varies_becomes_zero(mode):
+    samples = [{"action": np.float32([n, 7])} for n in range(5)]
+    assert not batch_of(samples, Policy(normalize={"action": mode}), device="cpu")["action"][:, 1].any()
+
+
 def test_a_mix_pools_its_statistics(clean, source, tmp_path):
     write(tmp_path, [20, 4], seed=1)
     mix = fd.Mix([source, LeRobot(tmp_path, delta_timestamps=OFFSETS)]).map(dict)

@@ -95,9 +95,7 @@ def dark(image):
 @pytest.mark.parametrize("steps", [0, 3])
 @pytest.mark.parametrize("slot", ["map", "transform", "augment", "recipe"])
 @pytest.mark.parametrize("step", [v2.RandomHorizontalFlip(1), v2.CenterCrop(10), v2.RandomInvert(1)], ids=str)
-def test_a_torchvision_step_changes_every_camera_alone_or_is_refused(
-    step, slot, steps, as_tensors
-):
+def test_a_torchvision_step_changes_every_camera_alone_or_is_refused(step, slot, steps, as_tensors):
     frames = torch.from_numpy(np.stack([FRAME] * steps) if steps else FRAME)
     sample = {"action": torch.rand(4, 2), "left": frames, "right": frames // 2}
     samples = [sample if as_tensors else {key: value.numpy() for key, value in sample.items()}]

@@ -228,6 +228,16 @@ def test_a_policy_among_the_hyperparameters_brings_its_statistics_back(tmp_path)
     assert torch.equal(loaded.seen["test"]["action"], model.seen["val", 0]["action"])
 
 
+def test_a_loaded_model_is_never_tested_with_the_statistics_of_its_test_data(tmp_path):
+    make_task, other = lambda: Policy(normalize=ACTION), robot(2, seed=1)
+    model = fitted(tmp_path / "model.ckpt", make_task, robot(2), other)
+    loaded = Model.load_from_checkpoint(tmp_path / "model.ckpt", make_task=make_task)
+    with pytest.raises(ValueError, match="training's statistics"):
+        trainer().test(loaded, data(test=other), verbose=False)
+    trainer().test(loaded, data(robot(2), test=other), verbose=False)
+    assert torch.equal(loaded.seen["test"]["action"], model.seen["val", 0]["action"])
+
+
 def test_a_robot_that_training_never_saw_has_no_statistics_of_its_own():
     sources = fd.Mix([robot(2), robot(2, scale=10)]), robot(2, seed=7)
     model = Model(lambda: Policy(normalize=ACTION, per_source=True))

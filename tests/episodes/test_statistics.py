@@ -7,8 +7,7 @@ import torch
 from torchvision.transforms import v2
 
 import flash_data as fd
-from flash_data.episodes import LeRobot, Policy, Windows, measure_stats
-from flash_data.episodes.statistics import measure
+from flash_data.episodes import LeRobot, Policy, Windows, measure_stats, statistics
 from flash_data.support.counters import collecting
 from tests.episodes.support import CAMERA, assert_standard, batch_of, robot
 
@@ -110,12 +109,12 @@ def test_measured_statistics_are_numpys():
     found = measure_stats(source, relative={"action": "state"})["action"]
     for name in ("mean", "std", "min", "max"):
         np.testing.assert_allclose(found[name], getattr(actions, name)(0), atol=1e-5)
-    for name, share in measure.QUANTILES.items():
+    for name, share in statistics.QUANTILES.items():
         np.testing.assert_allclose(found[name], np.quantile(actions, share, 0), atol=1e-5)
 
 
 def test_quantiles_of_many_values_come_from_a_bounded_sample_of_every_step(monkeypatch):
-    monkeypatch.setattr(measure, "_QUANTILE_ROWS", 2000)
+    monkeypatch.setattr(statistics, "_QUANTILE_ROWS", 2000)
     table = pa.table({"episode_index": [0] * 20_000, "x": np.arange(20_000) % 2 * 10.0})
     found = measure_stats(Windows(table, delta_steps={"x": [0, 1]}))["x"]
     assert (found["q10"], found["q90"], found["count"]) == (0, 10, 40_000)

@@ -21,11 +21,11 @@ from flash_data.core.learning import Learned, Learner, learned_in
 from flash_data.core.plan import Call, Op, Plan, Setting
 from flash_data.core.reader import Reader
 from flash_data.core.task import Task, bound, in_stage, is_replaced
-from flash_data.episodes.arguments import Size, check_count, size_of
 from flash_data.episodes.policy.camera_ops import Framing, each_camera, size_after
 from flash_data.episodes.policy.collate import as_samples, collated, gathered
 from flash_data.episodes.policy.inference import observe
 from flash_data.episodes.schema import DATASET_INDEX
+from flash_data.episodes.sources import Size, check_count, size_of
 from flash_data.episodes.statistics.normalize import NEEDS, Normalizer, Rules
 from flash_data.episodes.statistics.resolve import PolicyState, from_argument, resolved
 from flash_data.errors import DataError

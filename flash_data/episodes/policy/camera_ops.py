@@ -24,8 +24,8 @@ from flash_data.core.batch import Batch
 from flash_data.core.columns import Picture
 from flash_data.core.placement import Placement
 from flash_data.core.plan import Op, run_ops
-from flash_data.episodes.arguments import Size
 from flash_data.episodes.schema import is_frames, is_like_frames
+from flash_data.episodes.sources import Size
 from flash_data.errors import DataError
 from flash_data.support import buffers
 from flash_data.support.optional import require

@@ -12,7 +12,6 @@ from torch.utils.data import default_collate
 from flash_data.core.batch import Batch
 from flash_data.core.collate import decode_images
 from flash_data.core.plan import Samples
-from flash_data.episodes.arguments import Size
 from flash_data.episodes.schema import (
     DATASET_INDEX,
     NUMERIC,
@@ -22,6 +21,7 @@ from flash_data.episodes.schema import (
     relative_to,
     width_of,
 )
+from flash_data.episodes.sources import Size
 from flash_data.episodes.statistics.normalize import Rules
 from flash_data.errors import DataError
 

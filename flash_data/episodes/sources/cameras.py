@@ -15,7 +15,7 @@ from flash_data.codecs import images, video
 from flash_data.codecs.video import Video
 from flash_data.core.batch import Batch
 from flash_data.core.reader import IndexedReader
-from flash_data.episodes.arguments import TOLERANCE, Size
+from flash_data.episodes.sources import TOLERANCE, Size
 from flash_data.episodes.sources.arrow import Rows
 from flash_data.errors import DataError
 from flash_data.io import remote, urls

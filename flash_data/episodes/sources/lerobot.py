@@ -9,16 +9,14 @@ from typing import Any, Literal
 
 import numpy as np
 
-from flash_data.episodes.arguments import TOLERANCE, KeyNames, Size, choose, offsets_of, size_of
-from flash_data.episodes.schema import Stats
-from flash_data.episodes.sources import meta, parquet
+from flash_data.episodes.sources import TOLERANCE, KeyNames, Size, choose, meta, offsets_of, parquet, size_of
 from flash_data.episodes.sources.arrow import ColumnType
 from flash_data.episodes.sources.cameras import Camera, Clips, FrameMatch, ImageCamera, VideoCamera
 from flash_data.episodes.sources.folder import open_folder, states_of
 from flash_data.episodes.sources.meta import Layout, Placed, video_of, with_true_lengths
 from flash_data.episodes.sources.parquet import ParquetRows
 from flash_data.episodes.sources.windows import Windowed
-from flash_data.episodes.statistics.measure import parsed, pooled
+from flash_data.episodes.statistics import Stats, parsed, pooled
 from flash_data.errors import DataError
 from flash_data.io import remote
 from flash_data.support.optional import built_in

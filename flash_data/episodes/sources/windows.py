@@ -17,16 +17,24 @@ from flash_data.codecs import images
 from flash_data.core.batch import Batch
 from flash_data.core.info import Info
 from flash_data.core.reader import IndexedReader, Location, Reader, Ref, Traits
-from flash_data.episodes.arguments import KeyNames, check_count, choose, known, offsets_of, size_of
-from flash_data.episodes.schema import DATASET_INDEX, DataSet, Feature, Stats
-from flash_data.episodes.sources import arrow, parquet
+from flash_data.episodes.schema import DATASET_INDEX, DataSet, Feature
+from flash_data.episodes.sources import (
+    KeyNames,
+    arrow,
+    check_count,
+    choose,
+    known,
+    offsets_of,
+    parquet,
+    size_of,
+)
 from flash_data.episodes.sources import cameras as camera_module
 from flash_data.episodes.sources.arrow import ColumnType, MappedRows, Rows, pa, pc
 from flash_data.episodes.sources.cameras import FRAME, Camera, ImageCamera
 from flash_data.episodes.sources.folder import DatasetFile, refuse_pointer, states_of
 from flash_data.episodes.sources.parquet import ParquetRows
-from flash_data.episodes.statistics.measure import stats_of_derived, summarized
-from flash_data.episodes.statistics.sampling import EpisodeReader, Stored
+from flash_data.episodes.statistics import Stats, summarized
+from flash_data.episodes.statistics.measure import EpisodeReader, Stored, stats_of_derived
 from flash_data.errors import DataError
 from flash_data.io import patterns, remote
 from flash_data.io.transports import Options

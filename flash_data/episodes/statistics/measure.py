@@ -1,43 +1,52 @@
-"""Statistics of what a source gives: read where it gives all its rows as stored, and otherwise measured."""
+"""What each data set of a source gives, and its statistics: as stored, or measured on real samples."""
 
 from __future__ import annotations
 
+import contextlib
 import logging
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import cached_property, partial, reduce
+from numbers import Real
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 
 from flash_data.core.batch import Batch
 from flash_data.core.collate import decode_images
-from flash_data.core.reader import Reader
-from flash_data.episodes.arguments import check_count, known
+from flash_data.core.reader import Epoch, IndexedReader, Reader, ShardedReader, closing_chunks
 from flash_data.episodes.schema import (
     DATASET_INDEX,
     Columns,
-    Entry,
+    DataSet,
     Feature,
     Features,
-    Stats,
     anchor_step,
+    features_of,
     relative_to,
 )
-from flash_data.episodes.statistics.sampling import Part, parts_of, pieces, same_draws
-from flash_data.errors import DataError
+from flash_data.episodes.sources import check_count, known
+from flash_data.episodes.statistics import Stats, by_channel, pooled, summarized
+from flash_data.errors import DataError, Throttled
+from flash_data.io.transfer import Changed, Outage
 from flash_data.sources.base import Source
 from flash_data.sources.convert import as_source
+from flash_data.sources.derived.mapped import Filtered, Mapped, MappedIndexed, MappedSharded, filtered
+from flash_data.sources.derived.mix import mix_in
+from flash_data.sources.derived.wrapper import IndexedWrapper, ShardedWrapper, Wrapper, layers
 from flash_data.support.randomness import hashed
+from flash_data.support.seeding import GlobalGenerators, restoring_generators
 
-QUANTILES = {"q01": 0.01, "q10": 0.1, "q50": 0.5, "q90": 0.9, "q99": 0.99}
-_NAMES = ("mean", "std", "min", "max", "count", *QUANTILES)
-_QUANTILE_ROWS = 100_000
-_QUANTILE_VALUES = 10_000_000
 # What the first batch can wait for: plain windows, samples that users' code sees, and those with frames.
 _MOST_PLAIN, _MOST_MAPPED, _MOST_DECODED = 100_000, 20_000, 1024
 _CAMERA_SAMPLES = 256
 _CAMERA_PIXELS = 4096  # of a window
-_MOST_LEVEL = 2  # a camera's statistics that go beyond this are not on the scale from 0 to 1
+_PIECE_BYTES = 32 << 20
+_MOST_AT_ONCE = 4096
+_WATCHED_SAMPLES = 8  # on so many it is noted which keys a map changes
+_TRIED_SAMPLES = 64  # to find one that is not damaged
 
 
 def measure_stats(
@@ -190,137 +199,261 @@ def _by_step(values: np.ndarray, feature: Feature) -> np.ndarray:
     return frames[:, steps, :, pixels].reshape(-1, 3, 1, 1) / 255
 
 
-def summarized(pieces: Iterable[Columns], rows: int | None = None) -> Stats:
-    """Statistics from one pass over the rows, whose number may be known. NaN is left out."""
-    summaries: dict[str, _Summary] = {}
-    for piece in pieces:
-        for name, column in piece.items():
-            if not len(column):
-                continue
-            values = column.astype(np.float64)
-            values = values[:, None] if values.ndim == 1 else values
-            if name not in summaries:
-                summaries[name] = _Summary(values[0], rows)
-            if (shape := summaries[name].shape) != values.shape[1:]:
-                raise DataError(
-                    f"{name!r} has the shape {list(shape)} in one data set and "
-                    f"{list(values.shape[1:])} in another",
-                    fix="measure each data set alone, or leave it out of keys=",
-                )
-            summaries[name].add(values)
-    return parsed({name: summary.result() for name, summary in summaries.items()}, None)
+class Stored(NamedTuple):
+    """What is known of windows without loading one. Keys have the names that samples get.
+
+    Attributes:
+        name: The data set, for messages.
+        schema: Its `fields` are the cameras alone.
+        is_whole: All of its episodes are chosen.
+        is_subclassed: A user's class makes the samples.
+    """
+
+    name: str
+    schema: DataSet
+    offsets: dict[str, tuple[int, ...]]
+    is_whole: bool
+    is_subclassed: bool
 
 
-class _Summary:
-    """Sums of the rows that pass by, and for quantiles some of them: evenly spaced, if `rows` is known."""
+class EpisodeReader(IndexedReader):
+    """The reader of `LeRobot` and `Windows`."""
 
-    def __init__(self, first: np.ndarray, rows: int | None) -> None:
-        self.shape = first.shape
-        self._origin = np.nan_to_num(first)  # sums about it keep their precision when the mean is far from 0
-        self._count, self._total, self._squares = np.zeros((3, *first.shape))
-        self._low = self._high = first
-        self._room = min(_QUANTILE_ROWS, 1 + _QUANTILE_VALUES // first.size)
-        self._is_even = rows is not None
-        self._stride = 1 if rows is None else 1 + rows // self._room
-        self._kept: list[tuple[np.ndarray, np.ndarray]] = []  # ranks and rows
-        self._seen = self._held = 0
+    def stored(self) -> Stored:
+        raise NotImplementedError
 
-    def add(self, values: np.ndarray) -> None:
-        shifted, is_nan = values - self._origin, np.isnan(values)
-        self._count += len(values)
-        if is_nan.any():
-            shifted[is_nan] = 0
-            self._count -= np.count_nonzero(is_nan, 0)
-        self._total += shifted.sum(0)
-        self._squares += np.square(shifted, out=shifted).sum(0)
-        self._low = np.fmin(self._low, np.fmin.reduce(values))
-        self._high = np.fmax(self._high, np.fmax.reduce(values))
+    def stored_stats(self) -> Stats:
+        """Of all the rows, chosen or not."""
+        raise NotImplementedError
 
-        places = np.arange(self._seen, self._seen + len(values))
-        self._seen += len(values)
-        # Among windows, a stride could meet one step of every window.
-        self._keep(places if self._is_even else hashed(0, places), values)
-        while self._held > self._room and not self._is_even:
-            kept, self._kept, self._held = self._kept, [], 0
-            self._stride *= 2
-            for ranks, rows in kept:
-                self._keep(ranks, rows)
-
-    def _keep(self, ranks: np.ndarray, values: np.ndarray) -> None:
-        chosen = ranks % self._stride == 0
-        self._kept.append((ranks[chosen], values[chosen]))
-        self._held += int(np.count_nonzero(chosen))
-
-    def result(self) -> dict[str, Any]:
-        count = np.maximum(self._count, 1)
-        shift = self._total / count
-        variance = np.maximum(self._squares / count - shift**2, 0)
-        sample = np.concatenate([rows for _, rows in self._kept])
-        sample[:, np.isnan(sample).all(0)] = 0
-        quantiles = np.nanquantile(sample, list(QUANTILES.values()), 0)
-        return {
-            "mean": self._origin + shift,
-            "std": np.sqrt(variance),
-            "min": self._low,
-            "max": self._high,
-            "count": self._seen,
-            **dict(zip(QUANTILES, quantiles, strict=True)),
-        }
+    def without_cameras(self) -> Reader:
+        raise NotImplementedError
 
 
-def parsed(stored: Any, file: str | None, dtype: type = np.float32) -> Stats:
-    """Feature -> statistic -> numbers, as arrays. Other entries, which some tools add, are left out."""
-    if not isinstance(stored, Mapping):
-        raise DataError("the statistics are not an object of features", file=file, fix="correct them")
-    stats: Stats = {}
-    for feature, entry in stored.items():
-        for name, values in entry.items() if isinstance(entry, Mapping) else ():
-            if name not in _NAMES or values is None:
-                continue
-            try:
-                stats.setdefault(feature, {})[name] = np.atleast_1d(np.asarray(values, dtype))
-            except (TypeError, ValueError, OverflowError) as error:
-                cause = f"the {name!r} of {feature!r} is not an array of numbers"
-                raise DataError(cause, file=file, fix="correct it") from error
-    return stats
+class Part:
+    """One data set of a reader, inside all the maps and filters that its samples pass."""
+
+    def __init__(self, reader: Reader) -> None:
+        *wrappers, innermost = layers(reader)
+        self.reader, self.windows = reader, innermost if isinstance(innermost, EpisodeReader) else None
+        self.stored = stored = None if self.windows is None else self.windows.stored()
+        self.name = "the source" if stored is None else stored.name
+        is_subclassed = stored is not None and stored.is_subclassed
+        self.is_mapped = is_subclassed or any(isinstance(layer, Mapped) for layer in wrappers)
+        is_filtered = any(isinstance(layer, Filtered) for layer in wrappers)
+        self.runs_user_code = stored is None or self.is_mapped or is_filtered
+
+    @property
+    def size(self) -> int | None:
+        if isinstance(self.reader, IndexedReader):
+            return len(self.reader)
+        return self.reader.count() if isinstance(self.reader, ShardedReader) else None
+
+    def through(self, functions: Sequence[Callable[[Any], Any]]) -> Part:
+        decoded = _mapped(self.reader, partial(decode_images, rgb=True))
+        return Part(reduce(_mapped, functions, decoded))
+
+    def numbers_reader(self) -> Reader:
+        """It decodes no frames, unless a user's function is to see them."""
+        return self.reader if self.runs_user_code else _rebuilt(self.reader, _without_cameras)
+
+    @cached_property
+    def schema(self) -> DataSet:
+        """By a few of its samples."""
+        changed = set[str]()
+        reader, count = self.numbers_reader(), 1
+        if self.stored is not None and self.is_mapped:
+            reader, count = _rebuilt(reader, partial(_watched, changed)), _WATCHED_SAMPLES
+        samples = first_samples(reader, count)
+        sample = decode_images(samples[0], rgb=True) if samples else None
+        if not isinstance(sample, Mapping):
+            return DataSet()
+        fields = features_of(sample)
+        index = int(sample[DATASET_INDEX]) if isinstance(sample.get(DATASET_INDEX), Real) else None
+        if self.windows is None or self.stored is None:
+            return DataSet(fields=fields, index=index)
+        stored, cameras = self.stored, self.stored.schema.fields
+        if not self.runs_user_code:
+            fields |= cameras
+        before = cameras if self.is_mapped else fields
+        if self.is_mapped and not stored.is_subclassed:
+            with contextlib.suppress(DataError):
+                before = features_of(first_samples(self.windows.without_cameras(), 1)[0]) | cameras
+        fields = {key: _in_time(key, found, before, stored.offsets) for key, found in fields.items()}
+        sizes = {key: feature.shape[-2:] for key, feature in fields.items()}
+        resized = [key for key in stored.schema.resized if sizes.get(key) == cameras[key].shape[-2:]]
+        mapped = sorted(changed & fields.keys())
+        return replace(stored.schema, fields=fields, resized=resized, mapped=mapped, index=index)
 
 
-def pooled(parts: Sequence[Stats], rows: Sequence[float] = ()) -> Stats:
-    """The statistics of all parts together. Each is weighted by its "count", or else by its `rows`."""
-    result = {}
-    for feature in parts[0]:
-        entries = [part.get(feature, {}) for part in parts]
-        counts = [entry["count"].flat[0] for entry in entries if np.size(entry.get("count", ()))]
-        is_counted = len(counts) == len(entries) and all(count > 0 for count in counts)
-        entry = pooled_entry(entries, counts if is_counted else rows)
-        if entry.keys() - {"count"}:
-            result[feature] = entry
+def parts_of(reader: Reader) -> dict[int, Part]:
+    """By `dataset_index`."""
+    return {number: Part(alone) for number, alone in _unmixed(reader).items()}
+
+
+def _unmixed(reader: Reader) -> dict[int, Reader]:
+    mix = mix_in(reader)
+    if mix is None:
+        return {0: reader}
+    found = {}
+    for owner, part in enumerate(mix.parts):
+        for number, alone in _unmixed(part).items():
+            kind = _TaggedIndexed if isinstance(alone, IndexedReader) else _TaggedSharded
+            alone = kind(alone, partial(mix.tagged, owner))
+            for layer in reversed(layers(reader)):
+                if isinstance(layer, Mapped):
+                    alone = _mapped(alone, layer.function)
+                elif isinstance(layer, Filtered):
+                    alone = filtered(alone, layer.function)
+            found[mix.numbers[owner] + number] = alone
+    return found
+
+
+class _Tagged(Wrapper):
+    """One source of a Mix, with its `dataset_index`."""
+
+    def __init__(self, inner: Reader, tag: Callable[[Sequence[Any]], Sequence[Any]]) -> None:
+        super().__init__(inner)
+        self._tag = tag
+
+    def load(self, refs: Any) -> Sequence[Any]:
+        return self._tag(self.inner.load(refs))
+
+
+class _TaggedIndexed(_Tagged, IndexedWrapper):
+    pass
+
+
+class _TaggedSharded(_Tagged, ShardedWrapper):
+    pass
+
+
+def _mapped(reader: Reader, function: Callable[[Any], Any]) -> Reader:
+    kind = MappedIndexed if isinstance(reader, IndexedReader) else MappedSharded
+    return kind(reader, function)
+
+
+def _rebuilt(reader: Reader, change: Callable[[Reader], Reader]) -> Reader:
+    """A copy, in which each layer has been through `change`."""
+    if isinstance(reader, Wrapper):
+        reader = reader.around(_rebuilt(reader.inner, change))
+    return change(reader)
+
+
+def _without_cameras(layer: Reader) -> Reader:
+    return layer.without_cameras() if isinstance(layer, EpisodeReader) else layer
+
+
+def _watched(changed: set[str], layer: Reader) -> Reader:
+    if isinstance(layer, Mapped):
+        layer.function = partial(_noting_changes, changed, layer.function)
+    return layer
+
+
+def _noting_changes(changed: set[str], function: Callable[[Any], Any], sample: Any) -> Any:
+    given = sample if isinstance(sample, Mapping) else {}
+    before = {key: _content(value) for key, value in given.items()}  # the function may write to its arrays
+    result = function(sample)
+    after = result if isinstance(result, Mapping) else {}
+    changed.update(key for key, content in before.items() if _content(after.get(key)) != content)
     return result
 
 
-def pooled_entry(entries: Sequence[Entry], weights: Sequence[float]) -> Entry:
-    """Those statistics that have one shape in all entries. Quantiles are averaged, which is approximate."""
-    shares = np.array(weights, np.float64)
-    values = {
-        name: np.array([entry[name] for entry in entries], np.float64)
-        for name, first in entries[0].items()
-        if all(name in entry and entry[name].shape == first.shape for entry in entries)
-    }
-    merged = {name: np.average(each, 0, shares) for name, each in values.items() if name != "std"}
-    if "min" in values:
-        merged["min"] = values["min"].min(0)
-    if "max" in values:
-        merged["max"] = values["max"].max(0)
-    if "std" in values and "mean" in values:
-        spread = values["std"] ** 2 + (values["mean"] - merged["mean"]) ** 2
-        merged["std"] = np.sqrt(np.average(spread, 0, shares))
-    merged["count"] = np.array([shares.sum()])
-    return {name: value.astype(np.float32) for name, value in merged.items()}
+def _content(value: Any) -> object:
+    if isinstance(value, torch.Tensor):
+        value = value.float().numpy() if value.dtype == torch.bfloat16 else value.numpy()
+    return (value.shape, value.tobytes()) if isinstance(value, np.ndarray | np.generic) else repr(value)
 
 
-def by_channel(entry: Entry) -> Entry | None:
-    """A camera's statistics as [3, 1, 1]. None if they are of something else than levels from 0 to 1."""
-    values = {stat: value for stat, value in entry.items() if stat != "count"}
-    if not all(value.size in (1, 3) and value.max() <= _MOST_LEVEL for value in values.values()):
-        return None
-    return entry | {stat: np.resize(value, (3, 1, 1)) for stat, value in values.items()}
+def _in_time(key: str, found: Feature, stored: Features, offsets: Mapping[str, tuple[int, ...]]) -> Feature:
+    """The feature with its window, which a map may have kept, cut, dropped or given to a new key."""
+    if not found.shape or key.endswith("_is_pad"):
+        return found._replace(steps=None)
+    stored_axes = len(stored[key].shape) if key in stored else 0
+    if found.is_camera or (key in offsets and len(found.shape) < stored_axes):  # it may have lost its window
+        alone = found._replace(steps=None)
+        return found._replace(steps=()) if alone.is_camera and len(found.shape) == 4 else alone
+    if key in offsets:
+        return found._replace(steps=offsets[key] if found.shape[0] == len(offsets[key]) else ())
+    fitting = {steps for steps in offsets.values() if len(steps) == found.shape[0]}
+    if fitting and (found.steps is not None or len(found.shape) > max(1, stored_axes)):
+        return found._replace(steps=fitting.pop() if len(fitting) == 1 else ())
+    return found
+
+
+@contextlib.contextmanager
+def same_draws() -> Iterator[None]:
+    """So that a function which draws random numbers gives every rank the same, and takes none of theirs."""
+    with restoring_generators():
+        GlobalGenerators().seed(0)
+        yield
+
+
+def first_samples(reader: Reader, count: int) -> list[Any]:
+    """A few sound samples from all over the source. With none, the first fault is raised."""
+    faults: list[DataError] = []
+    with same_draws():
+        found = [sample for piece in pieces(reader, count, faults) for sample in piece]
+        if not found:
+            found = list(next(pieces(reader, _TRIED_SAMPLES, faults), ()))
+    if faults and not found:
+        raise faults[0]
+    return found
+
+
+def pieces(reader: Reader, limit: int | None, faults: list[DataError]) -> Iterator[Sequence[Any]]:
+    """All samples, or about `limit` from all over the source, some at a time. Bad ones go to `faults`."""
+    at_once = 1
+    for refs in _records(reader, limit) if isinstance(reader, ShardedReader) else _indices(reader, limit):
+        while len(refs):
+            samples, refs = _loaded(reader, refs[:at_once], faults), refs[at_once:]
+            if len(samples):
+                values = samples[0].values() if isinstance(samples[0], Mapping) else ()
+                sample_bytes = sum(getattr(value, "nbytes", 0) for value in values)
+                at_once = min(_MOST_AT_ONCE, 1 + _PIECE_BYTES // (sample_bytes + 1))
+                yield samples
+
+
+def _indices(reader: Any, limit: int | None) -> Iterator[np.ndarray]:
+    size = len(reader)
+    count = min(size, limit or size)
+    for start in range(0, count, _MOST_AT_ONCE):
+        # One from each equal stretch. A fixed stride could meet the same step of every episode.
+        places = np.arange(start, min(count, start + _MOST_AT_ONCE))
+        shifts = (hashed(0, places) % np.uint64(size // count)).astype(np.int64)
+        yield places * (size // count) + places * (size % count) // count + shifts
+
+
+def _records(reader: ShardedReader, limit: int | None) -> Iterator[list[Any]]:
+    # The shards of an indexed source are ranges of the epoch's order, so shuffled, the first are a fair
+    # sample, and a filter is asked about no more than those. Other shards each give their share.
+    is_shuffled = limit is not None and isinstance(layers(reader)[-1], IndexedReader)
+    view = reader.for_epoch(Epoch(shuffle=is_shuffled))
+    shards, taken = len(view.shards()), 0
+    for index in range(shards):
+        quota = limit if limit is None or is_shuffled else -(-limit * (index + 1) // shards)
+        if taken == quota:
+            continue
+        with closing_chunks(view.chunks(index, None)) as chunks:
+            for chunk in chunks:
+                records = list(chunk.records)[: None if quota is None else quota - taken]
+                taken += len(records)
+                yield records
+                if taken == quota:
+                    break
+
+
+def _loaded(reader: Reader, refs: Any, faults: list[DataError]) -> Sequence[Any]:
+    try:
+        for ref in refs if isinstance(refs, list) else ():
+            if isinstance(ref, DataError):
+                raise ref
+        return reader.load(refs)
+    except (Throttled, Outage, Changed):  # the samples are sound, and another rank may get them
+        raise
+    except DataError as error:
+        if len(refs) == 1:
+            faults.append(faults[0] if faults else error)  # each would keep its frames' arrays alive
+            return []
+    half = len(refs) // 2
+    return [*_loaded(reader, refs[:half], faults), *_loaded(reader, refs[half:], faults)]

@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from flash_data.episodes.schema import DATASET_INDEX, DataSet, Entry, Feature, Stats
-from flash_data.episodes.statistics.measure import parsed, pooled_entry
+from flash_data.episodes.schema import DATASET_INDEX, DataSet, Feature
+from flash_data.episodes.statistics import Entry, Stats, parsed, pooled_entry
 from flash_data.errors import DataError
 
 NEEDS = {"mean_std": ("mean", "std"), "min_max": ("min", "max"), "quantiles": ("q01", "q99")}

@@ -8,12 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from flash_data import episodes
 from flash_data.core.reader import Reader
-from flash_data.episodes.schema import DataSet, Entry, SourceSchemas, Stats, anchor_step, width_of
-from flash_data.episodes.statistics.measure import by_channel, measured, parsed, statistics_of
+from flash_data.episodes.schema import DataSet, SourceSchemas, anchor_step, width_of
+from flash_data.episodes.statistics import Entry, Stats, by_channel, parsed
+from flash_data.episodes.statistics.measure import Part, measured, parts_of, statistics_of
 from flash_data.episodes.statistics.normalize import MEASURE, NEEDS, Normalizer, Rules, fitted, shape_of
-from flash_data.episodes.statistics.sampling import Part, parts_of
 from flash_data.errors import DataError
 from flash_data.sources.base import Source
 
@@ -66,7 +65,9 @@ def from_argument(given: Any, rules: Rules) -> Normalizer:
         elif rules.relative.keys() & rules.normalize.keys():
             raise ValueError("Relative values depend on their window, so give stats= sources, not paths.")
         else:
-            source = episodes.LeRobot(entry, cameras=[])  # imported only now, since it needs the extra
+            from flash_data.episodes.sources.lerobot import LeRobot  # which needs the extra
+
+            source = LeRobot(entry, cameras=[])
             data, stats[first] = _of_given_part(Part(source.make_reader()), rules)
             sets[first] = DataSet(data.origin)  # a path says nothing of the windows
             keys += [*data.fields, *source.features]
