@@ -134,7 +134,7 @@ def each_camera(to_float: ToFloat, batch: Batch, seeds: np.ndarray) -> Batch:
     """Runs the recipe on every column of frames. Each camera of each sample has one draw for its window."""
     if not isinstance(batch, Batch):
         raise TypeError(f"A Policy finds frames in dicts, but this sample is a {type(batch[0]).__name__}.")
-    moved = {}
+    moved: dict[str, Windows] = {}
     for name, column in batch.columns.items():
         # In a Mix, samples of a data set without this camera have None.
         first = next((window for window in column if window is not None), None)

@@ -59,8 +59,8 @@ def check_count(name: str, value: Any, least: int, unit: str = "frames") -> None
 def size_of(name: str, value: Any) -> Size | None:
     if value is None:
         return None
-    sides = [value] * 2 if isinstance(value, Real) else list(value)
-    if len(sides) != 2 or not all(isinstance(side, Integral) and side > 0 for side in sides):
+    sides: list[Any] = [value] * 2 if isinstance(value, Real) else list(value)
+    if len(sides) != 2 or not all(isinstance(side, Integral) and int(side) > 0 for side in sides):
         raise ValueError(f"{name} must be a number of pixels or (height, width), not {value!r}.")
     return int(sides[0]), int(sides[1])
 

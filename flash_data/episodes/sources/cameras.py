@@ -81,7 +81,7 @@ class Camera(IndexedSource):
     def _render(self, frames: list[Any], out: list[np.ndarray], file_of: Callable[[int], str | None]) -> None:
         """From image files, or arrays [H, W, 3]."""
         sizes = images.sizes(frames)
-        for place in () if self._resize else np.flatnonzero((sizes != self.size[::-1]).any(1)):
+        for place in () if self._resize else np.flatnonzero((sizes != self.size[::-1]).any(1)).tolist():
             found = tuple(sizes[place, ::-1].tolist())
             cause = f"camera {self.name!r} has frames of {found} pixels here, but {self.size} at first"
             raise DataError(cause, file=file_of(place), fix="pass image_size=(height, width)")
