@@ -6,7 +6,7 @@ It gives each library a sample's pictures in the form that it expects, and moves
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import KW_ONLY, dataclass, field, replace
 from typing import Any
 
@@ -18,14 +18,17 @@ from flash_data.augment import libraries, objects, origins
 from flash_data.augment.images import (
     as_pixels,
     as_planes,
+    deep_values,
     has_unclear_turn,
     image_name,
+    in_type_of,
     is_channels_first,
     is_channels_last,
     is_picture,
     is_surely_map,
     map_names,
     photo_names,
+    size_of,
     stored_values,
     unclear_turn,
 )
@@ -104,7 +107,7 @@ class Adapter:
         fields = {"image": sample[0], **dict(enumerate(sample[1:]))} if is_long else as_fields(sample)
         if self.wanted is None and self._needs_no_help(sample, fields):
             return self.transform(sample)
-        changed = self._changed(fields, rng)
+        changed = self._changed(fields, rng) if self.wanted is not None else self._without_task(fields, rng)
         if isinstance(sample, Mapping):
             return changed
         image = changed.pop("image")
@@ -125,11 +128,27 @@ class Adapter:
         names = photo_names(fields, self.roles)
         if not names or not is_picture(fields[names[0]]):
             return True
-        targets = [value for name, value in fields.items() if name != names[0] and is_picture(value)]
-        if (boxes := lookup(fields, "boxes")) is not None:
-            targets.append(boxes)
-        is_typed = all(is_instance(value, "torchvision.tv_tensors", "TVTensor") for value in targets)
-        return self._library == "v2" and is_typed and isinstance(fields[names[0]], torch.Tensor | Image.Image)
+        photo = fields[names[0]]
+        targets = [value for name, value in _pictures_in(fields) if name != names[0]]
+        targets += [lookup(fields, name) for name in ("boxes", "keypoints")]
+        targets += map(fields.get, USUAL_NAMES["other_boxes"])
+        is_typed = all(is_instance(t, "torchvision.tv_tensors", "TVTensor") for t in targets if t is not None)
+        if isinstance(photo, torch.Tensor):
+            is_typed &= photo.ndim == 2 or is_channels_first(photo.shape, likely_first=True)
+        return self._library == "v2" and is_typed and isinstance(photo, torch.Tensor | Image.Image)
+
+    def _without_task(self, fields: Fields, rng: np.random.Generator | None) -> dict[str, Any]:
+        """Any field may be needed later, and no Task will make 8 bits of a deeper picture."""
+        name = self._main_name(fields)
+        deep = deep_values(fields[name]) if libraries.only_moves(self.transform) else None
+        if deep is not None:
+            fields = {**fields, name: deep.float() if torch.is_tensor(deep) else deep.astype(np.float32)}
+        if moving := libraries.moving_step(self.transform):
+            _refuse_stranded(moving, fields, size_of(fields[name]))
+        if deep is None:
+            return self._changed(fields, rng)
+        changed = replace(self, pil=False)._changed(fields, rng)
+        return {**changed, name: in_type_of(deep, changed[name])}
 
     def _refuse_windows(self, fields: Fields) -> None:
         """torchvision passes over arrays, and over all plain tensors but the first."""
@@ -348,6 +367,35 @@ class StackAdapter(Adapter):
 
 def name_of(step: Any) -> str:
     return str(getattr(step, "__name__", type(step).__name__))
+
+
+def _pictures_in(fields: Fields) -> Iterator[tuple[Any, Any]]:
+    """The fields that may be pictures, and those in a field's dict or list, which are named by a pair."""
+    for name, value in fields.items():
+        if is_picture(value):
+            yield name, value
+        elif isinstance(value, Mapping):
+            yield from (((name, inner), part) for inner, part in value.items() if is_picture(part))
+        elif isinstance(value, list | tuple) and value and is_picture(value[0]):
+            yield (name, name), value[0]
+
+
+def _refuse_stranded(step: str, fields: Fields, size: np.ndarray) -> None:
+    """Refuses what belongs to the picture, in a form in which it cannot be moved."""
+    has_boxes = lookup(fields, "boxes") is not None
+    for name in () if has_boxes else (*USUAL_NAMES["other_boxes"], "keypoints"):
+        if fields.get(name) is not None:
+            raise Unskippable(
+                f"{step} would move the image but not its {name!r}, since the sample has no 'boxes'",
+                fix="make them first, as fd.vision.ReadBoxes does, or drop that field with .map()",
+            )
+    for path, value in _pictures_in(fields):
+        is_moved = not isinstance(path, tuple) or (has_boxes and path[1] in _OF_OBJECTS)
+        if not is_moved and as_planes(value, *size.tolist()) is not None:
+            raise Unskippable(
+                f"{step} would move the image but not the picture inside the field {path[0]!r}",
+                fix="give each picture a field of its own with .map()",
+            )
 
 
 def _moved_objects(

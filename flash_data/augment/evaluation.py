@@ -35,13 +35,11 @@ from flash_data.augment.geometry import (
 )
 from flash_data.augment.joining import CopyPaste, Letterbox, Mosaic
 from flash_data.augment.recipe import Recipe
-from flash_data.augment.scale import LEVELS, ImageState, after_written
+from flash_data.augment.scale import CHOICES, CONTAINERS, LEVELS, ImageState, after_written
 from flash_data.augment.translate import Untranslatable, for_images, four_sides, resizing_kernel, width_height
 from flash_data.codecs import images
 from flash_data.codecs.edits import Edit, Form, Kernel
 
-_CONTAINERS = {"Compose", "ReplayCompose", "Sequential", "RandomApply", "RandomOrder", "SomeOf"}
-_CHOICES = {"RandomChoice", "OneOf", "OneOrOther"}
 _RESIZED_CROPS = {"RandomResizedCrop", "RandomResizedCropAndInterpolation", "RandomSizedCrop"}
 _CROPS = {
     *("CenterCrop", "RandomCrop", "CenterCropOrPad", "RandomCropOrPad"),
@@ -60,10 +58,9 @@ _OPENCV_AREA = 3
 
 @dataclass
 class _Unknown:
-    """A step whose effect cannot be read. One that works on a PIL image cannot have changed the scale."""
+    """A step whose effect cannot be read."""
 
     name: str
-    keeps_scale: bool
 
 
 class _AnyScale:
@@ -169,24 +166,25 @@ class _StepReader:
         if type(step) is torch.nn.Identity:
             return done
         if not is_ours and libraries.hides_scale(step):
-            return [*done, self._unknown(step)]
+            return [*done, _Unknown(name_of(step))]
         if type(step) is Mosaic:
             return [*done, _AnyScale(), *step.equivalent()]
         # Training leaves such a step out for some images, so it is no part of the fit.
         if name != "RandomChoice" and getattr(step, "p", 1) < 1 and not is_chosen:
             return done
-        if name in _CHOICES:
+        if name in CHOICES:
             return min((self.after(done, part, is_chosen=True) for part in step.transforms), key=_plainness)
-        if name in _CONTAINERS:
+        if name in (*CONTAINERS, "SomeOf"):
             found = self.after(done, list(step.transforms))
             leaves_some_out = getattr(step, "n", np.inf) < len(step.transforms)
-            return [*done, self._unknown(step)] if leaves_some_out and len(found) != len(done) else found
+            return [*done, _Unknown(name_of(step))] if leaves_some_out and len(found) != len(done) else found
         self.state = after_written(step, self.state)
         if is_ours:
             return [*done, *step.equivalent()]
         if name in _RESIZED_CROPS:
-            known = [part for part in done if not (isinstance(part, _Unknown) and part.keeps_scale)]
-            return [*known, *self._resized_crop(step)]
+            if self.state.form == Form.PIL:  # so the steps before it cannot have changed the scale
+                done = [part for part in done if not isinstance(part, _Unknown)]
+            return [*done, *self._resized_crop(step)]
         if name in _CROPS:
             return self._cropped(done, step)
         if resize := self._resize(step):
@@ -220,7 +218,7 @@ class _StepReader:
         if name in _CENTRED_ON_THE_IMAGE or (name == "CropAndPad" and step.keep_size):
             return []
         if _MAY_CHANGE_THEM.search(name):
-            return [self._unknown(step)]
+            return [_Unknown(name_of(step))]
         return []
 
     def _resize(self, step: Any) -> list[Any]:
@@ -277,9 +275,6 @@ class _StepReader:
         levels = (np.resize(0 if fill is None else fill, 3) * np.array(scale.std) + scale.mean) * 255
         red, green, blue = np.rint(levels).clip(0, 255).astype(int).tolist()
         return red, green, blue
-
-    def _unknown(self, step: Any) -> _Unknown:
-        return _Unknown(name_of(step), self.state.form == Form.PIL)
 
 
 def _size_of(step: Any) -> tuple[int, int]:

@@ -89,6 +89,8 @@ def size_of(photo: Any) -> np.ndarray:
 def as_pixels(image: Any) -> Any:
     """What `codecs.images` reads, without a copy where possible. An array keeps its bands, as [H, W, C]."""
     if isinstance(image, EncodedImage):
+        if images_pillow.has_further_bands(image.data):
+            return as_pixels(image.decode("raw"))
         return images.upright(image.data) if image.exif else image.data
     if isinstance(image, np.ndarray):
         return _channels_last(image, likely_first=False)
@@ -98,13 +100,34 @@ def as_pixels(image: Any) -> Any:
     if isinstance(image, Image.Image):
         return images_pillow.loaded(image)
     if isinstance(image, _BYTES):
-        return image
+        return as_pixels(EncodedImage(image)) if images_pillow.has_further_bands(image) else image
     if isinstance(image, Mapping) and isinstance(image.get("bytes"), _BYTES):  # Hugging Face's, undecoded
-        return image["bytes"]
+        return as_pixels(image["bytes"])
     raise DataError(
         f"the sample's image is a {type(image).__name__}",
         fix="give an fd.EncodedImage, a file's bytes, a PIL image, an array or a tensor",
     )
+
+
+def deep_values(image: Any) -> np.ndarray | torch.Tensor | None:
+    """The numbers of a picture that is neither uint8 nor float32. Those of a file are a tensor [C, H, W]."""
+    if isinstance(image, EncodedImage) and image.data[:2] != b"\xff\xd8" and image.dtype != np.uint8:
+        return image.decode("raw")
+    if isinstance(image, np.ndarray) and image.dtype not in (np.uint8, np.float32):
+        return image
+    if isinstance(image, torch.Tensor) and image.dtype not in (torch.uint8, torch.float32):
+        return image
+    return None
+
+
+def in_type_of(given: np.ndarray | torch.Tensor, floats: Any) -> Any:
+    """The floats as numbers of the same type. Whole ones are rounded, and stay within their range."""
+    if isinstance(given, torch.Tensor) and given.is_floating_point():
+        return floats.to(given.dtype)
+    values, kind = np.asarray(floats), np.asarray(given).dtype
+    if kind.kind in "iu":
+        values = np.rint(values).clip(np.iinfo(kind).min, np.iinfo(kind).max)
+    return values.astype(kind) if isinstance(given, np.ndarray) else torch.from_numpy(values.astype(kind))
 
 
 def is_channels_first(shape: Sequence[int], likely_first: bool) -> bool:

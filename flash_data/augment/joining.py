@@ -132,7 +132,7 @@ class Collage(Pictures):
 
     def moved(self, placement: Placement) -> Pictures:  # type: ignore[override]
         with timed("decode"):
-            if not self.is_tuned() or placement.turn is not None:
+            if not self.is_tuned():
                 pixels = self._wholes()
             else:
                 pixels, whole = self._seen(placement), Placement.whole(placement.canvases())

@@ -57,6 +57,7 @@ _V2_IN_PLACE = frozenset(
     }
 )
 _TO_TENSOR = _FROM_PIL | {"ToImage", "ToTensorV2"}
+_GEOMETRY = re.compile("Flip|Crop|Resize|Size|Scale|Pad|Zoom|Rotat|Affine|Perspective|Transpose|D4")
 _THIN = 16  # times as long as wide; other images are spared the check
 _local = threading.local()
 
@@ -121,6 +122,11 @@ def only_moves_whole_pixels(transform: Any) -> bool:
     """Whether it does the same to a photo as to a map of colours."""
     names = (type(step).__name__ for step in steps_of(transform))
     return all(re.fullmatch("(Random)?(Horizontal|Vertical)Flip|(Random|Center)Crop", name) for name in names)
+
+
+def only_moves(transform: Any) -> bool:
+    """Whether no step of it needs to know which level is white."""
+    return all(_GEOMETRY.search(type(step).__name__) for step in steps_of(transform))
 
 
 def converts(transform: Any) -> bool:

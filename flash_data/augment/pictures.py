@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
@@ -123,6 +122,8 @@ class Painter:
         """Several views of the same images, from one decode."""
         for placement in placements:
             check_enlargement(placement)
+            if placement.turn is not None:
+                raise TypeError("Photos follow no Placement.turn. Use torchvision's RandomAffine.")
         shapes = [placement.canvases()[:, ::-1] for placement in placements]
         stacks = [self.stacks and bool((own == own[0]).all()) for own in shapes]
         if not all(map(is_plain, pixels)):
@@ -241,12 +242,8 @@ class Pictures(Picture):
         return pixels
 
     def moved(self, placement: Placement) -> Self:
-        if placement.turn is None:
-            pixels = self.pixels([placement])
-        else:
-            pixels = list(map(turned, itertools.cycle(self.pixels()), placement.turn))
         with timed("decode"):
-            return self.showing(self.painter(pixels, placement), placement)
+            return self.showing(self.painter(self.pixels([placement]), placement), placement)
 
     def showing(self, painted: Painted, placement: Placement) -> Self:
         if self.is_grey and isinstance(painted, list):
@@ -258,12 +255,3 @@ class Pictures(Picture):
 
 def _channels_last(picture: torch.Tensor) -> np.ndarray:
     return picture.numpy(force=True).transpose(1, 2, 0)
-
-
-def turned(pixels: np.ndarray, matrix: np.ndarray) -> np.ndarray:
-    """[H, W, C] by nearest neighbour. `matrix` leads from the result to `pixels`; what lies outside is 0."""
-    height, width = pixels.shape[:2]
-    rows, columns = np.ogrid[0.5:height, 0.5:width]
-    x, y = (np.floor(a * columns + b * rows + c).astype(np.int64) for a, b, c in matrix)
-    inside = (x >= 0) & (x < width) & (y >= 0) & (y < height)
-    return pixels[y * inside, x * inside] * inside[:, :, None]

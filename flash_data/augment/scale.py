@@ -14,6 +14,9 @@ from flash_data.augment.translate import TORCHVISION, V2, for_images, is_stock
 from flash_data.codecs.edits import Form
 
 _TIMM = "timm.data.transforms"
+_LIBRARIES = (*TORCHVISION, "albumentations")
+CONTAINERS = ("Compose", "ReplayCompose", "Sequential", "RandomApply", "RandomOrder")
+CHOICES = ("RandomChoice", "OneOf", "OneOrOther")
 
 
 @dataclass(frozen=True)
@@ -105,8 +108,16 @@ def after_written(step: Any, state: ImageState) -> ImageState:
         return state._replace(channels=step.num_output_channels)
     if is_stock(step, "albumentations", "ToFloat"):
         return state._replace(form=Form.FLOAT, scale=Scale(std=((step.max_value or 255) / 255,)))
-    if is_stock(step, "albumentations", "Compose", "ReplayCompose", "Sequential"):
+    is_certain = isinstance(getattr(step, "p", 1), list) or (getattr(step, "p", None) or 1) >= 1
+    if is_stock(step, _LIBRARIES, *CONTAINERS) and is_certain:
         return functools.reduce(lambda before, part: after_written(part, before), step.transforms, state)
+    if is_stock(step, _LIBRARIES, *CHOICES) and is_certain:
+        first, *others = (after_written(part, state) for part in step.transforms)
+        if any(other.scale != first.scale for other in others):
+            raise ValueError(
+                "The steps of a choice lead to different scales. Convert and normalise after it."
+            )
+        return first._replace(channels=max(branch.channels for branch in (first, *others)))
     if is_stock(step, TORCHVISION, "ToPILImage"):
         return ImageState(Form.PIL, channels=state.channels)
     if is_stock(step, TORCHVISION, "ToDtype", "ConvertImageDtype") and step.dtype == torch.uint8:

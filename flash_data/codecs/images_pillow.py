@@ -319,6 +319,12 @@ def bands(data: Any) -> Bands:
         return Bands(count, _widened(np.dtype(mode.typestr)))
 
 
+def has_further_bands(data: Any) -> bool:
+    """Whether it is a TIFF with bands that are neither colour nor alpha, such as near infrared."""
+    tags = _tiff_tags(data) if data[:2] in (b"II", b"MM") else None
+    return tags is not None and 0 in tags.get(TiffImagePlugin.EXTRASAMPLES, ())
+
+
 def _tiff_bands(tags: Mapping[int, Any]) -> Bands:
     count = tags.get(TiffImagePlugin.SAMPLESPERPIXEL, 1)
     bits = max(tags.get(_BITS_TAG, (1,)))

@@ -18,6 +18,8 @@ USUAL_NAMES: dict[str, tuple[str, ...]] = {
     "target": ("label", "labels", "target", "gt"),  # a picture by such a name is a label map or a photo
     "boxes": ("boxes",),
     "box_labels": ("labels",),
+    "per_box": ("iscrowd", "area"),
+    "other_boxes": ("bbox", "bboxes"),  # whose format is not known
     "masks": ("masks", "masks.npy"),
     "keypoints": ("keypoints", "keypoints.npy"),
 }
@@ -118,13 +120,16 @@ def _inside(value: Any, path: str) -> Any:
     if isinstance(value, list):
         items = [_inside(item, path) if isinstance(item, Mapping) else None for item in value]
         return None if any(item is None for item in items) else items
+    if names := getattr(getattr(value, "dtype", None), "names", None):  # a structured array
+        return value[path] if path in names else None
     if not isinstance(value, Mapping):
         return None
     if path in value:  # a tar member's field name may itself have dots
         return value[path]
     for name in value:
-        if isinstance(name, str) and path.startswith(f"{name}."):
-            return _inside(value[name], path[len(name) + 1 :])
+        is_start = isinstance(name, str) and path.startswith(f"{name}.")
+        if is_start and (found := _inside(value[name], path[len(name) + 1 :])) is not None:
+            return found
     return None
 
 

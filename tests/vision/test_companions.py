@@ -79,6 +79,16 @@ def test_targets_move_alike_in_every_slot(library, form, slot):
     np.testing.assert_array_equal(targets[0]["masks"][0], expected(CLASSES == 1))
 
 
+@pytest.mark.parametrize("library", MOVING)
+@pytest.mark.parametrize("slot", SLOTS)
+def test_a_deep_picture_keeps_its_numbers_without_a_task(library, slot):
+    millimetres = (DEPTH * 800).astype(np.uint16)
+    for given in (FORMS["file"](millimetres), millimetres, torch.from_numpy(millimetres.astype(np.int32))):
+        found = first_batch({"image": given}, slot, MOVING[library])["image"][0]
+        assert not found.is_floating_point()
+        np.testing.assert_array_equal(found.squeeze(0), expected(millimetres))
+
+
 @pytest.mark.parametrize("resize", [v2.Resize((5, 7)), A.Compose([A.Resize(5, 7)])])
 @pytest.mark.parametrize("form", FORMS)
 def test_a_second_photo_is_filtered_and_a_map_is_not(resize, form):
@@ -97,6 +107,10 @@ def test_a_second_photo_is_filtered_and_a_map_is_not(resize, form):
         (A.HorizontalFlip(p=1), {"boxes": [[1, 1, 5, 5]], "labels": [0]}, "bbox_params"),
         (v2.RandomHorizontalFlip(1), {"small": CLEAN[:6, :10]}, "sizes differ"),
         (v2.RandomHorizontalFlip(1), {"flow": np.stack([DEPTH, DEPTH])}, "vectors"),
+        (v2.RandomHorizontalFlip(1), {"keypoints": [[[2, 3, 2]]]}, "no 'boxes'"),
+        (A.HorizontalFlip(p=1), {"bboxes": [[1, 1, 5, 5]]}, "ReadBoxes"),
+        (v2.RandomHorizontalFlip(1), {"target": {"mask": CLASSES}}, "a field of its own"),
+        (v2.RandomHorizontalFlip(1), {"others": [CLEAN, CLEAN]}, "a field of its own"),
         (v2.Resize((5, 7)), {"target": CLEAN}, "a photo or a map"),
     ],
 )

@@ -4,10 +4,12 @@ import numpy as np
 import pytest
 import torch
 from jsonargparse import ArgumentParser
+from PIL import Image
 from torchvision.transforms import v2
 
 import flash_data as fd
 from flash_data.vision import Classification, Detection, Segmentation, Views
+from tests.vision.pictures import encode
 
 TARGETS = {"label": 0, "boxes": [[2, 2, 20, 12], [4, 4, 8, 8]], "labels": [1, 2]}
 
@@ -29,6 +31,14 @@ def test_every_band_is_resized_as_torchvision_does(bands, dtype, kind):
     found = batch["views"][0] if kind is Views else batch[0]
     wanted = v2.functional.to_dtype(v2.Compose(steps)(image), scale=True)
     torch.testing.assert_close(found[0], wanted, atol=1.01 / 255, rtol=0)
+
+
+def test_a_tiffs_further_band_is_kept_and_its_alpha_is_not():
+    pixels = np.random.default_rng(0).integers(0, 256, (8, 8, 4), np.uint8)
+    for mode, bands in (("RGBX", 4), ("RGBA", 3)):
+        file = encode(Image.frombytes(mode, (8, 8), pixels.tobytes()), "TIFF")
+        images, _ = first_batch(Classification(None), fd.EncodedImage(file))
+        np.testing.assert_array_equal((images[0] * 255).round().permute(1, 2, 0), pixels[:, :, :bands])
 
 
 def test_colour_steps_refuse_other_bands():

@@ -59,7 +59,7 @@ def test_they_follow_users_transforms_in_every_slot(name, slot):
     transform = TRANSFORMS[name]
     if slot == "recipe" and name == "v2":  # a subclass is not translated
         transform = type("Own", (v2.Compose,), {})(transform.transforms)
-    task = Detection(**PLAIN, recipe=transform if slot == "recipe" else None)
+    task = Detection(None, recipe=transform if slot == "recipe" else [])
     source = fd.as_source(OBJECTS).map(transform) if slot == "map" else OBJECTS
     options = {slot: transform} if slot in ("augment", "transform") else {}
     batch = next(iter(fd.DataModule(source, task=task, num_workers=0, **options).train_dataloader()))

@@ -53,7 +53,7 @@ def test_labels_follow_the_pixels(options, train):
 @pytest.mark.parametrize("field", [None, "classes"])
 def test_labels_follow_users_transforms_and_their_padding_is_ignored(name, slot, field):
     given = {slot: TRANSFORMS[name]}
-    task = Segmentation(**PLAIN, mask=field, **given if slot == "recipe" else {})
+    task = Segmentation(None, mask=field, **given if slot == "recipe" else {"recipe": []})
     samples = [{"photo": sample["image"], field or "seg.png": sample["mask"]} for sample in MAPPED]
     data = fd.DataModule(
         samples, task=task, num_workers=0, **given if slot in ("augment", "transform") else {}

@@ -139,9 +139,7 @@ class _MakeViews(Op):
             batches.append(batch)
             remaining.append(ops)
 
-        waiting = [
-            n for n, b in enumerate(batches) if b.columns["image"] is photos and b.placement().turn is None
-        ]
+        waiting = [number for number, batch in enumerate(batches) if batch.columns["image"] is photos]
         placements = [batches[number].placement() for number in waiting]
         shown = self._finishings[0].painter.each(photos.pixels(placements), placements) if waiting else []
         for number, painted, placement in zip(waiting, shown, placements, strict=True):

@@ -78,6 +78,19 @@ def test_an_images_numbers_do_not_depend_on_its_mates(mean):
         assert float(images[0].mean()) == pytest.approx((own - 0.5) / 0.5 if mean else own, abs=1e-5)
 
 
+def test_evaluation_follows_a_scale_inside_a_choice_and_asks_for_one_in_a_function():
+    normalised = v2.Compose([v1.ToTensor(), v2.Normalize([0.5], [0.5])])
+    task = Classification(recipe=v2.RandomChoice([normalised, v2.Compose([v2.RandomInvert(0), normalised])]))
+    for train in (True, False):
+        ((images, _),) = batches(task, [PHOTO], device="cpu", train=train)
+        torch.testing.assert_close(images[0], normalised(PHOTO))
+    with pytest.raises(ValueError, match="different scales"):
+        Classification(recipe=v2.RandomChoice([normalised, v1.ToTensor()]))
+    steps = [lambda image: np.array(image, np.float32) / 127.5 - 1, v2.ToImage(), v2.RandomResizedCrop(8)]
+    with pytest.raises(ValueError, match="eval_recipe"):
+        batches(Classification(recipe=steps), [PHOTO], device="cpu", train=False)
+
+
 def test_floats_are_not_normalised_twice():
     steps = [v2.ToImage(), lambda image: (image / 255 - 0.45) / 0.22]
     with pytest.raises(ValueError, match="leave out mean="):
