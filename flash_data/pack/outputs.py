@@ -21,7 +21,7 @@ from PIL import Image
 from flash_data.codecs import images
 from flash_data.codecs.stored import Spec, Stored
 from flash_data.core.batch import Batch
-from flash_data.core.fields import KEY
+from flash_data.core.fields import KEY, names_of
 from flash_data.core.image import EncodedImage
 from flash_data.errors import DataError
 from flash_data.pack import arrow_store, beton
@@ -39,7 +39,7 @@ _SCHEMA_BYTES = 1 << 20
 _NUMBER = re.compile(r"%0?\d*d")
 _KEY = re.compile(r"\w[\w-]*(/\w[\w-]*)*")
 _NAME = re.compile(r"\w[\w.-]*")
-_ANNOTATIONS = ("boxes", "labels", "iscrowd")
+_ANNOTATIONS = (*names_of("boxes"), *names_of("box_labels"), "iscrowd")
 _EXTENSIONS = {"JPEG": "jpg", "MPO": "jpg", "JPEG2000": "jp2"}
 
 
@@ -247,6 +247,7 @@ def _files(specs: Mapping[str, Spec], sample: dict[str, Any]) -> dict[str, bytes
     """Contents by extension. Numbers, text and boxes share one JSON file."""
     files: list[tuple[str, bytes]] = []
     shared: dict[str, Any] = {}
+    label = "cls" if "cls" in sample else next((name for name in names_of("label") if name in sample), None)
     one_image = sum(spec.kind == "image" for spec in specs.values()) == 1
     for name, value in sample.items():
         kind = specs[name].kind
@@ -256,7 +257,7 @@ def _files(specs: Mapping[str, Spec], sample: dict[str, Any]) -> dict[str, bytes
             files.append((f"{stem}.{extension}" if stem else extension, data))
         elif kind == "bytes":
             files.append((name, value))
-        elif kind == "int" and (name == "cls" or (name == "label" and "cls" not in sample)):
+        elif kind == "int" and name == label:
             files.append(("cls", b"%d" % value))
         elif kind in ("ndarray", "tensor") and name not in _ANNOTATIONS:
             files.append((name if _ends_in(name, "npy") else f"{name}.npy", _npy(value)))

@@ -15,7 +15,7 @@ from flash_data.augment.objects import as_keypoints, masks_of
 from flash_data.codecs import images_pillow
 from flash_data.codecs.stored import Spec
 from flash_data.core.columns import offsets_of
-from flash_data.core.fields import HOLDERS, USUAL_NAMES, is_named_as
+from flash_data.core.fields import HOLDERS, is_named_as, names_of
 from flash_data.core.image import EncodedImage
 from flash_data.core.placement import Placement
 from flash_data.errors import DataError
@@ -30,9 +30,10 @@ from flash_data.pack.fields import (
     as_json,
 )
 
-_ONE_FOR_EACH_OBJECT = ("boxes", "labels", "iscrowd", "area", "masks", "keypoints")
+_IN_PIXELS = (*names_of("boxes"), *names_of("keypoints"), *names_of("masks"))
+_ONE_FOR_EACH_OBJECT = (*_IN_PIXELS, *names_of("box_labels"), *names_of("per_box"))
 _LEFT_OUT = "__url__"  # says where the sample was, which is no longer so
-Size = tuple[int, int]
+Size, Scale = tuple[int, int], tuple[float, float]
 
 
 class TooNarrow(Exception):
@@ -59,15 +60,12 @@ class Schema:
                 raise ValueError(
                     f"A .beton file cannot hold field {name!r}: {obstacle}. Change it, or write a pack."
                 )
-        self._images = [name for name, field in self.fields.items() if isinstance(field, RGBImageField)]
-        self._unasked_json = {
-            name for name, field in self.fields.items() if self.inferred and field == JSONField()
-        }
+        self._images = {name: kind for name, kind in self.fields.items() if isinstance(kind, RGBImageField)}
+        is_json = {name for name, field in self.fields.items() if field == JSONField()}
+        self._unasked_json = is_json if self.inferred else set()
         maps = [name for name in self._images if is_named_as("mask", name) or is_named_as("target", name)]
-        self._may_be_maps = maps if len(self._images) == len(maps) + 1 and self._alters_images() else []
-
-    def _alters_images(self) -> bool:
-        return self.for_ffcv or any(self.fields[name] != RGBImageField() for name in self._images)
+        alters_images = self.for_ffcv or any(field != RGBImageField() for field in self._images.values())
+        self._may_be_maps = maps if alters_images and len(self._images) == len(maps) + 1 else []
 
     @property
     def specs(self) -> dict[str, Spec]:
@@ -78,21 +76,20 @@ class Schema:
         try:
             maps = {name: _class_numbers(values[name]) for name in self._may_be_maps}
             photos = [name for name in self._images if maps.get(name) is None]
-            scale: tuple[float, float] = (1, 1)
+            scale: Scale = (1, 1)
             for name in photos:
-                image: Any = self.fields[name]
-                done[name], scale = image.to_scaled_value(values[name], seed, self.for_ffcv)
+                done[name], scale = self._images[name].to_scaled_value(values[name], seed, self.for_ffcv)
                 if scale != (1, 1) and len(photos) == 1:
-                    values = _shrunk(values, done[name][0][:0:-1], scale)
+                    (_, height, width), _ = done[name]
+                    values = _shrunk(values, (width, height), scale)
                 elif scale != (1, 1) and _has_targets(values):
                     cause = "it is shrunk, and the sample's targets may lie on any of its images"
                     raise DataError(cause, fix="leave out max_resolution, or shrink them in a map")
             for name, ids in maps.items():
                 if ids is not None:  # a JPEG, a palette's colours or a blend would be other classes
-                    stored = (
-                        _label_map_image(ids, scale) if scale != (1, 1) or self.for_ffcv else values[name]
-                    )
-                    done[name] = RGBImageField().to_scaled_value(stored, seed, self.for_ffcv)[0]
+                    is_changed = scale != (1, 1) or self.for_ffcv
+                    stored = _label_map_image(ids, scale) if is_changed else values[name]
+                    done[name], _ = RGBImageField().to_scaled_value(stored, seed, self.for_ffcv)
             for name, field in self.fields.items():
                 if name in self._unasked_json and isinstance(values[name], dict | list | tuple):
                     done[name] = (), as_json(values[name], arrays=False)
@@ -152,7 +149,8 @@ def _named(sample: Any, known: list[str]) -> dict[str, Any]:
     if isinstance(sample, Mapping) or hasattr(sample, "_asdict"):
         values = dict(sample) if isinstance(sample, Mapping) else sample._asdict()
         values.pop(_LEFT_OUT, None)
-        if known and len(extra := values.keys() - known) == 1 == len(missing := known - values.keys()):
+        extra, missing = values.keys() - known, known - values.keys()
+        if len(extra) == len(missing) == 1:
             (old,), (new,) = extra, missing
             if isinstance(values[old], EncodedImage) and isinstance(old, str):  # a png among jpgs
                 values[new] = values.pop(old)
@@ -229,7 +227,7 @@ def _class_numbers(value: Any) -> np.ndarray | None:
     return ids if ids.ndim == 2 and ids.dtype.kind != "f" else None
 
 
-def _label_map_image(ids: np.ndarray, scale: tuple[float, float]) -> Image.Image:
+def _label_map_image(ids: np.ndarray, scale: Scale) -> Image.Image:
     """A grey image of the class numbers themselves, resized by nearest neighbour."""
     size = max(1, round(ids.shape[1] * scale[0])), max(1, round(ids.shape[0] * scale[1]))
     ids = sampled(ids, np.diag([ids.shape[1] / size[0], ids.shape[0] / size[1], 1]), size, 0)
@@ -240,28 +238,28 @@ def _label_map_image(ids: np.ndarray, scale: tuple[float, float]) -> Image.Image
 
 def _has_targets(values: Mapping[str, Any]) -> bool:
     inner = [values[holder] for holder in HOLDERS if isinstance(values.get(holder), Mapping)]
-    names = ("boxes", *USUAL_NAMES["keypoints"], *USUAL_NAMES["masks"])
-    return any(values.get(name) is not None for name in names) or any(map(_has_targets, inner))
+    return any(values.get(name) is not None for name in _IN_PIXELS) or any(map(_has_targets, inner))
 
 
-def _shrunk(values: Mapping[str, Any], size: Size, scale: tuple[float, float]) -> Mapping[str, Any]:
+def _shrunk(values: Mapping[str, Any], size: Size, scale: Scale) -> Mapping[str, Any]:
     """Boxes, masks and keypoints are in pixels, so they shrink with their image, which now has this size."""
     values = dict(values)
     for holder in HOLDERS:
         if isinstance(values.get(holder), Mapping):
             values[holder] = _shrunk(values[holder], size, scale)
-    if (boxes := values.get("boxes")) is not None:
+    for name in names_of("boxes"):
         try:
-            values["boxes"] = _times(boxes, [*scale, *scale])
+            if (boxes := values.get(name)) is not None:
+                values[name] = _times(boxes, [*scale, *scale])
         except (TypeError, ValueError):
-            cause = "the image is shrunk, but its 'boxes' are not rows of four numbers that can follow"
+            cause = f"the image is shrunk, but its {name!r} are not rows of four numbers that can follow"
             fix = "adapt them with fd.vision.ReadBoxes, or leave out max_resolution"
             raise DataError(cause, fix=fix) from None
-    for name in USUAL_NAMES["keypoints"]:
+    for name in names_of("keypoints"):
         if (points := values.get(name)) is not None and len(points):
             as_keypoints(points)  # refuses any other shape
             values[name] = _times(points, scale if np.shape(points)[2:] == (2,) else [*scale, 1])
-    for name in USUAL_NAMES["masks"]:
+    for name in names_of("masks"):
         if (masks := values.get(name)) is not None:
             values[name] = _masks(masks, size, scale)
     return values
@@ -275,7 +273,7 @@ def _times(given: Any, factors: Any) -> Any:
     return (scaled if array.dtype.kind == "f" else scaled.round()).astype(array.dtype)
 
 
-def _masks(given: Any, size: Size, scale: tuple[float, float]) -> Any:
+def _masks(given: Any, size: Size, scale: Scale) -> Any:
     old = np.rint(np.divide([size], scale)).astype(np.int64)
     width, height = old[0].tolist()
     column = Masks.of((Mask.of(mask, width, height) for mask in given), offsets_of([len(given)]))

@@ -62,3 +62,30 @@ def test_text_ids_are_kept_and_never_become_positions(tmp_path):
     (batch,) = fd.Loader(source, train=False, task=Detection(64), num_workers=0, device="cpu")
     with pytest.raises(ValueError, match="image ids that are integers"):
         Detection.to_coco(batch, batch[1])
+
+
+WRAPPERS = {
+    "map": lambda source, _: source.map(dict),
+    "cache": lambda source, _: source.cache(),
+    "filter": lambda source, _: source.filter(bool),
+    "mix": lambda source, _: fd.Mix([source]),
+    "pack": lambda source, folder: written(source, folder / "pack"),
+    "beton": lambda source, folder: written(source, folder / "val.beton"),
+    "shards": lambda source, folder: written(source, folder / "val.tar"),
+}
+
+
+def written(source, path):
+    fd.pack.DatasetWriter(path, num_workers=0, progress=False).from_source(source)
+    return path
+
+
+@pytest.mark.parametrize("cache", [None, "memory"])
+@pytest.mark.parametrize("wrapper", WRAPPERS)
+def test_the_files_ids_survive_any_way_to_the_loader(tmp_path, wrapper, cache):
+    train = coco(tmp_path / "train.json", {1: "dog", 2: "cat"})
+    val = WRAPPERS[wrapper](coco(tmp_path / "val.json", {3: "cat", 9: "dog"}), tmp_path)
+    (batch,) = fd.DataModule(train, val, task=Detection(64), num_workers=0, cache=cache).val_dataloader()
+    assert batch[1][0]["labels"].tolist() == [2, 1]
+    results = Detection.to_coco(batch, batch[1])
+    assert [(entry["image_id"], entry["category_id"]) for entry in results] == [(7, 3), (7, 9)]

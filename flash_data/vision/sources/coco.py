@@ -83,12 +83,11 @@ class Coco(FileSource):
 
     @cached_property
     def _index(self) -> CocoIndex:
-        shown = remote.redact(self.annotations)
         try:
             index = _read_index(remote.read_bytes(self.annotations), self.masks, self.keypoints)
             return index._replace(names=self._as_found(index.names))
         except DataError as error:
-            error.file = error.file or shown
+            error.file = error.file or remote.redact(self.annotations)
             raise
 
     def _as_found(self, names: Names) -> Names:
@@ -228,40 +227,35 @@ def _index(data: bytes, masks: bool, keypoints: bool) -> CocoIndex:
         document = msgspec.json.decode(memoryview(data)[start:], type=_Document)
     except msgspec.ValidationError:
         document = _Document()
-    positions, names, sizes = _images(document.images)
-    categories = _categories(document.categories)
+    positions, image_ids, names, sizes = _images(document.images)
+    categories, point_names = _categories(document.categories)
     default_category = None if categories else 0  # VIA writes none for regions that were given none
     owners, category_ids, boxes, iscrowd = _annotations(document.annotations, positions, default_category)
-    order = np.argsort(owners, kind="stable")
     used = np.unique(category_ids).tolist()
     if categories and (unknown := set(used) - set(categories)):
         raise _fault(f"the category id {min(unknown)} is used but not listed in 'categories'")
-    points, pairs = None, None
-    too_many: dict[int, int] = {}
-    if keypoints and document.annotations:
+    categories = dict(sorted(categories.items())) or {number: str(number) for number in used}
+    order = np.argsort(owners, kind="stable")
+    objects = boxes[order], category_ids[order], iscrowd[order]
+    index = CocoIndex(names, image_ids, sizes, None, *objects, categories)
+    if not document.annotations:
+        return index
+    index = index._replace(bounds=np.searchsorted(owners[order], np.arange(len(names) + 1)))
+    if masks:
+        index = index._replace(masks=_masks(document.annotations, order))
+    if keypoints:
         points, too_many = _keypoints(document.annotations, order)
-        pairs = _flip_pairs(document.categories, points.shape[1])
-    outlines = _masks(document.annotations) if masks and document.annotations else None
-    return CocoIndex(
-        masks=None if outlines is None else Names(outlines[at] for at in order.tolist()),
-        keypoints=points,
-        too_many_points={int(owners[at]): count for at, count in too_many.items()},
-        flip_pairs=pairs,
-        names=names,
-        image_ids=np.array(list(map(int, positions))) if all(map(is_number, positions)) else Names(positions),
-        sizes=sizes,
-        bounds=np.searchsorted(owners[order], np.arange(len(names) + 1)) if document.annotations else None,
-        boxes=boxes[order],
-        category_ids=category_ids[order],
-        iscrowd=iscrowd[order],
-        categories=dict(sorted(categories.items())) or {number: str(number) for number in used},
-    )
+        by_image = {int(owners[at]): count for at, count in too_many.items()}
+        pairs = [pairs_by_name(own[: points.shape[1]]) for own in point_names]
+        agreed = pairs[0] if pairs and pairs.count(pairs[0]) == len(pairs) else None
+        index = index._replace(keypoints=points, too_many_points=by_image, flip_pairs=agreed)
+    return index
 
 
-def _images(section: msgspec.Raw) -> tuple[dict[str, int], Names, np.ndarray]:
-    """Each one's position by its id, and their file names and sizes."""
+def _images(section: msgspec.Raw) -> tuple[dict[str, int], np.ndarray | Names, Names, np.ndarray]:
+    """Each one's position by its id, and their ids, file names and sizes."""
     positions: dict[str, int] = {}
-    names, sizes = [], []
+    names, sizes, has_text_ids = [], [], False
     for first, pictures in _entries(section, "images", _Image):
         for at, picture in enumerate(pictures, first):
             name = picture.file_name
@@ -269,21 +263,28 @@ def _images(section: msgspec.Raw) -> tuple[dict[str, int], Names, np.ndarray]:
                 raise _fault(f"entry {at} of 'images' needs an 'id' and a 'file_name'")
             if positions.setdefault(_id_text(picture.id), at) != at:
                 raise _fault(f"two images have the id {picture.id!r:.80}")
+            has_text_ids |= isinstance(picture.id, str)
             # Label Studio writes the signed URL by which it got an image.
             names.append((redact(name) if "://" in name else name).replace("\\", "/"))
         sides = [_column(pictures, first, "images", side, np.int64, 0) for side in ("width", "height")]
         sizes.append(np.stack(sides, 1))
     if not names:
         raise _fault("not a COCO file: it lists no 'images'")
-    return positions, Names(names), np.concatenate(sizes)
+    are_numbers = not has_text_ids and all(map(is_number, positions))
+    ids = np.array(list(map(int, positions))) if are_numbers else Names(positions)
+    return positions, ids, Names(names), np.concatenate(sizes)
 
 
-def _categories(section: msgspec.Raw) -> dict[int, str]:
-    names = {}
+def _categories(section: msgspec.Raw) -> tuple[dict[int, str], list[list[str]]]:
+    """Their names by id, and the names of the keypoints of those that have any."""
+    names, point_names = {}, []
     for first, entries in _entries(section, "categories", _Category):
         ids = _column(entries, first, "categories", "id", np.int64).tolist()
-        names |= {number: str(entry.name or number) for number, entry in zip(ids, entries, strict=True)}
-    return names
+        for number, entry in zip(ids, entries, strict=True):
+            names[number] = str(entry.name or number)
+            if isinstance(entry.keypoints, list) and entry.keypoints:
+                point_names.append(list(map(str, entry.keypoints)))
+    return names, point_names
 
 
 def _annotations(section: msgspec.Raw, positions: dict[str, int], category: int | None) -> list[np.ndarray]:
@@ -304,7 +305,7 @@ def _annotations(section: msgspec.Raw, positions: dict[str, int], category: int 
     return [np.concatenate(column) for column in zip(*parts, strict=True)]
 
 
-def _masks(section: msgspec.Raw) -> list[str]:
+def _masks(section: msgspec.Raw, order: np.ndarray) -> Names:
     texts = [
         str(entry.segmentation, "utf-8") or "null"
         for _, objects in _entries(section, "annotations", _Annotation)
@@ -312,7 +313,7 @@ def _masks(section: msgspec.Raw) -> list[str]:
     ]
     if texts and all(len(text) < _SHORTEST_MASK for text in texts):
         raise DataError("no annotation has a 'segmentation'", fix="leave out masks=True, or export them too")
-    return texts
+    return Names(texts[at] for at in order.tolist())
 
 
 def _keypoints(section: msgspec.Raw, order: np.ndarray) -> tuple[np.ndarray, dict[int, int]]:
@@ -327,9 +328,8 @@ def _keypoints(section: msgspec.Raw, order: np.ndarray) -> tuple[np.ndarray, dic
                 numbers = msgspec.json.decode(entry.keypoints) if entry.keypoints else None
                 row = np.array(numbers or (), np.float32).reshape(-1, 3)
             except (TypeError, ValueError, OverflowError):
-                raise _fault(
-                    f"the 'keypoints' of entry {at} of 'annotations' are not x, y, v triples"
-                ) from None
+                cause = f"the 'keypoints' of entry {at} of 'annotations' are not x, y, v triples"
+                raise _fault(cause) from None
             if len(row) > MOST_KEYPOINTS:
                 too_many[at], row = len(row), row[:0]
             rows.append(row)
@@ -341,25 +341,12 @@ def _keypoints(section: msgspec.Raw, order: np.ndarray) -> tuple[np.ndarray, dic
             f"take more than the limit of {_MOST_PADDING:,}"
         )
     if rows and not count and not too_many:
-        fix = (
-            "leave out keypoints=True, or give the file that has them, such as person_keypoints_val2017.json"
-        )
+        fix = "leave out keypoints=True, or give a file with them, such as person_keypoints_val2017.json"
         raise DataError("no annotation has 'keypoints'", fix=fix)
     points = np.zeros((len(rows), count, 3), np.float32)
     for out, at in zip(points, order.tolist(), strict=True):
         out[: len(rows[at])] = rows[at]
     return points, too_many
-
-
-def _flip_pairs(categories: msgspec.Raw, count: int) -> list[list[int]] | None:
-    """The pairs of left and right, if all categories that name their keypoints agree on them."""
-    pairs = [
-        pairs_by_name(list(map(str, entry.keypoints[:count])))
-        for _, listed in _entries(categories, "categories", _Category)
-        for entry in listed
-        if isinstance(entry.keypoints, list) and entry.keypoints
-    ]
-    return pairs[0] if pairs and pairs.count(pairs[0]) == len(pairs) else None
 
 
 def _entries(section: msgspec.Raw, name: str, kind: type[T]) -> Iterator[tuple[int, list[T]]]:

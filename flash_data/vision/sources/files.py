@@ -25,6 +25,7 @@ from flash_data.io import patterns, remote
 from flash_data.io.transfer import Unavailable
 from flash_data.io.urls import basename, identity, is_http, parent, split_tail
 from flash_data.sources.base import IndexedSource, IndexedSourceReader
+from flash_data.support.files import version_of
 
 T = TypeVar("T")
 _PARALLEL_DOWNLOADS = 8
@@ -276,7 +277,7 @@ class _FileReader(IndexedSourceReader[FileSource]):
         source = self.source
         digest = hashlib.blake2b(source._names.without_secrets(), digest_size=16)
         urls = chain(map(source._url, source._names), source._other_files())
-        for version in map(_local_version, urls) if source._is_local else _remote_versions(list(urls)):
+        for version in map(version_of, urls) if source._is_local else _remote_versions(list(urls)):
             digest.update(repr(version).encode())
         return type(source), remote.redact(source.root), source.exif, digest.hexdigest(), source._settings()
 
@@ -304,11 +305,3 @@ def _web_version(url: str) -> Any:
         if error.status not in (403, 404, 410):
             raise
         return None
-
-
-def _local_version(path: str) -> tuple[int, int] | None:
-    try:
-        status = os.stat(path)
-    except (OSError, ValueError):
-        return None  # reading it will say what is wrong
-    return status.st_size, status.st_mtime_ns

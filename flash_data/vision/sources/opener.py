@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import posixpath
 import re
-from typing import TYPE_CHECKING
 
 from flash_data.codecs.images import looks_like_image
 from flash_data.errors import DataError
 from flash_data.io import patterns, remote
 from flash_data.io.urls import basename, parent
+from flash_data.sources.base import Source
+from flash_data.sources.paths import Probe
 from flash_data.vision.sources.coco import Coco
-from flash_data.vision.sources.files import images_among, without_slash
+from flash_data.vision.sources.files import SPLITS, images_among, without_slash
 from flash_data.vision.sources.folder import ImageFiles, ImageFolder
 from flash_data.vision.sources.voc import Voc
 from flash_data.vision.sources.yolo import (
@@ -22,10 +23,6 @@ from flash_data.vision.sources.yolo import (
     labels_of,
     read_description,
 )
-
-if TYPE_CHECKING:
-    from flash_data.sources.base import Source
-    from flash_data.sources.paths import Probe
 
 _COCO_KEYS = (b'"images"', b'"annotations"', b'"categories"', b'"licenses"')
 # As Roboflow, FiftyOne, Label Studio and labelme name them. VIA's names vary, and CVAT's are COCO's own.
@@ -38,7 +35,7 @@ _VOC_LIST = re.compile(
 )
 _LOOKED_AT = 16
 _MOST_JSON_FILES = 8  # more are one for each image
-_SPLITS = frozenset({"train", "training", "val", "valid", "validation", "test", "testing"})
+_SPLITS = {name for names in SPLITS.values() for name in names}
 _OTHER_DATA = (".tar", ".tgz", ".tar.gz", ".tar.bz2", ".tar.xz", ".tar.zst", ".parquet", ".arrow")
 
 
@@ -49,9 +46,8 @@ def open_probe(probe: Probe) -> Source | None:
         if len(probe.files) == 1 and (listed := _VOC_LIST.fullmatch(probe.files[0])):
             root = listed["root"] + (listed["query"] or "")
             return Voc(root, listed["split"], segmentation=listed["kind"] == "Segmentation")
-        if not probe.files or not looks_like_image(probe.head) or not _all_images(probe.files):
-            return None
-        return ImageFiles(probe.files)
+        are_named_so = all(images_among([basename(file)]) for file in probe.files)
+        return ImageFiles(probe.files) if looks_like_image(probe.head) and are_named_so else None
     folder, names = without_slash(probe.folder), probe.sample_names
     images = images_among(names)
     if not images or any(name.lower().endswith(_OTHER_DATA) for name in names if "/" not in name):
@@ -125,21 +121,14 @@ def _voc(probe: Probe, folder: str, images: list[str]) -> Source | None:
     return None
 
 
-def _all_images(files: list[str]) -> bool:
-    return all(images_among([basename(file)]) for file in files)
-
-
 def _coco_parts(probe: Probe, folder: str, images: list[str]) -> tuple[str, str] | None:
     """The images' folder and the annotation file of an export, or of one split's folder in an export."""
     found = [url for name in _EXPORT_NAMES if probe.has(name) and _is_coco(url := probe.url_of(name))][:1]
     beside = [url for url in probe.files if basename(url).lower().endswith(".json")]
     found = found or [url for url in beside if len(beside) <= _MOST_JSON_FILES and _is_coco(url)]
     if not found and probe.has("annotations"):
-        listed = [
-            file.url
-            for file in patterns.list_folder(probe.url_of("annotations"))[0]
-            if basename(file.url).endswith(".json")
-        ]
+        files, _ = patterns.list_folder(probe.url_of("annotations"))
+        listed = [file.url for file in files if basename(file.url).endswith(".json")]
         found = [url for url in listed if _INSTANCES in url]
         found = found or [url for url in listed if len(listed) <= _MOST_JSON_FILES and _is_coco(url)]
     stems = [basename(url).removesuffix(".json") for url in found]

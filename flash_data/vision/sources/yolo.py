@@ -134,7 +134,7 @@ class Yolo(FileSource):
 
     def _places(self, description: Description, url: str) -> list[str]:
         places = list(description.places.values())[self._among(list(description.places), url)]
-        return [resolved(place, url, description.root) for place in places]
+        return [located(*way_to(place, url, description.root)) for place in places]
 
     def _listed(self, place: str) -> list[str]:
         if patterns.is_folder(place):
@@ -153,7 +153,7 @@ class Yolo(FileSource):
                 url = located(base, line[len(old) :])
                 if remote.is_local(url) == self._is_local:
                     return url
-            return resolved(line, place, self.root)
+            return located(*way_to(line, place, self.root))
 
         return list(map(url_of, lines))
 
@@ -286,9 +286,8 @@ def read_description(url: str) -> Description:
     except (yaml.YAMLError, RecursionError, ValueError, OverflowError) as error:
         mark = getattr(error, "problem_mark", None)
         cause = f"not valid YAML: {getattr(error, 'problem', error)}"
-        raise DataError(
-            cause + (f" at line {mark.line + 1}" if mark else ""), file=file, fix="correct it"
-        ) from None
+        cause += f" at line {mark.line + 1}" if mark else ""
+        raise DataError(cause, file=file, fix="correct it") from None
     if not isinstance(document, dict) or "names" not in document:
         fix = "list the classes under `names`, and the images' folders under `train` and `val`"
         raise DataError("not the description of a YOLO data set", file=file, fix=fix)
@@ -304,9 +303,8 @@ def read_description(url: str) -> Description:
             try:
                 found[name] = read(document[name])
             except (TypeError, ValueError):
-                raise DataError(
-                    f"its `{name}` cannot be used", file=file, fix=f"write it as in {example}"
-                ) from None
+                fix = f"write it as in {example}"
+                raise DataError(f"its `{name}` cannot be used", file=file, fix=fix) from None
     if "flip_idx" in found and "kpt_shape" in found and len(document["flip_idx"]) != found["kpt_shape"][0]:
         raise DataError("`flip_idx` and `kpt_shape` differ in their keypoints", file=file, fix="correct one")
     places = {split: found[name] for split, names in SPLITS.items() for name in names[::-1] if name in found}
@@ -385,9 +383,7 @@ def _numbers(line: str, classes: list[str] | None) -> tuple[int, np.ndarray]:
     except ValueError:
         numbers = np.array([np.nan])
     if not np.isfinite(numbers).all():
-        fix = (
-            "write a class number and then coordinates, with spaces between them and a point in each decimal"
-        )
+        fix = "write a class number and then coordinates, with spaces between them and a point in decimals"
         raise DataError("is not all numbers", fix=fix)
     count = _MOST_CLASSES if classes is None else len(classes)
     if not numbers[0].is_integer() or not 0 <= numbers[0] < count:
@@ -504,13 +500,11 @@ def located(base: str, path: str) -> str:
     return scheme + mark + posixpath.normpath(rest) + tail
 
 
-def resolved(written: str, file: str, root: str) -> str:
-    """What a path in `file` means. It may be relative to `root`, or be from the machine that wrote it."""
-    return located(*way_to(written, file, root))
-
-
 def way_to(written: str, file: str, root: str) -> tuple[str, str]:
-    """The folder from which `resolved` starts, and the end of `written` that leads on from there."""
+    """Where a path in `file` starts, and the end of it that leads on from there.
+
+    It may be relative to `root`, or be from the machine that wrote it.
+    """
     folder, written, root = folder_of(file), written.replace("\\", "/"), root.replace("\\", "/")
     parts = [part for part in written[:_LONGEST_PATH].split("/") if part not in ("", ".")]
     # Roboflow writes ../train/images for a folder beside the file.
