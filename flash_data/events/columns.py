@@ -11,13 +11,12 @@ import numpy as np
 from flash_data.codecs.edits import CODE, MATRIX, Edit
 from flash_data.core.columns import Picture, Ragged, offsets_of
 from flash_data.core.placement import Placement
-from flash_data.errors import DataError
 from flash_data.events import kernels
-from flash_data.events.formats import layout
-from flash_data.events.formats.layout import EVENT, Sensor, Survey
+from flash_data.events.formats import base
+from flash_data.events.formats.base import EVENT, Sensor, Survey
 from flash_data.support import buffers
 
-_ANY_SENSOR = Sensor(layout.MAX_SIDE, layout.MAX_SIDE)
+_ANY_SENSOR = Sensor(base.MAX_SIDE, base.MAX_SIDE)
 
 
 @dataclass
@@ -25,7 +24,6 @@ class Events(Ragged, Picture):
     """Steps never write to the values: each makes a new column.
 
     Attributes:
-        names: The recordings, for errors.
         durations: int64 [B], the length in microseconds of samples that are slices.
         starts: int64 [B], where their windows begin, on the clock of their events.
         salts: uint64 [B], seeds for draws made event by event, where a run of slices shares its seed.
@@ -33,7 +31,6 @@ class Events(Ragged, Picture):
     """
 
     sensor: Sensor | None = None
-    names: Sequence[str | None] | None = None
     durations: np.ndarray | None = None
     surveyed: Survey | None = None
     starts: np.ndarray | None = None
@@ -41,12 +38,11 @@ class Events(Ragged, Picture):
     room: int = 0
 
     @classmethod
-    def of(cls, parts: Sequence[Any], **fields: Any) -> Events:
-        if len(parts) == 1:
-            events = layout.as_events(parts[0])
-            return cls(events, np.array([0, len(events)]), **fields)
-        arrays = [part if _joinable(part) else layout.as_events(part) for part in parts]
-        return cls(layout.join(arrays), offsets_of([len(array) for array in arrays]), **fields)
+    def of(cls, parts: Sequence[Any], sensor: Sensor | None = None) -> Events:
+        arrays = list(map(base.as_events, parts))
+        is_usable = len(arrays) == 1 and arrays[0].flags.writeable  # the kernels are compiled for such
+        values = arrays[0] if is_usable else base.join(arrays)
+        return cls(values, offsets_of(list(map(len, arrays))), sensor)
 
     def sizes(self) -> np.ndarray:
         return np.full((len(self), 2), (self.sensor or _ANY_SENSOR)[:2])
@@ -91,13 +87,13 @@ class Events(Ragged, Picture):
     def sorted(self) -> Events:
         if self.survey().ordered:
             return self
-        events = layout.join([layout.sorted_by_time(self[sample]) for sample in range(len(self))])
+        events = base.join([base.sorted_by_time(self[sample]) for sample in range(len(self))])
         return replace(self, values=events, surveyed=self.survey()._replace(ordered=True))
 
     def survey(self) -> Survey:
         """Bounds on the coordinates, which a subset may have inherited, and whether times are sorted."""
         if self.surveyed is None:
-            self.surveyed = layout.survey(self.values, self.offsets)
+            self.surveyed = base.survey(self.values, self.offsets)
         return self.surveyed
 
     def has_window_outside(self, start: float | None, end: float | None) -> bool:
@@ -109,32 +105,23 @@ class Events(Ragged, Picture):
 
     def check(self, sensor: Sensor | None = None, ordered: bool = True) -> None:
         """Kernels index by coordinate and search by time unchecked, so this comes before each."""
-        if sensor is not None and not self.survey().fits(sensor):
-            self._raise(lambda events, name: layout.outside_error(events, sensor, name))
-        if ordered and not self.survey().ordered:
-            self._raise(lambda events, name: layout.unsorted_error(events["t"], name))
+        is_inside = sensor is None or self.survey().fits(sensor)
+        if is_inside and (not ordered or self.survey().ordered):
+            return
+        if sensor is not None:
+            base.check_inside(self.values, sensor)
+        for sample in range(len(self)) if ordered else ():
+            base.check_sorted(self[sample]["t"])
+        self.surveyed = base.survey(self.values, self.offsets)  # the culprits have been dropped since
 
     def extent(self) -> Sensor:
         """A size that holds every event, for steps that need no `sensor_size`."""
         self.check(_ANY_SENSOR)
         width, height, _ = self.survey()
-        if width * height > layout.MAX_PIXELS:
-            self.check(self.sensor or Sensor(layout.MAX_SIDE // 2, layout.MAX_SIDE // 2))
+        if width * height > base.MAX_PIXELS:
+            self.check(self.sensor or Sensor(base.MAX_SIDE // 2, base.MAX_SIDE // 2))
             width, height, _ = self.survey()
         return Sensor(width, height)
-
-    def _raise(self, find: Callable[[np.ndarray, str | None], DataError | None]) -> None:
-        for sample in range(len(self)):
-            if error := find(self[sample], self.name(sample)):
-                raise error
-        self.surveyed = layout.survey(self.values, self.offsets)  # the culprits have been dropped since
-
-    def name(self, sample: int) -> str | None:
-        return None if self.names is None else self.names[sample]
-
-
-def _joinable(part: Any) -> bool:
-    return type(part) is np.ndarray and part.dtype == EVENT and part.ndim == 1 and part.flags.c_contiguous
 
 
 @dataclass

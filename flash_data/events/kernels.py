@@ -10,7 +10,7 @@ import math
 
 import numpy as np
 
-from flash_data.events.formats.compiled import kernel
+from flash_data.events.formats.base import kernel
 
 Array = np.ndarray
 X_SCALE, Y_SCALE, X_OFFSET, Y_OFFSET, T_SCALE, T_OFFSET, P_FLIP, P_MASK = range(8)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from flash_data.events.formats.names import is_recording_name, surely_events
+from flash_data.events.formats import is_recording_name, surely_events
 
 if TYPE_CHECKING:
     from flash_data.sources.base import Source

@@ -11,7 +11,7 @@ from flash_data.core.columns import offsets_of
 from flash_data.errors import DataError
 from flash_data.events import kernels
 from flash_data.events.columns import Events
-from flash_data.events.formats.layout import MAX_TIME, join
+from flash_data.events.formats.base import MAX_TIME, join
 from flash_data.events.step import ShownBySettings, number, whole
 
 MAX_TIME_WINDOWS = 10_000_000

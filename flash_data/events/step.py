@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import functools
-import logging
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -14,7 +12,8 @@ import torch
 from flash_data.core.batch import Batch
 from flash_data.core.plan import NO_SEEDS, Op, run_ops
 from flash_data.events.columns import Events, Frames
-from flash_data.events.formats.layout import Sensor, as_sensor
+from flash_data.events.formats.base import Sensor, as_sensor
+from flash_data.support.optional import built_in
 from flash_data.support.randomness import seed_from
 
 SensorSize = tuple[int, int, int] | tuple[int, int]
@@ -38,12 +37,16 @@ class Step(ShownBySettings, Op):
     _random = False
     _resizes = False
 
+    def __init_subclass__(cls) -> None:
+        if cls.__module__.startswith("flash_data."):
+            built_in(cls)
+
     @property
     def is_random(self) -> bool:  # type: ignore[override]
         return self._random
 
     def __call__(self, events: Any, rng: np.random.Generator | None = None) -> Any:
-        """The result for one event array, which is left as it is.
+        """The result for one event array, or one array or CPU tensor of frames, which is left as it is.
 
         Random steps draw from `rng`, or else from NumPy's global generator.
         """
@@ -97,11 +100,6 @@ class Step(ShownBySettings, Op):
 def looks_like_events(value: object) -> bool:
     """Events are columns by name, and frames a plain array."""
     return isinstance(value, Mapping) or (isinstance(value, np.ndarray) and value.dtype.names is not None)
-
-
-@functools.cache
-def say_once(warning: str) -> None:
-    logging.getLogger("flash_data").warning(warning)
 
 
 def has_one_row(batch: Batch) -> bool:

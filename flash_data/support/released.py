@@ -50,20 +50,17 @@ _NOW = {
     "formats": "io",
     "formats.tar": "codecs.tar",
     "formats.events": "events.formats",
+    **{f"formats.events.{name}": "events.formats.base" for name in ("layout", "reader")},
     **{f"events.{name}": f"events.tasks.{name}" for name in ("classification", "detection")},
     **{
         f"events.transforms:{name}": f"events:{name}"
         for name in ("CenterCrop", "CropTime", "Denoise", "Downsample", "MergePolarities", "SortByTime")
     },
     **{f"events.transforms:{name}": f"events:{name}" for name in ("RefractoryPeriod", "TimeAlignment")},
-    **{
-        f"events.representations:{name}": f"events:{name}"
-        for name in ("ToFrame", "ToImage", "ToStackedHistogram", "ToTimesurface", "ToVoxelGrid")
-    },
     "events.sliced_stream:SlicedGroups": "events.sources.sliced:SlicedRecordings",
     "events.pipeline": "events.tasks.steps",
-    **{f"events.{name}": f"events.sources.{name}" for name in ("recordings", "listing", "sequences")},
-    "events.labelling": "events.sources.listing",
+    **{f"events.{name}": f"events.sources.{name}" for name in ("recordings", "sequences")},
+    **{f"events.{name}": "events.sources.recordings" for name in ("labelling", "listing")},
     **{f"events.{name}": "events.sources.sliced" for name in ("sliced", "sliced_stream")},
     **{f"events.{name}": "events.sources.slice_index" for name in ("slice_index", "sliced_indexed")},
     **{f"events.{name}": "events" for name in ("augmentations", "frame_transforms", "label_transforms")},

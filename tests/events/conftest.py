@@ -8,5 +8,5 @@ def small_pieces(monkeypatch):
         monkeypatch.setattr(f"flash_data.events.formats.{module}.PIECE_EVENTS", 61)
     monkeypatch.setattr("flash_data.events.formats.binary.HEAD_BYTES", 509)
     monkeypatch.setattr("flash_data.events.formats.binary._BLOCK_BYTES", 1021)
-    monkeypatch.setattr("flash_data.events.sources.cutting._HELD_EVENTS", 500)
+    monkeypatch.setattr("flash_data.events.sources.slice_reader._HELD_EVENTS", 500)
     monkeypatch.setattr("flash_data.events.sources.sliced._CHUNK_BYTES", 3000)

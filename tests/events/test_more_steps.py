@@ -104,3 +104,32 @@ def test_a_point_cloud_reaches_the_model_in_the_type_that_was_asked_for(dtype):
     assert first([(events, 0)], counts, device="cpu")[0].dtype == torch.float32
     with pytest.raises(fd.DataError, match="do not fit into int16"):
         E.NumpyAsType("int16")(events)
+
+
+def as_table(events):
+    return np.stack([events[field].astype(np.int64) for field in "xytp"], 1)
+
+
+@pytest.mark.parametrize("sequences", [False, True])
+@pytest.mark.parametrize("options", [{}, {"cache": "memory"}])
+@pytest.mark.parametrize(
+    "steps",
+    [
+        {"representation": E.NumpyAsType("int64")},
+        {"representation": [E.NumpyAsType("int64"), np.copy]},
+        {"representation": [as_table, E.NumpyAsType("int64")]},
+        {"representation": E.NumpyAsType("int64"), "augment_frames": torch.clone},
+        {"representation": as_table},
+    ],
+)
+def test_times_of_day_reach_the_model_exactly_or_are_refused(steps, options, sequences):
+    events = events_of(49_599_300_523 + 50 * np.arange(100))
+    source = E.Sliced([(events, 0)], E.SliceByTimeBins(1))
+    source = E.Sequences(source, 1) if sequences else source
+    try:
+        batch = first(source, E.Classification(**steps), 1, train=True, device="cpu", **options)
+    except ValueError as error:
+        assert steps["representation"] is as_table and 'NumpyAsType("int64")' in str(error)
+    else:
+        points = batch["frames"][0, 0] if sequences else batch[0][0]
+        assert points.tolist() == as_table(events).tolist()

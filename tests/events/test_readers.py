@@ -6,7 +6,7 @@ import pytest
 
 import flash_data as fd
 from flash_data.events.formats.annotations import parse_intervals
-from flash_data.events.formats.layout import join
+from flash_data.events.formats.base import join
 from flash_data.events.formats.recording import Recording
 from flash_data.support import buffers
 from tests.events import files

@@ -63,22 +63,38 @@ def test_voxels_and_surfaces_cover_the_slices_window():
 
 
 @pytest.mark.parametrize(
-    ("steps", "advice"),
+    ("wrap", "options"),
     [
-        ({"representation": E.ToFrame(n_time_bins=5, start_time=0, end_time=50_000)}, 'span="slice"'),
-        ({"representation": E.ToFrame(n_time_bins=5, start_time=0)}, 'span="slice"'),
-        ({"representation": E.ToStackedHistogram(start_time=0, end_time=50_000)}, 'span="slice"'),
-        ({"representation": E.ToImage(), "transform": E.CropTime(max=20_000)}, "reset_time=True"),
+        (lambda slices: slices, {}),
+        (lambda slices: slices.map(dict), {"cache": "memory"}),
+        (lambda slices: E.Sequences(slices, 1), {}),
     ],
 )
-def test_fixed_times_that_would_blank_slices_are_refused(steps, advice):
-    def batch(reset_time):
-        slicer = E.SliceByTime(50_000, start_time=0, reset_time=reset_time)
-        return first(E.Sliced(Camera((4, 4, 2), BURSTS), slicer), E.Classification(**steps))
+@pytest.mark.parametrize("before", [None, np.copy, E.RandomFlipLR()])
+@pytest.mark.parametrize(
+    ("representation", "transform", "advice"),
+    [
+        (E.ToFrame(n_time_bins=5, start_time=0, end_time=50_000), None, 'span="slice"'),
+        (E.ToFrame(time_window=10_000, end_time=50_000), None, 'span="slice"'),
+        (E.ToFrame(n_time_bins=5, start_time=0), None, 'span="slice"'),
+        (E.ToStackedHistogram(start_time=0, end_time=50_000), None, 'span="slice"'),
+        (E.ToImage(), E.CropTime(max=49_999), "reset_time=True"),
+    ],
+)
+def test_fixed_times_that_would_blank_slices_are_refused(
+    representation, transform, advice, before, wrap, options
+):
+    task = E.Classification(representation, transform=transform, augment_events=before)
 
-    assert batch(reset_time=True)[0].any()
+    def counts(reset_time):
+        slicer = E.SliceByTime(50_000, start_time=0, reset_time=reset_time)
+        source = wrap(E.Sliced(Camera((4, 4, 2), BURSTS, 1), slicer))
+        (batches,) = epochs(source, task, 1, 1, shuffle=False, **options)
+        return [int((batch["frames"] if isinstance(batch, dict) else batch[0]).sum()) for batch in batches]
+
+    assert counts(reset_time=True) == np.bincount(BURSTS["t"] // 50_000).tolist()
     with pytest.raises(ValueError, match=advice):
-        batch(reset_time=False)
+        counts(reset_time=False)
 
 
 def test_a_crop_in_time_may_not_empty_early_slices_either():

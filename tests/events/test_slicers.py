@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import flash_data as fd
-from flash_data.events.sources.cutting import cut, read_range
+from flash_data.events.sources.slice_reader import cut, read_range
 from tests.events.files import events_of, random_events, same
 
 E = fd.events

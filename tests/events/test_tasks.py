@@ -102,6 +102,19 @@ def test_a_disk_cache_is_used_and_follows_arguments_and_files(tmp_path, monkeypa
     assert (total(99), total(99, sliced=True)) == (60, 60)
 
 
+@pytest.mark.parametrize("step", ["prepare", "augment"])
+def test_frames_are_made_where_a_subclasss_own_step_leaves_events(step):
+    source = TonicLike([events_of([1, 2], x=3)] * 2)
+    own = {
+        "prepare": lambda self, pair: {"events": source.data[0]},
+        "augment": lambda self, sample, rng: sample,
+    }
+    kind = type("Own", (E.Classification,), {step: own[step]})
+    task = kind(E.ToImage(), augment_events=E.RandomFlipPolarity(0))
+    for train in (False, True):
+        assert first(source, task, train=train)[0][:, 1, 0, 3].tolist() == [2, 2]
+
+
 def test_padding_lengths_and_time_first():
     dataset = TonicLike([events_of(np.arange(count)) for count in (25, 7, 0)])
     task = E.Classification(E.ToFrame(SENSOR, time_window=10), lengths=True, batch_first=False)
@@ -178,12 +191,6 @@ def outline(image):
     return torch.stack([x.min(), y.min(), x.max() + 1, y.max() + 1]).float()
 
 
-def torchvision_steps():
-    from torchvision.transforms import v2
-
-    return [v2.RandomHorizontalFlip(), v2.RandomCrop(26), v2.SanitizeBoundingBoxes()]
-
-
 @pytest.mark.parametrize(
     ("steps", "slack"),
     [
@@ -191,7 +198,6 @@ def torchvision_steps():
         (lambda: {"transform": [E.Downsample(spatial_factor=0.5), E.CenterCrop(size=(16, 12))]}, 0),
         (lambda: {"augment_frames": E.RandomFrameCrop((30, 24), padding=1)}, 0),
         (lambda: {"augment_frames": E.RandomRotation(40)}, 1.5),
-        (lambda: {"augment_frames": torchvision_steps()}, 0),
     ],
 )
 def test_boxes_stay_on_their_events(scene, tmp_path, steps, slack):
@@ -228,13 +234,6 @@ def test_which_boxes_of_a_slice_count(scene, digits):
     assert labels(transform=E.CenterCrop(size=20), boxes="all") == [1]
     with pytest.raises(fd.DataError, match=r"000\.bin.*no boxes"):
         first(digits, E.Detection(E.ToImage()))
-
-
-def test_transforms_that_boxes_cannot_follow_are_refused():
-    from torchvision import transforms
-
-    with pytest.raises(TypeError, match="cannot move boxes"):
-        E.Detection(E.ToImage(), augment_frames=transforms.RandomPerspective())
 
 
 @pytest.mark.parametrize("cache", [None, "memory"])

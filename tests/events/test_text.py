@@ -2,7 +2,7 @@ import pytest
 
 import flash_data as fd
 from flash_data.events.formats.annotations import read_csv_rows
-from flash_data.events.formats.layout import join
+from flash_data.events.formats.base import join
 from flash_data.events.formats.recording import Recording
 from tests.events.files import random_events, same, write, write_tar
 

@@ -6,7 +6,7 @@ import torch
 
 import flash_data as fd
 from flash_data.events.columns import Events
-from flash_data.events.step import say_once
+from flash_data.events.representations import say_once
 from flash_data.support.randomness import generators
 from tests.events.files import SENSOR, events_of, random_events, same
 

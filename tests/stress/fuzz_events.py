@@ -46,9 +46,9 @@ def damaged(data: bytes, rng: random.Random) -> bytes:
 
 def exercise(path: Path, rng: random.Random) -> None:
     import flash_data as fd
-    from flash_data.events.formats.reader import ReadOptions
+    from flash_data.events.formats.base import ReadOptions
     from flash_data.events.formats.recording import Recording
-    from flash_data.events.sources.cutting import cut
+    from flash_data.events.sources.slice_reader import cut
 
     steps, sort = fd.events, rng.random() < 0.7
     events = steps.Recordings(path, sort=sort)[0]["events"]

@@ -5,14 +5,13 @@ from __future__ import annotations
 import csv
 import io
 import re
-from decimal import Decimal
 
 import numpy as np
 
 from flash_data.codecs.text import decode_text
 from flash_data.errors import DataError
-from flash_data.events.formats.arrays import NpyArray, blaming
-from flash_data.events.formats.layout import MAX_TIME
+from flash_data.events.formats.arrays import NpyArray
+from flash_data.events.formats.base import MAX_TIME, naming, reading_as
 from flash_data.support.optional import require
 
 BOXES_SUFFIX = "_bbox.npy"
@@ -21,17 +20,13 @@ _ROLES = (r"class|label", r"start|begin", r"end|stop")
 _HEADER = "class,startTime_usec,endTime_usec"
 _OTHER_UNIT = re.compile(r"(?<![a-zµμ])(s|secs?|seconds?|ms|msecs?|milliseconds?|ns|nsecs?)(?![a-z])")
 _COMMENT = re.compile(r"#(?!#+$|[A-ZÀ-Ý][A-ZÀ-Ý/0_]+[!?]?$|[¡¿])")  # not a spreadsheet's #N/A, #REF! or ####
-_WHOLE = re.compile(r"\+?[0-9]{1,18}([.,]0{1,2})?")
+_WHOLE = re.compile(r"\+?([0-9]{1,18})([.,]0{1,2})?")
 _GROUPED = re.compile(r"[0-9]{1,3}((?P<mark>[,.])[0-9]{3}((?P=mark)[0-9]{3})+|([ '’_\xa0\u202f][0-9]{3})+)")  # noqa: RUF001
 
 
 def parse_boxes(data: bytes, file: str) -> dict[str, np.ndarray]:
-    try:
-        with blaming("a NumPy array"):
-            return boxes_of(NpyArray(io.BytesIO(data))[:], file)
-    except DataError as error:
-        error.file = file
-        raise
+    with naming(file), reading_as("a NumPy array"):
+        return boxes_of(NpyArray(io.BytesIO(data))[:], file)
 
 
 def boxes_of(table: np.ndarray, file: str) -> dict[str, np.ndarray]:
@@ -104,11 +99,12 @@ def _find_header(rows: list[list[str]], file: str) -> tuple[list[int], int]:
 
 def _number(row: list[str], column: int, file: str) -> int:
     text = row[column] if column < len(row) else ""
-    if _WHOLE.fullmatch(text) or _GROUPED.fullmatch(text):
-        whole = _WHOLE.fullmatch(text)
-        value = int(Decimal(text.replace(",", "."))) if whole else int(re.sub(r"\D", "", text))
-        if value < MAX_TIME:
-            return value
+    if whole := _WHOLE.fullmatch(text):
+        digits = whole[1]
+    else:
+        digits = re.sub(r"\D", "", text) if _GROUPED.fullmatch(text) else ""
+    if digits and int(digits) < MAX_TIME:
+        return int(digits)
     raise DataError(
         f"{text!r} in the row {row} is not plainly a whole number",
         file=file,

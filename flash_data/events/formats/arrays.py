@@ -4,18 +4,31 @@ from __future__ import annotations
 
 import contextlib
 import importlib
+import io
 import math
 import zipfile
-import zlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import IO, Any
 
 import numpy as np
 
 from flash_data.codecs.npy import read_header
 from flash_data.errors import DataError
-from flash_data.events.formats.layout import Sensor, field_names, from_columns, stated_sensor
-from flash_data.events.formats.reader import PIECE_EVENTS, Cursor, FormatReader, Piece, ReadOptions, truncated
+from flash_data.events.formats.base import (
+    PIECE_EVENTS,
+    Cursor,
+    FormatReader,
+    Piece,
+    ReadOptions,
+    Sensor,
+    field_names,
+    from_columns,
+    naming,
+    reading_as,
+    stated_sensor,
+    truncated,
+)
+from flash_data.io import remote
 from flash_data.support.optional import require
 
 SPIKE_SENSOR = Sensor(700, 1, 1)  # the Heidelberg data sets' cochlea
@@ -23,22 +36,6 @@ _MAX_ROW_BYTES = 1024
 _MAX_SPIKE_RECORDINGS = 1 << 26
 _SAMPLE_ROWS = 4096
 _MAX_COMPRESSION = 1000  # recordings shrink to about a tenth
-# What NumPy, zipfile and h5py raise for damaged bytes.
-_FAULTS = (
-    *(OSError, EOFError, ValueError, KeyError, IndexError, TypeError, OverflowError, RuntimeError),
-    *(MemoryError, zipfile.BadZipFile, zlib.error),
-)
-
-
-@contextlib.contextmanager
-def blaming(kind: str) -> Iterator[None]:
-    try:
-        yield
-    except _FAULTS as error:
-        raise DataError(
-            f"Cannot be read as {kind}: {str(error)[:300] or type(error).__name__}",
-            fix="If it is cut short or damaged, copy it again.",
-        ) from error
 
 
 class NpyArray:
@@ -72,34 +69,32 @@ class NpyArray:
 
 
 class ArrayReader(FormatReader):
-    """Reads one table, or one array per field, a range of rows at a time."""
+    """Reads one table, or a dict with an array for each field, a range of rows at a time."""
 
     def __init__(self, kind: str, arrays: Any, options: ReadOptions, time_offset: int = 0) -> None:
-        self._kind, self._time_unit, self._time_offset = kind, options.time_unit, time_offset
-        self._columns: Callable[[slice], dict[str, np.ndarray]]
+        self._kind, self._arrays = kind, arrays
+        self._time_unit, self._time_offset = options.time_unit, time_offset
         if isinstance(arrays, dict):
             lengths = {field: len(array) for field, array in arrays.items()}
             if len(set(lengths.values())) > 1:
                 raise DataError(f"The fields differ in length: {lengths}", fix="Write the file again.")
             self._count = lengths["t"]
-            self._columns = lambda rows: {field: array[rows] for field, array in arrays.items()}
         else:
-            self._count = len(arrays)
-            keys = _table_keys(arrays, options.columns)
-            self._columns = lambda rows: _pick(arrays[rows], keys)
+            self._count, self._keys = len(arrays), _table_keys(arrays, options.columns)
 
     def pieces(self, cursor: Cursor | None) -> Iterator[Piece]:
         for first in range(cursor[0] if cursor else 0, self._count, PIECE_EVENTS):
-            with blaming(self._kind):
-                columns = self._columns(slice(first, first + PIECE_EVENTS))
+            rows = slice(first, first + PIECE_EVENTS)
+            with reading_as(self._kind):
+                if isinstance(self._arrays, dict):
+                    columns = {field: array[rows] for field, array in self._arrays.items()}
+                else:
+                    table = self._arrays[rows]
+                    columns = {field: table[key] for field, key in self._keys.items()}
             events = from_columns(columns, self._time_unit)
             if self._time_offset:
                 events["t"] += self._time_offset
             yield events, (first,)
-
-
-def _pick(table: np.ndarray, keys: dict[str, Any]) -> dict[str, np.ndarray]:
-    return {field: table[key] for field, key in keys.items()}
 
 
 def _table_keys(table: Any, columns: str | None) -> dict[str, Any]:
@@ -129,13 +124,13 @@ def evident_columns(rows: np.ndarray) -> str:
 
 
 def open_npy(stream: IO[bytes], options: ReadOptions) -> FormatReader:
-    with blaming("a NumPy array"):
+    with reading_as("a NumPy array"):
         return ArrayReader("a NumPy array", NpyArray(stream), options)
 
 
 def open_npz(stream: IO[bytes], options: ReadOptions, closing: contextlib.ExitStack) -> FormatReader:
     kind = "a NumPy archive"
-    with blaming(kind):
+    with reading_as(kind):
         archive = closing.enter_context(zipfile.ZipFile(stream))
         check_archive(archive)
         names = {name.removesuffix(".npy"): name for name in archive.namelist()}
@@ -163,17 +158,27 @@ def check_archive(archive: zipfile.ZipFile) -> None:
         raise DataError("NumPy does not compress archives this way", fix="Write it with numpy.savez.")
 
 
-def open_hdf5_file(file: str | IO[bytes]) -> Any:
+@contextlib.contextmanager
+def hdf5_file(url: str, data: bytes | None = None) -> Iterator[Any]:
+    """The open `h5py.File` at `url`, or of these bytes."""
     h5py = require("h5py", "events")
     with contextlib.suppress(ImportError):
         importlib.import_module("hdf5plugin")  # registers Blosc, with which DSEC is compressed
-    with blaming("HDF5"):
-        return h5py.File(file, "r")
+    with naming(remote.redact(url)), contextlib.ExitStack() as closing:
+        if data is not None:
+            given: str | IO[bytes] = io.BytesIO(data)
+        elif remote.is_local(url):
+            given = remote.local_path(url)
+        else:
+            given = closing.enter_context(remote.open_seekable(url))
+        with reading_as("HDF5"):
+            file = closing.enter_context(h5py.File(given, "r"))
+        yield file
 
 
 def spike_count(file: Any) -> int | None:
     """How many recordings a file in the SHD layout holds; None for other layouts."""
-    with blaming("HDF5"):
+    with reading_as("HDF5"):
         if "spikes" not in file:
             return None
         count = len(_dataset(file, "spikes/times"))
@@ -184,7 +189,7 @@ def spike_count(file: Any) -> int | None:
 
 def spike_labels(file: Any) -> tuple[np.ndarray | None, list[str] | None]:
     """Each recording's class, and the classes' names."""
-    with blaming("HDF5"):
+    with reading_as("HDF5"):
         labels = _dataset(file, "labels")[:].astype(np.int64) if "labels" in file else None
         if labels is not None and labels.shape != (spike_count(file),):
             raise DataError(f"There are {labels.size} labels for {spike_count(file)} recordings")
@@ -193,14 +198,14 @@ def spike_labels(file: Any) -> tuple[np.ndarray | None, list[str] | None]:
 
 
 def read_spikes(file: Any, parts: Sequence[int], options: ReadOptions) -> list[np.ndarray]:
-    with blaming("HDF5"):
+    with reading_as("HDF5"):
         times, units = _dataset(file, "spikes/times"), _dataset(file, "spikes/units")
         columns = [{"t": times[part], "x": units[part]} for part in parts]
     return [from_columns(one, options.time_unit or "s") for one in columns]
 
 
 def open_hdf5(file: Any, options: ReadOptions) -> FormatReader:
-    with blaming("HDF5"):
+    with reading_as("HDF5"):
         if "spikes" in file:
             raise DataError("The file holds many recordings", fix="Open it with fd.events.Recordings.")
         place = next((name for name in ("events", "CD/events") if name in file), "/")

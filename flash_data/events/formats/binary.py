@@ -10,8 +10,17 @@ import numpy as np
 
 from flash_data.errors import DataError
 from flash_data.events.formats import decoders
-from flash_data.events.formats.layout import EVENT, Sensor, stated_sensor
-from flash_data.events.formats.reader import PIECE_EVENTS, Cursor, FormatReader, Piece, ReadOptions, truncated
+from flash_data.events.formats.base import (
+    EVENT,
+    PIECE_EVENTS,
+    Cursor,
+    FormatReader,
+    Piece,
+    ReadOptions,
+    Sensor,
+    stated_sensor,
+    truncated,
+)
 
 Opener = Callable[[int], BinaryIO]  # opens the file at a byte offset
 MAX_HEADER_BYTES = 16 << 20  # jAER writes all its preferences there
@@ -95,10 +104,6 @@ def _bad_packet(code: int, offset: int) -> DataError:
     if code == decoders.SEVERAL_CAMERAS:
         return DataError("The file holds the events of several cameras", fix="Export one camera per file.")
     return DataError(f"A packet header after byte {offset} is damaged", fix="Replace the file.")
-
-
-def open_bin(open_at: Opener, head: bytes, options: ReadOptions) -> FormatReader:
-    return BinaryReader(open_at, head, 0, decoders.decode_bin)
 
 
 def open_prophesee(open_at: Opener, head: bytes, options: ReadOptions) -> FormatReader:

@@ -11,8 +11,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from flash_data.events.formats.compiled import kernel, numba
-from flash_data.events.formats.layout import EVENT
+from flash_data.events.formats.base import EVENT, kernel, numba
 from flash_data.support import buffers
 
 STATE_LENGTH = 7

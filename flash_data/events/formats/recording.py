@@ -13,24 +13,21 @@ from typing import BinaryIO
 import numpy as np
 
 from flash_data.errors import DataError
-from flash_data.events.formats import arrays, binary, text, vendor
-from flash_data.events.formats.layout import (
+from flash_data.events.formats import READ_AS, arrays, base, binary, decoders, format_of, text, vendor
+from flash_data.events.formats.base import (
     EVENT,
+    PIECE_EVENTS,
+    Cursor,
+    FormatReader,
+    Piece,
+    ReadOptions,
     Sensor,
-    join,
-    outside_error,
-    sorted_by_time,
-    survey,
-    unsorted_error,
 )
-from flash_data.events.formats.names import READ_AS, format_of
-from flash_data.events.formats.reader import PIECE_EVENTS, Cursor, FormatReader, Piece, ReadOptions, truncated
 from flash_data.io import remote
 
 NO_LABEL = -1
 _MOST_STATED_PIXELS = 1 << 22  # the largest event cameras have half as many
 _WITHOUT_SIGNATURE = {None, "bin", "text", "prophesee"}  # an N-MNIST file may begin with "%" too
-_BINARY = {"bin": binary.open_bin, "prophesee": binary.open_prophesee, "aedat": binary.open_aedat}
 
 
 @dataclass
@@ -63,7 +60,7 @@ class Recording:
             for events, _ in self._checked(None):
                 data += events.view(np.uint8).data
             events = np.frombuffer(data, EVENT)
-            return sorted_by_time(events) if self.options.sort else events
+            return base.sorted_by_time(events) if self.options.sort else events
         except MemoryError:
             del data  # or the error's traceback would keep it
             fix = "Cut it with fd.events.Sliced, and without sort=True."
@@ -76,38 +73,39 @@ class Recording:
             return
         events = self.read()
         for first in range(cursor[0] if cursor else 0, len(events), PIECE_EVENTS):
-            yield join([events[first : first + PIECE_EVENTS]]), (first,)
+            yield base.join([events[first : first + PIECE_EVENTS]]), (first,)
 
     def _checked(self, cursor: Cursor | None) -> Iterator[Piece]:
         with self._opened() as reader:
             sensor, last = self.options.sensor or reader.sensor, None
             for events, here in reader.pieces(cursor):
-                found, times = survey(events, np.array([0, len(events)])), events["t"]
+                found, times = base.survey(events, np.array([0, len(events)])), events["t"]
                 if sensor is not None and not found.fits(sensor):
-                    raise outside_error(events, sensor, None)  # type: ignore[misc]
+                    base.check_inside(events, sensor)
                 if not self.options.sort and not (found.ordered and (last is None or last <= times[0])):
-                    raise unsorted_error(times if last is None else np.append(last, times), None)  # type: ignore[misc]
+                    base.check_sorted(times if last is None else np.append(last, times))
                 last = times[-1]
                 yield events, here
 
     @contextlib.contextmanager
     def _opened(self) -> Iterator[FormatReader]:
-        try:
-            with contextlib.ExitStack() as closing:
-                reader = self._reader(closing)
-                if self.options.sensor is None and reader.sensor is not None:
-                    _check_plausible(reader.sensor)
-                self.label = self.label if reader.label is None else reader.label
-                yield reader
-        except DataError as error:
-            error.file = error.file or self.name
-            raise
+        with base.naming(self.name), contextlib.ExitStack() as closing:
+            reader = self._reader(closing)
+            stated = reader.sensor if self.options.sensor is None else None
+            if stated is not None and stated.width * stated.height > _MOST_STATED_PIXELS:
+                raise DataError(
+                    f"The header states a sensor of {stated.width} x {stated.height} pixels, whose frames "
+                    "are vast",
+                    fix="Pass the true size as sensor_size=.",
+                )
+            self.label = self.label if reader.label is None else reader.label
+            yield reader
 
     def _reader(self, closing: contextlib.ExitStack) -> FormatReader:
         size = binary.HEAD_BYTES
         head = remote.read_bytes(self.url, size) if self.data is None else self.data[:size]
         if not head:
-            raise truncated("it is empty")
+            raise base.truncated("it is empty")
         kind, given = format_of(self.url, head), self.options.format
         if given is not None:
             if kind != READ_AS[given] and not {kind, READ_AS[given]} <= _WITHOUT_SIGNATURE:
@@ -115,15 +113,20 @@ class Recording:
             kind = READ_AS[given]
         if kind == "text":
             return text.TextReader(self._stream, head, self.options)
-        if kind in _BINARY:
-            return _BINARY[kind](self._stream, head, self.options)
+        if kind == "bin":
+            return binary.BinaryReader(self._stream, head, 0, decoders.decode_bin)
+        if kind == "prophesee":
+            return binary.open_prophesee(self._stream, head, self.options)
+        if kind == "aedat":
+            return binary.open_aedat(self._stream, head, self.options)
         if kind == "npy":
             return arrays.open_npy(closing.enter_context(self._seekable()), self.options)
         if kind == "npz":
             return arrays.open_npz(closing.enter_context(self._seekable()), self.options, closing)
         if kind == "hdf5":
-            file = self._own_path() or closing.enter_context(self._seekable())
-            return arrays.open_hdf5(closing.enter_context(arrays.open_hdf5_file(file)), self.options)
+            return arrays.open_hdf5(
+                closing.enter_context(arrays.hdf5_file(self.url, self.data)), self.options
+            )
         if kind == "aedat4":
             return vendor.Aedat4Reader(self._local_path(".aedat4", closing))
         if kind == "es":
@@ -144,22 +147,10 @@ class Recording:
     def _seekable(self) -> BinaryIO:
         return remote.open_seekable(self.url) if self.data is None else io.BytesIO(self.data)
 
-    def _own_path(self) -> str | None:
-        return remote.local_path(self.url) if self.data is None and remote.is_local(self.url) else None
-
     def _local_path(self, suffix: str, closing: contextlib.ExitStack) -> str:
-        path = self._own_path()
-        if path is not None and path.endswith(suffix):
-            return path
+        if self.data is None and remote.is_local(self.url) and self.url.endswith(suffix):
+            return remote.local_path(self.url)
         path = f"{closing.enter_context(tempfile.TemporaryDirectory(prefix='flash_data-'))}/copy{suffix}"
         with self._stream(0) as stream, open(path, "wb") as copy:
             shutil.copyfileobj(stream, copy)
         return path
-
-
-def _check_plausible(sensor: Sensor) -> None:
-    if sensor.width * sensor.height > _MOST_STATED_PIXELS:
-        raise DataError(
-            f"The header states a sensor of {sensor.width} x {sensor.height} pixels, whose frames are vast",
-            fix="Pass the true size as sensor_size=.",
-        )

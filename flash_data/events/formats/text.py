@@ -11,9 +11,16 @@ import numpy as np
 
 from flash_data.errors import DataError
 from flash_data.events.formats.arrays import evident_columns
+from flash_data.events.formats.base import (
+    Cursor,
+    FormatReader,
+    Piece,
+    ReadOptions,
+    field_names,
+    from_columns,
+    stated_sensor,
+)
 from flash_data.events.formats.binary import Opener
-from flash_data.events.formats.layout import field_names, from_columns, stated_sensor
-from flash_data.events.formats.reader import Cursor, FormatReader, Piece, ReadOptions
 
 _BLOCK_BYTES = 1 << 19
 _LONGEST_LINE = 1 << 16

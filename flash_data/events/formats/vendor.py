@@ -19,28 +19,23 @@ from typing import Any, BinaryIO, NamedTuple
 import numpy as np
 
 from flash_data.errors import DataError
+from flash_data.events.formats.base import (
+    PIECE_EVENTS,
+    Cursor,
+    FormatReader,
+    Piece,
+    from_columns,
+    join,
+    reading_as,
+    stated_sensor,
+    truncated,
+)
 from flash_data.events.formats.decoders import walk_event_stream
-from flash_data.events.formats.layout import from_columns, join, stated_sensor
-from flash_data.events.formats.reader import PIECE_EVENTS, Cursor, FormatReader, Piece, truncated
 from flash_data.support.optional import require
 
 _SEEK_STEP = 50_000  # microseconds
 _ES_HEADER = 20
 _ES_FIRST_MARKER = {"dvs": 0xFE, "atis": 0xFC}
-
-
-@contextlib.contextmanager
-def _blaming(library: str) -> Iterator[None]:
-    try:
-        yield
-    except (DataError, KeyboardInterrupt, SystemExit, GeneratorExit):
-        raise
-    except BaseException as error:  # a panic in Rust is no Exception
-        lines = [line for line in str(error).splitlines() if line.strip()] or [type(error).__name__]
-        raise DataError(
-            f"{library} cannot read it: {lines[0].rpartition(']')[2].strip(' :')[:300] or lines[-1][:300]}",
-            fix="If it is cut short or damaged, copy it again.",
-        ) from error
 
 
 def _gathered(packets: Iterable[np.ndarray]) -> Iterator[np.ndarray]:
@@ -62,8 +57,9 @@ class Aedat4Reader(FormatReader):
 
     def __init__(self, path: str) -> None:
         library = require("dv_processing", "aedat4")
-        self._packets = packet_check(path)
-        with _blaming("dv-processing"):
+        status = os.stat(path)
+        self._packets = _packet_check(path, status.st_size, status.st_mtime_ns)
+        with reading_as("AEDAT 4"):
             self._file = library.io.MonoCameraRecording(path)
             if not self._file.isEventStreamAvailable():
                 raise DataError("The file holds no event stream", fix="Record with events switched on.")
@@ -84,14 +80,14 @@ class Aedat4Reader(FormatReader):
     def _from_start(self) -> Iterator[Any]:
         for number in itertools.count():
             self._packets.check_next(number)
-            with _blaming("dv-processing"):
+            with reading_as("AEDAT 4"):
                 store = self._file.getNextEventBatch()
             if store is None:
                 return
             yield store
 
     def _from_time(self, time: int) -> Iterator[Any]:
-        with _blaming("dv-processing"):
+        with reading_as("AEDAT 4"):
             for start in range(time, self._file.getTimeRange()[1] + 1, _SEEK_STEP):
                 self._packets.check_between(start, start + _SEEK_STEP)
                 store = self._file.getEventsTimeRange(start, start + _SEEK_STEP)
@@ -112,7 +108,7 @@ class EventStreamReader(FormatReader):
     def __init__(self, path: str, closing: contextlib.ExitStack) -> None:
         library = require("faery", "es")
         self._path = path
-        with _blaming("faery"):
+        with reading_as("Event Stream"):
             self._decoder = closing.enter_context(library.es.Decoder(path, 0))
         if self._decoder.event_type not in _ES_FIRST_MARKER:
             raise DataError(f"A stream of {self._decoder.event_type} events has no polarities")
@@ -128,7 +124,7 @@ class EventStreamReader(FormatReader):
 
     def _packets(self) -> Iterator[np.ndarray]:
         assert self.sensor is not None
-        with _blaming("faery"):
+        with reading_as("Event Stream"):
             for packet in self._decoder:
                 if "exposure" in packet.dtype.fields:
                     packet = packet[~packet["exposure"]]
@@ -189,7 +185,7 @@ class PacketCheck:
 
     def __init__(self, path: str) -> None:
         self._path = path
-        with _as_damage("header or table of packets"), open(path, "rb") as file:
+        with reading_as("AEDAT 4, in its header or table of packets"), open(path, "rb") as file:
             file.seek(_SIGNATURE_BYTES)
             header = _Table(_read(file, _number(file.read(4), "I", 0)), 0)
             if not header.vector(2, 1):
@@ -212,7 +208,7 @@ class PacketCheck:
     def _check(self, packets: list[_Packet]) -> None:
         with open(self._path, "rb") as file:
             for packet in packets:
-                with _as_damage(f"packet at byte {packet.offset:,}"):
+                with reading_as(f"AEDAT 4, in its packet at byte {packet.offset:,}"):
                     content = self._content(file, packet)
                     if content[8:12] != b"EVTS":
                         raise ValueError("it holds no events")
@@ -250,13 +246,8 @@ class PacketCheck:
         return self._decompress(_read(file, packet.size))
 
 
-def packet_check(path: str) -> PacketCheck:
-    status = os.stat(path)
-    return _remembered(path, status.st_size, status.st_mtime_ns)
-
-
 @functools.lru_cache(maxsize=32)
-def _remembered(path: str, size: int, changed: int) -> PacketCheck:
+def _packet_check(path: str, size: int, changed: int) -> PacketCheck:
     return PacketCheck(path)
 
 
@@ -281,15 +272,3 @@ def _read(file: BinaryIO, size: int) -> bytes:
     if not 0 <= size <= os.fstat(file.fileno()).st_size - file.tell():
         raise ValueError("the file ends too soon")
     return file.read(size)
-
-
-@contextlib.contextmanager
-def _as_damage(part: str) -> Iterator[None]:
-    try:
-        yield
-    except ImportError:
-        raise
-    except Exception as error:  # each decompressor has errors of its own
-        raise DataError(
-            f"Its {part} is cut short or damaged ({error})", fix="Copy the file again."
-        ) from error

@@ -1,30 +1,48 @@
-"""How events and their labels are found in a sample, and how sources hand over a batch of them."""
+"""How a sample's events, labels and sensor are found, and how sources hand over a batch of them."""
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
+from torch.utils.data import ConcatDataset
 
 from flash_data.core.batch import Batch
 from flash_data.core.fields import USUAL_NAMES
+from flash_data.core.info import Info
+from flash_data.core.reader import Reader
 from flash_data.errors import DataError
 from flash_data.events.columns import Events
+from flash_data.events.formats import is_recording_name, recordings_among
 from flash_data.events.formats.annotations import boxes_of, parse_boxes, parse_intervals
-from flash_data.events.formats.layout import as_events, sorted_by_time
-from flash_data.events.formats.names import is_recording_name, recordings_among
-from flash_data.events.formats.reader import Cursor, Piece, ReadOptions
+from flash_data.events.formats.base import (
+    Cursor,
+    Piece,
+    ReadOptions,
+    Sensor,
+    as_events,
+    as_sensor,
+    sorted_by_time,
+)
 from flash_data.events.formats.recording import NO_LABEL, Recording
+from flash_data.events.step import sensor_setting
+from flash_data.sources.derived.mapped import Mapped, mapped
+from flash_data.sources.derived.mix import MixReader
+from flash_data.sources.derived.wrapper import Wrapper
+from flash_data.support.optional import built_in
 
 _LABEL_FIELDS = (*USUAL_NAMES["label"], "target")
 _DEEPEST = 3
 _PLAIN = ReadOptions()
+SENSORS = "sensors"  # the fact, in an Info, that holds a frozenset of them
+_MOST_WRAPPERS = 16
 
 
 @dataclass
-class RecordingPart:
+class LabelledRecording:
     """A recording that may not have been read yet, with its label and its other fields."""
 
     content: Recording | Any
@@ -68,28 +86,30 @@ def samples_of(
     return Batch(batch.columns | {name: [own[name] for own in extras] for name in extras[0]}, len(events))
 
 
-def read_samples(
-    takes: Sequence[RecordingPart], names: Sequence[str | None] | None = None
-) -> Sequence[dict[str, Any]]:
-    events = Events.of([take.events() for take in takes], names=names)
-    return samples_of(events, {"label": [take.label for take in takes]}, [take.fields for take in takes])
+def read_samples(recordings: Sequence[LabelledRecording]) -> Sequence[dict[str, Any]]:
+    events = Events.of([recording.events() for recording in recordings])
+    return samples_of(
+        events,
+        {"label": [recording.label for recording in recordings]},
+        [recording.fields for recording in recordings],
+    )
 
 
-def take_of(sample: Any, options: ReadOptions = _PLAIN) -> RecordingPart:
+def as_recording(sample: Any, options: ReadOptions = _PLAIN) -> LabelledRecording:
     """Reads our own samples, tar samples, Tonic's `(data, target)` pairs and bare arrays."""
     if isinstance(sample, tuple | list) and len(sample) == 2:
         data, target = sample
         if isinstance(target, Mapping) and "boxes" in target:
-            return RecordingPart(_events_inside(data), NO_LABEL, dict(target), options)
-        return RecordingPart(_events_inside(data), NO_LABEL if target is None else target, {}, options)
+            return LabelledRecording(_events_inside(data), NO_LABEL, dict(target), options)
+        return LabelledRecording(_events_inside(data), NO_LABEL if target is None else target, {}, options)
     if not isinstance(sample, Mapping) or _is_events(sample):
         label = sample.get("label", NO_LABEL) if isinstance(sample, Mapping) else NO_LABEL
-        return RecordingPart(_events_inside(sample), label, {}, options)
+        return LabelledRecording(_events_inside(sample), label, {}, options)
     fields = dict(sample)
     labels = [fields.pop(name) for name in _LABEL_FIELDS if name in fields]
     label = next((value for value in labels if value is not None), NO_LABEL)
     if "events" in fields:
-        return RecordingPart(fields.pop("events"), label, fields, options)
+        return LabelledRecording(fields.pop("events"), label, fields, options)
     name = "sample"
     if "__url__" in fields:
         name = f"{fields.pop('__url__')}/{fields.pop('__key__', '')}".strip()
@@ -108,15 +128,15 @@ def take_of(sample: Any, options: ReadOptions = _PLAIN) -> RecordingPart:
     if isinstance(content, bytes | str):
         content = content.encode() if isinstance(content, str) else content
         content = Recording(f"{name}.{found[0]}", options, content)
-    return RecordingPart(content, label, fields, options)
+    return LabelledRecording(content, label, fields, options)
 
 
 def with_fields(sample: Any, **fields: Any) -> dict[str, Any]:
     """A sample of any form as a dict, with these fields added."""
     if isinstance(sample, Mapping) and ("events" in sample or "frames" in sample):
         return {**sample, **fields}
-    take = take_of(sample)
-    return {**take.fields, "events": take.events(), "label": take.label, **fields}
+    recording = as_recording(sample)
+    return {**recording.fields, "events": recording.events(), "label": recording.label, **fields}
 
 
 def _recording_fields(fields: Mapping[str, Any], format: str | None) -> list[str]:
@@ -152,3 +172,74 @@ def _events_inside(data: Any) -> Any:
                 inner += value.values() if isinstance(value, Mapping) else value
         level = inner
     return data  # `as_events` reads it or says what is wrong with it
+
+
+def sensor_facts(sensor: Sensor | None) -> dict[str, object]:
+    return {} if sensor is None else {SENSORS: frozenset([sensor])}
+
+
+def sensors_in(info: Info) -> frozenset[Sensor]:
+    stated = (each.facts.get(SENSORS) for each in info.each())
+    return frozenset().union(*(sensors for sensors in stated if isinstance(sensors, frozenset)))
+
+
+def sensors_of(reader: Reader) -> frozenset[Sensor]:
+    """Our readers state theirs in their Info. Users' sources and Tonic's have an attribute `sensor_size`."""
+    if isinstance(reader, MixReader):
+        return frozenset().union(*map(sensors_of, reader.parts))
+    if isinstance(reader, Wrapper) and (inner := sensors_of(reader.inner)):
+        return inner
+    if isinstance(stated := reader.info.facts.get(SENSORS), frozenset):
+        return stated
+    sensor = _sensor_attribute(reader.owner()) or _sensor_attribute(reader)
+    return frozenset([] if sensor is None else [sensor])
+
+
+def sensor_size_of(reader: Reader) -> tuple[int, int, int] | None:
+    """The size of its sensor, if it has just one."""
+    sensors = sensors_of(reader)
+    return sensor_setting(*sensors) if len(sensors) == 1 else None
+
+
+def _sensor_attribute(dataset: object) -> Sensor | None:
+    """Its own, or that of the data sets that it wraps."""
+    for _ in range(_MOST_WRAPPERS):
+        if isinstance(dataset, ConcatDataset):
+            sensors = set(map(_sensor_attribute, dataset.datasets))
+            return sensors.pop() if len(sensors) == 1 else None
+        with contextlib.suppress(TypeError, ValueError):  # the name may mean something else
+            if sensor := as_sensor(getattr(dataset, "sensor_size", None)):
+                return sensor
+        dataset = getattr(dataset, "dataset", None)
+    return None
+
+
+def with_sensor_sizes(reader: Reader) -> Reader:
+    """The reader as it is, unless its sensors differ: then its samples gain the field "sensor_size"."""
+    return _sized(reader, keeps_form=False) if len(sensors_of(reader)) > 1 else reader
+
+
+def _sized(reader: Reader, keeps_form: bool) -> Reader:
+    sensors = sensors_of(reader)
+    if len(sensors) == 1:
+        (sensor,) = sensors
+        return mapped(reader, _WithSize(tuple(sensor), keeps_form))
+    if isinstance(reader, MixReader):
+        return reader.with_parts([_sized(part, keeps_form) for part in reader.parts])
+    if sensors and isinstance(reader, Wrapper):
+        return reader.around(_sized(reader.inner, keeps_form or isinstance(reader, Mapped)))
+    return reader
+
+
+@built_in
+@dataclass
+class _WithSize:
+    """With `keeps_form`, a user's function comes next, so a pair must not become a dict."""
+
+    size: tuple[int, ...]
+    keeps_form: bool
+
+    def __call__(self, sample: Any) -> Any:
+        if self.keeps_form and not isinstance(sample, Mapping):
+            return sample
+        return with_fields(sample, sensor_size=self.size)

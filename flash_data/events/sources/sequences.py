@@ -186,11 +186,9 @@ def _in_order(reader: Reader) -> Reader:
 
 def _check_indexed(reader: Reader) -> None:
     _check_unweighted(reader)
-    if isinstance(reader, MixReader):
-        for part in reader.parts:
+    if isinstance(reader, MixReader | Wrapper):
+        for part in reader.parts if isinstance(reader, MixReader) else [reader.inner]:
             _check_indexed(part)
-    elif isinstance(reader, Wrapper):
-        _check_indexed(reader.inner)
     elif not isinstance(reader, IndexedSlices):
         raise _not_sliced()
 

@@ -23,17 +23,16 @@ from flash_data.codecs.npy import read_header
 from flash_data.codecs.text import parse_json
 from flash_data.core.reader import Epoch, IndexedReader, Location, Traits
 from flash_data.errors import DataError
-from flash_data.events.formats.arrays import blaming, check_archive
-from flash_data.events.formats.layout import EVENT
-from flash_data.events.formats.reader import CURSOR_LENGTH
+from flash_data.events.formats.arrays import check_archive
+from flash_data.events.formats.base import CURSOR_LENGTH, EVENT, reading_as
 from flash_data.events.formats.recording import NO_LABEL, Recording
-from flash_data.events.sources.cutting import read_range
-from flash_data.events.sources.samples import RecordingPart
+from flash_data.events.sources.samples import LabelledRecording
 from flash_data.events.sources.slice_reader import (
     Provenance,
     SliceReader,
     SliceRecord,
     is_labelled,
+    read_range,
     walk_shard,
 )
 
@@ -63,7 +62,7 @@ def _check_of(data: bytes) -> int:
 def _load_index(path: Path) -> SliceIndex | None:
     """None where it is missing or damaged, and so has to be built."""
     try:
-        with blaming("an index"), zipfile.ZipFile(path) as archive:
+        with reading_as("an index"), zipfile.ZipFile(path) as archive:
             check_archive(archive)
             version = int(_array(archive, "version").item())
             if version == FORMAT_VERSION:
@@ -174,35 +173,36 @@ class IndexedSlices(SliceReader, IndexedReader):
         labels = self._index.rows[:, LABEL]
         return None if (labels == NO_LABEL).any() else labels.copy()
 
-    def _open_all(self, recordings: list[int]) -> dict[int, RecordingPart]:
+    def _open_all(self, recordings: list[int]) -> dict[int, LabelledRecording]:
         if self._files is not None:
             listing, indices = self._files[0], self._files[1][recordings].tolist()
             if (batch := listing.small_batch(indices)) is not None:
                 labels = listing.labels[indices].tolist()
                 return {
-                    recording: RecordingPart(batch[i], labels[i]) for i, recording in enumerate(recordings)
+                    recording: LabelledRecording(batch[i], labels[i])
+                    for i, recording in enumerate(recordings)
                 }
         return {recording: self._open(recording) for recording in recordings}
 
-    def _open(self, recording: int) -> RecordingPart:
+    def _open(self, recording: int) -> LabelledRecording:
         if not self._index.places:
-            return self._take(recording)
+            return self._recording_at(recording)
         shard, place, _ = self._index.places[recording]
         with contextlib.closing(walk_shard(self.inner.for_epoch(Epoch()), shard, place)) as records:  # type: ignore[type-var]
             ref = next(records, (None,))[0]
         if ref is None or isinstance(ref, DataError):
             raise ref or self._changed(self._provenance(recording))
-        return self._take(ref)
+        return self._recording_at(ref)
 
-    def _read(self, row: list[int], take: RecordingPart, origin: Provenance) -> SliceRecord:
-        if isinstance(take.content, Recording):
+    def _read(self, row: list[int], opened: LabelledRecording, origin: Provenance) -> SliceRecord:
+        if isinstance(opened.content, Recording):
             piece = tuple(row[PIECE : PIECE + row[PIECE_LENGTH]])
-            data = read_range(take.pieces, piece, row[FIRST], row[COUNT])
+            data = read_range(opened.pieces, piece, row[FIRST], row[COUNT])
         else:
-            data = take.events()[row[FIRST] : row[FIRST] + row[COUNT]].view(np.uint8).tobytes()
+            data = opened.events()[row[FIRST] : row[FIRST] + row[COUNT]].view(np.uint8).tobytes()
         if _check_of(data) != row[CHECK]:
             raise self._changed(origin)
-        return self._record(take, data, row[START], row[END], row[NUMBER], origin)
+        return self._record(opened, data, row[START], row[END], row[NUMBER], origin)
 
     def _changed(self, origin: Provenance) -> DataError:
         if self._path is not None:

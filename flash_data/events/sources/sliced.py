@@ -27,10 +27,10 @@ from flash_data.core.reader import (
 )
 from flash_data.errors import DataError, LostShard
 from flash_data.events.columns import Events
-from flash_data.events.formats.layout import EVENT
+from flash_data.events.formats.base import EVENT
 from flash_data.events.slicers import Cuts, SliceAtLabels, Slicer, extent_of
 from flash_data.events.sources.recordings import Recordings
-from flash_data.events.sources.sensors import sensor_size_of
+from flash_data.events.sources.samples import sensor_size_of
 from flash_data.events.sources.slice_index import IndexedSlices
 from flash_data.events.sources.slice_reader import Provenance, SliceReader, SliceRecord, walk_shard
 from flash_data.events.step import whole

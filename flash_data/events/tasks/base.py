@@ -20,21 +20,31 @@ from flash_data.core.plan import Call, Op, Plan, Samples, Setting, run_ops
 from flash_data.core.reader import Reader
 from flash_data.core.task import Task, is_replaced
 from flash_data.events.columns import Events, Frames
-from flash_data.events.formats.layout import Sensor
+from flash_data.events.formats.base import Sensor
 from flash_data.events.formats.recording import NO_LABEL
-from flash_data.events.representations.encodings import NumpyAsType, ToSparseTensor
-from flash_data.events.representations.grids import Representation
-from flash_data.events.sources.samples import take_of, with_fields
-from flash_data.events.sources.sensors import sensors_in, sensors_of, with_sensor_sizes
+from flash_data.events.representations import (
+    NumpyAsType,
+    Representation,
+    ToSparseTensor,
+    ToStackedHistogram,
+    ToVoxelGrid,
+)
+from flash_data.events.sources.samples import (
+    as_recording,
+    sensors_in,
+    sensors_of,
+    with_fields,
+    with_sensor_sizes,
+)
 from flash_data.events.sources.sequences import IN_SEQUENCES
 from flash_data.events.step import Step, first_sensor, sensor_after
-from flash_data.events.tasks.drawing import picture_of
 from flash_data.events.tasks.sequence_layout import SequenceLayout, is_sequence_batch
 from flash_data.events.tasks.steps import Numbered, Steps, UsersStep, steps_of, with_recipes, within_memory
 from flash_data.events.transforms.random import FrameStep, RandomTimeReversal
 from flash_data.support.counters import timed
 
 _ROLES = {"frames": "image", "boxes": "boxes", "labels": "per_box", "box_times": "per_box"}
+_BRIGHT_PERCENTILE = 95  # so that a hot pixel does not make the rest pale
 _EXACT_IN_FLOAT32 = 1 << 24
 _CARRIED = ("start", "recording", "seat")
 
@@ -264,8 +274,24 @@ class EventTask(Task, ReaderAdapter):
         return frames.to_sparse() if isinstance(self._representation[-1], ToSparseTensor) else frames
 
     def _picture_of(self, frames: torch.Tensor) -> np.ndarray:
-        sensor = sensor_after(self._transform, self._sensor())
-        return picture_of(frames, self._representation[-1], sensor)
+        """uint8 [H, W, 3], with ON red and OFF blue. A sensor of one row is drawn against time."""
+        values = np.atleast_2d(frames.detach().to_dense().float().cpu().numpy())
+        made_by = self._representation[-1]
+        sensor = sensor_after([*self._transform, made_by], self._sensor())
+        if sensor is not None and sensor.height == 1:
+            values = values.reshape(-1, values.shape[-1]).T[::-1]
+        planes = values.reshape(-1, *values.shape[-2:])
+        counted = isinstance(made_by, Representation) and not isinstance(made_by, ToVoxelGrid)
+        if not counted or len(planes) % 2 or (sensor is not None and sensor.polarities == 1):
+            off, on = (-planes).clip(0).sum(0), planes.clip(0).sum(0)
+        elif isinstance(made_by, ToStackedHistogram):
+            off, on = planes.reshape(2, -1, *planes.shape[1:]).sum(1)
+        else:
+            off, on = planes.reshape(-1, 2, *planes.shape[1:]).sum(0)
+        active = np.concatenate([on[on > 0], off[off > 0]])
+        bright = np.percentile(active, _BRIGHT_PERCENTILE) if len(active) else 1.0
+        on, off = (np.sqrt((part / bright).clip(0, 1)) for part in (on, off))
+        return (255 * np.stack([1 - off, (1 - on) * (1 - off), 1 - on], 2)).astype(np.uint8)
 
 
 def _with_frames(representation: Sequence[Op], batch: Batch, seeds: np.ndarray) -> Batch:
@@ -289,7 +315,7 @@ def _events_or_frames(
             labels = [sample.get("label", NO_LABEL) for sample in samples]
         frames.flat = sensor is not None and sensor.height == 1
         return {"frames": frames, "label": labels}, samples
-    parts = [take_of(sample) for sample in samples]
+    parts = [as_recording(sample) for sample in samples]
     fields = [part.fields for part in parts]
     events = Events.of([part.content if prepared else part.events() for part in parts], sensor=sensor)
     _note_windows(events, fields)
@@ -297,13 +323,11 @@ def _events_or_frames(
 
 
 def _note_windows(events: Events, fields: Sequence[Mapping[str, Any]]) -> None:
-    """A slice's window begins at its "start", unless its times have been moved since."""
-    if not all("duration" in own or ("start" in own and "end" in own) for own in fields):
-        return
-    durations = [own["duration"] if "duration" in own else own["end"] - own["start"] for own in fields]
-    events.durations = np.array(durations)
-    if all("window_start" in own or "start" in own for own in fields):
-        events.starts = np.array([own.get("window_start", own.get("start")) for own in fields], np.int64)
+    """A slice's window is from its "start" to its "end", unless its times have been moved since."""
+    if all("start" in own and ("end" in own or "duration" in own) for own in fields):
+        events.starts = np.array([own.get("window_start", own["start"]) for own in fields], np.int64)
+        durations = [own["duration"] if "duration" in own else own["end"] - own["start"] for own in fields]
+        events.durations = np.array(durations)
 
 
 def _rows(batch: Batch) -> list[dict[str, Any]]:
@@ -324,7 +348,7 @@ def _with_keys(samples: Samples, keys: Sequence[str | int | None]) -> Samples:
 def _duration(sample: Any) -> float:
     if isinstance(sample, Mapping) and "frames" in sample:
         return len(sample["frames"])
-    times = take_of(sample).events()["t"]
+    times = as_recording(sample).events()["t"]
     return float(times[-1] - times[0]) if len(times) else 0
 
 

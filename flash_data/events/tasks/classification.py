@@ -13,7 +13,7 @@ from torch.utils.data import default_collate
 from flash_data.core.batch import Batch
 from flash_data.events.columns import Frames
 from flash_data.events.formats.recording import NO_LABEL
-from flash_data.events.representations.grids import ToImage, ToStackedHistogram
+from flash_data.events.representations import ToImage, ToStackedHistogram
 from flash_data.events.tasks.base import EventTask
 from flash_data.events.tasks.sequence_layout import SequenceLayout, is_sequence_batch
 from flash_data.events.tasks.steps import Steps
@@ -50,8 +50,7 @@ class Classification(EventTask):
         super().__init__(representation, transform, augment_events, augment_frames)
         self.lengths, self.batch_first = lengths, batch_first
         last = self._representation[-1]
-        self._is_histogram = isinstance(last, ToImage | ToStackedHistogram)
-        if self._is_histogram and (lengths or not batch_first):
+        if isinstance(last, ToImage | ToStackedHistogram) and (lengths or not batch_first):
             raise ValueError(
                 f"{type(last).__name__} has no time axis, which lengths and batch_first are about."
             )

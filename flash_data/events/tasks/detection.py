@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Literal
@@ -10,11 +11,13 @@ import numpy as np
 import torch
 from PIL.Image import Image
 
+from flash_data.augment.choice import steps_of
+from flash_data.augment.libraries import is_stock_step, moving_step
 from flash_data.core.batch import Batch
 from flash_data.core.columns import Boxes, Origin, Ragged, offsets_of
 from flash_data.core.plan import Plan, Setting
 from flash_data.errors import DataError
-from flash_data.events.representations.encodings import ToAveragedTimesurface, ToSparseTensor
+from flash_data.events.representations import ToAveragedTimesurface, ToSparseTensor
 from flash_data.events.step import number
 from flash_data.events.tasks.base import EventTask
 from flash_data.events.tasks.sequence_layout import SequenceLayout, is_sequence_batch
@@ -85,11 +88,12 @@ class Detection(EventTask):
             )
         self.min_side = number("min_side", min_side, 0)
         self.min_diagonal = number("min_diagonal", min_diagonal, 0)
-        for step in self._transform + self._augment_events + self._augment_frames:
-            if isinstance(step, UsersStep) and _is_tonics_geometry(step.function):
+        on_events = [*self._transform, *self._augment_events, self._representation[0]]
+        for step in on_events + self._augment_frames:
+            if isinstance(step, UsersStep) and _leaves_boxes_behind(step.function, step in on_events):
                 raise ValueError(
                     f"{step.function!r} moves pixels, and boxes cannot follow it. Use the transform of that "
-                    "name in fd.events."
+                    "name in fd.events, or give torchvision's as a step of its own after the frames are made."
                 )
         self.make_plan(Setting())  # refuses a library's step that boxes cannot follow
 
@@ -236,6 +240,8 @@ def _in_precision(batch: Any, convert: Callable[[Any], Any]) -> Any:
     return in_precision(batch, convert)
 
 
-def _is_tonics_geometry(function: object) -> bool:
-    moving = ("FlipLR", "FlipUD", "rCrop", "mCrop", "Downsampl")
-    return comes_from(function, "tonic.transforms") and any(word in repr(function) for word in moving)
+def _leaves_boxes_behind(function: object, gets_events: bool) -> bool:
+    is_tonics = any(comes_from(step, "tonic.transforms") for step in steps_of(function))
+    if is_tonics and re.search("FlipLR|FlipUD|[rm]Crop|Downsampl", repr(function)):
+        return True
+    return gets_events and any(is_stock_step(step) and moving_step(step) for step in steps_of(function))

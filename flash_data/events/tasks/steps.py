@@ -22,9 +22,8 @@ from flash_data.core.batch import Batch
 from flash_data.core.plan import Branch, Explained, Op, run_ops
 from flash_data.errors import DataError
 from flash_data.events.columns import Frames
-from flash_data.events.formats.layout import join
+from flash_data.events.formats.base import join
 from flash_data.events.step import ShownBySettings, Step
-from flash_data.events.transforms.random import FrameStep
 from flash_data.support.optional import comes_from
 from flash_data.support.randomness import each_seeded, hashed
 
@@ -93,7 +92,7 @@ def steps_of(name: str, given: Steps, tensors: bool = False) -> list[Op]:
         raise TypeError(
             f"{name} takes a transform or a list of them, such as [Denoise(10000)], not {given!r}."
         )
-    if isinstance(given, Step) and type(given).__call__ in (Step.__call__, FrameStep.__call__):
+    if isinstance(given, Step) and type(given).__call__ is Step.__call__:
         return [given]
     return [UsersStep(given, tensors)]
 

@@ -12,13 +12,12 @@ import numpy as np
 from flash_data.augment.geometry import Crop
 from flash_data.core.batch import Batch
 from flash_data.core.placement import Placement
-from flash_data.core.plan import Op
 from flash_data.events import kernels
 from flash_data.events.columns import Events
-from flash_data.events.formats.layout import MAX_SIDE, MAX_TIME, Sensor, from_columns
+from flash_data.events.formats.base import MAX_SIDE, MAX_TIME, Sensor, from_columns
 from flash_data.events.formats.recording import NO_LABEL
 from flash_data.events.kernels import P_MASK, SCALES, T_OFFSET, T_SCALE
-from flash_data.events.representations.grids import ToFrame
+from flash_data.events.representations import ToFrame
 from flash_data.events.step import (
     SensorSize,
     ShownBySettings,
@@ -54,7 +53,6 @@ class RewritingStep(Step):
         if events.durations is not None and events.starts is not None:
             earliest = events.starts + (events.durations - 1) * (moves[:, T_SCALE] < 0)
             result.starts = (earliest * moves[:, T_SCALE] + moves[:, T_OFFSET]).astype(np.int64)
-        if events.durations is not None:
             result.durations = np.ceil(events.durations * np.abs(moves[:, T_SCALE])).astype(np.int64)
         if (times := batch.columns.get("box_times")) is not None:
             own = moves[times.owners()]
@@ -70,19 +68,14 @@ class SpatialStep(Step):
 
     defers = True
 
-    def _op(self, one_row: bool) -> Op:
-        raise NotImplementedError
-
-    def apply(self, batch: Batch, seeds: np.ndarray) -> Batch:
-        if batch.pending is None or self.sensor_size is not None:
-            batch = batch.settled()
-            events = self._input(batch)
-            sensor = self._checked_sensor(events)
-            batch = batch.changed(events=replace(events, sensor=sensor))
-        return self._op(has_one_row(batch)).apply(batch, seeds)
+    def _on_sensor(self, batch: Batch) -> Batch:
+        if batch.pending is not None and self.sensor_size is None:
+            return batch
+        batch = batch.settled()
+        events = self._input(batch)
+        return batch.changed(events=replace(events, sensor=self._checked_sensor(events)))
 
 
-@built_in
 class Denoise(Step):
     """Keeps an event if one of its four neighbours fired, with either polarity, shortly before.
 
@@ -101,7 +94,6 @@ class Denoise(Step):
         return batch.rewritten(kernels.denoise, fired, width + 2, math.ceil(self.filter_time), subset=True)
 
 
-@built_in
 class RefractoryPeriod(Step):
     """Drops an event if its pixel fired shortly before. Dropped events count as firing too.
 
@@ -124,7 +116,6 @@ class RefractoryPeriod(Step):
         return batch.rewritten(kernels.refractory, fired, width, rests, subset=True)
 
 
-@built_in
 class CropTime(Step):
     """Keeps the events and boxes from `min` to `max`, both included, in microseconds."""
 
@@ -137,8 +128,6 @@ class CropTime(Step):
         start, end = math.ceil(self.min), EVERYWHERE[5] if self.max is None else math.floor(self.max) + 1
         regions = np.tile((*EVERYWHERE[:4], start, end), (len(batch), 1))
         result = events.rewritten(kernels.select, regions, True, subset=True)
-        if events.durations is not None:
-            result.durations = np.minimum(events.durations, end - start)
         if events.durations is not None and events.starts is not None:
             if events.has_window_outside(start, end):
                 raise ValueError(
@@ -148,7 +137,7 @@ class CropTime(Step):
                 )
             result.starts = np.maximum(events.starts, start)
             left = np.minimum(events.starts + events.durations, end) - result.starts
-            result.durations = np.where(left > 0, left, result.durations)
+            result.durations = np.where(left > 0, left, np.minimum(events.durations, end - start))
         if (times := batch.columns.get("box_times")) is not None:
             batch = batch.keeping_boxes((times.values >= start) & (times.values < end))
         return batch.changed(events=result)
@@ -158,8 +147,10 @@ class SensorCrop(SpatialStep):
     _resizes = True
     _size: tuple[int, int]
 
-    def _op(self, one_row: bool) -> Op:
-        return Crop((self._size[0], 1) if one_row else self._size, self._random, rounds_down=True)
+    def apply(self, batch: Batch, seeds: np.ndarray) -> Batch:
+        batch = self._on_sensor(batch)
+        size = (self._size[0], 1) if has_one_row(batch) else self._size
+        return Crop(size, self._random, rounds_down=True).apply(batch, seeds)
 
     def _sensor_after(self, sensor: Sensor | None) -> Sensor | None:
         return _resized(self._known_sensor(sensor), *self._size)
@@ -171,7 +162,6 @@ def _resized(sensor: Sensor | None, width: int, height: int) -> Sensor:
     return Sensor(width, 1 if sensor.height == 1 else height, sensor.polarities)
 
 
-@built_in
 class CenterCrop(SensorCrop):
     """Keeps the middle of the sensor.
 
@@ -187,7 +177,6 @@ class CenterCrop(SensorCrop):
         self.size = self._size = sides("size", size)
 
 
-@built_in
 class Downsample(RewritingStep):
     """Scales times and coordinates, rounding down. No event is dropped.
 
@@ -233,7 +222,6 @@ class Downsample(RewritingStep):
         return _resized(known, width, height)
 
 
-@built_in
 class MergePolarities(RewritingStep):
     """Sets every polarity to 0. Frames then have one channel, unless their `sensor_size` says two."""
 
@@ -246,7 +234,6 @@ class MergePolarities(RewritingStep):
         return None if sensor is None else sensor._replace(polarities=1)
 
 
-@built_in
 class TimeAlignment(RewritingStep):
     """Shifts times so that the first event is at 0."""
 
@@ -255,7 +242,6 @@ class TimeAlignment(RewritingStep):
         moves[:, T_OFFSET] = -batch.span()[0]
 
 
-@built_in
 class SortByTime(Step):
     """Sorts events by time; those of one time keep their order."""
 
@@ -263,7 +249,6 @@ class SortByTime(Step):
         return batch.sorted()
 
 
-@built_in
 class Decimation(Step):
     """Keeps every `n`th event of each pixel."""
 
@@ -294,7 +279,6 @@ class _PixelDrop(Step):
         return batch.changed(frames=replace(frames, values=kept.reshape(frames.values.shape)))
 
 
-@built_in
 class DropPixel(_PixelDrop):
     """Drops all events of some pixels, such as hot ones. It also takes frames.
 
@@ -336,7 +320,6 @@ class DropPixel(_PixelDrop):
         return listed | (frames.sum(1) > self.hot_pixel_frequency) if self.hot_pixel_frequency else listed
 
 
-@built_in
 class RandomDropPixel(_PixelDrop):
     """Drops all events of randomly chosen pixels. It also takes frames.
 
@@ -359,7 +342,6 @@ class RandomDropPixel(_PixelDrop):
         return uniforms(seeds, height * width).reshape(-1, height, width) < self.p
 
 
-@built_in
 class EventDownsampling(Downsample):
     """Ghosh et al.'s downsampling, in which each new pixel sums ON minus OFF events and fires at a threshold.
 

@@ -14,10 +14,9 @@ from flash_data.augment.warps import Affine
 from flash_data.codecs.edits import Form, Kernel
 from flash_data.core.batch import Batch
 from flash_data.core.columns import offsets_of
-from flash_data.core.plan import Op
 from flash_data.events import kernels
 from flash_data.events.columns import Events
-from flash_data.events.formats.layout import EVENT, MAX_SIDE, MAX_TIME, Sensor, join
+from flash_data.events.formats.base import EVENT, MAX_SIDE, MAX_TIME, Sensor, join
 from flash_data.events.kernels import P_FLIP, T_OFFSET, T_SCALE
 from flash_data.events.step import (
     SensorSize,
@@ -36,7 +35,6 @@ from flash_data.events.transforms.deterministic import (
     SensorCrop,
     SpatialStep,
 )
-from flash_data.support.optional import built_in
 from flash_data.support.randomness import hashed, uniforms
 
 
@@ -44,7 +42,6 @@ class RandomStep(Step):
     _random = True
 
 
-@built_in
 class RandomCrop(SensorCrop):
     """Keeps a random part of the sensor.
 
@@ -70,11 +67,10 @@ class _Flip(SpatialStep):
         self.sensor_size = sensor_setting(sensor_size)
         self.p = number("p", p, 0, 1)
 
-    def _op(self, one_row: bool) -> Op:
-        return Flip(self._axis, self.p)
+    def apply(self, batch: Batch, seeds: np.ndarray) -> Batch:
+        return Flip(self._axis, self.p).apply(self._on_sensor(batch), seeds)
 
 
-@built_in
 class RandomFlipLR(_Flip):
     """Mirrors left and right.
 
@@ -86,7 +82,6 @@ class RandomFlipLR(_Flip):
     _axis = 0
 
 
-@built_in
 class RandomFlipUD(_Flip):
     """Mirrors top and bottom.
 
@@ -98,7 +93,6 @@ class RandomFlipUD(_Flip):
     _axis = 1
 
 
-@built_in
 class RandomFlipPolarity(RandomStep, RewritingStep):
     """Swaps ON and OFF with probability `p`."""
 
@@ -109,7 +103,6 @@ class RandomFlipPolarity(RandomStep, RewritingStep):
         moves[:, P_FLIP] = flips(seeds, self.p)
 
 
-@built_in
 class RandomTimeReversal(RandomStep, RewritingStep):
     """Plays a sample backwards. Its times then start at 0.
 
@@ -130,7 +123,6 @@ class RandomTimeReversal(RandomStep, RewritingStep):
         moves[backwards, P_FLIP] = self.flip_polarities
 
 
-@built_in
 class TimeSkew(RewritingStep):
     """Multiplies times and adds an offset. A pair is a range to draw from, which makes it random.
 
@@ -152,7 +144,6 @@ class TimeSkew(RewritingStep):
         moves[:, T_OFFSET] = between(self.offset, draws[:, 1])
 
 
-@built_in
 class SpatialJitter(RandomStep):
     """Moves each event by its own normal draw, rounded to a pixel.
 
@@ -192,7 +183,6 @@ class SpatialJitter(RandomStep):
         return replace(batch.rewritten(kernels.jitter, batch.own_seeds(seeds), mix, limits), sensor=known)
 
 
-@built_in
 class TimeJitter(RandomStep):
     """Moves each event in time by its own normal draw.
 
@@ -216,7 +206,6 @@ class TimeJitter(RandomStep):
         return result.sorted() if self.sort_timestamps else result
 
 
-@built_in
 class UniformNoise(RandomStep):
     """Adds events all over the sensor, between the first event and the last. An empty sample stays empty.
 
@@ -247,7 +236,6 @@ class UniformNoise(RandomStep):
         return noisy.sorted()
 
 
-@built_in
 class DropEvent(RandomStep):
     """Drops the fraction `p` of the events, chosen at random. A pair is a range to draw it from."""
 
@@ -258,7 +246,6 @@ class DropEvent(RandomStep):
         return _thinned(batch, between(self.p, uniforms(seeds, 1)[:, 0]), seeds)
 
 
-@built_in
 class DropEventByTime(RandomStep):
     """Drops the events of one random interval.
 
@@ -275,7 +262,6 @@ class DropEventByTime(RandomStep):
         return batch.rewritten(kernels.select, regions, False, subset=True)
 
 
-@built_in
 class DropEventByArea(RandomStep):
     """Drops the events of one random rectangle. Boxes stay, as they do behind any occlusion.
 
@@ -296,7 +282,6 @@ class DropEventByArea(RandomStep):
         return replace(batch.rewritten(kernels.select, regions, False, subset=True), sensor=sensor)
 
 
-@built_in
 class EventDrop(RandomStep):
     """Gu et al.'s EventDrop, which does one of four things with equal probability.
 
@@ -348,18 +333,10 @@ def _place(ranges: np.ndarray, total: Any, ratio: np.ndarray, draws: np.ndarray)
     ranges[:, 1] = ranges[:, 0] + length
 
 
-class FrameStep(Step):
-    """It moves frames, by the geometry that photos have too."""
-
+class FrameStep(RandomStep):
     _takes = "frames"
-    _random = True
-
-    def __call__(self, frames: Any, rng: np.random.Generator | None = None) -> Any:
-        """The result for one array or CPU tensor [..., H, W], of the same kind and type."""
-        return super().__call__(frames, rng)
 
 
-@built_in
 class RandomRotation(FrameStep):
     """Turns frames about their centre, anticlockwise, by nearest neighbour. Corners are filled with 0.
 
@@ -383,7 +360,6 @@ class RandomRotation(FrameStep):
         return batch.placed(replace(placement, turn=affine.matrices(placement.size, seeds)))
 
 
-@built_in
 class RandomFrameCrop(FrameStep):
     """Cuts a random part out of frames. With their own size and some padding, it shifts them.
 

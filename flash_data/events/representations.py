@@ -1,16 +1,23 @@
-"""Representations that are stacks of pictures of the sensor."""
+"""Representations: steps that make frames of events."""
 
 from __future__ import annotations
 
+import functools
+import logging
 import math
+from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, Literal, get_args
 
 import numpy as np
+import torch
+from numpy.lib.recfunctions import structured_to_unstructured
 
+from flash_data.core.batch import Batch
 from flash_data.errors import DataError
 from flash_data.events import kernels
 from flash_data.events.columns import Events, Frames
-from flash_data.events.formats.layout import Sensor
+from flash_data.events.formats.base import Sensor
 from flash_data.events.slicers import (
     Cuts,
     Extent,
@@ -20,9 +27,8 @@ from flash_data.events.slicers import (
     SliceByTimeBins,
     Slicer,
 )
-from flash_data.events.step import SensorSize, Step, number, say_once, sensor_setting, whole
+from flash_data.events.step import SensorSize, Step, number, sensor_setting, whole
 from flash_data.support import buffers
-from flash_data.support.optional import built_in
 
 CountType = Literal["uint8", "int16", "int32", "float32"]
 Span = Literal["events", "slice"]
@@ -53,8 +59,15 @@ class Representation(Step):
 
     def _cut(self, slicer: Slicer, batch: Events) -> tuple[Cuts, np.ndarray]:
         """The frames' events, and each sample's number of frames."""
-        if not isinstance(slicer, SliceByTime | SliceByTimeBins) or self.span == "events":
-            _refuse_fixed_times(self, slicer, batch)
+        if not isinstance(slicer, SliceByTime | SliceByTimeBins):
+            cuts = slicer.cut(batch)
+            return cuts, cuts.counts
+        if self.span == "events":
+            if _misses_a_slice(slicer.start_time, slicer.end_time, batch):
+                raise ValueError(
+                    f"The start_time and end_time of {type(self).__name__} count from the recording's start, "
+                    'so the frames of other slices would be blank or uneven. Give it span="slice" instead.'
+                )
             cuts = slicer.cut(batch)
             return cuts, _lengths(slicer, cuts, batch)
         starts, durations = self._window(batch)
@@ -67,19 +80,10 @@ class Representation(Step):
         return cuts, cuts.counts
 
 
-def _refuse_fixed_times(step: Representation, slicer: Slicer, batch: Events) -> None:
-    if not isinstance(slicer, SliceByTime | SliceByTimeBins):
-        return
-    start, end = slicer.start_time, slicer.end_time
+def _misses_a_slice(start: float | None, end: float | None, batch: Events) -> bool:
     if start is not None and end is None and batch.starts is not None:
-        misfits = bool((batch.starts > start).any())
-    else:
-        misfits = batch.has_window_outside(start, end)
-    if misfits:
-        raise ValueError(
-            f"The start_time and end_time of {type(step).__name__} count from the recording's start, so the "
-            'frames of other slices would be blank or uneven. Give it span="slice" instead.'
-        )
+        return bool((batch.starts > start).any())
+    return batch.has_window_outside(start, end)
 
 
 def _picture(sensor: Sensor) -> tuple[int, ...]:
@@ -87,18 +91,18 @@ def _picture(sensor: Sensor) -> tuple[int, ...]:
     return (sensor.width,) if sensor.height == 1 else (sensor.height, sensor.width)
 
 
-def _check_size(batch: Events, shape: tuple[int, ...], dtype: str, largest: int = 0) -> None:
+def _checked(shape: tuple[int, ...], dtype: str) -> tuple[int, ...]:
+    """The shape of one sample's frames."""
     if math.prod(shape) * np.dtype(dtype).itemsize > MAX_SAMPLE_BYTES:
         raise DataError(
             f"Frames of shape {shape} would take more than {MAX_SAMPLE_BYTES >> 30} GiB for one sample",
-            file=batch.name(largest),
             fix="Use longer windows, or cut the recording with fd.events.Sliced.",
         )
+    return shape
 
 
-def _zeros(batch: Events, shape: tuple[int, ...], dtype: str, largest: int = 0) -> np.ndarray:
-    _check_size(batch, shape, dtype, largest)
-    return np.zeros((len(batch), *shape), dtype)
+def _zeros(batch: Events, shape: tuple[int, ...], dtype: str) -> np.ndarray:
+    return np.zeros((len(batch), *_checked(shape, dtype)), dtype)
 
 
 def _blank_series(
@@ -106,7 +110,7 @@ def _blank_series(
 ) -> tuple[np.ndarray, np.ndarray]:
     """Zeros [B, T, P, H, W], and where each cut's frame begins in them."""
     longest = int(lengths.max())
-    frames = _zeros(batch, (longest, sensor.polarities, *_picture(sensor)), dtype, int(lengths.argmax()))
+    frames = _zeros(batch, (longest, sensor.polarities, *_picture(sensor)), dtype)
     return frames, (cuts.owners * longest + cuts.numbers) * math.prod(sensor)
 
 
@@ -126,24 +130,22 @@ def _count_type(dtype: str) -> str:
     return dtype
 
 
-def _count(
-    batch: Events,
-    firsts: np.ndarray,
-    ends: np.ndarray,
-    places: np.ndarray,
-    frames: np.ndarray,
-    sensor: Sensor,
-) -> None:
+@functools.cache
+def say_once(warning: str) -> None:
+    logging.getLogger("flash_data").warning(warning)
+
+
+def _count(batch: Events, runs: Sequence[np.ndarray], frames: np.ndarray, sensor: Sensor) -> None:
+    """`runs` are each frame's first event, the event after its last, and its place in `frames`."""
     dtype = frames.dtype.name
     most, on = _LARGEST_COUNT[dtype], (sensor.polarities - 1) * sensor.width * sensor.height
-    if kernels.count(batch.values, firsts, ends, places, frames.reshape(-1), sensor.width, on, most):
+    if kernels.count(batch.values, *runs, frames.reshape(-1), sensor.width, on, most):
         cause = f"A pixel has more than {most} events in one frame"
         if dtype != "uint8":
             raise DataError(cause, fix='Pass dtype="int32", or drop hot pixels with DropPixel.')
         say_once(f'{cause}, where its count stops with dtype="uint8".')
 
 
-@built_in
 class ToFrame(Representation):
     """Counts events into frames [T, P, H, W]. Give one of the four ways to cut.
 
@@ -204,11 +206,10 @@ class ToFrame(Representation):
         sensor = self._checked_sensor(batch)
         cuts, lengths = self._cut(self.slicer, batch)
         frames, places = _blank_series(batch, sensor, cuts, lengths, self.dtype)
-        _count(batch, cuts.firsts, cuts.ends, places, frames, sensor)
+        _count(batch, (cuts.firsts, cuts.ends, places), frames, sensor)
         return Frames(frames, lengths)
 
 
-@built_in
 class ToImage(Representation):
     """Counts all events into one image [P, H, W].
 
@@ -225,11 +226,10 @@ class ToImage(Representation):
         sensor = self._checked_sensor(batch)
         frames = _zeros(batch, (sensor.polarities, *_picture(sensor)), self.dtype)
         places = np.arange(len(batch)) * math.prod(sensor)
-        _count(batch, batch.offsets[:-1], batch.offsets[1:], places, frames, sensor)
+        _count(batch, (batch.offsets[:-1], batch.offsets[1:], places), frames, sensor)
         return Frames(frames)
 
 
-@built_in
 class ToStackedHistogram(Representation):
     """Counts events into uint8 [P * n_time_bins, H, W]: the OFF bins in order of time, then the ON bins.
 
@@ -261,7 +261,7 @@ class ToStackedHistogram(Representation):
         sensor = self._checked_sensor(batch)
         cuts, _ = self._cut(self.slicer, batch)
         bins, pixels = self.slicer.bin_count, sensor.width * sensor.height
-        _check_size(batch, shape := (sensor.polarities * bins, *_picture(sensor)), "uint8")
+        shape = _checked((sensor.polarities * bins, *_picture(sensor)), "uint8")
         room = buffers.empty((max(len(batch), batch.room), *shape))
         places = (cuts.owners * (sensor.polarities * bins) + cuts.numbers) * pixels
         layout = sensor.width, (sensor.polarities - 1) * bins * pixels
@@ -271,7 +271,6 @@ class ToStackedHistogram(Representation):
         return Frames(room[: len(batch)], room=room)
 
 
-@built_in
 class ToVoxelGrid(Representation):
     """float32 [n_time_bins, 1, H, W]: each event's sign, shared between the two bins nearest in time.
 
@@ -306,7 +305,6 @@ class ToVoxelGrid(Representation):
         return Frames(frames)
 
 
-@built_in
 class ToTimesurface(Representation):
     """float32 [T, P, H, W]: every `dt`, `exp(-age / tau)` of each pixel's latest event, or 0 without one.
 
@@ -345,3 +343,108 @@ class ToTimesurface(Representation):
             frames.reshape(-1), sensor.width, on, size, fade, self.tau,
         )  # fmt: skip
         return Frames(frames, lengths)
+
+
+class ToAveragedTimesurface(Representation):
+    """Sironi et al.'s HATS: float32 [cells, P, S, S], the mean time surface around each cell's events.
+
+    Args:
+        sensor_size: (width, height, polarities), or None for the source's.
+        surface_size: S, which is odd.
+        cell_size: The side of a cell, in pixels. Cells are numbered row by row.
+        time_window: How many microseconds an event looks back.
+        tau: The time constant, in microseconds.
+        decay: "exp" weighs an earlier event by `exp(-age / tau)`, and "lin" by `1 - age / (3 * tau)`.
+    """
+
+    def __init__(
+        self,
+        sensor_size: SensorSize | None = None,
+        surface_size: int = 5,
+        cell_size: int = 10,
+        time_window: float = 1000,
+        tau: float = 100,
+        decay: Literal["exp", "lin"] = "exp",
+    ) -> None:
+        self.sensor_size = sensor_setting(sensor_size)
+        self.surface_size = whole("surface_size", surface_size, 1)
+        self.cell_size = whole("cell_size", cell_size, surface_size)
+        self.time_window = float(number("time_window", time_window, 0))
+        self.tau = float(number("tau", tau, 1e-9))
+        if surface_size % 2 == 0 or decay not in ("exp", "lin"):
+            raise ValueError(
+                f'Give an odd surface_size and a decay of "exp" or "lin", not {surface_size} and {decay!r}.'
+            )
+        self.decay = decay
+
+    def _apply(self, batch: Events, seeds: np.ndarray) -> Frames:
+        sensor, side = self._checked_sensor(batch, ordered=True), self.surface_size
+        across, down = (-(-length // self.cell_size) for length in sensor[:2])
+        shape = len(batch), across * down, sensor.polarities
+        sums, latest, totals = np.zeros((*shape, side, side)), np.full(shape, -1), np.zeros(shape, np.int64)
+        settings = self.cell_size, across, self.time_window, self.tau, self.decay == "lin"
+        for i in range(len(batch)):
+            previous = np.empty(len(batch[i]), np.int64)
+            kernels.averaged_surfaces(batch[i], sums[i], previous, latest[i], totals[i], *settings)
+        return Frames((sums / totals.clip(1)[..., None, None]).astype(np.float32))
+
+
+class ToBinaRep(Representation):
+    """Barchid et al.'s Bina-Rep, to follow `ToFrame`: float32 [n_frames, P, H, W], from 0 to 1.
+
+    A pixel of `n_bits` consecutive frames is read as a binary number, whose highest bit is the first.
+
+    Args:
+        n_frames: How many frames to give. `ToFrame` must give `n_frames * n_bits`.
+        n_bits: How many go into each.
+    """
+
+    _takes = "frames"
+
+    def __init__(self, n_frames: int = 1, n_bits: int = 8) -> None:
+        self.n_frames = whole("n_frames", n_frames, 1)
+        self.n_bits = whole("n_bits", number("n_bits", n_bits, 2, 64))
+
+    def apply(self, batch: Batch, seeds: np.ndarray) -> Batch:
+        frames, wanted = self._input(batch), self.n_frames * self.n_bits
+        if found := {len(frames[sample]) for sample in range(len(frames))} - {wanted}:
+            raise DataError(
+                f"{self!r} takes {wanted} frames, not {min(found)}", fix=f"Use ToFrame(n_time_bins={wanted})."
+            )
+        bits = (frames.values > 0).reshape(len(frames), self.n_frames, self.n_bits, -1)
+        weights = (2.0 ** np.arange(self.n_bits)[::-1] / (2.0**self.n_bits - 1)).astype(np.float32)
+        values = np.einsum("bfnp,n->bfp", bits, weights).reshape(len(frames), -1, *frames.values.shape[2:])
+        return batch.changed(frames=replace(frames, values=values, lengths=None))
+
+
+class ToSparseTensor(ToFrame):
+    """`ToFrame`, with its arguments, as a sparse tensor. In a task, `on_device` makes the batch sparse."""
+
+    def _alone(self, name: str, column: Events | Frames, rng: np.random.Generator | None) -> Any:
+        return torch.from_numpy(super()._alone(name, column, rng)).to_sparse()
+
+
+class NumpyAsType(Representation):
+    """The events as a plain array [n, 4] of x, y, t and p. Frames it only converts.
+
+    Args:
+        dtype: A NumPy type or its name, in which the events reach the model. float32 holds every microsecond
+            only up to 16 seconds, and an integer type that is too small for them is an error.
+    """
+
+    takes_frames_too = True
+
+    def __init__(self, dtype: str | type) -> None:
+        if np.dtype(dtype).kind not in "biuf":
+            raise ValueError(f"dtype must be a plain type of numbers, not {dtype!r}.")
+        self.dtype = np.dtype(dtype).name
+
+    def apply(self, batch: Batch, seeds: np.ndarray) -> Batch:
+        if (frames := batch.columns.get("frames")) is not None:
+            return batch.changed(frames=replace(frames, values=frames.values.astype(self.dtype)))
+        events = self._input(batch)
+        table = structured_to_unstructured(events.values, np.dtype(self.dtype))
+        if table.dtype.kind != "f" and (table != structured_to_unstructured(events.values, np.int64)).any():
+            raise DataError(f"The events do not fit into {self.dtype}", fix='Use NumpyAsType("int64").')
+        tables = np.split(table, events.offsets[1:-1])
+        return batch.changed(events=None, frames=Frames.of(tables))

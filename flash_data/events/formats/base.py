@@ -1,15 +1,20 @@
-"""The one layout of events in memory, how others are brought into it, and how it is checked."""
+"""The one array of events in memory, how it is made and checked, and what all readers share."""
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+import contextlib
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
 from flash_data.errors import DataError
-from flash_data.events.formats.compiled import kernel
+from flash_data.events.formats import READ_AS
 from flash_data.support import buffers
+from flash_data.support.optional import require
+
+numba = require("numba", "events")
 
 EVENT = np.dtype([("x", "<i2"), ("y", "<i2"), ("t", "<i8"), ("p", "i1")])
 MAX_SIDE = 1 << 14
@@ -23,6 +28,22 @@ _SPELLINGS = {
     "t": ("t", "ts", "time", "times", "timestamp", "timestamps"),
     "p": ("p", "ps", "pol", "polarity", "polarities", "on"),
 }
+PIECE_EVENTS = 1 << 16
+CURSOR_LENGTH = 8
+Cursor = tuple[int, ...]
+Piece = tuple[np.ndarray, Cursor]
+TimeUnit = Literal["s", "ms", "us", "ns"]
+
+
+def kernel(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Compile on first use, without the GIL, and keep the machine code on disk.
+
+    Kernels check no index. Callers allocate their outputs, which also keeps compilation short.
+    """
+    try:
+        return numba.njit(function, nogil=True, cache=True, error_model="numpy")
+    except RuntimeError:  # no folder is writable
+        return numba.njit(function, nogil=True, error_model="numpy")
 
 
 class Sensor(NamedTuple):
@@ -69,12 +90,9 @@ def join(parts: Sequence[np.ndarray | bytes]) -> np.ndarray:
     return np.concatenate(arrays, out=buffers.empty(size)).view(EVENT)
 
 
-def take(events: np.ndarray, order: np.ndarray) -> np.ndarray:
-    return events.view(f"V{EVENT.itemsize}").take(order).view(EVENT)
-
-
 def sorted_by_time(events: np.ndarray) -> np.ndarray:
-    return take(events, np.argsort(events["t"], kind="stable"))
+    order = np.argsort(events["t"], kind="stable")
+    return events.view(f"V{EVENT.itemsize}").take(order).view(EVENT)
 
 
 def field_names(names: Collection[str]) -> dict[str, str]:
@@ -95,7 +113,7 @@ def field_names(names: Collection[str]) -> dict[str, str]:
 def as_events(value: Any) -> np.ndarray:
     """A structured array or a dict of columns in our layout. One that has it already is not copied."""
     if isinstance(value, np.ndarray) and value.dtype.names:
-        if value.dtype == EVENT and value.ndim == 1 and value.flags.c_contiguous and value.flags.writeable:
+        if value.dtype == EVENT and value.ndim == 1 and value.flags.c_contiguous:
             return value
         names: Collection[str] = value.dtype.names
     elif isinstance(value, Mapping):
@@ -190,25 +208,83 @@ def _survey(events: np.ndarray, offsets: np.ndarray) -> tuple[int, int, bool]:
     return right + 1, bottom + 1, ordered
 
 
-def outside_error(events: np.ndarray, sensor: Sensor, file: str | None) -> DataError | None:
+def check_inside(events: np.ndarray, sensor: Sensor) -> None:
+    """Slow, so it is for naming what a survey has found."""
     x, y = events["x"], events["y"]
-    outside = np.flatnonzero((x < 0) | (x >= sensor.width) | (y < 0) | (y >= sensor.height))
-    if not len(outside):
-        return None
-    x, y, t, _ = events[outside[0]].item()
-    return DataError(
-        f"The event at x={x}, y={y}, t={t} is outside the sensor of {sensor.width} x {sensor.height} pixels",
-        file=file,
-        fix="Check sensor_size, which is (width, height, polarities).",
-    )
+    for place in np.flatnonzero((x < 0) | (x >= sensor.width) | (y < 0) | (y >= sensor.height)):
+        raise DataError(
+            f"The event at x={x[place]}, y={y[place]}, t={events['t'][place]} is outside the sensor of "
+            f"{sensor.width} x {sensor.height} pixels",
+            fix="Check sensor_size, which is (width, height, polarities).",
+        )
 
 
-def unsorted_error(times: np.ndarray, file: str | None) -> DataError | None:
-    back = np.flatnonzero(times[1:] < times[:-1])
-    if not len(back):
-        return None
-    return DataError(
-        f"Times are not sorted: t={times[back[0]]} is followed by t={times[back[0] + 1]}",
-        file=file,
-        fix="Pass sort=True to the source, or put SortByTime() before this step.",
-    )
+def check_sorted(times: np.ndarray) -> None:
+    for place in np.flatnonzero(times[1:] < times[:-1]):
+        raise DataError(
+            f"Times are not sorted: t={times[place]} is followed by t={times[place + 1]}",
+            fix="Pass sort=True to the source, or put SortByTime() before this step.",
+        )
+
+
+@dataclass(frozen=True)
+class ReadOptions:
+    """What a user may have to say about their files."""
+
+    sensor: Sensor | None = None
+    sort: bool = False
+    columns: str | None = None
+    time_unit: str | None = None
+    format: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.columns is not None and sorted(self.columns) != sorted("xytp"):
+            raise ValueError(f'columns must order the letters of "xytp", not {self.columns!r}.')
+        if self.time_unit is not None and self.time_unit not in TIME_UNITS:
+            raise ValueError(f"time_unit must be one of {list(TIME_UNITS)}, not {self.time_unit!r}.")
+        if self.format is not None and self.format not in READ_AS:
+            raise ValueError(f"format must be one of {list(READ_AS)}, not {self.format!r}.")
+
+
+class FormatReader:
+    """One open recording.
+
+    Attributes:
+        sensor: The size in its header, if any.
+        label: The class stored with it, if any.
+    """
+
+    sensor: Sensor | None = None
+    label: int | None = None
+
+    def pieces(self, cursor: Cursor | None) -> Iterator[Piece]:
+        """Bounded runs of events, each with the cursor (a few integers) that starts again at its first."""
+        raise NotImplementedError
+
+
+def truncated(detail: str) -> DataError:
+    return DataError(f"The file is cut short: {detail}", fix="Copy or download it again.")
+
+
+@contextlib.contextmanager
+def naming(file: str) -> Iterator[None]:
+    """Gives a DataError this file, unless it has one."""
+    try:
+        yield
+    except DataError as error:
+        error.file = error.file or file
+        raise
+
+
+@contextlib.contextmanager
+def reading_as(kind: str) -> Iterator[None]:
+    """Each library has errors of its own for damaged bytes, and a panic in Rust is not even an Exception."""
+    try:
+        yield
+    except (DataError, ImportError, KeyboardInterrupt, SystemExit, GeneratorExit):
+        raise
+    except BaseException as error:
+        first_line = str(error).strip().partition("\n")[0]
+        cause = first_line.rpartition("] ")[2][:300] or type(error).__name__  # without a C++ signature
+        fix = "If it is cut short or damaged, copy it again."
+        raise DataError(f"Cannot be read as {kind}: {cause}", fix=fix) from error
