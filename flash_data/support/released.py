@@ -50,7 +50,7 @@ _NOW = {
     "formats": "io",
     "formats.tar": "codecs.tar",
     "formats.events": "events.formats",
-    **{f"formats.events.{name}": "events.formats.base" for name in ("layout", "reader")},
+    **{f"events.formats.{name}": "events.formats.base" for name in ("layout", "reader")},
     **{f"events.{name}": f"events.tasks.{name}" for name in ("classification", "detection")},
     **{
         f"events.transforms:{name}": f"events:{name}"

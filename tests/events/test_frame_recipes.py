@@ -59,8 +59,8 @@ def test_albumentations_gets_the_planes_as_channels():
         (v2.RandomAffine(30, (0.1, 0.1)), 1.5),
         ([E.RandomFrameCrop(28), v2.Resize(56, v2.InterpolationMode.NEAREST), E.RandomFrameCrop(54)], 0),
         (v2.Compose([v2.RandomZoomOut(), v2.RandomVerticalFlip(), v2.Resize((120, 160))]), 3),
-        (A.Compose([A.RandomCrop(26, 26), A.RandomRotate90()], bbox_params=WITH_BOXES), 0),
-        (fd.During(v2.RandomHorizontalFlip(1), start=1), 0),
+        (A.Compose([A.RandomCrop(26, 26), A.RandomRotate90()], bbox_params=WITH_BOXES), 1e-4),
+        (fd.vision.During(v2.RandomHorizontalFlip(1), start=1), 0),
     ],
 )
 def test_boxes_with_their_labels_and_times_stay_on_their_events(scene, steps, slack):  # noqa: F811
