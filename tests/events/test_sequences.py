@@ -198,7 +198,7 @@ def test_targets_have_the_places_of_their_frames(folder, layout):
             times = [[target["box_times"].tolist() for target in row] for row in targets]
             starts = zip(batch["start"].tolist(), labelled.tolist(), strict=True)
             assert times == [[[start + 900] * has for start, has in zip(*row, strict=True)] for row in starts]
-    assert task.make_chain().draw(batch, None).width > 0
+    assert task.make_plan(fd.protocol.Setting()).draw(batch, None).width > 0
 
 
 @pytest.mark.parametrize("indexed", [False, True])
