@@ -189,8 +189,7 @@ class DataModule(AnyDataModule):
         return self._dataloaders("train")
 
     def _val_dataloader(self) -> Any:
-        fitting = self._running and self.trainer.state.fn == "fit"
-        return [] if fitting and not Stages(self).sources("val") else self._dataloaders("val")
+        return [] if self._is_fitting and not Stages(self).sources("val") else self._dataloaders("val")
 
     def _may_validate(self) -> bool:
         return self._overrides("val") or self._given["val"] is not None or self.trainer.state.fn != "fit"
@@ -214,7 +213,7 @@ class DataModule(AnyDataModule):
     def state_dict(self) -> dict[str, Any]:
         """The position after the last optimizer step, and the statistics of a Policy."""
         if self._run is not None:
-            return self._run.saved_position() | learned.saved(self._run)
+            return self._run.saved_position() | self._run.saved_learning()
         return self._loaded.to_state() if self._loaded else {}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -235,6 +234,10 @@ class DataModule(AnyDataModule):
     @property
     def _running(self) -> bool:
         return self._run is not None and self.trainer.state.status == "running"
+
+    @property
+    def _is_fitting(self) -> bool:
+        return self._running and self.trainer.state.fn == "fit"
 
     def _overrides(self, stage: str) -> bool:
         name = f"{stage}_source"
@@ -335,7 +338,12 @@ class Stages:
             raise ValueError(
                 f"There is no {stage} data. Pass {stage}= to the DataModule, or define {stage}_source()."
             )
-        find_task = partial(learned.fitted_task, stage, self, model, run)
+
+        def find_task() -> GivenTask:
+            fit = run.trainer if run is not None and run.trainer.state.fn == "fit" else None
+            training = partial(self._training, model)
+            return learned.fitted_task(self.task(stage, model), stage, training, model, fit)
+
         settings = {**self.options, **overrides, "task": find_task(), "batch_size": datamodule.batch_size}
         transform, cache_key = settings.pop("transform"), settings.pop("cache_key")
         if stage != "train":
@@ -371,12 +379,19 @@ class Stages:
         return True
 
     def _training_classes(self) -> Sequence[str] | None:
-        """Outside `fit` the training data may not be there, and `train_source` may rest on `setup("fit")`."""
-        trainer = self._datamodule.trainer
-        fitting = trainer is not None and trainer.state.status == "running" and trainer.state.fn == "fit"
-        with contextlib.suppress(*(() if fitting else (Exception,))):
+        with self._lenient_outside_fit():
             return next((source.classes for source in self.sources("train").values()), None)
         return None
+
+    def _training(self, model: Any) -> tuple[Source, GivenTask, Any] | None:
+        source = None
+        with self._lenient_outside_fit():
+            source = self.sources("train").get(None)
+        return None if source is None else (source, self.task("train", model), self.options["transform"])
+
+    def _lenient_outside_fit(self) -> contextlib.AbstractContextManager[None]:
+        """There the training data may be missing, and `train_source` may rest on `setup("fit")`."""
+        return contextlib.nullcontext() if self._datamodule._is_fitting else contextlib.suppress(Exception)
 
     def _say_once(self, warning: str) -> None:
         if warning not in self._datamodule._said:

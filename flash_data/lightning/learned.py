@@ -2,20 +2,21 @@
 
 from __future__ import annotations
 
-import contextlib
 import copy
 import weakref
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
+
+from pytorch_lightning import Trainer
 
 from flash_data.core.learning import LEARNED_KEY, Learned, Learner, learned_in
+from flash_data.core.task import Task
 from flash_data.loading.tasks import GivenTask, is_same_task, own_task, with_transform
+from flash_data.sources.base import Source
 
-if TYPE_CHECKING:
-    from flash_data.lightning.datamodule import Stages
-    from flash_data.lightning.run import Run
-    from flash_data.sources.base import Source
+# Gives training's source, its Task and the DataModule's `transform`, or None if there is no such source.
+FindTraining = Callable[[], tuple[Source, GivenTask, Any] | None]
 
 
 class _Memory(NamedTuple):
@@ -31,19 +32,15 @@ class _Memory(NamedTuple):
 _memories = weakref.WeakKeyDictionary[Any, _Memory]()
 
 
-def fitted_task(stage: str, stages: Stages, model: Any, run: Run | None) -> Any:
+def fitted_task(task: GivenTask, stage: str, training: FindTraining, model: Any, fit: Trainer | None) -> Any:
     """A stage's Task, which goes by the training data if it learns from data at all."""
-    task = stages.task(stage, model)
-    fit = run if run is not None and run.trainer.state.fn == "fit" else None
     if not isinstance(task, Learner) or (stage == "train" and fit is None):
         return task
-    return task.load_state(partial(_from_training, stages, model, fit))
+    return task.load_state(partial(_from_training, training, model, fit))
 
 
-def saved(run: Run) -> dict[str, dict[str, Learned]]:
+def saved(tasks: Mapping[str, Task]) -> dict[str, dict[str, Learned]]:
     """For the DataModule's state."""
-    loaders = {stage: run.loader(stage) for stage in ("train", "val", "test")}
-    tasks = {stage: loader.task for stage, loader in loaders.items() if loader is not None}
     found = {stage: task.learned() for stage, task in tasks.items() if isinstance(task, Learner)}
     return {LEARNED_KEY: found} if found else {}
 
@@ -54,21 +51,19 @@ def restore(model: Any, checkpoint: Mapping[str, Any]) -> None:
         _memories[model] = _Memory(next(iter(found.values())), weakref.ref(model.trainer))
 
 
-def _from_training(stages: Stages, model: Any, fit: Run | None, is_needed: bool) -> Learned | None:
+def _from_training(
+    training: FindTraining, model: Any, fit: Trainer | None, is_needed: bool
+) -> Learned | None:
     memory = None if model is None else _memories.get(model)
     if fit is None and (memory is not None or not is_needed):
         return memory and memory.learned
-    source = None
-    # Outside `fit` the training data may not be there, and `train_source` may rest on `setup("fit")`.
-    with contextlib.suppress(*(() if fit else (Exception,))):
-        source = stages.sources("train").get(None)
-    if source is None:
+    if (found := training()) is None:
         return None
-    given, transform = stages.task("train", model), stages.options["transform"]
+    source, given, transform = found
     task = own_task(given, "train")
     if not isinstance(task, Learner):
         return None
-    if fit is not None and memory is not None and memory.trainer() is fit.trainer:
+    if fit is not None and memory is not None and memory.trainer() is fit:
         earlier = memory.learned
         if memory.source is not None and memory.source() is source and is_same_task(memory.task, given):
             return earlier
@@ -76,7 +71,5 @@ def _from_training(stages: Stages, model: Any, fit: Run | None, is_needed: bool)
         task = task.load_state(lambda _: earlier)
     task.fit(with_transform(source, transform, given).make_reader())
     if fit is not None:
-        _memories[model] = _Memory(
-            task.learned(), weakref.ref(fit.trainer), weakref.ref(source), copy.copy(given)
-        )
+        _memories[model] = _Memory(task.learned(), weakref.ref(fit), weakref.ref(source), copy.copy(given))
     return task.learned()

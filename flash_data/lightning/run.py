@@ -169,6 +169,10 @@ class Run(LoopFixes):
         bookmark = self._after_batch() if self._has_stepped() else self.bookmark
         return bookmark.to_state() if bookmark else {}
 
+    def saved_learning(self) -> dict[str, Any]:
+        loaders = {stage: self.loader(stage) for stage in ("train", "val", "test")}
+        return learned.saved({stage: loader.task for stage, loader in loaders.items() if loader})
+
     # Lightning's hooks.
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
@@ -186,7 +190,7 @@ class Run(LoopFixes):
     def on_save_checkpoint(self, trainer: Trainer, pl_module: Any, checkpoint: dict[str, Any]) -> None:
         if "loops" in checkpoint and (state := self.saved_position()):
             state["metrics"] = internals.latest_metrics(trainer)
-            checkpoint[CHECKPOINT_KEY] = state | learned.saved(self)
+            checkpoint[CHECKPOINT_KEY] = state | self.saved_learning()
 
     def on_load_checkpoint(self, trainer: Trainer, pl_module: Any, checkpoint: dict[str, Any]) -> None:
         learned.restore(pl_module, checkpoint)
@@ -388,12 +392,11 @@ class _Sizes:
 class StageLoader(Loader):
     """A Loader that tells its Task which of the four stages it serves."""
 
-    def __init__(self, stage: str, *args: Any, **kwargs: Any) -> None:
-        self._stage_name = stage
-        super().__init__(*args, train=stage == "train", **kwargs)
+    _stage: str
 
-    def _stage(self, train: bool) -> str:
-        return self._stage_name
+    def __init__(self, stage: str, *args: Any, **kwargs: Any) -> None:
+        self._stage = stage
+        super().__init__(*args, train=stage == "train", **kwargs)
 
     def __getattr__(self, name: str) -> Any:
         if name == "dataset" and internals.asked_by_tuner():
@@ -421,7 +424,7 @@ class TrainerLoader(StageLoader):
         self, run: Run, index: int, find_task: FindTask | None, stage: str, source: Any, **kwargs: Any
     ) -> None:
         self._run, self._index, self._find_task = run, index, find_task
-        self._given_task = _snapshot(kwargs["task"])
+        self._given_task, self._ranks_on_host = _snapshot(kwargs["task"]), run.trainer.num_devices
         super().__init__(stage, source, device=run.trainer.strategy.root_device, **kwargs)
         self._engine.find_ranks = run.ranks
         strategies = {kind.__name__ for kind in type(run.trainer.strategy).__mro__}
@@ -437,19 +440,19 @@ class TrainerLoader(StageLoader):
         run.latest.setdefault((stage, index), self)
 
     def __iter__(self) -> Iterator[Any]:
-        is_alone = self._stage_name == "train" and self._run.trainer.train_dataloader is self
+        is_alone = self._stage == "train" and self._run.trainer.train_dataloader is self
         if is_alone and internals.put_off_prefetching(self._run.trainer):
             return
         if self._find_task and not is_same_task(self._given_task, task := self._find_task()):
             self._given_task = _snapshot(task)
-            self.task = self._engine.set_task(task, self._stage_name, self._default_workers())
+            self.task = self._engine.set_task(task, self._stage, default_workers(self._ranks_on_host))
         self._plan_transfer()
         yield from super().__iter__()
 
     def _plan_transfer(self) -> None:
         """The transfer hook runs `on_device`, except on batches that Lightning will not pass through it."""
         trainer = self._run.trainer
-        is_unwrapped = any(loader is self for loader in self._run.held(self._stage_name))
+        is_unwrapped = any(loader is self for loader in self._run.held(self._stage))
         is_fetched = internals.fetched_by_a_loop()
         is_lent = self._run.is_closed or internals.asking_trainer() not in (None, trainer)
         if is_lent or (is_unwrapped and not is_fetched):  # by a callback, or another call of a Trainer
@@ -466,7 +469,7 @@ class TrainerLoader(StageLoader):
         """
         if internals.asked_for_a_checkpoint():
             return {}
-        if self._stage_name == "train":
+        if self._stage == "train":
             return self._run.datamodule.state_dict()
         return to_state(self._taken, self._engine.identity)
 
@@ -474,9 +477,9 @@ class TrainerLoader(StageLoader):
         """Makes a prediction go on from a saved position."""
         if internals.asked_for_a_checkpoint():
             return
-        if self._stage_name != "predict":
+        if self._stage != "predict":
             raise ValueError(
-                f"Under a Trainer the {self._stage_name} loader takes no state; only prediction's does. "
+                f"Under a Trainer the {self._stage} loader takes no state; only prediction's does. "
                 "To resume training, pass ckpt_path= to fit. Validation and tests always run whole."
             )
         self._taken = self._loaded_position = self._engine.resumed(*from_state(state))
@@ -501,9 +504,6 @@ class TrainerLoader(StageLoader):
     def _epoch_start(self, epoch: int) -> Position:
         return Position(0 if self._run.trainer.overfit_batches else epoch)
 
-    def _default_workers(self) -> int:
-        return default_workers(self._run.trainer.num_devices)
-
     def _starting_position(self) -> Position:
         self.unclaimed.clear()
         self.began_from, self.has_begun = self._run.resume, True
@@ -523,7 +523,7 @@ class TrainerLoader(StageLoader):
 
     def _hand_out(self, delivery: Delivery) -> Any:
         self.unclaimed.append(delivery._replace(batch=None))
-        self._run.latest[self._stage_name, self._index] = self
+        self._run.latest[self._stage, self._index] = self
         if self._finishes_on is None:
             return delivery.batch
         batch = self._engine.copy(delivery.batch, self._finishes_on, delivery.device_copy)

@@ -62,6 +62,9 @@ class Loader:
         task: This loader's copy of the Task.
     """
 
+    _stage: str | None = None  # a DataModule's loaders set these two
+    _ranks_on_host: int | None = None
+
     def __init__(
         self,
         source: Any,
@@ -100,7 +103,8 @@ class Loader:
         ranks()  # refuses bad ones now
         target = None if device is None or device is ... else with_index(torch.device(device))
         self._engine = Engine(self.source.make_reader(), settings, int(batch_size), target, ranks)
-        self.task: Task = self._engine.set_task(task, self._stage(train), self._default_workers())
+        stage = self._stage or ("train" if train else "val")
+        self.task: Task = self._engine.set_task(task, stage, default_workers(self._ranks_on_host))
         self._position = self._start = self._before = Position()
         self._loaded, self._engine.lacks_device = False, device is ...
         if device is ...:
@@ -217,12 +221,6 @@ class Loader:
         raise RuntimeError("This pass was ended by close(), load_state_dict() or a newer pass.")
 
     # What a Trainer's loaders do differently.
-
-    def _default_workers(self) -> int:
-        return default_workers()
-
-    def _stage(self, train: bool) -> str:
-        return "train" if train else "val"
 
     def _starting_position(self) -> Position:
         start, bare = self._engine.renumbered(self._start), _trainer_rules()
