@@ -277,8 +277,10 @@ class RowEpoch:
         self._access.watch.stop(running, self._access.view.close)
         join_all([self._threads])
         if all(call.done() for call in self._calls):  # else a thread is stuck inside one of them
-            for held in (*self._readers.values(), *self._lookaheads.values()):
-                held.close()
+            for reader in self._readers.values():
+                reader.close()
+            for lookahead in self._lookaheads.values():
+                lookahead.close()
 
 
 class ClipAccess(NamedTuple):
