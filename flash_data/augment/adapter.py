@@ -122,7 +122,7 @@ class Adapter:
         """Whether it is written for such samples, or they hold no picture. No library knows a file."""
         if any(type(value) is EncodedImage for value in fields.values()):
             return False
-        if self._library != "albumentations" and not libraries.is_stock(self.transform):
+        if self._library != "albumentations" and not libraries.has_no_own_code(self.transform):
             return True
         self._refuse_windows(fields)
         names = photo_names(fields, self.roles)
@@ -183,10 +183,10 @@ class Adapter:
             results = {other: self.transform(sent) for other, sent in {name: image, **given.photos}.items()}
             return {**fields, **{other: self._like(fields[other], made) for other, made in results.items()}}
 
-        shows_padding = self.ignore_index is not None and libraries.is_stock(self.transform)
+        shows_padding = self.ignore_index is not None and libraries.has_no_own_code(self.transform)
         given.maps = {other: _sent_map(planes, shows_padding) for other, planes in maps.items()}
         notes_origin = has_boxes or self.wanted == "boxes"
-        if points is not None or (notes_origin and libraries.is_stock(self.transform)):
+        if points is not None or (notes_origin and libraries.has_no_own_code(self.transform)):
             given.probes = _PROBES * size
         if self._library == "albumentations":
             made, moved = libraries.albumentations(self.transform, image, given, rng)

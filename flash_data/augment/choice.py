@@ -47,10 +47,9 @@ class InTurn(SelectiveOp):
         return self.parts if type(self).turns is InTurn.turns else ()
 
     def explain(self) -> Explained:
-        is_nameless = type(self) is InTurn
-        return (
-            [entry for part in self.parts for entry in part.explain()] if is_nameless else super().explain()
-        )
+        if type(self) is not InTurn:
+            return super().explain()
+        return [entry for part in self.parts for entry in part.explain()]
 
     def needs_settled(self, batch: Batch) -> bool:
         return bool(self.parts) and self.parts[0].needs_settled(batch)

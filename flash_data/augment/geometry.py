@@ -169,10 +169,8 @@ class ToSide(Resample):
             short, long = np.full(len(sizes), self.shorter), np.floor(self.shorter * long / short)
         if self.longest is not None:
             limited = (long > self.longest) | (self.shorter is None)
-            short, long = (
-                np.where(limited, np.floor(self.longest * short / long), short),
-                np.where(limited, self.longest, long),
-            )
+            short = np.where(limited, np.floor(self.longest * short / long), short)
+            long = np.where(limited, self.longest, long)
         return np.where(sizes[:, :1] <= sizes[:, 1:], np.stack([short, long], 1), np.stack([long, short], 1))
 
     def is_large(self) -> bool:

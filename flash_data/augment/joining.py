@@ -221,12 +221,9 @@ class CopyPaste(JoiningOp):
         super().__init__(p)
 
     def apply_to(self, batch: Batch, seeds: np.ndarray, chosen: np.ndarray | None) -> Batch:
-        if "boxes" not in batch.columns or (
-            "masks" not in batch.columns and len(batch.columns["boxes"].values)
-        ):
-            raise TypeError(
-                "CopyPaste needs Detection and samples with masks, such as Coco(masks=True) gives."
-            )
+        boxes = batch.boxes()
+        if boxes is None or (len(boxes.values) and "masks" not in batch.columns):
+            raise TypeError("CopyPaste needs Detection, and masks such as Coco(masks=True) gives.")
         if len(batch) < 2 or "masks" not in batch.columns:
             return batch
         sizes = batch.placement().canvases()

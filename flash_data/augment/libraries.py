@@ -18,44 +18,30 @@ from PIL import Image
 from flash_data.augment.choice import parts_of, steps_of
 from flash_data.augment.objects import as_boxes, as_integers, to_xyxy
 from flash_data.augment.pictures import too_enlarged
+from flash_data.augment.translate import TIMM, V1, V2
 from flash_data.codecs.images_pillow import MAX_PIXELS
 from flash_data.errors import DataError
 from flash_data.support.optional import comes_from, require
 
 # torchvision's box filters drop only boxes, masks and labels, so the rest travels in a label's high bits.
 _TAG_SHIFT = 40
-_TIMM = tuple(
-    f"timm.data.{name}" for name in ("transforms", "auto_augment", "random_erasing", "naflex_transforms")
-)
 _LIBRARIES = {
     "albumentations": ("albumentations", "albumentations.pytorch"),
-    "v2": ("torchvision.transforms.v2",),
-    "v1": ("torchvision.transforms", *_TIMM),
+    "v2": (V2,),
+    "v1": (V1, *TIMM),
 }
 _FROM_PIL = frozenset({"ToTensor", "PILToTensor", "MaybeToTensor", "MaybePILToTensor", "ToNumpy"})
 _TENSORS_ONLY = frozenset(
     {"ToPILImage", "Normalize", "ConvertImageDtype", "RandomErasing", "LinearTransformation"}
 )
-_LEAVE_IN_PLACE = (
-    _FROM_PIL
-    | _TENSORS_ONLY
-    | {
-        *("ColorJitter", "Grayscale", "RandomGrayscale", "GaussianBlur", "RandomInvert", "RandomPosterize"),
-        *("RandomSolarize", "RandomAdjustSharpness", "RandomAutocontrast", "RandomEqualize"),
-    }
-)
-_V2_IN_PLACE = frozenset(
-    {
-        "ToImage",
-        "ToDtype",
-        "ToPureTensor",
-        "RGB",
-        "Identity",
-        "RandomPhotometricDistort",
-        "GaussianNoise",
-        "JPEG",
-    }
-)
+_LEAVE_IN_PLACE = {
+    *_FROM_PIL,
+    *_TENSORS_ONLY,
+    *("ToImage", "ToDtype", "ToPureTensor", "RGB", "Identity"),
+    *("ColorJitter", "RandomPhotometricDistort", "RandomChannelPermutation", "Grayscale", "RandomGrayscale"),
+    *("RandomInvert", "RandomPosterize", "RandomSolarize", "RandomAutocontrast", "RandomEqualize"),
+    *("GaussianBlur", "RandomAdjustSharpness", "GaussianNoise", "JPEG"),
+}
 _TO_TENSOR = _FROM_PIL | {"ToImage", "ToTensorV2"}
 _GEOMETRY = re.compile("Flip|Crop|Resize|Size|Scale|Pad|Zoom|Rotat|Affine|Perspective|Transpose|D4")
 _THIN = 16  # times as long as wide; other images are spared the check
@@ -96,8 +82,7 @@ def is_stock_step(step: Any) -> bool:
     return is_offered and type(step).__name__ not in ("Lambda", "function")
 
 
-def is_stock(transform: Any) -> bool:
-    """Whether it runs no code of the user's."""
+def has_no_own_code(transform: Any) -> bool:
     return is_stock_step(transform) and all(map(is_stock_step, steps_of(transform)))
 
 
@@ -113,7 +98,7 @@ def moving_step(transform: Any) -> str | None:
         if library_of(step) == "albumentations":
             if hasattr(step, "apply_to_bboxes"):
                 return name
-        elif name not in _LEAVE_IN_PLACE | _V2_IN_PLACE:
+        elif name not in _LEAVE_IN_PLACE:
             return name
     return None
 
@@ -170,13 +155,11 @@ def wants_pil(transform: Any) -> bool | None:
         if name == "ToImage":  # which takes both, and the libraries' own steps before it do too
             return has_own_step
         has_own_step = has_own_step or not is_stock_step(step)
-    if any(map(_from_timm, steps)):
+    if any(comes_from(step, *TIMM) for step in steps):
         return True
-    return None if has_own_step else bool(steps) and all(library_of(step) == "v1" for step in steps)
-
-
-def _from_timm(step: Any) -> bool:
-    return comes_from(step, *_TIMM)
+    if has_own_step:
+        return None
+    return bool(steps) and all(library_of(step) == "v1" for step in steps)
 
 
 def torchvision(transform: Any, image: Image.Image | torch.Tensor, given: Carried) -> tuple[Any, Carried]:
@@ -202,7 +185,9 @@ def torchvision(transform: Any, image: Image.Image | torch.Tensor, given: Carrie
 
     target |= {name: typed(photo) for name, photo in given.photos.items()}
     if given.boxes is not None and given.labels is not None:
-        tags = (given.iscrowd != 0) + 2 * np.arange(len(given.boxes)) * (given.points is not None)
+        tags = (given.iscrowd != 0).astype(np.int64)
+        if given.points is not None:
+            tags += 2 * np.arange(len(tags))  # each box's row
         target["boxes"] = tv.BoundingBoxes(given.boxes, format="XYXY", canvas_size=canvas)
         target["labels"] = torch.from_numpy(given.labels + (tags << _TAG_SHIFT))
     if given.masks is not None:
@@ -216,9 +201,8 @@ def torchvision(transform: Any, image: Image.Image | torch.Tensor, given: Carrie
 
     moved = Carried(maps={name: np.ascontiguousarray(target[name]) for name in given.maps})
     moved.photos = {name: _plain(target[name]) for name in given.photos}
-    if tuple(getattr(target.get("probes"), "canvas_size", ())) == _canvas(
-        image
-    ):  # or a step has passed them by
+    probed_canvas = tuple(getattr(target.get("probes"), "canvas_size", ()))
+    if probed_canvas == _canvas(image):  # or a step has passed them by
         moved.probes = target["probes"].numpy().astype(np.float64)
     if given.boxes is not None:
         moved.boxes = as_boxes(target["boxes"])
@@ -278,9 +262,7 @@ def albumentations(
         return own(image=array, **arguments)
 
     result = call(False)
-    if (
-        reflects
-    ):  # it has added mirror images of the points, and nothing tells them from the points themselves
+    if reflects:  # it has added mirror images of the points, and nothing tells which those are
         result["keypoints"] = call(True)["keypoints"]
     image = result["image"]
     extent = _extent(image.movedim(0, -1) if isinstance(image, torch.Tensor) else image)
@@ -307,7 +289,8 @@ def albumentations(
         moved.boxes = to_xyxy(rows[:, :4], form) * (extent if unit else 1)
         moved.labels, moved.iscrowd = given.labels[kept], given.iscrowd[kept]
     moved.masks = None if given.masks is None else stacks["masks"][kept]
-    moved.points, moved.rows = None if moved.points is None else moved.points[kept], kept
+    moved.points = None if moved.points is None else moved.points[kept]
+    moved.rows = kept
     return image, moved
 
 

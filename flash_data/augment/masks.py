@@ -195,11 +195,8 @@ def drawn(
 def sampled(values: np.ndarray, back: np.ndarray, size: tuple[int, int], fill: int) -> np.ndarray:
     """uint8 or int32 [H, W] by nearest neighbour. `back` leads from the result to `values`."""
     way = back[:2].ravel().tolist()
-    return np.asarray(
-        Image.fromarray(values).transform(
-            size, Image.Transform.AFFINE, way, Image.Resampling.NEAREST, fillcolor=fill
-        )
-    )
+    image = Image.fromarray(values)
+    return np.asarray(image.transform(size, Image.Transform.AFFINE, way, fillcolor=fill))
 
 
 class Masks(Ragged, Movable):
@@ -232,9 +229,6 @@ class LabelMaps(Movable):
 
     def __getitem__(self, sample: int) -> np.ndarray:
         return self.maps[sample]
-
-    def picked(self, samples: np.ndarray) -> Self:
-        return replace(self, maps=[self.maps[sample] for sample in samples.tolist()])
 
     def moved(self, placement: Placement) -> Self:
         views = np.rint(placement.view).astype(np.int64).reshape(-1, 4).tolist()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -12,13 +13,12 @@ import torch
 from flash_data.augment.adapter import name_of
 from flash_data.augment.choice import During, at_epoch, steps_of
 from flash_data.augment.scale import array_of, beside
-from flash_data.augment.translate import V2, Untranslatable, check_version, is_stock
+from flash_data.augment.translate import TIMM_MIXUP, V2, Untranslatable, check_version, is_stock
 from flash_data.core.plan import Place
 from flash_data.errors import DataError
 from flash_data.support.optional import comes_from
 from flash_data.support.seeding import GlobalGenerators, restoring_generators
 
-_TIMM = "timm.data.mixup"
 Pair = tuple[torch.Tensor, torch.Tensor]
 Box = tuple[slice, slice]
 
@@ -87,22 +87,15 @@ class Mixer:
                 f"(images, labels), not {given!r}."
             )
         self._given, self._settings = given, None
-        try:
+        with suppress(Untranslatable):
             self._settings = _settings_of(given)
-        except Untranslatable:
-            self.written = [name_of(given)]
-        else:
-            self.written = []
+        self.written = [name_of(given)] if self._settings is None else []
         stated = {getattr(step, "num_classes", None) for step in steps_of(given)}
         self.classes: int | None = stated.pop() if len(stated) == 1 else None
 
     def check(self, label: int | np.ndarray) -> None:
         """Refuses a single number that is no class. It would become a row of zeros."""
-        if (
-            self.classes is not None
-            and np.ndim(label) == 0
-            and not (0 <= label < self.classes and label % 1 == 0)
-        ):
+        if self.classes is not None and np.ndim(label) == 0 and label not in range(self.classes):
             cause = f"the label {label} is not one of the mix's {self.classes} classes"
             raise DataError(cause, fix="set its num_classes, and give whole labels that count from 0")
 
@@ -116,9 +109,8 @@ class Mixer:
             return self._as_written(images, labels, int(seeds[0]))
         if settings is None and self.classes is None:  # nothing tells what it would make of the labels
             return images, labels
-        settings = settings or _Settings(
-            (), self.classes, smoothing=getattr(self._given, "label_smoothing", 0)
-        )
+        if settings is None:
+            settings = _Settings((), self.classes, smoothing=getattr(self._given, "label_smoothing", 0))
         dense = _dense(array_of(labels), settings)
         if not self._is_active:
             return images, torch.as_tensor(dense)
@@ -127,7 +119,8 @@ class Mixer:
         number = {"elem": count, "pair": (count + 1) // 2}.get(settings.mode, 1)
         chosen = rng.choice(len(weights), number, p=weights / weights.sum())
         draws = [settings.blends[which].draw(shape, rng) for which in chosen]
-        draws += draws[: count // 2][::-1] * (settings.mode == "pair")
+        if settings.mode == "pair":
+            draws += draws[: count // 2][::-1]
 
         partners = np.roll(np.arange(count), 1) if settings.mode == "roll" else np.arange(count)[::-1].copy()
         pixels = array_of(images)
@@ -142,7 +135,7 @@ class Mixer:
 
     def _as_written(self, images: torch.Tensor, labels: torch.Tensor, seed: int) -> Pair:
         count = len(images)
-        if count % 2 and comes_from(self._given, _TIMM):  # which needs an even batch
+        if count % 2 and comes_from(self._given, TIMM_MIXUP):  # which needs an even batch
             images, labels = (torch.cat([part, part[:1]]) for part in (images, labels))
             images, labels = self._as_written(images, labels, seed)
             return images[:count], labels[:count]
@@ -199,7 +192,7 @@ def _settings_of(mix: Any) -> _Settings:
             raise Untranslatable
         blends = [replace(part.blends[0], weight=p) for part, p in zip(parts, mix.p, strict=True)]
         return _Settings(tuple(blends), parts[0].classes)
-    if is_stock(mix, _TIMM, "Mixup", "FastCollateMixup") and max(mix.mixup_alpha, mix.cutmix_alpha) > 0:
+    if is_stock(mix, TIMM_MIXUP, "Mixup", "FastCollateMixup") and max(mix.mixup_alpha, mix.cutmix_alpha) > 0:
         often = min(1, mix.mix_prob) * bool(mix.mixup_enabled)
         cut = mix.switch_prob if min(mix.mixup_alpha, mix.cutmix_alpha) > 0 else mix.cutmix_alpha > 0
         corrects = mix.correct_lam or mix.cutmix_minmax is not None

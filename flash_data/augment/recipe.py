@@ -18,6 +18,7 @@ from flash_data.augment.erasing import Erasing, erasing_of
 from flash_data.augment.geometry import LARGE_SIDE, TargetOp, size_after
 from flash_data.augment.scale import LEVELS, UNIT, ImageState, Scale, after_written, converted, rescaling
 from flash_data.augment.translate import (
+    TIMM_MIXUP,
     TORCHVISION,
     V1,
     V2,
@@ -148,10 +149,12 @@ class Recipe:
 
     def _run_as_written(self, step: Any, number: int) -> None:
         """The steps that were put off have to run first, so that it is given what it expects."""
-        steps = [earlier for earlier, _ in self._put_off] + [step] * (step is not None)
+        steps = [earlier for earlier, _ in self._put_off]
         for _, at in self._put_off:
             self.explained[at] = self.explained[at][0], "python"
-        self.explained += [(name_of(step), "python")] * (step is not None)
+        if step is not None:
+            steps.append(step)
+            self.explained.append((name_of(step), "python"))
         for part in steps:
             joins_others = libraries.library_of(part) != "albumentations"  # which is called in its own way
             if self._open is None or not joins_others:
@@ -177,7 +180,7 @@ def _flattened(given: Any, active: bool) -> Iterator[tuple[Any, bool]]:
         yield from _flattened(list(given.transforms), active)
     elif is_stock(given, "torchvision.transforms._presets", "ImageClassification"):
         yield from _flattened(_steps_of_preset(given), active)
-    elif is_stock(given, V2, "MixUp", "CutMix") or is_stock(given, "timm.data.mixup", "Mixup"):
+    elif is_stock(given, V2, "MixUp", "CutMix") or is_stock(given, TIMM_MIXUP, "Mixup"):
         raise TypeError(f"{name_of(given)} works on whole batches. Pass it as mix=, not in the recipe.")
     elif isinstance(given, type) or not (callable(given) or isinstance(given, Op)):
         raise TypeError(f"A recipe's steps must be transforms, functions or ops, not {given!r}.")
@@ -236,7 +239,8 @@ class ToFloat:
 
     @functools.cached_property
     def scale(self) -> Scale:
-        return next(iter(normalizing([self.recipe.final])), self.shared.scale or UNIT)
+        own = normalizing([self.recipe.final])
+        return own[0] if own else self.shared.scale or UNIT
 
     @property
     def was_asked_for(self) -> bool:

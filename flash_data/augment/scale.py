@@ -10,10 +10,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from flash_data.augment.translate import TORCHVISION, V2, for_images, is_stock
+from flash_data.augment.translate import TIMM, TORCHVISION, V2, for_images, is_stock
 from flash_data.codecs.edits import Form
 
-_TIMM = "timm.data.transforms"
 _LIBRARIES = (*TORCHVISION, "albumentations")
 CONTAINERS = ("Compose", "ReplayCompose", "Sequential", "RandomApply", "RandomOrder")
 CHOICES = ("RandomChoice", "OneOf", "OneOrOther")
@@ -74,12 +73,10 @@ class ImageState(NamedTuple):
 def converted(step: Any, state: ImageState) -> ImageState | None:
     """The state after a step that only changes an image's type or scale. None for any other step."""
     is_float, tensor = state.scale is not None, state._replace(form=max(state.form, Form.TENSOR))
-    if is_stock(step, TORCHVISION, "ToTensor") or is_stock(step, _TIMM, "MaybeToTensor"):
+    if is_stock(step, TORCHVISION, "ToTensor") or is_stock(step, TIMM, "MaybeToTensor"):
         keeps_tensors = state.form != Form.PIL and not is_stock(step, TORCHVISION[0], "ToTensor")
         return state if keeps_tensors else state._replace(form=Form.FLOAT, scale=state.scale or UNIT)
-    if is_stock(step, TORCHVISION, "PILToTensor", "ToImage"):
-        return tensor
-    if is_stock(step, _TIMM, "MaybePILToTensor", "ToNumpy"):
+    if is_stock(step, (*TORCHVISION, *TIMM), "PILToTensor", "ToImage", "MaybePILToTensor", "ToNumpy"):
         return tensor
     if is_stock(step, V2, "ToPureTensor"):
         return state
@@ -108,7 +105,8 @@ def after_written(step: Any, state: ImageState) -> ImageState:
         return state._replace(channels=step.num_output_channels)
     if is_stock(step, "albumentations", "ToFloat"):
         return state._replace(form=Form.FLOAT, scale=Scale(std=((step.max_value or 255) / 255,)))
-    is_certain = isinstance(getattr(step, "p", 1), list) or (getattr(step, "p", None) or 1) >= 1
+    chance = getattr(step, "p", None)  # RandomChoice has a list of weights there
+    is_certain = not isinstance(chance, int | float) or chance >= 1
     if is_stock(step, _LIBRARIES, *CONTAINERS) and is_certain:
         return functools.reduce(lambda before, part: after_written(part, before), step.transforms, state)
     if is_stock(step, _LIBRARIES, *CHOICES) and is_certain:

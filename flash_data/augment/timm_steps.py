@@ -74,7 +74,7 @@ def _one_move(step: Any, form: Form) -> list[SelectiveOp]:
 @translates(POLICIES, "RandAugment")
 def _rand_augment(step: Any, form: Form) -> list[SelectiveOp]:
     policy = MovePolicy(Form.PIL, [[_move(op)] for op in step.ops], step.num_layers, step.choice_weights)
-    return [policy] * (step.num_layers > 0)
+    return [policy] if step.num_layers else []
 
 
 @translates(POLICIES, "AutoAugment")
@@ -92,10 +92,10 @@ def _move(op: Any) -> PolicyMove:
     if is_changed or any(vars(library).get(getattr(f, "__name__", "")) is not f for f in functions):
         raise Untranslatable(f"the operation {op.name} was changed")
     move = _MOVES[op.name]
-    if op.name.startswith("Translate"):
-        move = move._replace(
-            slope=op.hparams.get("translate_pct", 0.45) if move.is_relative else op.hparams["translate_const"]
-        )
+    if move.is_relative:
+        move = move._replace(slope=op.hparams.get("translate_pct", 0.45))
+    elif op.name.startswith("Translate"):
+        move = move._replace(slope=op.hparams["translate_const"])
     return move._replace(
         probability=op.prob,
         level=op.magnitude / _FULL_LEVEL,

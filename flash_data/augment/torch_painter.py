@@ -41,7 +41,8 @@ def painted_planes(pixels: np.ndarray, placement: Placement) -> torch.Tensor:
             image = torch.nn.functional.interpolate(image[None], (height, width), **options)[0]  # type: ignore[arg-type]
         if placement.colors is not None:
             image = _recolored(image, torch.from_numpy(placement.colors[0]), white)
-        canvas[:, y : y + height, x : x + width] = image.flip([2] * (flips & 1) + [1] * (flips >> 1))
+        mirrored = [axis for axis, bit in ((2, 1), (1, 2)) if flips & bit]
+        canvas[:, y : y + height, x : x + width] = image.flip(mirrored)
     if pixels.dtype.kind != "f":
         canvas = canvas.round().clamp(np.iinfo(pixels.dtype).min, np.iinfo(pixels.dtype).max)
     canvas = torch.from_numpy(canvas.numpy().astype(pixels.dtype, copy=False))

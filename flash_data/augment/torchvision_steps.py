@@ -244,8 +244,9 @@ def _space(step: Any, bins: int, is_v2: bool) -> Callable[[int], dict[str, tuple
     if is_v2:
         space = step._AUGMENTATION_SPACE
         return lambda side: {name: (find(bins, side, side), signed) for name, (find, signed) in space.items()}
-    is_fixed = type(step).__name__ == "TrivialAugmentWide"
-    return lambda side: step._augmentation_space(bins, *[(side, side)] * (not is_fixed))
+    if type(step).__name__ == "TrivialAugmentWide":
+        return lambda side: step._augmentation_space(bins)
+    return lambda side: step._augmentation_space(bins, (side, side))
 
 
 def _kernels(step: Any, form: Form) -> tuple[Kernel]:

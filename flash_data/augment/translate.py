@@ -22,7 +22,10 @@ from flash_data.support.optional import comes_from
 
 V1, V2 = "torchvision.transforms", "torchvision.transforms.v2"
 TORCHVISION = (V1, V2)
-_TIMM = tuple(f"timm.data.{name}" for name in ("transforms", "auto_augment", "random_erasing", "mixup"))
+TIMM = tuple(
+    f"timm.data.{name}" for name in ("transforms", "auto_augment", "random_erasing", "naflex_transforms")
+)
+TIMM_MIXUP = "timm.data.mixup"
 # The first and last releases whose steps were compared with ours. Those of any other run as written.
 KNOWN_VERSIONS = {"torchvision": ((0, 20), (0, 29)), "timm": ((1, 0), (1, 0))}
 _PIL_MODES = {0: "nearest", 2: "bilinear", 3: "bicubic"}
@@ -62,7 +65,7 @@ def is_stock(step: object, modules: str | Sequence[str], *names: str) -> bool:
 
 def check_version(step: object) -> None:
     """Raises Untranslatable for a step of a release that we do not know."""
-    for library, modules in (("torchvision", TORCHVISION), ("timm", _TIMM)):
+    for library, modules in (("torchvision", TORCHVISION), ("timm", (*TIMM, TIMM_MIXUP))):
         if comes_from(step, *modules, exactly=True):
             version, (first, last) = sys.modules[library].__version__, KNOWN_VERSIONS[library]
             if not first <= _release(version) <= last:
@@ -113,7 +116,7 @@ def resizing_kernel(interpolation: Any, antialias: Any, form: Form) -> Kernel:
         return Kernel.BILINEAR if is_pil or antialias else Kernel.BILINEAR_ALIASED
     if mode == "bicubic" and (is_pil or antialias):
         return Kernel.BICUBIC
-    raise Untranslatable(f"interpolation {mode}" + " without antialias" * (not antialias))
+    raise Untranslatable(f"interpolation {mode}" if antialias else f"interpolation {mode} without antialias")
 
 
 def warping_kernel(interpolation: Any, form: Form) -> Kernel:
@@ -140,7 +143,9 @@ def fill_color(fill: Any, form: Form) -> Color:
     levels = np.ravel(0 if fill is None else fill) * (255 if form == Form.FLOAT else 1)
     if len(levels) not in (1, 3) or levels.min() < 0 or levels.max() > 255:
         raise Untranslatable(f"fill={fill!r}")
-    red, green, blue = np.broadcast_to(levels + 0.5 * (form == Form.FLOAT), 3).astype(int).tolist()
+    if form == Form.FLOAT:
+        levels = levels + 0.5
+    red, green, blue = np.broadcast_to(levels, 3).astype(int).tolist()
     return red, green, blue
 
 

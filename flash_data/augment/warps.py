@@ -96,9 +96,8 @@ class Affine(WarpingOp):
         matrices = self.matrices(placement.size, seeds)
         scale, shift = matrices.diagonal(0, 1, 2), matrices[:, :, 2]
         kernel = Kernel.BILINEAR_ALIASED if self.kernel == Kernel.BILINEAR else Kernel.NEAREST_PIL
-        moved = (
-            placement.sampled(kernel).resized(placement.size / scale).cropped(shift / scale, placement.size)
-        )
+        zoomed = placement.sampled(kernel).resized(placement.size / scale)
+        moved = zoomed.cropped(shift / scale, placement.size)
         moved = replace(moved, fill=np.tile(self._color(), (len(seeds), 1)))
         return batch.placed(moved if chosen is None else placement.where(chosen, moved))
 
@@ -164,11 +163,10 @@ class MovePolicy(WarpingOp):
     ) -> None:
         super().__init__(form)
         longest = max(map(len, sequences))
-        moves = [
-            move
-            for given in sequences
-            for move in (*given, *[PolicyMove(Edit.NOTHING)] * (longest - len(given)))
-        ]
+        moves: list[PolicyMove] = []
+        for given in sequences:
+            moves += given
+            moves += [PolicyMove(Edit.NOTHING)] * (longest - len(given))
         self._columns = [np.array(column) for column in zip(*moves, strict=True)]
         self._sequences = np.arange(len(moves)).reshape(len(sequences), longest)
         self._count, self._weights = count, weights
@@ -197,9 +195,8 @@ class MovePolicy(WarpingOp):
 def _values(move: PolicyMove, sides: np.ndarray, draws: np.ndarray) -> np.ndarray:
     is_even = np.isinf(move.level_spread)
     normal = np.sqrt(-2 * np.log1p(-draws[0])) * np.cos(2 * np.pi * draws[1])
-    levels = np.where(
-        is_even, move.level * draws[0], move.level + np.where(is_even, 0, move.level_spread) * normal
-    )
+    spread = np.where(is_even, 0, move.level_spread)
+    levels = np.where(is_even, move.level * draws[0], move.level + spread * normal)
     amounts = move.slope * levels.clip(0, move.highest_level) * np.where(move.is_relative, sides, 1)
     amounts = np.where(move.is_whole, np.trunc(amounts), amounts)
     values = (move.start + np.where(move.is_signed & (draws[2] < 0.5), -amounts, amounts)).clip(max=move.most)

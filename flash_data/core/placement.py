@@ -77,11 +77,9 @@ class Placement:
     def sampled(self, kernels: int | np.ndarray = 0) -> Placement:
         """A resize that follows uses these Kernels, and reads nothing of what is now out of view."""
         sampling, boxes = np.empty((len(self.size), 5), np.int32), self._boxes(self.view)
-        sampling[:, 0], sampling[:, 1:3], sampling[:, 3:] = (
-            kernels,
-            np.floor(boxes[:, 0]),
-            np.ceil(boxes[:, 1]),
-        )
+        sampling[:, 0] = kernels
+        sampling[:, 1:3] = np.floor(boxes[:, 0])
+        sampling[:, 3:] = np.ceil(boxes[:, 1])
         return self._but(sampling=sampling)
 
     def edited(self, edits: np.ndarray) -> Placement:

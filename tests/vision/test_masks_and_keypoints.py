@@ -99,7 +99,12 @@ def test_keypoints_are_not_mirrored_without_pairs(place):
         flip = v2.RandomHorizontalFlip(flips)
         source = fd.as_source([{**OBJECTS[0], "flip_pairs": None, **stated}] * 16)
         options = {"recipe": {"recipe": flip}, "python": {"recipe": type("Own", (type(flip),), {})(flips)}}
-        task = Detection(64, crop=False, flip=flips and place == "flip", **options.get(place, {}))
+        task = Detection(
+            64,
+            crop=False,
+            flip=None if place in options else flips and place == "flip",
+            **options.get(place, {}),
+        )
         targets = first_batch(source.map(flip) if place == "map" else source, task, on_error="skip")[1]
         return torch.cat([target["keypoints"] for target in targets])
 

@@ -182,7 +182,8 @@ class ImageTask(Task):
 
     def _photo_plan(self, setting: Setting) -> tuple[Plan, Finishing]:
         """All but the layout and the work on the device."""
-        to_float = self._to_floats(setting)[not self.training]
+        in_training, in_evaluation = self._to_floats(setting)
+        to_float = in_training if self.training else in_evaluation
         if not self._has_recipe:
             recipe = Recipe(self._default_recipe(self.training), has_boxes=self._wanted == "boxes")
         elif self.training or self.eval_recipe is not None:
@@ -196,9 +197,8 @@ class ImageTask(Task):
                 "recipe runs on one sample at a time. Move that work to augment=, prepare or on_device."
             )
         plan, painter = self._reading_plan(setting, [recipe])
-        return replace(plan, ops=recipe.ops, needs_device=to_float.was_asked_for), Finishing(
-            painter, to_float
-        )
+        plan = replace(plan, ops=recipe.ops, needs_device=to_float.was_asked_for)
+        return plan, Finishing(painter, to_float)
 
     def _reading_plan(self, setting: Setting, recipes: Sequence[Recipe]) -> tuple[Plan, Painter]:
         """The ways between samples and columns, and who paints the images in the end."""
@@ -275,9 +275,9 @@ class ImageTask(Task):
     ) -> Callable[..., Any]:
         hides = any(map(hides_scale, steps_of(function))) and not is_built_in(function)
         if library_of(function):
-            known = self._known(roles) | (
-                {"wanted": None} if replaced_steps(self) and not self._wanted else {}
-            )
+            known = self._known(roles)
+            if replaced_steps(self) and not self._wanted:
+                known["wanted"] = None  # a subclass may read any field
             adapted: Callable[..., Any] = Adapter(function, **known)
         else:
             adapted = self._watched(with_rng(function) if is_augment else function)

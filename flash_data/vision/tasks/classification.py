@@ -26,6 +26,7 @@ from flash_data.preview import drawing
 from flash_data.support.randomness import hashed, key_of
 from flash_data.vision.tasks.base import Finishing, ImageTask, Jitter
 
+_ADD_A_LABEL = "add one with a transform; only predicting needs no labels"
 _MIX = key_of("mix")
 
 
@@ -131,9 +132,10 @@ class Classification(ImageTask):
         if isinstance(labels, np.ndarray) and labels.ndim == 1 and labels.dtype.kind in "iu":
             labels = labels.tolist()
         elif self.stage != "predict" and not is_replaced(self, "collate"):
-            for row in (row for row, label in enumerate(labels) if label is None):
-                cause = f"the sample has no 'label' or 'cls' among its fields ({listed(samples[row])})"
-                raise DataError(cause, fix="add one with a transform; only predicting needs no labels")
+            for row, label in enumerate(labels):
+                if label is None:
+                    cause = f"the sample has no 'label' or 'cls' among its fields ({listed(samples[row])})"
+                    raise DataError(cause, fix=_ADD_A_LABEL)
         return images.changed(label=labels)
 
     def _rows(self, batch: Batch) -> list[dict[str, Any]]:
@@ -141,9 +143,9 @@ class Classification(ImageTask):
         for image, label in zip(batch.columns["image"].painted, batch.columns["label"], strict=True):
             with suppress(DataError):  # a subclass may keep it in a form of its own
                 label = _as_label(label, self.stage != "predict")
-            rows.append(
-                {"image": image, "label": torch.from_numpy(label) if type(label) is np.ndarray else label}
-            )
+            if type(label) is np.ndarray:
+                label = torch.from_numpy(label)
+            rows.append({"image": image, "label": label})
         return rows
 
     def _layout(self, finishing: Finishing, mixer: Mixer | None, batch: Batch) -> tuple[Any, ...]:
@@ -151,8 +153,9 @@ class Classification(ImageTask):
         labels = [
             label if type(label) is int else _as_label(label, is_required) for label in batch.columns["label"]
         ]
-        for label in labels if mixer else ():
-            mixer.check(label)  # type: ignore[union-attr]
+        if mixer is not None:
+            for label in labels:
+                mixer.check(label)
         pair = stacked(finishing.painted(batch)[0]), _stacked_labels(labels)
         return pair if is_required else (*pair, list(batch.columns[KEY]))
 
@@ -161,8 +164,7 @@ def _as_label(label: Any, required: bool) -> Any:
     """A class as an int, or an array for soft and multiple labels. -1 where there is none to require."""
     if label is None:
         if required:
-            fix = "add one with a transform; only predicting needs no labels"
-            raise DataError("the sample has no 'label' or 'cls'", fix=fix)
+            raise DataError("the sample has no 'label' or 'cls'", fix=_ADD_A_LABEL)
         return -1
     try:
         if isinstance(label, str | bytes):

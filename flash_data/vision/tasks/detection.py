@@ -148,14 +148,14 @@ class Detection(ImageTask):
         plan, finishing = self._photo_plan(setting)
         to_float = finishing.to_float
         drops_crowds = self.training and (self.drop_crowd or self.layout in ("detr", "rt_detr"))
-        ops: list[Op] = [WithoutCrowds()] if drops_crowds else []
+        filters: list[Op] = [WithoutCrowds()] if drops_crowds else []
         own_labels = setting.info.facts.get(OWN_LABELS)
         return replace(
             plan,
             cached=[*plan.cached, _MasksAsStored()] if plan.cached else [],
-            ops=[*ops, *plan.ops, layouts.NoteSize(with_padding=self._has_recipe)],
+            ops=[*filters, *plan.ops, layouts.NoteSize(with_padding=self._has_recipe)],
             regather=functools.partial(_with_sizes, plan.gather),
-            layout=functools.partial(self._layout, finishing, drops_crowds, own_labels),
+            layout=functools.partial(self._layout, finishing, filters, own_labels),
             device=[Call(functools.partial(self._as_floats, to_float), to_float.explain(), "device")],
             stores_alone=True,  # an image without objects takes on its mates' masks and number of points
             cache_key=(plan.cache_key, self.flip_pairs),
@@ -201,9 +201,8 @@ class Detection(ImageTask):
         is_required, sizes = self.stage != "predict", images.columns["image"].sizes()
         found = objects.find_objects(samples, is_required, names_of("boxes", roles))
         if is_required:
-            for photo, count in zip(
-                find_images(samples, roles), found["boxes"].counts().tolist(), strict=True
-            ):
+            counts = found["boxes"].counts().tolist()
+            for photo, count in zip(find_images(samples, roles), counts, strict=True):
                 if count and has_unclear_turn(photo):
                     raise unclear_turn()
         found |= objects.find_shapes(samples, found["boxes"].offsets, sizes, self.flip_pairs)
@@ -222,16 +221,15 @@ class Detection(ImageTask):
             tensors = {name: torch.from_numpy(values[row].copy()) for name, values in arrays.items()}
             rows.append({"image": image, **tensors, "image_id": image_id})
             if "masks" in columns:
-                rows[-1]["masks"] = objects.masks_of(
-                    columns["masks"], row, image.shape[:0:-1], "size" in columns
-                )
+                size, is_placed = image.shape[:0:-1], "size" in columns
+                rows[-1]["masks"] = objects.masks_of(columns["masks"], row, size, is_placed)
             if "keypoints" in columns and columns["keypoints"].pairs is not None:
                 rows[-1][objects.FLIP_PAIRS] = columns["keypoints"].pairs
         return rows
 
-    def _layout(self, finishing: Finishing, drops_crowds: bool, own_labels: object, batch: Batch) -> Any:
+    def _layout(self, finishing: Finishing, filters: list[Op], own_labels: object, batch: Batch) -> Any:
         if "size" not in batch.columns:  # the samples come from a source that did its own resizing
-            batch = run_ops([layouts.NoteSize(), *[WithoutCrowds()] * drops_crowds], batch)
+            batch = run_ops([layouts.NoteSize(), *filters], batch)
         sizes = batch.placement().canvases()
         canvas = None if self._has_recipe or self.size is None else self.size[::-1]
         if canvas is not None and (sizes > canvas).any():

@@ -157,10 +157,9 @@ def _instance_numbers(masks: Masks, width: int, height: int) -> np.ndarray:
     numbers = np.zeros((len(masks), height, width), np.int32)
     for row, canvas in enumerate(numbers):
         patches = [mask.patch(width, height) for mask in masks[row]]
-        for number, patch in sorted(
-            enumerate(patches, 1), key=lambda entry: -np.count_nonzero(entry[1].pixels)
-        ):
-            canvas[patch.place][patch.pixels.view(bool)] = number
+        areas = np.array([np.count_nonzero(patch.pixels) for patch in patches])
+        for index in (-areas).argsort(kind="stable").tolist():
+            canvas[patches[index].place][patches[index].pixels.view(bool)] = index + 1
     return numbers
 
 

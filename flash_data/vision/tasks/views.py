@@ -146,9 +146,8 @@ class _MakeViews(Op):
             batches[number] = whole.changed(image=photos.showing(painted, placement))
 
         views: list[Painted] = []
-        for number, (finishing, batch, ops) in enumerate(
-            zip(self._finishings, batches, remaining, strict=True)
-        ):
+        for number, finishing in enumerate(self._finishings):
+            batch, ops = batches[number], remaining[number]
             if ops or number not in waiting:
                 views.append(finishing.painted(run_ops(ops, batch, _of_view(seeds, number)))[0])
             else:
@@ -172,11 +171,10 @@ def _as_floats(to_floats: list[ToFloat], batch: Any, seeds: np.ndarray) -> Any:
         return batch  # a subclass's own `collate` made it
     seeds, views = seeds_for(len(batch["views"][0]), seeds), []
     for number, (to_float, view) in enumerate(zip(to_floats, batch["views"], strict=True)):
-        views.append(
-            to_float(view, _of_view(seeds, number))
-            if isinstance(view, torch.Tensor)
-            else list(map(to_float, view))
-        )
+        if isinstance(view, torch.Tensor):
+            views.append(to_float(view, _of_view(seeds, number)))
+        else:
+            views.append(list(map(to_float, view)))
     return {**batch, "views": views}
 
 
