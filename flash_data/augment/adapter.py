@@ -6,7 +6,7 @@ It gives each library a sample's pictures in the form that it expects, and moves
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import KW_ONLY, dataclass, field, replace
 from typing import Any
 
@@ -14,10 +14,9 @@ import numpy as np
 import torch
 from PIL import Image
 
-from flash_data.augment import libraries, objects, origins
+from flash_data.augment import companions, libraries, objects, origins
 from flash_data.augment.images import (
     as_pixels,
-    as_planes,
     deep_values,
     has_unclear_turn,
     image_name,
@@ -25,14 +24,11 @@ from flash_data.augment.images import (
     is_channels_first,
     is_channels_last,
     is_picture,
-    is_surely_map,
-    map_names,
     photo_names,
     size_of,
-    stored_values,
     unclear_turn,
 )
-from flash_data.augment.libraries import Carried, library_of
+from flash_data.augment.libraries import Carried, library_of, name_of
 from flash_data.augment.masks import drawn
 from flash_data.augment.pictures import Pictures, is_plain
 from flash_data.codecs import images
@@ -40,14 +36,12 @@ from flash_data.core.batch import Batch
 from flash_data.core.columns import Keypoints, offsets_of
 from flash_data.core.fields import USUAL_NAMES, Fields, as_fields, lookup
 from flash_data.core.image import EncodedImage
-from flash_data.errors import DataError, Unskippable
 from flash_data.support.optional import is_instance
 
 Augment = Callable[[Any, np.random.Generator], Any]
 # Points that go through the transform, as shares of the image. Where they end up tells what it did.
 _PROBES = np.array([[0.3, 0.3], [0.7, 0.3], [0.3, 0.7], [0.7, 0.7]])
 _COVERED = 173  # fills a plane beside a label map, so that padding shows whatever it is filled with
-_OF_OBJECTS = {*objects.BOX_FIELDS, *USUAL_NAMES["masks"], *USUAL_NAMES["keypoints"], objects.FLIP_PAIRS}
 
 
 def adapted(function: Callable[..., Any], **known: Any) -> Callable[..., Any]:
@@ -104,7 +98,10 @@ class Adapter:
 
     def __call__(self, sample: Any, rng: np.random.Generator | None = None) -> Any:
         is_long = isinstance(sample, tuple | list) and len(sample) > 2
-        fields = {"image": sample[0], **dict(enumerate(sample[1:]))} if is_long else as_fields(sample)
+        if is_long:
+            fields: Fields = {"image": sample[0]} | {str(at): value for at, value in enumerate(sample[1:], 1)}
+        else:
+            fields = as_fields(sample)
         if self.wanted is None and self._needs_no_help(sample, fields):
             return self.transform(sample)
         changed = self._changed(fields, rng) if self.wanted is not None else self._without_task(fields, rng)
@@ -124,12 +121,12 @@ class Adapter:
             return False
         if self._library != "albumentations" and not libraries.has_no_own_code(self.transform):
             return True
-        self._refuse_windows(fields)
+        companions.refuse_windows(self.transform, fields)
         names = photo_names(fields, self.roles)
         if not names or not is_picture(fields[names[0]]):
             return True
         photo = fields[names[0]]
-        targets = [value for name, value in _pictures_in(fields) if name != names[0]]
+        targets = [value for name, value in companions.pictures_in(fields) if name != names[0]]
         targets += [lookup(fields, name) for name in ("boxes", "keypoints")]
         targets += map(fields.get, USUAL_NAMES["other_boxes"])
         is_typed = all(is_instance(t, "torchvision.tv_tensors", "TVTensor") for t in targets if t is not None)
@@ -144,22 +141,11 @@ class Adapter:
         if deep is not None:
             fields = {**fields, name: deep.float() if torch.is_tensor(deep) else deep.astype(np.float32)}
         if moving := libraries.moving_step(self.transform):
-            _refuse_stranded(moving, fields, size_of(fields[name]))
+            companions.refuse_stranded(moving, fields, size_of(fields[name]))
         if deep is None:
             return self._changed(fields, rng)
         changed = replace(self, pil=False)._changed(fields, rng)
         return {**changed, name: in_type_of(deep, changed[name])}
-
-    def _refuse_windows(self, fields: Fields) -> None:
-        """torchvision passes over arrays, and over all plain tensors but the first."""
-        first = next((name for name, value in fields.items() if type(value) is torch.Tensor), None)
-        for name, value in fields.items():
-            is_window = type(value) in (np.ndarray, torch.Tensor) and value.ndim == 4 and value.shape[1] == 3
-            if is_window and (name != first or self._library != "v2"):
-                raise TypeError(
-                    f"{name_of(self.transform)} would pass over the frames in the field {name!r}. Pass it as "
-                    "fd.episodes.Policy(recipe=...), or call it in a function of your own."
-                )
 
     def _changed(self, fields: Fields, rng: np.random.Generator | None) -> dict[str, Any]:
         name = self._main_name(fields)
@@ -167,7 +153,7 @@ class Adapter:
         pixels = self._pixels(photo)
         size = images.sizes([pixels])[0]
         libraries.check_thin_image(self.transform, *size.tolist())
-        photos, maps = self._companions(fields, name, size)
+        photos, maps = companions.Finder(self.transform, self.roles, self.wanted).of(fields, name, size)
         has_boxes = self.wanted in (None, "boxes") and lookup(fields, "boxes") is not None
         given, points = self._objects(fields, pixels, size) if has_boxes else (Carried(), None)
         if photos or maps or has_boxes:
@@ -213,65 +199,6 @@ class Adapter:
     def _main_name(self, fields: Fields) -> str:
         names = photo_names(fields, self.roles)
         return names[0] if names and self.wanted is None else image_name(fields, self.roles)
-
-    def _companions(
-        self, fields: Fields, main: str, size: np.ndarray
-    ) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
-        """The other pictures that must move: photos as they are stored, and maps as planes."""
-        photos, maps = {}, {}
-        if self.wanted == "":
-            return photos, maps
-        may_be_maps = map_names(fields, self.roles)
-        of_objects = _OF_OBJECTS if lookup(fields, "boxes") is not None else ()
-        for name, value in fields.items():
-            if name == main or name in of_objects or not is_picture(value):
-                continue
-            if self.wanted and name not in may_be_maps and self.roles.get(name) != "image":
-                continue
-            planes = as_planes(value, *size.tolist())
-            if planes is None:
-                self._check_other_size(name, value)
-            elif self._is_photo(name, fields, planes, name in may_be_maps):
-                photos[name] = value
-            else:
-                maps[name] = planes
-        return photos, maps
-
-    def _check_other_size(self, name: str, value: Any) -> None:
-        """An array of another size is no picture. A file is, so it must not stay behind."""
-        is_array = isinstance(value, np.ndarray | torch.Tensor)
-        is_photo = not is_array or (value.ndim == 3 and 3 in value.shape[::2] and np.sort(value.shape)[1] > 4)
-        if self.wanted is None and is_photo and (moving := libraries.moving_step(self.transform)):
-            raise DataError(
-                f"{moving} cannot move the field {name!r} with the image, since their sizes differ",
-                fix="give them one size, or drop that field, with .map()",
-            )
-
-    def _is_photo(self, name: str, fields: Fields, planes: np.ndarray, may_be_map: bool) -> bool:
-        """A photo is filtered and recoloured. A map, of classes or depths, only moves by nearest pixel."""
-        value, bands = fields[name], 1 if planes.ndim == 2 else len(planes)
-        if self.roles.get(name) == "image":
-            return True
-        if is_surely_map(name, fields, self.roles) or (may_be_map and self.wanted):
-            return False
-        is_file = not isinstance(value, np.ndarray | torch.Tensor)
-        is_rgb = bands == 3 or (bands == 4 and is_file)
-        if bands == 2 and planes.dtype.kind == "f" and libraries.moving_step(self.transform):
-            cause = f"the field {name!r} may hold vectors, such as flow, which the transform would not turn"
-            raise Unskippable(cause, fix="move it in a function of your own")
-        if is_rgb and planes.dtype.kind == "f":
-            return True
-        if planes.dtype != np.uint8:
-            return False
-        if is_rgb and may_be_map and not libraries.only_moves_whole_pixels(self.transform):
-            raise Unskippable(
-                f"the field {name!r} is in colour, so it may be a photo or a map of classes",
-                fix='rename it with .map(): to "mask" for classes, or to such as "clean" for a photo',
-            )
-        if is_rgb or may_be_map or bands > 1:
-            return is_rgb and not may_be_map
-        main = stored_values(fields[self._main_name(fields)])  # beside a grey photo, grey is a photo too
-        return is_file and main.size == planes.size and main.dtype == np.uint8
 
     def _check_moves(self, targets: str, has_boxes: bool) -> None:
         moving = libraries.moving_step(self.transform)
@@ -363,39 +290,6 @@ class StackAdapter(Adapter):
         if not isinstance(made, np.ndarray | torch.Tensor):
             raise TypeError(f"{name_of(self.transform)} must return frames, not {type(made).__name__}.")
         return torch.from_numpy(made.copy()) if isinstance(made, np.ndarray) else made
-
-
-def name_of(step: Any) -> str:
-    return str(getattr(step, "__name__", type(step).__name__))
-
-
-def _pictures_in(fields: Fields) -> Iterator[tuple[Any, Any]]:
-    """The fields that may be pictures, and those in a field's dict or list, which are named by a pair."""
-    for name, value in fields.items():
-        if is_picture(value):
-            yield name, value
-        elif isinstance(value, Mapping):
-            yield from (((name, inner), part) for inner, part in value.items() if is_picture(part))
-        elif isinstance(value, list | tuple) and value and is_picture(value[0]):
-            yield (name, name), value[0]
-
-
-def _refuse_stranded(step: str, fields: Fields, size: np.ndarray) -> None:
-    """Refuses what belongs to the picture, in a form in which it cannot be moved."""
-    has_boxes = lookup(fields, "boxes") is not None
-    for name in () if has_boxes else (*USUAL_NAMES["other_boxes"], "keypoints"):
-        if fields.get(name) is not None:
-            raise Unskippable(
-                f"{step} would move the image but not its {name!r}, since the sample has no 'boxes'",
-                fix="make them first, as fd.vision.ReadBoxes does, or drop that field with .map()",
-            )
-    for path, value in _pictures_in(fields):
-        is_moved = not isinstance(path, tuple) or (has_boxes and path[1] in _OF_OBJECTS)
-        if not is_moved and as_planes(value, *size.tolist()) is not None:
-            raise Unskippable(
-                f"{step} would move the image but not the picture inside the field {path[0]!r}",
-                fix="give each picture a field of its own with .map()",
-            )
 
 
 def _moved_objects(

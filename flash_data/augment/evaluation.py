@@ -14,7 +14,6 @@ import numpy as np
 import torch
 
 from flash_data.augment import libraries
-from flash_data.augment.adapter import name_of
 from flash_data.augment.choice import During, SelectiveOp, at_epoch, schedules_in
 from flash_data.augment.color import Adjust
 from flash_data.augment.geometry import (
@@ -34,6 +33,7 @@ from flash_data.augment.geometry import (
     sizes_after,
 )
 from flash_data.augment.joining import CopyPaste, Letterbox, Mosaic
+from flash_data.augment.libraries import name_of
 from flash_data.augment.recipe import Recipe
 from flash_data.augment.scale import CHOICES, CONTAINERS, LEVELS, ImageState, after_written
 from flash_data.augment.translate import Untranslatable, for_images, four_sides, resizing_kernel, width_height

@@ -100,7 +100,7 @@ def as_pixels(image: Any) -> Any:
     if isinstance(image, Image.Image):
         return images_pillow.loaded(image)
     if isinstance(image, _BYTES):
-        return as_pixels(EncodedImage(image)) if images_pillow.has_further_bands(image) else image
+        return as_pixels(EncodedImage(bytes(image))) if images_pillow.has_further_bands(image) else image
     if isinstance(image, Mapping) and isinstance(image.get("bytes"), _BYTES):  # Hugging Face's, undecoded
         return as_pixels(image["bytes"])
     raise DataError(

@@ -72,6 +72,10 @@ class Carried:
     rows: np.ndarray | None = None
 
 
+def name_of(step: Any) -> str:
+    return str(getattr(step, "__name__", type(step).__name__))
+
+
 def library_of(transform: Any) -> str | None:
     """One of "albumentations", "v2" and "v1" (torchvision's, and timm's), or None for any other callable."""
     return next((name for name, modules in _LIBRARIES.items() if comes_from(transform, *modules)), None)
@@ -185,7 +189,7 @@ def torchvision(transform: Any, image: Image.Image | torch.Tensor, given: Carrie
 
     target |= {name: typed(photo) for name, photo in given.photos.items()}
     if given.boxes is not None and given.labels is not None:
-        tags = (given.iscrowd != 0).astype(np.int64)
+        tags = np.array(given.iscrowd != 0, np.int64)
         if given.points is not None:
             tags += 2 * np.arange(len(tags))  # each box's row
         target["boxes"] = tv.BoundingBoxes(given.boxes, format="XYXY", canvas_size=canvas)

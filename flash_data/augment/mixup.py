@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from flash_data.augment.adapter import name_of
 from flash_data.augment.choice import During, at_epoch, steps_of
+from flash_data.augment.libraries import name_of
 from flash_data.augment.scale import array_of, beside
 from flash_data.augment.translate import TIMM_MIXUP, V2, Untranslatable, check_version, is_stock
 from flash_data.core.plan import Place

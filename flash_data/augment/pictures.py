@@ -237,7 +237,8 @@ class Pictures(Picture):
             return list(map(_channels_last, self.painted))
         pixels = list(self.stored)
         for placement in placements if self.jpegs else ():
-            for row in np.flatnonzero(abs(placement.scale).min(1) >= _LEAST_SHRINKING) % len(pixels):
+            shrunk = np.flatnonzero(abs(placement.scale).min(1) >= _LEAST_SHRINKING)
+            for row in (shrunk % len(pixels)).tolist():
                 pixels[row] = pixels[row] if self.jpegs[row] is None else self.jpegs[row]
         return pixels
 

@@ -12,10 +12,11 @@ import numpy as np
 import torch
 
 from flash_data.augment import libraries, timm_steps, torchvision_steps  # noqa: F401 (they fill the table)
-from flash_data.augment.adapter import Adapter, StackAdapter, name_of
+from flash_data.augment.adapter import Adapter, StackAdapter
 from flash_data.augment.choice import During, InTurn, at_epoch, steps_of
 from flash_data.augment.erasing import Erasing, erasing_of
 from flash_data.augment.geometry import LARGE_SIDE, TargetOp, size_after
+from flash_data.augment.libraries import name_of
 from flash_data.augment.scale import LEVELS, UNIT, ImageState, Scale, after_written, converted, rescaling
 from flash_data.augment.translate import (
     TIMM_MIXUP,

@@ -9,10 +9,10 @@ import numpy as np
 import torch
 
 from flash_data.augment import objects
-from flash_data.augment.adapter import Adapter, name_of
+from flash_data.augment.adapter import Adapter
 from flash_data.augment.choice import steps_of
 from flash_data.augment.images import as_ids
-from flash_data.augment.libraries import converts, is_stock_step, library_of
+from flash_data.augment.libraries import converts, is_stock_step, library_of, name_of
 from flash_data.augment.masks import LabelMaps
 from flash_data.core.batch import Batch
 from flash_data.core.plan import Op

@@ -13,9 +13,8 @@ import numpy as np
 import torch
 from PIL.Image import Image
 
-from flash_data.augment.adapter import name_of
 from flash_data.augment.choice import steps_of
-from flash_data.augment.libraries import is_stock_step, library_of
+from flash_data.augment.libraries import is_stock_step, library_of, name_of
 from flash_data.augment.recipe import ToFloat, normalizing, seeds_for
 from flash_data.core.learning import Learned, Learner, learned_in
 from flash_data.core.plan import Call, Op, Plan, Setting

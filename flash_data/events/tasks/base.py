@@ -11,8 +11,7 @@ import numpy as np
 import torch
 from PIL.Image import Image
 
-from flash_data.augment.adapter import name_of
-from flash_data.augment.libraries import is_stock
+from flash_data.augment.libraries import has_no_own_code, name_of
 from flash_data.core.batch import Batch
 from flash_data.core.info import Info
 from flash_data.core.learning import ReaderAdapter
@@ -353,7 +352,7 @@ def _duration(sample: Any) -> float:
 
 
 def _not_for_pictures(function: Callable[..., Any], is_augment: bool) -> Callable[..., Any]:
-    if is_stock(function):
+    if has_no_own_code(function):
         raise TypeError(
             f"{name_of(function)} would find no picture here. Pass it as the task's augment_frames."
         )

@@ -13,14 +13,14 @@ import torch
 from PIL import Image
 
 from flash_data.augment import draws
-from flash_data.augment.adapter import Adapter, name_of, with_rng
+from flash_data.augment.adapter import Adapter, with_rng
 from flash_data.augment.choice import at_epoch, steps_of
 from flash_data.augment.color import Recolor
 from flash_data.augment.evaluation import evaluation_of
 from flash_data.augment.geometry import Flip, ToFit, height_and_width, is_count, size_after
 from flash_data.augment.images import find_images, image_name, pictures_of, size_of
 from flash_data.augment.joining import JoiningOp
-from flash_data.augment.libraries import hides_scale, library_of
+from flash_data.augment.libraries import hides_scale, library_of, name_of
 from flash_data.augment.pictures import Painted, Painter, PainterDemand
 from flash_data.augment.recipe import Recipe, ToFloat, agreed, normalizing, state_after
 from flash_data.augment.scale import Scale

@@ -169,7 +169,8 @@ def _of_view(seeds: np.ndarray, number: int) -> np.ndarray:
 def _as_floats(to_floats: list[ToFloat], batch: Any, seeds: np.ndarray) -> Any:
     if not isinstance(batch, Mapping) or "views" not in batch:
         return batch  # a subclass's own `collate` made it
-    seeds, views = seeds_for(len(batch["views"][0]), seeds), []
+    seeds = seeds_for(len(batch["views"][0]), seeds)
+    views: list[Painted] = []
     for number, (to_float, view) in enumerate(zip(to_floats, batch["views"], strict=True)):
         if isinstance(view, torch.Tensor):
             views.append(to_float(view, _of_view(seeds, number)))
