@@ -33,7 +33,7 @@ test-arm: $(VENV)/.has-dev
 # Both leave out DALI and the tests' heavier helpers, and so run the part of the tests that needs none.
 TEST_TOOLS := albumentations boto3 cloudpickle 'datasets>=2.21' hypothesis moto[server] psutil pytest pytest-timeout \
 	scikit-learn tfrecord timm
-EXTRAS := episodes examples http images masks mds s3 tfrecord webdataset
+EXTRAS := episodes examples images masks mds s3 tfrecord webdataset
 CORE_TESTS := $(addprefix tests/,cache foreign lightning/test_datamodule.py lightning/test_resume.py \
 	loading/test_collate.py loading/test_loader.py loading/test_transport.py shards/test_fields.py \
 	shards/test_tar.py inputs/test_table.py pack/test_reading.py episodes/test_lerobot.py episodes/test_policy.py \

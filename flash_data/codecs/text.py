@@ -21,9 +21,12 @@ _PRINTABLE = re.compile(rb"[^\x00-\x08\x0e-\x1f\xff]+")
 
 def decode_text(data: bytes, *, file: str | None = None) -> str:
     """Unicode, or a common code page. Line ends are kept."""
+    data = bytes(data)
+    if b"\0" not in data:  # UTF-16 without its mark may be valid UTF-8 too
+        with contextlib.suppress(UnicodeDecodeError):
+            return data.decode().lstrip("\ufeff")
     import chardet  # slow to import, and seldom needed
 
-    data = bytes(data)
     in_use = chardet.EncodingEra.MODERN_WEB | chardet.EncodingEra.LEGACY_ISO
     encoding = chardet.detect(data, encoding_era=in_use, max_bytes=len(data) + 1)["encoding"]
     if encoding is not None:
@@ -49,14 +52,13 @@ def parse_json(data: bytes | str, *, file: str | None = None) -> Any:
     except json.JSONDecodeError as error:
         if not text.strip():
             raise DataError("empty, where JSON was expected", file=file, fix="write it again") from None
-        several = error.msg == "Extra data"
-        raise DataError(
-            f"not valid JSON: {error.msg.removesuffix(' at')} at line {error.lineno}, column {error.colno}",
-            file=file,
-            fix="keep one value in the file, such as a list"
-            if several
-            else "correct it there: JSON has double quotes, no comments and no trailing commas",
-        ) from None
+        fix = "correct it there: JSON has double quotes, no comments and no trailing commas"
+        if error.msg == "Extra data":
+            fix = "keep one value in the file, such as a list"
+        cause = (
+            f"not valid JSON: {error.msg.removesuffix(' at')} at line {error.lineno}, column {error.colno}"
+        )
+        raise DataError(cause, file=file, fix=fix) from None
     except ValueError as error:  # a number with thousands of digits
         raise DataError(f"not usable JSON: {str(error).partition(';')[0]}", file=file) from None
 

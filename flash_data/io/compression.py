@@ -3,16 +3,20 @@
 from __future__ import annotations
 
 import bz2
+import io
 import lzma
 import sys
 import zlib
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
 from flash_data.errors import DataError
 from flash_data.support.optional import require
 
-_INPUT_BYTES = 256 << 10
+INPUT_BYTES = 256 << 10
+_MOST_UNPACKED_WHOLE = 1 << 30
 _XZ_MEMORY = 512 << 20
 _MAGIC = {
     b"\x1f\x8b\x08": "gzip",
@@ -25,6 +29,13 @@ _MAGIC = {
 
 def compression_of(head: bytes) -> str | None:
     return next((kind for magic, kind in _MAGIC.items() if head.startswith(magic)), None)
+
+
+def unpacking(stream: Any, kind: str | None, input_bytes: int, unpacked_size: int | None = None) -> Any:
+    """The unpacked bytes of a stream, for `readinto`."""
+    if kind in ("brotli", "snappy"):  # neither is unpacked piece by piece
+        return Rejoined(_unpack_whole(stream.read(), kind, unpacked_size), io.BytesIO())
+    return Decompressed(stream, kind, input_bytes) if kind else stream
 
 
 class Rejoined:
@@ -46,10 +57,13 @@ class Rejoined:
 
 
 class Decompressed:
-    """Unpacks in large steps. The standard file objects take 8 KB, and the GIL, at a time."""
+    """Unpacks in large steps. The standard file objects, which xopen gives too, take 8 KB at a time.
 
-    def __init__(self, stream: Any, kind: str, input_bytes: int = _INPUT_BYTES) -> None:
-        self._stream, self._kind, self._input_bytes = stream, kind, min(input_bytes, _INPUT_BYTES)
+    They also set no limit on xz's memory, and silently stop at zeros between two xz streams.
+    """
+
+    def __init__(self, stream: Any, kind: str, input_bytes: int = INPUT_BYTES) -> None:
+        self._stream, self._kind, self._input_bytes = stream, kind, min(input_bytes, INPUT_BYTES)
         self._new, self._failure = _codec(kind)
         self._codec: Any = None
         self._pending = b""
@@ -100,3 +114,30 @@ def _codec(kind: str) -> tuple[Callable[[], Any], type[Exception]]:
         return lambda: lzma.LZMADecompressor(lzma.FORMAT_XZ, _XZ_MEMORY), lzma.LZMAError
     zstd = require("compression.zstd" if sys.version_info >= (3, 14) else "backports.zstd", "zstd")
     return zstd.ZstdDecompressor, zstd.ZstdError
+
+
+def _unpack_whole(data: bytes, kind: str, stated: int | None) -> Any:
+    """Into memory of our own, since cramjam aborts the process if it cannot have what the data asks for."""
+    cramjam = require("cramjam", "mds")
+    unpack = cramjam.brotli.decompress_into if kind == "brotli" else cramjam.snappy.decompress_raw_into
+    again, smaller = "copy or write the file again", "write smaller shards, or compress them with zstd"
+    if (stated or 0) > _MOST_UNPACKED_WHOLE:
+        raise DataError(f"it is said to unpack to {stated:,} bytes, and the limit is 1 GiB", fix=smaller)
+    if kind == "brotli" and data[:1] == b"\x11":  # outside the standard, and the decoder would allocate it
+        raise DataError("the brotli data asks for a window of more than 16 MiB", fix=smaller)
+    most = _MOST_UNPACKED_WHOLE if stated is None else stated
+    room = min(most, 8 * len(data) + INPUT_BYTES)
+    while True:
+        try:
+            output = np.empty(room, np.uint8)
+            return output.data[: unpack(data, output)]
+        except MemoryError:
+            raise DataError(f"there is no memory to unpack {room:,} bytes", fix=smaller) from None
+        except cramjam.DecompressionError as error:
+            if "buffer" not in str(error):
+                raise DataError(f"the {kind} data is damaged ({error})", fix=again) from None
+        if room == most:
+            cause = f"the {kind} data is damaged, or unpacks to more than {most:,} bytes"
+            raise DataError(cause, fix=smaller if stated is None else again)
+        del output
+        room = min(most, 8 * room)

@@ -5,20 +5,22 @@ from __future__ import annotations
 import ctypes
 import functools
 import importlib
-import io
 import mmap
 import os
 import sys
 import threading
 import time
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from stat import S_ISREG
 from typing import Any
 
 import numpy as np
 
-from flash_data.io.transfer import Changed, changed
+from flash_data.io.transfer import Changed, Seekable, Unavailable, changed
 from flash_data.io.transports import FileInfo
+from flash_data.io.urls import local_path
 
 _MOST_PARTS = 1024  # IOV_MAX
 _POSITIONAL = hasattr(os, "preadv")
@@ -60,11 +62,10 @@ def read_at(descriptor: int, size: int, offset: int) -> bytes:
         return os.read(descriptor, size)
 
 
-def read_into(descriptor: int, buffer: Any, offset: int) -> int:
-    """For a descriptor that no other thread uses."""
+def _read_into(descriptor: int, buffer: Any, offset: int) -> int:
     if _POSITIONAL:
         return os.preadv(descriptor, [buffer], offset)
-    with io.FileIO(descriptor, closefd=False) as file:
+    with open(descriptor, "rb", buffering=0, closefd=False) as file:
         file.seek(offset)
         return file.readinto(buffer) or 0
 
@@ -91,7 +92,25 @@ def info_of(status: os.stat_result) -> FileInfo:
     return FileInfo(status.st_size, str(status.st_mtime_ns))
 
 
-class LocalFile(io.RawIOBase):
+def stat(path: str) -> FileInfo:
+    """What is no plain file has no size."""
+    with local_errors(path):
+        found = os.stat(local_path(path))
+    return info_of(found) if S_ISREG(found.st_mode) else FileInfo(None, str(found.st_mtime_ns))
+
+
+@contextmanager
+def local_errors(path: str | os.PathLike[str]) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        error.filename = None  # it may be a URL that was made into a Path, password and all
+        if isinstance(error, FileNotFoundError):
+            raise Unavailable("no such file", 404, file=os.fspath(path), fix="check the path") from None
+        raise Unavailable(f"cannot be read: {error.strerror or error}", file=os.fspath(path)) from None
+
+
+class LocalFile(Seekable):
     """Holds no descriptor between reads, so that any number can be open, and notices if the file changes.
 
     Args:
@@ -99,23 +118,13 @@ class LocalFile(io.RawIOBase):
     """
 
     def __init__(self, path: str, position: int = 0, info: FileInfo | None = None) -> None:
-        self.path, self._position = path, position
-        self.info = info or info_of(os.stat(path))
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        self._position = offset + (0, self._position, self.info.size or 0)[whence]
-        return self._position
+        self.path, self.info = path, info or info_of(os.stat(path))
+        super().__init__(self.info.size, position)
 
     def readinto(self, buffer: Any) -> int:
         descriptor = open_binary(self.path)
         try:
-            count = read_into(descriptor, buffer, self._position)
+            count = _read_into(descriptor, buffer, self._position)
             self._check(descriptor)
         finally:
             os.close(descriptor)
@@ -149,9 +158,8 @@ class AddressRange:
         self.memory = mmap.mmap(-1, length or 1, mmap.MAP_PRIVATE | _NO_RESERVE, self._protection)
         self.bytes = np.frombuffer(self.memory, np.uint8, length)
         if _guard is not None:
-            weakref.finalize(
-                self.memory, _guard.forget, _guard.watch(self.bytes.ctypes.data, length)
-            ).atexit = False
+            watched = _guard.watch(self.bytes.ctypes.data, length)
+            weakref.finalize(self.memory, _guard.forget, watched).atexit = False
 
     def place(self, descriptor: int, size: int, offset: int = 0) -> None:
         address = self.bytes.ctypes.data + offset

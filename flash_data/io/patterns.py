@@ -11,14 +11,14 @@ import re
 from collections import deque
 from collections.abc import Iterable, Iterator
 from operator import itemgetter
-from typing import Any, NamedTuple
+from typing import NamedTuple
 from urllib.parse import unquote, urljoin
 
 import bracex
 
 from flash_data.errors import DataError
 from flash_data.io import remote, transports
-from flash_data.io.transfer import Retries, Unavailable
+from flash_data.io.transfer import Download, Retries, Unavailable
 from flash_data.io.transports import FileInfo, Options
 from flash_data.io.urls import (
     as_text,
@@ -46,6 +46,7 @@ _LINK = re.compile(r"""href\s*=\s*["']([^"'?#]+)["']""", re.IGNORECASE)
 _JUNK = frozenset({"thumbs.db", "desktop.ini", "__macosx"})
 _LISTING_BYTES = 64 << 20
 _FEW = 8
+_FILES_A_FOLDER = 64
 _DEEPEST = 32
 
 
@@ -79,9 +80,8 @@ def expand_braces(pattern: str) -> list[str]:
     if "{" not in pattern:
         return [pattern]
     try:
-        names = bracex.expand(
-            pattern.replace("\\", "\\\\"), limit=MAX_FILES
-        )  # Windows' separator escapes nothing
+        escaped = pattern.replace("\\", "\\\\")  # Windows' separator escapes nothing
+        names = bracex.expand(escaped, limit=MAX_FILES)
     except bracex.ExpansionLimitException:
         cause = f"the pattern stands for more than {MAX_FILES:,} files"
         raise DataError(cause, file=redact(pattern), fix="check its ranges") from None
@@ -100,7 +100,7 @@ def is_folder(url: str, options: Options = None) -> bool:
     if is_http(url) and _FILE_SUFFIX.search(basename(url)):
         return False
     try:
-        return remote.described(url, options).is_folder
+        return Download(url, options).describe().is_folder
     except Unavailable as error:
         return is_http(url) and error.status == 404  # a web server need not have a page for a folder
 
@@ -151,17 +151,17 @@ def infos_below(url: str, options: Options = None) -> dict[str, FileInfo]:
     return {name: remote.stat(path) for name, path in paths.items() if os.path.isfile(path)}
 
 
-def walk(url: str, options: Options = None, *, folders: int = 64, each: int = 64) -> Iterator[str]:
-    """Some relative names from a tree: the first `each` files of at most `folders` folders, at all depths."""
+def walk(url: str, options: Options = None, *, folders: int) -> Iterator[str]:
+    """Some relative names from a tree: the first files of at most `folders` folders, at all depths."""
     waiting = deque([(url, "")])
     for visit in range(folders):
         if not waiting:
             return
         # Alternate between the widest and the deepest, so that many class folders cannot hide the files.
         folder, prefix = waiting.pop() if visit % 2 else waiting.popleft()
-        files, inner = list_folder(folder, options)
-        yield from (prefix + basename(file.url) for file in files[:each])
-        waiting += [(child, f"{prefix}{basename(child)}/") for child in inner[:folders]]
+        files, inner = entries(folder, options)
+        yield from (prefix + name for name in files[:_FILES_A_FOLDER])
+        waiting += [(join(folder, name), f"{prefix}{name}/") for name in inner[:folders]]
 
 
 def _alternatives(url: str) -> list[str]:
@@ -280,16 +280,12 @@ def _found_in_store(url: str, options: Options) -> dict[str, FileInfo]:
 def _listing(url: str, options: Options) -> list[_Entry]:
     system, path = transports.filesystem(url, options)
     system.invalidate_cache(path)
-    entries: list[dict[str, Any]] = system.ls(path, detail=True)
-    return [
-        (
-            entry["name"].rstrip("/").rpartition("/")[2],
-            entry["type"] == "directory",
-            transports.info_of(entry),
-        )
-        for entry in entries
-        if entry["name"].strip("/") != path.strip("/")
-    ]
+    listed = []
+    for entry in system.ls(path, detail=True):
+        if entry["name"].strip("/") != path.strip("/"):
+            name = entry["name"].rstrip("/").rpartition("/")[2]
+            listed.append((name, entry["type"] == "directory", transports.info_of(entry)))
+    return listed
 
 
 def _links(url: str, options: Options) -> list[_Entry]:

@@ -9,30 +9,16 @@ from __future__ import annotations
 import contextlib
 import io
 import os
-import stat as modes
-from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, BinaryIO, cast
+from typing import BinaryIO, cast
 
 from flash_data.errors import DataError
-from flash_data.io import transports
-from flash_data.io.transfer import Download, RandomAccess, ReadAhead, Retries, Unavailable, request_for
-from flash_data.io.transports import FileInfo, Options, Request
-from flash_data.io.urls import is_http, is_local, is_pipe, join, local_path, redact
-
-__all__ = [
-    "exists",
-    "filesystem",
-    "is_local",
-    "join",
-    "local_path",
-    "open_seekable",
-    "open_stream",
-    "read_bytes",
-    "redact",
-    "stat",
-    "write_bytes",
-]
+from flash_data.io import local, transports
+from flash_data.io.local import local_errors
+from flash_data.io.transfer import Download, RandomAccess, ReadAhead, Retries, Unavailable
+from flash_data.io.transports import FileInfo, Options
+from flash_data.io.urls import is_http, is_local, is_pipe, local_path, redact
+from flash_data.io.urls import join as join
 
 Url = str | os.PathLike[str]
 _SEEKABLE_BUFFER = 256 << 10
@@ -78,8 +64,9 @@ def write_bytes(url: Url, data: bytes, *, options: Options = None) -> None:
             raise DataError(
                 "cannot be written over HTTP", file=redact(url), fix="write it elsewhere and upload it"
             )
-        system, path = filesystem(url, options=options)
-        Retries(_remote(url), options).run(lambda: system.pipe_file(path, data))
+        retries = Retries(_remote(url), options)
+        system, path = retries.run(lambda: transports.filesystem(_remote(url), options))
+        retries.run(lambda: system.pipe_file(path, data))
         return
     draft = Path(f"{local_path(url)}.{os.getpid()}.tmp")
     try:
@@ -95,10 +82,8 @@ def write_bytes(url: Url, data: bytes, *, options: Options = None) -> None:
 def stat(url: Url, *, options: Options = None) -> FileInfo:
     """A file's `size`, and its `version`: the ETag or the time of the last change."""
     if is_local(url):
-        with local_errors(url):
-            found = os.stat(local_path(url))
-        return FileInfo(found.st_size if modes.S_ISREG(found.st_mode) else None, str(found.st_mtime_ns))
-    return described(_remote(url), options).info
+        return local.stat(os.fspath(url))
+    return Download(_remote(url), options).describe().info
 
 
 def exists(url: Url, *, options: Options = None) -> bool:
@@ -112,39 +97,6 @@ def exists(url: Url, *, options: Options = None) -> bool:
             raise
         return False
     return True
-
-
-def filesystem(url: Url, *, options: Options = None) -> tuple[Any, str]:
-    """The fsspec file system of `url`, and the path in it. Ask again after a fork."""
-    address = local_path(url) if is_local(url) else _remote(url)
-    return Retries(address, options).run(lambda: transports.filesystem(address, options))
-
-
-def described(url: str, options: Options) -> Request:
-    """A finished request, whose `info` and `is_folder` describe a remote file."""
-
-    def attempt() -> Request:
-        with contextlib.closing(request_for(url, options)) as request:
-            request.info = request.stat()
-            return request
-
-    return Retries(url, options).run(attempt)
-
-
-@contextlib.contextmanager
-def local_errors(url: Url) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        missing = isinstance(error, FileNotFoundError)
-        failure = Unavailable(
-            "no such file" if missing else f"cannot be read: {error.strerror or error}",
-            file=os.fspath(url),
-            fix="check the path" if missing else None,
-        )
-        failure.status = 404 if missing else 0
-        error.filename = None  # it may be a URL that was made into a Path, password and all
-        raise failure from None
 
 
 def _remote(url: Url) -> str:

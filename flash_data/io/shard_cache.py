@@ -42,9 +42,9 @@ class ShardCache:
         self.folder, self._limit = Path(folder), limit
         self._warned = False
 
-    def around(self, download: Download, end: int | None = None) -> _CachedDownload:
-        """`end` is the download's own."""
-        return _CachedDownload(self, download, end)
+    def around(self, download: Download) -> Download:
+        """One that has not begun, with this cache in its way."""
+        return _CachedDownload(self, download)
 
     def find(self, download: Download) -> tuple[BinaryIO, int] | None:
         """The copy of the file as it is now, at the download's position, and how far it goes from there.
@@ -56,7 +56,7 @@ class ShardCache:
             name = self._path(download, download.info).stem
         if not any(self.folder.glob(f"{name}.shard")) and not any(self.folder.glob(f"{name}.part")):
             return None
-        info = download.stat()
+        info = download.describe().info
         if not _tells_changes(info) or download.info not in (None, info):
             return None
         whole = self._path(download, info)
@@ -173,66 +173,56 @@ def cache_for(folder: str | Path | None, limit: int | None) -> ShardCache | None
     return None if folder is None else ShardCache(local_path(folder), limit)
 
 
-class _CachedDownload:
-    """Stands in for a Download: reads the copy as far as there is one, and adds the rest to it on the way."""
+class _CachedDownload(Download):
+    """Reads the copy as far as there is one, and adds the rest to it on the way."""
 
-    def __init__(self, cache: ShardCache, download: Download, end: int | None) -> None:
-        self._cache, self._download, self._end = cache, download, end
+    def __init__(self, cache: ShardCache, download: Download) -> None:
+        where = download.url, download.options, download.position, download.end, download.info
+        super().__init__(*where, piece=download.piece, step=download.step)
+        self._cache = cache
         self._copy: BinaryIO | None = None
         self._part: BinaryIO | None = None
         self._copied_to: int | None = None
         self._written: tuple[int, int] | None = None
 
-    @property
-    def info(self) -> FileInfo | None:
-        return self._download.info
-
     def read(self) -> bytes:
-        download = self._download
         if self._copied_to is None:
-            self._copy, reach = self._cache.find(download) or (None, 0)
-            self._copied_to = min(reach, self._end or reach)
-        if self._copy is not None and download.position < self._copied_to:
+            self._copy, reach = self._cache.find(self) or (None, 0)
+            self._copied_to = min(reach, self.end or reach)
+        if self._copy is not None and self.position < self._copied_to:
             with contextlib.suppress(OSError):  # the server still has it
-                if piece := self._copy.read(min(_PIECE, self._copied_to - download.position)):
-                    download.position += len(piece)
+                if piece := self._copy.read(min(_PIECE, self._copied_to - self.position)):
+                    self.position += len(piece)
                     return piece
             self._copied_to = 0
-        piece = download.read() if self._written else self._first_piece()
+        piece = super().read() if self._written else self._first_piece()
         if self._part is not None and self._written is not None:
             try:
                 if self._part.write(piece) == len(piece):
-                    self._written = self._written[0], download.position
+                    self._written = self._written[0], self.position
             except OSError as error:
                 self._cache.warn(error)
-            if self._written[1] != download.position or download.position in (self._end, self._size()):
+            if self._written[1] != self.position or self.position in (self.end, self._size()):
                 self._release()
         return piece
 
-    def read_all(self) -> bytes:
-        with contextlib.closing(self):
-            return b"".join(iter(self.read, b""))
-
-    def interrupt(self) -> None:
-        self._download.interrupt()
-
     def close(self) -> None:
-        self._download.close()
+        super().close()
         self._release()
         if self._copy is not None:
             self._copy.close()
 
     def _first_piece(self) -> bytes:
-        download, start = self._download, self._download.position
-        piece = download.read()
-        if piece and (seconds := _unsettled_seconds(download.info)):
-            download.close()
+        start = self.position
+        piece = super().read()
+        if piece and (seconds := _unsettled_seconds(self.info)):
+            self.disconnect()
             time.sleep(seconds)
-            download.position = start
-            piece = download.read()
+            self.position = start
+            piece = super().read()
         self._written = start, start
         try:
-            self._part = self._cache.reserve(download) if piece else None
+            self._part = self._cache.reserve(self) if piece else None
             if self._part is not None:
                 self._part.seek(start)
         except OSError as error:

@@ -12,24 +12,19 @@ import subprocess
 from collections.abc import Callable
 from typing import Any, BinaryIO, cast
 
-import numpy as np
-
 from flash_data.errors import DataError
 from flash_data.io import remote
-from flash_data.io.compression import Decompressed, Rejoined, compression_of
+from flash_data.io.compression import INPUT_BYTES, compression_of, unpacking
 from flash_data.io.local import LocalFile
 from flash_data.io.shard_cache import ShardCache
-from flash_data.io.transfer import Download, Interrupted, RandomAccess, ReadAhead
+from flash_data.io.transfer import Download, Interrupted, ReadAhead, Seekable
 from flash_data.io.transports import FileInfo, Options
 from flash_data.io.urls import is_local, is_pipe, redact
-from flash_data.support.optional import require
 
 _SMALLEST_STEP = 128 << 10
 _HEAD_BYTES = 16
 _FAR = 1 << 20  # a new request is quicker than reading past so much
 _SMALLEST_RANGE = 16 << 10
-_INPUT_BYTES = 256 << 10
-_MOST_UNPACKED_WHOLE = 1 << 30
 SILENCE_SECONDS = 300.0
 # Leads the command's process group, and kills it when our end of its input closes: even after a SIGKILL.
 _GUARD = "read -r _; kill -s KILL 0"
@@ -61,7 +56,7 @@ def start_transfer(
         return Pipe(url, (options or {}).get("timeout", SILENCE_SECONDS))
     ahead = max(_SMALLEST_STEP, buffer_bytes)
     download = Download(url, options, start, end, info, piece=ahead, step=ahead if in_steps else None)
-    return ReadAhead(cache.around(download, end) if cache else download, ahead)
+    return ReadAhead(cache.around(download) if cache else download, ahead)
 
 
 def open_sequential(url: str, offset: int, options: Options, unpack: bool) -> BinaryIO:
@@ -81,29 +76,21 @@ def open_sequential(url: str, offset: int, options: Options, unpack: bool) -> Bi
     return cast(BinaryIO, file)
 
 
-class Ranges(io.RawIOBase):
+class Ranges(Seekable):
     """A remote file, of which no more is asked for than will be read.
 
     Attributes:
         end: Where the reads will end. Past it, short ranges are fetched, each twice as long as the last.
     """
 
+    _size: int
+
     def __init__(self, fetch: Callable[[int, int], ReadAhead], size: int) -> None:
-        self._fetch, self._size = fetch, size
-        self.end = size
+        super().__init__(size)
+        self._fetch, self.end = fetch, size
         self._stream: ReadAhead | None = None
-        self._position = self._reached = self._stop = 0
+        self._reached = self._stop = 0
         self._extra = _SMALLEST_RANGE
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        self._position = offset + (0, self._position, self._size)[whence]
-        return self._position
 
     def readinto(self, buffer: Any) -> int:
         if self._position >= self._size:
@@ -140,7 +127,7 @@ class Ranges(io.RawIOBase):
         return self._stream
 
 
-class Unpacked(io.RawIOBase):
+class Unpacked(Seekable):
     """A file's unpacked bytes. Nothing is opened before the first read, and a seek takes the cheapest way.
 
     Args:
@@ -160,26 +147,15 @@ class Unpacked(io.RawIOBase):
         size: int | None,
         *,
         unpacked_size: int | None = None,
-        input_bytes: int = _INPUT_BYTES,
+        input_bytes: int = INPUT_BYTES,
         begun: ReadAhead | None = None,
     ) -> None:
-        self._url, self._open_at, self._kind, self._size = url, open_at, kind, size
+        super().__init__(None)
+        self._url, self._open_at, self._kind, self._stored_size = url, open_at, kind, size
         self._unpacked_size, self._input_bytes = unpacked_size, input_bytes
         self._stream: Any = begun
         self._bytes: Any = None
-        self._position = self._reached = 0
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        if whence == io.SEEK_END:
-            raise io.UnsupportedOperation("A shard cannot be read from its end.")
-        self._position = offset + (self._position if whence else 0)
-        return self._position
+        self._reached = 0
 
     def readinto(self, buffer: Any) -> int:
         try:
@@ -206,53 +182,21 @@ class Unpacked(io.RawIOBase):
     def _go(self) -> bool:
         """Bring the stream to the position. False if it ends before."""
         gap = self._position - self._reached
-        if not self._kind and isinstance(self._stream, LocalFile | RandomAccess):
-            self._reached = self._stream.seek(min(self._position, self._size or 0))
+        if not self._kind and isinstance(self._stream, Seekable):
+            self._reached = self._stream.seek(min(self._position, self._stored_size or 0))
         elif self._stream is None or gap < 0 or (gap > _FAR and not self._kind):
             if self._stream is not None:
                 self._stream.close()
-            self._reached = 0 if self._kind else min(self._position, self._size or self._position)
+            self._reached = 0 if self._kind else min(self._position, self._stored_size or self._position)
             self._stream, self._bytes = self._open_at(self._reached), None
         if self._bytes is None:
-            self._bytes = self._unpacking()
+            self._bytes = unpacking(self._stream, self._kind, self._input_bytes, self._unpacked_size)
         while gap := self._position - self._reached:
             count = self._bytes.readinto(memoryview(bytearray(min(gap, _SMALLEST_STEP))))
             if not count:
                 return False
             self._reached += count
         return True
-
-    def _unpacking(self) -> Any:
-        if self._kind in ("brotli", "snappy"):  # neither is unpacked piece by piece
-            return Rejoined(_unpack_whole(self._stream.read(), self._kind, self._unpacked_size), io.BytesIO())
-        return Decompressed(self._stream, self._kind, self._input_bytes) if self._kind else self._stream
-
-
-def _unpack_whole(data: bytes, kind: str, stated: int | None) -> Any:
-    """Into memory of our own, since cramjam aborts the process if it cannot have what the data asks for."""
-    cramjam = require("cramjam", "mds")
-    unpack = cramjam.brotli.decompress_into if kind == "brotli" else cramjam.snappy.decompress_raw_into
-    again, smaller = "copy or write the file again", "write smaller shards, or compress them with zstd"
-    if (stated or 0) > _MOST_UNPACKED_WHOLE:
-        raise DataError(f"it is said to unpack to {stated:,} bytes, and the limit is 1 GiB", fix=smaller)
-    if kind == "brotli" and data[:1] == b"\x11":  # outside the standard, and the decoder would allocate it
-        raise DataError("the brotli data asks for a window of more than 16 MiB", fix=smaller)
-    most = _MOST_UNPACKED_WHOLE if stated is None else stated
-    room = min(most, 8 * len(data) + _INPUT_BYTES)
-    while True:
-        try:
-            output = np.empty(room, np.uint8)
-            return output.data[: unpack(data, output)]
-        except MemoryError:
-            raise DataError(f"there is no memory to unpack {room:,} bytes", fix=smaller) from None
-        except cramjam.DecompressionError as error:
-            if "buffer" not in str(error):
-                raise DataError(f"the {kind} data is damaged ({error})", fix=again) from None
-        if room == most:
-            cause = f"the {kind} data is damaged, or unpacks to more than {most:,} bytes"
-            raise DataError(cause, fix=smaller if stated is None else again)
-        del output
-        room = min(most, 8 * room)
 
 
 class Pipe(io.RawIOBase):

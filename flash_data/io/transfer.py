@@ -15,16 +15,14 @@ from typing import Any, TypeVar
 from flash_data.errors import DataError, Throttled
 from flash_data.io.transports import (
     FileInfo,
-    FsspecRequest,
-    HttpRequest,
     Options,
     Refused,
     Request,
-    S3Request,
     as_refusal,
     asked_wait,
+    request_for,
 )
-from flash_data.io.urls import is_http, is_s3, redact, scrub
+from flash_data.io.urls import redact, scrub
 
 T = TypeVar("T")
 
@@ -48,7 +46,9 @@ _jitter = random.SystemRandom()  # the global generator belongs to the user's ru
 class Unavailable(DataError):
     """The storage says that a file is not there, or not for us. `status` is HTTP's number for it."""
 
-    status = 0
+    def __init__(self, cause: str, status: int = 0, *, file: str, fix: str | None = None) -> None:
+        super().__init__(cause, file=file, fix=fix)
+        self.status = status
 
 
 class Outage(DataError):
@@ -66,10 +66,6 @@ def changed(url: str) -> Changed:
 
 class Interrupted(Exception):
     """Another thread has asked this read to stop."""
-
-
-def request_for(url: str, options: Options) -> Request:
-    return (HttpRequest if is_http(url) else S3Request if is_s3(url) else FsspecRequest)(url, options)
 
 
 class Retries:
@@ -100,9 +96,7 @@ class Retries:
         name = redact(self._url)
         if refusal := as_refusal(error):
             cause = scrub(str(refusal), self._url, self._options)
-            final = Unavailable(cause, file=name, fix=_FIXES.get(refusal.status))
-            final.status = refusal.status
-            raise final
+            raise Unavailable(cause, refusal.status, file=name, fix=_FIXES.get(refusal.status))
         cause = scrub(f"{type(error).__name__}: {error}", self._url, self._options)
         self.failures += 1
         wait = min(FIRST_WAIT * 2 ** min(self.failures - 1, 20), LONGEST_WAIT) * _jitter.uniform(0.7, 1)
@@ -150,28 +144,31 @@ class Download:
         step: int | None = None,
     ) -> None:
         self.url, self.options, self.info = url, options, info
-        self.seeks, self._piece, self._step = False, min(piece, _PIECE), step
-        self.position, self._end = start, end
+        self.seeks, self.piece, self.step = False, min(piece, _PIECE), step
+        self.position, self.end = start, end
         self._retries = Retries(url, options)
         self._request: Request | None = None
         self._unwanted = 0
 
     def read(self) -> bytes:
         """The next piece; empty at the end."""
-        piece = self._retries.run(self._attempt if self._step is None else self._whole_step)
+        piece = self._retries.run(self._attempt if self.step is None else self._whole_step)
         if self._retries.stop.is_set():  # a shut socket can look like the end of the file
             raise Interrupted
         self._retries.failures, self._retries.held_back = 0, 0.0
         self.position += len(piece)
         return piece
 
-    def stat(self) -> FileInfo:
-        """The file's present state, without its data."""
+    def describe(self) -> Request:
+        """A finished request, whose `info` and `is_folder` are the file's present state."""
 
-        def attempt() -> FileInfo:
-            self._request = request_for(self.url, self.options)
-            with contextlib.closing(self):
-                return self._request.stat()
+        def attempt() -> Request:
+            self._request = request = request_for(self.url, self.options)
+            try:
+                request.info = request.stat()
+            finally:
+                self.disconnect()
+            return request
 
         return self._retries.run(attempt)
 
@@ -185,40 +182,44 @@ class Download:
             request.interrupt()
 
     def close(self) -> None:
+        self.disconnect()
+
+    def disconnect(self) -> None:
+        """The next read connects again."""
         request, self._request = self._request, None
         if request is not None:
             with contextlib.suppress(Exception):
                 request.close()
 
     def _whole_step(self) -> bytes:
-        assert self._step is not None
-        start, end, pieces = self.position, self._end, []
-        self._end = start + self._step if end is None else min(end, start + self._step)
+        assert self.step is not None
+        start, end, pieces = self.position, self.end, []
+        self.end = start + self.step if end is None else min(end, start + self.step)
         try:
             while piece := self._attempt():
                 pieces.append(piece)
                 self.position += len(piece)
         finally:
-            self.position, self._end = start, end
+            self.position, self.end = start, end
         if self.seeks:
-            self.close()
+            self.disconnect()
         else:  # the answer is the whole file, and each new request would download all that lies before it
-            self._step = None
+            self.step = None
         return b"".join(pieces)
 
     def _attempt(self) -> bytes:
-        if self.position == self._end or (self.info and self.position == self.info.size):
+        if self.position == self.end or (self.info and self.position == self.info.size):
             return b""
         try:
             request = self._request or self._connect()
-            while self._unwanted and (piece := request.read(min(self._unwanted, self._piece))):
+            while self._unwanted and (piece := request.read(min(self._unwanted, self.piece))):
                 self._unwanted -= len(piece)
-            left = self._piece if self._end is None else self._end - self.position
-            piece = request.read(min(self._piece, left))
+            left = self.piece if self.end is None else self.end - self.position
+            piece = request.read(min(self.piece, left))
             if not piece and self.position < (request.info.size or 0):
                 raise ConnectionError("the connection closed early")
         except Exception:
-            self.close()
+            self.disconnect()
             raise
         return piece
 
@@ -226,7 +227,7 @@ class Download:
         self._request = request = request_for(self.url, self.options)
         if self._retries.stop.is_set():
             raise Interrupted
-        end = self._end
+        end = self.end
         if end is None and self.position and self.info:  # some servers ignore a range that has no end
             end = self.info.size
         request.get(self.position, end)
@@ -234,15 +235,16 @@ class Download:
             raise Refused("the server sent another range than was asked for")
         self._unwanted = self.position - request.start
         self.info, self.seeks = self.info or request.info, request.seeks
-        if any(None not in pair and pair[0] != pair[1] for pair in zip(self.info, request.info, strict=True)):
-            raise changed(self.url)
+        for expected, found in zip(self.info, request.info, strict=True):
+            if expected != found and None not in (expected, found):
+                raise changed(self.url)
         return request
 
 
 class ReadAhead(io.RawIOBase):
     """Reads a download on a thread of its own, from the moment it is made, a bounded way ahead."""
 
-    def __init__(self, download: Any, most_bytes: int = READ_AHEAD_BYTES) -> None:
+    def __init__(self, download: Download, most_bytes: int = READ_AHEAD_BYTES) -> None:
         self._download, self._most = download, min(most_bytes, READ_AHEAD_BYTES)
         self._pieces: deque[memoryview] = deque()
         self._held, self._wanted = 0, self._most // 2
@@ -326,19 +328,11 @@ class ReadAhead(io.RawIOBase):
             self._end(None)
 
 
-class RandomAccess(io.RawIOBase):
-    """A remote file that makes a request for each read. It holds no connection, so it survives a fork.
+class Seekable(io.RawIOBase):
+    """A file whose seeks cost nothing until the next read."""
 
-    Args:
-        around: Wraps each download, given with its end, as a shard cache does.
-    """
-
-    def __init__(
-        self, url: str, options: Options, info: FileInfo, around: Callable[[Download, int], Any] | None = None
-    ) -> None:
-        assert info.size is not None
-        self._url, self._options, self._info, self._size = url, options, info, info.size
-        self._position, self._around = 0, around
+    def __init__(self, size: int | None, position: int = 0) -> None:
+        self._size, self._position = size, position
 
     def readable(self) -> bool:
         return True
@@ -347,11 +341,29 @@ class RandomAccess(io.RawIOBase):
         return True
 
     def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        position = offset + (0, self._position, self._size)[whence]
-        if position < 0:
-            raise OSError(f"Cannot seek to {position}.")
-        self._position = position
-        return position
+        origin = (0, self._position, self._size)[whence]
+        if origin is None:
+            raise io.UnsupportedOperation("A shard cannot be read from its end.")
+        if origin + offset < 0:
+            raise OSError(f"Cannot seek to {origin + offset}.")
+        self._position = origin + offset
+        return self._position
+
+
+class RandomAccess(Seekable):
+    """A remote file that makes a request for each read. It holds no connection, so it survives a fork.
+
+    Args:
+        around: Replaces each download, as a shard cache does.
+    """
+
+    _size: int
+
+    def __init__(
+        self, url: str, options: Options, info: FileInfo, around: Callable[[Download], Download] | None = None
+    ) -> None:
+        super().__init__(info.size)
+        self._url, self._options, self._info, self._around = url, options, info, around
 
     def readinto(self, buffer: Any) -> int:
         data = self._take(len(buffer))
@@ -366,6 +378,6 @@ class RandomAccess(io.RawIOBase):
         if end <= self._position:
             return b""
         download = Download(self._url, self._options, self._position, end, self._info)
-        data = (self._around(download, end) if self._around else download).read_all()
+        data = (self._around(download) if self._around else download).read_all()
         self._position += len(data)
         return data

@@ -6,7 +6,6 @@ HTTP goes through urllib3, which keeps connections and has no event loop to fork
 from __future__ import annotations
 
 import contextlib
-import email.utils
 import functools
 import http.client
 import logging
@@ -34,6 +33,7 @@ from flash_data.support.optional import require
 Options = Mapping[str, Any] | None
 
 TIMEOUT = 20.0
+_LASTING = (ssl.SSLCertVerificationError, http.client.InvalidURL, ValueError, TypeError, NotImplementedError)
 _SURELY_A_TIME = 10**9
 OWN_OPTIONS = ("timeout", "retries")
 PASSING_STATUSES = frozenset({408, 425, 429, 500, 502, 503, 504, 509, *range(520, 525)})
@@ -105,6 +105,12 @@ class Request:
         pass
 
 
+def request_for(url: str, options: Options) -> Request:
+    if is_http(url):
+        return HttpRequest(url, options)
+    return S3Request(url, options) if is_s3(url) else FsspecRequest(url, options)
+
+
 def as_refusal(error: Exception) -> Refused | None:
     """The lasting cause behind an error, or None if another try may succeed."""
     if isinstance(error, Refused):
@@ -119,15 +125,9 @@ def as_refusal(error: Exception) -> Refused | None:
     if status is not None:
         passing = status in PASSING_STATUSES or "RequestTimeout" in str(error.__cause__)  # S3 sends it as 400
         return None if passing else Refused(f"the server answered {status}: {error}", status)
-    reason = error.args[0] if error.args else None  # urllib3 wraps what went wrong
-    lasting = (
-        ssl.SSLCertVerificationError | http.client.InvalidURL | ValueError | TypeError | NotImplementedError
-    )
-    if (
-        isinstance(reason, lasting)
-        or isinstance(error, lasting)
-        or type(error).__name__ == "ParamValidationError"
-    ):
+    wrapped = error.args[0] if error.args else None  # urllib3 wraps what went wrong
+    is_lasting = isinstance(error, _LASTING) or isinstance(wrapped, _LASTING)
+    if is_lasting or type(error).__name__ == "ParamValidationError":
         return Refused(f"{type(error).__name__}: {error}")
     if type(error).__name__ in ("NoCredentialsError", "PartialCredentialsError"):
         return Refused(f'{error} (a public bucket needs storage_options={{"anon": True}})', 403)
@@ -136,18 +136,15 @@ def as_refusal(error: Exception) -> Refused | None:
 
 def asked_wait(error: Exception) -> float | None:
     """The seconds for which a rate limit asks us to stay away; 0 if it does not say. None if it is none."""
-    headers = {}
+    headers = urllib3.HTTPHeaderDict()
     for holder in (error, error.__cause__):
         answer = getattr(holder, "response", holder)
         if isinstance(answer, dict):  # botocore's
             headers.update(answer.get("ResponseMetadata", {}).get("HTTPHeaders", {}))
         else:
-            headers.update(
-                {name.lower(): value for name, value in (getattr(answer, "headers", None) or {}).items()}
-            )
-    after = headers.get("retry-after", "").strip()
-    with contextlib.suppress(ValueError):
-        return max(0, float(after) if after[:1].isdigit() else _seconds_until(after, headers.get("date")))
+            headers.update(getattr(answer, "headers", None) or {})
+    with contextlib.suppress(urllib3.exceptions.InvalidHeader, ValueError, OverflowError):
+        return urllib3.Retry().parse_retry_after(headers.get("retry-after", ""))
     if 429 not in (_status_of(error), _status_of(error.__cause__)) and "SlowDown" not in str(error.__cause__):
         return None
     # The IETF draft's header, which the Hugging Face Hub sends, and its forerunners, which may give a time.
@@ -155,12 +152,6 @@ def asked_wait(error: Exception) -> float | None:
     resets += [headers.get(name, "") for name in ("ratelimit-reset", "x-ratelimit-reset")]
     reset = max((int(text) for text in resets if text.isdigit()), default=0)
     return max(0, reset - time.time()) if reset > _SURELY_A_TIME else reset
-
-
-def _seconds_until(date: str, server_date: str | None) -> float:
-    """By the server's own clock, where it tells that."""
-    now = email.utils.parsedate_to_datetime(server_date).timestamp() if server_date else time.time()
-    return email.utils.parsedate_to_datetime(date).timestamp() - now
 
 
 def _status_of(error: BaseException | None) -> int | None:
@@ -171,20 +162,23 @@ def _status_of(error: BaseException | None) -> int | None:
     elif type(error).__name__ == "HttpError":  # gcsfs's; the `code` of aiohttp's errors is no server's answer
         places = [getattr(error, "code", None)]
     else:
-        places = [
-            getattr(holder, name, None) for holder in (error, answer) for name in ("status", "status_code")
-        ]
+        names = "status", "status_code"
+        places = [getattr(holder, name, None) for holder in (error, answer) for name in names]
     return next((status for status in places if isinstance(status, int) and 300 <= status < 600), None)
 
 
 def range_header(start: int, end: int | None) -> dict[str, str]:
-    return {"Range": f"bytes={start}-{'' if end is None else end - 1}"} if start or end is not None else {}
+    if end is None:
+        return {"Range": f"bytes={start}-"} if start else {}
+    return {"Range": f"bytes={start}-{end - 1}"}
 
 
 def body_place(content_range: str | None, length: int | None) -> tuple[int, int | None]:
     """Where a body starts, and the size of the whole file."""
     found = re.match(r"bytes (\d+)-\d+/(\d+)?", content_range or "")
-    return (int(found[1]), int(found[2]) if found[2] else None) if found else (0, length)
+    if found is None:
+        return 0, length
+    return int(found[1]), int(found[2]) if found[2] else None
 
 
 class Busy(OSError):
@@ -284,9 +278,8 @@ class HttpRequest(Request):
         else:
             raise Refused(f"the server redirects more than {_MOST_REDIRECTS} times")
         length = response.headers.get("Content-Length", "")
-        self.start, size = body_place(
-            response.headers.get("Content-Range"), int(length) if length.isdigit() else None
-        )
+        stated = int(length) if length.isdigit() else None
+        self.start, size = body_place(response.headers.get("Content-Range"), stated)
         self.info = FileInfo(size, response.headers.get("ETag") or response.headers.get("Last-Modified"))
         self.seeks, self.is_folder = response.status == 206, urlsplit(url).path.endswith("/")
         return url
@@ -428,9 +421,8 @@ def filesystem(url: str, options: Options = None) -> tuple[Any, str]:
     environment = sorted(item for item in os.environ.items() if item[0].startswith(("AWS_", "FSSPEC_")))
     key = os.getpid(), repr((settings, environment))
     if key not in _s3_clients:
-        client = require("s3fs", "s3").S3FileSystem(
-            **{"skip_instance_cache": True, "use_listings_cache": False, **settings}
-        )
+        uncached = {"skip_instance_cache": True, "use_listings_cache": False}
+        client = require("s3fs", "s3").S3FileSystem(**uncached | settings)
         client.retries = 1
         client.connect()
         _s3_clients.setdefault(key, client)
@@ -538,11 +530,9 @@ class S3Request(FsspecRequest):
     def get(self, start: int, end: int | None) -> None:
         self._connect()
         bucket, key, version = self._system.split_path(self._path)
-        extra = {
-            **self._system.req_kw,
-            **range_header(start, end),
-            **({"VersionId": version} if version else {}),
-        }
+        extra = self._system.req_kw | range_header(start, end)
+        if version:
+            extra["VersionId"] = version
         try:
             answer = self._system.call_s3("get_object", Bucket=bucket, Key=key, **extra)
         except OSError as error:

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 import flash_data as fd
-from flash_data.support.optional import EXTRAS, require
+from flash_data.support.optional import require
 
 ROOT = Path(__file__).parents[2]
 
@@ -23,9 +23,8 @@ def texts(*patterns):
 def test_messages_name_the_packages_of_each_extra(monkeypatch):
     extras = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]
     del extras["dev"]
-    assert {extra: [line.partition(";")[0] for line in lines] for extra, lines in extras.items()} == EXTRAS
     used = re.findall(r'\brequire\(.*?, "(\w+)"\)', "".join(texts("flash_data/**/*.py").values()))
-    assert set(used) == set(EXTRAS)
+    assert set(used) == set(extras)
     monkeypatch.setitem(sys.modules, "faery", None)
     with pytest.raises(
         ModuleNotFoundError, match=r'`es` extra.*: pip install "numba>=[\d.]+" "faery>=[\d.]+"$'

@@ -143,6 +143,15 @@ def test_other_code_pages_are_read(encoding, text):
     assert decode_text(text.encode(encoding)) == text
 
 
+@pytest.mark.parametrize("text", ["\x1b[31mred\x1b[0m", "a\x01b", "ü\x07", "+AGE-", ""])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+def test_a_text_does_not_depend_on_how_its_batch_mate_is_encoded(tmp_path, text, encoding):
+    mate = "Un café très chaud, s'il vous plaît, et une crème brûlée"
+    shard = write_samples(tmp_path / "a.tar", [{"txt": text.encode()}, {"txt": mate.encode(encoding)}])
+    [batch] = fd.Loader(shard, 2, shuffle=False, num_workers=0)
+    assert list(batch["txt"]) == [text, mate]
+
+
 def test_what_is_no_text_is_refused():
     with pytest.raises(fd.DataError, match="save the file as UTF-8"):
         decode_text(b"\x89PNG\r\n\x1a\n\0\0")

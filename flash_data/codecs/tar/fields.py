@@ -15,6 +15,7 @@ from typing import Any
 
 import numpy as np
 
+from flash_data.codecs.images import IMAGE_EXTENSIONS
 from flash_data.codecs.npy import read_header
 from flash_data.codecs.tar.headers import Blocks
 from flash_data.codecs.text import MAX_JSON_DEPTH, decode_text, parse_json
@@ -25,14 +26,12 @@ Column = Callable[[Sequence[bytes]], list[Any]]
 
 MAX_UNPACKED_BYTES = 1 << 30
 _UNPACKED_UNCOUNTED = 64 << 20
-IMAGES = frozenset({
-    "jpg", "jpeg", "jpe", "jfif", "png", "webp", "avif", "bmp", "gif", "tif", "tiff", "jp2",
-    "ppm", "pgm", "pbm", "pnm", "img", "image",
-})  # fmt: skip
+IMAGES = IMAGE_EXTENSIONS | {"pnm", "img", "image"}
 _INTEGERS = frozenset({"cls", "cls2", "index", "inx", "id"})
 _TEXTS = frozenset({"txt", "text", "transcript"})
 _WHOLE_NUMBER = re.compile(r"([+-]?[0-9]{1,19})(?:[.,]0{0,2})?")  # "1.000" may be a thousand
 _LABEL_BYTES = b"0123456789 \r\n"
+_BAD_ZIP = (zipfile.BadZipFile, zlib.error, ValueError, EOFError, OSError, RuntimeError, OverflowError)
 _scan_json = json.JSONDecoder().raw_decode
 
 
@@ -130,22 +129,12 @@ def _arrays(data: bytes) -> dict[str, np.ndarray]:
             members = archive.infolist()
             if sum(member.file_size for member in members) > MAX_UNPACKED_BYTES:
                 raise _too_big()
-            if any(
-                member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED) for member in members
-            ):
+            if {member.compress_type for member in members} - {zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED}:
                 raise ValueError("NumPy does not compress this way")
             arrays = {}
             for member in members:
                 with archive.open(member) as file:
                     arrays[member.filename.removesuffix(".npy")] = _array(file.read(member.file_size + 1))
             return arrays
-    except (
-        zipfile.BadZipFile,
-        zlib.error,
-        ValueError,
-        EOFError,
-        OSError,
-        RuntimeError,
-        OverflowError,
-    ) as error:
+    except _BAD_ZIP as error:
         raise DataError(f"not an npz file ({error})", fix="write it again with numpy.savez") from None

@@ -160,7 +160,9 @@ def padded(size: int) -> int:
 
 
 def tar_compression(head: bytes) -> str | None:
-    return None if is_header(head[:BLOCK]) else compression_of(head)  # a member's name may be anything
+    if not head or is_header(head[:BLOCK]):  # a member's name may be anything
+        return None
+    return compression_of(head)
 
 
 def is_header(block: bytes) -> bool:

@@ -22,15 +22,14 @@ from bisect import bisect_right
 from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass, field
 from itertools import islice
-from typing import Any, BinaryIO, NamedTuple
+from typing import BinaryIO, NamedTuple
 
 from flash_data.codecs.tar import headers
 from flash_data.codecs.tar.headers import Blocks, tar_compression
 from flash_data.codecs.tar.samples import Dots, Kind, Misgrouped, Parser, RecordRun, decoded, split_name
 from flash_data.errors import DataError, Throttled
-from flash_data.io import remote
 from flash_data.io.compression import Decompressed
-from flash_data.io.local import LocalFile
+from flash_data.io.local import LocalFile, local_errors
 from flash_data.io.shard_cache import ShardCache
 from flash_data.io.streams import start_transfer
 from flash_data.io.transfer import Changed, Outage, RandomAccess, Unavailable
@@ -43,6 +42,7 @@ SURVEYED_REMOTE_BYTES = 2 << 30
 _SURVEYED_HEAD_BYTES = 4 << 20
 _BUFFER_BYTES = 64 << 10
 _REMOTE_BUFFER_BYTES = 512 << 10  # many lanes may survey at once
+_MOST_OFFSETS = 1024  # that are kept of each shard
 _locks = [Lock() for _ in range(64)]
 HELD_BYTES = 16 << 20
 _ALWAYS_HELD_BYTES = 128 << 10
@@ -84,6 +84,21 @@ class TarSurvey(NamedTuple):
 
 
 def survey(shard: ShardFile, most_bytes: int | None = None) -> TarSurvey:
+    # Or the lanes of a shard's parts would all survey it at once.
+    with _locks[hash(shard) % len(_locks)], local_errors(redact(shard.url)):
+        return _survey(shard, most_bytes)
+
+
+def checked_survey(shard: ShardFile) -> TarSurvey:
+    """Raises Misgrouped, before any half of a sample has been given."""
+    found = survey(shard)
+    if isinstance(found.fault, Misgrouped):
+        raise copy.copy(found.fault)
+    return found
+
+
+@functools.lru_cache(maxsize=16_384)
+def _survey(shard: ShardFile, most_bytes: int | None) -> TarSurvey:
     """A failure of the storage is raised, as it says nothing about the shard."""
     file = LocalFile(shard.url, 0, shard.info) if is_local(shard.url) else None
     most_bytes = most_bytes or (None if file else SURVEYED_REMOTE_BYTES)
@@ -104,24 +119,8 @@ def survey(shard: ShardFile, most_bytes: int | None = None) -> TarSurvey:
         raise
     except DataError as error:
         fault = error.with_traceback(None)
-    return TarSurvey(offsets, parser.sound_to, parser.grouping.kinds, fault)
-
-
-def lock_of(shard: ShardFile) -> Lock:
-    """The lanes that read a shard's parts would otherwise all survey it at once."""
-    return _locks[hash(shard) % len(_locks)]
-
-
-def head_of(shard: ShardFile) -> tuple[set[Kind], bool]:
-    """The kinds of sample that the shard begins with, and whether they are misgrouped."""
-    with lock_of(shard):
-        return _head_of(shard)
-
-
-@functools.lru_cache(maxsize=16_384)
-def _head_of(shard: ShardFile) -> tuple[set[Kind], bool]:
-    found = survey(shard, _SURVEYED_HEAD_BYTES)
-    return found.kinds, isinstance(found.fault, Misgrouped)
+    some_offsets = offsets[:: len(offsets) // _MOST_OFFSETS + 1]
+    return TarSurvey(some_offsets, parser.sound_to, parser.grouping.kinds, fault)
 
 
 class ShardWatch:
@@ -153,36 +152,23 @@ class ShardWatch:
             self._has_met = True
             self._check_tail(fields)
         elif self._may_be_half(fields):
-            check_grouping(self._shard())
+            checked_survey(self._shard())
 
     def vouches(self) -> bool:
-        return not self._sees_all and check_grouping(self._shard())[0] >= self._blocks.offset
+        return not self._sees_all and checked_survey(self._shard()).sound_to >= self._blocks.offset
 
     def _may_be_half(self, fields: Kind) -> bool:
         if self._is_local and not self.usual:
             return True
         # Every rank that has a part would read all headers, so optional members alone are no reason.
-        kinds, is_misgrouped = head_of(self._shard())
-        return is_misgrouped or any(map(fields.isdisjoint, kinds)) or not any(map(fields.issuperset, kinds))
+        head = survey(self._shard(), _SURVEYED_HEAD_BYTES)
+        if isinstance(head.fault, Misgrouped):
+            return True
+        return any(map(fields.isdisjoint, head.kinds)) or not any(map(fields.issuperset, head.kinds))
 
     def _check_tail(self, fields: Kind) -> None:
-        if self._is_local and not _ends_alike((shard := self._shard()).url, shard.info, shard.dots, fields):
-            check_grouping(shard)
-
-
-def check_grouping(shard: ShardFile) -> tuple[int, DataError | None]:
-    """Raises Misgrouped. Otherwise returns how far the shard is known to be sound, and any fault there."""
-    with lock_of(shard):
-        sound_to, fault = _survey(shard)
-    if isinstance(fault, Misgrouped):
-        raise copy.copy(fault)
-    return sound_to, copy.copy(fault)
-
-
-@functools.lru_cache(maxsize=16_384)
-def _survey(shard: ShardFile) -> tuple[int, DataError | None]:
-    found = survey(shard)
-    return found.sound_to, found.fault
+        if self._is_local and not _ends_alike(self._shard(), fields):
+            checked_survey(self._shard())
 
 
 def held_back(parser: Parser, held_bytes: int) -> Iterator[RecordRun]:
@@ -214,14 +200,14 @@ def any_apart(kinds: Iterable[Kind]) -> bool:
 
 
 @functools.lru_cache(maxsize=16_384)
-def _ends_alike(path: str, info: FileInfo, dots: Dots, fields: Kind) -> bool:
+def _ends_alike(shard: ShardFile, fields: Kind) -> bool:
     """Whether the shard's last member has one of these fields. Files that were appended later do not."""
-    with open(path, "rb") as file:
+    with open(shard.url, "rb") as file:
         size = file.seek(0, os.SEEK_END)
         for length in (_TAIL_BYTES, _LONG_TAIL_BYTES):
             file.seek(headers.padded(max(0, size - length)))
             for name in _names_backwards(file.read(length)):
-                if parts := split_name(name, dots == "key"):
+                if parts := split_name(name, shard.dots == "key"):
                     return decoded(parts[1]).lower() in fields
     return False  # members this big have few headers to read
 
@@ -274,7 +260,6 @@ class ShardMap:
         self._starts: dict[tuple[int, TarCut], int | None] = {}
         self._searching: dict[int, Lock] = {}  # by the part whose start is read
         self._key_patterns: set[bytes] | None = None
-        self._survey: TarSurvey | None = None
 
     def span(self, number: int, cut: TarCut, is_small: bool) -> tuple[int, int | None] | None:
         """Where a part starts and ends, the last one at None. None for a part without samples."""
@@ -286,8 +271,8 @@ class ShardMap:
 
     def check_grouping(self) -> None:
         """Raises Misgrouped, before any half of a sample has been given."""
-        if self.compression is None and isinstance(fault := self._surveyed().fault, Misgrouped):
-            raise copy.copy(fault)
+        if self.compression is None:
+            checked_survey(self._shard)
 
     def _start(self, number: int, cut: TarCut, is_small: bool) -> int | None:
         size = self.info.size
@@ -313,7 +298,7 @@ class ShardMap:
                 self._key_patterns = {_pattern_of(sample.key) for sample in first}
 
     def _choose(self, file: BinaryIO, low: int, high: int, alike_only: bool, is_small: bool) -> int | None:
-        if is_small and isinstance(self._surveyed().fault, Misgrouped):
+        if is_small and isinstance(survey(self._shard).fault, Misgrouped):
             return None
         found = self._search(file, low, high)
         if alike_only or any(field.endswith("tar") for kind in self.kinds for field in kind):
@@ -333,9 +318,12 @@ class ShardMap:
                 return sample, False
             tried.append(sample)
         for sample in tried:
-            if sample.fields in self.kinds or sample.fields in head_of(self._shard)[0]:
+            if (
+                sample.fields in self.kinds
+                or sample.fields in survey(self._shard, _SURVEYED_HEAD_BYTES).kinds
+            ):
                 # A key is a weak sign, too weak to download a shard for.
-                return sample, not self._has_usual_key(sample) and remote.is_local(self._shard.url)
+                return sample, not self._has_usual_key(sample) and is_local(self._shard.url)
         return next(iter(tried), None), True
 
     def _has_usual_key(self, sample: _Sample) -> bool:
@@ -345,8 +333,7 @@ class ShardMap:
 
     def _confirmed(self, file: BinaryIO, offset: int) -> int | None:
         """The first place from `offset` on where reading in order is between two samples."""
-        self.check_grouping()
-        found = self._surveyed()
+        found = checked_survey(self._shard)
         if offset >= found.sound_to:
             return None if found.fault else offset
         known = found.offsets[bisect_right(found.offsets, offset) - 1]
@@ -357,16 +344,11 @@ class ShardMap:
                 return run.offset if run.offset >= offset else None
         return None
 
-    def _surveyed(self) -> TarSurvey:
-        with lock_of(self._shard), remote.local_errors(self._shard.url):
-            self._survey = self._survey or survey(self._shard)
-            return self._survey
-
     @contextlib.contextmanager
     def _open(self) -> Iterator[BinaryIO]:
         url = self._shard.url
-        with remote.local_errors(url):
-            if remote.is_local(url):
+        with local_errors(url):
+            if is_local(url):
                 yield io.BufferedReader(LocalFile(url, 0, self.info), _LOCAL_BUFFER)
             else:
                 around = self._shard.cache.around if self._shard.cache else None
@@ -413,38 +395,13 @@ class ShardMap:
 
 def _pattern_of(key: bytes) -> bytes:
     """Matches the keys that are built like this one: words for words, and padded numbers as wide."""
-    return b"".join(
-        rb"\D+" if not run.isdigit() else rb"\d{%d}" % len(run) if re.match(rb"0\d", run) else rb"\d+"
-        for run in re.findall(rb"\d+|\D+", key.rpartition(b"/")[2])
-    )
-
-
-class Ended(io.RawIOBase):
-    """A stream that stands at `position`, with an end marker in place of whatever follows `end`."""
-
-    MARKER = 2 * headers.BLOCK
-
-    def __init__(self, stream: Any, position: int, end: int) -> None:
-        self._stream, self._position, self._end = stream, position, end
-
-    def seek(self, offset: int, whence: int = 0) -> int:
-        self._position = self._stream.seek(offset)
-        return offset
-
-    def readinto(self, buffer: Any) -> int:
-        wanted = max(0, min(len(buffer), self._end - self._position))
-        count = self._stream.readinto(buffer[:wanted]) if wanted else 0
-        if count == wanted and self._position + count >= self._end:
-            zeros = max(0, min(len(buffer) - count, self._end + self.MARKER - self._position - count))
-            buffer[count : count + zeros] = bytes(zeros)
-            count += zeros
-        self._position += count
-        return count
-
-    def read(self, size: int = -1) -> bytes:
-        data = self._stream.read(max(0, min(size, self._end - self._position)))
-        self._position += len(data)
-        return data
+    pattern = b""
+    for run in re.findall(rb"\d+|\D+", key.rpartition(b"/")[2]):
+        if re.match(rb"0\d", run):
+            pattern += rb"\d{%d}" % len(run)
+        else:
+            pattern += rb"\d+" if run.isdigit() else rb"\D+"
+    return pattern
 
 
 def _next_header(file: BinaryIO, offset: int, limit: int) -> int | None:

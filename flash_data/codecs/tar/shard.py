@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import io
 import os
 from collections.abc import Collection, Generator, Iterator
@@ -11,17 +12,17 @@ from typing import Any, NamedTuple
 
 from flash_data.codecs.tar import headers
 from flash_data.codecs.tar.headers import Blocks, CutShort, tar_compression
-from flash_data.codecs.tar.parts import Ended, ShardFile, ShardWatch, check_grouping, held_back
+from flash_data.codecs.tar.parts import ShardFile, ShardWatch, checked_survey, held_back
 from flash_data.codecs.tar.samples import Dots, Kind, Parser, Record
 from flash_data.errors import DataError, Unskippable
 from flash_data.io import remote
 from flash_data.io.compression import Decompressed, Rejoined
-from flash_data.io.local import LocalFile
+from flash_data.io.local import LocalFile, local_errors
 from flash_data.io.shard_cache import ShardCache
 from flash_data.io.streams import Pipe, start_transfer
 from flash_data.io.transfer import ReadAhead
 from flash_data.io.transports import FileInfo, Options
-from flash_data.io.urls import is_local, is_pipe, redact
+from flash_data.io.urls import is_local, is_pipe, local_path, redact
 
 _SMALLEST_BUFFER = 16 << 10
 
@@ -85,18 +86,30 @@ class ShardReader:
         *,
         keep_data: bool = True,
     ) -> None:
-        self._url = remote.local_path(url) if is_local(url) else url
+        self._url = local_path(url) if is_local(url) else url
         self._settings, self._keep_data = settings, keep_data
         self._reading = reading = reading or Reading()
         self._cursor = cursor or TarCursor(reading.span[0], 0, reading.span[0] > 0)
         self._name = redact(url)
         self._buffer_bytes = max(_SMALLEST_BUFFER, reading.buffer_bytes // 2)
         self._start = self._cursor.offset if self._cursor.plain and not is_pipe(url) else 0
-        self._stream: Any = None if is_local(url) else self._open_remote()
+        self._stream: Any = None
+        if not is_local(url):
+            self._stream = start_transfer(
+                url,
+                settings.options,
+                self._start,
+                reading.span[1],
+                info=reading.info,
+                buffer_bytes=reading.buffer_bytes,
+                in_steps=reading.in_steps,
+                cache=settings.cache,
+                run_pipes=settings.run_pipes,
+            )
 
     def __iter__(self) -> Generator[tuple[list[Record], list[int], TarCursor | None], None, None]:
         try:
-            with remote.local_errors(self._name):
+            with local_errors(self._name):
                 yield from self._read()
         except DataError as error:
             error.file = self._name
@@ -117,20 +130,6 @@ class ShardReader:
     def close(self) -> None:
         if self._stream is not None:
             self._stream.close()
-
-    def _open_remote(self) -> Any:
-        settings, reading = self._settings, self._reading
-        return start_transfer(
-            self._url,
-            settings.options,
-            self._start,
-            reading.span[1],
-            info=reading.info,
-            buffer_bytes=reading.buffer_bytes,
-            in_steps=reading.in_steps,
-            cache=settings.cache,
-            run_pipes=settings.run_pipes,
-        )
 
     def _read(self) -> Iterator[tuple[list[Record], list[int], TarCursor | None]]:
         reading, cursor = self._reading, self._cursor
@@ -172,8 +171,10 @@ class ShardReader:
         if kind is not None:
             stream = Decompressed(stream, kind, self._buffer_bytes // 2)
         elif end is not None:
-            stream = Ended(stream, self._start, end)
-        size = None if file is None else file.info.size if end is None else end + Ended.MARKER
+            stream = _Ended(stream, self._start, end)
+        size = None
+        if file is not None:
+            size = file.info.size if end is None else end + _Ended.MARKER
         return Blocks(stream, self._start, size, buffer_bytes=self._buffer_bytes), file, kind is None
 
     def _shard_file(self) -> ShardFile:
@@ -184,9 +185,9 @@ class ShardReader:
 
     def _crossing(self, end: int, error: DataError) -> DataError:
         """Why a member reaches past the end of its part."""
-        sound_to, fault = check_grouping(self._shard_file())
-        if fault is not None and sound_to < end:
-            return fault
+        found = checked_survey(self._shard_file())
+        if found.fault is not None and found.sound_to < end:
+            return copy.copy(found.fault)
         return Unskippable(
             f"the member that holds byte {end} is itself an archive of samples like the shard's own, and "
             "shuffling took those for the shard's",
@@ -203,3 +204,31 @@ class ShardReader:
 
 def count_samples(url: str, settings: Settings) -> int:
     return sum(len(records) for records, _, _ in ShardReader(url, settings, keep_data=False))
+
+
+class _Ended(io.RawIOBase):
+    """A stream that stands at `position`, with an end marker in place of whatever follows `end`."""
+
+    MARKER = 2 * headers.BLOCK
+
+    def __init__(self, stream: Any, position: int, end: int) -> None:
+        self._stream, self._position, self._end = stream, position, end
+
+    def seek(self, offset: int, whence: int = 0) -> int:
+        self._position = self._stream.seek(offset)
+        return offset
+
+    def readinto(self, buffer: Any) -> int:
+        wanted = max(0, min(len(buffer), self._end - self._position))
+        count = self._stream.readinto(buffer[:wanted]) if wanted else 0
+        if count == wanted and self._position + count >= self._end:
+            zeros = max(0, min(len(buffer) - count, self._end + self.MARKER - self._position - count))
+            buffer[count : count + zeros] = bytes(zeros)
+            count += zeros
+        self._position += count
+        return count
+
+    def read(self, size: int = -1) -> bytes:
+        data = self._stream.read(max(0, min(size, self._end - self._position)))
+        self._position += len(data)
+        return data

@@ -19,7 +19,7 @@ from flash_data.core.batch import Batch
 from flash_data.core.image import EncodedImage
 from flash_data.core.reader import Chunk, Epoch, Location, Shard, Spread
 from flash_data.errors import DataError
-from flash_data.io import patterns, remote
+from flash_data.io import local, patterns, remote
 from flash_data.io.patterns import File
 from flash_data.io.shard_cache import cache_for
 from flash_data.io.transfer import Changed, changed
@@ -178,7 +178,7 @@ class TarShards(RecordStorage):
         """That of a local file, which must not have changed since the epoch `began`."""
         if self._states.get(number, FileInfo()).size is None:
             return None
-        info = remote.stat(self._urls[number])
+        info = local.stat(self._urls[number])
         if info != self._states[number]:
             if began <= int(info.version or 0) <= time.time_ns():
                 raise changed(self._urls[number])
