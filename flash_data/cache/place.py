@@ -112,6 +112,7 @@ class Place:
     """Finds a source's store, and opens it again after pickling."""
 
     is_outdated = False
+    renewals = 0
 
     def __init__(
         self, source: Reader, preparation: Preparation | None, folder: Path | None, key: str | None
@@ -122,7 +123,7 @@ class Place:
         if preparation is not None and preparation.user_code:
             self.users.append(preparation)
         self.watches_files = bool(self.users) and key is None
-        self.renewals, self._process = 0, os.getpid()
+        self._process = os.getpid()
         self._objects = ObjectWatch(self.users)
         self._files = FileWatch(source) if key is None else None
         self._find_store()

@@ -68,7 +68,11 @@ class Cached(Wrapper):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
-        if "_section" in state and self._place.is_outdated:
+        if "_inner" in state:  # pickled by the first release
+            inner = vars(self).pop("_inner")
+            self.inner = inner if isinstance(inner, Reader) else inner.make_reader()
+            self._section = Section(self._place, state["_max_bytes"])
+        if self._place.is_outdated:
             preparation = state.get("_preparation")
             section = self._section.successor(self.inner, preparation, self._key)
             type(self).__init__(self, self.inner, section, self._key, preparation)

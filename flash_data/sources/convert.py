@@ -12,7 +12,7 @@ from typing import Any, Literal
 import numpy as np
 from torch.utils.data import Dataset
 
-from flash_data.core.reader import Epoch, IndexedReader, Order
+from flash_data.core.reader import Epoch, IndexedReader, Order, Reader
 from flash_data.errors import DataError
 from flash_data.io import patterns, remote
 from flash_data.io.urls import is_pipe
@@ -53,6 +53,8 @@ def as_source(obj: Any) -> Source:
     """
     if isinstance(obj, Source):
         return obj
+    if isinstance(obj, Reader):  # as the first release's sources of events, and its caches, are unpickled
+        return BackedSource(obj)
     if _is_path(obj):
         return _open([obj])
     if type(obj) in (list, tuple):

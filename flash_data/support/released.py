@@ -98,6 +98,20 @@ _NOW = {
     "sources.tables.huggingface": "sources.tables.indexed",
     **{f"sources.streams.{name}": "sources.streams.feed" for name in ("torchdata", "huggingface")},
     "sources.tables.streamed:_Part": "sources.tables.streamed:_TablePart",
+    "vision.coco:_Index": "vision.sources.coco:CocoIndex",
+    "sources.base:Epoch": "core.reader:Epoch",
+    **{f"sources.mapped:Mapped{shape}": "first_release:Mapped" for shape in ("Indexed", "Sharded")},
+    **{f"sources.split:{shape}Part": "first_release:Part" for shape in ("Indexed", "Sharded")},
+    **{f"dali.images:_{shape}": "first_release:DaliImages" for shape in ("Indexed", "Sharded")},
+    "sources.filtered:Filtered": "first_release:Filtered",
+    "sources.ranges:IndexRanges": "first_release:IndexRanges",
+    "sources.mix_indexed:IndexedMix": "first_release:Mixed",
+    "sources.mix_sharded:ShardedMix": "first_release:Mixed",
+    "sources.sampled:Sampled": "first_release:Weighted",
+    "sources.table_indexed:FileTable": "first_release:Table",
+    "sources.table_indexed:MemoryTable": "first_release:Table",
+    "sources.table_streamed:StreamedTable": "first_release:Table",
+    "sources.table_huggingface:HuggingFaceTable": "first_release:Table",
 }
 
 

@@ -17,7 +17,7 @@ from flash_data.loading.loader import engine_of
 from tests.conformance.kinds import write_files
 from tests.conformance.test_conformance import batches
 from tests.episodes.support import batch_of
-from tests.releases import store, store_domains, store_episodes, store_sources
+from tests.releases import store, store_domains, store_episodes, store_objects, store_sources
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 DOMAINS = FIXTURES / "version-2" / "domains"
@@ -135,3 +135,17 @@ def test_pickled_policies_and_episodes_give_the_batches_of_new_ones(version):
         )
         assert found.pop("task", None) == wanted.pop("task", None)
         torch.testing.assert_close(found, wanted)
+
+
+@pytest.mark.parametrize("version", ["version-1", "version-2"])
+def test_each_pickled_task_step_and_source_gives_the_batches_of_a_new_one(version):
+    store_objects.write_data()
+    makers = store_objects.makers()
+    saved = pickle.loads(gzip.decompress((FIXTURES / version / "objects.pickle.gz").read_bytes()))
+    assert len(saved) > 50
+    for name, checkpoint in saved.items():
+        old = torch.load(io.BytesIO(checkpoint), weights_only=False)
+        found = store_objects.first_batch(*pickle.loads(pickle.dumps(old)), train=True)
+        if not name.endswith("transforms"):  # that argument is gone
+            wanted = store_objects.first_batch(*makers[name](), train=True)
+            assert digest(found) == digest(wanted), name

@@ -19,7 +19,11 @@ def decode(tmp_path):
         source = fd.WebDataset(write_samples(tmp_path / "a.tar", [{field: data}] * 2), **options)
         records = [record for chunk in source.make_reader().chunks(0, None) for record in chunk.records]
         together = source.make_reader().load(records)[1][field]
-        np.testing.assert_equal(source.decode(records[0])[field], together)
+        alone = source.decode(records[0])[field]
+        if isinstance(alone, fd.EncodedImage):  # NumPy would ask for its dtype
+            assert alone == together
+        else:
+            np.testing.assert_equal(alone, together)
         return together
 
     return decode

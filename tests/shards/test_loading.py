@@ -39,7 +39,8 @@ def test_resuming_seeks_and_saves_no_credentials(tmp_path):
         second.load_state_dict(state)
         assert before + flat(second) == list(range(300))
     assert "hunter2" not in repr(state)
-    (request,) = [seen for seen in server.requests if ".tar" in seen.path and "renewed" in seen.path]
+    renewed = [seen for seen in server.requests if ".tar" in seen.path and "renewed" in seen.path]
+    (request,) = [seen for seen in renewed if seen.headers.get("Range") != "bytes=0-1023"]  # the class names
     assert "000001" in request.path and int(re.search(r"\d+", request.headers["Range"])[0]) > 1_000_000
 
 

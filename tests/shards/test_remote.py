@@ -254,7 +254,9 @@ def copies(cache):
 
 
 def fetched(server):
-    return sum(seen.method == "GET" and ".tar" in seen.path for seen in server.requests)
+    """Without the look for class names in the first shard's head."""
+    gets = [seen for seen in server.requests if seen.method == "GET" and ".tar" in seen.path]
+    return sum(seen.headers.get("Range") != "bytes=0-1023" for seen in gets)
 
 
 def test_the_shard_cache_spares_downloads_but_never_serves_old_data(folder, tmp_path):

@@ -36,7 +36,7 @@ def test_sorted_shards_are_mixed_alike_with_no_cache_a_cold_one_and_a_warm_one(t
         cold = sum(server.sent)
         server.sent.clear()
         assert epoch(url, shard_cache=tmp_path / "cache") == plain
-        assert sum(server.sent) <= 2 * (64 << 10) < cold < 1.15 * sum(map(os.path.getsize, paths))
+        assert sum(server.sent) <= 2 * (64 << 10) + 1024 < cold < 1.15 * sum(map(os.path.getsize, paths))
     copies = sorted(path.read_bytes() for path in (tmp_path / "cache").glob("*.shard"))
     assert copies == sorted((tmp_path / "data" / os.path.basename(path)).read_bytes() for path in paths)
 

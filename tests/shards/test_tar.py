@@ -330,7 +330,7 @@ def test_both_parsers_agree_on_mutated_archives():
 
 
 @pytest.mark.parametrize("format", FORMATS)
-def test_a_tidy_shard_is_read_only_once(read, format):
+def test_a_tidy_shard_is_read_only_once(read, format, large):
     assert len(read([("long/" * 25 + name, value) for name, value in pairs(3, 100_000)], format=format)) == 3
     assert parts._survey.cache_info().misses == 0
 

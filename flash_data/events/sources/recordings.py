@@ -132,6 +132,11 @@ class RecordingsReader(Reader):
         self.paths, self.options = paths, options
         self._classes, self._labelling = classes, labelling
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "_paths" in state:  # pickled by the first release
+            state = {"paths": state["_paths"], "options": state["_options"], "_classes": state["_classes"]}
+        vars(self).update(state)
+
 
 def _are_shards(paths: list[str]) -> bool:
     if len(paths) == 1 and os.path.isdir(paths[0]):

@@ -32,6 +32,7 @@ from flash_data.events.sources.samples import (
     with_sensor_sizes,
 )
 from flash_data.sources.base import Source
+from flash_data.sources.convert import as_source
 from flash_data.sources.derived.split import IndexedPart
 from flash_data.support import locks
 from flash_data.support.randomness import key_of
@@ -261,6 +262,15 @@ class SliceReader(Reader):
         self.inner: Any = recordings.make_reader()
         self._drop_unlabelled, self._options = drop_unlabelled, ReadOptions(sort=sort)
         self._min_events = min_events
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "_slicer" not in state:
+            vars(self).update(state)
+            return
+        settings = state["_metadata_path"], state["_drop_unlabelled"], state["_options"].sort, 0
+        SliceReader.__init__(
+            self, as_source(state["_inner"]), state["_slicer"], *settings
+        )  # the first release's
 
     @property
     def info(self) -> Info:  # type: ignore[override]
