@@ -1,4 +1,4 @@
-"""Saves each public Task, transform, recipe step and source of photos, events and tables, as hyperparameters are.
+"""Saves each public Task, step and source of photos, events and tables, as hyperparameters are saved.
 
 Run `python store_objects.py FILE` with that release installed. The data lies in fsspec's memory, so that a
 test can put it there again.
