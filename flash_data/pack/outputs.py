@@ -9,7 +9,7 @@ import math
 import os
 import re
 import tarfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -48,7 +48,7 @@ class Written(NamedTuple):
 
     specs: Mapping[str, Spec]
     receipts: list[dict[str, Any]]
-    classes: list[str | None] | None
+    classes: Sequence[str | None] | None
     groups: Groups | None
     access: int
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -20,14 +20,11 @@ from flash_data.pack import arrow_store
 from flash_data.pack.arrow_store import PackReader
 from flash_data.pack.beton import BetonReader, looks_like_beton
 from flash_data.pack.fields import Field, field_for
-from flash_data.sources.base import IndexedSource, IndexedSourceReader
+from flash_data.sources.base import IndexedSource, IndexedSourceReader, Source
 from flash_data.sources.convert import Mix
 from flash_data.sources.dataset import run_starts, scattered_names
+from flash_data.sources.paths import Probe
 from flash_data.support.optional import built_in
-
-if TYPE_CHECKING:
-    from flash_data.sources.base import Source
-    from flash_data.sources.paths import Probe
 
 _BLOCKS_IN_A_WINDOW = 128
 _LABELS_AT_ONCE = 1 << 16

@@ -33,7 +33,8 @@ from flash_data.pack.fields import (
 _IN_PIXELS = (*names_of("boxes"), *names_of("keypoints"), *names_of("masks"))
 _ONE_FOR_EACH_OBJECT = (*_IN_PIXELS, *names_of("box_labels"), *names_of("per_box"))
 _LEFT_OUT = "__url__"  # says where the sample was, which is no longer so
-Size, Scale = tuple[int, int], tuple[float, float]
+Size = tuple[int, int]
+Scale = tuple[float, float]
 
 
 class TooNarrow(Exception):
