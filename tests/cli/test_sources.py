@@ -62,7 +62,7 @@ def test_inspect_prints_the_names_that_views_keeps(cli, tmp_path, form):
     assert names and set(batch) == {"views", *names}
     for name in names:
         if fields[name]["range"]:
-            assert [batch[name].min(), batch[name].max()] == fields[name]["range"]
+            assert [(kept := np.asarray(batch[name])).min(), kept.max()] == fields[name]["range"]
 
 
 @pytest.mark.parametrize(
