@@ -217,8 +217,8 @@ class Policy(Task, Learner):
         rules, schemas = self._state.rules, self._state.schemas
         to_float = self._framing.to_float(self.training, setting.epoch)
         recipe = to_float.recipe
-        if not self.training:
-            self._framing.check_evaluation(set(schemas.frame_sizes.values()))
+        for size in () if self.training else schemas.frame_sizes.values():
+            self._framing.check_evaluation(size)
         if normalizing([to_float.shared]):
             for name in rules.normalize.keys() & schemas.frame_sizes.keys():
                 raise ValueError(f"Both normalize= and the recipe's Normalize apply to {name!r}. Keep one.")
@@ -255,7 +255,7 @@ class Policy(Task, Learner):
             "version": _VERSION,
             "class": type(self).__name__,
             "own_steps": [step for step in _EVALUATION_STEPS if is_replaced(self, step)],
-            **self._framing.to_state(set(self._state.schemas.frame_sizes.values())),
+            **self._framing.to_state(self._state.schemas.frame_sizes.values()),
             **self._state.normalizer.to_state(),
         }
 

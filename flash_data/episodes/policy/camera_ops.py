@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -41,7 +42,7 @@ _SAVED_STEPS = (
 )
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Framing:
     """A Policy's arguments for frames. `shared` is their scale in training, where a checkpoint tells it."""
 
@@ -80,18 +81,17 @@ class Framing:
             return self.size is not None and not isinstance(self.crop, tuple)
         return any(is_stock(step, TORCHVISION, "Resize") for step in Recipe(self.eval_recipe).steps[:1])
 
-    def check_evaluation(self, sizes: Iterable[Size]) -> None:
-        """Refuses to evaluate frames of these sizes by `crop` and `size`, if training's recipe differs."""
+    @functools.lru_cache(maxsize=16)  # noqa: B019 (a robot asks at every step)
+    def check_evaluation(self, size: Size) -> None:
+        """Refuses to evaluate frames of this size by `crop` and `size`, if training's recipe differs."""
         if self.recipe is None or self.eval_recipe is not None:
             return
-        for size in sizes:
-            trained = size_after(evaluation_of(self.recipe), size)
-            evaluated = size_after(self._steps(False), size)
-            if trained != evaluated:
-                raise ValueError(
-                    f"The recipe trains on frames of {trained}, but evaluation would give {evaluated}. "
-                    "Pass crop=, size= or eval_recipe=."
-                )
+        trained = size_after(evaluation_of(self.recipe), size)
+        if trained != (evaluated := size_after(self._steps(False), size)):
+            raise ValueError(
+                f"The recipe trains on frames of {trained}, but evaluation would give {evaluated}. "
+                "Pass crop=, size= or eval_recipe=."
+            )
 
     def to_state(self, sizes: Iterable[Size]) -> dict[str, Any]:
         """Of evaluation alone. Its "steps" are None if they must be given again."""
@@ -99,7 +99,8 @@ class Framing:
         _, scale, dtype, channels = to_float.shared
         assert scale is not None
         try:
-            self.check_evaluation(sizes)
+            for size in sizes:
+                self.check_evaluation(size)
             steps = [_saved(step) for step in to_float.recipe.steps] if has_own else []
         except (TypeError, ValueError):
             has_own, steps = True, None
@@ -176,13 +177,15 @@ class CameraWindows(Picture):
         return self.windows[sample]
 
     def sizes(self) -> np.ndarray:
-        return np.array([tuple(window.shape)[:-3:-1] for window in self.windows])
+        if isinstance(self.windows, np.ndarray):
+            return np.full((len(self.windows), 2), self.windows.shape[:-3:-1])
+        return np.array([window.shape[:-3:-1] for window in self.windows])
 
     def moved(self, placement: Placement) -> Self:
         sizes = placement.canvases()
         changes_pixels = any(part is not None for part in (placement.colors, placement.edits, placement.turn))
         is_crop = not changes_pixels and (placement.scale == 1).all() and not placement.padded().any()
-        shapes = {window.shape for window in self.windows}
+        shapes = _shapes(self.windows)
         if not is_crop or len(shapes) > 1 or (sizes != sizes[0]).any():
             pictures, owners = _as_pictures(self.windows)
             return replace(self, windows=_as_windows(pictures.moved(placement.take(owners)), self.windows))
@@ -197,7 +200,8 @@ class CameraWindows(Picture):
 
 def _moved(ops: Sequence[Op], windows: Windows, seeds: np.ndarray) -> Windows:
     deferring = next((number for number, op in enumerate(ops) if not op.defers), len(ops))
-    camera = Batch({_IMAGE: CameraWindows(list(map(np.asarray, windows)))}, len(seeds))
+    windows = [np.asarray(window) for window in windows] if isinstance(windows, list) else np.asarray(windows)
+    camera = Batch({_IMAGE: CameraWindows(windows)}, len(seeds))
     windows = run_ops(ops[:deferring], camera, seeds).settled().columns[_IMAGE].windows
     if deferring == len(ops):
         return windows
@@ -206,6 +210,10 @@ def _moved(ops: Sequence[Op], windows: Windows, seeds: np.ndarray) -> Windows:
     frames = Batch({_IMAGE: pictures}, len(owners), roles={_IMAGE: "image"})
     with _seeding_global_generators():
         return _as_windows(run_ops(ops[deferring:], frames, seeds[owners]).settled().columns[_IMAGE], windows)
+
+
+def _shapes(windows: Windows) -> set[tuple[int, ...]]:
+    return {windows.shape[1:]} if isinstance(windows, np.ndarray) else {window.shape for window in windows}
 
 
 def _as_pictures(windows: Windows) -> tuple[Pictures, np.ndarray]:
@@ -217,12 +225,12 @@ def _as_pictures(windows: Windows) -> tuple[Pictures, np.ndarray]:
 
 
 def _as_windows(pictures: Pictures, given: Windows) -> Windows:
-    painted, steps = pictures.painted, [window.shape[:-3] for window in given]
+    painted, steps = pictures.painted, {shape[:-3] for shape in _shapes(given)}
     assert painted is not None
-    if isinstance(painted, torch.Tensor) and len(set(steps)) == 1:
-        return painted.numpy().reshape(len(steps), *steps[0], *painted.shape[1:])
+    if isinstance(painted, torch.Tensor) and len(steps) == 1:
+        return painted.numpy().reshape(len(given), *steps.pop(), *painted.shape[1:])
     frames = (frame.numpy() for frame in painted)
-    return [np.stack([next(frames) for _ in range(own[0])]) if own else next(frames) for own in steps]
+    return [np.stack([next(frames) for _ in old]) if old.ndim == 4 else next(frames) for old in given]
 
 
 @contextmanager
