@@ -177,11 +177,11 @@ class Frames(Picture):
 
     def moved(self, placement: Placement) -> Self:
         """By nearest neighbour, which keeps counts whole. Of edits, it knows warps alone."""
-        frames, whole = self._sampled(placement), Placement.whole(placement.size)
+        frames = self._sampled(placement)
         for edits in () if placement.edits is None else placement.edits.transpose(1, 0, 2):
             is_warp = edits[:, CODE, None, None] == Edit.WARP
             turn = np.where(is_warp, edits[:, MATRIX].reshape(-1, 2, 3), np.eye(2, 3))
-            frames = frames._sampled(replace(whole, turn=turn))
+            frames = frames._sampled(replace(Placement.whole(placement.size), turn=turn))
         return frames
 
     def _sampled(self, placement: Placement) -> Self:

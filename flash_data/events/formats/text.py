@@ -142,7 +142,7 @@ class TextReader(FormatReader):
 
 def _encoding_of(head: bytes) -> tuple[str, int]:
     """An encoding that can begin at any line, and the length of the byte-order mark."""
-    encoding = json.detect_encoding(head)
+    encoding: str = json.detect_encoding(head)
     mark = "".encode(encoding)
     if encoding.startswith("utf-8"):
         return "latin-1", len(mark)  # events are digits, and this reads any other one-byte encoding too

@@ -202,10 +202,10 @@ class Detection(EventTask):
     def _draw(self, batch: Any, classes: Sequence[str] | None) -> Image | None:
         if is_sequence_batch(batch):
             batch = _slice_by_slice(batch, self.layout)
-        pairs = zip(images_of(batch)[:MOST_TILES], targets_of(batch), strict=False)
-        return draw_grid(
-            [draw_tile(self._picture_of(image), own["boxes"], own["labels"], classes) for image, own in pairs]
-        )
+        tiles = []
+        for image, target in zip(images_of(batch)[:MOST_TILES], targets_of(batch), strict=False):
+            tiles.append(draw_tile(self._picture_of(image), target["boxes"], target["labels"], classes))
+        return draw_grid(tiles)
 
 
 def _clipped(boxes: Boxes, width: int, height: int) -> Boxes:

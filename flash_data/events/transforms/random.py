@@ -9,9 +9,7 @@ from typing import Any
 import numpy as np
 
 from flash_data.augment.draws import flips
-from flash_data.augment.geometry import BLACK, Crop, Flip
-from flash_data.augment.warps import Affine
-from flash_data.codecs.edits import Form, Kernel
+from flash_data.augment.geometry import Crop, Flip
 from flash_data.core.batch import Batch
 from flash_data.core.columns import offsets_of
 from flash_data.events import kernels
@@ -354,10 +352,15 @@ class RandomRotation(FrameStep):
         self._input(batch)
         if has_one_row(batch):
             raise ValueError("RandomRotation cannot turn a sensor of height 1. RandomFrameCrop shifts it.")
-        clockwise = -self.degrees[0], -self.degrees[1]
-        placement, affine = batch.placement(), Affine(Form.TENSOR, Kernel.NEAREST_PIL, BLACK, clockwise)
-        # As a turn, and not an edit, it shares its one pass over the pixels with a crop that follows.
-        return batch.placed(replace(placement, turn=affine.matrices(placement.size, seeds)))
+        # As a turn, unlike Affine's edit, it shares its one pass over the pixels with a crop that follows.
+        placement = batch.placement()
+        angles, centres = np.radians(between(self.degrees, uniforms(seeds, 1)[:, 0])), placement.size / 2
+        turn = np.empty((len(seeds), 2, 3))
+        turn[:, 0, 0] = turn[:, 1, 1] = np.cos(angles)
+        turn[:, 1, 0] = np.sin(angles)
+        turn[:, 0, 1] = -turn[:, 1, 0]
+        turn[:, :, 2] = centres - (turn[:, :, :2] * centres[:, None]).sum(2)
+        return batch.placed(replace(placement, turn=turn))
 
 
 class RandomFrameCrop(FrameStep):
