@@ -89,7 +89,7 @@ def size_of(photo: Any) -> np.ndarray:
 def as_pixels(image: Any) -> Any:
     """What `codecs.images` reads, without a copy where possible. An array keeps its bands, as [H, W, C]."""
     if isinstance(image, EncodedImage):
-        if images_pillow.has_further_bands(image.data):
+        if images.has_further_bands(image.data):
             return as_pixels(image.decode("raw"))
         return images.upright(image.data) if image.exif else image.data
     if isinstance(image, np.ndarray):
@@ -100,7 +100,7 @@ def as_pixels(image: Any) -> Any:
     if isinstance(image, Image.Image):
         return images_pillow.loaded(image)
     if isinstance(image, _BYTES):
-        return as_pixels(EncodedImage(bytes(image))) if images_pillow.has_further_bands(image) else image
+        return as_pixels(EncodedImage(bytes(image))) if images.has_further_bands(image) else image
     if isinstance(image, Mapping) and isinstance(image.get("bytes"), _BYTES):  # Hugging Face's, undecoded
         return as_pixels(image["bytes"])
     raise DataError(

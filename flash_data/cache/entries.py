@@ -41,7 +41,7 @@ _NAMES: dict[type, str] = {kind: name for name, kind in (CONTAINERS | MAPPINGS).
 _PLAIN = frozenset({str, int, float, bool, type(None)})
 _DEEPEST = 64
 _SHARED_FROM = 1 << 14
-_MOST_PLANS = 4096
+_MOST_LAYOUTS = 4096
 
 
 class Entry(NamedTuple):
@@ -142,34 +142,21 @@ class _Writer:
         if isinstance(value, Image.Image):
             palette = value.palette and value.palette.mode
             colours = palette and value.getpalette(palette)
-            parts = (
-                value.mode,
-                value.size,
-                value.tobytes(),
-                palette,
-                colours,
-                value.info.get("transparency"),
-            )
+            parts = value.mode, value.size, value.tobytes(), palette, colours, value.info.get("transparency")
             return ["pil", self.add(parts, depth)]
         if isinstance(value, np.recarray):
             return ["recarray", self.add(value.view(value.dtype.descr, np.ndarray), depth)]
         if isinstance(value, enum.Enum):
             return ["enum", _register(kind), self.add(value.value, depth)]
         if isinstance(value, torch.Tensor):  # such as torchvision's BoundingBoxes
-            return [
-                "subtensor",
-                _register(kind),
-                self.add((value.as_subclass(torch.Tensor), vars(value)), depth),
-            ]
+            plain = value.as_subclass(torch.Tensor)
+            return ["subtensor", _register(kind), self.add((plain, vars(value)), depth)]
         if isinstance(value, tuple) and hasattr(value, "_fields"):
             return ["namedtuple", _register(kind), self.add(tuple(value), depth)]
         if kind is types.SimpleNamespace or (dataclasses.is_dataclass(kind) and not isinstance(value, dict)):
             names = vars(value) if hasattr(value, "__dict__") else [f.name for f in dataclasses.fields(value)]
-            return [
-                "object",
-                _register(kind),
-                self.add({name: getattr(value, name) for name in names}, depth),
-            ]
+            fields = {name: getattr(value, name) for name in names}
+            return ["object", _register(kind), self.add(fields, depth)]
         raise Uncacheable(f"a {kind.__module__}.{kind.__qualname__}")
 
     def _each(self, items: Any, depth: int) -> list[Any]:
@@ -236,7 +223,7 @@ def _register(kind: type) -> str:
     return name
 
 
-class Plan(NamedTuple):
+class _NodeReader(NamedTuple):
     """Reads one node of a layout. Both take the file's bytes, where the slots start, and their length."""
 
     one: Callable[[np.ndarray, int, int], Any]
@@ -248,7 +235,7 @@ class Decoder:
 
     def __init__(self, share: bool) -> None:
         self._share = share
-        self._plans: dict[int, tuple[Plan, int, int]] = {}
+        self._readers: dict[int, tuple[_NodeReader, int, int]] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Decoder, (self._share,)
@@ -256,23 +243,23 @@ class Decoder:
     def batch(self, data: np.ndarray, offsets: np.ndarray, layouts: np.ndarray) -> Sequence[Any]:
         if len(offsets) < 2 or (layouts != layouts[0]).any():
             return [self.one(data, *row) for row in zip(offsets.tolist(), layouts.tolist(), strict=True)]
-        plan, skip, length = self._plan(data, int(offsets[0]), int(layouts[0]))
-        samples = plan.many(data, offsets + skip, length)
+        reader, skip, length = self._reader(data, int(offsets[0]), int(layouts[0]))
+        samples = reader.many(data, offsets + skip, length)
         return samples if isinstance(samples, Batch | list) else list(samples)
 
     def one(self, data: np.ndarray, offset: int, layout: int) -> Any:
-        plan, skip, length = self._plan(data, offset, layout)
-        return plan.one(data, offset + skip, length)
+        reader, skip, length = self._reader(data, offset, layout)
+        return reader.one(data, offset + skip, length)
 
-    def _plan(self, data: np.ndarray, offset: int, layout: int) -> tuple[Plan, int, int]:
-        found = self._plans.get(layout)
+    def _reader(self, data: np.ndarray, offset: int, layout: int) -> tuple[_NodeReader, int, int]:
+        found = self._readers.get(layout)
         if found is None:
-            if len(self._plans) >= _MOST_PLANS:
-                self._plans = {}
+            if len(self._readers) >= _MOST_LAYOUTS:
+                self._readers = {}
             size, length = HEAD.unpack_from(data, offset)  # type: ignore[arg-type]
             node = json.loads(data[offset + HEAD.size : offset + HEAD.size + size].tobytes())
-            plan = _compile(node, self._share, top=True)
-            found = self._plans[layout] = plan, HEAD.size + size + -size % ALIGNMENT, length
+            reader = _compile(node, self._share, top=True)
+            found = self._readers[layout] = reader, HEAD.size + size + -size % ALIGNMENT, length
         return found
 
 
@@ -281,13 +268,13 @@ def gather(data: np.ndarray, starts: np.ndarray, size: int) -> np.ndarray:
     return np.ndarray((len(data) - size + 1, size), np.uint8, data, 0, (1, 1))[starts]
 
 
-def _compile(node: list[Any], share: bool, top: bool = False) -> Plan:
+def _compile(node: list[Any], share: bool, top: bool = False) -> _NodeReader:
     kind, *arguments = node
     if kind in ("array", "tensor"):
         return _array(kind == "tensor", share, *arguments)
     if kind in SCALARS:
         at, scalar = arguments[0], SCALARS[kind]
-        return Plan(
+        return _NodeReader(
             lambda data, start, _: scalar.unpack_from(data, start + at)[0],  # type: ignore[arg-type]
             lambda data, starts, _: gather(data, starts + at, scalar.size).view(scalar.format)[:, 0].tolist(),
         )
@@ -296,37 +283,38 @@ def _compile(node: list[Any], share: bool, top: bool = False) -> Plan:
     if kind == "encoded":
         return _text(arguments[0], lambda view: EncodedImage(bytes(view), exif=arguments[1]))
     if kind == "none":
-        return Plan(lambda *_: None, lambda _data, starts, _: [None] * len(starts))
+        return _NodeReader(lambda *_: None, lambda _data, starts, _: [None] * len(starts))
     if kind in MAPPINGS:
-        names, mapping = arguments[0], MAPPINGS[kind]
-        plans = [_compile(child, share) for child in arguments[1]]
-        joined = _joined(plans, lambda values: mapping(zip(names, values, strict=True)))
-        if not top or kind != "dict":
-            return joined
-        return Plan(
-            joined.one,
-            lambda data, starts, length: Batch(
-                {name: plan.many(data, starts, length) for name, plan in zip(names, plans, strict=True)},
-                len(starts),
-            ),
-        )
+        readers = [_compile(child, share) for child in arguments[1]]
+        return _mapping(MAPPINGS[kind], arguments[0], readers, by_column=top and kind == "dict")
     if kind in CONTAINERS:
         return _joined([_compile(child, share) for child in arguments[0]], CONTAINERS[kind])
     child, convert = _compile(arguments[-1], share), _converter(kind, arguments[0])
-    return Plan(
+    return _NodeReader(
         lambda *where: convert(child.one(*where)), lambda *where: list(map(convert, child.many(*where)))
     )
 
 
-def _joined(plans: list[Plan], build: Callable[[Any], Any]) -> Plan:
+def _mapping(kind: type, names: list[Any], readers: list[_NodeReader], by_column: bool) -> _NodeReader:
+    def batch(data: np.ndarray, starts: np.ndarray, length: int) -> Batch:
+        columns = [reader.many(data, starts, length) for reader in readers]
+        return Batch(dict(zip(names, columns, strict=True)), len(starts))
+
+    joined = _joined(readers, lambda values: kind(zip(names, values, strict=True)))
+    return _NodeReader(joined.one, batch) if by_column else joined
+
+
+def _joined(readers: list[_NodeReader], build: Callable[[Any], Any]) -> _NodeReader:
     def many(data: np.ndarray, starts: np.ndarray, length: int) -> list[Any]:
-        columns = [plan.many(data, starts, length) for plan in plans]
-        return list(map(build, zip(*columns, strict=True) if plans else [()] * len(starts)))
+        columns = [reader.many(data, starts, length) for reader in readers]
+        return list(map(build, zip(*columns, strict=True) if readers else [()] * len(starts)))
 
-    return Plan(lambda data, start, length: build([plan.one(data, start, length) for plan in plans]), many)
+    return _NodeReader(
+        lambda data, start, length: build([reader.one(data, start, length) for reader in readers]), many
+    )
 
 
-def _text(at: int, convert: Callable[[memoryview], Any]) -> Plan:
+def _text(at: int, convert: Callable[[memoryview], Any]) -> _NodeReader:
     def one(data: np.ndarray, start: int, length: int) -> Any:
         first, size = SPAN.unpack_from(data, start + at)  # type: ignore[arg-type]
         return convert(data.data[start + length + first : start + length + first + size])
@@ -334,16 +322,15 @@ def _text(at: int, convert: Callable[[memoryview], Any]) -> Plan:
     def many(data: np.ndarray, starts: np.ndarray, length: int) -> list[Any]:
         spans, view = gather(data, starts + at, SPAN.size).view("<i8"), data.data
         firsts = starts + length + spans[:, 0]
-        return [
-            convert(view[a:b]) for a, b in zip(firsts.tolist(), (firsts + spans[:, 1]).tolist(), strict=True)
-        ]
+        ends = firsts + spans[:, 1]
+        return [convert(view[first:end]) for first, end in zip(firsts.tolist(), ends.tolist(), strict=True)]
 
-    return Plan(one, many)
+    return _NodeReader(one, many)
 
 
 def _array(
     tensor: bool, share: bool, at: int, descr: Any, shape: list[int], axes: Any, bits_of: str | None = None
-) -> Plan:
+) -> _NodeReader:
     dtype = dtype_from_json(descr)
     size = math.prod(shape) * dtype.itemsize
     shared = share and dtype == np.uint8 and len(shape) == 3 and size >= _SHARED_FROM
@@ -365,7 +352,7 @@ def _array(
             return [one(data, start, length) for start in starts.tolist()]
         return finished(np.ndarray((len(starts), *shape), dtype, gather(data, starts + at, size)), batch_axes)
 
-    return Plan(one, many)
+    return _NodeReader(one, many)
 
 
 _TEXTS: dict[str, Callable[[memoryview], Any]] = {

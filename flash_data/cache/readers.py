@@ -113,24 +113,25 @@ class Cached(Wrapper):
             count("cache_hits", len(ids))
             return samples
         missing = np.flatnonzero(~found.present) if not found.present.all() else np.arange(len(ids))
-        wanted, first, repeats = np.unique(ids[missing], return_index=True, return_inverse=True)
-        order = np.argsort(first)  # each once, in the order asked for
-        fresh = self._fill(wanted[order], lambda some: load(missing[first[order[some]]]))
+        firsts = np.unique(ids[missing], return_index=True)[1]
+        wanted = missing[np.sort(firsts)]  # each once, in the order asked for
+        fresh = self._fill(ids[wanted], lambda some: load(wanted[some]))
         count("cache_hits", len(ids) - len(missing))
         count("cache_misses", len(missing))
         # Reading back what was just stored makes a miss and a hit alike, down to the memory layout.
         found = self._section.find(ids)
         if (samples := self._decoded(found)) is not None:
             return samples
-        merged = dict(zip(missing[first[order]].tolist(), fresh, strict=True))
-        for at, original in zip(missing.tolist(), missing[first[repeats]].tolist(), strict=True):
-            if at != original:
-                merged[at] = copy.deepcopy(merged[original])
-        for at in range(len(ids)):
-            if at not in merged:
-                one = self._decoded(Found(found.data, *(column[at : at + 1] for column in found[1:])))
-                merged[at] = (one or self._prepared(load, np.array([at])))[0]
-        return [merged[at] for at in range(len(ids))]
+        made = dict(zip(ids[wanted].tolist(), fresh, strict=True))
+        mixed: list[Any] = []
+        loaded = set(wanted.tolist())
+        for at, sample_id in enumerate(ids.tolist()):
+            if sample_id in made:
+                mixed.append(made[sample_id] if at in loaded else copy.deepcopy(made[sample_id]))
+            else:
+                one = Found(found.data, *(column[at : at + 1] for column in found[1:]))
+                mixed.extend(self._decoded(one) or self._prepared(load, np.array([at])))
+        return mixed
 
     def _decoded(self, found: Found) -> Sequence[Any] | None:
         try:
@@ -143,9 +144,8 @@ class Cached(Wrapper):
                 segments, lambda n, rows: self._decoder.batch(data[n], offsets[rows], layouts[rows])
             )
         except (ValueError, TypeError, LookupError, AttributeError, RecursionError, struct.error) as error:
-            self._place.store.warn(
-                f"has entries that cannot be read here ({error!r}), which are loaded afresh"
-            )
+            problem = f"has entries that cannot be read here ({error!r}), which are loaded afresh"
+            self._place.store.warn(problem)
             return None
 
     def _fill(self, ids: np.ndarray, load: Callable[[np.ndarray], Sequence[Any]]) -> list[Any]:
@@ -245,10 +245,26 @@ class StoredRecord(NamedTuple):
     names: list[Any]  # file, key, group
 
 
+class _Contents(NamedTuple):
+    """Of a shard that has been read to its end. Each chunk's records are their file, key and group."""
+
+    chunks: list[Chunk]
+    salt: int = 0
+    first: int = 0
+
+    def ids(self, from_chunk: int = 0) -> np.ndarray:
+        counts = [len(chunk.records) for chunk in self.chunks]
+        return _ids(self.salt, self.number_of(from_chunk), sum(counts[from_chunk:]))
+
+    def number_of(self, chunk_number: int) -> int:
+        """That of the chunk's first record."""
+        return self.first + sum(len(chunk.records) for chunk in self.chunks[:chunk_number])
+
+
 def has_stable_shards(source: Reader) -> bool:
-    return (
-        isinstance(source, ShardedReader) and source.traits().split == "shards" and source.has_steady_shards()
-    )
+    if not isinstance(source, ShardedReader):
+        return False
+    return source.traits().split == "shards" and source.has_steady_shards()
 
 
 def _reads_with_user_code(source: Reader) -> bool:
@@ -292,17 +308,17 @@ class CachedSharded(Cached, ShardedWrapper):
 
     def chunks(self, index: int, cursor: Any) -> Iterator[Chunk]:
         self._place.meet_ranks()
-        chunks, numbering = self._contents(self._name(index))
-        start = 0 if cursor is None else next((a for a, c in enumerate(chunks) if _same(c[0], cursor)), None)
-        if start is None:
-            return self._nameless(index, cursor)
-        if not chunks:
+        contents, start = self._contents(self._name(index)), 0
+        if cursor is not None:
+            matching = (at for at, chunk in enumerate(contents.chunks) if _same(chunk.cursor, cursor))
+            if (start := next(matching, -1)) < 0:
+                return self._nameless(index, cursor)
+        if not contents.chunks:
             return self._reading(index, cursor, None)
-        salt, first = numbering[0], numbering[1] + sum(len(chunk[1]) for chunk in chunks[:start])
-        ids = _ids(salt, first, sum(len(chunk[1]) for chunk in chunks[start:]))
+        ids = contents.ids(start)
         if self._section.has(ids).all():
-            return _stand_ins(index, self._cut, chunks[start:], iter(ids.tolist()))
-        return self._reading(index, cursor, (salt, first))
+            return _stand_ins(index, self._cut, contents.chunks[start:], iter(ids.tolist()))
+        return self._reading(index, cursor, (contents.salt, contents.number_of(start)))
 
     def _name(self, index: int) -> tuple[int, ...]:
         """What a shard, or a part of one, is filed under."""
@@ -313,7 +329,7 @@ class CachedSharded(Cached, ShardedWrapper):
         name = self._name(index)
         if len(name) > 1 and not isinstance(first_record, Exception):
             if name[0] not in self._hashed_names:
-                keys = (names[1] for chunk in self._contents(name[:1])[0] for names in chunk[2])
+                keys = (key for chunk in self._contents(name[:1]).chunks for _, key, _ in chunk.records)
                 self._hashed_names[name[0]] = np.fromiter(map(key_of, keys), np.uint64)
             key = key_of(str(self.inner.locate(first_record)[1]))
             places = np.flatnonzero(self._hashed_names[name[0]] == np.uint64(key))
@@ -323,20 +339,16 @@ class CachedSharded(Cached, ShardedWrapper):
 
     def _nameless(self, index: int, cursor: Any) -> Iterator[Chunk]:
         for chunk in self.inner.chunks(index, cursor):
-            yield chunk._replace(
-                records=[r if isinstance(r, Exception) else Read(None, r) for r in chunk.records]
-            )
+            records = [each if isinstance(each, Exception) else Read(None, each) for each in chunk.records]
+            yield chunk._replace(records=records)
 
     def _reading(self, index: int, cursor: Any, numbering: tuple[int, int] | None) -> Iterator[Chunk]:
-        if (
-            not self._section.reading_probed
-            and not self._section.stored()
-            and _reads_with_user_code(self.inner)
-        ):
+        is_new = not self._section.reading_probed and not self._section.stored()
+        if is_new and _reads_with_user_code(self.inner):
             self._check_reading_repeats(index)
             self._section.reading_probed = True
         salt, first = numbering or (0, 0)
-        listing: list[Any] | None = [] if cursor is None and not self._section.full else None
+        listing: list[Chunk] | None = [] if cursor is None and not self._section.full else None
         for chunk in self._noted_chunks(index, cursor):
             if numbering is None and chunk.records:
                 salt, first = numbering = self._numbering(index, chunk.records[0])
@@ -351,10 +363,10 @@ class CachedSharded(Cached, ShardedWrapper):
             first += len(records)
             if listing is not None:
                 names = [[*self.inner.locate(r), self.inner.group_key(r)] for r in chunk.records]
-                listing.append([chunk.cursor, np.asarray(chunk.sizes).tolist(), names])
+                listing.append(Chunk(names, np.asarray(chunk.sizes).tolist(), chunk.cursor))
             yield chunk._replace(records=records)
         if listing is not None:
-            self._keep_contents(self._name(index), listing, numbering or (0, 0))
+            self._keep_contents(self._name(index), _Contents(listing, *numbering or ()))
 
     def _noted_chunks(self, index: int, cursor: Any) -> Iterator[Chunk]:
         """The inner chunks, each after a note of the files that users' code read for it."""
@@ -384,21 +396,20 @@ class CachedSharded(Cached, ShardedWrapper):
             if not check.repeats(read, first, before, PROBED_SAMPLES):
                 raise frozen_randomness(self.inner, None)
 
-    def _keep_contents(self, name: tuple[int, ...], chunks: list[Any], numbering: tuple[int, int]) -> None:
+    def _keep_contents(self, name: tuple[int, ...], contents: _Contents) -> None:
         with suppress(TypeError, ValueError):  # keys that are not plain: the shard is then always read
-            names = zlib.compress(json.dumps([chunk[1:] for chunk in chunks]).encode(), 1)
-            self._section.put(
-                _contents_id(name), [encode(([chunk[0] for chunk in chunks], names, list(numbering)))]
-            )
+            listed = json.dumps([(chunk.records, chunk.sizes) for chunk in contents.chunks])
+            cursors = [chunk.cursor for chunk in contents.chunks]
+            entry = encode((cursors, zlib.compress(listed.encode(), 1), [contents.salt, contents.first]))
+            self._section.put(_contents_id(name), [entry])
 
-    def _contents(self, name: tuple[int, ...]) -> tuple[list[Any], Sequence[int]]:
-        """Each chunk's cursor, record sizes and names, and the numbering, if it has been read to its end."""
+    def _contents(self, name: tuple[int, ...]) -> _Contents:
         found = self._decoded(self._section.find(_contents_id(name)))
         if found is None:
-            return [], (0, 0)
-        cursors, names, numbering = found[0]
-        rest = json.loads(zlib.decompress(names))
-        return [[cursor, *chunk] for cursor, chunk in zip(cursors, rest, strict=True)], numbering
+            return _Contents([])
+        cursors, packed, numbering = found[0]
+        listed = zip(json.loads(zlib.decompress(packed)), cursors, strict=True)
+        return _Contents([Chunk(names, sizes, cursor) for (names, sizes), cursor in listed], *numbering)
 
     def _is_warm(self) -> bool:
         if not len(self._place.store):
@@ -411,9 +422,8 @@ class CachedSharded(Cached, ShardedWrapper):
     def _holds_some_shards(self) -> bool:
         count = len(self.shards())
         for index in range(0, count, count // _LOOKED_AT + 1):
-            chunks, (salt, first) = self._contents(self._name(index))
-            held = self._section.has(_ids(salt, first, sum(len(chunk[1]) for chunk in chunks))).all()
-            if not held or not self._section.has(_contents_id(self._name(index)))[0]:
+            name = self._name(index)
+            if not self._section.has(np.append(self._contents(name).ids(), _contents_id(name))).all():
                 return False
         return True
 
@@ -452,9 +462,9 @@ class CachedSharded(Cached, ShardedWrapper):
         return (record for record, _ in walk_records(self.inner, index, Mark(cursor=cursor)))
 
     def locate(self, ref: Any) -> Location:
-        return (
-            (ref.names[0], ref.names[1]) if isinstance(ref, StoredRecord) else self.inner.locate(ref.record)
-        )
+        if isinstance(ref, StoredRecord):
+            return ref.names[0], ref.names[1]
+        return self.inner.locate(ref.record)
 
     def group_key(self, record: Any) -> str | None:
         return record.names[2] if isinstance(record, StoredRecord) else self.inner.group_key(record.record)
@@ -467,9 +477,8 @@ class CachedSharded(Cached, ShardedWrapper):
         return None  # only streams need one
 
 
-def _stand_ins(index: int, cut: Any, chunks: list[Any], ids: Iterator[int]) -> Iterator[Chunk]:
-    listed = (Chunk(names, sizes, cursor) for cursor, sizes, names in chunks)
-    for chunk, mark in walk(listed):
+def _stand_ins(index: int, cut: Any, chunks: list[Chunk], ids: Iterator[int]) -> Iterator[Chunk]:
+    for chunk, mark in walk(iter(chunks)):
         numbered = enumerate(chunk.records, mark.ordinal - mark.cursor_ordinal)
         records = [StoredRecord(next(ids), index, mark.cursor, skip, cut, names) for skip, names in numbered]
         yield chunk._replace(records=records)

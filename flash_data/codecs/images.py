@@ -76,6 +76,11 @@ def looks_like_image(data: bytes | memoryview) -> bool:
     return _SIGNATURE.match(data) is not None
 
 
+def has_further_bands(data: bytes | memoryview) -> bool:
+    """Whether it is a TIFF with bands that are neither colour nor alpha, such as near infrared."""
+    return data[:2] in (b"II", b"MM") and pillow.has_further_bands(data)
+
+
 def is_plain_rgb(data: bytes | memoryview) -> bool:
     """A quick test for a PNG or WebP of which `decode` gives just what it stores."""
     return bool(_LOSSY_WEBP.match(data) or (_PLAIN_PNG.match(data) and data[25] == 2))
@@ -109,7 +114,8 @@ def upright(data: bytes | memoryview) -> Any:
 def sizes(images: Sequence[Any]) -> np.ndarray:
     """Each image's stored width and height, as int64 [B, 2]."""
     found = np.zeros((len(images), 2), np.int64)
-    for index in range(len(images)) if _native is None else _native.sizes(images, found, MAX_PIXELS):
+    left = range(len(images)) if _native is None else _native.sizes(images, found, MAX_PIXELS)
+    for index in left:
         image = images[index]
         if isinstance(image, _ENCODED):
             found[index] = width, height = _plain_size(image) or pillow.header(image, False)[:2]
@@ -187,7 +193,8 @@ def render(
     kinds = (colors, np.float32), (fills, np.uint8), (sampling, np.int32), (edits, np.float64)
     extras = [None if rows is None else np.ascontiguousarray(rows, kind) for rows, kind in kinds]
     plans, outs, count = np.ascontiguousarray(plans, np.float64), list(out), len(images)
-    for index in range(count) if _native is None else _render_natively(images, plans, outs, extras):
+    left = range(count) if _native is None else _render_natively(images, plans, outs, extras)
+    for index in left:
         own = slice(index, None, count)
         own_extras = [None if rows is None else rows[own] for rows in extras]
         _render_with_pillow(images[index], plans[own], outs[own], own_extras)

@@ -46,6 +46,7 @@ _TURNS = {
 _BITS_TAG, _SAMPLE_FORMAT_TAG = 258, 339
 _PNG_METADATA = frozenset({b"iCCP", b"zTXt", b"iTXt", b"tEXt"})
 _UNSUPPORTED = 'convert it to an 8-bit or 16-bit PNG, or to JPEG, or pass on_error="skip"'
+_SAYS_UNSUPPORTED = re.compile("(?i)unsupported|not supported|not available|unknown raw mode")
 _OTHER_FORMATS = {
     "HEIF": rb"....ftyp(hei|hev|mif1|msf1)",
     "JPEG XL": rb"\xff\x0a|\0\0\0\x0cJXL ",
@@ -90,12 +91,9 @@ def _as_data_errors(data: Any) -> Iterator[None]:
         found = f"it starts with {bytes(data[:16])!r}" if len(data) else "it is empty"
         raise DataError(f"not an image, or its header is damaged: {found}", fix=REPLACE) from error
     except _FAULTS as error:
-        if isinstance(error, NotImplementedError) or re.search(
-            "(?i)unsupported|not supported|not available|unknown raw mode", str(error)
-        ):
-            raise DataError(
-                f"the image is of a kind that is not supported ({error})", fix=_UNSUPPORTED
-            ) from error
+        if isinstance(error, NotImplementedError) or _SAYS_UNSUPPORTED.search(str(error)):
+            cause = f"the image is of a kind that is not supported ({error})"
+            raise DataError(cause, fix=_UNSUPPORTED) from error
         raise DataError(f"the image is damaged or truncated ({error})", fix=REPLACE) from error
 
 
@@ -320,8 +318,7 @@ def bands(data: Any) -> Bands:
 
 
 def has_further_bands(data: Any) -> bool:
-    """Whether it is a TIFF with bands that are neither colour nor alpha, such as near infrared."""
-    tags = _tiff_tags(data) if data[:2] in (b"II", b"MM") else None
+    tags = _tiff_tags(data)
     return tags is not None and 0 in tags.get(TiffImagePlugin.EXTRASAMPLES, ())
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import functools
 import importlib
+import io
 import mmap
 import os
 import sys
@@ -18,7 +19,7 @@ from typing import Any
 
 import numpy as np
 
-from flash_data.io.transfer import Changed, Seekable, Unavailable, changed
+from flash_data.io.transfer import Changed, Unavailable, changed
 from flash_data.io.transports import FileInfo
 from flash_data.io.urls import local_path
 
@@ -108,6 +109,28 @@ def local_errors(path: str | os.PathLike[str]) -> Iterator[None]:
         if isinstance(error, FileNotFoundError):
             raise Unavailable("no such file", 404, file=os.fspath(path), fix="check the path") from None
         raise Unavailable(f"cannot be read: {error.strerror or error}", file=os.fspath(path)) from None
+
+
+class Seekable(io.RawIOBase):
+    """A file whose seeks cost nothing until the next read."""
+
+    def __init__(self, size: int | None, position: int = 0) -> None:
+        self._size, self._position = size, position
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        origin = (0, self._position, self._size)[whence]
+        if origin is None:
+            raise io.UnsupportedOperation("A shard cannot be read from its end.")
+        if origin + offset < 0:
+            raise OSError(f"Cannot seek to {origin + offset}.")
+        self._position = origin + offset
+        return self._position
 
 
 class LocalFile(Seekable):

@@ -9,13 +9,14 @@ from __future__ import annotations
 import contextlib
 import io
 import os
+from collections.abc import Callable
 from pathlib import Path
-from typing import BinaryIO, cast
+from typing import Any, BinaryIO, cast
 
 from flash_data.errors import DataError
 from flash_data.io import local, transports
-from flash_data.io.local import local_errors
-from flash_data.io.transfer import Download, RandomAccess, ReadAhead, Retries, Unavailable
+from flash_data.io.local import Seekable, local_errors
+from flash_data.io.transfer import Download, ReadAhead, Retries, Unavailable
 from flash_data.io.transports import FileInfo, Options
 from flash_data.io.urls import is_http, is_local, is_pipe, local_path, redact
 from flash_data.io.urls import join as join
@@ -108,3 +109,36 @@ def _remote(url: Url) -> str:
             fix="use a path or a URL",
         )
     return url
+
+
+class RandomAccess(Seekable):
+    """A remote file that makes a request for each read. It holds no connection, so it survives a fork.
+
+    Args:
+        around: Replaces each download, as a shard cache does.
+    """
+
+    _size: int
+
+    def __init__(
+        self, url: str, options: Options, info: FileInfo, around: Callable[[Download], Download] | None = None
+    ) -> None:
+        super().__init__(info.size)
+        self._url, self._options, self._info, self._around = url, options, info, around
+
+    def readinto(self, buffer: Any) -> int:
+        data = self._take(len(buffer))
+        buffer[: len(data)] = data
+        return len(data)
+
+    def readall(self) -> bytes:
+        return self._take(self._size)
+
+    def _take(self, most: int) -> bytes:
+        end = min(self._position + most, self._size)
+        if end <= self._position:
+            return b""
+        download = Download(self._url, self._options, self._position, end, self._info)
+        data = (self._around(download) if self._around else download).read_all()
+        self._position += len(data)
+        return data

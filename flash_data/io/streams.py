@@ -15,9 +15,9 @@ from typing import Any, BinaryIO, cast
 from flash_data.errors import DataError
 from flash_data.io import remote
 from flash_data.io.compression import INPUT_BYTES, compression_of, unpacking
-from flash_data.io.local import LocalFile
+from flash_data.io.local import LocalFile, Seekable
 from flash_data.io.shard_cache import ShardCache
-from flash_data.io.transfer import Download, Interrupted, ReadAhead, Seekable
+from flash_data.io.transfer import Download, Interrupted, ReadAhead
 from flash_data.io.transports import FileInfo, Options
 from flash_data.io.urls import is_local, is_pipe, redact
 

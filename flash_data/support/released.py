@@ -41,7 +41,7 @@ _NOW = {
     "sources.cache": "cache",
     **{f"cache.{name}": "cache.readers" for name in ("source", "sharded")},
     **{f"cache.{name}": "cache.freshness" for name in ("changes", "repeats")},
-    "codecs.tar.survey": "codecs.tar.parts",
+    **{f"codecs.tar.{name}": "codecs.tar.shard" for name in ("survey", "parts")},
     "codecs.tar.names": "codecs.tar.samples",
     "codecs.video_index": "codecs.video",
     "support.pools": "support.buffers",

@@ -15,7 +15,8 @@ from pathlib import Path
 import pytest
 
 import flash_data as fd
-from flash_data.codecs.tar import parts, samples
+from flash_data.codecs.tar import samples
+from flash_data.codecs.tar import shard as tar_shard
 from tests.stress import fuzz_tar
 from tests.support.shards import tar_bytes, write_shards
 
@@ -30,7 +31,7 @@ def read(tmp_path):
     def read(content, *, piped=False, format=tarfile.USTAR_FORMAT, **options):
         path = tmp_path / "shard.tar"
         path.write_bytes(content if isinstance(content, bytes) else tar_bytes(content, format))
-        parts._survey.cache_clear()
+        tar_shard._survey.cache_clear()
         read.given = []
         for sample in fd.WebDataset(f"pipe:cat {path}" if piped else path, **options):
             read.given.append((sample["__key__"], {k: v for k, v in sample.items() if k[:2] != "__"}))
@@ -269,7 +270,7 @@ def scattered(how):
 )
 def test_members_that_lie_apart_give_no_half_samples(read, monkeypatch, how, piped):
     if not piped:
-        monkeypatch.setattr(parts, "HELD_BYTES", 0)  # a local shard is refused however large it is
+        monkeypatch.setattr(tar_shard, "HELD_BYTES", 0)  # a local shard is refused however large it is
     with pytest.raises(fd.DataError, match=r"not adjacent.*--sort=name"):
         read(scattered(how), piped=piped)
     assert read.given == expected(len(read.given), 50_000)
@@ -332,7 +333,7 @@ def test_both_parsers_agree_on_mutated_archives():
 @pytest.mark.parametrize("format", FORMATS)
 def test_a_tidy_shard_is_read_only_once(read, format, large):
     assert len(read([("long/" * 25 + name, value) for name, value in pairs(3, 100_000)], format=format)) == 3
-    assert parts._survey.cache_info().misses == 0
+    assert tar_shard._survey.cache_info().misses == 0
 
 
 def test_a_half_is_remembered_longer_than_whole_samples(monkeypatch):

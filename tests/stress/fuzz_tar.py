@@ -19,9 +19,8 @@ from pathlib import Path
 
 import numpy as np
 
-from flash_data.codecs.tar import headers as tar_headers
-from flash_data.codecs.tar import parts as tar_parts
 from flash_data.codecs.tar import samples
+from flash_data.codecs.tar import shard as tar_shard
 from flash_data.errors import DataError
 from flash_data.sources.shards.webdataset import WebDataset
 
@@ -156,7 +155,7 @@ def damaged_archive(rng):
 def outcome(source, scan):
     """The records with their sizes, and the error if there is one."""
     built, samples.native_scan = samples.native_scan, scan
-    tar_parts._survey.cache_clear()
+    tar_shard._survey.cache_clear()
     found = []
     try:
         for chunk in source.make_reader().chunks(0, None):
@@ -172,7 +171,7 @@ def outcome(source, scan):
 def check(seed):
     """True if the archive was read to its end."""
     rng = random.Random(seed)
-    usual = tar_headers.BUFFER_BYTES
+    usual = samples.BUFFER_BYTES
     with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings(action="ignore"):
         path = Path(folder) / "shard.tar"
         data = damaged_archive(rng)
@@ -180,14 +179,14 @@ def check(seed):
             gzip.compress(data, 1) if seed % 3 == 0 else data
         )  # scanned in a buffer, or in the file
         source = WebDataset(path, dots=rng.choice(["auto", "field", "key"]))
-        tar_headers.BUFFER_BYTES = rng.choice([usual, 1500, 4096, 9000])  # so that buffers end everywhere
+        samples.BUFFER_BYTES = rng.choice([usual, 1500, 4096, 9000])  # so that buffers end everywhere
         try:
             records, error = outcome(source, None)
             assert outcome(source, samples.native_scan) == (records, error), "the parsers disagree"
             count = source.make_reader().count()
             assert count == (None if error else len(records)), f"counted {count}, read {len(records)}"
         finally:
-            tar_headers.BUFFER_BYTES = usual
+            samples.BUFFER_BYTES = usual
         for refs in ([record for record, _ in records], *([record] for record, _ in records)):
             try:
                 assert len(source.make_reader().load(refs)) == len(refs)

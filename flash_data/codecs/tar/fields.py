@@ -17,7 +17,7 @@ import numpy as np
 
 from flash_data.codecs.images import IMAGE_EXTENSIONS
 from flash_data.codecs.npy import read_header
-from flash_data.codecs.tar.headers import Blocks
+from flash_data.codecs.tar.samples import Blocks
 from flash_data.codecs.text import MAX_JSON_DEPTH, decode_text, parse_json
 from flash_data.errors import DataError
 from flash_data.io.compression import Decompressed

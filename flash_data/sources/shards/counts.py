@@ -17,7 +17,7 @@ from concurrent.futures import ThreadPoolExecutor, as_completed
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from flash_data.codecs.tar.headers import BLOCK, padded, tar_compression
+from flash_data.codecs.tar.samples import BLOCK, padded, tar_compression
 from flash_data.codecs.tar.shard import Settings, ShardReader, count_samples
 from flash_data.codecs.text import parse_json
 from flash_data.errors import DataError

@@ -32,7 +32,7 @@ from flash_data.io.compression import compression_of
 from flash_data.io.local import LocalFile
 from flash_data.io.shard_cache import ShardCache, cache_for
 from flash_data.io.streams import Ranges, Unpacked, start_transfer
-from flash_data.io.transfer import Changed, Download, Interrupted, Outage, RandomAccess, ReadAhead
+from flash_data.io.transfer import Changed, Download, Interrupted, Outage, ReadAhead
 from flash_data.io.transports import FileInfo, Options
 from flash_data.io.urls import as_text, basename, identity, is_local, is_pipe, local_path, redact
 from flash_data.sources.base import ShardedSource, ShardedSourceReader, checked_classes, checked_length
@@ -594,8 +594,8 @@ class RecordStorage:
         if is_local(url) or not look.seeks or not info.size:
             return self.open(number, look, Epoch(buffer_bytes=0), unpacked_size, None)
 
-        def open_at(offset: int) -> RandomAccess:
-            file = RandomAccess(url, self._options, info, self.cache.around if self.cache else None)
+        def open_at(offset: int) -> remote.RandomAccess:
+            file = remote.RandomAccess(url, self._options, info, self.cache.around if self.cache else None)
             file.seek(offset)
             return file
 

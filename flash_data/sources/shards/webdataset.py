@@ -12,9 +12,18 @@ from pathlib import Path
 from typing import Any, Literal
 
 from flash_data.codecs.tar import fields
-from flash_data.codecs.tar.parts import HEAD_BYTES, ShardFile, ShardMap, TarCut
 from flash_data.codecs.tar.samples import Kind, Record, field_parts
-from flash_data.codecs.tar.shard import Reading, Settings, ShardReader, TarCursor, looks_like_tar
+from flash_data.codecs.tar.shard import (
+    HEAD_BYTES,
+    Reading,
+    Settings,
+    ShardFile,
+    ShardMap,
+    ShardReader,
+    TarCursor,
+    TarCut,
+    looks_like_tar,
+)
 from flash_data.core.batch import Batch
 from flash_data.core.image import EncodedImage
 from flash_data.core.reader import Chunk, Epoch, Location, Shard, Spread
