@@ -100,6 +100,11 @@ def stat(path: str) -> FileInfo:
     return info_of(found) if S_ISREG(found.st_mode) else FileInfo(None, str(found.st_mtime_ns))
 
 
+def read_bytes(path: str, limit: int | None = None) -> bytes:
+    with local_errors(path), open(local_path(path), "rb") as file:
+        return file.read(limit)
+
+
 @contextmanager
 def local_errors(path: str | os.PathLike[str]) -> Iterator[None]:
     try:

@@ -53,8 +53,7 @@ def open_seekable(url: Url, *, options: Options = None) -> BinaryIO:
 def read_bytes(url: Url, limit: int | None = None, *, options: Options = None) -> bytes:
     """A whole file, or its first `limit` bytes."""
     if is_local(url):
-        with local_errors(url), open(local_path(url), "rb") as file:
-            return file.read(limit)
+        return local.read_bytes(os.fspath(url), limit)
     return Download(_remote(url), options, 0, limit).read_all()
 
 

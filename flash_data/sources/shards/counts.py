@@ -21,7 +21,7 @@ from flash_data.codecs.tar.samples import BLOCK, padded, tar_compression
 from flash_data.codecs.tar.shard import Settings, ShardReader, count_samples
 from flash_data.codecs.text import parse_json
 from flash_data.errors import DataError
-from flash_data.io import remote
+from flash_data.io import local, remote
 from flash_data.io.compression import Decompressed
 from flash_data.io.patterns import File
 from flash_data.io.transfer import Interrupted, Unavailable
@@ -175,7 +175,7 @@ def _is_small(files: Sequence[File]) -> bool:
     if sum(file.info.size or 0 for file in files) > QUICK_LOOK_BYTES:
         return False
     try:
-        weights = [_COMPRESSED_WEIGHT if tar_compression(remote.read_bytes(f.url, 512)) else 1 for f in files]
+        weights = [_COMPRESSED_WEIGHT if tar_compression(local.read_bytes(f.url, 512)) else 1 for f in files]
     except DataError:
         return False
     return sum(w * (f.info.size or 0) for w, f in zip(weights, files, strict=True)) <= QUICK_LOOK_BYTES
