@@ -125,7 +125,7 @@ def test_frames_of_another_form_are_not_passed_over(options, other, steps):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"recipe": v2.RandomResizedCrop(8)}, r"trains on frames of \(8, 8\)"),
+        ({"recipe": v2.RandomResizedCrop(8), "crop": 0.5}, r"trains on frames of \(8, 8\)"),
         ({"recipe": v2.RandomCrop(20), "size": 16}, r"would give \(16, 16\)"),
         ({"recipe": dark}, "unknown what dark does"),
         ({"recipe": v2.RandomInvert(), "color": 0.2}, "no effect"),
@@ -135,3 +135,9 @@ def test_frames_of_another_form_are_not_passed_over(options, other, steps):
 def test_evaluation_cannot_differ_from_training_unasked(options, message):
     with pytest.raises(ValueError, match=message):
         batch_of(STILL, Policy(**options), train=False)
+
+
+def test_evaluation_follows_a_recipe_that_stands_alone():
+    batch = batch_of(STILL, Policy(recipe=[v2.RandomCrop(20), v2.ColorJitter(0.3), *FLOATS]), train=False)
+    expected = v2.Compose([v2.CenterCrop(20), *FLOATS])(torch.from_numpy(STILL[0]["left"]))
+    torch.testing.assert_close(batch["left"][0], expected)

@@ -274,6 +274,9 @@ OWN = [v2.CenterCrop(10), torch.flipud]
             None,
         ),
         (Policy, {"eval_recipe": OWN}, {"eval_recipe": OWN}),
+        (Policy, {"recipe": v2.RandomCrop(9)}, {"recipe": v2.RandomCrop(9)}),
+        (Policy, {"recipe": v2.RandomCrop(9)}, {"eval_recipe": v2.CenterCrop(9)}),
+        (Policy, {"recipe": v2.ColorJitter(0.2)}, None),
         (Negated, {"normalize": {"state": "mean_std"}}, {}),
     ],
 )
@@ -286,15 +289,6 @@ def test_the_checkpoint_repeats_evaluation_or_says_what_it_lacks(tmp_path, kind,
     assert_part_of(
         kind.from_checkpoint(path, **needed or {}).prepare_observation(source[2]), batch, slice(2, 3)
     )
-
-
-def test_a_checkpoint_without_validation_does_not_act_at_another_size(tmp_path):
-    source, path = robot(2, cameras=["top"], rows=6), tmp_path / "model.ckpt"
-    fitted(path, lambda: Policy(recipe=v2.RandomCrop(9)), source, limit_val_batches=0)
-    with pytest.raises(fd.DataError, match="eval_recipe="):
-        Policy.from_checkpoint(path)
-    policy = Policy.from_checkpoint(path, eval_recipe=v2.CenterCrop(9))
-    assert policy.prepare_observation(source[0])["top"].shape == (1, 2, 3, 9, 9)
 
 
 class Touch:

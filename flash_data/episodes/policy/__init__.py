@@ -60,8 +60,8 @@ class Policy(Task, Learner):
         per_source: Normalise each data set of a Mix with its own statistics, and not with pooled ones.
         recipe: Your own training transform of frames, as the vision tasks take it. It replaces `crop` and
             `size` in training, and cannot go with `color`.
-        eval_recipe: The same for evaluation. Without it, evaluation goes by `crop` and `size`, which must
-            give training's size, and uses the training recipe's `Normalize`.
+        eval_recipe: The same for evaluation. Without it, evaluation goes by `crop` and `size`, or else
+            follows the training recipe, and uses its `Normalize`.
 
     Raises:
         DataError: `stats` lacks something that `normalize` needs.
@@ -112,8 +112,9 @@ class Policy(Task, Learner):
 
         Args:
             path: A checkpoint of a Trainer that was given a DataModule. No code in it is run.
-            **arguments: For the constructor: those of a subclass, a `recipe` for more training, or an
-                `eval_recipe` with other steps than torchvision's resizing, padding and conversions.
+            **arguments: For the constructor: those of a subclass, a `recipe` that evaluation follows or for
+                more training, or an `eval_recipe` with other steps than torchvision's resizing, padding and
+                conversions.
 
         Returns:
             A Policy for rollouts, or for the `task=` of any loader.

@@ -55,16 +55,20 @@ class Framing:
 
     def to_float(self, training: bool, epoch: int | None = None) -> ToFloat:
         """The end of a stage's work. Its `recipe` has the ops before that."""
-        ours = Recipe(self._steps(True), epoch), Recipe(self._steps(False), epoch)
-        for recipe in ours:
-            for name in recipe.steps_with(lambda op: isinstance(op, JoiningOp)):
-                raise TypeError(f"{name} joins several photos, so it cannot work on a camera's windows.")
-        return ToFloat(ours[not training], self.shared or agreed(ours[:1], ours[1:], None))
+        recipe = Recipe(self._steps(training), epoch)
+        for name in recipe.steps_with(lambda op: isinstance(op, JoiningOp)):
+            raise TypeError(f"{name} joins several photos, so it cannot work on a camera's windows.")
+        if self.shared is not None:
+            return ToFloat(recipe, self.shared)
+        trained = recipe if training else Recipe(self.recipe, epoch)
+        return ToFloat(recipe, agreed([trained], [Recipe(self.eval_recipe, epoch)], None))
 
     def _steps(self, training: bool) -> Any:
         """The stage's recipe, or else the one that the other arguments stand for."""
         if (given := self.recipe if training else self.eval_recipe) is not None:
             return given
+        if self.recipe is not None and self.crop is None and self.size is None:
+            return self._following_training()
         ops: list[Op] = []
         if self.crop is not None:
             size = self.crop if isinstance(self.crop, float) else self.crop[::-1]
@@ -75,35 +79,39 @@ class Framing:
             ops.append(Recolor(self.jitter))
         return ops
 
+    @functools.lru_cache(maxsize=16)  # noqa: B019 (a robot asks at every step)
+    def _following_training(self) -> Sequence[Op]:
+        return evaluation_of(self.recipe)
+
     def takes_any_size(self) -> bool:
         """Whether evaluation shows the same view in one size, however many pixels a frame has."""
         if self.eval_recipe is None:
             return self.size is not None and not isinstance(self.crop, tuple)
         return any(is_stock(step, TORCHVISION, "Resize") for step in Recipe(self.eval_recipe).steps[:1])
 
-    @functools.lru_cache(maxsize=16)  # noqa: B019 (a robot asks at every step)
     def check_evaluation(self, size: Size) -> None:
         """Refuses to evaluate frames of this size by `crop` and `size`, if training's recipe differs."""
-        if self.recipe is None or self.eval_recipe is not None:
+        if self.recipe is None or self.eval_recipe is not None or not (self.crop or self.size):
             return
-        trained = size_after(evaluation_of(self.recipe), size)
+        trained = size_after(self._following_training(), size)
         if trained != (evaluated := size_after(self._steps(False), size)):
             raise ValueError(
                 f"The recipe trains on frames of {trained}, but evaluation would give {evaluated}. "
-                "Pass crop=, size= or eval_recipe=."
+                "Leave out crop= and size= to follow the recipe, or pass eval_recipe=."
             )
 
     def to_state(self, sizes: Iterable[Size]) -> dict[str, Any]:
-        """Of evaluation alone. Its "steps" are None if they must be given again."""
-        to_float, has_own = self.to_float(False), self.eval_recipe is not None
-        _, scale, dtype, channels = to_float.shared
+        """Of evaluation alone. Its "steps" are None if a recipe must be given again."""
+        _, scale, dtype, channels = self.to_float(True).shared
         assert scale is not None
+        has_own = self.eval_recipe is not None
         try:
             for size in sizes:
                 self.check_evaluation(size)
-            steps = [_saved(step) for step in to_float.recipe.steps] if has_own else []
+            is_by_options = not has_own and (self.crop or self.size)
+            steps = [] if is_by_options else [_saved(step) for step in Recipe(self._steps(False)).steps]
         except (TypeError, ValueError):
-            has_own, steps = True, None
+            steps = None
         floats = {"mean": scale.mean, "std": scale.std, "dtype": dtype, "channels": channels}
         framing = {"crop": self.crop, "size": self.size, "jitter": self.jitter}
         return {
@@ -114,10 +122,11 @@ class Framing:
     def restored(self, state: dict[str, Any], file: str) -> Framing:
         """With a checkpoint's evaluation, unless this has a recipe for it."""
         saved, eval_recipe = state["recipe"], self.eval_recipe
+        if eval_recipe is None and saved["steps"] is None and (saved["has_own"] or self.recipe is None):
+            argument = "eval_recipe" if saved["has_own"] else "recipe"
+            cause = f"its Policy's evaluation goes by {argument}=, whose steps a checkpoint cannot hold"
+            raise DataError(cause, file=file, fix=f"pass it to from_checkpoint as {argument}=")
         if eval_recipe is None and saved["has_own"]:
-            if saved["steps"] is None:
-                cause = "its Policy's evaluation takes steps that a checkpoint cannot hold"
-                raise DataError(cause, file=file, fix="pass them to from_checkpoint as eval_recipe=")
             eval_recipe = [_made(*step) for step in saved["steps"]]
         scale = Scale(tuple(saved["mean"]), tuple(saved["std"]))
         shared = ImageState(Form.FLOAT, scale, _value(saved["dtype"]), saved["channels"])

@@ -54,6 +54,10 @@ class Camera(IndexedSource):
         self.name, self.identity = name, identity
         self._length, self._resize = length, resize
 
+    @property
+    def is_resized(self) -> bool:
+        return self._resize is not None
+
     def __len__(self) -> int:
         return self._length
 

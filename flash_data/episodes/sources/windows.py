@@ -178,7 +178,7 @@ class WindowReader(IndexedSourceReader[Windowed], EpisodeReader, CachesInside):
         for name in source._cameras:
             shape = source._frame_shape(name)
             cameras[name] = Feature(shape, "uint8", () if len(shape) == 4 else None)
-        resized = {name: camera for name, camera in source._cameras.items() if camera._resize}
+        resized = {name: camera for name, camera in source._cameras.items() if camera.is_resized}
         cameras, resized = source._with_new_names(cameras), source._with_new_names(resized)
         return Stored(
             name=source._name,
