@@ -18,6 +18,7 @@ from flash_data.loading.loader import Loader, engine_of
 from flash_data.loading.run.transport import dumps
 from flash_data.sources.convert import as_source
 from flash_data.sources.derived.mix import MixReader
+from flash_data.sources.derived.wrapper import readers_in
 
 __all__ = ["check_source"]
 
@@ -45,7 +46,7 @@ def check_source(source: Any, *, batch_size: int | None = None, max_samples: int
         )
     _expect(bool(stored), "The source has no samples.")
     size = batch_size or max(2, -(-len(stored) // _STEPS))
-    exact = not batched and not _draws_by_weight(reader)
+    exact = not batched and not any(map(_draws_by_weight, readers_in(reader)))
     if exact:
         _expect_same(_digests(source), stored, "A second reading")
 
@@ -105,10 +106,7 @@ def _joined(batches: list[list[str]]) -> list[str]:
 def _draws_by_weight(reader: Reader) -> bool:
     if isinstance(reader, IndexedReader):
         return reader.may_repeat() or reader.epoch_size() != len(reader)
-    if isinstance(reader, MixReader):
-        return reader.weights is not None or any(map(_draws_by_weight, reader.parts))
-    inner = getattr(reader, "inner", None)
-    return inner is not None and _draws_by_weight(inner)
+    return isinstance(reader, MixReader) and reader.weights is not None
 
 
 def _saved(loader: Loader) -> dict[str, Any]:

@@ -48,7 +48,8 @@ from flash_data.loading.plan.steps import (
 from flash_data.loading.run.executors import ReadWatch
 from flash_data.loading.run.lane import Lane, LaneReader, ShardAccess, ShardsChanged, shards_changed
 from flash_data.loading.run.passes import Context
-from flash_data.sources.derived.mapped import is_filtered
+from flash_data.sources.derived.mapped import Filtered
+from flash_data.sources.derived.wrapper import readers_in
 from flash_data.sources.streams.state import StreamChanged
 from flash_data.support.randomness import hashed, key_of, permutation
 
@@ -155,6 +156,7 @@ class ShardedEpoch:
         checks = defaultdict[int, list[Check]](list)
         for check in progress.open_checks():
             checks[check.shard].append(check)
+        is_filtered = any(isinstance(each, Filtered) for each in readers_in(view))
         access = ShardAccess(
             read=lambda shard, cursor: view.chunks(0 if assignment.shard_per_rank else shard, cursor),
             name_of=lambda shard: shards[0 if assignment.shard_per_rank else shard].name,
@@ -162,7 +164,7 @@ class ShardedEpoch:
             pieces=progress.pieces,
             skips=self._context.skips,
             opens_ahead=_shards_to_open_ahead(lanes=len(queues)),
-            tag_of=self._tag_of if is_filtered(self._view) else None,
+            tag_of=self._tag_of if is_filtered else None,
             checks=dict(checks),
             marks_start=self._is_stream,
         )

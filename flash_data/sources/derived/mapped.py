@@ -140,11 +140,6 @@ class Filtered(ShardedWrapper):
         return self.inner.cache_key(), "filter", self.function
 
 
-def is_filtered(reader: Reader) -> bool:
-    """Whether users' code decides which records there are."""
-    return any(isinstance(each, Filtered) for each in readers_in(reader))
-
-
 def users_objects(reader: Reader) -> list[object]:
     """The datasets and functions of users that take part in loading."""
     functions = [each.function for each in readers_in(reader) if isinstance(each, Mapped | Filtered)]

@@ -340,7 +340,7 @@ class PartReader:
         done, cursor, cursor_ordinal, wanted = position
         start = Mark(wanted, cursor, cursor_ordinal)
         for number in range(done, len(shards)):
-            for chunk, mark in walk(self._chunks(view, shards[number], start), start):
+            for chunk, mark in self._walk(view, shards[number], start):
                 sized = zip(chunk.records, chunk.sizes, strict=True)
                 for ordinal, (record, size) in enumerate(sized, mark.ordinal):
                     if ordinal >= start.ordinal and ordinal % step == first:
@@ -348,26 +348,28 @@ class PartReader:
                 yield None
             start = Mark()
 
-    def _chunks(self, view: ShardedReader, shard: int, start: Mark) -> Iterator[Chunk]:
+    def _walk(self, view: ShardedReader, shard: int, start: Mark) -> Iterator[tuple[Chunk, Mark]]:
         """A fault ends one source's shard, not the whole strand, and is passed on as its last record.
 
         That moves the strand's later records, so the fault is noted, and comes again after a resume.
         """
         place, faults = [self._number, self._part, self.round, shard], self._epoch.faults
         limit = next((fault[-1] for fault in faults if fault[:-1] == place), None)
-        described, seen = view.shards()[shard], start.cursor_ordinal
+        described, reached = view.shards()[shard], start.at(start.cursor_ordinal)
         try:
-            for chunk in view.chunks(shard, start.cursor) if limit is None or limit > seen else ():
-                most = len(chunk.records) if limit is None else limit - seen
-                yield Chunk(chunk.records[:most], chunk.sizes[:most], chunk.cursor)
-                seen += min(most, len(chunk.records))
-                if seen == limit:
-                    break
+            if limit is None or limit > reached.ordinal:
+                for chunk, mark in walk(view.chunks(shard, start.cursor), start):
+                    records = chunk.records if limit is None else chunk.records[: limit - mark.ordinal]
+                    yield Chunk(records, chunk.sizes[: len(records)]), mark
+                    reached = mark.at(mark.ordinal + len(records))
+                    if reached.ordinal == limit:
+                        break
             if limit is not None:
                 raise DataError("it could not be read before the checkpoint was made")
         except DataError as error:
             if limit is None:
-                faults.append([*place, seen])
+                faults.append([*place, reached.ordinal])
             error.file = error.file or described.name
             files = len(view.shards()) // parts_in_file(described)
-            yield Chunk([LostShard.of(error, self._share / files / (2 if seen else 1))], [0])
+            lost = LostShard.of(error, self._share / files / (2 if reached.ordinal else 1))
+            yield Chunk([lost], [0]), reached

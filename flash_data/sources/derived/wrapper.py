@@ -1,4 +1,4 @@
-"""Bases for readers that change one thing about another reader and pass on the rest."""
+"""Readers that change one thing about another reader, such as its Info or its shape, and pass on the rest."""
 
 from __future__ import annotations
 
@@ -24,6 +24,11 @@ from flash_data.core.reader import (
     Spread,
     Traits,
 )
+
+_SMALLEST_SHARD = 16
+_MOST_SHARDS = 256
+_CHUNK_RECORDS = 64
+_ORDERED_AT_ONCE = 1 << 16
 
 
 class Wrapper(Reader):
@@ -165,12 +170,6 @@ def leaves(reader: Reader) -> list[Reader]:
 def _below(reader: Reader) -> list[Reader]:
     below = vars(reader).get("parts", [vars(reader).get("inner")])
     return [each for each in below if isinstance(each, Reader)] if isinstance(below, list) else []
-
-
-_SMALLEST_SHARD = 16
-_MOST_SHARDS = 256
-_CHUNK_RECORDS = 64
-_ORDERED_AT_ONCE = 1 << 16
 
 
 def as_sharded(reader: Reader) -> ShardedReader:

@@ -1,4 +1,4 @@
-"""How to start one pass over an iterable. Each library's objects have a subclass of Feed."""
+"""How to start one pass over an iterable: any, or a datapipe, torchdata node or Hugging Face dataset."""
 
 from __future__ import annotations
 
@@ -20,6 +20,21 @@ from flash_data.support.optional import is_instance
 logger = logging.getLogger("flash_data")
 
 _END = object()
+_PIPES: Any = (IterDataPipe, MapDataPipe)
+_split_by_us: WeakSet[Any] = WeakSet()  # tells our own setting from the user's, if a datapipe is used again
+# Stages that treat each sample alone. After others (take, skip, interleave, shuffle), splitting by node
+# changes which samples there are, or relies on a seed that the ranks may not share.
+_PLAIN = {
+    "ArrowExamplesIterable",
+    "ExamplesIterable",
+    "FormattedExamplesIterable",
+    "RebatchedArrowExamplesIterable",
+    "SelectColumnsIterable",
+    "VerticallyConcatenatedMultiSourcesExamplesIterable",
+}
+_MAPS = {"FilteredExamplesIterable", "MappedExamplesIterable"}
+_LOSES_ITS_BUFFER = "BufferShuffledExamplesIterable"
+_REORDERS = {_LOSES_ITS_BUFFER, "InterleavedShardsExamplesIterable"}
 
 
 class StreamPass(NamedTuple):
@@ -149,10 +164,6 @@ def check_world_size(theirs: int, epoch: Epoch, how: str) -> None:
         )
 
 
-_PIPES: Any = (IterDataPipe, MapDataPipe)
-_split_by_us: WeakSet[Any] = WeakSet()  # tells our own setting from the user's, if a datapipe is used again
-
-
 class DataPipeFeed(Feed):
     """Seeds the shufflers, and splits at the sharding filters if every sample passes exactly one."""
 
@@ -257,21 +268,6 @@ def _always(number: int, _: int) -> int:
     return number
 
 
-# Stages that treat each sample alone. After others (take, skip, interleave, shuffle), splitting by node
-# changes which samples there are, or relies on a seed that the ranks may not share.
-_PLAIN = {
-    "ArrowExamplesIterable",
-    "ExamplesIterable",
-    "FormattedExamplesIterable",
-    "RebatchedArrowExamplesIterable",
-    "SelectColumnsIterable",
-    "VerticallyConcatenatedMultiSourcesExamplesIterable",
-}
-_MAPS = {"FilteredExamplesIterable", "MappedExamplesIterable"}
-_LOSES_ITS_BUFFER = "BufferShuffledExamplesIterable"
-_REORDERS = {_LOSES_ITS_BUFFER, "InterleavedShardsExamplesIterable"}
-
-
 class HuggingFaceFeed(Feed):
     """Uses `set_epoch`, `state_dict` and `split_dataset_by_node`, each where it keeps every sample."""
 
@@ -292,8 +288,8 @@ class HuggingFaceFeed(Feed):
             self.splits = True
         elif sharded is None and obj.n_shards > 1 and stages <= _PLAIN | _MAPS:
             self.splits = self._applies = True
-        features = obj.features or {}
-        self.classes = labels_in(list(features), features.to_dict() if features else {}).classes
+        features = obj.features or datasets.Features()
+        self.classes = labels_in(list(features), features.to_dict()).classes
         images = [name for name, kind in features.items() if isinstance(kind, datasets.Image) and kind.decode]
         leaves_images = stages <= _PLAIN | _REORDERS and not obj._formatting
         self._images = images if leaves_images else []

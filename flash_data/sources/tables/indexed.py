@@ -1,4 +1,4 @@
-"""Tables with random access: in memory, or memory-mapped."""
+"""Tables with random access: in memory, memory-mapped, or a Hugging Face Dataset."""
 
 from __future__ import annotations
 
@@ -23,6 +23,7 @@ from flash_data.support.randomness import key_of
 MEMORY_LIMIT = 256 << 20
 _USUAL_COMPRESSION = 4
 _MOST_FILES = 1024
+_GATHERED = {"Value", "ClassLabel", "List", "LargeList", "Sequence", "Image", "Translation"}
 
 
 def fits(found: list[TableFile], columns: list[str] | None) -> bool:
@@ -141,9 +142,6 @@ class FileTable(IndexedTable):
 
     def cache_key(self) -> Any:
         return [file.state() for file in self.files], self.names
-
-
-_GATHERED = {"Value", "ClassLabel", "List", "LargeList", "Sequence", "Image", "Translation"}
 
 
 class HuggingFaceTable(IndexedTable):
