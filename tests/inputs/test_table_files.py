@@ -114,7 +114,7 @@ def test_a_file_that_changes_at_any_moment_is_named_or_read_as_it_was(tmp_path, 
 
         def hook(frame, *_):
             file, name = frame.f_code.co_filename, frame.f_code.co_name
-            if ("sources/tables" in file or "io/mapping" in file) and (calls or name in ("chunks", "load")):
+            if ("sources/tables" in file or "io/local" in file) and (calls or name in ("chunks", "load")):
                 if len(calls) == moment:
                     with open(path, "r+b") as file:
                         file.truncate(600) if change == "cut" else file.write(other.read_bytes())

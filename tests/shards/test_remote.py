@@ -263,8 +263,9 @@ def test_the_shard_cache_spares_downloads_but_never_serves_old_data(folder, tmp_
     with FileServer(folder, fault=in_turn(("drop", 5000))) as server:
         source = fd.WebDataset(f"{server.url}/{BRACES}?token=a", shard_cache=tmp_path / "cache")
         assert labels(source) == list(range(60)) and len(copies(tmp_path / "cache")) == 3
-        server.requests.clear()
         source = fd.WebDataset(f"{server.url}/{BRACES}?token=b", shard_cache=tmp_path / "cache")
+        assert source.classes is None  # which takes a look at the first shard's start
+        server.requests.clear()
         assert rest_of(source) == ["000018", "000019"]
         assert labels(source) == list(range(60)) and fetched(server) == 0
         write_shards(folder, [20], lambda n: padded(n + 100))
