@@ -134,16 +134,9 @@ def test_text_as_people_save_it(encoding):
     assert parse_json('{"name": "Größe é"}\r\n'.encode(encoding)) == {"name": "Größe é"}
 
 
-@pytest.mark.parametrize(
-    ("encoding", "text"),
-    [
-        ("cp1251", "кот и пёс"),
-        ("cp1254", "ağaç ışık"),  # noqa: RUF001
-        ("shift_jis", "猫と犬の写真"),
-        ("gbk", "一只猫和一只狗"),
-    ],
-)
-def test_other_code_pages_are_read(encoding, text):
+@pytest.mark.parametrize("text", ["naïve", "déjà vu", "niño", "piñata\ncat\n", "château", "“a”", "£5"])
+@pytest.mark.parametrize("encoding", ["cp1252", "utf-8", "utf-16"])
+def test_a_short_western_text_is_read_as_it_was_written(text, encoding):
     assert decode_text(text.encode(encoding)) == text
 
 
@@ -156,9 +149,13 @@ def test_a_text_does_not_depend_on_how_its_batch_mate_is_encoded(tmp_path, text,
     assert list(batch["txt"]) == [text, mate]
 
 
-def test_what_is_no_text_is_refused():
+@pytest.mark.parametrize(
+    "data",
+    ["привет".encode("cp1251"), "一只猫".encode("gbk"), "é".encode() + b"\xe9 ", b"\x89PNG\r\n\x1a\n\0\0"],
+)
+def test_other_encodings_are_not_guessed(data):
     with pytest.raises(fd.DataError, match="save the file as UTF-8"):
-        decode_text(b"\x89PNG\r\n\x1a\n\0\0")
+        decode_text(data)
 
 
 def test_only_real_nesting_counts():
