@@ -14,7 +14,7 @@ from typing import Any, Literal, NamedTuple
 
 import torch
 
-from flash_data.cache import CacheSettings, cached, renew_caches
+from flash_data.cache import Cached, CacheSettings, cached, renew_caches
 from flash_data.core.learning import Learner, ReaderAdapter
 from flash_data.core.plan import Plan, Setting
 from flash_data.core.reader import Epoch, IndexedReader, Reader
@@ -32,6 +32,7 @@ from flash_data.loading.run.sharded import ShardedEpoch, assignment_for
 from flash_data.loading.run.shuffle_quality import ShuffleQuality
 from flash_data.loading.run.work import BatchMaker, BatchResult, CompiledTask, Seeding
 from flash_data.loading.tasks import CollateTask, GivenTask, has_same_value, own_task
+from flash_data.sources.derived.wrapper import readers_in
 from flash_data.sources.shards.records import toggle_sizes
 from flash_data.support.counters import collecting
 from flash_data.support.randomness import for_repeats
@@ -164,6 +165,7 @@ class Engine:
         skip = options.on_error == "skip"
         self.maker = BatchMaker(reader, compiled, prepared, collates, skip, seeding, options.group_by)
         self.task, self.resources.reader = task, reader
+        self._has_cache = any(isinstance(layer, Cached) for layer in readers_in(reader))
         return task
 
     @property
@@ -227,7 +229,8 @@ class Engine:
         self.maker.begin_pass(start.epoch)
         if self.lacks_device:
             self.check_device()
-        renew_caches(self.maker.reader)
+        if self._has_cache:
+            renew_caches(self.maker.reader)
         if kind == "process":  # fresh copies, which have whatever the user has changed since the last pass
             resources.end_workers()
         if resources.executor is None:
