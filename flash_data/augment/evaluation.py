@@ -119,6 +119,12 @@ def evaluation_of(
     return [step for step in phases[max(phases)] if isinstance(step, SelectiveOp)]
 
 
+def keeps_ratio(recipes: Sequence[Any]) -> bool:
+    """Whether none of these recipes is known to stretch its images."""
+    phases = [steps for recipe in recipes for steps in _phases(recipe, (), None).values()]
+    return not any(isinstance(step, ToSize) for steps in phases for step in steps)
+
+
 def refuse_changing_view(recipe: Any) -> None:
     """For a view, whose recipe evaluation runs as it is in the first epoch."""
     _refuse_changing_sizes(_phases(recipe, (), 1), "eval_recipes")

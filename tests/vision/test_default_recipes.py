@@ -61,7 +61,7 @@ def test_colour_steps_refuse_other_bands():
 )
 def test_an_argument_that_a_recipe_would_void_is_refused(kind, argument):
     with pytest.raises(ValueError, match=f"{next(iter(argument))}="):
-        kind(recipe=[v2.Resize(8)], **argument)
+        kind(recipe=[v2.Resize((8, 8))], **argument)
 
 
 @pytest.mark.parametrize("kind", [Classification, Detection, Segmentation])

@@ -12,6 +12,7 @@ import torch
 from PIL.Image import Image
 
 from flash_data.augment import objects
+from flash_data.augment.evaluation import keeps_ratio
 from flash_data.augment.geometry import IoUCrop, Surround, ToAnySide, ToFit, ToSide, ToSize, WithoutCrowds
 from flash_data.augment.images import find_images, has_unclear_turn, unclear_turn
 from flash_data.augment.joining import GREY
@@ -104,7 +105,8 @@ class Detection(ImageTask):
         sides = _SIZES.get(layout, self._default_size) if size == "auto" else size
         super().__init__(sides, mean, std, max_side, recipe, eval_recipe)
         self.flip_pairs = None if flip_pairs is None else objects.checked_pairs(flip_pairs)
-        self._set_steps({"crop": crop, "flip": flip, "color": color, "keep_ratio": keep_ratio}, **saved)
+        is_voided = keep_ratio and not keeps_ratio([recipe, eval_recipe])
+        self._set_steps({"crop": crop, "flip": flip, "color": color, "keep_ratio": is_voided}, **saved)
 
     @staticmethod
     def to_original(batch: Any, predictions: Sequence[Any] | torch.Tensor | None = None) -> list[Any]:
