@@ -247,7 +247,7 @@ class Relabelled(Wrapper):
         moved = np.where(labels < 0, labels, self._table[labels.clip(0).astype(np.int64)]).astype(np.int64)
         if isinstance(value, torch.Tensor):
             return torch.from_numpy(moved)
-        return moved if isinstance(value, np.ndarray) else moved.tolist()
+        return moved.tolist() if isinstance(value, int | np.integer | list | tuple) else moved
 
     def _cannot(self, problem: str) -> DataError:
         return DataError(

@@ -228,6 +228,7 @@ def test_labels_in_every_usual_form_follow():
     assert followed({"cls": "c"}) == {"cls": "c"}
     assert followed(("x", [{"category_id": 1}])) == ("x", [{"category_id": 0}])
     assert followed({"json": {"labels": [0, 1, 1]}}) == {"json": {"labels": [2, 0, 0]}}
+    assert np.array_equal(followed(("x", Image.new("L", (2, 1))))[1].ravel(), [2, 2])  # a label map
     assert followed({"labels": []}) == {"labels": []}
     recording = {"label": 0, "labels": [1], "box_times": [5]}  # the classes are its folders'
     assert followed(recording) == {**recording, "label": 2}
