@@ -151,7 +151,7 @@ def test_a_text_does_not_depend_on_how_its_batch_mate_is_encoded(tmp_path, text,
 
 @pytest.mark.parametrize(
     "data",
-    ["привет".encode("cp1251"), "一只猫".encode("gbk"), "é".encode() + b"\xe9 ", b"\x89PNG\r\n\x1a\n\0\0"],
+    ["привет".encode("cp1251"), "你好世界".encode("gbk"), "é".encode() + b"\xe9 ", b"\x89PNG\r\n\x1a\n\0\0"],
 )
 def test_other_encodings_are_not_guessed(data):
     with pytest.raises(fd.DataError, match="save the file as UTF-8"):
