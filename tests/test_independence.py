@@ -170,9 +170,6 @@ CHOICES = [
     v2.RandomOrder([v2.RandomVerticalFlip(), v2.RandomChoice([CROP, v2.RandomRotation(20)])]),
     v2.Resize((24, 24)),
 ]
-BESIDE_FLOATS = pytest.mark.xfail(
-    strict=True, reason="a batch of both levels and floats is zoomed in the way that suits its first image"
-)
 WRITTEN = [CROP, v2.RandomPerspective(p=0.7), v2.ColorJitter(0.3), *FLOATS]
 OWN = [CROP, sometimes_mirror, v2.PILToTensor(), *FLOATS]
 SSD = [v2.RandomPhotometricDistort(), v2.RandomZoomOut(), v2.RandomIoUCrop(), v2.Resize((48, 40))]
@@ -187,8 +184,7 @@ CASES = [
     *case("no Task", None, ["random data set", "random mix"], draws_globally=True),
     *case("augment=", None, ["numbers"], augment=lambda sample, rng: {**sample, "r": rng.random()}),
     *case("Classification", V.Classification(24, color=True), [*PHOTOS, "large JPEGs"]),
-    *case("Classification, resized", V.Classification(recipe=RESIZED), ["tar", "large JPEGs"]),
-    *case("Classification, resized", V.Classification(recipe=RESIZED), ["list"], marks=BESIDE_FLOATS),
+    *case("Classification, resized", V.Classification(recipe=RESIZED), ["tar", "list", "large JPEGs"]),
     *case(
         "Classification, choices", V.Classification(recipe=CHOICES, eval_recipe=CENTRE[:2]), ["large JPEGs"]
     ),

@@ -16,6 +16,7 @@ from PIL import Image
 
 from flash_data.augment import companions, libraries, objects, origins
 from flash_data.augment.images import (
+    as_floats,
     as_pixels,
     deep_values,
     has_unclear_turn,
@@ -24,6 +25,7 @@ from flash_data.augment.images import (
     is_channels_first,
     is_channels_last,
     is_picture,
+    map_names,
     photo_names,
     size_of,
     unclear_turn,
@@ -122,7 +124,7 @@ class Adapter:
         if self._library != "albumentations" and not libraries.has_no_own_code(self.transform):
             return True
         companions.refuse_windows(self.transform, fields)
-        names = photo_names(fields, self.roles)
+        names = self._photo_names(fields)
         if not names or not is_picture(fields[names[0]]):
             return True
         photo = fields[names[0]]
@@ -131,21 +133,23 @@ class Adapter:
         targets += map(fields.get, USUAL_NAMES["other_boxes"])
         is_typed = all(is_instance(t, "torchvision.tv_tensors", "TVTensor") for t in targets if t is not None)
         if isinstance(photo, torch.Tensor):
+            is_typed &= photo.dtype != torch.int32  # as 16 bits are decoded, whose white is not that type's
             is_typed &= photo.ndim == 2 or is_channels_first(photo.shape, likely_first=True)
         return self._library == "v2" and is_typed and isinstance(photo, torch.Tensor | Image.Image)
 
     def _without_task(self, fields: Fields, rng: np.random.Generator | None) -> dict[str, Any]:
         """Any field may be needed later, and no Task will make 8 bits of a deeper picture."""
         name = self._main_name(fields)
-        deep = deep_values(fields[name]) if libraries.only_moves(self.transform) else None
-        if deep is not None:
-            fields = {**fields, name: deep.float() if torch.is_tensor(deep) else deep.astype(np.float32)}
+        deep = {}
+        if libraries.only_moves(self.transform) and (own := deep_values(fields[name])) is not None:
+            others = fields.keys() - map_names(fields, self.roles) - {name}
+            found = {other: deep_values(fields[other]) for other in others if is_picture(fields[other])}
+            deep = {other: values for other, values in found.items() if _is_like(values, own)} | {name: own}
+        fields = {**fields, **{other: as_floats(values) for other, values in deep.items()}}
         if moving := libraries.moving_step(self.transform):
             companions.refuse_stranded(moving, fields, size_of(fields[name]))
-        if deep is None:
-            return self._changed(fields, rng)
-        changed = replace(self, pil=False)._changed(fields, rng)
-        return {**changed, name: in_type_of(deep, changed[name])}
+        changed = (replace(self, pil=False) if deep else self)._changed(fields, rng)
+        return changed | {other: in_type_of(values, changed[other]) for other, values in deep.items()}
 
     def _changed(self, fields: Fields, rng: np.random.Generator | None) -> dict[str, Any]:
         name = self._main_name(fields)
@@ -197,8 +201,15 @@ class Adapter:
         return as_pixels(photo)
 
     def _main_name(self, fields: Fields) -> str:
+        names = self._photo_names(fields) if self.wanted is None else ()
+        return names[0] if names else image_name(fields, self.roles)
+
+    def _photo_names(self, fields: Fields) -> list[str]:
+        """Where nothing else can be the photo, an array [H, W] is."""
         names = photo_names(fields, self.roles)
-        return names[0] if names and self.wanted is None else image_name(fields, self.roles)
+        if names or any(getattr(value, "ndim", 0) > 3 for value in fields.values()):
+            return names
+        return [name for name, value in fields.items() if is_picture(value)]
 
     def _check_moves(self, targets: str, has_boxes: bool) -> None:
         moving = libraries.moving_step(self.transform)
@@ -290,6 +301,10 @@ class StackAdapter(Adapter):
         if not isinstance(made, np.ndarray | torch.Tensor):
             raise TypeError(f"{name_of(self.transform)} must return frames, not {type(made).__name__}.")
         return torch.from_numpy(made.copy()) if isinstance(made, np.ndarray) else made
+
+
+def _is_like(values: Any, other: np.ndarray | torch.Tensor) -> bool:
+    return values is not None and values.dtype == other.dtype and values.shape == other.shape
 
 
 def _moved_objects(

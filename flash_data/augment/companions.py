@@ -11,7 +11,7 @@ import torch
 
 from flash_data.augment import libraries, objects
 from flash_data.augment.images import as_planes, is_picture, is_surely_map, map_names, stored_values
-from flash_data.core.fields import USUAL_NAMES, Fields, lookup
+from flash_data.core.fields import USUAL_NAMES, Fields, is_named_as, lookup
 from flash_data.errors import DataError, Unskippable
 
 _OF_OBJECTS = {*objects.BOX_FIELDS, *USUAL_NAMES["masks"], *USUAL_NAMES["keypoints"], objects.FLIP_PAIRS}
@@ -60,6 +60,9 @@ class Finder:
     def _is_photo(self, name: str, fields: Fields, main: str, planes: np.ndarray, may_be_map: bool) -> bool:
         """A photo is filtered and recoloured. A map, of classes or depths, only moves by nearest pixel."""
         value, bands = fields[name], 1 if planes.ndim == 2 else len(planes)
+        declared = getattr(self.transform, "additional_targets", {}).get(name)  # Albumentations'
+        if declared is not None:
+            return bool(declared == "image")
         if self.roles.get(name) == "image":
             return True
         if is_surely_map(name, fields, self.roles) or (may_be_map and self.wanted):
@@ -71,6 +74,9 @@ class Finder:
             raise Unskippable(cause, fix="move it in a function of your own")
         if is_rgb and planes.dtype.kind == "f":
             return True
+        if not is_rgb and not may_be_map and not is_named_as("depth", name):
+            first = stored_values(fields[main])  # beside a grey photo, grey of the same type is a photo too
+            return first.size == planes.size and first.dtype == planes.dtype
         if planes.dtype != np.uint8:
             return False
         if is_rgb and may_be_map and not libraries.only_moves_whole_pixels(self.transform):
@@ -78,10 +84,7 @@ class Finder:
                 f"the field {name!r} is in colour, so it may be a photo or a map of classes",
                 fix='rename it with .map(): to "mask" for classes, or to such as "clean" for a photo',
             )
-        if is_rgb or may_be_map or bands > 1:
-            return is_rgb and not may_be_map
-        first = stored_values(fields[main])  # beside a grey photo, grey is a photo too
-        return is_file and first.size == planes.size and first.dtype == np.uint8
+        return is_rgb and not may_be_map
 
 
 def pictures_in(fields: Fields) -> Iterator[tuple[Any, Any]]:

@@ -32,10 +32,9 @@ LARGE_SIDE = 256
 _SHAPES = np.array([(40, 30), (300, 400), (4000, 1000)])
 
 
-def is_tuned(batch: Batch) -> bool:
-    """Whether the C extension will paint it."""
-    photos = [column for column in batch.columns.values() if isinstance(column, Pictures)]
-    return photos[0].is_tuned() if photos else images.fast_path() is None
+def is_tuned() -> bool:
+    """Whether the C extension is there, which can crop between the pixels of a resized picture."""
+    return images.fast_path() is None
 
 
 def is_scaled(placement: Placement) -> bool:
@@ -127,7 +126,7 @@ class Resample(PlacingOp):
             return True
         if max(self.kernels) >= Kernel.NEAREST_PIL:  # ties break towards the left, also in a mirror
             return bool((pending.scale < 0).any() or pending.padded().any())
-        if self.is_large() and is_tuned(batch):
+        if self.is_large() and is_tuned():
             return False
         # A JPEG that is not settled may be decoded at a smaller scale, so its mates' draws must not decide.
         has_files = any(isinstance(column, Pictures) for column in batch.columns.values())
@@ -135,7 +134,7 @@ class Resample(PlacingOp):
 
     def apply_to(self, batch: Batch, seeds: np.ndarray, chosen: np.ndarray | None) -> Batch:
         batch = super().apply_to(batch, seeds, chosen)
-        crops_exactly = max(self.kernels) < Kernel.NEAREST_PIL and is_tuned(batch)
+        crops_exactly = max(self.kernels) < Kernel.NEAREST_PIL and is_tuned()
         return batch if crops_exactly else batch.placed(replace(batch.placement(), is_closed=True))
 
     def move(self, placement: Placement, seeds: np.ndarray) -> Placement:

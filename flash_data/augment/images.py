@@ -54,7 +54,13 @@ def photo_names(fields: Fields, roles: Mapping[str, str]) -> list[str]:
     maps = map_names(fields, roles)
     names = [name for name in names if name not in maps]
     others = [name for name, value in fields.items() if _may_be_photo(name, value)]
+    others = others or [name for name, value in fields.items() if _has_usual_bands(value)]
     return names or [name for name in others if name not in maps] or others
+
+
+def _has_usual_bands(value: Any) -> bool:
+    is_array = isinstance(value, np.ndarray | torch.Tensor)
+    return is_array and value.ndim == 3 and any(side in _USUAL_BANDS for side in value.shape[::2])
 
 
 def _may_be_photo(name: str, value: Any) -> bool:
@@ -118,6 +124,10 @@ def deep_values(image: Any) -> np.ndarray | torch.Tensor | None:
     if isinstance(image, torch.Tensor) and image.dtype not in (torch.uint8, torch.float32):
         return image
     return None
+
+
+def as_floats(values: np.ndarray | torch.Tensor) -> np.ndarray | torch.Tensor:
+    return values.float() if isinstance(values, torch.Tensor) else values.astype(np.float32)
 
 
 def in_type_of(given: np.ndarray | torch.Tensor, floats: Any) -> Any:

@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 
 from flash_data.augment.choice import InTurn, SelectiveOp
-from flash_data.augment.geometry import Surround, ToFit, height_and_width
+from flash_data.augment.geometry import Surround, ToFit, height_and_width, is_tuned
 from flash_data.augment.masks import LabelMaps, Mask, Masks, Patch
-from flash_data.augment.pictures import Pictures, paint
+from flash_data.augment.pictures import Pictures, is_plain, paint
 from flash_data.core.batch import Batch
 from flash_data.core.columns import Movable, Origin, Ragged
 from flash_data.core.placement import Placement
@@ -132,7 +132,7 @@ class Collage(Pictures):
 
     def moved(self, placement: Placement) -> Pictures:  # type: ignore[override]
         with timed("decode"):
-            if not self.is_tuned():
+            if not is_tuned() or not all(map(is_plain, self.stored)):
                 pixels = self._wholes()
             else:
                 pixels, whole = self._seen(placement), Placement.whole(placement.canvases())

@@ -153,9 +153,11 @@ def wants_pil(transform: Any) -> bool | None:
     steps = list(steps_of(transform))
     has_own_step = False
     for step in steps:
-        name = type(step).__name__
-        if name in _FROM_PIL | _TENSORS_ONLY:
-            return name in _FROM_PIL
+        name = name_of(step)
+        if name in _FROM_PIL or name in ("to_tensor", "pil_to_tensor"):
+            return True
+        if name in _TENSORS_ONLY:  # a step of the user's before it may be what makes the tensor
+            return None if has_own_step else False
         if name == "ToImage":  # which takes both, and the libraries' own steps before it do too
             return has_own_step
         has_own_step = has_own_step or not is_stock_step(step)

@@ -221,12 +221,6 @@ class Pictures(Picture):
             )
         return replace(Pictures.of(pixels), is_grey=is_grey.pop())
 
-    def is_tuned(self) -> bool:
-        """Whether the C extension will paint them."""
-        if self.painted is None:
-            return images.fast_path() is None and all(map(is_plain, self.stored))
-        return images.fast_path() is None and is_plain(_channels_last(self.painted[0]))
-
     def repeated(self, times: int) -> Self:
         sizes = np.tile(self.stored_sizes, (times, 1))
         return replace(self, stored=self.pixels(), stored_sizes=sizes, painted=None)

@@ -55,7 +55,6 @@ class Recipe:
         ops: For the workers.
         start: What the images are before them.
         hosted: What they are after them.
-        float_scale: That on which floats from the source would pass through its steps.
         final: What the recipe makes of them in the end. The difference is for `on_device`.
         erasings: For `on_device`, by their place in the recipe.
         explained: Each step's name and place, in the recipe's order.
@@ -82,10 +81,10 @@ class Recipe:
         self.written: list[str] = []
         self._has_boxes, self._can_follow = has_boxes, can_follow
         start = start if can_follow is None else ImageState(Form.TENSOR)
-        pil = libraries.wants_pil([step for step, _ in steps if not isinstance(step, Op)])
+        foreign = [step for step, _ in steps if not isinstance(step, Op)]
+        pil = libraries.wants_pil(foreign) if foreign else False
         self._knows_form = pil is not None or start is not None
         self.start = start or ImageState(Form.PIL if pil else Form.TENSOR)
-        self.float_scale = self.start.scale
         self.hosted = self.final = self.start
         self._put_off: list[tuple[Any, int]] = []  # with their places in `explained`
         self._open: AsWritten | None = None
@@ -105,26 +104,24 @@ class Recipe:
         return [name for name, step in zip(self._names, self.ops, strict=True) if holds(step.op)]
 
     def _add(self, step: Any, number: int) -> None:
+        is_unit = self.hosted.scale is None and self.final.scale in (None, UNIT) and not self.erasings
+        if isinstance(step, Op):
+            if not is_unit:
+                self._run_as_written(None, number)
+            return self._add_op(step, [name for name, _ in step.explain()], number)
         try:
             check_version(step)
-            if self._can_follow is not None and not isinstance(step, Op):
+            if self._can_follow is not None:
                 op = translate(step, Form.TENSOR)
                 if self.written or not self._can_follow(op):
                     raise Untranslatable
                 return self._add_op(op, [name_of(step)], number)
             if (state := converted(step, self.final)) is not None:
-                if self.float_scale is None and state.scale in (UNIT, LEVELS):
-                    self.float_scale = state.scale
                 self.final = state
                 return self._leave_to_device(step)
             if not self._has_boxes and (erasing := erasing_of(step, self.final)) is not None:
                 self.erasings[number] = erasing
                 return self._leave_to_device(step)
-            is_unit = self.hosted.scale is None and self.final.scale in (None, UNIT) and not self.erasings
-            if isinstance(step, Op):
-                if not is_unit:
-                    self._run_as_written(None, number)
-                return self._add_op(step, [name for name, _ in step.explain()], number)
             op = translate(step, self.final.form)
             if not is_unit and not isinstance(op, TargetOp):
                 raise Untranslatable("it follows steps that have to run first")
@@ -172,7 +169,9 @@ class Recipe:
 
 def _flattened(given: Any, active: bool) -> Iterator[tuple[Any, bool]]:
     """Each step, and whether this epoch has it."""
-    if type(given) is During:
+    if isinstance(given, Op):
+        yield given, active
+    elif type(given) is During:
         yield from _flattened(given.step, active and bool(given.is_active))
     elif isinstance(given, list | tuple) or is_stock(given, "torch.nn", "Sequential", "ModuleList"):
         for step in given:
@@ -183,7 +182,7 @@ def _flattened(given: Any, active: bool) -> Iterator[tuple[Any, bool]]:
         yield from _flattened(_steps_of_preset(given), active)
     elif is_stock(given, V2, "MixUp", "CutMix") or is_stock(given, TIMM_MIXUP, "Mixup"):
         raise TypeError(f"{name_of(given)} works on whole batches. Pass it as mix=, not in the recipe.")
-    elif isinstance(given, type) or not (callable(given) or isinstance(given, Op)):
+    elif isinstance(given, type) or not callable(given):
         raise TypeError(f"A recipe's steps must be transforms, functions or ops, not {given!r}.")
     else:
         yield given, active
@@ -301,7 +300,7 @@ class ToFloat:
     @property
     def _float_scale(self) -> Scale:
         """That of images which arrive as floats."""
-        return self.recipe.hosted.scale or self.recipe.float_scale or UNIT
+        return self.recipe.hosted.scale or self.recipe.final.source_scale or self.shared.source_scale or UNIT
 
 
 def seeds_for(count: int, seeds: np.ndarray) -> np.ndarray:

@@ -59,15 +59,27 @@ def rescaling(old: Scale, new: Scale, bands: int, device: torch.device) -> tuple
 
 
 class ImageState(NamedTuple):
-    """What an image is at some point of a recipe. `scale` is None while it is uint8."""
+    """What an image is at some point of a recipe.
+
+    Attributes:
+        scale: None while it is uint8.
+        source_scale: That on which the steps so far have taken a source's floats to be.
+    """
 
     form: Form
     scale: Scale | None = None
     dtype: torch.dtype = torch.float32
     channels: int = 3
+    source_scale: Scale | None = None
+
+    def as_floats(self, scale: Scale) -> ImageState:
+        """After a conversion to this scale, which leaves floats as they are."""
+        if self.scale is not None:
+            return self
+        return self._replace(form=Form.FLOAT, scale=scale, source_scale=scale)
 
     def normalized(self, mean: Sequence[float], std: Sequence[float]) -> ImageState:
-        return self._replace(form=Form.FLOAT, scale=(self.scale or UNIT).normalized(mean, std))
+        return self.as_floats(UNIT)._replace(scale=(self.scale or UNIT).normalized(mean, std))
 
 
 def converted(step: Any, state: ImageState) -> ImageState | None:
@@ -75,7 +87,7 @@ def converted(step: Any, state: ImageState) -> ImageState | None:
     is_float, tensor = state.scale is not None, state._replace(form=max(state.form, Form.TENSOR))
     if is_stock(step, TORCHVISION, "ToTensor") or is_stock(step, TIMM, "MaybeToTensor"):
         keeps_tensors = state.form != Form.PIL and not is_stock(step, TORCHVISION[0], "ToTensor")
-        return state if keeps_tensors else state._replace(form=Form.FLOAT, scale=state.scale or UNIT)
+        return state if keeps_tensors else state.as_floats(UNIT)
     if is_stock(step, (*TORCHVISION, *TIMM), "PILToTensor", "ToImage", "MaybePILToTensor", "ToNumpy"):
         return tensor
     if is_stock(step, V2, "ToPureTensor"):
@@ -90,8 +102,7 @@ def converted(step: Any, state: ImageState) -> ImageState | None:
         if dtype is None or (dtype == torch.uint8 and not is_float):
             return state
         if dtype.is_floating_point:
-            scale = state.scale or (UNIT if getattr(step, "scale", True) else LEVELS)
-            return state._replace(form=Form.FLOAT, scale=scale, dtype=dtype)
+            return state.as_floats(UNIT if getattr(step, "scale", True) else LEVELS)._replace(dtype=dtype)
     return None
 
 
@@ -100,11 +111,11 @@ def after_written(step: Any, state: ImageState) -> ImageState:
     is_standard = getattr(step, "normalization", "standard") == "standard"
     if is_stock(step, "albumentations", "Normalize") and is_standard:
         mean, std = (np.multiply(values, step.max_pixel_value) for values in (step.mean, step.std))
-        return state._replace(scale=state.scale or LEVELS).normalized(mean, std)
+        return state.as_floats(LEVELS).normalized(mean, std)
     if is_stock(step, TORCHVISION, "Grayscale"):
         return state._replace(channels=step.num_output_channels)
     if is_stock(step, "albumentations", "ToFloat"):
-        return state._replace(form=Form.FLOAT, scale=Scale(std=((step.max_value or 255) / 255,)))
+        return state.as_floats(UNIT)._replace(scale=Scale(std=((step.max_value or 255) / 255,)))
     chance = getattr(step, "p", None)  # RandomChoice has a list of weights there
     is_certain = not isinstance(chance, int | float) or chance >= 1
     if is_stock(step, _LIBRARIES, *CONTAINERS) and is_certain:

@@ -21,24 +21,21 @@ _WITH_A_VALUE = {
 }
 _WITHOUT = {Edit.INVERT: "invert", Edit.AUTOCONTRAST: "autocontrast", Edit.EQUALIZE: "equalize"}
 _FILTERS = {Kernel.BILINEAR: Image.Resampling.BILINEAR, Kernel.BICUBIC: Image.Resampling.BICUBIC}
-_MODES = ("bilinear", "bicubic", "bilinear", "nearest-exact", "nearest-exact", "nearest")  # by Kernel
+_TORCH_MODES = {Kernel.NEAREST_EXACT: "nearest-exact", Kernel.NEAREST_FLOOR: "nearest"}
 
 
 def painted_planes(pixels: np.ndarray, placement: Placement) -> torch.Tensor:
     """[C, H, W] of the same dtype, from [H, W, C] and its own Placement. White is 255 in uint8, else 1."""
-    left, top, right, bottom, x, y, width, height, flips = np.rint(placement.plans()[0]).astype(int).tolist()
+    plan = placement.plans()[0]
+    x, y, width, height, flips = plan[4:].astype(int).tolist()
     bands, white = 3 if pixels.shape[2] == 1 else pixels.shape[2], 255 if pixels.dtype == np.uint8 else 1
     fill = np.broadcast_to(placement.fill, (1, 3))[0] * white / 255
     canvas = torch.empty((bands, *placement.canvases()[0, ::-1].tolist()))
     canvas[:] = torch.from_numpy(np.resize(fill, (bands, 1, 1)))
     if width and height:
-        left, top = min(left, pixels.shape[1] - 1), min(top, pixels.shape[0] - 1)
-        crop = pixels[top : max(bottom, top + 1), left : max(right, left + 1)]
-        image = torch.from_numpy(crop.transpose(2, 0, 1).astype(np.float32, "C")).expand(bands, -1, -1)
-        if image.shape[1:] != (height, width):
-            kernel = 0 if placement.sampling is None else placement.sampling[0, 0]
-            options = {"mode": _MODES[kernel], "antialias": bool(kernel <= Kernel.BICUBIC)}
-            image = torch.nn.functional.interpolate(image[None], (height, width), **options)[0]  # type: ignore[arg-type]
+        sampling = (placement.sampled() if placement.sampling is None else placement).sampling
+        assert sampling is not None
+        image = _resampled(pixels, plan[:4], sampling[0], (width, height)).expand(bands, -1, -1)
         if placement.colors is not None:
             image = _recolored(image, torch.from_numpy(placement.colors[0]), white)
         mirrored = [axis for axis, bit in ((2, 1), (1, 2)) if flips & bit]
@@ -47,6 +44,28 @@ def painted_planes(pixels: np.ndarray, placement: Placement) -> torch.Tensor:
         canvas = canvas.round().clamp(np.iinfo(pixels.dtype).min, np.iinfo(pixels.dtype).max)
     canvas = torch.from_numpy(canvas.numpy().astype(pixels.dtype, copy=False))
     return canvas if placement.edits is None else edited(canvas, placement.edits[0])
+
+
+def _resampled(
+    pixels: np.ndarray, box: np.ndarray, sampling: np.ndarray, size: tuple[int, int]
+) -> torch.Tensor:
+    """float32 [C, H, W] of this box, which may lie between pixels. `sampling` is a row of the Placement's."""
+    kernel, left, top, right, bottom = sampling.clip(0).tolist()
+    left, top = min(left, pixels.shape[1] - 1), min(top, pixels.shape[0] - 1)
+    crop = pixels[top : max(bottom, top + 1), left : max(right, left + 1)]
+    planes = crop.transpose(2, 0, 1).astype(np.float32, "C")
+    if kernel in _TORCH_MODES:  # these are never cropped after their resize
+        mode = _TORCH_MODES[kernel]
+        return torch.nn.functional.interpolate(torch.from_numpy(planes)[None], size[::-1], mode=mode)[0]
+    corners = (box.reshape(2, 2) - (left, top)).clip(0, planes.shape[:0:-1])
+    extent = tuple(corners.ravel().tolist())
+    resized = []
+    for plane in map(Image.fromarray, planes):
+        if kernel == Kernel.BILINEAR_ALIASED:
+            resized.append(plane.transform(size, Image.Transform.EXTENT, extent, Image.Resampling.BILINEAR))
+        else:
+            resized.append(plane.resize(size, _FILTERS.get(kernel, Image.Resampling.NEAREST), extent))
+    return torch.from_numpy(np.stack(resized))
 
 
 def _recolored(image: torch.Tensor, matrix: torch.Tensor, white: int) -> torch.Tensor:

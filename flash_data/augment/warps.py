@@ -85,12 +85,12 @@ class Affine(WarpingOp):
 
     def needs_settled(self, batch: Batch) -> bool:
         pending = batch.pending
-        if pending is None or not self._only_zooms(batch):
+        if pending is None or not self._only_zooms():
             return super().needs_settled(batch)
         return pending.is_closed or is_scaled(pending) or bool(pending.paddings - {self._color()})
 
     def apply_to(self, batch: Batch, seeds: np.ndarray, chosen: np.ndarray | None) -> Batch:
-        if not self._only_zooms(batch):
+        if not self._only_zooms():
             return super().apply_to(batch, seeds, chosen)
         placement = batch.placement()
         matrices = self.matrices(placement.size, seeds)
@@ -104,12 +104,12 @@ class Affine(WarpingOp):
     def _color(self) -> Color:
         return self.fill if min(self.fill) >= 0 else (0, 0, 0)
 
-    def _only_zooms(self, batch: Batch) -> bool:
+    def _only_zooms(self) -> bool:
         """Then it is a resize and a crop, and what a later crop cuts off is never computed."""
         if any((*self.degrees, *self.shear_x, *self.shear_y)) or self.kernel == Kernel.BICUBIC:
             return False
         has_hard_edges = self.form == Form.PIL or self.kernel != Kernel.BILINEAR
-        return is_tuned(batch) and (has_hard_edges or self.is_large)
+        return is_tuned() and (has_hard_edges or self.is_large)
 
 
 class Warp(IntEnum):

@@ -101,7 +101,7 @@ class AsWritten(Op):
 
 
 class _KeepingForm:
-    """A function that makes an array or a PIL image of a tensor has most likely taken it for one."""
+    """Refuses what a function makes of a tensor that it has taken for a PIL image."""
 
     def __init__(self, transform: Any) -> None:
         self.transforms, self.__name__ = [transform], name_of(transform)
@@ -109,9 +109,11 @@ class _KeepingForm:
     def __call__(self, *inputs: Any) -> Any:
         outputs = self.transforms[0](*inputs)
         image = outputs[0] if len(inputs) > 1 else outputs
-        is_other = isinstance(image, np.ndarray) and not converts(self.transforms)
-        if isinstance(inputs[0], torch.Tensor) and is_other:
-            raise TypeError(f"{self.__name__} made an array of a tensor")
+        if isinstance(inputs[0], torch.Tensor) and isinstance(image, np.ndarray | torch.Tensor):
+            if isinstance(image, np.ndarray) and not converts(self.transforms):
+                raise TypeError(f"{self.__name__} made an array of a tensor")
+            if image.ndim == 3 and len(inputs[0]) == image.shape[1] != len(image):
+                raise TypeError(f"{self.__name__} moved the channels to the middle axis")
         return outputs
 
 

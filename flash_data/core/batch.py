@@ -53,6 +53,8 @@ class Batch(Sequence[dict[str, Any]]):
         if isinstance(samples, Batch):
             columns = samples.columns
         else:
+            if not all(isinstance(sample, Mapping) for sample in samples):
+                raise TypeError("A Batch is made of dicts. Use .map() to name the parts of each sample.")
             names = dict.fromkeys(name for sample in samples for name in sample)
             columns = {name: [sample.get(name) for sample in samples] for name in names}
         for name, role in (roles or {}).items():

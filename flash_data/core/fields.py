@@ -16,6 +16,7 @@ USUAL_NAMES: dict[str, tuple[str, ...]] = {
     "label": ("label", "cls"),
     "mask": ("mask", "label_map", "seg", "segmentation", "semantic", "annotation"),
     "target": ("label", "labels", "target", "gt"),  # a picture by such a name is a label map or a photo
+    "depth": ("depth", "disparity"),
     "boxes": ("boxes",),
     "box_labels": ("labels",),
     "per_box": ("iscrowd", "area"),

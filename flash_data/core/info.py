@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 
 
 class Demand:
@@ -33,6 +34,12 @@ class Info:
 
     def __setstate__(self, state: dict[str, object]) -> None:
         vars(self).update({"facts": {}} | state)  # a checkpoint's hyperparameters may hold one without
+
+    @cached_property
+    def demands(self) -> dict[str, Demand]:
+        """Those among its facts and its parts', by name."""
+        facts = (fact for info in self.each() for fact in info.facts.items())
+        return {name: fact for name, fact in facts if isinstance(fact, Demand)}
 
     def each(self) -> list[Info]:
         """This Info, followed by those of all the sources that are mixed in it."""

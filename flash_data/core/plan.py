@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Collection, Iterable, Sequence
+import functools
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 import numpy as np
+import torch
 from PIL.Image import Image
 
 from flash_data.codecs.images import fast_path
@@ -56,7 +58,7 @@ class Op:
         """Do the work. It runs on several threads at once, and must not write to the batch's columns.
 
         Args:
-            batch: Settled, unless the op `defers`.
+            batch: Settled, unless the op `defers`. Among a Plan's `device` ops, what its `layout` has made.
             seeds: A uint64 for each sample. Draw from these alone, so that any workers give the same batches.
                 Before a cache there may be none.
 
@@ -76,8 +78,14 @@ class Op:
 def run_ops(ops: Iterable[Op], batch: Batch, seeds: np.ndarray = NO_SEEDS) -> Batch:
     """Apply the ops in turn. Geometry may be left pending."""
     for op in ops:
-        batch = op.apply(batch.settled() if op.needs_settled(batch) else batch, seeds)
+        batch = _applied(op, batch.settled() if op.needs_settled(batch) else batch, seeds)
     return batch
+
+
+def _applied(op: Op, batch: Any, seeds: np.ndarray) -> Any:
+    if (result := op.apply(batch, seeds)) is None:
+        raise TypeError(f"{type(op).__name__}.apply must return the batch.")
+    return result
 
 
 class Branch(Op):
@@ -152,8 +160,20 @@ class Setting:
     pins_memory: bool = False
 
 
-def _as_they_are(samples: Any) -> Any:
-    return samples
+def _unset(samples: Samples) -> Batch:
+    raise NotImplementedError  # a Plan puts its default in this place
+
+
+def _stacked_again(roles: Mapping[str, str], rows: Samples) -> Batch:
+    """A column whose arrays have one shape is one array again."""
+    batch = Batch.of(rows, roles)
+    for name, values in batch.columns.items():
+        forms = {(type(value), getattr(value, "shape", None)) for value in values}
+        if len(forms) == 1 and isinstance(values[0], np.ndarray | np.generic):
+            batch = batch.changed(**{name: np.stack(values)})
+        elif len(forms) == 1 and isinstance(values[0], torch.Tensor):
+            batch = batch.changed(**{name: torch.stack(list(values))})
+    return batch
 
 
 def _decoded(samples: Samples) -> list[Any]:
@@ -165,13 +185,14 @@ class Plan:
     """What a loader does with each step's samples in one pass. Its functions run on several threads at once.
 
     Attributes:
-        gather: Makes a Batch of the source's samples, as `Batch.of` does.
+        roles: What the samples' fields are, by name. A sample without one of these is a DataError.
+        gather: Makes a Batch of the source's samples. By default it has a list for each field.
         cached: Ops that are not random, whose result a cache may keep.
         ops: Those after the cache, random ones among them.
         layout: Makes what the model gets of the Batch, which may have geometry pending.
         device: Ops on that result, once it is on the device.
         rows: Makes samples of a settled Batch, for a user's own step or a cache.
-        regather: Makes a Batch of such samples, where `gather` cannot.
+        regather: Makes a Batch of such samples. By default a column whose arrays have one shape is stacked.
         store: In place of `rows` for a cache. The Batch is not settled.
         stores_alone: A cache prepares one sample at a time, since `rows` show traces of their batch.
         cache_key: Whatever decides the values that a cache keeps. By default the whole Task.
@@ -182,7 +203,7 @@ class Plan:
         size_of: What `group_by="size"` sorts a sample by, which with a cache has been prepared.
         in_precision: Applies the Trainer's cast to half precision to some parts of a batch alone.
         draw: Makes a picture of a batch as the model gets it, given the class names.
-        needs_device: `device` does what the user has asked for, so a loader must not leave it out.
+        needs_device: A loader must not leave `device` out. By default that holds if there are such ops.
         needs_seeding: It is wrong unless the global generators are seeded, which rules out threads.
         meets: The names of the source's Demands that it acts on.
         slow_steps: A recipe's steps that run as written, for the log.
@@ -190,14 +211,15 @@ class Plan:
         joining: Those of `layout`.
     """
 
-    gather: Callable[[Samples], Batch] = _as_they_are
+    roles: Mapping[str, str] = field(default_factory=dict)
+    gather: Callable[[Samples], Batch] = _unset
     cached: Sequence[Op] = ()
     ops: Sequence[Op] = ()
     layout: Callable[[Batch], Any] = collate
     device: Sequence[Op] = ()
 
     rows: Callable[[Batch], list[Any]] = _decoded
-    regather: Callable[[Samples], Batch] | None = None
+    regather: Callable[[Samples], Batch] = _unset
     store: Callable[[Batch], list[Any]] | None = None
     stores_alone: bool = False
     cache_key: object = None
@@ -209,18 +231,34 @@ class Plan:
     size_of: Callable[[Any], float] | None = None
     in_precision: Callable[[Any, Convert], Any] | None = None
     draw: Callable[[Any, Sequence[str] | None], Image | None] | None = None
-    needs_device: bool = False
+    needs_device: bool | None = None
     needs_seeding: bool = False
     meets: Collection[str] = ()
     slow_steps: Sequence[str] = ()
     reading: Sequence[tuple[str, Place]] = (("decode", image_place()),)
     joining: Sequence[tuple[str, Place]] = (("collate", "native"),)
 
+    def __post_init__(self) -> None:
+        for op in (*self.cached, *self.ops, *self.device):
+            if not isinstance(op, Op) or op.place not in get_args(Place):
+                raise TypeError(
+                    f"A Plan takes instances of fd.Op with a place of {get_args(Place)}, not {op!r}."
+                )
+        for op in self.cached:
+            if op.is_random and type(op) is not Call:
+                raise TypeError(f"{type(op).__name__} is among the cached ops, so set its is_random = False.")
+        if self.needs_device is None:
+            object.__setattr__(self, "needs_device", bool(self.device))
+        if self.gather is _unset:
+            object.__setattr__(self, "gather", functools.partial(Batch.of, roles=self.roles))
+        if self.regather is _unset:
+            object.__setattr__(self, "regather", functools.partial(_stacked_again, self.roles))
+
     def through_ops(self, samples: Samples, seeds: np.ndarray, *, prepared: bool = False) -> Batch:
         """All but the layout. `prepared` samples come from `for_cache`. There is a seed for each row."""
         with timed("decode"):
             if prepared:
-                batch = self.regathered(samples)
+                batch = self.regather(samples)
             else:
                 batch = self.gather(samples)
                 if self.cached:  # settled, as a cache would hold it
@@ -240,14 +278,10 @@ class Plan:
         """The `rows` of a Batch that may have geometry pending."""
         return self.rows(_settled(batch))
 
-    def regathered(self, samples: Samples) -> Batch:
-        """The way back from `to_samples`."""
-        return (self.regather or self.gather)(samples)
-
     def on_device(self, batch: Any, seeds: np.ndarray) -> Any:
         """Runs the `device` ops on what `layout` has made."""
         for op in self.device:
-            batch = op.apply(batch, seeds)
+            batch = _applied(op, batch, seeds)
         return batch
 
     def runs_user_code(self) -> bool:

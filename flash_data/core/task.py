@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -11,7 +12,7 @@ import numpy as np
 import torch
 
 from flash_data.core.batch import Batch
-from flash_data.core.info import Demand, Info
+from flash_data.core.info import Info
 from flash_data.core.plan import Call, Explained, Op, Plan, Samples, Setting, each_sample, own_copy, run_ops
 from flash_data.support.randomness import each_seeded, hashed, key_of, seed_from
 
@@ -98,7 +99,7 @@ class Task:
             The batch, whose tensors are copied to the device.
         """
         plan = plan_of(self)
-        return plan.layout(plan.regathered(samples))
+        return plan.layout(plan.regather(samples))
 
     def on_device(self, batch: Any) -> Any:
         """Work on the batch once it is on the device, such as conversion to float.
@@ -143,7 +144,7 @@ class Task:
         Returns:
             A `fd.protocol.Plan` for this Task's `stage`.
         """
-        return Plan(cache_key="decoded images")
+        return Plan(gather=_as_they_are, regather=_as_they_are, cache_key="decoded images")
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "_binding"}
@@ -195,10 +196,9 @@ def bound(task: Task, setting: Setting) -> Plan:
         TypeError: The source demands what the Plan does not do.
     """
     plan = task.make_plan(setting)
-    for info in setting.info.each():
-        for name, fact in info.facts.items():
-            if isinstance(fact, Demand) and name not in plan.meets:
-                raise TypeError(fact.refusal(type(task).__name__))
+    for name, demand in setting.info.demands.items():
+        if name not in plan.meets:
+            raise TypeError(demand.refusal(type(task).__name__))
     task._binding = Binding((task.stage, task.training), setting, plan)
     return plan
 
@@ -229,8 +229,7 @@ def with_own_steps(task: Task, plan: Plan, augments: Sequence[Op] = ()) -> Plan:
             ops.append(Call(lambda batch, _: _to_samples(plan, batch)))
         elif has_samples and not takes_samples:
             is_followed = bool(own) and ("collate" in replaced or sections[-1][0])
-            regather = _with_the_rest if is_followed else Plan.regathered
-            ops.append(Call(lambda samples, _, regather=regather: regather(plan, samples)))  # type: ignore[misc]
+            ops.append(Call(functools.partial(_regathered, plan, is_followed)))
         ops += own
         has_samples = takes_samples
 
@@ -245,17 +244,20 @@ def _with_own_prepare(task: Task, plan: Plan) -> Plan:
         # With seeds of its own, so that later draws are the same whether or not a cache spares it.
         return [task.prepare(own_copy(sample)) for sample in each_seeded(samples, hashed(_PREPARE, seeds))]
 
-    samples = Plan()
     return replace(
         plan,
         reading=(),
-        gather=samples.gather,
+        gather=_as_they_are,
         cached=[Call(prepare, [("prepare", "python")], "python")],
         store=list,
         stores_alone=False,
-        regather=list,  # type: ignore[arg-type]
+        regather=_as_they_are,
         cache_key=(plan.cache_key, copy.copy(task).prepare),
     )
+
+
+def _as_they_are(samples: Any) -> Any:
+    return samples
 
 
 def _alone(plan: Plan, sample: Any, seeds: np.ndarray) -> Any:
@@ -265,9 +267,13 @@ def _alone(plan: Plan, sample: Any, seeds: np.ndarray) -> Any:
     return _to_samples(plan, run_ops(plan.ops, _with_the_rest(plan, [sample]), seeds))[0]
 
 
+def _regathered(plan: Plan, is_followed: bool, samples: Samples, seeds: np.ndarray) -> Batch:
+    return _with_the_rest(plan, samples) if is_followed else plan.regather(samples)
+
+
 def _with_the_rest(plan: Plan, samples: Samples) -> Batch:
     """A Batch that also carries the fields which the Plan does not know, for the user's next step."""
-    batch = plan.regathered(samples)
+    batch = plan.regather(samples)
     rest = [
         {name: value for name, value in sample.items() if name not in batch.columns}
         if isinstance(sample, Mapping)

@@ -13,7 +13,9 @@ class Halve(fd.Op):
     place, is_random = "native", False
 
     def apply(self, batch, seeds):
-        return batch.changed(**{name: batch.columns[name] / 2 for name in batch.names("waveform")})
+        return batch.changed(
+            **{name: np.stack(batch.columns[name])[:, ::2] / 2 for name in batch.names("waveform")}
+        )
 
 
 class Gain(fd.Op):
@@ -34,11 +36,7 @@ class Negate(fd.Op):
 class Audio(fd.Task):
     def make_plan(self, setting):
         ops = [Gain()] if self.training else []
-        return fd.protocol.Plan(gather=self.gather, cached=[Halve()], ops=ops, device=[Negate()])
-
-    def gather(self, samples):
-        batch = fd.Batch.of(samples, roles={"audio": "waveform"})
-        return batch.changed(audio=np.stack(batch.columns["audio"]))
+        return fd.protocol.Plan(roles={"audio": "waveform"}, cached=[Halve()], ops=ops, device=[Negate()])
 
 
 def calling_super(step):
@@ -74,3 +72,20 @@ def test_own_steps_caches_and_workers_change_nothing(step, train):
 def test_a_sample_without_the_role_can_be_skipped():
     with fd.Loader([*CLIPS, {"speaker": 99}], 4, task=Audio(), device="cpu", on_error="skip") as loader:
         assert sorted(torch.cat([batch["speaker"] for batch in loader]).tolist()) == list(range(12))
+
+
+@pytest.mark.parametrize(
+    ("parts", "samples", "words"),
+    [
+        ({"ops": [Gain]}, CLIPS, "instance of fd.Op"),
+        ({"ops": [type("Far", (Gain,), {"place": "gpu"})()]}, CLIPS, "place"),
+        ({"cached": [Gain()]}, CLIPS, "is_random"),
+        ({"ops": [type("Mute", (fd.Op,), {"apply": lambda *_: None})()]}, CLIPS, "Mute.apply must return"),
+        ({"ops": [Gain()]}, [(np.ones(3), 0)], "made of dicts"),
+        ({"device": [Negate()]}, CLIPS, "device="),
+    ],
+)
+def test_mistakes_are_named(parts, samples, words):
+    task = type("Own", (fd.Task,), {"make_plan": lambda self, setting: fd.protocol.Plan(**parts)})()
+    with pytest.raises((TypeError, ValueError), match=words):
+        list(fd.Loader(samples, 4, task=task, num_workers=0))

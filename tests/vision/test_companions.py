@@ -98,6 +98,29 @@ def test_a_second_photo_is_filtered_and_a_map_is_not(resize, form):
     assert not (batch["mask"] % 50).any()
 
 
+@pytest.mark.parametrize("resize", [v2.Resize((5, 7)), A.Compose([A.Resize(5, 7)])])
+@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("slot", SLOTS)
+def test_a_grey_pair_stays_a_pair(resize, form, slot):
+    for grey in (PHOTO[:, :, 0].copy(), (DEPTH * 800).astype(np.uint16))[: 1 if form == "PIL" else 2]:
+        batch = first_batch({name: FORMS[form](grey) for name in ("noisy", "clean")}, slot, resize)
+        assert batch["noisy"].shape[-2:] == (5, 7)
+        np.testing.assert_array_equal(batch["clean"], batch["noisy"])
+
+
+def test_albumentations_own_declaration_holds():
+    transform = A.Compose([A.InvertImg(p=1)], additional_targets={"clean": "mask"})
+    batch = first_batch({"image": PHOTO, "clean": PHOTO}, "augment", transform)
+    np.testing.assert_array_equal(batch["image"][0], 255 - PHOTO)
+    np.testing.assert_array_equal(batch["clean"][0], PHOTO)
+
+
+def test_16_bits_are_not_scaled_as_32():
+    sample = {"image": FORMS["file"]((DEPTH * 800).astype(np.uint16))}
+    with pytest.raises(fd.DataError, match="int32"):
+        first_batch(sample, "augment", v2.ToDtype(torch.float32, scale=True))
+
+
 @pytest.mark.parametrize("slot", SLOTS)
 @pytest.mark.parametrize(
     ("transform", "other", "words"),

@@ -33,6 +33,16 @@ def test_every_band_is_resized_as_torchvision_does(bands, dtype, kind):
     torch.testing.assert_close(found[0], wanted, atol=1.01 / 255, rtol=0)
 
 
+@pytest.mark.parametrize("mode", ["bilinear", "bicubic", "nearest", "nearest-exact"])
+@pytest.mark.parametrize("antialias", [False, True])
+def test_floats_are_cropped_after_their_resize_as_torchvision_does(mode, antialias):
+    image = torch.rand(4, 37, 53, generator=torch.Generator().manual_seed(0))
+    resize = v2.Resize(20, v2.InterpolationMode(mode), antialias=antialias)
+    steps = [v2.CenterCrop((31, 44)), resize, v2.CenterCrop(15)]
+    images, _ = first_batch(Classification(recipe=steps), image, train=True)
+    torch.testing.assert_close(images[0], v2.Compose(steps)(image), atol=1e-4, rtol=0)
+
+
 def test_a_tiffs_further_band_is_kept_and_its_alpha_is_not():
     pixels = np.random.default_rng(0).integers(0, 256, (8, 8, 4), np.uint8)
     for mode, bands in (("RGBX", 4), ("RGBA", 3)):

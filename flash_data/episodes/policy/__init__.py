@@ -230,6 +230,7 @@ class Policy(Task, Learner):
             ops.append(Call(partial(each_camera, to_float), names, "native" if is_native else "python"))
         return Plan(
             gather=partial(gathered, schemas.optional_cameras),
+            regather=partial(gathered, schemas.optional_cameras),
             ops=ops,
             layout=partial(collated, rules, schemas, partial(_missing_size, to_float)),
             device=[Call(partial(self._normalized, to_float), to_float.explain())],

@@ -224,7 +224,7 @@ class EventTask(Task, ReaderAdapter):
             cached=[by_sensor(plan.cached, prepared=False)],
             ops=[by_sensor(plan.ops, prepared=True)] if plan.ops else [],
             rows=lambda batch: list(batch.columns["samples"]),
-            layout=lambda batch: plan.layout(plan.regathered(batch.columns["samples"])),
+            layout=lambda batch: plan.layout(plan.regather(batch.columns["samples"])),
         )
 
     # From columns to the model.

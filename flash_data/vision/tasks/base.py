@@ -151,9 +151,12 @@ class ImageTask(Task):
         training = Recipe(self.recipe, setting.epoch, has_boxes=has_boxes, start=state_after(earlier))
         evaluation = Recipe(self.eval_recipe, setting.epoch, has_boxes=has_boxes)
         stated = Scale.of(self.mean or 0, self.std or 1) if self.mean or self.std else None
+        if self._has_default_scale():
+            steps = steps_of([self.recipe, self.eval_recipe, setting.augment])
+            stated = None if "Normalize" in map(name_of, steps) else stated
         shared = agreed([training], [evaluation], stated)
         used = normalizing([shared])
-        if stated and used and not stated.is_close(used[0]) and not self._has_default_scale():
+        if stated and used and not stated.is_close(used[0]):
             raise ValueError(
                 f"Your Normalize has {used[0]}, but the Task has {stated}. Leave out one of them: either "
                 "holds for every stage."
@@ -204,13 +207,14 @@ class ImageTask(Task):
         """The ways between samples and columns, and who paints the images in the end."""
         roles, side = setting.info.roles, self.max_side
         painter = Painter(stacks=True, pinned_for=setting.device if setting.pins_memory else None)
-        facts = (fact for info in setting.info.each() for fact in info.facts.items())
-        demands = {name: fact for name, fact in facts if isinstance(fact, PainterDemand)}
+        demands = {name: one for name, one in setting.info.demands.items() if isinstance(one, PainterDemand)}
         for demand in demands.values():
             painter = demand.painter(self, recipes, setting.device)
         is_whole = side is not None or not all(op.defers for recipe in recipes for op in recipe.ops)
+        gather = functools.partial(self._gather, roles)
         plan = Plan(
-            gather=functools.partial(self._gather, roles),
+            gather=gather,
+            regather=gather,
             cached=[] if side is None else Recipe(ToFit((side, side), shrinks_only=True)).ops,
             rows=self._keyed_rows,
             store=self._stored_rows,

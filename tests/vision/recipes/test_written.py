@@ -2,6 +2,7 @@
 
 from unittest import mock
 
+import albumentations as A
 import numpy as np
 import pytest
 import torch
@@ -22,6 +23,7 @@ RECIPES = {
     "PIL between native steps": [v2.CenterCrop(12), ImageOps.mirror, v2.Pad(2), v2.PILToTensor(), FLOATS],
     "a tensor after ToImage": [v2.ToImage(), lambda image: image.flip(0), FLOATS],
     "floats after ToTensor": [v1.ToTensor(), lambda image: image * 2 - 1],
+    "the functional to_tensor": [v1.CenterCrop(12), v1.functional.to_tensor, v1.Normalize([0.1], [0.3])],
     "PIL again": [v2.PILToTensor(), v2.ToPILImage(), ImageOps.flip, v1.ToTensor()],
     "one channel by a function": [
         lambda image: image.convert("L"),
@@ -89,6 +91,30 @@ def test_evaluation_follows_a_scale_inside_a_choice_and_asks_for_one_in_a_functi
     steps = [lambda image: np.array(image, np.float32) / 127.5 - 1, v2.ToImage(), v2.RandomResizedCrop(8)]
     with pytest.raises(ValueError, match="eval_recipe"):
         batches(Classification(recipe=steps), [PHOTO], device="cpu", train=False)
+
+
+@pytest.mark.parametrize("white", [1.0, 255.0, 10000.0])
+def test_evaluation_takes_a_sources_floats_as_training_does(white):
+    image = np.full((8, 8, 3), 0.75 * white, np.float32)
+    by_torchvision = [v2.ToImage(), v2.ToDtype(torch.float32), v2.Normalize([white / 2], [white / 4])]
+    for recipe in (A.Compose([A.Normalize(0.5, 0.25, max_pixel_value=white)]), by_torchvision):
+        for train in (True, False):
+            ((images, _),) = batches(Classification(recipe=recipe), [image], device="cpu", train=train)
+            assert float(images.mean()) == pytest.approx(1, abs=1e-4)
+
+
+def test_any_normalize_replaces_detrs_own():
+    task = Detection(layout="detr", recipe=[FLOATS, v2.Normalize([0], [1])])
+    sample = {"image": np.full((8, 8, 3), 255, np.uint8), "boxes": [], "labels": []}
+    (batch,) = fd.Loader([sample], task=task, train=False, device="cpu", num_workers=0)
+    assert batch["pixel_values"].max() == 1
+
+
+def test_a_function_that_takes_a_tensor_for_a_pil_image_is_refused():
+    task = Classification(recipe=[lambda image: torch.from_numpy(np.array(image)).permute(2, 0, 1) / 255])
+    assert batches(task, [PHOTO], device="cpu")[0][0].shape == (1, 3, 16, 24)
+    with pytest.raises(TypeError, match="PILToTensor"):
+        batches(task, [FORMS["file"]], device="cpu")
 
 
 def test_floats_are_not_normalised_twice():
