@@ -16,12 +16,18 @@ from flash_data.support.randomness import each_seeded
 class MapDataset(IndexedSource):
     def __init__(self, dataset: Any) -> None:
         self.dataset = dataset
-        self.classes = _classes(dataset)
+
+    @property
+    def classes(self) -> Sequence[str] | None:  # type: ignore[override]
+        return vars(self)["classes"] if "classes" in vars(self) else _classes(self.dataset)
+
+    @classes.setter
+    def classes(self, names: Sequence[str] | None) -> None:
+        vars(self)["classes"] = names
 
     def may_have_other_labels(self) -> bool:
         """Whether its classes are those of a torchvision dataset's labels before its `target_transform`."""
-        is_transformed = getattr(_whole(self.dataset), "target_transform", None) is not None
-        return is_transformed and self.classes is _classes(self.dataset)
+        return "classes" not in vars(self) and _has_target_transform(self.dataset)
 
     def __len__(self) -> int:
         return len(self.dataset)
@@ -87,8 +93,31 @@ def scattered_names(names: np.ndarray) -> list[str] | None:
     return runs if len(set(runs)) < len(runs) else None
 
 
+def _parts(dataset: Any) -> list[Any]:
+    if isinstance(dataset, Subset):
+        return [dataset.dataset]
+    return dataset.datasets if isinstance(dataset, ConcatDataset) else []
+
+
 def _classes(dataset: Any) -> Sequence[str] | None:
-    return getattr(dataset, "classes", getattr(_whole(dataset), "classes", None))
+    """Its own, or those that its parts agree on."""
+    if hasattr(dataset, "classes"):
+        return dataset.classes
+    named = [names for names in map(_classes, _parts(dataset)) if names is not None]
+    longest = max(named, key=len, default=())
+    if len(named) > 1 and any(list(names) != list(longest)[: len(names)] for names in named):
+        raise ValueError(
+            "The parts of a ConcatDataset number their classes differently, so one label would stand for "
+            "several. Join them with fd.Mix([...]), which gives each name one label. To keep the labels, "
+            "set `classes` on the ConcatDataset, to None or to the names that they stand for."
+        )
+    return longest if named else None
+
+
+def _has_target_transform(dataset: Any) -> bool:
+    if hasattr(dataset, "classes"):
+        return getattr(dataset, "target_transform", None) is not None
+    return any(map(_has_target_transform, _parts(dataset)))
 
 
 def _targets(dataset: Any) -> np.ndarray | None:

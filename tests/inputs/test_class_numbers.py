@@ -9,6 +9,7 @@ import pyarrow as pa
 import pytest
 import torch
 from PIL import Image
+from torch.utils.data import ConcatDataset, Subset
 from torchvision.datasets import ImageFolder
 from torchvision.transforms import v2
 
@@ -65,6 +66,13 @@ def coco(root, names):
     return fd.vision.Coco(root, root / "coco.json")
 
 
+def concatenated(root, names):
+    folder(root, names)
+    return fd.as_source(
+        ConcatDataset([Subset(ImageFolder(root), [0, 2]), ConcatDataset([ImageFolder(root)])])
+    )
+
+
 def table(root, names):
     images = [encode(grey(name), "PNG") for name in names]
     return named(pa.table({"image": images, "label": range(len(names))}), names)
@@ -108,7 +116,7 @@ def shown(loader, classes):
 
 @pytest.mark.parametrize("derive", DERIVED.values(), ids=DERIVED)
 @pytest.mark.parametrize(
-    "make", [folder, pairs, table, shard, shard_of_names, own_shards, shard_of_boxes, coco]
+    "make", [folder, pairs, concatenated, table, shard, shard_of_names, own_shards, shard_of_boxes, coco]
 )
 @pytest.mark.parametrize("names", [["bee", "cat"], ["cat", "dog"]])
 def test_each_label_names_the_class_of_its_image(tmp_path, caplog, make, derive, names):
@@ -209,6 +217,21 @@ def test_a_target_transform_is_refused_until_its_classes_are_named(tmp_path):
         fd.DataModule(train, mended).source("val")
     mended.classes = train.classes
     assert [label for _, label in fd.DataModule(train, mended).source("val")] == [1, 1, 2, 2]
+
+
+def test_a_concatdataset_whose_parts_disagree_is_refused_until_its_classes_are_named():
+    joined = ConcatDataset([numbered("ant bee"), numbered("bee cat")])
+    for source in (joined, Subset(joined, [0, 3])):
+        with pytest.raises(ValueError, match=r"ConcatDataset.*fd\.Mix"):
+            fd.Loader(source)
+    joined.classes = None
+    assert labels_in(fd.as_source(joined)) == [0, 1, 0, 1]
+
+
+def test_validation_follows_a_renumbered_training_set_once_its_classes_are_named():
+    train = numbered("ant bee").map(lambda sample: {"cls": 1 - sample["cls"]})
+    train.classes = ["bee", "ant"]
+    assert labels_in(fd.DataModule(train, numbered("ant bee")).source("val")) == labels_in(train)
 
 
 def test_a_map_on_the_first_source_of_a_mix_is_watched_too():
