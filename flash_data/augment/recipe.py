@@ -17,6 +17,7 @@ from flash_data.augment.choice import During, InTurn, at_epoch, steps_of
 from flash_data.augment.erasing import Erasing, erasing_of
 from flash_data.augment.geometry import LARGE_SIDE, TargetOp, size_after
 from flash_data.augment.libraries import name_of
+from flash_data.augment.pictures import Painted
 from flash_data.augment.scale import LEVELS, UNIT, ImageState, Scale, after_written, converted, rescaling
 from flash_data.augment.translate import (
     TIMM_MIXUP,
@@ -254,8 +255,23 @@ class ToFloat:
     def explain(self) -> Explained:
         return [entry for entry in self.recipe.explained if entry[1] == "device"]
 
+    def checked(self, painted: Painted) -> Painted:
+        """In a worker: a batch's images, of one type. Levels beside floats become floats on their scale."""
+        if isinstance(painted, torch.Tensor):
+            self.check(painted)
+            return painted
+        for image in painted:
+            self.check(image)
+        if not any(image.is_floating_point() for image in painted):
+            return painted
+        return [self._as_source_floats(image) if image.dtype == torch.uint8 else image for image in painted]
+
+    def _as_source_floats(self, levels: torch.Tensor) -> torch.Tensor:
+        spread, offset = rescaling(LEVELS, self._float_scale, len(levels), levels.device)
+        return levels / spread + offset
+
     def check(self, images: torch.Tensor) -> None:
-        """In a worker: refuses floats that are taken to run from 0 to 1 for the Task's scale, and do not."""
+        """Refuses floats that are taken to run from 0 to 1 for the Task's scale, and do not."""
         is_assumed = self._float_scale == UNIT and not normalizing([self.recipe.final])
         if images.is_floating_point() and images.is_cpu and is_assumed and self.scale != UNIT:
             low, high = map(float, images.aminmax())

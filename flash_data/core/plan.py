@@ -16,6 +16,7 @@ from flash_data.codecs.images import fast_path
 from flash_data.core.batch import Batch
 from flash_data.core.collate import collate, decode_images
 from flash_data.core.info import Info
+from flash_data.errors import DataError
 from flash_data.support.counters import timed
 from flash_data.support.randomness import each_seeded, forked, generators, hashed
 
@@ -244,9 +245,6 @@ class Plan:
                 raise TypeError(
                     f"A Plan takes instances of fd.Op with a place of {get_args(Place)}, not {op!r}."
                 )
-        for op in self.cached:
-            if op.is_random and type(op) is not Call:
-                raise TypeError(f"{type(op).__name__} is among the cached ops, so set its is_random = False.")
         if self.needs_device is None:
             object.__setattr__(self, "needs_device", bool(self.device))
         if self.gather is _unset:
@@ -272,7 +270,13 @@ class Plan:
         """The samples as a cache keeps them."""
         parts = [[sample] for sample in samples] if self.stores_alone else [samples]
         store = self.store or self.to_samples
-        return [row for part in parts for row in store(run_ops(self.cached, self.gather(part)))]
+        try:
+            return [row for part in parts for row in store(run_ops(self.cached, self.gather(part)))]
+        except (ValueError, IndexError) as error:
+            for op in self.cached:
+                if op.is_random and not isinstance(op, Call) and not isinstance(error, DataError):
+                    error.add_note(f"{type(op).__name__} runs before the cache, where there are no seeds.")
+            raise
 
     def to_samples(self, batch: Batch) -> list[Any]:
         """The `rows` of a Batch that may have geometry pending."""

@@ -77,9 +77,9 @@ def test_a_sample_without_the_role_can_be_skipped():
 @pytest.mark.parametrize(
     ("parts", "samples", "words"),
     [
-        ({"ops": [Gain]}, CLIPS, "instance of fd.Op"),
+        ({"ops": [Gain]}, CLIPS, "of fd.Op"),
         ({"ops": [type("Far", (Gain,), {"place": "gpu"})()]}, CLIPS, "place"),
-        ({"cached": [Gain()]}, CLIPS, "is_random"),
+        ({"cached": [Gain()], "roles": {"audio": "waveform"}}, CLIPS, "no seeds"),
         ({"ops": [type("Mute", (fd.Op,), {"apply": lambda *_: None})()]}, CLIPS, "Mute.apply must return"),
         ({"ops": [Gain()]}, [(np.ones(3), 0)], "made of dicts"),
         ({"device": [Negate()]}, CLIPS, "device="),
@@ -88,4 +88,4 @@ def test_a_sample_without_the_role_can_be_skipped():
 def test_mistakes_are_named(parts, samples, words):
     task = type("Own", (fd.Task,), {"make_plan": lambda self, setting: fd.protocol.Plan(**parts)})()
     with pytest.raises((TypeError, ValueError), match=words):
-        list(fd.Loader(samples, 4, task=task, num_workers=0))
+        list(fd.Loader(samples, 4, task=task, num_workers=0, cache="memory"))

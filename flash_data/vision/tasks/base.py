@@ -52,10 +52,7 @@ class Finishing:
         if pictures.is_lazy or batch.pending is not None or pictures[0].is_cpu:
             batch = batch.changed(image=replace(pictures, painter=self.painter))
             batch = batch.placed(batch.placement()).settled()
-        painted = batch.columns["image"].painted
-        for images in painted if isinstance(painted, list) else [painted]:
-            self.to_float.check(images)
-        return painted, batch
+        return self.to_float.checked(batch.columns["image"].painted), batch
 
 
 class ImageTask(Task):

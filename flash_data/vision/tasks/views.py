@@ -151,7 +151,7 @@ class _MakeViews(Op):
             if ops or number not in waiting:
                 views.append(finishing.painted(run_ops(ops, batch, _of_view(seeds, number)))[0])
             else:
-                views.append(batch.columns["image"].painted)
+                views.append(finishing.to_float.checked(batch.columns["image"].painted))
         return whole.changed(image=None, views=views)
 
     def explain(self) -> Explained:
