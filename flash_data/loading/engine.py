@@ -63,7 +63,8 @@ def check_options(**options: Any) -> None:
         if name == "group_by" and not (value is None or value == "size" or callable(value)):
             raise ValueError(f'group_by must be "size" or a function of one sample, not {value!r}.')
         if name in ("transform", "augment") and value is not None and not callable(value):
-            raise TypeError(f"{name} must be a function of one sample, not {value!r}.")
+            advice = " Put several steps in a Compose." if isinstance(value, list | tuple) else ""
+            raise TypeError(f"{name} must be a function of one sample, not {value!r}.{advice}")
 
 
 @dataclass(frozen=True, kw_only=True)

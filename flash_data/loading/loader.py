@@ -180,10 +180,9 @@ class Loader:
                 "This loader has no len(): its number of samples is not known. For shards, pass "
                 "length= to the source or run `flash-data index`; filter and split remove the count."
             )
-        batching = self._engine.batching
-        return batching.count_steps(samples) - (
-            not self._engine.options.train and batching.idles_last(samples, self._engine.find_ranks().rank)
-        )
+        batching, rank = self._engine.batching, self._engine.find_ranks().rank
+        idles_last = not self._engine.options.train and batching.idles_last(samples, rank)
+        return batching.count_steps(samples) - idles_last
 
     def __iter__(self) -> Iterator[Any]:
         if bare := _trainer_rules():

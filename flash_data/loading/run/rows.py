@@ -91,9 +91,8 @@ class RowEpoch:
         names = [shard.name for shard in shards]
         self._access = ClipAccess(view, names, assignment.length, ReadWatch(context.timeout))
         self._progress = RowProgress(assignment, self._order([shard.size for shard in shards]), start.shards)
-        self._own = range(
-            0 if assignment.solo_rank else epoch.rank, len(self._progress.rows), assignment.ranks
-        )
+        first_row = 0 if assignment.solo_rank else epoch.rank
+        self._own = range(first_row, len(self._progress.rows), assignment.ranks)
         self._readers: dict[int, ClipReader] = {}
         self._lookaheads: dict[int, Lookahead] = {}
         self._reading: dict[int, Future[Clip]] = {}
@@ -177,9 +176,8 @@ class RowEpoch:
         while any(progress.rows):
             for number in sorted(self._reading.keys() - clips.keys()):
                 clips[number] = self._checked(self._result(self._reading[number]))
-            reports = self._gathered(
-                "clips", {n: (len(clip.records), clip.rest) for n, clip in clips.items()}
-            )
+            own = {number: (len(clip.records), clip.rest) for number, clip in clips.items()}
+            reports = self._gathered("clips", own)
             if empty := [number for number, (count, _) in reports.items() if not count]:
                 for number in empty:
                     clips.pop(number, None)
@@ -190,9 +188,8 @@ class RowEpoch:
             for number, (_, rest) in reports.items():
                 self._advance(number, rest)
             last, samples = self._position, sum(count for count, _ in reports.values())
-            self._position = Position(
-                last.epoch, last.step + 1, last.samples + samples, False, progress.to_state()
-            )
+            state = progress.to_state()
+            self._position = Position(last.epoch, last.step + 1, last.samples + samples, shards=state)
             # The first batch need not wait for the steps after it to be read.
             return PlannedStep(job, self._position, lambda _: self._stand_ins(), ends_round=True)
         return None

@@ -106,9 +106,8 @@ class ShardedEpoch:
         try:
             if saved.assignment != self._assignment or not (yield from self._rounds(saved, served)):
                 self._may_outgrow = saved.assignment == self._assignment
-                yield from self._rounds(
-                    saved.dealt_again(self._assignment, served, self._sizes, self._order), 0
-                )
+                rest = saved.dealt_again(self._assignment, served, self._sizes, self._order)
+                yield from self._rounds(rest, 0)
         except _EpochGivenUp as reason:
             log.warning("Going on with the next epoch, because %s.", reason)
 
@@ -359,9 +358,8 @@ class ShardedEpoch:
             return 0
         missing = context.batching.count_steps(self._count) - position.step - len(sizes)
         # A lost shard, or one lost before the checkpoint, leaves only the number of steps to hold it to.
-        may_have_lost = context.skips is not None and (
-            self._saved is not None or context.skips.has_lost_shards()
-        )
+        is_resumed = self._saved is not None
+        may_have_lost = context.skips is not None and (is_resumed or context.skips.has_lost_shards())
         is_whole = final and not may_have_lost
         found = position.samples + (buffered if final else sum(sizes))
         has_its_steps = missing == 0 if final else missing > 0

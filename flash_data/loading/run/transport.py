@@ -84,9 +84,8 @@ class Channel:
         inline = None if is_large else b"".join(message)
         spans = self._placed(arrays, message if is_large else None)
         new = [number for number in self._unsent if any(span.block == number for span in spans)]
-        self._connection.send_bytes(
-            pickle.dumps((inline, list(map(tuple, spans)), new, list(self._outgoing)))
-        )
+        header = inline, list(map(tuple, spans)), new, list(self._outgoing)
+        self._connection.send_bytes(pickle.dumps(header))
         for number in new:
             with open(self._unsent.pop(number), "rb") as memory:
                 socket.send_fds(self._socket, [b"m"], [memory.fileno()])
