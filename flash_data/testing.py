@@ -11,14 +11,13 @@ from typing import Any
 
 import torch
 
-from flash_data.core.reader import Epoch, IndexedReader, Reader, ShardedReader
+from flash_data.core.reader import Epoch, IndexedReader, Reader, ShardedReader, readers_in
 from flash_data.core.records import digest
 from flash_data.core.task import Task
 from flash_data.loading.loader import Loader, engine_of
 from flash_data.loading.run.transport import dumps
 from flash_data.sources.convert import as_source
 from flash_data.sources.derived.mix import MixReader
-from flash_data.sources.derived.wrapper import readers_in
 
 __all__ = ["check_source"]
 

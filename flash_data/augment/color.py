@@ -7,8 +7,8 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from flash_data.augment import geometry
 from flash_data.augment.choice import SelectiveOp
-from flash_data.augment.draws import colors
 from flash_data.augment.geometry import PlacingOp
 from flash_data.codecs.edits import CODE, VALUE, Edit, Form, rows_of
 from flash_data.core.batch import Batch
@@ -17,6 +17,16 @@ from flash_data.support.randomness import uniforms
 
 Range = Sequence[float]
 _JITTERED = np.array([Edit.BRIGHTNESS, Edit.CONTRAST, Edit.SATURATION, Edit.HUE])
+# Brightness, contrast and saturation are factors within 1 +- these; hue turns by up to this much of a circle.
+DEFAULT_JITTER = (0.125, 0.5, 0.5, 0.05)
+
+_RGB_TO_YIQ = np.array([[0.299, 0.587, 0.114], [0.596, -0.274, -0.322], [0.211, -0.523, 0.312]])
+_YIQ_TO_RGB = np.linalg.inv(_RGB_TO_YIQ)
+_GREY, _CHROMA, _QUARTER_TURN = (
+    _YIQ_TO_RGB @ np.array(part) @ _RGB_TO_YIQ
+    for part in (np.diag([1, 0, 0]), np.diag([0, 1, 1]), [[0, 0, 0], [0, 0, 1], [0, -1, 0]])
+)
+_COLOR_PARTS = np.stack([_GREY, _CHROMA, _QUARTER_TURN])
 
 
 @dataclass
@@ -106,3 +116,31 @@ class Recolor(PlacingOp):
 
     def move(self, placement: Placement, seeds: np.ndarray) -> Placement:
         return replace(placement, colors=colors(seeds, self.jitter))
+
+
+def colors(seeds: np.ndarray, jitter: tuple[float, ...]) -> np.ndarray:
+    """Each sample's colour jitter, as `codecs.images.render` takes it."""
+    if geometry.native is None:
+        return color_matrices(color_factors(seeds, jitter))
+    matrices = np.empty((len(seeds), 3, 4), np.float32)
+    geometry.native.colors(
+        np.ascontiguousarray(seeds, np.uint64), np.ascontiguousarray(jitter, float), _COLOR_PARTS, matrices
+    )
+    return matrices
+
+
+def color_factors(seeds: np.ndarray, jitter: tuple[float, ...]) -> np.ndarray:
+    """[B, 4]: the factors of brightness, contrast and saturation, and the hue's turn in circles."""
+    draws = uniforms(seeds, 5)[:, 1:]
+    return (2 * draws - 1) * jitter + (1, 1, 1, 0)
+
+
+def color_matrices(factors: np.ndarray) -> np.ndarray:
+    """float32 [B, 3, 4]: all four as one affine map. Contrast pivots on level 128; hue turns in YIQ."""
+    brightness, contrast, saturation, hue = factors.T[:, :, None, None]
+    angle = 2 * np.pi * hue
+    matrices = np.empty((len(factors), 3, 4), np.float32)
+    chroma = saturation * (np.cos(angle) * _CHROMA + np.sin(angle) * _QUARTER_TURN)
+    matrices[:, :, :3] = brightness * contrast * (_GREY + chroma)
+    matrices[:, :, 3:] = brightness * (1 - contrast) * 128
+    return matrices

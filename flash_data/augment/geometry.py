@@ -6,19 +6,18 @@ does must not depend on what a sample's batch-mates have drawn.
 
 from __future__ import annotations
 
+import importlib
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 
-from flash_data.augment import draws
 from flash_data.augment.choice import SelectiveOp
 from flash_data.augment.pictures import Pictures
 from flash_data.codecs import images
 from flash_data.codecs.edits import Kernel
 from flash_data.core.batch import Batch
-from flash_data.core.columns import Boxes
 from flash_data.core.placement import Placement
 from flash_data.core.plan import Branch, Explained
 from flash_data.errors import DataError
@@ -30,6 +29,13 @@ BLACK = (0, 0, 0)
 # A deferred resize leaves a hard edge between picture and padding. From this size on that line is negligible.
 LARGE_SIDE = 256
 _SHAPES = np.array([(40, 30), (300, 400), (4000, 1000)])
+_CROP_TRIALS, _FIRST_CROP_DRAW = 10, 5
+
+# The draws are defined by their NumPy code. This gives the same values, with far less time under the GIL.
+try:
+    native: Any = importlib.import_module("flash_data.codecs._geometry")
+except ImportError:
+    native = None
 
 
 def is_tuned() -> bool:
@@ -60,6 +66,11 @@ class PlacingOp(SelectiveOp):
         return [(self.kind, self.place)]
 
 
+def flips(seeds: np.ndarray, probability: float = 0.5) -> np.ndarray:
+    """True for the samples that are mirrored."""
+    return uniforms(seeds, 1)[:, 0] < probability
+
+
 @dataclass
 class Flip(PlacingOp):
     """Mirrors along axis 0 left to right, and along axis 1 top to bottom."""
@@ -69,7 +80,7 @@ class Flip(PlacingOp):
     kind = "flip"
 
     def move(self, placement: Placement, seeds: np.ndarray) -> Placement:
-        return placement.flipped(draws.flips(seeds, self.probability), self.axis)
+        return placement.flipped(flips(seeds, self.probability), self.axis)
 
 
 @dataclass
@@ -81,8 +92,32 @@ class AreaCrop(PlacingOp):
     kind = "crop"
 
     def move(self, placement: Placement, seeds: np.ndarray) -> Placement:
-        crops = draws.resized_crops(placement.canvases(), seeds, self.scale, self.ratio)
+        crops = resized_crops(placement.canvases(), seeds, self.scale, self.ratio)
         return placement.cropped(crops[:, :2], crops[:, 2:] - crops[:, :2])
+
+
+def resized_crops(
+    sizes: np.ndarray, seeds: np.ndarray, scale: tuple[float, float], ratio: tuple[float, float]
+) -> np.ndarray:
+    """xyxy crops, distributed as those of torchvision's RandomResizedCrop."""
+    if native is not None:
+        crops, limits = np.empty((len(sizes), 4)), np.ascontiguousarray((*scale, *ratio), float)
+        native.resized_crops(
+            np.ascontiguousarray(sizes, np.int64), np.ascontiguousarray(seeds, np.uint64), limits, crops
+        )
+        return crops
+    draws = uniforms(seeds, _FIRST_CROP_DRAW + 2 + 2 * _CROP_TRIALS)[:, _FIRST_CROP_DRAW:]
+    width, height = sizes[:, :1], sizes[:, 1:]
+    area = width * height * (scale[0] + draws[:, 2::2] * (scale[1] - scale[0]))
+    aspect = ratio[0] * (ratio[1] / ratio[0]) ** draws[:, 3::2]
+    widths, heights = np.rint(np.sqrt(area * aspect)), np.rint(np.sqrt(area / aspect))
+    fits = (widths >= 1) & (widths <= width) & (heights >= 1) & (heights <= height)
+    first = np.arange(len(sizes)), fits.argmax(1)
+    found = fits[first][:, None]
+    central = np.minimum(sizes, np.rint(sizes[:, ::-1] * (ratio[1], 1 / ratio[0])).clip(1))
+    extent = np.where(found, np.stack([widths[first], heights[first]], 1), central)
+    corner = np.floor(np.where(found, draws[:, :2] * (sizes - extent + 1), (sizes - extent) / 2))
+    return np.concatenate([corner, corner + extent], 1)
 
 
 @dataclass
@@ -393,57 +428,3 @@ def height_and_width(size: object) -> Size:
 
 def is_count(value: object) -> bool:
     return isinstance(value, int | np.integer) and not isinstance(value, bool) and int(value) > 0
-
-
-def _boxes_on_canvas(batch: Batch, step: str) -> Boxes:
-    if (boxes := batch.boxes()) is None:
-        raise TypeError(f"{step} needs boxes, so it belongs in a recipe of a Detection task.")
-    return boxes if batch.pending is None else boxes.moved(batch.pending)
-
-
-@dataclass
-class IoUCrop(SelectiveOp):
-    """SSD's random crop, which overlaps one of the boxes. Those whose centre it cuts off are dropped."""
-
-    rule: draws.IoURule = draws.SSD_RULE
-
-    def apply_to(self, batch: Batch, seeds: np.ndarray, chosen: np.ndarray | None) -> Batch:
-        placement, boxes = batch.placement(), _boxes_on_canvas(batch, "RandomIoUCrop")
-        crops = draws.iou_crops(placement.canvases(), seeds, boxes.values, boxes.counts(), self.rule)
-        if chosen is not None:
-            crops[~chosen, :2], crops[~chosen, 2:] = 0, placement.size[~chosen]
-        own, centres = crops[boxes.owners()], (boxes.values[:, :2] + boxes.values[:, 2:]) / 2
-        batch = batch.keeping_boxes(((own[:, :2] < centres) & (centres < own[:, 2:])).all(1))
-        return batch.placed(placement.cropped(crops[:, :2], crops[:, 2:] - crops[:, :2]))
-
-    def explain(self) -> Explained:
-        return [("crop", self.place)]
-
-
-class TargetOp(SelectiveOp):
-    """Leaves the pixels alone, so it may stand anywhere in a recipe. By itself it does nothing."""
-
-    is_random, keeps_place = False, True
-
-    def apply_to(self, batch: Batch, seeds: np.ndarray, chosen: np.ndarray | None) -> Batch:
-        return batch
-
-    def explain(self) -> Explained:
-        return []
-
-
-@dataclass
-class WithoutSmallBoxes(TargetOp):
-    least_side: float
-    least_area: float
-
-    def apply_to(self, batch: Batch, seeds: np.ndarray, chosen: np.ndarray | None) -> Batch:
-        boxes = _boxes_on_canvas(batch, "SanitizeBoundingBoxes")
-        sides = boxes.values[:, 2:] - boxes.values[:, :2]
-        keep = (sides.min(1) >= self.least_side) & (sides.prod(1) >= self.least_area)
-        return batch.keeping_boxes(keep if chosen is None else keep | ~chosen[boxes.owners()])
-
-
-class WithoutCrowds(TargetOp):
-    def apply_to(self, batch: Batch, seeds: np.ndarray, chosen: np.ndarray | None) -> Batch:
-        return batch.keeping_boxes(batch.columns["iscrowd"].values == 0)

@@ -13,9 +13,10 @@ import torch
 
 from flash_data.augment import libraries, timm_steps, torchvision_steps  # noqa: F401 (they fill the table)
 from flash_data.augment.adapter import Adapter, StackAdapter
+from flash_data.augment.box_ops import TargetOp
 from flash_data.augment.choice import During, InTurn, at_epoch, steps_of
 from flash_data.augment.erasing import Erasing, erasing_of
-from flash_data.augment.geometry import LARGE_SIDE, TargetOp, size_after
+from flash_data.augment.geometry import LARGE_SIDE, size_after
 from flash_data.augment.libraries import name_of
 from flash_data.augment.pictures import Painted
 from flash_data.augment.scale import LEVELS, UNIT, ImageState, Scale, after_written, converted, rescaling

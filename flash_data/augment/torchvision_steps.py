@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
+from flash_data.augment.box_ops import IoUCrop, IoURule, TargetOp, WithoutSmallBoxes
 from flash_data.augment.choice import AnyOrder, OneOf, SelectiveOp, Sometimes
 from flash_data.augment.color import Adjust, Distort, Jitter, PermuteChannels
-from flash_data.augment.draws import IoURule
 from flash_data.augment.geometry import (
     BLACK,
     AreaCrop,
@@ -17,13 +17,10 @@ from flash_data.augment.geometry import (
     Color,
     Crop,
     Flip,
-    IoUCrop,
     JitterScale,
-    TargetOp,
     ToAnySide,
     ToSide,
     ToSize,
-    WithoutSmallBoxes,
     ZoomOut,
 )
 from flash_data.augment.translate import (

@@ -37,10 +37,9 @@ import PIL
 import torch
 
 from flash_data.cache.storage import is_cache
-from flash_data.core.reader import Readable, Reader
+from flash_data.core.reader import Readable, Reader, leaves
 from flash_data.errors import DataError, Unkeyable
 from flash_data.io.patterns import entries
-from flash_data.sources.derived.wrapper import leaves
 from flash_data.support import host
 from flash_data.support.files import LIBRARIES, version_of
 from flash_data.support.optional import comes_from, is_instance

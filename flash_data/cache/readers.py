@@ -32,16 +32,19 @@ from flash_data.core.reader import (
     Chunk,
     Epoch,
     Location,
+    Mark,
     Reader,
     ShardedReader,
     Traits,
     closing_chunks,
     part_of,
+    readers_in,
+    walk,
+    walk_records,
 )
-from flash_data.core.walk import Mark, walk, walk_records
 from flash_data.errors import DataError
 from flash_data.sources.derived.mapped import Filtered
-from flash_data.sources.derived.wrapper import IndexedWrapper, ShardedWrapper, Wrapper, readers_in
+from flash_data.sources.derived.wrapper import IndexedWrapper, ShardedWrapper, Wrapper
 from flash_data.support import locks
 from flash_data.support.counters import count, timed
 from flash_data.support.files import noting_files

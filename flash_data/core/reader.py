@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import KW_ONLY, dataclass, field, fields
 from typing import Any, BinaryIO, Literal, NamedTuple
@@ -454,3 +454,58 @@ def block_order(key: int, size: int, starts: np.ndarray, window: int) -> Order:
         return positions + shifts[np.searchsorted(ends, positions, side="right")]
 
     return order
+
+
+def readers_in(reader: Reader) -> list[Reader]:
+    """The reader and all below it, from the outside in."""
+    return [reader, *(each for below in _below(reader) for each in readers_in(below))]
+
+
+def leaves(reader: Reader) -> list[Reader]:
+    return [each for each in readers_in(reader) if not _below(each)]
+
+
+def _below(reader: Reader) -> list[Reader]:
+    below = vars(reader).get("parts", [vars(reader).get("inner")])
+    return [each for each in below if isinstance(each, Reader)] if isinstance(below, list) else []
+
+
+class Mark(NamedTuple):
+    """A place in a shard: the next record's number, and the source's cursor at or before it."""
+
+    ordinal: int = 0
+    cursor: Any = None
+    cursor_ordinal: int = 0
+
+    def at(self, ordinal: int) -> Mark:
+        """The place of a later record, from the same cursor."""
+        return Mark(ordinal, self.cursor, self.cursor_ordinal)
+
+
+START = Mark()
+
+
+def walk(chunks: Iterator[Chunk], start: Mark = START) -> Generator[tuple[Chunk, Mark], None, None]:
+    """The one walk over a shard: each chunk, with the place of its first record.
+
+    Closing the walk closes the shard. `chunks` begins at the cursor of `start`, so the first records
+    may lie before its ordinal.
+    """
+    _, cursor, cursor_ordinal = start
+    ordinal = cursor_ordinal
+    with closing_chunks(chunks):
+        for chunk in chunks:
+            if chunk.cursor is not None:
+                cursor, cursor_ordinal = chunk.cursor, ordinal
+            yield chunk, Mark(ordinal, cursor, cursor_ordinal)
+            ordinal += len(chunk.records)
+
+
+def walk_records(
+    view: ShardedReader, shard: int, start: Mark = START
+) -> Generator[tuple[Record, Mark], None, None]:
+    """A shard's records from `start` on, each with its place. A DataError stands for a bad one."""
+    for chunk, mark in walk(view.chunks(shard, start.cursor), start):
+        for ordinal, record in enumerate(chunk.records, mark.ordinal):
+            if ordinal >= start.ordinal:
+                yield record, mark.at(ordinal)

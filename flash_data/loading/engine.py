@@ -17,7 +17,7 @@ import torch
 from flash_data.cache import Cached, CacheSettings, cached, renew_caches
 from flash_data.core.learning import Learner, ReaderAdapter
 from flash_data.core.plan import Plan, Setting
-from flash_data.core.reader import Epoch, IndexedReader, Reader
+from flash_data.core.reader import Epoch, IndexedReader, Reader, readers_in
 from flash_data.core.task import Task, has_on_device, is_replaced, note_seeds
 from flash_data.loading.plan.rows import saved_assignment
 from flash_data.loading.plan.shards import SHUFFLE_WINDOW, WINDOW_BYTES, Progress
@@ -32,7 +32,6 @@ from flash_data.loading.run.sharded import ShardedEpoch, assignment_for
 from flash_data.loading.run.shuffle_quality import ShuffleQuality
 from flash_data.loading.run.work import BatchMaker, BatchResult, CompiledTask, Seeding
 from flash_data.loading.tasks import CollateTask, GivenTask, has_same_value, own_task
-from flash_data.sources.derived.wrapper import readers_in
 from flash_data.sources.shards.records import toggle_sizes
 from flash_data.support.counters import collecting
 from flash_data.support.randomness import for_repeats

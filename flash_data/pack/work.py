@@ -17,7 +17,7 @@ import numpy as np
 import torch
 
 from flash_data.cache.freshness import data_files
-from flash_data.core.reader import Epoch, IndexedReader, Reader, Ref, ShardedReader
+from flash_data.core.reader import Epoch, IndexedReader, Reader, Ref, ShardedReader, readers_in
 from flash_data.core.records import approximate_size
 from flash_data.errors import DataError
 from flash_data.pack.arrow_store import Groups, Value, checksum, write_part
@@ -27,7 +27,7 @@ from flash_data.sources.base import Source
 from flash_data.sources.derived.mapped import users_objects
 from flash_data.sources.derived.mix import MixReader
 from flash_data.sources.derived.split import group_in_key
-from flash_data.sources.derived.wrapper import IndexRanges, Wrapper, readers_in
+from flash_data.sources.derived.wrapper import IndexRanges, Wrapper
 from flash_data.support import host
 from flash_data.support.files import Access, are_unchanged, noting_files, versions_of
 from flash_data.support.optional import is_instance

@@ -20,7 +20,7 @@ from tqdm.auto import tqdm
 from flash_data.cache.key import key_and_paths
 from flash_data.codecs.stored import Spec
 from flash_data.codecs.tar.samples import Record
-from flash_data.core.reader import Chunk, Location, Reader, Traits, chunked
+from flash_data.core.reader import Chunk, Location, Reader, Traits, chunked, leaves
 from flash_data.core.records import approximate_size
 from flash_data.errors import DataError
 from flash_data.io import remote
@@ -36,7 +36,7 @@ from flash_data.sources.base import BackedSource, IndexedSource
 from flash_data.sources.convert import as_source
 from flash_data.sources.dataset import MapDataset
 from flash_data.sources.derived.split import group_in_key
-from flash_data.sources.derived.wrapper import ShardedWrapper, leaves
+from flash_data.sources.derived.wrapper import ShardedWrapper
 from flash_data.sources.shards.webdataset import WebDataset
 from flash_data.support.files import Access
 from flash_data.support.optional import require

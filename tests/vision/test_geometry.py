@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from flash_data.augment import draws
+from flash_data.augment import box_ops, color, geometry
 from flash_data.codecs import images
 
 pytestmark = pytest.mark.skipif(images.fast_path() is not None, reason=str(images.fast_path()))
@@ -15,16 +15,16 @@ def everything():
     seeds, counts = rng.integers(0, 2**64, count, np.uint64), rng.integers(0, 6, count)
     corners = np.sort(rng.uniform(0, 1, (counts.sum(), 2, 2)), 1) * sizes.repeat(counts, 0)[:, None]
     return [
-        draws.iou_crops(sizes, seeds, corners.reshape(-1, 4).astype(np.float32), counts, draws.SSD_RULE),
-        draws.colors(seeds, (0.4, 0.3, 0.2, 0.1)),
-        draws.resized_crops(sizes, seeds, (0.08, 1), (0.5, 4 / 3)),
+        box_ops.iou_crops(sizes, seeds, corners.reshape(-1, 4).astype(np.float32), counts, box_ops.SSD_RULE),
+        color.colors(seeds, (0.4, 0.3, 0.2, 0.1)),
+        geometry.resized_crops(sizes, seeds, (0.08, 1), (0.5, 4 / 3)),
     ]
 
 
 def test_c_and_numpy_agree(monkeypatch):
-    assert draws._native is not None
+    assert geometry.native is not None
     in_c = everything()
-    monkeypatch.setattr(draws, "_native", None)
+    monkeypatch.setattr(geometry, "native", None)
     for found, expected in zip(in_c, everything(), strict=True):
         np.testing.assert_allclose(found, expected, rtol=1e-6, atol=1e-6, strict=True)
 
@@ -32,6 +32,6 @@ def test_c_and_numpy_agree(monkeypatch):
 @pytest.mark.parametrize("counts", [[3], [1], [-1], [1, 1]])
 def test_counts_that_do_not_match_are_refused(counts):
     with pytest.raises(ValueError, match="do not match"):
-        draws.iou_crops(
-            np.array([[9, 9]]), np.zeros(1, np.uint64), np.zeros((2, 4)), np.array(counts), draws.SSD_RULE
+        box_ops.iou_crops(
+            np.array([[9, 9]]), np.zeros(1, np.uint64), np.zeros((2, 4)), np.array(counts), box_ops.SSD_RULE
         )

@@ -8,7 +8,7 @@ import torch
 from PIL import Image
 
 import flash_data as fd
-from flash_data.augment import draws
+from flash_data.augment import box_ops, color, geometry
 from flash_data.support.randomness import generators
 from flash_data.vision import Classification, Detection, ReadBoxes
 from flash_data.vision.tasks import layouts
@@ -157,8 +157,12 @@ def test_boxes_past_the_edge_are_clipped_and_crowds_dropped_on_request():
 def test_iou_crops_hold_a_box_and_vary():
     count, box = 2000, np.float32([40, 30, 130, 100])
     seeds = np.arange(count, dtype=np.uint64) * np.uint64(1 << 40)
-    crops = draws.iou_crops(
-        np.tile([200, 150], (count, 1)), seeds, np.tile(box, (count, 1)), np.ones(count, int), draws.SSD_RULE
+    crops = box_ops.iou_crops(
+        np.tile([200, 150], (count, 1)),
+        seeds,
+        np.tile(box, (count, 1)),
+        np.ones(count, int),
+        box_ops.SSD_RULE,
     )
     sides = crops[:, 2:] - crops[:, :2]
     assert (crops >= 0).all() and (crops[:, 2:] <= (200, 150)).all() and (sides >= (60, 45)).all()
@@ -177,7 +181,7 @@ def test_resized_crops_are_distributed_as_torchvisions(size):
     theirs = np.array(
         [RandomResizedCrop.get_params(Image.new("L", size), (0.08, 1), (3 / 4, 4 / 3)) for _ in range(600)]
     )
-    ours = draws.resized_crops(
+    ours = geometry.resized_crops(
         np.tile(size, (4000, 1)), np.arange(4000, dtype=np.uint64) << np.uint64(32), (0.08, 1), (3 / 4, 4 / 3)
     )
     ours = np.concatenate([ours[:, :2], ours[:, 2:] - ours[:, :2]], 1)[:, [1, 0, 3, 2]]
@@ -187,7 +191,7 @@ def test_resized_crops_are_distributed_as_torchvisions(size):
 
 def test_each_colour_factor_does_its_own_job():
     def changed(*factors):
-        return draws.color_matrices(np.array([factors]))[0] @ [200, 100, 50, 1]
+        return color.color_matrices(np.array([factors]))[0] @ [200, 100, 50, 1]
 
     assert changed(1, 1, 1, 0) == pytest.approx([200, 100, 50], abs=1e-3)
     assert changed(0.5, 1, 1, 0) == pytest.approx([100, 50, 25], abs=1e-3)

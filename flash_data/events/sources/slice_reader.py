@@ -14,8 +14,7 @@ import numpy as np
 
 from flash_data.core.columns import offsets_of
 from flash_data.core.info import Info
-from flash_data.core.reader import IndexedReader, Reader, ShardedReader
-from flash_data.core.walk import Mark, walk_records
+from flash_data.core.reader import IndexedReader, Mark, Reader, ShardedReader, walk_records
 from flash_data.errors import DataError
 from flash_data.events import kernels
 from flash_data.events.columns import Events

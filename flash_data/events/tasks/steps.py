@@ -12,7 +12,8 @@ import numpy as np
 import torch
 
 from flash_data.augment import choice
-from flash_data.augment.geometry import BLACK, Border, Crop, Flip, TargetOp
+from flash_data.augment.box_ops import TargetOp
+from flash_data.augment.geometry import BLACK, Border, Crop, Flip
 from flash_data.augment.libraries import library_of, name_of
 from flash_data.augment.recipe import Recipe
 from flash_data.augment.warps import Affine

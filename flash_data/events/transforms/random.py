@@ -8,8 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from flash_data.augment.draws import flips
-from flash_data.augment.geometry import Crop, Flip
+from flash_data.augment.geometry import Crop, Flip, flips
 from flash_data.core.batch import Batch
 from flash_data.core.columns import offsets_of
 from flash_data.events import kernels

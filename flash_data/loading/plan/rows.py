@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from flash_data.core.walk import Mark
+from flash_data.core.reader import Mark
 from flash_data.loading.plan.shards import packed_set, unpacked_set
 
 FORMAT_VERSION = 1

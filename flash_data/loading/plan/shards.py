@@ -17,8 +17,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from flash_data.core.reader import Epoch
-from flash_data.core.walk import Mark
+from flash_data.core.reader import Epoch, Mark
 from flash_data.loading.plan.steps import Batching, unpacked
 from flash_data.support.randomness import hashed, key_of, permutation
 

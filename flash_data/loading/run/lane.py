@@ -15,8 +15,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from flash_data.core.reader import Chunk, close_chunks, closing_chunks
-from flash_data.core.walk import Mark, walk
+from flash_data.core.reader import Chunk, Mark, close_chunks, closing_chunks, walk
 from flash_data.errors import DataError, Unskippable, printable
 from flash_data.loading.plan.shards import Check, Piece, ShardAssignment, Window, lane_shares
 from flash_data.loading.run.executors import ReadWatch, Threads, join_all

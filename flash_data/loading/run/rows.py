@@ -14,8 +14,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from flash_data.core.reader import Location, Reader, Record, ShardedReader
-from flash_data.core.walk import Mark, walk
+from flash_data.core.reader import Location, Mark, Reader, Record, ShardedReader, walk
 from flash_data.errors import DataError, LostShard
 from flash_data.loading.plan.rows import (
     Outlook,

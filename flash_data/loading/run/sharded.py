@@ -16,8 +16,7 @@ from typing import Any
 
 import numpy as np
 
-from flash_data.core.reader import ShardedReader, Spread, Traits
-from flash_data.core.walk import walk_records
+from flash_data.core.reader import ShardedReader, Spread, Traits, readers_in, walk_records
 from flash_data.errors import DataError
 from flash_data.loading.plan.shards import (
     SHUFFLE_WINDOW,
@@ -49,7 +48,6 @@ from flash_data.loading.run.executors import ReadWatch
 from flash_data.loading.run.lane import Lane, LaneReader, ShardAccess, ShardsChanged, shards_changed
 from flash_data.loading.run.passes import Context
 from flash_data.sources.derived.mapped import Filtered
-from flash_data.sources.derived.wrapper import readers_in
 from flash_data.sources.streams.state import StreamChanged
 from flash_data.support.randomness import hashed, key_of, permutation
 

@@ -7,16 +7,19 @@ from dataclasses import replace
 from typing import Any
 
 from flash_data.augment.adapter import adapted
-from flash_data.core.reader import Chunk, Epoch, IndexedReader, Reader, ShardedReader, Traits, closing_chunks
-from flash_data.errors import DataError
-from flash_data.sources.derived.wrapper import (
-    IndexedWrapper,
-    ShardedWrapper,
-    Wrapper,
-    as_sharded,
+from flash_data.core.reader import (
+    Chunk,
+    Epoch,
+    IndexedReader,
+    Reader,
+    ShardedReader,
+    Traits,
+    closing_chunks,
     leaves,
     readers_in,
 )
+from flash_data.errors import DataError
+from flash_data.sources.derived.wrapper import IndexedWrapper, ShardedWrapper, Wrapper, as_sharded
 from flash_data.support.optional import is_built_in
 from flash_data.support.randomness import each_seeded, seeding_with
 

@@ -17,14 +17,15 @@ from flash_data.core.reader import (
     Chunk,
     Epoch,
     Location,
+    Mark,
     Shard,
     ShardedReader,
     Spread,
     Traits,
     closing_chunks,
     parts_in_file,
+    walk,
 )
-from flash_data.core.walk import Mark, walk
 from flash_data.errors import DataError, LostShard
 from flash_data.sources.derived.mix import MixReader, epoch_of
 from flash_data.sources.derived.wrapper import as_sharded

@@ -19,15 +19,17 @@ from flash_data.core.reader import (
     GroupShard,
     IndexedReader,
     Location,
+    Mark,
     Order,
     Reader,
     ShardedReader,
     closing_chunks,
+    leaves,
+    walk,
 )
-from flash_data.core.walk import Mark, walk
 from flash_data.errors import DataError
 from flash_data.sources.derived.mix import MixReader
-from flash_data.sources.derived.wrapper import IndexedWrapper, ShardedWrapper, Wrapper, leaves
+from flash_data.sources.derived.wrapper import IndexedWrapper, ShardedWrapper, Wrapper
 from flash_data.support.randomness import key_of, permutation
 
 _SLACK = 1e-6

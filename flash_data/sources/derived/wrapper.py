@@ -158,20 +158,6 @@ def layers(reader: Reader) -> list[Reader]:
     return [reader, *layers(reader.inner)] if isinstance(reader, Wrapper) else [reader]
 
 
-def readers_in(reader: Reader) -> list[Reader]:
-    """The reader and all below it, from the outside in."""
-    return [reader, *(each for below in _below(reader) for each in readers_in(below))]
-
-
-def leaves(reader: Reader) -> list[Reader]:
-    return [each for each in readers_in(reader) if not _below(each)]
-
-
-def _below(reader: Reader) -> list[Reader]:
-    below = vars(reader).get("parts", [vars(reader).get("inner")])
-    return [each for each in below if isinstance(each, Reader)] if isinstance(below, list) else []
-
-
 def as_sharded(reader: Reader) -> ShardedReader:
     return reader if isinstance(reader, ShardedReader) else IndexRanges(reader)
 

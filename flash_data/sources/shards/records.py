@@ -17,15 +17,18 @@ from flash_data.core.reader import (
     Chunk,
     Epoch,
     Location,
+    Mark,
     Reader,
     Shard,
     ShardedReader,
     ShardPart,
     Spread,
     Traits,
+    leaves,
     samples_in,
+    walk,
+    walk_records,
 )
-from flash_data.core.walk import Mark, walk, walk_records
 from flash_data.errors import DataError, Throttled, Unkeyable
 from flash_data.io import remote
 from flash_data.io.compression import compression_of
@@ -36,7 +39,6 @@ from flash_data.io.transfer import Changed, Download, Interrupted, Outage, ReadA
 from flash_data.io.transports import FileInfo, Options
 from flash_data.io.urls import as_text, basename, identity, is_local, is_pipe, local_path, redact
 from flash_data.sources.base import ShardedSource, ShardedSourceReader, checked_classes, checked_length
-from flash_data.sources.derived.wrapper import leaves
 from flash_data.support.randomness import key_of
 
 

@@ -12,10 +12,9 @@ import numpy as np
 import torch
 from PIL import Image
 
-from flash_data.augment import draws
 from flash_data.augment.adapter import Adapter, with_rng
 from flash_data.augment.choice import at_epoch, steps_of
-from flash_data.augment.color import Recolor
+from flash_data.augment.color import DEFAULT_JITTER, Recolor
 from flash_data.augment.evaluation import evaluation_of
 from flash_data.augment.geometry import Flip, ToFit, height_and_width, is_count, size_after
 from flash_data.augment.images import find_images, image_name, pictures_of, size_of
@@ -331,7 +330,7 @@ def _aspect_ratio(roles: Mapping[str, str], sample: Any) -> float:
 
 def _jitter(color: Any) -> tuple[float, ...] | None:
     if isinstance(color, bool):
-        return draws.DEFAULT_JITTER if color else None
+        return DEFAULT_JITTER if color else None
     amounts = tuple(map(float, color)) if isinstance(color, list | tuple) else ()
     in_range = (0 <= amount <= most for amount, most in zip(amounts, _MOST_JITTER, strict=True))
     if len(amounts) != 4 or not all(in_range):

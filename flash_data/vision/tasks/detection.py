@@ -12,8 +12,9 @@ import torch
 from PIL.Image import Image
 
 from flash_data.augment import objects
+from flash_data.augment.box_ops import IoUCrop, WithoutCrowds
 from flash_data.augment.evaluation import keeps_ratio
-from flash_data.augment.geometry import IoUCrop, Surround, ToAnySide, ToFit, ToSide, ToSize, WithoutCrowds
+from flash_data.augment.geometry import Surround, ToAnySide, ToFit, ToSide, ToSize
 from flash_data.augment.images import find_images, has_unclear_turn, unclear_turn
 from flash_data.augment.joining import GREY
 from flash_data.augment.masks import Mask, Masks

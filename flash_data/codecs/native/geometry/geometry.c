@@ -1,4 +1,4 @@
-/* flash_data.codecs._geometry: the functions of augment/draws.py, which defines what they give.
+/* flash_data.codecs._geometry: the draws of augment/, whose NumPy code defines what they give.
  *
  * They run with the GIL held. In NumPy they take hundreds of small calls a batch, and each larger call hands
  * the GIL to a training thread that may keep it for milliseconds. */
