@@ -102,7 +102,8 @@ class Framing:
 
     def to_state(self, sizes: Iterable[Size]) -> dict[str, Any]:
         """Of evaluation alone. Its "steps" are None if a recipe must be given again."""
-        _, scale, dtype, channels = self.to_float(True).shared
+        shared = self.to_float(True).shared
+        scale, dtype, channels = shared.scale, shared.dtype, shared.channels
         assert scale is not None
         has_own = self.eval_recipe is not None
         try:
