@@ -147,8 +147,8 @@ class Cached(Wrapper):
                 segments, lambda n, rows: self._decoder.batch(data[n], offsets[rows], layouts[rows])
             )
         except (ValueError, TypeError, LookupError, AttributeError, RecursionError, struct.error) as error:
-            problem = f"has entries that cannot be read here ({error!r}), which are loaded afresh"
-            self._place.store.warn(problem)
+            store = self._place.store
+            store.warn(f"has entries that cannot be read here ({error!r}), which are loaded afresh")
             return None
 
     def _fill(self, ids: np.ndarray, load: Callable[[np.ndarray], Sequence[Any]]) -> list[Any]:
