@@ -22,7 +22,7 @@ from flash_data.core.task import Task, has_on_device, is_replaced, note_seeds
 from flash_data.loading.plan.rows import saved_assignment
 from flash_data.loading.plan.shards import SHUFFLE_WINDOW, WINDOW_BYTES, Progress
 from flash_data.loading.plan.steps import Batching, Identity, Job, Position, settle
-from flash_data.loading.run.device import DeviceCopy, needs_copy, pinned, to_device
+from flash_data.loading.run.device import Shipment, needs_copy, pinned, to_device
 from flash_data.loading.run.executors import Executor, InProcess, Processes
 from flash_data.loading.run.indexed import indexed_steps
 from flash_data.loading.run.passes import Context, Delivery, KeyFinder, Pass, Resources
@@ -283,7 +283,7 @@ class Engine:
             totals["samples"] += self.batch_size if self.traits.batched else len(delivery.job.seeds)
         return delivery
 
-    def copy(self, batch: Any, device: torch.device, device_copy: DeviceCopy | None) -> Any:
+    def copy(self, batch: Any, device: torch.device, device_copy: Shipment | None) -> Any:
         start = time.perf_counter()
         is_prepared = device_copy is not None and device_copy.holds(batch) and device == self.device
         batch = device_copy.receive() if device_copy and is_prepared else to_device(batch, device)
@@ -407,7 +407,7 @@ class Engine:
 
 def _ready_to_copy(device: torch.device | None, copies_ahead: bool, made: BatchResult) -> BatchResult:
     if device is not None and needs_copy(device) and copies_ahead:
-        made.device_copy = DeviceCopy(made.batch, device)
+        made.device_copy = Shipment(made.batch, device)
     elif device is not None and device.type == "cuda":
         made.batch = pinned(made.batch, device)
     return made

@@ -20,7 +20,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torchvision import tv_tensors
 
 import flash_data as fd
-from flash_data.loading.run.device import DeviceCopy, pinned, to_device
+from flash_data.loading.run.device import Shipment, pinned, to_device
 from flash_data.vision.tasks.layouts import LAYOUTS
 from tests.loading.standin_gpu import StandInGpu
 from tests.vision.pictures import scene
@@ -52,7 +52,7 @@ def test_every_layout_arrives_whole_in_ten_copies(layout, size, device):
     with Copies() as copies:
         to_device(batch, torch.device("meta"))
     assert 0 < copies.count <= 10
-    arrived = DeviceCopy(batch, torch.device(device)).receive()
+    arrived = Shipment(batch, torch.device(device)).receive()
     torch.testing.assert_close(arrived, batch, rtol=0, atol=0, check_device=False)
 
 
@@ -64,7 +64,7 @@ def test_unusual_tensors_keep_their_form_among_many():
         "expanded": torch.ones(1).expand(4),
         "sparse": torch.eye(2).to_sparse(),
     }
-    arrived = DeviceCopy(batch, torch.device("cpu")).receive()
+    arrived = Shipment(batch, torch.device("cpu")).receive()
     torch.testing.assert_close(arrived, batch)
     assert arrived["channels last"].stride(1) == 1 and arrived["boxes"].canvas_size == (5, 6)
 
@@ -105,7 +105,7 @@ def test_no_thread_opens_another_gpu(task, executor, workers, gpu):
 def test_mps_is_used_from_the_calling_thread_alone(executor, gpu):
     with fd.Loader(NUMBERS, 1, shuffle=False, device="mps", executor=executor, num_workers=2) as loader:
         assert [int(batch["n"]) for batch in loader] == list(range(6))
-    device_copy = DeviceCopy(torch.ones(1), torch.device("mps"))
+    device_copy = Shipment(torch.ones(1), torch.device("mps"))
     (sender := threading.Thread(target=device_copy.send)).start()
     sender.join()
     assert [thread for _, thread in gpu.copies] == [threading.current_thread()] * 6

@@ -30,7 +30,7 @@ def needs_copy(device: torch.device) -> bool:
 
 def to_device(batch: Any, device: torch.device) -> Any:
     if needs_copy(device):
-        return DeviceCopy(batch, device).receive()
+        return Shipment(batch, device).receive()
 
     def to_cpu(value: Any) -> Any:
         return value if type(value) is torch.Tensor and value.is_cpu else _moved(value, device)
@@ -44,7 +44,7 @@ def pinned(batch: Any, device: torch.device) -> Any:
         return _walk(batch, lambda value: _pinned(value) if _is_ordinary(value) else value)
 
 
-class DeviceCopy:
+class Shipment:
     """A batch on its way to the device. A worker makes it, any thread sends it, and its user receives it."""
 
     def __init__(self, batch: Any, device: torch.device) -> None:

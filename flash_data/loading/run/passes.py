@@ -26,7 +26,7 @@ from flash_data.loading.plan.steps import (
     joined,
     share,
 )
-from flash_data.loading.run.device import DeviceCopy
+from flash_data.loading.run.device import Shipment
 from flash_data.loading.run.executors import Executor, Pending, Threads, join_all, result_of
 from flash_data.loading.run.ranks import Peers
 from flash_data.loading.run.shuffle_quality import ShuffleQuality
@@ -130,7 +130,7 @@ class Delivery(NamedTuple):
     batch: Any
     job: Job
     position: Position
-    device_copy: DeviceCopy | None = None
+    device_copy: Shipment | None = None
 
 
 class Pass:

@@ -23,7 +23,7 @@ from flash_data.core.task import Task, bound, replaced_steps, with_own_steps
 from flash_data.errors import DataError, Misfits, Throttled, printable
 from flash_data.io.local import whole_mappings
 from flash_data.loading.plan.steps import Job, KeyJob
-from flash_data.loading.run.device import DeviceCopy
+from flash_data.loading.run.device import Shipment
 from flash_data.loading.run.shuffle_quality import labels_of
 from flash_data.loading.run.transport import dumps
 from flash_data.sources.base import ShardedSource
@@ -50,7 +50,7 @@ class BatchResult:
     figures: dict[str, float]
     seconds: float
     labels: list[Hashable] | None = None
-    device_copy: DeviceCopy | None = None
+    device_copy: Shipment | None = None
 
 
 class CompiledTask:
