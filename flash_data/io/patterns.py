@@ -18,7 +18,7 @@ import bracex
 
 from flash_data.errors import DataError
 from flash_data.io import remote, transports
-from flash_data.io.transfer import Download, Retries, Unavailable
+from flash_data.io.transfer import Download, Unavailable, retried
 from flash_data.io.transports import FileInfo, Options
 from flash_data.io.urls import (
     as_text,
@@ -144,7 +144,7 @@ def files_below(url: str, options: Options = None, *, leave_out: tuple[str, ...]
 def infos_below(url: str, options: Options = None) -> dict[str, FileInfo]:
     """The size and version of each of `files_below`, with few requests. A missing folder has none."""
     if not is_local(url):
-        found = Retries(url, options).run(lambda: _found_in_store(url, options))
+        found = retried(lambda: _found_in_store(url, options), url, options)
         return {name: info for name, info in found.items() if not any(map(_hidden, name.split("/")))}
     folder = local_path(url)
     paths = {name: f"{folder}/{name}" for name in files_below(folder)} if os.path.isdir(folder) else {}
@@ -238,7 +238,7 @@ def _glob(url: str, options: Options) -> list[File]:
             if details.get("type") != "directory" and not _hidden(path.rpartition("/")[2])
         ]
 
-    return Retries(url, options).run(attempt)
+    return retried(attempt, url, options)
 
 
 def _glob_pages(folder: str, wanted: list[str], options: Options) -> list[File]:
@@ -260,7 +260,7 @@ def _listed(url: str, options: Options) -> list[_Entry]:
     elif is_http(url):
         listed = _links(url, options)
     else:
-        listed = Retries(url, options).run(lambda: _listing(url, options))
+        listed = retried(lambda: _listing(url, options), url, options)
     return sorted((entry for entry in listed if not _hidden(entry[0])), key=itemgetter(0))
 
 

@@ -16,7 +16,7 @@ from typing import Any, BinaryIO, cast
 from flash_data.errors import DataError
 from flash_data.io import local, transports
 from flash_data.io.local import Seekable, local_errors
-from flash_data.io.transfer import Download, ReadAhead, Retries, Unavailable
+from flash_data.io.transfer import Download, ReadAhead, Unavailable, retried
 from flash_data.io.transports import FileInfo, Options
 from flash_data.io.urls import is_http, is_local, is_pipe, local_path, redact
 from flash_data.io.urls import join as join
@@ -60,13 +60,7 @@ def read_bytes(url: Url, limit: int | None = None, *, options: Options = None) -
 def write_bytes(url: Url, data: bytes, *, options: Options = None) -> None:
     """Replace a small file in one step, so that nobody reads half of it."""
     if not is_local(url):
-        if is_http(_remote(url)):
-            raise DataError(
-                "cannot be written over HTTP", file=redact(url), fix="write it elsewhere and upload it"
-            )
-        retries = Retries(_remote(url), options)
-        system, path = retries.run(lambda: transports.filesystem(_remote(url), options))
-        retries.run(lambda: system.pipe_file(path, data))
+        _upload(_remote(url), data, options)
         return
     draft = Path(f"{local_path(url)}.{os.getpid()}.tmp")
     try:
@@ -77,6 +71,15 @@ def write_bytes(url: Url, data: bytes, *, options: Options = None) -> None:
             draft.unlink()
         cause = f"cannot be written: {error.strerror}"
         raise DataError(cause, file=os.fspath(url), fix="write it elsewhere") from None
+
+
+def _upload(url: str, data: bytes, options: Options) -> None:
+    if is_http(url):
+        raise DataError(
+            "cannot be written over HTTP", file=redact(url), fix="write it elsewhere and upload it"
+        )
+    system, path = retried(lambda: transports.filesystem(url, options), url, options)
+    retried(lambda: system.pipe_file(path, data), url, options)
 
 
 def stat(url: Url, *, options: Options = None) -> FileInfo:

@@ -68,57 +68,51 @@ class Interrupted(Exception):
     """Another thread has asked this read to stop."""
 
 
-class Retries:
-    """Allows so many failures in a row, with growing waits between them. A rate limit is waited out."""
+def retried(attempt: Callable[[], T], url: str, options: Options, stop: threading.Event | None = None) -> T:
+    """Allows so many failures in a row, with growing waits between them. A rate limit is waited out.
 
-    def __init__(self, url: str, options: Options) -> None:
-        self._url, self._options = url, options
-        self._allowed = int((options or {}).get("retries", RETRIES))
-        self._patient = "retries" not in (options or {})
-        self.failures, self.held_back = 0, 0.0
-        self.stop = threading.Event()
-
-    def run(self, attempt: Callable[[], T]) -> T:
-        while not self.stop.is_set():
-            try:
-                return attempt()
-            except (DataError, ImportError, MemoryError):
-                raise
-            except Exception as error:
-                failure = error
-            # Outside the handler, so that the original, which may quote a secret, is not chained.
-            self._wait_or_raise(failure)
-        raise Interrupted
-
-    def _wait_or_raise(self, error: Exception) -> None:
-        if self.stop.is_set():
-            return
-        name = redact(self._url)
+    urllib3's Retry would not see fsspec's failures or a body that breaks off, and `stop` could not wake it.
+    """
+    options = options or {}
+    stop = stop or threading.Event()
+    allowed = int(options.get("retries", RETRIES))
+    failures, seconds_limited = 0, 0.0
+    while not stop.is_set():
+        try:
+            return attempt()
+        except (DataError, ImportError, MemoryError):
+            raise
+        except Exception as caught:
+            error = caught  # dealt with outside the handler: it may quote a secret, and must not be chained
+        if stop.is_set():
+            break
+        name = redact(url)
         if refusal := as_refusal(error):
-            cause = scrub(str(refusal), self._url, self._options)
+            cause = scrub(str(refusal), url, options)
             raise Unavailable(cause, refusal.status, file=name, fix=_FIXES.get(refusal.status))
-        cause = scrub(f"{type(error).__name__}: {error}", self._url, self._options)
-        self.failures += 1
-        wait = min(FIRST_WAIT * 2 ** min(self.failures - 1, 20), LONGEST_WAIT) * _jitter.uniform(0.7, 1)
-        asked, used_up = asked_wait(error), self.failures > self._allowed
-        if asked is not None:
+        cause = scrub(f"{type(error).__name__}: {error}", url, options)
+        wait = min(FIRST_WAIT * 2 ** min(failures, 20), LONGEST_WAIT) * _jitter.uniform(0.7, 1)
+        failures += 1
+        used_up = failures > allowed
+        if (asked := asked_wait(error)) is not None:
             wait = max(wait, asked)
-            self.held_back += max(wait, _SHORTEST_COUNTED_WAIT * used_up)
-            if self.held_back > RATE_LIMIT_SECONDS or (used_up and not self._patient):
+            seconds_limited += max(wait, _SHORTEST_COUNTED_WAIT) if used_up else wait
+            if seconds_limited > RATE_LIMIT_SECONDS or (used_up and "retries" in options):
                 raise Throttled(
-                    f"gave up after {self.failures} tries in a row, at a rate limit: {cause}",
+                    f"gave up after {failures} tries in a row, at a rate limit: {cause}",
                     file=name,
                     fix="log in or raise your quota, or keep local copies, as with shard_cache=",
                 )
         elif used_up:
             raise Outage(
-                f"gave up after {self.failures} tries in a row; the last ended with {cause}",
+                f"gave up after {failures} tries in a row; the last ended with {cause}",
                 file=name,
                 fix='check the server, or raise "retries" or "timeout" in storage_options',
             )
-        level = logging.INFO if self.failures < 3 and wait < LONGEST_WAIT else logging.WARNING
-        _log.log(level, "%s: %s. Retry %d in %.1f s.", name, cause, self.failures, wait)
-        self.stop.wait(wait)
+        level = logging.INFO if failures < 3 and wait < LONGEST_WAIT else logging.WARNING
+        _log.log(level, "%s: %s. Retry %d in %.1f s.", name, cause, failures, wait)
+        stop.wait(wait)
+    raise Interrupted
 
 
 class Download:
@@ -143,19 +137,22 @@ class Download:
         piece: int = _PIECE,
         step: int | None = None,
     ) -> None:
-        self.url, self.options, self.info = url, options, info
-        self.seeks, self.piece, self.step = False, min(piece, _PIECE), step
+        self.url, self.options = url, options
         self.position, self.end = start, end
-        self._retries = Retries(url, options)
+        self.info = info
+        self.piece = min(piece, _PIECE)
+        self.step = step
+        self.seeks = False
+        self._stop = threading.Event()
         self._request: Request | None = None
-        self._unwanted = 0
+        self._unwanted = 0  # bytes before the position, which a server that ignores ranges sends first
 
     def read(self) -> bytes:
         """The next piece; empty at the end."""
-        piece = self._retries.run(self._attempt if self.step is None else self._whole_step)
-        if self._retries.stop.is_set():  # a shut socket can look like the end of the file
+        attempt = self._attempt if self.step is None else self._whole_step
+        piece = retried(attempt, self.url, self.options, self._stop)
+        if self._stop.is_set():  # a shut socket can look like the end of the file
             raise Interrupted
-        self._retries.failures, self._retries.held_back = 0, 0.0
         self.position += len(piece)
         return piece
 
@@ -170,14 +167,14 @@ class Download:
                 self.disconnect()
             return request
 
-        return self._retries.run(attempt)
+        return retried(attempt, self.url, self.options, self._stop)
 
     def read_all(self) -> bytes:
         with contextlib.closing(self):
             return b"".join(iter(self.read, b""))
 
     def interrupt(self) -> None:
-        self._retries.stop.set()
+        self._stop.set()
         if request := self._request:
             request.interrupt()
 
@@ -193,7 +190,8 @@ class Download:
 
     def _whole_step(self) -> bytes:
         assert self.step is not None
-        start, end, pieces = self.position, self.end, []
+        start, end = self.position, self.end
+        pieces = []
         self.end = start + self.step if end is None else min(end, start + self.step)
         try:
             while piece := self._attempt():
@@ -225,7 +223,7 @@ class Download:
 
     def _connect(self) -> Request:
         self._request = request = request_for(self.url, self.options)
-        if self._retries.stop.is_set():
+        if self._stop.is_set():
             raise Interrupted
         end = self.end
         if end is None and self.position and self.info:  # some servers ignore a range that has no end
@@ -234,7 +232,8 @@ class Download:
         if request.start > self.position:
             raise Refused("the server sent another range than was asked for")
         self._unwanted = self.position - request.start
-        self.info, self.seeks = self.info or request.info, request.seeks
+        self.info = self.info or request.info
+        self.seeks = request.seeks
         for expected, found in zip(self.info, request.info, strict=True):
             if expected != found and None not in (expected, found):
                 raise changed(self.url)
@@ -245,9 +244,11 @@ class ReadAhead(io.RawIOBase):
     """Reads a download on a thread of its own, from the moment it is made, a bounded way ahead."""
 
     def __init__(self, download: Download, most_bytes: int = READ_AHEAD_BYTES) -> None:
-        self._download, self._most = download, min(most_bytes, READ_AHEAD_BYTES)
+        self._download = download
+        self._most = min(most_bytes, READ_AHEAD_BYTES)
         self._pieces: deque[memoryview] = deque()
-        self._held, self._wanted = 0, self._most // 2
+        self._held = 0
+        self._wanted = self._most // 2  # so many bytes wake the reader
         self._ended = False
         self._error: BaseException | None = None
         self._changed = threading.Condition()

@@ -24,10 +24,8 @@ def waits(monkeypatch):
         def wait(self, timeout=None):
             return asked.append(timeout)
 
-    begin = transfer.Retries.__init__
-    monkeypatch.setattr(
-        transfer.Retries, "__init__", lambda r, *a: begin(r, *a) or setattr(r, "stop", Quick())
-    )
+    retried = transfer.retried
+    monkeypatch.setattr(transfer, "retried", lambda *arguments: retried(*arguments[:3], Quick()))
     return asked
 
 

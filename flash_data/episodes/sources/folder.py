@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 
 from flash_data.errors import DataError
 from flash_data.io import patterns, remote
-from flash_data.io.transfer import Retries, Unavailable
+from flash_data.io.transfer import Unavailable, retried
 from flash_data.io.transports import FileInfo, Options
 from flash_data.io.urls import is_http
 from flash_data.support.optional import require
@@ -182,7 +182,7 @@ class HubFolder(Folder):
                     return None
                 raise
 
-        return Retries(f"hf://datasets/{self._repo}", None).run(attempt)
+        return retried(attempt, f"hf://datasets/{self._repo}", None)
 
     def _list(self, top: str) -> Iterable[tuple[str, FileInfo]]:
         if self._online is None:
