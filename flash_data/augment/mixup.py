@@ -17,7 +17,7 @@ from flash_data.augment.translate import TIMM_MIXUP, V2, Untranslatable, check_v
 from flash_data.core.plan import Place
 from flash_data.errors import DataError
 from flash_data.support.optional import comes_from
-from flash_data.support.seeding import GlobalGenerators, restoring_generators
+from flash_data.support.seeding import restoring_generators, seed_globals
 
 Pair = tuple[torch.Tensor, torch.Tensor]
 Box = tuple[slice, slice]
@@ -140,7 +140,7 @@ class Mixer:
             images, labels = self._as_written(images, labels, seed)
             return images[:count], labels[:count]
         with restoring_generators():
-            GlobalGenerators().seed(seed)
+            seed_globals(seed)
             images, labels = self._given(images, labels)
         return images, labels
 

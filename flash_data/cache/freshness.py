@@ -32,7 +32,7 @@ from flash_data.sources.derived.mapped import users_objects
 from flash_data.support import locks
 from flash_data.support.files import are_unchanged, versions_of
 from flash_data.support.optional import comes_from
-from flash_data.support.seeding import owned_generators, state_of
+from flash_data.support.seeding import GLOBAL_GENERATORS, Generator, owned_generators, snapshot
 
 _FILES = encode({"files": ""}).layout
 MOST_BYTES = 16 << 20  # of all arrays, or one container. Reading more in each epoch would undo the gain.
@@ -231,20 +231,19 @@ class RepeatCheck:
 
     def __init__(self, roots: Sequence[object]) -> None:
         self._roots = roots
-        self._owned: list[Any] | None = None
+        self._generators: list[Generator] | None = None
         self._tried = self._traced = self._makes_generators = False
 
     def __reduce__(self) -> tuple[Any, ...]:
         return RepeatCheck, (self._roots,)
 
-    def states(self) -> list[Any]:
+    def states(self) -> list[object]:
         """Those of all generators that loading may draw from."""
         if not self._roots:
             return []
-        if self._owned is None:
-            self._owned = list(owned_generators(*self._roots).values())
-        shared = [random.getstate(), np.random.get_state(legacy=False), torch.default_generator.get_state()]
-        return list(map(_comparable, [*shared, *map(state_of, self._owned)]))
+        if self._generators is None:
+            self._generators = [*GLOBAL_GENERATORS.values(), *owned_generators(*self._roots).values()]
+        return list(map(snapshot, self._generators))
 
     @contextmanager
     def tracing(self) -> Iterator[None]:
@@ -265,11 +264,11 @@ class RepeatCheck:
         finally:
             sys.setprofile(None)
 
-    def has_drawn(self, before: list[Any]) -> bool:
+    def has_drawn(self, before: list[object]) -> bool:
         return self._makes_generators or self.states() != before
 
     def repeats(
-        self, load: Callable[[int], list[bytes]], digests: Iterable[bytes], before: list[Any], probed: int
+        self, load: Callable[[int], list[bytes]], digests: Iterable[bytes], before: list[object], probed: int
     ) -> bool:
         """Whether the samples come out the same again. `load` gives the digests of so many first ones."""
         drew = self.has_drawn(before)
@@ -285,9 +284,3 @@ class RepeatCheck:
                 break
         self._tried |= drew
         return True
-
-
-def _comparable(state: Any) -> Any:
-    if isinstance(state, dict):
-        return list(map(_comparable, state.values()))
-    return np.asarray(state).tobytes() if isinstance(state, np.ndarray | torch.Tensor) else state

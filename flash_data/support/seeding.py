@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from itertools import islice
 from types import BuiltinMethodType, CodeType, FunctionType, MethodType, ModuleType
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -42,17 +42,23 @@ _NOT_ENTERED = (
 T = TypeVar("T")
 _MOST_FOR_EACH_SAMPLE = 64
 _SEARCHED_AFTER = (1, 32, 1024)  # batches, since some generators are made on first use
+GLOBAL_GENERATORS: dict[str, Generator] = {
+    "python": random.random.__self__,  # type: ignore[attr-defined]
+    "numpy": np.random.random.__self__,  # type: ignore[attr-defined]
+    "torch": torch.default_generator,
+}
+_DEAR_TO_SEED = frozenset({"python", "numpy"})
 
 
 def owned_generators(*roots: object) -> dict[str, Generator]:
     """The generators that the roots' code can reach, each by a path that is the same in every process."""
-    shared = {id(random.random.__self__), id(np.random.random.__self__), id(torch.default_generator)}  # type: ignore[attr-defined]
+    shared = {id(generator) for generator in GLOBAL_GENERATORS.values()}
     shared.add(id(np.random.get_bit_generator()))  # type: ignore[attr-defined]
     found = reachable(roots, _is_generator)
     return {path: generator for path, generator in found.items() if id(generator) not in shared}
 
 
-def state_of(generator: Generator) -> Any:
+def _state_of(generator: Generator) -> Any:
     if isinstance(generator, random.Random):
         return generator.getstate()
     if isinstance(generator, np.random.RandomState):
@@ -62,13 +68,35 @@ def state_of(generator: Generator) -> Any:
     return generator.get_state()
 
 
-def set_state(generator: Generator, state: Any) -> None:
+def _set_state(generator: Generator, state: Any) -> None:
     if isinstance(generator, random.Random):
         generator.setstate(state)
     elif isinstance(generator, np.random.BitGenerator):
         generator.state = state
     else:
         generator.set_state(state)
+
+
+def snapshot(generator: Generator) -> object:
+    """Its state, in a form that `==` compares."""
+    return _comparable(_state_of(generator))
+
+
+def _comparable(state: Any) -> object:
+    if isinstance(state, dict):
+        return list(map(_comparable, state.values()))
+    return np.asarray(state).tobytes() if isinstance(state, np.ndarray | torch.Tensor) else state
+
+
+@contextmanager
+def restoring_generators(generators: Iterable[Generator] = GLOBAL_GENERATORS.values()) -> Iterator[None]:
+    """Keeps the model's own random numbers the same whether or not batches are made in its process."""
+    states = [(generator, _state_of(generator)) for generator in generators]
+    try:
+        yield
+    finally:
+        for generator, state in states:
+            _set_state(generator, state)
 
 
 def reseed(generator: Generator, seed: int) -> None:
@@ -79,7 +107,9 @@ def reseed(generator: Generator, seed: int) -> None:
         try:
             generator.seed(seed >> 32)
         except TypeError:  # it was made around another algorithm than its usual one
-            reseed(generator._bit_generator, seed)
+            bits = generator._bit_generator
+            reseed(bits, seed)
+            generator.set_state(dict(bits.state))  # drops the normal draw that it may have kept
     elif type(generator) is np.random.PCG64:  # the usual one, for which this is ten times as fast
         state: Any = {"state": seed * _SPREAD % (1 << 128), "inc": _SPREAD}
         generator.state = {"bit_generator": "PCG64", "state": state, "has_uint32": 0, "uinteger": 0}
@@ -228,25 +258,10 @@ def _package(module: object) -> str:
     return str(module).partition(".")[0]
 
 
-class _Generator(NamedTuple):
-    seed: Callable[[int], None]
-    snapshot: Callable[[], Any]
-
-
-def _numpy_snapshot() -> Any:
-    state: Any = np.random.get_state()
-    return state[1].tobytes(), *state[2:]
-
-
-_PYTHON = _Generator(lambda seed: random.seed(seed), lambda: random.getstate())
-_NUMPY = _Generator(lambda seed: np.random.seed(seed >> 32), _numpy_snapshot)
-
-
 def seed_globals(seed: int) -> None:
     """Seed the generators of Python, NumPy and torch on the CPU, with up to 64 bits."""
-    torch.default_generator.manual_seed(seed)
-    _PYTHON.seed(seed)
-    _NUMPY.seed(seed)
+    for generator in GLOBAL_GENERATORS.values():
+        reseed(generator, seed)
 
 
 class GlobalGenerators:
@@ -257,18 +272,18 @@ class GlobalGenerators:
     """
 
     def __init__(self) -> None:
-        self._used: set[_Generator] = set()
-        self._seeded: dict[_Generator, Any] | None = {}  # states after seeding, during the first batch
+        self._used: set[str] = set()
+        self._seeded: dict[str, object] | None = {}  # states after seeding, during the first batch
 
     def seed(self, seed: int) -> None:
         if self._seeded is None:
             torch.default_generator.manual_seed(seed)
-            for generator in self._used:
-                generator.seed(seed)
+            for name in self._used:
+                reseed(GLOBAL_GENERATORS[name], seed)
             return
         self._used |= _changed(self._seeded)
         seed_globals(seed)
-        self._seeded = {generator: generator.snapshot() for generator in (_PYTHON, _NUMPY)}
+        self._seeded = _snapshots(_DEAR_TO_SEED)
 
     def run(self, work: Callable[[], T]) -> T:
         """Call `work`, which calls `seed` before anything that may draw."""
@@ -279,7 +294,7 @@ class GlobalGenerators:
             self._seeded = None
             return result
         while True:
-            idle = {other: other.snapshot() for other in (_PYTHON, _NUMPY) if other not in self._used}
+            idle = _snapshots(_DEAR_TO_SEED - self._used)
             result = work()
             drawn = _changed(idle)
             if not drawn:
@@ -287,8 +302,12 @@ class GlobalGenerators:
             self._used |= drawn
 
 
-def _changed(snapshots: dict[_Generator, Any]) -> set[_Generator]:
-    return {generator for generator, before in snapshots.items() if generator.snapshot() != before}
+def _snapshots(names: Iterable[str]) -> dict[str, object]:
+    return {name: snapshot(GLOBAL_GENERATORS[name]) for name in names}
+
+
+def _changed(before: dict[str, object]) -> set[str]:
+    return {name for name, now in _snapshots(before).items() if now != before[name]}
 
 
 class OwnedGenerators:
@@ -303,7 +322,9 @@ class OwnedGenerators:
     def __init__(
         self, roots: tuple[object, ...], readers: Callable[[], tuple[object, ...]], restores: bool
     ) -> None:
-        self._roots, self._readers, self._restores = roots, readers, restores
+        self._roots = roots
+        self._readers = readers
+        self._restores = restores
         self._found: dict[str, tuple[Generator, int]] = {}
         self._batches = 0
 
@@ -332,14 +353,10 @@ class OwnedGenerators:
     def _run(self, work: Callable[[], T], seed: int) -> T:
         if not self._found:
             return work()
-        states = [(generator, state_of(generator)) for generator, _ in self._found.values() if self._restores]
-        try:
+        with restoring_generators(generator for generator, _ in self._found.values() if self._restores):
             if len(self._found) > _MOST_FOR_EACH_SAMPLE:
                 self._seed_all(seed)
             return work()
-        finally:
-            for generator, state in states:
-                set_state(generator, state)
 
     def _seed_all(self, seed: int) -> None:
         for generator, salt in self._found.values():
@@ -349,18 +366,7 @@ class OwnedGenerators:
         """Whether there are new ones."""
         found = owned_generators(*self._roots)
         in_use = owned_generators(*self._readers()).values() if found else ()
-        busy, known = set(map(id, in_use)), self._found.keys()
+        busy = set(map(id, in_use))
+        known = self._found.keys()
         self._found = {path: (each, key_of(path)) for path, each in found.items() if id(each) not in busy}
         return not self._found.keys() <= known
-
-
-@contextmanager
-def restoring_generators() -> Iterator[None]:
-    """Keeps the model's own random numbers the same whether or not batches are made in its process."""
-    states = random.getstate(), np.random.get_state(), torch.get_rng_state()
-    try:
-        yield
-    finally:
-        random.setstate(states[0])
-        np.random.set_state(states[1])
-        torch.set_rng_state(states[2])

@@ -33,6 +33,7 @@ KINDS = {
     "unseeded numpy": lambda: np.random.default_rng().random,
     "old numpy": lambda: np.random.RandomState(1).rand,
     "old numpy on Philox": lambda: np.random.RandomState(np.random.Philox(1)).rand,
+    "old numpy's normals on Philox": lambda: np.random.RandomState(np.random.Philox(1)).randn,
     "torch": torch_draws,
 }
 
@@ -152,3 +153,18 @@ def test_an_iterable_dataset_in_a_dataloader_is_augmented_anew_and_keeps_its_sha
         batches = [*loader, *loader]
     assert sorted(torch.cat([numbers for numbers, _ in batches]).tolist()) == sorted([*range(SIZE)] * 2)
     assert len(set(torch.cat([draws for _, draws in batches]).tolist())) == 2 * SIZE
+
+
+@pytest.mark.parametrize("draw", ["random", "standard_normal"])
+def test_numpys_global_generator_may_use_another_algorithm(draw):
+    def drawn():
+        return torch.cat(list(fd.Loader(Draws(lambda: getattr(np.random, draw)(), 11), 4, num_workers=0)))
+
+    usual = np.random.get_bit_generator()
+    np.random.set_bit_generator(np.random.PCG64(1))
+    try:
+        first = drawn()
+        assert getattr(np.random, draw)() == getattr(np.random.RandomState(np.random.PCG64(1)), draw)()
+        assert torch.equal(first, drawn()) and len(first.unique()) == 11
+    finally:
+        np.random.set_bit_generator(usual)

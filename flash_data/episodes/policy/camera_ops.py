@@ -31,7 +31,7 @@ from flash_data.errors import DataError
 from flash_data.support import buffers
 from flash_data.support.optional import require
 from flash_data.support.randomness import hashed, is_loading, key_of, seeding_with
-from flash_data.support.seeding import GlobalGenerators, restoring_generators
+from flash_data.support.seeding import restoring_generators, seed_globals
 
 Windows = Sequence[Any] | np.ndarray  # each sample's frames, [3, H, W] or [T, 3, H, W]
 _IMAGE = "image"
@@ -248,9 +248,8 @@ def _seeding_global_generators() -> Iterator[None]:
     """As a loader does, where a Policy's steps are called by hand."""
 
     def seeded(samples: Iterable[Any], seeds: Any) -> Iterator[Any]:
-        generators = GlobalGenerators()
         for sample, seed in zip(samples, seeds.tolist(), strict=True):
-            generators.seed(seed)
+            seed_globals(seed)
             yield sample
 
     if is_loading():

@@ -37,7 +37,7 @@ from flash_data.sources.derived.mapped import Filtered, Mapped, MappedIndexed, M
 from flash_data.sources.derived.mix import mix_in
 from flash_data.sources.derived.wrapper import IndexedWrapper, ShardedWrapper, Wrapper, layers
 from flash_data.support.randomness import hashed
-from flash_data.support.seeding import GlobalGenerators, restoring_generators
+from flash_data.support.seeding import restoring_generators, seed_globals
 
 # What the first batch can wait for: plain windows, samples that users' code sees, and those with frames.
 _MOST_PLAIN, _MOST_MAPPED, _MOST_DECODED = 100_000, 20_000, 1024
@@ -385,7 +385,7 @@ def _in_time(key: str, found: Feature, stored: Features, offsets: Mapping[str, t
 def same_draws() -> Iterator[None]:
     """So that a function which draws random numbers gives every rank the same, and takes none of theirs."""
     with restoring_generators():
-        GlobalGenerators().seed(0)
+        seed_globals(0)
         yield
 
 

@@ -30,7 +30,13 @@ from flash_data.sources.base import ShardedSource
 from flash_data.support.counters import collecting, timed
 from flash_data.support.optional import is_built_in
 from flash_data.support.randomness import for_repeats, key_of, seeding_with
-from flash_data.support.seeding import GlobalGenerators, OwnedGenerators, reachable, restoring_generators
+from flash_data.support.seeding import (
+    GlobalGenerators,
+    OwnedGenerators,
+    reachable,
+    restoring_generators,
+    seed_globals,
+)
 
 T = TypeVar("T")
 Seeding = Literal["own", "borrowed", "none"]
@@ -151,9 +157,8 @@ class BatchMaker:
 
     def collate_here(self, samples: list[Any], job: Job) -> Any:
         """Collate in the main process, for functions that are bound to the model."""
-        seeder = GlobalGenerators()
         with restoring_generators(), timed("collate"):
-            seeder.seed(int(job.seeds[0]) ^ _BATCH)
+            seed_globals(int(job.seeds[0]) ^ _BATCH)
             return self._task.collate(samples)
 
     def key_of(self, ref: Ref) -> str | int | None:
