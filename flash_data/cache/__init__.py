@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+import numbers
 import os
 from pathlib import Path
 from typing import NamedTuple
@@ -43,6 +45,7 @@ def cached(reader: Reader, settings: CacheSettings, preparation: Preparation | N
 
     They do not where the reader keeps something smaller than its samples, such as the frames of windows.
     """
+    _check(settings)
     if isinstance(reader, MixReader):
         each = [cached(part, share, preparation) for part, share in _shares(reader, settings, preparation)]
         if len({prepared for _, prepared in each}) > 1:
@@ -51,6 +54,16 @@ def cached(reader: Reader, settings: CacheSettings, preparation: Preparation | N
     if (inside := _cached_inside(reader, settings)) is not None:
         return inside, False
     return _cached_whole(reader, settings, preparation), preparation is not None
+
+
+def _check(settings: CacheSettings) -> None:
+    path, _, max_bytes = settings
+    if max_bytes is not None and not (isinstance(max_bytes, numbers.Real) and 0 <= max_bytes < math.inf):
+        raise ValueError(f"A cache's size budget is a number of bytes, not {max_bytes!r}.")
+    if path is not None and not isinstance(path, str | os.PathLike):
+        raise TypeError(f'A cache is "memory" or a folder, not {path!r}.')
+    if path is not None and "://" in str(path):
+        raise ValueError("A cache needs a local folder, not a URL. To keep data remotely, write a pack.")
 
 
 def _cached_inside(reader: Reader, settings: CacheSettings) -> Reader | None:
@@ -80,12 +93,6 @@ def _shares(
 
 def _cached_whole(reader: Reader, settings: CacheSettings, preparation: Preparation | None) -> Reader:
     path, key, max_bytes = settings
-    if max_bytes is not None and max_bytes < 0:
-        raise ValueError(f"A cache's size budget is a number of bytes, not {max_bytes}.")
-    if path is not None and not isinstance(path, str | os.PathLike):
-        raise TypeError(f'A cache is "memory" or a folder, not {path!r}.')
-    if path is not None and "://" in str(path):
-        raise ValueError("A cache needs a local folder, not a URL. To keep data remotely, write a pack.")
     if reader.traits().batched:
         raise TypeError(
             f"{type(reader.owner()).__name__} makes finished batches, which cannot be cached: their "

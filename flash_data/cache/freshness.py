@@ -34,17 +34,18 @@ from flash_data.support.files import are_unchanged, versions_of
 from flash_data.support.optional import comes_from
 from flash_data.support.seeding import GLOBAL_GENERATORS, Generator, owned_generators, snapshot
 
-_FILES = encode({"files": ""}).layout
 MOST_BYTES = 16 << 20  # of all arrays, or one container. Reading more in each epoch would undo the gain.
 _SMALL_BYTES = 16 << 10
-_MANY, _MEASURED = 64, 8
-FEW_SAMPLES, _TIMES_AS_LONG = 1000, 50
+_MANY, _MEASURED = 64, 8  # items that make a container large, and those that its size is guessed from
+FEW_SAMPLES = 1000
+_TIMES_AS_LONG = 50  # the time between two looks at many files, against that of a look
+PROBED_SAMPLES = 8
+_TRIALS, _TRIAL_SECONDS, _FEWEST_ROUNDS = 4096, 1.0, 4
+_FILES = encode({"files": ""}).layout
 
 State = dict[str, bytes]
 _watches: weakref.WeakSet[ObjectWatch] = weakref.WeakSet()
 _registering = locks.Lock()
-PROBED_SAMPLES = 8
-_TRIALS, _TRIAL_SECONDS, _FEWEST_ROUNDS = 4096, 1.0, 4
 
 
 def data_files(paths: set[str]) -> list[str]:
@@ -61,7 +62,8 @@ def add_files(store: Store, paths: set[str], max_bytes: int | None) -> bool:
 
 
 def files_are_unchanged(store: Store) -> bool:
-    found, decoder = store.find(store.ids_with(_FILES)), Decoder(share=False)
+    found = store.find(store.ids_with(_FILES))
+    decoder = Decoder(share=False)
     if not found.present.all():
         return False
     for segment, offset in zip(found.segments.tolist(), found.offsets.tolist(), strict=True):
@@ -102,9 +104,11 @@ class ObjectWatch:
         if self._studied:
             yield
             return
-        self._studied, before = True, self._now()
+        self._studied = True
+        before = self._now()
         yield
-        changed, own = _differences(before, self._now()), set(map(id, self._users))
+        changed = _differences(before, self._now())
+        own = set(map(id, self._users))
         with _registering:
             for watch in _watches:  # several caches may share one transform
                 if not own.isdisjoint(map(id, watch._users)):
@@ -172,8 +176,10 @@ class _StateWalker(Walker):
     def __init__(self) -> None:
         super().__init__(lenient=True)
         self.parts: defaultdict[str, Any] = defaultdict(hashlib.sha256)
-        self._name, self._counts = "", Counter[str]()
-        self.state, self._bytes_left = self.parts[self._name], MOST_BYTES
+        self._name = ""
+        self.state = self.parts[self._name]
+        self._counts = Counter[str]()
+        self._bytes_left = MOST_BYTES
 
     def _named(self, name: str, value: object) -> None:
         outer = self._name

@@ -43,7 +43,7 @@ from flash_data.io.patterns import entries
 from flash_data.support import host
 from flash_data.support.files import LIBRARIES, version_of
 from flash_data.support.optional import comes_from, is_instance
-from flash_data.support.seeding import names_in
+from flash_data.support.seeding import closure_of, names_in
 
 MOST_FILES = 250_000
 MOST_VALUES = 5_000_000
@@ -101,7 +101,8 @@ def lasting_key(value: object) -> str:
 
 def key_and_paths(source: Readable) -> tuple[str | None, set[str]]:
     """For a writer: a key without environment variables, if there is one, and the paths that it covers."""
-    walker, is_whole = Walker(), False
+    walker = Walker()
+    is_whole = False
     files = _NamedFiles(walker)
     walker.put(*_versions())
     with suppress(Unkeyable):
@@ -121,8 +122,8 @@ def _versions() -> tuple[object, ...]:
 
 @functools.cache
 def our_code() -> str:
-    package, digest = Path(__file__).parents[1], hashlib.sha256()
-    for file in sorted(package.rglob("*")):
+    digest = hashlib.sha256()
+    for file in sorted(Path(__file__).parents[1].rglob("*")):
         if file.suffix in (".py", ".so", ".pyd"):
             digest.update(file.read_bytes())
     return digest.hexdigest()
@@ -401,10 +402,8 @@ class Walker:
 
     def _function(self, function: types.FunctionType) -> None:
         module = function.__globals__.get("__name__", "")  # `__module__` is the wrapped function's
-        code, cells = function.__code__, {}
-        for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
-            with suppress(ValueError):  # not yet assigned
-                cells[name] = cell.cell_contents
+        code = function.__code__
+        cells = closure_of(function)
         if _is_users(module):
             self._globals(code, function.__globals__, self._code(code, module), {module})
             self.add((function.__defaults__, function.__kwdefaults__))
@@ -505,11 +504,13 @@ class _NamedFiles:
     """Adds the files and folders that a walker's texts name. Those that C code opens show in no other way."""
 
     def __init__(self, walker: Walker) -> None:
-        self._walker, self._count = walker, 0
+        self._walker = walker
+        self._count = 0
         self.paths: set[str] = set()
 
     def add_all(self) -> None:
-        texts, constants, roots = self._walker.texts, self._walker.constants, list(self._walker.roots)
+        texts, constants = self._walker.texts, self._walker.constants
+        roots = list(self._walker.roots)
         for text in itertools.chain(texts, constants):
             if text.strip("./\\~"):
                 self._path(text)

@@ -11,7 +11,7 @@ import weakref
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -36,8 +36,15 @@ from flash_data.support.randomness import key_of
 
 logger = logging.getLogger("flash_data")
 
+
+class _LastStore(NamedTuple):
+    key: str
+    name: str
+    store: Store
+
+
 # By a living source's id, then by the preparation's name. Sources need not be hashable.
-_last_stores: dict[int, dict[str, tuple[str, str, Store]]] = {}
+_last_stores: dict[int, dict[str, _LastStore]] = {}
 
 
 class Section:
@@ -49,10 +56,13 @@ class Section:
     """
 
     def __init__(self, place: Place, max_bytes: int | None, number: int | None = None) -> None:
-        self.place, self._max_bytes, self._alone = place, max_bytes, number is None
+        self.place = place
+        self._max_bytes = max_bytes
+        self._alone = number is None
         self.full = self.reading_probed = False
         self._salt = np.uint64(0 if number is None else key_of("section", number)) & ~NOT_A_SAMPLE
-        self._stored, self._renewals = 0, place.renewals
+        self._stored = 0
+        self._renewals = place.renewals
 
     def successor(self, source: Reader, preparation: Preparation | None, key: str | None) -> Section:
         """For one that other code has pickled, as in a checkpoint. Its files need not be on this machine."""
@@ -66,10 +76,12 @@ class Section:
 
     def follow_place(self) -> bool:
         """True, once, if the place has moved to another store."""
-        moved, self._renewals = self._renewals != self.place.renewals, self.place.renewals
-        if moved:
-            self.full, self.reading_probed, self._stored = False, False, 0
-        return moved
+        if self._renewals == self.place.renewals:
+            return False
+        self._renewals = self.place.renewals
+        self.full = self.reading_probed = False
+        self._stored = 0
+        return True
 
     def stored(self) -> int:
         """How many samples it is known to hold."""
@@ -102,7 +114,8 @@ class SharedMemory(str):
         self, mix: Reader, preparation: Preparation | None, key: str | None, max_bytes: int | None
     ) -> None:
         self._place = functools.cache(lambda: Place(mix, preparation, None, key))
-        self._max_bytes, self._numbers = max_bytes, itertools.count()
+        self._max_bytes = max_bytes
+        self._numbers = itertools.count()
 
     def section(self) -> Section:
         return Section(self._place(), self._max_bytes, next(self._numbers))
@@ -117,7 +130,9 @@ class Place:
     def __init__(
         self, source: Reader, preparation: Preparation | None, folder: Path | None, key: str | None
     ) -> None:
-        self._keyed, self._root = (source, preparation, key), folder
+        self._source, self._preparation = source, preparation
+        self._given_key = key
+        self._root = folder
         self._description = describe(source, preparation)
         self.users = users_objects(source)
         if preparation is not None and preparation.user_code:
@@ -127,8 +142,7 @@ class Place:
         self._objects = ObjectWatch(self.users)
         self._files = FileWatch(source) if key is None else None
         self._find_store()
-        if folder is None and preparation is not None:
-            self._take_over(_unmapped(source).owner(), preparation.name)
+        self._pass_on_memory(take_over=True)
 
     def _find_store(self) -> None:
         self._name = uuid.uuid4().hex  # nothing outside this source and its workers can know it
@@ -155,10 +169,7 @@ class Place:
         old = self.store
         self.renewals += 1
         self._find_store()
-        source, preparation, _ = self._keyed
-        stores = _last_stores.get(id(_unmapped(source).owner()), {})
-        if preparation is not None and self._root is None and preparation.name in stores:
-            stores[preparation.name] = self._memory_key(), self._name, self.store
+        self._pass_on_memory(take_over=False)
         if len(old) and not len(self.store):
             logger.warning("The cache of %s is filled again, as its data or code changed.", self._description)
         return True
@@ -199,28 +210,28 @@ class Place:
         self._name = f"{job:x}-{name}"
         self.store = self._open()
 
-    def _take_over(self, owner: object, stage: str) -> None:
-        """A DataModule makes new loaders for each call. They carry on with the last ones' memory."""
-        key = self._memory_key()
+    def _pass_on_memory(self, take_over: bool) -> None:
+        """A DataModule makes new loaders for each call. They take over the last ones' memory."""
+        if self._root is not None or self._preparation is None:
+            return
+        try:
+            key = self._key()
+        except Unkeyable:
+            key = self._key(or_else="")
+        owner = _unmapped(self._source).owner()
         if id(owner) not in _last_stores:
             weakref.finalize(owner, _last_stores.pop, id(owner), None)
         stores = _last_stores.setdefault(id(owner), {})
-        if stage in stores and stores[stage][0] == key:
-            _, name, store = stores[stage]
-            if files_are_unchanged(store):
-                self._name, self.store = name, store
-        stores[stage] = key, self._name, self.store
-
-    def _memory_key(self) -> str:
-        try:
-            return self._key()
-        except Unkeyable:
-            return self._key(or_else="")
+        last = stores.get(self._preparation.name)
+        if take_over and last is not None and last.key == key and files_are_unchanged(last.store):
+            self._name, self.store = last.name, last.store
+        stores[self._preparation.name] = _LastStore(key, self._name, self.store)
 
     def _key(self, or_else: str | None = None) -> str:
-        source, preparation, key = self._keyed
-        key = or_else if key is None else key
-        return cache_key(source, preparation, given=key if key is None else f"{key} {source.fingerprint()}")
+        given = or_else if self._given_key is None else self._given_key
+        if given is not None:
+            given = f"{given} {self._source.fingerprint()}"
+        return cache_key(self._source, self._preparation, given=given)
 
     def _disk_key(self) -> str:
         try:

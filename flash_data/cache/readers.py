@@ -51,10 +51,9 @@ from flash_data.support.files import noting_files
 from flash_data.support.randomness import hashed, key_of, seeding_with
 
 _RANDOM = np.array([key_of("random")], np.uint64) | NOT_A_SAMPLE  # marks a store whose samples do not repeat
-_LOOKED_FOR = 1024
-_stray_misses = locks.Lock()
-_LOOKED_AT = 16
+_SAMPLES_LOOKED_FOR, _SHARDS_LOOKED_FOR = 1024, 16  # to tell whether a cache is warm
 _PROBED_AFTER_A_DRAW = 256
+_stray_misses = locks.Lock()
 
 
 class Cached(Wrapper):
@@ -64,7 +63,9 @@ class Cached(Wrapper):
         self, inner: Reader, section: Section, key: str | None, preparation: Preparation | None
     ) -> None:
         super().__init__(inner)
-        self._section, self._place, self._preparation, self._key = section, section.place, preparation, key
+        self._section, self._place = section, section.place
+        self._preparation = preparation
+        self._key = key
         self._decoder = Decoder(share=preparation is not None and preparation.shares_samples)
         self._left_the_workers: list[bool] = []  # a list, so that each epoch's copy shares it
         self._check = RepeatCheck(self._place.users)
@@ -152,7 +153,8 @@ class Cached(Wrapper):
             return None
 
     def _fill(self, ids: np.ndarray, load: Callable[[np.ndarray], Sequence[Any]]) -> list[Any]:
-        section, everything = self._section, np.arange(len(ids))
+        section = self._section
+        everything = np.arange(len(ids))
         stored = section.stored()
         if not stored:
             self._place.meet_ranks()
@@ -161,7 +163,8 @@ class Cached(Wrapper):
         if section.full:
             with self._place.loading():
                 return self._prepared(load, everything)
-        before, files = self._check.states(), set[str]()
+        before = self._check.states()
+        files: set[str] = set()
         with self._place.loading(), self._noting(files), self._check.tracing():
             samples = self._prepared(load, everything)
         entries = [encode(sample) for sample in samples]
@@ -202,7 +205,7 @@ class CachedIndexed(Cached, IndexedWrapper):
         return self._fetch(refs.view(np.uint64), lambda missing: self.inner.load(refs[missing]))
 
     def _is_warm(self) -> bool:
-        some = np.arange(0, len(self), len(self) // _LOOKED_FOR + 1, dtype=np.uint64)
+        some = np.arange(0, len(self), len(self) // _SAMPLES_LOOKED_FOR + 1, dtype=np.uint64)
         return len(self._place.store) >= len(self) and bool(self._section.has(some).all())
 
 
@@ -311,7 +314,8 @@ class CachedSharded(Cached, ShardedWrapper):
 
     def chunks(self, index: int, cursor: Any) -> Iterator[Chunk]:
         self._place.meet_ranks()
-        contents, start = self._contents(self._name(index)), 0
+        contents = self._contents(self._name(index))
+        start = 0
         if cursor is not None:
             matching = (at for at, chunk in enumerate(contents.chunks) if _same(chunk.cursor, cursor))
             if (start := next(matching, -1)) < 0:
@@ -360,7 +364,8 @@ class CachedSharded(Cached, ShardedWrapper):
             for at, record in enumerate(chunk.records):
                 if isinstance(record, Exception):
                     # It may be a passing fault that shifts the records after it, so they get other ids.
-                    salt, listing = key_of(salt, first + at), None
+                    salt = key_of(salt, first + at)
+                    listing = None
                     ids = _ids(salt, first, len(ids)).tolist()
                 records.append(record if isinstance(record, Exception) else Read(ids[at], record))
             first += len(records)
@@ -424,7 +429,7 @@ class CachedSharded(Cached, ShardedWrapper):
 
     def _holds_some_shards(self) -> bool:
         count = len(self.shards())
-        for index in range(0, count, count // _LOOKED_AT + 1):
+        for index in range(0, count, count // _SHARDS_LOOKED_FOR + 1):
             name = self._name(index)
             if not self._section.has(np.append(self._contents(name).ids(), _contents_id(name))).all():
                 return False
@@ -450,7 +455,8 @@ class CachedSharded(Cached, ShardedWrapper):
             if isinstance(ref, StoredRecord):
                 runs[ref.shard, repr(ref.cursor)].append(at)
         for positions in runs.values():
-            skips, ref = {refs[at].skip for at in positions}, refs[positions[0]]
+            ref = refs[positions[0]]
+            skips = {refs[at].skip for at in positions}
             view: Any = self.for_epoch(Epoch(cut=ref.cut))
             read = enumerate(islice(view._records(ref.shard, ref.cursor), max(skips) + 1))
             found = {skip: record for skip, record in read if skip in skips}

@@ -25,17 +25,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from flash_data.cache.store import (
-    COLUMNS,
-    ID,
-    NOT_A_SAMPLE,
-    ROW_BYTES,
-    DiskSegment,
-    MemorySegment,
-    Segment,
-    Store,
-    shared,
-)
+from flash_data.cache.store import COLUMNS, ID, NOT_A_SAMPLE, ROW_BYTES, Segment, Store, shared
 from flash_data.io.local import HAS_MEMORY_FILES, memory_file
 from flash_data.support import host, locks
 from flash_data.support.randomness import key_of
@@ -140,7 +130,7 @@ def _open(folder: Path) -> Store:
     own = f"-{key_of(host.name()):016x}"
     known = {own}
 
-    def others() -> list[DiskSegment]:
+    def others() -> list[Segment]:
         new = [name for name in _hosts(folder) if name not in known]
         known.update(new)
         return [_segment(folder, name) for name in new]
@@ -151,9 +141,9 @@ def _open(folder: Path) -> Store:
     return Store(str(folder.resolve()), _segment(folder, own), has_room, others)
 
 
-def _segment(folder: Path, suffix: str) -> DiskSegment:
+def _segment(folder: Path, suffix: str) -> Segment:
     names = f"entries{suffix}.bin", f"index{suffix}.bin", f".lock{suffix}"
-    return DiskSegment([folder / name for name in names])
+    return Segment(*(str(folder / name) for name in names))
 
 
 def _read_manifest(folder: Path) -> dict[str, Any]:
@@ -191,7 +181,7 @@ def _in_folder(folder: Path) -> Store:
     return store
 
 
-def _remove(folder: Path, segment: DiskSegment, maker: int) -> None:
+def _remove(folder: Path, segment: Segment, maker: int) -> None:
     if os.getpid() == maker:
         segment.bytes = segment.bytes[:0].copy()  # Windows removes no file that is mapped
         shutil.rmtree(folder, ignore_errors=True)
@@ -205,12 +195,12 @@ def _join(address: str) -> Store:
             if error.errno != errno.EADDRINUSE:
                 break
         try:
-            return _in_memory(MemorySegment(*_receive(address)))
+            return _in_files(_receive(address))
         except (TimeoutError, PermissionError):
             break
         except OSError:  # the host has only just started, or ended
             time.sleep(0.01)
-    return _in_memory(MemorySegment(*_new_files()))
+    return _in_files(_new_files())
 
 
 def _host(address: str) -> Store:
@@ -223,7 +213,7 @@ def _host(address: str) -> Store:
         raise
     locks.after_fork(listener, socket.socket.close)  # no thread serves it there
     files = _new_files()
-    store = _in_memory(MemorySegment(*files))
+    store = _in_files(files)
     weakref.finalize(store, _stop, listener).atexit = False
     arguments = (listener, weakref.ref(store), files)
     threading.Thread(target=_serve, args=arguments, name="flash_data-cache", daemon=True).start()
@@ -267,6 +257,15 @@ def _is_this_user(connection: socket.socket) -> bool:
 
 def _new_files() -> list[int]:
     return [memory_file(f"flash_data-cache-{part}") for part in ("entries", "index")]
+
+
+def _in_files(descriptors: list[int]) -> Store:
+    """The store owns these descriptors, of its entries and its index."""
+    entries, index = (f"/proc/self/fd/{descriptor}" for descriptor in descriptors)
+    segment = Segment(entries, index, lock=index)
+    for descriptor in descriptors:
+        weakref.finalize(segment, os.close, descriptor).atexit = False
+    return _in_memory(segment)
 
 
 def _in_memory(segment: Segment) -> Store:

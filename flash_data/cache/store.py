@@ -14,8 +14,7 @@ import time
 import weakref
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
-from pathlib import Path
+from contextlib import AbstractContextManager, contextmanager, suppress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -29,16 +28,15 @@ COLUMNS = 6
 ID, OFFSET, SIZE, LAYOUT, CRC, CHECK = range(COLUMNS)
 ROW_BYTES = 8 * COLUMNS
 UNCHECKED, GOOD, DAMAGED = range(3)
-NOT_A_SAMPLE = np.uint64(1 << 63)  # this bit of an id marks a shard's table of contents
+NOT_A_SAMPLE = np.uint64(1 << 63)  # this bit of an id marks a note, such as a shard's table of contents
 _MERGE_FROM = 1024
-ENTRIES, INDEX, LOCK = range(3)
 _BATCH_ALIGNMENT = 64
 _LOCK_SECONDS = 10.0  # a stopped job must not stop this one
-logger = logging.getLogger("flash_data")
-
 _OFFSET_BITS = np.uint64(48)  # in memory, the bits above hold the segment's number
 _OTHERS_SECONDS = 1.0
 _MOST_UNASKED_BYTES = 64 << 20
+
+logger = logging.getLogger("flash_data")
 _stores: weakref.WeakValueDictionary[Any, Store] = weakref.WeakValueDictionary()
 _opening = locks.Lock()
 
@@ -60,11 +58,11 @@ class Index:
         self._ids = np.full(1, 2**64 - 1, np.uint64)
         self._numbers = np.zeros(1, np.int64)
         self._recent: dict[int, int] = {}
-        self._recent_tables: set[int] = set()
 
     def __len__(self) -> int:
         """The number of samples."""
-        return int(self._ids.searchsorted(NOT_A_SAMPLE)) + len(self._recent) - len(self._recent_tables)
+        recent = np.fromiter(self._recent, np.uint64)
+        return int(self._ids.searchsorted(NOT_A_SAMPLE) + (recent < NOT_A_SAMPLE).sum())
 
     def add(self, rows: np.ndarray, state: int) -> None:
         first, end = self._used, self._used + len(rows)
@@ -72,14 +70,15 @@ class Index:
             spare = end + end // 2 - len(self.rows)
             self.rows = np.concatenate([self.rows, np.zeros((spare, COLUMNS), "<u8")])
             self.states = np.concatenate([self.states, np.zeros(spare, np.uint8)])
-        self.rows[first:end], self.states[first:end], self._used = rows, state, end
+        self.rows[first:end] = rows
+        self.states[first:end] = state
+        self._used = end
         ids, numbers = rows[:, ID], np.arange(first, end)
         places = self._ids.searchsorted(ids)
         known = self._ids[places] == ids
         self._numbers[places[known]] = numbers[known]
         ids, numbers = ids[~known], numbers[~known]
         if len(self._recent) + len(ids) < max(_MERGE_FROM, len(self._ids) // 8):
-            self._recent_tables.update(ids[ids >= NOT_A_SAMPLE].tolist())
             self._recent.update(zip(ids.tolist(), numbers.tolist(), strict=True))
         else:
             self._merge(ids, numbers)
@@ -104,35 +103,36 @@ class Index:
         ids = ids[order]
         last = np.append(ids[1:] != ids[:-1], True)
         self._ids, self._numbers = ids[last], numbers[order][last]
-        self._recent, self._recent_tables = {}, set()
+        self._recent = {}
 
 
 class Segment:
-    """
+    """One host's files. It keeps none open, so that a Mix can have a cache for each of many sources.
+
     Attributes:
         bytes: The entries, as far as they were mapped.
         index_bytes: How much of the index has been read.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, entries: str, index: str, lock: str) -> None:
+        self._entries, self._index, self._lock = entries, index, lock
         self.bytes = np.empty(0, np.uint8)
         self.index_bytes = 0
-        self._seen = (0, 0)
+        self._seen = (0, 0)  # the entries' size and time
+        self._inode: int | None = None
 
-    def opened(self, which: int, write: bool = False) -> AbstractContextManager[int]:
-        raise NotImplementedError
-
-    def status(self, which: int) -> os.stat_result:
-        raise NotImplementedError
+    def locked(self) -> AbstractContextManager[None]:
+        """Keeps out this host's other processes."""
+        return locks.claimed(self._lock, _LOCK_SECONDS)
 
     def new_rows(self) -> np.ndarray:
         """The sound rows that were written since the last look."""
         raw = b""
         with suppress(OSError):  # a cache that was cleared has nothing new
-            size = self.status(INDEX).st_size // ROW_BYTES * ROW_BYTES
+            size = os.stat(self._index).st_size // ROW_BYTES * ROW_BYTES
             self.index_bytes = min(self.index_bytes, size)
             if size > self.index_bytes:
-                with self.opened(INDEX) as index:
+                with self._opened(self._index) as index:
                     raw = read_at(index, size - self.index_bytes, self.index_bytes)
         rows = np.frombuffer(raw, "<u8", len(raw) // ROW_BYTES * COLUMNS).reshape(-1, COLUMNS)
         self.index_bytes += rows.nbytes
@@ -142,16 +142,16 @@ class Segment:
         """Follow the entries' file. True if it has changed, and not by appending."""
         before = self._seen
         with suppress(OSError):
-            status = self.status(ENTRIES)
+            status = self._entries_status()
             if status.st_size != len(self.bytes):
-                with self.opened(ENTRIES) as entries:
+                with self._opened(self._entries) as entries:
                     self.bytes = map_file(entries, status.st_size, private=True)
             self._seen = status.st_size, status.st_mtime_ns
         return self._seen != before and self._seen[0] <= before[0]
 
     def append_entries(self, rows: np.ndarray, entries: Sequence[Entry]) -> None:
         """Under the lock. Completes the rows, which make the entries exist once they are appended too."""
-        with self.opened(ENTRIES, write=True) as file:
+        with self._opened(self._entries, write=True) as file:
             end = os.fstat(file).st_size
             padding = bytes(-end % _BATCH_ALIGNMENT)
             rows[:, OFFSET] = np.cumsum(rows[:, SIZE]) - rows[:, SIZE] + np.uint64(end + len(padding))
@@ -164,60 +164,26 @@ class Segment:
                 raise
 
     def append_rows(self, rows: np.ndarray) -> None:
-        with self.opened(INDEX, write=True) as file:
+        with self._opened(self._index, write=True) as file:
             write_at(file, [rows.tobytes()], self.index_bytes)
         self.index_bytes += rows.nbytes
 
-    def locked(self) -> AbstractContextManager[None]:
-        """Keeps out this host's other processes."""
-        raise NotImplementedError
-
-
-class MemorySegment(Segment):
-    """Owns the descriptors of two files without names."""
-
-    def __init__(self, entries: int, index: int) -> None:
-        super().__init__()
-        self._files = entries, index
-        for descriptor in (entries, index):
-            weakref.finalize(self, os.close, descriptor).atexit = False
-
-    def opened(self, which: int, write: bool = False) -> AbstractContextManager[int]:
-        return nullcontext(self._files[which])
-
-    def locked(self) -> AbstractContextManager[None]:
-        return locks.locked_file(self._files[INDEX], _LOCK_SECONDS)
-
-    def status(self, which: int) -> os.stat_result:
-        return os.fstat(self._files[which])
-
-
-class DiskSegment(Segment):
-    """Keeps no file open, so that a Mix can have a cache for each of many sources."""
-
-    def __init__(self, paths: Sequence[Path]) -> None:
-        super().__init__()
-        self._paths = list(map(str, paths))
-        self._inode: int | None = None
-
     @contextmanager
-    def opened(self, which: int, write: bool = False) -> Iterator[int]:
-        descriptor = open_binary(self._paths[which], write)
+    def _opened(self, path: str, write: bool = False) -> Iterator[int]:
+        descriptor = open_binary(path, write)
         try:
             if self._inode is not None:
-                self.status(ENTRIES)
+                self._entries_status()
             yield descriptor
         finally:
             os.close(descriptor)
 
-    def locked(self) -> AbstractContextManager[None]:
-        return locks.claimed(self._paths[LOCK], _LOCK_SECONDS)
-
-    def status(self, which: int) -> os.stat_result:
-        status = os.stat(self._paths[which])
-        if which == ENTRIES and status.st_size:  # once it is mapped, no other file can get its inode
+    def _entries_status(self) -> os.stat_result:
+        """Raises if another file has taken their place."""
+        status = os.stat(self._entries)
+        if status.st_size:  # once it is mapped, no other file can get its inode
             self._inode = self._inode or status.st_ino
-        if which == ENTRIES and self._inode not in (None, status.st_ino):
+        if self._inode not in (None, status.st_ino):
             raise FileNotFoundError(errno.ENOENT, "it has been cleared")
         return status
 
@@ -249,9 +215,12 @@ class Store:
         others: Callable[[], Iterable[Segment]] | None = None,
     ) -> None:
         self.name = name
-        self._segments, self._has_room, self._others = [own], has_room, others
+        self._segments = [own]
+        self._has_room = has_room
+        self._others = others
         self._durable = others is not None
-        self._others_due, self._allowed = 0.0, 0
+        self._others_due = 0.0
+        self._allowed = 0  # the size up to which `has_room` need not be asked
         self._writing = locks.Lock()
         # Its own, as it is held over system calls: threads that fill many stores would queue for one lock.
         self._reading = locks.Lock(during_forks=True)
@@ -271,7 +240,8 @@ class Store:
             offsets = rows[:, OFFSET].astype(np.int64) - (segments << int(_OFFSET_BITS))
             for number in set(segments.tolist()) if self._durable else ():
                 self._remap(self._segments[number])
-            data, states = [segment.bytes for segment in self._segments], self._index.states[numbers]
+            data = [segment.bytes for segment in self._segments]
+            states = self._index.states[numbers]
         present = states == GOOD
         if not present.all() and (unchecked := np.flatnonzero(states == UNCHECKED)).size:
             columns = segments, offsets, rows[:, SIZE], rows[:, CRC]
@@ -298,7 +268,8 @@ class Store:
 
     def put(self, ids: np.ndarray, entries: Sequence[Entry], max_bytes: int | None) -> bool:
         """Store what is new. False means that there is no point in trying again."""
-        own, rows = self._segments[0], np.zeros((len(ids), COLUMNS), "<u8")
+        own = self._segments[0]
+        rows = np.zeros((len(ids), COLUMNS), "<u8")
         rows[:, ID] = ids
         rows[:, SIZE:CHECK] = [(e.size, e.layout, e.checksum() if self._durable else 0) for e in entries]
         try:

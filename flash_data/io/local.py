@@ -28,7 +28,7 @@ _POSITIONAL = hasattr(os, "preadv")
 _seeking = threading.Lock()  # where it is needed there is no fork, so only threads share a descriptor
 _LIBC: Any = ctypes.CDLL(None, use_errno=True) if sys.platform == "linux" else None
 _MFD_CLOEXEC = 1
-HAS_MEMORY_FILES = getattr(_LIBC, "memfd_create", None) is not None
+HAS_MEMORY_FILES = getattr(_LIBC, "memfd_create", None) is not None and os.path.isdir("/proc/self/fd")
 CAN_PLACE = hasattr(mmap, "MAP_PRIVATE")  # Windows cannot map a file at a chosen address
 _MAP_FIXED = 0x10
 _NO_RESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000 if sys.platform == "linux" else 0)
@@ -42,7 +42,7 @@ except ImportError:
 
 
 def memory_file(label: str) -> int:
-    """An empty file in memory, without a path. By way of libc, as conda's Pythons lack os.memfd_create."""
+    """An empty file in memory, without a name. By way of libc, as conda's Pythons lack os.memfd_create."""
     descriptor: int = _LIBC.memfd_create(label.encode(), _MFD_CLOEXEC)
     if descriptor < 0:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
@@ -73,7 +73,8 @@ def _read_into(descriptor: int, buffer: Any, offset: int) -> int:
 
 def write_at(descriptor: int, parts: Sequence[Any], offset: int) -> None:
     """All of these runs of bytes, end to end."""
-    parts, at = list(parts), 0
+    parts = list(parts)
+    at = 0
     while at < len(parts):
         if _POSITIONAL:
             written = os.pwritev(descriptor, parts[at : at + _MOST_PARTS], offset)
@@ -146,7 +147,8 @@ class LocalFile(Seekable):
     """
 
     def __init__(self, path: str, position: int = 0, info: FileInfo | None = None) -> None:
-        self.path, self.info = path, info or info_of(os.stat(path))
+        self.path = path
+        self.info = info or info_of(os.stat(path))
         super().__init__(self.info.size, position)
 
     def readinto(self, buffer: Any) -> int:
@@ -212,7 +214,8 @@ class Watch:
 
     def __init__(self, paths: Sequence[str]) -> None:
         self._states = {path: _state(path) for path in paths}
-        self._due, self._faults = 0.0, faults()
+        self._due = 0.0
+        self._faults = faults()
         _watches[id(self)] = self
 
     def __enter__(self) -> None:
@@ -230,11 +233,12 @@ class Watch:
         if now < self._due and self._faults == faults() and not at_once:
             return
         for path, (inode, info) in self._states.items():
-            found = _state(path)
-            if found[0] == inode and found[1] != info:  # one that was renamed or removed stays mapped
+            inode_now, info_now = _state(path)
+            if inode_now == inode and info_now != info:  # one that was renamed or removed stays mapped
                 self._due = 0.0
                 raise changed(path)
-        self._due, self._faults = now + _SECONDS_A_FILE * (len(self._states) - 1), faults()
+        self._due = now + _SECONDS_A_FILE * (len(self._states) - 1)
+        self._faults = faults()
 
 
 _watches = weakref.WeakValueDictionary[int, Watch]()

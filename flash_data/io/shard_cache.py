@@ -166,7 +166,7 @@ class ShardCache:
 
 def cache_for(folder: str | Path | None, limit: int | None) -> ShardCache | None:
     """For a source's arguments `shard_cache` and `shard_cache_bytes`."""
-    if limit is not None and (isinstance(limit, str) or limit < 0 or limit != int(limit)):
+    if limit is not None and (isinstance(limit, str) or limit < 0 or limit % 1):
         raise ValueError(f"shard_cache_bytes must be a whole number that is not negative, not {limit!r}.")
     if folder is None and limit is not None:
         raise ValueError("shard_cache_bytes needs shard_cache, the folder for the copies.")

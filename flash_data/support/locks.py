@@ -17,7 +17,6 @@ import filelock
 
 T = TypeVar("T")
 _POLL_SECONDS = 0.001
-_BUSY = "another process keeps it locked"
 CAN_FORK = hasattr(os, "fork")
 _resets: weakref.WeakKeyDictionary[Any, Callable[[Any], None]] = weakref.WeakKeyDictionary()
 _wanted_during_forks: weakref.WeakSet[Lock] = weakref.WeakSet()
@@ -71,9 +70,13 @@ class Claim:
 
     def take(self, seconds: float = math.inf) -> bool:
         """False if another has kept it for so long."""
-        descriptor = self.descriptor
-        assert descriptor is not None
-        return _waited_for(lambda: filelock.lock_descriptor(descriptor, blocking=False), seconds)
+        assert self.descriptor is not None
+        deadline = time.monotonic() + seconds
+        while not filelock.lock_descriptor(self.descriptor, blocking=False):
+            if time.monotonic() >= deadline:
+                return False
+            time.sleep(_POLL_SECONDS)
+        return True
 
     def release(self) -> None:
         if self.descriptor is not None:
@@ -95,36 +98,20 @@ def claimed(path: str | os.PathLike[str], seconds: float = math.inf) -> Iterator
     """Raises OSError if another has kept the lock for `seconds`."""
     with closing(Claim(path)) as claim:
         if not claim.take(seconds):
-            raise OSError(errno.EBUSY, _BUSY)
+            raise OSError(errno.EBUSY, "another process keeps it locked")
         yield
 
 
 @contextmanager
-def locked_file(descriptor: int, seconds: float = math.inf) -> Iterator[None]:
+def locked_file(descriptor: int) -> Iterator[None]:
     """POSIX's lock, which unlike a Claim keeps apart processes that share a descriptor, but no threads."""
     import fcntl
 
-    def take() -> bool:
-        with suppress(BlockingIOError, PermissionError):
-            fcntl.lockf(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            return True
-        return False
-
-    if not _waited_for(take, seconds):
-        raise OSError(errno.EBUSY, _BUSY)
+    fcntl.lockf(descriptor, fcntl.LOCK_EX)
     try:
         yield
     finally:
         fcntl.lockf(descriptor, fcntl.LOCK_UN)
-
-
-def _waited_for(attempt: Callable[[], bool], seconds: float) -> bool:
-    deadline = time.monotonic() + seconds
-    while not attempt():
-        if time.monotonic() >= deadline:
-            return False
-        time.sleep(_POLL_SECONDS)
-    return True
 
 
 def _before_fork() -> None:

@@ -216,9 +216,7 @@ def _used_by(function: FunctionType) -> list[tuple[str, object]]:
         ("keywords", function.__kwdefaults__),
     ]
     used += vars(function).items()
-    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
-        with contextlib.suppress(ValueError):  # not assigned yet
-            used.append((name, cell.cell_contents))
+    used += closure_of(function).items()
     home = function.__globals__.get("__name__")
     if _is_library(home):
         return used
@@ -242,6 +240,14 @@ def _used_by(function: FunctionType) -> list[tuple[str, object]]:
             else:  # as in `settings.rng.random()`
                 scopes.append((f"{prefix}{name}.", vars(value)))
     return used
+
+
+def closure_of(function: FunctionType) -> dict[str, Any]:
+    values = {}
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+        with contextlib.suppress(ValueError):  # not assigned yet
+            values[name] = cell.cell_contents
+    return values
 
 
 def names_in(code: CodeType) -> list[str]:

@@ -178,3 +178,13 @@ def test_list_and_clear_touch_only_caches(tmp_path):
     assert len(folders.clear_caches(tmp_path)) == 1
     assert os.listdir(tmp_path) == ["0" * 32]
     assert_same(list(running), EXPECTED)
+
+
+@pytest.mark.parametrize("budget", [-1, "10GB", float("inf"), float("nan")])
+def test_a_budget_that_is_no_size_is_refused(tmp_path, budget):
+    source = fd.as_source(range(4))
+    for each in (source, fd.Mix([source, source])):
+        with pytest.raises(ValueError, match="a number of bytes"):
+            each.cache(max_bytes=budget)
+    with pytest.raises(ValueError, match="shard_cache_bytes must be"):
+        fd.WebDataset(tmp_path / "a.tar", shard_cache=tmp_path, shard_cache_bytes=budget)

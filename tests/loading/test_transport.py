@@ -8,7 +8,7 @@ import torch
 
 from flash_data.loading.run import transport
 
-pytestmark = pytest.mark.skipif(not transport._CAN_SHARE, reason="needs Linux")
+pytestmark = pytest.mark.skipif(not transport.HAS_MEMORY_FILES, reason="needs Linux")
 
 
 @pytest.fixture

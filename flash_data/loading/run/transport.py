@@ -26,7 +26,6 @@ from flash_data.support import buffers, locks
 _SHARED_FROM_BYTES = 1 << 17
 _KEPT_BLOCKS = 5
 _RECEIVER, _SENDER = 0, 1
-_CAN_SHARE = HAS_MEMORY_FILES and os.path.isdir("/proc/self/fd")
 
 
 def dumps(value: Any) -> bytes:
@@ -53,7 +52,7 @@ class Channel:
 
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
-        if _CAN_SHARE:
+        if HAS_MEMORY_FILES:
             self._socket = socket.socket(fileno=os.dup(connection.fileno()))
             self._socket.setblocking(True)  # whatever socket.setdefaulttimeout says
         self._numbers = itertools.count()
@@ -63,7 +62,7 @@ class Channel:
 
     def empty(self, size: int) -> np.ndarray:
         """Bytes that `send` hands over without a copy, if nothing here refers to them any more."""
-        if not _CAN_SHARE or size < _SHARED_FROM_BYTES:
+        if not HAS_MEMORY_FILES or size < _SHARED_FROM_BYTES:
             return np.empty(size, np.uint8)
         block = self._outgoing[self._free_block(mmap.PAGESIZE + size)]
         return _borrowed(block, _SENDER)[mmap.PAGESIZE :][:size]
@@ -73,14 +72,14 @@ class Channel:
 
         def stays_inline(buffer: pickle.PickleBuffer) -> bool:
             # Small arrays are copied, so that keeping a batch's labels does not keep its images.
-            if not _CAN_SHARE or buffer.raw().nbytes < _SHARED_FROM_BYTES:
+            if not HAS_MEMORY_FILES or buffer.raw().nbytes < _SHARED_FROM_BYTES:
                 return True
             arrays.write(buffer)
             return False
 
         _Pickler(message, protocol=5, buffer_callback=stays_inline).dump(value)
         del value
-        is_large = _CAN_SHARE and sum(map(len, message)) >= _SHARED_FROM_BYTES
+        is_large = HAS_MEMORY_FILES and sum(map(len, message)) >= _SHARED_FROM_BYTES
         inline = None if is_large else b"".join(message)
         spans = self._placed(arrays, message if is_large else None)
         new = [number for number in self._unsent if any(span.block == number for span in spans)]
@@ -111,7 +110,7 @@ class Channel:
 
     def close(self) -> None:
         self._connection.close()
-        if _CAN_SHARE:
+        if HAS_MEMORY_FILES:
             self._socket.close()
         while self._outgoing:
             self._forget_oldest()
