@@ -13,7 +13,7 @@ import msgspec
 import numpy as np
 
 from flash_data.augment.objects import MOST_KEYPOINTS, check_keypoints, pairs_by_name, to_xyxy
-from flash_data.codecs.text import MAX_JSON_DEPTH, parse_json
+from flash_data.codecs.text import parse_json
 from flash_data.core.fields import KEY
 from flash_data.errors import DataError
 from flash_data.io import remote
@@ -131,7 +131,7 @@ class Coco(FileSource):
                 sample["iscrowd"] = index.iscrowd[own].copy()
                 if index.masks is not None:
                     texts = index.masks.take(np.arange(own.start, own.stop))
-                    sample["masks"] = list(map(_segmentation, texts))
+                    sample["masks"] = [parse_json(text) or [] for text in texts]
                 if index.keypoints is not None:
                     check_keypoints(index.too_many_points.get(position, 0))
                     sample["keypoints"] = index.keypoints[own].copy()
@@ -146,15 +146,6 @@ class Coco(FileSource):
     def _settings(self) -> tuple[Any, ...]:
         file = repr(remote.stat(self.annotations)), identity(self.annotations)
         return file, self.contiguous, self.masks, self.keypoints
-
-
-def _segmentation(text: str) -> Any:
-    if text.count("[") + text.count("{") > MAX_JSON_DEPTH:
-        return parse_json(text)  # which is slower, and limits the nesting
-    try:
-        return msgspec.json.decode(text) or []
-    except msgspec.DecodeError as error:
-        raise DataError(f"a 'segmentation' cannot be read ({error})", fix="correct it") from None
 
 
 def _last_part(name: str) -> str:
@@ -223,8 +214,7 @@ def _read_index(data: bytes, masks: bool, keypoints: bool) -> CocoIndex:
 
 def _index(data: bytes, masks: bool, keypoints: bool) -> CocoIndex:
     try:
-        start = len(BOM_UTF8) if data.startswith(BOM_UTF8) else 0
-        document = msgspec.json.decode(memoryview(data)[start:], type=_Document)
+        document = msgspec.json.decode(data.removeprefix(BOM_UTF8), type=_Document)
     except msgspec.ValidationError:
         document = _Document()
     positions, image_ids, names, sizes = _images(document.images)
@@ -255,7 +245,8 @@ def _index(data: bytes, masks: bool, keypoints: bool) -> CocoIndex:
 def _images(section: msgspec.Raw) -> tuple[dict[str, int], np.ndarray | Names, Names, np.ndarray]:
     """Each one's position by its id, and their ids, file names and sizes."""
     positions: dict[str, int] = {}
-    names, sizes, has_text_ids = [], [], False
+    names, sizes = [], []
+    has_text_ids = False
     for first, pictures in _entries(section, "images", _Image):
         for at, picture in enumerate(pictures, first):
             name = picture.file_name
@@ -352,7 +343,7 @@ def _keypoints(section: msgspec.Raw, order: np.ndarray) -> tuple[np.ndarray, dic
 def _entries(section: msgspec.Raw, name: str, kind: type[T]) -> Iterator[tuple[int, list[T]]]:
     """Some entries at a time, with the number of the first."""
     try:
-        texts = (msgspec.json.decode(section, type=list[msgspec.Raw] | None) if section else None) or []
+        texts = msgspec.json.decode(section or b"null", type=list[msgspec.Raw] | None) or []
         decode = msgspec.json.Decoder(kind).decode
         for first in range(0, len(texts), _AT_ONCE):
             entries = list(map(decode, texts[first : first + _AT_ONCE]))

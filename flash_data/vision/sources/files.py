@@ -40,7 +40,6 @@ _RAW_EXTENSIONS = frozenset({"arw", "cr2", "cr3", "dng", "nef", "orf", "pef", "r
 _UNUSUAL_EXTENSIONS = _EXOTIC_EXTENSIONS | _RAW_EXTENSIONS
 SPLITS = {"train": ("train", "training"), "val": ("val", "valid", "validation"), "test": ("test", "testing")}
 _MOST_LABEL_BYTES = 16 << 20
-_USUAL_BYTES = 64 << 10
 
 
 class Names:
@@ -107,9 +106,7 @@ def read_lines(url: str) -> list[str]:
 
 def read_labels(url: str, limit: int = _MOST_LABEL_BYTES) -> bytes:
     """A file of one image's objects, which is refused before it is read whole if it is too large."""
-    data = remote.read_bytes(url, _USUAL_BYTES)  # room for the limit would be slow to get for each file
-    if len(data) == _USUAL_BYTES:
-        data = remote.read_bytes(url, limit + 1)
+    data = remote.read_bytes(url, limit + 1)
     if len(data) > limit:
         cause = f"the file is larger than the limit of {limit >> 20} MiB"
         raise DataError(cause, file=remote.redact(url), fix="check that it is the right file, and shorten it")
@@ -194,7 +191,8 @@ class FileSource(IndexedSource):
         Args:
             stated: [B, 2], the widths and heights that the targets were drawn on, where they are above 0.
         """
-        sizes, is_stated = self._sizes(found), np.min(stated, axis=1) > 0
+        sizes = self._sizes(found)
+        is_stated = np.min(stated, axis=1) > 0
         for row, image in enumerate(found):
             if image.exif is None and images.is_turned(image.data):
                 upright = images.image_size(image.data, exif=True)
@@ -203,8 +201,11 @@ class FileSource(IndexedSource):
                     sizes[row] = upright if image.exif else sizes[row]
                 elif has_targets[row]:
                     raise unclear_turn(remote.redact(self._url(names[row])))
-        for row in np.flatnonzero((sizes != stated).any(1) & is_stated).tolist():
-            (width, height), (stated_width, stated_height) = sizes[row], stated[row]
+        differs = (sizes != stated).any(1) & is_stated
+        if differs.any():
+            row = int(differs.argmax())
+            width, height = sizes[row]
+            stated_width, stated_height = stated[row]
             fix = "use the original images, or correct the annotations"
             if (width, height) == (stated_height, stated_width) and images.is_turned(found[row].data):
                 fix = f"pass exif={not self.exif}"

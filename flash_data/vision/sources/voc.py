@@ -155,31 +155,28 @@ class Voc(FileSource):
     @cached_property
     def _objects(self) -> _VocIndex:
         """All the XML files are read at once, because the class names are nowhere else."""
-        faults, stated = {}, self._stated_classes
+        stated = self._stated_classes
 
-        def read(url: str) -> Any:
+        def read(url: str) -> _Annotation:
             try:
                 return _read_annotation(read_labels(url), stated)
             except DataError as error:  # left to its own sample, which may be skipped
-                return DataError(error.cause, fix=error.fix)  # without the frames, which hold the file
+                return _Annotation((0, 0), [], (error.cause, error.fix))
 
         files = self._each(read, list(self._other_files()))
-        for at, error in enumerate(files):
-            if isinstance(error, DataError):
-                faults[at], files[at] = (error.cause, error.fix), ((0, 0), [])
-        objects = [found for _, own in files for found in own]
+        objects = [found for file in files for found in file.objects]
         names = {found.name for found in objects}
         own_names = [_BACKGROUND, *sorted(names - {_BACKGROUND})]
         classes = stated or (list(_PASCAL_CLASSES) if names <= set(_PASCAL_CLASSES) else own_names)
         labels = {name: label for label, name in enumerate(classes)}
         return _VocIndex(
             classes,
-            np.array([size for size, _ in files], np.int64),
-            offsets_of([len(own) for _, own in files]),
+            np.array([file.size for file in files], np.int64),
+            offsets_of([len(file.objects) for file in files]),
             np.array([found.box for found in objects], np.float32).reshape(-1, 4),
             np.array([labels[found.name] for found in objects], np.int64),
             np.array([found.is_difficult for found in objects], np.int64),
-            faults,
+            {at: file.fault for at, file in enumerate(files) if file.fault},
         )
 
     def get_batch(self, indices: Sequence[int] | np.ndarray) -> list[dict[str, Any]]:
@@ -217,18 +214,25 @@ class VocObject(NamedTuple):
     is_difficult: bool
 
 
-def _read_annotation(data: bytes, classes: Sequence[str] | None) -> tuple[tuple[int, int], list[VocObject]]:
-    """The stated width and height, or zeros, and the objects. Their parts, such as hands, are left out."""
+class _Annotation(NamedTuple):
+    size: tuple[int, int]  # the stated width and height, or zeros
+    objects: list[VocObject]
+    fault: tuple[str, str | None] | None = None  # its cause and fix
+
+
+def _read_annotation(data: bytes, classes: Sequence[str] | None) -> _Annotation:
+    """The objects' parts, such as hands, are left out."""
     root = _parsed(decode_text(data))
     if root.tag != "annotation":
         raise _fault(root, f"is <{root.tag:.80}>, where <annotation> was expected")
     size = root.find("size")
     width, height = (0 if size is None else int(_number(size, side, "0")) for side in ("width", "height"))
-    return (width, height), [_object(element, classes) for element in root.findall("object")]
+    return _Annotation((width, height), [_object(element, classes) for element in root.findall("object")])
 
 
 def _object(element: Element, classes: Sequence[str] | None) -> VocObject:
-    name, box = (element.findtext("name") or "").strip(), element.find("bndbox")
+    name = (element.findtext("name") or "").strip()
+    box = element.find("bndbox")
     if not name or box is None:
         raise _fault(element, f"begins an object without a <{'bndbox' if name else 'name'}>")
     if classes is not None and name not in classes:
