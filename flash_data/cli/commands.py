@@ -41,9 +41,9 @@ _KEY_SHOWN = 12
 
 def check(args: argparse.Namespace) -> Report:
     """Decode every sample, on all cores, and list the bad ones."""
-    jobs: list[tuple[str, Source, Any]]
+    jobs: list[tuple[str, Source, Task | None]] = []
     if is_config(args.source) or args.model:
-        config, jobs = load_config(args), []
+        config = load_config(args)
         for stage in config.stages(args.stage):
             given = config.task(stage)
             for name, source in config.sources(stage).items():
@@ -68,7 +68,8 @@ def _check(source: Source, task: Task | None, args: argparse.Namespace) -> tuple
     if task is not None:
         task.receive_info(info := source.make_info())
         bound(task, Setting(info=info))
-    stated, workers = opening.stated_length(source), args.workers or default_workers()
+    stated = opening.stated_length(source)
+    workers = args.workers or default_workers()
     parts: list[Iterable[Any]]
     if isinstance(source, IndexedSource):
         size, step = len(source), opening.PIECE
@@ -78,7 +79,8 @@ def _check(source: Source, task: Task | None, args: argparse.Namespace) -> tuple
         parts = [opening.pieces_of(view, shard) for shard in range(len(view.shards()))]
 
     def check_part(pieces: Iterable[Any]) -> tuple[int, list[DataError]]:
-        count, faults, ahead = 0, [], 1 + 2 * workers // len(parts)
+        count, faults = 0, []
+        ahead = 1 + 2 * workers // len(parts)
         for read, found in map_ahead(decoders, lambda refs: _faults(source, task, refs), pieces, ahead):
             count += read
             faults += found
@@ -93,7 +95,8 @@ def _check(source: Source, task: Task | None, args: argparse.Namespace) -> tuple
         ThreadPoolExecutor(workers) as decoders,
     ):
         results = list(readers.map(check_part, parts))
-    samples, bad = sum(count for count, _ in results), [error for _, faults in results for error in faults]
+    samples = sum(count for count, _ in results)
+    bad = [error for _, faults in results for error in faults]
     try:
         if isinstance(reader := layers(source.make_reader())[-1], PackedReader):
             reader.verify_files()  # checksums also cover values whose damage no decoder would notice
@@ -202,9 +205,8 @@ def pack(args: argparse.Namespace) -> Report:
     except FileExistsError as error:
         raise FileExistsError(str(error).replace("overwrite=True", "--overwrite")) from error
     written = _NUMBER.sub("*", args.output) if numbered else args.output
-    return Report(
-        {"samples": samples, "output": written}, [f"Wrote {counted(samples, 'sample')} to {written}"]
-    )
+    text = f"Wrote {counted(samples, 'sample')} to {written}"
+    return Report({"samples": samples, "output": written}, [text])
 
 
 def cache(args: argparse.Namespace) -> Report:

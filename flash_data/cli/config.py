@@ -109,9 +109,11 @@ def source_section(args: argparse.Namespace) -> Any:
 def load_config(args: argparse.Namespace, *, with_model: bool = True) -> Config:
     """The config that was named. Paths of data stand for one that has only them."""
     if is_config(args.source):
-        origin, sections = args.source[0], _read(Path(args.source[0]))
+        origin = args.source[0]
+        sections = _read(Path(origin))
     else:
-        origin, sections = "the command line", {"data": {args.stage or "train": source_section(args)}}
+        origin = "the command line"
+        sections = {"data": {args.stage or "train": source_section(args)}}
     from flash_data.lightning.datamodule import DataModule, Stages
 
     if os.getcwd() not in sys.path:  # as for `python -m`, so that class paths find the user's own files
@@ -127,14 +129,16 @@ def load_config(args: argparse.Namespace, *, with_model: bool = True) -> Config:
     data.prepare_data()
     data.setup("fit")
 
-    model, notes, section = None, [], sections.get("model")
+    view = Stages(data)
+    model, notes = None, []
+    section = sections.get("model")
     if with_model and (args.model or isinstance(section, str) or "class_path" in (section or {})):
         section = _with_class(section, None)
         model = _build(origin, "model", {**section, "class_path": args.model or section["class_path"]})
-    elif with_model and section and Stages(data).options["task"] is None:
+    elif with_model and section and view.options["task"] is None:
         notes.append("`model:` has no class_path, so its Task is unknown. Name the class with --model.")
     accelerator = str((sections.get("trainer") or {}).get("accelerator", "auto"))
-    return Config(origin, data, Stages(data), model, accelerator, notes)
+    return Config(origin, data, view, model, accelerator, notes)
 
 
 def _parse(path: Path) -> Any:
@@ -183,7 +187,8 @@ def _build(origin: str, name: str, section: dict[str, Any]) -> Any:
     try:
         return instantiate(parser.parse_object({name: section}))[name]
     except (jsonargparse.ArgumentError, ValueError) as error:
-        message, secrets = _gist(str(error)), _secrets(section, hidden=False)
+        message = _gist(str(error))
+        secrets = _secrets(section, hidden=False)
         for secret in secrets:
             message = message.replace(secret, "***")
         raise ValueError(f"{origin}, in `{name}:`: {message}") from (None if secrets else error)

@@ -70,7 +70,8 @@ class Findings:
         source, task, engine = loader.source, loader.task, engine_of(loader)
         self.source, self.task, self.device = kind_of(source), type(task).__name__, device
         self.executor, self.workers = engine.workers.kind, engine.workers.workers
-        self.usable_workers, self.batch_size = default_workers(), loader.batch_size
+        self.usable_workers = default_workers()
+        self.batch_size = loader.batch_size
         self.batched, self.threads_only = engine.traits.batched, engine.traits.threads_only
         self.steps = [] if self.batched else explained(engine.task, engine.plan)
         self.replaced_steps = [] if self.batched else replaced_steps(task)
@@ -87,7 +88,8 @@ class Findings:
         samples = [] if self.batched else quick_samples(source, _LOOKED_AT)[0]
         sides = [side for sample in samples for side in image_sides(sample)]
         self.image_side = round(statistics.median(sides)) if sides else None
-        self.image_task, self.max_side = isinstance(task, ImageTask), getattr(task, "max_side", None)
+        self.image_task = isinstance(task, ImageTask)
+        self.max_side = getattr(task, "max_side", None)
         size = getattr(task, "size", None)
         self.output_side = max(size) if isinstance(size, tuple) else None
         self.slow_because = self._why_slow(task.training)
@@ -95,18 +97,22 @@ class Findings:
 
     def _measure(self, loader: Loader, args: argparse.Namespace) -> None:
         """Rates leave out the first batch, which pays for start-up and compiling."""
-        batches, figures = itertools.chain.from_iterable(itertools.repeat(loader)), engine_of(loader).figures
+        batches = itertools.chain.from_iterable(itertools.repeat(loader))
+        figures = engine_of(loader).figures
         with progress(args, "Loading", 100, "%", bar_format="{l_bar}{bar}|") as bar:
             begun = time.perf_counter()
             next(batches)
-            before, start, self.seconds = dict(figures), time.perf_counter(), 0.0
+            before = dict(figures)
+            start = time.perf_counter()
+            self.seconds = 0.0
             while self.seconds < args.seconds:
                 next(batches)
                 self.seconds = time.perf_counter() - start
                 bar.update(min(100, int(100 * self.seconds / args.seconds)) - bar.n)
         since = {name: figures[name] - before.get(name, 0) for name in ("samples", *_STAGES)}
         self.samples = int(since["samples"])
-        self.samples_per_second, self.first_batch_seconds = self.samples / self.seconds, start - begun
+        self.samples_per_second = self.samples / self.seconds
+        self.first_batch_seconds = start - begun
         self.milliseconds_per_sample = {name: 1000 * since[name] / self.samples for name in _STAGES}
         self.cache_hits, self.cache_misses = int(figures["cache_hits"]), int(figures["cache_misses"])
         self.skipped = int(figures["skipped"])
@@ -189,7 +195,7 @@ def _read(found: Findings) -> str:
         return f"{_CACHE}: your dataset or transform then runs once per sample. Random steps go in augment=."
     if found.source in ("LeRobot", "Sliced"):
         return f"{_CACHE}: reading this source means decoding it, again in every epoch."
-    if found.source in ("ImageFolder", "Coco", "Recordings"):
+    if found.source in ("ImageFolder", "ImageFiles", "Coco", "Voc", "Yolo", "Recordings"):
         return f"join the many small files into a pack: `{_PACK}`."
     if found.source == "WebDataset":
         return "reading is the limit: use faster storage, and store shards without compression."

@@ -115,10 +115,8 @@ def _make_parser() -> argparse.ArgumentParser:
     subparsers = parser.add_subparsers(dest="command", metavar="COMMAND")
 
     def command(example: str, summary: str, details: str) -> argparse.ArgumentParser:
-        description, epilog = (
-            f"{summary[0].upper()}{summary[1:]}. {details}",
-            f"Example: flash-data {example}",
-        )
+        description = f"{summary[0].upper()}{summary[1:]}. {details}"
+        epilog = f"Example: flash-data {example}"
         return subparsers.add_parser(example.split()[0], help=summary, description=description, epilog=epilog)
 
     inspect = command(
@@ -177,9 +175,8 @@ def _make_parser() -> argparse.ArgumentParser:
     _add_count(check, "--workers", "threads (default: one per core)")
 
     where = index.add_mutually_exclusive_group()
-    where.add_argument(
-        "-o", "--output", metavar="FILE", help="write here, if the shards' folder is read-only"
-    )
+    text = "write here, if the shards' folder is read-only"
+    where.add_argument("-o", "--output", metavar="FILE", help=text)
     where.add_argument("--count-only", action="store_true", help="write nothing")
     _add_count(index, "--workers", "shards counted at once (default: two per core)")
 
