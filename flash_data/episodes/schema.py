@@ -186,7 +186,8 @@ def anchor_step(key: str, origin: str, fields: Features) -> int | None:
     for name in (key, origin):
         if name not in fields or not fields[name].is_numeric:
             raise DataError(f"relative names {name!r}, but the samples have no numbers of that name")
-    moved, fixed = fields[key], fields[origin]
+    moved = fields[key]
+    fixed = fields[origin]
     has_unmarked_window = moved.steps is None and fixed.step_shape and moved.shape[1:] == fixed.step_shape
     if moved.step_shape != fixed.step_shape and not has_unmarked_window:
         raise DataError(
@@ -208,11 +209,8 @@ def relative_to(key: str, origin: str, columns: Columns, fields: Features) -> tu
     anchor = columns[origin] if step is None else columns[origin][:, step]
     anchor = anchor.astype(np.result_type(anchor, np.float32))
     values = columns[key]
-    if values.ndim == anchor.ndim:
-        return values - anchor, anchor
-    # Repeated, because broadcasting along so short an axis is several times slower.
-    moved = anchor[:, None].repeat(values.shape[1], 1).astype(np.result_type(values, anchor), copy=False)
-    return np.subtract(values, moved, out=moved), anchor
+    has_window = values.ndim > anchor.ndim
+    return values - (anchor[:, None] if has_window else anchor), anchor
 
 
 def width_of(key: str, feature: Feature, most: int) -> int:

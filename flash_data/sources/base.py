@@ -232,7 +232,7 @@ class BackedSource(Source):
     def make_reader(self) -> Any:
         reader = self._reader
         if self._overrides("__getitem__") or self._overrides("get_batch"):
-            reader = _SubclassReader(self)
+            reader = SubclassReader(self)
         if self._overrides("make_info") or self._overrides("classes"):
             info = self.make_info()
             reader = described(reader, classes=info.classes, roles=info.roles)
@@ -289,7 +289,7 @@ class BackedSource(Source):
         return getattr(type(self), name) is not getattr(BackedSource, name)
 
 
-class _SubclassReader(IndexedWrapper):
+class SubclassReader(IndexedWrapper):
     """Loads through the `__getitem__` or `get_batch` of a user's subclass of a BackedSource."""
 
     def __init__(self, source: BackedSource) -> None:

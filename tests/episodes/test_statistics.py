@@ -2,6 +2,7 @@
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 import torch
 from torchvision.transforms import v2
@@ -230,3 +231,34 @@ def test_an_observation_must_be_said_to_have_had_trainings_map():
 def test_a_percent_range_leaves_neither_side_empty(cut):
     first, second = (robot(1, episodes=text).episodes for text in (f":{cut}", f"{cut}:"))
     assert first and second and first + second == [0, 1, 2]
+
+
+@pytest.mark.parametrize("bad", [None, [1.0]], ids=["null", "short"])
+@pytest.mark.parametrize("in_memory", [False, True])
+def test_a_faulty_row_is_left_out_of_the_statistics(tmp_path, bad, in_memory):
+    rows = [[1.0, 2.0], [3.0, 6.0]] * 200
+    table = pa.table({"episode_index": [0] * 401, "action": [*rows, bad]})
+    pq.write_table(table, tmp_path / "rows.parquet")
+    stats = Windows(table if in_memory else tmp_path / "rows.parquet").stats["action"]
+    assert (stats["mean"].tolist(), stats["count"]) == ([2, 4], 400)
+
+
+def test_a_subclass_of_mix_is_not_measured_as_if_it_changed_nothing():
+    class Doubled(fd.Mix):
+        def __getitem__(self, index):
+            return doubled("action")(super().__getitem__(index))
+
+    mix = Doubled([robot(2), robot(2, seed=1)])
+    for measure in (
+        lambda: measure_stats(mix),
+        lambda: Policy(normalize=ACTION, stats=mix),
+        lambda: batch_of(mix, Policy(normalize=ACTION)),
+    ):
+        with pytest.raises(TypeError, match=r"__getitem__.*\.map\(\)"):
+            measure()
+    assert len(batch_of(mix, Policy())["action"]) == len(mix)
+
+
+def test_a_mask_is_not_taken_for_the_episodes_0_and_1():
+    with pytest.raises(TypeError, match="mask"):
+        robot(1, episodes=np.array([True, False, True]))

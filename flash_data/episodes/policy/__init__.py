@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -81,7 +81,7 @@ class Policy(Task, Learner):
         recipe: Any = None,
         eval_recipe: Any = None,
     ) -> None:
-        jitter = (color, color, color, 0.0) if isinstance(color, int | float) else tuple(color)
+        jitter = tuple(color) if isinstance(color, Iterable) else (color, color, color, 0.0)
         if len(jitter) != 4 or not all(0 <= amount <= 1 for amount in jitter):
             raise ValueError(f"color must be one number or four, each from 0 to 1, not {color!r}.")
         if recipe is not None and (any(jitter) or (eval_recipe is not None and (crop or size))):
@@ -89,17 +89,20 @@ class Policy(Task, Learner):
                 "recipe= replaces color=, and with eval_recipe= also crop= and size=, so these would have no "
                 "effect. Leave them out, and put the steps in the recipe."
             )
-        is_fraction = isinstance(crop, float) and 0 < crop <= 1
-        cut: Any = crop if is_fraction else size_of("crop", crop)
+        cut: float | Size | None
+        if isinstance(crop, float | np.floating) and 0 < crop <= 1:
+            cut = float(crop)
+        else:
+            cut = size_of("crop", crop)
         self._framing = Framing(cut, size_of("size", size), tuple(map(float, jitter)), recipe, eval_recipe)
         self._framing.to_float(True)  # refuses a wrong recipe now, not in a worker
+        for name, given in (("normalize", normalize), ("relative", relative), ("pad_to", pad_to)):
+            if not isinstance(given, Mapping | None):
+                raise TypeError(f'{name} must be a dict with keys such as "action", not {given!r}.')
         modes = dict(normalize or {})
         for key, mode in modes.items():
             if mode not in NEEDS:
                 raise ValueError(f"normalize[{key!r}] must be one of {', '.join(NEEDS)}, not {mode!r}.")
-        for name, given in (("relative", relative), ("pad_to", pad_to)):
-            if not isinstance(given, Mapping | None):
-                raise TypeError(f'{name} must be a dict with keys such as "action", not {given!r}.')
         for key, width in (pad_to or {}).items():
             check_count(f"pad_to[{key!r}]", width, 1, "dimensions")
         widths = {key: int(width) for key, width in (pad_to or {}).items()}
@@ -128,7 +131,8 @@ class Policy(Task, Learner):
         if saved is None:
             fix = "train with an fd.DataModule and a Policy, or make the Policy with stats="
             raise DataError("the checkpoint holds no Policy", file=file, fix=fix)
-        policy, normalizer = cls(**arguments), _normalizer_in(saved)
+        policy = cls(**arguments)
+        normalizer = _normalizer_in(saved)
         if lacking := [step for step in saved["own_steps"] if not is_replaced(policy, step)]:
             cause = f"it was trained with {saved['class']}, which has its own {' and '.join(lacking)}"
             raise DataError(cause, file=file, fix=f"call {saved['class']}.from_checkpoint")
@@ -163,7 +167,8 @@ class Policy(Task, Learner):
             ValueError: A shape or type is not training's, it is not clear which robot this is, or
                 `mapped` is needed.
         """
-        known, any_size = self._state, self._framing.takes_any_size()
+        known = self._state
+        any_size = self._framing.takes_any_size()
         samples, schemas, made_up = observe(observation, known.normalizer, dataset_index, any_size)
         changed = [key for key in schemas.loaded[0].mapped if key in samples[0].keys() - made_up]
         if changed and not mapped:
@@ -218,11 +223,14 @@ class Policy(Task, Learner):
         rules, schemas = self._state.rules, self._state.schemas
         to_float = self._framing.to_float(self.training, setting.epoch)
         recipe = to_float.recipe
-        for size in () if self.training else schemas.frame_sizes.values():
-            self._framing.check_evaluation(size)
-        if normalizing([to_float.shared]):
-            for name in rules.normalize.keys() & schemas.frame_sizes.keys():
-                raise ValueError(f"Both normalize= and the recipe's Normalize apply to {name!r}. Keep one.")
+        if not self.training:
+            for size in schemas.frame_sizes.values():
+                self._framing.check_evaluation(size)
+        cameras = rules.normalize.keys() & schemas.frame_sizes.keys()
+        if cameras and normalizing([to_float.shared]):
+            raise ValueError(
+                f"Both normalize= and the recipe's Normalize apply to {min(cameras)!r}. Keep one."
+            )
         ops: list[Op] = []
         if recipe.ops:
             is_native = all(op.place != "python" for op in recipe.ops)
@@ -265,7 +273,8 @@ class Policy(Task, Learner):
         known, rules = self._state, self._state.rules
         is_needed = bool(rules.pad_to or rules.per_source or (rules.normalize and known.given is None))
         task = copy.copy(self)
-        if (learned := ask(is_needed and known.trained is None and known.pickled is None)) is not None:
+        learned = ask(is_needed and known.trained is None and known.pickled is None)
+        if learned is not None:
             task._state = replace(known, trained=_normalizer_in(learned))
         return task
 
@@ -278,7 +287,8 @@ class Policy(Task, Learner):
         result = dict(batch)
         for name, frames in batch.items():
             if self._holds_frames(to_float, name, frames):
-                each, own_seeds = frames.flatten(0, -4), None
+                each = frames.flatten(0, -4)
+                own_seeds = None
                 if to_float.recipe.erasings:
                     own_seeds = hashed(key_of(name), seeds_for(len(frames), seeds))
                     own_seeds = own_seeds.repeat(len(each) // len(frames))
@@ -321,7 +331,8 @@ class Policy(Task, Learner):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         if "_knowledge" in state:  # pickled by the second release
-            old, recipes = state.pop("_knowledge"), vars(state.pop("_recipes"))
+            old = state.pop("_knowledge")
+            recipes = vars(state.pop("_recipes"))
             state["_state"] = PolicyState(old.rules, old.given, old.trained)
             later = recipes["training"], recipes["evaluation"], recipes["shared"]
             state["_framing"] = Framing(state["_crop"], state["_size"], state["_jitter"], *later)

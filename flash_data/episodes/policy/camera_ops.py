@@ -56,8 +56,8 @@ class Framing:
     def to_float(self, training: bool, epoch: int | None = None) -> ToFloat:
         """The end of a stage's work. Its `recipe` has the ops before that."""
         recipe = Recipe(self._steps(training), epoch)
-        for name in recipe.steps_with(lambda op: isinstance(op, JoiningOp)):
-            raise TypeError(f"{name} joins several photos, so it cannot work on a camera's windows.")
+        if joining := recipe.steps_with(lambda op: isinstance(op, JoiningOp)):
+            raise TypeError(f"{joining[0]} joins several photos, so it cannot work on a camera's windows.")
         if self.shared is not None:
             return ToFloat(recipe, self.shared)
         trained = recipe if training else Recipe(self.recipe, epoch)
@@ -145,6 +145,7 @@ def each_camera(to_float: ToFloat, batch: Batch, seeds: np.ndarray) -> Batch:
     """Runs the recipe on every column of frames. Each camera of each sample has one draw for its window."""
     if not isinstance(batch, Batch):
         raise TypeError(f"A Policy finds frames in dicts, but this sample is a {type(batch[0]).__name__}.")
+    ops = to_float.recipe.ops
     moved: dict[str, Windows] = {}
     for name, column in batch.columns.items():
         # In a Mix, samples of a data set without this camera have None.
@@ -152,7 +153,7 @@ def each_camera(to_float: ToFloat, batch: Batch, seeds: np.ndarray) -> Batch:
         if not is_frames(first):
             _refuse_other_frames(name, first)
             continue
-        ops, own_seeds = to_float.recipe.ops, hashed(key_of(name), seeds)
+        own_seeds = hashed(key_of(name), seeds)
         try:
             if isinstance(column, list):
                 rows = [row for row, window in enumerate(column) if window is not None]
@@ -163,9 +164,10 @@ def each_camera(to_float: ToFloat, batch: Batch, seeds: np.ndarray) -> Batch:
         except (ValueError, DataError) as error:
             error.add_note(f"In the frames of {name!r}.")
             raise
-        for window in moved[name] if to_float.recipe.written else ():
-            if window is not None:
-                to_float.check(torch.from_numpy(window))
+        if to_float.recipe.written:
+            for window in moved[name]:
+                if window is not None:
+                    to_float.check(torch.from_numpy(window))
     return batch.changed(**moved)
 
 
@@ -235,7 +237,8 @@ def _as_pictures(windows: Windows) -> tuple[Pictures, np.ndarray]:
 
 
 def _as_windows(pictures: Pictures, given: Windows) -> Windows:
-    painted, steps = pictures.painted, {shape[:-3] for shape in _shapes(given)}
+    painted = pictures.painted
+    steps = {shape[:-3] for shape in _shapes(given)}
     assert painted is not None
     if isinstance(painted, torch.Tensor) and len(steps) == 1:
         return painted.numpy().reshape(len(given), *steps.pop(), *painted.shape[1:])
@@ -263,20 +266,16 @@ def _saved(step: Any) -> list[Any]:
     for module in TORCHVISION:
         if is_stock(step, module, *_SAVED_STEPS):
             names = inspect.signature(type(step)).parameters.keys() - {"args", "kwargs"}
-            return [
-                module,
-                type(step).__name__,
-                {name: _plain(getattr(step, name)) for name in sorted(names)},
-            ]
+            arguments = {name: _plain(getattr(step, name)) for name in sorted(names)}
+            return [module, type(step).__name__, arguments]
     raise TypeError(step)
 
 
 def _made(module: str, name: str, arguments: dict[str, Any]) -> Any:
     if module not in TORCHVISION or name not in _SAVED_STEPS:
         raise DataError(f"the checkpoint names the unknown step {name!r}", fix="upgrade flash-data")
-    return getattr(require(module, "examples"), name)(
-        **{key: _value(value) for key, value in arguments.items()}
-    )
+    kind = getattr(require(module, "examples"), name)
+    return kind(**{key: _value(value) for key, value in arguments.items()})
 
 
 def _plain(value: Any) -> Any:

@@ -38,7 +38,7 @@ def observe(observation: Mapping[str, Any], normalizer: Normalizer, number: Any,
     own = values.pop(DATASET_INDEX, None)
     sets = normalizer.sets or {0: DataSet()}
     if number is not None or own is not None:
-        numbers = np.unique(_as_numpy(own if number is None else number)).tolist()
+        numbers = np.unique(own if number is None else _as_numpy(number)).tolist()
         if len(numbers) != 1:
             raise ValueError(f"An observation is of one robot, but its dataset_index holds {numbers}.")
         if len(sets) > 1 or normalizer.rules.per_source:
@@ -55,7 +55,8 @@ def observe(observation: Mapping[str, Any], normalizer: Normalizer, number: Any,
             errors[0].add_note(f"Nor does it fit dataset_index={candidate}: {other}")
         raise errors[0]
     first, *others = fitting
-    if others and (normalizer.rules.per_source or any(sets[n].fields != sets[first].fields for n in others)):
+    differ = any(sets[other].fields != sets[first].fields for other in others)
+    if differ or (others and normalizer.rules.per_source):
         raise ValueError(f"The observation fits the data sets {list(fitting)}. Pass dataset_index=.")
     if others:
         fitting[first].made_up.add(DATASET_INDEX)
@@ -63,7 +64,8 @@ def observe(observation: Mapping[str, Any], normalizer: Normalizer, number: Any,
 
 
 def _as_data_set(given: dict[str, Any], normalizer: Normalizer, number: int, any_size: bool) -> Observed:
-    rules, data = normalizer.rules, normalizer.sets.get(number, DataSet())
+    rules = normalizer.rules
+    data = normalizer.sets.get(number, DataSet())
     fields = data.observed or data.fields
     values = {key if key in fields else data.renamed.get(key, key): value for key, value in given.items()}
     if len(values) < len(given):
@@ -150,10 +152,12 @@ def _numbers(key: str, value: Any, field: Feature) -> np.ndarray:
 
 def _frames(key: str, value: Any, field: Feature, resize: bool, any_size: bool) -> np.ndarray:
     """uint8 [..., 3, H, W], from that or channels last, and from floats from 0 to 1 too."""
-    frames, size = np.asarray(value), field.shape[-2:]
+    frames = np.asarray(value)
+    size = field.shape[-2:]
     if frames.ndim < 3 or 3 not in (frames.shape[-3], frames.shape[-1]):
         raise ValueError(f"{key!r} must hold RGB frames, [3, H, W] or [H, W, 3], not {list(frames.shape)}.")
-    if frames.shape[-3] != 3 or frames.shape[-3:] == (*size, 3) != (3, *size):
+    fits_only_channels_last = frames.shape[-3:] == (*size, 3) and frames.shape[-2:] != size
+    if frames.shape[-3] != 3 or fits_only_channels_last:
         frames = np.moveaxis(frames, -1, -3)
     if frames.dtype != np.uint8:
         if frames.dtype.kind != "f" or not 0 <= frames.min() <= frames.max() <= 1:

@@ -106,7 +106,9 @@ def offsets_of(
             if not is_list or (unit != "seconds" and (exact % 1).any()):
                 raise ValueError(f"{argument}[{name!r}] must be a list of {unit}, not {listed!r}.")
             steps = np.rint(exact)
-            for place in np.flatnonzero(np.abs(exact - steps) / rate > TOLERANCE):
+            is_off = np.abs(exact - steps) / rate > TOLERANCE
+            if is_off.any():
+                place = is_off.argmax()
                 raise DataError(
                     f"the offset {exact[place] / rate:g} s of {name!r} is off the frame grid at {rate:g} fps",
                     file=names.file,
@@ -126,6 +128,8 @@ def choose(ids: np.ndarray, episodes: Sequence[Any] | str | None, file: str) -> 
         raise TypeError(f'episodes must be a list, or a range in quotes such as "10:50", not {episodes!r}.')
     else:
         wanted = {episode.item() if hasattr(episode, "item") else episode for episode in episodes}
+        if ids.dtype != bool and any(isinstance(episode, bool) for episode in wanted):
+            raise TypeError("episodes must list the episodes themselves, not be a mask of True and False.")
         _refuse_unknown(sorted(wanted - set(ids.tolist()), key=str), ids, file)
         chosen = np.array([episode in wanted for episode in ids.tolist()])
     if not chosen.any():

@@ -227,7 +227,16 @@ class MappedRows:
         size = len(self._columns) if self._order is None else len(self._order)
         step = 1 + _SCANNED_BYTES // (8 + sum(8 * math.prod(field.shape) for field in numeric.values()))
         for start in range(0, size, step):
-            yield self.take(dict.fromkeys(numeric, np.arange(start, min(size, start + step))))
+            rows = np.arange(start, min(size, start + step))
+            yield {name: self._sound(name, rows) for name in numeric}
+
+    def _sound(self, name: str, rows: np.ndarray) -> np.ndarray:
+        """The column without its faulty rows."""
+        try:
+            return self._column(name, rows)
+        except DataError:
+            halves = np.array_split(rows, 2) if len(rows) > 1 else [rows[:0]]
+            return np.concatenate([self._sound(name, half) for half in halves])
 
     def _column(self, name: str, rows: np.ndarray) -> np.ndarray:
         field = self.fields[name]

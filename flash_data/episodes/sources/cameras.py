@@ -5,6 +5,7 @@ from __future__ import annotations
 import io
 import os
 from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import pairwise
 from typing import Any, Literal, NamedTuple
 
@@ -29,7 +30,7 @@ FRAME = "frame"
 FrameMatch = Literal["auto", "row", "timestamp"]
 
 _GROUP_BYTES = 512 << 20
-_COPIED_BYTES = 512 << 10  # at a time, so that the copy in between stays in the processor's cache
+_RENDERED_BYTES = 512 << 10  # of frames at a time, so that they stay in the processor's cache
 _SHORT_GROUP = 16  # frames; decoding up to so many again costs less than keeping them
 _groups = Recent[np.ndarray](_GROUP_BYTES, lambda frames: frames.nbytes)
 
@@ -37,6 +38,17 @@ _groups = Recent[np.ndarray](_GROUP_BYTES, lambda frames: frames.nbytes)
 def release() -> None:
     _groups.clear()
     video.release()
+
+
+def _once_each(
+    write: Callable[[np.ndarray, list[np.ndarray]], None], numbers: np.ndarray, out: list[np.ndarray]
+) -> None:
+    """Has the frames of the distinct numbers written, in ascending order, and copies those that repeat."""
+    distinct, firsts, inverse = np.unique(numbers, return_index=True, return_inverse=True)
+    write(distinct, [out[first] for first in firsts.tolist()])
+    for place, first in enumerate(firsts[inverse].tolist()):
+        if place != first:
+            out[place][...] = out[first]
 
 
 class Camera(IndexedSource):
@@ -63,16 +75,9 @@ class Camera(IndexedSource):
 
     def get_batch(self, indices: Sequence[int] | np.ndarray) -> Batch:
         indices = np.asarray(indices, np.int64)
-        rows, firsts, inverse = np.unique(indices, return_index=True, return_inverse=True)
-        counters.count("frames_decoded", len(rows))
-        frames = buffers.empty((len(inverse), 3, *self.size))
-        self._decode(rows, [frames[first] for first in firsts.tolist()])
-        origins = firsts[inverse]
-        repeats = np.flatnonzero(origins != np.arange(len(origins)))
-        step = 1 + _COPIED_BYTES // (3 * self.size[0] * self.size[1])
-        for start in range(0, len(repeats), step):
-            some = repeats[start : start + step]
-            frames[some] = frames[origins[some]]
+        frames = buffers.empty((len(indices), 3, *self.size))
+        _once_each(self._decode, indices, list(frames))
+        counters.count("frames_decoded", len(np.unique(indices)))
         return Batch({FRAME: frames}, len(frames))
 
     def _decode(self, rows: np.ndarray, out: list[np.ndarray]) -> None:
@@ -85,7 +90,9 @@ class Camera(IndexedSource):
     def _render(self, frames: list[Any], out: list[np.ndarray], file_of: Callable[[int], str | None]) -> None:
         """From image files, or arrays [H, W, 3]."""
         sizes = images.sizes(frames)
-        for place in () if self._resize else np.flatnonzero((sizes != self.size[::-1]).any(1)).tolist():
+        differs = (sizes != self.size[::-1]).any(1)
+        if not self.is_resized and differs.any():
+            place = int(differs.argmax())
             found = tuple(sizes[place, ::-1].tolist())
             cause = f"camera {self.name!r} has frames of {found} pixels here, but {self.size} at first"
             raise DataError(cause, file=file_of(place), fix="pass image_size=(height, width)")
@@ -200,30 +207,28 @@ class VideoCamera(Camera):
         [(_, pixels)] = sample.frames(np.zeros(1, np.int64))
         self.size = resize or pixels.shape[:2]
         self.key_spacing = sample.index().key_spacing
-        self.stored_codec, self.stored_size = sample.index().codec.name, pixels.shape[:2]
+        self.stored_codec = sample.index().codec.name
+        self.stored_size = pixels.shape[:2]
         self._find_span(episode)
 
     def _decode(self, rows: np.ndarray, out: list[np.ndarray]) -> None:
         clips = self._clips
         episodes = clips.starts.searchsorted(rows, "right") - 1
-        steps, files = rows - clips.starts[episodes], clips.numbers[episodes]
+        steps = rows - clips.starts[episodes]
+        files = clips.numbers[episodes]
         # In order, batches share long groups of pictures; shuffled, they seldom do.
         in_runs = self._in_blocks or len(rows) >= _SHORT_GROUP * (1 + np.count_nonzero(np.diff(rows) > 1))
-        by_file = np.argsort(files, kind="stable")
-        for places in np.split(by_file, np.flatnonzero(np.diff(files[by_file])) + 1) if len(rows) else ():
+        read = self._read_groups if in_runs and self.key_spacing > _SHORT_GROUP else self._read
+        for file in np.unique(files).tolist():
+            places = np.flatnonzero(files == file)
             numbers = self._frame_numbers(episodes[places], steps[places])
-            file, targets = clips.videos[files[places[0]]], [out[place] for place in places.tolist()]
-            distinct, firsts, inverse = np.unique(numbers, return_index=True, return_inverse=True)
-            read = self._read_groups if in_runs and self.key_spacing > _SHORT_GROUP else self._read
-            read(file, distinct, [targets[first] for first in firsts.tolist()])
-            for place in range(len(numbers)) if len(distinct) < len(numbers) else ():
-                targets[place][...] = targets[firsts[inverse[place]]]
+            _once_each(partial(read, clips.videos[file]), numbers, [out[place] for place in places.tolist()])
 
     def _read(self, file: Video, numbers: np.ndarray, out: Sequence[np.ndarray]) -> None:
         waiting: dict[int, np.ndarray] = {}
         for done, (place, pixels) in enumerate(file.frames(numbers), 1):
             waiting[place] = pixels
-            if done == len(numbers) or len(waiting) * pixels.size >= _COPIED_BYTES:
+            if done == len(numbers) or len(waiting) * pixels.size >= _RENDERED_BYTES:
                 targets = [out[place] for place in waiting]
                 self._render(list(waiting.values()), targets, lambda _: remote.redact(file.url))
                 waiting.clear()
@@ -233,13 +238,15 @@ class VideoCamera(Camera):
         starts = file.index().starts
         changes = np.flatnonzero(np.diff(starts[numbers])) + 1
         for first, end in pairwise([0, *changes.tolist(), len(numbers)]):
-            low, high = (int(starts.searchsorted(starts[numbers[first]], side)) for side in ("left", "right"))
+            key_frame = starts[numbers[first]]
+            low = int(starts.searchsorted(key_frame))
+            high = int(starts.searchsorted(key_frame, "right"))
             key = file, low, self.size
             group = _groups.find(key)
             fits = 2 * (high - low) * out[0].nbytes <= _groups.budget
             if group is None and fits and numbers[end - 1] - low >= _SHORT_GROUP:
                 try:
-                    group = _groups.get(key, lambda: self._whole_group(file, low, high))  # noqa: B023
+                    group = _groups.get(key, partial(self._whole_group, file, low, high))
                 except DataError:
                     group = None  # the damage may lie beyond the frames that are wanted
             if group is None:
@@ -255,20 +262,21 @@ class VideoCamera(Camera):
 
     def _frame_numbers(self, episodes: np.ndarray, steps: np.ndarray) -> np.ndarray:
         """The frame of each of these steps of episodes that share a video."""
-        spans = self._spans[episodes]
-        if spans.min() < 0:
-            for episode in set(episodes[spans.min(1) < 0].tolist()):
-                self._find_span(episode)
-            spans = self._spans[episodes]
-        numbers, by_row = spans[:, 0] + steps, spans[:, 2] == 1
-        for episode in () if by_row.all() else set(episodes[~by_row].tolist()):
+        is_new = (self._spans[episodes] < 0).any(1)
+        for episode in set(episodes[is_new].tolist()):
+            self._find_span(episode)
+        firsts, _, by_row = self._spans[episodes].T
+        numbers = firsts + steps
+        for episode in set(episodes[by_row == 0].tolist()):
             numbers[episodes == episode] = self._by_time(episode, steps[episodes == episode])
         return numbers
 
     def _find_span(self, episode: int) -> None:
         clips = self._clips
-        file, length = clips.video_of(episode), clips.starts[episode + 1] - clips.starts[episode]
-        times, rows = file.index().times, self._video_rows[clips.numbers[episode]]
+        file = clips.video_of(episode)
+        times = file.index().times
+        length = clips.starts[episode + 1] - clips.starts[episode]
+        rows = self._video_rows[clips.numbers[episode]]
         if clips.times is not None:
             half = 0.5 * np.median(np.diff(times[:64])) if len(times) > 1 else 0.5 / self._fps
             first, end = times.searchsorted(clips.times[episode] - half)
@@ -288,7 +296,8 @@ class VideoCamera(Camera):
         self._spans[episode] = first, end, by_row
 
     def _by_time(self, episode: int, steps: np.ndarray) -> np.ndarray:
-        clips, (first, end, _) = self._clips, self._spans[episode]
+        clips = self._clips
+        first, end, _ = self._spans[episode]
         index = clips.video_of(episode).index()
         times = index.times[first:end]
         seconds = steps / self._fps

@@ -21,6 +21,7 @@ from flash_data.support.optional import require
 _POINTER = b"version https://git-lfs"
 _POINTER_BYTES = 1024  # the most that Git LFS allows a pointer
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
+_INFO = "meta/info.json"
 _DOWNLOADS = 8
 _VERSION_TAGS = ("v3.0", "v2.1", "v2.0")
 T = TypeVar("T")
@@ -66,7 +67,7 @@ def open_folder(root: str | Path, revision: str | None, options: Options) -> Fol
 def _from_hub(repo: str, revision: str | None) -> Folder:
     hub_home = os.environ.get("HF_HOME", "~/.cache/huggingface")
     recorded = remote.local_path(f"{os.environ.get('HF_LEROBOT_HOME', f'{hub_home}/lerobot')}/{repo}")
-    if revision is None and os.path.isfile(f"{recorded}/meta/info.json"):
+    if revision is None and os.path.isfile(f"{recorded}/{_INFO}"):
         return Folder(recorded, None)  # where LeRobot records data sets
     if os.path.isdir(repo.partition("/")[0]):
         return Folder(remote.local_path(repo), None)  # a mistyped path, which is no reason to go online
@@ -134,7 +135,7 @@ class HubFolder(Folder):
 
     def __init__(self, repo: str, revision: str | None) -> None:
         self._repo = repo
-        info = Path(self._download("meta/info.json", revision or self._version_tag()))
+        info = Path(self._download(_INFO, revision or self._version_tag()))
         super().__init__(str(info.parents[1]), None)
         self._commit = info.parents[1].name
         self._online = self._tree()
@@ -164,10 +165,11 @@ class HubFolder(Folder):
                 refs = self._ask(lambda: hub.list_repo_refs(self._repo, repo_type="dataset"))
                 tags = refs and [ref.name for ref in (*refs.tags, *refs.branches)]
         for tag in _VERSION_TAGS:
-            cached = hub.try_to_load_from_cache(
-                self._repo, "meta/info.json", revision=tag, repo_type="dataset"
-            )
-            if isinstance(cached, str) if tags is None else tag in tags:
+            if tags is None:
+                cached = hub.try_to_load_from_cache(self._repo, _INFO, revision=tag, repo_type="dataset")
+                if isinstance(cached, str):
+                    return tag
+            elif tag in tags:
                 return tag
         return None
 

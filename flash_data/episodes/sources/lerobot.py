@@ -96,7 +96,8 @@ class LeRobot(Windowed):
         self._info = info = meta.read_info(folder)
         self.fps, self.features = info.fps, info.features
         table = with_true_lengths(folder, info, meta.read_episodes(folder, info))
-        ids, starts = table["episode_index"], np.concatenate([[0], np.cumsum(table["length"])])
+        ids = table["episode_index"]
+        starts = np.concatenate([[0], np.cumsum(table["length"])])
         chosen = choose(ids, episodes, folder.name)
         super().__init__(folder.name, ids, starts, chosen, drop_last_frames, block_shuffle)
         notes: list[str] = []
@@ -114,11 +115,11 @@ class LeRobot(Windowed):
         self._rows = self._select({name: fields[name] for name in others if name in kept})
 
         asked = {*self._offsets, *names.stored("cameras", cameras or [], [*videos, *pictures])}
+        size = size_of("image_size", image_size)
         self._cameras = {}
         for name in (*videos, *pictures):
             if cameras is None or name in asked:
                 self._refuse_depth(name)
-                size = size_of("image_size", image_size)
                 if name in pictures:
                     self._cameras[name] = self._image_camera(name, size)
                 elif (placed := layout.video_files(name)) is not None:
@@ -149,7 +150,8 @@ class LeRobot(Windowed):
             types = {column.name: str(column.type) for column in file.schema_arrow}
         misdeclared = []
         for name, feature in self.features.items():
-            field, shape = fields.get(name), feature.get("shape")
+            field = fields.get(name)
+            shape = feature.get("shape")
             if field is not None and field.kind == "null" and str(feature.get("dtype")).startswith("float"):
                 # A later file may have values.
                 field = fields[name] = ColumnType("numbers", np.dtype(np.float32))
@@ -175,9 +177,9 @@ class LeRobot(Windowed):
         return fields
 
     def _select(self, fields: dict[str, ColumnType]) -> ParquetRows:
-        checkable = not self._info.file_per_episode and "episode_index" in fields
-        episodes, ids = (self._starts, self._ids) if checkable else (None, None)
-        return ParquetRows(self._files, self._file_starts, fields, self._homes, episodes, ids)
+        if self._info.file_per_episode or "episode_index" not in fields:
+            return ParquetRows(self._files, self._file_starts, fields, self._homes)
+        return ParquetRows(self._files, self._file_starts, fields, self._homes, self._starts, self._ids)
 
     def _refuse_depth(self, camera: str) -> None:
         if meta.is_depth(self.features.get(camera, {})):
@@ -185,7 +187,8 @@ class LeRobot(Windowed):
             raise meta.fault(self._folder, meta.INFO, cause, "leave it out with cameras=[...]")
 
     def _image_camera(self, name: str, size: Size | None) -> Camera:
-        rows, folder = self._select({name: ColumnType("image")}), self._folder
+        folder = self._folder
+        rows = self._select({name: ColumnType("image")})
         length, first = int(self._starts[-1]), int(self._firsts[0])
         return ImageCamera(name, rows, length, first, size, self._identity(), folder.options, folder.root)
 
@@ -232,25 +235,25 @@ class LeRobot(Windowed):
         return camera
 
     def _read_tasks(self, notes: list[str]) -> None:
-        tasks = meta.read_tasks(self._folder)
+        tasks = meta.read_tasks(self._folder) or {}
         self._episode_tasks = None
         if "task_index" not in self._rows.fields or not tasks:
             texts = meta.read_episode_tasks(self._folder, self._info, self._ids, self._used)
-            if texts is None and tasks and len(tasks) == 1:
+            if texts is None and len(tasks) == 1:
                 texts = list(tasks.values()) * len(self._ids)
             if texts is None:
                 notes.append("nothing says which task a row is part of, so samples have no 'task'")
-                tasks = None
+                tasks = {}
             else:
                 notes.append("rows cannot be matched to tasks, so each has its episode's only task")
-                numbers = {text: number for number, text in (tasks or {}).items()}
-                following = max(numbers.values(), default=-1) + 1
+                numbers = {text: number for number, text in tasks.items()}
                 new = [text for text in dict.fromkeys(texts) if text not in numbers]
-                numbers.update({text: following + place for place, text in enumerate(new)})
-                tasks = {number: text for text, number in numbers.items()}
+                for number, text in enumerate(new, max(tasks, default=-1) + 1):
+                    tasks[number] = text
+                    numbers[text] = number
                 self._episode_tasks = np.array([numbers[text] for text in texts])
-        self._task_numbers = np.array(sorted(tasks or ()), np.int64)
-        self._task_texts = np.array([text for _, text in sorted((tasks or {}).items())], object)
+        self._task_numbers = np.array(sorted(tasks), np.int64)
+        self._task_texts = np.array([tasks[number] for number in sorted(tasks)], object)
 
     def _check_first_episode(self, notes: list[str]) -> None:
         if self._watch_clock and "timestamp" in self._rows.fields:
@@ -261,7 +264,7 @@ class LeRobot(Windowed):
 
     def _drifts(self, timestamps: np.ndarray, steps: np.ndarray) -> bool:
         expected = steps / self.fps
-        return bool((np.abs(timestamps - expected) > TOLERANCE + 1e-6 * expected).any())
+        return bool((np.abs(timestamps.ravel() - expected) > TOLERANCE + 1e-6 * expected).any())
 
     def _warn(self, notes: Sequence[str]) -> None:
         """Once for a data set, though training and validation each open it."""
@@ -318,7 +321,8 @@ class LeRobot(Windowed):
         return self._name, key_of(*states_of(self._files)), key_of(*self._starts.tolist())
 
     def _read_stats(self) -> Stats:
-        folder, found = self._folder, Stats()
+        folder = self._folder
+        found: Stats = {}
         if folder.has(name := "meta/episodes_stats.jsonl") and (lines := list(meta.read_lines(folder, name))):
             lengths = dict(zip(map(str, self._ids), np.diff(self._starts).tolist(), strict=True))
             parts = [parsed(line.get("stats"), remote.redact(folder.url(name)), np.float64) for line in lines]
@@ -336,7 +340,8 @@ class LeRobot(Windowed):
 
 def _next_begins(begins: np.ndarray, videos: np.ndarray) -> np.ndarray:
     """When the next episode in the same video begins, or infinity."""
-    order, ends = np.lexsort((begins, videos)), np.full(len(begins), np.inf)
+    order = np.lexsort((begins, videos))
+    ends = np.full(len(begins), np.inf)
     is_followed = np.diff(videos[order]) == 0
     ends[order[:-1][is_followed]] = begins[order[1:][is_followed]]
     return ends

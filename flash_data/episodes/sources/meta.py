@@ -22,12 +22,15 @@ from flash_data.io import remote
 VERSIONS = ("v2.0", "v2.1", "v3.0")
 INFO = "meta/info.json"
 MAX_ROWS = 1 << 36
+_ANY_NUMBER = 10**18  # too long to be padded, or to be in a template itself
 _USUAL = {  # by (a file per episode, video)
     (True, False): "data/chunk-{episode_chunk:03d}/episode_{episode_index:06d}.parquet",
     (True, True): "videos/chunk-{episode_chunk:03d}/{video_key}/episode_{episode_index:06d}.mp4",
     (False, False): "data/chunk-{chunk_index:03d}/file-{file_index:03d}.parquet",
     (False, True): "videos/{video_key}/chunk-{chunk_index:03d}/file-{file_index:03d}.mp4",
 }
+# A placeholder means what the first of these words in its name does.
+_MEANINGS = {"key": "camera", "camera": "camera", "chunk": "chunk", "file": "file", "episode": "episode"}
 _NUMBER_FORMAT = re.compile(r"(0?\d{1,2})?d?")
 
 
@@ -212,9 +215,11 @@ def read_episode_tasks(
     folder: Folder, info: DatasetInfo, ids: np.ndarray, used: np.ndarray
 ) -> list[str] | None:
     """The task that each episode lists, if each lists one. Those of `ids` at `used` must have only one."""
-    rows = list(read_lines(folder, "meta/episodes.jsonl")) if info.file_per_episode else []
-    for name in () if info.file_per_episode else episode_files(folder):
-        rows += _table(folder, name, leave_out=("stats/",)).to_pylist()
+    if info.file_per_episode:
+        rows = list(read_lines(folder, "meta/episodes.jsonl"))
+    else:
+        tables = [_table(folder, name, leave_out=("stats/",)) for name in episode_files(folder)]
+        rows = [row for table in tables for row in table.to_pylist()]
     listed = {int(float(row["episode_index"])): row.get("tasks") for row in rows}
     for episode in ids[used].tolist():
         if isinstance(tasks := listed.get(episode), list) and len(set(map(str, tasks))) > 1:
@@ -243,7 +248,8 @@ def with_true_lengths(
     folder: Folder, info: DatasetInfo, table: dict[str, np.ndarray]
 ) -> dict[str, np.ndarray]:
     """The episode table without its empty episodes. A length of 0 is held against the episode's file."""
-    lengths, empty = table["length"].copy(), table["length"] == 0
+    lengths = table["length"].copy()
+    empty = lengths == 0
     placed = Layout(folder, info, table, empty, []).pointed(None) if empty.any() else None
     if placed is not None:
         for episode in np.flatnonzero(empty).tolist():
@@ -344,8 +350,7 @@ class Layout:
         if not declared:
             return [usual]
         declared = declared.replace("\\", "/").removeprefix("./")
-        mended = declared.replace("chunk-{episode_index", "chunk-{episode_chunk")
-        return list(dict.fromkeys([declared, mended, usual]))
+        return list(dict.fromkeys([declared, usual]))
 
     def _namer(self, template: str, camera: str | None) -> Callable[[int, int, int], str]:
         """Fills a template from (chunk, file, episode). Only plain placeholders are allowed."""
@@ -355,14 +360,17 @@ class Layout:
                 rewritten += text.replace("{", "{{").replace("}", "}}")
                 if field is None:
                     continue
-                slot = _slot(field)
-                if slot is None or conversion or not _NUMBER_FORMAT.fullmatch(spec or ""):
+                meaning = next((_MEANINGS[word] for word in _MEANINGS if word in field), None)
+                is_plain = field.isidentifier() and not conversion and _NUMBER_FORMAT.fullmatch(spec or "")
+                if meaning is None or not is_plain:
                     raise ValueError(f"its placeholder {field!r} is not understood")
-                rewritten += "{3}" if slot == 3 else f"{{{slot}:{spec}}}"
+                rewritten += "{camera}" if meaning == "camera" else f"{{{meaning}:{spec}}}"
         except ValueError as error:
             cause = f"the path template {template!r} cannot be filled: {error}"
             raise fault(self._folder, INFO, cause) from None
-        return lambda chunk, file, episode: rewritten.format(chunk, file, episode, camera)
+        return lambda chunk, file, episode: rewritten.format(
+            chunk=chunk, file=file, episode=episode, camera=camera
+        )
 
     def _needed(self, placed: Placed) -> list[str]:
         return [placed.names[number] for number in np.unique(placed.numbers[self._chosen]).tolist()]
@@ -389,8 +397,9 @@ class Layout:
         for template in self._templates(camera):
             name = self._namer(template, camera)
             if self._folder.listable:
-                parts = (re.escape(part) for part in name(10**18, 10**18, 10**18).split(str(10**18)))
-                pattern, top = re.compile(r"\d+".join(parts)), name(0, 0, 0).partition("/")[0]
+                marked = name(_ANY_NUMBER, _ANY_NUMBER, _ANY_NUMBER)
+                pattern = re.compile(re.escape(marked).replace(str(_ANY_NUMBER), r"\d+"))
+                top = name(0, 0, 0).partition("/")[0]
                 names = [found for found in self._folder.under(f"{top}/", "") if pattern.fullmatch(found)]
             else:
                 for number in itertools.count():
@@ -404,7 +413,8 @@ class Layout:
 
     def _counted(self, camera: str | None, count: Callable[[DatasetFile], int]) -> Placed | None:
         """Deal the episodes to the files in order, if each file ends where an episode does."""
-        names, ends = self._series(camera), np.cumsum(self._table["length"])
+        names = self._series(camera)
+        ends = np.cumsum(self._table["length"])
         if len(names) == 1 and camera is not None:
             return Placed(names, np.zeros(len(ends), np.int64))  # the camera checks how many frames it has
         self._folder.fetch(names)
@@ -442,12 +452,3 @@ class Layout:
             f"it does not say which files hold {what!r}, and those that exist do not add up to the episodes",
             "fetch all the files, or add the chunk_index and file_index columns",
         )
-
-
-def _slot(field: str) -> int | None:
-    if not field.isidentifier():
-        return None
-    for slot, word in ((3, "key"), (3, "camera"), (0, "chunk"), (1, "file"), (2, "episode")):
-        if word in field:
-            return slot
-    return None

@@ -239,7 +239,8 @@ class ParquetRows:
 
     def _part(self, number: int, row: int) -> tuple[range, int, int]:
         """The row groups that are decoded together with this row's, and their range of rows."""
-        footer, origin = self._checked_footer(number), int(self._starts[number])
+        footer = self._checked_footer(number)
+        origin = int(self._starts[number])
         size = PART_BYTES
         if len(self._files) * _weight(footer) > _FOOTER_BYTES:  # it may be parsed again for every part
             size = max(size, 2 * footer.metadata.serialized_size)
@@ -250,7 +251,8 @@ class ParquetRows:
 
     def _checked_footer(self, number: int) -> _Footer:
         file = self._files[number]
-        footer, expected = _footer(file), self._starts[number + 1] - self._starts[number]
+        footer = _footer(file)
+        expected = self._starts[number + 1] - self._starts[number]
         if footer.starts[-1] != expected:
             raise DataError(
                 f"it has {footer.starts[-1]} rows, but its episodes' lengths add up to {expected}",
@@ -277,7 +279,9 @@ class ParquetRows:
         with opened(self._files[number], footer.metadata) as parquet:
             size = max(1, _PIECE_BYTES // self._row_bytes(footer))
             for batch in parquet.iter_batches(size, list(groups), self._stored, use_threads=False):
-                stored, columns, faults = arrow.flattened(batch), dict[str, Any](), {}
+                stored = arrow.flattened(batch)
+                columns: dict[str, Any] = {}
+                faults = {}
                 for name, field in self.fields.items():
                     try:
                         if field.kind != "numbers":
@@ -322,11 +326,13 @@ class Scratch:
     def __init__(self, fields: Mapping[str, ColumnType], size: int) -> None:
         self._blobs = {name for name, field in fields.items() if field.kind != "numbers"}
         layouts = {name: _SPAN if name in self._blobs else field for name, field in fields.items()}
-        self._starts, total = {}, 0
+        self._starts = {}
+        total = 0
         for name, field in layouts.items():
             self._starts[name] = total
             total += -(-size * field.row_bytes // 64) * 64
-        self._on_disk, self._warned = total > MEMORY_BYTES, False
+        self._on_disk = total > MEMORY_BYTES
+        self._warned = False
         self._file = self._temporary_file(total) if self._on_disk or self._blobs else -1
         if self._on_disk:
             memory = mmap.mmap(self._file, total, access=mmap.ACCESS_READ)

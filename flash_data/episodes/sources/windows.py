@@ -117,7 +117,7 @@ class Windowed(IndexedSource):
         return self._with_new_names(self._read_stats())
 
     def _read_stats(self) -> Stats:
-        return summarized(self._rows.scan(), int(self._starts[-1]))
+        return summarized(self._rows.scan())
 
     def __len__(self) -> int:
         return int(self._anchor_starts[-1])
@@ -135,7 +135,8 @@ class Windowed(IndexedSource):
             # With the batch along the last axis, since NumPy is slow along a short one.
             unclamped = np.array(offsets)[:, None] + anchors
             clamped = np.minimum(np.maximum(unclamped, firsts), self._lasts[places])
-            windows[offsets], pads[offsets] = clamped.T.copy(), (clamped != unclamped).T
+            windows[offsets] = clamped.T.copy()
+            pads[offsets] = (clamped != unclamped).T
         rows = {name: windows[offsets] for name, offsets in self._offsets.items()}
         columns = self._gather(rows, anchors, steps, self._used[places])
         for name, frames in self._frames.items():
@@ -174,7 +175,8 @@ class Windowed(IndexedSource):
 
 class WindowReader(IndexedSourceReader[Windowed], EpisodeReader, CachesInside):
     def stored(self) -> Stored:
-        source, cameras = self.source, {}
+        source = self.source
+        cameras = {}
         for name in source._cameras:
             shape = source._frame_shape(name)
             cameras[name] = Feature(shape, "uint8", () if len(shape) == 4 else None)
@@ -200,7 +202,8 @@ class WindowReader(IndexedSourceReader[Windowed], EpisodeReader, CachesInside):
         return self.source._anchor_starts[:-1]
 
     def blocks(self) -> tuple[np.ndarray, int] | None:
-        source, starts = self.source, self.source._anchor_starts
+        source = self.source
+        starts = source._anchor_starts
         if source._block is None:
             return None
         # Blocks are not mixed further: every rank and worker would then decode every block.
@@ -306,7 +309,8 @@ class Windows(Windowed):
             raise ValueError(f"fps must be a positive number of rows per second, not {fps!r}.")
         self.fps = None if fps is None else float(fps)
         stored = _open(table, storage_options)
-        name, fields, self._state = stored.name, stored.fields, stored.state
+        name, fields = stored.name, stored.fields
+        self._state = stored.state
         known("episode_column", [episode_column], fields, name)
         ids, starts = _episodes_in(stored.pieces(episode_column), episode_column, name)
         super().__init__(name, ids, starts, choose(ids, episodes, name), drop_last_frames, block_shuffle)
@@ -317,7 +321,8 @@ class Windows(Windowed):
         others = [key for key in fields if key in kept and key not in pictures]
         self._rows = stored.select({key: fields[key] for key in others})
         asked = {*names.stored("cameras", cameras, pictures), *self._offsets}
-        length, first, size = int(starts[-1]), int(self._firsts[0]), size_of("image_size", image_size)
+        length, first = int(starts[-1]), int(self._firsts[0])
+        size = size_of("image_size", image_size)
         self._cameras = {}
         for key in (key for key in pictures if key in asked):
             rows = stored.select({key: fields[key]})
@@ -338,7 +343,8 @@ class Windows(Windowed):
 
 class _ParquetFiles:
     def __init__(self, files: list[DatasetFile], columns: list[str] | None) -> None:
-        self.name, self.state = remote.redact(files[0].url), states_of(files)
+        self.name = remote.redact(files[0].url)
+        self.state = states_of(files)
         counts = [parquet.count_rows(file) for file in files]
         self._files = [file for file, count in zip(files, counts, strict=True) if count] or files[:1]
         self._starts = np.cumsum([0, *filter(None, counts)])
@@ -354,8 +360,9 @@ class _ParquetFiles:
 
 class _ArrowTable:
     def __init__(self, table: Any, file: str | None, state: Any, order: np.ndarray | None = None) -> None:
-        self.name, self.state = file or f"the table of {table.num_rows} rows", state
-        self._columns, self._order, self._file = arrow.flattened(table), order, file
+        self.name = file or f"the table of {table.num_rows} rows"
+        self.state, self._order, self._file = state, order, file
+        self._columns = arrow.flattened(table)
         self.fields = {
             name: arrow.describe(column.slice(0, arrow.DESCRIBED_ROWS))
             for name, column in self._columns.items()

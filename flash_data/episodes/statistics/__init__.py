@@ -20,8 +20,8 @@ _QUANTILE_VALUES = 10_000_000
 _MOST_LEVEL = 2  # a camera's statistics that go beyond this are not on the scale from 0 to 1
 
 
-def summarized(pieces: Iterable[Columns], rows: int | None = None) -> Stats:
-    """Statistics from one pass over the rows, whose number may be known. NaN is left out."""
+def summarized(pieces: Iterable[Columns]) -> Stats:
+    """Statistics from one pass over the rows. NaN is left out."""
     summaries: dict[str, _Summary] = {}
     for piece in pieces:
         for name, column in piece.items():
@@ -30,7 +30,7 @@ def summarized(pieces: Iterable[Columns], rows: int | None = None) -> Stats:
             values = column.astype(np.float64)
             values = values[:, None] if values.ndim == 1 else values
             if name not in summaries:
-                summaries[name] = _Summary(values[0], rows)
+                summaries[name] = _Summary(values[0])
             if (shape := summaries[name].shape) != values.shape[1:]:
                 raise DataError(
                     f"{name!r} has the shape {list(shape)} in one data set and "
@@ -42,21 +42,21 @@ def summarized(pieces: Iterable[Columns], rows: int | None = None) -> Stats:
 
 
 class _Summary:
-    """Sums of the rows that pass by, and for quantiles some of them: evenly spaced, if `rows` is known."""
+    """Sums of the rows that pass by, and for quantiles a share of them that halves as room runs out."""
 
-    def __init__(self, first: np.ndarray, rows: int | None) -> None:
+    def __init__(self, first: np.ndarray) -> None:
         self.shape = first.shape
         self._origin = np.nan_to_num(first)  # sums about it keep their precision when the mean is far from 0
         self._count, self._total, self._squares = np.zeros((3, *first.shape))
         self._low = self._high = first
         self._room = min(_QUANTILE_ROWS, 1 + _QUANTILE_VALUES // first.size)
-        self._is_even = rows is not None
-        self._stride = 1 if rows is None else 1 + rows // self._room
+        self._stride = 1
         self._kept: list[tuple[np.ndarray, np.ndarray]] = []  # ranks and rows
         self._seen = self._held = 0
 
     def add(self, values: np.ndarray) -> None:
-        shifted, is_nan = values - self._origin, np.isnan(values)
+        shifted = values - self._origin
+        is_nan = np.isnan(values)
         self._count += len(values)
         if is_nan.any():
             shifted[is_nan] = 0
@@ -68,10 +68,10 @@ class _Summary:
 
         places = np.arange(self._seen, self._seen + len(values))
         self._seen += len(values)
-        # Among windows, a stride could meet one step of every window.
-        self._keep(places if self._is_even else hashed(0, places), values)
-        while self._held > self._room and not self._is_even:
-            kept, self._kept, self._held = self._kept, [], 0
+        self._keep(hashed(0, places), values)  # a plain stride could meet one step of every window
+        while self._held > self._room:
+            kept, self._kept = self._kept, []
+            self._held = 0
             self._stride *= 2
             for ranks, rows in kept:
                 self._keep(ranks, rows)
@@ -104,7 +104,9 @@ def parsed(stored: Any, file: str | None, dtype: type = np.float32) -> Stats:
         raise DataError("the statistics are not an object of features", file=file, fix="correct them")
     stats: Stats = {}
     for feature, entry in stored.items():
-        for name, values in entry.items() if isinstance(entry, Mapping) else ():
+        if not isinstance(entry, Mapping):
+            continue
+        for name, values in entry.items():
             if name not in _NAMES or values is None:
                 continue
             try:

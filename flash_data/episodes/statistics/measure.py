@@ -16,7 +16,7 @@ import torch
 
 from flash_data.core.batch import Batch
 from flash_data.core.collate import decode_images
-from flash_data.core.reader import Epoch, IndexedReader, Reader, ShardedReader, closing_chunks
+from flash_data.core.reader import Epoch, IndexedReader, Reader, ShardedReader, closing_chunks, readers_in
 from flash_data.episodes.schema import (
     DATASET_INDEX,
     Columns,
@@ -31,7 +31,7 @@ from flash_data.episodes.sources import check_count, known
 from flash_data.episodes.statistics import Stats, by_channel, pooled, summarized
 from flash_data.errors import DataError, Throttled
 from flash_data.io.transfer import Changed, Outage
-from flash_data.sources.base import Source
+from flash_data.sources.base import Source, SubclassReader
 from flash_data.sources.convert import as_source
 from flash_data.sources.derived.mapped import Filtered, Mapped, MappedIndexed, MappedSharded, filtered
 from flash_data.sources.derived.mix import mix_in
@@ -78,7 +78,8 @@ def measure_stats(
     """
     if max_samples is not None:
         check_count("max_samples", max_samples, 1, "samples")
-    parts = [part for part in parts_of(as_source(source).make_reader()).values() if part.schema.fields]
+    reader = as_source(source).make_reader()
+    parts = [part for part in parts_of(reader, to_measure=True).values() if part.schema.fields]
     if not parts:
         raise DataError("there are no samples to measure", fix="give a source whose samples are dicts")
     fields = {key: feature for part in parts for key, feature in part.schema.fields.items()}
@@ -235,7 +236,8 @@ class Part:
 
     def __init__(self, reader: Reader) -> None:
         *wrappers, innermost = layers(reader)
-        self.reader, self.windows = reader, innermost if isinstance(innermost, EpisodeReader) else None
+        self.reader = reader
+        self.windows = innermost if isinstance(innermost, EpisodeReader) else None
         self.stored = stored = None if self.windows is None else self.windows.stored()
         self.name = "the source" if stored is None else stored.name
         is_subclassed = stored is not None and stored.is_subclassed
@@ -261,10 +263,10 @@ class Part:
     def schema(self) -> DataSet:
         """By a few of its samples."""
         changed = set[str]()
-        reader, count = self.numbers_reader(), 1
         if self.stored is not None and self.is_mapped:
-            reader, count = _rebuilt(reader, partial(_watched, changed)), _WATCHED_SAMPLES
-        samples = first_samples(reader, count)
+            samples = first_samples(_rebuilt(self.reader, partial(_watched, changed)), _WATCHED_SAMPLES)
+        else:
+            samples = first_samples(self.numbers_reader(), 1)
         sample = decode_images(samples[0], rgb=True) if samples else None
         if not isinstance(sample, Mapping):
             return DataSet()
@@ -272,7 +274,8 @@ class Part:
         index = int(sample[DATASET_INDEX]) if isinstance(sample.get(DATASET_INDEX), Real) else None
         if self.windows is None or self.stored is None:
             return DataSet(fields=fields, index=index)
-        stored, cameras = self.stored, self.stored.schema.fields
+        stored = self.stored
+        cameras = stored.schema.fields
         if not self.runs_user_code:
             fields |= cameras
         before = cameras if self.is_mapped else fields
@@ -286,8 +289,15 @@ class Part:
         return replace(stored.schema, fields=fields, resized=resized, mapped=mapped, index=index)
 
 
-def parts_of(reader: Reader) -> dict[int, Part]:
+def parts_of(reader: Reader, to_measure: bool) -> dict[int, Part]:
     """By `dataset_index`."""
+    if to_measure and any(
+        isinstance(each, SubclassReader) and mix_in(each) is not None for each in readers_in(reader)
+    ):
+        raise TypeError(
+            "The data sets of a Mix are measured one by one, so a subclass's own __getitem__ or get_batch "
+            "would be passed over. Change the samples with .map() instead."
+        )
     return {number: Part(alone) for number, alone in _unmixed(reader).items()}
 
 
@@ -404,9 +414,11 @@ def first_samples(reader: Reader, count: int) -> list[Any]:
 def pieces(reader: Reader, limit: int | None, faults: list[DataError]) -> Iterator[Sequence[Any]]:
     """All samples, or about `limit` from all over the source, some at a time. Bad ones go to `faults`."""
     at_once = 1
-    for refs in _records(reader, limit) if isinstance(reader, ShardedReader) else _indices(reader, limit):
+    runs = _records(reader, limit) if isinstance(reader, ShardedReader) else _indices(reader, limit)
+    for refs in runs:
         while len(refs):
-            samples, refs = _loaded(reader, refs[:at_once], faults), refs[at_once:]
+            samples = _loaded(reader, refs[:at_once], faults)
+            refs = refs[at_once:]
             if len(samples):
                 values = samples[0].values() if isinstance(samples[0], Mapping) else ()
                 sample_bytes = sum(getattr(value, "nbytes", 0) for value in values)
@@ -429,7 +441,8 @@ def _records(reader: ShardedReader, limit: int | None) -> Iterator[list[Any]]:
     # sample, and a filter is asked about no more than those. Other shards each give their share.
     is_shuffled = limit is not None and isinstance(layers(reader)[-1], IndexedReader)
     view = reader.for_epoch(Epoch(shuffle=is_shuffled))
-    shards, taken = len(view.shards()), 0
+    shards = len(view.shards())
+    taken = 0
     for index in range(shards):
         quota = limit if limit is None or is_shuffled else -(-limit * (index + 1) // shards)
         if taken == quota:
@@ -445,9 +458,8 @@ def _records(reader: ShardedReader, limit: int | None) -> Iterator[list[Any]]:
 
 def _loaded(reader: Reader, refs: Any, faults: list[DataError]) -> Sequence[Any]:
     try:
-        for ref in refs if isinstance(refs, list) else ():
-            if isinstance(ref, DataError):
-                raise ref
+        if isinstance(refs, list) and (errors := [ref for ref in refs if isinstance(ref, DataError)]):
+            raise errors[0]
         return reader.load(refs)
     except (Throttled, Outage, Changed):  # the samples are sound, and another rank may get them
         raise

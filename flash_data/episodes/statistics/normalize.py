@@ -112,7 +112,8 @@ class Normalizer:
         if key not in self.rules.pad_to:
             return self._absolute(key, self.unscaled(key, values, index), batch)
         pads = self._pads(key, batch, index).to(values.device)
-        real, width = int((~pads).sum(1).max()), pads.shape[1]
+        real = int((~pads).sum(1).max())
+        width = pads.shape[1]
         if not values.ndim or values.shape[-1] not in (real, width):
             raise ValueError(f"{key!r} must have {real} or {width} dimensions, not {list(values.shape)}.")
         values = torch.nn.functional.pad(values, (0, width - values.shape[-1]))

@@ -51,15 +51,18 @@ class PolicyState:
 
 def from_argument(given: Any, rules: Rules) -> Normalizer:
     """What `stats=` stands for."""
-    sets, stats, keys = dict[int, DataSet](), dict[int, Stats](), list[str]()
+    sets: dict[int, DataSet] = {}
+    stats: dict[int, Stats] = {}
+    keys: list[str] = []
     for entry in given if isinstance(given, list | tuple) else [given]:
         first = max(stats, default=-1) + 1
         if isinstance(entry, Mapping):
             found = parsed(entry, None)
-            sets[first], stats[first] = DataSet(), _needed(found, rules, "stats=")
+            sets[first] = DataSet()
+            stats[first] = _needed(found, rules, "stats=")
             keys += found
         elif isinstance(entry, Source):
-            for number, part in parts_of(entry.make_reader()).items():
+            for number, part in parts_of(entry.make_reader(), to_measure=True).items():
                 sets[first + number], stats[first + number] = _of_given_part(part, rules)
                 keys += sets[first + number].fields
         elif rules.relative.keys() & rules.normalize.keys():
@@ -81,7 +84,8 @@ def _of_given_part(part: Part, rules: Rules) -> tuple[DataSet, Stats]:
     # Such as the cameras of a source that is only there for its statistics.
     left_out = rules.normalize.keys() - found.keys() - rules.relative.keys()
     if left_out and part.windows is not None and not part.is_mapped:
-        stored, count = part.windows.stored_stats(), np.array([len(part.windows)])
+        stored = part.windows.stored_stats()
+        count = np.array([len(part.windows)])
         others = {key: stored[key] | {"count": count} for key in left_out & stored.keys()}
         found |= _needed(others, rules, part.name)
     return data, found
@@ -91,7 +95,8 @@ def resolved(
     state: PolicyState, reader: Reader, training: bool, steps: Sequence[Callable[[Any], Any]]
 ) -> PolicyState:
     """With what a loader of this reader needs. `steps` are a subclass's own work on each sample."""
-    rules, earlier = state.rules, state.trained if training else state.of_training
+    rules = state.rules
+    earlier = state.trained if training else state.of_training
     source = state.given or earlier
     must_measure = bool(rules.normalize) and source is None
     if must_measure and not training:
@@ -100,7 +105,8 @@ def resolved(
             "Give the DataModule its training data or a ckpt_path, use Policy.from_checkpoint or the Policy "
             "of the training loader, or pass Policy(stats=...)."
         )
-    parts, loaded = parts_of(reader), {}
+    parts = parts_of(reader, to_measure=must_measure)
+    loaded = {}
     for number, part in list(parts.items()):
         loaded[number] = data = _schema(part, must_measure)
         if steps and data.fields:
@@ -113,7 +119,8 @@ def resolved(
         stats = _adopted(source, rules, trained)
     else:
         stats = _of_training(parts, loaded, rules, earlier)
-    normalizer = Normalizer(rules, trained, _with_levels(stats, schemas), source.other_keys if source else [])
+    other_keys = source.other_keys if source else []
+    normalizer = Normalizer(rules, trained, _with_levels(stats, schemas), other_keys)
     for number, part in parts.items():
         _check_fit(normalizer, schemas, number, part.name)
         if state.given is not None and training:
@@ -157,7 +164,8 @@ def _of_training(
     in_any = {key for found in stats.values() for key in found}
     for number, part in parts.items():
         kept = stats.get(number, {})
-        missing = [key for key in rules.normalize if key not in (kept if rules.per_source else in_any)]
+        covered = kept.keys() if rules.per_source else in_any
+        missing = [key for key in rules.normalize if key not in covered]
         stats[number] = kept | _statistics(part, loaded[number], rules, missing)
     keys = [key for data in loaded.values() for key in data.fields]
     _refuse_absent(stats, rules, keys, parts[min(parts)].name)
@@ -232,16 +240,18 @@ def _with_levels(stats: dict[int, Stats], schemas: SourceSchemas) -> dict[int, S
         for key, entry in found.items():
             if key not in schemas.fields or not schemas.fields[key].is_camera:
                 continue
-            fitted(key, shape_of(entry), schemas.fields[key])
-            if max(value.max() for stat, value in entry.items() if stat != "count") > 2:
-                cause = f"the statistics of the camera {key!r} are not on its scale, which goes from 0 to 1"
-                raise DataError(cause, fix=f"divide them by 255, or {MEASURE}")
-            found[key] = by_channel(entry) or entry
+            levels = by_channel(entry)
+            if levels is None:
+                cause = f"the statistics of the camera {key!r} are not one number or three, from 0 to 1"
+                raise DataError(cause, fix=f"divide them by 255 if they go up to that, or {MEASURE}")
+            found[key] = levels
     return result
 
 
 def _check_fit(normalizer: Normalizer, schemas: SourceSchemas, number: int, name: str) -> None:
-    rules, fields, stats = normalizer.rules, schemas.loaded[number].fields, list(normalizer.stats.values())
+    rules = normalizer.rules
+    fields = schemas.loaded[number].fields
+    stats = list(normalizer.stats.values())
     if normalizer.is_per_source and rules.normalize and fields:
         stats = [normalizer.stats[_trained_number(schemas, number, name)]]
     for key in rules.relative.keys() & fields.keys():
@@ -275,15 +285,18 @@ def _trained_number(schemas: SourceSchemas, number: int, name: str) -> int:
 
 def _refuse_stale(normalizer: Normalizer, number: int, part: Part) -> None:
     """Given statistics are the user's word, unless they are clearly those from before a change."""
-    rules, data = normalizer.rules, normalizer.sets[number]
+    rules = normalizer.rules
+    data = normalizer.sets[number]
     given = normalizer.stats.get(number if normalizer.is_per_source else 0, {})
     changed = given.keys() & data.fields.keys() & {*rules.relative, *data.mapped, *data.stepped}
     keys = sorted(key for key in changed if not data.fields[key].is_camera)
     if not keys or part.windows is None:
         return
-    before, after = part.windows.stored_stats(), measured(part, keys, rules.relative, _COMPARED_SAMPLES)
+    before = part.windows.stored_stats()
+    after = measured(part, keys, rules.relative, _COMPARED_SAMPLES)
     for key in before.keys() & after.keys():
-        to_before, to_after = _distance(given[key], before[key]), _distance(given[key], after[key])
+        to_before = _distance(given[key], before[key])
+        to_after = _distance(given[key], after[key])
         if 4 * to_before < to_after and _has_moved(before[key], after[key]):
             raise ValueError(
                 f"The given statistics of {key!r} describe it as it is stored, but relative= or a map "
