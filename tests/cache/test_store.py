@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 import torch
 
+import flash_data as fd
 from flash_data.cache import storage as folders
 from flash_data.cache import store
 from tests.cache.support import Parts, Rows, assert_same, read, row
