@@ -126,6 +126,7 @@ class Adapter:
         companions.refuse_windows(self.transform, fields)
         names = self._photo_names(fields)
         if not names or not is_picture(fields[names[0]]):
+            companions.refuse_events(self.transform, fields)
             return True
         photo = fields[names[0]]
         targets = [value for name, value in companions.pictures_in(fields) if name != names[0]]

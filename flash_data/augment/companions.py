@@ -116,6 +116,16 @@ def refuse_stranded(step: str, fields: Fields, size: np.ndarray) -> None:
             )
 
 
+def refuse_events(transform: Any, fields: Fields) -> None:
+    """For a sample without a picture. Events have named columns, and their frames are [T, 2, H, W]."""
+    arrays = [value for value in fields.values() if isinstance(value, np.ndarray)]
+    if "events" in fields or any(array.dtype.names or array.shape[1:-2] == (2,) for array in arrays):
+        raise TypeError(
+            f"{libraries.name_of(transform)} would find no picture among events. Pass it as the task's "
+            "augment_frames=, or in its representation= after the step that makes the frames."
+        )
+
+
 def refuse_windows(transform: Any, fields: Fields) -> None:
     """torchvision passes over arrays, and over all plain tensors but the first."""
     first = next((name for name, value in fields.items() if type(value) is torch.Tensor), None)

@@ -79,6 +79,10 @@ class Step(ShownBySettings, Op):
             raise TypeError(f"{type(self).__name__} takes {self._takes}, but the step before it gives {got}.")
         return batch.columns[self._takes]
 
+    def in_evaluation(self) -> list[Step]:
+        """What stands for it there, if training has it as an augmentation."""
+        return [] if self._random else [self]
+
     def _sensor_after(self, sensor: Sensor | None) -> Sensor | None:
         return self._known_sensor(sensor)
 

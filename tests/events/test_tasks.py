@@ -83,7 +83,11 @@ def test_batches_depend_on_no_path_worker_or_cache(digits, tmp_path, augmentatio
     once, again = epochs(source, task, shuffle=False, cache=tmp_path)
     assert equal(once, again) == (not augmentations)
     plain = E.Classification(to_frame, **arguments)
-    assert equal(epochs(source, task, 1, train=False, cache=tmp_path), epochs(source, plain, 1, train=False))
+    evaluated = epochs(source, task, 1, train=False)
+    assert equal(epochs(source, task, 1, train=False, cache=tmp_path), evaluated)
+    assert evaluated[0][0][0].shape[2:] == expected[0][0][0].shape[2:]
+    if evaluated[0][0][0].shape[2:] == first(source, plain)[0].shape[2:]:
+        assert equal(evaluated, epochs(source, plain, 1, train=False))
 
 
 def test_a_disk_cache_is_used_and_follows_arguments_and_files(tmp_path, monkeypatch):

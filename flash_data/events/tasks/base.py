@@ -11,7 +11,8 @@ import numpy as np
 import torch
 from PIL.Image import Image
 
-from flash_data.augment.libraries import has_no_own_code, name_of
+from flash_data.augment import choice
+from flash_data.augment.libraries import has_no_own_code, is_stock_step, name_of
 from flash_data.core.batch import Batch
 from flash_data.core.info import Info
 from flash_data.core.learning import ReaderAdapter
@@ -37,6 +38,7 @@ from flash_data.events.sources.samples import (
 )
 from flash_data.events.sources.sequences import IN_SEQUENCES
 from flash_data.events.step import Step, first_sensor, sensor_after
+from flash_data.events.tasks import evaluation
 from flash_data.events.tasks.sequence_layout import SequenceLayout, is_sequence_batch
 from flash_data.events.tasks.steps import Numbered, Steps, UsersStep, steps_of, with_recipes, within_memory
 from flash_data.events.transforms.random import FrameStep, RandomTimeReversal
@@ -69,6 +71,11 @@ class EventTask(Task, ReaderAdapter):
             if isinstance(step, Representation | FrameStep):
                 place = "augment_frames" if isinstance(step, FrameStep) else "representation"
                 raise ValueError(f"{type(step).__name__} belongs in {place}.")
+        for step in self._transform + self._augment_events + self._representation[:1]:
+            parts = list(choice.steps_of(step.function)) if isinstance(step, UsersStep) else []
+            for part in parts[:1] if step in self._representation else parts:
+                if is_stock_step(part) and name_of(part) != "Identity":
+                    raise _finds_no_picture(part)
         for step in self._augment_frames:
             if isinstance(step, Step) and not isinstance(step, FrameStep) and not step.takes_frames_too:
                 raise ValueError(f"{type(step).__name__} takes events, so it cannot be in augment_frames.")
@@ -91,7 +98,13 @@ class EventTask(Task, ReaderAdapter):
         # The representation's first step gets events, so it is the user's own, whichever library made it.
         first, *others = self._representation
         representation = [first, *with_recipes(others, setting.epoch, self._has_boxes, may_draw=False)]
-        augment_frames = with_recipes(self._augment_frames, setting.epoch, self._has_boxes, may_draw=True)
+        if self.training:
+            before_frames = []
+            augment_frames = with_recipes(self._augment_frames, setting.epoch, self._has_boxes, may_draw=True)
+        else:
+            before_frames = evaluation.on_events(self._augment_events)
+            augment_frames = evaluation.on_frames(self._augment_frames, self._has_boxes)
+        representation = before_frames + representation
         steps = [*self._transform, *self._augment_events, *representation, *augment_frames]
         numbered: list[Op] = [Numbered(step, number) for number, step in enumerate(steps)]
 
@@ -102,9 +115,9 @@ class EventTask(Task, ReaderAdapter):
             kept = self._transform
             cached, ops = numbered[: len(kept)], numbered[len(kept) :]
         else:
-            kept = self._transform + self._representation
+            kept = self._transform + before_frames + self._representation
             cached = numbered[: len(self._transform)] + numbered[frames_begin:frames_end]
-            ops = numbered[frames_end:] if self.training else []
+            ops = numbered[frames_end:]
             if is_replaced(self, "prepare"):  # which may leave the events as they are
                 ops.insert(0, Call(make_frames))
 
@@ -353,7 +366,9 @@ def _duration(sample: Any) -> float:
 
 def _not_for_pictures(function: Callable[..., Any], is_augment: bool) -> Callable[..., Any]:
     if has_no_own_code(function):
-        raise TypeError(
-            f"{name_of(function)} would find no picture here. Pass it as the task's augment_frames."
-        )
+        raise _finds_no_picture(function)
     return function
+
+
+def _finds_no_picture(step: Any) -> TypeError:
+    return TypeError(f"{name_of(step)} would find no picture here. Pass it as the task's augment_frames=.")

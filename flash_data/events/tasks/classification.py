@@ -33,6 +33,7 @@ class Classification(EventTask):
         transform: Deterministic transforms of events, at every stage.
         augment_events: Random transforms of events, in training.
         augment_frames: Random transforms of frames in training: ours, a recipe, or functions of a tensor.
+            Evaluation follows the size and scale that this and `augment_events` give.
         lengths: Also give each sample's number of frames before padding.
         batch_first: False gives frames [T, B, ...], as spiking networks often take them.
     """

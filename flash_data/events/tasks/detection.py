@@ -16,6 +16,7 @@ from flash_data.augment.libraries import is_stock_step, moving_step
 from flash_data.core.batch import Batch
 from flash_data.core.columns import Boxes, Origin, Ragged, offsets_of
 from flash_data.core.plan import Plan, Setting
+from flash_data.core.task import in_stage
 from flash_data.errors import DataError
 from flash_data.events.representations import ToAveragedTimesurface, ToSparseTensor
 from flash_data.events.step import number
@@ -54,6 +55,7 @@ class Detection(EventTask):
         transform: Deterministic transforms of events, at every stage.
         augment_events: Random transforms of events, in training.
         augment_frames: Random transforms of frames in training: ours, a recipe, or functions of a tensor.
+            Evaluation follows the size and scale that this and `augment_events` give.
         layout: "torchvision", "padded", "detr" or "yolo".
         boxes: Where a slice was labelled at several times, keep the "latest" boxes or "all" of them.
         min_side: Drop boxes whose width or height, in the pixels of the final frames, is less than this.
@@ -95,7 +97,7 @@ class Detection(EventTask):
                     f"{step.function!r} moves pixels, and boxes cannot follow it. Use the transform of that "
                     "name in fd.events, or give torchvision's as a step of its own after the frames are made."
                 )
-        self.make_plan(Setting())  # refuses a library's step that boxes cannot follow
+        in_stage(self, "train").make_plan(Setting())  # refuses a library's step that boxes cannot follow
 
     def make_plan(self, setting: Setting) -> Plan:
         return replace(super().make_plan(setting), in_precision=_in_precision)

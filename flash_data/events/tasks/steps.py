@@ -132,21 +132,22 @@ def with_recipes(steps: Sequence[Op], epoch: int | None, has_boxes: bool, may_dr
         keeps_one_size = isinstance(op, Crop | Border) and op.fill == BLACK
         return (keeps_one_size or _moves_whole_pixels(op)) and (may_draw or not op.is_random)
 
-    def is_of_recipe(step: Op) -> bool:
-        if not isinstance(step, UsersStep):
-            return False
-        if any(choice.schedules_in(step.function)):
-            return may_draw
-        return any(map(library_of, choice.steps_of(step.function)))
-
     ops: list[Op] = []
-    for is_recipe, run in itertools.groupby(steps, is_of_recipe):
+    for is_recipe, run in itertools.groupby(steps, lambda step: is_of_recipe(step, may_draw)):
         if is_recipe:
             given = [step.function for step in run if isinstance(step, UsersStep)]
             ops.append(FrameRecipe(Recipe(given, epoch, has_boxes=has_boxes, can_follow=can_follow)))
         else:
             ops += run
     return ops
+
+
+def is_of_recipe(step: Op, may_draw: bool) -> bool:
+    if not isinstance(step, UsersStep):
+        return False
+    if any(choice.schedules_in(step.function)):
+        return may_draw
+    return any(map(library_of, choice.steps_of(step.function)))
 
 
 def _moves_whole_pixels(op: Op) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import math
 from dataclasses import replace
 from typing import Any
@@ -28,6 +29,7 @@ from flash_data.events.step import (
 )
 from flash_data.events.transforms.deterministic import (
     EVERYWHERE,
+    CenterCrop,
     RewritingStep,
     SensorCrop,
     SpatialStep,
@@ -54,6 +56,9 @@ class RandomCrop(SensorCrop):
     ) -> None:
         self.sensor_size = sensor_setting(sensor_size)
         self.target_size = self._size = sides("target_size", target_size)
+
+    def in_evaluation(self) -> list[Step]:
+        return [CenterCrop(self.sensor_size, self._size)]
 
 
 class _Flip(SpatialStep):
@@ -381,4 +386,9 @@ class RandomFrameCrop(FrameStep):
         size, above = self.size, self.padding
         if has_one_row(batch):
             size, above = size and (size[0], 1), 0
-        return Crop(size, padding=(self.padding, above, self.padding, above)).apply(batch, seeds)
+        return Crop(size, self._random, (self.padding, above, self.padding, above)).apply(batch, seeds)
+
+    def in_evaluation(self) -> list[Step]:
+        centred = copy.copy(self)
+        centred._random = False
+        return [] if self.size is None else [centred]
