@@ -10,7 +10,7 @@ ROOT = Path(__file__).parents[1]
 REFERENCE, PINNED = ROOT / "docs" / "reference" / "api.md", ROOT / "tests" / "public_api.txt"
 # How slicers and fields are called from the package's other modules, and Lightning's own property.
 INTERNAL = {"count_slices", "bounds", "count_is_fixed", "needed_from", "for_recording", "cut", "trainer"}
-INTERNAL |= {"stored_spec", "to_value", "to_scaled_value", "from_stored"}
+INTERNAL |= {"stored_spec", "to_value", "to_scaled_value", "from_stored", "in_evaluation"}
 INTERNAL |= {"load", "traits", "owner", "epoch_size", "order", "may_repeat"}  # how the loader calls readers
 SECTION = re.compile(r"^(Args|Attributes|Returns|Raises):$", re.MULTILINE)
 

@@ -124,9 +124,10 @@ class Adapter:
         if self._library != "albumentations" and not libraries.has_no_own_code(self.transform):
             return True
         companions.refuse_windows(self.transform, fields)
+        if not any(is_picture(fields[name]) for name in photo_names(fields, self.roles)):
+            companions.refuse_events(self.transform, fields)
         names = self._photo_names(fields)
         if not names or not is_picture(fields[names[0]]):
-            companions.refuse_events(self.transform, fields)
             return True
         photo = fields[names[0]]
         targets = [value for name, value in companions.pictures_in(fields) if name != names[0]]

@@ -111,7 +111,7 @@ def test_a_recipe_on_events_is_refused(folder, kind, step):  # noqa: F811
         lambda: next(iter(fd.DataModule(slices, task=task, transform=step).train_dataloader())),
         lambda: epochs(slices.map(step), task),
         lambda: epochs(E.Recordings(folder).map(step), task),
-        lambda: slices.map(lambda sample: E.ToFrame(SENSOR, n_time_bins=3)(sample["events"])).map(step)[0],
+        lambda: epochs(slices.map(lambda sample: np.ones((3, 2, 30, 40), "int16")).map(step), None),
         lambda: next(iter(fd.DataModule(PAIRS, transform=step, num_workers=0).train_dataloader())),
     ):
         with pytest.raises(TypeError, match="augment_frames="):
