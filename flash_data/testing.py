@@ -62,7 +62,7 @@ def check_source(source: Any, *, batch_size: int | None = None, max_samples: int
     if exact:
         for number, epoch in enumerate(epochs):
             _expect_same(_joined(epoch), stored, f"Epoch {number}")
-    for executor in ("thread", "process")[: 1 if reader.traits().threads_only else 2]:
+    for executor in ["thread"] if reader.traits().threads_only else ["thread", "process"]:
         with loader(num_workers=2, executor=executor) as other:
             _expect(_batches(other) == epochs[0], f'The batches differ with executor="{executor}".')
     _check_records_travel(reader)
@@ -132,7 +132,8 @@ def _check_records_travel(reader: Reader) -> None:
 
 
 def _expect_same(found: list[str], wanted: list[str], what: str) -> None:
-    lost, extra = (Counter(wanted) - Counter(found)).total(), (Counter(found) - Counter(wanted)).total()
+    lost = (Counter(wanted) - Counter(found)).total()
+    extra = (Counter(found) - Counter(wanted)).total()
     _expect(
         not lost and not extra,
         f"{what} lacks {lost} of {len(wanted)} samples and has {extra} others. A source must give the same "

@@ -161,7 +161,7 @@ def _index(source: Source, args: argparse.Namespace) -> tuple[dict[str, Any], st
             write=not args.count_only,
             output=args.output,
         )
-    total = sum(done.counts[shard.name] for shard in reader.shards())
+    total = sum(done.counts.values())
     written = list(map(redact, done.written))
     text = f"{counted(total, 'sample')} in {counted(len(done.counts), 'shard')}."
     text += f" Wrote {', '.join(written)}" if written else ""

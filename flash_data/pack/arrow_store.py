@@ -185,7 +185,9 @@ class PackReader:
 
     def _column(self, name: str, indices: np.ndarray, parts: np.ndarray, rows: np.ndarray) -> Stored:
         spec, first = self.specs[name], 1 + 3 * self._numbers[name]
-        integers, size, data = None, spec.size, self._addresses[first + 2][parts]
+        integers = None
+        size = spec.size
+        data = self._addresses[first + 2][parts]
         if size is not None:
             return Stored(None, self._flat.rows(data + rows * size, size))
         if width := 8 * spec.integers:

@@ -163,7 +163,8 @@ class BetonReader:
             pointers, sizes = column, np.full(len(column), spec.size, np.uint64)
         elif spec.kind == "image":
             integers = np.stack([column["mode"], column["height"], column["width"]], 1).astype(np.int64)
-            pointers, sizes = column["pointer"], (3 * integers[:, 1] * integers[:, 2]).astype(np.uint64)
+            pointers = column["pointer"]
+            sizes = (3 * integers[:, 1] * integers[:, 2]).astype(np.uint64)
             if (encoded := integers[:, 0] != RAW).any():
                 starts, lengths = self._allocations
                 places = starts.searchsorted(pointers, "right") - 1

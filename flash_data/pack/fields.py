@@ -403,7 +403,8 @@ class RGBImageField(Field):
 
     def from_stored(self, stored: Stored) -> Any:
         assert stored.integers is not None
-        integers, column = stored.integers, list[Any]()
+        integers = stored.integers
+        column: list[Any] = []
         for (mode, height, width), data in zip(integers.tolist(), stored.data, strict=True):
             if mode == RAW and min(height, width) > 0 and 3 * height * width == len(data):
                 column.append(np.ndarray((height, width, 3), np.uint8, data))

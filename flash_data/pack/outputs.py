@@ -108,7 +108,8 @@ class Output:
                 os.fsync(file.fileno())  # or after a power cut it might look whole, and hold zeros
             restrict(draft, written.access)
         old = self.replaced_files()
-        if not old == list(drafts) == [self.last]:  # a lone file is replaced in one step
+        is_lone_file = old == list(drafts) == [self.last]  # which is replaced in one step
+        if not is_lone_file:
             for path in old:
                 path.unlink()
         for target in sorted(drafts, key=self.last.__eq__):
@@ -204,7 +205,8 @@ class ShardsOutput(Output):
 
     def _assemble(self, written: Written) -> dict[Path, Path]:
         samples = self._members(written)
-        members, shards = next(samples, None), dict[Path, Path]()
+        members = next(samples, None)
+        shards: dict[Path, Path] = {}
         while members is not None or not shards:
             draft = self.draft / str(len(shards))
             shards[self._shard(len(shards))] = draft
@@ -230,7 +232,9 @@ class ShardsOutput(Output):
             for sample in Batch(columns, len(next(iter(columns.values())))):
                 key = sample.pop(KEY, None)
                 if not isinstance(key, str) or not _KEY.fullmatch(key) or key == previous:
-                    key = f"{number:09}" if f"{number:09}" != previous else f"{number:09}_"
+                    key = f"{number:09}"
+                if key == previous:
+                    key += "_"
                 name = key
                 if groups is not None:
                     run = bisect.bisect_right(groups.starts, number) - 1

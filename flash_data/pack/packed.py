@@ -169,7 +169,7 @@ class PackedReader(IndexedSourceReader[Packed]):
         # A pack's identity covers all its bytes. A .beton file's does not.
         is_beton = isinstance(pack._reader, BetonReader)
         state = tuple(remote.stat(pack._path, options=pack._options)) if is_beton else None
-        own = None if type(pack) is Packed else {k: v for k, v in vars(pack).items() if k != "_reader"}
+        own = None if type(pack) is Packed else Packed.__getstate__(pack)
         return type(pack), pack._identity, len(self), state, tuple(pack.fields), own
 
     def groups(self) -> np.ndarray | None:

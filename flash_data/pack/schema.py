@@ -73,9 +73,12 @@ class Schema:
         return {name: field.stored_spec() for name, field in self.fields.items()}
 
     def encode(self, sample: Any, seed: int) -> list[Value]:
-        values, done, name = self._values(sample), {}, ""
-        try:
-            maps = {name: _class_numbers(values[name]) for name in self._may_be_maps}
+        values = self._values(sample)
+        done: dict[str, Value] = {}
+        try:  # `name` is the field in hand, for the error
+            maps = {}
+            for name in self._may_be_maps:
+                maps[name] = _class_numbers(values[name])
             photos = [name for name in self._images if maps.get(name) is None]
             scale: Scale = (1, 1)
             for name in photos:

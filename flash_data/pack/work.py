@@ -19,7 +19,7 @@ import torch
 from flash_data.cache.freshness import data_files
 from flash_data.core.reader import Epoch, IndexedReader, Reader, Ref, ShardedReader, readers_in
 from flash_data.core.records import approximate_size
-from flash_data.errors import DataError
+from flash_data.errors import DataError, printable
 from flash_data.pack.arrow_store import Groups, Value, checksum, write_part
 from flash_data.pack.draft import Draft
 from flash_data.pack.schema import Schema
@@ -27,7 +27,7 @@ from flash_data.sources.base import Source
 from flash_data.sources.derived.mapped import users_objects
 from flash_data.sources.derived.mix import MixReader
 from flash_data.sources.derived.split import group_in_key
-from flash_data.sources.derived.wrapper import IndexRanges, Wrapper
+from flash_data.sources.derived.wrapper import Wrapper
 from flash_data.support import host
 from flash_data.support.files import Access, are_unchanged, noting_files, versions_of
 from flash_data.support.optional import is_instance
@@ -119,7 +119,7 @@ class Units:
             key = number if key is None else key
             fault = next((part for part in (error, *error.args) if isinstance(part, DataError)), None)
             if fault is None:
-                error.add_note(f"While writing sample {key!r}" + (f" of {file}." if file else "."))
+                error.add_note(printable(f"While writing sample {key!r}" + (f" of {file}." if file else ".")))
             else:
                 fault.file = fault.file or file
                 fault.sample = key if fault.sample is None else fault.sample
@@ -130,7 +130,8 @@ class Units:
         refs: Iterable[Any]
         if self.indexed:
             count = len(self._view)
-            refs = sorted({number * count // _INSPECTED for number in range(_INSPECTED)} if count else ())
+            wanted = min(count, _INSPECTED)
+            refs = [number * count // wanted for number in range(wanted)]
         elif self.repeatable:
             refs = itertools.chain.from_iterable(map(self.refs, range(len(self))))
         else:  # it may not start a second time
@@ -146,7 +147,7 @@ class Units:
 def _has_groups(reader: Reader) -> bool:
     if isinstance(reader, IndexedReader):
         return reader.groups() is not None
-    if isinstance(reader, Wrapper | MixReader | IndexRanges):  # they only pass on what is below
+    if isinstance(reader, Wrapper | MixReader):  # they only pass on what is below
         return False
     is_table = is_instance(reader, "flash_data.sources.tables.streamed", "StreamedTable")  # needs pyarrow
     names_each_sample = is_table or reader.traits().split != "shards"
@@ -155,8 +156,9 @@ def _has_groups(reader: Reader) -> bool:
 
 @dataclass
 class _WaitingRows:
-    """Samples that wait to be written. `groups` has the episode or recording of each record."""
+    """Samples that wait to be written, with the files that hold them and each record's episode."""
 
+    files: set[str] = field(default_factory=set)
     rows: list[Row] = field(default_factory=list)
     groups: list[str | None] = field(default_factory=list)
     size: int = 0
@@ -175,27 +177,30 @@ class PackJob:
 
     def write_unit(self, unit: int, report: Callable[[], object] = lambda: None) -> None:
         receipts = self.draft.receipts(unit)
-        number, done = len(receipts), sum(receipt["rows"] for receipt in receipts)
-        part, located, opened = _WaitingRows(), set[str](), set[str]()
+        number = len(receipts)
+        done = sum(receipt["rows"] for receipt in receipts)
+        part = _WaitingRows()
+        opened: set[str] = set()
         with noting_files(opened) if self.units.runs_user_code else nullcontext():
             for refs, batch in self._encoded(unit, done):
                 if self.stopped.value:
                     return
                 files, groups = self.units.origins(refs)
-                located |= files
+                part.files |= files
                 if self.units.repeats_samples:  # one without a name is known by its content
                     groups = [name or str(_checksums(row)) for name, row in zip(groups, batch, strict=True)]
                 for at, row in enumerate(batch):
                     if part.size >= PART_BYTES:
-                        self._keep(unit, number, part, located, opened, last=False)
-                        number, part, located = number + 1, _WaitingRows(), files
+                        self._keep(unit, number, part, opened, last=False)
+                        number += 1
+                        part = _WaitingRows(files)
                     part.rows.append(row)
                     part.groups += groups[at : at + 1]
                     part.size += row_bytes(row)
                 with self.written.get_lock():
                     self.written.value += len(batch)
                 report()
-        self._keep(unit, number, part, located, opened, last=True)
+        self._keep(unit, number, part, opened, last=True)
 
     def still_matches(self, unit: int) -> bool:
         """Whether the files that were read are unchanged, and a unit's ends still give what was written."""
@@ -212,9 +217,7 @@ class PackJob:
                 return False
         return True
 
-    def _keep(
-        self, unit: int, number: int, part: _WaitingRows, located: set[str], opened: set[str], last: bool
-    ) -> None:
+    def _keep(self, unit: int, number: int, part: _WaitingRows, opened: set[str], last: bool) -> None:
         rows = part.rows
         read = [path for path in data_files(opened) if not path.startswith(str(self.draft.folder))]
         opened.clear()
@@ -225,7 +228,7 @@ class PackJob:
             "ends": [_checksums(row) for row in rows[:1] + rows[-1:]],
             "groups": [[name, len(list(run))] for name, run in itertools.groupby(part.groups)],
             "opened": versions_of(read),
-            "access": Access(self.draft.folder).allowed([*located, *read]),
+            "access": Access(self.draft.folder).allowed([*part.files, *read]),
             "last": last,
         }
         self.draft.save_receipt(unit, number, receipt)
@@ -281,22 +284,17 @@ def _checksums(row: Row) -> list[int]:
 
 def run(job: PackJob, units: Sequence[int], workers: int, report: Callable[[], object]) -> None:
     """Write these units, calling `report` now and then. The first error stops them all."""
-    at_once = max(1, min(workers, len(units)))
-    job.threads = max(1, workers // at_once)
-    forks = at_once > 1 and not job.units.traits.threads_only and not multiprocessing.current_process().daemon
-    pool: futures.Executor
-    if forks:
-        pool = futures.ProcessPoolExecutor(at_once, host.CONTEXT, _start_worker, (job, os.getpid()))
-    elif at_once > 1 and (job.units.traits.threads_only or not job.units.traits.user_code):
-        pool = futures.ThreadPoolExecutor(at_once)
-    else:  # on the caller's thread, where its connections and handles were made
-        for unit in units:
+    processes = min(workers, len(units))
+    if processes < 2 or job.units.traits.threads_only or multiprocessing.current_process().daemon:
+        job.threads = max(1, workers)
+        for unit in units:  # on the caller's thread, where its connections and handles were made
             job.write_unit(unit, report)
         return
-    with pool:
+    job.threads = workers // processes
+    with futures.ProcessPoolExecutor(processes, host.CONTEXT, _start_worker, (job, os.getpid())) as pool:
         try:
             with host.starting("num_workers=0"):
-                waiting = {pool.submit(_write_unit if forks else job.write_unit, unit) for unit in units}
+                waiting = {pool.submit(_write_unit, unit) for unit in units}
             while waiting:
                 done, waiting = futures.wait(waiting, 0.2, futures.FIRST_EXCEPTION)
                 report()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import logging
+import math
 import operator
 import os
 import time
@@ -101,9 +102,7 @@ class DatasetWriter:
         if not hasattr(dataset, "__len__") or not hasattr(dataset, "__getitem__") or isinstance(dataset, str):
             raise TypeError(f"A {type(dataset).__name__} is not an indexed dataset. Use from_source for it.")
         if indices is not None:
-            classes = getattr(dataset, "classes", None)
-            dataset = MapDataset(Subset(dataset, indices))
-            dataset.classes = classes
+            dataset = Subset(dataset, indices)
         return self.from_source(dataset if isinstance(dataset, IndexedSource) else MapDataset(dataset))
 
     def from_webdataset(
@@ -139,12 +138,13 @@ class _Piped(ShardedWrapper):
         self._pipeline = pipeline
 
     def chunks(self, index: int, cursor: Any) -> Iterator[Chunk]:
-        group: list[str | None] = [None]  # of the last sample that went in, as tuples come out without a key
+        group = None  # of the last sample that went in, as tuples come out without a key
 
         def samples() -> Iterator[dict[str, Any]]:
+            nonlocal group
             for chunk in self.inner.chunks(index, None):
                 for sample in map(_undecoded, chunk.records):
-                    group[0] = group_in_key(sample["__key__"])
+                    group = group_in_key(sample["__key__"])
                     yield sample
 
         output = self._pipeline(require("webdataset", "webdataset").FluidWrapper(samples))
@@ -153,7 +153,7 @@ class _Piped(ShardedWrapper):
                 "pipeline must take a webdataset and return one, as in lambda d: d.decode('rgb8')."
             )
         name = self.shards()[index].name
-        return chunked((name, f"{group[0]}{n}" if group[0] else n, sample) for n, sample in enumerate(output))
+        return chunked((name, f"{group}{n}" if group else n, sample) for n, sample in enumerate(output))
 
     def load(self, refs: Any) -> Sequence[Any]:
         return [sample for _, _, sample in refs]
@@ -239,7 +239,8 @@ class _Writing:
                 self._draft.save_plan(plan)
 
     def _plan(self, alone: bool) -> dict[str, Any]:
-        source, old = self.units.source, self._draft.plan()
+        source = self.units.source
+        old = self._draft.plan()
         request = [VERSION, self.units.reader.fingerprint(), repr(self.fields), repr(self.image)]
         if not alone:
             if self._world == 1 or old is None or old["request"] != request:
@@ -272,7 +273,9 @@ class _Writing:
             )
             raise DataError(cause, fix="check the source, or pass `fields`")
         plan: dict[str, Any] = {"specs": {name: spec.to_json() for name, spec in specs.items()}}
-        schema, loaded, stored = self._schema(plan), [1], [1]
+        schema = self._schema(plan)
+        loaded = [1]
+        stored = [1]
         for sample in samples[:: max(1, len(samples) // 4)]:
             loaded.append(approximate_size(sample))
             with suppress(DataError, TooNarrow):  # writing will name the sample
@@ -280,7 +283,8 @@ class _Writing:
         size = max(stored)
         count = (self.units.samples() or 0) if self.units.indexed else 0
         unit_bytes = min(work.PART_BYTES // 2, max(_SMALL_UNIT, size * count // _USUAL_UNITS))
-        plan["rows"] = max(1, min(unit_bytes // size, max(_FEWEST_ROWS, -(-count // _FEWEST_UNITS))))
+        most_rows = max(_FEWEST_ROWS, math.ceil(count / _FEWEST_UNITS))
+        plan["rows"] = max(1, min(unit_bytes // size, most_rows))
         plan["batch"] = max(1, min(_BATCH_ROWS, _BATCH_BYTES // max(size, *loaded)))
         return plan
 
@@ -331,8 +335,9 @@ class _Writing:
             raise OSError(
                 f"Parts have gone from {self._draft.folder}. Run the same call again to write them."
             )
-        classes = self.units.source.classes
-        classes = None if classes is None else [None if name is None else str(name) for name in classes]
+        classes: Sequence[str | None] | None = self.units.source.classes
+        if classes is not None:
+            classes = [None if name is None else str(name) for name in classes]
         filled = [receipt for receipts in by_unit for receipt in receipts if receipt["rows"]]
         access = functools.reduce(operator.and_, (receipt["access"] for receipt in filled), plan["access"])
         groups = self.units.groups() or _groups_in(filled)

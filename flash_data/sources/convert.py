@@ -114,16 +114,20 @@ class Mix(BackedSource):
             raise TypeError(f"Mix needs a list of at least one source, not {sources!r:.80}.")
         if until not in ("all", "first"):
             raise ValueError(f'until must be "all" or "first", not {until!r}.')
-        shares, wanted = None, [True] * len(sources)
+        values = np.ones(len(sources))
+        shares = None
         if weights is not None:
             values = checked_weights(weights, len(sources), "source")
-            shares, wanted = values[values > 0] / values.sum(), (values > 0).tolist()
-        parts, numbers, number = [], [], 0
-        for source, is_wanted in zip(sources, wanted, strict=True):
-            if is_wanted:
+            shares = values[values > 0] / values.sum()
+        parts: list[Reader] = []
+        numbers: list[int] = []
+        number = 0
+        for source, weight in zip(sources, values, strict=True):
+            inner = None
+            if weight:
                 parts.append(as_source(source).make_reader())
                 numbers.append(number)
-            inner = mix_in(parts[-1]) if is_wanted else None
+                inner = mix_in(parts[-1])
             number += 1 if inner is None else inner.numbers[-1]
         parts, classes = united(parts)
         kind = IndexedMix if all(isinstance(part, IndexedReader) for part in parts) else ShardedMix
@@ -155,7 +159,8 @@ def _open(urls: patterns.Urls) -> Source:
         if (source := opener(probe)) is not None:
             return source
     if probe.folder is None:
-        name, found = probe.files[0], f"it begins with {probe.head[:16]!r}" if probe.head else "it is empty"
+        name = probe.files[0]
+        found = f"it begins with {probe.head[:16]!r}" if probe.head else "it is empty"
     else:
         name = probe.folder
         found = f"it holds {', '.join(probe.sample_names[:3])}" if probe.sample_names else "it has no files"
@@ -192,11 +197,10 @@ def _are_columns(items: tuple[Any, ...]) -> bool:
 
 def _from_function(function: Any) -> Source:
     wanted = set(arguments_of(function))
-    if inspect.isgeneratorfunction(function) or "epoch" in wanted or {"rank", "world_size"} <= wanted:
-        return Stream(function)
-    if any(
-        inspect.signature(function).parameters[name].default is inspect.Parameter.empty for name in wanted
-    ):
+    is_for_one_pass = "epoch" in wanted or {"rank", "world_size"} <= wanted
+    parameters = inspect.signature(function).parameters if wanted else {}
+    needs_arguments = any(parameters[name].default is inspect.Parameter.empty for name in wanted)
+    if inspect.isgeneratorfunction(function) or is_for_one_pass or needs_arguments:
         return Stream(function)
     made = function()
     if made is None:

@@ -82,9 +82,8 @@ class Probe:
         """Some names from all depths of `folder`, relative to it."""
         if self.folder is None:
             return []
+        folders = 64 if remote.is_local(self.folder) else 8
         try:
-            return list(
-                patterns.walk(self.folder, self._options, folders=64 if remote.is_local(self.folder) else 8)
-            )
+            return list(patterns.walk(self.folder, self._options, folders=folders))
         except Unavailable:  # not every server lists its folders
             return []

@@ -194,6 +194,8 @@ def test_check_verifies_a_packs_checksums(cli):
 def test_index_gives_loaders_a_length(cli, shards, monkeypatch):
     monkeypatch.setattr(shard_counts, "QUICK_LOOK_BYTES", 0)
     assert cli("index", shards, "--count-only") == (0, "45 samples in 3 shards.\n")
+    alike = [f"pipe:cat {path[:-2]}?r" for path in fd.WebDataset(shards).shards()]  # all have one name
+    assert cli("index", *alike, "--count-only") == (0, "45 samples in 3 shards.\n")
     with pytest.raises(TypeError, match="flash-data index"):
         len(fd.Loader(shards, 10))
     status, found = cli("index", shards, "--json")

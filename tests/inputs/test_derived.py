@@ -291,3 +291,9 @@ def test_classes_are_kept_where_sources_agree(caplog):
     assert fd.Mix([Episodes(), other, range(3)]).classes == ["even", "odd"]
     other.classes = ["odd", "even"]
     assert fd.Mix([Episodes(), other]).classes == ["even", "odd"]
+
+
+def test_a_bug_in_a_filter_names_its_sample():
+    with pytest.raises(ZeroDivisionError) as raised:
+        list(fd.as_source(range(20)).filter(lambda number: 1 / (number - 7)))
+    assert raised.value.__notes__ == ["While filtering sample 7."]

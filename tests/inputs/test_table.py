@@ -158,9 +158,11 @@ def test_files_that_do_not_fit_together_are_named(tmp_path, stream):
         fd.Table(tmp_path, columns=["y"], stream=stream)
 
 
-def test_a_folder_of_splits_is_not_read_as_one(tmp_path):
-    for name in ("train-00000.parquet", "test-00000.parquet"):
-        pq.write_table(rows(0, 2), tmp_path / name)
+@pytest.mark.parametrize("name", ["{}-00000", "mnist-{}", "smoke_test_{}_0"])
+def test_a_folder_of_splits_is_not_read_as_one(tmp_path, name):
+    pq.write_table(rows(0, 2), tmp_path / f"{name.format('train')}.parquet")
+    assert len(fd.as_source(tmp_path)) == 2
+    pq.write_table(rows(0, 2), tmp_path / f"{name.format('test')}.parquet")
     with pytest.raises(fd.DataError, match="several splits"):
         fd.as_source(tmp_path)
 

@@ -141,3 +141,15 @@ def test_a_file_that_changes_at_any_moment_is_named_or_read_as_it_was(tmp_path, 
     assert len(last_calls) > 5
     for moment in last_calls.values():
         run(moment)
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("suffix", FORMATS)
+def test_an_image_that_is_stored_as_a_path_lies_beside_its_own_file(suffix, stream, tmp_path):
+    features = {"info": {"features": {"x": {"_type": "Image"}}}}
+    column = pa.array([{"path": "0.png"}] * 3, pa.struct({"bytes": pa.binary(), "path": pa.string()}))
+    for name in "ab":
+        table = pa.table({"x": column}, metadata={"huggingface": json.dumps(features)})
+        write(tmp_path / name / f"rows.{suffix}", table, rows=2)
+        (tmp_path / name / "0.png").write_text(name)
+    assert [row["x"].data for row in fd.Table(tmp_path, stream=stream)] == [b"a"] * 3 + [b"b"] * 3

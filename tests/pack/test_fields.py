@@ -259,3 +259,9 @@ def test_boxes_shrink_with_their_image(tmp_path):
     assert pixels_of(shrunk["image"]).shape == (12, 20, 3)
     assert (shrunk["boxes"].tolist(), shrunk["json"]) == ([[0, 1, 4, 3]], {"boxes": [[1, 1, 2, 2]]})
     assert_same(kept, samples[1])
+
+
+def test_a_damaged_label_map_is_named(tmp_path):
+    sample = {"image": picture(0), "mask": fd.EncodedImage(encoded(picture(0)[..., 0], "PNG")[:50])}
+    with pytest.raises(fd.DataError, match=r"sample 0.*field 'mask'"):
+        write(tmp_path, [sample], image=RGBImageField("jpg"))

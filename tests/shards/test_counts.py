@@ -117,7 +117,7 @@ def test_commands_that_look_alike_are_all_counted(large):
     ("content", "total"),
     [
         (json.dumps(SIZES).encode("utf-8-sig"), 12),
-        (json.dumps({f"C:\\data\\{name}": str(n) for name, n in SIZES.items()}).encode("utf-16"), 12),
+        (json.dumps(SIZES).encode("utf-16"), 12),
         (json.dumps({**SIZES, "shard-000000.tar": 500}).encode(), None),
         (json.dumps({**SIZES, "shard-000000.tar": -1}).encode(), None),
         (json.dumps({**SIZES, "shard-000000.tar": float("nan")}).encode(), None),

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -21,7 +21,7 @@ from flash_data.core.reader import (
 from flash_data.errors import DataError
 from flash_data.sources.derived.wrapper import IndexedWrapper, ShardedWrapper, Wrapper, as_sharded
 from flash_data.support.optional import is_built_in
-from flash_data.support.randomness import each_seeded, seeding_with
+from flash_data.support.randomness import each_seeded
 
 _LOADED_AT_ONCE = 32
 
@@ -41,11 +41,7 @@ class Mapped(Wrapper):
         self.function = fn
 
     def load(self, refs: Any) -> Sequence[Any]:
-        # Functions often assign to the dict they are given, which may be the data set's own.
-        return [
-            self.function(sample.copy() if type(sample) is dict else sample)
-            for sample in each_seeded(self.inner.load(refs))
-        ]
+        return [self.function(_own(sample)) for sample in each_seeded(self.inner.load(refs))]
 
     def traits(self) -> Traits:
         traits = self.inner.traits()
@@ -53,6 +49,11 @@ class Mapped(Wrapper):
 
     def cache_key(self) -> Any:
         return self.inner.cache_key(), self.function
+
+
+def _own(sample: Any) -> Any:
+    """Functions often assign to the dict that they are given, which may be the data set's own."""
+    return sample.copy() if type(sample) is dict else sample
 
 
 class MappedIndexed(Mapped, IndexedWrapper):
@@ -98,40 +99,28 @@ class Filtered(ShardedWrapper):
 
     def _verdicts(self, records: Sequence[Any]) -> list[bool | DataError]:
         """For each record, whether to keep it, or the error that takes its place."""
-        if len(records) == 1 and isinstance(records[0], DataError):
+        if len(records) > 1 and any(isinstance(record, DataError) for record in records):
+            return self._one_by_one(records)
+        if isinstance(records[0], DataError):
             return [records[0]]
-        if not any(isinstance(record, DataError) for record in records):
-            try:
-                return self._kept(records)
-            except DataError as error:
-                if len(records) == 1:
-                    file, key = self._loader.locate(records[0])
-                    error.file = file if error.file is None else error.file
-                    error.sample = key if error.sample is None else error.sample
-                    return [error]
-        return [self._verdicts([record])[0] for record in records]
-
-    def _kept(self, records: Sequence[Any]) -> list[bool | DataError]:
-        """Names the sample in an error from users' code, which may be a `map` that loading runs."""
-        kept: list[bool | DataError] = []
-        in_hand = None
-
-        def noting(samples: Iterable[Any], _: object) -> Iterator[Any]:
-            nonlocal in_hand
-            for place, sample in enumerate(samples):
-                in_hand = place if isinstance(samples, Sized) and len(samples) == len(records) else None
-                yield sample
-            in_hand = None
-
         try:
-            with seeding_with(noting):
-                for sample in each_seeded(self._loader.load(records)):
-                    kept.append(bool(self.function(sample.copy() if type(sample) is dict else sample)))
+            return [bool(self.function(_own(sample))) for sample in self._loader.load(records)]
+        except DataError as error:
+            if len(records) > 1:
+                return self._one_by_one(records)
+            file, key = self._loader.locate(records[0])
+            error.file = file if error.file is None else error.file
+            error.sample = key if error.sample is None else error.sample
+            return [error]
         except Exception as error:
-            if in_hand is not None and not isinstance(error, DataError):
-                error.add_note(f"While filtering sample {self._loader.locate(records[in_hand])[1]!r}.")
+            if len(records) > 1:
+                self._one_by_one(records)  # to name the sample
+            else:
+                error.add_note(f"While filtering sample {self._loader.locate(records[0])[1]!r}.")
             raise
-        return kept
+
+    def _one_by_one(self, records: Sequence[Any]) -> list[bool | DataError]:
+        return [self._verdicts([record])[0] for record in records]
 
     def count(self) -> int | None:
         return None

@@ -149,7 +149,8 @@ class IndexedMix(MixReader, IndexedReader):
         if self.weights is not None:
             if not sizes.all():
                 raise ValueError(f"Source {int(sizes.argmin())} of the Mix has a weight but no samples.")
-            total = (np.max if self._until == "all" else np.min)(sizes / self.weights)
+            totals = sizes / self.weights  # at which each source runs out
+            total = totals.max() if self._until == "all" else totals.min()
             self._quotas = np.round(total * self.weights).astype(np.int64)
 
     def __len__(self) -> int:
@@ -221,13 +222,19 @@ class IndexedMix(MixReader, IndexedReader):
 
         def order(positions: np.ndarray) -> np.ndarray:
             indices = np.empty(len(positions), np.int64)
-            rows, places, left = np.arange(len(positions)), mixed(positions), total
+            rows = np.arange(len(positions))
+            places = mixed(positions)
+            left = total
             for owner, quota in enumerate(self._quotas.tolist()):
                 if not quota:
                     continue
                 # Of the places still free, this source takes the first ones, or evenly spaced ones.
-                before = np.minimum(places, quota) if in_turn else _scaled(places, quota, left)
-                mine = places < quota if in_turn else _scaled(places + 1, quota, left) > before
+                if in_turn:
+                    before = np.minimum(places, quota)
+                    mine = places < quota
+                else:
+                    before = _scaled(places, quota, left)
+                    mine = _scaled(places + 1, quota, left) > before
                 rounds, draws = np.divmod(before[mine], self._sizes[owner])
                 for round in np.unique(rounds).tolist():
                     chosen = rounds == round

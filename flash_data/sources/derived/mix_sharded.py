@@ -55,7 +55,7 @@ class ShardedMix(MixReader, ShardedReader):
     def _lay_out(self) -> None:
         self._sharded = [as_sharded(source) for source in self.parts]
         splits = {traits.split for traits in self._each_traits()}
-        self._split: Any = next(split for split in ("own", "replicated", "shards") if split in splits)
+        self._split = min(splits, key=("own", "replicated", "shards").index)
         self._is_union = self._split == "shards" and self.weights is None
         self._union: list[tuple[int, ShardedReader, int, Shard]] | None = None
         self._strand_count: int | None = None
@@ -94,13 +94,8 @@ class ShardedMix(MixReader, ShardedReader):
             union = []
             for owner, view in enumerate(self._views()):
                 shards = view.shards()
-                # Sources measure shards in different units, so each is sized against its own source's mean.
-                sized = all(shard.size for shard in shards) and len(shards) > 0
-                files = len(shards) // (parts_in_file(shards[0]) if shards else 1)
-                scale = _SIZE_UNITS * files / sum(shard.size or 0 for shard in shards) if sized else 0
-                for index, shard in enumerate(shards):
-                    size = round((shard.size or 0) * scale) if sized else _SIZE_UNITS * files // len(shards)
-                    union.append((owner, view, index, replace(shard, size=size)))
+                for index, size in enumerate(_relative_sizes(shards)):
+                    union.append((owner, view, index, replace(shards[index], size=size)))
             self._union = union
         return self._union
 
@@ -187,7 +182,8 @@ class ShardedMix(MixReader, ShardedReader):
             if not self._epoch.shuffle and any(left):
                 left = [float(number == left.index(1)) for number in range(len(left))]
             return list(accumulate(left))
-        if (all if self._until == "all" else any)(reader.at_end or reader.round for reader in readers):
+        have_run_out = [reader.at_end or reader.round > 0 for reader in readers]
+        if all(have_run_out) or (self._until == "first" and any(have_run_out)):
             return [0.0]
         pairs = zip(readers, self.weights, strict=True)
         return list(accumulate(0 if reader.is_empty else weight for reader, weight in pairs))
@@ -229,6 +225,18 @@ class ShardedMix(MixReader, ShardedReader):
         return record[2]
 
 
+def _relative_sizes(shards: Sequence[Shard]) -> list[int]:
+    """Sources measure shards in different units, so each is sized against its own source's mean."""
+    if not shards:
+        return []
+    total = _SIZE_UNITS * (len(shards) // parts_in_file(shards[0]))
+    sizes = [shard.size or 0 for shard in shards]
+    if not all(sizes):
+        return [total // len(shards)] * len(shards)
+    scale = total / sum(sizes)
+    return [round(size * scale) for size in sizes]
+
+
 def _owned(owner: int, record: Any, digest: str | None) -> Any:
     return record if isinstance(record, DataError) else (owner, record, digest)
 
@@ -263,7 +271,10 @@ class PartReader:
     ) -> None:
         traits = source.traits()
         self.split, self.batched = traits.split, traits.batched
-        self._source, self._number, self._epoch, self._share = source, number, epoch, float(share)
+        self._source = source
+        self._number = number
+        self._epoch = epoch
+        self._share = float(share)
         self._part, self._parts = (0, 1) if traits.split == "own" else part
         self._shuffles = shuffles and epoch.shuffle and traits.split == "shards"
         saved: list[Any] = place or [0, [0, None, 0, 0], 0, False]
@@ -297,7 +308,9 @@ class PartReader:
             most, most_bytes = _WINDOW_RECORDS, _WINDOW_BYTES
         while self.needs_filling and not self.at_end:
             self._taken -= len(self._block)
-            self._block, self._start, total = [], None, 0
+            self._block = []
+            self._start = None
+            total = 0
             for item in self._records:
                 if item is None:
                     yield _ALIVE
@@ -315,7 +328,9 @@ class PartReader:
     def start_again(self) -> Iterator[Chunk]:
         """Go on with the next part, so that over the rounds each sample is repeated about equally often."""
         for _ in range(self._parts):
-            self.round, self._taken, self.at_end = self.round + 1, 0, False
+            self.round = self.round + 1
+            self._taken = 0
+            self.at_end = False
             self._records = self._read([0, None, 0, 0])
             yield from self.fill()
             if not self.at_end:
@@ -332,12 +347,16 @@ class PartReader:
         """Each record from `position` on, with its size and position; None shows progress without one."""
         epoch = self._round_epoch()
         view = self._source.for_epoch(epoch)
-        count, part = len(view.shards()), (self._part + self.round) % self._parts
+        count = len(view.shards())
+        part = (self._part + self.round) % self._parts
         order = permutation(epoch.key("shards"), count).tolist() if epoch.shuffle else list(range(count))
-        shards, first, step = order[part :: self._parts], 0, 1
+        shards = order[part :: self._parts]
+        first = 0
+        step = 1
         if 0 < count < self._parts:  # several parts share each shard, by taking turns at its records
             first, shared = divmod(part, count)
-            shards, step = [order[shared]], len(range(shared, self._parts, count))
+            shards = [order[shared]]
+            step = len(range(shared, self._parts, count))
         done, cursor, cursor_ordinal, wanted = position
         start = Mark(wanted, cursor, cursor_ordinal)
         for number in range(done, len(shards)):
@@ -356,7 +375,8 @@ class PartReader:
         """
         place, faults = [self._number, self._part, self.round, shard], self._epoch.faults
         limit = next((fault[-1] for fault in faults if fault[:-1] == place), None)
-        described, reached = view.shards()[shard], start.at(start.cursor_ordinal)
+        described = view.shards()[shard]
+        reached = start.at(start.cursor_ordinal)
         try:
             if limit is None or limit > reached.ordinal:
                 for chunk, mark in walk(view.chunks(shard, start.cursor), start):

@@ -87,7 +87,9 @@ def _depth(reader: Reader) -> int:
 def _split_indexed(source: IndexedReader, edges: list[float], key: int) -> tuple[Reader, ...]:
     if source.may_repeat() or source.epoch_size() != len(source):
         raise ValueError("This source is sampled by weight. Split it first, then sample the training part.")
-    size, groups, parts = len(source), source.groups(), len(edges) - 1
+    size = len(source)
+    groups = source.groups()
+    parts = len(edges) - 1
     lengths = np.ones(size, np.int64) if groups is None else np.diff(groups, append=size)
     names = source.group_keys()
     if names is None:
@@ -103,12 +105,15 @@ def _split_indexed(source: IndexedReader, edges: list[float], key: int) -> tuple
 
 def _dealt(lengths: np.ndarray, edges: list[float], key: int, what: str) -> np.ndarray:
     """The part of each group, or -1, so that the parts are as near to their fractions as can be."""
-    filled, size, parts = np.flatnonzero(lengths), lengths.sum(), len(edges) - 1
+    filled = np.flatnonzero(lengths)
+    size = lengths.sum()
+    parts = len(edges) - 1
     if len(filled) < parts:
         raise ValueError(f"{len(filled)} {what} cannot be split into {parts} parts.")
     shuffled = filled[permutation(key, len(filled))]
     middles = np.cumsum(lengths[shuffled]) - lengths[shuffled] / 2
-    owners, cut = np.full(len(lengths), -1, np.int32), 0
+    owners = np.full(len(lengths), -1, np.int32)
+    cut = 0
     for part in range(parts):
         wanted = int(np.searchsorted(middles, edges[part + 1] * size))
         end = min(max(wanted, cut + 1), len(shuffled) - (parts - 1 - part))  # no part is left empty
@@ -292,7 +297,8 @@ class ContentCheck:
 
     def _start(self, epoch: int) -> tuple[list[str], bool]:
         """The first samples' digests, and whether those are all."""
-        view, size = self._stream.for_epoch(Epoch(number=epoch)), 0
+        view = self._stream.for_epoch(Epoch(number=epoch))
+        size = 0
         digests: list[str] = []
         with closing_chunks(view.chunks(0, None)) as chunks:
             for chunk in chunks:

@@ -22,8 +22,8 @@ from flash_data.codecs.tar.shard import Settings, ShardReader, count_samples
 from flash_data.codecs.text import parse_json
 from flash_data.errors import DataError
 from flash_data.io import local, remote
-from flash_data.io.compression import Decompressed
 from flash_data.io.patterns import File
+from flash_data.io.streams import open_sequential
 from flash_data.io.transfer import Interrupted, Unavailable
 from flash_data.io.transports import Options
 from flash_data.io.urls import basename, is_http, is_local, is_pipe, join, parent, redact
@@ -44,6 +44,13 @@ _RECORD = re.compile(rb"(\d{1,8}) comment=" + _MARK.encode())
 _TYPE_AT = 156
 _LAST_NUMBER = re.compile(r"\d+(?=\D*$)")
 _log = logging.getLogger("flash_data")
+
+
+class Stated(NamedTuple):
+    """A shard's number of samples, and who says so."""
+
+    samples: int
+    origin: str
 
 
 class Indexed(NamedTuple):
@@ -151,7 +158,9 @@ def _check_writable(folders: dict[str, list[File]], output: str | None) -> None:
                 file=redact(inside[0].url),
                 fix="only count the shards, and pass the total to fd.WebDataset as length=",
             )
-        place = parent(remote.local_path(output) if is_local(output) else output) if output else folder
+        place = folder
+        if output:
+            place = parent(remote.local_path(output) if is_local(output) else output)
         if is_http(place) or (is_local(place) and not os.access(place, os.W_OK)):
             raise DataError(
                 "an index cannot be written here",
@@ -170,15 +179,19 @@ def _by_folder(files: Sequence[File]) -> dict[str, list[File]]:
 
 
 def _is_small(files: Sequence[File]) -> bool:
-    if len(files) > QUICK_LOOK_SHARDS or not all(is_local(f.url) and f.info.size is not None for f in files):
+    are_local_files = all(is_local(file.url) and file.info.size is not None for file in files)
+    if len(files) > QUICK_LOOK_SHARDS or not are_local_files:
         return False
-    if sum(file.info.size or 0 for file in files) > QUICK_LOOK_BYTES:
-        return False
-    try:
-        weights = [_COMPRESSED_WEIGHT if tar_compression(local.read_bytes(f.url, 512)) else 1 for f in files]
-    except DataError:
-        return False
-    return sum(w * (f.info.size or 0) for w, f in zip(weights, files, strict=True)) <= QUICK_LOOK_BYTES
+    cost = 0
+    for file in files:
+        try:
+            is_compressed = tar_compression(local.read_bytes(file.url, BLOCK))
+        except DataError:
+            return False
+        cost += (file.info.size or 0) * (_COMPRESSED_WEIGHT if is_compressed else 1)
+        if cost > QUICK_LOOK_BYTES:
+            return False
+    return True
 
 
 def _spot_check(files: Sequence[File], stated: Sequence[Stated], settings: Settings) -> bool:
@@ -196,13 +209,6 @@ def _spot_check(files: Sequence[File], stated: Sequence[Stated], settings: Setti
             *(claim.origin, basename(file.url), claim.samples, found),
         )
     return found == claim.samples
-
-
-class Stated(NamedTuple):
-    """A shard's number of samples, and who says so."""
-
-    samples: int
-    origin: str
 
 
 class _Unusable(Exception):
@@ -258,13 +264,6 @@ def _check_replaceable(url: str, settings: Settings) -> None:
         )
 
 
-def _evenly_spaced(items: Sequence[Any], most: int) -> list[Any]:
-    """Evenly spaced items, the first and the last among them."""
-    if len(items) <= most:
-        return list(items)
-    return [items[step * (len(items) - 1) // (most - 1)] for step in range(most)]
-
-
 def _read_json(url: str, settings: Settings) -> Any:
     try:
         data = remote.read_bytes(url, _MAX_BYTES, options=settings.options)
@@ -299,7 +298,8 @@ def _from_index(folder: str, files: Sequence[File], settings: Settings) -> list[
     entries, name = _entries(url, settings), redact(url)
     if entries is None or not any(basename(file.url) in entries for file in files):
         return None
-    checked = {file.url for file in _evenly_spaced(files, _CHECKED_LOCAL if is_local(folder) else 2)}
+    steps = _CHECKED_LOCAL - 1 if is_local(folder) else 1  # from the first shard to the last
+    checked = {files[step * (len(files) - 1) // steps].url for step in range(steps + 1)}
     counts = []
     for file in files:
         shard, size = basename(file.url), file.info.size
@@ -324,13 +324,10 @@ def _from_sizes(folder: str, files: Sequence[File], settings: Settings) -> list[
         return None
     if not isinstance(sizes, dict):
         raise _Unusable(f"{name}: it does not map shards' names to counts")
-    by_name = {re.split(r"[/\\]", path)[-1]: count for path, count in sizes.items()}
-    if len(by_name) < len(sizes):
-        by_name = sizes
     counts = []
     for file in files:
         shard = basename(file.url)
-        counts.append(Stated(_count(by_name.get(shard), name, shard), name))
+        counts.append(Stated(_count(sizes.get(shard), name, shard), name))
         if shard.endswith(".tar") and counts[-1].samples * BLOCK > (file.info.size or float("inf")):
             raise _Unusable(f"{name}: {shard} is too small for {counts[-1].samples} samples")
     return counts
@@ -378,11 +375,9 @@ def _ends_where_stated(index: Path, file: File) -> bool:
 
 
 def _count(value: Any, origin: str, shard: str) -> int:
-    if isinstance(value, str) and re.fullmatch(r"[0-9]{1,18}", value.strip()):
-        value = int(value)
-    if type(value) not in (int, float) or not 0 <= value < 1 << 53 or value != int(value):
+    if type(value) is not int or not 0 <= value < 1 << 53:
         raise _Unusable(f"{origin}: it has no count for {shard}")
-    return int(value)
+    return value
 
 
 def _tail(path: str) -> bytes:
@@ -446,11 +441,7 @@ def _read_note(url: str, options: Options) -> list[str] | None:
 def _head(url: str, size: int, options: Options) -> bytes:
     """The first bytes of the archive, also if it has been compressed since."""
     stored = remote.read_bytes(url, size, options=options)
-    if (compression := tar_compression(stored)) is None:
+    if tar_compression(stored) is None:
         return stored
-    head, filled = memoryview(bytearray(size)), 0
-    with remote.open_stream(url, options=options) as file:
-        unpacked = Decompressed(file, compression)
-        while filled < size and (count := unpacked.readinto(head[filled:])):
-            filled += count
-    return bytes(head[:filled])
+    with open_sequential(url, 0, options, unpack=True) as file:
+        return file.read(size)

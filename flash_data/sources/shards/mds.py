@@ -24,6 +24,8 @@ from flash_data.core.image import EncodedImage
 from flash_data.core.info import Info
 from flash_data.core.reader import Shard
 from flash_data.errors import DataError
+from flash_data.io.patterns import Urls
+from flash_data.io.urls import redact
 from flash_data.sources.paths import Probe
 from flash_data.sources.shards.records import FilePart, RecordFiles, take
 
@@ -83,7 +85,9 @@ class MDS(RecordFiles):
         shard_cache: str | Path | None = None,
         shard_cache_bytes: int | None = None,
     ) -> None:
-        self._columns = None if columns is None else [columns] if isinstance(columns, str) else list(columns)
+        if isinstance(columns, str):
+            columns = [columns]
+        self._columns = None if columns is None else list(columns)
         self._exif = exif
         found = [each for folder in _folders(path, storage_options) for each in self._listed_in(folder)]
         files = [shard.file for shard in found]
@@ -114,14 +118,15 @@ class MDS(RecordFiles):
         return self._unpacked_sizes[number] if self._unpacked_sizes else None
 
     def record_sizes(self, file: BinaryIO, part: FilePart) -> Iterator[int]:
-        if count := self._firsts[part.number + 1] - self._firsts[part.number]:
+        if count := self._count(part.number):
             yield (self.unpacked_size(part.number) or part.size or 0) // count
 
     def key(self, number: int, position: int) -> str:
         return str(self._firsts[number] + position)
 
     def records(self, file: BinaryIO, part: FilePart) -> Iterator[tuple[int, bytes]]:
-        size, count = self._stored[part.number][0], self._firsts[part.number + 1] - self._firsts[part.number]
+        size, _ = self._stored[part.number]
+        count = self._count(part.number)
         if part.size not in (None, size):
             raise DataError(f"it has {part.size} bytes, but index.json says {size}", fix=_AGAIN)
         first, stop = (count * bound // part.parts for bound in (part.part, part.part + 1))
@@ -143,10 +148,12 @@ class MDS(RecordFiles):
 
     def parse(self, data: bytes, number: int) -> dict[str, Any]:
         layout, sample = self._layouts[number], {}
-        at, end = 0, 4 * sum(size is None for _, _, size in layout)
+        at = 0
+        end = 4 * sum(size is None for _, _, size in layout)
         for name, encoding, size in layout:
             if size is None:
-                size, at = int.from_bytes(data[at : at + 4], "little"), at + 4
+                size = int.from_bytes(data[at : at + 4], "little")
+                at = at + 4
             start, end = end, end + size
             if end <= len(data) and (self._columns is None or name in self._columns):
                 try:
@@ -158,6 +165,9 @@ class MDS(RecordFiles):
             raise DataError(f"it has {len(data)} bytes, but its columns add up to {end}", fix=_AGAIN)
         return sample
 
+    def _count(self, number: int) -> int:
+        return self._firsts[number + 1] - self._firsts[number]
+
     def _listed_in(self, folder: Probe) -> list[_ListedShard]:
         url = folder.url_of("index.json")
         try:
@@ -168,9 +178,9 @@ class MDS(RecordFiles):
             return [_described(folder, shard, checked) for shard in index["shards"]]
         except (ValueError, LookupError, TypeError, AttributeError) as error:
             cause = f"it is not an index of MDS shards ({type(error).__name__}: {error})"
-            raise DataError(cause, file=Shard(url).shown, fix="copy or write it again") from None
+            raise DataError(cause, file=redact(url), fix="copy or write it again") from None
         except DataError as error:
-            error.file = error.file or Shard(url).shown
+            error.file = error.file or redact(url)
             raise
 
     def _checked(self, layout: Layout) -> Layout:
@@ -203,7 +213,7 @@ def open_probe(probe: Probe) -> MDS | None:
     if inner:
         raise DataError(
             "MDS shards are read through their index.json",
-            file=Shard(probe.urls[0]).shown,
+            file=redact(probe.urls[0]),
             fix="give the folder that holds it, or a glob such as data/*/index.json for several",
         )
     return None
@@ -213,13 +223,13 @@ def _is_index(head: bytes) -> bool:
     return b'"shards"' in head and (b'"column_encodings"' in head or b'"raw_data"' in head)
 
 
-def _folders(path: Any, options: dict[str, Any] | None) -> Iterator[Probe]:
+def _folders(path: Urls, options: dict[str, Any] | None) -> Iterator[Probe]:
     for url in Probe(path).urls:
         named = Probe(url, storage_options=options).files if _INDEX.search(url) else [url]
         for folder in (Probe(_INDEX.sub(r"\1", name) or ".", storage_options=options) for name in named):
             if folder.folder is None:
                 fix = "give the folder that holds index.json, or a glob such as data/*/index.json"
-                raise DataError("no such folder", file=Shard(url).shown, fix=fix)
+                raise DataError("no such folder", file=redact(url), fix=fix)
             yield folder
 
 
@@ -229,7 +239,8 @@ def _described(folder: Probe, shard: dict[str, Any], checked: Callable[[Layout],
     stored, compression = shard["raw_data"], None
     # In the folder that Mosaic downloads to, it unpacks each shard and deletes the original.
     if shard["compression"] and not os.path.isfile(folder.url_of(stored["basename"])):
-        stored, compression = shard["zip_data"], _COMPRESSIONS[shard["compression"].partition(":")[0]]
+        stored = shard["zip_data"]
+        compression = _COMPRESSIONS[shard["compression"].partition(":")[0]]
     unpacked, count = shard["raw_data"]["bytes"], shard["samples"]
     fixed = [size for size in shard["column_sizes"] if size is not None]
     numbers = [stored["bytes"], unpacked, count, *fixed]

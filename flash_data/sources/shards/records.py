@@ -527,7 +527,8 @@ class RecordStorage:
             lanes = _LOCAL.lanes
         if not (can_cut and look.has_parts):
             return Spread(lanes, self.threads, None, record_bytes)
-        sizing, files = _LOCAL if self.local else _REMOTE, len(self.files)
+        sizing = _LOCAL if self.local else _REMOTE
+        files = len(self.files)
         parts = _count_parts(self.mean_size(look), files, record_bytes, sizing)
         return Spread(
             lanes=min(sizing.lanes, max(lanes, files, parts * files * 2 // 5)),

@@ -120,7 +120,9 @@ class TFRecord(RecordFiles):
         low, high = ((part.size or 0) * bound // part.parts for bound in (part.part, part.part + 1))
         ends_early = part.part + 1 < part.parts
         part.read_to(high + _BEGINNING)
-        at = part.start if part.start is not None else _first_record(file, low, high) if part.part else 0
+        at = part.start
+        if at is None:
+            at = _first_record(file, low, high) if part.part else 0
         if at is None:
             return
         file.seek(at)
@@ -129,7 +131,8 @@ class TFRecord(RecordFiles):
                 cause = "the file is cut short" if len(header) < _HEADER else "there is no record"
                 fix = f"{_AGAIN}; if its records hold TFRecord files themselves, compress it"
                 raise DataError(f"{cause} at byte {at}", fix=fix if part.parts > 1 else _AGAIN)
-            size, data = int.from_bytes(header[:8], "little") + _FOOTER, b""
+            size = int.from_bytes(header[:8], "little") + _FOOTER
+            data = b""
             end = at + _HEADER + size
             if ends_early and at >= high and (data := file.read(1)) == b"\n":
                 return
@@ -161,7 +164,7 @@ class TFRecord(RecordFiles):
         if isinstance(label, np.ndarray) and label.shape == (1,) and label.dtype == np.int64:
             if 0 <= label[0] < first:
                 raise DataError(f"its label is {label[0]}, not {first} or more", fix="pass first_label=0")
-            sample["label"] = max(label.item() - first, min(label.item(), -1))
+            sample["label"] = max(label.item() - first, min(label.item(), -1))  # "no label" stays negative
         if "objects/bbox" in sample or "image/object/class/label" in sample:
             sample = _objects(sample, self._first_label or 0) | sample
         return sample
@@ -173,15 +176,16 @@ def open_probe(probe: Probe) -> TFRecord | None:
     else:
         names = (name for name in probe.sample_names if "/" not in name and not _COMPANION.search(name))
         urls = list(map(probe.url_of, names))
-    for url in urls[:1]:
-        head = probe.head if probe.folder is None and url == probe.files[0] else probe.read(url, 4096)
-        if not _begins_as_example(head):
-            with contextlib.suppress(zlib.error):
-                head = zlib.decompressobj(wbits=47).decompress(head, 16)  # gzip or zlib
-        # By name too, so that a damaged or otherwise compressed file is not taken for something else.
-        if _begins_as_example(head) or re.search(r"\.(tfrec(ords?)?|record)\b", basename(url)):
-            return TFRecord(probe.urls)
-    return None
+    if not urls:
+        return None
+    is_first = probe.folder is None and urls[0] == probe.files[0]
+    head = probe.head if is_first else probe.read(urls[0], 4096)
+    if not _begins_as_example(head):
+        with contextlib.suppress(zlib.error):
+            head = zlib.decompressobj(wbits=47).decompress(head, 16)  # gzip or zlib
+    # By name too, so that a damaged or otherwise compressed file is not taken for something else.
+    is_named = re.search(r"\.(tfrec(ords?)?|record)\b", basename(urls[0]))
+    return TFRecord(probe.urls) if is_named or _begins_as_example(head) else None
 
 
 def _begins_as_example(head: bytes) -> bool:
@@ -226,7 +230,7 @@ def _first_record(file: Any, low: int, high: int) -> int | None:
     return None
 
 
-def _files(urls: Any, options: dict[str, Any] | None) -> list[Shard]:
+def _files(urls: patterns.Urls, options: dict[str, Any] | None) -> list[Shard]:
     """Without the other files that a glob or a folder brings along."""
     files: list[Shard] = []
     listed: list[_Numbered] = []
@@ -278,7 +282,8 @@ def _check_sets(listed: list[_Numbered]) -> None:
 
 def _check_set(files: list[_Numbered]) -> None:
     url, name, _ = files[0]
-    total, present = int(name[3]), dict[int, str]()
+    total = int(name[3])
+    present: dict[int, str] = {}
     choose = "give a list or a brace pattern of the files to read"
     for file in files:
         first_seen = present.setdefault(int(file.name[2]), file.url)
@@ -286,7 +291,8 @@ def _check_set(files: list[_Numbered]) -> None:
             other = basename(url if first_seen == file.url else first_seen)
             cause = f"it may hold the same samples as {other}"
             raise DataError(cause, file=redact(file.url), fix=f"remove one of the two, or {choose}")
-    globs, first = {file.pattern for file in files}, int(total in present)
+    globs = {file.pattern for file in files}
+    first = int(total in present)
     for number in range(first, first + total):
         wanted = f"{name[1] or ''}{number:0{len(name[2])}}{name.string[name.end(2) :]}"
         if number not in present and any(fnmatch.fnmatchcase(wanted, glob) for glob in globs):
@@ -309,8 +315,9 @@ def _described_by_tfds(
         return files, None
     if counted and (counts := _stated_counts(folder, found)):
         files = [replace(file, samples=count) for file, count in zip(files, counts, strict=True)]
-    for name in filter(folder.has, ("label.labels.txt", "objects-label.labels.txt")):
-        return files, folder.read(folder.url_of(name)).decode("utf-8-sig", "replace").splitlines()
+    for name in ("label.labels.txt", "objects-label.labels.txt"):
+        if folder.has(name):
+            return files, folder.read(folder.url_of(name)).decode("utf-8-sig", "replace").splitlines()
     return files, None
 
 

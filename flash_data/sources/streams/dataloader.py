@@ -176,7 +176,9 @@ class _DealtFeed(Feed):
         if not _is_regular(outer):
             return None if size % ranks else size
         steps = size / (outer.batch_size * ranks)
-        return math.floor(steps) * ranks if outer.drop_last else min(size, math.ceil(steps) * ranks)
+        if outer.drop_last:
+            return math.floor(steps) * ranks
+        return min(size, math.ceil(steps) * ranks)
 
 
 class _SplitFeed(Feed):

@@ -182,7 +182,7 @@ class DataPipeFeed(Feed):
         self.batched = _ends_in_batches(self._pipes, (Batcher, Collator), (UnBatcher,))
 
     def for_pass(self, epoch: Epoch) -> Any:
-        return _Disguised(self, epoch)
+        return _HiddenDataPipe(self, epoch)
 
     def open(self, epoch: Epoch, state: Any) -> StreamPass:
         for number, pipe in enumerate(self._pipes):
@@ -201,7 +201,7 @@ class DataPipeFeed(Feed):
         return None if self._filters else super().count(epoch)
 
 
-class _Disguised(IterableDataset[Any]):
+class _HiddenDataPipe(IterableDataset[Any]):
     """A DataLoader that sees a datapipe starts a collective, which a background thread must never do."""
 
     def __init__(self, feed: DataPipeFeed, epoch: Epoch) -> None:
@@ -213,7 +213,10 @@ class _Disguised(IterableDataset[Any]):
 
 def _split(pipe: Any, rank: int, world_size: int) -> None:
     group = pipe.sharding_group_filter or next(iter(pipe.groups), None)
-    pipe.apply_sharding(world_size, rank, *(() if group is None else (group,)))
+    if group is None:
+        pipe.apply_sharding(world_size, rank)
+    else:
+        pipe.apply_sharding(world_size, rank, group)
     _split_by_us.add(pipe)
 
 

@@ -139,7 +139,8 @@ class _StreamReader(ShardedSourceReader[Stream]):
         self, current: StreamPass, start: dict[str, Any], turn: _Turn, trail: _Trail
     ) -> Iterator[Chunk]:
         copies = Copies(self._name()) if self._feed.may_overwrite else None
-        done, most = start["records"], 1 if self._batched else _CHUNK_RECORDS
+        done = start["records"]
+        most = 1 if self._batched else _CHUNK_RECORDS
         state = start.get("state")  # before its first record, an object's state may be the last epoch's
         if self._feed.checks_its_order:
             state = self._state_of(current)

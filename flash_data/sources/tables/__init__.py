@@ -13,18 +13,9 @@ SUFFIXES = (".parquet", ".parq", ".pq", ".arrow", ".arrows", ".feather", ".ipc")
 
 
 class TableReader(Reader):
-    """
-    Attributes:
-        wanted: The columns that the user asked for, or None for all.
-        names: Those that are read.
-    """
+    """`wanted` has the columns that the user asked for, or None for all, and `names` those that are read."""
 
-    def __init__(self, data: Any, wanted: list[str] | None) -> None:
-        self.wanted = wanted
-        self._open(data)
-
-    def _open(self, data: Any) -> None:
-        raise NotImplementedError
+    wanted: list[str] | None
 
     def _describe(self, names: Sequence[str], features: dict[str, Any]) -> None:
         """Note the columns, and which of them holds the class."""

@@ -9,7 +9,7 @@ from __future__ import annotations
 import json
 import os
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from itertools import pairwise
 from typing import Any, Protocol
 
@@ -21,7 +21,7 @@ from flash_data.support.optional import require
 
 pa: Any = require("pyarrow", "arrow")
 
-_LONG_RUN = 4096  # bytes; from here on a Python call per row costs less than the copy itself
+_LONG_RUN = 1 << 15  # bytes; NumPy refuses a window of longer runs, since its nominal size could overflow
 _IMAGE_START = re.compile(rb"\xff\xd8\xff|\x89PNG\r\n\x1a\n|GIF8[79]a|RIFF....WEBP|II\*\0|MM\0\*", re.DOTALL)
 _DEEPEST = 32
 
@@ -36,17 +36,26 @@ class ArrowColumns:
     Args:
         images: Columns known to hold images. Others are told by Hugging Face's features or by content.
         file: Names the table in errors. Images that are stored as relative paths are looked for beside it.
+        file_of: Gives a row's file, for a table that was joined from several.
     """
 
-    def __init__(self, table: Any, *, images: Collection[str] = (), file: str | None = None) -> None:
+    def __init__(
+        self,
+        table: Any,
+        *,
+        images: Collection[str] = (),
+        file: str | None = None,
+        file_of: Callable[[int], str | None] | None = None,
+    ) -> None:
         self.table, self._images, self._file = table, images, file
         self._readers: dict[str, _Reader] = {}
         try:
-            self._lay_out(table, images, file)
+            self._lay_out(file_of or (lambda row: file))
         except (pa.ArrowException, UnicodeDecodeError) as error:
             raise DataError(f"The table is damaged ({error})", file=file, fix="write it again.") from error
 
-    def _lay_out(self, table: Any, images: Collection[str], file: str | None) -> None:
+    def _lay_out(self, file_of: Callable[[int], str | None]) -> None:
+        table, file = self.table, self._file
         self.names: list[str] = table.schema.names
         if len(set(self.names)) < len(self.names):
             twice = next(name for name in self.names if self.names.count(name) > 1)
@@ -55,9 +64,10 @@ class ArrowColumns:
         batches = [batch for batch in table.to_batches() if batch.num_rows]
         self._starts = np.cumsum([0] + [batch.num_rows for batch in batches])
         features = features_of(table.schema)
+        files = list(map(file_of, self._starts[:-1].tolist()))
         for number, name in enumerate(self.names if batches else ()):
-            feature = {"_type": "Image"} if name in images else features.get(name)
-            self._readers[name] = _reader([batch.column(number) for batch in batches], feature, file, 0)
+            feature = {"_type": "Image"} if name in self._images else features.get(name)
+            self._readers[name] = _reader([batch.column(number) for batch in batches], feature, files, 0)
 
     def __len__(self) -> int:
         return int(self._starts[-1])
@@ -115,47 +125,49 @@ class _Reader(Protocol):
     def take(self, chunks: np.ndarray, places: np.ndarray) -> Any: ...
 
 
-def _reader(arrays: list[Any], feature: Any, file: str | None, depth: int) -> _Reader:
-    """The reader for one column's chunks. `feature` is its Hugging Face description, if any."""
+def _reader(arrays: list[Any], feature: Any, files: list[str | None], depth: int) -> _Reader:
+    """The reader for one column's chunks, which come from `files`. `feature` is Hugging Face's, if any."""
     if depth > _DEEPEST:
-        raise DataError(f"A column is nested more than {_DEEPEST} deep", file=file, fix="flatten it.")
+        raise DataError(f"A column is nested more than {_DEEPEST} deep", file=files[0], fix="flatten it.")
     kind, types = arrays[0].type, pa.types
     feature = feature if isinstance(feature, dict) else {}
     reader: _Reader
     if isinstance(kind, pa.BaseExtensionType):
-        reader = _reader([array.storage for array in arrays], feature, file, depth + 1)
+        reader = _reader([array.storage for array in arrays], feature, files, depth + 1)
         return _Tensors(reader, kind) if isinstance(kind, pa.FixedShapeTensorType) else reader
     if plainer := _plainer_type(kind):
         _check_fully(arrays)
-        return _reader([array.cast(plainer) for array in arrays], feature, file, depth + 1)
+        return _reader([array.cast(plainer) for array in arrays], feature, files, depth + 1)
     if types.is_boolean(kind):
         reader = _Bits(arrays, 1)
-    elif types.is_integer(kind) or types.is_floating(kind) or _is_time(kind):
-        letter = "f" if types.is_floating(kind) else "u" if types.is_unsigned_integer(kind) else "i"
-        reader = _Numbers(arrays, np.dtype(f"{letter}{kind.bit_width // 8}"))
+    elif types.is_floating(kind):
+        reader = _Numbers(arrays, np.dtype(f"float{kind.bit_width}"))
+    elif types.is_integer(kind) or _is_time(kind):
+        sign = "u" if types.is_unsigned_integer(kind) else ""
+        reader = _Numbers(arrays, np.dtype(f"{sign}int{kind.bit_width}"))
     elif kind in (pa.string(), pa.large_string()):
         reader = _Bytes(arrays, text=True)
     elif kind in (pa.binary(), pa.large_binary()):
         reader = _Bytes(arrays, text=False)
         if _holds_images(arrays, feature):
-            reader = _Images(reader, None, file)
+            reader = _Images(reader, None, files)
     elif types.is_list(kind) or types.is_large_list(kind) or types.is_fixed_size_list(kind):
-        items = _reader([array.values for array in arrays], feature.get("feature"), file, depth + 1)
+        items = _reader([array.values for array in arrays], feature.get("feature"), files, depth + 1)
         reader = _Lists(arrays, items)
     elif types.is_struct(kind) and kind.num_fields:
         fields = {part.name: [array.field(n) for array in arrays] for n, part in enumerate(kind)}
         plain = {"_type": "Value"}
         if fields.keys() == {"bytes", "path"} and _holds_images(fields["bytes"], feature):
-            data, paths = (_reader(fields[name], plain, file, depth + 1) for name in ("bytes", "path"))
-            reader = _Images(data, paths, file)
+            data, paths = (_reader(fields[name], plain, files, depth + 1) for name in ("bytes", "path"))
+            reader = _Images(data, paths, files)
         else:
             reader = _Structs(
-                {name: _reader(parts, feature.get(name), file, depth + 1) for name, parts in fields.items()}
+                {name: _reader(parts, feature.get(name), files, depth + 1) for name, parts in fields.items()}
             )
     elif types.is_dictionary(kind):
-        codes = _reader([array.indices.fill_null(0) for array in arrays], None, file, depth + 1)
+        codes = _reader([array.indices.fill_null(0) for array in arrays], None, files, depth + 1)
         words = [array.dictionary for array in arrays]
-        reader = _Dictionary(codes, _reader(words, None, file, depth + 1), _lengths(words))
+        reader = _Dictionary(codes, _reader(words, None, files, depth + 1), _lengths(words))
     else:
         _check_fully(arrays)
         return _Objects(arrays)
@@ -269,7 +281,8 @@ class _Bytes:
 
     def take(self, chunks: np.ndarray, places: np.ndarray) -> list[Any]:
         starts, ends = self._spans.take(chunks, places)
-        data, spans = self._data, zip(chunks.tolist(), starts.tolist(), ends.tolist(), strict=True)
+        data = self._data
+        spans = zip(chunks.tolist(), starts.tolist(), ends.tolist(), strict=True)
         if not self._text:
             return [data[chunk][start:end].tobytes() for chunk, start, end in spans]
         try:
@@ -338,15 +351,16 @@ class _Structs:
 
 
 class _Images:
-    def __init__(self, data: _Reader, paths: _Reader | None, file: str | None) -> None:
-        self._data, self._paths, self._file = data, paths, file
+    def __init__(self, data: _Reader, paths: _Reader | None, files: list[str | None]) -> None:
+        self._data, self._paths, self._files = data, paths, files
 
     def take(self, chunks: np.ndarray, places: np.ndarray) -> list[Any]:
         data = self._data.take(chunks, places)
         if self._paths is None:
             return [EncodedImage(item) for item in data]
         paths = self._paths.take(chunks, places) if None in data else [None] * len(data)
-        return [stored_image(item, path, self._file) for item, path in zip(data, paths, strict=True)]
+        files = [self._files[chunk] for chunk in chunks.tolist()]
+        return list(map(stored_image, data, paths, files))
 
 
 class _Dictionary:
@@ -378,7 +392,8 @@ class _Nullable:
         self._floats = pa.types.is_floating(arrays[0].type)
 
     def take(self, chunks: np.ndarray, places: np.ndarray) -> Any:
-        valid, unsure = np.ones(len(chunks), bool), self._has_nulls[chunks]
+        valid = np.ones(len(chunks), bool)
+        unsure = self._has_nulls[chunks]
         valid[unsure] = self._valid.take(chunks[unsure], places[unsure])
         if self._floats or valid.all():
             values = self._present.take(chunks, places)

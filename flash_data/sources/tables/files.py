@@ -21,7 +21,8 @@ from flash_data.support.optional import require
 
 pq: Any = require("pyarrow.parquet", "arrow")
 
-_SPLIT_NAME = re.compile(r"(?:^|/)(train|test|val|valid|validation|dev)(?=[-_./])")
+_SPLIT_NAME = re.compile(r"(?:^|[-_./])(train|test|val|valid|validation|dev)(?=[-_./])")
+_PARTITION_FOLDER = re.compile(r"(?:^|(?<=/))[^/=]*=[^/]*/")
 _NUMBER = re.compile(r"-?\d{1,18}")
 _ONE_SCHEMA = "write all files with one schema, or leave the column out with columns=."
 _LIST_GROWTH = 2  # their items are stored as codes into a dictionary
@@ -54,8 +55,10 @@ def find_files(urls: Sequence[str], options: Options = None) -> list[TableFile]:
     found = _saved_dataset(folder, options) or _tables_below(folder, options)
     if not found:
         raise DataError("there are no Parquet or Arrow files here", file=shown, fix="check the path.")
-    splits = sorted({match[1] for _, name in found if (match := _SPLIT_NAME.search(name))})
-    if len(splits) > 1:
+    names = [_PARTITION_FOLDER.sub("", name) for _, name in found]
+    named = {frozenset(_SPLIT_NAME.findall(name)) for name in names} - {frozenset()}
+    if len(named) > 1:
+        splits = sorted(frozenset().union(*named))
         raise DataError(
             f"this folder holds several splits ({', '.join(splits)}), which would be read as one",
             file=shown,
@@ -162,7 +165,7 @@ def watch_over(found: Sequence[TableFile]) -> Watch:
     return Watch([remote.local_path(file.url) for file in found if remote.is_local(file.url)])
 
 
-def mapped(file: TableFile) -> Any:
+def _mapped(file: TableFile) -> Any:
     with remote.local_errors(file.url), open(remote.local_path(file.url), "rb") as stream:
         return pa.py_buffer(map_file(stream.fileno(), os.fstat(stream.fileno()).st_size))
 
@@ -173,7 +176,7 @@ def open_arrow(file: TableFile) -> Iterator[Any]:
     has_footer = remote.read_bytes(file.url, 6, options=file.options) == b"ARROW1"
     with reading(file), contextlib.ExitStack() as stack:
         if remote.is_local(file.url):
-            data = mapped(file)
+            data = _mapped(file)
         else:
             opener = remote.open_seekable if has_footer else remote.open_stream
             data = stack.enter_context(opener(file.url, options=file.options))
@@ -189,10 +192,12 @@ def arrow_batches(reader: Any, first: int = 0) -> Iterator[tuple[int, Any]]:
 def is_compressed(file: TableFile) -> bool:
     """Whether a local Arrow file's columns have to be unpacked into memory."""
     with watch_over([file]), reading(file):
-        data = mapped(file)
+        data = _mapped(file)
         reader = (pa.ipc.open_file if data[:6].to_pybytes() == b"ARROW1" else pa.ipc.open_stream)(data)
         _, batch = next(arrow_batches(reader), (0, None))
-    buffers = [buffer for column in batch.columns for buffer in column.buffers() if buffer] if batch else []
+    if not batch:
+        return False
+    buffers = [buffer for column in batch.columns for buffer in column.buffers() if buffer]
     return any(not 0 <= buffer.address - data.address < data.size for buffer in buffers)
 
 
@@ -241,7 +246,14 @@ def common_schema(schemas: Iterable[tuple[str, Any]], names: Sequence[str]) -> A
     common = pa.schema([])
     for file, schema in schemas:
         own = pa.schema({field.name: field.type for field in schema if field.name in names}, schema.metadata)
-        common = _widened(common, own, file) if common.names else own
+        if not common.names:
+            common = own
+        check_classes(common, own, file)
+        if own != common:
+            types = dict(zip(common.names, common.types, strict=True))
+            for name, kind in zip(own.names, own.types, strict=True):
+                types[name] = _wider_type(types.get(name, kind), kind, name, file)
+            common = pa.schema(types, common.metadata)
     return common
 
 
@@ -284,16 +296,6 @@ def check_classes(table: Any, own: Any, file: str) -> None:
             raise DataError(
                 f"its column {name!r} has other class names than the first file's", file=file, fix=_ONE_SCHEMA
             )
-
-
-def _widened(common: Any, own: Any, file: str) -> Any:
-    check_classes(common, own, file)
-    if own == common:
-        return common
-    types = dict(zip(common.names, common.types, strict=True))
-    for field in own:
-        types[field.name] = _wider_type(types.get(field.name, field.type), field.type, field.name, file)
-    return pa.schema(types, common.metadata)
 
 
 def _wider_type(first: Any, second: Any, name: str, file: str) -> Any:

@@ -33,13 +33,15 @@ def fits(found: list[TableFile], columns: list[str] | None) -> bool:
     if not files.is_parquet(found[0]):
         sizes = (remote.stat(file.url).size or 0 for file in found)
         return not files.is_compressed(found[0]) or sum(sizes) * _USUAL_COMPRESSION <= MEMORY_LIMIT
+    if len(found) > _MOST_FILES:
+        return False
     total = 0
-    for file in found[:_MOST_FILES]:
+    for file in found:
         with files.open_parquet(file) as parquet:
             total += sum(files.group_bytes(parquet.metadata, columns))
         if total > MEMORY_LIMIT:
             return False
-    return len(found) <= _MOST_FILES
+    return True
 
 
 class IndexedTable(TableReader, IndexedReader):
@@ -72,9 +74,9 @@ class IndexedTable(TableReader, IndexedReader):
 
 
 class MemoryTable(IndexedTable):
-    def _open(self, data: Any) -> None:
+    def __init__(self, data: Any, wanted: list[str] | None) -> None:
         if is_instance(data, "pandas", "DataFrame"):
-            data = pa.Table.from_pandas(data, columns=self.wanted, preserve_index=False)
+            data = pa.Table.from_pandas(data, columns=wanted, preserve_index=False)
         elif is_instance(data, "polars", "DataFrame"):
             data = data.to_arrow()
         elif isinstance(data, pa.RecordBatch):
@@ -84,7 +86,7 @@ class MemoryTable(IndexedTable):
                 f"Table needs paths, an Arrow table, a data frame or a Hugging Face Dataset, not a "
                 f"{type(data).__name__}. Of a dict of splits, pick one; pass an iterable dataset as it is."
             )
-        self.table = data.select(files.chosen(data.schema.names, self.wanted, None)) if self.wanted else data
+        self.table = data.select(chosen(data.schema.names, wanted, None)) if wanted else data
         self._describe(self.columns.names, features_of(data.schema))
 
     def _read(self) -> ArrowColumns:
@@ -95,9 +97,8 @@ class MemoryTable(IndexedTable):
 
 
 class FileTable(IndexedTable):
-    def _open(self, data: list[TableFile]) -> None:
-        self.files = data
-        self._starts = np.zeros(1, np.int64)
+    def __init__(self, found: list[TableFile], wanted: list[str] | None) -> None:
+        self.files, self.wanted = found, wanted
         self.columns = self._read()  # now, so that worker processes share it
 
     def _read(self) -> ArrowColumns:
@@ -111,7 +112,8 @@ class FileTable(IndexedTable):
                     tables.append(conformed(table, schema, file.name))
             self._starts = np.cumsum([0] + [table.num_rows for table in tables])
             whole = pa.concat_tables(tables, promote_options="default")  # they may differ in being nullable
-            return ArrowColumns(whole.replace_schema_metadata(schema.metadata), file=self.files[0].name)
+            whole = whole.replace_schema_metadata(schema.metadata)
+            return ArrowColumns(whole, file=self.files[0].name, file_of=lambda row: self.locate(row)[0])
 
     def _read_file(self, file: TableFile) -> Any:
         is_parquet = files.is_parquet(file)
@@ -147,10 +149,14 @@ class FileTable(IndexedTable):
 class HuggingFaceTable(IndexedTable):
     """Reads the dataset's Arrow columns itself, unless a transform or a feature needs the library."""
 
-    def _open(self, data: Any) -> None:
-        if self.wanted is not None and data.format["type"] != "custom":
-            data = data.select_columns(chosen(data.column_names, self.wanted, None))
-        self.dataset, shown = data, data.format
+    def __init__(self, data: Any, wanted: list[str] | None) -> None:
+        if wanted is not None and data.format["type"] != "custom":
+            data = data.select_columns(chosen(data.column_names, wanted, None))
+        if data.format["type"] in ("pandas", "arrow", "polars"):  # a batch of these is not a dict of columns
+            visible = None if data.format["output_all_columns"] else data.format["columns"]
+            data = data.with_format(None, columns=visible)
+        self.dataset, self.wanted = data, wanted
+        shown = data.format
         self.format = shown["type"]
         hides = self.format != "custom" and not shown["output_all_columns"]
         features = data.features.to_dict()
@@ -161,9 +167,6 @@ class HuggingFaceTable(IndexedTable):
             or bool(shown["format_kwargs"])
             or not all(_is_gathered(features[name]) for name in self.names)
         )
-        if self.format in ("pandas", "arrow", "polars"):  # a batch of these is not a dict of columns
-            self.dataset = data.with_format(None, columns=self.names)
-            self._open(self.dataset)
         self.rows = None if data._indices is None else data._indices.column(0).to_numpy().astype(np.int64)
         self.columns = self._read()
 

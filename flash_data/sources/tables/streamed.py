@@ -50,8 +50,9 @@ class _TablePart(NamedTuple):
 class StreamedTable(TableReader, ShardedReader):
     _watches: Sequence[Watch] = ()  # of Arrow files, since the start of the epoch
 
-    def _open(self, data: list[TableFile]) -> None:
-        self.files, first = data, data[0]
+    def __init__(self, found: list[TableFile], wanted: list[str] | None) -> None:
+        self.files, self.wanted = found, wanted
+        first = found[0]
         self._is_parquet = files.is_parquet(first)
         self._states: dict[int, FileInfo] = {}  # of local files, as their footers were read
         opener = files.open_parquet if self._is_parquet else files.open_arrow
@@ -175,7 +176,8 @@ class StreamedTable(TableReader, ShardedReader):
         with files.open_parquet(file, footer, info=info, whole=whole) as parquet:
             stored = self._stored_columns(file, parquet.schema_arrow)
             for group, size in zip(groups, sizes, strict=True):
-                group_row, rows = row, _block_rows(footer.row_group(group).num_rows, size)
+                group_row = row
+                rows = _block_rows(footer.row_group(group).num_rows, size)
                 for block in parquet.iter_batches(rows, [group], stored, use_threads=False):
                     yield group, group_row, row, block
                     row += block.num_rows

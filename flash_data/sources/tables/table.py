@@ -9,7 +9,7 @@ from typing import Any
 
 from flash_data.sources.base import BackedSource, Source
 from flash_data.sources.paths import Probe
-from flash_data.sources.tables import SUFFIXES, TableReader
+from flash_data.sources.tables import SUFFIXES
 from flash_data.support.optional import is_instance
 
 _STARTS = (b"PAR1", b"ARROW1", b"\xff\xff\xff\xff")
@@ -51,17 +51,15 @@ class Table(BackedSource):
         if isinstance(paths, list | tuple) and all(isinstance(path, str | os.PathLike) for path in paths):
             if not paths:
                 raise ValueError("The list of files is empty.")
-            urls = [os.fspath(path) for path in paths]
-            data = find_files(urls, storage_options)
-            streams = not fits(data, wanted) if stream is None else stream
-            shape: type[TableReader] = StreamedTable if streams else FileTable
+            files = find_files([os.fspath(path) for path in paths], storage_options)
+            streams = not fits(files, wanted) if stream is None else stream
+            super().__init__(StreamedTable(files, wanted) if streams else FileTable(files, wanted))
         elif stream:
             raise ValueError("stream=True is for files. This table is already in memory or mapped.")
         elif is_instance(data, "datasets", "Dataset"):
-            shape = HuggingFaceTable
+            super().__init__(HuggingFaceTable(data, wanted))
         else:
-            shape = MemoryTable
-        super().__init__(shape(data, wanted))
+            super().__init__(MemoryTable(data, wanted))
 
 
 def open_probe(probe: Probe) -> Source | None:
