@@ -258,8 +258,8 @@ class Decoder:
                 self._readers = {}
             size, length = HEAD.unpack_from(data, offset)  # type: ignore[arg-type]
             node = json.loads(data[offset + HEAD.size : offset + HEAD.size + size].tobytes())
-            reader = _compile(node, self._share, top=True)
-            found = self._readers[layout] = reader, HEAD.size + size + -size % ALIGNMENT, length
+            slots_at = HEAD.size + size + -size % ALIGNMENT
+            found = self._readers[layout] = _compile(node, self._share, top=True), slots_at, length
         return found
 
 
@@ -289,7 +289,8 @@ def _compile(node: list[Any], share: bool, top: bool = False) -> _NodeReader:
         return _mapping(MAPPINGS[kind], arguments[0], readers, by_column=top and kind == "dict")
     if kind in CONTAINERS:
         return _joined([_compile(child, share) for child in arguments[0]], CONTAINERS[kind])
-    child, convert = _compile(arguments[-1], share), _converter(kind, arguments[0])
+    child = _compile(arguments[-1], share)
+    convert = _converter(kind, arguments[0])
     return _NodeReader(
         lambda *where: convert(child.one(*where)), lambda *where: list(map(convert, child.many(*where)))
     )

@@ -15,7 +15,7 @@ import struct
 import threading
 import zlib
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from PIL import Image
@@ -164,6 +164,19 @@ def _stretched(image: Any, size: np.ndarray, height: int, width: int, channels_f
     return out
 
 
+class _Extras(NamedTuple):
+    """The arguments of `render` that have a row for each output, in the extension's order."""
+
+    colors: np.ndarray | None
+    fills: np.ndarray
+    sampling: np.ndarray | None
+    edits: np.ndarray | None
+
+    def at(self, place: int | slice) -> _Extras:
+        """Copies of these rows."""
+        return _Extras._make(None if rows is None else rows[place].copy() for rows in self)
+
+
 def render(
     images: Sequence[Any],
     plans: np.ndarray,
@@ -190,24 +203,28 @@ def render(
     """
     fills = np.empty((len(plans), 3), np.uint8)
     fills[:] = fill
-    kinds = (colors, np.float32), (fills, np.uint8), (sampling, np.int32), (edits, np.float64)
-    extras = [None if rows is None else np.ascontiguousarray(rows, kind) for rows, kind in kinds]
-    plans, outs, count = np.ascontiguousarray(plans, np.float64), list(out), len(images)
-    left = range(count) if _native is None else _render_natively(images, plans, outs, extras)
+    extras = _Extras(
+        None if colors is None else np.ascontiguousarray(colors, np.float32),
+        fills,
+        None if sampling is None else np.ascontiguousarray(sampling, np.int32),
+        None if edits is None else np.ascontiguousarray(edits, np.float64),
+    )
+    plans = np.ascontiguousarray(plans, np.float64)
+    outs = list(out)
+    left = range(len(images)) if _native is None else _render_natively(images, plans, outs, extras)
     for index in left:
-        own = slice(index, None, count)
-        own_extras = [None if rows is None else rows[own] for rows in extras]
-        _render_with_pillow(images[index], plans[own], outs[own], own_extras)
+        own = slice(index, None, len(images))
+        _render_with_pillow(images[index], plans[own].copy(), outs[own], extras.at(own))
 
 
 def _render_natively(
-    images: Sequence[Any], plans: np.ndarray, outs: list[np.ndarray], extras: list[np.ndarray | None]
+    images: Sequence[Any], plans: np.ndarray, outs: list[np.ndarray], extras: _Extras
 ) -> list[int]:
     """Gives the images that only Pillow can decode."""
     if not hasattr(_local, "workspace"):
         _local.workspace = _native.workspace()
     sources = [image if type(image) is bytes else _readable(image) for image in images]
-    edit_count = 0 if extras[-1] is None else extras[-1].shape[1]
+    edit_count = 0 if extras.edits is None else extras.edits.shape[1]
     failures = _native.render(_local.workspace, sources, plans, outs, *extras, edit_count)
     for index, status in failures:
         # Without an end marker, the extension may have taken a trailer for data.
@@ -216,40 +233,38 @@ def _render_natively(
     return sorted({index % len(images) for index, _ in failures})
 
 
-def _render_with_pillow(
-    image: Any, plans: np.ndarray, outs: list[np.ndarray], extras: list[np.ndarray | None]
-) -> None:
-    colors, fills, sampling, edits = (None if rows is None else rows.copy() for rows in extras)
+def _render_with_pillow(image: Any, plans: np.ndarray, outs: list[np.ndarray], extras: _Extras) -> None:
     if isinstance(image, _ENCODED):
-        image, plans = _decoded_for(image, plans.copy(), sampling)
+        image = _decoded_for(image, plans, extras.sampling)
     if _native is not None:
-        _render_natively([image], plans, outs, [colors, fills, sampling, edits])
+        _render_natively([image], plans, outs, extras)
         return
     _say_slower()
     for row, out in enumerate(outs):
-        color, fill, bounded = (None if rows is None else rows[row] for rows in (colors, fills, sampling))
-        pillow.render(image, plans[row], color, fill, bounded, out)
+        color, fill, sampling, _ = extras.at(row)
+        pillow.render(image, plans[row], color, fill, sampling, out)
 
 
-def _decoded_for(data: Any, plans: np.ndarray, sampling: np.ndarray | None) -> tuple[Any, np.ndarray]:
+def _decoded_for(data: Any, plans: np.ndarray, sampling: np.ndarray | None) -> np.ndarray | Image.Image:
     """The image, shrunk if the plans allow it. They and `sampling` are changed to match."""
     ratios = (plans[:, RIGHT:X] - plans[:, :RIGHT]) / plans[:, WIDTH:FLIP].clip(1)
     rows = int((plans[:, BOTTOM] + 2 * ratios[:, 1].clip(1)).max()) + 2  # as far as a bicubic filter reads
     rows = max(1, rows, 0 if sampling is None else int(sampling[:, 4].max()))  # a crop may be all padding
     if (pixels := top_rows(data, rows)) is not None:
-        return pixels, plans
+        return pixels
     may_shrink = sampling is None or sampling[:, 0].max() <= Kernel.BICUBIC
     shrink = int(ratios.min() / 2) if may_shrink else 1  # the filter still gets a factor of two
     image, factor = pillow.load(data, shrink=shrink, rows=rows)
     plans[:, :X] /= factor
     ends = plans[:, RIGHT:X]
     if sampling is not None:
-        sampling[:, 1:3], sampling[:, 3:] = sampling[:, 1:3] // factor, np.ceil(sampling[:, 3:] / factor)
+        sampling[:, 1:3] = sampling[:, 1:3] // factor
+        sampling[:, 3:] = np.ceil(sampling[:, 3:] / factor)
         ends = sampling[:, 3:]
     shows_image = (plans[:, WIDTH:FLIP] > 0).all(1)
     if (ends[shows_image] - 1 > image.size).any():
         raise DataError("the image's headers disagree about its size", fix=pillow.REPLACE)
-    return image, plans
+    return image
 
 
 def _plain_size(data: Any) -> tuple[int, int] | None:

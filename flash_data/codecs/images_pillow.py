@@ -299,7 +299,8 @@ def bands(data: Any) -> Bands:
             return _tiff_bands(tags)
         image = _open(data)
         mode = ImageMode.getmode(image.mode)
-        count, deep = len(mode.bands), np.dtype(np.int32)
+        count = len(mode.bands)
+        deep = np.dtype(np.int32)
         if image.format == "PNG" and data[24] == 16 and count > 1:
             return Bands({2: 3, 4: 2, 6: 4}[data[25]], deep, "png")  # by its colour type
         if image.format == "AVIF" and (flags := _AV1_FLAGS.search(data)) and flags[1][0] & 0x40:
@@ -412,7 +413,7 @@ def render(
     image: Any,
     plan: np.ndarray,
     color: np.ndarray | None,
-    fill: Any,
+    fill: np.ndarray,
     sampling: np.ndarray | None,
     out: np.ndarray,
 ) -> None:
@@ -426,7 +427,9 @@ def render(
         return
     kernel, box = Kernel.BILINEAR, plan[:4].reshape(2, 2)
     if sampling is not None:
-        kernel, box, image = sampling[0], box - sampling[1:3], image.crop(tuple(sampling[1:].tolist()))
+        kernel = sampling[0]
+        box = box - sampling[1:3]
+        image = image.crop(tuple(sampling[1:].tolist()))
     corners = tuple(box.clip(0, image.size).ravel().tolist())
     pixels = np.asarray(image.resize((width, height), _FILTERS[kernel], corners).convert("RGB"))
     if color is not None:

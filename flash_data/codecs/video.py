@@ -44,6 +44,7 @@ _CODECS = {
 MAX_IDLE_DECODERS = 32
 _INDEX_BYTES = 256 << 20
 _READ_BYTES = 8 << 20
+_FETCH = "fetch the file again"
 _DAMAGED = 'fetch the file again, or pass on_error="skip"'
 _LIMITED_RANGE, _FULL_RANGE = 1, 2
 # By H.273's number, swscale's. A video that names no matrix is BT.601, as FFmpeg takes it.
@@ -93,17 +94,6 @@ class VideoIndex:
         """The usual number of frames from one key frame to the next."""
         lengths = np.unique(self.starts, return_counts=True)[1]
         return int(np.sort(lengths)[len(lengths) * 3 // 4])
-
-
-def read_index(read: ReadAt, size: int, open_file: Callable[[], Any]) -> VideoIndex:
-    """Index a file's first video track. `open_file` serves the rare files that FFmpeg must read whole."""
-    try:
-        index = _from_tables(_movie_box(read, size), size) or _from_packets(open_file)
-    except (struct.error, ValueError, KeyError, IndexError, ZeroDivisionError) as error:
-        raise DataError(f"its MP4 tables are damaged ({error!r})", fix="fetch the file again") from error
-    if index.offsets.min() < 0 or (index.offsets + index.sizes).max() > size:
-        raise DataError(f"the video is cut short at {size} bytes", fix="fetch the file again")
-    return index
 
 
 def _movie_box(read: ReadAt, size: int) -> memoryview:
@@ -170,7 +160,8 @@ def _from_tables(movie: memoryview, size: int) -> VideoIndex | None:
     else:
         raise DataError("it has no video track")
     tables = dict(_boxes(dict(_boxes(media[b"minf"]))[b"stbl"]))
-    codec, edits = _codec(tables[b"stsd"]), _edits(track)
+    codec = _codec(tables[b"stsd"])
+    edits = _edits(track)
     shown = [start for _, start in edits if start >= 0]
     if b"mvex" in top or b"stsz" not in tables or codec is None or len(shown) > 1:
         return None
@@ -198,7 +189,7 @@ def _codec(descriptions: memoryview) -> Codec | None:
     colors = None
     if b"colr" in boxes and boxes[b"colr"][:4] == b"nclx":
         matrix, full_range = struct.unpack_from(">HB", boxes[b"colr"], 8)
-        colors = matrix, 2 if full_range & 0x80 else 1
+        colors = matrix, _FULL_RANGE if full_range & 0x80 else _LIMITED_RANGE
     elif b"colr" in boxes and boxes[b"colr"][:4] == b"nclc":  # QuickTime's, which states no range
         colors = struct.unpack_from(">H", boxes[b"colr"], 8)[0], 0
     return Codec(name, bytes(boxes[configuration]), width, height, colors)
@@ -220,7 +211,7 @@ def _places(tables: dict[bytes, memoryview], size: int) -> tuple[np.ndarray, np.
     if not 0 < count <= MAX_FRAMES:
         raise DataError(f"the video has {count} frames; it must have 1 to {MAX_FRAMES}")
     if count * common_size > size:
-        raise DataError(f"the video is cut short at {size} bytes", fix="fetch the file again")
+        raise DataError(f"the video is cut short at {size} bytes", fix=_FETCH)
     sizes = np.full(count, common_size) if common_size else _table(tables[b"stsz"][4:], 1)[:, 0]
     chunks = (_table(tables[b"co64"], 1, ">u8") if b"co64" in tables else _table(tables[b"stco"], 1))[:, 0]
     runs = _table(tables[b"stsc"], 3)
@@ -231,10 +222,11 @@ def _places(tables: dict[bytes, memoryview], size: int) -> tuple[np.ndarray, np.
     return before + _spread(np.stack([per_chunk, shifts], 1), count), sizes
 
 
-def _from_packets(open_file: Callable[[], Any]) -> VideoIndex:
+def _from_packets(url: str, options: Options) -> VideoIndex:
+    """FFmpeg reads the whole file."""
     av = require("av", "episodes")
     try:
-        with open_file() as file, av.open(file, format="mp4") as container:
+        with remote.open_seekable(url, options=options) as file, av.open(file, format="mp4") as container:
             stream = container.streams.video[0]
             context = stream.codec_context
             if context is None:
@@ -250,7 +242,7 @@ def _from_packets(open_file: Callable[[], Any]) -> VideoIndex:
                 if packet.size and packet.pts is not None and packet.pos is not None
             ]
     except av.FFmpegError as error:
-        raise DataError(f"the video cannot be read ({error.strerror})", fix="fetch the file again") from error
+        raise DataError(f"the video cannot be read ({error.strerror})", fix=_FETCH) from error
     offsets, sizes, ticks, is_key, hidden = np.array(found, np.int64).reshape(-1, 5).T
     return _assemble(codec, tick, offsets, sizes, ticks, np.flatnonzero(is_key), hidden == 0, 0.0)
 
@@ -297,6 +289,7 @@ class Video:
     options: Options = field(default=None, compare=False, repr=False)
 
     def index(self) -> VideoIndex:
+        """That of the file's first video track."""
         return _indexes.get(self, self._read_index)
 
     def frames(self, numbers: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
@@ -316,7 +309,13 @@ class Video:
             size = remote.stat(self.url, options=self.options).size if self.size is None else self.size
             if size is None:
                 raise DataError("the video's size is unknown", fix="download the data set first")
-            return read_index(read, size, lambda: remote.open_seekable(self.url, options=self.options))
+            try:
+                index = _from_tables(_movie_box(read, size), size) or _from_packets(self.url, self.options)
+            except (struct.error, ValueError, KeyError, IndexError, ZeroDivisionError) as error:
+                raise DataError(f"its MP4 tables are damaged ({error!r})", fix=_FETCH) from error
+            if index.offsets.min() < 0 or (index.offsets + index.sizes).max() > size:
+                raise DataError(f"the video is cut short at {size} bytes", fix=_FETCH)
+            return index
 
     @contextmanager
     def _reader(self) -> Iterator[ReadAt]:
@@ -374,7 +373,8 @@ def _idle_decoder(codec: Codec) -> _Decoder | None:
 
 class _Decoder:
     def __init__(self, av: Any, codec: Codec) -> None:
-        self.codec, self._packet = codec, av.Packet
+        self.codec = codec
+        self._packet = av.Packet
         self._context = context = av.CodecContext.create(codec.name, "r")
         context.thread_count = 1  # the loader has its own workers, and a decoder's would not survive a fork
         context.options = {"err_detect": "explode"}  # instead of painting over damage
@@ -390,7 +390,8 @@ class _Decoder:
         self, packets: Iterator[tuple[int, memoryview]], places: dict[int, int]
     ) -> Iterator[tuple[int, np.ndarray]]:
         """Decode from a key packet on, and give the frames of the packets in `places`, which is emptied."""
-        context, decoded = self._context, 0
+        context = self._context
+        decoded = 0
         for number, data in packets:
             packet = self._packet(len(data))  # FFmpeg reads past the end of a buffer, so it must be its own
             packet.update(data)
@@ -423,7 +424,8 @@ class _Decoder:
 
 def _converter(frame: Any) -> Callable[[Any], Any]:
     """To RGB, for frames like this one. PyAV before 17 takes all for limited-range BT.601 unless told."""
-    av, pixels = require("av", "episodes"), frame.format
+    av = require("av", "episodes")
+    pixels = frame.format
     if len(pixels.components) == 1 and pixels.components[0].bits > 8:
         raise DataError(
             f"the video holds depth ({pixels.name}), which is not supported",

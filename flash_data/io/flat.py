@@ -72,8 +72,9 @@ class MemoryMapped(Flat):
 
     def __init__(self, urls: Sequence[str], sizes: Sequence[int], page: int, budget: int) -> None:
         super().__init__(urls, sizes)
-        self._page, self._most_pages = page, budget // max(page, 1)
-        self._recent: dict[int, None] = {}
+        self._page = page
+        self._most_pages = budget // max(page, 1)
+        self._recent: set[int] = set()
         for number, url in enumerate(urls):  # first, or a wrong size would decide how much is reserved
             with remote.local_errors(url):
                 if (found := os.stat(remote.local_path(url)).st_size) != sizes[number]:
@@ -101,9 +102,9 @@ class MemoryMapped(Flat):
         """Has the kernel read a whole page of a block at its first use, in place of many small pieces."""
         if self._page:
             if len(self._recent) > self._most_pages:
-                self._recent = {}
+                self._recent = set()
             for page in set((starts // self._page).tolist()).difference(self._recent):
-                self._recent[page] = None
+                self._recent.add(page)
                 self._range.madvise(mmap.MADV_WILLNEED, page * self._page, self._page)
 
 
@@ -114,7 +115,8 @@ class Paged(Flat):
         self, urls: Sequence[str], sizes: Sequence[int], page: int, budget: int, options: Options
     ) -> None:
         super().__init__(urls, sizes)
-        self._page, self._most_pages, self._options = page, budget // page, options
+        self._page, self._options = page, options
+        self._most_pages = budget // page
         self._confirmed: set[int] = set()
         self._start_afresh()
         locks.after_fork(self, Paged._start_afresh)  # its threads do not come along
@@ -186,7 +188,8 @@ class Paged(Flat):
         if remote.is_local(url):
             with remote.local_errors(url), open(remote.local_path(url), "rb", buffering=0) as file:
                 file.seek(start)
-                data, found = file.read(end - start), os.fstat(file.fileno()).st_size
+                data = file.read(end - start)
+                found = os.fstat(file.fileno()).st_size
         else:
             download = Download(url, self._options, start, end)
             data = download.read_all()

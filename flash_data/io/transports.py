@@ -184,7 +184,7 @@ def body_place(content_range: str | None, length: int | None) -> tuple[int, int 
 class Busy(OSError):
     """The server asks us to come back."""
 
-    def __init__(self, cause: str, status: int, headers: Any) -> None:
+    def __init__(self, cause: str, status: int, headers: Mapping[str, str]) -> None:
         super().__init__(cause)
         self.status, self.headers = status, headers
 
@@ -281,7 +281,8 @@ class HttpRequest(Request):
         stated = int(length) if length.isdigit() else None
         self.start, size = body_place(response.headers.get("Content-Range"), stated)
         self.info = FileInfo(size, response.headers.get("ETag") or response.headers.get("Last-Modified"))
-        self.seeks, self.is_folder = response.status == 206, urlsplit(url).path.endswith("/")
+        self.seeks = response.status == 206
+        self.is_folder = urlsplit(url).path.endswith("/")
         return url
 
     def _send(self, method: str, url: str, headers: dict[str, str]) -> urllib3.BaseHTTPResponse:
@@ -316,7 +317,7 @@ class HttpRequest(Request):
             _sending.request = None
         return self._response
 
-    def _failed(self, status: int, headers: Any) -> None:
+    def _failed(self, status: int, headers: Mapping[str, str]) -> None:
         size = re.fullmatch(r"bytes \*/(\d+)", headers.get("Content-Range", ""))
         if status == 416 and size:  # the range starts at or past the end
             self.start = int(size[1])
@@ -460,6 +461,7 @@ def _chain(url: str, options: Options) -> tuple[_Chain, str]:
 
 @functools.lru_cache(_OPEN_ARCHIVES)
 def _chains(*key: object) -> tuple[threading.Lock, list[_Chain]]:
+    """A lock, and a list that holds the chain once it has been opened under that lock."""
     return threading.Lock(), []
 
 
@@ -543,7 +545,8 @@ class S3Request(FsspecRequest):
             return
         self._body = answer["Body"]
         self.start, size = body_place(answer.get("ContentRange"), answer.get("ContentLength"))
-        self.info, self.seeks = FileInfo(size, answer.get("ETag")), "ContentRange" in answer
+        self.info = FileInfo(size, answer.get("ETag"))
+        self.seeks = "ContentRange" in answer
 
     def read(self, most: int) -> bytes:
         from fsspec.asyn import sync

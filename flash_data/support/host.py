@@ -63,7 +63,8 @@ def available_memory() -> int:
 
 def cores_of_rank(ranks_on_host: int | None = None) -> int:
     """This rank's share of the job's cores. A launcher may have bound it to that share already."""
-    own, ranks = _cores_of(0), ranks_on_host or _number(*_RANKS_ON_HOST) or 1
+    own = _cores_of(0)
+    ranks = ranks_on_host or _number(*_RANKS_ON_HOST) or 1
     granted = 0
     if "LOCAL_WORLD_SIZE" in os.environ:  # torchrun, which binds its workers if asked to
         job = max(own, _cores_of(os.getppid()) if "TORCHELASTIC_RUN_ID" in os.environ else 0)

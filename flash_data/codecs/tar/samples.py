@@ -202,7 +202,8 @@ def tar_compression(head: bytes) -> str | None:
 def is_header(block: bytes) -> bool:
     if len(block) != BLOCK:
         return False
-    stated, rest = _number(block[148:156]), block[:148] + block[156:]
+    stated = _number(block[148:156])
+    rest = block[:148] + block[156:]
     # Adler-32's low half is one plus the sum of the bytes, as long as that cannot wrap.
     total = (zlib.adler32(rest[:252]) & 0xFFFF) + (zlib.adler32(rest[252:]) & 0xFFFF) - 2 + 8 * ord(" ")
     return stated == total or stated == total - 256 * sum(byte > 127 for byte in rest)  # old tars add signed
@@ -255,7 +256,8 @@ def shown(name: bytes) -> str:
 
 
 def _entry(header: bytes, size: int, headers: int, long_name: bytes, pax: dict[bytes, bytes]) -> TarEntry:
-    name, flag = pax.get(b"path") or long_name or header_name(header), header[156]
+    name = pax.get(b"path") or long_name or header_name(header)
+    flag = header[156]
     if len(name) > MAX_NAME_BYTES:
         raise DataError(
             f"a name is over the limit of {MAX_NAME_BYTES} bytes", sample=shown(name), fix="shorten it"
@@ -505,11 +507,15 @@ class Parser:
         end: int | None = None,
         watch: KeyWatch | None = None,
     ) -> None:
-        self.grouping, self.sound_to = Grouping(dots, watch), blocks.offset
+        self.grouping = Grouping(dots, watch)
+        self.sound_to = blocks.offset
         self._blocks, self._name = blocks, name
-        self._last_dot, self._keep_data = dots == "key", keep_data
+        self._last_dot = dots == "key"
+        self._keep_data = keep_data
         self._key: bytes | None = None
-        self._was_ordinary, self._end, self._file = True, end if file else None, None
+        self._was_ordinary = True
+        self._end = end if file else None
+        self._file = None  # as the C extension takes it
         if file is not None and os.name == "posix":
             size, modified = file.info.size or 0, int(file.info.version or 0)
             self._file = os.fsencode(file.path), size, modified, size if end is None else end, end is not None

@@ -183,7 +183,8 @@ class ShardReader:
 
     def _read(self) -> Iterator[tuple[list[Record], list[int], TarCursor | None]]:
         reading, cursor = self._reading, self._cursor
-        end, is_part = reading.span[1], reading.span != (0, None)
+        end = reading.span[1]
+        is_part = reading.span != (0, None)
         blocks, file, is_plain = self._open_blocks()
         watch = None
         if file is not None or (is_plain and not is_local(self._url) and not is_pipe(self._url)):
@@ -194,8 +195,9 @@ class ShardReader:
         count = cursor.samples if blocks.offset == cursor.offset else 0
         try:
             for run in parser if file or is_part else held_back(parser, reading.buffer_bytes):
-                given, count = max(0, cursor.samples - count), count + len(run.records)
-                here = cursor if given else TarCursor(run.offset, count - len(run.records), is_plain)
+                given = max(0, cursor.samples - count)  # before the saved position
+                here = cursor if given else TarCursor(run.offset, count, is_plain)
+                count += len(run.records)
                 yield run.records[given:], run.sizes[given:], here if len(run.records) > given else None
         except CutShort as error:
             if end is None:
@@ -206,13 +208,15 @@ class ShardReader:
 
     def _open_blocks(self) -> tuple[Blocks, LocalFile | None, bool]:
         """The unpacked bytes, the file if they are those of a local one, and whether they were stored so."""
-        (start, end), info = self._reading.span, self._reading.info
+        start, end = self._reading.span
+        info = self._reading.info
         if self._stream is None and (info is not None or os.path.isfile(self._url)):
             self._stream = LocalFile(self._url, self._start, info)
         elif self._stream is None:  # a named pipe, or nothing at all
             self._stream = remote.open_stream(self._url, self._start)
         head = b"" if self._start or start or end is not None else self._head()
-        kind, stream = tar_compression(head), self._stream
+        kind = tar_compression(head)
+        stream = self._stream
         file = stream if kind is None and isinstance(stream, LocalFile) else None
         if file is not None:
             file.seek(self._start)
@@ -368,9 +372,12 @@ class ShardWatch:
         blocks: Blocks,
         usual: Collection[Kind],
     ) -> None:
-        self._shard, self._blocks = functools.cache(find_shard), blocks
-        self._is_local, self._sees_all = is_local(url), blocks.offset == 0 and not usual
-        self.usual, self._has_met = usual, bool(usual)
+        self._shard = functools.cache(find_shard)
+        self._blocks = blocks
+        self._is_local = is_local(url)
+        self._sees_all = blocks.offset == 0 and not usual
+        self.usual = usual
+        self._has_met = bool(usual)
         if self.usual:
             self._check_tail(max(self.usual, key=lambda kind: (len(kind), sorted(kind))))
 
@@ -402,7 +409,9 @@ def held_back(parser: Parser, held_bytes: int) -> Iterator[RecordRun]:
     """The parser's runs, for a shard that is costly to survey: what may be halves waits for a while."""
     kinds = parser.grouping.kinds
     held: list[RecordRun] = []
-    known, hold_until, holds_halves = 0, _ALWAYS_HELD_BYTES, False
+    known = 0
+    hold_until = _ALWAYS_HELD_BYTES
+    holds_halves = False
     try:
         for run in parser:
             if len(kinds) > known:
@@ -529,7 +538,8 @@ class ShardMap:
             return None
         found = self._search(file, low, high)
         if alike_only or any(field.endswith("tar") for kind in self.kinds for field in kind):
-            sample, is_odd = next((other for other in found if other.fields in self.kinds), None), False
+            sample = next((other for other in found if other.fields in self.kinds), None)
+            is_odd = False
         else:
             sample, is_odd = self._most_ordinary(found)
         if sample is None or not (is_odd or is_small):
