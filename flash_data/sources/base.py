@@ -8,6 +8,7 @@ from abc import ABCMeta
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
+from itertools import takewhile
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
@@ -378,7 +379,19 @@ class IndexedSourceReader(SourceReader[AnyIndexed], IndexedReader):
         return len(self.source)
 
     def load(self, refs: Any) -> Sequence[Any]:
+        if loads_by_item(type(self.source)):
+            return IndexedSource.get_batch(self.source, refs)
         return self.source.get_batch(refs)
+
+
+def loads_by_item(kind: type[IndexedSource]) -> bool:
+    """Whether it has added a `__getitem__` to an inherited `get_batch`, which would pass that over."""
+    classes = list(takewhile(lambda each: each is not IndexedSource, kind.__mro__))
+    for place, each in enumerate(classes):
+        if "__getitem__" in vars(each):
+            inherits = any("get_batch" in vars(base) for base in classes[place + 1 :])
+            return inherits and "get_batch" not in vars(each)
+    return False
 
 
 class ShardedSourceReader(SourceReader[AnySharded], ShardedReader):

@@ -10,6 +10,8 @@ import pytest
 import torch
 
 import flash_data as fd
+from tests.episodes.support import write as write_episodes
+from tests.vision.pictures import encode, photo
 
 
 class Numbers(fd.Table):
@@ -79,6 +81,36 @@ def test_a_subclass_that_loads_otherwise_is_obeyed_or_refused(kind, path, tmp_pa
         assert loaded(source.cache(tmp_path / "cache")) == expected
     with pytest.raises(TypeError, match="never be called"):
         loaded(kind(path, stream=True))
+
+
+@pytest.mark.parametrize("base", ["pack", "folder", "episodes"])
+@pytest.mark.parametrize("by_item", [True, False])
+def test_a_subclass_of_a_built_in_source_is_obeyed(base, by_item, tmp_path):
+    root = tmp_path / "data"
+    if base == "pack":
+        kind = fd.pack.Packed
+        fd.pack.DatasetWriter(root, num_workers=0, progress=False).from_source([{"x": 1}] * 3)
+    elif base == "folder":
+        kind = fd.vision.ImageFolder
+        (root / "cat").mkdir(parents=True)
+        (root / "cat" / "0.jpg").write_bytes(encode(photo()))
+    else:
+        kind = fd.episodes.LeRobot
+        write_episodes(root, camera=False)
+
+    class Items(kind):
+        def __getitem__(self, index):
+            return super().__getitem__(index) and {"n": index * self.factor + self.factor}
+
+    class Batches(kind):
+        def get_batch(self, indices):
+            return [{"n": index * self.factor + self.factor} for index in indices]
+
+    source = (Items if by_item else Batches)(root)
+    for source.factor in (10, 20):
+        expected = [(n + 1) * source.factor for n in range(len(source))]
+        assert loaded(source) == [row["n"] for row in source] == expected
+        assert loaded(source.cache(tmp_path / "cache")) == expected
 
 
 def test_a_source_may_have_an_abstract_base():

@@ -38,7 +38,7 @@ from flash_data.episodes.statistics.measure import EpisodeReader, Stored, stats_
 from flash_data.errors import DataError
 from flash_data.io import patterns, remote
 from flash_data.io.transports import Options
-from flash_data.sources.base import IndexedSource, IndexedSourceReader, Source
+from flash_data.sources.base import IndexedSource, IndexedSourceReader, Source, loads_by_item
 from flash_data.sources.tables import files as table_files
 from flash_data.sources.tables.files import TableFile
 from flash_data.sources.tables.indexed import FileTable, HuggingFaceTable
@@ -187,7 +187,7 @@ class WindowReader(IndexedSourceReader[Windowed], EpisodeReader, CachesInside):
             schema=DataSet(source._origin_name(), cameras, dict(source._renamed), list(resized)),
             offsets=source._with_new_names(source._offsets),
             is_whole=len(source._used) == len(source._ids),
-            is_subclassed=type(source).get_batch is not Windowed.get_batch,
+            is_subclassed=type(source).get_batch is not Windowed.get_batch or loads_by_item(type(source)),
         )
 
     def stored_stats(self) -> Stats:
