@@ -93,11 +93,14 @@ class Mixer:
         stated = {getattr(step, "num_classes", None) for step in steps_of(given)}
         self.classes: int | None = stated.pop() if len(stated) == 1 else None
 
-    def check(self, label: int | np.ndarray) -> None:
+    def check(self, labels: np.ndarray) -> None:
         """Refuses a single number that is no class. It would become a row of zeros."""
-        if self.classes is not None and np.ndim(label) == 0 and label not in range(self.classes):
-            cause = f"the label {label} is not one of the mix's {self.classes} classes"
-            raise DataError(cause, fix="set its num_classes, and give whole labels that count from 0")
+        if self.classes is None or labels.ndim > 1:
+            return
+        for label in labels.tolist():
+            if label not in range(self.classes):
+                cause = f"the label {label} is not one of the mix's {self.classes} classes"
+                raise DataError(cause, fix="set its num_classes, and give whole labels that count from 0")
 
     def explain(self) -> tuple[str, Place]:
         return name_of(self._given), "python" if self.written else "device"

@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
 from flash_data.augment.images import image_name, size_of
 from flash_data.augment.objects import as_boxes, origin_of
-from flash_data.core.fields import Fields, as_fields, lookup
+from flash_data.core.fields import Fields, as_fields, lookup, names_of
 from flash_data.errors import DataError
 
 _CORNERS = [[0, 1], [2, 1], [0, 3], [2, 3]]
@@ -62,26 +62,39 @@ def inferred(
     return None
 
 
-def noting_origin(function: Callable[..., Any], sample: Any, rng: np.random.Generator | None = None) -> Any:
+def noting_origin(
+    roles: Mapping[str, str],
+    function: Callable[..., Any],
+    sample: Any,
+    rng: np.random.Generator | None = None,
+) -> Any:
     """Calls the user's function of a sample, and notes the way back if it has resized the image."""
-    before = _outline(sample)
+    before = _outline(sample, roles)
     result = function(sample) if rng is None else function(sample, rng)
-    if before is None or (after := _outline(result)) is None:
+    if before is None or (after := _outline(result, roles)) is None:
         return result
-    fields = as_fields(result)
-    if fields.get("to_original") is not before[2].get("to_original"):  # the function has noted it
+    if after.fields.get("to_original") is not before.fields.get("to_original"):  # the function has noted it
         return result
-    note = noted(before[2], before[0], inferred(before[0], after[0], before[1], after[1]))
-    return {**fields, **note} if note else result
+    note = noted(before.fields, before.size, inferred(before.size, after.size, before.boxes, after.boxes))
+    return after.fields | note if note else result
 
 
-def _outline(sample: Any) -> tuple[np.ndarray, np.ndarray | None, dict[str, Any]] | None:
-    """Its image's size, and copies of its boxes and fields. None if it is not yet a sample for Detection."""
-    with suppress(DataError):
+class _Outline(NamedTuple):
+    """An image's size, and copies of its sample's boxes and fields, which a function may change in place."""
+
+    size: np.ndarray
+    boxes: np.ndarray | None
+    fields: dict[str, Any]
+
+
+def _outline(sample: Any, roles: Mapping[str, str]) -> _Outline | None:
+    """None if it is not yet a sample for Detection."""
+    try:
         fields = dict(as_fields(sample))
-        size = size_of(fields[image_name(fields, {})])
+        size = size_of(fields[image_name(fields, roles)])
+    except DataError:
+        return None
+    if (boxes := lookup(fields, *names_of("boxes", roles))) is not None:
         with suppress(DataError):
-            boxes = lookup(fields, "boxes")
-            return size, None if boxes is None else as_boxes(boxes).copy(), fields
-        return size, None, fields
-    return None
+            return _Outline(size, as_boxes(boxes).copy(), fields)
+    return _Outline(size, None, fields)

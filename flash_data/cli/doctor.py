@@ -15,7 +15,7 @@ from flash_data.cli.config import Config, load_config
 from flash_data.cli.opening import assume_task, image_sides, kind_of, plain_view, quick_samples
 from flash_data.cli.report import Report, counted, progress, table
 from flash_data.codecs import images
-from flash_data.core.task import explained, plan_of, replaced_steps, with_own_steps
+from flash_data.core.task import explained, plan_of, replaced_steps, runs_user_code, with_own_steps
 from flash_data.io import remote
 from flash_data.loading.loader import Loader, engine_of
 from flash_data.loading.run.executors import default_workers
@@ -77,7 +77,7 @@ class Findings:
         self.replaced_steps = [] if self.batched else replaced_steps(task)
         self.user_loading = engine.traits.user_code
         self.user_augment = engine.options.train and options["augment"] is not None
-        self.user_task = not self.batched and with_own_steps(task, plan_of(task)).runs_user_code()
+        self.user_task = not self.batched and runs_user_code(task, with_own_steps(task, plan_of(task)))
         self.through_dali = "painter" in engine.plan.meets
         self.cached = options["cache"] is not None
         shards = plain_view(source).shards() if isinstance(source, ShardedSource) else []

@@ -42,12 +42,14 @@ class Op:
         defers: It only adds to the batch's Placement and reads no pixel, so nothing has to be decoded or
             moved for it.
         keeps_place: It defers, and adds no geometry either, so a recipe's colours may stay pending too.
+        is_optional: Among a Plan's `device` ops, a Loader that has no device may leave it out.
     """
 
     place: Place = "python"
     is_random: bool = True
     defers: bool = False
     keeps_place: bool = False
+    is_optional: bool = False
 
     def needs_settled(self, batch: Batch) -> bool:
         """Whether what is pending must be applied to the batch's columns before this op can run."""
@@ -114,8 +116,11 @@ class Call(Op):
         function: Callable[[Any, np.ndarray], Any],
         names: Explained | None = None,
         place: Place = "native",
+        *,
+        is_optional: bool = False,
     ) -> None:
-        self.function, self.names, self.place = function, names or [], place
+        self.function, self.names = function, names or []
+        self.place, self.is_optional = place, is_optional
 
     def needs_settled(self, batch: Batch) -> bool:
         return False
@@ -204,12 +209,10 @@ class Plan:
         size_of: What `group_by="size"` sorts a sample by, which with a cache has been prepared.
         in_precision: Applies the Trainer's cast to half precision to some parts of a batch alone.
         draw: Makes a picture of a batch as the model gets it, given the class names.
-        needs_device: A loader must not leave `device` out. By default that holds if there are such ops.
         needs_seeding: It is wrong unless the global generators are seeded, which rules out threads.
         meets: The names of the source's Demands that it acts on.
         slow_steps: A recipe's steps that run as written, for the log.
-        reading: The entries of `Task.explain` before the ops'.
-        joining: Those of `layout`.
+        decoding: Where images are decoded, for `Task.explain`. None if there are none.
     """
 
     roles: Mapping[str, str] = field(default_factory=dict)
@@ -232,12 +235,10 @@ class Plan:
     size_of: Callable[[Any], float] | None = None
     in_precision: Callable[[Any, Convert], Any] | None = None
     draw: Callable[[Any, Sequence[str] | None], Image | None] | None = None
-    needs_device: bool | None = None
     needs_seeding: bool = False
     meets: Collection[str] = ()
     slow_steps: Sequence[str] = ()
-    reading: Sequence[tuple[str, Place]] = (("decode", image_place()),)
-    joining: Sequence[tuple[str, Place]] = (("collate", "native"),)
+    decoding: Place | None = field(default_factory=image_place)
 
     def __post_init__(self) -> None:
         for op in (*self.cached, *self.ops, *self.device):
@@ -245,8 +246,6 @@ class Plan:
                 raise TypeError(
                     f"A Plan takes instances of fd.Op with a place of {get_args(Place)}, not {op!r}."
                 )
-        if self.needs_device is None:
-            object.__setattr__(self, "needs_device", bool(self.device))
         if self.gather is _unset:
             object.__setattr__(self, "gather", functools.partial(Batch.of, roles=self.roles))
         if self.regather is _unset:
@@ -287,16 +286,6 @@ class Plan:
         for op in self.device:
             batch = _applied(op, batch, seeds)
         return batch
-
-    def runs_user_code(self) -> bool:
-        """Whether the workers call Python for each sample, for which `executor="auto"` picks processes."""
-        places = [op.place for op in (*self.cached, *self.ops)] + [place for _, place in self.joining]
-        return "python" in places
-
-    def explain(self) -> Explained:
-        """Each step and its place."""
-        hosted = [entry for op in (*self.cached, *self.ops) for entry in op.explain()]
-        return [*self.reading, *hosted, *self.joining, *(e for op in self.device for e in op.explain())]
 
 
 def _settled(samples: Any) -> Any:

@@ -185,8 +185,20 @@ def has_on_device(task: Task) -> bool:
     return is_replaced(task, "on_device") or bool(plan_of(task).device)
 
 
+def runs_user_code(task: Task, plan: Plan) -> bool:
+    """Whether the workers call Python for each sample, for which `executor="auto"` picks processes."""
+    return is_replaced(task, "collate") or any(op.place == "python" for op in (*plan.cached, *plan.ops))
+
+
 def explained(task: Task, plan: Plan) -> Explained:
-    return [*plan.explain(), ("on_device", "device")] if has_on_device(task) else plan.explain()
+    """Each step and its place, for a Plan `with_own_steps`."""
+    steps: Explained = [] if plan.decoding is None else [("decode", plan.decoding)]
+    steps += [entry for op in (*plan.cached, *plan.ops) for entry in op.explain()]
+    steps.append(("collate", "python" if is_replaced(task, "collate") else "native"))
+    steps += [entry for op in plan.device for entry in op.explain()]
+    if has_on_device(task):
+        steps.append(("on_device", "device"))
+    return steps
 
 
 def bound(task: Task, setting: Setting) -> Plan:
@@ -235,7 +247,7 @@ def with_own_steps(task: Task, plan: Plan, augments: Sequence[Op] = ()) -> Plan:
 
     result = replace(plan, ops=ops)
     if "collate" in replaced:
-        result = replace(result, layout=task.collate, joining=[("collate", "python")])  # type: ignore[arg-type]
+        result = replace(result, layout=task.collate)  # type: ignore[arg-type]
     return _with_own_prepare(task, result) if "prepare" in replaced else result
 
 
@@ -246,7 +258,7 @@ def _with_own_prepare(task: Task, plan: Plan) -> Plan:
 
     return replace(
         plan,
-        reading=(),
+        decoding=None,
         gather=_as_they_are,
         cached=[Call(prepare, [("prepare", "python")], "python")],
         store=list,

@@ -18,7 +18,7 @@ from flash_data.cache import Cached, CacheSettings, cached, renew_caches
 from flash_data.core.learning import Learner, ReaderAdapter
 from flash_data.core.plan import Plan, Setting
 from flash_data.core.reader import Epoch, IndexedReader, Reader, readers_in
-from flash_data.core.task import Task, has_on_device, is_replaced, note_seeds
+from flash_data.core.task import Task, has_on_device, is_replaced, note_seeds, runs_user_code
 from flash_data.loading.plan.rows import saved_assignment
 from flash_data.loading.plan.shards import SHUFFLE_WINDOW, WINDOW_BYTES, Progress
 from flash_data.loading.plan.steps import Batching, Identity, Job, Position, settle
@@ -151,7 +151,7 @@ class Engine:
             )
         reader, prepared = self._reader_for(compiled, reader)
         collates = not (isinstance(task, CollateTask) and task.needs_main_process)
-        user_code = self.traits.uses_task and collates and plan.runs_user_code()
+        user_code = self.traits.uses_task and collates and runs_user_code(task, plan)
         user_code |= any(op.place == "python" for op in plan.ops)
         self.workers, seeding = self._workers(reader, user_code, default_workers)
         if plan.needs_seeding and seeding == "none":
@@ -302,7 +302,8 @@ class Engine:
 
     def check_device(self) -> None:
         """Refuses to leave out work that the user has asked for. A recipe may change with the epoch."""
-        if self.traits.uses_task and (self.plan.needs_device or is_replaced(self.task, "on_device")):
+        has_work = is_replaced(self.task, "on_device") or not all(op.is_optional for op in self.plan.device)
+        if self.traits.uses_task and has_work:
             raise ValueError(
                 f"{type(self.task).__name__}.on_device has work to do, such as normalising or mixing, but "
                 'the Loader has no device. Pass device="cpu" or your own. Or pass device=None, and call '

@@ -236,18 +236,18 @@ class Policy(Task, Learner):
             is_native = all(op.place != "python" for op in recipe.ops)
             names = [entry for op in recipe.ops for entry in op.explain()]
             ops.append(Call(partial(each_camera, to_float), names, "native" if is_native else "python"))
+        is_optional = not rules.normalize and not to_float.was_asked_for
         return Plan(
             gather=partial(gathered, schemas.optional_cameras),
             regather=partial(gathered, schemas.optional_cameras),
             ops=ops,
             layout=partial(collated, rules, schemas, partial(_missing_size, to_float)),
-            device=[Call(partial(self._normalized, to_float), to_float.explain())],
+            device=[Call(partial(self._normalized, to_float), to_float.explain(), is_optional=is_optional)],
             rows=partial(as_samples, schemas.optional_cameras),
             cache_key="decoded frames",
             adapt=_adapted,
             in_precision=self._in_precision,
             draw=partial(self._draw, to_float),
-            needs_device=bool(rules.normalize) or to_float.was_asked_for,
             needs_seeding=self.training and bool(recipe.written),
             slow_steps=recipe.written,
         )

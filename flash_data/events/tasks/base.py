@@ -122,12 +122,13 @@ class EventTask(Task, ReaderAdapter):
                 ops.insert(0, Call(make_frames))
 
         given = [step.function if isinstance(step, UsersStep) else step for step in kept]
+        makes_sparse = isinstance(self._representation[-1], ToSparseTensor)
         plan = Plan(
             gather=functools.partial(self._gather, prepared=False),
             cached=cached,
             ops=ops,
             layout=functools.partial(self._layout, in_sequences),
-            device=[Call(self._on_device, place="device")],
+            device=[Call(self._on_device, is_optional=not makes_sparse)],
             rows=_rows,
             regather=functools.partial(self._gather, prepared=True),
             cache_key=(self._has_boxes, given, tuple(self._sensor() or ()), self.stage == "predict"),
@@ -136,9 +137,8 @@ class EventTask(Task, ReaderAdapter):
             with_keys=_with_keys,
             size_of=_duration,
             draw=self._draw,
-            needs_device=isinstance(self._representation[-1], ToSparseTensor),
             meets=[IN_SEQUENCES],
-            reading=(),
+            decoding=None,
         )
         return self._sensor_by_sensor(plan) if len(self._source_sensors) > 1 else plan
 

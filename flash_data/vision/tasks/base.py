@@ -26,7 +26,7 @@ from flash_data.augment.scale import Scale
 from flash_data.augment.written import WAS_PIL
 from flash_data.core.batch import Batch
 from flash_data.core.fields import KEY, Fields, all_as_fields, as_fields, column, with_keys
-from flash_data.core.plan import Op, Plan, Samples, Setting, image_place
+from flash_data.core.plan import Call, Op, Plan, Samples, Setting, image_place
 from flash_data.core.task import Task, in_stage, is_replaced, replaced_steps
 from flash_data.errors import DataError
 from flash_data.support.optional import is_built_in
@@ -105,6 +105,17 @@ class ImageTask(Task):
         """A settled batch as samples, which `_targets` can read again."""
         raise NotImplementedError
 
+    def _layout(self, finishing: Finishing, batch: Batch) -> Any:
+        """What the model gets, with its images still in 8 bits."""
+        raise NotImplementedError
+
+    def _as_floats(self, to_float: ToFloat, batch: Any, seeds: np.ndarray) -> Any:
+        """That batch on the device. One that a subclass's own `collate` has made may be anything."""
+        raise NotImplementedError
+
+    def _draw(self, to_float: ToFloat, batch: Any, classes: Sequence[str] | None) -> Image.Image | None:
+        raise NotImplementedError
+
     def _known(self, roles: Mapping[str, str]) -> dict[str, Any]:
         """What the Adapter is told."""
         return {"roles": roles, "wanted": self._wanted, "as_rgb": True}
@@ -179,8 +190,7 @@ class ImageTask(Task):
 
     # The Plan.
 
-    def _photo_plan(self, setting: Setting) -> tuple[Plan, Finishing]:
-        """All but the layout and the work on the device."""
+    def make_plan(self, setting: Setting) -> Plan:
         in_training, in_evaluation = self._to_floats(setting)
         to_float = in_training if self.training else in_evaluation
         if not self._has_recipe:
@@ -196,8 +206,14 @@ class ImageTask(Task):
                 "recipe runs on one sample at a time. Move that work to augment=, prepare or on_device."
             )
         plan, painter = self._reading_plan(setting, [recipe])
-        plan = replace(plan, ops=recipe.ops, needs_device=to_float.was_asked_for)
-        return plan, Finishing(painter, to_float)
+        as_floats = functools.partial(self._as_floats, to_float)
+        return replace(
+            plan,
+            ops=recipe.ops,
+            layout=functools.partial(self._layout, Finishing(painter, to_float)),
+            device=[Call(as_floats, to_float.explain(), is_optional=not to_float.was_asked_for)],
+            draw=functools.partial(self._draw, to_float),
+        )
 
     def _reading_plan(self, setting: Setting, recipes: Sequence[Recipe]) -> tuple[Plan, Painter]:
         """The ways between samples and columns, and who paints the images in the end."""
@@ -221,7 +237,7 @@ class ImageTask(Task):
             size_of=functools.partial(_aspect_ratio, roles),
             meets=tuple(demands),
             slow_steps=[name for recipe in recipes for name in recipe.written],
-            reading=[("decode", image_place() if is_whole else painter.place)],
+            decoding=image_place() if is_whole else painter.place,
         )
         return plan, painter
 
@@ -280,12 +296,12 @@ class ImageTask(Task):
                 known["wanted"] = None  # a subclass may read any field
             adapted: Callable[..., Any] = Adapter(function, **known)
         else:
-            adapted = self._watched(with_rng(function) if is_augment else function)
+            adapted = self._watched(roles, with_rng(function) if is_augment else function)
         if is_augment and hides and self.eval_recipe is None and state_after([function]) is None:
-            return functools.partial(_keeping_levels, name_of(function), with_rng(adapted))
+            return functools.partial(_keeping_levels, roles, name_of(function), with_rng(adapted))
         return adapted
 
-    def _watched(self, function: Callable[..., Any]) -> Callable[..., Any]:
+    def _watched(self, roles: Mapping[str, str], function: Callable[..., Any]) -> Callable[..., Any]:
         """A user's function of a sample, with whatever the Task must note of its effect."""
         return function
 
@@ -301,11 +317,13 @@ def _check_not_replaced(given: Mapping[str, Any], recipe: Any) -> None:
             )
 
 
-def _keeping_levels(name: str, augment: Callable[..., Any], sample: Any, rng: np.random.Generator) -> Any:
+def _keeping_levels(
+    roles: Mapping[str, str], name: str, augment: Callable[..., Any], sample: Any, rng: np.random.Generator
+) -> Any:
     """Evaluation does not run `augment=`, so it cannot follow a scale that nothing states."""
-    had_floats = _has_floats(sample)
+    had_floats = _has_floats(sample, roles)
     result = augment(sample, rng)
-    if _has_floats(result) and not had_floats:
+    if _has_floats(result, roles) and not had_floats:
         raise ValueError(
             f"augment={name} has made floats of a uint8 image, on a scale that evaluation cannot know. "
             "Have it return uint8 and leave the scale to mean= and std=, or pass eval_recipe=."
@@ -313,10 +331,10 @@ def _keeping_levels(name: str, augment: Callable[..., Any], sample: Any, rng: np
     return result
 
 
-def _has_floats(sample: Any) -> bool:
+def _has_floats(sample: Any, roles: Mapping[str, str]) -> bool:
     try:
         fields = as_fields(sample)
-        image = fields[image_name(fields, {})]
+        image = fields[image_name(fields, roles)]
     except DataError:  # a subclass's own form
         return False
     return "float" in str(getattr(image, "dtype", ""))

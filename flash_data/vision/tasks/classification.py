@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
@@ -102,19 +102,16 @@ class Classification(ImageTask):
         self._set_steps(steps, **saved)
 
     def make_plan(self, setting: Setting) -> Plan:
-        plan, finishing = self._photo_plan(setting)
-        to_float = finishing.to_float
-        device = [Call(functools.partial(_as_floats, to_float), to_float.explain(), "device")]
-        mixer = Mixer(self.mix, setting.epoch) if self.training and self.mix is not None else None
-        if mixer is not None:
-            device.append(Call(functools.partial(_mixed, mixer), [mixer.explain()], "device"))
-            plan = replace(plan, needs_device=True, slow_steps=[*plan.slow_steps, *mixer.written])
+        plan = super().make_plan(setting)
+        if not self.training or self.mix is None:
+            return replace(plan, repeats=self.repeats if self.training else 1)
+        mixer = Mixer(self.mix, setting.epoch)
         return replace(
             plan,
-            layout=functools.partial(self._layout, finishing, mixer),
-            device=device,
-            repeats=self.repeats if self.training else 1,
-            draw=None if is_replaced(self, "collate") else functools.partial(_draw, to_float),
+            repeats=self.repeats,
+            layout=functools.partial(_with_checked_labels, mixer, plan.layout),
+            device=[*plan.device, Call(functools.partial(_mixed, mixer), [mixer.explain()])],
+            slow_steps=[*plan.slow_steps, *mixer.written],
         )
 
     def _default_recipe(self, training: bool) -> list[Any]:
@@ -148,20 +145,33 @@ class Classification(ImageTask):
             rows.append({"image": image, "label": label})
         return rows
 
-    def _layout(self, finishing: Finishing, mixer: Mixer | None, batch: Batch) -> tuple[Any, ...]:
+    def _layout(self, finishing: Finishing, batch: Batch) -> tuple[Any, ...]:
         is_required = self.stage != "predict"
-        labels = [
-            label if type(label) is int else _as_label(label, is_required) for label in batch.columns["label"]
-        ]
-        if mixer is not None:
-            for label in labels:
-                mixer.check(label)
+        labels = [_as_label(label, is_required) for label in batch.columns["label"]]
         pair = stacked(finishing.painted(batch)[0]), _stacked_labels(labels)
         return pair if is_required else (*pair, list(batch.columns[KEY]))
+
+    def _as_floats(self, to_float: ToFloat, batch: Any, seeds: np.ndarray) -> Any:
+        return (to_float(batch[0], seeds), *batch[1:]) if _is_ours(batch) else batch
+
+    def _draw(self, to_float: ToFloat, batch: Any, classes: Sequence[str] | None) -> Image | None:
+        if is_replaced(self, "collate"):
+            return None
+        tiles = []
+        for index, image in enumerate(batch[0][: drawing.MOST_TILES]):
+            label = batch[1][index]
+            numbers = (label >= label.max()).nonzero()[:, 0].tolist() if label.ndim else [label.item()]
+            caption = ", ".join(drawing.class_name(number, classes) for number in numbers)
+            if len(batch) > 2 and numbers == [-1]:
+                caption = str(batch[2][index])
+            tiles.append(drawing.draw_tile(to_float.levels(image), caption=caption))
+        return drawing.draw_grid(tiles)
 
 
 def _as_label(label: Any, required: bool) -> Any:
     """A class as an int, or an array for soft and multiple labels. -1 where there is none to require."""
+    if type(label) is int:
+        return label
     if label is None:
         if required:
             raise DataError("the sample has no 'label' or 'cls'", fix=_ADD_A_LABEL)
@@ -197,8 +207,10 @@ def _is_ours(batch: Any) -> bool:
     return isinstance(batch, tuple | list) and isinstance(batch[0], torch.Tensor)
 
 
-def _as_floats(to_float: ToFloat, batch: Any, seeds: np.ndarray) -> Any:
-    return (to_float(batch[0], seeds), *batch[1:]) if _is_ours(batch) else batch
+def _with_checked_labels(mixer: Mixer, layout: Callable[[Batch], Any], batch: Batch) -> Any:
+    images, labels = layout(batch)
+    mixer.check(labels.numpy())
+    return images, labels
 
 
 def _mixed(mixer: Mixer, batch: Any, seeds: np.ndarray) -> Any:
@@ -207,15 +219,3 @@ def _mixed(mixer: Mixer, batch: Any, seeds: np.ndarray) -> Any:
     images, labels, *others = batch
     images, labels = mixer(images, labels, hashed(_MIX, seeds_for(len(images), seeds)))
     return images, labels, *others
-
-
-def _draw(to_float: ToFloat, batch: Any, classes: Sequence[str] | None) -> Image:
-    tiles = []
-    for index, image in enumerate(batch[0][: drawing.MOST_TILES]):
-        label = batch[1][index]
-        numbers = (label >= label.max()).nonzero()[:, 0].tolist() if label.ndim else [label.item()]
-        caption = ", ".join(drawing.class_name(number, classes) for number in numbers)
-        if len(batch) > 2 and numbers == [-1]:
-            caption = str(batch[2][index])
-        tiles.append(drawing.draw_tile(to_float.levels(image), caption=caption))
-    return drawing.draw_grid(tiles)

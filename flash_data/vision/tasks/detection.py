@@ -23,7 +23,7 @@ from flash_data.augment.pictures import stacked
 from flash_data.augment.recipe import ToFloat
 from flash_data.core.batch import Batch
 from flash_data.core.fields import KEY, Fields, all_as_fields, column, names_of
-from flash_data.core.plan import Call, Explained, Op, Plan, Setting, run_ops
+from flash_data.core.plan import Explained, Op, Plan, Setting, run_ops
 from flash_data.preview import drawing
 from flash_data.sources.class_numbers import OWN_LABELS
 from flash_data.support.optional import is_built_in
@@ -148,28 +148,29 @@ class Detection(ImageTask):
         return results.to_coco(batch, predictions, category_ids)
 
     def make_plan(self, setting: Setting) -> Plan:
-        plan, finishing = self._photo_plan(setting)
-        to_float = finishing.to_float
-        drops_crowds = self.training and (self.drop_crowd or self.layout in ("detr", "rt_detr"))
-        filters: list[Op] = [WithoutCrowds()] if drops_crowds else []
-        own_labels = setting.info.facts.get(OWN_LABELS)
+        plan = super().make_plan(setting)
         return replace(
             plan,
             cached=[*plan.cached, _MasksAsStored()] if plan.cached else [],
-            ops=[*filters, *plan.ops, layouts.NoteSize(with_padding=self._has_recipe)],
+            ops=[*self._filters(), *plan.ops, layouts.NoteSize(with_padding=self._has_recipe)],
             regather=functools.partial(_with_sizes, plan.gather),
-            layout=functools.partial(self._layout, finishing, filters, own_labels),
-            device=[Call(functools.partial(self._as_floats, to_float), to_float.explain(), "device")],
+            layout=functools.partial(_with_own_labels, setting.info.facts.get(OWN_LABELS), plan.layout),
             stores_alone=True,  # an image without objects takes on its mates' masks and number of points
             cache_key=(plan.cache_key, self.flip_pairs),
             in_precision=layouts.in_precision,
-            draw=functools.partial(_draw, to_float),
         )
 
+    def _filters(self) -> list[Op]:
+        drops_crowds = self.drop_crowd or self.layout in ("detr", "rt_detr")
+        return [WithoutCrowds()] if self.training and drops_crowds else []
+
     def _default_recipe(self, training: bool) -> list[Any]:
-        size, fit, padding = self.size and self.size[::-1], list[Op](), list[Op]()
+        size = self.size and self.size[::-1]
+        fit: list[Op] = []
+        padding: list[Op] = []
         if size is not None and self.keep_ratio:
-            fit, padding = [ToFit(size)], [Surround(size, self.layout == "yolo", fill=self._padding)]
+            fit = [ToFit(size)]
+            padding = [Surround(size, self.layout == "yolo", fill=self._padding)]
         elif size is not None:
             fit = [ToSize(size)]
         elif self._has_auto_size and training:
@@ -194,8 +195,8 @@ class Detection(ImageTask):
     def _known(self, roles: Mapping[str, str]) -> dict[str, Any]:
         return super()._known(roles) | {"flip_pairs": self.flip_pairs}
 
-    def _watched(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        return function if is_built_in(function) else functools.partial(noting_origin, function)
+    def _watched(self, roles: Mapping[str, str], function: Callable[..., Any]) -> Callable[..., Any]:
+        return function if is_built_in(function) else functools.partial(noting_origin, roles, function)
 
     def _is_finished(self, fields: Fields) -> bool:
         return self._has_recipe or ("size" in fields and super()._is_finished(fields))
@@ -230,9 +231,9 @@ class Detection(ImageTask):
                 rows[-1][objects.FLIP_PAIRS] = columns["keypoints"].pairs
         return rows
 
-    def _layout(self, finishing: Finishing, filters: list[Op], own_labels: object, batch: Batch) -> Any:
+    def _layout(self, finishing: Finishing, batch: Batch) -> Any:
         if "size" not in batch.columns:  # the samples come from a source that did its own resizing
-            batch = run_ops([layouts.NoteSize(), *filters], batch)
+            batch = run_ops([layouts.NoteSize(), *self._filters()], batch)
         sizes = batch.placement().canvases()
         canvas = None if self._has_recipe or self.size is None else self.size[::-1]
         if canvas is not None and (sizes > canvas).any():
@@ -243,8 +244,6 @@ class Detection(ImageTask):
         if differ and not as_list:
             batch = run_ops([Surround(canvas, fill=self._padding)], batch)
         images, batch = finishing.painted(batch)
-        if own_labels is not None:  # for `to_coco`
-            batch = batch.changed(own_labels=np.tile(np.array(own_labels), (len(batch), 1)))
         keys = batch.columns[KEY] if self.stage == "predict" else None
         return layouts.arrange(self.layout, list(images) if as_list else stacked(images), batch, keys)
 
@@ -255,6 +254,17 @@ class Detection(ImageTask):
         if self.layout == "detr" and layouts.layout_of(batch) == "detr":  # DETR pads after it normalises
             batch["pixel_values"] = batch["pixel_values"] * batch["pixel_mask"][:, None]
         return batch
+
+    def _draw(self, to_float: ToFloat, batch: Any, classes: Sequence[str] | None) -> Image | None:
+        if not layouts.is_arranged(batch):
+            return None
+        pairs = list(zip(layouts.images_of(batch), layouts.targets_of(batch), strict=True))
+        tiles = []
+        for image, target in pairs[: drawing.MOST_TILES]:
+            own = {name: target[name].cpu().numpy() for name in ("masks", "keypoints") if name in target}
+            boxes, labels = target["boxes"].tolist(), target["labels"].tolist()
+            tiles.append(drawing.draw_tile(to_float.levels(image), boxes, labels, classes, **own))
+        return drawing.draw_grid(tiles)
 
 
 class _MasksAsStored(Op):
@@ -282,13 +292,8 @@ def _with_sizes(gather: Callable[[Sequence[Any]], Batch], samples: Sequence[Any]
     return batch.changed(size=np.array([size.tolist() for size in sizes], np.int64))
 
 
-def _draw(to_float: ToFloat, batch: Any, classes: Sequence[str] | None) -> Image | None:
-    if not layouts.is_arranged(batch):
-        return None
-    pairs = list(zip(layouts.images_of(batch), layouts.targets_of(batch), strict=True))
-    tiles = []
-    for image, target in pairs[: drawing.MOST_TILES]:
-        own = {name: target[name].cpu().numpy() for name in ("masks", "keypoints") if name in target}
-        boxes, labels = target["boxes"].tolist(), target["labels"].tolist()
-        tiles.append(drawing.draw_tile(to_float.levels(image), boxes, labels, classes, **own))
-    return drawing.draw_grid(tiles)
+def _with_own_labels(own_labels: object, layout: Callable[[Batch], Any], batch: Batch) -> Any:
+    """Where class numbers were changed, `to_coco` needs the file's own."""
+    if own_labels is not None:
+        batch = batch.changed(own_labels=np.tile(np.array(own_labels), (len(batch), 1)))
+    return layout(batch)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -18,7 +17,7 @@ from flash_data.augment.pictures import stacked
 from flash_data.augment.recipe import ToFloat
 from flash_data.core.batch import Batch
 from flash_data.core.fields import KEY, Fields
-from flash_data.core.plan import Call, Plan, Setting, run_ops
+from flash_data.core.plan import Plan, Setting, run_ops
 from flash_data.core.task import is_replaced
 from flash_data.preview import drawing
 from flash_data.vision.tasks.base import Finishing, ImageTask, Jitter
@@ -82,15 +81,8 @@ class Segmentation(ImageTask):
         if self.mask is not None:
             roles = {name: role for name, role in setting.info.roles.items() if role != "mask"}
             setting = replace(setting, info=replace(setting.info, roles={**roles, self.mask: "mask"}))
-        plan, finishing = self._photo_plan(setting)
-        to_float = finishing.to_float
-        return replace(
-            plan,
-            layout=functools.partial(self._layout, finishing),
-            device=[Call(functools.partial(_as_floats, to_float), to_float.explain(), "device")],
-            cache_key=(plan.cache_key, self.ignore_index),
-            draw=None if is_replaced(self, "collate") else functools.partial(self._draw, to_float),
-        )
+        plan = super().make_plan(setting)
+        return replace(plan, cache_key=(plan.cache_key, self.ignore_index))
 
     def _default_recipe(self, training: bool) -> list[Any]:
         changes = self._flip_and_color() if training else []
@@ -130,15 +122,16 @@ class Segmentation(ImageTask):
         pair = stacked(images), torch.from_numpy(np.stack(batch.columns[name].maps))
         return (*pair, list(batch.columns[KEY])) if self.stage == "predict" else pair
 
-    def _draw(self, to_float: ToFloat, batch: Any, classes: Sequence[str] | None) -> Image:
-        pairs = zip(batch[0][: drawing.MOST_TILES], batch[1].cpu().numpy(), strict=False)
-        tiles = [
-            drawing.draw_label_map(to_float.levels(x), ids, self.ignore_index, classes) for x, ids in pairs
-        ]
-        return drawing.draw_grid(tiles)
+    def _as_floats(self, to_float: ToFloat, batch: Any, seeds: np.ndarray) -> Any:
+        if not isinstance(batch, tuple | list) or not all(map(torch.is_tensor, batch[:2])):
+            return batch
+        return to_float(batch[0], seeds), batch[1].long(), *batch[2:]
 
-
-def _as_floats(to_float: ToFloat, batch: Any, seeds: np.ndarray) -> Any:
-    if not isinstance(batch, tuple | list) or not all(map(torch.is_tensor, batch[:2])):
-        return batch  # a subclass's own `collate` made it
-    return to_float(batch[0], seeds), batch[1].long(), *batch[2:]
+    def _draw(self, to_float: ToFloat, batch: Any, classes: Sequence[str] | None) -> Image | None:
+        if is_replaced(self, "collate"):
+            return None
+        images = map(to_float.levels, batch[0][: drawing.MOST_TILES])
+        pairs = zip(images, batch[1].cpu().numpy(), strict=False)
+        return drawing.draw_grid(
+            [drawing.draw_label_map(*pair, self.ignore_index, classes) for pair in pairs]
+        )

@@ -65,14 +65,14 @@ class Views(ImageTask):
                 refuse_changing_view(recipe)
         plan, painter = self._reading_plan(setting, [to_float.recipe for to_float in to_floats])
         on_device = _by_view([to_float.explain() for to_float in to_floats])
+        is_optional = not any(to_float.was_asked_for for to_float in to_floats)
         return replace(
             plan,
             ops=[_MakeViews([Finishing(painter, to_float) for to_float in to_floats])],
             regather=functools.partial(self._regather, plan.gather),
-            layout=self._layout,
-            device=[Call(functools.partial(_as_floats, to_floats), on_device, "device")],
+            layout=self._stacked_views,
+            device=[Call(functools.partial(_as_floats, to_floats), on_device, is_optional=is_optional)],
             cache_key=(plan.cache_key, "views", self.keep),
-            needs_device=any(to_float.was_asked_for for to_float in to_floats),
             draw=None if is_replaced(self, "collate") else functools.partial(_draw, to_floats),
         )
 
@@ -112,7 +112,7 @@ class Views(ImageTask):
                 rows.append({"image": columns["image"][row], **kept})
         return rows
 
-    def _layout(self, batch: Batch) -> dict[str, Any]:
+    def _stacked_views(self, batch: Batch) -> dict[str, Any]:
         kept = Batch({name: list(batch.columns[name]) for name in self.keep}, len(batch))
         return {"views": list(map(stacked, batch.columns["views"])), **collate(kept)}
 
