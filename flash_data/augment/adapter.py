@@ -36,7 +36,7 @@ from flash_data.augment.pictures import Pictures, is_plain
 from flash_data.codecs import images
 from flash_data.core.batch import Batch
 from flash_data.core.columns import Keypoints, offsets_of
-from flash_data.core.fields import USUAL_NAMES, Fields, as_fields, lookup
+from flash_data.core.fields import USUAL_NAMES, Fields, as_fields, lookup, names_of
 from flash_data.core.image import EncodedImage
 from flash_data.support.optional import is_instance
 
@@ -104,9 +104,14 @@ class Adapter:
             fields: Fields = {"image": sample[0]} | {str(at): value for at, value in enumerate(sample[1:], 1)}
         else:
             fields = as_fields(sample)
+        boxes_name = self._boxes_name(fields)
+        if boxes_name != "boxes":
+            fields = {**fields, "boxes": lookup(fields, boxes_name)}
         if self.wanted is None and self._needs_no_help(sample, fields):
             return self.transform(sample)
-        changed = self._changed(fields, rng) if self.wanted is not None else self._without_task(fields, rng)
+        changed = self._without_task(fields, rng) if self.wanted is None else self._changed(fields, rng)
+        if boxes_name != "boxes":
+            changed[boxes_name] = changed.pop("boxes")
         if isinstance(sample, Mapping):
             return changed
         image = changed.pop("image")
@@ -116,6 +121,11 @@ class Adapter:
         if is_long or is_labelled or (len(sample) == 1 and not changed):
             return image, *changed.values()
         return image, changed
+
+    def _boxes_name(self, fields: Fields) -> str:
+        """A source's roles may state another than the usual one."""
+        found = [name for name in names_of("boxes", self.roles) if lookup(fields, name) is not None]
+        return found[0] if found else "boxes"
 
     def _needs_no_help(self, sample: Any, fields: Fields) -> bool:
         """Whether it is written for such samples, or they hold no picture. No library knows a file."""
@@ -142,16 +152,24 @@ class Adapter:
     def _without_task(self, fields: Fields, rng: np.random.Generator | None) -> dict[str, Any]:
         """Any field may be needed later, and no Task will make 8 bits of a deeper picture."""
         name = self._main_name(fields)
-        deep = {}
-        if libraries.only_moves(self.transform) and (own := deep_values(fields[name])) is not None:
-            others = fields.keys() - map_names(fields, self.roles) - {name}
-            found = {other: deep_values(fields[other]) for other in others if is_picture(fields[other])}
-            deep = {other: values for other, values in found.items() if _is_like(values, own)} | {name: own}
+        deep = self._deep_photos(fields, name) if libraries.only_moves(self.transform) else {}
         fields = {**fields, **{other: as_floats(values) for other, values in deep.items()}}
         if moving := libraries.moving_step(self.transform):
             companions.refuse_stranded(moving, fields, size_of(fields[name]))
-        changed = (replace(self, pil=False) if deep else self)._changed(fields, rng)
+        adapter = replace(self, pil=False) if deep else self
+        changed = adapter._changed(fields, rng)
         return changed | {other: in_type_of(values, changed[other]) for other, values in deep.items()}
+
+    def _deep_photos(self, fields: Fields, main: str) -> dict[str, np.ndarray | torch.Tensor]:
+        """The numbers of the main photo, if it is deep, and of those that have its type and shape."""
+        if (own := deep_values(fields[main])) is None:
+            return {}
+        found = {main: own}
+        for name in fields.keys() - map_names(fields, self.roles) - {main}:
+            values = deep_values(fields[name])
+            if values is not None and values.dtype == own.dtype and values.shape == own.shape:
+                found[name] = values
+        return found
 
     def _changed(self, fields: Fields, rng: np.random.Generator | None) -> dict[str, Any]:
         name = self._main_name(fields)
@@ -163,7 +181,8 @@ class Adapter:
         has_boxes = self.wanted in (None, "boxes") and lookup(fields, "boxes") is not None
         given, points = self._objects(fields, pixels, size) if has_boxes else (Carried(), None)
         if photos or maps or has_boxes:
-            self._check_moves(f"the field {next(iter({**photos, **maps}), 'boxes')!r}", has_boxes)
+            first = [*photos, *maps, "boxes"][0]
+            self._check_moves(f"the field {first!r}", has_boxes)
         if has_unclear_turn(photo) and (maps or (has_boxes and len(lookup(fields, "boxes")))):
             raise unclear_turn()
 
@@ -305,10 +324,6 @@ class StackAdapter(Adapter):
         return torch.from_numpy(made.copy()) if isinstance(made, np.ndarray) else made
 
 
-def _is_like(values: Any, other: np.ndarray | torch.Tensor) -> bool:
-    return values is not None and values.dtype == other.dtype and values.shape == other.shape
-
-
 def _moved_objects(
     fields: Fields,
     size: np.ndarray,
@@ -333,9 +348,10 @@ def _moved_objects(
     if points is not None and moved.points is not None:
         values = points.values[moved.rows]
         values[:, :, :2] = moved.points + shift
-        mirrored = np.full(len(values), forward is not None and np.linalg.det(forward[:, :2]) < 0)
+        is_mirrored = forward is not None and np.linalg.det(forward[:, :2]) < 0
         points = replace(points, values=values, offsets=offsets_of([len(values)]))
-        found["keypoints"] = torch.from_numpy(points.seen(np.array([[(0, 0), new_size]]), mirrored).values)
+        points = points.seen(np.array([[(0, 0), new_size]]), np.full(len(values), is_mirrored))
+        found["keypoints"] = torch.from_numpy(points.values)
     elif points is not None and moved.boxes is not None:
         found["keypoints"] = torch.zeros(len(moved.boxes), *points.values.shape[1:])
     return found
@@ -343,8 +359,10 @@ def _moved_objects(
 
 def _sent_map(planes: np.ndarray, shows_padding: bool) -> np.ndarray:
     """A copy of a label map, in a type that both libraries resize."""
-    small = planes.dtype in (np.uint8, np.bool_)
-    planes = planes.astype(np.uint8 if small else np.float32 if planes.dtype.kind == "f" else np.int32, "C")
+    if planes.dtype in (np.uint8, np.bool_):
+        planes = planes.astype(np.uint8, "C")
+    else:
+        planes = planes.astype(np.float32 if planes.dtype.kind == "f" else np.int32, "C")
     if not shows_padding:
         return planes
     planes = planes.reshape(-1, *planes.shape[-2:])

@@ -46,7 +46,8 @@ class IoUCrop(SelectiveOp):
         crops = iou_crops(placement.canvases(), seeds, boxes.values, boxes.counts(), self.rule)
         if chosen is not None:
             crops[~chosen, :2], crops[~chosen, 2:] = 0, placement.size[~chosen]
-        own, centres = crops[boxes.owners()], (boxes.values[:, :2] + boxes.values[:, 2:]) / 2
+        own = crops[boxes.owners()]
+        centres = (boxes.values[:, :2] + boxes.values[:, 2:]) / 2
         batch = batch.keeping_boxes(((own[:, :2] < centres) & (centres < own[:, 2:])).all(1))
         return batch.placed(placement.cropped(crops[:, :2], crops[:, 2:] - crops[:, :2]))
 
@@ -96,16 +97,13 @@ def iou_crops(
     IoU and makes its trials, and only images that failed go on.
     """
     if geometry.native is not None:
-        crops, ragged = (
-            np.empty((len(sizes), 4)),
-            (np.ascontiguousarray(boxes, np.float32), np.ascontiguousarray(counts, np.int64)),
-        )
-        numbers = np.ascontiguousarray((*rule.scale, *rule.aspect, rule.trials, *rule.thresholds), float)
+        crops = np.empty((len(sizes), 4))
         geometry.native.ssd_crops(
             np.ascontiguousarray(sizes, np.int64),
             np.ascontiguousarray(seeds, np.uint64),
-            *ragged,
-            numbers,
+            np.ascontiguousarray(boxes, np.float32),
+            np.ascontiguousarray(counts, np.int64),
+            np.array((*rule.scale, *rule.aspect, rule.trials, *rule.thresholds), float),
             crops,
         )
         return crops
@@ -117,7 +115,8 @@ def iou_crops(
             break
         draws = uniforms(hashed(attempt, seeds[rows]), 1 + 4 * rule.trials)
         least = np.array(rule.thresholds)[(draws[:, 0] * len(rule.thresholds)).astype(np.int64)]
-        trials, size = draws[:, 1:].reshape(len(rows), -1, 4).transpose(2, 0, 1), sizes[rows].T[:, :, None]
+        trials = draws[:, 1:].reshape(len(rows), -1, 4).transpose(2, 0, 1)
+        size = sizes[rows].T[:, :, None]
         extent = np.floor(size * (rule.scale[0] + trials[:2] * (rule.scale[1] - rule.scale[0])))
         low = np.floor(trials[2:] * (size - extent))
         windows = np.concatenate([low, low + extent])

@@ -121,14 +121,19 @@ class During:
                 "During was called by code that hides it from the loader, so it does not know the epoch. Put "
                 "it in a recipe's list or a library's Compose, or pass it as mix= or augment=."
             )
-        outputs = inputs if len(inputs) > 1 else inputs[0]
-        if self.is_active is not False:
-            for step in self.step if isinstance(self.step, list | tuple) else [self.step]:
-                outputs = step(*outputs) if len(inputs) > 1 else step(outputs)
-        return outputs
+        steps = self.step if isinstance(self.step, list | tuple) else [self.step]
+        return call_in_turn([] if self.is_active is False else steps, inputs)
 
     def __repr__(self) -> str:
         return f"During({self.step!r}, start={self.start}, stop={self.stop})"
+
+
+def call_in_turn(steps: Sequence[Any], inputs: tuple[Any, ...]) -> Any:
+    """As torchvision's Compose calls its steps."""
+    outputs = inputs if len(inputs) > 1 else inputs[0]
+    for step in steps:
+        outputs = step(*outputs) if len(inputs) > 1 else step(outputs)
+    return outputs
 
 
 def parts_of(step: Any) -> Sequence[Any] | None:

@@ -58,10 +58,10 @@ class Adjust(EditOp):
     fixed: Sequence[float] = ()
 
     def edits(self, sizes: np.ndarray, seeds: np.ndarray) -> np.ndarray:
-        draws, (least, most) = uniforms(seeds, 2), self.value
-        rows = rows_of(
-            (draws[:, :1] < self.probability) * self.edit, self.form, least + draws[:, 1:] * (most - least)
-        )
+        least, most = self.value
+        draws = uniforms(seeds, 2)
+        codes = (draws[:, :1] < self.probability) * self.edit
+        rows = rows_of(codes, self.form, least + draws[:, 1:] * (most - least))
         rows[:, :, VALUE + 1 : VALUE + 1 + len(self.fixed)] = self.fixed
         return rows
 
@@ -77,9 +77,8 @@ class Jitter(EditOp):
         least, most = np.array([self.ranges[number] for number in used]).reshape(-1, 2).T
         draws = uniforms(seeds, 2 * len(used))
         order = draws[:, len(used) :].argsort(1)
-        return rows_of(
-            _JITTERED[used][order], self.form, least[order] + draws[:, : len(used)] * (most - least)[order]
-        )
+        values = least[order] + draws[:, : len(used)] * (most - least)[order]
+        return rows_of(_JITTERED[used][order], self.form, values)
 
 
 @dataclass
@@ -101,7 +100,8 @@ class Distort(EditOp):
     probability: float
 
     def edits(self, sizes: np.ndarray, seeds: np.ndarray) -> np.ndarray:
-        draws, (least, most) = uniforms(seeds, 9), np.array(self.ranges).T
+        least, most = np.array(self.ranges).T
+        draws = uniforms(seeds, 9)
         order = np.where(draws[:, 8:] < 0.5, (0, 1, 2, 3), (0, 2, 3, 1))
         codes = _JITTERED[order] * (draws[:, 4:8] < self.probability)
         return rows_of(codes, self.form, least[order] + draws[:, :4] * (most - least)[order])
@@ -121,7 +121,8 @@ class Recolor(PlacingOp):
 def colors(seeds: np.ndarray, jitter: tuple[float, ...]) -> np.ndarray:
     """Each sample's colour jitter, as `codecs.images.render` takes it."""
     if geometry.native is None:
-        return color_matrices(color_factors(seeds, jitter))
+        draws = uniforms(seeds, 5)[:, 1:]
+        return color_matrices((2 * draws - 1) * jitter + (1, 1, 1, 0))
     matrices = np.empty((len(seeds), 3, 4), np.float32)
     geometry.native.colors(
         np.ascontiguousarray(seeds, np.uint64), np.ascontiguousarray(jitter, float), _COLOR_PARTS, matrices
@@ -129,14 +130,8 @@ def colors(seeds: np.ndarray, jitter: tuple[float, ...]) -> np.ndarray:
     return matrices
 
 
-def color_factors(seeds: np.ndarray, jitter: tuple[float, ...]) -> np.ndarray:
-    """[B, 4]: the factors of brightness, contrast and saturation, and the hue's turn in circles."""
-    draws = uniforms(seeds, 5)[:, 1:]
-    return (2 * draws - 1) * jitter + (1, 1, 1, 0)
-
-
 def color_matrices(factors: np.ndarray) -> np.ndarray:
-    """float32 [B, 3, 4]: all four as one affine map. Contrast pivots on level 128; hue turns in YIQ."""
+    """float32 [B, 3, 4]: [B, 4] factors as one affine map. Contrast pivots on 128; hue turns in YIQ."""
     brightness, contrast, saturation, hue = factors.T[:, :, None, None]
     angle = 2 * np.pi * hue
     matrices = np.empty((len(factors), 3, 4), np.float32)

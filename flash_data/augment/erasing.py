@@ -18,7 +18,8 @@ _TRIALS = 10
 
 @dataclass
 class Erasing:
-    """
+    """Fills random boxes of each image.
+
     Attributes:
         areas: The least and greatest share of the image, which the boxes divide among them.
         aspects: The least and greatest height over width.
@@ -36,7 +37,9 @@ class Erasing:
 
     def boxes(self, height: int, width: int, seeds: np.ndarray) -> np.ndarray:
         """[N, 5]: each box's sample, top, left, height and width."""
-        (fewest, most), (smallest, largest), (flat, tall) = self.counts, self.areas, self.aspects
+        fewest, most = self.counts
+        smallest, largest = self.areas
+        flat, tall = self.aspects
         first = uniforms(seeds, 2)
         rows = np.flatnonzero(first[:, 0] < self.probability)
         counts = fewest + np.floor(first[rows, 1:] * (most - fewest + 1))
@@ -58,11 +61,13 @@ class Erasing:
         spread, offset, pixels = map(array_of, (spread, offset, images))
         if not isinstance(self.value, str):
             patch = beside(np.array(self.value, np.float32).reshape(-1, 1, 1), pixels) / spread + offset
-        generator, previous = torch.Generator(images.device), None
+        generator = torch.Generator(images.device)
+        previous = None
         for sample, top, left, rows, columns in self.boxes(height, width, seeds).tolist():
             if isinstance(self.value, str):
                 if sample != previous:
-                    generator.manual_seed(int(seeds[previous := sample]))
+                    generator.manual_seed(int(seeds[sample]))
+                    previous = sample
                 shape = (channels, rows, columns) if self.value == "pixel" else (channels, 1, 1)
                 patch = array_of(torch.randn(shape, generator=generator, device=images.device))
                 patch = patch if self.scale == scale else patch / spread + offset
@@ -72,14 +77,15 @@ class Erasing:
 def erasing_of(step: Any, state: ImageState) -> Erasing | None:
     """None for any other step, and for noise in uint8, which wraps around."""
     scale = state.scale or LEVELS
+    value: Any
     if is_stock(step, TORCHVISION, "RandomErasing"):
         is_noise = step.value is None or isinstance(step.value, str)
         value = "pixel" if is_noise else np.ravel(step.value).tolist()
-        found = Erasing(step.p, step.scale, step.ratio, (1, 1), value, scale)  # type: ignore[arg-type]
+        found = Erasing(step.p, step.scale, step.ratio, (1, 1), value, scale)
     elif is_stock(step, "timm.data.random_erasing", "RandomErasing"):
         areas, aspects = (step.min_area, step.max_area), np.exp(step.log_aspect_ratio).tolist()
         value = "pixel" if step.per_pixel else "channel" if step.rand_color else [0.0]
-        found = Erasing(step.probability, areas, aspects, (step.min_count, step.max_count), value, scale)  # type: ignore[arg-type]
+        found = Erasing(step.probability, areas, aspects, (step.min_count, step.max_count), value, scale)
     else:
         return None
     if isinstance(found.value, str):

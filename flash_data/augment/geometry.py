@@ -31,24 +31,21 @@ LARGE_SIDE = 256
 _SHAPES = np.array([(40, 30), (300, 400), (4000, 1000)])
 _CROP_TRIALS, _FIRST_CROP_DRAW = 10, 5
 
-# The draws are defined by their NumPy code. This gives the same values, with far less time under the GIL.
+# The draws are defined by their NumPy code. This gives the same values, and never hands the GIL to a busy
+# training thread.
 try:
     native: Any = importlib.import_module("flash_data.codecs._geometry")
 except ImportError:
     native = None
 
 
-def is_tuned() -> bool:
+def has_fast_path() -> bool:
     """Whether the C extension is there, which can crop between the pixels of a resized picture."""
     return images.fast_path() is None
 
 
 def is_scaled(placement: Placement) -> bool:
     return placement.sampling is not None or bool((abs(placement.scale) != 1).any())
-
-
-def has_other_padding(placement: Placement, fill: Color) -> np.ndarray:
-    return placement.padded() & np.atleast_2d(np.not_equal(placement.fill, fill)).any(1)
 
 
 class PlacingOp(SelectiveOp):
@@ -101,7 +98,8 @@ def resized_crops(
 ) -> np.ndarray:
     """xyxy crops, distributed as those of torchvision's RandomResizedCrop."""
     if native is not None:
-        crops, limits = np.empty((len(sizes), 4)), np.ascontiguousarray((*scale, *ratio), float)
+        crops = np.empty((len(sizes), 4))
+        limits = np.array((*scale, *ratio), float)
         native.resized_crops(
             np.ascontiguousarray(sizes, np.int64), np.ascontiguousarray(seeds, np.uint64), limits, crops
         )
@@ -161,7 +159,7 @@ class Resample(PlacingOp):
             return True
         if max(self.kernels) >= Kernel.NEAREST_PIL:  # ties break towards the left, also in a mirror
             return bool((pending.scale < 0).any() or pending.padded().any())
-        if self.is_large() and is_tuned():
+        if self.is_large() and has_fast_path():
             return False
         # A JPEG that is not settled may be decoded at a smaller scale, so its mates' draws must not decide.
         has_files = any(isinstance(column, Pictures) for column in batch.columns.values())
@@ -169,7 +167,7 @@ class Resample(PlacingOp):
 
     def apply_to(self, batch: Batch, seeds: np.ndarray, chosen: np.ndarray | None) -> Batch:
         batch = super().apply_to(batch, seeds, chosen)
-        crops_exactly = max(self.kernels) < Kernel.NEAREST_PIL and is_tuned()
+        crops_exactly = max(self.kernels) < Kernel.NEAREST_PIL and has_fast_path()
         return batch if crops_exactly else batch.placed(replace(batch.placement(), is_closed=True))
 
     def move(self, placement: Placement, seeds: np.ndarray) -> Placement:
@@ -308,12 +306,15 @@ class Reframe(PlacingOp):
             )
         if self.may_pad():
             pads = ((corners < 0) | (corners + sizes > whole)).any(1)
-            if pads.any() and (pads & has_other_padding(placement, self.fill)).any():
+            if pads.any() and (pads & self._has_other_padding(placement)).any():
                 batch = batch.settled()
                 placement = batch.placement()
             fill = np.where(pads[:, None], self.fill, placement.fill) if pads.any() else placement.fill
             placement = replace(placement, fill=fill, paddings=placement.paddings | {self.fill})
         return batch.placed(placement.cropped(np.broadcast_to(corners, whole.shape), sizes))
+
+    def _has_other_padding(self, placement: Placement) -> np.ndarray:
+        return placement.padded() & np.atleast_2d(np.not_equal(placement.fill, self.fill)).any(1)
 
 
 @dataclass
@@ -345,7 +346,8 @@ class Crop(Reframe):
         if self.is_random:
             corners = np.floor(uniforms(seeds, 2) * (abs(room) + 1)) + np.minimum(room, 0)
         else:
-            corners = np.where(room < 0, -(-room // 2), room // 2 if self.rounds_down else np.rint(room / 2))
+            middle = room // 2 if self.rounds_down else np.rint(room / 2)
+            corners = np.where(room < 0, -(-room // 2), middle)
         return corners - self.padding[:2], np.where((room >= 0) | self.pads_if_needed, size, 0)
 
 
@@ -367,7 +369,8 @@ class ZoomOut(Reframe):
     factors: Sequence[float]
 
     def frames(self, sizes: np.ndarray, seeds: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        drawn, (least, most) = uniforms(seeds, 3), self.factors
+        least, most = self.factors
+        drawn = uniforms(seeds, 3)
         canvases = np.floor(sizes * (least + drawn[:, :1] * (most - least)))
         return -np.floor((canvases - sizes) * drawn[:, 1:]), canvases
 
@@ -397,7 +400,8 @@ def centre_crop(size: Size, share: float, kernel: Kernel = Kernel.BILINEAR) -> l
 
 def sizes_after(ops: Sequence[object]) -> list[list[int]]:
     """What these ops make of a small, a tall and a wide picture. Those that choose are passed over."""
-    placement, seeds = Placement.whole(_SHAPES), np.zeros(len(_SHAPES), np.uint64)
+    placement = Placement.whole(_SHAPES)
+    seeds = np.zeros(len(_SHAPES), np.uint64)
     waiting = list(ops)
     while waiting:
         op = waiting.pop(0)

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from flash_data.augment.choice import InTurn, SelectiveOp
-from flash_data.augment.geometry import Surround, ToFit, height_and_width, is_tuned
+from flash_data.augment.geometry import Surround, ToFit, has_fast_path, height_and_width
 from flash_data.augment.masks import LabelMaps, Mask, Masks, Patch
 from flash_data.augment.pictures import Pictures, is_plain, paint
 from flash_data.core.batch import Batch
@@ -19,6 +19,7 @@ from flash_data.support import buffers
 from flash_data.support.counters import timed
 from flash_data.support.randomness import permutation, uniforms
 
+Layers = Sequence[tuple[np.ndarray, Placement]]
 GREY = 114
 _HIDDEN = 1
 # Whether each tile lies to the left of the centre, and above it.
@@ -77,7 +78,8 @@ class Mosaic(JoiningOp):
 
     def __init__(self, size: int | tuple[int, int], *, p: float = 1.0, fill: int = GREY) -> None:
         super().__init__(p)
-        self.fill, self._fit = _level(fill), ToFit(height_and_width(size)[::-1])
+        self.fill = _level(fill)
+        self._fit = ToFit(height_and_width(size)[::-1])
 
     def equivalent(self) -> Sequence[SelectiveOp]:
         width, height = self._fit.size
@@ -87,8 +89,10 @@ class Mosaic(JoiningOp):
         return self._fit.needs_settled(batch)
 
     def apply_to(self, batch: Batch, seeds: np.ndarray, chosen: np.ndarray | None) -> Batch:
-        batch, count, size = self._fit.apply(batch, seeds).settled(), len(batch), np.array(self._fit.size)
-        sizes, joined = batch.placement().size, self.joined(seeds, chosen)[:, None]
+        batch = self._fit.apply(batch, seeds).settled()
+        count = len(batch)
+        size, sizes = np.array(self._fit.size), batch.placement().size
+        joined = self.joined(seeds, chosen)[:, None]
         centres = np.floor(size * (0.5 + uniforms(seeds, 2)))
         shifts = [0, *np.resize(1 + permutation(int(seeds[0]), max(1, count - 1)), 3)]
         layers: list[tuple[np.ndarray, Placement]] = []
@@ -110,7 +114,9 @@ class Mosaic(JoiningOp):
             elif isinstance(column, Origin):
                 columns[name] = column.moved(layers[0][1])
             elif isinstance(column, LabelMaps):
-                columns[name] = _tiled(column, layers)
+                kind = np.result_type(*{ids.dtype for ids in column.maps})
+                maps = _laid_out(column.maps, layers, np.array(column.fill, kind))
+                columns[name] = replace(column, maps=maps)
             elif isinstance(column, Movable):
                 raise TypeError(f"Mosaic joins photos and their targets, but not {name!r}.")
         return batch.changed(**columns).without_empty_boxes()
@@ -127,15 +133,16 @@ class Collage(Pictures):
         ground: The level between the tiles.
     """
 
-    layers: Sequence[tuple[np.ndarray, Placement]] = field(default_factory=list)
+    layers: Layers = ()
     ground: int = 0
 
     def moved(self, placement: Placement) -> Pictures:  # type: ignore[override]
         with timed("decode"):
-            if not is_tuned() or not all(map(is_plain, self.stored)):
+            if not has_fast_path() or not all(map(is_plain, self.stored)):
                 pixels = self._wholes()
             else:
-                pixels, whole = self._seen(placement), Placement.whole(placement.canvases())
+                pixels = self._seen(placement)
+                whole = Placement.whole(placement.canvases())
                 kept = {name: getattr(placement, name) for name in ("colors", "fill", "edits")}
                 placement = replace(whole, view=np.rint(placement.view), **kept)
         return replace(Pictures.of(pixels), painter=self.painter, is_grey=self.is_grey).moved(placement)
@@ -143,12 +150,7 @@ class Collage(Pictures):
     def _wholes(self) -> list[np.ndarray]:
         kind, bands = self.stored[0].dtype, max(3, self.stored[0].shape[2])
         ground = self.ground if kind == np.uint8 else self.ground / 255
-        wholes = [np.full((*size[::-1], bands), ground, kind) for size in self.stored_sizes.tolist()]
-        for tiles, layer in self.layers:
-            views, parts = layer.view.astype(int), (layer.view + layer.shift[:, None]).astype(int)
-            for whole, tile, view, part in zip(wholes, tiles, views, parts, strict=True):
-                whole[_slices(view)] = self.stored[tile][_slices(part)]
-        return wholes
+        return _laid_out(self.stored, self.layers, np.full(bands, ground, kind))
 
     def _seen(self, placement: Placement) -> list[np.ndarray]:
         """The canvases of this Placement, with each tile resampled straight to where it shows."""
@@ -160,9 +162,9 @@ class Collage(Pictures):
         assert sampling is not None
         pixels, placements, outs = [], [], []
         for tiles, layer in self.layers:
-            readable = _within(layer.view, sampling[:, 1:].reshape(-1, 2, 2))
+            readable = layer.view.clip(sampling[:, None, 1:3], sampling[:, None, 3:])
             view = np.sort(placement.to_canvas(readable, np.arange(len(tiles))), 1)
-            view = np.rint(_within(view, placement.view))
+            view = np.rint(view.clip(placement.view[:, :1], placement.view[:, 1:]))
             bounds = np.column_stack([sampling[:, 0], (readable + layer.shift[:, None]).reshape(-1, 4)])
             tile = Placement(
                 placement.scale, placement.shift + layer.shift, placement.size, view, sampling=bounds
@@ -177,10 +179,6 @@ class Collage(Pictures):
         return [canvas.transpose(1, 2, 0) for canvas in canvases]
 
 
-def _within(boxes: np.ndarray, limits: np.ndarray) -> np.ndarray:
-    return np.minimum(np.maximum(boxes, limits[:, :1]), limits[:, 1:])
-
-
 def _slices(box: np.ndarray) -> tuple[slice, slice]:
     (left, top), (right, bottom) = box.tolist()
     return slice(top, bottom), slice(left, right)
@@ -193,14 +191,16 @@ def _together(parts: list[Any]) -> Any:
     return replace(parts[0], values=values, offsets=sum(part.offsets for part in parts))
 
 
-def _tiled(maps: LabelMaps, layers: list[tuple[np.ndarray, Placement]]) -> LabelMaps:
-    kind = np.result_type(*{ids.dtype for ids in maps.maps})
-    wholes = [np.full(size[::-1], maps.fill, kind) for size in layers[0][1].canvases().tolist()]
-    for tiles, layer in layers:
-        places = layer.view.astype(int).tolist(), layer.shift.astype(int).tolist()
-        for whole, tile, ((left, top), (right, bottom)), (x, y) in zip(wholes, tiles, *places, strict=True):
-            whole[top:bottom, left:right] = maps[tile][top + y : bottom + y, left + x : right + x]
-    return replace(maps, maps=wholes)
+def _laid_out(tiles: Sequence[np.ndarray], layers: Layers, ground: np.ndarray) -> list[np.ndarray]:
+    """The wholes, of tiles [H, W, ...]. `ground` is one pixel, which lies between them."""
+    sizes = layers[0][1].canvases().tolist()
+    wholes = [np.full((height, width, *ground.shape), ground) for width, height in sizes]
+    for numbers, layer in layers:
+        views = layer.view.astype(int)
+        parts = (layer.view + layer.shift[:, None]).astype(int)
+        for whole, number, view, part in zip(wholes, numbers, views, parts, strict=True):
+            whole[_slices(view)] = tiles[number][_slices(part)]
+    return wholes
 
 
 class CopyPaste(JoiningOp):
@@ -239,7 +239,8 @@ class CopyPaste(JoiningOp):
             patches = [mask.patch(*size).tight() for mask in donors.columns["masks"][row]]
             image, donor = batch.columns["image"][row].numpy(), donors.columns["image"][row].numpy()
             if patches:
-                image, covered = image.copy(), np.zeros(size[::-1], bool)
+                image = image.copy()
+                covered = np.zeros(size[::-1], bool)
                 for patch in patches:
                     covered[patch.place] |= patch.pixels.view(bool)
                     np.copyto(image[:, *patch.place], donor[:, *patch.place], where=covered[patch.place])
@@ -253,7 +254,8 @@ class CopyPaste(JoiningOp):
     @staticmethod
     def _picks(donors: Batch, seeds: np.ndarray, joined: np.ndarray) -> np.ndarray:
         flags = donors.columns["iscrowd"]
-        counts, picked = flags.counts()[:, None], np.zeros(len(flags.values), bool)
+        counts = flags.counts()[:, None]
+        picked = np.zeros(len(flags.values), bool)
         draws = (uniforms(seeds, int(counts.max())) * counts).astype(np.int64) + flags.offsets[:-1, None]
         picked[draws[(np.arange(counts.max()) < counts) & joined[:, None]]] = True
         return picked & (flags.values == 0)
@@ -261,7 +263,8 @@ class CopyPaste(JoiningOp):
 
 def _donors(batch: Batch, sizes: np.ndarray) -> Batch:
     """Each sample's predecessor, at the sample's own size."""
-    rows, pictures = np.roll(np.arange(len(batch)), 1), batch.columns["image"]
+    rows = np.roll(np.arange(len(batch)), 1)
+    pictures = batch.columns["image"]
     columns = {
         name: column.picked(rows) for name, column in batch.columns.items() if isinstance(column, Ragged)
     }
@@ -272,7 +275,8 @@ def _donors(batch: Batch, sizes: np.ndarray) -> Batch:
 
 def _cover(columns: dict[str, Any], row: int, covered: np.ndarray) -> None:
     """Changes one sample's masks, boxes and keypoints in place."""
-    (height, width), masks, boxes = covered.shape, columns["masks"][row], columns["boxes"][row]
+    height, width = covered.shape
+    masks, boxes = columns["masks"][row], columns["boxes"][row]
     for number, mask in enumerate(masks):
         patch = mask.patch(width, height)
         hidden = patch.pixels.view(bool) & covered[patch.place]

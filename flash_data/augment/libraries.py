@@ -16,7 +16,7 @@ import torch
 from PIL import Image
 
 from flash_data.augment.choice import parts_of, steps_of
-from flash_data.augment.objects import as_boxes, as_integers, to_xyxy
+from flash_data.augment.objects import as_boxes, as_integers, from_xyxy, to_xyxy
 from flash_data.augment.pictures import too_enlarged
 from flash_data.augment.translate import TIMM, V1, V2
 from flash_data.codecs.images_pillow import MAX_PIXELS
@@ -126,7 +126,9 @@ def converts(transform: Any) -> bool:
 def check_thin_image(transform: Any, width: int, height: int) -> None:
     """Refuses an image that the first resize would take past the limit, by setting its shorter side."""
     short, long = sorted((width, height))
-    for step in steps_of(transform) if long > _THIN * short else ():
+    if long <= _THIN * short:
+        return
+    for step in steps_of(transform):
         name = type(step).__name__ if is_stock_step(step) else ""
         if name == "SmallestMaxSize":
             sides = step.max_size or [side for side in step.max_size_hw if side]
@@ -183,7 +185,8 @@ def torchvision(transform: Any, image: Image.Image | torch.Tensor, given: Carrie
     def typed(photo: Any) -> Any:
         return tv.Image(photo) if isinstance(photo, torch.Tensor) else photo
 
-    image, canvas = typed(image), _canvas(image)
+    canvas = _canvas(image)
+    image = typed(image)
     target = {name: tv.Mask(torch.from_numpy(planes)) for name, planes in given.maps.items()}
     if given.boxes is None and len(target) == 1 and not given.photos:
         image, planes = transform(image, *target.values())
@@ -216,7 +219,8 @@ def torchvision(transform: Any, image: Image.Image | torch.Tensor, given: Carrie
         tags = (labels + (1 << _TAG_SHIFT - 1)) >> _TAG_SHIFT
         moved.labels, moved.iscrowd = labels - (tags << _TAG_SHIFT), tags & 1
         if given.points is not None:
-            points, moved.rows = np.asarray(target["keypoints"]), tags >> 1
+            moved.rows = tags >> 1
+            points = np.asarray(target["keypoints"])
             moved.points = points[moved.rows] if len(points) == len(given.points) else points
     if given.masks is not None:
         moved.masks = np.ascontiguousarray(target["masks"])
@@ -248,7 +252,7 @@ def albumentations(
         box_format = getattr(params, "coord_format", None) or params.format
         unit = box_format in ("yolo", "albumentations")
         form = {"coco": "xywh", "yolo": "cxcywh"}.get(box_format, "xyxy")
-        arguments["bboxes"] = _numbered(_from_xyxy(boxes / (_extent(array) if unit else 1), form))
+        arguments["bboxes"] = _numbered(from_xyxy(boxes / _extent(array) if unit else boxes, form))
         arguments |= dict.fromkeys(params.label_fields or (), labels)
     if moves_points:
         points = np.concatenate([p.reshape(-1, 2) for p in (given.probes, given.points) if p is not None])
@@ -349,10 +353,3 @@ def _plain(image: Any) -> Any:
 
 def _extent(array: np.ndarray | torch.Tensor) -> np.ndarray:
     return np.tile(np.array(array.shape[1::-1], np.float32), 2)
-
-
-def _from_xyxy(boxes: np.ndarray, form: str) -> np.ndarray:
-    if form == "xyxy":
-        return boxes
-    first = boxes[:, :2] if form == "xywh" else (boxes[:, :2] + boxes[:, 2:]) / 2
-    return np.concatenate([first, boxes[:, 2:] - boxes[:, :2]], 1)

@@ -11,14 +11,13 @@ import numpy as np
 from PIL import Image
 
 from flash_data.codecs import masks
-from flash_data.core.columns import Movable, Ragged
+from flash_data.core.columns import CORNERS, Movable, Ragged
 from flash_data.core.placement import Placement
 from flash_data.errors import DataError
 
 _MOST_PIXELS = 1 << 32  # in all the masks of one image
 _SMALLER = "give the Task a smaller size= or max_side=, or cut the image into tiles"
 _IDENTITY = np.eye(3)
-_CORNERS = [[0, 1], [2, 1], [2, 3], [0, 3]]  # of an xyxy box, in order round it
 
 
 class Move(NamedTuple):
@@ -136,9 +135,9 @@ class Mask:
         """The matrix of all the moves, and on the last canvas the corners of every edge that has cut it."""
         matrix, windows = _IDENTITY, []
         for move in reversed(self.moves):
-            windows.append(_mapped(move.view[_CORNERS], matrix))
+            windows.append(_mapped(move.view[CORNERS], matrix))
             matrix = matrix @ move.matrix
-        return matrix, [*windows, _mapped(np.array([0, 0, *self.size])[_CORNERS], matrix)]
+        return matrix, [*windows, _mapped(np.array([0, 0, *self.size])[CORNERS], matrix)]
 
     def _pixels(self) -> np.ndarray:
         if isinstance(self.shape, list):

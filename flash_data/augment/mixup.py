@@ -78,9 +78,11 @@ class Mixer:
     """
 
     def __init__(self, given: Any, epoch: int | None = None) -> None:
-        given, self._is_active = at_epoch(given, epoch), True
+        given = at_epoch(given, epoch)
+        self._is_active = True
         while type(given) is During:
-            given, self._is_active = given.step, self._is_active and bool(given.is_active)
+            self._is_active &= bool(given.is_active)
+            given = given.step
         if isinstance(given, type) or not callable(given):
             raise TypeError(
                 "mix must be a MixUp, a CutMix, a RandomChoice of them, timm's Mixup or a function of "
@@ -117,7 +119,8 @@ class Mixer:
         dense = _dense(array_of(labels), settings)
         if not self._is_active:
             return images, torch.as_tensor(dense)
-        rng, count, shape = np.random.default_rng(seeds[0]), len(images), np.array(images.shape[-2:])
+        rng = np.random.default_rng(seeds[0])
+        count, shape = len(images), np.array(images.shape[-2:])
         weights = np.array([blend.weight for blend in settings.blends])
         number = {"elem": count, "pair": (count + 1) // 2}.get(settings.mode, 1)
         chosen = rng.choice(len(weights), number, p=weights / weights.sum())
@@ -156,7 +159,8 @@ def _mix_row_by_row(pixels: Any, partners: list[int], draws: list[tuple[float, B
         original = pixels[first] * 1
         while row in waiting:
             del waiting[row]
-            own, (share, box) = pixels[row], draws[row]
+            own = pixels[row]
+            share, box = draws[row]
             other = original if partners[row] == first else pixels[partners[row]]
             if box is not None:
                 own[:, *box] = other[:, *box]

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
 from dataclasses import replace
-from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -18,25 +18,22 @@ from flash_data.core.placement import Placement
 from flash_data.errors import DataError, Misfits
 
 Pairs = Sequence[Sequence[int]]
-_Joined = tuple[np.ndarray, np.ndarray, np.ndarray, list[int]]  # boxes, labels, crowd flags and counts
 BOX_FIELDS = ("boxes", "labels", "iscrowd")
 BOX_ROLES = {"boxes": "boxes", **dict.fromkeys(("labels", "iscrowd", "masks", "keypoints"), "per_box")}
 FLIP_PAIRS = "flip_pairs"
 ADAPT = "adapt the samples with fd.vision.ReadBoxes or your own transform"
 MOST_OBJECTS = 100_000  # in one image
 MOST_KEYPOINTS = 5_000  # of one object
-_PLAIN = frozenset({list, np.ndarray})  # asking whether something is a tensor is slow
-_NO_BOXES = np.zeros((0, 4), np.float32)
-_NO_LABELS = np.zeros(0, np.int64)
 _CORRECT_PAIRS = "correct them, or pass Detection(flip_pairs=...)"
 _VISIBLE = 2
-_SIDES = (("left", "right"), ("l_", "r_"), ("_l", "_r"), ("l-", "r-"), ("l ", "r "))
+# How a keypoint's name says left, and what says right in its place.
+_LEFT_TO_RIGHT = {"left": "right", "^l(?=[-_ ])": "r", "_l$": "_r"}
 
 
 def as_boxes(value: Any) -> np.ndarray:
     """float32 [n, 4]. torchvision's BoundingBoxes are converted from their own format to xyxy."""
     box_format = "xyxy"
-    if type(value) not in _PLAIN and isinstance(value, torch.Tensor):
+    if isinstance(value, torch.Tensor):
         box_format = value.format.value.lower() if hasattr(value, "canvas_size") else box_format  # type: ignore[attr-defined]
         value = value.numpy(force=True)
     try:
@@ -59,11 +56,17 @@ def to_xyxy(boxes: np.ndarray, box_format: str) -> np.ndarray:
     return np.concatenate([low, low + boxes[:, 2:]], 1)
 
 
+def from_xyxy(boxes: np.ndarray, box_format: str) -> np.ndarray:
+    if box_format == "xyxy":
+        return boxes
+    low, high = boxes[:, :2], boxes[:, 2:]
+    return np.concatenate([low if box_format == "xywh" else (low + high) / 2, high - low], 1)
+
+
 def as_integers(value: Any, name: str, count: int) -> np.ndarray:
     """int64 [count]: one value for each box."""
     try:
-        is_tensor = type(value) not in _PLAIN and isinstance(value, torch.Tensor)
-        array = value.numpy(force=True) if is_tensor else np.asarray(value)
+        array = value.numpy(force=True) if isinstance(value, torch.Tensor) else np.asarray(value)
     except ValueError:
         array = np.array(None)
     if array.dtype != np.int64:
@@ -77,12 +80,6 @@ def as_integers(value: Any, name: str, count: int) -> np.ndarray:
         fix = "give one for each box; a transform that drops boxes must drop these too"
         raise DataError(f"the sample has {count} boxes but {array.size} '{name}'", fix=fix)
     return array if array.ndim == 1 else array.reshape(-1)
-
-
-def check_objects(count: int) -> None:
-    if count > MOST_OBJECTS:
-        cause = f"the image has {count:,} objects, more than the limit of {MOST_OBJECTS:,}"
-        raise DataError(cause, fix="correct its labels, or cut it into tiles")
 
 
 def check_keypoints(count: int) -> None:
@@ -106,63 +103,29 @@ def find_objects(
 ) -> dict[str, Any]:
     """The columns of `BOX_FIELDS`, and "image_id" with -1 for a sample that has none."""
     given = column(samples, *box_names), column(samples, "labels"), column(samples, "iscrowd")
-    joined = _joined_lists(*given) or _joined_one_by_one(samples, *given, required)
-    check_objects(max(joined[3]))
-    offsets, ids = offsets_of(joined[3]), column(samples, "image_id")
-    return {
-        "boxes": Boxes(joined[0], offsets, need_centres=False),
-        "labels": Ragged(joined[1], offsets),
-        "iscrowd": Ragged(joined[2], offsets),
-        "image_id": np.array(list(map(_image_id, ids, column(samples, KEY)))),
-    }
-
-
-def _joined_lists(boxes: Sequence[Any], labels: Sequence[Any], flags: Sequence[Any]) -> _Joined | None:
-    """JSON's lists, converted all at once. None for other forms, and where anything is wrong."""
-    kinds = set(map(type, flags))
-    if set(map(type, chain(boxes, labels))) != {list} or kinds not in ({list}, {type(None)}):
-        return None
-    counts = list(map(len, boxes))
-    if list(map(len, labels)) != counts or (list in kinds and list(map(len, flags)) != counts):
-        return None
-    rows = list(chain.from_iterable(boxes))
-    numbers = list(chain.from_iterable(chain(labels, flags if list in kinds else [[0] * len(rows)])))
-    if set(map(type, rows)) != {list} or set(map(len, rows)) != {4} or set(map(type, numbers)) != {int}:
-        return None
-    try:
-        corners = np.fromiter(chain.from_iterable(rows), np.float32, 4 * len(rows))
-        whole = np.array(numbers, np.int64)
-    except (TypeError, ValueError, OverflowError):
-        return None
-    return corners.reshape(-1, 4), whole[: len(rows)], whole[len(rows) :], counts
-
-
-def _joined_one_by_one(
-    samples: Sequence[Fields],
-    boxes: Sequence[Any],
-    labels: Sequence[Any],
-    flags: Sequence[Any],
-    required: bool,
-) -> _Joined:
-    found = []
-    for row, own in enumerate(zip(boxes, labels, flags, strict=True)):
-        if own[0] is None and required:
+    boxes, labels, flags = [], [], []
+    for row, (own_boxes, own_labels, own_flags) in enumerate(zip(*given, strict=True)):
+        if own_boxes is None and required:
             cause = f"the sample has no 'boxes' among its fields ({listed(samples[row])})"
             raise DataError(cause, fix=f"{ADAPT}; an image without objects needs an empty list")
-        found.append(_annotations(*own, required))
-    boxes, labels, flags = zip(*found, strict=True)
-    flags = [np.zeros_like(other) if own is None else own for own, other in zip(flags, labels, strict=True)]
-    return np.concatenate(boxes), np.concatenate(labels), np.concatenate(flags), list(map(len, labels))
-
-
-def _annotations(boxes: Any, labels: Any, iscrowd: Any, required: bool) -> tuple[Any, Any, Any]:
-    if boxes is None:
-        return _NO_BOXES, _NO_LABELS, None
-    boxes = as_boxes(boxes)
-    if labels is None and len(boxes) and required:
-        raise DataError("the sample has 'boxes' but no 'labels'", fix=ADAPT)
-    labels = np.full(len(boxes), -1) if labels is None else as_integers(labels, "labels", len(boxes))
-    return boxes, labels, None if iscrowd is None else as_integers(iscrowd, "iscrowd", len(boxes))
+        boxes.append(as_boxes([] if own_boxes is None else own_boxes))
+        count = len(boxes[-1])
+        if count > MOST_OBJECTS:
+            cause = f"the image has {count:,} objects, more than the limit of {MOST_OBJECTS:,}"
+            raise DataError(cause, fix="correct its labels, or cut it into tiles")
+        if own_labels is None and count and required:
+            raise DataError("the sample has 'boxes' but no 'labels'", fix=ADAPT)
+        if own_boxes is None:
+            own_labels = own_flags = None
+        labels.append(np.full(count, -1) if own_labels is None else as_integers(own_labels, "labels", count))
+        flags.append(np.zeros(count, int) if own_flags is None else as_integers(own_flags, "iscrowd", count))
+    offsets = offsets_of(list(map(len, boxes)))
+    return {
+        "boxes": Boxes(np.concatenate(boxes), offsets, need_centres=False),
+        "labels": Ragged(np.concatenate(labels, dtype=np.int64), offsets),
+        "iscrowd": Ragged(np.concatenate(flags, dtype=np.int64), offsets),
+        "image_id": np.array(list(map(_image_id, column(samples, "image_id"), column(samples, KEY)))),
+    }
 
 
 def boxes_inside(batch: Batch) -> Batch:
@@ -178,7 +141,7 @@ def boxes_inside(batch: Batch) -> Batch:
 def _image_id(value: Any, key: Any) -> int:
     if value is None:
         value = str(key).rpartition("/")[2]
-    elif type(value) is not int and isinstance(value, np.ndarray | np.generic | torch.Tensor):
+    elif isinstance(value, np.ndarray | np.generic | torch.Tensor):
         value = value.item() if np.prod(value.shape) == 1 else -1
     if isinstance(value, str) and value.isascii() and value.isdigit() and len(value) < 19:
         return int(value)
@@ -197,7 +160,8 @@ def find_shapes(
         sizes: [B, 2], their images' widths and heights.
         pairs: In place of the samples' own flip pairs.
     """
-    counts, found = np.diff(offsets).tolist(), dict[str, Any]()
+    counts = np.diff(offsets).tolist()
+    found: dict[str, Any] = {}
     if (masks := _for_each_box(samples, USUAL_NAMES["masks"], counts)) is not None:
         rows = zip(masks, sizes.tolist(), strict=True)
         found["masks"] = Masks.of((Mask.of(mask, *size) for own, size in rows for mask in own), offsets)
@@ -287,21 +251,14 @@ def checked_pairs(given: Any) -> list[list[int]]:
 def pairs_by_name(names: Sequence[str]) -> list[list[int]] | None:
     """The points whose names differ only in left and right. None if no name says so."""
     numbers = {name.lower(): number for number, name in enumerate(names)}
-    pairs = {
-        number: numbers[other]
-        for name, number in numbers.items()
-        for left, right in _SIDES
-        for other in (_swapped(name, left, right),)
-        if other != name and other in numbers
-    }
+    pairs = {}
+    for name, number in numbers.items():
+        for left, right in _LEFT_TO_RIGHT.items():
+            other = re.sub(left, right, name, count=1)
+            if other != name and other in numbers:
+                pairs[number] = numbers[other]
     is_clear = pairs and len({*pairs, *pairs.values()}) == 2 * len(pairs)  # no point has two partners
     return checked_pairs(pairs.items()) if is_clear else None
-
-
-def _swapped(name: str, left: str, right: str) -> str:
-    if left == "left" or (name.startswith(left) and left[0] == "l"):
-        return name.replace(left, right, 1)
-    return name.removesuffix(left) + right if name.endswith(left) else name
 
 
 def masks_of(column: Masks, row: int, size: Sequence[int], placed: bool) -> Any:
@@ -317,7 +274,7 @@ def origin_of(samples: Sequence[Fields], sizes: np.ndarray) -> Origin:
     mappings, originals = column(samples, "to_original"), column(samples, "orig_size")
     if isinstance(mappings, torch.Tensor):
         return Origin(mappings.double().numpy(), np.asarray(originals)[:, ::-1])
-    origin = Origin.unmoved(len(sizes), sizes.copy())
+    origin = Origin(np.tile([1.0, 1.0, 0.0, 0.0], (len(sizes), 1)), sizes.copy())
     assert origin.size is not None
     for row, (mapping, size) in enumerate(zip(mappings, originals, strict=True)):
         try:

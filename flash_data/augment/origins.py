@@ -11,10 +11,9 @@ import torch
 
 from flash_data.augment.images import image_name, size_of
 from flash_data.augment.objects import as_boxes, origin_of
+from flash_data.core.columns import CORNERS
 from flash_data.core.fields import Fields, as_fields, lookup, names_of
 from flash_data.errors import DataError
-
-_CORNERS = [[0, 1], [2, 1], [0, 3], [2, 3]]
 
 
 def noted(fields: Fields, size: np.ndarray, forward: np.ndarray | None) -> dict[str, torch.Tensor]:
@@ -55,7 +54,7 @@ def inferred(
     stretch = np.column_stack([np.diag(new_size / size), np.zeros(2)])
     if boxes is None or new_boxes is None or not len(boxes) or boxes.shape != new_boxes.shape:
         return stretch
-    before, after = (some[:, _CORNERS].reshape(-1, 2).astype(np.float64) for some in (boxes, new_boxes))
+    before, after = (some[:, CORNERS].reshape(-1, 2).astype(np.float64) for some in (boxes, new_boxes))
     for forward in (stretch, fitted(before, after)):
         if forward is not None and np.abs(before @ forward[:, :2].T + forward[:, 2] - after).max() <= 1:
             return forward

@@ -40,9 +40,10 @@ def paint(pixels: Sequence[Any], placements: Sequence[Placement], outs: Sequence
     if any(placement.edits is not None for placement in placements):
         most = max(placement.edits.shape[1] for placement in placements if placement.edits is not None)
         edits = np.zeros((len(outs), most, EDIT_COLUMNS))
-    fill, first = np.empty((len(outs), 3), np.uint8), 0
+    fill = np.empty((len(outs), 3), np.uint8)
+    rows = slice(0, 0)
     for placement in placements:
-        rows, first = slice(first, first + len(placement.size)), first + len(placement.size)
+        rows = slice(rows.stop, rows.stop + len(placement.size))
         fill[rows] = placement.fill
         if edits is not None and placement.edits is not None:
             edits[rows, : placement.edits.shape[1]] = placement.edits
@@ -135,11 +136,13 @@ class Painter:
         outs: list[np.ndarray] = []
         for own, stack in zip(shapes, stacks, strict=True):
             if stack:
-                painted.append(tensor := self._allocate((len(own), 3, *own[0].tolist())))
+                tensor = self._allocate((len(own), 3, *own[0].tolist()))
+                painted.append(tensor)
                 outs += list(tensor.numpy())
             else:
-                outs += (arrays := [np.empty((3, *shape), np.uint8) for shape in own.tolist()])
+                arrays = [np.empty((3, *shape), np.uint8) for shape in own.tolist()]
                 painted.append(list(map(torch.from_numpy, arrays)))
+                outs += arrays
         paint(pixels, placements, outs)
         return painted
 
@@ -162,7 +165,8 @@ def _image_by_image(pixels: Sequence[Any], placements: Sequence[Placement]) -> l
     """A plain image comes out as it would among plain ones."""
     views: list[list[torch.Tensor]] = [[] for _ in placements]
     for row in range(len(placements[0].size)):
-        image, own = pixels[row % len(pixels)], [placement.take(np.array([row])) for placement in placements]
+        image = pixels[row % len(pixels)]
+        own = [placement.take(np.array([row])) for placement in placements]
         if is_plain(image):
             painted = [pictures[0] for pictures in Painter().each([image], own)]
         else:

@@ -84,12 +84,12 @@ class ImageState(NamedTuple):
 
 def converted(step: Any, state: ImageState) -> ImageState | None:
     """The state after a step that only changes an image's type or scale. None for any other step."""
-    is_float, tensor = state.scale is not None, state._replace(form=max(state.form, Form.TENSOR))
+    is_float = state.scale is not None
     if is_stock(step, TORCHVISION, "ToTensor") or is_stock(step, TIMM, "MaybeToTensor"):
         keeps_tensors = state.form != Form.PIL and not is_stock(step, TORCHVISION[0], "ToTensor")
         return state if keeps_tensors else state.as_floats(UNIT)
     if is_stock(step, (*TORCHVISION, *TIMM), "PILToTensor", "ToImage", "MaybePILToTensor", "ToNumpy"):
-        return tensor
+        return state._replace(form=max(state.form, Form.TENSOR))
     if is_stock(step, V2, "ToPureTensor"):
         return state
     if is_stock(step, TORCHVISION, "ToPILImage") and step.mode in (None, "RGB") and not is_float:

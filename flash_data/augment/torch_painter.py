@@ -28,7 +28,8 @@ def painted_planes(pixels: np.ndarray, placement: Placement) -> torch.Tensor:
     """[C, H, W] of the same dtype, from [H, W, C] and its own Placement. White is 255 in uint8, else 1."""
     plan = placement.plans()[0]
     x, y, width, height, flips = plan[4:].astype(int).tolist()
-    bands, white = 3 if pixels.shape[2] == 1 else pixels.shape[2], 255 if pixels.dtype == np.uint8 else 1
+    bands = 3 if pixels.shape[2] == 1 else pixels.shape[2]
+    white = 255 if pixels.dtype == np.uint8 else 1
     fill = np.broadcast_to(placement.fill, (1, 3))[0] * white / 255
     canvas = torch.empty((bands, *placement.canvases()[0, ::-1].tolist()))
     canvas[:] = torch.from_numpy(np.resize(fill, (bands, 1, 1)))
@@ -84,7 +85,8 @@ def _check_rgb(image: torch.Tensor) -> None:
 
 def edited(image: torch.Tensor, rows: np.ndarray) -> torch.Tensor:
     """[C, H, W], uint8 or from 0 to 1, after these edits."""
-    functional, dtype = require("torchvision.transforms.v2.functional", "examples"), image.dtype
+    functional = require("torchvision.transforms.v2.functional", "examples")
+    dtype = image.dtype
     for row in rows[rows[:, CODE] != Edit.NOTHING]:
         only_pil = row[CODE] == Edit.BOX_BLUR or row[KERNEL] == Kernel.BICUBIC
         if only_pil or row[CODE] != Edit.WARP:
@@ -100,7 +102,8 @@ def edited(image: torch.Tensor, rows: np.ndarray) -> torch.Tensor:
 
 
 def _edited_once(functional: Any, image: Any, row: np.ndarray, white: int) -> Any:
-    code, (value, *more) = Edit(int(row[CODE])), row[MATRIX].tolist()
+    code = Edit(int(row[CODE]))
+    value, *more = row[MATRIX].tolist()
     if code in _WITH_A_VALUE:
         return getattr(functional, _WITH_A_VALUE[code])(image, value)
     if code in _WITHOUT:
@@ -109,12 +112,10 @@ def _edited_once(functional: Any, image: Any, row: np.ndarray, white: int) -> An
         return functional.rgb_to_grayscale(image, 3)
     if code == Edit.SOLARIZE:
         return functional.solarize(image, value * white / 255) if value <= 255 else image
+    if code == Edit.POSTERIZE and value < 1:
+        return functional.adjust_brightness(image, 0)
     if code == Edit.POSTERIZE:
-        return (
-            functional.posterize(image, min(int(value), 8))
-            if value >= 1
-            else functional.adjust_brightness(image, 0)
-        )
+        return functional.posterize(image, min(int(value), 8))
     if code == Edit.PERMUTE:
         return functional.permute_channels(image, row[VALUE : VALUE + 3].astype(int).tolist())
     if code == Edit.BLUR:

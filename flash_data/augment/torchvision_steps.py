@@ -69,7 +69,8 @@ _AUTO_AUGMENT_BINS = 10
 
 @translates(TORCHVISION, "Compose", "RandomApply", "RandomChoice", "RandomOrder")
 def _container(step: Any, form: Form) -> Ops:
-    parts, name = [translate(part, form) for part in step.transforms], type(step).__name__
+    name = type(step).__name__
+    parts = [translate(part, form) for part in step.transforms]
     if name == "RandomChoice":
         return [OneOf(parts, step.p or [1] * len(parts))]
     if name == "RandomApply":
@@ -134,13 +135,15 @@ def _flip(step: Any, form: Form) -> Ops:
 def _rotation(step: Any, form: Form) -> Ops:
     if step.expand:
         raise Untranslatable("expand")
-    kernel, clockwise = warping_kernel(step.interpolation, form), (-step.degrees[1], -step.degrees[0])
+    kernel = warping_kernel(step.interpolation, form)
+    clockwise = -step.degrees[1], -step.degrees[0]
     return [Affine(form, kernel, warping_fill(step.fill, form), clockwise, centre=step.center)]
 
 
 @translates(TORCHVISION, "RandomAffine")
 def _affine(step: Any, form: Form) -> Ops:
-    kernel, shear = warping_kernel(step.interpolation, form), (*(step.shear or ()), 0, 0, 0, 0)
+    kernel = warping_kernel(step.interpolation, form)
+    shear = *(step.shear or ()), 0, 0, 0, 0
     ranges = step.translate or (0, 0), step.scale or (1, 1), shear[:2], shear[2:4]
     return [Affine(form, kernel, warping_fill(step.fill, form), step.degrees, *ranges, centre=step.center)]
 
@@ -221,7 +224,8 @@ def _auto_augment(step: Any, form: Form) -> Ops:
 
 def _moves_by_bin(step: Any, bins: int, form: Form) -> dict[str, list[PolicyMove]]:
     """From the step's own table of magnitudes. One that grows with the image is a share of its side."""
-    is_v2, kernel = is_stock(step, V2, type(step).__name__), warping_kernel(step.interpolation, form)
+    is_v2 = is_stock(step, V2, type(step).__name__)
+    kernel = warping_kernel(step.interpolation, form)
     space = _space(step, bins, is_v2)
     shared = {"kernels": (kernel, kernel), "fill": warping_fill(step.fill, form)}
     moves, doubled = {}, space(2)

@@ -5,10 +5,9 @@ No library is imported for it.
 
 from __future__ import annotations
 
-import functools
 import sys
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import torch
@@ -32,7 +31,6 @@ _PIL_MODES = {0: "nearest", 2: "bilinear", 3: "bicubic"}
 _METHODS = {"forward", "transform", "make_params", "get_params", "_transform", "_get_params"}
 
 Translator = Callable[[Any, Form], Sequence[SelectiveOp]]
-AnyTranslator = TypeVar("AnyTranslator", bound=Translator)
 _translators: dict[tuple[str, str], Translator] = {}
 
 
@@ -40,10 +38,10 @@ class Untranslatable(Exception):
     """A step has an option that we do not do exactly as its library does. The text names the option."""
 
 
-def translates(modules: str | Sequence[str], *names: str) -> Callable[[AnyTranslator], AnyTranslator]:
+def translates(modules: str | Sequence[str], *names: str) -> Callable[[Translator], Translator]:
     """Registers `translator(step, form) -> ops` for these classes. It may raise Untranslatable."""
 
-    def register(translator: AnyTranslator) -> AnyTranslator:
+    def register(translator: Translator) -> Translator:
         for module in [modules] if isinstance(modules, str) else modules:
             _translators.update({(module, name): translator for name in names})
         return translator
@@ -67,14 +65,10 @@ def check_version(step: object) -> None:
     """Raises Untranslatable for a step of a release that we do not know."""
     for library, modules in (("torchvision", TORCHVISION), ("timm", (*TIMM, TIMM_MIXUP))):
         if comes_from(step, *modules, exactly=True):
-            version, (first, last) = sys.modules[library].__version__, KNOWN_VERSIONS[library]
-            if not first <= _release(version) <= last:
+            first, last = KNOWN_VERSIONS[library]
+            version = sys.modules[library].__version__
+            if not first <= tuple(map(int, version.split(".")[:2])) <= last:
                 raise Untranslatable(f"{library} {version} is not known")
-
-
-@functools.cache
-def _release(version: str) -> tuple[int, ...]:
-    return tuple(map(int, version.split(".")[:2]))
 
 
 def translate(step: Any, form: Form) -> SelectiveOp:

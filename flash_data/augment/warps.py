@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 from flash_data.augment.color import EditOp, Range
-from flash_data.augment.geometry import Color, is_scaled, is_tuned
+from flash_data.augment.geometry import Color, has_fast_path, is_scaled
 from flash_data.codecs.edits import CODE, FILL, KERNEL, MATRIX, Edit, Form, Kernel, rows_of
 from flash_data.core.batch import Batch
 from flash_data.core.columns import Movable, Picture
@@ -109,7 +109,7 @@ class Affine(WarpingOp):
         if any((*self.degrees, *self.shear_x, *self.shear_y)) or self.kernel == Kernel.BICUBIC:
             return False
         has_hard_edges = self.form == Form.PIL or self.kernel != Kernel.BILINEAR
-        return is_tuned() and (has_hard_edges or self.is_large)
+        return has_fast_path() and (has_hard_edges or self.is_large)
 
 
 class Warp(IntEnum):
@@ -183,7 +183,8 @@ class MovePolicy(WarpingOp):
         draws = uniforms(seeds, 6 * numbers.shape[1]).reshape(*numbers.shape, 6).transpose(2, 0, 1)
         kinds = np.where(draws[0] < move.probability, move.kind, Edit.NOTHING)
         values = _values(move, np.where(kinds == Warp.SHIFT_X, sizes[:, :1], sizes[:, 1:]), draws[1:5])
-        rows, warps = rows_of(kinds, self.form, values), np.nonzero(kinds >= Warp.SHEAR_X)
+        rows = rows_of(kinds, self.form, values)
+        warps = np.nonzero(kinds >= Warp.SHEAR_X)
         warping = rows[warps]
         warping[:, CODE], warping[:, FILL] = Edit.WARP, np.asarray(move.fill)[warps]
         warping[:, KERNEL] = np.asarray(move.kernels)[*warps, (draws[5][warps] < 0.5).astype(np.int64)]
@@ -207,6 +208,7 @@ def _values(move: PolicyMove, sides: np.ndarray, draws: np.ndarray) -> np.ndarra
 def _matrices(kinds: np.ndarray, values: np.ndarray, centres: np.ndarray) -> np.ndarray:
     """[N, 6]. Shears keep the top left corner, and a rotation the centre."""
     shear_x, shear_y, shift_x, shift_y, degrees = (values * (kinds == kind) for kind in Warp)
-    cos, sin, (x, y) = np.cos(np.radians(degrees)), np.sin(np.radians(degrees)), centres.T
+    cos, sin = np.cos(np.radians(degrees)), np.sin(np.radians(degrees))
+    x, y = centres.T
     shift_x, shift_y = shift_x + (x - cos * x + sin * y), shift_y + (y - sin * x - cos * y)
     return np.stack([cos, shear_x - sin, shift_x, shear_y + sin, cos, shift_y], 1)

@@ -10,7 +10,7 @@ import torch
 
 from flash_data.augment import objects
 from flash_data.augment.adapter import Adapter
-from flash_data.augment.choice import steps_of
+from flash_data.augment.choice import call_in_turn, steps_of
 from flash_data.augment.images import as_ids
 from flash_data.augment.libraries import converts, is_stock_step, library_of, name_of
 from flash_data.augment.masks import LabelMaps
@@ -27,17 +27,14 @@ _SAY_WHICH = (
 )
 
 
-class _InTurn:
-    """As torchvision's Compose."""
+class _Compose:
+    """For steps that need no torchvision."""
 
     def __init__(self, transforms: list[Any]) -> None:
         self.transforms, self.__name__ = transforms, " and ".join(map(name_of, transforms))
 
     def __call__(self, *inputs: Any) -> Any:
-        for step in self.transforms:
-            outputs = step(*inputs)
-            inputs = outputs if len(inputs) > 1 else (outputs,)
-        return outputs
+        return call_in_turn(self.transforms, inputs)
 
 
 class AsWritten(Op):
@@ -57,7 +54,7 @@ class AsWritten(Op):
         transform = step
         if len(self._steps) > 1:
             has_v2 = any(library_of(part) == "v2" for part in self._steps)
-            compose = require("torchvision.transforms.v2", "examples").Compose if has_v2 else _InTurn
+            compose = require("torchvision.transforms.v2", "examples").Compose if has_v2 else _Compose
             transform = compose(self._steps)
         if self._has_boxes:
             Adapter(step, wanted="boxes")  # refuses now one that would leave the boxes behind
@@ -76,10 +73,12 @@ class AsWritten(Op):
             Adapter(step, **known)  # refuses one that would leave the maps behind
         adapters = [self._adapter(self._transform, pil=pil, **known) for pil in (False, True)]
         names = [*photos, *maps, *(name for name in objects.BOX_ROLES if name in columns)]
-        rngs, samples = generators(hashed(_TRANSFORMS, seeds)), []
+        rngs = generators(hashed(_TRANSFORMS, seeds))
+        samples = []
         for row in each_seeded(range(len(batch)), hashed(_GLOBAL, seeds)):
             pil = bool(columns[WAS_PIL][row]) if self._pil is None and WAS_PIL in columns else bool(self._pil)
-            samples.append(self._call(adapters[pil], {name: columns[name][row] for name in names}, rngs))
+            sample = {name: columns[name][row] for name in names}
+            samples.append(self._call(adapters[pil], sample, next(rngs, None)))
 
         batch = batch.changed(**{name: [_as_array(sample[name]) for sample in samples] for name in photos})
         sizes = batch.placement().canvases()
@@ -89,12 +88,14 @@ class AsWritten(Op):
             batch = batch.changed(**{name: replace(column, maps=ids)})
         return _with_objects(batch, samples, sizes) if self._has_boxes else batch
 
-    def _call(self, adapter: Adapter, sample: dict[str, Any], rngs: Any) -> dict[str, Any]:
+    def _call(
+        self, adapter: Adapter, sample: dict[str, Any], rng: np.random.Generator | None
+    ) -> dict[str, Any]:
         own = [name_of(step) for step in steps_of(self._steps) if not is_stock_step(step)]
         if self._pil is not None or not own or library_of(self._steps[0]) == "albumentations":
-            return adapter(sample, next(rngs, None))
+            return adapter(sample, rng)
         try:
-            return replace(adapter, transform=_KeepingForm(self._transform))(sample, next(rngs, None))
+            return replace(adapter, transform=_KeepingForm(self._transform))(sample, rng)
         except (TypeError, AttributeError) as error:
             advice = _SAY_WHICH.format(" and ".join(own), "PIL image" if adapter.pil else "tensor")
             raise TypeError(f"{str(error).rstrip('.')}. {advice}") from error

@@ -10,6 +10,7 @@ import numpy as np
 
 from flash_data.core.placement import Placement
 
+CORNERS = [[0, 1], [2, 1], [2, 3], [0, 3]]  # of an xyxy box, in order round it
 _ROUNDING = 1e-3
 _SLANT = 1e-4
 
@@ -90,11 +91,9 @@ class Boxes(Ragged, Movable):
     def moved(self, placement: Placement) -> Self:
         """The boxes around the moved corners, clipped."""
         owners = self.owners()
-        turned = placement.turn is not None
-        corners = (
-            self.values[:, [[0, 1], [2, 1], [0, 3], [2, 3]]] if turned else self.values.reshape(-1, 2, 2)
-        )
-        points, view = placement.to_canvas(corners, owners), placement.view[owners]
+        corners = self.values.reshape(-1, 2, 2) if placement.turn is None else self.values[:, CORNERS]
+        points = placement.to_canvas(corners, owners)
+        view = placement.view[owners]
         points.sort(1)
         ends = points[:, :: points.shape[1] - 1]
         clipped = np.minimum(np.maximum(ends, view[:, :1]), view[:, 1:])
@@ -154,12 +153,6 @@ class Origin(Movable):
 
     mapping: np.ndarray
     size: np.ndarray | None
-
-    @classmethod
-    def unmoved(cls, count: int, size: np.ndarray | None) -> Origin:
-        mapping = np.zeros((count, 4))
-        mapping[:, :2] = 1
-        return cls(mapping, size)
 
     def __getitem__(self, sample: int) -> np.ndarray:
         return self.mapping[sample]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -49,7 +49,8 @@ class Placement:
     @classmethod
     def whole(cls, sizes: np.ndarray) -> Placement:
         """Pictures of these [B, 2] widths and heights, as they are."""
-        size, view = sizes.astype(np.float64), np.zeros((len(sizes), 2, 2))
+        size = sizes.astype(np.float64)
+        view = np.zeros((len(sizes), 2, 2))
         view[:, 1] = size
         return cls(np.ones(size.shape), np.zeros(size.shape), size, view)
 
@@ -57,18 +58,19 @@ class Placement:
         """The canvas cut to these [B, 2] top left corners and sizes. What lies outside it is padding."""
         size = np.broadcast_to(sizes, self.size.shape).astype(np.float64)
         view = np.minimum(np.maximum(self.view - corners[:, None], 0), size[:, None])
-        return self._but(shift=self.shift + self.scale * corners, size=size, view=view)
+        return replace(self, shift=self.shift + self.scale * corners, size=size, view=view)
 
     def resized(self, sizes: np.ndarray) -> Placement:
         """The canvas stretched to these [B, 2] widths and heights."""
         size = np.broadcast_to(sizes, self.size.shape).astype(np.float64)
         view = self.view * size[:, None] / self.size[:, None]
-        return self._but(scale=self.scale * self.size / size, size=size, view=view)
+        return replace(self, scale=self.scale * self.size / size, size=size, view=view)
 
     def flipped(self, chosen: np.ndarray, axis: int = 0) -> Placement:
         """The `chosen` samples mirrored: along axis 0 left to right, along axis 1 top to bottom."""
         mirrored = chosen[:, None] & (axis == 0, axis == 1)
-        return self._but(
+        return replace(
+            self,
             scale=np.where(mirrored, -self.scale, self.scale),
             shift=self.shift + mirrored * self.scale * self.size,
             view=np.where(mirrored[:, None], self.size[:, None] - self.view[:, ::-1], self.view),
@@ -76,11 +78,12 @@ class Placement:
 
     def sampled(self, kernels: int | np.ndarray = 0) -> Placement:
         """A resize that follows uses these Kernels, and reads nothing of what is now out of view."""
-        sampling, boxes = np.empty((len(self.size), 5), np.int32), self._boxes(self.view)
+        boxes = self._boxes(self.view)
+        sampling = np.empty((len(self.size), 5), np.int32)
         sampling[:, 0] = kernels
         sampling[:, 1:3] = np.floor(boxes[:, 0])
         sampling[:, 3:] = np.ceil(boxes[:, 1])
-        return self._but(sampling=sampling)
+        return replace(self, sampling=sampling)
 
     def edited(self, edits: np.ndarray) -> Placement:
         """With these [B, n, ...] edits after those that it has."""
@@ -89,22 +92,23 @@ class Placement:
             is_idle = every[:, :, CODE] == Edit.NOTHING
             kept = is_idle.argsort(1, kind="stable")[:, : max(1, (~is_idle).sum(1).max())]
             every = every[np.arange(len(every))[:, None], kept]
-        return self._but(edits=every, is_closed=True)
+        return replace(self, edits=every, is_closed=True)
 
     def where(self, chosen: np.ndarray, moved: Placement) -> Placement:
         """`moved`, which was made from this one, for the `chosen` samples alone."""
         own = self.sampled() if self.sampling is None and moved.sampling is not None else self
-        rows = {
-            name: np.where(chosen.reshape(-1, *[1] * max(1, np.ndim(new) - 1)), new, getattr(own, name))
-            for name in ("scale", "shift", "size", "view", "fill", "sampling")
-            if (new := getattr(moved, name)) is not getattr(self, name)
-        }
-        return moved._but(**rows)
+        rows = {}
+        for name in ("scale", "shift", "size", "view", "fill", "sampling"):
+            new = getattr(moved, name)
+            if new is not getattr(self, name):
+                by_row = chosen.reshape(-1, *[1] * max(1, np.ndim(new) - 1))
+                rows[name] = np.where(by_row, new, getattr(own, name))
+        return replace(moved, **rows)
 
     def take(self, rows: np.ndarray) -> Placement:
         """That of a batch of these samples."""
         arrays: dict[str, Any] = {n: v[rows] for n, v in vars(self).items() if isinstance(v, np.ndarray)}
-        return self._but(**arrays)
+        return replace(self, **arrays)
 
     def padded(self) -> np.ndarray:
         """[B]: whether any of a canvas shows the fill."""
@@ -117,7 +121,9 @@ class Placement:
     def matrices(self) -> np.ndarray:
         """[B, 2, 3], the whole way from the canvas to the picture."""
         straight = np.zeros((len(self.size), 3, 3))
-        straight[:, (0, 1), (0, 1)], straight[:, :2, 2], straight[:, 2, 2] = self.scale, self.shift, 1
+        straight[:, (0, 1), (0, 1)] = self.scale
+        straight[:, :2, 2] = self.shift
+        straight[:, 2, 2] = 1
         return straight[:, :2].copy() if self.turn is None else self.turn @ straight
 
     def to_canvas(self, points: np.ndarray, owners: np.ndarray) -> np.ndarray:
@@ -129,16 +135,13 @@ class Placement:
 
     def plans(self) -> np.ndarray:
         """The crops, sizes and flips, as `codecs.images.render` takes them."""
-        plans, view = np.empty((len(self.size), images.PLAN_COLUMNS)), np.rint(self.view)
+        view = np.rint(self.view)
+        plans = np.empty((len(self.size), images.PLAN_COLUMNS))
         plans[:, : images.X] = self._boxes(self.view if self.sampling is None else view).reshape(-1, 4)
         plans[:, images.X : images.WIDTH] = view[:, 0]
         plans[:, images.WIDTH : images.FLIP] = view[:, 1] - view[:, 0]
         plans[:, images.FLIP] = (self.scale < 0) @ (1, 2)
         return plans
-
-    def _but(self, **changes: Any) -> Placement:
-        """As `dataclasses.replace`, which takes several times as long."""
-        return Placement(**vars(self) | changes)
 
     def _boxes(self, view: np.ndarray) -> np.ndarray:
         """[B, 2, 2]. Rounded, so that a crop in whole pixels is still one after the divisions."""

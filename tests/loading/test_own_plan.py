@@ -1,5 +1,7 @@
 """A Task that is written on the public names alone gets what the built-in ones get."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -89,3 +91,32 @@ def test_mistakes_are_named(parts, samples, words):
     task = type("Own", (fd.Task,), {"make_plan": lambda self, setting: fd.protocol.Plan(**parts)})()
     with pytest.raises((TypeError, ValueError), match=words):
         list(fd.Loader(samples, 4, task=task, num_workers=0, cache="memory"))
+
+
+class Paint(fd.Op):
+    is_random = False
+
+    def __init__(self, level):
+        self.level = level
+
+    def apply(self, batch, seeds):
+        return batch.changed(image=[torch.full_like(sample["image"], self.level) for sample in batch])
+
+
+class Extended(fd.vision.Classification):
+    def __init__(self, **ops):
+        super().__init__(8)
+        self.ops = ops
+
+    def make_plan(self, setting):
+        plan = super().make_plan(setting)
+        return replace(plan, **{part: [*getattr(plan, part), op] for part, op in self.ops.items()})
+
+
+def test_ops_that_are_added_to_a_built_in_plan_are_never_left_out():
+    photos = fd.as_source([(np.zeros((8, 8, 3), np.uint8), 0)] * 2)
+    for level in (1, 2):
+        (batch,) = fd.Loader(photos, 2, task=Extended(cached=Paint(level)), cache="memory", num_workers=0)
+        assert batch[0].unique().tolist() == [level]
+    with pytest.raises(ValueError, match="device="):
+        list(fd.Loader(photos, 2, task=Extended(device=Negate()), num_workers=0))

@@ -158,3 +158,24 @@ def test_keypoints_do_not_depend_on_the_border(border, step):
     right = keypoints(cv2.BORDER_CONSTANT)
     assert (right[:, 2] == 2).all()
     torch.testing.assert_close(keypoints(border), right)
+
+
+class Rectangles(fd.IndexedSource):
+    def __len__(self):
+        return 2
+
+    def __getitem__(self, index):
+        return {"image": PHOTO, "rectangles": [[6, 3, 9, 7]], "labels": [1]}
+
+    def make_info(self):
+        return fd.Info(roles={"rectangles": "boxes"})
+
+
+@pytest.mark.parametrize("library", MOVING)
+@pytest.mark.parametrize("slot", SLOTS)
+def test_boxes_move_under_the_name_that_the_source_states(library, slot):
+    source, transform = Rectangles(), MOVING[library]
+    options = {"train": source.map(transform)} if slot == "map" else {"train": source, slot: transform}
+    task = Detection(None, crop=False, flip=False, color=False)
+    _, targets = next(iter(fd.DataModule(**options, task=task, num_workers=0).train_dataloader()))
+    np.testing.assert_allclose(targets[0]["boxes"], [[6, 1, 9, 5]], atol=1e-4)

@@ -94,8 +94,11 @@ class CompiledTask:
         return self.plan.for_cache(samples)
 
     def _cache_key(self) -> object:
-        key = self.plan.cache_key
-        return copy.copy(self.task) if key is None else key
+        if self.plan.cache_key is None:
+            return copy.copy(self.task)
+        # A subclass may have added ops to a Plan whose key knows nothing of them.
+        users_ops = [op for op in self.plan.cached if not type(op).__module__.startswith("flash_data.")]
+        return self.plan.cache_key, users_ops
 
     def _compiled(self) -> Plan:
         plan, augment = bound(self.task, self.setting), self.setting.augment

@@ -59,6 +59,7 @@ class ImageTask(Task):
 
     _wanted = ""  # as the Adapter takes it
     _default_size: int | None = None
+    _has_auto_size = False
     # For Tasks that the first release has pickled.
     recipe: Any = None
     eval_recipe: Any = None
@@ -178,15 +179,12 @@ class ImageTask(Task):
         before = [] if setting.augment is None else [setting.augment]
         ops = evaluation_of(self.recipe, before=before, center_crop=getattr(self, "center_crop", None))
         size, default = size_after(ops), (self._default_size,) * 2
-        if size is not None and self.size not in (size[::-1], default) and self._states_size():
+        if size is not None and self.size not in (size[::-1], default) and not self._has_auto_size:
             raise ValueError(
                 f"The recipe trains at {size[::-1]}, but the Task has size={self.size}, so evaluation could "
                 "have either. Leave out size= to follow the recipe, or pass eval_recipe= for another size."
             )
         return Recipe(ops, has_boxes=self._wanted == "boxes")
-
-    def _states_size(self) -> bool:
-        return True
 
     # The Plan.
 

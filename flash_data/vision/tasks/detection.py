@@ -77,7 +77,6 @@ class Detection(ImageTask):
 
     _wanted = "boxes"
     _default_size = 416
-    _has_auto_size = False
     flip_pairs: objects.Pairs | None = None
 
     def __init__(
@@ -188,9 +187,6 @@ class Detection(ImageTask):
 
     def _has_default_scale(self) -> bool:
         return self.layout == "detr" and (self.mean, self.std) == (IMAGENET_MEAN, IMAGENET_STD)
-
-    def _states_size(self) -> bool:
-        return not self._has_auto_size
 
     def _known(self, roles: Mapping[str, str]) -> dict[str, Any]:
         return super()._known(roles) | {"flip_pairs": self.flip_pairs}

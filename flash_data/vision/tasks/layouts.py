@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from flash_data.augment.masks import Masks, blank, drawn
+from flash_data.augment.objects import BOX_ROLES, from_xyxy
 from flash_data.augment.pictures import Painted
 from flash_data.core.batch import Batch
 from flash_data.core.plan import Explained, Op
@@ -17,7 +18,6 @@ from flash_data.core.plan import Explained, Op
 Layout = Literal["torchvision", "padded", "detr", "yolo", "rt_detr"]
 LAYOUTS = get_args(Layout)
 Arrays = dict[str, np.ndarray]
-_PER_BOX = ("boxes", "labels", "iscrowd", "masks", "keypoints")
 _PER_IMAGE = ("image_id", "size", "orig_size", "to_original", "own_labels", "key")
 
 
@@ -47,14 +47,8 @@ def check_layout(layout: str) -> None:
 def arrange(layout: str, images: Painted, batch: Batch, keys: Sequence[Any] | None) -> Any:
     """The batch needs the columns of `find_objects`, "size" and "origin". It may have masks and keypoints."""
     columns, origin = batch.columns, batch.columns["origin"]
-    labels, size = columns["labels"].values, columns["size"]
-    per_box = {
-        "boxes": columns["boxes"].values,
-        "labels": labels,
-        "iscrowd": columns["iscrowd"].values,
-    }
-    if "keypoints" in columns:
-        per_box["keypoints"] = columns["keypoints"].values
+    size = columns["size"]
+    per_box = {name: columns[name].values for name in BOX_ROLES if name in columns and name != "masks"}
     per_image = {
         "image_id": columns["image_id"],
         "size": size,
@@ -97,8 +91,7 @@ def _one_dict(fields: Arrays, rows: _Rows) -> dict[str, Any]:
 
 
 def _normalized_centres(boxes: np.ndarray, width_height: np.ndarray) -> np.ndarray:
-    low, high = boxes[:, :2] / width_height, boxes[:, 2:] / width_height
-    return np.concatenate([(low + high) / 2, high - low], 1).astype(np.float32)
+    return from_xyxy(boxes / np.tile(width_height, 2), "cxcywh").astype(np.float32)
 
 
 def _torchvision(images: Any, per_box: Arrays, per_image: Arrays, rows: _Rows) -> Any:
@@ -121,7 +114,8 @@ def _padded(images: Any, per_box: Arrays, per_image: Arrays, rows: _Rows) -> Any
 
 def _detr(images: Any, per_box: Arrays, per_image: Arrays, rows: _Rows, uses_mask: bool = True) -> Any:
     """A model that does not use the mask cannot know where the padding starts, so that counts as picture."""
-    boxes, size, (height, width) = per_box["boxes"], per_image["size"], images.shape[-2:]
+    boxes, size = per_box["boxes"], per_image["size"]
+    height, width = images.shape[-2:]
     if (size == (height, width)).all():
         mask = np.ones((len(size), height, width), bool)
     else:
@@ -220,23 +214,28 @@ def targets_of(batch: Any) -> list[dict[str, Any]]:
             for target in batch["labels"]
         ]
     fields = batch[1] if layout == "padded" else batch
+    objects_of = _padded_objects if layout == "padded" else _yolo_objects
     shared = [name for name in _PER_IMAGE if name in fields]
-    targets = []
-    for index in range(len(fields["size"])):
-        if layout == "padded":
-            target = {name: fields[name][index][fields["mask"][index]] for name in _PER_BOX if name in fields}
-        else:
-            own, (height, width) = fields["batch_idx"] == index, fields["img"].shape[-2:]
-            target = {name: fields[name][own] for name in ("iscrowd", "keypoints") if name in fields}
-            if "masks" in fields:
-                numbers = own.cumsum(0)[own, None, None]
-                target["masks"] = (fields["masks"][index] == numbers).to(torch.uint8)
-            target["boxes"] = _corners(fields["bboxes"][own], fields["bboxes"].new_tensor([width, height]))
-            target["labels"] = fields["cls"][own, 0].long()
-            if "keypoints" in target:
-                target["keypoints"] *= target["keypoints"].new_tensor([width, height, 1])
-        targets.append(target | {name: fields[name][index] for name in shared})
-    return targets
+    rows = range(len(fields["size"]))
+    return [objects_of(fields, row) | {name: fields[name][row] for name in shared} for row in rows]
+
+
+def _padded_objects(fields: Mapping[str, Any], row: int) -> dict[str, torch.Tensor]:
+    return {name: fields[name][row][fields["mask"][row]] for name in BOX_ROLES if name in fields}
+
+
+def _yolo_objects(fields: Mapping[str, Any], row: int) -> dict[str, torch.Tensor]:
+    own = fields["batch_idx"] == row
+    height, width = fields["img"].shape[-2:]
+    target = {name: fields[name][own] for name in ("iscrowd", "keypoints") if name in fields}
+    target["boxes"] = _corners(fields["bboxes"][own], fields["bboxes"].new_tensor([width, height]))
+    target["labels"] = fields["cls"][own, 0].long()
+    if "masks" in fields:
+        numbers = own.cumsum(0)[own, None, None]
+        target["masks"] = (fields["masks"][row] == numbers).to(torch.uint8)
+    if "keypoints" in target:
+        target["keypoints"] *= target["keypoints"].new_tensor([width, height, 1])
+    return target
 
 
 def _corners(centres: torch.Tensor, width_height: torch.Tensor) -> torch.Tensor:
