@@ -19,7 +19,7 @@ _OF_OBJECTS = {*objects.BOX_FIELDS, *USUAL_NAMES["masks"], *USUAL_NAMES["keypoin
 
 @dataclass
 class Finder:
-    """Its attributes are the Adapter's."""
+    """Tells a sample's further photos from its maps. The attributes are the Adapter's."""
 
     transform: Any
     roles: Mapping[str, str]
@@ -59,7 +59,7 @@ class Finder:
 
     def _is_photo(self, name: str, fields: Fields, main: str, planes: np.ndarray, may_be_map: bool) -> bool:
         """A photo is filtered and recoloured. A map, of classes or depths, only moves by nearest pixel."""
-        value, bands = fields[name], 1 if planes.ndim == 2 else len(planes)
+        bands = 1 if planes.ndim == 2 else len(planes)
         declared = getattr(self.transform, "additional_targets", {}).get(name)  # Albumentations'
         if declared is not None:
             return bool(declared == "image")
@@ -67,7 +67,7 @@ class Finder:
             return True
         if is_surely_map(name, fields, self.roles) or (may_be_map and self.wanted):
             return False
-        is_file = not isinstance(value, np.ndarray | torch.Tensor)
+        is_file = not isinstance(fields[name], np.ndarray | torch.Tensor)
         is_rgb = bands == 3 or (bands == 4 and is_file)
         if bands == 2 and planes.dtype.kind == "f" and libraries.moving_step(self.transform):
             cause = f"the field {name!r} may hold vectors, such as flow, which the transform would not turn"

@@ -162,7 +162,8 @@ class _StepReader:
 
     def after(self, done: list[Any], step: Any, *, is_chosen: bool = False) -> list[Any]:
         """Evaluation's steps once `step` has followed those that are `done`."""
-        name, is_ours = type(step).__name__, type(step) in (Letterbox, Mosaic, CopyPaste)
+        name = type(step).__name__
+        is_ours = type(step) in (Letterbox, Mosaic, CopyPaste)
         if type(step) is During:
             return self.after(done, step.step) if step.is_active else done
         if isinstance(step, list | tuple) or type(step) in (torch.nn.Sequential, torch.nn.ModuleList):
@@ -277,7 +278,8 @@ class _StepReader:
 
     def _fill(self, step: Any) -> Color:
         """In levels, though the step may come after the conversion to float."""
-        fill, scale = for_images(getattr(step, "fill", 0), self.state.form), self.state.scale or LEVELS
+        fill = for_images(getattr(step, "fill", 0), self.state.form)
+        scale = self.state.scale or LEVELS
         levels = (np.resize(0 if fill is None else fill, 3) * np.array(scale.std) + scale.mean) * 255
         red, green, blue = np.rint(levels).clip(0, 255).astype(int).tolist()
         return red, green, blue

@@ -106,7 +106,8 @@ def as_pixels(image: Any) -> Any:
     if isinstance(image, Image.Image):
         return images_pillow.loaded(image)
     if isinstance(image, _BYTES):
-        return as_pixels(EncodedImage(bytes(image))) if images.has_further_bands(image) else image
+        has_more = images.has_further_bands(memoryview(image))
+        return as_pixels(EncodedImage(bytes(image))) if has_more else image
     if isinstance(image, Mapping) and isinstance(image.get("bytes"), _BYTES):  # Hugging Face's, undecoded
         return as_pixels(image["bytes"])
     raise DataError(

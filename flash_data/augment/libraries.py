@@ -236,28 +236,68 @@ def albumentations(
     transform: Any, array: np.ndarray, given: Carried, rng: np.random.Generator | None
 ) -> tuple[Any, Carried]:
     """Calls it on [H, W, C] and the targets, in the formats that it has been set up for."""
+    stacks = given.maps if given.masks is None else {**given.maps, "masks": given.masks}
+    every_plane = (plane for stack in stacks.values() for plane in stack.reshape(-1, *array.shape[:2]))
+    planes = {f"mask{number or ''}": plane for number, plane in enumerate(every_plane)}
+    photos = {f"photo{number}": photo for number, photo in enumerate(given.photos.values())}
+    added = dict.fromkeys(list(planes)[1:], "mask") | dict.fromkeys(photos, "image")
+    arguments: dict[str, Any] = {"image": array, **planes, **photos}
     params = box_params(transform)
-    stacks = {**given.maps, **({} if given.masks is None else {"masks": given.masks})}
-    planes = [plane for stack in stacks.values() for plane in stack.reshape(-1, *array.shape[:2])]
-    arguments: dict[str, Any] = {f"mask{number or ''}": plane for number, plane in enumerate(planes)}
-    planes_at = list(arguments)
-    probes_cheaply = given.probes is not None and _probes_cheaply(transform)
-    moves_points = params is not None and (given.points is not None or probes_cheaply)
-    photos_at = {name: f"photo{number}" for number, name in enumerate(given.photos)}
-    arguments |= {at: given.photos[name] for name, at in photos_at.items()}
-    added = dict.fromkeys(planes_at[1:], "mask") | dict.fromkeys(photos_at.values(), "image")
     if params is not None:
+        form, unit = _box_format(params, array)
         boxes = np.zeros((0, 4)) if given.boxes is None else given.boxes
+        arguments["bboxes"] = _numbered(from_xyxy(boxes / unit, form))
         labels = [] if given.labels is None else given.labels.tolist()
-        box_format = getattr(params, "coord_format", None) or params.format
-        unit = box_format in ("yolo", "albumentations")
-        form = {"coco": "xywh", "yolo": "cxcywh"}.get(box_format, "xyxy")
-        arguments["bboxes"] = _numbered(from_xyxy(boxes / _extent(array) if unit else boxes, form))
         arguments |= dict.fromkeys(params.label_fields or (), labels)
-    if moves_points:
-        points = np.concatenate([p.reshape(-1, 2) for p in (given.probes, given.points) if p is not None])
-        arguments["keypoints"] = _numbered(points)
+        if given.points is not None or (given.probes is not None and _probes_cheaply(transform)):
+            parts = [part.reshape(-1, 2) for part in (given.probes, given.points) if part is not None]
+            arguments["keypoints"] = _numbered(np.concatenate(parts))
 
+    result = _called(transform, arguments, added, rng)
+
+    image = result["image"]
+    pixels = image.movedim(0, -1) if isinstance(image, torch.Tensor) else image
+    moved_planes = (np.asarray(result[name]) for name in planes)
+    moved_stacks = {}
+    for name, stack in stacks.items():
+        found = np.array(list(islice(moved_planes, math.prod(stack.shape[:-2]))), stack.dtype)
+        moved_stacks[name] = found.reshape(*stack.shape[:-2], *pixels.shape[:2])
+    moved = replace(given, maps={name: moved_stacks[name] for name in given.maps}, probes=None)
+    moved.photos = {name: result[sent_as] for name, sent_as in zip(given.photos, photos, strict=True)}
+    if "keypoints" in arguments:
+        numbered = np.asarray(result["keypoints"], np.float64).reshape(-1, 3)
+        points = np.full((len(arguments["keypoints"]), 2), np.nan)
+        points[numbered[:, 2].astype(np.int64)] = numbered[:, :2]
+        moved.probes, points = np.split(points, [0 if given.probes is None else len(given.probes)])
+        moved.points = None if given.points is None else points.reshape(given.points.shape)
+    kept = np.arange(0 if given.boxes is None else len(given.boxes))
+    if params is not None and given.labels is not None and given.iscrowd is not None:
+        rows = np.asarray(result["bboxes"], np.float32).reshape(-1, 5)
+        kept = rows[:, 4].astype(np.int64)
+        if len(set(kept.tolist())) < len(kept) and (given.masks is not None or given.points is not None):
+            cause = "the transform has copied objects, and their masks or keypoints cannot be told apart"
+            raise DataError(cause, fix="pad with border_mode=cv2.BORDER_CONSTANT")
+        form, unit = _box_format(params, pixels)
+        moved.boxes = to_xyxy(rows[:, :4], form) * unit
+        moved.labels, moved.iscrowd = given.labels[kept], given.iscrowd[kept]
+    moved.masks = None if given.masks is None else moved_stacks["masks"][kept]
+    moved.points = None if moved.points is None else moved.points[kept]
+    moved.rows = kept
+    return image, moved
+
+
+def _box_format(params: Any, pixels: np.ndarray | torch.Tensor) -> tuple[str, np.ndarray]:
+    """Our name for it, and for an image [H, W, C] the pixels that 1 stands for in each coordinate."""
+    name = getattr(params, "coord_format", None) or params.format
+    height, width = pixels.shape[:2] if name in ("yolo", "albumentations") else (1, 1)
+    return {"coco": "xywh", "yolo": "cxcywh"}.get(name, "xyxy"), np.array([width, height] * 2, np.float32)
+
+
+def _called(
+    transform: Any, arguments: dict[str, Any], added: dict[str, str], rng: np.random.Generator | None
+) -> dict[str, Any]:
+    """The result of this thread's copy, which is told the kinds of the `added` targets."""
+    moves_points = "keypoints" in arguments
     reflects = moves_points and any(getattr(step, "border_mode", 0) for step in steps_of(transform))
     if rng is None and reflects:
         rng = np.random.default_rng(_own_copy(transform, True, False).py_random.getrandbits(64))
@@ -269,39 +309,12 @@ def albumentations(
             own.add_targets(added)
         if seed is not None and hasattr(own, "set_random_seed"):
             own.set_random_seed(seed)
-        return own(image=array, **arguments)
+        return own(**arguments)
 
     result = call(False)
     if reflects:  # it has added mirror images of the points, and nothing tells which those are
         result["keypoints"] = call(True)["keypoints"]
-    image = result["image"]
-    extent = _extent(image.movedim(0, -1) if isinstance(image, torch.Tensor) else image)
-    moved_planes = (np.asarray(result[at]) for at in planes_at)
-    for name, stack in stacks.items():
-        found = np.array(list(islice(moved_planes, math.prod(stack.shape[:-2]))), stack.dtype)
-        stacks[name] = found.reshape(*stack.shape[:-2], *extent[1::-1].astype(int))
-    moved = replace(given, maps={name: stacks[name] for name in given.maps}, probes=None)
-    moved.photos = {name: result[at] for name, at in photos_at.items()}
-    kept = np.arange(0 if given.boxes is None else len(given.boxes))
-    if moves_points:
-        numbered = np.asarray(result["keypoints"], np.float64).reshape(-1, 3)
-        points = np.full(points.shape, np.nan)
-        points[numbered[:, 2].astype(np.int64)] = numbered[:, :2]
-        count = 0 if given.probes is None else len(given.probes)
-        moved.probes = points[:count]
-        moved.points = None if given.points is None else points[count:].reshape(given.points.shape)
-    if params is not None and given.labels is not None and given.iscrowd is not None:
-        rows = np.asarray(result["bboxes"], np.float32).reshape(-1, 5)
-        kept = rows[:, 4].astype(np.int64)
-        if len(set(kept.tolist())) < len(kept) and (given.masks is not None or given.points is not None):
-            cause = "the transform has copied objects, and their masks or keypoints cannot be told apart"
-            raise DataError(cause, fix="pad with border_mode=cv2.BORDER_CONSTANT")
-        moved.boxes = to_xyxy(rows[:, :4], form) * (extent if unit else 1)
-        moved.labels, moved.iscrowd = given.labels[kept], given.iscrowd[kept]
-    moved.masks = None if given.masks is None else stacks["masks"][kept]
-    moved.points = None if moved.points is None else moved.points[kept]
-    moved.rows = kept
-    return image, moved
+    return result
 
 
 def _probes_cheaply(transform: Any) -> bool:
@@ -349,7 +362,3 @@ def _canvas(image: Any) -> tuple[int, ...]:
 
 def _plain(image: Any) -> Any:
     return image.as_subclass(torch.Tensor) if isinstance(image, torch.Tensor) else image
-
-
-def _extent(array: np.ndarray | torch.Tensor) -> np.ndarray:
-    return np.tile(np.array(array.shape[1::-1], np.float32), 2)

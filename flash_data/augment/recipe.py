@@ -164,9 +164,12 @@ class Recipe:
                 self.ops.append(Branch(self._open, number, []))
                 self._names.append(name_of(part))
             self._open.add(part)
-            self._open = self._open if joins_others else None
+            if not joins_others:
+                self._open = None
             self.hosted = after_written(part, self.hosted)
-        self.final, self._put_off, self.erasings = self.hosted, [], {}
+        self.final = self.hosted
+        self._put_off.clear()
+        self.erasings.clear()
 
 
 def _flattened(given: Any, active: bool) -> Iterator[tuple[Any, bool]]:

@@ -66,7 +66,7 @@ def _resampled(
             resized.append(plane.transform(size, Image.Transform.EXTENT, extent, Image.Resampling.BILINEAR))
         else:
             resized.append(plane.resize(size, _FILTERS.get(kernel, Image.Resampling.NEAREST), extent))
-    return torch.from_numpy(np.stack(resized))
+    return torch.from_numpy(np.stack(list(map(np.asarray, resized))))
 
 
 def _recolored(image: torch.Tensor, matrix: torch.Tensor, white: int) -> torch.Tensor:

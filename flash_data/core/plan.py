@@ -270,7 +270,8 @@ class Plan:
         parts = [[sample] for sample in samples] if self.stores_alone else [samples]
         store = self.store or self.to_samples
         try:
-            return [row for part in parts for row in store(run_ops(self.cached, self.gather(part)))]
+            batches = (run_ops(self.cached, self.gather(part)) for part in parts)
+            return [row for batch in batches for row in store(batch)]
         except (ValueError, IndexError) as error:
             for op in self.cached:
                 if op.is_random and not isinstance(op, Call) and not isinstance(error, DataError):

@@ -222,28 +222,34 @@ def with_own_steps(task: Task, plan: Plan, augments: Sequence[Op] = ()) -> Plan:
         augments: Ops on a list of samples, for the loader's `augment=`.
     """
     replaced = replaced_steps(task)
-    sections = [(True, augments)]  # each says whether its ops take samples, and not columns
-    own_step = "augment" if task.training else "finish"
-    if own_step not in replaced:
-        sections.append((False, plan.ops))
-    elif task.training:
-        sections.append((True, [each_sample("augment", task.augment)]))
+    # The Plan's own ops take columns. Those before and after them are the user's, and take samples.
+    before = list(augments)
+    own = plan.ops
+    after: list[Op] = []
+    if task.training and "augment" in replaced:
+        before.append(each_sample("augment", task.augment))
+        own = []
     if "finish" in replaced:
-        sections.append((True, [each_sample("finish", lambda sample, _: task.finish(sample))]))
+        after.append(each_sample("finish", lambda sample, _: task.finish(sample)))
+        own = own if task.training else []
     elif task.training and "augment" in replaced and (catch_up := plan.catch_up):
-        sections.append((True, [Call(lambda samples, _: list(map(catch_up, samples)))]))
+        after.append(Call(lambda samples, _: list(map(catch_up, samples))))
 
+    to_samples = Call(lambda batch, _: _to_samples(plan, batch))
     ops: list[Op] = []
     has_samples = "prepare" in replaced
-    sections = [(takes_samples, own) for takes_samples, own in sections if own]
-    for takes_samples, own in [*sections, ("collate" in replaced, [])]:
-        if takes_samples and not has_samples:
-            ops.append(Call(lambda batch, _: _to_samples(plan, batch)))
-        elif has_samples and not takes_samples:
-            is_followed = bool(own) and ("collate" in replaced or sections[-1][0])
-            ops.append(Call(functools.partial(_regathered, plan, is_followed)))
-        ops += own
-        has_samples = takes_samples
+    if before:
+        ops += before if has_samples else [to_samples, *before]
+        has_samples = True
+    if own:
+        is_followed = bool(after) or "collate" in replaced
+        ops += [Call(functools.partial(_regathered, plan, is_followed)), *own] if has_samples else own
+        has_samples = False
+    if after or "collate" in replaced:
+        ops += after if has_samples else [to_samples, *after]
+        has_samples = True
+    if has_samples and "collate" not in replaced:
+        ops.append(Call(functools.partial(_regathered, plan, False)))
 
     result = replace(plan, ops=ops)
     if "collate" in replaced:

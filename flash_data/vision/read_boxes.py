@@ -10,7 +10,7 @@ import numpy as np
 
 from flash_data.augment import objects
 from flash_data.augment.images import image_name, size_of
-from flash_data.core.fields import USUAL_NAMES, as_fields, at_path, lookup
+from flash_data.core.fields import USUAL_NAMES, as_fields, at_path, listed, lookup
 from flash_data.errors import DataError
 from flash_data.support.optional import built_in
 
@@ -80,7 +80,7 @@ def _follow(fields: Mapping[str, Any], path: str) -> Any:
     if value is None:
         inner = fields.get("json")
         names = [*fields, *(f"json.{name}" for name in (inner if isinstance(inner, Mapping) else ()))]
-        cause = f"the sample has no '{path}' among its fields ({', '.join(map(str, names))})"
+        cause = f"the sample has no '{path}' among its fields ({listed(names)})"
         raise DataError(cause, fix="give ReadBoxes the right name")
     return value
 

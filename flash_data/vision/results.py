@@ -68,7 +68,8 @@ def _masks(masks: torch.Tensor, target: Mapping[str, Any], image: torch.Tensor) 
     for axis in (0, 1):
         centres = torch.arange(size[axis], device=masks.device, dtype=torch.float32) + 0.5
         at = (centres - mapping[3 - axis]) / mapping[1 - axis] * found[axis] / covered[axis]
-        inside, at = (at >= 0) & (at <= found[axis]), (at - 0.5).clamp(0, found[axis] - 1)
+        inside = (at >= 0) & (at <= found[axis])
+        at = (at - 0.5).clamp(0, found[axis] - 1)
         first = at.long()
         taps.append((first, (first + 1).clamp(max=found[axis] - 1), at - first, inside))
     out = masks.new_empty((*masks.shape[:-2], *size))

@@ -132,6 +132,5 @@ class Segmentation(ImageTask):
             return None
         images = map(to_float.levels, batch[0][: drawing.MOST_TILES])
         pairs = zip(images, batch[1].cpu().numpy(), strict=False)
-        return drawing.draw_grid(
-            [drawing.draw_label_map(*pair, self.ignore_index, classes) for pair in pairs]
-        )
+        tiles = [drawing.draw_label_map(image, ids, self.ignore_index, classes) for image, ids in pairs]
+        return drawing.draw_grid(tiles)
