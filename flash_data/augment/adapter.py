@@ -230,7 +230,7 @@ class Adapter:
         names = photo_names(fields, self.roles)
         if names or any(getattr(value, "ndim", 0) > 3 for value in fields.values()):
             return names
-        return [name for name, value in fields.items() if is_picture(value)]
+        return [name for name in fields if is_picture(fields[name]) and name not in companions.OF_OBJECTS]
 
     def _check_moves(self, targets: str, has_boxes: bool) -> None:
         moving = libraries.moving_step(self.transform)

@@ -14,7 +14,7 @@ from flash_data.augment.images import as_planes, is_picture, is_surely_map, map_
 from flash_data.core.fields import USUAL_NAMES, Fields, is_named_as, lookup
 from flash_data.errors import DataError, Unskippable
 
-_OF_OBJECTS = {*objects.BOX_FIELDS, *USUAL_NAMES["masks"], *USUAL_NAMES["keypoints"], objects.FLIP_PAIRS}
+OF_OBJECTS = {*objects.BOX_FIELDS, *USUAL_NAMES["masks"], *USUAL_NAMES["keypoints"], objects.FLIP_PAIRS}
 
 
 @dataclass
@@ -32,7 +32,7 @@ class Finder:
         if self.wanted == "":
             return photos, maps
         may_be_maps = map_names(fields, self.roles)
-        of_objects = _OF_OBJECTS if lookup(fields, "boxes") is not None else ()
+        of_objects = OF_OBJECTS if lookup(fields, "boxes") is not None else ()
         for name, value in fields.items():
             if name == main or name in of_objects or not is_picture(value):
                 continue
@@ -108,7 +108,7 @@ def refuse_stranded(step: str, fields: Fields, size: np.ndarray) -> None:
                 fix="make them first, as fd.vision.ReadBoxes does, or drop that field with .map()",
             )
     for path, value in pictures_in(fields):
-        is_moved = not isinstance(path, tuple) or (has_boxes and path[1] in _OF_OBJECTS)
+        is_moved = not isinstance(path, tuple) or (has_boxes and path[1] in OF_OBJECTS)
         if not is_moved and as_planes(value, *size.tolist()) is not None:
             raise Unskippable(
                 f"{step} would move the image but not the picture inside the field {path[0]!r}",

@@ -14,6 +14,7 @@ from flash_data.augment.choice import call_in_turn, steps_of
 from flash_data.augment.images import as_ids
 from flash_data.augment.libraries import converts, is_stock_step, library_of, name_of
 from flash_data.augment.masks import LabelMaps
+from flash_data.augment.translate import V1, V2
 from flash_data.core.batch import Batch
 from flash_data.core.plan import Op
 from flash_data.support.optional import require
@@ -37,6 +38,16 @@ class _Compose:
         return call_in_turn(self.transforms, inputs)
 
 
+def _composed(steps: list[Any]) -> Any:
+    """In their library's own Compose, by which the Adapter knows how to call them."""
+    libraries = set(map(library_of, steps))
+    if len(steps) == 1:
+        return steps[0]
+    if "v2" in libraries or libraries == {"v1"}:
+        return require(V2 if "v2" in libraries else V1, "examples").Compose(steps)
+    return _Compose(steps)
+
+
 class AsWritten(Op):
     """Neighbouring steps, which hand each other whatever they like. Every movable column follows them.
 
@@ -50,15 +61,10 @@ class AsWritten(Op):
         self._steps: list[Any] = []
 
     def add(self, step: Any) -> None:
-        self._steps.append(step)
-        transform = step
-        if len(self._steps) > 1:
-            has_v2 = any(library_of(part) == "v2" for part in self._steps)
-            compose = require("torchvision.transforms.v2", "examples").Compose if has_v2 else _Compose
-            transform = compose(self._steps)
         if self._has_boxes:
             Adapter(step, wanted="boxes")  # refuses now one that would leave the boxes behind
-        self._transform = transform
+        self._steps.append(step)
+        self._transform = _composed(self._steps)
 
     def apply(self, batch: Batch, seeds: np.ndarray) -> Batch:
         columns, photos = batch.columns, batch.names("image")

@@ -103,6 +103,21 @@ def test_evaluation_takes_a_sources_floats_as_training_does(white):
             assert float(images.mean()) == pytest.approx(1, abs=1e-4)
 
 
+def test_first_transforms_in_a_row_get_the_image_alone():
+    steps = [
+        v1.GaussianBlur(101, 1.0),
+        v1.RandomInvert(1),
+        v1.ToTensor(),
+        v1.Normalize(0.1, 1),
+        v1.RandomGrayscale(0),
+    ]
+    image = photo(120, 110)
+    sample = {"image": image, "boxes": [[1, 2, 9, 8]], "labels": [1]}
+    ((images, targets),) = fd.Loader([sample], task=Detection(recipe=steps), device="cpu", num_workers=0)
+    assert targets[0]["boxes"].tolist() == [[1, 2, 9, 8]]
+    torch.testing.assert_close(images[0], v1.Compose(steps)(image), atol=1.01 / 255, rtol=0)
+
+
 def test_any_normalize_replaces_detrs_own():
     task = Detection(layout="detr", recipe=[FLOATS, v2.Normalize([0], [1])])
     sample = {"image": np.full((8, 8, 3), 255, np.uint8), "boxes": [], "labels": []}
