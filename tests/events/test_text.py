@@ -1,7 +1,7 @@
 import pytest
 
 import flash_data as fd
-from flash_data.events.formats.annotations import read_csv_rows
+from flash_data.events.formats.annotations import parse_intervals
 from flash_data.events.formats.base import join
 from flash_data.events.formats.recording import Recording
 from tests.events.files import random_events, same, write, write_tar
@@ -80,14 +80,17 @@ def test_text_in_folders_and_shards(tmp_path):
 @pytest.mark.parametrize(
     "encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]
 )
-def test_csv_rows_as_people_save_them(encoding):
-    for separator in ",;\t|":
-        text = f'file{separator} label\r\n\r\n"a, b; c.jpg"{separator}café\r\n{separator}\r\n'
-        assert read_csv_rows(text.encode(encoding)) == [["file", "label"], ["a, b; c.jpg", "café"]]
+@pytest.mark.parametrize("separator", ",;\t|")
+@pytest.mark.parametrize("line_end", ["\n", "\r\n", "\r"])
+def test_label_files_in_any_encoding_and_with_any_separator(line_end, separator, encoding):
+    rows = [["note", " class", "start", "end"], [], ['"a, b; c|d|e"', "4", "0", '"9"  '], ["", ""]]
+    rows.append(["café", "5", '"1,000,000"', "2000000"])
+    text = line_end.join([f"sep={separator}", *map(separator.join, rows)])
+    intervals = parse_intervals(text.encode(encoding), "a.csv")["intervals"]
+    assert intervals.tolist() == [[4, 0, 9], [5, 1_000_000, 2_000_000]]
 
 
-def test_csv_separators_and_quotes():
-    assert read_csv_rows(b"a.jpg;1,5\rb.jpg;2,5") == [["a.jpg", "1,5"], ["b.jpg", "2,5"]]
-    assert read_csv_rows(b"sep=;\r\na,b,c;d")[-1] == ["a,b,c", "d"]
-    assert read_csv_rows(b"file,tags\na,x|y\nb,x|z") == [["file", "tags"], ["a", "x|y"], ["b", "x|z"]]
-    assert read_csv_rows(b'a,"x"  \nb,y') == [["a", "x"], ["b", "y"]]
+@pytest.mark.parametrize("header", ["", "class;start;end\n"])
+def test_commas_that_group_digits_are_no_separators(header):
+    intervals = parse_intervals(f"{header}1;1,000,000;2,000,000".encode(), "a.csv")["intervals"]
+    assert intervals.tolist() == [[1, 1_000_000, 2_000_000]]

@@ -29,7 +29,9 @@ _SIGNATURES = {
     b"\x93NUMPY": "npy",
     b"PK\x03\x04": "npz",
 }
-_SIDECARS = ("_bbox.npy", "_labels.csv")
+BOXES_SUFFIX = "_bbox.npy"
+INTERVALS_SUFFIX = "_labels.csv"
+_SIDECARS = (BOXES_SUFFIX, INTERVALS_SUFFIX)
 _NOTES = (".", "readme", "license", "licence", "thumbs.db", "desktop.ini")
 _PROPHESEE = re.compile(rb"% ?(evt \d|format EVT|Data file containing)", re.IGNORECASE)
 

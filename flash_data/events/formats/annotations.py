@@ -12,10 +12,7 @@ from flash_data.codecs.text import decode_text
 from flash_data.errors import DataError
 from flash_data.events.formats.arrays import NpyArray
 from flash_data.events.formats.base import MAX_TIME, naming, reading_as
-from flash_data.support.optional import require
 
-BOXES_SUFFIX = "_bbox.npy"
-INTERVALS_SUFFIX = "_labels.csv"
 _ROLES = (r"class|label", r"start|begin", r"end|stop")
 _HEADER = "class,startTime_usec,endTime_usec"
 _OTHER_UNIT = re.compile(r"(?<![a-zµμ])(s|secs?|seconds?|ms|msecs?|milliseconds?|ns|nsecs?)(?![a-z])")
@@ -52,7 +49,7 @@ def boxes_of(table: np.ndarray, file: str) -> dict[str, np.ndarray]:
 
 def parse_intervals(data: bytes, file: str) -> dict[str, np.ndarray]:
     """`intervals`: a row of label, start and end for each, in order of time."""
-    rows = read_csv_rows(data, file=file)
+    rows = _rows(data, file)
     columns, first = _find_header(rows, file)
     intervals = []
     for row in rows[first:]:
@@ -66,19 +63,20 @@ def parse_intervals(data: bytes, file: str) -> dict[str, np.ndarray]:
     return {"intervals": table[np.argsort(table[:, 1], kind="stable")]}
 
 
-def read_csv_rows(data: bytes, *, file: str | None = None) -> list[list[str]]:
-    """The rows that are not blank, cells stripped. The separator is a comma, semicolon, tab or bar."""
+def _rows(data: bytes, file: str) -> list[list[str]]:
+    """Those that are not blank, cut at the separator that gives the most rows a label, a start and an end."""
     text = decode_text(data, file=file).rstrip("\x1a")
-    dialect = require("clevercsv", "events").Detector().detect(text, delimiters=list(",;\t|"))
     try:
-        rows = csv.reader(
-            io.StringIO(text, newline=""),
-            delimiter=(dialect and dialect.delimiter) or ",",
-            skipinitialspace=True,
-        )
-        return [cells for row in rows if any(cells := [cell.strip() for cell in row])]
+        readings = [_cut_at(separator, text) for separator in ";\t|,"]  # commas also group digits
     except csv.Error as error:
         raise DataError(f"Not valid CSV: {error}", file=file, fix="Check its quotes.") from None
+    return max(readings, key=lambda rows: sum(len(row) >= len(_ROLES) for row in rows))
+
+
+def _cut_at(separator: str, text: str) -> list[list[str]]:
+    rows = csv.reader(io.StringIO(text, newline=""), delimiter=separator, skipinitialspace=True)
+    stripped = ([cell.strip() for cell in row] for row in rows)
+    return [row for row in stripped if any(row)]
 
 
 def _find_header(rows: list[list[str]], file: str) -> tuple[list[int], int]:

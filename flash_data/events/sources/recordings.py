@@ -19,6 +19,8 @@ from flash_data.core.reader import IndexedReader, Location, Reader, ShardedReade
 from flash_data.errors import DataError
 from flash_data.events.columns import Events
 from flash_data.events.formats import (
+    BOXES_SUFFIX,
+    INTERVALS_SUFFIX,
     READ_AS,
     SUFFIXES,
     TEXT_SUFFIXES,
@@ -28,7 +30,7 @@ from flash_data.events.formats import (
     is_tar_name,
     recordings_among,
 )
-from flash_data.events.formats.annotations import BOXES_SUFFIX, INTERVALS_SUFFIX, parse_boxes, parse_intervals
+from flash_data.events.formats.annotations import parse_boxes, parse_intervals
 from flash_data.events.formats.base import ReadOptions, Sensor, TimeUnit, as_sensor
 from flash_data.events.formats.decoders import read_bin_files
 from flash_data.events.formats.recording import NO_LABEL, Recording
