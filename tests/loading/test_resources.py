@@ -134,3 +134,18 @@ def test_a_file_cut_between_the_check_and_the_read_is_refused(tmp_path):
             mapped.sum()
 
     in_children(run)
+
+
+def test_no_worker_is_left_when_a_later_one_cannot_be_started(monkeypatch):
+    forks = [os.fork]
+
+    def fork():
+        if not forks:
+            raise OSError("Cannot allocate memory")
+        return forks.pop()()
+
+    before = set(multiprocessing.active_children())
+    monkeypatch.setattr(os, "fork", fork)
+    with pytest.raises(OSError, match="Cannot allocate"):
+        list(fd.Loader(list(range(8)), 2, num_workers=2, executor="process"))
+    assert set(multiprocessing.active_children()) <= before

@@ -195,7 +195,14 @@ class Processes:
     """Worker processes, for users' Python code. A worker's death is noticed at once, by its closed pipe."""
 
     def __init__(self, maker: BatchMaker, count: int, finish: Callable[[BatchResult], BatchResult]) -> None:
-        self._workers = [_Worker(maker, finish) for _ in range(count)]
+        self._workers: list[_Worker] = []
+        try:
+            for _ in range(count):
+                self._workers.append(_Worker(maker, finish))
+        except BaseException:
+            for worker in self._workers:
+                worker.discard()
+            raise
         for worker in self._workers:  # after every fork, so that none copies a running thread's locks
             worker.start_threads()
         self._turns = itertools.cycle(self._workers)
@@ -245,6 +252,12 @@ class _Worker:
         join_all([self._sender, self._receiver])
         self._channel.close()
         self._process.close()
+
+    def discard(self) -> None:
+        """For a worker whose threads were never started."""
+        self._process.kill()
+        self._process.join()
+        self._channel.close()
 
     def _receive(self, sent: Future[None]) -> BatchResult:
         try:
