@@ -17,7 +17,7 @@ import torch
 from flash_data.cache import Cached, CacheSettings, cached, renew_caches
 from flash_data.core.learning import Learner, ReaderAdapter
 from flash_data.core.plan import Plan, Setting
-from flash_data.core.reader import Epoch, IndexedReader, Reader, readers_in
+from flash_data.core.reader import Epoch, IndexedReader, Reader, ShardedReader, readers_in
 from flash_data.core.task import Task, has_on_device, is_replaced, note_seeds, runs_user_code
 from flash_data.loading.plan.rows import saved_assignment
 from flash_data.loading.plan.shards import SHUFFLE_WINDOW, WINDOW_BYTES, Progress
@@ -53,17 +53,25 @@ def check_options(**options: Any) -> None:
             raise ValueError(f"{name} must be one of {', '.join(map(repr, _CHOICES[name]))}, not {value!r}.")
         if name in _AT_LEAST and not (value is None and name in _MAY_BE_NONE):
             least = _AT_LEAST[name]
-            if not isinstance(value, numbers.Integral) or isinstance(value, bool) or int(value) < least:
+            if not _is_count(value, least):
                 raise ValueError(f"{name} must be a whole number, at least {least}, not {value!r}.")
-        if name == "timeout" and not value > 0:
-            raise ValueError(f"timeout must be a positive number of seconds, not {value!r}.")
-        if name == "max_skipped" and (value < 0 or (isinstance(value, float) and value > 1)):
+        if name == "timeout" and not (isinstance(value, numbers.Real) and 0 < float(value) <= 1e9):
+            raise ValueError(f"timeout must be a positive number of seconds, at most 1e9, not {value!r}.")
+        if name == "max_skipped" and not (_is_count(value, 0) or _is_share(value)):
             raise ValueError(f"max_skipped must be a count, or a share from 0.0 to 1.0, not {value!r}.")
         if name == "group_by" and not (value is None or value == "size" or callable(value)):
             raise ValueError(f'group_by must be "size" or a function of one sample, not {value!r}.')
         if name in ("transform", "augment") and value is not None and not callable(value):
             advice = " Put several steps in a Compose." if isinstance(value, list | tuple) else ""
             raise TypeError(f"{name} must be a function of one sample, not {value!r}.{advice}")
+
+
+def _is_count(value: object, least: int) -> bool:
+    return isinstance(value, numbers.Integral) and not isinstance(value, bool) and int(value) >= least
+
+
+def _is_share(value: object) -> bool:
+    return isinstance(value, float) and 0 <= value <= 1
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -189,9 +197,10 @@ class Engine:
 
     def count(self, epoch: int = 0) -> int | None:
         """The samples in an epoch, where they decide this rank's number of steps."""
-        reader: Any = self.maker.reader
+        reader = self.maker.reader
         if isinstance(reader, IndexedReader):
             return reader.epoch_size()
+        assert isinstance(reader, ShardedReader)
         context = self._context(epoch)
         if context.is_solo and self.traits.split != "replicated":
             return None
@@ -251,7 +260,7 @@ class Engine:
             if self.traits.split == "own":  # each rank has its own data
                 del settings["data"]
             ahead = resources.peers.agree_to_start(settings, ahead)
-        reader: Any = self.maker.reader
+        reader = self.maker.reader
         context = self._context(start.epoch)
         if options.group_by is not None:
             finder = KeyFinder(resources.executor, resources.peers, workers, options.timeout)
@@ -259,11 +268,13 @@ class Engine:
         if isinstance(reader, IndexedReader):
             steps = indexed_steps(reader, context, start)
         elif self._rows is not None:
+            assert isinstance(reader, Seated)
             steps = RowEpoch(reader.inner, self._rows, context, start).steps()
             # No step may be left out, even in evaluation, and padding fills each.
             batching = replace(context.batching, drop_last=False)
             context = replace(context, batching=batching, epoch=replace(context.epoch, train=True))
         else:
+            assert isinstance(reader, ShardedReader)
             steps = ShardedEpoch(reader, context, start).steps()
         is_ordered = isinstance(reader, IndexedReader) or self.traits.rows or options.group_by is not None
         self.shuffle_quality.start_pass(should_mix=options.shuffle and options.train and not is_ordered)

@@ -273,6 +273,10 @@ def test_read_ahead_is_bounded_in_bytes():
         {"batch_size": 1.5},
         {"executor": "threads"},
         {"on_error": "ignore"},
+        {"timeout": None},
+        {"timeout": float("inf")},
+        {"max_skipped": None},
+        {"max_skipped": float("nan")},
         {"world_size": 2},
     ],
 )
