@@ -255,7 +255,7 @@ class ToStackedHistogram(Representation):
         self._set_span(span, start_time, end_time)
         self.sensor_size = sensor_setting(sensor_size)
         self.slicer = SliceByTimeBins(n_time_bins, start_time=start_time, end_time=end_time)
-        self.count_cutoff = whole("count_cutoff", number("count_cutoff", count_cutoff, 1, 255))
+        self.count_cutoff = whole("count_cutoff", count_cutoff, 1, 255)
 
     def _apply(self, batch: Events, seeds: np.ndarray) -> Frames:
         sensor = self._checked_sensor(batch)
@@ -403,7 +403,7 @@ class ToBinaRep(Representation):
 
     def __init__(self, n_frames: int = 1, n_bits: int = 8) -> None:
         self.n_frames = whole("n_frames", n_frames, 1)
-        self.n_bits = whole("n_bits", number("n_bits", n_bits, 2, 64))
+        self.n_bits = whole("n_bits", n_bits, 2, 64)
 
     def apply(self, batch: Batch, seeds: np.ndarray) -> Batch:
         frames, wanted = self._input(batch), self.n_frames * self.n_bits

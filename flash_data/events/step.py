@@ -142,8 +142,8 @@ def number(name: str, value: Any, low: float = -math.inf, high: float = math.inf
     return value.item() if isinstance(value, np.generic) else value
 
 
-def whole(name: str, value: Any, low: float = -math.inf) -> int:
-    if number(name, value, low) != int(value):
+def whole(name: str, value: Any, low: float = -math.inf, high: float = math.inf) -> int:
+    if number(name, value, low, high) != int(value):
         raise ValueError(f"{name} must be a whole number, not {value!r}.")
     return int(value)
 

@@ -19,11 +19,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from flash_data.cache.key import Unkeyable, lasting_key
-from flash_data.codecs.npy import read_header
 from flash_data.codecs.text import parse_json
 from flash_data.core.reader import Epoch, IndexedReader, Location, Traits
 from flash_data.errors import DataError
-from flash_data.events.formats.arrays import check_archive
+from flash_data.events.formats.arrays import NpyArray, check_archive
 from flash_data.events.formats.base import CURSOR_LENGTH, EVENT, reading_as
 from flash_data.events.formats.recording import NO_LABEL, Recording
 from flash_data.events.sources.samples import LabelledRecording
@@ -41,6 +40,8 @@ FORMAT_VERSION = 1
 RECORDING, NUMBER, START, END, FIRST, COUNT, LABEL, CHECK, PIECE_LENGTH, PIECE = range(10)
 WIDTH = PIECE + 1 + CURSOR_LENGTH
 _CHECKED_BYTES = 512
+_FAULTY = -1  # the number of a row that stands for the unreadable rest of a recording
+log = logging.getLogger("flash_data")
 
 
 class SliceIndex(NamedTuple):
@@ -89,8 +90,7 @@ def _is_sound(index: SliceIndex) -> bool:
 
 def _array(archive: zipfile.ZipFile, name: str) -> np.ndarray:
     with archive.open(f"{name}.npy") as member:
-        shape, _, dtype = read_header(member)
-        return np.frombuffer(member.read(), dtype).reshape(shape)
+        return NpyArray(member)[:]
 
 
 def _save_index(path: Path, index: SliceIndex) -> None:
@@ -104,10 +104,6 @@ def _save_index(path: Path, index: SliceIndex) -> None:
         )
         draft.chmod(0o600)  # it holds labels and names, which the recordings' owner may not have shared
         os.replace(draft, path)
-
-
-_FAULTY = -1  # the number of a row that stands for the unreadable rest of a recording
-_log = logging.getLogger("flash_data")
 
 
 class IndexedSlices(SliceReader, IndexedReader):
@@ -175,7 +171,8 @@ class IndexedSlices(SliceReader, IndexedReader):
 
     def _open_all(self, recordings: list[int]) -> dict[int, LabelledRecording]:
         if self._files is not None:
-            listing, indices = self._files[0], self._files[1][recordings].tolist()
+            listing = self._files.listing
+            indices = self._files.indices[recordings].tolist()
             if (batch := listing.small_batch(indices)) is not None:
                 labels = listing.labels[indices].tolist()
                 return {
@@ -230,13 +227,13 @@ class IndexedSlices(SliceReader, IndexedReader):
         self._faults = {}
         if self._path is not None and (index := _load_index(self._path)) and self._fits(index):
             return index
-        _log.info("Indexing the slices of %r.", self.recordings)
+        log.info("Indexing the slices of %r.", self.recordings)
         index = self._build()
         if self._path is not None and not self._faults:  # faults may pass
             try:
                 _save_index(self._path, index)
             except OSError as error:
-                _log.warning("The slice index cannot be kept (%s), so each run builds it again.", error)
+                log.warning("The slice index cannot be kept (%s), so each run builds it again.", error)
         return index
 
     def _fits(self, index: SliceIndex) -> bool:

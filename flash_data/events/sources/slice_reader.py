@@ -55,6 +55,13 @@ SliceRecord = tuple[bytes, Any, int, int, int, Provenance, dict[str, Any] | None
 _user_lock = locks.Lock()
 
 
+class Files(NamedTuple):
+    """Recordings that are files, and each one's index in their listing."""
+
+    listing: Listing
+    indices: np.ndarray
+
+
 class Cut(NamedTuple):
     """A slice.
 
@@ -204,7 +211,7 @@ def read_range(pieces: Pieces, piece: tuple[int, ...], first: int, count: int) -
 
 
 def checked_annotations(fields: Mapping[str, Any]) -> dict[str, Any]:
-    """A recording's fields, with boxes and intervals as arrays in order of time."""
+    """A recording's fields, with intervals as an array, and boxes as arrays in order of time."""
     fields = dict(fields)
     if "intervals" in fields:
         intervals = np.asarray(fields["intervals"], np.int64)
@@ -266,10 +273,9 @@ class SliceReader(Reader):
         if "_slicer" not in state:
             vars(self).update(state)
             return
+        # The first release pickled it.
         settings = state["_metadata_path"], state["_drop_unlabelled"], state["_options"].sort, 0
-        SliceReader.__init__(
-            self, as_source(state["_inner"]), state["_slicer"], *settings
-        )  # the first release's
+        SliceReader.__init__(self, as_source(state["_inner"]), state["_slicer"], *settings)
 
     @property
     def info(self) -> Info:  # type: ignore[override]
@@ -291,8 +297,8 @@ class SliceReader(Reader):
         return "Sliced", self.inner.cache_key(), self._settings(), self._metadata_path is None
 
     @cached_property
-    def _files(self) -> tuple[Listing, np.ndarray] | None:
-        """Where the recordings are files, or a part of some: their listing, and their indices in it."""
+    def _files(self) -> Files | None:
+        """None unless the recordings are files, or a part of some."""
         source, chain = self.inner, []
         while isinstance(source, IndexedPart):
             chain.append(source.indices)
@@ -302,7 +308,7 @@ class SliceReader(Reader):
         indices = np.arange(len(source))
         for part in reversed(chain):
             indices = indices[part]
-        return source.listing, indices
+        return Files(source.listing, indices)
 
     @cached_property
     def _inner_groups(self) -> np.ndarray | None:
@@ -315,7 +321,7 @@ class SliceReader(Reader):
     def _recording_at(self, ref: Any) -> LabelledRecording:
         """The recording at an index or in a record of the source."""
         if self._files is not None:
-            recording = self._files[0].recordings_at([int(self._files[1][ref])])[0]
+            recording = self._files.listing.recordings_at([int(self._files.indices[ref])])[0]
         elif isinstance(self.inner, TarRecordings):
             recording = self.inner.recordings_at([ref])[0]
         else:

@@ -154,7 +154,9 @@ class SlicedRecordings(StreamedSlices):
 
     @cached_property
     def _group_size(self) -> int:
-        size = _GROUP_OF_UNKNOWN_SIZE if self._files is None else _GROUP_BYTES // self._files[0].usual_bytes
+        size = (
+            _GROUP_OF_UNKNOWN_SIZE if self._files is None else _GROUP_BYTES // self._files.listing.usual_bytes
+        )
         return max(1, min(size, _LARGEST_GROUP, len(self.inner) // _FEWEST_SHARDS))
 
     @cached_property
@@ -220,7 +222,8 @@ class SlicedRecordings(StreamedSlices):
         drops = self._drop_unlabelled or self._min_events
         if self._files is None or drops or isinstance(self.slicer, SliceAtLabels):
             return None
-        listing, indices = self._files[0], self._files[1][members].tolist()
+        listing = self._files.listing
+        indices = self._files.indices[members].tolist()
         batch = listing.small_batch(indices)
         cuts = None if batch is None else self._modest_cuts(batch)
         if batch is None or cuts is None:

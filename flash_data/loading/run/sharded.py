@@ -102,10 +102,13 @@ class ShardedEpoch:
             yield from self._rounds(Progress(self._assignment), 0)
             return
         try:
-            if saved.assignment != self._assignment or not (yield from self._rounds(saved, served)):
-                self._may_outgrow = saved.assignment == self._assignment
-                rest = saved.dealt_again(self._assignment, served, self._sizes, self._order)
-                yield from self._rounds(rest, 0)
+            if saved.assignment == self._assignment:
+                is_replayed = yield from self._rounds(saved, served)
+                if is_replayed:
+                    return
+                self._may_outgrow = True
+            rest = saved.dealt_again(self._assignment, served, self._sizes, self._order)
+            yield from self._rounds(rest, 0)
         except _EpochGivenUp as reason:
             log.warning("Going on with the next epoch, because %s.", reason)
 

@@ -118,24 +118,30 @@ class Channel:
 
     def _placed(self, arrays: _Pieces, message: _Pieces | None) -> list[_Span]:
         """Where the receiver finds each array, and then the message. What is in no block is copied to one."""
-        spans = [*map(self._span_of, arrays), *([None] if message else [])]
+        spans = list(map(self._span_of, arrays))
         parts: list[Sequence[Any]] = [
-            [array if span is None else self._outgoing[span.block][span.start :][: span.size]]
-            for array, span in zip(arrays, spans, strict=False)
+            [array if span is None else self._bytes_at(span)]
+            for array, span in zip(arrays, spans, strict=True)
         ]
-        parts += [message] if message else []
+        if message:
+            parts.append(message)
         arrays.clear()  # they were the last to refer to the blocks, unless users' code has kept the batch
-        placed = {at: s for at, s in enumerate(spans) if s and not self._outgoing[s.block][_SENDER]}
+        placed = {
+            at: span for at, span in enumerate(spans) if span and not self._outgoing[span.block][_SENDER]
+        }
+        to_copy = {at: sum(map(len, part)) for at, part in enumerate(parts) if at not in placed}
+        if to_copy:
+            *starts, end = itertools.accumulate(map(_aligned, to_copy.values()), initial=mmap.PAGESIZE)
+            number = self._free_block(end, keep={span.block for span in spans if span})
+            for (at, size), start in zip(to_copy.items(), starts, strict=True):
+                placed[at] = _Span(number, start, size)
+                np.concatenate(parts[at], out=self._bytes_at(placed[at]))
         for span in placed.values():
             self._outgoing[span.block][_RECEIVER] = True
-        if sizes := {at: sum(map(len, part)) for at, part in enumerate(parts) if at not in placed}:
-            *starts, end = itertools.accumulate(map(_aligned, sizes.values()), initial=mmap.PAGESIZE)
-            number = self._free_block(end, keep={span.block for span in spans if span})
-            self._outgoing[number][_RECEIVER] = True
-            for (at, size), start in zip(sizes.items(), starts, strict=True):
-                np.concatenate(parts[at], out=self._outgoing[number][start : start + size])
-                placed[at] = _Span(number, start, size)
         return [placed[at] for at in range(len(parts))]
+
+    def _bytes_at(self, span: _Span) -> np.ndarray:
+        return self._outgoing[span.block][span.start : span.start + span.size]
 
     def _span_of(self, array: memoryview) -> _Span | None:
         address = np.asarray(array).ctypes.data

@@ -175,8 +175,9 @@ class BatchMaker:
         try:
             return self._seeded(KeyJob(refs, job.seeds))[0]
         except DataError:
-            each = (job.part(place, place + 1) for place in range(len(job.seeds)))
-            return [np.nan] if len(job.seeds) == 1 else [self._group_keys(one)[0] for one in each]
+            if len(job.seeds) == 1:
+                return [np.nan]
+            return [self._group_keys(job.part(place, place + 1))[0] for place in range(len(job.seeds))]
 
     def _group_key(self, sample: Any) -> float:
         function: Any = self.compiled.plan.size_of if self.group_by == "size" else self.group_by
@@ -189,19 +190,25 @@ class BatchMaker:
     def _without_bad(self, job: Job, error: DataError) -> tuple[Any, dict[int, DataError]]:
         """The batch of the good samples, if any, and the others' errors."""
         bad: dict[int, DataError] = {}
-        good, tries = list(range(len(job.seeds))), _TRIES + 1
+        good = list(range(len(job.seeds)))
+        searches = 0
         for _ in range(_TRIES + len(good)):  # a fault of the storage may come and go
             if isinstance(error, Throttled):
                 break
             if isinstance(error, Misfits) and error.size == len(good):  # else a Task collated something else
                 bad |= {good[p]: self._located(copy.copy(error), job.refs[good[p]]) for p in error.places}
-            elif tries := tries - 1:
+            elif searches < _TRIES:
+                searches += 1
                 bad |= self._find_bad(job, good)
-            if not self.skip or not tries:
-                raise next(iter(bad.values()), error) if not self.skip else error
+            else:
+                break
+            if not self.skip:
+                raise next(iter(bad.values()), error)
             good = [place for place in good if place not in bad]
+            if not good:
+                return None, bad
             try:
-                return self._seeded(job.pick(good))[0] if good else None, bad
+                return self._seeded(job.pick(good))[0], bad
             except DataError as again:
                 error = _light(again)
         raise error  # the samples are sound one by one, and do not fit together
