@@ -69,7 +69,8 @@ class Events(Ragged, Picture):
         """Each sample's first and last time; 0 for an empty one."""
         if not len(self.values):
             return np.zeros(len(self), np.int64), np.zeros(len(self), np.int64)
-        times, filled = self.values["t"], self.counts() > 0
+        times = self.values["t"]
+        filled = self.counts() > 0
         return times[self.offsets[:-1] * filled] * filled, times[self.offsets[1:] - 1] * filled
 
     def own_seeds(self, seeds: np.ndarray) -> np.ndarray:
@@ -78,7 +79,8 @@ class Events(Ragged, Picture):
 
     def rewritten(self, kernel: Callable[..., None], *arguments: Any, subset: bool = False) -> Self:
         """Run a kernel that writes at most as many events as it reads. A `subset` needs no new checks."""
-        out, offsets = buffers.empty(len(self.values), EVENT), np.zeros(len(self.offsets), np.int64)
+        out = buffers.empty(len(self.values), EVENT)
+        offsets = np.zeros(len(self.offsets), np.int64)
         kernel(self.values, self.offsets, out, offsets, *arguments)
         return replace(
             self, values=out[: offsets[-1]], offsets=offsets, surveyed=self.surveyed if subset else None
@@ -191,7 +193,8 @@ class Frames(Picture):
         out = np.empty((*frames.shape[:-2], rows, columns), frames.dtype)
         bits = f"u{frames.itemsize}"
         old = np.require(frames, requirements=["C", "W"]).view(bits).reshape(len(frames), -1, height * width)
-        maps, views = placement.matrices(), np.rint(placement.view).reshape(-1, 4).astype(np.int64)
+        maps = placement.matrices()
+        views = np.rint(placement.view).reshape(-1, 4).astype(np.int64)
         maps[:, :, 2] += maps[:, :, :2].sum(2) / 2  # from a pixel's index, by way of its centre
         new = out.view(bits).reshape(len(frames), -1, rows * columns)
         sources = np.empty(rows * columns, np.int32)

@@ -138,7 +138,8 @@ def say_once(warning: str) -> None:
 def _count(batch: Events, runs: Sequence[np.ndarray], frames: np.ndarray, sensor: Sensor) -> None:
     """`runs` are each frame's first event, the event after its last, and its place in `frames`."""
     dtype = frames.dtype.name
-    most, on = _LARGEST_COUNT[dtype], (sensor.polarities - 1) * sensor.width * sensor.height
+    most = _LARGEST_COUNT[dtype]
+    on = (sensor.polarities - 1) * sensor.width * sensor.height
     if kernels.count(batch.values, *runs, frames.reshape(-1), sensor.width, on, most):
         cause = f"A pixel has more than {most} events in one frame"
         if dtype != "uint8":
@@ -296,7 +297,8 @@ class ToVoxelGrid(Representation):
         self.keep_tail = keep_tail
 
     def _apply(self, batch: Events, seeds: np.ndarray) -> Frames:
-        sensor, bins = self._checked_sensor(batch, ordered=True), self.n_time_bins
+        sensor = self._checked_sensor(batch, ordered=True)
+        bins = self.n_time_bins
         frames = _zeros(batch, (bins, 1, *_picture(sensor)), "float32")
         layout = sensor.width, sensor.width * sensor.height, bins, bins - self.keep_tail
         first, last = batch.span()
@@ -337,7 +339,8 @@ class ToTimesurface(Representation):
         dt, size = self.slicer.time_window, math.prod(sensor)
         origins, _ = self._window(batch) if self.span == "slice" else batch.span()
         moments = origins[cuts.owners] + (cuts.numbers + 1.0) * dt
-        on, fade = size - sensor.width * sensor.height, math.exp(-dt / self.tau)
+        on = size - sensor.width * sensor.height
+        fade = math.exp(-dt / self.tau)
         kernels.surfaces(
             batch.values, cuts.firsts, cuts.ends, places, cuts.numbers, moments,
             frames.reshape(-1), sensor.width, on, size, fade, self.tau,
@@ -378,10 +381,13 @@ class ToAveragedTimesurface(Representation):
         self.decay = decay
 
     def _apply(self, batch: Events, seeds: np.ndarray) -> Frames:
-        sensor, side = self._checked_sensor(batch, ordered=True), self.surface_size
+        sensor = self._checked_sensor(batch, ordered=True)
+        side = self.surface_size
         across, down = (-(-length // self.cell_size) for length in sensor[:2])
         shape = len(batch), across * down, sensor.polarities
-        sums, latest, totals = np.zeros((*shape, side, side)), np.full(shape, -1), np.zeros(shape, np.int64)
+        sums = np.zeros((*shape, side, side))
+        latest = np.full(shape, -1)
+        totals = np.zeros(shape, np.int64)
         settings = self.cell_size, across, self.time_window, self.tau, self.decay == "lin"
         for i in range(len(batch)):
             previous = np.empty(len(batch[i]), np.int64)

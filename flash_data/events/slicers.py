@@ -117,7 +117,8 @@ def _fraction(overlap: float) -> float:
 
 def _even_bins(numbers: Array, total: Any, bins: int, overlap: float) -> tuple[Array, Array]:
     """Equal bins that together cover `range(total)`."""
-    starts, units = numbers * (1.0 - overlap), (bins - 1) * (1.0 - overlap) + 1
+    starts = numbers * (1.0 - overlap)
+    units = (bins - 1) * (1.0 - overlap) + 1
     ends = np.where(numbers == bins - 1, total, _ceil((starts + 1) * total / units))
     return _ceil(starts * total / units), ends
 
@@ -269,7 +270,8 @@ class SliceByEventCount(Slicer):
         self.keep_tail = keep_tail if include_incomplete is None else include_incomplete
 
     def count_slices(self, extent: Extent) -> Any:
-        stride, beyond = self.event_count - self.overlap, np.maximum(extent.events - self.event_count, 0)
+        stride = self.event_count - self.overlap
+        beyond = np.maximum(extent.events - self.event_count, 0)
         if not self.keep_tail:
             return beyond // stride + 1
         return np.minimum(-(-beyond // stride), np.maximum(extent.events - 1, 0) // stride) + 1

@@ -78,7 +78,8 @@ class Accumulation:
 
     def after_batch(self, before: Bookmark | None, after: Bookmark | None, stepped: bool) -> Bookmark | None:
         """The bookmark that holds now: `after` this batch, or `before` it if its gradients are waiting."""
-        stepped, self._has_stepped = stepped or self._has_stepped, False
+        stepped = stepped or self._has_stepped
+        self._has_stepped = False
         if before is None or after is None or stepped or not self._has_gradients():
             self.batches, self._buffers = 0, {}
             return after

@@ -357,7 +357,8 @@ class Stages:
             settings["seed"] = run.ranks_and_seed[1] if run else global_seed()
         loaders: dict[str | None, Loader] = {}
         for index, (name, source) in enumerate(sources.items()):
-            source, own = with_transform(source, transform, settings["task"]), dict(settings)
+            source = with_transform(source, transform, settings["task"])
+            own = dict(settings)
             if cache_key is not None:  # one key from the user must not stand for several sources
                 own["cache_key"] = f"{cache_key}/{stage}/{name or ''}"
             if passes_over := self._passes_over(source, own["task"]):

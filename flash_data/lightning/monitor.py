@@ -62,11 +62,13 @@ class DataMonitor(AnyCallback):
             self._log(trainer)
 
     def _mark(self, figures: Mapping[str, float] | None) -> None:
-        self._figures, self._before = figures, Counter(figures or {})
+        self._figures = figures
+        self._before = Counter(figures or {})
         self._steps, self._since = 0, time.perf_counter()
 
     def _log(self, trainer: Trainer) -> None:
-        figures, seconds = _training_figures(trainer), time.perf_counter() - self._since
+        figures = _training_figures(trainer)
+        seconds = time.perf_counter() - self._since
         if figures is None:
             return
         new = Counter(figures)

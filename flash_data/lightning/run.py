@@ -160,7 +160,8 @@ class Run(LoopFixes):
             self.in_hand = loader, loader.unclaimed.popleft()
         loader.ran_on_device = True
         if self.rounds_inputs:
-            batch, in_precision = engine.on_device(batch, delivery.job), engine.plan.in_precision
+            batch = engine.on_device(batch, delivery.job)
+            in_precision = engine.plan.in_precision
             return convert(batch) if in_precision is None else in_precision(batch, convert)
         return convert(engine.on_device(convert(batch), delivery.job))
 
@@ -424,7 +425,8 @@ class TrainerLoader(StageLoader):
         self, run: Run, index: int, find_task: FindTask | None, stage: str, source: Any, **kwargs: Any
     ) -> None:
         self._run, self._index, self._find_task = run, index, find_task
-        self._given_task, self._ranks_on_host = _snapshot(kwargs["task"]), run.trainer.num_devices
+        self._given_task = _snapshot(kwargs["task"])
+        self._ranks_on_host = run.trainer.num_devices
         super().__init__(stage, source, device=run.trainer.strategy.root_device, **kwargs)
         self._engine.find_ranks = run.ranks
         strategies = {kind.__name__ for kind in type(run.trainer.strategy).__mro__}

@@ -128,7 +128,9 @@ class Engine:
         device: torch.device | None,
         find_ranks: Callable[[], Ranks],
     ) -> None:
-        self._reader, self.options, self.traits = reader, options, reader.traits()
+        self._reader = reader
+        self.options = options
+        self.traits = reader.traits()
         self.batch_size, self.device, self.find_ranks = batch_size, device, find_ranks
         self._rows = row_settings(reader) if self.traits.rows else None
         self.equal_steps, self.copies_ahead, self.lacks_device = False, True, False
@@ -370,7 +372,8 @@ class Engine:
         if self._rows is not None:
             solo_rank = row_assignment(self._rows, self._context(0)).solo_rank
             return other_split if saved_assignment(state).solo_rank != solo_rank else []
-        saved, now = Progress.from_state(state).assignment, assignment_for(self.traits, self._context(0))
+        saved = Progress.from_state(state).assignment
+        now = assignment_for(self.traits, self._context(0))
         if (saved.solo_rank, saved.shard_per_rank) != (now.solo_rank, now.shard_per_rank):
             return other_split
         if saved.num_readers != now.num_readers and (saved.shard_per_rank or saved.solo_rank is not None):
@@ -390,7 +393,8 @@ class Engine:
         return InProcess(self.maker, workers, finish, adapts)
 
     def _context(self, number: int) -> Context:
-        options, (rank, world_size, members) = self.options, self.find_ranks()
+        options = self.options
+        rank, world_size, members = self.find_ranks()
         epoch = Epoch(
             seed=options.seed,
             number=number,

@@ -106,7 +106,8 @@ class Loader:
         stage = self._stage or ("train" if train else "val")
         self.task: Task = self._engine.set_task(task, stage, default_workers(self._ranks_on_host))
         self._position = self._start = self._before = Position()
-        self._loaded, self._engine.lacks_device = False, device is ...
+        self._loaded = False
+        self._engine.lacks_device = device is ...
         if device is ...:
             self._engine.check_device()
         weakref.finalize(self, self._engine.resources.close)
@@ -153,7 +154,8 @@ class Loader:
             ValueError: It is not a state, or is from a newer release.
         """
         self._engine.resources.end_pass()
-        self._position, self._loaded = self._engine.resumed(*from_state(state)), True
+        self._position = self._engine.resumed(*from_state(state))
+        self._loaded = True
         self._start = self._position.restarted() if self._position.ended else self._position
 
     def close(self) -> None:
@@ -194,7 +196,9 @@ class Loader:
         resources, running = self._engine.resources, None
         try:
             start = self._starting_position()
-            self._position, self._start, self._loaded = start, Position(start.epoch + 1), False
+            self._position = start
+            self._start = Position(start.epoch + 1)
+            self._loaded = False
             if start.ended:
                 return
             running = self._engine.begin(start)

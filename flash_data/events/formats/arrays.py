@@ -80,7 +80,8 @@ class ArrayReader(FormatReader):
                 raise DataError(f"The fields differ in length: {lengths}", fix="Write the file again.")
             self._count = lengths["t"]
         else:
-            self._count, self._keys = len(arrays), _table_keys(arrays, options.columns)
+            self._count = len(arrays)
+            self._keys = _table_keys(arrays, options.columns)
 
     def pieces(self, cursor: Cursor | None) -> Iterator[Piece]:
         for first in range(cursor[0] if cursor else 0, self._count, PIECE_EVENTS):

@@ -182,7 +182,8 @@ def _header(
 ) -> tuple[list[str], int, bytes]:
     """The header's lines, where it ends, and the file's first bytes, which reach past that."""
     lines: list[str] = []
-    start, more = 0, len(head) >= HEAD_BYTES
+    start = 0
+    more = len(head) >= HEAD_BYTES
     while lines[-1:] != [last]:
         if more and len(head) - start < _LONGEST_LINE:
             with open_at(len(head)) as stream:

@@ -77,9 +77,11 @@ class Recording:
 
     def _checked(self, cursor: Cursor | None) -> Iterator[Piece]:
         with self._opened() as reader:
-            sensor, last = self.options.sensor or reader.sensor, None
+            sensor = self.options.sensor or reader.sensor
+            last = None
             for events, here in reader.pieces(cursor):
-                found, times = base.survey(events, np.array([0, len(events)])), events["t"]
+                found = base.survey(events, np.array([0, len(events)]))
+                times = events["t"]
                 if sensor is not None and not found.fits(sensor):
                     base.check_inside(events, sensor)
                 if not self.options.sort and not (found.ordered and (last is None or last <= times[0])):

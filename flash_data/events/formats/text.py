@@ -40,7 +40,8 @@ class TextReader(FormatReader):
     def __init__(self, open_at: Opener, head: bytes, options: ReadOptions) -> None:
         self._open_at, self._time_unit = open_at, options.time_unit
         self._encoding, mark_bytes = _encoding_of(head)
-        lines, before = _lines(head[mark_bytes:].decode(self._encoding, "replace")), []
+        lines = _lines(head[mark_bytes:].decode(self._encoding, "replace"))
+        before = []
         while lines and not _is_meant_as_event(lines[0]):
             before.append(lines.pop(0))
         self._start = mark_bytes + len("".join(before).encode(self._encoding))
@@ -66,7 +67,9 @@ class TextReader(FormatReader):
                     columns = {field: table[:, place] for place, field in enumerate(self._columns)}
                     yield from_columns(columns, self._time_unit), (offset, line)
                 used = len("".join(lines).encode(self._encoding))
-                offset, line, data = offset + used, line + len(lines), data[used:]
+                offset = offset + used
+                line = line + len(lines)
+                data = data[used:]
 
     def _cells(self, line: str) -> list[str]:
         cells = [cell.strip("\"' \t") for cell in line.strip("\r\n").split(self._delimiter)]

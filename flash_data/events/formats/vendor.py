@@ -75,7 +75,9 @@ class Aedat4Reader(FormatReader):
             if len(events):
                 yield events, (time, before)
                 last = int(events["t"][-1])
-                time, before = last, int((events["t"] == last).sum()) + (before if last == time else 0)
+                if last != time:
+                    time, before = last, 0
+                before += int((events["t"] == last).sum())
 
     def _from_start(self) -> Iterator[Any]:
         for number in itertools.count():
@@ -115,7 +117,8 @@ class EventStreamReader(FormatReader):
         self.sensor = stated_sensor(*self._decoder.dimensions)
 
     def pieces(self, cursor: Cursor | None) -> Iterator[Piece]:
-        wanted, seen = cursor[0] if cursor else 0, 0
+        wanted = cursor[0] if cursor else 0
+        seen = 0
         for events in _gathered(self._packets()):
             if seen + len(events) > wanted:
                 yield events[max(0, wanted - seen) :], (max(wanted, seen),)

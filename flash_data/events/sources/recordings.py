@@ -361,7 +361,8 @@ class SpikeListing(Listing):
                     raise DataError("The file has no group `spikes`, as the first has", fix="Leave it out.")
                 own, self.classes = arrays.spike_labels(file)
                 labels.append(np.full(count, NO_LABEL) if own is None else own)
-        self.labels, self._starts = np.concatenate(labels), offsets_of([len(own) for own in labels])
+        self.labels = np.concatenate(labels)
+        self._starts = offsets_of([len(own) for own in labels])
         self.sensor = options.sensor or arrays.SPIKE_SENSOR
         self.usual_bytes = 1 << 16
 
@@ -374,7 +375,8 @@ class SpikeListing(Listing):
         return name, f"{key}:{index - self._starts[file]}"
 
     def recordings_at(self, indices: Sequence[int]) -> list[LabelledRecording]:
-        files, recordings = np.searchsorted(self._starts, indices, "right") - 1, {}
+        files = np.searchsorted(self._starts, indices, "right") - 1
+        recordings = {}
         for file in np.unique(files).tolist():
             wanted = np.asarray(indices)[files == file]
             with arrays.hdf5_file(self.urls[file]) as opened:
@@ -400,12 +402,14 @@ def list_recordings(
         places = map(listing.place, range(len(listing)))
         names = [os.path.join(os.path.dirname(file), os.path.basename(name)) for file, name in places]
         numbers, listing.classes = labelling.numbered(names, classes)
-        listing.labels, listing.labelled_by_user = np.array(numbers, np.int64), True
+        listing.labels = np.array(numbers, np.int64)
+        listing.labelled_by_user = True
         return listing
     if isinstance(listing, SpikeListing):
         listing.classes = classes or listing.classes
         return listing
-    listing.labels, listing.classes = np.full(len(urls), NO_LABEL), classes
+    listing.labels = np.full(len(urls), NO_LABEL)
+    listing.classes = classes
     folders = [split_tail(name)[0].rsplit("/", 2)[-2] for name in listing.names]
     by_folder = nested or len(set(folders)) > 1 or (classes is not None and folders[0] in classes)
     if by_folder and not listing.sidecars(0):

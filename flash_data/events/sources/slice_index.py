@@ -241,7 +241,9 @@ class IndexedSlices(SliceReader, IndexedReader):
         return bool((index.rows[:, RECORDING] < count).all())
 
     def _build(self) -> SliceIndex:
-        rows, places, labelled = array.array("q"), list[Any](), array.array("b")
+        rows = array.array("q")
+        places = list[Any]()
+        labelled = array.array("b")
         for recording, (ref, origin) in enumerate(self._recordings(places)):
             try:
                 if isinstance(ref, DataError):

@@ -101,7 +101,8 @@ class _Held:
             del self.bases[0], self.events[0], self.cursors[0]
 
     def indices(self, times: np.ndarray) -> np.ndarray:
-        indices, inside = np.full(len(times), self.bases[0]), np.empty(len(times), np.int64)
+        indices = np.full(len(times), self.bases[0])
+        inside = np.empty(len(times), np.int64)
         owners = np.zeros(len(times), np.int64)
         for events in self.events:
             kernels.locate(events, np.array([0, len(events)]), owners, times, inside)
@@ -133,7 +134,8 @@ def cut(pieces: Pieces, slicer: Slicer, resume: tuple[int, ...] | None = None) -
     """The slices in order. Each comes as soon as an event beyond it has been read."""
     if resume is not None:
         number, first, last, count, base, *cursor = resume
-        stream, whole = pieces(tuple(cursor) or None), Extent(first, last, count)
+        stream = pieces(tuple(cursor) or None)
+        whole = Extent(first, last, count)
     else:
         number, first, base = 0, None, 0
         stream, whole = _measured(pieces) if slicer.needs_extent else (pieces(None), Extent(0, 0, 0))
@@ -148,7 +150,8 @@ def cut(pieces: Pieces, slicer: Slicer, resume: tuple[int, ...] | None = None) -
             if due is not None and (due > seen.last if slicer.by_time else due >= seen.events):
                 held.drop_before(needed, slicer.by_time)
                 continue
-        extent, due = whole if slicer.needs_extent else seen, None
+        extent = whole if slicer.needs_extent else seen
+        due = None
         count = int(slicer.count_slices(extent))
         while number < count and due is None:
             starts, ends = slicer.bounds(np.arange(number, min(count, number + _SLICES_AT_ONCE)), extent)
@@ -191,7 +194,8 @@ def _measured(pieces: Pieces) -> tuple[Iterator[Piece], Extent]:
     kept: list[Piece] = []
     first = last = count = 0
     for events, cursor in pieces(None):
-        first, last = first if count else int(events["t"][0]), int(events["t"][-1])
+        first = first if count else int(events["t"][0])
+        last = int(events["t"][-1])
         count += len(events)
         if count <= _HELD_EVENTS or len(events) == count:
             kept.append((events, cursor))
@@ -236,7 +240,8 @@ def follow(
 
     Its label is that of the interval that covers most of it, if that is at least half.
     """
-    fields, origin = dict(fields), start if reset else 0
+    fields = dict(fields)
+    origin = start if reset else 0
     if "box_times" in fields:
         inside = slice(*np.searchsorted(fields["box_times"], (start, end)))
         fields |= {name: fields[name][inside].copy() for name in _BOX_FIELDS if name in fields}
@@ -266,7 +271,8 @@ class SliceReader(Reader):
     ) -> None:
         self.recordings, self.slicer, self._metadata_path = recordings, slicer, metadata_path
         self.inner: Any = recordings.make_reader()
-        self._drop_unlabelled, self._options = drop_unlabelled, ReadOptions(sort=sort)
+        self._drop_unlabelled = drop_unlabelled
+        self._options = ReadOptions(sort=sort)
         self._min_events = min_events
 
     def __setstate__(self, state: dict[str, Any]) -> None:

@@ -154,9 +154,9 @@ class SlicedRecordings(StreamedSlices):
 
     @cached_property
     def _group_size(self) -> int:
-        size = (
-            _GROUP_OF_UNKNOWN_SIZE if self._files is None else _GROUP_BYTES // self._files.listing.usual_bytes
-        )
+        size = _GROUP_OF_UNKNOWN_SIZE
+        if self._files is not None:
+            size = _GROUP_BYTES // self._files.listing.usual_bytes
         return max(1, min(size, _LARGEST_GROUP, len(self.inner) // _FEWEST_SHARDS))
 
     @cached_property
@@ -258,7 +258,8 @@ def _times(batch: Events, cuts: Cuts) -> tuple[np.ndarray, ...]:
     """The windows of slices that were cut by index: up to the next event, or just past the last."""
     _, lasts = batch.span()
     past_the_last = (lasts + (batch.counts() > 0))[cuts.owners]
-    limits, times = batch.offsets[cuts.owners + 1], np.append(batch.values["t"], 0)
+    limits = batch.offsets[cuts.owners + 1]
+    times = np.append(batch.values["t"], 0)
     return tuple(np.where(index < limits, times[index], past_the_last) for index in (cuts.firsts, cuts.ends))
 
 

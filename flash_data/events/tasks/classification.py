@@ -76,7 +76,8 @@ class Classification(EventTask):
             raise ValueError("The frames of Sequences are always [B, L, ...]. Leave batch_first=False out.")
 
     def _in_sequences(self, batch: Batch, rows: SequenceLayout) -> dict[str, Any]:
-        frames, labels = batch.columns["frames"], _labels(batch.columns["label"])
+        frames = batch.columns["frames"]
+        labels = _labels(batch.columns["label"])
         if not isinstance(labels, torch.Tensor):
             raise TypeError(f"The labels of a sequence must be numbers or arrays, not {labels!r:.60}.")
         values = labels.numpy() if labels.is_signed() else labels.long().numpy()

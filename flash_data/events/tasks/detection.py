@@ -172,7 +172,8 @@ class Detection(EventTask):
 
     def _with_final_boxes(self, batch: Batch) -> Batch:
         if self.boxes == "latest":
-            times, latest = batch.columns["box_times"], np.full(len(batch), np.iinfo(np.int64).min)
+            times = batch.columns["box_times"]
+            latest = np.full(len(batch), np.iinfo(np.int64).min)
             np.maximum.at(latest, times.owners(), times.values)
             batch = batch.keeping_boxes(times.values == latest[times.owners()])
         boxes = _clipped(batch.columns["boxes"], *batch.columns["frames"].sizes()[0].tolist())
@@ -182,7 +183,8 @@ class Detection(EventTask):
 
     def _in_layout(self, batch: Batch, per_image: dict[str, Any]) -> Any:
         frames, times, layout = batch.columns["frames"], batch.columns["box_times"], self.layout
-        count, (width, height) = len(batch), frames.sizes()[0].tolist()
+        count = len(batch)
+        width, height = frames.sizes()[0].tolist()
         images = torch.from_numpy(frames.values.reshape(count, -1, height, width))
         batch = batch.changed(
             size=np.tile((height, width), (count, 1)),
@@ -190,7 +192,8 @@ class Detection(EventTask):
             image_id=np.full(count, -1),
         )
         arranged = arrange(layout, images, batch, batch.columns.get("key"))
-        targets, box_times = _targets_in(arranged), torch.from_numpy(times.values)
+        targets = _targets_in(arranged)
+        box_times = torch.from_numpy(times.values)
         if isinstance(targets, list):
             columns = per_image | {"box_times": box_times.split_with_sizes(times.counts().tolist())}
             for target, *values in zip(targets, *columns.values(), strict=True):

@@ -46,7 +46,8 @@ class RewritingStep(Step):
         raise NotImplementedError
 
     def apply(self, batch: Batch, seeds: np.ndarray) -> Batch:
-        events, moves = self._input(batch), np.tile(kernels.UNMOVED, (len(batch), 1))
+        events = self._input(batch)
+        moves = np.tile(kernels.UNMOVED, (len(batch), 1))
         self._moves(events, moves, seeds)
         result = events.rewritten(kernels.move, moves, np.tile(_ANYWHERE, (len(batch), 1)))
         result.sensor = self._sensor_after(events.sensor)
@@ -125,7 +126,8 @@ class CropTime(Step):
 
     def apply(self, batch: Batch, seeds: np.ndarray) -> Batch:
         events = self._input(batch)
-        start, end = math.ceil(self.min), EVERYWHERE[5] if self.max is None else math.floor(self.max) + 1
+        start = math.ceil(self.min)
+        end = EVERYWHERE[5] if self.max is None else math.floor(self.max) + 1
         regions = np.tile((*EVERYWHERE[:4], start, end), (len(batch), 1))
         result = events.rewritten(kernels.select, regions, True, subset=True)
         if events.durations is not None and events.starts is not None:
@@ -300,7 +302,8 @@ class DropPixel(_PixelDrop):
         self.hot_pixel_frequency = number("hot_pixel_frequency", hot_pixel_frequency or 0, 0) or None
 
     def _listed(self, width: int, height: int) -> np.ndarray:
-        listed, pixels = np.zeros((height, width), bool), np.array(self.coordinates, np.int64).reshape(-1, 2)
+        listed = np.zeros((height, width), bool)
+        pixels = np.array(self.coordinates, np.int64).reshape(-1, 2)
         x, y = pixels[(pixels < (width, height)).all(1)].T
         listed[y, x] = True
         return listed
@@ -312,7 +315,8 @@ class DropPixel(_PixelDrop):
             first, last = batch.span()
             microseconds = last - first if batch.durations is None else batch.durations
             most = self.hot_pixel_frequency * microseconds * 1e-6
-        seen, listed = np.zeros(width * height, np.int64), self._listed(width, height).ravel()
+        seen = np.zeros(width * height, np.int64)
+        listed = self._listed(width, height).ravel()
         return batch.rewritten(kernels.drop_pixels, seen, listed, width, most, subset=True)
 
     def _dropped(self, frames: np.ndarray, seeds: np.ndarray) -> np.ndarray:

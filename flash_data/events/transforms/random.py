@@ -224,7 +224,8 @@ class UniformNoise(RandomStep):
         sensor = self._checked_sensor(batch, ordered=True)
         counts = between((self.n[0], self.n[1] + 1), uniforms(seeds, 1)[:, 0]).astype(np.int64)
         counts *= batch.counts() > 0
-        offsets, owners = offsets_of(counts), np.arange(len(batch)).repeat(counts)
+        offsets = offsets_of(counts)
+        owners = np.arange(len(batch)).repeat(counts)
         numbers = np.arange(len(owners)) - offsets[owners] + 1
         draws = uniforms(hashed(batch.own_seeds(seeds)[owners], numbers), 4)
         first, last = (times[owners] for times in batch.span())
@@ -298,7 +299,8 @@ class EventDrop(RandomStep):
         self.sensor_size = sensor_setting(sensor_size)
 
     def _apply(self, batch: Events, seeds: np.ndarray) -> Events:
-        sensor, draws = self._checked_sensor(batch), uniforms(hashed(seeds, np.ones(len(seeds), np.int64)), 4)
+        sensor = self._checked_sensor(batch)
+        draws = uniforms(hashed(seeds, np.ones(len(seeds), np.int64)), 4)
         way = np.floor(draws[:, 0] * 4)
         tenths, twentieths = np.floor(draws[:, 1] * 9 + 1) / 10, np.floor(draws[:, 1] * 5 + 1) / 20
         intervals = _intervals(batch, tenths * (way == 1), draws[:, 2])
@@ -315,7 +317,8 @@ def _thinned(batch: Events, shares: np.ndarray, seeds: np.ndarray) -> Events:
 def _intervals(batch: Events, ratios: np.ndarray, draws: np.ndarray) -> np.ndarray:
     """Regions for `kernels.select`."""
     batch.check()
-    regions, (first, last) = np.tile(EVERYWHERE, (len(batch), 1)), batch.span()
+    regions = np.tile(EVERYWHERE, (len(batch), 1))
+    first, last = batch.span()
     _place(regions[:, 4:], last - first + 1, ratios, draws)
     regions[:, 4:] += first[:, None]
     return regions
@@ -358,7 +361,8 @@ class RandomRotation(FrameStep):
             raise ValueError("RandomRotation cannot turn a sensor of height 1. RandomFrameCrop shifts it.")
         # As a turn, unlike Affine's edit, it shares its one pass over the pixels with a crop that follows.
         placement = batch.placement()
-        angles, centres = np.radians(between(self.degrees, uniforms(seeds, 1)[:, 0])), placement.size / 2
+        angles = np.radians(between(self.degrees, uniforms(seeds, 1)[:, 0]))
+        centres = placement.size / 2
         turn = np.empty((len(seeds), 2, 3))
         turn[:, 0, 0] = turn[:, 1, 1] = np.cos(angles)
         turn[:, 1, 0] = np.sin(angles)
@@ -385,7 +389,8 @@ class RandomFrameCrop(FrameStep):
         self._input(batch)
         size, above = self.size, self.padding
         if has_one_row(batch):
-            size, above = size and (size[0], 1), 0
+            size = size and (size[0], 1)
+            above = 0
         return Crop(size, self._random, (self.padding, above, self.padding, above)).apply(batch, seeds)
 
     def in_evaluation(self) -> list[Step]:

@@ -158,12 +158,14 @@ class InProcess:
     ) -> None:
         self._maker, self._finish, self._adaptive = maker, finish, adaptive
         self._threads = Threads(count, "worker")
-        self._inline, self._decisions = count == 0, 0
+        self._inline = count == 0
+        self._decisions = 0
         self._timings: deque[float] = deque(maxlen=_TIMINGS_KEPT)
 
     def submit(self, job: Job) -> Pending:
         if self._adaptive and len(self._timings) == _TIMINGS_KEPT:
-            timings, self._timings = self._timings, deque(maxlen=_TIMINGS_KEPT)
+            timings = self._timings
+            self._timings = deque(maxlen=_TIMINGS_KEPT)
             # Threads that wait for each other's GIL make quick batches look slow, so inline is tried again.
             self._decisions += 1
             is_retry = self._decisions % _RETRY_EVERY == 0

@@ -33,7 +33,9 @@ def indexed_steps(
     context.check_enough(total)
     if context.skips is not None:
         context.skips.start_epoch(total // batching.world_size)
-    order, key, may_repeat = reader.order(epoch), epoch.key("samples"), reader.may_repeat()
+    order = reader.order(epoch)
+    key = epoch.key("samples")
+    may_repeat = reader.may_repeat()
 
     def job_at(positions: np.ndarray) -> Job:
         indices = np.asarray(order(positions), np.int64)

@@ -20,7 +20,7 @@ from flash_data.errors import DataError, Unskippable, printable
 from flash_data.loading.plan.shards import Check, Piece, ShardAssignment, Window, lane_shares
 from flash_data.loading.run.executors import ReadWatch, Threads, join_all
 from flash_data.loading.run.skips import Skips
-from flash_data.support.counters import count
+from flash_data.support import counters
 
 _ORDINAL_BITS = 40
 _WHOLE = Piece()
@@ -137,7 +137,9 @@ class Lane:
             if stop == len(segment.records):
                 self._buffer.popleft()
         if ends_here:
-            self._place, self._mark, self.active = len(self._queue), None, False
+            self._place = len(self._queue)
+            self._mark = None
+            self.active = False
 
     def peek(self, number: int) -> Any:
         """The record at this place in the window."""
@@ -314,7 +316,7 @@ class LaneReader:
         least = max(least, self._least)
         while True:
             for numbers, future in zip(self._groups.values(), self._filling, strict=True):
-                count("read", self._watch.result(future, partial(self._being_read, numbers)))
+                counters.count("read", self._watch.result(future, partial(self._being_read, numbers)))
             windows = [self._windows[number] for number in range(len(self._lanes))]
             counts = [sum(window.runs) for window in windows if not window.exhausted]
             dry = sum(sum(window.runs) for window in windows if window.exhausted)

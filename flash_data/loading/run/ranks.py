@@ -65,7 +65,9 @@ class Peers:
     """
 
     def __init__(self, members: Sequence[int], timeout: float) -> None:
-        self._rank, self._size, self._timeout = list(members).index(dist.get_rank()), len(members), timeout
+        self._rank = list(members).index(dist.get_rank())
+        self._size = len(members)
+        self._timeout = timeout
         # Unlike `new_group`, this needs no other rank than the members, and leaves nothing in torch's tables.
         store = dist.distributed_c10d._get_default_store()
         name = f"flash_data/{key_of(*members):x}"

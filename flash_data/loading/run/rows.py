@@ -131,7 +131,10 @@ class RowEpoch:
 
     def _order(self, sizes: list[int | None]) -> list[int]:
         """The last shards, or unshuffled all, go from large to small, which leaves less to cut or pad."""
-        epoch, shards, weights, shuffled = self._epoch, list(range(len(sizes))), weights_of(sizes), 0
+        epoch = self._epoch
+        shards = list(range(len(sizes)))
+        weights = weights_of(sizes)
+        shuffled = 0
         if epoch.shuffle:
             shards = permutation(epoch.key("rows"), len(sizes)).tolist()
             rows = self._assignment.ranks * self._assignment.streamed
@@ -186,7 +189,8 @@ class RowEpoch:
             job = self._job(clips)
             for number, (_, rest) in reports.items():
                 self._advance(number, rest)
-            last, samples = self._position, sum(count for count, _ in reports.values())
+            last = self._position
+            samples = sum(count for count, _ in reports.values())
             state = progress.to_state()
             self._position = Position(last.epoch, last.step + 1, last.samples + samples, shards=state)
             # The first batch need not wait for the steps after it to be read.
@@ -322,7 +326,8 @@ class ClipReader:
 
     def read(self, stop: int | None) -> Clip:
         """The next clip, which is empty if nothing is left before the record numbered `stop`."""
-        self._stop, clip = stop, Clip()
+        self._stop = stop
+        clip = Clip()
         found = self._next or next(self._records, None)
         if found is not None:
             clip.recording, clip.at = found.recording, found.at
@@ -331,7 +336,8 @@ class ClipReader:
             found = next(self._records, None)
             if found is not None and found.at.run is None:
                 break
-        self._next, clip.rest = found, found and found.at
+        self._next = found
+        clip.rest = found and found.at
         clip.faults, self._faults = self._faults, []
         return clip
 
@@ -359,7 +365,8 @@ class ClipReader:
                     if before is not None and (before[:2] != (file, recording) or before[2] >= int(number)):
                         run = None
                     yield _Found(record, recording, Stretch(start.shard, mark, None, tag, run))
-                    run, expected = mark.ordinal if run is None else run, None
+                    run = mark.ordinal if run is None else run
+                    expected = None
                     before = file, recording, int(number)
             if expected is not None:
                 raise passed or DataError(

@@ -127,7 +127,10 @@ class ShardedEpoch:
                 progress.windows, progress.faults = windows, list(self._epoch.faults)
                 plan = plan_round(*tally(windows), self._assignment.batching)
                 steps = self._serve(reader, progress, plan, {**dealt, **progress.round_state()}, served)
-                progress.round, progress.orders, served, saved = progress.round + 1, [], 0, None
+                progress.round = progress.round + 1
+                progress.orders = []
+                served = 0
+                saved = None
                 while steps:  # popped, so that served records are freed
                     yield steps.popleft()
                 if plan.final:
@@ -201,7 +204,8 @@ class ShardedEpoch:
 
     def _agree(self, reader: LaneReader, number: int) -> list[list[Window]]:
         """Every reader's windows, once there is enough in them for a round."""
-        peers, skips, faults, least = self._context.peers, self._context.skips, self._epoch.faults, 0
+        peers, skips, faults = self._context.peers, self._context.skips, self._epoch.faults
+        least = 0
         while True:
             own = self._own_windows(reader, least)
             if peers is None:
@@ -261,7 +265,9 @@ class ShardedEpoch:
     ) -> deque[PlannedStep]:
         """This rank's steps in a round, less the first `served`."""
         assert progress.windows is not None
-        context, me, key = self._context, self._reader_number, progress.round_key(self._order)
+        context = self._context
+        me = self._reader_number
+        key = progress.round_key(self._order)
         position, sizes = self._position, plan.sizes[served:]
         unserved = sum(tally(progress.windows)[0]) - sum(plan.sizes[:served])
         padding = self._check_count(sizes, plan.final, unserved)
@@ -275,7 +281,8 @@ class ShardedEpoch:
         spares = functools.partial(self._spares, held.spread(max(SPARES, self._context.least_batch)))
         orders = progress.orders if served else self._grouped(held, plan.sizes, key)
         if orders:
-            held, state = held.pick(unpacked(orders[me])), {**state, "orders": orders}
+            held = held.pick(unpacked(orders[me]))
+            state = {**state, "orders": orders}
 
         steps: deque[PlannedStep] = deque()
         for number, job in enumerate(self._cut(held, plan.sizes)[served:], served):

@@ -43,7 +43,8 @@ class ShuffleQuality:
     """
 
     def __init__(self, traits: Traits) -> None:
-        self._is_stream, self._has_warned = traits.split != "shards", False
+        self._is_stream = traits.split != "shards"
+        self._has_warned = False
         self.start_pass(should_mix=False)
 
     def start_pass(self, should_mix: bool) -> None:

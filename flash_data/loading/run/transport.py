@@ -172,7 +172,8 @@ class Channel:
 
 
 def _borrowed(block: np.ndarray, user: int) -> np.ndarray:
-    block[user], forks = True, locks.forks()
+    block[user] = True
+    forks = locks.forks()
 
     def give_back(block: np.ndarray) -> None:
         block[user] = locks.forks() != forks  # a forked process may still be looking at it
@@ -182,7 +183,8 @@ def _borrowed(block: np.ndarray, user: int) -> np.ndarray:
 
 def _mapped(descriptor: int) -> np.ndarray:
     """Unlike mmap, from_file keeps no descriptor open."""
-    path, size = f"/proc/self/fd/{descriptor}", os.fstat(descriptor).st_size
+    path = f"/proc/self/fd/{descriptor}"
+    size = os.fstat(descriptor).st_size
     return torch.from_file(path, shared=True, size=size, dtype=torch.uint8).numpy()
 
 

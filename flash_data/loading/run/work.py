@@ -311,7 +311,9 @@ class _SampleSeeds:
     """Walks a batch's samples, seeding the global generators for each and noting which one is in hand."""
 
     def __init__(self, seeds: np.ndarray, repeats: int, seed: Seeder | None) -> None:
-        self.values, self.seed, self.salt = for_repeats(seeds, repeats), seed, 0
+        self.values = for_repeats(seeds, repeats)
+        self.seed = seed
+        self.salt = 0
         self.current: int | None = None
         self._places = np.arange(len(seeds))
 
@@ -324,7 +326,8 @@ class _SampleSeeds:
         if own_seeds is None and outer is not None:  # a sample's own code reads another source, and draws on
             yield from samples
             return
-        seeds, salt = (self.values if own_seeds is None else own_seeds).tolist(), 0
+        seeds = (self.values if own_seeds is None else own_seeds).tolist()
+        salt = 0
         is_whole = isinstance(samples, Sequence) and len(samples) in (len(places), len(self.values))
         if own_seeds is None:
             self.salt = salt = (self.salt + _SALT) & _UINT64  # so that two maps do not draw the same numbers
@@ -339,7 +342,9 @@ class _SampleSeeds:
     def only(self, rows: np.ndarray, count: int) -> Iterator[None]:
         whole = self.values, self._places, self.salt
         if self.current is None and count == len(self._places):
-            self.values, self._places, self.salt = self.values[rows], self._places[rows], key_of(self.salt)
+            self.values = self.values[rows]
+            self._places = self._places[rows]
+            self.salt = key_of(self.salt)
         try:
             yield
         finally:
