@@ -12,6 +12,7 @@ REFERENCE, PINNED = ROOT / "docs" / "reference" / "api.md", ROOT / "tests" / "pu
 INTERNAL = {"count_slices", "bounds", "count_is_fixed", "needed_from", "for_recording", "cut", "trainer"}
 INTERNAL |= {"stored_spec", "to_value", "to_scaled_value", "from_stored", "in_evaluation"}
 INTERNAL |= {"load", "traits", "owner", "epoch_size", "order", "may_repeat"}  # how the loader calls readers
+INTERNAL |= {"equivalent", "demands", "adapt_reader", "fit", "learned", "load_state"}  # and how it runs Tasks
 SECTION = re.compile(r"^(Args|Attributes|Returns|Raises):$", re.MULTILINE)
 
 
@@ -26,6 +27,8 @@ def public_objects():
 
 def members(owner):
     """A class's public methods and properties, less those that come from another public class or library."""
+    if owner is fd.protocol.Plan:  # its fields are public, and only the loader calls its methods
+        return
     public = {id(value) for _, value in public_objects()} - {id(owner)}
     others = [
         base for base in owner.__mro__ if id(base) in public or not base.__module__.startswith("flash_data")
@@ -48,9 +51,9 @@ def signature(value):
     parameters = [
         parameter.replace(annotation=parameter.empty)
         for parameter in inspect.signature(function).parameters.values()
-        if parameter.name not in ("self", "cls")
+        if parameter.name not in ("self", "cls", "saved")  # which only earlier checkpoints pass
     ]
-    return str(inspect.Signature(parameters))
+    return re.sub(r"<function \w+ at \w+>", "...", str(inspect.Signature(parameters)))
 
 
 def signatures():
