@@ -114,7 +114,11 @@ def test_a_torchvision_step_changes_every_camera_alone_or_is_refused(step, slot,
         torch.testing.assert_close({key: value[0] for key, value in load().items()}, expected)
 
 
-@pytest.mark.parametrize("options", [{"crop": 8}, {"size": 8}, {"color": 0.1}, {"recipe": dark}], ids=str)
+@pytest.mark.parametrize(
+    "options",
+    [{"crop": 8}, {"size": 8}, {"color": 0.1}, {"recipe": dark}],
+    ids="".join,
+)
 @pytest.mark.parametrize("other", [FRAME.transpose(1, 2, 0), FRAME / 255], ids=["channels last", "floats"])
 @pytest.mark.parametrize("steps", [0, 2])
 def test_frames_of_another_form_are_not_passed_over(options, other, steps):
