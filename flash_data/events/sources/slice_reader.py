@@ -302,6 +302,10 @@ class SliceReader(Reader):
     def cache_key(self) -> Any:
         return "Sliced", self.inner.cache_key(), self._settings(), self._metadata_path is None
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        vars(self).pop("_files", None)  # an earlier release's checkpoint holds it in another form
+
     @cached_property
     def _files(self) -> Files | None:
         """None unless the recordings are files, or a part of some."""
