@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -18,6 +19,7 @@ from flash_data.core.placement import Placement
 from flash_data.errors import DataError, Misfits
 
 Pairs = Sequence[Sequence[int]]
+_Joined = tuple[np.ndarray, np.ndarray, np.ndarray, list[int]]  # boxes, labels, crowd flags and counts
 BOX_FIELDS = ("boxes", "labels", "iscrowd")
 BOX_ROLES = {"boxes": "boxes", **dict.fromkeys(("labels", "iscrowd", "masks", "keypoints"), "per_box")}
 FLIP_PAIRS = "flip_pairs"
@@ -103,6 +105,40 @@ def find_objects(
 ) -> dict[str, Any]:
     """The columns of `BOX_FIELDS`, and "image_id" with -1 for a sample that has none."""
     given = column(samples, *box_names), column(samples, "labels"), column(samples, "iscrowd")
+    boxes, labels, flags, counts = _joined_lists(*given) or _joined_one_by_one(samples, given, required)
+    if max(counts) > MOST_OBJECTS:
+        cause = f"the image has {max(counts):,} objects, more than the limit of {MOST_OBJECTS:,}"
+        raise DataError(cause, fix="correct its labels, or cut it into tiles")
+    offsets = offsets_of(counts)
+    return {
+        "boxes": Boxes(boxes, offsets, need_centres=False),
+        "labels": Ragged(labels.astype(np.int64, copy=False), offsets),
+        "iscrowd": Ragged(flags.astype(np.int64, copy=False), offsets),
+        "image_id": np.array(list(map(_image_id, column(samples, "image_id"), column(samples, KEY)))),
+    }
+
+
+def _joined_lists(boxes: Sequence[Any], labels: Sequence[Any], flags: Sequence[Any]) -> _Joined | None:
+    """JSON's lists, converted all at once to spare the GIL. None for other forms, or if anything is wrong."""
+    kinds = set(map(type, flags))
+    if set(map(type, chain(boxes, labels))) != {list} or kinds not in ({list}, {type(None)}):
+        return None
+    counts = list(map(len, boxes))
+    if list(map(len, labels)) != counts or (list in kinds and list(map(len, flags)) != counts):
+        return None
+    rows = list(chain.from_iterable(boxes))
+    numbers = list(chain.from_iterable(chain(labels, flags if list in kinds else [[0] * len(rows)])))
+    if set(map(type, rows)) != {list} or set(map(len, rows)) != {4} or set(map(type, numbers)) != {int}:
+        return None
+    try:
+        corners = np.fromiter(chain.from_iterable(rows), np.float32, 4 * len(rows))
+        whole = np.array(numbers, np.int64)
+    except (TypeError, ValueError, OverflowError):
+        return None
+    return corners.reshape(-1, 4), whole[: len(rows)], whole[len(rows) :], counts
+
+
+def _joined_one_by_one(samples: Sequence[Fields], given: Sequence[Sequence[Any]], required: bool) -> _Joined:
     boxes, labels, flags = [], [], []
     for row, (own_boxes, own_labels, own_flags) in enumerate(zip(*given, strict=True)):
         if own_boxes is None and required:
@@ -110,22 +146,13 @@ def find_objects(
             raise DataError(cause, fix=f"{ADAPT}; an image without objects needs an empty list")
         boxes.append(as_boxes([] if own_boxes is None else own_boxes))
         count = len(boxes[-1])
-        if count > MOST_OBJECTS:
-            cause = f"the image has {count:,} objects, more than the limit of {MOST_OBJECTS:,}"
-            raise DataError(cause, fix="correct its labels, or cut it into tiles")
         if own_labels is None and count and required:
             raise DataError("the sample has 'boxes' but no 'labels'", fix=ADAPT)
         if own_boxes is None:
             own_labels = own_flags = None
         labels.append(np.full(count, -1) if own_labels is None else as_integers(own_labels, "labels", count))
         flags.append(np.zeros(count, int) if own_flags is None else as_integers(own_flags, "iscrowd", count))
-    offsets = offsets_of(list(map(len, boxes)))
-    return {
-        "boxes": Boxes(np.concatenate(boxes), offsets, need_centres=False),
-        "labels": Ragged(np.concatenate(labels, dtype=np.int64), offsets),
-        "iscrowd": Ragged(np.concatenate(flags, dtype=np.int64), offsets),
-        "image_id": np.array(list(map(_image_id, column(samples, "image_id"), column(samples, KEY)))),
-    }
+    return np.concatenate(boxes), np.concatenate(labels), np.concatenate(flags), list(map(len, boxes))
 
 
 def boxes_inside(batch: Batch) -> Batch:

@@ -132,7 +132,7 @@ class _Writer:
         if isinstance(value, np.generic):
             return ["scalar", self.add(np.asarray(value), depth)]
         if kind in (bytes, bytearray, memoryview):
-            return ["bytearray" if kind is bytearray else "bytes", self._text(value)]
+            return [kind.__name__, self._text(value)]
         if kind is int:
             return ["json", self._text(str(value).encode())]
         if kind is complex:
@@ -280,6 +280,8 @@ def _compile(node: list[Any], share: bool, top: bool = False) -> _NodeReader:
         )
     if kind in _TEXTS:
         return _text(arguments[0], _TEXTS[kind])
+    if kind == "memoryview":
+        return _text(arguments[0], memoryview if share else bytes)
     if kind == "encoded":
         return _text(arguments[0], lambda view: EncodedImage(bytes(view), exif=arguments[1]))
     if kind == "none":

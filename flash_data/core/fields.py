@@ -104,7 +104,7 @@ def column(samples: Sequence[Fields], *names: str) -> Sequence[Any]:
         if not is_empty:
             values = [new if old is None else old for old, new in zip(found, values, strict=True)]
         found, is_empty = values, False
-        if not isinstance(found, list) or not any(value is None for value in found):
+        if not isinstance(found, list) or type(None) not in set(map(type, found)):
             break
     return found
 

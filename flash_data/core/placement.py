@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -58,19 +58,18 @@ class Placement:
         """The canvas cut to these [B, 2] top left corners and sizes. What lies outside it is padding."""
         size = np.broadcast_to(sizes, self.size.shape).astype(np.float64)
         view = np.minimum(np.maximum(self.view - corners[:, None], 0), size[:, None])
-        return replace(self, shift=self.shift + self.scale * corners, size=size, view=view)
+        return self._but(shift=self.shift + self.scale * corners, size=size, view=view)
 
     def resized(self, sizes: np.ndarray) -> Placement:
         """The canvas stretched to these [B, 2] widths and heights."""
         size = np.broadcast_to(sizes, self.size.shape).astype(np.float64)
         view = self.view * size[:, None] / self.size[:, None]
-        return replace(self, scale=self.scale * self.size / size, size=size, view=view)
+        return self._but(scale=self.scale * self.size / size, size=size, view=view)
 
     def flipped(self, chosen: np.ndarray, axis: int = 0) -> Placement:
         """The `chosen` samples mirrored: along axis 0 left to right, along axis 1 top to bottom."""
         mirrored = chosen[:, None] & (axis == 0, axis == 1)
-        return replace(
-            self,
+        return self._but(
             scale=np.where(mirrored, -self.scale, self.scale),
             shift=self.shift + mirrored * self.scale * self.size,
             view=np.where(mirrored[:, None], self.size[:, None] - self.view[:, ::-1], self.view),
@@ -83,7 +82,7 @@ class Placement:
         sampling[:, 0] = kernels
         sampling[:, 1:3] = np.floor(boxes[:, 0])
         sampling[:, 3:] = np.ceil(boxes[:, 1])
-        return replace(self, sampling=sampling)
+        return self._but(sampling=sampling)
 
     def edited(self, edits: np.ndarray) -> Placement:
         """With these [B, n, ...] edits after those that it has."""
@@ -92,7 +91,7 @@ class Placement:
             is_idle = every[:, :, CODE] == Edit.NOTHING
             kept = is_idle.argsort(1, kind="stable")[:, : max(1, (~is_idle).sum(1).max())]
             every = every[np.arange(len(every))[:, None], kept]
-        return replace(self, edits=every, is_closed=True)
+        return self._but(edits=every, is_closed=True)
 
     def where(self, chosen: np.ndarray, moved: Placement) -> Placement:
         """`moved`, which was made from this one, for the `chosen` samples alone."""
@@ -103,12 +102,12 @@ class Placement:
             if new is not getattr(self, name):
                 by_row = chosen.reshape(-1, *[1] * max(1, np.ndim(new) - 1))
                 rows[name] = np.where(by_row, new, getattr(own, name))
-        return replace(moved, **rows)
+        return moved._but(**rows)
 
     def take(self, rows: np.ndarray) -> Placement:
         """That of a batch of these samples."""
         arrays: dict[str, Any] = {n: v[rows] for n, v in vars(self).items() if isinstance(v, np.ndarray)}
-        return replace(self, **arrays)
+        return self._but(**arrays)
 
     def padded(self) -> np.ndarray:
         """[B]: whether any of a canvas shows the fill."""
@@ -142,6 +141,10 @@ class Placement:
         plans[:, images.WIDTH : images.FLIP] = view[:, 1] - view[:, 0]
         plans[:, images.FLIP] = (self.scale < 0) @ (1, 2)
         return plans
+
+    def _but(self, **changes: Any) -> Placement:
+        """As `dataclasses.replace`, which takes several times as long."""
+        return Placement(**vars(self) | changes)
 
     def _boxes(self, view: np.ndarray) -> np.ndarray:
         """[B, 2, 2]. Rounded, so that a crop in whole pixels is still one after the divisions."""

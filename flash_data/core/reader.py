@@ -493,12 +493,14 @@ def walk(chunks: Iterator[Chunk], start: Mark = START) -> Generator[tuple[Chunk,
     """
     _, cursor, cursor_ordinal = start
     ordinal = cursor_ordinal
-    with closing_chunks(chunks):
+    try:
         for chunk in chunks:
             if chunk.cursor is not None:
                 cursor, cursor_ordinal = chunk.cursor, ordinal
             yield chunk, Mark(ordinal, cursor, cursor_ordinal)
             ordinal += len(chunk.records)
+    finally:
+        close_chunks(chunks)
 
 
 def walk_records(

@@ -278,6 +278,7 @@ class SliceReader(Reader):
     def __setstate__(self, state: dict[str, Any]) -> None:
         if "_slicer" not in state:
             vars(self).update(state)
+            vars(self).pop("_files", None)  # the second release kept it in another form
             return
         # The first release pickled it.
         settings = state["_metadata_path"], state["_drop_unlabelled"], state["_options"].sort, 0
@@ -301,10 +302,6 @@ class SliceReader(Reader):
 
     def cache_key(self) -> Any:
         return "Sliced", self.inner.cache_key(), self._settings(), self._metadata_path is None
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
-        vars(self).pop("_files", None)  # an earlier release's checkpoint holds it in another form
 
     @cached_property
     def _files(self) -> Files | None:

@@ -226,7 +226,7 @@ class Lane:
                     some = records if stop - start == len(records) else records[start:stop]
                     ends = list(accumulate(sizes[start:stop], initial=0))
                     tags = tag_of and list(map(tag_of, some))
-                    yield _Segment(some, ends, here.at(here.ordinal + start), tags)
+                    yield _Segment(some, ends, here.at(here.ordinal + start) if start else here, tags)
 
 
 class ShardsChanged(Unskippable):

@@ -262,7 +262,7 @@ class ImageTask(Task):
         if self.max_side is None:
             for row, stored in zip(rows, batch.columns["image"].stored, strict=False):
                 if isinstance(stored, bytes | memoryview) and stored[:2] == b"\xff\xd8":
-                    row[_JPEG] = bytes(stored)
+                    row[_JPEG] = memoryview(stored)
         for row, was_pil in zip(rows, batch.columns.get(WAS_PIL, ()), strict=False):
             if was_pil:
                 row[WAS_PIL] = True

@@ -147,7 +147,9 @@ class Classification(ImageTask):
 
     def _layout(self, finishing: Finishing, batch: Batch) -> tuple[Any, ...]:
         is_required = self.stage != "predict"
-        labels = [_as_label(label, is_required) for label in batch.columns["label"]]
+        labels = batch.columns["label"]
+        if set(map(type, labels)) != {int}:
+            labels = [_as_label(label, is_required) for label in labels]
         pair = stacked(finishing.painted(batch)[0]), _stacked_labels(labels)
         return pair if is_required else (*pair, list(batch.columns[KEY]))
 

@@ -132,10 +132,11 @@ class _MakeViews(Op):
         # Every recipe goes as far as it can without pixels, so that one decode serves them all.
         photos: Pictures = whole.columns["image"]
         batches, remaining = [], []
+        own_seeds = [_of_view(seeds, number) for number in range(len(self._recipes))]
         for number, recipe in enumerate(self._recipes):
             batch, ops = whole, list(recipe.ops)
             while ops and not ops[0].needs_settled(batch) and batch.columns["image"] is photos:
-                batch = ops.pop(0).apply(batch, _of_view(seeds, number))
+                batch = ops.pop(0).apply(batch, own_seeds[number])
             batches.append(batch)
             remaining.append(ops)
 
@@ -149,7 +150,7 @@ class _MakeViews(Op):
         for number, finishing in enumerate(self._finishings):
             batch, ops = batches[number], remaining[number]
             if ops or number not in waiting:
-                views.append(finishing.painted(run_ops(ops, batch, _of_view(seeds, number)))[0])
+                views.append(finishing.painted(run_ops(ops, batch, own_seeds[number]))[0])
             else:
                 views.append(finishing.to_float.checked(batch.columns["image"].painted))
         return whole.changed(image=None, views=views)
