@@ -127,7 +127,7 @@ class Painter:
                 raise TypeError("Photos follow no Placement.turn. Use torchvision's RandomAffine.")
         shapes = [placement.canvases()[:, ::-1] for placement in placements]
         stacks = [self.stacks and bool((own == own[0]).all()) for own in shapes]
-        if not all(map(is_plain, pixels)):
+        if np.ndarray in set(map(type, pixels)) and not all(map(is_plain, pixels)):
             views = _image_by_image(pixels, placements)
             if any(picture.dtype != views[0][0].dtype for picture in views[0]):
                 return list(views)  # stacking would make floats of levels, which later steps treat otherwise

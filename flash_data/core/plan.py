@@ -262,6 +262,8 @@ class Plan:
                     batch = _settled(run_ops(self.cached, batch, seeds[: len(batch)]))
         if self.repeats > 1:
             batch = _repeated(batch, self.repeats)
+        if not self.ops:
+            return batch
         with timed("augment"):
             return run_ops(self.ops, batch, seeds)
 

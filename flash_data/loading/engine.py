@@ -18,7 +18,7 @@ from flash_data.cache import Cached, CacheSettings, cached, renew_caches
 from flash_data.core.learning import Learner, ReaderAdapter
 from flash_data.core.plan import Plan, Setting
 from flash_data.core.reader import Epoch, IndexedReader, Reader, ShardedReader, readers_in
-from flash_data.core.task import Task, has_on_device, is_replaced, note_seeds, runs_user_code
+from flash_data.core.task import Task, is_replaced, note_seeds, runs_user_code
 from flash_data.loading.plan.rows import saved_assignment
 from flash_data.loading.plan.shards import SHUFFLE_WINDOW, WINDOW_BYTES, Progress
 from flash_data.loading.plan.steps import Batching, Identity, Job, Position, settle
@@ -185,7 +185,7 @@ class Engine:
 
     @property
     def has_on_device(self) -> bool:
-        return self.traits.uses_task and has_on_device(self.task)
+        return self.traits.uses_task and self.maker.compiled.has_on_device
 
     @property
     def batching(self) -> Batching:

@@ -11,13 +11,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from flash_data.core.batch import Batch
-from flash_data.core.fields import USUAL_NAMES, column, lookup
+from flash_data.core.fields import HOLDERS, USUAL_NAMES, column, lookup
 from flash_data.core.reader import Traits
 from flash_data.errors import DataError
 from flash_data.loading.plan.steps import PlannedStep
 from flash_data.loading.run.ranks import Peers
 
 log = logging.getLogger("flash_data")
+_WHERE_LABELS_ARE = frozenset({*USUAL_NAMES["label"], *HOLDERS})
 _POOR = 0.8
 _SAMPLES_COMPARED = 64  # a larger batch need not hold more classes than so many samples would
 _LOG_ODDS = 25  # a true shuffle looks poor less than once in e ** 25 times
@@ -146,7 +147,8 @@ def labels_of(samples: Sequence[Any]) -> list[Hashable] | None:
     """Each sample's class, if it is a number or a name in one of the usual places."""
     labels: Any = []
     if isinstance(samples, Batch):
-        labels = column(samples, *USUAL_NAMES["label"])
+        may_have_labels = not _WHERE_LABELS_ARE.isdisjoint(samples.columns)
+        labels = column(samples, *USUAL_NAMES["label"]) if may_have_labels else []
     elif isinstance(samples, list) and samples and _label_of(samples[0]) is not None:
         labels = list(map(_label_of, samples))
     labels = labels.tolist() if hasattr(labels, "tolist") else labels

@@ -19,7 +19,7 @@ from flash_data.augment.choice import During, at_epoch
 from flash_data.cache import Preparation
 from flash_data.core.plan import Plan, Setting, each_sample
 from flash_data.core.reader import Reader, Ref
-from flash_data.core.task import Task, bound, replaced_steps, with_own_steps
+from flash_data.core.task import Task, bound, has_on_device, replaced_steps, with_own_steps
 from flash_data.errors import DataError, Misfits, Throttled, printable
 from flash_data.io.local import whole_mappings
 from flash_data.loading.plan.steps import Job, KeyJob
@@ -74,10 +74,15 @@ class CompiledTask:
     def compile(self, **changes: Any) -> None:
         self.setting = replace(self.setting, **changes)
         self.plan = self._compiled()
+        self.has_on_device = has_on_device(self.task)
 
     @cached_property
     def plan(self) -> Plan:
         return self._compiled()
+
+    @cached_property
+    def has_on_device(self) -> bool:
+        return has_on_device(self.task)
 
     def preparation(self) -> Preparation:
         """The part of the Plan that a cache keeps."""
