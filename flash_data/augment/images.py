@@ -101,6 +101,8 @@ def as_pixels(image: Any) -> Any:
     if isinstance(image, np.ndarray):
         return _channels_last(image, likely_first=False)
     if isinstance(image, torch.Tensor):
+        if image.dtype == torch.uint8 and image.ndim == 3 and image.shape[0] == 3:  # as a cache holds it
+            return image.numpy(force=True).transpose(1, 2, 0)
         tensor = image.float() if image.is_floating_point() else image
         return _channels_last(tensor.numpy(force=True), likely_first=True)
     if isinstance(image, Image.Image):

@@ -305,10 +305,13 @@ class LaneReader:
         size = min(self._assignment.bytes, self._assignment.bytes * growth // _FIRST_SHARE_OF_BYTES)
         shards = growth * self._assignment.first_shards
         total = sum(w for w, lane in zip(self._weights, self._lanes, strict=True) if lane.active) or 1
-        self._quotas = []
-        for weight in self._weights:
-            shares = (-(-amount * weight // total) for amount in (self._least, records, size))
-            self._quotas.append(Quota._make((*shares, shards)))
+        by_weight = {}
+        for weight in set(self._weights):
+            least, most, most_bytes = (
+                -(-amount * weight // total) for amount in (self._least, records, size)
+            )
+            by_weight[weight] = Quota(least, most, most_bytes, shards)
+        self._quotas = [by_weight[weight] for weight in self._weights]
         self._start_filling()
 
     def windows(self, least: int = 0) -> list[Window]:
@@ -323,7 +326,7 @@ class LaneReader:
             if not counts or dry + sum(counts) >= least:
                 return windows
             each = -(-(least - dry) // len(counts))
-            self._quotas = [quota._replace(least=each) for quota in self._quotas]
+            self._quotas = [Quota(each, *quota[1:]) for quota in self._quotas]
             self._start_filling()
 
     def take(self, given: int, windows: list[Window]) -> tuple[list[Any], np.ndarray]:
