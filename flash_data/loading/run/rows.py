@@ -14,6 +14,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
+from flash_data.core.batch import Batch
 from flash_data.core.reader import Location, Mark, Reader, Record, ShardedReader, walk
 from flash_data.errors import DataError, LostShard
 from flash_data.loading.plan.rows import (
@@ -56,12 +57,15 @@ class Seated(ShardedWrapper):
     """Loads pairs of a Seat and a record. Each sample gets its seat as a field, for the Task to lay out."""
 
     def load(self, refs: Any) -> Sequence[Any]:
-        samples = list(self.inner.load([record for _, record in refs]))
+        seats = [seat for seat, _ in refs]
+        samples = self.inner.load([record for _, record in refs])
+        if isinstance(samples, Batch):  # taking it apart would copy all its events again
+            return samples.changed(seat=seats)
         if not all(isinstance(sample, dict) for sample in samples):
             raise TypeError(
                 "The slices of a sequence must stay dicts. Return one from .map() and transform=."
             )
-        return [sample | {"seat": seat} for sample, (seat, _) in zip(samples, refs, strict=True)]
+        return [sample | {"seat": seat} for sample, seat in zip(samples, seats, strict=True)]
 
     def locate(self, ref: Any) -> Location:
         return self.inner.locate(ref[1])
