@@ -120,7 +120,7 @@ def as_pixels(image: Any) -> Any:
 
 def deep_values(image: Any) -> np.ndarray | torch.Tensor | None:
     """The numbers of a picture that is neither uint8 nor float32. Those of a file are a tensor [C, H, W]."""
-    if isinstance(image, EncodedImage) and image.data[:2] != b"\xff\xd8" and image.dtype != np.uint8:
+    if isinstance(image, EncodedImage) and not images.is_jpeg(image.data) and image.dtype != np.uint8:
         return image.decode("raw")
     if isinstance(image, np.ndarray) and image.dtype not in (np.uint8, np.float32):
         return image

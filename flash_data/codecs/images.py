@@ -81,6 +81,10 @@ def has_further_bands(data: bytes | memoryview) -> bool:
     return data[:2] in (b"II", b"MM") and pillow.has_further_bands(data)
 
 
+def is_jpeg(data: bytes | memoryview) -> bool:
+    return data[:2] == b"\xff\xd8"
+
+
 def is_plain_rgb(data: bytes | memoryview) -> bool:
     """A quick test for a PNG or WebP of which `decode` gives just what it stores."""
     return bool(_LOSSY_WEBP.match(data) or (_PLAIN_PNG.match(data) and data[25] == 2))
@@ -97,7 +101,7 @@ def image_size(data: bytes | memoryview, *, exif: bool = False) -> tuple[int, in
 
 def is_turned(data: bytes | memoryview) -> bool:
     """Whether its EXIF asks for a turn. Quick for a JPEG that has no EXIF, or no orientation but 1."""
-    if data[:2] == b"\xff\xd8":
+    if is_jpeg(data):
         found = _EXIF.search(data, 0, _EXIF_WITHIN)
         if found is None or not _TURN_ENTRY.search(data, found.end(), found.end() + (1 << 16)):
             return False

@@ -13,6 +13,7 @@ import torch
 from PIL.Image import Image
 from torch.utils.data._utils import collate as torch_collate
 
+from flash_data.codecs.images import is_jpeg
 from flash_data.core.batch import Batch
 from flash_data.core.image import EncodedImage
 from flash_data.errors import Misfits
@@ -34,7 +35,7 @@ def decode_images(value: Any, *, rgb: bool = False) -> Any:
     if type(value) in _LEAVES:
         return value
     if isinstance(value, EncodedImage):
-        return value.decode("rgb" if rgb or value.data[:2] == b"\xff\xd8" else "raw")
+        return value.decode("rgb" if rgb or is_jpeg(value.data) else "raw")
     if not isinstance(value, Mapping | list | tuple):
         return value
     old = list(value.values()) if isinstance(value, Mapping) else value
