@@ -16,7 +16,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -44,8 +44,9 @@ _TRIALS, _TRIAL_SECONDS, _FEWEST_ROUNDS = 4096, 1.0, 4
 _FILES = encode({"files": ""}).layout
 
 State = dict[str, bytes]
+Step = Literal["read", "load"]
 _watches: weakref.WeakSet[ObjectWatch] = weakref.WeakSet()
-_registering = locks.Lock()
+_watching = locks.Lock()
 
 
 def data_files(paths: set[str]) -> list[str]:
@@ -80,13 +81,14 @@ class ObjectWatch:
         self._users = users
         self._state = self._now()
         self._changed_by_loading: set[str] = set()
-        self._studied = self._has_loaded = False
-        with _registering:
+        self._studied: set[Step] = set()
+        self._has_loaded = False
+        with _watching:
             _watches.add(self)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
-        with _registering:
+        with _watching:
             _watches.add(self)
 
     def has_changed(self) -> bool:
@@ -95,21 +97,30 @@ class ObjectWatch:
         changed = _differences(before, self._state)
         if self._has_loaded:
             changed -= self._changed_by_loading
-        self._studied = self._has_loaded = False
+        self._studied.clear()
+        self._has_loaded = False
         return bool(changed)
 
     @contextmanager
-    def loading(self) -> Iterator[None]:
-        """Learns from the first load of a pass."""
-        if self._studied:
+    def loading(self, step: Step) -> Iterator[None]:
+        """Learns from the first time that a step succeeds in a pass. Each step runs other code of users."""
+        with _watching:  # other threads wait, or what they change would be in `before` already
+            before = None if step in self._studied else self._now()
+            self._studied.add(step)
+        if before is None:
             yield
             return
-        self._studied = True
-        before = self._now()
-        yield
-        changed = _differences(before, self._now())
+        try:
+            yield
+        except BaseException:
+            self._studied.discard(step)
+            raise
+        finally:
+            self._learn(_differences(before, self._now()))
+
+    def _learn(self, changed: set[str]) -> None:
         own = set(map(id, self._users))
-        with _registering:
+        with _watching:
             for watch in _watches:  # several caches may share one transform
                 if not own.isdisjoint(map(id, watch._users)):
                     watch._has_loaded = True

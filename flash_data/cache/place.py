@@ -21,6 +21,7 @@ from flash_data.cache.freshness import (
     PROBED_SAMPLES,
     FileWatch,
     ObjectWatch,
+    Step,
     add_files,
     files_are_unchanged,
 )
@@ -174,9 +175,9 @@ class Place:
             logger.warning("The cache of %s is filled again, as its data or code changed.", self._description)
         return True
 
-    def loading(self) -> AbstractContextManager[None]:
+    def loading(self, step: Step) -> AbstractContextManager[None]:
         """Surrounds users' code. What that changes in a worker's copy is never seen."""
-        return self._objects.loading() if self._process == os.getpid() else nullcontext()
+        return self._objects.loading(step) if self._process == os.getpid() else nullcontext()
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "store": None, "code": our_code()}

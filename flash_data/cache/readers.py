@@ -31,12 +31,14 @@ from flash_data.core.batch import gathered
 from flash_data.core.reader import (
     Chunk,
     Epoch,
+    IndexedReader,
     Location,
     Mark,
     Reader,
     ShardedReader,
     Traits,
     closing_chunks,
+    leaves,
     part_of,
     readers_in,
     walk,
@@ -161,11 +163,11 @@ class Cached(Wrapper):
         if self._place.users and self._place.store.has(_RANDOM)[0]:
             raise frozen_randomness(self.inner, self._preparation, self._place.folder)
         if section.full:
-            with self._place.loading():
+            with self._place.loading("load"):
                 return self._prepared(load, everything)
         before = self._check.states()
         files: set[str] = set()
-        with self._place.loading(), self._noting(files), self._check.tracing():
+        with self._place.loading("load"), self._noting(files), self._check.tracing():
             samples = self._prepared(load, everything)
         entries = [encode(sample) for sample in samples]
 
@@ -282,6 +284,19 @@ def _reads_with_user_code(source: Reader) -> bool:
 class CachedByContent(Cached, ShardedWrapper):
     """Saves the work of loading and preparing. The records themselves are read in every epoch."""
 
+    def chunks(self, index: int, cursor: Any) -> Iterator[Chunk]:
+        # What a stream changes as it is read may be meant for the whole pass, so that counts as a change.
+        filters_a_dataset = _reads_with_user_code(self.inner) and all(
+            isinstance(leaf, IndexedReader) for leaf in leaves(self.inner)
+        )
+        with closing_chunks(self.inner.chunks(index, cursor)) as chunks:
+            while True:
+                with self._place.loading("read") if filters_a_dataset else nullcontext():
+                    chunk = next(chunks, None)
+                if chunk is None:
+                    return
+                yield chunk
+
     def load(self, refs: Any) -> Sequence[Any]:
         try:
             ids = np.frombuffer(b"".join(map(_content, refs)), np.uint64) & ~NOT_A_SAMPLE
@@ -383,7 +398,7 @@ class CachedSharded(Cached, ShardedWrapper):
             return
         with closing_chunks(self.inner.chunks(index, cursor)) as chunks:
             while True:
-                with self._place.loading(), self._noting(files := set[str]()):
+                with self._place.loading("read"), self._noting(files := set[str]()):
                     chunk = next(chunks, None)
                 self._section.full = self._section.full or not self._section.note_files(files)
                 if chunk is None:
@@ -397,7 +412,7 @@ class CachedSharded(Cached, ShardedWrapper):
         check = RepeatCheck(self._place.users)
         with suppress(Unkeyable, DataError):
             before = check.states()
-            with self._place.loading(), check.tracing():
+            with self._place.loading("read"), check.tracing():
                 first = read(PROBED_SAMPLES)
             if check.has_drawn(before):
                 first = read(_PROBED_AFTER_A_DRAW)

@@ -7,6 +7,7 @@ import os
 import random
 import sys
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from types import SimpleNamespace
@@ -103,6 +104,8 @@ SHAPES = {
     "dataset": lambda values: fd.as_source(Dataset(values)),
     "subset": lambda values: fd.as_source(torch.utils.data.Subset(Dataset(values), range(SIZE))),
     "shards": Shards,
+    "mapped shards": lambda values: Shards(int).map(values),
+    "filtered dataset": lambda values: fd.as_source(Dataset(values)).filter(lambda value: value >= 0),
     "stream": lambda values: fd.Stream(lambda: iter(range(SIZE))).map(values),
     "mix": lambda values: fd.Mix([fd.as_source(range(n, SIZE, 2)).map(values) for n in (0, 1)]),
     "cache on a cache": lambda values: fd.as_source(Dataset(values)).cache().map(int),
@@ -143,6 +146,57 @@ def test_a_change_between_epochs_is_served(labels, monkeypatch, shape, cache, op
             assert last != found == sorted(map(copy_of(values), range(SIZE))), number
             last = found
         assert epoch(loader) == (last, 0)
+
+
+class SlowToLookAt:
+    """Lets other threads load while the cache looks at the object that holds it."""
+
+    def __reduce__(self):
+        time.sleep(0.02)
+        return SlowToLookAt, ()
+
+
+class Counted:
+    def __init__(self):
+        self.slow = SlowToLookAt()
+        self.state = SimpleNamespace(calls=0, handle=None)
+
+    def __call__(self, index):
+        self.state.calls += 1
+        self.state.handle = self.state.handle or threading.Lock()
+        return index
+
+
+COUNTING = {
+    **SHAPES,
+    "a stream's function": lambda counted: fd.Stream(lambda: map(counted, range(SIZE))).map(int),
+    "a dataset's filter": lambda counted: fd.as_source(range(SIZE)).filter(lambda n: counted(n) >= 0),
+    "shards' filter": lambda counted: Shards(int).filter(lambda n: counted(n) >= 0),
+}
+
+
+@pytest.mark.parametrize("shape", COUNTING)
+@pytest.mark.parametrize("cache", ["memory", "cache"])
+@pytest.mark.parametrize("workers", [0, 3])
+def test_what_loading_changes_does_not_refill(tmp_path, monkeypatch, shape, cache, workers):
+    monkeypatch.chdir(tmp_path)
+    source = COUNTING[shape](Counted())
+    with fd.Loader(source, 2, cache=cache, num_workers=workers, executor="thread") as loader:
+        assert epoch(loader)[0] == list(range(SIZE))
+        assert epoch(loader) == (list(range(SIZE)), 0)
+
+
+def fails_at_first(index):
+    if index == 0:
+        raise fd.DataError("damaged")
+    return index
+
+
+def test_what_loading_changes_is_learned_after_a_bad_first_sample():
+    source = fd.as_source(Dataset(fails_at_first)).map(Counted())
+    with fd.Loader(source, 1, cache="memory", num_workers=0, on_error="skip") as loader:
+        assert set(epoch(loader)[0]) == set(range(1, SIZE))
+        assert epoch(loader)[1] == 0
 
 
 def copy_of(values):
