@@ -47,6 +47,7 @@ State = dict[str, bytes]
 Step = Literal["read", "load"]
 _watches: weakref.WeakSet[ObjectWatch] = weakref.WeakSet()
 _watching = locks.Lock()
+_setting_profile = locks.Lock(during_forks=True)  # a fork would copy Python's mark that one is being set
 
 
 def data_files(paths: set[str]) -> list[str]:
@@ -239,6 +240,11 @@ class _StateWalker(Walker):
         return sampled(value)
 
 
+def _set_profile(function: Callable[..., None] | None) -> None:
+    with _setting_profile:  # Python 3.11 raises if two threads are at it
+        sys.setprofile(function)
+
+
 class RepeatCheck:
     """One for each cached source and process.
 
@@ -272,14 +278,13 @@ class RepeatCheck:
         def trace(frame: Any, *_: Any) -> None:
             if frame.f_globals is vars(random):
                 self._makes_generators = True
-                sys.setprofile(None)
 
         self._traced = True
-        sys.setprofile(trace)
+        _set_profile(trace)
         try:
             yield
         finally:
-            sys.setprofile(None)
+            _set_profile(None)
 
     def has_drawn(self, before: list[object]) -> bool:
         return self._makes_generators or self.states() != before

@@ -23,6 +23,7 @@ from flash_data.cache import freshness
 from flash_data.cache import key as keys
 from flash_data.loading.loader import engine_of
 from tests.cache.support import Rows, assert_same, read
+from tests.support.ranks import run_ranks
 
 SIZE = 12
 OFFSET = 0
@@ -184,6 +185,16 @@ def test_what_loading_changes_does_not_refill(tmp_path, monkeypatch, shape, cach
     with fd.Loader(source, 2, cache=cache, num_workers=workers, executor="thread") as loader:
         assert epoch(loader)[0] == list(range(SIZE))
         assert epoch(loader) == (list(range(SIZE)), 0)
+
+
+def test_threads_that_begin_to_read_at_once_fill_a_cache():
+    def rank():
+        # Python 3.11 raises if a thread sets its profile function while another is doing so.
+        sys.addaudithook(lambda event, _: time.sleep(0.05) if event == "sys.setprofile" else None)
+        with fd.Loader(Shards(int), 2, cache="memory", num_workers=2, executor="thread") as loader:
+            assert epoch(loader)[0] == list(range(SIZE))
+
+    run_ranks(rank, 1)  # in its own process, as an audit hook cannot be removed
 
 
 def fails_at_first(index):
