@@ -40,6 +40,7 @@ _RAW_EXTENSIONS = frozenset({"arw", "cr2", "cr3", "dng", "nef", "orf", "pef", "r
 _UNUSUAL_EXTENSIONS = _EXOTIC_EXTENSIONS | _RAW_EXTENSIONS
 SPLITS = {"train": ("train", "training"), "val": ("val", "valid", "validation"), "test": ("test", "testing")}
 _MOST_LABEL_BYTES = 16 << 20
+_USUAL_BYTES = 64 << 10
 
 
 class Names:
@@ -106,7 +107,9 @@ def read_lines(url: str) -> list[str]:
 
 def read_labels(url: str, limit: int = _MOST_LABEL_BYTES) -> bytes:
     """A file of one image's objects, which is refused before it is read whole if it is too large."""
-    data = remote.read_bytes(url, limit + 1)
+    data = remote.read_bytes(url, _USUAL_BYTES)  # room for the limit would be slow to get for each file
+    if len(data) == _USUAL_BYTES:
+        data = remote.read_bytes(url, limit + 1)
     if len(data) > limit:
         cause = f"the file is larger than the limit of {limit >> 20} MiB"
         raise DataError(cause, file=remote.redact(url), fix="check that it is the right file, and shorten it")
