@@ -14,7 +14,7 @@ import sys
 import zlib
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, nullcontext, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import replace
 from itertools import islice
 from pathlib import Path
@@ -281,21 +281,28 @@ def _reads_with_user_code(source: Reader) -> bool:
     return isinstance(source, Filtered) or source.traits().user_code
 
 
+def _each_read_within(
+    surrounding: Callable[[], AbstractContextManager[None]], chunks: Iterator[Chunk]
+) -> Iterator[Chunk]:
+    with closing_chunks(chunks):
+        while True:
+            with surrounding():
+                chunk = next(chunks, None)
+            if chunk is None:
+                return
+            yield chunk
+
+
 class CachedByContent(Cached, ShardedWrapper):
     """Saves the work of loading and preparing. The records themselves are read in every epoch."""
 
     def chunks(self, index: int, cursor: Any) -> Iterator[Chunk]:
+        chunks = self.inner.chunks(index, cursor)
         # What a stream changes as it is read may be meant for the whole pass, so that counts as a change.
-        filters_a_dataset = _reads_with_user_code(self.inner) and all(
-            isinstance(leaf, IndexedReader) for leaf in leaves(self.inner)
-        )
-        with closing_chunks(self.inner.chunks(index, cursor)) as chunks:
-            while True:
-                with self._place.loading("read") if filters_a_dataset else nullcontext():
-                    chunk = next(chunks, None)
-                if chunk is None:
-                    return
-                yield chunk
+        is_a_dataset = all(isinstance(leaf, IndexedReader) for leaf in leaves(self.inner))
+        if is_a_dataset and _reads_with_user_code(self.inner):
+            return _each_read_within(lambda: self._place.loading("read"), chunks)
+        return chunks
 
     def load(self, refs: Any) -> Sequence[Any]:
         try:
@@ -371,7 +378,10 @@ class CachedSharded(Cached, ShardedWrapper):
             self._section.reading_probed = True
         salt, first = numbering or (0, 0)
         listing: list[Chunk] | None = [] if cursor is None and not self._section.full else None
-        for chunk in self._noted_chunks(index, cursor):
+        chunks = self.inner.chunks(index, cursor)
+        if _reads_with_user_code(self.inner):
+            chunks = _each_read_within(self._noting_a_read, chunks)
+        for chunk in chunks:
             if numbering is None and chunk.records:
                 salt, first = numbering = self._numbering(index, chunk.records[0])
             ids = _ids(salt, first, len(chunk.records)).tolist()
@@ -391,19 +401,13 @@ class CachedSharded(Cached, ShardedWrapper):
         if listing is not None:
             self._keep_contents(self._name(index), _Contents(listing, *numbering or ()))
 
-    def _noted_chunks(self, index: int, cursor: Any) -> Iterator[Chunk]:
-        """The inner chunks, each after a note of the files that users' code read for it."""
-        if not _reads_with_user_code(self.inner):
-            yield from self.inner.chunks(index, cursor)
-            return
-        with closing_chunks(self.inner.chunks(index, cursor)) as chunks:
-            while True:
-                with self._place.loading("read"), self._noting(files := set[str]()):
-                    chunk = next(chunks, None)
-                self._section.full = self._section.full or not self._section.note_files(files)
-                if chunk is None:
-                    return
-                yield chunk
+    @contextmanager
+    def _noting_a_read(self) -> Iterator[None]:
+        """Notes the files that users' code reads for a chunk, before that is handed on."""
+        files: set[str] = set()
+        with self._place.loading("read"), self._noting(files):
+            yield
+        self._section.full = self._section.full or not self._section.note_files(files)
 
     def _check_reading_repeats(self, index: int) -> None:
         def read(count: int) -> list[bytes]:

@@ -378,7 +378,7 @@ class RGBImageField(Field):
         if shrinks or not isinstance(pixels, np.ndarray) or pixels.shape[2] != 3:
             pixels = images.decode(pixels, exif=exif, max_side=self.max_resolution)
         if self.write_mode == "original":
-            compresses = is_file and (shrinks or image.startswith(b"\xff\xd8"))
+            compresses = is_file and (shrinks or images.is_jpeg(image))
         else:
             compresses = self._compresses(pixels, seed)
         new_height, new_width, _ = pixels.shape
@@ -448,7 +448,7 @@ def _readable(value: Any) -> tuple[Any, bool]:
 
 def _ffcv_decodes(data: bytes, exif: bool) -> bool:
     """FFCV takes only JPEGs that are not CMYK, and does not turn them."""
-    if not data.startswith(b"\xff\xd8") or (exif and images_pillow.header(data, True)[2] != 1):
+    if not images.is_jpeg(data) or (exif and images_pillow.header(data, True)[2] != 1):
         return False
     at = 2
     while at + 9 < len(data) and data[at] == 0xFF:

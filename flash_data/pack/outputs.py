@@ -292,7 +292,7 @@ def _image_file(image: Any) -> tuple[str, bytes]:
     data = bytes(image.data)
     if image.exif and images.upright(data) is not data:  # shards are read without turning
         return "jpg", RGBImageField("jpg", jpeg_quality=95).to_value(image, 0)[1]
-    kind = "JPEG" if data.startswith(b"\xff\xd8") else str(Image.open(io.BytesIO(data)).format)
+    kind = "JPEG" if images.is_jpeg(data) else str(Image.open(io.BytesIO(data)).format)
     return _EXTENSIONS.get(kind, kind.lower()), data
 
 

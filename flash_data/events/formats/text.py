@@ -67,8 +67,8 @@ class TextReader(FormatReader):
                     columns = {field: table[:, place] for place, field in enumerate(self._columns)}
                     yield from_columns(columns, self._time_unit), (offset, line)
                 used = len("".join(lines).encode(self._encoding))
-                offset = offset + used
-                line = line + len(lines)
+                offset += used
+                line += len(lines)
                 data = data[used:]
 
     def _cells(self, line: str) -> list[str]:

@@ -127,7 +127,7 @@ class ShardedEpoch:
                 progress.windows, progress.faults = windows, list(self._epoch.faults)
                 plan = plan_round(*tally(windows), self._assignment.batching)
                 steps = self._serve(reader, progress, plan, {**dealt, **progress.round_state()}, served)
-                progress.round = progress.round + 1
+                progress.round += 1
                 progress.orders = []
                 served = 0
                 saved = None

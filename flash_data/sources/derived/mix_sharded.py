@@ -328,7 +328,7 @@ class PartReader:
     def start_again(self) -> Iterator[Chunk]:
         """Go on with the next part, so that over the rounds each sample is repeated about equally often."""
         for _ in range(self._parts):
-            self.round = self.round + 1
+            self.round += 1
             self._taken = 0
             self.at_end = False
             self._records = self._read([0, None, 0, 0])

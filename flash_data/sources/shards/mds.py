@@ -153,7 +153,7 @@ class MDS(RecordFiles):
         for name, encoding, size in layout:
             if size is None:
                 size = int.from_bytes(data[at : at + 4], "little")
-                at = at + 4
+                at += 4
             start, end = end, end + size
             if end <= len(data) and (self._columns is None or name in self._columns):
                 try:
