@@ -1,0 +1,95 @@
+"""The names of a data set's own splits, such as train and val, as every source tells them."""
+
+from __future__ import annotations
+
+import fnmatch
+import os
+import re
+from collections import defaultdict
+from collections.abc import Collection, Iterable
+
+from flash_data.errors import DataError
+from flash_data.io.urls import redact, split_tail
+
+_SPLITS = {
+    **dict.fromkeys(["train", "training"], "train"),
+    **dict.fromkeys(["val", "valid", "validation"], "val"),
+    **dict.fromkeys(["test", "testing"], "test"),
+    **{name: name for name in ("trainval", "dev", "eval")},
+}
+_WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
+
+
+def words_of(name: str) -> list[str]:
+    """In lower case: ibm, gesture and train for "ibmGestureTrain_2"."""
+    return [word.lower() for word in _WORD.findall(name)]
+
+
+def split_of(name: str) -> str | None:
+    """The split that a name such as "Validation", "val2017" or "obj_valid_data" speaks of."""
+    return "".join(dict.fromkeys(_SPLITS[word] for word in words_of(name) if word in _SPLITS)) or None
+
+
+def splits_among(folders: Collection[str]) -> list[str]:
+    """Those of a folder's subfolders that are splits. Among many classes, "bullet_train" is none."""
+    named = list(filter(split_of, folders))
+    return named if 4 * len(named) >= len(folders) else [name for name in named if len(words_of(name)) == 1]
+
+
+def choose_split(asked: str, names: Collection[str], where: str) -> str:
+    """The one of `names` that is the split `asked`, in any spelling. No other ever stands in for it."""
+    usual = _SPLITS.get(asked.lower())
+    found = (
+        [name for name in names if name == asked]
+        or [name for name in names if name.lower() == asked.lower()]
+        or [name for name in names if usual and _SPLITS.get(name.lower()) == usual]
+        or [name for name in names if usual and split_of(name) == usual]
+    )
+    if len(found) == 1:
+        return found[0]
+    cause = f"the split {asked!r} may be any of several" if found else f"there is no split {asked!r}"
+    fix = f"give one of {sorted(found or names)!s:.300}" if names else "leave out the split, to read it all"
+    raise DataError(cause, file=redact(where), fix=fix)
+
+
+def refuse_several_splits(paths: Iterable[str], folder: str, *, by_file_name: bool = False) -> None:
+    """Refuses a folder whose files, given by their paths below it, belong to more than one split.
+
+    Args:
+        by_file_name: Files are named for their split too, as shards are.
+    """
+    paths = list(paths)
+    inner = defaultdict(set)
+    for parts in (below.split("/") for below in {path.rpartition("/")[0] for path in paths}):
+        for depth, part in enumerate(parts):
+            inner["".join(f"{above}/" for above in parts[:depth])].add(part)
+    for above, names in sorted(inner.items()):
+        splits = {split_of(name): above + name for name in sorted(splits_among(names), reverse=True)}
+        if len(splits) > 1:
+            raise _several(splits, folder)
+    files = defaultdict(list)
+    for path in paths if by_file_name else ():
+        if split := split_of(path.rpartition("/")[2]):
+            files[split].append(path)
+    if len(files) > 1:
+        raise _several({split: _pattern(own, paths) for split, own in files.items()}, folder)
+
+
+def _pattern(own: list[str], paths: list[str]) -> str:
+    """What matches these paths and no others."""
+    start = os.path.commonprefix(own)
+    end = os.path.commonprefix([path[len(start) :][::-1] for path in own])[::-1]
+    pattern = f"{start.rstrip('0123456789')}*{end.lstrip('0123456789')}"
+    if len(own) > 1 and fnmatch.filter(paths, pattern) == own and pattern.count("/") == own[0].count("/"):
+        return pattern
+    return own[0] if len(own) == 1 else "{" + ",".join(own) + "}"
+
+
+def _several(places: dict[str | None, str], folder: str) -> DataError:
+    head, tail = split_tail(redact(folder))
+    example = places.get("train") or min(places.values())
+    return DataError(
+        f"it holds several splits ({', '.join(sorted(places.values()))[:300]}), which would be read as one",
+        file=redact(folder),
+        fix=f"give one of them, such as {head.rstrip('/')}/{example}{tail}",
+    )
