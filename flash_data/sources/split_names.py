@@ -77,12 +77,10 @@ def refuse_several_splits(paths: Iterable[str], folder: str, *, by_file_name: bo
 
 def _pattern(own: list[str], paths: list[str]) -> str:
     """What matches these paths and no others."""
-    start = os.path.commonprefix(own)
-    end = os.path.commonprefix([path[len(start) :][::-1] for path in own])[::-1]
-    pattern = f"{start.rstrip('0123456789')}*{end.lstrip('0123456789')}"
-    if len(own) > 1 and fnmatch.filter(paths, pattern) == own and pattern.count("/") == own[0].count("/"):
-        return pattern
-    return own[0] if len(own) == 1 else "{" + ",".join(own) + "}"
+    start = os.path.commonprefix(own).rstrip("0123456789")  # noqa: RUF071
+    patterns = [own[0], start + "*" + os.path.splitext(own[0])[1], start + "*", re.sub(r"\d+", "*", own[0])]
+    exact = (pattern for pattern in patterns if fnmatch.filter(paths, pattern) == own)
+    return next(exact, "{" + ",".join(own) + "}")
 
 
 def _several(places: dict[str | None, str], folder: str) -> DataError:
