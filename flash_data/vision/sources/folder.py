@@ -36,10 +36,12 @@ class ImageFolder(FileSource):
         root: A folder's path or URL.
         classes: The class names in label order, for a split that lacks the folders of some. With them,
             images beside the class folders are left out. Without them, those are refused.
-        exif: Turn images as their EXIF orientation says.
+        exif: False keeps the stored pixels. By default a photo is upright, as its EXIF orientation says.
     """
 
-    def __init__(self, root: str | Path, *, classes: Sequence[str] | None = None, exif: bool = False) -> None:
+    def __init__(
+        self, root: str | Path, *, classes: Sequence[str] | None = None, exif: bool | None = None
+    ) -> None:
         super().__init__(root, exif)
         self._given_classes = distinct_classes(classes)
 
@@ -100,8 +102,8 @@ class ImageFolder(FileSource):
 class ImageFiles(FileSource):
     """Images that were named one by one or by a pattern. They have no labels."""
 
-    def __init__(self, urls: Sequence[str]) -> None:
-        super().__init__("", exif=False)
+    def __init__(self, urls: Sequence[str], *, exif: bool | None = None) -> None:
+        super().__init__("", exif)
         self._urls = Names(urls)
         self._is_local = all(map(remote.is_local, urls))
 
