@@ -8,13 +8,12 @@ from collections.abc import Iterable, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
-from xml.etree.ElementTree import Element, TreeBuilder
-from xml.parsers import expat
+from xml.etree.ElementTree import Element
 
 import numpy as np
 
 from flash_data.codecs import images
-from flash_data.codecs.text import decode_text
+from flash_data.codecs.xml import LINE, parse_xml
 from flash_data.core.columns import offsets_of
 from flash_data.core.image import EncodedImage
 from flash_data.errors import DataError
@@ -42,8 +41,6 @@ _PASCAL_CLASSES = (
 _IMAGE_FOLDERS = ("JPEGImages", "images")
 _XML_FOLDERS = ("Annotations", "annotations")
 _FIX = "correct it, or export it again in Pascal VOC's format"
-_MOST_ELEMENTS = 1_000_000
-_MOST_DEPTH = 100
 
 
 class _VocIndex(NamedTuple):
@@ -222,7 +219,7 @@ class _Annotation(NamedTuple):
 
 def _read_annotation(data: bytes, classes: Sequence[str] | None) -> _Annotation:
     """The objects' parts, such as hands, are left out."""
-    root = _parsed(decode_text(data))
+    root = parse_xml(data)
     if root.tag != "annotation":
         raise _fault(root, f"is <{root.tag:.80}>, where <annotation> was expected")
     size = root.find("size")
@@ -257,42 +254,5 @@ def _number(parent: Element, tag: str, default: str = "") -> float:
     return number
 
 
-def _parsed(text: str) -> Element:
-    """Each element's attribute "line" says where it begins."""
-    parser, tree = expat.ParserCreate(), TreeBuilder()
-    start = len(text) - len(text.lstrip())  # XML allows no blank line before its declaration
-    skipped = text.count("\n", 0, start)
-
-    count = depth = 0
-
-    def fault(cause: str, fix: str) -> DataError:
-        return DataError(f"line {parser.CurrentLineNumber + skipped} {cause}", fix=fix)
-
-    def refuse_declarations(*_: Any) -> None:  # both repeat a text any number of times
-        raise fault("declares an entity or an attribute", "remove it")
-
-    def begin(tag: str, _: Any) -> None:
-        nonlocal count, depth
-        count, depth = count + 1, depth + 1
-        if count > _MOST_ELEMENTS or depth > _MOST_DEPTH:
-            raise fault(f"is past the limit of {_MOST_ELEMENTS:,} elements, nested {_MOST_DEPTH} deep", _FIX)
-        tree.start(tag, {"line": str(parser.CurrentLineNumber + skipped)})
-
-    def end(tag: str) -> None:
-        nonlocal depth
-        depth -= 1
-        tree.end(tag)
-
-    parser.StartElementHandler, parser.EndElementHandler = begin, end
-    parser.CharacterDataHandler, parser.buffer_text = tree.data, True
-    parser.EntityDeclHandler = parser.AttlistDeclHandler = refuse_declarations
-    try:
-        parser.Parse(text[start:], True)
-    except expat.ExpatError as error:
-        cause = f"line {error.lineno + skipped} is not valid XML: {expat.ErrorString(error.code)}"
-        raise DataError(cause, fix=_FIX) from None
-    return tree.close()
-
-
 def _fault(element: Element, cause: str, fix: str = _FIX) -> DataError:
-    return DataError(f"line {element.get('line')} {cause}", fix=fix)
+    return DataError(f"line {element.get(LINE)} {cause}", fix=fix)
