@@ -370,6 +370,18 @@ def stored_values(image: Any, *, exif: bool = False) -> np.ndarray:
         return _turned(values.astype(stored.dtype, copy=False), orientation)
 
 
+def palette(data: Any) -> tuple[np.ndarray | None, bool]:
+    """The colours of its indices as [256, 3], if it has any, and whether it has one bit for each pixel."""
+    if bands(data).decoder is not None:
+        return None, False
+    with _as_data_errors(data):
+        image = _open(data)
+        if image.mode != "P":
+            return None, image.mode == "1"
+        levels = image.getpalette() or []
+        return np.array(levels + [0] * (768 - len(levels))).reshape(256, 3), False
+
+
 def _values_of(image: Image.Image) -> np.ndarray:
     values = np.asarray(image)
     if values.dtype == bool:

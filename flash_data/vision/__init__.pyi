@@ -1,6 +1,7 @@
 from .read_boxes import ReadBoxes as ReadBoxes
 from .sources.coco import Coco as Coco
 from .sources.folder import ImageFolder as ImageFolder
+from .sources.paired import Paired as Paired
 from .sources.voc import Voc as Voc
 from .sources.yolo import Yolo as Yolo
 from .tasks import CopyPaste as CopyPaste
