@@ -1,4 +1,5 @@
 from .read_boxes import ReadBoxes as ReadBoxes
+from .sources.annotated import Annotated as Annotated
 from .sources.coco import Coco as Coco
 from .sources.folder import ImageFolder as ImageFolder
 from .sources.paired import Paired as Paired

@@ -20,8 +20,8 @@ from flash_data.io import remote
 from flash_data.io.urls import identity, redact
 from flash_data.support.optional import built_in
 from flash_data.vision.sources.files import FileSource, Names, is_number
+from flash_data.vision.sources.image_paths import ImagePaths, plain_name
 
-_SERVED = ("/", "../")  # how paths on a server begin
 # `classes` has an entry for every number up to the largest category id, unless that is beyond this.
 _MOST_CLASS_SLOTS = 1 << 20
 _UNUSED_ID = "N/A"
@@ -39,7 +39,7 @@ class Coco(FileSource):
     "iscrowd", "image_id" and "__key__" (the file name). The ids stay text unless all are integers.
 
     Args:
-        images: The folder that the file names are relative to, as a path or URL.
+        images: The folder of images, or the data set's root, as a path or URL.
         annotations: The JSON file.
         contiguous: Number the categories from 0, in order of id, instead of using the file's ids.
         exif: True if the boxes were drawn on photos turned as their EXIF orientation says, False if on the
@@ -90,18 +90,13 @@ class Coco(FileSource):
             error.file = error.file or remote.redact(self.annotations)
             raise
 
-    def _as_found(self, names: Names) -> Names:
-        """Label Studio writes paths on its own server, and files the images under the last part of each."""
-        first = names.take(np.zeros(1, np.int64))[0]
-        all_moved = not remote.exists(self._url(first))
-        example = first if all_moved else next((name for name in names if name.startswith(_SERVED)), None)
-        if example is None or remote.exists(self._url(example)):
-            return names
-        for folder in ("images/", ""):
-            if remote.exists(self._url(folder + _last_part(example))):
-                moved = [folder + _last_part(n) if all_moved or n.startswith(_SERVED) else n for n in names]
-                return Names(moved) if len(set(moved)) == len(set(names)) else names
-        return names
+    def _as_found(self, listed: Names) -> Names:
+        names = list(listed)
+        paths = ImagePaths(self.root, self._url).find(names, self.annotations)
+        if None in paths:
+            cause = f"it also lists images outside {redact(self.root)}, such as {names[paths.index(None)]!r}"
+            raise DataError(cause, fix="give the folder that holds them all, or a file for this folder alone")
+        return listed if paths == names else Names(filter(None, paths))
 
     @cached_property
     def _box_labels(self) -> np.ndarray:
@@ -148,8 +143,12 @@ class Coco(FileSource):
         return file, self.contiguous, self.masks, self.keypoints
 
 
-def _last_part(name: str) -> str:
-    return name.rpartition("/")[2].removeprefix("?d=")
+def stated_side(value: Any) -> int:
+    """A width or height, or 0 if the file does not know it. Tools then write -1, null or any text."""
+    try:
+        return round(side) if 0 < (side := float(value)) < 1 << 31 else 0
+    except (TypeError, ValueError, OverflowError):
+        return 0
 
 
 class CocoIndex(NamedTuple):
@@ -180,6 +179,7 @@ class _Document(msgspec.Struct):
 class _Image(msgspec.Struct, gc=False):
     id: Any = None
     file_name: Any = None
+    coco_url: Any = None
     width: Any = None
     height: Any = None
 
@@ -191,6 +191,8 @@ class _Annotation(msgspec.Struct, gc=False):
     iscrowd: Any = None
     segmentation: msgspec.Raw = msgspec.Raw()
     keypoints: msgspec.Raw = msgspec.Raw()
+    segments_info: msgspec.Raw = msgspec.Raw()
+    caption: msgspec.Raw = msgspec.Raw()
 
 
 class _Category(msgspec.Struct, gc=False):
@@ -250,15 +252,17 @@ def _images(section: msgspec.Raw) -> tuple[dict[str, int], np.ndarray | Names, N
     for first, pictures in _entries(section, "images", _Image):
         for at, picture in enumerate(pictures, first):
             name = picture.file_name
+            if name is None and isinstance(picture.coco_url, str):  # LVIS's ends with the folder and the name
+                name = "/".join(redact(picture.coco_url).split("/")[-2:])
             if not isinstance(name, str) or not name or "\0" in name or picture.id is None:
                 raise _fault(f"entry {at} of 'images' needs an 'id' and a 'file_name'")
             if positions.setdefault(_id_text(picture.id), at) != at:
                 raise _fault(f"two images have the id {picture.id!r:.80}")
             has_text_ids |= isinstance(picture.id, str)
-            # Label Studio writes the signed URL by which it got an image.
-            names.append((redact(name) if "://" in name else name).replace("\\", "/"))
-        sides = [_column(pictures, first, "images", side, np.int64, 0) for side in ("width", "height")]
-        sizes.append(np.stack(sides, 1))
+            names.append(plain_name(name))
+        sizes.append(
+            np.array([(stated_side(one.width), stated_side(one.height)) for one in pictures], np.int64)
+        )
     if not names:
         raise _fault("not a COCO file: it lists no 'images'")
     are_numbers = not has_text_ids and all(map(is_number, positions))
@@ -272,7 +276,11 @@ def _categories(section: msgspec.Raw) -> tuple[dict[int, str], list[list[str]]]:
     for first, entries in _entries(section, "categories", _Category):
         ids = _column(entries, first, "categories", "id", np.int64).tolist()
         for number, entry in zip(ids, entries, strict=True):
-            names[number] = str(entry.name or number)
+            name = str(entry.name or number)
+            if names.setdefault(number, name) != name:
+                raise _fault(
+                    f"the categories {names[number]!r:.80} and {name!r:.80} both have the id {number}"
+                )
             if isinstance(entry.keypoints, list) and entry.keypoints:
                 point_names.append(list(map(str, entry.keypoints)))
     return names, point_names
@@ -283,6 +291,12 @@ def _annotations(section: msgspec.Raw, positions: dict[str, int], category: int 
     none = np.zeros(0, np.int64)
     parts = [(none, none, np.zeros((0, 4), np.float32), none)]
     for first, objects in _entries(section, "annotations", _Annotation):
+        if objects[0].bbox is None and (objects[0].segments_info or objects[0].caption):
+            held = (
+                "panoptic segments, whose pixels are in PNG files" if objects[0].segments_info else "captions"
+            )
+            fix = "give a file of objects, such as instances_val2017.json"
+            raise DataError(f"it holds {held}, and not a list of objects with boxes", fix=fix)
         owners = np.array([positions.get(_id_text(entry.image_id), -1) for entry in objects], np.int64)
         if (owners < 0).any():
             at = int(owners.argmin())
