@@ -14,7 +14,6 @@ from typing import TYPE_CHECKING, Any
 import yaml
 
 from flash_data.cli.report import STAGES
-from flash_data.codecs.text import decode_text
 from flash_data.core.task import Task
 from flash_data.sources.base import Source
 from flash_data.sources.convert import as_source
@@ -147,7 +146,7 @@ def _parse(path: Path) -> Any:
             f"There is no config file {path}. `flash-data inspect` prints one for your data."
         )
     try:
-        return yaml.safe_load(decode_text(path.read_bytes(), file=str(path)))
+        return yaml.safe_load(path.read_bytes())
     except (yaml.YAMLError, RecursionError) as error:
         mark = getattr(error, "problem_mark", None)  # not the error's own text, which quotes the line
         where = "" if mark is None else f", in line {mark.line + 1}, column {mark.column + 1}"

@@ -13,11 +13,6 @@ import numpy as np
 from flash_data.errors import DataError
 
 MAX_JSON_DEPTH = 100
-# Given all code pages, chardet misreads short texts such as "déjà vu". Given these, it reads all as cp1252.
-_ENCODINGS = ["ascii", "utf-8", "utf-8-sig", "cp1252"]
-_ENCODINGS += [f"utf-{bits}{order}" for bits in (16, 32) for order in ("", "-le", "-be")]
-# So these, which mean another code page or damaged UTF-8, are refused. Western text has only a few accents.
-_NOT_WESTERN = re.compile(rb"[\x80-\xff]{4}|[\xc2-\xdf][\x80-\xbf]|[\xe0-\xef][\x80-\xbf]{2}")
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'[]{}"'))
 _DEPTH_STEP = np.zeros(256, np.int8)
 _DEPTH_STEP[list(b"[{")], _DEPTH_STEP[list(b"]}")] = 1, -1
@@ -25,18 +20,18 @@ _PRINTABLE = re.compile(rb"[^\x00-\x08\x0e-\x1f\xff]+")
 
 
 def decode_text(data: bytes, *, file: str | None = None) -> str:
-    """UTF-8, UTF-16, UTF-32 or Windows-1252. Line ends are kept."""
+    """UTF-8, or else the encoding that chardet finds. Line ends are kept."""
     data = bytes(data)
-    if b"\0" not in data:  # UTF-16 without its mark may be valid UTF-8 too
+    # chardet misreads valid UTF-8 that has escapes. UTF-16 may be valid UTF-8 too, but is full of zeros.
+    if 100 * data.count(0) <= len(data):
         with contextlib.suppress(UnicodeDecodeError):
             return data.decode().lstrip("\ufeff")
     import chardet  # slow to import, and seldom needed
 
-    encoding = chardet.detect(data, include_encodings=_ENCODINGS, max_bytes=len(data) + 1)["encoding"]
-    if encoding is not None and (encoding.lower().startswith("utf") or not _NOT_WESTERN.search(data)):
-        with contextlib.suppress(UnicodeDecodeError):
-            return data.decode(encoding).lstrip("\ufeff")
-    raise DataError("not Unicode or Windows-1252 text", file=file, fix="save the file as UTF-8")
+    try:
+        return data.decode(chardet.detect(data)["encoding"] or "utf-8").lstrip("\ufeff")
+    except UnicodeDecodeError:
+        raise DataError("not text in a known encoding", file=file, fix="save the file as UTF-8") from None
 
 
 def is_text(head: bytes) -> bool:
@@ -47,8 +42,11 @@ def is_text(head: bytes) -> bool:
 
 
 def parse_json(data: bytes | str, *, file: str | None = None) -> Any:
-    """One JSON value, in any encoding that `decode_text` reads, nested at most `MAX_JSON_DEPTH` deep."""
-    text = data if isinstance(data, str) else decode_text(data, file=file)
+    """One JSON value in UTF-8, UTF-16 or UTF-32, nested at most `MAX_JSON_DEPTH` deep."""
+    try:  # as json.loads reads bytes
+        text = data if isinstance(data, str) else str(data, json.detect_encoding(bytes(data[:4])))
+    except UnicodeDecodeError:
+        raise DataError("not JSON in a Unicode encoding", file=file, fix="save the file as UTF-8") from None
     if len(text) > MAX_JSON_DEPTH and _too_deep(text):
         raise DataError(f"JSON nested more than {MAX_JSON_DEPTH} deep", file=file, fix="flatten it")
     try:

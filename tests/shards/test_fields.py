@@ -127,17 +127,42 @@ def test_shards_that_webdataset_wrote(real_data):
     assert next(iter(fd.as_source(real_data / "webdataset" / "compressed.tar")))["txt.gz"] == "hello\n"
 
 
-@pytest.mark.parametrize(
-    "encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]
-)
+def test_the_code_page_of_json_is_not_guessed():
+    with pytest.raises(fd.DataError, match="save the file as UTF-8"):
+        parse_json('{"name": "Größe é"}'.encode("cp1252"))
+
+
+def test_a_short_text_in_a_known_code_page_can_be_decoded_by_hand(decode):
+    assert decode("txt", "naïve".encode("cp1252"), raw=["txt"]).decode("cp1252") == "naïve"
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"])
 def test_text_as_people_save_it(encoding):
     assert parse_json('{"name": "Größe é"}\r\n'.encode(encoding)) == {"name": "Größe é"}
 
 
-@pytest.mark.parametrize("text", ["naïve", "déjà vu", "niño", "piñata\ncat\n", "château", "“a”", "£5"])
-@pytest.mark.parametrize("encoding", ["cp1252", "utf-8", "utf-16"])
-def test_a_short_western_text_is_read_as_it_was_written(text, encoding):
-    assert decode_text(text.encode(encoding)) == text
+@pytest.mark.parametrize(
+    ("text", "code_page"),
+    [
+        ("Ein großer Hund läuft über die Straße", "cp1252"),
+        ("кот и пёс", "cp1251"),
+        ("Кошка сидит на окне", "koi8-r"),
+        ("ağaç ışık", "cp1254"),  # noqa: RUF001
+        ("一只大狗在公园里奔跑", "gbk"),
+        ("猫と犬の写真", "shift_jis"),
+    ],
+)
+def test_a_caption_is_read_as_it_was_written(decode, text, code_page):
+    for encoding in (code_page, "utf-8", "utf-16"):
+        assert decode("txt", text.encode(encoding)) == text
+
+
+@pytest.mark.parametrize("start", ["", "\x1b[31m", "a\x01b", "a\0", "~{ab~}", "+AGE-", "GIF89a", "%PDF-1"])
+@pytest.mark.parametrize("end", ["", "naïve", "猫"])
+@pytest.mark.parametrize("lines", [0, 1 << 20])
+def test_valid_utf8_is_never_taken_for_anything_else(start, end, lines):
+    text = start + "a b\n" * lines + end
+    assert decode_text(text.encode()).encode() == text.encode()
 
 
 @pytest.mark.parametrize("text", ["\x1b[31mred\x1b[0m", "a\x01b", "ü\x07", "+AGE-", ""])
@@ -149,11 +174,8 @@ def test_a_text_does_not_depend_on_how_its_batch_mate_is_encoded(tmp_path, text,
     assert list(batch["txt"]) == [text, mate]
 
 
-@pytest.mark.parametrize(
-    "data",
-    ["привет".encode("cp1251"), "你好世界".encode("gbk"), "é".encode() + b"\xe9 ", b"\x89PNG\r\n\x1a\n\0\0"],
-)
-def test_other_encodings_are_not_guessed(data):
+@pytest.mark.parametrize("data", ["Привет, мир".encode()[:-1], b"\x89PNG\r\n\x1a\n\0\0"])
+def test_what_is_no_text_is_refused(data):
     with pytest.raises(fd.DataError, match="save the file as UTF-8"):
         decode_text(data)
 
