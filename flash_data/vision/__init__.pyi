@@ -2,6 +2,7 @@ from .read_boxes import ReadBoxes as ReadBoxes
 from .sources.annotated import Annotated as Annotated
 from .sources.coco import Coco as Coco
 from .sources.folder import ImageFolder as ImageFolder
+from .sources.image_list import ImageList as ImageList
 from .sources.paired import Paired as Paired
 from .sources.voc import Voc as Voc
 from .sources.yolo import Yolo as Yolo

@@ -1,15 +1,24 @@
-"""Parquet, Arrow and Hugging Face tables. What they share is here, and needs no pyarrow."""
+"""Parquet, Arrow, CSV, JSON Lines and Hugging Face tables. What they share is here, and needs no pyarrow."""
 
 from __future__ import annotations
 
+import os
+import re
 from collections.abc import Sequence
 from typing import Any
 
 from flash_data.core.fields import names_of
 from flash_data.core.info import Info
 from flash_data.core.reader import Reader
+from flash_data.io.urls import basename
 
 SUFFIXES = (".parquet", ".parq", ".pq", ".arrow", ".arrows", ".feather", ".ipc")
+TEXT_SUFFIXES = (".csv", ".tsv", ".jsonl", ".ndjson")
+
+
+def suffix_of(url: str) -> str:
+    """In lower case, and without that of a compression: ".csv" for "a.CSV.gz"."""
+    return os.path.splitext(re.sub(r"\.(gz|bz2|xz|zstd?)$", "", basename(url).lower()))[1]
 
 
 class TableReader(Reader):

@@ -1,4 +1,4 @@
-"""Finds and opens Parquet and Arrow files, and gives each column one type where they store it in several."""
+"""Finds and opens the files of a table, and gives each column one type where they store it in several."""
 
 from __future__ import annotations
 
@@ -15,14 +15,29 @@ from flash_data.errors import DataError
 from flash_data.io import patterns, remote
 from flash_data.io.local import Watch, map_file
 from flash_data.io.transports import FileInfo, Options
-from flash_data.sources.tables import SUFFIXES
+from flash_data.sources.split_names import refuse_several_splits
+from flash_data.sources.tables import SUFFIXES, TEXT_SUFFIXES, suffix_of
 from flash_data.sources.tables.columns import features_of, pa
+from flash_data.sources.tables.text import read_text
 from flash_data.support.optional import require
 
 pq: Any = require("pyarrow.parquet", "arrow")
 
-_SPLIT_NAME = re.compile(r"(?:^|[-_./])(train|test|val|valid|validation|dev)(?=[-_./])")
-_PARTITION_FOLDER = re.compile(r"(?:^|(?<=/))[^/=]*=[^/]*/")
+_STARTS = (b"PAR1", b"ARROW1", b"\xff\xff\xff\xff")
+_EXPORT = "save the table as Parquet, CSV or JSON Lines."
+# What people take for a table, by its first bytes: what it is, and what to do.
+_OTHER_FORMATS = {
+    rb"version https://git-lfs": ("a Git LFS pointer, and not the file itself", "run git lfs pull."),
+    rb"\x89HDF": ("an HDF5 file", _EXPORT),
+    rb"PK\x03\x04": ("a zip archive or an Excel workbook", f"unpack it, or {_EXPORT}"),
+    rb"\xd0\xcf\x11\xe0": ("an Excel workbook", _EXPORT),
+    rb"SQLite format": ("an SQLite database", _EXPORT),
+    rb"\x93NUMPY": ("a NumPy array", _EXPORT),
+    rb"(?i)(\xef\xbb\xbf)?\s*<(\?xml|!doctype|html)": (
+        "a web page or XML",
+        f"check the address, or {_EXPORT}",
+    ),
+}
 _NUMBER = re.compile(r"-?\d{1,18}")
 _ONE_SCHEMA = "write all files with one schema, or leave the column out with columns=."
 _LIST_GROWTH = 2  # their items are stored as codes into a dictionary
@@ -54,16 +69,11 @@ def find_files(urls: Sequence[str], options: Options = None) -> list[TableFile]:
         raise DataError("this folder holds several splits of a dataset", file=shown, fix=fix)
     found = _saved_dataset(folder, options) or _tables_below(folder, options)
     if not found:
-        raise DataError("there are no Parquet or Arrow files here", file=shown, fix="check the path.")
-    names = [_PARTITION_FOLDER.sub("", name) for _, name in found]
-    named = {frozenset(_SPLIT_NAME.findall(name)) for name in names} - {frozenset()}
-    if len(named) > 1:
-        splits = sorted(frozenset().union(*named))
-        raise DataError(
-            f"this folder holds several splits ({', '.join(splits)}), which would be read as one",
-            file=shown,
-            fix="pick the files with a pattern, such as train-*.parquet.",
-        )
+        cause = "there are no Parquet or Arrow files here, and none of CSV, TSV or JSON Lines"
+        raise DataError(cause, file=shown, fix="check the path.")
+    # A folder such as split=test becomes a column, by which the rows can still be told apart.
+    names = [re.sub(r"[^/=]*=[^/]*/", "*/", name) for _, name in found]
+    refuse_several_splits(names, folder, by_file_name=True)
     return _partitioned(found, options)
 
 
@@ -81,12 +91,12 @@ def _saved_dataset(folder: str, options: Options) -> list[tuple[str, str]]:
 
 
 def _tables_below(folder: str, options: Options) -> list[tuple[str, str]]:
-    """Spark marks its notes and its unfinished work with an underscore."""
-    return [
-        (remote.join(folder, name), name)
-        for name in patterns.files_below(folder, options, leave_out=("_",))
-        if name.lower().endswith(SUFFIXES) and not name.rpartition("/")[2].startswith("_")
-    ]
+    """Text beside Parquet or Arrow only describes it. Spark starts the names of its notes with "_"."""
+    below = patterns.files_below(folder, options, leave_out=("_",))
+    names = [name for name in below if not name.rpartition("/")[2].startswith("_")]
+    binary = [name for name in names if name.lower().endswith(SUFFIXES)]
+    tables = binary or [name for name in names if suffix_of(name) in TEXT_SUFFIXES]
+    return [(remote.join(folder, name), name) for name in tables]
 
 
 def _partitioned(found: list[tuple[str, str]], options: Options) -> list[TableFile]:
@@ -115,18 +125,36 @@ def reading(file: TableFile) -> Iterator[None]:
             fix="if it is sound, pass stream=True, and write it in smaller row groups.",
         ) from error
     except (pa.ArrowException, OSError, ValueError) as error:
-        head = remote.read_bytes(file.url, 512, options=file.options)
+        head = _head(file)
         if is_text(head):
-            raise DataError(
-                f"it is text that begins with {head[:24]!r}, and only Parquet and Arrow files are read",
-                file=file.name,
-                fix="for CSV or JSON Lines, pass pyarrow.csv.read_csv(path) or pyarrow.json.read_json(path).",
-            ) from None
+            cause = f"it is text that begins with {head[:24]!r}, where Parquet or Arrow was expected"
+            fix = "if it is CSV or JSON Lines, end its name so, and read it apart from the other formats."
+            raise DataError(cause, file=file.name, fix=fix) from None
+        if head and not head.startswith(_STARTS) and suffix_of(file.url) not in SUFFIXES:
+            cause = f"it is in none of the formats of a table (it begins with {head[:16]!r})"
+            raise DataError(cause, file=file.name, fix=_EXPORT) from None
         raise DataError(
             f"not a whole Parquet or Arrow file ({str(error).strip()[:200]})",
             file=file.name,
             fix='copy or write it again; stream=True with on_error="skip" reads around the damage.',
         ) from error
+
+
+def _head(file: TableFile) -> bytes:
+    """Its first bytes. Refuses a sound file of another format, which is not to be called damaged."""
+    head = remote.read_bytes(file.url, 512, options=file.options)
+    for start, (kind, fix) in _OTHER_FORMATS.items():
+        if re.match(start, head):
+            raise DataError(f"it is {kind}", file=file.name, fix=fix)
+    return head
+
+
+def is_text_table(file: TableFile) -> bool:
+    if suffix_of(file.url) in SUFFIXES:
+        return False
+    head = _head(file)
+    is_named_so = suffix_of(file.url) in (*TEXT_SUFFIXES, ".txt", ".json")
+    return is_text(head) or (is_named_so and not head.startswith(_STARTS))
 
 
 def is_parquet(file: TableFile) -> bool:
@@ -171,8 +199,13 @@ def _mapped(file: TableFile) -> Any:
 
 
 @contextlib.contextmanager
-def open_arrow(file: TableFile) -> Iterator[Any]:
-    """A reader of either of Arrow's two formats. Local files are mapped, not read."""
+def open_arrow(
+    file: TableFile, columns: Sequence[str] | None = None, as_text: Sequence[str] = ()
+) -> Iterator[Any]:
+    """A reader of either of Arrow's two formats, which maps a local file, or of what `read_text` gives."""
+    if is_text_table(file):
+        yield read_text(file.url, file.options, columns, as_text).to_reader()
+        return
     has_footer = remote.read_bytes(file.url, 6, options=file.options) == b"ARROW1"
     with reading(file), contextlib.ExitStack() as stack:
         if remote.is_local(file.url):
@@ -199,6 +232,10 @@ def is_compressed(file: TableFile) -> bool:
         return False
     buffers = [buffer for column in batch.columns for buffer in column.buffers() if buffer]
     return any(not 0 <= buffer.address - data.address < data.size for buffer in buffers)
+
+
+def text_columns(*schemas: Any) -> list[str]:
+    return [field.name for schema in schemas for field in schema if field.type == pa.string()]
 
 
 def chosen(names: Sequence[str], columns: Sequence[str] | None, file: str | None) -> list[str]:

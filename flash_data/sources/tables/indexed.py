@@ -28,6 +28,9 @@ _GATHERED = {"Value", "ClassLabel", "List", "LargeList", "Sequence", "Image", "T
 
 def fits(found: list[TableFile], columns: list[str] | None) -> bool:
     """Whether the files can be mapped, or else read whole in a moment."""
+    if files.is_text_table(found[0]):  # a file of text is read whole in any case
+        sizes = (remote.stat(file.url, options=file.options).size or 0 for file in found)
+        return len(found) == 1 or (len(found) <= _MOST_FILES and sum(sizes) <= MEMORY_LIMIT)
     if not all(remote.is_local(file.url) for file in found):
         return False
     if not files.is_parquet(found[0]):
@@ -62,8 +65,12 @@ class IndexedTable(TableReader, IndexedReader):
         return Batch(self.columns.take(indices), len(indices))
 
     def labels(self) -> np.ndarray | None:
-        if self._label is None:
+        if self._label is None or not len(self.columns):
             return None
+        if not isinstance(
+            self.columns.take([0], [self._label])[self._label][0], str | np.generic | np.ndarray
+        ):
+            return None  # such as label maps, which would all be read
         labels = self.columns.take(np.arange(len(self.columns)), [self._label])[self._label]
         if isinstance(labels, list) and not all(isinstance(label, str) for label in labels):
             return None
@@ -102,9 +109,16 @@ class FileTable(IndexedTable):
         self.columns = self._read()  # now, so that worker processes share it
 
     def _read(self) -> ArrowColumns:
-        self._watch = files.watch_over([file for file in self.files if not files.is_parquet(file)])
+        texts = [file for file in self.files if files.is_text_table(file)]
+        mapped = [file for file in self.files if file not in texts and not files.is_parquet(file)]
+        self._watch = files.watch_over(mapped)
         with self._watch:
             stored = [(file, self._read_file(file)) for file in self.files]
+            # One file's "12" is text if another has "007" or "12a" in that column.
+            as_text = files.text_columns(*(table.schema for _, table in stored))
+            for number, (file, table) in enumerate(stored):
+                if file in texts and set(files.text_columns(table.schema)) != set(as_text):
+                    stored[number] = file, self._read_file(file, as_text)
             schema = common_schema([(file.name, table.schema) for file, table in stored], self.names)
             tables = []
             for file, table in stored:
@@ -115,9 +129,11 @@ class FileTable(IndexedTable):
             whole = whole.replace_schema_metadata(schema.metadata)
             return ArrowColumns(whole, file=self.files[0].name, file_of=lambda row: self.locate(row)[0])
 
-    def _read_file(self, file: TableFile) -> Any:
+    def _read_file(self, file: TableFile, as_text: Sequence[str] = ()) -> Any:
         is_parquet = files.is_parquet(file)
-        with (files.open_parquet if is_parquet else files.open_arrow)(file) as reader:
+        with (
+            files.open_parquet(file) if is_parquet else files.open_arrow(file, self.wanted, as_text) as reader
+        ):
             schema = reader.schema_arrow if is_parquet else reader.schema
             if not hasattr(self, "names"):
                 self._describe(files.table_columns(file, schema, self.wanted), features_of(schema))

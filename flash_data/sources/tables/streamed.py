@@ -49,16 +49,19 @@ class _TablePart(NamedTuple):
 
 class StreamedTable(TableReader, ShardedReader):
     _watches: Sequence[Watch] = ()  # of Arrow files, since the start of the epoch
+    _text_schema: Any = None  # of the first file, if they are text: to see another's, all of it must be read
 
     def __init__(self, found: list[TableFile], wanted: list[str] | None) -> None:
         self.files, self.wanted = found, wanted
         first = found[0]
         self._is_parquet = files.is_parquet(first)
         self._states: dict[int, FileInfo] = {}  # of local files, as their footers were read
-        opener = files.open_parquet if self._is_parquet else files.open_arrow
-        with files.watch_over([first]), opener(first) as reader:
+        opened = files.open_parquet(first) if self._is_parquet else files.open_arrow(first, wanted)
+        with files.watch_over([first]), opened as reader:
             schema = reader.schema_arrow if self._is_parquet else reader.schema
             self._describe(files.table_columns(first, schema, self.wanted), features_of(schema))
+        if files.is_text_table(first):
+            self._text_schema = schema
 
     @cached_property
     def _footers(self) -> list[Any]:
@@ -73,6 +76,8 @@ class StreamedTable(TableReader, ShardedReader):
     @cached_property
     def _schema(self) -> Any:
         """The types that every block is given."""
+        if self._text_schema is not None:
+            return common_schema([(self.files[0].name, self._text_schema)], self.names)
         count = len(self.files)
         step = 1 if count <= _MOST_FOOTERS else -(-count // _SAMPLED_SCHEMAS)
         with ThreadPoolExecutor(16) as pool:
@@ -183,7 +188,7 @@ class StreamedTable(TableReader, ShardedReader):
                     row += block.num_rows
 
     def _arrow_blocks(self, file: TableFile, first: int | None, row: int) -> _Blocks:
-        with files.open_arrow(file) as reader:
+        with files.open_arrow(file, self.wanted, files.text_columns(self._schema)) as reader:
             stored = self._stored_columns(file, reader.schema)
             for number, whole in files.arrow_batches(reader, first or 0):
                 whole.validate()

@@ -1,4 +1,4 @@
-"""`Table`: Parquet, Arrow and Hugging Face data, gathered by the batch and by column."""
+"""`Table`: Parquet, Arrow, CSV, JSON Lines and Hugging Face data, gathered by the batch and by column."""
 
 from __future__ import annotations
 
@@ -23,10 +23,11 @@ class Table(BackedSource):
 
     Local Arrow files are memory-mapped and small local Parquet is read into memory; both are indexed.
     Parquet that is remote or takes over 256 MB is a sharded source, read by row group.
+    CSV, TSV and JSON Lines are read into memory, or a file at a time if several take over 256 MB.
 
     Args:
-        data: Paths, patterns or URLs of Parquet or Arrow files, or a folder of them; a Hugging Face
-            dataset or the folder it was saved to; an Arrow table; a pandas or Polars data frame.
+        data: Paths, patterns or URLs of Parquet, Arrow, CSV, TSV or JSON Lines files, or a folder of them;
+            a Hugging Face dataset or its saved folder; an Arrow table; a pandas or Polars data frame.
         columns: The columns to read. By default all.
         stream: True reads files in sequence whatever their size; False reads them whole, for a full shuffle.
         storage_options: For remote files, as `WebDataset` takes them.

@@ -25,6 +25,7 @@ from flash_data.io import patterns, remote
 from flash_data.io.transfer import Unavailable
 from flash_data.io.urls import basename, identity, is_http, parent, split_tail
 from flash_data.sources.base import IndexedSource, IndexedSourceReader
+from flash_data.sources.dataset import run_starts, scattered_names
 from flash_data.support.files import version_of
 
 T = TypeVar("T")
@@ -256,6 +257,10 @@ class FileSource(IndexedSource):
     def _labels(self) -> np.ndarray | None:
         return None
 
+    def _copies(self) -> np.ndarray | None:
+        """A number for each sample's file, if some come twice. `split` keeps those together."""
+        return None
+
     def _settings(self) -> tuple[Any, ...]:
         """What else decides the samples' values, beside the image files."""
         return ()
@@ -271,6 +276,14 @@ class _FileReader(IndexedSourceReader[FileSource]):
 
     def labels(self) -> np.ndarray | None:
         return self.source._labels()
+
+    def groups(self) -> np.ndarray | None:
+        copies = self.source._copies()
+        return None if copies is None else run_starts(copies)
+
+    def group_keys(self) -> Sequence[str] | None:
+        copies = self.source._copies()
+        return None if copies is None else scattered_names(copies)
 
     def fingerprint(self) -> str:
         digest = hashlib.blake2b(self.source._names.without_secrets(), digest_size=8)
