@@ -16,6 +16,7 @@ from flash_data.vision.sources.files import distinct_classes, lines_of, read_lab
 
 Classes = Sequence[str] | Mapping[str, int | Sequence[int] | str]
 BACKGROUND = "background"
+BLACK = (0, 0, 0)
 BOX_TABLES = (r"labelmap\.txt", r"class_names\.txt", r"pascal_label_map\.pbtxt")
 MAP_TABLES = (r"labelmap\.txt", r"label_colors\.txt", r".*class_dict.*\.csv", r"_classes\.csv", *BOX_TABLES)
 _COLOR = r"(?P<code>\d{1,3}[\s,]+\d{1,3}[\s,]+\d{1,3})"
@@ -41,11 +42,19 @@ class ClassTable(NamedTuple):
     def has_colors(self) -> bool:
         return bool(self.codes) and len(self.codes[0]) == 3
 
+    @property
+    def is_given(self) -> bool:
+        return self.url is None and bool(self.names)
+
+    @property
+    def background(self) -> int | None:
+        """Its label, also under a name such as labelme's "_background_"."""
+        return next((at for at, name in enumerate(self.names) if name.strip("_").lower() == BACKGROUND), None)
+
     def background_first(self) -> ClassTable:
         """One that is missing is added, in black."""
-        at = next((at for at, name in enumerate(self.names) if name.strip("_").lower() == BACKGROUND), None)
-        if at is None:
-            return ClassTable([BACKGROUND, *self.names], self.codes and [(0, 0, 0), *self.codes], self.url)
+        if (at := self.background) is None:
+            return ClassTable([BACKGROUND, *self.names], self.codes and [BLACK, *self.codes], self.url)
         order = [at, *range(at), *range(at + 1, len(self.names))]
         codes = self.codes and [self.codes[place] for place in order]
         return ClassTable([self.names[place] for place in order], codes, self.url)
@@ -60,7 +69,7 @@ def given_table(classes: Classes | None) -> ClassTable | None:
         codes = [code if len(code) == 3 else code * 3 for code in codes]
     if not codes or len(set(codes)) < len(codes):
         raise ValueError("classes must give each name another value or colour.")
-    return ClassTable(list(classes), codes)
+    return ClassTable(list(map(str, classes)), codes)
 
 
 def _given_code(code: int | Sequence[int] | str) -> tuple[int, ...]:

@@ -30,7 +30,7 @@ from flash_data.vision.sources.files import (
     without_raw,
     without_slash,
 )
-from flash_data.vision.sources.label_maps import KNOWN_MAPS, LabelReader, opened, size_of
+from flash_data.vision.sources.label_maps import KNOWN_MAPS, LabelReader, opened, sizes_of
 
 
 class _Place(NamedTuple):
@@ -196,8 +196,7 @@ class Paired(FileSource):
         names, photos = self._names.take(positions), columns[self._main]
         if self._main not in self._maps and isinstance(photos[0] if photos else None, EncodedImage):
             for field in self._maps:
-                sizes = np.array([size_of(value) for value in columns[field]])
-                self._fit_to_targets(names, photos, sizes, [True] * len(names))
+                self._fit_to_targets(names, photos, sizes_of(columns[field]), [True] * len(names))
         columns[KEY] = names
         return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
 
@@ -217,7 +216,7 @@ class Paired(FileSource):
 
     def _settings(self) -> tuple[Any, ...]:
         places = {field: str(place) for field, place in self._places.items()}
-        return places, self.classes, [reader.settings() for reader in self._readers.values()]
+        return places, self.classes, [reader.codes for reader in self._readers.values()]
 
 
 def _files_below(folder: str) -> list[str]:

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import math
+import os
 import posixpath
+import re
 from collections.abc import Iterable, Sequence
 from functools import cached_property
 from pathlib import Path
@@ -12,34 +14,44 @@ from xml.etree.ElementTree import Element
 
 import numpy as np
 
-from flash_data.codecs import images
 from flash_data.codecs.xml import LINE, parse_xml
 from flash_data.core.columns import offsets_of
-from flash_data.core.image import EncodedImage
+from flash_data.core.info import Info
 from flash_data.errors import DataError
-from flash_data.io import remote
+from flash_data.io import patterns, remote
+from flash_data.io.transfer import Unavailable
+from flash_data.io.urls import basename
+from flash_data.sources.split_names import refuse_several_splits
 from flash_data.support.optional import built_in
+from flash_data.vision.sources.class_tables import (
+    BACKGROUND,
+    BOX_TABLES,
+    MAP_TABLES,
+    Classes,
+    ClassTable,
+    find_table,
+    folder_above,
+    given_table,
+)
 from flash_data.vision.sources.files import (
-    SPLITS,
     FileSource,
     Names,
-    distinct_classes,
+    images_among,
     images_below,
-    lines_of,
     read_labels,
-    read_lines,
-    synonyms,
     without_slash,
 )
+from flash_data.vision.sources.label_maps import KNOWN_MAPS, LabelReader, sizes_of
+from flash_data.vision.sources.pixels import VOID
+from flash_data.vision.sources.voc_folders import VocFolders, find_folders, listed_images
 
-_BACKGROUND = "background"
 _PASCAL_CLASSES = (
-    *(_BACKGROUND, "aeroplane", "bicycle", "bird", "boat", "bottle", "bus", "car", "cat", "chair", "cow"),
+    *(BACKGROUND, "aeroplane", "bicycle", "bird", "boat", "bottle", "bus", "car", "cat", "chair", "cow"),
     *("diningtable", "dog", "horse", "motorbike", "person", "pottedplant", "sheep", "sofa", "train"),
     "tvmonitor",
 )
-_IMAGE_FOLDERS = ("JPEGImages", "images")
-_XML_FOLDERS = ("Annotations", "annotations")
+_PASCAL_NAME = re.compile(r"20(0[7-9]|1[0-2])_\d{6}\.png")
+_NO_FILE = "add it, or leave its image out. If another XML file there has no image, correct its name"
 _FIX = "correct it, or export it again in Pascal VOC's format"
 
 
@@ -63,11 +75,15 @@ class Voc(FileSource):
     "iscrowd" (1 for a difficult object), "image_id" and "__key__". Label 0 is the background.
 
     Args:
-        root: The folder that holds JPEGImages, such as VOCdevkit/VOC2012, as a path or URL.
-        split: A list in ImageSets, or else a subfolder. It is not used where there are neither.
+        root: The folder that holds JPEGImages, such as VOCdevkit/VOC2012, as a path or URL. With
+            `annotations`, the folder of images.
+        split: A list in ImageSets, or else a subfolder. By default the training split where there are
+            several, or else all images.
+        annotations: The folder of XML files or label maps, as a path or URL.
         segmentation: Give the label map from SegmentationClass as "mask", in place of the boxes.
-        classes: The names in label order. By default those of labelmap.txt; or else VOC's own, if they cover
-            the split; or else "background" and the split's names, sorted.
+        classes: The names in label order, or for label maps each name with its value or colour. By default
+            those of a table such as labelmap.txt; or else VOC's own, if the data is of them; or else
+            "background" and the names of the split's boxes, sorted.
         exif: True if the targets were drawn on photos turned as their EXIF orientation says, False if on the
             stored pixels. By default a turned photo's stated size tells, and where it cannot, it is refused.
     """
@@ -75,95 +91,136 @@ class Voc(FileSource):
     def __init__(
         self,
         root: str | Path,
-        split: str = "train",
+        split: str | None = None,
         *,
+        annotations: str | Path | None = None,
         segmentation: bool = False,
-        classes: Sequence[str] | None = None,
+        classes: Classes | None = None,
         exif: bool | None = None,
     ) -> None:
         super().__init__(root, exif)
         self._split, self.segmentation = split, segmentation
-        self._given_classes = distinct_classes(classes)
+        self._given_folder = None if annotations is None else os.fspath(annotations)
+        if self._given_folder is not None:
+            if remote.is_local(self._given_folder) != self._is_local:
+                raise ValueError("root and annotations must be both paths or both URLs.")
+            if self._is_local:
+                self._given_folder = remote.local_path(self._given_folder)
+        self._given = given_table(classes)
+        if self._given and self._given.codes and not segmentation:
+            raise ValueError("For boxes, classes must be a list of names.")
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        if "_given" not in state:  # an earlier release's, where "train" was the default
+            self._given, self._given_folder = given_table(state["_given_classes"]), None
+            self._split = None if self._split == "train" else self._split
 
     @cached_property
     def classes(self) -> Sequence[str] | None:  # type: ignore[override]
-        return self._stated_classes or (list(_PASCAL_CLASSES) if self.segmentation else self._objects.classes)
+        if not self.segmentation:
+            return self._box_classes or self._objects.classes
+        return self._label_reader.classes or (list(_PASCAL_CLASSES) if self._has_pascal_maps() else None)
+
+    def make_info(self) -> Info:
+        return Info(classes=self.classes, facts={KNOWN_MAPS: True} if self.segmentation else {})
 
     @cached_property
-    def _stated_classes(self) -> list[str] | None:
-        if self._given_classes is None and remote.exists(url := self._url("labelmap.txt")):  # CVAT's
-            names = [line.partition(":")[0] for line in read_lines(url) if not line.startswith("#")]
-            return names if _BACKGROUND in names else [_BACKGROUND, *names]
-        return self._given_classes
-
-    def _first_of(self, names: Iterable[str]) -> str | None:
-        return next((name for name in names if remote.exists(self._url(name))), None)
+    def _places(self) -> VocFolders:
+        return find_folders(self.root, self._split, self._given_folder, self.segmentation)
 
     @cached_property
-    def _folders(self) -> tuple[str, str, str | None]:
-        """Those of the images and of their annotations, each with its slash, and the split's list."""
-        splits = [self._split, *synonyms(self._split)]
-        lists = f"ImageSets/{'Segmentation' if self.segmentation else 'Main'}"
-        listed = self._first_of(f"{lists}/{split}.txt" for split in splits)
-        top = None if listed else self._first_of(splits)
-        if not listed and not top and self._first_of(["ImageSets", *SPLITS]):
-            fix = f"give the name of a list in {lists}, or of a subfolder"
-            raise DataError(f"there is no split {self._split!r}", file=remote.redact(self.root), fix=fix)
-        above = f"{top}/" if top else ""
+    def _table(self) -> ClassTable | None:
+        """The nearest, from the annotations' folder up to the root, or up two if that folder was given."""
+        folders = [without_slash(self._places.annotations)]
+        while len(folders) < 3 and (self._given_folder or folders[-1] != self.root):
+            folders.append(folder_above(folders[-1]))
+        return self._given or find_table(
+            [*folders, self.root], MAP_TABLES if self.segmentation else BOX_TABLES
+        )
 
-        def folder(names: Sequence[str]) -> str:
-            found = self._first_of(above + name for name in names)
-            return above if found is None else f"{found}/"
+    @property
+    def _box_classes(self) -> list[str] | None:
+        table = self._table
+        return None if table is None else (table if table.is_given else table.background_first()).names
 
-        photos = folder(_IMAGE_FOLDERS)
-        beside = folder(["SegmentationClass"] if self.segmentation else _XML_FOLDERS)
-        if self.segmentation and beside == above:
-            fix = "leave out segmentation=True"
-            raise DataError("there is no folder SegmentationClass", file=remote.redact(self.root), fix=fix)
-        return photos, beside, listed
+    @cached_property
+    def _label_reader(self) -> LabelReader:
+        """It looks at the maps of all lists, so that they are read alike."""
+        urls = [remote.join(self._places.annotations, name) for name in self._annotation_names]
+        return LabelReader(self._table, urls, self._each)
+
+    def _has_pascal_maps(self) -> bool:
+        """Whether the maps are named as VOC's own, or their XML files name VOC's classes for their values."""
+        examples = self._label_reader.examples
+        for url, values in examples.items():
+            name = basename(url)
+            try:
+                if _PASCAL_NAME.fullmatch(name):
+                    labels = set(range(len(_PASCAL_CLASSES)))
+                else:
+                    xml = read_labels(self._url(f"Annotations/{posixpath.splitext(name)[0]}.xml"))
+                    objects = _read_annotation(xml, _PASCAL_CLASSES).objects
+                    labels = {_PASCAL_CLASSES.index(found.name) for found in objects}
+            except DataError:
+                return False
+            if not values <= {0, VOID, *labels}:
+                return False
+        return bool(examples)
 
     @cached_property
     def _names(self) -> Names:  # type: ignore[override]
-        folder, _, listed = self._folders
-        names = images_below(without_slash(self._url(folder)))
-        if listed is not None:
-            file = remote.redact(self._url(listed))
-            by_stem = {posixpath.splitext(name)[0]: name for name in names}
-            by_stem |= {name: name for name in names}
-            names = []
-            for number, line in lines_of(remote.read_bytes(self._url(listed)), file):
-                if (name := by_stem.get(line.replace("\\", "/"))) is None:
-                    shown, place = remote.redact(line), folder or "the folder"
-                    cause = f"line {number} names {shown!r:.80}, and {place} has no such image"
-                    raise DataError(
-                        cause, file=file, fix="list one image's name on each line, or add the image"
-                    )
-                names.append(name)
+        folder, _, lists = self._places
+        url = without_slash(self._url(folder))
+        names = images_below(url)
+        if lists:
+            names = listed_images(lists, names, folder)
+        else:
+            refuse_several_splits(names, url)
         if not names:
-            raise DataError(
-                "there are no images for VOC", file=remote.redact(self.root), fix="check the path"
-            )
+            raise DataError("there are no images for VOC", file=remote.redact(url), fix="check the path")
         return Names(folder + name for name in names)
 
-    def _annotation(self, name: str) -> str:
-        photos, beside, _ = self._folders
-        return beside + posixpath.splitext(name[len(photos) :])[0] + (".png" if self.segmentation else ".xml")
+    @cached_property
+    def _annotation_names(self) -> Names:
+        """All in their folder."""
+        names = list(patterns.files_below(self._places.annotations))
+        extension = ".npy" if self.segmentation else ".xml"
+        pictures = images_among(names) if self.segmentation else []
+        pictures.sort(key=lambda name: name.lower().endswith(".png"))  # of two, the last counts
+        return Names(pictures or (name for name in names if name.lower().endswith(extension)))
+
+    @cached_property
+    def _annotations(self) -> Names:
+        """Each image's file, or "" for one without objects. A missing file is left to its own sample."""
+        files = {posixpath.splitext(name)[0]: name for name in self._annotation_names}
+        names = [name[len(self._places.images) :] for name in self._names]
+        stems = [name if name in files else posixpath.splitext(name)[0] for name in names]
+        # labelImg saves nothing for an image without boxes. But a file without an image may be misnamed.
+        may_lack = not self.segmentation and not self._places.lists and files and files.keys() <= set(stems)
+        extension = ".png" if self.segmentation else ".xml"
+        return Names(files.get(stem, "" if may_lack else stem + extension) for stem in stems)
+
+    def _urls_of(self, annotations: Iterable[str]) -> list[str]:
+        folder = self._places.annotations
+        return [name and remote.join(folder, name) for name in annotations]
 
     @cached_property
     def _objects(self) -> _VocIndex:
         """All the XML files are read at once, because the class names are nowhere else."""
-        stated = self._stated_classes
+        stated = self._box_classes
 
         def read(url: str) -> _Annotation:
             try:
-                return _read_annotation(read_labels(url), stated)
+                return _read_annotation(read_labels(url), stated) if url else _Annotation((0, 0), [])
             except DataError as error:  # left to its own sample, which may be skipped
-                return _Annotation((0, 0), [], (error.cause, error.fix))
+                fix = _NO_FILE if isinstance(error, Unavailable) else error.fix
+                return _Annotation((0, 0), [], (error.cause, fix))
 
-        files = self._each(read, list(self._other_files()))
+        files = self._each(read, self._urls_of(self._annotations))
         objects = [found for file in files for found in file.objects]
         names = {found.name for found in objects}
-        own_names = [_BACKGROUND, *sorted(names - {_BACKGROUND})]
+        own_names = [BACKGROUND, *sorted(names - {BACKGROUND})]
         classes = stated or (list(_PASCAL_CLASSES) if names <= set(_PASCAL_CLASSES) else own_names)
         labels = {name: label for label, name in enumerate(classes)}
         return _VocIndex(
@@ -181,28 +238,32 @@ class Voc(FileSource):
         names, found = self._read(positions)
         samples = self._numbered(positions, names, found)
         if self.segmentation:
-            maps = self._contents(list(map(self._annotation, names)))
-            self._fit_to_targets(names, found, images.sizes(maps), [True] * len(maps))
-            return [
-                {**sample, "mask": EncodedImage(data)} for sample, data in zip(samples, maps, strict=True)
-            ]
+            urls = self._urls_of(self._annotations.take(positions))
+            contents = self._contents(urls) if self._is_local else self._each(remote.read_bytes, urls)
+            maps = list(map(self._label_reader.read, contents, urls))
+            self._fit_to_targets(names, found, sizes_of(maps), [True] * len(maps))
+            return [{**sample, "mask": ids} for sample, ids in zip(samples, maps, strict=True)]
         objects = self._objects
         has_boxes = objects.bounds[positions + 1] > objects.bounds[positions]
         self._fit_to_targets(names, found, objects.sizes[positions], has_boxes.tolist())
-        for sample, position, name in zip(samples, positions.tolist(), names, strict=True):
+        for sample, position in zip(samples, positions.tolist(), strict=True):
             if position in objects.faults:
                 cause, fix = objects.faults[position]
-                raise DataError(cause, file=remote.redact(self._url(self._annotation(name))), fix=fix)
+                (url,) = self._urls_of(self._annotations.take(np.array([position])))
+                raise DataError(cause, file=remote.redact(url), fix=fix)
             own = slice(objects.bounds[position], objects.bounds[position + 1])
             sample["boxes"], sample["labels"] = objects.boxes[own].copy(), objects.labels[own].copy()
             sample["iscrowd"] = objects.difficult[own].copy()
         return samples
 
     def _other_files(self) -> Iterable[str]:
-        return (self._url(self._annotation(name)) for name in self._names)
+        return filter(None, self._urls_of(self._annotations))
+
+    def _shared_files(self) -> Iterable[str]:
+        return [self._table.url] if self._table and self._table.url else []
 
     def _settings(self) -> tuple[Any, ...]:
-        return self.segmentation, self.classes
+        return self.segmentation, self.classes, self.segmentation and self._label_reader.codes
 
 
 class VocObject(NamedTuple):

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import copy
+import functools
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -17,13 +19,20 @@ from flash_data.augment.pictures import stacked
 from flash_data.augment.recipe import ToFloat
 from flash_data.core.batch import Batch
 from flash_data.core.fields import KEY, Fields
-from flash_data.core.plan import Plan, Setting, run_ops
+from flash_data.core.learning import ReaderAdapter
+from flash_data.core.plan import Plan, Samples, Setting, run_ops
+from flash_data.core.reader import Reader
 from flash_data.core.task import is_replaced
 from flash_data.preview import drawing
+from flash_data.sources.derived.wrapper import described
+from flash_data.vision.sources.label_maps import KNOWN_MAPS
 from flash_data.vision.tasks.base import Finishing, ImageTask, Jitter
+from flash_data.vision.tasks.void import VoidCheck
+
+_VOID_CHECK = "void check"  # a fact
 
 
-class Segmentation(ImageTask):
+class Segmentation(ImageTask, ReaderAdapter):
     """Gives `(images, labels)` with a class for each pixel, or when predicting `(images, labels, keys)`.
 
     Images are [B, 3, H, W] and labels [B, H, W]. After `on_device` they are float32 and int64. A sample needs
@@ -36,6 +45,8 @@ class Segmentation(ImageTask):
             images at their own size, and pads to the batch's largest.
         mask: The label map's field. By default one with a name such as "mask", or a PNG beside a photo.
         ignore_index: The label of all padding.
+        binary: True if the maps are black and white, so that 1 and all levels above 127 are class 1. False if
+            255 is void. By default a source whose maps hold only 0 and 255 is refused.
         crop: By default, training resizes the shorter side to between half and twice that of `size`, and
             takes a random window.
         flip: By default, mirror half of the training images.
@@ -54,6 +65,7 @@ class Segmentation(ImageTask):
 
     _wanted = "mask"
     _default_size = 512
+    binary: bool | None = None  # for Tasks that earlier releases have pickled
 
     def __init__(
         self,
@@ -61,6 +73,7 @@ class Segmentation(ImageTask):
         *,
         mask: str | None = None,
         ignore_index: int = 255,
+        binary: bool | None = None,
         crop: bool | None = None,
         flip: bool | None = None,
         color: Jitter | None = None,
@@ -74,15 +87,53 @@ class Segmentation(ImageTask):
         super().__init__(size, mean, std, max_side, recipe, eval_recipe)
         if not isinstance(ignore_index, int) or abs(ignore_index) >= 1 << 31:
             raise ValueError(f"ignore_index must be an integer of 32 bits, not {ignore_index!r}.")
-        self.mask, self.ignore_index = mask, ignore_index
+        self.mask, self.ignore_index, self.binary = mask, ignore_index, binary
         self._set_steps({"crop": crop, "flip": flip, "color": color}, **saved)
+
+    def adapt_reader(self, reader: Reader) -> Reader:
+        facts = reader.info.facts
+        if (
+            self.binary is not None
+            or self.ignore_index != 255
+            or self.stage == "predict"
+            or KNOWN_MAPS in facts
+        ):
+            return reader
+        return described(reader, facts={**facts, _VOID_CHECK: VoidCheck(reader)})
 
     def make_plan(self, setting: Setting) -> Plan:
         if self.mask is not None:
             roles = {name: role for name, role in setting.info.roles.items() if role != "mask"}
             setting = replace(setting, info=replace(setting.info, roles={**roles, self.mask: "mask"}))
         plan = super().make_plan(setting)
-        return replace(plan, cache_key=(plan.cache_key, self.ignore_index))
+        check: Any = setting.info.facts.get(_VOID_CHECK)
+        gather = functools.partial(self._gather_classes, plan.gather, check)
+        return replace(plan, gather=gather, cache_key=(plan.cache_key, self.ignore_index, self.binary))
+
+    def _gather_classes(
+        self, gather: Callable[[Samples], Batch], check: VoidCheck | None, samples: Samples
+    ) -> Batch:
+        """Only for the source's own maps. In those that are gathered again, 255 is padding."""
+        batch = gather(samples)
+        if check is not None:
+            check(_maps(batch), lambda others: _maps(gather(others)))
+        if not self.binary:
+            return batch
+        maps = []
+        for ids in _maps(batch):
+            labels = as_ids(ids > (127 if ids.max() > 1 else 0), *ids.shape[::-1], self.ignore_index)
+            labels[ids < 0] = self.ignore_index
+            maps.append(labels)
+        return batch.changed(**{batch.names("mask")[0]: LabelMaps(maps, self.ignore_index)})
+
+    def _adapted(
+        self, roles: Mapping[str, str], function: Callable[..., Any], is_augment: bool
+    ) -> Callable[..., Any]:
+        task = self
+        if self.binary and not is_augment:  # it runs while 255 is still white, so it must pad with another
+            task = copy.copy(self)
+            task.ignore_index = -1
+        return ImageTask._adapted(task, roles, function, is_augment)
 
     def _default_recipe(self, training: bool) -> list[Any]:
         changes = self._flip_and_color() if training else []
@@ -134,3 +185,8 @@ class Segmentation(ImageTask):
         pairs = zip(images, batch[1].cpu().numpy(), strict=False)
         tiles = [drawing.draw_label_map(image, ids, self.ignore_index, classes) for image, ids in pairs]
         return drawing.draw_grid(tiles)
+
+
+def _maps(batch: Batch) -> Sequence[np.ndarray]:
+    (name,) = batch.names("mask")
+    return batch.columns[name].maps
