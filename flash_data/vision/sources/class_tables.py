@@ -99,7 +99,9 @@ def find_table(folders: Iterable[str], kinds: Sequence[str]) -> ClassTable | Non
 
 def _read_table(url: str) -> ClassTable:
     file, kind = remote.redact(url), basename(url).lower()
-    lines = [(number, line) for number, line in lines_of(read_labels(url), file) if line[0] != "#"]
+    lines = [
+        (at, line) for at, line in lines_of(read_labels(url), file) if line[0] != "#" and line.strip(",;")
+    ]
     if items := _ITEM.findall("\n".join(line for _, line in lines)):
         return ClassTable(_item_names(items, file), [], url)
     form, example = next(value for ending, value in _LINES.items() if kind.endswith(ending))

@@ -108,6 +108,8 @@ class LabelReader:
             levels = [color[0] for color in colors]
         elif pixels.is_black_and_white():
             levels = pixels.used
+        elif pixels.used in ([1], [0, 1]) and self._is_stated:  # as other files of such a set may have it
+            levels = [level * WHITE for level in pixels.used]
         else:
             found = "colours" if pixels.is_colored else f"the values {pixels.used!s:.80}"
             raise (DataError if self._is_stated else Unskippable)(
@@ -235,5 +237,5 @@ def _check_stored(table: ClassTable, looks: list[_Look], has_own_palettes: bool)
 
 
 def _unclear(cause: str, look: _Look) -> DataError:
-    fix = f"pass {_WHITE_IS_A_CLASS} if white is a class and all maps are alike, or {_WHITE_IS_VOID} if it is void"
+    fix = f"pass {_WHITE_IS_A_CLASS} if white is a class, or {_WHITE_IS_VOID} if it is void"
     return Unskippable(cause, file=remote.redact(look.url), fix=fix)

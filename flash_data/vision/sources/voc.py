@@ -156,7 +156,7 @@ class Voc(FileSource):
         for url, values in examples.items():
             name = basename(url)
             try:
-                if _PASCAL_NAME.fullmatch(name):
+                if _PASCAL_NAME.fullmatch(name) and VOID in values:
                     labels = set(range(len(_PASCAL_CLASSES)))
                 else:
                     xml = read_labels(self._url(f"Annotations/{posixpath.splitext(name)[0]}.xml"))

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from flash_data.errors import DataError
 from flash_data.io import patterns, remote
 from flash_data.sources.split_names import choose_split, split_of, splits_among
-from flash_data.vision.sources.files import lines_of
+from flash_data.vision.sources.files import images_among, lines_of
 
 _IMAGES = ("jpegimages", "images")
 _XML = ("annotations",)
@@ -38,7 +38,7 @@ def find_folders(root: str, split: str | None, annotations: str | None, segmenta
         own, other = ("segmentation", "main") if segmentation else ("main", "segmentation")
         for folder in filter(None, (inner(sets, [own]), sets, inner(sets, [other]))):
             lists = lists or _lists(remote.join(root, folder), split)
-    if annotations is None and not lists:  # a folder named "training" may hold a model
+    if annotations is None and not lists:
         tops = [name for name in _splits(root, split) if is_annotated(remote.join(root, name))]
         top = f"{_chosen(split, tops, root)}/" if tops else ""
     images = "" if annotations else inner(top, _IMAGES) or top
@@ -55,14 +55,25 @@ def find_folders(root: str, split: str | None, annotations: str | None, segmenta
     if parts or (split is not None and not top):
         part = _chosen(split, parts, root)
         images += f"{part}/"
-        if others := _splits(annotations, part):
+        subfolders = patterns.entries(annotations)[1]
+        if others := [name for name in subfolders if name == part or split_of(name)]:
             annotations = remote.join(annotations, choose_split(part, others, annotations))
     return VocFolders(images, annotations, [])
 
 
 def _splits(folder: str, asked: str | None) -> list[str]:
-    folders = patterns.entries(folder)[1]
-    return [asked] if asked and asked in folders and not split_of(asked) else splits_among(folders)
+    """Its subfolders that are splits. One named "training" may hold a model, and "train" may be a class."""
+
+    def has_images(name: str) -> bool:
+        return any(images_among([file]) for file in patterns.files_below(remote.join(folder, name)))
+
+    files, folders = patterns.entries(folder)
+    if asked and asked in folders and not split_of(asked):
+        return [asked]
+    splits = list(filter(has_images, splits_among(folders)))
+    others = (name for name in folders if name not in splits)
+    is_one_among_others = len(splits) == 1 and (images_among(files) or any(map(has_images, others)))
+    return [] if asked is None and is_one_among_others else splits
 
 
 def _chosen(asked: str | None, names: list[str], root: str) -> str:
