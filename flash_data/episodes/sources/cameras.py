@@ -174,6 +174,31 @@ class Clips(NamedTuple):
     def video_of(self, episode: int) -> Video:
         return self.videos[self.numbers[episode]]
 
+    def refuse_overlaps(self, camera: str, used: np.ndarray, fps: float) -> None:
+        """In the videos of the `used` episodes."""
+        assert self.times is not None
+        order = np.lexsort((self.times[:, 0], self.numbers))
+        begins, ends = self.times[order].T
+        videos = self.numbers[order]
+        ends = np.maximum(ends, begins + 1 / fps)
+        earliest = np.where(np.diff(videos, prepend=-1) == 0, np.roll(ends, 1), 0)
+        for place in np.flatnonzero((begins < earliest - 0.5 / fps) & np.isin(videos, self.numbers[used])):
+            before = f"episode {self.ids[order[place - 1]]} ends" if earliest[place] else "the video does"
+            raise DataError(
+                f"by its times in meta/episodes, episode {self.ids[order[place]]} begins at "
+                f"{begins[place]:.3f} s, before {before} at {earliest[place]:.3f} s, "
+                "so episodes may get each other's frames",
+                file=remote.redact(self.video_of(order[place]).url),
+                fix=self.advice(camera, order[place]),
+            )
+
+    def advice(self, camera: str, episode: int) -> str:
+        mates = self.ids[self.numbers == self.numbers[episode]]
+        return (
+            f"correct videos/{camera}/from_timestamp and to_timestamp; or remove both, if the video has "
+            f"a frame for each row; or leave out its episodes, {mates.min()} to {mates.max()}, with episodes="
+        )
+
 
 @built_in
 class VideoCamera(Camera):
@@ -280,6 +305,7 @@ class VideoCamera(Camera):
         if clips.times is not None:
             half = 0.5 * np.median(np.diff(times[:64])) if len(times) > 1 else 0.5 / self._fps
             first, end = times.searchsorted(clips.times[episode] - half)
+            self._refuse_shifted(episode, clips.times, half)
         elif rows == length:
             first, end = 0, len(times)
         elif rows == len(times):
@@ -291,13 +317,49 @@ class VideoCamera(Camera):
                 fix=f"add videos/{self.name}/from_timestamp and to_timestamp to the episode table",
             )
         if end <= first or (self._match == "row" and end - first < length):
-            raise self._mismatch(episode, end - first, "")
+            raise self._mismatch(episode, first, end, "")
         by_row = self._match == "row" or (self._match == "auto" and end - first == length)
         self._spans[episode] = first, end, by_row
 
-    def _by_time(self, episode: int, steps: np.ndarray) -> np.ndarray:
+    def _refuse_shifted(self, episode: int, seconds: np.ndarray, half: float) -> None:
+        """Holds the times of all the episodes in this one's video against its frames."""
         clips = self._clips
+        file = clips.video_of(episode)
+        times = file.index().times
+        mates = np.flatnonzero(clips.numbers == clips.numbers[episode])
+        mates = mates[np.argsort(seconds[mates, 0])]
+        lengths = clips.starts[mates + 1] - clips.starts[mates]
+        firsts, ends = times.searchsorted(seconds[mates] - half).T
+        misfits = np.flatnonzero(ends - firsts != lengths)
+        follow_each_other = np.array_equal([*firsts, len(times)], [0, *ends])
+        if not len(misfits) or (self._match == "timestamp" and follow_each_other):
+            return
+        begin, end = seconds[mates[-1]]
+        end = end if np.isfinite(end) else begin + lengths[-1] / self._fps
+        # Nothing tells where frames are missing, so any episode may have moved up.
+        is_short = len(mates) > 1 and end > times[-1] + 3 * max(half, 0.5 / self._fps)
+        if is_short or lengths.sum() == len(times):
+            first = misfits[0]
+            raise DataError(
+                f"it has {len(times)} frames for {lengths.sum()} rows, and by its times in meta/episodes, "
+                f"episode {clips.ids[mates[first]]} has {ends[first] - firsts[first]} for {lengths[first]}, "
+                "so episodes may get each other's frames",
+                file=remote.redact(file.url),
+                fix=clips.advice(self.name, episode),
+            )
+
+    def _by_time(self, episode: int, steps: np.ndarray) -> np.ndarray:
         first, end, _ = self._spans[episode]
+        nearest, errors, seconds = self._nearest(episode, first, end, steps)
+        bad = ~(errors <= (self._match == "timestamp") / self._fps)
+        if bad.any():
+            detail = f", and none is at {seconds[bad][0]:.4f} s, the timestamp of step {steps[bad][0]}"
+            raise self._mismatch(episode, first, end, detail)
+        return nearest
+
+    def _nearest(self, episode: int, first: int, end: int, steps: np.ndarray) -> tuple[np.ndarray, ...]:
+        """Each step's nearest frame, how far beyond the tolerance that is, and the step's timestamp."""
+        clips = self._clips
         index = clips.video_of(episode).index()
         times = index.times[first:end]
         seconds = steps / self._fps
@@ -307,19 +369,15 @@ class VideoCamera(Camera):
         slack = TOLERANCE + index.tick + np.abs(seconds) * np.finfo(np.float32).eps
         wanted = seconds.astype(np.float64) + (times[0] if clips.times is None else clips.times[episode, 0])
         nearest = ((times[1:] + times[:-1]) / 2).searchsorted(wanted)
-        errors = np.abs(times[nearest] - wanted)
-        bad = ~(errors <= slack + (self._match == "timestamp") / self._fps)
-        if bad.any():
-            detail = f", and none is at {seconds[bad][0]:.4f} s, the timestamp of step {steps[bad][0]}"
-            raise self._mismatch(episode, end - first, detail)
-        return first + nearest
+        return first + nearest, np.abs(times[nearest] - wanted) - slack, seconds
 
-    def _mismatch(self, episode: int, frames: int, detail: str) -> DataError:
+    def _mismatch(self, episode: int, first: int, end: int, detail: str) -> DataError:
         clips = self._clips
         rows = clips.starts[episode + 1] - clips.starts[episode]
-        return DataError(
-            f"episode {clips.ids[episode]} has {frames} frames for its {rows} rows{detail}",
-            file=remote.redact(clips.video_of(episode).url),
-            fix='leave the episode out, or choose frame_match="timestamp" (the nearest frame, at most one '
-            'step away) or "row" (the n-th frame for the n-th row)',
-        )
+        fix = "leave the episode out with episodes=[...]"
+        if end - first >= rows:
+            fix += ', or choose frame_match="row" (the n-th frame for the n-th row)'
+        if end > first and (self._nearest(episode, first, end, np.arange(rows))[1] <= 1 / self._fps).all():
+            fix += ', or choose frame_match="timestamp" (the nearest frame, at most one step away)'
+        cause = f"episode {clips.ids[episode]} has {end - first} frames for its {rows} rows{detail}"
+        return DataError(cause, file=remote.redact(clips.video_of(episode).url), fix=fix)

@@ -210,6 +210,8 @@ class LeRobot(Windowed):
             notes.append(f"{name!r} has no from_timestamp, so episodes are taken to follow each other")
         files = [self._folder.file(file) for file in placed.names]
         clips = Clips(self._ids, self._starts, [video_of(file) for file in files], placed.numbers, times)
+        if times is not None:
+            clips.refuse_overlaps(name, self._used, self.fps)
         places = key_of(*placed.numbers.tolist(), str(times is None or times.tolist()))
         identity = self._identity(), key_of(*states_of(files)), places
         clock = self._rows if "timestamp" in self._rows.fields else None
