@@ -17,6 +17,7 @@ from flash_data.events.formats.base import EVENT, Sensor, Survey
 from flash_data.support import buffers
 
 _ANY_SENSOR = Sensor(base.MAX_SIDE, base.MAX_SIDE)
+_SORT_FIRST = "Put fd.events.SortByTime() before this step."
 
 
 @dataclass
@@ -77,11 +78,12 @@ class Events(Ragged, Picture):
         """For draws that are made event by event, which must not repeat from one slice to the next."""
         return seeds if self.salts is None else seeds ^ self.salts
 
-    def rewritten(self, kernel: Callable[..., None], *arguments: Any, subset: bool = False) -> Self:
+    def rewritten(self, kernel: Callable[..., Any], *arguments: Any, subset: bool = False) -> Self:
         """Run a kernel that writes at most as many events as it reads. A `subset` needs no new checks."""
         out = buffers.empty(len(self.values), EVENT)
         offsets = np.zeros(len(self.offsets), np.int64)
-        kernel(self.values, self.offsets, out, offsets, *arguments)
+        if kernel(self.values, self.offsets, out, offsets, *arguments):
+            self.survey()  # names the fault that the kernel came across
         return replace(
             self, values=out[: offsets[-1]], offsets=offsets, surveyed=self.surveyed if subset else None
         )
@@ -105,7 +107,7 @@ class Events(Ragged, Picture):
         early = start is not None and ((self.starts > 0) & (self.starts + self.durations <= start)).any()
         return bool(early or (end is not None and (self.starts >= end).any()))
 
-    def check(self, sensor: Sensor | None = None, ordered: bool = True) -> None:
+    def check(self, sensor: Sensor | None = None, ordered: bool = True, fix: str = _SORT_FIRST) -> None:
         """Kernels index by coordinate and search by time unchecked, so this comes before each."""
         is_inside = sensor is None or self.survey().fits(sensor)
         if is_inside and (not ordered or self.survey().ordered):
@@ -113,7 +115,7 @@ class Events(Ragged, Picture):
         if sensor is not None:
             base.check_inside(self.values, sensor)
         for sample in range(len(self)) if ordered else ():
-            base.check_sorted(self[sample]["t"])
+            base.check_sorted(self[sample]["t"], fix)
         self.surveyed = base.survey(self.values, self.offsets)  # the culprits have been dropped since
 
     def extent(self) -> Sensor:

@@ -35,7 +35,7 @@ def test_recordings_of_cameras(real_data, tmp_path, name):
 def test_every_nmnist_recording(real_data):
     with (real_data / "events" / "nmnist-expected.csv").open() as file:
         expected = {name: tuple(map(int, numbers)) for name, *numbers in list(csv.reader(file))[1:]}
-    source = fd.as_source(real_data / "events" / "nmnist")
+    source = fd.events.Recordings(real_data / "events" / "nmnist" / "{Train,Test}")
     found = {
         source.make_reader().locate(index)[1]: (
             sample["label"],

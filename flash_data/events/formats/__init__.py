@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import math
 import re
-from collections.abc import Sequence
+from itertools import pairwise
 from typing import Literal
 
 SUFFIXES = (".aedat", ".aedat4", ".es", ".bin", ".dat", ".raw", ".h5", ".hdf5", ".npy", ".npz")
@@ -32,7 +33,22 @@ _SIGNATURES = {
 BOXES_SUFFIX = "_bbox.npy"
 INTERVALS_SUFFIX = "_labels.csv"
 _SIDECARS = (BOXES_SUFFIX, INTERVALS_SUFFIX)
-_NOTES = (".", "readme", "license", "licence", "thumbs.db", "desktop.ini")
+_OUR_CACHE = re.compile(r"(^|/)[0-9a-f]{32}/(index|entries)[^/]*$")
+# What lies beside recordings. A recording may be called so too, so only the content can rule a file out.
+_SIDE_WORDS = re.compile(
+    r"readme|licen[cs]e|citation|changelog|errata|requirements|checksum|config|setting|param|calib|trinsic"
+    r"|rectif|matrix|distort|timestamp|truth|odometry|trajectory|trigger|label|annotation|mapping|metric|tfevents"
+    r"|(?<![a-z])(notes?|info|meta|metadata|index|lists?|log|stats|mean|std|imu|gyro|gps|gt|poses?|bias|biases"
+    r"|times|ts|images|frames|depth|flow|masks?|bbox|boxes|classes|trials|splits?|sums)(?![a-z])"
+)
+SPELLINGS = {
+    "x": ("x", "xs"),
+    "y": ("y", "ys"),
+    "t": ("t", "ts", "time", "times", "timestamp", "timestamps"),
+    "p": ("p", "ps", "pol", "polarity", "polarities", "on"),
+}
+_FIELD_OF = {spelling: field for field, spellings in SPELLINGS.items() for spelling in spellings}
+_NOT_A_NAME = re.compile(r"""["'#%]| ?[(\[].*?[)\]]|_[mun]?s\b""")  # quotes, comment signs and units
 _PROPHESEE = re.compile(rb"% ?(evt \d|format EVT|Data file containing)", re.IGNORECASE)
 
 
@@ -41,23 +57,26 @@ def plain_name(url: str) -> str:
     return url.partition("?")[0] if url.startswith(("http://", "https://")) else url
 
 
+def name_of(url: str) -> str:
+    """The file's own name, in lower case."""
+    return plain_name(url).rpartition("/")[2].lower()
+
+
+def is_never_a_recording(url: str) -> bool:
+    """Hidden files, label files and our own cache."""
+    name = name_of(url)
+    is_cache = name.startswith(("index", "entries")) and _OUR_CACHE.search(plain_name(url)) is not None
+    return is_cache or name.startswith(".") or name.endswith(_SIDECARS)
+
+
+def has_side_name(name: str) -> bool:
+    return _SIDE_WORDS.search(name.lower()) is not None
+
+
 def is_recording_name(url: str) -> bool:
-    name = plain_name(url).rpartition("/")[2].lower()
-    return name.endswith(SUFFIXES) and not name.startswith(".") and not name.endswith(_SIDECARS)
-
-
-def recordings_among(urls: Sequence[str], format: str | None) -> list[str]:
-    """With a format, any file is one, but for labels and notes."""
-    if format is None and (found := list(filter(is_recording_name, urls))):
-        return found
-    names = (plain_name(url).rpartition("/")[2].lower() for url in urls)
-    return [
-        url
-        for url, name in zip(urls, names, strict=True)
-        if (format or name.endswith(TEXT_SUFFIXES))
-        and not name.startswith(_NOTES)
-        and not name.endswith(_SIDECARS)
-    ]
+    name = name_of(url)
+    fits = name.endswith(SUFFIXES) or (name.endswith(TEXT_SUFFIXES) and not has_side_name(name))
+    return fits and not is_never_a_recording(url)
 
 
 def is_tar_name(url: str) -> bool:
@@ -83,7 +102,7 @@ def surely_events(url: str, head: bytes) -> bool:
     """Whether a file is a recording and could be nothing else, going by its first few kilobytes."""
     found = format_of(url, head)
     if found == "bin":
-        return _rises_like_nmnist(head)
+        return rising_share(head) == 1
     if found == "npy":
         return all(f"('{field}',".encode() in head for field in "xyp")
     if found == "npz":
@@ -91,10 +110,53 @@ def surely_events(url: str, head: bytes) -> bool:
         return is_named_so and re.match(rb"(events|[xytp])\.npy", head[30:]) is not None
     if found == "hdf5":
         return b"events\0" in head or b"spikes\0" in head or b"CD\0" in head
-    return found not in (None, "text")
+    if found == "text":
+        is_bare = "event" in name_of(url) and not re.search(rb"(?i)[a-df-z]", head)  # "e" is in numbers too
+        return is_text_of_events(head, needs_header=not is_bare)
+    return found is not None
 
 
-def _rises_like_nmnist(head: bytes) -> bool:
+def is_text_of_events(head: bytes, *, needs_header: bool) -> bool:
+    """Whether most of the first lines have whole coordinates, a time and a polarity."""
+    text = head.decode("ascii", "ignore").replace("\0", "")  # no other character matters here
+    text = _NOT_A_NAME.sub("", text.lower())
+    lines = filter(str.strip, text.splitlines())
+    rows = [[cell.strip() for cell in line.split(separator_of(line))] for line in lines]
+    for number, row in enumerate(rows):
+        fields = [_FIELD_OF.get(cell, "") for cell in row]
+        if set(fields) >= set("xytp"):
+            return _mostly_events(rows[number + 1 :], fields)
+    rows = [row for row in rows if not row[0][:1].isalpha() and len(row) > 2]  # less titles and sizes
+    if needs_header or not rows or len(rows[0]) != 4:
+        return False
+    if len(rows) <= 4 and [_value(cell) for cell in rows[-1][:2]] == [0, 0]:  # a camera's matrix
+        return False
+    return any(_mostly_events(rows, list(order)) for order in ("txyp", "xytp", "xypt", "tpxy"))
+
+
+def separator_of(line: str) -> str | None:
+    """None stands for spaces. A comma comes last, as it may be a decimal one."""
+    return next((sign for sign in ";\t|," if sign in line.strip()), None)
+
+
+def _mostly_events(rows: list[list[str]], fields: list[str]) -> bool:
+    fitting = 0
+    for row in rows:
+        values = dict(zip(fields, map(_value, row), strict=False))
+        x, y, t, p = (values.get(field, math.nan) for field in "xytp")
+        fitting += x % 1 == 0 and y % 1 == 0 and math.isfinite(t) and p in (-1, 0, 1, 2)
+    return 2 * fitting >= len(rows)
+
+
+def _value(cell: str) -> float:
+    try:
+        return float({"true": "1", "false": "0"}.get(cell, cell).replace(",", "."))
+    except ValueError:
+        return math.nan
+
+
+def rising_share(head: bytes) -> float:
+    """The share of times that do not fall, if these are N-MNIST's records."""
     records = [head[start : start + 5] for start in range(0, len(head) - 4, 5)]
     times = [int.from_bytes(record[2:], "big") & 0x7FFFFF for record in records if record[1] != 240]
-    return len(set(times)) > 1 and times == sorted(times)
+    return sum(a <= b for a, b in pairwise(times)) / (len(times) - 1) if len(set(times)) > 1 else 0

@@ -18,6 +18,7 @@ from flash_data.events.formats.base import (
     PIECE_EVENTS,
     Cursor,
     FormatReader,
+    OtherData,
     Piece,
     ReadOptions,
     Sensor,
@@ -46,7 +47,7 @@ class NpyArray:
         self._stream, self._start = stream, stream.tell()
         row_bytes = self.dtype.itemsize * math.prod(self.shape[1:])
         if len(self.shape) > 2 or not 0 < row_bytes <= _MAX_ROW_BYTES:
-            raise DataError(f"An array of shape {self.shape} is no table", fix="Save one row per event.")
+            raise OtherData(f"An array of shape {self.shape} is no table", fix="Save one row per event.")
 
     def __len__(self) -> int:
         return self.shape[0] if self.shape else 1
@@ -102,7 +103,7 @@ def _table_keys(table: Any, columns: str | None) -> dict[str, Any]:
     if table.dtype.names:
         return field_names(table.dtype.names)
     if len(table.shape) != 2 or table.shape[1] != 4 or table.dtype.kind not in "iuf":
-        raise DataError(
+        raise OtherData(
             f"An array of {table.dtype} and shape {table.shape} is no table of events",
             fix="Save a structured array with x, y, t and p, or numbers of shape [n, 4].",
         )
@@ -117,7 +118,9 @@ def evident_columns(rows: np.ndarray) -> str:
     signs = np.asarray(np.isin(rows, (-1, 0, 1)).all(0))
     rising = (rows[1:] >= rows[:-1]).all(0) & (rows[-1] > rows[0]) & ~signs
     if signs.sum() != 1 or rising.sum() != 1:
-        raise DataError("It is not evident which column is which", fix='Pass columns=, such as "xytp".')
+        may_be_events = signs.sum() in (1, 2) and (rows % 1 == 0).all(0).sum() >= 3
+        fix = 'Pass columns= to fd.events.Recordings or read, such as "xytp".'
+        raise (DataError if may_be_events else OtherData)("It is not evident which column is which", fix=fix)
     others = iter("xy")
     return "".join(
         "p" if sign else "t" if rises else next(others) for sign, rises in zip(signs, rising, strict=True)
@@ -218,6 +221,9 @@ def open_hdf5(file: Any, options: ReadOptions) -> FormatReader:
             arrays = {field: _dataset(file, f"{place}/{name}") for field, name in names.items()}
         offset = int(_dataset(file, "t_offset")[()].item()) if "t_offset" in file else 0
         reader = ArrayReader("HDF5", arrays, options, offset)
+        if f"{place}/width" in file and f"{place}/height" in file:  # as RVT's have
+            width, height = (_dataset(file, f"{place}/{side}")[()].item() for side in ("width", "height"))
+            reader.sensor = stated_sensor(width, height)
         for attributes in (file.attrs, file[place].attrs):
             if "width" in attributes and "height" in attributes:
                 reader.sensor = stated_sensor(attributes["width"], attributes["height"])

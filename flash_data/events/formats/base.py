@@ -10,7 +10,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from flash_data.errors import DataError
-from flash_data.events.formats import READ_AS
+from flash_data.events.formats import READ_AS, SPELLINGS
 from flash_data.support import buffers
 from flash_data.support.optional import require
 
@@ -22,17 +22,17 @@ MAX_PIXELS = 1 << 26
 MAX_TIME = 1 << 53  # up to here a float64 holds every microsecond
 TIME_UNITS = {"s": 1e6, "ms": 1e3, "us": 1.0, "ns": 1e-3}
 _LARGE_PART_BYTES = 1 << 17  # from here on, fresh memory costs more than a call for each part
-_SPELLINGS = {
-    "x": ("x", "xs"),
-    "y": ("y", "ys"),
-    "t": ("t", "ts", "time", "times", "timestamp", "timestamps"),
-    "p": ("p", "ps", "pol", "polarity", "polarities", "on"),
-}
+_POLARITY_FIX = "Make polarity bool, 0/1 or -1/+1. From MATLAB's 1 and 2, subtract 1."
+SORT_FILES = "Pass sort=True to fd.events.Recordings or fd.events.read."
 PIECE_EVENTS = 1 << 16
 CURSOR_LENGTH = 8
 Cursor = tuple[int, ...]
 Piece = tuple[np.ndarray, Cursor]
 TimeUnit = Literal["s", "ms", "us", "ns"]
+
+
+class OtherData(DataError):
+    """A sound file that holds something else than events."""
 
 
 def kernel(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -100,11 +100,11 @@ def field_names(names: Collection[str]) -> dict[str, str]:
     lowered = {str(name).lower(): name for name in names}
     found = {
         field: next(lowered[spelling] for spelling in spellings if spelling in lowered)
-        for field, spellings in _SPELLINGS.items()
+        for field, spellings in SPELLINGS.items()
         if not lowered.keys().isdisjoint(spellings)
     }
     if "x" not in found or "t" not in found or ("y" in found and "p" not in found):
-        raise DataError(
+        raise OtherData(
             f"Events need the fields x, y, t and p, but these have {list(names)[:12]}", fix="Rename them."
         )
     return found
@@ -147,8 +147,8 @@ def from_columns(columns: Mapping[str, Any], time_unit: str | None = None) -> np
     if bad >= 0:
         raise DataError(
             f"An event has x={whole['x'][bad]}, y={y[bad]}, t={whole['t'][bad]}, p={p[bad]}",
-            fix=f"Coordinates must be from 0 to {MAX_SIDE - 1}, times in microseconds (see time_unit=) "
-            "and polarity bool, 0/1 or -1/+1.",
+            fix=f"Coordinates must be from 0 to {MAX_SIDE - 1}, and times in microseconds (see time_unit=). "
+            f"{_POLARITY_FIX}",
         )
     return events
 
@@ -190,13 +190,17 @@ class Survey(NamedTuple):
 
 
 def survey(events: np.ndarray, offsets: np.ndarray) -> Survey:
-    return Survey(*_survey(events, offsets))
+    *found, odd_polarity = _survey(events, offsets)
+    if odd_polarity:
+        polarities = np.unique(events["p"]).tolist()
+        raise DataError(f"The events have the polarities {polarities!s:.60}", fix=_POLARITY_FIX)
+    return Survey(*found)
 
 
 @kernel
-def _survey(events: np.ndarray, offsets: np.ndarray) -> tuple[int, int, bool]:
+def _survey(events: np.ndarray, offsets: np.ndarray) -> tuple[int, int, bool, bool]:
     right = bottom = -1
-    ordered = True
+    ordered, odd_polarity = True, False
     for sample in range(len(offsets) - 1):
         part = events[offsets[sample] : offsets[sample + 1]]
         before = -(1 << 63)
@@ -204,8 +208,9 @@ def _survey(events: np.ndarray, offsets: np.ndarray) -> tuple[int, int, bool]:
             event = part[i]
             right, bottom = max(right, event.x & 0xFFFF), max(bottom, event.y & 0xFFFF)
             ordered &= event.t >= before
+            odd_polarity |= (event.p > 1) | (event.p < -1)
             before = event.t
-    return right + 1, bottom + 1, ordered
+    return right + 1, bottom + 1, ordered, odd_polarity
 
 
 def check_inside(events: np.ndarray, sensor: Sensor) -> None:
@@ -219,11 +224,10 @@ def check_inside(events: np.ndarray, sensor: Sensor) -> None:
         )
 
 
-def check_sorted(times: np.ndarray) -> None:
+def check_sorted(times: np.ndarray, fix: str) -> None:
     for place in np.flatnonzero(times[1:] < times[:-1]):
         raise DataError(
-            f"Times are not sorted: t={times[place]} is followed by t={times[place + 1]}",
-            fix="Pass sort=True to the source, or put SortByTime() before this step.",
+            f"Times are not sorted: t={times[place]} is followed by t={times[place + 1]}", fix=fix
         )
 
 

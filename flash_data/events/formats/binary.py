@@ -30,6 +30,7 @@ HEAD_BYTES = 2 * _LONGEST_LINE
 _COMMENT = re.compile(rb"%[\t -~]{3}[^\0\n]*\n|% ?\r?\n(?=%)")
 _JAER_COMMENT = re.compile(rb"#[^\0-\x08\n]*\n")
 _EVT_VERSIONS = {"2.0": "evt2", "2.1": "evt21", "3.0": "evt3"}
+_FIRST_LITTLE_SYSTEM = 0x37  # Prophesee's earlier cameras write EVT 2.1 in the legacy order
 _PLUGIN_SIZES = {
     r"genx320": (320, 320),
     r"gen4|imx6[34]6": (1280, 720),
@@ -118,11 +119,12 @@ def open_prophesee(open_at: Opener, head: bytes, options: ReadOptions) -> Format
             raise DataError(f"The header says {encoding!r}, not {options.format!r}", fix="Leave format= out.")
         encoding = options.format
     if encoding in _EVT_VERSIONS.values():
-        endianness = fields.get("endianness", "little").lower()
-        if endianness not in ("little", "legacy"):
+        endianness = fields.get("endianness", "").lower()
+        if endianness not in ("", "little", "legacy"):
             raise DataError("Big-endian RAW files are not supported", fix="Convert it to DAT or HDF5.")
         if encoding == "evt21":
-            upper_half = 0 if endianness == "legacy" else 4
+            is_legacy = endianness == "legacy" if endianness else _has_legacy_order(head[start:], fields)
+            upper_half = 0 if is_legacy else 4
             return BinaryReader(open_at, head, start, decoders.decode_evt21, sensor, (upper_half,))
         decode = decoders.decode_evt2 if encoding == "evt2" else decoders.decode_evt3
         return BinaryReader(open_at, head, start, decode, sensor)
@@ -139,6 +141,16 @@ def open_prophesee(open_at: Opener, head: bytes, options: ReadOptions) -> Format
         )
     bits = _DAT1_BITS if fields.get("version") in ("0", "1") else _DAT2_BITS
     return BinaryReader(open_at, head, start + 2, decoders.decode_pairs, sensor, bits)
+
+
+def _has_legacy_order(data: bytes, fields: dict[str, str]) -> bool:
+    """Whether EVT 2.1 words have their upper half first. Words of time show it, as their lower half is 0."""
+    halves = np.frombuffer(data, "<u4", len(data) // 8 * 2).reshape(-1, 2)
+    upper_first, upper_last = ((halves >> 28 == 8) & (halves[:, ::-1] == 0)).sum(0)
+    if upper_first != upper_last:
+        return bool(upper_first > upper_last)
+    system = fields.get("system_id", "")
+    return system.isdecimal() and 0 < int(system) < _FIRST_LITTLE_SYSTEM
 
 
 def _prophesee_sensor(fields: dict[str, str]) -> Sensor | None:

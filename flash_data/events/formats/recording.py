@@ -85,7 +85,7 @@ class Recording:
                 if sensor is not None and not found.fits(sensor):
                     base.check_inside(events, sensor)
                 if not self.options.sort and not (found.ordered and (last is None or last <= times[0])):
-                    base.check_sorted(times if last is None else np.append(last, times))
+                    base.check_sorted(times if last is None else np.append(last, times), base.SORT_FILES)
                 last = times[-1]
                 yield events, here
 

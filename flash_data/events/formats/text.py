@@ -10,6 +10,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from flash_data.errors import DataError
+from flash_data.events.formats import separator_of
 from flash_data.events.formats.arrays import evident_columns
 from flash_data.events.formats.base import (
     Cursor,
@@ -49,7 +50,7 @@ class TextReader(FormatReader):
         if size := next(filter(None, map(_SIZE_LINE.fullmatch, before)), None):
             self.sensor = stated_sensor(int(size[1]), int(size[2]))
         first = lines[0] if lines else "".join(before[-1:])
-        self._delimiter = next((sign for sign in ";\t|," if sign in first.strip()), None)
+        self._delimiter = separator_of(first)
         self._width = len(self._cells(first))
         self._columns = self._named_columns(before) or self._unnamed_columns(lines, options.columns)
 
@@ -108,7 +109,8 @@ class TextReader(FormatReader):
             return self._parsed(lines)
         except ValueError:
             if len(lines) == 1:
-                raise DataError(f"Line {first} is no event: {lines[0].strip()[:80]!r}", fix=_FIX) from None
+                fix = f'{_FIX} Times with a decimal comma need time_unit="s" or "ms".'
+                raise DataError(f"Line {first} is no event: {lines[0].strip()[:80]!r}", fix=fix) from None
         half = len(lines) // 2
         return np.concatenate([self._table(lines[:half], first), self._table(lines[half:], first + half)])
 

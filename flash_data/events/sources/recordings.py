@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-import itertools
 import os
-import re
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
@@ -18,22 +16,12 @@ from flash_data.core.info import Info
 from flash_data.core.reader import IndexedReader, Location, Reader, ShardedReader, closing_chunks
 from flash_data.errors import DataError
 from flash_data.events.columns import Events
-from flash_data.events.formats import (
-    BOXES_SUFFIX,
-    INTERVALS_SUFFIX,
-    READ_AS,
-    SUFFIXES,
-    TEXT_SUFFIXES,
-    Format,
-    arrays,
-    is_recording_name,
-    is_tar_name,
-    recordings_among,
-)
+from flash_data.events.formats import BOXES_SUFFIX, READ_AS, SUFFIXES, Format, arrays
 from flash_data.events.formats.annotations import parse_boxes, parse_intervals
-from flash_data.events.formats.base import ReadOptions, Sensor, TimeUnit, as_sensor
+from flash_data.events.formats.base import SORT_FILES, ReadOptions, Sensor, TimeUnit, as_sensor
 from flash_data.events.formats.decoders import read_bin_files
 from flash_data.events.formats.recording import NO_LABEL, Recording
+from flash_data.events.sources.files import LabelFiles, are_shards, find_recordings
 from flash_data.events.sources.samples import (
     LabelledRecording,
     as_recording,
@@ -55,7 +43,6 @@ Labels = Callable[[str], Label] | Mapping[str, Label]
 _SMALL_FILE = 1 << 20
 _LARGEST_NUMBERED_CLASS = 99_999
 _LOOKED_AT = 8
-_STEM = re.compile(r"(_td|_cd)?\.\w+$", re.IGNORECASE)
 
 
 def read(
@@ -91,7 +78,7 @@ class Recordings(BackedSource):
         classes: Class names by label. By default the folders' names, sorted; a number is its own label.
         columns: The order of the columns of text or a plain array, such as "xytp", where it is not evident.
         time_unit: The unit of times in text, NumPy and HDF5 files, where it is not whole microseconds.
-        format: Read every file as this, whatever its name, but for hidden files, READMEs and label files.
+        format: Read every file as this, whatever its name, but for notes, configs and label files.
         labels: Replaces the folders' labels: a function of a recording's path, or a mapping from its name or
             the end of its path. It gives a number or a class name. In shards, the path is the sample's key.
     """
@@ -111,7 +98,7 @@ class Recordings(BackedSource):
         paths = patterns.as_list(path)
         options = ReadOptions(as_sensor(sensor_size), sort, columns, time_unit, format)
         labelling = None if labels is None else Labelling(labels)
-        kind = TarRecordings if _are_shards(paths) else FileRecordings
+        kind = TarRecordings if are_shards(paths, format) else FileRecordings
         super().__init__(kind(paths, options, checked_classes(classes), labelling))
 
     def __repr__(self) -> str:
@@ -138,15 +125,6 @@ class RecordingsReader(Reader):
         if "_paths" in state:  # pickled by the first release
             state = {"paths": state["_paths"], "options": state["_options"], "_classes": state["_classes"]}
         vars(self).update(state)
-
-
-def _are_shards(paths: list[str]) -> bool:
-    if len(paths) == 1 and os.path.isdir(paths[0]):
-        files, folders = patterns.entries(paths[0])
-        # An archive that lies beside its unpacked contents is not the data.
-        is_unpacked = bool(folders) or any(name.endswith(SUFFIXES) for name in files)
-        return any(map(is_tar_name, files)) and not is_unpacked
-    return bool(paths) and (is_tar_name(paths[0]) or paths[0].startswith("pipe:"))
 
 
 class FileRecordings(RecordingsReader, IndexedReader):
@@ -307,13 +285,12 @@ class Listing:
         return f"{key_of(settings, self.labels.tobytes().hex(), *versions):016x}"
 
     def sidecars(self, index: int) -> dict[str, str]:
-        head, tail = split_tail(self.urls[index])
-        if self._is_nmnist or head.lower().endswith(".bin"):
-            return {}
-        stem = _STEM.sub("", head)
-        exists = remote.exists if self._listed is None else self._listed.__contains__
-        urls = {suffix: stem + suffix + tail for suffix in (BOXES_SUFFIX, INTERVALS_SUFFIX)}
-        return {suffix: url for suffix, url in urls.items() if exists(url)}
+        """The recording's label files, by their suffixes."""
+        return self._label_files.of(self.urls[index])
+
+    @cached_property
+    def _label_files(self) -> LabelFiles:
+        return LabelFiles(self.urls, self._listed)
 
     def _annotations(self, index: int) -> dict[str, Any]:
         fields: dict[str, Any] = {}
@@ -330,15 +307,14 @@ class Listing:
     def _root(self) -> int:
         return os.path.commonprefix(self.names).rfind("/") + 1  # noqa: RUF071 (these may be URLs)
 
-    @property
-    def _is_nmnist(self) -> bool:
-        return READ_AS.get(self.options.format or "") == "bin"
-
     @cached_property
     def _all_small_bins(self) -> bool:
-        local = all(url.startswith("/") for url in self.urls)
+        if not all(url.startswith("/") for url in self.urls):
+            return False
+        if self._label_files.listed and any(map(self._label_files.of, self.urls)):
+            return False
         named = self.options.format is None and all(url.endswith(".bin") for url in self.urls)
-        return local and (named or self._is_nmnist) and self.usual_bytes <= _SMALL_FILE
+        return (named or READ_AS.get(self.options.format or "") == "bin") and self.usual_bytes <= _SMALL_FILE
 
 
 def _version(url: str) -> Any:
@@ -381,7 +357,7 @@ class SpikeListing(Listing):
             wanted = np.asarray(indices)[files == file]
             with arrays.hdf5_file(self.urls[file]) as opened:
                 parts = arrays.read_spikes(opened, (wanted - self._starts[file]).tolist(), self.options)
-                Events.of(parts).check(self.sensor, ordered=not self.options.sort)
+                Events.of(parts).check(self.sensor, ordered=not self.options.sort, fix=SORT_FILES)
             for index, events in zip(wanted.tolist(), parts, strict=True):
                 recordings[index] = LabelledRecording(events, int(self.labels[index]), {}, self.options)
         return [recordings[index] for index in indices]
@@ -393,7 +369,7 @@ class SpikeListing(Listing):
 def list_recordings(
     paths: list[str], options: ReadOptions, classes: Sequence[str] | None, labelling: Labelling | None
 ) -> Listing:
-    urls, listed, nested = _find(paths, options.format)
+    urls, listed, nested = find_recordings(paths, options.format)
     is_hdf5 = options.format == "hdf5" or basename(urls[0]).lower().endswith((".h5", ".hdf5"))
     listing = (
         SpikeListing(urls, options) if is_hdf5 and _holds_spikes(urls[0]) else Listing(urls, options, listed)
@@ -438,38 +414,6 @@ def _are_numbers(names: set[str]) -> bool:
 def _class_names(folders: list[str]) -> list[str]:
     names = set(folders)
     return list(map(str, range(max(map(int, names)) + 1))) if _are_numbers(names) else sorted(names)
-
-
-def _find(paths: list[str], format: str | None) -> tuple[list[str], set[str] | None, bool]:
-    """The recordings, all listed files if only folders were given, and whether there were subfolders."""
-    urls: list[str] = []
-    listed: set[str] | None = set()
-    nested = False
-    each = ([path] if os.path.lexists(path) else patterns.expand_braces(path) for path in paths)
-    for path in itertools.chain.from_iterable(each):
-        if not is_recording_name(path) and patterns.is_folder(path):
-            folder = remote.local_path(path) if remote.is_local(path) else path
-            depths = {remote.join(folder, name): name.count("/") for name in patterns.files_below(folder)}
-            own = recordings_among(list(depths), format)
-            nested = nested or any(depths[url] for url in own)
-            if listed is not None:
-                listed.update(depths)
-        else:
-            files = [file for files, _ in patterns.find_each(path) for file in files]
-            wanted = set(recordings_among([file.url for file in files], format))
-            own = [file.url for file in files if file.found_by == "name" or file.url in wanted]
-            listed = None
-        if not own:
-            raise DataError(
-                "There are no event recordings here",
-                file=remote.redact(path),
-                fix=f"Check the path. Their names end in {', '.join(SUFFIXES + TEXT_SUFFIXES)}, "
-                "unless you pass format=.",
-            )
-        urls += own
-    if not urls:
-        raise DataError("The list of recordings is empty", fix="Check the pattern that made it.")
-    return urls, listed, nested
 
 
 class Labelling:

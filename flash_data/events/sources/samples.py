@@ -16,7 +16,7 @@ from flash_data.core.info import Info
 from flash_data.core.reader import Reader
 from flash_data.errors import DataError
 from flash_data.events.columns import Events
-from flash_data.events.formats import is_recording_name, recordings_among
+from flash_data.events.formats import SUFFIXES, TEXT_SUFFIXES, has_side_name, is_never_a_recording
 from flash_data.events.formats.annotations import boxes_of, parse_boxes, parse_intervals
 from flash_data.events.formats.base import (
     Cursor,
@@ -67,7 +67,7 @@ class LabelledRecording:
         if isinstance(self.content, Recording):
             yield from self.content.pieces(cursor)
         elif len(events := self.events()):
-            Events.of([events]).check(self.options.sensor)
+            Events.of([events]).check(self.options.sensor, fix="Pass sort=True to fd.events.Sliced.")
             yield events, (0,)
 
 
@@ -141,16 +141,18 @@ def with_fields(sample: Any, **fields: Any) -> dict[str, Any]:
 
 def _recording_fields(fields: Mapping[str, Any], format: str | None) -> list[str]:
     """Those that hold events, or a file of them. A tar member's field is named after its suffix."""
-    found = [
-        name
+    members = {
+        name: f"sample.{name}".lower()
         for name, value in fields.items()
-        if _is_events(value) or (isinstance(value, bytes) and is_recording_name(f"sample.{name}"))
+        if isinstance(value, bytes | str) and not is_never_a_recording(f"sample.{name}")
+    }
+    members = {name: file for name, file in members.items() if not str(name).startswith("__")}
+    found = [name for name, value in fields.items() if _is_events(value)]
+    found += [
+        name for name, file in members.items() if isinstance(fields[name], bytes) and file.endswith(SUFFIXES)
     ]
-    if found:
-        return found
-    members = [name for name, value in fields.items() if isinstance(value, bytes | str)]
-    files = [f"sample.{name}" for name in members if not str(name).startswith("__")]
-    return [file.removeprefix("sample.") for file in recordings_among(files, format)]
+    found = found or [name for name, file in members.items() if format or file.endswith(TEXT_SUFFIXES)]
+    return [name for name in found if not has_side_name(str(name))] or found
 
 
 def _is_events(value: Any) -> bool:

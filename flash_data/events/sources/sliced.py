@@ -67,7 +67,12 @@ class Sliced(BackedSource):
         min_events: int = 0,
     ) -> None:
         if not isinstance(slicer, Slicer):
-            raise TypeError(f"slicer must be one of fd.events' slicers, such as SliceByTime, not {slicer!r}.")
+            kind_given = f"{type(slicer).__module__}.{type(slicer).__name__}"
+            given = f"the class {slicer.__name__} itself" if isinstance(slicer, type) else f"a {kind_given}"
+            raise TypeError(
+                f"slicer must be one of fd.events' slicers, such as fd.events.SliceByTime(50_000), not "
+                f"{given}. They have the names and arguments of Tonic's."
+            )
         paths = source if isinstance(source, list) else [source]
         if paths and all(isinstance(path, str | os.PathLike) for path in paths):
             source = Recordings(paths, sort=sort)  # type: ignore[arg-type]
