@@ -26,12 +26,16 @@ def decode_text(data: bytes, *, file: str | None = None) -> str:
     if 100 * data.count(0) <= len(data):
         with contextlib.suppress(UnicodeDecodeError):
             return data.decode().lstrip("\ufeff")
-    import chardet  # slow to import, and seldom needed
-
     try:
-        return data.decode(chardet.detect(data)["encoding"] or "utf-8").lstrip("\ufeff")
+        return data.decode(encoding_of(data)).lstrip("\ufeff")
     except UnicodeDecodeError:
         raise DataError("not text in a known encoding", file=file, fix="save the file as UTF-8") from None
+
+
+def encoding_of(data: bytes) -> str:
+    import chardet  # slow to import, and seldom needed
+
+    return chardet.detect(data)["encoding"] or "utf-8"
 
 
 def is_text(head: bytes) -> bool:

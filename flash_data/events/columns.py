@@ -43,6 +43,7 @@ class Events(Ragged, Picture):
         arrays = list(map(base.as_events, parts))
         is_usable = len(arrays) == 1 and arrays[0].flags.writeable  # the kernels are compiled for such
         values = arrays[0] if is_usable else base.join(arrays)
+        base.check_polarities(values)
         return cls(values, offsets_of(list(map(len, arrays))), sensor)
 
     def sizes(self) -> np.ndarray:
@@ -78,12 +79,11 @@ class Events(Ragged, Picture):
         """For draws that are made event by event, which must not repeat from one slice to the next."""
         return seeds if self.salts is None else seeds ^ self.salts
 
-    def rewritten(self, kernel: Callable[..., Any], *arguments: Any, subset: bool = False) -> Self:
+    def rewritten(self, kernel: Callable[..., None], *arguments: Any, subset: bool = False) -> Self:
         """Run a kernel that writes at most as many events as it reads. A `subset` needs no new checks."""
         out = buffers.empty(len(self.values), EVENT)
         offsets = np.zeros(len(self.offsets), np.int64)
-        if kernel(self.values, self.offsets, out, offsets, *arguments):
-            self.survey()  # names the fault that the kernel came across
+        kernel(self.values, self.offsets, out, offsets, *arguments)
         return replace(
             self, values=out[: offsets[-1]], offsets=offsets, surveyed=self.surveyed if subset else None
         )

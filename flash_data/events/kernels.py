@@ -78,12 +78,9 @@ def refractory(
 
 
 @kernel
-def move(events: Array, offsets: Array, out: Array, ends: Array, moves: Array, views: Array) -> bool:
-    """Scale and shift. Drop what lands outside its xyxy view. A negative time scale reverses the order.
-
-    Returns whether a polarity was other than -1, 0 and 1, which the result no longer shows.
-    """
-    count, odd_polarity = 0, False
+def move(events: Array, offsets: Array, out: Array, ends: Array, moves: Array, views: Array) -> None:
+    """Scale and shift. Drop what lands outside its xyxy view. A negative time scale reverses the order."""
+    count = 0
     for sample in range(len(offsets) - 1):
         part, own = events[offsets[sample] : offsets[sample + 1]], moves[sample]
         x_scale, y_scale, x_offset, y_offset = own[X_SCALE], own[Y_SCALE], own[X_OFFSET], own[Y_OFFSET]
@@ -94,10 +91,8 @@ def move(events: Array, offsets: Array, out: Array, ends: Array, moves: Array, v
             x, y = int(event.x * x_scale + x_offset), int(event.y * y_scale + y_offset)
             moved.x, moved.y, moved.t = min(x, 0x7FFF), min(y, 0x7FFF), int(event.t * t_scale + t_offset)
             moved.p = (int(event.p > 0) ^ flip) & mask
-            odd_polarity |= (event.p > 1) | (event.p < -1)
             count += (x >= left) & (x < right) & (y >= top) & (y < bottom)
         ends[sample + 1] = count
-    return odd_polarity
 
 
 @kernel

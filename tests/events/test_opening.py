@@ -12,7 +12,6 @@ import flash_data as fd
 from flash_data.events.formats import is_recording_name, surely_events
 from tests.events import files
 from tests.events.files import SENSOR, events_of, npy_bytes, random_events, same, write, write_classes
-from tests.events.test_transforms import REPRESENTATIONS, TRANSFORMS
 
 E = fd.events
 EVENTS = random_events(60)
@@ -211,24 +210,27 @@ def test_evt21_without_a_stated_order_of_halves(tmp_path, order, system, format)
     assert same(E.read(path, format=None if format else "evt21"), EVENTS)
 
 
-@pytest.mark.parametrize("step", [*TRANSFORMS, *REPRESENTATIONS], ids=lambda step: type(step).__name__)
-def test_polarities_one_and_two_are_never_merged(step):
-    events = EVENTS.copy()
-    events["p"] += 1
-    events["t"] = 600 + 20 * np.arange(len(events))
-    events["x"], events["y"] = 20, 15
-    try:
-        result = step(events, np.random.default_rng(0))
-    except fd.DataError as error:
-        assert "subtract 1" in error.fix
-    else:
-        assert set(result["p"].tolist()) <= {1, 2} and (2 in result["p"] or len(result) < 5)
-
-
 def first_frames(source, **steps):
     task = E.Classification(E.ToFrame(SENSOR, n_time_bins=1), **steps)
     with fd.Loader(source, 1, task=task, train=False, num_workers=0) as loader:
         return next(iter(loader))[0]
+
+
+@pytest.mark.parametrize("form", ["ours", "wide", "dict", "file", "sliced"])
+@pytest.mark.parametrize("step", [None, E.RandomFlipPolarity(0)], ids=repr)
+def test_polarities_one_and_two_are_refused_until_one_is_subtracted(tmp_path, form, step):
+    def source(polarities):
+        events = events_of([0, 10, 20, 30], p=polarities)
+        if form == "file":
+            return E.Recordings(write(tmp_path / "a.npy", npy_bytes(events)))
+        if form == "sliced":
+            return E.Sliced([(events, 0)], E.SliceByTime(100))
+        wide = events.astype([(field, "i8") for field in "xytp"])
+        return [({"ours": events, "wide": wide, "dict": {field: wide[field] for field in "xytp"}}[form], 0)]
+
+    with pytest.raises(fd.DataError, match="subtract 1"):
+        first_frames(source([1, 2, 2, 2]), transform=step)
+    assert first_frames(source([0, 1, 1, 1]), transform=step).sum((0, 1, 3, 4)).tolist() == [1, 3]
 
 
 def test_the_advice_for_unsorted_times_fits_the_place(tmp_path):

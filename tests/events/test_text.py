@@ -50,7 +50,28 @@ def test_doubtful_text_is_refused_by_name(tmp_path, text, message):
         fd.events.read(write(tmp_path / "events.txt", text.encode()))
 
 
-@pytest.mark.parametrize("encoding", ["ascii", "utf-16"])
+@pytest.mark.parametrize(
+    ("title", "micro", "encoding"),
+    [
+        *(("Küche", "µ", encoding) for encoding in ("utf-8", "utf-8-sig", "cp1252", "cp850", "mac_roman")),
+        *(
+            ("Камера", "μ", encoding)
+            for encoding in ("utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-be")
+        ),
+        ("Камера", "µ", "cp1251"),
+        ("相机", "μ", "gbk"),
+        ("カメラ", "μ", "shift_jis"),
+    ],
+)
+@pytest.mark.parametrize("count", [1, 9000])
+def test_titles_and_units_in_any_encoding(tmp_path, title, micro, encoding, count):
+    events = random_events(count)
+    rows = "".join("{}|{}|{}|{}\n".format(*event) for event in events.tolist())
+    text = f"{title}\nx|y|time ({micro}s)|p\n{rows}# {title}\n"
+    assert same(fd.events.read(write(tmp_path / "a.txt", text.encode(encoding))), events)
+
+
+@pytest.mark.parametrize("encoding", ["ascii", "utf-8-sig", "utf-16", "utf-16-be", "utf-32"])
 def test_long_text_is_read_in_pieces_that_start_again(tmp_path, monkeypatch, encoding):
     monkeypatch.setattr("flash_data.events.formats.text._BLOCK_BYTES", 334)
     events = random_events(300)

@@ -190,17 +190,13 @@ class Survey(NamedTuple):
 
 
 def survey(events: np.ndarray, offsets: np.ndarray) -> Survey:
-    *found, odd_polarity = _survey(events, offsets)
-    if odd_polarity:
-        polarities = np.unique(events["p"]).tolist()
-        raise DataError(f"The events have the polarities {polarities!s:.60}", fix=_POLARITY_FIX)
-    return Survey(*found)
+    return Survey(*_survey(events, offsets))
 
 
 @kernel
-def _survey(events: np.ndarray, offsets: np.ndarray) -> tuple[int, int, bool, bool]:
+def _survey(events: np.ndarray, offsets: np.ndarray) -> tuple[int, int, bool]:
     right = bottom = -1
-    ordered, odd_polarity = True, False
+    ordered = True
     for sample in range(len(offsets) - 1):
         part = events[offsets[sample] : offsets[sample + 1]]
         before = -(1 << 63)
@@ -208,9 +204,23 @@ def _survey(events: np.ndarray, offsets: np.ndarray) -> tuple[int, int, bool, bo
             event = part[i]
             right, bottom = max(right, event.x & 0xFFFF), max(bottom, event.y & 0xFFFF)
             ordered &= event.t >= before
-            odd_polarity |= (event.p > 1) | (event.p < -1)
             before = event.t
-    return right + 1, bottom + 1, ordered, odd_polarity
+    return right + 1, bottom + 1, ordered
+
+
+def check_polarities(events: np.ndarray) -> None:
+    """Kernels take any polarity above 0 for ON."""
+    if _has_other_polarity(events):
+        polarities = np.unique(events["p"]).tolist()
+        raise DataError(f"The events have the polarities {polarities!s:.60}", fix=_POLARITY_FIX)
+
+
+@kernel
+def _has_other_polarity(events: np.ndarray) -> bool:
+    squares = 0
+    for i in range(len(events)):
+        squares |= events[i].p * events[i].p
+    return squares > 1
 
 
 def check_inside(events: np.ndarray, sensor: Sensor) -> None:

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import codecs
 import io
-import json
 import re
 from collections.abc import Iterator
 
 import numpy as np
 
+from flash_data.codecs.text import encoding_of
 from flash_data.errors import DataError
 from flash_data.events.formats import separator_of
 from flash_data.events.formats.arrays import evident_columns
@@ -19,6 +20,7 @@ from flash_data.events.formats.base import (
     ReadOptions,
     field_names,
     from_columns,
+    reading_as,
     stated_sensor,
 )
 from flash_data.events.formats.binary import Opener
@@ -29,7 +31,11 @@ _NUMERIC = re.compile(r"""[\s"',;|]*[-+]?\.?[0-9]""")
 _ENDS_IN_NUMBERS = re.compile(r"""([\s"',;|]+[-+.0-9]+){3}[\s"',;|]*$""")
 _COMMENT = re.compile(r"\s*(%|#(?!N/A|[A-Z/0]+[!?]|#+[,;\t]))")  # a spreadsheet's errors are none
 _SIZE_LINE = re.compile(r"\s*(?:[%#]\s*geometry\W*)?([0-9]{1,5})[ ,x]([0-9]{1,5})\s*")
-_UNIT = re.compile(r"[\W_](s|ms|us|ns|(?:Â?µ|Î¼|μ)s|[mun]?secs?|(?:milli|micro|nano)?seconds)(?![a-z])", re.I)
+_UNIT = re.compile(  # \udc80 and on are bytes of another code page, as its µ is
+    r"(?![\udc80-\udcff])[\W_](s|[mun]s|[Âµμ\udc80-\udcff]+s|[mun]?secs?"
+    r"|(?:milli|micro|nano)?seconds)(?![a-z])",
+    re.I,
+)
 _UNITS = {"s": "s", "ms": "ms", "mil": "ms", "n": "ns"}
 _ROUNDED = re.compile(r"(?<![0-9.])[0-9](?:\.([0-9]{1,5}))?E\+([0-9]+)")  # as spreadsheets show long numbers
 _FIX = "Give one event a line, as four numbers with commas, semicolons, tabs or spaces between them."
@@ -40,12 +46,16 @@ class TextReader(FormatReader):
 
     def __init__(self, open_at: Opener, head: bytes, options: ReadOptions) -> None:
         self._open_at, self._time_unit = open_at, options.time_unit
-        self._encoding, mark_bytes = _encoding_of(head)
-        lines = _lines(head[mark_bytes:].decode(self._encoding, "replace"))
+        # Events are digits, which only encodings with zero bytes write otherwise than UTF-8 does.
+        self._encoding = encoding_of(head) if b"\0" in head else "utf-8"
+        self._mark = head[: len("".encode(self._encoding))]
+        with reading_as("text"):
+            text = self._decoder().decode(head[len(self._mark) :])
+        lines = _lines(text.lstrip("\ufeff"))
         before = []
         while lines and not _is_meant_as_event(lines[0]):
             before.append(lines.pop(0))
-        self._start = mark_bytes + len("".join(before).encode(self._encoding))
+        self._start = len(self._mark) + self._size(text) - self._size("".join(lines))
         self._first_line = 1 + len(before)
         if size := next(filter(None, map(_SIZE_LINE.fullmatch, before)), None):
             self.sensor = stated_sensor(int(size[1]), int(size[2]))
@@ -57,20 +67,28 @@ class TextReader(FormatReader):
     def pieces(self, cursor: Cursor | None) -> Iterator[Piece]:
         offset, line = cursor or (self._start, self._first_line)
         with self._open_at(offset) as stream:
-            data, more = b"", True
+            decoder, rest, more = self._decoder(), "", True
             while more:
                 more = bool(block := stream.read(_BLOCK_BYTES))
-                data += block
-                lines = _lines(data.decode(self._encoding, "replace"))
-                if more and len(lines.pop()) > _LONGEST_LINE:  # the last may not be whole yet
+                with reading_as("text"):
+                    lines = _lines(rest + decoder.decode(block, final=not more))
+                rest = lines.pop() if more and lines else ""  # the last may not be whole yet
+                if len(rest) > _LONGEST_LINE:
                     raise DataError(f"Line {line + len(lines)} has no end", fix=_FIX)
                 if len(table := self._table(lines, line)):
                     columns = {field: table[:, place] for place, field in enumerate(self._columns)}
                     yield from_columns(columns, self._time_unit), (offset, line)
-                used = len("".join(lines).encode(self._encoding))
-                offset += used
+                offset += self._size("".join(lines))
                 line += len(lines)
-                data = data[used:]
+
+    def _decoder(self) -> codecs.IncrementalDecoder:
+        """One that can begin at any line, as it has seen the byte-order mark."""
+        decoder = codecs.getincrementaldecoder(self._encoding)("surrogateescape")
+        decoder.decode(self._mark)
+        return decoder
+
+    def _size(self, text: str) -> int:
+        return len(text.encode(self._encoding, "surrogateescape")) - len(self._mark)
 
     def _cells(self, line: str) -> list[str]:
         cells = [cell.strip("\"' \t") for cell in line.strip("\r\n").split(self._delimiter)]
@@ -143,17 +161,6 @@ class TextReader(FormatReader):
         if uneven and any(len(self._cells(line)) > self._width for line in text.split("\n")):
             raise ValueError
         return table
-
-
-def _encoding_of(head: bytes) -> tuple[str, int]:
-    """An encoding that can begin at any line, and the length of the byte-order mark."""
-    encoding: str = json.detect_encoding(head)
-    mark = "".encode(encoding)
-    if encoding.startswith("utf-8"):
-        return "latin-1", len(mark)  # events are digits, and this reads any other one-byte encoding too
-    if mark:
-        encoding += "-le" if head[0] == 0xFF else "-be"
-    return encoding, len(mark)
 
 
 def _unit_named(word: str) -> str:
