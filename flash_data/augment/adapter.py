@@ -19,7 +19,6 @@ from flash_data.augment.images import (
     as_floats,
     as_pixels,
     deep_values,
-    has_unclear_turn,
     image_name,
     in_type_of,
     is_channels_first,
@@ -28,7 +27,6 @@ from flash_data.augment.images import (
     map_names,
     photo_names,
     size_of,
-    unclear_turn,
 )
 from flash_data.augment.libraries import Carried, library_of, name_of
 from flash_data.augment.masks import drawn
@@ -37,7 +35,7 @@ from flash_data.codecs import images
 from flash_data.core.batch import Batch
 from flash_data.core.columns import Keypoints, offsets_of
 from flash_data.core.fields import USUAL_NAMES, Fields, as_fields, lookup, names_of
-from flash_data.core.image import EncodedImage
+from flash_data.core.image import EncodedImage, has_unclear_turn, unclear_turn
 from flash_data.support.optional import is_instance
 
 Augment = Callable[[Any, np.random.Generator], Any]
@@ -183,7 +181,8 @@ class Adapter:
         if photos or maps or has_boxes:
             first = [*photos, *maps, "boxes"][0]
             self._check_moves(f"the field {first!r}", has_boxes)
-        if has_unclear_turn(photo) and (maps or (has_boxes and len(lookup(fields, "boxes")))):
+        has_targets = maps or (has_boxes and len(lookup(fields, "boxes")))
+        if has_targets and any(has_unclear_turn(fields[other]) for other in (name, *maps)):
             raise unclear_turn()
 
         pil = libraries.wants_pil(self.transform) if self.pil is None else self.pil

@@ -13,7 +13,7 @@ from flash_data.augment.pictures import Pictures
 from flash_data.codecs import images, images_pillow
 from flash_data.core.batch import Batch
 from flash_data.core.fields import USUAL_NAMES, Fields, is_named_as, listed, lookup
-from flash_data.core.image import EncodedImage
+from flash_data.core.image import EncodedImage, shown, turn_of
 from flash_data.errors import DataError
 from flash_data.support.optional import is_instance
 
@@ -95,9 +95,7 @@ def size_of(photo: Any) -> np.ndarray:
 def as_pixels(image: Any) -> Any:
     """What `codecs.images` reads, without a copy where possible. An array keeps its bands, as [H, W, C]."""
     if isinstance(image, EncodedImage):
-        if images.has_further_bands(image.data):
-            return as_pixels(image.decode("raw"))
-        return images.upright(image.data) if image.exif else image.data
+        return as_pixels(image.decode("raw")) if images.has_further_bands(image.data) else shown(image)
     if isinstance(image, np.ndarray):
         return _channels_last(image, likely_first=False)
     if isinstance(image, torch.Tensor):
@@ -108,8 +106,7 @@ def as_pixels(image: Any) -> Any:
     if isinstance(image, Image.Image):
         return images_pillow.loaded(image)
     if isinstance(image, _BYTES):
-        has_more = images.has_further_bands(memoryview(image))
-        return as_pixels(EncodedImage(bytes(image))) if has_more else image
+        return as_pixels(EncodedImage(bytes(image) if isinstance(image, bytearray) else image))
     if isinstance(image, Mapping) and isinstance(image.get("bytes"), _BYTES):  # Hugging Face's, undecoded
         return as_pixels(image["bytes"])
     raise DataError(
@@ -169,22 +166,6 @@ def _channels_last(array: np.ndarray, likely_first: bool) -> np.ndarray:
     raise DataError(cause, fix="convert it to uint8 or float")
 
 
-def has_unclear_turn(photo: Any) -> bool:
-    """Whether it has an EXIF orientation, and its source has not said which way up it is."""
-    if type(photo) is EncodedImage:
-        return photo.exif is None and images.is_turned(photo.data)
-    return type(photo) is bytes and images.is_turned(photo)
-
-
-def unclear_turn(file: str | None = None) -> DataError:
-    return DataError(
-        "the photo has an EXIF orientation, so its targets may lie on it upright or as it is stored",
-        file=file,
-        fix="pass exif=True to the source, or to fd.EncodedImage, if they were drawn on the upright photo, "
-        "as in CVAT, Label Studio, Roboflow and VIA; or exif=False for the stored pixels, as in COCO itself",
-    )
-
-
 def map_names(fields: Fields, roles: Mapping[str, str]) -> list[str]:
     """The fields that may be label maps, by their role, type or name. A PNG beside a photo may be one."""
     has_photo = any(name in fields for name in USUAL_NAMES["image"] if name not in _LOSSLESS)
@@ -223,10 +204,12 @@ def map_name(fields: Fields, given: str | None, required: bool) -> str | None:
 def stored_values(value: Any) -> np.ndarray:
     """An array of the numbers themselves, whatever colours a palette gives them."""
     if isinstance(value, EncodedImage):
-        return images_pillow.stored_values(value.data, exif=bool(value.exif))
+        return images_pillow.stored_values(value.data, turn_of(value))
     if isinstance(value, Mapping):  # Hugging Face's, undecoded
         value = value.get("bytes")
-    if isinstance(value, bytes | memoryview | Image.Image):
+    if isinstance(value, bytes | memoryview):
+        return stored_values(EncodedImage(value))
+    if isinstance(value, Image.Image):
         return images_pillow.stored_values(value)
     try:
         return value.numpy(force=True) if isinstance(value, torch.Tensor) else np.asarray(value)

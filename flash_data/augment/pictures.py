@@ -194,7 +194,7 @@ class Pictures(Picture):
     painted: Painted | None = None
     painter: Painter = field(default_factory=Painter)
     is_grey: bool = False
-    jpegs: Sequence[bytes | memoryview | None] = ()
+    jpegs: Sequence[bytes | memoryview | images.Turned | None] = ()
 
     @classmethod
     def of(cls, pixels: Sequence[Any]) -> Pictures:

@@ -84,7 +84,12 @@ def open_sources(args: argparse.Namespace) -> dict[str, Source]:
         return {name: source for stage in stages for name, source in config.sources(stage).items()}
     if args.stage:
         raise ValueError("--stage picks among a config's data, but SOURCE is not a .yaml file.")
-    return {"": as_source(args.source) if args.dots == "auto" else WebDataset(args.source, dots=args.dots)}
+    given = args.source if args.dots == "auto" else WebDataset(args.source, dots=args.dots)
+    return {"": as_source(given, exif=_exif(args))}
+
+
+def _exif(args: argparse.Namespace) -> bool | None:
+    return {"true": True, "false": False}.get(getattr(args, "exif", None) or "")
 
 
 def is_config(paths: list[str]) -> bool:
@@ -125,10 +130,12 @@ def load_config(args: argparse.Namespace, *, with_model: bool = True) -> Config:
     data = _build(origin, "data", _with_class(sections["data"], "flash_data.DataModule"))
     if not isinstance(data, DataModule):
         raise ValueError(f"{origin}: `data:` is a {type(data).__name__}, which is not an fd.DataModule.")
+    view = Stages(data)
+    if _exif(args) is not None:
+        view.options["exif"] = _exif(args)
     data.prepare_data()
     data.setup("fit")
 
-    view = Stages(data)
     model, notes = None, []
     section = sections.get("model")
     if with_model and (args.model or isinstance(section, str) or "class_path" in (section or {})):

@@ -161,6 +161,9 @@ def _make_parser() -> argparse.ArgumentParser:
         each.add_argument("source", metavar="SOURCE", nargs="+", help=text)
         text = "in tar shards, whether a.1.jpg is the field 1.jpg of a, or jpg of the key a.1"
         each.add_argument("--dots", choices=("auto", "field", "key"), default="auto", help=text)
+    for each in (inspect, check, index, pack, preview, doctor):
+        text = "true: photos and their targets are upright, as EXIF says; false: they are as stored"
+        each.add_argument("--exif", choices=("true", "false"), type=str.lower, help=text)
     for each in (preview, doctor):
         text = "a LightningCLI config ending in .yaml, or the data's own path or URL"
         each.add_argument("source", metavar="CONFIG", nargs="+", help=text)

@@ -2,6 +2,7 @@
 
 An image here is a file's bytes (`bytes` or `memoryview`), a PIL image in mode RGB or L, or a uint8 array
 of shape [H, W, 1, 3 or 4] with any strides, so a CHW array is passed as its `transpose(1, 2, 0)`.
+Bytes stand for the stored pixels, and a `Turned` for those of a file that is turned upright.
 """
 
 from __future__ import annotations
@@ -41,8 +42,6 @@ _SIGNATURE = re.compile(
     rb"|....ftypavi[fs]|\0\0\0\x0cjP  ",
     re.DOTALL,
 )
-_EXIF, _PNG_EXIF, _EXIF_WITHIN = re.compile(b"Exif\0"), re.compile(b"eXIf"), 4096
-_TURN_ENTRY = re.compile(rb"\x01\x12\0\x03\0\0\0\x01\0[\x02-\x08]|\x12\x01\x03\0\x01\0\0\0[\x02-\x08]")
 # Without a palette or interlacing, and with 8 bits for each of grey, RGB or RGBA.
 _PLAIN_PNG = re.compile(rb"\x89PNG\r\n\x1a\n\0\0\0\x0dIHDR.{8}\x08[\0\x02\x06]\0\0\0", re.DOTALL)
 _LOSSY_WEBP = re.compile(rb"RIFF....WEBPVP8 .{7}\x9d\x01\x2a.{4}", re.DOTALL)
@@ -85,45 +84,51 @@ def is_jpeg(data: bytes | memoryview) -> bool:
     return data[:2] == b"\xff\xd8"
 
 
+def is_tiff(data: bytes | memoryview) -> bool:
+    return data[:2] in (b"II", b"MM")
+
+
 def is_plain_rgb(data: bytes | memoryview) -> bool:
     """A quick test for a PNG or WebP of which `decode` gives just what it stores."""
     return bool(_LOSSY_WEBP.match(data) or (_PLAIN_PNG.match(data) and data[25] == 2))
 
 
-def image_size(data: bytes | memoryview, *, exif: bool = False) -> tuple[int, int]:
+class Turned(NamedTuple):
+    """A file that is shown turned, as this EXIF orientation from 2 to 8 says."""
+
+    data: bytes | memoryview
+    orientation: int
+
+
+_FILES = (*_ENCODED, Turned)
+
+
+def orientation(data: bytes | memoryview) -> int:
+    """EXIF's number for how the stored pixels are to be turned, from 1 to 8."""
+    return (_native and _native.orientation(data)) or pillow.orientation(data)
+
+
+def turned(data: bytes | memoryview, orientation: int) -> bytes | memoryview | Turned:
+    return data if orientation == 1 else Turned(data, orientation)
+
+
+def image_size(image: Any) -> tuple[int, int]:
     """Width and height, from the header alone."""
-    if not exif:
-        width, height = sizes([data])[0].tolist()
-        return width, height
-    width, height, orientation = pillow.header(data, exif)
-    return (height, width) if orientation > 4 else (width, height)
-
-
-def is_turned(data: bytes | memoryview) -> bool:
-    """Whether its EXIF asks for a turn. Quick for a JPEG that has no EXIF, or no orientation but 1."""
-    if is_jpeg(data):
-        found = _EXIF.search(data, 0, _EXIF_WITHIN)
-        if found is None or not _TURN_ENTRY.search(data, found.end(), found.end() + (1 << 16)):
-            return False
-    elif data[:2] == b"\x89P" and not _PNG_EXIF.search(data, 0, 1 << 16):  # Pillow would decode it to look on
-        return False
-    return pillow.header(data, True)[2] != 1
-
-
-def upright(data: bytes | memoryview) -> Any:
-    """An image that shows `data` turned as its EXIF orientation says: the same bytes if there is no turn."""
-    return data if pillow.header(data, True)[2] == 1 else pillow.load(data, exif=True)[0]
+    width, height = sizes([image])[0].tolist()
+    return width, height
 
 
 def sizes(images: Sequence[Any]) -> np.ndarray:
-    """Each image's stored width and height, as int64 [B, 2]."""
+    """Each image's width and height, as int64 [B, 2]."""
     found = np.zeros((len(images), 2), np.int64)
     left = range(len(images)) if _native is None else _native.sizes(images, found, MAX_PIXELS)
     for index in left:
         image = images[index]
         if isinstance(image, _ENCODED):
-            found[index] = width, height = _plain_size(image) or pillow.header(image, False)[:2]
+            found[index] = width, height = _plain_size(image) or pillow.stored_size(image)
             pillow.check_size(width, height)
+        elif isinstance(image, Turned):
+            found[index] = image_size(image.data)[:: -1 if image.orientation > 4 else 1]
         else:
             found[index] = image.shape[1::-1] if isinstance(image, np.ndarray) else image.size
         if not found[index].all():
@@ -146,12 +151,8 @@ def shrunk(size: np.ndarray, max_side: int | None) -> tuple[int, int]:
     return max(1, round(width * scale)), max(1, round(height * scale))
 
 
-def decode(
-    image: Any, *, exif: bool = False, max_side: int | None = None, channels_first: bool = False
-) -> np.ndarray:
+def decode(image: Any, *, max_side: int | None = None, channels_first: bool = False) -> np.ndarray:
     """A fresh RGB uint8 array, [H, W, 3] or [3, H, W], shrunk if a side is longer than `max_side`."""
-    if exif:
-        image = upright(image)
     size = sizes([image])
     width, height = shrunk(size[0], max_side)
     return _stretched(image, size, height, width, channels_first)
@@ -232,13 +233,14 @@ def _render_natively(
     failures = _native.render(_local.workspace, sources, plans, outs, *extras, edit_count)
     for index, status in failures:
         # Without an end marker, the extension may have taken a trailer for data.
-        if status == _DAMAGED and pillow.has_end_marker(images[index % len(images)]):
+        image = images[index % len(images)]
+        if status == _DAMAGED and pillow.has_end_marker(image.data if isinstance(image, Turned) else image):
             raise DataError("the JPEG's compressed data is damaged or cut short", fix=pillow.REPLACE)
     return sorted({index % len(images) for index, _ in failures})
 
 
 def _render_with_pillow(image: Any, plans: np.ndarray, outs: list[np.ndarray], extras: _Extras) -> None:
-    if isinstance(image, _ENCODED):
+    if isinstance(image, _FILES):
         image = _decoded_for(image, plans, extras.sampling)
     if _native is not None:
         _render_natively([image], plans, outs, extras)
@@ -254,11 +256,20 @@ def _decoded_for(data: Any, plans: np.ndarray, sampling: np.ndarray | None) -> n
     ratios = (plans[:, RIGHT:X] - plans[:, :RIGHT]) / plans[:, WIDTH:FLIP].clip(1)
     rows = int((plans[:, BOTTOM] + 2 * ratios[:, 1].clip(1)).max()) + 2  # as far as a bicubic filter reads
     rows = max(1, rows, 0 if sampling is None else int(sampling[:, 4].max()))  # a crop may be all padding
-    if (pixels := top_rows(data, rows)) is not None:
+    if not isinstance(data, Turned) and (pixels := top_rows(data, rows)) is not None:
         return pixels
     may_shrink = sampling is None or sampling[:, 0].max() <= Kernel.BICUBIC
     shrink = int(ratios.min() / 2) if may_shrink else 1  # the filter still gets a factor of two
-    image, factor = pillow.load(data, shrink=shrink, rows=rows)
+    if isinstance(data, Turned):
+        image, factor = pillow.load(data.data, orientation=data.orientation, shrink=shrink)
+        # A shrunk image ends in a partial pixel, with which it starts once it is mirrored.
+        is_mirrored = [data.orientation in turns for turns in pillow.MIRRORING]
+        shift = np.tile(-sizes([data])[0] % round(factor) * is_mirrored, 2)
+        plans[:, :X] += shift
+        if sampling is not None:
+            sampling[:, 1:] += shift
+    else:
+        image, factor = pillow.load(data, shrink=shrink, rows=rows)
     plans[:, :X] /= factor
     ends = plans[:, RIGHT:X]
     if sampling is not None:
@@ -317,7 +328,7 @@ def _readable(image: Any) -> Any:
         _, pixel, channel = image.strides
         packed = pixel == 1 or (channel == 1 and pixel in (3, 4))
         return image if packed else np.ascontiguousarray(image)
-    if isinstance(image, _ENCODED):
+    if isinstance(image, _FILES):
         return image
     if image.mode == "RGB" and not image.readonly and _PILLOW_LENDS and Image.core.get_alignment() == 1:
         try:

@@ -6,7 +6,7 @@ import io
 import re
 import struct
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple
 
@@ -43,6 +43,10 @@ _TURNS = {
     7: Image.Transpose.TRANSVERSE,
     8: Image.Transpose.ROTATE_90,
 }
+# The orientations that, after any swap of the axes, mirror left to right; and top to bottom.
+MIRRORING = (2, 3, 6, 7), (3, 4, 7, 8)
+_APP1 = 0xE1  # the JPEG segments of EXIF and XMP
+_PNG_EXIF = re.compile(rb"eXIf|(?:tEXt|zTXt|iTXt)(?:Raw profile type exif|XML:com\.adobe\.xmp)\0")
 _BITS_TAG, _SAMPLE_FORMAT_TAG = 258, 339
 _PNG_METADATA = frozenset({b"iCCP", b"zTXt", b"iTXt", b"tEXt"})
 _UNSUPPORTED = 'convert it to an 8-bit or 16-bit PNG, or to JPEG, or pass on_error="skip"'
@@ -107,7 +111,7 @@ def _sound_but_unsupported(data: Any) -> str | None:
     return next((name for name, start in _OTHER_FORMATS.items() if re.match(start, head, re.DOTALL)), None)
 
 
-def _tiff_tags(data: Any) -> Mapping[int, Any] | None:
+def _tiff_tags(data: Any) -> TiffImagePlugin.ImageFileDirectory_v2 | None:
     """Those of a TIFF's first page, also where Pillow has no mode for its pixels."""
     head = bytes(data[:16])
     if not head.startswith(tuple(TiffImagePlugin.PREFIXES)):
@@ -127,57 +131,92 @@ def _tiff_kind(tags: Mapping[int, Any]) -> str:
     return {2: "i", 3: "f"}.get(tags.get(_SAMPLE_FORMAT_TAG, (1,))[0], "u")
 
 
-def _without_metadata(png: Any) -> bytes:
-    """Pillow refuses a PNG whose colour profile or text unpacks to over 1 MiB. We need neither."""
-    kept, at = [png[:8]], 8
+def _png_with(png: Any, is_kept: Callable[[Any], Any]) -> bytes:
+    """With only some of its chunks."""
+    chunks, at = [], 8
     while at + 8 <= len(png):
         end = at + 12 + int.from_bytes(png[at : at + 4], "big")
-        if bytes(png[at + 4 : at + 8]) not in _PNG_METADATA:
-            kept.append(png[at:end])
+        chunks.append(png[at:end])
         at = end
-    return b"".join(kept)
+    return b"".join([png[:8], *filter(is_kept, chunks)])
 
 
 def _open(data: Any) -> Image.Image:
-    if data[:2] == b"\x89P":
-        data = _without_metadata(data)
-    Image.preinit()
-    if bytes(data[:2]) not in (b"\xff\xd8", b"\x89P"):
-        Image.init()
-    image = Image.open(io.BytesIO(data), formats=[name for name in Image.ID if name not in _NEVER_TRIED])
+    """The stored pixels, however the file asks to be turned."""
+    if data[:2] == b"\x89P":  # Pillow refuses a colour profile or text that unpacks to over 1 MiB
+        data = _png_with(data, lambda chunk: bytes(chunk[4:8]) not in _PNG_METADATA)
+    image = _identified(data)
+    if getattr(image, "tag_v2", {}).get(_ORIENTATION_TAG) in _TURNS:  # Pillow turns a TIFF unasked
+        image = _identified(without_orientation(data))
     check_size(*image.size)
     return image
 
 
-def _orientation(image: Image.Image) -> int:
-    if image.format == "TIFF":  # Pillow has turned it already
-        return 1
-    try:
-        value = image.getexif().get(_ORIENTATION_TAG)
-    except (SyntaxError, struct.error):  # viewers show the stored pixels if they cannot read the EXIF
-        return 1
-    return value if isinstance(value, int) and value in _TURNS else 1
+def _identified(data: Any) -> Image.Image:
+    Image.preinit()
+    if bytes(data[:2]) not in (b"\xff\xd8", b"\x89P"):
+        Image.init()
+    return Image.open(io.BytesIO(data), formats=[name for name in Image.ID if name not in _NEVER_TRIED])
 
 
-def header(data: Any, exif: bool) -> tuple[int, int, int]:
-    """The stored width and height, and the EXIF orientation if asked for, else 1."""
+def stored_size(data: Any) -> tuple[int, int]:
     with _as_data_errors(data):
-        image = _open(data)
-        return image.width, image.height, _orientation(image) if exif else 1
+        return _open(data).size
+
+
+def orientation(data: Any) -> int:
+    """EXIF's number, from 1 to 8. It is 1 if it cannot be read, since viewers then show the stored pixels."""
+    if data[:2] == b"\xff\xd8" and all(kind != _APP1 for kind, _ in _segments(data)):
+        return 1
+    if data[:2] == b"\x89P":  # Pillow would decode the pixels to get at what lies after them
+        data = _png_with(data, lambda chunk: chunk[4:8] == b"IHDR" or _PNG_EXIF.match(chunk, 4))
+        data += b"\0\0\0\0IDAT"
+    with suppress(*_FAULTS, Image.DecompressionBombError):
+        value = (_tiff_tags(data) or Image.Image.getexif(_identified(data))).get(_ORIENTATION_TAG)
+        return int(value) if value in _TURNS else 1  # type: ignore[arg-type]
+    return 1
+
+
+def without_orientation(data: Any) -> bytes:
+    """A file of the same stored pixels that asks for no turn."""
+    changed = bytearray(data)
+    if data[:2] == b"\xff\xd8":
+        for at in reversed([at for kind, at in _segments(data) if kind == _APP1]):
+            del changed[at - 2 : at + int.from_bytes(data[at : at + 2])]
+    elif data[:2] == b"\x89P":
+        return _png_with(data, lambda chunk: not _PNG_EXIF.match(chunk, 4))
+    elif (tags := _tiff_tags(data)) is not None:
+        order, count = "<" if data[:2] == b"II" else ">", "Q" if b"+" in changed[2:4] else "I"
+        kind = tags.tagtype[_ORIENTATION_TAG]
+        entry = struct.pack(f"{order}HH{count}", _ORIENTATION_TAG, kind, 1)
+        at = changed.index(entry, tags.offset) + len(entry)
+        struct.pack_into(order + {1: "B", 3: "H", 8: "h"}.get(kind, "I"), changed, at, 1)
+    else:
+        return lossless_copy(data, 1)
+    return bytes(changed)
+
+
+def lossless_copy(data: Any, orientation: int) -> bytes:
+    """A PNG, or a TIFF of a TIFF, that stores the pixels so turned. Pillow must know their `bands`."""
+    with _as_data_errors(data):
+        image, file = _open(data), io.BytesIO()
+        kind = "TIFF" if image.format == "TIFF" else "PNG"
+        image = image.transpose(_TURNS[orientation]) if orientation > 1 else image
+        image.save(file, kind, exif=b"", **({"compression": "tiff_lzw"} if kind == "TIFF" else {}))
+        return file.getvalue()
 
 
 def load(
-    data: Any, *, exif: bool = False, shrink: int = 1, rows: int | None = None
+    data: Any, *, orientation: int = 1, shrink: int = 1, rows: int | None = None
 ) -> tuple[Image.Image, float]:
     """The image in mode RGB or L, and by how much it was shrunk: JPEGs by up to `shrink`, others not.
 
-    A JPEG may lack what lies below its first `rows`.
+    A JPEG may lack what lies below its first stored `rows`.
     """
     with _as_data_errors(data):
         image, shrunk = _open_jpeg(data, shrink, rows) if data[:2] == b"\xff\xd8" else (_open(data), 1.0)
-        turn = _TURNS.get(_orientation(image)) if exif else None
         image = eight_bit(image)
-        return (image if turn is None else image.transpose(turn)), shrunk
+        return (image.transpose(_TURNS[orientation]) if orientation > 1 else image), shrunk
 
 
 def _open_jpeg(data: Any, shrink: int, rows: int | None) -> tuple[Image.Image, float]:
@@ -349,24 +388,19 @@ def _widened(stored: np.dtype) -> np.dtype:
     return np.promote_types(stored, np.float32 if stored.kind == "f" else np.int32)
 
 
-def stored_values(image: Any, *, exif: bool = False) -> np.ndarray:
+def stored_values(image: Any, orientation: int = 1) -> np.ndarray:
     """[H, W] or [H, W, C] of a file's bytes or a PIL image: its own numbers, and a palette's indices."""
     if isinstance(image, Image.Image):
         with _as_data_errors(b""):
             return _values_of(image)
     stored = bands(image)
     with _as_data_errors(image):
-        tags = _tiff_tags(image)
         if stored.decoder is None:
             values = _values_of(_open(image))
         elif stored.decoder == "pnm":
             values = _pnm_values(image, stored)
         else:
-            values = _deep_values(image, stored, tags)
-        if tags is None:
-            orientation = _orientation(_open(image)) if exif else 1
-        else:  # Pillow turns every TIFF, so those that it cannot read are turned too
-            orientation = 1 if stored.decoder is None else tags.get(_ORIENTATION_TAG, 1)
+            values = _deep_values(image, stored, _tiff_tags(image))
         return _turned(values.astype(stored.dtype, copy=False), orientation)
 
 
@@ -414,11 +448,11 @@ def _pnm_values(data: Any, stored: Bands) -> np.ndarray:
 
 
 def _turned(values: np.ndarray, orientation: int) -> np.ndarray:
-    if orientation in (5, 6, 7, 8):
+    if orientation > 4:
         values = values.swapaxes(0, 1)
-    if orientation in (2, 3, 6, 7):
+    if orientation in MIRRORING[0]:
         values = values[:, ::-1]
-    return values[::-1] if orientation in (3, 4, 7, 8) else values
+    return values[::-1] if orientation in MIRRORING[1] else values
 
 
 def render(

@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 KINDS = ("int", "float", "bytes", "json", "ndarray", "tensor", "image")
-ENCODED, RAW, ENCODED_WITH_EXIF = range(3)  # an image's integers are its mode, height and width
+# An image's integers are its mode, height and width.
+ENCODED, RAW, ENCODED_WITH_EXIF, ENCODED_UNDECIDED = range(4)
 MOST_DIMENSIONS = 32
 _PLAIN_TYPE = re.compile(r"[<>|=]?[a-zA-Z?]\w*(\[\w+\])?")  # NumPy evaluates others, such as "2f4", as Python
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import copy
 from collections import Counter
-from collections.abc import Mapping, MutableMapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, MutableMapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,7 +15,8 @@ from torch.utils.data._utils import collate as torch_collate
 
 from flash_data.codecs.images import is_jpeg
 from flash_data.core.batch import Batch
-from flash_data.core.image import EncodedImage
+from flash_data.core.fields import as_fields
+from flash_data.core.image import EncodedImage, has_targets, has_unclear_turn, unclear_turn
 from flash_data.errors import Misfits
 
 _LEAVES = frozenset({int, float, bool, str, bytes, np.ndarray, torch.Tensor})
@@ -36,12 +37,15 @@ def decode_images(value: Any, *, rgb: bool = False) -> Any:
         return value
     if isinstance(value, EncodedImage):
         return value.decode("rgb" if rgb or is_jpeg(value.data) else "raw")
-    if not isinstance(value, Mapping | list | tuple):
+    if _LEAVES.issuperset(map(type, _values(value))):
         return value
-    old = list(value.values()) if isinstance(value, Mapping) else value
-    if _LEAVES.issuperset(map(type, old)):
-        return value
-    new = [decode_images(item, rgb=rgb) for item in old]
+    return map_items(value, lambda item: decode_images(item, rgb=rgb))
+
+
+def map_items(value: Any, function: Callable[[Any], Any]) -> Any:
+    """A dict, list or tuple with `function` of each item. It is the same object if none has changed."""
+    old = list(_values(value))
+    new = list(map(function, old))
     if all(a is b for a, b in zip(old, new, strict=True)):
         return value
     if isinstance(value, Mapping):
@@ -49,8 +53,30 @@ def decode_images(value: Any, *, rgb: bool = False) -> Any:
     return value._make(new) if hasattr(value, "_make") else type(value)(new)
 
 
+def refuse_unclear_turns(samples: Sequence[Any]) -> None:
+    """Once a photo is decoded, nothing shows that its targets may not have turned with it."""
+    if isinstance(samples, Batch):
+        first: Any = [column[0] for column in samples.columns.values() if type(column) is list and column]
+    else:
+        first = _values(samples[0]) if len(samples) else ()
+    if EncodedImage not in map(type, first):
+        return
+    for sample in samples:
+        if any(isinstance(value, EncodedImage) and has_unclear_turn(value) for value in _values(sample)):
+            is_long = isinstance(sample, tuple | list) and len(sample) > 2
+            if has_targets(as_fields(sample[:2] if is_long else sample)):
+                raise unclear_turn()
+
+
+def _values(sample: Any) -> Iterable[Any]:
+    if isinstance(sample, Mapping):
+        return sample.values()
+    return sample if isinstance(sample, tuple | list) else ()
+
+
 def collate(samples: Sequence[Any]) -> Any:
     """The batch, with its images decoded."""
+    refuse_unclear_turns(samples)
     if isinstance(samples, Batch):
         return {name: _field(name, column) for name, column in samples.columns.items()}
     if len(samples) and all(type(sample) is dict or isinstance(sample, Mapping) for sample in samples):

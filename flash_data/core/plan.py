@@ -14,7 +14,7 @@ from PIL.Image import Image
 
 from flash_data.codecs.images import fast_path
 from flash_data.core.batch import Batch
-from flash_data.core.collate import collate, decode_images
+from flash_data.core.collate import collate, decode_images, refuse_unclear_turns
 from flash_data.core.info import Info
 from flash_data.errors import DataError
 from flash_data.support.counters import timed
@@ -183,6 +183,7 @@ def _stacked_again(roles: Mapping[str, str], rows: Samples) -> Batch:
 
 
 def _decoded(samples: Samples) -> list[Any]:
+    refuse_unclear_turns(samples)
     return [decode_images(sample) for sample in samples]
 
 

@@ -67,6 +67,7 @@ class DataModule(AnyDataModule):
         timeout: Seconds after which a stalled read or worker ends the run.
         group_by: Samples with close keys share a batch, which then needs less padding. A function from a
             sample to a number, or "size" for the Task's own: an image's aspect ratio, a recording's duration.
+        exif: As for `as_source`: False keeps the stored pixels of photos that have an EXIF orientation.
     """
 
     def __init__(
@@ -96,6 +97,7 @@ class DataModule(AnyDataModule):
         on_data_change: Literal["raise", "new_epoch"] = "raise",
         timeout: float = LoaderOptions.timeout,
         group_by: Literal["size"] | Callable | None = None,
+        exif: bool | None = None,
     ) -> None:
         arguments = {name: value for name, value in locals().items() if name not in ("self", "__class__")}
         check_options(**arguments)
@@ -311,7 +313,7 @@ class Stages:
         given = _checked(getattr(self._datamodule, f"{stage}_source")(), stage)
         if not isinstance(given, Mapping):
             given = {} if given is None else {None: given}
-        sources = {name: as_source(source) for name, source in given.items()}
+        sources = {name: as_source(source, exif=self.options.get("exif")) for name, source in given.items()}
         if stage != "train" and any(source.classes is not None for source in sources.values()):
             classes = self._training_classes()
             for name, source in sources.items():
@@ -346,6 +348,7 @@ class Stages:
 
         settings = {**self.options, **overrides, "task": find_task(), "batch_size": datamodule.batch_size}
         transform, cache_key = settings.pop("transform"), settings.pop("cache_key")
+        settings.pop("exif", None)  # the sources have it
         if stage != "train":
             size = datamodule.eval_batch_size or datamodule.batch_size
             settings.update(shuffle=False, drop_last=False, batch_size=size)

@@ -56,6 +56,7 @@ class Loader:
         timeout: Seconds after which a stalled read or worker ends the run. Ranks wait twice that for others.
         group_by: Samples with close keys share a batch, which then needs less padding. A function from a
             sample to a number, or "size" for the Task's own: an image's aspect ratio, a recording's duration.
+        exif: As for `as_source`: False keeps the stored pixels of photos that have an EXIF orientation.
 
     Attributes:
         source: The Source.
@@ -92,13 +93,14 @@ class Loader:
         on_data_change: Literal["raise", "new_epoch"] = "raise",
         timeout: float = LoaderOptions.timeout,
         group_by: Literal["size"] | Callable[[Any], float] | None = None,
+        exif: bool | None = None,
     ) -> None:
         arguments = {name: value for name, value in locals().items() if name != "self"}
         check_options(**arguments)
         arguments |= {name: int(arguments[name]) for name in ("seed", "shuffle_window", "window_bytes")}
         arguments["shuffle"] = train if shuffle is None else bool(shuffle)
         settings = LoaderOptions(**{field.name: arguments[field.name] for field in fields(LoaderOptions)})
-        self.source: Source = as_source(source)
+        self.source: Source = as_source(source, exif=exif)
         ranks = functools.partial(find_ranks, rank, world_size, group)
         ranks()  # refuses bad ones now
         target = None if device is None or device is ... else with_index(torch.device(device))

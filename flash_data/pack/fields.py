@@ -19,9 +19,17 @@ from PIL import Image
 
 from flash_data.augment.images import as_pixels
 from flash_data.codecs import images, images_pillow
-from flash_data.codecs.stored import ENCODED, ENCODED_WITH_EXIF, MOST_DIMENSIONS, RAW, Spec, Stored
+from flash_data.codecs.stored import (
+    ENCODED,
+    ENCODED_UNDECIDED,
+    ENCODED_WITH_EXIF,
+    MOST_DIMENSIONS,
+    RAW,
+    Spec,
+    Stored,
+)
 from flash_data.codecs.text import MAX_JSON_DEPTH, parse_json
-from flash_data.core.image import EncodedImage
+from flash_data.core.image import EncodedImage, shown, turn_of
 from flash_data.errors import DataError
 from flash_data.io import remote
 from flash_data.pack.arrow_store import Value
@@ -30,6 +38,7 @@ from flash_data.support.randomness import key_of
 
 _INT, _FLOAT = struct.Struct("<q"), struct.Struct("<d")
 Shape = int | Sequence[int | None] | None
+_EXIF_BY_MODE = {ENCODED: False, ENCODED_WITH_EXIF: True, ENCODED_UNDECIDED: None}
 _MODES = ("original", "jpg", "raw", "smart", "proportion")
 _PNG_MODES = ("1", "L", "LA", "P", "RGBA", "I;16")
 _SMART_THRESHOLD = 3 * 256 * 256
@@ -362,23 +371,25 @@ class RGBImageField(Field):
 
     def to_scaled_value(self, value: Any, seed: int, for_ffcv: bool) -> tuple[Value, tuple[float, float]]:
         """Also gives the factors by which the width and the height were shrunk."""
-        image, exif = _readable(value)
-        is_file = isinstance(image, bytes)
-        width, height = images.image_size(image, exif=exif)
+        image = _readable(value)
+        is_file = isinstance(image, EncodedImage)
+        pixels = shown(image) if is_file else image
+        width, height = images.image_size(pixels)
         shrinks = self.max_resolution is not None and max(width, height) > self.max_resolution
         if self.write_mode == "original" and not shrinks:
             if is_file and not for_ffcv:
-                return ((ENCODED_WITH_EXIF if exif else ENCODED, height, width), image), (1, 1)
-            if is_file and _ffcv_decodes(image, exif):
-                return ((ENCODED, height, width), image), (1, 1)
+                mode, data = _kept(image)
+                return ((mode, height, width), data), (1, 1)
+            if is_file and _ffcv_decodes(image):
+                return ((ENCODED, height, width), image.data), (1, 1)
             if isinstance(image, Image.Image) and image.mode in _PNG_MODES and not for_ffcv:
                 return ((ENCODED, height, width), png(image)), (1, 1)
 
-        pixels = images_pillow.loaded(image) if isinstance(image, Image.Image) else image
+        pixels = images_pillow.loaded(image) if isinstance(image, Image.Image) else pixels
         if shrinks or not isinstance(pixels, np.ndarray) or pixels.shape[2] != 3:
-            pixels = images.decode(pixels, exif=exif, max_side=self.max_resolution)
+            pixels = images.decode(pixels, max_side=self.max_resolution)
         if self.write_mode == "original":
-            compresses = is_file and (shrinks or images.is_jpeg(image))
+            compresses = is_file and (shrinks or images.is_jpeg(image.data))
         else:
             compresses = self._compresses(pixels, seed)
         new_height, new_width, _ = pixels.shape
@@ -408,8 +419,11 @@ class RGBImageField(Field):
         for (mode, height, width), data in zip(integers.tolist(), stored.data, strict=True):
             if mode == RAW and min(height, width) > 0 and 3 * height * width == len(data):
                 column.append(np.ndarray((height, width, 3), np.uint8, data))
-            elif mode in (ENCODED, ENCODED_WITH_EXIF):
-                column.append(EncodedImage(bytes(data), exif=mode == ENCODED_WITH_EXIF))
+            elif mode in _EXIF_BY_MODE:
+                file = bytes(data)
+                # Earlier releases turned every TIFF, so that is where its targets lie.
+                is_tiff = mode == ENCODED and images.is_tiff(file)
+                column.append(EncodedImage(file, exif=is_tiff or _EXIF_BY_MODE[mode]))
             else:
                 raise DataError(f"{len(data)} bytes are no {width}x{height} image in mode {mode}")
         are_small = column and integers[0, 0] == RAW and column[0].size <= _STACKED_UP_TO
@@ -424,31 +438,44 @@ def png(image: Image.Image) -> bytes:
     return buffer.getvalue()
 
 
-def _readable(value: Any) -> tuple[Any, bool]:
-    """A file's bytes, a PIL image or an [H, W, C] array; and whether EXIF orientation applies."""
+def _kept(image: EncodedImage) -> tuple[int, bytes]:
+    """The mode and the bytes with which a file reads back the same way up."""
+    data = bytes(image.data)
+    if image.exif:
+        return ENCODED_WITH_EXIF, data
+    if image.exif is None:
+        return ENCODED if turn_of(image) == 1 else ENCODED_UNDECIDED, data
+    is_turned_tiff = images.is_tiff(data) and images.orientation(data) != 1
+    return ENCODED, images_pillow.without_orientation(data) if is_turned_tiff else data
+
+
+def _readable(value: Any) -> Any:
+    """An EncodedImage, a PIL image or an [H, W, C] array."""
     if isinstance(value, EncodedImage):
-        return bytes(value.data), bool(value.exif)
+        return EncodedImage(bytes(value.data), exif=value.exif)
     if isinstance(value, bytes | bytearray | memoryview):
-        return bytes(value), False
+        return EncodedImage(bytes(value))
     if isinstance(value, str | os.PathLike):
-        return remote.read_bytes(value), False
+        return EncodedImage(remote.read_bytes(value))
     if isinstance(value, Image.Image):
         untouched = getattr(value, "tile", None) and getattr(value, "filename", "") and not value.tell()
         if untouched and not getattr(value, "decoderconfig", ()):  # only opened, so the file is the image
             data = remote.read_bytes(value.filename)  # type: ignore[attr-defined]
-            return (data if images.looks_like_image(data) else value), False
-        return value, False
+            if images.looks_like_image(data):
+                return EncodedImage(data, exif=images.is_tiff(data))  # Pillow turns only those
+        return value
     uint8 = torch.uint8 if isinstance(value, torch.Tensor) else np.uint8
     if isinstance(value, np.ndarray | torch.Tensor) and value.dtype == uint8 and all(value.shape):
         pixels = as_pixels(value)
         if pixels.shape[2] in (1, 3, 4):
-            return pixels, False
+            return pixels
     raise _misfit(value, "an image file, a PIL image, or uint8 pixels with 1, 3 or 4 channels")
 
 
-def _ffcv_decodes(data: bytes, exif: bool) -> bool:
+def _ffcv_decodes(image: EncodedImage) -> bool:
     """FFCV takes only JPEGs that are not CMYK, and does not turn them."""
-    if not images.is_jpeg(data) or (exif and images_pillow.header(data, True)[2] != 1):
+    data = image.data
+    if not images.is_jpeg(data) or turn_of(image) != 1:
         return False
     at = 2
     while at + 9 < len(data) and data[at] == 0xFF:

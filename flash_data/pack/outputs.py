@@ -18,11 +18,11 @@ import numpy as np
 import torch
 from PIL import Image
 
-from flash_data.codecs import images
+from flash_data.codecs import images, images_pillow
 from flash_data.codecs.stored import Spec, Stored
 from flash_data.core.batch import Batch
 from flash_data.core.fields import KEY, names_of
-from flash_data.core.image import EncodedImage
+from flash_data.core.image import EncodedImage, turn_of
 from flash_data.errors import DataError
 from flash_data.pack import arrow_store, beton
 from flash_data.pack.arrow_store import DRAFT, MANIFEST, PART_NAME, Groups, manifest_bytes
@@ -290,8 +290,14 @@ def _image_file(image: Any) -> tuple[str, bytes]:
     if not isinstance(image, EncodedImage):
         return "png", png(Image.fromarray(image))
     data = bytes(image.data)
-    if image.exif and images.upright(data) is not data:  # shards are read without turning
-        return "jpg", RGBImageField("jpg", jpeg_quality=95).to_value(image, 0)[1]
+    # A shard has no place for what the source said, so the file must come out the same either way.
+    if image.exif is not None and images.orientation(data) != 1:
+        if not image.exif:
+            data = images_pillow.without_orientation(data)
+        elif images.is_jpeg(data):
+            data = RGBImageField("jpg", jpeg_quality=95).to_value(image, 0)[1]
+        elif images_pillow.bands(data).decoder is None:
+            data = images_pillow.lossless_copy(data, turn_of(image))
     kind = "JPEG" if images.is_jpeg(data) else str(Image.open(io.BytesIO(data)).format)
     return _EXTENSIONS.get(kind, kind.lower()), data
 

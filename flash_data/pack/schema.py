@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -10,15 +11,16 @@ import numpy as np
 import torch
 from PIL import Image
 
+from flash_data.augment.images import stored_values
 from flash_data.augment.masks import Mask, Masks, sampled
 from flash_data.augment.objects import as_keypoints, masks_of
-from flash_data.codecs import images_pillow
 from flash_data.codecs.stored import Spec
 from flash_data.core.columns import offsets_of
 from flash_data.core.fields import HOLDERS, is_named_as, names_of
-from flash_data.core.image import EncodedImage
+from flash_data.core.image import EncodedImage, has_targets, has_unclear_turn, unclear_turn
 from flash_data.core.placement import Placement
 from flash_data.errors import DataError
+from flash_data.io import remote
 from flash_data.pack import beton
 from flash_data.pack.arrow_store import CHECKSUMS, Value
 from flash_data.pack.fields import (
@@ -76,6 +78,11 @@ class Schema:
         values = self._values(sample)
         done: dict[str, Value] = {}
         try:  # `name` is the field in hand, for the error
+            for name in self._images:
+                if isinstance(values[name], str | os.PathLike):
+                    values = {**values, name: EncodedImage(remote.read_bytes(values[name]))}
+                if has_unclear_turn(values[name]) and has_targets(values):
+                    raise unclear_turn()
             maps = {}
             for name in self._may_be_maps:
                 maps[name] = _class_numbers(values[name])
@@ -222,12 +229,9 @@ def _for_ffcv(spec: Spec) -> Spec:
 
 def _class_numbers(value: Any) -> np.ndarray | None:
     """[H, W], if this image has one channel of whole numbers, as a label map does."""
-    if isinstance(value, EncodedImage):
-        ids = images_pillow.stored_values(value.data, exif=bool(value.exif))
-    elif isinstance(value, Image.Image):
-        ids = images_pillow.stored_values(value)
-    else:
+    if not isinstance(value, EncodedImage | Image.Image):
         return None
+    ids = stored_values(value)
     return ids if ids.ndim == 2 and ids.dtype.kind != "f" else None
 
 

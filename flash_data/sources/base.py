@@ -29,7 +29,7 @@ from flash_data.core.reader import (
     plain_copy,
 )
 from flash_data.io.urls import redact
-from flash_data.sources.derived.mapped import filtered, mapped
+from flash_data.sources.derived.mapped import WithExif, filtered, mapped
 from flash_data.sources.derived.split import split
 from flash_data.sources.derived.wrapper import IndexedWrapper, described
 from flash_data.support.optional import is_built_in
@@ -110,6 +110,10 @@ class Source(Readable):
             A source for each fraction.
         """
         return tuple(map(self._derived, split(self.make_reader(), fractions, seed, _split_inner)))
+
+    def _with_exif(self, exif: bool) -> Source:
+        """The source after an `exif=` that was given from outside. Its own comes first."""
+        return self.map(WithExif(exif))
 
     def _derived(self, reader: Reader) -> Source:
         return reader.source if isinstance(reader, SourceReader) else BackedSource(reader, self)

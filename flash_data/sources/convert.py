@@ -42,7 +42,7 @@ _TABLES = [
 ]
 
 
-def as_source(obj: Any) -> Source:
+def as_source(obj: Any, *, exif: bool | None = None) -> Source:
     """Turn whatever holds the samples into a Source.
 
     Args:
@@ -50,7 +50,11 @@ def as_source(obj: Any) -> Source:
             map-style or iterable dataset; a DataLoader; a webdataset pipeline; a datapipe; a torchdata
             node; a Hugging Face dataset; an Arrow table or data frame; or a function that returns any of
             these. A list with sources or datasets in it is their `Mix`; any other list holds samples.
+        exif: For photos whose source has not said: False keeps the stored pixels, and True says that their
+            targets lie on the upright photo. By default they are upright, as their EXIF orientation says.
     """
+    if exif is not None:
+        return as_source(obj)._with_exif(exif)
     if isinstance(obj, Source):
         return obj
     if isinstance(obj, Reader):  # as the first release's sources of events, and its caches, are unpickled

@@ -11,6 +11,7 @@ import numpy as np
 from flash_data.augment import objects
 from flash_data.augment.images import image_name, size_of
 from flash_data.core.fields import USUAL_NAMES, as_fields, at_path, listed, lookup
+from flash_data.core.image import has_unclear_turn, unclear_turn
 from flash_data.errors import DataError
 from flash_data.support.optional import built_in
 
@@ -53,8 +54,10 @@ class ReadBoxes:
             if boxes.max() > _MOST_NORMALIZED:
                 cause = f"'{self.boxes}' holds {boxes.max():g}, which is no share of the image"
                 raise DataError(cause, fix="pass normalized=False")
-            size = size_of(fields[image_name(fields, {})])
-            boxes = boxes * np.tile(size, 2).astype(np.float32)
+            photo = fields[image_name(fields, {})]
+            if has_unclear_turn(photo):
+                raise unclear_turn()
+            boxes = boxes * np.tile(size_of(photo), 2).astype(np.float32)
         result = {**fields, "boxes": boxes, "labels": labels[keep]}
         iscrowd = self._crowd_flags(fields)
         if iscrowd is not None:

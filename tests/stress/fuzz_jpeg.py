@@ -151,6 +151,7 @@ def one_round(seed):
             if width * height <= MOST_PIXELS:
                 exact = np.frombuffer(damaged, np.uint8).copy()  # no terminator to hide a read past the end
                 render(memoryview(exact), make_plan(width, height, rng, resize=True))
+                images.decode(images.turned(memoryview(exact), images.orientation(memoryview(exact))))
                 assert images.decode(damaged).shape == by_pillow(damaged).shape, (
                     "read otherwise than by Pillow"
                 )

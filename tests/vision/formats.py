@@ -121,6 +121,8 @@ def files():
 def in_pillow(data, exif=False):
     """In mode RGB. Pillow's own conversion would clip grey of 16 bits."""
     image = Image.open(io.BytesIO(data))
+    if not exif and image.format == "TIFF" and image.tag_v2.get(0x0112) == 6:  # Pillow turns it unasked
+        image = image.transpose(Image.Transpose.ROTATE_90)
     if exif and b"nonsense" not in data:
         image = ImageOps.exif_transpose(image)
     if image.mode == "I;16":

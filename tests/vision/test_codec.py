@@ -1,4 +1,3 @@
-import io
 import logging
 import mmap
 import pickle
@@ -7,7 +6,7 @@ import zlib
 
 import numpy as np
 import pytest
-from PIL import Image, ImageFile, ImageOps
+from PIL import Image, ImageFile
 
 import flash_data as fd
 from flash_data.codecs import images
@@ -120,21 +119,8 @@ def test_sixteen_bit_grey_is_scaled_not_clipped(format):
     assert np.array_equal(images.decode(encode(Image.fromarray(levels * 257), format))[..., 1], levels)
 
 
-@pytest.mark.parametrize("format", ["JPEG", "PNG", "WEBP"])
-@pytest.mark.parametrize("orientation", range(1, 9))
-def test_exif_is_followed_only_when_asked(format, orientation):
-    data = encode(photo(40, 24), format, exif=turned(orientation))
-    upright = ImageOps.exif_transpose(Image.open(io.BytesIO(data)))
-    for image, expected in (
-        (fd.EncodedImage(data), by_pillow(data)),
-        (fd.EncodedImage(data, exif=True), upright),
-    ):
-        assert np.array_equal(image.decode().permute(1, 2, 0), expected)
-        assert (image.height, image.width) == np.shape(expected)[:2]
-
-
 def test_an_encoded_image_pickles_with_its_setting():
-    image = fd.EncodedImage(memoryview(encode(PHOTO)), exif=True)
+    image = fd.EncodedImage(memoryview(encode(PHOTO, exif=turned(3))), exif=False)
     assert pickle.loads(pickle.dumps(image)) == image != fd.EncodedImage(image.data)
 
 

@@ -89,6 +89,7 @@ class Camera(IndexedSource):
 
     def _render(self, frames: list[Any], out: list[np.ndarray], file_of: Callable[[int], str | None]) -> None:
         """From image files, or arrays [H, W, 3]."""
+        frames = list(map(_upright, frames))
         sizes = images.sizes(frames)
         differs = (sizes != self.size[::-1]).any(1)
         if not self.is_resized and differs.any():
@@ -97,6 +98,10 @@ class Camera(IndexedSource):
             cause = f"camera {self.name!r} has frames of {found} pixels here, but {self.size} at first"
             raise DataError(cause, file=file_of(place), fix="pass image_size=(height, width)")
         images.render(frames, images.whole(sizes, self.size[::-1]), out)
+
+
+def _upright(frame: Any) -> Any:
+    return images.turned(frame, images.orientation(frame)) if isinstance(frame, bytes) else frame
 
 
 class _CameraReader(IndexedSourceReader[Camera]):
@@ -123,7 +128,7 @@ class ImageCamera(Camera):
         self._rows, self._root, self._options = rows, root, options
         try:
             [frame] = self._stored(np.array([first]))
-            width, height = images.sizes([frame])[0].tolist()
+            width, height = images.image_size(_upright(frame))
             if isinstance(frame, bytes) and (mode := Image.open(io.BytesIO(frame)).mode)[0] in "IF":
                 cause = f"camera {name!r} holds depth (mode {mode}), which is not supported"
                 raise DataError(cause, fix="leave it out with cameras=[...]")

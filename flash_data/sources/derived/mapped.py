@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 from flash_data.augment.adapter import adapted
+from flash_data.core.collate import map_items
+from flash_data.core.image import EncodedImage, as_encoded
 from flash_data.core.reader import (
     Chunk,
     Epoch,
@@ -20,7 +22,7 @@ from flash_data.core.reader import (
 )
 from flash_data.errors import DataError
 from flash_data.sources.derived.wrapper import IndexedWrapper, ShardedWrapper, Wrapper, as_sharded
-from flash_data.support.optional import is_built_in
+from flash_data.support.optional import built_in, is_built_in
 from flash_data.support.randomness import each_seeded
 
 _LOADED_AT_ONCE = 32
@@ -62,6 +64,19 @@ class MappedIndexed(Mapped, IndexedWrapper):
 
 class MappedSharded(Mapped, ShardedWrapper):
     pass
+
+
+@built_in
+@dataclass(frozen=True)
+class WithExif:
+    """Says which way up a sample's images are, where their source has not."""
+
+    exif: bool
+
+    def __call__(self, value: Any) -> Any:
+        if (image := as_encoded(value)) is not None:
+            return EncodedImage(image.data, exif=self.exif if image.exif is None else image.exif)
+        return map_items(value, self)
 
 
 def filtered(source: Reader, fn: Callable[[Any], bool]) -> Reader:

@@ -26,6 +26,7 @@ from flash_data.core.reader import Shard
 from flash_data.errors import DataError
 from flash_data.io.patterns import Urls
 from flash_data.io.urls import redact
+from flash_data.sources.derived.mapped import WithExif
 from flash_data.sources.paths import Probe
 from flash_data.sources.shards.records import FilePart, RecordFiles, take
 
@@ -61,8 +62,8 @@ class MDS(RecordFiles):
             or brace pattern for their `index.json` files.
         columns: The columns to read. By default all.
         classes: Class names by label.
-        exif: True turns images as their EXIF orientation says, and False keeps the stored pixels. By default
-            they are kept, but a turned photo with boxes or a label map is refused.
+        exif: False keeps the stored pixels. By default a photo is upright, as its EXIF orientation says, but
+            a turned one with boxes or a label map is refused until True or False says which they lie on.
         storage_options: As `WebDataset` takes them.
         shard_cache: A folder that keeps copies of remote shards. The ranks of a host can share it.
         shard_cache_bytes: Its size limit. By default half of the free space.
@@ -272,7 +273,7 @@ def _decoder(encoding: str, exif: bool | None) -> Callable[[bytes], Any]:
         return lambda data: np.frombuffer(data, encoding).reshape(())[()]
     image = functools.partial(EncodedImage, exif=exif)
     decoders: dict[str, Callable[[bytes], Any]] = {
-        "bytes": bytes,
+        "bytes": bytes if exif is None else WithExif(exif),  # which may be an image file
         "str": bytes.decode,
         "int": lambda data: struct.unpack("<q", data)[0],
         "json": lambda data: parse_json(data.decode()),

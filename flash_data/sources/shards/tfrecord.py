@@ -6,6 +6,7 @@ A record is its length in 8 bytes, their checksum, the Example, and its checksum
 from __future__ import annotations
 
 import contextlib
+import copy
 import fnmatch
 import functools
 import io
@@ -20,7 +21,7 @@ from typing import Any, BinaryIO, NamedTuple
 import numpy as np
 
 from flash_data.codecs.text import parse_json
-from flash_data.core.image import EncodedImage
+from flash_data.core.image import EncodedImage, has_unclear_turn, unclear_turn
 from flash_data.core.info import Info
 from flash_data.core.reader import Shard
 from flash_data.errors import DataError, Unskippable
@@ -40,7 +41,7 @@ _NUMBERED = re.compile(r"(.*[-_.])?(\d{1,6})[-_]of[-_](\d{1,6})(?!\d)")
 _OF_TFDS = re.compile(r".*?-(\w+)\.tfrecord-(\d{1,6})-of-(\d{1,6})")
 _SPLIT = re.compile(r"(?<![a-z])(train|training|val|valid|validation|eval|test|testing)(?![a-z])")
 _MASKS = ("segmentation_mask", "image/segmentation/class/encoded")
-_IMAGE_STARTS = (b"\xff\xd8\xff", b"\x89PNG\r\n\x1a\n")
+_IMAGE_STARTS = (b"\xff\xd8\xff", b"\x89PNG\r\n\x1a\n", b"RIFF", b"II*\0", b"MM\0*")
 _OBJECTS = ("objects/", "image/object/")
 _OTHER_FIELDS = {
     **dict.fromkeys(("objects/is_crowd", "image/object/is_crowd"), "iscrowd"),
@@ -63,8 +64,8 @@ class TFRecord(RecordFiles):
         classes: Class names by label. By default those of TFDS's `label.labels.txt`.
         first_label: The stored label that is to be class 0. By default 1 for ImageNet's classic files, which
             have `image/class/synset`, and otherwise 0.
-        exif: True turns images as their EXIF orientation says, and False keeps the stored pixels. By default
-            they are kept, but a turned photo with boxes or a label map is refused.
+        exif: False keeps the stored pixels. By default a photo is upright, as its EXIF orientation says, but
+            a turned one with boxes or a label map is refused until True or False says which they lie on.
         storage_options: As `WebDataset` takes them.
         shard_cache: A folder that keeps copies of remote files. The ranks of a host can share it.
         shard_cache_bytes: Its size limit. By default half of the free space.
@@ -148,6 +149,12 @@ class TFRecord(RecordFiles):
                 )
             yield at, data
             at = end
+
+    def _with_exif(self, exif: bool) -> TFRecord:
+        """The boxes depend on it, so no map could say it afterwards."""
+        told = copy.copy(self)
+        told._exif = exif if self._exif is None else self._exif
+        return told
 
     def parse(self, data: bytes, number: int) -> dict[str, Any]:
         payload = data[:-_FOOTER]
@@ -411,6 +418,8 @@ def _objects(sample: dict[str, Any], first_label: int) -> dict[str, Any]:
         raise DataError("its boxes are not rows of four numbers", fix=_AGAIN) from None
     if shares.max(initial=0) > _MOST_SHARE:
         return {}  # pixels, against the convention: ReadBoxes or a map must say so
+    if len(shares) and has_unclear_turn(image):
+        raise unclear_turn()
     size = np.array([image.width, image.height] * 2, np.float32)
     found: dict[str, Any] = {"boxes": shares * size, "labels": labels.astype(np.int64) - first_label}
     found |= {name: sample[key] for key, name in _OTHER_FIELDS.items() if key in sample}

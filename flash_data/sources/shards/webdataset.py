@@ -66,8 +66,8 @@ class WebDataset(RecordFiles):
         length: The number of samples. By default it comes from an index file, or stays unknown.
         classes: Class names by label. A `cls` member may then hold a name instead of a number. By default
             those that `DatasetWriter` has noted in the shards.
-        exif: True turns images as their EXIF orientation says, and False keeps the stored pixels. By
-            default they are kept, but a turned photo with boxes or a label map is refused.
+        exif: False keeps the stored pixels. By default a photo is upright, as its EXIF orientation says, but
+            a turned one with boxes or a label map is refused until True or False says which they lie on.
         dots: Where a name with several dots is cut. "field": at the first, so `a.seg.png` is the field
             `seg.png` of `a`. "key": at the last, so `a.1.jpg` is the field `jpg` of `a.1`.
             "auto": at the first, but names that could be meant either way are refused.

@@ -104,7 +104,7 @@ def features_of(schema: Any) -> dict[str, Any]:
 
 
 def stored_image(data: bytes | None, path: str | None, file: str | None = None) -> EncodedImage | None:
-    """Hugging Face's pair of bytes and path as an image, turned upright as that library does."""
+    """Hugging Face's pair of bytes and path as an image."""
     if data is None and path is not None:
         beside = os.path.join(os.path.dirname(file or ""), path)
         found = next((place for place in (beside, path) if os.path.isfile(place)), None)
@@ -114,7 +114,7 @@ def stored_image(data: bytes | None, path: str | None, file: str | None = None) 
             )
         with open(found, "rb") as stream:
             data = stream.read()
-    return None if data is None else EncodedImage(data, exif=True)
+    return None if data is None else EncodedImage(data)
 
 
 def _rebuilt(table: Any, images: Collection[str], file: str | None) -> ArrowColumns:

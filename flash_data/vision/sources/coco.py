@@ -42,8 +42,8 @@ class Coco(FileSource):
         images: The folder of images, or the data set's root, as a path or URL.
         annotations: The JSON file.
         contiguous: Number the categories from 0, in order of id, instead of using the file's ids.
-        exif: True if the boxes were drawn on photos turned as their EXIF orientation says, False if on the
-            stored pixels. By default a turned photo's stated size tells, and where it cannot, it is refused.
+        exif: True if the targets were drawn on photos turned as their EXIF orientation says, False if on the
+            stored pixels. By default a turned photo with targets is refused, unless its stated size tells.
         masks: Add "masks", a list of each object's polygons or run-length code as the file has them.
         keypoints: Add "keypoints" (float32 [n, K, 3]), and "flip_pairs" if their names tell left from right.
     """

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import hashlib
 import os
 import posixpath
@@ -14,17 +15,16 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from flash_data.augment.images import unclear_turn
 from flash_data.codecs import images
 from flash_data.codecs.text import decode_text
 from flash_data.core.fields import KEY
-from flash_data.core.image import EncodedImage
+from flash_data.core.image import EncodedImage, has_unclear_turn, shown, turn_of, unclear_turn
 from flash_data.core.reader import IndexedReader, Location, Ref
 from flash_data.errors import DataError
 from flash_data.io import patterns, remote
 from flash_data.io.transfer import Unavailable
 from flash_data.io.urls import basename, identity, is_http, parent, split_tail
-from flash_data.sources.base import IndexedSource, IndexedSourceReader
+from flash_data.sources.base import IndexedSource, IndexedSourceReader, Source
 from flash_data.sources.dataset import run_starts, scattered_names
 from flash_data.support.files import version_of
 
@@ -151,6 +151,8 @@ def distinct_classes(classes: Sequence[str] | None) -> list[str] | None:
 class FileSource(IndexedSource):
     """Subclasses give `_names`, relative to `root`, on first use: the files may not exist before then."""
 
+    _exif_of_format: bool | None = None  # True where the format's targets always lie on the upright photo
+
     def __init__(self, root: str | Path, exif: bool | None) -> None:
         url = os.fspath(root)
         place = remote.local_path(url) if url and remote.is_local(url) else url
@@ -175,7 +177,8 @@ class FileSource(IndexedSource):
 
     def _read(self, indices: np.ndarray) -> tuple[list[str], list[EncodedImage]]:
         names = self._names.take(indices)
-        return names, [EncodedImage(data, exif=self.exif) for data in self._contents(names)]
+        exif = self._exif_of_format if self.exif is None else self.exif
+        return names, [EncodedImage(data, exif=exif) for data in self._contents(names)]
 
     def _contents(self, names: Sequence[str]) -> list[bytes]:
         urls = [self._url(name) for name in names]
@@ -190,40 +193,60 @@ class FileSource(IndexedSource):
     def _fit_to_targets(
         self, names: list[str], found: list[EncodedImage], stated: np.ndarray, has_targets: Sequence[bool]
     ) -> None:
-        """Turns each image as its targets need, and refuses one for which that is not known.
+        """Refuses an image of another size than its targets, or that may be turned otherwise than they are.
 
         Args:
             stated: [B, 2], the widths and heights that the targets were drawn on, where they are above 0.
         """
         sizes = self._sizes(found)
         is_stated = np.min(stated, axis=1) > 0
-        for row, image in enumerate(found):
-            if image.exif is None and images.is_turned(image.data):
-                upright = images.image_size(image.data, exif=True)
-                if is_stated[row] and (sizes[row] != upright).any():  # only one of the two can fit
-                    image.exif = bool((stated[row] == upright).all())
-                    sizes[row] = upright if image.exif else sizes[row]
-                elif has_targets[row]:
-                    raise unclear_turn(remote.redact(self._url(names[row])))
+        for row in np.flatnonzero(list(map(has_unclear_turn, found))):
+            # Some tools state the stored size and draw on the upright photo, so that size shows nothing.
+            if is_stated[row] and tuple(stated[row]) != images.image_size(found[row].data):
+                found[row].exif = True
+            elif has_targets[row]:
+                raise unclear_turn(remote.redact(self._url(names[row])))
+            else:
+                is_stated[row] = False
         differs = (sizes != stated).any(1) & is_stated
         if differs.any():
             row = int(differs.argmax())
             width, height = sizes[row]
             stated_width, stated_height = stated[row]
             fix = "use the original images, or correct the annotations"
-            if (width, height) == (stated_height, stated_width) and images.is_turned(found[row].data):
-                fix = f"pass exif={not self.exif}"
+            if (width, height) == (stated_height, stated_width) and images.orientation(found[row].data) > 4:
+                fix = f"pass exif={not found[row].exif}"
             drawn_on = f"{stated_width} x {stated_height}"
             cause = f"the image is {width} x {height}, but its targets were drawn on one of {drawn_on}"
             raise DataError(cause, file=remote.redact(self._url(names[row])), fix=fix)
 
+    def _fit_to_maps(
+        self, names: list[str], found: list[EncodedImage], maps: Sequence[EncodedImage | np.ndarray]
+    ) -> None:
+        """The same for label maps. One with an EXIF orientation of its own is turned if its image is."""
+        stated = np.zeros((len(maps), 2), np.int64)
+        for row, (image, label_map) in enumerate(zip(found, maps, strict=True)):
+            if isinstance(label_map, EncodedImage):
+                label_map.exif = image.exif
+                if has_unclear_turn(label_map) and turn_of(label_map) != turn_of(image):
+                    raise unclear_turn(remote.redact(self._url(names[row])))
+                stated[row] = images.image_size(shown(label_map))
+            elif label_map.ndim == 2:
+                stated[row] = label_map.shape[::-1]
+        self._fit_to_targets(names, found, stated, [True] * len(maps))
+        for image, label_map in zip(found, maps, strict=True):
+            if isinstance(label_map, EncodedImage):
+                label_map.exif = image.exif  # which the size may just have settled
+
     @staticmethod
     def _sizes(found: list[EncodedImage]) -> np.ndarray:
-        sizes = images.sizes([image.data for image in found])
-        for row, image in enumerate(found):
-            if image.exif:
-                sizes[row] = images.image_size(image.data, exif=True)
-        return sizes
+        return images.sizes(list(map(shown, found)))
+
+    def _with_exif(self, exif: bool) -> Source:
+        """The targets depend on it, so no map could say it afterwards."""
+        told = copy.copy(self)
+        told.exif = exif if self.exif is None else self.exif
+        return told
 
     @cached_property
     def _image_ids(self) -> np.ndarray:

@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from flash_data.codecs import images
 from flash_data.codecs.tar.fields import column_decoder
 from flash_data.core.image import EncodedImage
 from flash_data.errors import DataError, Unskippable
@@ -30,15 +29,6 @@ def opened(data: bytes, exif: bool | None = None) -> EncodedImage | np.ndarray:
     if data.startswith(b"\x93NUMPY"):
         return column_decoder("npy", {})([data])[0]
     return EncodedImage(data, exif=exif)
-
-
-def sizes_of(maps: Sequence[EncodedImage | np.ndarray]) -> np.ndarray:
-    """[B, 2]: their widths and heights, or zeros for an array with further axes."""
-    files = [each.data for each in maps if isinstance(each, EncodedImage)]
-    if len(files) == len(maps):
-        return images.sizes(files)
-    shapes = [getattr(each, "shape", ()) for each in maps]
-    return np.array([shape[::-1] if len(shape) == 2 else (0, 0) for shape in shapes])
 
 
 def spread(count: int) -> Iterator[list[int]]:

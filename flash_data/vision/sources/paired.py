@@ -30,7 +30,7 @@ from flash_data.vision.sources.files import (
     without_raw,
     without_slash,
 )
-from flash_data.vision.sources.label_maps import KNOWN_MAPS, LabelReader, opened, sizes_of
+from flash_data.vision.sources.label_maps import KNOWN_MAPS, LabelReader, opened
 
 
 class _Place(NamedTuple):
@@ -196,7 +196,7 @@ class Paired(FileSource):
         names, photos = self._names.take(positions), columns[self._main]
         if self._main not in self._maps and isinstance(photos[0] if photos else None, EncodedImage):
             for field in self._maps:
-                self._fit_to_targets(names, photos, sizes_of(columns[field]), [True] * len(names))
+                self._fit_to_maps(names, photos, columns[field])
         columns[KEY] = names
         return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
 

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 from PIL import Image
+from PIL.ExifTags import Base
 
 from flash_data.codecs import images, images_pillow
 from flash_data.core.image import EncodedImage
@@ -108,6 +109,8 @@ class Pixels:
             ids = new[np.searchsorted(self.used, self.values)]
         if not is_image:
             return ids
-        file = io.BytesIO()
-        Image.fromarray(ids).save(file, "PNG", compress_level=1)
+        file, exif = io.BytesIO(), Image.Exif()
+        if (orientation := images.orientation(self._map.data)) != 1:
+            exif[Base.Orientation] = orientation
+        Image.fromarray(ids).save(file, "PNG", compress_level=1, exif=exif)
         return EncodedImage(file.getvalue())

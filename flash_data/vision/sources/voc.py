@@ -41,7 +41,7 @@ from flash_data.vision.sources.files import (
     read_labels,
     without_slash,
 )
-from flash_data.vision.sources.label_maps import KNOWN_MAPS, LabelReader, sizes_of
+from flash_data.vision.sources.label_maps import KNOWN_MAPS, LabelReader
 from flash_data.vision.sources.pixels import VOID
 from flash_data.vision.sources.voc_folders import VocFolders, find_folders, listed_images
 
@@ -85,7 +85,7 @@ class Voc(FileSource):
             those of a table such as labelmap.txt; or else VOC's own, if the data is of them; or else
             "background" and the names of the split's boxes, sorted.
         exif: True if the targets were drawn on photos turned as their EXIF orientation says, False if on the
-            stored pixels. By default a turned photo's stated size tells, and where it cannot, it is refused.
+            stored pixels. By default a turned photo with targets is refused, unless its stated size tells.
     """
 
     def __init__(
@@ -241,7 +241,7 @@ class Voc(FileSource):
             urls = self._urls_of(self._annotations.take(positions))
             contents = self._contents(urls) if self._is_local else self._each(remote.read_bytes, urls)
             maps = list(map(self._label_reader.read, contents, urls))
-            self._fit_to_targets(names, found, sizes_of(maps), [True] * len(maps))
+            self._fit_to_maps(names, found, maps)
             return [{**sample, "mask": ids} for sample, ids in zip(samples, maps, strict=True)]
         objects = self._objects
         has_boxes = objects.bounds[positions + 1] > objects.bounds[positions]

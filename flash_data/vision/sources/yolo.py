@@ -68,11 +68,13 @@ class Yolo(FileSource):
         split: "train", "val" or "test". It is not used for a folder of images.
         masks: Whether outlines become masks, or only boxes. By default they do if the objects of up to 64
             images from all over the set are all outlines.
-        exif: Turn images as their EXIF orientation says, as YOLO's tools do.
+        exif: False keeps the stored pixels. By default a photo is upright, as in YOLO's tools.
     """
 
+    _exif_of_format = True
+
     def __init__(
-        self, path: str | Path, split: str = "train", *, masks: bool | None = None, exif: bool = True
+        self, path: str | Path, split: str = "train", *, masks: bool | None = None, exif: bool | None = None
     ) -> None:
         super().__init__(path, exif)
         self.path, self._split, self.masks = self.root, split, masks

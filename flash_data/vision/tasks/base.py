@@ -24,7 +24,7 @@ from flash_data.augment.pictures import Painted, Painter, PainterDemand
 from flash_data.augment.recipe import Recipe, ToFloat, agreed, normalizing, state_after
 from flash_data.augment.scale import Scale
 from flash_data.augment.written import WAS_PIL
-from flash_data.codecs.images import is_jpeg
+from flash_data.codecs.images import Turned, is_jpeg, turned
 from flash_data.core.batch import Batch
 from flash_data.core.fields import KEY, Fields, all_as_fields, as_fields, column, with_keys
 from flash_data.core.plan import Call, Op, Plan, Samples, Setting, image_place
@@ -262,8 +262,9 @@ class ImageTask(Task):
         rows = self._keyed_rows(batch.settled())
         if self.max_side is None:
             for row, stored in zip(rows, batch.columns["image"].stored, strict=False):
-                if isinstance(stored, bytes | memoryview) and is_jpeg(stored):
-                    row[_JPEG] = memoryview(stored)
+                data, orientation = stored if isinstance(stored, Turned) else (stored, 1)
+                if isinstance(data, bytes | memoryview) and is_jpeg(data):
+                    row[_JPEG] = turned(memoryview(data), orientation)
         for row, was_pil in zip(rows, batch.columns.get(WAS_PIL, ()), strict=False):
             if was_pil:
                 row[WAS_PIL] = True

@@ -15,7 +15,7 @@ from flash_data.augment import objects
 from flash_data.augment.box_ops import IoUCrop, WithoutCrowds
 from flash_data.augment.evaluation import keeps_ratio
 from flash_data.augment.geometry import Surround, ToAnySide, ToFit, ToSide, ToSize
-from flash_data.augment.images import find_images, has_unclear_turn, unclear_turn
+from flash_data.augment.images import find_images
 from flash_data.augment.joining import GREY
 from flash_data.augment.masks import Mask, Masks
 from flash_data.augment.origins import noting_origin
@@ -23,6 +23,7 @@ from flash_data.augment.pictures import stacked
 from flash_data.augment.recipe import ToFloat
 from flash_data.core.batch import Batch
 from flash_data.core.fields import KEY, Fields, all_as_fields, column, names_of
+from flash_data.core.image import has_unclear_turn, unclear_turn
 from flash_data.core.plan import Explained, Op, Plan, Setting, run_ops
 from flash_data.preview import drawing
 from flash_data.sources.class_numbers import OWN_LABELS
@@ -200,11 +201,9 @@ class Detection(ImageTask):
     def _targets(self, samples: Sequence[Fields], images: Batch, roles: Mapping[str, str]) -> Batch:
         is_required, sizes = self.stage != "predict", images.columns["image"].sizes()
         found = objects.find_objects(samples, is_required, names_of("boxes", roles))
-        if is_required:
-            counts = found["boxes"].counts().tolist()
-            for photo, count in zip(find_images(samples, roles), counts, strict=True):
-                if count and has_unclear_turn(photo):
-                    raise unclear_turn()
+        for photo, count in zip(find_images(samples, roles), found["boxes"].counts().tolist(), strict=True):
+            if count and has_unclear_turn(photo):
+                raise unclear_turn()
         found |= objects.find_shapes(samples, found["boxes"].offsets, sizes, self.flip_pairs)
         columns = {**images.columns, **found, "origin": objects.origin_of(samples, sizes)}
         return objects.boxes_inside(Batch(columns, len(images), roles={**images.roles, **objects.BOX_ROLES}))

@@ -13,12 +13,13 @@ import torch
 from PIL.Image import Image
 
 from flash_data.augment.geometry import Crop, Surround, ToAnySide, ToFit
-from flash_data.augment.images import as_ids, find_images, has_unclear_turn, map_name, unclear_turn
+from flash_data.augment.images import as_ids, find_images, map_name
 from flash_data.augment.masks import LabelMaps
 from flash_data.augment.pictures import stacked
 from flash_data.augment.recipe import ToFloat
 from flash_data.core.batch import Batch
 from flash_data.core.fields import KEY, Fields
+from flash_data.core.image import has_unclear_turn, unclear_turn
 from flash_data.core.learning import ReaderAdapter
 from flash_data.core.plan import Plan, Samples, Setting, run_ops
 from flash_data.core.reader import Reader
@@ -150,12 +151,13 @@ class Segmentation(ImageTask, ReaderAdapter):
 
     def _targets(self, samples: Sequence[Fields], images: Batch, roles: Mapping[str, str]) -> Batch:
         is_required = self.stage != "predict"
-        if is_required and any(map(has_unclear_turn, find_images(samples, roles))):
-            raise unclear_turn()
         stated = next((name for name, role in roles.items() if role == "mask"), None)
         maps = []
-        for fields, (width, height) in zip(samples, images.columns["image"].sizes().tolist(), strict=True):
+        sizes = images.columns["image"].sizes().tolist()
+        for fields, photo, (width, height) in zip(samples, find_images(samples, roles), sizes, strict=True):
             name = map_name(fields, stated, is_required)
+            if name is not None and (has_unclear_turn(photo) or has_unclear_turn(fields[name])):
+                raise unclear_turn()
             ids = np.zeros((height, width), np.uint8) if name is None else fields[name]
             maps.append(as_ids(ids, width, height, self.ignore_index))
         name = stated or "mask"

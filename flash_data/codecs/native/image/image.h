@@ -83,7 +83,7 @@ typedef struct {
 
 typedef struct HuffmanCache HuffmanCache;
 
-enum { STREAM, RESTARTS, PLANES, RGB, ROWS, FILTER_X, FILTER_Y, GROUPS, SHARED, EDIT_IMAGE, EDIT_ROWS, BUFFER_COUNT };
+enum { STREAM, RESTARTS, PLANES, RGB, ROWS, FILTER_X, FILTER_Y, GROUPS, SHARED, TRANSPOSED, EDIT_IMAGE, EDIT_ROWS, BUFFER_COUNT };
 
 /* One thread's scratch memory. */
 typedef struct {
@@ -116,6 +116,7 @@ Status resize(Workspace *workspace, const Pixels *source, Supply *supply, void *
 typedef struct {
     const uint8_t *file; /* an encoded image, or NULL */
     size_t file_size;
+    int orientation; /* EXIF's, by which a JPEG is turned before the plan applies; or 0 */
     Pixels source, out;
     Plan plan;
     int upside_down, edit_count;
@@ -126,6 +127,18 @@ typedef struct {
 
 /* Makes `count` outputs, `step` apart, that all have one source. It is decoded once. */
 void render_items(Workspace *workspace, Item *items, ptrdiff_t count, ptrdiff_t step);
+
+/* What a file's metadata has said so far. `exif` is from 1 to 8, or one of these. */
+enum { ABSENT = -1, ASK_PILLOW };
+typedef struct {
+    int exif, may_have_other;
+} Orientation;
+
+/* From 1 to 8, or ASK_PILLOW. */
+int orientation_of(const uint8_t *data, size_t size);
+void read_exif(const uint8_t *data, size_t size, Orientation *found);
+void read_xmp(const uint8_t *data, size_t size, Orientation *found);
+void jpeg_orientation(const uint8_t *data, size_t size, Orientation *found);
 
 /* Whether the header of a JPEG gave its size. */
 int jpeg_size(const uint8_t *data, size_t size, int *width, int *height);

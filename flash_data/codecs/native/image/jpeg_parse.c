@@ -3,7 +3,7 @@
 
 enum {
     SOF0 = 0xC0, SOF1 = 0xC1, SOF2 = 0xC2, DHT = 0xC4, RST0 = 0xD0, RST7 = 0xD7, SOI = 0xD8, EOI = 0xD9,
-    SOS = 0xDA, DQT = 0xDB, DRI = 0xDD, APP0 = 0xE0, APP14 = 0xEE, APP15 = 0xEF, COM = 0xFE,
+    SOS = 0xDA, DQT = 0xDB, DRI = 0xDD, APP0 = 0xE0, APP1 = 0xE1, APP14 = 0xEE, APP15 = 0xEF, COM = 0xFE,
 };
 
 #define PAST_THE_END 64, 64, 64, 64, 64, 64, 64, 64, 64, 64, 64, 64, 64, 64, 64, 64
@@ -53,6 +53,17 @@ int jpeg_size(const uint8_t *data, size_t size, int *width, int *height) {
         }
     }
     return 0;
+}
+
+void jpeg_orientation(const uint8_t *data, size_t size, Orientation *found) {
+    Segments segments;
+    if (!open_segments(&segments, data, size)) return;
+    while (found->exif == ABSENT && next_segment(&segments)) {
+        if (segments.marker == SOS) return;
+        if (segments.marker != APP1 || segments.length < 6) continue;
+        (memcmp(segments.body, "Exif\0", 6) ? read_xmp : read_exif)(segments.body, (size_t)segments.length, found);
+    }
+    found->may_have_other = 1; /* Pillow reads on past stray bytes */
 }
 
 static int read_frame(const uint8_t *body, int length, Jpeg *jpeg, Tables *tables) {

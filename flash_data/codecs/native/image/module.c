@@ -84,7 +84,8 @@ static int borrow_from_pillow(PyObject *lent, Pixels *source) {
 }
 
 static int read_source(PyObject *object, Py_buffer *view, Item *item) {
-    if (PyTuple_Check(object)) return borrow_from_pillow(object, &item->source);
+    if (PyTuple_CheckExact(object)) return borrow_from_pillow(object, &item->source);
+    if (PyTuple_Check(object) && !PyArg_ParseTuple(object, "Oi", &object, &item->orientation)) return 0; /* a Turned */
     if (PyObject_GetBuffer(object, view, PyBUF_STRIDES)) return 0;
     if (view->ndim == 1) {
         item->file = view->buf, item->file_size = (size_t)view->len;
@@ -241,6 +242,14 @@ static PyObject *sizes(PyObject *module, PyObject *args) {
     return unknown;
 }
 
+static PyObject *orientation(PyObject *module, PyObject *file) {
+    Py_buffer view;
+    if (PyObject_GetBuffer(file, &view, PyBUF_SIMPLE)) return NULL;
+    int found = orientation_of(view.buf, (size_t)view.len);
+    PyBuffer_Release(&view);
+    return PyLong_FromLong(found);
+}
+
 typedef struct {
     const char *path;
     char *data;
@@ -305,6 +314,7 @@ static PyMethodDef METHODS[] = {
     {"render", render, METH_VARARGS, "render(workspace, images, plans, outs, colors, fills, sampling, edits, edit_count) -> [(index, status)]"},
     {"floats", floats, METH_VARARGS, "floats(levels, spreads, offsets, out, pixels in a plane)"},
     {"sizes", sizes, METH_VARARGS, "sizes(images, out, most_pixels) -> the indices it could not size"},
+    {"orientation", orientation, METH_O, "orientation(file) -> from 1 to 8, or 0 if only Pillow can tell"},
     {"read_files", read_files, METH_O, "read_files(paths as bytes) -> [bytes or None]"},
     {"allow_simd", allow_simd, METH_O, "Lets tests reach the other loops: True, False or a width in bits. Gives whether AVX2 is now in use."},
     {NULL, NULL, 0, NULL},
