@@ -105,6 +105,13 @@ def test_a_damaged_recording_is_never_left_out(tmp_path, suffix, damage, names):
         source[1]
 
 
+@pytest.mark.parametrize("text", [b"t,x\n1,5\n2,6\n", b",x_px,y_px,time_us,pol\n0,5,6,1,0\n1,7,8,2,1\n"])
+def test_a_class_that_is_named_like_side_files_stays(tmp_path, text):
+    for name in ("boxes", "cups"):
+        write(tmp_path / name / "a.csv", text)
+    assert [sample["label"] for sample in E.Recordings(tmp_path)] == [0, 1]
+
+
 def test_other_arrays_and_tables_beside_plainly_named_recordings(tmp_path):
     write(tmp_path / "events.txt", KINDS[".txt"](EVENTS))
     write(tmp_path / "K.npy", npy_bytes(np.eye(3)))
@@ -217,7 +224,7 @@ def first_frames(source, **steps):
 
 
 @pytest.mark.parametrize("form", ["ours", "wide", "dict", "file", "sliced"])
-@pytest.mark.parametrize("step", [None, E.RandomFlipPolarity(0)], ids=repr)
+@pytest.mark.parametrize("step", [None, E.TimeAlignment()], ids=repr)
 def test_polarities_one_and_two_are_refused_until_one_is_subtracted(tmp_path, form, step):
     def source(polarities):
         events = events_of([0, 10, 20, 30], p=polarities)

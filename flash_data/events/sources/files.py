@@ -25,7 +25,7 @@ from flash_data.events.formats import (
     name_of,
     rising_share,
 )
-from flash_data.events.formats.base import OtherData, ReadOptions
+from flash_data.events.formats.base import OtherData
 from flash_data.events.formats.recording import Recording
 from flash_data.io import patterns, remote
 from flash_data.io.urls import is_http, split_tail
@@ -150,14 +150,21 @@ def _may_hold_events(url: str, format: str | None) -> bool:
             "text" if is_text(head) and not is_array else READ_AS.get(format or "")
         )
         if kind == "text":
-            return is_text_of_events(head, needs_header=False)
+            return is_text_of_events(head, needs_header=False) or _opens_as_text(head)
         if kind == "bin":
             return not head or rising_share(head) > _NEARLY_SORTED
         if kind in ("npy", "npz", "hdf5"):
-            Recording(url, ReadOptions()).sensor()
+            Recording(url).sensor()
         return True
     except DataError as error:
         return not isinstance(error, OtherData) and "pickled" not in error.cause
+
+
+def _opens_as_text(head: bytes) -> bool:
+    with contextlib.suppress(DataError):
+        Recording("head.txt", data=head).sensor()
+        return True
+    return False
 
 
 class LabelFiles:
