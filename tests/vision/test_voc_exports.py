@@ -83,7 +83,7 @@ def test_without_splits_all_is_read_unless_one_is_asked_for(tmp_path):
 
 def test_a_class_list_gives_its_images_whatever_their_flags(tmp_path):
     export(tmp_path, "VOC and CVAT", {"default": "a", "x": "b", "y": "c"})
-    write(tmp_path, {"ImageSets/Main/cone_train.txt": "c -1\na  0\nb  1\n"})
+    write(tmp_path, {"ImageSets/Main/cone_train.txt": "c -1\n# a comment\na  0\nb  1\n"})
     assert stems(Voc(tmp_path, "cone_train")) == ["c", "a", "b"] and stems(Voc(tmp_path, "default")) == ["a"]
 
 

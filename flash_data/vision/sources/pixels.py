@@ -49,7 +49,9 @@ class Pixels:
             self.used: list[Any] = np.flatnonzero(Image.fromarray(self.values).histogram()).tolist()
         else:  # neighbours are mostly equal, so there is far less to sort
             flat = self.values.ravel()
-            self.used = np.union1d(flat[1:][flat[1:] != flat[:-1]], flat[:1]).tolist()
+            self._starts = np.append(0, np.flatnonzero(flat[1:] != flat[:-1]) + 1)
+            self._runs = flat[self._starts]
+            self.used = np.unique(self._runs).tolist()
 
     def _joined(self, values: np.ndarray) -> np.ndarray:
         if values.shape[2] in (2, 4):
@@ -57,11 +59,12 @@ class Pixels:
             if alpha.min() < WHITE and ((alpha > 0) != values.any(2)).any():
                 raise DataError("the label map is partly transparent", fix="save it without an alpha channel")
         if values.shape[2] == 3:
-            red, green, blue = (values[..., band].astype(np.int32) for band in range(3))
-            tint = max(np.abs(green - red).max(), np.abs(blue - red).max())
-            self.is_colored = bool(tint > (NOISE if self.is_lossy else 0))
+            bands = np.ascontiguousarray(values.transpose(2, 0, 1))
+            self.is_colored = bool(np.ptp(bands, axis=0).max() > (NOISE if self.is_lossy else 0))
             if self.is_colored:
-                return red << 16 | green << 8 | blue
+                if bands.dtype != np.uint8:
+                    raise DataError("the label map has colours that are not of 8 bits", fix="save it with 8")
+                return bands[0].astype(np.int32) << 16 | bands[1].astype(np.uint16) << 8 | bands[2]
         return values[..., 0]
 
     def colors(self) -> list[tuple[int, ...]]:
@@ -104,9 +107,10 @@ class Pixels:
         if self.values.dtype == np.uint8:
             table = np.zeros(256, new.dtype)
             table[self.used] = new
-            ids = table[self.values]
+            ids = table.take(self.values)
         else:
-            ids = new[np.searchsorted(self.used, self.values)]
+            lengths = np.diff(self._starts, append=self.values.size)
+            ids = new[np.searchsorted(self.used, self._runs)].repeat(lengths).reshape(self.values.shape)
         if not is_image:
             return ids
         file, exif = io.BytesIO(), Image.Exif()

@@ -111,6 +111,8 @@ def listed_images(lists: list[str], names: list[str], folder: str) -> list[str]:
             entry = line.replace("\\", "/")
             if entry not in by_stem and (flagged := _FLAGGED.fullmatch(entry)):
                 entry = flagged[1]
+            if entry not in by_stem and line.startswith("#"):
+                continue
             if entry not in by_stem:
                 shown = remote.redact(line)
                 cause = f"line {number} names {shown!r:.80}, and {folder or 'the folder'} has no such image"
