@@ -195,7 +195,16 @@ def _read(found: Findings) -> str:
         return f"{_CACHE}: your dataset or transform then runs once per sample. Random steps go in augment=."
     if found.source in ("LeRobot", "Sliced"):
         return f"{_CACHE}: reading this source means decoding it, again in every epoch."
-    if found.source in ("ImageFolder", "ImageFiles", "Annotated", "Coco", "Voc", "Yolo", "Recordings"):
+    if found.source in (
+        "ImageFolder",
+        "ImageFiles",
+        "Annotated",
+        "Coco",
+        "Paired",
+        "Voc",
+        "Yolo",
+        "Recordings",
+    ):
         return f"join the many small files into a pack: `{_PACK}`."
     if found.source == "WebDataset":
         return "reading is the limit: use faster storage, and store shards without compression."

@@ -4,9 +4,11 @@ import ast
 import re
 
 import numpy as np
+import pyarrow as pa
 import pytest
 import torch
 from PIL import Image, ImageFilter
+from pyarrow import parquet
 from torchvision.transforms import v2
 
 import flash_data as fd
@@ -232,10 +234,13 @@ def held_in(kind, maps, folder):
     samples = [{"image": fd.EncodedImage(PHOTO), "mask": fd.EncodedImage(data)} for data in maps]
     if kind == "tar":
         return write_samples(folder / "a.tar", [{"jpg": PHOTO, "png": data} for data in maps])
+    if kind == "table":
+        parquet.write_table(pa.table({"image": [PHOTO] * len(maps), "mask": maps}), folder / "a.parquet")
+        return folder / "a.parquet"
     return Stream(samples) if kind == "stream" else samples
 
 
-@pytest.mark.parametrize("kind", ["list", "tar", "stream"])
+@pytest.mark.parametrize("kind", ["list", "tar", "table", "stream"])
 @pytest.mark.parametrize("form", ["grey", "RGB", "JPEG", "smoothed"])
 def test_white_from_any_source_is_refused_until_binary_says(tmp_path, kind, form):
     truth = np.stack([BLANK, DISC, DISC])

@@ -189,7 +189,7 @@ def _decided(table: ClassTable, looks: list[_Look]) -> ClassTable:
             raise _unclear(
                 f"the label maps are black and white, but there are {len(names)} classes", looks[0]
             )
-        tones = [(WHITE,), (0,)] if table.background else [(0,), (WHITE,)]
+        tones: list[tuple[int, ...]] = [(WHITE,), (0,)] if table.background else [(0,), (WHITE,)]
         return ClassTable(names, table.codes if _is_two_tones(table.codes) else tones, table.url)
     if not table.is_given:
         _check_stored(table, looks, has_own_palettes)

@@ -106,7 +106,7 @@ class Paired(FileSource):
         self._maps = [name for name in fields if is_named_as("mask", name) or name in ("label", "labels")]
         if classes is not None and not self._maps:
             raise ValueError('classes= is for label maps. Call their field "mask".')
-        self._main = next((name for name in fields if name not in self._maps), next(iter(fields)))
+        self._main = min(fields, key=lambda name: (name != "image", name in self._maps))
         self._given = given_table(classes)
         super().__init__(self._places[self._main].folder, exif)
 

@@ -33,7 +33,8 @@ def find_folders(root: str, split: str | None, annotations: str | None, segmenta
         wanted = re.compile(r"(?i)^segmentationclass" if segmentation else r"(?i)\.xml$")
         return any(map(wanted.search, patterns.files_below(url)))
 
-    top, lists = "", {}
+    top = ""
+    lists: dict[str, list[str]] = {}
     if annotations is None and (sets := inner("", ["imagesets"])):
         own, other = ("segmentation", "main") if segmentation else ("main", "segmentation")
         for folder in filter(None, (inner(sets, [own]), sets, inner(sets, [other]))):

@@ -122,7 +122,8 @@ class Segmentation(ImageTask, ReaderAdapter):
             return batch
         maps = []
         for ids in _maps(batch):
-            labels = as_ids(ids > (127 if ids.max() > 1 else 0), *ids.shape[::-1], self.ignore_index)
+            height, width = ids.shape
+            labels = as_ids(ids > (127 if ids.max() > 1 else 0), width, height, self.ignore_index)
             labels[ids < 0] = self.ignore_index
             maps.append(labels)
         return batch.changed(**{batch.names("mask")[0]: LabelMaps(maps, self.ignore_index)})
