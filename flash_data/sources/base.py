@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import operator
 import os
 from abc import ABCMeta
@@ -26,14 +27,28 @@ from flash_data.core.reader import (
     ShardedReader,
     Traits,
     chunked,
+    leaves,
     plain_copy,
+    readers_in,
 )
 from flash_data.io.urls import redact
-from flash_data.sources.derived.mapped import WithExif, filtered, mapped
+from flash_data.sources.derived.mapped import Mapped, WithExif, filtered, mapped
 from flash_data.sources.derived.split import split
 from flash_data.sources.derived.wrapper import IndexedWrapper, described
 from flash_data.support.optional import is_built_in
 from flash_data.support.randomness import each_seeded
+
+
+class _Labels:
+    """`Source.labels`. Unlike a property it can be assigned to, as users' subclasses do."""
+
+    def __get__(self, source: Source | None, owner: type | None = None) -> Any:
+        if source is None:
+            return self
+        origin = innermost(source)
+        if _has_own_labels(origin) and one_for_each(origin.labels, origin) is None:
+            return origin.labels  # the user's attribute means something else, such as the classes' names
+        return _known_labels(source.make_reader())
 
 
 class Source(Readable):
@@ -43,9 +58,12 @@ class Source(Readable):
 
     Attributes:
         classes: Class names by label, where known.
+        labels: An array of each sample's label, where that is known without reading samples, and else None.
+            It is None after a `map` of your own. An `IndexedSource` may set it.
     """
 
     classes: Sequence[str] | None = None
+    labels: Any = _Labels()
 
     def __iter__(self) -> Iterator[Any]:
         return iter(self.make_reader())
@@ -99,17 +117,25 @@ class Source(Readable):
         reader, _ = cached(self.make_reader(), CacheSettings(path, key, max_bytes), None)
         return self._derived(reader)
 
-    def split(self, *fractions: float, seed: int = 0) -> tuple[Source, ...]:
+    def split(self, *fractions: float, seed: int = 0, stratify: bool = False) -> tuple[Source, ...]:
         """Disjoint, stable parts of about these fractions. Episodes and recordings stay whole.
 
         Args:
             *fractions: Each part's share of the samples.
             seed: Decides which samples go to which part.
+            stratify: Share out each class by these fractions. It needs `labels`.
 
         Returns:
             A source for each fraction.
         """
-        return tuple(map(self._derived, split(self.make_reader(), fractions, seed, _split_inner)))
+        reader = self.make_reader()
+        if stratify and _known_labels(reader) is None:
+            raise ValueError(
+                "stratify=True needs a label for every sample, known without reading it, and this source's "
+                "`labels` is None. Split before .map() and .filter(), which may change them. Give a dataset "
+                "of your own a `targets` list, or an IndexedSource `labels`. Pack shards and streams first."
+            )
+        return tuple(map(self._derived, _split(reader, fractions, seed, stratify)))
 
     def _with_exif(self, exif: bool) -> Source:
         """The source after an `exif=` that was given from outside. Its own comes first."""
@@ -119,11 +145,62 @@ class Source(Readable):
         return reader.source if isinstance(reader, SourceReader) else BackedSource(reader, self)
 
 
-def _split_inner(reader: Reader, fractions: Sequence[float], seed: int) -> Sequence[Reader]:
-    """A user's source may have its own way."""
-    if isinstance(reader, SourceReader):
-        return [part.make_reader() for part in reader.source.split(*fractions, seed=seed)]
-    return split(reader, fractions, seed, _split_inner)
+def _split(reader: Reader, fractions: Sequence[float], seed: int, stratify: bool) -> Sequence[Reader]:
+    def split_inner(inner: Reader) -> Sequence[Reader]:
+        if not isinstance(inner, SourceReader):
+            return _split(inner, fractions, seed, stratify)
+        # A user's source may have its own way, which need not know of `stratify`.
+        options = {"stratify": True} if stratify else {}
+        return [part.make_reader() for part in inner.source.split(*fractions, seed=seed, **options)]
+
+    return split(reader, fractions, seed, stratify, split_inner)
+
+
+def _known_labels(reader: Reader) -> np.ndarray | None:
+    """A reader's `labels` are the stored ones. These are also sure to be those that the samples have."""
+    if not isinstance(reader, IndexedReader) or any(map(_may_change_labels, readers_in(reader))):
+        return None
+    labels = reader.labels()
+    return None if labels is None else np.array(labels)
+
+
+def _may_change_labels(reader: Reader) -> bool:
+    if isinstance(reader, Mapped):
+        return not is_built_in(reader.function)
+    if isinstance(reader, SubclassReader):
+        return _own_labels(reader.owner()) is None
+    if isinstance(reader, IndexedSourceReader):
+        if reader.source._transforms_labels():
+            return _own_labels(reader.source) is None
+        # A subclass that loads in its own way is not described by the reader that it has inherited.
+        kinds = type(reader.source).__mro__
+        below = takewhile(lambda kind: "make_reader" not in vars(kind), kinds)
+        loads = any({"__getitem__", "get_batch"} & vars(kind).keys() for kind in below if _is_users(kind))
+        own = _own_labels(reader.source)
+        return loads and (own is None or not np.array_equal(own, reader.labels()))
+    return reader in leaves(reader) and reader.traits().user_code  # as a Hugging Face transform is
+
+
+def _is_users(kind: type) -> bool:
+    return not kind.__module__.startswith("flash_data.")
+
+
+def _has_own_labels(source: Source) -> bool:
+    return not isinstance(inspect.getattr_static(source, "labels"), _Labels)
+
+
+def _own_labels(source: Any) -> np.ndarray | None:
+    return one_for_each(source.labels, source) if _has_own_labels(source) else None
+
+
+def one_for_each(labels: Any, samples: Any) -> np.ndarray | None:
+    """A user's labels as an array, if they are a number, a name or a vector for each sample."""
+    try:
+        array = np.asarray(labels)
+        array = np.array(array.tolist()) if array.dtype == object else array  # as pandas holds text
+        return array if array.dtype.kind in "biufU" and len(array) == len(samples) else None
+    except (TypeError, ValueError):
+        return None
 
 
 class _Shape(ABCMeta):
@@ -162,6 +239,10 @@ class IndexedSource(Source, metaclass=_Shape):
 
     def make_reader(self) -> IndexedReader:
         return IndexedSourceReader(self)
+
+    def _transforms_labels(self) -> bool:
+        """Whether a function of the user's stands between the reader's `labels` and the samples."""
+        return False
 
 
 class ShardedSource(Source, metaclass=_Shape):
@@ -314,6 +395,10 @@ class SubclassReader(IndexedWrapper):
     def traits(self) -> Traits:
         return replace(self.inner.traits(), user_code=True)
 
+    def labels(self) -> np.ndarray | None:
+        own = _own_labels(self._source)
+        return self.inner.labels() if own is None else own
+
     def owner(self) -> object:
         return self._source
 
@@ -386,6 +471,10 @@ class IndexedSourceReader(SourceReader[AnyIndexed], IndexedReader):
         if loads_by_item(type(self.source)):
             return IndexedSource.get_batch(self.source, refs)
         return self.source.get_batch(refs)
+
+    def labels(self) -> np.ndarray | None:
+        """Every sample's class, where that is known without loading the samples. By default `labels`."""
+        return _own_labels(self.source)
 
 
 def loads_by_item(kind: type[IndexedSource]) -> bool:

@@ -260,7 +260,9 @@ class Relabelled(Wrapper):
 class RelabelledIndexed(Relabelled, IndexedWrapper):
     def labels(self) -> np.ndarray | None:
         labels = self.inner.labels()
-        return labels if labels is None or labels.dtype.kind == "U" else self._label(labels)
+        if labels is not None and labels.dtype.kind == "U":  # names stay, but digits are renumbered
+            return None if np.char.isdigit(np.char.strip(labels)).any() else labels
+        return self._label(labels) if labels is not None and labels.dtype.kind in "iu" else None
 
 
 class RelabelledSharded(Relabelled, ShardedWrapper):

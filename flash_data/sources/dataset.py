@@ -9,7 +9,8 @@ import numpy as np
 from torch.utils.data import ConcatDataset, Subset
 
 from flash_data.core.reader import IndexedReader
-from flash_data.sources.base import IndexedSource, IndexedSourceReader
+from flash_data.sources.base import IndexedSource, IndexedSourceReader, one_for_each
+from flash_data.sources.derived.mix import joined_labels
 from flash_data.support.randomness import each_seeded
 
 
@@ -28,6 +29,9 @@ class MapDataset(IndexedSource):
     def may_have_other_labels(self) -> bool:
         """Whether its classes are those of a torchvision dataset's labels before its `target_transform`."""
         return "classes" not in vars(self) and _has_target_transform(self.dataset)
+
+    def _transforms_labels(self) -> bool:
+        return _transforms_targets(self.dataset)
 
     def __len__(self) -> int:
         return len(self.dataset)
@@ -55,7 +59,8 @@ class _DatasetReader(IndexedSourceReader[MapDataset]):
         return None if numbers is None else scattered_names(numbers)
 
     def labels(self) -> np.ndarray | None:
-        return _targets(self.source.dataset)
+        own = super().labels()
+        return _targets(self.source.dataset) if own is None else own
 
 
 def _group_numbers(dataset: Any) -> np.ndarray | None:
@@ -120,12 +125,19 @@ def _has_target_transform(dataset: Any) -> bool:
     return any(map(_has_target_transform, _parts(dataset)))
 
 
+def _transforms_targets(dataset: Any) -> bool:
+    has_own = getattr(dataset, "target_transform", None) is not None
+    return has_own or any(map(_transforms_targets, _parts(dataset)))
+
+
 def _targets(dataset: Any) -> np.ndarray | None:
-    targets = getattr(dataset, "targets", None)
-    if targets is None and isinstance(dataset, Subset):
-        whole = _targets(dataset.dataset)
-        return None if whole is None else whole[np.asarray(dataset.indices, np.int64)]
-    return None if targets is None else np.asarray(targets)
+    if isinstance(dataset, IndexedSource):
+        return one_for_each(dataset.labels, dataset)
+    if hasattr(dataset, "targets") or not _parts(dataset):
+        return one_for_each(getattr(dataset, "targets", None), dataset)
+    labels = joined_labels(list(map(_targets, _parts(dataset))))
+    is_subset = labels is not None and isinstance(dataset, Subset)
+    return labels[np.asarray(dataset.indices, np.int64)] if is_subset else labels  # type: ignore[index]
 
 
 def _whole(dataset: Any) -> Any:

@@ -133,6 +133,14 @@ def mix_in(reader: Reader) -> MixReader | None:
     return inner if isinstance(inner, MixReader) else None
 
 
+def joined_labels(each: list[Any]) -> np.ndarray | None:
+    """Several sources' labels end to end, if all are known and of one kind: names, numbers or vectors."""
+    if any(labels is None for labels in each):
+        return None
+    kinds = {(labels.dtype.kind == "U", labels.shape[1:]) for labels in each}
+    return np.concatenate(each) if len(kinds) == 1 else None
+
+
 def epoch_of(epoch: Epoch, source: int, round: int) -> Epoch:
     """The epoch as one source sees it. Each source has its own order, and another when it starts again."""
     seed = key_of(epoch.seed, "mix", source, round) >> 1
@@ -202,8 +210,7 @@ class IndexedMix(MixReader, IndexedReader):
         return found
 
     def labels(self) -> np.ndarray | None:
-        each = [source.labels() for source in self.parts]
-        return None if any(labels is None for labels in each) else np.concatenate(each)
+        return joined_labels([source.labels() for source in self.parts])
 
     def epoch_size(self) -> int:
         return int(self._quotas.sum())

@@ -29,6 +29,7 @@ from flash_data.core.reader import (
 )
 from flash_data.errors import DataError
 from flash_data.sources.derived.mix import MixReader
+from flash_data.sources.derived.stratify import stratified
 from flash_data.sources.derived.wrapper import IndexedWrapper, ShardedWrapper, Wrapper
 from flash_data.support.randomness import key_of, permutation
 
@@ -42,7 +43,8 @@ def split(
     source: Reader,
     fractions: Sequence[float],
     seed: int,
-    split_inner: Callable[[Reader, Sequence[float], int], Sequence[Reader]],
+    stratify: bool,
+    split_inner: Callable[[Reader], Sequence[Reader]],
 ) -> tuple[Reader, ...]:
     """`split_inner` splits what a wrapper or a Mix is made of."""
     numbers = all(isinstance(fraction, Real) and fraction > 0 for fraction in fractions)
@@ -54,16 +56,16 @@ def split(
         raise TypeError("A source of finished batches cannot be split. Split the samples it is made from.")
     if isinstance(source, Wrapper) and source.splits_inside:
         # The same parts whether one maps and filters before the split or after it.
-        return tuple(map(source.around, split_inner(source.inner, fractions, seed)))
+        return tuple(map(source.around, split_inner(source.inner)))
     if isinstance(source, MixReader):
-        each = [split_inner(part, fractions, seed) for part in source.parts]
+        each = list(map(split_inner, source.parts))
         return tuple(source.with_parts(list(parts)) for parts in zip(*each, strict=True))
     edges = [0.0, *np.cumsum(fractions, dtype=float).tolist()]
     if edges[-1] > 1 - _SLACK:
         edges[-1] = 1.0
     key = key_of("split", seed, _depth(source))
     if isinstance(source, IndexedReader):
-        return _split_indexed(source, edges, key)
+        return _split_indexed(source, edges, key, stratify)
     check = None if source.traits().split == "shards" else ContentCheck(source)  # type: ignore[arg-type]
     return tuple(ShardedPart(source, key, low, high, check) for low, high in itertools.pairwise(edges))
 
@@ -84,7 +86,7 @@ def _depth(reader: Reader) -> int:
     return 0 if inner is None else _depth(inner) + isinstance(reader, IndexedPart | ShardedPart)
 
 
-def _split_indexed(source: IndexedReader, edges: list[float], key: int) -> tuple[Reader, ...]:
+def _split_indexed(source: IndexedReader, edges: list[float], key: int, stratify: bool) -> tuple[Reader, ...]:
     if source.may_repeat() or source.epoch_size() != len(source):
         raise ValueError("This source is sampled by weight. Split it first, then sample the training part.")
     size = len(source)
@@ -92,6 +94,10 @@ def _split_indexed(source: IndexedReader, edges: list[float], key: int) -> tuple
     parts = len(edges) - 1
     lengths = np.ones(size, np.int64) if groups is None else np.diff(groups, append=size)
     names = source.group_keys()
+    if stratify:
+        runs = np.arange(len(lengths)) if names is None else np.unique(names, return_inverse=True)[1]
+        owners = stratified(np.asarray(source.labels()), runs.repeat(lengths), edges, key)
+        return tuple(StratifiedPart(source, np.flatnonzero(owners == part)) for part in range(parts))
     if names is None:
         owners = _dealt(lengths, edges, key, "samples" if groups is None else _GROUPS)
     else:  # by name, as a stream of the same recordings is split
@@ -176,6 +182,11 @@ class IndexedPart(IndexedWrapper):
 
     def cache_key(self) -> object:
         return self.inner.cache_key(), hashlib.sha256(self.indices.tobytes()).hexdigest()
+
+
+class StratifiedPart(IndexedPart):
+    def fingerprint(self) -> str:
+        return f"{super().fingerprint()}, stratified"
 
 
 class ShardedPart(ShardedWrapper):

@@ -298,7 +298,8 @@ class _FileReader(IndexedSourceReader[FileSource]):
         return remote.redact(self.source._url(name)), remote.redact(name)
 
     def labels(self) -> np.ndarray | None:
-        return self.source._labels()
+        own = super().labels()
+        return self.source._labels() if own is None else own
 
     def groups(self) -> np.ndarray | None:
         copies = self.source._copies()
