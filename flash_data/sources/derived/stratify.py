@@ -36,7 +36,7 @@ def stratified(labels: np.ndarray, groups: np.ndarray, edges: list[float], key: 
 def _quotas(sizes: list[int], shares: list[float]) -> list[list[int]]:
     """How many of each class each part gets: its share, rounded so that the parts' totals are kept too."""
     parts = range(len(shares))
-    largest = shares.index(max(shares))
+    largest = int(np.round(shares, 6).argmax())
     owed = [0.0] * len(shares)
     quotas: list[list[int]] = [[]] * len(sizes)
     for number in sorted(range(len(sizes)), key=sizes.__getitem__):  # large classes make up for small ones

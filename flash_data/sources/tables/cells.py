@@ -11,7 +11,8 @@ from flash_data.support.optional import require
 pc: Any = require("pyarrow.compute", "arrow")
 
 # These are nulls only among numbers. Among words, "NA" and "None" are words.
-MISSING = r"(?i:na|n/a|#n/a|<na>|nan|null|none|\\n|\?|-)"
+MISSING = r"(?i:na|n/a|#n/a|<na>|nan|null|none|\\n|\?|-|#div/0!|#value!|#num!|#ref!)"
+_FIRST_LOOK = 100
 _WHOLE = r"(0|[1-9]\d*)"  # "007" is an id
 _EXPONENT = r"([eE][-+]?\d+)?"
 _WITH_POINT = rf"[-+]?(({_WHOLE}(\.\d*)?|\.\d+){_EXPONENT}|(?i:inf|infinity))"
@@ -19,11 +20,15 @@ _WITH_COMMA = rf"[-+]?({_WHOLE}|[1-9]\d{{0,2}}(\.\d{{3}})+)(,\d+)?{_EXPONENT}"
 _GROUPED = rf"[-+]?({_WHOLE}|[1-9]\d{{0,2}}(,\d{{3}})+)(\.\d+)?"
 
 
-def typed(cells: Any, name: str, delimiter: str) -> Any:
-    """The cells as integers, floats or booleans if they all are, and otherwise as they were."""
+def typed(cells: Any, name: str, delimiter: str, expects_commas: bool) -> Any:
+    """The cells as integers, floats or booleans if they all are, and otherwise as they were.
+
+    Args:
+        expects_commas: The file seems to be from a country that writes decimal commas.
+    """
     if cells.null_count == len(cells):
         return pa.nulls(len(cells))
-    values = pc.if_else(_matches(cells, MISSING), None, cells)
+    values = pc.replace_substring(pc.if_else(_matches(cells, MISSING), None, cells), "\N{MINUS SIGN}", "-")
     if _all(values, "(?i:true|false)"):
         return pc.equal(pc.utf8_lower(values), "true")
     if _all(values, f"-?{_WHOLE}"):
@@ -32,7 +37,7 @@ def typed(cells: Any, name: str, delimiter: str) -> Any:
         except pa.ArrowInvalid:  # a float would round so long an id
             return cells
     if _all(values, _WITH_POINT):
-        if delimiter == ";" and _all(values, r"-?(\d{1,3}|[1-9]\d{0,2}\.\d{3})"):
+        if expects_commas and _all(values, r"-?(\d{1,3}|[1-9]\d{0,2}\.\d{3})"):
             raise _unclear(values, name, ".", "a decimal point or a mark for thousands")
         return values.cast(pa.float64())
     has_commas, is_grouped = _all(values, _WITH_COMMA), _all(values, _GROUPED)
@@ -51,6 +56,8 @@ def _matches(cells: Any, pattern: str) -> Any:
 
 def _all(cells: Any, pattern: str) -> bool:
     """Of those that are not null, of which there must be one."""
+    if pc.all(_matches(cells[:_FIRST_LOOK], pattern)).as_py() is False:
+        return False
     return bool(pc.all(_matches(cells, pattern)).as_py())
 
 

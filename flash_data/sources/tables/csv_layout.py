@@ -7,6 +7,7 @@ import io
 import re
 from collections import Counter
 from itertools import islice
+from statistics import median_high
 from typing import NamedTuple
 
 from flash_data.codecs.images import IMAGE_EXTENSIONS
@@ -53,12 +54,15 @@ def layout_of(text: str, suffix: str) -> Layout:
     if not filled:
         raise DataError("it is empty", fix="copy or write it again")
     first, *others = (row.cells for row in filled)
+    if others and _is_second_header(others[0], others[1:]):
+        cause = f"its second row, {delimiter.join(others[0])!r:.80}, holds units or names, and no numbers"
+        raise DataError(cause, fix="keep one row of names above the samples")
     has_header = _is_header(first, others)
     if has_header is None:
-        if any(map(_NUMBER.fullmatch, first)) or (len(first) == 1 and suffix not in (".csv", ".tsv")):
+        if any(map(_NUMBER.fullmatch, first)):
             cause = f"its first row, {delimiter.join(first)!r:.80}, may be the columns' names or a sample"
             raise DataError(cause, fix=_ADD_A_HEADER)
-        has_header = True
+        has_header = len(first) > 1 or suffix in (".csv", ".tsv")  # a list of lines has none
     title = next((cell for row in rows[:titles] for cell in row.cells[:1] if cell[:1] not in "#"), None)
     if title and not has_header:
         raise DataError(f"its first row, {title!r:.80}, has fewer cells than the others", fix=_ADD_A_HEADER)
@@ -95,15 +99,31 @@ def _spaces_as_tabs(text: str) -> str:
 def _title_rows(rows: list[list[str]]) -> int:
     """How many rows stand above the table: titles, comments, and notes such as "Exported:, May"."""
     ends = [max((place + 1 for place, cell in enumerate(cells) if cell), default=0) for cells in rows]
-    width = max((end for end in ends[len(ends) // 2 :]), default=0)
+    width = median_high([end for end in ends[len(ends) // 2 :] if end] or [0])
     count = 0
     for number, (cells, end) in enumerate(zip(rows[:_MOST_TITLE_ROWS], ends, strict=False)):
-        is_note = end and (cells[0].endswith(":") or cells[0].startswith("# "))
-        if end == 0 or end == 1 < width or (is_note and (end != width or cells[0].endswith(":"))):
-            count = number + 1 if count == number or end == 0 else count
+        if end == 0:
+            count = number + 1
+        elif _is_title(cells[:end], width):
+            count += count == number
         elif end > 2 or end >= width:  # shorter ones are notes too, if an empty row follows them
             break
     return count if any(ends[count:]) else 0
+
+
+def _is_title(cells: list[str], width: int) -> bool:
+    if len(cells) == 1:
+        return width > 1 and not re.search(f"{_IMAGE}$", cells[0])
+    is_comment = cells[0].startswith("# ") and len(cells) != width
+    return is_comment or (cells[0].endswith(":") and not cells[-1].endswith(":"))
+
+
+def _is_second_header(second: list[str], others: list[list[str]]) -> bool:
+    """Whether it has words, such as units, above all of several columns of numbers."""
+    columns = zip(second, *(cells for cells in others if len(cells) == len(second)), strict=True)
+    above = [cell for cell, *below in columns if below and all(map(_NUMBER.fullmatch, below))]
+    are_words = not all(re.fullmatch(f"{MISSING}|", cell) for cell in above)
+    return len(above) > 1 and are_words and not any(map(_NUMBER.fullmatch, second))
 
 
 def _is_header(first: list[str], others: list[list[str]]) -> bool | None:

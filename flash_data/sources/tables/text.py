@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import re
 from collections.abc import Collection
@@ -23,6 +24,7 @@ pa_json: Any = require("pyarrow.json", "arrow")
 
 MOST_BYTES = 2_000_000_000  # Arrow counts a block's bytes in 31 bits
 _PIECE = 16 << 20
+_WRITE_LINES = "write an object on each line, as pandas' to_json(path, orient='records', lines=True) does"
 _QUOTE_IT = 'put a cell that holds the delimiter or a quote in quotes, and double its own: "a ""b"", c"'
 
 
@@ -33,22 +35,14 @@ def read_text(
     text, suffix = decode_text(_unpacked(url, options), file=remote.redact(url)), suffix_of(url)
     try:
         if suffix in (".json", ".jsonl", ".ndjson") or re.match(r'\s*\{\s*"', text):
-            return _json_lines(text)
-        layout = layout_of(text, suffix)
-        cells = _named(_cells(layout), layout.has_header)
-        values = [
-            column
-            if name in as_text or (columns is not None and name not in columns)
-            else typed(column, name, layout.delimiter)
-            for name, column in cells
-        ]
-        return pa.table(values, names=[name for name, _ in cells])
+            return _json_lines(text, suffix)
+        return _csv(layout_of(text, suffix), columns, as_text)
     except DataError as error:
         error.file = remote.redact(url)
         raise
     except pa.ArrowException as error:
         cause = f"it cannot be read as a table ({str(error).strip():.200})"
-        fix = "correct it there. In JSON Lines, each line is an object, and a field keeps one type"
+        fix = "correct it there. In JSON Lines, a field keeps one type, and null stands for no value"
         raise DataError(cause, file=remote.redact(url), fix=fix) from error
 
 
@@ -64,28 +58,46 @@ def _unpacked(url: str, options: Options) -> bytes:
     return bytes(data)
 
 
-def _json_lines(text: str) -> Any:
+def _json_lines(text: str, suffix: str) -> Any:
     if re.match(r"\s*\[", text):
-        fix = 'write an object on each line, as pandas\' to_json(path, orient="records", lines=True) does'
-        raise DataError("it holds a JSON list, and not JSON Lines", fix=fix)
+        raise DataError("it holds a JSON list, and not JSON Lines", fix=_WRITE_LINES)
     if not text.strip():
         raise DataError("it is empty", fix="copy or write it again")
     for line in re.finditer(r"(?m)^.{2000,}", text):  # Arrow would overflow its stack on deep nesting
         if line[0].count("[") + line[0].count("{") > 1000:
             parse_json(line[0])
+    if re.search(r"[:,\[] ?NaN\b", text):  # as Python writes it, though JSON has no such word
+        text = re.sub(r'("(?:[^"\\\n]++|\\.)*+")|NaN', lambda found: found[1] or "null", text)
     data = text.encode()
 
     def read(schema: Any) -> Any:
         reading = pa_json.ReadOptions(use_threads=False, block_size=len(data) + 1)
         return pa_json.read_json(pa.BufferReader(data), reading, pa_json.ParseOptions(explicit_schema=schema))
 
-    table = read(None)
+    try:
+        table = read(None)
+    except pa.ArrowInvalid:
+        _refuse_bad_line(text)
+        raise
+    if suffix == ".json" and len(table) == 1:
+        raise DataError("it holds one JSON object, and not JSON Lines", fix=_WRITE_LINES)
     schema = pa.schema([field.with_type(_without_times(field.type)) for field in table.schema])
     for name, column in zip(table.schema.names, table.columns, strict=True):
         is_huge = pa.types.is_floating(column.type) and (pc.max(pc.abs(column)).as_py() or 0) >= 2**63
         if is_huge and re.search(rf'"{re.escape(name)}"\s*:\s*-?\d{{19,}}\s*[,}}]', text):
             raise DataError(f"its field {name!r} has an integer beyond 64 bits", fix="put those in quotes")
     return table if schema == table.schema else read(schema)
+
+
+def _refuse_bad_line(text: str) -> None:
+    """Arrow does not say where the fault is."""
+    for number, line in enumerate(text.split("\n"), 1):
+        with contextlib.suppress(DataError):
+            if not line.strip() or isinstance(parse_json(line), dict):
+                continue
+        raise DataError(
+            f"line {number}, {line!r:.80}, is not a whole JSON object", fix=_WRITE_LINES
+        ) from None
 
 
 def _without_times(kind: Any) -> Any:
@@ -95,6 +107,19 @@ def _without_times(kind: Any) -> Any:
     if pa.types.is_list(kind):
         return pa.list_(_without_times(kind.value_type))
     return pa.string() if pa.types.is_timestamp(kind) else kind
+
+
+def _csv(layout: Layout, columns: Collection[str] | None, as_text: Collection[str]) -> Any:
+    delimiter, start = layout.delimiter, layout.text[: 1 << 16]
+    expects_commas = delimiter == ";" or bool(
+        re.search(r"(?m)(^|\t)-?\d+,\d+(\t|\r?$)", start) and delimiter == "\t"
+    )
+    names, values = [], []
+    for name, cells in _named(_cells(layout), layout.has_header):
+        stays_text = name in as_text or (columns is not None and name not in columns)
+        names.append(name)
+        values.append(cells if stays_text else typed(cells, name, delimiter, expects_commas))
+    return pa.table(values, names=names)
 
 
 def _cells(layout: Layout) -> list[Any]:

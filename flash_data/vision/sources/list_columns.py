@@ -5,9 +5,11 @@ from __future__ import annotations
 import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple
+from unicodedata import normalize
 
 import numpy as np
 
+from flash_data.core.fields import names_of
 from flash_data.errors import DataError
 from flash_data.sources.split_names import split_of, words_of
 from flash_data.sources.tables.cells import pc
@@ -21,9 +23,7 @@ _IMAGE = re.compile(
 )
 _ID = re.compile(r"id( code)?|name|url")
 _LABEL = re.compile(r"(labels?|cls|class(es)?|category|target) ?(id|idx|index|name)?")
-_NO_LABEL = re.compile(
-    r"id|index|idx|url|.*(text|captions?|prompt|description)|width|height|split|(k ?)?fold"
-)
+_NO_LABEL = re.compile(r"id|index|idx|url|.*(text|captions?|prompt|description)|width|height|(k ?)?fold")
 _SPLIT = re.compile(r"split|is (train|val|test).*")
 _BOX = re.compile(r"(b ?box(es)?|box(es)?|bounding box(es)?)\b.*|[xy] ?(min|max|center)|[xy]|left|top")
 _ONE_COLUMN_EACH = "give each class a column of 0 and 1, and name those columns in label=[...]"
@@ -67,7 +67,7 @@ def image_column(table: Any) -> str:
     files = []
     for name in names:
         some = [str(cell).partition("?")[0] for cell in table[name].drop_null()[:_SAMPLED_ROWS].to_pylist()]
-        if any(map(has_extension, some)):
+        if any(map(has_extension, some)) and set(words_of(name)).isdisjoint(names_of("mask")):
             files.append(name)
     if len(files) > 1:
         found = _named(_IMAGE, files) or files
@@ -103,9 +103,12 @@ def label_columns(table: Any, image: str, *, are_flags: bool) -> str | list[str]
     names = [name for name in table.schema.names if name != image]
     if are_flags:
         return names
-    others = [name for name in names if _is_scalar(table[name]) and not _named(_NO_LABEL, [name])]
-    others = [name for name in others if not has_extension(str(table[name][0]))]
-    found = ["label"] if "label" in names else _named(_LABEL, names) or others
+    taken = {*_named(_NO_LABEL, names), *_named(_IMAGE, names)}
+    others = [name for name in names if name not in taken and _is_scalar(table[name])]
+    others = [
+        name for name in others if not has_extension(str(table[name][0])) and not _splits_in(table, name)
+    ]
+    found = [name for name in names if name.lower() == "label"] or _named(_LABEL, names) or others
     if len(found) > 1:
         raise DataError(
             f"it is not clear which of the columns {found!s:.300} holds the label",
@@ -115,16 +118,22 @@ def label_columns(table: Any, image: str, *, are_flags: bool) -> str | list[str]
     return found[0] if found else []
 
 
+def _splits_in(table: Any, name: str) -> list[Any]:
+    """The column's different values, if its name or they say that they are splits."""
+    column = table[name]
+    is_named_so = bool(_named(_SPLIT, [name])) and _is_scalar(column)
+    if not is_named_so and not (_is_text(column) and split_of(str(column[0]))):
+        return []
+    values = column.drop_null().unique()[:_SAMPLED_ROWS].to_pylist()
+    are_splits = all(
+        re.fullmatch(r"[A-Za-z_ -]{3,16}", str(value)) and split_of(str(value)) for value in values
+    )
+    return values if is_named_so or are_splits else []
+
+
 def refuse_split_column(table: Any, labels: Sequence[str]) -> None:
     for name in table.schema.names:
-        is_named_so = bool(_named(_SPLIT, [name])) and _is_scalar(table[name])
-        if name in labels or not (is_named_so or _is_text(table[name])):
-            continue
-        if not is_named_so and not split_of(str(table[name][0])):
-            continue
-        values = table[name].drop_null().unique()[:_SAMPLED_ROWS].to_pylist()
-        are_splits = all(len(words_of(str(value))) <= 2 and split_of(str(value)) for value in values)
-        if len(values) > 1 and (is_named_so or (are_splits and len(set(map(split_of, values))) > 1)):
+        if name not in labels and len(values := _splits_in(table, name)) > 1:
             raise DataError(
                 f"its column {name!r} tells of several splits ({values!s:.100}), which would be read as one",
                 fix=f"in place of the path, give fd.Table(path).filter(lambda row: row[{name!r}] == "
@@ -187,8 +196,11 @@ def _checked_names(classes: list[str], label: str) -> list[str]:
     """Refuses labels that would each become a class, and are likely not meant as one."""
     known, spellings = set(classes), dict[str, str]()
     keep = "If they are classes of their own, list them all in classes="
+    words = [name for name in classes if not re.fullmatch(r"-?\d*[.,]?\d+", name)]
+    if words and 2 * sum("." in name for name in known.difference(words)) > len(classes):
+        raise DataError(f"{words[0]!r} stands among the numbers in {label!r}", fix=f"correct it. {keep}")
     for name in classes:
-        if (other := spellings.setdefault(name.casefold().strip(), name)) != name:
+        if (other := spellings.setdefault(normalize("NFKC", name).casefold().strip(), name)) != name:
             raise DataError(
                 f"the labels {other!r} and {name!r} may be one class", fix=f"spell them alike. {keep}"
             )
