@@ -290,7 +290,7 @@ class Adapter:
 
     def _objects(self, fields: Fields, pixels: Any, size: np.ndarray) -> tuple[Carried, Keypoints | None]:
         columns = {"image": Pictures.of([pixels]), **objects.find_objects([fields], True)}
-        columns |= objects.find_shapes([fields], columns["boxes"].offsets, size[None], self.flip_pairs)
+        columns |= objects.find_shapes([fields], columns["boxes"], size[None], self.flip_pairs)
         # Both libraries refuse boxes past the edge and boxes without area.
         columns = objects.boxes_inside(Batch(columns, 1, roles=objects.BOX_ROLES)).columns
         given = Carried(**{name: columns[name].values for name in objects.BOX_FIELDS})

@@ -17,6 +17,7 @@ from flash_data.errors import DataError
 
 _MOST_PIXELS = 1 << 32  # in all the masks of one image
 _SMALLER = "give the Task a smaller size= or max_side=, or cut the image into tiles"
+_SPECK = 2  # an object of at most so many pixels across needs no outline: its box is one
 _IDENTITY = np.eye(3)
 
 
@@ -86,6 +87,32 @@ class Mask:
         return cls(pixels, (width, height))
 
     @classmethod
+    def of_object(cls, given: Any, box: Sequence[float], width: int, height: int) -> Mask:
+        """As `of`, but it refuses an outline or code that leaves the object in this box without a pixel."""
+        mask = cls.of(given, width, height)
+        if (lack := mask._lack()) is None:
+            return mask
+        corners = np.clip(box, 0, (width, height) * 2)
+        if (corners[2:] - corners[:2] > _SPECK).all():
+            fix = "give it an outline in pixels, or remove it; for boxes alone, leave out masks=True"
+            raise DataError(f"the object at {np.round(box, 1).tolist()} has {lack}", fix=fix)
+        return mask if isinstance(mask.shape, list) and mask.shape else cls([corners[CORNERS]], mask.size)
+
+    def _lack(self) -> str | None:
+        if self.moves or self.is_dense:
+            return None
+        if not isinstance(self.shape, list):
+            return None if self.shape[1::2].any() else "a run-length code without a pixel"
+        if not self.shape:
+            return "only a box, and no outline of three or more points"
+        x, y = self.shape[0][0].tolist()
+        if 2 < x < self.size[0] and 0 < y < self.size[1]:  # as nearly all do
+            return None
+        if all((ring.max(0) <= 0).any() or (ring.min(0) >= self.size).any() for ring in self.shape):
+            return "an outline that lies outside its image"
+        return "an outline in shares of the image" if max(ring.max() for ring in self.shape) < 1.5 else None
+
+    @classmethod
     def of_patch(cls, patch: Patch, width: int, height: int) -> Mask:
         shift = np.array([[1.0, 0, patch.left], [0, 1, patch.top], [0, 0, 1]])
         size = patch.pixels.shape[1], patch.pixels.shape[0]
@@ -123,7 +150,10 @@ class Mask:
             return Patch(0, 0, np.zeros((0, 0), np.uint8))
         if rings is None or whole_pixels:
             back = np.linalg.inv(matrix) @ [[1, 0, left], [0, 1, top], [0, 0, 1]]
-            pixels = sampled(self._pixels(), back, size, 0)
+            pixels = sampled(given := self._pixels(), back, size, 0)
+            if not self.is_dense and not pixels.any():
+                centres = np.argwhere(given)[:, ::-1] + 0.5
+                pixels = masks.dotted(_mapped(centres, matrix) - (left, top), *size)
         else:
             pixels = _filled(rings, left, top, size)
         for window in windows:

@@ -178,20 +178,19 @@ def _image_id(value: Any, key: Any) -> int:
 
 
 def find_shapes(
-    samples: Sequence[Fields], offsets: np.ndarray, sizes: np.ndarray, pairs: Pairs | None = None
+    samples: Sequence[Fields], boxes: Boxes, sizes: np.ndarray, pairs: Pairs | None = None
 ) -> dict[str, Any]:
     """The columns "masks" and "keypoints", where the samples have them.
 
     Args:
-        offsets: Those of the samples' boxes.
         sizes: [B, 2], their images' widths and heights.
         pairs: In place of the samples' own flip pairs.
     """
-    counts = np.diff(offsets).tolist()
+    offsets, counts = boxes.offsets, boxes.counts().tolist()
     found: dict[str, Any] = {}
     if (masks := _for_each_box(samples, USUAL_NAMES["masks"], counts)) is not None:
-        rows = zip(masks, sizes.tolist(), strict=True)
-        found["masks"] = Masks.of((Mask.of(mask, *size) for own, size in rows for mask in own), offsets)
+        rows = zip(chain(*masks), boxes.values.tolist(), sizes.repeat(counts, 0).tolist(), strict=True)
+        found["masks"] = Masks.of((Mask.of_object(mask, box, *size) for mask, box, size in rows), offsets)
     if (points := _for_each_box(samples, USUAL_NAMES["keypoints"], counts)) is not None:
         values = _joined(list(map(as_keypoints, points)))
         is_given = pairs is not None

@@ -131,7 +131,7 @@ def _as_array(image: torch.Tensor) -> np.ndarray:
 
 def _with_objects(batch: Batch, samples: list[dict[str, Any]], sizes: np.ndarray) -> Batch:
     found = objects.find_objects(samples, True)
-    found |= objects.find_shapes(samples, found["boxes"].offsets, sizes)
+    found |= objects.find_shapes(samples, found["boxes"], sizes)
     moved = {
         name: replace(column, values=found[name].values, offsets=found[name].offsets)
         for name, column in batch.columns.items()

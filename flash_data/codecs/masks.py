@@ -23,7 +23,8 @@ def rings_of(segmentation: Sequence[Any], width: int, height: int) -> list[np.nd
     """float64 [k, 2] for each ring that has an inside."""
     try:
         rings = [np.asarray(ring, np.float64) for ring in segmentation]
-        if any(ring.ndim == 0 for ring in rings):  # one ring, without its list
+        # One ring without its list, as numbers or as points.
+        if any(ring.ndim == 0 for ring in rings) or all(ring.shape == (2,) for ring in rings):
             rings = [np.array(rings)]
         rings = [ring.reshape(-1, 2) for ring in rings]
     except (TypeError, ValueError, OverflowError):
@@ -58,7 +59,7 @@ def _check_length(rings: Sequence[np.ndarray], longest_edge: float) -> None:
 
 
 def filled(rings: Sequence[np.ndarray], width: int, height: int) -> np.ndarray:
-    """uint8 [H, W], stored column by column: 1 inside any of the rings."""
+    """uint8 [H, W], stored column by column: 1 inside any of the rings, or else under their points."""
     if not rings:
         return np.zeros((height, width), np.uint8)
     flat = [ring.ravel().tolist() for ring in rings]
@@ -66,7 +67,17 @@ def filled(rings: Sequence[np.ndarray], width: int, height: int) -> np.ndarray:
     coco = require("pycocotools.mask", "masks")
     if width * height > _LARGE_MASK:
         np.empty(5 * width * height, np.uint8)  # fails with a MemoryError where pycocotools would crash
-    return coco.decode(coco.merge(coco.frPyObjects(flat, height, width)))
+    code = coco.merge(coco.frPyObjects(flat, height, width))
+    return coco.decode(code) if coco.area(code) else dotted(np.concatenate(rings), width, height)
+
+
+def dotted(points: np.ndarray, width: int, height: int) -> np.ndarray:
+    """uint8 [H, W] with 1 under these points, for an object so thin that it covers no pixel's centre."""
+    inside = points[((points >= 0) & (points <= (width, height))).all(1)]
+    x, y = np.minimum(inside.astype(np.int64), (width - 1, height - 1)).T
+    pixels = np.zeros((height, width), np.uint8)
+    pixels[y, x] = 1
+    return pixels
 
 
 def runs_of(code: Mapping[str, Any], width: int, height: int) -> np.ndarray:

@@ -86,9 +86,12 @@ class Annotated(Coco):
             raise DataError(
                 cause, file=remote.redact(self.annotations), fix="give the folder that holds them"
             )
-        if split_named_by(self.annotations) - split_named_by(self.root):
+        here, there = path_of(self.root), path_of(self.annotations)
+        own = split_named_by(posixpath.relpath(here, there)) | {split_of(posixpath.basename(here))}
+        if split_named_by(posixpath.relpath(there, here)) - own:
             photos = []  # the others are those of other splits
-        elif len(documents) == 1:
+        elif not is_folder or any(len(document.pages) > 1 for document in documents.values()):
+            # A list speaks only for the folders that it names. Others may hold masks or previews.
             folders = set(map(posixpath.dirname, pages))
             photos = [name for name in photos if posixpath.dirname(name) in folders]
         names = sorted({*photos, *pages})

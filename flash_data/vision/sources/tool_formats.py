@@ -291,14 +291,14 @@ _CONVERTERS: dict[str, Callable[[bytes, _Classes], Document]] = {
 }
 # How a file begins, and what its first bytes hold. The first entry that fits names it.
 _SIGNS = {
-    "COCO": ("{", r'"images"\s*:\s*\[|"iscrowd"\s*:'),
-    "Label Studio": ("[{", r'"from_name"\s*:|"original_width"\s*:|"completed_by"\s*:'),
+    "COCO": ("{", r'"images"\s*:\s*\[|"annotations"\s*:\s*\[\s*\{[^{}]*"image_id"'),
+    "Label Studio": ("[{", r'"(from_name|completed_by|rectanglelabels|polygonlabels)"\s*:'),
     "Supervisely": ("{", r'"classTitle"\s*:'),
     "VIA": (
         "[{",
         r'"(_via_settings|_via_img_metadata|shape_attributes|file_attributes|base64_img_data)"\s*:',
     ),
-    "labelme": ("{", r'"image(Data|Path)"\s*:|"shape_type"\s*:|"shapes"\s*:\s*\[\s*\{[^{}]*"points"'),
+    "labelme": ("{", r'"(imageData|shape_type)"\s*:|"shapes"\s*:\s*\[\s*(\]|\{[^{}]*"points")'),
     "VoTT": ("{", r'"asset"\s*:\s*\{[^{}]*"(path|state|format)"'),
     "CreateML": (
         "[",

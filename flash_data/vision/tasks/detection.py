@@ -204,7 +204,7 @@ class Detection(ImageTask):
         for photo, count in zip(find_images(samples, roles), found["boxes"].counts().tolist(), strict=True):
             if count and has_unclear_turn(photo):
                 raise unclear_turn()
-        found |= objects.find_shapes(samples, found["boxes"].offsets, sizes, self.flip_pairs)
+        found |= objects.find_shapes(samples, found["boxes"], sizes, self.flip_pairs)
         columns = {**images.columns, **found, "origin": objects.origin_of(samples, sizes)}
         return objects.boxes_inside(Batch(columns, len(images), roles={**images.roles, **objects.BOX_ROLES}))
 
