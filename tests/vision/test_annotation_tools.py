@@ -214,24 +214,39 @@ OUTLINES = {
     "labelme polygon": (labelme(("x", None, TRIANGLE)), FILLED),
     "labelme circle": (labelme(("x", "circle", [[30, 24], [39, 36]])), oval(15, 15)),
     "labelme mask": (labelme(MASK), PLACED),
-    "labelme group": (labelme(("x", "polygon", TRIANGLE, ("group_id", 0)), (*MASK, ("group_id", 0))), FILLED | PLACED),
-    "VIA polygon": (via(({"name": "polygon", "all_points_x": [10, 40, 20], "all_points_y": [10, 12, 40]}, {})), FILLED),
+    "labelme group": (
+        labelme(("x", "polygon", TRIANGLE, ("group_id", 0)), (*MASK, ("group_id", 0))),
+        FILLED | PLACED,
+    ),
+    "VIA polygon": (
+        via(({"name": "polygon", "all_points_x": [10, 40, 20], "all_points_y": [10, 12, 40]}, {})),
+        FILLED,
+    ),
     "VIA circle": (via(({"name": "circle", "cx": 30, "cy": 24, "r": 15}, {})), oval(15, 15)),
     "VIA ellipse": (
         via(({"name": "ellipse", "cx": 30, "cy": 24, "rx": 20, "ry": 9, "theta": math.radians(30)}, {})),
         oval(20, 9, 30),
     ),
     "VoTT polygon": (
-        vott("a.jpg", []) | {"regions": [{"type": "POLYGON", "tags": ["x"], "points": [{"x": x, "y": y} for x, y in TRIANGLE]}]},
+        vott("a.jpg", [])
+        | {
+            "regions": [{"type": "POLYGON", "tags": ["x"], "points": [{"x": x, "y": y} for x, y in TRIANGLE]}]
+        },
         FILLED,
     ),
     "CVAT polygon": (cvat({ONE: '<polygon label="x" points="10,10;40,12;20,40"/>'}), FILLED),
-    "CVAT ellipse": (cvat({ONE: '<ellipse label="x" cx="30" cy="24" rx="20" ry="9" rotation="30"/>'}), oval(20, 9, 30)),
+    "CVAT ellipse": (
+        cvat({ONE: '<ellipse label="x" cx="30" cy="24" rx="20" ry="9" rotation="30"/>'}),
+        oval(20, 9, 30),
+    ),
     "CVAT rotated box": (
         cvat({ONE: cvat_box("x", 10, 14, 50, 34, more='rotation="30"')}),
         drawn(lambda pen, k: pen.rectangle([10 * k, 14 * k, 50 * k, 34 * k], 255), 30),
     ),
-    "CVAT mask": (cvat({ONE: f'<mask label="x" rle="{RUNS}" left="50" top="44" width="5" height="4"/>'}), PLACED),
+    "CVAT mask": (
+        cvat({ONE: f'<mask label="x" rle="{RUNS}" left="50" top="44" width="5" height="4"/>'}),
+        PLACED,
+    ),
 }
 
 
@@ -355,6 +370,7 @@ CORNERS = "filename,xmin,ymin,xmax,ymax"
         ({"x.csv": f"{CORNERS}\na.jpg,1,2,9"}, "line 2 has 4 of 5"),
         ({"x.csv": f"{CORNERS}\nother/a.jpg,1,2,9,8"}, "none of the images"),
         (dict.fromkeys(["x.csv", "y.csv"], f"{CORNERS}\na.jpg,1,2,9,8"), "and also in"),
+        ({"x.csv": f"{CORNERS}\n/u/in/c.jpg,1,2,9,8\n/v/in/a.jpg,1,2,9,8", "in/c.jpg": None}, "same way"),
         ({}, "no JSON, XML or CSV"),
     ],
 )

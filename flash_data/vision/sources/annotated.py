@@ -143,6 +143,7 @@ class Annotated(Coco):
             by_stem[_stem(name)].append(name)
         folder = path_of(self.annotations) + "/"
         pages: dict[str, tuple[str, Page]] = {}
+        elsewhere = {}
         for url, document in documents.items():
             names = [plain_name(str(page.name)) for page in document.pages]
             if len(names) == 1 and (namesakes := by_stem.get(_stem(path_of(url).removeprefix(folder)))):
@@ -153,6 +154,7 @@ class Annotated(Coco):
                 found = paths.find(names, url, document.folders)
             for path, page in zip(found, document.pages, strict=True):
                 if path is None:
+                    elsewhere[posixpath.basename(plain_name(str(page.name)))] = url, page
                     continue
                 name = paths.inside(path) or path
                 if name in pages and pages[name][1].regions and page.regions:
@@ -161,6 +163,14 @@ class Annotated(Coco):
                     raise DataError(cause, file=remote.redact(url), fix=fix)
                 if page.regions or name not in pages:
                     pages[name] = url, page
+        for name in sorted(listed - pages.keys()):
+            if other := elsewhere.get(posixpath.basename(name)):
+                cause = (
+                    f"it annotates {other[1].name!r:.200} in another folder, which may or may not be {name!r}"
+                )
+                raise DataError(
+                    cause, file=remote.redact(other[0]), fix="write all its paths in the same way"
+                )
         return pages
 
     def _objects(self, url: str, page: Page) -> list[_Object]:
