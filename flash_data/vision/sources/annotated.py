@@ -143,7 +143,7 @@ class Annotated(Coco):
             by_stem[_stem(name)].append(name)
         folder = path_of(self.annotations) + "/"
         pages: dict[str, tuple[str, Page]] = {}
-        elsewhere = {}
+        elsewhere: dict[str, tuple[str, Page]] = {}
         for url, document in documents.items():
             names = [plain_name(str(page.name)) for page in document.pages]
             if len(names) == 1 and (namesakes := by_stem.get(_stem(path_of(url).removeprefix(folder)))):

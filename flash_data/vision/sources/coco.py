@@ -272,7 +272,8 @@ def _images(section: msgspec.Raw) -> tuple[dict[str, int], np.ndarray | Names, N
 
 def _categories(section: msgspec.Raw) -> tuple[dict[int, str], list[list[str]]]:
     """Their names by id, and the names of the keypoints of those that have any."""
-    names, point_names = {}, []
+    names: dict[int, str] = {}
+    point_names = []
     for first, entries in _entries(section, "categories", _Category):
         ids = _column(entries, first, "categories", "id", np.int64).tolist()
         for number, entry in zip(ids, entries, strict=True):
