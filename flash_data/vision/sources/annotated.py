@@ -150,7 +150,7 @@ class Annotated(Coco):
                 found: Sequence[str | None] = [_own_image(url, names[0], namesakes, listed)]
             else:
                 # A CSV may name its images without their extensions.
-                names = [own[0] if len(own := by_stem.get(name, ())) == 1 else name for name in names]
+                names = [own[0] if len(own := by_stem.get(name, [])) == 1 else name for name in names]
                 found = paths.find(names, url, document.folders)
             for path, page in zip(found, document.pages, strict=True):
                 if path is None:
