@@ -301,6 +301,11 @@ def test_advice_about_folders_and_labels_works(tmp_path):
     with pytest.raises(fd.DataError, match=r"no event recordings.*a\.ev.*format="):
         len(E.Recordings(tmp_path / "odd"))
     assert len(E.Recordings(tmp_path / "odd", format="nmnist")) == 1
+    write(tmp_path / "data/walk/run_1.csv", text_bytes(EVENTS))
+    write(tmp_path / "data/walk/subjects.csv", b"name,age\nAda,36\n")
+    with pytest.raises(fd.DataError, match=r"subjects\.csv.*leave it out with a glob"):
+        list(E.Recordings(tmp_path / "data"))
+    assert len(list(E.Recordings(tmp_path / "data/*/run_*"))) == 1
     write_classes(root := tmp_path / "set", 2)
     with pytest.raises(fd.DataError, match="Add them to classes="):
         len(E.Recordings(root, classes=["1"]))

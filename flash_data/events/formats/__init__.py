@@ -38,6 +38,7 @@ _OUR_CACHE = re.compile(r"(^|/)[0-9a-f]{32}/(index|entries)[^/]*$")
 _SIDE_WORDS = re.compile(
     r"readme|licen[cs]e|citation|changelog|errata|requirements|checksum|config|setting|param|calib|trinsic"
     r"|rectif|matrix|distort|timestamp|truth|odometry|trajectory|trigger|label|annotation|mapping|metric|tfevents"
+    r"|voxel|tensor"
     r"|(?<![a-z])(notes?|info|meta|metadata|index|lists?|log|stats|mean|std|imu|gyro|gps|gt|poses?|bias|biases"
     r"|times|ts|images|frames|depth|flow|masks?|bbox|boxes|classes|trials|splits?|sums)(?![a-z])"
 )

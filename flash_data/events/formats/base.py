@@ -286,6 +286,8 @@ def naming(file: str) -> Iterator[None]:
     try:
         yield
     except DataError as error:
+        if isinstance(error, OtherData) and not error.file:
+            error.fix = f'{error.fix} Or leave it out with a glob, as in Recordings("data/*/run_*").'
         error.file = error.file or file
         raise
 

@@ -16,6 +16,7 @@ from flash_data.events.formats.arrays import evident_columns
 from flash_data.events.formats.base import (
     Cursor,
     FormatReader,
+    OtherData,
     Piece,
     ReadOptions,
     field_names,
@@ -116,7 +117,7 @@ class TextReader(FormatReader):
 
     def _unnamed_columns(self, lines: list[str], order: str | None) -> dict[str, int]:
         if not lines or self._width != 4:
-            raise DataError("The text is no table of events", fix=f"{_FIX} Other columns need a header.")
+            raise OtherData("The text is no table of events", fix=f"{_FIX} Other columns need a header.")
         self._columns = dict(zip("xytp", range(4), strict=True))
         order = order or evident_columns(self._table(lines[:-1] or lines, self._first_line))
         return {field: order.index(field) for field in "xytp"}
