@@ -17,7 +17,7 @@ from flash_data.errors import DataError
 from flash_data.io import patterns, remote
 from flash_data.io.urls import is_pipe
 from flash_data.sources import OPENERS
-from flash_data.sources.base import BackedSource, IndexedSource, Source
+from flash_data.sources.base import BackedSource, IndexedSource, Source, with_exif
 from flash_data.sources.class_numbers import united
 from flash_data.sources.dataset import MapDataset
 from flash_data.sources.derived.mix import IndexedMix, checked_weights, mix_in
@@ -54,7 +54,7 @@ def as_source(obj: Any, *, exif: bool | None = None) -> Source:
             targets lie on the upright photo. By default they are upright, as their EXIF orientation says.
     """
     if exif is not None:
-        return as_source(obj)._with_exif(exif)
+        return with_exif(as_source(obj), exif)
     if isinstance(obj, Source):
         return obj
     if isinstance(obj, Reader):  # as the first release's sources of events, and its caches, are unpickled
