@@ -138,7 +138,6 @@ class Source(Readable):
         return tuple(map(self._derived, _split(reader, fractions, seed, stratify)))
 
     def _with_exif(self, exif: bool) -> Source:
-        """The source after an `exif=` that was given from outside. Its own comes first."""
         return self.map(WithExif(exif))
 
     def _derived(self, reader: Reader) -> Source:
@@ -201,6 +200,13 @@ def one_for_each(labels: Any, samples: Any) -> np.ndarray | None:
         return array if array.dtype.kind in "biufU" and len(array) == len(samples) else None
     except (TypeError, ValueError):
         return None
+
+
+def with_exif(source: Source, exif: bool) -> Source:
+    """The source after an `exif=` that was given from outside. Its own comes first."""
+    if not isinstance(exif, bool):
+        raise TypeError(f"exif must be True, False or None, not {exif!r}.")
+    return source._with_exif(exif)
 
 
 class _Shape(ABCMeta):
