@@ -57,6 +57,20 @@ def _with_map(folder: Path, cores: int) -> Any:
     return fd.Loader(source, BATCH, task=fd.vision.Classification(SIZE), num_workers=cores)
 
 
+def _from_files(folder: Path, cores: int, listed: bool) -> Any:
+    import flash_data as fd
+
+    root = folder / "folder"
+    source = fd.vision.ImageList(folder / "list.csv", root=root) if listed else fd.vision.ImageFolder(root)
+    return fd.Loader(source, BATCH, task=fd.vision.Classification(SIZE), num_workers=cores)
+
+
+def _write_list(folder: Path) -> None:
+    files = (file for file, _ in labelled_files(folder))
+    rows = (f"{file.parent.name}/{file.name},{file.parent.name},{file.stat().st_size}\n" for file in files)
+    (folder / "list.csv").write_text("path,label,bytes\n" + "".join(rows))
+
+
 def _ours(make_loader: Callable[..., Any], **options: Any) -> Callable[[Path, int], Epochs]:
     def build(folder: Path, cores: int) -> Epochs:
         loader = make_loader(folder, cores, **options)
@@ -219,6 +233,19 @@ CASES = [
         [Target(OURS, 0.85, f"{OURS}, own collate"), Target(OURS, 0.85, f"{OURS}, own map")],
         note="The classification case with a `collate` that only calls `super()`, and with a `.map` that "
         "adds 1 to the class. Both run in worker processes.",
+    ),
+    Case(
+        "image-list",
+        "A CSV of images against their folders",
+        "photos",
+        make_photos,
+        [
+            Contender(OURS, _ours(_from_files, listed=True), prepare=_write_list),
+            Contender(f"{OURS}, ImageFolder", _ours(_from_files, listed=False)),
+        ],
+        [Target(f"{OURS}, ImageFolder", 0.95)],
+        note="The classification case from single files: by an `ImageList` of a CSV with a path, a text "
+        "label and one more column, and by an `ImageFolder`.",
     ),
     Case(
         "gpu",

@@ -44,7 +44,7 @@ class _Labels:
 
     def __get__(self, source: Source | None, owner: type | None = None) -> Any:
         if source is None:
-            return self
+            raise AttributeError("labels")  # or a dataclass would take this for its field's default
         origin = innermost(source)
         if _has_own_labels(origin) and one_for_each(origin.labels, origin) is None:
             return origin.labels  # the user's attribute means something else, such as the classes' names

@@ -9,7 +9,7 @@ import numpy as np
 from torch.utils.data import ConcatDataset, Subset
 
 from flash_data.core.reader import IndexedReader
-from flash_data.sources.base import IndexedSource, IndexedSourceReader, one_for_each
+from flash_data.sources.base import BackedSource, IndexedSource, IndexedSourceReader, Source, one_for_each
 from flash_data.sources.derived.mix import joined_labels
 from flash_data.support.randomness import each_seeded
 
@@ -131,7 +131,7 @@ def _transforms_targets(dataset: Any) -> bool:
 
 
 def _targets(dataset: Any) -> np.ndarray | None:
-    if isinstance(dataset, IndexedSource):
+    if isinstance(dataset, BackedSource) or (isinstance(dataset, Source) and not hasattr(dataset, "targets")):
         return one_for_each(dataset.labels, dataset)
     if hasattr(dataset, "targets") or not _parts(dataset):
         return one_for_each(getattr(dataset, "targets", None), dataset)

@@ -2,6 +2,7 @@
 
 import itertools
 import pickle
+from dataclasses import dataclass
 
 import datasets
 import numpy as np
@@ -31,9 +32,9 @@ def flipped(sample):
     return {**sample, "label": 1 - sample["label"]}
 
 
+@dataclass(eq=False)
 class Own(fd.IndexedSource):
-    def __init__(self, labels):
-        self.labels = labels
+    labels: list
 
     def __len__(self):
         return len(self.labels)
@@ -127,6 +128,8 @@ def test_a_subclass_keeps_its_own_attribute_and_split():
     assert part.labels == ("cat", "dog") and len(part) == 5
     labels = [0, 1]
     assert Own(labels).labels is labels
+    with pytest.raises(TypeError, match="labels"):
+        Own()
 
 
 @pytest.mark.parametrize("fractions", [(0.8, 0.2), (0.1, 0.7, 0.2), (1 / 3, 1 / 3, 1 / 3), (0.5, 0.1)])

@@ -3,6 +3,7 @@
 import json
 import pickle
 import re
+from pathlib import Path
 
 import jsonargparse
 import numpy as np
@@ -78,7 +79,11 @@ def test_each_kind_of_table(folder):
     for name in ("metadata.jsonl", "a.parquet", "a.csv", "a.txt"):
         check(ImageList(folder / name))
         check(pickle.loads(pickle.dumps(ImageList(fd.Table(folder / name)))))
-    for table in (frame, frame.astype("category"), pa.table(frame)):
+    frame.to_csv(folder / "train/b.csv")
+    with pytest.raises(ValueError, match="several folders"):
+        ImageList(fd.Table([folder / "a.csv", folder / "train/b.csv"]))
+    paths = frame.assign(file_name=list(map(Path, PATHS)))
+    for table in (frame, frame.astype("category"), paths, pa.table(frame)):
         check(ImageList(table, root="set"))
     with FileServer(folder) as server:
         check(ImageList(f"{server.url}/a.csv?token=secret"))

@@ -28,6 +28,8 @@ def typed(cells: Any, name: str, delimiter: str, expects_commas: bool) -> Any:
     """
     if cells.null_count == len(cells):
         return pa.nulls(len(cells))
+    if _all(cells, r"-?(0|[1-9]\d{0,17})"):  # the commonest kind, in one pass
+        return cells.cast(pa.int64())
     values = pc.replace_substring(pc.if_else(_matches(cells, MISSING), None, cells), "\N{MINUS SIGN}", "-")
     if _all(values, "(?i:true|false)"):
         return pc.equal(pc.utf8_lower(values), "true")

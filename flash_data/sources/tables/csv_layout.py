@@ -21,6 +21,7 @@ _DELIMITERS = "\t;|,"  # of two that fit equally well the first, since cells oft
 _IMAGE = rf"\.(?i:{'|'.join(sorted(IMAGE_EXTENSIONS))})\b"
 _NUMBER = re.compile(r"[-+]?[.,]?\d[\d.,]*([eE][-+]?\d+)?|(?i:true|false)")
 _FILE = re.compile(r".+\.[A-Za-z]\w{1,3}|\w+://.+")
+_SPACED = re.compile(rf"(.*\n)?([^,\n]*{_IMAGE} +\S| *-?\d[\d.e+-]*( +-?\d[\d.e+-]*)+ *\r?\n)")
 _KINDS = _NUMBER, _FILE
 _ADD_A_HEADER = "make its first line the columns' names, none of which is a number"
 
@@ -46,7 +47,7 @@ def layout_of(text: str, suffix: str) -> Layout:
         delimiter = max(_DELIMITERS, key=lambda each: _agreeing(text, each))
     if not stated and not _agreeing(text, delimiter):
         delimiter = "\t" if suffix == ".tsv" else ","
-        if suffix not in (".csv", ".tsv") or re.match(rf"(.*\n)?[^,\n]*{_IMAGE} +\S", text):
+        if suffix not in (".csv", ".tsv") or _SPACED.match(text):
             text, delimiter = _spaces_as_tabs(text), "\t"
     rows = _rows(text, delimiter)
     titles = _title_rows([row.cells for row in rows])
@@ -129,12 +130,14 @@ def _is_second_header(second: list[str], others: list[list[str]]) -> bool:
 def _is_header(first: list[str], others: list[list[str]]) -> bool | None:
     """Whether the first row differs from the others as names do from values. None if nothing tells."""
     others = [cells for cells in others if len(cells) == len(first) and cells != first]
+    if any(re.search(f".{_IMAGE}$", cell) for cell in first):
+        return False
     is_sample = False
     for place, cell in enumerate(first):
         below = [cells[place] for cells in others if cells[place] and not re.fullmatch(MISSING, cells[place])]
         if not cell or re.fullmatch(MISSING, cell):
             continue
-        if re.search(f"{_IMAGE}$", cell) or re.fullmatch(r"[-+]?\d*[.,]\d+([eE][-+]?\d+)?", cell):
+        if re.fullmatch(r"[-+]?\d*[.,]\d+([eE][-+]?\d+)?", cell):
             is_sample = True
         elif below and any(all(map(kind.fullmatch, below)) and not kind.fullmatch(cell) for kind in _KINDS):
             return True

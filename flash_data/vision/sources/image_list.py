@@ -22,7 +22,7 @@ from flash_data.io.urls import basename, parent
 from flash_data.sources.base import Source
 from flash_data.sources.derived.wrapper import as_sharded
 from flash_data.sources.tables.table import Table
-from flash_data.support.optional import built_in, require
+from flash_data.support.optional import built_in, is_instance, require
 from flash_data.vision.sources.files import FileSource, Names, distinct_classes, images_among, without_raw
 
 _SEARCHED_FOLDERS = 16
@@ -69,9 +69,13 @@ class ImageList(FileSource):
         if isinstance(table, str | os.PathLike):
             table = file = remote.local_path(table) if remote.is_local(table) else os.fspath(table)
         else:
-            table = table if isinstance(table, Source) else Table(table)
-            files = getattr(leaves(table.make_reader())[0], "files", None)
-            file = files[0].url if files else None
+            table = table if isinstance(table, Source) else Table(_with_text_paths(table))
+            files = [file.url for leaf in leaves(table.make_reader()) for file in getattr(leaf, "files", ())]
+            if root is None and len(set(map(parent, files))) > 1:
+                raise ValueError(
+                    "The table's files lie in several folders. Pass root=, or Mix an ImageList of each."
+                )
+            file = files[0] if files else None
         super().__init__(root if root is not None else parent(file) if file else ".", exif)
         self._table, self._file = table, file
         self._image, self._label = image, label if label is None or isinstance(label, str) else list(label)
@@ -208,6 +212,14 @@ class ImageList(FileSource):
 
 def _is_url(name: str) -> bool:
     return "://" in name and not remote.is_local(name)
+
+
+def _with_text_paths(table: Any) -> Any:
+    """Arrow has no type for the Path objects that a data frame may hold."""
+    if not is_instance(table, "pandas", "DataFrame") or not len(table):
+        return table
+    paths = [name for name in table if isinstance(table[name].iloc[0], os.PathLike)]
+    return table.astype(dict.fromkeys(paths, str))
 
 
 def _as_arrow(reader: Reader) -> Any:
