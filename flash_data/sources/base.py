@@ -175,8 +175,8 @@ def _may_change_labels(reader: Reader) -> bool:
         kinds = type(reader.source).__mro__
         below = takewhile(lambda kind: "make_reader" not in vars(kind), kinds)
         loads = any({"__getitem__", "get_batch"} & vars(kind).keys() for kind in below if _is_users(kind))
-        own = _own_labels(reader.source)
-        return loads and (own is None or not np.array_equal(own, reader.labels()))
+        own, stored = _own_labels(reader.source), reader.labels() if loads else None
+        return loads and (own is None or stored is None or not np.array_equal(own, stored))
     return reader in leaves(reader) and reader.traits().user_code  # as a Hugging Face transform is
 
 

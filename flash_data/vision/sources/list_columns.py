@@ -220,4 +220,4 @@ def _vectors(table: Any, columns: list[str], classes: list[str] | None) -> Label
         if _is_text(table[name]) or not _is_scalar(table[name]):
             raise DataError(f"the column {name!r} does not hold numbers", fix="leave it out of label=[...]")
         values[:, classes.index(name)] = table[name].cast(pa.float32(), safe=False).to_numpy()
-    return Labels(values, np.isnan(values).any(1), classes)
+    return Labels(values, np.isnan(values.sum(1)), classes)
