@@ -135,7 +135,7 @@ def has_targets(fields: Fields) -> bool:
     """Whether, by their usual names, a sample has objects or maps that lie on its photo."""
     for path in _OBJECTS:
         objects = at_path(fields, path)
-        if isinstance(objects, Sized) and getattr(objects, "ndim", 1) and len(objects):
+        if isinstance(objects, Sized) and getattr(objects, "shape", None) != () and len(objects):
             return True
     has_jpeg = "jpg" in fields or "jpeg" in fields
     return any(

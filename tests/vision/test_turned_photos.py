@@ -311,6 +311,8 @@ def test_what_a_source_has_said_comes_first(tmp_path):
     stored = pickle.loads(pickle.dumps(ImageFolder(folder(tmp_path), exif=False)))
     assert not wrong_ones(fd.as_source(stored, exif=True), False)
     assert not wrong_ones(fd.as_source(fd.WebDataset(tar(tmp_path), exif=True), exif=False), True)
+    with pytest.raises(TypeError, match="exif must be"):
+        fd.as_source(stored, exif="false")
 
 
 def test_a_pack_of_an_earlier_release_keeps_its_pixels(tmp_path, monkeypatch):

@@ -200,7 +200,7 @@ class FileSource(IndexedSource):
         """
         sizes = self._sizes(found)
         is_stated = np.min(stated, axis=1) > 0
-        for row in np.flatnonzero(list(map(has_unclear_turn, found))):
+        for row in np.flatnonzero(list(map(has_unclear_turn, found))).tolist():
             # Some tools state the stored size and draw on the upright photo, so that size shows nothing.
             if is_stated[row] and tuple(stated[row]) != images.image_size(found[row].data):
                 found[row].exif = True
