@@ -122,6 +122,7 @@ def test_all_of_a_columns_cells_decide_its_type(tmp_path, cells, wanted):
         ("a.txt", "my photos/a 1.jpg  3 \r\nb.PNG 4\r\n", {"f0": "my photos/a 1.jpg", "f1": 3}),
         ("a.txt", "cat\ndog\n", {"f0": "cat"}),
         ("a.csv", "x y\n1 2.5\n", {"x": 1, "y": 2.5}),
+        ("a.txt", 'a.jpg 1 "b c"\n', {"f0": "a.jpg", "f1": 1, "f2": "b c"}),
         ("a.txt", "x y\n1 2\n", {"x": 1, "y": 2}),
         ("a.csv", "question,answer\nWhy,So\nHow,Thus\n", {"question": "Why", "answer": "So"}),
         ("a.csv", "text\nA; b\nC d\nE f\nG\nH\n", {"text": "A; b"}),

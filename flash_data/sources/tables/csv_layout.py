@@ -91,10 +91,10 @@ def _agreeing(text: str, delimiter: str) -> int:
 
 
 def _spaces_as_tabs(text: str) -> str:
-    """In a list of paths and labels, as Caffe's, the spaces of a path stay."""
+    """In a list of paths and labels, as Caffe's, the spaces of a path stay, as do those in quotes."""
     text = re.sub(r"(?m)^ +| +(?=\r?$)", "", text)
     text = re.sub(r"(?m)^(\d+) +", r"\1\t", text) if re.match(r"\d+ ", text) else text
-    return re.sub(rf" +(?![^\r\n]*{_IMAGE})", "\t", text)
+    return re.sub(rf' +(?![^\r\n]*{_IMAGE}|[^"\r\n]*[^ "\r\n]")', "\t", text)
 
 
 def _title_rows(rows: list[list[str]]) -> int:

@@ -87,7 +87,8 @@ def names_in(table: Any, image: str) -> list[str]:
     column = table[image]
     if not _is_scalar(column):
         raise DataError(f"the column {image!r} holds no names", fix="if it holds the images, use fd.Table")
-    return column.cast(pa.large_string()).fill_null("").to_pylist()
+    names = column.cast(pa.large_string()).fill_null("")
+    return pc.replace_substring(names, "\0", "\ufffd").to_pylist()  # no path may hold a NUL
 
 
 def has_extension(name: str) -> bool:
