@@ -8,6 +8,7 @@ from collections import Counter
 from collections.abc import Hashable, Sequence
 from typing import Any
 
+LFS_POINTER = b"version https://git-lfs"
 # Control codes but tab and newline, the marks that reorder text, and the bytes of a name that are not UTF-8.
 _UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 # A URL that was made into a Path has a single slash.
@@ -104,6 +105,13 @@ class Unskippable(DataError):
 
 class Throttled(Unskippable):
     """The storage keeps asking us to slow down."""
+
+
+def refuse_lfs_pointer(head: Any, file: str | None = None) -> None:
+    """A clone made without Git LFS has a few lines of text in place of each large file."""
+    if bytes(head[: len(LFS_POINTER)]) == LFS_POINTER:
+        fix = "run `git lfs pull` in the data set's folder"
+        raise DataError("it is a Git LFS pointer, not the file itself", file=file, fix=fix)
 
 
 def _restored(kind: type[DataError], args: tuple[Any, ...]) -> DataError:

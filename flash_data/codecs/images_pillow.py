@@ -14,7 +14,7 @@ import numpy as np
 from PIL import Image, ImageMode, TiffImagePlugin, UnidentifiedImageError
 
 from flash_data.codecs.edits import Kernel
-from flash_data.errors import DataError
+from flash_data.errors import DataError, refuse_lfs_pointer
 from flash_data.support.optional import require
 
 MAX_PIXELS = 170_000_000
@@ -90,6 +90,7 @@ def _as_data_errors(data: Any) -> Iterator[None]:
     except Image.DecompressionBombError as error:
         raise _too_large("too many") from error
     except UnidentifiedImageError as error:
+        refuse_lfs_pointer(data)
         if kind := _sound_but_unsupported(data):
             raise DataError(f"the image is {kind}, which is not supported", fix=_UNSUPPORTED) from error
         found = f"it starts with {bytes(data[:16])!r}" if len(data) else "it is empty"

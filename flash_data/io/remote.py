@@ -13,7 +13,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, BinaryIO, cast
 
-from flash_data.errors import DataError
+from flash_data.errors import LFS_POINTER, DataError, refuse_lfs_pointer
 from flash_data.io import local, transports
 from flash_data.io.local import Seekable, local_errors
 from flash_data.io.transfer import Download, ReadAhead, Unavailable, retried
@@ -53,8 +53,12 @@ def open_seekable(url: Url, *, options: Options = None) -> BinaryIO:
 def read_bytes(url: Url, limit: int | None = None, *, options: Options = None) -> bytes:
     """A whole file, or its first `limit` bytes."""
     if is_local(url):
-        return local.read_bytes(os.fspath(url), limit)
-    return Download(_remote(url), options, 0, limit).read_all()
+        data = local.read_bytes(os.fspath(url), limit)
+    else:
+        data = Download(_remote(url), options, 0, limit).read_all()
+    if data.startswith(LFS_POINTER):  # spares other files the work of redact
+        refuse_lfs_pointer(data, redact(url))
+    return data
 
 
 def write_bytes(url: Url, data: bytes, *, options: Options = None) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import array
 import bisect
 import io
 import json
@@ -37,7 +38,9 @@ from flash_data.support.files import MARK, head_of, not_ours, restrict
 _BATCH_BYTES = 16 << 20
 _SCHEMA_BYTES = 1 << 20
 _NUMBER = re.compile(r"%0?\d*d")
-_KEY = re.compile(r"\w[\w-]*(/\w[\w-]*)*")
+# Readers cut a name at its first dot, and pass over hidden files and folders such as __meta__.
+_KEY = re.compile(r"(?!__)(\w[\w .()-]*/)*\w[\w ()-]*")
+_OLD_KEY = "key.txt"
 _NAME = re.compile(r"\w[\w.-]*")
 _ANNOTATIONS = (*names_of("boxes"), *names_of("box_labels"), "iscrowd")
 _EXTENSIONS = {"JPEG": "jpg", "MPO": "jpg", "JPEG2000": "jp2"}
@@ -132,13 +135,14 @@ class Output:
         (self.draft / MANIFEST).write_bytes(manifest)
         return {self.path / name: self.draft / name for name in [MANIFEST, *(part["file"] for part in parts)]}
 
-    def _batches(self, written: Written) -> Iterator[dict[str, Stored]]:
+    def _batches(self, written: Written, *names: str) -> Iterator[dict[str, Stored]]:
         for receipt in written.receipts:  # a part at a time, so that its pages can leave memory
             manifest = json.loads(manifest_bytes(written.specs, [receipt["part"]]))
             reader = arrow_store.PackReader(str(self.draft), manifest, None, None, checksums=False)
             step = max(1, min(4096, _BATCH_BYTES // max(1, receipt["largest"])))
             for start in range(0, reader.count, step):
-                yield reader.take(np.arange(start, min(reader.count, start + step)), tuple(written.specs))
+                rows = np.arange(start, min(reader.count, start + step))
+                yield reader.take(rows, names or tuple(written.specs))
 
 
 class BetonOutput(Output):
@@ -226,25 +230,42 @@ class ShardsOutput(Output):
         """Each sample's, laid out so that `fd.WebDataset` and the vision tasks find their parts."""
         specs, groups = written.specs, written.groups
         fields = {name: field_for(spec) for name, spec in specs.items()}
-        number, previous = 0, None
+        number = 0
+        keeps_keys = KEY not in specs or self._keeps_keys(written)
         for batch in self._batches(written):
             columns = {name: fields[name].from_stored(stored) for name, stored in batch.items()}
             for sample in Batch(columns, len(next(iter(columns.values())))):
-                key = sample.pop(KEY, None)
-                if not isinstance(key, str) or not _KEY.fullmatch(key) or key == previous:
-                    key = f"{number:09}"
-                if key == previous:
-                    key += "_"
-                name = key
+                given = sample.pop(KEY, None)
+                name = (keeps_keys and _plain(given)) or f"{number:09}"
                 if groups is not None:
                     run = bisect.bisect_right(groups.starts, number) - 1
-                    name = key_in_group(key, str(run) if groups.names is None else groups.names[run])
+                    name = key_in_group(name, str(run) if groups.names is None else groups.names[run])
                 try:
-                    yield {f"{name}.{extension}": data for extension, data in _files(specs, sample).items()}
+                    files = _files(specs, sample)
                 except DataError as error:
                     error.sample = number
                     raise
-                number, previous = number + 1, key
+                if not keeps_keys:
+                    files.setdefault(_OLD_KEY, str(given).encode(errors="backslashreplace"))
+                yield {f"{name}.{extension}": data for extension, data in files.items()}
+                number += 1
+
+    def _keeps_keys(self, written: Written) -> bool:
+        """Whether each can name its sample. It is all or none, so that the samples have the same fields."""
+        field, hashes = field_for(written.specs[KEY]), array.array("q")
+        for batch in self._batches(written, KEY):
+            keys = list(map(_plain, field.from_stored(batch[KEY])))
+            if None in keys:
+                return False
+            hashes.extend(map(hash, keys))
+        return len(np.unique(hashes)) == len(hashes)
+
+
+def _plain(key: object) -> str | None:
+    """What its members can be named by: "cats/7" for "cats/7.jpg"."""
+    stem, _, extension = str(key).rpartition(".")
+    name = stem if extension.lower() in images.IMAGE_EXTENSIONS else str(key)
+    return name if key is not None and _KEY.fullmatch(name) else None
 
 
 def _files(specs: Mapping[str, Spec], sample: dict[str, Any]) -> dict[str, bytes]:
@@ -302,7 +323,7 @@ def _image_file(image: Any) -> tuple[str, bytes]:
     return _EXTENSIONS.get(kind, kind.lower()), data
 
 
-def _npy(array: np.ndarray | torch.Tensor) -> bytes:
+def _npy(values: np.ndarray | torch.Tensor) -> bytes:
     buffer = io.BytesIO()
-    np.save(buffer, as_numpy(array) if isinstance(array, torch.Tensor) else array, allow_pickle=False)
+    np.save(buffer, as_numpy(values) if isinstance(values, torch.Tensor) else values, allow_pickle=False)
     return buffer.getvalue()

@@ -66,28 +66,30 @@ def refuse_several_splits(paths: Iterable[str], folder: str, *, by_file_name: bo
     for above, names in sorted(inner.items()):
         splits = {split_of(name): above + name for name in sorted(splits_among(names), reverse=True)}
         if len(splits) > 1:
-            raise _several(splits, folder)
+            raise several_splits(splits.values(), folder)
     files = defaultdict(list)
     for path in paths if by_file_name else ():
         if split := split_of(path.rpartition("/")[2]):
             files[split].append(path)
     if len(files) > 1:
-        raise _several({split: _pattern(own, paths) for split, own in files.items()}, folder)
+        raise several_splits([_pattern(own, paths) for own in files.values()], folder)
 
 
 def _pattern(own: list[str], paths: list[str]) -> str:
     """What matches these paths and no others."""
     start = os.path.commonprefix(own).rstrip("0123456789")  # noqa: RUF071
-    patterns = [own[0], start + "*" + os.path.splitext(own[0])[1], start + "*", re.sub(r"\d+", "*", own[0])]
+    extensions = re.sub(r".*?((\.[A-Za-z]\w*)*)$", r"\1", own[0], count=1)  # both of .tar.gz
+    patterns = [own[0], f"{start}*{extensions}", start + "*", re.sub(r"\d+", "*", own[0])]
     exact = (pattern for pattern in patterns if fnmatch.filter(paths, pattern) == own)
     return next(exact, "{" + ",".join(own) + "}")
 
 
-def _several(places: dict[str | None, str], folder: str) -> DataError:
+def several_splits(places: Collection[str], folder: str) -> DataError:
+    """`places` has a path or a pattern below the folder for each split."""
     head, tail = split_tail(redact(folder))
-    example = places.get("train") or min(places.values())
+    example = min(places, key=lambda place: (split_of(place.rpartition("/")[2]) != "train", place))
     return DataError(
-        f"it holds several splits ({', '.join(sorted(places.values()))[:300]}), which would be read as one",
+        f"it holds several splits ({', '.join(sorted(places))[:300]}), which would be read as one",
         file=redact(folder),
         fix=f"give one of them, such as {head.rstrip('/')}/{example}{tail}",
     )

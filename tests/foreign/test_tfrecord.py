@@ -88,18 +88,9 @@ def test_segmentation_finds_the_mask_of_tfds():
     assert [torch.unique(each).tolist() for each in maps] == [[s["label"]] for s in fd.TFRecord(TFDS_TRAIN)]
 
 
-def test_a_folder_with_several_splits_is_refused(tmp_path):
-    with pytest.raises(fd.DataError, match=r"splits toy-test.tfrecord, toy-train.tfrecord.*/\*toy-test"):
-        fd.as_source(TENSORFLOW / "tfds")
-    for name in ("pets_train.record", "pets_val.record"):
-        shutil.copy(TENSORFLOW / "objects.record", tmp_path / name)
-    with pytest.raises(fd.DataError, match="splits train, val"):
-        fd.as_source(tmp_path)
-
-
 def test_companions_are_left_out(tmp_path):
     write_tfrecord(tmp_path, [2, 2])
-    for name in ("a_label_map.pbtxt", "train-00000-of-00002.idx", "LICENSE"):
+    for name in ("graph.pbtxt", "train-00000-of-00002.idx", "LICENSE"):
         (tmp_path / name).write_text("0 16\n")
     for path in (tmp_path, tmp_path / "*"):
         assert len(list(fd.as_source(path))) == 4

@@ -1,3 +1,4 @@
+import json
 import multiprocessing
 import os
 import signal
@@ -269,6 +270,44 @@ def test_shards_hold_every_kind_of_value(tmp_path):
     assert (read["__key__"], read["txt"], read["wav"]) == ("000000000", "é", b"x")
     assert read["json"] == {"id": 4, "boxes": [[1, 1, 1, 1]], "labels": [2], "y": 0.5}
     assert_same([read["v.npy"], pixels_of(read["png"])], [np.arange(3), picture(1)])
+
+
+@pytest.mark.parametrize(
+    ("names", "keys"),
+    [
+        (["000139.jpg", "n01/a_7.JPEG", "001.Gull/IMG (2).png"], ["000139", "n01/a_7", "001.Gull/IMG (2)"]),
+        (["кот.jpg", "2007_000027"], ["кот", "2007_000027"]),
+        *(
+            (["a.jpg", "b.jpg", odd], None)
+            for odd in ("a.png", "a.jpg", "a_jpg.rf.9f.jpg", "__x__/c", "/c.jpg")
+        ),
+    ],
+)
+def test_written_samples_can_be_traced_to_their_files(tmp_path, names, keys):
+    images = [fd.EncodedImage(encoded(picture(0), "PNG" if "png" in name else "JPEG")) for name in names]
+    samples = [{"__key__": name, "image": images[n], "label": n} for n, name in enumerate(names)]
+    for path in ("a.tar", "pack"):
+        DatasetWriter(tmp_path / path, num_workers=0, progress=False).from_source(samples)
+    assert [sample["__key__"] for sample in Packed(tmp_path / "pack")] == names
+    read = list(fd.WebDataset(tmp_path / "a.tar"))
+    assert [sample["__key__" if keys else "key.txt"] for sample in read] == (keys or names)
+    assert len({sample["__key__"] for sample in read}) == len(names)
+    with fd.Loader(tmp_path / "a.tar", 4, task=fd.vision.Classification(8), train=False) as loader:
+        assert next(iter(loader))[1].tolist() == list(range(len(names)))
+
+
+@pytest.mark.parametrize(("path", "key"), [("a.tar", "street/007"), ("pack", "street/007.jpg")])
+def test_a_batch_names_the_file_of_a_coco_image(tmp_path, path, key):
+    (tmp_path / "street").mkdir()
+    (tmp_path / "street/007.jpg").write_bytes(encoded(picture(0), "JPEG"))
+    coco = {"images": [{"id": 42, "file_name": "street/007.jpg"}], "categories": [{"id": 1, "name": "cat"}]}
+    coco["annotations"] = [{"id": 1, "image_id": 42, "category_id": 1, "bbox": [1, 1, 3, 3]}]
+    (tmp_path / "coco.json").write_text(json.dumps(coco))
+    source = fd.vision.Coco(tmp_path, tmp_path / "coco.json")
+    DatasetWriter(tmp_path / path, num_workers=0, progress=False).from_source(source)
+    with fd.Loader(tmp_path / path, 1, task=fd.vision.Detection(8), train=False) as loader:
+        (found,) = fd.vision.Detection.to_original(next(iter(loader)))
+    assert (found["key"], found["image_id"]) == (key, 42)
 
 
 def test_a_coco_pack_gives_the_same_batches(tmp_path, real_data):

@@ -18,7 +18,7 @@ from typing import Any, Literal, NamedTuple, Protocol
 import numpy as np
 
 from flash_data.codecs.text import is_text
-from flash_data.errors import DataError
+from flash_data.errors import DataError, refuse_lfs_pointer
 from flash_data.io.compression import compression_of
 from flash_data.io.local import LocalFile
 
@@ -45,7 +45,6 @@ _NOT_TAR = {
     b"PK\x03\x04": ("a zip archive", "unpack it and write tar shards"),
     b"\x04\x22\x4d\x18": ("compressed with lz4", 'read it as "pipe:lz4 -dc FILE"'),
     b"PAR1": ("a Parquet file", "read it with fd.Table"),
-    b"version https://git-lfs": ("a Git LFS pointer", "fetch the data with git lfs pull"),
     b"<": ("a web page or XML", "check the address, and whether it needs a login"),
 }
 _AGAIN = "copy or write the shard again"
@@ -314,6 +313,7 @@ def _bad_header(blocks: Blocks, header: bytes, at: int) -> DataError:
                 "the shard has 0 bytes, as after a failed download; even an empty tar has an end marker",
                 fix=f"{_AGAIN}, or delete it",
             )
+        refuse_lfs_pointer(header)
         for magic, (what, fix) in _NOT_TAR.items():
             if header.startswith(magic):
                 return DataError(f"not a tar archive but {what}", fix=fix)

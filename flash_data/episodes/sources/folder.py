@@ -18,7 +18,6 @@ from flash_data.io.transports import FileInfo, Options
 from flash_data.io.urls import is_http
 from flash_data.support.optional import require
 
-_POINTER = b"version https://git-lfs"
 _POINTER_BYTES = 1024  # the most that Git LFS allows a pointer
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 _INFO = "meta/info.json"
@@ -43,16 +42,7 @@ def states_of(files: Iterable[DatasetFile]) -> tuple[str, ...]:
 
 def refuse_pointer(file: DatasetFile) -> None:
     if file.size is None or file.size < _POINTER_BYTES:
-        _refuse_pointer_bytes(remote.read_bytes(file.url, len(_POINTER), options=file.options), file.url)
-
-
-def _refuse_pointer_bytes(data: bytes, url: str) -> None:
-    if data.startswith(_POINTER):
-        raise DataError(
-            "it is a Git LFS pointer, not the file itself",
-            file=remote.redact(url),
-            fix="run `git lfs pull` in the data set's folder",
-        )
+        remote.read_bytes(file.url, _POINTER_BYTES, options=file.options)  # which refuses it
 
 
 def open_folder(root: str | Path, revision: str | None, options: Options) -> Folder:
@@ -108,9 +98,7 @@ class Folder:
 
     def read(self, name: str) -> bytes:
         self.fetch([name])
-        data = remote.read_bytes(self.url(name), options=self.options)
-        _refuse_pointer_bytes(data, self.url(name))
-        return data
+        return remote.read_bytes(self.url(name), options=self.options)
 
     def fetch(self, names: Sequence[str]) -> None:
         """Make these files readable at their URLs."""

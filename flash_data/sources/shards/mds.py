@@ -25,10 +25,12 @@ from flash_data.core.info import Info
 from flash_data.core.reader import Shard
 from flash_data.errors import DataError
 from flash_data.io.patterns import Urls
+from flash_data.io.transfer import Unavailable
 from flash_data.io.urls import redact
 from flash_data.sources.derived.mapped import WithExif
 from flash_data.sources.paths import Probe
-from flash_data.sources.shards.records import FilePart, RecordFiles, take
+from flash_data.sources.shards.records import FilePart, RecordFiles, refuse_split_folders, take
+from flash_data.sources.split_names import refuse_several_splits
 
 Layout = tuple[tuple[str, str, int | None], ...]  # each column's name, encoding and fixed size
 _INDEX = re.compile(r"(^|[/\\])index\.json(?=$|\?|::)")
@@ -41,6 +43,7 @@ _DTYPES = {
     for bits in (8, 16, 32, 64)[code // 2 :]
 }
 _FILES = ("jpeg", "png")
+_GIVE_FOLDER = "give the folder that holds index.json, or a glob such as data/*/index.json"
 _AGAIN = "copy or write the shard again"
 
 
@@ -90,7 +93,7 @@ class MDS(RecordFiles):
             columns = [columns]
         self._columns = None if columns is None else list(columns)
         self._exif = exif
-        found = [each for folder in _folders(path, storage_options) for each in self._listed_in(folder)]
+        found = [each for place in _folders(path, storage_options) for each in self._listed_in(*place)]
         files = [shard.file for shard in found]
         self._stored = [(shard.file.size, shard.compression) for shard in found]
         self._unpacked_sizes = [shard.unpacked_size for shard in found]
@@ -169,27 +172,35 @@ class MDS(RecordFiles):
     def _count(self, number: int) -> int:
         return self._firsts[number + 1] - self._firsts[number]
 
-    def _listed_in(self, folder: Probe) -> list[_ListedShard]:
+    def _listed_in(self, folder: Probe, is_folder: bool) -> list[_ListedShard]:
         url = folder.url_of("index.json")
         try:
             index = parse_json(folder.read(url).decode("utf-8-sig"))
             if index["version"] != 2:
                 raise DataError(f"it has version {index['version']!r}, not 2", fix="write it with MDSWriter")
             checked = functools.cache(self._checked)  # shards then share one layout
-            return [_described(folder, shard, checked) for shard in index["shards"]]
+            shards = [_described(folder, shard, checked) for shard in index["shards"]]
+            names = [shard["raw_data"]["basename"] for shard in index["shards"]]
         except (ValueError, LookupError, TypeError, AttributeError) as error:
             cause = f"it is not an index of MDS shards ({type(error).__name__}: {error})"
             raise DataError(cause, file=redact(url), fix="copy or write it again") from None
         except DataError as error:
             error.file = error.file or redact(url)
+            if isinstance(error, Unavailable) and error.status == 404:
+                refuse_split_folders(folder)
+                error.fix = _GIVE_FOLDER
             raise
+        if is_folder:  # Mosaic's merge_index joins the indexes of all subfolders
+            refuse_several_splits(names, folder.urls[0])
+        return shards
 
     def _checked(self, layout: Layout) -> Layout:
         encodings = {name: encoding for name, encoding, _ in layout}
         for name in encodings if self._columns is None else self._columns:
             if name not in encodings:
                 raise DataError(f"there is no column {name!r}", fix=f"choose from {', '.join(encodings)}")
-            fix = f"leave it out with columns={[other for other in encodings if other != name]}"
+            readable = [other for other in encodings if other != name and encodings[other] != "pkl"]
+            fix = f"leave it out with columns={readable}"
             if encodings[name] == "pkl":
                 cause = f"column {name!r} is pickled, and reading a pickle can run any code"
                 raise DataError(cause, fix=f"{fix}, or write it as json, ndarray or bytes")
@@ -224,14 +235,14 @@ def _is_index(head: bytes) -> bool:
     return b'"shards"' in head and (b'"column_encodings"' in head or b'"raw_data"' in head)
 
 
-def _folders(path: Urls, options: dict[str, Any] | None) -> Iterator[Probe]:
+def _folders(path: Urls, options: dict[str, Any] | None) -> Iterator[tuple[Probe, bool]]:
+    """Each folder, and whether it was given as one, and not by its index."""
     for url in Probe(path).urls:
         named = Probe(url, storage_options=options).files if _INDEX.search(url) else [url]
         for folder in (Probe(_INDEX.sub(r"\1", name) or ".", storage_options=options) for name in named):
             if folder.folder is None:
-                fix = "give the folder that holds index.json, or a glob such as data/*/index.json"
-                raise DataError("no such folder", file=redact(url), fix=fix)
-            yield folder
+                raise DataError("no such folder", file=redact(url), fix=_GIVE_FOLDER)
+            yield folder, not _INDEX.search(url)
 
 
 def _described(folder: Probe, shard: dict[str, Any], checked: Callable[[Layout], Layout]) -> _ListedShard:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import io
+import re
 import weakref
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -29,16 +30,19 @@ from flash_data.core.reader import (
     walk,
     walk_records,
 )
-from flash_data.errors import DataError, Throttled, Unkeyable
-from flash_data.io import remote
+from flash_data.errors import DataError, Throttled, Unkeyable, refuse_lfs_pointer
+from flash_data.io import patterns, remote
 from flash_data.io.compression import compression_of
 from flash_data.io.local import LocalFile
+from flash_data.io.patterns import File
 from flash_data.io.shard_cache import ShardCache, cache_for
 from flash_data.io.streams import Ranges, Unpacked, start_transfer
-from flash_data.io.transfer import Changed, Download, Interrupted, Outage, ReadAhead
+from flash_data.io.transfer import Changed, Download, Interrupted, Outage, ReadAhead, Unavailable
 from flash_data.io.transports import FileInfo, Options
 from flash_data.io.urls import as_text, basename, identity, is_local, is_pipe, local_path, redact
 from flash_data.sources.base import ShardedSource, ShardedSourceReader, checked_classes, checked_length
+from flash_data.sources.paths import Probe
+from flash_data.sources.split_names import refuse_several_splits
 from flash_data.support.randomness import key_of
 
 
@@ -72,6 +76,11 @@ _PROBED_FILES, _PROBED_RECORDS = 3, 6
 _RECORDS_A_REMOTE_PART = 16
 _LARGE_RECORD_BYTES, _MOST_RECORD_BYTES = 16 << 20, 1 << 30
 _SMALLER = "copy the file again if it is damaged, or write smaller samples"
+# What a folder or a glob brings along with the shards.
+COMPANION_NAME = re.compile(
+    r"(\.(idx|index|jsonl?|parquet|txt|csv|md|pbtxt|config|ya?ml|md5|sha\d*|lock)|LICENSE|README|_SUCCESS)$",
+    re.IGNORECASE,
+)
 Record = tuple[int, int, bytes]  # the file's number, the position in it, and the bytes
 AnyFiles = TypeVar("AnyFiles", bound="RecordFiles")
 Compression = Callable[[int, bytes], str | None]
@@ -402,6 +411,32 @@ def _chunk(records: list[Record], sizes: list[int]) -> Chunk:
     return Chunk(records, sizes, records[0][1] if records else None)
 
 
+def find_shards(
+    urls: patterns.Urls, options: Options, shards_among: Callable[[list[File]], list[File]], kind: str
+) -> Iterator[tuple[list[File], str]]:
+    """The shards that each name stands for. A folder must hold one split, but a pattern is taken as meant."""
+    try:
+        for found, given in patterns.find_each(urls, options=options):
+            if not (shards := shards_among(found)):
+                cause = f"no {kind} here, only files such as {basename(found[0].url)!r}"
+                raise DataError(
+                    cause, file=redact(given), fix="check the path; use ** to look into subfolders"
+                )
+            if found[0].found_by == "folder":
+                refuse_several_splits([basename(shard.url) for shard in shards], given, by_file_name=True)
+            yield shards, given
+    except DataError as error:
+        if not isinstance(error, Unavailable):  # the advice to use ** would join the splits
+            refuse_split_folders(Probe(urls, storage_options=options))
+        raise
+
+
+def refuse_split_folders(probe: Probe) -> None:
+    """For a folder without data of its own, which may be the root of a train and a val folder."""
+    if probe.folder is not None:
+        refuse_several_splits(probe.sample_names, probe.folder)
+
+
 def toggle_sizes(reader: Reader) -> None:
     """Have all its files learn or forget their sizes, which are part of its fingerprint where known."""
     for storage in {leaf.storage for leaf in leaves(reader) if isinstance(leaf, RecordReader)}:
@@ -557,6 +592,7 @@ class RecordStorage:
         if known is None or known.seeks is None:
             state = self._states.get(number) if known is None else known.info
             head, info, seeks = self.read_head(number, _HEAD_BYTES, state)
+            refuse_lfs_pointer(head)
             known = self._looks[number] = FileLook(info, seeks, compression(number, head))
         return known
 
@@ -568,6 +604,7 @@ class RecordStorage:
         stream = self.watched(self._transfer(url, None, epoch)(0))
         try:
             head, info = stream.peek(_HEAD_BYTES)
+            refuse_lfs_pointer(head)
             look = FileLook(info or FileInfo(), None, compression(number, head))
         except BaseException:
             stream.close()

@@ -13,22 +13,26 @@ import io
 import re
 import zlib
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 
-from flash_data.codecs.text import parse_json
-from flash_data.core.image import EncodedImage, has_unclear_turn, unclear_turn
+from flash_data.codecs.text import decode_text, parse_json
+from flash_data.core.image import EncodedImage
 from flash_data.core.info import Info
 from flash_data.core.reader import Shard
 from flash_data.errors import DataError, Unskippable
 from flash_data.io import patterns
-from flash_data.io.urls import basename, join, parent, redact, split_tail
+from flash_data.io.transfer import Unavailable
+from flash_data.io.urls import basename, join, parent, redact
 from flash_data.sources.paths import Probe
-from flash_data.sources.shards.records import FilePart, RecordFiles, take
+from flash_data.sources.shards.records import COMPANION_NAME, FilePart, RecordFiles, find_shards, take
+from flash_data.sources.shards.tf_messages import features_of, message_class, parse_label_map
+from flash_data.sources.shards.tf_objects import objects_in
+from flash_data.sources.split_names import several_splits
 from flash_data.support.optional import require
 
 _HEADER, _FOOTER = 12, 4
@@ -36,18 +40,12 @@ _GLANCE_BYTES = 4 << 10
 _BEGINNING = _HEADER + 1  # with the Example's first byte
 # The upper half of a length, a checksum, and the tag with which an Example starts.
 _LIKELY_HEADER = re.compile(rb"\0(?=\0\0\0....\n)", re.DOTALL)
-_COMPANION = re.compile(r"(\.(idx|index|json|txt|csv|md|pbtxt|ya?ml|lock)|LICENSE|README|_SUCCESS)$")
 _NUMBERED = re.compile(r"(.*[-_.])?(\d{1,6})[-_]of[-_](\d{1,6})(?!\d)")
 _OF_TFDS = re.compile(r".*?-(\w+)\.tfrecord-(\d{1,6})-of-(\d{1,6})")
-_SPLIT = re.compile(r"(?<![a-z])(train|training|val|valid|validation|eval|test|testing)(?![a-z])")
+_LABEL_MAP = re.compile(r"(.*?)[-_.]?label[-_]?map.*\.pbtxt", re.IGNORECASE)
+_NAMED_BY_TFDS = ("bobjects-label", "objects-label", "objects-type", "panoptic_objects-label")
 _MASKS = ("segmentation_mask", "image/segmentation/class/encoded")
 _IMAGE_STARTS = (b"\xff\xd8\xff", b"\x89PNG\r\n\x1a\n", b"RIFF", b"II*\0", b"MM\0*")
-_OBJECTS = ("objects/", "image/object/")
-_OTHER_FIELDS = {
-    **dict.fromkeys(("objects/is_crowd", "image/object/is_crowd"), "iscrowd"),
-    **dict.fromkeys(("image/id", "image/source_id"), "image_id"),
-}
-_MOST_SHARE = 4  # boxes may hang over the edge
 _AGAIN = "copy or write the file again"
 
 
@@ -61,9 +59,10 @@ class TFRecord(RecordFiles):
     Args:
         urls: A path or URL, a folder with one split, a glob, a brace pattern, or a list of those.
         length: The number of samples. By default it comes from TFDS's `dataset_info.json`, or stays unknown.
-        classes: Class names by label. By default those of TFDS's `label.labels.txt`.
+        classes: Class names by label. By default those of a `label_map.pbtxt` or of TFDS's own files.
         first_label: The stored label that is to be class 0. By default 1 for ImageNet's classic files, which
             have `image/class/synset`, and otherwise 0.
+        masks: Add "masks", uint8 [n, H, W], from the objects' own masks.
         exif: False keeps the stored pixels. By default a photo is upright, as its EXIF orientation says, but
             a turned one with boxes or a label map is refused until True or False says which they lie on.
         storage_options: As `WebDataset` takes them.
@@ -75,6 +74,9 @@ class TFRecord(RecordFiles):
     """
 
     can_cut = on_threads = True
+    # As in a source that an earlier release pickled.
+    _masks = False
+    _ids: Mapping[bytes, int] = {}
 
     def __init__(
         self,
@@ -83,18 +85,30 @@ class TFRecord(RecordFiles):
         length: int | None = None,
         classes: Sequence[str] | None = None,
         first_label: int | None = None,
+        masks: bool = False,
         exif: bool | None = None,
         storage_options: dict[str, Any] | None = None,
         shard_cache: str | Path | None = None,
         shard_cache_bytes: int | None = None,
     ) -> None:
-        _example_class(), _crc32c()
-        self._first_label, self._exif = first_label, exif
-        files, names = _described_by_tfds(_files(urls, storage_options), storage_options, length is None)
+        message_class("Example"), _crc32c()
+        self._first_label, self._masks, self._exif = first_label, masks, exif
+        files, names = _files(urls, storage_options), None
+        if len({parent(file.name).partition("?")[0] for file in files}) == 1:
+            folder = Probe(parent(files[0].name), storage_options=storage_options)
+            tfds: list[Any] = [_OF_TFDS.fullmatch(basename(file.name)) for file in files]
+            if None not in tfds and folder.has("dataset_info.json"):
+                if length is None and (counts := _stated_counts(folder, tfds)):
+                    files = [replace(file, samples=count) for file, count in zip(files, counts, strict=True)]
+                names = _classes_of_tfds(folder)
+            elif classes is None and (url := _label_map(folder, basename(files[0].name))):
+                names, self._ids = parse_label_map(folder.read(url), redact(url))
+        if classes is None and names:
+            classes = names[first_label or 0 :]
         super().__init__(
             files,
             length=length,
-            classes=names if classes is None and not first_label else classes,
+            classes=classes,
             storage_options=storage_options,
             shard_cache=shard_cache,
             shard_cache_bytes=shard_cache_bytes,
@@ -160,7 +174,7 @@ class TFRecord(RecordFiles):
         payload = data[:-_FOOTER]
         if _checksum(payload) != data[-_FOOTER:]:
             raise DataError("the record does not match its checksum", fix=_AGAIN)
-        sample = _features(payload)
+        sample = features_of(payload)
         for name in ("image", "image/encoded", *_MASKS):
             if type(value := sample.get(name)) is bytes and value.startswith(_IMAGE_STARTS):
                 sample[name] = EncodedImage(value, exif=self._exif)
@@ -172,16 +186,14 @@ class TFRecord(RecordFiles):
             if 0 <= label[0] < first:
                 raise DataError(f"its label is {label[0]}, not {first} or more", fix="pass first_label=0")
             sample["label"] = max(label.item() - first, min(label.item(), -1))  # "no label" stays negative
-        if "objects/bbox" in sample or "image/object/class/label" in sample:
-            sample = _objects(sample, self._first_label or 0) | sample
-        return sample
+        return sample | objects_in(sample, self._first_label or 0, self._ids, self._masks)
 
 
 def open_probe(probe: Probe) -> TFRecord | None:
     if probe.folder is None:
-        urls = [url for url in probe.files[:8] if not _COMPANION.search(basename(url))]
+        urls = [url for url in probe.files[:8] if not COMPANION_NAME.search(basename(url))]
     else:
-        names = (name for name in probe.sample_names if "/" not in name and not _COMPANION.search(name))
+        names = (name for name in probe.sample_names if "/" not in name and not COMPANION_NAME.search(name))
         urls = list(map(probe.url_of, names))
     if not urls:
         return None
@@ -241,28 +253,23 @@ def _files(urls: patterns.Urls, options: dict[str, Any] | None) -> list[Shard]:
     """Without the other files that a glob or a folder brings along."""
     files: list[Shard] = []
     listed: list[_Numbered] = []
-    for found, given in patterns.find_each(urls, options=options):
-        own = [file for file in found if not _COMPANION.search(basename(file.url))]
+    for own, given in find_shards(urls, options, _records_among, "TFRecord files"):
         files += (Shard(file.url, file.info.size) for file in own)
-        if found[0].found_by == "folder":
-            _refuse_splits([basename(file.url) for file in own], given)
-        pattern = "*" if found[0].found_by == "folder" else basename(given)
+        pattern = "*" if own[0].found_by == "folder" else basename(given)
         for file in own:
             if file.found_by != "name" and (name := _NUMBERED.match(basename(file.url))):
                 listed.append(_Numbered(file.url, name, pattern))
-    if not files:
-        raise DataError("there is no TFRecord file here", file=redact(given), fix="check the path")
     _check_sets(listed)
     return files
 
 
-def _refuse_splits(names: list[str], folder: str) -> None:
-    numbered = {(found[1] or "")[:-1] for found in map(_NUMBERED.match, names) if found}
-    words = {word for name in names for word in _SPLIT.findall(name.lower())[-1:]}
-    if len(splits := sorted(numbered if len(numbered) > 1 else words)) > 1:
-        head, tail = split_tail(redact(folder))
-        fix = f"give one of them, such as {head.removesuffix('/')}/*{splits[0]}*{tail}"
-        raise DataError(f"this folder has the splits {', '.join(splits)}", file=redact(folder), fix=fix)
+def _records_among(files: list[patterns.File]) -> list[patterns.File]:
+    """In a folder, each numbered set is a split, since TFDS's splits may have any name."""
+    own = [file for file in files if not COMPANION_NAME.search(basename(file.url))]
+    names = (_NUMBERED.match(basename(file.url)) for file in own if file.found_by == "folder")
+    if len(starts := {name[1] or "" for name in names if name}) > 1:
+        raise several_splits([f"{start}[0-9]*" for start in starts], parent(own[0].url))
+    return own
 
 
 class _Numbered(NamedTuple):
@@ -310,22 +317,22 @@ def _check_set(files: list[_Numbered]) -> None:
             )
 
 
-def _described_by_tfds(
-    files: list[Shard], options: dict[str, Any] | None, counted: bool
-) -> tuple[list[Shard], list[str] | None]:
-    """The files with their numbers of samples, and the class names, if they lie in one folder of TFDS's."""
-    found: list[Any] = [_OF_TFDS.fullmatch(basename(file.name)) for file in files]
-    if None in found or len({parent(file.name).partition("?")[0] for file in files}) > 1:
-        return files, None
-    folder = Probe(parent(files[0].name), storage_options=options)
-    if not folder.has("dataset_info.json"):
-        return files, None
-    if counted and (counts := _stated_counts(folder, found)):
-        files = [replace(file, samples=count) for file, count in zip(files, counts, strict=True)]
-    for name in ("label.labels.txt", "objects-label.labels.txt"):
-        if folder.has(name):
-            return files, folder.read(folder.url_of(name)).decode("utf-8-sig", "replace").splitlines()
-    return files, None
+def _classes_of_tfds(folder: Probe) -> list[str] | None:
+    """None if the images have other classes than their objects, since a Task may be after either."""
+    of_objects = next((name for name in _NAMED_BY_TFDS if folder.has(f"{name}.labels.txt")), "label")
+    files = filter(folder.has, {"label.labels.txt", f"{of_objects}.labels.txt"})
+    texts = {decode_text(folder.read(url), file=redact(url)) for url in map(folder.url_of, files)}
+    return texts.pop().splitlines() if len(texts) == 1 else None
+
+
+def _label_map(folder: Probe, data_file: str) -> str | None:
+    """The folder's only one, or else the one that is named after the data, as Roboflow's is."""
+    try:
+        maps = {url: name[1] for url in folder.files if (name := _LABEL_MAP.fullmatch(basename(url)))}
+    except Unavailable:  # not every server lists its folders
+        return None
+    own = [url for url, start in maps.items() if len(maps) == 1 or (start and data_file.startswith(start))]
+    return own[0] if len(own) == 1 else None
 
 
 def _stated_counts(folder: Probe, names: list[re.Match[str]]) -> list[int] | None:
@@ -348,81 +355,3 @@ def _stated_counts(folder: Probe, names: list[re.Match[str]]) -> list[int] | Non
         file=redact(url),
         fix="copy it again with its data set, remove it, or pass length=",
     )
-
-
-@functools.cache
-def _example_class() -> Any:
-    """tf.train.Example, in a pool of its own so that it cannot clash with TensorFlow's."""
-    modules = ("descriptor_pb2", "descriptor_pool", "message_factory")
-    descriptors, pools, factory = (require(f"google.protobuf.{name}", "tfrecord") for name in modules)
-    kinds = descriptors.FieldDescriptorProto
-    file = descriptors.FileDescriptorProto(name="example.proto", syntax="proto3")
-
-    def message(name: str, *fields: tuple[str, int | str], repeated: bool = False) -> Any:
-        made = file.message_type.add(name=name)
-        label = kinds.LABEL_REPEATED if repeated else kinds.LABEL_OPTIONAL
-        for number, (field, kind) in enumerate(fields, 1):
-            typed = {"type": kinds.TYPE_MESSAGE, "type_name": kind} if type(kind) is str else {"type": kind}
-            made.field.add(name=field, number=number, label=label, **typed)
-        return made
-
-    for name, kind in (("Bytes", kinds.TYPE_BYTES), ("Floats", kinds.TYPE_FLOAT), ("Ints", kinds.TYPE_INT64)):
-        message(name, ("value", kind), repeated=True)
-    feature = message("Feature", ("bytes", ".Bytes"), ("float32", ".Floats"), ("int64", ".Ints"))
-    feature.oneof_decl.add(name="kind")
-    for field in feature.field:
-        field.oneof_index = 0
-    message("Entry", ("key", kinds.TYPE_STRING), ("value", ".Feature"))
-    message("Features", ("entries", ".Entry"), repeated=True)
-    message("Example", ("features", ".Features"), ("sequences", kinds.TYPE_BYTES))
-    pool = pools.DescriptorPool()
-    pool.Add(file)
-    return factory.GetMessageClass(pool.FindMessageTypeByName("Example"))
-
-
-def _features(payload: bytes) -> dict[str, Any]:
-    fix = "write the data as tf.train.Example records"
-    try:
-        example = _example_class().FromString(payload)
-    except require("google.protobuf.message", "tfrecord").DecodeError:
-        raise DataError("the record is not a tf.train.Example", fix=fix) from None
-    if example.sequences or (len(payload) > 2 and not example.features.entries):
-        raise DataError("the record is a SequenceExample or another kind of message", fix=fix)
-    sample: dict[str, Any] = {}
-    for entry in example.features.entries:
-        name, feature = entry.key, entry.value
-        kind = feature.WhichOneof("kind") or "float32"
-        values = getattr(feature, kind).value
-        if kind != "bytes":
-            sample[name] = np.array(values[:], kind)
-        else:
-            sample[name] = values[0] if len(values) == 1 and not name.startswith(_OBJECTS) else values[:]
-    return dict(sorted(sample.items()))  # writers give them in any order
-
-
-def _objects(sample: dict[str, Any], first_label: int) -> dict[str, Any]:
-    """What `Detection` reads. Both conventions store corners as shares of the image."""
-    image = sample.get("image", sample.get("image/encoded"))
-    labels = sample.get("objects/label", sample.get("image/object/class/label"))
-    if not isinstance(image, EncodedImage) or not isinstance(labels, np.ndarray):
-        return {}
-    try:
-        if "objects/bbox" in sample:
-            shares = np.asarray(sample["objects/bbox"], np.float32).reshape(-1, 4)[:, [1, 0, 3, 2]]
-        else:
-            sides = [sample[f"image/object/bbox/{side}"] for side in ("xmin", "ymin", "xmax", "ymax")]
-            shares = np.array(sides, np.float32).T
-    except KeyError:
-        return {}
-    except ValueError:
-        raise DataError("its boxes are not rows of four numbers", fix=_AGAIN) from None
-    if shares.max(initial=0) > _MOST_SHARE:
-        return {}  # pixels, against the convention: ReadBoxes or a map must say so
-    if len(shares) and has_unclear_turn(image):
-        raise unclear_turn()
-    size = np.array([image.width, image.height] * 2, np.float32)
-    found: dict[str, Any] = {"boxes": shares * size, "labels": labels.astype(np.int64) - first_label}
-    found |= {name: sample[key] for key, name in _OTHER_FIELDS.items() if key in sample}
-    if isinstance(found.get("image_id"), bytes):
-        found["image_id"] = found["image_id"].decode(errors="replace")
-    return found

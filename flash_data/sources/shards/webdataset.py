@@ -38,16 +38,17 @@ from flash_data.sources.base import checked_classes, checked_length
 from flash_data.sources.paths import Probe
 from flash_data.sources.shards import counts
 from flash_data.sources.shards.records import (
+    COMPANION_NAME,
     FileLook,
     RecordFiles,
     RecordReader,
     RecordStorage,
+    find_shards,
     reads_in_steps,
 )
 from flash_data.support.locks import Lock
 
 _SHARD_NAME = re.compile(r"\.(tar(\.(gz|bz2|xz|zst|zstd|lz4))?|tgz|tbz2?|txz|tzst)$", re.IGNORECASE)
-_COMPANION_NAME = re.compile(r"\.(idx|json|jsonl|parquet|txt|csv|md|ya?ml|md5|sha\d*|lock)$", re.IGNORECASE)
 _SNIFFED_FILES = 16
 _LANES_OF_COMMANDS = 16
 SMALL_REMOTE_BYTES = 16 << 20
@@ -338,14 +339,8 @@ def open_probe(probe: Probe) -> WebDataset | None:
 
 def _shard_files(urls: list[str], settings: Settings) -> list[File]:
     files = []
-    for found, url in patterns.find_each(urls, options=settings.options):
-        shards = _shards_among(found, settings)
-        if not shards:
-            raise DataError(
-                f"no tar shards here, only files such as {basename(found[0].url)!r}",
-                file=redact(url),
-                fix="check the path; use ** to look into subfolders",
-            )
+    among = functools.partial(_shards_among, settings=settings)
+    for shards, url in find_shards(urls, settings.options, among, "tar shards"):
         if shards[0].found_by != "name":
             _refuse_copies(shards, url)
         files += shards
@@ -369,7 +364,7 @@ def _shards_among(files: list[File], settings: Settings) -> list[File]:
     """Leaves out the other files that a glob or a folder brings along, such as indexes."""
     if not files or files[0].found_by == "name":
         return files
-    others = [file for file in files if not _COMPANION_NAME.search(basename(file.url))]
+    others = [file for file in files if not COMPANION_NAME.search(basename(file.url))]
     if files[0].found_by == "glob":
         return others
     if named := [file for file in others if _SHARD_NAME.search(basename(file.url))]:
