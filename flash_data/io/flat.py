@@ -12,7 +12,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 import numpy as np
 from cachetools import LRUCache
 
-from flash_data.errors import DataError
+from flash_data.errors import LFS_POINTER, DataError
 from flash_data.io import remote
 from flash_data.io.local import CAN_PLACE, AddressRange, Watch
 from flash_data.io.transfer import Download
@@ -59,7 +59,9 @@ class Flat:
     def check(self) -> None:
         """Call once a batch. Raises if a file has changed in a way that reading would not show."""
 
-    def _wrong_size(self, number: int, found: int | None) -> DataError:
+    def _wrong_size(self, number: int, found: int | None, options: Options = None) -> DataError:
+        if found:  # a Git LFS pointer is refused as one
+            remote.read_bytes(self.urls[number], len(LFS_POINTER), options=options)
         return DataError(
             f"the file has {found} bytes, where {self.sizes[number]} were written",
             file=remote.redact(self.urls[number]),
@@ -144,7 +146,7 @@ class Paged(Flat):
         for number in numbers - self._confirmed:
             found = remote.stat(self.urls[number], options=self._options).size
             if found not in (None, self.sizes[number]):
-                raise self._wrong_size(number, found)
+                raise self._wrong_size(number, found, self._options)
             self._confirmed.add(number)
 
     def _get(self, wanted: list[int]) -> dict[int, memoryview]:
@@ -195,5 +197,5 @@ class Paged(Flat):
             data = download.read_all()
             found = download.info.size if download.info else None
         if len(data) != end - start or found not in (None, self.sizes[number]):
-            raise self._wrong_size(number, found)
+            raise self._wrong_size(number, found, self._options)
         return data

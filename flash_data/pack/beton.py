@@ -13,7 +13,7 @@ import numpy as np
 
 from flash_data.codecs.stored import MOST_DIMENSIONS, RAW, Spec, Stored, dtype_from_json
 from flash_data.codecs.text import parse_json
-from flash_data.errors import DataError
+from flash_data.errors import DataError, refuse_lfs_pointer
 from flash_data.io import remote
 from flash_data.io.flat import open_flat
 from flash_data.io.transports import Options
@@ -63,6 +63,7 @@ class BetonReader:
         self._flat = open_flat([url], [size], options, window)
         version, fields, _, self.count, self._table = _HEADER.unpack(self._read(0, _HEADER.size))
         if version != VERSION:
+            refuse_lfs_pointer(self._read(0, _HEADER.size), self._name)
             cause = f"not a pack or a version {VERSION} .beton file (its version would be {version})"
             raise DataError(cause, file=self._name, fix="check the path, or write it again with FFCV 1.0")
         self._rows = _HEADER.size + fields * _DESCRIPTOR.size

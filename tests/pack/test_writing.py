@@ -305,8 +305,9 @@ def test_a_batch_names_the_file_of_a_coco_image(tmp_path, path, key):
     (tmp_path / "coco.json").write_text(json.dumps(coco))
     source = fd.vision.Coco(tmp_path, tmp_path / "coco.json")
     DatasetWriter(tmp_path / path, num_workers=0, progress=False).from_source(source)
-    with fd.Loader(tmp_path / path, 1, task=fd.vision.Detection(8), train=False) as loader:
-        (found,) = fd.vision.Detection.to_original(next(iter(loader)))
+    data = fd.DataModule(predict=tmp_path / path, task=fd.vision.Detection(8), batch_size=1, num_workers=0)
+    data.setup("predict")
+    (found,) = fd.vision.Detection.to_original(next(iter(data.predict_dataloader())))
     assert (found["key"], found["image_id"]) == (key, 42)
 
 
