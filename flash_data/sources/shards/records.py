@@ -427,7 +427,7 @@ def find_shards(
             yield shards, given
     except DataError as error:
         if not isinstance(error, Unavailable):  # the advice to use ** would join the splits
-            refuse_split_folders(Probe(urls, storage_options=options))
+            refuse_split_folders(Probe(urls, storage_options=dict(options or {})))
         raise
 
 

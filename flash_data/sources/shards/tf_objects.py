@@ -20,6 +20,7 @@ _IGNORED = ("is_crowd", "is_group_of", "group_of", "is_difficult", "difficult", 
 _MASKS = ("mask", "segmentation")
 _OF_ANY_IMAGE = re.compile(r"image/(encoded|format|filename|height|width|channels|source_id|key/sha256)")
 _OF_OBJECTS = re.compile(r"box|object|[xy]_?min")
+_LISTS = (np.ndarray, list)
 _MOST_SHARE = 4  # boxes may hang over the edge
 _AGAIN = "write the record again"
 
@@ -32,15 +33,15 @@ def objects_in(sample: dict[str, Any], first: int, ids: Mapping[bytes, int], mas
         ids: The label map's, by name.
         masks: Decode each object's mask too.
     """
+    if "image/class/synset" in sample and f"{API}class/label" not in sample:
+        return {}  # few of ImageNet's objects have a box
     image = sample.get("image", sample.get("image/encoded"))
-    group = next((group for group in GROUPS if f"{group}bbox" in sample), API)
     if not isinstance(image, EncodedImage) or "boxes" in sample:
         return {}
+    group = next((group for group in GROUPS if f"{group}bbox" in sample), API)
     if group == API and f"{API}bbox/xmin" not in sample and not _is_background(sample, bool(ids)):
         return {}
     own = {name.removeprefix(group): value for name, value in sample.items() if name.startswith(group)}
-    if "image/class/synset" in sample and "class/label" not in own:  # few of ImageNet's objects have a box
-        return {}
     shares = _shares(own)
     if shares.max(initial=0) > _MOST_SHARE:
         return {}  # pixels, against the convention: ReadBoxes or a map must say so
@@ -69,9 +70,7 @@ def objects_in(sample: dict[str, Any], first: int, ids: Mapping[bytes, int], mas
 
 def _is_background(sample: dict[str, Any], has_label_map: bool) -> bool:
     """Writers may leave out empty lists. But boxes under unknown names must not pass for no boxes."""
-    filled = [
-        name for name, value in sample.items() if not isinstance(value, np.ndarray | list) or len(value)
-    ]
+    filled = (name for name, value in sample.items() if not isinstance(value, _LISTS) or len(value))
     if has_label_map:
         return not any(map(_OF_OBJECTS.search, filled))
     return all(map(_OF_ANY_IMAGE.fullmatch, filled))
@@ -113,7 +112,7 @@ def _crowds(own: dict[str, Any], count: int) -> np.ndarray:
 
 def _masks(own: dict[str, Any], count: int, image: EncodedImage) -> np.ndarray:
     """uint8 [n, H, W], from a PNG for each object or from all their pixels as numbers."""
-    stored = next((own[name] for name in _MASKS if name in own), [])
+    stored: Any = next((own[name] for name in _MASKS if name in own), [])
     shape = image.height, image.width
     if isinstance(stored, list):
         found = [images_pillow.stored_values(png) for png in stored if png]  # Datumaro has b"" for none

@@ -186,7 +186,8 @@ class TFRecord(RecordFiles):
             if 0 <= label[0] < first:
                 raise DataError(f"its label is {label[0]}, not {first} or more", fix="pass first_label=0")
             sample["label"] = max(label.item() - first, min(label.item(), -1))  # "no label" stays negative
-        return sample | objects_in(sample, self._first_label or 0, self._ids, self._masks)
+        sample |= objects_in(sample, self._first_label or 0, self._ids, self._masks)
+        return sample
 
 
 def open_probe(probe: Probe) -> TFRecord | None:
