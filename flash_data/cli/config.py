@@ -18,7 +18,7 @@ from flash_data.core.task import Task
 from flash_data.sources.base import Source
 from flash_data.sources.convert import as_source
 from flash_data.sources.shards.webdataset import WebDataset
-from flash_data.vision.sources.yolo import is_description
+from flash_data.vision.sources.yolo_description import is_description
 
 if TYPE_CHECKING:
     from flash_data.lightning.datamodule import DataModule, Stages

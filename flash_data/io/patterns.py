@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
 import fnmatch
 import glob
+import heapq
 import html
 import itertools
 import os
 import re
-from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from operator import itemgetter
 from typing import NamedTuple
 from urllib.parse import unquote, urljoin
@@ -46,7 +47,9 @@ _LINK = re.compile(r"""href\s*=\s*["']([^"'?#]+)["']""", re.IGNORECASE)
 _JUNK = frozenset({"thumbs.db", "desktop.ini", "__macosx"})
 _LISTING_BYTES = 64 << 20
 _FEW = 8
-_FILES_A_FOLDER = 64
+_WALKED_LOCALLY, _WALKED_REMOTELY = 128, 24
+_TELLING = re.compile(r"train|val|test|ima?g|label|annot|mask", re.IGNORECASE)
+_OUTPUTS = ("runs", "lightning_logs", "wandb", "venv", "node_modules")
 _DEEPEST = 32
 
 
@@ -151,17 +154,20 @@ def infos_below(url: str, options: Options = None) -> dict[str, FileInfo]:
     return {name: remote.stat(path) for name, path in paths.items() if os.path.isfile(path)}
 
 
-def walk(url: str, options: Options = None, *, folders: int) -> Iterator[str]:
-    """Some relative names from a tree: the first files of at most `folders` folders, at all depths."""
-    waiting = deque([(url, "")])
-    for visit in range(folders):
-        if not waiting:
-            return
-        # Alternate between the widest and the deepest, so that many class folders cannot hide the files.
-        folder, prefix = waiting.pop() if visit % 2 else waiting.popleft()
-        files, inner = entries(folder, options)
-        yield from (prefix + name for name in files[:_FILES_A_FOLDER])
-        waiting += [(join(folder, name), f"{prefix}{name}/") for name in inner[:folders]]
+def walk(url: str, options: Options = None, enter: Callable[[str], bool] = bool) -> dict[str, list[str]]:
+    """The files of a bounded number of folders from all depths, by the folder's path and a slash."""
+    most = _WALKED_LOCALLY if is_local(url) else _WALKED_REMOTELY
+    waiting, found = [(0, "")], {}
+    while waiting and len(found) < most:
+        cost, prefix = heapq.heappop(waiting)
+        with contextlib.suppress(Unavailable):  # not every server lists its folders
+            found[prefix], inner = entries(join(url, prefix[:-1]) if prefix else url, options)
+            inner = [prefix + name + "/" for name in inner if name not in _OUTPUTS]
+            # A folder's later subfolders wait longer, so that many class folders cannot hide the others.
+            inner.sort(key=lambda path: not _TELLING.search(path, len(prefix)))
+            for place, path in enumerate(itertools.islice(filter(enter, inner), most)):
+                heapq.heappush(waiting, (cost + 1 + place, path))
+    return found
 
 
 def _alternatives(url: str) -> list[str]:

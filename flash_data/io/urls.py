@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import posixpath
 import re
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -146,3 +147,10 @@ def parent(url: str) -> str:
 def basename(url: str) -> str:
     name = split_tail(url)[0].rpartition("/")[2]
     return unquote(name) if is_http(url) else name
+
+
+def folder_of(url: str) -> str:
+    """As `parent`, without the last slash."""
+    head, tail = split_tail(url)
+    scheme, mark, path = head.rpartition("://")
+    return scheme + mark + posixpath.dirname(path) + tail

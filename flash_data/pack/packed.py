@@ -16,14 +16,14 @@ from flash_data.core.fields import names_of
 from flash_data.core.reader import Location, Ref
 from flash_data.errors import DataError
 from flash_data.io import patterns, remote
+from flash_data.io.urls import basename, folder_of
 from flash_data.pack import arrow_store
 from flash_data.pack.arrow_store import PackReader
-from flash_data.pack.beton import BetonReader, looks_like_beton
+from flash_data.pack.beton import BetonReader
 from flash_data.pack.fields import Field, field_for
 from flash_data.sources.base import IndexedSource, IndexedSourceReader, Source
 from flash_data.sources.convert import Mix
 from flash_data.sources.dataset import run_starts, scattered_names
-from flash_data.sources.paths import Probe
 from flash_data.support.optional import built_in
 
 _BLOCKS_IN_A_WINDOW = 128
@@ -217,25 +217,8 @@ def _check_sizes(integers: np.ndarray, data: list[memoryview]) -> None:
         raise DataError("the JPEG's size is not the recorded one")
 
 
-def open_probe(probe: Probe) -> Source | None:
-    """Several packs or .beton files are read end to end."""
-    packs = list(map(Packed, _paths(probe)))
-    if not packs:
-        return None
+def open_packs(files: list[str]) -> Source:
+    """Several packs or .beton files end to end. A file that is no part of a pack is refused, not left out."""
+    folders = [folder_of(file) for file in files if basename(file) == arrow_store.MANIFEST]
+    packs = [Packed(path) for path in folders + [file for file in files if folder_of(file) not in folders]]
     return packs[0] if len(packs) == 1 else Mix(packs)
-
-
-def _paths(probe: Probe) -> list[str]:
-    if probe.folder is not None:
-        # A half-written pack is claimed too: it must be refused, not read as a folder of Arrow files.
-        is_begun = probe.has(arrow_store.DRAFT) and probe.has(f"{arrow_store.DRAFT}/{arrow_store.PLAN}")
-        is_pack = probe.has(arrow_store.MANIFEST) or is_begun
-        return [probe.folder] if is_pack else []
-    if not probe.files:
-        return []
-    if probe.files[0].endswith(".beton") or looks_like_beton(probe.head):
-        return probe.files
-    packs = [file.removesuffix("/pack.json") for file in probe.files if file.endswith("/pack.json")]
-    # A path among them that is not a pack has to be refused, not left out.
-    others = [file for file in probe.files if os.path.dirname(file) not in packs] if packs else []
-    return packs + others

@@ -13,8 +13,7 @@ import numpy as np
 from torch.utils.data import Dataset
 
 from flash_data.core.reader import Epoch, IndexedReader, Order, Reader
-from flash_data.errors import DataError
-from flash_data.io import patterns, remote
+from flash_data.io import patterns
 from flash_data.io.urls import is_pipe
 from flash_data.sources import OPENERS
 from flash_data.sources.base import BackedSource, IndexedSource, Source, with_exif
@@ -24,10 +23,8 @@ from flash_data.sources.derived.mix import IndexedMix, checked_weights, mix_in
 from flash_data.sources.derived.mix_sharded import ShardedMix
 from flash_data.sources.derived.wrapper import IndexedWrapper
 from flash_data.sources.paths import Probe
-from flash_data.sources.shards import webdataset
 from flash_data.sources.shards.webdataset import WebDataset
 from flash_data.sources.streams.stream import Stream, arguments_of, is_known_stream
-from flash_data.sources.tables import table
 from flash_data.sources.tables.table import Table
 from flash_data.support.optional import is_instance
 from flash_data.support.randomness import hashed, key_of
@@ -155,26 +152,12 @@ def _is_path(obj: Any) -> bool:
 
 
 def _open(urls: patterns.Urls) -> Source:
-    """Offer the paths to each format in turn."""
+    """Offer the paths to the users' own formats, and then to the table of layouts."""
     probe = Probe(urls)
     if any(map(is_pipe, probe.urls)):  # looking would run the command a second time
         return WebDataset(probe.urls)
-    for opener in (*OPENERS, table.open_probe, webdataset.open_probe):
-        if (source := opener(probe)) is not None:
-            return source
-    if probe.folder is None:
-        name = probe.files[0]
-        found = f"it begins with {probe.head[:16]!r}" if probe.head else "it is empty"
-    else:
-        name = probe.folder
-        found = f"it holds {', '.join(probe.sample_names[:3])}" if probe.sample_names else "it has no files"
-    raise DataError(
-        f"not in a format that can be told by its content ({found})",
-        file=remote.redact(name),
-        fix="give tar, MDS or TFRecord shards, Parquet or Arrow files, a pack, or a folder of images, "
-        "recordings or episodes; for anything else pass a source, such as "
-        "fd.vision.Coco(images, annotations), or a torch Dataset",
-    )
+    opened = (opener(probe) for opener in OPENERS)
+    return next(source for source in opened if source is not None)  # the last one opens or refuses
 
 
 def _from_list(items: list[Any] | tuple[Any, ...]) -> Source:

@@ -9,9 +9,9 @@ from typing import Any
 from flash_data.core.reader import Shard
 from flash_data.errors import DataError
 from flash_data.io import patterns, remote
-from flash_data.io.transfer import Unavailable
 
 _HEAD_BYTES = 4096
+_NAMES_A_FOLDER = 64
 
 
 class Probe:
@@ -80,10 +80,8 @@ class Probe:
     @cached_property
     def sample_names(self) -> list[str]:
         """Some names from all depths of `folder`, relative to it."""
-        if self.folder is None:
-            return []
-        folders = 64 if remote.is_local(self.folder) else 8
-        try:
-            return list(patterns.walk(self.folder, self._options, folders=folders))
-        except Unavailable:  # not every server lists its folders
-            return []
+        return [prefix + name for prefix, names in self._listing.items() for name in names[:_NAMES_A_FOLDER]]
+
+    @cached_property
+    def _listing(self) -> dict[str, list[str]]:
+        return patterns.walk(self.folder, self._options) if self.folder else {}

@@ -212,29 +212,6 @@ class MDS(RecordFiles):
         return layout
 
 
-def open_probe(probe: Probe) -> MDS | None:
-    if probe.folder is not None:
-        inner = [name for name in probe.sample_names if _SHARD.search(name)]
-        if probe.has("index.json"):
-            return MDS(probe.urls) if _is_index(probe.read(probe.url_of("index.json"), 4096)) else None
-    elif any(map(_INDEX.search, probe.files)):
-        indexes = list(filter(_INDEX.search, probe.files))
-        return MDS(indexes) if _is_index(probe.read(indexes[0], 4096)) else None
-    else:
-        inner = list(filter(_SHARD.search, probe.files[:1]))
-    if inner:
-        raise DataError(
-            "MDS shards are read through their index.json",
-            file=redact(probe.urls[0]),
-            fix="give the folder that holds it, or a glob such as data/*/index.json for several",
-        )
-    return None
-
-
-def _is_index(head: bytes) -> bool:
-    return b'"shards"' in head and (b'"column_encodings"' in head or b'"raw_data"' in head)
-
-
 def _folders(path: Urls, options: dict[str, Any] | None) -> Iterator[tuple[Probe, bool]]:
     """Each folder, and whether it was given as one, and not by its index."""
     for url in Probe(path).urls:

@@ -190,22 +190,10 @@ class TFRecord(RecordFiles):
         return sample
 
 
-def open_probe(probe: Probe) -> TFRecord | None:
-    if probe.folder is None:
-        urls = [url for url in probe.files[:8] if not COMPANION_NAME.search(basename(url))]
-    else:
-        names = (name for name in probe.sample_names if "/" not in name and not COMPANION_NAME.search(name))
-        urls = list(map(probe.url_of, names))
-    if not urls:
-        return None
-    is_first = probe.folder is None and urls[0] == probe.files[0]
-    head = probe.head if is_first else probe.read(urls[0], 4096)
-    if not _begins_as_example(head):
-        with contextlib.suppress(zlib.error):
-            head = zlib.decompressobj(wbits=47).decompress(head, 16)  # gzip or zlib
-    # By name too, so that a damaged or otherwise compressed file is not taken for something else.
-    is_named = re.search(r"\.(tfrec(ords?)?|record)\b", basename(urls[0]))
-    return TFRecord(probe.urls) if is_named or _begins_as_example(head) else None
+def looks_like_tfrecord(head: bytes) -> bool:
+    with contextlib.suppress(zlib.error):
+        return _begins_as_example(head) or _begins_as_example(zlib.decompressobj(47).decompress(head, 16))
+    return False
 
 
 def _begins_as_example(head: bytes) -> bool:

@@ -35,7 +35,6 @@ from flash_data.io.transfer import Changed, changed
 from flash_data.io.transports import FileInfo
 from flash_data.io.urls import basename, is_local, is_pipe, redact
 from flash_data.sources.base import checked_classes, checked_length
-from flash_data.sources.paths import Probe
 from flash_data.sources.shards import counts
 from flash_data.sources.shards.records import (
     COMPANION_NAME,
@@ -326,15 +325,6 @@ class TarReader(RecordReader[WebDataset]):
         own = None if type(source).decode is WebDataset.decode else type(source).decode
         settings = source._settings.dots == "key", source._exif, source._raw, source.classes
         return "WebDataset", self.storage.versions(listed), settings, own
-
-
-def open_probe(probe: Probe) -> WebDataset | None:
-    files = probe.files
-    if probe.folder is None:
-        found = any(_SHARD_NAME.search(basename(url)) for url in files[:2]) or looks_like_tar(probe.head)
-    else:
-        found = bool(_shards_among([File(url, found_by="folder") for url in files], Settings()))
-    return WebDataset(probe.urls) if found else None
 
 
 def _shard_files(urls: list[str], settings: Settings) -> list[File]:

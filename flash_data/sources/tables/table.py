@@ -7,9 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from flash_data.sources.base import BackedSource, Source
-from flash_data.sources.paths import Probe
-from flash_data.sources.tables import SUFFIXES
+from flash_data.sources.base import BackedSource
 from flash_data.support.optional import is_instance
 
 _STARTS = (b"PAR1", b"ARROW1", b"\xff\xff\xff\xff")
@@ -61,14 +59,3 @@ class Table(BackedSource):
             super().__init__(HuggingFaceTable(data, wanted))
         else:
             super().__init__(MemoryTable(data, wanted))
-
-
-def open_probe(probe: Probe) -> Source | None:
-    if probe.folder is None:
-        # By name too, so that a damaged file is reported as a damaged table.
-        found = probe.head.startswith(_STARTS) or probe.files[0].lower().endswith(SUFFIXES)
-    else:
-        names = [name.lower() for name in probe.sample_names]
-        has_shards = any(".tar" in name or name.endswith(".tgz") for name in names)  # tables describe these
-        found = any(name.endswith(SUFFIXES) for name in names) and not has_shards
-    return Table(probe.urls) if found else None

@@ -12,6 +12,7 @@ from functools import cached_property
 from itertools import chain
 from pathlib import Path
 from typing import Any, TypeVar
+from urllib.parse import unquote
 
 import numpy as np
 
@@ -39,7 +40,6 @@ _EXOTIC_EXTENSIONS = frozenset(
 )
 _RAW_EXTENSIONS = frozenset({"arw", "cr2", "cr3", "dng", "nef", "orf", "pef", "raf", "rw2"})
 _UNUSUAL_EXTENSIONS = _EXOTIC_EXTENSIONS | _RAW_EXTENSIONS
-SPLITS = {"train": ("train", "training"), "val": ("val", "valid", "validation"), "test": ("test", "testing")}
 _MOST_LABEL_BYTES = 16 << 20
 _USUAL_BYTES = 64 << 10
 
@@ -133,10 +133,6 @@ def without_raw(names: list[str], folder: str) -> list[str]:
     return names
 
 
-def synonyms(split: str) -> tuple[str, ...]:
-    return next((names for names in SPLITS.values() if split in names), ())
-
-
 def is_number(text: str) -> bool:
     """Whether it is all digits, and an int64 holds it."""
     return text.isascii() and text.isdigit() and len(text) < 19
@@ -174,6 +170,16 @@ class FileSource(IndexedSource):
         if not self.root or (self._is_local and name.startswith("/")):
             return name
         return f"{self.root}/{name}" if self._is_local else remote.join(self.root, name)
+
+    def _name(self, url: str) -> str:
+        """The path below the root. An image elsewhere keeps its whole URL, which is no key as it is."""
+        if self._is_local:
+            return url.removeprefix(f"{self.root}/")
+        (head, tail), (root, own_tail) = split_tail(url), split_tail(self.root)
+        if tail != own_tail or not head.startswith(f"{root}/"):
+            return url
+        name = head.removeprefix(f"{root}/")
+        return unquote(name) if is_http(url) else name
 
     def _read(self, indices: np.ndarray) -> tuple[list[str], list[EncodedImage]]:
         names = self._names.take(indices)

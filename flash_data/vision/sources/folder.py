@@ -13,6 +13,7 @@ from flash_data.core.fields import KEY
 from flash_data.errors import DataError
 from flash_data.io import remote
 from flash_data.io.patterns import entries
+from flash_data.sources.split_names import refuse_several_splits, words_of
 from flash_data.support.optional import built_in
 from flash_data.vision.sources.files import (
     FILE_EXTENSIONS,
@@ -30,7 +31,8 @@ class ImageFolder(FileSource):
     """Images at any depth below a folder for each class, labelled in the sorted order of those folders.
 
     Samples are dicts of "image" (an `EncodedImage`), "label" and "__key__" (the path below `root`). In a
-    folder without subfolders they have no label. Hidden files and files that are no images are left out.
+    folder without subfolders they have no label. Hidden files, files that are no images and folders of
+    only such files are left out.
 
     Args:
         root: A folder's path or URL.
@@ -47,22 +49,21 @@ class ImageFolder(FileSource):
 
     @cached_property
     def classes(self) -> Sequence[str] | None:  # type: ignore[override]
-        return self._given_classes or self._top[1] or None
+        return self._given_classes or self._listing[2]
 
     @cached_property
-    def _top(self) -> tuple[list[str], list[str]]:
-        return entries(self.root)
-
-    @cached_property
-    def _index(self) -> tuple[Names, np.ndarray | None]:
-        loose, folders = images_among(self._top[0]), self._top[1]
-        by_folder = [[f"{folder}/{name}" for name in images_below(self._url(folder))] for folder in folders]
-        shown = remote.redact(self.root)
-        if not any(by_folder):
+    def _listing(self) -> tuple[Names, np.ndarray | None, list[str] | None]:
+        files, folders = entries(self.root)
+        loose, shown = images_among(files), remote.redact(self.root)
+        found = {folder: images_below(self._url(folder)) for folder in folders}
+        names = [f"{folder}/{name}" for folder in folders for name in found[folder]]
+        if not names:
             if not loose:
                 fix = f"check the path; names must end in one of {', '.join(sorted(FILE_EXTENSIONS))}"
                 raise DataError("the folder holds no images", file=shown, fix=fix)
-            return Names(without_raw(loose, self.root)), None
+            return Names(without_raw(loose, self.root)), None, None
+        if self._given_classes is None:
+            refuse_several_splits(names, self.root)
         if loose and self._given_classes is None:
             raise DataError(
                 f"images such as {loose[0]!r} ({len(loose):,} in all) lie in no class folder",
@@ -71,20 +72,27 @@ class ImageFolder(FileSource):
                 "ImageFolder(root, classes=[...]); or read all without labels, by a pattern such as "
                 f"{shown}/**/*{Path(loose[0]).suffix}",
             )
-        numbers = {name: number for number, name in enumerate(self._given_classes or folders)}
-        for folder, names in zip(folders, by_folder, strict=True):
-            if names and folder not in numbers:
+        classes = self._given_classes or [
+            name for name in folders if found[name] or self._is_empty_class(name)
+        ]
+        numbers = {name: number for number, name in enumerate(classes)}
+        for folder in folders:
+            if found[folder] and folder not in numbers:
                 cause = f"the folder {folder!r} is not among the classes"
                 raise DataError(cause, file=shown, fix="add it to classes=")
-        labels = np.repeat([numbers.get(folder, -1) for folder in folders], list(map(len, by_folder)))
-        return Names(name for names in by_folder for name in names), labels
+        labels = np.repeat([numbers.get(folder, -1) for folder in folders], list(map(len, found.values())))
+        return Names(names), labels, classes
+
+    def _is_empty_class(self, folder: str) -> bool:
+        """A split may have no image of a class. A folder of other files is no class, nor is a new cache."""
+        return "cache" not in words_of(folder) and not any(entries(self._url(folder)))
 
     @property
     def _names(self) -> Names:
-        return self._index[0]
+        return self._listing[0]
 
     def _labels(self) -> np.ndarray | None:
-        return self._index[1]
+        return self._listing[1]
 
     def get_batch(self, indices: Sequence[int] | np.ndarray) -> list[dict[str, Any]]:
         positions, labels = self._positions(indices), self._labels()
@@ -95,7 +103,7 @@ class ImageFolder(FileSource):
         return [{"image": image, "label": label, KEY: name} for image, label, name in rows]
 
     def _settings(self) -> tuple[Any, ...]:
-        return (self._given_classes or self._top[1],)
+        return (self._given_classes or self._listing[2],)
 
 
 @built_in

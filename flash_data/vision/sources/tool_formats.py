@@ -28,6 +28,7 @@ _AS_COCO = "export it in COCO's format, and read that with fd.vision.Coco"
 _CLASS_WORDS = ("class", "label", "classname", "labelname", "category", "categoryname")
 # The names of a CSV's columns, in lower case and without punctuation. The first that is there counts.
 _IMAGE_COLUMNS = ("filename", "imagepath", "filepath", "path", "image", "imagename", "file", "imageid")
+_RETINANET = re.compile(r"(?i)[^,]+\.(?:jpe?g|png)" + r",(-?\d+\.?\d*)" * 4 + r",[^,]+")
 _CORNER_COLUMNS = (("xmin", "ymin", "xmax", "ymax"), ("x1", "y1", "x2", "y2"))
 
 
@@ -255,6 +256,14 @@ def _word(text: str) -> str:
     return re.sub(r"[\W_]", "", text.lower())
 
 
+def _with_header(text: str) -> str:
+    """RetinaNet's CSV, which Roboflow also writes, has none. Its boxes end after they start."""
+    rows = [_RETINANET.fullmatch(line) for line in text[:HEAD_BYTES].splitlines()[:100] if line.strip(",")]
+    boxes = [list(map(float, row.groups())) for row in rows if row]
+    is_plain = boxes and rows[0] and all(box[0] < box[2] and box[1] < box[3] for box in boxes)
+    return f"filename,xmin,ymin,xmax,ymax,class\n{text.lstrip()}" if is_plain else text
+
+
 def _header(text: str) -> tuple[str, int, str] | None:
     """A CSV's format, the number of lines above its header, and its delimiter."""
     for above, line in enumerate(text[:HEAD_BYTES].splitlines()[:20]):  # VIA 1 has comments there
@@ -268,7 +277,7 @@ def _header(text: str) -> tuple[str, int, str] | None:
 
 
 def _rows(data: bytes) -> Iterator[dict[str, str]]:
-    text = decode_text(data)
+    text = _with_header(decode_text(data))
     _, above, delimiter = _header(text) or ("", 0, ",")
     lines = io.StringIO(text, newline=None).readlines()[above:]
     reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
@@ -314,7 +323,7 @@ def _format_of(head: bytes) -> str | None:
     # All signs are ASCII, which this leaves of any encoding, even if the last letter is cut off.
     text = head[:HEAD_BYTES].replace(b"\0", b"").decode("ascii", "ignore").lstrip()
     if not text.startswith(("{", "[", "<")):
-        return header[0] if (header := _header(text)) else None
+        return header[0] if (header := _header(_with_header(text))) else None
     fitting = (name for name, (first, sign) in _SIGNS.items() if text[0] in first and re.search(sign, text))
     return next(fitting, None)
 

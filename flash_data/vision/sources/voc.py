@@ -20,8 +20,8 @@ from flash_data.core.info import Info
 from flash_data.errors import DataError
 from flash_data.io import patterns, remote
 from flash_data.io.transfer import Unavailable
-from flash_data.io.urls import basename
-from flash_data.sources.split_names import refuse_several_splits
+from flash_data.io.urls import basename, folder_of
+from flash_data.sources.split_names import choose_split, own_split, refuse_several_splits
 from flash_data.support.optional import built_in
 from flash_data.vision.sources.class_tables import (
     BACKGROUND,
@@ -43,7 +43,8 @@ from flash_data.vision.sources.files import (
 )
 from flash_data.vision.sources.label_maps import KNOWN_MAPS, LabelReader
 from flash_data.vision.sources.pixels import VOID
-from flash_data.vision.sources.voc_folders import VocFolders, find_folders, listed_images
+from flash_data.vision.sources.survey import Survey
+from flash_data.vision.sources.voc_lists import listed_images, lists_of
 
 _PASCAL_CLASSES = (
     *(BACKGROUND, "aeroplane", "bicycle", "bird", "boat", "bottle", "bus", "car", "cat", "chair", "cow"),
@@ -53,6 +54,12 @@ _PASCAL_CLASSES = (
 _PASCAL_NAME = re.compile(r"20(0[7-9]|1[0-2])_\d{6}\.png")
 _NO_FILE = "add it, or leave its image out. If another XML file there has no image, correct its name"
 _FIX = "correct it, or export it again in Pascal VOC's format"
+
+
+class _Places(NamedTuple):
+    images: str  # below the root, with its slash
+    annotations: str  # a URL
+    lists: list[str]  # URLs
 
 
 class _VocIndex(NamedTuple):
@@ -126,8 +133,18 @@ class Voc(FileSource):
         return Info(classes=self.classes, facts={KNOWN_MAPS: True} if self.segmentation else {})
 
     @cached_property
-    def _places(self) -> VocFolders:
-        return find_folders(self.root, self._split, self._given_folder, self.segmentation)
+    def _places(self) -> _Places:
+        if self._given_folder:
+            choose_split(self._split, [own_split(self.root)], self.root)
+            return _Places("", self._given_folder, [])
+        lists, survey = lists_of(self.root, self._split, self.segmentation), Survey(self.root)
+        clues = survey.labelled("/SegmentationClass(PNG)?/" if self.segmentation else r"\.xml$")
+        clue = survey.choose(clues, None if lists else self._split)
+        if self.segmentation and not clue.each[0]:
+            fix = "leave out segmentation=True, or give the label maps' folder as annotations="
+            raise DataError("there is no folder SegmentationClass", file=remote.redact(self.root), fix=fix)
+        images = self._name(remote.join(clue.images, ""))
+        return _Places(images, folder_of(clue.each[0]) or clue.images, lists)
 
     @cached_property
     def _table(self) -> ClassTable | None:

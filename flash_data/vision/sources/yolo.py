@@ -4,55 +4,65 @@ from __future__ import annotations
 
 import posixpath
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
-from itertools import chain, islice
+from itertools import chain
 from pathlib import Path
-from typing import Any, NamedTuple
-from urllib.parse import unquote
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
-import yaml
 
-from flash_data.augment.objects import MOST_KEYPOINTS, MOST_OBJECTS
-from flash_data.codecs.text import decode_text
 from flash_data.errors import DataError
 from flash_data.io import patterns, remote
-from flash_data.io.transfer import Unavailable
-from flash_data.io.urls import basename, is_http, split_tail
+from flash_data.io.transfer import Outage, Unavailable
+from flash_data.io.urls import basename, folder_of, split_tail
+from flash_data.sources.split_names import choose_split, own_split
 from flash_data.support.optional import built_in
+from flash_data.support.randomness import hashed
 from flash_data.vision.sources.files import (
-    SPLITS,
     FileSource,
     Names,
+    images_among,
     images_below,
-    lines_of,
     read_labels,
     read_lines,
-    synonyms,
 )
+from flash_data.vision.sources.survey import Survey
+from flash_data.vision.sources.yolo_description import (
+    Description,
+    descriptions_among,
+    is_list,
+    is_yaml,
+    listed_in,
+    located,
+    read_description,
+    shared_start,
+    way_to,
+)
+from flash_data.vision.sources.yolo_lines import YOLO_LINE, Objects, count_shapes, may_be_pose, read_objects
 
-_LOOKED_AT = 64
-_BOX_COLUMNS = (4, 5)  # a fifth is a confidence
-_FEWEST_RING_COLUMNS = 6
-_FARTHEST = 2  # coordinates may hang over the edge, but values this large are pixels
-_MOST_CLASSES = 1 << 20
-_MOST_PLACES = 1000
-_MOST_DESCRIPTION_BYTES = 4 << 20
-_VISIBLE = 2
-_CLASS_LISTS = ("classes.txt", "labels/classes.txt", "obj.names")
-_MOST_LEVELS = 3
-_LONGEST_PATH = 4096
-_MOST_YAML_FILES = 8
-_HEAD_BYTES = 1 << 20
-_KEYS = [
-    re.compile(rb"^\W{0,4}%s\W?\s*:" % key, re.MULTILINE) for key in (b"names", b"(train|val|valid|test)")
-]
+T = TypeVar("T")
+_LOOKED_AT, _FEW = 64, 4
+_TEXT_ENDING = re.compile(r"(?i)(\.(jpe?g|png))?\.txt$")
+_CLASS_LIST = re.compile(r"(?i)classes\.txt|obj\.names|_darknet\.labels")
+_NAMES_FILE = re.compile(r"(?i).*\.names|labels\.txt")
+_IMAGES = re.compile(r"(?is)(.*/)(?:jpeg)?images(?=/|$)")
 
 
 class _Listing(NamedTuple):
     description: Description
     names: Names
+    partners: tuple[str, str] = ("", "")  # a folder of images and that of their text files, if it was found
+
+
+class _LabelPlace(NamedTuple):
+    """Where the text files of a folder of images lie."""
+
+    folder: str
+    odd_names: dict[str, str]  # by the image's stem, those that are not that and ".txt"
+    is_used: bool
+    stray: str | None  # one that is for no image
 
 
 @built_in
@@ -64,21 +74,26 @@ class Yolo(FileSource):
     [n, K, 3]), and "flip_pairs" if there is a `flip_idx`. An image without a text file has no objects.
 
     Args:
-        path: The data.yaml, the folder that holds it, or a folder of images, as a path or URL.
-        split: "train", "val" or "test". It is not used for a folder of images.
-        masks: Whether outlines become masks, or only boxes. By default they do if the objects of up to 64
-            images from all over the set are all outlines.
+        path: The data.yaml, a list of images, the folder that holds those, or a folder of images.
+        split: Such as "train" or "val", in any spelling. By default the training split, or the only one.
+        masks: Whether outlines become masks, or only boxes. By default they do if all objects are outlines,
+            which takes a look at every text file. A set of mostly outlines and some boxes is then refused.
         exif: False keeps the stored pixels. By default a photo is upright, as in YOLO's tools.
     """
 
     _exif_of_format = True
 
     def __init__(
-        self, path: str | Path, split: str = "train", *, masks: bool | None = None, exif: bool | None = None
+        self,
+        path: str | Path,
+        split: str | None = None,
+        *,
+        masks: bool | None = None,
+        exif: bool | None = None,
     ) -> None:
         super().__init__(path, exif)
         self.path, self._split, self.masks = self.root, split, masks
-        if is_yaml(self.path):
+        if is_yaml(self.path) or basename(self.path).lower().endswith(".txt"):
             self.root = folder_of(self.path)
 
     @cached_property
@@ -91,126 +106,153 @@ class Yolo(FileSource):
 
     @cached_property
     def _listing(self) -> _Listing:
-        url = description_in(self.root) if self.path == self.root else self.path
-        if url is not None:
-            description = read_description(url)
-            urls = [image for place in self._places(description, url) for image in self._listed(place)]
+        survey, partners = Survey(self.root), ("", "")
+        file = self.path if is_yaml(self.path) else None if is_list(self.path) else _description_in(self.root)
+        description = read_description(file) if file else None
+        if file and description and description.places:
+            shared = shared_start(list(chain(*description.places.values())))
+            written = description.places[choose_split(self._split, description.places, file)]
+            places = [located(*way_to(place, file, description.root, shared)) for place in written]
+        elif is_list(self.path):
+            choose_split(self._split, [own_split(self.path)], self.path)
+            places = [self.path]
         else:
-            near = description_near(self.root)
-            if near is None:
-                description = Description("", {}, class_list_near(self.root))
-            else:
-                description = read_description(near)
-            urls = self._listed(self._split_folder())
+            lists = [clue for clue in survey.lists if folder_of(clue.url) == self.root and is_list(clue.url)]
+            clue = survey.choose(lists or survey.labelled(r"\.txt$"), self._split)
+            places, partners = [clue.images], (clue.images, folder_of(clue.each[0]))
+        urls = [url for place in places for url in _images_at(place)]
         if not urls:
             raise DataError(
                 "there are no images for YOLO", file=remote.redact(self.path), fix="check the path"
             )
-        return _Listing(description, Names(map(self._name, urls)))
+        return _Listing(description or self._described_near(urls[0]), Names(map(self._name, urls)), partners)
 
-    def _name(self, url: str) -> str:
-        """The path below the root. An image elsewhere keeps its whole URL, which is no key as it is."""
-        if self._is_local:
-            return url.removeprefix(f"{self.root}/")
-        (head, tail), (root, own_tail) = split_tail(url), split_tail(self.root)
-        if tail != own_tail or not head.startswith(f"{root}/"):
-            return url
-        name = head.removeprefix(f"{root}/")
-        return unquote(name) if is_http(url) else name
-
-    def _split_folder(self) -> str:
-        """Without a description, a root's subfolders tell its splits."""
-        images = self._url("images")
-        for above in (images, self.root):
-            there = [name for name in chain(*SPLITS.values()) if remote.exists(remote.join(above, name))]
-            if there:
-                return remote.join(above, there[self._among(there, self.path)])
-        return images if remote.exists(images) else self.root
-
-    def _among(self, splits: Sequence[str], url: str) -> int:
-        names = synonyms(self._split)
-        if (found := next((at for at, split in enumerate(splits) if split in names), None)) is None:
-            cause = f"this YOLO data set has no split {self._split!r}"
-            raise DataError(cause, file=remote.redact(url), fix=f"give one of {list(splits)}")
-        return found
-
-    def _places(self, description: Description, url: str) -> list[str]:
-        places = list(description.places.values())[self._among(list(description.places), url)]
-        return [located(*way_to(place, url, description.root)) for place in places]
-
-    def _listed(self, place: str) -> list[str]:
-        if patterns.is_folder(place):
-            return [remote.join(place, name) for name in images_below(place)]
-        lines = [line.replace("\\", "/") for line in read_lines(place)]
-        if not lines:
-            return []
-        # All lines lead the same way, so the first tells which of its parts to replace, and by what.
-        first = lines[0]
-        base, rest = way_to(first, place, self.root)
-        old = first.removesuffix(rest)
-
-        def url_of(line: str) -> str:
-            is_as_absolute = line.startswith("/") == first.startswith("/")
-            if first.endswith(rest) and line.startswith(old) and is_as_absolute:
-                url = located(base, line[len(old) :])
-                if remote.is_local(url) == self._is_local:
-                    return url
-            return located(*way_to(line, place, self.root))
-
-        return list(map(url_of, lines))
+    def _described_near(self, image: str) -> Description:
+        """By a data.yaml or a list of classes, beside the images or labels or up to the data set's root."""
+        above, labels = folder_of(self.root), _IMAGES.sub(r"\1labels", folder_of(image))
+        near = [
+            self.root,
+            folder_of(image),
+            labels,
+            above,
+            folder_of(above) if _IMAGES.match(self.root) else above,
+        ]
+        if file := next(filter(None, map(_description_in, near)), None):
+            return read_description(file)
+        for names in (_CLASS_LIST, _NAMES_FILE):
+            for found in (
+                [url for url in _files_in(folder) if names.fullmatch(basename(url))] for folder in near
+            ):
+                if len(found) == 1:
+                    return Description("", {}, read_lines(found[0]) or None)
+        return Description("", {})
 
     def _url(self, name: str) -> str:
         return name if not remote.is_local(name) else super()._url(name)
 
-    def _objects(self, name: str) -> Objects | None:
-        url = labels_of(self._url(name))
+    def _label_place(self, folder: str, stems: set[str]) -> _LabelPlace:
+        """The first that has a text file for one of these images."""
+        (head, tail), (images, labels) = split_tail(folder), self._listing.partners
+        places = [split_tail(labels)[0] + head.removeprefix(split_tail(images)[0]) + tail] * bool(labels)
+        places += [_IMAGES.sub(r"\1labels", head, 1) + tail, folder]
+        stray = None
+        for place in dict.fromkeys(places):
+            texts = [url for url in _files_in(place) if basename(url).lower().endswith(".txt")]
+            names = {_TEXT_ENDING.sub("", name): name for name in map(basename, texts)}
+            if not stems.isdisjoint(names):
+                odd = {stem: name for stem, name in names.items() if name != f"{stem}.txt"}
+                return _LabelPlace(place, odd, True, None)
+            stray = stray or next(
+                (url for url in texts[:_FEW] if YOLO_LINE.search(remote.read_bytes(url, 4096))), None
+            )
+        return _LabelPlace(places[0], {}, False, stray)
+
+    @cached_property
+    def _label_places(self) -> dict[str, _LabelPlace]:
+        stems = defaultdict(set)
+        for url in map(self._url, self._names):
+            stems[folder_of(url)].add(posixpath.splitext(basename(url))[0])
+        return dict(
+            zip(stems, self._each(lambda own: self._label_place(own, stems[own]), stems), strict=True)
+        )
+
+    def _label_file(self, name: str) -> str:
+        url = self._url(name)
+        place, stem = self._label_places[folder_of(url)], posixpath.splitext(basename(url))[0]
+        return remote.join(place.folder, place.odd_names.get(stem, f"{stem}.txt"))
+
+    def _text(self, url: str) -> bytes | None:
         try:
-            data = read_labels(url)
+            return read_labels(url)
         except Unavailable as error:
             if error.status != 404:
                 raise
             return None
-        return read_objects(data, remote.redact(url), self._listing.description)
 
-    def _no_objects(self) -> Objects:
-        return read_objects(b"", "", self._listing.description)
+    def _objects(self, name: str) -> Objects:
+        url = self._label_file(name)
+        return read_objects(self._text(url) or b"", remote.redact(url), self._listing.description)
+
+    def _sound(self, read: Callable[[str], T], urls: Iterable[str]) -> dict[str, T]:
+        """What can be read. A damaged file's own sample will say so."""
+
+        def attempt(url: str) -> T | None:
+            try:
+                return read(url)
+            except (Unavailable, Outage):
+                raise
+            except DataError:
+                return None
+
+        urls = list(urls)
+        return {url: found for url, found in zip(urls, self._each(attempt, urls), strict=True) if found}
 
     @cached_property
     def _has_masks(self) -> bool:
-        if self.masks is not None:
-            return self.masks
-        rings = [ring for objects in self._looked_at if objects is not None for ring in objects.rings]
-        if any(ring is not None for ring in rings) and self.classes is None:
+        if self.masks is not None or self._listing.description.points:
+            return bool(self.masks)
+        rings = self._some_rings()
+        if not rings:
+            return False
+        is_pose = len(set(map(len, rings))) == 1 and all(map(may_be_pose, rings))
+        if is_pose or self.classes is None:
             raise DataError(
                 "lines of more than six values may be outlines or poses, and no data.yaml says which",
                 file=remote.redact(self.path),
                 fix="pass masks=True or masks=False for outlines, or write a data.yaml with `kpt_shape`",
             )
-        return bool(rings) and all(ring is not None for ring in rings)
+        counts = self._sound(lambda url: count_shapes(self._text(url) or b""), self._other_files())
+        boxes, outlines = map(sum, zip(*counts.values(), strict=True))
+        if 0 < boxes <= outlines:
+            raise DataError(
+                f"it has a box without an outline ({boxes:,} among the set's {outlines:,} outlines)",
+                file=remote.redact(next(url for url, count in counts.items() if count[0])),
+                fix="draw its outline, or pass masks=False to read all objects as boxes",
+            )
+        return not boxes
 
-    @cached_property
-    def _looked_at(self) -> list[Objects | None]:
-        def sound(name: str) -> Objects | None:
-            try:
-                return self._objects(name)
-            except Unavailable:
-                raise
-            except DataError:  # its own sample will say so
-                return self._no_objects()
-
-        spread = np.unique(np.arange(_LOOKED_AT) * len(self) // _LOOKED_AT)
-        return self._each(sound, self._names.take(spread))
+    def _some_rings(self) -> list[np.ndarray]:
+        """The outlines in some files with objects, from all over the set."""
+        order = np.argsort(hashed(0, np.arange(len(self))))
+        found: list[Objects] = []
+        for start in range(0, len(order), _LOOKED_AT):
+            some = self._sound(self._objects, self._names.take(order[start : start + _LOOKED_AT]))
+            found += (objects for objects in some.values() if objects.lines)
+            if len(found) >= _LOOKED_AT:
+                break
+        return [ring for objects in found for ring in objects.rings if ring is not None]
 
     @cached_property
     def _is_labelled(self) -> bool:
         """Without any text file, the images are not taken for ones that show no object."""
-        first = self._url(self._names.take(np.zeros(1, np.int64))[0])
-        folder = folder_of(labels_of(first))
-        if any(objects is not None for objects in self._looked_at):
+        places = self._label_places.values()
+        if any(place.is_used for place in places):
             return True
-        files = patterns.list_folder(folder)[0] if remote.exists(folder) else []
-        names = (basename(file.url) for file in files)
-        return any(name.endswith(".txt") and name != "classes.txt" for name in names)
+        if stray := next((place.stray for place in places if place.stray), None):
+            fix = "give each text file its image's name, such as 1.txt for 1.jpg"
+            raise DataError("no text file is named as an image", file=remote.redact(stray), fix=fix)
+        some = self._names.take(np.arange(min(len(self), _LOOKED_AT)))  # not every server lists its folders
+        return any(remote.exists(self._label_file(name)) for name in some)
 
     def get_batch(self, indices: Sequence[int] | np.ndarray) -> list[dict[str, Any]]:
         positions = self._positions(indices)
@@ -219,7 +261,7 @@ class Yolo(FileSource):
         if self._is_labelled:
             rows = zip(samples, self._each(self._objects, names), self._sizes(found), names, strict=True)
             for sample, objects, size, name in rows:
-                sample |= self._targets(objects or self._no_objects(), size, name)
+                sample |= self._targets(objects, size, name)
         return samples
 
     def _targets(self, objects: Objects, size: np.ndarray, name: str) -> dict[str, Any]:
@@ -233,7 +275,7 @@ class Yolo(FileSource):
                 if ring is None:
                     raise DataError(
                         f"line {line} is a box, and has no outline to make a mask of",
-                        file=remote.redact(labels_of(self._url(name))),
+                        file=remote.redact(self._label_file(name)),
                         fix="draw its outline, or pass masks=False",
                     )
                 targets["masks"].append([(ring * size).ravel().tolist()])
@@ -244,7 +286,7 @@ class Yolo(FileSource):
         return targets
 
     def _other_files(self) -> Iterable[str]:
-        return (labels_of(self._url(name)) for name in self._names) if self._is_labelled else ()
+        return map(self._label_file, self._names) if self._is_labelled else ()
 
     def _shared_files(self) -> list[str]:
         return [self.path]
@@ -254,273 +296,22 @@ class Yolo(FileSource):
         return description.classes, description.points, description.flip_pairs, self.masks
 
 
-class Description(NamedTuple):
-    """What a data.yaml says.
-
-    Attributes:
-        places: By split, its folders of images or files that list them, as they are written.
-        points: The number of keypoints, and of the values of each.
-    """
-
-    root: str
-    places: dict[str, list[str]]
-    classes: list[str] | None = None
-    points: tuple[int, int] | None = None
-    flip_pairs: list[list[int]] | None = None
-
-
-class Objects(NamedTuple):
-    """In shares of the image. `rings` has None for an object that was given as a box."""
-
-    lines: list[int]
-    labels: np.ndarray
-    boxes: np.ndarray
-    rings: list[np.ndarray | None]
-    keypoints: np.ndarray | None
-
-
-def read_description(url: str) -> Description:
-    """Every value is read as text, so a class "no" stays one, and nothing in the file is built or run."""
-    file = remote.redact(url)
-    text = decode_text(read_labels(url, _MOST_DESCRIPTION_BYTES), file=file)
+def _files_in(folder: str) -> list[str]:
     try:
-        document = yaml.load(text, yaml.BaseLoader)
-    except (yaml.YAMLError, RecursionError, ValueError, OverflowError) as error:
-        mark = getattr(error, "problem_mark", None)
-        cause = f"not valid YAML: {getattr(error, 'problem', error)}"
-        cause += f" at line {mark.line + 1}" if mark else ""
-        raise DataError(cause, file=file, fix="correct it") from None
-    if not isinstance(document, dict) or "names" not in document:
-        fix = "list the classes under `names`, and the images' folders under `train` and `val`"
-        raise DataError("not the description of a YOLO data set", file=file, fix=fix)
-    found: dict[str, Any] = {}
-    for name, read, example in (
-        ("path", _text, "path: ."),
-        ("names", _classes, "names: [cat, dog]"),
-        ("kpt_shape", _points, f"kpt_shape: [17, 3], with at most {MOST_KEYPOINTS:,} keypoints"),
-        ("flip_idx", _pairs, "flip_idx: [0, 2, 1], which names each keypoint's mirror image"),
-        *((name, _places, f"{name}: images/{name}") for names in SPLITS.values() for name in names),
-    ):
-        if document.get(name) not in (None, "", "null", "~", "None"):
-            try:
-                found[name] = read(document[name])
-            except (TypeError, ValueError):
-                fix = f"write it as in {example}"
-                raise DataError(f"its `{name}` cannot be used", file=file, fix=fix) from None
-    if "flip_idx" in found and "kpt_shape" in found and len(document["flip_idx"]) != found["kpt_shape"][0]:
-        raise DataError("`flip_idx` and `kpt_shape` differ in their keypoints", file=file, fix="correct one")
-    places = {split: found[name] for split, names in SPLITS.items() for name in names[::-1] if name in found}
-    return Description(found.get("path", ""), places, *map(found.get, ("names", "kpt_shape", "flip_idx")))
+        return [file.url for file in patterns.list_folder(folder)[0]]
+    except Unavailable:
+        return []
 
 
-def _text(value: Any) -> str:
-    if not isinstance(value, str):
-        raise TypeError
-    return value
+def _images_at(place: str) -> list[str]:
+    if patterns.is_folder(place):
+        return [remote.join(place, name) for name in images_below(place)]
+    return [place] if images_among([basename(place)]) else listed_in(place)
 
 
-def _texts(value: Any) -> list[str]:
-    texts = list(map(_text, value if isinstance(value, list) else [value]))
-    if sum(map(len, texts)) > _MOST_DESCRIPTION_BYTES:  # aliases can make more of it than the file holds
-        raise ValueError
-    return texts
-
-
-def _places(value: Any) -> list[str]:
-    places = _texts(value)
-    if len(places) > _MOST_PLACES:
-        raise ValueError
-    return places
-
-
-def _classes(value: Any) -> list[str]:
-    if isinstance(value, list):
-        return _texts(value)
-    names = dict(zip(map(int, dict.keys(value)), _texts(list(value.values())), strict=True))
-    if not 0 <= min(names) <= max(names) < _MOST_CLASSES:
-        raise ValueError
-    return [names.get(number, "N/A") for number in range(max(names) + 1)]
-
-
-def _points(value: Any) -> tuple[int, int]:
-    count, values = map(int, _texts(value))
-    if not 1 <= count <= MOST_KEYPOINTS or values not in (2, 3):
-        raise ValueError
-    return count, values
-
-
-def _pairs(value: Any) -> list[list[int]]:
-    mirrors = list(map(int, _texts(value)))
-    if any(not 0 <= other < len(mirrors) or mirrors[other] != own for own, other in enumerate(mirrors)):
-        raise ValueError
-    return [[own, other] for own, other in enumerate(mirrors) if own < other]
-
-
-def read_objects(data: bytes, file: str, description: Description) -> Objects:
-    """Raises DataError, which names the line."""
-    lines, labels, boxes, rings, points = [], [], [], [], []
-    listed = list(islice(lines_of(data, file), MOST_OBJECTS + 1))
-    if len(listed) > MOST_OBJECTS:
-        cause = f"it has more objects than the limit of {MOST_OBJECTS:,}"
-        raise DataError(cause, file=file, fix="correct it, or cut the image into tiles")
-    for number, line in listed:
-        try:
-            label, values = _numbers(line, description.classes)
-            box, ring, own = _shapes(values, description.points)
-        except DataError as error:
-            raise DataError(f"line {number} {error.cause}: {line!r:.80}", file=file, fix=error.fix) from None
-        lines.append(number)
-        labels.append(label)
-        boxes.append(box)
-        rings.append(ring)
-        points.append(own)
-    shape = description.points
-    keypoints = None if shape is None else np.array(points, np.float64).reshape(-1, shape[0], 3)
-    return Objects(lines, np.array(labels, np.int64), np.array(boxes).reshape(-1, 4), rings, keypoints)
-
-
-def _numbers(line: str, classes: list[str] | None) -> tuple[int, np.ndarray]:
-    try:
-        numbers = np.array(line.split(), np.float64)
-    except ValueError:
-        numbers = np.array([np.nan])
-    if not np.isfinite(numbers).all():
-        fix = "write a class number and then coordinates, with spaces between them and a point in decimals"
-        raise DataError("is not all numbers", fix=fix)
-    count = _MOST_CLASSES if classes is None else len(classes)
-    if not numbers[0].is_integer() or not 0 <= numbers[0] < count:
-        known = "" if classes is None else f" to {count - 1}"
-        raise DataError(f"does not start with a class from 0{known}", fix="correct it, or the list of names")
-    return int(numbers[0]), numbers[1:]
-
-
-def _shapes(
-    values: np.ndarray, points: tuple[int, int] | None
-) -> tuple[np.ndarray, np.ndarray | None, np.ndarray | None]:
-    """An object's xyxy box, and its ring or its keypoints."""
-    ring = keypoints = None
-    if points is not None:
-        if len(values) != 4 + points[0] * points[1]:
-            cause = f"has {1 + len(values)} values, and a pose has {5 + points[0] * points[1]}"
-            raise DataError(cause, fix="correct it, or `kpt_shape`")
-        keypoints = values[4:].reshape(points)
-        if points[1] == 2:  # a point that was not labelled is written as 0 0, or as negative
-            keypoints = np.column_stack([keypoints, _VISIBLE * (keypoints.any(1) & (keypoints >= 0).all(1))])
-        keypoints = keypoints * (keypoints[:, 2:] > 0)
-    elif len(values) >= _FEWEST_RING_COLUMNS and len(values) % 2 == 0:
-        ring = values.reshape(-1, 2)
-    elif len(values) not in _BOX_COLUMNS:
-        cause = f"has {1 + len(values)} values, which is neither a box nor an outline"
-        raise DataError(cause, fix="correct it; for poses, state `kpt_shape` in data.yaml")
-    places = values[:4] if keypoints is None else np.append(values[:4], keypoints[:, :2])
-    if np.abs(places if ring is None else ring).max() > _FARTHEST:
-        raise DataError("is not in shares of the image", fix="divide by the image's width and height")
-    if ring is not None:
-        return np.concatenate([ring.min(0), ring.max(0)]), ring, None
-    if values[2:4].min() < 0:
-        raise DataError("has a negative width or height", fix="write class, centre x and y, width, height")
-    return np.concatenate([values[:2] - values[2:4] / 2, values[:2] + values[2:4] / 2]), None, keypoints
-
-
-def folder_of(url: str) -> str:
-    """A query, which may be what grants access, stays at the end. So it does in all that follows."""
-    head, tail = split_tail(url)
-    scheme, mark, path = head.rpartition("://")
-    return scheme + mark + posixpath.dirname(path) + tail
-
-
-def labels_of(image: str) -> str:
-    """The last folder "images" becomes "labels". Without one, the text file lies beside its image."""
-    head, tail = split_tail(image)
-    above, found, below = head.rpartition("/images/")
-    return posixpath.splitext(f"{above}/labels/{below}" if found else head)[0] + ".txt" + tail
-
-
-def is_yaml(url: str) -> bool:
-    return basename(url).lower().endswith((".yaml", ".yml"))
-
-
-def is_description(url: str) -> bool:
-    if not is_yaml(url):
-        return False
-    head = remote.read_bytes(url, _HEAD_BYTES).replace(b"\0", b"").replace(b"\r", b"\n")
-    return all(key.search(head) for key in _KEYS)
-
-
-def description_in(folder: str, files: list[str] | None = None) -> str | None:
-    """The folder's data.yaml, or else its only other description. `files` are its own, if known."""
-    if remote.exists(usual := remote.join(folder, "data.yaml")) and is_description(usual):
-        return usual
-    files = [file.url for file in patterns.list_folder(folder)[0]] if files is None else files
-    found = list(filter(is_description, list(filter(is_yaml, files))[:_MOST_YAML_FILES]))
+def _description_in(folder: str) -> str | None:
+    found = descriptions_among(_files_in(folder))
     if len(found) > 1:
         cause = f"it has several YOLO descriptions ({', '.join(map(basename, found))})"
         raise DataError(cause, file=remote.redact(folder), fix="give one of them to fd.vision.Yolo")
     return found[0] if found else None
-
-
-def _folders_above(folder: str) -> Iterator[str]:
-    """Up to the data set's root, which is at most two above the last folder "images"."""
-    folder, tail = split_tail(folder)
-    above, found, _ = f"{folder}/".rpartition("/images/")
-    last = posixpath.dirname(above if found else folder)
-    for _ in range(_MOST_LEVELS):
-        folder = posixpath.dirname(folder)
-        if len(folder) < len(last) or folder.endswith(("/", ":")):
-            return
-        yield folder + tail
-
-
-def description_near(folder: str) -> str | None:
-    """For a folder of images, a data.yaml need not name any split."""
-    for place in (folder, *_folders_above(folder)):
-        usual = remote.join(place, "data.yaml")
-        url = usual if remote.exists(usual) else description_in(place)
-        if url is not None:
-            return url
-    return None
-
-
-def class_list_near(folder: str) -> list[str] | None:
-    """As labelImg, Label Studio and Darknet write it."""
-    places = (folder, folder_of(labels_of(remote.join(folder, "any"))), *_folders_above(folder))
-    urls = (remote.join(place, name) for place in places for name in _CLASS_LISTS)
-    return next((read_lines(url) or None for url in urls if remote.exists(url)), None)
-
-
-def located(base: str, path: str) -> str:
-    """Where a path leads from the folder `base`. It never leaves a web server, which may have a password."""
-    if not remote.is_local(path):
-        return path
-    if remote.is_local(base) or path.startswith("/"):
-        return posixpath.normpath(posixpath.join(base, path))
-    head, tail = split_tail(remote.join(base, path))
-    scheme, mark, rest = head.partition("://")
-    if is_http(head):
-        host, _, rest = rest.partition("/")
-        return f"{scheme}://{host}{posixpath.normpath('/' + rest.lstrip('/'))}{tail}"
-    return scheme + mark + posixpath.normpath(rest) + tail
-
-
-def way_to(written: str, file: str, root: str) -> tuple[str, str]:
-    """Where a path in `file` starts, and the end of it that leads on from there.
-
-    It may be relative to `root`, or be from the machine that wrote it.
-    """
-    folder, written, root = folder_of(file), written.replace("\\", "/"), root.replace("\\", "/")
-    parts = [part for part in written[:_LONGEST_PATH].split("/") if part not in ("", ".")]
-    # Roboflow writes ../train/images for a folder beside the file.
-    ways = [(folder, "/".join(parts[1:]))] if parts[:1] == [".."] else []
-    ways += [(located(folder, root), written), (folder, written)]
-    if re.match(r"/|\w:/|data/", written):
-        ways += [(folder, "/".join(parts[start:])) for start in range(1, len(parts) - 1)]
-    for way in ways:
-        place = located(*way)
-        # A remote description must not lead to this machine's files, nor a local one to a server.
-        if remote.is_local(place) == remote.is_local(folder) and remote.exists(place):
-            return way
-    raise DataError(
-        f"it names {remote.redact(written)!r:.200}, which is not there",
-        file=remote.redact(file),
-        fix="correct the path, or fetch the data; a `download` script is never run",
-    )

@@ -1,0 +1,275 @@
+"""`Survey`: which files may label which images, from a bounded listing of a folder and its partners."""
+
+from __future__ import annotations
+
+import posixpath
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
+from itertools import product
+from typing import NamedTuple
+
+from flash_data.errors import DataError
+from flash_data.io import patterns, remote
+from flash_data.io.urls import basename, folder_of
+from flash_data.sources.paths import Probe
+from flash_data.sources.split_names import choose_split, is_split, own_split, split_of, splits_below, words_of
+from flash_data.vision.sources.files import images_among, without_slash
+
+_IMAGES = r"(jpeg|png|left)?(images?|imgs?)(8bit|_dir)?|data|obj"
+_LABELS = r"labels?|ann(otation)?s?|masks?|seg(mentation)?s?|gt|(ground)?truth|xmls?|jsons?"
+_ROLES = re.compile(f"{_IMAGES}|{_LABELS}|photos?|rgb|frames|inputs?|jpeg|png|dir|class|fine|ground|txt")
+_ENDING = r"gtFine_label[a-z]+|leftImg8bit|masks?|seg(?:mentation)?|labels?|gt|L|image|img|rgb|sat|jpe?g|png"
+_NAME = re.compile(rf"(?is)((?:mask|label|gt|image|img)[-_]?)?(.*?)([-_.](?:{_ENDING}))?(\.\w+)\Z")
+_TEXT = re.compile(r"(?i)(?!.*(readme|licen[cs]e|submission|sums?\.)).*\.(jsonl?|xml|[ct]sv|txt|mat|pts)$")
+_LEVELS, _NAMES_A_FOLDER, _FILES_READ, _FEW_KINDS = 4, 10_000, 16, 4
+
+
+@dataclass(eq=False)
+class _Kind:
+    """The files of a folder whose names have one pattern, by what its * stands for."""
+
+    folder: str
+    pattern: str
+    names: dict[str, str]
+    is_images: bool
+    says_labels: bool
+
+
+class Clue(NamedTuple):
+    """A file that speaks for a layout. If each image has one, `each` has their pattern and the images'."""
+
+    url: str
+    images: str = ""
+    split: str | None = None
+    doubt: str | None = None
+    each: tuple[str, str] = ("", "")
+
+
+@lru_cache(4096)
+def _key(path: str) -> tuple[str, ...]:
+    """What partners share: just "train" for images/train, train/labels and train_masks."""
+    words = words_of(path.replace("leftImg8bit", ""))
+    return tuple(split_of(word) or word for word in words if not _ROLES.fullmatch(word))
+
+
+def _says_labels(path: str) -> bool:
+    return any(re.fullmatch(_LABELS, word) for word in words_of(path))
+
+
+def _is_no_class(name: str) -> bool:
+    return bool(re.fullmatch(_IMAGES, name.lower())) or is_split("".join(_key(name)))
+
+
+def _names_in(head: bytes) -> set[str]:
+    """The file names in a text, and with a dot the stems in its first column. Numbers count only as ids."""
+    text = head.decode(errors="replace")
+    has_ids = re.match(r"(?i)[^,;\s]*(id|image|img|file|name)", text)
+    stems = {
+        f"{cell}." for cell in re.findall(r"(?m)^\W?([^,;\s\"]+)", text) if has_ids or not cell.isdigit()
+    }
+    return {*re.split(r"[\r\n\t,;\"<>/\\]", text), *re.split(r"[\s/\\]", text), *stems}
+
+
+class Survey(Probe):
+    """Its paths start at the highest folder that may hold labels. `_scope` leads on to the given folder."""
+
+    def __init__(self, urls: patterns.Urls) -> None:
+        super().__init__(urls)
+        self.start_of = lru_cache(lambda url: self.read(url, 256 << 10))
+        self._root, self._scope = root, scope = without_slash(self.folder or ""), ""
+        for level in range(min(remote.redact(root).rpartition("://")[2].count("/"), _LEVELS)):
+            name = basename(root)
+            root, scope = folder_of(root), f"{name}/{scope}"
+            if not _says_labels(name) if not level else name != "data" and _is_no_class(name):
+                self._root, self._scope = root, scope
+
+    def head_of(self, url: str) -> bytes:
+        return self.start_of(url).replace(b"\0", b"")  # UTF-16 too
+
+    def _url(self, path: str) -> str:
+        return without_slash(remote.join(self._root, path)).replace("%2A", "*")
+
+    def _split_in(self, path: str) -> str | None:
+        return next(filter(split_of, reversed(path.removeprefix(self._scope).split("/"))), None)
+
+    def _is_partner(self, path: str) -> bool:
+        is_along = all(word == own for word, own in zip(_key(path), _key(self._scope), strict=False))
+        return path != self._scope and (self._scope.startswith(path) or (is_along and _says_labels(path)))
+
+    @cached_property
+    def _kinds(self) -> list[_Kind]:
+        listing = patterns.walk(self._root, enter=self._is_partner) if images_among(self.sample_names) else {}
+        listing |= {self._scope + folder: names[:_NAMES_A_FOLDER] for folder, names in self._listing.items()}
+        found: dict[tuple[str, str], dict[str, str]] = defaultdict(dict)
+        for folder, names in listing.items():
+            for name in images_among(names) + list(filter(_TEXT.match, names)):
+                start, shared, end, extension = _NAME.findall(name)[0]
+                found[folder, f"{start}*{end}{extension.lower()}"][shared] = name
+        return [
+            _Kind(
+                folder,
+                pattern,
+                names,
+                not _TEXT.match(pattern),
+                _says_labels(folder.removeprefix(self._scope) + pattern),
+            )
+            for (folder, pattern), names in found.items()
+        ]
+
+    @cached_property
+    def _images(self) -> list[_Kind]:
+        return [kind for kind in self._kinds if kind.is_images and kind.folder.startswith(self._scope)]
+
+    @cached_property
+    def _pairs(self) -> list[tuple[_Kind, _Kind, str | None]]:
+        """Files that share their names with images, those images, and any doubt that they label them."""
+        found: list[tuple[_Kind, _Kind, str | None]] = []
+        for kind, own in product(self._kinds, self._images):
+            if kind is own or (own.says_labels and kind.is_images) or kind.names.keys().isdisjoint(own.names):
+                continue
+            key, own_key = _key(kind.folder), _key(own.folder)
+            if kind.folder == own.folder and not kind.is_images:
+                found += [(kind, own, None)] * (not own.says_labels or own.folder != self._scope)
+            elif kind.says_labels and not own.says_labels and key == own_key:
+                found.append((kind, own, None))
+            elif kind.says_labels and not kind.is_images and key == own_key[:-1] and is_split(own_key[-1]):
+                found.append((kind, own, "it may be for other splits too"))
+            elif kind in self._images and len(self._images) < _FEW_KINDS and ".jp" not in kind.pattern:
+                is_unlike = kind.pattern == "*.png" != own.pattern or own_key == _key(self._scope) != key
+                if kind.says_labels or (
+                    is_unlike and len(own.names) > 1 and kind.names.keys() == own.names.keys()
+                ):
+                    found.append((kind, own, "it may be a photo itself"))
+        return found
+
+    @cached_property
+    def photos(self) -> dict[_Kind, str]:
+        """The images that label no others, each with the folder of its whole split."""
+        labels = {kind for kind, _, _ in self._pairs}
+        return self._places([kind for kind in self._images if kind not in labels])
+
+    def _places(self, kinds: list[_Kind]) -> dict[_Kind, str]:
+        """It is the lowest that is no class, or else the one that holds the rest."""
+        found = {}
+        for kind in kinds:
+            names = kind.folder.removeprefix(self._scope).split("/")
+            if ends := [end for end, name in enumerate(names, 1) if _is_no_class(name)]:
+                found[kind] = f"{self._scope}{'/'.join(names[: ends[-1]])}/"
+        if rest := [kind for kind in kinds if kind not in found]:
+            found |= dict.fromkeys(
+                rest, f"{posixpath.commonpath([kind.folder for kind in rest])}/".removeprefix("/")
+            )
+        return found
+
+    @cached_property
+    def labels(self) -> list[Clue]:
+        """Of the files that there is one of for each image, a few stand for all."""
+        found: list[Clue] = []
+        for kind, own, doubt in self._pairs:
+            places = self._places([other for alike, other, _ in self._pairs if alike.pattern == kind.pattern])
+            place = min(filter(own.folder.startswith, places.values()), key=len)  # "train" may be a class
+            top = kind.folder.removesuffix(own.folder.removeprefix(place))
+            each = self._url(top + kind.pattern), self._url(place + own.pattern)
+            names = [name for shared, name in kind.names.items() if shared in own.names]
+            for name in names[: _FILES_READ - sum(clue.each == each for clue in found)]:
+                found.append(
+                    Clue(self._url(kind.folder + name), self._url(place), self._split_in(place), doubt, each)
+                )
+        paired = {kind for kind, _, _ in self._pairs}
+        for kind in (kind for kind in self._kinds if self.photos and kind not in paired):
+            for name in list(kind.names.values())[:_FILES_READ]:
+                found += self._for_all_images(kind, name)
+        return found
+
+    def _for_all_images(self, kind: _Kind, name: str) -> Iterator[Clue]:
+        """For the lowest folder that its path has all the words of, or else for those whose images it names."""
+        url, path = self._url(kind.folder + name), kind.folder + name.rpartition(".")[0]
+        flat, its = {photos.folder for photos in self.photos}, self._split_in(path)
+        named = [place for place in sorted({*self.photos.values(), *flat}) if {*_key(place)} <= {*_key(path)}]
+        named.sort(
+            key=lambda place: (-len(_key(place)), _says_labels(place), place not in self.photos.values())
+        )
+        is_inside = kind.folder.startswith(self._scope)
+        may_be_for = (
+            sorted({*self.photos.values()}) if not its and (is_inside or split_of(self._scope)) else []
+        )
+        for place in named[:1] or may_be_for:
+            if kind.is_images:  # whose names fit no photo's
+                is_labels = (
+                    kind.says_labels and place in named and not _says_labels(place.removeprefix(self._scope))
+                )
+            elif b'"bbox"' in self.head_of(url) and named and (is_inside or _key(place) != _key(kind.folder)):
+                is_labels = True  # a COCO file may name its images only after its boxes
+            else:
+                is_labels = (is_inside or place in flat or name.endswith("json")) and self._is_named_in(
+                    url, place
+                )
+            if is_labels:
+                doubt = None if named or is_inside else "it may be for other splits too"
+                yield Clue(
+                    url, self._url(place), self._split_in(place) or (None if split_of(place) else its), doubt
+                )
+
+    def _is_named_in(self, url: str, place: str) -> bool:
+        written = _names_in(self.head_of(url))
+        names = [
+            name for kind in self.photos if kind.folder.startswith(place) for name in kind.names.values()
+        ]
+        least = 1 if self.head_of(url).startswith((b"{", b"<")) else min(2, len(names))  # a note may name one
+        return sum(name in written or f"{name.rpartition('.')[0]}." in written for name in names) >= least
+
+    def _inner(self, place: str) -> list[str]:
+        paths = (kind.folder[len(place) :] for kind in self.photos if kind.folder.startswith(place))
+        return sorted({path.partition("/")[0] for path in paths})
+
+    def image_folders(self, of_classes: bool) -> Iterator[Clue]:
+        """Each split's folder. Labels, or subfolders that are no classes, cast doubt on it."""
+        labels = [basename(clue.url) for clue in self.labels if not self._is_caption(clue)]
+        splits = splits_below(kind.folder.removeprefix(self._scope) for kind in self.photos)
+        for place in [f"{self._scope}{split}/" for split in splits] or [self._scope] * bool(self.photos):
+            while len(inner := self._inner(place)) == 1 and _is_no_class(inner[0]):
+                place += f"{inner[0]}/"
+            wrappers = (name for name in inner if is_split(name) or len(inner) == 1)
+            odd = [name for name in wrappers if len(self._inner(f"{place}{name}/")) > 1]
+            odd += [name for name in inner if re.fullmatch(_IMAGES, name.lower())]
+            doubts = [f"{name} may hold labels" for name in labels] + [f"{name} is no class" for name in odd]
+            has_classes = len({*inner} - {""}) > 1 and not odd and not any("json" in name for name in labels)
+            if has_classes == of_classes:
+                yield Clue(
+                    self._url(place), self._url(place), self._split_in(place), next(iter(doubts), None)
+                )
+
+    def _is_caption(self, clue: Clue) -> bool:
+        is_beside = folder_of(clue.each[0]) == clue.images and basename(clue.each[0]) == "*.txt"
+        return is_beside and not re.search(rb"(\d[ \t,;]+-?[\d.]*){3}\d", self.head_of(clue.url))
+
+    @cached_property
+    def lists(self) -> list[Clue]:
+        """Files that are named as lists of a split's images."""
+        urls = [self.url_of(name) for name in self.sample_names if name.lower().endswith((".txt", ".csv"))]
+        return [Clue(url, url, basename(url)[:-4]) for url in urls if is_split(basename(url)[:-4])]
+
+    def labelled(self, names: str) -> list[Clue]:
+        """Each folder of images, with its labels if there is a file of such a name for each image."""
+        found = [
+            clue for clue in self.labels if clue.each[0] and re.search(names, remote.redact(clue.url), re.I)
+        ]
+        found.sort(
+            key=lambda clue: folder_of(clue.each[0]) == clue.images
+        )  # text beside them may be captions
+        others = [*self.image_folders(True), *self.image_folders(False)]
+        taken = {clue.split for clue in found} | ({None} if found else set())
+        return found + [clue for clue in others if clue.split not in taken]
+
+    def choose(self, clues: list[Clue], split: str | None) -> Clue:
+        url, own = self.urls[0], own_split(self.urls[0])
+        split = choose_split(split, {clue.split or own for clue in clues} or [own], url)
+        found = [clue for clue in clues if (clue.split or own) == split]
+        if len(places := sorted({remote.redact(clue.images) for clue in found})) > 1:
+            raise DataError(
+                "it holds several data sets", file=remote.redact(url), fix=f"give one, such as {places[0]}"
+            )
+        return found[0] if found else Clue(url, url)
