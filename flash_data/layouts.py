@@ -91,7 +91,9 @@ def _lists(names: str, labels: _Evidence, test: Callable[[str], object] = bool) 
 
 
 def _recordings(survey: Survey) -> Iterator[Clue]:
-    names = sorted(filter(is_recording_name, survey.sample_names), key=lambda name: "event" not in name.lower())
+    names = sorted(
+        filter(is_recording_name, survey.sample_names), key=lambda name: "event" not in name.lower()
+    )
     urls = map(survey.url_of, names) if survey.folder else survey.files
     return (Clue(url) for url in islice(urls, _FEW) if surely_events(url, survey.start_of(url)[:4096]))
 

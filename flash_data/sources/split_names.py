@@ -9,7 +9,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable
 
 from flash_data.errors import DataError
-from flash_data.io.urls import basename, redact, split_tail
+from flash_data.io.urls import redact, split_tail
 
 _SPLITS = {
     **dict.fromkeys(["train", "training"], "train"),
