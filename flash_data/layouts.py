@@ -25,18 +25,16 @@ from flash_data.vision.sources.tool_formats import tool_of
 from flash_data.vision.sources.yolo_description import is_description, is_list, read_description
 from flash_data.vision.sources.yolo_lines import YOLO_LINE
 
-_FEW = 4
+_FEW, _START = 4, 4096
 _TAR = r"\.(tar(\.\w+)?|tgz|tbz2?|txz|tzst)$"
 _NO_TEXT = r"\.(?!([ct]sv|jsonl?|ndjson|txt|md|ya?ml|gz|bz2|xz|zst)$)\w+$"
 _VOC_LIST = r"/ImageSets/{}/([^/]*_(?=train|val|test))?(?P<split>[^/]+)\.txt$"
-_is_mds = re.compile(b'"column_encodings"|"raw_data"').search
-_is_table = re.compile(rb"PAR1|ARROW1|\xff{4}").match
-_is_coco = re.compile(rb'(?s)"(images|annotations)"\s*:\s*\[\s*\{.*"(file_name|bbox|coco_url)"').search
 _Evidence = Callable[[Survey], Iterable[Clue]]
 _Content = Callable[[bytes], object]
+_Arguments = dict[str, Any]  # the first has "" for a name
 
 
-def _place(survey: Survey, clue: Clue) -> dict[str, Any]:
+def _place(survey: Survey, clue: Clue) -> _Arguments:
     return {"": clue.images or survey.folder or (survey.urls if survey.urls[1:] else survey.urls[0])}
 
 
@@ -46,36 +44,48 @@ class Layout(NamedTuple):
     name: str
     source: str  # below flash_data
     evidence: _Evidence
-    arguments: Callable[[Survey, Clue], dict[str, Any]] = _place
+    arguments: Callable[[Survey, Clue], _Arguments] = _place
     rank: int = 1  # 2 for a manifest, which says what all is; 0 for what is often a part of other data
+    is_last_resort: bool = False
 
 
-def _manifest(name: str, content: _Content = lambda _: True) -> _Evidence:
-    return lambda survey: (
-        [Clue(name)] if survey.has(name) and content(survey.head_of(survey.url_of(name))) else []
-    )
+def _manifest(name: str, content: bytes = b"") -> _Evidence:
+    def find(survey: Survey) -> Iterator[Clue]:
+        given = [] if survey.folder else [url for url in survey.files if basename(url) == name]
+        for url in [survey.url_of(name)] if survey.has(name) else given[:1]:
+            if re.search(content, survey.read(url, _START)):
+                yield Clue(url)
+
+    return find
 
 
-def _files(names: str, content: _Content | None = None, unless: str = "$^") -> _Evidence:
-    """By a file's name, so that a damaged one is reported as such, or else by the first one's content."""
+def _named(names: str, unless: str = "$^") -> _Evidence:
+    """A name is enough, so that a damaged file is reported as such."""
 
     def find(survey: Survey) -> Iterator[Clue]:
         own = survey.sample_names if survey.folder else list(map(basename, survey.files))
-        first = sorted(survey.files[:64], key=lambda url: bool(COMPANION_NAME.search(basename(url))))[:1]
         found = [name for name in own if re.search(names, name, re.IGNORECASE)]
-        found = found or [url for url in first if content and content(survey.start_of(url)[:4096])]
         if found and not any(re.search(unless, name, re.IGNORECASE) for name in own):
             yield Clue(found[0], doubt="images lie beside it" if images_among(own)[len(found) :] else None)
 
     return find
 
 
-def _labels(names: str, content: _Content) -> _Evidence:
-    return lambda survey: (
-        clue
-        for clue in survey.labels
-        if re.search(names, redact(clue.url), re.IGNORECASE) and content(survey.head_of(clue.url))
-    )
+def _begins(content: _Content) -> _Evidence:
+    def find(survey: Survey) -> Iterator[Clue]:
+        urls = (url for url in survey.files if not survey.folder or not images_among([basename(url)]))
+        urls = (url for url in urls if len(survey.files) == 1 or not COMPANION_NAME.search(basename(url)))
+        return (Clue(url) for url in islice(urls, _FEW) if content(survey.start_of(url, _START)))
+
+    return find
+
+
+def _labels(names: str, content: _Content | None = None) -> _Evidence:
+    def find(survey: Survey) -> Iterator[Clue]:
+        found = (clue for clue in survey.labels if re.search(names, redact(clue.url), re.IGNORECASE))
+        return (clue for clue in found if not content or content(survey.head_of(clue.url)))
+
+    return find
 
 
 def _lists(names: str, labels: _Evidence, test: Callable[[str], object] = bool) -> _Evidence:
@@ -91,16 +101,15 @@ def _lists(names: str, labels: _Evidence, test: Callable[[str], object] = bool) 
 
 
 def _recordings(survey: Survey) -> Iterator[Clue]:
-    names = sorted(
-        filter(is_recording_name, survey.sample_names), key=lambda name: "event" not in name.lower()
-    )
-    urls = map(survey.url_of, names) if survey.folder else survey.files
-    return (Clue(url) for url in islice(urls, _FEW) if surely_events(url, survey.start_of(url)[:4096]))
+    names = sorted(filter(is_recording_name, survey.sample_names), key=lambda name: "event" not in name)
+    urls = map(survey.url_of, names[:_FEW]) if survey.folder else survey.files[:1]
+    return (Clue(url) for url in urls if surely_events(url, survey.start_of(url, _START)))
 
 
 def _image_files(survey: Survey) -> Iterator[Clue]:
-    if not survey.folder and all(images_among([basename(url)]) for url in survey.files):
-        yield from [Clue(survey.files[0])] * looks_like_image(survey.head)
+    are_named_so = not survey.folder and all(images_among([basename(url)]) for url in survey.files)
+    if are_named_so and looks_like_image(survey.start_of(survey.files[0], _START)):
+        yield Clue(survey.files[0])
 
 
 def _descriptions(survey: Survey) -> Iterator[Clue]:
@@ -114,56 +123,63 @@ def _label_maps(survey: Survey) -> Iterator[Clue]:
     return found if not any(_voc_maps(survey)) else iter(())
 
 
-def _all_files(survey: Survey, _: Clue) -> dict[str, Any]:
+def _all_files(survey: Survey, _: Clue) -> _Arguments:
     return {"": survey.files}
 
 
-def _own_folder(survey: Survey, clue: Clue) -> dict[str, Any]:
+def _indexes(survey: Survey, _: Clue) -> _Arguments:
+    return {"": survey.folder or [url for url in survey.files if basename(url) == "index.json"]}
+
+
+def _own_folder(survey: Survey, clue: Clue) -> _Arguments:
     """The source finds its images and labels again, from the given folder unless that holds several sets."""
     is_alone = all(other.images == clue.images for other in survey.labels if other.each[0])
     return {"": survey.folder if is_alone else clue.images, "split": clue.split if is_alone else None}
 
 
-def _coco(survey: Survey, clue: Clue) -> dict[str, Any]:
+def _coco(survey: Survey, clue: Clue) -> _Arguments:
     starts_at_top = basename(clue.url) == "result.json" or b'"JPEGImages' in survey.head_of(clue.url)
     return {"": folder_of(clue.url) if starts_at_top else clue.images, "annotations": clue.url}
 
 
-def _voc(survey: Survey, clue: Clue) -> dict[str, Any]:
+def _voc(survey: Survey, clue: Clue) -> _Arguments:
     listed = {"": folder_of(folder_of(folder_of(clue.url))), "split": clue.split}
     is_map = re.search(r"(?i)/Segmentation(Class[^/]*/|/[^/]*$)", redact(clue.url))
     return (_own_folder(survey, clue) if clue.each[0] else listed) | {"segmentation": bool(is_map)}
 
 
-def _annotated(_: Survey, clue: Clue) -> dict[str, Any]:
+def _annotated(_: Survey, clue: Clue) -> _Arguments:
     own = folder_of(clue.url) if basename(clue.url).endswith("-asset.json") else clue.url  # VoTT has many
     return {"": clue.images, "annotations": folder_of(clue.each[0]) or own}
 
 
-def _paired(_: Survey, clue: Clue) -> dict[str, Any]:
+def _paired(_: Survey, clue: Clue) -> _Arguments:
     plain = [re.sub(r"/\*\.\w+(?=$|\?|::)", "", pattern) for pattern in clue.each]
     mask, image = plain if plain[0] != plain[1] else clue.each
     return {"": {"image": image, "mask": mask}}
 
 
+def _is_coco(head: bytes) -> bool:
+    has_lists = re.search(rb'"(images|annotations)"\s*:\s*\[\s*\{', head)
+    return bool(has_lists and re.search(b'"(file_name|bbox|coco_url)"', head))
+
+
 _yolo_lines = _labels(r"\.txt$", YOLO_LINE.search)
 _yolo_lists = _lists(r"/(?P<split>[^/]*(train|val|test)[^/]*)\.txt$", _yolo_lines, is_list)
 _voc_xml = _labels(r"\.xml$", re.compile(b"<annotation[ >]").search)
-_voc_maps = _labels(r"/SegmentationClass(PNG)?/", bool)
+_voc_maps = _labels(r"/SegmentationClass(PNG)?/")
 _image_lists = _labels(r"\.([ct]sv|jsonl)$", lambda head: not tool_of(head))
+_PACKS = "pack.packed.open_packs"
 LAYOUTS = [
-    Layout("pack", "pack.Packed", _manifest("pack.json"), rank=2),
+    Layout("pack", _PACKS, _manifest("pack.json"), lambda survey, _: {"": survey.folder or survey.files}, 2),
     Layout("pack", "pack.Packed", _manifest("unfinished/pack-plan.json"), rank=2),  # which refuses it
-    Layout(
-        "pack", "pack.packed.open_packs", _files(r"^pack\.json$|^[^/]*\.beton$", looks_like_beton), _all_files
-    ),
     Layout("LeRobot", "episodes.LeRobot", _manifest("meta/info.json"), rank=2),
-    Layout("MDS", "MDS", _manifest("index.json", _is_mds), rank=2),
-    Layout("MDS", "MDS", _files(r"shard\.\d+\.mds", _is_mds)),
-    Layout("tar shards", "WebDataset", _files(f"^[^/]*{_TAR}", looks_like_tar)),
-    Layout("TFRecord", "TFRecord", _files(r"^[^/]*\.(tfrec(ords?)?|record)\b", looks_like_tfrecord)),
-    Layout("table", "Table", _files(r"\.(parquet|parq|pq|arrows?|feather|ipc)$", _is_table, unless=_TAR)),
-    Layout("table", "Table", _files(r"\.([ct]sv|jsonl|ndjson)(\.\w+)?$", unless=_NO_TEXT), rank=0),
+    Layout("MDS", "MDS", _manifest("index.json", b'"column_encodings"|"raw_data"'), _indexes, rank=2),
+    Layout("MDS", "MDS", _named(r"shard\.\d+\.mds")),  # which asks for the index
+    Layout("beton", _PACKS, _named(r"^[^/]*\.beton$"), _all_files),
+    Layout("tar shards", "WebDataset", _named(f"^[^/]*{_TAR}")),
+    Layout("TFRecord", "TFRecord", _named(r"^[^/]*\.(tfrec(ords?)?|record)\b")),
+    Layout("table", "Table", _named(r"\.(parquet|parq|pq|arrows?|feather|ipc)$", unless=_TAR)),
     Layout("event recordings", "events.Recordings", _recordings),
     Layout("image files", "vision.sources.folder.ImageFiles", _image_files, _all_files),
     Layout("COCO", "vision.Coco", _labels(r"instances_[^/]*\.json$", _is_coco), _coco),
@@ -182,13 +198,18 @@ LAYOUTS = [
     ),
     Layout("class folders", "vision.ImageFolder", lambda survey: survey.image_folders(True)),
     Layout("images", "vision.ImageFolder", lambda survey: survey.image_folders(False), rank=0),
+    Layout("beton", _PACKS, _begins(looks_like_beton), _all_files, is_last_resort=True),
+    Layout("TFRecord", "TFRecord", _begins(looks_like_tfrecord), is_last_resort=True),
+    Layout("table", "Table", _begins(re.compile(rb"PAR1|ARROW1|\xff{4}").match), is_last_resort=True),
+    Layout("table", "Table", _named(r"\.([ct]sv|jsonl|ndjson)(\.\w+)?$", _NO_TEXT), is_last_resort=True),
+    Layout("tar shards", "WebDataset", _begins(looks_like_tar), is_last_resort=True),
 ]
 
 
 class Match(NamedTuple):
     layout: Layout
     clue: Clue
-    arguments: dict[str, Any]  # the first has no name
+    arguments: _Arguments
 
     def open(self) -> Source:
         source = pkgutil.resolve_name(f"flash_data:{self.layout.source}")
@@ -197,46 +218,52 @@ class Match(NamedTuple):
     @property
     def call(self) -> str:
         written = (f"{name}={value!r}".removeprefix("=") for name, value in self.arguments.items() if value)
-        return f"fd.{self.layout.source}({', '.join(written)})"
+        return scrub(f"fd.{self.layout.source}({', '.join(written)})", self.clue.url)
 
     @property
     def why(self) -> str:
         doubt = f", but {self.clue.doubt}" if self.clue.doubt else ""
-        return f"{self.layout.name}, by {basename(self.clue.url)}{doubt}"
+        is_folder = self.layout.source == "vision.ImageFolder"
+        evidence = "what is in" if is_folder else "files such as" if self.clue.each[0] else "the file"
+        return f"{self.layout.name}, by {evidence} {basename(redact(self.clue.url))}{doubt}"
 
 
 def recognise(urls: Urls) -> Match:
     """The one layout that the paths have. Raises DataError, with the calls that would open them."""
     survey = Survey(urls)
-    found: dict[str, Match] = {}
-    for layout in LAYOUTS:
-        if not any(other.name == layout.name or other.rank == 2 for other, _, _ in found.values()):
-            for clue in layout.evidence(survey):
-                match = Match(layout, clue, layout.arguments(survey, clue))
-                found.setdefault(match.call, match)
-    matches = sorted(found.values(), key=lambda match: -match.layout.rank)
+    matches = _matches(survey)
+    if not matches:
+        raise _unknown(survey)
     best = [match for match in matches if match.layout.rank == matches[0].layout.rank]
     splits = {split_of(m.clue.split) or m.clue.split: m for m in reversed(matches) if m.clue.split}
-    advice = ""
+    fix = "write"
     if len(splits) > 1:
         best = [splits[name] for name in sorted(splits, key=lambda name: (name != "train", name))]
         cause = f"it has the splits {', '.join(str(match.clue.split) for match in best)}"
-        advice = f"give one split, such as {best[0].clue.images}, or " * (
-            best[0].clue.images not in ("", best[1].clue.images)
-        )
-    elif not matches:
-        raise _unknown(survey)
+        if best[0].clue.images != best[1].clue.images and best[0].clue.images:
+            fix = f"give one split, such as {redact(best[0].clue.images)}, or write"
     elif len(best) > 1 or best[0].clue.doubt:
         best = best if len(best) > 1 else matches
         cause = f"its layout is not clear ({'; '.join(match.why for match in best[:_FEW])})"
-    elif best[0].clue.images and not best[0].clue.split and len(lists := survey.lists) > 1:
-        cause = (
-            f"{basename(lists[0].url)} and {basename(lists[1].url)} list splits, which would be read as one"
-        )
+    elif best[0].clue.images and not best[0].clue.split and len(survey.lists) > 1:
+        cause = f"the splits in {', '.join(basename(clue.url) for clue in survey.lists)} would be read as one"
     else:
         return best[0]
-    fix = f"{advice}write {' or '.join(match.call for match in best[:_FEW])}"
-    raise DataError(cause, file=redact(survey.urls[0]), fix=scrub(fix, survey.urls[0]))
+    fix += f" {' or '.join(match.call for match in best[:_FEW])}"
+    raise DataError(cause, file=redact(survey.urls[0]), fix=fix)
+
+
+def _matches(survey: Survey) -> list[Match]:
+    found: dict[str, Match] = {}
+    for layout in LAYOUTS:
+        earlier = [match.layout for match in found.values()]
+        if not any(
+            layout.is_last_resort or other.rank == 2 or other.name == layout.name for other in earlier
+        ):
+            for clue in layout.evidence(survey):
+                match = Match(layout, clue, layout.arguments(survey, clue))
+                found.setdefault(match.call, match)
+    return sorted(found.values(), key=lambda match: -match.layout.rank)
 
 
 def _unknown(survey: Survey) -> DataError:

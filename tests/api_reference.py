@@ -35,7 +35,8 @@ def members(owner):
     ]
     for name in dir(owner):
         value = inspect.getattr_static(owner, name)
-        own = not name.startswith("_") and not any(hasattr(base, name) for base in others)
+        own = not name.startswith("_") and hasattr(owner, name)
+        own = own and not any(hasattr(base, name) for base in others)
         if own and name not in INTERNAL and (inspect.isroutine(value) or isinstance(value, property)):
             yield name, getattr(owner, name)
 

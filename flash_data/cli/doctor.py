@@ -198,6 +198,7 @@ def _read(found: Findings) -> str:
     if found.source in (
         "ImageFolder",
         "ImageFiles",
+        "ImageList",
         "Annotated",
         "Coco",
         "Paired",

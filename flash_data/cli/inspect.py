@@ -16,6 +16,8 @@ from flash_data.cli.report import Report, counted, fault, in_bytes, printable, p
 from flash_data.core.records import approximate_size
 from flash_data.errors import DataError
 from flash_data.io.remote import redact
+from flash_data.io.urls import is_pipe
+from flash_data.layouts import recognise
 from flash_data.preview.fields import describe, shape_text, values_text
 from flash_data.sources.base import IndexedSource, Source, innermost
 from flash_data.sources.shards.webdataset import WebDataset
@@ -34,6 +36,7 @@ def inspect(args: argparse.Namespace) -> Report:
     task = fitting_task(source, samples)
     data = {
         "format": kind_of(source),
+        "layout": _layout(args),
         "unit": "batches" if source.make_reader().traits().batched else "samples",
         "samples": count,
         "sampled": len(samples),
@@ -48,6 +51,14 @@ def inspect(args: argparse.Namespace) -> Report:
     }
     data["notes"] = _notes(args, source, data)
     return Report(data, _lines(data, bad), status=1 if bad else 0)
+
+
+def _layout(args: argparse.Namespace) -> dict[str, str] | None:
+    """Why plain paths were opened as they were."""
+    if is_config(args.source) or args.dots != "auto" or any(map(is_pipe, args.source)):
+        return None
+    match = recognise(args.source)
+    return {"name": match.layout.name, "why": match.why}
 
 
 def _shards(source: Source) -> dict[str, Any]:
@@ -102,6 +113,8 @@ def _notes(args: argparse.Namespace, source: Source, data: dict[str, Any]) -> li
 def _lines(data: dict[str, Any], bad: list[DataError]) -> list[str]:
     count = data["samples"]
     facts = [("format", data["format"]), (data["unit"], "unknown" if count is None else f"{count:,}")]
+    if data["layout"]:
+        facts[1:1] = [("layout", data["layout"]["why"])]
     if data["shards"]:
         facts.append(("shards", _shards_text(data["shards"])))
     if classes := data["classes"]:

@@ -49,7 +49,7 @@ _LISTING_BYTES = 64 << 20
 _FEW = 8
 _WALKED_LOCALLY, _WALKED_REMOTELY = 128, 24
 _TELLING = re.compile(r"train|val|test|ima?g|label|annot|mask", re.IGNORECASE)
-_OUTPUTS = ("runs", "lightning_logs", "wandb", "venv", "node_modules")
+OUTPUT_FOLDERS = ("runs", "lightning_logs", "wandb", "venv", "node_modules")
 _DEEPEST = 32
 
 
@@ -157,12 +157,13 @@ def infos_below(url: str, options: Options = None) -> dict[str, FileInfo]:
 def walk(url: str, options: Options = None, enter: Callable[[str], bool] = bool) -> dict[str, list[str]]:
     """The files of a bounded number of folders from all depths, by the folder's path and a slash."""
     most = _WALKED_LOCALLY if is_local(url) else _WALKED_REMOTELY
-    waiting, found = [(0, "")], {}
+    waiting = [(0, "")]
+    found: dict[str, list[str]] = {}
     while waiting and len(found) < most:
         cost, prefix = heapq.heappop(waiting)
         with contextlib.suppress(Unavailable):  # not every server lists its folders
             found[prefix], inner = entries(join(url, prefix[:-1]) if prefix else url, options)
-            inner = [prefix + name + "/" for name in inner if name not in _OUTPUTS]
+            inner = [prefix + name + "/" for name in inner if name not in OUTPUT_FOLDERS]
             # A folder's later subfolders wait longer, so that many class folders cannot hide the others.
             inner.sort(key=lambda path: not _TELLING.search(path, len(prefix)))
             for place, path in enumerate(itertools.islice(filter(enter, inner), most)):

@@ -217,8 +217,10 @@ def _check_sizes(integers: np.ndarray, data: list[memoryview]) -> None:
         raise DataError("the JPEG's size is not the recorded one")
 
 
-def open_packs(files: list[str]) -> Source:
+def open_packs(files: str | list[str]) -> Source:
     """Several packs or .beton files end to end. A file that is no part of a pack is refused, not left out."""
+    if isinstance(files, str):
+        return Packed(files)
     folders = [folder_of(file) for file in files if basename(file) == arrow_store.MANIFEST]
     packs = [Packed(path) for path in folders + [file for file in files if folder_of(file) not in folders]]
     return packs[0] if len(packs) == 1 else Mix(packs)

@@ -87,7 +87,7 @@ def test_naming_nothing_is_an_error(tmp_path, monkeypatch, urls, cause):
 
 
 def test_probe(tmp_path):
-    for n in range(100):
+    for n in range(200):
         (tmp_path / "train" / f"c{n}").mkdir(parents=True)
         (tmp_path / "train" / f"c{n}" / "a b.jpg").write_text("x")
     (tmp_path / "note.txt").write_text("hello")
@@ -96,7 +96,7 @@ def test_probe(tmp_path):
             probe = Probe([url])
             assert probe.folder == url and probe.head == b"hello"
             assert probe.has("train/c1/a b.jpg") and not probe.has("val")
-            assert probe.sample_names[0] == "note.txt" and 2 < len(probe.sample_names) < 70
+            assert probe.sample_names[0] == "note.txt" and 2 < len(probe.sample_names) < 130
             assert all(probe.has(name) for name in probe.sample_names)
         assert Probe([f"{server.url}/train"]).folder and not Probe([f"{server.url}/note.txt"]).folder
 

@@ -95,7 +95,7 @@ def test_yolo_outlines_and_poses(tmp_path):
     first, without = Yolo(yolo(tmp_path, OUTLINE))
     assert first["masks"] == [[[20, 10, 60, 10, 40, 30]]] and without["masks"] == []
     assert first["boxes"].tolist() == [[20, 10, 60, 30]] and "masks" not in Yolo(tmp_path, masks=False)[0]
-    assert "masks" not in Yolo(yolo(tmp_path, OUTLINE + BOX))[0]
+    assert "masks" not in Yolo(yolo(tmp_path, OUTLINE + BOX + BOX))[0]
     with pytest.raises(fd.DataError, match="line 2 is a box"):
         Yolo(tmp_path, masks=True)[0]
     first, without = Yolo(yolo(tmp_path, POSE, "kpt_shape: [3, 3]\nflip_idx: [1, 0, 2]"))
@@ -134,7 +134,7 @@ def test_yolo_paths_as_tools_write_them(tmp_path, description):
 
 
 def test_plain_paths(tmp_path):
-    with pytest.raises(fd.DataError, match="YOLO data set has the splits train, val"):
+    with pytest.raises(fd.DataError, match="has the splits train, val"):
         fd.as_source(yolo(tmp_path / "yolo"))
     assert fd.as_source(tmp_path / "yolo/images/val")[0]["boxes"].tolist() == BOXES
     for name, (image, text) in {
@@ -150,7 +150,8 @@ def test_plain_paths(tmp_path):
         write(tmp_path / "apart", {"images/a.png": None, "annotations/a.xml": XML}),
     ):
         assert [sample["boxes"].tolist() for sample in fd.as_source(root)] == [BOXES]
-    with pytest.raises(fd.DataError, match="VOC2012"):
+    voc(tmp_path / "VOCdevkit/VOC2007")
+    with pytest.raises(fd.DataError, match=r"VOC2007.*VOC2012"):
         fd.as_source(tmp_path / "VOCdevkit")
     with pytest.raises(fd.DataError, match="splits train, val"):
         fd.as_source(write(tmp_path / "VOCdevkit/VOC2012", {"ImageSets/Main/val.txt": "2007_2"}))

@@ -336,7 +336,7 @@ def test_what_is_no_object_is_refused_until_classes_leave_it_out(tmp_path, conte
         ({"size": {}, "objects": [{"classTitle": "x"}]}, "Supervisely"),
         ({"imagePath": "logo.png"}, "none of the formats"),
         ("path,label\na.jpg,cat", "none of the formats"),
-        ("a.jpg,1,2,9,8,cat", "add a header"),
+        ("a.jpg,10,20,9,8,cat", "add a header"),
         ("", "none of the formats"),
         ('{"version": "5', "not valid JSON"),
     ],

@@ -178,14 +178,11 @@ def test_real_boxes_are_those_of_pycocotools_and_train_torchvisions_detector(rea
     assert sum(ssdlite320_mobilenet_v3_large(weights_backbone=None)(images, targets).values()).isfinite()
 
 
-@pytest.mark.parametrize(
-    ("source", "text"), [(fd.Table, "a,b\n1,2\n"), (fd.Table, '{"a": 1}\n'), (fd.WebDataset, "a.tar\n" * 200)]
-)
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
-def test_text_is_not_called_damaged(tmp_path, source, text, encoding):
-    (tmp_path / "file").write_text(text, encoding)
+def test_text_is_not_called_damaged(tmp_path, encoding):
+    (tmp_path / "file").write_text("a.tar\n" * 200, encoding)
     with pytest.raises(fd.DataError, match=r"^(?!.*copy or write).* text"):
-        list(source(tmp_path / "file"))
+        list(fd.WebDataset(tmp_path / "file"))
 
 
 def test_server_paths_among_plain_ones_and_regions_without_a_class(tmp_path):

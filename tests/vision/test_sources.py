@@ -85,7 +85,7 @@ def test_flat_folders_and_patterns_have_no_labels(tmp_path):
 
 def test_folders_that_cannot_be_read_say_why(tmp_path):
     write(tmp_path, {"set/train/cat/a.jpg": JPEG, "set/val/cat/a.jpg": JPEG, "none/a.txt": b""})
-    with pytest.raises(fd.DataError, match="look like splits"):
+    with pytest.raises(fd.DataError, match="the splits train, val"):
         fd.as_source(tmp_path / "set")
     with pytest.raises(fd.DataError, match="no images"):
         len(ImageFolder(tmp_path / "none"))

@@ -35,7 +35,7 @@ EXPORTS = {
         "annotations/{split}.record": "",
     },
 }
-STRAYS = {"README.txt": "a", "training_logs/pipeline.config": "", "test_images/a.jpg": None}
+STRAYS = {"README.txt": "a", "training_logs/pipeline.config": "", "samples/x.jpg": None}
 
 
 def export(root, kind, splits):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -12,7 +12,7 @@ import numpy as np
 from flash_data.core.fields import KEY
 from flash_data.errors import DataError
 from flash_data.io import remote
-from flash_data.io.patterns import entries
+from flash_data.io.patterns import OUTPUT_FOLDERS, entries
 from flash_data.sources.split_names import refuse_several_splits, words_of
 from flash_data.support.optional import built_in
 from flash_data.vision.sources.files import (
@@ -41,6 +41,8 @@ class ImageFolder(FileSource):
         exif: False keeps the stored pixels. By default a photo is upright, as its EXIF orientation says.
     """
 
+    _no_classes: Collection[str] = ()
+
     def __init__(
         self, root: str | Path, *, classes: Sequence[str] | None = None, exif: bool | None = None
     ) -> None:
@@ -49,21 +51,34 @@ class ImageFolder(FileSource):
 
     @cached_property
     def classes(self) -> Sequence[str] | None:  # type: ignore[override]
-        return self._given_classes or self._listing[2]
+        return self._given_classes or (None if self._labels() is None else self._class_folders())
+
+    def _class_folders(self) -> list[str]:
+        return [folder for folder in self._top[1] if folder not in self._no_classes]
 
     @cached_property
-    def _listing(self) -> tuple[Names, np.ndarray | None, list[str] | None]:
-        files, folders = entries(self.root)
-        loose, shown = images_among(files), remote.redact(self.root)
+    def _top(self) -> tuple[list[str], list[str]]:
+        return entries(self.root)
+
+    @cached_property
+    def _index(self) -> tuple[Names, np.ndarray | None]:
+        loose, folders, shown = images_among(self._top[0]), self._top[1], remote.redact(self.root)
         found = {folder: images_below(self._url(folder)) for folder in folders}
         names = [f"{folder}/{name}" for folder in folders for name in found[folder]]
         if not names:
             if not loose:
                 fix = f"check the path; names must end in one of {', '.join(sorted(FILE_EXTENSIONS))}"
                 raise DataError("the folder holds no images", file=shown, fix=fix)
-            return Names(without_raw(loose, self.root)), None, None
+            return Names(without_raw(loose, self.root)), None
         if self._given_classes is None:
             refuse_several_splits(names, self.root)
+            if output := next((name for name in OUTPUT_FOLDERS if found.get(name)), None):
+                fix = (
+                    "move it out, or if it is a class, name them all, as in ImageFolder(root, classes=[...])"
+                )
+                raise DataError(
+                    f"{output!r} may hold a program's output, and not a class", file=shown, fix=fix
+                )
         if loose and self._given_classes is None:
             raise DataError(
                 f"images such as {loose[0]!r} ({len(loose):,} in all) lie in no class folder",
@@ -72,16 +87,14 @@ class ImageFolder(FileSource):
                 "ImageFolder(root, classes=[...]); or read all without labels, by a pattern such as "
                 f"{shown}/**/*{Path(loose[0]).suffix}",
             )
-        classes = self._given_classes or [
-            name for name in folders if found[name] or self._is_empty_class(name)
-        ]
-        numbers = {name: number for number, name in enumerate(classes)}
+        self._no_classes = {name for name in folders if not found[name] and not self._is_empty_class(name)}
+        numbers = {name: number for number, name in enumerate(self._given_classes or self._class_folders())}
         for folder in folders:
             if found[folder] and folder not in numbers:
                 cause = f"the folder {folder!r} is not among the classes"
                 raise DataError(cause, file=shown, fix="add it to classes=")
         labels = np.repeat([numbers.get(folder, -1) for folder in folders], list(map(len, found.values())))
-        return Names(names), labels, classes
+        return Names(names), labels
 
     def _is_empty_class(self, folder: str) -> bool:
         """A split may have no image of a class. A folder of other files is no class, nor is a new cache."""
@@ -89,10 +102,10 @@ class ImageFolder(FileSource):
 
     @property
     def _names(self) -> Names:
-        return self._listing[0]
+        return self._index[0]
 
     def _labels(self) -> np.ndarray | None:
-        return self._listing[1]
+        return self._index[1]
 
     def get_batch(self, indices: Sequence[int] | np.ndarray) -> list[dict[str, Any]]:
         positions, labels = self._positions(indices), self._labels()
@@ -103,7 +116,7 @@ class ImageFolder(FileSource):
         return [{"image": image, "label": label, KEY: name} for image, label, name in rows]
 
     def _settings(self) -> tuple[Any, ...]:
-        return (self._given_classes or self._listing[2],)
+        return (self.classes,)
 
 
 @built_in

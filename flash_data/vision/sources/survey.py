@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import posixpath
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
@@ -55,6 +55,10 @@ def _key(path: str) -> tuple[str, ...]:
     return tuple(split_of(word) or word for word in words if not _ROLES.fullmatch(word))
 
 
+def _is_within(folder: str, path: str) -> bool:
+    return Counter(_key(folder)) <= Counter(_key(path))
+
+
 def _says_labels(path: str) -> bool:
     return any(re.fullmatch(_LABELS, word) for word in words_of(path))
 
@@ -78,7 +82,7 @@ class Survey(Probe):
 
     def __init__(self, urls: patterns.Urls) -> None:
         super().__init__(urls)
-        self.start_of = lru_cache(lambda url: self.read(url, 256 << 10))
+        self.start_of = lru_cache(self.read)
         self._root, self._scope = root, scope = without_slash(self.folder or ""), ""
         for level in range(min(remote.redact(root).rpartition("://")[2].count("/"), _LEVELS)):
             name = basename(root)
@@ -87,7 +91,7 @@ class Survey(Probe):
                 self._root, self._scope = root, scope
 
     def head_of(self, url: str) -> bytes:
-        return self.start_of(url).replace(b"\0", b"")  # UTF-16 too
+        return self.start_of(url, 256 << 10).replace(b"\0", b"")  # UTF-16 too
 
     def _url(self, path: str) -> str:
         return without_slash(remote.join(self._root, path)).replace("%2A", "*")
@@ -135,7 +139,12 @@ class Survey(Probe):
                 found += [(kind, own, None)] * (not own.says_labels or own.folder != self._scope)
             elif kind.says_labels and not own.says_labels and key == own_key:
                 found.append((kind, own, None))
-            elif kind.says_labels and not kind.is_images and key == own_key[:-1] and is_split(own_key[-1]):
+            elif (
+                kind.says_labels
+                and not kind.is_images
+                and key == own_key[:-1]
+                and is_split("".join(own_key[-1:]))
+            ):
                 found.append((kind, own, "it may be for other splits too"))
             elif kind in self._images and len(self._images) < _FEW_KINDS and ".jp" not in kind.pattern:
                 is_unlike = kind.pattern == "*.png" != own.pattern or own_key == _key(self._scope) != key
@@ -185,10 +194,10 @@ class Survey(Probe):
         return found
 
     def _for_all_images(self, kind: _Kind, name: str) -> Iterator[Clue]:
-        """For the lowest folder that its path has all the words of, or else for those whose images it names."""
+        """For the lowest folder whose words are all in its path, or else for those whose images it names."""
         url, path = self._url(kind.folder + name), kind.folder + name.rpartition(".")[0]
         flat, its = {photos.folder for photos in self.photos}, self._split_in(path)
-        named = [place for place in sorted({*self.photos.values(), *flat}) if {*_key(place)} <= {*_key(path)}]
+        named = [place for place in sorted({*self.photos.values(), *flat}) if _is_within(place, path)]
         named.sort(
             key=lambda place: (-len(_key(place)), _says_labels(place), place not in self.photos.values())
         )
@@ -198,20 +207,21 @@ class Survey(Probe):
         )
         for place in named[:1] or may_be_for:
             if kind.is_images:  # whose names fit no photo's
-                is_labels = (
-                    kind.says_labels and place in named and not _says_labels(place.removeprefix(self._scope))
-                )
-            elif b'"bbox"' in self.head_of(url) and named and (is_inside or _key(place) != _key(kind.folder)):
-                is_labels = True  # a COCO file may name its images only after its boxes
+                keys = {_key(photos.folder) for photos in self.photos if not photos.says_labels}
+                is_labels = kind.says_labels and _key(kind.folder) in keys
+            elif named and (is_inside or _key(place) != _key(kind.folder)) and self._may_be_coco(url):
+                is_labels = True
             else:
                 is_labels = (is_inside or place in flat or name.endswith("json")) and self._is_named_in(
                     url, place
                 )
             if is_labels:
                 doubt = None if named or is_inside else "it may be for other splits too"
-                yield Clue(
-                    url, self._url(place), self._split_in(place) or (None if split_of(place) else its), doubt
-                )
+                yield Clue(url, self._url(place), self._split_in(place) or its, doubt)
+
+    def _may_be_coco(self, url: str) -> bool:
+        """It may name its images only after its boxes, or be damaged."""
+        return bool(re.search(r"annotations[\w.]*\.json$", basename(url))) or b'"bbox"' in self.head_of(url)
 
     def _is_named_in(self, url: str, place: str) -> bool:
         written = _names_in(self.head_of(url))
@@ -228,6 +238,10 @@ class Survey(Probe):
     def image_folders(self, of_classes: bool) -> Iterator[Clue]:
         """Each split's folder. Labels, or subfolders that are no classes, cast doubt on it."""
         labels = [basename(clue.url) for clue in self.labels if not self._is_caption(clue)]
+        # Class folders may have a table, or a file beside each image, but no JSON or folder of labels.
+        is_claimed = any("json" in name for name in labels) or any(
+            kind.folder != own.folder and not doubt for kind, own, doubt in self._pairs
+        )
         splits = splits_below(kind.folder.removeprefix(self._scope) for kind in self.photos)
         for place in [f"{self._scope}{split}/" for split in splits] or [self._scope] * bool(self.photos):
             while len(inner := self._inner(place)) == 1 and _is_no_class(inner[0]):
@@ -236,7 +250,7 @@ class Survey(Probe):
             odd = [name for name in wrappers if len(self._inner(f"{place}{name}/")) > 1]
             odd += [name for name in inner if re.fullmatch(_IMAGES, name.lower())]
             doubts = [f"{name} may hold labels" for name in labels] + [f"{name} is no class" for name in odd]
-            has_classes = len({*inner} - {""}) > 1 and not odd and not any("json" in name for name in labels)
+            has_classes = len({*inner} - {""}) > 1 and not odd and not is_claimed
             if has_classes == of_classes:
                 yield Clue(
                     self._url(place), self._url(place), self._split_in(place), next(iter(doubts), None)
