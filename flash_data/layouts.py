@@ -22,7 +22,7 @@ from flash_data.sources.split_names import refuse_several_splits, split_of
 from flash_data.vision.sources.files import images_among
 from flash_data.vision.sources.survey import Clue, Survey
 from flash_data.vision.sources.tool_formats import tool_of
-from flash_data.vision.sources.yolo_description import is_description, is_list, read_description
+from flash_data.vision.sources.yolo_description import is_description, is_list, is_yaml, read_description
 from flash_data.vision.sources.yolo_lines import YOLO_LINE
 
 _FEW, _START = 4, 4096
@@ -113,7 +113,8 @@ def _image_files(survey: Survey) -> Iterator[Clue]:
 
 
 def _descriptions(survey: Survey) -> Iterator[Clue]:
-    found = list(filter(is_description, survey.files if survey.photos or len(survey.files) == 1 else []))
+    beside = map(survey.url_of, filter(is_yaml, survey.own_names)) if survey.photos else []
+    found = list(filter(is_description, beside if survey.folder else survey.files[:1]))
     for url in [url for url in found if basename(url) == "data.yaml"] or found:
         yield from (Clue(url, split=split) for split in read_description(url).places)
 

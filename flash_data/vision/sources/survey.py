@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import posixpath
 import re
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
@@ -24,7 +24,7 @@ _ROLES = re.compile(f"{_IMAGES}|{_LABELS}|photos?|rgb|frames|inputs?|jpeg|png|di
 _ENDING = r"gtFine_label[a-z]+|leftImg8bit|masks?|seg(?:mentation)?|labels?|gt|L|image|img|rgb|sat|jpe?g|png"
 _NAME = re.compile(rf"(?is)((?:mask|label|gt|image|img)[-_]?)?(.*?)([-_.](?:{_ENDING}))?(\.\w+)\Z")
 _TEXT = re.compile(r"(?i)(?!.*(readme|licen[cs]e|submission|sums?\.)).*\.(jsonl?|xml|[ct]sv|txt|mat|pts)$")
-_LEVELS, _NAMES_A_FOLDER, _FILES_READ, _FEW_KINDS = 4, 10_000, 16, 4
+_LEVELS, _NAMES, _FILES_READ, _FEW_KINDS = 4, 20_000, 16, 4
 
 
 @dataclass(eq=False)
@@ -90,6 +90,10 @@ class Survey(Probe):
             if not _says_labels(name) if not level else name != "data" and _is_no_class(name):
                 self._root, self._scope = root, scope
 
+    @property
+    def own_names(self) -> list[str]:
+        return self._listing.get("", [])
+
     def head_of(self, url: str) -> bytes:
         return self.start_of(url, 256 << 10).replace(b"\0", b"")  # UTF-16 too
 
@@ -105,23 +109,22 @@ class Survey(Probe):
 
     @cached_property
     def _kinds(self) -> list[_Kind]:
-        listing = patterns.walk(self._root, enter=self._is_partner) if images_among(self.sample_names) else {}
-        listing |= {self._scope + folder: names[:_NAMES_A_FOLDER] for folder, names in self._listing.items()}
-        found: dict[tuple[str, str], dict[str, str]] = defaultdict(dict)
+        if not any(images_among(names[:_NAMES]) for names in self._listing.values()):
+            return []
+        listing = patterns.walk(self._root, enter=self._is_partner)
+        listing |= {self._scope + folder: names for folder, names in self._listing.items()}
+        found: dict[tuple[str, str], _Kind] = {}
         for folder, names in listing.items():
-            for name in images_among(names) + list(filter(_TEXT.match, names)):
+            for name in (
+                images_among(names[: _NAMES // len(listing)]) + list(filter(_TEXT.match, names))[:_NAMES]
+            ):
                 start, shared, end, extension = _NAME.findall(name)[0]
-                found[folder, f"{start}*{end}{extension.lower()}"][shared] = name
-        return [
-            _Kind(
-                folder,
-                pattern,
-                names,
-                not _TEXT.match(pattern),
-                _says_labels(folder.removeprefix(self._scope) + pattern),
-            )
-            for (folder, pattern), names in found.items()
-        ]
+                pattern = f"{start}*{end}{extension.lower()}"
+                if (folder, pattern) not in found:
+                    says_labels = _says_labels(folder.removeprefix(self._scope) + pattern)
+                    found[folder, pattern] = _Kind(folder, pattern, {}, not _TEXT.match(name), says_labels)
+                found[folder, pattern].names[shared] = name
+        return list(found.values())
 
     @cached_property
     def _images(self) -> list[_Kind]:
@@ -130,29 +133,30 @@ class Survey(Probe):
     @cached_property
     def _pairs(self) -> list[tuple[_Kind, _Kind, str | None]]:
         """Files that share their names with images, those images, and any doubt that they label them."""
-        found: list[tuple[_Kind, _Kind, str | None]] = []
-        for kind, own in product(self._kinds, self._images):
-            if kind is own or (own.says_labels and kind.is_images) or kind.names.keys().isdisjoint(own.names):
-                continue
-            key, own_key = _key(kind.folder), _key(own.folder)
-            if kind.folder == own.folder and not kind.is_images:
-                found += [(kind, own, None)] * (not own.says_labels or own.folder != self._scope)
-            elif kind.says_labels and not own.says_labels and key == own_key:
-                found.append((kind, own, None))
-            elif (
-                kind.says_labels
-                and not kind.is_images
-                and key == own_key[:-1]
-                and is_split("".join(own_key[-1:]))
-            ):
-                found.append((kind, own, "it may be for other splits too"))
-            elif kind in self._images and len(self._images) < _FEW_KINDS and ".jp" not in kind.pattern:
-                is_unlike = kind.pattern == "*.png" != own.pattern or own_key == _key(self._scope) != key
-                if kind.says_labels or (
-                    is_unlike and len(own.names) > 1 and kind.names.keys() == own.names.keys()
-                ):
-                    found.append((kind, own, "it may be a photo itself"))
-        return found
+        doubts = ((kind, own, self._doubt(kind, own)) for kind, own in product(self._kinds, self._images))
+        return [
+            (kind, own, doubt or None)
+            for kind, own, doubt in doubts
+            if doubt is not None and not kind.names.keys().isdisjoint(own.names)
+        ]
+
+    def _doubt(self, kind: _Kind, own: _Kind) -> str | None:
+        """Whether such files label such images: "" if surely, and None if surely not."""
+        key, own_key = _key(kind.folder), _key(own.folder)
+        if kind.folder == own.folder and not kind.is_images:
+            return ""
+        if kind is own or own.says_labels:
+            return None
+        if kind.says_labels and key == own_key:
+            return ""
+        if not kind.is_images:
+            is_for_splits = kind.says_labels and key == own_key[:-1] and is_split("".join(own_key[-1:]))
+            return "it may be for other splits too" if is_for_splits else None
+        if len(self._images) >= _FEW_KINDS or kind not in self._images or ".jp" in kind.pattern:
+            return None
+        is_unlike = kind.pattern == "*.png" != own.pattern or own_key == _key(self._scope) != key
+        are_twins = is_unlike and len(own.names) > 1 and kind.names.keys() == own.names.keys()
+        return "it may be a photo itself" if kind.says_labels or are_twins else None
 
     @cached_property
     def photos(self) -> dict[_Kind, str]:

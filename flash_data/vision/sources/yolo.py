@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import posixpath
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
-from itertools import chain
+from itertools import chain, islice, product
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
@@ -27,11 +26,12 @@ from flash_data.vision.sources.files import (
     images_below,
     read_labels,
     read_lines,
+    without_slash,
 )
 from flash_data.vision.sources.survey import Survey
 from flash_data.vision.sources.yolo_description import (
     Description,
-    descriptions_among,
+    is_description,
     is_list,
     is_yaml,
     listed_in,
@@ -47,6 +47,7 @@ _LOOKED_AT, _FEW = 64, 4
 _TEXT_ENDING = re.compile(r"(?i)(\.(jpe?g|png))?\.txt$")
 _CLASS_LIST = re.compile(r"(?i)classes\.txt|obj\.names|_darknet\.labels")
 _NAMES_FILE = re.compile(r"(?i).*\.names|labels\.txt")
+_ABOUT_THE_SET = re.compile(r"(?i).*\.(ya?ml|names|labels)|(classes|labels)\.txt")
 _IMAGES = re.compile(r"(?is)(.*/)(?:jpeg)?images(?=/|$)")
 
 
@@ -106,45 +107,42 @@ class Yolo(FileSource):
 
     @cached_property
     def _listing(self) -> _Listing:
-        survey, partners = Survey(self.root), ("", "")
-        file = self.path if is_yaml(self.path) else None if is_list(self.path) else _description_in(self.root)
+        if is_list(self.path):
+            choose_split(self._split, [own_split(self.path)], self.path)
+            return self._listed([self.path], None)
+        file = self.path if is_yaml(self.path) else _description_among(_texts_in(self.root))
         description = read_description(file) if file else None
         if file and description and description.places:
             shared = shared_start(list(chain(*description.places.values())))
             written = description.places[choose_split(self._split, description.places, file)]
             places = [located(*way_to(place, file, description.root, shared)) for place in written]
-        elif is_list(self.path):
-            choose_split(self._split, [own_split(self.path)], self.path)
-            places = [self.path]
-        else:
-            lists = [clue for clue in survey.lists if folder_of(clue.url) == self.root and is_list(clue.url)]
-            clue = survey.choose(lists or survey.labelled(r"\.txt$"), self._split)
-            places, partners = [clue.images], (clue.images, folder_of(clue.each[0]))
+            return self._listed(places, description)
+        survey = Survey(self.root)
+        lists = [clue for clue in survey.lists if folder_of(clue.url) == self.root and is_list(clue.url)]
+        clue = survey.choose(lists or survey.labelled(r"\.txt$"), self._split)
+        return self._listed([clue.images], description)._replace(
+            partners=(clue.images, folder_of(clue.each[0]))
+        )
+
+    def _listed(self, places: list[str], description: Description | None) -> _Listing:
         urls = [url for place in places for url in _images_at(place)]
         if not urls:
             raise DataError(
                 "there are no images for YOLO", file=remote.redact(self.path), fix="check the path"
             )
-        return _Listing(description or self._described_near(urls[0]), Names(map(self._name, urls)), partners)
+        return _Listing(description or self._described_near(folder_of(urls[0])), Names(map(self._name, urls)))
 
-    def _described_near(self, image: str) -> Description:
+    def _described_near(self, images: str) -> Description:
         """By a data.yaml or a list of classes, beside the images or labels or up to the data set's root."""
-        above, labels = folder_of(self.root), _IMAGES.sub(r"\1labels", folder_of(image))
-        near = [
-            self.root,
-            folder_of(image),
-            labels,
-            above,
-            folder_of(above) if _IMAGES.match(self.root) else above,
-        ]
-        if file := next(filter(None, map(_description_in, near)), None):
+        near = [self.root, images, _IMAGES.sub(r"\1labels", images), folder_of(self.root)]
+        if _IMAGES.match(self.root):
+            near.append(folder_of(near[-1]))
+        texts = [_texts_in(folder) for folder in dict.fromkeys(near)]
+        if file := next(filter(None, map(_description_among, texts)), None):
             return read_description(file)
-        for names in (_CLASS_LIST, _NAMES_FILE):
-            for found in (
-                [url for url in _files_in(folder) if names.fullmatch(basename(url))] for folder in near
-            ):
-                if len(found) == 1:
-                    return Description("", {}, read_lines(found[0]) or None)
+        for names, urls in product((_CLASS_LIST, _NAMES_FILE), texts):
+            if len(found := [url for url in urls if names.fullmatch(basename(url))]) == 1:
+                return Description("", {}, read_lines(found[0]) or None)
         return Description("", {})
 
     def _url(self, name: str) -> str:
@@ -152,33 +150,42 @@ class Yolo(FileSource):
 
     def _label_place(self, folder: str, stems: set[str]) -> _LabelPlace:
         """The first that has a text file for one of these images."""
-        (head, tail), (images, labels) = split_tail(folder), self._listing.partners
-        places = [split_tail(labels)[0] + head.removeprefix(split_tail(images)[0]) + tail] * bool(labels)
+        head, tail = split_tail(folder)
+        images, labels = (split_tail(url)[0] for url in self._listing.partners)
+        places = [labels + head.removeprefix(images) + tail] if labels else []
         places += [_IMAGES.sub(r"\1labels", head, 1) + tail, folder]
         stray = None
         for place in dict.fromkeys(places):
-            texts = [url for url in _files_in(place) if basename(url).lower().endswith(".txt")]
-            names = {_TEXT_ENDING.sub("", name): name for name in map(basename, texts)}
+            names = {
+                _TEXT_ENDING.sub("", name): name for name in _files_in(place) if name[-4:].lower() == ".txt"
+            }
             if not stems.isdisjoint(names):
                 odd = {stem: name for stem, name in names.items() if name != f"{stem}.txt"}
                 return _LabelPlace(place, odd, True, None)
+            some = (remote.join(place, name) for name in islice(names.values(), _FEW))
             stray = stray or next(
-                (url for url in texts[:_FEW] if YOLO_LINE.search(remote.read_bytes(url, 4096))), None
+                (url for url in some if YOLO_LINE.search(remote.read_bytes(url, 4096))), None
             )
         return _LabelPlace(places[0], {}, False, stray)
+
+    def _parts(self, name: str) -> tuple[str, str]:
+        """An image's folder, as a name of its own, and its stem."""
+        if "://" in name:
+            return folder_of(name), basename(name).rpartition(".")[0]
+        folder, _, file = name.rpartition("/")
+        return folder, file.rpartition(".")[0]
 
     @cached_property
     def _label_places(self) -> dict[str, _LabelPlace]:
         stems = defaultdict(set)
-        for url in map(self._url, self._names):
-            stems[folder_of(url)].add(posixpath.splitext(basename(url))[0])
-        return dict(
-            zip(stems, self._each(lambda own: self._label_place(own, stems[own]), stems), strict=True)
-        )
+        for folder, stem in map(self._parts, self._names):
+            stems[folder].add(stem)
+        places = self._each(lambda own: self._label_place(without_slash(self._url(own)), stems[own]), stems)
+        return dict(zip(stems, places, strict=True))
 
     def _label_file(self, name: str) -> str:
-        url = self._url(name)
-        place, stem = self._label_places[folder_of(url)], posixpath.splitext(basename(url))[0]
+        folder, stem = self._parts(name)
+        place = self._label_places[folder]
         return remote.join(place.folder, place.odd_names.get(stem, f"{stem}.txt"))
 
     def _text(self, url: str) -> bytes | None:
@@ -298,9 +305,14 @@ class Yolo(FileSource):
 
 def _files_in(folder: str) -> list[str]:
     try:
-        return [file.url for file in patterns.list_folder(folder)[0]]
+        return patterns.entries(folder)[0]
     except Unavailable:
         return []
+
+
+def _texts_in(folder: str) -> list[str]:
+    """The URLs of the files that may describe a set, or name its classes."""
+    return [remote.join(folder, name) for name in filter(_ABOUT_THE_SET.fullmatch, _files_in(folder))]
 
 
 def _images_at(place: str) -> list[str]:
@@ -309,9 +321,12 @@ def _images_at(place: str) -> list[str]:
     return [place] if images_among([basename(place)]) else listed_in(place)
 
 
-def _description_in(folder: str) -> str | None:
-    found = descriptions_among(_files_in(folder))
+def _description_among(files: list[str]) -> str | None:
+    """A data.yaml counts even if it names no split, and then no other does."""
+    found = [url for url in files if basename(url).lower() == "data.yaml"] or list(
+        filter(is_description, files)
+    )
     if len(found) > 1:
         cause = f"it has several YOLO descriptions ({', '.join(map(basename, found))})"
-        raise DataError(cause, file=remote.redact(folder), fix="give one of them to fd.vision.Yolo")
+        raise DataError(cause, file=remote.redact(folder_of(found[0])), fix="give one to fd.vision.Yolo")
     return found[0] if found else None

@@ -136,13 +136,6 @@ def is_description(url: str) -> bool:
     return all(key.search(head) for key in _KEYS)
 
 
-def descriptions_among(files: list[str]) -> list[str]:
-    """A data.yaml counts even if it names no split, and then no other does."""
-    return [url for url in files if basename(url).lower() == "data.yaml"] or list(
-        filter(is_description, files)
-    )
-
-
 def is_list(url: str) -> bool:
     """Whether it is a text file whose first line is an image's path."""
     if not basename(url).lower().endswith(".txt"):

@@ -108,7 +108,7 @@ def may_be_pose(ring: np.ndarray) -> bool:
 
 
 def _has_visibilities(values: np.ndarray) -> bool:
-    return len(values) % 3 == 1 and bool(np.isin(values[6::3], (0, 1, _VISIBLE)).all())
+    return len(values) > 4 and len(values) % 3 == 1 and bool(np.isin(values[6::3], (0, 1, _VISIBLE)).all())
 
 
 def count_shapes(data: bytes) -> tuple[int, int]:
