@@ -28,6 +28,7 @@ from flash_data.vision.sources.yolo_lines import YOLO_LINE
 _FEW, _START = 4, 4096
 _TAR = r"\.(tar(\.\w+)?|tgz|tbz2?|txz|tzst)$"
 _NO_TEXT = r"\.(?!([ct]sv|jsonl?|ndjson|txt|md|ya?ml|gz|bz2|xz|zst)$)\w+$"
+_LABEL_FILE = r"(?i)\.(jsonl?|xml|[ct]sv)$"
 _VOC_LIST = r"/ImageSets/{}/([^/]*_(?=train|val|test))?(?P<split>[^/]+)\.txt$"
 _Evidence = Callable[[Survey], Iterable[Clue]]
 _Content = Callable[[bytes], object]
@@ -92,8 +93,7 @@ def _lists(names: str, labels: _Evidence, test: Callable[[str], object] = bool) 
     """One that is given, or those of a folder whose images have these labels."""
 
     def find(survey: Survey) -> Iterator[Clue]:
-        urls = map(survey.url_of, survey.sample_names) if any(labels(survey)) else []
-        for url in sorted(urls if survey.folder else survey.files[:1], key=len):
+        for url in survey.files[:1] if not survey.folder else survey.lists if any(labels(survey)) else []:
             if (found := re.search(names, redact(url), re.IGNORECASE)) and test(url):
                 yield Clue(url, url, found["split"] if survey.folder else basename(url)[:-4])
 
@@ -120,8 +120,12 @@ def _descriptions(survey: Survey) -> Iterator[Clue]:
 
 
 def _label_maps(survey: Survey) -> Iterator[Clue]:
-    found = (clue for clue in survey.labels if clue.each[0] and images_among([basename(clue.url)]))
-    return found if not any(_voc_maps(survey)) else iter(())
+    found = [clue for clue in survey.labels if images_among([basename(clue.url)])]
+    paired = {folder_of(clue.url) for clue in found if clue.each[0]}
+    other = next((basename(clue.url) for clue in found if folder_of(clue.url) not in paired), None)
+    for clue in found if not any(_voc_maps(survey)) else []:
+        if clue.each[0]:
+            yield clue._replace(doubt=f"{other} may be a label map too") if other else clue
 
 
 def _all_files(survey: Survey, _: Clue) -> _Arguments:
@@ -154,6 +158,10 @@ def _annotated(_: Survey, clue: Clue) -> _Arguments:
     return {"": clue.images, "annotations": folder_of(clue.each[0]) or own}
 
 
+def _image_list(_: Survey, clue: Clue) -> _Arguments:
+    return {"": clue.url, "root": clue.images}
+
+
 def _paired(_: Survey, clue: Clue) -> _Arguments:
     plain = [re.sub(r"/\*\.\w+(?=$|\?|::)", "", pattern) for pattern in clue.each]
     mask, image = plain if plain[0] != plain[1] else clue.each
@@ -170,6 +178,9 @@ _yolo_lists = _lists(r"/(?P<split>[^/]*(train|val|test)[^/]*)\.txt$", _yolo_line
 _voc_xml = _labels(r"\.xml$", re.compile(b"<annotation[ >]").search)
 _voc_maps = _labels(r"/SegmentationClass(PNG)?/")
 _image_lists = _labels(r"\.([ct]sv|jsonl)$", lambda head: not tool_of(head))
+_path_lists = _labels(
+    r"^(?!.*/ImageSets/).*\.txt$", re.compile(rb"(?i)\S+\.(jpe?g|png)[ \t]+\w+(\s+\d+)*\s*\n").match
+)
 _PACKS = "pack.packed.open_packs"
 LAYOUTS = [
     Layout("pack", _PACKS, _manifest("pack.json"), lambda survey, _: {"": survey.folder or survey.files}, 2),
@@ -180,7 +191,9 @@ LAYOUTS = [
     Layout("beton", _PACKS, _named(r"^[^/]*\.beton$"), _all_files),
     Layout("tar shards", "WebDataset", _named(f"^[^/]*{_TAR}")),
     Layout("TFRecord", "TFRecord", _named(r"^[^/]*\.(tfrec(ords?)?|record)\b")),
-    Layout("table", "Table", _named(r"\.(parquet|parq|pq|arrows?|feather|ipc)$", unless=_TAR)),
+    Layout(
+        "table", "Table", _named(r"\.(parquet|parq|pq|arrows?|feather|ipc)$", unless=f"{_TAR}|pack\\.json$")
+    ),
     Layout("event recordings", "events.Recordings", _recordings),
     Layout("image files", "vision.sources.folder.ImageFiles", _image_files, _all_files),
     Layout("COCO", "vision.Coco", _labels(r"instances_[^/]*\.json$", _is_coco), _coco),
@@ -194,9 +207,8 @@ LAYOUTS = [
     Layout("VOC", "vision.Voc", _voc_maps, _voc),
     Layout("labelling tool", "vision.Annotated", _labels(r"\.(json|xml|csv)$", tool_of), _annotated),
     Layout("label maps", "vision.Paired", _label_maps, _paired),
-    Layout(
-        "image list", "vision.ImageList", _image_lists, lambda _, clue: {"": clue.url, "root": clue.images}
-    ),
+    Layout("image list", "vision.ImageList", _image_lists, _image_list),
+    Layout("image list", "vision.ImageList", _path_lists, _image_list),
     Layout("class folders", "vision.ImageFolder", lambda survey: survey.image_folders(True)),
     Layout("images", "vision.ImageFolder", lambda survey: survey.image_folders(False), rank=0),
     Layout("beton", _PACKS, _begins(looks_like_beton), _all_files, is_last_resort=True),
@@ -213,7 +225,7 @@ class Match(NamedTuple):
     arguments: _Arguments
 
     def open(self) -> Source:
-        source = pkgutil.resolve_name(f"flash_data:{self.layout.source}")
+        source = pkgutil.resolve_name(f"flash_data.{self.layout.source}")
         return source(self.arguments[""], **{name: value for name, value in self.arguments.items() if name})
 
     @property
@@ -232,11 +244,12 @@ class Match(NamedTuple):
 def recognise(urls: Urls) -> Match:
     """The one layout that the paths have. Raises DataError, with the calls that would open them."""
     survey = Survey(urls)
-    matches = _matches(survey)
+    matches = _as_labels(survey) or _matches(survey)
     if not matches:
         raise _unknown(survey)
     best = [match for match in matches if match.layout.rank == matches[0].layout.rank]
     splits = {split_of(m.clue.split) or m.clue.split: m for m in reversed(matches) if m.clue.split}
+    lists = {split: basename(url) for url in survey.lists if (split := split_of(basename(url)))}
     fix = "write"
     if len(splits) > 1:
         best = [splits[name] for name in sorted(splits, key=lambda name: (name != "train", name))]
@@ -245,13 +258,26 @@ def recognise(urls: Urls) -> Match:
             fix = f"give one split, such as {redact(best[0].clue.images)}, or write"
     elif len(best) > 1 or best[0].clue.doubt:
         best = best if len(best) > 1 else matches
+        fix = "to read the images alone, write" if best[0].layout.source == "vision.ImageFolder" else fix
         cause = f"its layout is not clear ({'; '.join(match.why for match in best[:_FEW])})"
-    elif best[0].clue.images and not best[0].clue.split and len(survey.lists) > 1:
-        cause = f"the splits in {', '.join(basename(clue.url) for clue in survey.lists)} would be read as one"
+    elif len(lists) > 1 and best[0].clue.images and best[0].layout.rank and not best[0].clue.split:
+        cause = f"the splits in {', '.join(lists.values())} would be read as one"
+        fix = "keep one split's samples with .filter(), by their __key__. To open them all, write"
     else:
         return best[0]
     fix += f" {' or '.join(match.call for match in best[:_FEW])}"
     raise DataError(cause, file=redact(survey.urls[0]), fix=fix)
+
+
+def _as_labels(survey: Survey) -> list[Match]:
+    """A file of labels stands for the images that it is for, as they are found from its folder."""
+    if survey.folder or len(survey.files) > 1 or not re.search(_LABEL_FILE, basename(url := survey.files[0])):
+        return []
+    if not re.search(rb'(?i)\.(jpe?g|png|tiff?|bmp|webp|jfif)\b|"bbox"', survey.head_of(url)):
+        return []
+    folder = folder_of(url)
+    around = Survey(folder_of(folder) if re.match(r"(?i)label|ann", basename(folder)) else folder)
+    return [match for match in _matches(around) if match.clue.url == url and not match.clue.each[0]][:1]
 
 
 def _matches(survey: Survey) -> list[Match]:

@@ -38,7 +38,9 @@ def image_name(fields: Fields, roles: Mapping[str, str]) -> str:
         return names[0]
     found = f"several images ({listed(names)})" if names else f"no image among its fields ({listed(fields)})"
     raise DataError(
-        f"the sample has {found}", fix="put the image to use in the field 'image', with a transform"
+        f"the sample has {found}",
+        fix="put the image to use in the field 'image', with a transform; for a table of images' names, "
+        "use fd.vision.ImageList",
     )
 
 

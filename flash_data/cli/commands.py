@@ -30,10 +30,11 @@ from flash_data.loading.tasks import own_task
 from flash_data.pack import DatasetWriter, RGBImageField
 from flash_data.pack.packed import PackedReader
 from flash_data.pack.work import map_ahead
-from flash_data.sources.base import IndexedSource, Source
+from flash_data.sources.base import IndexedSource, Source, innermost
 from flash_data.sources.derived.wrapper import layers
 from flash_data.sources.shards.webdataset import TarReader
 from flash_data.support.randomness import for_repeats, key_of
+from flash_data.vision.sources.files import would_list
 
 _NUMBER = re.compile(r"%\d*d")
 _KEY_SHOWN = 12
@@ -176,6 +177,8 @@ def preview(args: argparse.Namespace) -> Report:
         if not opening.assume_task(config, stage):
             config.view.options["task"] = list
             config.notes.append("No Task was named and the samples differ in shape, so they are not stacked.")
+        if any(would_list(innermost(source), args.output) for source in config.sources(stage).values()):
+            raise ValueError(f"{args.output} would lie among the data set's images. Give -o another folder.")
         args.output.parent.mkdir(parents=True, exist_ok=True)
         image = config.data.show_batch(stage, model=config.model, path=args.output)
     data = {"stage": stage, "output": str(args.output), "size": list(image.size), "notes": config.notes}

@@ -127,7 +127,7 @@ def files_below(url: str, options: Options = None, *, leave_out: tuple[str, ...]
     """The paths of the files at any depth, relative to the folder. A folder's own come first.
 
     Args:
-        leave_out: Subfolders whose names start so are not entered.
+        leave_out: Subfolders whose names, with a slash after them, start so are not entered.
     """
 
     def below(folder: str, prefix: str, above: tuple[str, ...]) -> Iterator[str]:
@@ -138,7 +138,7 @@ def files_below(url: str, options: Options = None, *, leave_out: tuple[str, ...]
         files, folders = entries(folder, options)
         yield from (prefix + name for name in files)
         for name in folders:
-            if not name.startswith(leave_out):
+            if not f"{name}/".startswith(leave_out):
                 yield from below(join(folder, name), f"{prefix}{name}/", (*above, real))
 
     return below(url, "", ())

@@ -3,6 +3,8 @@
 import io
 import json
 import re
+import subprocess
+import sys
 import tarfile
 
 import pytest
@@ -16,6 +18,7 @@ from tests.inputs.exports import (
     coco,
     export,
     grey_map,
+    labelme,
     map_of,
     name_of,
     photo,
@@ -50,7 +53,7 @@ def refusal(path, cause):
     """The sources that its advice opens: that of a path if there is one, and then those of the calls."""
     with pytest.raises(fd.DataError, match=cause) as caught:
         fd.as_source(path)
-    paths, _, calls = caught.value.fix.partition("write ")
+    paths, _, calls = caught.value.fix.rpartition("write ")
     sources = [fd.as_source(path) for path in re.findall(r"such as (.*), or", paths)]
     return sources + [eval(call) for call in calls.split(" or ")]
 
@@ -138,7 +141,8 @@ def test_several_layouts_are_refused_with_a_call_for_each(tmp_path):
         each("images/{}.json", '{"objects": [{"classTitle": "cat"}]}') | PHOTOS,
         each("ground_truth/{}.mat", "MATLAB") | PHOTOS,
         each("masks/of {}.png", grey_map) | PHOTOS,
-        {"list.txt": "images/10.jpg 0\nimages/20.jpg 1\n"} | PHOTOS,
+        {"list.txt": "images/10.jpg 1,2,3,4,0\nimages/20.jpg 1,2,3,4,1\n"} | PHOTOS,
+        {"imagelabels.mat": "MATLAB"} | each("jpg/{}.jpg", photo),
         {"annotations.json": '{"images": [{"id": 1, "file_na'} | PHOTOS,
     ],
 )
@@ -153,6 +157,7 @@ def test_labels_that_no_layout_reads_are_not_passed_over(tmp_path, labels):
         ("stills/{}.png", "labels/{}_L.png"),
         ("CXR/{}.png", "masks/{}.png"),
         ("{}.jpg", "{}.png"),
+        ("{}.jpg", "{}_1stHO.png"),
         ("rgb/{}.png", "ids/{}.png"),
     ],
 )
@@ -224,7 +229,7 @@ def test_a_neighbours_labels_are_not_taken(tmp_path, folder, labels):
 
 def test_labels_that_may_be_another_splits_are_not_taken_unasked(tmp_path):
     write(tmp_path, each("train/{}.jpg", photo) | {"labels.csv": "id,label\n10,dog\n20,cat\n"})
-    assert levels_in(refusal(tmp_path / "train", "other splits")[0]) == levels_in(fd.as_source(tmp_path))
+    assert levels_in(refusal(tmp_path / "train", "other images")[0]) == levels_in(fd.as_source(tmp_path))
 
 
 def test_an_archive_beside_images_is_not_taken_for_shards(tmp_path):
@@ -255,3 +260,67 @@ def test_inspect_says_which_layout_and_why(tmp_path, capsys):
     assert re.search(r"layout +label maps, by files such as 0\.png", capsys.readouterr().out)
     assert main(["inspect", "--json", str(tmp_path)]) == 0
     assert json.loads(capsys.readouterr().out)["layout"]["name"] == "label maps"
+
+
+@pytest.mark.parametrize(
+    ("kind", "file"),
+    [
+        ("CVAT COCO", "annotations/instances_val.json"),
+        ("Roboflow COCO", "val/_annotations.coco.json"),
+        ("VIA", "val/via_region_data.json"),
+        ("CVAT XML", "val/annotations.xml"),
+        ("Roboflow RetinaNet", "val/_annotations.csv"),
+        ("Hugging Face", "val/metadata.csv"),
+    ],
+)
+def test_a_file_of_labels_opens_with_its_images(tmp_path, kind, file):
+    levels = export(tmp_path, kind, ["train", "val"])
+    assert levels_in(fd.as_source(tmp_path / file)) == levels["val"]
+
+
+@pytest.mark.parametrize(
+    ("kind", "folder"), [("VOC", "JPEGImages"), ("VoTT VOC", "JPEGImages"), ("Darknet", "obj")]
+)
+def test_a_folder_of_all_images_is_refused_for_the_lists_beside_it(tmp_path, kind, folder):
+    levels = export(tmp_path, kind, ["train", "val"])
+    assert list(map(levels_in, refusal(tmp_path / folder, "has the splits")))[1:] == list(levels.values())
+
+
+def test_a_second_folder_of_maps_casts_doubt_on_the_first(tmp_path):
+    write(tmp_path, PHOTOS | each("mask/{}_mask.png", grey_map) | each("1st_manual/{}_manual1.gif", grey_map))
+    for folder in (tmp_path, tmp_path / "images"):
+        assert levels_in(refusal(folder, "10_manual1.gif may be a label map too")[0]) == [10, 20]
+
+
+def test_maps_that_are_named_as_such_need_no_usual_folder(tmp_path):
+    write(tmp_path, each("CXR/{}.png", photo) | each("PedMasks/{}_mask.png", grey_map))
+    assert levels_in(fd.as_source(tmp_path)) == [10, 20]
+
+
+def test_the_parts_of_a_download_are_not_its_classes(tmp_path):
+    table = "lesion,image_id,label\nx,I_10,dog\ny,I_20,cat\n"
+    write(tmp_path, {"part_1/I_10.jpg": photo(10), "part_2/I_20.jpg": photo(20), "metadata.csv": table})
+    assert levels_in(refusal(tmp_path, "metadata.csv may hold labels")[0]) == [10, 20]
+    write(tmp_path, {"part_2/I_10.jpg": photo(10)})
+    with pytest.raises(fd.DataError, match=r"may name 'part_1/I_10\.jpg' or.*root="):
+        len(fd.vision.ImageList(tmp_path / "metadata.csv"))
+
+
+def test_a_list_of_paths_and_labels(tmp_path):
+    source = fd.as_source(write(tmp_path, PHOTOS | {"list.txt": "10.jpg dog\n20.jpg cat\n"}))
+    assert levels_in(source) == [10, 20]
+
+
+@pytest.mark.parametrize(("ending", "labels"), [("txt", yolo_line), ("xml", voc_xml), ("json", labelme)])
+def test_our_own_output_and_others_stay_out_of_the_data(tmp_path, monkeypatch, capsys, ending, labels):
+    files = each("{}.jpg", photo) | each("{}." + ending, labels) | each("runs/detect/{}.jpg", photo)
+    monkeypatch.chdir(write(tmp_path, files | {"classes.txt": "cat\ndog"}))
+    assert main(["pack", ".", "-o", "all.pack", "--workers", "0"]) == 0
+    assert main(["preview", "."]) == 2 and "Give -o another folder" in capsys.readouterr().err
+    assert levels_in(fd.as_source(".")) == [10, 20]
+
+
+def test_a_pack_opens_in_a_process_that_has_imported_nothing_of_it(tmp_path):
+    fd.pack.DatasetWriter(tmp_path / "a.pack", num_workers=0).from_source([{"x": 1}])
+    code = "import sys, flash_data as fd; assert len(fd.as_source(sys.argv[1])) == 1"
+    subprocess.run([sys.executable, "-c", code, tmp_path / "a.pack"], check=True, timeout=120)

@@ -74,7 +74,7 @@ class Annotated(Coco):
     def _loaded(self) -> tuple[CocoIndex, list[str]]:
         """The index, and the files that it was made of."""
         # labelme_json_to_dataset leaves a folder of pictures beside each file.
-        photos = [name for name in images_below(self.root) if "_json/" not in name]
+        photos = [name for name in images_below(self.root, outputs=False) if "_json/" not in name]
         is_folder = self.annotations == self.root or patterns.is_folder(self.annotations)
         documents = (
             self._in_folder(photos) if is_folder else {self.annotations: self._read_file(self.annotations)}

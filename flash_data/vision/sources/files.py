@@ -117,8 +117,10 @@ def read_labels(url: str, limit: int = _MOST_LABEL_BYTES) -> bytes:
     return data
 
 
-def images_below(url: str) -> list[str]:
-    return without_raw(images_among(patterns.files_below(url)), url)
+def images_below(url: str, *, outputs: bool = True) -> list[str]:
+    """Without `outputs`, subfolders such as runs and wandb are left out."""
+    leave_out = () if outputs else tuple(f"{name}/" for name in patterns.OUTPUT_FOLDERS)
+    return without_raw(images_among(patterns.files_below(url, leave_out=leave_out)), url)
 
 
 def without_raw(names: list[str], folder: str) -> list[str]:
@@ -334,6 +336,15 @@ def annotation_files(source: object) -> Iterator[str]:
     if isinstance(source, FileSource):
         yield from source._shared_files()
         yield from source._other_files()
+
+
+def would_list(source: object, file: Path) -> bool:
+    """Whether a new image there would lie among a source's own, or beside its class folders."""
+    if not isinstance(source, FileSource) or not source._is_local:
+        return False
+    folder = remote.local_path(file.parent)
+    own = (posixpath.dirname(source._url(name)) for name in source._names)
+    return folder in own or (folder == source.root and type(source).__name__ == "ImageFolder")
 
 
 def _remote_versions(urls: list[str]) -> Iterator[Any]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import posixpath
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from functools import cached_property
 from pathlib import Path
@@ -21,9 +22,17 @@ from flash_data.io.patterns import entries
 from flash_data.io.urls import basename, parent
 from flash_data.sources.base import Source
 from flash_data.sources.derived.wrapper import as_sharded
+from flash_data.sources.split_names import splits_among
 from flash_data.sources.tables.table import Table
 from flash_data.support.optional import built_in, is_instance, require
-from flash_data.vision.sources.files import FileSource, Names, distinct_classes, images_among, without_raw
+from flash_data.vision.sources.files import (
+    FileSource,
+    Names,
+    distinct_classes,
+    images_among,
+    images_below,
+    without_raw,
+)
 
 _SEARCHED_FOLDERS = 16
 
@@ -140,7 +149,26 @@ class ImageList(FileSource):
                     cause = f"{stem!r} may be {files[stem]!r} or {file!r}"
                     raise DataError(cause, fix="write the extension in the table, or move one of them away")
         names = [files.get(name, name) for name in names] if files else names
-        return without_raw(names, self.root)
+        return without_raw(self._in_parts(names), self.root)
+
+    def _in_parts(self, names: list[str]) -> list[str]:
+        """Bare names are looked for further down if `root` holds only folders, as a download's parts are."""
+        if (
+            any("/" in name for name in names)
+            or remote.exists(self._url(names[0] or "."))
+            or not remote.exists(self.root)
+        ):
+            return names
+        files, folders = entries(self.root)
+        if images_among(files) or splits_among(folders):
+            return names
+        paths = defaultdict(list)
+        for path in images_below(self.root, outputs=False):
+            for name in (posixpath.basename(path), posixpath.basename(path).rpartition(".")[0]):
+                paths[name].append(path)
+        if twice := next((paths[name] for name in names if len(paths[name]) > 1), None):
+            raise DataError(f"a row may name {twice[0]!r} or {twice[1]!r}", fix="give their folder as root=")
+        return [paths[name][0] if paths[name] else name for name in names]
 
     @property
     def _names(self) -> Names:

@@ -183,7 +183,7 @@ def _decided(table: ClassTable, looks: list[_Look]) -> ClassTable:
         max(look.colors) >= WHITE - NOISE or (WHITE,) * 3 in look.colors.values() for look in looks
     )
     is_binary = has_white and all(look.is_black_and_white for look in looks)
-    if is_binary or (has_own_palettes and colors == _TWO_TONES):
+    if is_binary or (colors == _TWO_TONES and (has_own_palettes or (0, (WHITE,) * 3) in indexed)):
         names = table.names or [BACKGROUND, "foreground"]
         if len(names) != 2:
             raise _unclear(
@@ -216,7 +216,7 @@ def _check_stored(table: ClassTable, looks: list[_Look], has_own_palettes: bool)
             colors = sorted({color for look in looks for color in look.colors.values()})
             example = {f"class {label}": list(color) for label, color in enumerate(colors[:32])}
             cause = "the label maps hold colours, and no table says which class each is"
-            fix = f"name them all, as in classes={example}"
+            fix = f"name them all for fd.vision.Paired or Voc, as in classes={example}"
         elif table.url and (beyond := [value for value in look.colors if len(table.names) <= value != VOID]):
             count, file = len(table.names), remote.redact(table.url)
             cause = f"the label map holds {beyond[0]}, but {file} has only {count} classes"

@@ -179,14 +179,16 @@ class Paired(FileSource):
         return readers
 
     def _table_folders(self, field: str) -> Iterator[str]:
-        """From the maps' own up to the one that holds all fields, and the one above that if it is a split."""
+        """From the maps' own up to the one that holds all fields, and on above that if it is a split or data."""
         folder = self._places[field].folder
         others = [f"{remote.redact(place.folder)}/" for place in self._places.values()]
         while True:
             yield folder
             holds_all = all(other.startswith(f"{remote.redact(folder)}/") for other in others)
             above = folder_above(folder)
-            if (holds_all and not split_of(basename(folder))) or above == folder:
+            if (
+                holds_all and not split_of(basename(folder)) and basename(folder) != "data"
+            ) or above == folder:
                 return
             folder = above
 

@@ -18,13 +18,14 @@ from flash_data.sources.paths import Probe
 from flash_data.sources.split_names import choose_split, is_split, own_split, split_of, splits_below, words_of
 from flash_data.vision.sources.files import images_among, without_slash
 
-_IMAGES = r"(jpeg|png|left)?(images?|imgs?)(8bit|_dir)?|data|obj"
-_LABELS = r"labels?|ann(otation)?s?|masks?|seg(mentation)?s?|gt|(ground)?truth|xmls?|jsons?"
+_IMAGES = r"(jpeg|png|left)?(images?|imgs?)(8bit|_dir|_?\d+)?|data|obj|jpg"
+_LABELS = r"labels?|ann(otation)?s?|masks?|seg(mentation)?s?|gts?|(ground)?truth|trimaps|manual|xmls?|jsons?"
 _ROLES = re.compile(f"{_IMAGES}|{_LABELS}|photos?|rgb|frames|inputs?|jpeg|png|dir|class|fine|ground|txt")
+_LIST = re.compile(r"(?i)(.*[-_])?(train|val|test)[a-z]*(_list|\d*)\.(txt|csv)")
 _ENDING = r"gtFine_label[a-z]+|leftImg8bit|masks?|seg(?:mentation)?|labels?|gt|L|image|img|rgb|sat|jpe?g|png"
 _NAME = re.compile(rf"(?is)((?:mask|label|gt|image|img)[-_]?)?(.*?)([-_.](?:{_ENDING}))?(\.\w+)\Z")
 _TEXT = re.compile(r"(?i)(?!.*(readme|licen[cs]e|submission|sums?\.)).*\.(jsonl?|xml|[ct]sv|txt|mat|pts)$")
-_LEVELS, _NAMES, _FILES_READ, _FEW_KINDS = 4, 20_000, 16, 4
+_LEVELS, _NAMES, _FILES_READ, _DOCUMENTS, _FEW_KINDS = 4, 20_000, 16, 128, 4
 
 
 @dataclass(eq=False)
@@ -51,12 +52,8 @@ class Clue(NamedTuple):
 @lru_cache(4096)
 def _key(path: str) -> tuple[str, ...]:
     """What partners share: just "train" for images/train, train/labels and train_masks."""
-    words = words_of(path.replace("leftImg8bit", ""))
+    words = words_of(re.sub(r"leftImg8bit|1st|2nd", "", path))
     return tuple(split_of(word) or word for word in words if not _ROLES.fullmatch(word))
-
-
-def _is_within(folder: str, path: str) -> bool:
-    return Counter(_key(folder)) <= Counter(_key(path))
 
 
 def _says_labels(path: str) -> bool:
@@ -67,14 +64,27 @@ def _is_no_class(name: str) -> bool:
     return bool(re.fullmatch(_IMAGES, name.lower())) or is_split("".join(_key(name)))
 
 
+def _parts(names: list[str]) -> Iterator[tuple[str, str, str]]:
+    """Each name, what its sample's files share, and the pattern that makes the name of that."""
+    found = [(name, *_NAME.findall(name)[0]) for name in names]
+    jpegs = {shared for _, _, shared, _, extension in found if extension.lower().startswith(".jp")}
+    for name, start, shared, end, extension in found:
+        photo, mark, ending = shared.rpartition("_")
+        if (
+            photo in jpegs and extension.lower() == ".png" and not ending.isdigit()
+        ):  # as 7_left.png is 7.jpg's
+            shared, end = photo, mark + ending + end
+        yield name, shared, f"{start}*{end}{extension.lower()}"
+
+
 def _names_in(head: bytes) -> set[str]:
-    """The file names in a text, and with a dot the stems in its first column. Numbers count only as ids."""
+    """A text's cells and words. Bare numbers count only in a first column of ids."""
     text = head.decode(errors="replace")
+    cells = {*re.split(r"[\r\n\t,;\"<>/\\]", text), *re.split(r"[\s/\\]", text)}
     has_ids = re.match(r"(?i)[^,;\s]*(id|image|img|file|name)", text)
-    stems = {
-        f"{cell}." for cell in re.findall(r"(?m)^\W?([^,;\s\"]+)", text) if has_ids or not cell.isdigit()
+    return {cell for cell in cells if not cell.isdigit()} | {
+        *re.findall(r"(?m)^\W?(\d+)\b", text if has_ids else "")
     }
-    return {*re.split(r"[\r\n\t,;\"<>/\\]", text), *re.split(r"[\s/\\]", text), *stems}
 
 
 class Survey(Probe):
@@ -105,21 +115,33 @@ class Survey(Probe):
 
     def _is_partner(self, path: str) -> bool:
         is_along = all(word == own for word, own in zip(_key(path), _key(self._scope), strict=False))
-        return path != self._scope and (self._scope.startswith(path) or (is_along and _says_labels(path)))
+        has_lists = re.search(r"(?i)(^|/)(ImageSets|splits|meta)/", path) and self._is_all_images
+        return path != self._scope and bool(
+            self._scope.startswith(path) or has_lists or (is_along and _says_labels(path))
+        )
+
+    @property
+    def _is_all_images(self) -> bool:
+        """Whether the given folder is one such as JPEGImages, whose splits may be listed beside it."""
+        return self._scope.count("/") == 1 and bool(re.fullmatch(_IMAGES, self._scope[:-1].lower()))
+
+    @cached_property
+    def _near(self) -> dict[str, list[str]]:
+        if not any(images_among(names[:_NAMES]) for names in self._listing.values()):
+            return {}
+        own = {self._scope + folder: names for folder, names in self._listing.items()}
+        return own | {
+            path: names
+            for path, names in patterns.walk(self._root, enter=self._is_partner).items()
+            if path not in own
+        }
 
     @cached_property
     def _kinds(self) -> list[_Kind]:
-        if not any(images_among(names[:_NAMES]) for names in self._listing.values()):
-            return []
-        listing = patterns.walk(self._root, enter=self._is_partner)
-        listing |= {self._scope + folder: names for folder, names in self._listing.items()}
         found: dict[tuple[str, str], _Kind] = {}
-        for folder, names in listing.items():
-            for name in (
-                images_among(names[: _NAMES // len(listing)]) + list(filter(_TEXT.match, names))[:_NAMES]
-            ):
-                start, shared, end, extension = _NAME.findall(name)[0]
-                pattern = f"{start}*{end}{extension.lower()}"
+        for folder, names in self._near.items():
+            texts = list(filter(_TEXT.match, names))[:_NAMES]
+            for name, shared, pattern in _parts(images_among(names[: _NAMES // len(self._near)]) + texts):
                 if (folder, pattern) not in found:
                     says_labels = _says_labels(folder.removeprefix(self._scope) + pattern)
                     found[folder, pattern] = _Kind(folder, pattern, {}, not _TEXT.match(name), says_labels)
@@ -154,7 +176,9 @@ class Survey(Probe):
             return "it may be for other splits too" if is_for_splits else None
         if len(self._images) >= _FEW_KINDS or kind not in self._images or ".jp" in kind.pattern:
             return None
-        is_unlike = kind.pattern == "*.png" != own.pattern or own_key == _key(self._scope) != key
+        if _says_labels(kind.pattern):
+            return ""
+        is_unlike = (".png" in kind.pattern and ".jp" in own.pattern) or own_key == _key(self._scope) != key
         are_twins = is_unlike and len(own.names) > 1 and kind.names.keys() == own.names.keys()
         return "it may be a photo itself" if kind.says_labels or are_twins else None
 
@@ -171,11 +195,9 @@ class Survey(Probe):
             names = kind.folder.removeprefix(self._scope).split("/")
             if ends := [end for end, name in enumerate(names, 1) if _is_no_class(name)]:
                 found[kind] = f"{self._scope}{'/'.join(names[: ends[-1]])}/"
-        if rest := [kind for kind in kinds if kind not in found]:
-            found |= dict.fromkeys(
-                rest, f"{posixpath.commonpath([kind.folder for kind in rest])}/".removeprefix("/")
-            )
-        return found
+        rest = [kind for kind in kinds if kind not in found]
+        shared = posixpath.commonpath([kind.folder for kind in rest] or [""])
+        return found | dict.fromkeys(rest, shared and f"{shared}/")
 
     @cached_property
     def labels(self) -> list[Clue]:
@@ -186,46 +208,43 @@ class Survey(Probe):
             place = min(filter(own.folder.startswith, places.values()), key=len)  # "train" may be a class
             top = kind.folder.removesuffix(own.folder.removeprefix(place))
             each = self._url(top + kind.pattern), self._url(place + own.pattern)
-            names = [name for shared, name in kind.names.items() if shared in own.names]
-            for name in names[: _FILES_READ - sum(clue.each == each for clue in found)]:
-                found.append(
-                    Clue(self._url(kind.folder + name), self._url(place), self._split_in(place), doubt, each)
-                )
+            paths = [kind.folder + name for shared, name in kind.names.items() if shared in own.names]
+            urls = map(self._url, paths[: _FILES_READ - sum(clue.each == each for clue in found)])
+            found += (Clue(url, self._url(place), self._split_in(place), doubt, each) for url in urls)
         paired = {kind for kind, _, _ in self._pairs}
-        for kind in (kind for kind in self._kinds if self.photos and kind not in paired):
-            for name in list(kind.names.values())[:_FILES_READ]:
-                found += self._for_all_images(kind, name)
+        others = [kind for kind in self._kinds if self.photos and kind not in paired]
+        for kind in (kind for kind in others if kind.is_images and kind.says_labels):
+            keys = {_key(own.folder): place for own, place in self.photos.items() if not own.says_labels}
+            if (place := keys.get(_key(kind.folder))) is not None:  # maps whose names fit no photo's
+                found.append(Clue(self._url(kind.folder + min(kind.names.values())), self._url(place)))
+        texts = [kind for kind in others if not kind.is_images]
+        paths = [
+            kind.folder + name
+            for kind in texts
+            for name in sorted(kind.names.values(), key=len)[:_FILES_READ]
+        ]
+        found += (clue for path in paths[:_DOCUMENTS] for clue in self._for_all_images(path, bool(found)))
         return found
 
-    def _for_all_images(self, kind: _Kind, name: str) -> Iterator[Clue]:
+    def _for_all_images(self, file: str, has_labels: bool) -> Iterator[Clue]:
         """For the lowest folder whose words are all in its path, or else for those whose images it names."""
-        url, path = self._url(kind.folder + name), kind.folder + name.rpartition(".")[0]
-        flat, its = {photos.folder for photos in self.photos}, self._split_in(path)
-        named = [place for place in sorted({*self.photos.values(), *flat}) if _is_within(place, path)]
-        named.sort(
-            key=lambda place: (-len(_key(place)), _says_labels(place), place not in self.photos.values())
-        )
-        is_inside = kind.folder.startswith(self._scope)
-        may_be_for = (
-            sorted({*self.photos.values()}) if not its and (is_inside or split_of(self._scope)) else []
-        )
-        for place in named[:1] or may_be_for:
-            if kind.is_images:  # whose names fit no photo's
-                keys = {_key(photos.folder) for photos in self.photos if not photos.says_labels}
-                is_labels = kind.says_labels and _key(kind.folder) in keys
-            elif named and (is_inside or _key(place) != _key(kind.folder)) and self._may_be_coco(url):
-                is_labels = True
-            else:
-                is_labels = (is_inside or place in flat or name.endswith("json")) and self._is_named_in(
-                    url, place
-                )
-            if is_labels:
-                doubt = None if named or is_inside else "it may be for other splits too"
+        url, path, places = self._url(file), file.rpartition(".")[0], set(self.photos.values())
+        flat, its = {kind.folder for kind in self.photos}, self._split_in(path)
+        is_inside, is_json = file.startswith(self._scope), file.lower().endswith(".json")
+        named = [place for place in sorted(places | flat) if Counter(_key(place)) <= Counter(_key(path))]
+        named.sort(key=lambda place: (-len(_key(place)), _says_labels(place), place not in places))
+        may_be_for_any = not its and (is_inside or (not has_labels and (is_json or split_of(self._scope))))
+        for place in named[:1] or sorted(places if may_be_for_any else []):
+            is_own = named and (is_inside or _key(place) != _key(posixpath.dirname(file)))
+            may_count = is_inside or is_json or place in flat
+            if (is_own and self._is_annotation(url)) or (may_count and self._is_named_in(url, place)):
+                doubt = None if named or is_inside else "it may be for other images too"
                 yield Clue(url, self._url(place), self._split_in(place) or its, doubt)
 
-    def _may_be_coco(self, url: str) -> bool:
-        """It may name its images only after its boxes, or be damaged."""
-        return bool(re.search(r"annotations[\w.]*\.json$", basename(url))) or b'"bbox"' in self.head_of(url)
+    def _is_annotation(self, url: str) -> bool:
+        """Such a file may name no image in its first bytes."""
+        is_named_so = re.search(r"annotations[\w.]*\.json$|(label|anno).*\.mat$", basename(url))
+        return bool(is_named_so) or b'"bbox"' in self.head_of(url)
 
     def _is_named_in(self, url: str, place: str) -> bool:
         written = _names_in(self.head_of(url))
@@ -233,7 +252,7 @@ class Survey(Probe):
             name for kind in self.photos if kind.folder.startswith(place) for name in kind.names.values()
         ]
         least = 1 if self.head_of(url).startswith((b"{", b"<")) else min(2, len(names))  # a note may name one
-        return sum(name in written or f"{name.rpartition('.')[0]}." in written for name in names) >= least
+        return sum(name in written or name.rpartition(".")[0] in written for name in names) >= least
 
     def _inner(self, place: str) -> list[str]:
         paths = (kind.folder[len(place) :] for kind in self.photos if kind.folder.startswith(place))
@@ -265,10 +284,14 @@ class Survey(Probe):
         return is_beside and not re.search(rb"(\d[ \t,;]+-?[\d.]*){3}\d", self.head_of(clue.url))
 
     @cached_property
-    def lists(self) -> list[Clue]:
-        """Files that are named as lists of a split's images."""
-        urls = [self.url_of(name) for name in self.sample_names if name.lower().endswith((".txt", ".csv"))]
-        return [Clue(url, url, basename(url)[:-4]) for url in urls if is_split(basename(url)[:-4])]
+    def lists(self) -> list[str]:
+        """The URLs of files that are named as lists of a split's images, or lie where VOC keeps those."""
+        paths = [folder + name for folder, names in self._near.items() for name in names[:_NAMES]]
+        paths = [path for path in paths if path.lower().endswith((".txt", ".csv"))]
+        found = [path for path in paths if _LIST.fullmatch(basename(path)) or "imagesets/" in path.lower()]
+        own = [path for path in found if path.startswith(self._scope)]
+        is_shared = self._is_all_images and len({split_of(basename(path)) for path in found}) > 1
+        return list(map(self._url, sorted(found if is_shared else own, key=len)))
 
     def labelled(self, names: str) -> list[Clue]:
         """Each folder of images, with its labels if there is a file of such a name for each image."""

@@ -141,7 +141,7 @@ class Voc(FileSource):
         clues = survey.labelled("/SegmentationClass(PNG)?/" if self.segmentation else r"\.xml$")
         clue = survey.choose(clues, None if lists else self._split)
         if self.segmentation and not clue.each[0]:
-            fix = "leave out segmentation=True, or give the label maps' folder as annotations="
+            fix = "write fd.vision.Voc without segmentation=True, or with the maps' folder as annotations="
             raise DataError("there is no folder SegmentationClass", file=remote.redact(self.root), fix=fix)
         images = self._name(remote.join(clue.images, ""))
         return _Places(images, folder_of(clue.each[0]) or clue.images, lists)
@@ -189,7 +189,7 @@ class Voc(FileSource):
     def _names(self) -> Names:  # type: ignore[override]
         folder, _, lists = self._places
         url = without_slash(self._url(folder))
-        names = images_below(url)
+        names = images_below(url, outputs=False)
         if lists:
             names = listed_images(lists, names, folder)
         else:

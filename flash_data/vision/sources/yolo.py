@@ -28,7 +28,7 @@ from flash_data.vision.sources.files import (
     read_lines,
     without_slash,
 )
-from flash_data.vision.sources.survey import Survey
+from flash_data.vision.sources.survey import Clue, Survey
 from flash_data.vision.sources.yolo_description import (
     Description,
     is_description,
@@ -118,7 +118,8 @@ class Yolo(FileSource):
             places = [located(*way_to(place, file, description.root, shared)) for place in written]
             return self._listed(places, description)
         survey = Survey(self.root)
-        lists = [clue for clue in survey.lists if folder_of(clue.url) == self.root and is_list(clue.url)]
+        urls = (url for url in survey.lists if folder_of(url) == self.root and is_list(url))
+        lists = [Clue(url, url, basename(url)[:-4]) for url in urls]
         clue = survey.choose(lists or survey.labelled(r"\.txt$"), self._split)
         return self._listed([clue.images], description)._replace(
             partners=(clue.images, folder_of(clue.each[0]))
@@ -317,7 +318,7 @@ def _texts_in(folder: str) -> list[str]:
 
 def _images_at(place: str) -> list[str]:
     if patterns.is_folder(place):
-        return [remote.join(place, name) for name in images_below(place)]
+        return [remote.join(place, name) for name in images_below(place, outputs=False)]
     return [place] if images_among([basename(place)]) else listed_in(place)
 
 
