@@ -7,6 +7,7 @@ import re
 from collections.abc import Callable, Iterable, Iterator
 from itertools import islice
 from typing import Any, NamedTuple
+from urllib.parse import unquote
 
 from flash_data.codecs.images import looks_like_image
 from flash_data.codecs.tar.shard import looks_like_tar
@@ -122,10 +123,10 @@ def _descriptions(survey: Survey) -> Iterator[Clue]:
 def _label_maps(survey: Survey) -> Iterator[Clue]:
     found = [clue for clue in survey.labels if images_among([basename(clue.url)])]
     paired = {folder_of(clue.url) for clue in found if clue.each[0]}
-    other = next((basename(clue.url) for clue in found if folder_of(clue.url) not in paired), None)
+    other = next((basename(folder_of(clue.url)) for clue in found if folder_of(clue.url) not in paired), None)
     for clue in found if not any(_voc_maps(survey)) else []:
         if clue.each[0]:
-            yield clue._replace(doubt=f"{other} may be a label map too") if other else clue
+            yield clue._replace(doubt=f"{other} may hold the label maps") if other else clue
 
 
 def _all_files(survey: Survey, _: Clue) -> _Arguments:
@@ -238,7 +239,8 @@ class Match(NamedTuple):
         doubt = f", but {self.clue.doubt}" if self.clue.doubt else ""
         is_folder = self.layout.source == "vision.ImageFolder"
         evidence = "what is in" if is_folder else "files such as" if self.clue.each[0] else "the file"
-        return f"{self.layout.name}, by {evidence} {basename(redact(self.clue.url))}{doubt}"
+        name = "/".join(unquote(redact(self.clue.url)).split("/")[-2 if self.clue.each[0] else -1 :])
+        return f"{self.layout.name}, by {evidence} {name}{doubt}"
 
 
 def recognise(urls: Urls) -> Match:

@@ -257,7 +257,7 @@ def test_a_table_in_text_opens_by_its_path(tmp_path, name):
 def test_inspect_says_which_layout_and_why(tmp_path, capsys):
     export(tmp_path, "ADE20K", ["training"])
     assert main(["inspect", str(tmp_path)]) == 0
-    assert re.search(r"layout +label maps, by files such as 0\.png", capsys.readouterr().out)
+    assert re.search(r"layout +label maps, by files such as training/0\.png", capsys.readouterr().out)
     assert main(["inspect", "--json", str(tmp_path)]) == 0
     assert json.loads(capsys.readouterr().out)["layout"]["name"] == "label maps"
 
@@ -289,7 +289,7 @@ def test_a_folder_of_all_images_is_refused_for_the_lists_beside_it(tmp_path, kin
 def test_a_second_folder_of_maps_casts_doubt_on_the_first(tmp_path):
     write(tmp_path, PHOTOS | each("mask/{}_mask.png", grey_map) | each("1st_manual/{}_manual1.gif", grey_map))
     for folder in (tmp_path, tmp_path / "images"):
-        assert levels_in(refusal(folder, "10_manual1.gif may be a label map too")[0]) == [10, 20]
+        assert levels_in(refusal(folder, "1st_manual may hold the label maps")[0]) == [10, 20]
 
 
 def test_maps_that_are_named_as_such_need_no_usual_folder(tmp_path):
@@ -315,7 +315,7 @@ def test_a_list_of_paths_and_labels(tmp_path):
 def test_our_own_output_and_others_stay_out_of_the_data(tmp_path, monkeypatch, capsys, ending, labels):
     files = each("{}.jpg", photo) | each("{}." + ending, labels) | each("runs/detect/{}.jpg", photo)
     monkeypatch.chdir(write(tmp_path, files | {"classes.txt": "cat\ndog"}))
-    assert main(["pack", ".", "-o", "all.pack", "--workers", "0"]) == 0
+    assert main(["pack", ".", "-o", "all.pack", "--workers", "1"]) == 0
     assert main(["preview", "."]) == 2 and "Give -o another folder" in capsys.readouterr().err
     assert levels_in(fd.as_source(".")) == [10, 20]
 

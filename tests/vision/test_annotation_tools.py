@@ -171,7 +171,8 @@ def test_every_format_gives_the_same_boxes(tmp_path, export, encoding, place):
     annotations = None if place == "images" else file if len(EXPORTS[export]) == 1 else tmp_path / place
     source = Annotated(tmp_path / "images", annotations)
     assert source.classes == ["background", "cät", "dog"]
-    assert boxes_of(pickle.loads(pickle.dumps(source))) == EXPECTED
+    is_list = len(EXPORTS[export]) == 1 and file.suffix.lower() != ".csv"  # so it says which images count
+    assert boxes_of(pickle.loads(pickle.dumps(source))) == (BOXES if is_list else EXPECTED)
     assert "masks" not in source[0]
 
 

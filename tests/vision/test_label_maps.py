@@ -79,6 +79,7 @@ BLACK_AND_WHITE = {
     "on transparent": lambda ids: png(np.dstack([ids * 255] * 4)),
     "grey palette": lambda ids: png(ids * 255, "P"),
     "own palettes": lambda ids: optimised(np.dstack([ids * 255] * 3)),
+    "white first": lambda ids: with_palette(1 - ids, [(255, 255, 255), (0, 0, 0)]),
     "JPEG": lambda ids: encode(Image.fromarray(ids * 255).convert("RGB")),
     "smoothed": lambda ids: encode(smoothed(ids), "PNG"),
 }

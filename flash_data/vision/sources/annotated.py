@@ -91,8 +91,9 @@ class Annotated(Coco):
         if split_named_by(posixpath.relpath(there, here)) - own:
             photos = []  # the others are those of other splits
         elif not is_folder or any(len(document.pages) > 1 for document in documents.values()):
-            # A list speaks only for the folders that it names. Others may hold masks or previews.
-            folders = set(map(posixpath.dirname, pages))
+            # Only a CSV cannot list an image without objects. It speaks for the folders that it names.
+            is_csv = any(path_of(url).lower().endswith(".csv") for url in documents)
+            folders = set(map(posixpath.dirname, pages)) if is_csv else set()
             photos = [name for name in photos if posixpath.dirname(name) in folders]
         names = sorted({*photos, *pages})
         refuse_several_splits(names, self.root)

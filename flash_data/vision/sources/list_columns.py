@@ -77,8 +77,8 @@ def image_column(table: Any) -> str:
     if len(found) != 1:
         raise DataError(
             f"it is not clear which of the columns {found or table.schema.names!s:.300} names the images",
-            fix=f"say which, as in ImageList(..., image={(found or table.schema.names)[0]!r}). If the table holds the images "
-            "themselves, read it with fd.Table",
+            fix=f"say which, as in ImageList(..., image={(found or table.schema.names)[0]!r}). If the table "
+            "holds the images themselves, read it with fd.Table",
         )
     return found[0]
 
@@ -113,8 +113,8 @@ def label_columns(table: Any, image: str, *, are_flags: bool) -> str | list[str]
     if len(found) > 1:
         raise DataError(
             f"it is not clear which of the columns {found!s:.300} holds the label",
-            fix=f"say which, as in ImageList(..., label={found[0]!r}); or give a list of columns for a vector, such as "
-            "a 0 or 1 for each class; or label=[] for none",
+            fix=f"say which, as in ImageList(..., label={found[0]!r}); or give a list of columns for a "
+            "vector, such as a 0 or 1 for each class; or label=[] for none",
         )
     return found[0] if found else []
 

@@ -179,7 +179,7 @@ class Paired(FileSource):
         return readers
 
     def _table_folders(self, field: str) -> Iterator[str]:
-        """From the maps' own up to the one that holds all fields, and on above that if it is a split or data."""
+        """From the maps' own up to the one that holds all fields, and past a split or data."""
         folder = self._places[field].folder
         others = [f"{remote.redact(place.folder)}/" for place in self._places.values()]
         while True:
