@@ -22,7 +22,7 @@ _PRINTABLE = re.compile(rb"[^\x00-\x08\x0e-\x1f\xff]+")
 def decode_text(data: bytes, *, file: str | None = None) -> str:
     """UTF-8, or else the encoding that chardet finds. Line ends are kept."""
     data = bytes(data)
-    # chardet misreads valid UTF-8 that has escapes. UTF-16 may be valid UTF-8 too, but is full of zeros.
+    # chardet is slow, and misreads some valid UTF-8. UTF-16 may be valid UTF-8 too, but is full of zeros.
     if 100 * data.count(0) <= len(data):
         with contextlib.suppress(UnicodeDecodeError):
             return data.decode().lstrip("\ufeff")
@@ -35,7 +35,7 @@ def decode_text(data: bytes, *, file: str | None = None) -> str:
 def encoding_of(data: bytes) -> str:
     import chardet  # slow to import, and seldom needed
 
-    return chardet.detect(data)["encoding"] or "utf-8"
+    return chardet.detect(data, max_bytes=len(data))["encoding"] or "utf-8"
 
 
 def is_text(head: bytes) -> bool:

@@ -12,7 +12,6 @@ from flash_data.errors import DataError
 LINE = "#line"  # no attribute in a file can have this name
 _MOST_ELEMENTS = 1_000_000
 _MOST_DEPTH = 100
-_FIX = "correct it, or export it again"
 _AS_UTF8 = "save the file as UTF-8"
 _CODE_PAGE = re.compile(
     rb"""<\?xml[^>]{0,80}encoding\s*=\s*["'](?!utf|unicode)([\w.-]{1,40})""", re.IGNORECASE
@@ -44,7 +43,8 @@ def parse_xml(data: bytes, *, most_elements: int = _MOST_ELEMENTS) -> Element:
         nonlocal count, depth
         count, depth = count + 1, depth + 1
         if count > most_elements or depth > _MOST_DEPTH:
-            raise fault(f"is past the limit of {most_elements:,} elements, nested {_MOST_DEPTH} deep", _FIX)
+            cause = f"is past the limit of {most_elements:,} elements, nested {_MOST_DEPTH} deep"
+            raise fault(cause, "correct it, or export it again")
         attributes[LINE] = str(parser.CurrentLineNumber + skipped)
         tree.start(tag, attributes)
 
@@ -59,10 +59,6 @@ def parse_xml(data: bytes, *, most_elements: int = _MOST_ELEMENTS) -> Element:
     try:
         parser.Parse(body, True)
     except expat.ExpatError as error:
-        if (
-            "\ufffd" in body[parser.ErrorByteIndex :][:4].decode(errors="replace")[:1]
-            or b"\0\0\0" in body[:8]
-        ):
-            raise fault("is not UTF-8 or UTF-16, and the file declares no code page", _AS_UTF8) from None
-        raise fault(f"is not valid XML: {expat.ErrorString(error.code)}", _FIX) from None
+        fix = f"correct it; or if it is not in the encoding that it declares, {_AS_UTF8}"
+        raise fault(f"is not valid XML: {expat.ErrorString(error.code)}", fix) from None
     return tree.close()

@@ -139,18 +139,13 @@ def join(folder: str, relative: str) -> str:
     return f"{head.removesuffix('/')}/{quote(relative) if is_http(folder) else relative}{tail}"
 
 
-def parent(url: str) -> str:
-    head, tail = split_tail(url)
-    return f"{head.rpartition('/')[0]}/{tail}"
-
-
 def basename(url: str) -> str:
     name = split_tail(url)[0].rpartition("/")[2]
     return unquote(name) if is_http(url) else name
 
 
 def folder_of(url: str) -> str:
-    """As `parent`, without the last slash."""
+    """The folder that a path or URL lies in, without its last slash."""
     head, tail = split_tail(url)
     scheme, mark, path = head.rpartition("://")
     return scheme + mark + posixpath.dirname(path) + tail

@@ -157,6 +157,11 @@ def test_a_caption_is_read_as_it_was_written(decode, text, code_page):
         assert decode("txt", text.encode(encoding)) == text
 
 
+def test_a_code_page_that_shows_only_late_in_a_long_text():
+    text = "a.jpg,dog\n" * 50_000 + "b.jpg,un café très chaud et une crème brûlée\n"
+    assert decode_text(text.encode("cp1252")) == text
+
+
 @pytest.mark.parametrize("start", ["", "\x1b[31m", "a\x01b", "a\0", "~{ab~}", "+AGE-", "GIF89a", "%PDF-1"])
 @pytest.mark.parametrize("end", ["", "naïve", "猫"])
 @pytest.mark.parametrize("lines", [0, 1 << 20])

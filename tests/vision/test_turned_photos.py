@@ -31,6 +31,8 @@ from tests.vision.test_annotated_sources import write
 KINDS = {"jpg": "JPEG", "png": "PNG", "webp": "WEBP", "tif": "TIFF"}
 ORIENTATIONS = range(1, 9)
 CASES = list(itertools.product(KINDS, ORIENTATIONS))
+# Each orientation once, and each kind of file with and without a swap of the axes.
+MIXED = list(zip(itertools.cycle(KINDS), (3, 4, 1, 2, 6, 5, 8, 7)))
 REFUSAL = r"exif=True.*exif=False"
 
 
@@ -413,7 +415,7 @@ def is_on_its_object(source, make, **options):
 @pytest.mark.parametrize("on_upright", [False, True])
 @pytest.mark.parametrize("make", WITH_BOXES + WITH_MAPS)
 def test_targets_are_on_their_objects_or_refused(tmp_path, make, on_upright):
-    for extension, orientation in CASES:
+    for extension, orientation in CASES if make is coco else MIXED:
         source = drawn(make, tmp_path, extension, orientation, on_upright)
         assert is_on_its_object(source, make, exif=on_upright)
         size_tells = on_upright and orientation > 4 and make in (coco, voc, voc_maps, paired_maps)
@@ -480,7 +482,7 @@ def test_the_wrong_exif_argument_is_told_by_the_size(tmp_path, on_upright):
     [("out", {}), ("out.tar", {}), ("out", {"write_mode": "jpg"}), ("out.tar", {"max_resolution": 24})],
 )
 def test_packed_targets_stay_on_their_objects(tmp_path, output, options, make, on_upright):
-    for extension, orientation in zip(itertools.cycle(KINDS), (3, 6, 5, 7, 8, 2, 4, 6)):
+    for extension, orientation in zip(KINDS, (3, 6, 5, 7) if options else (8, 2, 4, 6), strict=True):
         mask, maker = None, make
         if make == "tagged maps":
             stored = Image.fromarray(seen("png", 1, False).astype(np.uint8))

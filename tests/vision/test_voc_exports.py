@@ -94,6 +94,7 @@ def test_a_class_list_gives_its_images_whatever_their_flags(tmp_path):
         ("labelmap.txt", "zebra:::\ncone:::"),
         ("class_names.txt", "_background_\nzebra\ncone"),
         ("pascal_label_map.pbtxt", "item {\n id: 2\n name: 'cone'\n}\nitem {\n id: 1\n name: 'zebra'\n}"),
+        ("labelmap.txt", "item { name: 'zebra' id: 1 } item { name: 'c' display_name: 'cone' id: 2 }"),
     ],
 )
 def test_a_table_names_the_classes_after_the_background(tmp_path, table, text):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
 import os
 import re
@@ -28,7 +29,7 @@ from flash_data.events.formats import (
 from flash_data.events.formats.base import OtherData
 from flash_data.events.formats.recording import Recording
 from flash_data.io import patterns, remote
-from flash_data.io.urls import is_http, split_tail
+from flash_data.io.urls import folder_of, is_http, split_tail
 from flash_data.sources.split_names import refuse_several_splits, split_of
 
 _OF_CAMERAS = (".aedat", ".aedat4", ".es", ".raw")
@@ -36,6 +37,7 @@ _OF_ARRAYS = (".h5", ".hdf5", ".npy", ".npz")
 _OF_OTHERS = re.compile(
     r"\.(json|ya?ml|toml|ini|cfg|xml|md|pdf|py|m|png|jpe?g|mp4|avi|zip|ckpt|bias|(tmp_)?index)$"
 )
+_DIGITS = re.compile(r"\d+")
 _LOOKED_AT = 8
 _HEAD_BYTES = 4096
 _NEARLY_SORTED = 0.75  # in other data, about half of the times fall
@@ -109,14 +111,18 @@ def _series_finder(paths: list[str]) -> Callable[[str], str | None]:
     has_plain = any(map(_is_plainly_named, paths))
     has_nested = any("/" in path and not has_side_name(path) for path in paths)
 
-    def series_of(path: str) -> str | None:
-        folder, _, name = path.rpartition("/")
+    @functools.cache  # most names differ only in their numbers
+    def series_in(folder: str, name: str) -> str | None:
         if _is_plainly_named(name):
             return None
         if not has_side_name(name) and has_side_name(folder):
             return folder
         stands_apart = has_plain or (has_nested and not folder) or split_of(name)
-        return re.sub(r"\d+", "0", name) if stands_apart or has_side_name(name) else None
+        return name if stands_apart or has_side_name(name) else None
+
+    def series_of(path: str) -> str | None:
+        folder, _, name = path.rpartition("/")
+        return None if name.endswith(_OF_CAMERAS) else series_in(folder, _DIGITS.sub("0", name))
 
     return series_of
 
@@ -179,7 +185,7 @@ class LabelFiles:
         self._unlisted: set[str] = set()
         if files is None:
             files = set()
-            for folder in {_folder_of(url) for url in urls}:
+            for folder in {folder_of(url) for url in urls}:
                 self._unlisted.add(folder)
                 with contextlib.suppress(DataError):
                     if not is_http(folder):  # a web server need not list its folders
@@ -195,7 +201,7 @@ class LabelFiles:
         head, tail = split_tail(url)
         name = _SUFFIX.sub("", head, count=1)
         stem = _ENDING.sub("", name)
-        if _folder_of(url) not in self._unlisted or head.lower().endswith(".bin"):  # too small to ask about
+        if folder_of(url) not in self._unlisted or head.lower().endswith(".bin"):  # too small to ask about
             return dict(sorted((self.listed.get(stem, {}) | self.listed.get(name, {})).items()))
         found = {}
         for suffix in (BOXES_SUFFIX, INTERVALS_SUFFIX):
@@ -203,8 +209,3 @@ class LabelFiles:
             if label_file := next(filter(remote.exists, spellings), None):
                 found[suffix] = label_file
         return found
-
-
-def _folder_of(url: str) -> str:
-    head, tail = split_tail(url)
-    return head[: head.rfind("/") + 1] + tail

@@ -26,7 +26,7 @@ from flash_data.io.patterns import File
 from flash_data.io.streams import open_sequential
 from flash_data.io.transfer import Interrupted, Unavailable
 from flash_data.io.transports import Options
-from flash_data.io.urls import basename, is_http, is_local, is_pipe, join, parent, redact
+from flash_data.io.urls import basename, folder_of, is_http, is_local, is_pipe, join, redact
 
 QUICK_LOOK_BYTES = 64 << 20
 QUICK_LOOK_SHARDS = 256
@@ -160,7 +160,7 @@ def _check_writable(folders: dict[str, list[File]], output: str | None) -> None:
             )
         place = folder
         if output:
-            place = parent(remote.local_path(output) if is_local(output) else output)
+            place = folder_of(remote.local_path(output) if is_local(output) else output)
         if is_http(place) or (is_local(place) and not os.access(place, os.W_OK)):
             raise DataError(
                 "an index cannot be written here",
@@ -174,7 +174,7 @@ def _check_writable(folders: dict[str, list[File]], output: str | None) -> None:
 def _by_folder(files: Sequence[File]) -> dict[str, list[File]]:
     folders = defaultdict[str, list[File]](list)
     for file in files:
-        folders[parent(file.url)].append(file)
+        folders[folder_of(file.url)].append(file)
     return folders
 
 

@@ -34,7 +34,6 @@ from flash_data.sources.split_names import refuse_several_splits
 
 Layout = tuple[tuple[str, str, int | None], ...]  # each column's name, encoding and fixed size
 _INDEX = re.compile(r"(^|[/\\])index\.json(?=$|\?|::)")
-_SHARD = re.compile(r"shard\.\d+\.mds(\.\w+)?($|\?|::)")
 _COMPRESSIONS = {None: None, "br": "brotli", "bz2": "bzip2", "gz": "gzip", "snappy": "snappy", "zstd": "zstd"}
 # By their codes in an array's header: the number of bits, plus 1 if signed or 2 if float.
 _DTYPES = {

@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 
 from flash_data.codecs import images_pillow
-from flash_data.core.image import EncodedImage, has_unclear_turn, unclear_turn
+from flash_data.codecs.images import image_size
+from flash_data.core.image import EncodedImage, has_unclear_turn, shown, unclear_turn
 from flash_data.errors import DataError
 
 API = "image/object/"
@@ -45,7 +46,7 @@ def objects_in(sample: dict[str, Any], first: int, ids: Mapping[bytes, int], mas
     shares = _shares(own)
     if shares.max(initial=0) > _MOST_SHARE:
         return {}  # pixels, against the convention: ReadBoxes or a map must say so
-    size = np.array([image.width, image.height] * 2, np.float32)
+    size = np.array(image_size(shown(image)) * 2, np.float32)
     found: dict[str, Any] = {"boxes": shares * size}
     if "labels" in sample:  # as in TFDS's voc, where they are the classes that the image shows
         found["image/labels"] = sample["labels"]

@@ -27,7 +27,7 @@ from flash_data.core.reader import Shard
 from flash_data.errors import DataError, Unskippable
 from flash_data.io import patterns
 from flash_data.io.transfer import Unavailable
-from flash_data.io.urls import basename, join, parent, redact
+from flash_data.io.urls import basename, folder_of, join, redact
 from flash_data.sources.paths import Probe
 from flash_data.sources.shards.records import COMPANION_NAME, FilePart, RecordFiles, find_shards, take
 from flash_data.sources.shards.tf_messages import features_of, message_class, parse_label_map
@@ -94,8 +94,8 @@ class TFRecord(RecordFiles):
         message_class("Example"), _crc32c()
         self._first_label, self._masks, self._exif = first_label, masks, exif
         files, names = _files(urls, storage_options), None
-        if len({parent(file.name).partition("?")[0] for file in files}) == 1:
-            folder = Probe(parent(files[0].name), storage_options=storage_options)
+        if len({folder_of(file.name).partition("?")[0] for file in files}) == 1:
+            folder = Probe(join(folder_of(files[0].name), ""), storage_options=storage_options)
             tfds: list[Any] = [_OF_TFDS.fullmatch(basename(file.name)) for file in files]
             if None not in tfds and folder.has("dataset_info.json"):
                 if length is None and (counts := _stated_counts(folder, tfds)):
@@ -257,7 +257,7 @@ def _records_among(files: list[patterns.File]) -> list[patterns.File]:
     own = [file for file in files if not COMPANION_NAME.search(basename(file.url))]
     names = (_NUMBERED.match(basename(file.url)) for file in own if file.found_by == "folder")
     if len(starts := {name[1] or "" for name in names if name}) > 1:
-        raise several_splits([f"{start}[0-9]*" for start in starts], parent(own[0].url))
+        raise several_splits([f"{start}[0-9]*" for start in starts], folder_of(own[0].url))
     return own
 
 
@@ -278,7 +278,7 @@ def _check_sets(listed: list[_Numbered]) -> None:
         is_one = len({int(file.name[2]) for file in files}) == len(files)
         folders = defaultdict(list)
         for file in files:
-            folders[None if is_one else parent(file.url)].append(file)
+            folders[None if is_one else folder_of(file.url)].append(file)
         for own in folders.values():
             _check_set(own)
 
@@ -301,7 +301,7 @@ def _check_set(files: list[_Numbered]) -> None:
         if number not in present and any(fnmatch.fnmatchcase(wanted, glob) for glob in globs):
             raise DataError(
                 f"it is missing: the names say that there are {total} files, and {len(present)} are here",
-                file=redact(join(parent(url), wanted)),
+                file=redact(join(folder_of(url), wanted)),
                 fix=f"copy it here, or {choose}",
             )
 

@@ -27,7 +27,6 @@ _STARTS = (b"PAR1", b"ARROW1", b"\xff\xff\xff\xff")
 _EXPORT = "save the table as Parquet, CSV or JSON Lines."
 # What people take for a table, by its first bytes: what it is, and what to do.
 _OTHER_FORMATS = {
-    rb"version https://git-lfs": ("a Git LFS pointer, and not the file itself", "run git lfs pull."),
     rb"\x89HDF": ("an HDF5 file", _EXPORT),
     rb"PK\x03\x04": ("a zip archive or an Excel workbook", f"unpack it, or {_EXPORT}"),
     rb"\xd0\xcf\x11\xe0": ("an Excel workbook", _EXPORT),

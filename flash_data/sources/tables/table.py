@@ -10,8 +10,6 @@ from typing import Any
 from flash_data.sources.base import BackedSource
 from flash_data.support.optional import is_instance
 
-_STARTS = (b"PAR1", b"ARROW1", b"\xff\xff\xff\xff")
-
 
 class Table(BackedSource):
     """Rows as dicts by column name.

@@ -11,8 +11,9 @@ import numpy as np
 
 from flash_data.errors import DataError
 from flash_data.io import patterns, remote
-from flash_data.io.urls import basename, parent
-from flash_data.vision.sources.files import distinct_classes, lines_of, read_labels, without_slash
+from flash_data.io.urls import basename
+from flash_data.sources.shards.tf_messages import parse_label_map
+from flash_data.vision.sources.files import distinct_classes, lines_of, read_labels
 
 Classes = Sequence[str] | Mapping[str, int | Sequence[int] | str]
 BACKGROUND = "background"
@@ -28,7 +29,7 @@ _LINES = {
     ".csv": (rf"(?P<name>.+?),\s*{_COLOR}(,.*)?", "leaf,250,50,83"),
     "": (r"(?P<name>.+)(?P<code>)", "leaf"),
 }
-_ITEM = re.compile(r"item\s*:?\s*\{([^{}]*)\}")
+_ITEM = re.compile(rb"item\s*:?\s*\{")  # TensorFlow's label map, whatever its name
 
 
 class ClassTable(NamedTuple):
@@ -82,13 +83,11 @@ def _given_code(code: int | Sequence[int] | str) -> tuple[int, ...]:
     return tuple(numbers.tolist())
 
 
-def folder_above(url: str) -> str:
-    return without_slash(parent(without_slash(url))) or url
-
-
 def find_table(folders: Iterable[str], kinds: Sequence[str]) -> ClassTable | None:
     """That of the first folder which has one."""
-    for folder in filter(remote.exists, dict.fromkeys(folders)):
+    for folder in dict.fromkeys(folders):
+        if folder.partition("?")[0].endswith("://") or not remote.exists(folder):  # nothing is above a host
+            continue
         files = [name for name in patterns.entries(folder)[0] if name.lower().endswith(("txt", ".csv"))]
         for kind in kinds:
             for name in files:
@@ -99,11 +98,10 @@ def find_table(folders: Iterable[str], kinds: Sequence[str]) -> ClassTable | Non
 
 def _read_table(url: str) -> ClassTable:
     file, kind = remote.redact(url), basename(url).lower()
-    lines = [
-        (at, line) for at, line in lines_of(read_labels(url), file) if line[0] != "#" and line.strip(",;")
-    ]
-    if items := _ITEM.findall("\n".join(line for _, line in lines)):
-        return ClassTable(_item_names(items, file), [], url)
+    data = read_labels(url)
+    if kind.endswith(".pbtxt") or _ITEM.search(data):
+        return ClassTable(parse_label_map(data, file)[0], [], url)
+    lines = [(at, line) for at, line in lines_of(data, file) if line[0] != "#" and line.strip(",;")]
     form, example = next(value for ending, value in _LINES.items() if kind.endswith(ending))
     fix = f"write each class as in {example!r}, or pass classes="
     names, codes = [], []
@@ -120,16 +118,3 @@ def _read_table(url: str) -> ClassTable:
     if codes == [(label,) for label in range(len(codes))] or not all(codes):
         codes = []
     return ClassTable(names, codes, url)
-
-
-def _item_names(items: list[str], file: str) -> list[str]:
-    """Of TensorFlow's label map, whose ids start at 1."""
-    names = {}
-    for item in items:
-        number = re.search(r"\bid\s*:\s*(\d{1,5})\b", item)
-        name = re.search(r"""\bname\s*:\s*(["'])(.*)\1""", item)
-        if not number or not name:
-            fix = "give it both, or pass classes="
-            raise DataError(f"an item has no id or no name: {item.strip()!r:.80}", file=file, fix=fix)
-        names[int(number[1])] = name[2]
-    return [names.get(label, "N/A" if label else BACKGROUND) for label in range(max(names) + 1)]

@@ -24,7 +24,7 @@ from flash_data.core.reader import IndexedReader, Location, Ref
 from flash_data.errors import DataError
 from flash_data.io import patterns, remote
 from flash_data.io.transfer import Unavailable
-from flash_data.io.urls import basename, identity, is_http, parent, split_tail
+from flash_data.io.urls import basename, folder_of, identity, is_http, split_tail
 from flash_data.sources.base import IndexedSource, IndexedSourceReader, Source
 from flash_data.sources.dataset import run_starts, scattered_names
 from flash_data.support.files import version_of
@@ -349,7 +349,7 @@ def would_list(source: object, file: Path) -> bool:
 
 def _remote_versions(urls: list[str]) -> Iterator[Any]:
     """A store's listing has the versions of a whole folder. A web server must be asked for each file."""
-    for folder in sorted({parent(url) for url in urls if not is_http(url)}):
+    for folder in sorted({folder_of(url) for url in urls if not is_http(url)}):
         if remote.exists(folder):
             yield from (file.info for file in patterns.list_folder(folder)[0])
     with ThreadPoolExecutor(_PARALLEL_DOWNLOADS) as pool:

@@ -19,7 +19,7 @@ from flash_data.core.reader import Epoch, Reader, leaves
 from flash_data.errors import DataError
 from flash_data.io import remote
 from flash_data.io.patterns import entries
-from flash_data.io.urls import basename, parent
+from flash_data.io.urls import basename, folder_of
 from flash_data.sources.base import Source
 from flash_data.sources.derived.wrapper import as_sharded
 from flash_data.sources.split_names import splits_among
@@ -80,12 +80,12 @@ class ImageList(FileSource):
         else:
             table = table if isinstance(table, Source) else Table(_with_text_paths(table))
             files = [file.url for leaf in leaves(table.make_reader()) for file in getattr(leaf, "files", ())]
-            if root is None and len(set(map(parent, files))) > 1:
+            if root is None and len(set(map(folder_of, files))) > 1:
                 raise ValueError(
                     "The table's files lie in several folders. Pass root=, or Mix an ImageList of each."
                 )
             file = files[0] if files else None
-        super().__init__(root if root is not None else parent(file) if file else ".", exif)
+        super().__init__(root if root is not None else folder_of(file) if file else ".", exif)
         self._table, self._file = table, file
         self._image, self._label = image, label if label is None or isinstance(label, str) else list(label)
         self._given_classes = distinct_classes(classes)

@@ -18,10 +18,10 @@ from flash_data.core.image import EncodedImage
 from flash_data.core.info import Info
 from flash_data.errors import DataError
 from flash_data.io import patterns, remote
-from flash_data.io.urls import basename, split_tail
+from flash_data.io.urls import basename, folder_of, split_tail
 from flash_data.sources.split_names import refuse_several_splits, split_of
 from flash_data.support.optional import built_in
-from flash_data.vision.sources.class_tables import MAP_TABLES, Classes, find_table, folder_above, given_table
+from flash_data.vision.sources.class_tables import MAP_TABLES, Classes, find_table, given_table
 from flash_data.vision.sources.files import (
     FILE_EXTENSIONS,
     FileSource,
@@ -185,10 +185,8 @@ class Paired(FileSource):
         while True:
             yield folder
             holds_all = all(other.startswith(f"{remote.redact(folder)}/") for other in others)
-            above = folder_above(folder)
-            if (
-                holds_all and not split_of(basename(folder)) and basename(folder) != "data"
-            ) or above == folder:
+            above, name = folder_of(folder), basename(folder)
+            if (holds_all and not split_of(name) and name != "data") or above == folder:
                 return
             folder = above
 

@@ -30,7 +30,6 @@ from flash_data.vision.sources.class_tables import (
     Classes,
     ClassTable,
     find_table,
-    folder_above,
     given_table,
 )
 from flash_data.vision.sources.files import (
@@ -151,7 +150,7 @@ class Voc(FileSource):
         """The nearest, from the annotations' folder up to the root, or up two if that folder was given."""
         folders = [without_slash(self._places.annotations)]
         while len(folders) < 3 and (self._given_folder or folders[-1] != self.root):
-            folders.append(folder_above(folders[-1]))
+            folders.append(folder_of(folders[-1]))
         return self._given or find_table(
             [*folders, self.root], MAP_TABLES if self.segmentation else BOX_TABLES
         )
