@@ -52,7 +52,7 @@ def is_chain(url: str) -> bool:
 
 def is_local(url: str | os.PathLike[str]) -> bool:
     url = url if isinstance(url, str) else as_text(url)
-    return url.startswith("file://") or not (is_pipe(url) or _SCHEME.match(url))
+    return url.startswith(("/", "file://")) or not (is_pipe(url) or _SCHEME.match(url))
 
 
 def local_path(url: str | os.PathLike[str]) -> str:

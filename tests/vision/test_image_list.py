@@ -224,3 +224,10 @@ def test_yaml(label):
     config = {"data": {"train": {"class_path": "flash_data.vision.ImageList", "init_args": arguments}}}
     data = parser.instantiate_classes(parser.parse_string(json.dumps(config))).data
     assert data.source("train").labels.ravel().tolist() == NUMBERS
+
+
+def test_the_source_that_is_advised_for_boxes_reads_them(folder):
+    with pytest.raises(fd.DataError, match=r"fd\.vision\.Annotated"):
+        len(listed({"image": PATHS, "class": NAMES, "xmin": 1, "ymin": 2, "xmax": 5, "ymax": 6}))
+    source = fd.vision.Annotated(folder, folder / "a.csv")
+    assert [sample["boxes"].tolist() for sample in source] == [[[1, 2, 5, 6]]] * len(PATHS)

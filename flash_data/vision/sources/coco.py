@@ -25,6 +25,7 @@ from flash_data.vision.sources.image_paths import ImagePaths, plain_name
 # `classes` has an entry for every number up to the largest category id, unless that is beyond this.
 _MOST_CLASS_SLOTS = 1 << 20
 _UNUSED_ID = "N/A"
+_OTHER_KINDS = {"segments_info": "panoptic segments, whose pixels are in PNG files", "caption": "captions"}
 T = TypeVar("T")
 _AT_ONCE = 4096
 _MOST_PADDING = 50_000_000  # keypoints that objects lack, beside the object that has most
@@ -191,8 +192,6 @@ class _Annotation(msgspec.Struct, gc=False):
     iscrowd: Any = None
     segmentation: msgspec.Raw = msgspec.Raw()
     keypoints: msgspec.Raw = msgspec.Raw()
-    segments_info: msgspec.Raw = msgspec.Raw()
-    caption: msgspec.Raw = msgspec.Raw()
 
 
 class _Category(msgspec.Struct, gc=False):
@@ -260,14 +259,12 @@ def _images(section: msgspec.Raw) -> tuple[dict[str, int], np.ndarray | Names, N
                 raise _fault(f"two images have the id {picture.id!r:.80}")
             has_text_ids |= isinstance(picture.id, str)
             names.append(plain_name(name))
-        sizes.append(
-            np.array([(stated_side(one.width), stated_side(one.height)) for one in pictures], np.int64)
-        )
+            sizes += stated_side(picture.width), stated_side(picture.height)
     if not names:
         raise _fault("not a COCO file: it lists no 'images'")
     are_numbers = not has_text_ids and all(map(is_number, positions))
     ids = np.array(list(map(int, positions))) if are_numbers else Names(positions)
-    return positions, ids, Names(names), np.concatenate(sizes)
+    return positions, ids, Names(names), np.array(sizes, np.int64).reshape(-1, 2)
 
 
 def _categories(section: msgspec.Raw) -> tuple[dict[int, str], list[list[str]]]:
@@ -292,12 +289,8 @@ def _annotations(section: msgspec.Raw, positions: dict[str, int], category: int 
     none = np.zeros(0, np.int64)
     parts = [(none, none, np.zeros((0, 4), np.float32), none)]
     for first, objects in _entries(section, "annotations", _Annotation):
-        if objects[0].bbox is None and (objects[0].segments_info or objects[0].caption):
-            held = (
-                "panoptic segments, whose pixels are in PNG files" if objects[0].segments_info else "captions"
-            )
-            fix = "give a file of objects, such as instances_val2017.json"
-            raise DataError(f"it holds {held}, and not a list of objects with boxes", fix=fix)
+        if first == 0 and objects[0].bbox is None:
+            _refuse_other_kinds(section)
         owners = np.array([positions.get(_id_text(entry.image_id), -1) for entry in objects], np.int64)
         if (owners < 0).any():
             at = int(owners.argmin())
@@ -309,6 +302,14 @@ def _annotations(section: msgspec.Raw, positions: dict[str, int], category: int 
         iscrowd = _column(objects, first, "annotations", "iscrowd", np.int64, 0)
         parts.append((owners, category_ids, boxes, iscrowd))
     return [np.concatenate(column) for column in zip(*parts, strict=True)]
+
+
+def _refuse_other_kinds(section: msgspec.Raw) -> None:
+    _, entries = next(_entries(section, "annotations", dict))
+    for key, held in _OTHER_KINDS.items():
+        if key in entries[0]:
+            fix = "give a file of objects, such as instances_val2017.json"
+            raise DataError(f"it holds {held}, and not a list of objects with boxes", fix=fix)
 
 
 def _masks(section: msgspec.Raw, order: np.ndarray) -> Names:

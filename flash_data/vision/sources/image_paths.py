@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import posixpath
 import re
 import unicodedata
@@ -55,9 +56,7 @@ class ImagePaths:
         """
         kinds = defaultdict(list)
         for at, name in enumerate(names):
-            kinds["served" if _SERVED.search(name) else "absolute" if _ABSOLUTE.match(name) else ""].append(
-                at
-            )
+            kinds[_kind_of(name) if "/" in name else ""].append(at)
         found: list[str | None] = list(names)
         for kind, places in kinds.items():
             own = [names[at] for at in places]
@@ -117,9 +116,10 @@ class ImagePaths:
         return path if last in names else folder + by_spelling().get(_spelling(last), last)
 
     def _list(self, folder: str) -> tuple[set[str], Callable[[], dict[str, str]]]:
-        try:
-            names = patterns.entries(self._url(folder) or ".")[0]
-        except (DataError, OSError):  # it is missing, or its server lists nothing
+        url = self._url(folder) or "."
+        try:  # `entries` also sorts and sifts, which is slow for a large folder
+            names = os.listdir(remote.local_path(url)) if remote.is_local(url) else patterns.entries(url)[0]
+        except (DataError, OSError, ValueError):  # it is missing, or its server lists nothing
             names = []
         return set(names), cache(lambda: {_spelling(name): name for name in names})
 
@@ -129,6 +129,10 @@ def path_of(url: str) -> str:
     if remote.is_local(url):
         return "/" + remote.local_path(url).lstrip("/")
     return posixpath.normpath("/" + (unquote(redact(url)) if is_http(url) else redact(url)))
+
+
+def _kind_of(name: str) -> str:
+    return "served" if _SERVED.search(name) else "absolute" if _ABSOLUTE.match(name) else ""
 
 
 def _spelling(name: str) -> str:

@@ -148,8 +148,8 @@ def refuse_boxes(table: Any, *, has_repeats: bool) -> None:
     if boxes and not are_points:
         raise DataError(
             f"it has a row for each object, with its box in {boxes!s:.100}, and not a label for each image",
-            fix="for detection, convert it to COCO's JSON and use fd.vision.Coco. To classify whole images, "
-            "keep one row for each, and name its column with label=",
+            fix="for detection, give it the columns xmin, ymin, xmax and ymax, and use fd.vision.Annotated("
+            "images, csv). To classify whole images, keep one row for each, and name its column with label=",
         )
 
 
