@@ -151,7 +151,7 @@ class ImageCamera(Camera):
         if path is None:
             cause = f"row {row} has no image for camera {self.name!r}"
             raise DataError(cause, file=self._file_name(row), fix='repair the row, or pass on_error="skip"')
-        root = self._root or urls.parent(self._rows.file_of(row) or "./")
+        root = self._root or urls.folder_of(self._rows.file_of(row) or "./")
         absolute = remote.is_local(root) and os.path.isabs(path)
         return remote.read_bytes(path if absolute else remote.join(root, path), options=self._options)
 

@@ -246,7 +246,8 @@ def _index(data: bytes, masks: bool, keypoints: bool) -> CocoIndex:
 def _images(section: msgspec.Raw) -> tuple[dict[str, int], np.ndarray | Names, Names, np.ndarray]:
     """Each one's position by its id, and their ids, file names and sizes."""
     positions: dict[str, int] = {}
-    names, sizes = [], []
+    names: list[str] = []
+    sizes: list[int] = []
     has_text_ids = False
     for first, pictures in _entries(section, "images", _Image):
         for at, picture in enumerate(pictures, first):
