@@ -50,6 +50,9 @@ class Layout(NamedTuple):
     rank: int = 1  # 2 for a manifest, which says what all is; 0 for what is often a part of other data
     is_last_resort: bool = False
 
+    def hides(self, later: Layout) -> bool:
+        return self.rank == 2 or self.name == later.name or later.is_last_resort
+
 
 def _manifest(name: str, content: bytes = b"") -> _Evidence:
     def find(survey: Survey) -> Iterator[Clue]:
@@ -94,7 +97,8 @@ def _lists(names: str, labels: _Evidence, test: Callable[[str], object] = bool) 
     """One that is given, or those of a folder whose images have these labels."""
 
     def find(survey: Survey) -> Iterator[Clue]:
-        for url in survey.files[:1] if not survey.folder else survey.lists if any(labels(survey)) else []:
+        urls = survey.lists if any(labels(survey)) else []
+        for url in urls if survey.folder else survey.files[:1]:
             if (found := re.search(names, redact(url), re.IGNORECASE)) and test(url):
                 yield Clue(url, url, found["split"] if survey.folder else basename(url)[:-4])
 
@@ -175,13 +179,13 @@ def _is_coco(head: bytes) -> bool:
 
 
 _yolo_lines = _labels(r"\.txt$", YOLO_LINE.search)
-_yolo_lists = _lists(r"/(?P<split>[^/]*(train|val|test)[^/]*)\.txt$", _yolo_lines, is_list)
+_yolo_lists = _lists(r"/(?P<split>[^/]+)\.txt$", _yolo_lines, is_list)
 _voc_xml = _labels(r"\.xml$", re.compile(b"<annotation[ >]").search)
 _voc_maps = _labels(r"/SegmentationClass(PNG)?/")
 _image_lists = _labels(r"\.([ct]sv|jsonl)$", lambda head: not tool_of(head))
-_path_lists = _labels(
-    r"^(?!.*/ImageSets/).*\.txt$", re.compile(rb"(?i)\S+\.(jpe?g|png)[ \t]+\w+(\s+\d+)*\s*\n").match
-)
+_PATH_AND_LABEL = re.compile(rb"(?i)\S+\.(jpe?g|png)[ \t]+\w+(\s+\d+)*\s*\n")
+_path_lists = _labels(r"^(?!.*/ImageSets/).*\.txt$", _PATH_AND_LABEL.match)
+_stored_tables = _named(r"\.(parquet|parq|pq|arrows?|feather|ipc)$", unless=rf"{_TAR}|pack\.json$")
 _PACKS = "pack.packed.open_packs"
 LAYOUTS = [
     Layout("pack", _PACKS, _manifest("pack.json"), lambda survey, _: {"": survey.folder or survey.files}, 2),
@@ -192,9 +196,7 @@ LAYOUTS = [
     Layout("beton", _PACKS, _named(r"^[^/]*\.beton$"), _all_files),
     Layout("tar shards", "WebDataset", _named(f"^[^/]*{_TAR}")),
     Layout("TFRecord", "TFRecord", _named(r"^[^/]*\.(tfrec(ords?)?|record)\b")),
-    Layout(
-        "table", "Table", _named(r"\.(parquet|parq|pq|arrows?|feather|ipc)$", unless=f"{_TAR}|pack\\.json$")
-    ),
+    Layout("table", "Table", _stored_tables),
     Layout("event recordings", "events.Recordings", _recordings),
     Layout("image files", "vision.sources.folder.ImageFiles", _image_files, _all_files),
     Layout("COCO", "vision.Coco", _labels(r"instances_[^/]*\.json$", _is_coco), _coco),
@@ -285,10 +287,7 @@ def _as_labels(survey: Survey) -> list[Match]:
 def _matches(survey: Survey) -> list[Match]:
     found: dict[str, Match] = {}
     for layout in LAYOUTS:
-        earlier = [match.layout for match in found.values()]
-        if not any(
-            layout.is_last_resort or other.rank == 2 or other.name == layout.name for other in earlier
-        ):
+        if not any(match.layout.hides(layout) for match in found.values()):
             for clue in layout.evidence(survey):
                 match = Match(layout, clue, layout.arguments(survey, clue))
                 found.setdefault(match.call, match)

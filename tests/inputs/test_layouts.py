@@ -324,3 +324,11 @@ def test_a_pack_opens_in_a_process_that_has_imported_nothing_of_it(tmp_path):
     fd.pack.DatasetWriter(tmp_path / "a.pack", num_workers=0).from_source([{"x": 1}])
     code = "import sys, flash_data as fd; assert len(fd.as_source(sys.argv[1])) == 1"
     subprocess.run([sys.executable, "-c", code, tmp_path / "a.pack"], check=True, timeout=120)
+
+
+@pytest.mark.parametrize("above", ["", "mask_set/", "segmentation/"])
+@pytest.mark.parametrize("stem", ["{}", "mask_{}", "{}_label"])
+@pytest.mark.parametrize(("labels", "content"), [("labels/%s.txt", yolo_line), ("masks/%s.png", grey_map)])
+def test_photos_whose_names_speak_of_labels_keep_their_own(tmp_path, above, stem, labels, content):
+    files = each(f"{above}images/{stem}.jpg", photo) | each(above + labels % stem, content)
+    assert levels_in(fd.as_source(write(tmp_path, files | {f"{above}classes.txt": "cat\ndog"}))) == [10, 20]

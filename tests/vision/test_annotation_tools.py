@@ -182,7 +182,7 @@ def test_urls(tmp_path, export, access):
     put(tmp_path / "set", {**PHOTOS, **EXPORTS[export]})
     with guarded(tmp_path) as server:
         source = Annotated(urls(server, access)("set"))
-        assert boxes_of(source) == EXPECTED
+        assert boxes_of(source) == (BOXES if export == "VoTT" else EXPECTED)
         assert SECRET not in repr(source.make_reader().cache_key())
 
 
@@ -407,4 +407,4 @@ def test_pictures_that_are_no_samples_are_left_out(tmp_path):
         tmp_path / "two",
         {f"images/{name}": None for name in PHOTOS} | {"masks/a.png": None} | EXPORTS["CVAT"],
     )
-    assert list(boxes_of(Annotated(tmp_path / "two"))) == [f"images/{name}" for name in PHOTOS]
+    assert list(boxes_of(Annotated(tmp_path / "two"))) == [f"images/{name}" for name in BOXES]

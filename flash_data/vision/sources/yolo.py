@@ -48,7 +48,7 @@ _TEXT_ENDING = re.compile(r"(?i)(\.(jpe?g|png))?\.txt$")
 _CLASS_LIST = re.compile(r"(?i)classes\.txt|obj\.names|_darknet\.labels")
 _NAMES_FILE = re.compile(r"(?i).*\.names|labels\.txt")
 _ABOUT_THE_SET = re.compile(r"(?i).*\.(ya?ml|names|labels)|(classes|labels)\.txt")
-_IMAGES = re.compile(r"(?is)(.*/)(?:jpeg)?images(?=/|$)")
+_IMAGES = re.compile(r"(?is)(.*/)(?:jpeg)?images(?=[/?]|$)")
 
 
 class _Listing(NamedTuple):
@@ -135,15 +135,18 @@ class Yolo(FileSource):
 
     def _described_near(self, images: str) -> Description:
         """By a data.yaml or a list of classes, beside the images or labels or up to the data set's root."""
-        near = [self.root, images, _IMAGES.sub(r"\1labels", images), folder_of(self.root)]
+        near = [self.root, images, _IMAGES.sub(r"\1labels", images)]
+        if found := _IMAGES.match(images):
+            near.append(without_slash(found[1] + split_tail(images)[1]))
+        near.append(folder_of(self.root))
         if _IMAGES.match(self.root):
             near.append(folder_of(near[-1]))
         texts = [_texts_in(folder) for folder in dict.fromkeys(near)]
         if file := next(filter(None, map(_description_among, texts)), None):
             return read_description(file)
         for names, urls in product((_CLASS_LIST, _NAMES_FILE), texts):
-            if len(found := [url for url in urls if names.fullmatch(basename(url))]) == 1:
-                return Description("", {}, read_lines(found[0]) or None)
+            if len(lists := [url for url in urls if names.fullmatch(basename(url))]) == 1:
+                return Description("", {}, read_lines(lists[0]) or None)
         return Description("", {})
 
     def _url(self, name: str) -> str:
