@@ -16,6 +16,7 @@ _FARTHEST = 4  # image sides beyond the edge
 # pycocotools takes about 100 bytes for each pixel of an outline, and does not check that it got them.
 _LONGEST_OUTLINE = 2_000_000
 _MOST_RINGS = 10_000  # the time to join them grows by the square
+_ONE_RUN = 7  # the most characters in the code of a mask without a pixel
 _LARGE_MASK = 1 << 24
 
 
@@ -68,7 +69,9 @@ def filled(rings: Sequence[np.ndarray], width: int, height: int) -> np.ndarray:
     if width * height > _LARGE_MASK:
         np.empty(5 * width * height, np.uint8)  # fails with a MemoryError where pycocotools would crash
     code = coco.merge(coco.frPyObjects(flat, height, width))
-    return coco.decode(code) if coco.area(code) else dotted(np.concatenate(rings), width, height)
+    if len(code["counts"]) <= _ONE_RUN and not coco.area(code):
+        return dotted(np.concatenate(rings), width, height)
+    return coco.decode(code)
 
 
 def dotted(points: np.ndarray, width: int, height: int) -> np.ndarray:
