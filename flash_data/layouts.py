@@ -23,6 +23,7 @@ from flash_data.sources.split_names import refuse_several_splits, split_of
 from flash_data.vision.sources.files import images_among
 from flash_data.vision.sources.survey import Clue, Survey
 from flash_data.vision.sources.tool_formats import tool_of
+from flash_data.vision.sources.usual_names import PREVIEWS
 from flash_data.vision.sources.yolo_description import is_description, is_list, is_yaml, read_description
 from flash_data.vision.sources.yolo_lines import YOLO_LINE
 
@@ -71,7 +72,8 @@ def _named(names: str, unless: str = "$^") -> _Evidence:
         own = survey.sample_names if survey.folder else list(map(basename, survey.files))
         found = [name for name in own if re.search(names, name, re.IGNORECASE)]
         if found and not any(re.search(unless, name, re.IGNORECASE) for name in own):
-            yield Clue(found[0], doubt="images lie beside it" if images_among(own)[len(found) :] else None)
+            images = [name for name in images_among(own) if not PREVIEWS.match(name)]
+            yield Clue(found[0], doubt="images lie beside it" if len(images) > len(found) else None)
 
     return find
 
@@ -148,7 +150,11 @@ def _own_folder(survey: Survey, clue: Clue) -> _Arguments:
 
 
 def _coco(survey: Survey, clue: Clue) -> _Arguments:
-    starts_at_top = basename(clue.url) == "result.json" or b'"JPEGImages' in survey.head_of(clue.url)
+    own = basename(clue.images)
+    is_in_names = own not in ("images", "data", clue.split) and f'"{own}'.encode() in survey.head_of(clue.url)
+    starts_at_top = basename(clue.url) == "result.json" or (
+        is_in_names and folder_of(clue.images) == folder_of(clue.url)
+    )
     return {"": folder_of(clue.url) if starts_at_top else clue.images, "annotations": clue.url}
 
 
@@ -183,6 +189,7 @@ _yolo_lists = _lists(r"/(?P<split>[^/]+)\.txt$", _yolo_lines, is_list)
 _voc_xml = _labels(r"\.xml$", re.compile(b"<annotation[ >]").search)
 _voc_maps = _labels(r"/SegmentationClass(PNG)?/")
 _image_lists = _labels(r"\.([ct]sv|jsonl)$", lambda head: not tool_of(head))
+_EMPTY_OR_DAMAGED = re.compile(rb"\s*(\w+( [\d.]+){4}(\s+|\Z))*")
 _PATH_AND_LABEL = re.compile(rb"(?i)\S+\.(jpe?g|png)[ \t]+\w+(\s+\d+)*\s*\n")
 _path_lists = _labels(r"^(?!.*/ImageSets/).*\.txt$", _PATH_AND_LABEL.match)
 _stored_tables = _named(r"\.(parquet|parq|pq|arrows?|feather|ipc)$", unless=rf"{_TAR}|pack\.json$")
@@ -204,6 +211,7 @@ LAYOUTS = [
     Layout("YOLO", "vision.Yolo", _descriptions, lambda _, clue: {"": clue.url, "split": clue.split}),
     Layout("YOLO", "vision.Yolo", _yolo_lists),
     Layout("YOLO", "vision.Yolo", _yolo_lines, _own_folder),
+    Layout("YOLO", "vision.Yolo", _labels(r"/labels/.*\.txt$", _EMPTY_OR_DAMAGED.fullmatch), _own_folder),
     Layout("VOC", "vision.Voc", _lists(_VOC_LIST.format("Main"), _voc_xml), _voc),
     Layout("VOC", "vision.Voc", _voc_xml, _voc),
     Layout("VOC", "vision.Voc", _lists(_VOC_LIST.format("Segmentation"), _voc_maps), _voc),
@@ -252,7 +260,9 @@ def recognise(urls: Urls) -> Match:
     if not matches:
         raise _unknown(survey)
     best = [match for match in matches if match.layout.rank == matches[0].layout.rank]
-    splits = {split_of(m.clue.split) or m.clue.split: m for m in reversed(matches) if m.clue.split}
+    folders = [match for match in matches if match.layout.source == "vision.ImageFolder"]
+    counted = matches if len(folders) > 1 else best  # one folder may hold the images of any list
+    splits = {split_of(m.clue.split) or m.clue.split: m for m in reversed(counted) if m.clue.split}
     lists = {split: basename(url) for url in survey.lists if (split := split_of(basename(url)))}
     fix = "write"
     if len(splits) > 1:

@@ -192,6 +192,7 @@ def test_classes_with_telling_names_are_still_classes(tmp_path, classes):
         (["images", "depth"], "images is no class"),
         (["pets/cat", "pets/dog"], "pets is no class"),
         (["train/cat", "train/dog", "unlabelled"], "train is no class"),
+        (["train/cat", "train/dog", "test"], "has the splits"),
         (["bottle/train/good", "bottle/test/good", "cable/train/good"], "has the splits"),
     ],
 )
@@ -332,3 +333,54 @@ def test_a_pack_opens_in_a_process_that_has_imported_nothing_of_it(tmp_path):
 def test_photos_whose_names_speak_of_labels_keep_their_own(tmp_path, above, stem, labels, content):
     files = each(f"{above}images/{stem}.jpg", photo) | each(above + labels % stem, content)
     assert levels_in(fd.as_source(write(tmp_path, files | {f"{above}classes.txt": "cat\ndog"}))) == [10, 20]
+
+
+BOXED = coco().text({"10": 10, "20": 20})
+NAMED = '{"10.jpg": 1, "20.jpg": 0}'
+
+
+@pytest.mark.parametrize(
+    ("files", "given", "source"),
+    [
+        (PHOTOS | {"scores.json": NAMED, "out.csv": "file,p\n10.jpg,1\n20.jpg,0\n"}, "images", "ImageFolder"),
+        (PHOTOS | {"images/predictions.json": NAMED}, "images", "ImageFolder"),
+        ({"cat/cat.jpg": photo(10), "dog/dog.jpg": photo(20), "classes.txt": "cat\ndog"}, "", "ImageFolder"),
+        (
+            each("images/night/{}.jpg", photo)
+            | each("annotations/instances_{}.json", BOXED, ["day", "night"]),
+            "images/night",
+            "Coco",
+        ),
+        (PHOTOS | each("labels/{}.txt", ""), "", "Yolo"),
+        (
+            each("v{0}/{0}.jpg", photo) | each("v{0}/{0}.txt", yolo_line) | {"classes.txt": "cat\ndog"},
+            "",
+            "Yolo",
+        ),
+        (each("train/{}.png", photo) | each("trainannot/{}.png", grey_map), "train", "Paired"),
+        (
+            each("leftImg8bit/{}_leftImg8bit.png", photo)
+            | each("gtCoarse/{}_gtCoarse_labelIds.png", grey_map),
+            "",
+            "Paired",
+        ),
+    ],
+)
+def test_ordinary_neighbours_change_nothing(tmp_path, files, given, source):
+    opened = fd.as_source(write(tmp_path, files) / given)
+    assert type(opened).__name__ == source and len(list(opened)) == 2
+
+
+def test_a_readmes_pictures_are_no_data(tmp_path):
+    write(tmp_path, each("assets/{}.png", photo) | each("docs/{}.png", photo))
+    with tarfile.open(tmp_path / "a.tar", "w") as tar:
+        tar.addfile(tarfile.TarInfo("a.txt"), io.BytesIO())
+    assert isinstance(fd.as_source(tmp_path), fd.WebDataset)
+
+
+@pytest.mark.parametrize("splits", [["train"], ["train", "val"]])
+def test_vocs_lists_name_images_in_subfolders(tmp_path, splits):
+    for level, split in zip((10, 20), splits, strict=False):
+        files = {f"JPEGImages/{split}/a.jpg": photo(level), f"Annotations/{split}/a.xml": voc_xml(level)}
+        write(tmp_path, files | {f"ImageSets/Main/{split if splits[1:] else 'default'}.txt": f"{split}/a"})
+    assert levels_in(fd.as_source(tmp_path / "ImageSets/Main/val.txt" if splits[1:] else tmp_path)) == [level]

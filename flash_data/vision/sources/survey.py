@@ -18,6 +18,7 @@ from flash_data.sources.paths import Probe
 from flash_data.sources.split_names import choose_split, is_split, own_split, split_of, splits_below
 from flash_data.vision.sources.files import images_among, without_slash
 from flash_data.vision.sources.usual_names import (
+    PREVIEWS,
     is_no_class,
     key_of,
     names_in,
@@ -27,7 +28,8 @@ from flash_data.vision.sources.usual_names import (
 )
 
 _LIST = re.compile(r"(?i)(.*/ImageSets/.*|(.*[-_/])?(train|val|test)[a-z]*(_list|\d*))\.(txt|csv)")
-_TEXT = re.compile(r"(?i)(?!.*(readme|licen[cs]e|submission|sums?\.)).*\.(jsonl?|xml|[ct]sv|txt|mat|pts)$")
+_NO_LABELS = r"readme|licen[cs]e|submission|predict|sums?\.|^classes\.txt"
+_TEXT = re.compile(rf"(?i)(?!.*({_NO_LABELS})).*\.(jsonl?|xml|[ct]sv|txt|mat|pts)$")
 _LEVELS, _NAMES, _FILES_READ, _DOCUMENTS, _FEW_KINDS = 4, 20_000, 16, 128, 4
 _SURELY = ""  # no doubt
 
@@ -65,7 +67,7 @@ class Survey(Probe):
             if (name != "data" and is_no_class(name)) or (level == 0 and not says_labels(name)):
                 self._root, self._scope = root, scope
         # The splits of a folder such as JPEGImages may be listed beside it.
-        self._is_all_images = says_images(self._scope[:-1])
+        self._is_all_images = says_images(self._scope[:-1]) and self._scope != "data/"
 
     @property
     def own_names(self) -> list[str]:
@@ -173,9 +175,8 @@ class Survey(Probe):
             for kind in texts
             for name in sorted(kind.names.values(), key=len)[:_FILES_READ]
         ]
-        for file in files[:_DOCUMENTS]:
-            found += self._for_all_images(file, has_labels=bool(found))
-        return found
+        documents = [clue for file in files[:_DOCUMENTS] for clue in self._for_all_images(file)]
+        return found + [clue for clue in documents if not clue.doubt] or documents
 
     def _for_each_image(self) -> list[Clue]:
         """A few of each kind stand for all."""
@@ -204,17 +205,18 @@ class Survey(Probe):
             ):
                 yield Clue(self._url(kind.folder + min(kind.names.values())), self._url(place))
 
-    def _for_all_images(self, file: str, has_labels: bool) -> Iterator[Clue]:
+    def _for_all_images(self, file: str) -> Iterator[Clue]:
         """For the lowest folder whose words are all in its path, or else for those whose images it names."""
         url, path, places = self._url(file), file.rpartition(".")[0], set(self.photos.values())
         flat, its = {kind.folder for kind in self.photos}, self._split_in(path)
-        is_inside, is_json = file.startswith(self._scope), file.lower().endswith(".json")
+        is_inside = file.startswith(self._scope)
         named = [place for place in sorted(places | flat) if Counter(key_of(place)) <= Counter(key_of(path))]
         named.sort(key=lambda place: (-len(key_of(place)), says_labels(place), place not in places))
-        may_be_for_any = not its and (is_inside or (not has_labels and (is_json or split_of(self._scope))))
-        for place in named[:1] or sorted(places if may_be_for_any else []):
+        for place in named[:1] or sorted([] if its else places):
             is_own = named and (is_inside or key_of(place) != key_of(posixpath.dirname(file)))
-            may_count = is_inside or is_json or place in flat
+            # Beside the folder, a file that names its images may be a program's results.
+            is_table = place in flat and (its or says_labels(path) or "metadata" in path)
+            may_count = is_inside or is_table or (file.lower().endswith(".json") and self._is_annotation(url))
             if (is_own and self._is_annotation(url)) or (may_count and self._names_images(url, place)):
                 doubt = None if named or is_inside else "it may be for other images too"
                 yield Clue(url, self._url(place), self._split_in(place) or its, doubt)
@@ -222,7 +224,7 @@ class Survey(Probe):
     def _is_annotation(self, url: str) -> bool:
         """Such a file may name no image in its first bytes."""
         is_named_so = re.search(r"annotations[\w.]*\.json$|(label|anno).*\.mat$", basename(url))
-        return bool(is_named_so) or b'"bbox"' in self.head_of(url)
+        return bool(is_named_so) or bool(re.search(b'"(bbox|licenses|regions)"', self.head_of(url)))
 
     def _names_images(self, url: str, place: str) -> bool:
         written = names_in(self.head_of(url))
@@ -238,9 +240,11 @@ class Survey(Probe):
     def image_folders(self, of_classes: bool) -> Iterator[Clue]:
         """Each split's folder. Labels, or subfolders that are no classes, cast doubt on it."""
         labels = [basename(clue.url) for clue in self.labels if not self._is_caption(clue)]
-        # Class folders may have a table, or a file beside each image, but no JSON or folder of labels.
+        # Class folders may have a table, or a file beside each image, but no other labels.
         is_claimed = any(kind.folder != own.folder and not doubt for kind, own, doubt in self._pairs)
-        is_claimed |= any("json" in name for name in labels)
+        is_claimed |= any("json" in name for name in labels) or bool(
+            labels and "classes.txt" in self.own_names
+        )
         splits = splits_below(kind.folder.removeprefix(self._scope) for kind in self.photos)
         for place in [f"{self._scope}{split}/" for split in splits] or [self._scope] * bool(self.photos):
             while len(inner := self._inner(place)) == 1 and is_no_class(inner[0]):
@@ -249,7 +253,9 @@ class Survey(Probe):
             odd = [name for name in wrappers if len(self._inner(f"{place}{name}/")) > 1]
             odd += filter(says_images, inner)
             doubts = [f"{name} may hold labels" for name in labels] + [f"{name} is no class" for name in odd]
-            if of_classes == (len({*inner} - {""}) > 1 and not odd and not is_claimed):
+            if of_classes == (
+                sum(not PREVIEWS.match(name) for name in inner if name) > 1 and not odd and not is_claimed
+            ):
                 url = self._url(place)
                 yield Clue(url, url, self._split_in(place), next(iter(doubts), None))
 

@@ -9,22 +9,30 @@ from functools import lru_cache
 from flash_data.sources.split_names import is_split, split_of, words_of
 
 _IMAGES = r"(jpeg|png|left)?(images?|imgs?)(8bit|_dir|_?\d+)?|data|obj|jpg"
-_LABELS = r"labels?|ann(otation)?s?|masks?|seg(mentation)?s?|gts?|(ground)?truth|trimaps|manual|xmls?|jsons?"
-_ROLES = re.compile(f"{_IMAGES}|{_LABELS}|photos?|rgb|frames|inputs?|jpeg|png|dir|class|fine|ground|txt")
-_ENDING = r"gtFine_label[a-z]+|leftImg8bit|masks?|seg(?:mentation)?|labels?|gt|L|image|img|rgb|sat|jpe?g|png"
+_MAPS = r"masks?|seg(mentation)?s?|gts?|(ground)?truth|trimaps|manual|targets?"
+_LABELS = rf"{_MAPS}|labels?|ann(ot|otations?|s)?|xmls?|jsons?"
+_OTHERS = r"photos?|rgb|frames|inputs?|jpeg|png|dir|class|fine|coarse|ground|txt"
+_ROLES = re.compile(f"{_IMAGES}|{_LABELS}|{_OTHERS}")
+_ENDING = (
+    r"gt[a-z]+_label[a-z]+|leftImg8bit|masks?|seg(?:mentation)?|labels?|gt|L|image|img|rgb|sat|jpe?g|png"
+)
+PREVIEWS = re.compile(r"(?i)(assets|docs|figures|media|previews)(/|$)")  # a README's pictures
 _NAME = re.compile(rf"(?is)((?:mask|label|gt|image|img)[-_]?)?(.*?)([-_.](?:{_ENDING}))?(\.\w+)\Z")
+
+
+def _words(path: str) -> list[str]:
+    return words_of(re.sub(r"leftImg8bit|1st|2nd|(?=annot\b)", " ", path))  # as in trainannot
 
 
 @lru_cache(4096)
 def key_of(path: str) -> tuple[str, ...]:
     """What partners share: just "train" for images/train, train/labels and train_masks."""
-    words = words_of(re.sub(r"leftImg8bit|1st|2nd", "", path))
-    return tuple(split_of(word) or word for word in words if not _ROLES.fullmatch(word))
+    return tuple(split_of(word) or word for word in _words(path) if not _ROLES.fullmatch(word))
 
 
 @lru_cache(4096)
 def says_labels(path: str) -> bool:
-    return any(re.fullmatch(_LABELS, word) for word in words_of(path))
+    return any(re.fullmatch(_LABELS, word) for word in _words(path))
 
 
 def says_images(name: str) -> bool:

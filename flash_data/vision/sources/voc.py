@@ -142,8 +142,12 @@ class Voc(FileSource):
         if self.segmentation and not clue.each[0]:
             fix = "write fd.vision.Voc without segmentation=True, or with the maps' folder as annotations="
             raise DataError("there is no folder SegmentationClass", file=remote.redact(self.root), fix=fix)
-        images = self._name(remote.join(clue.images, ""))
-        return _Places(images, folder_of(clue.each[0]) or clue.images, lists)
+        images, annotations = self._name(remote.join(clue.images, "")), folder_of(clue.each[0]) or clue.images
+        if lists and "/" in images[:-1]:  # they name images from the top, as in train/a
+            for _ in range(images.count("/") - 1):
+                annotations = folder_of(annotations)
+            images = images[: images.index("/") + 1]
+        return _Places(images, annotations, lists)
 
     @cached_property
     def _table(self) -> ClassTable | None:
