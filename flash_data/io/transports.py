@@ -8,6 +8,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import http.client
+import io
 import logging
 import os
 import re
@@ -496,6 +497,8 @@ class FsspecRequest(Request):
         self.info = self.stat()
         with self._lock:
             self._file = self._system.open(self._path, "rb", block_size=_FSSPEC_BLOCK)
+            if isinstance(self._file, io.BytesIO):  # memory:// gives all its readers the same object
+                self._file = io.BytesIO(self._file.getvalue())
             # A zip archive's member seeks by reading all that lies before.
             self.seeks = self._file.seekable() and not isinstance(self._file, zipfile.ZipExtFile)
             if start and self.seeks:

@@ -4,11 +4,12 @@ import subprocess
 import sys
 import time
 
+import fsspec
 import psutil
 import pytest
 
 import flash_data as fd
-from flash_data.io import patterns, remote
+from flash_data.io import patterns, remote, transports
 from flash_data.sources.paths import Probe
 from tests.support.servers import FileServer
 from tests.support.shards import tar_bytes, write_shards
@@ -170,3 +171,11 @@ def test_fingerprint_follows_the_data_and_cache_key_the_files(tmp_path):
     )
     os.utime(here.shards()[1], (1, 1))
     assert here.make_reader().cache_key() != key
+
+
+def test_readers_of_a_file_in_memory_keep_their_own_places():
+    fsspec.filesystem("memory").pipe("/places/a.bin", bytes(range(100)))
+    first, second = (transports.FsspecRequest("memory://places/a.bin", None) for _ in range(2))
+    first.get(10, None)
+    second.get(50, None)
+    assert (first.read(2), second.read(2), first.read(1)) == (bytes([10, 11]), bytes([50, 51]), bytes([12]))
