@@ -138,7 +138,7 @@ def one_round(seed):
     render(data, plan, colors)
     edit_at_random(data, width, height, rng)
     try:
-        render(data[: rng.randrange(len(data))], plan)
+        render(data[: rng.randrange(len(data) - 2)], plan)  # without only its end marker, no row is missing
     except DataError:
         pass
     else:
