@@ -15,7 +15,9 @@ from flash_data.errors import DataError
 from flash_data.events.formats import is_recording_name, surely_events
 from flash_data.io.patterns import Urls
 from flash_data.io.urls import basename, folder_of, redact, scrub
+from flash_data.pack.arrow_store import DRAFT, MANIFEST, PLAN
 from flash_data.pack.beton import looks_like_beton
+from flash_data.sources import tables
 from flash_data.sources.base import Source
 from flash_data.sources.shards.records import COMPANION_NAME
 from flash_data.sources.shards.tfrecord import looks_like_tfrecord
@@ -23,7 +25,7 @@ from flash_data.sources.split_names import refuse_several_splits, split_of
 from flash_data.vision.sources.files import images_among
 from flash_data.vision.sources.survey import Clue, Survey
 from flash_data.vision.sources.tool_formats import tool_of
-from flash_data.vision.sources.usual_names import PREVIEWS
+from flash_data.vision.sources.usual_names import PREVIEWS, VOC_MAPS
 from flash_data.vision.sources.yolo_description import is_description, is_list, is_yaml, read_description
 from flash_data.vision.sources.yolo_lines import YOLO_LINE
 
@@ -187,16 +189,18 @@ def _is_coco(head: bytes) -> bool:
 _yolo_lines = _labels(r"\.txt$", YOLO_LINE.search)
 _yolo_lists = _lists(r"/(?P<split>[^/]+)\.txt$", _yolo_lines, is_list)
 _voc_xml = _labels(r"\.xml$", re.compile(b"<annotation[ >]").search)
-_voc_maps = _labels(r"/SegmentationClass(PNG)?/")
+_voc_maps = _labels(VOC_MAPS)
 _image_lists = _labels(r"\.([ct]sv|jsonl)$", lambda head: not tool_of(head))
 _EMPTY_OR_DAMAGED = re.compile(rb"\s*(\w+( [\d.]+){4}(\s+|\Z))*")
 _PATH_AND_LABEL = re.compile(rb"(?i)\S+\.(jpe?g|png)[ \t]+\w+(\s+\d+)*\s*\n")
 _path_lists = _labels(r"^(?!.*/ImageSets/).*\.txt$", _PATH_AND_LABEL.match)
-_stored_tables = _named(r"\.(parquet|parq|pq|arrows?|feather|ipc)$", unless=rf"{_TAR}|pack\.json$")
+_STORED_TABLE = "|".join(map(re.escape, tables.SUFFIXES))
+_TEXT_TABLE = "|".join(map(re.escape, tables.TEXT_SUFFIXES))
+_stored_tables = _named(f"({_STORED_TABLE})$", unless=f"{_TAR}|{re.escape(MANIFEST)}$")
 _PACKS = "pack.packed.open_packs"
 LAYOUTS = [
-    Layout("pack", _PACKS, _manifest("pack.json"), lambda survey, _: {"": survey.folder or survey.files}, 2),
-    Layout("pack", "pack.Packed", _manifest("unfinished/pack-plan.json"), rank=2),  # which refuses it
+    Layout("pack", _PACKS, _manifest(MANIFEST), lambda survey, _: {"": survey.folder or survey.files}, 2),
+    Layout("pack", "pack.Packed", _manifest(f"{DRAFT}/{PLAN}"), rank=2),  # which refuses it
     Layout("LeRobot", "episodes.LeRobot", _manifest("meta/info.json"), rank=2),
     Layout("MDS", "MDS", _manifest("index.json", b'"column_encodings"|"raw_data"'), _indexes, rank=2),
     Layout("MDS", "MDS", _named(r"shard\.\d+\.mds")),  # which asks for the index
@@ -224,8 +228,8 @@ LAYOUTS = [
     Layout("images", "vision.ImageFolder", lambda survey: survey.image_folders(False), rank=0),
     Layout("beton", _PACKS, _begins(looks_like_beton), _all_files, is_last_resort=True),
     Layout("TFRecord", "TFRecord", _begins(looks_like_tfrecord), is_last_resort=True),
-    Layout("table", "Table", _begins(re.compile(rb"PAR1|ARROW1|\xff{4}").match), is_last_resort=True),
-    Layout("table", "Table", _named(r"\.([ct]sv|jsonl|ndjson)(\.\w+)?$", _NO_TEXT), is_last_resort=True),
+    Layout("table", "Table", _begins(lambda head: head.startswith(tables.STARTS)), is_last_resort=True),
+    Layout("table", "Table", _named(rf"({_TEXT_TABLE})(\.\w+)?$", _NO_TEXT), is_last_resort=True),
     Layout("tar shards", "WebDataset", _begins(looks_like_tar), is_last_resort=True),
 ]
 

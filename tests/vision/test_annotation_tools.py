@@ -13,7 +13,7 @@ from PIL import Image, ImageDraw
 
 import flash_data as fd
 from flash_data.vision import Annotated
-from flash_data.vision.sources.annotated import tool_of
+from flash_data.vision.sources.tool_formats import tool_of
 from tests.vision.test_secrets import SECRET, guarded, urls
 
 SIZE = (64, 48)

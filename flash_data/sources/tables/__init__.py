@@ -14,6 +14,7 @@ from flash_data.io.urls import basename
 
 SUFFIXES = (".parquet", ".parq", ".pq", ".arrow", ".arrows", ".feather", ".ipc")
 TEXT_SUFFIXES = (".csv", ".tsv", ".jsonl", ".ndjson")
+STARTS = (b"PAR1", b"ARROW1", b"\xff\xff\xff\xff")  # of Parquet, an Arrow file and an Arrow stream
 
 
 def suffix_of(url: str) -> str:

@@ -16,14 +16,13 @@ from flash_data.io import patterns, remote
 from flash_data.io.local import Watch, map_file
 from flash_data.io.transports import FileInfo, Options
 from flash_data.sources.split_names import refuse_several_splits
-from flash_data.sources.tables import SUFFIXES, TEXT_SUFFIXES, suffix_of
+from flash_data.sources.tables import STARTS, SUFFIXES, TEXT_SUFFIXES, suffix_of
 from flash_data.sources.tables.columns import features_of, pa
 from flash_data.sources.tables.text import read_text
 from flash_data.support.optional import require
 
 pq: Any = require("pyarrow.parquet", "arrow")
 
-_STARTS = (b"PAR1", b"ARROW1", b"\xff\xff\xff\xff")
 _EXPORT = "save the table as Parquet, CSV or JSON Lines."
 # What people take for a table, by its first bytes: what it is, and what to do.
 _OTHER_FORMATS = {
@@ -129,7 +128,7 @@ def reading(file: TableFile) -> Iterator[None]:
             cause = f"it is text that begins with {head[:24]!r}, where Parquet or Arrow was expected"
             fix = "if it is CSV or JSON Lines, end its name so, and read it apart from the other formats."
             raise DataError(cause, file=file.name, fix=fix) from None
-        if head and not head.startswith(_STARTS) and suffix_of(file.url) not in SUFFIXES:
+        if head and not head.startswith(STARTS) and suffix_of(file.url) not in SUFFIXES:
             cause = f"it is in none of the formats of a table (it begins with {head[:16]!r})"
             raise DataError(cause, file=file.name, fix=_EXPORT) from None
         raise DataError(
@@ -153,7 +152,7 @@ def is_text_table(file: TableFile) -> bool:
         return False
     head = _head(file)
     is_named_so = suffix_of(file.url) in (*TEXT_SUFFIXES, ".txt", ".json")
-    return is_text(head) or (is_named_so and not head.startswith(_STARTS))
+    return is_text(head) or (is_named_so and not head.startswith(STARTS))
 
 
 def is_parquet(file: TableFile) -> bool:

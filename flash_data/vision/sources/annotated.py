@@ -23,7 +23,6 @@ from flash_data.vision.sources.image_paths import ImagePaths, path_of, plain_nam
 from flash_data.vision.sources.shapes import Shape, joined_box, joined_mask
 from flash_data.vision.sources.tool_formats import HEAD_BYTES, Document, Page, convert, tool_of
 
-__all__ = ["Annotated", "tool_of"]
 _BACKGROUNDS = ("background", "_background_", "__background__")
 _IGNORED = "__ignore__"  # labelme's name for a region that is neither object nor background
 _EXTENSIONS = (".json", ".xml", ".csv")
@@ -117,7 +116,7 @@ class Annotated(Coco):
             return self._read_file(url, head if len(head) < HEAD_BYTES else None) if tool_of(head) else None
 
         folder = without_slash(self.annotations)
-        below = patterns.files_below(folder, leave_out=("__MACOSX",))
+        below = patterns.files_below(folder)
         files = {name: remote.join(folder, name) for name in below if name.lower().endswith(_EXTENSIONS)}
         found = dict(zip(files.values(), self._each(read, files.values()), strict=True))
         stems = {_stem(name) for name, url in files.items() if found[url]}

@@ -186,10 +186,10 @@ class FileSource(IndexedSource):
     def _read(self, indices: np.ndarray) -> tuple[list[str], list[EncodedImage]]:
         names = self._names.take(indices)
         exif = self._exif_of_format if self.exif is None else self.exif
-        return names, [EncodedImage(data, exif=exif) for data in self._contents(names)]
+        contents = self._contents([self._url(name) for name in names])
+        return names, [EncodedImage(data, exif=exif) for data in contents]
 
-    def _contents(self, names: Sequence[str]) -> list[bytes]:
-        urls = [self._url(name) for name in names]
+    def _contents(self, urls: Sequence[str]) -> list[bytes]:
         return images.read_files(urls) if self._is_local else self._each(remote.read_bytes, urls)
 
     def _each(self, read: Callable[[str], T], urls: Iterable[str]) -> list[T]:

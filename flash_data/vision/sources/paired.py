@@ -12,7 +12,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from flash_data.codecs import images
 from flash_data.core.fields import KEY, is_named_as
 from flash_data.core.image import EncodedImage
 from flash_data.core.info import Info
@@ -202,7 +201,7 @@ class Paired(FileSource):
 
     def _column(self, field: str, positions: np.ndarray) -> list[Any]:
         urls = [self._url_in(field, name) for name in self._files[field].take(positions)]
-        contents = images.read_files(urls) if self._is_local else self._each(remote.read_bytes, urls)
+        contents = self._contents(urls)
         if field in self._maps:
             return list(map(self._readers[field].read, contents, urls))
         return [opened(data, self.exif) for data in contents]

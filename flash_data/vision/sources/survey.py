@@ -17,6 +17,7 @@ from flash_data.io.urls import basename, folder_of, redact
 from flash_data.sources.paths import Probe
 from flash_data.sources.split_names import choose_split, is_split, own_split, split_of, splits_below
 from flash_data.vision.sources.files import images_among, without_slash
+from flash_data.vision.sources.tool_formats import HEAD_BYTES
 from flash_data.vision.sources.usual_names import (
     PREVIEWS,
     is_no_class,
@@ -74,7 +75,7 @@ class Survey(Probe):
         return self._listing.get("", [])
 
     def head_of(self, url: str) -> bytes:
-        return self.start_of(url, 256 << 10).replace(b"\0", b"")  # UTF-16 too
+        return self.start_of(url, HEAD_BYTES).replace(b"\0", b"")  # UTF-16 too
 
     def _url(self, path: str) -> str:
         return without_slash(remote.join(self._root, path)).replace("%2A", "*")

@@ -17,6 +17,7 @@ _ENDING = (
     r"gt[a-z]+_label[a-z]+|leftImg8bit|masks?|seg(?:mentation)?|labels?|gt|L|image|img|rgb|sat|jpe?g|png"
 )
 PREVIEWS = re.compile(r"(?i)(assets|docs|figures|media|previews)(/|$)")  # a README's pictures
+VOC_MAPS = "/SegmentationClass(PNG)?/"
 _NAME = re.compile(rf"(?is)((?:mask|label|gt|image|img)[-_]?)?(.*?)([-_.](?:{_ENDING}))?(\.\w+)\Z")
 
 

@@ -43,6 +43,7 @@ from flash_data.vision.sources.files import (
 from flash_data.vision.sources.label_maps import KNOWN_MAPS, LabelReader
 from flash_data.vision.sources.pixels import VOID
 from flash_data.vision.sources.survey import Survey
+from flash_data.vision.sources.usual_names import VOC_MAPS
 from flash_data.vision.sources.voc_lists import listed_images, lists_of
 
 _PASCAL_CLASSES = (
@@ -137,7 +138,7 @@ class Voc(FileSource):
             choose_split(self._split, [own_split(self.root)], self.root)
             return _Places("", self._given_folder, [])
         lists, survey = lists_of(self.root, self._split, self.segmentation), Survey(self.root)
-        clues = survey.labelled("/SegmentationClass(PNG)?/" if self.segmentation else r"\.xml$")
+        clues = survey.labelled(VOC_MAPS if self.segmentation else r"\.xml$")
         clue = survey.choose(clues, None if lists else self._split)
         if self.segmentation and not clue.each[0]:
             fix = "write fd.vision.Voc without segmentation=True, or with the maps' folder as annotations="
@@ -259,8 +260,7 @@ class Voc(FileSource):
         samples = self._numbered(positions, names, found)
         if self.segmentation:
             urls = self._urls_of(self._annotations.take(positions))
-            contents = self._contents(urls) if self._is_local else self._each(remote.read_bytes, urls)
-            maps = list(map(self._label_reader.read, contents, urls))
+            maps = list(map(self._label_reader.read, self._contents(urls), urls))
             self._fit_to_maps(names, found, maps)
             return [{**sample, "mask": ids} for sample, ids in zip(samples, maps, strict=True)]
         objects = self._objects

@@ -172,23 +172,16 @@ class Yolo(FileSource):
             )
         return _LabelPlace(places[0], {}, False, stray)
 
-    def _parts(self, name: str) -> tuple[str, str]:
-        """An image's folder, as a name of its own, and its stem."""
-        if "://" in name:
-            return folder_of(name), basename(name).rpartition(".")[0]
-        folder, _, file = name.rpartition("/")
-        return folder, file.rpartition(".")[0]
-
     @cached_property
     def _label_places(self) -> dict[str, _LabelPlace]:
         stems = defaultdict(set)
-        for folder, stem in map(self._parts, self._names):
+        for folder, stem in map(_folder_and_stem, self._names):
             stems[folder].add(stem)
         places = self._each(lambda own: self._label_place(without_slash(self._url(own)), stems[own]), stems)
         return dict(zip(stems, places, strict=True))
 
     def _label_file(self, name: str) -> str:
-        folder, stem = self._parts(name)
+        folder, stem = _folder_and_stem(name)
         place = self._label_places[folder]
         return remote.join(place.folder, place.odd_names.get(stem, f"{stem}.txt"))
 
@@ -305,6 +298,14 @@ class Yolo(FileSource):
     def _settings(self) -> tuple[Any, ...]:
         description = self._listing.description  # its paths may hold passwords, and only lead to the files
         return description.classes, description.points, description.flip_pairs, self.masks
+
+
+def _folder_and_stem(name: str) -> tuple[str, str]:
+    """An image's folder, as a name of its own, and its stem."""
+    if "://" in name:
+        return folder_of(name), basename(name).rpartition(".")[0]
+    folder, _, file = name.rpartition("/")
+    return folder, file.rpartition(".")[0]
 
 
 def _files_in(folder: str) -> list[str]:
