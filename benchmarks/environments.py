@@ -94,6 +94,11 @@ RECIPES = {
         pip=[["spdl==0.8.*"]],
         system=["ffmpeg"],
     ),
+    "turboloader": Recipe(
+        check="from turboloader import DataLoader",
+        versions=["turboloader"],
+        pip=[["turboloader==2.39.0"]],
+    ),
 }
 MAIN_VERSIONS = [
     "flash-data",

@@ -1,11 +1,12 @@
 """The other loaders on the photos of `benchmarks.photos`, each at its best ordinary settings.
 
-All shuffle, resize with antialiasing and give uint8 batches. The torchvision recipes decode straight to
-tensors, which costs less than half of what the same transforms cost on PIL images.
+All shuffle and resize with antialiasing, and all but TurboLoader give uint8 batches. The torchvision recipes
+decode straight to tensors, which costs less than half of what the same transforms cost on PIL images.
 """
 
 from __future__ import annotations
 
+import itertools
 import json
 import math
 import random
@@ -14,7 +15,7 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
-from benchmarks.photos import labelled_files, shard_files
+from benchmarks.photos import labelled_files, shard_files, write_tar
 
 Epochs = Callable[[], Iterable[int]]
 
@@ -231,6 +232,37 @@ def litdata_classification(folder: Path, cores: int) -> Epochs:
     dataset = litdata.StreamingDataset(str(folder / "litdata"), shuffle=True, transform=load)
     loader = litdata.StreamingDataLoader(dataset, batch_size=BATCH, num_workers=cores)
     return lambda: (len(images) for images, _ in loader)
+
+
+def write_one_tar(folder: Path) -> None:
+    """TurboLoader reads a single archive."""
+    samples = ((file.stem, {"jpg": file.read_bytes()}) for file, _ in labelled_files(folder))
+    write_tar(folder / "photos.tar", samples)
+
+
+def turboloader_classification(folder: Path, cores: int) -> Epochs:
+    """Its fused crop and flip end only in float32, and its number of threads cannot be set."""
+    import torch
+    import turboloader
+
+    labels = torch.tensor([label for _, label in labelled_files(folder)])
+    loader = turboloader.DataLoader(
+        str(folder / "photos.tar"),
+        BATCH,
+        shuffle=True,
+        image_size=SIZE,
+        output_format="pytorch",
+        train_aug=True,
+        antialias=True,
+        pin_memory=True,  # it then reuses its batches' memory, which is faster also without a GPU
+    )
+    numbers = itertools.count()
+
+    def epoch() -> Iterable[int]:
+        loader.set_epoch(next(numbers))  # or the order and the crops would repeat
+        return (len(labels[about["indices"]]) for _, about in loader)
+
+    return epoch
 
 
 def spdl_classification(folder: Path, cores: int) -> Epochs:

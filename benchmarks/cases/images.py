@@ -19,9 +19,11 @@ from benchmarks.photos import (
 )
 
 RESTART = f"{OURS}, with restart markers (other bytes)"
+FLOATS = f"{OURS}, ending in float32"
 FOLDER = "ImageFolder + DataLoader"
 WEBDATASET = "webdataset + torchvision"
 DALI = "DALI on CPU"
+TURBO = "TurboLoader"
 DECODING = "floor: decoding whole photos"
 COPYING = "floor: copying finished pixels"
 
@@ -38,6 +40,13 @@ def detection_loader(folder: Path, cores: int, full: bool = False) -> Any:
 
     task = fd.vision.Detection(DETECTION_SIZE, crop=full, flip=True, color=full)
     return fd.Loader(fd.WebDataset(shard_files(folder)), SMALL_BATCH, task=task, num_workers=cores)
+
+
+def _as_floats(folder: Path, cores: int) -> Any:
+    import flash_data as fd
+
+    task = fd.vision.Classification(SIZE)
+    return fd.Loader(fd.WebDataset(shard_files(folder)), BATCH, task=task, num_workers=cores, device="cpu")
 
 
 def _with_own_collate(folder: Path, cores: int) -> Any:
@@ -159,12 +168,14 @@ CASES = [
         [
             Contender(OURS, _ours(classification_loader)),
             Contender(RESTART, _ours(classification_loader, layout="restart-shards")),
+            Contender(FLOATS, _ours(_as_floats)),
             Contender(FOLDER, peers.image_folder),
             Contender(WEBDATASET, peers.webdataset_classification),
             Contender("litdata", peers.litdata_classification, "litdata", prepare=peers.write_litdata),
             Contender("SPDL", peers.spdl_classification, "spdl"),
             Contender(DALI, peers.dali_classification),
             Contender("FFCV", peers.ffcv_classification, "ffcv", prepare=peers.write_beton),
+            Contender(TURBO, peers.turboloader_classification, "turboloader", prepare=peers.write_one_tar),
             Contender(DECODING, _bare_decoding),
             Contender(COPYING, _bare_copying),
         ],
@@ -175,8 +186,10 @@ CASES = [
             Target("SPDL", 2),
             Target(DALI, 1.7),
             Target("FFCV", 1.7),
+            Target(TURBO, 2),
         ],
-        note="500x375 JPEGs (4:2:0) of about 90 KB; random resized crop to 224 and flip; batches of 64.",
+        note="500x375 JPEGs (4:2:0) of about 90 KB; random resized crop to 224 and flip; batches of 64. "
+        "TurboLoader ends in float32, as one row of ours does, and the others in uint8.",
     ),
     Case(
         "large-photos",
