@@ -11,7 +11,7 @@ import time
 import traceback
 from pathlib import Path
 
-from benchmarks import catalogue, chart, photos, report, results
+from benchmarks import catalogue, chart, native, photos, report, results
 from benchmarks.case import OURS, TWIN, Case, Target
 from benchmarks.environments import BESIDE, MAIN, ROOT, beside
 from benchmarks.runner import Runner
@@ -155,6 +155,11 @@ def main() -> int:
         cases, studies = [(module, case) for module, case in narrowed if case.contenders], []
         if not cases:
             parser.error("no contender of these cases has such a name")
+
+    if options.beside:
+        native.require(options.beside.resolve())
+    if not options.report:
+        native.build(ROOT)
 
     runs, seconds = (1, 0.5) if options.quick else (options.runs, options.seconds)
     runner = Runner(cpus[: options.cores], runs, seconds, options.timeout, install=not options.no_install)

@@ -9,27 +9,24 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch.utils.data import DataLoader
+from torch.utils.data import ConcatDataset, DataLoader
 from torchvision import datasets
 from torchvision.transforms import v2
 
 import flash_data as fd
 from benchmarks.case import OURS
 from benchmarks.image_peers import decode_jpeg
-from benchmarks.photos import shard_files
+from benchmarks.photos import shard_files, tenfold_shards
 from benchmarks.recipes import CLASSES, MEAN, STD, policy_in_dali
 
-PROCESSES, DATALOADER, DALI, SYNTHETIC = (
-    f"{OURS}, worker processes",
-    "DataLoader",
-    "DALI",
-    "synthetic batches",
-)
+THREADS, PROCESSES = f"{OURS}, threads", f"{OURS}, processes"
+DATALOADER, DALI, SYNTHETIC = "DataLoader", "DALI", "synthetic batches"
 
 
 @dataclass(frozen=True)
 class Setting:
     folder: Path
+    precision: str
     device: str
     side: int
     batch_size: int
@@ -51,10 +48,15 @@ def mix() -> Any:
     return v2.RandomChoice([v2.MixUp(alpha=0.8, num_classes=CLASSES), v2.CutMix(num_classes=CLASSES)])
 
 
+def long_epoch(setting: Setting) -> list[str]:
+    """Each shard ten times. An epoch's start costs a real run nothing, but would fill much of a short one."""
+    return shard_files(setting.folder, tenfold_shards(setting.folder))
+
+
 def our_options(name: str, setting: Setting) -> dict[str, Any]:
     """For a Loader or a DataModule."""
     task = fd.vision.Classification(recipe=recipe(setting.side), mix=mix())
-    executor = "process" if name == PROCESSES else "auto"
+    executor = "process" if name == PROCESSES else "thread"
     return {"batch_size": setting.batch_size, "task": task, "executor": executor, "drop_last": True}
 
 
@@ -65,9 +67,7 @@ def endless(name: str, setting: Setting, cores: int) -> Iterator[Any]:
         labels = torch.full((setting.batch_size, CLASSES), 1 / CLASSES, device=setting.device)
         yield from itertools.repeat((images, labels))
     elif name.startswith(OURS):
-        with fd.Loader(
-            shard_files(setting.folder), device=setting.device, **our_options(name, setting)
-        ) as loader:
+        with fd.Loader(long_epoch(setting), device=setting.device, **our_options(name, setting)) as loader:
             yield from itertools.chain.from_iterable(itertools.repeat(loader))
     else:
         mixing, epoch = mix(), (_dataloader if name == DATALOADER else _dali)(setting, cores)
@@ -85,7 +85,8 @@ def _read(path: str) -> torch.Tensor:
 def _dataloader(setting: Setting, cores: int) -> Iterable[Any]:
     dataset = datasets.ImageFolder(setting.folder / "folder", v2.Compose(recipe(setting.side)), loader=_read)
     options = {"pin_memory": setting.device != "cpu", "persistent_workers": True, "drop_last": True}
-    return DataLoader(dataset, setting.batch_size, shuffle=True, num_workers=cores, **options)
+    tenfold = ConcatDataset([dataset] * 10)  # as in `long_epoch`
+    return DataLoader(tenfold, setting.batch_size, shuffle=True, num_workers=cores, **options)
 
 
 def _dali(setting: Setting, cores: int) -> Iterable[Any]:

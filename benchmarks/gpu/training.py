@@ -1,20 +1,29 @@
-"""The timed runs: ResNet-50 under a Trainer, and the loaders alone."""
+"""The timed runs: a model under a Trainer, and the loaders alone."""
 
 from __future__ import annotations
 
 import contextlib
+import gc
 import os
 import time
+from collections.abc import Callable
 from typing import Any
 
 import pytorch_lightning as pl
 import torch
-from torchvision.models import resnet50
+from torchvision.models import VisionTransformer, resnet50
 
 import flash_data as fd
 from benchmarks.case import OURS
 from benchmarks.gpu import feeds
-from benchmarks.photos import shard_files
+
+# Each takes the images' side. The ViT's step is the shorter, so it asks more of a loader.
+MODELS: dict[str, Callable[[int], torch.nn.Module]] = {
+    "ResNet-50": lambda side: resnet50(),
+    "ViT-S/16": lambda side: VisionTransformer(
+        side, 16, num_layers=12, num_heads=6, hidden_dim=384, mlp_dim=1536
+    ),
+}
 
 
 class _Clock:
@@ -43,9 +52,9 @@ class _Clock:
 
 
 class _Model(pl.LightningModule):
-    def __init__(self, clock: _Clock) -> None:
+    def __init__(self, net: torch.nn.Module, clock: _Clock) -> None:
         super().__init__()
-        self.net, self.clock = resnet50().to(memory_format=torch.channels_last), clock
+        self.net, self.clock = net.to(memory_format=torch.channels_last), clock
 
     def training_step(self, batch: Any) -> torch.Tensor:
         images, labels = batch
@@ -67,17 +76,21 @@ def trainer_for(setting: feeds.Setting, **options: Any) -> pl.Trainer:
     return pl.Trainer(accelerator=torch.device(setting.device).type, devices=1, **quiet, **options)
 
 
-def training_rate(name: str, setting: feeds.Setting, cpus: list[int]) -> float:
+def training_rate(name: str, model_name: str, setting: feeds.Setting, cpus: list[int]) -> float:
     os.sched_setaffinity(0, cpus)
-    model = _Model(_Clock(setting, len(cpus)))
-    trainer = trainer_for(setting, precision="bf16-mixed", max_epochs=-1, benchmark=True)
+    model = _Model(MODELS[model_name](setting.side), _Clock(setting, len(cpus)))
+    trainer = trainer_for(setting, precision=setting.precision, max_epochs=-1, benchmark=True)
     if name.startswith(OURS):
-        trainer.fit(model, fd.DataModule(shard_files(setting.folder), **feeds.our_options(name, setting)))
+        trainer.fit(model, fd.DataModule(feeds.long_epoch(setting), **feeds.our_options(name, setting)))
     else:
         with contextlib.closing(feeds.endless(name, setting, len(cpus))) as batches:
             trainer.fit(model, batches)
-    torch.cuda.empty_cache()  # for the other contenders' processes
-    return model.clock.rate
+    rate = model.clock.rate
+    # The other contenders' processes need the GPU's memory, and a Trainer is freed only by the collector.
+    del model, trainer
+    gc.collect()
+    torch.cuda.empty_cache()
+    return rate
 
 
 def loading_rate(name: str, setting: feeds.Setting, cpus: list[int]) -> float:

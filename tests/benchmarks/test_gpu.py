@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from benchmarks.gpu import checks
+from benchmarks.gpu import checks, feeds, race
 
 # What a machine with only torch, torchvision and Lightning lacks.
 ABSENT = ("timm", "psutil", "matplotlib", "webdataset", "chardet", "msgspec", "jsonargparse", "pyarrow")
@@ -23,7 +23,16 @@ def test_the_gpu_benchmark_runs_small_on_the_cpu(absent, monkeypatch):
     )
     assert done.returncode == 0, done.stderr
     assert done.stdout.count("| equal |") == 9 + ("nvidia" not in absent)
-    assert "| synthetic batches |" in done.stdout and "\n| 1 |" in done.stdout
+    assert "\nResNet-50 in" in done.stdout and "\nViT-S/16 in" in done.stdout and "\n| 1 |" in done.stdout
+    for name in (feeds.SYNTHETIC, feeds.THREADS, feeds.PROCESSES, feeds.DATALOADER):
+        assert done.stdout.count(f"\n| {name} |") == 2
+
+
+def test_a_step_is_the_median_of_its_runs_and_a_failed_feed_spoils_no_other():
+    rates = {feeds.SYNTHETIC: [1000, 2000, 500], feeds.THREADS: [800, 100, 900], feeds.DATALOADER: []}
+    rows = race._steps_table(rates, 100).splitlines()
+    assert rows[3] == f"| {feeds.THREADS} | 125 ms | 1.250x | 111 ms to 1.00 s | 800 |"
+    assert rows[4].startswith("| DataLoader | failed |")
 
 
 @pytest.mark.parametrize("wrong", [1.0, float("nan")])
