@@ -16,10 +16,12 @@ from benchmarks import native
 from benchmarks.environments import ROOT
 
 # The dependencies that this run imports, and their modules. It does without flash_data's others.
-_MODULES = {
-    **{name: name for name in ("bracex", "cachetools", "filelock", "fsspec", "numpy", "tqdm", "urllib3")},
-    **{"lazy-loader": "lazy_loader", "pillow": "PIL", "pyyaml": "yaml"},
-    **{"pytorch-lightning": "pytorch_lightning", "torch": "torch", "torchvision": "torchvision"},
+_ALIKE = ("bracex", "cachetools", "filelock", "fsspec", "numpy", "torch", "torchvision", "tqdm", "urllib3")
+_MODULES = {name: name for name in _ALIKE} | {
+    "lazy-loader": "lazy_loader",
+    "pillow": "PIL",
+    "pytorch-lightning": "pytorch_lightning",
+    "pyyaml": "yaml",
 }
 
 

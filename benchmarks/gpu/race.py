@@ -25,6 +25,7 @@ from benchmarks import photos
 from benchmarks.gpu import checks, feeds, training
 from benchmarks.report import duration, number, table
 from flash_data.codecs.images import fast_path
+from flash_data.support.host import cores_of_rank
 
 _TRAINING_CORES = 16  # about one GPU's share of a large machine; more would only lengthen the warm-ups
 _LAST_ROUND_SECONDS = 100  # no round of a model starts later, which bounds the time on a slow GPU
@@ -83,7 +84,7 @@ def _steps_table(rates: dict[str, list[float]], batch_size: int) -> str:
 
 def _race(setting: feeds.Setting, runs: int) -> bool:
     """Whether every contender ran."""
-    cpus = sorted(os.sched_getaffinity(0))
+    cpus = sorted(os.sched_getaffinity(0))[: cores_of_rank(1)]  # a container may see more than it may use
     loaders = [feeds.THREADS, feeds.PROCESSES, feeds.DATALOADER]
     fed_by = [feeds.SYNTHETIC, *loaders]
     loaders += [feeds.DALI] * checks.has_dali()
@@ -125,7 +126,7 @@ def run() -> bool:
     with tempfile.TemporaryDirectory() as temporary, _process() as process:
         folder, gpu = Path(temporary), process.submit(_gpu).result()
         name, precision = gpu or ("No GPU", "bf16-mixed")
-        print(f"{name}, {len(os.sched_getaffinity(0))} cores, torch {torch.__version__}", flush=True)
+        print(f"{name}, {cores_of_rank(1)} cores, torch {torch.__version__}", flush=True)
         photos.make_generated(folder, *((8192, 128) if gpu else (16, 4)))
         setting = feeds.Setting(
             folder, precision, *(("cuda:0", 224, 128, 3) if gpu else ("cpu", 32, 4, 0.05))

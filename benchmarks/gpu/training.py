@@ -78,6 +78,8 @@ def trainer_for(setting: feeds.Setting, **options: Any) -> pl.Trainer:
 
 def training_rate(name: str, model_name: str, setting: feeds.Setting, cpus: list[int]) -> float:
     os.sched_setaffinity(0, cpus)
+    if setting.device == "cpu":
+        torch.set_num_threads(1)  # more would spin while the loader has their cores
     model = _Model(MODELS[model_name](setting.side), _Clock(setting, len(cpus)))
     trainer = trainer_for(setting, precision=setting.precision, max_epochs=-1, benchmark=True)
     if name.startswith(OURS):
