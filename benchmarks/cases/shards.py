@@ -3,15 +3,19 @@
 from __future__ import annotations
 
 import atexit
+import gzip
+import json
 import os
 import random
 import subprocess
 import sys
 from collections.abc import Callable, Iterable
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 from benchmarks.case import OURS, Case, Contender, Target
-from benchmarks.photos import SHARDS, make_photos, shard_files, write_tar
+from benchmarks.photos import SHARDS, given_or_generated, make_photos, shard_files, write_tar
 
 Epochs = Callable[[], Iterable[int]]
 
@@ -20,6 +24,7 @@ SAMPLES_PER_SHARD = 8192
 DELAY = 0.05
 WEBDATASET = "webdataset"
 WITHOUT_C = f"{OURS}, without its C extension"
+MANY_SHARDS, PHOTOS_A_SHARD = 64, 32
 LOCAL = f"{OURS}, local files"
 
 # Ends when its input closes, and so with the benchmark's process.
@@ -94,7 +99,8 @@ def _cold_photos(folder: Path, cores: int) -> Epochs:
     return cold
 
 
-def _distant_photos(folder: Path, cores: int) -> Epochs:
+def _served(folder: Path, count: int) -> str:
+    """The shards' URL on a slow server."""
     server = subprocess.Popen(
         [sys.executable, "-c", _SERVER, folder / "shards", str(DELAY)],
         cwd=Path(__file__).parents[2],
@@ -103,7 +109,47 @@ def _distant_photos(folder: Path, cores: int) -> Epochs:
         text=True,
     )
     atexit.register(server.communicate)
-    return _photos(f"{server.stdout.readline().strip()}/shard-{{000..{SHARDS - 1:03}}}.tar", cores)
+    return f"{server.stdout.readline().strip()}/shard-{{000..{count - 1:03}}}.tar"
+
+
+def _distant_photos(folder: Path, cores: int) -> Epochs:
+    return _photos(_served(folder, SHARDS), cores)
+
+
+def make_many_shards(folder: Path) -> None:
+    """Photos with a class and seven boxes each, in `shards/` and compressed in `gzip/`."""
+    jpegs = given_or_generated()
+    boxes = [[10 * n, 8 * n, 100 + 20 * n, 90 + 15 * n] for n in range(7)]
+    objects = json.dumps({"boxes": boxes, "labels": list(range(1, 8))}).encode()
+    for layout in ("shards", "gzip"):
+        (folder / layout).mkdir()
+    for shard in range(MANY_SHARDS):
+        numbers = range(shard * PHOTOS_A_SHARD, (shard + 1) * PHOTOS_A_SHARD)
+        samples = (
+            (f"{n:06}", {"jpg": jpegs[n % len(jpegs)], "cls": b"%d" % (n % 16), "json": objects})
+            for n in numbers
+        )
+        write_tar(path := folder / "shards" / f"shard-{shard:03}.tar", samples)
+        (folder / "gzip" / f"{path.name}.gz").write_bytes(gzip.compress(path.read_bytes(), 1))
+
+
+def many_shards_loader(folder: Path, cores: int, work: str, storage: str, executor: str) -> Any:
+    import flash_data as fd
+
+    urls = (
+        _served(folder, MANY_SHARDS)
+        if storage == "HTTP"
+        else folder / ("gzip" if storage == "gzip" else "shards")
+    )
+    task, size = fd.vision.Classification(224), 64
+    if work == "detection":
+        task, size = fd.vision.Detection(416, crop=False, flip=True, color=False), 16
+    return fd.Loader(fd.WebDataset(str(urls)), size, task=task, num_workers=cores, executor=executor)
+
+
+def _with_executor(executor: str, folder: Path, cores: int) -> Epochs:
+    loader = many_shards_loader(folder, cores, "classification", "local", executor)
+    return lambda: (len(images) for images, _ in loader)
 
 
 CASES = [
@@ -120,6 +166,19 @@ CASES = [
         [Target(WEBDATASET, 20)],
         note=f"1,024 bytes and a label a sample, shuffled, in batches of {BATCH}. The shards are ustar, "
         "which webdataset reads fastest; it has a worker process for each core and collates there.",
+    ),
+    Case(
+        "executors",
+        "Threads against processes",
+        "many-shards",
+        make_many_shards,
+        [
+            Contender(OURS, partial(_with_executor, "thread")),
+            Contender(f"{OURS}, processes", partial(_with_executor, "process")),
+        ],
+        note=f"The work of the classification case, on {MANY_SHARDS} shards of {PHOTOS_A_SHARD} photos with "
+        "JSON boxes. An epoch lasts under a second.",
+        takes_photos=True,
     ),
     Case(
         "remote",

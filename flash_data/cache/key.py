@@ -85,7 +85,7 @@ def cache_key(*parts: object, given: str | None = None) -> str:
     walker.add(parts)
     walker.add_environment()
     if given is None:
-        _NamedFiles(walker).add_all()
+        NamedFiles(walker).add_all()
     return walker.state.hexdigest()[:32]
 
 
@@ -95,7 +95,7 @@ def lasting_key(value: object) -> str:
     walker.add(host.user())
     walker.add(value)
     walker.add_environment()
-    _NamedFiles(walker).add_all()
+    NamedFiles(walker).add_all()
     return walker.state.hexdigest()[:32]
 
 
@@ -103,7 +103,7 @@ def key_and_paths(source: Readable) -> tuple[str | None, set[str]]:
     """For a writer: a key without environment variables, if there is one, and the paths that it covers."""
     walker = Walker()
     is_whole = False
-    files = _NamedFiles(walker)
+    files = NamedFiles(walker)
     walker.put(*_versions())
     with suppress(Unkeyable):
         walker.add(source)
@@ -169,6 +169,10 @@ class Walker:
         """Adds an attribute or a variable."""
         self.put(name)
         self.add(value)
+
+    def _follows(self, module: str | None) -> bool:
+        """Whether a module's code is looked into."""
+        return _is_users(module)
 
     def _label(self) -> object:
         """Stands for an object where it comes again."""
@@ -404,7 +408,7 @@ class Walker:
         module = function.__globals__.get("__name__", "")  # `__module__` is the wrapped function's
         code = function.__code__
         cells = closure_of(function)
-        if _is_users(module):
+        if self._follows(module):
             self._globals(code, function.__globals__, self._code(code, module), {module})
             self.add((function.__defaults__, function.__kwdefaults__))
             self._attributes(type(function), vars(function))
@@ -413,7 +417,7 @@ class Walker:
             return
         self.put(function.__qualname__, code.co_code)
         self._module(module)
-        if "<locals>" in function.__qualname__ or _is_users(function.__module__):
+        if "<locals>" in function.__qualname__ or self._follows(function.__module__):
             self.add((function.__defaults__, function.__kwdefaults__, *cells.values()))
 
     def _code(self, code: types.CodeType, module: str) -> dict[str, bool]:
@@ -478,7 +482,7 @@ class Walker:
 
     def _class(self, kind: type) -> None:
         self.put("class", kind.__name__)
-        if not _is_users(kind.__module__):
+        if not self._follows(kind.__module__):
             self._module(kind.__module__)
             return
         members = {
@@ -500,11 +504,11 @@ class Walker:
             self.put(name, _library_version(name))
 
 
-class _NamedFiles:
+class NamedFiles:
     """Adds the files and folders that a walker's texts name. Those that C code opens show in no other way."""
 
-    def __init__(self, walker: Walker) -> None:
-        self._walker = walker
+    def __init__(self, walker: Walker, most: int | None = None) -> None:
+        self._walker, self._most = walker, most or MOST_FILES
         self._count = 0
         self.paths: set[str] = set()
 
@@ -557,8 +561,8 @@ class _NamedFiles:
 
     def _file(self, path: str) -> None:
         self._count += 1
-        if self._count > MOST_FILES:
-            raise Unkeyable(f"more than {MOST_FILES:,} files, such as {path}")
+        if self._count > self._most:
+            raise Unkeyable(f"more than {self._most:,} files, such as {path}")
         self._walker.put(path, version_of(path))
 
 

@@ -211,17 +211,18 @@ class CachedIndexed(Cached, IndexedWrapper):
         return len(self._place.store) >= len(self) and bool(self._section.has(some).all())
 
 
-def renew_caches(reader: Reader) -> None:
-    """Before a pass. A cache whose dataset or transforms have changed since the last starts empty."""
+def renew_caches(reader: Reader) -> bool:
+    """Before a pass. A cache whose dataset or transforms have changed starts empty. Returns if any has."""
     caches = [each for each in readers_in(reader) if isinstance(each, Cached)]
     moved: dict[Place, bool] = {}
     for cache in reversed(caches):  # from the inside out
         if cache._place not in moved:
             below = [each._place for each in readers_in(cache.inner) if isinstance(each, Cached)]
             moved[cache._place] = cache._place.renew(any(map(moved.get, below)))
-    for cache in caches:
-        if cache._section.follow_place():
-            cache.forget_store()
+    followers = [cache for cache in caches if cache._section.follow_place()]
+    for cache in followers:
+        cache.forget_store()
+    return bool(followers)
 
 
 def frozen_randomness(
@@ -295,6 +296,9 @@ def _each_read_within(
 
 class CachedByContent(Cached, ShardedWrapper):
     """Saves the work of loading and preparing. The records themselves are read in every epoch."""
+
+    def for_epoch(self, epoch: Epoch) -> ShardedReader:
+        return super().for_epoch(replace(epoch, by_reference=False))
 
     def chunks(self, index: int, cursor: Any) -> Iterator[Chunk]:
         chunks = self.inner.chunks(index, cursor)

@@ -1,8 +1,9 @@
 from typing import Any
 
 def scan(
-    # A buffer; or a file's path, size and mtime, where to end, whether a part ends there, and where to start.
-    source: memoryview | tuple[bytes, int, int, int, bool, int],
+    # A buffer. Or a file's (path, size, mtime), where to end, whether a part ends there, None or a function
+    # that makes what stands for a large member of its offset and size, and where to start.
+    source: memoryview | tuple[tuple[bytes, int, int], int, bool, Any, int],
     goal_bytes: int,
     name: str,
     last_dot: bool,
@@ -14,3 +15,6 @@ def scan(
     /,
 ) -> int:
     """Appends whole samples to `records` and `sizes`, and gives the number of bytes that they took."""
+
+def read_extents(extents: tuple[Any, ...], /) -> list[bytes]:
+    """The bytes of each ((path, size, mtime), offset, size), up to the first that cannot be had."""

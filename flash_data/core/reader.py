@@ -35,6 +35,7 @@ class Epoch:
         buffer_bytes: About how much each of them may hold. Neither of the two may change the records.
         faults: For a source in which a lost shard moves other records. It adds each loss as a list of plain
             values, and repeats the losses that it finds here, so that a resumed epoch has the same order.
+        by_reference: Records may hold an Extent in place of large bytes, which `load` then reads.
     """
 
     seed: int = 0
@@ -51,6 +52,7 @@ class Epoch:
     streams: int = 1
     buffer_bytes: int = 64 << 20
     faults: list[Any] = field(default_factory=list, compare=False)
+    by_reference: bool = False
 
     def key(self, *purpose: int | str) -> int:
         """A random key for this epoch that is the same on every rank."""
@@ -364,6 +366,10 @@ class IndexedReader(Reader):
 
 class ShardedReader(Reader):
     """Parts that are each read in sequence. Define `shards`, `chunks` and `load`."""
+
+    def reads_anywhere(self) -> bool:
+        """Whether `chunks` may run in a forked process, and `load` takes Extents for its records' bytes."""
+        return False
 
     def shards(self) -> Sequence[Shard]:
         """The parts, in the same order on every rank."""

@@ -15,13 +15,14 @@ import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from stat import S_ISREG
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from flash_data.io.transfer import Changed, Unavailable, changed
 from flash_data.io.transports import FileInfo
 from flash_data.io.urls import local_path
+from flash_data.support.contacts import own_read
 
 _MOST_PARTS = 1024  # IOV_MAX
 _POSITIONAL = hasattr(os, "preadv")
@@ -39,6 +40,10 @@ try:
     _guard: Any = importlib.import_module("flash_data.codecs._guard")
 except ImportError:
     _guard = None
+try:
+    _read_extents = importlib.import_module("flash_data.codecs._tar").read_extents
+except ImportError:
+    _read_extents = None
 
 
 def memory_file(label: str) -> int:
@@ -102,7 +107,8 @@ def stat(path: str) -> FileInfo:
 
 
 def read_bytes(path: str, limit: int | None = None) -> bytes:
-    with local_errors(path), open(local_path(path), "rb") as file:
+    local = local_path(path)
+    with own_read(local), local_errors(path), open(local, "rb") as file:
         return file.read(limit)
 
 
@@ -172,6 +178,39 @@ class LocalFile(Seekable):
     def _check(self, descriptor: int) -> None:
         if info_of(os.fstat(descriptor)) != self.info:  # after the read, so that it covers what was read
             raise changed(self.path)
+
+
+class Extent(NamedTuple):
+    """Stands in a record for bytes that lie in a file of this host, so that only their worker touches them.
+
+    Attributes:
+        file: Its path, and the size and time that it must still have. A size of -1 allows any.
+    """
+
+    file: tuple[bytes, int, int]
+    offset: int
+    size: int
+
+    def read(self) -> bytes:
+        path, size, modified = os.fsdecode(self.file[0]), *self.file[1:]
+        with local_errors(path), open(path, "rb") as file:
+            file.seek(self.offset)
+            data = file.read(self.size)
+            if size >= 0 and info_of(os.fstat(file.fileno())) != FileInfo(size, str(modified)):
+                raise changed(path)
+        return data
+
+
+def fetched(values: list[Any]) -> list[Any]:
+    """The values, with its bytes in place of each Extent."""
+    if not any(issubclass(kind, Extent) for kind in set(map(type, values))):
+        return values
+    extents = tuple(value for value in values if isinstance(value, Extent))
+    with own_read():
+        found = _read_extents(extents) if _read_extents else []
+        found += [extent.read() for extent in extents[len(found) :]]  # this says what went wrong
+    each = iter(found)
+    return [next(each) if isinstance(value, Extent) else value for value in values]
 
 
 class AddressRange:

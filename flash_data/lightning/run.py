@@ -449,7 +449,17 @@ class TrainerLoader(StageLoader):
             self._given_task = _snapshot(task)
             self.task = self._engine.set_task(task, self._stage, default_workers(self._ranks_on_host))
         self._plan_transfer()
+        if is_alone:
+            self._plan_next_epoch()
         yield from super().__iter__()
+
+    def _plan_next_epoch(self) -> None:
+        trainer = self._run.trainer
+        is_last = internals.epoch_to_run(trainer) + 1 == trainer.max_epochs
+        is_replaced = trainer.reload_dataloaders_every_n_epochs or trainer.overfit_batches
+        self._engine.has_next_epoch = not (is_last or is_replaced)
+        if not internals.step_takes_iterator(trainer, training=True):
+            self._engine.steps_wanted = trainer.num_training_batches
 
     def _plan_transfer(self) -> None:
         """The transfer hook runs `on_device`, except on batches that Lightning will not pass through it."""

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import logging
+import math
 import numbers
 import time
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Generator
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
 import torch
 
@@ -19,21 +21,30 @@ from flash_data.core.learning import Learner, ReaderAdapter
 from flash_data.core.plan import Plan, Setting
 from flash_data.core.reader import Epoch, IndexedReader, Reader, ShardedReader, readers_in
 from flash_data.core.task import Task, is_replaced, note_seeds, runs_user_code
+from flash_data.io.local import HAS_MEMORY_FILES
 from flash_data.loading.plan.rows import saved_assignment
 from flash_data.loading.plan.shards import SHUFFLE_WINDOW, WINDOW_BYTES, Progress
-from flash_data.loading.plan.steps import Batching, Identity, Job, Position, settle
+from flash_data.loading.plan.steps import Batching, Identity, Job, PlannedStep, Position, settle
+from flash_data.loading.run.ahead import NextEpoch, shard_states
+from flash_data.loading.run.changes import UsersState, surroundings
 from flash_data.loading.run.device import Shipment, needs_copy, pinned, to_device
-from flash_data.loading.run.executors import Executor, InProcess, Processes
+from flash_data.loading.run.executors import InProcess
 from flash_data.loading.run.indexed import indexed_steps
-from flash_data.loading.run.passes import Context, Delivery, KeyFinder, Pass, Resources
+from flash_data.loading.run.lane_process import LaneProcess
+from flash_data.loading.run.passes import Context, Delivery, KeyFinder, Pass
+from flash_data.loading.run.processes import Processes
 from flash_data.loading.run.ranks import Peers, Ranks
+from flash_data.loading.run.resources import Resources
 from flash_data.loading.run.rows import RowEpoch, Seated, row_assignment, row_settings
 from flash_data.loading.run.sharded import ShardedEpoch, assignment_for
 from flash_data.loading.run.shuffle_quality import ShuffleQuality
-from flash_data.loading.run.work import BatchMaker, BatchResult, CompiledTask, Seeding
+from flash_data.loading.run.work import BatchMaker, BatchResult, CompiledTask
+from flash_data.loading.run.workers import chosen_workers
 from flash_data.loading.tasks import CollateTask, GivenTask, has_same_value, own_task
 from flash_data.sources.shards.records import toggle_sizes
+from flash_data.support import host
 from flash_data.support.counters import collecting
+from flash_data.support.files import are_unchanged
 from flash_data.support.randomness import for_repeats
 
 log = logging.getLogger("flash_data")
@@ -97,14 +108,6 @@ class LoaderOptions:
     group_by: Literal["size"] | Callable[[Any], float] | None
 
 
-class WorkerConfig(NamedTuple):
-    """`adapts` lets the threads' number follow what helps."""
-
-    kind: Literal["thread", "process"]
-    workers: int
-    adapts: bool
-
-
 class Engine:
     """
     Args:
@@ -116,6 +119,8 @@ class Engine:
         equal_steps: Evaluation would hang on uneven steps.
         copies_ahead: No code of the user's sees a batch before it is copied to the device.
         lacks_device: The user has not said where batches go, not even with None.
+        has_next_epoch: Whether another pass will follow this one, where that is known.
+        steps_wanted: After so many of an epoch's steps the caller stops.
     """
 
     maker: BatchMaker
@@ -134,6 +139,9 @@ class Engine:
         self.batch_size, self.device, self.find_ranks = batch_size, device, find_ranks
         self._rows = row_settings(reader) if self.traits.rows else None
         self.equal_steps, self.copies_ahead, self.lacks_device = False, True, False
+        self.has_next_epoch: bool | None = None
+        self.steps_wanted: float = math.inf
+        self._passes = 0
         self.shuffle_quality = ShuffleQuality(self.traits)
         self.figures: defaultdict[str, float] = defaultdict(float)
         self.resources = Resources(reader, options.max_skipped if options.on_error == "skip" else None)
@@ -143,7 +151,7 @@ class Engine:
         options, task = self.options, own_task(given, stage)
         self._check_source(given)
         self.resources.end_pass()
-        self.resources.end_workers()
+        self.resources.end_lanes()
         task.receive_info(self._reader.info)
         reader = task.adapt_reader(self._reader) if isinstance(task, ReaderAdapter) else self._reader
         if isinstance(task, Learner):
@@ -163,19 +171,22 @@ class Engine:
         collates = not (isinstance(task, CollateTask) and task.needs_main_process)
         user_code = self.traits.uses_task and collates and runs_user_code(task, plan)
         user_code |= any(op.place == "python" for op in plan.ops)
-        self.workers, seeding = self._workers(reader, user_code, default_workers)
+        self.workers = chosen_workers(
+            options.executor, options.num_workers, default_workers, reader, task, plan, user_code, self.device
+        )
+        seeding = self.workers.seeding
         if plan.needs_seeding and seeding == "none":
             raise ValueError(
                 "On threads, steps that run as written cannot draw the same for every frame of a window. "
                 'Use executor="auto" or "process", or num_workers=0.'
             )
-        is_in_process = self.workers.kind == "thread" or self.workers.workers == 0
-        pins_memory = self.device is not None and self.device.type == "cuda" and is_in_process
+        pins_memory = self.device is not None and self.device.type == "cuda" and not self.workers.are_apart
         compiled.compile(epoch=0, pins_memory=pins_memory)
         skip = options.on_error == "skip"
         self.maker = BatchMaker(reader, compiled, prepared, collates, skip, seeding, options.group_by)
         self.task, self.resources.reader = task, reader
         self._has_cache = any(isinstance(layer, Cached) for layer in readers_in(reader))
+        self._can_be_told = True
         return task
 
     @property
@@ -236,17 +247,12 @@ class Engine:
         resources, options, members = self.resources, self.options, self.find_ranks().members
         resources.end_pass()
         identity = self.identity  # lists the data, so that workers inherit the list
-        kind, workers, _ = self.workers
         self.maker.begin_pass(start.epoch)
         if self.lacks_device:
             self.check_device()
-        if self._has_cache:
-            renew_caches(self.maker.reader)
-        if kind == "process":  # fresh copies, which have whatever the user has changed since the last pass
-            resources.end_workers()
-        if resources.executor is None:
-            resources.executor = self._make_executor()
-        ahead = 2 * workers if kind == "process" else workers + 2
+        self._keep_what_holds(start)
+        self._start_workers(start.epoch)
+        ahead = self.workers.ahead
         if members is not None:
             resources.peers = resources.peers or Peers(members, 2 * options.timeout)
             settings = {
@@ -261,12 +267,87 @@ class Engine:
             }
             if self.traits.split == "own":  # each rank has its own data
                 del settings["data"]
-            ahead = resources.peers.agree_to_start(settings, ahead)
-        reader = self.maker.reader
-        context = self._context(start.epoch)
-        if options.group_by is not None:
-            finder = KeyFinder(resources.executor, resources.peers, workers, options.timeout)
+            ahead, all_have_begun = resources.peers.agree_to_start(
+                settings, ahead, bool(resources.next_epoch)
+            )
+            if not all_have_begun:
+                resources.end_next_epoch()
+        is_ordered = not isinstance(self.maker.reader, ShardedReader) or self.traits.rows or options.group_by
+        self.shuffle_quality.start_pass(should_mix=options.shuffle and options.train and not is_ordered)
+        begun, resources.next_epoch = resources.next_epoch, None
+        if begun is not None and begun.skips is not None and resources.skips is not None:
+            begun.skips.following(resources.skips)
+            resources.skips = begun.skips
+        running = begun.running if begun else self._pass(self.maker, self._context(start.epoch), start, ahead)
+        running.wanted = self.steps_wanted - start.step
+        self._passes += 1
+        self._may_begin_next = options.train and not (self.traits.rows or options.group_by)
+        resources.running = running
+        return running
+
+    def _keep_what_holds(self, start: Position) -> None:
+        """Ends the processes and the work done ahead that would not see what has changed since."""
+        resources = self.resources
+        is_renewed = self._has_cache and renew_caches(self.maker.reader)
+        begun, lanes, executor = resources.next_epoch, resources.lanes, resources.executor
+        state = self._users_state() if begun or self.workers.are_apart else None
+        around = (self.identity, surroundings()) if begun or self.workers.are_apart else None
+        if lanes is not None and not (lanes.is_alive() and resources.lanes_saw == around):
+            resources.end_lanes()
+        seen = state and (around, state.objects)
+        is_as_seen = not is_renewed and seen is not None and seen == resources.workers_saw
+        if isinstance(resources.executor, Processes) and not (
+            is_as_seen and resources.executor.are_as_forked()
+        ):
+            resources.end_workers()
+        resources.lanes_saw, resources.workers_saw = around, seen
+        if begun is not None:
+            is_same = state is not None and begun.conditions == self._conditions(start, state)
+            if is_renewed or not is_same or not begun.running.waiting or not are_unchanged(begun.shards):
+                resources.end_next_epoch()
+        # What changed after the last epoch will likely change after this one too.
+        self._was_changed = resources.executor is not executor or resources.next_epoch is not begun
+
+    def _users_state(self) -> UsersState | None:
+        state = self.maker.users_state() if self._can_be_told else None
+        self._can_be_told = state is not None  # looking again would only cost time
+        return state
+
+    def _conditions(self, start: Position, state: UsersState) -> object:
+        return (
+            start,
+            state,
+            self.identity,
+            surroundings(),
+            self.batch_size,
+            self.find_ranks(),
+            self.copies_ahead,
+        )
+
+    def _start_workers(self, epoch: int) -> None:
+        resources, reader, workers = self.resources, self.maker.reader, self.workers
+        if resources.executor is not None:
+            return
+        device = self.device if self.maker.collates else None
+        finish = functools.partial(_ready_to_copy, device, self.copies_ahead)
+        if not workers.are_apart:
+            resources.executor = InProcess(workers.workers, finish, workers.adapts)
+            return
+        reads_apart = isinstance(reader, ShardedReader) and reader.reads_anywhere() and not self.traits.rows
+        if reads_apart and host.FORKS and HAS_MEMORY_FILES and resources.lanes is None:
+            assert isinstance(reader, ShardedReader)
+            self.count(epoch)  # the process checks each shard against the counts that were relied on
+            resources.lanes = LaneProcess(reader, self.options.timeout)
+        watches = workers.seeding == "own" and resources.workers_saw is not None
+        resources.executor = Processes(self.maker, workers.workers, workers.threads, finish, watches)
+
+    def _pass(self, maker: BatchMaker, context: Context, start: Position, ahead: int) -> Pass:
+        resources, reader, executor = self.resources, maker.reader, self.resources.executor
+        assert executor is not None
+        if self.options.group_by is not None:
+            finder = KeyFinder(executor, maker, resources.peers, self.workers.workers, self.options.timeout)
             context = replace(context, key_finder=finder)
+        steps: Generator[PlannedStep | None, None, None]
         if isinstance(reader, IndexedReader):
             steps = indexed_steps(reader, context, start)
         elif self._rows is not None:
@@ -277,16 +358,18 @@ class Engine:
             context = replace(context, batching=batching, epoch=replace(context.epoch, train=True))
         else:
             assert isinstance(reader, ShardedReader)
-            steps = ShardedEpoch(reader, context, start).steps()
-        is_ordered = isinstance(reader, IndexedReader) or self.traits.rows or options.group_by is not None
-        self.shuffle_quality.start_pass(should_mix=options.shuffle and options.train and not is_ordered)
-        resources.running = Pass(steps, self.maker, resources.executor, context, ahead, self.shuffle_quality)
-        return resources.running
+            steps = ShardedEpoch(
+                reader, context, start, resources.lanes, is_early=maker is not self.maker
+            ).steps()
+        return Pass(steps, maker, executor, context, ahead, self.shuffle_quality)
 
     def take(self, running: Pass) -> Delivery | None:
         start, totals = time.perf_counter(), self.figures
         with collecting() as figures:
             delivery = running.next()
+            is_first_of_several = running.taken == 1 and running.waiting
+            if delivery is not None and running.sees_end and not is_first_of_several:
+                self._work_ahead(running, Position(delivery.position.epoch + 1))
         for name, amount in figures.items():
             totals[name] += amount
         totals["wait"] += time.perf_counter() - start
@@ -295,6 +378,45 @@ class Engine:
             totals["batches"] += 1
             totals["samples"] += self.batch_size if self.traits.batched else len(delivery.job.seeds)
         return delivery
+
+    def _work_ahead(self, running: Pass, start: Position) -> None:
+        """The next epoch's steps take the places that this one's leave. All ranks come here at one step."""
+        resources = self.resources
+        if self._may_begin_next:
+            self._may_begin_next = False
+            resources.next_epoch = self._next_epoch(running, start)
+        if resources.next_epoch is None or not running.has_planned_all:
+            return
+        following = resources.next_epoch.running
+        if not following.waiting and isinstance(resources.executor, Processes):
+            resources.executor.begin_check()
+        if not following.plan_early(running.ahead - running.waiting):
+            resources.end_next_epoch()
+
+    def _next_epoch(self, running: Pass, start: Position) -> NextEpoch | None:
+        resources, reader = self.resources, self.maker.reader
+        is_likely = self.has_next_epoch is not False and not self._was_changed and running.rests_on_known
+        has_lost_shards = resources.skips is not None and resources.skips.has_lost_shards()
+        shards = state = maker = None
+        if is_likely and self.workers.may_work_ahead and not has_lost_shards:
+            shards = shard_states(reader, may_download=bool(self.has_next_epoch) or self._passes > 1)
+        if shards is not None:
+            state = self._users_state()
+        is_as_forked = state and (not self.workers.are_apart or resources.workers_saw[1] == state.objects)
+        if state is not None and state.files is not None and is_as_forked:
+            with contextlib.suppress(Exception):  # what is wrong with that epoch's Plan is raised in its turn
+                maker = self.maker.for_epoch(start.epoch)
+        votes = [maker is not None]
+        if resources.peers is not None and isinstance(reader, ShardedReader):
+            votes = resources.peers.gather("the next epoch", votes[0])
+        if not all(votes):
+            return None
+        assert maker is not None and state is not None and shards is not None
+        skips = resources.new_skips()
+        following = self._pass(maker, replace(self._context(start.epoch), skips=skips), start, running.ahead)
+        if isinstance(reader, ShardedReader):
+            following.start_reading()
+        return NextEpoch(following, skips, self._conditions(start, state), shards)
 
     def copy(self, batch: Any, device: torch.device, device_copy: Shipment | None) -> Any:
         start = time.perf_counter()
@@ -351,21 +473,6 @@ class Engine:
             reader, prepared = cached(reader, settings, new)
         return Seated(reader) if self.traits.rows else reader, prepared
 
-    def _workers(self, reader: Reader, user_code: bool, default_count: int) -> tuple[WorkerConfig, Seeding]:
-        options, traits = self.options, reader.traits()
-        user_code |= traits.user_code
-        count = default_count if options.num_workers is None else int(options.num_workers)
-        kind = options.executor
-        if kind == "process" and traits.threads_only:
-            raise ValueError('This source cannot run in worker processes. Use executor="auto" or "thread".')
-        if kind == "auto":
-            kind = "process" if user_code and not traits.threads_only and not traits.batched else "thread"
-        seeding: Seeding = "none"
-        if user_code and (count == 0 or kind == "process"):
-            seeding = "own" if count else "borrowed"
-        is_left_to_us = options.num_workers is None and options.executor == "auto"
-        return WorkerConfig(kind, count, is_left_to_us and kind == "thread" and seeding == "none"), seeding
-
     def _obstacles(self, state: dict[str, Any]) -> list[str]:
         """Why the rest of a sharded epoch cannot be dealt to the ranks as they are now."""
         other_split = ["the state was saved with another split between ranks, or by another unconnected rank"]
@@ -383,14 +490,6 @@ class Engine:
         if self.traits.batched and saved.batch_size != now.batch_size:
             return [f"this source made batches of {saved.batch_size}, and now of {now.batch_size}"]
         return []
-
-    def _make_executor(self) -> Executor:
-        device = self.device if self.maker.collates else None
-        finish = functools.partial(_ready_to_copy, device, self.copies_ahead)
-        kind, workers, adapts = self.workers
-        if kind == "process" and workers:
-            return Processes(self.maker, workers, finish)
-        return InProcess(self.maker, workers, finish, adapts)
 
     def _context(self, number: int) -> Context:
         options = self.options

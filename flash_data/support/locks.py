@@ -6,6 +6,7 @@ import errno
 import gc
 import math
 import os
+import sys
 import threading
 import time
 import weakref
@@ -20,7 +21,9 @@ _POLL_SECONDS = 0.001
 CAN_FORK = hasattr(os, "fork")
 _resets: weakref.WeakKeyDictionary[Any, Callable[[Any], None]] = weakref.WeakKeyDictionary()
 _wanted_during_forks: weakref.WeakSet[Lock] = weakref.WeakSet()
-_held_during_fork: list[Lock] = []
+_held_during_fork: list[Any] = []
+_reformatters: list[Any] = []
+_inherited: list[Any] = []  # never freed
 _forks = 0
 
 
@@ -118,16 +121,34 @@ def _before_fork() -> None:
     global _forks
     _forks += 1
     _forking.__enter__()
-    _held_during_fork[:] = _wanted_during_forks
+    _held_during_fork[:] = filter(None, [_compiler_lock(), *_wanted_during_forks])
     for lock in _held_during_fork:
         lock.__enter__()
+    # A fork frees what other threads own, and each of PyAV's would wait for threads that were not forked.
+    _reformatters[:] = _values_in(_pyav_locals())
+
+
+def _compiler_lock() -> Any:
+    return getattr(sys.modules.get("numba.core.compiler_lock"), "global_compiler_lock", None)
+
+
+def _pyav_locals() -> Any:
+    """Where PyAV keeps a colour converter for each thread."""
+    return getattr(sys.modules.get("av.video.frame"), "_thread_local", None)
+
+
+def _values_in(holder: object) -> list[Any]:
+    """Those of all threads, which a threading.local keeps in dicts."""
+    parts = gc.get_referents(holder)
+    return [each for part in parts for each in (_values_in(part) if type(part) is dict else [part])]
 
 
 def _in_parent() -> None:
     global _forks
     _forks += 1  # again, for what other threads have begun since `_before_fork`
     while _held_during_fork:
-        _held_during_fork.pop().__exit__()
+        _held_during_fork.pop().__exit__(None, None, None)
+    _reformatters.clear()
     _forking.__exit__()
 
 
@@ -136,7 +157,12 @@ def _in_child() -> None:
     # Finalising the parent's garbage, such as DALI's or PyAV's, would join threads that were not forked.
     gc.freeze()
     _forks += 1
+    if (compiling := _compiler_lock()) in _held_during_fork:
+        compiling.release()
     _held_during_fork.clear()
+    if (pyav := _pyav_locals()) is not None:
+        vars(pyav).clear()
+    _inherited.extend(_reformatters)
     for owner, reset in list(_resets.items()):
         reset(owner)
 

@@ -62,3 +62,8 @@ def built_in(kind: Class) -> Class:
 
 def is_built_in(value: object) -> bool:
     return type(value) in _classes
+
+
+def is_ours(definition: object) -> bool:
+    """Whether a class or a function is one of this package."""
+    return str(getattr(definition, "__module__", "")).startswith("flash_data.")

@@ -192,7 +192,7 @@ def _parts(value: Any) -> list[tuple[str, object]]:
         names = ("__self__", "__func__", "fget", "func", "args", "keywords")
         return [(name, getattr(value, name, None)) for name in names]
     if isinstance(value, type):
-        owners = [base for base in value.__mro__ if not _is_library(base.__module__)]
+        owners = [base for base in value.__mro__ if not is_library(base.__module__)]
         return [item for base in owners for item in list(vars(base).items())]
     return [*_attributes(value), ("class", kind)]
 
@@ -218,7 +218,7 @@ def _used_by(function: FunctionType) -> list[tuple[str, object]]:
     used += vars(function).items()
     used += closure_of(function).items()
     home = function.__globals__.get("__name__")
-    if _is_library(home):
+    if is_library(home):
         return used
     # An installed package's code is followed only inside it, or the search would cover all that it imports.
     package = _package(home) if "-packages" in function.__code__.co_filename else None
@@ -232,7 +232,7 @@ def _used_by(function: FunctionType) -> list[tuple[str, object]]:
                 used.append((prefix + name, value))
                 continue
             origin = value.__name__ if issubclass(kind, ModuleType) else value.__module__
-            if _is_library(origin) or package not in (None, _package(origin)) or id(value) in entered:
+            if is_library(origin) or package not in (None, _package(origin)) or id(value) in entered:
                 continue
             entered.add(id(value))
             if kind is FunctionType:
@@ -256,7 +256,7 @@ def names_in(code: CodeType) -> list[str]:
     return [*code.co_names, *inner]
 
 
-def _is_library(module: object) -> bool:
+def is_library(module: object) -> bool:
     return _package(module) in _LIBRARIES
 
 

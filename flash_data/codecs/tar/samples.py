@@ -6,6 +6,7 @@ A record is the flat tuple (shard's name, key, fields, data of the first field, 
 
 from __future__ import annotations
 
+import functools
 import io
 import os
 import re
@@ -20,7 +21,7 @@ import numpy as np
 from flash_data.codecs.text import is_text
 from flash_data.errors import DataError, refuse_lfs_pointer
 from flash_data.io.compression import compression_of
-from flash_data.io.local import LocalFile
+from flash_data.io.local import Extent, LocalFile
 
 BUFFER_BYTES = 1 << 20
 _SMALLEST_READ = 16 << 10
@@ -491,6 +492,7 @@ class Parser:
     Args:
         file: What `blocks` reads, if the C extension may read that by itself.
         end: Where the part of that file ends which `blocks` gives.
+        by_reference: Large members of that file may be left in it, as Extents.
 
     Attributes:
         sound_to: Where the samples end that have been read whole.
@@ -506,6 +508,7 @@ class Parser:
         file: LocalFile | None = None,
         end: int | None = None,
         watch: KeyWatch | None = None,
+        by_reference: bool = False,
     ) -> None:
         self.grouping = Grouping(dots, watch)
         self.sound_to = blocks.offset
@@ -517,8 +520,10 @@ class Parser:
         self._end = end if file else None
         self._file = None  # as the C extension takes it
         if file is not None and os.name == "posix":
-            size, modified = file.info.size or 0, int(file.info.version or 0)
-            self._file = os.fsencode(file.path), size, modified, size if end is None else end, end is not None
+            size = file.info.size or 0
+            state = os.fsencode(file.path), size, int(file.info.version or 0)
+            leave = functools.partial(Extent, state) if by_reference else None
+            self._file = state, size if end is None else end, end is not None, leave
 
     def __iter__(self) -> Iterator[RecordRun]:
         more = True

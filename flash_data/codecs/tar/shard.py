@@ -112,6 +112,7 @@ class Reading(NamedTuple):
         info: The state that the file must be in, where an earlier look has found one.
         in_steps: Hold no connection between reads, because very many shards are being read at once.
         kinds: Those of the shard's first samples, if it is cut.
+        by_reference: Large members may be left in a local file, as Extents.
     """
 
     span: tuple[int, int | None] = (0, None)
@@ -119,6 +120,7 @@ class Reading(NamedTuple):
     buffer_bytes: int = 64 << 20
     in_steps: bool = False
     kinds: Collection[Kind] = ()
+    by_reference: bool = False
 
 
 class ShardReader:
@@ -189,8 +191,16 @@ class ShardReader:
         watch = None
         if file is not None or (is_plain and not is_local(self._url) and not is_pipe(self._url)):
             watch = ShardWatch(self._url, self._shard_file, blocks, reading.kinds if is_part else ())
-        dots, keep_data = self._settings.dots, self._keep_data
-        parser = Parser(blocks, self._name, dots, keep_data=keep_data, file=file, end=end, watch=watch)
+        parser = Parser(
+            blocks,
+            self._name,
+            self._settings.dots,
+            keep_data=self._keep_data,
+            file=file,
+            end=end,
+            watch=watch,
+            by_reference=reading.by_reference,
+        )
         # What cannot seek is parsed from its start, so that it has the same faults as without the stop.
         count = cursor.samples if blocks.offset == cursor.offset else 0
         try:

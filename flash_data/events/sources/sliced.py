@@ -275,7 +275,7 @@ class SlicedShards(StreamedSlices):
 
     def for_epoch(self, epoch: Epoch) -> SlicedShards:
         view = copy.copy(self)
-        view.inner = self.inner.for_epoch(epoch)
+        view.inner = self.inner.for_epoch(replace(epoch, by_reference=False))  # it loads as it reads
         return view
 
     def shards(self) -> Sequence[Shard]:

@@ -131,6 +131,10 @@ class KeyJob(Job):
     """Its result is each sample's key for `group_by`, and not a batch."""
 
 
+class EarlyJob(Job):
+    """Its epoch has not begun, so its result says what it rests on."""
+
+
 def joined(jobs: Sequence[Job]) -> Job:
     seeds = np.concatenate([job.seeds for job in jobs])
     if isinstance(jobs[0].refs, np.ndarray):
@@ -145,6 +149,7 @@ class PlannedStep(NamedTuple):
         spares: Given the step's number, single samples that can stand in for skipped ones.
         neighbours: [n, 2], the seeds of the round's samples that are stored one after the other. None where
             the source is read at enough places to mix it in any case.
+        is_all_read: The epoch's lanes have nothing left to read.
     """
 
     job: Job
@@ -152,6 +157,7 @@ class PlannedStep(NamedTuple):
     spares: Callable[[int], Iterator[Job]]
     ends_round: bool = False
     neighbours: np.ndarray | None = None
+    is_all_read: bool = False
 
 
 @dataclass(frozen=True)

@@ -15,17 +15,29 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from flash_data.core.reader import Chunk, Mark, close_chunks, closing_chunks, walk
+from flash_data.core.reader import (
+    Chunk,
+    Epoch,
+    Mark,
+    ShardedReader,
+    close_chunks,
+    closing_chunks,
+    readers_in,
+    walk,
+)
 from flash_data.errors import DataError, Unskippable, printable
 from flash_data.loading.plan.shards import Check, Piece, ShardAssignment, Window, lane_shares
 from flash_data.loading.run.executors import ReadWatch, Threads, join_all
-from flash_data.loading.run.skips import Skips
+from flash_data.loading.run.skips import LaneNotes
+from flash_data.sources.derived.mapped import Filtered
 from flash_data.support import counters
+from flash_data.support.randomness import key_of
 
 _ORDINAL_BITS = 40
 _WHOLE = Piece()
 _FIRST_SHARE_OF_BYTES = 8
 _DOUBLINGS = 20
+FEWEST_LANES = 4
 
 
 class Quota(NamedTuple):
@@ -43,6 +55,7 @@ class ShardAccess:
 
     Attributes:
         pieces: What is left of shards that were begun before the last deal.
+        notes: None where a damaged shard is not skipped.
         tag_of: A number that tells a record from others, or None. Given only for filtered sources.
         checks: By shard, what a checkpoint knew of its records' tags.
         marks_start: A shard's first cursor is saved too, as it tells whether the same records come again.
@@ -52,7 +65,7 @@ class ShardAccess:
     name_of: Callable[[int], str]
     watch: ReadWatch
     pieces: dict[int, Piece] = field(default_factory=dict)
-    skips: Skips | None = None
+    notes: LaneNotes | None = None
     opens_ahead: int = 0
     tag_of: Callable[[Any], int | None] | None = None
     checks: dict[int, list[Check]] = field(default_factory=dict)
@@ -164,15 +177,15 @@ class Lane:
                     yield from segments
             except DataError as error:
                 error.file = error.file or self.reading
-                if access.skips is None or isinstance(error, Unskippable):
+                if access.notes is None or isinstance(error, Unskippable):
                     raise
-                access.skips.add_shard(error, shard, self.reading, self._ordinal)
+                access.notes.append((error, shard, self.reading, self._ordinal))
             except Exception as error:
                 error.add_note(printable(f"While reading {self.reading}."))
                 raise
             else:
-                if access.skips is not None:
-                    access.skips.add_whole_shard(self._ordinal)
+                if access.notes is not None:
+                    access.notes.append((None, shard, self.reading, self._ordinal))
             mark = None
             yield None
 
@@ -269,28 +282,79 @@ def ids_of(runs: list[tuple[int, int]]) -> np.ndarray:
     return np.arange(counts.sum()) + (firsts - places).repeat(counts)
 
 
-class LaneReader:
-    """
-    Args:
+@dataclass(frozen=True, kw_only=True)
+class LaneOrders:
+    """What a rank's lanes are to read. It pickles, for lanes in another process.
+
+    Attributes:
         weights: Each lane's share of a window. Lanes with more to read get more, so that all end together.
+        batch: This reader's records in a step.
         threads: How many threads share the lanes; None gives each lane its own.
+        skips: Damaged shards are noted and left.
+    """
+
+    epoch: Epoch
+    assignment: ShardAssignment
+    queues: list[list[int]]
+    starts: list[Window]
+    weights: list[int]
+    pieces: dict[int, Piece]
+    checks: dict[int, list[Check]]
+    batch: int
+    shuffled: bool
+    threads: int | None
+    timeout: float
+    skips: bool
+    is_stream: bool
+
+
+def tag_of(view: ShardedReader, record: Any) -> int | None:
+    tag = None if isinstance(record, DataError) else view.tag(record)
+    return None if tag is None else key_of(tag) >> 32
+
+
+def _shards_to_open_ahead(lanes: int) -> int:
+    """Many lanes hide each other's waits for remote storage."""
+    if lanes == 1:
+        return 2
+    return 1 if lanes <= FEWEST_LANES else 0
+
+
+class LaneReader:
+    """A rank's lanes, and their threads.
+
+    Args:
+        around: Wraps each shard's chunks.
     """
 
     def __init__(
         self,
-        lanes: list[Lane],
-        weights: list[int],
-        assignment: ShardAssignment,
-        *,
-        batch: int,
-        shuffled: bool,
-        threads: int | None,
-        watch: ReadWatch,
+        view: ShardedReader,
+        orders: LaneOrders,
+        notes: LaneNotes,
+        around: Callable[[Iterator[Chunk]], Iterator[Chunk]] = lambda chunks: chunks,
     ) -> None:
-        self._lanes, self._assignment, self._shuffled, self._watch = lanes, assignment, shuffled, watch
-        self._weights, self._least = weights, 2 * batch
+        shards, is_own = view.shards(), orders.assignment.shard_per_rank
+        is_filtered = any(isinstance(each, Filtered) for each in readers_in(view))
+        self._watch = ReadWatch(orders.timeout)
+        access = ShardAccess(
+            read=lambda shard, cursor: around(view.chunks(0 if is_own else shard, cursor)),
+            name_of=lambda shard: shards[0 if is_own else shard].name,
+            watch=self._watch,
+            pieces=orders.pieces,
+            notes=notes if orders.skips else None,
+            opens_ahead=_shards_to_open_ahead(len(orders.queues)),
+            tag_of=partial(tag_of, view) if is_filtered else None,
+            checks=orders.checks,
+            marks_start=orders.is_stream,
+        )
+        lanes = [
+            Lane(queue, start, access) for queue, start in zip(orders.queues, orders.starts, strict=True)
+        ]
+        self._lanes, self._assignment, self._shuffled = lanes, orders.assignment, orders.shuffled
+        self._weights, self._least, self._interrupt = orders.weights, 2 * orders.batch, view.close
         busy = [number for number, lane in enumerate(lanes) if lane.active]
-        pools = min(len(busy), threads or len(busy))
+        pools = min(len(busy), orders.threads or len(busy))
         self._groups = {Threads(1, "read"): busy[number::pools] for number in range(pools)}
         self._quotas: list[Quota] = []
         self._windows: dict[int, Window] = {}
@@ -329,10 +393,11 @@ class LaneReader:
             self._quotas = [Quota(each, *quota[1:]) for quota in self._quotas]
             self._start_filling()
 
-    def take(self, given: int, windows: list[Window]) -> tuple[list[Any], np.ndarray]:
+    def take(self, given: int) -> tuple[list[Any], np.ndarray]:
         """The round's records, lane after lane, and their ids."""
         records: list[Any] = []
         runs: list[tuple[int, int]] = []
+        windows = [self._windows[number] for number in range(len(self._lanes))]
         for lane, share, window in zip(self._lanes, lane_shares(given, windows), windows, strict=True):
             lane.take(share, window, records, runs)
         return records, ids_of(runs)
@@ -343,9 +408,12 @@ class LaneReader:
         places = np.linspace(0, size - 1, min(size, count), dtype=int)
         return [self._lanes[0].peek(place) for place in places.tolist()]
 
-    def close(self, interrupt: Callable[[], None]) -> None:
+    def tidy(self) -> None:
+        """Served records are freed by themselves."""
+
+    def close(self) -> None:
         closing = [threads.submit(self._close_lanes, numbers) for threads, numbers in self._groups.items()]
-        self._watch.stop(closing, interrupt)
+        self._watch.stop(closing, self._interrupt)
         join_all(self._groups)
 
     def _close_lanes(self, numbers: list[int]) -> None:

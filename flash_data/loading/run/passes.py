@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import logging
-import os
+import math
 from collections import deque
 from collections.abc import Generator
 from concurrent.futures import Future
@@ -13,11 +13,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from flash_data.core.reader import Epoch, Reader
+from flash_data.core.reader import Epoch
 from flash_data.errors import DataError
 from flash_data.loading.plan.steps import (
     SPARES,
     Batching,
+    EarlyJob,
     Job,
     KeyJob,
     PlannedStep,
@@ -27,13 +28,14 @@ from flash_data.loading.plan.steps import (
     share,
 )
 from flash_data.loading.run.device import Shipment
-from flash_data.loading.run.executors import Executor, Pending, Threads, join_all, result_of
+from flash_data.loading.run.executors import Pending, Threads, join_all, result_of
+from flash_data.loading.run.processes import Executor
 from flash_data.loading.run.ranks import Peers
 from flash_data.loading.run.shuffle_quality import ShuffleQuality
 from flash_data.loading.run.skips import Skips
 from flash_data.loading.run.work import BatchMaker, BatchResult
-from flash_data.support import buffers
 from flash_data.support.counters import count
+from flash_data.support.files import are_unchanged
 
 _MOST_AT_ONCE = 64  # a worker holds that many loaded samples
 log = logging.getLogger("flash_data")
@@ -45,6 +47,7 @@ class KeyFinder:
     """Has the workers find the keys that `group_by` sorts by."""
 
     executor: Executor
+    maker: BatchMaker
     peers: Peers | None
     workers: int
     timeout: float
@@ -53,7 +56,8 @@ class KeyFinder:
         """The keys of samples that only this rank holds."""
         count = len(job.seeds)
         step = max(1, min(_MOST_AT_ONCE, -(-count // max(1, self.workers))))
-        parts = [self.executor.submit(KeyJob(*job.part(at, at + step))) for at in range(0, count, step)]
+        jobs = (KeyJob(*job.part(at, at + step)) for at in range(0, count, step))
+        parts = [self.executor.submit(self.maker, each) for each in jobs]
         try:
             return np.array([key for part in parts for key in self._result(part)], np.float64)
         finally:
@@ -138,11 +142,17 @@ class Pass:
     Args:
         ahead: How many steps to plan beyond the one in hand. Planning makes collectives, so this must be
             the same on every rank.
+
+    Attributes:
+        wanted: How many steps the caller will take, if it is known to stop early.
+        sees_end: Nothing more has to be read for the steps that are left.
+        has_planned_all: Those steps are all with the workers.
+        rests_on_known: The last batch used nothing outside the process but files that we have read.
     """
 
     def __init__(
         self,
-        steps: Generator[PlannedStep, None, None],
+        steps: Generator[PlannedStep | None, None, None],
         maker: BatchMaker,
         executor: Executor,
         context: Context,
@@ -150,10 +160,13 @@ class Pass:
         shuffle_quality: ShuffleQuality,
     ) -> None:
         self._steps, self._maker, self._executor, self._context = steps, maker, executor, context
-        self._ahead = ahead
+        self.ahead = ahead
+        self.wanted: float = math.inf
+        self.sees_end = self.has_planned_all = self.rests_on_known = False
+        self._early = 0
         self._least = context.least_batch
         self._queue: deque[tuple[PlannedStep, Pending | None]] = deque()
-        self._taken, self._emptied, self._shuffle_quality = 0, False, shuffle_quality
+        self.taken, self._emptied, self._shuffle_quality = 0, False, shuffle_quality
         self._last_good: Job | None = None
         self._repeats = 0
         self._is_closed = False
@@ -162,12 +175,16 @@ class Pass:
     def next(self) -> Delivery | None:
         """The next batch, or None when the epoch is over."""
         while True:
-            self._plan()
+            self._plan(self.ahead + 1, Job)
             if not self._queue:
                 self._check_some_were_good()
                 return None
             step, pending = self._queue.popleft()
-            self._taken += 1
+            self.taken += 1
+            if self.taken > self.wanted:
+                self.wanted = math.inf
+            if self.taken <= self._early and pending is not None:
+                pending = self._if_still_good(step.job, pending)
             made, job = self._finished(step.job, pending)
             if self._context.epoch.train and len(job.seeds) < self._least:
                 made, job = self._filled_up(step, job)
@@ -188,6 +205,20 @@ class Pass:
                     "a whole evaluation batch was skipped, and this strategy hangs on uneven steps",
                     fix="repair or remove the samples named in the log.",
                 )
+
+    @property
+    def waiting(self) -> int:
+        return len(self._queue)
+
+    def start_reading(self) -> None:
+        """For a sharded epoch that is begun early."""
+        next(self._steps)
+
+    def plan_early(self, steps: int) -> bool:
+        """Have so many steps made before the epoch begins. False if it has turned out not to be possible."""
+        self._plan(max(1, steps), EarlyJob)
+        self._early = len(self._queue)
+        return bool(self._queue)
 
     def close(self) -> None:
         while self._queue:
@@ -212,20 +243,36 @@ class Pass:
                 fix="repair or remove the samples named in the log.",
             )
 
-    def _plan(self) -> None:
-        while len(self._queue) <= self._ahead:
-            if self._queue and not self._taken and self._queue[-1][0].ends_round:
+    def _plan(self, steps: int, kind: type[Job]) -> None:
+        while not self._queue or len(self._queue) < min(steps, self.wanted - self.taken):
+            if self._queue and not self.taken and self._queue[-1][0].ends_round:
                 return  # the first batch waits for one window only
             step = next(self._steps, None)
             if step is None:
                 return
-            self._queue.append((step, self._executor.submit(step.job) if len(step.job.seeds) else None))
+            pending = self._executor.submit(self._maker, kind(*step.job)) if len(step.job.seeds) else None
+            self._queue.append((step, pending))
+            self.has_planned_all = step.position.ended or self.taken + len(self._queue) >= self.wanted
+            self.sees_end = self.has_planned_all or step.is_all_read
+
+    def _if_still_good(self, job: Job, early: Pending) -> Pending:
+        """The batch that was made before its epoch began, or else a new one."""
+        try:
+            made = self._wait(job, early)
+        except TimeoutError:
+            raise
+        except Exception:  # the user may have mended the cause since
+            return self._executor.submit(self._maker, job)
+        if made.skipped or made.rests_on is None or not are_unchanged(made.rests_on):
+            return self._executor.submit(self._maker, job)
+        return lambda: made
 
     def _finished(self, job: Job, pending: Pending | None) -> tuple[BatchResult | None, Job]:
         """A job's result, and those of its samples that are in it."""
         if pending is None:
             return None, job
         made = self._wait(job, pending)
+        self.rests_on_known = made.rests_on is not None
         for name, amount in made.figures.items():
             count(name, amount)
         if self._context.skips is not None:
@@ -238,7 +285,7 @@ class Pass:
             where = f" of {file}" if file else ""
             return f"The batch that starts with sample {key!r}{where} was"
 
-        return result_of(pending or self._executor.submit(job), self._context.timeout, subject)
+        return result_of(pending or self._executor.submit(self._maker, job), self._context.timeout, subject)
 
     def _stand_ins(self, step: PlannedStep, missing: int) -> Job | None:
         """Up to `missing` good samples. They depend on the step alone, so a resumed run finds the same."""
@@ -279,50 +326,3 @@ class Pass:
                 *(step.position.step, missing, self._maker.key_of(job.refs[-1])),
             )
         return made, job
-
-
-class Resources:
-    """What a loader holds open. It is kept apart from the loader, so that dropping that releases it."""
-
-    def __init__(self, reader: Reader, max_skipped: int | float | None) -> None:
-        self.reader, self._max_skipped = reader, max_skipped
-        self._start_empty()
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Resources, (self.reader, self._max_skipped)
-
-    def _start_empty(self) -> None:
-        self.skips = None if self._max_skipped is None else Skips(self._max_skipped)
-        self.running: Pass | None = None
-        self.executor: Executor | None = None
-        self.peers: Peers | None = None
-        self._owner = os.getpid()
-
-    def end_pass(self) -> None:
-        if os.getpid() != self._owner:  # a forked copy, to which the original's threads did not come along
-            self._inherited = self.running, self.executor, self.peers  # kept, so that nothing finalises them
-            self._start_empty()
-        running, self.running = self.running, None
-        if running is not None:
-            running.close()
-
-    def end_workers(self) -> None:
-        executor, self.executor = self.executor, None
-        if executor is not None:
-            executor.close()
-
-    def close(self, error: BaseException | None = None) -> None:
-        if os.getpid() != self._owner:  # a forked copy must not stop the original's workers
-            return
-        peers, executor, self.peers, self.executor = self.peers, self.executor, None, None
-        if peers is not None and error is not None:
-            peers.fail(error)
-        elif peers is not None:
-            peers.close()
-        self.end_pass()
-        if executor is not None:
-            executor.close(at_once=error is not None)
-            self.reader.close()
-            buffers.release()
-        if self.skips is not None:
-            self.skips.report()

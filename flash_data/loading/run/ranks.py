@@ -93,11 +93,14 @@ class Peers:
                 )
         return [report[1] for report in reports]
 
-    def agree_to_start(self, settings: dict[str, Any], ahead: int) -> int:
-        """Check that all ranks would cut the same epoch. Returns the look-ahead that all will use."""
-        reports = self.gather("the start of an epoch", (settings, ahead))
+    def agree_to_start(self, settings: dict[str, Any], ahead: int, has_begun: bool) -> tuple[int, bool]:
+        """Check that all ranks would cut the same epoch.
+
+        Returns the look-ahead that all will use, and whether all have begun the epoch already.
+        """
+        reports = self.gather("the start of an epoch", (settings, ahead, has_begun))
         first = reports[0][0]
-        for rank, (other, _) in enumerate(reports):
+        for rank, (other, *_) in enumerate(reports):
             for name in first:
                 if other.get(name) != first[name]:
                     raise ValueError(
@@ -105,7 +108,7 @@ class Peers:
                         f"{other.get(name)!r}. Samples would be lost or repeated. Give every rank the same "
                         "source, seed and settings: the loader does the splitting."
                     )
-        return max(report[1] for report in reports)
+        return max(report[1] for report in reports), all(report[2] for report in reports)
 
     def exchange(self, outgoing: dict[int, Any], senders: list[int]) -> list[Any]:
         """Send values to some ranks, and receive one from each of `senders`."""

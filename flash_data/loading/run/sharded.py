@@ -16,7 +16,7 @@ from typing import Any
 
 import numpy as np
 
-from flash_data.core.reader import ShardedReader, Spread, Traits, readers_in, walk_records
+from flash_data.core.reader import ShardedReader, Spread, Traits, walk_records
 from flash_data.errors import DataError
 from flash_data.loading.plan.shards import (
     SHUFFLE_WINDOW,
@@ -44,10 +44,10 @@ from flash_data.loading.plan.steps import (
     share,
     unpacked,
 )
-from flash_data.loading.run.executors import ReadWatch
-from flash_data.loading.run.lane import Lane, LaneReader, ShardAccess, ShardsChanged, shards_changed
+from flash_data.loading.run.lane import FEWEST_LANES, LaneOrders, LaneReader, ShardsChanged, shards_changed
+from flash_data.loading.run.lane_process import DistantLanes, LaneProcess
 from flash_data.loading.run.passes import Context
-from flash_data.sources.derived.mapped import Filtered
+from flash_data.loading.run.skips import LaneNotes
 from flash_data.sources.streams.state import StreamChanged
 from flash_data.support.randomness import hashed, key_of, permutation
 
@@ -56,14 +56,31 @@ _COMPARED_AT_FIRST = 32
 _STREAM_WINDOW_BATCHES = 8
 _STREAM_WINDOW_RECORDS = 256
 _BATCHED_WINDOW_BATCHES = 4
-_FEWEST_LANES = 4
 _USUAL_LANES = 64
 _MOST_LANES_OF_ALL_RANKS = 8192  # every rank is told every lane's position
 _LEAST_BYTES_A_LANE = 128 << 10
 
 
+Lanes = LaneReader | DistantLanes
+
+
 class ShardedEpoch:
-    def __init__(self, source: ShardedReader, context: Context, start: Position) -> None:
+    """
+    Args:
+        process: Where the lanes run, if not here.
+        is_early: The epoch before is still running, and this one may never be wanted. Its steps then begin
+            with None, once reading has started, and there are none if the first window has a fault.
+    """
+
+    def __init__(
+        self,
+        source: ShardedReader,
+        context: Context,
+        start: Position,
+        process: LaneProcess | None = None,
+        is_early: bool = False,
+    ) -> None:
+        self._process, self._is_early, self._notes = process, is_early, LaneNotes()
         self._traits = traits = source.traits()
         assignment = assignment_for(traits, context)
         self._replicated, self._is_stream = traits.split == "replicated", traits.split != "shards"
@@ -84,22 +101,24 @@ class ShardedEpoch:
         elif self._order.shuffle:
             assignment = _spread_out(assignment, self._spread, len(self._shards))
         buffer_bytes = assignment.bytes // assignment.lanes
-        self._view = source.for_epoch(
-            replace(self._epoch, streams=assignment.lanes, buffer_bytes=buffer_bytes)
+        self._epoch = replace(
+            self._epoch, streams=assignment.lanes, buffer_bytes=buffer_bytes, by_reference=True
         )
+        self._view = source.for_epoch(self._epoch)
         self._assignment, self._sizes = assignment, [shard.size for shard in self._shards]
         self._count = self._view.count() if assignment.solo_rank is None else None
         self._may_outgrow = False
         self._may_give_up = saved is not None and context.on_data_change == "new_epoch"
 
-    def steps(self) -> Generator[PlannedStep, None, None]:
+    def steps(self) -> Generator[PlannedStep | None, None, None]:
         skips, saved, served = self._context.skips, self._saved, self._position.round_step
         if skips is not None:
             alone = self._context.peers is None
             count = self._count and self._count // (self._assignment.batching.world_size if alone else 1)
             skips.start_epoch(count, len(self._shards))
         if saved is None:
-            yield from self._rounds(Progress(self._assignment), 0)
+            with suppress(_EpochGivenUp):
+                yield from self._rounds(Progress(self._assignment), 0)
             return
         try:
             if saved.assignment == self._assignment:
@@ -112,14 +131,17 @@ class ShardedEpoch:
         except _EpochGivenUp as reason:
             log.warning("Going on with the next epoch, because %s.", reason)
 
-    def _rounds(self, progress: Progress, served: int) -> Generator[PlannedStep, None, bool]:
+    def _rounds(self, progress: Progress, served: int) -> Generator[PlannedStep | None, None, bool]:
         """The steps after the first `served` of the current round. False if that round cannot be replayed."""
         dealt, saved = progress.dealt_state(), progress.windows
         reader = self._open(progress)
         try:
             reader.start_round(progress.round)
+            if self._is_early:
+                yield None
             while True:
                 windows = self._agree(reader, progress.round)
+                self._is_early = False
                 if saved is not None and _outline(saved) != _outline(windows):
                     if self._context.skips is None:
                         raise _EpochGivenUp(shards_changed().cause) if self._may_give_up else shards_changed()
@@ -133,10 +155,11 @@ class ShardedEpoch:
                 saved = None
                 while steps:  # popped, so that served records are freed
                     yield steps.popleft()
+                    reader.tidy()
                 if plan.final:
                     return True
         finally:
-            reader.close(interrupt=self._view.close)
+            reader.close()
 
     def _agreed_spread(self, source: ShardedReader, assignment: ShardAssignment) -> Spread:
         spread, peers = source.spread(), self._context.peers
@@ -151,43 +174,35 @@ class ShardedEpoch:
             )
         return spread
 
-    def _open(self, progress: Progress) -> LaneReader:
-        view, shards, assignment = self._view, self._shards, self._assignment
+    def _open(self, progress: Progress) -> Lanes:
+        assignment = self._assignment
         queues_by_rank = progress.queues(self._sizes, self._order)
         queues = queues_by_rank[self._reader_number]
-        starts = progress.windows[self._reader_number] if progress.windows else [Window()] * len(queues)
         checks = defaultdict[int, list[Check]](list)
         for check in progress.open_checks():
             checks[check.shard].append(check)
-        is_filtered = any(isinstance(each, Filtered) for each in readers_in(view))
-        access = ShardAccess(
-            read=lambda shard, cursor: view.chunks(0 if assignment.shard_per_rank else shard, cursor),
-            name_of=lambda shard: shards[0 if assignment.shard_per_rank else shard].name,
-            watch=ReadWatch(self._context.timeout),
-            pieces=progress.pieces,
-            skips=self._context.skips,
-            opens_ahead=_shards_to_open_ahead(lanes=len(queues)),
-            tag_of=self._tag_of if is_filtered else None,
-            checks=dict(checks),
-            marks_start=self._is_stream,
-        )
         weights = [1] * len(queues)
         if assignment.stratified:
             sizes = weights_of(self._sizes)
             weights = [max(1, sum(sizes[shard] for shard in queue)) for queue in queues]
-        return LaneReader(
-            [Lane(queue, start, access) for queue, start in zip(queues, starts, strict=True)],
-            weights,
-            assignment,
+        orders = LaneOrders(
+            epoch=self._epoch,
+            assignment=assignment,
+            queues=queues,
+            starts=progress.windows[self._reader_number] if progress.windows else [Window()] * len(queues),
+            weights=weights,
+            pieces=progress.pieces,
+            checks=dict(checks),
             batch=assignment.batching.global_batch // len(queues_by_rank),
             shuffled=self._order.shuffle,
             threads=self._spread.threads,
-            watch=access.watch,
+            timeout=self._context.timeout,
+            skips=self._context.skips is not None,
+            is_stream=self._is_stream,
         )
-
-    def _tag_of(self, record: Any) -> int | None:
-        tag = None if isinstance(record, DataError) else self._view.tag(record)
-        return None if tag is None else key_of(tag) >> 32
+        if self._process is not None:
+            return self._process.open(orders, self._notes)
+        return LaneReader(self._view, orders, self._notes)
 
     def _spares(self, held: Job, step: int) -> Iterator[Job]:
         """Single samples: from this round, then from the start of other shards, then from all of them."""
@@ -202,17 +217,21 @@ class ShardedEpoch:
                     for record, _ in islice(records, most):
                         yield Job([record], hashed(self._order.key("spare"), np.array([shard])))
 
-    def _agree(self, reader: LaneReader, number: int) -> list[list[Window]]:
+    def _agree(self, reader: Lanes, number: int) -> list[list[Window]]:
         """Every reader's windows, once there is enough in them for a round."""
         peers, skips, faults = self._context.peers, self._context.skips, self._epoch.faults
         least = 0
         while True:
             own = self._own_windows(reader, least)
+            if skips is not None:
+                skips.add_shards(self._notes)
             if peers is None:
                 if skips is not None:
                     skips.judge()
                 return [own]
-            compared = reader.spread(own, 2 if number else _COMPARED_AT_FIRST) if self._is_stream else []
+            compared = []
+            if self._is_stream and isinstance(reader, LaneReader):
+                compared = reader.spread(own, 2 if number else _COMPARED_AT_FIRST)
             own_digests = [self._view.digest(record) for record in compared]
             reports = self._context.gather(("round", self._order.number, number), (own, own_digests, faults))
             windows, digests, all_faults = map(list, zip(*reports, strict=True))
@@ -225,13 +244,14 @@ class ShardedEpoch:
             if not least:
                 return windows
 
-    def _own_windows(self, reader: LaneReader, least: int) -> list[Window]:
+    def _own_windows(self, reader: Lanes, least: int) -> list[Window]:
         """Where a change of the data may end the epoch, all ranks give it up together."""
-        if not self._may_give_up:
+        if not (self._may_give_up or self._is_early):
             return reader.windows(least)
+        reasons = (DataError,) if self._is_early else (ShardsChanged, StreamChanged)
         try:
             windows, change = reader.windows(least), None
-        except (ShardsChanged, StreamChanged) as error:
+        except reasons as error:
             windows, change = [], error.cause
         peers = self._context.peers
         changes = [change] if peers is None else peers.gather("changes since the checkpoint", change)
@@ -261,7 +281,7 @@ class ShardedEpoch:
             )
 
     def _serve(
-        self, reader: LaneReader, progress: Progress, plan: Round, state: dict[str, Any], served: int
+        self, reader: Lanes, progress: Progress, plan: Round, state: dict[str, Any], served: int
     ) -> deque[PlannedStep]:
         """This rank's steps in a round, less the first `served`."""
         assert progress.windows is not None
@@ -272,7 +292,7 @@ class ShardedEpoch:
         unserved = sum(tally(progress.windows)[0]) - sum(plan.sizes[:served])
         padding = self._check_count(sizes, plan.final, unserved)
         order = giving_order(key, plan, me, progress.stratifies(plan))
-        records, ids = reader.take(plan.given[me], progress.windows[me])
+        records, ids = reader.take(plan.given[me])
         seeds = hashed(context.epoch.key("samples"), ids)
         given, neighbours = Job(records, seeds).pick(order), None
         if self._assignment.cut is None:
@@ -288,7 +308,8 @@ class ShardedEpoch:
         for number, job in enumerate(self._cut(held, plan.sizes)[served:], served):
             samples = position.samples + plan.sizes[number]
             position = Position(position.epoch, position.step + 1, samples, False, state, number + 1)
-            steps.append(PlannedStep(job, position, spares, number + 1 == len(plan.sizes), neighbours))
+            ends_round = number + 1 == len(plan.sizes)
+            steps.append(PlannedStep(job, position, spares, ends_round, neighbours, plan.final))
         for _ in range(padding):
             position = replace(position, step=position.step + 1)
             steps.append(PlannedStep(held.part(0, 0), position, spares))
@@ -389,13 +410,6 @@ class _EpochGivenUp(Exception):
     """The data has changed since the checkpoint, and the user has asked for a fresh epoch in that case."""
 
 
-def _shards_to_open_ahead(lanes: int) -> int:
-    """Many lanes hide each other's waits for remote storage."""
-    if lanes == 1:
-        return 2
-    return 1 if lanes <= _FEWEST_LANES else 0
-
-
 def _outline(windows: list[list[Window]]) -> list[Any]:
     return [(window.place, list(window.runs), window.exhausted) for lanes in windows for window in lanes]
 
@@ -433,8 +447,8 @@ def _spread_out(assignment: ShardAssignment, spread: Spread, shards: int) -> Sha
     lanes = min(
         spread.lanes,
         max(_USUAL_LANES, assignment.batch_size),
-        max(_FEWEST_LANES, assignment.batch_size, affordable),
-        max(_FEWEST_LANES, _MOST_LANES_OF_ALL_RANKS // assignment.num_readers),
+        max(FEWEST_LANES, assignment.batch_size, affordable),
+        max(FEWEST_LANES, _MOST_LANES_OF_ALL_RANKS // assignment.num_readers),
         -(-shards // assignment.num_readers),
     )
     # A window that was raised to mix sorted data must not end at a lane's first shard.

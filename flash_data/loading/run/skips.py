@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import logging
-import threading
 from collections import defaultdict
 from dataclasses import dataclass, field
+from itertools import islice
 
 from flash_data.errors import DataError, LostShard, Unskippable
 
@@ -33,6 +33,13 @@ class Losses:
     whole: tuple[int, int] = (0, 0)
 
 
+class LaneNotes(list[tuple[DataError | None, int, str, int]]):
+    """For each shard that lanes have left: its fault if any, its number and name, and the records read."""
+
+    def taken(self) -> list[tuple[DataError | None, int, str, int]]:
+        return [self.pop(0) for _ in range(len(self))]
+
+
 class Skips:
     """One rank's skipped samples and shards. The budget starts again with each epoch.
 
@@ -43,7 +50,6 @@ class Skips:
 
     def __init__(self, budget: int | float) -> None:
         self._budget = budget
-        self._lock = threading.Lock()
         self._reported = True
         self.total = 0
         self.errors: dict[str, DataError] = {}
@@ -68,14 +74,19 @@ class Skips:
                 self._note(error, "a sample")
             self.judge()
 
-    def add_shard(self, error: DataError, shard: int, name: str, read: int) -> None:
-        with self._lock:  # lanes call this from their threads
-            self.own.shards[name, shard] = read
-            self._note(error, "the rest of a shard")
+    def add_shards(self, notes: LaneNotes) -> None:
+        for error, shard, name, read in notes.taken():
+            if error is None:
+                self.own.whole = self.own.whole[0] + 1, self.own.whole[1] + read
+            else:
+                self.own.shards[name, shard] = read
+                self._note(error, "the rest of a shard")
 
-    def add_whole_shard(self, records: int) -> None:
-        with self._lock:
-            self.own.whole = self.own.whole[0] + 1, self.own.whole[1] + records
+    def following(self, earlier: Skips) -> None:
+        """Take over what was skipped before this epoch, which was begun ahead."""
+        self.total += earlier.total
+        self.errors = dict(islice((earlier.errors | self.errors).items(), _REMEMBERED))
+        self._reported &= earlier._reported
 
     def has_lost_shards(self) -> bool:
         return any(losses.shards or losses.shares for losses in (self.own, *self.others))
@@ -100,8 +111,7 @@ class Skips:
         """Raise if too much is lost. A count is for this rank, and a share for all ranks together."""
         if (error := self._latest) is None:
             return
-        with self._lock:
-            own, lost = self._lost([self.own]), self._lost([self.own, *self.others])
+        own, lost = self._lost([self.own]), self._lost([self.own, *self.others])
         allowed, faults = self.allowed(lost), own + self.own.samples
         if isinstance(self._budget, float) and faults > _ALWAYS_ALLOWED:
             faults = lost + sum(losses.samples for losses in (self.own, *self.others))

@@ -20,17 +20,19 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from flash_data.io.local import HAS_MEMORY_FILES, memory_file
+from flash_data.io.local import HAS_MEMORY_FILES, Extent, memory_file
 from flash_data.support import buffers, locks
 
 _SHARED_FROM_BYTES = 1 << 17
 _KEPT_BLOCKS = 5
+_LONGEST_WAIT = 2e6  # seconds, which poll takes as 31 bits of milliseconds
 _RECEIVER, _SENDER = 0, 1
 
 
 def dumps(value: Any) -> bytes:
+    """For a process on any host."""
     stream = io.BytesIO()
-    _Pickler(stream, protocol=5).dump(value)
+    _WholePickler(stream, protocol=5).dump(value)
     return stream.getvalue()
 
 
@@ -88,6 +90,10 @@ class Channel:
         for number in new:
             with open(self._unsent.pop(number), "rb") as memory:
                 socket.send_fds(self._socket, [b"m"], [memory.fileno()])
+
+    def wait(self, seconds: float) -> bool:
+        """Whether a message has come by then, or the other end is gone."""
+        return self._connection.poll(min(seconds, _LONGEST_WAIT))
 
     def receive(self) -> Callable[[], Any]:
         """The next message, as a function that unpickles it. Raises EOFError if the other end is gone."""
@@ -211,6 +217,11 @@ class _Pickler(pickle.Pickler):
         except TypeError:  # a dtype that NumPy lacks
             array = value.as_strided((value.numel(),), (1,)).view(torch.uint8).numpy()
         return _tensor, (array, value.dtype, tuple(value.shape), order)
+
+
+class _WholePickler(_Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        return (bytes, (value.read(),)) if isinstance(value, Extent) else super().reducer_override(value)
 
 
 def _is_plain_memory(tensor: torch.Tensor) -> bool:

@@ -18,17 +18,21 @@ from flash_data.augment.adapter import adapted, with_rng
 from flash_data.augment.choice import During, at_epoch
 from flash_data.cache import Preparation
 from flash_data.core.plan import Plan, Setting, each_sample
-from flash_data.core.reader import Reader, Ref
-from flash_data.core.task import Task, bound, has_on_device, replaced_steps, with_own_steps
+from flash_data.core.reader import IndexedReader, Reader, Ref
+from flash_data.core.task import Task, bound, has_on_device, in_stage, replaced_steps, with_own_steps
 from flash_data.errors import DataError, Misfits, Throttled, printable
 from flash_data.io.local import whole_mappings
-from flash_data.loading.plan.steps import Job, KeyJob
+from flash_data.io.urls import is_local
+from flash_data.loading.plan.steps import EarlyJob, Job, KeyJob
+from flash_data.loading.run.changes import UsersState, state_of
 from flash_data.loading.run.device import Shipment
 from flash_data.loading.run.shuffle_quality import labels_of
 from flash_data.loading.run.transport import dumps
 from flash_data.sources.base import ShardedSource
+from flash_data.support.contacts import Contacts, note_file, noting_versions
 from flash_data.support.counters import collecting, timed
-from flash_data.support.optional import is_built_in
+from flash_data.support.files import Versions
+from flash_data.support.optional import is_built_in, is_ours
 from flash_data.support.randomness import for_repeats, key_of, seeding_with
 from flash_data.support.seeding import (
     GlobalGenerators,
@@ -49,7 +53,12 @@ _TRIES = 3
 
 @dataclass
 class BatchResult:
-    """A job's result. `skipped` maps places in the job to their errors."""
+    """A job's result.
+
+    Attributes:
+        skipped: The errors, by place in the job.
+        rests_on: For an EarlyJob, the files that were read. None for any job that has used unknown others.
+    """
 
     batch: Any
     skipped: dict[int, DataError]
@@ -57,6 +66,7 @@ class BatchResult:
     seconds: float
     labels: list[Hashable] | None = None
     device_copy: Shipment | None = None
+    rests_on: Versions | None = None
 
 
 class CompiledTask:
@@ -150,7 +160,42 @@ class BatchMaker:
         self.compiled.compile(epoch=epoch)
         self._owned = None  # the user may have put in other objects
 
+    @property
+    def epoch(self) -> int | None:
+        return self.compiled.setting.epoch
+
+    def for_epoch(self, epoch: int | None) -> BatchMaker:
+        """Another maker, with its own copy of the Task, since two epochs' batches may be made at once."""
+        setting = replace(self.compiled.setting, epoch=epoch)
+        compiled = CompiledTask(in_stage(self._task, self._task.stage), setting)
+        compiled.compile()
+        other = copy.copy(self)
+        other.compiled, other._task, other._owned = compiled, compiled.task, None
+        return other
+
+    def users_state(self) -> UsersState | None:
+        """That of all which takes part in making batches."""
+        if not is_ours(self._task.make_plan):  # it may look at anything, and is promised a call in each pass
+            return None
+        return state_of(self.reader, self._task, self.compiled.setting.augment, self.group_by)
+
     def make(self, job: Job) -> BatchResult:
+        contacts = Contacts.current
+        before = contacts and contacts.count()
+        versions: Versions | None = {}
+        if isinstance(job, EarlyJob):
+            with noting_versions() as versions:
+                if isinstance(self.reader, IndexedReader):
+                    for file in filter(None, {self.reader.locate(ref)[0] for ref in job.refs}):
+                        note_file(file)
+                made = self._make(job)
+            versions = versions if all(map(is_local, versions)) else None
+        else:
+            made = self._make(job)
+        made.rests_on = versions if before == (contacts and contacts.count()) else None
+        return made
+
+    def _make(self, job: Job) -> BatchResult:
         start = time.perf_counter()
         if isinstance(job, KeyJob):
             return BatchResult(self._group_keys(job), {}, {}, time.perf_counter() - start)

@@ -96,7 +96,7 @@ class Filtered(ShardedWrapper):
         self._loader = inner  # stays the whole reader when `inner` becomes one epoch's view of it
 
     def for_epoch(self, epoch: Epoch) -> ShardedReader:
-        view = self.around(self.inner.for_epoch(epoch))
+        view = self.around(self.inner.for_epoch(replace(epoch, by_reference=False)))  # or it would read twice
         view._loader = self.inner
         return view
 

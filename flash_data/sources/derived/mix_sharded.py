@@ -86,6 +86,9 @@ class ShardedMix(MixReader, ShardedReader):
         view._epoch, view._union, view._strand_count = epoch, None, None
         return view
 
+    def reads_anywhere(self) -> bool:
+        return all(part.reads_anywhere() for part in self._sharded)
+
     def _views(self) -> list[ShardedReader]:
         return [source.for_epoch(epoch_of(self._epoch, n, 0)) for n, source in enumerate(self._sharded)]
 

@@ -229,6 +229,9 @@ class ShardedPart(ShardedWrapper):
         if check is not None and cursor is None and self._sees_all:
             check.note_whole_pass(done, total)
 
+    def reads_anywhere(self) -> bool:
+        return self._check is None and self.inner.reads_anywhere()
+
     def _name_of(self, record: Any, shard: str, position: int) -> str | None:
         """What decides a record's part."""
         if isinstance(record, DataError):

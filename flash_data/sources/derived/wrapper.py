@@ -108,6 +108,9 @@ class ShardedWrapper(Wrapper, ShardedReader):
     def has_steady_shards(self) -> bool:
         return self.inner.has_steady_shards()
 
+    def reads_anywhere(self) -> bool:
+        return type(self).chunks is ShardedWrapper.chunks and self.inner.reads_anywhere()
+
     def tag(self, record: Record) -> str | None:
         return self.inner.tag(record)
 

@@ -33,7 +33,7 @@ from flash_data.core.reader import (
 from flash_data.errors import DataError, Throttled, Unkeyable, refuse_lfs_pointer
 from flash_data.io import patterns, remote
 from flash_data.io.compression import compression_of
-from flash_data.io.local import LocalFile
+from flash_data.io.local import LocalFile, fetched
 from flash_data.io.patterns import File
 from flash_data.io.shard_cache import ShardCache, cache_for
 from flash_data.io.streams import Ranges, Unpacked, start_transfer
@@ -43,6 +43,7 @@ from flash_data.io.urls import as_text, basename, identity, is_local, is_pipe, l
 from flash_data.sources.base import ShardedSource, ShardedSourceReader, checked_classes, checked_length
 from flash_data.sources.paths import Probe
 from flash_data.sources.split_names import refuse_several_splits
+from flash_data.support.optional import is_ours
 from flash_data.support.randomness import key_of
 
 
@@ -261,6 +262,9 @@ class RecordReader(ShardedSourceReader[AnyFiles]):
     def has_steady_shards(self) -> bool:
         return True
 
+    def reads_anywhere(self) -> bool:
+        return is_ours(type(self)) and is_ours(type(self.source).records)
+
     def shards(self) -> Sequence[Shard]:
         return self.storage.shards(self.parts)
 
@@ -334,6 +338,10 @@ class RecordReader(ShardedSourceReader[AnyFiles]):
             raise DataError(cause, fix="copy or write the file again")
 
     def load(self, refs: Any) -> Sequence[Any]:
+        values = [value for record in refs for value in record]
+        if (whole := fetched(values)) is not values:
+            each = iter(whole)
+            refs = [tuple(islice(each, len(record))) for record in refs]
         return super().load(refs) if self.traits().user_code else list(map(self.source.decode, refs))
 
     def locate(self, ref: Any) -> Location:

@@ -271,7 +271,9 @@ class TarReader(RecordReader[WebDataset]):
             info, kinds = found.info, found.kinds
         if part == 0 and info is not None and is_local(url) and tars.are_small(info):
             tars.map_of(number).check_grouping()
-        return None if span is None else Reading(span, info, epoch.buffer_bytes, reads_in_steps(epoch), kinds)
+        if span is None:
+            return None
+        return Reading(span, info, epoch.buffer_bytes, reads_in_steps(epoch), kinds, epoch.by_reference)
 
     def check_count(self, number: int, cursor: Any, count: int) -> None:
         relied_on = vars(self.source).get("_counts") or {}
@@ -294,7 +296,7 @@ class TarReader(RecordReader[WebDataset]):
             with contextlib.suppress(DataError):  # one at a time, below, names the sample
                 columns = {"__key__": keys, "__url__": names}
                 for field, column in zip(layouts[0], members, strict=True):
-                    columns[field] = self.source._decoder(field)(column)
+                    columns[field] = self.source._decoder(field)(local.fetched(column))
                 return Batch(columns, len(refs))
         return super().load(refs)
 

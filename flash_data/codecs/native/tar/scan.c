@@ -3,6 +3,7 @@
  * It never judges. At anything unusual, damaged or incomplete it stops at the start of that sample, which
  * codecs/tar/samples.py then reads. So whatever it accepts, it must read exactly as that file does.
  * Headers are read and large members copied without the GIL, which is needed only to make the records.
+ * Large members may also be left in the file, for `read_extents` to fetch when they are needed.
  */
 #define PY_SSIZE_T_CLEAN
 #include <Python.h>
@@ -15,6 +16,9 @@
 #include <fcntl.h>
 #include <sys/stat.h>
 #include <unistd.h>
+#endif
+#ifdef __linux__
+#include <sys/vfs.h>
 #endif
 
 enum {
@@ -52,6 +56,7 @@ typedef struct {
 
     int last_dot, keep_data;
     PyObject *name, *layouts, *seen, *records, *sizes;
+    PyObject *leave;  /* makes what stands for a large member, of its offset and size; or NULL */
     PyObject *fields; /* the previous sample's, with its spelling in `layout` */
     char layout[LONGEST_LAYOUT];
     Py_ssize_t layout_size;
@@ -124,15 +129,35 @@ static int read_pax(Span rest, Span *path) {
     return 1;
 }
 
-static int read_exactly(const Scan *scan, int64_t offset, int64_t size, char *to) {
+static int read_exactly(int file, int64_t offset, int64_t size, char *to) {
 #ifndef _WIN32
     while (size) {
-        ssize_t got = pread(scan->file, to, (size_t)size, (off_t)(scan->origin + offset));
+        ssize_t got = pread(file, to, (size_t)size, (off_t)offset);
         if (got > 0) to += got, offset += got, size -= got;
         else if (!got || errno != EINTR) break;
     }
 #endif
     return !size;
+}
+
+/* On a network's file system, whoever came for the members later would wait for a round trip each. */
+static int is_on_own_disk(int file) {
+#ifdef __linux__
+    /* ext4, XFS, Btrfs, ZFS, F2FS, overlayfs, tmpfs */
+    static const uint32_t kinds[] = {0xEF53, 0x58465342, 0x9123683E, 0x2FC12FC1, 0xF2F52010, 0x794C7630, 0x01021994};
+    struct statfs status;
+    if (fstatfs(file, &status)) return 0;
+    for (size_t i = 0; i < sizeof kinds / sizeof *kinds; i++)
+        if ((uint32_t)status.f_type == kinds[i]) return 1;
+#endif
+    return 0;
+}
+
+/* Has the disk bring a member, and the header after it, into the page cache. */
+static void prefetch(const Scan *scan, const Member *member) {
+#ifdef __linux__
+    posix_fadvise(scan->file, scan->origin + member->data_offset, member->data.size + FIRST_READ, POSIX_FADV_WILLNEED);
+#endif
 }
 
 static const char *held(const Scan *scan, int64_t offset, int64_t size) {
@@ -146,7 +171,7 @@ static const char *fetch(Scan *scan, int64_t offset, int64_t size) {
     scan->read_size = offset > scan->window_end + BLOCK ? FIRST_READ : 4 * scan->read_size;
     scan->read_size = Py_MAX(FIRST_READ, Py_MIN(scan->read_size, scan->goal + FIRST_READ - offset));
     int64_t wanted = Py_MIN(Py_MAX(size, scan->read_size), Py_MIN(scan->end - offset, scan->room_end - scan->room));
-    if (wanted < size || !read_exactly(scan, offset, wanted, scan->room)) return NULL;
+    if (wanted < size || !read_exactly(scan->file, scan->origin + offset, wanted, scan->room)) return NULL;
     scan->window = scan->room, scan->window_start = offset, scan->window_end = offset + wanted;
     scan->room += wanted;
     return scan->window;
@@ -226,6 +251,7 @@ static void find_samples(Scan *scan) {
         if (at > scan->end || found - scan->count == MOST_MEMBERS || (sample_bytes += size) > 1 << 30) return;
         member->data.at = held(scan, member->data_offset, size);
         if (scan->keep_data && size < BIG_MEMBER && !(member->data.at = fetch(scan, member->data_offset, size))) return;
+        if (scan->leave && size >= BIG_MEMBER) prefetch(scan, member);
         found++;
     }
 }
@@ -241,6 +267,15 @@ static int find_fields(Scan *scan, const char *layout, Py_ssize_t size) {
     memcpy(scan->layout, layout, size);
     scan->layout_size = size;
     return 1;
+}
+
+static PyObject *value_of(const Scan *scan, Member *member) {
+    Span data = member->data;
+    if (data.size < BIG_MEMBER) return PyBytes_FromStringAndSize(data.at, data.size);
+    if (scan->leave) return PyObject_CallFunction(scan->leave, "Ln", (long long)(scan->origin + member->data_offset), data.size);
+    PyObject *bytes = PyBytes_FromStringAndSize(NULL, data.size);
+    if (bytes) member->copy_to = PyBytes_AsString(bytes);
+    return bytes;
 }
 
 /* Appends (name, key, fields, data...). 0: left to Python. -1: error. */
@@ -260,19 +295,16 @@ static int add_record(Scan *scan, Member *members, int count) {
     PyTuple_SetItem(record, 2, Py_NewRef(scan->fields));
     Py_ssize_t total = key_bytes.size;
     for (int i = 0; i < count; i++) {
-        Span data = members[i].data;
-        total += data.size;
+        total += members[i].data.size;
         if (!scan->keep_data) continue;
-        int big = data.size >= BIG_MEMBER;
-        PyObject *bytes = PyBytes_FromStringAndSize(big ? NULL : data.at, data.size);
-        if (!bytes) {
+        PyObject *value = value_of(scan, members + i);
+        if (!value) {
             Py_DECREF(record);
             return -1;
         }
-        if (big) members[i].copy_to = PyBytes_AsString(bytes);
-        PyTuple_SetItem(record, 3 + i, bytes);
+        PyTuple_SetItem(record, 3 + i, value);
     }
-    PyObject_GC_UnTrack(record); /* it holds only text and bytes; a window of them would slow the collector */
+    PyObject_GC_UnTrack(record); /* it can be in no cycle; a window of them would slow the collector */
     PyObject *size = PyLong_FromSsize_t(total);
     int failed = !size || PyList_Append(scan->records, record) || PyList_Append(scan->sizes, size);
     Py_XDECREF(size);
@@ -301,13 +333,14 @@ static int take_samples(Scan *scan) {
 
 static int copy_big_members(const Scan *scan, int count) {
     for (const Member *member = scan->members; member < scan->members + count; member++) {
-        if (member->copy_to && member->data.at) memcpy(member->copy_to, member->data.at, member->data.size);
-        else if (member->copy_to && !read_exactly(scan, member->data_offset, member->data.size, member->copy_to)) return 0;
+        if (!member->copy_to) continue;
+        if (member->data.at) memcpy(member->copy_to, member->data.at, member->data.size);
+        else if (!read_exactly(scan->file, scan->origin + member->data_offset, member->data.size, member->copy_to)) return 0;
     }
     return 1;
 }
 
-/* A file, and the state that it must be in. */
+/* A file, and the state that it must be in. With a size of -1, any will do. */
 typedef struct { const char *path; long long size, modified; } Wanted;
 
 static int open_file(const Wanted *wanted) {
@@ -331,6 +364,7 @@ static int close_file(int file, const Wanted *wanted) {
 #else
     struct timespec time = status.st_mtim;
 #endif
+    if (wanted->size < 0) return 1;
     return !failed && status.st_size == wanted->size && time.tv_sec * 1000000000LL + time.tv_nsec == wanted->modified;
 #endif
 }
@@ -342,6 +376,7 @@ static PyObject *run(Scan *scan, const Wanted *wanted) {
     scan->room = (char *)(scan->members + MOST_FOUND), scan->room_end = scan->room + room;
     Py_BEGIN_ALLOW_THREADS
     scan->file = wanted ? open_file(wanted) : -1;
+    if (scan->leave && !is_on_own_disk(scan->file)) scan->leave = NULL;
     find_samples(scan);
     Py_END_ALLOW_THREADS
     int taken = take_samples(scan), is_sound = 1, has_big = 0;
@@ -370,8 +405,10 @@ static PyObject *scan_any(PyObject *module, PyObject *args) {
     scan.goal = Py_MAX(1, Py_MIN(goal, 1 << 26));
     if (PyTuple_Check(source)) {
         Wanted wanted;
-        if (!PyArg_ParseTuple(source, "yLLLpL", &wanted.path, &wanted.size, &wanted.modified, &end, &scan.is_part, &start))
+        if (!PyArg_ParseTuple(source, "(yLL)LpOL", &wanted.path, &wanted.size, &wanted.modified, &end, &scan.is_part,
+                              &scan.leave, &start))
             return NULL;
+        if (scan.leave == Py_None) scan.leave = NULL;
         scan.origin = start, scan.end = end - start;
         return run(&scan, &wanted);
     }
@@ -383,7 +420,45 @@ static PyObject *scan_any(PyObject *module, PyObject *args) {
     return used;
 }
 
+typedef struct { Wanted file; long long offset, size; char *to; } Extent;
+
+static int read_extent(const Extent *extent) {
+    int file = open_file(&extent->file);
+    if (file < 0) return 0;
+    int is_whole = read_exactly(file, extent->offset, extent->size, extent->to);
+    return close_file(file, &extent->file) && is_whole;
+}
+
+/* Notes an extent, and gives the bytes that it will be read into. */
+static PyObject *room_for(PyObject *given, Extent *extent) {
+    Wanted *file = &extent->file;
+    if (!PyArg_ParseTuple(given, "(yLL)LL", &file->path, &file->size, &file->modified, &extent->offset, &extent->size))
+        return NULL;
+    PyObject *bytes = PyBytes_FromStringAndSize(NULL, (Py_ssize_t)extent->size);
+    if (bytes) extent->to = PyBytes_AsString(bytes);
+    return bytes;
+}
+
+static PyObject *read_extents(PyObject *module, PyObject *given) {
+    Py_ssize_t count = PyTuple_Size(given), done = 0;
+    if (count < 0) return NULL;
+    Extent *extents = PyMem_Calloc(count, sizeof(Extent));
+    PyObject *result = extents ? PyList_New(count) : PyErr_NoMemory();
+    for (Py_ssize_t at = 0; result && at < count; at++) {
+        PyObject *bytes = room_for(PyTuple_GetItem(given, at), extents + at);
+        if (bytes) PyList_SetItem(result, at, bytes);
+        else Py_CLEAR(result);
+    }
+    Py_BEGIN_ALLOW_THREADS
+    while (result && done < count && read_extent(extents + done)) done++;
+    Py_END_ALLOW_THREADS
+    PyMem_Free(extents);
+    if (result && PyList_SetSlice(result, done, count, NULL)) Py_CLEAR(result);
+    return result;
+}
+
 static PyMethodDef methods[] = {
+    {"read_extents", read_extents, METH_O, "See _tar.pyi."},
     {"scan", scan_any, METH_VARARGS, "See _tar.pyi."},
     {NULL, NULL, 0, NULL},
 };

@@ -1,0 +1,84 @@
+"""A file in memory, in which one process leaves bytes for those that were forked with it open."""
+
+from __future__ import annotations
+
+import mmap
+from collections import defaultdict
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+
+from flash_data.io.local import Extent, write_at
+from flash_data.support import locks
+
+_MOST_IDLE_BYTES = 32 << 20
+_SIZES_A_DOUBLING = 4
+_listeners: dict[bytes, Callable[[Spooled], None]] = {}
+
+
+class Spooled(Extent):
+    """Its room is used again once neither the writer nor the process that it was given to holds it."""
+
+    __slots__ = ()
+
+    def __del__(self, listeners: dict[bytes, Callable[[Spooled], None]] = _listeners) -> None:
+        if (listener := listeners.get(self.file[0])) is not None:
+            listener(self)
+
+
+def when_unused(descriptor: int, listener: Callable[[Spooled], None]) -> ExitStack:
+    """Until the result is closed, `listener` is called with each extent of this spool as it is dropped."""
+    path = _path_of(descriptor)
+    _listeners[path] = listener
+    stack = ExitStack()
+    stack.callback(_listeners.pop, path, None)
+    return stack
+
+
+def _path_of(descriptor: int) -> bytes:
+    return b"/proc/self/fd/%d" % descriptor
+
+
+locks.after_fork(when_unused, lambda _: _listeners.clear())
+
+
+class Spool:
+    """The writer's end. Room comes in a few sizes and is used again, as fresh pages cost more than a copy."""
+
+    def __init__(self, descriptor: int) -> None:
+        self._descriptor, self._file = descriptor, (_path_of(descriptor), -1, 0)
+        self._end = self._idle_bytes = 0
+        self._idle = defaultdict[int, list[int]](list)
+        self._emptied = defaultdict[int, list[int]](list)
+        self._lock = locks.Lock()
+        when_unused(descriptor, self._give_back)
+
+    def put(self, data: bytes) -> Spooled:
+        room = _room_for(len(data))
+        with self._lock:
+            if self._idle[room]:
+                offset = self._idle[room].pop()
+                self._idle_bytes -= room
+            elif self._emptied[room]:
+                offset = self._emptied[room].pop()
+            else:
+                offset = self._end
+                self._end += room
+        write_at(self._descriptor, [data], offset)
+        return Spooled(self._file, offset, len(data))
+
+    def _give_back(self, extent: Spooled) -> None:
+        room = _room_for(extent.size)
+        with self._lock:
+            if self._idle_bytes < _MOST_IDLE_BYTES:
+                self._idle[room].append(extent.offset)
+                self._idle_bytes += room
+                return
+        with suppress(OSError), mmap.mmap(self._descriptor, extent.size, offset=extent.offset) as pages:
+            pages.madvise(mmap.MADV_REMOVE)
+        with self._lock:
+            self._emptied[room].append(extent.offset)
+
+
+def _room_for(size: int) -> int:
+    step = max(mmap.PAGESIZE, (1 << size.bit_length() - 1) // _SIZES_A_DOUBLING)
+    return -(-size // step) * step

@@ -1,0 +1,178 @@
+"""Tells that a user has changed nothing since workers were forked, or since batches were made ahead.
+
+It never guesses. What is too large to read whole, or cannot be looked into, counts as changed.
+"""
+
+from __future__ import annotations
+
+import functools
+import marshal
+import math
+import os
+import sys
+import types
+from collections.abc import Mapping
+from contextlib import suppress
+from itertools import islice
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from flash_data.cache.key import GENERATORS, NamedFiles, Walker
+from flash_data.core.reader import Reader, readers_in
+from flash_data.errors import Unkeyable
+from flash_data.support.optional import is_instance, is_ours
+from flash_data.support.seeding import is_library
+
+# Beyond these, looking would take longer than starting workers does.
+MOST_BYTES = 32 << 20
+MOST_OBJECTS = 20_000
+MOST_FILES = 5000
+_MANY, _MEASURED = 64, 8  # items that make a container long, and those that its size is guessed from
+_LEAD_EVERYWHERE = frozenset({"Trainer", "Run", "Engine"})
+_LOOK_UP_BY_TEXT = frozenset({"globals", "eval", "exec", "__import__"})
+_CACHED_FUNCTION = type(functools.cache(abs))
+
+
+class UsersState(NamedTuple):
+    """
+    Attributes:
+        objects: A digest of all that users' code can reach.
+        files: A digest of the files that it names. None if there are too many, or one is mapped.
+    """
+
+    objects: bytes
+    files: bytes | None
+
+
+def state_of(*roots: object) -> UsersState | None:
+    """None where it cannot be known."""
+    walker = _StrictWalker()
+    try:
+        walker.add(roots)
+    except Unkeyable:
+        return None
+    objects = walker.state.digest()
+    with suppress(Unkeyable):
+        if not walker.has_mapped_files:
+            NamedFiles(walker, MOST_FILES).add_all()
+            return UsersState(objects, walker.state.digest())
+    return UsersState(objects, None)
+
+
+def surroundings() -> object:
+    """Settings of the whole process, which a forked one would not follow."""
+    with suppress(OSError):  # the working folder may be gone
+        return dict(os.environ), os.getcwd(), torch.get_default_dtype()
+    return None
+
+
+class _StrictWalker(Walker):
+    """Also covers what a cache's key leaves out, because another run would have it anew."""
+
+    stateless = (*Walker.stateless, *GENERATORS)  # generators are seeded for each sample
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.has_mapped_files = False
+        self._bytes = 0
+
+    def add(self, value: Any) -> None:
+        if type(value) in (str, bytes, bytearray, memoryview):
+            self._spend(len(value))
+        if self._values > MOST_OBJECTS:
+            raise Unkeyable("too many objects")
+        super().add(value)
+
+    def _spend(self, size: int) -> None:
+        self._bytes += size
+        if self._bytes > MOST_BYTES:
+            raise Unkeyable("too much data")
+
+    def _follows(self, module: str | None) -> bool:
+        return not is_library(module)
+
+    def _summary(self, value: Any) -> tuple[object, ...] | None:
+        if isinstance(value, np.memmap) and value.mode != "c":
+            self.has_mapped_files = True
+        elif isinstance(value, np.ndarray | torch.Tensor):
+            self._spend(math.prod(value.shape) * value.dtype.itemsize)
+            if isinstance(value, torch.Tensor) and not value.is_cpu:
+                raise Unkeyable("a tensor on a device")
+        elif type(value) in (list, tuple, dict, set) and len(value) >= _MANY:
+            return self._long(value)
+        return None
+
+    def _long(self, container: Any) -> tuple[object, ...] | None:
+        """Plain values are read many times as fast by marshal."""
+        some = list(islice(container.items() if type(container) is dict else container, _MEASURED))
+        try:
+            size = len(marshal.dumps(some, 2)) * len(container) // _MEASURED
+            whole = marshal.dumps(container, 2) if size <= MOST_BYTES else None
+        except ValueError:  # it holds objects
+            return None
+        if whole is None:
+            raise Unkeyable("too much data")
+        return (whole,)
+
+    def _source(self, reader: Reader) -> None:
+        """Of our own sources only what users may set. A cache's key would look at all their files."""
+        for layer in readers_in(reader):
+            self.add(getattr(layer, "function", None))
+            owner = layer.owner()
+            if not isinstance(owner, Reader):
+                self.add(type(owner))
+                self._attributes(type(owner), _settable(owner))
+
+    def _object(self, value: Any) -> None:
+        kind = type(value)
+        if kind.__name__ in _LEAD_EVERYWHERE and not self._follows(kind.__module__):
+            raise Unkeyable(f"a {kind.__name__}")
+        if is_instance(value, "multiprocessing.sharedctypes", "SynchronizedBase"):
+            self.add(bytes(value.get_obj()))
+            return
+        if kind is _CACHED_FUNCTION:
+            self.put(value.cache_info().currsize)
+        if self._follows(kind.__module__):  # a fork also copies what its pickle leaves out
+            self.add(object.__getstate__(value))
+        super()._object(value)
+
+    def _globals(
+        self, code: types.CodeType, scope: Mapping[str, Any], names: dict[str, bool], modules: set[str]
+    ) -> None:
+        for name in (name for name, is_global in names.items() if is_global):
+            if name in scope:
+                self._variable(code, name, scope[name])
+            elif name in _LOOK_UP_BY_TEXT:
+                raise Unkeyable(f"a call of {name}")
+
+    def _imported(self, name: str, level: Any, members: Any, module: str) -> None:
+        package = module.rsplit(".", level)[0] if level else ""
+        name = ".".join(filter(None, (package, name)))
+        if self._follows(name):
+            self.add(sys.modules.get(name))
+
+    def _module(self, name: str) -> None:
+        self.put(name)
+        if self._follows(name) and name in sys.modules:
+            scope = vars(sys.modules[name])
+            self.add({name: value for name, value in scope.items() if not name.startswith("__")})
+
+
+def _settable(source: object) -> dict[str, Any]:
+    """A source's attributes, without those in which we keep what we have found out."""
+    kind: Any = type(source)
+    return {
+        name: value
+        for name, value in vars(source).items()
+        if not name.startswith("_") or not (is_ours(kind) or is_ours(type(value)) or name in _ours_in(kind))
+    }
+
+
+@functools.cache
+def _ours_in(kind: type) -> frozenset[str]:
+    """The names that our classes among its bases use."""
+    members = [member for base in kind.__mro__ if is_ours(base) for member in vars(base).items()]
+    codes = [member.__code__ for _, member in members if isinstance(member, types.FunctionType)]
+    return frozenset([*(name for name, _ in members), *(name for code in codes for name in code.co_names)])

@@ -1,0 +1,228 @@
+"""Child processes of a loader, and the workers in them. A child's death is noticed at once, by its pipe."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import os
+import pickle
+import signal
+import threading
+import time
+import traceback
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, wait
+from multiprocessing.connection import Connection
+from typing import Any
+
+import torch
+
+from flash_data.loading.plan.steps import Job
+from flash_data.loading.run import executors
+from flash_data.loading.run.executors import InProcess, Pending, Threads, become_worker, join_all
+from flash_data.loading.run.transport import Channel
+from flash_data.loading.run.work import BatchMaker, BatchResult
+from flash_data.support import buffers, host
+from flash_data.support.contacts import Contacts
+
+_ORPHAN_CHECK_SECONDS = 1.0
+_IS_AS_FORKED = "is as forked"
+
+
+class Child:
+    """A process that runs `serve(*arguments, connections)`, with a channel to it for each connection."""
+
+    def __init__(self, role: str, connections: int, serve: Callable[..., None], *arguments: Any) -> None:
+        pipes = [host.CONTEXT.Pipe() for _ in range(connections)]
+        theirs = [pipe[1] for pipe in pipes]
+        self._role = role
+        self._process = host.CONTEXT.Process(
+            target=_as_child,
+            args=(os.getpid(), serve, *arguments, theirs),
+            name=f"flash_data {role}",
+            daemon=True,
+        )
+        with host.starting('executor="thread"'):
+            self._process.start()
+        for connection in theirs:
+            connection.close()
+        self.channels = [Channel(pipe[0]) for pipe in pipes]
+
+    def is_alive(self) -> bool:
+        return self._process.is_alive()
+
+    def end(self, deadline: float = 0) -> None:
+        """Kill it, unless it ends by then."""
+        self._process.join(max(0, deadline - time.monotonic()))
+        self._process.kill()
+        self._process.join()
+
+    def close(self) -> None:
+        for channel in self.channels:
+            channel.close()
+        self._process.close()
+
+    def death(self) -> RuntimeError:
+        self._process.join(1)
+        code = self._process.exitcode
+        how = f"ended with exit code {code}"
+        if code is not None and code < 0:
+            how = f"was killed by {signal.Signals(-code).name}"
+        advice = "The host may be out of memory: lower num_workers or batch_size."
+        if code != -9:
+            advice = "Run with num_workers=0 to see the fault in the main process."
+        return RuntimeError(f"A loader {self._role} (process {self._process.pid}) {how}. {advice}")
+
+
+def _as_child(parent: int, serve: Callable[..., None], *arguments: Any) -> None:
+    for name in ("SIGINT", "SIGUSR1", "SIGUSR2"):  # Ctrl-C and SLURM's warnings are the parent's to handle
+        signal.signal(getattr(signal, name, signal.SIGINT), signal.SIG_IGN)
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    host.end_with_parent(parent, _ORPHAN_CHECK_SECONDS)
+    torch.set_num_threads(1)
+    serve(*arguments)
+
+
+def portable(error: Exception, role: str) -> Exception:
+    """The error with its traceback as a note, or a RuntimeError where it does not survive pickling."""
+    trace = "".join(traceback.format_exception(error)).rstrip()
+    try:
+        error = pickle.loads(pickle.dumps(error))
+    except Exception:
+        error = RuntimeError(f"{type(error).__name__}: {error}")
+    error.add_note(f"In a loader {role}:\n{trace}")
+    return error
+
+
+class Processes:
+    """`count` workers, of which up to `threads` share a process.
+
+    Args:
+        watches: They are to note whether users' code changes their copies of its objects.
+    """
+
+    def __init__(
+        self,
+        maker: BatchMaker,
+        count: int,
+        threads: int,
+        finish: Callable[[BatchResult], BatchResult],
+        watches: bool,
+    ) -> None:
+        self._children: list[Child] = []
+        processes = -(-count // threads)
+        try:
+            for number in range(processes):
+                workers = len(range(number, count, processes))
+                self._children.append(Child("worker", workers, _serve_workers, maker, watches))
+        except BaseException:
+            for child in self._children:
+                child.end()
+                child.close()
+            raise
+        # After every fork, so that none copies a running thread's locks.
+        self._workers = [
+            _Worker(child, child.channels[number], finish)
+            for number in range(threads)
+            for child in self._children
+            if number < len(child.channels)
+        ]
+        self._turns = itertools.cycle(self._workers)
+        self._answers: list[Future[Any]] = []
+
+    def submit(self, maker: BatchMaker, job: Job) -> Future[BatchResult]:
+        return next(self._turns).submit((maker.epoch, job))
+
+    def abandon(self, pending: Pending) -> None:
+        """A job that was sent must still be received, or the next job would get its result."""
+
+    def begin_check(self) -> None:
+        """Ask whether they are still as they were forked, once they have done the jobs that they have."""
+        self._answers = [worker.submit(_IS_AS_FORKED) for worker in self._workers]
+
+    def are_as_forked(self) -> bool:
+        """A worker that has died is not, nor one that is stuck, or in which users' code has kept anything."""
+        if not self._answers:
+            self.begin_check()
+        answers, self._answers = self._answers, []
+        if wait(answers, executors.JOIN_SECONDS).not_done:
+            return False
+        are_alive = all(child.is_alive() for child in self._children)
+        return are_alive and all(answer.exception() is None and answer.result() for answer in answers)
+
+    def close(self, at_once: bool = False) -> None:
+        for worker in self._workers:
+            worker.ask_to_stop()
+        deadline = time.monotonic() + (0 if at_once else executors.JOIN_SECONDS)
+        for child in self._children:
+            child.end(deadline)
+        join_all(pool for worker in self._workers for pool in worker.pools)
+        for child in self._children:
+            child.close()
+
+
+class _Worker:
+    def __init__(self, child: Child, channel: Channel, finish: Callable[[BatchResult], BatchResult]) -> None:
+        self._child, self._channel, self._finish = child, channel, finish
+        self.pools = self._sender, self._receiver = Threads(1, "send"), Threads(1, "receive")
+
+    def submit(self, request: object) -> Future[Any]:
+        return self._receiver.submit(self._receive, self._sender.submit(self._channel.send, request))
+
+    def ask_to_stop(self) -> None:
+        self._sender.submit(self._channel.send, None)
+
+    def _receive(self, sent: Future[None]) -> Any:
+        try:
+            sent.result()
+            unpickle = self._channel.receive()
+        except (EOFError, ConnectionError):
+            raise self._child.death() from None
+        result = unpickle()
+        if isinstance(result, BaseException):
+            raise result
+        return self._finish(result) if isinstance(result, BatchResult) else result
+
+
+Executor = InProcess | Processes
+
+
+def _serve_workers(maker: BatchMaker, watches: bool, connections: Sequence[Connection]) -> None:
+    """Users' code has a process's main thread to itself, where it may set an alarm, say."""
+    if watches:
+        Contacts()
+    first, *others = connections
+    threads = [threading.Thread(target=_serve_jobs, args=(maker, False, each)) for each in others]
+    for thread in threads:
+        thread.start()
+    _serve_jobs(maker, watches, first)
+    for thread in threads:
+        thread.join()
+    maker.reader.close()
+
+
+def _serve_jobs(forked: BatchMaker, watches: bool, connection: Connection) -> None:
+    def objects() -> bytes | None:
+        state = forked.users_state() if watches else None
+        return state and state.objects
+
+    become_worker()
+    channel = Channel(connection)
+    buffers.make_batches_in(channel.empty)
+    maker, at_first = forked, objects()
+    with contextlib.suppress(EOFError, ConnectionError), contextlib.closing(channel):
+        while True:
+            unpickle = channel.receive()
+            try:
+                request = unpickle()
+                if request is None:
+                    break
+                if request == _IS_AS_FORKED:
+                    maker = maker if maker is forked else forked.for_epoch(maker.epoch)  # a fresh Task
+                    channel.send(not watches or (at_first is not None and objects() == at_first))
+                    continue
+                epoch, job = request
+                maker = maker if maker.epoch == epoch else forked.for_epoch(epoch)
+                channel.send(maker.make(job))
+            except Exception as error:
+                channel.send(portable(error, "worker"))

@@ -1,0 +1,84 @@
+"""Chooses between threads and processes, and how many of each."""
+
+from __future__ import annotations
+
+import multiprocessing
+from typing import Literal, NamedTuple
+
+import torch
+
+from flash_data.core.plan import Plan
+from flash_data.core.reader import Reader
+from flash_data.core.task import Task
+from flash_data.loading.run.work import Seeding
+from flash_data.support import host
+from flash_data.support.optional import is_ours
+
+_FEW_WORKERS = 4
+_THREADS_A_PROCESS = 3  # with more, they would often wait for each other's GIL
+
+
+class WorkerConfig(NamedTuple):
+    """
+    Attributes:
+        threads: How many workers may share a process.
+        adapts: Quick batches are made on the calling thread.
+    """
+
+    kind: Literal["thread", "process"]
+    workers: int
+    threads: int
+    seeding: Seeding
+    adapts: bool
+    may_work_ahead: bool
+
+    @property
+    def are_apart(self) -> bool:
+        return self.kind == "process" and self.workers > 0
+
+    @property
+    def ahead(self) -> int:
+        """The steps to have under way."""
+        return 2 * self.workers if self.kind == "process" else self.workers + 2
+
+
+def chosen_workers(
+    executor: Literal["auto", "thread", "process"],
+    num_workers: int | None,
+    default_count: int,
+    reader: Reader,
+    task: Task,
+    plan: Plan,
+    user_code: bool,
+    device: torch.device | None,
+) -> WorkerConfig:
+    traits = reader.traits()
+    user_code |= traits.user_code
+    count = default_count if num_workers is None else int(num_workers)
+    if executor == "process" and traits.threads_only:
+        raise ValueError('This source cannot run in worker processes. Use executor="auto" or "thread".')
+    paints = plan.decoding == "native" and bool(plan.ops) and is_ours(task.make_plan)
+    kind = executor
+    if kind == "auto":
+        wins = user_code or (paints and _can_fork() and (count > _FEW_WORKERS or _is_accelerator(device)))
+        kind = "process" if wins and not traits.threads_only and not traits.batched else "thread"
+    seeding: Seeding = "none"
+    if user_code and (count == 0 or kind == "process"):
+        seeding = "own" if count else "borrowed"
+    return WorkerConfig(
+        kind=kind,
+        workers=count,
+        threads=_THREADS_A_PROCESS if paints and not user_code else 1,
+        seeding=seeding,
+        adapts=num_workers is None and executor == "auto" and kind == "thread" and seeding == "none",
+        may_work_ahead=count > 0 and (kind == "process" or not user_code) and not traits.threads_only,
+    )
+
+
+def _can_fork() -> bool:
+    """Spawned workers would ask for a guarded script, and for pickles."""
+    return host.FORKS and not multiprocessing.current_process().daemon
+
+
+def _is_accelerator(device: torch.device | None) -> bool:
+    return torch.cuda.is_initialized() if device is None else device.type != "cpu"
