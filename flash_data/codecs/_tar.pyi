@@ -1,8 +1,8 @@
 from typing import Any
 
 def scan(
-    # A buffer. Or a file's (path, size, mtime), where to end, whether a part ends there, None or a function
-    # that makes what stands for a large member of its offset and size, and where to start.
+    # A buffer. Or a file's (path, size, mtime), where to end, whether a part ends there, Extent if large
+    # members may be left in the file or else None, and where to start.
     source: memoryview | tuple[tuple[bytes, int, int], int, bool, Any, int],
     goal_bytes: int,
     name: str,

@@ -15,14 +15,14 @@ import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from stat import S_ISREG
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from flash_data.io.transfer import Changed, Unavailable, changed
 from flash_data.io.transports import FileInfo
 from flash_data.io.urls import local_path
-from flash_data.support.contacts import own_read
+from flash_data.support.contacts import Contacts, own_read
 
 _MOST_PARTS = 1024  # IOV_MAX
 _POSITIONAL = hasattr(os, "preadv")
@@ -180,22 +180,21 @@ class LocalFile(Seekable):
             raise changed(self.path)
 
 
-class Extent(NamedTuple):
+class Extent(tuple[tuple[bytes, int, int], int, int]):
     """Stands in a record for bytes that lie in a file of this host, so that only their worker touches them.
 
-    Attributes:
-        file: Its path, and the size and time that it must still have. A size of -1 allows any.
+    It is (file, offset, size). `file` is a path, with the size and the time that it must still have, or with a
+    size of -1 for any. A NamedTuple would take several times as long to make and to pickle.
     """
 
-    file: tuple[bytes, int, int]
-    offset: int
-    size: int
+    __slots__ = ()
 
     def read(self) -> bytes:
-        path, size, modified = os.fsdecode(self.file[0]), *self.file[1:]
+        (name, size, modified), offset, count = self
+        path = os.fsdecode(name)
         with local_errors(path), open(path, "rb") as file:
-            file.seek(self.offset)
-            data = file.read(self.size)
+            file.seek(offset)
+            data = file.read(count)
             if size >= 0 and info_of(os.fstat(file.fileno())) != FileInfo(size, str(modified)):
                 raise changed(path)
         return data
@@ -206,9 +205,10 @@ def fetched(values: list[Any]) -> list[Any]:
     if not any(issubclass(kind, Extent) for kind in set(map(type, values))):
         return values
     extents = tuple(value for value in values if isinstance(value, Extent))
-    with own_read():
-        found = _read_extents(extents) if _read_extents else []
-        found += [extent.read() for extent in extents[len(found) :]]  # this says what went wrong
+    found = _read_extents(extents) if _read_extents else []
+    if Contacts.current is not None:
+        Contacts.current.others -= len(found)  # one read each, of a file whose state has been checked
+    found += [extent.read() for extent in extents[len(found) :]]  # this says what went wrong
     each = iter(found)
     return [next(each) if isinstance(value, Extent) else value for value in values]
 

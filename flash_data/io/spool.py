@@ -12,7 +12,8 @@ from flash_data.support import locks
 
 _MOST_IDLE_BYTES = 32 << 20
 _SIZES_A_DOUBLING = 4
-_listeners: dict[bytes, Callable[[Spooled], None]] = {}
+Listener = Callable[[int, int], None]
+_listeners: dict[bytes, Listener] = {}
 
 
 class Spooled(Extent):
@@ -20,13 +21,13 @@ class Spooled(Extent):
 
     __slots__ = ()
 
-    def __del__(self, listeners: dict[bytes, Callable[[Spooled], None]] = _listeners) -> None:
-        if (listener := listeners.get(self.file[0])) is not None:
-            listener(self)
+    def __del__(self, listeners: dict[bytes, Listener] = _listeners) -> None:
+        if (listener := listeners.get(self[0][0])) is not None:
+            listener(self[1], self[2])
 
 
-def when_unused(descriptor: int, listener: Callable[[Spooled], None]) -> ExitStack:
-    """Until the result is closed, `listener` is called with each extent of this spool as it is dropped."""
+def when_unused(descriptor: int, listener: Listener) -> ExitStack:
+    """Until the result is closed, `listener` gets the offset and size of each extent that is dropped."""
     path = _path_of(descriptor)
     _listeners[path] = listener
     stack = ExitStack()
@@ -64,19 +65,19 @@ class Spool:
                 offset = self._end
                 self._end += room
         write_at(self._descriptor, [data], offset)
-        return Spooled(self._file, offset, len(data))
+        return Spooled((self._file, offset, len(data)))
 
-    def _give_back(self, extent: Spooled) -> None:
-        room = _room_for(extent.size)
+    def _give_back(self, offset: int, size: int) -> None:
+        room = _room_for(size)
         with self._lock:
             if self._idle_bytes < _MOST_IDLE_BYTES:
-                self._idle[room].append(extent.offset)
+                self._idle[room].append(offset)
                 self._idle_bytes += room
                 return
-        with suppress(OSError), mmap.mmap(self._descriptor, extent.size, offset=extent.offset) as pages:
+        with suppress(OSError), mmap.mmap(self._descriptor, size, offset=offset) as pages:
             pages.madvise(mmap.MADV_REMOVE)
         with self._lock:
-            self._emptied[room].append(extent.offset)
+            self._emptied[room].append(offset)
 
 
 def _room_for(size: int) -> int:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import logging
 import math
@@ -25,16 +24,14 @@ from flash_data.io.local import HAS_MEMORY_FILES
 from flash_data.loading.plan.rows import saved_assignment
 from flash_data.loading.plan.shards import SHUFFLE_WINDOW, WINDOW_BYTES, Progress
 from flash_data.loading.plan.steps import Batching, Identity, Job, PlannedStep, Position, settle
-from flash_data.loading.run.ahead import NextEpoch, shard_states
-from flash_data.loading.run.changes import UsersState, surroundings
+from flash_data.loading.run.carryover import Carryover
 from flash_data.loading.run.device import Shipment, needs_copy, pinned, to_device
 from flash_data.loading.run.executors import InProcess
 from flash_data.loading.run.indexed import indexed_steps
 from flash_data.loading.run.lane_process import LaneProcess
-from flash_data.loading.run.passes import Context, Delivery, KeyFinder, Pass
+from flash_data.loading.run.passes import Context, Delivery, KeyFinder, NextEpoch, Pass, Resources
 from flash_data.loading.run.processes import Processes
 from flash_data.loading.run.ranks import Peers, Ranks
-from flash_data.loading.run.resources import Resources
 from flash_data.loading.run.rows import RowEpoch, Seated, row_assignment, row_settings
 from flash_data.loading.run.sharded import ShardedEpoch, assignment_for
 from flash_data.loading.run.shuffle_quality import ShuffleQuality
@@ -44,7 +41,6 @@ from flash_data.loading.tasks import CollateTask, GivenTask, has_same_value, own
 from flash_data.sources.shards.records import toggle_sizes
 from flash_data.support import host
 from flash_data.support.counters import collecting
-from flash_data.support.files import are_unchanged
 from flash_data.support.randomness import for_repeats
 
 log = logging.getLogger("flash_data")
@@ -141,7 +137,7 @@ class Engine:
         self.equal_steps, self.copies_ahead, self.lacks_device = False, True, False
         self.has_next_epoch: bool | None = None
         self.steps_wanted: float = math.inf
-        self._passes = 0
+        self._passes, self._may_begin_next = 0, False
         self.shuffle_quality = ShuffleQuality(self.traits)
         self.figures: defaultdict[str, float] = defaultdict(float)
         self.resources = Resources(reader, options.max_skipped if options.on_error == "skip" else None)
@@ -186,7 +182,7 @@ class Engine:
         self.maker = BatchMaker(reader, compiled, prepared, collates, skip, seeding, options.group_by)
         self.task, self.resources.reader = task, reader
         self._has_cache = any(isinstance(layer, Cached) for layer in readers_in(reader))
-        self._can_be_told = True
+        self._carryover = Carryover(self.maker, self.workers)
         return task
 
     @property
@@ -250,7 +246,9 @@ class Engine:
         self.maker.begin_pass(start.epoch)
         if self.lacks_device:
             self.check_device()
-        self._keep_what_holds(start)
+        has_new_cache = self._has_cache and renew_caches(self.maker.reader)
+        if self._passes or self.workers.are_apart:
+            self._carryover.keep_what_holds(resources, identity, self._settings(start), has_new_cache)
         self._start_workers(start.epoch)
         ahead = self.workers.ahead
         if members is not None:
@@ -285,44 +283,8 @@ class Engine:
         resources.running = running
         return running
 
-    def _keep_what_holds(self, start: Position) -> None:
-        """Ends the processes and the work done ahead that would not see what has changed since."""
-        resources = self.resources
-        is_renewed = self._has_cache and renew_caches(self.maker.reader)
-        begun, lanes, executor = resources.next_epoch, resources.lanes, resources.executor
-        state = self._users_state() if begun or self.workers.are_apart else None
-        around = (self.identity, surroundings()) if begun or self.workers.are_apart else None
-        if lanes is not None and not (lanes.is_alive() and resources.lanes_saw == around):
-            resources.end_lanes()
-        seen = state and (around, state.objects)
-        is_as_seen = not is_renewed and seen is not None and seen == resources.workers_saw
-        if isinstance(resources.executor, Processes) and not (
-            is_as_seen and resources.executor.are_as_forked()
-        ):
-            resources.end_workers()
-        resources.lanes_saw, resources.workers_saw = around, seen
-        if begun is not None:
-            is_same = state is not None and begun.conditions == self._conditions(start, state)
-            if is_renewed or not is_same or not begun.running.waiting or not are_unchanged(begun.shards):
-                resources.end_next_epoch()
-        # What changed after the last epoch will likely change after this one too.
-        self._was_changed = resources.executor is not executor or resources.next_epoch is not begun
-
-    def _users_state(self) -> UsersState | None:
-        state = self.maker.users_state() if self._can_be_told else None
-        self._can_be_told = state is not None  # looking again would only cost time
-        return state
-
-    def _conditions(self, start: Position, state: UsersState) -> object:
-        return (
-            start,
-            state,
-            self.identity,
-            surroundings(),
-            self.batch_size,
-            self.find_ranks(),
-            self.copies_ahead,
-        )
+    def _settings(self, start: Position) -> object:
+        return start, self.batch_size, self.find_ranks(), self.copies_ahead
 
     def _start_workers(self, epoch: int) -> None:
         resources, reader, workers = self.resources, self.maker.reader, self.workers
@@ -338,8 +300,11 @@ class Engine:
             assert isinstance(reader, ShardedReader)
             self.count(epoch)  # the process checks each shard against the counts that were relied on
             resources.lanes = LaneProcess(reader, self.options.timeout)
-        watches = workers.seeding == "own" and resources.workers_saw is not None
-        resources.executor = Processes(self.maker, workers.workers, workers.threads, finish, watches)
+        is_light = resources.lanes is not None or isinstance(reader, IndexedReader)
+        watches = workers.seeding == "own" and self._carryover.forked_with is not None
+        resources.executor = Processes(
+            self.maker, workers.workers, workers.threads, finish, watches=watches, has_light_jobs=is_light
+        )
 
     def _pass(self, maker: BatchMaker, context: Context, start: Position, ahead: int) -> Pass:
         resources, reader, executor = self.resources, maker.reader, self.resources.executor
@@ -395,28 +360,23 @@ class Engine:
 
     def _next_epoch(self, running: Pass, start: Position) -> NextEpoch | None:
         resources, reader = self.resources, self.maker.reader
-        is_likely = self.has_next_epoch is not False and not self._was_changed and running.rests_on_known
         has_lost_shards = resources.skips is not None and resources.skips.has_lost_shards()
-        shards = state = maker = None
-        if is_likely and self.workers.may_work_ahead and not has_lost_shards:
-            shards = shard_states(reader, may_download=bool(self.has_next_epoch) or self._passes > 1)
-        if shards is not None:
-            state = self._users_state()
-        is_as_forked = state and (not self.workers.are_apart or resources.workers_saw[1] == state.objects)
-        if state is not None and state.files is not None and is_as_forked:
-            with contextlib.suppress(Exception):  # what is wrong with that epoch's Plan is raised in its turn
-                maker = self.maker.for_epoch(start.epoch)
+        maker = None
+        if self.has_next_epoch is not False and not has_lost_shards:
+            may_download = bool(self.has_next_epoch) or self._passes > 1
+            maker = self._carryover.maker_for(
+                start.epoch, running, self.identity, self._settings(start), may_download
+            )
         votes = [maker is not None]
         if resources.peers is not None and isinstance(reader, ShardedReader):
             votes = resources.peers.gather("the next epoch", votes[0])
-        if not all(votes):
+        if maker is None or not all(votes):
             return None
-        assert maker is not None and state is not None and shards is not None
         skips = resources.new_skips()
         following = self._pass(maker, replace(self._context(start.epoch), skips=skips), start, running.ahead)
         if isinstance(reader, ShardedReader):
             following.start_reading()
-        return NextEpoch(following, skips, self._conditions(start, state), shards)
+        return NextEpoch(following, skips)
 
     def copy(self, batch: Any, device: torch.device, device_copy: Shipment | None) -> Any:
         start = time.perf_counter()

@@ -46,10 +46,9 @@ class Contacts:
 
 
 @contextmanager
-def own_read(path: str | None = None) -> Iterator[None]:
-    """Around a read of our own. Without a `path`, it checks the file's state by itself."""
-    if path is not None:
-        note_file(path)
+def own_read(path: str) -> Iterator[None]:
+    """Around our own read of a file."""
+    note_file(path)
     contacts = Contacts.current
     before = contacts.count() if contacts else 0
     yield

@@ -13,7 +13,7 @@ import sys
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
@@ -32,18 +32,6 @@ _RANKS_ON_HOST = (
 )
 FORKS = sys.platform == "linux" and locks.CAN_FORK  # on macOS, the system's libraries do not survive a fork
 CONTEXT: Any = multiprocessing.get_context("fork" if FORKS else "spawn")
-_QUIET_SECONDS = 5.0  # a thread that takes longer may be stuck
-
-
-class _Work:
-    def __init__(self) -> None:
-        self.changed = threading.Condition()
-        self.busy: set[int] = set()
-        self.starting = 0
-
-
-_work = _Work()
-locks.after_fork(_work, _Work.__init__)
 
 
 def name() -> str:
@@ -132,7 +120,7 @@ def _figures(path: Path) -> dict[str, int]:
 def starting(otherwise: str) -> Iterator[None]:
     """Around the start of processes. `otherwise` names the argument that does without them."""
     try:
-        with _quiet():
+        with locks.quiet() if FORKS else nullcontext():
             yield
     except (pickle.PicklingError, AttributeError, TypeError) as error:
         if not FORKS:
@@ -141,33 +129,6 @@ def starting(otherwise: str) -> Iterator[None]:
                 f"must pickle. Define them at the top of a module, not as lambdas, or pass {otherwise}."
             )
         raise
-
-
-@contextmanager
-def busy() -> Iterator[None]:
-    """Around a thread's work, in which any library may hold a lock. Processes are started between such."""
-    with _work.changed:
-        _work.changed.wait_for(lambda: not _work.starting)
-        _work.busy.add(threading.get_ident())
-    try:
-        yield
-    finally:
-        with _work.changed:
-            _work.busy.discard(threading.get_ident())
-            _work.changed.notify_all()
-
-
-@contextmanager
-def _quiet() -> Iterator[None]:
-    with _work.changed:
-        _work.starting += 1
-        _work.changed.wait_for(lambda: not FORKS or _work.busy <= {threading.get_ident()}, _QUIET_SECONDS)
-    try:
-        yield
-    finally:
-        with _work.changed:
-            _work.starting -= 1
-            _work.changed.notify_all()
 
 
 def end_with_parent(parent: int, seconds: float) -> None:

@@ -18,6 +18,7 @@ import filelock
 
 T = TypeVar("T")
 _POLL_SECONDS = 0.001
+_QUIET_SECONDS = 5.0  # a thread that takes longer may be stuck
 CAN_FORK = hasattr(os, "fork")
 _resets: weakref.WeakKeyDictionary[Any, Callable[[Any], None]] = weakref.WeakKeyDictionary()
 _wanted_during_forks: weakref.WeakSet[Lock] = weakref.WeakSet()
@@ -115,6 +116,45 @@ def locked_file(descriptor: int) -> Iterator[None]:
         yield
     finally:
         fcntl.lockf(descriptor, fcntl.LOCK_UN)
+
+
+class _Work:
+    def __init__(self) -> None:
+        self.changed = threading.Condition()
+        self.busy: set[int] = set()
+        self.starting = 0
+
+
+_work = _Work()
+after_fork(_work, _Work.__init__)
+
+
+@contextmanager
+def busy() -> Iterator[None]:
+    """Around a thread's work, in which any library may hold a lock. Processes are started between such."""
+    with _work.changed:
+        _work.changed.wait_for(lambda: not _work.starting)
+        _work.busy.add(threading.get_ident())
+    try:
+        yield
+    finally:
+        with _work.changed:
+            _work.busy.discard(threading.get_ident())
+            _work.changed.notify_all()
+
+
+@contextmanager
+def quiet() -> Iterator[None]:
+    """Around the start of processes."""
+    with _work.changed:
+        _work.starting += 1
+        _work.changed.wait_for(lambda: _work.busy <= {threading.get_ident()}, _QUIET_SECONDS)
+    try:
+        yield
+    finally:
+        with _work.changed:
+            _work.starting -= 1
+            _work.changed.notify_all()
 
 
 def _before_fork() -> None:

@@ -43,7 +43,7 @@ SLURM = {"SLURM_JOB_ID": "1", "SLURM_NTASKS_PER_NODE": "8"}
         (56, {"OMPI_COMM_WORLD_LOCAL_SIZE": "8"}, 13),
         (14, {"LOCAL_WORLD_SIZE": "8", "TORCHELASTIC_RUN_ID": "x"}, 13),
         (16, {"LOCAL_WORLD_SIZE": "8"}, 2),
-        (112, {}, 16),
+        (112, {}, 111),
     ],
 )
 def test_a_rank_gets_its_share_of_the_cores(machine, monkeypatch, bound, environment, workers):
@@ -62,7 +62,7 @@ def test_limits_of_any_control_group_above_the_process_count(machine, monkeypatc
     machine("cgroup/slurm/job_7/memory.stat", "anon 3000\nshmem 1000\n")
     machine("cgroup/slurm/cpu.max", "2350000 100000\n")
     assert host.available_memory() == 60_000
-    assert [default_workers(ranks) for ranks in (8, 2, 1, 48)] == [3, 11, 16, 1]
+    assert [default_workers(ranks) for ranks in (8, 2, 1, 48)] == [3, 11, 23, 1]
 
     machine("proc/self/cgroup", "4:memory:/slurm/job_8\n3:cpu,cpuacct:/\n")
     machine("cgroup/memory/slurm/job_8/memory.limit_in_bytes", "5000\n")

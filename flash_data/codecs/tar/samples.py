@@ -6,7 +6,6 @@ A record is the flat tuple (shard's name, key, fields, data of the first field, 
 
 from __future__ import annotations
 
-import functools
 import io
 import os
 import re
@@ -522,8 +521,12 @@ class Parser:
         if file is not None and os.name == "posix":
             size = file.info.size or 0
             state = os.fsencode(file.path), size, int(file.info.version or 0)
-            leave = functools.partial(Extent, state) if by_reference else None
-            self._file = state, size if end is None else end, end is not None, leave
+            self._file = (
+                state,
+                size if end is None else end,
+                end is not None,
+                Extent if by_reference else None,
+            )
 
     def __iter__(self) -> Iterator[RecordRun]:
         more = True

@@ -64,7 +64,7 @@ def state_of(*roots: object) -> UsersState | None:
 def surroundings() -> object:
     """Settings of the whole process, which a forked one would not follow."""
     with suppress(OSError):  # the working folder may be gone
-        return dict(os.environ), os.getcwd(), torch.get_default_dtype()
+        return dict(getattr(os.environ, "_data", os.environ)), os.getcwd(), torch.get_default_dtype()
     return None
 
 

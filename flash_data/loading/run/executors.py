@@ -19,7 +19,7 @@ import torch
 
 from flash_data.loading.plan.steps import Job
 from flash_data.loading.run.work import BatchMaker, BatchResult
-from flash_data.support import host
+from flash_data.support import host, locks
 
 T = TypeVar("T")
 Pending = Future[BatchResult] | Callable[[], BatchResult]  # a function is run when its result is asked for
@@ -168,7 +168,7 @@ class InProcess:
         join_all([self._threads])
 
     def _between_forks(self, make: Callable[[], BatchResult]) -> BatchResult:
-        with host.busy():
+        with locks.busy():
             return make()
 
     def _make(self, maker: BatchMaker, job: Job) -> BatchResult:

@@ -31,6 +31,7 @@ from flash_data.loading.run.transport import Channel
 from flash_data.support import counters
 
 _LARGE_BYTES = 4096
+_FREED_AT_ONCE = 48
 _ALIVE = "alive"
 _ALIVE_SECONDS = 1.0
 
@@ -48,11 +49,15 @@ class LaneProcess:
         self._channel, self._timeout = self._child.channels[0], timeout
         self._numbers = itertools.count()
         self._unused = unused = deque[int]()
-        self._when_unused = when_unused(self._spool, lambda extent: unused.append(extent.offset))
+        self._when_unused = when_unused(self._spool, lambda offset, _: unused.append(offset))
         self._is_broken = False
 
     def is_alive(self) -> bool:
         return not self._is_broken and self._child.is_alive()
+
+    @property
+    def has_much_unused(self) -> bool:
+        return len(self._unused) >= _FREED_AT_ONCE
 
     def open(self, orders: LaneOrders, notes: LaneNotes) -> DistantLanes:
         number = next(self._numbers)
@@ -62,7 +67,7 @@ class LaneProcess:
     def tell(self, *request: Any) -> None:
         """A death shows at the next `ask`."""
         unused = [self._unused.popleft() for _ in range(len(self._unused))]
-        if (request or unused) and not self._is_broken:
+        if not self._is_broken:
             with contextlib.suppress(ConnectionError):
                 self._channel.send((unused, request))
 
@@ -116,7 +121,8 @@ class DistantLanes:
 
     def tidy(self) -> None:
         """Give back the memory of the records that have been served."""
-        self._process.tell()
+        if self._process.has_much_unused:
+            self._process.tell()
 
     def close(self) -> None:
         self._process.tell("close", self._number)
@@ -146,7 +152,7 @@ class _Server:
 
     def take(self, number: int, given: int) -> tuple[list[Any], np.ndarray]:
         records, ids = self._lanes(number).take(given)
-        self.given.update((extent.offset, extent) for extent in _spooled_in(records))
+        self.given.update((extent[1], extent) for extent in _spooled_in(records))
         return records, ids
 
     def close(self, number: int) -> None:

@@ -20,7 +20,7 @@ import torch
 from flash_data.loading.plan.steps import Job
 from flash_data.loading.run import executors
 from flash_data.loading.run.executors import InProcess, Pending, Threads, become_worker, join_all
-from flash_data.loading.run.transport import Channel
+from flash_data.loading.run.transport import FIT_IN_THE_PIPE, Channel
 from flash_data.loading.run.work import BatchMaker, BatchResult
 from flash_data.support import buffers, host
 from flash_data.support.contacts import Contacts
@@ -99,6 +99,7 @@ class Processes:
 
     Args:
         watches: They are to note whether users' code changes their copies of its objects.
+        has_light_jobs: Those are indices, or records without their large bytes.
     """
 
     def __init__(
@@ -107,7 +108,9 @@ class Processes:
         count: int,
         threads: int,
         finish: Callable[[BatchResult], BatchResult],
+        *,
         watches: bool,
+        has_light_jobs: bool,
     ) -> None:
         self._children: list[Child] = []
         processes = -(-count // threads)
@@ -122,7 +125,7 @@ class Processes:
             raise
         # After every fork, so that none copies a running thread's locks.
         self._workers = [
-            _Worker(child, child.channels[number], finish)
+            _Worker(child, child.channels[number], finish, has_light_jobs)
             for number in range(threads)
             for child in self._children
             if number < len(child.channels)
@@ -162,22 +165,44 @@ class Processes:
 
 
 class _Worker:
-    def __init__(self, child: Child, channel: Channel, finish: Callable[[BatchResult], BatchResult]) -> None:
+    """Its jobs are sent on a thread, unless that can neither take long nor wait for the worker."""
+
+    def __init__(
+        self,
+        child: Child,
+        channel: Channel,
+        finish: Callable[[BatchResult], BatchResult],
+        has_light_jobs: bool,
+    ) -> None:
         self._child, self._channel, self._finish = child, channel, finish
+        self._sent_at_once = FIT_IN_THE_PIPE if has_light_jobs else 0
         self.pools = self._sender, self._receiver = Threads(1, "send"), Threads(1, "receive")
+        self._sending: Future[None] | None = None
+        self._submitted = self._received = 0
 
     def submit(self, request: object) -> Future[Any]:
-        return self._receiver.submit(self._receive, self._sender.submit(self._channel.send, request))
+        is_idle = self._sending is None or self._sending.done()
+        self._submitted += 1
+        if not is_idle or self._submitted - self._received > self._sent_at_once:
+            self._sending = self._sender.submit(self._channel.send, request)
+            return self._receiver.submit(self._receive, request, self._sending)
+        with contextlib.suppress(ConnectionError):  # receiving reports the death
+            self._channel.send(request, has_tensors=False)
+        return self._receiver.submit(self._receive, request, None)
 
     def ask_to_stop(self) -> None:
         self._sender.submit(self._channel.send, None)
 
-    def _receive(self, sent: Future[None]) -> Any:
+    def _receive(self, request: object, sent: Future[None] | None) -> Any:
+        """The request is held until then, since its records may lie in memory that would be used again."""
         try:
-            sent.result()
+            if sent is not None:
+                sent.result()
             unpickle = self._channel.receive()
         except (EOFError, ConnectionError):
             raise self._child.death() from None
+        finally:
+            self._received += 1
         result = unpickle()
         if isinstance(result, BaseException):
             raise result

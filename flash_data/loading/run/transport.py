@@ -7,6 +7,7 @@ first two bytes say whether the receiver, and whether the sender, is still using
 
 from __future__ import annotations
 
+import functools
 import io
 import itertools
 import mmap
@@ -24,6 +25,10 @@ from flash_data.io.local import HAS_MEMORY_FILES, Extent, memory_file
 from flash_data.support import buffers, locks
 
 _SHARED_FROM_BYTES = 1 << 17
+_LARGEST_INLINE_BYTES = 1 << 15
+FIT_IN_THE_PIPE = (
+    3 if HAS_MEMORY_FILES else 0
+)  # so many messages can be sent without waiting for the other end
 _KEPT_BLOCKS = 5
 _LONGEST_WAIT = 2e6  # seconds, which poll takes as 31 bits of milliseconds
 _RECEIVER, _SENDER = 0, 1
@@ -69,7 +74,7 @@ class Channel:
         block = self._outgoing[self._free_block(mmap.PAGESIZE + size)]
         return _borrowed(block, _SENDER)[mmap.PAGESIZE :][:size]
 
-    def send(self, value: Any) -> None:
+    def send(self, value: Any, *, has_tensors: bool = True) -> None:
         message, arrays = _Pieces(), _Pieces()
 
         def stays_inline(buffer: pickle.PickleBuffer) -> bool:
@@ -79,11 +84,12 @@ class Channel:
             arrays.write(buffer)
             return False
 
-        _Pickler(message, protocol=5, buffer_callback=stays_inline).dump(value)
+        pickler = _Pickler if has_tensors else pickle.Pickler
+        pickler(message, protocol=5, buffer_callback=stays_inline).dump(value)
         del value
-        is_large = HAS_MEMORY_FILES and sum(map(len, message)) >= _SHARED_FROM_BYTES
+        is_large = HAS_MEMORY_FILES and sum(map(len, message)) >= _LARGEST_INLINE_BYTES
         inline = None if is_large else b"".join(message)
-        spans = self._placed(arrays, message if is_large else None)
+        spans = self._placed(arrays, message if is_large else None) if arrays or is_large else []
         new = [number for number in self._unsent if any(span.block == number for span in spans)]
         header = inline, list(map(tuple, spans)), new, list(self._outgoing)
         self._connection.send_bytes(pickle.dumps(header))
@@ -104,7 +110,10 @@ class Channel:
                 raise EOFError
             with open(descriptors[0], "rb") as memory:
                 self._incoming[number] = _mapped(memory.fileno())
-        self._incoming = {number: block for number, block in self._incoming.items() if number in kept}
+        for number in self._incoming.keys() - kept:
+            del self._incoming[number]
+        if not spans:
+            return functools.partial(pickle.loads, inline)
         blocks = {n: _borrowed(self._incoming[n], _RECEIVER) for n in {span[0] for span in spans}}
         parts = [blocks[number][start : start + size] for number, start, size in spans]
 
@@ -216,6 +225,9 @@ class _Pickler(pickle.Pickler):
             array = value.numpy()
         except TypeError:  # a dtype that NumPy lacks
             array = value.as_strided((value.numel(),), (1,)).view(torch.uint8).numpy()
+        else:
+            if order is None and array.nbytes < _SHARED_FROM_BYTES:  # pickle takes long over an array
+                return _small_tensor, (array.shape, array.dtype.char, bytearray(array.data))
         return _tensor, (array, value.dtype, tuple(value.shape), order)
 
 
@@ -235,6 +247,10 @@ def _tensor(array: np.ndarray, dtype: torch.dtype, shape: tuple[int, ...], order
     if tensor.dtype != dtype:
         tensor = tensor.view(dtype).reshape(shape) if len(array) else torch.empty(shape, dtype=dtype)
     return tensor if order is None else tensor.permute(np.argsort(order).tolist())
+
+
+def _small_tensor(shape: tuple[int, ...], dtype: str, data: bytearray) -> torch.Tensor:
+    return torch.from_numpy(np.ndarray(shape, dtype, data))
 
 
 def _subclass_tensor(tensor: torch.Tensor, kind: type[torch.Tensor], attributes: dict[str, Any]) -> Any:

@@ -23,6 +23,8 @@ class WorkerConfig(NamedTuple):
     Attributes:
         threads: How many workers may share a process.
         adapts: Quick batches are made on the calling thread.
+        are_apart: There are worker processes.
+        ahead: The steps to have under way.
     """
 
     kind: Literal["thread", "process"]
@@ -31,15 +33,8 @@ class WorkerConfig(NamedTuple):
     seeding: Seeding
     adapts: bool
     may_work_ahead: bool
-
-    @property
-    def are_apart(self) -> bool:
-        return self.kind == "process" and self.workers > 0
-
-    @property
-    def ahead(self) -> int:
-        """The steps to have under way."""
-        return 2 * self.workers if self.kind == "process" else self.workers + 2
+    are_apart: bool
+    ahead: int
 
 
 def chosen_workers(
@@ -72,6 +67,8 @@ def chosen_workers(
         seeding=seeding,
         adapts=num_workers is None and executor == "auto" and kind == "thread" and seeding == "none",
         may_work_ahead=count > 0 and (kind == "process" or not user_code) and not traits.threads_only,
+        are_apart=kind == "process" and count > 0,
+        ahead=2 * count if kind == "process" else count + 2,
     )
 
 

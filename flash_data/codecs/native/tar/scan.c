@@ -56,7 +56,7 @@ typedef struct {
 
     int last_dot, keep_data;
     PyObject *name, *layouts, *seen, *records, *sizes;
-    PyObject *leave;  /* makes what stands for a large member, of its offset and size; or NULL */
+    PyObject *leave, *state; /* NULL, or the type of the (state, offset, size) that stands for a large member */
     PyObject *fields; /* the previous sample's, with its spelling in `layout` */
     char layout[LONGEST_LAYOUT];
     Py_ssize_t layout_size;
@@ -272,7 +272,8 @@ static int find_fields(Scan *scan, const char *layout, Py_ssize_t size) {
 static PyObject *value_of(const Scan *scan, Member *member) {
     Span data = member->data;
     if (data.size < BIG_MEMBER) return PyBytes_FromStringAndSize(data.at, data.size);
-    if (scan->leave) return PyObject_CallFunction(scan->leave, "Ln", (long long)(scan->origin + member->data_offset), data.size);
+    long long offset = scan->origin + member->data_offset;
+    if (scan->leave) return PyObject_CallFunction(scan->leave, "((OLn))", scan->state, offset, data.size);
     PyObject *bytes = PyBytes_FromStringAndSize(NULL, data.size);
     if (bytes) member->copy_to = PyBytes_AsString(bytes);
     return bytes;
@@ -409,6 +410,7 @@ static PyObject *scan_any(PyObject *module, PyObject *args) {
                               &scan.leave, &start))
             return NULL;
         if (scan.leave == Py_None) scan.leave = NULL;
+        scan.state = PyTuple_GetItem(source, 0);
         scan.origin = start, scan.end = end - start;
         return run(&scan, &wanted);
     }
