@@ -85,7 +85,7 @@ def cache_key(*parts: object, given: str | None = None) -> str:
     walker.add(parts)
     walker.add_environment()
     if given is None:
-        NamedFiles(walker).add_all()
+        _NamedFiles(walker).add_all()
     return walker.state.hexdigest()[:32]
 
 
@@ -95,7 +95,7 @@ def lasting_key(value: object) -> str:
     walker.add(host.user())
     walker.add(value)
     walker.add_environment()
-    NamedFiles(walker).add_all()
+    _NamedFiles(walker).add_all()
     return walker.state.hexdigest()[:32]
 
 
@@ -103,7 +103,7 @@ def key_and_paths(source: Readable) -> tuple[str | None, set[str]]:
     """For a writer: a key without environment variables, if there is one, and the paths that it covers."""
     walker = Walker()
     is_whole = False
-    files = NamedFiles(walker)
+    files = _NamedFiles(walker)
     walker.put(*_versions())
     with suppress(Unkeyable):
         walker.add(source)
@@ -504,11 +504,11 @@ class Walker:
             self.put(name, _library_version(name))
 
 
-class NamedFiles:
+class _NamedFiles:
     """Adds the files and folders that a walker's texts name. Those that C code opens show in no other way."""
 
-    def __init__(self, walker: Walker, most: int | None = None) -> None:
-        self._walker, self._most = walker, most or MOST_FILES
+    def __init__(self, walker: Walker) -> None:
+        self._walker = walker
         self._count = 0
         self.paths: set[str] = set()
 
@@ -561,8 +561,8 @@ class NamedFiles:
 
     def _file(self, path: str) -> None:
         self._count += 1
-        if self._count > self._most:
-            raise Unkeyable(f"more than {self._most:,} files, such as {path}")
+        if self._count > MOST_FILES:
+            raise Unkeyable(f"more than {MOST_FILES:,} files, such as {path}")
         self._walker.put(path, version_of(path))
 
 

@@ -22,7 +22,7 @@ import numpy as np
 from flash_data.io.transfer import Changed, Unavailable, changed
 from flash_data.io.transports import FileInfo
 from flash_data.io.urls import local_path
-from flash_data.support.contacts import Contacts, own_read
+from flash_data.support.contacts import Contacts
 
 _MOST_PARTS = 1024  # IOV_MAX
 _POSITIONAL = hasattr(os, "preadv")
@@ -107,8 +107,7 @@ def stat(path: str) -> FileInfo:
 
 
 def read_bytes(path: str, limit: int | None = None) -> bytes:
-    local = local_path(path)
-    with own_read(local), local_errors(path), open(local, "rb") as file:
+    with local_errors(path), open(local_path(path), "rb") as file:
         return file.read(limit)
 
 
@@ -183,8 +182,8 @@ class LocalFile(Seekable):
 class Extent(tuple[tuple[bytes, int, int], int, int]):
     """Stands in a record for bytes that lie in a file of this host, so that only their worker touches them.
 
-    It is (file, offset, size). `file` is a path, with the size and the time that it must still have, or with a
-    size of -1 for any. A NamedTuple would take several times as long to make and to pickle.
+    It is (file, offset, size). `file` is a path, with the size and the time that it must still have, or with
+    a size of -1 for any. A NamedTuple would take several times as long to make and to pickle.
     """
 
     __slots__ = ()

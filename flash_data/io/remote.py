@@ -20,6 +20,7 @@ from flash_data.io.transfer import Download, ReadAhead, Unavailable, retried
 from flash_data.io.transports import FileInfo, Options
 from flash_data.io.urls import is_http, is_local, is_pipe, local_path, redact
 from flash_data.io.urls import join as join
+from flash_data.support.contacts import note_file, own_read
 
 Url = str | os.PathLike[str]
 _SEEKABLE_BUFFER = 256 << 10
@@ -53,8 +54,10 @@ def open_seekable(url: Url, *, options: Options = None) -> BinaryIO:
 def read_bytes(url: Url, limit: int | None = None, *, options: Options = None) -> bytes:
     """A whole file, or its first `limit` bytes."""
     if is_local(url):
-        data = local.read_bytes(os.fspath(url), limit)
+        with own_read(local_path(url)):
+            data = local.read_bytes(os.fspath(url), limit)
     else:
+        note_file(redact(url))
         data = Download(_remote(url), options, 0, limit).read_all()
     if data.startswith(LFS_POINTER):  # spares other files the work of redact
         refuse_lfs_pointer(data, redact(url))

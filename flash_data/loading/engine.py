@@ -374,6 +374,7 @@ class Engine:
             return None
         skips = resources.new_skips()
         following = self._pass(maker, replace(self._context(start.epoch), skips=skips), start, running.ahead)
+        following.wanted = self.steps_wanted
         if isinstance(reader, ShardedReader):
             following.start_reading()
         return NextEpoch(following, skips)

@@ -160,7 +160,7 @@ class Noisy:
         return SIZE
 
     def __getitem__(self, index):
-        return {"number": torch.tensor(index + random.random()).double()}
+        return {"number": torch.tensor(index + random.random() / 2).double()}
 
 
 @pytest.mark.parametrize(

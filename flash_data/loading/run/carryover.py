@@ -65,7 +65,7 @@ class Carryover:
             return None
         shards = _shard_states(self._maker.reader, may_download)
         state = None if shards is None else self._state()
-        if shards is None or state is None or state.files is None:
+        if shards is None or state is None or state.may_use_files:
             return None
         around = data, surroundings()
         if self._workers.are_apart and self.forked_with != (around, state.objects):

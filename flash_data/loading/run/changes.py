@@ -9,6 +9,7 @@ import functools
 import marshal
 import math
 import os
+import re
 import sys
 import types
 from collections.abc import Mapping
@@ -19,7 +20,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from flash_data.cache.key import GENERATORS, NamedFiles, Walker
+from flash_data.cache.key import GENERATORS, Walker
 from flash_data.core.reader import Reader, readers_in
 from flash_data.errors import Unkeyable
 from flash_data.support.optional import is_instance, is_ours
@@ -28,10 +29,14 @@ from flash_data.support.seeding import is_library
 # Beyond these, looking would take longer than starting workers does.
 MOST_BYTES = 32 << 20
 MOST_OBJECTS = 20_000
-MOST_FILES = 5000
 _MANY, _MEASURED = 64, 8  # items that make a container long, and those that its size is guessed from
 _LEAD_EVERYWHERE = frozenset({"Trainer", "Run", "Engine"})
 _LOOK_UP_BY_TEXT = frozenset({"globals", "eval", "exec", "__import__"})
+# The kernel counts a worker's reads, but not a file that is mapped, or only looked for.
+_FILE_FUNCTION = re.compile(
+    r"(^|_|im)(read|load|open)(_|$)|exists|is_?(file|dir)|^l?stat$|get(size|[mc]time)|^access$|"
+    r"mmap|memory_map|from_file|decode_image"
+)
 _CACHED_FUNCTION = type(functools.cache(abs))
 
 
@@ -39,11 +44,11 @@ class UsersState(NamedTuple):
     """
     Attributes:
         objects: A digest of all that users' code can reach.
-        files: A digest of the files that it names. None if there are too many, or one is mapped.
+        may_use_files: It holds a mapped file, or names a function that looks at files.
     """
 
     objects: bytes
-    files: bytes | None
+    may_use_files: bool
 
 
 def state_of(*roots: object) -> UsersState | None:
@@ -53,12 +58,7 @@ def state_of(*roots: object) -> UsersState | None:
         walker.add(roots)
     except Unkeyable:
         return None
-    objects = walker.state.digest()
-    with suppress(Unkeyable):
-        if not walker.has_mapped_files:
-            NamedFiles(walker, MOST_FILES).add_all()
-            return UsersState(objects, walker.state.digest())
-    return UsersState(objects, None)
+    return UsersState(walker.state.digest(), walker.may_use_files)
 
 
 def surroundings() -> object:
@@ -75,7 +75,7 @@ class _StrictWalker(Walker):
 
     def __init__(self) -> None:
         super().__init__()
-        self.has_mapped_files = False
+        self.may_use_files = False
         self._bytes = 0
 
     def add(self, value: Any) -> None:
@@ -83,6 +83,8 @@ class _StrictWalker(Walker):
             self._spend(len(value))
         if self._values > MOST_OBJECTS:
             raise Unkeyable("too many objects")
+        if isinstance(value, types.FunctionType | types.BuiltinFunctionType) and not is_ours(value):
+            self.may_use_files |= bool(_FILE_FUNCTION.search(value.__name__))
         super().add(value)
 
     def _spend(self, size: int) -> None:
@@ -95,7 +97,7 @@ class _StrictWalker(Walker):
 
     def _summary(self, value: Any) -> tuple[object, ...] | None:
         if isinstance(value, np.memmap) and value.mode != "c":
-            self.has_mapped_files = True
+            self.may_use_files = True
         elif isinstance(value, np.ndarray | torch.Tensor):
             self._spend(math.prod(value.shape) * value.dtype.itemsize)
             if isinstance(value, torch.Tensor) and not value.is_cpu:
@@ -141,6 +143,7 @@ class _StrictWalker(Walker):
     def _globals(
         self, code: types.CodeType, scope: Mapping[str, Any], names: dict[str, bool], modules: set[str]
     ) -> None:
+        self.may_use_files |= any(map(_FILE_FUNCTION.search, names))
         for name in (name for name, is_global in names.items() if is_global):
             if name in scope:
                 self._variable(code, name, scope[name])

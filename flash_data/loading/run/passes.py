@@ -148,8 +148,6 @@ class Pass:
 
     Attributes:
         wanted: How many steps the caller will take, if it is known to stop early.
-        sees_end: Nothing more has to be read for the steps that are left.
-        has_planned_all: Those steps are all with the workers.
         rests_on_known: The last batch used nothing outside the process but files that we have read.
     """
 
@@ -165,7 +163,7 @@ class Pass:
         self._steps, self._maker, self._executor, self._context = steps, maker, executor, context
         self.ahead = ahead
         self.wanted: float = math.inf
-        self.sees_end = self.has_planned_all = self.rests_on_known = False
+        self.rests_on_known = self._is_all_read = self._has_planned_last = False
         self._early = 0
         self._least = context.least_batch
         self._queue: deque[tuple[PlannedStep, Pending | None]] = deque()
@@ -213,6 +211,16 @@ class Pass:
     def waiting(self) -> int:
         return len(self._queue)
 
+    @property
+    def has_planned_all(self) -> bool:
+        """The steps that are left are all with the workers."""
+        return self._has_planned_last or self.taken + len(self._queue) >= self.wanted
+
+    @property
+    def sees_end(self) -> bool:
+        """Nothing more has to be read for the steps that are left."""
+        return self._is_all_read or self.has_planned_all
+
     def start_reading(self) -> None:
         """For a sharded epoch that is begun early."""
         next(self._steps)
@@ -255,8 +263,7 @@ class Pass:
                 return
             pending = self._executor.submit(self._maker, kind(*step.job)) if len(step.job.seeds) else None
             self._queue.append((step, pending))
-            self.has_planned_all = step.position.ended or self.taken + len(self._queue) >= self.wanted
-            self.sees_end = self.has_planned_all or step.is_all_read
+            self._is_all_read, self._has_planned_last = step.is_all_read, step.position.ended
 
     def _if_still_good(self, job: Job, early: Pending) -> Pending:
         """The batch that was made before its epoch began, or else a new one."""
