@@ -8,74 +8,68 @@ struct HuffmanCache {
     uint64_t clock;
 };
 
-static int build_codes(Huffman *table) {
-    int window = table->is_ac ? WINDOW : DC_WINDOW, index = 16;
+/* A code with its sign, if it has one, is all that a window must hold of its last symbol. */
+typedef struct {
+    unsigned pattern, width;
+    Window window;
+} Head;
+
+/* Fills all but the windows, and lists the heads in their order. Gives their count, or -1 for a bad table. */
+static int build_codes(Huffman *table, unsigned width, Head *heads) {
+    int index = 16, count = 0;
     uint32_t code = 0;
-    memset(table->codes, 0, sizeof *table->codes << window);
-    for (int length = 1; length <= 16; length++, code <<= 1) {
+    memset(table->codes, 0, sizeof table->codes);
+    for (unsigned length = 1; length <= 16; length++, code <<= 1) {
         table->offsets[length] = index - (int32_t)code;
-        for (int count = table->spec[length - 1]; count; count--, code++) {
-            int symbol = table->spec[index++], spare = window - length;
-            if (code >> length || (table->is_ac ? symbol & 15 : symbol) > MAX_VALUE_BITS) return 0;
-            if (spare < 0) continue;
-            uint16_t *codes = table->codes + (code << spare);
-            for (int at = 0; at < 1 << spare; at++) codes[at] = (uint16_t)(length << 8 | symbol);
+        for (int left = table->spec[length - 1]; left; left--, code++) {
+            unsigned symbol = table->spec[index++], size = table->is_ac ? symbol & 15 : symbol;
+            if (code >> length || size > MAX_VALUE_BITS) return -1;
+            for (unsigned at = 0; length <= 8 && at < 256u >> length; at++)
+                table->codes[(code << (8 - length)) + at] = (uint16_t)(length << 8 | symbol);
+            unsigned signs = size > 0, bits = length + size;
+            if (length + signs > width || bits > TURN_BITS) continue;
+            for (unsigned positive = 0; positive <= signs; positive++) {
+                Window window = {.bits = (uint8_t)bits, .other_bits = (uint8_t)(64 - bits), .run = (uint8_t)run_of(table, symbol),
+                                 .offset = (uint16_t)(-(code << size) - (positive ? 0 : (1u << size) - 1))};
+                heads[count++] = (Head){code << signs | positive, length + signs, window};
+            }
         }
         table->limits[length] = code << (16 - length);
     }
-    return 1;
+    return count;
 }
 
-/* The entries for windows of `width` bits, given those of all narrower windows: a window is its first
- * symbol and then a narrower window. Those of `width` bits start at narrower[1 << width]. */
-static void build_windows(const Huffman *table, unsigned width, const Window *narrower, Window *windows) {
-    static const Window NOTHING = {.first_step = END_OF_BLOCK, .skip_first_step = END_OF_BLOCK};
-    for (unsigned pattern = 0; pattern < 1u << width;) {
-        unsigned code = table->codes[pattern << (WINDOW - width)], length = code >> 8, size = code & 15;
-        if (!code || length > width) {
-            windows[pattern++] = NOTHING;
-            continue;
-        }
-        unsigned bits = length + size, step = step_of(code & 255);
-        Window alone = {.first_step = END_OF_BLOCK, .skip_bits = (uint8_t)bits, .skip_step = (uint8_t)step};
-        if (bits <= width && size < 8) {
-            alone.bits = (uint8_t)bits;
-            alone.step = (uint8_t)step;
-            alone.first_step = step == END_OF_BLOCK ? 1 : (uint8_t)step; /* a harmless zero */
-            alone.first_value = alone.value = (int8_t)top_value((uint64_t)pattern << (64 - width) << length, size);
-        }
-        unsigned count = 1u << (bits < width ? width - bits : 0);
-        if (bits >= width || step == END_OF_BLOCK) {
-            while (count--) windows[pattern++] = alone;
-            continue;
-        }
-        for (const Window *rest = narrower + count; count--; rest++) {
-            Window *window = &windows[pattern++];
-            *window = alone;
-            if (rest->skip_bits && step + rest->skip_first_step < LAST) {
-                window->skip_bits += rest->skip_bits;
-                window->skip_first_step = (uint8_t)(step + rest->skip_first_step);
-                window->skip_step += rest->skip_step;
-            }
-            if (!alone.bits || !rest->bits) continue;
-            if (width == WINDOW) { /* narrower entries hold one symbol, so this makes two */
-                window->bits += rest->bits;
-                window->step += rest->step;
-                window->value = rest->value;
-            }
-        }
-    }
+INLINE void fill(Window *windows, unsigned width, const Head *head, Window window) {
+    unsigned spare = width - head->width;
+    windows += head->pattern << spare;
+    for (size_t at = 0; at < (size_t)1 << spare; at++) memcpy(windows + at, &window, sizeof window);
 }
 
 static int build(Huffman *table) {
-    if (!build_codes(table)) return 0;
-    if (!table->is_ac) return 1;
-    Window narrower[1 << WINDOW] = {{0}};
-    unsigned shortest = 1;
-    while (shortest < WINDOW && !table->spec[shortest - 1]) shortest++;
-    for (unsigned width = 1; width + shortest <= WINDOW; width++)
-        build_windows(table, width, narrower, narrower + (1 << width));
-    build_windows(table, WINDOW, narrower, table->windows);
+    Head heads[2 * 256];
+    unsigned width = table->is_ac ? AC_WINDOW : DC_WINDOW;
+    int count = build_codes(table, width, heads);
+    if (count < 0) return 0;
+    fill(table->windows, width, &(Head){0}, (Window){.first_run = LAST});
+    for (const Head *head = heads; head < heads + count; head++) {
+        Window first = head->window;
+        fill(table->windows, width, head, first);
+        if (!table->is_ac || first.run == LAST || first.bits >= width) continue;
+        unsigned unread = first.bits - head->width, spare = width - first.bits;
+        for (unsigned pattern = head->pattern << unread; pattern < (head->pattern + 1) << unread; pattern++) {
+            for (const Head *second = heads; second < heads + count && second->width <= spare + 1; second++) {
+                Window both = second->window;
+                if (second->width > spare || first.bits + both.bits > TURN_BITS) continue;
+                both.offset = (uint16_t)(both.offset - (pattern << both.bits));
+                both.first_value = (int16_t)(pattern + first.offset);
+                both.first_run = first.run;
+                both.run += first.run + 1;
+                both.bits += first.bits;
+                both.other_bits -= first.bits;
+                fill(table->windows + (pattern << spare), spare, second, both);
+            }
+        }
+    }
     return 1;
 }
 

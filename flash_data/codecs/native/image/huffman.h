@@ -1,4 +1,4 @@
-/* Entropy decoding. Its cost is the chain of table look-ups, so each look-up takes several symbols. */
+/* Entropy decoding, one look-up at a time. A look-up takes one or two symbols, and needs no branch for either. */
 #ifndef FLASH_HUFFMAN_H
 #define FLASH_HUFFMAN_H
 
@@ -6,55 +6,54 @@
 
 #pragma GCC visibility push(hidden)
 
-#define WINDOW 11    /* bits per AC look-up */
+#ifndef AC_WINDOW
+#define AC_WINDOW 11 /* bits per look-up */
+#endif
+#ifndef DC_WINDOW
 #define DC_WINDOW 8
+#endif
+#ifndef TURNS
+#define TURNS 3 /* look-ups that one `peek` serves */
+#endif
+#define TURN_BITS (57 / TURNS)
 #define MAX_VALUE_BITS 11
-#define END_OF_BLOCK 64 /* as a step, it leaves the block from anywhere */
-#define LAST 63
+#define MAX_SYMBOL_BITS (16 + MAX_VALUE_BITS)
+#define LAST 63 /* as a run, it ends the block from anywhere */
 
-/* What one window of bits holds. Steps count coefficients. A first step that reaches the block's last
- * coefficient means that the entry does not apply, and one symbol must be read by itself. */
+/* What one window of bits holds: perhaps a whole symbol with a small value, and then the code and sign of another.
+ * That one's value is all the bits taken, as a number, plus `offset`, so it may reach beyond the window.
+ * Runs count from the next coefficient. If the first reaches the block's last, one symbol must be read by itself. */
 typedef struct {
-    uint8_t bits, first_step, step; /* for decoding one or two symbols */
-    int8_t first_value, value;
-    uint8_t skip_bits, skip_first_step, skip_step; /* for stepping over as many as there are */
+    uint8_t bits, other_bits; /* those taken, and 64 less those */
+    uint8_t first_run, run;
+    int16_t first_value;
+    uint16_t offset;
 } Window;
 
-typedef struct {
-    uint16_t codes[1 << WINDOW]; /* length << 8 | symbol; 0 for a longer code */
-    uint32_t limits[17];         /* the first 16-bit pattern above the codes of each length */
+struct Huffman {
+    Window windows[1 << AC_WINDOW];
+    uint32_t limits[17]; /* the first 16-bit pattern above the codes of each length */
     int32_t offsets[17];
     uint8_t spec[16 + 256];
+    uint16_t codes[256]; /* by the first 8 bits: length << 8 | symbol, or 0 for a longer code */
     int spec_size, is_ac;
     uint64_t last_used;
-    Window windows[1 << WINDOW];
-} Huffman;
+};
 
 /* The tables for a DHT entry, which stay valid for five more calls. Most data sets share a few. */
 Status huffman_tables(Workspace *workspace, const uint8_t *spec, int is_ac, const Huffman **tables);
 
-typedef struct {
-    const uint8_t *next;
-    uint64_t bits; /* from the top */
-    unsigned count;
-} Reader;
-
-/* Leaves at least 56 bits. */
-INLINE void refill(Reader *reader) {
+/* At least 57 bits, from the top. The lowest is set, so that its place tells how many have been shifted out. */
+INLINE uint64_t peek(const uint8_t *data, size_t bit) {
     uint64_t word;
-    memcpy(&word, reader->next, sizeof word);
+    memcpy(&word, data + bit / 8, sizeof word);
 #if __BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__
     word = __builtin_bswap64(word);
 #endif
-    reader->bits |= word >> reader->count;
-    reader->next += (63 - reader->count) >> 3;
-    reader->count |= 56;
+    return word << bit % 8 | 1;
 }
 
-INLINE void consume(Reader *reader, unsigned count) {
-    reader->bits <<= count;
-    reader->count -= count;
-}
+INLINE size_t bits_taken(uint64_t bits) { return (size_t)__builtin_ctzll(bits); }
 
 /* The signed number in the top `size` bits. */
 INLINE int top_value(uint64_t bits, unsigned size) {
@@ -62,72 +61,46 @@ INLINE int top_value(uint64_t bits, unsigned size) {
     return value - (negative & ((1 << size) - 1));
 }
 
-/* Reads a symbol and its value, at most 27 bits. Gives -1 for a pattern that is no code. */
-INLINE int read_symbol(Reader *reader, const Huffman *table, int window, int *value) {
-    unsigned code = table->codes[reader->bits >> (64 - window)], length = code >> 8, symbol = code & 255;
-    if (UNLIKELY(!code)) {
-        uint32_t pattern = (uint32_t)(reader->bits >> 48);
-        for (length = (unsigned)window + 1; length <= 16 && pattern >= table->limits[length];) length++;
-        if (length > 16) return -1;
+INLINE unsigned run_of(const Huffman *table, unsigned symbol) {
+    return !table->is_ac || symbol & 15 || symbol == 0xF0 ? symbol >> 4 : LAST;
+}
+
+/* Writes a window's values and moves on, or gives 0 if it does not apply. `next` counts through blocks of 64.
+ * As in libjpeg, a run that passes the last coefficient lands on it. */
+INLINE int take_window(const Window *window, uint64_t *bits, int16_t *coefficients, size_t *next) {
+    size_t last = *next | LAST, first = *next + window->first_run;
+    if (UNLIKELY(first >= last)) return 0;
+    size_t second = *next + window->run;
+    second = MIN(second, last);
+    coefficients[first] = window->first_value;
+    coefficients[second] = (int16_t)((*bits >> window->other_bits) + window->offset);
+    *bits <<= window->bits;
+    *next = second + 1;
+    return 1;
+}
+
+/* Stands for the DC difference of a block that cannot be read. */
+#define DAMAGED_BLOCK INT16_MIN
+
+/* The same for any one symbol. Gives how many bits that took. A pattern that is no code ends the block. */
+INLINE size_t take_symbol(const Huffman *table, uint64_t bits, int16_t *coefficients, size_t *next) {
+    unsigned code = table->codes[bits >> 56], length = code >> 8, symbol = code & 255;
+    size_t last = *next | LAST;
+    if (!code) {
+        uint32_t pattern = (uint32_t)(bits >> 48);
+        length = 9;
+        for (int longer = 9; longer <= 16; longer++) length += pattern >= table->limits[longer];
+        if (UNLIKELY(length > 16)) {
+            coefficients[last - LAST] = DAMAGED_BLOCK;
+            *next = last + 1;
+            return 16;
+        }
         symbol = table->spec[table->offsets[length] + (int32_t)(pattern >> (16 - length))];
     }
-    *value = top_value(reader->bits << length, symbol & 15);
-    consume(reader, length + (symbol & 15));
-    return (int)symbol;
-}
-
-INLINE unsigned step_of(unsigned symbol) { return symbol & 15 || symbol == 0xF0 ? (symbol >> 4) + 1 : END_OF_BLOCK; }
-
-/* In both loops a window is looked up before the refill, which keeps the refill off the critical path.
- * They are entered with at least WINDOW bits, and give 0 for damage. */
-#define NEXT_WINDOW (&table->windows[reader->bits >> (64 - WINDOW)])
-
-INLINE int decode_ac(Reader *reader, const Huffman *table, int16_t *block) {
-    for (size_t at = 0;;) {
-        const Window *window = NEXT_WINDOW;
-        refill(reader);
-#pragma GCC unroll 4
-        for (int turn = 0; turn < 4; turn++) {
-            if (turn) window = NEXT_WINDOW;
-            size_t first = at + window->first_step;
-            if (UNLIKELY(first >= LAST)) goto one_symbol;
-            consume(reader, window->bits);
-            at += window->step;
-            block[NATURAL_ORDER[first]] = window->first_value;
-            block[NATURAL_ORDER[at]] = window->value;
-            if (at >= LAST) return 1;
-        }
-        continue;
-    one_symbol:
-        refill(reader);
-        int value, symbol = read_symbol(reader, table, WINDOW, &value);
-        if (UNLIKELY(symbol < 0)) return 0;
-        at += step_of((unsigned)symbol);
-        block[NATURAL_ORDER[at]] = (int16_t)value;
-        if (at >= LAST) return 1;
-    }
-}
-
-INLINE int skip_ac(Reader *reader, const Huffman *table) {
-    for (size_t at = 0;;) {
-        const Window *window = NEXT_WINDOW;
-        refill(reader);
-#pragma GCC unroll 2
-        for (int turn = 0; turn < 2; turn++) {
-            if (turn) window = NEXT_WINDOW;
-            if (UNLIKELY(at + window->skip_first_step >= LAST)) goto one_symbol;
-            consume(reader, window->skip_bits);
-            at += window->skip_step;
-            if (at >= LAST) return 1;
-        }
-        continue;
-    one_symbol:
-        refill(reader);
-        int value, symbol = read_symbol(reader, table, WINDOW, &value);
-        if (UNLIKELY(symbol < 0)) return 0;
-        at += step_of((unsigned)symbol);
-        if (at >= LAST) return 1;
-    }
+    size_t at = MIN(*next + run_of(table, symbol), last);
+    coefficients[at] = (int16_t)top_value(bits << length, symbol & 15);
+    *next = at + 1;
+    return length + (symbol & 15);
 }
 
 #pragma GCC visibility pop

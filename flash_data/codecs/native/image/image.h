@@ -13,7 +13,7 @@
 #include <immintrin.h>
 #define HAS_AVX2 1
 #define AVX2 __attribute__((target("avx2,bmi,bmi2")))
-#define AVX512 __attribute__((target("avx512f,avx512bw,avx512vl,avx512dq,avx512vbmi")))
+#define AVX512 __attribute__((target("avx512f,avx512bw,avx512vl,avx512dq,avx512vbmi,avx512vbmi2,avx512vnni,bmi,bmi2")))
 #else
 #define HAS_AVX2 0
 #endif
@@ -83,7 +83,7 @@ typedef struct {
 
 typedef struct HuffmanCache HuffmanCache;
 
-enum { STREAM, RESTARTS, PLANES, RGB, ROWS, FILTER_X, FILTER_Y, GROUPS, SHARED, TRANSPOSED, EDIT_IMAGE, EDIT_ROWS, BUFFER_COUNT };
+enum { STREAM, RESTARTS, COEFFICIENTS, PLANES, RGB, ROWS, FILTER_X, FILTER_Y, GROUPS, SHARED, TRANSPOSED, EDIT_IMAGE, EDIT_ROWS, BUFFER_COUNT };
 
 /* One thread's scratch memory. */
 typedef struct {

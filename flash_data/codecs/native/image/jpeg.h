@@ -1,7 +1,7 @@
 /* A decoder for sequential 8-bit grey and YCbCr JPEGs (ITU-T T.81). Other kinds are UNSUPPORTED.
  *
- * It exists to do less than a general decoder: blocks outside the crop are stepped over several symbols at
- * a time, or not read at all. At full scale its pixels equal those of libjpeg-turbo's defaults. */
+ * It exists to do less than a general decoder: blocks outside the crop are never transformed, and those after
+ * it are not read at all. At full scale its pixels equal those of libjpeg-turbo's defaults. */
 #ifndef FLASH_JPEG_H
 #define FLASH_JPEG_H
 
@@ -11,15 +11,14 @@
 
 /* More than the bytes that one MCU can take, so the reader's position is only checked between MCUs. */
 #define STREAM_PADDING 4096
-/* 64 coefficients, and a slot that takes the writes of runs that pass the last one. */
-#define BLOCK_SLOTS 80
+#define MCU_BLOCKS 6
 
-/* Where the n-th coefficient in the stream belongs in its block. */
-extern const uint8_t NATURAL_ORDER[128];
+/* Coefficients and their quantisation stay in the file's zigzag order until they are transformed. */
+typedef int16_t Block[64];
 
 typedef struct {
     int id, across, down; /* blocks in an MCU */
-    int16_t quant[64];
+    Block quant;
     const uint8_t *dc_spec, *ac_spec; /* in the file: 16 counts, then the symbols */
 } Component;
 
@@ -38,14 +37,43 @@ typedef struct {
 Status jpeg_parse(const uint8_t *data, size_t size, Jpeg *jpeg);
 Status jpeg_unstuff(Workspace *workspace, const Jpeg *jpeg, size_t intervals, Stream *stream);
 
-typedef struct {
-    const int16_t *quant;
-    uint8_t *out;
-    ptrdiff_t stride;
-} BlockJob;
+typedef struct Huffman Huffman;
+typedef struct Lanes Lanes;
 
-/* Transforms `count` blocks and leaves their coefficients zero. There must be room for an even count. */
-void inverse_dct(int16_t (*blocks)[BLOCK_SLOTS], BlockJob *jobs, int count);
+/* Reads the MCUs of a stream from front to back. */
+typedef struct {
+    Stream stream;
+    const Huffman *tables[MCU_BLOCKS][2]; /* DC and AC, for each block of an MCU */
+    int block_count;
+    int interval, mcu_count, wanted_end; /* in MCUs */
+
+    int interval_end;
+    size_t end_bit;
+    int16_t predictions[3];
+    Block *ready; /* `ready_count` MCUs from number `position`, which end at `bit` */
+    int position, ready_count;
+    size_t bit;
+    Lanes *lanes;
+} Scan;
+
+/* No MCU from `wanted_end` on will be asked for. */
+Status open_scan(Workspace *workspace, const Jpeg *jpeg, int mcu_count, int wanted_end, Scan *scan);
+/* Gives the first `count` of the wanted MCUs, at least one. They last until the next call, which must want later ones. */
+Status read_mcus(Scan *scan, Span wanted, const Block **blocks, int *count);
+
+/* A row of blocks. They come in groups of `across`, which is 1 or 2, and the groups are `step` blocks apart. */
+typedef struct {
+    const Block *blocks;
+    int count, across, step;
+} BlockRow;
+
+INLINE const int16_t *block_in(BlockRow row, int x) {
+    return row.blocks[row.across == 1 ? x * row.step : (x >> 1) * row.step + (x & 1)];
+}
+
+/* May go on for this many blocks of the row, reading and writing. */
+#define SPARE_BLOCKS 3
+void inverse_dct(BlockRow row, const Block quant, uint8_t *out, ptrdiff_t stride);
 /* Averages boxes of `across` x `down` pixels into `rows` rows of `width`. `sums` holds one input row. */
 void shrink_rows(const uint8_t *in, ptrdiff_t in_stride, int across, int down, uint8_t *out,
                  ptrdiff_t out_stride, int width, int rows, uint16_t *sums);

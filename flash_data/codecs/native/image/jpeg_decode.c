@@ -1,21 +1,10 @@
 /* Decodes the MCUs that a plan reads, and no more of the others than it takes to reach them. */
-#include "huffman.h"
+#include "jpeg.h"
 
-#define MCU_BLOCKS 6
-#define QUEUE 16
 /* More than one row of MCUs can finish at once. */
 #define SPARE_ROWS 24
 /* A JPEG is shrunk while decoding only so far that the antialiasing filter still has this factor to go. */
 #define FILTERED_FACTOR 2
-
-/* One block of the MCU. In MCU column c, counted from the first that is wanted, it goes to out + c * step. */
-typedef struct {
-    const Huffman *dc, *ac;
-    const int16_t *quant;
-    uint8_t *out;
-    ptrdiff_t stride, step;
-    int component, dc_only;
-} Slot;
 
 /* A component is transformed straight into its plane, or into a strip that is then shrunk. */
 typedef struct {
@@ -26,17 +15,9 @@ typedef struct {
 
 typedef struct {
     Jpeg jpeg;
-    Stream stream;
-    Slot slots[MCU_BLOCKS];
-    int slot_count, mcus_across, interval;
+    Scan scan;
+    int mcus_across;
     Span columns, rows; /* the MCUs still wanted */
-
-    Reader reader;
-    const uint8_t *data_end;
-    unsigned predictions[3];
-    int position, interval_end; /* in MCUs */
-    int16_t blocks[QUEUE + MCU_BLOCKS][BLOCK_SLOTS] __attribute__((aligned(32)));
-    BlockJob jobs[QUEUE + MCU_BLOCKS];
 
     Shrink shrinks[3];
     Pixels planes[3]; /* one row of MCUs, below the last row of pixels of the one before */
@@ -47,105 +28,33 @@ typedef struct {
     int window_rows, kept_rows;
 } Decoder;
 
-INLINE int read_dc(Reader *reader, const Slot *slot, unsigned *predictions) {
-    int difference = 0;
-    if (UNLIKELY(reader->count < DC_WINDOW)) refill(reader);
-    Reader ahead = *reader;
-    refill(reader);
-    unsigned code = slot->dc->codes[ahead.bits >> (64 - DC_WINDOW)];
-    if (code) {
-        difference = top_value(reader->bits << (code >> 8), code & 15);
-        consume(reader, (code >> 8) + (code & 15));
-    } else if (read_symbol(reader, slot->dc, DC_WINDOW, &difference) < 0) {
-        return 0;
-    }
-    predictions[slot->component] += (unsigned)difference;
-    return 1;
-}
-
-/* `state` is copied so that the compiler keeps it in registers. */
-INLINE int skip_body(const Decoder *decoder, Reader *state, const uint8_t *limit, unsigned *predictions, int count) {
-    Reader reader = *state;
-    for (const Slot *end = decoder->slots + decoder->slot_count; count; count--) {
-        if (UNLIKELY(reader.next > limit)) return 0;
-        for (const Slot *slot = decoder->slots; slot < end; slot++)
-            if (UNLIKELY(!read_dc(&reader, slot, predictions) || !skip_ac(&reader, slot->ac))) return 0;
-    }
-    *state = reader;
-    return 1;
-}
-
-INLINE int decode_body(Decoder *decoder, Reader *state, const uint8_t *limit, unsigned *predictions, Span columns) {
-    Reader reader = *state;
-    const Slot *end = decoder->slots + decoder->slot_count;
-    int queued = 0;
-    for (int column = columns.first; column < columns.end; column++) {
-        if (UNLIKELY(reader.next > limit)) return 0;
-        for (const Slot *slot = decoder->slots; slot < end; slot++) {
-            if (UNLIKELY(!read_dc(&reader, slot, predictions))) return 0;
-            int16_t dc = (int16_t)predictions[slot->component];
-            uint8_t *out = slot->out + column * slot->step;
-            if (slot->dc_only) {
-                *out = clamp_level(((dc * slot->quant[0] + 4) >> 3) + 128);
-                if (UNLIKELY(!skip_ac(&reader, slot->ac))) return 0;
-                continue;
-            }
-            decoder->jobs[queued] = (BlockJob){slot->quant, out, slot->stride};
-            decoder->blocks[queued][0] = dc;
-            if (UNLIKELY(!decode_ac(&reader, slot->ac, decoder->blocks[queued++]))) return 0;
-        }
-        if (queued >= QUEUE || column + 1 == columns.end) {
-            inverse_dct(decoder->blocks, decoder->jobs, queued);
-            queued = 0;
+/* Transforms `count` MCUs, the first of which is `column` MCUs into the planes. */
+static void transform(const Decoder *decoder, const Block *blocks, int column, int count) {
+    for (int index = 0; index < decoder->jpeg.component_count; index++) {
+        const Component *component = &decoder->jpeg.components[index];
+        const Shrink *shrink = &decoder->shrinks[index];
+        const Pixels *plane = &decoder->planes[index];
+        int across = component->across, is_dc_only = shrink->across == 8 && shrink->down == 8, side = is_dc_only ? 1 : 8;
+        ptrdiff_t stride = shrink->strip ? shrink->strip_stride : plane->row;
+        uint8_t *out = (shrink->strip ? shrink->strip : plane->data + plane->row) + column * across * side;
+        for (int y = 0; y < component->down; y++, blocks += across, out += side * stride) {
+            BlockRow row = {blocks, count * across, across, decoder->scan.block_count};
+            if (!is_dc_only) inverse_dct(row, component->quant, out, stride);
+            for (int x = 0; is_dc_only && x < row.count; x++)
+                out[x] = clamp_level(((block_in(row, x)[0] * component->quant[0] + 4) >> 3) + 128);
         }
     }
-    *state = reader;
-    return 1;
 }
 
-typedef int Skip(const Decoder *, Reader *, const uint8_t *, unsigned *, int);
-typedef int Decode(Decoder *, Reader *, const uint8_t *, unsigned *, Span);
-
-#define DEFINE_LOOPS(prefix, target)                                                                        \
-    target static int prefix##_skip(const Decoder *decoder, Reader *reader, const uint8_t *limit,           \
-                                    unsigned *predictions, int count) {                                     \
-        return skip_body(decoder, reader, limit, predictions, count);                                       \
-    }                                                                                                       \
-    target static int prefix##_decode(Decoder *decoder, Reader *reader, const uint8_t *limit,               \
-                                      unsigned *predictions, Span columns) {                                \
-        return decode_body(decoder, reader, limit, predictions, columns);                                   \
-    }
-
-DEFINE_LOOPS(portable, )
-#if HAS_AVX2
-DEFINE_LOOPS(vector, AVX2)
-#endif
-
-/* Reads the wanted MCUs of the next row. Where one lies in a later restart interval, reading jumps there. */
+/* Reads the wanted MCUs of the next row. */
 static Status decode_row(Decoder *decoder) {
-    Skip *skip = portable_skip;
-    Decode *decode = portable_decode;
-#if HAS_AVX2
-    if (use_avx2) skip = vector_skip, decode = vector_decode;
-#endif
-    Reader *reader = &decoder->reader;
     int start = decoder->rows.first++ * decoder->mcus_across + decoder->columns.first;
-    int end = start + decoder->columns.end - decoder->columns.first;
-    for (int wanted = start; wanted < end; wanted = decoder->position) {
-        if (wanted >= decoder->interval_end) {
-            int interval = wanted / decoder->interval;
-            decoder->position = interval * decoder->interval;
-            decoder->interval_end = decoder->position + decoder->interval;
-            *reader = (Reader){.next = decoder->stream.data + decoder->stream.starts[interval]};
-            decoder->data_end = decoder->stream.data + decoder->stream.starts[interval + 1];
-            memset(decoder->predictions, 0, sizeof decoder->predictions);
-        }
-        const uint8_t *limit = decoder->data_end + sizeof reader->bits;
-        if (!skip(decoder, reader, limit, decoder->predictions, wanted - decoder->position)) return DAMAGED;
-        decoder->position = MIN(decoder->interval_end, end);
-        Span columns = {wanted - start, decoder->position - start};
-        if (!decode(decoder, reader, limit, decoder->predictions, columns)) return DAMAGED;
-        if (reader->next - reader->count / 8 > decoder->data_end) return DAMAGED;
+    Span wanted = {start, start + decoder->columns.end - decoder->columns.first};
+    for (int count; wanted.first < wanted.end; wanted.first += count) {
+        const Block *blocks;
+        Status status = read_mcus(&decoder->scan, wanted, &blocks, &count);
+        if (status) return status;
+        transform(decoder, blocks, wanted.first - start, count);
     }
     return OK;
 }
@@ -194,7 +103,7 @@ static Status supply(void *supplier, int end) {
     return OK;
 }
 
-/* Sizes each component's plane, for an image `scale` times smaller, and says where its blocks go. */
+/* Sizes each component's plane, for an image `scale` times smaller. */
 static Status lay_out(Workspace *workspace, Decoder *decoder, int scale) {
     const Jpeg *jpeg = &decoder->jpeg;
     const Component *luma = jpeg->components;
@@ -219,25 +128,10 @@ static Status lay_out(Workspace *workspace, Decoder *decoder, int scale) {
     if (!memory) return NO_MEMORY;
     decoder->scratch = memory;
     for (int index = 0; index < jpeg->component_count; index++) {
-        const Component *component = &jpeg->components[index];
         Shrink *shrink = &decoder->shrinks[index];
-        Pixels *plane = &decoder->planes[index];
-        plane->data = memory + starts[index];
-        Slot slot = {.quant = component->quant, .out = plane->data + plane->row, .stride = plane->row,
-                     .step = shrink->mcu_width, .component = index,
-                     .dc_only = shrink->across == 8 && shrink->down == 8};
-        if (!slot.dc_only && shrink->across * shrink->down > 1) {
-            slot.out = shrink->strip = memory + scratch_size + (size_t)index * strip_size;
-            slot.stride = shrink->strip_stride, slot.step = 8 * component->across;
-        }
-        Status status = huffman_tables(workspace, component->dc_spec, 0, &slot.dc);
-        if (status || (status = huffman_tables(workspace, component->ac_spec, 1, &slot.ac))) return status;
-        for (int y = 0; y < component->down; y++) {
-            for (int x = 0; x < component->across; x++) {
-                decoder->slots[decoder->slot_count] = slot;
-                decoder->slots[decoder->slot_count++].out += (y * slot.stride + x) * (slot.dc_only ? 1 : 8);
-            }
-        }
+        int shrunk_by = shrink->across * shrink->down;
+        decoder->planes[index].data = memory + starts[index];
+        if (shrunk_by > 1 && shrunk_by < 64) shrink->strip = memory + scratch_size + (size_t)index * strip_size;
     }
     return OK;
 }
@@ -266,11 +160,6 @@ Status jpeg_resize(Workspace *workspace, const uint8_t *data, size_t size, Plan 
     int mcus_down = CEIL_DIV(jpeg->height, 8 * down);
     decoder.mcus_across = CEIL_DIV(jpeg->width, 8 * across);
     int mcus = decoder.mcus_across * mcus_down;
-    decoder.interval = jpeg->restart_interval ? jpeg->restart_interval : mcus;
-    status = jpeg_unstuff(workspace, jpeg, (size_t)CEIL_DIV(mcus, decoder.interval), &decoder.stream);
-    if (status) return status;
-    /* A block takes at least two bits, so a small file cannot make us allocate a large image. */
-    if ((size_t)mcus * (size_t)(across * down) > 4 * size) return DAMAGED;
 
     int width = CEIL_DIV(jpeg->width, scale), height = CEIL_DIV(jpeg->height, scale);
     Span columns = filter_span(&plan.across), rows = filter_span(&plan.down);
@@ -279,6 +168,10 @@ Status jpeg_resize(Workspace *workspace, const uint8_t *data, size_t size, Plan 
     decoder.upsample_x = scale == 1 ? across : 1, decoder.upsample_y = scale == 1 ? down : 1;
     decoder.columns = mcus_for(columns, 8 * across / scale, decoder.upsample_x > 1, decoder.mcus_across);
     decoder.rows = mcus_for(rows, 8 * down / scale, decoder.upsample_y > 1, mcus_down);
+    int wanted_end = (decoder.rows.end - 1) * decoder.mcus_across + decoder.columns.end;
+    if ((status = open_scan(workspace, jpeg, mcus, wanted_end, &decoder.scan))) return status;
+    /* A block takes at least two bits, so a small file cannot make us allocate a large image. */
+    if ((size_t)mcus * (size_t)(across * down) > 4 * size) return DAMAGED;
     if ((status = lay_out(workspace, &decoder, scale))) return status;
 
     ptrdiff_t stride = ROUND_UP(columns.end - columns.first, 32), row = jpeg->component_count * stride;

@@ -6,14 +6,6 @@ enum {
     SOS = 0xDA, DQT = 0xDB, DRI = 0xDD, APP0 = 0xE0, APP1 = 0xE1, APP14 = 0xEE, APP15 = 0xEF, COM = 0xFE,
 };
 
-#define PAST_THE_END 64, 64, 64, 64, 64, 64, 64, 64, 64, 64, 64, 64, 64, 64, 64, 64
-const uint8_t NATURAL_ORDER[128] = {
-    0,  1,  8,  16, 9,  2,  3,  10, 17, 24, 32, 25, 18, 11, 4,  5,  12, 19, 26, 33, 40, 48,
-    41, 34, 27, 20, 13, 6,  7,  14, 21, 28, 35, 42, 49, 56, 57, 50, 43, 36, 29, 22, 15, 23,
-    30, 37, 44, 51, 58, 59, 52, 45, 38, 31, 39, 46, 53, 60, 61, 54, 47, 55, 62, 63,
-    PAST_THE_END, PAST_THE_END, PAST_THE_END, PAST_THE_END,
-};
-
 typedef struct {
     const uint8_t *at, *end, *body;
     int marker, length;
@@ -116,7 +108,7 @@ static int read_scan(const uint8_t *body, int length, Jpeg *jpeg, const Tables *
         component->dc_spec = tables->huffman[0][entry[1] >> 4];
         component->ac_spec = tables->huffman[1][entry[1] & 15];
         if (!quant || !component->dc_spec || !component->ac_spec) return 0;
-        for (int at = 0; at < 64; at++) component->quant[NATURAL_ORDER[at]] = quant[at];
+        for (int at = 0; at < 64; at++) component->quant[at] = quant[at];
     }
     if (count == 1 || tables->jfif) return 1;
     return tables->adobe_transform < 0 ? jpeg->components[0].id != 'R' : tables->adobe_transform == 1;

@@ -41,7 +41,8 @@ static void choose_loops(long width) {
     use_avx2 = width >= 256 && __builtin_cpu_supports("avx2") && __builtin_cpu_supports("bmi") && __builtin_cpu_supports("bmi2");
     /* Processors older than VBMI lower their clock for wide vectors. */
     use_avx512 = width >= 512 && use_avx2 && __builtin_cpu_supports("avx512vbmi") && __builtin_cpu_supports("avx512vl") &&
-                 __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq");
+                 __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
+                 __builtin_cpu_supports("avx512vbmi2") && __builtin_cpu_supports("avx512vnni");
 #endif
 }
 

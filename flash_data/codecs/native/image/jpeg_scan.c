@@ -1,0 +1,282 @@
+/* From a stream's bits to its blocks of coefficients.
+ *
+ * Each look-up must wait for the one before, so one reader leaves most of a core idle. Several lanes therefore read
+ * a stretch each, in one loop. All but the first start blindly, as if an MCU began there. They read nonsense at
+ * first, but Huffman codes soon fall into step. A lane counts only from an MCU that starts at the very bit where
+ * the true reading has arrived, so the result is always that of one reader. */
+#include "huffman.h"
+
+#ifndef LANES
+#define LANES 4
+#endif
+#ifndef BURST
+#define BURST 48 /* look-ups in each lane between two checks of its limits; each may end a block */
+#endif
+#ifndef STRETCH_BLOCKS
+#define STRETCH_BLOCKS 768 /* what a lane is meant to read, so that all of it stays in the CPU's cache */
+#endif
+#define LANE_BLOCKS 3000 /* and its room, for where the picture is plainer than expected */
+#define MAX_BURSTS 512
+#ifndef OVERLAP_MCUS
+#define OVERLAP_MCUS 4 /* about what it takes to fall into step */
+#endif
+#ifndef LEAST_MCUS
+#define LEAST_MCUS 12 /* for a lane to be worth starting */
+#endif
+#define SINGLE_MCUS 16
+#ifndef CLEARED
+#define CLEARED 32
+#endif
+#define BURST_COEFFICIENTS ((MCU_BLOCKS + BURST) * 64)
+
+/* A bit of the stream, and the coefficient that is read there. */
+typedef struct {
+    size_t bit, next;
+} Place;
+
+struct Lanes {
+    Block blocks[LANES][LANE_BLOCKS];
+    Block singles[(SINGLE_MCUS + SPARE_BLOCKS) * MCU_BLOCKS]; /* for what is read without lanes */
+    /* The table for each coefficient from the start of an MCU on. Looking it up spares the branches between blocks. */
+    const Window *windows[BURST_COEFFICIENTS];
+    uint8_t shifts[BURST_COEFFICIENTS];
+    int has_windows;
+    Place places[MAX_BURSTS + 1][LANES]; /* before and after each burst */
+    int bursts, lane, burst;             /* the next place to try for joining */
+};
+
+INLINE size_t mcu_size(const Scan *scan) { return 64 * (size_t)scan->block_count; }
+
+/* Reads on to the end of an MCU. `next` counts from its start, and what is still to be read must be zero. */
+INLINE size_t finish_mcu_body(const Scan *scan, Place place, Block *blocks) {
+    const uint8_t *data = scan->stream.data;
+    size_t bit = place.bit, next = place.next % 64;
+    for (int index = (int)(place.next / 64); index < scan->block_count; index++, next = 0) {
+        const Huffman *dc = scan->tables[index][0], *ac = scan->tables[index][1];
+        int16_t *block = blocks[index];
+        uint64_t bits = peek(data, bit);
+        if (!next && !take_window(&dc->windows[bits >> (64 - DC_WINDOW)], &bits, block, &next))
+            bits = peek(data, bit += take_symbol(dc, bits, block, &next));
+        while (next <= LAST) {
+            /* There are bits enough for the look-up, which then need not wait for more. */
+            const Window *window = &ac->windows[bits >> (64 - AC_WINDOW)];
+            bits = peek(data, bit += bits_taken(bits));
+#pragma GCC unroll 4
+            for (int turn = 1; turn < TURNS; turn++, window = &ac->windows[bits >> (64 - AC_WINDOW)]) {
+                if (!take_window(window, &bits, block, &next)) {
+                    bit += bits_taken(bits);
+                    bits = peek(data, bit += take_symbol(ac, peek(data, bit), block, &next));
+                }
+                if (next > LAST) break;
+            }
+        }
+        bit += bits_taken(bits);
+    }
+    if (bit > scan->end_bit) blocks[0][0] = DAMAGED_BLOCK;
+    return bit;
+}
+
+/* Takes each lane BURST look-ups further. */
+INLINE void burst_body(const Scan *scan, const Place *from, Place *to) {
+    Lanes *lanes = scan->lanes;
+    const uint8_t *data = scan->stream.data;
+    /* Registers suffice only for what every look-up waits for, so the rest is kept out of them. */
+    int16_t *volatile mcus[LANES];
+    volatile size_t starts[LANES];
+    size_t next[LANES];
+    uint64_t bits[LANES];
+#pragma GCC unroll 8
+    for (int lane = 0; lane < LANES; lane++) {
+        next[lane] = (uint32_t)from[lane].next % (uint32_t)mcu_size(scan);
+        mcus[lane] = (int16_t *)lanes->blocks[lane] + from[lane].next - next[lane];
+        starts[lane] = from[lane].bit, bits[lane] = 1;
+    }
+    for (volatile int left = BURST / TURNS; left; left--) {
+#pragma GCC unroll 8
+        for (int lane = 0; lane < LANES; lane++) bits[lane] = peek(data, starts[lane] += bits_taken(bits[lane]));
+#pragma GCC unroll 32
+        for (int step = 0; step < TURNS * LANES; step++) {
+            int lane = step % LANES;
+            const Window *window = lanes->windows[next[lane]] + (bits[lane] >> lanes->shifts[next[lane]]);
+            if (UNLIKELY(!take_window(window, &bits[lane], mcus[lane], &next[lane]))) {
+                size_t bit = starts[lane] + bits_taken(bits[lane]);
+                bit += take_symbol((const Huffman *)lanes->windows[next[lane]], peek(data, bit), mcus[lane], &next[lane]);
+                bits[lane] = peek(data, starts[lane] = bit);
+            }
+        }
+    }
+#pragma GCC unroll 8
+    for (int lane = 0; lane < LANES; lane++)
+        to[lane] = (Place){starts[lane] + bits_taken(bits[lane]), (size_t)(mcus[lane] - (int16_t *)lanes->blocks[lane]) + next[lane]};
+}
+
+#if HAS_AVX2
+AVX2 static size_t bmi_finish_mcu(const Scan *scan, Place place, Block *blocks) { return finish_mcu_body(scan, place, blocks); }
+AVX2 static void bmi_burst(const Scan *scan, const Place *from, Place *to) { burst_body(scan, from, to); }
+#endif
+
+static size_t finish_mcu(const Scan *scan, Place place, Block *blocks) {
+#if HAS_AVX2
+    if (use_avx2) return bmi_finish_mcu(scan, place, blocks);
+#endif
+    return finish_mcu_body(scan, place, blocks);
+}
+
+static void burst(const Scan *scan, const Place *from, Place *to) {
+#if HAS_AVX2
+    if (use_avx2) bmi_burst(scan, from, to);
+    else
+#endif
+        burst_body(scan, from, to);
+}
+
+static void list_windows(const Scan *scan) {
+    Lanes *lanes = scan->lanes;
+    for (int block = 0; block < BURST_COEFFICIENTS / 64; block++) {
+        const Huffman *const *tables = scan->tables[block % scan->block_count];
+        for (int at = 0; at < 64; at++) lanes->windows[64 * block + at] = tables[1]->windows;
+        memset(lanes->shifts + 64 * block, 64 - AC_WINDOW, 64);
+        lanes->windows[64 * block] = tables[0]->windows, lanes->shifts[64 * block] = 64 - DC_WINDOW;
+    }
+    lanes->has_windows = 1;
+}
+
+/* Runs the lanes from `stretch` bits apart, until all are `overlap` into the next stretch or one can go no further. */
+static void run_lanes(const Scan *scan, size_t stretch, size_t overlap) {
+    Lanes *lanes = scan->lanes;
+    size_t cleared[LANES] = {0};
+    if (!lanes->has_windows) list_windows(scan);
+    for (int lane = 0; lane < LANES; lane++) lanes->places[0][lane] = (Place){scan->bit + (size_t)lane * stretch, 0};
+    for (lanes->bursts = 0;; lanes->bursts++) {
+        Place *places = lanes->places[lanes->bursts];
+        int is_done = 1, is_stuck = lanes->bursts == MAX_BURSTS;
+        for (int lane = 0; lane < LANES; lane++) {
+            size_t needed = places[lane].next / 64 + BURST + MCU_BLOCKS;
+            for (; cleared[lane] < needed; cleared[lane] += CLEARED) memset(lanes->blocks[lane] + cleared[lane], 0, CLEARED * sizeof(Block));
+            is_stuck |= needed + BURST + CLEARED > LANE_BLOCKS || places[lane].bit + BURST * MAX_SYMBOL_BITS > scan->end_bit;
+            is_done &= lane == LANES - 1 || places[lane].bit >= lanes->places[0][lane + 1].bit + overlap;
+        }
+        if (is_done || is_stuck) return;
+        burst(scan, places, places + LANES);
+    }
+}
+
+/* The first start of an MCU from this place of a lane on. `mcu` takes what is read on the way. */
+static Place mcu_start(const Scan *scan, Place place, Block *mcu) {
+    size_t within = place.next % mcu_size(scan);
+    return within ? (Place){finish_mcu(scan, (Place){place.bit, within}, mcu), place.next - within + mcu_size(scan)} : place;
+}
+
+/* Makes the next lane's MCUs the ready ones, from this coefficient on. */
+static void join(Scan *scan, size_t first) {
+    Lanes *lanes = scan->lanes;
+    Block *blocks = lanes->blocks[lanes->lane];
+    Place end = lanes->places[lanes->bursts][lanes->lane];
+    end = mcu_start(scan, end, blocks + end.next / mcu_size(scan) * (size_t)scan->block_count);
+    scan->ready = blocks + first / 64, scan->ready_count = (int)((end.next - first) / mcu_size(scan));
+    scan->bit = end.bit;
+    lanes->lane++, lanes->burst = 0;
+}
+
+/* Reads up to `count` MCUs without lanes, while they start before `end_bit`. */
+static void read_singly(Scan *scan, int count, size_t end_bit) {
+    Block *mcu = scan->ready = scan->lanes->singles;
+    end_bit = MIN(end_bit, scan->end_bit + 1);
+    for (; scan->ready_count < MIN(count, SINGLE_MCUS) && scan->bit < end_bit; scan->ready_count++, mcu += scan->block_count) {
+        memset(mcu, 0, (size_t)scan->block_count * sizeof *mcu);
+        scan->bit = finish_mcu(scan, (Place){scan->bit, 0}, mcu);
+    }
+}
+
+/* Joins the next lane if it is in step here, or else reads on towards a place where it may be. */
+static void approach_lane(Scan *scan) {
+    Lanes *lanes = scan->lanes;
+    for (; lanes->burst <= lanes->bursts; lanes->burst++) {
+        Place place = lanes->places[lanes->burst][lanes->lane];
+        if (lanes->burst < lanes->bursts && lanes->places[lanes->burst + 1][lanes->lane].bit <= scan->bit) continue;
+        place = mcu_start(scan, place, lanes->singles);
+        if (place.bit < scan->bit) continue;
+        if (place.bit == scan->bit) join(scan, place.next);
+        else read_singly(scan, SINGLE_MCUS, place.bit);
+        return;
+    }
+    lanes->lane++, lanes->burst = 0;
+}
+
+/* Reads on, perhaps making some MCUs ready. Those up to `end` are sure to be needed. */
+static void read_ahead(Scan *scan, int end) {
+    Lanes *lanes = scan->lanes;
+    if (lanes->lane < LANES) {
+        approach_lane(scan);
+        return;
+    }
+    int wanted = (scan->wanted_end <= scan->interval_end ? scan->wanted_end : scan->interval_end) - scan->position;
+    double mcu_bits = (double)(scan->end_bit - scan->bit) / (scan->interval_end - scan->position);
+    int rounds = CEIL_DIV(wanted, LANES * STRETCH_BLOCKS / scan->block_count), share = wanted / (rounds * LANES);
+    if (share < LEAST_MCUS || share * mcu_bits < 2 * BURST * MAX_SYMBOL_BITS) {
+        read_singly(scan, end - scan->position, SIZE_MAX);
+        return;
+    }
+    size_t stretch = (size_t)MIN((share - OVERLAP_MCUS / LANES) * mcu_bits, MAX_BURSTS * BURST * 6);
+    run_lanes(scan, stretch, (size_t)(OVERLAP_MCUS * mcu_bits));
+    lanes->lane = 0;
+    join(scan, 0);
+}
+
+/* Moves past so many ready MCUs, turning their DC differences into values. Gives whether they are sound. */
+static int pass_mcus(Scan *scan, int count) {
+    int is_damaged = 0, block_count = scan->block_count, luma_count = block_count == 1 ? 1 : block_count - 2;
+    int16_t luma = scan->predictions[0], blue = scan->predictions[1], red = scan->predictions[2];
+    Block *mcu = scan->ready;
+    for (int left = count; left; left--, mcu += block_count) {
+        for (int index = 0; index < luma_count; index++) {
+            is_damaged |= mcu[index][0] == DAMAGED_BLOCK;
+            mcu[index][0] = luma = (int16_t)(luma + mcu[index][0]);
+        }
+        if (block_count == 1) continue;
+        is_damaged |= (mcu[luma_count][0] == DAMAGED_BLOCK) | (mcu[luma_count + 1][0] == DAMAGED_BLOCK);
+        mcu[luma_count][0] = blue = (int16_t)(blue + mcu[luma_count][0]);
+        mcu[luma_count + 1][0] = red = (int16_t)(red + mcu[luma_count + 1][0]);
+    }
+    scan->predictions[0] = luma, scan->predictions[1] = blue, scan->predictions[2] = red;
+    scan->ready = mcu, scan->ready_count -= count, scan->position += count;
+    return !is_damaged;
+}
+
+static void jump_to_interval(Scan *scan, int interval) {
+    scan->position = interval * scan->interval;
+    scan->interval_end = MIN(scan->position + scan->interval, scan->mcu_count);
+    scan->bit = 8 * scan->stream.starts[interval], scan->end_bit = 8 * scan->stream.starts[interval + 1];
+    scan->ready_count = 0, scan->lanes->lane = LANES;
+    memset(scan->predictions, 0, sizeof scan->predictions);
+}
+
+Status read_mcus(Scan *scan, Span wanted, const Block **blocks, int *count) {
+    if (wanted.first >= scan->interval_end) jump_to_interval(scan, wanted.first / scan->interval);
+    int end = MIN(wanted.end, scan->interval_end);
+    while (scan->position <= wanted.first) {
+        while (!scan->ready_count) read_ahead(scan, end);
+        *blocks = scan->ready;
+        *count = MIN(scan->ready_count, (scan->position < wanted.first ? wanted.first : end) - scan->position);
+        if (!pass_mcus(scan, *count)) return DAMAGED;
+    }
+    return OK;
+}
+
+Status open_scan(Workspace *workspace, const Jpeg *jpeg, int mcu_count, int wanted_end, Scan *scan) {
+    *scan = (Scan){.interval = jpeg->restart_interval ? jpeg->restart_interval : mcu_count, .mcu_count = mcu_count, .wanted_end = wanted_end};
+    Status status = jpeg_unstuff(workspace, jpeg, (size_t)CEIL_DIV(mcu_count, scan->interval), &scan->stream);
+    if (status) return status;
+    for (const Component *component = jpeg->components; component < jpeg->components + jpeg->component_count; component++) {
+        const Huffman *dc, *ac;
+        if ((status = huffman_tables(workspace, component->dc_spec, 0, &dc))) return status;
+        if ((status = huffman_tables(workspace, component->ac_spec, 1, &ac))) return status;
+        for (int left = component->across * component->down; left; left--, scan->block_count++)
+            scan->tables[scan->block_count][0] = dc, scan->tables[scan->block_count][1] = ac;
+    }
+    uint8_t *memory = reserve(&workspace->buffers[COEFFICIENTS], sizeof(Lanes));
+    if (!memory) return NO_MEMORY;
+    scan->lanes = (Lanes *)(memory + (-(uintptr_t)memory & 63));
+    scan->lanes->has_windows = 0;
+    return OK;
+}
