@@ -24,6 +24,7 @@ typedef struct {
 
 typedef struct {
     int width, height, component_count, restart_interval;
+    int mcus_across, mcus_down;
     Component components[3];
     const uint8_t *scan, *end;
 } Jpeg;
@@ -32,6 +33,7 @@ typedef struct {
 typedef struct {
     const uint8_t *data;
     const size_t *starts;
+    size_t size;
 } Stream;
 
 Status jpeg_parse(const uint8_t *data, size_t size, Jpeg *jpeg);
@@ -45,7 +47,8 @@ typedef struct {
     Stream stream;
     const Huffman *tables[MCU_BLOCKS][2]; /* DC and AC, for each block of an MCU */
     int block_count;
-    int interval, mcu_count, wanted_end; /* in MCUs */
+    int interval, mcus_across, mcu_count;
+    Span columns, rows; /* the MCUs that will be asked for */
 
     int interval_end;
     size_t end_bit;
@@ -56,8 +59,7 @@ typedef struct {
     Lanes *lanes;
 } Scan;
 
-/* No MCU from `wanted_end` on will be asked for. */
-Status open_scan(Workspace *workspace, const Jpeg *jpeg, int mcu_count, int wanted_end, Scan *scan);
+Status open_scan(Workspace *workspace, const Jpeg *jpeg, Span columns, Span rows, Scan *scan);
 /* Gives the first `count` of the wanted MCUs, at least one. They last until the next call, which must want later ones. */
 Status read_mcus(Scan *scan, Span wanted, const Block **blocks, int *count);
 

@@ -16,7 +16,6 @@ typedef struct {
 typedef struct {
     Jpeg jpeg;
     Scan scan;
-    int mcus_across;
     Span columns, rows; /* the MCUs still wanted */
 
     Shrink shrinks[3];
@@ -48,7 +47,7 @@ static void transform(const Decoder *decoder, const Block *blocks, int column, i
 
 /* Reads the wanted MCUs of the next row. */
 static Status decode_row(Decoder *decoder) {
-    int start = decoder->rows.first++ * decoder->mcus_across + decoder->columns.first;
+    int start = decoder->rows.first++ * decoder->jpeg.mcus_across + decoder->columns.first;
     Span wanted = {start, start + decoder->columns.end - decoder->columns.first};
     for (int count; wanted.first < wanted.end; wanted.first += count) {
         const Block *blocks;
@@ -157,21 +156,17 @@ Status jpeg_resize(Workspace *workspace, const uint8_t *data, size_t size, Plan 
     if (status) return status;
     if (!fit_plan(&plan, jpeg->width, jpeg->height, scale)) return BAD_PLAN;
     int across = jpeg->components[0].across, down = jpeg->components[0].down;
-    int mcus_down = CEIL_DIV(jpeg->height, 8 * down);
-    decoder.mcus_across = CEIL_DIV(jpeg->width, 8 * across);
-    int mcus = decoder.mcus_across * mcus_down;
 
     int width = CEIL_DIV(jpeg->width, scale), height = CEIL_DIV(jpeg->height, scale);
     Span columns = filter_span(&plan.across), rows = filter_span(&plan.down);
     columns.first &= ~1;
     decoder.pixel_columns = columns, decoder.pixel_rows = rows;
     decoder.upsample_x = scale == 1 ? across : 1, decoder.upsample_y = scale == 1 ? down : 1;
-    decoder.columns = mcus_for(columns, 8 * across / scale, decoder.upsample_x > 1, decoder.mcus_across);
-    decoder.rows = mcus_for(rows, 8 * down / scale, decoder.upsample_y > 1, mcus_down);
-    int wanted_end = (decoder.rows.end - 1) * decoder.mcus_across + decoder.columns.end;
-    if ((status = open_scan(workspace, jpeg, mcus, wanted_end, &decoder.scan))) return status;
+    decoder.columns = mcus_for(columns, 8 * across / scale, decoder.upsample_x > 1, jpeg->mcus_across);
+    decoder.rows = mcus_for(rows, 8 * down / scale, decoder.upsample_y > 1, jpeg->mcus_down);
+    if ((status = open_scan(workspace, jpeg, decoder.columns, decoder.rows, &decoder.scan))) return status;
     /* A block takes at least two bits, so a small file cannot make us allocate a large image. */
-    if ((size_t)mcus * (size_t)(across * down) > 4 * size) return DAMAGED;
+    if ((size_t)decoder.scan.mcu_count * (size_t)(across * down) > 4 * size) return DAMAGED;
     if ((status = lay_out(workspace, &decoder, scale))) return status;
 
     ptrdiff_t stride = ROUND_UP(columns.end - columns.first, 32), row = jpeg->component_count * stride;

@@ -74,6 +74,8 @@ static int read_frame(const uint8_t *body, int length, Jpeg *jpeg, Tables *table
         jpeg->components[index].down = count == 1 ? 1 : down;
         tables->quant_of[index] = entry[2];
     }
+    jpeg->mcus_across = CEIL_DIV(jpeg->width, 8 * jpeg->components[0].across);
+    jpeg->mcus_down = CEIL_DIV(jpeg->height, 8 * jpeg->components[0].down);
     return jpeg->height > 0 && jpeg->width > 4; /* libjpeg upsamples narrower images in another way */
 }
 
@@ -138,6 +140,24 @@ Status jpeg_parse(const uint8_t *data, size_t size, Jpeg *jpeg) {
     return UNSUPPORTED;
 }
 
+#if HAS_AVX2
+/* Goes on while whole vectors hold no marker, and stops between two of the stream's bytes. */
+AVX512 static void wide_unstuff(const uint8_t **from, const uint8_t *end, uint8_t **to) {
+    const uint8_t *at = *from;
+    uint8_t *out = *to;
+    uint64_t carry = 0;
+    for (; end - at > 64; at += 64) {
+        __m512i bytes = _mm512_loadu_si512(at);
+        uint64_t marks = _mm512_cmpeq_epi8_mask(bytes, _mm512_set1_epi8(-1)), stuffing = marks << 1 | carry;
+        if (marks & _mm512_cmpneq_epi8_mask(_mm512_loadu_si512(at + 1), _mm512_setzero_si512())) break;
+        _mm512_storeu_si512(out, _mm512_maskz_compress_epi8(~stuffing, bytes));
+        out += __builtin_popcountll(~stuffing);
+        carry = marks >> 63;
+    }
+    *from = at + carry, *to = out;
+}
+#endif
+
 /* This pass always runs to the end marker, so a truncated file is noticed however early the crop ends. */
 Status jpeg_unstuff(Workspace *workspace, const Jpeg *jpeg, size_t intervals, Stream *stream) {
     const uint8_t *at = jpeg->scan, *end = jpeg->end;
@@ -146,6 +166,9 @@ Status jpeg_unstuff(Workspace *workspace, const Jpeg *jpeg, size_t intervals, St
     if (!data || !starts) return NO_MEMORY;
     starts[0] = 0;
     for (;;) {
+#if HAS_AVX2
+        if (use_avx512) wide_unstuff(&at, end, &to);
+#endif
         const uint8_t *mark = memchr(at, 0xFF, (size_t)(end - at));
         if (!mark) return TRUNCATED;
         memcpy(to, at, (size_t)(mark - at));
@@ -168,6 +191,6 @@ Status jpeg_unstuff(Workspace *workspace, const Jpeg *jpeg, size_t intervals, St
     if (found + 1 < intervals) return DAMAGED;
     starts[intervals] = (size_t)(to - data);
     memset(to, 0, STREAM_PADDING);
-    *stream = (Stream){data, starts};
+    *stream = (Stream){data, starts, starts[intervals]};
     return OK;
 }

@@ -23,6 +23,10 @@
 #ifndef LEAST_MCUS
 #define LEAST_MCUS 12 /* for a lane to be worth starting */
 #endif
+#ifndef LEAST_BITS
+#define LEAST_BITS 1500
+#endif
+#define MAX_STRETCH_BITS (MAX_BURSTS * BURST * 6)
 #define SINGLE_MCUS 16
 #ifndef CLEARED
 #define CLEARED 32
@@ -43,6 +47,7 @@ struct Lanes {
     int has_windows;
     Place places[MAX_BURSTS + 1][LANES]; /* before and after each burst */
     int bursts, lane, burst;             /* the next place to try for joining */
+    int are_blind;
 };
 
 INLINE size_t mcu_size(const Scan *scan) { return 64 * (size_t)scan->block_count; }
@@ -141,20 +146,20 @@ static void list_windows(const Scan *scan) {
     lanes->has_windows = 1;
 }
 
-/* Runs the lanes from `stretch` bits apart, until all are `overlap` into the next stretch or one can go no further. */
-static void run_lanes(const Scan *scan, size_t stretch, size_t overlap) {
+/* Runs the lanes from their first places, until each has reached its goal's bit or coefficient, or one can go no further. */
+static void run_lanes(const Scan *scan, const Place goals[LANES]) {
     Lanes *lanes = scan->lanes;
-    size_t cleared[LANES] = {0};
+    size_t cleared[LANES] = {0}, end_bit = 8 * (scan->stream.size + STREAM_PADDING / 2);
     if (!lanes->has_windows) list_windows(scan);
-    for (int lane = 0; lane < LANES; lane++) lanes->places[0][lane] = (Place){scan->bit + (size_t)lane * stretch, 0};
+    lanes->lane = lanes->burst = 0;
     for (lanes->bursts = 0;; lanes->bursts++) {
         Place *places = lanes->places[lanes->bursts];
         int is_done = 1, is_stuck = lanes->bursts == MAX_BURSTS;
         for (int lane = 0; lane < LANES; lane++) {
             size_t needed = places[lane].next / 64 + BURST + MCU_BLOCKS;
             for (; cleared[lane] < needed; cleared[lane] += CLEARED) memset(lanes->blocks[lane] + cleared[lane], 0, CLEARED * sizeof(Block));
-            is_stuck |= needed + BURST + CLEARED > LANE_BLOCKS || places[lane].bit + BURST * MAX_SYMBOL_BITS > scan->end_bit;
-            is_done &= lane == LANES - 1 || places[lane].bit >= lanes->places[0][lane + 1].bit + overlap;
+            is_stuck |= (needed + BURST + CLEARED > LANE_BLOCKS) | (places[lane].bit > end_bit);
+            is_done &= (places[lane].bit >= goals[lane].bit) | (places[lane].next >= goals[lane].next);
         }
         if (is_done || is_stuck) return;
         burst(scan, places, places + LANES);
@@ -171,7 +176,9 @@ static Place mcu_start(const Scan *scan, Place place, Block *mcu) {
 static void join(Scan *scan, size_t first) {
     Lanes *lanes = scan->lanes;
     Block *blocks = lanes->blocks[lanes->lane];
-    Place end = lanes->places[lanes->bursts][lanes->lane];
+    int burst = lanes->bursts;
+    while (lanes->places[burst][lanes->lane].bit > scan->end_bit) burst--;
+    Place end = lanes->places[burst][lanes->lane];
     end = mcu_start(scan, end, blocks + end.next / mcu_size(scan) * (size_t)scan->block_count);
     scan->ready = blocks + first / 64, scan->ready_count = (int)((end.next - first) / mcu_size(scan));
     scan->bit = end.bit;
@@ -194,7 +201,9 @@ static void approach_lane(Scan *scan) {
     for (; lanes->burst <= lanes->bursts; lanes->burst++) {
         Place place = lanes->places[lanes->burst][lanes->lane];
         if (lanes->burst < lanes->bursts && lanes->places[lanes->burst + 1][lanes->lane].bit <= scan->bit) continue;
+        if (place.bit > scan->end_bit) break;
         place = mcu_start(scan, place, lanes->singles);
+        if (place.bit > scan->end_bit) break;
         if (place.bit < scan->bit) continue;
         if (place.bit == scan->bit) join(scan, place.next);
         else read_singly(scan, SINGLE_MCUS, place.bit);
@@ -203,24 +212,58 @@ static void approach_lane(Scan *scan) {
     lanes->lane++, lanes->burst = 0;
 }
 
+/* The first wanted MCU from this one on, which may lie below the wanted rows. */
+static int next_wanted(const Scan *scan, int mcu) {
+    int row = mcu / scan->mcus_across, column = mcu % scan->mcus_across;
+    if (column >= scan->columns.end) row++, column = 0;
+    return row * scan->mcus_across + MAX(column, scan->columns.first);
+}
+
+/* Where the wanted MCUs of an interval end. It must have some. */
+static int wanted_end(const Scan *scan, int interval) {
+    int last = MIN((interval + 1) * scan->interval, scan->rows.end * scan->mcus_across) - 1;
+    int row = last / scan->mcus_across, column = last % scan->mcus_across;
+    if (column < scan->columns.first) row--, column = scan->columns.end;
+    return row * scan->mcus_across + MIN(column + 1, scan->columns.end);
+}
+
+/* Starts a lane at each of the next wanted intervals, which needs no guess. Spare lanes repeat the last. */
+static void start_at_restarts(Scan *scan) {
+    Place goals[LANES];
+    for (int lane = 0, interval = scan->position / scan->interval; lane < LANES; lane++) {
+        scan->lanes->places[0][lane] = (Place){8 * scan->stream.starts[interval], 0};
+        goals[lane] = (Place){8 * scan->stream.starts[interval + 1],
+                              (size_t)(wanted_end(scan, interval) - interval * scan->interval) * mcu_size(scan)};
+        int next = next_wanted(scan, (interval + 1) * scan->interval);
+        if (next < scan->rows.end * scan->mcus_across) interval = next / scan->interval;
+    }
+    scan->lanes->are_blind = 0;
+    run_lanes(scan, goals);
+}
+
+/* Shares out what is still wanted of this interval, or a part of it. Gives 0 if that is too little. */
+static int start_blindly(Scan *scan) {
+    int wanted = wanted_end(scan, scan->position / scan->interval) - scan->position;
+    int rounds = CEIL_DIV(wanted, LANES * STRETCH_BLOCKS / scan->block_count), share = wanted / (rounds * LANES);
+    double mcu_bits = (double)(scan->end_bit - scan->bit) / (scan->interval_end - scan->position);
+    if (share < LEAST_MCUS || share * mcu_bits < LEAST_BITS) return 0;
+    size_t stretch = (size_t)MIN(share * mcu_bits, MAX_STRETCH_BITS), overlap = (size_t)MIN(OVERLAP_MCUS * mcu_bits, stretch);
+    Place goals[LANES];
+    for (size_t lane = 0; lane < LANES; lane++) {
+        scan->lanes->places[0][lane] = (Place){scan->bit + lane * stretch, 0};
+        goals[lane] = (Place){lane + 1 < LANES ? scan->bit + (lane + 1) * stretch + overlap : 0, SIZE_MAX};
+    }
+    scan->lanes->are_blind = 1;
+    run_lanes(scan, goals);
+    return 1;
+}
+
 /* Reads on, perhaps making some MCUs ready. Those up to `end` are sure to be needed. */
 static void read_ahead(Scan *scan, int end) {
-    Lanes *lanes = scan->lanes;
-    if (lanes->lane < LANES) {
-        approach_lane(scan);
-        return;
-    }
-    int wanted = (scan->wanted_end <= scan->interval_end ? scan->wanted_end : scan->interval_end) - scan->position;
-    double mcu_bits = (double)(scan->end_bit - scan->bit) / (scan->interval_end - scan->position);
-    int rounds = CEIL_DIV(wanted, LANES * STRETCH_BLOCKS / scan->block_count), share = wanted / (rounds * LANES);
-    if (share < LEAST_MCUS || share * mcu_bits < 2 * BURST * MAX_SYMBOL_BITS) {
-        read_singly(scan, end - scan->position, SIZE_MAX);
-        return;
-    }
-    size_t stretch = (size_t)MIN((share - OVERLAP_MCUS / LANES) * mcu_bits, MAX_BURSTS * BURST * 6);
-    run_lanes(scan, stretch, (size_t)(OVERLAP_MCUS * mcu_bits));
-    lanes->lane = 0;
-    join(scan, 0);
+    int has_lanes = scan->lanes->lane < LANES;
+    if (has_lanes && scan->lanes->are_blind) approach_lane(scan);
+    else if (!has_lanes && start_blindly(scan)) join(scan, 0);
+    else read_singly(scan, end - scan->position, SIZE_MAX);
 }
 
 /* Moves past so many ready MCUs, turning their DC differences into values. Gives whether they are sound. */
@@ -247,8 +290,14 @@ static void jump_to_interval(Scan *scan, int interval) {
     scan->position = interval * scan->interval;
     scan->interval_end = MIN(scan->position + scan->interval, scan->mcu_count);
     scan->bit = 8 * scan->stream.starts[interval], scan->end_bit = 8 * scan->stream.starts[interval + 1];
-    scan->ready_count = 0, scan->lanes->lane = LANES;
+    scan->ready_count = 0;
     memset(scan->predictions, 0, sizeof scan->predictions);
+    Lanes *lanes = scan->lanes;
+    if (lanes->are_blind || (lanes->lane < LANES && lanes->places[0][lanes->lane].bit != scan->bit)) lanes->lane = LANES;
+    int has_more = next_wanted(scan, scan->interval_end) < scan->rows.end * scan->mcus_across;
+    int suits_lane = scan->end_bit - scan->bit >= LEAST_BITS && scan->interval * scan->block_count <= 2 * STRETCH_BLOCKS;
+    if (lanes->lane == LANES && has_more && suits_lane) start_at_restarts(scan);
+    if (lanes->lane < LANES) join(scan, 0);
 }
 
 Status read_mcus(Scan *scan, Span wanted, const Block **blocks, int *count) {
@@ -263,8 +312,10 @@ Status read_mcus(Scan *scan, Span wanted, const Block **blocks, int *count) {
     return OK;
 }
 
-Status open_scan(Workspace *workspace, const Jpeg *jpeg, int mcu_count, int wanted_end, Scan *scan) {
-    *scan = (Scan){.interval = jpeg->restart_interval ? jpeg->restart_interval : mcu_count, .mcu_count = mcu_count, .wanted_end = wanted_end};
+Status open_scan(Workspace *workspace, const Jpeg *jpeg, Span columns, Span rows, Scan *scan) {
+    int mcu_count = jpeg->mcus_across * jpeg->mcus_down;
+    *scan = (Scan){.interval = jpeg->restart_interval ? jpeg->restart_interval : mcu_count, .mcus_across = jpeg->mcus_across,
+                   .mcu_count = mcu_count, .columns = columns, .rows = rows};
     Status status = jpeg_unstuff(workspace, jpeg, (size_t)CEIL_DIV(mcu_count, scan->interval), &scan->stream);
     if (status) return status;
     for (const Component *component = jpeg->components; component < jpeg->components + jpeg->component_count; component++) {
@@ -277,6 +328,6 @@ Status open_scan(Workspace *workspace, const Jpeg *jpeg, int mcu_count, int want
     uint8_t *memory = reserve(&workspace->buffers[COEFFICIENTS], sizeof(Lanes));
     if (!memory) return NO_MEMORY;
     scan->lanes = (Lanes *)(memory + (-(uintptr_t)memory & 63));
-    scan->lanes->has_windows = 0;
+    scan->lanes->has_windows = scan->lanes->are_blind = 0, scan->lanes->lane = LANES;
     return OK;
 }

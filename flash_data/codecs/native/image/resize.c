@@ -28,7 +28,7 @@ typedef struct {
     Span columns, rows;
     Supply *supply;
     void *supplier;
-    uint8_t *groups, *packed, *planar, *finished;
+    uint8_t *groups, *wide_groups, *packed, *planar, *finished;
     size_t group_size;
     ptrdiff_t planar_stride;
     int32_t color[3][4];
@@ -171,6 +171,7 @@ static void portable_color(const int32_t color[3][4], uint8_t *restrict red, uin
 
 #if HAS_AVX2
 #include "resize_avx2.h"
+#include "resize_avx512.h"
 #endif
 
 INLINE void unpack(const uint8_t *restrict in, int pixel, uint8_t *restrict red, uint8_t *restrict green,
@@ -188,6 +189,7 @@ INLINE void down(const uint8_t *in, ptrdiff_t stride, const int16_t *weights, in
                  ptrdiff_t count, int is_signed, int vector) {
     if (taps == 1) memcpy(out, in, (size_t)count);
 #if HAS_AVX2
+    else if (vector && use_avx512) wide_down(in, stride, weights, taps, out, count, is_signed);
     else if (vector && count >= 32) (is_signed ? vector_signed_down : vector_down)(in, stride, weights, taps, out, count);
 #endif
     else (is_signed ? portable_signed_down : portable_down)(in, stride, weights, taps, out, count);
@@ -199,8 +201,9 @@ INLINE void across(const Job *job, ptrdiff_t in_channel, uint8_t *out, ptrdiff_t
         for (int c = 0; c < 3; c++)
             memcpy(out + c * out_channel, job->planar + c * in_channel + filter->firsts[0], (size_t)width);
 #if HAS_AVX2
+    else if (vector && job->wide_groups) wide_across(job, in_channel, out, out_channel, width);
     else if (vector && job->groups) grouped_across(job, in_channel, out, out_channel, width);
-    else if (vector) wide_across(filter, job->planar, in_channel, out, out_channel, width);
+    else if (vector) long_across(filter, job->planar, in_channel, out, out_channel, width);
 #endif
     else portable_across(filter, job->planar, in_channel, out, out_channel, width);
 }
@@ -271,7 +274,8 @@ Status resize(Workspace *workspace, const Pixels *source, Supply *supply, void *
     }
 #if HAS_AVX2
     if (use_avx2) {
-        if (!build_groups(&buffers[GROUPS], &job, plan->across.count)) return NO_MEMORY;
+        if (use_avx512 && !build_wide_groups(&buffers[GROUPS], &job, plan->across.count)) return NO_MEMORY;
+        if (!job.wide_groups && !build_groups(&buffers[GROUPS], &job, plan->across.count)) return NO_MEMORY;
         return vector_rows(&job, source, plan, out);
     }
 #endif

@@ -123,7 +123,7 @@ AVX2 static void grouped_across(const Job *job, ptrdiff_t in_channel, uint8_t *o
 }
 
 /* For strong shrinking: one output at a time, eight taps a step. */
-AVX2 static void wide_across(const Filter *filter, const uint8_t *in, ptrdiff_t in_channel, uint8_t *out,
+AVX2 static void long_across(const Filter *filter, const uint8_t *in, ptrdiff_t in_channel, uint8_t *out,
                              ptrdiff_t out_channel, int width) {
     for (int x = 0; x < width; x++) {
         const int16_t *weights = filter->weights + (size_t)x * (size_t)filter->stride;
