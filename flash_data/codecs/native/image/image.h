@@ -39,15 +39,16 @@ typedef struct {
     size_t size;
 } Buffer;
 
-/* At least `size` bytes plus SLACK, or NULL. What the buffer held is lost. */
+/* At least `size` bytes plus SLACK from the start of a cache line, or NULL. What the buffer held is lost. */
 INLINE void *reserve(Buffer *buffer, size_t size) {
-    if (buffer->size < size + SLACK) {
+    size += SLACK + 63;
+    if (buffer->size < size) {
         free(buffer->data);
-        size += size / 4 + SLACK;
+        size += size / 4;
         buffer->data = malloc(size);
         buffer->size = buffer->data ? size : 0;
     }
-    return buffer->data;
+    return buffer->data ? buffer->data + (-(uintptr_t)buffer->data & 63) : NULL;
 }
 
 INLINE uint8_t clamp_level(int value) { return (uint8_t)(value < 0 ? 0 : value > 255 ? 255 : value); }

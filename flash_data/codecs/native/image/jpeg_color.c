@@ -67,14 +67,13 @@ static void portable_convert(const uint8_t *restrict luma, const uint8_t *restri
 }
 
 #if HAS_AVX2
-/* value * weight / 65536, rounded. */
-AVX2 INLINE __m256i times(__m256i value, short weight) {
-    __m256i doubled = _mm256_mulhi_epi16(_mm256_add_epi16(value, value), _mm256_set1_epi16(weight));
-    return _mm256_mulhrs_epi16(doubled, _mm256_set1_epi16(1 << 14));
-}
+/* In 15 bits, these fractions round every level as libjpeg's 16 bits do. */
+#define RED_FRACTION 13173
+#define BLUE_FRACTION 25297
+#define GREEN_FRACTIONS ((65536 - 46802) << 16 | (uint16_t)-22554)
 
 AVX2 INLINE __m256i green_part(__m256i pairs) {
-    __m256i weights = _mm256_set1_epi32((65536 - 46802) << 16 | (uint16_t)-22554);
+    __m256i weights = _mm256_set1_epi32(GREEN_FRACTIONS);
     return _mm256_srai_epi32(_mm256_add_epi32(_mm256_madd_epi16(pairs, weights), _mm256_set1_epi32(32768)), 16);
 }
 
@@ -82,9 +81,9 @@ AVX2 INLINE void convert_words(__m256i y, __m256i b, __m256i r, __m256i rgb[3]) 
     b = _mm256_sub_epi16(b, _mm256_set1_epi16(128));
     r = _mm256_sub_epi16(r, _mm256_set1_epi16(128));
     __m256i green = _mm256_packs_epi32(green_part(_mm256_unpacklo_epi16(b, r)), green_part(_mm256_unpackhi_epi16(b, r)));
-    rgb[0] = _mm256_add_epi16(_mm256_add_epi16(y, r), times(r, 91881 - 65536));
+    rgb[0] = _mm256_add_epi16(_mm256_add_epi16(y, r), _mm256_mulhrs_epi16(r, _mm256_set1_epi16(RED_FRACTION)));
     rgb[1] = _mm256_add_epi16(_mm256_sub_epi16(y, r), green);
-    rgb[2] = _mm256_add_epi16(_mm256_add_epi16(y, _mm256_add_epi16(b, b)), times(b, 116130 - 131072));
+    rgb[2] = _mm256_add_epi16(_mm256_add_epi16(y, b), _mm256_mulhrs_epi16(b, _mm256_set1_epi16(BLUE_FRACTION)));
 }
 
 AVX2 static void vector_convert(const uint8_t *luma, const uint8_t *cb, const uint8_t *cr, uint8_t *out,
@@ -97,6 +96,31 @@ AVX2 static void vector_convert(const uint8_t *luma, const uint8_t *cb, const ui
         convert_words(_mm256_unpackhi_epi8(y, zero), _mm256_unpackhi_epi8(b, zero), _mm256_unpackhi_epi8(r, zero), high);
         for (int c = 0; c < 3; c++)
             _mm256_storeu_si256((__m256i *)(out + c * channel + x), _mm256_packus_epi16(low[c], high[c]));
+    }
+}
+
+AVX512 INLINE __m512i wide_green_part(__m512i pairs) {
+    return _mm512_dpwssd_epi32(_mm512_set1_epi32(32768), pairs, _mm512_set1_epi32(GREEN_FRACTIONS));
+}
+
+AVX512 INLINE void wide_convert_words(__m512i y, __m512i b, __m512i r, __m512i rgb[3]) {
+    b = _mm512_sub_epi16(b, _mm512_set1_epi16(128));
+    r = _mm512_sub_epi16(r, _mm512_set1_epi16(128));
+    __m512i low = wide_green_part(_mm512_unpacklo_epi16(b, r)), high = wide_green_part(_mm512_unpackhi_epi16(b, r));
+    __m512i green = _mm512_packs_epi32(_mm512_srai_epi32(low, 16), _mm512_srai_epi32(high, 16));
+    rgb[0] = _mm512_add_epi16(_mm512_add_epi16(y, r), _mm512_mulhrs_epi16(r, _mm512_set1_epi16(RED_FRACTION)));
+    rgb[1] = _mm512_add_epi16(_mm512_sub_epi16(y, r), green);
+    rgb[2] = _mm512_add_epi16(_mm512_add_epi16(y, b), _mm512_mulhrs_epi16(b, _mm512_set1_epi16(BLUE_FRACTION)));
+}
+
+AVX512 static void wide_convert(const uint8_t *luma, const uint8_t *cb, const uint8_t *cr, uint8_t *out,
+                                ptrdiff_t channel, int count) {
+    __m512i zero = _mm512_setzero_si512(), low[3], high[3];
+    for (ptrdiff_t x = 0; x < count; x += 64) {
+        __m512i y = _mm512_loadu_si512(luma + x), b = _mm512_loadu_si512(cb + x), r = _mm512_loadu_si512(cr + x);
+        wide_convert_words(_mm512_unpacklo_epi8(y, zero), _mm512_unpacklo_epi8(b, zero), _mm512_unpacklo_epi8(r, zero), low);
+        wide_convert_words(_mm512_unpackhi_epi8(y, zero), _mm512_unpackhi_epi8(b, zero), _mm512_unpackhi_epi8(r, zero), high);
+        for (int c = 0; c < 3; c++) _mm512_storeu_si512(out + c * channel + x, _mm512_packus_epi16(low[c], high[c]));
     }
 }
 #endif
@@ -112,7 +136,7 @@ INLINE void convert_body(const Pixels planes[3], int across, int down, Span colu
         uint8_t *red = out->data + (y - out->top) * out->row;
         if (!vector) portable_convert(luma, cb, cr, red, red + out->channel, red + 2 * out->channel, count);
 #if HAS_AVX2
-        else vector_convert(luma, cb, cr, red, out->channel, count);
+        else (use_avx512 ? wide_convert : vector_convert)(luma, cb, cr, red, out->channel, count);
 #endif
     }
 }

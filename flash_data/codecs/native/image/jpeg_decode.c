@@ -116,7 +116,7 @@ static Status lay_out(Workspace *workspace, Decoder *decoder, int scale) {
         int mcu_width = 8 * component->across / across, mcu_height = 8 * component->down / down;
         decoder->shrinks[index] = (Shrink){NULL, (ptrdiff_t)strip_stride, across, down, mcu_width, mcu_height};
         decoder->planes[index] = (Pixels){
-            .row = ROUND_UP(columns * mcu_width, 32) + 32, .pixel = 1, .channels = 1,
+            .row = ROUND_UP(columns * mcu_width + 8 * SPARE_BLOCKS, 64), .pixel = 1, .channels = 1,
             .width = CEIL_DIV(jpeg->width, coarser_x * across), .height = CEIL_DIV(jpeg->height, coarser_y * down),
             .left = decoder->columns.first * mcu_width,
         };
@@ -169,7 +169,7 @@ Status jpeg_resize(Workspace *workspace, const uint8_t *data, size_t size, Plan 
     if ((size_t)decoder.scan.mcu_count * (size_t)(across * down) > 4 * size) return DAMAGED;
     if ((status = lay_out(workspace, &decoder, scale))) return status;
 
-    ptrdiff_t stride = ROUND_UP(columns.end - columns.first, 32), row = jpeg->component_count * stride;
+    ptrdiff_t stride = ROUND_UP(columns.end - columns.first, 64), row = jpeg->component_count * stride;
     decoder.kept_rows = filter_reach(&plan.down);
     decoder.window_rows = 2 * decoder.kept_rows + SPARE_ROWS;
     decoder.window = (Pixels){

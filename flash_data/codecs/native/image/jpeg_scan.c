@@ -325,9 +325,7 @@ Status open_scan(Workspace *workspace, const Jpeg *jpeg, Span columns, Span rows
         for (int left = component->across * component->down; left; left--, scan->block_count++)
             scan->tables[scan->block_count][0] = dc, scan->tables[scan->block_count][1] = ac;
     }
-    uint8_t *memory = reserve(&workspace->buffers[COEFFICIENTS], sizeof(Lanes));
-    if (!memory) return NO_MEMORY;
-    scan->lanes = (Lanes *)(memory + (-(uintptr_t)memory & 63));
+    if (!(scan->lanes = reserve(&workspace->buffers[COEFFICIENTS], sizeof(Lanes)))) return NO_MEMORY;
     scan->lanes->has_windows = scan->lanes->are_blind = 0, scan->lanes->lane = LANES;
     return OK;
 }

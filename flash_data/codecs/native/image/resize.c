@@ -7,6 +7,9 @@
 #define WEIGHT_BITS 14
 #define COLOR_BITS 12
 #define GROUP 8
+#ifndef AHEAD
+#define AHEAD 4 /* rows */
+#endif
 
 /* Output pixel i is the sum of counts[i] source pixels from firsts[i], weighted by row i of `weights`. */
 typedef struct {
@@ -231,6 +234,9 @@ INLINE Status resize_rows(const Job *job, const Pixels *source, const Plan *plan
             else unpack(job->packed, 4, planar, planar + stride, planar + 2 * stride, whole);
         }
         uint8_t *place = out->data + (plan->y + y) * out->row + plan->x * out->pixel;
+        /* A batch's memory is cold, and stores that wait for it would hold up all that follows. */
+        for (int c = 0; out->pixel == 1 && y + AHEAD < plan->down.count && c < 3; c++)
+            for (int x = 0; x < width; x += 64) __builtin_prefetch(place + AHEAD * out->row + c * out->channel + x, 1);
         uint8_t *row = out->pixel == 1 ? place : job->finished;
         ptrdiff_t channel = out->pixel == 1 ? out->channel : width;
         across(job, planes == 1 ? 0 : stride, row, channel, width, vector);
@@ -262,9 +268,9 @@ Status resize(Workspace *workspace, const Pixels *source, Supply *supply, void *
         !build_filter(&buffers[FILTER_Y], &plan->down, job.rows, 0, &job.down))
         return NO_MEMORY;
     job.planar_stride = ROUND_UP((ptrdiff_t)job.columns.end - job.columns.first + job.across.stride + SLACK, 64);
-    uint8_t *memory = reserve(&buffers[ROWS], 7 * (size_t)job.planar_stride + 3 * (size_t)plan->across.count + 64);
+    uint8_t *memory = reserve(&buffers[ROWS], 7 * (size_t)job.planar_stride + 3 * (size_t)plan->across.count);
     if (!memory) return NO_MEMORY;
-    job.packed = memory + (-(uintptr_t)memory & 63);
+    job.packed = memory;
     job.planar = job.packed + 4 * job.planar_stride;
     job.finished = job.planar + 3 * job.planar_stride;
     for (int at = 0; plan->color && at < 12; at++) {

@@ -64,9 +64,8 @@ static int build_groups(Buffer *buffer, Job *job, int width) {
     int pairs = CEIL_DIV(filter->taps, 2);
     if (width < GROUP || pairs > 8) return 1;
     job->group_size = sizeof(Group) + (size_t)pairs * 2 * GROUP * sizeof(int16_t);
-    uint8_t *memory = reserve(buffer, job->group_size * (size_t)CEIL_DIV(width, GROUP) + 32);
+    uint8_t *memory = reserve(buffer, job->group_size * (size_t)CEIL_DIV(width, GROUP));
     if (!memory) return 0;
-    memory += -(uintptr_t)memory & 31;
     for (int next = 0; next < width; next += GROUP) {
         Group *group = (Group *)(memory + job->group_size * (size_t)(next / GROUP));
         group->x = MIN(next, width - GROUP);

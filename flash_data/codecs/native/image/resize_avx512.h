@@ -57,22 +57,21 @@ AVX512 static void wide_down(const uint8_t *in, ptrdiff_t stride, const int16_t 
 
 #define WIDE_GROUP 16
 
-/* As a Group, for outputs that all start within one vector's bytes. */
+/* As a Group, for outputs that all read within one vector's bytes. */
 typedef struct {
     int base, x, unused[14];
     uint32_t shuffle[WIDE_GROUP];
     int16_t weights[][2 * WIDE_GROUP];
 } WideGroup;
 
-/* Leaves job->wide_groups NULL where they start too far apart. */
+/* Leaves job->wide_groups NULL where they lie too far apart. */
 static int build_wide_groups(Buffer *buffer, Job *job, int width) {
     const Filter *filter = &job->across;
     int pairs = CEIL_DIV(filter->taps, 2);
-    if (width < WIDE_GROUP || pairs > 16) return 1;
+    if (width < WIDE_GROUP || pairs > 32) return 1;
     job->group_size = sizeof(WideGroup) + (size_t)pairs * 2 * WIDE_GROUP * sizeof(int16_t);
     uint8_t *memory = reserve(buffer, job->group_size * (size_t)CEIL_DIV(width, WIDE_GROUP));
     if (!memory) return 0;
-    memory += -(uintptr_t)memory & 63;
     for (int next = 0; next < width; next += WIDE_GROUP) {
         WideGroup *group = (WideGroup *)(memory + job->group_size * (size_t)(next / WIDE_GROUP));
         group->x = MIN(next, width - WIDE_GROUP);
@@ -80,7 +79,7 @@ static int build_wide_groups(Buffer *buffer, Job *job, int width) {
         group->base = MIN(firsts[0], firsts[WIDE_GROUP - 1]);
         for (int at = 0; at < WIDE_GROUP; at++) {
             int offset = firsts[at] - group->base;
-            if (offset < 0 || offset > 62) return 1;
+            if (offset < 0 || offset + 2 * pairs > 64) return 1;
             group->shuffle[at] = (uint32_t)(offset | (offset + 1) << 16);
             const int16_t *weights = filter->weights + (size_t)(group->x + at) * (size_t)filter->stride;
             for (int pair = 0; pair < pairs; pair++) memcpy(&group->weights[pair][2 * at], weights + 2 * pair, 4);
@@ -97,10 +96,11 @@ AVX512 INLINE void wide_across_pairs(const Job *job, int pairs, ptrdiff_t in_cha
     for (int left = width; left > 0; left -= WIDE_GROUP, next += group_size) {
         const WideGroup *group = (const WideGroup *)next;
         __m512i shuffle = _mm512_load_si512(group->shuffle), half = _mm512_set1_epi32(1 << (WEIGHT_BITS - 1)), sums[3] = {half, half, half};
-        for (int pair = 0; pair < pairs; pair++) {
+        __m512i levels[3];
+        for (int c = 0; c < 3; c++) levels[c] = _mm512_loadu_si512(planar + group->base + c * in_channel);
+        for (int pair = 0; pair < pairs; pair++, shuffle = _mm512_add_epi16(shuffle, _mm512_set1_epi16(2))) {
             for (int c = 0; c < 3; c++) {
-                __m512i levels = _mm512_loadu_si512(planar + group->base + c * in_channel + 2 * pair);
-                __m512i words = _mm512_maskz_permutexvar_epi8(0x5555555555555555, shuffle, levels);
+                __m512i words = _mm512_maskz_permutexvar_epi8(0x5555555555555555, shuffle, levels[c]);
                 sums[c] = _mm512_dpwssd_epi32(sums[c], words, _mm512_load_si512(group->weights[pair]));
             }
         }
