@@ -29,7 +29,7 @@ static int build_codes(Huffman *table, unsigned width, Head *heads) {
             unsigned signs = size > 0, bits = length + size;
             if (length + signs > width || bits > TURN_BITS) continue;
             for (unsigned positive = 0; positive <= signs; positive++) {
-                Window window = {.bits = (uint8_t)bits, .other_bits = (uint8_t)(64 - bits), .run = (uint8_t)run_of(table, symbol),
+                Window window = {.bits = (uint8_t)bits, .step = (uint8_t)step_of(table, symbol),
                                  .offset = (uint16_t)(-(code << size) - (positive ? 0 : (1u << size) - 1))};
                 heads[count++] = (Head){code << signs | positive, length + signs, window};
             }
@@ -45,31 +45,36 @@ INLINE void fill(Window *windows, unsigned width, const Head *head, Window windo
     for (size_t at = 0; at < (size_t)1 << spare; at++) memcpy(windows + at, &window, sizeof window);
 }
 
+/* Fills the windows that start with the whole symbols of `before`, whose bits are `pattern`. */
+static void add_symbols(Window *windows, const Head *heads, Window before, unsigned pattern) {
+    unsigned width = AC_WINDOW - before.bits;
+    for (const Head *head = heads; head->width <= width + 1; head++) {
+        Window window = before, own = head->window;
+        window.bits += own.bits, window.step += own.step;
+        if (head->width > width || window.bits > TURN_BITS) continue;
+        window.offset = (uint16_t)(own.offset - (pattern << own.bits));
+        fill(windows + (pattern << width), width, head, window);
+        if (window.step > LEADING || window.bits + heads->width > AC_WINDOW || own.bits - head->width > 6) continue;
+        unsigned first = head->pattern << (own.bits - head->width), end = (head->pattern + 1) << (own.bits - head->width);
+        for (unsigned bits = first; bits < end; bits++) {
+            window.leading[window.step - 1] = (int8_t)(bits + own.offset);
+            add_symbols(windows, heads, window, pattern << own.bits | bits);
+        }
+    }
+}
+
 static int build(Huffman *table) {
-    Head heads[2 * 256];
+    Head heads[2 * 256 + 1];
     unsigned width = table->is_ac ? AC_WINDOW : DC_WINDOW;
     int count = build_codes(table, width, heads);
     if (count < 0) return 0;
-    fill(table->windows, width, &(Head){0}, (Window){.first_run = LAST});
-    for (const Head *head = heads; head < heads + count; head++) {
-        Window first = head->window;
-        fill(table->windows, width, head, first);
-        if (!table->is_ac || first.run == LAST || first.bits >= width) continue;
-        unsigned unread = first.bits - head->width, spare = width - first.bits;
-        for (unsigned pattern = head->pattern << unread; pattern < (head->pattern + 1) << unread; pattern++) {
-            for (const Head *second = heads; second < heads + count && second->width <= spare + 1; second++) {
-                Window both = second->window;
-                if (second->width > spare || first.bits + both.bits > TURN_BITS) continue;
-                both.offset = (uint16_t)(both.offset - (pattern << both.bits));
-                both.first_value = (int16_t)(pattern + first.offset);
-                both.first_run = first.run;
-                both.run += first.run + 1;
-                both.bits += first.bits;
-                both.other_bits -= first.bits;
-                fill(table->windows + (pattern << spare), spare, second, both);
-            }
-        }
-    }
+    heads[count].width = 2 * AC_WINDOW; /* ends the list */
+    Window *single = table->is_ac ? table->late_windows : table->windows;
+    memset(single, 0, sizeof *single << width);
+    for (const Head *head = heads; head < heads + count; head++) fill(single, width, head, head->window);
+    if (!table->is_ac) return 1;
+    memset(table->windows, 0, sizeof table->windows);
+    add_symbols(table->windows, heads, (Window){{0}}, 0);
     return 1;
 }
 

@@ -18,20 +18,21 @@
 #define TURN_BITS (57 / TURNS)
 #define MAX_VALUE_BITS 11
 #define MAX_SYMBOL_BITS (16 + MAX_VALUE_BITS)
-#define LAST 63 /* as a run, it ends the block from anywhere */
+#define END_OF_BLOCK 64 /* as a step, it leaves the block from anywhere */
+#define LEADING 4
+#define LATE (64 - LEADING) /* from this coefficient on, a leading symbol might be the block's last */
 
-/* What one window of bits holds: perhaps a whole symbol with a small value, and then the code and sign of another.
- * That one's value is all the bits taken, as a number, plus `offset`, so it may reach beyond the window.
- * Runs count from the next coefficient. If the first reaches the block's last, one symbol must be read by itself. */
+/* What one window of bits holds: whole symbols for the next few coefficients, and then the code and sign of one more.
+ * That one's value is all the bits taken, as a number, plus `offset`, so it may reach beyond the window. */
 typedef struct {
-    uint8_t bits, other_bits; /* those taken, and 64 less those */
-    uint8_t first_run, run;
-    int16_t first_value;
+    int8_t leading[LEADING];
+    uint8_t bits; /* 0 for a long code */
+    uint8_t step; /* in coefficients */
     uint16_t offset;
 } Window;
 
 struct Huffman {
-    Window windows[1 << AC_WINDOW];
+    Window windows[1 << AC_WINDOW], late_windows[1 << AC_WINDOW]; /* the latter hold one symbol */
     uint32_t limits[17]; /* the first 16-bit pattern above the codes of each length */
     int32_t offsets[17];
     uint8_t spec[16 + 256];
@@ -61,21 +62,32 @@ INLINE int top_value(uint64_t bits, unsigned size) {
     return value - (negative & ((1 << size) - 1));
 }
 
-INLINE unsigned run_of(const Huffman *table, unsigned symbol) {
-    return !table->is_ac || symbol & 15 || symbol == 0xF0 ? symbol >> 4 : LAST;
+INLINE unsigned step_of(const Huffman *table, unsigned symbol) {
+    return !table->is_ac || symbol & 15 || symbol == 0xF0 ? (symbol >> 4) + 1 : END_OF_BLOCK;
 }
 
-/* Writes a window's values and moves on, or gives 0 if it does not apply. `next` counts through blocks of 64.
+/* Copies a window's leading values. */
+typedef void Widen(const Window *window, int16_t *out);
+
+INLINE void portable_widen(const Window *window, int16_t *restrict out) {
+    for (int at = 0; at < LEADING; at++) out[at] = window->leading[at];
+}
+
+#if HAS_AVX2
+AVX2 INLINE void vector_widen(const Window *window, int16_t *out) {
+    _mm_storel_epi64((__m128i *)out, _mm_cvtepi8_epi16(_mm_loadl_epi64((const __m128i *)window)));
+}
+#endif
+
+/* Writes a window's values and moves on, or gives 0 if it does not apply. Zeros may be written past the block's `end`.
  * As in libjpeg, a run that passes the last coefficient lands on it. */
-INLINE int take_window(const Window *window, uint64_t *bits, int16_t *coefficients, size_t *next) {
-    size_t last = *next | LAST, first = *next + window->first_run;
-    if (UNLIKELY(first >= last)) return 0;
-    size_t second = *next + window->run;
-    second = MIN(second, last);
-    coefficients[first] = window->first_value;
-    coefficients[second] = (int16_t)((*bits >> window->other_bits) + window->offset);
-    *bits <<= window->bits;
-    *next = second + 1;
+INLINE int take_window(const Window *window, uint64_t *bits, int16_t *coefficients, size_t *next, size_t end, Widen *widen) {
+    size_t taken = window->bits;
+    if (UNLIKELY(!taken)) return 0;
+    widen(window, coefficients + *next);
+    *next = MIN(*next + window->step, end);
+    coefficients[*next - 1] = (int16_t)((*bits >> (-taken & 63)) + window->offset);
+    *bits <<= taken;
     return 1;
 }
 
@@ -85,21 +97,20 @@ INLINE int take_window(const Window *window, uint64_t *bits, int16_t *coefficien
 /* The same for any one symbol. Gives how many bits that took. A pattern that is no code ends the block. */
 INLINE size_t take_symbol(const Huffman *table, uint64_t bits, int16_t *coefficients, size_t *next) {
     unsigned code = table->codes[bits >> 56], length = code >> 8, symbol = code & 255;
-    size_t last = *next | LAST;
+    size_t end = (*next | 63) + 1;
     if (!code) {
         uint32_t pattern = (uint32_t)(bits >> 48);
         length = 9;
         for (int longer = 9; longer <= 16; longer++) length += pattern >= table->limits[longer];
         if (UNLIKELY(length > 16)) {
-            coefficients[last - LAST] = DAMAGED_BLOCK;
-            *next = last + 1;
+            coefficients[end - 64] = DAMAGED_BLOCK;
+            *next = end;
             return 16;
         }
         symbol = table->spec[table->offsets[length] + (int32_t)(pattern >> (16 - length))];
     }
-    size_t at = MIN(*next + run_of(table, symbol), last);
-    coefficients[at] = (int16_t)top_value(bits << length, symbol & 15);
-    *next = at + 1;
+    *next = MIN(*next + step_of(table, symbol), end);
+    coefficients[*next - 1] = (int16_t)top_value(bits << length, symbol & 15);
     return length + (symbol & 15);
 }
 

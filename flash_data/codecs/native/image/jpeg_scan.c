@@ -44,6 +44,8 @@ struct Lanes {
     /* The table for each coefficient from the start of an MCU on. Looking it up spares the branches between blocks. */
     const Window *windows[BURST_COEFFICIENTS];
     uint8_t shifts[BURST_COEFFICIENTS];
+    uint16_t ends[BURST_COEFFICIENTS];
+    const Huffman *tables[BURST_COEFFICIENTS / 64][2];
     int has_windows;
     Place places[MAX_BURSTS + 1][LANES]; /* before and after each burst */
     int bursts, lane, burst;             /* the next place to try for joining */
@@ -52,27 +54,31 @@ struct Lanes {
 
 INLINE size_t mcu_size(const Scan *scan) { return 64 * (size_t)scan->block_count; }
 
+INLINE const Window *ac_window(const Huffman *table, uint64_t bits, size_t next) {
+    return (UNLIKELY(next >= LATE) ? table->late_windows : table->windows) + (bits >> (64 - AC_WINDOW));
+}
+
 /* Reads on to the end of an MCU. `next` counts from its start, and what is still to be read must be zero. */
-INLINE size_t finish_mcu_body(const Scan *scan, Place place, Block *blocks) {
+INLINE size_t finish_mcu_body(const Scan *scan, Place place, Block *blocks, Widen *widen) {
     const uint8_t *data = scan->stream.data;
     size_t bit = place.bit, next = place.next % 64;
     for (int index = (int)(place.next / 64); index < scan->block_count; index++, next = 0) {
         const Huffman *dc = scan->tables[index][0], *ac = scan->tables[index][1];
         int16_t *block = blocks[index];
         uint64_t bits = peek(data, bit);
-        if (!next && !take_window(&dc->windows[bits >> (64 - DC_WINDOW)], &bits, block, &next))
+        if (!next && !take_window(&dc->windows[bits >> (64 - DC_WINDOW)], &bits, block, &next, 64, widen))
             bits = peek(data, bit += take_symbol(dc, bits, block, &next));
-        while (next <= LAST) {
+        while (next < 64) {
             /* There are bits enough for the look-up, which then need not wait for more. */
-            const Window *window = &ac->windows[bits >> (64 - AC_WINDOW)];
+            const Window *window = ac_window(ac, bits, next);
             bits = peek(data, bit += bits_taken(bits));
 #pragma GCC unroll 4
-            for (int turn = 1; turn < TURNS; turn++, window = &ac->windows[bits >> (64 - AC_WINDOW)]) {
-                if (!take_window(window, &bits, block, &next)) {
+            for (int turn = 1; turn < TURNS; turn++, window = ac_window(ac, bits, next)) {
+                if (!take_window(window, &bits, block, &next, 64, widen)) {
                     bit += bits_taken(bits);
                     bits = peek(data, bit += take_symbol(ac, peek(data, bit), block, &next));
                 }
-                if (next > LAST) break;
+                if (next == 64) break;
             }
         }
         bit += bits_taken(bits);
@@ -82,7 +88,7 @@ INLINE size_t finish_mcu_body(const Scan *scan, Place place, Block *blocks) {
 }
 
 /* Takes each lane BURST look-ups further. */
-INLINE void burst_body(const Scan *scan, const Place *from, Place *to) {
+INLINE void burst_body(const Scan *scan, const Place *from, Place *to, Widen *widen) {
     Lanes *lanes = scan->lanes;
     const uint8_t *data = scan->stream.data;
     /* Registers suffice only for what every look-up waits for, so the rest is kept out of them. */
@@ -103,9 +109,9 @@ INLINE void burst_body(const Scan *scan, const Place *from, Place *to) {
         for (int step = 0; step < TURNS * LANES; step++) {
             int lane = step % LANES;
             const Window *window = lanes->windows[next[lane]] + (bits[lane] >> lanes->shifts[next[lane]]);
-            if (UNLIKELY(!take_window(window, &bits[lane], mcus[lane], &next[lane]))) {
+            if (UNLIKELY(!take_window(window, &bits[lane], mcus[lane], &next[lane], lanes->ends[next[lane]], widen))) {
                 size_t bit = starts[lane] + bits_taken(bits[lane]);
-                bit += take_symbol((const Huffman *)lanes->windows[next[lane]], peek(data, bit), mcus[lane], &next[lane]);
+                bit += take_symbol(lanes->tables[next[lane] / 64][next[lane] % 64 > 0], peek(data, bit), mcus[lane], &next[lane]);
                 bits[lane] = peek(data, starts[lane] = bit);
             }
         }
@@ -116,15 +122,15 @@ INLINE void burst_body(const Scan *scan, const Place *from, Place *to) {
 }
 
 #if HAS_AVX2
-AVX2 static size_t bmi_finish_mcu(const Scan *scan, Place place, Block *blocks) { return finish_mcu_body(scan, place, blocks); }
-AVX2 static void bmi_burst(const Scan *scan, const Place *from, Place *to) { burst_body(scan, from, to); }
+AVX2 static size_t bmi_finish_mcu(const Scan *scan, Place place, Block *blocks) { return finish_mcu_body(scan, place, blocks, vector_widen); }
+AVX2 static void bmi_burst(const Scan *scan, const Place *from, Place *to) { burst_body(scan, from, to, vector_widen); }
 #endif
 
 static size_t finish_mcu(const Scan *scan, Place place, Block *blocks) {
 #if HAS_AVX2
     if (use_avx2) return bmi_finish_mcu(scan, place, blocks);
 #endif
-    return finish_mcu_body(scan, place, blocks);
+    return finish_mcu_body(scan, place, blocks, portable_widen);
 }
 
 static void burst(const Scan *scan, const Place *from, Place *to) {
@@ -132,14 +138,19 @@ static void burst(const Scan *scan, const Place *from, Place *to) {
     if (use_avx2) bmi_burst(scan, from, to);
     else
 #endif
-        burst_body(scan, from, to);
+        burst_body(scan, from, to, portable_widen);
 }
 
 static void list_windows(const Scan *scan) {
     Lanes *lanes = scan->lanes;
     for (int block = 0; block < BURST_COEFFICIENTS / 64; block++) {
         const Huffman *const *tables = scan->tables[block % scan->block_count];
-        for (int at = 0; at < 64; at++) lanes->windows[64 * block + at] = tables[1]->windows;
+        memcpy(lanes->tables[block], tables, sizeof *lanes->tables);
+        const Huffman *ac = tables[1];
+        for (int at = 0; at < 64; at++) {
+            lanes->windows[64 * block + at] = at < LATE ? ac->windows : ac->late_windows;
+            lanes->ends[64 * block + at] = (uint16_t)(64 * block + 64);
+        }
         memset(lanes->shifts + 64 * block, 64 - AC_WINDOW, 64);
         lanes->windows[64 * block] = tables[0]->windows, lanes->shifts[64 * block] = 64 - DC_WINDOW;
     }
