@@ -7,7 +7,7 @@
 #include "huffman.h"
 
 #ifndef LANES
-#define LANES 4
+#define LANES 5
 #endif
 #ifndef BURST
 #define BURST 48 /* look-ups in each lane between two checks of its limits; each may end a block */
@@ -29,7 +29,7 @@
 #define MAX_STRETCH_BITS (MAX_BURSTS * BURST * 6)
 #define SINGLE_MCUS 16
 #ifndef CLEARED
-#define CLEARED 32
+#define CLEARED 64
 #endif
 #define BURST_COEFFICIENTS ((MCU_BLOCKS + BURST) * 64)
 
