@@ -1,4 +1,4 @@
-/* Entropy decoding, one look-up at a time. A look-up takes one or two symbols, and needs no branch for either. */
+/* Entropy decoding, one look-up at a time. A look-up takes several symbols, and needs no branch for them. */
 #ifndef FLASH_HUFFMAN_H
 #define FLASH_HUFFMAN_H
 
@@ -6,15 +6,9 @@
 
 #pragma GCC visibility push(hidden)
 
-#ifndef AC_WINDOW
 #define AC_WINDOW 11 /* bits per look-up */
-#endif
-#ifndef DC_WINDOW
 #define DC_WINDOW 8
-#endif
-#ifndef TURNS
 #define TURNS 3 /* look-ups that one `peek` serves */
-#endif
 #define TURN_BITS (57 / TURNS)
 #define MAX_VALUE_BITS 11
 #define MAX_SYMBOL_BITS (16 + MAX_VALUE_BITS)

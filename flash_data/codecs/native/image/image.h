@@ -1,6 +1,6 @@
 /* The tuned image path. Nothing declared here touches Python, so all of it runs without the GIL.
  *
- * Each hot loop has a portable form and an AVX2 form, chosen at run time, that give the same bytes. */
+ * Each hot loop has a portable form and AVX2 or AVX-512 forms, chosen at run time, that give the same bytes. */
 #ifndef FLASH_IMAGE_H
 #define FLASH_IMAGE_H
 

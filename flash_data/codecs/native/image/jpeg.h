@@ -9,7 +9,7 @@
 
 #pragma GCC visibility push(hidden)
 
-/* More than the bytes that one MCU can take, so the reader's position is only checked between MCUs. */
+/* More than the bytes that one MCU can take, so a reader's position is only checked now and then. */
 #define STREAM_PADDING 4096
 #define MCU_BLOCKS 6
 
@@ -27,6 +27,7 @@ typedef struct {
     int mcus_across, mcus_down;
     Component components[3];
     const uint8_t *scan, *end;
+    size_t file_size;
 } Jpeg;
 
 /* The entropy-coded bytes, without stuffing and markers. Interval i is starts[i] to starts[i + 1]. */

@@ -165,8 +165,6 @@ Status jpeg_resize(Workspace *workspace, const uint8_t *data, size_t size, Plan 
     decoder.columns = mcus_for(columns, 8 * across / scale, decoder.upsample_x > 1, jpeg->mcus_across);
     decoder.rows = mcus_for(rows, 8 * down / scale, decoder.upsample_y > 1, jpeg->mcus_down);
     if ((status = open_scan(workspace, jpeg, decoder.columns, decoder.rows, &decoder.scan))) return status;
-    /* A block takes at least two bits, so a small file cannot make us allocate a large image. */
-    if ((size_t)decoder.scan.mcu_count * (size_t)(across * down) > 4 * size) return DAMAGED;
     if ((status = lay_out(workspace, &decoder, scale))) return status;
 
     ptrdiff_t stride = ROUND_UP(columns.end - columns.first, 64), row = jpeg->component_count * stride;

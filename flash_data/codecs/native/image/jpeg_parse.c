@@ -127,6 +127,7 @@ Status jpeg_parse(const uint8_t *data, size_t size, Jpeg *jpeg) {
         if (marker == SOS) {
             jpeg->scan = segments.at;
             jpeg->end = segments.end;
+            jpeg->file_size = size;
             return read_scan(body, length, jpeg, &tables) ? OK : UNSUPPORTED;
         }
         if (marker == SOF0 || marker == SOF1) good = read_frame(body, length, jpeg, &tables);

@@ -3,35 +3,26 @@
  * Each look-up must wait for the one before, so one reader leaves most of a core idle. Several lanes therefore read
  * a stretch each, in one loop. All but the first start blindly, as if an MCU began there. They read nonsense at
  * first, but Huffman codes soon fall into step. A lane counts only from an MCU that starts at the very bit where
- * the true reading has arrived, so the result is always that of one reader. */
+ * the true reading has arrived, so the result is always that of one reader. So are the errors: damage is only
+ * marked in its block, and is noticed if the true reading gets that far. */
 #include "huffman.h"
 
-#ifndef LANES
 #define LANES 5
-#endif
-#ifndef BURST
-#define BURST 48 /* look-ups in each lane between two checks of its limits; each may end a block */
-#endif
-#ifndef STRETCH_BLOCKS
-#define STRETCH_BLOCKS 768 /* what a lane is meant to read, so that all of it stays in the CPU's cache */
-#endif
-#define LANE_BLOCKS 3000 /* and its room, for where the picture is plainer than expected */
+#define BURST 48 /* look-ups in each lane between two checks of its limits */
 #define MAX_BURSTS 512
-#ifndef OVERLAP_MCUS
-#define OVERLAP_MCUS 4 /* about what it takes to fall into step */
-#endif
-#ifndef LEAST_MCUS
-#define LEAST_MCUS 12 /* for a lane to be worth starting */
-#endif
-#ifndef LEAST_BITS
-#define LEAST_BITS 1500
-#endif
+#define BURST_BLOCKS (MCU_BLOCKS + BURST) /* each look-up may end a block */
+#define LANE_BLOCKS 3000 /* more than a stretch, for where the picture is plainer than expected */
+#define CLEARED_BLOCKS 64 /* at a time */
+#define SINGLE_MCUS 16 /* read at a time without lanes */
+
+/* A lane's stretch is short enough to stay in the CPU's cache, and long enough to be worth starting. */
+#define STRETCH_BLOCKS 768
 #define MAX_STRETCH_BITS (MAX_BURSTS * BURST * 6)
-#define SINGLE_MCUS 16
-#ifndef CLEARED
-#define CLEARED 64
-#endif
-#define BURST_COEFFICIENTS ((MCU_BLOCKS + BURST) * 64)
+#define LEAST_MCUS 12
+#define LEAST_BITS 1500
+#define OVERLAP_MCUS 4 /* about what it takes to fall into step */
+
+_Static_assert(BURST * MAX_SYMBOL_BITS / 8 + 8 <= STREAM_PADDING / 2, "a burst must stay within the padding");
 
 /* A bit of the stream, and the coefficient that is read there. */
 typedef struct {
@@ -41,15 +32,18 @@ typedef struct {
 struct Lanes {
     Block blocks[LANES][LANE_BLOCKS];
     Block singles[(SINGLE_MCUS + SPARE_BLOCKS) * MCU_BLOCKS]; /* for what is read without lanes */
-    /* The table for each coefficient from the start of an MCU on. Looking it up spares the branches between blocks. */
-    const Window *windows[BURST_COEFFICIENTS];
-    uint8_t shifts[BURST_COEFFICIENTS];
-    uint16_t ends[BURST_COEFFICIENTS];
-    const Huffman *tables[BURST_COEFFICIENTS / 64][2];
+
+    /* For each coefficient from the start of an MCU on: its table, that one's width, and where its block ends.
+     * Looking these up spares the branches between blocks, which could not be predicted. */
+    const Window *windows[64 * BURST_BLOCKS];
+    uint8_t shifts[64 * BURST_BLOCKS];
+    uint16_t ends[64 * BURST_BLOCKS];
+    const Huffman *tables[BURST_BLOCKS][2];
     int has_windows;
+
     Place places[MAX_BURSTS + 1][LANES]; /* before and after each burst */
-    int bursts, lane, burst;             /* the next place to try for joining */
-    int are_blind;
+    int bursts, are_blind;
+    int lane, burst; /* the next place to try for joining; `lane` is LANES when none is left */
 };
 
 INLINE size_t mcu_size(const Scan *scan) { return 64 * (size_t)scan->block_count; }
@@ -58,7 +52,7 @@ INLINE const Window *ac_window(const Huffman *table, uint64_t bits, size_t next)
     return (UNLIKELY(next >= LATE) ? table->late_windows : table->windows) + (bits >> (64 - AC_WINDOW));
 }
 
-/* Reads on to the end of an MCU. `next` counts from its start, and what is still to be read must be zero. */
+/* Reads on to the end of an MCU, and gives its bit. `next` counts from its start, and what is unread must be zero. */
 INLINE size_t finish_mcu_body(const Scan *scan, Place place, Block *blocks, Widen *widen) {
     const uint8_t *data = scan->stream.data;
     size_t bit = place.bit, next = place.next % 64;
@@ -110,32 +104,38 @@ INLINE void burst_body(const Scan *scan, const Place *from, Place *to, Widen *wi
             int lane = step % LANES;
             const Window *window = lanes->windows[next[lane]] + (bits[lane] >> lanes->shifts[next[lane]]);
             if (UNLIKELY(!take_window(window, &bits[lane], mcus[lane], &next[lane], lanes->ends[next[lane]], widen))) {
+                const Huffman *table = lanes->tables[next[lane] / 64][next[lane] % 64 > 0];
                 size_t bit = starts[lane] + bits_taken(bits[lane]);
-                bit += take_symbol(lanes->tables[next[lane] / 64][next[lane] % 64 > 0], peek(data, bit), mcus[lane], &next[lane]);
+                bit += take_symbol(table, peek(data, bit), mcus[lane], &next[lane]);
                 bits[lane] = peek(data, starts[lane] = bit);
             }
         }
     }
 #pragma GCC unroll 8
-    for (int lane = 0; lane < LANES; lane++)
-        to[lane] = (Place){starts[lane] + bits_taken(bits[lane]), (size_t)(mcus[lane] - (int16_t *)lanes->blocks[lane]) + next[lane]};
+    for (int lane = 0; lane < LANES; lane++) {
+        to[lane].bit = starts[lane] + bits_taken(bits[lane]);
+        to[lane].next = (size_t)(mcus[lane] - (int16_t *)lanes->blocks[lane]) + next[lane];
+    }
 }
 
 #if HAS_AVX2
-AVX2 static size_t bmi_finish_mcu(const Scan *scan, Place place, Block *blocks) { return finish_mcu_body(scan, place, blocks, vector_widen); }
-AVX2 static void bmi_burst(const Scan *scan, const Place *from, Place *to) { burst_body(scan, from, to, vector_widen); }
+AVX2 static size_t vector_finish_mcu(const Scan *scan, Place place, Block *blocks) {
+    return finish_mcu_body(scan, place, blocks, vector_widen);
+}
+
+AVX2 static void vector_burst(const Scan *scan, const Place *from, Place *to) { burst_body(scan, from, to, vector_widen); }
 #endif
 
 static size_t finish_mcu(const Scan *scan, Place place, Block *blocks) {
 #if HAS_AVX2
-    if (use_avx2) return bmi_finish_mcu(scan, place, blocks);
+    if (use_avx2) return vector_finish_mcu(scan, place, blocks);
 #endif
     return finish_mcu_body(scan, place, blocks, portable_widen);
 }
 
 static void burst(const Scan *scan, const Place *from, Place *to) {
 #if HAS_AVX2
-    if (use_avx2) bmi_burst(scan, from, to);
+    if (use_avx2) vector_burst(scan, from, to);
     else
 #endif
         burst_body(scan, from, to, portable_widen);
@@ -143,7 +143,7 @@ static void burst(const Scan *scan, const Place *from, Place *to) {
 
 static void list_windows(const Scan *scan) {
     Lanes *lanes = scan->lanes;
-    for (int block = 0; block < BURST_COEFFICIENTS / 64; block++) {
+    for (int block = 0; block < BURST_BLOCKS; block++) {
         const Huffman *const *tables = scan->tables[block % scan->block_count];
         memcpy(lanes->tables[block], tables, sizeof *lanes->tables);
         const Huffman *ac = tables[1];
@@ -167,9 +167,10 @@ static void run_lanes(const Scan *scan, const Place goals[LANES]) {
         Place *places = lanes->places[lanes->bursts];
         int is_done = 1, is_stuck = lanes->bursts == MAX_BURSTS;
         for (int lane = 0; lane < LANES; lane++) {
-            size_t needed = places[lane].next / 64 + BURST + MCU_BLOCKS;
-            for (; cleared[lane] < needed; cleared[lane] += CLEARED) memset(lanes->blocks[lane] + cleared[lane], 0, CLEARED * sizeof(Block));
-            is_stuck |= (needed + BURST + CLEARED > LANE_BLOCKS) | (places[lane].bit > end_bit);
+            size_t needed = places[lane].next / 64 + BURST_BLOCKS;
+            for (; cleared[lane] < needed; cleared[lane] += CLEARED_BLOCKS)
+                memset(lanes->blocks[lane] + cleared[lane], 0, CLEARED_BLOCKS * sizeof(Block));
+            is_stuck |= (needed + BURST + CLEARED_BLOCKS > LANE_BLOCKS) | (places[lane].bit > end_bit);
             is_done &= (places[lane].bit >= goals[lane].bit) | (places[lane].next >= goals[lane].next);
         }
         if (is_done || is_stuck) return;
@@ -180,10 +181,11 @@ static void run_lanes(const Scan *scan, const Place goals[LANES]) {
 /* The first start of an MCU from this place of a lane on. `mcu` takes what is read on the way. */
 static Place mcu_start(const Scan *scan, Place place, Block *mcu) {
     size_t within = place.next % mcu_size(scan);
-    return within ? (Place){finish_mcu(scan, (Place){place.bit, within}, mcu), place.next - within + mcu_size(scan)} : place;
+    if (!within) return place;
+    return (Place){finish_mcu(scan, (Place){place.bit, within}, mcu), place.next - within + mcu_size(scan)};
 }
 
-/* Makes the next lane's MCUs the ready ones, from this coefficient on. */
+/* Makes the next lane's MCUs the ready ones, from this coefficient up to its last place within the interval. */
 static void join(Scan *scan, size_t first) {
     Lanes *lanes = scan->lanes;
     Block *blocks = lanes->blocks[lanes->lane];
@@ -254,6 +256,7 @@ static void start_at_restarts(Scan *scan) {
 
 /* Shares out what is still wanted of this interval, or a part of it. Gives 0 if that is too little. */
 static int start_blindly(Scan *scan) {
+    if (scan->end_bit - scan->bit < LANES * LEAST_BITS) return 0;
     int wanted = wanted_end(scan, scan->position / scan->interval) - scan->position;
     int rounds = CEIL_DIV(wanted, LANES * STRETCH_BLOCKS / scan->block_count), share = wanted / (rounds * LANES);
     double mcu_bits = (double)(scan->end_bit - scan->bit) / (scan->interval_end - scan->position);
@@ -305,9 +308,10 @@ static void jump_to_interval(Scan *scan, int interval) {
     memset(scan->predictions, 0, sizeof scan->predictions);
     Lanes *lanes = scan->lanes;
     if (lanes->are_blind || (lanes->lane < LANES && lanes->places[0][lanes->lane].bit != scan->bit)) lanes->lane = LANES;
-    int has_more = next_wanted(scan, scan->interval_end) < scan->rows.end * scan->mcus_across;
-    int suits_lane = scan->end_bit - scan->bit >= LEAST_BITS && scan->interval * scan->block_count <= 2 * STRETCH_BLOCKS;
-    if (lanes->lane == LANES && has_more && suits_lane) start_at_restarts(scan);
+    size_t bits = scan->end_bit - scan->bit;
+    int suits_lane = bits >= LEAST_BITS && bits <= MAX_STRETCH_BITS && scan->interval * scan->block_count <= 2 * STRETCH_BLOCKS;
+    if (lanes->lane == LANES && suits_lane && next_wanted(scan, scan->interval_end) < scan->rows.end * scan->mcus_across)
+        start_at_restarts(scan);
     if (lanes->lane < LANES) join(scan, 0);
 }
 
@@ -325,10 +329,12 @@ Status read_mcus(Scan *scan, Span wanted, const Block **blocks, int *count) {
 
 Status open_scan(Workspace *workspace, const Jpeg *jpeg, Span columns, Span rows, Scan *scan) {
     int mcu_count = jpeg->mcus_across * jpeg->mcus_down;
-    *scan = (Scan){.interval = jpeg->restart_interval ? jpeg->restart_interval : mcu_count, .mcus_across = jpeg->mcus_across,
-                   .mcu_count = mcu_count, .columns = columns, .rows = rows};
+    *scan = (Scan){.mcus_across = jpeg->mcus_across, .mcu_count = mcu_count, .columns = columns, .rows = rows};
+    scan->interval = jpeg->restart_interval ? jpeg->restart_interval : mcu_count;
     Status status = jpeg_unstuff(workspace, jpeg, (size_t)CEIL_DIV(mcu_count, scan->interval), &scan->stream);
     if (status) return status;
+    /* A block takes at least two bits, so a small file cannot make us allocate a large image. */
+    if ((size_t)mcu_count * (size_t)(jpeg->components->across * jpeg->components->down) > 4 * jpeg->file_size) return DAMAGED;
     for (const Component *component = jpeg->components; component < jpeg->components + jpeg->component_count; component++) {
         const Huffman *dc, *ac;
         if ((status = huffman_tables(workspace, component->dc_spec, 0, &dc))) return status;

@@ -7,9 +7,7 @@
 #define WEIGHT_BITS 14
 #define COLOR_BITS 12
 #define GROUP 8
-#ifndef AHEAD
-#define AHEAD 4 /* rows */
-#endif
+#define AHEAD 4 /* rows of the output that are fetched early */
 
 /* Output pixel i is the sum of counts[i] source pixels from firsts[i], weighted by row i of `weights`. */
 typedef struct {

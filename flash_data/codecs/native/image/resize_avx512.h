@@ -1,4 +1,4 @@
-/* The AVX-512 forms of the loops in resize.c, which includes this file. Masks keep them within their rows. */
+/* The AVX-512 forms of the loops in resize.c, which includes this file. Masks keep reads within a source's rows. */
 
 AVX512 INLINE __mmask64 first_bytes(ptrdiff_t count) { return _bzhi_u64(~0ull, (unsigned)MIN(count, 64)); }
 
