@@ -8,74 +8,73 @@ struct HuffmanCache {
     uint64_t clock;
 };
 
-static int build_codes(Huffman *table) {
-    int window = table->is_ac ? WINDOW : DC_WINDOW, index = 16;
+/* A code with its sign, if it has one, is all that a window must hold of its last symbol. */
+typedef struct {
+    unsigned pattern, width;
+    Window window;
+} Head;
+
+/* Fills all but the windows, and lists the heads in their order. Gives their count, or -1 for a bad table. */
+static int build_codes(Huffman *table, unsigned width, Head *heads) {
+    int index = 16, count = 0;
     uint32_t code = 0;
-    memset(table->codes, 0, sizeof *table->codes << window);
-    for (int length = 1; length <= 16; length++, code <<= 1) {
+    memset(table->codes, 0, sizeof table->codes);
+    for (unsigned length = 1; length <= 16; length++, code <<= 1) {
         table->offsets[length] = index - (int32_t)code;
-        for (int count = table->spec[length - 1]; count; count--, code++) {
-            int symbol = table->spec[index++], spare = window - length;
-            if (code >> length || (table->is_ac ? symbol & 15 : symbol) > MAX_VALUE_BITS) return 0;
-            if (spare < 0) continue;
-            uint16_t *codes = table->codes + (code << spare);
-            for (int at = 0; at < 1 << spare; at++) codes[at] = (uint16_t)(length << 8 | symbol);
+        for (int left = table->spec[length - 1]; left; left--, code++) {
+            unsigned symbol = table->spec[index++], size = table->is_ac ? symbol & 15 : symbol;
+            if (code >> length || size > MAX_VALUE_BITS) return -1;
+            for (unsigned at = 0; length <= 8 && at < 256u >> length; at++)
+                table->codes[(code << (8 - length)) + at] = (uint16_t)(length << 8 | symbol);
+            unsigned signs = size > 0, bits = length + size;
+            if (length + signs > width || bits > TURN_BITS) continue;
+            for (unsigned positive = 0; positive <= signs; positive++) {
+                Window window = {.bits = (uint8_t)bits, .step = (uint8_t)step_of(table, symbol),
+                                 .offset = (uint16_t)(-(code << size) - (positive ? 0 : (1u << size) - 1))};
+                heads[count++] = (Head){code << signs | positive, length + signs, window};
+            }
         }
         table->limits[length] = code << (16 - length);
     }
-    return 1;
+    return count;
 }
 
-/* The entries for windows of `width` bits, given those of all narrower windows: a window is its first
- * symbol and then a narrower window. Those of `width` bits start at narrower[1 << width]. */
-static void build_windows(const Huffman *table, unsigned width, const Window *narrower, Window *windows) {
-    static const Window NOTHING = {.first_step = END_OF_BLOCK, .skip_first_step = END_OF_BLOCK};
-    for (unsigned pattern = 0; pattern < 1u << width;) {
-        unsigned code = table->codes[pattern << (WINDOW - width)], length = code >> 8, size = code & 15;
-        if (!code || length > width) {
-            windows[pattern++] = NOTHING;
-            continue;
-        }
-        unsigned bits = length + size, step = step_of(code & 255);
-        Window alone = {.first_step = END_OF_BLOCK, .skip_bits = (uint8_t)bits, .skip_step = (uint8_t)step};
-        if (bits <= width && size < 8) {
-            alone.bits = (uint8_t)bits;
-            alone.step = (uint8_t)step;
-            alone.first_step = step == END_OF_BLOCK ? 1 : (uint8_t)step; /* a harmless zero */
-            alone.first_value = alone.value = (int8_t)top_value((uint64_t)pattern << (64 - width) << length, size);
-        }
-        unsigned count = 1u << (bits < width ? width - bits : 0);
-        if (bits >= width || step == END_OF_BLOCK) {
-            while (count--) windows[pattern++] = alone;
-            continue;
-        }
-        for (const Window *rest = narrower + count; count--; rest++) {
-            Window *window = &windows[pattern++];
-            *window = alone;
-            if (rest->skip_bits && step + rest->skip_first_step < LAST) {
-                window->skip_bits += rest->skip_bits;
-                window->skip_first_step = (uint8_t)(step + rest->skip_first_step);
-                window->skip_step += rest->skip_step;
-            }
-            if (!alone.bits || !rest->bits) continue;
-            if (width == WINDOW) { /* narrower entries hold one symbol, so this makes two */
-                window->bits += rest->bits;
-                window->step += rest->step;
-                window->value = rest->value;
-            }
+INLINE void fill(Window *windows, unsigned width, const Head *head, Window window) {
+    unsigned spare = width - head->width;
+    windows += head->pattern << spare;
+    for (size_t at = 0; at < (size_t)1 << spare; at++) memcpy(windows + at, &window, sizeof window);
+}
+
+/* Fills the windows that start with the whole symbols of `before`, whose bits are `pattern`. */
+static void add_symbols(Window *windows, const Head *heads, Window before, unsigned pattern) {
+    unsigned width = AC_WINDOW - before.bits;
+    for (const Head *head = heads; head->width <= width + 1; head++) {
+        Window window = before, own = head->window;
+        window.bits += own.bits, window.step += own.step;
+        if (head->width > width || window.bits > TURN_BITS) continue;
+        window.offset = (uint16_t)(own.offset - (pattern << own.bits));
+        fill(windows + (pattern << width), width, head, window);
+        if (window.step > LEADING || window.bits + heads->width > AC_WINDOW || own.bits - head->width > 6) continue;
+        unsigned first = head->pattern << (own.bits - head->width), end = (head->pattern + 1) << (own.bits - head->width);
+        for (unsigned bits = first; bits < end; bits++) {
+            window.leading[window.step - 1] = (int8_t)(bits + own.offset);
+            add_symbols(windows, heads, window, pattern << own.bits | bits);
         }
     }
 }
 
 static int build(Huffman *table) {
-    if (!build_codes(table)) return 0;
+    Head heads[2 * 256 + 1];
+    unsigned width = table->is_ac ? AC_WINDOW : DC_WINDOW;
+    int count = build_codes(table, width, heads);
+    if (count < 0) return 0;
+    heads[count].width = 2 * AC_WINDOW; /* ends the list */
+    Window *single = table->is_ac ? table->late_windows : table->windows;
+    memset(single, 0, sizeof *single << width);
+    for (const Head *head = heads; head < heads + count; head++) fill(single, width, head, head->window);
     if (!table->is_ac) return 1;
-    Window narrower[1 << WINDOW] = {{0}};
-    unsigned shortest = 1;
-    while (shortest < WINDOW && !table->spec[shortest - 1]) shortest++;
-    for (unsigned width = 1; width + shortest <= WINDOW; width++)
-        build_windows(table, width, narrower, narrower + (1 << width));
-    build_windows(table, WINDOW, narrower, table->windows);
+    memset(table->windows, 0, sizeof table->windows);
+    add_symbols(table->windows, heads, (Window){{0}}, 0);
     return 1;
 }
 

@@ -1,6 +1,6 @@
 /* The tuned image path. Nothing declared here touches Python, so all of it runs without the GIL.
  *
- * Each hot loop has a portable form and an AVX2 form, chosen at run time, that give the same bytes. */
+ * Each hot loop has a portable form and AVX2 or AVX-512 forms, chosen at run time, that give the same bytes. */
 #ifndef FLASH_IMAGE_H
 #define FLASH_IMAGE_H
 
@@ -13,7 +13,7 @@
 #include <immintrin.h>
 #define HAS_AVX2 1
 #define AVX2 __attribute__((target("avx2,bmi,bmi2")))
-#define AVX512 __attribute__((target("avx512f,avx512bw,avx512vl,avx512dq,avx512vbmi")))
+#define AVX512 __attribute__((target("avx512f,avx512bw,avx512vl,avx512dq,avx512vbmi,avx512vbmi2,avx512vnni,bmi,bmi2")))
 #else
 #define HAS_AVX2 0
 #endif
@@ -39,15 +39,16 @@ typedef struct {
     size_t size;
 } Buffer;
 
-/* At least `size` bytes plus SLACK, or NULL. What the buffer held is lost. */
+/* At least `size` bytes plus SLACK from the start of a cache line, or NULL. What the buffer held is lost. */
 INLINE void *reserve(Buffer *buffer, size_t size) {
-    if (buffer->size < size + SLACK) {
+    size += SLACK + 63;
+    if (buffer->size < size) {
         free(buffer->data);
-        size += size / 4 + SLACK;
+        size += size / 4;
         buffer->data = malloc(size);
         buffer->size = buffer->data ? size : 0;
     }
-    return buffer->data;
+    return buffer->data ? buffer->data + (-(uintptr_t)buffer->data & 63) : NULL;
 }
 
 INLINE uint8_t clamp_level(int value) { return (uint8_t)(value < 0 ? 0 : value > 255 ? 255 : value); }
@@ -83,7 +84,7 @@ typedef struct {
 
 typedef struct HuffmanCache HuffmanCache;
 
-enum { STREAM, RESTARTS, PLANES, RGB, ROWS, FILTER_X, FILTER_Y, GROUPS, SHARED, TRANSPOSED, EDIT_IMAGE, EDIT_ROWS, BUFFER_COUNT };
+enum { STREAM, RESTARTS, COEFFICIENTS, PLANES, RGB, ROWS, FILTER_X, FILTER_Y, GROUPS, SHARED, TRANSPOSED, EDIT_IMAGE, EDIT_ROWS, BUFFER_COUNT };
 
 /* One thread's scratch memory. */
 typedef struct {

@@ -6,14 +6,6 @@ enum {
     SOS = 0xDA, DQT = 0xDB, DRI = 0xDD, APP0 = 0xE0, APP1 = 0xE1, APP14 = 0xEE, APP15 = 0xEF, COM = 0xFE,
 };
 
-#define PAST_THE_END 64, 64, 64, 64, 64, 64, 64, 64, 64, 64, 64, 64, 64, 64, 64, 64
-const uint8_t NATURAL_ORDER[128] = {
-    0,  1,  8,  16, 9,  2,  3,  10, 17, 24, 32, 25, 18, 11, 4,  5,  12, 19, 26, 33, 40, 48,
-    41, 34, 27, 20, 13, 6,  7,  14, 21, 28, 35, 42, 49, 56, 57, 50, 43, 36, 29, 22, 15, 23,
-    30, 37, 44, 51, 58, 59, 52, 45, 38, 31, 39, 46, 53, 60, 61, 54, 47, 55, 62, 63,
-    PAST_THE_END, PAST_THE_END, PAST_THE_END, PAST_THE_END,
-};
-
 typedef struct {
     const uint8_t *at, *end, *body;
     int marker, length;
@@ -82,6 +74,8 @@ static int read_frame(const uint8_t *body, int length, Jpeg *jpeg, Tables *table
         jpeg->components[index].down = count == 1 ? 1 : down;
         tables->quant_of[index] = entry[2];
     }
+    jpeg->mcus_across = CEIL_DIV(jpeg->width, 8 * jpeg->components[0].across);
+    jpeg->mcus_down = CEIL_DIV(jpeg->height, 8 * jpeg->components[0].down);
     return jpeg->height > 0 && jpeg->width > 4; /* libjpeg upsamples narrower images in another way */
 }
 
@@ -116,7 +110,7 @@ static int read_scan(const uint8_t *body, int length, Jpeg *jpeg, const Tables *
         component->dc_spec = tables->huffman[0][entry[1] >> 4];
         component->ac_spec = tables->huffman[1][entry[1] & 15];
         if (!quant || !component->dc_spec || !component->ac_spec) return 0;
-        for (int at = 0; at < 64; at++) component->quant[NATURAL_ORDER[at]] = quant[at];
+        for (int at = 0; at < 64; at++) component->quant[at] = quant[at];
     }
     if (count == 1 || tables->jfif) return 1;
     return tables->adobe_transform < 0 ? jpeg->components[0].id != 'R' : tables->adobe_transform == 1;
@@ -133,6 +127,7 @@ Status jpeg_parse(const uint8_t *data, size_t size, Jpeg *jpeg) {
         if (marker == SOS) {
             jpeg->scan = segments.at;
             jpeg->end = segments.end;
+            jpeg->file_size = size;
             return read_scan(body, length, jpeg, &tables) ? OK : UNSUPPORTED;
         }
         if (marker == SOF0 || marker == SOF1) good = read_frame(body, length, jpeg, &tables);
@@ -146,6 +141,24 @@ Status jpeg_parse(const uint8_t *data, size_t size, Jpeg *jpeg) {
     return UNSUPPORTED;
 }
 
+#if HAS_AVX2
+/* Goes on while whole vectors hold no marker, and stops between two of the stream's bytes. */
+AVX512 static void wide_unstuff(const uint8_t **from, const uint8_t *end, uint8_t **to) {
+    const uint8_t *at = *from;
+    uint8_t *out = *to;
+    uint64_t carry = 0;
+    for (; end - at > 64; at += 64) {
+        __m512i bytes = _mm512_loadu_si512(at);
+        uint64_t marks = _mm512_cmpeq_epi8_mask(bytes, _mm512_set1_epi8(-1)), stuffing = marks << 1 | carry;
+        if (marks & _mm512_cmpneq_epi8_mask(_mm512_loadu_si512(at + 1), _mm512_setzero_si512())) break;
+        _mm512_storeu_si512(out, _mm512_maskz_compress_epi8(~stuffing, bytes));
+        out += __builtin_popcountll(~stuffing);
+        carry = marks >> 63;
+    }
+    *from = at + carry, *to = out;
+}
+#endif
+
 /* This pass always runs to the end marker, so a truncated file is noticed however early the crop ends. */
 Status jpeg_unstuff(Workspace *workspace, const Jpeg *jpeg, size_t intervals, Stream *stream) {
     const uint8_t *at = jpeg->scan, *end = jpeg->end;
@@ -154,6 +167,9 @@ Status jpeg_unstuff(Workspace *workspace, const Jpeg *jpeg, size_t intervals, St
     if (!data || !starts) return NO_MEMORY;
     starts[0] = 0;
     for (;;) {
+#if HAS_AVX2
+        if (use_avx512) wide_unstuff(&at, end, &to);
+#endif
         const uint8_t *mark = memchr(at, 0xFF, (size_t)(end - at));
         if (!mark) return TRUNCATED;
         memcpy(to, at, (size_t)(mark - at));
@@ -176,6 +192,6 @@ Status jpeg_unstuff(Workspace *workspace, const Jpeg *jpeg, size_t intervals, St
     if (found + 1 < intervals) return DAMAGED;
     starts[intervals] = (size_t)(to - data);
     memset(to, 0, STREAM_PADDING);
-    *stream = (Stream){data, starts};
+    *stream = (Stream){data, starts, starts[intervals]};
     return OK;
 }

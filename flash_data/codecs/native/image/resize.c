@@ -7,6 +7,7 @@
 #define WEIGHT_BITS 14
 #define COLOR_BITS 12
 #define GROUP 8
+#define AHEAD 4 /* rows of the output that are fetched early */
 
 /* Output pixel i is the sum of counts[i] source pixels from firsts[i], weighted by row i of `weights`. */
 typedef struct {
@@ -28,7 +29,7 @@ typedef struct {
     Span columns, rows;
     Supply *supply;
     void *supplier;
-    uint8_t *groups, *packed, *planar, *finished;
+    uint8_t *groups, *wide_groups, *packed, *planar, *finished;
     size_t group_size;
     ptrdiff_t planar_stride;
     int32_t color[3][4];
@@ -171,6 +172,7 @@ static void portable_color(const int32_t color[3][4], uint8_t *restrict red, uin
 
 #if HAS_AVX2
 #include "resize_avx2.h"
+#include "resize_avx512.h"
 #endif
 
 INLINE void unpack(const uint8_t *restrict in, int pixel, uint8_t *restrict red, uint8_t *restrict green,
@@ -188,6 +190,7 @@ INLINE void down(const uint8_t *in, ptrdiff_t stride, const int16_t *weights, in
                  ptrdiff_t count, int is_signed, int vector) {
     if (taps == 1) memcpy(out, in, (size_t)count);
 #if HAS_AVX2
+    else if (vector && use_avx512) wide_down(in, stride, weights, taps, out, count, is_signed);
     else if (vector && count >= 32) (is_signed ? vector_signed_down : vector_down)(in, stride, weights, taps, out, count);
 #endif
     else (is_signed ? portable_signed_down : portable_down)(in, stride, weights, taps, out, count);
@@ -199,8 +202,9 @@ INLINE void across(const Job *job, ptrdiff_t in_channel, uint8_t *out, ptrdiff_t
         for (int c = 0; c < 3; c++)
             memcpy(out + c * out_channel, job->planar + c * in_channel + filter->firsts[0], (size_t)width);
 #if HAS_AVX2
+    else if (vector && job->wide_groups) wide_across(job, in_channel, out, out_channel, width);
     else if (vector && job->groups) grouped_across(job, in_channel, out, out_channel, width);
-    else if (vector) wide_across(filter, job->planar, in_channel, out, out_channel, width);
+    else if (vector) long_across(filter, job->planar, in_channel, out, out_channel, width);
 #endif
     else portable_across(filter, job->planar, in_channel, out, out_channel, width);
 }
@@ -228,6 +232,9 @@ INLINE Status resize_rows(const Job *job, const Pixels *source, const Plan *plan
             else unpack(job->packed, 4, planar, planar + stride, planar + 2 * stride, whole);
         }
         uint8_t *place = out->data + (plan->y + y) * out->row + plan->x * out->pixel;
+        /* A batch's memory is cold, and stores that wait for it would hold up all that follows. */
+        for (int c = 0; out->pixel == 1 && y + AHEAD < plan->down.count && c < 3; c++)
+            for (int x = 0; x < width; x += 64) __builtin_prefetch(place + AHEAD * out->row + c * out->channel + x, 1);
         uint8_t *row = out->pixel == 1 ? place : job->finished;
         ptrdiff_t channel = out->pixel == 1 ? out->channel : width;
         across(job, planes == 1 ? 0 : stride, row, channel, width, vector);
@@ -259,9 +266,9 @@ Status resize(Workspace *workspace, const Pixels *source, Supply *supply, void *
         !build_filter(&buffers[FILTER_Y], &plan->down, job.rows, 0, &job.down))
         return NO_MEMORY;
     job.planar_stride = ROUND_UP((ptrdiff_t)job.columns.end - job.columns.first + job.across.stride + SLACK, 64);
-    uint8_t *memory = reserve(&buffers[ROWS], 7 * (size_t)job.planar_stride + 3 * (size_t)plan->across.count + 64);
+    uint8_t *memory = reserve(&buffers[ROWS], 7 * (size_t)job.planar_stride + 3 * (size_t)plan->across.count);
     if (!memory) return NO_MEMORY;
-    job.packed = memory + (-(uintptr_t)memory & 63);
+    job.packed = memory;
     job.planar = job.packed + 4 * job.planar_stride;
     job.finished = job.planar + 3 * job.planar_stride;
     for (int at = 0; plan->color && at < 12; at++) {
@@ -271,7 +278,8 @@ Status resize(Workspace *workspace, const Pixels *source, Supply *supply, void *
     }
 #if HAS_AVX2
     if (use_avx2) {
-        if (!build_groups(&buffers[GROUPS], &job, plan->across.count)) return NO_MEMORY;
+        if (use_avx512 && !build_wide_groups(&buffers[GROUPS], &job, plan->across.count)) return NO_MEMORY;
+        if (!job.wide_groups && !build_groups(&buffers[GROUPS], &job, plan->across.count)) return NO_MEMORY;
         return vector_rows(&job, source, plan, out);
     }
 #endif
