@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
+import itertools
 import mmap
+import os
 from collections import defaultdict
 from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 
-from flash_data.io.local import Extent, write_at
+from flash_data.io.local import Extent, memory_file, write_at
 from flash_data.support import locks
 
 _MOST_IDLE_BYTES = 32 << 20
 _SIZES_A_DOUBLING = 4
 Listener = Callable[[int, int], None]
-_listeners: dict[bytes, Listener] = {}
+_listeners: dict[object, Listener] = {}
+_numbers = itertools.count()
 
 
 class Spooled(Extent):
@@ -21,37 +24,43 @@ class Spooled(Extent):
 
     __slots__ = ()
 
-    def __del__(self, listeners: dict[bytes, Listener] = _listeners) -> None:
-        if (listener := listeners.get(self[0][0])) is not None:
+    def __del__(self, listeners: dict[object, Listener] = _listeners) -> None:
+        if (listener := listeners.get(self[0])) is not None:
             listener(self[1], self[2])
 
 
-def when_unused(descriptor: int, listener: Listener) -> ExitStack:
-    """Until the result is closed, `listener` gets the offset and size of each extent that is dropped."""
-    path = _path_of(descriptor)
-    _listeners[path] = listener
-    stack = ExitStack()
-    stack.callback(_listeners.pop, path, None)
-    return stack
+class SpoolFile:
+    """Make it before the processes are forked."""
 
+    def __init__(self) -> None:
+        self.descriptor = memory_file("flash_data window")
+        # Extents of an earlier spool with the same descriptor may still be about, so each has a number.
+        self.name = b"/proc/self/fd/%d" % self.descriptor, -1, next(_numbers)
+        locks.after_fork(self, SpoolFile._stop_listening)
 
-def _path_of(descriptor: int) -> bytes:
-    return b"/proc/self/fd/%d" % descriptor
+    def when_unused(self, listener: Listener) -> None:
+        """It gets the offset and the size of each extent that this process drops."""
+        _listeners[self.name] = listener
 
+    def close(self) -> None:
+        self._stop_listening()
+        os.ftruncate(self.descriptor, 0)  # later forks may hold it open
+        os.close(self.descriptor)
 
-locks.after_fork(when_unused, lambda _: _listeners.clear())
+    def _stop_listening(self) -> None:
+        _listeners.pop(self.name, None)
 
 
 class Spool:
     """The writer's end. Room comes in a few sizes and is used again, as fresh pages cost more than a copy."""
 
-    def __init__(self, descriptor: int) -> None:
-        self._descriptor, self._file = descriptor, (_path_of(descriptor), -1, 0)
+    def __init__(self, file: SpoolFile) -> None:
+        self._descriptor, self._file = file.descriptor, file.name
         self._end = self._idle_bytes = 0
         self._idle = defaultdict[int, list[int]](list)
         self._emptied = defaultdict[int, list[int]](list)
         self._lock = locks.Lock()
-        when_unused(descriptor, self._give_back)
+        file.when_unused(self._give_back)
 
     def put(self, data: bytes) -> Spooled:
         room = _room_for(len(data))

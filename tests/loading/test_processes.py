@@ -8,7 +8,7 @@ import subprocess
 import sys
 import threading
 import time
-from itertools import islice
+from itertools import islice, product
 
 import psutil
 import pytest
@@ -16,6 +16,7 @@ import torch
 
 import flash_data as fd
 from flash_data.loading.loader import engine_of
+from flash_data.loading.plan.steps import Position
 from tests.foreign.support import write_mds, write_tfrecord
 from tests.loading.standin_gpu import StandInGpu
 from tests.support.servers import FileServer
@@ -93,8 +94,18 @@ def test_the_memory_that_holds_downloads_is_used_again(tmp_path):
     with fd.Loader(source, 4, num_workers=1, window_bytes=window, shuffle=False) as loader:
         for _ in range(3):
             assert [int(n) for batch in loader for n in batch] == list(range(20_000, 60_000, 50))
-        held = os.fstat(engine_of(loader).resources.lanes._spool).st_blocks * 512
+        held = os.fstat(engine_of(loader).resources.lanes._spool.descriptor).st_blocks * 512
     assert window < held < 800 * 40_000  # that of one epoch
+
+
+def test_records_of_an_earlier_loader_do_not_free_those_of_a_later_one(tmp_path):
+    source = fd.WebDataset(tars(tmp_path, compression="gz")).map(summary)
+    with fd.Loader(source, 4, num_workers=1) as loader:
+        held = [delivery.job for delivery in iter(engine_of(loader).begin(Position()).next, None)]
+    with fd.Loader(source, 4, num_workers=1, window_bytes=1 << 20, shuffle=False) as loader:
+        for step, batch in enumerate(loader):
+            held.clear()
+            assert batch.tolist() == list(range(4 * step, 4 * step + 4))
 
 
 @pytest.mark.parametrize("kind", ["tar", "gzip", "weighted gzip mix"])
@@ -152,18 +163,20 @@ def holdings():
     return threads, {child.pid for child in process.children()}, process.num_fds()
 
 
-@pytest.mark.parametrize("steps", [1, 39, 41])
 @pytest.mark.parametrize(
-    "ending", ["close", "drop", "interrupt", "kill reader", "kill worker", "stop reader"]
+    ("ending", "steps"),
+    [
+        *product(("close", "drop", "interrupt"), (1, 38, 41)),  # the later two with the next epoch begun
+        *product(("kill reader", "kill worker", "stop reader"), [1]),
+    ],
 )
 def test_nothing_outlives_the_loader(tmp_path, ending, steps):
     before = holdings()
     loader = image_loader(tmp_path, num_workers=5, timeout=2 if ending == "stop reader" else 60)
-    if ending.startswith(("kill", "stop")) and steps > 1:
-        pytest.skip("between epochs they are replaced")
     batches = iter(loader)
     assert len(list(islice(batches, steps))) == min(steps, 40)
-    reader, *workers = sorted(holdings()[1] - before[1], key=lambda pid: psutil.Process(pid).create_time())
+    reader = engine_of(loader).resources.lanes._child._process.pid
+    workers = holdings()[1] - before[1] - {reader}
     assert len(workers) == 2
     if ending == "close":
         loader.close()
@@ -175,8 +188,7 @@ def test_nothing_outlives_the_loader(tmp_path, ending, steps):
         with pytest.raises(KeyboardInterrupt):
             batches.throw(KeyboardInterrupt)
     else:
-        reader = engine_of(loader).resources.lanes._child._process.pid
-        victim = reader if "reader" in ending else min({reader, *workers} - {reader})
+        victim = reader if "reader" in ending else min(workers)
         os.kill(victim, signal.SIGSTOP if "stop" in ending else signal.SIGKILL)
         message = "has not answered" if "stop" in ending else f"{ending[5:]} .process {victim}. was killed"
         with pytest.raises((RuntimeError, TimeoutError), match=message):

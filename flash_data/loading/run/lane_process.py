@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-import os
 import time
 from collections import deque
 from collections.abc import Iterator, Sequence
@@ -19,8 +18,7 @@ from typing import Any
 import numpy as np
 
 from flash_data.core.reader import Chunk, ShardedReader, close_chunks
-from flash_data.io.local import memory_file
-from flash_data.io.spool import Spool, Spooled, when_unused
+from flash_data.io.spool import Spool, Spooled, SpoolFile
 from flash_data.loading.plan.shards import Window
 from flash_data.loading.run import executors
 from flash_data.loading.run.executors import Threads, join_all
@@ -40,16 +38,16 @@ class LaneProcess:
     """The training process's end. Only the thread that plans may use it."""
 
     def __init__(self, reader: ShardedReader, timeout: float) -> None:
-        self._spool = memory_file("flash_data window")  # before any fork, so that the workers have it too
+        self._spool = SpoolFile()
         try:
             self._child = Child("reader", 1, _serve_lanes, reader, self._spool)
         except BaseException:
-            os.close(self._spool)
+            self._spool.close()
             raise
         self._channel, self._timeout = self._child.channels[0], timeout
         self._numbers = itertools.count()
         self._unused = unused = deque[int]()
-        self._when_unused = when_unused(self._spool, lambda offset, _: unused.append(offset))
+        self._spool.when_unused(lambda offset, _: unused.append(offset))
         self._is_broken = False
 
     def is_alive(self) -> bool:
@@ -95,9 +93,7 @@ class LaneProcess:
         is_listening, self._is_broken = not self._is_broken, True
         self._child.end(time.monotonic() + executors.JOIN_SECONDS if is_listening and not at_once else 0)
         self._child.close()
-        self._when_unused.close()
-        os.ftruncate(self._spool, 0)  # later forks may hold it open
-        os.close(self._spool)
+        self._spool.close()
 
 
 class DistantLanes:
@@ -166,8 +162,8 @@ class _Server:
         return lanes
 
 
-def _serve_lanes(reader: ShardedReader, descriptor: int, connections: Sequence[Connection]) -> None:
-    channel, server = Channel(connections[0]), _Server(reader, Spool(descriptor))
+def _serve_lanes(reader: ShardedReader, file: SpoolFile, connections: Sequence[Connection]) -> None:
+    channel, server = Channel(connections[0]), _Server(reader, Spool(file))
     waiter = Threads(1, "wait")
     failure: Exception | None = None  # of a request that has no answer
     with contextlib.suppress(EOFError, ConnectionError):
