@@ -180,6 +180,8 @@ class Engine:
         compiled.compile(epoch=0, pins_memory=pins_memory)
         skip = options.on_error == "skip"
         self.maker = BatchMaker(reader, compiled, prepared, collates, skip, seeding, options.group_by)
+        if self.workers.are_apart and host.FORKS and HAS_MEMORY_FILES and not self.traits.rows:
+            self.maker.reads_apart = isinstance(reader, ShardedReader) and reader.reads_anywhere()
         self.task, self.resources.reader = task, reader
         self._has_cache = any(isinstance(layer, Cached) for layer in readers_in(reader))
         self._carryover = Carryover(self.maker, self.workers)
@@ -295,12 +297,11 @@ class Engine:
         if not workers.are_apart:
             resources.executor = InProcess(workers.workers, finish, workers.adapts)
             return
-        reads_apart = isinstance(reader, ShardedReader) and reader.reads_anywhere() and not self.traits.rows
-        if reads_apart and host.FORKS and HAS_MEMORY_FILES and resources.lanes is None:
+        if self.maker.reads_apart and resources.lanes is None:
             assert isinstance(reader, ShardedReader)
             self.count(epoch)  # the process checks each shard against the counts that were relied on
             resources.lanes = LaneProcess(reader, self.options.timeout)
-        is_light = resources.lanes is not None or isinstance(reader, IndexedReader)
+        is_light = self.maker.reads_apart or isinstance(reader, IndexedReader)
         watches = workers.seeding == "own" and self._carryover.forked_with is not None
         resources.executor = Processes(
             self.maker, workers.workers, workers.threads, finish, watches=watches, has_light_jobs=is_light

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import base64
 import logging
+import pickle
 import zlib
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
@@ -113,7 +114,11 @@ class Job(NamedTuple):
         places = np.asarray(places, np.int64)
         if isinstance(self.refs, np.ndarray):
             return Job(self.refs[places], self.seeds[places])
-        return Job(np.fromiter(self.refs, object, len(self.refs))[places].tolist(), self.seeds[places])
+        return Job(list(map(self.refs.__getitem__, places.tolist())), self.seeds[places])
+
+    def unsealed(self) -> Job:
+        """With lanes in another process, a record that is bytes is the pickle of the real one."""
+        return type(self)([pickle.loads(ref) if type(ref) is bytes else ref for ref in self.refs], self.seeds)
 
     def without(self, places: Collection[int]) -> Job:
         if not places:

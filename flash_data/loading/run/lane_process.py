@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import pickle
 import time
 from collections import deque
 from collections.abc import Iterator, Sequence
@@ -148,8 +149,13 @@ class _Server:
 
     def take(self, number: int, given: int) -> tuple[list[Any], np.ndarray]:
         records, ids = self._lanes(number).take(given)
-        self.given.update((extent[1], extent) for extent in _spooled_in(records))
-        return records, ids
+        return list(map(self._sealed, records)), ids
+
+    def _sealed(self, record: Any) -> Any:
+        """The training process only passes a record on, and bytes cost it least. But it must hold extents."""
+        spooled = {extent[1]: extent for extent in _spooled_in([record])}
+        self.given |= spooled
+        return record if spooled or type(record) is not tuple else pickle.dumps(record, 5)
 
     def close(self, number: int) -> None:
         if number in self._open:

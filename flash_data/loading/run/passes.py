@@ -291,7 +291,7 @@ class Pass:
 
     def _wait(self, job: Job, pending: Pending | None = None) -> BatchResult:
         def subject() -> str:
-            file, key = self._maker.reader.locate(job.refs[0])
+            file, key = self._maker.locate(job.refs[0])
             where = f" of {file}" if file else ""
             return f"The batch that starts with sample {key!r}{where} was"
 

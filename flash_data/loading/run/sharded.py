@@ -339,12 +339,17 @@ class ShardedEpoch:
         donors = [transfer.donor for transfer in plan.transfers if transfer.receiver == me]
         parts = [given.part(0, plan.kept[me])]
         if outgoing or donors:
-            assert self._context.peers is not None
-            parts += self._context.peers.exchange(outgoing, donors)
+            parts += self._exchange(outgoing, donors)
         if not donors:
             return parts[0]
         held = joined(parts)
         return held.pick(serving_order(key, len(held.refs), me))
+
+    def _exchange(self, outgoing: dict[int, Job], senders: list[int]) -> list[Job]:
+        assert self._context.peers is not None
+        if self._process is not None:
+            outgoing = {rank: job.unsealed() for rank, job in outgoing.items()}
+        return self._context.peers.exchange(outgoing, senders)
 
     def _cut(self, held: Job, sizes: list[int]) -> list[Job]:
         """This rank's job in each step. A replicated stream holds every rank's samples."""
@@ -364,9 +369,9 @@ class ShardedEpoch:
             if self._replicated:
                 jobs[-1] = held.pick([offset - size + rank % size])
             elif context.peers is not None and rank < size:
-                context.peers.exchange(dict.fromkeys(range(rank + size, ranks, size), jobs[-1]), [])
+                self._exchange(dict.fromkeys(range(rank + size, ranks, size), jobs[-1]), [])
             elif context.peers is not None:
-                jobs[-1] = context.peers.exchange({}, [rank % size])[0]
+                jobs[-1] = self._exchange({}, [rank % size])[0]
         return jobs
 
     def _check_count(self, sizes: list[int], final: bool, buffered: int) -> int:

@@ -17,8 +17,8 @@ import numpy as np
 from flash_data.augment.adapter import adapted, with_rng
 from flash_data.augment.choice import During, at_epoch
 from flash_data.cache import Preparation
-from flash_data.core.plan import Plan, Setting, each_sample
-from flash_data.core.reader import IndexedReader, Reader, Ref
+from flash_data.core.plan import NO_SEEDS, Plan, Setting, each_sample
+from flash_data.core.reader import IndexedReader, Location, Reader, Ref
 from flash_data.core.task import Task, bound, has_on_device, in_stage, replaced_steps, with_own_steps
 from flash_data.errors import DataError, Misfits, Throttled, printable
 from flash_data.io.local import whole_mappings
@@ -141,6 +141,7 @@ class BatchMaker:
         prepared: The source's samples have been through `task.prepare`, by way of a cache.
         collates: False leaves a list of samples, for a collate that must run in the main process.
         seeding: "own" in a worker process, "borrowed" on the caller's thread, "none" on other threads.
+        reads_apart: Lanes run in a process of their own, and seal their records.
     """
 
     reader: Reader
@@ -150,6 +151,7 @@ class BatchMaker:
     skip: bool
     seeding: Seeding
     group_by: Literal["size"] | Callable[[Any], float] | None
+    reads_apart: bool = False
     _generators: GlobalGenerators = field(default_factory=GlobalGenerators)
     _owned: tuple[OwnedGenerators, OwnedGenerators] | None = None
 
@@ -180,6 +182,7 @@ class BatchMaker:
         return state_of(self.reader, self._task, self.compiled.setting.augment, self.group_by)
 
     def make(self, job: Job) -> BatchResult:
+        job = job.unsealed() if self.reads_apart else job
         contacts = Contacts.current
         before = contacts and contacts.count()
         versions: Versions | None = {}
@@ -215,7 +218,10 @@ class BatchMaker:
             return self._task.collate(samples)
 
     def key_of(self, ref: Ref) -> str | int | None:
-        return self.reader.locate(ref)[1]
+        return self.locate(ref)[1]
+
+    def locate(self, ref: Ref) -> Location:
+        return self.reader.locate(Job([ref], NO_SEEDS).unsealed().refs[0] if self.reads_apart else ref)
 
     def _group_keys(self, job: Job) -> list[float]:
         """NaN for a damaged sample, which its batch will then report."""
