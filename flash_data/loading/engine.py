@@ -292,8 +292,9 @@ class Engine:
         resources, reader, workers = self.resources, self.maker.reader, self.workers
         if resources.executor is not None:
             return
-        device = self.device if self.maker.collates else None
-        finish = functools.partial(_ready_to_copy, device, self.copies_ahead)
+        finish = None
+        if self.device is not None and needs_copy(self.device) and self.maker.collates:
+            finish = functools.partial(_ready_to_copy, self.device, self.copies_ahead)
         if not workers.are_apart:
             resources.executor = InProcess(workers.workers, finish, workers.adapts)
             return
@@ -482,9 +483,9 @@ class Engine:
         )
 
 
-def _ready_to_copy(device: torch.device | None, copies_ahead: bool, made: BatchResult) -> BatchResult:
-    if device is not None and needs_copy(device) and copies_ahead:
+def _ready_to_copy(device: torch.device, copies_ahead: bool, made: BatchResult) -> BatchResult:
+    if copies_ahead:
         made.device_copy = Shipment(made.batch, device)
-    elif device is not None and device.type == "cuda":
+    elif device.type == "cuda":
         made.batch = pinned(made.batch, device)
     return made

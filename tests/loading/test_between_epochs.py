@@ -6,7 +6,7 @@ import os
 import sys
 import time
 import types
-from concurrent.futures import Future, wait
+from concurrent.futures import Future
 from itertools import islice
 
 import numpy as np
@@ -49,7 +49,8 @@ def settle(loader):
     """Wait for the batches that are being made ahead, and return how many there are."""
     begun = engine_of(loader).resources.next_epoch
     pending = [each for _, each in begun.running._queue if isinstance(each, Future)] if begun else []
-    assert not wait(pending, 60).not_done
+    for each in pending:
+        each.exception(60)
     return len(pending)
 
 

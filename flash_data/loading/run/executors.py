@@ -23,6 +23,7 @@ from flash_data.support import host, locks
 
 T = TypeVar("T")
 Pending = Future[BatchResult] | Callable[[], BatchResult]  # a function is run when its result is asked for
+Finish = Callable[[BatchResult], BatchResult]
 JOIN_SECONDS = 5.0
 _PATIENCE_AT_CLOSE = 0.5
 _SPARE_A_CORE_ABOVE = 4
@@ -140,7 +141,7 @@ class InProcess:
     If `adaptive`, batches that cost less than handing them to a thread are made on the caller's as well.
     """
 
-    def __init__(self, count: int, finish: Callable[[BatchResult], BatchResult], adaptive: bool) -> None:
+    def __init__(self, count: int, finish: Finish | None, adaptive: bool) -> None:
         self._finish, self._adaptive = finish, adaptive
         self._threads = Threads(count, "worker")
         self._inline = count == 0
@@ -174,7 +175,7 @@ class InProcess:
     def _make(self, maker: BatchMaker, job: Job) -> BatchResult:
         made = maker.make(job)
         self._timings.append(made.seconds)
-        return self._finish(made)
+        return self._finish(made) if self._finish else made
 
 
 def default_workers(ranks_on_host: int | None = None) -> int:

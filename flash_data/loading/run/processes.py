@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import math
 import os
 import pickle
 import signal
 import threading
 import time
 import traceback
+from collections import deque
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future, wait
+from concurrent.futures import Future
 from multiprocessing.connection import Connection
 from typing import Any
 
@@ -19,7 +21,7 @@ import torch
 
 from flash_data.loading.plan.steps import Job
 from flash_data.loading.run import executors
-from flash_data.loading.run.executors import InProcess, Pending, Threads, become_worker, join_all
+from flash_data.loading.run.executors import Finish, InProcess, Pending, Threads, become_worker, join_all
 from flash_data.loading.run.transport import FIT_IN_THE_PIPE, Channel
 from flash_data.loading.run.work import BatchMaker, BatchResult
 from flash_data.support import buffers, host
@@ -98,6 +100,7 @@ class Processes:
     """`count` workers, of which up to `threads` share a process.
 
     Args:
+        finish: Readies a batch for its copy to a device.
         watches: They are to note whether users' code changes their copies of its objects.
         has_light_jobs: Those are indices, or records without their large bytes.
     """
@@ -107,7 +110,7 @@ class Processes:
         maker: BatchMaker,
         count: int,
         threads: int,
-        finish: Callable[[BatchResult], BatchResult],
+        finish: Finish | None,
         *,
         watches: bool,
         has_light_jobs: bool,
@@ -148,10 +151,14 @@ class Processes:
         if not self._answers:
             self.begin_check()
         answers, self._answers = self._answers, []
-        if wait(answers, executors.JOIN_SECONDS).not_done:
+        deadline = time.monotonic() + executors.JOIN_SECONDS
+        try:
+            for answer in answers:
+                if answer.exception(max(0, deadline - time.monotonic())) or not answer.result():
+                    return False
+        except TimeoutError:
             return False
-        are_alive = all(child.is_alive() for child in self._children)
-        return are_alive and all(answer.exception() is None and answer.result() for answer in answers)
+        return all(child.is_alive() for child in self._children)
 
     def close(self, at_once: bool = False) -> None:
         for worker in self._workers:
@@ -165,32 +172,47 @@ class Processes:
 
 
 class _Worker:
-    """Its jobs are sent on a thread, unless that can neither take long nor wait for the worker."""
+    """A thread sends or receives only what could keep the caller waiting. Waking one costs more than the rest."""
 
-    def __init__(
-        self,
-        child: Child,
-        channel: Channel,
-        finish: Callable[[BatchResult], BatchResult],
-        has_light_jobs: bool,
-    ) -> None:
+    def __init__(self, child: Child, channel: Channel, finish: Finish | None, has_light_jobs: bool) -> None:
         self._child, self._channel, self._finish = child, channel, finish
         self._sent_at_once = FIT_IN_THE_PIPE if has_light_jobs else 0
-        self.pools = self._sender, self._receiver = Threads(1, "send"), Threads(1, "receive")
+        self._sender = Threads(1, "send")
+        self._receiver = Threads(1, "receive") if finish or not FIT_IN_THE_PIPE else None
+        self.pools = list(filter(None, (self._sender, self._receiver)))
         self._sending: Future[None] | None = None
+        self._owed: deque[tuple[_Reply, object, Future[None] | None]] = deque()
         self._submitted = self._received = 0
 
     def submit(self, request: object) -> Future[Any]:
-        is_idle = self._sending is None or self._sending.done()
         self._submitted += 1
-        if not is_idle or self._submitted - self._received > self._sent_at_once:
-            self._sending = self._sender.submit(self._channel.send, request)
-            return self._receiver.submit(self._receive, request, self._sending)
-        with contextlib.suppress(ConnectionError):  # receiving reports the death
-            self._channel.send(request, has_tensors=False)
-        return self._receiver.submit(self._receive, request, None)
+        sent = None
+        if self._submitted - self._received > self._sent_at_once or (
+            self._sending and not self._sending.done()
+        ):
+            sent = self._sending = self._sender.submit(self._channel.send, request)
+        else:
+            with contextlib.suppress(ConnectionError):  # receiving reports the death
+                self._channel.send(request, has_tensors=False)
+        if self._receiver is not None:
+            return self._receiver.submit(self._receive, request, sent)
+        self._owed.append((reply := _Reply(self), request, sent))
+        return reply
+
+    def receive_next(self, timeout: float) -> None:
+        """On the calling thread."""
+        reply, request, sent = self._owed[0]
+        has_failed = sent is not None and sent.exception(timeout) is not None
+        if not has_failed and not self._channel.wait(timeout):
+            raise TimeoutError
+        self._owed.popleft()
+        try:
+            reply.set_result(self._receive(request, sent))
+        except Exception as error:
+            reply.set_exception(error)
 
     def ask_to_stop(self) -> None:
+        self._owed.clear()
         self._sender.submit(self._channel.send, None)
 
     def _receive(self, request: object, sent: Future[None] | None) -> Any:
@@ -206,7 +228,20 @@ class _Worker:
         result = unpickle()
         if isinstance(result, BaseException):
             raise result
-        return self._finish(result) if isinstance(result, BatchResult) else result
+        return self._finish(result) if self._finish and isinstance(result, BatchResult) else result
+
+
+class _Reply(Future[Any]):
+    """It is received when `exception` is called, after those before it."""
+
+    def __init__(self, worker: _Worker) -> None:
+        super().__init__()
+        self._worker = worker
+
+    def exception(self, timeout: float | None = None) -> BaseException | None:
+        while not self.done():
+            self._worker.receive_next(math.inf if timeout is None else timeout)
+        return super().exception()
 
 
 Executor = InProcess | Processes

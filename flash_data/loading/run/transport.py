@@ -13,6 +13,7 @@ import itertools
 import mmap
 import os
 import pickle
+import select
 import socket
 from collections.abc import Callable, Collection, Sequence
 from multiprocessing.connection import Connection
@@ -62,6 +63,8 @@ class Channel:
         if HAS_MEMORY_FILES:
             self._socket = socket.socket(fileno=os.dup(connection.fileno()))
             self._socket.setblocking(True)  # whatever socket.setdefaulttimeout says
+            self._poll = select.poll()
+            self._poll.register(self._socket, select.POLLIN)
         self._numbers = itertools.count()
         self._outgoing: dict[int, np.ndarray] = {}  # the one that was used longest ago comes first
         self._unsent: dict[int, int] = {}  # the descriptors of blocks that the other end does not have
@@ -98,8 +101,8 @@ class Channel:
                 socket.send_fds(self._socket, [b"m"], [memory.fileno()])
 
     def wait(self, seconds: float) -> bool:
-        """Whether a message has come by then, or the other end is gone."""
-        return self._connection.poll(min(seconds, _LONGEST_WAIT))
+        """Whether a message has come by then, or the other end is gone. It needs memory files."""
+        return bool(self._poll.poll(1000 * min(seconds, _LONGEST_WAIT)))
 
     def receive(self) -> Callable[[], Any]:
         """The next message, as a function that unpickles it. Raises EOFError if the other end is gone."""
