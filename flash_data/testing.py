@@ -15,7 +15,7 @@ from flash_data.core.reader import Epoch, IndexedReader, Reader, ShardedReader, 
 from flash_data.core.records import digest
 from flash_data.core.task import Task
 from flash_data.loading.loader import Loader, engine_of
-from flash_data.loading.run.transport import dumps
+from flash_data.loading.run.pickling import dumps
 from flash_data.sources.convert import as_source
 from flash_data.sources.derived.mix import MixReader
 

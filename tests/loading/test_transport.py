@@ -35,6 +35,23 @@ def test_values_arrive_whole(passed):
     assert (found["a"] == columns).all() and (found["b"] == 7).all()
 
 
+def test_many_small_tensors_arrive_whole_and_independent(passed):
+    dtypes = torch.float32, torch.int64, torch.bool, torch.uint8, torch.bfloat16, torch.float8_e4m3fn
+    shapes = (), (0,), (3,), (0, 4), (2, 4), (5, 4), (3, 0), (2, 3, 2), (2000,)
+    sent = [(9 * torch.rand(shape)).to(dtype) for _ in range(2) for dtype in dtypes for shape in shapes]
+    sent += [torch.rand(4, 2).T, torch.rand(8)[::2], sent[-5]]
+    found = passed(sent)
+    for one, expected in zip(found, sent, strict=True):
+        assert one.dtype == expected.dtype and one.float().equal(expected.float())
+    assert found[-1] is found[-8] and not found[-3].is_contiguous()
+
+    first, second = found[4], found[5]
+    loss = (torch.ones(1, requires_grad=True) * first).sum()
+    second.add_(1)
+    loss.backward()
+    assert first.equal(sent[4])
+
+
 def test_a_block_is_used_again_only_once_its_last_view_is_gone(passed):
     first = passed(large(1))
     address, view = first.ctypes.data, torch.from_numpy(first[5:])[3:]

@@ -172,7 +172,7 @@ class Processes:
 
 
 class _Worker:
-    """A thread sends or receives only what could keep the caller waiting. Waking one costs more than the rest."""
+    """Waking a thread is dear, so one sends or receives only what could keep the caller waiting."""
 
     def __init__(self, child: Child, channel: Channel, finish: Finish | None, has_light_jobs: bool) -> None:
         self._child, self._channel, self._finish = child, channel, finish

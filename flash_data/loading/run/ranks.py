@@ -19,7 +19,7 @@ import torch
 import torch.distributed as dist
 
 from flash_data.errors import DataError
-from flash_data.loading.run.transport import dumps
+from flash_data.loading.run.pickling import dumps
 from flash_data.support.randomness import key_of
 
 _HEADER = 8

@@ -8,7 +8,6 @@ first two bytes say whether the receiver, and whether the sender, is still using
 from __future__ import annotations
 
 import functools
-import io
 import itertools
 import mmap
 import os
@@ -22,7 +21,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from flash_data.io.local import HAS_MEMORY_FILES, Extent, memory_file
+from flash_data.io.local import HAS_MEMORY_FILES, memory_file
+from flash_data.loading.run.pickling import JoiningPickler, loads
 from flash_data.support import buffers, locks
 
 _SHARED_FROM_BYTES = 1 << 17
@@ -33,13 +33,6 @@ FIT_IN_THE_PIPE = (
 _KEPT_BLOCKS = 5
 _LONGEST_WAIT = 2e6  # seconds, which poll takes as 31 bits of milliseconds
 _RECEIVER, _SENDER = 0, 1
-
-
-def dumps(value: Any) -> bytes:
-    """For a process on any host."""
-    stream = io.BytesIO()
-    _WholePickler(stream, protocol=5).dump(value)
-    return stream.getvalue()
 
 
 class _Pieces(list[memoryview]):
@@ -87,14 +80,18 @@ class Channel:
             arrays.write(buffer)
             return False
 
-        pickler = _Pickler if has_tensors else pickle.Pickler
-        pickler(message, protocol=5, buffer_callback=stays_inline).dump(value)
-        del value
+        pickler = (JoiningPickler if has_tensors else pickle.Pickler)(
+            message, 5, buffer_callback=stays_inline
+        )
+        pickler.dump(value)
+        joined = pickler.joined() if isinstance(pickler, JoiningPickler) else b""
+        message.write(joined)
+        del value, pickler
         is_large = HAS_MEMORY_FILES and sum(map(len, message)) >= _LARGEST_INLINE_BYTES
         inline = None if is_large else b"".join(message)
         spans = self._placed(arrays, message if is_large else None) if arrays or is_large else []
         new = [number for number in self._unsent if any(span.block == number for span in spans)]
-        header = inline, list(map(tuple, spans)), new, list(self._outgoing)
+        header = inline, len(joined), list(map(tuple, spans)), new, list(self._outgoing)
         self._connection.send_bytes(pickle.dumps(header))
         for number in new:
             with open(self._unsent.pop(number), "rb") as memory:
@@ -106,7 +103,7 @@ class Channel:
 
     def receive(self) -> Callable[[], Any]:
         """The next message, as a function that unpickles it. Raises EOFError if the other end is gone."""
-        inline, spans, new, kept = pickle.loads(self._connection.recv_bytes())
+        inline, joined_bytes, spans, new, kept = pickle.loads(self._connection.recv_bytes())
         for number in new:
             descriptors = socket.recv_fds(self._socket, 1, 1)[1]
             if not descriptors:
@@ -116,13 +113,13 @@ class Channel:
         for number in self._incoming.keys() - kept:
             del self._incoming[number]
         if not spans:
-            return functools.partial(pickle.loads, inline)
+            return functools.partial(loads, inline, joined_bytes, ())
         blocks = {n: _borrowed(self._incoming[n], _RECEIVER) for n in {span[0] for span in spans}}
         parts = [blocks[number][start : start + size] for number, start, size in spans]
 
         def unpickle() -> Any:
             arrays = [parts.pop(0) for _ in spans]  # or the blocks would be in use as long as this function
-            return pickle.loads(arrays.pop().data if inline is None else inline, buffers=arrays)
+            return loads(arrays.pop().data if inline is None else inline, joined_bytes, arrays)
 
         return unpickle
 
@@ -208,55 +205,3 @@ def _mapped(descriptor: int) -> np.ndarray:
 
 def _aligned(offset: int) -> int:
     return -(-offset // mmap.PAGESIZE) * mmap.PAGESIZE
-
-
-class _Pickler(pickle.Pickler):
-    """Sends a tensor's own elements: torch's pickling is slow, and sends all that a view is cut from."""
-
-    def reducer_override(self, value: Any) -> Any:
-        if isinstance(value, memoryview):
-            return bytes, (value.tobytes(),)
-        if not isinstance(value, torch.Tensor) or not _is_plain_memory(value):
-            return NotImplemented
-        if type(value) is not torch.Tensor:
-            return _subclass_tensor, (value.as_subclass(torch.Tensor), type(value), vars(value))
-        order = None
-        if not value.is_contiguous():  # keep a layout such as channels-last
-            order = sorted(range(value.ndim), key=value.stride().__getitem__, reverse=True)
-            value = value.permute(order).contiguous()
-        try:
-            array = value.numpy()
-        except TypeError:  # a dtype that NumPy lacks
-            array = value.as_strided((value.numel(),), (1,)).view(torch.uint8).numpy()
-        else:
-            if order is None and array.nbytes < _SHARED_FROM_BYTES:  # pickle takes long over an array
-                return _small_tensor, (array.shape, array.dtype.char, bytearray(array.data))
-        return _tensor, (array, value.dtype, tuple(value.shape), order)
-
-
-class _WholePickler(_Pickler):
-    def reducer_override(self, value: Any) -> Any:
-        return (bytes, (value.read(),)) if isinstance(value, Extent) else super().reducer_override(value)
-
-
-def _is_plain_memory(tensor: torch.Tensor) -> bool:
-    special = tensor.requires_grad or tensor.is_quantized or tensor.is_nested or tensor.is_conj()
-    wrapper = type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
-    return tensor.is_cpu and tensor.layout == torch.strided and not special and not wrapper
-
-
-def _tensor(array: np.ndarray, dtype: torch.dtype, shape: tuple[int, ...], order: list[int] | None) -> Any:
-    tensor = torch.from_numpy(array)
-    if tensor.dtype != dtype:
-        tensor = tensor.view(dtype).reshape(shape) if len(array) else torch.empty(shape, dtype=dtype)
-    return tensor if order is None else tensor.permute(np.argsort(order).tolist())
-
-
-def _small_tensor(shape: tuple[int, ...], dtype: str, data: bytearray) -> torch.Tensor:
-    return torch.from_numpy(np.ndarray(shape, dtype, data))
-
-
-def _subclass_tensor(tensor: torch.Tensor, kind: type[torch.Tensor], attributes: dict[str, Any]) -> Any:
-    tensor = tensor.as_subclass(kind)
-    vars(tensor).update(attributes)
-    return tensor

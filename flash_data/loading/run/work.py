@@ -26,8 +26,8 @@ from flash_data.io.urls import is_local
 from flash_data.loading.plan.steps import EarlyJob, Job, KeyJob
 from flash_data.loading.run.changes import UsersState, state_of
 from flash_data.loading.run.device import Shipment
+from flash_data.loading.run.pickling import dumps
 from flash_data.loading.run.shuffle_quality import labels_of
-from flash_data.loading.run.transport import dumps
 from flash_data.sources.base import ShardedSource
 from flash_data.support.contacts import Contacts, note_file, noting_versions
 from flash_data.support.counters import collecting, timed
