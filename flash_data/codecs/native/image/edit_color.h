@@ -1,5 +1,29 @@
 /* The edits that change each pixel by itself. edit.c includes this file. */
 
+#if HAS_AVX2
+/* Gives how many levels it has done. */
+AVX512 static ptrdiff_t wide_look_up(uint8_t *levels, ptrdiff_t count, const uint8_t *table) {
+    __m512i quarters[4];
+    memcpy(quarters, table, sizeof quarters);
+    ptrdiff_t at = 0;
+    for (; at + 64 <= count; at += 64) {
+        __m512i old = _mm512_loadu_si512(levels + at);
+        __m512i dark = _mm512_permutex2var_epi8(quarters[0], old, quarters[1]);
+        __m512i bright = _mm512_permutex2var_epi8(quarters[2], old, quarters[3]);
+        _mm512_storeu_si512(levels + at, _mm512_mask_blend_epi8(_mm512_movepi8_mask(old), dark, bright));
+    }
+    return at;
+}
+#endif
+
+static void look_up(uint8_t *levels, ptrdiff_t count, const uint8_t *table) {
+    ptrdiff_t at = 0;
+#if HAS_AVX2
+    if (use_avx512) at = wide_look_up(levels, count, table);
+#endif
+    UNROLLED for (; at < count; at++) levels[at] = table[levels[at]];
+}
+
 INLINE void blend_with(uint8_t *levels, ptrdiff_t count, float other, float factor, Form form) {
     float start = other + rounding_of(form);
     for (ptrdiff_t at = 0; at < count; at++) levels[at] = level_of(start + factor * (levels[at] - other));
@@ -7,17 +31,18 @@ INLINE void blend_with(uint8_t *levels, ptrdiff_t count, float other, float fact
 
 /* PIL rounds a grey level, torchvision cuts it, and floats keep its fraction. */
 typedef struct {
-    int red, green, blue, start, mask;
+    uint16_t red, start, mask;
 } Luma;
 
 INLINE Luma luma_of(Form form) {
-    if (form == PIL) return (Luma){19595, 38470, 7471, 1 << 15, ~0xFFFF};
-    return (Luma){19589, 38470, 7471, 0, form == TENSOR ? ~0xFFFF : ~0};
+    if (form == PIL) return (Luma){139, 128, 0xFF00};
+    return (Luma){133, 0, form == TENSOR ? 0xFF00 : 0xFFFF};
 }
 
-/* With 16 bits after the point. */
-INLINE int grey_of(Luma luma, int red, int green, int blue) {
-    return (luma.red * red + luma.green * green + luma.blue * blue + luma.start) & luma.mask;
+/* With 8 bits after the point. The weights have 16, and are taken a byte at a time. */
+INLINE uint16_t grey_of(Luma luma, uint16_t red, uint16_t green, uint16_t blue) {
+    uint16_t fine = (uint16_t)(luma.red * red + 70 * green + 47 * blue);
+    return (uint16_t)(76 * red + 150 * green + 29 * blue + (fine >> 8) + luma.start) & luma.mask;
 }
 
 INLINE float mean_grey(const uint8_t *red, const uint8_t *green, const uint8_t *blue, ptrdiff_t count, Form form) {
@@ -27,20 +52,36 @@ INLINE float mean_grey(const uint8_t *red, const uint8_t *green, const uint8_t *
     for (ptrdiff_t first = 0; first < count; first += PIECE) {
         uint32_t sum = 0;
         for (ptrdiff_t at = first; at < MIN(count, first + PIECE); at++)
-            sum += (uint32_t)grey_of(luma, red[at], green[at], blue[at]) >> 8;
+            sum += grey_of(luma, red[at], green[at], blue[at]);
         total += sum;
     }
     double mean = total / 256 / (double)count;
     return (float)(form == PIL ? floor(mean + 0.5) : mean);
 }
 
+INLINE uint8_t away_from(int16_t grey, int16_t level, int16_t whole, int16_t part) {
+    int16_t distance = (int16_t)(level - grey);
+    return clipped((int16_t)(grey + distance * whole + high_half(distance, part)));
+}
+
 INLINE void saturate(uint8_t *restrict red, uint8_t *restrict green, uint8_t *restrict blue, ptrdiff_t count, float factor,
                      Form form) {
     Luma luma = luma_of(form);
+    if (form != FLOAT && fabsf(factor) < 100) { /* the grey is a whole level, and all fits in 16 bits */
+        int fixed = (int)lrintf(factor * 65536);
+        int16_t whole = (int16_t)((fixed + 32768) >> 16), part = (int16_t)fixed;
+        for (ptrdiff_t at = 0; at < count; at++) {
+            int16_t r = red[at], g = green[at], b = blue[at], grey = grey_of(luma, r, g, b) >> 8;
+            red[at] = away_from(grey, r, whole, part);
+            green[at] = away_from(grey, g, whole, part);
+            blue[at] = away_from(grey, b, whole, part);
+        }
+        return;
+    }
     float rounding = rounding_of(form);
     for (ptrdiff_t at = 0; at < count; at++) {
-        int r = red[at], g = green[at], b = blue[at];
-        float grey = (float)grey_of(luma, r, g, b) * (1.0f / 65536), start = grey + rounding;
+        uint16_t r = red[at], g = green[at], b = blue[at];
+        float grey = (float)grey_of(luma, r, g, b) * (1.0f / 256), start = grey + rounding;
         red[at] = level_of(start + factor * ((float)r - grey));
         green[at] = level_of(start + factor * ((float)g - grey));
         blue[at] = level_of(start + factor * ((float)b - grey));
@@ -53,32 +94,47 @@ INLINE float fall_from(float hue, float peak) {
     return at_most(at_least(at_most(distance, 6 - distance) - 1, 0), 1);
 }
 
-INLINE void turn_hues(uint8_t *restrict red, uint8_t *restrict green, uint8_t *restrict blue, ptrdiff_t count, float turn,
-                      float gain, float rounding, int in_bytes) {
+/* PIL keeps hue and saturation in a byte each. */
+INLINE void turn_hue_in_bytes(uint8_t *restrict red, uint8_t *restrict green, uint8_t *restrict blue, ptrdiff_t count, double turns) {
+    float turn = (float)((int)(fmod(turns, 1) * 255) & 255);
     for (ptrdiff_t at = 0; at < count; at++) {
         float r = red[at], g = green[at], b = blue[at];
         float high = at_least(r, at_least(g, b)), range = high - at_most(r, at_most(g, b));
         float rise = r == high ? g - b : g == high ? b - r + 2 * range : r - g + 4 * range;
         rise += rise < 0 ? 6 * range : 0;
-        float hue = rise / at_least(range, 1);
-        if (in_bytes) { /* PIL keeps hue and saturation in a byte each */
-            hue = (float)((int)(hue * 42.5f + turn) & 255) * (6.0f / 255);
-            range = (float)(int)(range * 255 / at_least(high, 1)) * high * (1.0f / 255);
-        } else {
-            hue += turn;
-            hue -= hue >= 6 ? 6 : 0;
-        }
-        high = high * gain + rounding, range *= gain;
-        red[at] = (uint8_t)(int)(high - range * fall_from(hue, 0));
-        green[at] = (uint8_t)(int)(high - range * fall_from(hue, 2));
-        blue[at] = (uint8_t)(int)(high - range * fall_from(hue, 4));
+        float hue = (float)((int)(rise / at_least(range, 1) * 42.5f + turn) & 255) * (6.0f / 255);
+        range = (float)(int)(range * 255 / at_least(high, 1)) * high * (1.0f / 255);
+        red[at] = (uint8_t)(int)(high + 0.5f - range * fall_from(hue, 0));
+        green[at] = (uint8_t)(int)(high + 0.5f - range * fall_from(hue, 2));
+        blue[at] = (uint8_t)(int)(high + 0.5f - range * fall_from(hue, 4));
     }
 }
 
-INLINE void turn_hue(uint8_t *red, uint8_t *green, uint8_t *blue, ptrdiff_t count, double turns, Form form) {
-    if (form == PIL) turn_hues(red, green, blue, count, (float)((int)(fmod(turns, 1) * 255) & 255), 1, 0.5f, 1);
-    else turn_hues(red, green, blue, count, (float)(6 * (turns - floor(turns))), form == TENSOR ? 255.999f / 255 : 1,
-                   rounding_of(form), 0);
+INLINE int16_t magnitude(int16_t value) { return greater(value, (int16_t)-value); }
+
+/* From 5 bits after the point. Floats are rounded, and torchvision multiplies by 256 / 255 before it cuts. */
+INLINE uint8_t raised(int16_t low, int16_t rise, int16_t most, int16_t rounding, int16_t gain) {
+    int16_t level = (int16_t)(low + lesser(greater(rise, 0), most));
+    return (uint8_t)((int16_t)(level + rounding + high_half(level, gain)) >> 5);
+}
+
+/* A sixth of the circle is as long as the pixel's range of levels, which spares the division. */
+INLINE void turn_hue(uint8_t *restrict red, uint8_t *restrict green, uint8_t *restrict blue, ptrdiff_t count, double turns,
+                     Form form) {
+    int16_t rounding = form == FLOAT ? 16 : 0, gain = form == FLOAT ? 0 : 256;
+    uint16_t turn = (uint16_t)((lrint((turns - floor(turns)) * 6 * 8192) + 5 * 8192) % (6 * 8192)); /* less a sixth */
+    for (ptrdiff_t at = 0; at < count; at++) {
+        int16_t r = red[at], g = green[at], b = blue[at];
+        int16_t high = greater(r, greater(g, b)), low = lesser(r, lesser(g, b)), range = (int16_t)(high - low);
+        int16_t from_red = (int16_t)(g - b + range), from_green = (int16_t)(b - r + 3 * range), from_blue = (int16_t)(r - g + 5 * range);
+        uint16_t old = (uint16_t)((r == high ? from_red : g == high ? from_green : from_blue) * 32);
+        uint16_t forwards = weighted((uint16_t)(range * 256), turn), back = (uint16_t)(6 * 32 * range - forwards);
+        int16_t sixth = (int16_t)(range * 32), least = (int16_t)(low * 32);
+        int16_t hue = (int16_t)(old + (old < back ? forwards : (uint16_t)-back) - 3 * sixth); /* from cyan */
+        red[at] = raised(least, (int16_t)(magnitude(hue) - sixth), sixth, rounding, gain);
+        green[at] = raised(least, (int16_t)(2 * sixth - magnitude((int16_t)(hue + sixth))), sixth, rounding, gain);
+        blue[at] = raised(least, (int16_t)(2 * sixth - magnitude((int16_t)(hue - sixth))), sixth, rounding, gain);
+    }
 }
 
 INLINE void solarize(uint8_t *levels, ptrdiff_t count, int threshold) {
@@ -119,7 +175,7 @@ INLINE void equalize(uint8_t *levels, ptrdiff_t count) {
     if (!step) return;
     uint8_t table[256];
     for (int level = 0; level < 256; darker += counts[0][level++]) table[level] = (uint8_t)MIN(darker / step, 255);
-    for (at = 0; at < count; at++) levels[at] = table[levels[at]];
+    look_up(levels, count, table);
 }
 
 INLINE Status permute(Workspace *workspace, uint8_t *planes, ptrdiff_t area, const double *order) {

@@ -10,16 +10,17 @@ INLINE Status sharpen(Workspace *workspace, const Pixels *image, float factor, F
     float rounding = rounding_of(form);
     for (uint8_t *plane = image->data; plane < image->data + 3 * image->channel; plane += image->channel) {
         memcpy(before, plane, (size_t)image->channel);
-        for (int y = 1; y + 1 < image->height; y++) {
-            const uint8_t *restrict above = before + (y - 1) * width, *restrict here = above + width, *restrict below = here + width;
-            uint8_t *restrict out = plane + y * width;
-            for (ptrdiff_t x = 1; x + 1 < width; x++) {
-                uint16_t sum = (uint16_t)(above[x - 1] + above[x] + above[x + 1] + here[x - 1] + 5 * here[x] + here[x + 1] +
-                                          below[x - 1] + below[x] + below[x + 1] + 6);
-                float smooth = (uint16_t)(sum / 13);
-                out[x] = level_of(smooth + rounding + factor * (here[x] - smooth));
-            }
+        /* As one long row, since the end of each would fill no vector. The sides are put back after it. */
+        const uint8_t *restrict above = before, *restrict here = above + width, *restrict below = here + width;
+        uint8_t *restrict out = plane + width;
+        ptrdiff_t count = (image->height - 2) * width;
+        for (ptrdiff_t x = 1; x + 1 < count; x++) {
+            uint16_t sum = (uint16_t)(above[x - 1] + above[x] + above[x + 1] + here[x - 1] + 5 * here[x] + here[x + 1] +
+                                      below[x - 1] + below[x] + below[x + 1] + 6);
+            float smooth = (uint16_t)(sum / 13);
+            out[x] = level_of(smooth + rounding + factor * (here[x] - smooth));
         }
+        for (ptrdiff_t x = 0; x < count; x += width) out[x] = here[x], out[x + width - 1] = here[x + width - 1];
     }
     return OK;
 }
@@ -36,8 +37,6 @@ INLINE int source_of(const Blur *blur, int at, int size) {
 }
 
 /* Levels are kept with 7 bits after the point, so that two add up in 16. */
-INLINE uint16_t weighted(uint16_t levels, uint16_t weight) { return (uint16_t)((uint32_t)levels * weight >> 16); }
-
 INLINE Status convolve(Workspace *workspace, const Pixels *image, const Blur *across, const Blur *down) {
     enum { PIECE = 32 };
     ptrdiff_t width = image->width, padded = ROUND_UP(width, PIECE);
