@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -54,16 +54,18 @@ class Erasing:
         corners = np.floor(draws[found][:, 2:] * ((height, width) - sides[found] + 1))
         return np.column_stack([rows[sample], corners, sides[found]]).astype(np.int64)
 
-    def apply(self, images: torch.Tensor, scale: Scale, seeds: np.ndarray) -> None:
-        """Changes [B, C, H, W] floats, which are on this scale, in place."""
+    def patches(
+        self, images: torch.Tensor, scale: Scale, seeds: np.ndarray
+    ) -> Iterator[tuple[list[int], Any]]:
+        """Each of the `boxes` of these [B, C, H, W] images, and the floats on this scale that fill it."""
         channels, height, width = images.shape[1:]
-        spread, offset = rescaling(self.scale, scale, channels, images.device)
-        spread, offset, pixels = map(array_of, (spread, offset, images))
+        spread, offset = map(array_of, rescaling(self.scale, scale, channels, images.device))
         if not isinstance(self.value, str):
-            patch = beside(np.array(self.value, np.float32).reshape(-1, 1, 1), pixels) / spread + offset
+            patch = beside(np.array(self.value, np.float32).reshape(-1, 1, 1), spread) / spread + offset
         generator = torch.Generator(images.device)
         previous = None
-        for sample, top, left, rows, columns in self.boxes(height, width, seeds).tolist():
+        for box in self.boxes(height, width, seeds).tolist():
+            sample, _, _, rows, columns = box
             if isinstance(self.value, str):
                 if sample != previous:
                     generator.manual_seed(int(seeds[sample]))
@@ -71,7 +73,7 @@ class Erasing:
                 shape = (channels, rows, columns) if self.value == "pixel" else (channels, 1, 1)
                 patch = array_of(torch.randn(shape, generator=generator, device=images.device))
                 patch = patch if self.scale == scale else patch / spread + offset
-            pixels[sample, :, top : top + rows, left : left + columns] = patch
+            yield box, patch
 
 
 def erasing_of(step: Any, state: ImageState) -> Erasing | None:

@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
 from flash_data.augment.choice import During, at_epoch, steps_of
 from flash_data.augment.libraries import name_of
-from flash_data.augment.scale import array_of, beside
+from flash_data.augment.scale import array_of, beside, part_of
 from flash_data.augment.translate import TIMM_MIXUP, V2, Untranslatable, check_version, is_stock
 from flash_data.core.plan import Place
 from flash_data.errors import DataError
@@ -20,7 +20,7 @@ from flash_data.support.optional import comes_from
 from flash_data.support.seeding import restoring_generators, seed_globals
 
 Pair = tuple[torch.Tensor, torch.Tensor]
-Box = tuple[slice, slice]
+Box = tuple[int, int, int, int]  # top, left, height and width
 
 
 @dataclass(frozen=True)
@@ -55,7 +55,7 @@ class _Blend:
             first = np.maximum(centre - sides // 2, 0)
             last = np.minimum(centre + (sides + (not self.even_sides)) // 2, shape)
         share = 1 - (last - first).prod() / shape.prod() if self.corrects else share
-        return float(share), (slice(first[0], last[0]), slice(first[1], last[1]))
+        return float(share), (*first.tolist(), *(last - first).tolist())
 
 
 @dataclass(frozen=True)
@@ -67,6 +67,35 @@ class _Settings:
     mode: str = "roll"
     smoothing: float = 0
     multi_label: bool = False
+
+
+class Mixing(NamedTuple):
+    """What has been drawn for a batch: each sample's partner, its own share, and any box to paste."""
+
+    partners: np.ndarray
+    draws: list[tuple[float, Box | None]]
+
+    def arrays(self) -> tuple[np.ndarray, np.ndarray]:
+        """As `codecs.images.to_floats` takes them."""
+        boxes = np.empty((len(self.partners), 5), np.int64)
+        boxes[:, 0], boxes[:, 1:] = self.partners, [box or (0, 0, 0, 0) for _, box in self.draws]
+        shares = np.empty(len(self.partners), np.float32)
+        shares[:] = [1 if box else share for share, box in self.draws]
+        return boxes, shares
+
+    def apply(self, images: torch.Tensor) -> None:
+        """Changes them in place."""
+        partners, draws = self
+        pixels = array_of(images)
+        if isinstance(pixels, np.ndarray) or len(draws) > 1:
+            _mix_row_by_row(pixels, partners.tolist(), draws * (len(partners) // len(draws)))
+        elif draws[0][0] < 1:
+            share, box = draws[0]
+            part = images if box is None else part_of(images, *box)
+            part.lerp_(part[beside(partners, images)], 1 - share if box is None else 1)
+
+
+Floats = Callable[[Mixing | None], torch.Tensor]
 
 
 class Mixer:
@@ -107,18 +136,18 @@ class Mixer:
     def explain(self) -> tuple[str, Place]:
         return name_of(self._given), "python" if self.written else "device"
 
-    def __call__(self, images: torch.Tensor, labels: torch.Tensor, seeds: np.ndarray) -> Pair:
-        """It may change the images in place."""
+    def __call__(self, images: torch.Tensor, labels: torch.Tensor, seeds: np.ndarray, floats: Floats) -> Pair:
+        """`floats` converts the images, and mixes them as it is told, which on a CPU takes one pass."""
         settings = self._settings
         if settings is None and self._is_active:
-            return self._as_written(images, labels, int(seeds[0]))
+            return self._as_written(floats(None), labels, int(seeds[0]))
         if settings is None and self.classes is None:  # nothing tells what it would make of the labels
-            return images, labels
+            return floats(None), labels
         if settings is None:
             settings = _Settings((), self.classes, smoothing=getattr(self._given, "label_smoothing", 0))
         dense = _dense(array_of(labels), settings)
         if not self._is_active:
-            return images, torch.as_tensor(dense)
+            return floats(None), torch.as_tensor(dense)
         rng = np.random.default_rng(seeds[0])
         count, shape = len(images), np.array(images.shape[-2:])
         weights = np.array([blend.weight for blend in settings.blends])
@@ -129,15 +158,9 @@ class Mixer:
             draws += draws[: count // 2][::-1]
 
         partners = np.roll(np.arange(count), 1) if settings.mode == "roll" else np.arange(count)[::-1].copy()
-        pixels = array_of(images)
-        if isinstance(pixels, np.ndarray) or len(draws) > 1:
-            _mix_row_by_row(pixels, partners.tolist(), draws * (count // len(draws)))
-        elif draws[0][0] < 1:
-            share, box = draws[0]
-            part = images if box is None else images[..., *box]
-            part.lerp_(part[beside(partners, images)], 1 - share if box is None else 1)
         shares = beside(np.array([[share] for share, _ in draws], np.float32), dense)
-        return images, torch.as_tensor(dense * shares + dense[beside(partners, dense)] * (1 - shares))
+        dense = dense * shares + dense[beside(partners, dense)] * (1 - shares)
+        return floats(Mixing(partners, draws)), torch.as_tensor(dense)
 
     def _as_written(self, images: torch.Tensor, labels: torch.Tensor, seed: int) -> Pair:
         count = len(images)
@@ -163,7 +186,7 @@ def _mix_row_by_row(pixels: Any, partners: list[int], draws: list[tuple[float, B
             share, box = draws[row]
             other = original if partners[row] == first else pixels[partners[row]]
             if box is not None:
-                own[:, *box] = other[:, *box]
+                part_of(own, *box)[...] = part_of(other, *box)
             elif share < 1:
                 own -= other
                 own *= share

@@ -16,10 +16,21 @@ from flash_data.augment.adapter import Adapter, StackAdapter
 from flash_data.augment.box_ops import TargetOp
 from flash_data.augment.choice import During, InTurn, at_epoch, steps_of
 from flash_data.augment.erasing import Erasing, erasing_of
-from flash_data.augment.geometry import LARGE_SIDE, size_after
+from flash_data.augment.geometry import LARGE_SIDE, has_fast_path, size_after
 from flash_data.augment.libraries import name_of
+from flash_data.augment.mixup import Mixing
 from flash_data.augment.pictures import Painted
-from flash_data.augment.scale import LEVELS, UNIT, ImageState, Scale, after_written, converted, rescaling
+from flash_data.augment.scale import (
+    LEVELS,
+    UNIT,
+    ImageState,
+    Scale,
+    after_written,
+    array_of,
+    converted,
+    part_of,
+    rescaling,
+)
 from flash_data.augment.translate import (
     TIMM_MIXUP,
     TORCHVISION,
@@ -286,9 +297,13 @@ class ToFloat:
                     "and std=, or the other recipe's Normalize, if your own code normalises."
                 )
 
-    def __call__(self, images: torch.Tensor, seeds: np.ndarray | None = None) -> torch.Tensor:
+    def __call__(
+        self, images: torch.Tensor, seeds: np.ndarray | None = None, mixing: Mixing | None = None
+    ) -> torch.Tensor:
         """[B, C, H, W] or [C, H, W]. Erasing needs the seeds. What it is given stays as it is."""
         if images.dtype != torch.uint8 and not images.is_floating_point():
+            if mixing is not None:
+                mixing.apply(images)
             return images
         old = LEVELS if images.dtype == torch.uint8 else self._float_scale
         if self.recipe.final.channels == 1:
@@ -296,14 +311,23 @@ class ToFloat:
         elif self.shared.channels == 1 and images.shape[-3] == 3:
             images = (images * torch.tensor(_LUMA).view(3, 1, 1).to(images.device)).sum(-3, keepdim=True)
         spread, offset = rescaling(old, self.scale, images.shape[-3], images.device)
-        if images.is_cpu and images.dtype == torch.uint8:
-            floats = torch.from_numpy(to_floats(images.numpy(), spread.numpy(), offset.numpy()))
-        else:
-            floats = torch.addcdiv(offset, images, spread)
+        erased: list[tuple[list[int], Any]] = []
         if seeds is not None:
             for number, erasing in self.recipe.erasings.items():
-                erasing.apply(floats, self.scale, forked(seeds_for(len(floats), seeds), number))
-        return floats.to(self.shared.dtype)
+                erased += erasing.patches(images, self.scale, forked(seeds_for(len(images), seeds), number))
+        if images.is_cpu and images.dtype == torch.uint8:
+            arrays = images.numpy(), spread.numpy(), offset.numpy()
+            if has_fast_path() and self.shared.dtype == torch.float32:
+                return torch.from_numpy(to_floats(*arrays, erased, mixing and mixing.arrays()))
+            floats = torch.from_numpy(to_floats(*arrays))
+        else:
+            floats = torch.addcdiv(offset, images, spread)
+        for (sample, *box), patch in erased:
+            part_of(array_of(floats)[sample], *box)[...] = patch
+        floats = floats.to(self.shared.dtype)
+        if mixing is not None:
+            mixing.apply(floats)
+        return floats
 
     def levels(self, image: torch.Tensor) -> np.ndarray:
         """uint8 [H, W, 3], from an image as this has made it."""

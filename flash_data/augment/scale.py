@@ -144,3 +144,7 @@ def beside(values: np.ndarray, other: np.ndarray | torch.Tensor) -> Any:
     if isinstance(other, np.ndarray):
         return values
     return torch.from_numpy(values).to(other.device, non_blocking=True)
+
+
+def part_of(pixels: Any, top: int, left: int, height: int, width: int) -> Any:
+    return pixels[..., top : top + height, left : left + width]

@@ -10,6 +10,7 @@ from __future__ import annotations
 import functools
 import importlib
 import logging
+import math
 import os
 import re
 import struct
@@ -338,12 +339,33 @@ def _readable(image: Any) -> Any:
     return np.atleast_3d(np.asarray(image))
 
 
-def to_floats(levels: np.ndarray, spreads: np.ndarray, offsets: np.ndarray) -> np.ndarray:
-    """float32 `levels / spreads + offsets`, from uint8 [..., C, H, W] and float32 [C, 1, 1]."""
+def to_floats(
+    levels: np.ndarray,
+    spreads: np.ndarray,
+    offsets: np.ndarray,
+    erased: Sequence[tuple[Sequence[int], np.ndarray]] = (),
+    mix: tuple[np.ndarray, np.ndarray] | None = None,
+) -> np.ndarray:
+    """float32 `levels / spreads + offsets`, from uint8 [..., C, H, W] and float32 [C, 1, 1].
+
+    The last two need the C extension. A box is an image's number, top, left, height and width.
+
+    Args:
+        erased: Boxes, each with the float32 values that then fill it.
+        mix: int64 [B, 5] boxes of other images to paste into each, or to blend in whole where the
+            float32 [B] share of its own is below 1.
+    """
     if _native is None or not levels.size:
         return levels / spreads + offsets
+    boxes = np.array([box for box, _ in erased], np.int64)
+    shapes = [(len(spreads), *box[3:]) for box, _ in erased]
+    values = rest = buffers.empty(sum(map(math.prod, shapes)), np.float32)
+    for shape, (_, patch) in zip(shapes, erased, strict=True):
+        rest[: math.prod(shape)].reshape(shape)[:] = patch
+        rest = rest[math.prod(shape) :]
     out = buffers.empty(levels.shape, np.float32)
-    _native.floats(np.ascontiguousarray(levels), spreads, offsets, out, levels.shape[-2] * levels.shape[-1])
+    given = (spreads, offsets, boxes, values, *(mix or (None, None)))
+    _native.floats(np.ascontiguousarray(levels), *levels.shape[-2:], *given, out)
     return out
 
 

@@ -14,7 +14,7 @@ from PIL.Image import Image
 
 from flash_data.augment.choice import InTurn
 from flash_data.augment.geometry import AreaCrop, Stretched, ToSize, centre_crop
-from flash_data.augment.mixup import Mixer
+from flash_data.augment.mixup import Mixer, Mixing
 from flash_data.augment.pictures import stacked
 from flash_data.augment.recipe import ToFloat, seeds_for
 from flash_data.core.batch import Batch
@@ -106,11 +106,14 @@ class Classification(ImageTask):
         if not self.training or self.mix is None:
             return replace(plan, repeats=self.repeats if self.training else 1)
         mixer = Mixer(self.mix, setting.epoch)
+        (as_floats,) = plan.device
+        assert isinstance(as_floats, Call)
+        mixed = functools.partial(_mixed, mixer, as_floats.function)
         return replace(
             plan,
             repeats=self.repeats,
             layout=functools.partial(_with_checked_labels, mixer, plan.layout),
-            device=[*plan.device, Call(functools.partial(_mixed, mixer), [mixer.explain()])],
+            device=[Call(mixed, [*as_floats.explain(), mixer.explain()])],
             slow_steps=[*plan.slow_steps, *mixer.written],
         )
 
@@ -153,8 +156,10 @@ class Classification(ImageTask):
         pair = stacked(finishing.painted(batch)[0]), _stacked_labels(labels)
         return pair if is_required else (*pair, list(batch.columns[KEY]))
 
-    def _as_floats(self, to_float: ToFloat, batch: Any, seeds: np.ndarray) -> Any:
-        return (to_float(batch[0], seeds), *batch[1:]) if _is_ours(batch) else batch
+    def _as_floats(
+        self, to_float: ToFloat, batch: Any, seeds: np.ndarray, mixing: Mixing | None = None
+    ) -> Any:
+        return (to_float(batch[0], seeds, mixing), *batch[1:]) if _is_ours(batch) else batch
 
     def _draw(self, to_float: ToFloat, batch: Any, classes: Sequence[str] | None) -> Image | None:
         if is_replaced(self, "collate"):
@@ -215,9 +220,10 @@ def _with_checked_labels(mixer: Mixer, layout: Callable[[Batch], Any], batch: Ba
     return images, labels
 
 
-def _mixed(mixer: Mixer, batch: Any, seeds: np.ndarray) -> Any:
+def _mixed(mixer: Mixer, as_floats: Callable[..., Any], batch: Any, seeds: np.ndarray) -> Any:
     if not _is_ours(batch):
         return batch
     images, labels, *others = batch
-    images, labels = mixer(images, labels, hashed(_MIX, seeds_for(len(images), seeds)))
+    own_seeds = hashed(_MIX, seeds_for(len(images), seeds))
+    images, labels = mixer(images, labels, own_seeds, lambda mixing: as_floats(batch, seeds, mixing)[0])
     return images, labels, *others

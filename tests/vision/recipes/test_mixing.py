@@ -6,6 +6,7 @@ from timm.data import Mixup
 from torchvision.transforms import v2
 
 import flash_data as fd
+from flash_data.codecs.images import _native, to_floats
 from flash_data.vision import Classification, During
 from tests.vision.recipes.support import PHOTO, batches, python_steps
 
@@ -60,20 +61,29 @@ def test_odd_batches_are_mixed_and_labels_say_what_they_show(kind, mode):
     assert sum(bool(labels.max(1).values.min() < 0.95) for _, labels in found) > 4
 
 
-@pytest.mark.parametrize("mix", [MIXUP, CUTMIX, Mixup(1, 1, mode="elem", num_classes=CLASSES)])
-def test_the_code_for_a_gpus_tensors_gives_the_same_batches(mix, monkeypatch):
-    task = Classification(
-        recipe=[
-            v2.ToDtype(torch.float32, scale=True),
-            v2.Normalize([0.4], [0.3]),
-            v2.RandomErasing(value="random"),
-        ],
-        mix=mix,
-    )
-    expected = batches(task, PLAIN * 4, 4)
-    for module in ("mixup", "erasing"):
+@pytest.mark.parametrize("mix", [None, MIXUP, CUTMIX, Mixup(1, 1, mode="elem", num_classes=CLASSES)])
+def test_one_pass_gives_the_batches_of_the_steps_in_turn_and_of_a_gpus_code(mix, monkeypatch):
+    erasings = [v2.RandomErasing(value="random"), v2.RandomErasing(value=(1, 2, 3))]
+    scaling = [v2.ToDtype(torch.float32, scale=True), v2.Normalize([0.4, 0.5, 0.6], [0.3])]
+    task = Classification(recipe=[*scaling, *erasings], mix=mix)
+    samples = [(PHOTO.rotate(20 * number), number % CLASSES) for number in range(23)]
+    expected = batches(task, samples, 5)
+    for vector_bits in (0, 256, True):
+        _native.allow_simd(vector_bits)
+        torch.testing.assert_close(batches(task, samples, 5), expected, rtol=0, atol=0)
+    monkeypatch.setattr("flash_data.augment.recipe.has_fast_path", lambda: False)
+    torch.testing.assert_close(batches(task, samples, 5), expected, rtol=0, atol=0)
+    for module in ("mixup", "erasing", "recipe"):
         monkeypatch.setattr(f"flash_data.augment.{module}.array_of", lambda tensor: tensor)
-    torch.testing.assert_close(batches(task, PLAIN * 4, 4), expected)
+    torch.testing.assert_close(batches(task, samples, 5), expected)
+
+
+@pytest.mark.parametrize("box", [(1, 0, 0, 1, 1), (0, -1, 0, 1, 1), (0, 3, 0, 2, 1), (0, 0, 1, 1, 4)])
+def test_a_box_outside_the_batch_is_refused(box):
+    levels, one = np.zeros((1, 1, 4, 4), np.uint8), np.ones((1, 1, 1), np.float32)
+    for step in ({"erased": [(box, one)]}, {"mix": (np.array([box]), one)}):
+        with pytest.raises(ValueError, match="boxes inside"):
+            to_floats(levels, one, one, **step)
 
 
 def test_several_labels_for_each_sample():

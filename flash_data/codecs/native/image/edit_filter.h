@@ -36,43 +36,57 @@ INLINE int source_of(const Blur *blur, int at, int size) {
     return MAX(0, MIN(at, size - 1));
 }
 
-/* Levels are kept with 7 bits after the point, so that two add up in 16. */
+/* The taps lie `step` apart. Levels are kept with 7 bits after the point, so that two add up in 16. */
+INLINE void blur_line(const uint16_t *restrict in, ptrdiff_t step, const Blur *blur, uint16_t start, uint16_t *restrict out,
+                      ptrdiff_t count) {
+    UNROLLED for (ptrdiff_t x = 0; x < count; x++) out[x] = start + weighted(in[x], blur->weights[0]);
+    for (int tap = 1; tap <= blur->radius; tap++) {
+        const uint16_t *restrict before = in - tap * step, *restrict after = in + tap * step, weight = blur->weights[tap];
+        UNROLLED for (ptrdiff_t x = 0; x < count; x++) out[x] += weighted((uint16_t)(before[x] + after[x]), weight);
+    }
+}
+
+/* The plane gets margins, and is then filtered as one long line, in pieces that stay in the nearest cache. */
 INLINE Status convolve(Workspace *workspace, const Pixels *image, const Blur *across, const Blur *down) {
-    enum { PIECE = 32 };
-    ptrdiff_t width = image->width, padded = ROUND_UP(width, PIECE);
-    uint16_t *wide = reserve(&workspace->buffers[EDIT_IMAGE], (size_t)padded * (size_t)image->height * sizeof *wide);
-    uint16_t *line = reserve(&workspace->buffers[EDIT_ROWS], (size_t)(padded + 2 * across->radius) * sizeof *line);
-    if (!wide || !line) return NO_MEMORY;
-    memset(line, 0, (size_t)(padded + 2 * across->radius) * sizeof *line);
-    line += across->radius;
+    enum { PIECE = 2048 };
+    ptrdiff_t width = image->width, height = image->height, stride = ROUND_UP(width + 2 * across->radius, 32);
+    ptrdiff_t rows = CEIL_DIV(PIECE, stride), margin = ROUND_UP(across->radius, 32);
+    uint16_t *wide = reserve(&workspace->buffers[EDIT_IMAGE], (size_t)(stride * (height + 2 * down->radius)) * sizeof *wide + 64);
+    size_t band_size = (size_t)(rows * stride + 2 * margin) * sizeof *wide;
+    uint16_t *band = reserve(&workspace->buffers[EDIT_ROWS], band_size + 64);
+    if (!wide || !band) return NO_MEMORY;
+    wide += (-(uintptr_t)wide & 63) / 2 + down->radius * stride;
+    band += (-(uintptr_t)band & 63) / 2;
+    memset(band, 0, band_size);
+    band += margin;
+    /* The start rounds, and makes up for cutting each product. */
+    uint16_t start = (uint16_t)MIN(65 + (across->radius + down->radius) / 2, 127);
     for (uint8_t *plane = image->data; plane < image->data + 3 * image->channel; plane += image->channel) {
-        for (int y = 0; y < image->height; y++) {
-            const uint8_t *in = plane + y * width;
-            for (ptrdiff_t x = 0; x < width; x++) line[x] = (uint16_t)(in[x] << 7);
-            for (int x = 1; x <= across->radius; x++) {
-                line[-x] = line[source_of(across, -x, (int)width)];
-                line[width - 1 + x] = line[source_of(across, (int)width - 1 + x, (int)width)];
+        for (ptrdiff_t top = 0; top < height; top += rows) {
+            ptrdiff_t count = MIN(rows, height - top);
+            for (ptrdiff_t y = 0; y < count; y++) {
+                const uint8_t *restrict in = plane + (top + y) * width;
+                uint16_t *restrict line = band + y * stride;
+                for (ptrdiff_t x = 0; x < width; x++) line[x] = (uint16_t)(in[x] << 7);
+                for (int x = 1; x <= across->radius; x++) {
+                    line[-x] = (uint16_t)(in[source_of(across, -x, (int)width)] << 7);
+                    line[width - 1 + x] = (uint16_t)(in[source_of(across, (int)width - 1 + x, (int)width)] << 7);
+                }
             }
-            uint16_t *restrict sums = wide + y * padded, middle = across->weights[0];
-            for (ptrdiff_t x = 0; x < padded; x++) sums[x] = weighted(line[x], middle);
-            for (int tap = 1; tap <= across->radius; tap++) {
-                const uint16_t *restrict left = line - tap, *restrict right = line + tap, weight = across->weights[tap];
-                for (ptrdiff_t x = 0; x < padded; x++) sums[x] += weighted((uint16_t)(left[x] + right[x]), weight);
-            }
+            blur_line(band, 1, across, 0, wide + top * stride, count * stride);
         }
-        /* The start rounds, and makes up for cutting each product. */
-        uint16_t start = (uint16_t)MIN(65 + (across->radius + down->radius) / 2, 127), middle = down->weights[0];
-        for (int y = 0; y < image->height; y++) {
-            uint16_t *restrict sums = line;
-            const uint16_t *restrict here = wide + y * padded;
-            for (ptrdiff_t x = 0; x < padded; x++) sums[x] = start + weighted(here[x], middle);
-            for (int tap = 1; tap <= down->radius; tap++) {
-                const uint16_t *restrict above = wide + source_of(down, y - tap, image->height) * padded;
-                const uint16_t *restrict below = wide + source_of(down, y + tap, image->height) * padded, weight = down->weights[tap];
-                for (ptrdiff_t x = 0; x < padded; x++) sums[x] += weighted((uint16_t)(above[x] + below[x]), weight);
+        for (int y = 1; y <= down->radius; y++) {
+            memcpy(wide - y * stride, wide + source_of(down, -y, (int)height) * stride, (size_t)stride * sizeof *wide);
+            memcpy(wide + (height - 1 + y) * stride, wide + source_of(down, (int)height - 1 + y, (int)height) * stride, (size_t)stride * sizeof *wide);
+        }
+        for (ptrdiff_t top = 0; top < height; top += rows) {
+            ptrdiff_t count = MIN(rows, height - top);
+            blur_line(wide + top * stride, stride, down, start, band, count * stride);
+            for (ptrdiff_t y = 0; y < count; y++) {
+                uint8_t *restrict out = plane + (top + y) * width;
+                const uint16_t *restrict sums = band + y * stride;
+                for (ptrdiff_t x = 0; x < width; x++) out[x] = (uint8_t)(sums[x] >> 7);
             }
-            uint8_t *restrict out = plane + y * width;
-            for (ptrdiff_t x = 0; x < width; x++) out[x] = (uint8_t)(sums[x] >> 7);
         }
     }
     return OK;

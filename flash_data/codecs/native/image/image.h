@@ -151,8 +151,20 @@ Status jpeg_resize(Workspace *workspace, const uint8_t *data, size_t size, Plan 
 /* Changes an image in place. Its three planes must each be contiguous. */
 Status edit(Workspace *workspace, const Pixels *image, const double *edits, int count);
 
-/* `level / spread + offset`, for `count` levels. */
-void to_floats(const uint8_t *levels, ptrdiff_t count, float spread, float offset, float *out);
+/* A rectangle of one image of a batch. */
+typedef struct {
+    int64_t image, top, left, rows, columns;
+} Patch;
+
+/* A batch on its way to floats. codecs/images.py describes the parts. */
+typedef struct {
+    const uint8_t *levels;
+    ptrdiff_t images, channels, height, width, erased_count;
+    const float *spreads, *offsets, *values, *shares;
+    const Patch *erased, *partners; /* without a mix there are no partners */
+} Ending;
+
+void to_floats(const Ending *ending, float *out);
 
 #pragma GCC visibility pop
 #endif

@@ -190,20 +190,40 @@ static PyObject *render(PyObject *module, PyObject *args) {
     return result;
 }
 
+/* How many pixels they cover together, or -1 if one is not inside the batch. */
+static Py_ssize_t area_of(const Ending *batch, const Patch *patch, Py_ssize_t count) {
+    Py_ssize_t area = 0;
+    for (; count; count--, patch++) {
+        if ((patch->image | patch->top | patch->left | patch->rows | patch->columns) < 0 || patch->image >= batch->images) return -1;
+        if (patch->rows > batch->height - patch->top || patch->columns > batch->width - patch->left) return -1;
+        area += patch->rows * patch->columns;
+    }
+    return area;
+}
+
 static PyObject *floats(PyObject *module, PyObject *args) {
-    Py_buffer levels, spreads, offsets, out;
-    Py_ssize_t area;
-    if (!PyArg_ParseTuple(args, "y*y*y*w*n", &levels, &spreads, &offsets, &out, &area)) return NULL;
+    Py_buffer levels, spreads, offsets, erased, values, partners, shares, out;
+    Py_ssize_t height, width;
+    if (!PyArg_ParseTuple(args, "y*nny*y*z*z*z*z*w*", &levels, &height, &width, &spreads, &offsets, &erased, &values, &partners,
+                          &shares, &out))
+        return NULL;
     Py_ssize_t channels = spreads.len / (Py_ssize_t)sizeof(float);
-    int good = area > 0 && channels && offsets.len == spreads.len && levels.len % area == 0 && has_rows(&out, levels.len, sizeof(float));
-    if (good || fail("There must be one float for each level, and whole planes.")) {
+    int good = channels && height > 0 && width > 0 && height <= levels.len / width / channels;
+    Py_ssize_t size = good ? channels * height * width : 1, count = levels.len / size;
+    Ending ending = {levels.buf, count, channels, height, width, erased.len / (Py_ssize_t)sizeof(Patch),
+                     spreads.buf, offsets.buf, values.buf, shares.buf, erased.buf, partners.buf};
+    good = good && offsets.len == spreads.len && levels.len == count * size && has_rows(&out, levels.len, sizeof(float));
+    good = good && values.len == area_of(&ending, erased.buf, ending.erased_count) * spreads.len;
+    if (good && partners.buf)
+        good = has_rows(&partners, count, sizeof(Patch)) && shares.buf && has_rows(&shares, count, sizeof(float)) &&
+               area_of(&ending, partners.buf, count) >= 0;
+    if (good || fail("There must be one float for each level, whole images, and boxes inside them.")) {
         Py_BEGIN_ALLOW_THREADS
-        for (Py_ssize_t plane = 0; plane < levels.len / area; plane++)
-            to_floats((const uint8_t *)levels.buf + plane * area, area, ((const float *)spreads.buf)[plane % channels],
-                      ((const float *)offsets.buf)[plane % channels], (float *)out.buf + plane * area);
+        to_floats(&ending, out.buf);
         Py_END_ALLOW_THREADS
     }
-    PyBuffer_Release(&levels), PyBuffer_Release(&spreads), PyBuffer_Release(&offsets), PyBuffer_Release(&out);
+    Py_buffer *given[] = {&levels, &spreads, &offsets, &erased, &values, &partners, &shares, &out};
+    for (size_t index = 0; index < sizeof given / sizeof *given; index++) PyBuffer_Release(given[index]);
     return good ? Py_NewRef(Py_None) : NULL;
 }
 
@@ -312,7 +332,7 @@ static PyObject *allow_simd(PyObject *module, PyObject *allowed) {
 static PyMethodDef METHODS[] = {
     {"workspace", new_workspace, METH_NOARGS, "Scratch memory for one thread."},
     {"render", render, METH_VARARGS, "render(workspace, images, plans, outs, colors, fills, sampling, edits, edit_count) -> [(index, status)]"},
-    {"floats", floats, METH_VARARGS, "floats(levels, spreads, offsets, out, pixels in a plane)"},
+    {"floats", floats, METH_VARARGS, "floats(levels, height, width, spreads, offsets, erased, values, partners, shares, out)"},
     {"sizes", sizes, METH_VARARGS, "sizes(images, out, most_pixels) -> the indices it could not size"},
     {"orientation", orientation, METH_O, "orientation(file) -> from 1 to 8, or 0 if only Pillow can tell"},
     {"read_files", read_files, METH_O, "read_files(paths as bytes) -> [bytes or None]"},
