@@ -6,10 +6,9 @@ does must not depend on what a sample's batch-mates have drawn.
 
 from __future__ import annotations
 
-import importlib
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import numpy as np
 
@@ -18,7 +17,7 @@ from flash_data.augment.pictures import Pictures
 from flash_data.codecs import images
 from flash_data.codecs.edits import Kernel
 from flash_data.core.batch import Batch
-from flash_data.core.placement import Placement
+from flash_data.core.placement import Placement, native
 from flash_data.core.plan import Branch, Explained
 from flash_data.errors import DataError
 from flash_data.support.randomness import uniforms
@@ -31,13 +30,6 @@ LARGE_SIDE = 256
 _SHAPES = np.array([(40, 30), (300, 400), (4000, 1000)])
 _CROP_TRIALS, _FIRST_CROP_DRAW = 10, 5
 
-# The draws are defined by their NumPy code. This gives the same values, and never hands the GIL to a busy
-# training thread.
-try:
-    native: Any = importlib.import_module("flash_data.codecs._geometry")
-except ImportError:
-    native = None
-
 
 def has_fast_path() -> bool:
     """Whether the C extension is there, which can crop between the pixels of a resized picture."""
@@ -45,7 +37,7 @@ def has_fast_path() -> bool:
 
 
 def is_scaled(placement: Placement) -> bool:
-    return placement.sampling is not None or bool((abs(placement.scale) != 1).any())
+    return placement.sampling is not None or not {1, -1}.issuperset(placement.scale.ravel().tolist())
 
 
 class PlacingOp(SelectiveOp):

@@ -86,7 +86,12 @@ def pictures_of(photos: Sequence[Any]) -> Pictures:
     """The column of these photos. Those on a GPU, as from DALI, stay there."""
     if isinstance(photos[0], torch.Tensor) and not photos[0].is_cpu:
         return Pictures.shown(list(photos))
-    return Pictures.of(list(map(as_pixels, photos)))
+    return Pictures.of([photo.data if _is_upright_jpeg(photo) else as_pixels(photo) for photo in photos])
+
+
+def _is_upright_jpeg(photo: Any) -> bool:
+    """Most photos are, and then need none of the calls that `as_pixels` makes."""
+    return type(photo) is EncodedImage and images.is_jpeg(photo.data) and images.orientation(photo.data) == 1
 
 
 def size_of(photo: Any) -> np.ndarray:

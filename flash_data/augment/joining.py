@@ -15,15 +15,14 @@ from flash_data.augment.pictures import Pictures, is_plain, paint
 from flash_data.core.batch import Batch
 from flash_data.core.columns import Movable, Origin, Ragged
 from flash_data.core.placement import Placement
-from flash_data.support import buffers
 from flash_data.support.counters import timed
 from flash_data.support.randomness import permutation, uniforms
 
-Layers = Sequence[tuple[np.ndarray, Placement]]
 GREY = 114
 _HIDDEN = 1
 # Whether each tile lies to the left of the centre, and above it.
 _QUADRANTS = np.array([(1, 1), (0, 1), (1, 0), (0, 0)])
+_TILES = len(_QUADRANTS)
 
 
 class Letterbox(InTurn):
@@ -92,91 +91,98 @@ class Mosaic(JoiningOp):
         batch = self._fit.apply(batch, seeds).settled()
         count = len(batch)
         size, sizes = np.array(self._fit.size), batch.placement().size
-        joined = self.joined(seeds, chosen)[:, None]
+        joined = self.joined(seeds, chosen)[:, None, None]
         centres = np.floor(size * (0.5 + uniforms(seeds, 2)))
         shifts = [0, *np.resize(1 + permutation(int(seeds[0]), max(1, count - 1)), 3)]
-        layers: list[tuple[np.ndarray, Placement]] = []
-        for shift, quadrant in zip(shifts, _QUADRANTS, strict=True):
-            tiles = (np.arange(count) + shift) % count
-            alone = 2 * size if layers else size - sizes // 2  # a partner that is not wanted lies outside
-            corners = np.where(joined, centres - quadrant * sizes[tiles], alone)
-            layers.append((tiles, Placement.whole(sizes[tiles]).cropped(-corners, 2 * size)))
+        tiles = (np.arange(count)[:, None] + shifts) % count
+        alone = np.tile(2 * size, (count, _TILES, 1)).astype(
+            float
+        )  # a partner that is not wanted lies outside
+        alone[:, 0] = size - sizes // 2
+        corners = np.where(joined, centres[:, None] - _QUADRANTS * sizes[tiles], alone).reshape(-1, 2)
+        tiles = tiles.ravel()
+        places = Placement.whole(sizes[tiles]).cropped(-corners, 2 * size)
         columns: dict[str, Any] = {}
         for name, column in batch.columns.items():
             if isinstance(column, Pictures):
                 wholes = np.tile(2 * size, (count, 1))
                 columns[name] = Collage(
-                    column.pixels(), wholes, is_grey=column.is_grey, layers=layers, ground=self.fill
+                    column.pixels(),
+                    wholes,
+                    is_grey=column.is_grey,
+                    tiles=tiles,
+                    places=places,
+                    ground=self.fill,
                 )
             elif isinstance(column, Ragged):
-                parts = [(column.picked(tiles), layer) for tiles, layer in layers]
-                columns[name] = _together([p.moved(at) if isinstance(p, Movable) else p for p, at in parts])
+                picked = column.picked(tiles)
+                picked = picked.moved(places) if isinstance(picked, Movable) else picked
+                columns[name] = replace(picked, offsets=picked.offsets[::_TILES].copy())
             elif isinstance(column, Origin):
-                columns[name] = column.moved(layers[0][1])
+                columns[name] = column.moved(places.take(np.arange(count) * _TILES))
             elif isinstance(column, LabelMaps):
                 kind = np.result_type(*{ids.dtype for ids in column.maps})
-                maps = _laid_out(column.maps, layers, np.array(column.fill, kind))
+                maps = _laid_out(column.maps, tiles, places, np.array(column.fill, kind))
                 columns[name] = replace(column, maps=maps)
             elif isinstance(column, Movable):
                 raise TypeError(f"Mosaic joins photos and their targets, but not {name!r}.")
         return batch.changed(**columns).without_empty_boxes()
 
 
-@dataclass
+@dataclass(kw_only=True)
 class Collage(Pictures):
     """Pictures that are put together from several, and only where they will be seen.
 
     `stored` holds the decoded tiles, and `stored_sizes` the sizes of the wholes.
 
     Attributes:
-        layers: Each has the tile of every whole, and its Placement there, which only shifts and cuts.
+        tiles: The numbers of the first whole's four, then those of the second's, and so on.
+        places: Where each of those lies on its whole. It only shifts and cuts.
         ground: The level between the tiles.
     """
 
-    layers: Layers = ()
-    ground: int = 0
+    tiles: np.ndarray
+    places: Placement
+    ground: int
 
     def moved(self, placement: Placement) -> Pictures:  # type: ignore[override]
+        pictures = Pictures((), self.stored_sizes, painter=self.painter, is_grey=self.is_grey)
         with timed("decode"):
             if not has_fast_path() or not all(map(is_plain, self.stored)):
-                pixels = self._wholes()
-            else:
-                pixels = self._seen(placement)
-                whole = Placement.whole(placement.canvases())
-                kept = {name: getattr(placement, name) for name in ("colors", "fill", "edits")}
-                placement = replace(whole, view=np.rint(placement.view), **kept)
-        return replace(Pictures.of(pixels), painter=self.painter, is_grey=self.is_grey).moved(placement)
+                return replace(pictures, stored=self._wholes()).moved(placement)
+            painted, canvases = self.painter.blank(placement)
+            self._paint_tiles(placement, canvases)
+            # The fill and the colours, with each canvas as its own source.
+            kept = {name: getattr(placement, name) for name in ("colors", "fill", "edits")}
+            last = replace(Placement.whole(placement.canvases()), view=np.rint(placement.view), **kept)
+            paint([canvas.transpose(1, 2, 0) for canvas in canvases], [last], canvases)
+        return pictures.showing(painted, placement)
 
     def _wholes(self) -> list[np.ndarray]:
         kind, bands = self.stored[0].dtype, max(3, self.stored[0].shape[2])
         ground = self.ground if kind == np.uint8 else self.ground / 255
-        return _laid_out(self.stored, self.layers, np.full(bands, ground, kind))
+        return _laid_out(self.stored, self.tiles, self.places, np.full(bands, ground, kind))
 
-    def _seen(self, placement: Placement) -> list[np.ndarray]:
-        """The canvases of this Placement, with each tile resampled straight to where it shows."""
-        canvases = [buffers.empty((3, height, width)) for width, height in placement.canvases().tolist()]
-        for canvas in canvases:
-            canvas.fill(self.ground)
+    def _paint_tiles(self, placement: Placement, canvases: list[np.ndarray]) -> None:
+        """Each is resampled straight to where it shows. A whole's first also fills the rest of the canvas."""
+        rows, places = np.arange(len(self.tiles)), self.places
         sampling = placement.sampling
         sampling = Placement.whole(self.stored_sizes).sampled().sampling if sampling is None else sampling
         assert sampling is not None
-        pixels, placements, outs = [], [], []
-        for tiles, layer in self.layers:
-            readable = layer.view.clip(sampling[:, None, 1:3], sampling[:, None, 3:])
-            view = np.sort(placement.to_canvas(readable, np.arange(len(tiles))), 1)
-            view = np.rint(view.clip(placement.view[:, :1], placement.view[:, 1:]))
-            bounds = np.column_stack([sampling[:, 0], (readable + layer.shift[:, None]).reshape(-1, 4)])
-            tile = Placement(
-                placement.scale, placement.shift + layer.shift, placement.size, view, sampling=bounds
-            )
-            rows = np.flatnonzero((view[:, 1] > view[:, 0]).all(1))
-            if len(rows):
-                placements.append(tile.cropped(view[:, 0], view[:, 1] - view[:, 0]).take(rows))
-                pixels += [self.stored[number] for number in tiles[rows]]
-                outs += [canvases[row][:, *_slices(view[row].astype(int))] for row in rows]
-        if outs:
-            paint(pixels, placements, outs)
-        return [canvas.transpose(1, 2, 0) for canvas in canvases]
+        sampling, outer = sampling[rows // _TILES], placement.take(rows // _TILES)
+        readable = places.view.clip(sampling[:, None, 1:3], sampling[:, None, 3:])
+        view = np.sort(outer.to_canvas(readable, rows), 1)
+        view = np.rint(view.clip(outer.view[:, :1], outer.view[:, 1:]))
+        bounds = np.column_stack([sampling[:, 0], (readable + places.shift[:, None]).reshape(-1, 4)])
+        shown = Placement(
+            outer.scale, outer.shift + places.shift, outer.size, view, fill=self.ground, sampling=bounds
+        )
+        frames = view.astype(int)
+        frames[::_TILES, 0], frames[::_TILES, 1] = 0, placement.canvases()
+        rows = np.flatnonzero((frames[:, 1] > frames[:, 0]).all(1))
+        shown = shown.cropped(frames[:, 0], frames[:, 1] - frames[:, 0]).take(rows)
+        outs = [canvases[row // _TILES][:, *_slices(frames[row])] for row in rows.tolist()]
+        paint([self.stored[number] for number in self.tiles[rows].tolist()], [shown], outs)
 
 
 def _slices(box: np.ndarray) -> tuple[slice, slice]:
@@ -191,15 +197,15 @@ def _together(parts: list[Any]) -> Any:
     return replace(parts[0], values=values, offsets=sum(part.offsets for part in parts))
 
 
-def _laid_out(tiles: Sequence[np.ndarray], layers: Layers, ground: np.ndarray) -> list[np.ndarray]:
-    """The wholes, of tiles [H, W, ...]. `ground` is one pixel, which lies between them."""
-    sizes = layers[0][1].canvases().tolist()
+def _laid_out(
+    images: Sequence[np.ndarray], tiles: np.ndarray, places: Placement, ground: np.ndarray
+) -> list[np.ndarray]:
+    """The wholes, of images [H, W, ...]. `ground` is one pixel, which lies between them."""
+    sizes = places.canvases()[::_TILES].tolist()
     wholes = [np.full((height, width, *ground.shape), ground) for width, height in sizes]
-    for numbers, layer in layers:
-        views = layer.view.astype(int)
-        parts = (layer.view + layer.shift[:, None]).astype(int)
-        for whole, number, view, part in zip(wholes, numbers, views, parts, strict=True):
-            whole[_slices(view)] = tiles[number][_slices(part)]
+    views, parts = places.view.astype(int), (places.view + places.shift[:, None]).astype(int)
+    for row, number in enumerate(tiles):
+        wholes[row // _TILES][_slices(views[row])] = images[number][_slices(parts[row])]
     return wholes
 
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import re
 from collections.abc import Sequence
-from dataclasses import replace
 from itertools import chain
 from typing import Any
 
@@ -92,8 +91,9 @@ def check_keypoints(count: int) -> None:
 
 def check_boxes(boxes: np.ndarray) -> None:
     """Refuse what cannot be xyxy. Works on a whole batch's boxes at once."""
-    good = np.isfinite(boxes).all(1) & (boxes[:, 2:] >= boxes[:, :2]).all(1)
-    if not good.all():
+    is_finite, is_ordered = np.isfinite(boxes), boxes[:, 2:] >= boxes[:, :2]
+    if np.count_nonzero(is_finite) < is_finite.size or np.count_nonzero(is_ordered) < is_ordered.size:
+        good = is_finite.all(1) & is_ordered.all(1)
         raise DataError(
             f"the box {boxes[good.argmin()].tolist()} is not (left, top, right, bottom)",
             fix='correct it; for (x, y, w, h) use fd.vision.ReadBoxes("boxes", "labels", format="xywh")',
@@ -159,10 +159,9 @@ def boxes_inside(batch: Batch) -> Batch:
     """The batch with its boxes cut at their images' edges, and without those that then have no area."""
     boxes = batch.columns["boxes"]
     check_boxes(boxes.values)
-    limits = batch.placement().size.astype(np.float32).repeat(boxes.counts(), 0)[:, None]
-    corners = np.minimum(np.maximum(boxes.values.reshape(-1, 2, 2), 0), limits)
-    clipped = replace(boxes, values=corners.reshape(-1, 4))
-    return batch.changed(boxes=clipped).without_empty_boxes()
+    inside = Boxes(boxes.values, boxes.offsets, False).moved(Placement.whole(batch.placement().size))
+    inside.need_centres = boxes.need_centres
+    return batch.changed(boxes=inside).without_empty_boxes()
 
 
 def _image_id(value: Any, key: Any) -> int:
@@ -300,7 +299,7 @@ def origin_of(samples: Sequence[Fields], sizes: np.ndarray) -> Origin:
     mappings, originals = column(samples, "to_original"), column(samples, "orig_size")
     if isinstance(mappings, torch.Tensor):
         return Origin(mappings.double().numpy(), np.asarray(originals)[:, ::-1])
-    origin = Origin(np.tile([1.0, 1.0, 0.0, 0.0], (len(sizes), 1)), sizes.copy())
+    origin = Origin(np.array([(1.0, 1.0, 0.0, 0.0)] * len(sizes)), sizes.copy())
     assert origin.size is not None
     for row, (mapping, size) in enumerate(zip(mappings, originals, strict=True)):
         try:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
@@ -13,7 +14,7 @@ from flash_data.augment.torch_painter import edited, painted_planes
 from flash_data.codecs import images
 from flash_data.codecs.edits import COLUMNS as EDIT_COLUMNS
 from flash_data.codecs.images_pillow import MAX_PIXELS
-from flash_data.core.columns import Picture
+from flash_data.core.columns import Picture, offsets_of
 from flash_data.core.info import Demand
 from flash_data.core.placement import Placement
 from flash_data.core.plan import Place, image_place
@@ -58,8 +59,8 @@ def paint(pixels: Sequence[Any], placements: Sequence[Placement], outs: Sequence
 
 def check_enlargement(placement: Placement) -> None:
     """A thin image whose shorter side is resized can outgrow any memory."""
-    pixels = placement.size.prod(1)
-    if pixels.max(initial=0) > MAX_PIXELS:
+    if max(placement.size.ravel().tolist(), default=0) > math.sqrt(MAX_PIXELS):
+        pixels = placement.size.prod(1)
         shown = abs((placement.view[:, 1] - placement.view[:, 0]) * placement.scale).prod(1)
         for row in np.flatnonzero((pixels > MAX_PIXELS) & (pixels > _MOST_ENLARGEMENT * shown)):
             raise too_enlarged(*placement.canvases()[row].tolist())
@@ -121,36 +122,41 @@ class Painter:
 
     def each(self, pixels: Sequence[Any], placements: Sequence[Placement]) -> list[Painted]:
         """Several views of the same images, from one decode."""
-        for placement in placements:
-            check_enlargement(placement)
-            if placement.turn is not None:
-                raise TypeError("Photos follow no Placement.turn. Use torchvision's RandomAffine.")
-        shapes = [placement.canvases()[:, ::-1] for placement in placements]
-        stacks = [self.stacks and bool((own == own[0]).all()) for own in shapes]
         if np.ndarray in set(map(type, pixels)) and not all(map(is_plain, pixels)):
+            stacks = [self._shapes(placement)[1] for placement in placements]
             views = _image_by_image(pixels, placements)
             if any(picture.dtype != views[0][0].dtype for picture in views[0]):
                 return list(views)  # stacking would make floats of levels, which later steps treat otherwise
             return [stacked(view) if stack else view for view, stack in zip(views, stacks, strict=True)]
-        painted: list[Painted] = []
-        outs: list[np.ndarray] = []
-        for own, stack in zip(shapes, stacks, strict=True):
-            if stack:
-                tensor = self._allocate((len(own), 3, *own[0].tolist()))
-                painted.append(tensor)
-                outs += list(tensor.numpy())
-            else:
-                arrays = [np.empty((3, *shape), np.uint8) for shape in own.tolist()]
-                painted.append(list(map(torch.from_numpy, arrays)))
-                outs += arrays
-        paint(pixels, placements, outs)
-        return painted
+        blanks = list(map(self.blank, placements))
+        paint(pixels, placements, [out for _, outs in blanks for out in outs])
+        return [painted for painted, _ in blanks]
 
-    def _allocate(self, shape: tuple[int, ...]) -> torch.Tensor:
-        if self.pinned_for is not None:
+    def blank(self, placement: Placement) -> tuple[Painted, list[np.ndarray]]:
+        """Its canvases as they will be handed on, and each as an array to paint in."""
+        shapes, stacks = self._shapes(placement)
+        if stacks and self.pinned_for is not None:
             with torch.cuda.device(self.pinned_for):  # or this thread would open a context on GPU 0
-                return torch.empty(shape, dtype=torch.uint8, pin_memory=True)
-        return torch.from_numpy(buffers.for_batch(shape) if shape[0] > 1 else np.empty(shape, np.uint8))
+                tensor = torch.empty((len(shapes), *shapes[0]), dtype=torch.uint8, pin_memory=True)
+            return tensor, list(tensor.numpy())
+        if len(shapes) == 1:
+            whole = np.empty((1, *shapes[0]), np.uint8)
+        elif stacks:
+            whole = buffers.for_batch((len(shapes), *shapes[0]))
+        else:  # in one block that is used again, since fresh pages cost as much as a resize
+            ends = offsets_of(list(map(math.prod, shapes))).tolist()
+            block = buffers.empty(ends[-1])
+            outs = [block[ends[row] : ends[row + 1]].reshape(shape) for row, shape in enumerate(shapes)]
+            return list(map(torch.from_numpy, outs)), outs
+        return torch.from_numpy(whole) if stacks else [torch.from_numpy(whole[0])], list(whole)
+
+    def _shapes(self, placement: Placement) -> tuple[list[tuple[int, int, int]], bool]:
+        """Those of the canvases, and whether they are to be one tensor."""
+        check_enlargement(placement)
+        if placement.turn is not None:
+            raise TypeError("Photos follow no Placement.turn. Use torchvision's RandomAffine.")
+        shapes = [(3, height, width) for width, height in placement.canvases().tolist()]
+        return shapes, self.stacks and len(set(shapes)) == 1
 
 
 class PainterDemand(Demand):

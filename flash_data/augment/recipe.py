@@ -287,6 +287,8 @@ class ToFloat:
 
     def check(self, images: torch.Tensor) -> None:
         """Refuses floats that are taken to run from 0 to 1 for the Task's scale, and do not."""
+        if images.dtype == torch.uint8:
+            return
         is_assumed = self._float_scale == UNIT and not normalizing([self.recipe.final])
         if images.is_floating_point() and images.is_cpu and is_assumed and self.scale != UNIT:
             low, high = map(float, images.aminmax())

@@ -133,7 +133,7 @@ class Batch(Sequence[dict[str, Any]]):
     def keeping_boxes(self, keep: np.ndarray) -> Batch:
         """A Batch with only these of all its boxes, and with the labels and flags that belong to them."""
         boxes = self.boxes()
-        if boxes is None or keep.all():
+        if boxes is None or np.count_nonzero(keep) == len(keep):
             return self
         offsets = offsets_of(keep)[boxes.offsets]
         kept = {

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import accumulate
 from typing import Any, Self
 
 import numpy as np
 
-from flash_data.core.placement import Placement
+from flash_data.core.placement import Placement, as_doubles, native
 
 CORNERS = [[0, 1], [2, 1], [2, 3], [0, 3]]  # of an xyxy box, in order round it
 _ROUNDING = 1e-3
@@ -45,6 +46,8 @@ class Picture(Movable):
 
 
 def offsets_of(counts: Sequence[int] | np.ndarray) -> np.ndarray:
+    if isinstance(counts, list):  # cumsum would hand over the GIL
+        return np.fromiter(accumulate(counts, initial=0), np.int64, len(counts) + 1)
     offsets = np.zeros(len(counts) + 1, np.int64)
     np.cumsum(counts, out=offsets[1:])
     return offsets
@@ -90,6 +93,11 @@ class Boxes(Ragged, Movable):
 
     def moved(self, placement: Placement) -> Self:
         """The boxes around the moved corners, clipped."""
+        if native is not None and placement.turn is None and self.values.dtype == np.float32:
+            values, counts = self.values.copy(), self.counts().astype(np.int64, copy=False)
+            geometry = as_doubles(placement.scale, placement.shift, placement.view)
+            native.moved_boxes(*geometry, values, counts, bytes([self.need_centres]))
+            return replace(self, values=values)
         owners = self.owners()
         corners = self.values.reshape(-1, 2, 2) if placement.turn is None else self.values[:, CORNERS]
         points = placement.to_canvas(corners, owners)

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import repeat
+from operator import contains
 from typing import Any
 
 from flash_data.core.batch import Batch
@@ -93,20 +95,26 @@ def column(samples: Sequence[Fields], *names: str) -> Sequence[Any]:
     """Each sample's `lookup` of these names. Of a Batch, only the columns that may hold them are read."""
     if not isinstance(samples, Batch):
         return [lookup(fields, *names) for fields in samples]
-    found: Sequence[Any] = [None] * len(samples)
-    places = [(name, None) for name in names] + [(holder, name) for holder in HOLDERS for name in names]
-    is_empty = True
-    for outer, inner in places:
-        if (values := samples.columns.get(outer)) is None:
-            continue
-        if inner is not None:
-            values = [holder.get(inner) if type(holder) is dict else None for holder in values]
-        if not is_empty:
+    found: Sequence[Any] | None = None
+    for values in _holding(samples.columns, names):
+        if found is not None:
             values = [new if old is None else old for old, new in zip(found, values, strict=True)]
-        found, is_empty = values, False
+        found = values
         if not isinstance(found, list) or type(None) not in set(map(type, found)):
             break
-    return found
+    return [None] * len(samples) if found is None else found
+
+
+def _holding(columns: Mapping[str, Any], names: Sequence[str]) -> Iterator[Sequence[Any]]:
+    for name in names:
+        if columns.get(name) is not None:
+            yield columns[name]
+    for holder in HOLDERS:
+        if (values := columns.get(holder)) is not None:
+            inners = [value if type(value) is dict else {} for value in values]
+            for name in names:
+                if any(map(contains, inners, repeat(name))):
+                    yield [inner.get(name) for inner in inners]
 
 
 def at_path(fields: Fields, path: str) -> Any:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,6 +12,13 @@ from flash_data.codecs import images
 from flash_data.codecs.edits import CODE, Edit
 
 _FEW_EDITS = 12
+
+# Geometry and draws are defined by their NumPy code. This gives the same values, and never hands the GIL to a
+# busy training thread.
+try:
+    native: Any = importlib.import_module("flash_data.codecs._geometry")
+except ImportError:
+    native = None
 
 
 @dataclass(frozen=True)
@@ -52,17 +60,17 @@ class Placement:
         size = sizes.astype(np.float64)
         view = np.zeros((len(sizes), 2, 2))
         view[:, 1] = size
-        return cls(np.ones(size.shape), np.zeros(size.shape), size, view)
+        return cls(_spread(1, size.shape), np.zeros(size.shape), size, view)
 
     def cropped(self, corners: np.ndarray, sizes: np.ndarray) -> Placement:
         """The canvas cut to these [B, 2] top left corners and sizes. What lies outside it is padding."""
-        size = np.broadcast_to(sizes, self.size.shape).astype(np.float64)
+        size = _spread(sizes, self.size.shape)
         view = np.minimum(np.maximum(self.view - corners[:, None], 0), size[:, None])
         return self._but(shift=self.shift + self.scale * corners, size=size, view=view)
 
     def resized(self, sizes: np.ndarray) -> Placement:
         """The canvas stretched to these [B, 2] widths and heights."""
-        size = np.broadcast_to(sizes, self.size.shape).astype(np.float64)
+        size = _spread(sizes, self.size.shape)
         view = self.view * size[:, None] / self.size[:, None]
         return self._but(scale=self.scale * self.size / size, size=size, view=view)
 
@@ -77,11 +85,11 @@ class Placement:
 
     def sampled(self, kernels: int | np.ndarray = 0) -> Placement:
         """A resize that follows uses these Kernels, and reads nothing of what is now out of view."""
-        boxes = self._boxes(self.view)
+        plans = self._plans(self.view)
         sampling = np.empty((len(self.size), 5), np.int32)
         sampling[:, 0] = kernels
-        sampling[:, 1:3] = np.floor(boxes[:, 0])
-        sampling[:, 3:] = np.ceil(boxes[:, 1])
+        sampling[:, 1:3] = np.floor(plans[:, : images.RIGHT])
+        sampling[:, 3:] = np.ceil(plans[:, images.RIGHT : images.X])
         return self._but(sampling=sampling)
 
     def edited(self, edits: np.ndarray) -> Placement:
@@ -134,20 +142,33 @@ class Placement:
 
     def plans(self) -> np.ndarray:
         """The crops, sizes and flips, as `codecs.images.render` takes them."""
-        view = np.rint(self.view)
-        plans = np.empty((len(self.size), images.PLAN_COLUMNS))
-        plans[:, : images.X] = self._boxes(self.view if self.sampling is None else view).reshape(-1, 4)
-        plans[:, images.X : images.WIDTH] = view[:, 0]
-        plans[:, images.WIDTH : images.FLIP] = view[:, 1] - view[:, 0]
-        plans[:, images.FLIP] = (self.scale < 0) @ (1, 2)
-        return plans
+        return self._plans(self.view if self.sampling is None else np.rint(self.view))
 
     def _but(self, **changes: Any) -> Placement:
         """As `dataclasses.replace`, which takes several times as long."""
         return Placement(**vars(self) | changes)
 
-    def _boxes(self, view: np.ndarray) -> np.ndarray:
-        """[B, 2, 2]. Rounded, so that a crop in whole pixels is still one after the divisions."""
+    def _plans(self, view: np.ndarray) -> np.ndarray:
+        plans = np.empty((len(self.size), images.PLAN_COLUMNS))
+        if native is not None:
+            native.plans(*as_doubles(self.scale, self.shift, view), plans)
+            return plans
+        # Rounded, so that a crop in whole pixels is still one after the divisions.
         ends = (view * self.scale[:, None] + self.shift[:, None]).round(9)
-        ends.sort(1)
-        return ends
+        view = np.rint(view)
+        plans[:, : images.X] = np.sort(ends, 1).reshape(-1, 4)
+        plans[:, images.X : images.WIDTH] = view[:, 0]
+        plans[:, images.WIDTH : images.FLIP] = view[:, 1] - view[:, 0]
+        plans[:, images.FLIP] = (self.scale < 0) @ (1, 2)
+        return plans
+
+
+def as_doubles(*arrays: np.ndarray) -> list[np.ndarray]:
+    return [np.ascontiguousarray(array, np.float64) for array in arrays]
+
+
+def _spread(values: Any, shape: tuple[int, ...]) -> np.ndarray:
+    """As `np.full`. After a decode the caches are cold, and each further function of NumPy's costs much."""
+    array = np.empty(shape)
+    array[:] = values
+    return array

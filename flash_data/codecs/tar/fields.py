@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import functools
 import io
-import json
 import math
 import re
 import zipfile
@@ -13,6 +12,7 @@ import zlib
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import msgspec
 import numpy as np
 
 from flash_data.codecs.images import IMAGE_EXTENSIONS
@@ -32,7 +32,8 @@ _TEXTS = frozenset({"txt", "text", "transcript"})
 _WHOLE_NUMBER = re.compile(r"([+-]?[0-9]{1,19})(?:[.,]0{0,2})?")  # "1.000" may be a thousand
 _LABEL_BYTES = b"0123456789 \r\n"
 _BAD_ZIP = (zipfile.BadZipFile, zlib.error, ValueError, EOFError, OSError, RuntimeError, OverflowError)
-_scan_json = json.JSONDecoder().raw_decode
+_WRAPPED = 19_000_000_000_000_000_000  # by some releases of msgspec
+_IS_MSGSPEC_EXACT = msgspec.json.decode(str(_WRAPPED)) == _WRAPPED
 
 
 def column_decoder(extension: str, labels: Mapping[str, int]) -> Column:
@@ -95,13 +96,12 @@ def _texts(column: Sequence[bytes]) -> list[str]:
 
 
 def _json(data: bytes) -> Any:
-    if len(data) <= 2 * MAX_JSON_DEPTH or data.count(b"[") + data.count(b"{") <= MAX_JSON_DEPTH:
+    """msgspec is several times as fast as Python's parser, which has the last word on what it refuses."""
+    is_shallow = len(data) <= 2 * MAX_JSON_DEPTH or data.count(b"[") + data.count(b"{") <= MAX_JSON_DEPTH
+    if is_shallow and _IS_MSGSPEC_EXACT:
         try:
-            text = data.decode()
-            value, end = _scan_json(text)
-            if end == len(text) or not text[end:].strip(" \t\r\n"):
-                return value
-        except ValueError:
+            return msgspec.json.decode(data)
+        except (msgspec.DecodeError, ValueError):
             pass
     return parse_json(data)
 

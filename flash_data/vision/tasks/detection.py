@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from itertools import compress
 from typing import Any, Literal
 
 import numpy as np
@@ -201,8 +202,9 @@ class Detection(ImageTask):
     def _targets(self, samples: Sequence[Fields], images: Batch, roles: Mapping[str, str]) -> Batch:
         is_required, sizes = self.stage != "predict", images.columns["image"].sizes()
         found = objects.find_objects(samples, is_required, names_of("boxes", roles))
-        for photo, count in zip(find_images(samples, roles), found["boxes"].counts().tolist(), strict=True):
-            if count and has_unclear_turn(photo):
+        if set(map(type, images.columns["image"].stored)) != {bytes}:  # bare bytes are not turned
+            counts = found["boxes"].counts().tolist()
+            if any(map(has_unclear_turn, compress(find_images(samples, roles), counts))):
                 raise unclear_turn()
         found |= objects.find_shapes(samples, found["boxes"], sizes, self.flip_pairs)
         columns = {**images.columns, **found, "origin": objects.origin_of(samples, sizes)}
@@ -229,11 +231,12 @@ class Detection(ImageTask):
     def _layout(self, finishing: Finishing, batch: Batch) -> Any:
         if "size" not in batch.columns:  # the samples come from a source that did its own resizing
             batch = run_ops([layouts.NoteSize(), *self._filters()], batch)
-        sizes = batch.placement().canvases()
+        sizes = set(map(tuple, batch.placement().canvases().tolist()))
         canvas = None if self._has_recipe or self.size is None else self.size[::-1]
-        if canvas is not None and (sizes > canvas).any():
-            raise ValueError(f"An image of {sizes.max(0).tolist()[::-1]} does not fit in size={self.size}.")
-        differ = bool((sizes != (canvas or sizes[0])).any())
+        width, height = map(max, zip(*sizes, strict=True))
+        if canvas is not None and (width > canvas[0] or height > canvas[1]):
+            raise ValueError(f"An image of {[height, width]} does not fit in size={self.size}.")
+        differ = sizes != {tuple(canvas or (width, height))}
         # torchvision's models pad for themselves.
         as_list = self.layout == "torchvision" and canvas is None and (self.size is None or differ)
         if differ and not as_list:

@@ -1,4 +1,4 @@
-/* flash_data.codecs._geometry: the draws of augment/, whose NumPy code defines what they give.
+/* flash_data.codecs._geometry: draws of augment/ and geometry of core/, whose NumPy code defines what they give.
  *
  * They run with the GIL held. In NumPy they take hundreds of small calls a batch, and each larger call hands
  * the GIL to a training thread that may keep it for milliseconds. */
@@ -160,6 +160,40 @@ static void ssd_crops(const Py_ssize_t *rows, void *const *arrays) {
     }
 }
 
+/* Placement.plans */
+static void plans(const Py_ssize_t *rows, void *const *arrays) {
+    const double *scale = arrays[0], *shift = arrays[1], *view = arrays[2];
+    double *plan = arrays[3];
+    for (Py_ssize_t image = 0; image < rows[IMAGES]; image++, scale += 2, shift += 2, view += 4, plan += 9) {
+        for (int axis = 0; axis < 2; axis++) {
+            double first = rint((view[axis] * scale[axis] + shift[axis]) * 1e9) / 1e9;
+            double last = rint((view[axis + 2] * scale[axis] + shift[axis]) * 1e9) / 1e9;
+            plan[axis] = last < first ? last : first, plan[axis + 2] = last < first ? first : last;
+            plan[axis + 4] = rint(view[axis]), plan[axis + 6] = rint(view[axis + 2]) - rint(view[axis]);
+        }
+        plan[8] = (scale[0] < 0) + 2 * (scale[1] < 0);
+    }
+}
+
+/* Boxes.moved. The comparisons keep a NaN, so that its box has no area, and the sum leaves no negative zero. */
+static void moved_boxes(const Py_ssize_t *rows, void *const *arrays) {
+    const double *scale = arrays[0], *shift = arrays[1], *view = arrays[2];
+    const int64_t *counts = arrays[4];
+    const char *need_centres = arrays[5];
+    float *box = arrays[3];
+    for (Py_ssize_t image = 0; image < rows[IMAGES]; image++, scale += 2, shift += 2, view += 4) {
+        for (int64_t number = 0; number < counts[image]; number++, box += 4) {
+            for (int axis = 0; axis < 2; axis++) {
+                double first = (box[axis] - shift[axis]) / scale[axis], last = (box[axis + 2] - shift[axis]) / scale[axis];
+                double low = view[axis], high = view[axis + 2], centre = (first + last) / 2;
+                int is_kept = !*need_centres || (centre > low && centre < high);
+                box[axis] = (float)(LESSER(high, GREATER(low, last < first ? last : first)) * is_kept + 0.0);
+                box[axis + 2] = (float)(LESSER(high, GREATER(low, last < first ? first : last)) * is_kept + 0.0);
+            }
+        }
+    }
+}
+
 #define EXPORT(name, ...)                                                                      \
     static PyObject *call_##name(PyObject *module, PyObject *const *given, Py_ssize_t count) { \
         static const Argument arguments[] = {__VA_ARGS__, {END}};                              \
@@ -168,14 +202,18 @@ static void ssd_crops(const Py_ssize_t *rows, void *const *arrays) {
 #define SEEDS {IMAGES, sizeof(uint64_t)}
 #define SIZES {IMAGES, 2 * sizeof(int64_t)}
 #define BOXES_AND_COUNTS {BOXES, 4 * sizeof(float)}, {COUNTS, sizeof(int64_t)}
+#define PLACEMENT {IMAGES, 2 * sizeof(double)}, {IMAGES, 2 * sizeof(double)}, {IMAGES, 4 * sizeof(double)}
 #define CROPS_OUT {IMAGES, 4 * sizeof(double), 1}
 
 EXPORT(colors, SEEDS, {ONCE, 4 * sizeof(double)}, {ONCE, 27 * sizeof(double)}, {IMAGES, 12 * sizeof(float), 1})
 EXPORT(resized_crops, SIZES, SEEDS, {ONCE, 4 * sizeof(double)}, CROPS_OUT)
 EXPORT(ssd_crops, SIZES, SEEDS, BOXES_AND_COUNTS, {RULE, sizeof(double)}, CROPS_OUT)
+EXPORT(plans, PLACEMENT, {IMAGES, 9 * sizeof(double), 1})
+EXPORT(moved_boxes, PLACEMENT, {BOXES, 4 * sizeof(float), 1}, {COUNTS, sizeof(int64_t)}, {ONCE, 1})
 
 #define METHOD(name) {#name, (PyCFunction)(void (*)(void))call_##name, METH_FASTCALL, NULL}
-static PyMethodDef METHODS[] = {METHOD(colors), METHOD(resized_crops), METHOD(ssd_crops), {NULL, NULL, 0, NULL}};
+static PyMethodDef METHODS[] = {METHOD(colors), METHOD(resized_crops), METHOD(ssd_crops), METHOD(plans), METHOD(moved_boxes),
+                                {NULL, NULL, 0, NULL}};
 
 static struct PyModuleDef MODULE = {PyModuleDef_HEAD_INIT, .m_name = "_geometry", .m_size = -1, .m_methods = METHODS};
 
