@@ -8,11 +8,11 @@ from typing import NamedTuple
 import numpy as np
 
 from flash_data.augment import geometry
-from flash_data.augment.choice import SelectiveOp
+from flash_data.augment.choice import SelectiveOp, uniforms
 from flash_data.core.batch import Batch
 from flash_data.core.columns import Boxes
 from flash_data.core.plan import Explained
-from flash_data.support.randomness import hashed, uniforms
+from flash_data.support.randomness import hashed
 
 _MOST_IOU_ROUNDS = 64  # torchvision would go on for ever where no crop fits
 

@@ -11,8 +11,19 @@ import numpy as np
 import torch
 
 from flash_data.core.batch import Batch
+from flash_data.core.placement import native
 from flash_data.core.plan import Explained, Op, Place
-from flash_data.support.randomness import forked, is_loading, uniforms
+from flash_data.support import randomness
+from flash_data.support.randomness import forked, is_loading
+
+
+def uniforms(seeds: np.ndarray, draws: int) -> np.ndarray:
+    """`randomness.uniforms` in one call, since every random op needs it for every batch."""
+    if native is None:
+        return randomness.uniforms(seeds, draws)
+    drawn = np.empty((len(seeds), draws))
+    native.uniforms(np.ascontiguousarray(seeds, np.uint64), drawn)
+    return drawn
 
 
 class SelectiveOp(Op):

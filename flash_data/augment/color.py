@@ -8,12 +8,11 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from flash_data.augment import geometry
-from flash_data.augment.choice import SelectiveOp
+from flash_data.augment.choice import SelectiveOp, uniforms
 from flash_data.augment.geometry import PlacingOp
 from flash_data.codecs.edits import CODE, VALUE, Edit, Form, rows_of
 from flash_data.core.batch import Batch
 from flash_data.core.placement import Placement
-from flash_data.support.randomness import uniforms
 
 Range = Sequence[float]
 _JITTERED = np.array([Edit.BRIGHTNESS, Edit.CONTRAST, Edit.SATURATION, Edit.HUE])

@@ -9,9 +9,9 @@ from typing import Any, Literal
 import numpy as np
 import torch
 
+from flash_data.augment.choice import uniforms
 from flash_data.augment.scale import LEVELS, ImageState, Scale, array_of, beside, rescaling
 from flash_data.augment.translate import TORCHVISION, is_stock
-from flash_data.support.randomness import uniforms
 
 _TRIALS = 10
 

@@ -12,7 +12,7 @@ from typing import ClassVar
 
 import numpy as np
 
-from flash_data.augment.choice import SelectiveOp
+from flash_data.augment.choice import SelectiveOp, uniforms
 from flash_data.augment.pictures import Pictures
 from flash_data.codecs import images
 from flash_data.codecs.edits import Kernel
@@ -20,7 +20,6 @@ from flash_data.core.batch import Batch
 from flash_data.core.placement import Placement, native
 from flash_data.core.plan import Branch, Explained
 from flash_data.errors import DataError
-from flash_data.support.randomness import uniforms
 
 Color = tuple[int, int, int]
 Size = tuple[int, int]

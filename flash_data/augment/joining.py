@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from flash_data.augment.choice import InTurn, SelectiveOp
+from flash_data.augment.choice import InTurn, SelectiveOp, uniforms
 from flash_data.augment.geometry import Surround, ToFit, has_fast_path, height_and_width
 from flash_data.augment.masks import LabelMaps, Mask, Masks, Patch
 from flash_data.augment.pictures import Pictures, is_plain, paint
@@ -16,7 +16,7 @@ from flash_data.core.batch import Batch
 from flash_data.core.columns import Movable, Origin, Ragged
 from flash_data.core.placement import Placement
 from flash_data.support.counters import timed
-from flash_data.support.randomness import permutation, uniforms
+from flash_data.support.randomness import permutation
 
 GREY = 114
 _HIDDEN = 1

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from array import array as packed
 from collections.abc import Sequence
 from itertools import chain
 from typing import Any
@@ -127,12 +128,12 @@ def _joined_lists(boxes: Sequence[Any], labels: Sequence[Any], flags: Sequence[A
     if list(map(len, labels)) != counts or (list in kinds and list(map(len, flags)) != counts):
         return None
     rows = list(chain.from_iterable(boxes))
-    numbers = list(chain.from_iterable(chain(labels, flags if list in kinds else [[0] * len(rows)])))
-    if set(map(type, rows)) != {list} or set(map(len, rows)) != {4} or set(map(type, numbers)) != {int}:
+    if set(map(type, rows)) != {list} or set(map(len, rows)) != {4}:
         return None
-    try:
-        corners = np.fromiter(chain.from_iterable(rows), np.float32, 4 * len(rows))
-        whole = np.array(numbers, np.int64)
+    numbers = list(chain.from_iterable(chain(labels, flags if list in kinds else [[0] * len(rows)])))
+    try:  # NumPy would look at each value's type for longer
+        corners = np.frombuffer(packed("f", list(chain.from_iterable(rows))), np.float32)
+        whole = np.frombuffer(packed("q", numbers), np.int64)
     except (TypeError, ValueError, OverflowError):
         return None
     return corners.reshape(-1, 4), whole[: len(rows)], whole[len(rows) :], counts
@@ -203,7 +204,7 @@ def find_shapes(
 
 def _for_each_box(samples: Sequence[Fields], names: Sequence[str], counts: list[int]) -> list[Any] | None:
     given = column(samples, *names)
-    if all(own is None for own in given):
+    if set(map(type, given)) <= {type(None)}:
         return None
     fix = "give one for each box, in every sample; or else give the field another name"
     has_them = [own is not None if count else None for own, count in zip(given, counts, strict=True)]

@@ -12,13 +12,13 @@ from typing import NamedTuple
 
 import numpy as np
 
+from flash_data.augment.choice import uniforms
 from flash_data.augment.color import EditOp, Range
 from flash_data.augment.geometry import Color, has_fast_path, is_scaled
 from flash_data.codecs.edits import CODE, FILL, KERNEL, MATRIX, Edit, Form, Kernel, rows_of
 from flash_data.core.batch import Batch
 from flash_data.core.columns import Movable, Picture
 from flash_data.core.placement import Placement
-from flash_data.support.randomness import uniforms
 
 
 def _has_followers(batch: Batch) -> bool:

@@ -177,6 +177,10 @@ class Origin(Movable):
 
     def followed_by(self, scale: np.ndarray, shift: np.ndarray) -> Self:
         """After one more step, whose own way back is this [B, 2] scale and shift."""
+        if native is not None:
+            mapping = np.array(self.mapping, np.float64, order="C")
+            native.follow(*as_doubles(scale, shift), mapping)
+            return replace(self, mapping=mapping)
         known = self.mapping.astype(np.float32)  # as a cache holds it, so that a cache changes no batch
         offset = np.where(np.isinf(known[:, 2:]), 0, known[:, :2] * shift) + known[:, 2:]
         return replace(self, mapping=np.concatenate([known[:, :2] * scale, offset], 1))

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import repeat
-from operator import contains
 from typing import Any
 
 from flash_data.core.batch import Batch
@@ -111,10 +110,17 @@ def _holding(columns: Mapping[str, Any], names: Sequence[str]) -> Iterator[Seque
             yield columns[name]
     for holder in HOLDERS:
         if (values := columns.get(holder)) is not None:
-            inners = [value if type(value) is dict else {} for value in values]
             for name in names:
-                if any(map(contains, inners, repeat(name))):
-                    yield [inner.get(name) for inner in inners]
+                if _may_hold(values, name):
+                    yield [inner.get(name) if type(inner) is dict else None for inner in values]
+
+
+def _may_hold(values: Sequence[Any], name: str) -> bool:
+    """Most names that are asked for are in no sample, and this tells without a loop in Python."""
+    try:
+        return any(map(dict.__contains__, values, repeat(name)))
+    except TypeError:
+        return True
 
 
 def at_path(fields: Fields, path: str) -> Any:

@@ -76,6 +76,10 @@ class Placement:
 
     def flipped(self, chosen: np.ndarray, axis: int = 0) -> Placement:
         """The `chosen` samples mirrored: along axis 0 left to right, along axis 1 top to bottom."""
+        if native is not None and axis in (0, 1) and chosen.shape == (len(self.size),):
+            scale, shift, view = map(np.ndarray.copy, as_doubles(self.scale, self.shift, self.view))
+            native.flip(scale, shift, view, *as_doubles(self.size), chosen.astype(bool), bytes([axis]))
+            return self._but(scale=scale, shift=shift, view=view)
         mirrored = chosen[:, None] & (axis == 0, axis == 1)
         return self._but(
             scale=np.where(mirrored, -self.scale, self.scale),
@@ -146,7 +150,9 @@ class Placement:
 
     def _but(self, **changes: Any) -> Placement:
         """As `dataclasses.replace`, which takes several times as long."""
-        return Placement(**vars(self) | changes)
+        other = object.__new__(Placement)
+        vars(other).update(vars(self), **changes)
+        return other
 
     def _plans(self, view: np.ndarray) -> np.ndarray:
         plans = np.empty((len(self.size), images.PLAN_COLUMNS))

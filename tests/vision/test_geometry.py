@@ -3,7 +3,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from flash_data.augment import box_ops, color, geometry
+from flash_data.augment import box_ops, choice, color, geometry
 from flash_data.codecs import images
 from flash_data.core import columns, placement
 
@@ -23,6 +23,8 @@ def everything():
     return [
         boxes.moved(placed).values,
         replace(boxes, need_centres=False).moved(placed).values,
+        columns.Origin(np.hstack([sizes / 7, np.where(sizes < 5, np.inf, 0.3)]), None).moved(placed).mapping,
+        choice.uniforms(seeds, 3),
         placed.plans(),
         placed.sampled().plans(),
         placed.sampled().sampling,
@@ -35,7 +37,7 @@ def everything():
 def test_c_and_numpy_agree(monkeypatch):
     assert geometry.native is not None
     in_c = everything()
-    for module in (geometry, columns, placement):
+    for module in (choice, geometry, columns, placement):
         monkeypatch.setattr(module, "native", None)
     for found, expected in zip(in_c, everything(), strict=True):
         np.testing.assert_allclose(found, expected, rtol=1e-6, atol=1e-6, strict=True)

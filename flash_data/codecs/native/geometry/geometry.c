@@ -15,9 +15,10 @@ enum { RESIZED_CROP_TRIALS = 10, MOST_IOU_ROUNDS = 64, IOU_RULE_NUMBERS = 5 };
 #define LESSER(a, b) ((a) < (b) ? (a) : (b))
 #define GREATER(a, b) ((a) > (b) ? (a) : (b))
 
-/* An argument: a contiguous array with `row_bytes` for each image, or for each box, or in all, or for each number of a rule. */
+/* An argument: a contiguous array with `row_bytes` for each image, or for each box, or in all, or for each number of a rule
+ * or draw. */
 typedef struct {
-    enum { END, IMAGES, COUNTS, BOXES, ONCE, RULE } rows;
+    enum { END, IMAGES, COUNTS, BOXES, ONCE, RULE, DRAWS } rows;
     Py_ssize_t row_bytes;
     int written;
 } Argument;
@@ -33,7 +34,7 @@ static int counts_add_up(const int64_t *counts, Py_ssize_t images, Py_ssize_t bo
 static PyObject *call(Function *function, const Argument *arguments, PyObject *const *given, Py_ssize_t given_count) {
     Py_buffer views[MOST_ARRAYS];
     void *arrays[MOST_ARRAYS] = {0};
-    Py_ssize_t taken = 0, rows[] = {[IMAGES] = -1, [BOXES] = -1, [ONCE] = 1, [RULE] = -1};
+    Py_ssize_t taken = 0, rows[] = {[IMAGES] = -1, [BOXES] = -1, [ONCE] = 1, [RULE] = -1, [DRAWS] = -1};
     const int64_t *counts = NULL;
     int fits = 1;
     for (; arguments[taken].rows != END && taken < given_count; taken++) {
@@ -62,6 +63,13 @@ static uint64_t hashed(uint64_t key, uint64_t value) {
 
 /* randomness.uniforms */
 static double uniform(uint64_t seed, int64_t draw) { return (double)(hashed(seed, (uint64_t)draw) >> 11) * 0x1p-53; }
+
+static void uniforms(const Py_ssize_t *rows, void *const *arrays) {
+    const uint64_t *seeds = arrays[0];
+    double *out = arrays[1];
+    for (Py_ssize_t image = 0; image < rows[IMAGES]; image++)
+        for (Py_ssize_t draw = 0; draw < rows[DRAWS] / rows[IMAGES]; draw++) *out++ = uniform(seeds[image], draw);
+}
 
 static void colors(const Py_ssize_t *rows, void *const *arrays) {
     const uint64_t *seeds = arrays[0];
@@ -175,6 +183,34 @@ static void plans(const Py_ssize_t *rows, void *const *arrays) {
     }
 }
 
+/* Placement.flipped, in place. */
+static void flip(const Py_ssize_t *rows, void *const *arrays) {
+    double *scale = arrays[0], *shift = arrays[1], *view = arrays[2];
+    const double *size = arrays[3];
+    const char *chosen = arrays[4];
+    int axis = *(const char *)arrays[5] != 0;
+    for (Py_ssize_t image = 0; image < rows[IMAGES]; image++, scale += 2, shift += 2, view += 4, size += 2) {
+        if (!chosen[image]) continue;
+        double low = view[axis];
+        view[axis] = size[axis] - view[axis + 2], view[axis + 2] = size[axis] - low;
+        shift[axis] += scale[axis] * size[axis];
+        scale[axis] = -scale[axis];
+    }
+}
+
+/* Origin.followed_by, in place. */
+static void follow(const Py_ssize_t *rows, void *const *arrays) {
+    const double *scale = arrays[0], *shift = arrays[1];
+    double *mapping = arrays[2];
+    for (Py_ssize_t image = 0; image < rows[IMAGES]; image++, scale += 2, shift += 2, mapping += 4) {
+        for (int axis = 0; axis < 2; axis++) {
+            double factor = (float)mapping[axis], offset = (float)mapping[axis + 2];
+            mapping[axis] = factor * scale[axis];
+            mapping[axis + 2] = isinf(offset) ? offset : factor * shift[axis] + offset;
+        }
+    }
+}
+
 /* Boxes.moved. The comparisons keep a NaN, so that its box has no area, and the sum leaves no negative zero. */
 static void moved_boxes(const Py_ssize_t *rows, void *const *arrays) {
     const double *scale = arrays[0], *shift = arrays[1], *view = arrays[2];
@@ -202,18 +238,22 @@ static void moved_boxes(const Py_ssize_t *rows, void *const *arrays) {
 #define SEEDS {IMAGES, sizeof(uint64_t)}
 #define SIZES {IMAGES, 2 * sizeof(int64_t)}
 #define BOXES_AND_COUNTS {BOXES, 4 * sizeof(float)}, {COUNTS, sizeof(int64_t)}
-#define PLACEMENT {IMAGES, 2 * sizeof(double)}, {IMAGES, 2 * sizeof(double)}, {IMAGES, 4 * sizeof(double)}
+#define PAIRS(written) {IMAGES, 2 * sizeof(double), written}
+#define PLACEMENT(written) PAIRS(written), PAIRS(written), {IMAGES, 4 * sizeof(double), written}
 #define CROPS_OUT {IMAGES, 4 * sizeof(double), 1}
 
+EXPORT(uniforms, SEEDS, {DRAWS, sizeof(double), 1})
 EXPORT(colors, SEEDS, {ONCE, 4 * sizeof(double)}, {ONCE, 27 * sizeof(double)}, {IMAGES, 12 * sizeof(float), 1})
 EXPORT(resized_crops, SIZES, SEEDS, {ONCE, 4 * sizeof(double)}, CROPS_OUT)
 EXPORT(ssd_crops, SIZES, SEEDS, BOXES_AND_COUNTS, {RULE, sizeof(double)}, CROPS_OUT)
-EXPORT(plans, PLACEMENT, {IMAGES, 9 * sizeof(double), 1})
-EXPORT(moved_boxes, PLACEMENT, {BOXES, 4 * sizeof(float), 1}, {COUNTS, sizeof(int64_t)}, {ONCE, 1})
+EXPORT(plans, PLACEMENT(0), {IMAGES, 9 * sizeof(double), 1})
+EXPORT(flip, PLACEMENT(1), PAIRS(0), {IMAGES, 1}, {ONCE, 1})
+EXPORT(follow, PAIRS(0), PAIRS(0), {IMAGES, 4 * sizeof(double), 1})
+EXPORT(moved_boxes, PLACEMENT(0), {BOXES, 4 * sizeof(float), 1}, {COUNTS, sizeof(int64_t)}, {ONCE, 1})
 
 #define METHOD(name) {#name, (PyCFunction)(void (*)(void))call_##name, METH_FASTCALL, NULL}
-static PyMethodDef METHODS[] = {METHOD(colors), METHOD(resized_crops), METHOD(ssd_crops), METHOD(plans), METHOD(moved_boxes),
-                                {NULL, NULL, 0, NULL}};
+static PyMethodDef METHODS[] = {METHOD(uniforms), METHOD(colors), METHOD(resized_crops), METHOD(ssd_crops), METHOD(plans),
+                                METHOD(flip), METHOD(follow), METHOD(moved_boxes), {NULL, NULL, 0, NULL}};
 
 static struct PyModuleDef MODULE = {PyModuleDef_HEAD_INIT, .m_name = "_geometry", .m_size = -1, .m_methods = METHODS};
 
