@@ -91,7 +91,7 @@ def pictures_of(photos: Sequence[Any]) -> Pictures:
 
 def _is_upright_jpeg(photo: Any) -> bool:
     """Most photos are, and then need none of the calls that `as_pixels` makes."""
-    return type(photo) is EncodedImage and images.is_jpeg(photo.data) and images.orientation(photo.data) == 1
+    return type(photo) is EncodedImage and images.is_jpeg(photo.data) and turn_of(photo) == 1
 
 
 def size_of(photo: Any) -> np.ndarray:

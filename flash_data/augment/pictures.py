@@ -25,6 +25,7 @@ from flash_data.support.counters import timed
 
 Painted = torch.Tensor | list[torch.Tensor]
 _MOST_ENLARGEMENT = 17  # past MAX_PIXELS; RandomZoomOut may take a large photo there, with up to 16
+_MOST_REUSED = 64 << 20  # bytes; a batch of large photos at their own size is not kept in memory
 _LEAST_SHRINKING = 3.9  # from a factor of 4 on, the codecs decode a JPEG at a smaller scale
 
 
@@ -145,7 +146,7 @@ class Painter:
             whole = buffers.for_batch((len(shapes), *shapes[0]))
         else:  # in one block that is used again, since fresh pages cost as much as a resize
             ends = offsets_of(list(map(math.prod, shapes))).tolist()
-            block = buffers.empty(ends[-1])
+            block = buffers.empty(ends[-1]) if ends[-1] <= _MOST_REUSED else np.empty(ends[-1], np.uint8)
             outs = [block[ends[row] : ends[row + 1]].reshape(shape) for row, shape in enumerate(shapes)]
             return list(map(torch.from_numpy, outs)), outs
         return torch.from_numpy(whole) if stacks else [torch.from_numpy(whole[0])], list(whole)

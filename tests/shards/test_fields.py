@@ -1,5 +1,6 @@
 import gzip
 import io
+import json
 import pickle
 
 import numpy as np
@@ -191,3 +192,10 @@ def test_only_real_nesting_counts():
     assert parse_json(b"[" * 100 + b"]" * 100)
     with pytest.raises(fd.DataError, match="nested more than 100"):
         parse_json(b"[" * 101 + b"]" * 101)
+
+
+@pytest.mark.parametrize(
+    "text", ["19899396853293371649", "[NaN, 1e999, -0.0, -0]", '"\\ud83d"', '{"a": 1, "a": 0.1} ']
+)
+def test_json_is_read_as_python_reads_it(text):
+    assert repr(fields.column_decoder("json", {})([text.encode()])) == repr([json.loads(text)])

@@ -202,7 +202,7 @@ class Detection(ImageTask):
     def _targets(self, samples: Sequence[Fields], images: Batch, roles: Mapping[str, str]) -> Batch:
         is_required, sizes = self.stage != "predict", images.columns["image"].sizes()
         found = objects.find_objects(samples, is_required, names_of("boxes", roles))
-        if set(map(type, images.columns["image"].stored)) != {bytes}:  # bare bytes are not turned
+        if set(map(type, images.columns["image"].stored)) - {bytes, memoryview}:  # those are not turned
             counts = found["boxes"].counts().tolist()
             if any(map(has_unclear_turn, compress(find_images(samples, roles), counts))):
                 raise unclear_turn()

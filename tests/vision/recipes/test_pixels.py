@@ -2,6 +2,7 @@
 
 import io
 
+import numpy as np
 import pytest
 import torch
 from PIL import Image
@@ -12,6 +13,7 @@ from torchvision.transforms import InterpolationMode, v2
 
 import flash_data as fd
 from flash_data.codecs import images
+from flash_data.codecs.edits import Edit, Form, Kernel, rows_of
 from tests.vision.pictures import encode, photo
 from tests.vision.recipes.support import FORMS, PHOTO, in_form, levels_apart, ours, python_steps, theirs
 
@@ -110,6 +112,39 @@ def test_narrower_loops_give_the_same_pixels(vector_bits):
         ] == []
     finally:
         images._native.allow_simd(True)
+
+
+def edited(pixels, *rows):
+    out = np.empty((1, 3, *pixels.shape[:2]), np.uint8)
+    size = images.sizes([pixels])
+    images.render([pixels], images.whole(size, size), out, edits=np.array([rows]))
+    return out[0].transpose(1, 2, 0).astype(int)
+
+
+@pytest.mark.parametrize("form", list(Form))
+def test_edits_that_share_a_table_give_the_pixels_of_each_in_turn(form):
+    rng = np.random.default_rng(0)
+    values = {Edit.BRIGHTNESS: 1.3, Edit.CONTRAST: 0.6, Edit.SOLARIZE: 99, Edit.SOLARIZE_ADD: 30}
+    values |= {Edit.POSTERIZE: 5, Edit.INVERT: 0, Edit.EQUALIZE: 0, Edit.HUE: 0.1, Edit.NOTHING: 0}
+    every = rows_of(np.array(list(values)), form, np.array(list(values.values())))
+    for rows in rng.choice(every, (40, 4)):
+        in_turn = np.asarray(PHOTO)
+        for row in rows:
+            in_turn = edited(in_turn, row).astype(np.uint8)
+        assert (edited(np.asarray(PHOTO), *rows) == in_turn).all()
+
+
+@pytest.mark.parametrize(
+    ("form", "kernel", "fill"),
+    [(Form.PIL, Kernel.BICUBIC, 99), (Form.PIL, Kernel.BILINEAR, 99), (Form.TENSOR, Kernel.BILINEAR, -1)],
+)
+def test_rows_that_only_slide_are_within_a_level_of_any_other_warp(form, kernel, fill):
+    for shear, x, y in [(0.37, -9, 0), (0, 5.3, 2), (0, -66.8, 0), (0, 4, -7.7), (0, 0, 52.8), (0, 900, 0)]:
+        sliding, general = (
+            edited(np.asarray(PHOTO), [Edit.WARP, form, 1, shear, x, tilt, 1, y, kernel, *[fill] * 3])
+            for tilt in (0, 1e-12)
+        )
+        assert abs(sliding - general).max() <= 1
 
 
 @pytest.mark.parametrize("form", FORMS)

@@ -1,7 +1,24 @@
 /* The edits that change each pixel by itself. edit.c includes this file. */
 
 #if HAS_AVX2
-/* Gives how many levels it has done. */
+/* A shuffle looks up 16 levels, and gives 0 for a negative place. So each sixteenth of a half of the table is kept as its
+ * change from the one before, and those up to the level's own add up. Both give how many levels they have done. */
+AVX2 static ptrdiff_t vector_look_up(uint8_t *levels, ptrdiff_t count, const uint8_t *table) {
+    __m256i changes[16];
+    for (int part = 0; part < 16; part++) changes[part] = _mm256_broadcastsi128_si256(_mm_loadu_si128((const __m128i *)table + part));
+    for (int part = 15; part; part--) if (part != 8) changes[part] ^= changes[part - 1];
+    ptrdiff_t at = 0;
+    for (; at + 32 <= count; at += 32) {
+        __m256i old = _mm256_loadu_si256((const __m256i *)(levels + at)), place = old & _mm256_set1_epi8(127), dark = {0}, bright = {0};
+        for (int part = 0; part < 8; part++, place = _mm256_sub_epi8(place, _mm256_set1_epi8(16))) {
+            dark ^= _mm256_shuffle_epi8(changes[part], place);
+            bright ^= _mm256_shuffle_epi8(changes[8 + part], place);
+        }
+        _mm256_storeu_si256((__m256i *)(levels + at), _mm256_blendv_epi8(dark, bright, old));
+    }
+    return at;
+}
+
 AVX512 static ptrdiff_t wide_look_up(uint8_t *levels, ptrdiff_t count, const uint8_t *table) {
     __m512i quarters[4];
     memcpy(quarters, table, sizeof quarters);
@@ -19,7 +36,7 @@ AVX512 static ptrdiff_t wide_look_up(uint8_t *levels, ptrdiff_t count, const uin
 static void look_up(uint8_t *levels, ptrdiff_t count, const uint8_t *table) {
     ptrdiff_t at = 0;
 #if HAS_AVX2
-    if (use_avx512) at = wide_look_up(levels, count, table);
+    if (use_avx2) at = (use_avx512 ? wide_look_up : vector_look_up)(levels, count, table);
 #endif
     UNROLLED for (; at < count; at++) levels[at] = table[levels[at]];
 }

@@ -51,14 +51,12 @@ INLINE Status convolve(Workspace *workspace, const Pixels *image, const Blur *ac
     enum { PIECE = 2048 };
     ptrdiff_t width = image->width, height = image->height, stride = ROUND_UP(width + 2 * across->radius, 32);
     ptrdiff_t rows = CEIL_DIV(PIECE, stride), margin = ROUND_UP(across->radius, 32);
-    uint16_t *wide = reserve(&workspace->buffers[EDIT_IMAGE], (size_t)(stride * (height + 2 * down->radius)) * sizeof *wide + 64);
+    uint16_t *wide = reserve(&workspace->buffers[EDIT_IMAGE], (size_t)(stride * (height + 2 * down->radius)) * sizeof *wide);
     size_t band_size = (size_t)(rows * stride + 2 * margin) * sizeof *wide;
-    uint16_t *band = reserve(&workspace->buffers[EDIT_ROWS], band_size + 64);
+    uint16_t *band = reserve(&workspace->buffers[EDIT_ROWS], band_size);
     if (!wide || !band) return NO_MEMORY;
-    wide += (-(uintptr_t)wide & 63) / 2 + down->radius * stride;
-    band += (-(uintptr_t)band & 63) / 2;
     memset(band, 0, band_size);
-    band += margin;
+    wide += down->radius * stride, band += margin;
     /* The start rounds, and makes up for cutting each product. */
     uint16_t start = (uint16_t)MIN(65 + (across->radius + down->radius) / 2, 127);
     for (uint8_t *plane = image->data; plane < image->data + 3 * image->channel; plane += image->channel) {
@@ -76,8 +74,9 @@ INLINE Status convolve(Workspace *workspace, const Pixels *image, const Blur *ac
             blur_line(band, 1, across, 0, wide + top * stride, count * stride);
         }
         for (int y = 1; y <= down->radius; y++) {
-            memcpy(wide - y * stride, wide + source_of(down, -y, (int)height) * stride, (size_t)stride * sizeof *wide);
-            memcpy(wide + (height - 1 + y) * stride, wide + source_of(down, (int)height - 1 + y, (int)height) * stride, (size_t)stride * sizeof *wide);
+            size_t size = (size_t)stride * sizeof *wide;
+            memcpy(wide - y * stride, wide + source_of(down, -y, (int)height) * stride, size);
+            memcpy(wide + (height - 1 + y) * stride, wide + source_of(down, (int)height - 1 + y, (int)height) * stride, size);
         }
         for (ptrdiff_t top = 0; top < height; top += rows) {
             ptrdiff_t count = MIN(rows, height - top);
