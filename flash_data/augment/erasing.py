@@ -55,17 +55,16 @@ class Erasing:
         return np.column_stack([rows[sample], corners, sides[found]]).astype(np.int64)
 
     def patches(
-        self, images: torch.Tensor, scale: Scale, seeds: np.ndarray
-    ) -> Iterator[tuple[list[int], Any]]:
-        """Each of the `boxes` of these [B, C, H, W] images, and the floats on this scale that fill it."""
-        channels, height, width = images.shape[1:]
+        self, boxes: np.ndarray, images: torch.Tensor, scale: Scale, seeds: np.ndarray
+    ) -> Iterator[Any]:
+        """The floats on this scale that fill each of the boxes of these [B, C, H, W] images."""
+        channels = images.shape[1]
         spread, offset = map(array_of, rescaling(self.scale, scale, channels, images.device))
         if not isinstance(self.value, str):
             patch = beside(np.array(self.value, np.float32).reshape(-1, 1, 1), spread) / spread + offset
         generator = torch.Generator(images.device)
         previous = None
-        for box in self.boxes(height, width, seeds).tolist():
-            sample, _, _, rows, columns = box
+        for sample, _, _, rows, columns in boxes.tolist():
             if isinstance(self.value, str):
                 if sample != previous:
                     generator.manual_seed(int(seeds[sample]))
@@ -73,7 +72,7 @@ class Erasing:
                 shape = (channels, rows, columns) if self.value == "pixel" else (channels, 1, 1)
                 patch = array_of(torch.randn(shape, generator=generator, device=images.device))
                 patch = patch if self.scale == scale else patch / spread + offset
-            yield box, patch
+            yield patch
 
 
 def erasing_of(step: Any, state: ImageState) -> Erasing | None:

@@ -6,6 +6,7 @@ import functools
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -313,23 +314,33 @@ class ToFloat:
         elif self.shared.channels == 1 and images.shape[-3] == 3:
             images = (images * torch.tensor(_LUMA).view(3, 1, 1).to(images.device)).sum(-3, keepdim=True)
         spread, offset = rescaling(old, self.scale, images.shape[-3], images.device)
-        erased: list[tuple[list[int], Any]] = []
-        if seeds is not None:
-            for number, erasing in self.recipe.erasings.items():
-                erased += erasing.patches(images, self.scale, forked(seeds_for(len(images), seeds), number))
+        boxes, patches = self._erased(images, seeds)
         if images.is_cpu and images.dtype == torch.uint8:
             arrays = images.numpy(), spread.numpy(), offset.numpy()
             if has_fast_path() and self.shared.dtype == torch.float32:
-                return torch.from_numpy(to_floats(*arrays, erased, mixing and mixing.arrays()))
+                return torch.from_numpy(to_floats(*arrays, (boxes, patches), mixing and mixing.arrays()))
             floats = torch.from_numpy(to_floats(*arrays))
         else:
             floats = torch.addcdiv(offset, images, spread)
-        for (sample, *box), patch in erased:
+        for (sample, *box), patch in zip(boxes, patches, strict=True):
             part_of(array_of(floats)[sample], *box)[...] = patch
         floats = floats.to(self.shared.dtype)
         if mixing is not None:
             mixing.apply(floats)
         return floats
+
+    def _erased(
+        self, images: torch.Tensor, seeds: np.ndarray | None
+    ) -> tuple[list[list[int]], Iterator[Any]]:
+        """The boxes, and their values. Those come one by one, or each batch's would take fresh pages."""
+        boxes, patches = [], []
+        if seeds is not None:
+            for number, erasing in self.recipe.erasings.items():
+                own_seeds = forked(seeds_for(len(images), seeds), number)
+                own = erasing.boxes(images.shape[2], images.shape[3], own_seeds)
+                boxes += own.tolist()
+                patches.append(erasing.patches(own, images, self.scale, own_seeds))
+        return boxes, chain.from_iterable(patches)
 
     def levels(self, image: torch.Tensor) -> np.ndarray:
         """uint8 [H, W, 3], from an image as this has made it."""

@@ -16,7 +16,7 @@ import re
 import struct
 import threading
 import zlib
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -343,7 +343,7 @@ def to_floats(
     levels: np.ndarray,
     spreads: np.ndarray,
     offsets: np.ndarray,
-    erased: Sequence[tuple[Sequence[int], np.ndarray]] = (),
+    erased: tuple[Sequence[Sequence[int]], Iterable[np.ndarray]] = ((), ()),
     mix: tuple[np.ndarray, np.ndarray] | None = None,
 ) -> np.ndarray:
     """float32 `levels / spreads + offsets`, from uint8 [..., C, H, W] and float32 [C, 1, 1].
@@ -351,20 +351,20 @@ def to_floats(
     The last two need the C extension. A box is an image's number, top, left, height and width.
 
     Args:
-        erased: Boxes, each with the float32 values that then fill it.
+        erased: Boxes, and the float32 values that then fill each.
         mix: int64 [B, 5] boxes of other images to paste into each, or to blend in whole where the
             float32 [B] share of its own is below 1.
     """
     if _native is None or not levels.size:
         return levels / spreads + offsets
-    boxes = np.array([box for box, _ in erased], np.int64)
-    shapes = [(len(spreads), *box[3:]) for box, _ in erased]
+    boxes, patches = erased
+    shapes = [(len(spreads), *box[3:]) for box in boxes]
     values = rest = buffers.empty(sum(map(math.prod, shapes)), np.float32)
-    for shape, (_, patch) in zip(shapes, erased, strict=True):
+    for shape, patch in zip(shapes, patches, strict=True):
         rest[: math.prod(shape)].reshape(shape)[:] = patch
         rest = rest[math.prod(shape) :]
     out = buffers.empty(levels.shape, np.float32)
-    given = (spreads, offsets, boxes, values, *(mix or (None, None)))
+    given = (spreads, offsets, np.array(boxes, np.int64), values, *(mix or (None, None)))
     _native.floats(np.ascontiguousarray(levels), *levels.shape[-2:], *given, out)
     return out
 

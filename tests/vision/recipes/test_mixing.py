@@ -81,7 +81,7 @@ def test_one_pass_gives_the_batches_of_the_steps_in_turn_and_of_a_gpus_code(mix,
 @pytest.mark.parametrize("box", [(1, 0, 0, 1, 1), (0, -1, 0, 1, 1), (0, 3, 0, 2, 1), (0, 0, 1, 1, 4)])
 def test_a_box_outside_the_batch_is_refused(box):
     levels, one = np.zeros((1, 1, 4, 4), np.uint8), np.ones((1, 1, 1), np.float32)
-    for step in ({"erased": [(box, one)]}, {"mix": (np.array([box]), one)}):
+    for step in ({"erased": ([box], [one])}, {"mix": (np.array([box]), one)}):
         with pytest.raises(ValueError, match="boxes inside"):
             to_floats(levels, one, one, **step)
 
