@@ -32,7 +32,7 @@ _TEXTS = frozenset({"txt", "text", "transcript"})
 _WHOLE_NUMBER = re.compile(r"([+-]?[0-9]{1,19})(?:[.,]0{0,2})?")  # "1.000" may be a thousand
 _LABEL_BYTES = b"0123456789 \r\n"
 _BAD_ZIP = (zipfile.BadZipFile, zlib.error, ValueError, EOFError, OSError, RuntimeError, OverflowError)
-_WRAPPED = 19_000_000_000_000_000_000  # by some releases of msgspec
+_WRAPPED = 19_899_396_853_293_371_649  # some releases of msgspec let it overflow
 _IS_MSGSPEC_EXACT = msgspec.json.decode(str(_WRAPPED)) == _WRAPPED
 
 
