@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
 import numpy as np
 import torch
 
+from flash_data.augment.choice import uniforms
 from flash_data.augment.scale import LEVELS, ImageState, Scale, array_of, beside, rescaling
 from flash_data.augment.translate import TORCHVISION, is_stock
-from flash_data.support.randomness import uniforms
 
 _TRIALS = 10
 
@@ -54,16 +54,17 @@ class Erasing:
         corners = np.floor(draws[found][:, 2:] * ((height, width) - sides[found] + 1))
         return np.column_stack([rows[sample], corners, sides[found]]).astype(np.int64)
 
-    def apply(self, images: torch.Tensor, scale: Scale, seeds: np.ndarray) -> None:
-        """Changes [B, C, H, W] floats, which are on this scale, in place."""
-        channels, height, width = images.shape[1:]
-        spread, offset = rescaling(self.scale, scale, channels, images.device)
-        spread, offset, pixels = map(array_of, (spread, offset, images))
+    def patches(
+        self, boxes: np.ndarray, images: torch.Tensor, scale: Scale, seeds: np.ndarray
+    ) -> Iterator[Any]:
+        """The floats on this scale that fill each of the boxes of these [B, C, H, W] images."""
+        channels = images.shape[1]
+        spread, offset = map(array_of, rescaling(self.scale, scale, channels, images.device))
         if not isinstance(self.value, str):
-            patch = beside(np.array(self.value, np.float32).reshape(-1, 1, 1), pixels) / spread + offset
+            patch = beside(np.array(self.value, np.float32).reshape(-1, 1, 1), spread) / spread + offset
         generator = torch.Generator(images.device)
         previous = None
-        for sample, top, left, rows, columns in self.boxes(height, width, seeds).tolist():
+        for sample, _, _, rows, columns in boxes.tolist():
             if isinstance(self.value, str):
                 if sample != previous:
                     generator.manual_seed(int(seeds[sample]))
@@ -71,7 +72,7 @@ class Erasing:
                 shape = (channels, rows, columns) if self.value == "pixel" else (channels, 1, 1)
                 patch = array_of(torch.randn(shape, generator=generator, device=images.device))
                 patch = patch if self.scale == scale else patch / spread + offset
-            pixels[sample, :, top : top + rows, left : left + columns] = patch
+            yield patch
 
 
 def erasing_of(step: Any, state: ImageState) -> Erasing | None:

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import re
+from array import array as packed
 from collections.abc import Sequence
-from dataclasses import replace
 from itertools import chain
 from typing import Any
 
@@ -92,8 +92,9 @@ def check_keypoints(count: int) -> None:
 
 def check_boxes(boxes: np.ndarray) -> None:
     """Refuse what cannot be xyxy. Works on a whole batch's boxes at once."""
-    good = np.isfinite(boxes).all(1) & (boxes[:, 2:] >= boxes[:, :2]).all(1)
-    if not good.all():
+    is_finite, is_ordered = np.isfinite(boxes), boxes[:, 2:] >= boxes[:, :2]
+    if np.count_nonzero(is_finite) < is_finite.size or np.count_nonzero(is_ordered) < is_ordered.size:
+        good = is_finite.all(1) & is_ordered.all(1)
         raise DataError(
             f"the box {boxes[good.argmin()].tolist()} is not (left, top, right, bottom)",
             fix='correct it; for (x, y, w, h) use fd.vision.ReadBoxes("boxes", "labels", format="xywh")',
@@ -127,12 +128,12 @@ def _joined_lists(boxes: Sequence[Any], labels: Sequence[Any], flags: Sequence[A
     if list(map(len, labels)) != counts or (list in kinds and list(map(len, flags)) != counts):
         return None
     rows = list(chain.from_iterable(boxes))
-    numbers = list(chain.from_iterable(chain(labels, flags if list in kinds else [[0] * len(rows)])))
-    if set(map(type, rows)) != {list} or set(map(len, rows)) != {4} or set(map(type, numbers)) != {int}:
+    if set(map(type, rows)) != {list} or set(map(len, rows)) != {4}:
         return None
-    try:
-        corners = np.fromiter(chain.from_iterable(rows), np.float32, 4 * len(rows))
-        whole = np.array(numbers, np.int64)
+    numbers = list(chain.from_iterable(chain(labels, flags if list in kinds else [[0] * len(rows)])))
+    try:  # NumPy would look at each value's type for longer
+        corners = np.frombuffer(packed("f", list(chain.from_iterable(rows))), np.float32)
+        whole = np.frombuffer(packed("q", numbers), np.int64)
     except (TypeError, ValueError, OverflowError):
         return None
     return corners.reshape(-1, 4), whole[: len(rows)], whole[len(rows) :], counts
@@ -159,10 +160,9 @@ def boxes_inside(batch: Batch) -> Batch:
     """The batch with its boxes cut at their images' edges, and without those that then have no area."""
     boxes = batch.columns["boxes"]
     check_boxes(boxes.values)
-    limits = batch.placement().size.astype(np.float32).repeat(boxes.counts(), 0)[:, None]
-    corners = np.minimum(np.maximum(boxes.values.reshape(-1, 2, 2), 0), limits)
-    clipped = replace(boxes, values=corners.reshape(-1, 4))
-    return batch.changed(boxes=clipped).without_empty_boxes()
+    inside = Boxes(boxes.values, boxes.offsets, False).moved(Placement.whole(batch.placement().size))
+    inside.need_centres = boxes.need_centres
+    return batch.changed(boxes=inside).without_empty_boxes()
 
 
 def _image_id(value: Any, key: Any) -> int:
@@ -204,7 +204,7 @@ def find_shapes(
 
 def _for_each_box(samples: Sequence[Fields], names: Sequence[str], counts: list[int]) -> list[Any] | None:
     given = column(samples, *names)
-    if all(own is None for own in given):
+    if set(map(type, given)) <= {type(None)}:
         return None
     fix = "give one for each box, in every sample; or else give the field another name"
     has_them = [own is not None if count else None for own, count in zip(given, counts, strict=True)]
@@ -300,7 +300,7 @@ def origin_of(samples: Sequence[Fields], sizes: np.ndarray) -> Origin:
     mappings, originals = column(samples, "to_original"), column(samples, "orig_size")
     if isinstance(mappings, torch.Tensor):
         return Origin(mappings.double().numpy(), np.asarray(originals)[:, ::-1])
-    origin = Origin(np.tile([1.0, 1.0, 0.0, 0.0], (len(sizes), 1)), sizes.copy())
+    origin = Origin(np.array([(1.0, 1.0, 0.0, 0.0)] * len(sizes)), sizes.copy())
     assert origin.size is not None
     for row, (mapping, size) in enumerate(zip(mappings, originals, strict=True)):
         try:

@@ -6,6 +6,7 @@ import functools
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -16,10 +17,21 @@ from flash_data.augment.adapter import Adapter, StackAdapter
 from flash_data.augment.box_ops import TargetOp
 from flash_data.augment.choice import During, InTurn, at_epoch, steps_of
 from flash_data.augment.erasing import Erasing, erasing_of
-from flash_data.augment.geometry import LARGE_SIDE, size_after
+from flash_data.augment.geometry import LARGE_SIDE, has_fast_path, size_after
 from flash_data.augment.libraries import name_of
+from flash_data.augment.mixup import Mixing
 from flash_data.augment.pictures import Painted
-from flash_data.augment.scale import LEVELS, UNIT, ImageState, Scale, after_written, converted, rescaling
+from flash_data.augment.scale import (
+    LEVELS,
+    UNIT,
+    ImageState,
+    Scale,
+    after_written,
+    array_of,
+    converted,
+    part_of,
+    rescaling,
+)
 from flash_data.augment.translate import (
     TIMM_MIXUP,
     TORCHVISION,
@@ -276,6 +288,8 @@ class ToFloat:
 
     def check(self, images: torch.Tensor) -> None:
         """Refuses floats that are taken to run from 0 to 1 for the Task's scale, and do not."""
+        if images.dtype == torch.uint8:
+            return
         is_assumed = self._float_scale == UNIT and not normalizing([self.recipe.final])
         if images.is_floating_point() and images.is_cpu and is_assumed and self.scale != UNIT:
             low, high = map(float, images.aminmax())
@@ -286,9 +300,13 @@ class ToFloat:
                     "and std=, or the other recipe's Normalize, if your own code normalises."
                 )
 
-    def __call__(self, images: torch.Tensor, seeds: np.ndarray | None = None) -> torch.Tensor:
+    def __call__(
+        self, images: torch.Tensor, seeds: np.ndarray | None = None, mixing: Mixing | None = None
+    ) -> torch.Tensor:
         """[B, C, H, W] or [C, H, W]. Erasing needs the seeds. What it is given stays as it is."""
         if images.dtype != torch.uint8 and not images.is_floating_point():
+            if mixing is not None:
+                mixing.apply(images)
             return images
         old = LEVELS if images.dtype == torch.uint8 else self._float_scale
         if self.recipe.final.channels == 1:
@@ -296,14 +314,33 @@ class ToFloat:
         elif self.shared.channels == 1 and images.shape[-3] == 3:
             images = (images * torch.tensor(_LUMA).view(3, 1, 1).to(images.device)).sum(-3, keepdim=True)
         spread, offset = rescaling(old, self.scale, images.shape[-3], images.device)
+        boxes, patches = self._erased(images, seeds)
         if images.is_cpu and images.dtype == torch.uint8:
-            floats = torch.from_numpy(to_floats(images.numpy(), spread.numpy(), offset.numpy()))
+            arrays = images.numpy(), spread.numpy(), offset.numpy()
+            if has_fast_path() and self.shared.dtype == torch.float32:
+                return torch.from_numpy(to_floats(*arrays, (boxes, patches), mixing and mixing.arrays()))
+            floats = torch.from_numpy(to_floats(*arrays))
         else:
             floats = torch.addcdiv(offset, images, spread)
+        for (sample, *box), patch in zip(boxes, patches, strict=True):
+            part_of(array_of(floats)[sample], *box)[...] = patch
+        floats = floats.to(self.shared.dtype)
+        if mixing is not None:
+            mixing.apply(floats)
+        return floats
+
+    def _erased(
+        self, images: torch.Tensor, seeds: np.ndarray | None
+    ) -> tuple[list[list[int]], Iterator[Any]]:
+        """The boxes, and their values. Those come one by one, or each batch's would take fresh pages."""
+        boxes, patches = [], []
         if seeds is not None:
             for number, erasing in self.recipe.erasings.items():
-                erasing.apply(floats, self.scale, forked(seeds_for(len(floats), seeds), number))
-        return floats.to(self.shared.dtype)
+                own_seeds = forked(seeds_for(len(images), seeds), number)
+                own = erasing.boxes(images.shape[2], images.shape[3], own_seeds)
+                boxes += own.tolist()
+                patches.append(erasing.patches(own, images, self.scale, own_seeds))
+        return boxes, chain.from_iterable(patches)
 
     def levels(self, image: torch.Tensor) -> np.ndarray:
         """uint8 [H, W, 3], from an image as this has made it."""
