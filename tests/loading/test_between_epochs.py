@@ -285,6 +285,19 @@ def test_a_change_between_epochs_is_in_every_batch(kind, tmp_path, monkeypatch):
                     change()
 
 
+@pytest.mark.parametrize("place", PLACES)
+@pytest.mark.parametrize(
+    "kind", ["attribute", "dict", "array", "method", "settings_module", "file_read_by_python"]
+)
+def test_without_a_change_the_workers_stay(place, kind, tmp_path, monkeypatch):
+    function, _ = CHANGES[kind](tmp_path, monkeypatch)
+    with fd.Loader(
+        batch_size=4, num_workers=1, **using(function, place, numbers("shards", tmp_path))
+    ) as loader:
+        processes = [children() for _ in range(3) if list(loader)]
+        assert processes == processes[:1] * 3 and bool(settle(loader)) == ("file" not in kind)
+
+
 def stamped(sample):
     return {"cls": sample["cls"], "made": time.monotonic(), "by": os.getpid(), "drawn": torch.rand(())}
 

@@ -136,8 +136,8 @@ class _StrictWalker(Walker):
             return
         if kind is _CACHED_FUNCTION:
             self.put(value.cache_info().currsize)
-        if self._follows(kind.__module__):  # a fork also copies what its pickle leaves out
-            self.add(object.__getstate__(value))
+        if self._follows(kind.__module__) and not is_ours(kind.__getstate__):
+            self.add(object.__getstate__(value))  # a fork also copies what its pickle leaves out
         super()._object(value)
 
     def _globals(

@@ -153,14 +153,15 @@ class BatchMaker:
     group_by: Literal["size"] | Callable[[Any], float] | None
     reads_apart: bool = False
     _generators: GlobalGenerators = field(default_factory=GlobalGenerators)
-    _owned: tuple[OwnedGenerators, OwnedGenerators] | None = None
+    _of_source: OwnedGenerators | None = None
+    _of_steps: OwnedGenerators | None = None
 
     def __post_init__(self) -> None:
         self._traits, self._task = self.reader.traits(), self.compiled.task
 
     def begin_pass(self, epoch: int) -> None:
         self.compiled.compile(epoch=epoch)
-        self._owned = None  # the user may have put in other objects
+        self._of_source = self._of_steps = None  # the user may have put in other objects
 
     @property
     def epoch(self) -> int | None:
@@ -172,7 +173,7 @@ class BatchMaker:
         compiled = CompiledTask(in_stage(self._task, self._task.stage), setting)
         compiled.compile()
         other = copy.copy(self)
-        other.compiled, other._task, other._owned = compiled, compiled.task, None
+        other.compiled, other._task, other._of_steps = compiled, compiled.task, None
         return other
 
     def users_state(self) -> UsersState | None:
@@ -293,13 +294,13 @@ class BatchMaker:
         if self.seeding == "none":
             return self._traced(job, None, None)
         is_borrowed = self.seeding == "borrowed"
-        if self._owned is None:
-            readers = self._read_on_threads if is_borrowed else tuple
-            self._owned = (
-                OwnedGenerators((self.reader,), readers, restores=is_borrowed),
-                OwnedGenerators((self._task, self.compiled.setting.augment), readers, restores=is_borrowed),
-            )
-        of_source, of_steps = self._owned
+        readers = self._read_on_threads if is_borrowed else tuple
+        if self._of_source is None:
+            self._of_source = OwnedGenerators((self.reader,), readers, restores=is_borrowed)
+        if self._of_steps is None:
+            steps = self._task, self.compiled.setting.augment
+            self._of_steps = OwnedGenerators(steps, readers, restores=is_borrowed)
+        of_source, of_steps = self._of_source, self._of_steps
         first, seed = int(job.seeds[0]), self._generators.seed
 
         def traced() -> Any:
