@@ -20,7 +20,6 @@ from flash_data.core.learning import Learner, ReaderAdapter
 from flash_data.core.plan import Plan, Setting
 from flash_data.core.reader import Epoch, IndexedReader, Reader, ShardedReader, readers_in
 from flash_data.core.task import Task, is_replaced, note_seeds, runs_user_code
-from flash_data.io.local import HAS_MEMORY_FILES
 from flash_data.loading.plan.rows import saved_assignment
 from flash_data.loading.plan.shards import SHUFFLE_WINDOW, WINDOW_BYTES, Progress
 from flash_data.loading.plan.steps import Batching, Identity, Job, PlannedStep, Position, settle
@@ -39,7 +38,6 @@ from flash_data.loading.run.work import BatchMaker, BatchResult, CompiledTask
 from flash_data.loading.run.workers import chosen_workers
 from flash_data.loading.tasks import CollateTask, GivenTask, has_same_value, own_task
 from flash_data.sources.shards.records import toggle_sizes
-from flash_data.support import host
 from flash_data.support.counters import collecting
 from flash_data.support.randomness import for_repeats
 
@@ -168,7 +166,7 @@ class Engine:
         user_code = self.traits.uses_task and collates and runs_user_code(task, plan)
         user_code |= any(op.place == "python" for op in plan.ops)
         self.workers = chosen_workers(
-            options.executor, options.num_workers, default_workers, reader, task, plan, user_code, self.device
+            options.executor, options.num_workers, default_workers, reader, task, user_code, self.device
         )
         seeding = self.workers.seeding
         if plan.needs_seeding and seeding == "none":
@@ -180,8 +178,7 @@ class Engine:
         compiled.compile(epoch=0, pins_memory=pins_memory)
         skip = options.on_error == "skip"
         self.maker = BatchMaker(reader, compiled, prepared, collates, skip, seeding, options.group_by)
-        if self.workers.are_apart and host.FORKS and HAS_MEMORY_FILES and not self.traits.rows:
-            self.maker.reads_apart = isinstance(reader, ShardedReader) and reader.reads_anywhere()
+        self.maker.reads_apart = self.workers.reads_apart
         self.task, self.resources.reader = task, reader
         self._has_cache = any(isinstance(layer, Cached) for layer in readers_in(reader))
         self._carryover = Carryover(self.maker, self.workers)

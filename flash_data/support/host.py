@@ -9,10 +9,11 @@ import multiprocessing
 import os
 import pickle
 import socket
+import stat
 import sys
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any
@@ -129,6 +130,23 @@ def starting(otherwise: str) -> Iterator[None]:
                 f"must pickle. Define them at the top of a module, not as lambdas, or pass {otherwise}."
             )
         raise
+
+
+def pipes_and_sockets() -> list[int]:
+    """The descriptors of those that are open, without the standard streams."""
+    found = []
+    for name in os.listdir(PROC / "self/fd") if FORKS and (PROC / "self/fd").is_dir() else ():
+        with suppress(OSError):
+            if int(name) > 2 and stat.S_IFMT(os.fstat(int(name)).st_mode) in (stat.S_IFIFO, stat.S_IFSOCK):
+                found.append(int(name))
+    return found
+
+
+def let_go_of(descriptors: Iterable[int]) -> None:
+    """Their numbers stay taken, since the objects that own them may yet close them."""
+    with open(os.devnull, "r+b") as nothing:
+        for descriptor in descriptors:
+            os.dup2(nothing.fileno(), descriptor, inheritable=False)
 
 
 def end_with_parent(parent: int, seconds: float) -> None:

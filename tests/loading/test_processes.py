@@ -196,6 +196,13 @@ def test_nothing_outlives_the_loader(tmp_path, ending, steps):
     assert all(now <= then for now, then in zip(holdings(), before, strict=True))
 
 
+def test_a_command_of_the_users_sees_the_end_of_its_input(tmp_path):
+    command = subprocess.Popen(["cat"], stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+    with command, image_loader(tmp_path, num_workers=5) as loader:
+        next(iter(loader))
+        assert command.communicate(b"frames", timeout=30)[0] == b"frames"
+
+
 def has_ended(process):
     with contextlib.suppress(psutil.NoSuchProcess):
         return process.status() == psutil.STATUS_ZOMBIE

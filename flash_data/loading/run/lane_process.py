@@ -7,6 +7,7 @@ a local file, or else go to a file in memory, from which the workers read them.
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
 import pickle
 import time
@@ -41,7 +42,8 @@ class LaneProcess:
     def __init__(self, reader: ShardedReader, timeout: float) -> None:
         self._spool = SpoolFile()
         try:
-            self._child = Child("reader", 1, _serve_lanes, reader, self._spool)
+            serve = functools.partial(_serve_lanes, reader, self._spool)
+            self._child = Child("reader", 1, serve, runs_user_code=False)
         except BaseException:
             self._spool.close()
             raise

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
 import math
 import os
@@ -24,23 +25,31 @@ from flash_data.loading.run import executors
 from flash_data.loading.run.executors import Finish, InProcess, Pending, Threads, become_worker, join_all
 from flash_data.loading.run.transport import FIT_IN_THE_PIPE, Channel
 from flash_data.loading.run.work import BatchMaker, BatchResult
+from flash_data.sources.derived.mapped import users_objects
 from flash_data.support import buffers, host
 from flash_data.support.contacts import Contacts
 
+Serve = Callable[[Sequence[Connection]], None]
 _ORPHAN_CHECK_SECONDS = 1.0
 _IS_AS_FORKED = "is as forked"
 
 
 class Child:
-    """A process that runs `serve(*arguments, connections)`, with a channel to it for each connection."""
+    """A process that runs `serve(connections)`, with a channel to it for each connection.
 
-    def __init__(self, role: str, connections: int, serve: Callable[..., None], *arguments: Any) -> None:
+    Args:
+        runs_user_code: Otherwise it gives up the pipes and sockets that it inherits. As long as it held
+            them, a command to which the user writes would not see the end of its input.
+    """
+
+    def __init__(self, role: str, connections: int, serve: Serve, *, runs_user_code: bool) -> None:
+        inherited = [] if runs_user_code else host.pipes_and_sockets()
         pipes = [host.CONTEXT.Pipe() for _ in range(connections)]
         theirs = [pipe[1] for pipe in pipes]
         self._role = role
         self._process = host.CONTEXT.Process(
             target=_as_child,
-            args=(os.getpid(), serve, *arguments, theirs),
+            args=(os.getpid(), serve, theirs, inherited),
             name=f"flash_data {role}",
             daemon=True,
         )
@@ -76,13 +85,14 @@ class Child:
         return RuntimeError(f"A loader {self._role} (process {self._process.pid}) {how}. {advice}")
 
 
-def _as_child(parent: int, serve: Callable[..., None], *arguments: Any) -> None:
+def _as_child(parent: int, serve: Serve, connections: Sequence[Connection], inherited: list[int]) -> None:
+    host.let_go_of(inherited)
     for name in ("SIGINT", "SIGUSR1", "SIGUSR2"):  # Ctrl-C and SLURM's warnings are the parent's to handle
         signal.signal(getattr(signal, name, signal.SIGINT), signal.SIG_IGN)
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     host.end_with_parent(parent, _ORPHAN_CHECK_SECONDS)
     torch.set_num_threads(1)
-    serve(*arguments)
+    serve(connections)
 
 
 def portable(error: Exception, role: str) -> Exception:
@@ -116,11 +126,13 @@ class Processes:
         has_light_jobs: bool,
     ) -> None:
         self._children: list[Child] = []
+        serve = functools.partial(_serve_workers, maker, watches)
+        runs_user_code = maker.seeding == "own" or bool(users_objects(maker.reader))
         processes = -(-count // threads)
         try:
             for number in range(processes):
                 workers = len(range(number, count, processes))
-                self._children.append(Child("worker", workers, _serve_workers, maker, watches))
+                self._children.append(Child("worker", workers, serve, runs_user_code=runs_user_code))
         except BaseException:
             for child in self._children:
                 child.end()
