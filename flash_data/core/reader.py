@@ -73,6 +73,7 @@ class Traits:
         collate: With `batched`: a record is a list of samples, for the Task's `collate` and `on_device`.
         one_reader: Starting to read it again would spoil the reading that is under way.
         rows: Row i of each batch is to continue row i of the one before.
+        keeps_much: `load` keeps large indexes or tables in each process, so workers should share one.
     """
 
     user_code: bool = False
@@ -82,6 +83,7 @@ class Traits:
     collate: bool = False
     one_reader: bool = False
     rows: bool = False
+    keeps_much: bool = False
 
     @property
     def uses_task(self) -> bool:

@@ -36,7 +36,7 @@ def empty(shape: int | tuple[int, ...], dtype: DTypeLike = np.uint8) -> np.ndarr
 
 
 def for_batch(shape: tuple[int, ...]) -> np.ndarray:
-    """uint8 for a batch's largest array. In a worker process, it is memory that the main one shares."""
+    """uint8 for a batch's large arrays. In a worker process, it is memory that the main one shares."""
     allocate = getattr(_local, "allocate", None)
     return empty(shape) if allocate is None else allocate(math.prod(shape)).reshape(shape)
 

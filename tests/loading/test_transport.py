@@ -83,8 +83,8 @@ def test_it_is_copied_if_the_sender_keeps_it(ends, passed):
 def test_one_value_may_lie_in_more_blocks_than_are_kept(ends):
     sender, receiver = ends
     for _ in range(3):
-        sender.send([*(filled(sender, n) for n in range(12)), large(12), bytes(200_000)])
-        assert [set(part) for part in receiver.receive()()] == [{n % 13} for n in range(14)]
+        sender.send([*(filled(sender, n) for n in range(20)), large(20), bytes(200_000)])
+        assert [set(part) for part in receiver.receive()()] == [{n % 21} for n in range(22)]
 
 
 def test_batches_that_are_kept_stay_as_they_were(passed):

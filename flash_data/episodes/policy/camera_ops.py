@@ -203,7 +203,7 @@ class CameraWindows(Picture):
             return replace(self, windows=_as_windows(pictures.moved(placement.take(owners)), self.windows))
         # Copying whole windows is twice as fast as painting their frames.
         width, height = sizes[0].tolist()
-        result = buffers.empty((len(sizes), *shapes.pop()[:-2], height, width))
+        result = buffers.for_batch((len(sizes), *shapes.pop()[:-2], height, width))
         corners = np.rint(placement.shift).astype(np.int64).tolist()
         for window, out, (left, top) in zip(self.windows, result, corners, strict=True):
             out[...] = window[..., top : top + height, left : left + width]

@@ -75,7 +75,7 @@ class Camera(IndexedSource):
 
     def get_batch(self, indices: Sequence[int] | np.ndarray) -> Batch:
         indices = np.asarray(indices, np.int64)
-        frames = buffers.empty((len(indices), 3, *self.size))
+        frames = buffers.for_batch((len(indices), 3, *self.size))
         _once_each(self._decode, indices, list(frames))
         counters.count("frames_decoded", len(np.unique(indices)))
         return Batch({FRAME: frames}, len(frames))

@@ -6,6 +6,7 @@ import copy
 import math
 import os
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -249,7 +250,7 @@ class WindowReader(IndexedSourceReader[Windowed], EpisodeReader, CachesInside):
     def traits(self) -> Traits:
         for frames in self.source._frames.values():
             frames.make_reader().traits()  # at which a memory cache finds the other ranks'
-        return super().traits()
+        return replace(super().traits(), keeps_much=True)
 
     def close(self) -> None:
         for frames in self.source._frames.values():

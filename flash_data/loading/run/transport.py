@@ -30,7 +30,7 @@ _LARGEST_INLINE_BYTES = 1 << 15
 FIT_IN_THE_PIPE = (
     3 if HAS_MEMORY_FILES else 0
 )  # so many messages can be sent without waiting for the other end
-_KEPT_BLOCKS = 5
+_KEPT_BLOCKS = 12  # three batches of four cameras. One is made only when none is free
 _LONGEST_WAIT = 2e6  # seconds, which poll takes as 31 bits of milliseconds
 _RECEIVER, _SENDER = 0, 1
 

@@ -16,6 +16,7 @@ from flash_data.support.optional import is_ours
 
 _FEW_WORKERS = 4
 _THREADS_A_PROCESS = 3  # with more, they would often wait for each other's GIL
+_THREADS_THAT_SHARE_MUCH = 8
 
 
 class WorkerConfig(NamedTuple):
@@ -63,13 +64,14 @@ def chosen_workers(
         wins = user_code or (is_heavy and is_light and is_needed and _can_fork())
         kind = "process" if wins and not traits.threads_only and not traits.batched else "thread"
     are_apart = kind == "process" and count > 0
+    threads = _THREADS_THAT_SHARE_MUCH if traits.keeps_much else _THREADS_A_PROCESS
     seeding: Seeding = "none"
     if user_code and (count == 0 or kind == "process"):
         seeding = "own" if count else "borrowed"
     return WorkerConfig(
         kind=kind,
         workers=count,
-        threads=_THREADS_A_PROCESS if is_heavy and not user_code else 1,
+        threads=threads if is_heavy and not user_code else 1,
         seeding=seeding,
         adapts=num_workers is None and executor == "auto" and kind == "thread" and seeding == "none",
         may_work_ahead=count > 0 and (kind == "process" or not user_code) and not traits.threads_only,

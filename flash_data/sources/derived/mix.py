@@ -112,6 +112,7 @@ class MixReader(Reader):
             each[0],
             user_code=any(traits.user_code for traits in each),
             threads_only=any(traits.threads_only for traits in each),
+            keeps_much=any(traits.keeps_much for traits in each),
             one_reader=any(traits.one_reader for traits in each),
         )
 
