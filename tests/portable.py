@@ -131,6 +131,25 @@ def workers(folder):
     assert sorted(numbers) == ALL and os.getpid() not in processes
 
 
+class Shifted:
+    shift = 0
+
+    def __call__(self, sample):
+        return {"cls": sample["cls"] + self.shift, "process": os.getpid()}
+
+
+@check
+def workers_between_epochs(folder):
+    shifted, epochs = Shifted(), []
+    with fd.Loader(fd.WebDataset(tars(folder)).map(shifted), 5, num_workers=1) as loader:
+        for shifted.shift in (0, 0, 100):
+            numbers, processes = zip(*rows_of(loader), strict=True)
+            assert sorted(numbers) == [number + shifted.shift for number in ALL]
+            epochs.append(set(processes))
+    assert epochs[0] == epochs[1] != epochs[2]
+    assert_exact(tars(folder), executor="process", num_workers=2)  # two threads in one process
+
+
 @check
 def workers_of_other_sources(folder):
     one = {"executor": "process", "num_workers": 1}

@@ -40,8 +40,18 @@ def run(system, tmp_path, *arguments):
 
 
 def test_reading_needs_no_posix_call(tmp_path):
-    done = run(LIKE_WINDOWS, tmp_path, "-m", "tests.portable", "shards", "files", "episodes", "workers")
-    assert done.stdout.count(": ok") == 4, done.stderr
+    done = run(
+        LIKE_WINDOWS,
+        tmp_path,
+        "-m",
+        "tests.portable",
+        "shards",
+        "files",
+        "episodes",
+        "workers",
+        "workers_between_epochs",
+    )
+    assert done.stdout.count(": ok") == 5, done.stderr
 
 
 @pytest.mark.slow

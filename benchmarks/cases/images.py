@@ -49,7 +49,7 @@ def _as_floats(folder: Path, cores: int) -> Any:
     return fd.Loader(fd.WebDataset(shard_files(folder)), BATCH, task=task, num_workers=cores, device="cpu")
 
 
-def _with_own_collate(folder: Path, cores: int) -> Any:
+def with_own_collate(folder: Path, cores: int) -> Any:
     import flash_data as fd
 
     class Own(fd.vision.Classification):
@@ -59,7 +59,7 @@ def _with_own_collate(folder: Path, cores: int) -> Any:
     return fd.Loader(fd.WebDataset(shard_files(folder)), BATCH, task=Own(SIZE), num_workers=cores)
 
 
-def _with_map(folder: Path, cores: int) -> Any:
+def with_map(folder: Path, cores: int) -> Any:
     import flash_data as fd
 
     source = fd.WebDataset(shard_files(folder)).map(lambda s: {**s, "cls": s["cls"] + 1})
@@ -209,7 +209,7 @@ CASES = [
         "detection",
         "Detection, resize and flip",
         full=False,
-        ratio=2.2,
+        ratio=4.5,
         note="JPEGs like COCO's (about 640x480, 4:4:4, 155 KB) with 7 boxes on average; resize to 416 and "
         "flip; batches of 16.",
     ),
@@ -240,10 +240,10 @@ CASES = [
         make_photos,
         [
             Contender(OURS, _ours(classification_loader)),
-            Contender(f"{OURS}, own collate", _ours(_with_own_collate)),
-            Contender(f"{OURS}, own map", _ours(_with_map)),
+            Contender(f"{OURS}, own collate", _ours(with_own_collate)),
+            Contender(f"{OURS}, own map", _ours(with_map)),
         ],
-        [Target(OURS, 0.85, f"{OURS}, own collate"), Target(OURS, 0.85, f"{OURS}, own map")],
+        [Target(OURS, 0.9, f"{OURS}, own collate"), Target(OURS, 0.9, f"{OURS}, own map")],
         note="The classification case with a `collate` that only calls `super()`, and with a `.map` that "
         "adds 1 to the class. Both run in worker processes.",
     ),

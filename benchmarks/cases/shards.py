@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.case import OURS, Case, Contender, Target
+from benchmarks.cases.images import with_map, with_own_collate
 from benchmarks.photos import SHARDS, given_or_generated, make_photos, shard_files, write_tar
 
 Epochs = Callable[[], Iterable[int]]
@@ -152,6 +153,11 @@ def _with_executor(executor: str, folder: Path, cores: int) -> Epochs:
     return lambda: (len(images) for images, _ in loader)
 
 
+def _with_own_step(make_loader: Callable[[Path, int], Any], folder: Path, cores: int) -> Epochs:
+    loader = make_loader(folder, cores)
+    return lambda: (len(images) for images, _ in loader)
+
+
 CASES = [
     Case(
         "small-samples",
@@ -175,9 +181,13 @@ CASES = [
         [
             Contender(OURS, partial(_with_executor, "thread")),
             Contender(f"{OURS}, processes", partial(_with_executor, "process")),
+            Contender(f"{OURS}, own collate", partial(_with_own_step, with_own_collate)),
+            Contender(f"{OURS}, own map", partial(_with_own_step, with_map)),
         ],
+        [Target(OURS, 0.9, f"{OURS}, own collate"), Target(OURS, 0.9, f"{OURS}, own map")],
         note=f"The work of the classification case, on {MANY_SHARDS} shards of {PHOTOS_A_SHARD} photos with "
-        "JSON boxes. An epoch lasts under a second.",
+        "JSON boxes. An epoch lasts under a second. The first row is on threads, and the last two have "
+        "[a step of your own](#a-step-of-your-own).",
         takes_photos=True,
     ),
     Case(

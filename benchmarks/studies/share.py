@@ -77,7 +77,7 @@ def _not_running() -> float:
 
 
 def step_losses(folder: str, work: str, executor: str, workers: int, seconds: float) -> Iterator[list[float]]:
-    """The seconds a sample that a launching step waits for the GIL, and that the step takes to get its batch."""
+    """The seconds a sample that a launching step waits for the GIL, and spends on getting its batch."""
     import torch
 
     tensor = torch.zeros(8)
@@ -126,8 +126,9 @@ SHARE = Study(
 LAUNCHES = Study(
     "launches",
     "A step that launches small operations",
-    "The step launches thousands of tiny torch operations, each of which gives up the GIL and takes it again, "
-    "for a quarter longer than the loader needs for a batch. The times are those that it loses for each "
-    "sample. Waits for a core are left out, since they depend on the machine. The rate is worked out from them.",
+    "The step launches thousands of tiny torch operations, each of which gives up the GIL and takes it "
+    "again, for a quarter longer than the loader needs for a batch. The times are those that it loses for "
+    "each sample. Waits for a core are left out, since they depend on the machine. The rate is worked out "
+    'from the times. `executor="auto"` takes processes with an accelerator because of these figures.',
     _measure_launches,
 )

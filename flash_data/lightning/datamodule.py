@@ -55,7 +55,8 @@ class DataModule(AnyDataModule):
         shuffle: Whether to shuffle the training data.
         seed: By default that of `seed_everything` on rank 0, else 0.
         num_workers: By default this rank's share of the usable cores. 0 works on the training thread.
-        executor: "auto" takes threads for built-in sources and tasks, and processes for your own code.
+        executor: "auto" takes processes for your own code, and for built-in Tasks with an accelerator or
+            many workers. Otherwise it takes threads.
         drop_last: Give full training batches only. Evaluation never drops a sample.
         on_error: "skip" leaves out samples and shards that raise DataError, up to `max_skipped`.
         cache_key: Names the data and transforms for the cache, where that cannot be worked out.

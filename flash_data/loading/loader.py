@@ -37,7 +37,8 @@ class Loader:
         shuffle: Follows `train` unless given.
         seed: Decides order and augmentation, with the epoch. It must be the same on every rank.
         num_workers: By default this rank's share of the usable cores. 0 works on the calling thread.
-        executor: "auto" takes threads for built-in sources and tasks, and processes for your own code.
+        executor: "auto" takes processes for your own code, and for built-in Tasks with an accelerator or
+            many workers. Otherwise it takes threads.
         drop_last: Give full batches only.
         on_error: "skip" leaves out samples and shards that raise DataError, up to `max_skipped`.
         rank: By default that of `group`. With no process group, shards are dealt once and steps may differ.
