@@ -199,7 +199,7 @@ CASES = [
         "Mosaic, affine and colour",
         MOSAIC,
         Contender(OPENCV, _opencv_mosaics),
-        3,
+        4.5,
         "A mosaic of four photos, a zoom and shift to 640, flip, and a change of hue, saturation and "
         "brightness, into uint8 batches of 16. OpenCV decodes four photos for each sample, changes the "
         "colours by tables in HSV, and leaves the channels last.",

@@ -133,7 +133,7 @@ CASES = [
             Contender(WEBDATASET, partial(_webdataset, recipes.torchvision_recipe, decode_jpeg)),
             Contender(DALI, partial(_dali, partial(recipes.policy_in_dali, 176, True), BATCH)),
         ],
-        3.5,
+        6,
         "A random resized crop to 176, flip, TrivialAugmentWide, normalising, erasing, and MixUp or CutMix, "
         "in batches of 64. webdataset runs the same transform objects. DALI neither erases nor mixes, and "
         "Albumentations has no such policy.",
@@ -146,7 +146,7 @@ CASES = [
             Contender(WEBDATASET, partial(_webdataset, recipes.deit_recipe, open_with_pillow)),
             Contender(DALI, partial(_dali, partial(recipes.policy_in_dali, 224, False), BATCH)),
         ],
-        3.5,
+        6.5,
         "A bicubic random resized crop to 224, flip, RandAugment, normalising, erasing with noise and "
         "Mixup, in batches of 64. webdataset runs the same transform objects. DALI warps bilinearly, and "
         "neither erases nor mixes.",
