@@ -135,6 +135,7 @@ class Engine:
         self.equal_steps, self.copies_ahead, self.lacks_device = False, True, False
         self.has_next_epoch: bool | None = None
         self.steps_wanted: float = math.inf
+        self._begun: NextEpoch | None = None
         self._passes, self._may_begin_next = 0, False
         self.shuffle_quality = ShuffleQuality(self.traits)
         self.figures: defaultdict[str, float] = defaultdict(float)
@@ -247,7 +248,7 @@ class Engine:
             self.check_device()
         has_new_cache = self._has_cache and renew_caches(self.maker.reader)
         if self._passes or self.workers.are_apart:
-            self._carryover.keep_what_holds(resources, identity, self._settings(start), has_new_cache)
+            self._carryover.keep_what_holds(resources, *self._conditions(start), has_new_cache)
         self._start_workers(start.epoch)
         ahead = self.workers.ahead
         if members is not None:
@@ -282,8 +283,9 @@ class Engine:
         resources.running = running
         return running
 
-    def _settings(self, start: Position) -> object:
-        return start, self.batch_size, self.find_ranks(), self.copies_ahead
+    def _conditions(self, start: Position) -> tuple[object, object]:
+        """What the processes depend on, and what else the steps do."""
+        return (self.identity, self.copies_ahead), (start, self.batch_size, self.find_ranks())
 
     def _start_workers(self, epoch: int) -> None:
         resources, reader, workers = self.resources, self.maker.reader, self.workers
@@ -348,7 +350,7 @@ class Engine:
         resources = self.resources
         if self._may_begin_next:
             self._may_begin_next = False
-            resources.next_epoch = self._next_epoch(running, start)
+            resources.next_epoch = self._begun = self._next_epoch(running, start)
         if resources.next_epoch is None or not running.has_planned_all:
             return
         following = resources.next_epoch.running
@@ -363,9 +365,7 @@ class Engine:
         maker = None
         if self.has_next_epoch is not False and not has_lost_shards:
             may_download = bool(self.has_next_epoch) or self._passes > 1
-            maker = self._carryover.maker_for(
-                start.epoch, running, self.identity, self._settings(start), may_download
-            )
+            maker = self._carryover.maker_for(start.epoch, running, *self._conditions(start), may_download)
         votes = [maker is not None]
         if resources.peers is not None and isinstance(reader, ShardedReader):
             votes = resources.peers.gather("the next epoch", votes[0])

@@ -13,7 +13,7 @@ import stat
 import sys
 import threading
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any
@@ -132,20 +132,22 @@ def starting(otherwise: str) -> Iterator[None]:
         raise
 
 
-def pipes_and_sockets() -> list[int]:
-    """The descriptors of those that are open, without the standard streams."""
-    found = []
+def pipes_and_sockets() -> dict[int, int]:
+    """The inode of each that is open, by its descriptor. The standard streams are left out."""
+    found = {}
     for name in os.listdir(PROC / "self/fd") if FORKS and (PROC / "self/fd").is_dir() else ():
         with suppress(OSError):
-            if int(name) > 2 and stat.S_IFMT(os.fstat(int(name)).st_mode) in (stat.S_IFIFO, stat.S_IFSOCK):
-                found.append(int(name))
+            status = os.fstat(int(name))
+            if int(name) > 2 and stat.S_IFMT(status.st_mode) in (stat.S_IFIFO, stat.S_IFSOCK):
+                found[int(name)] = status.st_ino
     return found
 
 
-def let_go_of(descriptors: Iterable[int]) -> None:
+def let_go_of(inherited: dict[int, int]) -> None:
     """Their numbers stay taken, since the objects that own them may yet close them."""
+    still_open = inherited.items() & pipes_and_sockets().items()  # a number may have been used again since
     with open(os.devnull, "r+b") as nothing:
-        for descriptor in descriptors:
+        for descriptor, _ in still_open:
             os.dup2(nothing.fileno(), descriptor, inheritable=False)
 
 

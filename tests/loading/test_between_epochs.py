@@ -1,13 +1,17 @@
 """Workers and early batches outlive an epoch, and no change that a user makes meanwhile is missed."""
 
 import functools
+import gc
+import linecache
 import multiprocessing
 import os
+import pickle
 import sys
 import time
 import types
 from concurrent.futures import Future
 from itertools import islice
+from multiprocessing import shared_memory
 
 import numpy as np
 import psutil
@@ -22,7 +26,7 @@ from torchvision.transforms import v2
 
 import flash_data as fd
 from flash_data.loading.loader import engine_of
-from flash_data.loading.run import changes
+from flash_data.loading.run import changes, lane
 from tests.support.ranks import run_ranks
 from tests.support.servers import FileServer
 from tests.support.shards import write_shards
@@ -204,6 +208,41 @@ def file_that_appears(folder, _):
     )
 
 
+def reopened(opener, folder, _):
+    """The file is replaced, and the user opens the new one."""
+    holder, path = Holder(0), folder / "numbers.npy"
+
+    def change():
+        holder.value += 1
+        np.save(folder / "new.npy", np.full(3, holder.value, np.uint8))
+        os.replace(folder / "new.npy", path)
+        held[:] = [opener(path)]
+
+    held = []
+    change()
+    last = lambda: os.pread(held[0].fileno(), 1, 130)[0] if hasattr(held[0], "fileno") else held[0][2]  # noqa: E731
+    return lambda n: n * int(last()), change
+
+
+def shareable_list(_, patch):
+    shared = shared_memory.ShareableList([1])
+    shared.shm.unlink()
+    return item(shared, 0)
+
+
+def line_cache(folder, _):
+    path, change = written(folder)
+    return lambda n: n * int(linecache.getline(str(path), 1)), change
+
+
+def package_with_a_librarys_name(_, patch):
+    module = types.ModuleType("datasets.mine")
+    module.__file__, module.value = "/project/datasets/mine.py", 1
+    patch.setitem(sys.modules, "datasets.mine", module)
+    exec("def times(n):\n    return n * value", vars(module))
+    return module.times, attribute(module)[1]
+
+
 def models_weight(*_):
     model = torch.nn.Linear(1, 1).requires_grad_(False)
     model.bias.fill_(1)
@@ -220,11 +259,14 @@ CHANGES = {
     "array over the limit": lambda *_: item(np.ones(changes.MOST_BYTES + 1, np.uint8), 54_321),
     "tensor": lambda *_: item(torch.ones(100_000), 54_321),
     "shared tensor": lambda *_: item(torch.ones(3).share_memory_(), 1),
+    "mapped again": functools.partial(reopened, functools.partial(np.load, mmap_mode="r")),
+    "opened again": functools.partial(reopened, functools.partial(open, mode="rb")),
     "late import": functools.partial(settings_module, is_imported_late=True),
     **{
         kind.__name__: kind
         for kind in (
             *(method, class_attribute, replaced_method, global_variable, global_by_text, settings_module),
+            *(shareable_list, line_cache, package_with_a_librarys_name),
             *(installed_package, environment, shared_value, mapped_file, models_weight, file_that_appears),
             *(
                 file_read_by_python,
@@ -248,6 +290,18 @@ def using(function, place, source):
         def __getitem__(self, index):
             return function(index)
 
+    class Private(fd.IndexedSource):
+        __slots__ = ("_inner",)
+
+        def __init__(self):
+            self._inner = fd.as_source(range(SIZE)).map(function)
+
+        def __len__(self):
+            return SIZE
+
+        def __getitem__(self, index):
+            return self._inner[index]
+
     class Own(fd.Task):
         def finish(self, sample):
             return function(sample["cls"])
@@ -261,17 +315,18 @@ def using(function, place, source):
         },
         "Task": {"source": source, "task": Own()},
         "dataset": {"source": Rows()},
+        "source": {"source": Private()},
     }[place]
 
 
-PLACES = ("map", "augment", "collate", "Task", "dataset")
+PLACES = ("map", "augment", "collate", "Task", "dataset", "source")
 
 
 @pytest.mark.parametrize("kind", CHANGES)
 def test_a_change_between_epochs_is_in_every_batch(kind, tmp_path, monkeypatch):
     function, change = CHANGES[kind](tmp_path, monkeypatch)
     turn = list(CHANGES).index(kind)
-    for place, shape in ((PLACES[turn % 5], "shards"), (PLACES[(turn + 2) % 5], "list")):
+    for place, shape in ((PLACES[turn % 6], "shards"), (PLACES[(turn + 2) % 6], "list")):
         options = using(function, place, numbers(shape, tmp_path / "shards"))
         with fd.Loader(batch_size=4, num_workers=2, **options) as loader:
             for epoch in range(3):
@@ -420,6 +475,38 @@ def test_a_worker_that_died_between_epochs_is_replaced(tmp_path):
             while process.status() != psutil.STATUS_ZOMBIE or process.num_threads() > 1:
                 time.sleep(0.01)
         assert len(list(loader)) == 6
+
+
+class Owner:
+    def __init__(self, paths):
+        self.loader = fd.Loader(paths, 4, num_workers=1, augment=self.same)
+
+    def same(self, sample):
+        return sample
+
+
+def test_a_loader_with_its_next_epoch_begun_can_be_pickled_and_dropped(tmp_path, monkeypatch):
+    monkeypatch.setenv("A_TOKEN", "open sesame")
+    others, owner = children(), Owner(shards(tmp_path))
+    assert len(list(owner.loader)) == 6 and settle(owner.loader)
+    pickled = pickle.dumps(owner)
+    assert b"sesame" not in pickled and len(list(pickle.loads(pickled).loader)) == 6
+    del owner
+    gc.collect()
+    assert children() <= others
+
+
+def test_a_stall_in_the_next_epoch_does_not_end_this_one(tmp_path, monkeypatch):
+    windows = lane.LaneReader.windows
+
+    def stalled(self, least=0):
+        if engine_of(loader).resources.next_epoch is not None:
+            raise TimeoutError("Reading made no progress")
+        return windows(self, least)
+
+    monkeypatch.setattr(lane.LaneReader, "windows", stalled)
+    with fd.Loader(shards(tmp_path), 4, num_workers=1, executor="thread") as loader:
+        assert [len(list(loader)) for _ in range(2)] == [6, 6]
 
 
 class Model(pl.LightningModule):

@@ -39,7 +39,7 @@ class Carryover:
     def keep_what_holds(
         self, resources: Resources, data: object, settings: object, has_new_cache: bool
     ) -> None:
-        """Before a pass. `data` tells the source's state, and `settings` all else that decides the steps."""
+        """Before a pass. Processes depend on `data`, and the steps also on `settings`."""
         begun, executor = resources.next_epoch, resources.executor
         state = self._state() if begun or self._workers.are_apart else None
         around = data, surroundings()

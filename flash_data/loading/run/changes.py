@@ -6,6 +6,7 @@ It never guesses. What is too large to read whole, or cannot be looked into, cou
 from __future__ import annotations
 
 import functools
+import io
 import marshal
 import math
 import os
@@ -14,16 +15,19 @@ import sys
 import types
 from collections.abc import Mapping
 from contextlib import suppress
-from itertools import islice
+from itertools import filterfalse, islice
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from PIL import Image
 
 from flash_data.cache.key import GENERATORS, Walker
 from flash_data.core.reader import Reader, readers_in
+from flash_data.core.records import approximate_size
 from flash_data.errors import Unkeyable
-from flash_data.support.optional import is_instance, is_ours
+from flash_data.support.files import version_of
+from flash_data.support.optional import comes_from, is_instance, is_ours
 from flash_data.support.seeding import is_library
 
 # Beyond these, looking would take longer than starting workers does.
@@ -62,9 +66,10 @@ def state_of(*roots: object) -> UsersState | None:
 
 
 def surroundings() -> object:
-    """Settings of the whole process, which a forked one would not follow."""
+    """Settings of the whole process, which a forked one would not follow. It holds no secret."""
+    variables = getattr(os.environ, "_data", os.environ)  # which need not be decoded
     with suppress(OSError):  # the working folder may be gone
-        return dict(getattr(os.environ, "_data", os.environ)), os.getcwd(), torch.get_default_dtype()
+        return hash(frozenset(variables.items())), os.getcwd(), torch.get_default_dtype()
     return None
 
 
@@ -93,11 +98,12 @@ class _StrictWalker(Walker):
             raise Unkeyable("too much data")
 
     def _follows(self, module: str | None) -> bool:
-        return not is_library(module)
+        return super()._follows(module) or not is_library(module)  # a user's package may be named `datasets`
 
     def _summary(self, value: Any) -> tuple[object, ...] | None:
         if isinstance(value, np.memmap) and value.mode != "c":
             self.may_use_files = True
+            self.put(version_of(str(value.filename)))
         elif isinstance(value, np.ndarray | torch.Tensor):
             self._spend(math.prod(value.shape) * value.dtype.itemsize)
             if isinstance(value, torch.Tensor) and not value.is_cpu:
@@ -109,14 +115,12 @@ class _StrictWalker(Walker):
     def _long(self, container: Any) -> tuple[object, ...] | None:
         """Plain values are read many times as fast by marshal."""
         some = list(islice(container.items() if type(container) is dict else container, _MEASURED))
-        try:
-            size = len(marshal.dumps(some, 2)) * len(container) // _MEASURED
-            whole = marshal.dumps(container, 2) if size <= MOST_BYTES else None
-        except ValueError:  # it holds objects
-            return None
-        if whole is None:
+        is_large = approximate_size(some) * len(container) > MOST_BYTES * _MEASURED
+        if is_large and len(container) > MOST_OBJECTS:
             raise Unkeyable("too much data")
-        return (whole,)
+        with suppress(ValueError):  # it holds objects
+            return None if is_large else (marshal.dumps(container, 2),)
+        return None
 
     def _source(self, reader: Reader) -> None:
         """Of our own sources only what users may set. A cache's key would look at all their files."""
@@ -129,7 +133,8 @@ class _StrictWalker(Walker):
 
     def _object(self, value: Any) -> None:
         kind = type(value)
-        if kind.__name__ in _LEAD_EVERYWHERE and not self._follows(kind.__module__):
+        leads_everywhere = kind.__name__ in _LEAD_EVERYWHERE and not self._follows(kind.__module__)
+        if leads_everywhere or _is_handle(value):
             raise Unkeyable(f"a {kind.__name__}")
         if is_instance(value, "multiprocessing.sharedctypes", "SynchronizedBase"):
             self.add(bytes(value.get_obj()))
@@ -153,29 +158,39 @@ class _StrictWalker(Walker):
     def _imported(self, name: str, level: Any, members: Any, module: str) -> None:
         package = module.rsplit(".", level)[0] if level else ""
         name = ".".join(filter(None, (package, name)))
-        if self._follows(name):
+        if self._follows(name) or name == "linecache":
             self.add(sys.modules.get(name))
 
     def _module(self, name: str) -> None:
+        if name == "linecache":
+            raise Unkeyable("a cache of files")
         self.put(name)
         if self._follows(name) and name in sys.modules:
             scope = vars(sys.modules[name])
             self.add({name: value for name, value in scope.items() if not name.startswith("__")})
 
 
+def _is_handle(value: Any) -> bool:
+    """Whether it keeps a part of something outside, which pickles by its name alone."""
+    is_lazy_image = isinstance(value, Image.Image) and getattr(value, "fp", None) is not None
+    is_library_handle = comes_from(value, "h5py", "multiprocessing.shared_memory")
+    return isinstance(value, io.IOBase) or is_lazy_image or is_library_handle
+
+
 def _settable(source: object) -> dict[str, Any]:
-    """A source's attributes, without those in which we keep what we have found out."""
-    kind: Any = type(source)
+    """A source's attributes, without those in which our classes keep what they have found out."""
+    state: Any = object.__getstate__(source) or {}
+    attributes = {**(state[0] or {}), **state[1]} if type(state) is tuple else state  # with slots
+    bases = type(source).__mro__
+    ours = _names_in(tuple(filter(is_ours, bases))) - _names_in(tuple(filterfalse(is_ours, bases)))
     return {
         name: value
-        for name, value in vars(source).items()
-        if not name.startswith("_") or not (is_ours(kind) or is_ours(type(value)) or name in _ours_in(kind))
+        for name, value in attributes.items()
+        if not name.startswith("_") or not (is_ours(type(source)) or name in ours)
     }
 
 
-@functools.cache
-def _ours_in(kind: type) -> frozenset[str]:
-    """The names that our classes among its bases use."""
-    members = [member for base in kind.__mro__ if is_ours(base) for member in vars(base).items()]
+def _names_in(classes: tuple[type, ...]) -> set[str]:
+    members = [member for kind in classes for member in vars(kind).items()]
     codes = [member.__code__ for _, member in members if isinstance(member, types.FunctionType)]
-    return frozenset([*(name for name, _ in members), *(name for code in codes for name in code.co_names)])
+    return {name for name, _ in members} | {name for code in codes for name in code.co_names}

@@ -173,7 +173,7 @@ class _Server:
 def _serve_lanes(reader: ShardedReader, file: SpoolFile, connections: Sequence[Connection]) -> None:
     channel, server = Channel(connections[0]), _Server(reader, Spool(file))
     waiter = Threads(1, "wait")
-    failure: Exception | None = None  # of a request that has no answer
+    failures: dict[int, Exception] = {}  # by pass, of requests that have no answer
     with contextlib.suppress(EOFError, ConnectionError):
         while True:
             unused, request = channel.receive()()
@@ -184,22 +184,20 @@ def _serve_lanes(reader: ShardedReader, file: SpoolFile, connections: Sequence[C
             name, *arguments = request
             if name == "stop":
                 break
-            if name == "take":
-                channel.send(server.take(*arguments))
-            elif name == "windows":
-                work = waiter.submit(server.windows, *arguments)
+            if name in ("windows", "take"):
+                work = waiter.submit(getattr(server, name), *arguments)
                 while wait([work], _ALIVE_SECONDS).not_done:
                     channel.send(_ALIVE)
-                error: Any = failure or work.exception()
-                channel.send(work.result() if error is None else portable(error, "reader"))
-                failure = None
+                error: Any = failures.pop(arguments[0], None) or work.exception()
+                channel.send(work.result() if error is None else portable(error, "reader"), has_tensors=False)
+                del work  # or it would hold on to the records
             elif name == "close":
                 waiter.submit(server.close, *arguments)  # it may have to wait for a read
             else:
                 try:
                     getattr(server, name)(*arguments)
-                except Exception as error:
-                    failure = failure or error
+                except Exception as failure:
+                    failures.setdefault(arguments[0], failure)
     join_all([waiter])
     reader.close()
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 import math
 import os
+import weakref
 from collections import deque
 from collections.abc import Generator
 from concurrent.futures import Future
@@ -338,11 +339,15 @@ class Pass:
         return made, job
 
 
-class NextEpoch(NamedTuple):
+@dataclass
+class NextEpoch:
     """A pass that was begun before its turn."""
 
     running: Pass
     skips: Skips | None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(None), ()
 
 
 class Resources:
@@ -358,11 +363,20 @@ class Resources:
     def _start_empty(self) -> None:
         self.skips = self.new_skips()
         self.running: Pass | None = None
-        self.next_epoch: NextEpoch | None = None
+        self._next_epoch: weakref.ref[NextEpoch] | None = None
         self.executor: Executor | None = None
         self.lanes: LaneProcess | None = None
         self.peers: Peers | None = None
         self._owner = os.getpid()
+
+    @property
+    def next_epoch(self) -> NextEpoch | None:
+        """Its owner is the Engine. It leads to users' objects, which may hold the loader."""
+        return None if self._next_epoch is None else self._next_epoch()
+
+    @next_epoch.setter
+    def next_epoch(self, begun: NextEpoch | None) -> None:
+        self._next_epoch = None if begun is None else weakref.ref(begun)
 
     def new_skips(self) -> Skips | None:
         return None if self._max_skipped is None else Skips(self._max_skipped)

@@ -43,7 +43,7 @@ class Child:
     """
 
     def __init__(self, role: str, connections: int, serve: Serve, *, runs_user_code: bool) -> None:
-        inherited = [] if runs_user_code else host.pipes_and_sockets()
+        inherited = {} if runs_user_code else host.pipes_and_sockets()
         pipes = [host.CONTEXT.Pipe() for _ in range(connections)]
         theirs = [pipe[1] for pipe in pipes]
         self._role = role
@@ -85,7 +85,9 @@ class Child:
         return RuntimeError(f"A loader {self._role} (process {self._process.pid}) {how}. {advice}")
 
 
-def _as_child(parent: int, serve: Serve, connections: Sequence[Connection], inherited: list[int]) -> None:
+def _as_child(
+    parent: int, serve: Serve, connections: Sequence[Connection], inherited: dict[int, int]
+) -> None:
     host.let_go_of(inherited)
     for name in ("SIGINT", "SIGUSR1", "SIGUSR2"):  # Ctrl-C and SLURM's warnings are the parent's to handle
         signal.signal(getattr(signal, name, signal.SIGINT), signal.SIG_IGN)

@@ -248,11 +248,13 @@ class ShardedEpoch:
         """Where a change of the data may end the epoch, all ranks give it up together."""
         if not (self._may_give_up or self._is_early):
             return reader.windows(least)
-        reasons = (DataError,) if self._is_early else (ShardsChanged, StreamChanged)
+        reasons = (DataError, TimeoutError) if self._is_early else (ShardsChanged, StreamChanged)
         try:
             windows, change = reader.windows(least), None
         except reasons as error:
-            windows, change = [], error.cause
+            windows, change = [], error.cause if isinstance(error, DataError) else str(error)
+        if self._is_early and any(fault for fault, *_ in self._notes):
+            change = "a shard is lost"  # which must count in its own epoch, if that comes
         peers = self._context.peers
         changes = [change] if peers is None else peers.gather("changes since the checkpoint", change)
         if any(changes):
