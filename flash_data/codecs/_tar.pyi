@@ -8,13 +8,18 @@ def scan(
     name: str,
     last_dot: bool,
     keep_data: bool,
+    packs: bool,  # small records may be objects that only read and pickle as tuples
     layouts: dict[bytes, tuple[str, ...]],
     seen: dict[str, tuple[str, ...]],
+    unchecked: bytearray,
     records: list[Any],
     sizes: list[int],
     /,
 ) -> int:
     """Appends whole samples to `records` and `sizes`, and gives the number of bytes that they took."""
+
+def column(records: list[Any], at: int, /) -> list[Any]:
+    """That item of each record."""
 
 def read_extents(extents: tuple[Any, ...], /) -> list[bytes]:
     """The bytes of each ((path, size, mtime), offset, size), up to the first that cannot be had."""

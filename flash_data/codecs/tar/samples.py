@@ -13,6 +13,7 @@ import zlib
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Sequence
 from itertools import islice
+from operator import itemgetter
 from typing import Any, Literal, NamedTuple, Protocol
 
 import numpy as np
@@ -73,6 +74,10 @@ MAX_SAMPLE_BYTES = 2_000_000_000
 MAX_MEMBERS = 65_536
 
 Record = tuple[Any, ...]
+
+
+def column(records: list[Record], at: int) -> list[Any]:
+    return list(map(itemgetter(at), records)) if native_scan is None else _tar.column(records, at)
 
 
 class Blocks:
@@ -380,6 +385,7 @@ class Grouping:
     Attributes:
         layouts: Fields that have passed the checks, by their spelling in the shard.
         seen: The fields of the archive's first and latest keys, and of those that lack a member.
+        unchecked: Keys that belong in `seen`, each ended by a zero. They came while there was one layout.
     """
 
     def __init__(self, dots: Dots, watch: KeyWatch | None = None) -> None:
@@ -387,6 +393,7 @@ class Grouping:
         shared = _plain_layouts.copy().items()
         self.layouts = {spelling: fields for spelling, fields in shared if frozenset(fields) in self.kinds}
         self.seen: dict[str, Fields] = {}
+        self.unchecked = bytearray()
         self._dots, self._watch = dots, watch
         self._roles: set[str] = set()
 
@@ -407,6 +414,7 @@ class Grouping:
                 self.layouts[spelling] = fields
             if len(_plain_layouts) < _MOST_SHARED and b"." not in spelling:
                 _plain_layouts[spelling] = fields
+        self._enter_unchecked()
         earlier = self.seen.setdefault(key, fields)
         if set(earlier) != set(fields):
             raise Misgrouped(
@@ -418,6 +426,8 @@ class Grouping:
         return fields
 
     def forget_some(self) -> None:
+        if len(self.seen) + len(self.unchecked) // 2 > 3 * REMEMBERED_KEYS:
+            self._enter_unchecked()
         if len(self.seen) > 3 * REMEMBERED_KEYS:
             kept = dict(islice(self.seen.items(), REMEMBERED_KEYS))
             if len(self.kinds) > 1:  # what lacks a member may yet turn out to be a half
@@ -426,6 +436,12 @@ class Grouping:
                 kept.update(islice(short, REMEMBERED_KEYS // 2))
             kept.update(islice(self.seen.items(), len(self.seen) - REMEMBERED_KEYS, None))
             self.seen = kept
+
+    def _enter_unchecked(self) -> None:
+        if self.unchecked:
+            keys = decoded(bytes(self.unchecked[:-1])).split("\0")
+            self.seen |= dict.fromkeys(keys, next(iter(self.layouts.values())))
+            self.unchecked.clear()
 
     def _check_dots(self, key: str, fields: Fields, following: bytes | None) -> None:
         """Tell `a.seg.png`, a field of `a`, from `a.1.png`, which may be a sample of its own."""
@@ -491,7 +507,8 @@ class Parser:
     Args:
         file: What `blocks` reads, if the C extension may read that by itself.
         end: Where the part of that file ends which `blocks` gives.
-        by_reference: Large members of that file may be left in it, as Extents.
+        by_reference: Large members of that file may be left in it, as Extents. Small records may be packed:
+            they then only read and pickle as tuples.
 
     Attributes:
         sound_to: Where the samples end that have been read whole.
@@ -513,20 +530,16 @@ class Parser:
         self.sound_to = blocks.offset
         self._blocks, self._name = blocks, name
         self._last_dot = dots == "key"
-        self._keep_data = keep_data
+        self._keep_data, self._packs = keep_data, by_reference
         self._key: bytes | None = None
         self._was_ordinary = True
-        self._end = end if file else None
+        self._end = None
         self._file = None  # as the C extension takes it
         if file is not None and os.name == "posix":
             size = file.info.size or 0
             state = os.fsencode(file.path), size, int(file.info.version or 0)
-            self._file = (
-                state,
-                size if end is None else end,
-                end is not None,
-                Extent if by_reference else None,
-            )
+            self._end = size if end is None else end
+            self._file = state, self._end, end is not None, Extent if by_reference else None
 
     def __iter__(self) -> Iterator[RecordRun]:
         more = True
@@ -558,6 +571,7 @@ class Parser:
         member = self._next_member()
         if member is None:
             grouping.seen.clear()  # archives that were joined may use the same keys
+            grouping.unchecked.clear()
             return self._skip_zeros()
         self._key = key = member.key
         spelt, data, size = [], [], len(key)
@@ -583,8 +597,8 @@ class Parser:
         # After a miss it looks at one sample only, or each of many misses would cost a whole buffer's work.
         goal = run.offset + blocks.capacity // 2 - blocks.offset if self._was_ordinary else 1
         source = blocks.held() if self._file is None else (*self._file, blocks.offset)
-        state = grouping.layouts, grouping.seen, run.records, run.sizes
-        used = scan(source, goal, self._name, self._last_dot, self._keep_data, *state)
+        state = grouping.layouts, grouping.seen, grouping.unchecked, run.records, run.sizes
+        used = scan(source, goal, self._name, self._last_dot, self._keep_data, self._packs, *state)
         if used:
             blocks.leave_behind(used)
         self._was_ordinary = used > 0

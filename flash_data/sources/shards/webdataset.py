@@ -7,12 +7,11 @@ import functools
 import re
 import time
 from collections.abc import Iterator, Sequence
-from operator import itemgetter
 from pathlib import Path
 from typing import Any, Literal
 
 from flash_data.codecs.tar import fields
-from flash_data.codecs.tar.samples import Kind, Record, field_parts
+from flash_data.codecs.tar.samples import Kind, Record, column, field_parts
 from flash_data.codecs.tar.shard import (
     HEAD_BYTES,
     Reading,
@@ -287,18 +286,15 @@ class TarReader(RecordReader[WebDataset]):
             )
 
     def load(self, refs: Any) -> Sequence[Any]:
-        if type(self.source).decode is not WebDataset.decode or len(refs) < 2:
-            return super().load(refs)
-        layouts = [record[2] for record in refs]
-        if layouts.count(layouts[0]) == len(refs):
-            # Not zip, whose iterator for each record would keep the garbage collector busy.
-            names, keys, _, *members = (list(map(itemgetter(at), refs)) for at in range(len(refs[0])))
+        refs = refs if type(refs) is list else list(refs)
+        layouts = column(refs, 2) if type(self.source).decode is WebDataset.decode else []
+        if len(layouts) > 1 and layouts.count(layouts[0]) == len(refs):
             with contextlib.suppress(DataError):  # one at a time, below, names the sample
-                columns = {"__key__": keys, "__url__": names}
-                for field, column in zip(layouts[0], members, strict=True):
-                    columns[field] = self.source._decoder(field)(local.fetched(column))
+                columns = {"__key__": column(refs, 1), "__url__": column(refs, 0)}
+                for at, field in enumerate(layouts[0], 3):
+                    columns[field] = self.source._decoder(field)(local.fetched(column(refs, at)))
                 return Batch(columns, len(refs))
-        return super().load(refs)
+        return super().load(list(map(tuple, refs)))
 
     def count(self) -> int | None:
         source = self.source

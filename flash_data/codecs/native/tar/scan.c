@@ -4,6 +4,7 @@
  * codecs/tar/samples.py then reads. So whatever it accepts, it must read exactly as that file does.
  * Headers are read and large members copied without the GIL, which is needed only to make the records.
  * Large members may also be left in the file, for `read_extents` to fetch when they are needed.
+ * A small sample may become a Packed record, whose key and bytes are only made when they are asked for.
  */
 #define PY_SSIZE_T_CLEAN
 #include <Python.h>
@@ -29,7 +30,9 @@ enum {
     LONGEST_EXTENSION_HEADER = 65536,
     MOST_MEMBERS = 64,
     LONGEST_LAYOUT = 1024,
+    LONGEST_PADDING = 16384,
     BIG_MEMBER = 16384, /* from this size, members are copied without the GIL */
+    SMALL_SAMPLE = 4096, /* below this size, copying once more costs less than the objects would */
     MOST_FOUND = 4096,  /* members in one call */
     FIRST_READ = 4096,
     SPARE_ROOM = 128 << 10,
@@ -42,6 +45,7 @@ typedef struct {
     Span key, field, data;
     int64_t start, data_offset, next;
     char *copy_to;
+    uint16_t *packed; /* of a sample's first member, until a record owns it */
     int ends_sample;
 } Member;
 
@@ -54,13 +58,18 @@ typedef struct {
     Member *members;
     int count; /* of the members of whole samples */
 
-    int last_dot, keep_data;
-    PyObject *name, *layouts, *seen, *records, *sizes;
+    int last_dot, keep_data, packs;
+    PyObject *name, *layouts, *seen, *unchecked, *records, *sizes;
     PyObject *leave, *state; /* NULL, or the type of the (state, offset, size) that stands for a large member */
     PyObject *fields; /* the previous sample's, with its spelling in `layout` */
     char layout[LONGEST_LAYOUT];
     Py_ssize_t layout_size;
 } Scan;
+
+/* Reads as the tuple (name, key, fields, data...), and pickles as one. The garbage collector does not count it.
+ * `packed` is the number of members, then the offsets in it between which the key and each member lie. */
+typedef struct { PyObject_HEAD PyObject *name, *fields; uint16_t *packed; } Packed;
+static PyTypeObject *packed_type;
 
 typedef enum { STOP, IGNORED, MEMBER } Found;
 
@@ -217,7 +226,7 @@ static Found read_entry(Scan *scan, int64_t at, Member *member) {
         const char *text = size > LONGEST_EXTENSION_HEADER ? NULL : fetch(scan, at + BLOCK, padded(size) + BLOCK);
         if (!text) return STOP;
         if (header[TYPE_AT] == 'L') name = until_nul(text, size);
-        else if (!read_pax((Span){text, size}, &name)) return STOP;
+        else if (!read_pax((Span){text, size}, &name) || (name.size && memchr(name.at, 0, name.size))) return STOP;
         at += BLOCK + padded(size), header = text + padded(size);
         if ((size = checked_size(header)) < 0) return STOP;
     }
@@ -232,14 +241,22 @@ static Found read_entry(Scan *scan, int64_t at, Member *member) {
 
 static int same(Span a, Span b) { return a.size == b.size && memcmp(a.at, b.at, a.size) == 0; }
 
+/* Whether only an end marker and its padding are left. */
+static int ends_file(Scan *scan, int64_t at) {
+    int64_t size = scan->end - at;
+    const char *rest = size < 2 * BLOCK || size > LONGEST_PADDING || size % BLOCK ? NULL : fetch(scan, at, size);
+    return rest && !rest[0] && !memcmp(rest, rest + 1, size - 1);
+}
+
 /* Notes the members of whole samples, up to the first that ends beyond the goal. A sample is only whole once the
- * next one's first header has been seen. */
+ * next one's first header has been seen, or the end. */
 static void find_samples(Scan *scan) {
     int64_t at = 0, sample_bytes = 0;
     for (int found = 0; found < MOST_FOUND && at <= scan->end;) {
         Member *member = &scan->members[found];
         int is_end = scan->is_part && at == scan->end;
         Found kind = is_end ? STOP : read_entry(scan, at, member);
+        if (kind == STOP && scan->file >= 0 && !scan->is_part && (is_end = ends_file(scan, at))) at = scan->end;
         if (found > scan->count && (is_end || (kind == MEMBER && !same(member->key, member[-1].key)))) {
             member[-1].ends_sample = 1, member[-1].next = at, scan->count = found, sample_bytes = 0;
             if (at >= scan->goal) return;
@@ -254,6 +271,47 @@ static void find_samples(Scan *scan) {
         if (scan->leave && size >= BIG_MEMBER) prefetch(scan, member);
         found++;
     }
+}
+
+/* NULL if the sample is not small, or for lack of memory. Each has its own, as any may outlive the others. */
+static uint16_t *pack(const Member *members) {
+    int count = 0;
+    Py_ssize_t size = members->key.size;
+    do size += members[count].data.size;
+    while (!members[count++].ends_sample);
+    uint16_t at = (count + 3) * sizeof at, *packed = size < SMALL_SAMPLE ? malloc(at + size) : NULL;
+    if (!packed) return NULL;
+    packed[0] = count, packed[1] = at;
+    for (int i = 0; i <= count; i++) {
+        Span part = i ? members[i - 1].data : members->key;
+        memcpy((char *)packed + at, part.at, part.size);
+        packed[i + 2] = at += part.size;
+    }
+    return packed;
+}
+
+static PyObject *key_of(Span key) { return PyUnicode_DecodeUTF8(key.at, key.size, "surrogateescape"); }
+
+static Py_ssize_t packed_length(Packed *record) { return 3 + record->packed[0]; }
+
+static PyObject *packed_item(Packed *record, Py_ssize_t at) {
+    if (at == 0 || at == 2) return Py_NewRef(at ? record->fields : record->name);
+    if (at < 0 || at >= packed_length(record)) return PyErr_SetNone(PyExc_IndexError), NULL;
+    const uint16_t *bounds = record->packed + (at == 1 ? 1 : at - 1);
+    Span part = {(char *)record->packed + bounds[0], bounds[1] - bounds[0]};
+    return at == 1 ? key_of(part) : PyBytes_FromStringAndSize(part.at, part.size);
+}
+
+static PyObject *packed_reduce(PyObject *record, PyObject *protocol) {
+    return Py_BuildValue("O(N)", &PyTuple_Type, PySequence_Tuple(record));
+}
+
+static void packed_free(Packed *record) {
+    Py_DECREF(record->name);
+    Py_DECREF(record->fields);
+    free(record->packed);
+    PyObject_Free(record);
+    Py_DECREF(packed_type);
 }
 
 /* Sets `scan->fields` to the tuple for this spelling of extensions. 0: not known yet. -1: error. */
@@ -279,33 +337,50 @@ static PyObject *value_of(const Scan *scan, Member *member) {
     return bytes;
 }
 
-/* Appends (name, key, fields, data...). 0: left to Python. -1: error. */
-static int add_record(Scan *scan, Member *members, int count) {
-    Span key_bytes = members->key;
-    PyObject *key = PyUnicode_DecodeUTF8(key_bytes.at, key_bytes.size, "surrogateescape");
+/* 0: the key has had other fields. -1: error. While there is one layout that cannot be, so keys are only listed. */
+static int note_key(Scan *scan, Span spelt) {
+    if (PyDict_Size(scan->layouts) == 1) {
+        Py_ssize_t size = PyByteArray_Size(scan->unchecked);
+        if (PyByteArray_Resize(scan->unchecked, size + spelt.size + 1)) return -1;
+        char *to = memcpy(PyByteArray_AsString(scan->unchecked) + size, spelt.at, spelt.size);
+        to[spelt.size] = '\0';
+        return 1;
+    }
+    PyObject *key = key_of(spelt);
     if (!key) return -1;
     PyObject *earlier = PyDict_GetItemWithError(scan->seen, key);
     if (!earlier && !PyErr_Occurred() && !PyDict_SetItem(scan->seen, key, scan->fields)) earlier = scan->fields;
-    PyObject *record = earlier == scan->fields ? PyTuple_New(3 + (scan->keep_data ? count : 0)) : NULL;
-    if (!record) {
-        Py_DECREF(key);
-        return PyErr_Occurred() ? -1 : 0;
+    Py_DECREF(key);
+    return earlier ? earlier == scan->fields : -1;
+}
+
+static PyObject *record_of(Scan *scan, Member *members, int count) {
+    if (members->packed) {
+        Packed *record = PyObject_New(Packed, packed_type);
+        if (!record) return NULL;
+        record->name = Py_NewRef(scan->name), record->fields = Py_NewRef(scan->fields);
+        record->packed = members->packed, members->packed = NULL;
+        return (PyObject *)record;
     }
-    PyTuple_SetItem(record, 0, Py_NewRef(scan->name));
-    PyTuple_SetItem(record, 1, key);
-    PyTuple_SetItem(record, 2, Py_NewRef(scan->fields));
-    Py_ssize_t total = key_bytes.size;
-    for (int i = 0; i < count; i++) {
-        total += members[i].data.size;
-        if (!scan->keep_data) continue;
-        PyObject *value = value_of(scan, members + i);
-        if (!value) {
-            Py_DECREF(record);
-            return -1;
-        }
-        PyTuple_SetItem(record, 3 + i, value);
-    }
+    PyObject *record = PyTuple_New(3 + count);
+    if (!record) return NULL;
     PyObject_GC_UnTrack(record); /* it can be in no cycle; a window of them would slow the collector */
+    PyTuple_SetItem(record, 0, Py_NewRef(scan->name));
+    PyTuple_SetItem(record, 2, Py_NewRef(scan->fields));
+    for (int i = 0; record && i <= count; i++) {
+        PyObject *value = i ? value_of(scan, members + i - 1) : key_of(members->key);
+        if (value) PyTuple_SetItem(record, i ? 2 + i : 1, value);
+        else Py_CLEAR(record);
+    }
+    return record;
+}
+
+/* Appends (name, key, fields, data...) and its size. -1: error. */
+static int add_record(Scan *scan, Member *members, int count) {
+    PyObject *record = record_of(scan, members, scan->keep_data ? count : 0);
+    if (!record) return -1;
+    Py_ssize_t total = members->key.size;
+    for (int i = 0; i < count; i++) total += members[i].data.size;
     PyObject *size = PyLong_FromSsize_t(total);
     int failed = !size || PyList_Append(scan->records, record) || PyList_Append(scan->sizes, size);
     Py_XDECREF(size);
@@ -326,6 +401,7 @@ static int take_samples(Scan *scan) {
             layout[size++] = '/';
         } while (!scan->members[end++].ends_sample);
         int done = find_fields(scan, layout, size - 1);
+        if (done > 0) done = note_key(scan, scan->members[first].key);
         if (done > 0) done = add_record(scan, scan->members + first, end - first);
         if (done <= 0) return done ? -1 : first;
     }
@@ -375,18 +451,27 @@ static PyObject *run(Scan *scan, const Wanted *wanted) {
     Py_ssize_t before = PyList_Size(scan->records);
     if (!(scan->members = malloc(MOST_FOUND * sizeof(Member) + room))) return PyErr_NoMemory();
     scan->room = (char *)(scan->members + MOST_FOUND), scan->room_end = scan->room + room;
+    int is_sound = 1, has_big = 0;
     Py_BEGIN_ALLOW_THREADS
     scan->file = wanted ? open_file(wanted) : -1;
     if (scan->leave && !is_on_own_disk(scan->file)) scan->leave = NULL;
     find_samples(scan);
+    for (Member *member = scan->members; member < scan->members + scan->count; member++) {
+        has_big |= scan->keep_data && !scan->leave && member->data.size >= BIG_MEMBER;
+        if (scan->keep_data && scan->packs && (member == scan->members || member[-1].ends_sample))
+            member->packed = pack(member);
+    }
+    if (!has_big && scan->file >= 0) is_sound = close_file(scan->file, wanted);
     Py_END_ALLOW_THREADS
-    int taken = take_samples(scan), is_sound = 1, has_big = 0;
-    for (int at = 0; at < taken; at++) has_big |= scan->members[at].copy_to != NULL;
-    PyThreadState *state = has_big ? PyEval_SaveThread() : NULL;
-    is_sound = copy_big_members(scan, taken);
-    if (scan->file >= 0) is_sound &= close_file(scan->file, wanted);
-    if (state) PyEval_RestoreThread(state);
+    int taken = take_samples(scan);
+    if (has_big) {
+        Py_BEGIN_ALLOW_THREADS
+        is_sound = copy_big_members(scan, taken);
+        if (scan->file >= 0) is_sound &= close_file(scan->file, wanted);
+        Py_END_ALLOW_THREADS
+    }
     int64_t used = taken > 0 && is_sound ? scan->members[taken - 1].next : 0;
+    for (int at = Py_MAX(taken, 0); at < scan->count; at++) free(scan->members[at].packed);
     free(scan->members);
     if (taken < 0) return NULL;
     if (!is_sound && (PyList_SetSlice(scan->records, before, PY_SSIZE_T_MAX, NULL) ||
@@ -399,8 +484,8 @@ static PyObject *scan_any(PyObject *module, PyObject *args) {
     PyObject *source, *used;
     Scan scan = {0};
     long long goal, start, end;
-    if (!PyArg_ParseTuple(args, "OLUppO!O!O!O!", &source, &goal, &scan.name, &scan.last_dot, &scan.keep_data,
-                          &PyDict_Type, &scan.layouts, &PyDict_Type, &scan.seen,
+    if (!PyArg_ParseTuple(args, "OLUpppO!O!YO!O!", &source, &goal, &scan.name, &scan.last_dot, &scan.keep_data,
+                          &scan.packs, &PyDict_Type, &scan.layouts, &PyDict_Type, &scan.seen, &scan.unchecked,
                           &PyList_Type, &scan.records, &PyList_Type, &scan.sizes))
         return NULL;
     scan.goal = Py_MAX(1, Py_MIN(goal, 1 << 26));
@@ -459,7 +544,36 @@ static PyObject *read_extents(PyObject *module, PyObject *given) {
     return result;
 }
 
+static PyObject *column(PyObject *module, PyObject *args) {
+    PyObject *records;
+    Py_ssize_t at;
+    if (!PyArg_ParseTuple(args, "O!n", &PyList_Type, &records, &at)) return NULL;
+    Py_ssize_t count = PyList_Size(records);
+    PyObject *values = PyList_New(count);
+    for (Py_ssize_t i = 0; values && i < count; i++) {
+        /* Shuffled records lie all over memory, so the wait for each begins some turns ahead. */
+        Packed *later = (Packed *)PyList_GetItem(records, Py_MIN(i + 4, count - 1));
+        if (later && at && at != 2 && Py_TYPE((PyObject *)later) == packed_type) {
+            int end = at == 1 || at >= packed_length(later) ? 1 : later->packed[at];
+            for (int byte = end == 1 ? 0 : later->packed[at - 1]; byte < end; byte += 64)
+                __builtin_prefetch((char *)later->packed + byte);
+        }
+        PyObject *value = later ? PySequence_GetItem(PyList_GetItem(records, i), at) : NULL;
+        if (value) PyList_SetItem(values, i, value);
+        else Py_CLEAR(values);
+    }
+    return values;
+}
+
+static PyMethodDef packed_methods[] = {{"__reduce_ex__", packed_reduce, METH_O, NULL}, {NULL, NULL, 0, NULL}};
+static PyType_Slot packed_slots[] = {
+    {Py_sq_length, packed_length}, {Py_sq_item, packed_item}, {Py_tp_dealloc, packed_free},
+    {Py_tp_methods, packed_methods}, {0, NULL},
+};
+static PyType_Spec packed_spec = {"_tar.Packed", sizeof(Packed), 0, Py_TPFLAGS_DISALLOW_INSTANTIATION, packed_slots};
+
 static PyMethodDef methods[] = {
+    {"column", column, METH_VARARGS, "See _tar.pyi."},
     {"read_extents", read_extents, METH_O, "See _tar.pyi."},
     {"scan", scan_any, METH_VARARGS, "See _tar.pyi."},
     {NULL, NULL, 0, NULL},
@@ -467,4 +581,7 @@ static PyMethodDef methods[] = {
 
 static struct PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_tar", "Scans tar samples.", -1, methods};
 
-PyMODINIT_FUNC PyInit__tar(void) { return PyModule_Create(&definition); }
+PyMODINIT_FUNC PyInit__tar(void) {
+    packed_type = (PyTypeObject *)PyType_FromSpec(&packed_spec);
+    return packed_type ? PyModule_Create(&definition) : NULL;
+}
