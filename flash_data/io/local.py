@@ -116,10 +116,14 @@ def local_errors(path: str | os.PathLike[str]) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        error.filename = None  # it may be a URL that was made into a Path, password and all
-        if isinstance(error, FileNotFoundError):
-            raise Unavailable("no such file", 404, file=os.fspath(path), fix="check the path") from None
-        raise Unavailable(f"cannot be read: {error.strerror or error}", file=os.fspath(path)) from None
+        raise unavailable(error, path) from None
+
+
+def unavailable(error: OSError, path: str | os.PathLike[str]) -> Unavailable:
+    error.filename = None  # it may be a URL that was made into a Path, password and all
+    if isinstance(error, FileNotFoundError):
+        return Unavailable("no such file", 404, file=os.fspath(path), fix="check the path")
+    return Unavailable(f"cannot be read: {error.strerror or error}", file=os.fspath(path))
 
 
 class Seekable(io.RawIOBase):

@@ -21,7 +21,9 @@ import numpy as np
 
 from flash_data.codecs.tar import samples
 from flash_data.codecs.tar import shard as tar_shard
+from flash_data.core.reader import Epoch
 from flash_data.errors import DataError
+from flash_data.io.local import fetched
 from flash_data.sources.shards.webdataset import WebDataset
 
 SLOWEST_SECONDS = 10
@@ -152,14 +154,15 @@ def damaged_archive(rng):
     return data
 
 
-def outcome(source, scan):
+def outcome(source, scan, by_reference=False):
     """The records with their sizes, and the error if there is one."""
     built, samples.native_scan = samples.native_scan, scan
     tar_shard._survey.cache_clear()
     found = []
     try:
-        for chunk in source.make_reader().chunks(0, None):
-            found += zip(chunk.records, chunk.sizes, strict=True)
+        for chunk in source.make_reader().for_epoch(Epoch(by_reference=by_reference)).chunks(0, None):
+            records = (tuple(fetched(list(record))) for record in chunk.records)
+            found += zip(records, chunk.sizes, strict=True)
     except DataError as error:
         assert error.file, "the error names no file"
         return found, str(error)
@@ -182,7 +185,9 @@ def check(seed):
         samples.BUFFER_BYTES = rng.choice([usual, 1500, 4096, 9000])  # so that buffers end everywhere
         try:
             records, error = outcome(source, None)
-            assert outcome(source, samples.native_scan) == (records, error), "the parsers disagree"
+            for by_reference in (False, True):
+                native = outcome(source, samples.native_scan, by_reference)
+                assert native == (records, error), "the parsers disagree"
             count = source.make_reader().count()
             assert count == (None if error else len(records)), f"counted {count}, read {len(records)}"
         finally:

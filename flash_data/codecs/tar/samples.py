@@ -112,7 +112,6 @@ class Blocks:
     def rest(self) -> None:
         """Give up a local file's buffer. Many are read in turn, and can then share one that is warm."""
         if self._file_size is not None:
-            self._stream.seek(self.offset)
             self._buffer, self._start, self._end = _NO_BUFFER, 0, 0
 
     def peek(self, count: int, ahead: int = 0) -> bytes:
@@ -128,6 +127,7 @@ class Blocks:
             return bytes(self._buffer[self._start - count : self._start])
         if self._file_size is not None and count - len(self.held()) > _DIRECT_FROM:
             self._seek(self.offset)
+            self._stream.seek(self.offset)
             data = self._stream.read(count) if count <= self._file_size - self.offset else b""
             self.offset += len(data)
             return data
@@ -155,12 +155,13 @@ class Blocks:
         return count - left
 
     def _seek(self, offset: int) -> None:
-        self._stream.seek(offset)
         self.offset, self._start, self._end = offset, 0, 0
         self._read_size = _SMALLEST_READ  # the next member is probably big too
 
     def _fill(self, count: int) -> bool:
         left = self.held()
+        if self._file_size is not None:  # only now, as the C extension may do all the reading
+            self._stream.seek(self.offset + len(left))
         if max(count, self.capacity) > len(self._buffer):
             self._buffer = np.empty(max(2 * count, self.capacity), np.uint8).data
         self._buffer[: len(left)] = left
@@ -542,13 +543,15 @@ class Parser:
             self._file = state, self._end, end is not None, Extent if by_reference else None
 
     def __iter__(self) -> Iterator[RecordRun]:
-        more = True
+        blocks, more = self._blocks, True
         while more:
-            run = RecordRun([], [], self._blocks.offset)
+            run = RecordRun([], [], blocks.offset)
+            full_at = blocks.offset + blocks.capacity // 2
             try:
-                while more and not self._is_full(run):
-                    more = self._step(run)
-                    self.sound_to = self._blocks.offset
+                while more and blocks.offset < full_at:
+                    is_scanned = native_scan is not None and self._scan(native_scan, run, full_at)
+                    more = blocks.offset != self._end if is_scanned else self._step(run)
+                    self.sound_to = blocks.offset
             except DataError as error:
                 if run.records:
                     yield run
@@ -557,17 +560,12 @@ class Parser:
                     error.sample = decoded(self._key)
                 raise
             self.grouping.forget_some()
-            self._blocks.rest()
+            blocks.rest()
             yield run
 
-    def _is_full(self, run: RecordRun) -> bool:
-        return self._blocks.offset - run.offset >= self._blocks.capacity // 2
-
     def _step(self, run: RecordRun) -> bool:
-        """Add what the C extension can take from the buffer, or else one sample. False at the end."""
-        blocks, grouping = self._blocks, self.grouping
-        if native_scan is not None and self._scan(native_scan, run):
-            return blocks.offset != self._end
+        """Add one sample. False at the end."""
+        grouping = self.grouping
         member = self._next_member()
         if member is None:
             grouping.seen.clear()  # archives that were joined may use the same keys
@@ -592,10 +590,11 @@ class Parser:
         self._key = None
         return True
 
-    def _scan(self, scan: Callable[..., int], run: RecordRun) -> bool:
+    def _scan(self, scan: Callable[..., int], run: RecordRun, full_at: int) -> bool:
+        """Add what the C extension can take, if it can take any."""
         blocks, grouping = self._blocks, self.grouping
         # After a miss it looks at one sample only, or each of many misses would cost a whole buffer's work.
-        goal = run.offset + blocks.capacity // 2 - blocks.offset if self._was_ordinary else 1
+        goal = full_at - blocks.offset if self._was_ordinary else 1
         source = blocks.held() if self._file is None else (*self._file, blocks.offset)
         state = grouping.layouts, grouping.seen, grouping.unchecked, run.records, run.sizes
         used = scan(source, goal, self._name, self._last_dot, self._keep_data, self._packs, *state)

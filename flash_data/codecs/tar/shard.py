@@ -48,12 +48,12 @@ from flash_data.codecs.tar.samples import (
 from flash_data.errors import DataError, Throttled, Unskippable
 from flash_data.io import remote
 from flash_data.io.compression import Decompressed, Rejoined
-from flash_data.io.local import LocalFile, local_errors
+from flash_data.io.local import LocalFile, local_errors, unavailable
 from flash_data.io.shard_cache import ShardCache
 from flash_data.io.streams import Pipe, start_transfer
 from flash_data.io.transfer import Changed, Outage, ReadAhead, Unavailable
 from flash_data.io.transports import FileInfo, Options
-from flash_data.io.urls import is_local, is_pipe, local_path, redact
+from flash_data.io.urls import is_local, is_pipe, redact
 from flash_data.support.locks import Lock
 
 _SMALLEST_BUFFER = 16 << 10
@@ -124,9 +124,10 @@ class Reading(NamedTuple):
 
 
 class ShardReader:
-    """Gives (records, sizes, cursor of the first record). A download or command starts at once.
+    """Gives (records, sizes, TarCursor of the first record as a list). A download or command starts at once.
 
-    Close it. `interrupt`, from another thread, ends a read that is waiting with `transfer.Interrupted`.
+    `url` is as a listing gives it. Close it. `interrupt`, from another thread, ends a read that is waiting
+    with `transfer.Interrupted`.
     """
 
     def __init__(
@@ -138,15 +139,14 @@ class ShardReader:
         *,
         keep_data: bool = True,
     ) -> None:
-        self._url = local_path(url) if is_local(url) else url
+        self._url, self._name, self._is_local = url, redact(url), is_local(url)
         self._settings, self._keep_data = settings, keep_data
         self._reading = reading = reading or Reading()
         self._cursor = cursor or TarCursor(reading.span[0], 0, reading.span[0] > 0)
-        self._name = redact(url)
         self._buffer_bytes = max(_SMALLEST_BUFFER, reading.buffer_bytes // 2)
         self._start = self._cursor.offset if self._cursor.plain and not is_pipe(url) else 0
         self._stream: Any = None
-        if not is_local(url):
+        if not self._is_local:
             self._stream = start_transfer(
                 url,
                 settings.options,
@@ -159,10 +159,28 @@ class ShardReader:
                 run_pipes=settings.run_pipes,
             )
 
-    def __iter__(self) -> Generator[tuple[list[Record], list[int], TarCursor | None], None, None]:
+    def __iter__(self) -> Generator[tuple[list[Record], list[int], list[Any] | None], None, None]:
+        cursor, end = self._cursor, self._reading.span[1]
         try:
-            with local_errors(self._name):
-                yield from self._read()
+            blocks, runs, is_plain = self._runs()
+            # What cannot seek is parsed from its start, so that it has the same faults as without the stop.
+            count = cursor.samples if blocks.offset == cursor.offset else 0
+            try:
+                for records, sizes, offset in runs:
+                    given = cursor.samples - count  # before the saved position
+                    here = [*cursor] if given > 0 else [offset, count, is_plain]
+                    count += len(records)
+                    if given > 0:
+                        records, sizes = records[given:], sizes[given:]
+                    yield records, sizes, here if records else None
+            except CutShort as error:
+                if end is None:
+                    raise
+                raise self._crossing(end, error) from None
+            if count < cursor.samples:
+                raise cut_short(blocks, "before the saved position")
+        except OSError as error:
+            raise unavailable(error, self._name) from None
         except DataError as error:
             error.file = self._name
             raise
@@ -183,13 +201,12 @@ class ShardReader:
         if self._stream is not None:
             self._stream.close()
 
-    def _read(self) -> Iterator[tuple[list[Record], list[int], TarCursor | None]]:
-        reading, cursor = self._reading, self._cursor
-        end = reading.span[1]
+    def _runs(self) -> tuple[Blocks, Iterable[RecordRun], bool]:
+        reading = self._reading
         is_part = reading.span != (0, None)
         blocks, file, is_plain = self._open_blocks()
         watch = None
-        if file is not None or (is_plain and not is_local(self._url) and not is_pipe(self._url)):
+        if file is not None or (is_plain and not self._is_local and not is_pipe(self._url)):
             watch = ShardWatch(self._url, self._shard_file, blocks, reading.kinds if is_part else ())
         parser = Parser(
             blocks,
@@ -197,24 +214,11 @@ class ShardReader:
             self._settings.dots,
             keep_data=self._keep_data,
             file=file,
-            end=end,
+            end=reading.span[1],
             watch=watch,
             by_reference=reading.by_reference,
         )
-        # What cannot seek is parsed from its start, so that it has the same faults as without the stop.
-        count = cursor.samples if blocks.offset == cursor.offset else 0
-        try:
-            for run in parser if file or is_part else held_back(parser, reading.buffer_bytes):
-                given = max(0, cursor.samples - count)  # before the saved position
-                here = cursor if given else TarCursor(run.offset, count, is_plain)
-                count += len(run.records)
-                yield run.records[given:], run.sizes[given:], here if len(run.records) > given else None
-        except CutShort as error:
-            if end is None:
-                raise
-            raise self._crossing(end, error) from None
-        if count < cursor.samples:
-            raise cut_short(blocks, "before the saved position")
+        return blocks, parser if file or is_part else held_back(parser, reading.buffer_bytes), is_plain
 
     def _open_blocks(self) -> tuple[Blocks, LocalFile | None, bool]:
         """The unpacked bytes, the file if they are those of a local one, and whether they were stored so."""
@@ -228,9 +232,7 @@ class ShardReader:
         kind = tar_compression(head)
         stream = self._stream
         file = stream if kind is None and isinstance(stream, LocalFile) else None
-        if file is not None:
-            file.seek(self._start)
-        elif head:
+        if file is None and head:
             stream = Rejoined(head, stream)
         if kind is not None:
             stream = Decompressed(stream, kind, self._buffer_bytes // 2)
@@ -382,7 +384,8 @@ class ShardWatch:
         blocks: Blocks,
         usual: Collection[Kind],
     ) -> None:
-        self._shard = functools.cache(find_shard)
+        self._find_shard = find_shard
+        self._found: ShardFile | None = None
         self._blocks = blocks
         self._is_local = is_local(url)
         self._sees_all = blocks.offset == 0 and not usual
@@ -400,6 +403,10 @@ class ShardWatch:
 
     def vouches(self) -> bool:
         return not self._sees_all and checked_survey(self._shard()).sound_to >= self._blocks.offset
+
+    def _shard(self) -> ShardFile:
+        self._found = self._found or self._find_shard()
+        return self._found
 
     def _may_be_half(self, fields: Kind) -> bool:
         if self._is_local and not self.usual:
@@ -522,6 +529,8 @@ class ShardMap:
 
     def _start(self, number: int, cut: TarCut, is_small: bool) -> int | None:
         size = self.info.size
+        if (number, cut) in self._starts:
+            return self._starts[number, cut]
         if size is None or self.compression is not None:
             return None
         self._read_first_samples()

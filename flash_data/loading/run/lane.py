@@ -7,7 +7,7 @@ from bisect import bisect_left
 from collections import deque
 from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import Future
-from contextlib import closing, suppress
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import accumulate, islice
@@ -21,7 +21,6 @@ from flash_data.core.reader import (
     Mark,
     ShardedReader,
     close_chunks,
-    closing_chunks,
     readers_in,
     walk,
 )
@@ -74,10 +73,10 @@ class ShardAccess:
 
 @dataclass(slots=True)
 class _Segment:
-    """Consecutive records from `mark` on. Those before `start` are taken; `ends` sums their sizes from 0."""
+    """Consecutive records from `mark` on. Those before `start` are taken."""
 
     records: list[Any]
-    ends: list[int]
+    sizes: Sequence[int]
     mark: Mark
     tags: list[int | None] | None
     start: int = 0
@@ -104,7 +103,8 @@ class Lane:
             return Window(self._place, None, [], True)
         self._access.watch.note_progress()
         least, most, most_bytes, most_shards = quota
-        buffer, checks = self._buffer, list[Check]()
+        buffer = self._buffer
+        checks: list[Check] = []
         count = size = seen = 0
         runs, exhausted = [0], False
         while count < least or (count < most and size < most_bytes):
@@ -118,10 +118,14 @@ class Lane:
                     break
                 runs.append(0)
                 continue
-            ends, start = segment.ends, segment.start
-            fitting = bisect_left(ends, ends[start] + most_bytes - size, start + 1) - start
-            taken = min(len(ends) - 1 - start, max(least - count, min(most - count, fitting)))
-            count, size = count + taken, size + ends[start + taken] - ends[start]
+            start = segment.start
+            sizes = segment.sizes[start : start + max(least, most) - count]
+            if size + (more := sum(sizes)) >= most_bytes:
+                fitting = bisect_left(list(accumulate(sizes)), most_bytes - size) + 1
+                sizes = sizes[: max(least - count, fitting)]
+                more = sum(sizes)
+            taken = len(sizes)
+            count, size = count + taken, size + more
             runs[-1] += taken
             if segment.tags is not None:
                 shard = self._queue[self._place + len(runs) - 1]
@@ -169,12 +173,24 @@ class Lane:
         access = self._access
         for after, shard in enumerate(self._queue[place:], place + 1):
             piece = access.pieces.get(shard, _WHOLE)
-            self.reading = access.name_of(shard)
+            mark = mark or piece.mark
+            first, done, checks = mark.ordinal, piece.done, access.checks.get(shard)
+            self.reading, self._ordinal = access.name_of(shard), mark.cursor_ordinal
+            upcoming = self._queue[after : after + access.opens_ahead]
             try:
-                with closing(self._shard_segments(shard, mark or piece.mark, piece.done)) as segments:
-                    yield from islice(segments, 1)
-                    self._open_early(self._queue[after : after + access.opens_ahead])
-                    yield from segments
+                chunks = self._opened.pop(shard) if shard in self._opened else access.read(shard, mark.cursor)
+                try:
+                    for chunk, here in walk(self._checked(chunks, checks) if checks else chunks, mark):
+                        access.watch.note_progress()
+                        self._ordinal = here.ordinal + len(chunk.records)
+                        for segment in self._wanted(chunk, here, first, done):
+                            yield segment
+                            while upcoming:
+                                self._open_early(upcoming.pop(0))
+                finally:
+                    close_chunks(chunks)
+                for later in upcoming:
+                    self._open_early(later)
             except DataError as error:
                 error.file = error.file or self.reading
                 if access.notes is None or isinstance(error, Unskippable):
@@ -215,31 +231,29 @@ class Lane:
         yield from held
         yield from chunks
 
-    def _open_early(self, shards: list[int]) -> None:
+    def _open_early(self, shard: int) -> None:
         """Hides the latency of remote storage. A failure will come again in the shard's own turn."""
-        for shard in shards:
-            if shard not in self._opened:
-                with suppress(DataError):
-                    cursor = self._access.pieces.get(shard, _WHOLE).mark.cursor
-                    self._opened[shard] = self._access.read(shard, cursor)
+        if shard not in self._opened:
+            with suppress(DataError):
+                cursor = self._access.pieces.get(shard, _WHOLE).mark.cursor
+                self._opened[shard] = self._access.read(shard, cursor)
 
-    def _shard_segments(self, shard: int, mark: Mark, done: np.ndarray) -> Generator[_Segment, None, None]:
-        first, tag_of = mark.ordinal, self._access.tag_of
-        self._ordinal = mark.cursor_ordinal
-        chunks = self._opened.pop(shard) if shard in self._opened else self._access.read(shard, mark.cursor)
-        checks = self._access.checks.get(shard)
-        with closing_chunks(chunks):
-            for (records, sizes, _), here in walk(self._checked(chunks, checks) if checks else chunks, mark):
-                self._access.watch.note_progress()
-                self._ordinal = here.ordinal + len(records)
-                sizes = sizes.tolist() if isinstance(sizes, np.ndarray) else sizes
-                is_whole = records and first <= here.ordinal and not len(done)
-                runs = [(0, len(records))] if is_whole else _wanted(here.ordinal, len(records), first, done)
-                for start, stop in runs:
-                    some = records if stop - start == len(records) else records[start:stop]
-                    ends = list(accumulate(sizes[start:stop], initial=0))
-                    tags = tag_of and list(map(tag_of, some))
-                    yield _Segment(some, ends, here.at(here.ordinal + start) if start else here, tags)
+    def _wanted(self, chunk: Chunk, here: Mark, first: int, done: np.ndarray) -> list[_Segment]:
+        """The runs in a chunk that lie from the ordinal `first` on and are not `done`."""
+        (records, sizes, _), ordinal, tag_of = chunk, here.ordinal, self._access.tag_of
+        sizes = sizes.tolist() if isinstance(sizes, np.ndarray) else sizes
+        start, stops, found = max(0, first - ordinal), [len(records)], []
+        if len(done):
+            low, high = done.searchsorted([ordinal, ordinal + len(records)])
+            stops[:0] = (done[low:high] - ordinal).tolist()
+        for stop in stops:
+            if start < stop:
+                some = records if stop - start == len(records) else records[start:stop]
+                tags = tag_of and list(map(tag_of, some))
+                mark = here.at(ordinal + start) if start else here
+                found.append(_Segment(some, sizes[start:stop], mark, tags))
+            start = max(start, stop + 1)
+        return found
 
 
 class ShardsChanged(Unskippable):
@@ -253,16 +267,6 @@ def shards_changed(shard: str | None = None) -> ShardsChanged:
         fix='restore them and their filter. A stream that augments at random needs a "__key__" string in '
         'each sample. To go on with a fresh epoch, pass on_data_change="new_epoch".',
     )
-
-
-def _wanted(ordinal: int, count: int, first: int, done: np.ndarray) -> Iterator[tuple[int, int]]:
-    """The runs in a chunk that lie from the ordinal `first` on and are not `done`."""
-    start = max(0, first - ordinal)
-    low, high = done.searchsorted([ordinal, ordinal + count])
-    for stop in (*(done[low:high] - ordinal).tolist(), count):
-        if start < stop:
-            yield start, stop
-        start = max(start, stop + 1)
 
 
 def _add_check(checks: list[Check], shard: int, start: int, tags: Sequence[Any]) -> None:

@@ -18,16 +18,15 @@ from flash_data.core.reader import (
     Chunk,
     Epoch,
     Location,
-    Mark,
     Reader,
     Shard,
     ShardedReader,
     ShardPart,
     Spread,
     Traits,
+    close_chunks,
     leaves,
     samples_in,
-    walk,
     walk_records,
 )
 from flash_data.errors import DataError, Throttled, Unkeyable, refuse_lfs_pointer
@@ -301,8 +300,24 @@ class RecordReader(ShardedSourceReader[AnyFiles]):
         name = self.storage.names[number]
         if number in self._lost:  # each of its parts would otherwise wait through all the retries
             raise DataError(self._lost[number].cause, file=name, fix=self._lost[number].fix)
+        latest, before_latest, count = cursor, 0, 0
         try:
-            count = yield from self._unbroken_chunks(number, part, epoch, cursor)
+            while True:  # goes on from the latest cursor where a read is interrupted
+                chunks, ordinal = self.read_part(number, part, epoch, latest), before_latest
+                try:
+                    for chunk in chunks:
+                        if chunk.cursor is not None:
+                            latest, before_latest = chunk.cursor, ordinal
+                        repeated = count - ordinal
+                        ordinal += len(chunk.records)
+                        count = max(count, ordinal)
+                        yield Chunk(chunk.records[repeated:], chunk.sizes[repeated:]) if repeated else chunk
+                    break
+                except Interrupted:
+                    # Some loader of this source is closing. If it is another one, ours asks for more.
+                    yield Chunk([], [])
+                finally:
+                    close_chunks(chunks)
             if self.parts == 1:
                 self.check_count(number, cursor, count)
         except DataError as error:
@@ -310,22 +325,6 @@ class RecordReader(ShardedSourceReader[AnyFiles]):
             if isinstance(error, Outage | Changed):
                 self._lost[number] = DataError(error.cause, fix=error.fix)
             raise
-
-    def _unbroken_chunks(
-        self, number: int, part: int, epoch: Epoch, cursor: Any
-    ) -> Generator[Chunk, None, int]:
-        """Goes on from the last cursor where a read is interrupted. Returns the number of records."""
-        reached = Mark(cursor=cursor)
-        while True:
-            try:
-                for chunk, mark in walk(self.read_part(number, part, epoch, reached.cursor), reached):
-                    repeated = reached.ordinal - mark.ordinal
-                    reached = mark.at(max(reached.ordinal, mark.ordinal + len(chunk.records)))
-                    yield Chunk(chunk.records[repeated:], chunk.sizes[repeated:]) if repeated else chunk
-                return reached.ordinal
-            except Interrupted:
-                # Some loader of this source is closing. If it is another one, ours asks for more.
-                yield Chunk([], [])
 
     def count(self) -> int | None:
         return samples_in(self.storage.files) if self.source.length is None else self.source.length

@@ -7,6 +7,7 @@ import functools
 import re
 import time
 from collections.abc import Iterator, Sequence
+from itertools import starmap
 from pathlib import Path
 from typing import Any, Literal
 
@@ -174,6 +175,8 @@ class TarShards(RecordStorage):
         self.maps: dict[int, ShardMap] = {}
 
     def map_of(self, number: int) -> ShardMap:
+        if (found := self.maps.get(number)) is not None:
+            return found
         with _looking[number % len(_looking)]:  # or the lanes of its parts would each ask the server
             if (found := self.maps.get(number)) is None:
                 head, info, seeks = self.read_head(number, HEAD_BYTES, None)
@@ -246,10 +249,13 @@ class TarReader(RecordReader[WebDataset]):
                 return
             start = TarCursor(*cursor) if cursor else None
             shard = ShardReader(self.source._files[number].url, self.source._settings, start, reading)
-            with contextlib.closing(self.storage.watched(shard)):
+            try:
+                if not self.storage.local:
+                    self.storage.watched(shard)
                 yield Chunk([], [])
-                for records, sizes, first in shard:
-                    yield Chunk(records, sizes, None if first is None else list(first))
+                yield from starmap(Chunk, shard)
+            finally:
+                shard.close()
         except Changed:
             self.storage.maps.pop(number, None)  # the next epoch reads the new file
             raise

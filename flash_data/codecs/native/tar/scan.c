@@ -331,7 +331,11 @@ static PyObject *value_of(const Scan *scan, Member *member) {
     Span data = member->data;
     if (data.size < BIG_MEMBER) return PyBytes_FromStringAndSize(data.at, data.size);
     long long offset = scan->origin + member->data_offset;
-    if (scan->leave) return PyObject_CallFunction(scan->leave, "((OLn))", scan->state, offset, data.size);
+    if (scan->leave) {
+        PyObject *extent = PyObject_CallFunction(scan->leave, "((OLn))", scan->state, offset, data.size);
+        if (extent) PyObject_GC_UnTrack(extent); /* as its record is */
+        return extent;
+    }
     PyObject *bytes = PyBytes_FromStringAndSize(NULL, data.size);
     if (bytes) member->copy_to = PyBytes_AsString(bytes);
     return bytes;
