@@ -1,5 +1,8 @@
 from typing import Any
 
+class Packed:
+    """A small record. It reads and pickles as its tuple would."""
+
 def scan(
     # A buffer. Or a file's (path, size, mtime), where to end, whether a part ends there, Extent if large
     # members may be left in the file or else None, and where to start.
@@ -8,7 +11,7 @@ def scan(
     name: str,
     last_dot: bool,
     keep_data: bool,
-    packs: bool,  # small records may be objects that only read and pickle as tuples
+    packs: bool,  # small records may be Packed
     layouts: dict[bytes, tuple[str, ...]],
     seen: dict[str, tuple[str, ...]],
     unchecked: bytearray,

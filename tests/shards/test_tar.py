@@ -3,6 +3,7 @@ import gzip
 import lzma
 import multiprocessing
 import os
+import pickle
 import random
 import shutil
 import subprocess
@@ -17,6 +18,7 @@ import pytest
 import flash_data as fd
 from flash_data.codecs.tar import samples
 from flash_data.codecs.tar import shard as tar_shard
+from flash_data.core.reader import Epoch
 from tests.stress import fuzz_tar
 from tests.support.shards import tar_bytes, write_shards
 
@@ -322,6 +324,20 @@ def test_the_extension_takes_the_ordinary_samples(read, monkeypatch):
         taken.clear()
         assert read(pairs(100), format=format) == expected(100)
         assert sum(taken) >= 97 * 2048
+
+
+@pytest.mark.parametrize("parser", ["native"], indirect=True)
+def test_packed_records_pickle_and_reach_a_subclass_as_tuples(tmp_path):
+    class Plain(fd.WebDataset):
+        def decode(self, record):
+            return {"record": record}
+
+    (path := tmp_path / "shard.tar").write_bytes(tar_bytes(pairs(9)))
+    source = Plain(path)
+    view, plain = source.make_reader().for_epoch(Epoch(by_reference=True)), list(source.read(str(path)))
+    records = [record for chunk in view.chunks(0, None) for record in chunk.records]
+    assert type(records[-1]) is samples.Packed
+    assert pickle.loads(pickle.dumps(records)) == plain == [each["record"] for each in view.load(records)]
 
 
 @pytest.mark.parametrize("parser", ["native"], indirect=True)

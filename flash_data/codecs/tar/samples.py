@@ -63,12 +63,13 @@ DOTS_FIX = (
     'if these members are fields of one sample, pass dots="field"'
 )
 native_scan: Callable[..., int] | None
+Packed: type[Any] | None
 try:
     from flash_data.codecs import _tar
 
-    native_scan = _tar.scan
+    native_scan, Packed = _tar.scan, _tar.Packed
 except ImportError:
-    native_scan = None
+    native_scan = Packed = None
 
 MAX_SAMPLE_BYTES = 2_000_000_000
 MAX_MEMBERS = 65_536
@@ -508,8 +509,7 @@ class Parser:
     Args:
         file: What `blocks` reads, if the C extension may read that by itself.
         end: Where the part of that file ends which `blocks` gives.
-        by_reference: Large members of that file may be left in it, as Extents. Small records may be packed:
-            they then only read and pickle as tuples.
+        by_reference: Large members of that file may be left in it, as Extents, and small records be Packed.
 
     Attributes:
         sound_to: Where the samples end that have been read whole.

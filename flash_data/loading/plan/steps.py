@@ -114,7 +114,7 @@ class Job(NamedTuple):
         places = np.asarray(places, np.int64)
         if isinstance(self.refs, np.ndarray):
             return Job(self.refs[places], self.seeds[places])
-        return Job(list(map(self.refs.__getitem__, places.tolist())), self.seeds[places])
+        return Job(np.fromiter(self.refs, object, len(self.refs))[places].tolist(), self.seeds[places])
 
     def unsealed(self) -> Job:
         """With lanes in another process, a record that is bytes is the pickle of the real one."""

@@ -18,6 +18,7 @@ from typing import Any
 
 import numpy as np
 
+from flash_data.codecs.tar.samples import Packed
 from flash_data.core.reader import Chunk, ShardedReader, close_chunks
 from flash_data.io.spool import Spool, Spooled, SpoolFile
 from flash_data.loading.plan.shards import Window
@@ -153,6 +154,8 @@ class _Server:
 
     def _sealed(self, record: Any) -> Any:
         """The training process only passes a record on, and bytes cost it least. But it must hold extents."""
+        if type(record) is Packed:
+            return pickle.dumps(tuple(record), 5)
         spooled = {extent[1]: extent for extent in _spooled_in([record])}
         self.given |= spooled
         return record if spooled or type(record) is not tuple else pickle.dumps(record, 5)

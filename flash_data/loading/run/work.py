@@ -333,7 +333,8 @@ class BatchMaker:
             raise
 
     def _samples(self, job: Job, seeds: _SampleSeeds) -> Sequence[Any]:
-        if isinstance(job.refs, list) and any(issubclass(k, DataError) for k in set(map(type, job.refs))):
+        # Copying the list brings its records into the processor's cache all at once, not one after another.
+        if isinstance(job.refs, list) and any(issubclass(k, DataError) for k in set(map(type, job.refs[:]))):
             raise next(ref for ref in job.refs if isinstance(ref, DataError))
         seeds.seed_batch()
         with timed("read"):

@@ -385,7 +385,9 @@ static int add_record(Scan *scan, Member *members, int count) {
     if (!record) return -1;
     Py_ssize_t total = members->key.size;
     for (int i = 0; i < count; i++) total += members[i].data.size;
-    PyObject *size = PyLong_FromSsize_t(total);
+    static PyObject *shared[SMALL_SAMPLE]; /* or each small record would need an object for its size */
+    if (total < SMALL_SAMPLE && !shared[total]) shared[total] = PyLong_FromSsize_t(total);
+    PyObject *size = total < SMALL_SAMPLE ? Py_XNewRef(shared[total]) : PyLong_FromSsize_t(total);
     int failed = !size || PyList_Append(scan->records, record) || PyList_Append(scan->sizes, size);
     Py_XDECREF(size);
     Py_DECREF(record);
@@ -587,5 +589,7 @@ static struct PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_tar", "Scans ta
 
 PyMODINIT_FUNC PyInit__tar(void) {
     packed_type = (PyTypeObject *)PyType_FromSpec(&packed_spec);
-    return packed_type ? PyModule_Create(&definition) : NULL;
+    PyObject *module = packed_type ? PyModule_Create(&definition) : NULL;
+    if (module && PyModule_AddType(module, packed_type)) Py_CLEAR(module);
+    return module;
 }
