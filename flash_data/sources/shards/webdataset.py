@@ -7,12 +7,12 @@ import functools
 import re
 import time
 from collections.abc import Iterator, Sequence
-from operator import itemgetter
+from itertools import starmap
 from pathlib import Path
 from typing import Any, Literal
 
 from flash_data.codecs.tar import fields
-from flash_data.codecs.tar.samples import Kind, Record, field_parts
+from flash_data.codecs.tar.samples import Kind, Record, column, field_parts
 from flash_data.codecs.tar.shard import (
     HEAD_BYTES,
     Reading,
@@ -175,6 +175,8 @@ class TarShards(RecordStorage):
         self.maps: dict[int, ShardMap] = {}
 
     def map_of(self, number: int) -> ShardMap:
+        if (found := self.maps.get(number)) is not None:
+            return found
         with _looking[number % len(_looking)]:  # or the lanes of its parts would each ask the server
             if (found := self.maps.get(number)) is None:
                 head, info, seeks = self.read_head(number, HEAD_BYTES, None)
@@ -247,10 +249,13 @@ class TarReader(RecordReader[WebDataset]):
                 return
             start = TarCursor(*cursor) if cursor else None
             shard = ShardReader(self.source._files[number].url, self.source._settings, start, reading)
-            with contextlib.closing(self.storage.watched(shard)):
+            try:
+                if not self.storage.local:
+                    self.storage.watched(shard)
                 yield Chunk([], [])
-                for records, sizes, first in shard:
-                    yield Chunk(records, sizes, None if first is None else list(first))
+                yield from starmap(Chunk, shard)
+            finally:
+                shard.close()
         except Changed:
             self.storage.maps.pop(number, None)  # the next epoch reads the new file
             raise
@@ -287,18 +292,15 @@ class TarReader(RecordReader[WebDataset]):
             )
 
     def load(self, refs: Any) -> Sequence[Any]:
-        if type(self.source).decode is not WebDataset.decode or len(refs) < 2:
-            return super().load(refs)
-        layouts = [record[2] for record in refs]
-        if layouts.count(layouts[0]) == len(refs):
-            # Not zip, whose iterator for each record would keep the garbage collector busy.
-            names, keys, _, *members = (list(map(itemgetter(at), refs)) for at in range(len(refs[0])))
+        refs = refs if type(refs) is list else list(refs)
+        layouts = column(refs, 2) if type(self.source).decode is WebDataset.decode else []
+        if len(layouts) > 1 and layouts.count(layouts[0]) == len(refs):
             with contextlib.suppress(DataError):  # one at a time, below, names the sample
-                columns = {"__key__": keys, "__url__": names}
-                for field, column in zip(layouts[0], members, strict=True):
-                    columns[field] = self.source._decoder(field)(local.fetched(column))
+                columns = {"__key__": column(refs, 1), "__url__": column(refs, 0)}
+                for at, field in enumerate(layouts[0], 3):
+                    columns[field] = self.source._decoder(field)(local.fetched(column(refs, at)))
                 return Batch(columns, len(refs))
-        return super().load(refs)
+        return super().load(list(map(tuple, refs)))
 
     def count(self) -> int | None:
         source = self.source
