@@ -35,7 +35,7 @@ class Epoch:
         buffer_bytes: About how much each of them may hold. Neither of the two may change the records.
         faults: For a source in which a lost shard moves other records. It adds each loss as a list of plain
             values, and repeats the losses that it finds here, so that a resumed epoch has the same order.
-        by_reference: Records may be packed, or hold an Extent in place of large bytes. Only `load` opens them.
+        by_reference: Records may be packed, or hold Extents for large bytes. Only `load` opens them.
     """
 
     seed: int = 0

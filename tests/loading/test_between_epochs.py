@@ -224,6 +224,10 @@ def reopened(opener, folder, _):
     return lambda n: n * int(last()), change
 
 
+def module_by_name(_, patch):
+    return lambda n: n * sys.modules["some_settings"].value, settings_module(_, patch)[1]
+
+
 def shareable_list(_, patch):
     shared = shared_memory.ShareableList([1])
     shared.shm.unlink()
@@ -266,7 +270,7 @@ CHANGES = {
         kind.__name__: kind
         for kind in (
             *(method, class_attribute, replaced_method, global_variable, global_by_text, settings_module),
-            *(shareable_list, line_cache, package_with_a_librarys_name),
+            *(module_by_name, shareable_list, line_cache, package_with_a_librarys_name),
             *(installed_package, environment, shared_value, mapped_file, models_weight, file_that_appears),
             *(
                 file_read_by_python,
@@ -351,6 +355,13 @@ def test_without_a_change_the_workers_stay(place, kind, tmp_path, monkeypatch):
     ) as loader:
         processes = [children() for _ in range(3) if list(loader)]
         assert processes == processes[:1] * 3 and bool(settle(loader)) == ("file" not in kind)
+
+
+@pytest.mark.parametrize("kind", ["shared_value", "shared tensor", "mapped_file"])
+def test_nothing_is_made_ahead_from_memory_that_may_change_and_change_back(kind, tmp_path, monkeypatch):
+    function, _ = CHANGES[kind](tmp_path, monkeypatch)
+    with fd.Loader(fd.as_source(range(SIZE)).map(function), 4, num_workers=1) as loader:
+        assert len(list(loader)) == 6 and not settle(loader)
 
 
 def stamped(sample):

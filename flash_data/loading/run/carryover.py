@@ -5,6 +5,7 @@ Each is kept only if nothing that it rests on has changed, so batches are those 
 
 from __future__ import annotations
 
+import logging
 from contextlib import suppress
 
 from flash_data.core.reader import Reader, ShardedReader, leaves, readers_in
@@ -18,6 +19,7 @@ from flash_data.sources.derived.mapped import Filtered
 from flash_data.support.files import Versions, are_unchanged, versions_of
 from flash_data.support.optional import is_ours
 
+log = logging.getLogger("flash_data")
 MOST_SHARDS = 10_000  # looking at more would take longer than an epoch's start does
 
 
@@ -48,6 +50,7 @@ class Carryover:
         now = state and (around, state.objects)
         is_same = now is not None and now == self.forked_with and not has_new_cache
         if isinstance(resources.executor, Processes) and not (is_same and resources.executor.are_as_forked()):
+            log.debug("Workers start anew, after a change %s.", "in one of them" if is_same else "here")
             resources.end_workers()
         self._around, self.forked_with = around, now
         if begun is not None:
@@ -65,7 +68,7 @@ class Carryover:
             return None
         shards = _shard_states(self._maker.reader, may_download)
         state = None if shards is None else self._state()
-        if shards is None or state is None or state.may_use_files:
+        if shards is None or state is None or state.looks_outside:
             return None
         around = data, surroundings()
         if self._workers.are_apart and self.forked_with != (around, state.objects):

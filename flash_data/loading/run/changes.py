@@ -7,13 +7,15 @@ from __future__ import annotations
 
 import functools
 import io
+import logging
 import marshal
 import math
+import mmap
 import os
 import re
 import sys
 import types
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from contextlib import suppress
 from itertools import filterfalse, islice
 from typing import Any, NamedTuple
@@ -30,6 +32,7 @@ from flash_data.support.files import version_of
 from flash_data.support.optional import comes_from, is_instance, is_ours
 from flash_data.support.seeding import is_library
 
+log = logging.getLogger("flash_data")
 # Beyond these, looking would take longer than starting workers does.
 MOST_BYTES = 32 << 20
 MOST_OBJECTS = 20_000
@@ -48,11 +51,11 @@ class UsersState(NamedTuple):
     """
     Attributes:
         objects: A digest of all that users' code can reach.
-        may_use_files: It holds a mapped file, or names a function that looks at files.
+        looks_outside: It holds shared memory or a mapped file, or names a function that looks at files.
     """
 
     objects: bytes
-    may_use_files: bool
+    looks_outside: bool
 
 
 def state_of(*roots: object) -> UsersState | None:
@@ -60,9 +63,10 @@ def state_of(*roots: object) -> UsersState | None:
     walker = _StrictWalker()
     try:
         walker.add(roots)
-    except Unkeyable:
+    except Unkeyable as error:
+        log.debug("Changes between epochs cannot be told, because your objects hold %s.", error)
         return None
-    return UsersState(walker.state.digest(), walker.may_use_files)
+    return UsersState(walker.state.digest(), walker.looks_outside)
 
 
 def surroundings() -> object:
@@ -80,7 +84,7 @@ class _StrictWalker(Walker):
 
     def __init__(self) -> None:
         super().__init__()
-        self.may_use_files = False
+        self.looks_outside = False
         self._bytes = 0
 
     def add(self, value: Any) -> None:
@@ -89,7 +93,7 @@ class _StrictWalker(Walker):
         if self._values > MOST_OBJECTS:
             raise Unkeyable("too many objects")
         if isinstance(value, types.FunctionType | types.BuiltinFunctionType) and not is_ours(value):
-            self.may_use_files |= bool(_FILE_FUNCTION.search(value.__name__))
+            self.looks_outside |= bool(_FILE_FUNCTION.search(value.__name__))
         super().add(value)
 
     def _spend(self, size: int) -> None:
@@ -102,12 +106,13 @@ class _StrictWalker(Walker):
 
     def _summary(self, value: Any) -> tuple[object, ...] | None:
         if isinstance(value, np.memmap) and value.mode != "c":
-            self.may_use_files = True
+            self.looks_outside = True
             self.put(version_of(str(value.filename)))
         elif isinstance(value, np.ndarray | torch.Tensor):
             self._spend(math.prod(value.shape) * value.dtype.itemsize)
             if isinstance(value, torch.Tensor) and not value.is_cpu:
                 raise Unkeyable("a tensor on a device")
+            self.looks_outside |= _is_shared(value)
         elif type(value) in (list, tuple, dict, set) and len(value) >= _MANY:
             return self._long(value)
         return None
@@ -137,6 +142,7 @@ class _StrictWalker(Walker):
         if leads_everywhere or _is_handle(value):
             raise Unkeyable(f"a {kind.__name__}")
         if is_instance(value, "multiprocessing.sharedctypes", "SynchronizedBase"):
+            self.looks_outside = True
             self.add(bytes(value.get_obj()))
             return
         if kind is _CACHED_FUNCTION:
@@ -145,10 +151,17 @@ class _StrictWalker(Walker):
             self.add(object.__getstate__(value))  # a fork also copies what its pickle leaves out
         super()._object(value)
 
+    def _attributes(self, kind: type, values: Mapping[Any, Any], left_out: Container[str] = ()) -> None:
+        is_transform = kind.__module__.startswith("albumentations.")  # which notes each call's draws
+        kept = {name: value for name, value in values.items() if not (is_transform and name == "params")}
+        super()._attributes(kind, kept, left_out)
+
     def _globals(
         self, code: types.CodeType, scope: Mapping[str, Any], names: dict[str, bool], modules: set[str]
     ) -> None:
-        self.may_use_files |= any(map(_FILE_FUNCTION.search, names))
+        self.looks_outside |= any(map(_FILE_FUNCTION.search, names))
+        if "import_module" in names or names.keys() >= {"sys", "modules"}:
+            raise Unkeyable("a module that is found by its name")
         for name in (name for name, is_global in names.items() if is_global):
             if name in scope:
                 self._variable(code, name, scope[name])
@@ -168,6 +181,13 @@ class _StrictWalker(Walker):
         if self._follows(name) and name in sys.modules:
             scope = vars(sys.modules[name])
             self.add({name: value for name, value in scope.items() if not name.startswith("__")})
+
+
+def _is_shared(array: Any) -> bool:
+    """Whether workers would see a change at once, even one that is undone before the next epoch."""
+    while isinstance(array, np.ndarray):
+        array = array.base
+    return array.is_shared() if isinstance(array, torch.Tensor) else isinstance(array, memoryview | mmap.mmap)
 
 
 def _is_handle(value: Any) -> bool:

@@ -82,6 +82,8 @@ class Child:
         advice = "The host may be out of memory: lower num_workers or batch_size."
         if code != -9:
             advice = "Run with num_workers=0 to see the fault in the main process."
+        if code == -signal.SIGTERM:
+            advice += ' GNU OpenMP, as in parallel numba code, ends forks so: then pass executor="thread".'
         return RuntimeError(f"A loader {self._role} (process {self._process.pid}) {how}. {advice}")
 
 
