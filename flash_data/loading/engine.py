@@ -333,8 +333,9 @@ class Engine:
         start, totals = time.perf_counter(), self.figures
         with collecting() as figures:
             delivery = running.next()
-            is_first_of_several = running.taken == 1 and running.waiting
-            if delivery is not None and running.sees_end and not is_first_of_several:
+            # A worker's first batch imports and opens things, so it says little about the later ones.
+            is_under_way = running.taken > running.ahead or not running.waiting
+            if delivery is not None and running.sees_end and is_under_way:
                 self._work_ahead(running, Position(delivery.position.epoch + 1))
         for name, amount in figures.items():
             totals[name] += amount

@@ -26,7 +26,6 @@ from PIL import Image
 
 from flash_data.cache.key import GENERATORS, Walker
 from flash_data.core.reader import Reader, readers_in
-from flash_data.core.records import approximate_size
 from flash_data.errors import Unkeyable
 from flash_data.support.files import version_of
 from flash_data.support.optional import comes_from, is_instance, is_ours
@@ -119,8 +118,7 @@ class _StrictWalker(Walker):
 
     def _long(self, container: Any) -> tuple[object, ...] | None:
         """Plain values are read many times as fast by marshal."""
-        some = list(islice(container.items() if type(container) is dict else container, _MEASURED))
-        is_large = approximate_size(some) * len(container) > MOST_BYTES * _MEASURED
+        is_large = _plain_size(container) > MOST_BYTES
         if is_large and len(container) > MOST_OBJECTS:
             raise Unkeyable("too much data")
         with suppress(ValueError):  # it holds objects
@@ -181,6 +179,16 @@ class _StrictWalker(Walker):
         if self._follows(name) and name in sys.modules:
             scope = vars(sys.modules[name])
             self.add({name: value for name, value in scope.items() if not name.startswith("__")})
+
+
+def _plain_size(value: Any, depth: int = 4) -> int:
+    """About how much marshal would copy of it. Long containers count by their first items."""
+    if type(value) in (list, tuple, dict, set) and value and depth:
+        some = list(islice(value.values() if type(value) is dict else value, _MEASURED))
+        return sum(_plain_size(item, depth - 1) for item in some) * len(value) // len(some)
+    if type(value) in (str, bytes):
+        return len(value)
+    return value.nbytes if issubclass(type(value), np.ndarray) else 8
 
 
 def _is_shared(array: Any) -> bool:

@@ -146,7 +146,7 @@ class ShardedEpoch:
                     if self._context.skips is None:
                         raise _EpochGivenUp(shards_changed().cause) if self._may_give_up else shards_changed()
                     return False  # a shard that was skipped is back, or another has failed
-                progress.windows, progress.faults = windows, list(self._epoch.faults)
+                progress.windows, progress.faults = windows, sorted(self._epoch.faults)
                 plan = plan_round(*tally(windows), self._assignment.batching)
                 steps = self._serve(reader, progress, plan, {**dealt, **progress.round_state()}, served)
                 progress.round += 1
