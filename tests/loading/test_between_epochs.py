@@ -26,7 +26,7 @@ from torchvision.transforms import v2
 
 import flash_data as fd
 from flash_data.loading.loader import engine_of
-from flash_data.loading.run import changes, lane
+from flash_data.loading.run import carryover, changes, lane
 from tests.support.ranks import run_ranks
 from tests.support.servers import FileServer
 from tests.support.shards import write_shards
@@ -36,6 +36,11 @@ pytestmark = pytest.mark.timeout(120)
 COUNTS = [7, 5, 9, 3]
 SIZE = sum(COUNTS)
 FACTOR = 1
+
+
+@pytest.fixture(autouse=True)
+def even_quick_batches_are_made_ahead(monkeypatch):
+    monkeypatch.setattr(carryover, "QUICK_SECONDS", 0)
 
 
 def shards(folder, shift=0, **options):

@@ -20,6 +20,7 @@ from flash_data.support.files import Versions, are_unchanged, versions_of
 from flash_data.support.optional import is_ours
 
 log = logging.getLogger("flash_data")
+QUICK_SECONDS = 0.01  # such a batch is made sooner than one that was made ahead is checked
 MOST_SHARDS = 10_000  # looking at more would take longer than an epoch's start does
 
 
@@ -43,6 +44,8 @@ class Carryover:
     ) -> None:
         """Before a pass. Processes depend on `data`, and the steps also on `settings`."""
         begun, executor = resources.next_epoch, resources.executor
+        if isinstance(executor, Processes) and self.forked_with is not None:
+            executor.begin_check()  # they look at their copies meanwhile
         state = self._state() if begun or self._workers.are_apart else None
         around = data, surroundings()
         if resources.lanes is not None and not (resources.lanes.is_alive() and around == self._around):
@@ -65,6 +68,8 @@ class Carryover:
     ) -> BatchMaker | None:
         """That of the next epoch, if this rank can begin it now and tell later whether it still holds."""
         if self._was_changed or not running.rests_on_known or not self._workers.may_work_ahead:
+            return None
+        if not isinstance(self._maker.reader, ShardedReader) and running.batch_seconds < QUICK_SECONDS:
             return None
         shards = _shard_states(self._maker.reader, may_download)
         state = None if shards is None else self._state()

@@ -150,6 +150,7 @@ class Pass:
     Attributes:
         wanted: How many steps the caller will take, if it is known to stop early.
         rests_on_known: The last batch used nothing outside the process but files that we have read.
+        batch_seconds: How long it took to make.
     """
 
     def __init__(
@@ -165,7 +166,7 @@ class Pass:
         self.ahead = ahead
         self.wanted: float = math.inf
         self.rests_on_known = self._is_all_read = self._has_planned_last = False
-        self._early = 0
+        self.batch_seconds, self._early = 0.0, 0
         self._least = context.least_batch
         self._queue: deque[tuple[PlannedStep, Pending | None]] = deque()
         self.taken, self._emptied, self._shuffle_quality = 0, False, shuffle_quality
@@ -283,7 +284,7 @@ class Pass:
         if pending is None:
             return None, job
         made = self._wait(job, pending)
-        self.rests_on_known = made.rests_on is not None
+        self.rests_on_known, self.batch_seconds = made.rests_on is not None, made.seconds
         for name, amount in made.figures.items():
             count(name, amount)
         if self._context.skips is not None:

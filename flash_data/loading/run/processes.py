@@ -160,12 +160,11 @@ class Processes:
 
     def begin_check(self) -> None:
         """Ask whether they are still as they were forked, once they have done the jobs that they have."""
-        self._answers = [worker.submit(_IS_AS_FORKED) for worker in self._workers]
+        self._answers = self._answers or [worker.submit(_IS_AS_FORKED) for worker in self._workers]
 
     def are_as_forked(self) -> bool:
         """A worker that has died is not, nor one that is stuck, or in which users' code has kept anything."""
-        if not self._answers:
-            self.begin_check()
+        self.begin_check()
         answers, self._answers = self._answers, []
         deadline = time.monotonic() + executors.JOIN_SECONDS
         try:
