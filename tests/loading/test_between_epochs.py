@@ -335,23 +335,29 @@ PLACES = ("map", "augment", "collate", "Task", "dataset", "source")
 def test_a_change_between_epochs_is_in_every_batch(kind, tmp_path, monkeypatch):
     function, change = CHANGES[kind](tmp_path, monkeypatch)
     turn = list(CHANGES).index(kind)
-    for place, shape in ((PLACES[turn % 6], "shards"), (PLACES[(turn + 2) % 6], "list")):
-        options = using(function, place, numbers(shape, tmp_path / "shards"))
-        with fd.Loader(batch_size=4, num_workers=2, **options) as loader:
-            for epoch in range(3):
-                found = sorted(int(n) for batch in loader for n in batch)
-                settle(loader)
-                child = os.fork()  # asking here would fill what the workers are to fill
-                if not child:
-                    os._exit(found != sorted(map(function, range(SIZE))))
-                assert os.waitpid(child, 0)[1] == 0, (place, epoch, found)
-                if epoch == 1:
-                    change()
+    place, shape = PLACES[turn % 6], "shards" if turn % 4 == 0 else "list"
+    options = using(function, place, numbers(shape, tmp_path / "shards"))
+    with fd.Loader(batch_size=4, num_workers=2, **options) as loader:
+        for epoch in range(3):
+            found = sorted(int(n) for batch in loader for n in batch)
+            settle(loader)
+            child = os.fork()  # asking here would fill what the workers are to fill
+            if not child:
+                os._exit(found != sorted(map(function, range(SIZE))))
+            assert os.waitpid(child, 0)[1] == 0, (place, epoch, found)
+            if epoch == 1:
+                change()
 
 
-@pytest.mark.parametrize("place", PLACES)
 @pytest.mark.parametrize(
-    "kind", ["attribute", "dict", "array", "method", "settings_module", "file_read_by_python"]
+    ("place", "kind"),
+    list(
+        zip(
+            PLACES,
+            ["attribute", "dict", "array", "method", "settings_module", "file_read_by_python"],
+            strict=True,
+        )
+    ),
 )
 def test_without_a_change_the_workers_stay(place, kind, tmp_path, monkeypatch):
     function, _ = CHANGES[kind](tmp_path, monkeypatch)

@@ -52,13 +52,21 @@ def source_of(kind, folder, url):
 
 def summary(sample):
     data = next(value for value in sample.values() if isinstance(value, fd.EncodedImage)).data
-    assert type(data) is bytes and data == picture(data[-1])
+    # Not assert, through which the search for generators would reach all of pytest.
+    if type(data) is not bytes or data != picture(data[-1]):
+        raise ValueError("These are not the sample's bytes.")
     return data[-1]
 
 
 @pytest.mark.parametrize(
     "kind",
-    ["tar", "gzip", "http", "http gzip", "pipe", "mds", "tfrecord", "mix", "weighted gzip mix", "split"],
+    [
+        *("tar", "http", "mds", "weighted gzip mix"),
+        *(
+            pytest.param(kind, marks=pytest.mark.slow)
+            for kind in ("gzip", "http gzip", "pipe", "tfrecord", "mix", "split")
+        ),
+    ],
 )
 def test_batches_and_states_are_the_same_and_no_sample_passes_through_the_training_process(kind, tmp_path):
     def steps(loader):
