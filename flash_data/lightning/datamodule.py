@@ -17,6 +17,7 @@ from flash_data.lightning import internals, learned
 from flash_data.lightning.bookmark import Bookmark
 from flash_data.lightning.internals import AnyDataModule, UnlessAbsent, unsupported_version
 from flash_data.lightning.run import LoopFixes, Run, StageLoader, TrainerLoader, global_seed, run_of
+from flash_data.loading.batch_by import Buckets, Budget
 from flash_data.loading.engine import LoaderOptions, check_options
 from flash_data.loading.loader import Loader, engine_of
 from flash_data.loading.plan.steps import to_state
@@ -68,6 +69,7 @@ class DataModule(AnyDataModule):
         timeout: Seconds after which a stalled read or worker ends the run.
         group_by: Samples with close keys share a batch, which then needs less padding. A function from a
             sample to a number, or "size" for the Task's own: an image's aspect ratio, a recording's duration.
+        batch_by: A `Budget` fills batches up to a total size. `Buckets` keeps kinds of samples apart.
         exif: As for `as_source`: False keeps the stored pixels of photos that have an EXIF orientation.
     """
 
@@ -98,6 +100,7 @@ class DataModule(AnyDataModule):
         on_data_change: Literal["raise", "new_epoch"] = "raise",
         timeout: float = LoaderOptions.timeout,
         group_by: Literal["size"] | Callable | None = None,
+        batch_by: Budget | Buckets | None = None,
         exif: bool | None = None,
     ) -> None:
         arguments = {name: value for name, value in locals().items() if name not in ("self", "__class__")}

@@ -20,9 +20,9 @@ from pytorch_lightning import LightningModule, Trainer
 from flash_data.loading.plan.steps import Position
 
 NO_LENGTH = (
-    "trainer.estimated_stepping_batches would be -1, because the number of training samples is not known. To "
-    "give a scheduler its length, run `flash-data index` on the shards, pass length= to the source, or set "
-    "Trainer(max_steps=...)."
+    "trainer.estimated_stepping_batches would be -1, because the number of training steps is not known. To "
+    "give a scheduler its length, set Trainer(max_steps=...). Without batch_by, you may instead run "
+    "`flash-data index` on the shards, or pass length= to the source."
 )
 
 

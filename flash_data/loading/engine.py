@@ -20,9 +20,13 @@ from flash_data.core.learning import Learner, ReaderAdapter
 from flash_data.core.plan import Plan, Setting
 from flash_data.core.reader import Epoch, IndexedReader, Reader, ShardedReader, readers_in
 from flash_data.core.task import Task, is_replaced, note_seeds, runs_user_code
+from flash_data.loading.batch_by import Buckets, Budget, is_by_size, packing_of
+from flash_data.loading.plan.batches import Packing
 from flash_data.loading.plan.rows import saved_assignment
+from flash_data.loading.plan.served import plain_start
 from flash_data.loading.plan.shards import SHUFFLE_WINDOW, WINDOW_BYTES, Progress
 from flash_data.loading.plan.steps import Batching, Identity, Job, PlannedStep, Position, settle
+from flash_data.loading.run.batched import READ_SAMPLES, BatchedEpoch
 from flash_data.loading.run.carryover import Carryover
 from flash_data.loading.run.device import Shipment, needs_copy, pinned, to_device
 from flash_data.loading.run.executors import InProcess
@@ -66,6 +70,10 @@ def check_options(**options: Any) -> None:
             raise ValueError(f"max_skipped must be a count, or a share from 0.0 to 1.0, not {value!r}.")
         if name == "group_by" and not (value is None or value == "size" or callable(value)):
             raise ValueError(f'group_by must be "size" or a function of one sample, not {value!r}.')
+        if name == "batch_by" and not (value is None or isinstance(value, Budget | Buckets)):
+            raise TypeError(f"batch_by must be an fd.Budget or fd.Buckets, not {value!r}.")
+        if name == "batch_by" and value is not None and options.get("group_by") is not None:
+            raise ValueError("Give batch_by or group_by, not both. Budget(padded=True) also groups by size.")
         if name in ("transform", "augment") and value is not None and not callable(value):
             advice = " Put several steps in a Compose." if isinstance(value, list | tuple) else ""
             raise TypeError(f"{name} must be a function of one sample, not {value!r}.{advice}")
@@ -100,6 +108,7 @@ class LoaderOptions:
     on_data_change: Literal["raise", "new_epoch"]
     timeout: float = 600.0
     group_by: Literal["size"] | Callable[[Any], float] | None
+    batch_by: Budget | Buckets | None = None
 
 
 class Engine:
@@ -162,6 +171,11 @@ class Engine:
                 f'{type(task).__name__} does not know the size of a sample, so it takes no group_by="size". '
                 'Pass a function, such as lambda sample: len(sample["tokens"]).'
             )
+        if is_by_size(options.batch_by) and plan.output_sizes is None:
+            raise TypeError(
+                f'{type(task).__name__} knows no image sizes, so it takes no Buckets("size"). '
+                'Pass a function, such as lambda sample: sample["image"].shape.'
+            )
         reader, prepared = self._reader_for(compiled, reader)
         collates = not (isinstance(task, CollateTask) and task.needs_main_process)
         user_code = self.traits.uses_task and collates and runs_user_code(task, plan)
@@ -179,7 +193,7 @@ class Engine:
         compiled.compile(epoch=0, pins_memory=pins_memory)
         skip = options.on_error == "skip"
         self.maker = BatchMaker(reader, compiled, prepared, collates, skip, seeding, options.group_by)
-        self.maker.reads_apart = self.workers.reads_apart
+        self.maker.batch_by, self.maker.reads_apart = options.batch_by, self.workers.reads_apart
         self.task, self.resources.reader = task, reader
         self._has_cache = any(isinstance(layer, Cached) for layer in readers_in(reader))
         self._carryover = Carryover(self.maker, self.workers)
@@ -196,9 +210,26 @@ class Engine:
 
     @property
     def batching(self) -> Batching:
+        """That of the plain steps, which under `batch_by` only supply the samples."""
+        world_size = self.find_ranks().world_size
         if self.traits.batched:
-            return Batching(1, self.find_ranks().world_size, False)
-        return Batching(self.batch_size, self.find_ranks().world_size, self.options.drop_last)
+            return Batching(1, world_size, False)
+        if self.options.batch_by is None:
+            return Batching(self.batch_size, world_size, self.options.drop_last)
+        readers = self._reading_ranks().world_size
+        return Batching(READ_SAMPLES * world_size // readers, readers, False)
+
+    @property
+    def _packing(self) -> Packing | None:
+        batch_by = self.options.batch_by
+        return batch_by and packing_of(batch_by, self.batch_size, self.options.drop_last)
+
+    def _reading_ranks(self) -> Ranks:
+        """Ranks that cannot tell each other the sizes for `batch_by` each read all samples, if they can."""
+        ranks = self.find_ranks()
+        can_read_all = isinstance(self.maker.reader, IndexedReader) or self.traits.split == "replicated"
+        reads_all = self.options.batch_by is not None and ranks.members is None and can_read_all
+        return Ranks(0, 1, None) if reads_all else ranks
 
     @functools.cached_property
     def identity(self) -> Identity:
@@ -206,6 +237,9 @@ class Engine:
 
     def count(self, epoch: int = 0) -> int | None:
         """The samples in an epoch, where they decide this rank's number of steps."""
+        return self._count_samples(epoch) if self.options.batch_by is None else None
+
+    def _count_samples(self, epoch: int) -> int | None:
         reader = self.maker.reader
         if isinstance(reader, IndexedReader):
             return reader.epoch_size()
@@ -222,13 +256,18 @@ class Engine:
                 toggle_sizes(self._reader)
                 del self.identity
         changes = self.identity.differences(identity)
-        if position.shards is not None and not changes:
-            changes = self._obstacles(position.shards)
+        if position.served is not None and self.options.batch_by is None:
+            changes.append("the epoch was begun with batch_by=, and there is now none")
+        if (shards := plain_start(position).shards) is not None and not changes:
+            changes = self._obstacles(shards)
         return settle(position, changes, self.options.on_data_change)
 
     def renumbered(self, position: Position) -> Position:
         """Number the steps so that the last is still the loader's len(), whatever the batches were before."""
-        if not position.mid_epoch or (samples := self.count(position.epoch)) is None:
+        return self._renumbered(position) if self.options.batch_by is None else position
+
+    def _renumbered(self, position: Position) -> Position:
+        if not position.mid_epoch or (samples := self._count_samples(position.epoch)) is None:
             return position
         left = self.batching.count_steps(samples - position.samples)
         if not left:
@@ -259,8 +298,9 @@ class Engine:
                 "batch_size": self.batch_size,
                 "drop_last": options.drop_last,
                 "group_by": options.group_by is not None,
+                "batch_by": self._packing,
                 "window": (options.shuffle_window, options.window_bytes),
-                "length": self.count(start.epoch),
+                "length": self._count_samples(start.epoch),
                 "sequences": self._rows and self._rows[:2],
             }
             if self.traits.split == "own":  # each rank has its own data
@@ -270,7 +310,8 @@ class Engine:
             )
             if not all_have_begun:
                 resources.end_next_epoch()
-        is_ordered = not isinstance(self.maker.reader, ShardedReader) or self.traits.rows or options.group_by
+        is_arranged = self.traits.rows or options.group_by or options.batch_by
+        is_ordered = is_arranged or not isinstance(self.maker.reader, ShardedReader)
         self.shuffle_quality.start_pass(should_mix=options.shuffle and options.train and not is_ordered)
         begun, resources.next_epoch = resources.next_epoch, None
         if begun is not None and begun.skips is not None and resources.skips is not None:
@@ -279,7 +320,7 @@ class Engine:
         running = begun.running if begun else self._pass(self.maker, self._context(start.epoch), start, ahead)
         running.wanted = self.steps_wanted - start.step
         self._passes += 1
-        self._may_begin_next = options.train and not (self.traits.rows or options.group_by)
+        self._may_begin_next = options.train and not is_arranged
         resources.running = running
         return running
 
@@ -299,7 +340,7 @@ class Engine:
             return
         if self.maker.reads_apart and resources.lanes is None:
             assert isinstance(reader, ShardedReader)
-            self.count(epoch)  # the process checks each shard against the counts that were relied on
+            self._count_samples(epoch)  # the process checks each shard against the counts that were relied on
             resources.lanes = LaneProcess(reader, self.options.timeout)
         is_light = self.maker.reads_apart or isinstance(reader, IndexedReader)
         watches = workers.seeding == "own" and self._carryover.forked_with is not None
@@ -308,26 +349,36 @@ class Engine:
         )
 
     def _pass(self, maker: BatchMaker, context: Context, start: Position, ahead: int) -> Pass:
-        resources, reader, executor = self.resources, maker.reader, self.resources.executor
+        resources, executor = self.resources, self.resources.executor
         assert executor is not None
         if self.options.group_by is not None:
             finder = KeyFinder(executor, maker, resources.peers, self.workers.workers, self.options.timeout)
             context = replace(context, key_finder=finder)
         steps: Generator[PlannedStep | None, None, None]
-        if isinstance(reader, IndexedReader):
-            steps = indexed_steps(reader, context, start)
+        if (packing := self._packing) is not None:
+            reads_from = self._renumbered(plain_start(start))
+            reads = self._plain_steps(maker, context, reads_from)
+            share = (0, 1) if context.is_solo else self.find_ranks()[:2]
+            steps = BatchedEpoch(reads, reads_from, context, start, packing, share, executor, maker).steps()
+            context = replace(context, batching=Batching(self.batch_size, share[1], packing.drop_last))
         elif self._rows is not None:
-            assert isinstance(reader, Seated)
-            steps = RowEpoch(reader.inner, self._rows, context, start).steps()
+            assert isinstance(maker.reader, Seated)
+            steps = RowEpoch(maker.reader.inner, self._rows, context, start).steps()
             # No step may be left out, even in evaluation, and padding fills each.
             batching = replace(context.batching, drop_last=False)
             context = replace(context, batching=batching, epoch=replace(context.epoch, train=True))
         else:
-            assert isinstance(reader, ShardedReader)
-            steps = ShardedEpoch(
-                reader, context, start, resources.lanes, is_early=maker is not self.maker
-            ).steps()
+            steps = self._plain_steps(maker, context, start)
         return Pass(steps, maker, executor, context, ahead, self.shuffle_quality)
+
+    def _plain_steps(
+        self, maker: BatchMaker, context: Context, start: Position
+    ) -> Generator[PlannedStep | None, None, None]:
+        if isinstance(maker.reader, IndexedReader):
+            return indexed_steps(maker.reader, context, start)
+        assert isinstance(maker.reader, ShardedReader)
+        is_early = maker is not self.maker
+        return ShardedEpoch(maker.reader, context, start, self.resources.lanes, is_early).steps()
 
     def take(self, running: Pass) -> Delivery | None:
         start, totals = time.perf_counter(), self.figures
@@ -412,8 +463,9 @@ class Engine:
             raise ValueError(
                 "A batched source skips the Task, so it takes no augment= or cache=. Use .map()."
             )
-        if (traits.batched or traits.rows) and options.group_by is not None:
-            raise ValueError("This source decides what shares a batch, so it takes no group_by=.")
+        if (traits.batched or traits.rows) and (options.group_by or options.batch_by):
+            name = "group_by" if options.group_by else "batch_by"
+            raise ValueError(f"This source decides what shares a batch, so it takes no {name}=.")
         if not traits.uses_task and given is not None and type(given) is not Task:
             name = getattr(given, "__qualname__", type(given).__name__)
             raise ValueError(
@@ -454,7 +506,8 @@ class Engine:
 
     def _context(self, number: int) -> Context:
         options = self.options
-        rank, world_size, members = self.find_ranks()
+        rank, world_size, members = self._reading_ranks()
+        is_rebatched = options.batch_by is not None
         epoch = Epoch(
             seed=options.seed,
             number=number,
@@ -462,8 +515,8 @@ class Engine:
             train=options.train,
             rank=rank,
             world_size=world_size,
-            batch_size=self.batch_size,
-            drop_last=options.drop_last,
+            batch_size=READ_SAMPLES if is_rebatched else self.batch_size,
+            drop_last=options.drop_last and not is_rebatched,
             num_workers=self.workers.workers,
             device=self.maker.compiled.setting.device,
         )
@@ -478,6 +531,7 @@ class Engine:
             equal_steps=self.equal_steps and not options.train,
             on_data_change=options.on_data_change,
             is_solo=world_size > 1 and members is None,
+            is_rebatched=is_rebatched,
         )
 
 

@@ -16,6 +16,7 @@ import torch
 from flash_data import loading
 from flash_data.core.task import Task
 from flash_data.errors import DataError
+from flash_data.loading.batch_by import Buckets, Budget
 from flash_data.loading.engine import Engine, LoaderOptions, check_options
 from flash_data.loading.plan.steps import Position, from_state, to_state
 from flash_data.loading.run.device import with_index
@@ -57,6 +58,7 @@ class Loader:
         timeout: Seconds after which a stalled read or worker ends the run. Ranks wait twice that for others.
         group_by: Samples with close keys share a batch, which then needs less padding. A function from a
             sample to a number, or "size" for the Task's own: an image's aspect ratio, a recording's duration.
+        batch_by: A `Budget` fills batches up to a total size. `Buckets` keeps kinds of samples apart.
         exif: As for `as_source`: False keeps the stored pixels of photos that have an EXIF orientation.
 
     Attributes:
@@ -94,6 +96,7 @@ class Loader:
         on_data_change: Literal["raise", "new_epoch"] = "raise",
         timeout: float = LoaderOptions.timeout,
         group_by: Literal["size"] | Callable[[Any], float] | None = None,
+        batch_by: Budget | Buckets | None = None,
         exif: bool | None = None,
     ) -> None:
         arguments = {name: value for name, value in locals().items() if name != "self"}
@@ -179,6 +182,8 @@ class Loader:
         return True
 
     def __len__(self) -> int:
+        if self._engine.options.batch_by is not None:
+            raise TypeError("This loader has no len(): under batch_by, the steps are known only at the end.")
         samples = self._engine.count(self._position.epoch)
         if samples is None:
             raise TypeError(

@@ -33,6 +33,14 @@ def hashed(key: int | np.ndarray, values: np.ndarray) -> np.ndarray:
     return mixed ^ (mixed >> _U(31))
 
 
+def unhashed(key: int, hashes: np.ndarray) -> np.ndarray:
+    """The values that `hashed` made these of."""
+    mixed = (hashes ^ (hashes >> _U(31)) ^ (hashes >> _U(62))) * _U(0x319642B2D24D8EC3)
+    mixed = (mixed ^ (mixed >> _U(27)) ^ (mixed >> _U(54))) * _U(0x96DE1B173F119089)
+    mixed ^= (mixed >> _U(30)) ^ (mixed >> _U(60))
+    return ((mixed - np.asarray(key, _U)) * _U(0xF1DE83E19937733D) - _U(1)).astype(np.int64)
+
+
 def forked(seeds: np.ndarray, branch: int) -> np.ndarray:
     """Seeds for one of several steps, whose draws are unrelated to the others'. Branch 0 differs too."""
     return seeds * _U(0xD1342543DE82EF95) + _U((2 * branch + 1) * 0xA0761D6478BD642F % (1 << 64))

@@ -289,6 +289,7 @@ class Progress:
         checks: Those of the windows that were broken off by a deal.
         faults: What the source must meet again to give the same records; see `Epoch.faults`.
         orders: Under `group_by`, each reader's packed order of its records in the current round.
+        later_checks: Under `batch_by`, those of the rounds that had been read after the current one.
     """
 
     assignment: ShardAssignment
@@ -300,6 +301,7 @@ class Progress:
     checks: list[Check] = field(default_factory=list)
     faults: list[Any] = field(default_factory=list)
     orders: list[str] = field(default_factory=list)
+    later_checks: list[Check] = field(default_factory=list)
 
     def queues(self, sizes: Sequence[int | None], epoch: Epoch) -> list[list[list[int]]]:
         assignment = self.assignment
@@ -345,7 +347,7 @@ class Progress:
         """The checks of the current windows, and the earlier ones of shards that are not in them."""
         latest = [check for lanes in self.windows or [] for window in lanes for check in window.checks]
         begun = {check.shard for check in latest}
-        return [check for check in self.checks if check.shard not in begun] + latest
+        return [check for check in self.checks if check.shard not in begun] + latest + self.later_checks
 
     def _strike(self, queue: list[int], window: Window, done: np.ndarray) -> None:
         """Note what one lane has served: all before its window, and the flagged records in it."""
@@ -399,6 +401,7 @@ class Progress:
             [Check(*check) for check in state.get("checks", ())],
             state.get("faults", []),
             state.get("orders", []),
+            [Check(*check) for check in state.get("later_checks", ())],
         )
 
 

@@ -17,6 +17,7 @@ from flash_data.support.randomness import permutation
 
 FORMAT_VERSION = 3
 SPARES = 16
+_OPTIONAL = ("grouped", "served")
 log = logging.getLogger("flash_data")
 
 
@@ -29,8 +30,9 @@ class Position:
         samples: Samples done in this epoch, on all ranks together.
         ended: The epoch has no step left.
         shards: For sharded sources, the current round; see `shards.Progress`.
-        round_step: Steps done in that round.
+        round_step: Steps done in that round, or under `batch_by` in the current window.
         grouped: For an indexed source under `group_by`, the current window's first position and its order.
+        served: Under `batch_by`, the fields of a `Served`. It stands in place of `shards`.
     """
 
     epoch: int = 0
@@ -40,13 +42,14 @@ class Position:
     shards: dict[str, Any] | None = None
     round_step: int = 0
     grouped: list[Any] | None = None
+    served: dict[str, Any] | None = None
 
     @property
     def mid_epoch(self) -> bool:
         return self.samples > 0 and not self.ended
 
     def finished(self) -> Position:
-        return replace(self, ended=True, shards=None, round_step=0, grouped=None)
+        return replace(self, ended=True, shards=None, round_step=0, grouped=None, served=None)
 
     def restarted(self) -> Position:
         """The start of the first epoch that is not finished."""
@@ -70,7 +73,7 @@ class Identity:
 
 def to_state(position: Position, identity: Identity) -> dict[str, Any]:
     """Plain values only, so that it loads with `weights_only=True`."""
-    fields = {name: value for name, value in vars(position).items() if name != "grouped" or value}
+    fields = {name: value for name, value in vars(position).items() if value or name not in _OPTIONAL}
     return {"version": FORMAT_VERSION, "identity": asdict(identity), "position": fields}
 
 
@@ -108,13 +111,14 @@ class Job(NamedTuple):
     seeds: np.ndarray
 
     def part(self, start: int, stop: int) -> Job:
-        return Job(self.refs[start:stop], self.seeds[start:stop])
+        return type(self)(self.refs[start:stop], self.seeds[start:stop])
 
     def pick(self, places: Sequence[int] | np.ndarray) -> Job:
         places = np.asarray(places, np.int64)
         if isinstance(self.refs, np.ndarray):
-            return Job(self.refs[places], self.seeds[places])
-        return Job(np.fromiter(self.refs, object, len(self.refs))[places].tolist(), self.seeds[places])
+            return type(self)(self.refs[places], self.seeds[places])
+        refs = np.fromiter(self.refs, object, len(self.refs))
+        return type(self)(refs[places].tolist(), self.seeds[places])
 
     def unsealed(self) -> Job:
         """With lanes in another process, a record that is bytes is the pickle of the real one."""
@@ -136,6 +140,10 @@ class KeyJob(Job):
     """Its result is each sample's key for `group_by`, and not a batch."""
 
 
+class MeasureJob(Job):
+    """Its result is what `batch_by` needs to know of each sample, and not a batch."""
+
+
 class EarlyJob(Job):
     """Its epoch has not begun, so its result says what it rests on."""
 
@@ -155,6 +163,7 @@ class PlannedStep(NamedTuple):
         neighbours: [n, 2], the seeds of the round's samples that are stored one after the other. None where
             the source is read at enough places to mix it in any case.
         is_all_read: The epoch's lanes have nothing left to read.
+        before: For `batch_by`, a position from which this step comes next, and which names its round.
     """
 
     job: Job
@@ -163,6 +172,7 @@ class PlannedStep(NamedTuple):
     ends_round: bool = False
     neighbours: np.ndarray | None = None
     is_all_read: bool = False
+    before: Position | None = None
 
 
 @dataclass(frozen=True)
@@ -248,12 +258,12 @@ def grouped_order(keys: np.ndarray, sizes: Sequence[int], shuffle: int | None) -
     return keys.argsort(kind="stable")[step_of_each.argsort(kind="stable")]
 
 
-def packed(order: np.ndarray) -> str:
+def packed(order: np.ndarray, width: int = 4) -> str:
     """An order is saved with the position, so a resume needs neither the keys nor their function."""
-    planes = order.astype("<u4").view(np.uint8).reshape(-1, 4).T
+    planes = order.astype(f"<u{width}").view(np.uint8).reshape(-1, width).T
     return base64.b64encode(zlib.compress(planes.tobytes())).decode()
 
 
-def unpacked(text: str) -> np.ndarray:
-    planes = np.frombuffer(zlib.decompress(base64.b64decode(text)), np.uint8).reshape(4, -1)
-    return planes.T.copy().view("<u4")[:, 0].astype(np.int64)
+def unpacked(text: str, width: int = 4) -> np.ndarray:
+    planes = np.frombuffer(zlib.decompress(base64.b64decode(text)), np.uint8).reshape(width, -1)
+    return planes.T.copy().view(f"<u{width}")[:, 0].astype(np.int64)

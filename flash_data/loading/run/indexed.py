@@ -65,9 +65,9 @@ def indexed_steps(
             size = batching.step_size(total - done)
             if not size:
                 break
-            context.log_repeats(size)
             first, stop = share(size, epoch.rank, batching.world_size)
-            if first == stop and epoch.train:
+            if size < batching.world_size and context.fills_last_step:
+                context.log_repeats(batching.world_size - size, batching.world_size)
                 first, stop = epoch.rank % size, epoch.rank % size + 1
             spans.append((done + first, done + stop, done + size))
             done += size

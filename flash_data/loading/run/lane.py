@@ -211,23 +211,19 @@ class Lane:
         assert access.tag_of is not None
         held: list[Chunk] = []
         tags: list[Any] = []
-        try:
-            for chunk in chunks:
-                held.append(chunk)
-                tags += map(access.tag_of, chunk.records)
-                access.watch.note_progress()
-                if first + len(tags) >= max(check.stop for check in checks):
-                    break
-        except DataError:
-            yield from held
-            raise
-        found = (
-            sum(tags[start - first : stop - first]) == total
-            for _, start, stop, total in checks
-            if start >= first
-        )
-        if None not in tags and not all(found):
-            raise shards_changed(self.reading)
+        for _, start, stop, total in sorted(checks, key=lambda check: check.stop):
+            try:
+                while first + len(tags) < stop and (chunk := next(chunks, None)) is not None:
+                    held.append(chunk)
+                    tags += map(access.tag_of, chunk.records)
+                    access.watch.note_progress()
+            except DataError:
+                yield from held
+                raise
+            if start >= first and None not in tags and sum(tags[start - first : stop - first]) != total:
+                raise shards_changed(self.reading)
+            yield from held[:-1]  # the last may reach into the next check
+            del held[:-1]
         yield from held
         yield from chunks
 

@@ -89,6 +89,7 @@ class Context:
         equal_steps: Evaluation would hang on uneven steps.
         is_solo: There are other ranks, and no process group to reach them by.
         key_finder: None without `group_by`.
+        is_rebatched: The steps only supply `batch_by` with samples, so a rank may have none in one.
     """
 
     epoch: Epoch
@@ -102,6 +103,12 @@ class Context:
     on_data_change: str = "raise"
     is_solo: bool = False
     key_finder: KeyFinder | None = None
+    is_rebatched: bool = False
+
+    @property
+    def fills_last_step(self) -> bool:
+        """A rank for which no sample is left repeats one."""
+        return self.epoch.train and not self.is_rebatched
 
     @property
     def least_batch(self) -> int:
@@ -122,13 +129,11 @@ class Context:
     def check_enough(self, samples: int) -> None:
         check_enough(samples, self.batching, self.epoch.train, self.equal_steps)
 
-    def log_repeats(self, size: int) -> None:
-        """Say so if the last training step, of `size` samples, must be filled up."""
-        missing = self.batching.world_size - size
-        if self.epoch.train and missing > 0 and self.epoch.rank == 0:
+    def log_repeats(self, missing: int, world_size: int) -> None:
+        if missing > 0 and self.epoch.rank == 0:
             log.warning(
                 "Epoch %d repeats %d sample(s), to give each of %d ranks a last batch.",
-                *(self.epoch.number, missing, self.batching.world_size),
+                *(self.epoch.number, missing, world_size),
             )
 
 

@@ -20,7 +20,7 @@ from typing import Any
 
 import torch
 
-from flash_data.loading.plan.steps import Job
+from flash_data.loading.plan.steps import Job, MeasureJob
 from flash_data.loading.run import executors
 from flash_data.loading.run.executors import Finish, InProcess, Pending, Threads, become_worker, join_all
 from flash_data.loading.run.transport import FIT_IN_THE_PIPE, Channel
@@ -149,11 +149,12 @@ class Processes:
             for child in self._children
             if number < len(child.channels)
         ]
-        self._turns = itertools.cycle(self._workers)
+        # Each kind of job has its own turns, or one worker might get all of the dearer kind.
+        self._turns = itertools.cycle(self._workers), itertools.cycle(self._workers)
         self._answers: list[Future[Any]] = []
 
     def submit(self, maker: BatchMaker, job: Job) -> Future[BatchResult]:
-        return next(self._turns).submit((maker.epoch, job))
+        return next(self._turns[isinstance(job, MeasureJob)]).submit((maker.epoch, job))
 
     def abandon(self, pending: Pending) -> None:
         """A job that was sent must still be received, or the next job would get its result."""

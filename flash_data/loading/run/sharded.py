@@ -55,6 +55,7 @@ log = logging.getLogger("flash_data")
 _COMPARED_AT_FIRST = 32
 _STREAM_WINDOW_BATCHES = 8
 _STREAM_WINDOW_RECORDS = 256
+_REBATCHED_STREAM_RECORDS = 2048
 _BATCHED_WINDOW_BATCHES = 4
 _USUAL_LANES = 64
 _MOST_LANES_OF_ALL_RANKS = 8192  # every rank is told every lane's position
@@ -308,10 +309,11 @@ class ShardedEpoch:
 
         steps: deque[PlannedStep] = deque()
         for number, job in enumerate(self._cut(held, plan.sizes)[served:], served):
+            before = replace(position, shards=state, round_step=number) if context.is_rebatched else None
             samples = position.samples + plan.sizes[number]
             position = Position(position.epoch, position.step + 1, samples, False, state, number + 1)
             ends_round = number + 1 == len(plan.sizes)
-            steps.append(PlannedStep(job, position, spares, ends_round, neighbours, plan.final))
+            steps.append(PlannedStep(job, position, spares, ends_round, neighbours, plan.final, before))
         for _ in range(padding):
             position = replace(position, step=position.step + 1)
             steps.append(PlannedStep(held.part(0, 0), position, spares))
@@ -365,9 +367,9 @@ class ShardedEpoch:
             else:
                 jobs.append(held.part(offset, offset + stop - start))
                 offset += stop - start
-        if sizes and sizes[-1] < ranks and context.epoch.train:
+        if sizes and sizes[-1] < ranks and context.fills_last_step:
             size = sizes[-1]
-            context.log_repeats(size)
+            context.log_repeats(ranks - size, ranks)
             if self._replicated:
                 jobs[-1] = held.pick([offset - size + rank % size])
             elif context.peers is not None and rank < size:
@@ -430,6 +432,8 @@ def assignment_for(traits: Traits, context: Context) -> ShardAssignment:
     batch = batching.batch_size * (ranks if readers == 1 else 1)
     if traits.batched:
         records = batch * _BATCHED_WINDOW_BATCHES
+    elif traits.split != "shards" and context.is_rebatched:
+        records = min(context.shuffle_window, _REBATCHED_STREAM_RECORDS) * batch // batching.batch_size
     elif traits.split != "shards":
         records = max(batch * _STREAM_WINDOW_BATCHES, _STREAM_WINDOW_RECORDS)
     else:

@@ -10,20 +10,23 @@ import traceback
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal, NamedTuple, TypeVar
 
 import numpy as np
 
 from flash_data.augment.adapter import adapted, with_rng
 from flash_data.augment.choice import During, at_epoch
 from flash_data.cache import Preparation
+from flash_data.core.batch import Batch
 from flash_data.core.plan import NO_SEEDS, Plan, Setting, each_sample
 from flash_data.core.reader import IndexedReader, Location, Reader, Ref
+from flash_data.core.records import approximate_size
 from flash_data.core.task import Task, bound, has_on_device, in_stage, replaced_steps, with_own_steps
 from flash_data.errors import DataError, Misfits, Throttled, printable
 from flash_data.io.local import whole_mappings
 from flash_data.io.urls import is_local
-from flash_data.loading.plan.steps import EarlyJob, Job, KeyJob
+from flash_data.loading.batch_by import Buckets, Budget, is_by_size, number_for
+from flash_data.loading.plan.steps import EarlyJob, Job, KeyJob, MeasureJob
 from flash_data.loading.run.changes import UsersState, state_of
 from flash_data.loading.run.device import Shipment
 from flash_data.loading.run.pickling import dumps
@@ -49,6 +52,22 @@ _USER_AUGMENT, _STEPS, _BATCH = key_of("augment"), key_of("steps"), key_of("batc
 _SALT = 0x9E3779B97F4A7C15
 _UINT64 = (1 << 64) - 1
 _TRIES = 3
+_SIZED_ONE_IN = np.uint64(4)
+
+
+class Kept(NamedTuple):
+    """Stands for an index or a record whose sample has been loaded, so that it need not be again."""
+
+    pickled: bytes
+    location: Location
+
+
+class Measured(NamedTuple):
+    """For each sample, its size or bucket; for some, about how many bytes it has; and perhaps itself."""
+
+    numbers: Sequence[float] | np.ndarray
+    bytes: np.ndarray
+    kept: list[Kept | None]
 
 
 @dataclass
@@ -67,6 +86,7 @@ class BatchResult:
     labels: list[Hashable] | None = None
     device_copy: Shipment | None = None
     rests_on: Versions | None = None
+    measured: Measured | None = None
 
 
 class CompiledTask:
@@ -151,6 +171,7 @@ class BatchMaker:
     skip: bool
     seeding: Seeding
     group_by: Literal["size"] | Callable[[Any], float] | None
+    batch_by: Budget | Buckets | None = None
     reads_apart: bool = False
     _generators: GlobalGenerators = field(default_factory=GlobalGenerators)
     _of_source: OwnedGenerators | None = None
@@ -180,7 +201,7 @@ class BatchMaker:
         """That of all which takes part in making batches."""
         if not is_ours(self._task.make_plan):  # it may look at anything, and is promised a call in each pass
             return None
-        return state_of(self.reader, self._task, self.compiled.setting.augment, self.group_by)
+        return state_of(self.reader, self._task, self.compiled.setting.augment, self.group_by, self.batch_by)
 
     def make(self, job: Job) -> BatchResult:
         job = job.unsealed() if self.reads_apart else job
@@ -210,7 +231,10 @@ class BatchMaker:
                 batch, labels = self._seeded(job)
             except DataError as error:
                 batch, skipped = self._without_bad(job, _light(error))
-        return BatchResult(batch, skipped, dict(figures), time.perf_counter() - start, labels)
+        seconds = time.perf_counter() - start
+        if isinstance(job, MeasureJob):
+            return BatchResult(None, skipped, dict(figures), seconds, measured=batch)
+        return BatchResult(batch, skipped, dict(figures), seconds, labels)
 
     def collate_here(self, samples: list[Any], job: Job) -> Any:
         """Collate in the main process, for functions that are bound to the model."""
@@ -222,7 +246,10 @@ class BatchMaker:
         return self.locate(ref)[1]
 
     def locate(self, ref: Ref) -> Location:
-        return self.reader.locate(Job([ref], NO_SEEDS).unsealed().refs[0] if self.reads_apart else ref)
+        return self._location(Job([ref], NO_SEEDS).unsealed().refs[0] if self.reads_apart else ref)
+
+    def _location(self, ref: Ref) -> Location:
+        return ref.location if type(ref) is Kept else self.reader.locate(ref)
 
     def _group_keys(self, job: Job) -> list[float]:
         """NaN for a damaged sample, which its batch will then report."""
@@ -243,6 +270,31 @@ class BatchMaker:
             return float(key)
         except (TypeError, ValueError):
             raise TypeError(f"group_by must give one number for a sample, not {key!r:.80}.") from None
+
+    def _measured(self, samples: Sequence[Any], job: Job, seeds: _SampleSeeds) -> Measured:
+        assert self.batch_by is not None
+        sizes = np.zeros(len(samples))
+        for place in np.flatnonzero(job.seeds % _SIZED_ONE_IN == 0).tolist():
+            sizes[place] = 1 + approximate_size(samples[place])
+        kept = list(map(self._kept, samples, job.refs)) if self._is_worth_keeping(samples, job) else []
+        if not is_by_size(self.batch_by):
+            return Measured([number_for(self.batch_by, sample) for sample in seeds(samples)], sizes, kept)
+        seeds.begin_steps()
+        output_sizes: Any = self.compiled.plan.output_sizes
+        return Measured(output_sizes(samples, job.seeds, self.prepared) @ [1 << 24, 1], sizes, kept)
+
+    def _is_worth_keeping(self, samples: Sequence[Any], job: Job) -> bool:
+        """Columns and cached samples are loaded again sooner than they are sent here and there."""
+        file = self.reader.locate(job.refs[0])[0] if isinstance(self.reader, IndexedReader) else None
+        is_remote = file is not None and not is_local(file)
+        is_quick = self.prepared or (isinstance(samples, Batch) and not is_remote)
+        return self._traits.user_code or not is_quick
+
+    def _kept(self, sample: Any, ref: Ref) -> Kept | None:
+        try:
+            return Kept(dumps(sample), self.reader.locate(ref))
+        except Exception:  # such as an open file, which is then opened again
+            return None
 
     def _without_bad(self, job: Job, error: DataError) -> tuple[Any, dict[int, DataError]]:
         """The batch of the good samples, if any, and the others' errors."""
@@ -284,7 +336,7 @@ class BatchMaker:
         return bad
 
     def _located(self, error: DataError, ref: Ref) -> DataError:
-        file, key = self.reader.locate(ref)
+        file, key = self._location(ref)
         error.file = error.file or file
         error.sample = key if error.sample is None else error.sample
         return error
@@ -322,13 +374,15 @@ class BatchMaker:
                 seeds.seed = seed_steps
                 if isinstance(job, KeyJob):
                     return list(map(self._group_key, seeds(samples))), None
+                if isinstance(job, MeasureJob):
+                    return self._measured(samples, job, seeds), None
                 labels = labels_of(samples) if self._task.training and not self._traits.batched else None
                 return self._batch(samples, job, seeds), labels
         except DataError:
             raise
         except Exception as error:
             if seeds.current is not None:
-                file, key = self.reader.locate(job.refs[seeds.current])
+                file, key = self._location(job.refs[seeds.current])
                 error.add_note(printable(f"While loading sample {key!r}" + (f" of {file}." if file else ".")))
             raise
 
@@ -338,21 +392,30 @@ class BatchMaker:
             raise next(ref for ref in job.refs if isinstance(ref, DataError))
         seeds.seed_batch()
         with timed("read"):
-            return self.reader.load(job.refs)
+            if self.batch_by is None or Kept not in set(map(type, job.refs)):
+                return self._loaded(job)
+            rest = job.pick([place for place, ref in enumerate(job.refs) if type(ref) is not Kept])
+            with seeding_with(_SampleSeeds(rest.seeds, 1, seeds.seed)):
+                loaded = iter(self._loaded(rest) if rest.refs else ())
+            return [pickle.loads(ref.pickled) if type(ref) is Kept else next(loaded) for ref in job.refs]
 
-    def _batch(self, samples: Sequence[Any], job: Job, seeds: _SampleSeeds) -> Any:
-        task, plan = self._task, self.compiled.plan
-        if self._traits.batched:
-            return task.collate(samples[0]) if self._traits.collate and self.collates else samples[0]
+    def _loaded(self, job: Job) -> Sequence[Any]:
+        is_indexed = isinstance(self.reader, IndexedReader)
+        samples = self.reader.load(np.asarray(job.refs, np.int64) if is_indexed else job.refs)
         if isinstance(samples, Mapping) or len(samples) != len(job.seeds):
             raise TypeError(
                 f"The source gave a {type(samples).__name__} of {len(samples)} for {len(job.seeds)} samples. "
                 "get_batch and __getitems__ must return a list with one sample for each index."
             )
+        return samples
+
+    def _batch(self, samples: Sequence[Any], job: Job, seeds: _SampleSeeds) -> Any:
+        task, plan = self._task, self.compiled.plan
+        if self._traits.batched:
+            return task.collate(samples[0]) if self._traits.collate and self.collates else samples[0]
         if task.stage == "predict" and plan.with_keys is not None:
             samples = plan.with_keys(samples, list(map(self.key_of, job.refs)))
-        seeds.salt = _STEPS  # the same whether or not a cache spared the load some calls
-        seeds.seed_batch()
+        seeds.begin_steps()
         batch = plan.through_ops(samples, seeds.values, prepared=self.prepared)
         seeds.seed_batch()
         with timed("collate"):
@@ -378,6 +441,10 @@ class _SampleSeeds:
     def seed_batch(self) -> None:
         if self.seed is not None:
             self.seed(int(self.values[0]) ^ _BATCH ^ self.salt)
+
+    def begin_steps(self) -> None:
+        self.salt = _STEPS  # the same whether or not a cache spared the load some calls
+        self.seed_batch()
 
     def __call__(self, samples: Iterable[T], own_seeds: np.ndarray | None = None) -> Iterator[T]:
         outer, places = self.current, self._places.tolist()
