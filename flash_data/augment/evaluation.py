@@ -21,6 +21,7 @@ from flash_data.augment.geometry import (
     Color,
     Crop,
     JitterScale,
+    NearestSize,
     PlacingOp,
     Reframe,
     Resample,
@@ -172,6 +173,8 @@ class _StepReader:
             return done
         if type(step) is torch.nn.Identity:
             return done
+        if type(step) is NearestSize:
+            return [*(part for part in done if not isinstance(part, _AnyScale)), step]
         if not is_ours and libraries.hides_scale(step):
             return [*done, _Unknown(name_of(step))]
         if type(step) is Mosaic:

@@ -12,7 +12,7 @@ from typing import ClassVar
 
 import numpy as np
 
-from flash_data.augment.choice import SelectiveOp, uniforms
+from flash_data.augment.choice import InTurn, SelectiveOp, uniforms
 from flash_data.augment.pictures import Pictures
 from flash_data.codecs import images
 from flash_data.codecs.edits import Kernel
@@ -218,9 +218,9 @@ class ToFit(Resample):
 
 @dataclass
 class ToCover(Resample):
-    """As small as covers `size`, at its own aspect ratio."""
+    """As small as covers `size`, at its own aspect ratio. An array has each sample's."""
 
-    size: Size
+    size: Size | np.ndarray
     is_random = False
 
     def sizes(self, sizes: np.ndarray, seeds: np.ndarray) -> np.ndarray:
@@ -313,13 +313,13 @@ class Crop(Reframe):
     """Anywhere in the canvas and its `padding`, or its middle.
 
     Attributes:
-        size: In pixels, a share of each side, or None for the whole.
+        size: In pixels, also for each sample, or a share of each side, or None for the whole.
         padding: Left, top, right and bottom.
         pads_if_needed: A canvas that is too small is not refused.
         rounds_down: Where the middle lies between two pixels, and not to the even one as in torchvision.
     """
 
-    size: Size | float | None
+    size: Size | np.ndarray | float | None
     is_random: bool = True
     padding: tuple[int, int, int, int] = (0, 0, 0, 0)
     pads_if_needed: bool = False
@@ -383,6 +383,50 @@ class Surround(Reframe):
         return -((size - sizes) // 2) * self.centred, size
 
 
+class NearestSize(SelectiveOp):
+    """A recipe's step that resizes and crops an image to the listed size of the nearest aspect ratio.
+
+    The image is resized to cover that size, with the antialiased bilinear filter, and its middle is kept, in
+    training as in evaluation. With `batch_by=fd.Buckets("size")`, each batch has one of the sizes.
+
+    Args:
+        sizes: (height, width) pairs. Ratios are compared by their logarithms. Of sizes that are equally near,
+            an image gets the one nearest to its own area, and then the first.
+
+    Raises:
+        ValueError: `sizes` is not a list of such pairs.
+    """
+
+    is_random = False
+
+    def __init__(self, sizes: Sequence[Sequence[int]]) -> None:
+        pairs = np.array(sizes, object)
+        if pairs.ndim != 2 or pairs.shape[1] != 2 or not pairs.size or not all(map(is_count, pairs.flat)):
+            raise ValueError(
+                "sizes must be a list of (height, width) pairs of positive integers, such as "
+                f"[(512, 512), (448, 576), (576, 448)], not {sizes!r:.200}."
+            )
+        self.sizes = [(int(height), int(width)) for height, width in pairs]
+
+    def _nearest(self, canvases: np.ndarray) -> np.ndarray:
+        """For [B, 2] widths and heights, the listed ones."""
+        listed = np.array(self.sizes, float)[:, ::-1]
+        by_ratio = abs(np.log(canvases[:, :1] / canvases[:, 1:]) - np.log(listed[:, 0] / listed[:, 1]))
+        by_area = abs(np.log(canvases.prod(1, keepdims=True)) - np.log(listed.prod(1)))
+        is_nearest = by_ratio <= by_ratio.min(1, keepdims=True) + 1e-9  # rounding must not break a tie
+        return listed[np.where(is_nearest, by_area, np.inf).argmin(1)]
+
+    def apply_to(self, batch: Batch, seeds: np.ndarray, chosen: np.ndarray | None) -> Batch:
+        sizes = self._nearest(batch.placement().size)
+        return InTurn([ToCover(sizes), Crop(sizes, is_random=False)]).apply_to(batch, seeds, chosen)
+
+    def needs_settled(self, batch: Batch) -> bool:
+        return Resample().needs_settled(batch)
+
+    def __repr__(self) -> str:
+        return f"NearestSize({self.sizes})"
+
+
 def centre_crop(size: Size, share: float, kernel: Kernel = Kernel.BILINEAR) -> list[SelectiveOp]:
     """torchvision's `Resize(size / share)` and `CenterCrop(size)`."""
     width, height = size
@@ -402,6 +446,8 @@ def sizes_after(ops: Sequence[object]) -> list[list[int]]:
             placement = placement.resized(np.maximum(op.frames(placement.size, seeds)[1], 1))
         elif isinstance(op, PlacingOp):
             placement = op.move(placement, seeds)
+        elif isinstance(op, NearestSize):
+            placement = placement.resized(op._nearest(placement.size))
         elif isinstance(op, SelectiveOp):
             waiting[:0] = op.equivalent()
     return placement.canvases().tolist()

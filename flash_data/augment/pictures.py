@@ -94,8 +94,9 @@ def stacked(pictures: Painted) -> torch.Tensor:
     if len(sizes := {picture.shape[1:] for picture in pictures}) > 1:
         first, second, *_ = sorted(map(list, sizes))
         raise ValueError(
-            f"Images of {first} and {second} cannot be stacked. End the recipe with a crop or resize to one "
-            "size, or pass size= to a Task without a recipe."
+            f"Images of {first} and {second} cannot be stacked. To give each batch images of one size, pass "
+            'batch_by=fd.Buckets("size") to the DataModule or Loader. Or end the recipe with a crop or '
+            "resize to one size, or pass size= to a Task without a recipe."
         )
     if any(picture.is_floating_point() for picture in pictures):
         return torch.stack([p / 255 if p.dtype == torch.uint8 else p for p in pictures])

@@ -187,6 +187,16 @@ def _decoded(samples: Samples) -> list[Any]:
     return [decode_images(sample) for sample in samples]
 
 
+class WithPlan:
+    """A Plan's function that is given that Plan first. In a copy with other ops, it is given the copy."""
+
+    def __init__(self, function: Callable[..., Any], plan: Plan | None = None) -> None:
+        self.function, self.plan = function, plan
+
+    def __call__(self, *arguments: Any, **named: Any) -> Any:
+        return self.function(self.plan, *arguments, **named)
+
+
 @dataclass(frozen=True, kw_only=True)
 class Plan:
     """What a loader does with each step's samples in one pass. Its functions run on several threads at once.
@@ -208,6 +218,8 @@ class Plan:
         adapt: Wraps the user's `transform=`, or with True `augment=`, into a function of `(sample, rng)`.
         with_keys: When predicting, adds the samples' keys to them.
         size_of: What `group_by="size"` sorts a sample by, which with a cache has been prepared.
+        output_sizes: From `(samples, seeds, prepared)`, with one seed for each sample, the [n, 2] heights and
+            widths that they will have before their batch is padded. `Buckets("size")` goes by it.
         in_precision: Applies the Trainer's cast to half precision to some parts of a batch alone.
         draw: Makes a picture of a batch as the model gets it, given the class names.
         needs_seeding: It is wrong unless the global generators are seeded, which rules out threads.
@@ -234,6 +246,7 @@ class Plan:
     adapt: Callable[[Callable[..., Any], bool], Callable[..., Any]] | None = None
     with_keys: Callable[[Samples, Sequence[str | int | None]], Samples] | None = None
     size_of: Callable[[Any], float] | None = None
+    output_sizes: Callable[[Samples, np.ndarray, bool], np.ndarray] | None = None
     in_precision: Callable[[Any, Convert], Any] | None = None
     draw: Callable[[Any, Sequence[str] | None], Image | None] | None = None
     needs_seeding: bool = False
@@ -251,6 +264,8 @@ class Plan:
             object.__setattr__(self, "gather", functools.partial(Batch.of, roles=self.roles))
         if self.regather is _unset:
             object.__setattr__(self, "regather", functools.partial(_stacked_again, self.roles))
+        if isinstance(self.output_sizes, WithPlan):
+            object.__setattr__(self, "output_sizes", WithPlan(self.output_sizes.function, self))
 
     def through_ops(self, samples: Samples, seeds: np.ndarray, *, prepared: bool = False) -> Batch:
         """All but the layout. `prepared` samples come from `for_cache`. There is a seed for each row."""

@@ -10,6 +10,7 @@ from .tasks import CopyPaste as CopyPaste
 from .tasks import During as During
 from .tasks import Letterbox as Letterbox
 from .tasks import Mosaic as Mosaic
+from .tasks import NearestSize as NearestSize
 from .tasks.classification import Classification as Classification
 from .tasks.detection import Detection as Detection
 from .tasks.segmentation import Segmentation as Segmentation

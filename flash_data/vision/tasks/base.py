@@ -16,7 +16,7 @@ from flash_data.augment.adapter import Adapter, with_rng
 from flash_data.augment.choice import at_epoch, steps_of
 from flash_data.augment.color import DEFAULT_JITTER, Recolor
 from flash_data.augment.evaluation import evaluation_of
-from flash_data.augment.geometry import Flip, ToFit, height_and_width, is_count, size_after
+from flash_data.augment.geometry import Flip, NearestSize, ToFit, height_and_width, is_count, size_after
 from flash_data.augment.images import find_images, image_name, pictures_of, size_of
 from flash_data.augment.joining import JoiningOp
 from flash_data.augment.libraries import hides_scale, library_of, name_of
@@ -27,10 +27,11 @@ from flash_data.augment.written import WAS_PIL
 from flash_data.codecs.images import Turned, is_jpeg, turned
 from flash_data.core.batch import Batch
 from flash_data.core.fields import KEY, Fields, all_as_fields, as_fields, column, with_keys
-from flash_data.core.plan import Call, Op, Plan, Samples, Setting, image_place
+from flash_data.core.plan import Call, Op, Plan, Samples, Setting, WithPlan, image_place
 from flash_data.core.task import Task, in_stage, is_replaced, replaced_steps
 from flash_data.errors import DataError
 from flash_data.support.optional import is_built_in
+from flash_data.vision.tasks.sizes import output_sizes
 
 Jitter = bool | tuple[float, float, float, float]
 _MOST_JITTER = (1.0, 1.0, 1.0, 0.5)
@@ -45,6 +46,7 @@ class Finishing:
 
     painter: Painter
     to_float: ToFloat
+    may_pad: bool = True  # to the batch's largest image
 
     def painted(self, batch: Batch) -> tuple[Painted, Batch]:
         """The images, in one tensor where they have one size, and the settled batch."""
@@ -206,10 +208,11 @@ class ImageTask(Task):
             )
         plan, painter = self._reading_plan(setting, [recipe])
         as_floats = functools.partial(self._as_floats, to_float)
+        has_listed_sizes = recipe.steps_with(lambda op: isinstance(op, NearestSize))
         return replace(
             plan,
             ops=recipe.ops,
-            layout=functools.partial(self._layout, Finishing(painter, to_float)),
+            layout=functools.partial(self._layout, Finishing(painter, to_float, not has_listed_sizes)),
             device=[Call(as_floats, to_float.explain(), is_optional=not to_float.was_asked_for)],
             draw=functools.partial(self._draw, to_float),
         )
@@ -234,6 +237,7 @@ class ImageTask(Task):
             adapt=functools.partial(self._adapted, roles),
             with_keys=self._with_keys,
             size_of=functools.partial(_aspect_ratio, roles),
+            output_sizes=WithPlan(functools.partial(output_sizes, roles, self.make_plan)),
             meets=tuple(demands),
             slow_steps=[name for recipe in recipes for name in recipe.written],
             decoding=image_place() if is_whole else painter.place,

@@ -239,7 +239,7 @@ class Detection(ImageTask):
         differ = sizes != {tuple(canvas or (width, height))}
         # torchvision's models pad for themselves.
         as_list = self.layout == "torchvision" and canvas is None and (self.size is None or differ)
-        if differ and not as_list:
+        if differ and not as_list and finishing.may_pad:
             batch = run_ops([Surround(canvas, fill=self._padding)], batch)
         images, batch = finishing.painted(batch)
         keys = batch.columns[KEY] if self.stage == "predict" else None
@@ -268,7 +268,10 @@ class Detection(ImageTask):
 class _MasksAsStored(Op):
     """Rounds shrunken masks as a cache does, so that they are the same without one."""
 
-    place, is_random = "native", False
+    place, is_random, defers = "native", False, True
+
+    def needs_settled(self, batch: Batch) -> bool:
+        return True
 
     def apply(self, batch: Batch, seeds: np.ndarray) -> Batch:
         if (column := batch.columns.get("masks")) is None:

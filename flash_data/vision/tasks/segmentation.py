@@ -171,7 +171,9 @@ class Segmentation(ImageTask, ReaderAdapter):
         return [{"image": image, name: torch.tensor(ids)} for image, ids in pairs]
 
     def _layout(self, finishing: Finishing, batch: Batch) -> tuple[Any, ...]:
-        images, batch = finishing.painted(run_ops([Surround(None)], batch))
+        if finishing.may_pad:
+            batch = run_ops([Surround(None)], batch)
+        images, batch = finishing.painted(batch)
         (name,) = batch.names("mask")
         pair = stacked(images), torch.from_numpy(np.stack(batch.columns[name].maps))
         return (*pair, list(batch.columns[KEY])) if self.stage == "predict" else pair

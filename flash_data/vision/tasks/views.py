@@ -18,7 +18,7 @@ from flash_data.augment.recipe import Recipe, ToFloat, agreed, seeds_for, state_
 from flash_data.core.batch import Batch
 from flash_data.core.collate import collate
 from flash_data.core.fields import KEY, Fields, at_path, column
-from flash_data.core.plan import Call, Explained, Op, Plan, Samples, Setting, run_ops
+from flash_data.core.plan import Call, Explained, Op, Plan, Samples, Setting, WithPlan, run_ops
 from flash_data.core.task import is_replaced
 from flash_data.errors import DataError
 from flash_data.preview import drawing
@@ -66,8 +66,10 @@ class Views(ImageTask):
         plan, painter = self._reading_plan(setting, [to_float.recipe for to_float in to_floats])
         on_device = _by_view([to_float.explain() for to_float in to_floats])
         is_optional = not any(to_float.was_asked_for for to_float in to_floats)
+        assert isinstance(plan.output_sizes, WithPlan)
         return replace(
             plan,
+            output_sizes=WithPlan(functools.partial(_first_view_sizes, plan.output_sizes.function)),
             ops=[_MakeViews([Finishing(painter, to_float) for to_float in to_floats])],
             regather=functools.partial(self._regather, plan.gather),
             layout=self._stacked_views,
@@ -157,6 +159,15 @@ class _MakeViews(Op):
 
     def explain(self) -> Explained:
         return _by_view([[step for step in r.explained if step[1] != "device"] for r in self._recipes])
+
+
+def _first_view_sizes(
+    sizes: Callable[..., np.ndarray], plan: Plan, samples: Samples, seeds: np.ndarray, prepared: bool
+) -> np.ndarray:
+    """Unless the user has added steps, only the first view's recipe has to run."""
+    if not plan.cached and len(plan.ops) == 1 and isinstance(op := plan.ops[0], _MakeViews):
+        plan, seeds = replace(plan, ops=op._recipes[0].ops), _of_view(seeds, 0)
+    return sizes(plan, samples, seeds, prepared)
 
 
 def _by_view(views: list[Explained]) -> Explained:
