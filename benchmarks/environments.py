@@ -67,6 +67,7 @@ RECIPES = {
         versions=["tonic", "evlib"],
         pip=[["tonic==1.7.0", "evlib"]],
     ),
+    "grain": Recipe(check="import grain", versions=["grain"], pip=[["grain==0.2.19"]]),
     "lerobot": Recipe(
         check="import lerobot.datasets.lerobot_dataset, torchcodec.decoders",
         versions=["lerobot", "torchcodec", "torch"],

@@ -1,11 +1,13 @@
 """Measurements of flash_data alone, which do not fit the mould of a race between loaders."""
 
-from benchmarks.studies import first_epoch, gil, imports, kernels, memory, share, shuffle, trainer
+from benchmarks.studies import first_epoch, gil, imports, kernels, memory, packing, share, shuffle, trainer
 from benchmarks.studies.study import Study
 
 STUDIES: list[Study] = [
     first_epoch.STUDY,
     shuffle.STUDY,
+    packing.FILL,
+    packing.COST,
     trainer.STUDY,
     share.SHARE,
     share.LAUNCHES,

@@ -28,7 +28,7 @@ class Budget:
     """
 
     def __init__(
-        self, size: Callable, limit: int | float, *, padded: bool = False, max_samples: int | None = None
+        self, size: Callable, limit: float, *, padded: bool = False, max_samples: int | None = None
     ) -> None:
         if not callable(size):
             raise TypeError(
@@ -39,7 +39,10 @@ class Budget:
             raise ValueError(f"limit must be a positive number, not {limit!r}.")
         if max_samples is not None and not (isinstance(max_samples, numbers.Integral) and max_samples > 0):
             raise ValueError(f"max_samples must be a whole number, at least 1, not {max_samples!r}.")
-        self.size, self.limit, self.padded, self.max_samples = size, limit, padded, max_samples
+        self.size = size
+        self.limit: float = float(limit)
+        self.padded = bool(padded)
+        self.max_samples: int | None = None if max_samples is None else int(max_samples)
 
 
 class Buckets:
@@ -59,8 +62,7 @@ class Buckets:
 def packing_of(batch_by: Budget | Buckets, batch_size: int, drop_last: bool) -> Packing:
     if isinstance(batch_by, Buckets):
         return Packing(limit=None, max_samples=batch_size, drop_last=drop_last)
-    max_samples = int(batch_by.max_samples) if batch_by.max_samples else None
-    return Packing(limit=float(batch_by.limit), max_samples=max_samples, padded=bool(batch_by.padded))
+    return Packing(limit=batch_by.limit, max_samples=batch_by.max_samples, padded=batch_by.padded)
 
 
 def is_by_size(batch_by: Budget | Buckets | None) -> bool:
@@ -74,7 +76,7 @@ def number_for(batch_by: Budget | Buckets, sample: Any) -> float:
         return key_of(repr(_plain_key(batch_by.key(sample)))) >> _BITS_BEYOND_A_FLOAT
     size = batch_by.size(sample)
     number = size.tolist() if hasattr(size, "tolist") else size
-    if not isinstance(number, int | float | numbers.Real) or not number >= 0:
+    if not isinstance(number, int | float | numbers.Real) or not float(number) >= 0:
         raise TypeError(f"A Budget's size must give one number, 0 or more, for a sample, not {size!r:.80}.")
     return float(number)
 

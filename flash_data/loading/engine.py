@@ -222,7 +222,7 @@ class Engine:
     @property
     def _packing(self) -> Packing | None:
         batch_by = self.options.batch_by
-        return batch_by and packing_of(batch_by, self.batch_size, self.options.drop_last)
+        return None if batch_by is None else packing_of(batch_by, self.batch_size, self.options.drop_last)
 
     def _reading_ranks(self) -> Ranks:
         """Ranks that cannot tell each other the sizes for `batch_by` each read all samples, if they can."""

@@ -2,16 +2,18 @@ import json
 import random
 import threading
 from collections import Counter
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
+from torchvision.transforms import v2
 
 import flash_data as fd
 from tests.support.numbers import Shards
 from tests.support.shards import write_shards
+from tests.vision.pictures import encode, photo
 
 COUNT, LIMIT = 1500, 1000
 SIZES = np.clip(np.random.default_rng(0).lognormal(np.log(LIMIT / 10), 1, COUNT), 1, LIMIT).astype(int)
@@ -261,9 +263,29 @@ def test_where_no_batch_can_be_split_training_repeats_and_evaluation_idles(caplo
         return [list(loader(range(7), fd.Budget(lambda n: 2, 3), rank=rank, **options)) for rank in range(3)]
 
     trained, evaluated = on_ranks(True), on_ranks(False)
-    assert list(map(len, trained)) == [3, 3, 3] and set(flat(sum(trained, []))) == set(range(7))
-    assert list(map(len, evaluated)) == [3, 2, 2] and flat(sum(evaluated, [])) == list(range(7))
+    assert list(map(len, trained)) == [3, 3, 3] and set(flat(chain(*trained))) == set(range(7))
+    assert list(map(len, evaluated)) == [3, 2, 2] and flat(chain(*evaluated)) == list(range(7))
     assert "repeats 2 sample" in caplog.text
+
+
+@pytest.mark.parametrize("options", [{}, {"cache": "memory"}, {"executor": "process", "num_workers": 1}])
+@pytest.mark.parametrize("step", [v2.RandomHorizontalFlip(), v2.RandomRotation(80, expand=True), lambda x: x])
+def test_size_is_the_tasks_output_size(tmp_path, options, step):
+    jpegs = [encode(photo(*shape)) for shape in ((60, 24), (24, 60), (40, 40), (41, 38))]
+    shards = write_shards(
+        tmp_path, [30, 30], lambda n: {"jpg": {7: b"x", 9: jpegs[0][:-200]}.get(n, jpegs[n % 4]), "cls": n}
+    )
+    task = fd.vision.Classification(recipe=[step, fd.vision.NearestSize([(16, 32), (32, 16), (24, 24)])])
+    options = {"task": task, "on_error": "skip", "device": None, **options}
+
+    def images(batch_by, batch_size):
+        with loader(shards, batch_by, batch_size, **options) as each:
+            batches = list(each)
+        pairs = (pair for images, labels in batches for pair in zip(labels.tolist(), images, strict=True))
+        return len(batches), {label: image.tolist() for label, image in pairs}
+
+    count, bucketed = images(fd.Buckets("size"), 8)
+    assert count <= 10 and len(bucketed) == 58 and bucketed == images(None, 1)[1]
 
 
 def test_what_cannot_be_batched_is_refused(sources):

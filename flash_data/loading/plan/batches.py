@@ -157,7 +157,7 @@ def schedule(
         is_dropped = (batches != WAITS) & (_lengths(batches)[batches] != packing.max_samples)
         batches[is_dropped] = WAITS
     elif is_final:
-        _split(batches, -np.count_nonzero(_lengths(batches)) % world_size)
+        _split(batches, -int(np.count_nonzero(_lengths(batches))) % world_size)
     names = np.flatnonzero(_lengths(batches))
     if not is_final or packing.drop_last:
         # A step is held back, so that the last window has a sample for every rank.
