@@ -140,7 +140,7 @@ def _cost(runner: Runner) -> Findings:
         cpu.append(statistics.median(turn.cpu for turn in own))
         rate = statistics.median(turn.value / turn.seconds for turn in own)
         rows.append([name, f"{cpu[-1]:.1f}", f"{rate / 1e6:.2f}", megabytes(job.peak_memory)])
-    for times in (5, 15):
+    for times in (4, 10):
         with runner.job("text, more", epochs, folder=str(folder), batch_size=None, times=times) as job:
             job.turn(runner.timeout)
             turns.append(turn := job.turn(5 * runner.timeout))
