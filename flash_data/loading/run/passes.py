@@ -255,7 +255,8 @@ class Pass:
 
     def _check_some_were_good(self) -> None:
         """A rank without one evaluation batch would leave the others waiting for its metrics."""
-        if self._emptied and self._last_good is None and self._context.peers is not None:
+        has_metrics = self._maker.compiled.task.stage != "predict"
+        if has_metrics and self._emptied and self._last_good is None and self._context.peers is not None:
             raise DataError(
                 "every evaluation sample on this rank was skipped",
                 fix="repair or remove the samples named in the log.",
