@@ -17,6 +17,7 @@ from .lightning.datamodule import DataModule as DataModule
 from .lightning.monitor import DataMonitor as DataMonitor
 from .loading.batch_by import Buckets as Buckets
 from .loading.batch_by import Budget as Budget
+from .lightning.predictions.writer import PredictionWriter as PredictionWriter
 from .loading.loader import Loader as Loader
 from .sources import register_format as register_format
 from .sources.base import IndexedSource as IndexedSource

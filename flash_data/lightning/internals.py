@@ -357,6 +357,18 @@ def restart_iterator(trainer: Trainer) -> None:
     iter(fetcher)
 
 
+def restart_prediction(trainer: Trainer) -> None:
+    """Lightning takes a batch from an unsized loader before any of prediction's hooks."""
+    fetcher: Any = trainer.predict_loop._data_fetcher
+    iter(fetcher)
+
+
+def keep_predictions_only_if_asked(trainer: Trainer) -> None:
+    """By default Lightning keeps them all in memory, and the loop no longer knows if that was asked for."""
+    calls = (frame for frame, _ in _callers() if frame.f_code.co_name == "_predict_impl")
+    trainer.predict_loop.return_predictions = bool(next(calls).f_locals["return_predictions"])
+
+
 def put_off_prefetching(trainer: Trainer) -> bool:
     """Call as a training loader starts. With True it must give nothing, and is asked again later.
 

@@ -76,6 +76,7 @@ class Run(LoopFixes):
         in_hand: The batch that the model is working on, and its loader.
         in_transit: A loop is passing one of our batches through the transfer hooks.
         lacks_position: The checkpoint was made in mid-epoch with other loaders.
+        awaits_positions: A PredictionWriter has yet to say where the loaders start.
     """
 
     def __init__(self, trainer: Trainer, datamodule: Any, on_data_change: str) -> None:
@@ -83,7 +84,7 @@ class Run(LoopFixes):
         self.on_close: Callable[[], None] | None = None
         self.resume: Bookmark | None = None
         self.bookmark: Bookmark | None = None
-        self.in_transit = self.is_closed = self.lacks_position = False
+        self.in_transit = self.is_closed = self.lacks_position = self.awaits_positions = False
         self.in_hand: tuple[TrainerLoader, Delivery] | None = None
         self.loaders: weakref.WeakSet[TrainerLoader] = weakref.WeakSet()
         self.latest = weakref.WeakValueDictionary[tuple[str, int], TrainerLoader]()
@@ -445,6 +446,8 @@ class TrainerLoader(StageLoader):
         is_alone = self._stage == "train" and self._run.trainer.train_dataloader is self
         if is_alone and internals.put_off_prefetching(self._run.trainer):
             return
+        if self._run.awaits_positions and internals.fetched_by_a_loop():
+            return
         if self._find_task and not is_same_task(self._given_task, task := self._find_task()):
             self._given_task = _snapshot(task)
             self.task = self._engine.set_task(task, self._stage, default_workers(self._ranks_on_host))
@@ -495,6 +498,17 @@ class TrainerLoader(StageLoader):
                 "To resume training, pass ckpt_path= to fit. Validation and tests always run whole."
             )
         self._taken = self._loaded_position = self._engine.resumed(*from_state(state))
+
+    def predict_from(self, state: dict[str, Any] | None) -> Position:
+        """For a PredictionWriter, to which a fresh epoch would give rows twice. Returns where it starts."""
+        self._engine.options = replace(self._engine.options, on_data_change="raise")
+        position = Position() if state is None else self._engine.resumed(*from_state(state))
+        self._taken = self._loaded_position = self._engine.renumbered(position)
+        return self._taken
+
+    def ends_with(self, position: Position) -> bool:
+        """Whether the pass is over, and gave no batch after this position."""
+        return self._position.ended and not self.unclaimed and self._taken == position
 
     def position_at(self, bookmark: Bookmark) -> Position:
         # A reloading Trainer may well be given other data in each epoch.

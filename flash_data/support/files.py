@@ -15,7 +15,7 @@ import threading
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, BinaryIO
 
 LIBRARIES = tuple({sysconfig.get_path(name) + os.sep for name in ("stdlib", "platstdlib", "purelib")})
 _NO_DATA = (*LIBRARIES, "/proc/", "/sys/", "/dev/null", "/dev/urandom")
@@ -105,6 +105,27 @@ def save_picture(image: Image, path: str | Path) -> None:
     notes = PngInfo()
     notes.add_text("Software", MARK)
     image.save(path, format="PNG", pnginfo=notes)
+
+
+@contextmanager
+def replacing(path: Path, draft: Path) -> Iterator[BinaryIO]:
+    """Writes `draft` and then renames it, so that even after a power cut `path` is whole."""
+    with draft.open("wb") as file:
+        yield file
+        file.flush()
+        os.fsync(file.fileno())
+    os.replace(draft, path)
+    sync_folder(path.parent)
+
+
+def sync_folder(path: Path) -> None:
+    """Makes its names outlast a power cut. Windows cannot open a folder."""
+    if os.name == "posix":
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
 
 
 class Access:

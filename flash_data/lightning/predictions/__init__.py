@@ -1,0 +1,1 @@
+"""`PredictionWriter`. Only `writer.py` can be imported without pyarrow."""
