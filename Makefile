@@ -22,7 +22,7 @@ test-slow: $(VENV)/.has-dev
 	$(BIN)/pytest -m slow --timeout 1200 $(ARGS)
 
 test-oldest: $(VENV)/.has-dev $(VENV)/oldest
-	PYTHONPATH=$(abspath $(VENV)/oldest) $(BIN)/pytest -n 2 tests/lightning/test_resume.py tests/lightning/test_datamodule.py $(ARGS)
+	PYTHONPATH=$(abspath $(VENV)/oldest) $(BIN)/pytest -n 2 tests/lightning/test_resume.py tests/lightning/test_datamodule.py tests/lightning/test_prediction_writer.py $(ARGS)
 
 test-install: $(VENV)/.has-dev
 	$(BIN)/python -m tests.installs

@@ -1,5 +1,6 @@
 """PredictionWriter in one process: what it stores, where it goes on, and what it refuses."""
 
+import dataclasses
 import json
 import shutil
 from pathlib import Path
@@ -192,6 +193,8 @@ def test_a_collate_that_sorts_keeps_keys_and_files_with_their_rows():
     paths = write_shards(Path.cwd(), (2, 2))
     predict(paths, data={"task": lambda samples: default_collate(list(samples)[::-1])})
     assert rows("number", "__key__", "__file__") == [(n, f"{n:06d}", paths[n // 2]) for n in (3, 2, 1, 0)]
+    with pytest.raises(ValueError, match="Keys repeat in this batch"):
+        predict([paths[0], paths[0]], folder="twice", data={"task": lambda s: default_collate(list(s)[::-1])})
 
 
 def test_a_dataset_with_keys_of_its_own_keeps_them():
@@ -320,6 +323,12 @@ def test_set_ups_that_cannot_give_each_row_once_are_refused():
         def predict_step(self, dataloader_iter):
             return {}
 
+    class Repeating(fd.Task):
+        def make_plan(self, setting):
+            return dataclasses.replace(super().make_plan(setting), repeats=2)
+
+    with pytest.raises(ValueError, match="one row for each sample"):
+        predict(numbers(), data={"task": Repeating()})
     for model in (Wrapping(), Drawing()):
         with pytest.raises(TypeError, match="must know which samples each step has"):
             predict(numbers(), model)

@@ -114,7 +114,7 @@ class Folder:
         path = self._notes / "commit.json"
         empty = {"format": FORMAT, "version": VERSION, "commits": 0, "files": 0, "moves": {}, "loader": None}
         try:
-            record = json.loads(path.read_bytes()) if path.exists() else empty
+            record: Any = json.loads(path.read_bytes()) if path.exists() else empty
             if record["version"] > VERSION:
                 cause = f"it has format version {record['version']}, and this release reads up to {VERSION}"
                 raise DataError(cause, file=str(path), fix="upgrade flash-data.")

@@ -153,7 +153,7 @@ class Job:
 
     def _paths(self) -> list[Path]:
         """Several sources get a subfolder each."""
-        held = self._trainer.predict_dataloaders
+        held: Any = self._trainer.predict_dataloaders
         if isinstance(held, TrainerLoader):
             return [self._path]
         names = list(map(str, held if isinstance(held, dict) else range(len(held))))

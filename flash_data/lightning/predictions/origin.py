@@ -83,6 +83,7 @@ def _samples_of(loader: Loader) -> list[str] | None:
         num_workers=0 if options.num_workers == 0 else 1,
         executor=options.executor,
         on_error=options.on_error,
+        max_skipped=options.max_skipped,
         timeout=options.timeout,
         shuffle_window=_COMPARED_SAMPLES,
         rank=0,

@@ -92,10 +92,15 @@ def _identifying(own_keys: Any, places: list[Location], is_mix: bool) -> dict[st
     if columns or any(file for file, _ in places):
         columns[FILE] = [file or "" for file, _ in places]
     if own_keys is not None:
-        located, keys = keys, _array(own_keys).to_pylist()
-        if keys != located and sorted(map(str, keys)) == sorted(map(str, located)):  # a collate has sorted
-            rows = {str(key): row for row, key in enumerate(located)}
-            columns = {name: [values[rows[str(key)]] for key in keys] for name, values in columns.items()}
+        located, keys = list(map(str, keys)), _array(own_keys).to_pylist()
+        names = list(map(str, keys))
+        if names != located and sorted(names) == sorted(located):  # a collate has put them in another order
+            rows = {name: row for row, name in enumerate(located)}
+            if len(rows) < len(names):
+                raise ValueError(
+                    "Keys repeat in this batch, so its samples must keep their order. Do not sort."
+                )
+            columns = {column: [values[rows[name]] for name in names] for column, values in columns.items()}
     if not keys or not all(isinstance(key, str | int) for key in keys):
         raise ValueError(
             f'PredictionWriter needs a text or an integer as each sample\'s key. Give the samples a "{KEY}", '
