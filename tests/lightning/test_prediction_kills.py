@@ -102,6 +102,28 @@ def test_a_kill_while_files_get_a_columns_late_type():
     assert len({str(pq.read_schema(file)) for file in Path("out").glob("*.parquet")}) == 2
     predict(numbers(), Model(step=step))
     assert pq.read_table("out")["late"].to_pylist() == [None] * 36 + list(range(36, SIZE))
+    assert len({str(pq.read_schema(file)) for file in Path("out").glob("*.parquet")}) == 1
+
+
+def test_a_rank_that_skipped_the_cut_and_is_past_it_commits_only_the_rows_before():
+    def without_5(sample):
+        if sample["cls"] == 5:  # rank 1's batch in the third step, after which rank 0 cuts
+            raise fd.DataError("it is damaged")
+        return sample
+
+    class Late(Model):
+        def on_predict_batch_start(self, batch, batch_idx):
+            wait_for(lambda: any(Path("out").rglob("*-0-0.staged")) or any(Path("out").glob("*.parquet")))
+
+    def run(rank):
+        commits.MOST_BYTES *= 1 + rank
+        die_at("after", "part", 2)
+        predict(numbers(20), Late() if rank else Model(), data=data)
+
+    data = {"batch_size": 1, "transform": without_5, "on_error": "skip"}
+    assert launch(run, 2)[0] == -signal.SIGKILL
+    assert written() == list(range(5))
+    assert predict(numbers(20), data=data) == list(range(6, 20))
 
 
 def test_a_second_job_is_refused_and_a_rank_that_outlives_its_job_does_no_harm(monkeypatch):
