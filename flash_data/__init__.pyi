@@ -15,9 +15,9 @@ from .core.task import Task as Task
 from .errors import DataError as DataError
 from .lightning.datamodule import DataModule as DataModule
 from .lightning.monitor import DataMonitor as DataMonitor
+from .lightning.predictions.writer import PredictionWriter as PredictionWriter
 from .loading.batch_by import Buckets as Buckets
 from .loading.batch_by import Budget as Budget
-from .lightning.predictions.writer import PredictionWriter as PredictionWriter
 from .loading.loader import Loader as Loader
 from .sources import register_format as register_format
 from .sources.base import IndexedSource as IndexedSource

@@ -78,6 +78,22 @@ def test_a_kill_at_each_step_of_a_commit_loses_and_repeats_nothing(kind):
     assert sorted(os.listdir("out/_flash_data")) == ["commit.json", "lock"]
 
 
+@pytest.mark.parametrize("kind", ["indexed", "sharded", "stream"])
+def test_kills_under_a_budget(kind):
+    source, data = source_of(kind), {"batch_by": fd.Budget(lambda sample: 1 + sample["cls"] % 9, 12)}
+
+    def run(rank):
+        if rank == 0:
+            die_at("after", "record", 4)
+        predict(source, data=data)
+
+    for ranks in (2, 3):
+        assert launch(run, ranks)[0] == -signal.SIGKILL
+    committed = record()["loader"]["position"]["samples"]
+    assert committed > 40 and len(predict(source, data=data)) == SIZE - committed
+    assert written() == list(range(SIZE)) and predict(source, data=data) == []
+
+
 def test_a_kill_within_the_last_commit_is_made_good_without_a_batch():
     def run(rank):
         commits.MOST_BYTES = 1 << 30

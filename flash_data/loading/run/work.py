@@ -52,6 +52,7 @@ _USER_AUGMENT, _STEPS, _BATCH = key_of("augment"), key_of("steps"), key_of("batc
 _SALT = 0x9E3779B97F4A7C15
 _UINT64 = (1 << 64) - 1
 _TRIES = 3
+_DECODED_BYTES = 16 << 10  # arrays of this size may be frames or events, which are dear to decode
 _SIZED_ONE_IN = np.uint64(4)
 
 
@@ -284,11 +285,13 @@ class BatchMaker:
         return Measured(output_sizes(samples, job.seeds, self.prepared) @ [1 << 24, 1], sizes, kept)
 
     def _is_worth_keeping(self, samples: Sequence[Any], job: Job) -> bool:
-        """Columns and cached samples are loaded again sooner than they are sent here and there."""
+        """Cached samples, small values and encoded images are loaded again sooner than they are pickled."""
+        if self._traits.user_code or self.prepared:
+            return self._traits.user_code
         file = self.reader.locate(job.refs[0])[0] if isinstance(self.reader, IndexedReader) else None
-        is_remote = file is not None and not is_local(file)
-        is_quick = self.prepared or (isinstance(samples, Batch) and not is_remote)
-        return self._traits.user_code or not is_quick
+        if not isinstance(samples, Batch) or (file is not None and not is_local(file)):
+            return True
+        return sum(getattr(value, "nbytes", 0) for value in samples[0].values()) >= _DECODED_BYTES
 
     def _kept(self, sample: Any, ref: Ref) -> Kept | None:
         try:
