@@ -26,6 +26,7 @@ from .sources.base import Source as Source
 from .sources.convert import Mix as Mix
 from .sources.convert import Sampled as Sampled
 from .sources.convert import as_source as as_source
+from .sources.join.source import Joined as Joined
 from .sources.paths import Probe as Probe
 from .sources.shards.mds import MDS as MDS
 from .sources.shards.tfrecord import TFRecord as TFRecord

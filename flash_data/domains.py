@@ -5,7 +5,7 @@ from __future__ import annotations
 from types import ModuleType
 from typing import TYPE_CHECKING
 
-from flash_data import loading
+from flash_data import loading, sources
 from flash_data.sources import OPENERS
 
 if TYPE_CHECKING:
@@ -16,6 +16,13 @@ if TYPE_CHECKING:
 def register_domains() -> None:
     OPENERS.append(_open)
     loading.trainer_rules = _trainer_rules
+    sources.joined_class = _joined_class
+
+
+def _joined_class() -> type[Source]:
+    from flash_data.sources.join.source import Joined
+
+    return Joined
 
 
 def _trainer_rules() -> ModuleType:

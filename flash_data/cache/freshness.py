@@ -28,6 +28,7 @@ from flash_data.cache.store import NOT_A_SAMPLE, Store
 from flash_data.core.reader import IndexedReader, Reader, leaves
 from flash_data.errors import DataError
 from flash_data.io.urls import is_local
+from flash_data.sources.derived.joined import sides_in
 from flash_data.sources.derived.mapped import users_objects
 from flash_data.support import locks
 from flash_data.support.files import are_unchanged, versions_of
@@ -166,6 +167,21 @@ class FileWatch:
                 if _has_local_files(leaf):
                     versions.append(value_digest(leaf.cache_key()))
         return versions
+
+
+class SideWatch:
+    """Follows the sides of joins. It never puts a look off, since a join follows its side in every pass."""
+
+    def __init__(self, source: Reader) -> None:
+        self._sides = sides_in(source)
+        self._versions = self._now()
+
+    def has_changed(self) -> bool:
+        before, self._versions = self._versions, self._now()
+        return before != self._versions or None in before
+
+    def _now(self) -> list[str | None]:
+        return [side.version() for side in self._sides]
 
 
 def _has_local_files(leaf: Any) -> bool:

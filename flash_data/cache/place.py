@@ -21,6 +21,7 @@ from flash_data.cache.freshness import (
     PROBED_SAMPLES,
     FileWatch,
     ObjectWatch,
+    SideWatch,
     Step,
     add_files,
     files_are_unchanged,
@@ -142,6 +143,7 @@ class Place:
         self._process = os.getpid()
         self._objects = ObjectWatch(self.users)
         self._files = FileWatch(source) if key is None else None
+        self._sides = SideWatch(source)
         self._find_store()
         self._pass_on_memory(take_over=True)
 
@@ -165,6 +167,7 @@ class Place:
     def renew(self, below_moved: bool) -> bool:
         """Before a pass: move to another store if the dataset, a transform or a file has changed."""
         files_changed = self._files is not None and self._files.has_changed(self.store)
+        files_changed |= self._sides.has_changed()
         if not (self._objects.has_changed() or files_changed or below_moved):
             return False
         old = self.store

@@ -6,6 +6,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
+KNOWN_MAPS = "label maps"  # a fact: the source has settled what 255 stands for
+
 
 class Demand:
     """A fact that the Task must act on. A loader refuses one whose Plan does not say that it `meets` it."""

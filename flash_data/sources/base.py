@@ -11,10 +11,11 @@ from dataclasses import replace
 from functools import cached_property
 from itertools import takewhile
 from pathlib import Path
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, Literal, TypeVar
 
 import numpy as np
 
+from flash_data import sources
 from flash_data.cache import CacheSettings, cached
 from flash_data.core.info import Info
 from flash_data.core.reader import (
@@ -32,6 +33,7 @@ from flash_data.core.reader import (
     readers_in,
 )
 from flash_data.io.urls import redact
+from flash_data.sources.derived.joined import renew_sides
 from flash_data.sources.derived.mapped import Mapped, WithExif, filtered, mapped
 from flash_data.sources.derived.split import split
 from flash_data.sources.derived.wrapper import IndexedWrapper, described
@@ -66,7 +68,9 @@ class Source(Readable):
     labels: Any = _Labels()
 
     def __iter__(self) -> Iterator[Any]:
-        return iter(self.make_reader())
+        reader = self.make_reader()
+        renew_sides(reader)
+        return iter(reader)
 
     def make_info(self) -> Info:
         """What the Task is told of the samples before the first. By default `classes`."""
@@ -101,6 +105,23 @@ class Source(Readable):
             A sharded source.
         """
         return self._derived(filtered(self.make_reader(), fn))
+
+    def join(
+        self, side: Any, *, on: str = "__key__", missing: Literal["raise", "none", "drop"] = "raise"
+    ) -> Source:
+        """Give each sample the fields of the side's row that has its `__key__`. They replace its own.
+
+        Args:
+            side: Paths or URLs of a table or of tar files, a `Table` or a `WebDataset`. `{stem}` in a path
+                stands for each shard's name without its extension.
+            on: The side's column that holds the sample's `__key__`.
+            missing: For a sample without a row. "raise": a DataError. "none": the side's fields are None.
+                "drop": it is left out, as by `filter`.
+
+        Returns:
+            A source of the same shape, length and order. With "drop" it is sharded, and has no `len()`.
+        """
+        return sources.joined_class()(self, side, on=on, missing=missing)
 
     def cache(
         self, path: str | Path | None = None, *, key: str | None = None, max_bytes: int | None = None

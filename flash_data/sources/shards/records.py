@@ -487,11 +487,11 @@ class FileLook(NamedTuple):
         return bool(self.seeks and self.info.size and not self.compression)
 
 
-class _NoVersion:
+class NoVersion:
     """In a cache key, makes a cache on disk ask for a name."""
 
     def __reduce_ex__(self, protocol: object) -> NoReturn:
-        raise Unkeyable("a command's output, or a shard whose server tells no ETag or time")
+        raise Unkeyable("a command's output, or a file whose server tells no ETag or time")
 
 
 class RecordStorage:
@@ -513,6 +513,10 @@ class RecordStorage:
         self.sizes = _if_all_known([states.get(number, file).size for number, file in enumerate(files)])
         self.spread: Spread | None = None
         self._looks: dict[int, FileLook] = {}
+
+    @property
+    def options(self) -> Options:
+        return self._options
 
     def shards(self, parts: int) -> list[Shard]:
         """Each file, or each of its `parts`."""
@@ -543,7 +547,7 @@ class RecordStorage:
         """Changes with any of the files, and holds no secret. Those that are `listed` are not asked for."""
         versions = []
         for url, info in zip(self._urls, self._present_states(listed), strict=True):
-            version: object = info.version if info.version and info.size is not None else _NoVersion()
+            version: object = info.version if info.version and info.size is not None else NoVersion()
             versions.append((f"{key_of(identity(url)):016x}", info.size, version))
         return versions
 

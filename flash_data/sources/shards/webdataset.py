@@ -47,7 +47,7 @@ from flash_data.sources.shards.records import (
 )
 from flash_data.support.locks import Lock
 
-_SHARD_NAME = re.compile(r"\.(tar(\.(gz|bz2|xz|zst|zstd|lz4))?|tgz|tbz2?|txz|tzst)$", re.IGNORECASE)
+SHARD_NAME = re.compile(r"\.(tar(\.(gz|bz2|xz|zst|zstd|lz4))?|tgz|tbz2?|txz|tzst)$", re.IGNORECASE)
 _SNIFFED_FILES = 16
 _LANES_OF_COMMANDS = 16
 SMALL_REMOTE_BYTES = 16 << 20
@@ -171,7 +171,7 @@ class TarShards(RecordStorage):
         shards = [Shard(file.url, file.info.size) for file in files]
         states = {number: file.info for number, file in enumerate(files) if is_local(file.url)}
         super().__init__(shards, states, settings.options, settings.cache)
-        self._settings = settings
+        self._settings, self.dots = settings, settings.dots
         self.maps: dict[int, ShardMap] = {}
 
     def map_of(self, number: int) -> ShardMap:
@@ -361,7 +361,7 @@ def _shards_among(files: list[File], settings: Settings) -> list[File]:
     others = [file for file in files if not COMPANION_NAME.search(basename(file.url))]
     if files[0].found_by == "glob":
         return others
-    if named := [file for file in others if _SHARD_NAME.search(basename(file.url))]:
+    if named := [file for file in others if SHARD_NAME.search(basename(file.url))]:
         return named
 
     def is_tar(file: File) -> bool:

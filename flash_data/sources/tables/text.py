@@ -6,7 +6,7 @@ import contextlib
 import functools
 import re
 from collections.abc import Collection
-from typing import Any
+from typing import Any, BinaryIO
 
 from flash_data.codecs.text import decode_text, parse_json
 from flash_data.errors import DataError
@@ -32,7 +32,12 @@ def read_text(
     url: str, options: Options, columns: Collection[str] | None = None, as_text: Collection[str] = ()
 ) -> Any:
     """The file's table. CSV columns that are not among `columns`, or are among `as_text`, stay text."""
-    text, suffix = decode_text(_unpacked(url, options), file=remote.redact(url)), suffix_of(url)
+    return parse_text(text_bytes(open_sequential(url, 0, options, True), url), url, columns, as_text)
+
+
+def parse_text(data: bytes, url: str, columns: Collection[str] | None, as_text: Collection[str]) -> Any:
+    text, suffix = decode_text(data, file=remote.redact(url)), suffix_of(url)
+    del data
     try:
         if suffix in (".json", ".jsonl", ".ndjson") or re.match(r'\s*\{\s*"', text):
             return _json_lines(text, suffix)
@@ -46,9 +51,9 @@ def read_text(
         raise DataError(cause, file=remote.redact(url), fix=fix) from error
 
 
-def _unpacked(url: str, options: Options) -> bytes:
+def text_bytes(stream: BinaryIO, url: str) -> bytes:
     data = bytearray()
-    with open_sequential(url, 0, options, True) as stream:
+    with stream:
         while piece := stream.read(_PIECE):
             data += piece
             if len(data) > MOST_BYTES:

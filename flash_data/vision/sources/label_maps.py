@@ -16,7 +16,6 @@ from flash_data.io.urls import basename
 from flash_data.vision.sources.class_tables import BACKGROUND, BLACK, ClassTable
 from flash_data.vision.sources.pixels import NOISE, VOID, WHITE, Pixels
 
-KNOWN_MAPS = "label maps"  # a fact: the source has settled what 255 stands for
 MOST_LOOKED_AT = 256  # maps that are not blank
 _ROUND = 16
 _MOST_COLORS = 1024

@@ -14,7 +14,7 @@ import numpy as np
 
 from flash_data.core.fields import KEY, is_named_as
 from flash_data.core.image import EncodedImage
-from flash_data.core.info import Info
+from flash_data.core.info import KNOWN_MAPS, Info
 from flash_data.errors import DataError
 from flash_data.io import patterns, remote
 from flash_data.io.urls import basename, folder_of, split_tail
@@ -29,7 +29,7 @@ from flash_data.vision.sources.files import (
     without_raw,
     without_slash,
 )
-from flash_data.vision.sources.label_maps import KNOWN_MAPS, LabelReader, opened
+from flash_data.vision.sources.label_maps import LabelReader, opened
 
 
 class _Place(NamedTuple):

@@ -16,7 +16,7 @@ import numpy as np
 
 from flash_data.codecs.xml import LINE, parse_xml
 from flash_data.core.columns import offsets_of
-from flash_data.core.info import Info
+from flash_data.core.info import KNOWN_MAPS, Info
 from flash_data.errors import DataError
 from flash_data.io import patterns, remote
 from flash_data.io.transfer import Unavailable
@@ -40,7 +40,7 @@ from flash_data.vision.sources.files import (
     read_labels,
     without_slash,
 )
-from flash_data.vision.sources.label_maps import KNOWN_MAPS, LabelReader
+from flash_data.vision.sources.label_maps import LabelReader
 from flash_data.vision.sources.pixels import VOID
 from flash_data.vision.sources.survey import Survey
 from flash_data.vision.sources.usual_names import VOC_MAPS

@@ -20,13 +20,13 @@ from flash_data.augment.recipe import ToFloat
 from flash_data.core.batch import Batch
 from flash_data.core.fields import KEY, Fields
 from flash_data.core.image import has_unclear_turn, unclear_turn
+from flash_data.core.info import KNOWN_MAPS
 from flash_data.core.learning import ReaderAdapter
 from flash_data.core.plan import Plan, Samples, Setting, run_ops
 from flash_data.core.reader import Reader
 from flash_data.core.task import is_replaced
 from flash_data.preview import drawing
 from flash_data.sources.derived.wrapper import described
-from flash_data.vision.sources.label_maps import KNOWN_MAPS
 from flash_data.vision.tasks.base import Finishing, ImageTask, Jitter
 from flash_data.vision.tasks.void import VoidCheck
 
