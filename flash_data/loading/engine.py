@@ -41,6 +41,7 @@ from flash_data.loading.run.shuffle_quality import ShuffleQuality
 from flash_data.loading.run.work import BatchMaker, BatchResult, CompiledTask
 from flash_data.loading.run.workers import chosen_workers
 from flash_data.loading.tasks import CollateTask, GivenTask, has_same_value, own_task
+from flash_data.sources.derived.joined import renew_sides, sides_in
 from flash_data.sources.shards.records import toggle_sizes
 from flash_data.support.counters import collecting
 from flash_data.support.randomness import for_repeats
@@ -285,6 +286,7 @@ class Engine:
         self.maker.begin_pass(start.epoch)
         if self.lacks_device:
             self.check_device()
+        renew_sides(self._reader)
         has_new_cache = self._has_cache and renew_caches(self.maker.reader)
         if self._passes or self.workers.are_apart:
             self._carryover.keep_what_holds(resources, *self._conditions(start), has_new_cache)
@@ -326,7 +328,8 @@ class Engine:
 
     def _conditions(self, start: Position) -> tuple[object, object]:
         """What the processes depend on, and what else the steps do."""
-        return (self.identity, self.copies_ahead), (start, self.batch_size, self.find_ranks())
+        sides = [side.state for side in sides_in(self._reader)]
+        return (self.identity, self.copies_ahead, sides), (start, self.batch_size, self.find_ranks())
 
     def _start_workers(self, epoch: int) -> None:
         resources, reader, workers = self.resources, self.maker.reader, self.workers

@@ -15,6 +15,7 @@ from flash_data.loading.run.passes import Pass, Resources
 from flash_data.loading.run.processes import Processes
 from flash_data.loading.run.work import BatchMaker
 from flash_data.loading.run.workers import WorkerConfig
+from flash_data.sources.derived.joined import sides_in
 from flash_data.sources.derived.mapped import Filtered
 from flash_data.support.files import Versions, are_unchanged, versions_of
 from flash_data.support.optional import is_ours
@@ -95,7 +96,9 @@ def _shard_states(reader: Reader, may_download: bool) -> Versions | None:
         return {}
     if reader.traits().split != "shards" or any(isinstance(each, Filtered) for each in readers_in(reader)):
         return None
-    paths: list[str] = []
+    paths = [url for side in sides_in(reader) for url in side.files_of_shards()]
+    if paths and (reader.traits().user_code or not all(map(is_local, paths))):
+        return None
     for leaf in leaves(reader):
         if not isinstance(leaf, ShardedReader) or not (leaf.reads_anywhere() or _is_built_in(leaf)):
             return None
