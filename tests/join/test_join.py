@@ -9,6 +9,7 @@ import numpy as np
 import pyarrow as pa
 import pytest
 import torch
+from PIL import Image
 
 import flash_data as fd
 from flash_data.core.reader import Epoch
@@ -244,6 +245,19 @@ def test_labels_of_the_side_replace_what_was_known(tmp_path):
     features = {"info": {"features": {"label": {"_type": "ClassLabel", "names": ["small", "large"]}}}}
     named = pa.table({"__key__": keys[""], "label": [1] * 10}, metadata={"huggingface": json.dumps(features)})
     assert source.join(named).classes == ["small", "large"]
+
+
+def test_masks_of_the_side_replace_what_was_known(tmp_path):
+    mask = encode(Image.new("L", (16, 16)), "PNG")
+    for name, data in {"images/a.jpg": encode(photo(16, 16)), "masks/a.png": mask}.items():
+        (tmp_path / name).parent.mkdir()
+        (tmp_path / name).write_bytes(data)
+    source = fd.vision.Paired({"image": "images", "mask": "masks"}, root=tmp_path, classes=["sky", "sea"])
+    keys = [source[0]["__key__"]]
+    kept = source.join(pa.table({"__key__": keys, "txt": ["a"]})).make_info()
+    replaced = source.join(pa.table({"__key__": keys, "mask": [mask]})).make_info()
+    assert kept == source.make_info() and kept.facts
+    assert replaced.classes is None and not replaced.facts
 
 
 def test_an_image_of_the_side_replaces_the_samples(tmp_path):

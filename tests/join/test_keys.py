@@ -68,7 +68,8 @@ def test_numbers_and_names_are_not_compared():
 
 
 def test_a_sparse_side_is_no_mistake(source):
-    assert dict(epoch(source.join(pa.table({"__key__": ["900000"], "txt": ["a"]}), missing="none"))) == dict.fromkeys(KEYS)
+    side = pa.table({"__key__": ["900000", "other/key.jpg"], "txt": ["a", "b"]})
+    assert dict(epoch(source.join(side, missing="none"))) == dict.fromkeys(KEYS)
 
 
 @pytest.mark.parametrize("format", FORMATS)
@@ -80,7 +81,7 @@ def test_a_duplicate_is_never_skipped(tmp_path, format, twice):
         side.format(stem="shard-000001"), [{"__key__": f"{n:06d}", "txt": "a"} for n in twice]
     )
     for path in (side, damaged):
-        with pytest.raises(fd.DataError, match="shard-000001.*sample '000013': the side has this key twice"):
+        with pytest.raises(fd.DataError, match=r"shard-000001.*sample '000013': the side has this key twice"):
             epoch(source.join(path, missing="none"), **SKIP)
 
 
@@ -133,9 +134,9 @@ def test_a_later_file_must_agree_with_the_first(tmp_path):
 
     batch = second(score=1)
     assert batch["score"].tolist() == [0.5, 1.0] and batch["txt"] == ["a", None]
-    with pytest.raises(fd.DataError, match="shard-000001.jsonl.*'score'"):
+    with pytest.raises(fd.DataError, match=r"shard-000001.jsonl.*'score'"):
         second(score="high")
-    with pytest.raises(fd.DataError, match="shard-000001.jsonl.*it has labels"):
+    with pytest.raises(fd.DataError, match=r"shard-000001.jsonl.*it has labels"):
         second(label=1)
 
 
@@ -181,6 +182,7 @@ def test_refusals(tmp_path, source):
     side = write_side(tmp_path / "side.jsonl", [{"__key__": "000000", "txt": "a"}])
     twins = fd.WebDataset([write_samples(tmp_path / name / "0.tar", [{"cls": 1}]) for name in "ab"])
     write_side(tmp_path / "empty" / "shard-000000.jsonl", [])
+    runs = pa.table({"run": [0, 0], "speed": [1.0, 2.0]})
     calls = {
         "would share the side": lambda: twins.join("{stem}.jsonl"),
         "not read in shards": lambda: fd.Table(side).join("{stem}.jsonl"),
@@ -191,6 +193,7 @@ def test_refusals(tmp_path, source):
         "has no rows": lambda: source.join(tmp_path / "empty" / "{stem}.jsonl", missing="none"),
         "A side is a path": lambda: source.join(fd.Table(side).map(dict)),
         "Finished batches": lambda: fd.as_source(DataLoader(range(4))).join(side),
+        "Robot episodes": lambda: fd.episodes.Windows(runs, fps=2, episode_column="run").join(side),
         "has no '__key__'": lambda: epoch(fd.as_source([(1, 2)]).join(side, missing="drop"), **SKIP),
     }
     for message, call in calls.items():

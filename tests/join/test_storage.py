@@ -1,6 +1,7 @@
 """How often a side is read, from where, and that an edit of it is followed."""
 
 import os
+from http.server import BaseHTTPRequestHandler
 
 import pytest
 
@@ -35,7 +36,7 @@ def test_each_file_is_downloaded_once_for_all_parts_and_workers(tmp_path, format
 
 
 def test_files_beyond_the_bound_are_dropped_and_read_again(tmp_path, monkeypatch):
-    monkeypatch.setattr(sides, "KEPT_BYTES", 20_000)
+    monkeypatch.setattr(sides, "KEPT_BYTES", 10_000)
     source, keys = cut_tars(tmp_path)
     side, captions = write_sides(tmp_path / "side", "jsonl", keys, True)
     joined = source.join(side)
@@ -87,6 +88,24 @@ def test_a_cache_on_disk_is_kept_until_the_side_changes(tmp_path, per_shard):
     assert len(run("none")[0]) == 30
     _, captions = write_sides(tmp_path / "side", "parquet", keys, per_shard, lambda n: n % 3, "edition")
     assert run() == (captions, 20)
+
+
+@pytest.mark.parametrize("per_shard", [True, False])
+def test_a_server_that_tells_no_version_is_read_in_every_epoch(tmp_path, per_shard, monkeypatch):
+    send = BaseHTTPRequestHandler.send_header
+    monkeypatch.setattr(
+        BaseHTTPRequestHandler, "send_header", lambda to, name, value: name == "ETag" or send(to, name, value)
+    )
+    source, keys = tars(tmp_path)
+    side, captions = write_sides(tmp_path, "jsonl", keys, per_shard)
+    with FileServer(tmp_path) as server:
+        joined = source.join(side.replace(str(tmp_path), server.url))
+        with pytest.raises(ValueError, match="no ETag"):
+            epoch(joined, cache=tmp_path / "cache")
+        with loader(joined, cache="memory") as batches:
+            assert dict(pairs(batches)) == captions
+            _, captions = write_sides(tmp_path, "jsonl", keys, per_shard, word="edition")
+            assert dict(pairs(batches)) == captions
 
 
 def test_an_indexed_sources_kept_workers_follow_the_side(tmp_path):

@@ -14,6 +14,7 @@ from flash_data.core.reader import (
     IndexedReader,
     Location,
     Reader,
+    Shard,
     ShardedReader,
     closing_chunks,
     readers_in,
@@ -40,8 +41,11 @@ class Side(Protocol):
     def renew(self) -> None:
         """Before a pass: read again what has changed."""
 
+    def find(self, keys: Sequence[Any]) -> list[Row]:
+        """In one table."""
+
     def finder(self, epoch: Epoch) -> Finder:
-        """For one reader of a shard. It keeps what it has last looked into."""
+        """For one reader of a shard. Of one table it tells only which keys have a row."""
 
     def fields(self, rows: Sequence[Row]) -> list[dict[str, Any]]: ...
 
@@ -92,7 +96,7 @@ class Join(Wrapper):
 
     def load(self, refs: Any) -> Sequence[Any]:
         samples = self.inner.load(refs)
-        return self._merged(refs, samples, self.side.finder(Epoch())("", _keys_of(samples)))
+        return self._merged(refs, samples, self.side.find(_keys_of(samples)))
 
     def _merged(self, refs: Any, samples: Sequence[Any], rows: list[Row]) -> Sequence[Any]:
         for at, row in enumerate(rows):
@@ -128,6 +132,7 @@ class JoinWhileReading(Join, ShardedWrapper):
     """
 
     _epoch = Epoch()
+    _shards: Sequence[Shard] = ()
 
     def __init__(self, inner: Reader, side: Side, missing: str, locates_keys: bool) -> None:
         super().__init__(inner, side, missing)
@@ -136,7 +141,7 @@ class JoinWhileReading(Join, ShardedWrapper):
 
     def for_epoch(self, epoch: Epoch) -> ShardedReader:
         view = self.around(self.inner.for_epoch(epoch))
-        view._loader, view._epoch = self.inner, epoch
+        view._loader, view._epoch, view._shards = self.inner, epoch, ()
         return view
 
     def reads_anywhere(self) -> bool:
@@ -151,7 +156,8 @@ class JoinWhileReading(Join, ShardedWrapper):
         find = self.side.finder(self._epoch)
         with closing_chunks(self.inner.chunks(index, cursor)) as chunks:
             yield Chunk([], [])
-            shard = self.inner.shards()[index].name
+            self._shards = self._shards or self.inner.shards()  # some sources list them anew each time
+            shard = self._shards[index].name
             for chunk in chunks:
                 yield chunk._replace(records=self._with_rows(chunk.records, shard, find))
 
@@ -185,6 +191,8 @@ class JoinWhileReading(Join, ShardedWrapper):
 
     def load(self, refs: Any) -> Sequence[Any]:
         records = [ref[0] for ref in refs]
+        if not self.side.is_per_shard:
+            return super().load(records)
         return self._merged(records, self.inner.load(records), [ref[1] for ref in refs])
 
     def locate(self, ref: Any) -> Location:

@@ -2,24 +2,29 @@
 
 from __future__ import annotations
 
-import hashlib
 import re
+from array import array
+from bisect import bisect_left
 from collections.abc import Callable, Iterable, Sequence
+from functools import cached_property
+from itertools import islice
 from typing import Any
 
 import numpy as np
 
 from flash_data.core.info import Info
 from flash_data.errors import DataError, Unskippable
+from flash_data.io.urls import redact
 
 _NUMBER = re.compile(r"-?[0-9]{1,20}")
-_INDEX_BYTES = 24  # a digest and a row's number
-_FILE_BYTES = 16 << 10
+_INDEX_BYTES, _FILE_BYTES = 24, 4 << 10
 _SPELL_ALIKE = "name the right column with on=, or spell the samples' '__key__' alike with .map()"
 
 
 class Rows:
-    """Holds digests of the keys in one array. A dict would be larger, and be copied into each worker.
+    """Knows a key by 128 bits of hash. A dict would be larger, and each worker would copy it.
+
+    The hashes differ from one interpreter to the next, so it is never pickled.
 
     Args:
         keys: Each row's, as text or an integer. A row whose key is None belongs to no sample.
@@ -36,52 +41,58 @@ class Rows:
         self,
         file: str,
         keys: Iterable[Any],
-        take: Callable[[np.ndarray], list[Any]],
+        take: Callable[[list[int]], list[Any]],
         names: Sequence[str],
         nbytes: int,
         labels: Info,
     ) -> None:
-        self.file, self.names, self.labels, self._take = file, names, labels, take
+        self.file, self.names, self.labels, self._keys, self._take = file, names, labels, keys, take
         self.example: str | int | None = None
-        self._forms: set[object] = set()
         self._has_matched = False
-        self._index(keys)
+        self._index()
         self.nbytes = nbytes + _INDEX_BYTES * len(self._numbers) + _FILE_BYTES
 
-    def _index(self, keys: Iterable[Any]) -> None:
-        digests, is_named = bytearray(), bytearray()
-        for key in keys:
-            is_named.append(key is not None)
+    def _index(self) -> None:
+        entries, number = array("q"), -1
+        for number, key in enumerate(self._keys):
             if key is not None:
-                self.example = key = self._plain(key, "one of its keys")
-                digests += _digest(key)
-                self._forms.update(_forms(str(key)))
-        if is_named and self.example is None:
+                self.example = key = key if type(key) is str else self._plain(key, "one of its keys")
+                entries.extend((hash(f"{key}"), hash(f"{key} "), number))
+        if number >= 0 and self.example is None:
             raise Unskippable("all its keys are null", file=self.file, fix="name the right column with on=")
-        found = np.frombuffer(digests, "S16")
-        order = found.argsort()
-        self._digests, self._numbers = found[order], np.flatnonzero(is_named)[order]
-        twice = np.flatnonzero(self._digests[1:] == self._digests[:-1])
-        if len(twice):
-            number = self._numbers[twice[0]]
-            raise duplicate(self.file, next(key for at, key in enumerate(keys) if at == number))
+        columns = np.frombuffer(entries, np.int64).reshape(-1, 3).T
+        order = np.lexsort((columns[1], columns[0]))
+        first, second, numbers = (column[order] for column in columns)
+        for number in numbers[1:][(first[1:] == first[:-1]) & (second[1:] == second[:-1])]:
+            raise duplicate(self.file, self._plain(next(islice(self._keys, number, None)), "a key"))
+        # Photos are looked up one at a time, where each NumPy call would hand over the GIL.
+        self._first, self._second, self._numbers = first.data, second.data, numbers.data
 
     def find(self, keys: Sequence[Any]) -> list[Any]:
         """Each key's row, or None."""
+        numbers = self.numbers(keys)
+        rows = iter(self._take([number for number in numbers if number is not None]))
+        return [None if number is None else next(rows) for number in numbers]
+
+    def numbers(self, keys: Sequence[Any]) -> list[int | None]:
         if self.example is None:
             return [None] * len(keys)
         spelt = list(map(self._spelt, keys))
-        places, is_found = self._places(spelt)
-        self._has_matched |= bool(is_found.any())
-        if isinstance(self.example, str) and not is_found.all():
-            self._check_spelling([key for key, found in zip(spelt, is_found, strict=True) if not found])
-        rows = iter(self._take(self._numbers[places[is_found]]))
-        return [next(rows) if found else None for found in is_found.tolist()]
+        numbers = list(map(self._number_of, spelt))
+        missed = [key for key, number in zip(spelt, numbers, strict=True) if number is None]
+        self._has_matched |= len(missed) < len(keys)
+        if missed and isinstance(self.example, str):
+            self._check_spelling(missed)
+        return numbers
 
-    def _places(self, keys: Sequence[Any]) -> tuple[np.ndarray, np.ndarray]:
-        digests = np.frombuffer(b"".join(map(_digest, keys)), "S16")
-        places = self._digests.searchsorted(digests).clip(max=len(self._digests) - 1)
-        return places, self._digests[places] == digests
+    def _number_of(self, key: str | int) -> int | None:
+        first, second = hash(f"{key}"), hash(f"{key} ")
+        at = bisect_left(self._first, first)
+        while at < len(self._first) and self._first[at] == first:
+            if self._second[at] == second:
+                return self._numbers[at]
+            at += 1
+        return None
 
     def _plain(self, key: Any, whose: str) -> str | int:
         if isinstance(key, str):
@@ -104,27 +115,32 @@ class Rows:
 
     def _check_spelling(self, missed: list[Any]) -> None:
         """Keys that are spelt in another way would all pass for missing."""
-        numbers = [key for key in missed if key.isdigit()]
-        for width in (1, len(str(self.example))):
-            others = [key.lstrip("0").zfill(width) for key in numbers]
-            for at in np.flatnonzero(self._places(others)[1]):
-                raise self._unlike(numbers[at], others[at])
-        if not self._has_matched and all(self._forms.isdisjoint(_forms(key)) for key in missed):
+        for key in filter(str.isdigit, missed):
+            for width in (1, len(str(self.example))):
+                if self._number_of(other := key.lstrip("0").zfill(width)) is not None:
+                    raise self._unlike(key, other)
+        forms = {form for key in missed for form in _forms(key)}
+        if self._has_matched or not forms.isdisjoint(_forms(str(self.example))):
+            return
+        if forms.isdisjoint(self._all_forms):
             raise self._unlike(missed[0], self.example)
+
+    @cached_property
+    def _all_forms(self) -> set[object]:
+        keys = (str(self._plain(key, "a key")) for key in self._keys if key is not None)
+        return {form for key in keys for form in _forms(key)}
 
     def _unlike(self, key: str | int, own: str | int | None) -> DataError:
         cause = f"its keys, such as {own!r:.80}, are not spelt as the samples' are"
         return Unskippable(cause, file=self.file, sample=key, fix=_SPELL_ALIKE)
 
 
+def name_of(urls: Sequence[str]) -> str:
+    return redact(urls[0]) + (f" and {len(urls) - 1} more" if len(urls) > 1 else "")
+
+
 def duplicate(file: str | None, key: Any) -> DataError:
-    key = key.item() if isinstance(key, np.generic) else key
     return Unskippable("the side has this key twice", file=file, sample=key, fix="keep one row for each key")
-
-
-def _digest(key: str | int) -> bytes:
-    """So long that no two keys share one."""
-    return hashlib.blake2b(str(key).encode(errors="surrogatepass"), digest_size=16).digest()
 
 
 def _forms(key: str) -> tuple[object, object]:

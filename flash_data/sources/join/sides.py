@@ -9,7 +9,7 @@ from collections import OrderedDict
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 from urllib.parse import quote
 
 from flash_data.core.fields import is_named_as, names_of
@@ -21,15 +21,18 @@ from flash_data.io.transfer import Outage, Unavailable
 from flash_data.io.urls import basename, identity, is_http, is_local, is_pipe, redact
 from flash_data.sources.class_numbers import OWN_LABELS
 from flash_data.sources.derived.joined import Finder
-from flash_data.sources.join.formats import Tables, Tars
 from flash_data.sources.join.rows import Rows
+from flash_data.sources.join.tars import Tars
 from flash_data.sources.shards.records import NoVersion
 from flash_data.support.files import version_of
 from flash_data.support.locks import Lock
 from flash_data.support.randomness import key_of
 
+if TYPE_CHECKING:
+    from flash_data.sources.join.tables import Tables
+
 STEM = "{stem}"
-KEPT_BYTES = 256 << 20
+KEPT_BYTES = 512 << 20
 _DAMAGED_AT_FIRST = 3
 _HELD_BY_A_LANE = 8  # one for each source of a Mix with weights
 _EXTENSION = re.compile(r"(\.[a-z]\w*?)?(\.(gz|bz2|xz|zstd?|lz4|br|snappy))?$", re.IGNORECASE)
@@ -100,8 +103,11 @@ class OneTable:
         facts = {name: fact for name, fact in info.facts.items() if name not in (OWN_LABELS, KNOWN_MAPS)}
         return replace(info, classes=self._labels.classes, facts=facts)
 
+    def find(self, keys: Sequence[Any]) -> list[Any]:
+        return self._held().find(keys)
+
     def finder(self, epoch: Epoch) -> Finder:
-        return lambda shard, keys: self._held().find(keys)
+        return lambda shard, keys: self._held().numbers(keys)
 
     def fields(self, rows: Sequence[Any]) -> list[dict[str, Any]]:
         found = iter(self._kind.decode([row for row in rows if row is not None]))

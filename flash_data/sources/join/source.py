@@ -19,8 +19,8 @@ from flash_data.sources.convert import as_source, is_table
 from flash_data.sources.derived.joined import joined
 from flash_data.sources.derived.mapped import Mapped
 from flash_data.sources.derived.wrapper import layers
-from flash_data.sources.join.formats import Tables, Tars
 from flash_data.sources.join.sides import STEM, OneTable, PerShard
+from flash_data.sources.join.tars import Tars
 from flash_data.sources.shards.records import RecordReader
 from flash_data.sources.shards.webdataset import SHARD_NAME, TarReader, WebDataset
 from flash_data.sources.tables import TableReader
@@ -56,24 +56,29 @@ class Joined(BackedSource):
 
 def _opened(side: Any, on: str, source: Reader) -> OneTable:
     side = Table(side) if is_table(side) else side
-    kind: Tables | Tars
+    table = side.make_reader() if isinstance(side, Source) else None
     if isinstance(side, WebDataset):
         storage = side.make_reader().storage
         urls, kind = list(side.shards()), Tars(storage.options, storage.dots, side)
-    elif isinstance(side, Source) and isinstance(table := side.make_reader(), TableReader):
-        found = getattr(table, "files", [])
-        urls, kind = [], Tables(found[0].options if found else None, on, table)
+    elif isinstance(table, TableReader):
+        urls, kind = [], _tables(None, on, table)
     else:
         urls = _urls(side)
         options = _shared_options(urls, source)
-        tars = [leaf for leaf in leaves(source) if isinstance(leaf, TarReader)]
+        dots = [leaf.storage.dots for leaf in leaves(source) if isinstance(leaf, TarReader)]
         is_tar = SHARD_NAME.search(basename(urls[0]))
-        kind = Tars(options, tars[0].storage.dots if tars else "auto") if is_tar else Tables(options, on)
+        kind = Tars(options, dots[0] if dots else "auto") if is_tar else _tables(options, on)
     if isinstance(kind, Tars) and on != KEY:
         raise ValueError(f"A tar side has its keys in its members' names, so it takes no on={on!r}.")
     if len(urls) == 1 and STEM in urls[0]:
         return PerShard(urls[0], _shard_names(source), kind, source.info)
     return OneTable(urls, kind, source.info)
+
+
+def _tables(options: Options, on: str, given: Reader | None = None) -> Any:
+    from flash_data.sources.join.tables import Tables  # it imports pyarrow
+
+    return Tables(options, on, given)
 
 
 def _urls(side: Any) -> list[str]:
