@@ -5,8 +5,8 @@ from __future__ import annotations
 from types import ModuleType
 from typing import TYPE_CHECKING
 
-from flash_data import loading, sources
-from flash_data.sources import OPENERS
+from flash_data import loading
+from flash_data.sources import OPENERS, join
 
 if TYPE_CHECKING:
     from flash_data.sources.base import Source
@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 def register_domains() -> None:
     OPENERS.append(_open)
     loading.trainer_rules = _trainer_rules
-    sources.joined_class = _joined_class
+    join.joined_class = _joined_class
 
 
 def _joined_class() -> type[Source]:

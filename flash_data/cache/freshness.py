@@ -25,10 +25,9 @@ from flash_data.cache.entries import Decoder, encode
 from flash_data.cache.key import GENERATORS, Unkeyable, Walker, sampled, value_digest
 from flash_data.cache.storage import is_cache
 from flash_data.cache.store import NOT_A_SAMPLE, Store
-from flash_data.core.reader import IndexedReader, Reader, leaves
+from flash_data.core.reader import IndexedReader, Reader, leaves, sides_in
 from flash_data.errors import DataError
 from flash_data.io.urls import is_local
-from flash_data.sources.derived.joined import sides_in
 from flash_data.sources.derived.mapped import users_objects
 from flash_data.support import locks
 from flash_data.support.files import are_unchanged, versions_of

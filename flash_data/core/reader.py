@@ -473,6 +473,16 @@ def leaves(reader: Reader) -> list[Reader]:
     return [each for each in readers_in(reader) if not _below(each)]
 
 
+def sides_in(reader: Reader) -> list[Any]:
+    """The Side of each join in it."""
+    return [vars(each)["side"] for each in readers_in(reader) if "side" in vars(each) and _below(each)]
+
+
+def renew_sides(reader: Reader) -> None:
+    for side in sides_in(reader):
+        side.renew()
+
+
 def _below(reader: Reader) -> list[Reader]:
     below = vars(reader).get("parts", [vars(reader).get("inner")])
     return [each for each in below if isinstance(each, Reader)] if isinstance(below, list) else []

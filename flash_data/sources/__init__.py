@@ -11,8 +11,6 @@ if TYPE_CHECKING:
 
 # Each returns a Source, or None to pass.
 OPENERS: list[Callable[[Probe], Source | None]] = []
-# Gives `Joined`, which opens sources and so lies above `Source.join`.
-joined_class: Callable[[], Callable[..., Source]]
 
 
 def register_format(opener: Callable[[Probe], Source | None]) -> Callable[[Probe], Source | None]:

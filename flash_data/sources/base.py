@@ -15,7 +15,6 @@ from typing import Any, Generic, Literal, TypeVar
 
 import numpy as np
 
-from flash_data import sources
 from flash_data.cache import CacheSettings, cached
 from flash_data.core.info import Info
 from flash_data.core.reader import (
@@ -31,9 +30,10 @@ from flash_data.core.reader import (
     leaves,
     plain_copy,
     readers_in,
+    renew_sides,
 )
 from flash_data.io.urls import redact
-from flash_data.sources.derived.joined import renew_sides
+from flash_data.sources import join as joining
 from flash_data.sources.derived.mapped import Mapped, WithExif, filtered, mapped
 from flash_data.sources.derived.split import split
 from flash_data.sources.derived.wrapper import IndexedWrapper, described
@@ -121,7 +121,7 @@ class Source(Readable):
         Returns:
             A source of the same shape, length and order. With "drop" it is sharded, and has no `len()`.
         """
-        return sources.joined_class()(self, side, on=on, missing=missing)
+        return joining.joined_class()(self, side, on=on, missing=missing)
 
     def cache(
         self, path: str | Path | None = None, *, key: str | None = None, max_bytes: int | None = None

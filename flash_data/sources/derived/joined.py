@@ -17,7 +17,6 @@ from flash_data.core.reader import (
     Shard,
     ShardedReader,
     closing_chunks,
-    readers_in,
 )
 from flash_data.errors import DataError, Unskippable
 from flash_data.sources.derived.mapped import Filtered
@@ -67,15 +66,6 @@ def joined(source: Reader, side: Side, missing: str, locates_keys: bool) -> Read
         return (JoinIndexed if isinstance(source, IndexedReader) else JoinSharded)(source, side, missing)
     reader = JoinWhileReading(as_sharded(source), side, missing, locates_keys)
     return Matched(reader, HasRow()) if missing == "drop" else reader
-
-
-def sides_in(reader: Reader) -> list[Side]:
-    return [each.side for each in readers_in(reader) if isinstance(each, Join)]
-
-
-def renew_sides(reader: Reader) -> None:
-    for side in sides_in(reader):
-        side.renew()
 
 
 class Join(Wrapper):
