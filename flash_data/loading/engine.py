@@ -18,7 +18,15 @@ import torch
 from flash_data.cache import Cached, CacheSettings, cached, renew_caches
 from flash_data.core.learning import Learner, ReaderAdapter
 from flash_data.core.plan import Plan, Setting
-from flash_data.core.reader import Epoch, IndexedReader, Reader, ShardedReader, readers_in
+from flash_data.core.reader import (
+    Epoch,
+    IndexedReader,
+    Reader,
+    ShardedReader,
+    readers_in,
+    renew_sides,
+    sides_in,
+)
 from flash_data.core.task import Task, is_replaced, note_seeds, runs_user_code
 from flash_data.loading.batch_by import Buckets, Budget, is_by_size, packing_of
 from flash_data.loading.plan.batches import Packing
@@ -41,7 +49,6 @@ from flash_data.loading.run.shuffle_quality import ShuffleQuality
 from flash_data.loading.run.work import BatchMaker, BatchResult, CompiledTask
 from flash_data.loading.run.workers import chosen_workers
 from flash_data.loading.tasks import CollateTask, GivenTask, has_same_value, own_task
-from flash_data.sources.derived.joined import renew_sides, sides_in
 from flash_data.sources.shards.records import toggle_sizes
 from flash_data.support.counters import collecting
 from flash_data.support.randomness import for_repeats

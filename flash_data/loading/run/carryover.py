@@ -8,14 +8,13 @@ from __future__ import annotations
 import logging
 from contextlib import suppress
 
-from flash_data.core.reader import Reader, ShardedReader, leaves, readers_in
+from flash_data.core.reader import Reader, ShardedReader, leaves, readers_in, sides_in
 from flash_data.io.urls import is_local
 from flash_data.loading.run.changes import UsersState, surroundings
 from flash_data.loading.run.passes import Pass, Resources
 from flash_data.loading.run.processes import Processes
 from flash_data.loading.run.work import BatchMaker
 from flash_data.loading.run.workers import WorkerConfig
-from flash_data.sources.derived.joined import sides_in
 from flash_data.sources.derived.mapped import Filtered
 from flash_data.support.files import Versions, are_unchanged, versions_of
 from flash_data.support.optional import is_ours
