@@ -104,6 +104,14 @@ def test_a_missing_row_is_named_and_can_be_skipped(tmp_path, per_shard):
         assert dict(pairs(batches)) == captions and [error.sample for error in batches.skipped] == ["000014"]
 
 
+def test_a_sample_that_cannot_tell_its_key_can_be_skipped(tmp_path):
+    source, keys = tars(tmp_path, fields=lambda n: {"cls": "damaged" if n == 5 else n})
+    side, captions = write_sides(tmp_path, "jsonl", keys, True)
+    del captions["000005"]
+    with loader(source.map(dict).join(side), **SKIP) as batches:
+        assert dict(pairs(batches)) == captions and [error.sample for error in batches.skipped] == ["000005"]
+
+
 @pytest.mark.parametrize("shard", [0, 1])
 @pytest.mark.parametrize("damage", [lambda path: path.unlink(), lambda path: path.write_bytes(b"PAR1 cut")])
 def test_a_lost_side_file_is_a_lost_shard(tmp_path, shard, damage):

@@ -25,7 +25,7 @@ from flash_data.support.optional import built_in
 
 _LOADED_AT_ONCE = 32
 Row = Any  # it pickles, and only its side knows what it is. None stands for no row.
-Finder = Callable[[str, Sequence[Any]], list[Row]]  # from a shard's name and some of its keys
+Finder = Callable[[str, Any], Row]  # from a shard's name and a key
 
 
 class Side(Protocol):
@@ -148,36 +148,35 @@ class JoinWhileReading(Join, ShardedWrapper):
             yield Chunk([], [])
             self._shards = self._shards or self.inner.shards()  # some sources list them anew each time
             shard = self._shards[index].name
-            for chunk in chunks:
-                yield chunk._replace(records=self._with_rows(chunk.records, shard, find))
+            for records, sizes, start in chunks:
+                paired = []
+                for record, place in zip(records, self._places(records), strict=True):
+                    is_bad = isinstance(place, DataError)
+                    paired.append(place if is_bad else (record, find(place[0] or shard, place[1])))
+                yield Chunk(paired, sizes, start)
 
-    def _with_rows(self, records: list[Any], shard: str, find: Finder) -> list[Any]:
-        result: list[Any] = []
+    def _places(self, records: list[Any]) -> list[Any]:
+        """Each record's file and key, or the error that takes its place. A Mix may read several files."""
+        locate = self._loader.locate
+        if self._locates_keys:
+            return [record if isinstance(record, DataError) else locate(record) for record in records]
+        places = []
         for start in range(0, len(records), _LOADED_AT_ONCE):
-            result += self._keys(records[start : start + _LOADED_AT_ONCE])
-        places: dict[str, list[int]] = {}  # a Mix with weights reads several files in turns
-        for at, key in enumerate(result):
-            if not isinstance(key, DataError):
-                file = self._loader.locate(records[at])[0] if self.side.is_per_shard else None
-                places.setdefault(file or shard, []).append(at)
-        for file, some in places.items():
-            for at, row in zip(some, find(file, [result[at] for at in some]), strict=True):
-                result[at] = records[at], row
-        return result
+            places += self._loaded_places(records[start : start + _LOADED_AT_ONCE])
+        return places
 
-    def _keys(self, records: list[Any]) -> Sequence[Any]:
-        """Each record's key, or the error that takes its place."""
+    def _loaded_places(self, records: list[Any]) -> list[Any]:
+        locate = self._loader.locate
         if not any(isinstance(record, DataError) for record in records):
-            if self._locates_keys:
-                return [self._loader.locate(record)[1] for record in records]
             try:
-                return _keys_of(self._loader.load(records))
+                keys = _keys_of(self._loader.load(records))
+                return [(locate(record)[0], key) for record, key in zip(records, keys, strict=True)]
             except DataError as error:
                 if len(records) == 1:
-                    file, key = self._loader.locate(records[0])
+                    file, key = locate(records[0])
                     error.file, error.sample = error.file or file, error.sample or key
                     return [error]
-        return records if len(records) == 1 else [self._keys([record])[0] for record in records]
+        return records if len(records) == 1 else [self._loaded_places([record])[0] for record in records]
 
     def load(self, refs: Any) -> Sequence[Any]:
         records = [ref[0] for ref in refs]

@@ -46,7 +46,7 @@ class Rows:
         nbytes: int,
         labels: Info,
     ) -> None:
-        self.file, self.names, self.labels, self._keys, self._take = file, names, labels, keys, take
+        self.file, self.names, self.labels, self.take, self._keys = file, names, labels, take, keys
         self.example: str | int | None = None
         self._has_matched = False
         self._index()
@@ -68,22 +68,18 @@ class Rows:
         # Photos are looked up one at a time, where each NumPy call would hand over the GIL.
         self._first, self._second, self._numbers = first.data, second.data, numbers.data
 
-    def find(self, keys: Sequence[Any]) -> list[Any]:
-        """Each key's row, or None."""
-        numbers = self.numbers(keys)
-        rows = iter(self._take([number for number in numbers if number is not None]))
-        return [None if number is None else next(rows) for number in numbers]
-
-    def numbers(self, keys: Sequence[Any]) -> list[int | None]:
+    def number(self, key: Any) -> int | None:
+        """That of the key's row, if it has one."""
         if self.example is None:
-            return [None] * len(keys)
-        spelt = list(map(self._spelt, keys))
-        numbers = list(map(self._number_of, spelt))
-        missed = [key for key, number in zip(spelt, numbers, strict=True) if number is None]
-        self._has_matched |= len(missed) < len(keys)
-        if missed and isinstance(self.example, str):
-            self._check_spelling(missed)
-        return numbers
+            return None
+        if type(key) is not type(self.example):
+            key = self._spelt(key)
+        number = self._number_of(key)
+        if number is not None:
+            self._has_matched = True
+        elif isinstance(key, str):
+            self._check_spelling(key)
+        return number
 
     def _number_of(self, key: str | int) -> int | None:
         first, second = hash(f"{key}"), hash(f"{key} ")
@@ -113,17 +109,15 @@ class Rows:
             return int(key)
         raise self._unlike(key, self.example)
 
-    def _check_spelling(self, missed: list[Any]) -> None:
+    def _check_spelling(self, key: str) -> None:
         """Keys that are spelt in another way would all pass for missing."""
-        for key in filter(str.isdigit, missed):
-            for width in (1, len(str(self.example))):
-                if self._number_of(other := key.lstrip("0").zfill(width)) is not None:
-                    raise self._unlike(key, other)
-        forms = {form for key in missed for form in _forms(key)}
-        if self._has_matched or not forms.isdisjoint(_forms(str(self.example))):
-            return
-        if forms.isdisjoint(self._all_forms):
-            raise self._unlike(missed[0], self.example)
+        for width in (1, len(str(self.example))) if key.isdigit() else ():
+            if self._number_of(other := key.lstrip("0").zfill(width)) is not None:
+                raise self._unlike(key, other)
+        forms = _forms(key)
+        is_usual = self._has_matched or forms & _forms(str(self.example))
+        if not is_usual and not forms & self._all_forms:
+            raise self._unlike(key, self.example)
 
     @cached_property
     def _all_forms(self) -> set[object]:
@@ -143,7 +137,7 @@ def duplicate(file: str | None, key: Any) -> DataError:
     return Unskippable("the side has this key twice", file=file, sample=key, fix="keep one row for each key")
 
 
-def _forms(key: str) -> tuple[object, object]:
+def _forms(key: str) -> set[object]:
     """Keys of one kind agree in having a folder and an extension, and in length or in being numbers."""
     marks = "/" in key, "." in key
-    return (marks, len(key)), (marks, "number" if key.isdigit() else "text")
+    return {(marks, len(key)), (marks, "number" if key.isdigit() else "text")}

@@ -104,10 +104,13 @@ class OneTable:
         return replace(info, classes=self._labels.classes, facts=facts)
 
     def find(self, keys: Sequence[Any]) -> list[Any]:
-        return self._held().find(keys)
+        rows = self._held()
+        numbers = list(map(rows.number, keys))
+        found = iter(rows.take([number for number in numbers if number is not None]))
+        return [None if number is None else next(found) for number in numbers]
 
     def finder(self, epoch: Epoch) -> Finder:
-        return lambda shard, keys: self._held().numbers(keys)
+        return lambda shard, key: self._held().number(key)
 
     def fields(self, rows: Sequence[Any]) -> list[dict[str, Any]]:
         found = iter(self._kind.decode([row for row in rows if row is not None]))
@@ -196,12 +199,13 @@ class PerShard(OneTable):
     def finder(self, epoch: Epoch) -> Finder:
         held: dict[str, Rows] = {}
 
-        def find(shard: str, keys: Sequence[Any]) -> list[Any]:
-            if shard not in held:
+        def find(shard: str, key: Any) -> Any:
+            if (rows := held.get(shard)) is None:
                 if len(held) == _HELD_BY_A_LANE:
                     del held[next(iter(held))]
-                held[shard] = self._rows_of(shard, epoch)
-            return held[shard].find(keys)
+                rows = held[shard] = self._rows_of(shard, epoch)
+            number = rows.number(key)
+            return None if number is None else rows.take([number])[0]
 
         return find
 

@@ -28,6 +28,7 @@ from flash_data.sources.tables.text import parse_text, text_bytes
 
 _KEYS_AT_ONCE = 1 << 16
 _OBJECT_BYTES = 64
+_MUTABLE = frozenset({dict, list, np.ndarray})
 
 
 class Tables:
@@ -102,14 +103,10 @@ class Tables:
 
     def decode(self, rows: list[Any]) -> Sequence[dict[str, Any]]:
         # A row is handed out again in every epoch, and a map may change its values in place.
-        return [{name: _own(value) for name, value in row.items()} for row in rows]
+        return [row if _MUTABLE.isdisjoint(map(type, row.values())) else copy.deepcopy(row) for row in rows]
 
     def cache_key(self) -> object:
         return self._on, self._wanted, None if self._in_memory is None else self._in_memory.cache_key()
-
-
-def _own(value: Any) -> Any:
-    return copy.deepcopy(value) if isinstance(value, dict | list | np.ndarray) else value
 
 
 @dataclass
