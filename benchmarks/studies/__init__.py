@@ -1,6 +1,17 @@
 """Measurements of flash_data alone, which do not fit the mould of a race between loaders."""
 
-from benchmarks.studies import first_epoch, gil, imports, join, kernels, memory, packing, share, shuffle, trainer
+from benchmarks.studies import (
+    first_epoch,
+    gil,
+    imports,
+    join,
+    kernels,
+    memory,
+    packing,
+    share,
+    shuffle,
+    trainer,
+)
 from benchmarks.studies.study import Study
 
 STUDIES: list[Study] = [

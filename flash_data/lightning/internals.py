@@ -209,6 +209,12 @@ def step_takes_iterator(trainer: Trainer, training: bool = False) -> bool:
     return hasattr(getattr(loop, "_data_fetcher", None), "iterator_wrapper")
 
 
+def evaluation_limit(trainer: Trainer, stage: str, index: int) -> float:
+    """The most batches that the running loop takes from that loader."""
+    limits = getattr(trainer, f"num_{'sanity_val' if trainer.sanity_checking else stage}_batches")
+    return limits[index] if index < len(limits) else float("inf")
+
+
 def asked_by_a_loop() -> bool:
     """Whether a dataloader hook was called by the Trainer, which does so on every rank, or by the user."""
     return _called_from("_request_dataloader")

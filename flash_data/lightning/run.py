@@ -15,6 +15,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from lightning_fabric.utilities.data import sized_len
 from pytorch_lightning import LightningModule, Trainer
 
 from flash_data.core.task import Task
@@ -454,6 +455,8 @@ class TrainerLoader(StageLoader):
         self._plan_transfer()
         if is_alone:
             self._plan_next_epoch()
+        elif self._stage != "train":
+            self._engine.most_steps = self._shared_limit()
         yield from super().__iter__()
 
     def _plan_next_epoch(self) -> None:
@@ -463,6 +466,16 @@ class TrainerLoader(StageLoader):
         self._engine.has_next_epoch = not (is_last or is_replaced)
         if not internals.step_takes_iterator(trainer, training=True):
             self._engine.steps_wanted = trainer.num_training_batches
+
+    def _shared_limit(self) -> float:
+        """A rank that skips a batch must not go a step further than the others, and wait for them there."""
+        trainer, engine = self._run.trainer, self._engine
+        if engine.options.on_error != "skip" or engine.find_ranks().members is None:
+            return math.inf
+        if not internals.fetched_by_a_loop() or internals.step_takes_iterator(trainer):
+            return math.inf
+        limit = internals.evaluation_limit(trainer, self._stage, self._index)
+        return math.inf if limit == sized_len(self) else limit
 
     def _plan_transfer(self) -> None:
         """The transfer hook runs `on_device`, except on batches that Lightning will not pass through it."""

@@ -13,6 +13,7 @@ from flash_data.loading.plan.batches import Packing
 from flash_data.support.randomness import key_of
 
 _BITS_BEYOND_A_FLOAT = 11
+_MOST_SAMPLES = 1 << 16  # or samples of size 0 would pile up without end
 
 
 class Budget:
@@ -24,7 +25,7 @@ class Budget:
         size: A function from a sample to a number. It sees the sample after `map` and `transform`.
         limit: The most that a batch's sizes add up to. A larger sample is a DataError.
         padded: Hold the number of samples times the largest size to the limit, and batch like with like.
-        max_samples: The most samples in a batch.
+        max_samples: The most samples in a batch. By default 65,536.
     """
 
     def __init__(
@@ -62,7 +63,9 @@ class Buckets:
 def packing_of(batch_by: Budget | Buckets, batch_size: int, drop_last: bool) -> Packing:
     if isinstance(batch_by, Buckets):
         return Packing(limit=None, max_samples=batch_size, drop_last=drop_last)
-    return Packing(limit=batch_by.limit, max_samples=batch_by.max_samples, padded=batch_by.padded)
+    return Packing(
+        limit=batch_by.limit, max_samples=batch_by.max_samples or _MOST_SAMPLES, padded=batch_by.padded
+    )
 
 
 def is_by_size(batch_by: Budget | Buckets | None) -> bool:

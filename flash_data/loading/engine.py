@@ -132,6 +132,7 @@ class Engine:
         lacks_device: The user has not said where batches go, not even with None.
         has_next_epoch: Whether another pass will follow this one, where that is known.
         steps_wanted: After so many of an epoch's steps the caller stops.
+        most_steps: A pass of evaluation ends after so many.
     """
 
     maker: BatchMaker
@@ -152,6 +153,7 @@ class Engine:
         self.equal_steps, self.copies_ahead, self.lacks_device = False, True, False
         self.has_next_epoch: bool | None = None
         self.steps_wanted: float = math.inf
+        self.most_steps: float = math.inf
         self._begun: NextEpoch | None = None
         self._passes, self._may_begin_next = 0, False
         self.shuffle_quality = ShuffleQuality(self.traits)
@@ -293,6 +295,8 @@ class Engine:
         self.maker.begin_pass(start.epoch)
         if self.lacks_device:
             self.check_device()
+        if self._has_cache and resources.next_epoch is not None:
+            resources.next_epoch.running.wait_for_threads()  # or old records might fill a renewed cache
         renew_sides(self._reader)
         has_new_cache = self._has_cache and renew_caches(self.maker.reader)
         if self._passes or self.workers.are_apart:
@@ -327,7 +331,7 @@ class Engine:
             begun.skips.following(resources.skips)
             resources.skips = begun.skips
         running = begun.running if begun else self._pass(self.maker, self._context(start.epoch), start, ahead)
-        running.wanted = self.steps_wanted - start.step
+        running.wanted, running.most_steps = self.steps_wanted - start.step, self.most_steps
         self._passes += 1
         self._may_begin_next = options.train and not is_arranged
         resources.running = running

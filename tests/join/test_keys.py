@@ -193,7 +193,7 @@ def test_refusals(tmp_path, source):
     runs = pa.table({"run": [0, 0], "speed": [1.0, 2.0]})
     calls = {
         "would share the side": lambda: twins.join("{stem}.jsonl"),
-        "not read in shards": lambda: fd.Table(side).join("{stem}.jsonl"),
+        "not read in shards": lambda: fd.as_source([{"__key__": "a"}]).join("{stem}.jsonl"),
         "missing must be": lambda: source.join(side, missing="skip"),
         "no column 'id'.*__key__, txt": lambda: source.join(side, on="id"),
         "takes no on=": lambda: source.join(tmp_path / "a" / "0.tar", on="id"),
@@ -207,3 +207,12 @@ def test_refusals(tmp_path, source):
     for message, call in calls.items():
         with pytest.raises((fd.DataError, TypeError, ValueError), match=message):
             call()
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_tables_files_have_their_own_sides_whatever_its_size(tmp_path, stream):
+    for name in "ab":
+        pq.write_table(pa.table({"__key__": [f"{name}1", f"{name}2"]}), tmp_path / f"{name}.parquet")
+        (tmp_path / f"{name}.csv").write_text(f"key,caption\n{name}2,{name} two\n{name}1,{name} one\n")
+    joined = fd.Table(f"{tmp_path}/*.parquet", stream=stream).join(f"{tmp_path}/{{stem}}.csv", on="key")
+    assert [sample["caption"] for sample in joined] == ["a one", "a two", "b one", "b two"]

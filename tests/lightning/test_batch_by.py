@@ -1,9 +1,13 @@
 from pathlib import Path
 
 import pytest
+import pytorch_lightning as pl
 import torch
 import torch.distributed as dist
 
+import flash_data as fd
+from tests.lightning.models import quiet_trainer
+from tests.support.numbers import Shards
 from tests.support.ranks import run_ranks
 
 CONFIG = Path(__file__).parents[2] / "configs" / "packed_text.yaml"
@@ -46,3 +50,33 @@ def test_the_example_packs_text_from_yaml_on_two_ranks_and_resumes(tmp_path, mon
     monkeypatch.chdir(tmp_path)
     (steps, loss), other = run_ranks(packed_text_on_rank, 2, timeout=200)
     assert other == (steps, pytest.approx(loss)) and 20 < steps < 30 and loss < 2.5
+
+
+class WithoutZero(fd.Task):
+    def prepare(self, sample):
+        if sample == 0:
+            raise fd.DataError("damaged")
+        return sample
+
+
+class Counting(pl.LightningModule):
+    def validation_step(self, batch):
+        self.log("batches", 1.0, reduce_fx="sum", sync_dist=True)
+
+
+def limited_on_rank(limits):
+    found = []
+    for source, batch_by in ((range(200), fd.Budget(lambda n: 2, 3)), (Shards([100, 100]), None)):
+        for limit in limits:
+            options = {"batch_size": 1, "num_workers": 0, "on_error": "skip", "timeout": 10}
+            data = fd.DataModule(
+                val=source, task=WithoutZero(), batch_by=batch_by, shuffle_window=16, **options
+            )
+            trainer = quiet_trainer(pl, devices=2, strategy="ddp", limit_val_batches=limit)
+            found.append(trainer.validate(Counting(), data, verbose=False)[0]["batches"])
+    return found
+
+
+def test_a_rank_that_skips_a_batch_stops_with_the_others_at_any_limit():
+    limits = range(2, 12)
+    assert run_ranks(limited_on_rank, 2, limits)[0] == [2 * limit - 1 for limit in limits] * 2

@@ -2,10 +2,11 @@ import json
 import random
 import threading
 from collections import Counter
-from itertools import chain, islice
+from itertools import chain, count, islice
 from pathlib import Path
 
 import numpy as np
+import pyarrow as pa
 import pytest
 import torch
 from torchvision.transforms import v2
@@ -123,6 +124,28 @@ def test_a_random_map_draws_what_plain_batches_do_even_where_it_runs_again(sourc
     assert max(sum(length for _, length in batch) for batch in batches) == 100
 
 
+class Forwarding:
+    """It pickles, but does not unpickle."""
+
+    def __init__(self, inner):
+        self.inner = inner
+
+    def __getattr__(self, name):
+        return getattr(self.inner, name)
+
+
+@pytest.mark.parametrize("make", [Forwarding, pa.array(range(100_000)).slice], ids=["wrapper", "view"])
+def test_samples_that_pickle_badly_are_loaded_again(make):
+    loaded = []
+
+    def sample_of(n):
+        loaded.append(n)
+        return {"cls": n, "part": make(n) if make is Forwarding else make(n, 10)}
+
+    assert flat(loader(fd.as_source(range(40)).map(sample_of))) == list(range(40))
+    assert sorted(loaded) == sorted(2 * list(range(40)))
+
+
 @pytest.mark.parametrize("window", [{"shuffle_window": 100}, {"window_bytes": 100 * 4000}])
 def test_little_is_loaded_beyond_what_is_served(window):
     loaded = Counter()
@@ -223,8 +246,9 @@ def test_drop_last_keeps_buckets_full_and_apart_where_the_task_skips(sources):
     options = {"drop_last": True, "task": Picky(), "on_error": "skip"}
     skipping = list(loader(sources["shards"], fd.Buckets(bucket), **options))
     assert [(len(batch), len(set(BUCKETS[batch]))) for batch in skipping] == [(8, 1)] * len(whole)
-    with pytest.raises(fd.DataError, match="leaves no batch"):
-        list(loader(sources["shards"], fd.Buckets(lambda sample: sample["cls"]), drop_last=True))
+    for source in (range(100), lambda: count()):
+        with pytest.raises(fd.DataError, match="leaves no batch"):
+            list(loader(source, fd.Buckets(int), drop_last=True))
 
 
 @pytest.mark.parametrize("sizes", [[0.1], [7.5], [0.1, 0.2, 0.7, 1 / 3], [0, 1], [0]])
@@ -284,8 +308,8 @@ def test_size_is_the_tasks_output_size(tmp_path, options, step):
         pairs = (pair for images, labels in batches for pair in zip(labels.tolist(), images, strict=True))
         return len(batches), {label: image.tolist() for label, image in pairs}
 
-    count, bucketed = images(fd.Buckets("size"), 8)
-    assert count <= 10 and len(bucketed) == 58 and bucketed == images(None, 1)[1]
+    steps, bucketed = images(fd.Buckets("size"), 8)
+    assert steps <= 10 and len(bucketed) == 58 and bucketed == images(None, 1)[1]
 
 
 def test_what_cannot_be_batched_is_refused(sources):

@@ -22,6 +22,7 @@ BUCKETS = np.random.default_rng(0).choice(5, COUNT, p=[0.6, 0.25, 0.1, 0.04, 0.0
 CHOICES = {
     "kind": ["list", "shards", "gzip", "stream", "own stream", "mix", "weighted mix"],
     "rule": ["budget", "padded", "few", "buckets", "full buckets"],
+    "join": [None, "table", "by shard", "by shard", "table, drop", "by shard, drop"],
     "filter": [False, True],
     "cache": [None, "memory"],
     "skip": [False, True],
@@ -41,6 +42,8 @@ def case_of(number):
     case.stops = rng.random() * 0.6, rng.randrange(1, 5)
     if case.kind == "own stream":  # which cannot change its world size in mid-epoch
         case.ranks = (max(2, case.ranks[0]),) * 3
+    if case.join and case.kind in ("list", "stream", "own stream", "mix"):
+        case.join = case.join.replace("by shard", "table")
     if "stream" in case.kind:
         case.cache = None
     return case
@@ -64,8 +67,24 @@ def checked(sample):
     return sample
 
 
+def has_no_row(case, n):
+    return case.join is not None and case.join.endswith("drop") and n % 11 == 4
+
+
+def write_sides(folder):
+    """As one table and for each shard, whole and with gaps. The rows are in reverse."""
+    starts = np.cumsum([0, *COUNTS])
+    for name in ("whole", "gaps"):
+        (folder / name).mkdir()
+        for shard in range(len(COUNTS)):
+            numbers = [n for n in range(starts[shard], starts[shard + 1]) if name == "whole" or n % 11 != 4]
+            lines = [json.dumps({"key": f"{n:06d}", "size": int(SIZES[n])}) for n in reversed(numbers)]
+            (folder / name / f"shard-{shard:06d}.jsonl").write_text("\n".join(lines))
+    return folder
+
+
 def size(sample):
-    return SIZES[sample["cls"]]
+    return sample["size"] if "size" in sample else SIZES[sample["cls"]]
 
 
 class Drawing(fd.Task):
@@ -73,7 +92,7 @@ class Drawing(fd.Task):
         return {**sample, "draw": rng.random()}
 
     def collate(self, samples):
-        return [(sample["cls"], sample.get("draw")) for sample in samples]
+        return [(sample["cls"], sample.get("draw"), sample.get("size")) for sample in samples]
 
 
 def source_of(case, files):
@@ -90,6 +109,10 @@ def source_of(case, files):
         "weighted mix": lambda: fd.Mix([files["shards"][:3], files["shards"][3:]], [2, 1], until="first"),
     }[case.kind]()
     source = fd.as_source(source)
+    if case.join is not None:
+        folder, missing = ("gaps", "drop") if case.join.endswith("drop") else ("whole", "raise")
+        name = "{stem}" if case.join.startswith("by shard") else "*"
+        source = source.join(f"{files['sides']}/{folder}/{name}.jsonl", on="key", missing=missing)
     source = source.filter(is_kept) if case.filter else source
     return source.map(checked) if case.skip else source
 
@@ -159,6 +182,7 @@ def on_rank(files, numbers):
 def runs(tmp_path_factory):
     files = {
         "shards": write_shards(tmp_path_factory.mktemp("shards"), COUNTS),
+        "sides": write_sides(tmp_path_factory.mktemp("sides")),
         "gzip": write_shards(tmp_path_factory.mktemp("gzip"), COUNTS, compression="gz"),
     }
     return run_ranks(on_rank, 3, files, range(CASES), timeout=200)[0]
@@ -178,10 +202,12 @@ def test_each_sample_comes_once_in_batches_that_keep_the_rule(runs, number):
     wanted = {
         n for n in range(COUNT) if not (case.filter and n % 7 == 3) and not (case.skip and is_damaged(n))
     }
+    wanted -= {n for n in wanted if has_no_row(case, n)}
     for parts in ([found.whole], [found.begun, found.more, found.rest]):
         samples = samples_in(*parts)
-        served = [n for n, _ in samples]
+        served = [n for n, *_ in samples]
         assert len(set(served)) == len(served) and set(served) <= wanted, case
+        assert all(joined == (SIZES[n] if case.join else None) for n, _, joined in samples), case
         assert set(samples) <= set(samples_in(found.plain)), case  # with the same augmentations
         if case.rule == "full buckets":
             assert len(served) > len(samples_in(found.plain)) - (5 + 3) * BATCH, case
@@ -190,7 +216,7 @@ def test_each_sample_comes_once_in_batches_that_keep_the_rule(runs, number):
             assert case.kind == "weighted mix" or set(served) == wanted, case
         for ranks in parts:
             assert len(set(map(len, ranks))) == 1, case
-            for batch in (np.array([n for n, _ in batch]) for rank in ranks for batch in rank):
+            for batch in (np.array([n for n, *_ in batch]) for rank in ranks for batch in rank):
                 assert keeps_rule(case.rule, batch), case
     assert one_after_another(found.begun, found.same) == found.whole, case
     assert found.unbroken_rest is None or one_after_another(found.more, found.rest) == found.unbroken_rest
@@ -210,7 +236,7 @@ def keeps_rule(rule, batch):
 
 def test_ranks_with_unlike_samples_still_fill_their_batches(runs):
     for number, found in enumerate(runs):
-        served, batches = [n for n, _ in samples_in(found.whole)], sum(map(len, found.whole))
+        served, batches = [n for n, *_ in samples_in(found.whole)], sum(map(len, found.whole))
         if case_of(number).rule == "budget":
             assert batches <= SIZES[served].sum() / LIMIT / 0.97 + 3
         elif case_of(number).rule == "buckets":

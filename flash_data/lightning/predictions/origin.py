@@ -51,7 +51,7 @@ def checked_origin(folder: Folder, loader: TrainerLoader, weights: str) -> dict[
         return DataError(cause, file=str(folder.path), fix=f"undo the change, {START_AGAIN}")
 
     if record["weights"] != weights:
-        raise refusal("its predictions come from a model with other weights")
+        raise refusal("its predictions come from a model with other weights, or with unseeded random ones")
     try:
         start = loader.predict_from(record["loader"])
     except ValueError as error:

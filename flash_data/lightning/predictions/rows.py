@@ -32,7 +32,7 @@ def table_of(outputs: Any, batch: Any, places: list[Location], is_mix: bool) -> 
     size = len(places) or len(columns[KEY])
     for name, values in columns.items():
         try:
-            columns[name] = pa.nulls(size) if values is None else _array(values)
+            columns[name] = _column(values, size)
         except (pa.ArrowException, TypeError, ValueError) as error:
             raise TypeError(f"predict_step's {name!r} cannot be stored as a column: {error}") from error
         if len(columns[name]) != size:
@@ -109,15 +109,21 @@ def _identifying(own_keys: Any, places: list[Location], is_mix: bool) -> dict[st
     return {KEY: keys, **columns}
 
 
-def _array(values: Any) -> Any:
+def _column(values: Any, size: int) -> Any:
     if isinstance(values, Mapping):
-        return pa.StructArray.from_arrays([_array(each) for each in values.values()], list(values))
+        return pa.StructArray.from_arrays([_column(each, size) for each in values.values()], list(values))
+    return pa.nulls(size) if values is None else _array(values)
+
+
+def _array(values: Any) -> Any:
     if isinstance(values, torch.Tensor) and values.is_nested:
         values = values.unbind()
     if not isinstance(values, list | tuple) and not getattr(values, "ndim", 0):
         raise TypeError(f"it is one {type(values).__name__} value, and not one for each sample")
     if isinstance(values, list | tuple) or values.dtype == object:
         return _from_items([_plain(item) for item in values])
+    if isinstance(values, np.ndarray) and values.dtype.kind in "SU":  # Arrow would cut them at a zero
+        return _from_items(values.tolist())
     values = as_numpy(values)
     array = pa.array(values.reshape(-1))
     for axis in reversed(range(1, values.ndim)):
@@ -127,7 +133,10 @@ def _array(values: Any) -> Any:
 
 
 def _plain(item: Any) -> Any:
-    return as_numpy(item)[()] if isinstance(item, torch.Tensor | np.ndarray) else item
+    """`torch.tensor([])` and `{}` stand for nothing found, and say nothing of the column's type."""
+    if isinstance(item, torch.Tensor | np.ndarray):
+        return [] if item.shape == (0,) else as_numpy(item)[()]
+    return None if isinstance(item, Mapping) and not item else item
 
 
 def _from_items(items: list[Any]) -> Any:

@@ -8,7 +8,6 @@ sample, which is its oldest.
 from __future__ import annotations
 
 import heapq
-import math
 from bisect import bisect_right
 from typing import NamedTuple
 
@@ -28,13 +27,13 @@ class Packing(NamedTuple):
     """With a `limit`, the samples' numbers are sizes. Without one, they name buckets."""
 
     limit: float | None
-    max_samples: int | None
+    max_samples: int
     padded: bool = False
     drop_last: bool = False
 
     def batches(self, numbers: np.ndarray) -> np.ndarray:
         """Each sample's batch."""
-        most = self.max_samples or len(numbers) + 1
+        most = self.max_samples
         if self.limit is None:
             buckets = np.unique(numbers, return_inverse=True)[1]
             labels = buckets * len(numbers) + places_among_equals(buckets) // most
@@ -45,7 +44,7 @@ class Packing(NamedTuple):
 
     def fills(self, numbers: np.ndarray, batches: np.ndarray) -> np.ndarray:
         """How full each batch is, by name. It is 0 for a place that names none."""
-        by_count = np.bincount(batches, minlength=len(batches)) / (self.max_samples or math.inf)
+        by_count = np.bincount(batches, minlength=len(batches)) / self.max_samples
         if self.limit is None:
             return by_count
         room = np.full(len(batches), self.limit)
@@ -102,7 +101,7 @@ def propose(packing: Packing, numbers: np.ndarray, ages: np.ndarray, is_final: b
     batches = packing.batches(numbers)
     fills = packing.fills(numbers, batches)
     full, most_waiting = (1, _WAITING_BUCKETS) if packing.limit is None else (_FULL_BUDGET, _WAITING_BUDGETS)
-    emptiest = fills.argsort(kind="stable")
+    emptiest = (-fills).argsort(kind="stable")[::-1]  # among equals, the latest first
     may_wait = np.zeros(len(batches), bool)
     may_wait[emptiest] = (fills[emptiest] < full) & (fills[emptiest].cumsum() <= most_waiting)
     is_due = is_final | (ages * fills.sum() > _LONGEST_WAIT * len(numbers))

@@ -8,6 +8,7 @@ collectives.
 from __future__ import annotations
 
 import functools
+import logging
 from collections import deque
 from collections.abc import Generator, Iterator
 from typing import NamedTuple
@@ -35,12 +36,14 @@ from flash_data.loading.run.work import BatchMaker
 from flash_data.support.counters import count
 from flash_data.support.randomness import permutation, unhashed
 
+log = logging.getLogger("flash_data")
 READ_SAMPLES = 16  # on each rank
 _FIRST_READS = 4
 _GROWTH = 3
 _LEAST_STEPS = 4
 _MOST_OF_ALL_RANKS = 1 << 19  # every rank is told every sample's number
 _LEAST_JOBS, _MOST_READS_A_JOB = 4, 8
+_BATCHES_BEFORE_GIVING_UP = 1024
 _SAMPLE = np.dtype([("id", np.int64), ("read", np.int64), ("number", np.float64), ("bytes", np.float32)])
 
 
@@ -82,7 +85,7 @@ class BatchedEpoch:
         self._position, self._read_to = start, reads_from
         self._starts = deque[Position]()  # of the reads since the oldest that a sample is held of
         self._count_reads = 0
-        self._has_read_all = self._is_at_end_of_round = False
+        self._has_read_all = self._is_at_end_of_round = self._has_warned = False
         self._unmeasured: list[tuple[Job, int]] = []
         self._measuring = deque[tuple[Job, np.ndarray, Pending]]()
         self._reads_a_job = 1
@@ -203,7 +206,7 @@ class BatchedEpoch:
                 good = np.delete(np.arange(len(refs)), list(made.skipped))
                 samples["number"][good], samples["bytes"][good] = made.measured.numbers, made.measured.bytes
                 for place, kept in zip(good.tolist(), made.measured.kept, strict=False):
-                    refs[place] = kept or refs[place]
+                    refs[place] = kept
             errors += [*made.skipped.values(), *self._over_limit(refs, samples["number"])]
             jobs.append(Job(refs, job.seeds))
             parts.append(samples)
@@ -262,6 +265,8 @@ class BatchedEpoch:
         """This rank's steps in a window, less the first `done`."""
         plan, position = window.schedule, self._position
         sizes = np.bincount(plan.steps).tolist()
+        if len(plan.dropped):
+            self._note_dropped(plan)
         if self._has_read_all:
             plan = self._last(plan)
         jobs = self._jobs(plan, window.holders)
@@ -281,16 +286,23 @@ class BatchedEpoch:
         self._position = position
         return steps
 
+    def _note_dropped(self, plan: Schedule) -> None:
+        context, size = self._context, self._packing.max_samples
+        has_waited = self._read_to.samples > _BATCHES_BEFORE_GIVING_UP * size * self._world_size
+        has_no_step = not self._position.samples and not plan.count_steps and not context.is_solo
+        if has_no_step and (self._has_read_all or has_waited):
+            raise DataError(
+                f"drop_last=True leaves no batch: of {self._read_to.samples} samples, too few share a bucket",
+                fix="lower batch_size, use fewer buckets, or set drop_last=False.",
+            )
+        if not self._has_read_all and not self._has_warned and self._rank == 0:
+            self._has_warned = True
+            log.warning("drop_last=True leaves out samples of buckets that fill too slowly, in mid-epoch.")
+
     def _last(self, plan: Schedule) -> Schedule:
         """The epoch's last steps, which must leave no rank waiting."""
         context, world_size = self._context, self._world_size
         if not self._position.samples and not context.is_solo:
-            if self._packing.drop_last and not plan.count_steps:
-                raise DataError(
-                    f"drop_last=True leaves no batch: the buckets do not fill {world_size} of "
-                    f"{self._packing.max_samples} samples",
-                    fix="lower batch_size, use fewer buckets, or set drop_last=False.",
-                )
             check_enough(len(plan.places), Batching(2, world_size, False), context.epoch.train, False)
         if plan.idle and context.equal_steps:
             raise ValueError(
@@ -321,7 +333,5 @@ class BatchedEpoch:
         return list(map(job.part, [0, *stops], stops))
 
     def _spares(self, some: Job, step: int) -> Iterator[Job]:
-        """None where they would join others, which may be of another bucket."""
-        if not self._packing.drop_last or self._packing.max_samples == 1:
-            for place in permutation(self._context.epoch.key("spares", step), len(some.seeds)).tolist():
-                yield some.part(place, place + 1)
+        for place in permutation(self._context.epoch.key("spares", step), len(some.seeds)).tolist():
+            yield some.part(place, place + 1)

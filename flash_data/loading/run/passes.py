@@ -8,7 +8,7 @@ import os
 import weakref
 from collections import deque
 from collections.abc import Generator
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from dataclasses import dataclass
 from itertools import islice
 from typing import Any, NamedTuple
@@ -30,7 +30,7 @@ from flash_data.loading.plan.steps import (
     share,
 )
 from flash_data.loading.run.device import Shipment
-from flash_data.loading.run.executors import Pending, Threads, join_all, result_of
+from flash_data.loading.run.executors import InProcess, Pending, Threads, join_all, result_of
 from flash_data.loading.run.lane_process import LaneProcess
 from flash_data.loading.run.processes import Executor
 from flash_data.loading.run.ranks import Peers
@@ -154,6 +154,7 @@ class Pass:
 
     Attributes:
         wanted: How many steps the caller will take, if it is known to stop early.
+        most_steps: The pass ends after so many, those whose samples were all skipped among them.
         rests_on_known: The last batch used nothing outside the process but files that we have read.
         batch_seconds: How long it took to make.
     """
@@ -170,6 +171,7 @@ class Pass:
         self._steps, self._maker, self._executor, self._context = steps, maker, executor, context
         self.ahead = ahead
         self.wanted: float = math.inf
+        self.most_steps: float = math.inf
         self.rests_on_known = self._is_all_read = self._has_planned_last = False
         self.batch_seconds, self._early = 0.0, 0
         self._least = context.least_batch
@@ -238,6 +240,13 @@ class Pass:
         self._early = len(self._queue)
         return bool(self._queue)
 
+    def wait_for_threads(self) -> None:
+        """Until the jobs in this process are done."""
+        if isinstance(self._executor, InProcess):
+            wait(
+                [pending for _, pending in self._queue if isinstance(pending, Future)], self._context.timeout
+            )
+
     def close(self) -> None:
         while self._queue:
             pending = self._queue.pop()[1]
@@ -266,8 +275,7 @@ class Pass:
         while not self._queue or len(self._queue) < min(steps, self.wanted - self.taken):
             if self._queue and not self.taken and self._queue[-1][0].ends_round:
                 return  # the first batch waits for one window only
-            step = next(self._steps, None)
-            if step is None:
+            if self.taken + len(self._queue) >= self.most_steps or (step := next(self._steps, None)) is None:
                 return
             pending = self._executor.submit(self._maker, kind(*step.job)) if len(step.job.seeds) else None
             self._queue.append((step, pending))
@@ -320,7 +328,9 @@ class Pass:
     def _filled_up(self, step: PlannedStep, good: Job) -> tuple[BatchResult, Job]:
         """A training batch in which good samples repeat, so that this rank still takes the step."""
         missing = self._least - len(good.seeds)
-        parts = [job for job in (good, self._stand_ins(step, missing)) if job is not None and len(job.seeds)]
+        # Under batch_by, no two samples may meet that were not meant to.
+        wanted = int(not len(good.seeds)) if self._context.is_rebatched else missing
+        parts = [job for job in (good, self._stand_ins(step, wanted)) if job is not None and len(job.seeds)]
         if not parts and self._last_good is not None:  # a stream, which cannot be searched
             parts = [self._last_good]
         if not parts:

@@ -53,6 +53,7 @@ _SALT = 0x9E3779B97F4A7C15
 _UINT64 = (1 << 64) - 1
 _TRIES = 3
 _DECODED_BYTES = 16 << 10  # arrays of this size may be frames or events, which are dear to decode
+_MOST_BLOAT = 32
 _SIZED_ONE_IN = np.uint64(4)
 
 
@@ -64,11 +65,11 @@ class Kept(NamedTuple):
 
 
 class Measured(NamedTuple):
-    """For each sample, its size or bucket; for some, about how many bytes it has; and perhaps itself."""
+    """Each sample's size or bucket, about how many bytes some have, and perhaps the samples."""
 
     numbers: Sequence[float] | np.ndarray
     bytes: np.ndarray
-    kept: list[Kept | None]
+    kept: list[Kept]
 
 
 @dataclass
@@ -277,7 +278,7 @@ class BatchMaker:
         sizes = np.zeros(len(samples))
         for place in np.flatnonzero(job.seeds % _SIZED_ONE_IN == 0).tolist():
             sizes[place] = 1 + approximate_size(samples[place])
-        kept = list(map(self._kept, samples, job.refs)) if self._is_worth_keeping(samples, job) else []
+        kept = list(self._kept(samples, job)) if self._is_worth_keeping(samples, job) else []
         if not is_by_size(self.batch_by):
             return Measured([number_for(self.batch_by, sample) for sample in seeds(samples)], sizes, kept)
         seeds.begin_steps()
@@ -293,11 +294,21 @@ class BatchMaker:
             return True
         return sum(getattr(value, "nbytes", 0) for value in samples[0].values()) >= _DECODED_BYTES
 
-    def _kept(self, sample: Any, ref: Ref) -> Kept | None:
-        try:
-            return Kept(dumps(sample), self.reader.locate(ref))
-        except Exception:  # such as an open file, which is then opened again
-            return None
+    def _kept(self, samples: Sequence[Any], job: Job) -> Iterator[Kept]:
+        """It ends at a sample that is better loaded again, since the others are likely of its kind."""
+        tried = set()
+        for sample, ref in zip(samples, job.refs, strict=True):
+            kinds = type(sample), *map(type, sample.values() if type(sample) is dict else ())
+            try:
+                pickled = dumps(sample)
+                if kinds not in tried:
+                    pickle.loads(pickled)
+                    tried.add(kinds)
+            except Exception:  # such as an open file
+                return
+            if len(pickled) > _DECODED_BYTES and len(pickled) > _MOST_BLOAT * approximate_size(sample):
+                return  # a view, whose pickle has all that it is cut from
+            yield Kept(pickled, self.reader.locate(ref))
 
     def _without_bad(self, job: Job, error: DataError) -> tuple[Any, dict[int, DataError]]:
         """The batch of the good samples, if any, and the others' errors."""

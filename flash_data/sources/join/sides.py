@@ -161,8 +161,8 @@ class PerShard(OneTable):
 
     is_per_shard = True
 
-    def __init__(self, pattern: str, shards: list[str], kind: Tables | Tars, info: Info) -> None:
-        self._by_shard = _files_of(pattern, shards)
+    def __init__(self, by_shard: dict[str, str], kind: Tables | Tars, info: Info) -> None:
+        self._by_shard = by_shard
         self._kept = OrderedDict[str, tuple[object, Epoch | None, Rows]]()
         self._kept_bytes, self._looked_at = 0, 0
         super().__init__(list(self._by_shard.values()), kind, info)
@@ -248,7 +248,7 @@ def _digest(versions: list[Any]) -> str | None:
     return hashlib.sha256(repr(versions).encode()).hexdigest()
 
 
-def _files_of(pattern: str, shards: list[str]) -> dict[str, str]:
+def files_of(pattern: str, shards: list[str]) -> dict[str, str]:
     """By each shard's name, its side's URL."""
     owners: dict[str, str] = {}
     for shard in shards:

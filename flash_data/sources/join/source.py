@@ -19,7 +19,7 @@ from flash_data.sources.convert import as_source, is_table
 from flash_data.sources.derived.joined import joined
 from flash_data.sources.derived.mapped import Mapped
 from flash_data.sources.derived.wrapper import layers
-from flash_data.sources.join.sides import STEM, OneTable, PerShard
+from flash_data.sources.join.sides import STEM, OneTable, PerShard, files_of
 from flash_data.sources.join.tars import Tars
 from flash_data.sources.shards.records import RecordReader
 from flash_data.sources.shards.webdataset import SHARD_NAME, TarReader, WebDataset
@@ -71,7 +71,10 @@ def _opened(side: Any, on: str, source: Reader) -> OneTable:
     if isinstance(kind, Tars) and on != KEY:
         raise ValueError(f"A tar side has its keys in its members' names, so it takes no on={on!r}.")
     if len(urls) == 1 and STEM in urls[0]:
-        return PerShard(urls[0], _shard_names(source), kind, source.info)
+        by_shard = files_of(urls[0], _shard_names(source))
+        if all(isinstance(leaf, ShardedReader) for leaf in leaves(source)):
+            return PerShard(by_shard, kind, source.info)
+        urls = list(by_shard.values())  # a table that is held whole is read in any order
     return OneTable(urls, kind, source.info)
 
 
@@ -94,12 +97,15 @@ def _urls(side: Any) -> list[str]:
 def _shard_names(source: Reader) -> list[str]:
     names: list[str] = []
     for leaf in leaves(source):
-        if not isinstance(leaf, ShardedReader) or leaf.traits().split != "shards":
+        if isinstance(leaf, ShardedReader) and leaf.traits().split == "shards":
+            names += [shard.name for shard in leaf.shards()]
+        elif isinstance(leaf, TableReader) and (files := getattr(leaf, "files", None)):
+            names += [file.name for file in files]
+        else:
             raise ValueError(
                 "{stem} stands for the name of a shard, and this source is not read in shards. Put * in its "
-                "place, to join the files as one table; or open a table with fd.Table(..., stream=True)."
+                "place, to join the files as one table."
             )
-        names += [shard.name for shard in leaf.shards()]
     return names
 
 
