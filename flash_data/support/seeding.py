@@ -31,6 +31,7 @@ _LIBRARIES = sys.stdlib_module_names | {
     *("albumentations", "cv2", "datasets", "flash_data", "fsspec", "h5py", "lightning", "numba", "numpy"),
     *("pandas", "PIL", "pyarrow", "pytorch_lightning", "scipy", "skimage", "sklearn", "timm", "torch"),
     *("torchvision", "transformers"),
+    "_pytest",  # in a test's module each `assert` names it, and it leads to all the other tests
 }
 # A closure often holds the model. Its Trainer leads to everything else, but takes no part in loading.
 _NOT_ENTERED = (
