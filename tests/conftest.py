@@ -5,6 +5,9 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, settings
 
+from flash_data.support import locks
+from tests.support.memory import use_huge_pages
+
 # Nothing in the tests may reach beyond this host.
 os.environ.update(
     AWS_EC2_METADATA_DISABLED="true",
@@ -26,6 +29,7 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("quick")
+mend_at = 1
 
 
 @pytest.fixture(scope="session")
@@ -45,7 +49,22 @@ def no_loaders_left():
     gc.freeze()  # or each collection would scan all that the earlier tests have imported
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Imports make millions of objects that stay, and the collector would scan them again and again."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
 def pytest_runtest_setup(item):
+    global mend_at
+    if locks.forks() >= mend_at:  # writes beside a living fork break huge pages up
+        use_huge_pages()
+        mend_at = locks.forks() + 60
     if item.get_closest_marker("gpu"):
         import torch
 

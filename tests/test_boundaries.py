@@ -5,10 +5,10 @@ import graphlib
 from pathlib import Path
 
 import grimp
+import pytest
 
 import flash_data as fd
 
-TREES = {path: ast.parse(path.read_text()) for path in Path(fd.__file__).parent.rglob("*.py")}
 # Other libraries' private names that happen to be spelled like ours.
 FOREIGN = {
     ("threads.py", "_threads"),
@@ -17,6 +17,11 @@ FOREIGN = {
     ("indexed.py", "_indices"),
     ("freshness.py", "_version"),
 }
+
+
+@pytest.fixture(scope="module")
+def trees():
+    return {path: ast.parse(path.read_text()) for path in Path(fd.__file__).parent.rglob("*.py")}
 
 
 def defined(tree):
@@ -38,12 +43,12 @@ def reached_for(tree):
             yield from (alias.name for alias in node.names)
 
 
-def test_no_module_reaches_for_anothers_underscored_names():
-    own = {path: set(defined(tree)) for path, tree in TREES.items()}
+def test_no_module_reaches_for_anothers_underscored_names(trees):
+    own = {path: set(defined(tree)) for path, tree in trees.items()}
     private = {name for names in own.values() for name in names if name[0] == "_" and name[:2] != "__"}
     found = {
         (path.name, name)
-        for path, tree in TREES.items()
+        for path, tree in trees.items()
         for name in private & set(reached_for(tree)) - own[path]
     }
     assert {
@@ -58,6 +63,6 @@ def test_no_modules_import_each_other_in_a_circle():
     graphlib.TopologicalSorter(imports).prepare()  # its error lists the circle
 
 
-def test_no_object_changes_its_class():
-    stores = (node for tree in TREES.values() for node in ast.walk(tree) if isinstance(node, ast.Attribute))
+def test_no_object_changes_its_class(trees):
+    stores = (node for tree in trees.values() for node in ast.walk(tree) if isinstance(node, ast.Attribute))
     assert not any(node.attr == "__class__" and isinstance(node.ctx, ast.Store) for node in stores)
