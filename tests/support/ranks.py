@@ -11,7 +11,13 @@ from datetime import timedelta
 import cloudpickle
 
 _context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(["torch", "torch._dynamo", "pytorch_lightning", "lightning.pytorch"])
+_context.set_forkserver_preload(
+    [
+        *("torch", "torch._dynamo", "torch.distributed.fsdp", "torch.distributed.tensor.parallel"),
+        *("pytorch_lightning", "lightning.pytorch", "cloudpickle", "pytest"),
+        *("flash_data.lightning.datamodule", "flash_data.loading.loader"),
+    ]
+)
 
 
 def run_ranks(fn, world_size, *args, timeout=120):
