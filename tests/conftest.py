@@ -1,5 +1,7 @@
 import gc
+import itertools
 import os
+import re
 from pathlib import Path
 
 import pytest
@@ -29,7 +31,7 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("quick")
-mend_at = 1
+numbers, mend_at = itertools.count(), 1
 
 
 @pytest.fixture(scope="session")
@@ -39,6 +41,15 @@ def real_data():
     if not folder.is_dir():
         pytest.skip("needs files written by other tools: set FLASH_DATA_TEST_DATA to their folder")
     return folder
+
+
+@pytest.fixture
+def tmp_path(tmp_path_factory, request):
+    """With a parent to itself, since image sources look through their folder's neighbours for labels."""
+    number, name = next(numbers), re.sub(r"\W", "_", request.node.name)[:30]
+    path = tmp_path_factory.getbasetemp() / str(number) / f"{name}{number}"
+    path.mkdir(parents=True)
+    return path
 
 
 @pytest.fixture(autouse=True, scope="module")
