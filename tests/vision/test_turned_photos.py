@@ -60,6 +60,7 @@ def square(extension, orientation):
     return saved(Image.fromarray(pixels), extension, orientation)
 
 
+@functools.cache
 def seen(extension, orientation, exif):
     """Where the square is, on the upright photo or on the stored pixels."""
     return upright(square(extension, 1 if exif is False else orientation))[:, :, 0] > 128
