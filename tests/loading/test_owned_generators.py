@@ -10,6 +10,7 @@ import torch
 from torch.utils.data import ConcatDataset, DataLoader, IterableDataset
 
 import flash_data as fd
+from flash_data.support.seeding import reachable
 
 SIZE = 12
 RAMP = np.arange(1 << 20, dtype=np.float32).reshape(1024, 1024, 1)
@@ -168,3 +169,10 @@ def test_numpys_global_generator_may_use_another_algorithm(draw):
         assert torch.equal(first, drawn()) and len(first.unique()) == 11
     finally:
         np.random.set_bit_generator(usual)
+
+
+def test_an_assert_in_a_test_does_not_lead_the_search_into_pytest():
+    def checked(sample):
+        assert sample == 1
+
+    assert not reachable((checked,), lambda value: isinstance(value, pytest.Config))
