@@ -10,6 +10,7 @@ from flash_data.core.batch import Batch
 from flash_data.errors import DataError
 
 Fields = Mapping[str, Any]
+FILE = "__file__"  # in a folder of predictions, where a key may be unique only within its file
 KEY = "__key__"
 # By role, in the order in which they are tried. A source's Info may state others.
 USUAL_NAMES: dict[str, tuple[str, ...]] = {

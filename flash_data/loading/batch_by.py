@@ -40,9 +40,9 @@ class Budget:
             raise ValueError(f"limit must be a positive number, not {limit!r}.")
         if max_samples is not None and not (isinstance(max_samples, numbers.Integral) and max_samples > 0):
             raise ValueError(f"max_samples must be a whole number, at least 1, not {max_samples!r}.")
-        self.size = size
+        self.size: Callable[[Any], Any] = size
         self.limit: float = float(limit)
-        self.padded = bool(padded)
+        self.padded: bool = bool(padded)
         self.max_samples: int | None = None if max_samples is None else int(max_samples)
 
 

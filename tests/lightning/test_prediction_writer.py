@@ -390,3 +390,15 @@ def test_a_half_finished_folder_of_version_1_goes_on():
         predict(source_of("sharded"), Model(3.0))
     assert len(predict(source_of("sharded"))) == SIZE - 24
     assert written() == list(range(SIZE))
+
+
+def test_predictions_join_their_shards_unless_a_key_is_in_several():
+    predict(source_of("sharded"))
+    shutil.move("shards", "moved")
+    assert all(sample["number"] == sample["cls"] for sample in uncounted("moved/*.tar").join("out"))
+
+    twins = fd.WebDataset([write_samples(f"twins/{n}.tar", [{"cls": n}] * 4) for n in range(2)])
+    for limit in (1, 1.0):
+        predict(twins, folder="twin rows", limit_predict_batches=limit)
+        with pytest.raises(fd.DataError, match="unique across files"):
+            list(twins.join("twin rows"))

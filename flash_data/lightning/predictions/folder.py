@@ -7,8 +7,9 @@ import os
 from pathlib import Path
 from typing import Any
 
+from flash_data.core.fields import FILE
 from flash_data.errors import DataError
-from flash_data.lightning.predictions.rows import FILE, SOURCE, common_schema, conformed
+from flash_data.lightning.predictions.rows import SOURCE, common_schema, conformed
 from flash_data.support.files import not_ours, replacing, sync_folder
 from flash_data.support.locks import Claim
 from flash_data.support.optional import require

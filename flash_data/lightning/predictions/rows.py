@@ -10,13 +10,13 @@ from typing import Any
 import numpy as np
 import torch
 
-from flash_data.core.fields import KEY
+from flash_data.core.fields import FILE, KEY
 from flash_data.core.reader import Location
 from flash_data.support.optional import is_instance, require
 
 pa: Any = require("pyarrow", "arrow")
 
-FILE, SOURCE = "__file__", "__source__"
+SOURCE = "__source__"
 _IN_A_MIX = re.compile(r"((?:source \d+, )*)(.*)", re.DOTALL)
 
 

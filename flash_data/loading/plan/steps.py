@@ -224,7 +224,7 @@ def check_enough(samples: int, batching: Batching, train: bool, equal_steps: boo
     """Refuse an epoch that would be empty on some rank, or uneven where that would hang."""
     ranks = batching.world_size
     if samples == 0:
-        raise DataError("the source has no samples", fix="check its path, filter and split.")
+        raise DataError("the source has no samples", fix="check its path, and any filter, split or join.")
     if batching.drop_last and samples < batching.global_batch:
         raise DataError(
             f"drop_last=True leaves no batch: there are {samples} samples, "

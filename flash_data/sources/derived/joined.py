@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
+from functools import cached_property
 from typing import Any, Protocol
 
 from flash_data.core.batch import Batch
-from flash_data.core.fields import KEY
+from flash_data.core.fields import FILE, KEY
 from flash_data.core.info import Info
 from flash_data.core.reader import (
     Chunk,
@@ -17,13 +18,16 @@ from flash_data.core.reader import (
     Shard,
     ShardedReader,
     closing_chunks,
+    leaves,
 )
 from flash_data.errors import DataError, Unskippable
+from flash_data.io.urls import basename
 from flash_data.sources.derived.mapped import Filtered
 from flash_data.sources.derived.wrapper import IndexedWrapper, ShardedWrapper, Wrapper, as_sharded
 from flash_data.support.optional import built_in
 
 _LOADED_AT_ONCE = 32
+UNIQUE_KEYS = "give the samples a '__key__' that is unique across files with .map(), and predict again"
 Row = Any  # it pickles, and only its side knows what it is. None stands for no row.
 Finder = Callable[[str, Any], Row]  # from a shard's name and a key
 
@@ -93,16 +97,34 @@ class Join(Wrapper):
             if row is None and self._missing != "none":
                 raise self.side.lacks(self.inner.locate(refs[at])[0], samples[at][KEY])
         added = self.side.fields(rows)
+        for at, fields in enumerate(added):
+            file = fields.get(FILE)
+            if isinstance(file, str) and self._is_other_shard(file, self.inner.locate(refs[at])[0]):
+                cause = f"the side's row with this key is that of a sample in {file}"
+                raise Unskippable(cause, sample=str(samples[at][KEY]), fix=UNIQUE_KEYS)
         if isinstance(samples, Batch) and added and all(each.keys() == added[0].keys() for each in added):
             return samples.changed(**{name: [each[name] for each in added] for name in added[0]})
         return [{**sample, **fields} for sample, fields in zip(samples, added, strict=True)]
+
+    def _is_other_shard(self, file: str, own: str | None) -> bool:
+        """Shards may have been moved since, or written anew under other names."""
+        if own is None or file == own:
+            return False
+        name = basename(file)
+        return file in self._shard_names or (name != basename(own) and name in self._shard_names)
+
+    @cached_property
+    def _shard_names(self) -> set[str]:
+        sharded = (leaf for leaf in leaves(self.inner) if isinstance(leaf, ShardedReader))
+        names = {shard.name for leaf in sharded for shard in leaf.shards()}
+        return names | set(map(basename, names))
 
 
 def _keys_of(samples: Sequence[Any]) -> Sequence[Any]:
     try:
         return samples.columns[KEY] if isinstance(samples, Batch) else [sample[KEY] for sample in samples]
     except (LookupError, TypeError):
-        fix = "before the join, use .map() to make each sample a dict with a '__key__'"
+        fix = "before the join, use .map() to make each sample a dict with the side's '__key__'"
         raise Unskippable("the sample has no '__key__' to be joined by", fix=fix) from None
 
 

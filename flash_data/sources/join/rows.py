@@ -12,9 +12,11 @@ from typing import Any
 
 import numpy as np
 
+from flash_data.core.fields import FILE
 from flash_data.core.info import Info
 from flash_data.errors import DataError, Unskippable
 from flash_data.io.urls import redact
+from flash_data.sources.derived.joined import UNIQUE_KEYS
 
 _NUMBER = re.compile(r"-?[0-9]{1,20}")
 _INDEX_BYTES, _FILE_BYTES = 24, 4 << 10
@@ -64,7 +66,9 @@ class Rows:
         order = np.lexsort((columns[1], columns[0]))
         first, second, numbers = (column[order] for column in columns)
         for number in numbers[1:][(first[1:] == first[:-1]) & (second[1:] == second[:-1])]:
-            raise duplicate(self.file, self._plain(next(islice(self._keys, number, None)), "a key"))
+            error = duplicate(self.file, self._plain(next(islice(self._keys, number, None)), "a key"))
+            error.fix = UNIQUE_KEYS if FILE in self.names else error.fix
+            raise error
         # Photos are looked up one at a time, where each NumPy call would hand over the GIL.
         self._first, self._second, self._numbers = first.data, second.data, numbers.data
 

@@ -94,7 +94,10 @@ class Views(ImageTask):
         for name in self.keep:
             values = [at_path(fields, name) for fields in samples] if "." in name else column(samples, name)
             if isinstance(values, list) and any(value is None for value in values):
-                raise DataError(f"the sample has no {name!r} to keep", fix="check keep=, or add the field")
+                raise DataError(
+                    f"the sample has no {name!r} to keep",
+                    fix="check keep=, or add the field. It may not be None",
+                )
             kept[name] = values
         return images.changed(**kept)
 
