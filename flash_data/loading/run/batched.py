@@ -42,7 +42,7 @@ _FIRST_READS = 4
 _GROWTH = 3
 _LEAST_STEPS = 4
 _MOST_OF_ALL_RANKS = 1 << 19  # every rank is told every sample's number
-_LEAST_JOBS, _MOST_READS_A_JOB = 4, 8
+_JOB_SECONDS, _MOST_READS_A_JOB = 0.005, 16  # a longer job would hold up the batches behind it
 _BATCHES_BEFORE_GIVING_UP = 1024
 _SAMPLE = np.dtype([("id", np.int64), ("read", np.int64), ("number", np.float64), ("bytes", np.float32)])
 
@@ -101,7 +101,6 @@ class BatchedEpoch:
                 is_final = self._has_read_all
                 steps = self._serve(window, done)
                 first, (least, most) = self._count_reads, self._next_reads(window)
-                self._reads_a_job = min(_MOST_READS_A_JOB, -(-most // _LEAST_JOBS))
                 total = len(steps)
                 while steps:  # popped, so that served samples are freed
                     yield steps.popleft()._replace(ends_round=is_first)
@@ -126,7 +125,6 @@ class BatchedEpoch:
             saved, steps = Served(**self._position.served), self._position.round_step
             if saved.layout == self._layout:
                 self._pass_over(saved.earlier)
-                self._reads_a_job = _FIRST_READS
                 self._read(saved.reads, saved.reads)
                 window = self._planned()
                 if (window.served.ids, window.served.steps) == (saved.ids, saved.steps):
@@ -198,6 +196,8 @@ class BatchedEpoch:
             job, samples, pending = self._measuring[0]
             made = result_of(pending, self._context.timeout, lambda: "The samples for batch_by were")
             self._measuring.popleft()
+            reads = int(_JOB_SECONDS * len(samples) / READ_SAMPLES / max(made.seconds, 1e-6))
+            self._reads_a_job = max(1, min(reads, 2 * self._reads_a_job, _MOST_READS_A_JOB))
             for name, amount in made.figures.items():
                 count(name, amount)
             refs = job.refs.tolist() if isinstance(job.refs, np.ndarray) else list(job.refs)

@@ -68,10 +68,10 @@ def _json_lines(text: str, suffix: str) -> Any:
         raise DataError("it holds a JSON list, and not JSON Lines", fix=_WRITE_LINES)
     if not text.strip():
         raise DataError("it is empty", fix="copy or write it again")
-    for line in re.finditer(r"(?m)^.{2000,}", text):  # Arrow would overflow its stack on deep nesting
+    for line in re.finditer(r"\n.{2000,}", "\n" + text):  # Arrow would overflow its stack on deep nesting
         if line[0].count("[") + line[0].count("{") > 1000:
-            parse_json(line[0])
-    if re.search(r"[:,\[] ?NaN\b", text):  # as Python writes it, though JSON has no such word
+            parse_json(line[0][1:])
+    if "NaN" in text and re.search(r"[:,\[] ?NaN\b", text):  # Python writes it, though it is not JSON
         text = re.sub(r'("(?:[^"\\\n]++|\\.)*+")|NaN', lambda found: found[1] or "null", text)
     data = text.encode()
 
