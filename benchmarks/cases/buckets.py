@@ -50,7 +50,7 @@ CASES = [
         note='`NearestSize` with 8 sizes of about 256x256 pixels, and `Buckets("size")`, from tar shards. '
         "The plain path crops every photo to a square, and so has less to decode. With one bucket, the work "
         "is the same as the plain path's. Whole photos, squeezed into a square, are about as much work as 8 "
-        "buckets. `Buckets` reads each photo twice, once for its size.",
+        "buckets.",
         takes_photos=True,
     )
 ]

@@ -25,6 +25,8 @@ from flash_data.io.urls import local_path
 from flash_data.support.contacts import Contacts
 
 _MOST_PARTS = 1024  # IOV_MAX
+_HEAD_BYTES = 32 << 10
+_reading = threading.local()
 _POSITIONAL = hasattr(os, "preadv")
 _seeking = threading.Lock()  # where it is needed there is no fork, so only threads share a descriptor
 _LIBC: Any = ctypes.CDLL(None, use_errno=True) if sys.platform == "linux" else None
@@ -208,12 +210,33 @@ def fetched(values: list[Any]) -> list[Any]:
     if not any(issubclass(kind, Extent) for kind in set(map(type, values))):
         return values
     extents = tuple(value for value in values if isinstance(value, Extent))
+    each = iter(_heads(extents) if getattr(_reading, "heads", False) else _read(extents))
+    return [next(each) if isinstance(value, Extent) else value for value in values]
+
+
+def _read(extents: tuple[Extent, ...]) -> list[bytes]:
     found = _read_extents(extents) if _read_extents else []
     if Contacts.current is not None:
         Contacts.current.others -= len(found)  # one read each, of a file whose state has been checked
-    found += [extent.read() for extent in extents[len(found) :]]  # this says what went wrong
-    each = iter(found)
-    return [next(each) if isinstance(value, Extent) else value for value in values]
+    return found + [extent.read() for extent in extents[len(found) :]]  # this says what went wrong
+
+
+@contextmanager
+def only_jpeg_heads() -> Iterator[None]:
+    """On this thread, `fetched` gives only the start of a JPEG, which mostly holds all of its header."""
+    _reading.heads = True
+    try:
+        yield
+    finally:
+        _reading.heads = False
+
+
+def _heads(extents: tuple[Extent, ...]) -> list[bytes]:
+    found = _read(tuple(Extent((file, offset, min(size, _HEAD_BYTES))) for file, offset, size in extents))
+    others = [at for at, head in enumerate(found) if len(head) == _HEAD_BYTES and head[:2] != b"\xff\xd8"]
+    for at, whole in zip(others, _read(tuple(extents[at] for at in others)), strict=True):
+        found[at] = whole
+    return found
 
 
 class AddressRange:

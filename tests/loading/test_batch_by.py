@@ -1,3 +1,4 @@
+import io
 import json
 import random
 import threading
@@ -9,6 +10,7 @@ import numpy as np
 import pyarrow as pa
 import pytest
 import torch
+from PIL import Image
 from torchvision.transforms import v2
 
 import flash_data as fd
@@ -310,6 +312,28 @@ def test_size_is_the_tasks_output_size(tmp_path, options, step):
 
     steps, bucketed = images(fd.Buckets("size"), 8)
     assert steps <= 10 and len(bucketed) == 58 and bucketed == images(None, 1)[1]
+
+
+@pytest.mark.parametrize("cache", [None, "memory"])
+@pytest.mark.parametrize("kind", ["JPEG", "long header", "PNG"])
+def test_sizes_of_large_files_leave_their_pixels_whole(tmp_path, kind, cache):
+    def stored(n):
+        pixels = np.random.default_rng(n).integers(0, 256, (150, 300, 3), np.uint8)
+        exif, buffer = Image.Exif(), io.BytesIO()
+        exif[0x0112] = 6 if n % 2 else 1
+        profile = bytes(50_000) if kind == "long header" and n == 3 else None
+        Image.fromarray(pixels).save(
+            buffer, "PNG" if kind == "PNG" else "JPEG", quality=100, exif=exif, icc_profile=profile
+        )
+        return {"png" if kind == "PNG" else "jpg": buffer.getvalue(), "cls": n}
+
+    shards = fd.WebDataset(write_shards(tmp_path, [8], stored))
+    task = fd.vision.Classification(recipe=[fd.vision.NearestSize([(8, 16), (16, 8)])])
+    options = {"task": task, "train": False, "device": None}
+    alone = [images[0] for images, _ in loader(shards, None, 1, **options)]
+    batches = list(loader(shards.cache() if cache else shards, fd.Buckets("size"), **options))
+    assert [labels.tolist() for _, labels in batches] == [[0, 2, 4, 6], [1, 3, 5, 7]]
+    assert all(images.equal(torch.stack(alone[at::2])) for at, (images, _) in enumerate(batches))
 
 
 def test_what_cannot_be_batched_is_refused(sources):

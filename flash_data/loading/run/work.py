@@ -16,14 +16,22 @@ import numpy as np
 
 from flash_data.augment.adapter import adapted, with_rng
 from flash_data.augment.choice import During, at_epoch
-from flash_data.cache import Preparation
+from flash_data.cache import Cached, Preparation
 from flash_data.core.batch import Batch
 from flash_data.core.plan import NO_SEEDS, Plan, Setting, each_sample
-from flash_data.core.reader import IndexedReader, Location, Reader, Ref
+from flash_data.core.reader import IndexedReader, Location, Reader, Ref, readers_in
 from flash_data.core.records import approximate_size
-from flash_data.core.task import Task, bound, has_on_device, in_stage, replaced_steps, with_own_steps
+from flash_data.core.task import (
+    Task,
+    bound,
+    has_on_device,
+    in_stage,
+    replaced_steps,
+    runs_user_code,
+    with_own_steps,
+)
 from flash_data.errors import DataError, Misfits, Throttled, printable
-from flash_data.io.local import whole_mappings
+from flash_data.io.local import only_jpeg_heads, whole_mappings
 from flash_data.io.urls import is_local
 from flash_data.loading.batch_by import Buckets, Budget, is_by_size, number_for
 from flash_data.loading.plan.steps import EarlyJob, Job, KeyJob, MeasureJob
@@ -230,7 +238,7 @@ class BatchMaker:
         labels = None
         with collecting() as figures:
             try:
-                batch, labels = self._seeded(job)
+                batch, labels = self._from_heads(job) or self._seeded(job)
             except DataError as error:
                 batch, skipped = self._without_bad(job, _light(error))
         seconds = time.perf_counter() - start
@@ -272,6 +280,19 @@ class BatchMaker:
             return float(key)
         except (TypeError, ValueError):
             raise TypeError(f"group_by must give one number for a sample, not {key!r:.80}.") from None
+
+    def _from_heads(self, job: Job) -> tuple[Measured, None] | None:
+        """Sizes need only the images' headers, unless a cache or users' code would get to see the bytes."""
+        if not isinstance(job, MeasureJob) or not is_by_size(self.batch_by) or self._traits.user_code:
+            return None
+        plan, layers = self.compiled.plan, readers_in(self.reader)
+        if runs_user_code(self._task, plan) or any(isinstance(layer, Cached) for layer in layers):
+            return None
+        if isinstance(self.reader, IndexedReader):  # it has no extents, and its samples may be kept
+            return None
+        with contextlib.suppress(DataError), only_jpeg_heads():  # a header may be longer
+            return self._seeded(job)[0]._replace(kept=[]), None
+        return None
 
     def _measured(self, samples: Sequence[Any], job: Job, seeds: _SampleSeeds) -> Measured:
         assert self.batch_by is not None
