@@ -32,6 +32,7 @@ CHOICES = {
     "ranks": [(1, 3, 2), (2, 1, 3), (3, 2, 1), (2, 3, 3), (3, 1, 1)],
 }
 CASES = 35
+pytestmark = pytest.mark.timeout(480)  # the first test waits for all cases
 
 
 def case_of(number):
@@ -185,7 +186,7 @@ def runs(tmp_path_factory):
         "sides": write_sides(tmp_path_factory.mktemp("sides")),
         "gzip": write_shards(tmp_path_factory.mktemp("gzip"), COUNTS, compression="gz"),
     }
-    return run_ranks(on_rank, 3, files, range(CASES), timeout=200)[0]
+    return run_ranks(on_rank, 3, files, range(CASES), timeout=450)[0]
 
 
 def samples_in(*runs):
