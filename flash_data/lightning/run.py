@@ -474,7 +474,11 @@ class TrainerLoader(StageLoader):
             return math.inf
         if not internals.fetched_by_a_loop() or internals.step_takes_iterator(trainer):
             return math.inf
-        limit = internals.evaluation_limit(trainer, self._stage, self._index)
+        return self.batch_limit()
+
+    def batch_limit(self) -> float:
+        """The batches after which the running evaluation or prediction stops. Infinite if it takes all."""
+        limit = internals.evaluation_limit(self._run.trainer, self._stage, self._index)
         return math.inf if limit == sized_len(self) else limit
 
     def _plan_transfer(self) -> None:

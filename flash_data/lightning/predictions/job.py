@@ -12,7 +12,6 @@ from pathlib import Path
 from typing import Any
 
 import torch.distributed as dist
-from lightning_fabric.utilities.data import sized_len
 
 from flash_data.core.reader import IndexedReader, readers_in
 from flash_data.lightning import internals
@@ -64,8 +63,7 @@ class Job:
                 if trainer.is_global_zero:
                     log.info("The predictions in %s are complete.", folder.path)
                 continue
-            limit = math.inf if most == sized_len(loader) else most
-            limits, sees = zip(*self._gathered((limit, folder.marker.exists())), strict=True)
+            limits, sees = zip(*self._gathered((loader.batch_limit(), folder.marker.exists())), strict=True)
             if not all(sees):
                 raise RuntimeError(
                     f"Rank {sees.index(False)} does not see the folder {folder.path} that rank 0 has opened. "

@@ -129,6 +129,11 @@ class Job(NamedTuple):
             return self
         return self.pick([place for place in range(len(self.seeds)) if place not in places])
 
+    def singly(self, key: int) -> Iterator[Job]:
+        """Each sample as a job of its own, in a random order."""
+        for place in permutation(key, len(self.seeds)).tolist():
+            yield self.part(place, place + 1)
+
     def spread(self, most: int) -> Job:
         """A few samples from all over this job."""
         size = len(self.seeds)

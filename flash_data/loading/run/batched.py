@@ -34,7 +34,7 @@ from flash_data.loading.run.passes import Context
 from flash_data.loading.run.processes import Executor
 from flash_data.loading.run.work import BatchMaker
 from flash_data.support.counters import count
-from flash_data.support.randomness import permutation, unhashed
+from flash_data.support.randomness import unhashed
 
 log = logging.getLogger("flash_data")
 READ_SAMPLES = 16  # on each rank
@@ -333,5 +333,4 @@ class BatchedEpoch:
         return list(map(job.part, [0, *stops], stops))
 
     def _spares(self, some: Job, step: int) -> Iterator[Job]:
-        for place in permutation(self._context.epoch.key("spares", step), len(some.seeds)).tolist():
-            yield some.part(place, place + 1)
+        return some.singly(self._context.epoch.key("spares", step))

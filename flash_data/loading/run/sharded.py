@@ -49,7 +49,7 @@ from flash_data.loading.run.lane_process import DistantLanes, LaneProcess
 from flash_data.loading.run.passes import Context
 from flash_data.loading.run.skips import LaneNotes
 from flash_data.sources.streams.state import StreamChanged
-from flash_data.support.randomness import hashed, key_of, permutation
+from flash_data.support.randomness import hashed, key_of
 
 log = logging.getLogger("flash_data")
 _COMPARED_AT_FIRST = 32
@@ -207,8 +207,7 @@ class ShardedEpoch:
 
     def _spares(self, held: Job, step: int) -> Iterator[Job]:
         """Single samples: from this round, then from the start of other shards, then from all of them."""
-        for place in permutation(self._order.key("spares", step), len(held.seeds)).tolist():
-            yield held.part(place, place + 1)
+        yield from held.singly(self._order.key("spares", step))
         if self._traits.one_reader:
             return
         spaced = range(0, len(self._shards), -(-len(self._shards) // SPARES))

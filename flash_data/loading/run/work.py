@@ -17,7 +17,6 @@ import numpy as np
 from flash_data.augment.adapter import adapted, with_rng
 from flash_data.augment.choice import During, at_epoch
 from flash_data.cache import Cached, Preparation
-from flash_data.core.batch import Batch
 from flash_data.core.plan import NO_SEEDS, Plan, Setting, each_sample
 from flash_data.core.reader import IndexedReader, Location, Reader, Ref, readers_in
 from flash_data.core.records import approximate_size
@@ -37,6 +36,7 @@ from flash_data.loading.batch_by import Buckets, Budget, is_by_size, number_for
 from flash_data.loading.plan.steps import EarlyJob, Job, KeyJob, MeasureJob
 from flash_data.loading.run.changes import UsersState, state_of
 from flash_data.loading.run.device import Shipment
+from flash_data.loading.run.kept import Kept, are_dear_to_load, keep
 from flash_data.loading.run.pickling import dumps
 from flash_data.loading.run.shuffle_quality import labels_of
 from flash_data.sources.base import ShardedSource
@@ -60,16 +60,7 @@ _USER_AUGMENT, _STEPS, _BATCH = key_of("augment"), key_of("steps"), key_of("batc
 _SALT = 0x9E3779B97F4A7C15
 _UINT64 = (1 << 64) - 1
 _TRIES = 3
-_DECODED_BYTES = 16 << 10  # arrays of this size may be frames or events, which are dear to decode
-_MOST_BLOAT = 32
 _SIZED_ONE_IN = np.uint64(4)
-
-
-class Kept(NamedTuple):
-    """Stands for an index or a record whose sample has been loaded, so that it need not be again."""
-
-    pickled: bytes
-    location: Location
 
 
 class Measured(NamedTuple):
@@ -299,37 +290,15 @@ class BatchMaker:
         sizes = np.zeros(len(samples))
         for place in np.flatnonzero(job.seeds % _SIZED_ONE_IN == 0).tolist():
             sizes[place] = 1 + approximate_size(samples[place])
-        kept = list(self._kept(samples, job)) if self._is_worth_keeping(samples, job) else []
+        is_dear = self._traits.user_code or (
+            not self.prepared and are_dear_to_load(self.reader, samples, job.refs[0])
+        )
+        kept = list(keep(self.reader, samples, job.refs)) if is_dear else []
         if not is_by_size(self.batch_by):
             return Measured([number_for(self.batch_by, sample) for sample in seeds(samples)], sizes, kept)
         seeds.begin_steps()
         output_sizes: Any = self.compiled.plan.output_sizes
         return Measured(output_sizes(samples, job.seeds, self.prepared) @ [1 << 24, 1], sizes, kept)
-
-    def _is_worth_keeping(self, samples: Sequence[Any], job: Job) -> bool:
-        """Cached samples, small values and encoded images are loaded again sooner than they are pickled."""
-        if self._traits.user_code or self.prepared:
-            return self._traits.user_code
-        file = self.reader.locate(job.refs[0])[0] if isinstance(self.reader, IndexedReader) else None
-        if not isinstance(samples, Batch) or (file is not None and not is_local(file)):
-            return True
-        return sum(getattr(value, "nbytes", 0) for value in samples[0].values()) >= _DECODED_BYTES
-
-    def _kept(self, samples: Sequence[Any], job: Job) -> Iterator[Kept]:
-        """It ends at a sample that is better loaded again, since the others are likely of its kind."""
-        tried = set()
-        for sample, ref in zip(samples, job.refs, strict=True):
-            kinds = type(sample), *map(type, sample.values() if type(sample) is dict else ())
-            try:
-                pickled = dumps(sample)
-                if kinds not in tried:
-                    pickle.loads(pickled)
-                    tried.add(kinds)
-            except Exception:  # such as an open file
-                return
-            if len(pickled) > _DECODED_BYTES and len(pickled) > _MOST_BLOAT * approximate_size(sample):
-                return  # a view, whose pickle has all that it is cut from
-            yield Kept(pickled, self.reader.locate(ref))
 
     def _without_bad(self, job: Job, error: DataError) -> tuple[Any, dict[int, DataError]]:
         """The batch of the good samples, if any, and the others' errors."""

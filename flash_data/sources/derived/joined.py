@@ -22,11 +22,10 @@ from flash_data.core.reader import (
 )
 from flash_data.errors import DataError, Unskippable
 from flash_data.io.urls import basename
-from flash_data.sources.derived.mapped import Filtered
+from flash_data.sources.derived.mapped import Filtered, of_each_sample
 from flash_data.sources.derived.wrapper import IndexedWrapper, ShardedWrapper, Wrapper, as_sharded
 from flash_data.support.optional import built_in
 
-_LOADED_AT_ONCE = 32
 UNIQUE_KEYS = "give the samples a '__key__' that is unique across files with .map(), and predict again"
 Row = Any  # it pickles, and only its side knows what it is. None stands for no row.
 Finder = Callable[[str, Any], Row]  # from a shard's name and a key
@@ -182,23 +181,9 @@ class JoinWhileReading(Join, ShardedWrapper):
         locate = self._loader.locate
         if self._locates_keys:
             return [record if isinstance(record, DataError) else locate(record) for record in records]
-        places = []
-        for start in range(0, len(records), _LOADED_AT_ONCE):
-            places += self._loaded_places(records[start : start + _LOADED_AT_ONCE])
-        return places
-
-    def _loaded_places(self, records: list[Any]) -> list[Any]:
-        locate = self._loader.locate
-        if not any(isinstance(record, DataError) for record in records):
-            try:
-                keys = _keys_of(self._loader.load(records))
-                return [(locate(record)[0], key) for record, key in zip(records, keys, strict=True)]
-            except DataError as error:
-                if len(records) == 1:
-                    file, key = locate(records[0])
-                    error.file, error.sample = error.file or file, error.sample or key
-                    return [error]
-        return records if len(records) == 1 else [self._loaded_places([record])[0] for record in records]
+        keys = of_each_sample(self._loader, records, _keys_of, "joining")
+        pairs = zip(records, keys, strict=True)
+        return [key if isinstance(key, DataError) else (locate(record)[0], key) for record, key in pairs]
 
     def load(self, refs: Any) -> Sequence[Any]:
         records = [ref[0] for ref in refs]

@@ -104,38 +104,19 @@ class Filtered(ShardedWrapper):
         with closing_chunks(self.inner.chunks(index, cursor)) as chunks:
             for chunk in chunks:
                 records, sizes = [], []
-                for start in range(0, len(chunk.records), _LOADED_AT_ONCE):
-                    some = chunk.records[start : start + _LOADED_AT_ONCE]
-                    for offset, verdict in enumerate(self._verdicts(some), start):
-                        if verdict is not False:
-                            records.append(chunk.records[offset] if verdict is True else verdict)
-                            sizes.append(chunk.sizes[offset])
+                for offset, verdict in enumerate(self._verdicts(chunk.records)):
+                    if verdict is not False:
+                        records.append(chunk.records[offset] if verdict is True else verdict)
+                        sizes.append(chunk.sizes[offset])
                 yield Chunk(records, sizes, chunk.cursor)
 
     def _verdicts(self, records: Sequence[Any]) -> list[bool | DataError]:
         """For each record, whether to keep it, or the error that takes its place."""
-        if len(records) > 1 and any(isinstance(record, DataError) for record in records):
-            return self._one_by_one(records)
-        if isinstance(records[0], DataError):
-            return [records[0]]
-        try:
-            return [bool(self.function(_own(sample))) for sample in self._loader.load(records)]
-        except DataError as error:
-            if len(records) > 1:
-                return self._one_by_one(records)
-            file, key = self._loader.locate(records[0])
-            error.file = file if error.file is None else error.file
-            error.sample = key if error.sample is None else error.sample
-            return [error]
-        except Exception as error:
-            if len(records) > 1:
-                self._one_by_one(records)  # to name the sample
-            else:
-                error.add_note(f"While filtering sample {self._loader.locate(records[0])[1]!r}.")
-            raise
 
-    def _one_by_one(self, records: Sequence[Any]) -> list[bool | DataError]:
-        return [self._verdicts([record])[0] for record in records]
+        def verdicts(samples: Sequence[Any]) -> list[bool]:
+            return [bool(self.function(_own(sample))) for sample in samples]
+
+        return of_each_sample(self._loader, records, verdicts, "filtering")
 
     def count(self) -> int | None:
         return None
@@ -145,6 +126,37 @@ class Filtered(ShardedWrapper):
 
     def cache_key(self) -> Any:
         return self.inner.cache_key(), "filter", self.function
+
+
+def of_each_sample(
+    reader: Reader, records: Sequence[Any], function: Callable[[Sequence[Any]], Sequence[Any]], doing: str
+) -> list[Any]:
+    """Loads the records a few at a time. Gives the function's value for each sample, or its DataError."""
+
+    def values(some: Sequence[Any]) -> Sequence[Any]:
+        if any(isinstance(record, DataError) for record in some):
+            return some if len(some) == 1 else one_by_one(some)
+        try:
+            return function(reader.load(some))
+        except DataError as error:
+            if len(some) > 1:
+                return one_by_one(some)
+            file, key = reader.locate(some[0])
+            error.file = file if error.file is None else error.file
+            error.sample = key if error.sample is None else error.sample
+            return [error]
+        except Exception as error:
+            if len(some) > 1:
+                one_by_one(some)  # to name the sample
+            else:
+                error.add_note(f"While {doing} sample {reader.locate(some[0])[1]!r}.")
+            raise
+
+    def one_by_one(some: Sequence[Any]) -> list[Any]:
+        return [values([record])[0] for record in some]
+
+    starts = range(0, len(records), _LOADED_AT_ONCE)
+    return [value for start in starts for value in values(records[start : start + _LOADED_AT_ONCE])]
 
 
 def users_objects(reader: Reader) -> list[object]:
