@@ -36,7 +36,6 @@ HARMLESS = {
         "short on this rank, so it repeats samples",
         "short of its length",
     ],
-    "The user asked for full batches only.": ["drop_last=True leaves out samples"],
     'The user asked for it with on_data_change="new_epoch".': [
         "Starting a fresh epoch",
         "Going on with the next epoch",

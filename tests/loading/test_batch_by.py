@@ -253,6 +253,21 @@ def test_drop_last_keeps_buckets_full_and_apart_where_the_task_skips(sources):
             list(loader(source, fd.Buckets(int), drop_last=True))
 
 
+@pytest.mark.parametrize("sharded", [False, True])
+@pytest.mark.parametrize("world_size", [1, 2])
+def test_drop_last_refuses_to_lose_whole_batches_of_a_rare_bucket(sharded, world_size):
+    def served(key, drop_last=True):
+        source = (lambda: iter(range(12_000))) if sharded else range(12_000)
+        options = {"task": list, "shuffle": False, "shuffle_window": 64, "rank": 0, "world_size": world_size}
+        return flat(loader(source, fd.Buckets(key), 4, drop_last=drop_last, **options))
+
+    assert 0 not in served(lambda n: n in (0, 3000, 6000))  # too few for a batch
+    assert 0 in served(lambda n: n % 1000 == 0, drop_last=False)
+    for rare in (lambda n: n % 1000 == 0, lambda n: n % 500):  # it waits too long, or too many wait
+        with pytest.raises(fd.DataError, match="whole batches of a bucket"):
+            served(rare)
+
+
 @pytest.mark.parametrize("sizes", [[0.1], [7.5], [0.1, 0.2, 0.7, 1 / 3], [0, 1], [0]])
 @pytest.mark.parametrize("padded", [False, True])
 def test_fractions_and_zeros(sizes, padded):

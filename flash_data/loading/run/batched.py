@@ -8,8 +8,7 @@ collectives.
 from __future__ import annotations
 
 import functools
-import logging
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Generator, Iterator
 from typing import NamedTuple
 
@@ -36,7 +35,6 @@ from flash_data.loading.run.work import BatchMaker
 from flash_data.support.counters import count
 from flash_data.support.randomness import unhashed
 
-log = logging.getLogger("flash_data")
 READ_SAMPLES = 16  # on each rank
 _FIRST_READS = 4
 _GROWTH = 3
@@ -85,7 +83,8 @@ class BatchedEpoch:
         self._position, self._read_to = start, reads_from
         self._starts = deque[Position]()  # of the reads since the oldest that a sample is held of
         self._count_reads = 0
-        self._has_read_all = self._is_at_end_of_round = self._has_warned = False
+        self._has_read_all = self._is_at_end_of_round = False
+        self._dropped = Counter[float]()  # in mid-epoch, by bucket
         self._unmeasured: list[tuple[Job, int]] = []
         self._measuring = deque[tuple[Job, np.ndarray, Pending]]()
         self._reads_a_job = 1
@@ -266,7 +265,7 @@ class BatchedEpoch:
         plan, position = window.schedule, self._position
         sizes = np.bincount(plan.steps).tolist()
         if len(plan.dropped):
-            self._note_dropped(plan)
+            self._check_dropped(window)
         if self._has_read_all:
             plan = self._last(plan)
         jobs = self._jobs(plan, window.holders)
@@ -286,8 +285,9 @@ class BatchedEpoch:
         self._position = position
         return steps
 
-    def _note_dropped(self, plan: Schedule) -> None:
-        context, size = self._context, self._packing.max_samples
+    def _check_dropped(self, window: _Window) -> None:
+        """`drop_last` may cost a bucket what fills no batch, and not all of its samples."""
+        context, plan, size = self._context, window.schedule, self._packing.max_samples
         has_waited = self._read_to.samples > _BATCHES_BEFORE_GIVING_UP * size * self._world_size
         has_no_step = not self._position.samples and not plan.count_steps and not context.is_solo
         if has_no_step and (self._has_read_all or has_waited):
@@ -295,9 +295,16 @@ class BatchedEpoch:
                 f"drop_last=True leaves no batch: of {self._read_to.samples} samples, too few share a bucket",
                 fix="lower batch_size, use fewer buckets, or set drop_last=False.",
             )
-        if not self._has_read_all and not self._has_warned and self._rank == 0:
-            self._has_warned = True
-            log.warning("drop_last=True leaves out samples of buckets that fill too slowly, in mid-epoch.")
+        if self._has_read_all:
+            return
+        buckets = window.samples["number"][plan.dropped].tolist()
+        self._dropped.update(buckets)
+        if max(self._dropped[bucket] for bucket in buckets) >= size:
+            raise DataError(
+                f"drop_last=True would leave out whole batches of a bucket that fills too slowly: {size} of "
+                "its samples do not come within the time that they can wait",
+                fix="set drop_last=False, lower batch_size, use fewer buckets, or filter the rare ones out.",
+            )
 
     def _last(self, plan: Schedule) -> Schedule:
         """The epoch's last steps, which must leave no rank waiting."""
