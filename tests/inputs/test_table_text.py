@@ -170,7 +170,7 @@ def test_the_first_sample(tmp_path, name, content, first):
         ("a.csv", "version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 5\n", "Git LFS"),
         ("a.parquet", "version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 5\n", "Git LFS"),
         ("a.bin", b"\0\1\2\3" * 9, "none of the formats"),
-        ("a.csv.gz", gzip.compress(b"a,b\n1,2\n")[:-9], "cut short"),
+        ("a.csv.gz", gzip.compress(b"a,b\n1,2\n", mtime=0)[:-9], "cut short"),
     ],
     ids=lambda value: str(value)[:20],
 )
