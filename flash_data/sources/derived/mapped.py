@@ -9,6 +9,7 @@ from typing import Any
 from flash_data.augment.adapter import adapted
 from flash_data.core.collate import map_items
 from flash_data.core.image import EncodedImage, as_encoded
+from flash_data.core.plan import own_copy
 from flash_data.core.reader import (
     Chunk,
     Epoch,
@@ -43,7 +44,7 @@ class Mapped(Wrapper):
         self.function = fn
 
     def load(self, refs: Any) -> Sequence[Any]:
-        return [self.function(_own(sample)) for sample in each_seeded(self.inner.load(refs))]
+        return [self.function(own_copy(sample)) for sample in each_seeded(self.inner.load(refs))]
 
     def traits(self) -> Traits:
         traits = self.inner.traits()
@@ -51,11 +52,6 @@ class Mapped(Wrapper):
 
     def cache_key(self) -> Any:
         return self.inner.cache_key(), self.function
-
-
-def _own(sample: Any) -> Any:
-    """Functions often assign to the dict that they are given, which may be the data set's own."""
-    return sample.copy() if type(sample) is dict else sample
 
 
 class MappedIndexed(Mapped, IndexedWrapper):
@@ -114,7 +110,7 @@ class Filtered(ShardedWrapper):
         """For each record, whether to keep it, or the error that takes its place."""
 
         def verdicts(samples: Sequence[Any]) -> list[bool]:
-            return [bool(self.function(_own(sample))) for sample in samples]
+            return [bool(self.function(own_copy(sample))) for sample in samples]
 
         return of_each_sample(self._loader, records, verdicts, "filtering")
 
